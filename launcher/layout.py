@@ -133,6 +133,10 @@ class Plan:
     disk: tuple[DiskUse, ...] = ()
     alternatives: tuple[Alternative, ...] = ()
     notes: tuple[str, ...] = ()
+    # The kernels that the start-up check chooses among. Until it has, `attention` is the first.
+    attention_candidates: tuple[str, ...] = ()
+    # The most that one rank holds of a micro-batch.
+    micro_batch_tokens: int = 0
 
     @property
     def total_seconds(self) -> float | None:

@@ -1,7 +1,8 @@
 """Who attends to whom, as a list of blocks that are either full rectangles or causal squares.
 
 Every kernel can do those two. A sliding window's trailing edge is a causal square with its tokens reversed, so no
-kernel needs to know about windows or documents, and no mask is ever built.
+kernel needs to know about windows or documents, and no mask is ever built. A kernel that does have a window of its own
+takes a piece's attention to itself as one block.
 """
 
 import itertools
@@ -10,8 +11,9 @@ from collections.abc import Iterator
 
 import torch
 
-from launcher.attention.kernels.base import Sequences, to_device
+from launcher.attention.kernels.base import Sequences
 from launcher.attention.shares import Piece, Share
+from launcher.hardware.transfers import to_device
 
 
 class Selection:
@@ -48,25 +50,33 @@ class Selection:
 class Blocks:
     """Blocks of one kind with no query in common: one call of a kernel."""
 
-    def __init__(self, pairs: list[tuple[range, range]], causal: bool, device: torch.device) -> None:
+    def __init__(self, pairs: list[tuple[range, range]], kind: str, window: int | None, device: torch.device) -> None:
         queries, keys = map(list, zip(*pairs, strict=True))
         self.queries = Selection(queries, device)
         self.keys = Selection(keys, device)
-        self.sequences = Sequences(tuple(map(len, queries)), tuple(map(len, keys)), causal, device)
+        causal, window = kind in ("diagonal", "edge", "sliding"), window if kind == "sliding" else None
+        self.sequences = Sequences(tuple(map(len, queries)), tuple(map(len, keys)), causal, device, window)
 
 
-def find_blocks(queries: Share, keys: Share, window: int | None, device: torch.device) -> list[Blocks]:
+def find_blocks(
+    queries: Share, keys: Share, window: int | None, device: torch.device, kernel_has_window: bool = False
+) -> list[Blocks]:
     """All that the first share attends to in the second. A query sees `window` tokens, its own included."""
     keys_of: dict[int, list[Piece]] = defaultdict(list)
     for piece in keys:
         keys_of[piece.document].append(piece)
     calls: dict[tuple[str, int, int], list[tuple[range, range]]] = defaultdict(list)
+    slides = kernel_has_window and window and any(query.stop - query.start > window for query in queries)
     for query in queries:
         for key in keys_of[query.document]:
+            if slides and key.start == query.start:
+                own = query.local(query.start, query.stop)
+                calls["sliding", query.part, key.part].append((own, own))
+                continue
             for kind, rows, columns in _blocks_between(query, key, window or query.stop):
                 if rows and columns:
                     calls[kind, query.part, key.part].append((rows, columns))
-    return [Blocks(pairs, kind in ("diagonal", "edge"), device) for (kind, _, _), pairs in calls.items()]
+    return [Blocks(pairs, kind, window, device) for (kind, _, _), pairs in calls.items()]
 
 
 def _blocks_between(query: Piece, key: Piece, window: int) -> Iterator[tuple[str, range, range]]:

@@ -30,7 +30,8 @@ class RingAttention:
         if window not in self._rounds:
             rank, shares = self._group.rank, self._shares
             self._rounds[window] = [
-                find_blocks(shares[rank], shares[rank - turn], window, q.device) for turn in range(len(shares))
+                find_blocks(shares[rank], shares[rank - turn], window, q.device, self._kernel.has_window)
+                for turn in range(len(shares))
             ]
         return _Ring.apply(q, k, v, sinks, _Task(self._rounds[window], self._group, self._kernel, scoring))
 
@@ -49,10 +50,16 @@ class _Task:
         return None
 
     def circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[list[Blocks], Tensor, Tensor]]:
-        """Each rank's keys and values in turn, the next already on their way. Unneeded ones are still passed on."""
-        for calls in self.rounds[:-1]:
-            transfer = self.group.pass_on(k.contiguous(), v.contiguous())
+        """Each rank's keys and values in turn, the next already on their way. Unneeded ones are still passed on.
+
+        Two pairs of buffers take turns. What NCCL has used is freed only when the device gets there, and the host
+        runs far ahead of it.
+        """
+        spare: list[Tensor] = []
+        for turn, calls in enumerate(self.rounds[:-1]):
+            transfer = self.group.pass_on(k.contiguous(), v.contiguous(), into=spare)
             yield calls, k, v
+            spare = [k, v] if 0 < turn < len(self.rounds) - 2 else []
             k, v = transfer.wait()
         yield self.rounds[-1], k, v
 
@@ -114,8 +121,9 @@ def _summed_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Resu
     states = iter(random_states)
     dq = q.new_zeros(q.shape, dtype=torch.float32)
     earlier = None  # The gradients of keys and values follow them round the ring, one round behind.
+    spare: list[Tensor] = []  # Three buffers take turns: one is summed into, one sent and one received.
     for calls, keys, values in task.circulate(k, v):
-        dkv = k.new_zeros((2, *k.shape), dtype=torch.float32)
+        dkv = spare.pop().zero_() if spare else k.new_zeros((2, *k.shape), dtype=torch.float32)
         for blocks in calls:
             rows, columns = blocks.queries, blocks.keys
             inputs = rows.take(grad), rows.take(q), columns.take(keys), columns.take(values)
@@ -126,9 +134,11 @@ def _summed_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Resu
             columns.add_to(dkv[1], parts[2])
             del inputs, whole, parts
         if earlier:
-            dkv += earlier.wait()[0]
+            spare = [*earlier.sent, *earlier.wait()]
+            dkv += spare[-1]
         if task.group.size > 1:
-            earlier = task.group.pass_on(dkv)
+            earlier = task.group.pass_on(dkv, into=[spare.pop()] if spare else [])
+    spare.clear()
     if earlier:
         (dkv,) = earlier.wait()
     return [gradient.to(q.dtype) for gradient in (dq, dkv[0], dkv[1])]

@@ -53,7 +53,7 @@ def carry_out(request: Request, membership: Membership, find_all: Callable[[], H
 
         if node_leader := hosts.index(host):
             job = _decided_by(membership, node_leader, "node", adapt)
-        Training(hardware, request.stall_timeout, job, request.hardware).perform(membership)
+        Training(hardware, request.stall_timeout, job, request).perform(membership)
     return job.folder.path
 
 

@@ -68,7 +68,7 @@ def _run_alone(request: Request) -> Path:
             job = prepare_job(request, hardware, lock)
         if not isinstance(job, Job):
             return job.path
-        launch_here(Training(hardware, request.stall_timeout, job, request.hardware), hardware.devices)
+        launch_here(Training(hardware, request.stall_timeout, job, request), hardware.devices)
         return job.folder.path
 
 

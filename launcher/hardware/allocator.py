@@ -1,11 +1,13 @@
 """PyTorch's CUDA allocator, which reads its settings once, when CUDA starts."""
 
 import os
+import platform
 
 
 def prefer_expandable_segments() -> None:
     """Rows of varying length would otherwise leave memory in pieces that nothing fits. The plan counts on this."""
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
+    is_wsl = "microsoft" in platform.release().lower()  # Some of its drivers fail on them.
+    if "PYTORCH_ALLOC_CONF" not in os.environ and not is_wsl:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 

@@ -64,7 +64,7 @@ class Hardware:
 
     @property
     def on_gpus(self) -> bool:
-        return self.devices[0].type == "cuda"
+        return self.devices[0].type != "cpu"
 
     @cached_property
     def nodes(self) -> int:

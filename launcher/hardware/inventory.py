@@ -141,7 +141,7 @@ def _described_node(written: str) -> Hardware:
         Device("cuda", index, name, "node0", int(card.gibibytes * 2**30), card.speed, card.capability)
         for index, (name, card) in enumerate(cards)
     ]
-    notes = ["Assumed: the cards are empty and drive no display, and flash-attn is not installed."]
+    notes = ["Assumed: the cards are empty and drive no display, and no FlashAttention package is installed."]
     if any(name not in CARDS for _, name, _ in groups):
         notes.append(f"Assumed: a card given by its size is an Ampere card of {UNNAMED.half_teraflops} TFLOPS.")
     link = "nvlink" if len(groups) == 1 and groups[0][2].has_nvlink else "pcie"

@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 from peft import LoraConfig, PeftConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from launcher.errors import BadInput, Refusal, did_you_mean
 from launcher.model.checkpoint import TensorFiles
-from launcher.model.skeleton import decoder_layers, module_name
+from launcher.model.skeleton import decoder_layers, expert_modules, module_name
 from launcher.model.source import Repository
 from launcher.recipe.schema import MethodSection
 
@@ -81,10 +83,23 @@ def existing_adapter(name: str, model: Any) -> Adapter:
     return Adapter(config, weights, bool(whole))
 
 
+def peft_would_misread(model: Any, adapter: Adapter) -> bool:
+    """Before 0.22, PEFT takes a mixture's dense and shared projections for its fused experts, and adapts those."""
+    is_old = tuple(map(int, peft.__version__.split(".")[:2])) < (0, 22)
+    is_ambiguous = any(
+        target.endswith(("gate_proj", "up_proj", "down_proj")) for target in adapter.config.target_modules
+    )
+    return is_old and is_ambiguous and bool(expert_modules(model))
+
+
 def add_adapter(model: Any, adapter: Adapter) -> None:
     """Add empty adapter weights, and freeze all else."""
+    seen_by_peft = model
+    if peft_would_misread(model, adapter):  # The same modules, under a type of model for which it renames nothing.
+        seen_by_peft = copy.copy(model)
+        seen_by_peft.config = PreTrainedConfig()
     try:
-        inject_adapter_in_model(copy.deepcopy(adapter.config), model, low_cpu_mem_usage=True)
+        inject_adapter_in_model(copy.deepcopy(adapter.config), seen_by_peft, low_cpu_mem_usage=True)
     except ValueError as error:
         raise BadInput(f"the adapter does not fit this model: {error}") from None
     for module in model.modules():

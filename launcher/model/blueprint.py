@@ -60,7 +60,7 @@ class Blueprint:
             # A new token means nothing until its embedding is trained; padding never has to.
             needs_embeddings = bool(self.new_tokens - {"pad_token"}) or bool(adapter and adapter.trained_embeddings)
             embeddings = needs_embeddings if method.embeddings == "auto" else method.embeddings
-            quantization = _quantization(self.source, method.name, model)
+            quantization = _quantization(self.source, method.name, model, self.traits)
             self._variants[key] = replace(
                 self, adapter=adapter, trains_embeddings=embeddings, quantization=quantization
             )
@@ -151,11 +151,12 @@ def _vocabulary(source: ModelSource, settings: ModelSection) -> tuple[int | None
     return len(tokenizer) if len(tokenizer) > rows else None, added
 
 
-def _quantization(source: ModelSource, method: str, model: Any) -> Quantization | None:
+def _quantization(source: ModelSource, method: str, model: Any, traits: Traits) -> Quantization | None:
     stored = getattr(source.config(), "quantization_config", None)
     name = source.repository.name
     if not stored:
-        return Quantization(tuple(layer_linears(model))) if method == "qlora" else None
+        called = tuple(linear for linear in layer_linears(model) if linear not in traits.flow.uncalled)
+        return Quantization(called) if method == "qlora" else None
     if not stored.get("load_in_4bit"):
         kind = "8 bits" if stored.get("load_in_8bit") else stored.get("quant_method")
         raise Refusal("unsupported", f"{name} is quantized to {kind}. Name the model that it was made from.")

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from bitsandbytes.functional import QuantState, dequantize_4bit
+from bitsandbytes.functional import QuantState
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from launcher.errors import BadInput, first_line
 from launcher.model.checkpoint_keys import find_origins
+from launcher.model.quantization import dequantized
 from launcher.model.skeleton import parameter_aliases
 
 ALL = slice(None)
@@ -100,7 +101,7 @@ class PublishedWeights:
                 raise BadInput(
                     f"{name} is stored in 4 bits in pieces that transformers has since joined. Name the 16-bit model."
                 )
-            weight = dequantize_4bit(*stored)
+            weight = dequantized(*stored)
             return (weight if weight.shape == self._shapes[name] else weight.T)[rows]
         if origin.converter is None:
             return self._files.read(origin.keys[0][0], rows)

@@ -35,9 +35,12 @@ def fit_logit_rule(logits_from: Callable[[Tensor], Tensor], vocabulary: int) -> 
     return rule if logits.shape == outputs.shape and torch.allclose(rule.apply(outputs), logits, 1e-5, 1e-6) else None
 
 
-def chunk_rows(tokens: int, hidden_size: int, vocabulary: int) -> int:
-    """Logits of about four times the hidden states' size, but rows enough to keep the products efficient."""
-    return min(max(4 * tokens * hidden_size // vocabulary, 128), 4096)
+def chunk_rows(tokens: int, hidden_size: int, vocabulary: int, trains_head_on_gpu: bool) -> int:
+    """Logits of about four times the hidden states' size, but rows enough to keep the products efficient.
+
+    Each chunk rewrites the whole gradient of a trained head, which on a GPU takes longer than a small chunk's products.
+    """
+    return min(max(4 * tokens * hidden_size // vocabulary, 1024 if trains_head_on_gpu else 128), 4096)
 
 
 def summed_loss(hidden: Tensor, head: nn.Linear, targets: Tensor, rule: LogitRule, rows: int) -> Tensor:
@@ -102,7 +105,7 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        if factor.is_cuda:  # Where a factor of no dimensions would first be rounded to a gradient's 16 bits.
+        if not factor.is_cpu:  # On a GPU, a factor of no dimensions would first be rounded to a gradient's 16 bits.
             factor = factor.reshape(1)
         return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), None, None, None, None
 
@@ -124,7 +127,8 @@ def _loss_and_gradient(logits: Tensor, targets: Tensor, rule: LogitRule) -> tupl
 def _accumulate_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
-        return
-    # In bands, so that the 16-bit product is never a second matrix of the head's size.
-    for band, rows in zip(total.chunk(16), left.chunk(16), strict=True):
-        band += rows @ right
+    elif not total.is_cpu:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:  # The CPU has no such product. In bands, the 16-bit one is never a second matrix of the head's size.
+        for band, rows in zip(total.chunk(16), left.chunk(16), strict=True):
+            band += rows @ right

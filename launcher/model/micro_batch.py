@@ -8,12 +8,13 @@ import torch
 
 from launcher.attention.group import ContextGroup
 from launcher.attention.interface import Attention
-from launcher.attention.kernels.base import Kernel, to_device
+from launcher.attention.kernels.base import Kernel
 from launcher.attention.ring import RingAttention
 from launcher.attention.shares import contiguous_shares, share_length, zigzag_shares
 from launcher.attention.ulysses import UlyssesAttention
 from launcher.data.corpus import Corpus
 from launcher.data.examples import NO_TARGET
+from launcher.hardware.transfers import to_device
 
 
 class MicroBatch:

@@ -8,12 +8,8 @@ from weakref import ref
 import torch
 from torch import Tensor
 
+from launcher.hardware.transfers import host_buffer
 from launcher.model.standing_in import saved_as
-
-
-def host_like(tensor: Tensor) -> Tensor:
-    """Pinned, or the host would wait for each copy."""
-    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
 
 
 class HostOffload:
@@ -22,14 +18,25 @@ class HostOffload:
     The CPU has streams too, which do everything at once.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, largest_input: int = 0) -> None:
+        """`largest_input` counts elements. Every buffer has that size, so that any later input can reuse it."""
         self.device = device
+        self._largest_input = largest_input
+        # One stream does every copy, so a buffer is free again as soon as the copy out of it is queued.
+        self.spare_buffers: list[Tensor] = []
         self.backend: Any = torch.get_device_module(device)
         self.stream = self.backend.Stream()
         self._latest: ref[_Parked] | None = None
 
     def end_pass(self) -> None:
         self._latest = None
+
+    def take_buffer(self, tensor: Tensor) -> Tensor:
+        for index, buffer in enumerate(self.spare_buffers):
+            if buffer.dtype == tensor.dtype and len(buffer) >= tensor.numel():
+                return self.spare_buffers.pop(index)
+        del self.spare_buffers[:1]  # Replace one that is of no use.
+        return host_buffer([max(self._largest_input, tensor.numel())], tensor.dtype, self.device)
 
     @contextmanager
     def parking(self, hidden: Tensor) -> Iterator[None]:
@@ -46,7 +53,8 @@ class _Parked:
 
     def __init__(self, offload: HostOffload, tensor: Tensor, earlier: "_Parked | None") -> None:
         self._offload, self._earlier = offload, earlier
-        self._on_host = host_like(tensor)
+        self._buffer = offload.take_buffer(tensor)
+        self._on_host = self._buffer[: tensor.numel()].view(tensor.shape)
         self._on_device: Tensor | None = tensor
         self._copy(self._on_host, tensor)
 
@@ -65,6 +73,7 @@ class _Parked:
         if self._on_device is None:
             self._on_device = torch.empty_like(self._on_host, device=self._offload.device, pin_memory=False)
             self._copy(self._on_device, self._on_host)
+            self._offload.spare_buffers.append(self._buffer)
         return self._on_device
 
     def _copy(self, target: Tensor, source: Tensor) -> None:

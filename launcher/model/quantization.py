@@ -3,6 +3,7 @@
 A weight and all its scales are one flat parameter of bytes, so every strategy shards and moves it like any other.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -87,11 +88,20 @@ class Packing:
         return packed[:, None], state(scales[0], offset=scales[2].view(torch.float32)[0], state2=second)
 
     def dequantize(self, joined: Tensor) -> Tensor:
-        return dequantize_4bit(*self.split(joined))
+        return dequantized(*self.split(joined))
 
     def _parts(self, joined: Tensor) -> list[Tensor]:
         padded = joined.split([_aligned(size) for size in self._sizes])
         return [part[:size] for part, size in zip(padded, self._sizes, strict=True)]
+
+
+def dequantized(packed: Tensor, state: Any) -> Tensor:
+    """Dequantize a weight. With AVX-512, bitsandbytes scales a block wrongly if it runs from one row into the next."""
+    if state.shape[-1] % state.blocksize == 0:
+        return dequantize_4bit(packed, state)
+    as_one_row = copy.copy(state)
+    as_one_row.shape = torch.Size([1, math.prod(state.shape)])
+    return dequantize_4bit(packed.view(-1, 1), as_one_row).view(state.shape)
 
 
 def _aligned(size: int) -> int:
@@ -127,8 +137,9 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, packing: Packing) -> Tensor:
         ctx.packing = packing
         ctx.save_for_backward(weight)
-        packed, state = packing.split(weight)
-        return bitsandbytes.matmul_4bit(inputs, packed, state)
+        if packing.shape[-1] % _BLOCK:  # Its fused product has the fault that `dequantized` avoids.
+            return inputs @ packing.dequantize(weight).T
+        return bitsandbytes.matmul_4bit(inputs, *packing.split(weight))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

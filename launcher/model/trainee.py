@@ -52,6 +52,8 @@ class Trainee(nn.Module):
         for index, layer in enumerate(self.layers):
             forward = _compiled(layer) if compiles else layer.forward
             layer.forward = partial(_timed, activity, partial(self._run_layer, index, forward))
+            for experts in expert_modules(layer) if self.compute_dtype != torch.float32 else []:
+                experts.register_forward_pre_hook(_with_one_float_type)
             for experts in expert_modules(layer) if has_quantized_experts(layer) else []:
                 experts.forward = partial(self._run_experts, index, experts.forward)
             for module in [] if traits.cannot_split else tokenwise_modules(layer, attention):
@@ -127,7 +129,8 @@ class Trainee(nn.Module):
 
     def _head_loss(self, hidden: Tensor) -> Tensor:
         hidden, head, batch = hidden.flatten(0, -2), self.head, self.batch
-        rows = chunk_rows(len(hidden), head.in_features, head.out_features)
+        trains_head_on_gpu = head.weight.requires_grad and not hidden.is_cpu
+        rows = chunk_rows(len(hidden), head.in_features, head.out_features, trains_head_on_gpu)
         return summed_loss(
             hidden.index_select(0, batch.target_positions), head, batch.targets, self.traits.logits, rows
         )
@@ -141,6 +144,11 @@ def _compiled(layer: nn.Module) -> Callable[..., Any]:
     for module in quantized_parts(layer):  # Each shape, and each layer's experts, would be another version.
         module.forward = torch.compiler.disable(module.forward)
     return torch.compile(layer.forward, dynamic=True)
+
+
+def _with_one_float_type(experts: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Give the router's weights the hidden states' type. Autocast leaves them in another, which some experts refuse."""
+    return tuple(arg.to(args[0].dtype) if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args)
 
 
 def _with_gradient(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:

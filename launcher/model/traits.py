@@ -27,6 +27,8 @@ class Flow:
     hidden_shape: tuple[int, ...]
     # The length of the tuple that a layer returns; 0 for a bare tensor.
     layer_outputs: int
+    # The linear modules that are never called, because the model multiplies by their weights itself.
+    uncalled: frozenset[str]
 
     def as_layer_output(self, hidden: Any) -> Any:
         return (hidden, *[None] * (self.layer_outputs - 1)) if self.layer_outputs else hidden

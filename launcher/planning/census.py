@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from launcher.hardware.allocator import pinned_bytes
 from launcher.model.adapters import stock_name
 from launcher.model.quantization import count_parameters, packings
 from launcher.model.skeleton import decoder_layers
@@ -51,15 +50,6 @@ class Unit:
         frozen = [n * entry.item_bytes for n, entry in zip(counts, self.entries, strict=True) if not entry.is_trainable]
         return Size(sum(frozen), sum(trainable), max(trainable, default=0))
 
-    @cache  # noqa: B019
-    def pinning_waste(self, shard: int) -> int:
-        """Bytes lost to rounding when a rank pins its shard of each weight, and of each gradient."""
-        sizes = [-(-entry.rows // shard) * entry.row_elements * entry.item_bytes for entry in self.entries]
-        return sum(
-            (pinned_bytes(size) - size) * (1 + entry.is_trainable)
-            for size, entry in zip(sizes, self.entries, strict=True)
-        )
-
     @property
     def elements(self) -> list[int]:
         return [entry.rows * entry.row_elements for entry in self.entries]
@@ -69,7 +59,9 @@ class Census:
     def __init__(self, model: Any, traits: Traits) -> None:
         prefix, layers = decoder_layers(model)
         self.parameters = count_parameters(model)
-        self.trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        self.layers_name = prefix
+        self.trained_tensors = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.trainable = sum(parameter.numel() for parameter in self.trained_tensors.values())
         self.buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
         self.largest_bytes = max(parameter.nbytes for parameter in model.parameters())
         self.largest_quantized = max((packing.shape.numel() for packing in packings(model).values()), default=0)

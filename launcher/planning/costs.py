@@ -34,6 +34,7 @@ class Costs:
             fuse(self._model, FUSED_FOOTPRINTS)
         self.census = Census(self._model, self.traits)
         self.embedding_item_bytes = self._model.get_input_embeddings().weight.element_size()
+        self._trains_head_on_gpu = on_gpus and self._model.get_output_embeddings().weight.requires_grad
         self.trace_failure: str | None = None
         self.span = cache(self._span)
 
@@ -102,13 +103,18 @@ class Costs:
         is_backward: bool,
         is_recomputed: bool,
         tokens: int,
+        documents: int,
         keeps_gradients: bool,
     ) -> Span:
-        rows = min(tokens, chunk_rows(tokens, self.traits.hidden_size, self.traits.vocabulary))
+        rows = min(
+            tokens, chunk_rows(tokens, self.traits.hidden_size, self.traits.vocabulary, self._trains_head_on_gpu)
+        )
         # A ring's blocks are half of a rank's tokens, and Ulysses attends over all ranks'.
         block = tokens * variant.ranks if variant.trades_heads else tokens if variant.ranks == 1 else tokens // 2
         tile = min(block, tile_size("cuda" if self.on_gpus else "cpu"))
-        return self.segment(variant, part, is_backward, is_recomputed).span(tokens, rows, tile, keeps_gradients)
+        return self.segment(variant, part, is_backward, is_recomputed).span(
+            tokens, rows, tile, documents, keeps_gradients
+        )
 
     def _rough_segment(self, part: int | str, is_backward: bool, is_recomputed: bool) -> Segment:
         census, hidden = self.census, self.traits.hidden_size * 4

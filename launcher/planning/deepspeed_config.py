@@ -42,6 +42,11 @@ def deepspeed_config(recipe: Recipe, plan: Plan, user: dict[str, Any], largest_l
     on_host = {"optimizer": plan.offload in ("optimizer", "all"), "param": plan.offload == "all"}
     _check_conflicts(recipe, plan, user, on_host)
     is_pure = plan.precision == "bf16-pure"
+    # Trained weights move to a buffer that is always pinned. Pinned one by one too, torch's cache would keep both.
+    pins = {
+        "optimizer": plan.device_type == "cuda",
+        "param": plan.device_type == "cuda" and recipe.method.name != "full",
+    }
     tunable = {
         "steps_per_print": 2**31,
         f"{_ZERO}.reduce_bucket_size": min(largest_layer, BUCKET_ELEMENTS, plan.trainable_parameters),
@@ -51,7 +56,7 @@ def deepspeed_config(recipe: Recipe, plan: Plan, user: dict[str, Any], largest_l
         f"{_ZERO}.stage3_max_live_parameters": 2 * largest_layer,
         f"{_ZERO}.stage3_max_reuse_distance": 0,
         f"{_ZERO}.stage3_param_persistence_threshold": 0,
-        **{f"{_ZERO}.offload_{what}.pin_memory": plan.device_type == "cuda" for what in on_host if on_host[what]},
+        **{f"{_ZERO}.offload_{what}.pin_memory": pins[what] for what in on_host if on_host[what]},
     }
     fixed: dict[str, Any] = {
         # The loop sums micro-batches of any size, and scales the loss itself.

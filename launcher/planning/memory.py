@@ -6,6 +6,7 @@ from launcher.hardware.allocator import pinned_bytes
 from launcher.layout import Choice
 from launcher.planning.census import Unit
 from launcher.planning.costs import Costs
+from launcher.planning.pinning import pinning_waste
 from launcher.planning.tracing.ledger import Span
 from launcher.planning.tracing.tracer import AFTER, BEFORE
 from launcher.strategies.pipeline import round_sizes
@@ -44,6 +45,16 @@ class Need:
         return max(0, self.peak - self.weights - self.gradients - self.optimizer)
 
 
+@dataclass(frozen=True)
+class Load:
+    """A rank's work in a step: `passes` micro-batches, each of at most so many tokens and documents."""
+
+    tokens: int
+    documents: int
+    passes: int
+    longest_document: int
+
+
 class _Timeline:
     def __init__(self, live: float = 0) -> None:
         self.live = self.peak = live
@@ -61,26 +72,17 @@ class _Timeline:
 
 
 class StageMemory:
-    """For a rank of `stage`, with `passes` micro-batches of `tokens` tokens on it in each step."""
+    """The memory of a rank of `stage`, which holds `layers`."""
 
-    def __init__(
-        self,
-        costs: Costs,
-        choice: Choice,
-        optimizer: str,
-        stage: int,
-        layers: range,
-        tokens: int,
-        passes: int,
-        longest_document: int,
-    ) -> None:
-        self._costs, self._choice, self._census = costs, choice, costs.census
-        self._stage, self._layers, self._tokens, self._passes = stage, layers, tokens, passes
+    def __init__(self, costs: Costs, choice: Choice, optimizer: str, stage: int, layers: range, load: Load) -> None:
+        self._costs, self._choice, self._census, self._optimizer = costs, choice, costs.census, optimizer
+        self._stage, self._layers = stage, layers
+        self._tokens, self._documents, self._passes = load.tokens, load.documents, load.passes
         self._state_bytes, self._step_copies = (_COMPENSATED if costs.precision == "bf16-pure" else _OPTIMIZERS)[
             optimizer
         ]
         self._trained_bytes = costs.trained_item_bytes
-        self._variant = costs.variant(choice, longest_document)
+        self._variant = costs.variant(choice, load.longest_document)
         self._spans: dict[tuple[int, ...], Span] = {}
         self._last_recomputed = min(layers.stop, choice.recompute) - 1
         self._shard = choice.layout.shard
@@ -111,23 +113,16 @@ class StageMemory:
         }
         if choice.engine == "zero3":  # In its bf16 mode the fp32 weights are the optimizer's.
             held["weights"] -= self._trainable * (self._trained_bytes - self._item_bytes)
-        is_zero3_copy = choice.engine == "zero3" and (self._item_bytes < self._trained_bytes or choice.offload == "all")
-        if is_zero3_copy or choice.offload == "optimizer":
+        # Where the host takes the step, it has its own copy of the weights and of their gradients.
+        steps_on_copies = choice.offload == "optimizer" or (choice.engine == "zero3" and choice.offload == "all")
+        if steps_on_copies:
+            held["optimizer"] += 2 * self._trained_bytes * self._trainable
+        elif choice.engine == "zero3" and self._item_bytes < self._trained_bytes:
             held["optimizer"] += self._trained_bytes * self._trainable
         moved = {"optimizer": ["optimizer"], "all": list(held)}.get(choice.offload, [])
-        moved += ["gradients"] * (choice.engine == "zero3" and choice.offload == "optimizer")
-        # A second set of gradients arrives on the host while the first stays where it is.
-        host = sum(held[kind] for kind in moved) + held["gradients"] * (bool(moved) and "gradients" not in moved)
-        arriving = host - sum(held[kind] for kind in moved)
-        if self._offloads_activations:
-            in_flight = min(choice.layout.pipeline - self._stage, self._passes)
-            host += (
-                in_flight
-                * pinned_bytes(self._tokens * costs.hidden_bytes(choice.engine))
-                * len(range(self._layers.start, self._last_recomputed + 1))
-            )
-        if choice.offload == "all":
-            host += sum(unit.pinning_waste(self._shard) for unit in self._census.whole)
+        if choice.engine == "zero3" and choice.offload == "optimizer":
+            moved.append("gradients")
+        host = sum(held[kind] for kind in moved) + self._host_extras(held["gradients"])
         if costs.on_gpus:
             held |= dict.fromkeys(moved, 0)
         gradients = held["gradients"]
@@ -140,13 +135,37 @@ class StageMemory:
         training = passing[choice.engine](gradients)
         # On the CPU the norm of a bf16 gradient is taken from a copy in fp32.
         copies = max(self._step_copies, self._trained_bytes < 4)
-        updating = gradients + (0 if costs.on_gpus else arriving + copies * 4 * self._largest_trainable)
+        updating = gradients + (0 if costs.on_gpus else copies * 4 * self._largest_trainable)
+        if choice.engine == "pipeline":  # The schedule is kept for the next step, with the gradients that it sent.
+            updating += self._pipeline_buffers(gradients_too=True)
         if choice.engine == "zero3":
             updating = self._partitioned_update(gradients)
         running = held["optimizer"] + max(training, updating, self._saving())
+        if not costs.has_host_apart:
+            running += self._activation_buffers() * self._hidden_states_bytes()
         peak = _MARGIN * (held["weights"] + self._census.buffer_bytes + max(running, self._loading()))
         kinds = {kind: int(size) for kind, size in held.items()}
         return Need(int(peak), **kinds, overhead=self._overhead(peak), host=int(host) * costs.on_gpus)
+
+    def _hidden_states_bytes(self) -> int:
+        return self._tokens * self._costs.hidden_bytes(self._choice.engine)
+
+    def _activation_buffers(self) -> int:
+        """How many layers' inputs wait in host memory at once."""
+        if not self._offloads_activations:
+            return 0
+        in_flight = min(self._choice.layout.pipeline - self._stage, self._passes)
+        return in_flight * len(range(self._layers.start, self._last_recomputed + 1))
+
+    def _host_extras(self, gradients: float) -> float:
+        """Host memory beyond the offloaded weights, gradients and optimizer state themselves."""
+        choice = self._choice
+        extras: float = self._activation_buffers() * pinned_bytes(self._hidden_states_bytes())
+        if choice.offload in ("optimizer", "all"):
+            extras += pinning_waste(self._costs, choice.engine, choice.offload, self._shard, self._optimizer)
+            if choice.engine == "zero3":  # Its flat gradient exists twice while it is pinned, before any state does.
+                extras += max(0, gradients - self._state_bytes * self._trainable)
+        return extras
 
     def _overhead(self, peak: float) -> int:
         if not self._costs.on_gpus:
@@ -158,7 +177,7 @@ class StageMemory:
 
     def _span(self, part: int | str, is_backward: bool, keeps_gradients: bool = True) -> Span:
         if isinstance(part, str):
-            return self._costs.span(self._variant, part, is_backward, False, self._tokens, keeps_gradients)
+            return self._costs.span(self._variant, part, is_backward, False, self._tokens, 1, keeps_gradients)
         # Layers differ only by their kind and by where they lie among the recomputed ones.
         place = part - self._last_recomputed
         key = (
@@ -179,24 +198,25 @@ class StageMemory:
 
     def _layer_span(self, layer: int, is_backward: bool, keeps_gradients: bool) -> Span:
         kind, is_recomputed = self._census.kinds[layer], layer <= self._last_recomputed
-        span = self._costs.span(self._variant, kind, is_backward, is_recomputed, self._tokens, keeps_gradients)
+        span = self._costs.span(
+            self._variant, kind, is_backward, is_recomputed, self._tokens, self._documents, keeps_gradients
+        )
         if is_recomputed and self._choice.keep_attention:
             # The trace has it made in the backward pass, where it is now already there.
             kept = self._tokens * self._costs.attention_output_bytes(layer) * (-1 if is_backward else 1)
             span = Span(span.peak + kept, span.end + kept, span.gradients)
-        moved = self._tokens * self._costs.hidden_bytes(self._choice.engine)
+        moved = self._hidden_states_bytes()
         if self._is_rebuilt(layer):
             if not is_backward:
                 return Span(span.peak, span.end - moved, span.gradients)
             return Span(max(span.peak + moved, self._span(layer - 1, False).peak), span.end + moved, span.gradients)
         if not (is_recomputed and self._offloads_activations):
             return span
-        copy = moved * (not self._costs.has_host_apart)
         if not is_backward:
-            return Span(span.peak + copy, span.end + copy - moved, span.gradients)
+            return Span(span.peak, span.end - moved, span.gradients)
         # The layer before's input returns now, and this one's too if no later layer fetched it.
         arriving = moved * ((layer == self._last_recomputed) + (layer != self._layers.start))
-        return Span(span.peak + arriving, span.end + arriving - copy, span.gradients)
+        return Span(span.peak + arriving, span.end + arriving, span.gradients)
 
     def _loading(self) -> float:
         """Tensors are read one at a time. Quantizing one takes it, its copy in the compute type and its scales."""
@@ -213,7 +233,7 @@ class StageMemory:
         start = line.live
         for part in parts:
             line.run(self._span(part, False))
-        hidden = self._tokens * self._costs.hidden_bytes(self._choice.engine)
+        hidden = self._hidden_states_bytes()
         # The trace makes the embeddings before the layers, and lets go of them after.
         line.live += hidden * (self._is_last - self._is_first)
         kept = line.live - start
@@ -230,12 +250,15 @@ class StageMemory:
         self._one_pass(line, keeps_gradients=False)
         return line.peak
 
+    def _pipeline_buffers(self, gradients_too: bool = False) -> float:
+        """A stage has a buffer for each micro-batch of a round, from each neighbour."""
+        per_round = max(round_sizes(self._passes, self._choice.layout.pipeline))
+        from_earlier = 0 if self._is_first else 2 if gradients_too else 1
+        return per_round * self._hidden_states_bytes() * (from_earlier + (0 if self._is_last else 1))
+
     def _pipelined(self, gradients: float) -> float:
-        stages = self._choice.layout.pipeline
-        hidden = self._tokens * self._costs.hidden_bytes("pipeline")
+        stages, hidden = self._choice.layout.pipeline, self._hidden_states_bytes()
         per_round = max(round_sizes(self._passes, stages))
-        # A stage has a buffer for each micro-batch of a round, from each neighbour.
-        buffers = per_round * hidden * ((not self._is_first) + (not self._is_last))
         own = hidden * (not self._is_first)
         first, later = _Timeline(own), _Timeline(own + gradients)
         kept = self._one_pass(first, keeps_gradients=True) + own
@@ -244,7 +267,7 @@ class StageMemory:
         still_in_flight = in_flight if self._passes > in_flight else in_flight - 1
         peaks = [first.peak + kept * (in_flight - 1), (later.peak + kept * (still_in_flight - 1)) * (self._passes > 1)]
         # The gradient being sent back, and the output being sent on.
-        return buffers + max(peaks) + hidden * (stages > 1)
+        return self._pipeline_buffers() + max(peaks) + hidden * (stages > 1)
 
     def _sharded(self, gradients: float) -> float:
         """A step's first pass, one like those between, and its last. Each leaves only gradients and kept weights."""
@@ -266,6 +289,7 @@ class StageMemory:
         regathers = kept == "none"
         # In fp32 a whole gradient that stays is added to as it comes; in 16 bits, once its unit is done.
         adds_at_once = kept == "all" and not is_first and self._item_bytes == 4
+        keeps_fp32_sums = self._shard < self._choice.layout.devices and self._trained_bytes < 4
         waiting = reducing = 0.0  # The last gather's buffer, and the last reduction's.
 
         def gather(unit: Unit) -> None:
@@ -306,6 +330,8 @@ class StageMemory:
                 line.add(-finished)
                 line.spike(size / self._shard + size * self._copies_transfers)
                 line.add(gradient_item_bytes * elements / self._shard * (is_first or kept == "all"))
+                if is_last and keeps_fp32_sums:  # Until the backward pass ends, a gradient is held in both types.
+                    line.add((2 if gradient_item_bytes == 4 else 4) * elements / self._shard)
                 reducing = size
 
         gather(census.rest)
@@ -369,4 +395,5 @@ class StageMemory:
     def _partitioned_update(self, gradients: float) -> float:
         """It steps a group at a time, on a flat copy of that group's gradients."""
         group = self._trained_bytes * min(self._trainable, BUCKET_ELEMENTS + self._largest_trainable) * (gradients > 0)
-        return gradients + self._bucket_bytes() + group * (1 + self._step_copies * (not self._costs.on_gpus))
+        copies = 0 if self._choice.offload in ("optimizer", "all") else 1  # The host keeps its copy.
+        return gradients + self._bucket_bytes() + group * (copies + self._step_copies * (not self._costs.on_gpus))

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from launcher.errors import BadInput, Refusal
 from launcher.hardware.devices import Hardware, choose_precision
 from launcher.layout import Alternative, Choice, DevicePlan, Layout, Plan
+from launcher.model.adapters import peft_would_misread
 from launcher.model.blueprint import Blueprint
 from launcher.model.configuration import rotary_follows_length, rotary_reach
 from launcher.planning.costs import Costs
@@ -30,6 +31,8 @@ class Planner:
     def __init__(self, blueprint: Blueprint, workload: Workload | None = None) -> None:
         self.blueprint = blueprint
         self.workload = workload
+        # Set once the ranks have chosen their attention kernel.
+        self.kernel: str | None = None
         self.costs = cache(Costs)
 
     def question(self, recipe: Recipe, hardware: Hardware) -> "Question":
@@ -64,7 +67,10 @@ class Question:
     def _check_model(self) -> None:
         recipe, traits = self.recipe, self._traits
         self._precision = choose_precision(recipe.train.precision, self.hardware)
-        self._kernel = choose_attention(recipe.model.attention, traits, self.hardware, self._precision)
+        self._kernels, self._kernel_notes = choose_attention(
+            recipe.model.attention, traits, self.hardware, self._precision
+        )
+        self._kernel = self._planner.kernel or self._kernels[0]
         self._liger = choose_liger(recipe.train, self._blueprint, self.hardware)
         if self._precision == "bf16-pure" and recipe.strategy.name == "zero3":
             is_offloaded = (asked_offload(self._deepspeed) or recipe.strategy.offload) in ("optimizer", "all")
@@ -226,7 +232,9 @@ class Question:
             steps=steps or self.recipe.train.steps,
             max_context=self.search.longest_row(self.layouts),
             alternatives=self._alternatives(),
-            notes=(*self._notes(choice), *hardware.notes),
+            notes=(*self._notes(choice), *self._kernel_notes, *hardware.notes),
+            attention_candidates=tuple(self._kernels),
+            micro_batch_tokens=self.search.tokens_per_rank(choice),
         )
         if choice.strategy == "pipeline":
             return replace(plan, device_map=map_of(choice.cuts, self._blueprint.published(), self._traits.flow))
@@ -272,6 +280,8 @@ class Question:
             )
         if blueprint.adapter and blueprint.changes_config():
             notes.append("The base model's rotary settings are changed: load it with the config in model/base_config.")
+        if blueprint.adapter and peft_would_misread(blueprint.published(), blueprint.adapter):
+            notes.append("Warning: load this mixture's adapter with PEFT 0.22 or later, or use `export --merge`.")
         optimizer = self.recipe.resolved_optimizer
         if self._precision == "bf16-pure" and optimizer.name == "adamw" and optimizer.resolved_betas[1] > 0.995:
             notes.append(

@@ -35,7 +35,7 @@ from launcher.reporting.trackers import check_installed
 from launcher.training.job import Job
 from launcher.training.run_folder import RunFolder
 from launcher.training.run_lock import RunLock, check_still_held, is_held_by
-from launcher.units import counted
+from launcher.units import counted, format_seconds
 
 log = logging.getLogger(__name__)
 
@@ -182,9 +182,25 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
 
 
 def explain_out_of_memory(job: Job, hardware: Hardware, flags: HardwareFlags) -> str:
+    return _decision_again(job, hardware, flags, job.plan.attention).after_running_out(job.plan)
+
+
+def plan_for_kernel(job: Job, hardware: Hardware, request: Request, kernel: str) -> Plan:
+    """Plan a job again for another attention kernel, on the same layout if that still fits, and record that plan."""
+    plan = _decision_again(job, hardware, request.hardware, kernel).plan(job.steps, request.force, job.plan.choice)
+    job.folder.write_json("plan.json", plan.as_json())
+    if plan.choice == job.plan.choice:
+        log.info("With the %s kernel, a step should take about %s.", kernel, format_seconds(plan.step_seconds))
+    else:
+        log.info("The %s kernel needs more memory, so the plan has changed.\n%s", kernel, describe_plan(plan))
+    return plan
+
+
+def _decision_again(job: Job, hardware: Hardware, flags: HardwareFlags, kernel: str) -> Decision:
     planner = Planner(job.blueprint)
+    planner.kernel = kernel
     _plan_for_data(planner, job.recipe, job.corpus, job.eval_corpus)
-    return Decision(planner, job.recipe, hardware, flags).after_running_out(job.plan)
+    return Decision(planner, job.recipe, hardware, flags)
 
 
 def on_this_node(job: Job, node: str) -> Job:

@@ -9,7 +9,7 @@ from launcher.hardware.devices import Hardware
 from launcher.layout import Choice, Layout, engine_of
 from launcher.planning.costs import Costs
 from launcher.planning.device_map import balance, fill
-from launcher.planning.memory import Need, StageMemory
+from launcher.planning.memory import Load, Need, StageMemory
 from launcher.planning.timing import StepTime
 from launcher.planning.workload import Workload
 from launcher.recipe.schema import MAX_LENGTH_LIMIT, Recipe
@@ -120,6 +120,16 @@ class Search:
 
     def passes(self, choice: Choice) -> int:
         return choice.layout.passes(self.rows, choice.micro_batch_size)
+
+    def tokens_per_rank(self, choice: Choice) -> int:
+        """The most tokens that one rank holds of a micro-batch."""
+        if not self.costs.traits.attention:  # A document at a time.
+            return self.workload.longest_document
+        return math.ceil(self.workload.most_tokens(self._rows_per_micro_batch(choice)) / choice.layout.context)
+
+    def _rows_per_micro_batch(self, choice: Choice) -> int:
+        micro_batches = choice.layout.data * self.passes(choice)
+        return min(choice.micro_batch_size, self.rows - min(self.rows, micro_batches) + 1)
 
     def _lean_choices(self, strategy: str, layout: Layout) -> list[Choice]:
         """The least memory of each kind of offload, without tiles and with them; and last, with layers in pairs."""
@@ -239,22 +249,10 @@ class Search:
         )
 
     def _stage_need(self, choice: Choice, stage: int, layers: range) -> Need:
-        layout, passes = choice.layout, self.passes(choice)
-        if self.costs.traits.attention:
-            rows = min(choice.micro_batch_size, self.rows - min(self.rows, layout.data * passes) + 1)
-            tokens = math.ceil(self.workload.most_tokens(rows) / layout.context)
-        else:  # A document at a time.
-            tokens, passes = self.workload.longest_document, max(2, passes)
-        return StageMemory(
-            self.costs,
-            choice,
-            self._recipe.optimizer.name,
-            stage,
-            layers,
-            tokens,
-            passes,
-            self.workload.longest_document,
-        ).need()
+        passes = self.passes(choice) if self.costs.traits.attention else max(2, self.passes(choice))
+        documents = self._rows_per_micro_batch(choice) * self.workload.documents_per_row
+        load = Load(self.tokens_per_rank(choice), documents, passes, self.workload.longest_document)
+        return StageMemory(self.costs, choice, self._recipe.optimizer.name, stage, layers, load).need()
 
     def _option(self, choice: Choice) -> Option:
         hardware, stages = self.hardware, choice.layout.pipeline

@@ -3,9 +3,12 @@
 import math
 from dataclasses import replace
 
+from launcher.attention.kernels import share_of_peak
+from launcher.attention.kernels.aten import suits_cudnn
 from launcher.hardware.devices import Hardware
 from launcher.layout import Choice
 from launcher.model.tiling import TILES
+from launcher.model.traits import AttentionSite
 from launcher.planning.costs import Costs
 from launcher.planning.tracing.tracer import AFTER, BEFORE
 from launcher.planning.workload import Workload
@@ -17,7 +20,7 @@ _HOST_PARAMETERS_PER_SECOND = 2e9  # Of a node's optimizer.
 _LAUNCH_SECONDS = 1.2e-5
 _SHARE_OF_PEAK = 0.65
 _TILED_SHARE = 0.75  # Of a layer's work outside attention itself.
-_ATTENTION_SHARE_OF_PEAK = {"flash": 0.5, "torch-flash": 0.45, "torch-efficient": 0.3, "torch-cpu": 0.6, "tiled": 0.05}
+_CPU_ATTENTION_SHARE_OF_PEAK = 0.5
 
 
 class StepTime:
@@ -89,14 +92,26 @@ class StepTime:
                     launching *= 1 + _TILED_SHARE * (TILES * (1 + (not is_backward)) - 1)
                 seconds += _overlapping(working, launching)
             for site in costs.census.attention[kind] if isinstance(kind, int) else []:
-                seen = min(self._workload.document_tokens / 2, site.window or math.inf)
-                forward = 4 * self._tokens * seen * site.heads * site.width
-                share = _ATTENTION_SHARE_OF_PEAK[costs.kernel] if costs.on_gpus else 0.5
-                seconds += (
-                    forward * (3.5 + replays + (is_recomputed and not self._choice.keep_attention)) / flops / share
-                )
+                forwards = 1 + replays + (is_recomputed and not self._choice.keep_attention)
+                seconds += self._attention_seconds(site, forwards, flops)
             self._seconds[key] = seconds
         return self._seconds[key]
+
+    def _attention_seconds(self, site: AttentionSite, forwards: float, flops: float) -> float:
+        """The time of one layer's attention on its kernel, run forward so often and backward once."""
+        seen = min(self._workload.document_tokens / 2, site.window or math.inf)
+        return 4 * self._tokens * seen * site.heads * site.width * (forwards + 2.5) / flops / self._share_of_peak(site)
+
+    def _share_of_peak(self, site: AttentionSite) -> float:
+        kernel, capability = self._costs.kernel, self._hardware.oldest_capability
+        if capability is None:
+            return _CPU_ATTENTION_SHARE_OF_PEAK
+        if kernel == "cudnn":
+            ranks, length = self._choice.layout.context, round(self._workload.document_tokens)
+            block = length if ranks == 1 or self._choice.strategy == "ulysses" else length // (2 * ranks)
+            if (site.window or length) < length or not suits_cudnn(block, block):
+                kernel = "torch-flash"
+        return share_of_peak(kernel, capability)
 
     def _transfer(self, size: float, span: int, messages: int, is_pooled: bool = False) -> float:
         """`span` is how many neighbouring ranks the transfer's group reaches over.
@@ -147,17 +162,7 @@ class StepTime:
                 # Keys and values in each direction, and their fp32 gradients. Attention hides most of that.
                 passed = 2 * per_head * site.key_heads * (ranks - 1) * (forwards + 1 + 4 / costs.item_bytes)
                 sending = self._transfer(passed, ranks, (forwards + 2) * ranks)
-                seen = min(self._workload.document_tokens / 2, site.window or math.inf)
-                attending = (
-                    4
-                    * self._tokens
-                    * seen
-                    * site.heads
-                    * site.width
-                    * (2.5 + forwards)
-                    / self._speeds[0].half_flops
-                    * 2
-                )
+                attending = self._attention_seconds(site, forwards, self._speeds[0].half_flops)
                 merging = 30 * (forwards + 1) * ranks * _LAUNCH_SECONDS
                 seconds += _overlapping(attending, sending + merging) - attending
         return seconds

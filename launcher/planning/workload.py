@@ -16,6 +16,7 @@ class Workload:
     document_tokens: float
     longest_document: int
     rows: int | None = None
+    documents_per_row: int = 1  # At most.
 
     @classmethod
     def of_length(cls, length: int, rows: int | None = None) -> "Workload":
@@ -32,6 +33,7 @@ class Workload:
             document_tokens=float(lengths @ lengths / lengths.sum()),
             longest_document=max(int(rows.corpus.lengths.max()) for rows in sets),
             rows=len(training),
+            documents_per_row=max(len(row) for rows in sets for row in rows.rows),
         )
 
     def most_tokens(self, rows: int) -> int:

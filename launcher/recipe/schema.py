@@ -78,7 +78,7 @@ class Section(BaseModel):
 class ModelSection(Section):
     name: Text
     revision: Text | None
-    attention: Annotated[Literal["auto", "flash", "torch", "tiled"], Caseless]
+    attention: Annotated[Literal["auto", "flash", "flash3", "flash4", "cudnn", "flex", "torch", "tiled"], Caseless]
     rope_scaling: dict[str, Any] | None
     dropout: Fraction | None
     adapter: Text | None

@@ -1,19 +1,26 @@
 """Weights, gradients and optimizer state sharded over the devices; a layer is gathered only while it runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from launcher.model.micro_batch import MicroBatch
+from launcher.model.quantization import packings
+from launcher.model.skeleton import replace_parameter
 from launcher.strategies.base import load_buffers, local_part
-from launcher.strategies.groups import made_once
+from launcher.strategies.groups import made_once, started
 from launcher.strategies.local_update import LocallyUpdated
+
+# Earlier versions fail on a parameter of integers, and would cast it to the compute type. 4-bit weights are bytes.
+_SHARDS_BYTES = torch.__version__ >= "2.13"
 
 
 class FullySharded(LocallyUpdated):
@@ -24,8 +31,11 @@ class FullySharded(LocallyUpdated):
         shape = {"replica": layout.devices // layout.shard, "shard": layout.shard}
         make_mesh = partial(init_device_mesh, setup.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
         mesh = made_once(("mesh", *make_mesh.args), make_mesh)
+        for axis in shape:
+            if shape[axis] > 1:
+                started(mesh.get_group(axis), setup.device)
         buffers = dict(model.named_buffers(remove_duplicate=False))
-        offload = CPUOffloadPolicy(pin_memory=setup.device.type == "cuda") if on_host else OffloadPolicy()
+        offload = CPUOffloadPolicy(pin_memory=setup.device.type != "cpu") if on_host else OffloadPolicy()
         self._shard_units(mesh if shape["replica"] > 1 else mesh["shard"], offload)
         self.trainee.to_empty(device="cpu" if on_host else setup.device)
         load_buffers(model, buffers, setup.initial, setup.device)
@@ -49,7 +59,11 @@ class FullySharded(LocallyUpdated):
             fully_shard, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=reshards
         )
         for layer in self.trainee.layers:
-            shard(layer)
+            if _SHARDS_BYTES or not packings(layer):
+                shard(layer)
+            else:
+                with _bytes_as_floats(layer):  # With no cast, autocast does that for the adapter.
+                    shard(layer, mp_policy=replace(policy, param_dtype=None))
         embedding, head = self.model.get_input_embeddings(), self.trainee.head
         if embedding.weight is not head.weight:  # A tied pair has to share a unit, and stays with the root.
             shard(embedding)
@@ -86,3 +100,16 @@ class FullySharded(LocallyUpdated):
 
     def whole(self, name: str) -> Tensor:
         return cast(DTensor, self.model.get_parameter(name).detach()).full_tensor()
+
+
+@contextmanager
+def _bytes_as_floats(layer: nn.Module) -> Iterator[None]:
+    """Give a layer's 4-bit weights a floating type while it is sharded. They have no values yet."""
+
+    def retype(dtype: torch.dtype) -> None:
+        for name in packings(layer):
+            replace_parameter(layer, [name], layer.get_parameter(name).detach().to(dtype), trainable=False)
+
+    retype(torch.bfloat16)
+    yield
+    retype(torch.uint8)

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from launcher.hardware.transfers import host_buffer
 from launcher.model.skeleton import decoder_layers
 from launcher.strategies.base import Setup, Strategy, local_part
 from launcher.strategies.optimizers import make_optimizer, parameter_groups, set_learning_rate, step_if_finite
@@ -19,11 +20,13 @@ class LocallyUpdated(Strategy):
         # Plain views of the shards: bitsandbytes cannot take DTensors, and torch is quicker without them.
         trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad and local_part(p).numel()}
         self._parameters = trainable
-        self._on_host = setup.plan.offload == "optimizer"
-        self._pieces = {
-            name: local_part(p).to("cpu", copy=True) if self._on_host else local_part(p)
-            for name, p in trainable.items()
-        }
+        self._pieces = {name: local_part(parameter) for name, parameter in trainable.items()}
+        # Where the host takes the step, it has buffers for the gradients, and the pieces are its own copies.
+        self._host_gradients: dict[str, Tensor] = {}
+        if setup.plan.offload == "optimizer":
+            for name, piece in self._pieces.items():
+                self._pieces[name] = host_buffer(piece.shape, piece.dtype, setup.device).copy_(piece)
+                self._host_gradients[name] = host_buffer(piece.shape, piece.dtype, setup.device)
         groups = parameter_groups(self._pieces, setup.optimizer, decoder_layers(self.model)[0])
         self._optimizer = make_optimizer(groups or [{"params": []}], setup.optimizer, setup.plan.precision)
 
@@ -74,11 +77,16 @@ class LocallyUpdated(Strategy):
         return squares.sqrt()
 
     def _step(self, gradients: dict[str, Tensor], learning_rate: float, divisor: Tensor) -> None:
+        if self._host_gradients:
+            gradients = {
+                name: self._host_gradients[name].copy_(gradients[name], non_blocking=True) for name in gradients
+            }
+            divisor = divisor.cpu()  # The one wait: it is queued behind those copies.
         for name, gradient in gradients.items():
-            self._pieces[name].grad = gradient.to(self._pieces[name].device)
+            self._pieces[name].grad = gradient
         set_learning_rate(self._optimizer, learning_rate)
         step_if_finite(self._optimizer, divisor)
         self._optimizer.zero_grad()
-        if self._on_host:
+        if self._host_gradients:
             for name in gradients:
-                local_part(self._parameters[name]).copy_(self._pieces[name])
+                local_part(self._parameters[name]).copy_(self._pieces[name], non_blocking=True)

@@ -18,16 +18,21 @@ class _AdamW8bit(bitsandbytes.optim.AdamW8bit):
         return super().get_config(gindex, pindex, group) | {"optim_bits": 32 if group.get("is_outer") else 8}
 
 
-def parameter_groups(tensors: dict[str, Tensor], settings: OptimizerSection, layers: str) -> list[dict[str, Any]]:
-    """Weight decay is for matrices, and 8-bit state for what lies in the module `layers`."""
+def grouped_names(tensors: dict[str, Tensor], optimizer: str, layers: str) -> dict[tuple[bool, bool], list[str]]:
+    """Group the names by whether they are of matrices, and whether they lie outside `layers` and need fp32 state."""
     names: dict[tuple[bool, bool], list[str]] = {}
     for name, tensor in tensors.items():
-        is_outer = settings.name == "adamw8bit" and not name.startswith(f"{layers}.")
+        is_outer = optimizer == "adamw8bit" and not name.startswith(f"{layers}.")
         names.setdefault((tensor.ndim > 1, is_outer), []).append(name)
+    return names
+
+
+def parameter_groups(tensors: dict[str, Tensor], settings: OptimizerSection, layers: str) -> list[dict[str, Any]]:
+    """Weight decay is for matrices, and 8-bit state for what lies in the module `layers`."""
     return [
         {"names": some, "params": [tensors[name] for name in some]}
         | {"weight_decay": settings.weight_decay * is_matrix, "is_outer": is_outer}
-        for (is_matrix, is_outer), some in names.items()
+        for (is_matrix, is_outer), some in grouped_names(tensors, settings.name, layers).items()
     ]
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,12 +12,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
+from launcher.attention.group import ContextGroup
 from launcher.model.micro_batch import MicroBatch
 from launcher.model.skeleton import parameter_aliases, replace_parameter
 from launcher.model.stage import Stage, StageFinished, stages_holding
 from launcher.model.trainee import Trainee
 from launcher.strategies.base import load_whole
-from launcher.strategies.groups import made_once, neighbours
+from launcher.strategies.groups import made_once, neighbours, started
 from launcher.strategies.local_update import LocallyUpdated
 
 # The schedule allocates a buffer for every micro-batch at once, so a long step is run in several rounds.
@@ -31,19 +33,18 @@ def round_sizes(micro_batches: int, stages: int) -> list[int]:
 class _StageModule(nn.Module):
     """The schedule needs one shape, so hidden states travel padded to the longest; they are computed unpadded."""
 
-    def __init__(
-        self, trainee: Trainee, stage: Stage, is_first: bool, example: Tensor, batches: Sequence[MicroBatch]
-    ) -> None:
+    def __init__(self, trainee: Trainee, stage: Stage, is_first: bool, example: Tensor) -> None:
         super().__init__()
         self.trainee = trainee
         self._stage = stage
         self._is_first = is_first
         self._example = example
-        self._batches = batches
+        # Of the round that is running.
+        self.batches: Sequence[MicroBatch] = []
         self.losses: list[Tensor] = []
 
     def forward(self, received: Tensor, index: Tensor) -> Tensor:
-        batch = self._batches[int(index)]
+        batch = self.batches[int(index)]
         length = batch.input_ids.shape[1]
         try:
             with self._stage.receiving(None if self._is_first else received[:, :length].clone()) as embedded:
@@ -54,6 +55,20 @@ class _StageModule(nn.Module):
             return padded
         self.losses.append(loss.detach())
         return loss[None]
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    """A schedule for rounds of `count` micro-batches of at most `length` tokens. Making one waits for the device."""
+
+    schedule: Schedule1F1B
+    module: _StageModule
+    count: int
+    length: int
+    trains: bool
+
+    def serves(self, count: int, length: int, trains: bool) -> bool:
+        return (count, trains) == (self.count, self.trains) and length <= self.length
 
 
 class Pipelined(LocallyUpdated):
@@ -70,16 +85,16 @@ class Pipelined(LocallyUpdated):
             if name not in self._own:  # One zero in the parameter's shape, for the code that runs before the layers.
                 empty = model.get_parameter(name)
                 replace_parameter(model, aliases, empty.new_zeros((), device=device).expand(empty.shape), False)
-        load_whole(self.setup, self._own)
-        self._group = neighbours("stages", stages)
-        # NCCL sets a group up at its first use, which must be by all its ranks at once.
-        dist.all_reduce(torch.zeros(1, device=device), group=self._group)
+        self._group = neighbours("stages", stages, device)
+        ContextGroup(self._group).connect(device, trades_heads=False)  # Stages send to each other, as a ring does.
         self._peers: dict[tuple[int, ...], Any] = {}
         for holders in sorted(set(self._holders.values())):
             ranks = [rank for rank in range(dist.get_world_size()) if rank % stages in holders]
-            self._peers[holders] = (
-                made_once(("peers", *ranks), partial(dist.new_group, ranks)) if len(ranks) > 1 else None
-            )
+            peers = made_once(("peers", *ranks), partial(dist.new_group, ranks)) if len(ranks) > 1 else None
+            self._peers[holders] = started(peers, device) if peers and dist.get_rank() in ranks else None
+        self._kept: _Schedule | None = None
+        self._loss_weight = 0.0
+        load_whole(self.setup, self._own)
 
     def copies(self, name: str) -> int:
         return self.setup.plan.layout.data * len(self._holders[name])
@@ -114,21 +129,34 @@ class Pipelined(LocallyUpdated):
         return torch.stack(losses) if losses else torch.zeros(len(batches), device=self.setup.device)
 
     def _round(self, batches: list[MicroBatch], weight: float | None) -> list[Tensor]:
-        stages, device, count = self.setup.plan.layout.pipeline, self.setup.device, len(batches)
+        count, length = len(batches), max(batch.input_ids.shape[1] for batch in batches)
+        if not (self._kept and self._kept.serves(count, length, weight is not None)):
+            self._kept = None  # Its buffers go before the next one's come.
+            self._kept = self._make_schedule(count, length, weight is not None)
+        schedule, module = self._kept.schedule, self._kept.module
+        module.batches, module.losses, self._loss_weight = batches, [], weight or 0.0
+        placeholder = torch.zeros(count, device=self.setup.device)
+        inputs = [placeholder] if self._index == 0 else []
+        target = placeholder if self._index == self.setup.plan.layout.pipeline - 1 else None
+        run = schedule.eval if weight is None else schedule.step
+        run(*inputs, index=torch.arange(count), target=target, return_outputs=False)
+        return module.losses
+
+    def _make_schedule(self, count: int, length: int, trains: bool) -> _Schedule:
+        stages = self.setup.plan.layout.pipeline
         is_first, is_last = self._index == 0, self._index == stages - 1
-        shape = (1, max(batch.input_ids.shape[1] for batch in batches), *self.trainee.traits.flow.hidden_shape)
+        shape = (1, length, *self.trainee.traits.flow.hidden_shape)
         hidden = torch.empty(shape, dtype=self._hidden_dtype, device="meta", requires_grad=True)
         number = torch.empty(1, device="meta")
-        module = _StageModule(self.trainee, self._stage, is_first, hidden, batches)
+        module = _StageModule(self.trainee, self._stage, is_first, hidden)
         examples = (number if is_first else hidden, number.clone().requires_grad_() if is_last else hidden)
-        stage = PipelineStage(module, self._index, stages, device, *examples, group=self._group)
+        stage = PipelineStage(module, self._index, stages, self.setup.device, *examples, group=self._group)
         # The loss is already weighted by the step's targets; the schedule must not average it again.
-        schedule = Schedule1F1B(stage, count, lambda loss, _: loss.sum() * (weight or 0), scale_grads=False)
-        placeholder = torch.zeros(count, device=device)
-        run = schedule.eval if weight is None else schedule.step
-        target = placeholder if is_last else None
-        run(*[placeholder] * is_first, index=torch.arange(count), target=target, return_outputs=False)
-        return module.losses
+        schedule = Schedule1F1B(stage, count, lambda loss, _: loss.sum() * self._loss_weight, scale_grads=False)
+        return _Schedule(schedule, module, count, length, trains)
+
+    def close(self) -> None:
+        self._kept = None
 
     def whole(self, name: str) -> Tensor:
         holder, parameter = self._holders[name][0], self.model.get_parameter(name).detach()

@@ -30,8 +30,7 @@ def check_links(hardware: Hardware) -> None:
 
 def check_arithmetic(own: Device, arithmetic: Arithmetic) -> None:
     """Raises the same refusal on every rank."""
-    with torch.random.fork_rng(devices=[]):
-        _raise_first(check_kernels(own, arithmetic))
+    _raise_first(check_kernels(own, arithmetic))
 
 
 def _raise_first(problem: str | None) -> None:

@@ -1,10 +1,11 @@
 """Each kernel that a job will use, against plain arithmetic on a small input. A broken one gives wrong numbers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import lru_cache, partial
 
 import torch
+from bitsandbytes.functional import get_4bit_type
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -12,34 +13,35 @@ from launcher.attention.group import ContextGroup
 from launcher.attention.kernels import make_kernel
 from launcher.attention.kernels.base import Scoring
 from launcher.attention.ring import RingAttention
-from launcher.attention.shares import contiguous_shares
+from launcher.attention.shares import EARLY, LATE, Piece, share_length
 from launcher.errors import first_line
 from launcher.hardware.devices import DTYPES, Device, trainable_dtype
 from launcher.layout import Precision
 from launcher.model.fusing import ACTIVATIONS, liger_kernels, plain_norm
 from launcher.model.loss import LogitRule, summed_loss
 from launcher.model.offloading import HostOffload
+from launcher.model.quantization import Linear4bit, Packing
 from launcher.model.traits import AttentionSite
 from launcher.recipe.schema import OptimizerSection
 from launcher.strategies.optimizers import make_optimizer, set_learning_rate, step_if_finite
 
-_DOCUMENTS = [45, 1, 27]
-_WINDOW = 20
-_OTHER_SETUP = "another driver or torch, or another card."
+OTHER_SETUP = "another driver or torch, or another card."
+# Half of the first document that attention is checked on. On a GPU that is several tiles, and enough for cuDNN.
+_PIECE_ON_CPU, _PIECE_ON_GPU = 23, 1024
+_SHORT_DOCUMENTS = (1, 27)
 
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """The kernels that a job will use. With no site, the model has its own attention."""
+    """The kernels that a job will use, apart from attention's."""
 
     precision: Precision
-    kernel: str
-    site: AttentionSite | None
     logits: LogitRule
     optimizer: OptimizerSection | None = None
     liger: bool = False
     compiles: bool = False
     offloads_activations: bool = False
+    quantizes: bool = False
 
 
 def check_kernels(own: Device, arithmetic: Arithmetic) -> str | None:
@@ -47,23 +49,33 @@ def check_kernels(own: Device, arithmetic: Arithmetic) -> str | None:
     dtype, device = DTYPES[arithmetic.precision], own.torch_device()
     checks = [
         ("loss", _loss_error, True, ""),
-        (f"{arithmetic.kernel} attention", _attention_error, arithmetic.site, "model.attention=tiled, "),
         ("optimizer", _optimizer_error, arithmetic.optimizer, "another optimizer.name, "),
+        ("4-bit", _quantized_error, arithmetic.quantizes, "another bitsandbytes, method=lora, "),
         ("Liger", _liger_error, arithmetic.liger, "train.liger=false, "),
         ("compiled", _compiled_error, arithmetic.compiles, "train.compile=false, "),
         ("host offload", _offload_error, arithmetic.offloads_activations, "strategy.offload=none, "),
     ]
     for name, measure, is_used, other in checks:
-        torch.manual_seed(0)
-        advice = f"\n  Try {other}{_OTHER_SETUP}"
-        try:
-            error = measure(arithmetic, dtype, device) if is_used else 0.0
-        except Exception as failure:  # Triton and the compilers behind it raise kinds of their own.
-            return f"the {name} kernel does not run on {own.label} ({own.name}): {first_line(failure)}{advice}"
-        # A wrong kernel is off by its values' own size. fp32 has room for the TF32 products that some kernels use.
-        if not error < max(4 * torch.finfo(dtype).eps, 4e-3):
-            return f"the {name} kernel is off by {error:.1%} from plain arithmetic on {own.label} ({own.name}).{advice}"
+        if is_used and (problem := kernel_problem(name, partial(measure, arithmetic, dtype, device), own, dtype)):
+            return f"{problem}\n  Try {other}{OTHER_SETUP}"
     return None
+
+
+def kernel_problem(name: str, measure_error: Callable[[], float], own: Device, dtype: torch.dtype) -> str | None:
+    """Say how a kernel fails, if it does not run or its relative error is more than rounding."""
+    torch.manual_seed(0)
+    try:
+        error = measure_error()
+    except Exception as failure:  # Triton and the compilers behind it raise kinds of their own.
+        return f"the {name} kernel does not run on {own.label} ({own.name}): {first_line(failure)}"
+    if not error < error_limit(dtype):
+        return f"the {name} kernel is off by {error:.1%} from plain arithmetic on {own.label} ({own.name})."
+    return None
+
+
+def error_limit(dtype: torch.dtype) -> float:
+    """A wrong kernel is off by its values' own size. fp32 has room for the TF32 products that some kernels use."""
+    return max(4 * torch.finfo(dtype).eps, 4e-3)
 
 
 def _worst(errors: list[float]) -> float:
@@ -75,6 +87,10 @@ def _relative_error(found: Tensor, inputs: list[Tensor], expected: Tensor, exact
     push = torch.randn(expected.shape).to(found.dtype)
     founds = [found, *torch.autograd.grad(found, inputs, push.to(found.device))]
     expecteds = [expected, *torch.autograd.grad(expected, exact, push.double())]
+    return _distance(founds, expecteds)
+
+
+def _distance(founds: list[Tensor], expecteds: list[Tensor]) -> float:
     errors = [
         (one.detach().cpu() - right.detach()).norm() / right.detach().norm()
         for one, right in zip(founds, expecteds, strict=True)
@@ -89,26 +105,41 @@ def _twins(
     return [v.to(device, copy=True).requires_grad_() for v in values], [v.double().requires_grad_() for v in values]
 
 
-def _attention_error(arithmetic: Arithmetic, dtype: torch.dtype, device: torch.device) -> float:
-    """Documents and a window, so that both kinds of block and their merging take part."""
-    assert arithmetic.site
-    site = replace(arithmetic.site, heads=2 * min(2, arithmetic.site.heads // arithmetic.site.key_heads), key_heads=2)
-    tokens, scoring = sum(_DOCUMENTS), Scoring(site.width**-0.5, 2.0 if site.softcap else None)
-    inputs, exact = _twins([(tokens, heads, site.width) for heads in (site.heads, 2, 2)], dtype, device)
-    attention = RingAttention(
-        contiguous_shares(_DOCUMENTS, 1), ContextGroup(), make_kernel(arithmetic.kernel, device.type)
-    )
+def attention_error(kernel: str, site: AttentionSite, dtype: torch.dtype, device: torch.device) -> float:
+    """Measure a kernel's error. The first document is in two pieces, so that every kind of block takes part."""
+    piece = _PIECE_ON_CPU if device.type == "cpu" else _PIECE_ON_GPU
+    share = [Piece(0, 0, piece, 0, EARLY), Piece(0, piece, 2 * piece, piece, LATE)]
+    for document, length in enumerate(_SHORT_DOCUMENTS, 1):
+        share.append(Piece(document, 0, length, share_length(share), LATE))
+    attention = RingAttention([share], ContextGroup(), make_kernel(kernel, device.type))
+    heads, scoring = 2 * min(2, site.heads // site.key_heads), Scoring(site.width**-0.5, 2.0 if site.softcap else None)
+    errors = []
+    for window in (None, piece - 3):
+        values, push, expected = _plain_attention(
+            (2 * piece, *_SHORT_DOCUMENTS), heads, site.width, scoring, window, dtype
+        )
+        q, k, v = inputs = [value.to(device, copy=True).requires_grad_() for value in values]
+        out = attention(q, k, v, scoring, window)
+        errors.append(_distance([out, *torch.autograd.grad(out, inputs, push.to(device))], expected))
+    return _worst(errors)
 
-    q, k, v = (tensor.repeat_interleave(site.heads // tensor.shape[1], 1).transpose(0, 1) for tensor in exact)
+
+@lru_cache(maxsize=2)  # The same for every kernel that is tried.
+def _plain_attention(
+    lengths: tuple[int, ...], heads: int, width: int, scoring: Scoring, window: int | None, dtype: torch.dtype
+) -> tuple[list[Tensor], Tensor, list[Tensor]]:
+    """Make inputs with two key heads, a gradient for the output, and from those the right output and gradients."""
+    tokens = sum(lengths)
+    *values, push = (torch.randn(tokens, count, width).to(dtype) for count in (heads, 2, 2, heads))
+    exact = [value.float().clone().requires_grad_() for value in values]
+    q, k, v = (tensor.repeat_interleave(heads // tensor.shape[1], 1).transpose(0, 1) for tensor in exact)
     scores = q @ k.mT * scoring.scale
     scores = scoring.softcap * torch.tanh(scores / scoring.softcap) if scoring.softcap else scores
-    document, distance = (
-        torch.arange(3).repeat_interleave(torch.tensor(_DOCUMENTS)),
-        torch.arange(tokens)[:, None] - torch.arange(tokens),
-    )
-    is_seen = (document[:, None] == document) & (distance >= 0) & (distance < _WINDOW)
-    expected = (scores.masked_fill(~is_seen, -torch.inf).softmax(-1) @ v).transpose(0, 1)
-    return _relative_error(attention(inputs[0], inputs[1], inputs[2], scoring, _WINDOW), inputs, expected, exact)
+    document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    distance = torch.arange(tokens)[:, None] - torch.arange(tokens)
+    is_seen = (document[:, None] == document) & (distance >= 0) & (distance < (window or tokens))
+    out = (scores.masked_fill(~is_seen, -torch.inf).softmax(-1) @ v).transpose(0, 1)
+    return values, push, [out.detach(), *torch.autograd.grad(out, exact, push.float())]
 
 
 def _loss_error(arithmetic: Arithmetic, dtype: torch.dtype, device: torch.device) -> float:
@@ -152,6 +183,20 @@ def _function_error(
     inputs, exact = _twins(list(shapes), dtype, device)
     # Copies, because a fused kernel may write its gradients over its inputs.
     return _relative_error(function(*(tensor.clone() for tensor in inputs)), inputs, plain(*exact), exact)
+
+
+def _quantized_error(arithmetic: Arithmetic, dtype: torch.dtype, device: torch.device) -> float:
+    """Weights that 4 bits hold exactly, with rows of whole blocks and with rows that share them."""
+    errors = []
+    for shape in (torch.Size([30, 128]), torch.Size([80, 48])):
+        levels = get_4bit_type("nf4", device="cpu")[torch.randint(16, (60, 64))]
+        levels[:, 0] = 1  # So that each block's scale is the one below.
+        weight = (levels * 2.0 ** torch.randint(-3, 1, (60, 1))).view(shape)
+        linear = Linear4bit(Packing(shape, dtype, "nf4", nested=False), None)
+        linear.weight = nn.Parameter(linear.packing.quantize(weight, device), requires_grad=False)
+        plain = partial(nn.functional.linear, weight=weight.double())
+        errors.append(_function_error(linear, plain, dtype, device, (1, 9, shape[1])))
+    return _worst(errors)
 
 
 def _gate(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:

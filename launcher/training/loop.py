@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from launcher import signals
 from launcher.attention.group import ContextGroup
@@ -42,6 +43,8 @@ from launcher.training.steps import Stepper, StepResult
 
 log = logging.getLogger(__name__)
 
+# For a model on its own attention. Each of its documents has another length, and cuDNN would build a plan for each.
+_STOCK_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _WHEN_FULL = "The last checkpoint is kept. Make room there, and the same command goes on from it."
 
 
@@ -64,6 +67,7 @@ def run_job(job: Job, device: Device, activity: Activity, ends_within: EndsWithi
             tracking(job.recipe.output.trackers * is_first, tracked) as track,
             StepProgress(job.steps, job.steps_done, visible=is_first) as progress,
             yielding_to_transfers(device.type),
+            sdpa_kernel(_STOCK_ATTENTION_BACKENDS),
         ):
             in_turn = itertools.pairwise(itertools.chain(_batches(job, rows), [[]]))
             for step, (batch, upcoming) in enumerate(in_turn, job.steps_done + 1):
@@ -141,15 +145,11 @@ def load_stepper(job: Job, device: torch.device, activity: Activity) -> tuple[St
     trainee.recomputed, trainee.keeps_attention = plan.recompute, plan.keep_attention
     trainee.tiling = in_tiles if plan.tile else None
     trainee.pairing = Pairing() if plan.pair_layers else None
-    trainee.offload = HostOffload(device) if plan.offloads_activations else None
+    if plan.offloads_activations:
+        trainee.offload = HostOffload(device, plan.micro_batch_tokens * blueprint.traits.hidden_size)
+    maker = _micro_batch_maker(job, device, activity)
     strategy = start_strategy(
         Setup(trainee, initial, plan, job.recipe.resolved_optimizer, job.recipe.train.clip, device, activity)
-    )
-    # A group of its own even when it is every rank, so that its transfers do not queue behind the weights'.
-    sharers = neighbours("rows", plan.layout.context) if plan.layout.context > 1 else None
-    kernel = make_kernel(plan.attention, device.type) if blueprint.traits.attention else None
-    maker = MicroBatchMaker(
-        ContextGroup(sharers, activity.waiting), kernel, device, plan.strategy == "ulysses" and sharers is not None
     )
     strategy.warm_up(maker.make(job.corpus, []))
     activity.take_busy_seconds()
@@ -160,6 +160,16 @@ def load_stepper(job: Job, device: torch.device, activity: Activity) -> tuple[St
         if (manifest := job.resumed.manifest).precision == plan.precision:
             stepper.loss_scale.value, stepper.loss_scale.good_steps = manifest.loss_scale, manifest.steps_at_loss_scale
     return stepper, strategy
+
+
+def _micro_batch_maker(job: Job, device: torch.device, activity: Activity) -> MicroBatchMaker:
+    plan = job.plan
+    # A group of its own even when it is every rank, so that its transfers do not queue behind the weights'.
+    sharers = neighbours("rows", plan.layout.context, device) if plan.layout.context > 1 else None
+    group, trades_heads = ContextGroup(sharers, activity.waiting), plan.strategy == "ulysses" and sharers is not None
+    group.connect(device, trades_heads)
+    kernel = make_kernel(plan.attention, device.type) if job.blueprint.traits.attention else None
+    return MicroBatchMaker(group, kernel, device, trades_heads)
 
 
 def _batches(job: Job, rows: Rows) -> Iterator[list[Row]]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -94,12 +95,12 @@ def peak_of_tensors(device_type: str) -> Iterator[list[int]]:
 def peak_apart_from_host(device_type: str) -> Iterator[list[int]]:
     """Stands in for a GPU's own memory on a CPU rank: offloaded tensors go where the counter does not see them."""
 
-    def uncounted(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.frombuffer(bytearray(tensor.nbytes), dtype=tensor.dtype).view(tensor.shape)
+    def uncounted(shape: list[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.frombuffer(bytearray(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
 
     with ExitStack() as patches:
         if device_type == "cpu":
-            patches.enter_context(patch.object(offloading, "host_like", uncounted))
+            patches.enter_context(patch.object(offloading, "host_buffer", uncounted))
             patches.enter_context(patch.object(Costs, "has_host_apart", True))
         yield patches.enter_context(peak_of_tensors(device_type))
 

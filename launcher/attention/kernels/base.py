@@ -15,14 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher.hardware.transfers import to_device
+
 Gradients = tuple[Tensor, Tensor, Tensor]
 # The output, the log-sum-exp, and whatever lets `backward` draw the same dropout mask.
 Result = tuple[Tensor, Tensor, Any]
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy from the host without waiting for the work already queued on the device."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 @dataclass(frozen=True)
@@ -34,12 +31,13 @@ class Scoring:
 
 @dataclass(frozen=True)
 class Sequences:
-    """Independent blocks laid end to end. Causal ones are square."""
+    """Independent blocks laid end to end. Causal ones are square, and a query there sees at most `window` keys."""
 
     query_lengths: tuple[int, ...]
     key_lengths: tuple[int, ...]
     causal: bool
     device: torch.device
+    window: int | None = None
 
     def slices(self) -> Iterator[tuple[slice, slice]]:
         query = key = 0
@@ -57,8 +55,16 @@ class Sequences:
         # A bound of 1 would select their path for decoding, which rearranges grouped heads.
         return queries, keys, max(2, *self.query_lengths), max(self.key_lengths)
 
+    def window_sides(self, no_limit: int | None) -> dict[str, int | None]:
+        """The window as flash kernels take it: how many keys a query sees to the left of its own, and to the right."""
+        left, right = (self.window - 1, 0) if self.window else (no_limit, no_limit)
+        return {"window_size_left": left, "window_size_right": right}
+
 
 class Kernel(ABC):
+    # Whether it takes `Sequences.window`. For the others, a window is cut into blocks.
+    has_window = False
+
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scoring: Scoring) -> Result: ...
 
@@ -82,7 +88,7 @@ class SequenceKernel(Kernel):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scoring: Scoring) -> Result:
         parts = [self.forward_one(q[i], k[j], v[j], sequences.causal, scoring) for i, j in sequences.slices()]
         outs, lses, states = zip(*parts, strict=True)
-        return _join(outs), _join(lses), states
+        return join(outs), join(lses), states
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, sequences: Sequences, scoring: Scoring
@@ -92,9 +98,9 @@ class SequenceKernel(Kernel):
             self.backward_one(grad[i], q[i], k[j], v[j], (out[i], lse[i], state), sequences.causal, scoring)
             for (i, j), state in zip(sequences.slices(), states, strict=True)
         ]
-        dq, dk, dv = map(_join, zip(*parts, strict=True))
+        dq, dk, dv = map(join, zip(*parts, strict=True))
         return dq, dk, dv
 
 
-def _join(parts: tuple[Tensor, ...]) -> Tensor:
+def join(parts: tuple[Tensor, ...]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,4 +1,11 @@
-"""The flash-attn package. Its public functions hide the backward pass, so its two private ones are called here."""
+"""The packages of FlashAttention 2, 3 and 4.
+
+Their public functions hide the backward pass, which a ring has to call with the whole row's output. So each package's
+two private functions are called here, and nowhere else.
+"""
+
+from importlib import import_module
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -6,40 +13,102 @@ from torch import Tensor
 from launcher.attention.kernels.base import Gradients, Kernel, Result, Scoring, Sequences
 
 
-class FlashAttnKernel(Kernel):
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scoring: Scoring) -> Result:
-        from flash_attn.flash_attn_interface import _flash_attn_varlen_forward
+class PackagedKernel(Kernel):
+    """A kernel from an optional package. Constructing one imports it."""
 
-        out, lse, _, rng_state = _flash_attn_varlen_forward(
-            q, k, v, *sequences.varlen, **_options(sequences, scoring), return_softmax=False
+    has_window = True
+    module: ClassVar[str]
+    functions: ClassVar[tuple[str, str]]
+
+    def __init__(self) -> None:
+        self._forward, self._backward = (getattr(import_module(self.module), name) for name in self.functions)
+
+
+class FlashAttention2(PackagedKernel):
+    module, functions = "flash_attn.flash_attn_interface", ("_flash_attn_varlen_forward", "_flash_attn_varlen_backward")
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scoring: Scoring) -> Result:
+        out, lse, _, rng_state = self._forward(
+            q, k, v, **_options(sequences, scoring), causal=sequences.causal, dropout_p=scoring.dropout
         )
         return out, lse.T, rng_state
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, sequences: Sequences, scoring: Scoring
     ) -> Gradients:
-        from flash_attn.flash_attn_interface import _flash_attn_varlen_backward
-
         out, lse, rng_state = result
-        dq, dk, dv = (torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in (q, k, v))
-        tensors = (grad, q, k, v, out, lse.T.contiguous(), dq, dk, dv)
-        _flash_attn_varlen_backward(
-            *tensors,
-            *sequences.varlen,
+        gradients = _empty_gradients(q, k, v)
+        self._backward(
+            *(grad, q, k, v, out, lse.T.contiguous(), *gradients),
             **_options(sequences, scoring),
+            causal=sequences.causal,
+            dropout_p=scoring.dropout,
+            alibi_slopes=None,
             deterministic=torch.are_deterministic_algorithms_enabled(),
             rng_state=rng_state,
+        )
+        return gradients
+
+
+class FlashAttention3(PackagedKernel):
+    module, functions = "flash_attn_interface", ("_flash_attn_forward", "_flash_attn_backward")
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scoring: Scoring) -> Result:
+        out, lse, *_ = self._forward(q, k, v, **_options(sequences, scoring), causal=sequences.causal)
+        return out, lse.T, None
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, sequences: Sequences, scoring: Scoring
+    ) -> Gradients:
+        out, lse, _ = result
+        dq, dk, dv = _empty_gradients(q, k, v)
+        self._backward(
+            *(grad, q, k, v, out, lse.T.contiguous()),
+            **_options(sequences, scoring),
+            dq=dq,
+            dk=dk,
+            dv=dv,
+            is_causal=sequences.causal,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
         )
         return dq, dk, dv
 
 
-def _options(sequences: Sequences, scoring: Scoring) -> dict[str, object]:
+class FlashAttention4(PackagedKernel):
+    module, functions = "flash_attn.cute.interface", ("_flash_attn_fwd", "_flash_attn_bwd")
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scoring: Scoring) -> Result:
+        out, lse, *_ = self._forward(
+            *(tensor.detach() for tensor in (q, k, v)),
+            **_options(sequences, scoring, no_limit=None),
+            causal=sequences.causal,
+            return_lse=True,
+        )
+        return out, lse.T, None
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, sequences: Sequences, scoring: Scoring
+    ) -> Gradients:
+        out, lse, _ = result
+        dq, dk, dv = self._backward(
+            *(tensor.detach() for tensor in (q, k, v, out, grad, lse.T.contiguous())),
+            **_options(sequences, scoring, no_limit=None),
+            causal=sequences.causal,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+        )
+        return dq, dk, dv
+
+
+def _options(sequences: Sequences, scoring: Scoring, no_limit: int | None = -1) -> dict[str, Any]:
+    """The keywords that all three packages share."""
+    names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
     return {
-        "dropout_p": scoring.dropout,
+        **dict(zip(names, sequences.varlen, strict=True)),
+        **sequences.window_sides(no_limit),
         "softmax_scale": scoring.scale,
-        "causal": sequences.causal,
-        "window_size_left": -1,
-        "window_size_right": -1,
         "softcap": scoring.softcap or 0.0,
-        "alibi_slopes": None,
     }
+
+
+def _empty_gradients(q: Tensor, k: Tensor, v: Tensor) -> Gradients:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)

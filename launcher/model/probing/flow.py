@@ -29,7 +29,14 @@ def probe_flow(stock: Specimen) -> tuple[Flow, str | None]:
         phases.append(stock.weightless.take_reads())
         outputs.append(output)
 
+    uncalled = {module: name for name, module in stock.model.named_modules() if isinstance(module, nn.Linear)}
+
+    def called(linear: nn.Module, args: Any) -> None:
+        uncalled.pop(linear, None)
+
     with ExitStack() as hooks, torch.enable_grad():
+        for linear in uncalled:
+            hooks.enter_context(linear.register_forward_pre_hook(called))
         for layer in stock.layers:
             hooks.enter_context(layer.register_forward_pre_hook(entering, with_kwargs=True))
             hooks.enter_context(layer.register_forward_hook(leaving))
@@ -40,7 +47,8 @@ def probe_flow(stock: Specimen) -> tuple[Flow, str | None]:
     phases = [phase & aliases.keys() for phase in phases]
     last = hidden_of(outputs[-1]).detach()
     arity = 0 if isinstance(outputs[-1], Tensor) else len(outputs[-1])
-    flow = Flow(frozenset(phases[0]), frozenset(phases[-1]), tuple(last.shape[2:]), arity)
+    read_directly = frozenset(name for name in uncalled.values() if any(f"{name}.weight" in phase for phase in phases))
+    flow = Flow(frozenset(phases[0]), frozenset(phases[-1]), tuple(last.shape[2:]), arity, read_directly)
 
     in_own_layer = all(
         alias.startswith(f"{stock.prefix}.{index}.")

@@ -16,9 +16,9 @@ from torch import Tensor
 from launcher.planning.tracing.phantoms import storage_of
 
 aten = torch.ops.aten
-# Bytes: fixed, per token, per token squared, per row of a chunk of logits, and per token and per pair of tokens in a
-# tile of attention; then the part of the fixed that is finished gradients.
-FIXED, LINEAR, SQUARE, CHUNK, TILE_ROW, TILE, GRADIENTS = range(7)
+# Bytes: fixed, per token, per token squared, per row of a chunk of logits, per token and per pair of tokens in a tile
+# of attention, and per document; then the part of the fixed that is finished gradients.
+FIXED, LINEAR, SQUARE, CHUNK, TILE_ROW, TILE, DOCUMENT, GRADIENTS = _COLUMNS = range(8)
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,15 @@ class Segment:
 
     @cached_property
     def _levels(self) -> np.ndarray:
-        steps = np.zeros((len(self.changes) + 1, 7))
+        steps = np.zeros((len(self.changes) + 1, len(_COLUMNS)))
         for row, (column, size) in enumerate(self.changes, 1):
             steps[row, column] = size
         return steps.cumsum(0)
 
-    def span(self, tokens: int, chunk_rows: int, tile: int, keeps_gradients: bool) -> Span:
+    def span(self, tokens: int, chunk_rows: int, tile: int, documents: int, keeps_gradients: bool) -> Span:
         """A gradient that is not kept is added to an earlier one, and freed."""
         live = self._levels @ np.array(
-            [1, tokens, tokens**2, chunk_rows, tile, tile**2, 0 if keeps_gradients else -1], dtype=float
+            [1, tokens, tokens**2, chunk_rows, tile, tile**2, documents, 0 if keeps_gradients else -1], dtype=float
         )
         return Span(live.max(), live[-1], self._levels[-1, GRADIENTS])
 
@@ -76,8 +76,9 @@ class Ledger:
     def close(self) -> None:
         self._current = Segment()
 
-    def tiles_passed(self, per_token: int, per_pair: int) -> None:
-        self._current.changes += [(TILE_ROW, per_token), (TILE, per_pair), (TILE, -per_pair), (TILE_ROW, -per_token)]
+    def workspace_passed(self, sizes: dict[int, int]) -> None:
+        """Count memory that a kernel takes and gives back within one call, by column."""
+        self._current.changes += [*sizes.items(), *((column, -size) for column, size in sizes.items())]
 
     def gradient_finished(self, size: int) -> None:
         self._current.changes.append((GRADIENTS, size))

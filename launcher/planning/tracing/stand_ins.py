@@ -1,6 +1,6 @@
 """What a trace has in place of the fused kernels, most tiles, the other ranks and the data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,43 +9,65 @@ import torch
 from torch import Tensor
 
 from launcher.attention.group import ContextGroup, Transfer
+from launcher.attention.kernels import has_own_window
 from launcher.attention.kernels.base import Gradients, Kernel, Result, Scoring, Sequences
 from launcher.model.fusing import ACTIVATIONS, FusedKernels
 from launcher.model.tiling import TILES, joined, run_tile
+from launcher.planning.tracing.ledger import DOCUMENT, TILE, TILE_ROW
+
+# Flash kernels add this many rows for each document to their fp32 sum of the queries' gradient.
+_FLASH_PADDING_ROWS = 128
 
 
 class KernelFootprint(Kernel):
     """Allocates what the named kernel does, the workspace inside its C++ included."""
 
-    def __init__(self, name: str, note_tiles: Callable[[int, int], None]) -> None:
-        """`note_tiles` takes the tiled kernel's bytes per token of a tile, and per pair of them."""
+    def __init__(self, name: str, note_workspace: Callable[[dict[int, int]], None]) -> None:
+        """`note_workspace` takes the bytes that do not grow with the tokens, by the ledger's columns."""
         self._name = name
-        self._note_tiles = note_tiles if name == "tiled" else lambda *sizes: None
+        self._note_workspace = note_workspace
+        self.has_window = has_own_window(name)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scoring: Scoring) -> Result:
-        workspace = [_per_query_head(q, k) for _ in range(2 * (self._name == "torch-efficient"))]
+        workspace: list[Tensor | None] = []
+        if self._name == "torch-efficient":
+            workspace = [_per_query_head(q, k) for _ in range(2)]
+        elif self._name == "flex":  # It works on padded copies.
+            workspace = [torch.empty_like(tensor) for tensor in (q, k, v)]
         result = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32), None
-        self._note_tiles(2 * 4 * q.shape[1:].numel(), 2 * 4 * q.shape[1])
+        if self._name == "tiled":
+            self._note_workspace({TILE_ROW: 2 * 4 * q.shape[1:].numel(), TILE: 2 * 4 * q.shape[1]})
         del workspace
         return result
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, sequences: Sequences, scoring: Scoring
     ) -> Gradients:
-        workspace: list[Tensor | None] = []
-        if self._name == "tiled":
-            workspace = [k.new_empty(k.shape, dtype=torch.float32) for _ in range(2 * (k.dtype != torch.float32))]
-        elif self._name != "torch-cpu":
-            # The queries' gradient is summed in fp32, and those of keys and values are first found per query head.
-            copies = 4 if self._name == "torch-efficient" else 2
-            workspace = [q.new_empty(q.shape, dtype=torch.float32), *(_per_query_head(q, k) for _ in range(copies))]
+        workspace = self._backward_workspace(q, k)
         gradients = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-        # Queries, outputs and their gradients; then scores and theirs, a cap's slope, and what dropout kept.
-        self._note_tiles(
-            4 * 4 * q.shape[1:].numel(), (2 + bool(scoring.softcap) + bool(scoring.dropout)) * 4 * q.shape[1]
-        )
+        if self._name == "tiled":
+            # Queries, outputs and their gradients; then scores and theirs, a cap's slope, and what dropout kept.
+            per_pair = (2 + bool(scoring.softcap) + bool(scoring.dropout)) * 4 * q.shape[1]
+            self._note_workspace({TILE_ROW: 4 * 4 * q.shape[1:].numel(), TILE: per_pair})
+        elif self._name not in ("torch-cpu", "torch-efficient", "flex"):
+            self._note_workspace({DOCUMENT: _FLASH_PADDING_ROWS * 4 * q.shape[1:].numel()})
         del workspace
         return gradients
+
+    def _backward_workspace(self, q: Tensor, k: Tensor) -> list[Tensor | None]:
+        def in_fp32(*tensors: Tensor) -> list[Tensor | None]:
+            return [tensor.new_empty(tensor.shape, dtype=torch.float32) for tensor in tensors]
+
+        if self._name == "torch-cpu":
+            return []
+        if self._name == "tiled":
+            return [] if k.dtype == torch.float32 else in_fp32(k, k)
+        if self._name == "flex":  # The padded copies; the output again, its gradient, and that padded.
+            return [torch.empty_like(tensor) for tensor in (q, k, k, q, q, q)]
+        if self._name in ("flash3", "flash4"):  # Gradients are summed in fp32, those of keys if heads share them.
+            return in_fp32(q, k, k) if q.shape[1] > k.shape[1] else in_fp32(q)
+        # The queries' gradient is summed in fp32, and those of keys and values are first found per query head.
+        return [*in_fp32(q), *(_per_query_head(q, k) for _ in range(4 if self._name == "torch-efficient" else 2))]
 
 
 def _per_query_head(q: Tensor, k: Tensor) -> Tensor | None:
@@ -119,20 +141,11 @@ class ImaginedGroup(ContextGroup):
     def rank(self) -> int:
         return self.ranks // 2
 
-    def pass_on(self, *tensors: Tensor) -> Transfer:
-        sending: Any = _Sending(tensors)
-        return Transfer(self, [sending], [torch.empty_like(tensor) for tensor in tensors])
+    def pass_on(self, *tensors: Tensor, into: Sequence[Tensor] = ()) -> Transfer:
+        return Transfer(self, [], list(tensors), list(into) or [torch.empty_like(tensor) for tensor in tensors])
 
     def trade(self, parts: Tensor) -> Tensor:
         return torch.empty_like(parts.contiguous())
-
-
-@dataclass(frozen=True)
-class _Sending:
-    tensors: tuple[Tensor, ...]
-
-    def wait(self) -> None:
-        pass
 
 
 class OneDocument:

@@ -62,7 +62,7 @@ class Tracer:
     ) -> None:
         self._traits = traits
         self._kernel = (
-            KernelFootprint(kernel, lambda *sizes: self._ledger.tiles_passed(*sizes)) if traits.attention else None
+            KernelFootprint(kernel, lambda sizes: self._ledger.workspace_passed(sizes)) if traits.attention else None
         )
         attention = {model.get_submodule(name) for name in traits.attention}
         for layer in decoder_layers(model)[1] if on_gpus and precision != "fp32" else []:
@@ -81,17 +81,16 @@ class Tracer:
         self._trainee.head.forward = self._loss
 
     def trace(self, variant: Variant) -> Trace:
-        if variant not in self._traces:
+        # Each new try begins outside the handler: while an error lives, torch 2.11 keeps its checkpoint's hooks active.
+        while variant not in self._traces:
             try:
                 self._traces[variant] = self._run(variant)
             except _LoopsOverTokens:
                 self._loops = True
-                return self.trace(variant)
             except Exception:
                 if len(self._traced) == self._traits.layers:
                     raise
                 self._traced = list(range(self._traits.layers))  # Some layers need what earlier ones leave them.
-                return self.trace(variant)
         return self._traces[variant]
 
     def _run(self, variant: Variant) -> Trace:
