@@ -35,6 +35,7 @@ def pytest_collection_modifyitems(items):
 def private_folders(tmp_path_factory):
     os.environ["SHARDFIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["SHARDFIT_RUNS"] = str(tmp_path_factory.mktemp("runs"))
+    os.environ["HF_MODULES_CACHE"] = str(tmp_path_factory.mktemp("modules"))
 
 
 @pytest.fixture(scope="session")

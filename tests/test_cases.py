@@ -9,8 +9,9 @@ import launcher
 from launcher import Refusal
 from launcher.reporting.plan import describe_plan
 from tests.support import command
-from tests.support.cases import Case, cases
+from tests.support.cases import cases
 from tests.support.gpus import card
+from tests.support.outcomes import Case
 from tests.support.planning import answer, applying, assert_sound
 
 pytestmark = pytest.mark.slow

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from tests.support import command, reference, tiny
 from tests.support.cases import ROOT
+from tests.support.fork_server import warm_starts
 from tests.support.tokenizer import chat
 
 pytestmark = pytest.mark.slow
@@ -26,7 +27,8 @@ def job(chat_model, tmp_path):
 
 def test_a_run_from_start_to_finish_and_again(job, tmp_path):
     (tmp_path / "launcher.py").write_text("raise SystemExit('the user has a launcher.py too')")
-    first = command.run(*job, "strategy=fsdp", "data.eval_fraction=0.25", "--cpu-ranks", 2, cwd=tmp_path)
+    words = [*job, "strategy=fsdp", "data.eval_fraction=0.25", "--cpu-ranks", 2]
+    first = command.run(*words, program=[command.SHARDFIT], cwd=tmp_path)
     run = tmp_path / "run"
     assert (first.returncode, first.stdout) == (0, f"{run}\n"), first.stderr
     lines = first.stderr.splitlines()
@@ -53,7 +55,8 @@ def test_a_sweep_runs_in_turn_and_goes_on_after_a_refusal(job, tmp_path):
 def test_a_terminal_gets_one_bar(job):
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
-    process = subprocess.Popen([command.SHARDFIT, *job, "--cpu-ranks", "2"], stderr=theirs, env=environment)
+    with warm_starts():
+        process = subprocess.Popen([*command.MODULE, *job, "--cpu-ranks", "2"], stderr=theirs, env=environment)
     os.close(theirs)
     shown = b""
     with pytest.raises(OSError, match="Input/output"):  # How a terminal says that the program has closed it.
@@ -81,7 +84,7 @@ def test_two_torchrun_nodes_with_their_own_caches_form_one_job(chat_model, tmp_p
     nodes = [
         command.start(
             *("--nnodes=2", f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"),
-            *(command.SHARDFIT, "train", f"model.name={chat_model}", f"data.path={data}", "strategy=ring"),
+            *(*command.MODULE, "train", f"model.name={chat_model}", f"data.path={data}", "strategy=ring"),
             *(f"output.dir={tmp_path / 'run'}", "--cpu-ranks", 1),
             program=command.TORCHRUN,
             env={"SHARDFIT_CACHE": str(tmp_path / f"cache{node}")},

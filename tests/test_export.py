@@ -10,7 +10,8 @@ from transformers import AutoConfig
 import launcher
 from launcher import BadInput
 from tests.support import command, reference
-from tests.support.cases import Case, cases
+from tests.support.cases import cases
+from tests.support.outcomes import Case
 from tests.support.probes import peak_meter
 from tests.support.resuming import FIXTURES
 

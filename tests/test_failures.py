@@ -15,7 +15,8 @@ from launcher.training.run_lock import RunLock
 from scripts import fault_trials
 from scripts.fault_trials import FillDisk, Kill
 from tests.support import command, tiny
-from tests.support.cases import Case, cases
+from tests.support.cases import cases
+from tests.support.outcomes import Case
 
 pytestmark = [pytest.mark.slow, pytest.mark.timed]
 
@@ -51,12 +52,12 @@ def running(chat_model, tmp_path):
         job = command.start(
             *("train", f"model.name={model}", f"data.path={data}", "strategy=ring", "train.steps=20000"),
             *(f"output.dir={tmp_path / 'run'}", "--cpu-ranks", 2, "--trust-remote-code", *flags),
-            env={"HF_MODULES_CACHE": str(tmp_path / "modules")},
         )
         started.append(job)
         command.wait_until(lambda: (tmp_path / "run" / "metrics.jsonl").exists() or job.poll() is not None)
         assert job.poll() is None, job.stderr.read()
-        ranks = sorted(job.children(), key=lambda rank: rank.environ()["RANK"])
+        ranks = command.ranks_of(job)
+        assert len(ranks) == 2
         started.extend(ranks)
         return job, ranks
 
@@ -155,7 +156,8 @@ def test_a_second_ctrl_c_does_not_wait(running):
 
 def test_a_signal_before_training_stops_at_once(chat_model, tmp_path):
     data = tiny.write_jsonl(tmp_path / "data.jsonl", tiny.documents(20, 30))
-    job = command.start("train", f"model.name={chat_model}", f"data.path={data}", "--cpu-ranks", 2)
+    words = ["train", f"model.name={chat_model}", f"data.path={data}", "--cpu-ranks", 2]
+    job = command.start(*words, program=[command.SHARDFIT])
     command.wait_until(lambda: any("libtorch" in mapped.path for mapped in job.memory_maps()))
     job.send_signal(signal.SIGUSR1)
     assert job.communicate(timeout=100)[1].startswith("Stopped by SIGUSR1. Training had not begun.")

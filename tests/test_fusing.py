@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM
 from launcher import BadInput, Refusal, load_recipe
 from launcher.model.fusing import fusable
 from tests.support import in_process, tiny
-from tests.support.cases import Case, cases, needs_liger
+from tests.support.cases import cases, needs_liger
+from tests.support.outcomes import Case
 from tests.support.planning import answer
 
 LLAMA = "model.name=meta-llama/Llama-3.1-8B"

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tests.support import reference
-from tests.support.cases import Case, assert_moved_alike, cases, needs_liger
+from tests.support.cases import cases, needs_liger
+from tests.support.outcomes import Case
 
 pytestmark = pytest.mark.gpu
 # The tiny models have three layers and six heads.
@@ -17,15 +17,11 @@ needs_bf16 = pytest.mark.skipif(not HAS_BF16, reason="needs Ampere or later")
 
 
 def on_gpus(overrides, *args, **options):
-    return Case(RANKS, overrides, *args, on_gpus=True, **options)
+    return Case(RANKS, overrides, *args, device="cuda", **options)
 
 
-def assert_follows_fp32(outcome, dtype):
-    rounding, model = torch.finfo(dtype).eps, outcome.start()
-    before, metrics = reference.trainable(model), outcome.metrics
-    expected = reference.train(model, outcome.steps(), torch.optim.SGD(model.parameters(), 0.2))
-    assert [line["loss"] for line in metrics] == pytest.approx([line["loss"] for line in expected], rel=rounding)
-    assert_moved_alike(before, reference.trainable(outcome.result()), reference.trainable(model), within=16 * rounding)
+def assert_follows_fp32(outcome):
+    outcome.assert_follows_fp32()
     assert outcome.json("audit.json")["ok"]
 
 
@@ -37,7 +33,6 @@ def test_in_fp32_it_equals_one_process(outcome):
 @needs_bf16
 @cases(
     *(on_gpus(f"strategy={name}", "qwen3", method) for name in STRATEGIES for method in ("full", "lora")),
-    # Stored in 4 bits, since quantizing from bf16 would give other codes than the reference's.
     *(on_gpus(f"strategy={name}", "stored-nf4", "qlora") for name in STRATEGIES),
     on_gpus("strategy=ring train.recompute=full train.tile=true train.keep_attention=true", "mistral", packing=True),
     *(on_gpus(f"strategy=fsdp strategy.offload={kind}") for kind in ("activations", "optimizer", "all")),
@@ -47,19 +42,19 @@ def test_in_fp32_it_equals_one_process(outcome):
     on_gpus("strategy=fsdp train.compile=true", method="lora"),
 )
 def test_in_bf16_it_follows_fp32(outcome):
-    assert_follows_fp32(outcome, torch.bfloat16)
+    assert_follows_fp32(outcome)
 
 
 @needs_bf16
 @needs_liger
 @cases(*(on_gpus("strategy=fsdp train.liger=true", architecture) for architecture in ("qwen3", "gemma2")))
 def test_with_liger_it_follows_fp32(outcome):
-    assert_follows_fp32(outcome, torch.bfloat16)
+    assert_follows_fp32(outcome)
 
 
 @cases(*(on_gpus(f"strategy={name} train.precision=fp16", method="lora") for name in STRATEGIES))
 def test_in_fp16_it_follows_fp32(outcome):
-    assert_follows_fp32(outcome, torch.float16)
+    assert_follows_fp32(outcome)
 
 
 @cases(

@@ -143,7 +143,7 @@ def test_checkpoints_in_other_quantizations_are_refused_early(tmp_path):
 
 
 def test_the_rotary_base_of_dbrx_as_published_is_not_lost(tmp_path):
-    written = tiny.tiny_config("dbrx").to_dict()
+    written = json.loads(tiny.tiny_config("dbrx").to_json_string())
     del written["rope_parameters"]
     (tmp_path / "config.json").write_text(json.dumps(written))
     blueprint = Blueprint.of(

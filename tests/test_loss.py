@@ -3,7 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from launcher.model.loss import LogitRule, fit_logit_rule, summed_loss
+from launcher.model.loss import LogitRule, chunk_rows, fit_logit_rule, summed_loss
 from tests.support import tiny
 from tests.support.in_process import make_pass
 
@@ -25,6 +25,11 @@ def test_loss_and_gradients_equal_cross_entropy(rule, has_bias, is_trained, coun
     found = summed_loss(hidden, head, targets, rule, rows=8)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(torch.autograd.grad(found * 0.7, leaves), torch.autograd.grad(expected * 0.7, leaves))
+
+
+def test_a_head_trained_on_a_gpu_gets_chunks_that_repay_rewriting_its_gradient():
+    qwen3_06b = (8192, 1024, 151936)
+    assert (chunk_rows(*qwen3_06b, trains_head_on_gpu=True), chunk_rows(*qwen3_06b, False)) == (1024, 220)
 
 
 def test_only_scaling_and_capping_are_taken_for_a_rule():

@@ -2,10 +2,13 @@
 
 import itertools
 
+import peft
 import pytest
+from safetensors.torch import load_file
 
 from tests.support import tiny
-from tests.support.cases import Case, cases
+from tests.support.cases import cases
+from tests.support.outcomes import Case
 
 STRATEGIES = ("ddp", "pipeline", "fsdp", "zero3", "ring", "ulysses")
 METHODS = ("full", "lora", "qlora")
@@ -40,6 +43,15 @@ def test_the_matrix_has_every_published_shape():
 )
 def test_equals_one_process_and_holds_its_share(outcome):
     outcome.assert_holds_its_share(outcome.assert_equals_one_process())
+
+
+@cases(Case(2, "strategy=fsdp model.adapter=null", "deepseek", "lora", steps=1))
+def test_a_new_adapter_leaves_fused_experts_alone_whichever_peft_is_installed(outcome):
+    assert outcome.metrics
+    keys = list(load_file(outcome.run / "model" / "adapter_model.safetensors"))
+    assert [sum(part in key for key in keys) for part in (".shared_experts.", ".0.mlp.", ".mlp.experts.")] == [12, 6, 0]
+    warns = any("PEFT 0.22" in note for note in outcome.json("plan.json")["notes"])
+    assert warns == peft.__version__.startswith(("0.20.", "0.21."))
 
 
 @cases(*(Case(3, f"strategy={s}", name, packing=True) for s in ("ring", "ulysses") for name in ("mistral", "gemma2")))

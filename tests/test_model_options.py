@@ -8,7 +8,8 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from tests.support import reference, tiny
-from tests.support.cases import LEARNING_RATE, Case, cases
+from tests.support.cases import cases
+from tests.support.outcomes import LEARNING_RATE, Case
 
 IDS = torch.arange(3, 30)[None]
 
@@ -204,10 +205,10 @@ def test_a_mixture_is_saved_under_its_published_keys(outcome):
 def test_16_bit_training_follows_fp32(outcome):
     skipped = [line.get("skipped", False) for line in outcome.metrics]
     assert sum(skipped) == bool(outcome.case.probe)
+    outcome.assert_follows_fp32()
     model, steps = outcome.start(), [step for step, skip in zip(outcome.steps(), skipped, strict=True) if not skip]
     expected = reference.train(model, steps, torch.optim.SGD(model.parameters(), LEARNING_RATE))
     for found, right in zip((line for line in outcome.metrics if "skipped" not in line), expected, strict=True):
-        assert found["loss"] == pytest.approx(right["loss"], rel=2**-7)
         assert found["grad_norm"] == pytest.approx(right["grad_norm"], rel=2**-3)
     if outcome.adapter and "pipeline" in outcome.case.overrides:  # Frozen weights are in 16 bits or 4, never in fp32.
         whole = sum(parameter.nbytes for parameter in model.parameters())

@@ -8,7 +8,8 @@ import torch
 from transformers import AutoConfig
 
 from tests.support import reference, tiny
-from tests.support.cases import Case, assert_moved_alike, cases
+from tests.support.cases import cases
+from tests.support.outcomes import Case, assert_moved_alike
 
 STRATEGIES = ("ddp", "fsdp", "ring")
 TWO_BY_TWO = ("strategy=ddp strategy.context_parallel=2", "strategy=ring strategy.context_parallel=2")
@@ -143,22 +144,14 @@ def test_8_bit_adamw_on_shards_follows_one_process(outcome):
     )
 )
 def test_16_bit_training_keeps_fp32_trainable_weights_and_follows_fp32(outcome):
-    half = torch.bfloat16 if "bf16" in outcome.case.overrides else torch.float16
-    rounding = torch.finfo(half).eps
-    model, before = outcome.start(), reference.trainable(outcome.start())
-    expected = reference.train(model, outcome.steps(), torch.optim.SGD(model.parameters(), 0.2))
-    for found, right in zip(outcome.metrics, expected, strict=True):
-        assert found["loss"] == pytest.approx(right["loss"], rel=rounding)
-    assert_moved_alike(before, reference.trainable(outcome.result()), reference.trainable(model), within=16 * rounding)
+    outcome.assert_follows_fp32()
     for state in outcome.probed:
-        assert (state["trainable"], state["frozen"]) == (["torch.float32"], [str(half)])
+        assert (state["trainable"], state["frozen"]) == (["torch.float32"], [str(outcome.case.dtype)])
 
 
 @cases(*(Case(2, f"strategy={strategy} train.precision=bf16", "qwen") for strategy in ("ddp", "ring")))
 def test_full_training_in_bf16_follows_fp32(outcome):
-    model = outcome.start()
-    expected = reference.train(model, outcome.steps(), torch.optim.SGD(model.parameters(), 0.2))
-    assert [line["loss"] for line in outcome.metrics] == pytest.approx([line["loss"] for line in expected], rel=2**-7)
+    outcome.assert_follows_fp32()
     assert AutoConfig.from_pretrained(outcome.run / "model").dtype == torch.bfloat16
 
 

@@ -8,7 +8,8 @@ import torch
 import launcher
 from launcher import Refusal
 from tests.support import command, tiny
-from tests.support.cases import Case, cases
+from tests.support.cases import cases
+from tests.support.outcomes import Case
 
 pytestmark = pytest.mark.slow
 
@@ -56,14 +57,27 @@ def test_a_link_that_corrupts_copies_is_named(outcome):
 WRONG_KERNELS = {
     "wrong_attention_gradient": "attention",
     "wrong_loss": "loss",
+    "wrong_4_bit_scales": "4-bit",
     "optimizer_that_ignores_clipping": "optimizer",
     "stale_offload": "host offload",
 }
 
 
-@cases(*(Case(2, "strategy=ring strategy.offload=activations", probe=probe) for probe in WRONG_KERNELS))
+@cases(
+    *(
+        Case(2, "strategy=ring strategy.offload=activations model.attention=torch", method="qlora", probe=one)
+        for one in WRONG_KERNELS
+    )
+)
 def test_a_kernel_that_disagrees_with_plain_arithmetic_is_named(outcome):
     assert_stopped(outcome, "Refused (devices)", f"{WRONG_KERNELS[outcome.case.probe]} kernel is off", "cpu:1")
+
+
+@cases(Case(2, "strategy=ring", probe="wrong_attention_gradient"))
+def test_under_auto_a_wrong_attention_kernel_gives_way_to_the_next(outcome):
+    outcome.assert_equals_one_process()
+    plan = outcome.json("plan.json")
+    assert (plan["attention"], plan["attention_candidates"]) == ("tiled", ["torch-cpu", "tiled"])
 
 
 @cases(Case(2, "strategy=ddp", probe="shared_device"))

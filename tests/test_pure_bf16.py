@@ -5,26 +5,12 @@ import torch
 
 from launcher import BadInput, Refusal, load_recipe
 from launcher.strategies.optimizers import make_optimizer, set_learning_rate
-from launcher.training.run_folder import RunFolder
-from tests.support import reference
-from tests.support.cases import Case, assert_moved_alike, cases
+from tests.support.cases import cases
+from tests.support.outcomes import Case
 from tests.support.planning import answer
 
 PURE = "train.precision=bf16-pure"
 LLAMA = ["model.name=meta-llama/Llama-3.1-8B", "method=full"]
-
-
-def unrounded(outcome, before):
-    """The result with what rounding took from it: at loading, and since, which the checkpoint has."""
-    saved, found = (
-        RunFolder(outcome.run).checkpoints.newest_whole(False).tensors(),
-        reference.trainable(outcome.result()),
-    )
-    for name, weights in found.items():
-        key = name.removeprefix("base_model.model.").replace(".default.", ".")
-        weights += saved.read(f"compensation/{key}", range(weights.numel())).view_as(weights)
-        weights += before[name] - before[name].bfloat16()
-    return found
 
 
 @cases(
@@ -32,12 +18,7 @@ def unrounded(outcome, before):
     Case(2, f"strategy=fsdp {PURE} strategy.offload=optimizer", "stored-nf4", "qlora", probe="loaded_state"),
 )
 def test_it_follows_fp32(outcome):
-    rounding, model = torch.finfo(torch.bfloat16).eps, outcome.start()
-    before = reference.trainable(model)
-    expected = reference.train(model, outcome.steps(), torch.optim.SGD(model.parameters(), 0.2))
-    for found, right in zip(outcome.metrics, expected, strict=True):
-        assert found["loss"] == pytest.approx(right["loss"], rel=rounding)
-    assert_moved_alike(before, unrounded(outcome, before), reference.trainable(model), within=16 * rounding)
+    outcome.assert_follows_fp32()
     assert [state["trainable"] for state in outcome.probed] == [["torch.bfloat16"]] * 2
 
 

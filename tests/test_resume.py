@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import reference, tiny
-from tests.support.cases import Case, Launches, cases
+from tests.support.cases import Launches, cases
+from tests.support.outcomes import Case
 from tests.support.resuming import FIXTURES
 
 ADAMW = "optimizer.name=adamw optimizer.lr=0.002 optimizer.schedule=cosine"

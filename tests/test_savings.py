@@ -15,9 +15,10 @@ from launcher.model.offloading import HostOffload
 from launcher.model.pairing import Pairing
 from launcher.model.tiling import in_tiles
 from tests.support import tiny
-from tests.support.cases import Case, cases
+from tests.support.cases import cases
 from tests.support.corpora import corpus_of, settings
 from tests.support.in_process import make_pass, prepare
+from tests.support.outcomes import Case
 from tests.support.planning import answer
 
 BOTH = "train.recompute=2 train.keep_attention=true train.tile=true"

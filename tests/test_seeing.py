@@ -14,9 +14,10 @@ from launcher import BadInput, load_recipe
 from launcher.cli.main import app
 from launcher.reporting import trackers
 from tests.support import command, tiny
-from tests.support.cases import Case, cases
+from tests.support.cases import cases
 from tests.support.corpora import corpus_of
 from tests.support.in_process import prepare
+from tests.support.outcomes import Case
 from tests.support.resuming import FIXTURES
 from tests.support.tokenizer import chat
 
@@ -142,7 +143,7 @@ def test_a_tracker_that_fails_does_not_end_the_run(tmp_path, messages):
 
 @pytest.mark.parametrize("words", ["", "train", "recipes import"])
 def test_help_imports_nothing_slow(words):
-    finished = command.run(*words.split(), "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    finished = command.run(*words.split(), "--help", program=[command.SHARDFIT], env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "numpy", "hydra"}
@@ -152,7 +153,7 @@ def test_the_shell_completes_commands_recipes_and_keys():
     def offers(line):
         words = line.split(" ")
         asking = {"_SHARDFIT_COMPLETE": "complete_bash", "COMP_WORDS": line, "COMP_CWORD": str(len(words) - 1)}
-        return command.run(env=asking, cwd=os.path.sep).stdout.split()
+        return command.run(program=[command.SHARDFIT], env=asking, cwd=os.path.sep).stdout.split()
 
     assert offers("shardfit pr") == ["prepare"]
     assert offers("shardfit train quick") == ["quickstart"]

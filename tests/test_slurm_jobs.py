@@ -9,7 +9,8 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from tests.support import command, reference, slurm, tiny
-from tests.support.cases import MIXED, ROOT
+from tests.support.cases import ROOT
+from tests.support.outcomes import MIXED
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.data.batches import deal
-from tests.support.cases import Case, cases
+from tests.support.cases import cases
+from tests.support.outcomes import Case
 from tests.support.planning import answer
 
 THREE_PASSES = {"batch_size": 6, "sizes": (23, 9, 40, 5, 31, 2), "probe": "traffic_by_pass"}
@@ -90,3 +91,19 @@ def test_ranks_loads_differ_by_at_most_one_row(sizes, ranks):
     loads = [sum(sizes[index] for indices in hand for index in indices) for hand in hands]
     assert sum(loads) == sum(sizes)
     assert max(loads) - min(loads) <= max(sizes)
+
+
+@cases(
+    Case(4, "strategy=ring strategy.shard=2 strategy.context_parallel=2", steps=1, probe="groups_by_first_use"),
+    Case(4, "strategy=pipeline strategy.stages=2", steps=1, probe="groups_by_first_use"),
+)
+def test_every_group_is_used_before_the_weights_take_the_memory(outcome):
+    assert outcome.metrics
+    for before, used in outcome.probed:
+        assert before == used and len(used) == 4
+
+
+@cases(Case(1, "strategy=ddp", "lfm2", steps=1, batch_size=2, probe="cudnn_for_stock_attention"))
+def test_documents_of_every_length_are_kept_from_cudnn_and_the_callers_setting_returns(outcome):
+    assert outcome.metrics
+    assert outcome.probed == [[False, False, True]]

@@ -1,6 +1,7 @@
 """The `shardfit` command, run as a user would."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -8,18 +9,30 @@ from pathlib import Path
 
 import psutil
 
-SHARDFIT = str(Path(sys.executable).parent / "shardfit")
+from tests.support.fork_server import warm_starts
+
+# The installed command starts afresh. `python -m` programs, such as the two below it, start from the fork server.
+SHARDFIT = shutil.which("shardfit", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+MODULE = [sys.executable, "-P", "-m", "launcher"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
-def run(*arguments, program=(SHARDFIT,), env=None, **options):
-    command = [*program, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=900, env=os.environ | (env or {}), **options)
+def run(*arguments, program=MODULE, env=None, timeout=900, **options):
+    command, environment = [*program, *map(str, arguments)], os.environ | (env or {})
+    with warm_starts():
+        return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment, **options)
 
 
-def start(*arguments, program=(SHARDFIT,), env=None):
+def start(*arguments, program=MODULE, env=None):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return psutil.Popen([*program, *map(str, arguments)], text=True, env=os.environ | (env or {}), **pipes)
+    with warm_starts():
+        return psutil.Popen([*program, *map(str, arguments)], text=True, env=os.environ | (env or {}), **pipes)
+
+
+def ranks_of(job):
+    """In order. Each rank leads a session, which the fork server does not."""
+    ranks = [child for child in job.children() if os.getsid(child.pid) == child.pid]
+    return sorted(ranks, key=lambda rank: (rank.create_time(), rank.pid))
 
 
 def wait_until(condition, seconds=300, pause=0.05):

@@ -14,7 +14,7 @@ from launcher.attention.group import ContextGroup
 from launcher.attention.kernels.aten import CpuKernel
 from launcher.checkpoints.tensor_writer import TensorWriter
 from launcher.layout import Layout
-from launcher.model import offloading
+from launcher.model import offloading, quantization
 from launcher.model.checkpoint import TensorFiles
 from launcher.model.micro_batch import MicroBatchMaker
 from launcher.strategies.ddp import Replicated
@@ -76,7 +76,7 @@ def _with_stall_timeout(train, seconds, *args, **options):
 
 
 @contextmanager
-def _changing(owner, name, change, on_rank=None):
+def changing(owner, name, change, on_rank=None):
     """`change` takes the original function and its arguments."""
     original = getattr(owner, name)
     is_here = on_rank in (None, dist.get_rank())
@@ -85,26 +85,26 @@ def _changing(owner, name, change, on_rank=None):
 
 
 def idle_rank():
-    return _changing(MicroBatchMaker, "make", lambda make, maker, corpus, documents: make(maker, corpus, []), on_rank=1)
+    return changing(MicroBatchMaker, "make", lambda make, maker, corpus, documents: make(maker, corpus, []), on_rank=1)
 
 
 def same_rows():
-    return _changing(Layout, "data_index", lambda *_: 0)
+    return changing(Layout, "data_index", lambda *_: 0)
 
 
 def unsplit_rows():
-    return _changing(loop, "ContextGroup", lambda *_: ContextGroup())
+    return changing(loop, "ContextGroup", lambda *_: ContextGroup())
 
 
 def unsharded():
     def whole(start, setup):
         return Replicated(setup)
 
-    return _changing(loop, "start_strategy", whole)
+    return changing(loop, "start_strategy", whole)
 
 
 def zeroed_copies():
-    return _changing(
+    return changing(
         checks, "exchange", lambda exchange, sent, to, source: exchange(sent, to, source) * (source != 1), on_rank=2
     )
 
@@ -114,29 +114,46 @@ def wrong_attention_gradient():
         dq, dk, dv = backward(*args)
         return dq, dk / 2, dv
 
-    return _changing(CpuKernel, "backward_one", halved, on_rank=1)
+    return changing(CpuKernel, "backward_one", halved, on_rank=1)
+
+
+def heavy_rank():
+    """The last rank's gradients count for a tenth too much, as if its share of the targets were miscounted."""
+
+    def weigh(strategy):
+        def heavier(layer, inputs, output):
+            output.register_hook(lambda gradient: gradient * 1.1)
+
+        if dist.get_rank() == dist.get_world_size() - 1:
+            strategy.trainee.layers[-1].register_forward_hook(heavier)
+
+    return after_loading(weigh)
 
 
 def wrong_loss():
-    return _changing(kernel_checks, "summed_loss", lambda loss, *args: loss(*args) * 1.02, on_rank=1)
+    return changing(kernel_checks, "summed_loss", lambda loss, *args: loss(*args) * 1.02, on_rank=1)
+
+
+def wrong_4_bit_scales():
+    return changing(quantization, "dequantized", lambda dequantize, *args: dequantize(*args).roll(1, 0), on_rank=1)
 
 
 def optimizer_that_ignores_clipping():
     def undivided(step, optimizer, divisor):
         return step(optimizer, divisor if divisor.isinf() else divisor / divisor)
 
-    return _changing(kernel_checks, "step_if_finite", undivided, on_rank=1)
+    return changing(kernel_checks, "step_if_finite", undivided, on_rank=1)
 
 
 def stale_offload():
     """As if a copy to the host were read before it had ended."""
-    return _changing(
+    return changing(
         offloading._Parked, "_copy", lambda copy, parked, target, source: copy(parked, target, source * 0), on_rank=1
     )
 
 
 def shared_device():
-    return _changing(checks, "identity", lambda *_: "GPU-1234")
+    return changing(checks, "identity", lambda *_: "GPU-1234")
 
 
 def out_of_memory():
@@ -147,13 +164,19 @@ def out_of_memory():
 
 
 @contextmanager
-def slow_rank():
-    """Yields the warnings."""
+def warnings_of(logger):
     warnings, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: warnings.append(record.getMessage())
+    with patch.object(logging.getLogger(logger), "handlers", [handler]):
+        yield warnings
+
+
+@contextmanager
+def slow_rank():
+    """Yields the warnings."""
 
     def slow_down(strategy):
         strategy.trainee.layers[0].mlp.register_forward_hook(lambda *_: time.sleep(2.2 * dist.get_rank()))
 
-    with after_loading(slow_down), patch.object(logging.getLogger("launcher.training.audit"), "handlers", [handler]):
+    with after_loading(slow_down), warnings_of("launcher.training.audit") as warnings:
         yield warnings

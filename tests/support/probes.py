@@ -19,6 +19,7 @@ from launcher.checkpoints.tensor_writer import TensorWriter
 from launcher.hardware.heap import bytes_in_use
 from launcher.model.checkpoint import TensorFiles
 from launcher.model.fusing import liger_kernels
+from launcher.model.initial import InitialValues
 from launcher.model.micro_batch import MicroBatchMaker
 from launcher.model.quantization import Packing
 from launcher.planning.tracing.stand_ins import FUSED_FOOTPRINTS
@@ -60,6 +61,45 @@ def collectives():
 
     with Recorder():
         yield seen
+
+
+@contextmanager
+def groups_by_first_use():
+    """The names of the groups that were used before any weight was loaded, and of all that were used."""
+    before, used, loaded = set(), set(), []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.namespace == "c10d":
+                group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
+                for names in [used] if loaded else [before, used]:
+                    names.add(group.group_name)
+            return func(*args, **(kwargs or {}))
+
+    read = InitialValues.parameter
+    with Recorder(), patch.object(InitialValues, "parameter", lambda *args: loaded.append(None) or read(*args)):
+        yield before, used
+
+
+@contextmanager
+def cudnn_for_stock_attention():
+    """For each pass, whether PyTorch's own attention was free to choose cuDNN."""
+    allowed = []
+
+    def watch(strategy):
+        strategy.trainee.register_forward_pre_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+
+    with after_loading(watch):
+        yield allowed
+    allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+
+
+@contextmanager
+def pinned_by_deepspeed():
+    """The size of each buffer that DeepSpeed asks to have pinned."""
+    sizes, accelerator = [], zero3._start_deepspeed("cpu").get_accelerator()
+    with patch.object(accelerator, "pin_memory", lambda tensor, **_: sizes.append(tensor.nbytes) or tensor):
+        yield sizes
 
 
 @contextmanager

@@ -2,11 +2,21 @@
 
 import itertools
 import re
+from contextlib import nullcontext
+from functools import partial
+from unittest.mock import patch
 
+import peft
 import torch
+from bitsandbytes.functional import dequantize_blockwise
 from bitsandbytes.nn.parametrize import replace_parameter_4bit
-from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+
+
+def taking_targets_as_named():
+    """Before 0.22, PEFT would take a mixture's dense and shared projections for its fused experts."""
+    is_old = tuple(map(int, peft.__version__.split(".")[:2])) < (0, 22)
+    return patch("peft.utils.transformers_weight_conversion._convert_peft_config_moe") if is_old else nullcontext()
 
 
 def layer_linears(model):
@@ -21,23 +31,50 @@ def nf4(model_folder, **changes):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_folder))
     linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True} | changes
-    skipped = sorted(set(linears) - set(layer_linears(model)))
+    # Mamba reads that weight without calling its module.
+    skipped = sorted(set(linears) - {name for name in layer_linears(model) if not name.endswith("mixer.dt_proj")})
     return BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=skipped, **settings)
 
 
 def load(model_folder, adapter_folder=None, in_4_bits=False, **options):
     options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"} | options
     if in_4_bits:
-        options |= {"quantization_config": nf4(model_folder), "device_map": "cpu"}
+        options |= {
+            "quantization_config": nf4(model_folder, bnb_4bit_compute_dtype=options["dtype"]),
+            "device_map": "cpu",
+        }
     model = AutoModelForCausalLM.from_pretrained(model_folder, **options)
     if in_4_bits:
         for name, parameter in list(model.named_parameters()):
             if ".experts." in name and parameter.ndim > 1 and "bias" not in name:
                 owner, _, attribute = name.rpartition(".")
                 replace_parameter_4bit(model.get_submodule(owner), attribute, compress_statistics=True)
+    _dequantize_plainly(model, options["dtype"])
     if adapter_folder:
-        model = PeftModel.from_pretrained(model, adapter_folder, is_trainable=True)
+        with taking_targets_as_named():
+            model = peft.PeftModel.from_pretrained(model, adapter_folder, is_trainable=True)
     return model.train()
+
+
+def plain_dequantized(packed, state):
+    """bitsandbytes' CPU kernel gives some rows their neighbours' scales, and a GPU's would then seem to be wrong."""
+    scales = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+    codes = torch.stack([packed.data.flatten() >> 4, packed.data.flatten() & 15], 1).flatten().long()
+    values = state.code[codes[: state.shape.numel()]]
+    return (values * scales.repeat_interleave(state.blocksize)[: len(values)]).view(state.shape)
+
+
+def _dequantize_plainly(model, dtype):
+    def product(linear, inputs):
+        weight = plain_dequantized(linear.weight, linear.weight.quant_state).to(dtype)
+        return torch.nn.functional.linear(inputs.to(dtype), weight, linear.bias)
+
+    def expert_weight(parametrization, packed):
+        return plain_dequantized(packed, parametrization.quant_state).to(dtype)
+
+    for module in model.modules():
+        if forward := {"Linear4bit": product, "Bnb4bitParametrization": expert_weight}.get(type(module).__name__):
+            module.forward = partial(forward, module)
 
 
 def count_targets(documents):
@@ -80,6 +117,20 @@ def train(model, steps, optimizer, clip=None):
             {"loss": loss.item(), "grad_norm": norm.item(), "tokens": tokens, "targets": count_targets(documents)}
         )
     return lines
+
+
+def train_in_16_bits(model, start, steps, learning_rate):
+    """SGD on fp32 copies of the weights in `start`, with the gradients of a model that is loaded in 16 bits."""
+    weights, scale = {name: value.clone() for name, value in start.items()}, 1024  # Or fp16's would underflow.
+    for documents in steps:
+        for name, value in weights.items():
+            model.get_parameter(name).data.copy_(value)
+        (mean_loss(model, documents) * scale).backward()
+        for name, value in weights.items():
+            if (gradient := model.get_parameter(name).grad) is not None:
+                value -= learning_rate / scale * gradient.float()
+        model.zero_grad()
+    return weights
 
 
 def trainable(model):

@@ -71,6 +71,9 @@ ARCHITECTURES = {
     "deep": ("llama-2-7b", {**_GROUPED, "hidden_size": 240, "intermediate_size": 1024, "num_hidden_layers": 24}),
     "phi": ("phi", _LLAMA),
 }
+# With these changes a mixture sends each token to every expert.
+EVERY_EXPERT = {name: {"num_experts_per_tok": 4} for name in ("mixtral", "qwen-moe", "gpt-oss", "deepseek")}
+EVERY_EXPERT["dbrx"] = {"ffn_config": ARCHITECTURES["dbrx"][1]["ffn_config"] | {"moe_top_k": 4}}
 
 
 def tiny_config(architecture, **changes):
@@ -79,12 +82,12 @@ def tiny_config(architecture, **changes):
     return AutoConfig.for_model(**{"model_type": base} | published | shrunk | changes)
 
 
-def save_model(folder, architecture, **changes):
+def save_model(folder, architecture, exact_in=torch.float32, **changes):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(tiny_config(architecture, **changes), dtype=torch.float32)
     with torch.no_grad():  # Weights large enough that a wrong mask or position shows in the loss.
         for parameter in model.parameters():
-            parameter += 0.1 * torch.randn_like(parameter)
+            parameter.copy_((parameter + 0.1 * torch.randn_like(parameter)).to(exact_in))
         if architecture == "rigged-router":
             _rig_router(model)
     model.save_pretrained(folder)
@@ -105,18 +108,20 @@ def _rig_router(model):
     layer.mlp.gate.weight[:, 0] = torch.tensor([5, -5])
 
 
-def save_adapter(folder, model_folder, **options):
+def save_adapter(folder, model_folder, exact_in=torch.float32, **options):
     """With both matrices non-zero, so that each has a gradient from the first step."""
     torch.manual_seed(1)
     model = AutoModelForCausalLM.from_pretrained(model_folder)
     # All linear modules but routers, and the projections that Mamba reads without calling them.
     targets = [name for name in reference.layer_linears(model) if not re.search(r"mixer\.(out|dt)_proj", name)]
-    model = get_peft_model(
-        model, LoraConfig(r=4, lora_alpha=8, target_modules=targets, task_type="CAUSAL_LM", **options)
-    )
+    config = LoraConfig(r=4, lora_alpha=8, target_modules=targets, task_type="CAUSAL_LM", **options)
+    with reference.taking_targets_as_named():
+        model = get_peft_model(model, config)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.05)
+        if "lora_" in name:
+            parameter.data = parameter.data.to(exact_in).to(parameter.dtype)
     model.peft_config["default"].target_modules = targets  # PEFT shortens them, and then takes some for the experts.
     model.save_pretrained(folder)
     return folder

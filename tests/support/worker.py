@@ -27,14 +27,19 @@ def probe_once(config, trust_remote_code):
 
 
 blueprint.find_traits = probe_once
-on_gpus = sys.argv[2] == "cuda"
-dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo")
-cpu_ranks = None if on_gpus else dist.get_world_size()
+device, all_probes = sys.argv[2], vars(probes) | vars(faults) | vars(resuming)
+if device == "simulated":
+    from tests.support.simulated import probes as simulated_probes
+
+    all_probes |= vars(simulated_probes)
+    torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its kernels for a device it does not know.
+dist.init_process_group({"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "simulated": "cpu:gloo,sim:gloo"}[device])
+cpu_ranks = None if device == "cuda" else dist.get_world_size()
 for case in json.loads(Path(sys.argv[1]).read_text()):
     error = None
     gc.collect()
     gc.freeze()  # Or every later collection would go through what earlier cases have left.
-    with (vars(probes) | vars(faults) | vars(resuming))[case["probe"]]() if case["probe"] else nullcontext() as probed:
+    with all_probes[case["probe"]]() if case["probe"] else nullcontext() as probed:
         try:
             launcher.train(case["recipe"], case["overrides"], cpu_ranks=cpu_ranks, stall_timeout=120)
         except launcher.ShardfitError as failure:

@@ -1,0 +1,48 @@
+"""Attention with a whole mask, and inputs to compare kernels on."""
+
+import torch
+
+from launcher.attention.group import ContextGroup
+from launcher.attention.ring import RingAttention
+from launcher.attention.shares import EARLY, LATE, Piece, contiguous_shares
+
+
+def visible(lengths, window):
+    document = torch.repeat_interleave(torch.arange(len(lengths)), torch.tensor(lengths))
+    distance = torch.arange(sum(lengths))[:, None] - torch.arange(sum(lengths))
+    return (document[:, None] == document) & (distance >= 0) & (distance < (window or sum(lengths)))
+
+
+def dense(q, k, v, mask, scoring, sinks=None):
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) * scoring.scale
+    if scoring.softcap:
+        scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
+    scores = scores.masked_fill(~mask.to(q.device), -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v)
+
+
+def in_two_pieces(lengths, kernel):
+    """As a ring has them, with each document's halves apart, so that results are merged from rectangles too."""
+    share, start = [], 0
+    for document, length in enumerate(lengths):
+        cuts = [(0, length // 2, EARLY), (length // 2, length, LATE)]
+        share += [Piece(document, first, stop, start + first, part) for first, stop, part in cuts if first < stop]
+        start += length
+    return RingAttention([share], ContextGroup(), kernel)
+
+
+def inputs(tokens, key_heads, width=8, **options):
+    torch.manual_seed(0)
+    return [torch.randn(tokens, heads, width, requires_grad=True, **options) for heads in (4, key_heads, key_heads)]
+
+
+def with_gradients(out, leaves):
+    torch.manual_seed(1)
+    return [out, *torch.autograd.grad(out, leaves, torch.randn(out.shape).to(out))]
+
+
+def unsplit(lengths, kernel):
+    return RingAttention(contiguous_shares(lengths, 1), ContextGroup(), kernel)

@@ -1,0 +1,145 @@
+"""Starting `python -m` programs by forking an interpreter that has already imported torch and transformers.
+
+Those imports are most of what a short run costs. Inside `warm_starts`, `subprocess.Popen` still gives a real child
+process with its own streams, signals and exit code, and a launcher among them starts its ranks the same way.
+"""
+
+import ctypes
+import gc
+import importlib
+import json
+import os
+import re
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from unittest.mock import patch
+
+_PRELOADED = ("launcher.cli.main", "launcher.cluster.joined", "transformers.models.llama.modeling_llama")
+# The programs that start ranks.
+_LAUNCHERS = ("launcher", "torch.distributed.run")
+# No library reads these while it is imported. Any other difference in the environment takes another server.
+_READ_LATER = re.compile(
+    r"(SHARDFIT|TORCHELASTIC|MASTER|ROLE|GROUP|LOCAL|PYTEST|PYTORCH_CUDA|TORCH_NCCL)_\w+|RANK|WORLD_SIZE|OMP_NUM_THREADS"
+)
+_SET_CHILD_SUBREAPER = 36
+_fork_exec = subprocess._fork_exec
+# The latest server: the environment that it imported under, and the way to it.
+_server = None
+
+
+@contextmanager
+def warm_starts():
+    import torch
+
+    # With a card, importing starts CUDA, which no fork survives.
+    with patch.object(subprocess, "_fork_exec", _fork_exec if torch.cuda.is_available() else _start):
+        yield
+
+
+def _start(*options):
+    """Stands in for the call by which `subprocess` makes a process, and returns the new one's id."""
+    words, _, _, _, folder, variables, stdin, _, _, stdout, _, stderr, _, _, _, is_new_session = options[:16]
+    words = [os.fsdecode(word) for word in words]
+    flags = words[1 : words.index("-m")] if "-m" in words else None
+    if words[0] != sys.executable or flags is None or not set(flags) <= {"-u", "-P"}:
+        return _fork_exec(*options)
+    environment = dict(os.fsdecode(pair).split("=", 1) for pair in variables) if variables else dict(os.environ)
+    request = {
+        "flags": flags,
+        "arguments": words[len(flags) + 2 :],
+        "folder": os.path.abspath(folder or "."),  # noqa: PTH100
+        "environment": environment,
+        "is_new_session": is_new_session,
+        "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
+    }
+    streams = [own if given == -1 else given for own, given in enumerate((stdin, stdout, stderr))]
+    connection = _server_for(environment)
+    # The server's child forks again and exits, and the orphan goes to its nearest ancestor that asks for orphans.
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
+    try:
+        socket.send_fds(connection, [json.dumps(request).encode()], streams)
+        pid, _ = connection.recv(64), connection.recv(64)
+    finally:
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 0)
+    return int(pid)
+
+
+def _read_at_import(environment):
+    return {name: value for name, value in environment.items() if not _READ_LATER.fullmatch(name)}
+
+
+def _server_for(environment):
+    global _server
+    if not _server or _server[0] != _read_at_import(environment):
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in (0, 1, 2)]
+        with theirs:
+            theirs.set_inheritable(True)
+            words = [sys.executable, "-P", __file__, str(theirs.fileno())]
+            os.posix_spawn(sys.executable, words, environment, file_actions=quiet, setsigmask=[])
+        _server = _read_at_import(environment), ours
+    return _server[1]
+
+
+def _serve(connection):
+    """Returns only in a new process, with what that is to run. The server ends when its client does."""
+    while True:
+        message, streams, _, _ = socket.recv_fds(connection, 2**20, 3)
+        if not message:
+            os._exit(0)
+        if (middle := os.fork()) == 0:
+            middle = os.getpid()
+            if pid := os.fork():
+                connection.send(str(pid).encode())
+                os._exit(0)
+            connection.close()
+            while os.getppid() == middle:
+                time.sleep(0.001)
+            return json.loads(message), streams
+        os.waitpid(middle, 0)
+        connection.send(b"adopted")
+        for stream in streams:
+            os.close(stream)
+
+
+def _run(request, streams):
+    global _server
+    module, environment = request["arguments"][0], request["environment"]
+    if module in _LAUNCHERS:  # A server for its ranks, from before it has done anything.
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        if os.fork() == 0:
+            ours.close()
+            for stream in streams:
+                os.close(stream)
+            return _run(*_serve(theirs))
+        theirs.close()
+        _server, subprocess._fork_exec = (_read_at_import(environment), ours), _start
+    if request["is_new_session"]:
+        os.setsid()
+    for own, stream in enumerate(streams):
+        os.dup2(stream, own)
+        os.close(stream)
+    signal.pthread_sigmask(signal.SIG_SETMASK, request["blocked"])
+    os.chdir(request["folder"])
+    os.environ.clear()
+    os.environ.update(environment)
+    if threads := environment.get("OMP_NUM_THREADS"):
+        sys.modules["torch"].set_num_threads(int(threads))
+    if "-P" not in request["flags"]:
+        sys.path.insert(0, request["folder"])
+    sys.argv = request["arguments"]
+    return runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    gc.disable()
+    for name in _PRELOADED:
+        importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
+    _run(*_serve(socket.socket(fileno=int(sys.argv[1]))))

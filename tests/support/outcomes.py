@@ -1,0 +1,213 @@
+"""A tiny training run and its comparison with the reference. scripts/gpu-check uses this, so it needs no pytest."""
+
+import itertools
+import json
+import re
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from launcher.training.run_folder import RunFolder
+from tests.support import reference, tiny
+from tests.support.tokenizer import make_tokenizer
+
+LEARNING_RATE = 0.2
+# Unequal in length, and such that an epoch's last step is short, packed or not.
+MIXED = (23, 9, 40, 5, 31, 2, 17, 38, 12, 27)
+# In 16 bits, a run may be this many times as far from fp32 as plain transformers is in the same type.
+ROUNDING_MULTIPLE = 2
+
+
+@dataclass(frozen=True)
+class Case:
+    ranks: int
+    overrides: str
+    architecture: str = "llama"
+    method: str = "full"
+    packing: bool = False
+    sizes: tuple = MIXED
+    batch_size: int = 4
+    steps: int = 3
+    max_length: int = 48
+    eval_sizes: tuple = ()
+    has_tokenizer: bool = False
+    repeats: int = 1
+    recipe: str | None = None
+    # The name of a context manager in one of the worker's modules of probes, to run around the training on each rank.
+    probe: str = ""
+    # cpu, cuda, or simulated.
+    device: str = "cpu"
+
+    @property
+    def launch(self):
+        """Cases with the same value can share their processes."""
+        return self.ranks, self.device, "train.liger=true" in self.overrides
+
+    @property
+    def dtype(self):
+        asked = re.findall(r"train\.precision=(bf16|fp16|fp32)", self.overrides)
+        precision = asked[-1] if asked else "fp32" if self.device == "cpu" else "bf16"
+        return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[precision]
+
+    def __str__(self):
+        parts = [f"{self.ranks}", self.architecture, self.method, "packed" * self.packing, self.probe, self.recipe]
+        parts += [] if self.device == "cpu" else [self.device]
+        return "-".join(part for part in [*parts, *self.overrides.split()] if part)
+
+
+class Inputs:
+    """Makes the cases' models and adapters in `folder`, each once."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        self._made = set()
+
+    def model(self, case):
+        """Its values are exact in the case's type, as a published checkpoint's are."""
+        folder = self._folder / f"{case.architecture}-{case.dtype}"
+        # In 16 bits a near tie between two experts falls either way, and one such token outweighs all rounding.
+        changes = {} if case.dtype == torch.float32 else tiny.EVERY_EXPERT.get(case.architecture, {})
+        return self._once(folder, lambda: tiny.save_model(folder, case.architecture, exact_in=case.dtype, **changes))
+
+    def adapter(self, case):
+        folder = self._folder / f"{case.architecture}-{case.dtype}-adapter"
+        return self._once(folder, lambda: tiny.save_adapter(folder, self.model(case), exact_in=case.dtype))
+
+    def _once(self, folder, make):
+        if folder not in self._made:
+            make()
+            self._made.add(folder)
+        return folder
+
+    def prepare(self, case, folder):
+        """Write a case's data in `folder`. Returns its outcome, still to come, and the overrides that train it."""
+        folder.mkdir(exist_ok=True)
+        adapter = None if case.method == "full" else self.adapter(case)
+        outcome = Outcome(case, self.model(case), adapter, folder / "run")
+        if case.has_tokenizer:
+            outcome.model = shutil.copytree(outcome.model, folder / "model", dirs_exist_ok=True)
+            make_tokenizer().save_pretrained(outcome.model)
+        settings = {
+            "model.name": outcome.model,
+            "model.adapter": adapter or "null",
+            "method": case.method,
+            "data.path": tiny.write_jsonl(folder / "data.jsonl", tiny.documents(*case.sizes) * case.repeats),
+            "data.max_length": case.max_length,
+            "data.packing": case.packing,
+            "data.shuffle": False,
+            "train.batch_size": case.batch_size,
+            "train.steps": case.steps,
+            "train.clip": "null",
+            "optimizer.name": "sgd",
+            "optimizer.lr": LEARNING_RATE,
+            "optimizer.schedule": "constant",
+            "optimizer.warmup": 0,
+            "output.dir": outcome.run,
+        }
+        if case.eval_sizes:
+            held_out = tiny.documents(*case.eval_sizes, seed=1)
+            settings["data.eval_path"] = tiny.write_jsonl(folder / "eval.jsonl", held_out)
+        return outcome, [f"{key}={value}" for key, value in settings.items()] + case.overrides.split()
+
+
+@dataclass
+class Outcome:
+    case: Case
+    model: Path
+    adapter: Path | None
+    run: Path
+    errors: list = field(default_factory=list)
+    probed: list = field(default_factory=list)
+
+    @property
+    def metrics(self):
+        assert not any(self.errors), self.errors[0]
+        return tiny.read_jsonl(self.run / "metrics.jsonl")
+
+    def json(self, name):
+        return json.loads((self.run / name).read_text())
+
+    def start(self, dtype=torch.float32):
+        return reference.load(self.model, self.adapter, self.case.method == "qlora", dtype=dtype)
+
+    def result(self):
+        if not self.adapter:
+            return reference.load(self.run / "model")
+        return reference.load(self.model, self.run / "model", self.case.method == "qlora")
+
+    def steps(self):
+        case = self.case
+        batches = reference.batches(tiny.documents(*case.sizes), case.batch_size, case.packing and case.max_length)
+        return list(itertools.islice(batches, case.steps))
+
+    def assert_equals_one_process(self, optimizer=None, clip=None):
+        """Returns the reference model, trained."""
+        metrics, model = self.metrics, self.start()
+        before = reference.trainable(model)
+        made = optimizer(model) if optimizer else torch.optim.SGD(model.parameters(), LEARNING_RATE)
+        expected = reference.train(model, self.steps(), made, clip)
+        assert [line["step"] for line in metrics] == list(range(1, self.case.steps + 1))
+        for found, right in zip(metrics, expected, strict=True):
+            assert (found["tokens"], found["targets"]) == (right["tokens"], right["targets"])
+            assert abs(found["loss"] - right["loss"]) <= 1e-5, (found, right)
+            assert abs(found["grad_norm"] - right["grad_norm"]) <= 1e-5 * right["grad_norm"], (found, right)
+        after = reference.trainable(model)
+        assert max((after[name] - before[name]).abs().max() for name in after) > 1e-3
+        torch.testing.assert_close(reference.trainable(self.result()), after, atol=1e-5, rtol=0)
+        return model
+
+    def errors_against_fp32(self):
+        """How far the weights are from fp32's, as a share of how far those moved: ours, and plain transformers'."""
+        model, dtype = self.start(), self.case.dtype
+        taken = [(line, step) for line, step in zip(self.metrics, self.steps(), strict=True) if "skipped" not in line]
+        before, steps = reference.trainable(model), [step for _, step in taken]
+        expected = reference.train(model, steps, torch.optim.SGD(model.parameters(), LEARNING_RATE))
+        for (found, _), right in zip(taken, expected, strict=True):
+            assert abs(found["loss"] - right["loss"]) <= torch.finfo(dtype).eps * right["loss"], (found, right)
+        exact = reference.trainable(model)
+        plain = reference.train_in_16_bits(self.start(dtype), before, steps, LEARNING_RATE)
+        return movement_error(before, self._unrounded_weights(before), exact), movement_error(before, plain, exact)
+
+    def assert_follows_fp32(self):
+        """For a run in 16 bits. Returns its error and plain transformers' own."""
+        ours, plain = self.errors_against_fp32()
+        assert ours < ROUNDING_MULTIPLE * plain, f"off by {ours:.2%}, where plain transformers is off by {plain:.2%}"
+        return ours, plain
+
+    def _unrounded_weights(self, like):
+        """From the last checkpoint, since a model trained in full is saved in 16 bits."""
+        saved, weights = RunFolder(self.run).checkpoints.newest_whole(False).tensors(), {}
+        kinds = ["weights", "compensation"] if "bf16-pure" in self.case.overrides else ["weights"]
+        for name, value in like.items():
+            key = name.removeprefix("base_model.model.").replace(".default.", ".")
+            weights[name] = sum(saved.read(f"{kind}/{key}", range(value.numel())) for kind in kinds).view_as(value)
+        return weights
+
+    def assert_holds_its_share(self, model):
+        """`model` is the reference. Each rank's audit must show its share of those bytes, and of the tokens."""
+        audit, plan = self.json("audit.json"), self.json("plan.json")
+        layout, tokens = plan["layout"], sum(line["tokens"] for line in self.metrics)
+        assert audit["ok"]
+        assert sum(rank["tokens"] for rank in audit["ranks"]) == tokens * layout["pipeline"]
+        assert layout["shard"] * layout["pipeline"] > 1 or plan["strategy"] == "ddp" or self.case.ranks == 1
+        for rank in audit["ranks"]:
+            held = reference.parameters_on_stage(model, plan["device_map"], rank["rank"] % layout["pipeline"])
+            share = sum(parameter.nbytes for parameter in held) / layout["shard"]
+            # A shard may be padded by a row. A 4-bit weight has a scale for every 32 bytes, and 64 bytes of its own.
+            padding = sum(parameter.nbytes / len(parameter) for parameter in held) * (layout["shard"] > 1)
+            scales = sum(p.nbytes / 32 + 64 for p in held if p.dtype == torch.uint8) / layout["shard"]
+            assert share <= rank["weights_bytes"] <= share + padding + scales
+            assert 0 < rank["busy"] <= 1
+
+
+def movement_error(before, found, expected):
+    found, expected = (
+        torch.cat([(one[name] - before[name]).flatten() for name in before]) for one in (found, expected)
+    )
+    return float((found - expected).norm() / expected.norm())
+
+
+def assert_moved_alike(before, found, expected, within):
+    assert movement_error(before, found, expected) < within

@@ -1,0 +1,119 @@
+"""Ranks on the simulated device, and ways to watch and to disturb them. Importing this changes the hardware found."""
+
+import sys
+import tempfile
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import torch.distributed as dist
+
+from launcher.attention.kernels import aten
+from launcher.hardware import inventory
+from launcher.hardware.catalogue import CARDS
+from launcher.hardware.devices import Device
+from launcher.model import micro_batch
+from launcher.model.trainee import Trainee
+from launcher.training import attention_choice, kernel_checks, loop
+from launcher.training.steps import Stepper
+from tests.support.faults import changing, warnings_of
+from tests.support.simulated import backend, kernels
+
+
+def _simulated_cards(count, cpu_ranks=inventory._cpu_ranks):
+    node, card = cpu_ranks(count), CARDS["H100"]
+    described = {"type": "sim", "memory_bytes": 80 * 2**30, "speed": card.speed, "capability": card.capability}
+    return replace(node, devices=tuple(replace(one, **described) for one in node.devices), host_bytes=2**40)
+
+
+inventory._cpu_ranks = _simulated_cards
+Device.torch_device = lambda device: backend.DEVICE
+# Scaled down with the models, so that cuDNN gets some of their blocks.
+aten.suits_cudnn = lambda queries, keys: min(queries, keys) >= 12
+kernel_checks._PIECE_ON_GPU = kernel_checks._PIECE_ON_CPU
+
+
+@contextmanager
+def _kernel_speeds(**seconds):
+    """The simulated kernels' times mean nothing, so each kernel is given one. It still runs."""
+    measure = attention_choice.attention_seconds
+
+    def given(kernel, *args):
+        measure(kernel, *args)
+        return seconds[type(kernel).__name__]
+
+    with patch.object(attention_choice, "attention_seconds", given):
+        yield
+
+
+@contextmanager
+def watched(**seconds):
+    """Yields the last step's waits and CUDA operators, the warnings, and the size of each pinned buffer ever made."""
+    seen = {}
+
+    def train(stock, *args):
+        backend.waits.clear()
+        kernels.calls.clear()
+        result = stock(*args)
+        seen.update(waits=list(backend.waits), calls=dict(kernels.calls), buffers=list(backend.buffer_sizes))
+        return result
+
+    def load(stock, *args):
+        backend.buffer_sizes.clear()
+        return stock(*args)
+
+    with (
+        _kernel_speeds(**seconds or {"CudnnKernel": 1.0, "CudaFlashKernel": 2.0}),
+        changing(Stepper, "train", train),
+        changing(loop, "load_stepper", load),
+        warnings_of("launcher.training.attention_choice") as seen["warnings"],
+    ):
+        yield seen
+
+
+def slow_cudnn():
+    """On the last rank alone, which the others would then wait for."""
+    is_last = dist.get_rank() == dist.get_world_size() - 1
+    return watched(CudnnKernel=3.0 if is_last else 1.0, CudaFlashKernel=2.0)
+
+
+@contextmanager
+def wrong_cudnn():
+    def halved(backward, *args):
+        dq, dk, dv = backward(*args)
+        return dq, dk, dv / 2
+
+    with changing(aten._CudnnBlocks, "backward_one", halved, on_rank=1), watched() as seen:
+        yield seen
+
+
+@contextmanager
+def broken_flash_attn():
+    """As a wheel that was built for another torch."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "flash_attn").mkdir()
+        Path(folder, "flash_attn", "__init__.py").write_text("raise ImportError('undefined symbol: _ZN3c105Error')")
+        with patch.object(sys, "path", [folder, *sys.path]), watched() as seen:
+            yield seen
+
+
+def missing_move():
+    """The positions of the targets stay on the host."""
+
+    def forgetful(make, batch, *args):
+        make(batch, *args)
+        batch.target_positions = batch.target_positions.cpu()
+
+    return changing(micro_batch.MicroBatch, "__init__", forgetful)
+
+
+@contextmanager
+def stray_item():
+    def reading(loss, *args):
+        result = loss(*args)
+        result.item()
+        return result
+
+    with changing(Trainee, "_head_loss", reading), watched() as seen:
+        yield seen

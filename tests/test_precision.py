@@ -1,0 +1,33 @@
+"""bf16, which every GPU run uses and CPU ranks do not, against the error that plain transformers has in it."""
+
+import pytest
+
+from tests.support import tiny
+from tests.support.cases import cases
+from tests.support.outcomes import Case
+
+BF16 = "train.precision=bf16"
+# Each of these is another one at a different size, or with different weights.
+REPEATS = ("wide", "heavy", "deep", "stored-nf4", "stored-fp4", "rigged-router", "short-rope")
+ARCHITECTURES = [name for name in tiny.ARCHITECTURES if name not in REPEATS]
+# Trained weights are fp32 under ddp, and only autocast narrows them; fsdp gathers them in bf16.
+ENGINES = {"full": "ddp", "lora": "fsdp", "qlora": "ddp"}
+
+
+@cases(
+    *(
+        Case(1, f"strategy={engine} {BF16}", architecture, method, sizes=(23, 14), batch_size=2, steps=1)
+        for architecture in ARCHITECTURES
+        for method, engine in ENGINES.items()
+    ),
+    *(Case(2, f"strategy={name} {BF16}", "dbrx", steps=1) for name in ("pipeline", "zero3", "ring")),
+)
+def test_every_architecture_takes_a_step_under_each_method(outcome):
+    outcome.assert_follows_fp32()
+
+
+@cases(Case(2, f"strategy=fsdp {BF16}", method="lora", packing=True, probe="heavy_rank"))
+def test_a_fault_of_a_few_percent_fails_the_comparison(outcome):
+    assert outcome.errors_against_fp32()[0] < 0.1
+    with pytest.raises(AssertionError, match="where plain transformers is off by"):
+        outcome.assert_follows_fp32()
