@@ -11,6 +11,7 @@ BENCHMARKS = {
     "pipeline": strategies.pipeline,
     "loading": strategies.loading,
     "prediction": prediction.accuracy,
+    "host-memory": prediction.host_memory,
     "planning": prediction.speed,
     "data": data.scaling,
     "audit": steps.audit,

@@ -10,7 +10,7 @@ from statistics import mean
 import yaml
 
 from launcher.places import bundled_folder
-from scripts.benchmarks.harness import Bench, mebibytes
+from scripts.benchmarks.harness import Bench, CannotRun, mebibytes
 
 VOCABULARY = 6000
 _BODY = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "num_attention_heads": 8}
@@ -62,8 +62,10 @@ _FURTHER = """
 2 llama 128 strategy=ddp method=full precision=bf16-pure batch_size=2
 2 qwen3 128 strategy=fsdp method=full precision=bf16-pure batch_size=2
 2 llama 128 strategy=zero3 method=full precision=bf16-pure batch_size=2
+4 llama 64 strategy=fsdp method=full precision=bf16-pure shard=2 batch_size=4
 """
-_SECTIONS = {"strategy": "", "method": "", "name": "optimizer.", "offload": "strategy.", "keep_gathered": "strategy."}
+_SECTIONS = {"strategy": "", "method": "", "name": "optimizer."}
+_SECTIONS |= dict.fromkeys(("offload", "keep_gathered", "shard"), "strategy.")
 
 
 def _settings() -> list[tuple[int, str, int, list[str]]]:
@@ -117,6 +119,28 @@ def accuracy(bench: Bench) -> None:
     bench.judge("mean error of the worst rank", mean(worsts), over, at_most=0.03)
     bench.judge("worst error", max(worsts), over, at_most=0.08)
     bench.judge("most too low", max(0, -min(map(min, errors))), over, at_most=0.03)
+
+
+def host_memory(bench: Bench) -> None:
+    """A CPU rank's tensors are all in host memory, the offloaded ones among them. Here those are most of the peak."""
+    if bench.on_gpus:
+        raise CannotRun("on a GPU, scripts/gpu-check records the pinned memory")
+    model = bench.model("llama", **_GROUPED | {"num_hidden_layers": 24}, vocab_size=1000)
+    lengths = {"activations": [1536, 90, 400, 700, 200, 1100], "optimizer": [64, 20] * 3, "all": [256, 20, 90] * 2}
+    settings = list(itertools.product(("fsdp", "zero3"), lengths))
+    jobs = [
+        [
+            *(f"model.name={model}", f"data.path={bench.data(lengths[offload], 1000)}", "data.packing=false"),
+            *(f"strategy={strategy}", f"strategy.offload={offload}", "train.batch_size=2", "train.steps=3"),
+            *(["method=lora", "method.rank=1", "train.tile=true"] if offload == "activations" else ["method=full"]),
+            "train.keep_attention=false",
+        ]
+        for strategy, offload in settings
+    ]
+    for (strategy, offload), result in zip(settings, bench.run(2, "peak_of_tensors", *jobs), strict=True):
+        planned, measured = result["plan"]["devices"][0]["peak_bytes"], max(peak for (peak,) in result["measured"])
+        what = f"{strategy} with offload={offload}, the plan's error"
+        bench.judge(what, abs(planned / measured - 1), mebibytes(planned, measured), at_most=0.1)
 
 
 def speed(bench: Bench) -> None:

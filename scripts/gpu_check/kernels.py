@@ -1,0 +1,113 @@
+"""Every kernel against plain arithmetic, and the speed of each attention kernel."""
+
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+
+from launcher import load_recipe
+from launcher.attention.group import ContextGroup
+from launcher.attention.kernels import KernelNeeds, make_kernel, obstacle, share_of_peak
+from launcher.attention.kernels.base import Scoring
+from launcher.attention.kernels.packages import PACKAGES, is_installed
+from launcher.attention.ring import RingAttention
+from launcher.attention.shares import contiguous_shares
+from launcher.model.loss import LogitRule
+from launcher.model.traits import AttentionSite
+from launcher.training.attention_choice import AttentionTrial, attention_seconds
+from launcher.training.kernel_checks import Arithmetic, attention_error, check_kernels, error_limit
+from scripts.gpu_check import parity
+from scripts.gpu_check.rig import Checks, Figures, Missed, Rig, Skipped
+from tests.support.outcomes import Case
+
+_LLAMA = AttentionSite(heads=32, key_heads=8, width=128, window=None, softcap=False, dropout=False)
+_GEMMA_2 = AttentionSite(heads=16, key_heads=8, width=256, window=None, softcap=True, dropout=False)
+_FUSED = ("torch-cpu", "torch-flash", "cudnn", "torch-efficient", *PACKAGES)
+
+
+def kernels(rig: Rig) -> Checks:
+    optimizer = load_recipe(None, ["model.name=none"]).optimizer
+    plain = Arithmetic(rig.precision, LogitRule())
+    others = {
+        "loss": plain,
+        "capped loss": replace(plain, logits=LogitRule(cap=30.0)),
+        **{
+            name: replace(plain, optimizer=optimizer.model_copy(update={"name": name}))
+            for name in ("adamw", "adamw8bit", "lion", "sgd")
+        },
+        "adamw in pure bf16": replace(plain, precision="bf16-pure", optimizer=optimizer),
+        "4-bit product": replace(plain, quantizes=True),
+        "host offload": replace(plain, offloads_activations=True),
+        "Liger": replace(plain, liger=True),
+    }
+    return {
+        **{f"{name} attention": partial(_attention, rig, name, _LLAMA) for name in (*_FUSED, "tiled")},
+        **{name: partial(_other, rig, arithmetic) for name, arithmetic in others.items()},
+        **{f"{name} attention, capped": partial(_attention, rig, name, _GEMMA_2) for name in PACKAGES},
+        **{f"{name} attention, dropout": partial(_dropout, rig, name) for name in ("torch-flash", "tiled")},
+    }
+
+
+def compiled(rig: Rig) -> Checks:
+    """The kernels that take minutes to compile, which would keep the other sections from running."""
+    return {
+        "flex attention, capped": partial(_attention, rig, "flex", _GEMMA_2),
+        **parity.checks(
+            rig, {"Gemma 2's capped scores": Case(1, "strategy=ddp train.recompute=full", "gemma2", "lora", steps=1)}
+        ),
+        "torch.compile": partial(_other, rig, Arithmetic(rig.precision, LogitRule(), compiles=True)),
+        "flex attention, dropout": partial(_dropout, rig, "flex"),
+    }
+
+
+def _require(rig: Rig, name: str, site: AttentionSite) -> None:
+    needs = KernelNeeds(rig.hardware.oldest_capability, True, site.width, site.softcap, site.dropout)
+    if reason := obstacle(name, needs):
+        raise Skipped(f"it {reason}")
+    if name in PACKAGES and not is_installed(name):
+        raise Skipped(f"{PACKAGES[name].title} is not installed")
+
+
+def _attention(rig: Rig, name: str, site: AttentionSite) -> Figures:
+    """The speed is of one causal sequence, forward and backward. The planner's assumption stands beside it."""
+    _require(rig, name, site)
+    error = attention_error(name, site, rig.dtype, rig.device)
+    figures: Figures = {"error": round(error, 5)}
+    if not error < error_limit(rig.dtype):
+        raise Missed(f"it is off by {error:.1%} from plain arithmetic", figures)
+    length, card = 32 if rig.is_rehearsal else 16384, rig.hardware.devices[0]
+    trial = AttentionTrial((name,), rig.precision, (site,), (length,))
+    seconds = attention_seconds(make_kernel(name, card.type), trial, rig.device)
+    flops = 3.5 * 2 * length**2 * site.heads * site.width / seconds
+    figures |= {"teraflops": round(flops / 1e12, 3), "share_of_peak": round(flops / card.speed.half_flops, 3)}
+    return figures | {"assumed_share": card.capability and share_of_peak(name, card.capability)}
+
+
+def _dropout(rig: Rig, name: str) -> Figures:
+    """With one-hot values the output is the weights that were kept, and the values' gradient must follow from them."""
+    _require(rig, name, replace(_LLAMA, dropout=True))
+    tokens, rate, options = 64, 0.25, {"dtype": rig.dtype, "device": rig.device}
+    q, k = (torch.randn(tokens, 4, tokens, **options) for _ in range(2))
+    v = torch.eye(tokens, **options)[:, None].repeat(1, 4, 1).requires_grad_()
+    attention = RingAttention(contiguous_shares([tokens], 1), ContextGroup(), make_kernel(name, rig.device.type))
+    kept, push = attention(q, k, v, Scoring(0.05, dropout=rate)), torch.randn_like(q)
+    (found,) = torch.autograd.grad(kept, v, push)
+    expected = torch.einsum("qhk,qhd->khd", kept.detach().float(), push.float())
+    dropped = 1 - int((kept > 0).sum()) / (4 * tokens * (tokens + 1) / 2)
+    figures = {"dropped": round(dropped, 3), "error": round(float((found - expected).norm() / expected.norm()), 5)}
+    if not (abs(dropped - rate) < 0.03 and figures["error"] < error_limit(rig.dtype)):
+        raise Missed(f"it should drop {rate:.0%}, and the same weights in both passes", figures)
+    return figures
+
+
+def _other(rig: Rig, arithmetic: Arithmetic) -> Figures:
+    if rig.is_rehearsal and (arithmetic.liger or arithmetic.compiles):
+        raise Skipped("a rehearsal compiles nothing")
+    if arithmetic.liger and not find_spec("liger_kernel"):
+        raise Skipped("Liger is not installed")
+    if rig.precision == "fp16" and (arithmetic.liger or arithmetic.precision == "bf16-pure"):
+        raise Skipped("it needs an Ampere card or later")
+    if problem := check_kernels(rig.hardware.devices[0], arithmetic):
+        raise RuntimeError(problem)
+    return {}

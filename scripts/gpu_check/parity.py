@@ -1,0 +1,76 @@
+"""Tiny runs of each method and each strategy, against plain transformers in one process on the CPU."""
+
+import uuid
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+
+import launcher
+from scripts.gpu_check.rig import Checks, Figures, Missed, Rig, Skipped
+from tests.support.outcomes import Case, Inputs
+
+_STRATEGIES = ("ddp", "pipeline", "fsdp", "zero3", "ring", "ulysses")
+_SAVINGS = "train.recompute=full train.tile=true train.keep_attention=true"
+# The tiny models' products are then exact, whatever kernel the card would get.
+_EXACT = "train.precision=fp32 model.attention=tiled train.liger=false"
+
+
+def methods(rig: Rig) -> Checks:
+    listed = {
+        **{method: Case(1, "strategy=ddp", "qwen3", method) for method in ("full", "lora", "qlora")},
+        "mixture of experts": Case(1, "strategy=fsdp", "mixtral"),
+        "window and every saving": Case(1, f"strategy=fsdp {_SAVINGS} strategy.offload=all", "mistral", packing=True),
+        "own attention": Case(1, "strategy=ddp", "lfm2", "lora"),
+    }
+    return checks(rig, {name: replace(case, steps=1) for name, case in listed.items()})
+
+
+def strategies(rig: Rig) -> Checks:
+    # On a GPU, cuDNN gets the ring's blocks of a row this long.
+    length, kernel = (64, "auto") if rig.is_rehearsal or rig.precision == "fp16" else (4096, "cudnn")
+    long_row = {"sizes": ((length, range(length)),), "max_length": length, "batch_size": 1, "steps": 1}
+    exact = {f"{name} in fp32": Case(2, f"strategy={name} {_EXACT}", packing=True) for name in _STRATEGIES}
+    return checks(
+        rig,
+        {name: replace(case, steps=2) for name, case in exact.items()}
+        | {
+            "ring, qlora": Case(2, f"strategy=ring {_SAVINGS} strategy.offload=activations", "mistral", "qlora", True),
+            "ring, a long row": Case(2, f"strategy=ring model.attention={kernel}", "qwen3", **long_row),
+            "ulysses, lora": Case(2, "strategy=ulysses", "qwen3", "lora"),
+            "pipeline, full": Case(2, "strategy=pipeline", "qwen3"),
+            "fsdp, offloaded optimizer": Case(2, "strategy=fsdp strategy.offload=optimizer"),
+            "zero3, offloaded optimizer": Case(2, "strategy=zero3 strategy.offload=optimizer"),
+        },
+    )
+
+
+def checks(rig: Rig, cases: dict[str, Case]) -> Checks:
+    inputs = Inputs(rig.folder / uuid.uuid4().hex)
+    in_16_bits = {
+        name: replace(one, overrides=f"train.precision={rig.precision} {one.overrides}") for name, one in cases.items()
+    }
+    return {name: partial(_compare, rig, inputs, case) for name, case in in_16_bits.items()}
+
+
+def _compare(rig: Rig, inputs: Inputs, case: Case) -> Figures:
+    """Only the first rank's recipe is read, but every rank needs one to call `train` with."""
+    if "zero3" in case.overrides and not find_spec("deepspeed"):
+        raise Skipped("DeepSpeed is not installed")
+    outcome, overrides = (
+        inputs.prepare(case, rig.folder / uuid.uuid4().hex) if rig.rank == 0 else (None, ["model.name=any"])
+    )
+    launcher.train(None, overrides, cpu_ranks=rig.cpu_ranks)
+    if outcome is None:
+        return {}
+    figures: Figures = {"attention": outcome.json("plan.json")["attention"], "last_loss": outcome.metrics[-1]["loss"]}
+    try:
+        if case.dtype == torch.float32:
+            outcome.assert_holds_its_share(outcome.assert_equals_one_process())
+        else:
+            ours, plain = outcome.assert_follows_fp32()
+            figures |= {"error": round(ours, 4), "plain_transformers_error": round(plain, 4)}
+    except AssertionError as error:
+        raise Missed(f"it differs from one process: {error}", figures) from None
+    return figures
