@@ -31,7 +31,7 @@ def probe_flow(stock: Specimen) -> tuple[Flow, str | None]:
 
     uncalled = {module: name for name, module in stock.model.named_modules() if isinstance(module, nn.Linear)}
 
-    def called(linear: nn.Module, args: Any) -> None:
+    def called(linear: Any, args: Any) -> None:
         uncalled.pop(linear, None)
 
     with ExitStack() as hooks, torch.enable_grad():
