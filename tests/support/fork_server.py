@@ -28,8 +28,8 @@ _READ_LATER = re.compile(
 )
 _SET_CHILD_SUBREAPER = 36
 _fork_exec = subprocess._fork_exec
-# The latest server: the environment that it imported under, and the way to it.
-_server = None
+# The way to each server, by the environment that it imported under.
+_servers = {}
 
 
 @contextmanager
@@ -70,20 +70,19 @@ def _start(*options):
 
 
 def _read_at_import(environment):
-    return {name: value for name, value in environment.items() if not _READ_LATER.fullmatch(name)}
+    return frozenset((name, value) for name, value in environment.items() if not _READ_LATER.fullmatch(name))
 
 
 def _server_for(environment):
-    global _server
-    if not _server or _server[0] != _read_at_import(environment):
+    if (key := _read_at_import(environment)) not in _servers:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in (0, 1, 2)]
         with theirs:
             theirs.set_inheritable(True)
             words = [sys.executable, "-P", __file__, str(theirs.fileno())]
             os.posix_spawn(sys.executable, words, environment, file_actions=quiet, setsigmask=[])
-        _server = _read_at_import(environment), ours
-    return _server[1]
+        _servers[key] = ours
+    return _servers[key]
 
 
 def _serve(connection):
@@ -108,7 +107,6 @@ def _serve(connection):
 
 
 def _run(request, streams):
-    global _server
     module, environment = request["arguments"][0], request["environment"]
     if module in _LAUNCHERS:  # A server for its ranks, from before it has done anything.
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -118,7 +116,7 @@ def _run(request, streams):
                 os.close(stream)
             return _run(*_serve(theirs))
         theirs.close()
-        _server, subprocess._fork_exec = (_read_at_import(environment), ours), _start
+        _servers[_read_at_import(environment)], subprocess._fork_exec = ours, _start
     if request["is_new_session"]:
         os.setsid()
     for own, stream in enumerate(streams):

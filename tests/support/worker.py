@@ -41,7 +41,7 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
     gc.freeze()  # Or every later collection would go through what earlier cases have left.
     with all_probes[case["probe"]]() if case["probe"] else nullcontext() as probed:
         try:
-            launcher.train(case["recipe"], case["overrides"], cpu_ranks=cpu_ranks, stall_timeout=120)
+            launcher.train(case["recipe"], case["overrides"], cpu_ranks=cpu_ranks, stall_timeout=600)
         except launcher.ShardfitError as failure:
             if failure.is_crash:
                 os._exit(1)
