@@ -176,13 +176,16 @@ class Outcome:
         assert ours < ROUNDING_MULTIPLE * plain, f"off by {ours:.2%}, where plain transformers is off by {plain:.2%}"
         return ours, plain
 
-    def _unrounded_weights(self, like):
+    def _unrounded_weights(self, before):
         """From the last checkpoint, since a model trained in full is saved in 16 bits."""
         saved, weights = RunFolder(self.run).checkpoints.newest_whole(False).tensors(), {}
-        kinds = ["weights", "compensation"] if "bf16-pure" in self.case.overrides else ["weights"]
-        for name, value in like.items():
+        is_pure = "bf16-pure" in self.case.overrides
+        kinds = ["weights", "compensation"] if is_pure else ["weights"]
+        for name, value in before.items():
             key = name.removeprefix("base_model.model.").replace(".default.", ".")
             weights[name] = sum(saved.read(f"{kind}/{key}", range(value.numel())) for kind in kinds).view_as(value)
+            if is_pure:  # Loading rounds an adapter that was stored in fp32, which is no part of its movement.
+                weights[name] += value - value.bfloat16()
         return weights
 
     def assert_holds_its_share(self, model):

@@ -44,6 +44,10 @@ def load(model_folder, adapter_folder=None, in_4_bits=False, **options):
             "device_map": "cpu",
         }
     model = AutoModelForCausalLM.from_pretrained(model_folder, **options)
+    if hasattr(AutoConfig.from_pretrained(model_folder), "quantization_config"):
+        # transformers leaves the other weights of a model that is stored quantized in their stored type.
+        for parameter in filter(torch.is_floating_point, model.parameters()):
+            parameter.data = parameter.data.to(options["dtype"])
     if in_4_bits:
         for name, parameter in list(model.named_parameters()):
             if ".experts." in name and parameter.ndim > 1 and "bias" not in name:
