@@ -97,3 +97,8 @@ def test_another_file_is_not_overwritten(tmp_path, text, message):
 def test_a_file_that_cannot_be_written_is_refused_before_any_check():
     with pytest.raises(BadInput, match="cannot write"):
         Results.open(Path("/no/such/folder/results.json"), [])
+
+
+def test_a_figure_that_is_not_a_number_is_kept_as_text(tmp_path):
+    (path := tmp_path / "results.json").write_text('{"cards": [], "sections": {}, "error": NaN}')
+    assert Results.open(path, []).content["error"] == "NaN"

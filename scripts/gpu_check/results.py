@@ -22,7 +22,7 @@ class Results:
         advice = "Name another file with --results, or delete that one."
         if path.exists():
             try:
-                content = json.loads(path.read_bytes())
+                content = json.loads(path.read_bytes(), parse_constant=str)
                 earlier = content["cards"]
                 Counter(check["status"] for part in content["sections"].values() for check in part["checks"].values())
             except (OSError, ValueError, KeyError, TypeError, AttributeError):
