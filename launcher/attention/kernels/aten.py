@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from launcher.attention.kernels.base import Gradients, Kernel, Result, Scoring, SequenceKernel, Sequences, join
+from launcher.attention.kernels.base import (
+    Gradients,
+    Kernel,
+    Result,
+    Scoring,
+    SequenceKernel,
+    Sequences,
+    join_gradients,
+    join_results,
+)
 
 aten = torch.ops.aten
 
@@ -75,8 +84,7 @@ class CudnnKernel(Kernel):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scoring: Scoring) -> Result:
         parts = [kernel.forward(q[i], k[j], v[j], run, scoring) for kernel, run, i, j in _cudnn_runs(sequences)]
-        outs, lses, states = zip(*parts, strict=True)
-        return join(outs), join(lses), states
+        return join_results(parts)
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, sequences: Sequences, scoring: Scoring
@@ -86,8 +94,7 @@ class CudnnKernel(Kernel):
             kernel.backward(grad[i], q[i], k[j], v[j], (out[i], lse[i], state), run, scoring)
             for (kernel, run, i, j), state in zip(_cudnn_runs(sequences), states, strict=True)
         ]
-        dq, dk, dv = map(join, zip(*parts, strict=True))
-        return dq, dk, dv
+        return join_gradients(parts)
 
 
 @lru_cache(maxsize=32)  # Every layer asks, and a run's offsets should go to the device once.

@@ -87,8 +87,7 @@ class SequenceKernel(Kernel):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scoring: Scoring) -> Result:
         parts = [self.forward_one(q[i], k[j], v[j], sequences.causal, scoring) for i, j in sequences.slices()]
-        outs, lses, states = zip(*parts, strict=True)
-        return join(outs), join(lses), states
+        return join_results(parts)
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, sequences: Sequences, scoring: Scoring
@@ -98,9 +97,19 @@ class SequenceKernel(Kernel):
             self.backward_one(grad[i], q[i], k[j], v[j], (out[i], lse[i], state), sequences.causal, scoring)
             for (i, j), state in zip(sequences.slices(), states, strict=True)
         ]
-        dq, dk, dv = map(join, zip(*parts, strict=True))
-        return dq, dk, dv
+        return join_gradients(parts)
 
 
-def join(parts: tuple[Tensor, ...]) -> Tensor:
+def join_results(parts: list[Result]) -> Result:
+    """Lay the results of neighbouring blocks end to end. Each keeps its own random state."""
+    outs, lses, states = zip(*parts, strict=True)
+    return _join(outs), _join(lses), states
+
+
+def join_gradients(parts: list[Gradients]) -> Gradients:
+    dq, dk, dv = map(_join, zip(*parts, strict=True))
+    return dq, dk, dv
+
+
+def _join(parts: tuple[Tensor, ...]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
