@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from launcher.cluster.start import start_job
 from launcher.errors import BadInput
 from launcher.hardware.inventory import HardwareFlags, find_hardware
-from launcher.layout import Plan
-from launcher.planning.request import Request
+from launcher.jobs.start import start_job
+from launcher.plans import Plan
 from launcher.recipe.compose import amended, load_recipe
 from launcher.recipe.schema import Recipe
 from launcher.reporting.terminal import show_messages
+from launcher.request import Request
 
 RecipeLike = Recipe | str | os.PathLike[str] | None
 
@@ -30,8 +30,8 @@ def plan(
     force: bool = False,
     trust_remote_code: bool = False,
 ) -> Plan:
-    """How `train` would run the job, on this machine or on the one described. Raises `Refusal` if it would not."""
-    from launcher.planning.preparation import make_plan
+    """Say how `train` would run the job, on this machine or on the one described. Raises `Refusal` if it would not."""
+    from launcher.jobs.plan import make_plan
 
     flags = HardwareFlags(cpu_ranks, memory_limit, host_memory, gpus, nodes, link)
     request = Request(_loaded(recipe, overrides), flags, trust_remote_code, force)
@@ -61,14 +61,10 @@ def prepare(
     recipe: RecipeLike = None, overrides: Iterable[str] = (), *, tokenize: bool = True, trust_remote_code: bool = False
 ) -> dict[str, Any]:
     """Download, check and tokenize, so that the job then needs no network. Returns what `--json` prints."""
-    from launcher.planning.preparation import Preparation
+    from launcher.jobs.prepare import prepare_inputs
 
     show_messages()
-    preparation = Preparation(Request(_loaded(recipe, overrides), HardwareFlags(), trust_remote_code))
-    corpus = preparation.read_data(tokenize)
-    weight_files, _ = preparation.fetch_model()
-    found = {"weights": str(weight_files[0].parent), "tokens": corpus and str(corpus.folder)}
-    return {"version": 1, "ok": True, "revision": preparation.revision, **found, "steps": preparation.steps}
+    return prepare_inputs(Request(_loaded(recipe, overrides), HardwareFlags(), trust_remote_code), tokenize)
 
 
 def export(
@@ -82,7 +78,7 @@ def export(
     trust_remote_code: bool = False,
 ) -> Path:
     """Write a run's newest checkpoint, or that of `step`, as a Hugging Face folder, and return that folder."""
-    from launcher.training.from_checkpoint import export_checkpoint
+    from launcher.jobs.export import export_checkpoint
 
     show_messages()
     source, target = (Path(path).expanduser().resolve() for path in (run, to))

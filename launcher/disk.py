@@ -41,7 +41,7 @@ def replace_json(path: Path, content: Any) -> None:
 
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder, which takes the place of `path` if the block ends well."""
+    """Yield an empty folder, which takes the place of `path` if the block ends well."""
     draft = path.with_name(f".{path.name}.new")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
@@ -75,11 +75,6 @@ def _exchange(one: Path, other: Path) -> bool:
     """Swap two names at once. NFS cannot."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     return bool(rename and rename(_WORKING_FOLDER, bytes(one), _WORKING_FOLDER, bytes(other), _RENAME_EXCHANGE) == 0)
-
-
-def free_bytes(path: Path) -> int:
-    """On the file system that has, or would have, this path."""
-    return shutil.disk_usage(next(place for place in (path, *path.parents) if os.path.exists(place))).free  # noqa: PTH110
 
 
 @contextmanager

@@ -30,11 +30,11 @@ class ShardfitError(Exception):
 
 
 class RunFailed(ShardfitError):
-    """Training started and could not finish."""
+    """The error of a run that started and could not finish."""
 
     @classmethod
     def from_crash(cls, who: str, cause: BaseException) -> "RunFailed":
-        """An error that we did not foresee keeps its traceback."""
+        """Wrap an error that we did not foresee, with its traceback."""
         error = cls(f"{who} stopped with an error.\n{''.join(traceback.format_exception(cause)).rstrip()}")
         error.is_crash = True
         return error
@@ -88,7 +88,7 @@ class Fix:
 
 
 class Refusal(ShardfitError):
-    """The input is valid, but the job would not work as asked on this hardware."""
+    """The error of a job whose input is valid, but which would not work as asked on this hardware."""
 
     exit_code = 3
 
@@ -102,7 +102,7 @@ class Refusal(ShardfitError):
         self.plan: Any = None
 
     def precedence(self) -> int:
-        """Of several refusals, the lowest is given."""
+        """Rank this refusal among others. Of several, the lowest is given."""
         return get_args(RefusalCode).index(self.code)
 
     def __str__(self) -> str:
@@ -123,12 +123,12 @@ class Refusal(ShardfitError):
 
 
 def did_you_mean(written: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid spelling, or else lists them all."""
+    """Write a sentence that offers the nearest valid spelling, or else lists them all."""
     choices = sorted(valid)
     nearest = difflib.get_close_matches(written, choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote in one of ours."""
+    """Shorten a library's error to its first line, to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

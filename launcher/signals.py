@@ -16,7 +16,7 @@ _interrupts = False
 
 
 class _Interrupt(BaseException):
-    """Not an Exception, which a library might take for an error of its own."""
+    """What a signal raises. It is no Exception, which a library might take for an error of its own."""
 
 
 def _note(number: int, frame: object) -> None:
@@ -28,12 +28,12 @@ def _note(number: int, frame: object) -> None:
 
 
 def received() -> signal.Signals | None:
-    """Of several, the one that is latest in `STOP_SIGNALS`: a cancelled job must not be taken for a warned one."""
+    """Return the signal received: the latest in `STOP_SIGNALS`, so that cancelling outranks a warning."""
     return max(_received, key=STOP_SIGNALS.index, default=None)
 
 
 def is_urgent() -> bool:
-    """Whether Ctrl-C was pressed twice, which means not to wait for the save."""
+    """Say whether Ctrl-C was pressed twice, which means not to wait for the save."""
     return _received.count(signal.SIGINT) > 1
 
 
@@ -57,7 +57,7 @@ def listening() -> Iterator[None]:
 
 @contextmanager
 def interruptible(run: Path | None = None, step: int = 0) -> Iterator[None]:
-    """A signal ends this block at once, as `Stopped`. `step` is the last one saved in `run`."""
+    """Let a signal end this block at once, as `Stopped`. `step` is the last one saved in `run`."""
     global _interrupts
     try:
         _interrupts = threading.current_thread() is threading.main_thread()
@@ -75,7 +75,7 @@ def interruptible(run: Path | None = None, step: int = 0) -> Iterator[None]:
 
 @contextmanager
 def held_back() -> Iterator[None]:
-    """A process started in this block gets no stop signal until it is `listening`."""
+    """Keep stop signals from a process started in this block, until it is `listening`."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -84,7 +84,7 @@ def held_back() -> Iterator[None]:
 
 
 def ignore_from_now() -> None:
-    """For a process that has only to exit, and whose exit code a late signal must not change."""
+    """Ignore signals in a process that has only to exit, and whose exit code a late one must not change."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 

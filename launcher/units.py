@@ -22,6 +22,6 @@ def counted(count: int, noun: str) -> str:
 
 
 def number_ranges(numbers: list[int]) -> str:
-    """[0, 2, 3, 4] as "0, 2 to 4"."""
+    """Write numbers with their runs shortened: [0, 2, 3, 4] as "0, 2 to 4"."""
     runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
     return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)

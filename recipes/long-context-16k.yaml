@@ -1,4 +1,4 @@
-# long-context-8k with longer rows. Add data.path.
+# long-context-8k with longer sequences. Add data.path.
 defaults:
   - long-context-8k
 data:

@@ -1,4 +1,4 @@
-# An adapter on Llama 3.1 8B for long documents. The planner splits rows across cards when that helps. Add data.path.
+# An adapter on Llama 3.1 8B for long documents. The planner splits sequences across cards when that helps. Add data.path.
 model:
   name: meta-llama/Llama-3.1-8B
 data:

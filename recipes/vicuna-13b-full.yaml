@@ -1,4 +1,4 @@
-# Every weight of LLaMA 13B, with 128 rows per step on any number of cards. Planned for 4 × A100 80 GB. Add data.path.
+# Every weight of LLaMA 13B, with 128 sequences per step on any number of cards. Planned for 4 × A100 80 GB. Add data.path.
 defaults:
   - method: full
 model:

@@ -118,7 +118,9 @@ class Kill:
 
     def __str__(self) -> str:
         victim = "the launcher" if self.victim is None else f"rank {self.victim}"
-        return f"kill {victim} in {self.moment}" + f" near step {self.step}" * (self.moment in ("a step", "a save"))
+        return f"kill {victim} in {self.moment}" + (
+            f" near step {self.step}" if self.moment in ("a step", "a save") else ""
+        )
 
     def __call__(self, attempt: Attempt) -> None:
         attempt.wait_for(lambda: len(attempt.launcher.children()) >= 2)

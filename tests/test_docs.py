@@ -64,7 +64,7 @@ def test_the_overrides_and_recipes_shown_compose(tmp_path):
 
 
 def test_every_link_leads_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
         for file, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
@@ -74,3 +74,12 @@ def test_every_link_leads_somewhere():
                     page.name,
                     anchor,
                 )
+
+
+def test_every_file_that_the_architecture_names_exists():
+    named = re.findall(r"`((?:\w+/)+(?:\w+\.py)?)`", PAGES["architecture.md"])
+    examples = {"engines/summed.py", "model/savings/blocks.py", "objectives/focal.py", "slurm/"}
+    assert len(named) > 40
+    assert [name for name in named if not (ROOT / "launcher" / name).exists() and not (ROOT / name).exists()] == [
+        name for name in named if name in examples
+    ]

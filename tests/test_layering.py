@@ -1,3 +1,5 @@
+"""The rules of docs/architecture.md that a program can check."""
+
 import ast
 import subprocess
 import sys
@@ -5,24 +7,74 @@ from pathlib import Path
 
 import launcher
 
+PACKAGE = Path(launcher.__file__).parent
+TREES = {file.relative_to(PACKAGE): ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")}
 ORDER = [
-    "cli", "api", "cluster", "planning", "training", "checkpoints", "strategies", "model", "attention", "data",
-    "reporting", "hardware", "recipe", "layout", "signals", "disk", "places", "errors", "units",
+    "cli", "api", "jobs", "cluster", "planning", "training", "checks", "exporting", "runs", "engines", "costs", "optim",
+    "objectives", "model", "attention", "data", "reporting", "request", "hardware", "recipe", "plans", "parallel",
+    "libraries", "signals", "disk", "places", "errors", "units",
 ]  # fmt: skip
+EVERY_MODULE = """
+import importlib, pkgutil, sys, types, torch, transformers
+
+class Watched(types.ModuleType):
+    def __setattr__(self, name, value):
+        if name in vars(self) and not isinstance(value, types.ModuleType):
+            changed.append(name)
+        super().__setattr__(name, value)
+
+changed, registries = [], (transformers.AttentionInterface(), transformers.AttentionMaskInterface())
+import peft
+before = [set(registry) for registry in registries]
+torch.__class__ = Watched
+import launcher
+for module in pkgutil.walk_packages(launcher.__path__, "launcher."):
+    if not module.name.endswith(("__main__", ".flex")):
+        importlib.import_module(module.name)
+print(changed, before == [set(registry) for registry in registries], "bitsandbytes" in sys.modules)
+"""
+
+
+def printed_by(program):
+    return subprocess.check_output([sys.executable, "-c", program], text=True).split()
 
 
 def test_each_folder_imports_only_from_those_below_it():
-    package = Path(launcher.__file__).parent
-    for file in package.rglob("*.py"):
-        own = file.relative_to(package).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text())):
+    for file, tree in TREES.items():
+        own = file.parts[0].removesuffix(".py")
+        for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("launcher.") and not own.startswith("__"):
                 assert ORDER.index(node.module.split(".")[1]) >= ORDER.index(own), f"{file} imports {node.module}"
 
 
-def test_importing_the_model_code_loads_no_compiler_and_leaves_torch_as_it_was():
+def test_planning_imports_nothing_that_reads_or_writes_a_run_folder():
+    reached, pending = set(), [file for file in TREES if file.parts[0] == "planning"]
+    while pending:
+        reached.add(file := pending.pop())
+        for node in ast.walk(TREES[file]):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("launcher."):
+                path = Path(*node.module.split(".")[1:])
+                pending += {path.with_suffix(".py"), path / "__init__.py"} & TREES.keys() - reached
+    assert Path("engines/fsdp.py") in reached
+    assert not {file.parts[0] for file in reached} & {"runs", "exporting", "checks", "training", "jobs", "disk.py"}
+    assert {file.name for file in reached if file.parts[0] == "reporting"} == {"terminal.py"}
+
+
+def test_one_file_assigns_to_forward():
+    def assigns(node):
+        return isinstance(node, ast.Attribute) and node.attr == "forward" and isinstance(node.ctx, ast.Store)
+
+    assert [str(file) for file, tree in TREES.items() if any(map(assigns, ast.walk(tree)))] == ["model/forwards.py"]
+
+
+def test_importing_changes_nothing_in_another_library():
+    assert printed_by(EVERY_MODULE) == ["[]", "True", "False"]
+
+
+def test_loading_bitsandbytes_loads_no_compiler_and_leaves_torch_as_it_was():
     program = (
-        "import sys, torch; stock = torch.compile; import launcher.model; "
+        "import sys, torch; stock = torch.compile; import launcher.libraries as libraries; "
+        "libraries.load_bitsandbytes(); "
         "print(torch.compile is stock, 'torch._inductor.compile_fx' in sys.modules, 'kernels' in sys.modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["True", "False", "False"]
+    assert printed_by(program) == ["True", "False", "False"]

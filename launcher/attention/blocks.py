@@ -12,8 +12,8 @@ from collections.abc import Iterator
 import torch
 
 from launcher.attention.kernels.base import Sequences
-from launcher.attention.shares import Piece, Share
 from launcher.hardware.transfers import to_device
+from launcher.parallel.shares import Piece, Share
 
 
 class Selection:
@@ -33,7 +33,7 @@ class Selection:
         return isinstance(self._index, slice) and self._index == slice(0, tokens)
 
     def take(self, source: torch.Tensor) -> torch.Tensor:
-        """A view where the tokens are adjacent, and otherwise a copy."""
+        """Take these tokens: as a view where they are adjacent, and otherwise as a copy."""
         return source[self._index]
 
     def put_back(self, target: torch.Tensor, taken: torch.Tensor) -> None:
@@ -61,7 +61,7 @@ class Blocks:
 def find_blocks(
     queries: Share, keys: Share, window: int | None, device: torch.device, kernel_has_window: bool = False
 ) -> list[Blocks]:
-    """All that the first share attends to in the second. A query sees `window` tokens, its own included."""
+    """List the blocks in which one share attends to another. A query sees `window` tokens, its own included."""
     keys_of: dict[int, list[Piece]] = defaultdict(list)
     for piece in keys:
         keys_of[piece.document].append(piece)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from transformers import AttentionInterface
 
 from launcher.attention.kernels.base import Scoring
 
@@ -20,7 +19,7 @@ Attention = Callable[[Tensor, Tensor, Tensor, Scoring, int | None, Tensor | None
 
 
 def kernel_width(query: Tensor, value: Tensor) -> int:
-    """Fused kernels need one width for queries and values, and a multiple of 8."""
+    """Give the head width for fused kernels, which need one for queries and values, and a multiple of 8."""
     return -(-max(query.shape[-1], value.shape[-1]) // 8) * 8
 
 
@@ -54,6 +53,3 @@ def attention_forward(
     window = getattr(module, WINDOW_ATTRIBUTE, None)
     out = attention(by_token(query), by_token(key), by_token(value), scoring, window, s_aux)
     return (out if value.shape[-1] == width else out[..., : value.shape[-1]]).unsqueeze(0), None
-
-
-AttentionInterface.register(IMPLEMENTATION, attention_forward)

@@ -1,4 +1,4 @@
-"""Keeping attention's output for a layer that is recomputed. It is small beside the rest, and slow to compute again."""
+"""How attention gives a checkpointed layer's second run the result of its first."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -7,12 +7,12 @@ from contextvars import ContextVar
 
 from launcher.attention.kernels.base import Result
 
-# The results of the layer that is running, and whether this is its second pass.
+# The results of the layer that is running, and whether this is its second run.
 _kept: ContextVar[tuple[deque[Result], bool] | None] = ContextVar("kept", default=None)
 
 
 def keeping_contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    """For a layer's first pass and for its second, as torch's `checkpoint` takes them."""
+    """Make the contexts of a checkpointed layer's first run and of its second, as torch's `checkpoint` takes them."""
     results: deque[Result] = deque()
     return _running(results, False), _running(results, True)
 
@@ -27,7 +27,7 @@ def _running(results: deque[Result], is_second: bool) -> Iterator[None]:
 
 
 def once(attend: Callable[[], Result]) -> Result:
-    """Not for attention with dropout: skipping it would change the masks that the rest of the layer draws."""
+    """Attend, unless a layer's first run has. Not for dropout, where that would change the layer's later masks."""
     if (state := _kept.get()) is None:
         return attend()
     results, is_second = state

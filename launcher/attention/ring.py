@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from launcher.attention.blocks import Blocks, find_blocks
-from launcher.attention.group import ContextGroup
 from launcher.attention.keeping import once
 from launcher.attention.kernels.base import Kernel, Result, Scoring
-from launcher.attention.shares import Share
+from launcher.parallel.context_group import ContextGroup
+from launcher.parallel.shares import Share
 
 
 class RingAttention:
@@ -26,7 +26,7 @@ class RingAttention:
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, window: int | None = None, sinks: Tensor | None = None
     ) -> Tensor:
-        """`sinks` holds a logit per head that takes part in the softmax and has no value."""
+        """Attend. `sinks` holds a logit per head that takes part in the softmax and has no value."""
         if window not in self._rounds:
             rank, shares = self._group.rank, self._shares
             self._rounds[window] = [
@@ -44,20 +44,20 @@ class _Task:
     scoring: Scoring
 
     def only_call(self, tokens: int) -> Blocks | None:
-        """The blocks, if one kernel call gives the whole result and there is nothing to merge."""
+        """Return the blocks, if one kernel call gives the whole result and there is nothing to merge."""
         if len(self.rounds) == 1 and len(self.rounds[0]) == 1 and self.rounds[0][0].queries.is_all_of(tokens):
             return self.rounds[0][0]
         return None
 
     def circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[list[Blocks], Tensor, Tensor]]:
-        """Each rank's keys and values in turn, the next already on their way. Unneeded ones are still passed on.
+        """Yield each rank's keys and values in turn, with the next on their way. Unneeded ones are still passed on.
 
         Two pairs of buffers take turns. What NCCL has used is freed only when the device gets there, and the host
         runs far ahead of it.
         """
         spare: list[Tensor] = []
         for turn, calls in enumerate(self.rounds[:-1]):
-            transfer = self.group.pass_on(k.contiguous(), v.contiguous(), into=spare)
+            transfer = self.group.send_to_next(k.contiguous(), v.contiguous(), into=spare)
             yield calls, k, v
             spare = [k, v] if 0 < turn < len(self.rounds) - 2 else []
             k, v = transfer.wait()
@@ -137,7 +137,7 @@ def _summed_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Resu
             spare = [*earlier.sent, *earlier.wait()]
             dkv += spare[-1]
         if task.group.size > 1:
-            earlier = task.group.pass_on(dkv, into=[spare.pop()] if spare else [])
+            earlier = task.group.send_to_next(dkv, into=[spare.pop()] if spare else [])
     spare.clear()
     if earlier:
         (dkv,) = earlier.wait()

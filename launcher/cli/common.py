@@ -72,14 +72,14 @@ def recipe_from(words: list[str] | None, folders: list[Path] | None, is_check: b
 def recipes_from(
     words: list[str] | None, folders: list[Path] | None, multirun: bool
 ) -> list[tuple[list[str], "Recipe"]]:
-    """Each with the overrides that set it apart."""
+    """Compose the recipe, or those of a sweep, each with the overrides that set it apart."""
     from launcher.recipe.sweep import sweep
 
     return sweep(*_read(words, folders)) if multirun else [([], recipe_from(words, folders))]
 
 
 def run_each(runs: list[tuple[list[str], "Recipe"]], act: Callable[["Recipe"], dict[str, Any]], as_json: bool) -> None:
-    """A sweep. A run that fails does not keep the later ones from their turn, unless it was stopped."""
+    """Run a sweep. A run that fails does not keep the later ones from their turn, unless it was stopped."""
     results, code = [], 0
     for number, (overrides, recipe) in enumerate(runs, 1):
         logging.getLogger("launcher").info("\nRun %d of %d: %s", number, len(runs), shlex.join(overrides))

@@ -19,9 +19,7 @@ def complete(incomplete: str) -> list[str]:
         }
     words += [f"{name}.{key}=" for name, keys in sections.items() if isinstance(keys, dict) for key in keys]
     folder = incomplete[: incomplete.rfind("/") + 1]
-    words += [
-        f"{folder}{path.name}{'/' * path.is_dir()}"
-        for path in Path(folder).glob("[!.]*")
-        if path.is_dir() or path.suffix in (".yaml", ".yml")
-    ]
+    paths = sorted(Path(folder).glob("[!.]*"))
+    words += [f"{folder}{path.name}/" for path in paths if path.is_dir()]
+    words += [f"{folder}{path.name}" for path in paths if path.suffix in (".yaml", ".yml") and not path.is_dir()]
     return sorted({word for word in words if word.startswith(incomplete)})

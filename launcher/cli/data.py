@@ -22,16 +22,16 @@ def data(
     with common.exiting_on_error(as_json):
         recipe = common.recipe_from(words, recipe_dir)
 
-        from launcher.data.batches import make_rows
+        from launcher.data.batches import make_sequences
         from launcher.hardware.inventory import HardwareFlags
-        from launcher.planning.preparation import Preparation
-        from launcher.planning.request import Request
+        from launcher.jobs.prepare import JobInputs
         from launcher.reporting.data import describe_document, describe_lengths, describe_packing
+        from launcher.request import Request
 
-        preparation = Preparation(Request(recipe, HardwareFlags(), trust_remote_code))
-        corpus, eval_corpus = preparation.tokenize()
-        blueprint = preparation.blueprint
-        tokenizer = blueprint.tokenizer(None) if blueprint.source.has_tokenizer() else None
+        inputs = JobInputs(Request(recipe, HardwareFlags(), trust_remote_code))
+        corpus, eval_corpus = inputs.tokenize()
+        spec = inputs.spec
+        tokenizer = spec.tokenizer(None) if spec.source.has_tokenizer() else None
     if as_json:
         try:
             for number in range(len(corpus.lengths)):
@@ -46,21 +46,16 @@ def data(
     in_colour = bool(console.color_system) and not console.no_color
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False) if tokenizer else _as_numbers
     for number in range(min(rows, len(corpus.lengths))):
-        sizes = f"{corpus.lengths[number]:,} tokens, {corpus.targets[number]:,} targets{' in green' * in_colour}"
+        sizes = (
+            f"{corpus.lengths[number]:,} tokens, {corpus.targets[number]:,} targets{' in green' if in_colour else ''}"
+        )
         console.print(f"{corpus.place(number)}: {sizes}", style="bold")
         console.print(describe_document(corpus.document(number), decode, in_colour), end="\n\n")
-    training, held_out = make_rows(corpus, eval_corpus, recipe.data, recipe.train.seed)
+    training, held_out = make_sequences(corpus, eval_corpus, recipe.data, recipe.train.seed)
     console.print(describe_lengths(corpus.lengths, int(corpus.targets.sum())))
-    console.print(
-        describe_packing(
-            training.sizes(),
-            recipe.data.max_length,
-            recipe.data.packing,
-            recipe.train.batch_size,
-            training.total_steps(recipe.train),
-        )
-        + (f" Rows for evaluation: {len(held_out):,}." if held_out else "")
-    )
+    packing = training.sizes(), recipe.data.max_length, recipe.data.packing, recipe.train.batch_size
+    evaluation = f" Sequences for evaluation: {len(held_out):,}." if held_out else ""
+    console.print(describe_packing(*packing, training.total_steps(recipe.train)) + evaluation)
 
 
 def _as_numbers(ids: list[int]) -> str:

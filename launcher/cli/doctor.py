@@ -6,8 +6,9 @@ from launcher.units import format_bytes, number_ranges
 
 def doctor(cpu_ranks: common.CpuRanks = None, as_json: common.Json = False) -> None:
     """Check this machine: devices, the links between them, kernels and versions."""
-    from launcher.cluster.doctor import run_checks, topology, versions
+    from launcher.checks.doctor import topology, versions
     from launcher.hardware.inventory import HardwareFlags, find_hardware
+    from launcher.jobs.doctor import run_checks
 
     def say(text: str) -> None:
         if not as_json:
@@ -22,17 +23,11 @@ def doctor(cpu_ranks: common.CpuRanks = None, as_json: common.Json = False) -> N
             details = [f"{format_bytes(device['usable_bytes'])} usable"]
             if hardware.on_gpus:
                 peers = number_ranges(device["peers"]) or "no card"
-                details += [
-                    "capability {}.{}".format(*device["capability"]),
-                    f"copies directly to {peers}",
-                    device["uuid"],
-                ]
+                major, minor = device["capability"]
+                details += [f"capability {major}.{minor}", f"copies directly to {peers}", device["uuid"]]
             say(f"{device['index']}: {device['name']}, {', '.join(details)}")
-        say(
-            "\n".join(
-                [f"Link: {hardware.link}. Host memory: {format_bytes(hardware.host_bytes or 0)}.", *hardware.notes]
-            )
-        )
+        link = f"Link: {hardware.link}. Host memory: {format_bytes(hardware.host_bytes or 0)}."
+        say("\n".join([link, *hardware.notes]))
         kernels = run_checks(hardware)
     say(f"Passed: distinct devices, copies between each pair, a sum over all, the loss, {', '.join(kernels)}.")
     if as_json:

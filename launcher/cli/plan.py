@@ -21,18 +21,11 @@ def plan(
     """Say whether a job fits and how, from the model's config alone."""
     from launcher.reporting.plan import describe_plan
 
+    hardware: dict[str, Any] = {"gpus": gpus, "nodes": nodes, "link": link, "cpu_ranks": cpu_ranks}
+    hardware |= {"memory_limit": memory_limit, "host_memory": host_memory}
+
     def show(recipe: Any) -> dict[str, Any]:
-        planned = launcher.plan(
-            recipe,
-            gpus=gpus,
-            nodes=nodes,
-            link=link,
-            cpu_ranks=cpu_ranks,
-            memory_limit=memory_limit,
-            host_memory=host_memory,
-            force=force,
-            trust_remote_code=trust_remote_code,
-        )
+        planned = launcher.plan(recipe, **hardware, force=force, trust_remote_code=trust_remote_code)
         if not as_json:
             print(describe_plan(planned), flush=True)
         return planned.as_json()

@@ -90,8 +90,8 @@ def check(
         if not gpus:
             return "valid"
         from launcher.hardware.inventory import HardwareFlags
-        from launcher.planning.preparation import plan_without_data
-        from launcher.planning.request import Request
+        from launcher.jobs.plan import plan_without_data
+        from launcher.request import Request
         from launcher.units import format_bytes
 
         plan = plan_without_data(
@@ -146,7 +146,7 @@ def import_recipe(
 
 
 def _comments(file: Path) -> list[str]:
-    """The lines that it begins with."""
+    """Return the comment lines that a recipe begins with."""
     from itertools import takewhile
 
     from launcher.recipe.files import read_settings_text

@@ -49,8 +49,8 @@ def submit(
         settings = load_site(site, flags, directive or [], setup or [])
         os.environ.update(settings.folders())  # Before the hub's library is imported, which reads HF_HOME once.
 
-        from launcher.cluster.slurm.submission import hardware_flags, submit_jobs
-        from launcher.planning.request import Request
+        from launcher.jobs.submit import hardware_flags, submit_jobs
+        from launcher.request import Request
 
         hardware = hardware_flags(settings, cpu_ranks, memory_limit, has_gpus_flag=gpus is not None)
         runs = common.recipes_from(words, recipe_dir, multirun)

@@ -20,18 +20,11 @@ def train(
     as_json: common.Json = False,
 ) -> None:
     """Fine-tune a model on every visible GPU, and print the run folder. Run again, it resumes."""
+    flags: dict[str, Any] = {"cpu_ranks": cpu_ranks, "memory_limit": memory_limit, "host_memory": host_memory}
+    flags |= {"force": force, "restart": restart, "stall_timeout": stall_timeout}
 
     def run(recipe: Any) -> dict[str, Any]:
-        folder = launcher.train(
-            recipe,
-            cpu_ranks=cpu_ranks,
-            memory_limit=memory_limit,
-            host_memory=host_memory,
-            force=force,
-            restart=restart,
-            stall_timeout=stall_timeout,
-            trust_remote_code=trust_remote_code,
-        )
+        folder = launcher.train(recipe, **flags, trust_remote_code=trust_remote_code)
         if common.is_leader() and not as_json:
             print(folder, flush=True)
         return {"version": 1, "ok": True, "run": str(folder), "model": str(folder / "model")}

@@ -51,7 +51,7 @@ def watch(
         common.print_json(watch_json(watcher) | {"exit_code": code})
     else:
         print("\n".join(filter(None, [describe_watch(watcher), misspelling()])), file=sys.stderr)
-    raise typer.Exit(code or Refusal.exit_code * bool(strict and watcher.idle))
+    raise typer.Exit(code or (Refusal.exit_code if strict and watcher.idle else 0))
 
 
 def _start(command: list[str], as_json: bool) -> subprocess.Popen[bytes]:

@@ -23,7 +23,7 @@ from launcher.hardware.allocator import prefer_expandable_segments
 from launcher.hardware.devices import Device, Hardware
 from launcher.hardware.heap import heap_environment
 from launcher.hardware.host import usable_cores
-from launcher.planning.request import Request
+from launcher.request import Request
 
 # The store's keys for the job's first error: as a rank reported it, and as a launcher saw a rank die.
 REPORTED, DIED = "reported", "died"
@@ -46,14 +46,14 @@ class Seats:
 
 @dataclass(frozen=True)
 class Assignment:
-    """For ranks that have yet to plan their job."""
+    """A request and its hardware, for ranks that have yet to plan their job."""
 
     request: Request
     hardware: Hardware
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """The store that all of a job's launchers and ranks share."""
 
     store: dist.Store
@@ -67,7 +67,7 @@ class Meeting:
 
 
 def host_store(host: str, port: int) -> dist.TCPStore:
-    """For a job of one node it takes no connection from outside. Port 0 is any that is free."""
+    """Start the job's store. On one node it takes no connection from outside. Port 0 is any that is free."""
     if host != "127.0.0.1":
         return dist.TCPStore(host, port, is_master=True, wait_for_workers=False)
     listener = socket.create_server((host, port))
@@ -75,47 +75,45 @@ def host_store(host: str, port: int) -> dist.TCPStore:
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def launch_here(duty: object, devices: tuple[Device, ...]) -> None:
-    """For a job of this machine alone."""
+def launch_here(task: object, devices: tuple[Device, ...]) -> None:
+    """Run a task on ranks of this machine alone."""
     store = host_store("127.0.0.1", 0)
     seats = Seats(0, devices, len(devices), max(1, len(usable_cores()) // len(devices)))
-    launch(duty, seats, Meeting(store, store.host, store.port, "shardfit"))
+    launch(task, seats, Rendezvous(store, store.host, store.port, "shardfit"))
 
 
-def launch(duty: object, seats: Seats, meeting: Meeting) -> None:
-    """`duty` is a `Duty` or an `Assignment`. Raises the job's first error, wherever that was."""
+def launch(task: object, seats: Seats, rendezvous: Rendezvous) -> None:
+    """Run a `RankTask` or an `Assignment` on new ranks. Raises the job's first error, wherever that was."""
     shared = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(seats.threads))}
-    shared |= {"MASTER_ADDR": meeting.host, "MASTER_PORT": str(meeting.port), PREFIX_VARIABLE: meeting.prefix}
+    shared |= {"MASTER_ADDR": rendezvous.host, "MASTER_PORT": str(rendezvous.port), PREFIX_VARIABLE: rendezvous.prefix}
     shared |= {"WORLD_SIZE": str(seats.size), "LOCAL_WORLD_SIZE": str(len(seats.devices))}
     shared["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-    environments = {
-        at: shared
-        | {"RANK": str(seats.first_rank + at), "LOCAL_RANK": str(device.index)}
-        | (heap_environment(device.memory_bytes) if device.type == "cpu" else {})
-        for at, device in enumerate(seats.devices)
-    }
+    environments = {}
+    for at, device in enumerate(seats.devices):
+        own = {"RANK": str(seats.first_rank + at), "LOCAL_RANK": str(device.index)}
+        environments[at] = shared | own | (heap_environment(device.memory_bytes) if device.type == "cpu" else {})
     with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch, signals.listening():
-        file = Path(scratch) / "duty.pickle"  # Readable by this user alone, so it can be trusted.
-        file.write_bytes(pickle.dumps(duty))
+        file = Path(scratch) / "task.pickle"  # Readable by this user alone, so it can be trusted.
+        file.write_bytes(pickle.dumps(task))
         # -P keeps the working folder off the path, where a user's launcher.py would hide this package.
-        arguments = dict.fromkeys(environments, ("-P", "-m", "launcher.cluster.rank", str(file), str(os.getpid())))
+        arguments = dict.fromkeys(environments, ("-P", "-m", "launcher.jobs.rank_main", str(file), str(os.getpid())))
         with _undisturbed(), signals.held_back():
             ranks = start_processes("rank", sys.executable, arguments, environments, DefaultLogsSpecs(scratch))
         pids = {seats.first_rank + at: pid for at, pid in ranks.pids().items()}
         try:
-            _supervise(pids, seats, meeting.keys)
+            _supervise(pids, seats, rendezvous.keys)
         finally:
             for pid in pids.values():  # With whatever they started. They take SIGTERM for a request to save.
                 with suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)
                 os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
             ranks.close()
-        if error := _first_error(meeting.keys):
+        if error := _first_error(rendezvous.keys):
             raise error
 
 
 def _supervise(running: dict[int, int], seats: Seats, keys: dist.Store) -> None:
-    """Until the ranks have ended, or the job has failed and they have had a moment to say why."""
+    """Wait until the ranks have ended, or the job has failed and they have had a moment to say why."""
     running, deadline, has_passed_on = dict(running), float("inf"), False
     pulse = _Pulse(seats, keys)
     while running and time.monotonic() < deadline:
@@ -139,7 +137,7 @@ def _supervise(running: dict[int, int], seats: Seats, keys: dist.Store) -> None:
 
 
 class _Pulse:
-    """Each launcher watches the next. One that is killed takes its ranks along, and nobody would report them."""
+    """One launcher's watch on the next. One that is killed takes its ranks along, and nobody would report them."""
 
     def __init__(self, seats: Seats, keys: dist.Store) -> None:
         self._keys, self._own, self._next = keys, seats.first_rank, (seats.first_rank + len(seats.devices)) % seats.size
@@ -151,7 +149,7 @@ class _Pulse:
         self._last = time.monotonic()
         self._keys.add(f"pulse/{self._own}", 1)
         seen = self._keys.add(f"pulse/{self._next}", 0)
-        self._seen, self._silent_beats = seen, (self._silent_beats + 1) * (seen == self._seen)
+        self._seen, self._silent_beats = seen, self._silent_beats + 1 if seen == self._seen else 0
         if self._silent_beats > _SILENT_SECONDS and not self._keys.check([f"ended/{self._next}"]):
             self._keys.compare_set(DIED, "", f"the task that runs rank {self._next} was killed, or its node is down.")
 
@@ -159,7 +157,8 @@ class _Pulse:
 def _death(rank: int, ended: os.waitid_result) -> str:
     if ended.si_code == os.CLD_EXITED:
         return f"rank {rank} exited with code {ended.si_status}."
-    hint = " The usual cause is that the machine or the job ran out of memory." * (ended.si_status == signal.SIGKILL)
+    is_forced = ended.si_status == signal.SIGKILL
+    hint = " The usual cause is that the machine or the job ran out of memory." if is_forced else ""
     return f"rank {rank} was killed by {signal.Signals(ended.si_status).name}.{hint}"
 
 
@@ -175,7 +174,7 @@ def _first_error(keys: dist.Store) -> ShardfitError | None:
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """torch's launcher would take the stop signals for itself, and kill the ranks in the middle of a save."""
+    """Keep torch's launcher from taking the stop signals, on which it would kill the ranks in the middle of a save."""
     logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
     environment = dict(os.environ)
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ""

@@ -37,7 +37,7 @@ def _shared_store() -> Any:
 
 
 def _address_towards(host: str) -> str:
-    """This machine's own, on the route there; or nothing."""
+    """Find this machine's own address on the route to `host`, or nothing."""
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
         route.connect((host, 1))  # This only looks the route up; nothing is sent.
         return route.getsockname()[0]
@@ -67,7 +67,7 @@ class Membership:
             warnings.simplefilter("ignore")
 
     def connect(self) -> dist.Store:
-        """A connection of the caller's own, since a blocked call holds up all others on the same one."""
+        """Open a connection of the caller's own, since a blocked call holds up all others on the same one."""
         store = dist.PrefixStore(self._prefix, _shared_store().clone())
         store.set_timeout(_NO_TIMEOUT)
         return store
@@ -79,7 +79,7 @@ class Membership:
         self.wait_for(f"met/{name}")
 
     def wait_for(self, key: str) -> None:
-        """Raises the job's error, if one comes first."""
+        """Wait for a key of the store. Raises the job's error, if one comes first."""
         pause = 0.002
         while not self.store.check([key]):
             if self.store.check([REPORTED]):
@@ -107,7 +107,7 @@ class Membership:
             raise
 
     def _choose_interface(self) -> None:
-        """gloo listens where the host's own name leads, and on Debian and Ubuntu that is of no use to other nodes."""
+        """Point gloo at an interface that other nodes reach. On Debian and Ubuntu the host's own name leads to none."""
         if self.size == self.local_size:
             return
         own = _address_towards(os.environ["MASTER_ADDR"])
@@ -130,7 +130,7 @@ class Membership:
             return self.local_rank == 0
 
     def report(self, error: ShardfitError, store: Any) -> None:
-        """For the rank that is first to fail."""
+        """Deliver and record the error of the rank that is first to fail."""
         self.deliver(error)
         with suppress(dist.DistError):
             store.set(REPORTED, pickle.dumps(error))

@@ -6,7 +6,7 @@ from launcher.cluster.slurm.allocation import Allocation
 
 
 def started_by_torchrun() -> bool:
-    """Job scripts often export RANK and the like by hand, and too early. SLURM's own variables are then the truth."""
+    """Say whether torchrun started this process. Job scripts often export RANK by hand, so that alone is no proof."""
     is_described = all(
         name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
     )
@@ -14,7 +14,7 @@ def started_by_torchrun() -> bool:
 
 
 def is_leader() -> bool:
-    """Under torchrun or srun many processes run the command, and one speaks for all."""
+    """Say whether this process speaks for all those that run the command under torchrun or srun."""
     if started_by_torchrun():
         return os.environ["RANK"] == "0"
     allocation = Allocation.here()

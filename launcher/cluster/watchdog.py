@@ -24,13 +24,9 @@ _LINGERING_SECONDS = 10
 _STACK_DEPTH = 12
 # A rank whose innermost frame lies here is waiting for another. On a GPU the wait shows where a result is next read.
 _WAITING_PLACES = (
-    *("torch/distributed/", "launcher/attention/group.py", "launcher/cluster/"),
-    *(
-        "torch/cuda/",
-        "launcher/training/steps.py",
-        "launcher/training/checks.py",
-        "launcher/strategies/local_update.py",
-    ),
+    *("torch/distributed/", "torch/cuda/", "launcher/parallel/context_group.py", "launcher/cluster/"),
+    *("launcher/training/trainer.py", "launcher/checks/links.py", "launcher/engines/local_update.py"),
+    "launcher/optim/clipping.py",
 )
 
 
@@ -62,7 +58,7 @@ class Watchdog:
         self._exits.close()
 
     def begin_checks(self, seconds: float, advice: str) -> None:
-        """A hang from here on is a fault of the devices, and is given less time."""
+        """Take a hang from here on for a fault of the devices, and give it less time."""
         self._timeout, self._check_advice = seconds, advice
 
     def end_checks(self) -> None:

@@ -1,1 +1,1 @@
-"""From users' files to the rows of each step."""
+"""From users' files to the sequences of each step."""

@@ -1,4 +1,4 @@
-"""Which rows make up each step, and how they are dealt out. Only the dealing depends on the layout."""
+"""Which sequences make up each step, and how they are dealt out. Only the dealing depends on the layout."""
 
 import heapq
 import math
@@ -12,49 +12,52 @@ from launcher.data.packing import pack_in_order, pack_tightly
 from launcher.errors import BadInput
 from launcher.recipe.schema import DataSection, TrainSection
 
-Row = Sequence[int]  # The numbers of its documents in the corpus.
+PackedSequence = Sequence[int]  # The numbers of its documents in the corpus.
+Batch = list[PackedSequence]  # The sequences of one step.
 
 
 @dataclass(frozen=True)
-class Rows:
+class SequenceSet:
     corpus: Corpus
-    rows: list[Row]
+    sequences: list[PackedSequence]
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.sequences)
 
-    def tokens(self, row: Row) -> int:
-        return int(self.corpus.lengths[list(row)].sum())
+    def tokens(self, sequence: PackedSequence) -> int:
+        return int(self.corpus.lengths[list(sequence)].sum())
 
-    def cost(self, row: Row, hidden_size: int) -> float:
-        """In tokens' worth of arithmetic. Attention equals the rest of a layer at about 8 tokens per hidden unit."""
-        lengths = self.corpus.lengths[list(row)].astype(float)
+    def cost(self, sequence: PackedSequence, hidden_size: int) -> float:
+        """Estimate a sequence's work in tokens. Attention equals the rest of a layer at 8 tokens per hidden unit."""
+        lengths = self.corpus.lengths[list(sequence)].astype(float)
         return float(lengths.sum() + lengths @ lengths / (8 * hidden_size))
 
     def sizes(self) -> list[int]:
-        return [self.tokens(row) for row in self.rows]
+        return [self.tokens(sequence) for sequence in self.sequences]
 
-    def targets(self, rows: Sequence[Row]) -> int:
-        return int(self.corpus.targets[[document for row in rows for document in row]].sum())
+    def targets(self, sequences: Sequence[PackedSequence]) -> int:
+        return int(self.corpus.targets[[document for sequence in sequences for document in sequence]].sum())
 
     def steps_per_epoch(self, batch_size: int) -> int:
-        return math.ceil(len(self.rows) / batch_size)
+        return math.ceil(len(self.sequences) / batch_size)
 
     def total_steps(self, train: TrainSection) -> int:
         return train.steps or max(1, math.ceil(round(train.epochs * self.steps_per_epoch(train.batch_size), 6)))
 
-    def batches(self, batch_size: int, shuffle_seed: int | None, epoch: int = 0) -> Iterator[list[Row]]:
-        """One epoch: every row once, the last batch short if need be."""
-        order = np.arange(len(self.rows))
+    def batches(self, batch_size: int, shuffle_seed: int | None, epoch: int = 0) -> Iterator[Batch]:
+        """Yield one epoch's batches: every sequence once, the last batch short if need be."""
+        order = np.arange(len(self.sequences))
         if shuffle_seed is not None:
             # Unlike Generator, RandomState promises the same stream in every release of NumPy.
             np.random.RandomState([shuffle_seed % 2**32, epoch]).shuffle(order)
         for start in range(0, len(order), batch_size):
-            yield [self.rows[index] for index in order[start : start + batch_size]]
+            yield [self.sequences[index] for index in order[start : start + batch_size]]
 
 
-def make_rows(corpus: Corpus, eval_corpus: Corpus | None, data: DataSection, seed: int) -> tuple[Rows, Rows | None]:
-    """The rows for training, and those for evaluation if there are any."""
+def make_sequences(
+    corpus: Corpus, eval_corpus: Corpus | None, data: DataSection, seed: int
+) -> tuple[SequenceSet, SequenceSet | None]:
+    """Pack the sequences for training, and those for evaluation if there are any."""
     documents = np.arange(len(corpus.lengths))
     if eval_corpus:
         return _pack(corpus, documents, data), _pack(eval_corpus, np.arange(len(eval_corpus.lengths)), data)
@@ -69,34 +72,36 @@ def make_rows(corpus: Corpus, eval_corpus: Corpus | None, data: DataSection, see
     return _pack(corpus, documents[~held_out], data), _pack(corpus, documents[held_out], data)
 
 
-def _pack(corpus: Corpus, documents: np.ndarray, data: DataSection) -> Rows:
+def _pack(corpus: Corpus, documents: np.ndarray, data: DataSection) -> SequenceSet:
     numbers = documents.tolist()
     if not data.packing:
-        return Rows(corpus, [[number] for number in numbers])
+        return SequenceSet(corpus, [[number] for number in numbers])
     pack = pack_tightly if data.shuffle else pack_in_order
     packed = pack(corpus.lengths[documents].tolist(), data.max_length)
-    return Rows(corpus, [[numbers[index] for index in row] for row in packed])
+    return SequenceSet(corpus, [[numbers[index] for index in sequence] for sequence in packed])
 
 
-def deal(sizes: Sequence[float], ranks: int, passes: int, micro_batch_size: int) -> list[list[list[int]]]:
-    """For each rank, its micro-batches as indices into `sizes`, with their sums as even as they can be.
+def assign_micro_batches(
+    sizes: Sequence[float], ranks: int, micro_batches: int, micro_batch_size: int
+) -> list[list[list[int]]]:
+    """Give each rank its micro-batches, as indices into `sizes`, with their sums as even as they can be.
 
-    Every rank gets `passes` of them, so some may be empty.
+    Every rank gets `micro_batches` of them, so some may be empty.
     """
-    slots: list[list[int]] = [[] for _ in range(ranks * passes)]
+    slots: list[list[int]] = [[] for _ in range(ranks * micro_batches)]
     lightest = [(0.0, slot) for slot in range(len(slots))]
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         load, slot = heapq.heappop(lightest)
         slots[slot].append(index)
         if len(slots[slot]) < micro_batch_size:
             heapq.heappush(lightest, (load + sizes[index], slot))
-    # Sharded ranks wait for each other in every pass, so micro-batches of like size run side by side.
+    # Sharded ranks wait for each other at every micro-batch, so micro-batches of like size run side by side.
     # Others wait only at the end, so of each such set the largest goes to the rank that has had least.
     slots.sort(key=lambda slot: -sum(sizes[index] for index in slot))
-    hands: list[list[list[int]]] = [[] for _ in range(ranks)]
+    shares: list[list[list[int]]] = [[] for _ in range(ranks)]
     loads = [0.0] * ranks
     for start in range(0, len(slots), ranks):
         for rank, indices in zip(sorted(range(ranks), key=loads.__getitem__), slots[start:], strict=False):
-            hands[rank].append(sorted(indices))
+            shares[rank].append(sorted(indices))
             loads[rank] += sum(sizes[index] for index in indices)
-    return hands
+    return shares

@@ -31,14 +31,12 @@ _MARKER = "\ue000\ue001"
 
 
 class ChatEncoder:
-    """Raises ValueError for a conversation that the template cannot express."""
+    """Tokenizes conversations. Raises ValueError for one that the template cannot express."""
 
     def __init__(self, tokenizer: Any, data: DataSection) -> None:
         self._tokenizer = tokenizer
-        day, codes = (
-            datetime.fromisoformat(data.date),
-            [f"%{flag}{letter}" for flag in ("", "-") for letter in _DATE_CODES],
-        )
+        day = datetime.fromisoformat(data.date)
+        codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in _DATE_CODES]
         self._template_args = data.template_args
         self._date = {code: day.strftime(code) for code in codes}
         self._replies_only = data.train_on == "replies"
@@ -46,7 +44,7 @@ class ChatEncoder:
         self._end_tokens = {index for index, token in added if token.special} | set(tokenizer.all_special_ids)
 
     def encode(self, conversation: Conversation, counts: Counter[str]) -> Tokens:
-        """`counts` tallies the conversations whose system turn was moved, and those that lost part of a reply."""
+        """Tokenize and label a conversation. `counts` tallies moved system turns, and replies that lost a part."""
         try:
             text = self._whole_text(conversation)
         except ValueError:
@@ -86,7 +84,7 @@ class ChatEncoder:
         return Tokens(ids, labels)
 
     def _with_system_as_user(self, conversation: Conversation) -> Conversation | None:
-        """Some templates have no system turn. Mistral's have one only while asking, before the last user turn."""
+        """Move the system turn into a user's: the first, or the last where the template puts it there when asking."""
         system, *messages = conversation.messages
         asking = [turn for turn, message in enumerate(messages) if message["role"] == "user"]
         if system["role"] != "system" or not asking:
@@ -103,12 +101,9 @@ class ChatEncoder:
     def _whole_text(self, conversation: Conversation) -> str:
         messages, tools = conversation.messages, conversation.tools
         text = self._render(messages, tools)
-        lost = [
-            f"the {message['role']} turn"
-            for message in messages
-            if message["role"] in ("system", "developer", "tool") and not self._shows(message, conversation, text)
-        ]
-        lost += ["the tools"] * bool(tools and self._render(messages, None) == text)
+        given = [message for message in messages if message["role"] in ("system", "developer", "tool")]
+        lost = [f"the {message['role']} turn" for message in given if not self._shows(message, conversation, text)]
+        lost += ["the tools"] if tools and self._render(messages, None) == text else []
         if any(message.get("tool_calls") for message in messages) and not self._differs_without_calls(
             conversation, text
         ):
@@ -133,7 +128,7 @@ class ChatEncoder:
             return True
 
     def _reply_span(self, conversation: Conversation, turn: int, text: str) -> tuple[int, int, bool]:
-        """The characters that change when one reply is swapped for a marker, and whether they take in its end token."""
+        """Find the characters that change when a reply is swapped for a marker, and whether they hold its end token."""
         messages, tools = list(conversation.messages), conversation.tools
         if messages[turn].get("tool_calls") and turn:
             # A call may be written and ended otherwise than a reply, and what follows may depend on it.
@@ -169,5 +164,5 @@ def _squeezed(text: str) -> str:
 
 
 def _shared_start(one: str, other: str) -> int:
-    """How many characters the two begin with alike."""
+    """Count the characters that two texts begin with alike."""
     return bisect.bisect(range(min(len(one), len(other))), False, key=lambda at: one[: at + 1] != other[: at + 1])

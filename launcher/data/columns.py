@@ -40,7 +40,7 @@ def _plain(name: str) -> str:
 
 
 def header_score(source: Source, names: list[str]) -> float:
-    """How many of a line's cells are known names; above any such count if they make a whole shape."""
+    """Score a line as a header: by how many cells are known names, and above all if they make a whole shape."""
     mapped: dict[Any, str] = source.columns
     if any(not _missing(shape, _assign(shape, tuple(names), mapped)) for shape in _SHAPES):
         return math.inf
@@ -49,7 +49,7 @@ def header_score(source: Source, names: list[str]) -> float:
 
 @lru_cache(maxsize=256)
 def find_shape(present: tuple[str, ...], asked: str, mapped: tuple[tuple[str, str], ...]) -> tuple[str, dict[str, str]]:
-    """The shape, and the column of each part. `mapped` is data.columns. Raises ValueError, to follow a place."""
+    """Find the shape, and each part's column. `mapped` is data.columns. Raises ValueError, to follow a place."""
     listed = f"Its columns are {', '.join(f'{name!r:.40}' for name in present[:30]) or 'none'}."
     for part, column in mapped:
         is_needed = any(part in parts for parts in _SHAPES.values())
@@ -78,7 +78,7 @@ def _named(present: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
 
 
 def _assign(shape: str, present: tuple[str, ...], mapped: dict[str, str]) -> dict[str, list[str]]:
-    """A part's own name outranks its others."""
+    """Find the columns that could be each part of a shape. A part's own name outranks its others."""
     free = tuple(column for column in present if _plain(column) not in map(_plain, mapped.values()))
     found = {}
     for written, others in _SHAPES[shape].items():
@@ -106,7 +106,7 @@ def _no_shape(candidates: dict[str, dict[str, list[str]]], present: tuple[str, .
             overrides = " ".join(f"data.columns.{part}=<column>" for part in missing)
             return f"has no value for {' or '.join(missing)}. {listed} If another holds it, add {overrides}"
     pair = [f"data.columns.{part}={column}" for part, column in zip(("prompt", "completion"), present, strict=False)]
-    for_pairs = f"{shlex.join(pair)} for questions and replies, or " * (len(pair) == 2)
+    for_pairs = f"{shlex.join(pair)} for questions and replies, or " if len(pair) == 2 else ""
     return (
         f"has no column that is known. {listed} Name them, as in {for_pairs}data.columns.text=<column> for plain text"
     )

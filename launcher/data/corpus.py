@@ -44,7 +44,7 @@ class Corpus:
 
     @cached_property
     def _index(self) -> np.ndarray:
-        """Per document: first token, length, example number, targets."""
+        """Each document's first token, length, example number and count of targets."""
         return np.memmap(self.folder / "index.bin", dtype=np.int64, mode="r").reshape(-1, 4)
 
     @cached_property
@@ -53,7 +53,7 @@ class Corpus:
 
     @property
     def digest(self) -> str:
-        """Of the documents' tokens and labels."""
+        """A hash of the documents' tokens and labels."""
         return self.summary["digest"]
 
     @property
@@ -69,7 +69,7 @@ class Corpus:
         return self._index[:, 3]
 
     def document(self, number: int) -> np.ndarray:
-        """A (length, 2) array of token ids and their unshifted labels."""
+        """Return a document as a (length, 2) array of token ids and their unshifted labels."""
         start, length = self._index[number, :2]
         return self._tokens[start : start + length]
 
@@ -101,7 +101,7 @@ def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int) -> Corpus:
 
 
 def _wait_for_turn(folder: Path, held: ExitStack) -> None:
-    """Where the file system has no locks, jobs each do the work."""
+    """Wait for any other job that tokenizes the same data. Where the file system has no locks, each does the work."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.with_suffix(".lock"))
     with suppress(NotImplementedError, PermissionError):

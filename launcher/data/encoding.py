@@ -13,7 +13,7 @@ from launcher.recipe.schema import DataSection
 
 
 class Encoder:
-    """`tokenizer` is called only for text and conversations, so token ids need none."""
+    """Turns examples into documents. `tokenizer` is called only for text and conversations, so token ids need none."""
 
     def __init__(self, data: DataSection, tokenizer: Callable[[], Any]) -> None:
         self._data = data
@@ -21,23 +21,18 @@ class Encoder:
         self.max_length = data.max_length
 
     def signature(self, with_tokenizer: bool) -> str:
-        """Changes whenever the same examples would give other documents."""
+        """Hash all that decides which documents the same examples give."""
         parts = [self._data.max_length, self._data.train_on, self._data.template_args, self._data.date]
         if with_tokenizer:
             tokenizer = self._tokenizer()
             backend = getattr(tokenizer, "backend_tokenizer", None)
             rules = backend.to_str() if backend else tokenizer.get_vocab()
-            parts += [
-                rules,
-                tokenizer.chat_template or DEFAULT_TEMPLATE,
-                tokenizer.all_special_tokens,
-                tokenizer.bos_token_id,
-                tokenizer.eos_token_id,
-            ]
+            parts += [rules, tokenizer.chat_template or DEFAULT_TEMPLATE]
+            parts += [tokenizer.all_special_tokens, tokenizer.bos_token_id, tokenizer.eos_token_id]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def documents(self, example: Example, counts: Counter[str]) -> Iterator[tuple[list[int], list[int]]]:
-        """Ids and labels. `counts` tallies the examples that were split, cut or dropped."""
+        """Yield an example's documents as ids and labels. `counts` tallies those that were split, cut or dropped."""
         tokens = self._tokenize(example, counts)
         ids, limit = tokens.input_ids, self._data.max_length
         if tokens.labels is None and len(ids) > 1:

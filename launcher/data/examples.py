@@ -23,7 +23,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Conversation:
-    """`replies` lists the turns that are targets."""
+    """An example made of turns. `replies` lists those that are targets."""
 
     messages: list[dict[str, Any]]
     tools: list[Any] | None
@@ -32,7 +32,7 @@ class Conversation:
 
 @dataclass(frozen=True)
 class Tokens:
-    """Labels are unshifted, as in transformers. Without them every token is a target."""
+    """Token ids, and labels that are unshifted, as in transformers. Without labels every token is a target."""
 
     input_ids: list[int]
     labels: list[int] | None = None
@@ -42,7 +42,7 @@ Example = Text | Conversation | Tokens
 
 
 def shape_of(record: Record, source: Source) -> tuple[str, dict[str, str]]:
-    """With the column of each of its parts."""
+    """Find a record's shape, and the column of each of its parts."""
     present = tuple(name for name, value in record.fields.items() if value is not None)
     try:
         return find_shape(present, str(source.format), tuple(source.columns.items()))
@@ -100,12 +100,8 @@ def _conversation(shape: str, values: dict[str, Any], columns: dict[str, str]) -
 def _earlier_turns(pairs: Any, field: str) -> list[dict[str, Any]]:
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise ValueError(f"{field} should be a list of [question, reply] pairs")
-    roles = ("user", "assistant")
-    return [
-        {"role": role, "content": as_text(said, field)}
-        for pair in pairs
-        for role, said in zip(roles, pair, strict=True)
-    ]
+    turns = [turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True)]
+    return [{"role": role, "content": as_text(said, field)} for role, said in turns]
 
 
 def _tokens(values: dict[str, Any], vocabulary: int) -> Tokens:

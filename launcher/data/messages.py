@@ -27,7 +27,7 @@ def as_text(value: Any, field: str) -> str:
 
 
 def structured(value: Any, field: str) -> Any:
-    """A list or an object that a table holds as text, in JSON or as Python prints it."""
+    """Parse a list or an object that a table holds as text, in JSON or as Python prints it."""
     if not isinstance(value, str):
         return value
     with suppress(ValueError, RecursionError):
@@ -70,7 +70,7 @@ def _part(part: Any, field: str) -> str:
 
 
 def _call(call: Any, field: str) -> dict[str, Any]:
-    """OpenAI keeps the arguments as JSON text, which a template would quote a second time."""
+    """Read a tool call. OpenAI keeps the arguments as JSON text, which a template would quote a second time."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError(f"{field} has a tool call with no function's name: {call!r:.60}")

@@ -8,7 +8,7 @@ from launcher.hardware.devices import Speed
 
 @dataclass(frozen=True)
 class Card:
-    """Memory is the least that PyTorch has been seen to report. Speeds are the maker's dense peaks, rounded."""
+    """A known card. Memory is the least that PyTorch has been seen to report; speeds are dense peaks, rounded."""
 
     capability: tuple[int, int]
     gibibytes: float
@@ -49,7 +49,7 @@ def squeezed(name: str) -> str:
 
 
 def speed_of(name: str, capability: tuple[int, int]) -> Speed:
-    """Of a live card: by its name, or else that of the slowest known card of the nearest generation."""
+    """Give a live card's speed: by its name, or else that of the slowest known card of the nearest generation."""
     words = set(re.split(r"[\s-]+", name.upper().replace("RTX ", "RTX").replace("RTXA", "A")))
     named = [card for known, card in CARDS.items() if known.partition("-")[0] in words]
 

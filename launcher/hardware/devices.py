@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 
 from launcher.errors import Refusal
-from launcher.layout import Precision
+from launcher.plans import Precision
 
 DTYPES: dict[Precision, torch.dtype] = {
     "bf16": torch.bfloat16,
@@ -17,13 +17,13 @@ DTYPES: dict[Precision, torch.dtype] = {
 
 
 def trainable_dtype(precision: Precision) -> torch.dtype:
-    """Of the weights that are trained, their gradients and their optimizer state."""
+    """Give the type of the weights that are trained, their gradients and their optimizer state."""
     return torch.bfloat16 if precision == "bf16-pure" else torch.float32
 
 
 @dataclass(frozen=True)
 class Speed:
-    """Per second: arithmetic in 16 bits and in 32, and bytes to and from the device's own memory."""
+    """A device's rates per second: arithmetic in 16 bits and in 32, and bytes to and from its own memory."""
 
     half_flops: float
     single_flops: float
@@ -52,7 +52,7 @@ class Device:
 
 @dataclass(frozen=True)
 class Hardware:
-    """`devices` is in the order of the ranks. `link` joins the devices of a node; a network joins the nodes."""
+    """A job's devices, in the order of the ranks. `link` joins those of a node; a network joins the nodes."""
 
     devices: tuple[Device, ...]
     link: str
@@ -84,7 +84,7 @@ class Hardware:
 
 
 def join_nodes(nodes: list[Hardware]) -> Hardware:
-    """Several machines as one job's hardware, with the least of their links and host memories."""
+    """Join several machines as one job's hardware, with the least of their links and host memories."""
     host_bytes = min((node.host_bytes for node in nodes if node.host_bytes is not None), default=None)
     link = "pcie" if any(node.link == "pcie" for node in nodes) else nodes[0].link
     notes = tuple(dict.fromkeys(note for node in nodes for note in node.notes))
@@ -92,7 +92,7 @@ def join_nodes(nodes: list[Hardware]) -> Hardware:
 
 
 def choose_precision(asked: str, hardware: Hardware) -> Precision:
-    """Decided by the oldest card: `is_bf16_supported` also says yes where bf16 is only emulated."""
+    """Choose the precision by the oldest card. `is_bf16_supported` also says yes where bf16 is only emulated."""
     oldest = hardware.oldest_capability
     has_bf16 = oldest is None or oldest >= (8, 0)
     if asked == "auto":

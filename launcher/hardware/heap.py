@@ -11,25 +11,12 @@ _LITTLE_MEMORY = 2 * 2**30
 
 
 class _Statistics(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in (
-            "arena",
-            "ordblks",
-            "smblks",
-            "hblks",
-            "hblkhd",
-            "usmblks",
-            "fsmblks",
-            "uordblks",
-            "fordblks",
-            "keepcost",
-        )
-    ]
+    _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in _NAMES.split()]
 
 
 def bytes_in_use() -> int:
-    """Allocated and not yet freed; without glibc, the resident memory."""
+    """Measure the heap's bytes that are allocated and not yet freed; without glibc, the resident memory."""
     if not hasattr(_LIBC, "mallinfo2"):
         return psutil.Process().memory_info().rss
     _LIBC.mallinfo2.restype = _Statistics
@@ -38,12 +25,12 @@ def bytes_in_use() -> int:
 
 
 def give_back_at_once(enabled: bool) -> None:
-    """Whether a freed tensor's memory leaves the process. Keeping it is quicker, and can take several times as much."""
+    """Set whether freed memory leaves the process. Keeping it is quicker, and can take several times as much."""
     if hasattr(_LIBC, "mallopt") and not any(name.startswith("MALLOC_") for name in os.environ):
         _LIBC.mallopt(_MMAP_THRESHOLD, 2**17 if enabled else 2**25)
         _LIBC.mallopt(_TRIM_THRESHOLD, 2**17 if enabled else 2**30)
 
 
 def heap_environment(capacity_bytes: int) -> dict[str, str]:
-    """For a new CPU rank. On Intel processors, MKL keeps some 20 MB of workspaces that no plan counts."""
+    """Give a new CPU rank's variables. On Intel processors, MKL would keep 20 MB of workspaces that no plan counts."""
     return {"MKL_DISABLE_FAST_MM": "1"} if capacity_bytes < _LITTLE_MEMORY else {}

@@ -1,6 +1,7 @@
 """How much of the host this job may use."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,26 +14,21 @@ def usable_cores() -> frozenset[int]:
 
 
 def usable_host_bytes(root: Path = Path("/")) -> tuple[int, str]:
-    """The tightest of the limits, and what sets it."""
+    """Find the tightest limit on host memory, and what sets it."""
     limits = [(psutil.virtual_memory().available, "available on this machine")]
     limits += [(limit, "this job's or container's limit") for limit in _cgroup_limits(root)]
     per_node, per_cpu, cpus = (
         os.environ.get(f"SLURM_{name}", "") for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
     )
-    mebibytes = (
-        int(per_node)
-        if per_node.isdigit()
-        else int(per_cpu) * int(cpus)
-        if (per_cpu.isdigit() and cpus.isdigit())
-        else 0
-    )
+    for_cpus = int(per_cpu) * int(cpus) if per_cpu.isdigit() and cpus.isdigit() else 0
+    mebibytes = int(per_node) if per_node.isdigit() else for_cpus
     if mebibytes:
         limits.append((mebibytes * 2**20, "this SLURM job's limit"))
     return min(limits)
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:
-    """Of this process's control group and those above it, in either version."""
+    """List the memory limits of this process's control group and those above it, in either version."""
     try:
         memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
     except OSError:
@@ -46,3 +42,8 @@ def _cgroup_limits(root: Path) -> Iterator[int]:
             for folder in (own, *own.parents):
                 with suppress(OSError, ValueError):  # No such level in this container, or "max".
                     yield int((root / base / folder / name).read_text())
+
+
+def free_bytes(path: Path) -> int:
+    """Measure the free space on the file system that has, or would have, this path."""
+    return shutil.disk_usage(next(place for place in (path, *path.parents) if os.path.exists(place))).free  # noqa: PTH110

@@ -28,7 +28,7 @@ DISPLAY_RESERVE = 2**30
 
 @dataclass(frozen=True)
 class HardwareFlags:
-    """As on the command line. Sizes are text such as "20GiB", or bytes."""
+    """The hardware flags of the command line. Sizes are text such as "20GiB", or bytes."""
 
     cpu_ranks: int | None = None
     memory_limit: str | int | None = None
@@ -39,7 +39,7 @@ class HardwareFlags:
 
 
 def find_hardware(flags: HardwareFlags, to_run: bool) -> Hardware:
-    """Only to run does torch have to be able to use the GPUs."""
+    """Find this machine's hardware, or make the one described. Only `to_run` needs torch to be able to use the GPUs."""
     if flags.gpus and flags.cpu_ranks is not None:
         raise BadInput("--gpus and --cpu-ranks describe different hardware. Give one of them.")
     if flags.link not in (None, "nvlink", "pcie"):
@@ -65,7 +65,7 @@ def find_hardware(flags: HardwareFlags, to_run: bool) -> Hardware:
 
 
 def parse_bytes(written: str, flag: str) -> int:
-    """Memory is sold in powers of two, so 24GB and 24G mean 24GiB. A bare number is bytes."""
+    """Read a size. Memory is sold in powers of two, so 24GB and 24G mean 24GiB. A bare number is bytes."""
     match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d{1,18})?)\s*(?:([kmgt])i?)?b?\s*", written.lower())
     size = int(float(match[1]) * 1024 ** (" kmgt".index(match[2] or " "))) if match else 0
     if not 1024 <= size < 2**60:
@@ -94,7 +94,7 @@ def _cpu_ranks(count: int) -> Hardware:
 
 
 def parse_gpus(written: str) -> list[tuple[int, str, Card]]:
-    """Each group's count, name and card."""
+    """Read `--gpus` as each group's count, name and card."""
     groups = []
     for part in written.split(","):
         match = re.fullmatch(r"\s*(?:(\d{1,6})\s*[x×*]\s*)?(\S.*?)\s*", part, re.IGNORECASE)
@@ -120,15 +120,12 @@ def parse_gpus(written: str) -> list[tuple[int, str, Card]]:
 
 
 def describe_gpus(devices: Sequence[Device]) -> str:
-    """As `--gpus` takes them: by name if the catalogue has that card at that size, and otherwise by size."""
+    """Write devices as `--gpus` takes them: by name if the catalogue has that card at that size, or else by size."""
 
     def name(device: Device) -> str:
         gibibytes = device.memory_bytes / 2**30
-        known = [
-            known
-            for known, card in CARDS.items()
-            if card.speed == device.speed and abs(card.gibibytes - gibibytes) < 0.5
-        ]
+        alike = {name: card for name, card in CARDS.items() if card.speed == device.speed}
+        known = [name for name, card in alike.items() if abs(card.gibibytes - gibibytes) < 0.5]
         return device.name if device.name in CARDS else known[0] if known else f"{gibibytes:.4g}GiB"
 
     return ",".join(f"{len(list(same))}x{card}" for card, same in itertools.groupby(devices, name))
@@ -157,24 +154,26 @@ def _this_machine(to_run: bool) -> Hardware:
             cpu_build = f"torch {torch.__version__} is a CPU build, so install a CUDA build"
             problem = cpu_build if problem.startswith("CUDA does not") else f"{problem}; also, {cpu_build}"
         other = "" if to_run else "\n  To plan for another machine, add --gpus, as in --gpus 2xA100-80GB."
-        other += "\n  In a SLURM job, ask for them with `#SBATCH --gpus-per-node=N`." * ("SLURM_JOB_ID" in os.environ)
+        if "SLURM_JOB_ID" in os.environ:
+            other += "\n  In a SLURM job, ask for them with `#SBATCH --gpus-per-node=N`."
         raise Refusal("devices", f"no GPU can be used: {problem}.\n  To use the CPU, add --cpu-ranks 2.{other}")
     devices, notes = [], []
     for index, gpu in enumerate(gpus):
-        taken = [f"others use {format_bytes(gpu.used_bytes)}"] * (gpu.used_bytes > 2**28)
-        taken += [f"{format_bytes(DISPLAY_RESERVE)} is left for its display"] * gpu.has_display
-        notes += [f"On GPU {index}, {' and '.join(taken)}."] * bool(taken)
-        memory = max(0, gpu.total_bytes - gpu.used_bytes - DISPLAY_RESERVE * gpu.has_display)
+        reserve = DISPLAY_RESERVE if gpu.has_display else 0
+        taken = [f"others use {format_bytes(gpu.used_bytes)}"] if gpu.used_bytes > 2**28 else []
+        taken += [f"{format_bytes(reserve)} is left for its display"] if reserve else []
+        notes += [f"On GPU {index}, {' and '.join(taken)}."] if taken else []
+        memory = max(0, gpu.total_bytes - gpu.used_bytes - reserve)
         speed = speed_of(gpu.name, gpu.capability)
         devices.append(Device("cuda", index, gpu.name, socket.gethostname(), memory, speed, gpu.capability, gpu.uuid))
     host_bytes, source = usable_host_bytes()
-    notes += [f"Host memory is {source}."] * ("limit" in source)
+    notes += [f"Host memory is {source}."] if "limit" in source else []
     link = "nvlink" if all(gpu.has_nvlink for gpu in gpus) else "pcie"
     return Hardware(tuple(devices), link, host_bytes, is_real=True, notes=tuple(notes))
 
 
 def _usable_gpus() -> tuple[list[nvml.Gpu], str]:
-    """In CUDA's order; or none, and why."""
+    """List the usable GPUs in CUDA's order; or none, and why."""
     try:
         listed = nvml.list_gpus()
     except nvml.NoDriver as error:
@@ -187,12 +186,9 @@ def _usable_gpus() -> tuple[list[nvml.Gpu], str]:
 
 
 def _cuda_gpus() -> list[nvml.Gpu]:
-    """Reading a card's properties takes none of its memory."""
-    cards = (
-        [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-        if torch.cuda.is_available()
-        else []
-    )
+    """List the GPUs that CUDA reports. Reading a card's properties takes none of its memory."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    cards = [torch.cuda.get_device_properties(index) for index in range(count)]
     return [
         nvml.Gpu(index, f"GPU-{card.uuid}", card.name, (card.major, card.minor), card.total_memory, 0, False, False)
         for index, card in enumerate(cards)
@@ -200,7 +196,7 @@ def _cuda_gpus() -> list[nvml.Gpu]:
 
 
 def in_cudas_order(visible: list[nvml.Gpu], listed: list[nvml.Gpu], seen: list[nvml.Gpu]) -> list[nvml.Gpu]:
-    """`seen` is what CUDA reports. Unless told otherwise it numbers the fastest card 0, and nvidia-smi does not."""
+    """Sort cards as CUDA has `seen` them. Unless told otherwise it numbers the fastest 0, and nvidia-smi does not."""
     if len(seen) == len(visible) == 1 and visible[0].uuid.startswith("MIG-"):
         return visible
     by_uuid = {gpu.uuid: gpu for gpu in listed}

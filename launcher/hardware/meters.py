@@ -13,7 +13,7 @@ from launcher.hardware.heap import bytes_in_use
 
 
 class MemoryMeter:
-    """Peak bytes since entering: exact on a GPU; on a CPU rank, the heap's growth, sampled every few milliseconds."""
+    """Measures peak bytes since entering: exactly on a GPU, and on a CPU rank by sampling the heap's growth."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -90,7 +90,7 @@ class Activity:
             self.start()
 
     def take_busy_seconds(self) -> float:
-        """The time spent computing since the last call."""
+        """Return the time spent computing since the last call."""
         self.stop()
         spans, self._spans = self._spans, []
         if spans:

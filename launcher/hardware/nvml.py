@@ -56,13 +56,13 @@ def driver_version() -> str:
 
 
 def sample(uuid: str) -> tuple[int, int | None]:
-    """Bytes in use and percent load, within a `session`. A MIG slice has no load to report."""
+    """Read a card's bytes in use and percent load, within a `session`. A MIG slice has no load to report."""
     handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
     return _memory(handle)[1], _optional(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu, None)
 
 
 def _optional(ask: Callable[[], T], otherwise: T) -> T:
-    """Many questions have no answer on some cards, or with older drivers."""
+    """Ask NVML something that has no answer on some cards, or with older drivers."""
     try:
         return ask()
     except pynvml.NVMLError:

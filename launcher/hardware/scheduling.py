@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 @contextmanager
 def yielding_to_transfers(device_type: str) -> Iterator[None]:
-    """A rank woken by a finished transfer would push its thread aside, before that has let go of the buffer.
+    """Keep a rank that a finished transfer wakes from pushing that thread aside, before it has freed its buffer.
 
     Linux's batch policy never does so. Without it, a step's peak is at times a gathered layer higher.
     """

@@ -11,7 +11,7 @@ VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 def misspelling() -> str | None:
-    """A sentence about a variable that was meant to be ours, and that has no effect."""
+    """Write a sentence about a variable that was meant to be ours, and that has no effect."""
     for name, value in os.environ.items():
         is_close = difflib.SequenceMatcher(None, name.upper(), VARIABLE).ratio() >= 0.85
         # Such as HIP_VISIBLE_DEVICES, or a script's OLD_CUDA_VISIBLE_DEVICES.
@@ -23,7 +23,7 @@ def misspelling() -> str | None:
 
 
 def visible_gpus(gpus: list[Gpu]) -> list[Gpu]:
-    """In the order written. A card that is split with MIG stands for its slices."""
+    """List the visible GPUs in the order written. A card that is split with MIG stands for its slices."""
     written = os.environ.get(VARIABLE)
     chosen = gpus if written is None else _choose(written, gpus)
     visible = [part for gpu in chosen for part in gpu.slices or [gpu]]

@@ -4,7 +4,6 @@ import copy
 import math
 import re
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,19 +17,21 @@ from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from launcher.errors import BadInput, Refusal, did_you_mean
-from launcher.model.checkpoint import TensorFiles
+from launcher.libraries import load_bitsandbytes
+from launcher.model.forwards import Forward, wrap_forward
 from launcher.model.skeleton import decoder_layers, expert_modules, module_name
 from launcher.model.source import Repository
+from launcher.model.weight_files import TensorFiles
 from launcher.recipe.schema import MethodSection
 
 _SAVED_PREFIX = "base_model.model."
-_PLAIN_STARTS = (True, False, "gaussian")
+_PLAIN_VALUES = {"bias": ("none",), "init_lora_weights": (True, False, "gaussian")}
 _BEYOND_PLAIN = ("use_dora", "target_parameters", "trainable_token_indices", "layer_replication")
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """`weights` is the file of an existing adapter to start from."""
+    """A LoRA config. `weights` is the file of an existing adapter to start from."""
 
     config: Any
     weights: Path | None = None
@@ -61,9 +62,7 @@ def existing_adapter(name: str, model: Any) -> Adapter:
     if not isinstance(config, LoraConfig):
         raise Refusal("unsupported", f"model.adapter={name} is not a LoRA adapter.")
     extras = [option for option in _BEYOND_PLAIN if getattr(config, option, None)]
-    extras += ["bias"] * (config.bias != "none") + ["init_lora_weights"] * (
-        config.init_lora_weights not in _PLAIN_STARTS
-    )
+    extras += [option for option, plain in _PLAIN_VALUES.items() if getattr(config, option) not in plain]
     ends = [module_name(model, end) for end in (model.get_input_embeddings(), model.get_output_embeddings())]
     whole = config.modules_to_save or []
     extras += [f"modules_to_save={target}" for target in whole if not any(_ends_with(end, target) for end in ends)]
@@ -73,18 +72,15 @@ def existing_adapter(name: str, model: Any) -> Adapter:
     weights = repository.find("adapter_model.safetensors") or repository.find("adapter_model.bin")
     weights = weights or repository.require("adapter_model.safetensors")
     # The weights say which modules are adapted. The config's shortened names can match more than those.
-    adapted = {
-        key.removeprefix(_SAVED_PREFIX).partition(".lora_")[0]
-        for key in TensorFiles([weights]).shapes
-        if is_adapter(key)
-    }
+    keys = filter(is_adapter, TensorFiles([weights]).shapes)
+    adapted = {key.removeprefix(_SAVED_PREFIX).partition(".lora_")[0] for key in keys}
     config.target_modules = _shortest_names(sorted(adapted), model)
     config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
     return Adapter(config, weights, bool(whole))
 
 
 def peft_would_misread(model: Any, adapter: Adapter) -> bool:
-    """Before 0.22, PEFT takes a mixture's dense and shared projections for its fused experts, and adapts those."""
+    """Say whether PEFT is older than 0.22, and would take this mixture's dense projections for its fused experts."""
     is_old = tuple(map(int, peft.__version__.split(".")[:2])) < (0, 22)
     is_ambiguous = any(
         target.endswith(("gate_proj", "up_proj", "down_proj")) for target in adapter.config.target_modules
@@ -94,6 +90,7 @@ def peft_would_misread(model: Any, adapter: Adapter) -> bool:
 
 def add_adapter(model: Any, adapter: Adapter) -> None:
     """Add empty adapter weights, and freeze all else."""
+    load_bitsandbytes()  # Or PEFT would import it.
     seen_by_peft = model
     if peft_would_misread(model, adapter):  # The same modules, under a type of model for which it renames nothing.
         seen_by_peft = copy.copy(model)
@@ -110,20 +107,22 @@ def add_adapter(model: Any, adapter: Adapter) -> None:
                     f"LoRA goes on the layers' linear modules, and not on {module_name(model, module)}. "
                     "To train the embeddings and the head, use method.embeddings=true.",
                 )
-            module.forward = _lean_forward(module)
+            use_lean_forward(module)
 
 
-def _lean_forward(layer: Any) -> Callable[[Tensor], Tensor]:
-    """PEFT's sum with less work: no copy of the input in fp32, and the scale is applied to the narrow tensor."""
+def use_lean_forward(layer: Any) -> None:
+    """Give a LoRA layer PEFT's sum with less work: no copy of the input in fp32, and the narrow tensor scaled."""
 
-    def forward(inputs: Tensor) -> Tensor:
+    def lean(forward_of_peft: Forward, inputs: Tensor) -> Tensor:
+        if layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]:
+            return forward_of_peft(inputs)
         narrow = layer.lora_A["default"](layer.lora_dropout["default"](inputs)) * layer.scaling["default"]
         update = layer.lora_B["default"](narrow)
         # Last, because recomputation stops once it has all that is saved, and so skips a block's final product.
         frozen = layer.base_layer(inputs)
         return (frozen + update).to(frozen.dtype)
 
-    return forward
+    wrap_forward(layer, lean)
 
 
 def holds_embeddings(weights: Path) -> bool:
@@ -135,17 +134,17 @@ def is_adapter(name: str) -> bool:
 
 
 def stock_name(name: str) -> str:
-    """A parameter's name before adapters and quantization wrapped it."""
+    """Give a parameter's name before adapters and quantization wrapped it."""
     return re.sub(r"parametrizations\.(\w+)\.original$", r"\1", name).replace(".base_layer.", ".")
 
 
 def saved_name(name: str) -> str:
-    """A parameter's key in PEFT's files."""
+    """Give a parameter's key in PEFT's files."""
     return _SAVED_PREFIX + stock_name(name).replace(".default.", ".")
 
 
 def first_value(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """PEFT's usual start, drawn by name so that it is the same on every layout."""
+    """Draw PEFT's usual first value of a parameter, by its name so that it is the same on every layout."""
     if ".lora_A." not in name:
         return torch.zeros(shape)
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {saved_name(name)}".encode()))
@@ -154,16 +153,13 @@ def first_value(name: str, shape: torch.Size, seed: int) -> Tensor:
 
 
 def layer_linears(model: Any) -> list[str]:
-    """The linear modules of the decoder layers, less the routers of a mixture of experts."""
+    """Name the linear modules of the decoder layers, less the routers of a mixture of experts."""
     prefix = decoder_layers(model)[0] + "."
     mixtures = {
         name for name, module in model.named_modules() if isinstance(getattr(module, "experts", None), nn.Module)
     }
-    return [
-        name
-        for name in _linears(model)
-        if name.startswith(prefix) and name.rpartition(".")[0] not in mixtures and "router" not in name
-    ]
+    inside = [name for name in _linears(model) if name.startswith(prefix)]
+    return [name for name in inside if name.rpartition(".")[0] not in mixtures and "router" not in name]
 
 
 def _linears(model: Any) -> dict[str, nn.Module]:
@@ -186,7 +182,7 @@ def _matching(target: str, model: Any, linears: list[str]) -> list[str]:
 
 
 def _shortest_names(chosen: list[str], model: Any) -> list[str]:
-    """The last parts of the names, if PEFT would find just these modules by them."""
+    """Shorten module names to their last parts, if PEFT would find just these modules by those."""
     endings = {name.rpartition(".")[2] for name in chosen}
     # Beside fused experts, PEFT takes a name such as down_proj to mean their parameter too.
     found = {

@@ -6,14 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-    revert_weight_conversion,
-)
 
 
 @dataclass
@@ -33,15 +27,15 @@ class Origin:
 
 
 def find_origins(model: Any, keys: Iterable[str]) -> dict[str, Origin]:
-    """By the model's name for each tensor. Keys that the model has no use for are left out."""
+    """Find the checkpoint keys behind each of the model's tensors. Keys that it has no use for are left out."""
     transforms = get_model_conversion_mapping(model)
-    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    renamings = [transform for transform in transforms if isinstance(transform, loading.WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     wanted, prefix = model.state_dict(), model.base_model_prefix
     origins: dict[str, Origin] = {}
-    for key in sorted(keys, key=dot_natural_key):
-        name, pattern = rename_source_key(key, renamings, converters, prefix, wanted)
+    for key in sorted(keys, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
         if name not in wanted and key in wanted:
             name, pattern = key, None
         if name not in wanted:
@@ -56,5 +50,5 @@ def find_origins(model: Any, keys: Iterable[str]) -> dict[str, Origin]:
 
 
 def to_checkpoint_keys(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """As `save_pretrained` would write them, which is what other tools read."""
-    return revert_weight_conversion(model, tensors)
+    """Name and shape tensors as `save_pretrained` would, which is what other tools read."""
+    return loading.revert_weight_conversion(model, tensors)

@@ -16,7 +16,7 @@ _DROPOUT_SETTING = re.compile(r".*(dropout|pdrop)(_prob|_rate)?")
 
 
 def configure(source: ModelSource, settings: ModelSection, vocabulary: int | None = None) -> Any:
-    """`vocabulary` is the size after tokens were added."""
+    """Load a model's config with the recipe's changes. `vocabulary` is the size after tokens were added."""
     config = source.config()
     vars(config).pop("quantization_config", None)
     text = config.get_text_config()
@@ -43,13 +43,10 @@ def _nested(config: Any) -> Iterator[Any]:
 
 
 def overlooked_rotary_base(source: ModelSource, config: Any) -> float | None:
-    """A rotary base that the file gives only in a sub-config, as DBRX's does, where transformers uses its default."""
+    """Find a rotary base that the file gives only in a sub-config, as DBRX's does, where transformers misses it."""
     written = json.loads(source.repository.require("config.json").read_bytes())
-    if "rope_theta" not in (getattr(config, "rope_parameters", None) or {}) or written.keys() & {
-        "rope_theta",
-        "rope_parameters",
-        "text_config",
-    }:
+    is_given_outright = written.keys() & {"rope_theta", "rope_parameters", "text_config"}
+    if is_given_outright or "rope_theta" not in (getattr(config, "rope_parameters", None) or {}):
         return None
     return next(
         (part["rope_theta"] for part in written.values() if isinstance(part, dict) and "rope_theta" in part), None
@@ -57,7 +54,7 @@ def overlooked_rotary_base(source: ModelSource, config: Any) -> float | None:
 
 
 def _rotary_settings(config: Any) -> dict[str, Any]:
-    """Of the layers that see the whole row."""
+    """Return the rotary settings of the layers that see the whole sequence."""
     settings = getattr(config, "rope_parameters", None) or {}
     return settings.get("full_attention") or settings
 
@@ -87,7 +84,7 @@ def _scale_rotary(config: Any, scaling: dict[str, Any]) -> None:
 
 
 def rotary_reach(config: Any) -> int | None:
-    """The longest row that a rotary model was trained or scaled for."""
+    """Give the longest sequence that a rotary model was trained or scaled for."""
     config = config.get_text_config()
     settings, length = _rotary_settings(config), getattr(config, "max_position_embeddings", None)
     if not settings or not length:
@@ -96,5 +93,5 @@ def rotary_reach(config: Any) -> int | None:
 
 
 def rotary_follows_length(config: Any) -> bool:
-    """Whether the rotary frequencies depend on the longest position in a pass."""
+    """Say whether the rotary frequencies depend on the longest position in a micro-batch."""
     return _rotary_settings(config.get_text_config()).get("rope_type") in ("dynamic", "longrope")

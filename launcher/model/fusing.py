@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from launcher.model.forwards import replace_forward
 from launcher.model.skeleton import decoder_layers
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -24,7 +25,7 @@ _WIDEST = 65536
 
 @dataclass(frozen=True)
 class FusedKernels:
-    """`norm` takes what `plain_norm` does, and each of `gates` gives its activation of one tensor times another."""
+    """A norm that takes what `plain_norm` does, and gates that each give an activation of one tensor times another."""
 
     norm: Callable[[Tensor, Tensor, float, float], Tensor]
     gates: dict[str, Callable[[Tensor, Tensor], Tensor]]
@@ -44,11 +45,11 @@ def plain_norm(hidden: Tensor, weight: Tensor, eps: float, offset: float) -> Ten
 
 def fuse(model: Any, kernels: FusedKernels) -> None:
     for module, forward in list(fusable(model)):
-        module.forward = partial(forward, kernels, module)
+        replace_forward(module, partial(forward, kernels, module))
 
 
 def fusable(model: Any) -> Iterator[tuple[nn.Module, Callable[..., Tensor]]]:
-    """Each such module of the layers, with what would replace its forward pass. The model needs no weights."""
+    """Yield each module that can be fused, with what would replace its forward pass. The model needs no weights."""
     for module in decoder_layers(model)[1].modules():
         takes_one_tensor = len(inspect.signature(type(module).forward).parameters) == 2
         if takes_one_tensor and (forward := _as_norm(module) or _as_gated(module)):
@@ -94,7 +95,7 @@ def _noise(*shape: int) -> Tensor:
 
 
 def _twin(module: nn.Module, **attributes: Any) -> nn.Module:
-    """A module's own attributes are found before its parameters and children."""
+    """Copy a module with other attributes, which are found before its parameters and children."""
     twin = copy.copy(module)
     vars(twin).update(attributes, training=True)
     return twin

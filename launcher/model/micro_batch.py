@@ -1,4 +1,4 @@
-"""A rank's inputs for one pass: its share of some documents, end to end."""
+"""A rank's micro-batches: its share of some documents, end to end."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,24 +6,26 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from launcher.attention.group import ContextGroup
 from launcher.attention.interface import Attention
 from launcher.attention.kernels.base import Kernel
 from launcher.attention.ring import RingAttention
-from launcher.attention.shares import contiguous_shares, share_length, zigzag_shares
 from launcher.attention.ulysses import UlyssesAttention
 from launcher.data.corpus import Corpus
 from launcher.data.examples import NO_TARGET
 from launcher.hardware.transfers import to_device
+from launcher.parallel.context_group import ContextGroup
+from launcher.parallel.shares import contiguous_shares, share_length, zigzag_shares
+
+TokenRange = tuple[int, int, int]  # A document's number, and positions from and to.
 
 
 class MicroBatch:
-    """Not a dataclass, because FSDP copies those field by field at every layer."""
+    """A rank's inputs for one forward pass. It is no dataclass, because FSDP copies those at every layer."""
 
     def __init__(
         self,
         columns: np.ndarray,
-        stretches: list[tuple[int, int, int]],
+        token_ranges: list[TokenRange],
         longest: int,
         attention: Attention | None,
         device: torch.device,
@@ -35,26 +37,26 @@ class MicroBatch:
         self.position_ids = to_device(positions[None], device)
         self.target_positions = to_device(target_positions, device)
         self.targets = to_device(labels[target_positions], device)
-        self.stretches = stretches  # Each a document's number, and positions from and to.
-        self.tokens = sum(stop - start for _, start, stop in stretches)  # Without padding, which comes last.
+        self.token_ranges = token_ranges
+        self.tokens = sum(stop - start for _, start, stop in token_ranges)  # Without padding, which comes last.
         self.longest = longest  # Of the whole documents, wherever their tokens lie.
         self.attention = attention
 
 
 @dataclass(frozen=True)
 class MicroBatchMaker:
-    """With no kernel the model uses its own attention, and a micro-batch must be one document."""
+    """Makes a rank's micro-batches. With no kernel the model uses its own attention, and each is one document."""
 
     group: ContextGroup
     kernel: Kernel | None
     device: torch.device
-    trades_heads: bool = False
+    uses_ulysses: bool = False
 
     def make(self, corpus: Corpus, documents: Sequence[int]) -> MicroBatch:
-        """With no documents this is filler: it weighs nothing, and keeps the rank in step with the others."""
+        """Make a micro-batch. With no documents it is filler, which weighs nothing and keeps the rank in step."""
         contents = [corpus.document(number) for number in documents] or [self._filler()]
         lengths = [len(content) for content in contents]
-        shares = (contiguous_shares if self.trades_heads else zigzag_shares)(lengths, self.group.size)
+        shares = (contiguous_shares if self.uses_ulysses else zigzag_shares)(lengths, self.group.size)
         own = shares[self.group.rank]
         columns = np.zeros((3, max(map(share_length, shares))), dtype=np.int64)
         columns[2] = NO_TARGET
@@ -66,12 +68,12 @@ class MicroBatchMaker:
             labels = content[start + 1 : stop + 1, 1]
             columns[2, at : at + len(labels)] = labels
         attention: Attention | None = None
-        if self.kernel and self.trades_heads:
+        if self.kernel and self.uses_ulysses:
             attention = UlyssesAttention(lengths, self.group, self.kernel)
         elif self.kernel:
             attention = RingAttention(shares, self.group, self.kernel)
-        stretches = [(documents[piece.document], piece.start, piece.stop) for piece in own if documents]
-        return MicroBatch(columns, stretches, max(lengths), attention, self.device)
+        token_ranges = [(documents[piece.document], piece.start, piece.stop) for piece in own if documents]
+        return MicroBatch(columns, token_ranges, max(lengths), attention, self.device)
 
     def _filler(self) -> np.ndarray:
         return np.tile([0, NO_TARGET], (2 * self.group.size, 1))

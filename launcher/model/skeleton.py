@@ -12,12 +12,16 @@ from transformers import AutoModelForCausalLM
 from launcher.errors import Refusal
 
 _LARGER_THAN_ANY_BUFFER = 2**26
+_LARGE_BUFFER = 2**20
+_RANDOM_FILLS = ("normal_", "uniform_", "kaiming_uniform_")
 
 
-class _HugeOnMeta(TorchFunctionMode):
-    """Accelerate moves a parameter to the meta device only once it exists, and experts can be too large to exist."""
+class _WithoutValues(TorchFunctionMode):
+    """Makes huge tensors on the meta device at once. Accelerate moves a parameter there only once it exists."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _RANDOM_FILLS and (filled := args[0] if args else kwargs["tensor"]).is_meta:
+            return filled  # On the meta device these run in Python, and would be half of the time that a build takes.
         if func in (torch.empty, torch.zeros, torch.randn):
             empty = func(*args, **(kwargs or {}) | {"device": "meta"})
             if empty.numel() > _LARGER_THAN_ANY_BUFFER:
@@ -26,8 +30,8 @@ class _HugeOnMeta(TorchFunctionMode):
 
 
 def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool, **implementations: str | None) -> Any:
-    """Parameters are on the meta device. Buffers are real, because no checkpoint holds the rotary ones."""
-    with init_empty_weights(include_buffers=False), _HugeOnMeta():
+    """Build a stock model on the meta device. Buffers are real, because no checkpoint holds the rotary ones."""
+    with init_empty_weights(include_buffers=False), _WithoutValues():
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **implementations
         )
@@ -36,15 +40,12 @@ def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool, **i
 
 
 def decoder_layers(model: Any) -> tuple[str, nn.ModuleList]:
-    """The list of decoder layers and its name: the list of modules with the most parameters."""
+    """Find the list of decoder layers and its name, as the list of modules with the most parameters."""
     inside = set(model.get_decoder().modules())
-    lists = [
-        (name, module)
-        for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and any(True for _ in module.parameters())
-    ]
+    lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    lists = [(name, module) for name, module in lists if any(True for _ in module.parameters())]
     if not lists:
-        raise Refusal("unsupported", f"{type(model).__name__} has no list of decoder layers to shard or recompute.")
+        raise Refusal("unsupported", f"{type(model).__name__} has no list of decoder layers to shard or checkpoint.")
     return max(lists, key=lambda item: (item[1] in inside, sum(p.numel() for p in item[1].parameters())))
 
 
@@ -53,7 +54,7 @@ def expert_modules(model: nn.Module) -> list[nn.Module]:
 
 
 def embedding_names(model: Any) -> list[str]:
-    """The parameters with a row per token. A tied pair has its first name only."""
+    """Name the parameters with a row per token. A tied pair has its first name only."""
     own = {
         id(p) for module in (model.get_input_embeddings(), model.get_output_embeddings()) for p in module.parameters()
     }
@@ -65,7 +66,7 @@ def module_name(model: nn.Module, module: nn.Module) -> str:
 
 
 def parameter_aliases(model: nn.Module) -> dict[str, list[str]]:
-    """For each parameter's first name, all its names. Tied ones have several."""
+    """Map each parameter's first name to all its names. Tied ones have several."""
     names: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(name)
@@ -81,5 +82,29 @@ def replace_parameter(model: nn.Module, aliases: list[str], value: torch.Tensor,
 
 
 def hidden_of(output: Any) -> torch.Tensor:
-    """A layer's hidden states. Older models return them first in a tuple."""
+    """Take the hidden states from a layer's output. Older models return them first in a tuple."""
     return output if isinstance(output, torch.Tensor) else output[0]
+
+
+def find_routers(model: Any) -> list[tuple[nn.Module, int]]:
+    """Find each router, and where its logits are in what it returns."""
+    recorder = model.get_decoder().can_record_outputs.get("router_logits")
+    kind, part = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None) or ""
+    routers: list[Any] = [
+        (module, getattr(recorder, "index", 0))
+        for name, module in model.named_modules()
+        if isinstance(kind, type) and isinstance(module, kind) and part in name
+    ]
+    if not routers or not all(hasattr(model, name) for name in ("num_experts", "num_experts_per_tok")):
+        message = f"{type(model).__name__} has no load-balancing loss in transformers. Use train.router_loss=0."
+        raise Refusal("unsupported", message)
+    return routers
+
+
+def drop_unused_masks(model: Any, unused: frozenset[str]) -> None:
+    """Delete the length × length masks that some models carry and never read."""
+    stored = model.state_dict()
+    for name, buffer in list(model.named_buffers()):
+        if name in unused and name not in stored and buffer.numel() > _LARGE_BUFFER:
+            owner, _, attribute = name.rpartition(".")
+            delattr(model.get_submodule(owner), attribute)

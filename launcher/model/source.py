@@ -8,22 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import (
-    constants,
-    get_hf_file_metadata,
-    get_token,
-    hf_hub_download,
-    hf_hub_url,
-    try_to_load_from_cache,
-)
-from huggingface_hub.errors import (
-    EntryNotFoundError,
-    GatedRepoError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
 from transformers import AutoConfig, AutoTokenizer
 
 from launcher.errors import BadInput, ShardfitError, first_line
@@ -41,7 +27,7 @@ class NoTokenizer(BadInput):
 
 @dataclass(frozen=True)
 class Repository:
-    """`key` is the recipe key that named it."""
+    """A folder or a hub repository. `key` is the recipe key that named it."""
 
     key: str
     name: str
@@ -58,11 +44,11 @@ class Repository:
             yield
         except ShardfitError:
             raise
-        except HFValidationError:
+        except hub_errors.HFValidationError:
             raise BadInput(f"{self.key}={self.name} is neither a folder nor a hub name such as org/model.") from None
-        except GatedRepoError:
+        except hub_errors.GatedRepoError:
             page = f"https://huggingface.co/{self.name}"
-            if get_token() is None:
+            if hub.get_token() is None:
                 raise BadInput(
                     f"{self.name} is gated, and no token is set. Accept its licence at {page}, then run "
                     "`hf auth login` or set HF_TOKEN."
@@ -70,14 +56,14 @@ class Repository:
             raise BadInput(
                 f"{self.name} is gated, and your token's account has no access. Accept its licence at {page}."
             ) from None
-        except RevisionNotFoundError:
+        except hub_errors.RevisionNotFoundError:
             raise BadInput(f"{self.name} has no revision {self.revision}. Check model.revision.") from None
-        except RepositoryNotFoundError:
-            private = "" if get_token() else " If it is private, run `hf auth login`."
+        except hub_errors.RepositoryNotFoundError:
+            private = "" if hub.get_token() else " If it is private, run `hf auth login`."
             raise BadInput(
                 f"{self.key}={self.name} is neither a folder nor a name on the hub. Check its spelling.{private}"
             ) from None
-        except LocalEntryNotFoundError:
+        except hub_errors.LocalEntryNotFoundError:
             raise BadInput(
                 f"the hub cannot be reached, and {what} of {self.name} is not in the cache. Check the "
                 "network and HF_HUB_OFFLINE, or name a local folder."
@@ -91,17 +77,17 @@ class Repository:
             ) from None
 
     def find(self, filename: str, must_know: bool = False) -> Path | None:
-        """The file on this machine, downloaded if need be; None if there is none, or, offline, none in the cache."""
+        """Find a file, downloading it if need be. Returns None if there is none or, offline, none in the cache."""
         if self.is_local:
             path = Path(self.name) / filename
             return path if path.is_file() else None
         with self.reading(filename):
             try:
                 return Path(
-                    hf_hub_download(self.name, filename, revision=self.revision, local_files_only=self.is_offline)
+                    hub.hf_hub_download(self.name, filename, revision=self.revision, local_files_only=self.is_offline)
                 )
-            except EntryNotFoundError as error:
-                if must_know and isinstance(error, LocalEntryNotFoundError):
+            except hub_errors.EntryNotFoundError as error:
+                if must_know and isinstance(error, hub_errors.LocalEntryNotFoundError):
                     raise
                 return None
 
@@ -112,22 +98,20 @@ class Repository:
         return path
 
     def pinned(self, filename: str) -> "Repository":
-        """The same, fixed to the commit that `filename` comes from."""
+        """Return this repository fixed to the commit that `filename` comes from."""
         repository = replace(self, is_offline=not self.is_local and self._is_only_in_cache(filename))
         path = repository.require(filename)
         return replace(repository, revision=None if self.is_local else path.parent.name)
 
     def _is_only_in_cache(self, filename: str) -> bool:
-        """With no network, the hub's library would try again for minutes over each file before it used the cache."""
+        """Say whether to use the cache alone. With no network, the hub's library would retry each file for minutes."""
         with self.reading(filename):
-            is_cached = isinstance(try_to_load_from_cache(self.name, filename, revision=self.revision), str)
-        if not is_cached or constants.HF_HUB_OFFLINE:
+            is_cached = isinstance(hub.try_to_load_from_cache(self.name, filename, revision=self.revision), str)
+        if not is_cached or hub.constants.HF_HUB_OFFLINE:
             return False
         try:
-            get_hf_file_metadata(hf_hub_url(self.name, filename, revision=self.revision))
-        except (
-            Exception
-        ) as error:  # The kinds depend on the library's HTTP client. An answer of any sort has a response.
+            hub.get_hf_file_metadata(hub.hf_hub_url(self.name, filename, revision=self.revision))
+        except Exception as error:  # The kinds depend on the library's HTTP client. Any answer has a response.
             if getattr(error, "response", None) is None:
                 log.info("The hub cannot be reached, so %s comes from the cache.", self.name)
                 return True
@@ -165,10 +149,8 @@ class ModelSource:
         if repository.is_local:
             return not self.is_shape
         names = [f"{name}{ending}" for name in _WEIGHT_FILES for ending in ("", ".index.json")]
-        return any(
-            isinstance(try_to_load_from_cache(repository.name, name, revision=repository.revision), str)
-            for name in names
-        )
+        cached = (hub.try_to_load_from_cache(repository.name, name, revision=repository.revision) for name in names)
+        return any(isinstance(path, str) for path in cached)
 
     def weight_files(self) -> list[Path]:
         for name in _WEIGHT_FILES:
@@ -182,12 +164,8 @@ class ModelSource:
 
     def _load(self, auto_class: Any, what: str) -> Any:
         with self.repository.reading(what):
-            return auto_class.from_pretrained(
-                self.repository.name,
-                revision=self.repository.revision,
-                trust_remote_code=self.trust_remote_code,
-                local_files_only=self.repository.is_offline,
-            )
+            options = {"revision": self.repository.revision, "local_files_only": self.repository.is_offline}
+            return auto_class.from_pretrained(self.repository.name, trust_remote_code=self.trust_remote_code, **options)
 
 
 def shipped_shape(name: str) -> ModelSource | None:

@@ -1,13 +1,14 @@
 """Running only some layers of a stock model, through the model's own forward pass."""
 
+import bisect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
-from launcher.layout import Plan
 from launcher.model.adapters import stock_name
+from launcher.model.forwards import replace_forward, restoring_forwards
 from launcher.model.skeleton import decoder_layers, hidden_of
 from launcher.model.traits import Flow
 
@@ -31,15 +32,14 @@ class Stage:
 
     @contextmanager
     def receiving(self, hidden: Tensor | None) -> Iterator[dict[str, Tensor]]:
-        """Yields what to pass in place of `input_ids`, which is nothing for the first stage."""
+        """Skip other stages' layers, and yield what to pass in place of `input_ids`: nothing, on the first stage."""
 
         def skip(*args: Any, **kwargs: Any) -> Any:
             return self._flow.as_layer_output(hidden)
 
-        with ExitStack() as undo:
+        with restoring_forwards(self._all_layers), ExitStack() as undo:
             for layer in self._all_layers[: self._layers.start]:
-                undo.callback(setattr, layer, "forward", layer.forward)
-                layer.forward = skip
+                replace_forward(layer, skip)
             if not self._is_last:
                 undo.enter_context(self._all_layers[self._layers.stop - 1].register_forward_hook(_finish))
             # The model takes only its length, type and device from this.
@@ -52,13 +52,13 @@ def _finish(layer: nn.Module, inputs: Any, output: Any) -> None:
     raise StageFinished(hidden_of(output))
 
 
-def stages_holding(model: Any, flow: Flow, plan: Plan) -> dict[str, tuple[int, ...]]:
-    """For each parameter, the stages that need it: both ends for a tied embedding, and otherwise one."""
-    prefix, last = decoder_layers(model)[0] + ".", plan.layout.pipeline - 1
+def stages_holding(model: Any, flow: Flow, cuts: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+    """Map each parameter to the stages that need it: both ends for a tied embedding, and otherwise one."""
+    prefix, last = decoder_layers(model)[0] + ".", len(cuts) - 2
 
     def holders(name: str) -> tuple[int, ...]:
         if name.startswith(prefix):
-            return (plan.stage_of(int(name.removeprefix(prefix).partition(".")[0])),)
+            return (bisect.bisect_right(cuts, int(name.removeprefix(prefix).partition(".")[0])) - 1,)
         stock = stock_name(name).partition(".lora_")[0]
         is_before, is_after = (bool(names & {stock, f"{stock}.weight"}) for names in (flow.before, flow.after))
         return tuple(sorted({0} if not is_after else {0, last} if is_before else {last}))

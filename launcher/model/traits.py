@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.model.loss import LogitRule
+from launcher.model.logits import LogitRule
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class AttentionSite:
 
 @dataclass(frozen=True)
 class Flow:
-    """How a pass runs through the model."""
+    """How a forward pass runs through the model."""
 
     # The parameters outside the layers that are read before the first layer, and after the last.
     before: frozenset[str]
@@ -35,20 +35,36 @@ class Flow:
 
 
 @dataclass(frozen=True)
-class Traits:
-    """Each `cannot_` field is None, or else a reason that reads after "because"."""
+class LayerTraits:
+    """How one decoder layer mixes tokens. The probe tries a model whole, so what stops it is noted on every layer."""
 
-    layers: int
+    # The calls that take our attention kernel. None do in a layer that runs code of its own.
+    attention: tuple[AttentionSite, ...] = ()
+    cannot_pack: str | None = None
+    cannot_split: str | None = None
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What probing found out about a model. Each `cannot_` is None, or else a reason that reads after "because"."""
+
+    layers: tuple[LayerTraits, ...]
     vocabulary: int
     hidden_size: int
     logits: LogitRule
     # Where the positions of a learned table end; None if the model computes them.
     position_limit: int | None
-    # The parameters and buffers that a pass never reads.
+    # The parameters and buffers that a forward pass never reads.
     unused: frozenset[str]
     flow: Flow
     cannot_stage: str | None
     # By module name. Empty if the model has to use its own attention.
     attention: dict[str, AttentionSite] = field(default_factory=dict)
-    cannot_pack: str | None = None
-    cannot_split: str | None = None
+
+    @property
+    def cannot_pack(self) -> str | None:
+        return next((layer.cannot_pack for layer in self.layers if layer.cannot_pack), None)
+
+    @property
+    def cannot_split(self) -> str | None:
+        return next((layer.cannot_split for layer in self.layers if layer.cannot_split), None)

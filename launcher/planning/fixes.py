@@ -9,7 +9,9 @@ from itertools import chain
 from launcher.errors import BadInput, Fix, Refusal
 from launcher.hardware.devices import Hardware
 from launcher.hardware.inventory import MAX_DEVICES, HardwareFlags, describe_gpus, find_hardware
-from launcher.planning.planner import Planner, Question, layout_overrides
+from launcher.model.savings import SWITCHES
+from launcher.planning.layouts import layout_overrides
+from launcher.planning.planner import Comparison, Planner
 from launcher.recipe.compose import amended
 from launcher.recipe.schema import Recipe
 
@@ -18,41 +20,39 @@ _PER_NODE = 8
 _SHORTEST_WORTH_OFFERING = 128
 
 
-class Fixer:
+class FixFinder:
     def __init__(self, planner: Planner, recipe: Recipe, hardware: Hardware, flags: HardwareFlags) -> None:
         self._planner, self._recipe, self._hardware, self._flags = planner, recipe, hardware, flags
 
     def fixes(self) -> tuple[Fix, ...]:
-        """The best that keeps the result, then those that change it, then more hardware."""
+        """List the best fix that keeps the result, then those that change it, then more hardware."""
         keeping = self._fix([], changes_result=False) or self._with_offload()
         changing = [self._first(candidates) for candidates in (self._smaller_methods(), self._other_sizes())]
         return tuple(fix for fix in (keeping, *changing, self._more_hardware()) if fix)
 
     def on_this_hardware(self) -> Fix | None:
-        """The one that gives up least."""
+        """Find the fix that gives up least, without more hardware."""
         return self._fix([], changes_result=False) or self._first(chain(self._smaller_methods(), self._other_sizes()))
 
-    def _ask(self, overrides: Iterable[str], hardware: Hardware | None = None) -> Question | None:
+    def _ask(self, overrides: Iterable[str], hardware: Hardware | None = None) -> Comparison | None:
         try:
-            return self._planner.question(amended(self._recipe, overrides), hardware or self._hardware)
+            return self._planner.compare(amended(self._recipe, overrides), hardware or self._hardware)
         except (Refusal, BadInput):
             return None
 
-    def _fitting(self, overrides: Iterable[str], hardware: Hardware | None = None) -> Question | None:
-        question = self._ask(overrides, hardware)
-        return question if question and question.any_fit() else None
+    def _fitting(self, overrides: Iterable[str], hardware: Hardware | None = None) -> Comparison | None:
+        comparison = self._ask(overrides, hardware)
+        return comparison if comparison and comparison.any_fit() else None
 
     def _freeing(self) -> list[str]:
-        """Overrides that hand every choice of layout back to the planner."""
+        """List the overrides that hand every choice of layout back to the planner."""
         strategy, train = self._recipe.strategy, self._recipe.train
         values = {
             "strategy.context_parallel": strategy.context_parallel,
             "strategy.offload": strategy.offload,
             "train.micro_batch_size": train.micro_batch_size,
             "train.recompute": train.recompute,
-            "train.keep_attention": train.keep_attention,
-            "train.tile": train.tile,
-            "train.pair_layers": train.pair_layers,
+            **{f"train.{key}": getattr(train, key) for key in SWITCHES},
             "train.liger": train.liger or "auto",
             "model.attention": self._recipe.model.attention,
         }
@@ -61,26 +61,23 @@ class Fixer:
     def _fix(
         self, change: list[str], changes_result: bool, hardware: Hardware | None = None, flags: Iterable[str] = ()
     ) -> Fix | None:
-        """`change`, with as little else as makes it fit."""
+        """Make a fix of `change`, with as little else as makes it fit."""
         freeing, overrides = self._freeing(), change
-        question = self._fitting(change, hardware)
-        if not question and freeing and (question := self._fitting([*change, *freeing], hardware)):
-            choice, overrides = question.best.choice, [*change, *freeing]
+        comparison = self._fitting(change, hardware)
+        if not comparison and freeing and (comparison := self._fitting([*change, *freeing], hardware)):
+            choice, overrides = comparison.best.choice, [*change, *freeing]
             named = list(layout_overrides(choice.strategy, choice.layout))
             others = [override for override in freeing if override != "strategy=auto"]
-            own_keys = [
-                f"strategy.{key}=auto"
-                for key in ("shard", "keep_gathered", "stages", "device_map")
-                if getattr(self._recipe.strategy, key) != "auto"
-            ]
+            keys, settings = ("shard", "keep_gathered", "stages", "device_map"), self._recipe.strategy
+            own_keys = [f"strategy.{key}=auto" for key in keys if getattr(settings, key) != "auto"]
             # Naming the layout says more than `auto` does, if the rest of the recipe lets it fit.
             for shorter in (*([one] for one in own_keys + others), named, [*others, *named]):
                 if found := self._fitting([*change, *shorter], hardware):
-                    question, overrides = found, [*change, *shorter]
+                    comparison, overrides = found, [*change, *shorter]
                     break
-        if not question:
+        if not comparison:
             return None
-        need = max(question.best.needs, key=lambda need: need.total)
+        need = max(comparison.best.needs, key=lambda need: need.total)
         return Fix(tuple(overrides), tuple(flags), changes_result, need.peak, need.total)
 
     def _first(self, changes: Iterable[list[str]]) -> Fix | None:
@@ -92,12 +89,14 @@ class Fixer:
         if not roomy:
             return None
         # The least offload that fits, even if more would be faster.
-        option = min((option for option in roomy.options if option.fits), key=lambda option: option.host_bytes)
-        gibibytes = math.ceil(option.host_bytes / 2**30)
+        candidate = min(
+            (candidate for candidate in roomy.candidates if candidate.fits), key=lambda candidate: candidate.host_bytes
+        )
+        gibibytes = math.ceil(candidate.host_bytes / 2**30)
         if hardware.is_real and self._flags.host_memory is None:
             return None  # This machine has less, and saying otherwise would not give it more.
         larger = replace(hardware, host_bytes=gibibytes * 2**30)
-        offload = [f"strategy.offload={option.choice.offload}"]
+        offload = [f"strategy.offload={candidate.choice.offload}"]
         flags = ["--host-memory", f"{gibibytes}GiB"]
         return self._fix([*self._freeing(), *offload], False, larger, flags)
 
@@ -111,19 +110,21 @@ class Fixer:
         )
         if method.name != "full" and not self._recipe.model.adapter:
             for rank in (rank for rank in (64, 16) if rank < method.rank):
-                yield [*["method=qlora"] * (method.name == "lora"), f"method.rank={rank}"]
+                yield [*(["method=qlora"] if method.name == "lora" else []), f"method.rank={rank}"]
 
     def _other_sizes(self) -> Iterator[list[str]]:
         recipe, count = self._recipe, len(self._hardware.devices)
-        limit = self._planner.blueprint.traits.position_limit
+        limit = self._planner.spec.traits.position_limit
         if limit and recipe.data.max_length > limit:
             yield [f"data.max_length={limit}"]
-        if self._ask([]) is None:
-            yield from [[f"train.batch_size={count}"]] * (recipe.train.batch_size < count)
-            yield from [["train.precision=auto"]] * (recipe.train.precision != "auto")
+        is_refused = self._ask([]) is None
+        if is_refused and recipe.train.batch_size < count:
+            yield [f"train.batch_size={count}"]
+        if is_refused and recipe.train.precision != "auto":
+            yield ["train.precision=auto"]
         shortest = min(_SHORTEST_WORTH_OFFERING, recipe.data.max_length // 4)
         if free := self._ask([*self._freeing(), f"data.max_length={min(recipe.data.max_length, limit or _UNLIMITED)}"]):
-            longest = free.search.longest_row(free.layouts)
+            longest = free.search.longest_sequence(free.layouts)
             if max(2, shortest) <= longest < free.search.workload.longest[0]:
                 step = 2 ** max(0, longest.bit_length() - 4)  # A round number, within an eighth of the longest.
                 yield [f"data.max_length={longest // step * step}"]
@@ -157,9 +158,7 @@ class Fixer:
             for count in range(per_node + 1, _PER_NODE + 1):
                 gpus, per_node = f"{count}x{name}", count
                 yield partial(find_hardware, replace(flags, gpus=gpus), False), ["--gpus", gpus]
-        described = ["--gpus", gpus] * (gpus != flags.gpus)
+        described = ["--gpus", gpus] if gpus != flags.gpus else []
         for nodes in range(hardware.nodes + 1, min(64, MAX_DEVICES // per_node) + 1):
-            yield (
-                partial(find_hardware, replace(flags, gpus=gpus, nodes=nodes), False),
-                [*described, "--nodes", str(nodes)],
-            )
+            larger = replace(flags, gpus=gpus, nodes=nodes)
+            yield partial(find_hardware, larger, False), [*described, "--nodes", str(nodes)]

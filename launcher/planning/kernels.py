@@ -8,10 +8,10 @@ from launcher.attention.kernels import KernelNeeds, candidate_kernels
 from launcher.attention.kernels.packages import PACKAGES, import_problem, is_installed
 from launcher.errors import BadInput, Refusal
 from launcher.hardware.devices import Hardware
-from launcher.layout import Precision
-from launcher.model.blueprint import Blueprint
 from launcher.model.fusing import fusable
+from launcher.model.spec import ModelSpec
 from launcher.model.traits import Traits
+from launcher.plans import Precision
 from launcher.recipe.schema import TrainSection
 
 
@@ -46,25 +46,25 @@ def usable_kernels(asked: str, needs: KernelNeeds) -> tuple[list[str], list[str]
     return [name for name in kernels if name not in broken], notes
 
 
-def choose_liger(settings: TrainSection, blueprint: Blueprint, hardware: Hardware) -> bool:
+def choose_liger(settings: TrainSection, spec: ModelSpec, hardware: Hardware) -> bool:
     has_liger = find_spec("liger_kernel") is not None
     if settings.liger == "auto":
         is_at_hand = has_liger and hardware.is_real and hardware.on_gpus and not settings.compile
-        return is_at_hand and not _liger_obstacle(blueprint, hardware)
-    if settings.liger and (obstacle := _liger_obstacle(blueprint, hardware)):
+        return is_at_hand and not _liger_obstacle(spec, hardware)
+    if settings.liger and (obstacle := _liger_obstacle(spec, hardware)):
         raise Refusal("unsupported", f"train.liger=true {obstacle}.")
     if settings.liger and hardware.is_real and not has_liger:
         raise BadInput("train.liger=true needs Liger: pip install liger-kernel")
     return settings.liger
 
 
-def _liger_obstacle(blueprint: Blueprint, hardware: Hardware) -> str | None:
+def _liger_obstacle(spec: ModelSpec, hardware: Hardware) -> str | None:
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # Triton's own way to run its kernels on the CPU.
     if (hardware.oldest_capability or (0, 0)) < (8, 0) and not is_interpreted:
         return "needs an Ampere card or later"
-    return None if _has_fusable(blueprint) else "finds no RMS norm or gated feed-forward block in this model"
+    return None if _has_fusable(spec) else "finds no RMS norm or gated feed-forward block in this model"
 
 
 @lru_cache(maxsize=1)
-def _has_fusable(blueprint: Blueprint) -> bool:
-    return any(fusable(blueprint.published()))
+def _has_fusable(spec: ModelSpec) -> bool:
+    return any(fusable(spec.published()))

@@ -21,21 +21,10 @@ from launcher.recipe.finding import find_recipe, group_options, recipe_folders
 from launcher.recipe.layers import GROUPS, RESET, Setting, file_settings, override_settings
 from launcher.recipe.references import References
 from launcher.recipe.remote import is_url
-from launcher.recipe.schema import LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe, Source
+from launcher.recipe.schema import LAYOUT_KEYS, LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe, Source
 
 log = logging.getLogger(__name__)
 
-# Keys outside `strategy` that change how a job is laid out, but not its result.
-LAYOUT_KEYS = (
-    "train.micro_batch_size",
-    "train.recompute",
-    "train.keep_attention",
-    "train.tile",
-    "train.pair_layers",
-    "train.liger",
-    "train.compile",
-    "model.attention",
-)
 NO_MODEL = "???"
 _HUB_DATA = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 _FILE_LIKE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|md|gz|xlsx?|zip)", re.IGNORECASE)
@@ -57,7 +46,7 @@ def load_recipe(
 def read_recipe(
     recipe: str | os.PathLike[str] | None, recipe_dirs: Sequence[str | os.PathLike[str]] = ()
 ) -> tuple[str, list[Setting]]:
-    """Its name, and the settings of its files."""
+    """Find a recipe, and return its name and the settings of its files."""
     folders = recipe_folders(recipe_dirs)
     if recipe is None:
         return "train", []
@@ -66,7 +55,7 @@ def read_recipe(
 
 
 def compose_recipe(name: str, settings: Sequence[Setting], overrides: Iterable[str], is_check: bool = False) -> Recipe:
-    """For a check, the environment need not have what the recipe reads from it, and a model need not be named."""
+    """Compose and validate a recipe. For a check, it need not name a model, nor the environment have what it reads."""
     draft = _Draft(is_check)
     for setting in settings:
         draft.apply(setting)
@@ -87,7 +76,7 @@ def compose_recipe(name: str, settings: Sequence[Setting], overrides: Iterable[s
 
 
 def amended(recipe: Recipe, overrides: Iterable[str]) -> Recipe:
-    """As if the overrides had been appended to the command."""
+    """Compose a recipe again, as if the overrides had been appended to the command."""
     return compose_recipe(recipe.name, recipe.source[0], [*recipe.source[1], *overrides])
 
 
@@ -176,13 +165,8 @@ class _Draft:
             if key in self.sources and name in fresh:
                 fresh[name] = value
             elif key in self.sources:
-                log.info(
-                    "%s=%s has no %s, so that setting from %s is dropped.",
-                    group,
-                    option,
-                    key,
-                    self.sources.pop(key).origin,
-                )
+                origin = self.sources.pop(key).origin
+                log.info("%s=%s has no %s, so that setting from %s is dropped.", group, option, key, origin)
         self.tree[group] = fresh
 
     def validate(self, **history: Any) -> Recipe:
@@ -222,12 +206,8 @@ class _Draft:
         base = (key != "output.dir" and self.sources[key].folder) or Path.cwd()
         path = os.path.normpath(base / os.path.expanduser(value))  # noqa: PTH111 (Path raises for an unknown user)
         # Nothing from the environment may reach the hub.
-        is_hub_data = (
-            key in SOURCE_KEYS
-            and not from_environment
-            and _HUB_DATA.fullmatch(value)
-            and not _FILE_LIKE.fullmatch(value)
-        )
+        looks_like_hub_name = _HUB_DATA.fullmatch(value) and not _FILE_LIKE.fullmatch(value)
+        is_hub_data = key in SOURCE_KEYS and not from_environment and looks_like_hub_name
         if os.path.exists(path) or (key in LOCAL_PATH_KEYS and not is_hub_data):  # noqa: PTH110 (as for a long text)
             return path
         if from_environment and not self._is_check:
@@ -241,12 +221,13 @@ class _Draft:
         lines = []
         for key, found in problems.items():
             where = f"{key}={self.get(key)!r:.200} (in {self.sources[key].origin}): " if key in self.sources else ""
-            lines.append(f"{where or f'{key}: ' * key.startswith('provenance')}{_reason(found)}")
+            where = where or (f"{key}: " if key.startswith("provenance") else "")
+            lines.append(f"{where}{_reason(found)}")
         return "\n  ".join(lines)
 
 
 def _reason(problems: list[Any]) -> str:
-    """pydantic has one for each form that a value may take."""
+    """Make one reason of pydantic's errors, of which there is one for each form that a value may take."""
     for problem in problems:
         if problem["type"] == "extra_forbidden":
             return (
@@ -255,12 +236,8 @@ def _reason(problems: list[Any]) -> str:
     reasons = [
         problem["msg"].removeprefix("Value error, ").replace("Input should", "should", 1) for problem in problems
     ]
-    nearest = [
-        match
-        for problem in problems
-        if problem["type"] == "literal_error"
-        for match in difflib.get_close_matches(
-            str(problem["input"]), re.findall("'(.*?)'", problem["ctx"]["expected"]), 1
-        )
-    ]
+    nearest = []
+    for problem in (problem for problem in problems if problem["type"] == "literal_error"):
+        choices = re.findall("'(.*?)'", problem["ctx"]["expected"])
+        nearest += difflib.get_close_matches(str(problem["input"]), choices, 1)
     return f"{', or '.join(dict.fromkeys(reasons))}." + (f" Did you mean {nearest[0]}?" if nearest else "")

@@ -20,7 +20,7 @@ class _Loader(yaml.SafeLoader):
     _merged = 0
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        """Merge keys can double a mapping at every level, and that happens before any value is built."""
+        """Merge keys within a limit. They can double a mapping at every level, before any value is built."""
         super().flatten_mapping(node)
         self._merged += len(node.value)
         if self._merged > 10 * MAX_YAML_VALUES:
@@ -58,7 +58,7 @@ for _kind in ("int", "float"):
 
 
 def text_encoding(head: bytes) -> str:
-    """The encoding of a file that starts with these bytes. Decoding with it drops a byte-order mark."""
+    """Tell the encoding of a file that starts with these bytes. Decoding with it drops a byte-order mark."""
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
     return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
@@ -78,12 +78,12 @@ def read_settings_text(path: Path) -> str:
 
 
 def read_mapping(path: Path, numbers_as_text: bool = False) -> dict[str, Any]:
-    """A YAML or JSON file of keys and values, within the limits on size."""
+    """Read a YAML or JSON file of keys and values, within the limits on size."""
     return parse_mapping(read_settings_text(path), str(path), numbers_as_text)
 
 
 def key_lines(text: str) -> dict[str, int]:
-    """The line of each key of the first two levels, in text that `parse_mapping` has accepted."""
+    """Find the line of each key of the first two levels, in text that `parse_mapping` has accepted."""
 
     def entries(node: yaml.Node | None) -> list[tuple[yaml.Node, yaml.Node]]:
         return node.value if isinstance(node, yaml.MappingNode) else []
@@ -96,12 +96,12 @@ def key_lines(text: str) -> dict[str, int]:
 
 
 def _without_tabs(text: str) -> str:
-    """YAML has no place for the tabs that may indent JSON."""
+    """Rewrite JSON without the tabs that may indent it, for which YAML has no place."""
     return text.expandtabs() if text.lstrip().startswith("{") else text
 
 
 def parse_mapping(text: str, path: str, numbers_as_text: bool = False) -> dict[str, Any]:
-    """`path` says where the text came from."""
+    """Parse YAML or JSON keys and values. `path` says where the text came from."""
     try:
         content = yaml.load(_without_tabs(text), _TextLoader if numbers_as_text else _Loader)
     except yaml.MarkedYAMLError as error:
@@ -118,7 +118,7 @@ def parse_mapping(text: str, path: str, numbers_as_text: bool = False) -> dict[s
 
 
 def _check_expansion(content: Any, path: str) -> None:
-    """Aliases can make a small file stand for a huge or endless one."""
+    """Refuse a file whose aliases make it stand for a huge or endless one."""
     pending = [(content, 1)]
     for _ in range(MAX_YAML_VALUES):
         if not pending:

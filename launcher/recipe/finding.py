@@ -15,7 +15,7 @@ SUFFIXES = (".yaml", ".yml")
 
 @dataclass(frozen=True)
 class Found:
-    """`path` is on this machine. One from a git repository has its `root`, and one from the web its `url`."""
+    """A recipe file at `path` on this machine. One from git has its `root`, and one from the web its `url`."""
 
     path: Path
     name: str
@@ -30,7 +30,7 @@ class Found:
 
 
 def recipe_folders(named: Sequence[str | os.PathLike[str]] = ()) -> list[Path]:
-    """The team's, in the order that they are searched."""
+    """List the team's recipe folders, in the order that they are searched."""
     for folder in named:
         if not Path(folder).expanduser().is_dir():
             raise BadInput(f"--recipe-dir {folder} is not a folder.")
@@ -52,15 +52,11 @@ def bundled_names() -> list[str]:
 
 
 def find_recipe(reference: str, folders: Sequence[Path], parents: Sequence[Found] = ()) -> Found:
-    """`parents` are the files that extend it, the nearest last. One may extend a later folder's recipe of its name."""
+    """Find a recipe. `parents` are the files that extend it, nearest last; one may extend a later folder's namesake."""
     near = parents[-1] if parents else None
     if is_url(reference):
-        if (
-            near
-            and (near.url or near.root)
-            and reference.startswith("git+file:")
-            and not near.shown.startswith("git+file:")
-        ):
+        is_from_afar = near and (near.url or near.root) and not near.shown.startswith("git+file:")
+        if near and is_from_afar and reference.startswith("git+file:"):
             raise BadInput(f"{near.shown} is remote, so it cannot extend {reference} on this machine.")
         return _remote(reference)
     if near and near.url:

@@ -22,7 +22,7 @@ RESET = object()
 
 @dataclass(frozen=True)
 class Setting:
-    """`folder` is what a relative path in it starts from; None is the working folder."""
+    """One key's value and origin. `folder` is what a relative path in it starts from; None is the working folder."""
 
     key: str
     value: Any
@@ -31,7 +31,7 @@ class Setting:
 
 
 def file_settings(found: Found, folders: Sequence[Path]) -> list[Setting]:
-    """The settings of a recipe file, after those of the files in its `defaults:` list."""
+    """List the settings of a recipe file, after those of the files in its `defaults:` list."""
     return list(_expand((found,), folders, opened=[]))
 
 
@@ -47,16 +47,13 @@ def _expand(chain: tuple[Found, ...], folders: Sequence[Path], opened: list[Foun
 
     def placed(key: str, value: Any, written_at: str) -> Setting:
         line = lines.get(written_at) or lines.get(written_at.partition(".")[0])
-        return Setting(key, value, found.shown + f", line {line}" * bool(line), found.folder)
+        return Setting(key, value, f"{found.shown}, line {line}" if line else found.shown, found.folder)
 
     entries = content.pop("defaults", None) or []
     if not isinstance(entries, list):
         raise BadInput(f"{found.shown}: defaults should be a list, such as `defaults: [base]`.")
-    own = [
-        placed(key, value, key)
-        for name, whole in content.items()
-        for key, value in _flatten(str(name), whole, found.shown)
-    ]
+    flat = [pair for name, whole in content.items() for pair in _flatten(str(name), whole, found.shown)]
+    own = [placed(key, value, key) for key, value in flat]
     for entry in entries if "_self_" in entries else [*entries, "_self_"]:
         if entry == "_self_":
             yield from own

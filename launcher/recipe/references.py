@@ -26,7 +26,7 @@ class References:
         return {key: self._resolve(value, (key,)) for key, value in self._tree.items()}
 
     def _resolve(self, value: Any, chain: tuple[str, ...]) -> Any:
-        """`chain` runs from the key being filled to the key that holds `value`."""
+        """Fill in a value's references. `chain` runs from the key being filled to the key that holds `value`."""
         if isinstance(value, dict):
             return {name: self._resolve(child, (*chain[:-1], f"{chain[-1]}.{name}")) for name, child in value.items()}
         if isinstance(value, list):
@@ -78,7 +78,7 @@ class References:
 
 
 def escape(value: Any) -> Any:
-    """`value`, written so that loading it again finds no reference in its text."""
+    """Rewrite `value` so that loading it again finds no reference in its text."""
     if isinstance(value, dict):
         return {name: escape(child) for name, child in value.items()}
     if isinstance(value, list):

@@ -31,7 +31,7 @@ def is_url(reference: str) -> bool:
 
 
 def shown_url(url: str) -> str:
-    """Without a password or a query, where tokens go."""
+    """Strip a URL of its password and its query, where tokens go."""
     return re.sub(r"(?<=https://)[^/@]*@", "", url).partition("?")[0]
 
 
@@ -45,7 +45,7 @@ def _home(url: str) -> Path:
 
 
 def _keep(file: Path, content: bytes) -> None:
-    """Several ranks may do this at once."""
+    """Move a download into the cache. Several ranks may do this at once."""
     with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
         draft.write(content)
     Path(draft.name).replace(file)
@@ -91,7 +91,7 @@ def download(url: str, may_be_absent: bool) -> Path | None:
 
 
 def checkout(written: str) -> Path:
-    """The files of `git+URL@REVISION`, or of its default branch."""
+    """Fetch the files of `git+URL@REVISION`, or of its default branch."""
     parts = urlsplit(written.removeprefix("git+"))
     path, _, revision = parts.path.partition("@")
     url, revision = f"{parts.scheme}://{parts.netloc}{path}", revision or "HEAD"

@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from launcher.recipe.compose import LAYOUT_KEYS, load_recipe
+from launcher.recipe.compose import load_recipe
 from launcher.recipe.files import Dumper
 from launcher.recipe.references import escape
-from launcher.recipe.schema import MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe
+from launcher.recipe.schema import LAYOUT_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe
 
 # What these do shows in the fingerprint of the examples.
 _READING_KEYS = ("data.format", "data.columns", "data.split", "data.subset", "data.limit")
@@ -29,7 +29,7 @@ def _resolved(recipe: Recipe, revision: str | None) -> dict[str, Any]:
 
 
 def recipe_yaml(recipe: Recipe, as_written: bool = False) -> str:
-    """Every key, as composed. `as_written` keeps references, and an output.dir that is relative."""
+    """Write every key, as composed. `as_written` keeps references, and an output.dir that is relative."""
     tree = escape(recipe.model_dump(mode="json", exclude_unset=True))
     for key, value in {setting.key: setting.value for setting in recipe.source[0] if as_written}.items():
         section, _, name = key.partition(".")
@@ -39,7 +39,7 @@ def recipe_yaml(recipe: Recipe, as_written: bool = False) -> str:
 
 
 def portable_yaml(recipe: Recipe, revision: str | None, data_fingerprint: str | None = None) -> str:
-    """The recipe, ready to run on other hardware: no layout from the command line, and no run folder."""
+    """Write the recipe ready to run on other hardware: no layout from the command line, and no run folder."""
     tree = escape(_resolved(recipe, revision))
     for key, value in recipe.portable_layout.items():
         section, _, name = key.partition(".")
@@ -57,7 +57,7 @@ def _dump(tree: dict[str, Any]) -> str:
 
 
 def layout_overrides(recipe: Recipe) -> list[str]:
-    """What turns `portable_yaml` back into this recipe."""
+    """List the overrides that turn `portable_yaml` back into this recipe."""
     tree, before = recipe.model_dump(mode="json", exclude_unset=True), dict(recipe.portable_layout)
     before |= {f"strategy.{name}": value for name, value in before.pop("strategy").items()}
     now = {f"strategy.{name}": value for name, value in tree["strategy"].items()}
@@ -78,7 +78,7 @@ def is_decisive(key: str) -> bool:
 
 
 def decisive_settings(recipe: Recipe, revision: str | None) -> dict[str, Any]:
-    """The keys that decide the result, less the run's length. Local files count by content, wherever they lie.
+    """List the keys that decide the result, less the run's length. Local files count by content, wherever they lie.
 
     Keys at their defaults are left out, so that a key added by a later release changes no run's name.
     """
@@ -100,7 +100,7 @@ def _flat(tree: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fingerprint(path: Path) -> str:
-    """Of a file, or of those that make a folder a model or an adapter. Large ones are sampled."""
+    """Hash a file, or those that make a folder a model or an adapter. Large ones are sampled."""
     digest = hashlib.sha256()
     for file in sorted(path.iterdir()) if path.is_dir() else [path]:
         if file.is_file() and (file == path or file.suffix in _MODEL_SUFFIXES):

@@ -13,6 +13,11 @@ LOCAL_PATH_KEYS = (*SOURCE_KEYS, "output.dir", "strategy.config", "strategy.devi
 # These name a local path if one exists, and otherwise something else: a hub repository, or a template's text.
 MAYBE_PATH_KEYS = ("model.name", "model.adapter", "data.chat_template")
 STRING_KEYS = (*LOCAL_PATH_KEYS, *MAYBE_PATH_KEYS, "model.revision", "data.split", "data.subset", "data.date")
+# Keys outside `strategy` that change how a job is laid out, but not its result.
+_LAYOUT_IN_TRAIN = ("micro_batch_size", "recompute", "keep_attention", "tile", "pair_layers", "liger", "compile")
+LAYOUT_KEYS = (*(f"train.{name}" for name in _LAYOUT_IN_TRAIN), "model.attention")
+# How often `output.save_every=auto` saves.
+AUTO_SAVE_SECONDS = 30 * 60
 
 
 def _lowercase(value: Any) -> Any:
@@ -121,7 +126,7 @@ class DataSection(Section):
     eval_fraction: Fraction
 
     def sources(self, written: "Sources | None") -> list[Source]:
-        """Of `path` or `eval_path`, each complete."""
+        """List the sources of `path` or `eval_path`, each complete."""
         shared = {"format": self.format, "columns": self.columns, "split": self.split, "subset": self.subset}
         entries = [written] if isinstance(written, str) else written or []
         own = [{"path": entry} if isinstance(entry, str) else entry.model_dump(exclude_unset=True) for entry in entries]
@@ -166,7 +171,7 @@ class StrategySection(Section):
                 f"strategy={self.name} offloads only activations; offload={self.offload} needs strategy=fsdp"
             )
         if self.name == "pipeline" and self.context_parallel not in ("auto", 1):
-            raise ValueError("strategy=pipeline does not split rows; for that, use strategy=ring")
+            raise ValueError("strategy=pipeline has no context parallelism; for that, use strategy=ring")
         return self
 
 

@@ -20,7 +20,7 @@ MAX_RUNS = 1000
 
 
 def sweep(name: str, settings: Sequence[Setting], overrides: Sequence[str]) -> list[tuple[list[str], Recipe]]:
-    """Each run's own overrides, and its recipe. The last key varies fastest, and no two share a folder."""
+    """List each run's own overrides and its recipe. The last key varies fastest, and no two share a folder."""
     choices = [_choices(override) for override in overrides]
     combinations = list(itertools.islice(itertools.product(*choices), MAX_RUNS + 1))
     if len(combinations) > MAX_RUNS:

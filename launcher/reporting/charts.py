@@ -13,7 +13,7 @@ Point = tuple[float, float]
 
 @dataclass(frozen=True)
 class Series:
-    """`style` is a class in the page: line, dots or dashes."""
+    """One line of a chart. `style` is a class in the page: line, dots or dashes."""
 
     run: int
     label: str
@@ -38,10 +38,8 @@ class Chart:
         self._y_ticks = _ticks(0 if from_zero else min(ys), max(ys))
 
     def marks(self, series: Series) -> list[Mark]:
-        return [
-            Mark(self._x(x), self._y(y), f"{series.label}, step {x:,.0f}: {y:,.5g}")
-            for x, y in self._thinned[id(series)]
-        ]
+        points = self._thinned[id(series)]
+        return [Mark(self._x(x), self._y(y), f"{series.label}, step {x:,.0f}: {y:,.5g}") for x, y in points]
 
     def x_ticks(self) -> list[Mark]:
         return [Mark(self._x(tick), BOTTOM, _short(tick)) for tick in self._x_ticks]
@@ -61,14 +59,14 @@ def _share(value: float, ticks: list[float]) -> float:
 
 
 def _thinned(points: Sequence[Point]) -> list[Point]:
-    """Means of neighbours, so that a long run makes neither a large page nor a solid band."""
+    """Average neighbouring points, so that a long run makes neither a large page nor a solid band."""
     size = math.ceil(len(points) / _MOST_POINTS)
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]
 
 
 def _ticks(low: float, high: float, least_gap: float = 0) -> list[float]:
-    """Round numbers that enclose the range."""
+    """Choose round numbers that enclose the range."""
     span = max(high - low, abs(high) * 1e-3) or 1
     power = 10.0 ** math.floor(math.log10(span / 5))
     gap = max(least_gap, next(power * factor for factor in (1, 2, 5, 10) if power * factor * 6 >= span))

@@ -1,4 +1,4 @@
-"""Rows as the model sees them, and how long they are."""
+"""Documents as the model sees them, and how long they are."""
 
 import itertools
 import re
@@ -15,7 +15,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def describe_document(document: np.ndarray, decode: Callable[[list[int]], str], in_colour: bool) -> Text:
-    """Targets are green, or without colour between ⟦ and ⟧. The first token is never one, since nothing predicts it."""
+    """Show a document with its targets in green, or between ⟦ and ⟧. Nothing predicts the first token."""
     is_target = [at > 0 and label >= 0 for at, label in enumerate(document[:, 1].tolist())]
     shown = Text()
     for are_targets, pairs in itertools.groupby(
@@ -29,7 +29,7 @@ def describe_document(document: np.ndarray, decode: Callable[[list[int]], str], 
 
 
 def describe_lengths(lengths: np.ndarray, targets: int) -> str:
-    """A histogram by powers of two."""
+    """Draw a histogram of lengths, by powers of two."""
     powers = np.bincount(np.ceil(np.log2(lengths)).astype(int))
     median, most = np.percentile(lengths, [50, 95])
     lines = [
@@ -43,9 +43,7 @@ def describe_lengths(lengths: np.ndarray, targets: int) -> str:
 
 
 def describe_packing(sizes: Sequence[int], max_length: int, is_packed: bool, batch_size: int, steps: int) -> str:
-    rows = counted(len(sizes), "row")
-    if is_packed:
-        rows = f"Packed into {rows} of up to {max_length:,} tokens, {sum(sizes) / len(sizes) / max_length:.1%} full"
-    return (
-        f"{rows if is_packed else f'Not packed: {rows}'}. At {batch_size} a step, the run has {counted(steps, 'step')}."
-    )
+    sequences, fullness = counted(len(sizes), "sequence"), sum(sizes) / len(sizes) / max_length
+    packed = f"Packed into {sequences} of up to {max_length:,} tokens, {fullness:.1%} full"
+    packing = packed if is_packed else f"Not packed: {sequences}"
+    return f"{packing}. At {batch_size} a step, the run has {counted(steps, 'step')}."

@@ -4,10 +4,11 @@ import itertools
 import textwrap
 from dataclasses import replace
 
-from launcher.layout import DevicePlan, Plan
+from launcher.plans import DevicePlan, Plan
 from launcher.units import counted, format_bytes, format_seconds, number_ranges
 
 _BAR_WIDTH = 40
+_SAVINGS = {"keep_attention": "attention kept", "pair_layers": "in pairs", "tile": "in tiles"}
 _KINDS = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "A", "overhead": "+"}
 
 
@@ -20,19 +21,19 @@ def describe_plan(plan: Plan) -> str:
 
 def _heading(plan: Plan) -> str:
     layout = plan.layout
-    weights = f"sharded {layout.shard} ways" if layout.shard > 1 else "whole" + " on each" * (layout.devices > 1)
+    weights = f"sharded {layout.shard} ways" if layout.shard > 1 else "whole on each" if layout.devices > 1 else "whole"
     if layout.pipeline > 1:
         weights = (
             f"in stages of {', '.join(str(len(plan.layers_of(stage))) for stage in range(layout.pipeline))} layers"
         )
-    split = f", each row split {layout.context} ways" if layout.context > 1 else ""
+    split = f", each sequence split {layout.context} ways" if layout.context > 1 else ""
     names = itertools.groupby(sorted(device.name for device in plan.devices))
     devices = ", ".join(f"{len(list(same))} × {name}" for name, same in names)
     return f"Plan: strategy={plan.strategy} on {devices}; weights {weights}{split}"
 
 
 def _memory(plan: Plan) -> list[str]:
-    """A bar for each group of devices that are alike."""
+    """Draw a bar for each group of devices that are alike."""
     noun, stages = "GPU" if plan.device_type == "cuda" else "Rank", plan.layout.pipeline
     devices = list(plan.devices)
     if 1 < stages < len(devices):  # Of each stage's replicas, the one with the least memory.
@@ -67,30 +68,25 @@ def _bar(device: DevicePlan) -> str:
 def _facts(plan: Plan) -> list[tuple[str, str]]:
     layout = plan.layout
     slots = layout.data * plan.micro_batches * plan.micro_batch_size
-    batch = (
-        f"{counted(plan.batch_size, 'row')} per step {'=' if slots == plan.batch_size else 'in'} "
-        f"{layout.data} data-parallel"
-        f" × {counted(plan.micro_batches, 'pass')} × "
-        f"{'' if slots == plan.batch_size else 'up to '}{counted(plan.micro_batch_size, 'row')}"
-    )
+    sign, bound = ("=", "") if slots == plan.batch_size else ("in", "up to ")
+    batch = f"{counted(plan.batch_size, 'sequence')} per step {sign} {layout.data} data-parallel"
+    batch += f" × {counted(plan.micro_batches, 'micro-batch')} × {bound}{counted(plan.micro_batch_size, 'sequence')}"
+    context = f"sequences of up to {plan.longest_row:,} tokens; the longest that would fit is {plan.max_context:,}"
     time = f"about {format_seconds(plan.step_seconds)} a step"
     if plan.steps and plan.total_seconds:
         time += f", {format_seconds(plan.total_seconds)} for {counted(plan.steps, 'step')}"
     host = f"{format_bytes(plan.host_bytes)} per node"
     host += f", of {format_bytes(plan.host_capacity_bytes)}" if plan.host_capacity_bytes else ""
-    pairs = " in pairs" * bool(plan.pair_layers and plan.recompute)
-    but = " but for attention" * bool(plan.keep_attention and plan.recompute)
-    memory = (
-        f"{counted(plan.recompute, 'layer')} recomputed{pairs}{but}{', in tiles' * plan.tile}, offload={plan.offload}"
-    )
-    kernels = f"{plan.attention} attention{', Liger kernels' * plan.liger}{', compiled layers' * plan.compile}"
+    savings = [key for key in plan.savings if plan.recompute or key not in ("keep_attention", "pair_layers")]
+    memory = [f"{counted(plan.recompute, 'layer')} checkpointed", *(_SAVINGS.get(key, key) for key in savings)]
+    fusions = [name for name, is_on in (("Liger kernels", plan.liger), ("compiled layers", plan.compile)) if is_on]
     whole = {"weights": "weights", "all": "weights and gradients"}.get(plan.keep_gathered)
     batch += f"; {whole} stay gathered through a step" if whole else ""
     return [
         ("Model", f"{plan.trainable_parameters:,} of {plan.parameters:,} parameters train, in {plan.precision}"),
-        ("Passes", f"{kernels}, {memory}"),
+        ("Layers", ", ".join([f"{plan.attention} attention", *fusions, *memory, f"offload={plan.offload}"])),
         ("Batch", batch),
-        ("Context", f"rows of up to {plan.longest_row:,} tokens; the longest that would fit is {plan.max_context:,}"),
+        ("Context", context),
         ("Time", f"{time} (an estimate)"),
         ("Host", host),
         *(("Disk", f"{format_bytes(use.bytes)} for {use.what}, in {use.path}") for use in plan.disk),

@@ -27,30 +27,18 @@ def render_report(runs: list[RunFiles]) -> str:
     labels = [str(run.path) if names.count(run.path.name) > 1 else run.path.name for run in runs]
 
     def series(style: str, value: Callable[[StepLine], float | None], suffix: str = "") -> list[Series]:
-        return [
-            Series(
-                at, labels[at] + suffix, style, [(line.step, y) for line in run.lines if (y := value(line)) is not None]
-            )
-            for at, run in enumerate(runs)
-        ]
+        points = [[(line.step, y) for line in run.lines if (y := value(line)) is not None] for run in runs]
+        return [Series(at, labels[at] + suffix, style, own) for at, own in enumerate(points)]
 
     estimates = [Series(at, f"{labels[at]}, estimated", "dashes", _estimated_speed(run)) for at, run in enumerate(runs)]
     evaluations = series("dots", lambda line: line.eval_loss, ", evaluation")
     has_evaluations = any(one.points for one in evaluations)
+    losses = [*series("line", lambda line: line.loss), *evaluations]
+    speeds = [*series("line", lambda line: line.tokens / line.seconds), *estimates]
     plots = [
-        Chart(
-            "Loss",
-            "rings: evaluation" * has_evaluations,
-            [*series("line", lambda line: line.loss), *evaluations],
-            False,
-        ),
+        Chart("Loss", "rings: evaluation" if has_evaluations else "", losses, False),
         Chart("Learning rate", "", series("line", lambda line: line.lr), True),
-        Chart(
-            "Tokens per second",
-            "dashed: the plan's estimate",
-            [*series("line", lambda line: line.tokens / line.seconds), *estimates],
-            True,
-        ),
+        Chart("Tokens per second", "dashed: the plan's estimate", speeds, True),
         Chart("Gradient norm", "before clipping", series("line", lambda line: line.grad_norm), True),
     ]
     environment = jinja2.Environment(

@@ -66,11 +66,8 @@ class RunFiles:
             raise BadInput(f"{path} is not the folder of a run that has begun: it has no plan.json.")
         # What follows the last newline is a line that is still being written.
         written = _text(path / "metrics.jsonl").split("\n")[:-1]
-        lines = [
-            _parse(StepLine, line, f"{path / 'metrics.jsonl'}, line {at}")
-            for at, line in enumerate(written, 1)
-            if line.strip()
-        ]
+        place = f"{path / 'metrics.jsonl'}, line"
+        lines = [_parse(StepLine, line, f"{place} {at}") for at, line in enumerate(written, 1) if line.strip()]
         plan = _parse(Planned, _text(path / "plan.json"), str(path / "plan.json"))
         audit = _parse(Audit, _text(path / "audit.json") or "{}", str(path / "audit.json"))
         return cls(path, lines, plan, audit, _text(path / "recipe.yaml"))

@@ -47,7 +47,9 @@ def _console() -> Console:
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
-        _console().print(f"{'Warning: ' * is_warning}{record.getMessage()}", style="yellow" if is_warning else None)
+        _console().print(
+            f"{'Warning: ' if is_warning else ''}{record.getMessage()}", style="yellow" if is_warning else None
+        )
 
 
 def show_messages(enabled: bool = True) -> None:
@@ -61,7 +63,7 @@ def show_messages(enabled: bool = True) -> None:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """For trying out recipes that the user did not ask for."""
+    """Hide messages, while trying out recipes that the user did not ask for."""
     logger = logging.getLogger("launcher")
     level = logger.level
     logger.setLevel(logging.ERROR)

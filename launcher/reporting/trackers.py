@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TrackedRun:
-    """`identity` stays the same when the run resumes, and changes when it restarts."""
+    """A run as trackers know it. `identity` stays the same when the run resumes, and changes when it restarts."""
 
     folder: Path
     identity: str
@@ -118,7 +118,7 @@ def check_installed(names: Iterable[str]) -> None:
 
 @contextmanager
 def tracking(names: Iterable[str], run: TrackedRun) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Yields what takes each line of metrics."""
+    """Start the trackers, and yield what takes each line of metrics."""
     working: dict[str, _Tracker] = {}
 
     def attempt(name: str, action: Callable[[], object]) -> None:

@@ -22,7 +22,8 @@ def describe_watch(watcher: Watcher) -> str:
     for usage in watcher.usages:
         memory = f"{format_bytes(usage.peak_bytes)} of {format_bytes(usage.gpu.total_bytes)}"
         load = f"{mean(usage.loads):.0f}%" if usage.loads else "n/a"
-        lines.append(f"{usage.gpu.index:>3}  {memory:>20}  {load:>4}  {usage.gpu.name}{'  (idle)' * usage.is_idle}")
+        name = f"{usage.gpu.name}  (idle)" if usage.is_idle else usage.gpu.name
+        lines.append(f"{usage.gpu.index:>3}  {memory:>20}  {load:>4}  {name}")
     idle = [usage.gpu.index for usage in watcher.idle]
     working = [usage for usage in watcher.usages if not usage.is_idle]
     if not working:
@@ -33,7 +34,9 @@ def describe_watch(watcher: Watcher) -> str:
             if len(working) == 1
             else "it started fewer processes than there are cards, or its device_map leaves some out"
         )
-        lines.append(f"GPU{'s' * (len(idle) > 1)} {number_ranges(idle)} stayed idle. The likely cause: {cause}.")
+        lines.append(
+            f"{'GPUs' if len(idle) > 1 else 'GPU'} {number_ranges(idle)} stayed idle. The likely cause: {cause}."
+        )
         if any(usage.peak_bytes + usage.gpu.used_bytes > 0.95 * usage.gpu.total_bytes for usage in working):
             lines.append("A card filled up while others stood empty, so more cards will not help this program.")
     if watcher.takes_turns:

@@ -1,1 +1,1 @@
-"""The one training loop and the run folder."""
+"""The one training loop, and the optimizer step."""

@@ -4,18 +4,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoints.shelf import Checkpoint
 from launcher.data.corpus import Corpus
-from launcher.layout import Plan
-from launcher.model.blueprint import Blueprint
+from launcher.model.spec import ModelSpec
+from launcher.plans import Plan
 from launcher.recipe.schema import Recipe
-from launcher.training.run_folder import RunFolder
+from launcher.runs.checkpoints.store import Checkpoint
+from launcher.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
 class Job:
+    """A planned run whose data is tokenized, whose weights are at hand, and whose folder is begun."""
+
     recipe: Recipe
-    blueprint: Blueprint
+    spec: ModelSpec
     plan: Plan
     corpus: Corpus
     eval_corpus: Corpus | None

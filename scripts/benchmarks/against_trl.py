@@ -1,4 +1,4 @@
-"""shardfit beside TRL's SFTTrainer, on the same model, rows, adapter and arithmetic."""
+"""shardfit beside TRL's SFTTrainer, on the same model, sequences, adapter and arithmetic."""
 
 import math
 import random
@@ -32,7 +32,7 @@ _LEAN_ZERO3 = _ZERO3 | {
 
 @dataclass(frozen=True)
 class Work:
-    """Every step trains on all the rows."""
+    """Every step trains on all the sequences."""
 
     model: str | Path
     data: Path
@@ -95,8 +95,8 @@ def chat(bench: Bench) -> None:
     """TRL's fastest setting is found first, with any memory. shardfit then gets only as much as that one took."""
     work, share = chat_work(bench), _CHAT_ROWS // bench.usual_ranks
     settings = {
-        "a row at a time": _passes(bench, 1),
-        "two rows, by length": _passes(bench, 2) | {"train_sampling_strategy": "group_by_length"},
+        "a sequence at a time": _passes(bench, 1),
+        "two sequences, by length": _passes(bench, 2) | {"train_sampling_strategy": "group_by_length"},
         "padding-free": _passes(bench, share) | {"padding_free": True, "max_length": None},
         "packed": _passes(bench, 1) | {"packing": True},
     }
@@ -162,7 +162,9 @@ def longest_row(bench: Bench) -> None:
         for name, (config, guess) in settings.items()
     )
     ours = _longest(our_peak, cap, planned, "shardfit")
-    bench.judge(f"longest row in {mebibytes(cap)} over TRL's", ours / best, f"{ours:,} against {best:,}", at_least=3)
+    bench.judge(
+        f"longest sequence in {mebibytes(cap)} over TRL's", ours / best, f"{ours:,} against {best:,}", at_least=3
+    )
 
 
 def _longest(peak_at: Callable[[int], int], cap: int, length: int, name: str) -> int:

@@ -1,4 +1,4 @@
-"""Does a second rank halve the memory and the time of a long row, and the weights that each holds?"""
+"""Does a second rank halve the memory and the time of a long sequence, and the weights that each holds?"""
 
 from collections import defaultdict
 from statistics import median

@@ -1,4 +1,4 @@
-"""From 100 MB of text to 1 GB, does the time grow in step and the memory stay flat? How well do chat rows pack?"""
+"""From 100 MB of text to 1 GB, does the time grow in step and the memory stay flat? How well do chats pack?"""
 
 import json
 import os

@@ -13,16 +13,16 @@ from unittest.mock import patch
 import torch
 from torch.distributed.pipelining import ScheduleGPipe
 
-from launcher.cluster import duties
+from launcher.checks.audit import Auditor
+from launcher.costs.profile import ModelProfile
+from launcher.engines import pipeline
+from launcher.engines.fsdp import FsdpEngine
+from launcher.engines.zero3 import Zero3Engine
 from launcher.hardware import meters
 from launcher.hardware.meters import Activity, MemoryMeter
-from launcher.model import offloading
-from launcher.planning.costs import Costs
-from launcher.strategies import pipeline
-from launcher.strategies.fsdp import FullySharded
-from launcher.strategies.zero3 import Zero3
-from launcher.training.audit import Auditor
-from launcher.training.steps import Stepper
+from launcher.jobs import train
+from launcher.model.savings import offloading
+from launcher.training.trainer import Trainer
 from scripts.benchmarks.counting import start_counting
 
 
@@ -34,7 +34,7 @@ with_cached_memory = nothing  # The harness preloads an allocator for it.
 
 
 def step_memory(device_type: str) -> AbstractContextManager[list[int]]:
-    return _growth_during(Stepper, "train", device_type)
+    return _growth_during(Trainer, "train", device_type)
 
 
 @contextmanager
@@ -69,9 +69,9 @@ def loading_memory(device_type: str) -> Iterator[list[int]]:
     import deepspeed  # noqa: F401 (or its code would count as loaded weights)
 
     with (
-        _growth_during(FullySharded, "load", device_type) as sharded,
-        _growth_during(pipeline.Pipelined, "load", device_type) as staged,
-        _growth_during(Zero3, "_load", device_type) as partitioned,
+        _growth_during(FsdpEngine, "load", device_type) as sharded,
+        _growth_during(pipeline.PipelineEngine, "load", device_type) as staged,
+        _growth_during(Zero3Engine, "_load", device_type) as partitioned,
     ):
         yield (growths := [])
     growths += sharded + staged + partitioned
@@ -80,14 +80,14 @@ def loading_memory(device_type: str) -> Iterator[list[int]]:
 @contextmanager
 def peak_of_tensors(device_type: str) -> Iterator[list[int]]:
     """Over a whole run, from loading to saving."""
-    run_job, growths = duties.run_job, []
+    run_job, growths = train.run_job, []
 
     def measured(*args: Any) -> None:
         peak = start_counting(device_type)
         run_job(*args)
         growths.append(peak())
 
-    with patch.object(duties, "run_job", measured):
+    with patch.object(train, "run_job", measured):
         yield growths
 
 
@@ -101,7 +101,7 @@ def peak_apart_from_host(device_type: str) -> Iterator[list[int]]:
     with ExitStack() as patches:
         if device_type == "cpu":
             patches.enter_context(patch.object(offloading, "host_buffer", uncounted))
-            patches.enter_context(patch.object(Costs, "has_host_apart", True))
+            patches.enter_context(patch.object(ModelProfile, "has_host_apart", True))
         yield patches.enter_context(peak_of_tensors(device_type))
 
 

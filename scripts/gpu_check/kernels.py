@@ -7,16 +7,16 @@ from importlib.util import find_spec
 import torch
 
 from launcher import load_recipe
-from launcher.attention.group import ContextGroup
 from launcher.attention.kernels import KernelNeeds, make_kernel, obstacle, share_of_peak
 from launcher.attention.kernels.base import Scoring
 from launcher.attention.kernels.packages import PACKAGES, is_installed
 from launcher.attention.ring import RingAttention
-from launcher.attention.shares import contiguous_shares
-from launcher.model.loss import LogitRule
+from launcher.checks.attention_choice import AttentionTrial, attention_seconds
+from launcher.checks.kernel_checks import KernelsInUse, attention_error, check_kernels, error_limit
+from launcher.model.logits import LogitRule
 from launcher.model.traits import AttentionSite
-from launcher.training.attention_choice import AttentionTrial, attention_seconds
-from launcher.training.kernel_checks import Arithmetic, attention_error, check_kernels, error_limit
+from launcher.parallel.context_group import ContextGroup
+from launcher.parallel.shares import contiguous_shares
 from scripts.gpu_check import parity
 from scripts.gpu_check.rig import Checks, Figures, Missed, Rig, Skipped
 from tests.support.outcomes import Case
@@ -28,7 +28,7 @@ _FUSED = ("torch-cpu", "torch-flash", "cudnn", "torch-efficient", *PACKAGES)
 
 def kernels(rig: Rig) -> Checks:
     optimizer = load_recipe(None, ["model.name=none"]).optimizer
-    plain = Arithmetic(rig.precision, LogitRule())
+    plain = KernelsInUse(rig.precision, LogitRule())
     others = {
         "loss": plain,
         "capped loss": replace(plain, logits=LogitRule(cap=30.0)),
@@ -56,7 +56,7 @@ def compiled(rig: Rig) -> Checks:
         **parity.checks(
             rig, {"Gemma 2's capped scores": Case(1, "strategy=ddp train.recompute=full", "gemma2", "lora", steps=1)}
         ),
-        "torch.compile": partial(_other, rig, Arithmetic(rig.precision, LogitRule(), compiles=True)),
+        "torch.compile": partial(_other, rig, KernelsInUse(rig.precision, LogitRule(), compiles=True)),
         "flex attention, dropout": partial(_dropout, rig, "flex"),
     }
 
@@ -101,7 +101,7 @@ def _dropout(rig: Rig, name: str) -> Figures:
     return figures
 
 
-def _other(rig: Rig, arithmetic: Arithmetic) -> Figures:
+def _other(rig: Rig, arithmetic: KernelsInUse) -> Figures:
     if rig.is_rehearsal and (arithmetic.liger or arithmetic.compiles):
         raise Skipped("a rehearsal compiles nothing")
     if arithmetic.liger and not find_spec("liger_kernel"):

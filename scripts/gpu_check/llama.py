@@ -16,7 +16,7 @@ from peft import LoraConfig, get_peft_model
 
 import launcher
 from launcher.places import bundled_folder
-from launcher.training.steps import Stepper
+from launcher.training.trainer import Trainer
 from scripts.gpu_check.rig import Checks, Figures, Missed, Rig, Skipped, planned
 
 _TINY = {"hidden_size": 64, "intermediate_size": 224, "num_hidden_layers": 2, "num_attention_heads": 8, "head_dim": 8}
@@ -136,15 +136,15 @@ def profile(rig: Rig) -> Checks:
 
 def _profile(rig: Rig) -> Figures:
     """The third step's time, by the device's kernels; in a rehearsal, by the CPU's operators."""
-    train, profiler = Stepper.train, torch.profiler.profile()
+    train, profiler = Trainer.train, torch.profiler.profile()
 
-    def profiled(stepper: Stepper, step: int, *rest: Any) -> Any:
+    def profiled(trainer: Trainer, step: int, *rest: Any) -> Any:
         if step < 3:
-            return train(stepper, step, *rest)
+            return train(trainer, step, *rest)
         with profiler:
-            return train(stepper, step, *rest)
+            return train(trainer, step, *rest)
 
-    with patch.object(Stepper, "train", profiled):
+    with patch.object(Trainer, "train", profiled):
         run = rig.train([*_two_sequences(rig)[0], "train.steps=3"])
     events = [event for event in profiler.key_averages() if event.device_type.name.lower() == rig.device.type]
     events = [event for event in events if not event.is_user_annotation]  # Those span other events.

@@ -37,7 +37,7 @@ def strategies(rig: Rig) -> Checks:
         {name: replace(case, steps=2) for name, case in exact.items()}
         | {
             "ring, qlora": Case(2, f"strategy=ring {_SAVINGS} strategy.offload=activations", "mistral", "qlora", True),
-            "ring, a long row": Case(2, f"strategy=ring model.attention={kernel}", "qwen3", **long_row),
+            "ring, a long sequence": Case(2, f"strategy=ring model.attention={kernel}", "qwen3", **long_row),
             "ulysses, lora": Case(2, "strategy=ulysses", "qwen3", "lora"),
             "pipeline, full": Case(2, "strategy=pipeline", "qwen3"),
             "fsdp, offloaded optimizer": Case(2, "strategy=fsdp strategy.offload=optimizer"),

@@ -19,15 +19,15 @@ def main(task: dict[str, Any]) -> None:
     gc.disable()  # The libraries make a million objects that stay.
     import torch
 
-    from launcher.cluster.doctor import versions
-    from launcher.training import checks
+    from launcher.checks import links
+    from launcher.checks.doctor import versions
     from scripts.gpu_check.rig import Missed, Rig, Skipped
 
     gc.freeze()
     gc.enable()
     rig = Rig(**task["rig"] | {"folder": Path(task["rig"]["folder"])})
     if task["shares_card"]:  # Of shardfit's own checks, only the one that no two ranks share a device gives way.
-        checks.identity = lambda device: f"rank {rig.rank}"
+        links.identity = lambda device: f"rank {rig.rank}"
 
     def report(**event: Any) -> None:
         if rig.rank == 0:

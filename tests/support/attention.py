@@ -2,9 +2,9 @@
 
 import torch
 
-from launcher.attention.group import ContextGroup
 from launcher.attention.ring import RingAttention
-from launcher.attention.shares import EARLY, LATE, Piece, contiguous_shares
+from launcher.parallel.context_group import ContextGroup
+from launcher.parallel.shares import EARLY, LATE, Piece, contiguous_shares
 
 
 def visible(lengths, window):

@@ -10,15 +10,17 @@ import torch
 import torch.distributed as dist
 
 import launcher
-from launcher.attention.group import ContextGroup
 from launcher.attention.kernels.aten import CpuKernel
-from launcher.checkpoints.tensor_writer import TensorWriter
-from launcher.layout import Layout
-from launcher.model import offloading, quantization
-from launcher.model.checkpoint import TensorFiles
+from launcher.checks import kernel_checks, links
+from launcher.engines.ddp import DdpEngine
+from launcher.model.formats import four_bit
 from launcher.model.micro_batch import MicroBatchMaker
-from launcher.strategies.ddp import Replicated
-from launcher.training import checks, kernel_checks, loop
+from launcher.model.savings import offloading
+from launcher.model.weight_files import TensorFiles
+from launcher.parallel.context_group import ContextGroup
+from launcher.parallel.mesh import Layout
+from launcher.runs.checkpoints.tensor_writer import TensorWriter
+from launcher.training import loading
 from tests.support.probes import after_loading
 
 
@@ -26,7 +28,7 @@ from tests.support.probes import after_loading
 def _spoiling(spoil):
     """Call `spoil` with the last rank's first layer's output, in that rank's second pass."""
 
-    def watch(strategy):
+    def watch(engine):
         passes = []
 
         def hook(module, inputs, output):
@@ -35,7 +37,7 @@ def _spoiling(spoil):
                 return spoil(output)
             return None
 
-        strategy.trainee.layers[0].register_forward_hook(hook)
+        engine.training_model.layers[0].register_forward_hook(hook)
 
     with after_loading(watch):
         yield
@@ -93,19 +95,16 @@ def same_rows():
 
 
 def unsplit_rows():
-    return changing(loop, "ContextGroup", lambda *_: ContextGroup())
+    return changing(loading, "ContextGroup", lambda *_: ContextGroup())
 
 
 def unsharded():
-    def whole(start, setup):
-        return Replicated(setup)
-
-    return changing(loop, "start_strategy", whole)
+    return changing(loading, "engine_for", lambda *_: DdpEngine)
 
 
 def zeroed_copies():
     return changing(
-        checks, "exchange", lambda exchange, sent, to, source: exchange(sent, to, source) * (source != 1), on_rank=2
+        links, "exchange", lambda exchange, sent, to, source: exchange(sent, to, source) * (source != 1), on_rank=2
     )
 
 
@@ -120,12 +119,12 @@ def wrong_attention_gradient():
 def heavy_rank():
     """The last rank's gradients count for a tenth too much, as if its share of the targets were miscounted."""
 
-    def weigh(strategy):
+    def weigh(engine):
         def heavier(layer, inputs, output):
             output.register_hook(lambda gradient: gradient * 1.1)
 
         if dist.get_rank() == dist.get_world_size() - 1:
-            strategy.trainee.layers[-1].register_forward_hook(heavier)
+            engine.training_model.layers[-1].register_forward_hook(heavier)
 
     return after_loading(weigh)
 
@@ -135,7 +134,7 @@ def wrong_loss():
 
 
 def wrong_4_bit_scales():
-    return changing(quantization, "dequantized", lambda dequantize, *args: dequantize(*args).roll(1, 0), on_rank=1)
+    return changing(four_bit, "dequantized", lambda dequantize, *args: dequantize(*args).roll(1, 0), on_rank=1)
 
 
 def optimizer_that_ignores_clipping():
@@ -148,17 +147,20 @@ def optimizer_that_ignores_clipping():
 def stale_offload():
     """As if a copy to the host were read before it had ended."""
     return changing(
-        offloading._Parked, "_copy", lambda copy, parked, target, source: copy(parked, target, source * 0), on_rank=1
+        offloading._OffloadedTensor,
+        "_copy",
+        lambda copy, offloaded, target, source: copy(offloaded, target, source * 0),
+        on_rank=1,
     )
 
 
 def shared_device():
-    return changing(checks, "identity", lambda *_: "GPU-1234")
+    return changing(links, "identity", lambda *_: "GPU-1234")
 
 
 def out_of_memory():
-    def ask_too_much(strategy):
-        strategy.trainee.layers[1].register_forward_pre_hook(lambda *_: torch.empty(2**55))
+    def ask_too_much(engine):
+        engine.training_model.layers[1].register_forward_pre_hook(lambda *_: torch.empty(2**55))
 
     return after_loading(ask_too_much)
 
@@ -175,8 +177,8 @@ def warnings_of(logger):
 def slow_rank():
     """Yields the warnings."""
 
-    def slow_down(strategy):
-        strategy.trainee.layers[0].mlp.register_forward_hook(lambda *_: time.sleep(2.2 * dist.get_rank()))
+    def slow_down(engine):
+        engine.training_model.layers[0].mlp.register_forward_hook(lambda *_: time.sleep(2.2 * dist.get_rank()))
 
-    with after_loading(slow_down), warnings_of("launcher.training.audit") as warnings:
+    with after_loading(slow_down), warnings_of("launcher.checks.audit") as warnings:
         yield warnings

@@ -19,7 +19,7 @@ import time
 from contextlib import contextmanager
 from unittest.mock import patch
 
-_PRELOADED = ("launcher.cli.main", "launcher.cluster.joined", "transformers.models.llama.modeling_llama")
+_PRELOADED = ("launcher.cli.main", "launcher.jobs.joined", "transformers.models.llama.modeling_llama")
 # The programs that start ranks.
 _LAUNCHERS = ("launcher", "torch.distributed.run")
 # No library reads these while it is imported. Any other difference in the environment takes another server.
@@ -138,6 +138,7 @@ if __name__ == "__main__":
     gc.disable()
     for name in _PRELOADED:
         importlib.import_module(name)
+    importlib.import_module("launcher.libraries").load_bitsandbytes()
     gc.freeze()
     gc.enable()
     _run(*_serve(socket.socket(fileno=int(sys.argv[1]))))

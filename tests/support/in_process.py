@@ -1,21 +1,25 @@
 """The product's parts without ranks, for quick tests."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
 
 from launcher import load_recipe
-from launcher.attention.group import ContextGroup
 from launcher.attention.kernels import make_kernel
+from launcher.engines.base import load_whole
 from launcher.hardware.inventory import HardwareFlags, find_hardware
 from launcher.hardware.meters import Activity
+from launcher.jobs.train import prepare_job
+from launcher.model.builder import build_training_model, wrap_layers
 from launcher.model.initial import InitialValues
 from launcher.model.micro_batch import MicroBatchMaker
-from launcher.model.trainee import Trainee
-from launcher.planning.preparation import prepare_job
-from launcher.planning.request import Request
-from launcher.strategies.base import load_whole
-from launcher.training.run_lock import RunLock
+from launcher.model.savings import savings_of
+from launcher.model.savings.base import Layers
+from launcher.objectives import objective_of
+from launcher.parallel.context_group import ContextGroup
+from launcher.request import Request
+from launcher.runs.lock import RunLock
 from tests.support import tiny
 
 CPU = torch.device("cpu")
@@ -28,16 +32,16 @@ def prepare(model_folder, data, *overrides, ranks=1, restart=False, recipe=None)
         return prepare_job(Request(recipe, flags, restart=restart), find_hardware(flags, to_run=True), lock)
 
 
-def make_pass(model_folder, documents, *overrides):
-    """A loaded trainee, and one micro-batch of all the documents."""
+def model_and_batch(model_folder, documents, *overrides, recompute=0, savings=(), offload="none", compiles=False):
+    """A loaded training model with just these savings, and one micro-batch of all the documents."""
     data = tiny.write_jsonl(model_folder.parent / "data.jsonl", documents)
     longest = max(len(document["input_ids"]) for document in documents)
     job = prepare(model_folder, data, f"data.max_length={longest}", *overrides, restart=True)
-    model, activity = job.blueprint.build(torch.float32), Activity(CPU)
-    initial = InitialValues(job.blueprint, model, job.weight_files, 0, CPU)
-    trainee = Trainee(model, job.blueprint.traits, "fp32", activity)
-    load_whole(
-        SimpleNamespace(trainee=trainee, initial=initial, device=CPU, activity=activity), dict(model.named_parameters())
-    )
-    kernel = make_kernel(job.plan.attention, "cpu") if job.blueprint.traits.attention else None
-    return trainee, MicroBatchMaker(ContextGroup(), kernel, CPU).make(job.corpus, range(len(documents)))
+    model = build_training_model(job.spec, "fp32", objective_of(job.recipe).head_loss(job.spec.traits.logits))
+    choice, activity = replace(job.plan.choice, savings=savings, offload=offload), Activity(CPU)
+    wrap_layers(Layers(model, recompute, CPU), savings_of(choice), compiles, activity)
+    initial = InitialValues(job.spec, model.model, job.weight_files, 0, CPU)
+    setup = SimpleNamespace(training_model=model, initial=initial, device=CPU, activity=activity)
+    load_whole(setup, dict(model.model.named_parameters()))
+    kernel = make_kernel(job.plan.attention, "cpu") if job.spec.traits.attention else None
+    return model, MicroBatchMaker(ContextGroup(), kernel, CPU).make(job.corpus, range(len(documents)))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from launcher.training.run_folder import RunFolder
+from launcher.runs.folder import RunFolder
 from tests.support import reference, tiny
 from tests.support.tokenizer import make_tokenizer
 

@@ -4,8 +4,8 @@ from functools import cache
 
 from launcher import Refusal, load_recipe
 from launcher.hardware.inventory import HardwareFlags, find_hardware
-from launcher.model.blueprint import Blueprint
 from launcher.model.source import ModelSource, shipped_shape
+from launcher.model.spec import ModelSpec
 from launcher.planning.decision import Decision
 from launcher.planning.planner import Planner
 
@@ -13,13 +13,13 @@ from launcher.planning.planner import Planner
 @cache
 def _planner(recipe_name, model):
     recipe = load_recipe(recipe_name, [f"model.name={model}"])
-    return Planner(Blueprint.of(recipe, shipped_shape(model) or ModelSource.open(model, None, False)))
+    return Planner(ModelSpec.of(recipe, shipped_shape(model) or ModelSource.open(model, None, False)))
 
 
-def question(recipe_name, overrides, **flags):
+def comparison(recipe_name, overrides, **flags):
     """Raises refusals without looking for their fixes."""
     recipe = load_recipe(recipe_name, overrides)
-    return _planner(recipe_name, recipe.model.name).question(recipe, find_hardware(HardwareFlags(**flags), False))
+    return _planner(recipe_name, recipe.model.name).compare(recipe, find_hardware(HardwareFlags(**flags), False))
 
 
 def answer(recipe_name, overrides, **flags):

@@ -15,30 +15,31 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from launcher.checkpoints.tensor_writer import TensorWriter
+from launcher.costs.tracing.stand_ins import FUSED_FOOTPRINTS
+from launcher.engines import zero3
 from launcher.hardware.heap import bytes_in_use
-from launcher.model.checkpoint import TensorFiles
+from launcher.model.formats.four_bit import FourBit
 from launcher.model.fusing import liger_kernels
 from launcher.model.initial import InitialValues
 from launcher.model.micro_batch import MicroBatchMaker
-from launcher.model.quantization import Packing
-from launcher.planning.tracing.stand_ins import FUSED_FOOTPRINTS
-from launcher.strategies import zero3
+from launcher.model.weight_files import TensorFiles
+from launcher.objectives.supervised import SupervisedFineTuning
+from launcher.runs.checkpoints.tensor_writer import TensorWriter
 from launcher.training import loop
 from launcher.training.saving import Saver
-from launcher.training.steps import Stepper
+from launcher.training.trainer import Trainer
 
 
 @contextmanager
 def after_loading(act):
-    load = loop.load_stepper
+    load = loop.load_trainer
 
     def load_and_act(*args):
-        stepper, strategy = load(*args)
-        act(strategy)
-        return stepper, strategy
+        trainer = load(*args)
+        act(trainer.engine)
+        return trainer
 
-    with patch.object(loop, "load_stepper", load_and_act):
+    with patch.object(loop, "load_trainer", load_and_act):
         yield
 
 
@@ -86,8 +87,10 @@ def cudnn_for_stock_attention():
     """For each pass, whether PyTorch's own attention was free to choose cuDNN."""
     allowed = []
 
-    def watch(strategy):
-        strategy.trainee.register_forward_pre_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    def watch(engine):
+        engine.training_model.register_forward_pre_hook(
+            lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        )
 
     with after_loading(watch):
         yield allowed
@@ -107,8 +110,8 @@ def traffic_by_pass():
     """For each pass of the last step: how many gathers, reductions within a group, and sums across groups it began."""
     marks, counts = [], []
 
-    def watch(strategy):
-        accumulate = strategy.accumulate
+    def watch(engine):
+        accumulate = engine.accumulate
 
         def marked(*args):
             marks.clear()
@@ -121,8 +124,8 @@ def traffic_by_pass():
             del counts[: -len(marks)]
             return losses
 
-        strategy.accumulate = marked
-        strategy.trainee.register_forward_pre_hook(lambda *_: marks.append(len(seen)), prepend=True)
+        engine.accumulate = marked
+        engine.training_model.register_forward_pre_hook(lambda *_: marks.append(len(seen)), prepend=True)
 
     with collectives() as seen, after_loading(watch):
         yield counts
@@ -151,14 +154,14 @@ def order_of_a_step():
         with Reads():
             return train(*args)
 
-    def watch(strategy):
+    def watch(engine):
         events.clear()
-        strategy.accumulate, strategy.update = noting("passes", strategy.accumulate), noting("update", strategy.update)
+        engine.accumulate, engine.update = noting("passes", engine.accumulate), noting("update", engine.update)
 
-    train = Stepper.train
+    train = Trainer.train
     with (
         after_loading(watch),
-        patch.object(Stepper, "train", watched),
+        patch.object(Trainer, "train", watched),
         patch.object(MicroBatchMaker, "make", noting("data", MicroBatchMaker.make)),
     ):
         yield events
@@ -168,7 +171,7 @@ def order_of_a_step():
 def no_waiting_for_cuda():
     """From the second step on, CUDA raises an error if a pass or the update waits for it."""
 
-    def watch(strategy):
+    def watch(engine):
         calls = []
 
         def strict(function, *args):
@@ -179,7 +182,7 @@ def no_waiting_for_cuda():
             finally:
                 torch.cuda.set_sync_debug_mode("default")
 
-        strategy.accumulate, strategy.update = partial(strict, strategy.accumulate), partial(strict, strategy.update)
+        engine.accumulate, engine.update = partial(strict, engine.accumulate), partial(strict, engine.update)
 
     with after_loading(watch):
         yield
@@ -193,8 +196,8 @@ def compiled_layers():
     def count(*_):
         runs[0 if torch.compiler.is_compiling() else 1] += 1
 
-    def watch(strategy):
-        for layer in strategy.trainee.layers:
+    def watch(engine):
+        for layer in engine.training_model.layers:
             layer.input_layernorm.register_forward_pre_hook(count)
 
     with after_loading(watch):
@@ -233,8 +236,8 @@ def liger_footprints():
 def loaded_state():
     state = {}
 
-    def look(strategy):
-        model = strategy.model
+    def look(engine):
+        model = engine.model
         state["buffers"] = {name: buffer.clone() for name, buffer in model.named_buffers()}
         state["units"] = [name for name, module in model.named_modules() if isinstance(module, FSDPModule)]
         state["trainable"] = sorted({str(p.dtype) for p in model.parameters() if p.requires_grad})
@@ -259,7 +262,7 @@ def peak_meter():
 
 @contextmanager
 def loading_peak():
-    growth, load = [], loop.load_stepper
+    growth, load = [], loop.load_trainer
 
     def measured(job, device, activity):
         if job.plan.strategy == "zero3":
@@ -271,7 +274,7 @@ def loading_peak():
         growth.append(meter())
         return loaded
 
-    with patch.object(loop, "load_stepper", measured):
+    with patch.object(loop, "load_trainer", measured):
         yield growth
 
 
@@ -308,23 +311,23 @@ def reads():
 def gathered():
     """How many of the first layer's whole weights were used, and how many are still in memory at the head."""
     storages, counts = [], {}
-    dequantize = Packing.dequantize
+    dequantize = FourBit.dequantize
 
     def remember(tensor):
         storages.append(weakref.ref(tensor.untyped_storage()))
         return tensor
 
-    def watch(strategy):
+    def watch(engine):
         storages.clear()  # Planning dequantizes too.
-        first = strategy.trainee.layers[0]
+        first = engine.training_model.layers[0]
         first.mlp.register_forward_pre_hook(lambda *_: [remember(p.data) for p in first.parameters()] and None)
-        strategy.trainee.head.register_forward_pre_hook(
+        engine.training_model.head.register_forward_pre_hook(
             lambda *_: counts.update(
                 seen=len(storages), kept=sum(bool(s() is not None and s().nbytes()) for s in storages)
             )
         )
 
-    with after_loading(watch), patch.object(Packing, "dequantize", lambda *args: remember(dequantize(*args))):
+    with after_loading(watch), patch.object(FourBit, "dequantize", lambda *args: remember(dequantize(*args))):
         yield counts
 
 
@@ -332,11 +335,24 @@ def gathered():
 def experts_used():
     used = []
 
-    def watch(strategy):
+    def watch(engine):
         def note(experts, args):
             used[:] = sorted({*used, *args[1].flatten().tolist()})
 
-        strategy.trainee.layers[0].mlp.experts.register_forward_pre_hook(note)
+        engine.training_model.layers[0].mlp.experts.register_forward_pre_hook(note)
 
     with after_loading(watch):
         yield used
+
+
+@contextmanager
+def loss_from_each_target():
+    """Supervised tuning, written as another objective would be. Yields how many targets each micro-batch had."""
+    counts = []
+
+    def loss(objective, log_probs, batch):
+        counts.append(len(log_probs.targets))
+        return -log_probs.per_target().sum()
+
+    with patch.object(SupervisedFineTuning, "loss", loss):
+        yield counts

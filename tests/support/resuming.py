@@ -10,15 +10,15 @@ import torch
 import torch.distributed as dist
 
 import launcher
-from launcher.training.steps import Stepper
+from launcher.training.trainer import Trainer
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 def _before_steps(act):
-    train = Stepper.train
+    train = Trainer.train
     return patch.object(
-        Stepper, "train", lambda stepper, step, *rest: act(stepper, step) or train(stepper, step, *rest)
+        Trainer, "train", lambda trainer, step, *rest: act(trainer, step) or train(trainer, step, *rest)
     )
 
 
@@ -70,10 +70,10 @@ def broken_after_an_overflow():
     """Yields the loss scale of each step, of both runs."""
     scales = []
 
-    def overflow(stepper, step):
-        scales.append(stepper.loss_scale.value)
+    def overflow(trainer, step):
+        scales.append(trainer.loss_scale.value)
         if step == 2:
-            hook = stepper._strategy.trainee.layers[0].register_forward_hook(lambda *args: spoil(args[2], hook))
+            hook = trainer.engine.training_model.layers[0].register_forward_hook(lambda *args: spoil(args[2], hook))
 
     def spoil(output, hook):
         hook.remove()

@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 
 import launcher
-from launcher.model import blueprint
+from launcher.model import spec
 from tests.support import faults, probes, resuming
 
 if os.environ.get("TRITON_INTERPRET") == "1":
     import tests.support.triton_interpreter  # noqa: F401
 
-probe_model, traits_found = blueprint.find_traits, {}
+probe_model, traits_found = spec.find_traits, {}
 
 
 def probe_once(config, trust_remote_code):
@@ -26,7 +26,7 @@ def probe_once(config, trust_remote_code):
     return traits_found[key]
 
 
-blueprint.find_traits = probe_once
+spec.find_traits = probe_once
 device, all_probes = sys.argv[2], vars(probes) | vars(faults) | vars(resuming)
 if device == "simulated":
     from tests.support.simulated import probes as simulated_probes

@@ -11,25 +11,33 @@ from launcher.errors import Refusal
 
 Capability = tuple[int, int]
 
-# Assumed shares of a card's 16-bit peak, forward and backward, by its generation: up to Ada and on workstation cards,
-# on Hopper, and on Blackwell. docs/planning.md gives their basis. Of two equal kernels, the earlier is preferred.
-_SHARES_OF_PEAK = {
-    "flash": (0.5, 0.35, 0.18),
-    "flash3": (0.5, 0.62, 0.18),
-    "flash4": (0.45, 0.6, 0.6),
-    "torch-flash": (0.45, 0.33, 0.17),
-    "cudnn": (0.45, 0.56, 0.55),
-    "torch-efficient": (0.3, 0.18, 0.09),
-    "flex": (0.28, 0.18, 0.09),
-    "tiled": (0.05, 0.05, 0.02),
+
+@dataclass(frozen=True)
+class KernelFacts:
+    """What a kernel can do, and how fast it is assumed to be. docs/planning.md gives the basis of that."""
+
+    # Of a card's 16-bit peak, forward and backward: up to Ada and on workstation cards, on Hopper, and on Blackwell.
+    shares_of_peak: tuple[float, float, float]
+    softcap: bool = False
+    dropout: bool = False
+    # A reserve is far slower than the others, and is used only if every kernel before it fails.
+    is_reserve: bool = False
+    # The major capabilities that run it, and their name, if not all from Ampere on do.
+    cards: tuple[tuple[int, ...], str] | None = None
+
+
+# Of two equal kernels, the earlier is preferred.
+KERNELS = {
+    "flash": KernelFacts((0.5, 0.35, 0.18), softcap=True, dropout=True),
+    "flash3": KernelFacts((0.5, 0.62, 0.18), softcap=True, cards=((8, 9), "an Ampere, Ada or Hopper card")),
+    "flash4": KernelFacts((0.45, 0.6, 0.6), softcap=True, cards=((9, 10, 11), "a Hopper or B200 card")),
+    "torch-flash": KernelFacts((0.45, 0.33, 0.17), dropout=True),
+    "cudnn": KernelFacts((0.45, 0.56, 0.55)),
+    "torch-cpu": KernelFacts((0.5, 0.5, 0.5)),
+    "torch-efficient": KernelFacts((0.3, 0.18, 0.09), dropout=True, is_reserve=True),
+    "flex": KernelFacts((0.28, 0.18, 0.09), softcap=True, dropout=True, is_reserve=True),
+    "tiled": KernelFacts((0.05, 0.05, 0.02), softcap=True, dropout=True, is_reserve=True),
 }
-# Far slower than the others, so each is used only if every kernel before it fails.
-RESERVES = ("torch-efficient", "flex", "tiled")
-# Kernels that cap scores, and kernels with dropout.
-_SOFTCAP = ("flash", "flash3", "flash4", "flex", "tiled")
-_DROPOUT = ("flash", "torch-flash", "torch-efficient", "flex", "tiled")
-# The major capabilities of the kernels that only some cards run.
-_GENERATIONS = {"flash3": ((8, 9), "an Ampere, Ada or Hopper card"), "flash4": ((9, 10, 11), "a Hopper or B200 card")}
 
 
 @dataclass(frozen=True)
@@ -44,26 +52,26 @@ class KernelNeeds:
 
 
 def share_of_peak(name: str, capability: Capability) -> float:
-    return _SHARES_OF_PEAK[name][{9: 1, 10: 2, 11: 2}.get(capability[0], 0)]
+    return KERNELS[name].shares_of_peak[{9: 1, 10: 2, 11: 2}.get(capability[0], 0)]
 
 
 def obstacle(name: str, needs: KernelNeeds) -> str | None:
     """Say why a kernel cannot do the job, in words that follow its name."""
-    capability = needs.capability
+    capability, facts = needs.capability, KERNELS[name]
     if name != "tiled" and (name == "torch-cpu") != (capability is None):
         return "needs a GPU" if capability is None else "runs on the CPU"
-    if needs.softcap and name not in _SOFTCAP:
+    if needs.softcap and not facts.softcap:
         return "cannot soft-cap scores"
-    if needs.dropout and name not in _DROPOUT:
+    if needs.dropout and not facts.dropout:
         return "has no dropout"
     if name == "flash" and needs.softcap and needs.dropout:
         return "cannot soft-cap scores with dropout"
-    if capability is None or name in RESERVES:
+    if capability is None or facts.is_reserve:
         return None
     if capability < (8, 0) or not needs.is_16_bit:
         return "needs 16-bit precision on an Ampere card or later"
-    if name in _GENERATIONS and capability[0] not in _GENERATIONS[name][0]:
-        return f"needs {_GENERATIONS[name][1]}"
+    if facts.cards and capability[0] not in facts.cards[0]:
+        return f"needs {facts.cards[1]}"
     return None if _takes_width(name, capability, needs) else f"cannot take heads {needs.head_width} wide"
 
 
@@ -79,11 +87,9 @@ def _takes_width(name: str, capability: Capability, needs: KernelNeeds) -> bool:
 def candidate_kernels(asked: str, needs: KernelNeeds, packaged: Collection[str]) -> list[str]:
     """List the kernels that `model.attention` allows, fastest first. `packaged` are those that can be imported."""
     capability = needs.capability
-    if asked == "auto" and capability:
-        names = sorted(_SHARES_OF_PEAK, key=lambda name: (name in RESERVES, -share_of_peak(name, capability)))
-        return [name for name in names if (name in packaged or name not in PACKAGES) and not obstacle(name, needs)]
     if asked == "auto":
-        return [name for name in ("torch-cpu", "tiled") if not obstacle(name, needs)]
+        names = sorted(KERNELS, key=lambda name: (KERNELS[name].is_reserve, -share_of_peak(name, capability or (0, 0))))
+        return [name for name in names if (name in packaged or name not in PACKAGES) and not obstacle(name, needs)]
     names = [asked] if asked != "torch" else ["torch-flash", "torch-efficient"] if capability else ["torch-cpu"]
     able = [name for name in names if not obstacle(name, needs)]
     if not able:
@@ -92,7 +98,7 @@ def candidate_kernels(asked: str, needs: KernelNeeds, packaged: Collection[str])
 
 
 def has_own_window(name: str) -> bool:
-    """Whether the kernel slides a window by itself. Unlike `make_kernel`, this imports no package."""
+    """Say whether the kernel slides a window by itself. Unlike `make_kernel`, this imports no package."""
     return _kernel_class(name).has_window
 
 

@@ -23,7 +23,7 @@ aten = torch.ops.aten
 
 
 def _batched(tensor: Tensor) -> Tensor:
-    """(tokens, heads, ...) as (1, heads, tokens, ...)."""
+    """View (tokens, heads, ...) as (1, heads, tokens, ...)."""
     return tensor[None].transpose(1, 2)
 
 
@@ -73,7 +73,7 @@ class CudaFlashKernel(Kernel):
 
 
 def suits_cudnn(queries: int, keys: int) -> bool:
-    """Whether a block is worth the plan that cuDNN builds for each new shape: its shape will recur, or it is huge."""
+    """Say whether a block is worth the plan that cuDNN builds for each new shape: it will recur, or it is huge."""
     return min(queries, keys) >= (1024 if queries % 512 == keys % 512 == 0 else 16384)
 
 
@@ -113,7 +113,7 @@ def _cudnn_runs(sequences: Sequences) -> list[tuple[Kernel, Sequences, slice, sl
 
 
 class _CudnnBlocks(SequenceKernel):
-    """Every tensor is made contiguous, because PyTorch reuses a plan whatever the strides of the output and `grad`."""
+    """cuDNN's kernel. Every tensor is made contiguous, because PyTorch reuses a plan whatever the strides."""
 
     def forward_one(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scoring: Scoring) -> Result:
         out, lse, *_, seed, offset, _ = aten._scaled_dot_product_cudnn_attention(
@@ -127,10 +127,9 @@ class _CudnnBlocks(SequenceKernel):
         out, lse, random_state = result
         tensors = [_batched(tensor.contiguous()) for tensor in (grad, q, k, v, out)]
         no_bias_or_offsets = (None, None, None)
+        tensors += [lse.T.contiguous()[None, ..., None], *random_state]
         grads = aten._scaled_dot_product_cudnn_attention_backward(
-            *(*tensors, lse.T.contiguous()[None, ..., None], *random_state, *no_bias_or_offsets),
-            *(len(q), len(k), 0.0, causal),
-            scale=scoring.scale,
+            *tensors, *no_bias_or_offsets, len(q), len(k), 0.0, causal, scale=scoring.scale
         )
         dq, dk, dv = map(_unbatched, grads)
         return dq, dk, dv

@@ -47,7 +47,7 @@ class Sequences:
 
     @cached_property
     def varlen(self) -> tuple[Tensor, Tensor, int, int]:
-        """As flash kernels take them: the offsets of queries and of keys, and the longest of each."""
+        """The offsets of queries and of keys, and the longest of each, as flash kernels take them."""
         queries, keys = (
             to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), self.device)
             for lengths in (self.query_lengths, self.key_lengths)
@@ -56,7 +56,7 @@ class Sequences:
         return queries, keys, max(2, *self.query_lengths), max(self.key_lengths)
 
     def window_sides(self, no_limit: int | None) -> dict[str, int | None]:
-        """The window as flash kernels take it: how many keys a query sees to the left of its own, and to the right."""
+        """Give the window as flash kernels take it: how many keys a query sees to its left, and to its right."""
         left, right = (self.window - 1, 0) if self.window else (no_limit, no_limit)
         return {"window_size_left": left, "window_size_right": right}
 
@@ -75,7 +75,7 @@ class Kernel(ABC):
 
 
 class SequenceKernel(Kernel):
-    """For a kernel that does one block at a time."""
+    """A kernel that does one block at a time."""
 
     @abstractmethod
     def forward_one(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scoring: Scoring) -> Result: ...

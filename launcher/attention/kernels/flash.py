@@ -1,7 +1,7 @@
 """The packages of FlashAttention 2, 3 and 4.
 
-Their public functions hide the backward pass, which a ring has to call with the whole row's output. So each package's
-two private functions are called here, and nowhere else.
+Their public functions hide the backward pass, which a ring has to call with the whole sequence's output. So each
+package's two private functions are called here, and nowhere else.
 """
 
 from importlib import import_module
@@ -38,15 +38,9 @@ class FlashAttention2(PackagedKernel):
     ) -> Gradients:
         out, lse, rng_state = result
         gradients = _empty_gradients(q, k, v)
-        self._backward(
-            *(grad, q, k, v, out, lse.T.contiguous(), *gradients),
-            **_options(sequences, scoring),
-            causal=sequences.causal,
-            dropout_p=scoring.dropout,
-            alibi_slopes=None,
-            deterministic=torch.are_deterministic_algorithms_enabled(),
-            rng_state=rng_state,
-        )
+        options = _backward_options(sequences, scoring) | {"dropout_p": scoring.dropout, "rng_state": rng_state}
+        tensors = grad, q, k, v, out, lse.T.contiguous(), *gradients
+        self._backward(*tensors, **options, causal=sequences.causal, alibi_slopes=None)
         return gradients
 
 
@@ -62,15 +56,8 @@ class FlashAttention3(PackagedKernel):
     ) -> Gradients:
         out, lse, _ = result
         dq, dk, dv = _empty_gradients(q, k, v)
-        self._backward(
-            *(grad, q, k, v, out, lse.T.contiguous()),
-            **_options(sequences, scoring),
-            dq=dq,
-            dk=dk,
-            dv=dv,
-            is_causal=sequences.causal,
-            deterministic=torch.are_deterministic_algorithms_enabled(),
-        )
+        tensors, options = (grad, q, k, v, out, lse.T.contiguous()), _backward_options(sequences, scoring)
+        self._backward(*tensors, **options, dq=dq, dk=dk, dv=dv, is_causal=sequences.causal)
         return dq, dk, dv
 
 
@@ -78,36 +65,28 @@ class FlashAttention4(PackagedKernel):
     module, functions = "flash_attn.cute.interface", ("_flash_attn_fwd", "_flash_attn_bwd")
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scoring: Scoring) -> Result:
-        out, lse, *_ = self._forward(
-            *(tensor.detach() for tensor in (q, k, v)),
-            **_options(sequences, scoring, no_limit=None),
-            causal=sequences.causal,
-            return_lse=True,
-        )
+        tensors, options = (q.detach(), k.detach(), v.detach()), _options(sequences, scoring, no_limit=None)
+        out, lse, *_ = self._forward(*tensors, **options, causal=sequences.causal, return_lse=True)
         return out, lse.T, None
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, sequences: Sequences, scoring: Scoring
     ) -> Gradients:
         out, lse, _ = result
-        dq, dk, dv = self._backward(
-            *(tensor.detach() for tensor in (q, k, v, out, grad, lse.T.contiguous())),
-            **_options(sequences, scoring, no_limit=None),
-            causal=sequences.causal,
-            deterministic=torch.are_deterministic_algorithms_enabled(),
-        )
+        tensors = [tensor.detach() for tensor in (q, k, v, out, grad, lse.T.contiguous())]
+        dq, dk, dv = self._backward(*tensors, **_backward_options(sequences, scoring, None), causal=sequences.causal)
         return dq, dk, dv
 
 
 def _options(sequences: Sequences, scoring: Scoring, no_limit: int | None = -1) -> dict[str, Any]:
-    """The keywords that all three packages share."""
+    """Make the keywords that all three packages share."""
     names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
-    return {
-        **dict(zip(names, sequences.varlen, strict=True)),
-        **sequences.window_sides(no_limit),
-        "softmax_scale": scoring.scale,
-        "softcap": scoring.softcap or 0.0,
-    }
+    options = dict(zip(names, sequences.varlen, strict=True)) | sequences.window_sides(no_limit)
+    return options | {"softmax_scale": scoring.scale, "softcap": scoring.softcap or 0.0}
+
+
+def _backward_options(sequences: Sequences, scoring: Scoring, no_limit: int | None = -1) -> dict[str, Any]:
+    return _options(sequences, scoring, no_limit) | {"deterministic": torch.are_deterministic_algorithms_enabled()}
 
 
 def _empty_gradients(q: Tensor, k: Tensor, v: Tensor) -> Gradients:

@@ -33,7 +33,7 @@ class FlexKernel(Kernel):
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, sequences: Sequences, scoring: Scoring
     ) -> Gradients:
-        """Its backward pass is reached only through autograd, so these blocks run forward once more."""
+        """Run the blocks forward again, since flex's backward pass is reached only through autograd."""
         out, lse, seed = result
         q, k, v = leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
         with torch.enable_grad():
@@ -64,7 +64,7 @@ def _attend(
 
 
 def _padded_length(tokens: int) -> int:
-    """Whole tiles, and at least two: the compiler would make another version for a ragged tile or a single one."""
+    """Round up to whole tiles, and at least two. A ragged or single tile would be compiled as another version."""
     return max(2, -(-tokens // _TILE)) * _TILE
 
 
@@ -106,14 +106,14 @@ def _hash(bits: Tensor) -> Tensor:
 
 @cache
 def _score_constants(scoring: Scoring, device: torch.device) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The scale, the cap and dropout's threshold, as tensors so that no value needs compiled code of its own."""
+    """Make the scale, the cap and dropout's threshold tensors, so that no value needs compiled code of its own."""
     cap = to_device(torch.tensor(float(scoring.softcap)), device) if scoring.softcap else None
     dropped_below = torch.tensor(int(scoring.dropout * _HASH_LIMIT), dtype=torch.int32)
     return to_device(torch.tensor(float(scoring.scale)), device), cap, to_device(dropped_below, device)
 
 
 def _kernel_options(q: Tensor) -> dict[str, int] | None:
-    """PyTorch's default tiles are an A100's. With wide heads they overfill a workstation card's shared memory."""
+    """Choose smaller tiles where PyTorch's, made for an A100, would overfill the card's shared memory."""
     if not q.is_cuda:
         return None
     card: Any = torch.cuda.get_device_properties(q.device)
@@ -145,7 +145,7 @@ def block_mask(sequences: Sequences) -> BlockMask:
 
 
 def _visible_keys(sequences: Sequences) -> tuple[Tensor, Tensor]:
-    """Each query's first key, and the key after its last. Padding repeats the last query, so that no row is empty."""
+    """Give each query's first key, and the one after its last. Padding repeats the last query, so none is empty."""
     first, stop = torch.empty(2, _padded_length(sum(sequences.query_lengths)), dtype=torch.int32)
     for queries, keys in sequences.slices():
         stop[queries] = torch.arange(keys.start, keys.stop) + 1 if sequences.causal else keys.stop

@@ -23,7 +23,7 @@ PACKAGES = {
 
 
 def is_installed(name: str) -> bool:
-    """Versions 2 and 4 share the folder `flash_attn`, so only their distributions tell them apart."""
+    """Say whether a kernel's package is installed. Versions 2 and 4 share a folder, and differ by distribution."""
     if name == "flash3":
         return find_spec(FlashAttention3.module) is not None
     has_version_4 = any(distributions(name="flash-attn-4"))

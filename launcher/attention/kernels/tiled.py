@@ -65,7 +65,7 @@ class TiledKernel(SequenceKernel):
 
 
 class _Dropout:
-    """Both passes visit the tiles in one order, so one seed gives both the same masks."""
+    """Dropout masks from one seed. Both passes visit the tiles in one order, and so get the same masks."""
 
     def __init__(self, rate: float, seed: int, device: torch.device) -> None:
         self._rate = rate
@@ -83,7 +83,7 @@ def _heads_first(tensor: Tensor) -> Tensor:
 
 
 def _by_key_head(tensor: Tensor, key_heads: int) -> Tensor:
-    """(tokens, heads, width) as (key heads, group × tokens, width), so that keys need no repeating."""
+    """View (tokens, heads, width) as (key heads, group × tokens, width), so that keys need no repeating."""
     return _heads_first(tensor).reshape(key_heads, -1, tensor.shape[-1])
 
 
@@ -97,7 +97,7 @@ def _scores(queries: Tensor, keys: Tensor, scoring: Scoring) -> Tensor:
 
 
 def _slope(scores: Tensor, scoring: Scoring) -> Tensor | float:
-    """Of the scores, by the products that they came from."""
+    """Give the derivative of the scores by the products that they came from."""
     if not scoring.softcap:
         return scoring.scale
     return (scores / scoring.softcap).square_().neg_().add_(1).mul_(scoring.scale)

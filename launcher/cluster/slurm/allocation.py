@@ -16,7 +16,7 @@ _PORTS = range(19000, 29000)
 
 
 def host_names(written: str) -> Iterator[str]:
-    """`n[08-10,15],m3` is n08, n09, n10, n15 and m3."""
+    """Expand a list of hosts: `n[08-10,15],m3` is n08, n09, n10, n15 and m3."""
     for group in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", written):
         parts = [_numbers(part) if index % 2 else [part] for index, part in enumerate(re.split(r"[\[\]]", group))]
         yield from map("".join, itertools.product(*parts))
@@ -33,7 +33,7 @@ def number(name: str, default: int = 0) -> int:
 
 
 def sbatch_lines(nodes: int, devices: int | None = None) -> str:
-    lines = [f"--nodes={nodes}", "--ntasks-per-node=1", *[f"--gpus-per-node={devices}"] * bool(devices)]
+    lines = [f"--nodes={nodes}", "--ntasks-per-node=1", *([f"--gpus-per-node={devices}"] if devices else [])]
     return "".join(f"\n    #SBATCH {line}" for line in lines)
 
 
@@ -79,7 +79,7 @@ class Allocation:
         )
 
     def meeting_point(self) -> tuple[str, int]:
-        """The same on every node, and apart from that of any job that starts near this one."""
+        """Give a host and port that all nodes agree on, apart from those of jobs that start near this one."""
         assert self.step
         nodes = self.step.nodes
         host = os.environ.get("MASTER_ADDR") or (nodes[0] if len(nodes) > 1 else "127.0.0.1")
@@ -99,7 +99,7 @@ class Allocation:
             )
 
     def check_torchrun(self, launchers: int) -> None:
-        """`launchers` is how many torchruns have met."""
+        """Refuse unless the `launchers` torchruns that have met make one job on all the nodes."""
         if self.step and self.step.tasks > launchers:
             raise Refusal(
                 "duplicate-job",

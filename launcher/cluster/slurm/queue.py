@@ -57,7 +57,7 @@ class JobStatus:
 
 
 def parse_time_left(written: str) -> float | None:
-    """As squeue writes it. INVALID stands both for a limit that has passed and for one over a year away."""
+    """Read squeue's time left. INVALID stands both for a limit that has passed and for one over a year away."""
     match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", written)
     if not match:
         return None if written == "INVALID" else math.inf
@@ -65,7 +65,7 @@ def parse_time_left(written: str) -> float | None:
 
 
 class TimeLimit:
-    """It is looked up again now and then, and before it is acted on, since an administrator can move it."""
+    """The job's time limit. It is looked up now and then, and before it is acted on, since it can be moved."""
 
     def __init__(self, allocation: Allocation | None) -> None:
         self._allocation = allocation
@@ -90,7 +90,7 @@ class TimeLimit:
 
 
 def requeue_if_due(stop: Stopped, allocation: Allocation) -> None:
-    """SLURM ends the job at once, so this comes last. It says what it did in `stop.outlook`."""
+    """Requeue a stopped job if that is due, and say so in `stop.outlook`. SLURM ends the job at once."""
     is_hopeless = _count_fruitless(stop, allocation) >= MAX_FRUITLESS_RESTARTS
     for tries_left in reversed(range(3 if stop.cause in _WARNINGS else 1)):  # A busy controller drops some calls.
         try:
@@ -112,16 +112,14 @@ def _requeue(stop: Stopped, allocation: Allocation, is_hopeless: bool) -> str | 
     if not status.may_requeue:
         return "The job may not be requeued, so submit it again; `#SBATCH --requeue` would allow it."
     if is_hopeless:
-        return (
-            f"The job is not requeued, because {MAX_FRUITLESS_RESTARTS} starts in a row have saved no step. "
-            "Submit it with more time."
-        )
+        reason = f"{MAX_FRUITLESS_RESTARTS} starts in a row have saved no step"
+        return f"The job is not requeued, because {reason}. Submit it with more time."
     ask("scontrol", "requeue", allocation.name)
     return f"Job {allocation.name} is requeued, and will go on from there."
 
 
 def _count_fruitless(stop: Stopped, allocation: Allocation) -> int:
-    """This job's starts in a row, up to this one, that saved no step."""
+    """Count this job's starts in a row, up to this one, that saved no step."""
     # One that is stopped before it knows its folder has only the cache to count in.
     early = cache_folder() / "requeues" / f"{allocation.name}.json"
     file, count = stop.run / ".requeues.json" if stop.run else early, 0 if stop.has_advanced else 1

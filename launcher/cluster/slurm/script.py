@@ -10,8 +10,8 @@ from pathlib import Path
 from launcher.cluster.slurm.site import Site
 from launcher.errors import BadInput
 from launcher.hardware.devices import Hardware
-from launcher.layout import Plan
-from launcher.planning.request import Request
+from launcher.plans import Plan
+from launcher.request import Request
 
 # For the page cache and what the plan's allowances miss.
 _SPARE_MEMORY = 1.25
@@ -29,24 +29,22 @@ class Entry:
 
 
 def log_pattern(entries: list[Entry], job: str | None = None) -> str:
-    """In the run folder; for an array, beside the run folders. Without `job`, as sbatch takes it."""
+    """Name the log: in the run folder, or for an array beside those. Without `job`, as sbatch takes it."""
     folder = str(entries[0].run if len(entries) == 1 else entries[0].run.parent)
     if job:
-        return f"{folder}/slurm-{job}{'_*' * (len(entries) > 1)}.log"
+        return f"{folder}/slurm-{job}{'_*' if len(entries) > 1 else ''}.log"
     if re.search(r"[\x00-\x1f\\]", folder):
         raise BadInput(f"sbatch cannot take the line break or backslash in {folder!r}. Choose another output.dir.")
     return f"{folder.replace('%', '%%')}/slurm-{'%j' if len(entries) == 1 else '%A_%a'}.log"
 
 
 def job_script(entries: list[Entry], site: Site, hardware: Hardware) -> str:
-    """Several entries make an array."""
+    """Write the script for sbatch. Several entries make an array."""
     request, is_array = entries[0].request, len(entries) > 1
     cores = hardware.per_node * (site.cpus_per_gpu if hardware.on_gpus else 1)
     # A CPU rank's tensors are in host memory too.
-    needs = [
-        entry.plan.host_bytes + hardware.per_node * entry.plan.tightest.needed_bytes * (not hardware.on_gpus)
-        for entry in entries
-    ]
+    ranks_on_host = 0 if hardware.on_gpus else hardware.per_node
+    needs = [entry.plan.host_bytes + ranks_on_host * entry.plan.tightest.needed_bytes for entry in entries]
     memory = hardware.host_bytes if site.host_memory else _SPARE_MEMORY * max(needs)
     cards = ":".join(filter(None, [site.gpu_type, str(hardware.per_node)]))
     directives = {
@@ -67,28 +65,18 @@ def job_script(entries: list[Entry], site: Site, hardware: Hardware) -> str:
     own = {flag.partition("=")[0].removeprefix("--") for flag in site.directives}
     own |= {"mem"} if own & {"mem-per-gpu", "mem-per-cpu"} else set()  # sbatch takes only one of these.
     flags = [f"--{name}={value}" for name, value in directives.items() if value is not None and name not in own]
-    flags += ["--requeue"] * (not own & {"requeue", "no-requeue"}) + site.directives
+    flags += site.directives if own & {"requeue", "no-requeue"} else ["--requeue", *site.directives]
     variables = {
         name: str(Path(os.environ[name]).expanduser().absolute()) for name in _PASSED_ON if os.environ.get(name)
     }
     commands = [_command(entry) for entry in entries]
     if is_array:
         commands = ["case $SLURM_ARRAY_TASK_ID in", *(f"{at}) {one} ;;" for at, one in enumerate(commands)), "esac"]
-    return "\n".join(
-        [
-            "#!/bin/bash",
-            *(f"#SBATCH {_quoted(flag)}" for flag in flags),
-            "",
-            "# Written by `shardfit submit`. Submitted again with sbatch, it resumes.",
-            *site.setup,
-            *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
-            "export HF_HUB_OFFLINE=1  # The model is in the cache, and a compute node may have no network.",
-            *_restart_once(request),
-            "",
-            *commands,
-            "",
-        ]
-    )
+    lines = ["#!/bin/bash", *(f"#SBATCH {_quoted(flag)}" for flag in flags), ""]
+    lines += ["# Written by `shardfit submit`. Submitted again with sbatch, it resumes.", *site.setup]
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+    lines.append("export HF_HUB_OFFLINE=1  # The model is in the cache, and a compute node may have no network.")
+    return "\n".join([*lines, *_restart_once(request), "", *commands, ""])
 
 
 def _command(entry: Entry) -> str:
@@ -98,7 +86,8 @@ def _command(entry: Entry) -> str:
 
 
 def _restart_once(request: Request) -> list[str]:
-    return ["# --restart discards the earlier run; take it out before submitting this file again."] * request.restart
+    advice = "# --restart discards the earlier run; take it out before submitting this file again."
+    return [advice] if request.restart else []
 
 
 def _quoted(flag: str) -> str:
@@ -107,16 +96,13 @@ def _quoted(flag: str) -> str:
 
 
 def _flags(request: Request) -> list[str]:
-    """Of `shardfit train`. The job finds its own hardware."""
+    """List the flags for `shardfit train`. The job finds its own hardware."""
     values = {
         "--cpu-ranks": request.hardware.cpu_ranks,
         "--memory-limit": request.hardware.memory_limit,
         "--stall-timeout": None if request.stall_timeout == Request.stall_timeout else request.stall_timeout,
     }
-    switches = {
-        "--force": request.force,
-        "--restart": request.restart,
-        "--trust-remote-code": request.trust_remote_code,
-    }
+    switches = {"--force": request.force, "--restart": request.restart}
+    switches["--trust-remote-code"] = request.trust_remote_code
     given = [shlex.join([name, str(value)]) for name, value in values.items() if value is not None]
     return given + [name for name, is_on in switches.items() if is_on]

@@ -26,7 +26,7 @@ class Task:
 
 
 def seat(tasks: list[Task]) -> tuple[Hardware, list[Seats]]:
-    """The job's hardware, with a node's ranks side by side, and each task's seats."""
+    """Share out the devices: give the job's hardware, with a node's ranks side by side, and each task's ranks."""
     by_node = itertools.groupby(sorted(range(len(tasks)), key=lambda at: tasks[at].node), lambda at: tasks[at].node)
     groups = [list(numbers) for _, numbers in by_node]
     shares: dict[int, tuple[Device, ...]] = {}
@@ -61,5 +61,5 @@ def _share_node(tasks: list[Task], nodes: int) -> list[tuple[Device, ...]]:
         "duplicate-job" if is_duplicate else "idle-gpu",
         f"srun started {counted(len(tasks), 'task')} on {first.devices[0].host}, which has "
         f"{counted(held, first.noun)}, so {'some tasks would share one' if is_duplicate else 'some would idle'}.\n"
-        f"  Ask for one task per node, or for {held}:{sbatch_lines(nodes, held * first.on_gpus)}",
+        f"  Ask for one task per node, or for {held}:{sbatch_lines(nodes, held if first.on_gpus else 0)}",
     )

@@ -30,7 +30,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _directive(written: str) -> str:
-    """`--name value` and `#SBATCH --name=value` become `--name=value`."""
+    """Turn `--name value` or `#SBATCH --name=value` into `--name=value`."""
     match = re.fullmatch(r"(?:#SBATCH +)?--([a-z][a-z-]*)(?:(?:=| +)([^\x00-\x1f\\]*))?", written.strip())
     if not match:
         raise ValueError("should be one long flag of sbatch on one line, as in --constraint=nvlink")
@@ -76,12 +76,12 @@ class Site(BaseModel):
     setup: Annotated[list[Annotated[str, _like(r"[^\x00]*", "text")]], BeforeValidator(_as_list)] = []
 
     def folders(self) -> dict[str, str]:
-        """As environment variables."""
+        """Give the site's folders as environment variables."""
         return {variable: folder for key, variable in _FOLDERS.items() if (folder := getattr(self, key))}
 
 
 def load_site(named: Path | None, flags: dict[str, Any], directives: list[str], setup: list[str]) -> Site:
-    """Its `setup` lines are code, so it is never taken from the working folder or a recipe unasked."""
+    """Read the site file. Its `setup` lines are code, so it never comes from the working folder or a recipe unasked."""
     usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "shardfit" / "site.yaml"
     file = named or (Path(os.environ["SHARDFIT_SITE"]) if os.environ.get("SHARDFIT_SITE") else None)
     file = file or (usual if usual.is_file() else None)

@@ -14,7 +14,7 @@ from pathlib import Path
 from launcher import signals
 from launcher.cluster.slurm.allocation import Allocation, sbatch_lines
 from launcher.errors import Refusal, RunFailed, ShardfitError, Stopped
-from launcher.planning.request import Request
+from launcher.request import Request
 
 MARK = b"shardfit-outcome:"
 # They would change srun's output, or contradict its flags.
@@ -30,9 +30,9 @@ def run_through_srun(request: Request, allocation: Allocation) -> Path:
             f"  Start shardfit with srun from outside its container, with:{sbatch_lines(allocation.nodes)}",
         )
     flags, dropped = _geometry(allocation)
-    flags += ["--overlap"] * ("SLURM_PTY_PORT" in os.environ)
+    flags += ["--overlap"] if "SLURM_PTY_PORT" in os.environ else []
     # -P keeps the working folder off the path, where a user's launcher.py would hide this package.
-    program = [sys.executable, "-P", "-m", "launcher.cluster.slurm.remote"]
+    program = [sys.executable, "-P", "-m", "launcher.jobs.srun_main"]
     srun = subprocess.Popen(
         ["srun", *flags, "--export=ALL", "--input=all", "--kill-on-bad-exit=1", *program],
         stdin=subprocess.PIPE,
@@ -45,10 +45,10 @@ def run_through_srun(request: Request, allocation: Allocation) -> Path:
 
 
 def _geometry(allocation: Allocation) -> tuple[list[str], tuple[str, ...]]:
-    """srun's flags, and the variables that it must not see."""
+    """List srun's flags, and the variables that it must not see."""
     if "SLURM_GPUS_PER_TASK" in os.environ or "SLURM_NTASKS_PER_GPU" in os.environ:
         cores = os.environ.get("SLURM_CPUS_PER_TASK")  # Fewer tasks than the job asked for would get fewer GPUs.
-        return [f"--cpus-per-task={cores}"] * bool(cores), ()
+        return [f"--cpus-per-task={cores}"] if cores else [], ()
     per_node = re.sub(r"\(x\d+\)", "", os.environ.get("SLURM_JOB_CPUS_PER_NODE", "1"))
     flags = [f"--nodes={allocation.nodes}", f"--ntasks={allocation.nodes}", "--ntasks-per-node=1"]
     return [*flags, f"--cpus-per-task={min(map(int, per_node.split(',')))}"], _PER_TASK

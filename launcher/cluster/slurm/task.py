@@ -15,13 +15,13 @@ from pathlib import Path
 import torch.distributed as dist
 
 from launcher import signals
-from launcher.cluster.local import Assignment, Deliver, Meeting, host_store, launch
+from launcher.cluster.local import Assignment, Deliver, Rendezvous, host_store, launch
 from launcher.cluster.slurm.allocation import Allocation, Step, number
 from launcher.cluster.slurm.seating import Task, seat
 from launcher.errors import RunFailed, ShardfitError, first_line
 from launcher.hardware.host import usable_cores
 from launcher.hardware.inventory import find_hardware
-from launcher.planning.request import Request
+from launcher.request import Request
 from launcher.units import number_ranges
 
 # Nodes may take minutes to import from a busy shared disk.
@@ -32,16 +32,16 @@ _runs = itertools.count()
 
 
 def run_as_task(request: Request, allocation: Allocation, step: Step, deliver: Deliver | None) -> Path:
-    """Every task raises the same error. The first delivers it before any exits, which may have srun kill them all."""
+    """Run this task's ranks. All tasks raise the same error, which the first delivers before srun can kill it."""
     host, port = allocation.meeting_point()
     patience = min(_MEETING_SECONDS, request.stall_timeout)
     with signals.interruptible():
         store = _store(host, port, step.node == step.local_task == 0, patience)
-    meeting = Meeting(store, host, port, f"shardfit/{allocation.id}.{step.id}/{next(_runs)}")
+    rendezvous = Rendezvous(store, host, port, f"shardfit/{allocation.id}.{step.id}/{next(_runs)}")
     try:
-        hardware, seats = seat(_everyones(_own_task(request, step), meeting, step, patience))
-        launch(Assignment(request, hardware), seats[step.task], meeting)
-        return Path(os.fsdecode(meeting.keys.get("run")))
+        hardware, seats = seat(_everyones(_own_task(request, step), rendezvous, step, patience))
+        launch(Assignment(request, hardware), seats[step.task], rendezvous)
+        return Path(os.fsdecode(rendezvous.keys.get("run")))
     except dist.DistError as error:
         raise RunFailed(f"{step.nodes[step.node]} lost the first task, on {host}: {first_line(error)}") from None
     except ShardfitError as error:
@@ -51,7 +51,7 @@ def run_as_task(request: Request, allocation: Allocation, step: Step, deliver: D
             error.is_delivered = True
         raise
     finally:
-        _part(meeting, step)
+        _part(rendezvous, step)
 
 
 @cache
@@ -89,32 +89,30 @@ def _own_task(request: Request, step: Step) -> Task | ShardfitError:
     # Containers on different nodes may share a host name.
     node = replace(node, devices=tuple(replace(device, host=step.nodes[step.node]) for device in node.devices))
     is_bound = node.on_gpus and any(name in os.environ for name in _BINDINGS)
-    return Task(step.node, node, usable_cores(), number("SLURM_GPUS_ON_NODE") * is_bound)
+    return Task(step.node, node, usable_cores(), number("SLURM_GPUS_ON_NODE") if is_bound else 0)
 
 
-def _everyones(own: Task | ShardfitError, meeting: Meeting, step: Step, patience: float) -> list[Task]:
+def _everyones(own: Task | ShardfitError, rendezvous: Rendezvous, step: Step, patience: float) -> list[Task]:
     keys = [f"task/{task}" for task in range(step.tasks)]
-    meeting.keys.set(keys[step.task], pickle.dumps(own))  # type: ignore[arg-type]
+    rendezvous.keys.set(keys[step.task], pickle.dumps(own))  # type: ignore[arg-type]
     with signals.interruptible():
-        if not _wait(partial(meeting.keys.check, keys), patience):
-            missing = [task for task, key in enumerate(keys) if not meeting.keys.check([key])]
+        if not _wait(partial(rendezvous.keys.check, keys), patience):
+            missing = [task for task, key in enumerate(keys) if not rendezvous.keys.check([key])]
             raise RunFailed(
                 f"of srun's {step.tasks} tasks, {number_ranges(missing)} did not join in {patience:g} s. Each has to "
                 "run `shardfit train`."
             )
-    tasks = [pickle.loads(value) for value in meeting.keys.multi_get(keys)]
+    tasks = [pickle.loads(value) for value in rendezvous.keys.multi_get(keys)]
     for task in tasks:
         if isinstance(task, ShardfitError):
             raise task
     return tasks
 
 
-def _part(meeting: Meeting, step: Step) -> None:
-    """The store lives in the first task, so that one goes last. It may first have to wait for SLURM's answers."""
+def _part(rendezvous: Rendezvous, step: Step) -> None:
+    """Leave the job. The first task goes last, since it holds the store, and may be waiting for SLURM's answers."""
     with suppress(dist.DistError):
-        if meeting.keys.add("parted", 1) == step.tasks:
-            meeting.keys.set("all parted", "")
-        _wait(
-            lambda: meeting.keys.check(["all parted"]) or signals.is_urgent(),
-            _PARTING_SECONDS * (10 if step.task else 1),
-        )
+        if rendezvous.keys.add("parted", 1) == step.tasks:
+            rendezvous.keys.set("all parted", "")
+        patience = _PARTING_SECONDS * (10 if step.task else 1)
+        _wait(lambda: rendezvous.keys.check(["all parted"]) or signals.is_urgent(), patience)

@@ -95,7 +95,7 @@ class Reader:
             self._note_left_out(left_out, "being empty, binary or not UTF-8")
 
     def _of_the_split(self, files: list[Path], source: Source) -> list[Path]:
-        """A folder may hold train.csv beside test.csv. What a glob matches is meant."""
+        """Keep a folder's files of the wanted split, as train.csv beside test.csv. A glob's files are all kept."""
         if not Path(source.path).is_dir():
             return files
         splits = {file: _split_named(str(file.relative_to(source.path))) for file in files}
@@ -107,7 +107,7 @@ class Reader:
         return [file for file in files if splits[file] in (wanted, None)]
 
     def _note_left_out(self, files: list[Path], reason: str) -> None:
-        names = ", ".join(map(str, files[:3])) + ", ..." * (len(files) > 3)
+        names = ", ".join(map(str, files[:3])) + (", ..." if len(files) > 3 else "")
         self.notes.append(f"{counted(len(files), 'file')} left out as {reason}: {names}.")
 
     def _file(self, file: Path, source: Source) -> Iterator[Record]:
@@ -126,7 +126,7 @@ class Reader:
 
 
 def is_at_hand(sources: Sequence[Source]) -> bool:
-    """Whether reading them would need no download, and find something."""
+    """Say whether reading the sources would need no download, and find something."""
     return bool(sources) and all(
         source.is_local and (Path(source.path).exists() or next(glob.iglob(source.path, recursive=True), None))  # noqa: PTH207
         for source in sources

@@ -56,7 +56,7 @@ def hub_records(source: Source, limit: int | None) -> Iterator[Record]:
 
 
 def _first_rows(name: str, options: dict[str, Any], limit: int) -> Path:
-    """Streamed, and kept so that the job needs no network."""
+    """Stream a data set's first rows into the cache, so that the job needs no network."""
     file = cache_folder() / "rows" / f"{hashlib.sha256(repr((name, options, limit)).encode()).hexdigest()[:32]}.jsonl"
     if not file.exists():
         import datasets
@@ -75,7 +75,7 @@ def _numbered(rows: Iterable[dict[str, Any]], name: str) -> Iterator[Record]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object all the keys that any has."""
+    """Drop the nulls with which Arrow gives every object all the keys that any has."""
     if isinstance(value, dict):
         return {key: _without_nulls(child) for key, child in value.items() if child is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
@@ -91,5 +91,6 @@ def _reading(name: str, context: str = "") -> Iterator[None]:
         raise
     except Exception as error:  # The libraries raise many kinds for what they cannot use.
         reason = " ".join(str(error).split())[:400] or first_line(error)
-        hint = " Set data.subset." * ("Config name" in reason) + " Set data.split." * ("split" in reason.lower())
+        hint = " Set data.subset." if "Config name" in reason else ""
+        hint += " Set data.split." if "split" in reason.lower() else ""
         raise BadInput(f"cannot read {name}. {context}{reason}{hint}") from None

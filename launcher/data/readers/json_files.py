@@ -35,7 +35,7 @@ class _Values:
         self.line = 1
 
     def peek(self) -> str:
-        """The next character that is not space, or nothing at the end."""
+        """Return the next character that is not space, or nothing at the end."""
         while True:
             self._move_to(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._read_more():
@@ -70,7 +70,7 @@ class _Values:
 
     def _broken(self, error: json.JSONDecodeError) -> BadInput:
         below = self._text.count("\n", self._at, error.pos)
-        where = f"{f'line {self.line + below}, ' * bool(below)}column {error.colno}"
+        where = f"line {self.line + below}, column {error.colno}" if below else f"column {error.colno}"
         return BadInput(
             f"{self._file}, line {self.line} is not valid JSON: {error.msg.removesuffix(' at')} at {where}. "
             "Each example should be one object, with its text in double quotes."

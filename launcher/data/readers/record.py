@@ -17,7 +17,7 @@ MAX_RECORD_CHARACTERS = 2**28
 
 @dataclass(frozen=True)
 class Record:
-    """`line` counts rows where `has_lines` is false. A long text file is several records, of which one `begins` it."""
+    """One example. Without `has_lines`, `line` counts rows. A long text is several, of which one `begins` it."""
 
     fields: dict[str, Any]
     file: str
@@ -32,13 +32,13 @@ class Record:
 
 
 def kind_of(file: Path) -> str:
-    """Its suffix, under any .gz."""
+    """Give a file's suffix, under any .gz."""
     return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
 @contextmanager
 def open_text(file: Path) -> Iterator[TextIO]:
-    """With every kind of line end read as a newline. Bytes that are not UTF-8 are left for `check_decoded`."""
+    """Open a file with every line end read as a newline. Bytes that are not UTF-8 are left for `check_decoded`."""
     with gzip.open(file) if file.suffix.lower() == ".gz" else file.open("rb") as stream:
         encoding = text_encoding(stream.peek(4)[:4])
         try:

@@ -18,12 +18,12 @@ _LINES_FOR_THE_HEADER = 30
 
 
 def table_records(file: Path, score: Callable[[list[str]], float], note: Callable[[str], None]) -> Iterator[Record]:
-    """`score` says how much some names mean, which tells the header from a title above it."""
+    """Read a table's rows. `score` says how much some names mean, which tells the header from a title above it."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     with open_text(file) as stream:
         lines = (check_decoded(line, file, number).lstrip("\ufeff") for number, line in enumerate(stream, 1))
         head = list(itertools.islice(lines, _LINES_FOR_THE_HEADER))
-        above, delimiter = _find_header(head, "\t" * (kind_of(file) == ".tsv") + _DELIMITERS, score)
+        above, delimiter = _find_header(head, f"\t{_DELIMITERS}" if kind_of(file) == ".tsv" else _DELIMITERS, score)
         if any(line.strip(f'{delimiter}" \n') and not re.match(r'"?sep=', line) for line in head[:above]):
             note(f"{file}: the header is on line {above + 1}, and what is above it is not read.")
         # If the header has a space after each delimiter, so have the rows, and it is no part of their cells.
@@ -44,7 +44,7 @@ def table_records(file: Path, score: Callable[[list[str]], float], note: Callabl
 
 
 def _find_header(head: list[str], delimiters: str, score: Callable[[list[str]], float]) -> tuple[int, str]:
-    """Its index, and the delimiter: the first line with the best score."""
+    """Find the header's index and the delimiter, by the first line with the best score."""
     split = {delimiter: [_cells(line, delimiter) for line in head] for delimiter in (_NO_DELIMITER, *delimiters)}
     scored = [
         (score(cells), index, delimiter)
@@ -85,7 +85,7 @@ def _header(cells: list[str], file: Path) -> list[str]:
 def _rows(
     lines: Iterable[str], delimiter: str, is_spaced: bool, file: Path, above: int
 ) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not blank, each with the line that it starts on."""
+    """Yield the rows that are not blank, each with the line that it starts on."""
     reader, line = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced), above + 1
     try:
         for cells in reader:

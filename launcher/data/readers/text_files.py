@@ -10,7 +10,7 @@ PART_CHARACTERS = 2**19
 
 
 def is_text(file: Path) -> bool:
-    """By its first part, so that a large binary file is not read."""
+    """Say whether a file is text, by its first part, so that a large binary file is not read."""
     try:
         with open_text(file) as stream:
             head = check_decoded(stream.read(PART_CHARACTERS), file, 1)
@@ -33,6 +33,6 @@ def text_records(file: Path) -> Iterator[Record]:
 
 
 def _cut(text: str) -> int:
-    """After a line, or else before a word, where tokens end anyway."""
+    """Find where to cut a long text: after a line, or else before a word, where tokens end anyway."""
     half = len(text) // 2
     return text.rfind("\n", half) + 1 or max(text.rfind(" ", half), 0) or len(text)

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from launcher.errors import Refusal, first_line
-from launcher.model.loss import LogitRule, fit_logit_rule
+from launcher.model.logits import LogitRule, fit_logit_rule
 from launcher.model.probing.attention import probe_attention
 from launcher.model.probing.flow import probe_flow
-from launcher.model.probing.specimen import DOCUMENT, SHORT, Specimen, agree
-from launcher.model.traits import Traits
+from launcher.model.probing.probe_model import DOCUMENT, SHORT, ProbeModel, agree
+from launcher.model.traits import LayerTraits, Traits
 
 
 def find_traits(config: Any, trust_remote_code: bool) -> Traits:
     with torch.no_grad(), torch.random.fork_rng(devices=[]), _one_thread():
         try:
-            stock = Specimen(config, trust_remote_code, "eager")
+            stock = ProbeModel(config, trust_remote_code, "eager")
             flow, cannot_stage = probe_flow(stock)
             if not cannot_stage:
                 stock.thin(flow)
@@ -28,7 +28,7 @@ def find_traits(config: Any, trust_remote_code: bool) -> Traits:
                 message = f"{stock.name} lets tokens see later ones, so it cannot learn to predict them."
                 raise Refusal("unsupported", message)
             traits = Traits(
-                layers=len(stock.layers),
+                layers=(LayerTraits(),) * len(stock.layers),
                 vocabulary=min(stock.head.out_features, len(stock.model.get_input_embeddings().weight)),
                 hidden_size=stock.head.in_features,
                 unused=frozenset(stock.weightless.unused),
@@ -47,7 +47,7 @@ def find_traits(config: Any, trust_remote_code: bool) -> Traits:
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """The tensors are small, and on a busy machine threads would spend far longer waiting for each other."""
+    """Run on one thread. The tensors are small, and on a busy machine threads would mostly wait for each other."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -56,7 +56,7 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _logit_rule(stock: Specimen) -> LogitRule:
+def _logit_rule(stock: ProbeModel) -> LogitRule:
     def logits_from(head_output: Tensor) -> Tensor:
         with stock.head.register_forward_hook(lambda _, args, output: head_output.expand_as(output).clone()):
             return stock.run(SHORT).logits[0, 0]
@@ -67,7 +67,7 @@ def _logit_rule(stock: Specimen) -> LogitRule:
     return rule
 
 
-def _position_limit(stock: Specimen) -> int | None:
+def _position_limit(stock: ProbeModel) -> int | None:
     config = stock.model.config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
     if not limit or limit < 0 or getattr(config, "rope_parameters", None):

@@ -1,4 +1,4 @@
-"""Does our attention give the model's own result: alone, with documents packed, and with rows split?"""
+"""Does our attention give the model's own result: alone, with documents packed, and with sequences split?"""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from launcher.attention.group import ContextGroup
 from launcher.attention.interface import KEYWORD, WINDOW_ATTRIBUTE, attention_forward, kernel_width
 from launcher.attention.kernels.base import Scoring
 from launcher.attention.kernels.tiled import TiledKernel
 from launcher.attention.ring import RingAttention
-from launcher.attention.shares import contiguous_shares
-from launcher.model.probing.specimen import DOCUMENT, SHORT, Specimen, agree
-from launcher.model.traits import AttentionSite, Traits
+from launcher.model.probing.probe_model import DOCUMENT, SHORT, ProbeModel, agree
+from launcher.model.traits import AttentionSite, LayerTraits, Traits
+from launcher.parallel.context_group import ContextGroup
+from launcher.parallel.shares import contiguous_shares
 
 _PROBE = "shardfit_probe"
 _OTHER = [9, 4, 13, 7, 12]
@@ -29,39 +29,49 @@ class _Inexact(Exception):
 
 
 def probe_attention(traits: Traits, config: Any, trust_remote_code: bool, expected: Tensor) -> Traits:
-    """`expected` is the stock model's hidden states for `DOCUMENT`."""
+    """Add to `traits` how each layer mixes tokens. `expected` is the stock model's hidden states for `DOCUMENT`."""
+    AttentionInterface.register(_PROBE, _probe_attention)
+    AttentionMaskInterface.register(_PROBE, _probe_mask)
     try:
-        specimen = Specimen(config, trust_remote_code, _PROBE)
-        sites = _find_sites(specimen)
+        probe = ProbeModel(config, trust_remote_code, _PROBE)
+        sites = _find_sites(probe)
         if not sites:
             raise _Inexact("its layers mix tokens by code of their own")
         if not traits.cannot_stage:
-            specimen.thin(traits.flow)
-        order = torch.randperm(len(_OTHER + DOCUMENT), generator=torch.Generator().manual_seed(0))
-        if agree(_hidden(specimen, [_OTHER, DOCUMENT], order), expected):
-            return replace(traits, attention=sites)
-        if agree(_hidden(specimen, [_OTHER, DOCUMENT]), expected):
-            return replace(traits, attention=sites, cannot_split="some of its layers need a row's tokens side by side")
-        if agree(_hidden(specimen, [DOCUMENT]), expected):
-            raise _Inexact("its tokens also meet outside attention, as in recurrent or convolutional layers")
-        raise _Inexact("its attention is more than a softmax over earlier tokens")
+            probe.thin(traits.flow)
+        cannot_split = _obstacle_to_splitting(probe, expected)
     except Exception as error:  # Whatever stops our attention, the model's own still works.
         reason = str(error) if isinstance(error, _Inexact) else "it cannot take another attention function"
-        return replace(traits, cannot_pack=reason, cannot_split=reason)
+        return replace(traits, layers=(LayerTraits((), reason, reason),) * len(traits.layers))
+    prefixes = [f"{probe.prefix}.{index}." for index in range(len(traits.layers))]
+    by_layer = [tuple(sites[name] for name in sites if name.startswith(prefix)) for prefix in prefixes]
+    return replace(traits, attention=sites, layers=tuple(LayerTraits(own, None, cannot_split) for own in by_layer))
 
 
-def _hidden(specimen: Specimen, documents: list[list[int]], order: Tensor | None = None) -> Tensor:
-    """Of the last document."""
+def _obstacle_to_splitting(probe: ProbeModel, expected: Tensor) -> str | None:
+    """Say why sequences cannot be split, if they cannot. Raises `_Inexact` if they cannot even be packed."""
+    order = torch.randperm(len(_OTHER + DOCUMENT), generator=torch.Generator().manual_seed(0))
+    if agree(_hidden(probe, [_OTHER, DOCUMENT], order), expected):
+        return None
+    if agree(_hidden(probe, [_OTHER, DOCUMENT]), expected):
+        return "some of its layers need a sequence's tokens side by side"
+    if agree(_hidden(probe, [DOCUMENT]), expected):
+        raise _Inexact("its tokens also meet outside attention, as in recurrent or convolutional layers")
+    raise _Inexact("its attention is more than a softmax over earlier tokens")
+
+
+def _hidden(probe: ProbeModel, documents: list[list[int]], order: Tensor | None = None) -> Tensor:
+    """Run documents packed and in some order, and return the hidden states of the last one."""
     ids = torch.tensor([token for document in documents for token in document])
     positions = torch.cat([torch.arange(len(document)) for document in documents])
     order = torch.arange(len(ids)) if order is None else order
     attention = _Shuffled([len(document) for document in documents], order)
-    found = specimen.hidden(ids[order].tolist(), position_ids=positions[order][None], **{KEYWORD: attention})
+    found = probe.hidden(ids[order].tolist(), position_ids=positions[order][None], **{KEYWORD: attention})
     return found[order.argsort()][-len(documents[-1]) :]
 
 
 class _Shuffled:
-    """Attention for tokens that the rest of the model sees in another order, as it does when rows are split."""
+    """Attention for tokens that the rest of the model sees in another order, as under context parallelism."""
 
     def __init__(self, lengths: list[int], order: Tensor) -> None:
         self._attention = RingAttention(contiguous_shares(lengths, 1), ContextGroup(), TiledKernel(64))
@@ -72,16 +82,16 @@ class _Shuffled:
         return self._attention(q[undo], k[undo], v[undo], scoring, *rest)[self._order]
 
 
-def _find_sites(specimen: Specimen) -> dict[str, AttentionSite]:
+def _find_sites(probe: ProbeModel) -> dict[str, AttentionSite]:
     sites: dict[nn.Module, AttentionSite] = {}
     token = _recorded.set(sites)
-    specimen.model.train()  # Only then is attention told its dropout rate.
+    probe.model.train()  # Only then is attention told its dropout rate.
     try:
-        _hidden(specimen, [SHORT])
+        _hidden(probe, [SHORT])
     finally:
         _recorded.reset(token)
-        specimen.model.eval()
-    return {name: sites[module] for name, module in specimen.model.named_modules() if module in sites}
+        probe.model.eval()
+    return {name: sites[module] for name, module in probe.model.named_modules() if module in sites}
 
 
 def _probe_attention(
@@ -102,11 +112,7 @@ def _probe_attention(
 
 
 def _probe_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Tensor:
-    """In place of a mask, one number: the size of its sliding window, or 0."""
+    """Return one number in place of a mask: the size of its sliding window, or 0."""
     if _recorded.get() is not None and local_size and not mask_function(*map(torch.tensor, (0, 0, local_size, 1))):
         raise _Inexact("it attends within fixed chunks")
     return torch.full((1, 1, 1, 1), float(local_size or 0))
-
-
-AttentionInterface.register(_PROBE, _probe_attention)
-AttentionMaskInterface.register(_PROBE, _probe_mask)

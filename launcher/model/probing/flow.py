@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from launcher.model.probing.specimen import SHORT, Specimen, agree
+from launcher.model.probing.probe_model import SHORT, ProbeModel, agree
 from launcher.model.skeleton import hidden_of, parameter_aliases
 from launcher.model.stage import Stage
 from launcher.model.traits import Flow
 
 
-def probe_flow(stock: Specimen) -> tuple[Flow, str | None]:
-    """The flow, and why the model cannot be cut if it cannot."""
+def probe_flow(stock: ProbeModel) -> tuple[Flow, str | None]:
+    """Find the flow, and why the model cannot be cut if it cannot."""
     phases: list[set[str]] = []  # What was read before each layer, within it, and after the last.
     outputs: list[Any] = []
     has_side_input = False
@@ -63,7 +63,7 @@ def probe_flow(stock: Specimen) -> tuple[Flow, str | None]:
     return flow, None
 
 
-def _survives_a_cut(stock: Specimen, flow: Flow, outputs: list[Any], expected: Tensor) -> bool:
+def _survives_a_cut(stock: ProbeModel, flow: Flow, outputs: list[Any], expected: Tensor) -> bool:
     count = len(stock.layers)
     cut = max(1, count - 1)
     stage = Stage(stock.model, flow, range(cut, count), is_last=True)

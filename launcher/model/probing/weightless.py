@@ -59,7 +59,7 @@ class Weightless(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
     def take_reads(self) -> set[str]:
-        """The parameters and buffers read since the last call."""
+        """Return the parameters and buffers read since the last call."""
         reads, self._reads = self._reads, set()
         return reads
 

@@ -13,7 +13,7 @@ from launcher.recipe.importing.trainer import from_flags
 
 
 def import_settings(words: Sequence[str], count_gpus: CountGpus) -> Conversion:
-    """`words` is one file, or else a command with its flags."""
+    """Read another tool's settings from `words`, which is one file, or else a command with its flags."""
     if len(words) > 1 or words[0].startswith("--"):
         return from_flags(list(words), count_gpus)
     file = Path(words[0])

@@ -55,10 +55,8 @@ def _sources(made: Conversion, name: str, entry: dict[str, Any]) -> list[dict[st
     columns = {"messages": entry.pop("field_messages", None), "text": entry.pop("field", None)}
     if kind and not source["format"]:
         made.lose(f"{name}.type", kind, "the shape is found from the columns; data.columns maps other names")
-    elif kind == "alpaca":
-        made.notes += ["Alpaca examples go through the model's chat template, and not Alpaca's own prompt."] * (
-            not made.notes
-        )
+    elif kind == "alpaca" and not made.notes:
+        made.notes.append("Alpaca examples go through the model's chat template, and not Alpaca's own prompt.")
     source["columns"] = {part: column for part, column in columns.items() if column}
     files = entry.pop("data_files", None) if path in ("json", "csv", "parquet", "text") else None
     if name.startswith("test_") and not files and not Path(str(path)).suffix:
@@ -97,7 +95,7 @@ def _training(made: Conversion, count_gpus: CountGpus) -> None:
     sharing = made.number("context_parallel_size", "sequence_parallel_degree", default=1)
     sharing *= made.number("tensor_parallel_size", default=1)
     if (gpus := count_gpus()) % max(sharing, 1):
-        raise BadInput(f"the config shares each row among {sharing} GPUs, so it cannot have run on {gpus}.")
+        raise BadInput(f"the config shares each sequence among {sharing} GPUs, so it cannot have run on {gpus}.")
     made.set("train.batch_size", per_gpu * gpus // max(sharing, 1), "micro_batch_size")
     made.carry_number("train.epochs", "num_epochs", default=1)
     made.set("train.steps", steps if (steps := made.number("max_steps", default=0)) > 0 else None)

@@ -15,7 +15,7 @@ def _holds_flags(word: str, value: str) -> bool:
 
 
 def training_command(script: str, name: str) -> list[str]:
-    """The one with the most long flags, with the variables that the script itself sets filled in."""
+    """Find a script's command with the most long flags, and fill in the variables that the script itself sets."""
     variables: dict[str, str] = {}
 
     def filled(word: str) -> str:
@@ -35,17 +35,14 @@ def training_command(script: str, name: str) -> list[str]:
             continue
         for is_operator, group in itertools.groupby(words, lambda word: word in ("&&", "||", "|", ";", "&")):
             # A variable that holds flags is written without quotes, and so is several words.
-            part = [
-                one
-                for word in group
-                for one in (filled(word).split() if _holds_flags(word, filled(word)) else [filled(word)])
-            ]
+            part = []
+            for word in group:
+                part += filled(word).split() if _holds_flags(word, filled(word)) else [filled(word)]
             while part and (part[0] == "export" or re.match(r"\w+=", part[0])):
                 variable, _, value = part.pop(0).partition("=")
                 variables[variable] = value
-            commands += [list(itertools.takewhile(lambda word: not re.match(r"[\d&]?>", word), part))] * (
-                not is_operator
-            )
+            if not is_operator:
+                commands.append(list(itertools.takewhile(lambda word: not re.match(r"[\d&]?>", word), part)))
     command = max(commands, key=lambda words: sum(word.startswith("--") for word in words), default=[])
     if not any(word.startswith("--") for word in command):
         raise BadInput(f"{name} has no command with flags such as --learning_rate.")

@@ -36,7 +36,7 @@ class Conversion:
         self.notes: list[str] = []
 
     def peek(self, *names: str, default: Any = None) -> Any:
-        """The value of the first of these that is set. A name may stand for a whole section."""
+        """Return the value of the first of these names that is set. A name may stand for a whole section."""
         for name in names:
             inside = {key[len(name) + 1 :]: value for key, value in self._left.items() if key.startswith(f"{name}.")}
             if (value := self._left.get(name, inside or _ABSENT)) is not _ABSENT:
@@ -85,7 +85,7 @@ class Conversion:
         return written
 
     def carry_schedule(self, name: str, written: str, warmup: float | None) -> None:
-        """In transformers, plain `constant` has no warm-up whatever is asked."""
+        """Carry over the schedule. In transformers, plain `constant` has no warm-up whatever is asked."""
         kind = re.match("cosine|linear|constant", written)
         self.set("optimizer.schedule", kind and kind[0])
         self.set("optimizer.warmup", 0 if written == "constant" else warmup or 0)
@@ -105,11 +105,11 @@ class Conversion:
         for name, value in self._left.items():
             reason = self._reasons.get(name) or ("the planner decides" if _PLANNED.search(name) else "")
             shown = "(hidden)" if _SECRET.search(name) and isinstance(value, str) else f"{value!r:.80}"
-            lines.append(f"{name}: {shown}" + f" ({reason})" * bool(reason))
+            lines.append(f"{name}: {shown} ({reason})" if reason else f"{name}: {shown}")
         return [" ".join(line.split()) for line in lines]
 
     def yaml(self, folder: Path | None) -> str:
-        """With `folder`, paths that exist from the working folder are rewritten to start there."""
+        """Write the recipe. With `folder`, paths that exist from the working folder are rewritten to start there."""
         values = {key: _rebased(value, folder) if _is_path(key) else value for key, value in self._values.items()}
         settings = [
             Setting(key, escape(value), f"{self._origins[key]} of {self.tool}") for key, value in values.items()
@@ -119,7 +119,7 @@ class Conversion:
         for key, value in values.items():
             tree[key.partition(".")[0]][key.partition(".")[2]] = escape(value)
         lost = self.not_carried()
-        comments = [f"Imported from {self.tool}.", *self.notes, *["Not carried over:"] * bool(lost)]
+        comments = [f"Imported from {self.tool}.", *self.notes, *(["Not carried over:"] if lost else [])]
         heading = "".join(f"# {line}\n" for line in [*comments, *(f"  {line}" for line in lost)])
         return heading + yaml.dump(
             {name: keys for name, keys in tree.items() if keys}, Dumper=Dumper, sort_keys=False, allow_unicode=True
@@ -127,15 +127,14 @@ class Conversion:
 
 
 def _flat(tree: dict[Any, Any], prefix: str) -> list[tuple[str, Any]]:
-    """A key with no value was not set."""
-    return [
-        pair
-        for key, value in tree.items()
-        if value is not None
-        for pair in (
-            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) and value else [(f"{prefix}{key}", value)]
-        )
-    ]
+    """Flatten settings to dotted keys. A key with no value was not set."""
+    pairs: list[tuple[str, Any]] = []
+    for key, value in tree.items():
+        if value is not None:
+            pairs += (
+                _flat(value, f"{prefix}{key}.") if isinstance(value, dict) and value else [(f"{prefix}{key}", value)]
+            )
+    return pairs
 
 
 def _is_path(key: str) -> bool:

@@ -36,7 +36,7 @@ def from_foundry(config: dict[str, Any]) -> Conversion:
 
 
 def _resolved(value: Any, root: dict[str, Any], used: set[str], depth: int) -> Any:
-    """References to plain values are replaced, whole or inside text. No resolver runs."""
+    """Replace references to plain values, whole or inside text. No resolver runs."""
     if isinstance(value, dict):
         return {key: _resolved(child, root, used, depth) for key, child in value.items()}
     if isinstance(value, list):
@@ -66,11 +66,8 @@ def _data(made: Conversion) -> None:
             made.take(f"{loader}.name")
             parts = {"split": made.take(f"{loader}.dataset.split"), "subset": made.take(f"{options}.name")}
             paths = list(name.values()) if isinstance(name, dict) else name if isinstance(name, list) else [name]
-            made.set(
-                key,
-                [{"path": path} | {part: value for part, value in parts.items() if value} for path in paths],
-                loader,
-            )
+            given = {part: value for part, value in parts.items() if value}
+            made.set(key, [{"path": path} | given for path in paths], loader)
     if not made.get("data.path"):
         made.notes.append("Its data is in no form that shardfit reads. Add data.path.")
     made.carry_number("data.max_length", "train_loader.dataset.max_seq_len", "max_seq_len")
@@ -118,7 +115,7 @@ def _training(made: Conversion) -> None:
 
 
 def _carry_time(made: Conversion, name: str, keys: dict[str, str]) -> None:
-    """`keys` is by Composer's unit. A time in any other is left over."""
+    """Carry over a length of time to the key for its unit in Composer. A time in any other is left over."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)(\D+)", str(made.peek(name)))
     if match and match[2] in keys:
         made.take(name)

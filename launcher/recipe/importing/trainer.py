@@ -71,15 +71,12 @@ def from_flags(words: list[str], count_gpus: CountGpus) -> Conversion:
     made.carry("model.revision", "model_revision")
     _data(made, number)
     _method(made, number, is_lora_script=script >= 0 and "lora" in words[script].rpartition("/")[2])
-    rows = number("per_device_train_batch_size") * number("gradient_accumulation_steps", 1)
+    per_process = number("per_device_train_batch_size") * number("gradient_accumulation_steps", 1)
     if made.peek("micro_batch_size") and made.peek("batch_size"):  # As in alpaca-lora, where the latter is global.
         made.carry_number("train.batch_size", "batch_size")
     else:
-        made.set(
-            "train.batch_size",
-            rows * (_processes(words, launcher, tool) or count_gpus()),
-            "per_device_train_batch_size",
-        )
+        processes = _processes(words, launcher, tool) or count_gpus()
+        made.set("train.batch_size", per_process * processes, "per_device_train_batch_size")
     _training(made, number)
     for name, value in unknown.items():
         made.lose(name, value, "the script does not set this variable")
@@ -92,7 +89,7 @@ def _flags(words: list[str]) -> dict[str, Any]:
     for word in words:
         if word.startswith("--") and len(word) > 2:
             name, equals, value = word[2:].partition("=")
-            current = values[name.replace("-", "_")] = [value] * bool(equals)
+            current = values[name.replace("-", "_")] = [value] if equals else []
         else:
             current.append(word)
     switches = {"": True, "true": True, "false": False, "none": None}
@@ -108,7 +105,7 @@ def _tool(program: str, flags: dict[str, Any]) -> str:
 
 
 def _processes(words: list[str], launcher: dict[str, Any], tool: str) -> int | None:
-    """How many each took a batch of their own, if the command says."""
+    """Count the processes that each took a batch of their own, if the command says."""
 
     def count(*names: str) -> int | None:
         written = next((str(launcher[name]).split()[0] for name in names if name in launcher), "1")

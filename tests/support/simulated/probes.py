@@ -10,13 +10,14 @@ from unittest.mock import patch
 import torch.distributed as dist
 
 from launcher.attention.kernels import aten
+from launcher.checks import attention_choice, kernel_checks
 from launcher.hardware import inventory
 from launcher.hardware.catalogue import CARDS
 from launcher.hardware.devices import Device
 from launcher.model import micro_batch
-from launcher.model.trainee import Trainee
-from launcher.training import attention_choice, kernel_checks, loop
-from launcher.training.steps import Stepper
+from launcher.objectives.base import TargetLogProbs
+from launcher.training import loop
+from launcher.training.trainer import Trainer
 from tests.support.faults import changing, warnings_of
 from tests.support.simulated import backend, kernels
 
@@ -65,9 +66,9 @@ def watched(**seconds):
 
     with (
         _kernel_speeds(**seconds or {"CudnnKernel": 1.0, "CudaFlashKernel": 2.0}),
-        changing(Stepper, "train", train),
-        changing(loop, "load_stepper", load),
-        warnings_of("launcher.training.attention_choice") as seen["warnings"],
+        changing(Trainer, "train", train),
+        changing(loop, "load_trainer", load),
+        warnings_of("launcher.checks.attention_choice") as seen["warnings"],
     ):
         yield seen
 
@@ -115,5 +116,5 @@ def stray_item():
         result.item()
         return result
 
-    with changing(Trainee, "_head_loss", reading), watched() as seen:
+    with changing(TargetLogProbs, "cross_entropy", reading), watched() as seen:
         yield seen

@@ -1,0 +1,1 @@
+"""Checks of the devices and kernels before a run, and the audit during it."""

@@ -1,0 +1,237 @@
+"""Each kernel that a job will use, against plain arithmetic on a small input. A broken one gives wrong numbers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from launcher.attention.kernels import make_kernel
+from launcher.attention.kernels.base import Scoring
+from launcher.attention.ring import RingAttention
+from launcher.errors import first_line
+from launcher.hardware.devices import DTYPES, Device, trainable_dtype
+from launcher.libraries import load_bitsandbytes
+from launcher.model.formats.four_bit import FourBit
+from launcher.model.formats.modules import QuantizedLinear
+from launcher.model.forwards import Forward
+from launcher.model.fusing import ACTIVATIONS, liger_kernels, plain_norm
+from launcher.model.logits import LogitRule
+from launcher.model.savings.offloading import HostOffload
+from launcher.model.traits import AttentionSite
+from launcher.objectives.cross_entropy import summed_loss
+from launcher.optim.optimizers import make_optimizer, set_learning_rate, step_if_finite
+from launcher.parallel.context_group import ContextGroup
+from launcher.parallel.shares import EARLY, LATE, Piece, share_length
+from launcher.plans import Precision
+from launcher.recipe.schema import OptimizerSection
+
+OTHER_SETUP = "another driver or torch, or another card."
+# Half of the first document that attention is checked on. On a GPU that is several tiles, and enough for cuDNN.
+_PIECE_ON_CPU, _PIECE_ON_GPU = 23, 1024
+_SHORT_DOCUMENTS = (1, 27)
+
+
+@dataclass(frozen=True)
+class KernelsInUse:
+    """The kernels that a job will use, apart from attention's."""
+
+    precision: Precision
+    logits: LogitRule
+    optimizer: OptimizerSection | None = None
+    liger: bool = False
+    compiles: bool = False
+    offloads_activations: bool = False
+    quantizes: bool = False
+
+
+def check_kernels(own: Device, used: KernelsInUse) -> str | None:
+    """Check the kernels in use, and say what is wrong and what to try, if anything is."""
+    dtype, device = DTYPES[used.precision], own.torch_device()
+    checks = [
+        ("loss", _loss_error, True, ""),
+        ("optimizer", _optimizer_error, used.optimizer, "another optimizer.name, "),
+        ("4-bit", _quantized_error, used.quantizes, "another bitsandbytes, method=lora, "),
+        ("Liger", _liger_error, used.liger, "train.liger=false, "),
+        ("compiled", _compiled_error, used.compiles, "train.compile=false, "),
+        ("host offload", _offload_error, used.offloads_activations, "strategy.offload=none, "),
+    ]
+    for name, measure, is_used, other in checks:
+        if is_used and (problem := kernel_problem(name, partial(measure, used, dtype, device), own, dtype)):
+            return f"{problem}\n  Try {other}{OTHER_SETUP}"
+    return None
+
+
+def kernel_problem(name: str, measure_error: Callable[[], float], own: Device, dtype: torch.dtype) -> str | None:
+    """Say how a kernel fails, if it does not run or its relative error is more than rounding."""
+    torch.manual_seed(0)
+    try:
+        error = measure_error()
+    except Exception as failure:  # Triton and the compilers behind it raise kinds of their own.
+        return f"the {name} kernel does not run on {own.label} ({own.name}): {first_line(failure)}"
+    if not error < error_limit(dtype):
+        return f"the {name} kernel is off by {error:.1%} from plain arithmetic on {own.label} ({own.name})."
+    return None
+
+
+def error_limit(dtype: torch.dtype) -> float:
+    """Give the error allowed for rounding. fp32 has room for the TF32 products that some kernels use."""
+    return max(4 * torch.finfo(dtype).eps, 4e-3)
+
+
+def _worst(errors: list[float]) -> float:
+    return float(torch.tensor(errors).max())  # Unlike Python's, this maximum keeps a NaN.
+
+
+def _relative_error(found: Tensor, inputs: list[Tensor], expected: Tensor, exact: list[Tensor]) -> float:
+    """Measure the worst error of the output and of each gradient. `expected` is on the CPU, in fp64."""
+    push = torch.randn(expected.shape).to(found.dtype)
+    founds = [found, *torch.autograd.grad(found, inputs, push.to(found.device))]
+    expecteds = [expected, *torch.autograd.grad(expected, exact, push.double())]
+    return _distance(founds, expecteds)
+
+
+def _distance(founds: list[Tensor], expecteds: list[Tensor]) -> float:
+    errors = [
+        (one.detach().cpu() - right.detach()).norm() / right.detach().norm()
+        for one, right in zip(founds, expecteds, strict=True)
+    ]
+    return float(torch.stack(errors).max())
+
+
+def _twins(
+    shapes: list[tuple[int, ...]], dtype: torch.dtype, device: torch.device
+) -> tuple[list[Tensor], list[Tensor]]:
+    values = [torch.randn(shape).to(dtype) for shape in shapes]
+    return [v.to(device, copy=True).requires_grad_() for v in values], [v.double().requires_grad_() for v in values]
+
+
+def attention_error(kernel: str, site: AttentionSite, dtype: torch.dtype, device: torch.device) -> float:
+    """Measure a kernel's error. The first document is in two pieces, so that every kind of block takes part."""
+    piece = _PIECE_ON_CPU if device.type == "cpu" else _PIECE_ON_GPU
+    share = [Piece(0, 0, piece, 0, EARLY), Piece(0, piece, 2 * piece, piece, LATE)]
+    for document, length in enumerate(_SHORT_DOCUMENTS, 1):
+        share.append(Piece(document, 0, length, share_length(share), LATE))
+    attention = RingAttention([share], ContextGroup(), make_kernel(kernel, device.type))
+    heads, scoring = 2 * min(2, site.heads // site.key_heads), Scoring(site.width**-0.5, 2.0 if site.softcap else None)
+    errors = []
+    for window in (None, piece - 3):
+        values, push, expected = _plain_attention(
+            (2 * piece, *_SHORT_DOCUMENTS), heads, site.width, scoring, window, dtype
+        )
+        q, k, v = inputs = [value.to(device, copy=True).requires_grad_() for value in values]
+        out = attention(q, k, v, scoring, window)
+        errors.append(_distance([out, *torch.autograd.grad(out, inputs, push.to(device))], expected))
+    return _worst(errors)
+
+
+@lru_cache(maxsize=2)  # The same for every kernel that is tried.
+def _plain_attention(
+    lengths: tuple[int, ...], heads: int, width: int, scoring: Scoring, window: int | None, dtype: torch.dtype
+) -> tuple[list[Tensor], Tensor, list[Tensor]]:
+    """Make inputs with two key heads, a gradient for the output, and from those the right output and gradients."""
+    tokens = sum(lengths)
+    *values, push = (torch.randn(tokens, count, width).to(dtype) for count in (heads, 2, 2, heads))
+    exact = [value.float().clone().requires_grad_() for value in values]
+    q, k, v = (tensor.repeat_interleave(heads // tensor.shape[1], 1).transpose(0, 1) for tensor in exact)
+    scores = q @ k.mT * scoring.scale
+    scores = scoring.softcap * torch.tanh(scores / scoring.softcap) if scoring.softcap else scores
+    document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    distance = torch.arange(tokens)[:, None] - torch.arange(tokens)
+    is_seen = (document[:, None] == document) & (distance >= 0) & (distance < (window or tokens))
+    out = (scores.masked_fill(~is_seen, -torch.inf).softmax(-1) @ v).transpose(0, 1)
+    return values, push, [out.detach(), *torch.autograd.grad(out, exact, push.float())]
+
+
+def _loss_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
+    return _worst([_head_error(used, dtype, device, is_trained) for is_trained in (False, True)])
+
+
+def _head_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device, is_trained: bool) -> float:
+    rule, targets = used.logits, torch.randint(203, (50,))
+    inputs, exact = _twins([(50, 16), (203, 16)], dtype, device)
+    head = nn.Linear(16, 203, bias=False, device="meta")
+    head.weight = inputs[1] = nn.Parameter(inputs[1].detach(), is_trained)
+    logits = exact[0] / 4 @ exact[1].T * rule.scale
+    logits = rule.cap * torch.tanh(logits / rule.cap) if rule.cap else logits
+    expected = nn.functional.cross_entropy(logits, targets, reduction="sum")
+    count = 2 if is_trained else 1
+    found = summed_loss(inputs[0] / 4, head, targets.to(device), rule, 16)
+    return _relative_error(found, inputs[:count], expected, exact[:count])
+
+
+def _optimizer_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
+    """Measure a step that must be skipped and then a first one, which but for SGD moves each weight by the rate."""
+    assert used.optimizer
+    settings = used.optimizer.model_copy(update={"eps": 1e-8})
+    gradient = (1 + torch.rand(64, 64)) * torch.randn(64, 64).sign()
+    weight = torch.zeros_like(gradient, device=device, dtype=trainable_dtype(used.precision))
+    optimizer = make_optimizer([{"params": [weight], "weight_decay": 0.0}], settings, used.precision)
+    set_learning_rate(optimizer, 0.5)
+    for divisor in (torch.inf, 4.0):
+        weight.grad = gradient.to(weight, copy=True)
+        step_if_finite(optimizer, torch.tensor(divisor, device=device))
+    expected = -0.5 * (gradient / 4 if settings.name == "sgd" else gradient.sign())
+    return float((weight.cpu() - expected).norm() / expected.norm())
+
+
+def _function_error(
+    function: Forward, plain: Forward, dtype: torch.dtype, device: torch.device, *shapes: tuple[int, ...]
+) -> float:
+    inputs, exact = _twins(list(shapes), dtype, device)
+    # Copies, because a fused kernel may write its gradients over its inputs.
+    return _relative_error(function(*(tensor.clone() for tensor in inputs)), inputs, plain(*exact), exact)
+
+
+def _quantized_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
+    """Measure products with weights that 4 bits hold exactly, in rows of whole blocks and rows that share them."""
+    errors = []
+    for shape in (torch.Size([30, 128]), torch.Size([80, 48])):
+        levels = load_bitsandbytes().functional.get_4bit_type("nf4", device="cpu")[torch.randint(16, (60, 64))]
+        levels[:, 0] = 1  # So that each block's scale is the one below.
+        weight = (levels * 2.0 ** torch.randint(-3, 1, (60, 1))).view(shape)
+        linear = QuantizedLinear(FourBit(shape, dtype, nested=False), None)
+        linear.weight = nn.Parameter(linear.weight_format.quantize(weight, device), requires_grad=False)
+        plain = partial(nn.functional.linear, weight=weight.double())
+        errors.append(_function_error(linear, plain, dtype, device, (1, 9, shape[1])))
+    return _worst(errors)
+
+
+def _gate(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
+    return activation(gate) * up
+
+
+def _norm(norm: Callable[..., Tensor], offset: float, hidden: Tensor, weight: Tensor) -> Tensor:
+    return norm(hidden, weight, 1e-5, offset)
+
+
+def _liger_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
+    kernels, rows = liger_kernels(), (1, 9, 200)
+    errors = [
+        _function_error(kernels.gates[name], partial(_gate, activation), dtype, device, rows, rows)
+        for name, activation in ACTIVATIONS.items()
+    ]
+    for offset in (0.0, 1.0):
+        fused, plain = (partial(_norm, norm, offset) for norm in (kernels.norm, plain_norm))
+        errors.append(_function_error(fused, plain, dtype, device, rows, rows[-1:]))
+    return _worst(errors)
+
+
+def _compiled_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
+    def block(hidden: Tensor, weight: Tensor) -> Tensor:
+        return _gate(ACTIVATIONS["silu"], plain_norm(hidden, weight, 1e-5, 0.0), hidden)
+
+    return _function_error(torch.compile(block, dynamic=True), block, dtype, device, (1, 9, 200), (200,))
+
+
+def _offload_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
+    def offloaded(hidden: Tensor) -> Tensor:
+        offload = HostOffload(device)
+        for _ in range(3):
+            with offload.offloading(hidden):
+                hidden = checkpoint(torch.sin, hidden, use_reentrant=False)
+        return hidden
+
+    return _function_error(offloaded, lambda hidden: hidden.sin().sin().sin(), dtype, device, (256, 1024))

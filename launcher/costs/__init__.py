@@ -1,0 +1,1 @@
+"""What a model costs in memory and arithmetic, whichever engine holds it."""

@@ -1,0 +1,104 @@
+"""A model's parameters, counted by the units that engines place and gather."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+from launcher.model.adapters import stock_name
+from launcher.model.formats.modules import count_parameters, weight_formats
+from launcher.model.skeleton import decoder_layers
+from launcher.model.traits import Traits
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One parameter, as a matrix that FSDP shards by its rows."""
+
+    rows: int
+    row_elements: int
+    item_bytes: int
+    is_trainable: bool
+
+
+@dataclass(frozen=True)
+class Size:
+    """The size of a whole unit, with the padding that sharding adds."""
+
+    frozen_bytes: int
+    trainable: int
+    largest_trainable: int
+
+    def bytes(self, trainable_item_bytes: int) -> int:
+        return self.frozen_bytes + self.trainable * trainable_item_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """Parameters that are placed or gathered together, such as a layer's."""
+
+    entries: tuple[Entry, ...]
+
+    @classmethod
+    def of(cls, parameters: Any) -> "Unit":
+        shaped = [(parameter, len(parameter) if parameter.ndim else 1) for parameter in parameters]
+        return cls(
+            tuple(Entry(rows, p.numel() // max(rows, 1), p.element_size(), p.requires_grad) for p, rows in shaped)
+        )
+
+    @cache  # noqa: B019 (a few small units per plan)
+    def size(self, row_multiple: int = 1) -> Size:
+        counts = [-(-entry.rows // row_multiple) * row_multiple * entry.row_elements for entry in self.entries]
+        trainable = [count for count, entry in zip(counts, self.entries, strict=True) if entry.is_trainable]
+        frozen = [n * entry.item_bytes for n, entry in zip(counts, self.entries, strict=True) if not entry.is_trainable]
+        return Size(sum(frozen), sum(trainable), max(trainable, default=0))
+
+    @property
+    def elements(self) -> list[int]:
+        return [entry.rows * entry.row_elements for entry in self.entries]
+
+
+class ParameterCounts:
+    def __init__(self, model: Any, traits: Traits) -> None:
+        prefix, layers = decoder_layers(model)
+        self.parameters = count_parameters(model)
+        self.layers_name = prefix
+        self.trained_tensors = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.trainable = sum(parameter.numel() for parameter in self.trained_tensors.values())
+        self.buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
+        self.largest_bytes = max(parameter.nbytes for parameter in model.parameters())
+        self.largest_quantized = max((packing.shape.numel() for packing in weight_formats(model).values()), default=0)
+        # Each layer's kind is the number of the first one like it.
+        units = [Unit.of(layer.parameters()) for layer in layers]
+        first_like: dict[object, int] = {}
+        likeness = zip((unit.entries for unit in units), traits.layers, map(_structure, layers), strict=True)
+        self.kinds = [first_like.setdefault(like, index) for index, like in enumerate(likeness)]
+        self.layers = [units[kind] for kind in self.kinds]
+        self.largest_layer = max(sum(layer.elements) for layer in self.layers)
+
+        outer = {name: parameter for name, parameter in model.named_parameters() if not name.startswith(f"{prefix}.")}
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        self.is_tied = embedding.weight is head.weight
+        ends = [[] if self.is_tied else list(module.parameters()) for module in (embedding, head)]
+        self.embedding, self.head = map(Unit.of, ends)
+        self.tied = Unit.of(head.parameters() if self.is_tied else [])
+        # With the tied embedding, if there is one.
+        self.rest = Unit.of(p for p in outer.values() if not any(p is end for end in ends[0] + ends[1]))
+        is_after = {name: stock_name(name) in traits.flow.after for name in outer}
+        self.first_stage = Unit.of(p for name, p in outer.items() if not is_after[name] or name in traits.flow.before)
+        self.last_stage = Unit.of(p for name, p in outer.items() if is_after[name])
+
+    @property
+    def whole(self) -> list[Unit]:
+        return [self.rest, self.embedding, self.head, *self.layers]
+
+    def on_stage(self, layers: range, is_first: bool, is_last: bool) -> list[Unit]:
+        if is_first and is_last:
+            return self.whole
+        ends = [self.first_stage] if is_first else [self.last_stage] if is_last else []
+        return ends + self.layers[layers.start : layers.stop]
+
+
+def _structure(layer: nn.Module) -> tuple[type, ...]:
+    return tuple(type(module) for module in layer.modules())

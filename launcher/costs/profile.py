@@ -1,0 +1,115 @@
+"""One model's parameter counts and traces, from which the planner prices any layout."""
+
+from functools import cache, cached_property
+
+from launcher.attention.kernels import tile_size
+from launcher.attention.ulysses import key_heads_per_rank
+from launcher.costs.parameter_counts import ParameterCounts
+from launcher.costs.tracing.recorder import FIXED, GRADIENTS, LINEAR, TraceSegment
+from launcher.costs.tracing.stand_ins import FUSED_FOOTPRINTS
+from launcher.costs.tracing.tracer import AFTER, BEFORE, Tracer, TraceVariant
+from launcher.errors import first_line
+from launcher.hardware.devices import DTYPES, trainable_dtype
+from launcher.model.builder import build_training_model
+from launcher.model.savings import savings_of
+from launcher.model.savings.base import MemorySpan
+from launcher.model.spec import ModelSpec
+from launcher.objectives.base import Objective
+from launcher.objectives.cross_entropy import chunk_rows
+from launcher.plans import Choice, Precision
+
+# For a model that cannot be traced: the hidden states' worth that a layer keeps. Llama's keeps about 20.
+_ROUGHLY_KEPT = 40
+
+
+class ModelProfile:
+    def __init__(
+        self, spec: ModelSpec, objective: Objective, precision: Precision, kernel: str, on_gpus: bool, liger: bool
+    ) -> None:
+        self.traits, self.precision, self.kernel, self.on_gpus = spec.traits, precision, kernel, on_gpus
+        self.trains_all = spec.adapter is None
+        self.item_bytes = DTYPES[precision].itemsize
+        self.trained_item_bytes = trainable_dtype(precision).itemsize
+        self._objective = objective
+        fused = FUSED_FOOTPRINTS if liger else None
+        self._model = build_training_model(spec, precision, objective.head_loss(spec.traits.logits), fused)
+        self.counts = ParameterCounts(self._model.model, self.traits)
+        self._embedding_item_bytes = self._model.model.get_input_embeddings().weight.element_size()
+        self._trains_head_on_gpu = on_gpus and self._model.head.weight.requires_grad
+        self.trace_failure: str | None = None
+        self.span = cache(self._span)
+
+    @property
+    def has_host_apart(self) -> bool:
+        """Whether offloading frees memory. A CPU rank's memory is the host's already."""
+        return self.on_gpus
+
+    @cached_property
+    def _tracer(self) -> Tracer:
+        return Tracer(self._model, self._objective, self.kernel, self.counts.kinds, self.on_gpus)
+
+    def hidden_bytes(self, weight_item_bytes: int) -> int:
+        """Give the size of one token's hidden state, when trainable weights are used in elements of that size."""
+        return self.traits.hidden_size * min(self._embedding_item_bytes, weight_item_bytes)
+
+    def variant(self, choice: Choice, weight_item_bytes: int, longest_document: int) -> TraceVariant:
+        """Describe the trace for a choice. Layouts whose micro-batches hold the same tensors share one."""
+        ranks = min(choice.layout.context, 3)
+        if choice.uses_ulysses:
+            most = choice.layout.context
+            ranks = next(n for n in range(2, most + 1) if most % n == 0 and self.key_heads(n) == self.key_heads(most))
+        window = min((site.window for site in self.traits.attention.values() if site.window), default=longest_document)
+        windows = next((count for count in (1, 2) if longest_document <= count * window), 8)
+        savings = tuple(traced for saving in savings_of(choice) if (traced := saving.in_trace()))
+        return TraceVariant(weight_item_bytes < 4, savings, ranks, choice.uses_ulysses, windows)
+
+    def attention_output_bytes(self, layer: int) -> int:
+        """Give the size of a layer's attention output for one token, with its log-sum-exp."""
+        return sum(site.heads * (site.width * self.item_bytes + 4) for site in self.traits.layers[layer].attention)
+
+    def key_heads(self, ranks: int) -> int:
+        """Count the key heads on all ranks of a Ulysses group, repeats included."""
+        sites = self.traits.attention.values()
+        return ranks * max(key_heads_per_rank(site.heads, site.key_heads, ranks) for site in sites)
+
+    def segment(self, variant: TraceVariant, part: int | str, is_backward: bool, is_checkpointed: bool) -> TraceSegment:
+        if not self.trace_failure:
+            try:
+                # What lies outside the layers is the same either way, and so never calls for a trace of its own.
+                trace = self._tracer.trace(variant, is_checkpointed or isinstance(part, str))
+                return trace.get((part, is_backward), TraceSegment())
+            except Exception as error:  # The plan says so. A rough plan is better than refusing to train.
+                self.trace_failure = first_line(error)
+        return self._rough_segment(part, is_backward, is_checkpointed)
+
+    def _span(
+        self,
+        variant: TraceVariant,
+        part: int | str,
+        is_backward: bool,
+        is_checkpointed: bool,
+        keeps_gradients: bool,
+        size: tuple[int, int],
+    ) -> MemorySpan:
+        """Scale a part's trace to a micro-batch, whose `size` is its tokens and its documents."""
+        tokens, documents = size
+        rows = min(
+            tokens, chunk_rows(tokens, self.traits.hidden_size, self.traits.vocabulary, self._trains_head_on_gpu)
+        )
+        # A ring's blocks are half of a rank's tokens, and Ulysses attends over all ranks'.
+        block = tokens * variant.ranks if variant.uses_ulysses else tokens if variant.ranks == 1 else tokens // 2
+        tile = min(block, tile_size("cuda" if self.on_gpus else "cpu"))
+        segment = self.segment(variant, part, is_backward, is_checkpointed)
+        return segment.span(tokens, rows, tile, documents, keeps_gradients)
+
+    def _rough_segment(self, part: int | str, is_backward: bool, is_checkpointed: bool) -> TraceSegment:
+        counts, hidden = self.counts, self.traits.hidden_size * 4
+        ends = {BEFORE: counts.first_stage, AFTER: counts.last_stage}
+        unit = counts.layers[part] if isinstance(part, int) else ends[part]
+        working, gradients = hidden * (2 if part == BEFORE else _ROUGHLY_KEPT), 4 * unit.size().trainable
+        kept = hidden if is_checkpointed else working
+        changes = [(LINEAR, working), (LINEAR, kept - working)]
+        if is_backward:
+            changes = [(LINEAR, working), (FIXED, gradients), (GRADIENTS, gradients), (LINEAR, -working - kept)]
+        products = 1 if not is_backward else 3 if is_checkpointed else 2
+        return TraceSegment(list(changes), 100, 2.0 * sum(unit.elements) * products)

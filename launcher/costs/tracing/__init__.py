@@ -1,0 +1,1 @@
+"""Running a micro-batch on fake tensors, to learn what it allocates and computes."""

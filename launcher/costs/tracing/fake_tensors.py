@@ -1,0 +1,139 @@
+"""Tensors with a shape and no data, and a mode that runs real code on them.
+
+Unlike meta tensors they claim to be on the CPU, so autocast applies. Unlike under FakeTensorMode, whole numbers stay
+real, so code that routes tokens by their values still runs.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+_META = torch.device("meta")
+_INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
+
+
+class FakeTensor(Tensor):
+    meta: Tensor
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls: Any, meta: Tensor) -> "FakeTensor":
+        fake: Any = Tensor._make_wrapper_subclass(
+            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=torch.device("cpu")
+        )
+        fake.meta = meta
+        return fake
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return FakeExecution(1, lambda *_: None).__torch_dispatch__(func, types, args, kwargs)
+
+
+def fake_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return FakeTensor(torch.empty(tensor.shape, dtype=dtype, device=_META))
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage:
+    return (tensor.meta if isinstance(tensor, FakeTensor) else tensor).untyped_storage()
+
+
+class FakeExecution(TorchDispatchMode):
+    """Calls `observe` with each operation that is not a view, its input tensors and its new outputs.
+
+    A router sends nearly all tokens to the same experts, the worst case, and a run of `block` tokens to each other one.
+    """
+
+    _shapes: dict[Any, Any] = {}  # noqa: RUF012 (shared, because working a shape out takes far longer than the rest)
+
+    def __init__(self, block: int, observe: Callable[[Any, list[Tensor], list[Tensor]], None]) -> None:
+        super().__init__()
+        self._block = block
+        self._observe = observe
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        leaves = _leaves([*args, *kwargs.values()])
+        inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        is_view, is_in_place = _nature(func)
+        if not any(isinstance(tensor, FakeTensor) for tensor in inputs) and (inputs or not _makes_floats(args, kwargs)):
+            result = func(*args, **kwargs)
+        elif is_view:
+            viewed = func(_meta(args[0]), *args[1:], **kwargs)
+            if not is_in_place:
+                return _each(FakeTensor, viewed)
+            with torch._C._DisableTorchDispatch():
+                return args[0].as_strided_(viewed.shape, viewed.stride(), viewed.storage_offset())
+        elif func is aten._local_scalar_dense.default:
+            return 1.0
+        else:
+            result = kwargs.get("out", args[0]) if is_in_place else self._fresh(func, args, kwargs, leaves)
+        if not is_view:
+            outputs = [] if is_in_place else [leaf for leaf in _leaves([result]) if isinstance(leaf, Tensor)]
+            self._observe(func, inputs, outputs)
+        return result
+
+    def _fresh(self, func: Any, args: Any, kwargs: dict[str, Any], leaves: list[Any]) -> Any:
+        described = ((x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else (type(x), x) for x in leaves)
+        key = (func, *kwargs, *described)
+        depends_on_values = func in _INDEXING and any(getattr(leaf, "dtype", None) == torch.bool for leaf in leaves)
+        if key not in self._shapes or depends_on_values:
+            self._shapes[key] = _on_meta(func, args, kwargs)
+
+        def make(like: Tensor) -> Tensor:
+            if like.is_floating_point() or like.is_complex() or like.dtype == torch.uint8:
+                return FakeTensor(torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=_META))
+            if func is aten.topk.default:
+                return self._routing(like.shape, args[0].shape[-1])
+            return torch.full(like.shape, like.dtype == torch.bool, dtype=like.dtype)
+
+        return _each(make, self._shapes[key])
+
+    def _routing(self, shape: torch.Size, experts: int) -> Tensor:
+        chosen, blocks = shape[-1], torch.arange(shape[:-1].numel()) // self._block
+        first = torch.where(blocks < min(-(-experts // chosen), int(blocks[-1]) // 2), blocks * chosen, 0)
+        return ((first[:, None] + torch.arange(chosen)) % experts).view(shape)
+
+
+@cache
+def _nature(func: Any) -> tuple[bool, bool]:
+    """Say whether an operation gives a view, and whether it works in place."""
+    is_view = func.is_view or func is aten._unsafe_view.default or torch.Tag.inplace_view in func.tags
+    return is_view, func._schema.is_mutable
+
+
+def _makes_floats(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Say whether a call makes a matrix of floats from nothing, as `torch.zeros((rows, columns))` does."""
+    has_shape = bool(args) and isinstance(args[0], list | tuple) and len(args[0]) > 1
+    return has_shape and (kwargs.get("dtype") or torch.float32).is_floating_point
+
+
+# An operation's arguments and results nest one level at most, and torch's tree functions would be most of the cost.
+def _leaves(values: list[Any]) -> list[Any]:
+    return [leaf for value in values for leaf in (value if isinstance(value, list | tuple) else (value,))]
+
+
+def _each(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        parts = [_each(function, part) for part in value]
+        return parts if isinstance(value, list) else tuple(parts)
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def _meta(tensor: Tensor) -> Tensor:
+    return tensor.meta if isinstance(tensor, FakeTensor) else tensor.to(_META)
+
+
+def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if func is aten._grouped_mm.default:  # Its own shape function takes only bf16.
+        left, right, offsets = [*args, *kwargs.values()][:3]
+        groups = [len(offsets)] if right.ndim == 2 else []
+        return torch.empty(*groups, left.shape[-2], right.shape[-1], dtype=left.dtype, device=_META)
+    on_meta, options = _each(_meta, list(args)), {name: _each(_meta, value) for name, value in kwargs.items()}
+    if func in _INDEXING:
+        on_meta[1] = args[1]
+    return func(*on_meta, **options | ({"device": _META} if "device" in options else {}))

@@ -1,0 +1,120 @@
+"""Keeping account of a traced micro-batch, in a form that holds for any number of tokens.
+
+The trace runs on a multiple of a prime that divides none of the model's dimensions. A tensor whose size that prime
+divides therefore grows with the tokens, and one that its square divides grows with their square.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from launcher.costs.tracing.fake_tensors import storage_of
+from launcher.model.savings.base import MemorySpan
+
+aten = torch.ops.aten
+# Bytes: fixed, per token, per token squared, per row of a chunk of logits, per token and per pair of tokens in a tile
+# of attention, and per document; then the part of the fixed that is finished gradients.
+FIXED, LINEAR, SQUARE, CHUNK, TILE_ROW, TILE, DOCUMENT, GRADIENTS = _COLUMNS = range(8)
+
+
+@dataclass
+class TraceSegment:
+    """Part of a trace: each change in live bytes, and the work done."""
+
+    changes: list[tuple[int, float]] = field(default_factory=list)
+    operations: int = 0
+    flops_per_token: float = 0
+    # Bytes read and written: fixed, and per token.
+    traffic: list[float] = field(default_factory=lambda: [0.0, 0.0])
+
+    @cached_property
+    def _levels(self) -> np.ndarray:
+        steps = np.zeros((len(self.changes) + 1, len(_COLUMNS)))
+        for row, (column, size) in enumerate(self.changes, 1):
+            steps[row, column] = size
+        return steps.cumsum(0)
+
+    def span(self, tokens: int, chunk_rows: int, tile: int, documents: int, keeps_gradients: bool) -> MemorySpan:
+        """Scale the segment to a micro-batch. A gradient that is not kept is added to an earlier one, and freed."""
+        live = self._levels @ np.array(
+            [1, tokens, tokens**2, chunk_rows, tile, tile**2, documents, 0 if keeps_gradients else -1], dtype=float
+        )
+        return MemorySpan(live.max(), live[-1], self._levels[-1, GRADIENTS])
+
+
+class MemoryRecorder:
+    def __init__(self, prime: int, tokens: int, vocabulary: int, fixed_sizes: set[int] | None = None) -> None:
+        """For a model that loops over its tokens, `fixed_sizes` are the parameters', and all else grows."""
+        self._prime = prime
+        self._tokens = tokens
+        self._vocabulary = vocabulary
+        self._fixed_sizes = fixed_sizes
+        self.segments: dict[Any, TraceSegment] = {}
+        self._current = TraceSegment()
+        self._next: Any = None
+        self.operations = 0
+        self.in_loss = self.in_attention = False
+
+    def begin(self, name: Any) -> None:
+        """Begin a segment at the next operation, so that what the last one frees is counted as its own."""
+        self.segments[name] = TraceSegment()
+        self._next = name
+
+    def close(self) -> None:
+        self._current = TraceSegment()
+
+    def workspace_passed(self, sizes: dict[int, int]) -> None:
+        """Count memory that a kernel takes and gives back within one call, by column."""
+        self._current.changes += [*sizes.items(), *((column, -size) for column, size in sizes.items())]
+
+    def gradient_finished(self, size: int) -> None:
+        self._current.changes.append((GRADIENTS, size))
+
+    def observe(self, func: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if self._next is not None:
+            self._current, self._next = self.segments[self._next], None
+        segment = self._current
+        self.operations += 1
+        segment.operations += 1
+        segment.flops_per_token += _flops(func, inputs, outputs) / self._tokens
+        if not func.__name__.startswith(("empty", "new_empty", "embedding.")):
+            for tensor in inputs + outputs:
+                grows = tensor.numel() % self._prime == 0
+                segment.traffic[LINEAR if grows else FIXED] += (
+                    tensor.numel() * tensor.element_size() / (self._tokens if grows else 1)
+                )
+        for tensor in outputs:
+            column, size = self._classify(tensor)
+            segment.changes.append((column, size))
+            weakref.finalize(storage_of(tensor), self._freed, column, size).atexit = False
+        if func.overloadpacket.__name__ == "gemm_4bit":  # It dequantizes the weight out of our sight.
+            weight = inputs[0].shape[-1] * outputs[0].shape[-1] * inputs[0].element_size()
+            segment.changes += [(FIXED, weight), (FIXED, -weight)]
+
+    def _classify(self, tensor: Tensor) -> tuple[int, float]:
+        size, count = storage_of(tensor).nbytes(), tensor.numel()
+        if self.in_attention:  # A window cuts blocks of any size.
+            return LINEAR, size / self._tokens
+        if count % self._prime:
+            is_fixed = self._fixed_sizes is None or count in self._fixed_sizes
+            return (FIXED, size) if is_fixed else (LINEAR, size / self._tokens)
+        if count % self._prime**2 == 0:
+            return SQUARE, size / self._tokens**2
+        return CHUNK if self.in_loss and tensor.shape[-1] == self._vocabulary else LINEAR, size / self._tokens
+
+    def _freed(self, column: int, size: float) -> None:
+        self._current.changes.append((column, -size))
+
+
+def _flops(func: Any, inputs: list[Tensor], outputs: list[Tensor]) -> float:
+    name = func.overloadpacket.__name__
+    if name in ("mm", "bmm", "_grouped_mm"):
+        return 2 * inputs[0].numel() * inputs[1].shape[-1]
+    if name in ("addmm", "addmm_"):
+        return 2 * inputs[1].numel() * inputs[2].shape[-1]
+    return 2 * inputs[0].numel() * outputs[0].shape[-1] if name == "gemm_4bit" else 0

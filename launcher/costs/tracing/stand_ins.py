@@ -1,0 +1,131 @@
+"""What a trace has in place of the fused kernels, the other ranks and the data."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from launcher.attention.kernels import has_own_window
+from launcher.attention.kernels.base import Gradients, Kernel, Result, Scoring, Sequences
+from launcher.costs.tracing.recorder import DOCUMENT, TILE, TILE_ROW
+from launcher.model.fusing import ACTIVATIONS, FusedKernels
+from launcher.parallel.context_group import ContextGroup, Transfer
+
+# Flash kernels add this many rows for each document to their fp32 sum of the queries' gradient.
+_FLASH_PADDING_ROWS = 128
+
+
+class KernelFootprint(Kernel):
+    """Allocates what the named kernel does, the workspace inside its C++ included."""
+
+    def __init__(self, name: str, note_workspace: Callable[[dict[int, int]], None]) -> None:
+        """`note_workspace` takes the bytes that do not grow with the tokens, by the recorder's columns."""
+        self._name = name
+        self._note_workspace = note_workspace
+        self.has_window = has_own_window(name)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scoring: Scoring) -> Result:
+        workspace: list[Tensor | None] = []
+        if self._name == "torch-efficient":
+            workspace = [_per_query_head(q, k) for _ in range(2)]
+        elif self._name == "flex":  # It works on padded copies.
+            workspace = [torch.empty_like(tensor) for tensor in (q, k, v)]
+        result = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32), None
+        if self._name == "tiled":
+            self._note_workspace({TILE_ROW: 2 * 4 * q.shape[1:].numel(), TILE: 2 * 4 * q.shape[1]})
+        del workspace
+        return result
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, sequences: Sequences, scoring: Scoring
+    ) -> Gradients:
+        workspace = self._backward_workspace(q, k)
+        gradients = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+        if self._name == "tiled":
+            # Queries, outputs and their gradients; then scores and theirs, a cap's slope, and what dropout kept.
+            per_pair = (2 + sum(map(bool, (scoring.softcap, scoring.dropout)))) * 4 * q.shape[1]
+            self._note_workspace({TILE_ROW: 4 * 4 * q.shape[1:].numel(), TILE: per_pair})
+        elif self._name not in ("torch-cpu", "torch-efficient", "flex"):
+            self._note_workspace({DOCUMENT: _FLASH_PADDING_ROWS * 4 * q.shape[1:].numel()})
+        del workspace
+        return gradients
+
+    def _backward_workspace(self, q: Tensor, k: Tensor) -> list[Tensor | None]:
+        def in_fp32(*tensors: Tensor) -> list[Tensor | None]:
+            return [tensor.new_empty(tensor.shape, dtype=torch.float32) for tensor in tensors]
+
+        if self._name == "torch-cpu":
+            return []
+        if self._name == "tiled":
+            return [] if k.dtype == torch.float32 else in_fp32(k, k)
+        if self._name == "flex":  # The padded copies; the output again, its gradient, and that padded.
+            return [torch.empty_like(tensor) for tensor in (q, k, k, q, q, q)]
+        if self._name in ("flash3", "flash4"):  # Gradients are summed in fp32, those of keys if heads share them.
+            return in_fp32(q, k, k) if q.shape[1] > k.shape[1] else in_fp32(q)
+        # The queries' gradient is summed in fp32, and those of keys and values are first found per query head.
+        return [*in_fp32(q), *(_per_query_head(q, k) for _ in range(4 if self._name == "torch-efficient" else 2))]
+
+
+def _per_query_head(q: Tensor, k: Tensor) -> Tensor | None:
+    return k.new_empty(len(k), *q.shape[1:]) if q.shape[1] > k.shape[1] else None
+
+
+class _NormFootprint(torch.autograd.Function):
+    """Allocates as Liger's norm does, which saves its input and a number for each token."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+        hidden = hidden.contiguous()
+        ctx.save_for_backward(hidden, weight, hidden.new_empty(hidden.shape[:-1], dtype=torch.float32))
+        return torch.empty_like(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _, weight, _ = ctx.saved_tensors
+        grad = grad.contiguous()
+        return torch.empty_like(grad), torch.empty_like(weight) if ctx.needs_input_grad[1] else None, None, None
+
+
+class _GateFootprint(torch.autograd.Function):
+    """Allocates as Liger's gate does, which saves its inputs and writes their gradients over them."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return torch.empty_like(gate)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return ctx.saved_tensors
+
+
+FUSED_FOOTPRINTS = FusedKernels(_NormFootprint.apply, dict.fromkeys(ACTIVATIONS, _GateFootprint.apply))
+
+
+@dataclass(frozen=True)
+class FakeGroup(ContextGroup):
+    ranks: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.ranks
+
+    @property
+    def rank(self) -> int:
+        return self.ranks // 2
+
+    def send_to_next(self, *tensors: Tensor, into: Sequence[Tensor] = ()) -> Transfer:
+        return Transfer(self, [], list(tensors), list(into) or [torch.empty_like(tensor) for tensor in tensors])
+
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        return torch.empty_like(parts.contiguous())
+
+
+class OneDocument:
+    """A corpus whose document number n has n tokens, all of them targets."""
+
+    def document(self, number: int) -> np.ndarray:
+        return np.ones((number, 2), dtype=np.int32)

@@ -1,0 +1,199 @@
+"""Tracing the real training model on fake tensors, forward and backward, with one layer of each kind."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from launcher.attention.interface import WINDOW_ATTRIBUTE, Attention
+from launcher.costs.tracing.fake_tensors import FakeExecution, fake_like
+from launcher.costs.tracing.recorder import MemoryRecorder, TraceSegment
+from launcher.costs.tracing.stand_ins import FakeGroup, KernelFootprint, OneDocument
+from launcher.model.builder import wrap_layers
+from launcher.model.forwards import Forward, replace_forward, restoring_forwards, wrap_forward
+from launcher.model.micro_batch import MicroBatchMaker
+from launcher.model.savings.base import Layers, Saving
+from launcher.model.savings.tiling import tokenwise_modules
+from launcher.model.skeleton import hidden_of, parameter_aliases, replace_parameter
+from launcher.model.training_model import TrainingModel
+from launcher.objectives.base import Objective, TargetLogProbs
+from launcher.objectives.cross_entropy import chunked_loss
+
+_CPU = torch.device("cpu")
+_PRIMES = (11, 13, 17, 19, 23, 29, 31, 41, 47, 53, 59, 61)
+_MOST_OPERATIONS_PER_LAYER = 4000
+BEFORE, AFTER = "before", "after"
+
+
+@dataclass(frozen=True)
+class TraceVariant:
+    """What changes a micro-batch's tensors, besides their number of tokens."""
+
+    # Whether trainable weights are gathered in the compute type, and not cast at each use.
+    gathers_cast: bool
+    savings: tuple[Saving, ...]
+    ranks: int
+    uses_ulysses: bool
+    # How many sliding windows a document spans. Past the first, attention is merged from blocks.
+    windows: int
+
+
+# By (BEFORE, AFTER or a layer's number; whether it is the backward pass).
+Trace = dict[tuple[int | str, bool], TraceSegment]
+
+
+class _LoopsOverTokens(Exception):
+    pass
+
+
+class Tracer:
+    """Takes over `model`, which has no weights. `kinds` gives each layer the number of the one traced for it."""
+
+    _recorder: MemoryRecorder
+
+    def __init__(
+        self, model: TrainingModel, objective: Objective, kernel: str, kinds: list[int], on_gpus: bool
+    ) -> None:
+        self._training_model, self._objective = model, objective
+        self._traits = traits = model.traits
+        self._kernel = (
+            KernelFootprint(kernel, lambda sizes: self._recorder.workspace_passed(sizes)) if traits.attention else None
+        )
+        if on_gpus and model.compute_dtype != torch.float32:
+            for module in (*model.layers, *tokenwise_modules(model)):
+                wrap_forward(module, _as_on_cuda)  # Inside the savings, so that recomputation sees it too.
+        self._traced = sorted(set(kinds))
+        self._stored = dict(model.model.named_parameters())
+        self._aliases = parameter_aliases(model.model)
+        sizes = {size for parameter in self._stored.values() for size in parameter.shape}
+        self._prime = next(prime for prime in _PRIMES if all(size % prime for size in sizes | {traits.hidden_size}))
+        self._traces: dict[tuple[TraceVariant, bool], Trace] = {}
+        self._parameters_cast: bool | None = None
+        self._loops = False
+        replace_forward(model.head, self._loss)
+
+    def trace(self, variant: TraceVariant, is_checkpointed: bool) -> Trace:
+        # Each new try begins outside the handler: while an error lives, torch 2.11 keeps its checkpoint's hooks active.
+        while (key := (variant, is_checkpointed)) not in self._traces:
+            try:
+                self._traces[key] = self._run(*key)
+            except _LoopsOverTokens:
+                self._loops = True
+            except Exception:
+                if len(self._traced) == len(self._traits.layers):
+                    raise
+                self._traced = list(range(len(self._traits.layers)))  # Some layers need what earlier ones leave them.
+        return self._traces[key]
+
+    def _run(self, variant: TraceVariant, is_checkpointed: bool) -> Trace:
+        model, layers = self._training_model, self._training_model.layers
+        # Room to split sequences and spread experts; a model's own attention may also pad to chunks of 256.
+        tokens = self._prime * (1 if self._loops else 96 if self._kernel else 256)
+        sizes = {parameter.numel() for parameter in self._stored.values()} if self._loops else None
+        self._recorder = recorder = MemoryRecorder(self._prime, tokens, model.head.out_features, sizes)
+        self._give_parameters(variant.gathers_cast)
+        maker = MicroBatchMaker(FakeGroup(ranks=variant.ranks), self._kernel, _CPU, variant.uses_ulysses)
+        corpus: Any = OneDocument()
+        batch = maker.make(corpus, [tokens * variant.ranks])
+        for name, site in self._traits.attention.items():
+            window = site.window and tokens * variant.ranks // variant.windows
+            setattr(model.model.get_submodule(name), WINDOW_ATTRIBUTE, window)
+        if batch.attention:
+            batch.attention = partial(self._attend, batch.attention)
+        batch.target_positions, batch.targets = torch.arange(tokens), torch.ones(tokens, dtype=torch.int64)
+
+        def observe(*operation: Any) -> None:
+            recorder.observe(*operation)
+            is_endless = recorder.operations > _MOST_OPERATIONS_PER_LAYER * len(self._traced)
+            if is_endless and not self._kernel and not self._loops:
+                raise _LoopsOverTokens
+
+        with ExitStack() as undo, torch.enable_grad(), torch.random.fork_rng(devices=[]):
+            undo.callback(model.zero_grad)
+            undo.callback(model.after_forward.clear)
+            undo.enter_context(restoring_forwards(layers.modules()))
+            wrap_layers(Layers(model, len(layers) if is_checkpointed else 0, _CPU), variant.savings)
+            for index, layer in enumerate(layers):
+                wrap_forward(layer, partial(self._marked, index) if index in self._traced else self._skipped)
+            with FakeExecution(self._prime, observe):
+                recorder.begin((BEFORE, False))
+                loss = model(batch)
+                recorder.begin((AFTER, True))
+                loss.backward()
+            recorder.close()
+        return recorder.segments
+
+    def _give_parameters(self, cast: bool) -> None:
+        if cast == self._parameters_cast:
+            return
+        self._parameters_cast = cast
+        for name, stored in self._stored.items():
+            fake = fake_like(
+                stored, self._training_model.compute_dtype if cast and stored.requires_grad else stored.dtype
+            )
+            parameter = replace_parameter(self._training_model.model, self._aliases[name], fake, stored.requires_grad)
+            if stored.requires_grad:
+                parameter.register_post_accumulate_grad_hook(
+                    lambda done: self._recorder.gradient_finished(done.numel() * done.element_size())
+                )
+
+    def _marked(self, index: int, forward: Callable[..., Any], hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        recorder = self._recorder
+        if index == 0:  # The model holds on to the embeddings. With a copy of them, this layer is like the others.
+            hidden = hidden.clone()
+            hidden.register_hook(lambda _: recorder.begin((BEFORE, True)))
+        recorder.begin((index, False))
+        output = forward(hidden, *args, **kwargs)
+        hidden_of(output).register_hook(lambda _: recorder.begin((index, True)))
+        if index == self._traced[-1]:
+            recorder.begin((AFTER, False))
+        return output
+
+    def _attend(self, attention: Attention, q: Tensor, *others: Any) -> Tensor:
+        note = partial(setattr, self._recorder, "in_attention")
+        note(True)
+        try:
+            out = attention(q, *others)
+        finally:  # Recomputation ends by an exception.
+            note(False)
+        if q.requires_grad:
+            out.register_hook(lambda _: note(True))
+            q.register_hook(lambda _: note(False))
+        return out
+
+    def _skipped(self, forward: Forward, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self._traits.flow.as_layer_output(hidden)
+
+    def _loss(self, hidden: Tensor) -> Tensor:
+        """Run the real objective, in one chunk: the recorder scales its logits to the chunks of a real micro-batch."""
+        model, self._recorder.in_loss = self._training_model, True
+        log_probs = TargetLogProbs.of(self._traits.logits, hidden, model.head, model.batch)
+        loss = self._objective.loss(replace(log_probs, chunk=len(log_probs.targets), summed=chunked_loss), model.batch)
+        self._recorder.in_loss = False
+        return loss
+
+
+class _CudaAutocast(TorchFunctionMode):
+    """Runs in fp32 the functions that CUDA's autocast does, and that the CPU's leaves in 16 bits."""
+
+    _IN_FP32 = frozenset(("layer_norm", "pow", "__pow__", "exp", "rsqrt", "softplus", "softmax", "log_softmax", "sum"))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(value: Any) -> Any:
+            return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+        kwargs = kwargs or {}
+        is_listed = getattr(func, "__name__", "") in self._IN_FP32
+        if is_listed and torch.is_autocast_enabled("cpu") and not kwargs.get("dtype"):
+            args, kwargs = map(widened, args), {name: widened(value) for name, value in kwargs.items()}
+        return func(*args, **kwargs)
+
+
+def _as_on_cuda(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _CudaAutocast():
+        return forward(*args, **kwargs)

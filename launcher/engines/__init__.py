@@ -1,0 +1,19 @@
+"""Engines: what holds the weights. Each has a file that says how it runs, which layouts it takes and what it costs."""
+
+from launcher.engines.base import Engine
+from launcher.engines.ddp import DdpEngine
+from launcher.engines.fsdp import FsdpEngine
+from launcher.engines.pipeline import PipelineEngine
+from launcher.engines.zero3 import Zero3Engine
+from launcher.plans import engine_of
+
+ENGINES: dict[str, type[Engine]] = {
+    "ddp": DdpEngine,
+    "fsdp": FsdpEngine,
+    "pipeline": PipelineEngine,
+    "zero3": Zero3Engine,
+}
+
+
+def engine_for(strategy: str) -> type[Engine]:
+    return ENGINES[engine_of(strategy)]

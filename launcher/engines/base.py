@@ -1,0 +1,113 @@
+"""What the trainer asks of an engine. Every rank calls each method, in the same order."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from launcher.engines.memory import EngineMemory
+from launcher.engines.rules import EngineRules
+from launcher.hardware.meters import Activity
+from launcher.model.initial import InitialValues
+from launcher.model.micro_batch import MicroBatch
+from launcher.model.skeleton import parameter_aliases, replace_parameter
+from launcher.model.training_model import TrainingModel
+from launcher.optim.shard import OptimizerShard
+from launcher.parallel.mesh import Mesh
+from launcher.plans import Plan
+from launcher.recipe.schema import OptimizerSection
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What an engine starts from. The model has no weights yet: the engine loads those that its rank holds."""
+
+    training_model: TrainingModel
+    initial: InitialValues
+    plan: Plan
+    optimizer: OptimizerSection
+    clip: float | None
+    mesh: Mesh
+    activity: Activity
+
+    @property
+    def device(self) -> torch.device:
+        return self.mesh.device
+
+
+class Engine(ABC):
+    """Holds a rank's weights, and runs micro-batches and updates on them. The planner uses `rules` and `memory`."""
+
+    rules: ClassVar[EngineRules]
+    memory: ClassVar[type[EngineMemory]]
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.training_model = setup.training_model
+        self.model = setup.training_model.model
+
+    @abstractmethod
+    def accumulate(self, batches: Sequence[MicroBatch], weight: float, loss_scale: float) -> Tensor:
+        """Accumulate the gradient of `weight` times all ranks' summed loss. Returns each micro-batch's own loss."""
+
+    @abstractmethod
+    def update(self, learning_rate: float, loss_scale: float, losses: Tensor) -> Tensor:
+        """Clip, step, and clear the gradients. Returns their norm before clipping, perhaps before the device has it.
+
+        If that is not finite, as it is not when any rank's `losses` are not, nothing moved.
+        """
+
+    @abstractmethod
+    def gather_parameter(self, name: str) -> Tensor:
+        """Gather one whole parameter of the model. Only rank 0's result is meaningful."""
+
+    @abstractmethod
+    def optimizer_shards(self) -> list[OptimizerShard]:
+        """List the trainable weights that this rank updates, with their optimizer state."""
+
+    def warm_up(self, filler: MicroBatch) -> None:  # noqa: B027
+        """Get past whatever makes an engine's first steps unlike its later ones, or resuming would not be exact."""
+
+    def losses(self, batches: Sequence[MicroBatch]) -> Tensor:
+        """Return this rank's loss per micro-batch, for a caller that has turned gradients off."""
+        return torch.stack([self.training_model(batch) for batch in batches])
+
+    def resident_weights(self) -> Iterable[Tensor]:
+        """List the weights that stay on this rank between steps."""
+        return map(local_part, self.model.parameters())
+
+    @property
+    def gradient_divisor(self) -> int:
+        """What the engine divides the sum of the ranks' gradients by. The loss is multiplied by it."""
+        return dist.get_world_size()
+
+    def close(self) -> None:  # noqa: B027
+        """Release what would outlive the run."""
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def load_whole(setup: Setup, names: Iterable[str]) -> None:
+    """Load these parameters unsharded, one at a time, and every buffer."""
+    model = setup.training_model.model
+    aliases = parameter_aliases(model)
+    for name in names:
+        empty = model.get_parameter(name)
+        value = torch.empty_like(empty, device=setup.device).copy_(setup.initial.parameter(name))
+        replace_parameter(model, aliases[name], value, empty.requires_grad)
+        setup.activity.beat()
+    load_buffers(model, dict(model.named_buffers(remove_duplicate=False)), setup.initial, setup.device)
+
+
+def load_buffers(model: nn.Module, built: dict[str, Tensor], initial: InitialValues, device: torch.device) -> None:
+    for name, buffer in built.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, initial.buffer(name, buffer).to(device, copy=True))

@@ -1,0 +1,141 @@
+"""What FSDP holds, gathers and reduces on one device, for the planner."""
+
+from functools import lru_cache
+
+from launcher.costs.parameter_counts import ParameterCounts, Unit
+from launcher.costs.profile import ModelProfile
+from launcher.costs.stage import ModelPart, Timeline
+from launcher.costs.tracing.tracer import AFTER, BEFORE
+from launcher.engines.memory import EngineMemory
+from launcher.hardware.allocator import pinning_waste
+from launcher.parallel.mesh import Layout
+
+
+class FsdpMemory(EngineMemory):
+    @classmethod
+    def weight_item_bytes(cls, profile: ModelProfile) -> int:
+        return profile.item_bytes
+
+    @classmethod
+    def row_multiple(cls, layout: Layout) -> int:
+        return layout.shard
+
+    def host_extras(self, gradients: float) -> float:
+        return _pinning_waste(self.counts, self.choice.offload, self.shard)
+
+    def training_peak(self, gradients: float) -> float:
+        """Run a step's first micro-batch, one like those between, and its last."""
+        line, kept, layout = Timeline(), self.choice.keep_gathered, self.choice.layout
+        # A sum that waits for the other groups stays in fp32.
+        waits = layout.shard < layout.devices and self.choice.offload != "all" and self.micro_batches > 1
+        item_bytes = 0 if not gradients else 4 if waits else self.trained_bytes
+        count = min(self.micro_batches, 2 if kept == "none" else 3)
+        for number in range(1, count + 1):
+            if kept != "none" or number == count:  # When all is gathered anew, the last one holds the most.
+                _MicroBatchMemory(self, line, number == 1, number == count, item_bytes).run()
+            line.live = 0 if kept == "none" else sum(map(self.gathered_bytes, self.counts.whole))
+            line.live += self.trainable * (4 * self.shard if kept == "all" else item_bytes)
+        return line.peak
+
+
+@lru_cache(maxsize=64)
+def _pinning_waste(counts: ParameterCounts, offload: str, shard: int) -> int:
+    """Sum what rounding adds to the buffers that FSDP pins: a shard of each offloaded weight and gradient."""
+    buffers = []
+    for entry in (entry for unit in counts.whole for entry in unit.entries):
+        size = -(-entry.rows // shard) * entry.row_elements * entry.item_bytes
+        buffers += [size, size] if entry.is_trainable else [size] if offload == "all" else []
+    return pinning_waste(buffers)
+
+
+class _MicroBatchMemory:
+    """Puts one micro-batch on a timeline, with FSDP's gathers and reductions in the order that it makes them."""
+
+    def __init__(self, memory: FsdpMemory, line: Timeline, is_first: bool, is_last: bool, gradient_bytes: int) -> None:
+        self._memory, self._line, self._is_first, self._is_last = memory, line, is_first, is_last
+        self._gradient_item_bytes, self._is_split = gradient_bytes, memory.shard > 1
+        self._regathers, self._keeps_all = memory.choice.keep_gathered == "none", memory.choice.keep_gathered == "all"
+        self._gather_buffer = self._reduce_buffer = 0  # The last of each is kept until the next.
+
+    def run(self) -> None:
+        memory, counts, line, rebuilt = self._memory, self._memory.counts, self._line, self._memory.activations.rebuilt
+        self._gather(counts.rest)
+        units: dict[ModelPart, Unit] = {BEFORE: counts.embedding, **dict(enumerate(counts.layers))}
+        for part, unit in units.items():
+            self._gather(unit)
+            line.run(memory.activations.span(part))
+            line.add(-self._released(unit))
+        self._gather(counts.head)
+        line.run(memory.activations.span(AFTER))
+        line.add(-self._gather_buffer)
+
+        earlier = [counts.embedding, *counts.layers]
+        self._prefetch(earlier[-1])
+        finished = self._backward(AFTER)
+        # A gloo thread keeps its last transfer.
+        has_gathered = self._regathers or self._is_first
+        lingering = memory.gathered_bytes(counts.head) * memory.transfer_copies if has_gathered else 0
+        line.live += lingering
+        self._reduce(counts.head, finished)
+        line.live -= lingering
+        for layer in reversed(memory.layers):
+            if layer + 1 not in rebuilt:
+                self._regather(counts.layers[layer])
+            self._prefetch(earlier[layer])
+            if layer in rebuilt:
+                self._regather(earlier[layer])
+            self._reduce(counts.layers[layer], self._backward(layer))
+        if memory.size(counts.embedding).trainable:
+            self._regather(counts.embedding)
+        self._reduce(counts.rest if counts.is_tied else counts.embedding, self._backward(BEFORE))
+
+    def _released(self, unit: Unit) -> int:
+        """Give the bytes that a unit frees after its forward pass, and gathers again for its backward pass."""
+        return self._memory.gathered_bytes(unit) if self._regathers else 0
+
+    def _gather(self, unit: Unit) -> None:
+        if (size := self._memory.gathered_bytes(unit)) and (self._regathers or self._is_first):
+            buffer = size if self._is_split else 0
+            self._line.spike(buffer + size * self._memory.transfer_copies)
+            self._line.add(buffer - self._gather_buffer)
+            self._line.add(size)
+            self._gather_buffer = buffer
+
+    def _prefetch(self, unit: Unit) -> None:
+        size = self._released(unit) if self._is_split else 0
+        self._line.add(size)
+        self._line.spike(size * self._memory.transfer_copies)
+
+    def _regather(self, unit: Unit) -> None:
+        self._line.spike(self._released(unit))
+        self._line.add(0 if self._is_split else self._released(unit))
+
+    def _backward(self, part: ModelPart) -> float:
+        """Run a part backward, and return the bytes of its gradients that wait to be reduced."""
+        # In fp32 a whole gradient that stays is added to as it comes; in 16 bits, once its unit is done.
+        adds_at_once = self._keeps_all and not self._is_first and self._memory.item_bytes == 4
+        self._line.run(span := self._memory.activations.span(part, True, not adds_at_once))
+        return 0 if adds_at_once else span.gradients
+
+    def _reduce(self, unit: Unit, finished: float) -> None:
+        memory, line, size = self._memory, self._line, self._memory.size(unit)
+        buffer = 4 * size.trainable
+        if self._keeps_all and memory.micro_batches > 1:
+            line.spike(4 * size.largest_trainable if self._is_first and memory.item_bytes < 4 else 0)
+            line.add((buffer if self._is_first else 0) - finished)
+            if not self._is_last:
+                return
+            finished = buffer
+        line.add(-memory.gathered_bytes(unit) if self._regathers or self._is_last else 0)
+        if not buffer:
+            return
+        line.add(-self._reduce_buffer)
+        line.add(buffer)
+        line.add(-finished)
+        line.spike(buffer / memory.shard + buffer * memory.transfer_copies)
+        if self._is_first or self._keeps_all:
+            line.add(self._gradient_item_bytes * size.trainable / memory.shard)
+        if self._is_last and memory.shard < memory.choice.layout.devices and memory.trained_bytes < 4:
+            # Until the backward pass ends, a gradient that other groups share is held in both types.
+            line.add((2 if self._gradient_item_bytes == 4 else 4) * size.trainable / memory.shard)
+        self._reduce_buffer = buffer

@@ -1,0 +1,129 @@
+"""DeepSpeed's settings: ours, and a user's own file on top where it does not contradict the recipe."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import BadInput
+from launcher.plans import Plan
+from launcher.recipe.files import read_mapping
+from launcher.recipe.schema import Recipe
+
+# The most elements that are reduced, or stepped, at once.
+BUCKET_ELEMENTS = 10**8
+_ZERO = "zero_optimization"
+# Sections that would change the result or take over the loop, and what to use instead.
+_NOT_OURS = {
+    "scheduler": "optimizer.schedule and optimizer.warmup",
+    "optimizer": "the recipe's optimizer keys",
+    "amp": "train.precision",
+    "torch_autocast": "train.precision",
+}
+_INEXACT = ("zero_quantized_weights", "zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zenflow")
+_ALIASES = {"bfloat16": "bf16"}
+
+
+def read_user_config(recipe: Recipe) -> dict[str, Any]:
+    """Read the user's DeepSpeed file by dotted key, less the settings left to "auto"."""
+    if not recipe.strategy.config:
+        return {}
+    path = Path(recipe.strategy.config)
+    content = {_ALIASES.get(key, key): value for key, value in read_mapping(path).items()}
+    return {key: value for key, value in _flat(content) if value != "auto"}
+
+
+def asked_offload(settings: dict[str, Any]) -> str | None:
+    """Name the `strategy.offload` that a user's file amounts to, if it says anything of offloading."""
+    optimizer, parameters = (settings.get(f"{_ZERO}.offload_{what}.device") for what in ("optimizer", "param"))
+    return "all" if parameters == "cpu" else "optimizer" if optimizer == "cpu" else "none" if optimizer else None
+
+
+def deepspeed_config(recipe: Recipe, plan: Plan, user: dict[str, Any], largest_layer: int) -> dict[str, Any]:
+    """Make DeepSpeed's config for a plan. `largest_layer` counts parameters."""
+    on_host = {"optimizer": plan.offload in ("optimizer", "all"), "param": plan.offload == "all"}
+    _check_conflicts(recipe, plan, user, on_host)
+    is_pure = plan.precision == "bf16-pure"
+    # Trained weights move to a buffer that is always pinned. Pinned one by one too, torch's cache would keep both.
+    on_gpus = plan.device_type == "cuda"
+    pins = {"optimizer": on_gpus, "param": on_gpus and recipe.method.name != "full"}
+    tunable = {
+        "steps_per_print": 2**31,
+        f"{_ZERO}.reduce_bucket_size": min(largest_layer, BUCKET_ELEMENTS, plan.trainable_parameters),
+        f"{_ZERO}.sub_group_size": BUCKET_ELEMENTS,
+        # On a GPU one layer ahead, and nothing kept gathered: the memory that the plan counts on.
+        f"{_ZERO}.stage3_prefetch_bucket_size": largest_layer if plan.device_type == "cuda" else 0,
+        f"{_ZERO}.stage3_max_live_parameters": 2 * largest_layer,
+        f"{_ZERO}.stage3_max_reuse_distance": 0,
+        f"{_ZERO}.stage3_param_persistence_threshold": 0,
+        **{f"{_ZERO}.offload_{what}.pin_memory": pins[what] for what in on_host if on_host[what]},
+    }
+    fixed: dict[str, Any] = {
+        # The loop sums micro-batches of any size, and scales the loss itself.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": recipe.train.clip or 0.0,
+        # Its 16-bit modes would round an adapter too, so they serve only full training.
+        "bf16.enabled": plan.precision.startswith("bf16") and recipe.method.name == "full",
+        **dict.fromkeys(["bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states"] if is_pure else [], True),
+        "data_types.grad_accum_dtype": "bf16" if is_pure else "fp32",
+        "data_types.keep_in_fp32_modules": [],
+        "communication_data_type": "fp32",
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        f"{_ZERO}.stage": 3,
+        f"{_ZERO}.overlap_comm": False,
+        f"{_ZERO}.memory_efficient_linear": False,  # It replaces torch's linear function for the whole process.
+        **{f"{_ZERO}.offload_{what}.device": "cpu" for what in on_host if on_host[what]},
+    }
+    consumed = ("train_batch_size", "fp16", "bf16", *_NOT_OURS)
+    config: dict[str, Any] = {}
+    for key, value in (tunable | {k: v for k, v in user.items() if k.split(".")[0] not in consumed} | fixed).items():
+        *sections, name = key.split(".")
+        place = config
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[name] = value
+    return config
+
+
+def _check_conflicts(recipe: Recipe, plan: Plan, user: dict[str, Any], on_host: dict[str, bool]) -> None:
+    optimizer = recipe.resolved_optimizer
+    decided: dict[str, tuple[Any, str]] = {
+        "train_batch_size": (plan.batch_size, "train.batch_size"),
+        "train_micro_batch_size_per_gpu": (plan.micro_batch_size, "train.micro_batch_size"),
+        "gradient_accumulation_steps": (plan.micro_batches, "train.batch_size"),
+        "gradient_clipping": (recipe.train.clip or 0, "train.clip"),
+        "bf16.enabled": (plan.precision.startswith("bf16"), "train.precision"),
+        "fp16.enabled": (plan.precision == "fp16", "train.precision"),
+        "optimizer.type": (optimizer.name, "optimizer.name"),
+        "optimizer.params.lr": (recipe.learning_rate, "optimizer.lr"),
+        "optimizer.params.betas": (list(optimizer.resolved_betas), "optimizer.betas"),
+        "optimizer.params.eps": (optimizer.eps, "optimizer.eps"),
+        "optimizer.params.weight_decay": (optimizer.weight_decay, "optimizer.weight_decay"),
+        **{
+            f"{_ZERO}.offload_{what}.device": ("cpu" if on_host[what] else "none", "strategy.offload")
+            for what in on_host
+        },
+    }
+    conflicts = []
+    for key, value in user.items():
+        if key in decided:
+            ours, source = decided[key]
+            if (value.lower() if isinstance(value, str) else value) != ours:
+                conflicts.append(f"{key} is {value!r}, but {source} makes it {ours!r}")
+        elif value and key.split(".")[0] in _NOT_OURS:
+            conflicts.append(f"{key} is set, but this comes from {_NOT_OURS[key.split('.')[0]]}")
+        elif value and set(key.split(".")) & set(_INEXACT):
+            conflicts.append(f"{key} is set, which would change the result")
+    if conflicts:
+        lines = [f"{recipe.strategy.config} conflicts with the recipe.", *conflicts]
+        raise BadInput("\n  ".join([*lines, 'Set these to "auto" there or remove them, or change the recipe.']))
+
+
+def _flat(content: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in content.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,1 @@
+"""Writing a result as a Hugging Face folder: weights, merging and the model card."""

@@ -1,0 +1,49 @@
+"""A checkpoint's weights, one whole tensor at a time, with or without the adapter merged in."""
+
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from launcher.hardware.devices import DTYPES
+from launcher.model.adapters import stock_name
+from launcher.model.builder import build_model
+from launcher.model.formats.modules import weight_formats
+from launcher.model.spec import ModelSpec
+from launcher.runs.checkpoints.state import TrainedValues
+from launcher.runs.checkpoints.store import Checkpoint
+
+
+class CheckpointWeights:
+    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint) -> None:
+        self._published = spec.published()
+        self._model: Any = build_model(spec, DTYPES[checkpoint.manifest.precision])
+        files = spec.source.weight_files()
+        self._values = TrainedValues(spec, self._model, files, checkpoint, torch.device("cpu"))
+        self._buffers = dict(self._model.named_buffers())
+        self._formats = weight_formats(self._model)
+        self._wrapped = {stock_name(name): name for name, _ in self._model.named_parameters()}
+
+    def trained(self, name: str) -> Tensor:
+        return self._values.buffer(name, self._buffers[name]) if name in self._buffers else self._values.parameter(name)
+
+    def merged(self, name: str) -> Tensor:
+        """Read a tensor of the stock model. Under QLoRA the adapter goes into the 4-bit weights it learnt beside."""
+        own = self._wrapped.get(name, name)
+        weight, (owner, _, attribute) = self.trained(own), name.rpartition(".")
+        if weight_format := self._formats.get(own):
+            weight = weight_format.dequantize(weight)
+            weight = weight.T if weight_format.transposed else weight
+        layer = self._model.get_submodule(owner)
+        if not isinstance(layer, LoraLayer):
+            return weight
+        if attribute == "bias":
+            has_own = layer.lora_B["default"].bias is not None
+            return (
+                weight + layer.scaling["default"] * self.trained(f"{owner}.lora_B.default.bias") if has_own else weight
+            )
+        down, up = (self.trained(f"{owner}.lora_{half}.default.weight") for half in "AB")
+        factors = (down.T, up.T) if isinstance(self._published.get_submodule(owner), Conv1D) else (up, down)
+        return torch.addmm(weight.float(), *factors, alpha=layer.scaling["default"])

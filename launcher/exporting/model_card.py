@@ -1,0 +1,39 @@
+"""The README.md of a result: what it is, how to load it, and the recipe that made it."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from launcher.model.spec import ModelSpec
+
+_BASE_CONFIG_NOTE = "Load the base model with the config in `base_config`, which has its rotary settings."
+
+
+def write_model_card(folder: Path, trained: ModelSpec, is_merged: bool, recipe: Path, step: int, steps: int) -> None:
+    base, is_adapter = trained.source.repository, bool(trained.adapter) and not is_merged
+    front: dict[str, object] = {"library_name": "peft" if is_adapter else "transformers"}
+    front |= {"pipeline_tag": "text-generation", "tags": ["shardfit"]}
+    if not base.is_local:
+        front |= {"base_model": base.name, "base_model_relation": "adapter" if is_adapter else "finetune"}
+    method = "QLoRA" if trained.quantization else "LoRA"
+    whole = f"A merged {method} fine-tune of" if trained.adapter else "A fine-tune of"
+    kind = f"A {method} adapter for" if is_adapter else whole
+    library, loader = ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "AutoModelForCausalLM")
+    origin = "a local model" if base.is_local else f"`{base.name}`"
+    sections = [
+        f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
+        f"{kind} {origin}, trained with shardfit for {step:,} of {steps:,} steps.",
+        f'```python\nfrom {library} import {loader}\n\nmodel = {loader}.from_pretrained("path/to/this/folder")\n```',
+        *([_BASE_CONFIG_NOTE] if is_adapter and trained.changes_config() else []),
+        "## Recipe",
+        "Saved as `recipe.yaml`, it runs again on any hardware with `shardfit train recipe.yaml`.",
+        _fenced(recipe.read_text(encoding="utf-8")),
+    ]
+    (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+
+
+def _fenced(text: str) -> str:
+    """Put text in a Markdown fence that nothing in it can close."""
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}yaml\n{text}{fence}"

@@ -1,0 +1,108 @@
+"""Writing the result as a folder that plain transformers or PEFT loads. Tensors are gathered as they are written."""
+
+import copy
+import itertools
+import json
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.data.chat import DEFAULT_TEMPLATE
+from launcher.model.adapters import holds_embeddings, saved_name
+from launcher.model.builder import build_model
+from launcher.model.checkpoint_keys import to_checkpoint_keys
+from launcher.model.configuration import configure
+from launcher.model.skeleton import embedding_names
+from launcher.model.spec import ModelSpec
+from launcher.runs.checkpoints.state import trainable_shapes
+from launcher.runs.checkpoints.tensor_writer import TensorWriter, header_room
+
+_MAX_FILE_BYTES = 5 * 10**9
+# Gives one whole parameter or buffer, by its name in the model that `build_model` makes.
+Read = Callable[[str], Tensor]
+
+
+class ModelFolderWriter:
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype) -> None:
+        self._spec = spec
+        self._dtype = dtype
+        self._model = build_model(spec, dtype)
+        self._parameters = dict(self._model.named_parameters())
+        self.trainable_shapes = trainable_shapes(self._model)
+        if spec.adapter:
+            is_inherited = spec.adapter.weights and holds_embeddings(spec.adapter.weights)
+            whole = embedding_names(self._model) if spec.grown_vocabulary or is_inherited else []
+            self._names = [name for name, p in self._parameters.items() if p.requires_grad or name in whole]
+        else:
+            buffers = dict(self._model.named_buffers())
+            self._names = [name for name in self._model.state_dict() if name in self._parameters or name in buffers]
+
+    @property
+    def bytes(self) -> int:
+        count = sum(self._parameters[name].numel() for name in self._names if name in self._parameters)
+        return count * (4 if self._spec.adapter else self._dtype.itemsize)
+
+    def assist(self, read: Read) -> None:
+        """Take part in the gathers of `write`, on a rank that does not write."""
+        for name in self._names:
+            read(name)
+
+    def write(self, read: Read, folder: Path, tokenizer: Any) -> None:
+        if self._spec.adapter:
+            self._write_adapter(read, folder, self._spec.adapter.config)
+        else:
+            self._write_model(read, folder, tokenizer)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+
+    def _write_adapter(self, read: Read, folder: Path, config: Any) -> None:
+        # PEFT reads a single file.
+        writer = TensorWriter(folder, "adapter_model", math.inf, header_room(map(saved_name, self._names)))
+        for name in self._names:
+            writer.add(saved_name(name), read(name))
+        writer.finish()
+        config, repository = copy.deepcopy(config), self._spec.source.repository
+        config.base_model_name_or_path, config.revision = repository.name, repository.revision
+        config.inference_mode = True
+        config.save_pretrained(folder)
+        if self._spec.changes_config():
+            # Not beside the adapter, where transformers would take the folder for a whole model.
+            configure(self._spec.source, self._spec.settings).save_pretrained(folder / "base_config")
+
+    def _write_model(self, read: Read, folder: Path, tokenizer: Any) -> None:
+        writer = TensorWriter(folder, "model", _MAX_FILE_BYTES)
+        for tensors in self._by_layer(read):
+            for key, tensor in to_checkpoint_keys(self._model, tensors).items():
+                writer.add(key, tensor)
+        writer.finish()
+        config = self._model.config
+        config.dtype, config.architectures = self._dtype, [type(self._model).__name__]
+        roles = self._spec.settings.special_tokens.keys() & {"bos_token", "eos_token", "pad_token"}
+        new_ids = {} if tokenizer is None else {f"{role}_id": getattr(tokenizer, f"{role}_id") for role in roles}
+        config.update(new_ids)
+        config.save_pretrained(folder)
+        if generation := self._spec.source.repository.find("generation_config.json"):
+            (folder / generation.name).write_text(json.dumps(json.loads(generation.read_bytes()) | new_ids, indent=2))
+
+    def _by_layer(self, read: Read) -> Iterator[dict[str, Tensor]]:
+        """Read the tensors a layer at a time, since a checkpoint may fuse several of a layer's into one."""
+
+        def layer_of(name: str) -> str:
+            return next((part for part in name.split(".") if part.isdigit()), name)
+
+        for _, names in itertools.groupby(self._names, layer_of):
+            yield {name: read(name).to("cpu", self._dtype if name in self._parameters else None) for name in names}
+
+
+def result_tokenizer(spec: ModelSpec, chat_template: str | None, has_conversations: bool) -> Any:
+    """Load the tokenizer as it was trained with, or None if the model has none."""
+    if not spec.source.has_tokenizer():
+        return None
+    tokenizer = spec.tokenizer(chat_template)
+    if has_conversations and not tokenizer.chat_template:
+        tokenizer.chat_template = DEFAULT_TEMPLATE
+    return tokenizer

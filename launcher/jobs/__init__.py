@@ -1,0 +1,1 @@
+"""The main line of each command, to be read from top to bottom."""

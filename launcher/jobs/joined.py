@@ -1,0 +1,116 @@
+"""A rank of a job that has no plan yet, as under torchrun or srun: the first rank plans, and tells the others."""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from launcher import signals
+from launcher.cluster.local import Deliver
+from launcher.cluster.membership import Membership
+from launcher.cluster.slurm.allocation import Allocation, number
+from launcher.errors import BadInput, Refusal
+from launcher.hardware.devices import Hardware, join_nodes
+from launcher.hardware.inventory import HardwareFlags, find_hardware
+from launcher.jobs.prepare import load_data
+from launcher.jobs.train import TrainingTask, prepare_job
+from launcher.recipe.saved import decisive_settings
+from launcher.request import Request
+from launcher.runs.folder import RunFolder
+from launcher.runs.lock import RunLock, is_held_by
+from launcher.training.job import Job
+from launcher.units import counted
+
+T = TypeVar("T")
+# How long a network file system may take to show one node what another has written.
+_VISIBLE_SECONDS = 15
+
+
+def join_torchrun(request: Request, allocation: Allocation | None, deliver: Deliver) -> Path:
+    membership = Membership(deliver)
+    with membership.reporting_failure():
+        node_leader = membership.rank - membership.local_rank
+        _decided_by(membership, node_leader, "hardware", partial(_own_node, membership, request.hardware, allocation))
+        return carry_out(request, membership, partial(_all_nodes, membership))
+
+
+def carry_out(request: Request, membership: Membership, find_all: Callable[[], Hardware]) -> Path:
+    with RunLock() as lock:
+
+        def prepare() -> tuple[Hardware, Job | RunFolder]:
+            with signals.interruptible():
+                hardware = find_all()
+                return hardware, prepare_job(request, hardware, lock)
+
+        hardware, prepared = _decided_by(membership, 0, "job", prepare)
+        if not isinstance(prepared, Job):
+            return prepared.path
+        hosts = [device.host for device in hardware.devices]
+        job, host = prepared, hosts[membership.rank]
+
+        def adapt() -> Job:
+            with signals.interruptible(prepared.folder.path, prepared.steps_done):
+                return on_this_node(prepared, host)
+
+        if node_leader := hosts.index(host):
+            job = _decided_by(membership, node_leader, "node", adapt)
+        TrainingTask(hardware, request.stall_timeout, job, request).perform(membership)
+    return job.folder.path
+
+
+def _own_node(membership: Membership, flags: HardwareFlags, allocation: Allocation | None) -> Hardware:
+    node = find_hardware(flags, to_run=True)
+    if allocation:
+        allocation.check_torchrun(number("GROUP_WORLD_SIZE", membership.size // membership.local_size))
+    if len(node.devices) != membership.local_size:
+        raise Refusal(
+            "duplicate-job" if membership.local_size > len(node.devices) else "idle-gpu",
+            f"torchrun started {counted(membership.local_size, 'process')} on a node with "
+            f"{counted(len(node.devices), node.noun)}. Use --nproc-per-node={len(node.devices)}.",
+        )
+    return node
+
+
+def _all_nodes(membership: Membership) -> Hardware:
+    nodes: list[Hardware] = []
+    while (first := sum(len(node.devices) for node in nodes)) < membership.size:
+        node: Hardware = _outcome(membership, f"hardware/{first}")
+        if any(other.devices[0].host == node.devices[0].host for other in nodes):  # Containers may share a name.
+            node = replace(node, devices=tuple(replace(one, host=f"{one.host}#{len(nodes)}") for one in node.devices))
+        nodes.append(node)
+    return join_nodes(nodes)
+
+
+def _decided_by(membership: Membership, rank: int, topic: str, decide: Callable[[], T]) -> T:
+    """Give every rank that asks one rank's result. If that fails, they learn of it as of any failure."""
+    if membership.rank == rank:
+        membership.store.set(f"{topic}/{rank}", pickle.dumps(decide()))
+    return _outcome(membership, f"{topic}/{rank}")
+
+
+def _outcome(membership: Membership, key: str) -> Any:
+    membership.wait_for(key)
+    return pickle.loads(membership.store.get(key))
+
+
+def on_this_node(job: Job, node: str) -> Job:
+    """Return the job with its data and weights in this node's caches, which need not be the first node's."""
+    if not is_held_by(job.folder.path, job.lock_token, _VISIBLE_SECONDS):
+        raise BadInput(
+            f"{node} does not see the run folder {job.folder.path} that the first node made. "
+            "Put output.dir, or SHARDFIT_RUNS, on a file system that all nodes share."
+        )
+    try:
+        corpus, eval_corpus = load_data(job.recipe, job.spec)
+        weight_files = job.spec.source.weight_files()
+    except BadInput as error:
+        raise BadInput(f"on {node}, {error}") from None
+    for key, own, first in (("data.path", corpus, job.corpus), ("data.eval_path", eval_corpus, job.eval_corpus)):
+        if own and first and own.digest != first.digest:
+            raise BadInput(f"{key} gives other tokens on {node} than on the first node. Give them all the same data.")
+    for key, value in decisive_settings(job.recipe, job.spec.source.repository.revision).items():
+        if value != job.settings.get(key):
+            raise BadInput(f"the files of {key} on {node} differ from the first node's. Give them all the same.")
+    return replace(job, corpus=corpus, eval_corpus=eval_corpus, weight_files=weight_files)

@@ -1,0 +1,47 @@
+"""`shardfit plan`: from a request to a plan or a refusal, with no weights."""
+
+from dataclasses import replace
+
+from launcher.data.readers import is_at_hand
+from launcher.errors import BadInput
+from launcher.hardware.devices import Hardware
+from launcher.hardware.inventory import find_hardware
+from launcher.jobs.prepare import load_data, open_model, set_workload
+from launcher.model.source import NoTokenizer, shipped_shape
+from launcher.model.spec import ModelSpec
+from launcher.planning.decision import Decision
+from launcher.planning.planner import Planner
+from launcher.plans import Plan
+from launcher.request import Request
+
+
+def make_plan(request: Request, hardware: Hardware) -> Plan:
+    """Plan from the model's config, and for the real sequences if the data and a tokenizer are at hand."""
+    recipe, data = request.recipe, request.recipe.data
+    has_data = is_at_hand(data.sources(data.path)) and (not data.eval_path or is_at_hand(data.sources(data.eval_path)))
+    source = shipped_shape(recipe.model.name) if recipe.model.revision is None else None
+    if source is None or has_data:
+        try:
+            source = open_model(request)
+        except BadInput:
+            if source is None:
+                raise
+    planner, steps = Planner(ModelSpec.of(recipe, source)), None
+    decision = Decision(planner, recipe, hardware, request.hardware)
+    decision.check_layout()
+    notes = [f"Assumed: every sequence has {recipe.data.max_length:,} tokens, since the data is not at hand."]
+    if has_data:
+        try:
+            steps, notes = set_workload(planner, recipe, *load_data(recipe, planner.spec)), []
+        except NoTokenizer:
+            notes = [notes[0].replace("the data", "the tokenizer")]
+    plan = decision.with_advice(decision.plan(steps, request.force))
+    return replace(plan, notes=(*plan.notes, *notes))
+
+
+def plan_without_data(request: Request) -> Plan:
+    """Make a plan that is the same on every machine, whatever data that has."""
+    recipe = request.recipe
+    source = (recipe.model.revision is None and shipped_shape(recipe.model.name)) or open_model(request)
+    hardware = find_hardware(request.hardware, to_run=False)
+    return Decision(Planner(ModelSpec.of(recipe, source)), recipe, hardware, request.hardware).plan()

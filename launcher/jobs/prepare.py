@@ -1,0 +1,127 @@
+"""`shardfit prepare`, and the first half of `train`: opening, checking, tokenizing and fetching the model and data."""
+
+import logging
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from launcher.data.batches import make_sequences
+from launcher.data.corpus import Corpus, load_corpus
+from launcher.data.encoding import Encoder
+from launcher.data.readers import Reader
+from launcher.data.survey import Survey
+from launcher.errors import BadInput
+from launcher.hardware.devices import Hardware
+from launcher.model.builder import build_model
+from launcher.model.initial import InitialValues
+from launcher.model.source import ModelSource
+from launcher.model.spec import ModelSpec
+from launcher.planning.decision import Decision
+from launcher.planning.planner import Planner
+from launcher.planning.workload import Workload
+from launcher.recipe.saved import decisive_settings
+from launcher.recipe.schema import Recipe
+from launcher.request import Request
+
+log = logging.getLogger(__name__)
+
+
+def open_model(request: Request) -> ModelSource:
+    return ModelSource.open(request.recipe.model.name, request.recipe.model.revision, request.trust_remote_code)
+
+
+class JobInputs:
+    """The steps towards a job, which `prepare`, `submit` and `train` each take some of."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.recipe = request, request.recipe
+        if not self.recipe.data.path:
+            raise BadInput("no data is named. Add data.path=<a file, a folder or a hub data set>.")
+        self.spec = ModelSpec.of(self.recipe, open_model(request))
+        self.revision = self.spec.source.repository.revision
+        self.planner = Planner(self.spec)
+        self.steps = self.recipe.train.steps
+
+    def decision(self, hardware: Hardware) -> Decision:
+        """Set up the planner for some hardware. This raises the refusals that need no data."""
+        decision = Decision(self.planner, self.recipe, hardware, self.request.hardware)
+        decision.check_layout()
+        return decision
+
+    def tokenize(self) -> tuple[Corpus, Corpus | None]:
+        corpus, eval_corpus = load_data(self.recipe, self.spec)
+        self.steps = set_workload(self.planner, self.recipe, corpus, eval_corpus)
+        if eval_corpus and eval_corpus.fingerprint == corpus.fingerprint:
+            log.warning(
+                "data.eval_path gives the training examples. For another split, write [{path: ..., split: test}]."
+            )
+        if (made := self.recipe.provenance) and made.data not in (None, corpus.fingerprint):
+            log.warning("these examples are not the ones that this recipe's run had, so the losses will differ.")
+        self._contents = [corpus.fingerprint, eval_corpus.fingerprint if eval_corpus else None]
+        return corpus, eval_corpus
+
+    def read_data(self, tokenize: bool) -> Corpus | None:
+        """Tokenize the examples, or only check them."""
+        if tokenize:
+            return self.tokenize()[0]
+        readers, vocabulary = _readers(self.recipe), self.spec.traits.vocabulary
+        self._contents = [Survey.of(reader, vocabulary).fingerprint if reader else None for reader in readers]
+        return None
+
+    def settings(self) -> dict[str, Any]:
+        """List everything that decides the result, once the data has been read."""
+        contents = zip(("data content", "evaluation content"), self._contents, strict=True)
+        return decisive_settings(self.recipe, self.revision) | {key: content for key, content in contents if content}
+
+    def fetch_model(self) -> tuple[list[Path], Any]:
+        """Fetch and check the model's files. Returns the weight files, and the model without weights."""
+        source, model = self.spec.source, build_model(self.spec, torch.float32)
+        weight_files = source.weight_files()
+        InitialValues(self.spec, model, weight_files, self.recipe.train.seed, torch.device("cpu"))
+        source.repository.find("generation_config.json")
+        if source.has_tokenizer():
+            self.spec.tokenizer(self.recipe.data.chat_template)
+        return weight_files, model
+
+
+def set_workload(planner: Planner, recipe: Recipe, corpus: Corpus, eval_corpus: Corpus | None) -> int:
+    """Tell the planner of the data's sequences, and return the number of steps."""
+    training, held_out = make_sequences(corpus, eval_corpus, recipe.data, recipe.train.seed)
+    sets = [training, held_out] if held_out else [training]
+    sizes, lengths = [one.sizes() for one in sets], corpus.lengths.astype(float)
+    planner.workload = Workload(
+        longest=tuple(sorted((size for some in sizes for size in some), reverse=True)[: recipe.train.batch_size]),
+        mean_tokens=float(np.mean(sizes[0])),
+        document_tokens=float(lengths @ lengths / lengths.sum()),
+        longest_document=max(int(one.corpus.lengths.max()) for one in sets),
+        sequences=len(training),
+        documents_per_sequence=max(len(sequence) for one in sets for sequence in one.sequences),
+    )
+    return training.total_steps(recipe.train)
+
+
+def _readers(recipe: Recipe) -> tuple[Reader, Reader | None]:
+    data = recipe.data
+    return Reader(data.sources(data.path), data.limit), Reader(data.sources(data.eval_path)) if data.eval_path else None
+
+
+def load_data(recipe: Recipe, spec: ModelSpec) -> tuple[Corpus, Corpus | None]:
+    data = recipe.data
+    tokenizer = cache(partial(spec.tokenizer, data.chat_template))
+    load = partial(load_corpus, encoder=Encoder(data, tokenizer), vocabulary=spec.traits.vocabulary)
+    reader, eval_reader = _readers(recipe)
+    corpus = load(reader)
+    if corpus.has_conversations and not tokenizer().chat_template:
+        log.info("This model has no chat template, so turns are written under `User:` and `Assistant:` headings.")
+    return corpus, load(eval_reader) if eval_reader else None
+
+
+def prepare_inputs(request: Request, tokenize: bool) -> dict[str, Any]:
+    inputs = JobInputs(request)
+    corpus = inputs.read_data(tokenize)
+    weight_files, _ = inputs.fetch_model()
+    found = {"weights": str(weight_files[0].parent), "tokens": corpus and str(corpus.folder)}
+    return {"version": 1, "ok": True, "revision": inputs.revision, **found, "steps": inputs.steps}

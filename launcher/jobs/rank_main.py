@@ -1,0 +1,43 @@
+"""The program of a rank that `launch` started: TASK_FILE LAUNCHER_PID."""
+
+import gc
+import os
+import pickle
+import sys
+from pathlib import Path
+
+from launcher import signals
+
+
+def main(task_file: Path) -> None:
+    gc.disable()  # The libraries make a million objects that stay, and Python would keep going through them all.
+    import transformers
+
+    from launcher.cluster.local import Assignment
+    from launcher.cluster.membership import Membership
+    from launcher.errors import ShardfitError
+    from launcher.jobs.joined import carry_out
+
+    gc.freeze()
+    gc.enable()
+    membership = Membership(deliver=lambda error: None)  # The launcher finds it in the store.
+    try:
+        with membership.reporting_failure():
+            task = pickle.loads(task_file.read_bytes())
+            if isinstance(task, Assignment):
+                run = carry_out(task.request, membership, lambda: task.hardware)
+                membership.store.set("run", bytes(run))
+            else:
+                transformers.logging.set_verbosity_error()  # The launcher has already shown this model's warnings.
+                task.perform(membership)
+    except ShardfitError as error:
+        os._exit(error.exit_code)  # An orderly exit would wait for the collectives in flight.
+
+
+if __name__ == "__main__":
+    signals.die_with_parent()
+    if os.getppid() != int(sys.argv[2]):
+        sys.exit(1)
+    with signals.listening():
+        main(Path(sys.argv[1]))
+        signals.ignore_from_now()

@@ -1,0 +1,35 @@
+"""The program of a task that `run_through_srun` started."""
+
+import base64
+import os
+import pickle
+import sys
+from pathlib import Path
+
+from launcher import signals
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    with signals.listening():
+        from launcher.cluster.slurm.allocation import Allocation
+        from launcher.cluster.slurm.srun import MARK
+        from launcher.errors import ShardfitError
+        from launcher.jobs.start import run_on_nodes
+
+        allocation = Allocation.here()
+        assert allocation and allocation.step
+        outcome: Path | ShardfitError
+        try:
+            outcome = run_on_nodes(pickle.load(sys.stdin.buffer), allocation)
+        except ShardfitError as error:
+            outcome = error
+        if allocation.step.task == 0:
+            answers.write(MARK + base64.b64encode(pickle.dumps(outcome)) + b"\n")
+            answers.flush()
+        os._exit(0)  # While still listening, so that a late signal cannot make this look like a failure.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Running a job in whatever way this process was started: alone, in a SLURM job, or by torchrun."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from launcher import signals
+from launcher.cluster.local import Deliver
+from launcher.cluster.origin import started_by_torchrun
+from launcher.cluster.slurm.allocation import Allocation, number
+from launcher.cluster.slurm.queue import requeue_if_due
+from launcher.cluster.slurm.srun import run_through_srun
+from launcher.cluster.slurm.task import run_as_task
+from launcher.errors import ShardfitError, Stopped
+from launcher.reporting.terminal import print_error
+from launcher.request import Attempt, Request
+
+
+def start_job(request: Request) -> Path:
+    """Run a job, and return its run folder."""
+    allocation = Allocation.here()
+    request = replace(request, attempt=_attempt(allocation))
+
+    def conclude(error: ShardfitError) -> None:
+        if allocation and isinstance(error, Stopped):
+            requeue_if_due(error, allocation)
+
+    def deliver(error: ShardfitError) -> None:
+        conclude(error)
+        print_error(error)
+
+    with signals.listening():
+        if started_by_torchrun():
+            from launcher.jobs.joined import join_torchrun
+
+            return join_torchrun(request, allocation, deliver)
+        try:
+            if allocation and not allocation.step and (allocation.nodes > 1 or not allocation.is_on_a_node):
+                return run_through_srun(request, allocation)
+            return run_on_nodes(request, allocation, deliver)
+        except ShardfitError as error:
+            if not error.is_delivered:
+                conclude(error)
+            raise
+
+
+def run_on_nodes(request: Request, allocation: Allocation | None, deliver: Deliver | None = None) -> Path:
+    """Run a job from a process that is where the devices are."""
+    if allocation and (step := allocation.step):
+        allocation.check_every_node_works(len(step.nodes), "this srun")
+        if step.tasks > 1:
+            return run_as_task(request, allocation, step, deliver)
+    # Imported only here: a process that just starts others has no use for transformers, which takes seconds.
+    from launcher.jobs.train import train_on_this_machine
+
+    return train_on_this_machine(request)
+
+
+def _attempt(allocation: Allocation | None) -> Attempt:
+    is_repeat = number("TORCHELASTIC_RESTART_COUNT") > 0
+    if allocation:
+        return Attempt(allocation.name, is_repeat or allocation.restarts > 0, allocation.array_task)
+    return Attempt(os.environ.get("TORCHELASTIC_RUN_ID"), is_repeat)

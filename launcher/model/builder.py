@@ -1,0 +1,84 @@
+"""The one place where a model is assembled, for training, for the planner's traces and for export.
+
+Each step wraps what the earlier ones made, and none needs weights. An engine then shards the model as it loads it.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from launcher.attention.interface import IMPLEMENTATION, WINDOW_ATTRIBUTE, attention_forward
+from launcher.hardware.devices import DTYPES, trainable_dtype
+from launcher.hardware.meters import Activity
+from launcher.model.adapters import add_adapter
+from launcher.model.formats.modules import quantize_skeleton, quantized_parts
+from launcher.model.forwards import Forward, replace_forward, wrap_forward
+from launcher.model.fusing import FusedKernels, fuse
+from launcher.model.savings.base import Layers, Saving
+from launcher.model.skeleton import build_skeleton, drop_unused_masks, hidden_of, parameter_aliases, replace_parameter
+from launcher.model.spec import ModelSpec
+from launcher.model.training_model import HeadLoss, TrainingModel
+from launcher.plans import Precision
+
+
+def build_model(spec: ModelSpec, dtype: torch.dtype, trained_dtype: torch.dtype = torch.float32) -> Any:
+    """Make a model's modules and empty parameters: the stock class, then its adapter, then its weight formats."""
+    AttentionInterface.register(IMPLEMENTATION, attention_forward)
+    attention = IMPLEMENTATION if spec.traits.attention else None
+    model = build_skeleton(spec.config(), dtype, spec.source.trust_remote_code, attn_implementation=attention)
+    if model.get_experts_implementation().get("") == "auto":  # Which for few tokens copies an expert per token.
+        model.set_experts_implementation("grouped_mm")
+    for name, site in spec.traits.attention.items():
+        setattr(model.get_submodule(name), WINDOW_ATTRIBUTE, site.window)
+    drop_unused_masks(model, spec.traits.unused)
+    if spec.adapter:
+        add_adapter(model, spec.adapter)
+        for module in (model.get_input_embeddings(), model.get_output_embeddings()):
+            module.requires_grad_(spec.trains_embeddings)
+    if spec.quantization:
+        quantize_skeleton(model, spec.quantization, dtype)
+    for name, aliases in parameter_aliases(model).items():
+        if (parameter := model.get_parameter(name)).requires_grad:
+            replace_parameter(model, aliases, parameter.detach().to(trained_dtype), trainable=True)
+    return model.train()
+
+
+def build_training_model(
+    spec: ModelSpec, precision: Precision, head_loss: HeadLoss, fused: FusedKernels | None = None
+) -> TrainingModel:
+    """Build a model, fuse its norms and gates if there are kernels for that, and make its head give the loss."""
+    model = build_model(spec, DTYPES[precision], trainable_dtype(precision))
+    if fused:
+        fuse(model, fused)
+    return TrainingModel(model, spec.traits, precision, head_loss)
+
+
+def wrap_layers(
+    layers: Layers, savings: Iterable[Saving], compiles: bool = False, meter: Activity | None = None
+) -> None:
+    """Wrap the decoder layers, from the inside out: compile, apply the savings in the order of `SAVINGS`, and time."""
+    for layer in layers.all if compiles else []:
+        for module in quantized_parts(layer):  # Each shape would be another version, and the compiler allows eight.
+            replace_forward(module, torch.compiler.disable(module.forward))
+        replace_forward(layer, torch.compile(layer.forward, dynamic=True))
+    for saving in savings:
+        saving.apply(layers)
+    if meter:
+        for module in (*layers.all, layers.model.head):
+            wrap_forward(module, partial(_timed, meter))
+
+
+def _timed(activity: Activity, forward: Forward, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Time both passes of a module from inside its hooks, where sharding's waits are already over."""
+    if hidden.requires_grad:
+        hidden.register_hook(lambda _: activity.stop())
+    activity.start()
+    output = forward(hidden, *args, **kwargs)
+    activity.stop()
+    if node := hidden_of(output).grad_fn:
+        node.register_prehook(lambda _: activity.start())
+    return output

@@ -1,0 +1,99 @@
+"""Device maps in Accelerate's form, to and from the cuts between pipeline stages."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import BadInput, Refusal, did_you_mean
+from launcher.model.skeleton import decoder_layers, parameter_aliases
+from launcher.model.traits import Flow
+from launcher.recipe.files import read_mapping
+
+
+def read_device_map(written: str | dict[str, Any]) -> dict[str, int]:
+    entries = read_mapping(Path(written)) if isinstance(written, str) else written
+    devices = {}
+    for name, device in entries.items():
+        number = re.fullmatch(r"(?:cuda:)?(\d{1,4})", str(device))
+        if not number:
+            raise _wrong(name, device, "should name a GPU by its number. To use host memory, see strategy.offload")
+        devices[str(name)] = int(number[1])
+    return devices
+
+
+def _wrong(name: str, device: Any, problem: str) -> BadInput:
+    return BadInput(f'in strategy.device_map, "{name}": {device} {problem}.')
+
+
+def cuts_of(device_map: dict[str, int], model: Any, flow: Flow) -> tuple[int, ...]:
+    """Turn a device map of the stock model into cuts. A device that the map passes over gets an empty stage."""
+    prefix, layers = decoder_layers(model)
+    aliases = parameter_aliases(model)
+    known = {name for name, _ in model.named_modules()} | model.state_dict().keys()
+    for name, device in device_map.items():
+        if name not in known:
+            hint = did_you_mean(name, [other for other in known if other.count(".") <= prefix.count(".") + 1])
+            raise _wrong(name, device, f"is no part of {type(model).__name__}. {hint.removesuffix('.')}")
+
+    def entry(parameter: str) -> str:
+        """Find the most specific entry that covers the parameter, under the first of its names that has one."""
+        for alias in aliases[parameter]:
+            if covering := [name for name in device_map if not name or f"{alias}.".startswith(f"{name}.")]:
+                return max(covering, key=len)
+        module = re.match(rf"{re.escape(prefix)}\.\d+|.*(?=\.)|.*", parameter)
+        raise BadInput(f'strategy.device_map has no entry for "{module and module[0]}". Add one.')
+
+    def check(name: str, is_right: bool, problem: str) -> None:
+        if not is_right:
+            raise _wrong(name, device_map[name], problem)
+
+    placed: list[int] = []
+    for index in range(len(layers)):
+        first, *others = (entry(name) for name in aliases if name.startswith(f"{prefix}.{index}."))
+        for other in others:
+            check(
+                other, device_map[other] == device_map[first], f"splits {prefix}.{index}; a layer stays on one device"
+            )
+        earlier = placed[-1] if placed else 0
+        check(first, device_map[first] >= earlier, f"is out of order: the layer before it is on device {earlier}")
+        check(first, bool(placed) or device_map[first] == 0, "is out of order: the first layer belongs on device 0")
+        placed.append(device_map[first])
+    for name in sorted(flow.before):
+        check(entry(name), device_map[entry(name)] == 0, "is out of order: it runs before the layers, on device 0")
+    # A tied head is listed with its embedding, and runs on the last stage as a copy.
+    after = [entry(name) for name in sorted(flow.after - flow.before)]
+    last = max([placed[-1], *(device_map[name] for name in after)])
+    for name in after:
+        check(name, device_map[name] == last, f"is out of order: it runs after the layers, on device {last}")
+    return (*(sum(device < stage for device in placed) for stage in range(last + 1)), len(layers))
+
+
+def check_stages_used(cuts: tuple[int, ...], stages: int) -> None:
+    named = len(cuts) - 1
+    if named > stages:
+        raise Refusal(
+            "devices", f"strategy.device_map names device {named - 1}, but a pipeline here has only {stages}."
+        )
+    idle = [
+        stage for stage in range(stages) if stage >= named or (stage < named - 1 and cuts[stage] == cuts[stage + 1])
+    ]
+    if idle:
+        can_repeat = named > 1 and stages % named == 0
+        replicas = f", or run copies of this pipeline with strategy.stages={named}" if can_repeat else ""
+        raise Refusal(
+            "idle-gpu", f"strategy.device_map gives device {idle[0]} no work. Use strategy.device_map=auto{replicas}."
+        )
+
+
+def map_of(cuts: tuple[int, ...], model: Any, flow: Flow) -> dict[str, int]:
+    prefix, _ = decoder_layers(model)
+    last = len(cuts) - 2
+    outer = [name for name in parameter_aliases(model) if not name.startswith(f"{prefix}.")]
+    module = {name: name.rpartition(".")[0] for name in outer}
+    ending = flow.after - flow.before
+    tied = [alias.rpartition(".")[0] for name in outer for alias in parameter_aliases(model)[name][1:]]
+    return {
+        **dict.fromkeys([*(module[name] for name in outer if name not in ending), *tied], 0),
+        **{f"{prefix}.{layer}": stage for stage in range(last + 1) for layer in range(cuts[stage], cuts[stage + 1])},
+        **{module[name]: last for name in outer if name in ending},
+    }

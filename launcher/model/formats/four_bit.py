@@ -1,0 +1,101 @@
+"""Frozen weights in bitsandbytes' 4 bits."""
+
+import copy
+import math
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.errors import BadInput, Refusal
+from launcher.libraries import load_bitsandbytes
+from launcher.model.formats.base import WeightFormat
+
+_BLOCK = 64
+_SCALE_BLOCK = 256
+_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class FourBit(WeightFormat):
+    """A weight's packed values, and after them its scales. `nested` is double quantization."""
+
+    kind: str = "nf4"
+    nested: bool = True
+
+    @property
+    def _sizes(self) -> list[int]:
+        blocks = -(-self.shape.numel() // _BLOCK)
+        scales = [blocks, 4 * -(-blocks // _SCALE_BLOCK), 4] if self.nested else [4 * blocks]
+        return [-(-self.shape.numel() // 2), *scales]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(_aligned, self._sizes))
+
+    def quantize(self, weight: Tensor, device: torch.device) -> Tensor:
+        weight = (weight.T if self.transposed else weight).to(device, self.dtype).contiguous()
+        quantize = load_bitsandbytes().functional.quantize_4bit
+        return self._join(*quantize(weight, blocksize=_BLOCK, compress_statistics=self.nested, quant_type=self.kind))
+
+    def adopt(self, name: str, stored: Any) -> Tensor:
+        packed, state = stored
+        found = state.shape, state.quant_type, state.nested, state.blocksize
+        if found != (self.shape, self.kind, self.nested, _BLOCK):
+            raise BadInput(f"{name} is not stored in the 4-bit form that the model's config.json describes.")
+        return self._join(packed, state)
+
+    def _join(self, packed: Tensor, state: Any) -> Tensor:
+        joined = torch.zeros(self.nbytes, dtype=torch.uint8, device=packed.device)
+        parts = [packed, state.absmax, *([state.state2.absmax, state.offset] if self.nested else [])]
+        for target, part in zip(self._parts(joined), parts, strict=True):
+            target.copy_(part.reshape(-1).view(torch.uint8))
+        return joined
+
+    def _split(self, joined: Tensor) -> tuple[Tensor, Any]:
+        packed, *scales = self._parts(joined.detach())
+        code, scale_code = _codes(self.kind, joined.device)
+        make = load_bitsandbytes().functional.QuantState
+        state = partial(make, shape=self.shape, code=code, blocksize=_BLOCK, quant_type=self.kind, dtype=self.dtype)
+        if not self.nested:
+            return packed[:, None], state(scales[0].view(torch.float32))
+        second = make(scales[1].view(torch.float32), code=scale_code, blocksize=_SCALE_BLOCK, dtype=torch.float32)
+        return packed[:, None], state(scales[0], offset=scales[2].view(torch.float32)[0], state2=second)
+
+    def dequantize(self, joined: Tensor) -> Tensor:
+        return dequantized(*self._split(joined))
+
+    def multiply(self, inputs: Tensor, joined: Tensor) -> Tensor:
+        if self.shape[-1] % _BLOCK:  # The fused product has the fault that `dequantized` avoids.
+            return super().multiply(inputs, joined)
+        return load_bitsandbytes().matmul_4bit(inputs, *self._split(joined))
+
+    def check_size(self, what: str) -> None:
+        if self.shape.numel() >= 2**31:
+            raise Refusal("unsupported", f"{what} is too large for bitsandbytes to quantize.")
+
+    def _parts(self, joined: Tensor) -> list[Tensor]:
+        padded = joined.split([_aligned(size) for size in self._sizes])
+        return [part[:size] for part, size in zip(padded, self._sizes, strict=True)]
+
+
+def dequantized(packed: Tensor, state: Any) -> Tensor:
+    """Dequantize a weight. With AVX-512, bitsandbytes scales a block wrongly if it runs from one row into the next."""
+    dequantize_4bit = load_bitsandbytes().functional.dequantize_4bit
+    if state.shape[-1] % state.blocksize == 0:
+        return dequantize_4bit(packed, state)
+    as_one_row = copy.copy(state)
+    as_one_row.shape = torch.Size([1, math.prod(state.shape)])
+    return dequantize_4bit(packed.view(-1, 1), as_one_row).view(state.shape)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+@cache
+def _codes(kind: str, device: torch.device) -> tuple[Tensor, Tensor]:
+    functions = load_bitsandbytes().functional
+    return functions.get_4bit_type(kind, device=device), functions.create_dynamic_map().to(device)

@@ -1,0 +1,108 @@
+"""Linear modules and experts whose frozen weights are held in a weight format."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from transformers.pytorch_utils import Conv1D
+
+from launcher.model.formats.base import Quantization, WeightFormat
+from launcher.model.forwards import wrap_forward
+from launcher.model.skeleton import expert_modules
+
+
+def _empty(weight_format: WeightFormat) -> nn.Parameter:
+    return nn.Parameter(torch.empty(weight_format.nbytes, dtype=torch.uint8, device="meta"), requires_grad=False)
+
+
+class QuantizedLinear(nn.Module):
+    def __init__(self, weight_format: WeightFormat, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.weight_format = weight_format
+        self.out_features, self.in_features = weight_format.shape
+        self.weight = _empty(weight_format)
+        self.bias = bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        out = _Product.apply(inputs.to(self.weight_format.dtype), self.weight, self.weight_format)
+        return out if self.bias is None else out + self.bias.to(out.dtype)
+
+
+class _Product(torch.autograd.Function):
+    """The product with a quantized weight. It saves no view of the weight, which ZeRO-3 could then not free."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, weight_format: WeightFormat) -> Tensor:
+        ctx.weight_format = weight_format
+        ctx.save_for_backward(weight)
+        return weight_format.multiply(inputs, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad @ ctx.weight_format.dequantize(*ctx.saved_tensors), None, None
+
+
+class _Dequantized(nn.Module):
+    def __init__(self, weight_format: WeightFormat) -> None:
+        super().__init__()
+        self.weight_format = weight_format
+
+    def forward(self, joined: Tensor) -> Tensor:
+        return self.weight_format.dequantize(joined)
+
+
+def quantize_skeleton(model: nn.Module, quantization: Quantization, dtype: torch.dtype) -> None:
+    """Make room for quantized weights, in a model that has no weights yet and may already have its adapter."""
+    format_of = partial(quantization.make_format, dtype=dtype)
+    for name in quantization.linears:
+        name = f"{name}.base_layer" if hasattr(model.get_submodule(name), "base_layer") else name
+        old: Any = model.get_submodule(name)
+        shape = old.weight.T.shape if isinstance(old, Conv1D) else old.weight.shape
+        model.set_submodule(name, QuantizedLinear(format_of(shape, transposed=isinstance(old, Conv1D)), old.bias))
+    for experts in expert_modules(model):
+        # Fused experts are bare parameters, which bitsandbytes' conversion would leave in 16 bits.
+        for owner in list(experts.modules()):
+            for name, weight in list(owner.named_parameters(recurse=False)):
+                if weight.ndim > 1 and "bias" not in name and not isinstance(owner, nn.Linear):
+                    weight_format = format_of(weight.shape)
+                    weight_format.check_size(f"the experts' {name}")
+                    setattr(owner, name, _empty(weight_format))
+                    parametrize.register_parametrization(owner, name, _Dequantized(weight_format), unsafe=True)
+        wrap_forward(experts, _dequantizing_once)
+
+
+def _dequantizing_once(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    with parametrize.cached():
+        return forward(*args, **kwargs)
+
+
+def has_quantized_experts(module: nn.Module) -> bool:
+    return any(isinstance(part, _Dequantized) for part in module.modules())
+
+
+def quantized_parts(layer: nn.Module) -> list[nn.Module]:
+    """List a layer's quantized linears with their adapters, and the blocks that route to quantized experts."""
+    return [
+        module
+        for module in layer.modules()
+        if isinstance(getattr(module, "base_layer", module), QuantizedLinear)
+        or (module is not layer and hasattr(module, "experts") and has_quantized_experts(module))
+    ]
+
+
+def weight_formats(model: nn.Module) -> dict[str, WeightFormat]:
+    """Map the name of each quantized parameter to its format."""
+    modules = dict(model.named_modules()).items()
+    linears = {f"{name}.weight": one for name, one in modules if isinstance(one, QuantizedLinear)}
+    experts = {f"{name.removesuffix('.0')}.original": one for name, one in modules if isinstance(one, _Dequantized)}
+    return {name: owner.weight_format for name, owner in (linears | experts).items()}
+
+
+def count_parameters(model: nn.Module) -> int:
+    """Count the parameters as the model had them before it was quantized."""
+    packed = weight_formats(model)
+    return sum(math.prod(packed[name].shape if name in packed else p.shape) for name, p in model.named_parameters())

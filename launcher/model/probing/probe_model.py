@@ -1,0 +1,64 @@
+"""A model without weights, to experiment on."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from launcher.errors import Refusal
+from launcher.model.forwards import replace_forward
+from launcher.model.probing.weightless import Weightless
+from launcher.model.skeleton import build_skeleton, decoder_layers
+from launcher.model.traits import Flow
+
+DOCUMENT = [11, 5, 17, 3, 8, 14, 6]
+# Enough where only the way through the model matters.
+SHORT = DOCUMENT[:2]
+# Rounding stays below 1e-5 of the hidden states' size; tokens that mix wrongly change them by over 1e-2.
+_TOLERANCE = 5e-4
+
+
+class ProbeModel:
+    def __init__(self, config: Any, trust_remote_code: bool, attention: str) -> None:
+        self.model = build_skeleton(
+            config, torch.float32, trust_remote_code, attn_implementation=attention, experts_implementation="eager"
+        ).eval()
+        self.name = type(self.model).__name__
+        self.head = self.model.get_output_embeddings()
+        if type(self.head) is not nn.Linear:
+            raise Refusal("unsupported", f"{self.name} does not end in a linear head over its tokens.")
+        self.prefix, self.layers = decoder_layers(self.model)
+        self.weightless = Weightless(self.model)
+
+    def thin(self, flow: Flow) -> None:
+        """Skip each layer that is like an earlier one, since it would show nothing new."""
+        kinds = getattr(self.model.config.get_text_config(), "layer_types", None) or [None] * len(self.layers)
+        seen = set()
+        for layer, kind in zip(self.layers, kinds, strict=False):
+            likeness = (kind, *map(_likeness, layer.modules()))
+            if likeness in seen:
+                replace_forward(layer, lambda hidden, *args, **kwargs: flow.as_layer_output(hidden))
+            seen.add(likeness)
+
+    def run(self, ids: list[int] | None, **inputs: Any) -> Any:
+        with self.weightless:
+            return self.model(input_ids=None if ids is None else torch.tensor([ids]), use_cache=False, **inputs)
+
+    def hidden(self, ids: list[int] | None, **inputs: Any) -> Tensor:
+        """Run the model, and return what its head is given for each token."""
+        seen: list[Tensor] = []
+        with self.head.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+            self.run(ids, **inputs)
+        (hidden,) = seen
+        return hidden.detach().flatten(0, -2)
+
+
+def _likeness(module: nn.Module) -> tuple[Any, ...]:
+    settings = [(name, value) for name, value in vars(module).items() if isinstance(value, int | float | str)]
+    shapes = [parameter.shape for parameter in module.parameters(recurse=False)]
+    shared = [(name, value) for name, value in settings if not name.startswith(("layer_", "shardfit_"))]
+    return type(module), *shapes, *shared
+
+
+def agree(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).norm() <= _TOLERANCE * expected.norm())

@@ -1,0 +1,134 @@
+"""Everything needed to build the model of a job, on any rank."""
+
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+
+from launcher.errors import BadInput, Refusal
+from launcher.model.adapters import Adapter, existing_adapter, layer_linears, new_adapter
+from launcher.model.configuration import configure, overlooked_rotary_base
+from launcher.model.formats.base import Quantization
+from launcher.model.formats.four_bit import FourBit
+from launcher.model.probing import find_traits
+from launcher.model.skeleton import build_skeleton, drop_unused_masks, find_routers
+from launcher.model.source import ModelSource
+from launcher.model.traits import Traits
+from launcher.recipe.schema import ModelSection, Recipe
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSpec:
+    """A model's source and traits, and how the recipe adapts it. `builder.py` makes modules from it."""
+
+    source: ModelSource
+    settings: ModelSection
+    traits: Traits
+    # The number of embeddings, if added tokens made it grow.
+    grown_vocabulary: int | None
+    # The roles of the special tokens that the tokenizer did not have.
+    new_tokens: frozenset[str]
+    adapter: Adapter | None = None
+    trains_embeddings: bool = False
+    quantization: Quantization | None = None
+    _variants: dict[str, "ModelSpec"] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, recipe: Recipe, source: ModelSource) -> "ModelSpec":
+        """Probe the recipe's model. This needs its config, and no weights."""
+        vocabulary, new_tokens = _vocabulary(source, recipe.model)
+        traits = find_traits(configure(source, recipe.model, vocabulary), source.trust_remote_code)
+        spec = cls(source, recipe.model, traits, vocabulary, frozenset(new_tokens))
+        if recipe.train.router_loss:
+            find_routers(spec.published())
+        return spec.for_method(recipe)
+
+    def for_method(self, recipe: Recipe) -> "ModelSpec":
+        """Return the same model, trained as `recipe` says."""
+        method = recipe.method
+        key = method.model_dump_json()
+        if key not in self._variants:
+            model, adapter = self.published(), None
+            if method.name != "full":
+                start = self.settings.adapter
+                adapter = existing_adapter(start, model) if start else new_adapter(model, method)
+            # A new token means nothing until its embedding is trained; padding never has to.
+            needs_embeddings = bool(self.new_tokens - {"pad_token"}) or bool(adapter and adapter.trained_embeddings)
+            embeddings = needs_embeddings if method.embeddings == "auto" else method.embeddings
+            quantization = _quantization(self.source, method.name, model, self.traits)
+            self._variants[key] = replace(
+                self, adapter=adapter, trains_embeddings=embeddings, quantization=quantization
+            )
+        return self._variants[key]
+
+    def config(self) -> Any:
+        return configure(self.source, self.settings, self.grown_vocabulary)
+
+    def changes_config(self) -> bool:
+        """Say whether the published config would give another model than the one trained."""
+        is_corrected = overlooked_rotary_base(self.source, self.source.config().get_text_config())
+        return bool(self.settings.rope_scaling or is_corrected)
+
+    def tokenizer(self, chat_template: str | None) -> Any:
+        tokenizer = self.source.tokenizer(chat_template)
+        _add_tokens(tokenizer, self.settings)
+        return tokenizer
+
+    def published(self) -> Any:
+        """Return the model as its checkpoint has it, without weights. It is shared, so leave it as it is."""
+        return _published(self.source, self.settings.model_dump_json(), self.traits.unused)
+
+
+@lru_cache(maxsize=1)
+def _published(source: ModelSource, settings: str, unused: frozenset[str]) -> Any:
+    config = configure(source, ModelSection.model_validate_json(settings))
+    model = build_skeleton(config, torch.float32, source.trust_remote_code)
+    drop_unused_masks(model, unused)
+    return model
+
+
+def _add_tokens(tokenizer: Any, settings: ModelSection) -> set[str]:
+    """Add the special tokens, and return the roles that brought one which the tokenizer did not have."""
+    added: set[str] = set()
+    for role, tokens in settings.special_tokens.items():
+        if role == "additional_special_tokens":
+            count = len(tokenizer)
+            tokenizer.add_tokens([tokens] if isinstance(tokens, str) else tokens, special_tokens=True)
+        elif isinstance(tokens, str):
+            count = len(tokenizer)
+            tokenizer.add_special_tokens({role: tokens})
+        else:
+            raise BadInput(f"model.special_tokens.{role} should be one token, not a list.")
+        if len(tokenizer) > count:
+            added.add(role)
+    return added
+
+
+def _vocabulary(source: ModelSource, settings: ModelSection) -> tuple[int | None, set[str]]:
+    if not settings.special_tokens:
+        return None, set()
+    rows = source.config().get_text_config().vocab_size
+    if not source.has_tokenizer():  # As when planning from a config alone: take each token to be new.
+        count = sum(1 if isinstance(tokens, str) else len(tokens) for tokens in settings.special_tokens.values())
+        return rows + count, set(settings.special_tokens)
+    tokenizer = source.tokenizer(None)
+    added = _add_tokens(tokenizer, settings)
+    return len(tokenizer) if len(tokenizer) > rows else None, added
+
+
+def _quantization(source: ModelSource, method: str, model: Any, traits: Traits) -> Quantization | None:
+    stored = getattr(source.config(), "quantization_config", None)
+    name = source.repository.name
+    if not stored:
+        called = tuple(linear for linear in layer_linears(model) if linear not in traits.flow.uncalled)
+        return Quantization(called, FourBit) if method == "qlora" else None
+    if not stored.get("load_in_4bit"):
+        kind = "8 bits" if stored.get("load_in_8bit") else stored.get("quant_method")
+        raise Refusal("unsupported", f"{name} is quantized to {kind}. Name the model that it was made from.")
+    if method != "qlora":
+        raise BadInput(f"{name} is stored in 4 bits, so it needs method=qlora.")
+    skipped = stored.get("llm_int8_skip_modules") or []
+    linears = [linear for linear in layer_linears(model) if not any(f".{part}." in f".{linear}." for part in skipped)]
+    nested = bool(stored.get("bnb_4bit_use_double_quant"))
+    return Quantization(tuple(linears), partial(FourBit, kind=stored.get("bnb_4bit_quant_type", "fp4"), nested=nested))

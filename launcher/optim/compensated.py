@@ -1,0 +1,51 @@
+"""Updating bf16 weights with Kahan summation: what rounding takes from one update is added to the next."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import optimi
+import torch
+from torch import Tensor
+
+from launcher.recipe.schema import OptimizerSection
+
+_MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "lion": ("exp_avg",), "sgd": ()}
+
+
+class KahanOptimizer(torch.optim.Optimizer):
+    """optimi's compensated updates. Its own classes count steps by group, which DeepSpeed splits, and lose decay."""
+
+    def __init__(self, groups: list[dict[str, Any]], settings: OptimizerSection) -> None:
+        super().__init__(groups, {"lr": 0.0, "weight_decay": 0.0})
+        self._settings = settings
+        self._has_triton = find_spec("triton") is not None
+
+    def state_of(self, tensor: Tensor) -> dict[str, Tensor]:
+        state = self.state[tensor]
+        if not state:
+            state |= {name: torch.zeros_like(tensor) for name in (*_MOMENTS[self._settings.name], "compensation")}
+            state["step"] = torch.zeros((), dtype=torch.int32)
+        return state
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for tensor in group["params"]:
+                if tensor.grad is not None:
+                    self._update(tensor, group["lr"], group["weight_decay"])
+
+    def _update(self, tensor: Tensor, rate: float, decay: float) -> None:
+        settings, state = self._settings, self.state_of(tensor)
+        if decay:  # Multiplied into a bf16 weight, it would round to nothing.
+            state["compensation"].add_(tensor, alpha=-rate * decay)
+        moments: list[Any] = [[state[name]] for name in _MOMENTS[settings.name]] or [[None]]
+        tensors = [tensor], [tensor.grad], *moments, [state["compensation"]]
+        is_fused = tensor.is_cuda and self._has_triton and tensor.numel() < 2**31  # Its kernels index in 32 bits.
+        options = {"lr": rate, "weight_decay": 0, "kahan_sum": True, "triton": is_fused}
+        betas = dict(zip(("beta1", "beta2"), settings.resolved_betas, strict=True))
+        if settings.name == "adamw":
+            optimi.adamw(*tensors, **options, **betas, eps=settings.eps, step=state["step"])
+        elif settings.name == "lion":
+            optimi.lion(*tensors, **options, **betas)
+        else:
+            optimi.sgd(*tensors, **options | {"triton": False}, momentum=0, dampening=False, decouple_wd=True)

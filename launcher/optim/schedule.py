@@ -1,0 +1,44 @@
+"""The learning rate and the fp16 loss scale, step by step."""
+
+import math
+from dataclasses import dataclass
+
+from launcher.recipe.schema import Recipe
+
+
+def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
+    """Give the learning rate of a step, counted from 1. None has a rate of zero, which would waste its batch."""
+    settings, peak = recipe.optimizer, recipe.learning_rate
+    warmup = int(settings.warmup) if settings.warmup >= 1 else math.ceil(round(settings.warmup * steps, 6))
+    if step <= warmup:
+        return peak * step / warmup
+    progress = (step - 1 - warmup) / (steps - warmup)
+    left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return settings.min_lr + (peak - settings.min_lr) * left[settings.schedule]
+
+
+@dataclass
+class LossScale:
+    """Dynamic loss scaling. It follows the whole model's gradient norm, so all ranks skip the same steps."""
+
+    value: float
+    is_dynamic: bool
+    good_steps: int = 0
+
+    GROWTH_INTERVAL = 2000
+
+    @classmethod
+    def for_precision(cls, precision: str) -> "LossScale":
+        return cls(2.0**16, True) if precision == "fp16" else cls(1.0, False)
+
+    def back_off(self) -> bool:
+        """Halve the scale after an overflow. Returns False if scaling cannot have been its cause."""
+        if not self.is_dynamic or self.value <= 1:
+            return False
+        self.value, self.good_steps = self.value / 2, 0
+        return True
+
+    def count_good_step(self) -> None:
+        self.good_steps += 1
+        if self.is_dynamic and self.good_steps == self.GROWTH_INTERVAL:
+            self.value, self.good_steps = self.value * 2, 0

@@ -1,0 +1,26 @@
+"""Small collectives among all ranks, on the host."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def sum_over_ranks(values: Sequence[float]) -> list[float]:
+    total = torch.tensor(values, dtype=torch.float64)
+    dist.all_reduce(total)
+    return total.tolist()
+
+
+def gather_from_ranks(own: T) -> list[T]:
+    everyones = [own] * dist.get_world_size()
+    dist.all_gather_object(everyones, own)
+    return everyones
+
+
+def barrier() -> None:
+    """Wait for every rank. Unlike `dist.barrier`, this never touches a GPU."""
+    sum_over_ranks([0])

@@ -1,0 +1,75 @@
+"""The ranks that share each sequence under context parallelism, and the transfers between them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class ContextGroup:
+    """The ranks that split each sequence among them. Without a process group, sequences are not split."""
+
+    process_group: dist.ProcessGroup | None = None
+    waiting: Callable[[], AbstractContextManager[None]] = nullcontext
+
+    @property
+    def size(self) -> int:
+        return self.process_group.size() if self.process_group else 1
+
+    @property
+    def rank(self) -> int:
+        return self.process_group.rank() if self.process_group else 0
+
+    def connect(self, device: torch.device, uses_ulysses: bool) -> None:
+        """Make one small transfer. NCCL takes its buffers at the first, and must do so while there is room."""
+        if uses_ulysses:
+            self.all_to_all(torch.zeros(self.size, device=device))
+        elif self.process_group:
+            connect_neighbours(self.process_group, device)
+
+    def send_to_next(self, *tensors: torch.Tensor, into: Sequence[torch.Tensor] = ()) -> "Transfer":
+        """Start sending to the next rank of the ring, and receiving from the previous one, `into` these if given."""
+        received = list(into) or [torch.empty_like(tensor) for tensor in tensors]
+        return Transfer(self, _shift(self.process_group, tensors, received), list(tensors), received)
+
+    def all_to_all(self, parts: torch.Tensor) -> torch.Tensor:
+        """Send part r to rank r. Part r of the result is what rank r sent here."""
+        parts = parts.contiguous()
+        received = torch.empty_like(parts)
+        with self.waiting():
+            dist.all_to_all_single(received, parts, group=self.process_group)
+        return received
+
+
+@dataclass
+class Transfer:
+    group: ContextGroup
+    requests: list[dist.Work]
+    sent: list[torch.Tensor]
+    received: list[torch.Tensor]
+
+    def wait(self) -> list[torch.Tensor]:
+        with self.group.waiting():
+            for request in self.requests:
+                request.wait()
+        # The requests hold on to what was sent.
+        received, self.requests, self.sent, self.received = self.received, [], [], []
+        return received
+
+
+def connect_neighbours(group: dist.ProcessGroup, device: torch.device) -> None:
+    """Send one number to the next rank, so that NCCL takes its buffers for that while there is room."""
+    sent, received = torch.zeros(2, 1, device=device)
+    for request in _shift(group, [sent], [received]) if group.size() > 1 else []:
+        request.wait()
+
+
+def _shift(group: Any, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor]) -> list[dist.Work]:
+    after, before = (group.rank() + 1) % group.size(), (group.rank() - 1) % group.size()
+    operations = [dist.P2POp(dist.isend, tensor, group=group, group_peer=after) for tensor in sent]
+    operations += [dist.P2POp(dist.irecv, tensor, group=group, group_peer=before) for tensor in received]
+    return dist.batch_isend_irecv(operations)

@@ -1,0 +1,145 @@
+"""From a comparison to the plan that users see, or to the refusal that says why nothing fits."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from launcher.costs.profile import ModelProfile
+from launcher.engines import engine_for
+from launcher.errors import Refusal
+from launcher.model.adapters import peft_would_misread
+from launcher.model.configuration import rotary_reach
+from launcher.parallel.mesh import Layout
+from launcher.planning.constraints import Constraints
+from launcher.planning.layouts import layout_overrides
+from launcher.planning.planner import Comparison
+from launcher.planning.search import Candidate, Search
+from launcher.plans import Alternative, Choice, DevicePlan, Plan
+from launcher.units import counted, format_bytes, format_seconds
+
+
+def plan_of(comparison: Comparison, steps: int | None = None) -> Plan:
+    """Make the plan of the best candidate, whether or not it fits."""
+    job, search = comparison.constraints, comparison.search
+    best = comparison.best if comparison.best.fits else search.timed(comparison.best)
+    choice, counts, hardware, train = best.choice, search.profile.counts, job.hardware, job.recipe.train
+    devices = []
+    for rank, device in enumerate(hardware.devices):
+        need = best.needs[choice.layout.stage(rank)]
+        sizes = need.peak, need.weights, need.gradients, need.optimizer, need.activations, need.overhead
+        devices.append(DevicePlan(rank, device.name, device.memory_bytes, *sizes))
+    plan = Plan(
+        **choice.as_fields(),
+        device_type=hardware.devices[0].type,
+        precision=job.precision,
+        attention=search.profile.kernel,
+        liger=job.liger,
+        compile=train.compile,
+        batch_size=train.batch_size,
+        micro_batches=search.micro_batches(choice),
+        longest_row=job.workload.longest[0],
+        parameters=counts.parameters,
+        trainable_parameters=counts.trainable,
+        devices=tuple(devices),
+        host_bytes=best.host_bytes,
+        host_capacity_bytes=hardware.host_bytes,
+        step_seconds=best.seconds,
+        steps=steps or train.steps,
+        max_context=search.longest_sequence(job.layouts),
+        alternatives=_alternatives(comparison),
+        notes=(*_notes(job, choice, search.profile), *job.kernel_notes, *hardware.notes),
+        attention_candidates=tuple(job.kernels),
+        micro_batch_tokens=search.tokens_per_rank(choice),
+    )
+    return engine_for(choice.strategy).rules.complete(plan, job.recipe, job.spec, counts)
+
+
+def _alternatives(comparison: Comparison) -> tuple[Alternative, ...]:
+    """List the best layout of each strategy that was not chosen."""
+    job, best, found = comparison.constraints, comparison.best, {}
+    for candidate in sorted(comparison.candidates, key=lambda candidate: (candidate.seconds, candidate.fullness)):
+        strategy = candidate.choice.strategy
+        is_chosen = strategy == best.choice.strategy
+        if strategy in found or (
+            is_chosen and (candidate.choice.layout == best.choice.layout or job.recipe.strategy.name == "auto")
+        ):
+            continue
+        if candidate.fits:
+            reason = f"fits, and takes about {format_seconds(candidate.seconds)} a step"
+        elif candidate.fullness > 1:
+            reason = f"needs {format_bytes(max(need.total for need in candidate.needs))} per {job.hardware.noun}"
+        else:
+            reason = f"needs {format_bytes(candidate.host_bytes)} of host memory"
+        found[strategy] = Alternative(layout_overrides(strategy, candidate.choice.layout), reason)
+    refused = [Alternative((f"strategy={name}",), why.message.removesuffix(".")) for name, why in job.refused.items()]
+    return (*found.values(), *refused)
+
+
+def _notes(job: Constraints, choice: Choice, profile: ModelProfile) -> Iterator[str]:
+    spec, optimizer = job.spec, job.recipe.resolved_optimizer
+    if engine_for(choice.strategy).rules.copies_the_model and choice.layout.data > 1:
+        yield "Data parallelism adds speed and no room: each device holds a whole copy of the model."
+    if reason := spec.traits.cannot_pack:
+        yield f"This model runs its own attention, a document at a time, because {reason}."
+    reach, length = rotary_reach(job.config), job.workload.longest_document
+    if reach and length > reach:
+        scaling = f"'model.rope_scaling={{rope_type:yarn,factor:{math.ceil(length / reach)}}}'"
+        known = f"the {reach:,} that this model knows"
+        yield f"Warning: sequences of {length:,} tokens are past {known}. Consider {scaling}."
+    if spec.adapter and spec.changes_config():
+        yield "The base model's rotary settings are changed: load it with the config in model/base_config."
+    if spec.adapter and peft_would_misread(spec.published(), spec.adapter):
+        yield "Warning: load this mixture's adapter with PEFT 0.22 or later, or use `export --merge`."
+    if job.precision == "bf16-pure" and optimizer.name == "adamw" and optimizer.resolved_betas[1] > 0.995:
+        yield "Warning: in bf16, a second moment with a beta above 0.995 never decays. Use optimizer.betas=auto."
+    if job.recipe.train.compile:
+        yield "Memory and time are those of layers that are not compiled; the first step also compiles them."
+    if profile.trace_failure:
+        yield f"Warning: activations are a rough guess, because tracing this model failed: {profile.trace_failure}"
+
+
+def memory_refusal(comparison: Comparison) -> Refusal:
+    """Say why the best candidate does not fit."""
+    job, candidate = comparison.constraints, comparison.best
+    hardware, settings = job.hardware, job.recipe.strategy
+    count, noun = len(hardware.devices), hardware.noun
+    plan = plan_of(comparison)
+    device = plan.tightest
+    figures = f"{format_bytes(device.needed_bytes)}, and has {format_bytes(device.capacity_bytes)}"
+    is_copy = engine_for(candidate.choice.strategy).rules.copies_the_model and settings.name != "auto"
+    if candidate.fullness <= 1:
+        has = format_bytes(hardware.host_bytes or 0)
+        needs = format_bytes(candidate.host_bytes)
+        refusal = Refusal("does-not-fit", f"the job needs {needs} of host memory per node, and has {has}.")
+    elif is_copy or _splitting_would_help(comparison.search, candidate):
+        whole = "copy of the model" if is_copy else "sequence" if candidate.choice.layout.context == 1 else "share"
+        refusal = Refusal(
+            "replicates",
+            f"strategy={settings.name} would only replicate the {'model' if is_copy else 'need'}.\n"
+            f"  Each {noun} holds a whole {whole}: it needs {figures}. More {noun}s will not lower that.",
+        )
+    else:
+        over = format_bytes(device.needed_bytes - device.capacity_bytes)
+        nearest = " ".join(layout_overrides(plan.strategy, plan.layout))
+        refusal = Refusal(
+            "does-not-fit",
+            f"no layout that the recipe allows fits {counted(count, noun)}.\n"
+            f"  The nearest, {nearest}, is {over} over: the fullest {noun} needs {figures}.",
+        )
+    refusal.plan = plan
+    return refusal
+
+
+def _splitting_would_help(search: Search, candidate: Candidate) -> bool:
+    """Say whether the devices repeat what does not fit, and could instead share it."""
+    job = search.constraints
+    layout, count = candidate.choice.layout, len(job.hardware.devices)
+    if job.recipe.strategy.name == "auto" and job.recipe.strategy.context_parallel == "auto":
+        return False
+    spread = Layout(1, count, shard=count) if not job.spec.traits.cannot_split else Layout(count, shard=count)
+    if layout.context == spread.context and layout.shard * layout.pipeline == count:
+        return False
+    need = max(candidate.needs, key=lambda need: need.total)
+    is_sequence_too_large = need.activations + need.overhead > min(d.memory_bytes for d in job.hardware.devices)
+    uncut = Search(job, search.profile, replace(search.space, cuts=None), job.workload)
+    return uncut.can_fit("ring", spread) or (is_sequence_too_large and layout.context < spread.context)

@@ -1,1 +1,0 @@
-"""Running a training pass on tensors that have no data, to learn what it allocates and computes."""

@@ -1,0 +1,165 @@
+"""What was decided for a job. Ranks carry a plan out, and decide only which attention kernel is fastest."""
+
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Literal
+
+from launcher.parallel.mesh import Layout
+
+Precision = Literal["bf16", "fp16", "fp32", "bf16-pure"]
+# The strategies that are FSDP with context parallelism. Every other one is named after its engine.
+CONTEXT_STRATEGIES = ("ring", "ulysses")
+
+
+def engine_of(strategy: str) -> str:
+    """Name the engine that holds the weights under a strategy."""
+    return "fsdp" if strategy in CONTEXT_STRATEGIES else strategy
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One way to run a job. Checkpoints store it, so its fields keep their names."""
+
+    strategy: str
+    layout: Layout
+    offload: str
+    micro_batch_size: int
+    # How many layers have activation checkpointing: the first ones, since what they save is held longest.
+    recompute: int
+    # The first layer of each pipeline stage, then the number of layers.
+    cuts: tuple[int, ...]
+    # The keys of `train` whose memory savings are on, sorted.
+    savings: tuple[str, ...] = ()
+    # What stays whole on each device through a step: none, weights, or all, which adds their gradients.
+    keep_gathered: str = "none"
+
+    @property
+    def uses_ulysses(self) -> bool:
+        return self.strategy == "ulysses" and self.layout.context > 1
+
+    @property
+    def offloads_activations(self) -> bool:
+        return self.offload in ("activations", "all")
+
+    @property
+    def offloads_optimizer(self) -> bool:
+        return self.offload in ("optimizer", "all")
+
+    def layers_of(self, stage: int) -> range:
+        return range(self.cuts[stage], self.cuts[stage + 1])
+
+    def with_savings(self, *keys: str) -> "Choice":
+        return replace(self, savings=tuple(sorted({*self.savings, *keys})))
+
+    def as_fields(self) -> dict[str, Any]:
+        """List the fields as a plan has them: with a flag for each of format 1's savings beside `savings`."""
+        return vars(self) | {key: key in self.savings for key in ("keep_attention", "tile", "pair_layers")}
+
+
+def with_savings_as_flags(values: dict[str, Any]) -> dict[str, Any]:
+    """Put a choice's or a plan's fields as JSON has them, where each saving is a field of its own."""
+    return {name: value for name, value in values.items() if name != "savings"} | dict.fromkeys(values["savings"], True)
+
+
+@dataclass(frozen=True)
+class DevicePlan:
+    """One device's predicted memory. `peak_bytes` is the peak of live tensors; `overhead_bytes` comes on top."""
+
+    rank: int
+    name: str
+    capacity_bytes: int
+    peak_bytes: int
+    weights_bytes: int
+    gradients_bytes: int
+    optimizer_bytes: int
+    activations_bytes: int
+    overhead_bytes: int
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.peak_bytes + self.overhead_bytes
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """A layout that was not chosen."""
+
+    overrides: tuple[str, ...]
+    reason: str
+
+
+@dataclass(frozen=True)
+class DiskUse:
+    what: str
+    path: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A job's choice, with what it is predicted to take. The fields are those of `plan --json`."""
+
+    strategy: str
+    layout: Layout
+    device_type: str
+    precision: Precision
+    attention: str
+    recompute: int
+    keep_attention: bool
+    tile: bool
+    pair_layers: bool
+    keep_gathered: str
+    liger: bool
+    compile: bool
+    offload: str
+    batch_size: int
+    micro_batch_size: int
+    # How many each rank runs in a full step.
+    micro_batches: int
+    longest_row: int
+    parameters: int
+    trainable_parameters: int
+    cuts: tuple[int, ...]
+    devices: tuple[DevicePlan, ...]
+    # Per node.
+    host_bytes: int
+    host_capacity_bytes: int | None
+    step_seconds: float
+    steps: int | None = None
+    max_context: int = 0
+    device_map: dict[str, int] | None = None
+    deepspeed: dict[str, Any] | None = None
+    disk: tuple[DiskUse, ...] = ()
+    alternatives: tuple[Alternative, ...] = ()
+    notes: tuple[str, ...] = ()
+    # The kernels that the start-up check chooses among. Until it has, `attention` is the first.
+    attention_candidates: tuple[str, ...] = ()
+    # The most that one rank holds of a micro-batch.
+    micro_batch_tokens: int = 0
+    savings: tuple[str, ...] = ()
+
+    @property
+    def total_seconds(self) -> float | None:
+        return self.steps and self.steps * self.step_seconds
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(use.bytes for use in self.disk)
+
+    @property
+    def tightest(self) -> DevicePlan:
+        return max(self.devices, key=lambda device: device.needed_bytes / max(1, device.capacity_bytes))
+
+    @property
+    def engine(self) -> str:
+        return engine_of(self.strategy)
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(**{field.name: getattr(self, field.name) for field in fields(Choice)})
+
+    def layers_of(self, stage: int) -> range:
+        return self.choice.layers_of(stage)
+
+    def as_json(self) -> dict[str, Any]:
+        totals = {"total_seconds": self.total_seconds, "disk_bytes": self.disk_bytes}
+        return {"version": 1, "ok": True, **with_savings_as_flags(asdict(self)), **totals, "refusal": None}

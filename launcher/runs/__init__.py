@@ -1,0 +1,1 @@
+"""The run folder: its record, its lock, its metrics and its checkpoints."""

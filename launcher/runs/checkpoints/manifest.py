@@ -1,0 +1,86 @@
+"""checkpoint.json: all of a checkpoint that is not a tensor."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer, field_validator
+
+from launcher.errors import BadInput, first_line
+from launcher.plans import Choice, Precision, with_savings_as_flags
+
+FORMAT_VERSION = 1
+NAME = "checkpoint.json"
+MAX_BYTES = 2**26
+
+
+class Damaged(BadInput):
+    """The message reads after "because"."""
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class FileEntry(_Part):
+    bytes: int
+    crc32: int
+
+
+class DataPlace(_Part):
+    """A place in the data: the next step's epoch and batch, from 0. `tokens` is the digest of the tokenized data."""
+
+    epoch: int
+    batch: int
+    tokens: str
+    has_conversations: bool
+
+
+class Manifest(_Part):
+    """A checkpoint's description. It has no random state, since each step seeds its own."""
+
+    version: int = FORMAT_VERSION
+    step: Annotated[int, Field(ge=1)]
+    # The length of the schedule, and its rate at this step.
+    steps: int
+    learning_rate: float
+    loss_scale: Annotated[float, Field(gt=0)]
+    steps_at_loss_scale: int
+    data: DataPlace
+    precision: Precision
+    choice: Choice
+    settings: dict[str, Any]
+    # Of the trainable parameters.
+    shapes: dict[str, tuple[int, ...]]
+    files: Annotated[dict[Annotated[str, Field(pattern=r"^rank\d+\.safetensors$")], FileEntry], Field(min_length=1)]
+
+    @field_validator("choice", mode="before")
+    @classmethod
+    def _savings_from_flags(cls, stored: Any) -> Any:
+        is_read = isinstance(stored, dict)
+        return stored | {"savings": sorted(key for key in stored if stored[key] is True)} if is_read else stored
+
+    @field_serializer("choice")
+    def _savings_as_flags(self, choice: Choice) -> dict[str, Any]:
+        return with_savings_as_flags(choice.as_fields())
+
+
+def read_manifest(folder: Path) -> Manifest:
+    file = folder / NAME
+    try:
+        if file.stat().st_size > MAX_BYTES:
+            raise Damaged(f"{NAME} is larger than the limit of {MAX_BYTES // 2**20} MiB")
+        content = json.loads(file.read_bytes())
+        if content["version"] > FORMAT_VERSION:
+            raise BadInput(
+                f"{file} has version {content['version']}; this shardfit reads up to {FORMAT_VERSION}. Upgrade it."
+            )
+        return Manifest.model_validate(content)
+    except FileNotFoundError:
+        raise Damaged(f"{NAME} is missing") from None
+    except OSError as error:
+        raise BadInput(f"cannot read {file}: {error.strerror}.") from None
+    except ValidationError as error:
+        raise Damaged(f"{NAME} has no valid {'.'.join(map(str, error.errors()[0]['loc']))}") from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise Damaged(f"{NAME} cannot be read ({first_line(error)})") from None

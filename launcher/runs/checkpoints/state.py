@@ -1,0 +1,130 @@
+"""Between a rank's optimizer_shards and a checkpoint's tensors.
+
+For each trainable parameter there is `weights/<name>`, `moment1/<name>` and `moment2/<name>` where the optimizer has
+them, and `updates/<name>`. 8-bit state adds `scales1/` and `scales2/` for each shard; only the same shard can use them.
+Weights trained in bf16 add `compensation/<name>`. Every tensor is stored in fp32.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.errors import BadInput
+from launcher.model.adapters import stock_name
+from launcher.model.initial import InitialValues
+from launcher.model.spec import ModelSpec
+from launcher.model.weight_files import ALL
+from launcher.optim.shard import MOMENTS, OptimizerShard
+from launcher.recipe.schema import OptimizerSection
+from launcher.runs.checkpoints.storage import Piece, SavedTensors
+from launcher.runs.checkpoints.store import Checkpoint
+
+_PIECE_ELEMENTS = 2**24
+
+
+def _plain(name: str) -> str:
+    """Strip a parameter's name of the parts that PEFT's wrappers add."""
+    return stock_name(name).replace(".default.", ".")
+
+
+def trainable_shapes(model: Any) -> dict[str, tuple[int, ...]]:
+    """Map each trainable parameter to its shape, in a model that no engine has sharded yet."""
+    return {_plain(name): tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
+
+
+def check_shapes(checkpoint: Checkpoint, model: Any) -> None:
+    saved, wanted = checkpoint.manifest.shapes, trainable_shapes(model)
+    for name in sorted(saved.keys() | wanted.keys()):
+        if saved.get(name) != wanted.get(name):
+            raise BadInput(
+                f"{checkpoint.path} does not fit this model: for {name} it has {saved.get(name, 'nothing')}, and the "
+                f"model trains {wanted.get(name, 'nothing')}. Use the model and the transformers that it was made with."
+            )
+
+
+def _scales_key(shard: OptimizerShard, number: int) -> str:
+    first = shard.segments[0]
+    return f"scales{number}/{_plain(first.name)}/{first.start}/{first.offset}/{shard.tensor.numel()}"
+
+
+def pieces_of(
+    shard: OptimizerShard, shapes: dict[str, tuple[int, ...]], optimizer: OptimizerSection
+) -> Iterator[Piece]:
+    readers: dict[str, Callable[[int, int], Tensor]] = {
+        "weights": lambda start, stop: shard.weights(start, stop).float()
+    }
+    if (compensation := shard.compensation) is not None:
+        readers["compensation"] = lambda start, stop: compensation[start:stop].float()
+    for number in MOMENTS[optimizer.name]:
+        readers[f"moment{number}"] = partial(shard.moment, number)
+        if (scales := shard.scales(number)) is not None:
+            yield Piece(_scales_key(shard, number), len(scales), range(len(scales)), scales.detach)
+    for segment in shard.segments:
+        name = _plain(segment.name)
+        if MOMENTS[optimizer.name]:
+            yield Piece(f"updates/{name}", 1, range(1), partial(torch.full, (1,), float(shard.updates)))
+        for done in range(0, segment.length, _PIECE_ELEMENTS):
+            length, start, at = min(_PIECE_ELEMENTS, segment.length - done), segment.start + done, segment.offset + done
+            for kind, read in readers.items():
+                elements = range(start, start + length)
+                yield Piece(f"{kind}/{name}", math.prod(shapes[name]), elements, partial(read, at, at + length))
+
+
+def restore(
+    shard: OptimizerShard, saved: SavedTensors, optimizer: OptimizerSection, on_progress: Callable[[], None]
+) -> None:
+    """Restore a shard's state. The model has its own weights from `TrainedValues`."""
+    for band in shard.bands() if shard.is_finer else []:
+        shard.weights(band.start, band.stop).copy_(_read_band(shard, saved, "weights", band))
+        on_progress()
+    if (compensation := shard.compensation) is not None:
+        for band in shard.bands():
+            compensation[band.start : band.stop] = _read_band(shard, saved, "compensation", band)
+            on_progress()
+    if not MOMENTS[optimizer.name]:
+        return
+    updates = max(int(saved.read(f"updates/{_plain(segment.name)}", range(1))) for segment in shard.segments)
+    if not updates:
+        return
+    shard.start_state(optimizer, updates)
+    for number in MOMENTS[optimizer.name]:
+        key, own = _scales_key(shard, number), shard.scales(number)
+        scales = saved.read(key, range(len(own))) if own is not None and key in saved else None
+        for band in shard.bands():
+            shard.set_moment(number, band.start, _read_band(shard, saved, f"moment{number}", band), scales)
+            on_progress()
+
+
+def _read_band(shard: OptimizerShard, saved: SavedTensors, kind: str, band: range) -> Tensor:
+    values = torch.zeros(len(band))  # What lies between segments is padding.
+    for segment in shard.segments:
+        first, stop = max(band.start, segment.offset), min(band.stop, segment.offset + segment.length)
+        if first < stop:
+            elements = range(segment.start + first - segment.offset, segment.start + stop - segment.offset)
+            values[first - band.start : stop - band.start] = saved.read(f"{kind}/{_plain(segment.name)}", elements)
+    return values
+
+
+class TrainedValues(InitialValues):
+    """The trainable weights of a checkpoint, and the published ones for the rest."""
+
+    def __init__(
+        self, spec: ModelSpec, model: Any, files: list[Path], checkpoint: Checkpoint, device: torch.device
+    ) -> None:
+        super().__init__(spec, model, files, 0, device)
+        check_shapes(checkpoint, model)
+        self._trained = checkpoint.manifest.shapes
+        self.saved = checkpoint.tensors()
+
+    def parameter(self, name: str, rows: slice = ALL) -> Tensor:
+        shape = self._trained.get(_plain(name))
+        if shape is None:
+            return super().parameter(name, rows)
+        chosen, width = range(shape[0] if shape else 1)[rows], math.prod(shape[1:])
+        flat = self.saved.read(f"weights/{_plain(name)}", range(chosen.start * width, chosen.stop * width))
+        return flat.view(len(chosen), *shape[1:]) if shape else flat[0]

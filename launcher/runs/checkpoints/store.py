@@ -1,0 +1,126 @@
+"""A run's checkpoints. A folder gets its name there only once it is whole, and loses it before it is deleted."""
+
+import logging
+import re
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.disk import replace_file, sync
+from launcher.errors import BadInput, RunFailed
+from launcher.runs.checkpoints.manifest import NAME, Damaged, Manifest, read_manifest
+from launcher.runs.checkpoints.storage import SavedTensors, checksum
+
+log = logging.getLogger(__name__)
+
+_READERS = 16
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def verified(cls, path: Path) -> "Checkpoint":
+        """Open a checkpoint and check every file of it. Raises `Damaged`."""
+        checkpoint = cls(path, read_manifest(path))
+        with ThreadPoolExecutor(_READERS) as pool:
+            list(pool.map(checkpoint._verify, checkpoint.manifest.files))
+        return checkpoint
+
+    def check_sizes(self) -> None:
+        for name in self.manifest.files:
+            self._verify(name, only_size=True)
+
+    def _verify(self, name: str, only_size: bool = False) -> None:
+        file, entry = self.path / name, self.manifest.files[name]
+        try:
+            if (size := file.stat().st_size) != entry.bytes:
+                raise Damaged(f"{name} has {size:,} of its {entry.bytes:,} bytes")
+            if not only_size and checksum(file) != entry.crc32:
+                raise Damaged(f"{name} has changed since it was written")
+        except FileNotFoundError:
+            raise Damaged(f"{name} is missing") from None
+        except OSError as error:
+            raise BadInput(f"cannot read {file}: {error.strerror}.") from None
+
+    def tensors(self) -> SavedTensors:
+        return SavedTensors(self.path / name for name in self.manifest.files)
+
+
+@dataclass(frozen=True)
+class CheckpointStore:
+    run: Path
+
+    @property
+    def path(self) -> Path:
+        return self.run / "checkpoints"
+
+    def draft(self, step: int, token: str) -> Path:
+        """Name a new folder to save into. To an NFS client, a name used before may still mean the renamed folder."""
+        return self.run / f".checkpoint-{step}-{token}.new"
+
+    @property
+    def _bin(self) -> Path:
+        return self.run / ".checkpoint.old"
+
+    def by_step(self) -> dict[int, Path]:
+        """List the checkpoints by their step, the newest first."""
+        named = [path for path in self.path.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
+        return dict(sorted(((int(path.name.removeprefix("step-")), path) for path in named), reverse=True))
+
+    def newest_whole(self, set_aside: bool) -> Checkpoint | None:
+        """Find the newest whole checkpoint. A damaged one gets a warning, and with `set_aside` is moved away."""
+        for step, path in self.by_step().items():
+            try:
+                checkpoint = Checkpoint.verified(path)
+                if checkpoint.manifest.step != step:
+                    raise Damaged(f"it holds step {checkpoint.manifest.step}")
+                return checkpoint
+            except Damaged as damage:
+                moved = f" It is now in {self._set_aside(path)}." if set_aside else ""
+                log.warning("%s cannot be used, because %s.%s", path, damage, moved)
+        return None
+
+    def _set_aside(self, path: Path) -> Path:
+        (self.run / "damaged").mkdir(exist_ok=True)
+        return path.rename(Path(tempfile.mkdtemp(prefix=f"{path.name}-", dir=self.run / "damaged")))
+
+    def held_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.path.glob("step-*/*"))
+
+    def adopt(self, draft: Path, manifest: Manifest, keep: int) -> None:
+        """Make a checkpoint of `draft`, into which each rank has written its file, and delete the oldest."""
+        try:
+            Checkpoint(draft, manifest).check_sizes()
+        except Damaged as damage:
+            raise RunFailed(
+                f"step {manifest.step} was not saved: in {draft}, {damage}. The last checkpoint is kept."
+            ) from None
+        shutil.copyfile(self.run / "recipe.yaml", draft / "recipe.yaml")
+        sync(draft / "recipe.yaml")
+        replace_file(draft / NAME, manifest.model_dump_json(indent=1) + "\n")
+        sync(draft)
+        self.path.mkdir(exist_ok=True)
+        draft.rename(self.path / f"step-{manifest.step:08}")
+        sync(self.path)
+        for old in list(self.by_step().values())[keep:]:
+            self._delete(old)
+
+    def clear_up(self) -> None:
+        """Delete what a save that was cut off has left."""
+        for leftover in (*self.run.glob(".checkpoint*.new"), self._bin):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def empty(self) -> None:
+        if self.path.exists():
+            self._delete(self.path)
+
+    def _delete(self, path: Path) -> None:
+        # Under a name of its own, since NFS cannot remove a file that `export` still has open.
+        self._bin.mkdir(exist_ok=True)
+        path.rename(tempfile.mkdtemp(dir=self._bin))
+        shutil.rmtree(self._bin, ignore_errors=True)

@@ -1,0 +1,126 @@
+"""The folder that holds one run."""
+
+import hashlib
+import json
+import os
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.disk import recover_folder, replace_file, replace_json, sync
+from launcher.errors import BadInput
+from launcher.places import runs_folder
+from launcher.recipe.schema import Recipe
+from launcher.runs.checkpoints.store import CheckpointStore
+
+FORMAT_VERSION = 1
+_OURS = ("model", "checkpoints", "recipe.yaml", "metrics.jsonl", "audit.json")
+
+
+def check_same_settings(place: Path, before: dict[str, Any], now: dict[str, Any], advice: str) -> None:
+    def shown(settings: dict[str, Any], key: str) -> str:
+        return repr(settings[key]) if key in settings else "the default"
+
+    changed = [key for key in sorted(before | now) if (key in before, before.get(key)) != (key in now, now.get(key))]
+    if changed:
+        differences = [f"{key}: {shown(before, key)} there, {shown(now, key)} now" for key in changed]
+        raise BadInput("\n  ".join([f"{place} holds a run with other settings.", *differences, advice]))
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, recipe: Recipe, settings: dict[str, Any], array_task: str | None = None) -> "RunFolder":
+        """Name a recipe's folder. `settings` is all that decides the result, which an array's tasks may share."""
+        if recipe.output.dir != "auto":
+            return cls(Path(recipe.output.dir))
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+        return cls(runs_folder() / f"{recipe.name}-{digest}{f'-{array_task}' if array_task else ''}")
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def checkpoints(self) -> CheckpointStore:
+        return CheckpointStore(self.path)
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def record(self) -> dict[str, Any] | None:
+        """Read run.json, or return None if no run has begun here."""
+        file = self.path / "run.json"
+        if not file.exists():
+            if self.path.is_file() or any((self.path / name).exists() for name in _OURS):
+                raise BadInput(f"{self.path} holds files that a run would overwrite. Choose another output.dir.")
+            return None
+        try:
+            record = json.loads(file.read_bytes())
+            if (version := record["version"]) != FORMAT_VERSION:
+                raise BadInput(
+                    f"{file} has version {version}; this shardfit reads version {FORMAT_VERSION}. Upgrade it."
+                )
+            steps, is_finished = record["steps"], record["finished"]
+            return record | {"settings": dict(record["settings"]), "steps": steps, "finished": is_finished}
+        except (OSError, ValueError, KeyError, TypeError):
+            raise BadInput(f"{file} is damaged. Choose another output.dir, or delete that folder.") from None
+
+    def is_finished(self, settings: dict[str, Any], steps: int | None) -> bool:
+        """Say whether this very run is done. A folder that holds another run is an error."""
+        record = self.record()
+        if record is None:
+            return False
+        advice = "Choose another output.dir, or add --restart to replace that run."
+        check_same_settings(self.path, record["settings"], settings, advice)
+        return record["finished"] and record["steps"] == steps and self.model.is_dir()
+
+    def claim(
+        self, settings: dict[str, Any], steps: int | None, job: str | None = None, is_resumed: bool = False
+    ) -> str:
+        """Record a run here, and return its identity. `job` is the scheduler's name for it, which requeueing keeps."""
+        identity = (is_resumed and (self.record() or {}).get("identity")) or uuid.uuid4().hex
+        record = {"version": FORMAT_VERSION, "settings": settings, "steps": steps, "finished": False, "job": job}
+        self.write_json("run.json", record | {"identity": identity})
+        return str(identity)
+
+    def rewind(self, step: int, recipe_yaml: str, plan: dict[str, Any]) -> None:
+        """Drop what came after the checkpoint of `step`. An earlier model/ stays until the new one replaces it."""
+        self.checkpoints.clear_up()
+        recover_folder(self.model)
+        if not step:
+            self.metrics.unlink(missing_ok=True)
+            (self.path / "audit.json").unlink(missing_ok=True)
+        elif self.metrics.exists():
+            os.truncate(self.metrics, self._metrics_bytes(step))
+        replace_file(self.path / "recipe.yaml", recipe_yaml)
+        self.write_json("plan.json", plan)
+
+    def _metrics_bytes(self, step: int) -> int:
+        """Measure the metrics' lines up to `step`. The last line may have been cut off."""
+        kept = 0
+        with self.metrics.open("rb") as file:
+            for line in file:
+                try:
+                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                        break
+                except (ValueError, KeyError, TypeError):
+                    continue
+                kept = file.tell()
+        return kept
+
+    def finish(self) -> None:
+        self.write_json("run.json", (self.record() or {}) | {"finished": True})
+
+    def write_json(self, name: str, content: Any) -> None:
+        replace_json(self.path / name, content)
+
+    def add_metrics(self, line: dict[str, Any], is_durable: bool = False) -> None:
+        with self.metrics.open("a") as file:
+            file.write(json.dumps(line, allow_nan=False) + "\n")
+        if is_durable:
+            sync(self.metrics)

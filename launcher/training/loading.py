@@ -1,0 +1,54 @@
+"""Bringing a rank from a job to its first step: the model, its engine, and the state of a resumed run."""
+
+import torch
+
+from launcher.attention.kernels import make_kernel
+from launcher.engines import engine_for
+from launcher.engines.base import Setup
+from launcher.hardware.meters import Activity
+from launcher.model.builder import build_training_model, wrap_layers
+from launcher.model.fusing import liger_kernels
+from launcher.model.initial import InitialValues
+from launcher.model.micro_batch import MicroBatchMaker
+from launcher.model.savings import savings_of
+from launcher.model.savings.base import Layers
+from launcher.objectives import objective_of
+from launcher.parallel.context_group import ContextGroup
+from launcher.parallel.mesh import Mesh
+from launcher.runs.checkpoints.state import TrainedValues, restore
+from launcher.training.job import Job
+from launcher.training.trainer import Trainer
+
+
+def load_trainer(job: Job, device: torch.device, activity: Activity) -> Trainer:
+    activity.beat("loading")
+    plan, spec, recipe, objective = job.plan, job.spec, job.recipe, objective_of(job.recipe)
+    fused = liger_kernels() if plan.liger else None
+    model = build_training_model(spec, plan.precision, objective.head_loss(spec.traits.logits), fused)
+    layers = Layers(model, plan.recompute, device, plan.micro_batch_tokens)
+    wrap_layers(layers, savings_of(plan.choice), plan.compile, activity)
+    initial = (
+        TrainedValues(spec, model.model, job.weight_files, job.resumed, device)
+        if job.resumed
+        else InitialValues(spec, model.model, job.weight_files, recipe.train.seed, device)
+    )
+    mesh = Mesh(plan.layout, device)
+    maker = _micro_batch_maker(job, mesh, activity)
+    setup = Setup(model, initial, plan, recipe.resolved_optimizer, recipe.train.clip, mesh, activity)
+    engine = engine_for(plan.strategy)(setup)
+    engine.warm_up(maker.make(job.corpus, []))
+    activity.take_busy_seconds()
+    trainer = Trainer(engine, objective, maker, recipe.train)
+    if job.resumed and isinstance(initial, TrainedValues):
+        for shard in engine.optimizer_shards():
+            restore(shard, initial.saved, recipe.optimizer, activity.beat)
+        if (manifest := job.resumed.manifest).precision == plan.precision:
+            trainer.loss_scale.value, trainer.loss_scale.good_steps = manifest.loss_scale, manifest.steps_at_loss_scale
+    return trainer
+
+
+def _micro_batch_maker(job: Job, mesh: Mesh, activity: Activity) -> MicroBatchMaker:
+    group, uses_ulysses = ContextGroup(mesh.context_group(), activity.waiting), job.plan.choice.uses_ulysses
+    group.connect(mesh.device, uses_ulysses)
+    kernel = make_kernel(job.plan.attention, mesh.device.type) if job.spec.traits.attention else None
+    return MicroBatchMaker(group, kernel, mesh.device, uses_ulysses)

@@ -1,0 +1,131 @@
+"""One optimizer step or one evaluation, the same for every engine."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from launcher.data.batches import Batch, PackedSequence, SequenceSet, assign_micro_batches
+from launcher.engines.base import Engine
+from launcher.errors import RunFailed
+from launcher.model.micro_batch import MicroBatch, MicroBatchMaker
+from launcher.objectives.base import Objective
+from launcher.objectives.load_balancing import RouterBalance
+from launcher.optim.schedule import LossScale
+from launcher.parallel.collectives import gather_from_ranks, sum_over_ranks
+from launcher.recipe.schema import TrainSection
+
+# The documents in each of a rank's micro-batches, and those micro-batches.
+_Share = tuple[list[PackedSequence], list[MicroBatch]]
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float
+    grad_norm: float | None  # None for a step that fp16's loss scaling skipped.
+    tokens: int
+    targets: int
+    router_loss: float | None
+
+
+class Trainer:
+    """Turns a batch of sequences into this rank's micro-batches, and has the engine train or evaluate on them."""
+
+    def __init__(self, engine: Engine, objective: Objective, maker: MicroBatchMaker, settings: TrainSection) -> None:
+        self.engine, self._objective, self._maker, self._settings = engine, objective, maker, settings
+        self._plan = engine.setup.plan
+        self.loss_scale = LossScale.for_precision(self._plan.precision)
+        self._routers = None
+        self._ready: tuple[Batch, _Share] | None = None
+        if settings.router_loss:
+            self._routers = RouterBalance(engine.model, lambda: engine.training_model.batch.tokens)
+
+    def train(
+        self, step: int, sequences: SequenceSet, batch: Batch, learning_rate: float, upcoming: Batch
+    ) -> StepResult:
+        """Take one optimizer step. It is all queued, and `upcoming` made ready, before any result is waited for."""
+        documents, micro_batches = (
+            self._ready[1] if self._ready and self._ready[0] is batch else self._share(sequences, batch)
+        )
+        count, scale = self._objective.count(sequences, batch), self.loss_scale.value
+        router_loss = self._balance_routers(step, micro_batches, self._routers) if self._routers else None
+        self._seed(step)
+        losses = self.engine.accumulate(micro_batches, 1 / count, scale)
+        pending_norm = self.engine.update(learning_rate, scale, losses)
+        self._ready = (upcoming, self._share(sequences, upcoming)) if upcoming else None
+        loss = self._finite_sum("loss", step, sequences, documents, losses) / count
+        norm = float(pending_norm)
+        if math.isfinite(norm):
+            self.loss_scale.count_good_step()
+        elif not self.loss_scale.back_off():
+            raise self._not_finite("gradient", step, sequences, batch)
+        tokens = sum(map(sequences.tokens, batch))
+        return StepResult(loss, norm if math.isfinite(norm) else None, tokens, sequences.targets(batch), router_loss)
+
+    def _seed(self, step: int) -> None:
+        """Seed dropout by the step and the rank, so that there is no random state to save."""
+        torch.manual_seed(zlib.crc32(f"{self._settings.seed} {step} {dist.get_rank()}".encode()))
+
+    def _balance_routers(self, step: int, micro_batches: list[MicroBatch], routers: RouterBalance) -> float:
+        self._seed(step)
+        routers.start_counting()
+        with torch.no_grad():
+            self.engine.losses(micro_batches)
+        weight = self._settings.router_loss * self.loss_scale.value * self.engine.gradient_divisor
+        return routers.apply(sum_over_ranks(routers.take_tally()), weight, self._maker.device)
+
+    def _finite_sum(
+        self, what: str, step: int, sequences: SequenceSet, documents: list[PackedSequence], losses: torch.Tensor
+    ) -> float:
+        own = losses.tolist()
+        total = sum_over_ranks([sum(own)])[0]
+        if not math.isfinite(total):
+            suspects = [part for part, loss in zip(documents, own, strict=True) if not math.isfinite(loss)]
+            raise self._not_finite(
+                what, step, sequences, [sequence for some in gather_from_ranks(suspects) for sequence in some]
+            )
+        return total
+
+    def evaluate(self, step: int, sequences: SequenceSet) -> float:
+        """Return the mean loss over all of `sequences`."""
+        total = 0.0
+        self.engine.training_model.eval()
+        with torch.no_grad():
+            for batch in sequences.batches(self._plan.batch_size, shuffle_seed=None):
+                documents, micro_batches = self._share(sequences, batch)
+                total += self._finite_sum(
+                    "evaluation loss", step, sequences, documents, self.engine.losses(micro_batches)
+                )
+        self.engine.training_model.train()
+        return total / self._objective.count(sequences, sequences.sequences)
+
+    def _share(self, sequences: SequenceSet, batch: Batch) -> _Share:
+        plan = self._plan
+        size = plan.micro_batch_size
+        if self._maker.kernel is None:  # The model's own attention cannot keep packed documents apart.
+            batch, size = [group for sequence in batch for group in self._objective.groups(sequence)], 1
+        layout = plan.layout
+        costs = [sequences.cost(sequence, self.engine.training_model.traits.hidden_size) for sequence in batch]
+        shares = assign_micro_batches(costs, layout.data, layout.micro_batches(len(batch), size), size)
+        own = shares[layout.data_index(dist.get_rank())]
+        documents: list[PackedSequence] = [
+            [document for index in indices for document in batch[index]] for indices in own
+        ]
+        return documents, [self._maker.make(sequences.corpus, part) for part in documents]
+
+    def _not_finite(
+        self, what: str, step: int, sequences: SequenceSet, suspects: Sequence[PackedSequence]
+    ) -> RunFailed:
+        places = list(
+            dict.fromkeys(sequences.corpus.place(number) for number in sorted({n for r in suspects for n in r}))
+        )
+        listed = ", ".join(places[:20]) + (f" and {len(places) - 20} more" if len(places) > 20 else "")
+        advice = "use train.precision=fp32 or bf16" if self._plan.precision == "fp16" else "lower optimizer.lr"
+        return RunFailed(
+            f"the {what} of step {step} is not finite, so the run stopped before the next update.\n"
+            f"  Examples: {listed or 'none in particular; the weights themselves may not be finite'}\n"
+            f"  Check those examples, or {advice}."
+        )

@@ -1,0 +1,92 @@
+"""What only a second device shows: tensors left on the host, waits inside a step, and CUDA's own operators."""
+
+import pytest
+
+from tests.support.cases import cases
+from tests.support.outcomes import Case
+
+# The losses, and then the gradient's norm, once the whole step is queued.
+AT_THE_END = ["trainer.py:_finite_sum", "trainer.py:train"]
+SAVINGS = "train.recompute=full train.tile=true train.keep_attention=true"
+
+
+def simulated(overrides, architecture="llama", method="full", probe="watched", **options):
+    options = {"sizes": (23, 9, 40, 14), "steps": 2} | options
+    return Case(2, overrides, architecture, method, probe=probe, device="simulated", **options)
+
+
+def assert_waits_only_at_the_end(outcome):
+    assert outcome.metrics
+    for seen in outcome.probed:
+        assert seen["waits"] == AT_THE_END, seen["waits"]
+
+
+@cases(
+    simulated("strategy=ddp", "gpt2"),
+    simulated("strategy=fsdp", "mixtral", "lora"),
+    simulated("strategy=pipeline", "qwen"),
+    simulated(f"strategy=ring {SAVINGS} strategy.offload=activations", "mistral", "qlora", packing=True, batch_size=2),
+    simulated(f"strategy=ulysses {SAVINGS} train.pair_layers=true", "gpt-oss", "lora"),
+)
+def test_a_run_follows_fp32_and_waits_only_for_its_results(outcome):
+    outcome.assert_follows_fp32()
+    assert_waits_only_at_the_end(outcome)
+
+
+@cases(simulated("strategy=fsdp optimizer.name=adamw optimizer.lr=1e-3 train.clip=1", eval_sizes=(9, 20)))
+def test_adamw_and_clipping_stay_on_the_device_and_cudas_operators_are_used(outcome):
+    assert_waits_only_at_the_end(outcome)
+    assert outcome.json("plan.json")["attention"] == "cudnn"
+    assert {name for seen in outcome.probed for name in seen["calls"]} == {"cudnn", "flash", "addmm in fp32"}
+
+
+@cases(simulated("strategy=fsdp strategy.offload=optimizer"))
+def test_an_optimizer_on_the_host_waits_once_more(outcome):
+    outcome.assert_follows_fp32()
+    assert [seen["waits"] for seen in outcome.probed] == [["local_update.py:_step", *AT_THE_END]] * 2
+
+
+@cases(simulated("strategy=fsdp strategy.offload=all"))
+def test_weights_on_the_host_are_fetched_without_waiting(outcome):
+    outcome.assert_follows_fp32()
+    assert all("training_model.py:forward" not in seen["waits"] for seen in outcome.probed)
+
+
+@cases(simulated("strategy=ddp", "dbrx", "lora"))
+def test_experts_take_what_cudas_autocast_gives_them(outcome):
+    outcome.assert_follows_fp32()
+
+
+@cases(simulated("strategy=ddp", probe="stray_item"))
+def test_a_planted_wait_is_seen(outcome):
+    with pytest.raises(AssertionError, match="_timed"):
+        assert_waits_only_at_the_end(outcome)
+
+
+@cases(simulated("strategy=fsdp", probe="slow_cudnn"))
+def test_the_fastest_kernel_is_taken_and_the_plan_follows_it(outcome):
+    outcome.assert_follows_fp32()
+    plan = outcome.json("plan.json")
+    assert (plan["attention"], plan["attention_candidates"][:2]) == ("torch-flash", ["cudnn", "torch-flash"])
+    assert all("cudnn" not in seen["calls"] for seen in outcome.probed)
+
+
+@cases(simulated("strategy=fsdp", probe="wrong_cudnn"))
+def test_a_kernel_that_is_wrong_on_one_rank_is_dropped_on_all(outcome):
+    outcome.assert_follows_fp32()
+    (warning,) = outcome.probed[0]["warnings"]
+    assert "the cudnn attention kernel is off by" in warning and "sim:1" in warning
+    assert outcome.json("plan.json")["attention"] == "torch-flash"
+
+
+@cases(simulated("strategy=fsdp", probe="broken_flash_attn"))
+def test_a_flash_attn_that_cannot_be_imported_leaves_the_next_best_kernel(outcome):
+    outcome.assert_follows_fp32()
+    plan = outcome.json("plan.json")
+    assert plan["attention"] == "cudnn" and "flash" not in plan["attention_candidates"]
+    assert any("flash-attn is installed but cannot be imported (undefined symbol" in note for note in plan["notes"])
+
+
+@cases(simulated("strategy=ddp", probe="missing_move"))
+def test_a_planted_tensor_on_the_host_is_seen(outcome):
+    assert "Expected all tensors to be on the same device, but aten.index_select" in outcome.errors[0]
