@@ -1,5 +1,6 @@
-"""What was decided for a job. Ranks carry a plan out, and decide only which attention kernel is fastest."""
+"""What was decided for a job. Ranks carry a plan out, unless their checks pick another attention kernel."""
 
+import bisect
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal
 
@@ -32,6 +33,11 @@ class Choice:
     # What stays whole on each device through a step: none, weights, or all, which adds their gradients.
     keep_gathered: str = "none"
 
+    engine = property(lambda self: engine_of(self.strategy))
+    keep_attention = property(lambda self: "keep_attention" in self.savings)
+    tile = property(lambda self: "tile" in self.savings)
+    pair_layers = property(lambda self: "pair_layers" in self.savings)
+
     @property
     def uses_ulysses(self) -> bool:
         return self.strategy == "ulysses" and self.layout.context > 1
@@ -51,8 +57,8 @@ class Choice:
         return replace(self, savings=tuple(sorted({*self.savings, *keys})))
 
     def as_fields(self) -> dict[str, Any]:
-        """List the fields as a plan has them: with a flag for each of format 1's savings beside `savings`."""
-        return vars(self) | {key: key in self.savings for key in ("keep_attention", "tile", "pair_layers")}
+        """Return the fields, and the three flags that plans and checkpoints have even when those savings are off."""
+        return vars(self) | {"keep_attention": self.keep_attention, "tile": self.tile, "pair_layers": self.pair_layers}
 
 
 def with_savings_as_flags(values: dict[str, Any]) -> dict[str, Any]:
@@ -96,7 +102,7 @@ class DiskUse:
 
 @dataclass(frozen=True)
 class Plan:
-    """A job's choice, with what it is predicted to take. The fields are those of `plan --json`."""
+    """A job's choice, with what it is predicted to take. docs/planning.md explains the fields."""
 
     strategy: str
     layout: Layout
@@ -159,6 +165,13 @@ class Plan:
 
     def layers_of(self, stage: int) -> range:
         return self.choice.layers_of(stage)
+
+    def stage_of(self, layer: int) -> int:
+        return bisect.bisect_right(self.cuts, layer) - 1
+
+    @property
+    def offloads_activations(self) -> bool:
+        return self.choice.offloads_activations
 
     def as_json(self) -> dict[str, Any]:
         totals = {"total_seconds": self.total_seconds, "disk_bytes": self.disk_bytes}

@@ -26,7 +26,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "outcome" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
-            item.add_marker(pytest.mark.shared)
+            is_main = item.callspec.params["case"].launch == (2, "cpu", False)
+            item.add_marker(pytest.mark.main_launch if is_main else pytest.mark.other_launch)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 

@@ -76,7 +76,7 @@ def host_store(host: str, port: int) -> dist.TCPStore:
 
 
 def launch_here(task: object, devices: tuple[Device, ...]) -> None:
-    """Run a task on ranks of this machine alone."""
+    """Run a `RankTask` on ranks of this machine alone. Each is a new process of `jobs/rank_main.py`."""
     store = host_store("127.0.0.1", 0)
     seats = Seats(0, devices, len(devices), max(1, len(usable_cores()) // len(devices)))
     launch(task, seats, Rendezvous(store, store.host, store.port, "shardfit"))

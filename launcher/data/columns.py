@@ -49,7 +49,7 @@ def header_score(source: Source, names: list[str]) -> float:
 
 @lru_cache(maxsize=256)
 def find_shape(present: tuple[str, ...], asked: str, mapped: tuple[tuple[str, str], ...]) -> tuple[str, dict[str, str]]:
-    """Find the shape, and each part's column. `mapped` is data.columns. Raises ValueError, to follow a place."""
+    """Find the shape, and each part's column. `mapped` is data.columns. A ValueError lacks only the place."""
     listed = f"Its columns are {', '.join(f'{name!r:.40}' for name in present[:30]) or 'none'}."
     for part, column in mapped:
         is_needed = any(part in parts for parts in _SHAPES.values())

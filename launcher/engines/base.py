@@ -41,8 +41,9 @@ class Setup:
 
 
 class Engine(ABC):
-    """Holds a rank's weights, and runs micro-batches and updates on them. The planner uses `rules` and `memory`."""
+    """Holds a rank's weights, and runs micro-batches and updates on them. Its constructor loads the weights."""
 
+    # What the planner knows of it.
     rules: ClassVar[EngineRules]
     memory: ClassVar[type[EngineMemory]]
 
@@ -59,7 +60,7 @@ class Engine(ABC):
     def update(self, learning_rate: float, loss_scale: float, losses: Tensor) -> Tensor:
         """Clip, step, and clear the gradients. Returns their norm before clipping, perhaps before the device has it.
 
-        If that is not finite, as it is not when any rank's `losses` are not, nothing moved.
+        If that norm or any rank's `losses` are not finite, it skips the update and returns a norm that is not.
         """
 
     @abstractmethod

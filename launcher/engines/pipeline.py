@@ -128,7 +128,7 @@ class PipelineEngine(LocalUpdateEngine):
         self._stage = Stage(
             model, self.training_model.traits.flow, plan.layers_of(self._index), self._index == stages - 1
         )
-        self._holders = stages_holding(model, self.training_model.traits.flow, plan.cuts)
+        self._holders = stages_holding(model, self.training_model.traits.flow, plan)
         # Hidden states keep the embeddings' type: fp32 if those are trained.
         self._hidden_dtype = model.get_input_embeddings().weight.dtype
         self._own = [name for name, holders in self._holders.items() if self._index in holders]

@@ -53,6 +53,9 @@ class EngineRules:
     def check(self, recipe: Recipe, hardware: Hardware) -> None:
         """Raise an error if the engine cannot run this recipe on any layout."""
 
+    def check_precision(self, recipe: Recipe) -> None:
+        """Raise a refusal if the engine cannot train in the recipe's precision."""
+
     def automatic_offloads(self, recipe: Recipe, has_room_on_host: bool) -> tuple[str, ...]:
         """List what `strategy.offload=auto` tries, the least first."""
         return OFFLOADS if has_room_on_host else OFFLOADS[:1]

@@ -63,14 +63,15 @@ class Zero3Rules(EngineRules):
     def check(self, recipe: Recipe, hardware: Hardware) -> None:
         if hardware.is_real and find_spec("deepspeed") is None:
             raise BadInput("strategy=zero3 needs DeepSpeed: pip install deepspeed")
-        user = read_user_config(recipe)
-        is_offloaded = (asked_offload(user) or recipe.strategy.offload) in ("optimizer", "all")
+        if (stage := read_user_config(recipe).get("zero_optimization.stage", 3)) != 3:
+            kept = "which keeps a whole copy of the weights on each device"
+            raise Refusal("replicates", f"{recipe.strategy.config} sets ZeRO stage {stage}, {kept}.")
+
+    def check_precision(self, recipe: Recipe) -> None:
+        is_offloaded = (asked_offload(read_user_config(recipe)) or recipe.strategy.offload) in ("optimizer", "all")
         if recipe.train.precision == "bf16-pure" and (recipe.method.name != "full" or is_offloaded):
             message = "DeepSpeed trains in bf16-pure only with method=full and its optimizer on the device."
             raise Refusal("unsupported", message)
-        if (stage := user.get("zero_optimization.stage", 3)) != 3:
-            kept = "which keeps a whole copy of the weights on each device"
-            raise Refusal("replicates", f"{recipe.strategy.config} sets ZeRO stage {stage}, {kept}.")
 
     def automatic_offloads(self, recipe: Recipe, has_room_on_host: bool) -> tuple[str, ...]:
         asked, usual = asked_offload(read_user_config(recipe)), super().automatic_offloads(recipe, has_room_on_host)

@@ -24,7 +24,7 @@ def bytes_in_use() -> int:
     return statistics.uordblks + statistics.hblkhd
 
 
-def give_back_at_once(enabled: bool) -> None:
+def release_freed_memory(enabled: bool) -> None:
     """Set whether freed memory leaves the process. Keeping it is quicker, and can take several times as much."""
     if hasattr(_LIBC, "mallopt") and not any(name.startswith("MALLOC_") for name in os.environ):
         _LIBC.mallopt(_MMAP_THRESHOLD, 2**17 if enabled else 2**25)

@@ -11,7 +11,7 @@ from launcher.exporting.checkpoint_weights import CheckpointWeights
 from launcher.exporting.model_card import write_model_card
 from launcher.exporting.model_folder import ModelFolderWriter, result_tokenizer
 from launcher.hardware.devices import DTYPES
-from launcher.hardware.heap import give_back_at_once
+from launcher.hardware.heap import release_freed_memory
 from launcher.hardware.host import free_bytes
 from launcher.model.source import ModelSource
 from launcher.model.spec import ModelSpec
@@ -43,7 +43,7 @@ def export_checkpoint(
     if merge and not spec.adapter:
         log.info("This run trained the whole model, so there is no adapter to merge.")
 
-    give_back_at_once(True)
+    release_freed_memory(True)
     reader = CheckpointWeights(spec, checkpoint)
     written = replace(spec, adapter=None, quantization=None) if merge else spec
     export = ModelFolderWriter(

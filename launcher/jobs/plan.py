@@ -28,7 +28,7 @@ def make_plan(request: Request, hardware: Hardware) -> Plan:
                 raise
     planner, steps = Planner(ModelSpec.of(recipe, source)), None
     decision = Decision(planner, recipe, hardware, request.hardware)
-    decision.check_layout()
+    decision.compare_layouts()
     notes = [f"Assumed: every sequence has {recipe.data.max_length:,} tokens, since the data is not at hand."]
     if has_data:
         try:

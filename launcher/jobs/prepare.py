@@ -48,7 +48,7 @@ class JobInputs:
     def decision(self, hardware: Hardware) -> Decision:
         """Set up the planner for some hardware. This raises the refusals that need no data."""
         decision = Decision(self.planner, self.recipe, hardware, self.request.hardware)
-        decision.check_layout()
+        decision.compare_layouts()
         return decision
 
     def tokenize(self) -> tuple[Corpus, Corpus | None]:
@@ -80,7 +80,7 @@ class JobInputs:
         """Fetch and check the model's files. Returns the weight files, and the model without weights."""
         source, model = self.spec.source, build_model(self.spec, torch.float32)
         weight_files = source.weight_files()
-        InitialValues(self.spec, model, weight_files, self.recipe.train.seed, torch.device("cpu"))
+        InitialValues(self.spec, model, weight_files, self.recipe.train.seed, torch.device("cpu"))  # Checks the files.
         source.repository.find("generation_config.json")
         if source.has_tokenizer():
             self.spec.tokenizer(self.recipe.data.chat_template)

@@ -127,7 +127,7 @@ class TrainingTask(RankTask):
     def _checked_plan(self, device: Device, activity: Activity) -> Plan:
         """Check the job's kernels. If attention gets another than the plan's, the first rank plans for that one."""
         job, plan, traits = self.job, self.job.plan, self.job.spec.traits
-        options = plan.liger, plan.compile, plan.choice.offloads_activations, bool(job.spec.quantization)
+        options = plan.liger, plan.compile, plan.offloads_activations, bool(job.spec.quantization)
         check_arithmetic(device, KernelsInUse(plan.precision, traits.logits, job.recipe.resolved_optimizer, *options))
         if not traits.attention:
             return plan

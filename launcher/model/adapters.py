@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from launcher.errors import BadInput, Refusal, did_you_mean
 from launcher.libraries import load_bitsandbytes
 from launcher.model.forwards import Forward, wrap_forward
-from launcher.model.skeleton import decoder_layers, expert_modules, module_name
+from launcher.model.skeleton import WithoutValues, decoder_layers, expert_modules, module_name
 from launcher.model.source import Repository
 from launcher.model.weight_files import TensorFiles
 from launcher.recipe.schema import MethodSection
@@ -96,7 +96,8 @@ def add_adapter(model: Any, adapter: Adapter) -> None:
         seen_by_peft = copy.copy(model)
         seen_by_peft.config = PreTrainedConfig()
     try:
-        inject_adapter_in_model(copy.deepcopy(adapter.config), seen_by_peft, low_cpu_mem_usage=True)
+        with WithoutValues():
+            inject_adapter_in_model(copy.deepcopy(adapter.config), seen_by_peft, low_cpu_mem_usage=True)
     except ValueError as error:
         raise BadInput(f"the adapter does not fit this model: {error}") from None
     for module in model.modules():

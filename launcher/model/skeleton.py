@@ -16,7 +16,7 @@ _LARGE_BUFFER = 2**20
 _RANDOM_FILLS = ("normal_", "uniform_", "kaiming_uniform_")
 
 
-class _WithoutValues(TorchFunctionMode):
+class WithoutValues(TorchFunctionMode):
     """Makes huge tensors on the meta device at once. Accelerate moves a parameter there only once it exists."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -31,7 +31,7 @@ class _WithoutValues(TorchFunctionMode):
 
 def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool, **implementations: str | None) -> Any:
     """Build a stock model on the meta device. Buffers are real, because no checkpoint holds the rotary ones."""
-    with init_empty_weights(include_buffers=False), _WithoutValues():
+    with init_empty_weights(include_buffers=False), WithoutValues():
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **implementations
         )

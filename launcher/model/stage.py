@@ -1,6 +1,5 @@
 """Running only some layers of a stock model, through the model's own forward pass."""
 
-import bisect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,6 +10,7 @@ from launcher.model.adapters import stock_name
 from launcher.model.forwards import replace_forward, restoring_forwards
 from launcher.model.skeleton import decoder_layers, hidden_of
 from launcher.model.traits import Flow
+from launcher.plans import Plan
 
 
 class StageFinished(Exception):
@@ -52,13 +52,13 @@ def _finish(layer: nn.Module, inputs: Any, output: Any) -> None:
     raise StageFinished(hidden_of(output))
 
 
-def stages_holding(model: Any, flow: Flow, cuts: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+def stages_holding(model: Any, flow: Flow, plan: Plan) -> dict[str, tuple[int, ...]]:
     """Map each parameter to the stages that need it: both ends for a tied embedding, and otherwise one."""
-    prefix, last = decoder_layers(model)[0] + ".", len(cuts) - 2
+    prefix, last = decoder_layers(model)[0] + ".", plan.layout.pipeline - 1
 
     def holders(name: str) -> tuple[int, ...]:
         if name.startswith(prefix):
-            return (bisect.bisect_right(cuts, int(name.removeprefix(prefix).partition(".")[0])) - 1,)
+            return (plan.stage_of(int(name.removeprefix(prefix).partition(".")[0])),)
         stock = stock_name(name).partition(".lora_")[0]
         is_before, is_after = (bool(names & {stock, f"{stock}.weight"}) for names in (flow.before, flow.after))
         return tuple(sorted({0} if not is_after else {0, last} if is_before else {last}))

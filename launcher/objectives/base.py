@@ -35,7 +35,7 @@ class TargetLogProbs:
         return cls(hidden.index_select(0, batch.target_positions), head, batch.targets, rule, chunk)
 
     def cross_entropy(self) -> Tensor:
-        """Return minus their sum. This is the quick way, which makes each chunk's logits only once."""
+        """Return the summed negative log-likelihood. This is quick: it makes each chunk's logits only once."""
         return self.summed(self.hidden, self.head, self.targets, self.rule, self.chunk)
 
     def per_target(self) -> Tensor:
@@ -54,7 +54,7 @@ class Objective(ABC):
     """What training minimises: `loss` summed over all ranks' micro-batches, over `count`. No layout changes that."""
 
     @abstractmethod
-    def loss(self, log_probs: TargetLogProbs, batch: MicroBatch) -> Tensor:
+    def loss(self, log_probs: TargetLogProbs, micro_batch: MicroBatch) -> Tensor:
         """Return this rank's part of a micro-batch's summed loss, which is zero if it has no targets."""
 
     @abstractmethod

@@ -8,7 +8,7 @@ from launcher.objectives.base import Objective, TargetLogProbs
 
 
 class SupervisedFineTuning(Objective):
-    def loss(self, log_probs: TargetLogProbs, batch: MicroBatch) -> Tensor:
+    def loss(self, log_probs: TargetLogProbs, micro_batch: MicroBatch) -> Tensor:
         return log_probs.cross_entropy()
 
     def count(self, sequences: SequenceSet, batch: Batch) -> int:

@@ -20,9 +20,9 @@ from launcher.units import counted, format_bytes, format_seconds
 
 def plan_of(comparison: Comparison, steps: int | None = None) -> Plan:
     """Make the plan of the best candidate, whether or not it fits."""
-    job, search = comparison.constraints, comparison.search
+    asked, search = comparison.constraints, comparison.search
     best = comparison.best if comparison.best.fits else search.timed(comparison.best)
-    choice, counts, hardware, train = best.choice, search.profile.counts, job.hardware, job.recipe.train
+    choice, counts, hardware, train = best.choice, search.profile.counts, asked.hardware, asked.recipe.train
     devices = []
     for rank, device in enumerate(hardware.devices):
         need = best.needs[choice.layout.stage(rank)]
@@ -31,13 +31,13 @@ def plan_of(comparison: Comparison, steps: int | None = None) -> Plan:
     plan = Plan(
         **choice.as_fields(),
         device_type=hardware.devices[0].type,
-        precision=job.precision,
+        precision=asked.precision,
         attention=search.profile.kernel,
-        liger=job.liger,
+        liger=asked.liger,
         compile=train.compile,
         batch_size=train.batch_size,
         micro_batches=search.micro_batches(choice),
-        longest_row=job.workload.longest[0],
+        longest_row=asked.workload.longest[0],
         parameters=counts.parameters,
         trainable_parameters=counts.trainable,
         devices=tuple(devices),
@@ -45,43 +45,43 @@ def plan_of(comparison: Comparison, steps: int | None = None) -> Plan:
         host_capacity_bytes=hardware.host_bytes,
         step_seconds=best.seconds,
         steps=steps or train.steps,
-        max_context=search.longest_sequence(job.layouts),
+        max_context=search.longest_sequence(asked.layouts),
         alternatives=_alternatives(comparison),
-        notes=(*_notes(job, choice, search.profile), *job.kernel_notes, *hardware.notes),
-        attention_candidates=tuple(job.kernels),
+        notes=(*_notes(asked, choice, search.profile), *asked.kernel_notes, *hardware.notes),
+        attention_candidates=tuple(asked.kernels),
         micro_batch_tokens=search.tokens_per_rank(choice),
     )
-    return engine_for(choice.strategy).rules.complete(plan, job.recipe, job.spec, counts)
+    return engine_for(choice.strategy).rules.complete(plan, asked.recipe, asked.spec, counts)
 
 
 def _alternatives(comparison: Comparison) -> tuple[Alternative, ...]:
     """List the best layout of each strategy that was not chosen."""
-    job, best, found = comparison.constraints, comparison.best, {}
+    asked, best, found = comparison.constraints, comparison.best, {}
     for candidate in sorted(comparison.candidates, key=lambda candidate: (candidate.seconds, candidate.fullness)):
         strategy = candidate.choice.strategy
         is_chosen = strategy == best.choice.strategy
         if strategy in found or (
-            is_chosen and (candidate.choice.layout == best.choice.layout or job.recipe.strategy.name == "auto")
+            is_chosen and (candidate.choice.layout == best.choice.layout or asked.recipe.strategy.name == "auto")
         ):
             continue
         if candidate.fits:
             reason = f"fits, and takes about {format_seconds(candidate.seconds)} a step"
         elif candidate.fullness > 1:
-            reason = f"needs {format_bytes(max(need.total for need in candidate.needs))} per {job.hardware.noun}"
+            reason = f"needs {format_bytes(max(need.total for need in candidate.needs))} per {asked.hardware.noun}"
         else:
             reason = f"needs {format_bytes(candidate.host_bytes)} of host memory"
         found[strategy] = Alternative(layout_overrides(strategy, candidate.choice.layout), reason)
-    refused = [Alternative((f"strategy={name}",), why.message.removesuffix(".")) for name, why in job.refused.items()]
+    refused = [Alternative((f"strategy={name}",), why.message.removesuffix(".")) for name, why in asked.refused.items()]
     return (*found.values(), *refused)
 
 
-def _notes(job: Constraints, choice: Choice, profile: ModelProfile) -> Iterator[str]:
-    spec, optimizer = job.spec, job.recipe.resolved_optimizer
+def _notes(asked: Constraints, choice: Choice, profile: ModelProfile) -> Iterator[str]:
+    spec, optimizer = asked.spec, asked.recipe.resolved_optimizer
     if engine_for(choice.strategy).rules.copies_the_model and choice.layout.data > 1:
         yield "Data parallelism adds speed and no room: each device holds a whole copy of the model."
     if reason := spec.traits.cannot_pack:
         yield f"This model runs its own attention, a document at a time, because {reason}."
-    reach, length = rotary_reach(job.config), job.workload.longest_document
+    reach, length = rotary_reach(asked.config), asked.workload.longest_document
     if reach and length > reach:
         scaling = f"'model.rope_scaling={{rope_type:yarn,factor:{math.ceil(length / reach)}}}'"
         known = f"the {reach:,} that this model knows"
@@ -90,9 +90,9 @@ def _notes(job: Constraints, choice: Choice, profile: ModelProfile) -> Iterator[
         yield "The base model's rotary settings are changed: load it with the config in model/base_config."
     if spec.adapter and peft_would_misread(spec.published(), spec.adapter):
         yield "Warning: load this mixture's adapter with PEFT 0.22 or later, or use `export --merge`."
-    if job.precision == "bf16-pure" and optimizer.name == "adamw" and optimizer.resolved_betas[1] > 0.995:
+    if asked.precision == "bf16-pure" and optimizer.name == "adamw" and optimizer.resolved_betas[1] > 0.995:
         yield "Warning: in bf16, a second moment with a beta above 0.995 never decays. Use optimizer.betas=auto."
-    if job.recipe.train.compile:
+    if asked.recipe.train.compile:
         yield "Memory and time are those of layers that are not compiled; the first step also compiles them."
     if profile.trace_failure:
         yield f"Warning: activations are a rough guess, because tracing this model failed: {profile.trace_failure}"
@@ -100,8 +100,8 @@ def _notes(job: Constraints, choice: Choice, profile: ModelProfile) -> Iterator[
 
 def memory_refusal(comparison: Comparison) -> Refusal:
     """Say why the best candidate does not fit."""
-    job, candidate = comparison.constraints, comparison.best
-    hardware, settings = job.hardware, job.recipe.strategy
+    asked, candidate = comparison.constraints, comparison.best
+    hardware, settings = asked.hardware, asked.recipe.strategy
     count, noun = len(hardware.devices), hardware.noun
     plan = plan_of(comparison)
     device = plan.tightest
@@ -132,14 +132,14 @@ def memory_refusal(comparison: Comparison) -> Refusal:
 
 def _splitting_would_help(search: Search, candidate: Candidate) -> bool:
     """Say whether the devices repeat what does not fit, and could instead share it."""
-    job = search.constraints
-    layout, count = candidate.choice.layout, len(job.hardware.devices)
-    if job.recipe.strategy.name == "auto" and job.recipe.strategy.context_parallel == "auto":
+    asked = search.constraints
+    layout, count = candidate.choice.layout, len(asked.hardware.devices)
+    if asked.recipe.strategy.name == "auto" and asked.recipe.strategy.context_parallel == "auto":
         return False
-    spread = Layout(1, count, shard=count) if not job.spec.traits.cannot_split else Layout(count, shard=count)
+    spread = Layout(1, count, shard=count) if not asked.spec.traits.cannot_split else Layout(count, shard=count)
     if layout.context == spread.context and layout.shard * layout.pipeline == count:
         return False
     need = max(candidate.needs, key=lambda need: need.total)
-    is_sequence_too_large = need.activations + need.overhead > min(d.memory_bytes for d in job.hardware.devices)
-    uncut = Search(job, search.profile, replace(search.space, cuts=None), job.workload)
+    is_sequence_too_large = need.activations + need.overhead > min(d.memory_bytes for d in asked.hardware.devices)
+    uncut = Search(asked, search.profile, replace(search.space, cuts=None), asked.workload)
     return uncut.can_fit("ring", spread) or (is_sequence_too_large and layout.context < spread.context)

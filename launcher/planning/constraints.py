@@ -61,6 +61,7 @@ class Constraints:
             recipe.model.attention, traits, self.hardware, self.precision
         )
         self.liger = choose_liger(train, self.spec, self.hardware)
+        self._rules.check_precision(recipe)
         limit, length = traits.position_limit, recipe.data.max_length
         if limit and length > limit:
             message = f"this model's position table ends at {limit:,}, below data.max_length={length}."

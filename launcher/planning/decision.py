@@ -24,14 +24,14 @@ class Decision:
     def __init__(self, planner: Planner, recipe: Recipe, hardware: Hardware, flags: HardwareFlags) -> None:
         self._planner, self._recipe, self._hardware, self._flags = planner, recipe, hardware, flags
 
-    def check_layout(self) -> Comparison:
-        """Raise the refusals that do not depend on memory."""
+    def compare_layouts(self) -> Comparison:
+        """Set up the comparison of layouts. This raises the refusals that do not depend on memory."""
         with self._adding_fixes():
             return self._planner.compare(self._recipe, self._hardware)
 
     def plan(self, steps: int | None = None, force: bool = False, last: Choice | None = None) -> Plan:
         """Make the plan, or raise a refusal with its fixes. `last` is the choice of the checkpoint that is resumed."""
-        comparison = self.check_layout()
+        comparison = self.compare_layouts()
         if last:
             comparison.keep(last)
         if not comparison.best.fits and not force:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from launcher.engines import engine_for
-from launcher.errors import Refusal
+from launcher.errors import BadInput, Refusal
 from launcher.hardware.devices import Hardware
 from launcher.model.traits import Traits
 from launcher.parallel.mesh import Layout, divisors
@@ -38,6 +38,8 @@ def _candidates(settings: StrategySection, traits: Traits, hardware: Hardware) -
             contexts = [context for context in contexts if (context > 1) == (strategy in CONTEXT_STRATEGIES)]
         if settings.offload in ("auto", *rules.offloads):
             yield from ((strategy, layout) for layout in rules.layouts(settings, hardware, contexts))
+        elif not is_auto:
+            raise BadInput(f"strategy={strategy} takes only strategy.offload={'|'.join(rules.offloads)}.")
 
 
 def _contexts(strategy: str, settings: StrategySection, traits: Traits, count: int) -> list[int]:

@@ -32,9 +32,9 @@ class Planner:
         workload, length = self.workload, recipe.data.max_length
         if workload is None or workload.longest[0] > length:
             workload = Workload.of_length(length, workload.sequences if workload else None)
-        job = Constraints(self.spec.for_method(recipe), recipe, hardware, workload)
-        kernels = job.precision, self._kernel or job.kernels[0], hardware.on_gpus, job.liger
-        return Comparison(job, partial(self._profiles, job.spec, objective_of(recipe), *kernels))
+        constraints = Constraints(self.spec.for_method(recipe), recipe, hardware, workload)
+        kernels = constraints.precision, self._kernel or constraints.kernels[0], hardware.on_gpus, constraints.liger
+        return Comparison(constraints, partial(self._profiles, constraints.spec, objective_of(recipe), *kernels))
 
 
 class Comparison:
@@ -67,7 +67,7 @@ class Comparison:
 
     @cached_property
     def best(self) -> Candidate:
-        """The fastest candidate that fits, or else the nearest miss."""
+        """The fastest candidate that fits, or else the nearest miss. The first use of this runs the search."""
         best = min(self.candidates, key=lambda candidate: max(candidate.fullness, candidate.host_fullness))
         if not best.fits:
             return best

@@ -57,7 +57,7 @@ class Search:
         """Find a layout's fastest choice that fits, with no more savings than it takes, or else its nearest miss."""
         misses: list[Candidate] = []
         for choice in self._lean_choices(strategy, layout):
-            if any(miss.choice.offload == choice.offload and self._is_beyond_savings(miss) for miss in misses):
+            if any(miss.choice.offload == choice.offload and self._is_model_state_too_large(miss) for miss in misses):
                 continue
             leanest = self._leanest(choice)
             if leanest.fits:
@@ -140,7 +140,7 @@ class Search:
         ]
         return [choice for choice in choices if all(saving.suits(choice) for saving in savings_of(choice))]
 
-    def _is_beyond_savings(self, miss: Candidate) -> bool:
+    def _is_model_state_too_large(self, miss: Candidate) -> bool:
         """Say whether the weights and their state alone are too much for the devices, however they are cut."""
         held = sum(need.weights + need.gradients + need.optimizer for need in miss.needs)
         return held > sum(self._capacities(miss.choice.layout.pipeline))
@@ -179,17 +179,17 @@ class Search:
             candidate = self._fitted(replace(leanest.choice, micro_batch_size=size), COMFORTABLE)
             if candidate is None:
                 break
-            candidate = self._quickened(candidate)
+            candidate = self._with_least_time(candidate)
             for key in self.space.optional_savings("for speed") if candidate.choice.recompute else []:
                 if other := self._fitted(replace(leanest.choice, micro_batch_size=size).with_savings(key), COMFORTABLE):
-                    candidate = min(candidate, self._quickened(other), key=lambda one: one.seconds)
+                    candidate = min(candidate, self._with_least_time(other), key=lambda one: one.seconds)
             if best is None or candidate.seconds < _WORTH_MORE_MEMORY * best.seconds:
                 best = candidate
             elif candidate.choice.recompute > best.choice.recompute:
                 break  # A still larger one would only checkpoint more layers.
         return best or self.timed(self._balanced(leanest))
 
-    def _quickened(self, candidate: Candidate) -> Candidate:
+    def _with_least_time(self, candidate: Candidate) -> Candidate:
         if self.space.recompute is None and not candidate.choice.offloads_activations:
             candidate = self._with_least_checkpointing(candidate)
         return self.timed(self._balanced(candidate))

@@ -149,7 +149,7 @@ class StepTime:
         """Give the time that context parallelism's transfers add to a micro-batch."""
         choice, profile, ranks = self._choice, self._profile, self._choice.layout.context
         seconds = 0.0
-        sends_again = choice.uses_ulysses or "keep_attention" not in choice.savings
+        sends_again = choice.uses_ulysses or not choice.keep_attention
         for layer, traits in enumerate(profile.traits.layers if ranks > 1 else []):
             forwards = 2 if layer < choice.recompute and sends_again else 1
             for site in traits.attention:

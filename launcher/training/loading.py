@@ -37,7 +37,7 @@ def load_trainer(job: Job, device: torch.device, activity: Activity) -> Trainer:
     setup = Setup(model, initial, plan, recipe.resolved_optimizer, recipe.train.clip, mesh, activity)
     engine = engine_for(plan.strategy)(setup)
     engine.warm_up(maker.make(job.corpus, []))
-    activity.take_busy_seconds()
+    activity.take_busy_seconds()  # Warming up is no part of the first step.
     trainer = Trainer(engine, objective, maker, recipe.train)
     if job.resumed and isinstance(initial, TrainedValues):
         for shard in engine.optimizer_shards():

@@ -15,7 +15,7 @@ from launcher.data.batches import Batch, make_sequences
 from launcher.disk import explaining_no_room
 from launcher.errors import Stopped
 from launcher.hardware.devices import Device
-from launcher.hardware.heap import give_back_at_once
+from launcher.hardware.heap import release_freed_memory
 from launcher.hardware.meters import Activity, MemoryMeter
 from launcher.hardware.scheduling import yielding_to_transfers
 from launcher.optim.schedule import learning_rate
@@ -40,13 +40,12 @@ def run_job(job: Job, device: Device, activity: Activity, ends_within: EndsWithi
     """Load, train and save. Raises `Stopped`, on every rank, once a run that was asked to stop is saved."""
     loop, planned = _Loop(job, activity, ends_within), job.plan.devices[dist.get_rank()]
     with MemoryMeter(device.torch_device()) as memory, explaining_no_room(job.folder.path, _WHEN_FULL):
-        give_back_at_once(True)
+        release_freed_memory(True)
         with signals.interruptible(job.folder.path, job.steps_done):
             trainer = load_trainer(job, device.torch_device(), activity)
-        give_back_at_once(device.type == "cpu" and planned.peak_bytes > planned.capacity_bytes / 8)
+        release_freed_memory(device.type == "cpu" and planned.peak_bytes > planned.capacity_bytes / 8)
         auditor = Auditor(trainer.engine, device, memory, job.folder)
-        with yielding_to_transfers(device.type), sdpa_kernel(_STOCK_ATTENTION_BACKENDS):
-            loop.run(trainer, auditor, memory)
+        loop.run(trainer, auditor, memory)
         loop.saver.save_model(trainer.engine)
         if job.steps_done < job.steps:
             auditor.finish()
@@ -76,6 +75,8 @@ class _Loop:
         with (
             tracking(job.recipe.output.trackers if is_first else [], tracked) as track,
             StepProgress(job.steps, job.steps_done, visible=is_first) as progress,
+            yielding_to_transfers(job.plan.device_type),
+            sdpa_kernel(_STOCK_ATTENTION_BACKENDS),
         ):
             for step, (batch, upcoming) in enumerate(itertools.pairwise(self._batches()), job.steps_done + 1):
                 line = self._step(trainer, auditor, step, batch, upcoming)

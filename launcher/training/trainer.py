@@ -48,14 +48,14 @@ class Trainer:
     ) -> StepResult:
         """Take one optimizer step. It is all queued, and `upcoming` made ready, before any result is waited for."""
         documents, micro_batches = (
-            self._ready[1] if self._ready and self._ready[0] is batch else self._share(sequences, batch)
+            self._ready[1] if self._ready and self._ready[0] is batch else self._own_micro_batches(sequences, batch)
         )
         count, scale = self._objective.count(sequences, batch), self.loss_scale.value
         router_loss = self._balance_routers(step, micro_batches, self._routers) if self._routers else None
         self._seed(step)
         losses = self.engine.accumulate(micro_batches, 1 / count, scale)
         pending_norm = self.engine.update(learning_rate, scale, losses)
-        self._ready = (upcoming, self._share(sequences, upcoming)) if upcoming else None
+        self._ready = (upcoming, self._own_micro_batches(sequences, upcoming)) if upcoming else None
         loss = self._finite_sum("loss", step, sequences, documents, losses) / count
         norm = float(pending_norm)
         if math.isfinite(norm):
@@ -95,14 +95,14 @@ class Trainer:
         self.engine.training_model.eval()
         with torch.no_grad():
             for batch in sequences.batches(self._plan.batch_size, shuffle_seed=None):
-                documents, micro_batches = self._share(sequences, batch)
+                documents, micro_batches = self._own_micro_batches(sequences, batch)
                 total += self._finite_sum(
                     "evaluation loss", step, sequences, documents, self.engine.losses(micro_batches)
                 )
         self.engine.training_model.train()
         return total / self._objective.count(sequences, sequences.sequences)
 
-    def _share(self, sequences: SequenceSet, batch: Batch) -> _Share:
+    def _own_micro_batches(self, sequences: SequenceSet, batch: Batch) -> _Share:
         plan = self._plan
         size = plan.micro_batch_size
         if self._maker.kernel is None:  # The model's own attention cannot keep packed documents apart.

@@ -133,8 +133,10 @@ def audit_seconds(device_type: str) -> Iterator[dict[str, list[float]]]:
 @contextmanager
 def one_in_flight(device_type: str) -> Iterator[None]:
     """A pipeline as a stock device_map runs it: a micro-batch goes all the way and back before the next starts."""
-    with (
-        patch.object(pipeline, "Schedule1F1B", ScheduleGPipe),
-        patch.object(pipeline, "round_sizes", lambda micro_batches, stages: [1] * micro_batches),
-    ):
+    run = pipeline.PipelineEngine._run
+
+    def in_turn(engine: Any, batches: list[Any], weight: float | None) -> torch.Tensor:
+        return torch.cat([run(engine, [batch], weight) for batch in batches])
+
+    with patch.object(pipeline, "Schedule1F1B", ScheduleGPipe), patch.object(pipeline.PipelineEngine, "_run", in_turn):
         yield

@@ -202,7 +202,7 @@ def test_each_epoch_has_every_row_once_in_a_new_order_and_evaluation_is_held_out
     overrides = ("data.packing=false", "data.eval_fraction=0.2", "data.max_length=4")
     corpus = corpus_of(write_jsonl(file, [{"text": f"row {n:02}"} for n in range(20)]), *overrides)
     rows, held_out = make_sequences(corpus, None, settings(*overrides), seed=0)
-    examples = [{corpus.example_numbers[row[0]] for row in part.rows} for part in (rows, held_out)]
+    examples = [{corpus.example_numbers[row[0]] for row in part.sequences} for part in (rows, held_out)]
     assert (len(examples[0]), len(examples[1]), examples[0] & examples[1]) == (16, 4, set())
     epochs = [list(itertools.chain(*rows.batches(5, 0, epoch))) for epoch in (0, 1, 0)]
     assert epochs[0] == epochs[2] != epochs[1]

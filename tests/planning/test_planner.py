@@ -11,6 +11,7 @@ import launcher
 from launcher import BadInput, Refusal
 from launcher.model.source import ModelSource
 from launcher.places import bundled_folder
+from launcher.planning.assembling import plan_of
 from launcher.recipe.files import read_mapping
 from launcher.reporting.plan import describe_plan
 from tests.support import tiny
@@ -116,7 +117,7 @@ def test_every_shape_is_placed_on_two_to_eight_cards_equal_or_not(name):
     job = [f"model.name={name}", "strategy=pipeline", "method=qlora", "data.max_length=1024", "train.recompute=full"]
     for machine in ("2xH200", "3xH100", "2xA100-80GB,3xA100-40GB", "8xA100-40GB"):
         asked = comparison(None, job, gpus=machine)
-        plan = assert_sound(asked.plan())
+        plan = assert_sound(plan_of(asked))
         assert (plan.offload, asked.search.profile.trace_failure) == ("none", None)
         assert set(plan.device_map.values()) == set(range(plan.layout.pipeline))
     with pytest.raises(Refusal, match="layers cannot fill"):

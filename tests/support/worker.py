@@ -12,12 +12,14 @@ import torch.distributed as dist
 
 import launcher
 from launcher.model import spec
+from launcher.planning import planner
 from tests.support import faults, probes, resuming
 
 if os.environ.get("TRITON_INTERPRET") == "1":
     import tests.support.triton_interpreter  # noqa: F401
 
 probe_model, traits_found = spec.find_traits, {}
+make_profile, profiles = planner.ModelProfile, {}
 
 
 def probe_once(config, trust_remote_code):
@@ -26,7 +28,18 @@ def probe_once(config, trust_remote_code):
     return traits_found[key]
 
 
-spec.find_traits = probe_once
+def profile_once(model, *options):
+    """Cases of one model and method would trace the same tensors. A probe may change those, so its case traces anew."""
+    adapter = model.adapter and model.adapter.config.to_dict()
+    key = repr((model.config().to_json_string(), adapter, model.trains_embeddings, model.quantization, options))
+    if case["probe"]:
+        return make_profile(model, *options)
+    if key not in profiles:
+        profiles[key] = make_profile(model, *options)
+    return profiles[key]
+
+
+spec.find_traits, planner.ModelProfile = probe_once, profile_once
 device, all_probes = sys.argv[2], vars(probes) | vars(faults) | vars(resuming)
 if device == "simulated":
     from tests.support.simulated import probes as simulated_probes

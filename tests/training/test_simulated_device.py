@@ -59,7 +59,7 @@ def test_experts_take_what_cudas_autocast_gives_them(outcome):
 
 @cases(simulated("strategy=ddp", probe="stray_item"))
 def test_a_planted_wait_is_seen(outcome):
-    with pytest.raises(AssertionError, match="_timed"):
+    with pytest.raises(AssertionError, match=r"supervised\.py:loss"):
         assert_waits_only_at_the_end(outcome)
 
 

@@ -101,7 +101,7 @@ class Saving(ABC):
         return None
 
     def memory(self, traced: MemorySpan, run: LayerPass) -> MemorySpan:
-        """Correct a layer's traced memory. Like layers between the first and last checkpointed one share an answer."""
+        """Correct a layer's traced memory. Like layers share an answer, but for the first and last checkpointed."""
         return traced
 
     def slowdown(self, is_checkpointed: bool) -> Slowdown:

@@ -1,4 +1,4 @@
-"""Between a rank's optimizer_shards and a checkpoint's tensors.
+"""Between a rank's optimizer shards and a checkpoint's tensors.
 
 For each trainable parameter there is `weights/<name>`, `moment1/<name>` and `moment2/<name>` where the optimizer has
 them, and `updates/<name>`. 8-bit state adds `scales1/` and `scales2/` for each shard; only the same shard can use them.
