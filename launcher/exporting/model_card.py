@@ -1,11 +1,13 @@
 """The README.md of a result: what it is, how to load it, and the recipe that made it."""
 
+import json
 import re
 from pathlib import Path
 
 import yaml
 
 from launcher.model.spec import ModelSpec
+from launcher.model.towers import is_image_text
 
 _BASE_CONFIG_NOTE = "Load the base model with the config in `base_config`, which has its rotary settings."
 
@@ -13,24 +15,41 @@ _BASE_CONFIG_NOTE = "Load the base model with the config in `base_config`, which
 def write_model_card(folder: Path, trained: ModelSpec, is_merged: bool, recipe: Path, step: int, steps: int) -> None:
     base, is_adapter = trained.source.repository, bool(trained.adapter) and not is_merged
     front: dict[str, object] = {"library_name": "peft" if is_adapter else "transformers"}
-    front |= {"pipeline_tag": "text-generation", "tags": ["shardfit"]}
+    front |= {
+        "pipeline_tag": "image-text-to-text" if is_image_text(trained.config()) else "text-generation",
+        "tags": ["shardfit"],
+    }
     if not base.is_local:
         front |= {"base_model": base.name, "base_model_relation": "adapter" if is_adapter else "finetune"}
     method = "QLoRA" if trained.quantization else "LoRA"
     whole = f"A merged {method} fine-tune of" if trained.adapter else "A fine-tune of"
     kind = f"A {method} adapter for" if is_adapter else whole
-    library, loader = ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "AutoModelForCausalLM")
     origin = "a local model" if base.is_local else f"`{base.name}`"
     sections = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"{kind} {origin}, trained with shardfit for {step:,} of {steps:,} steps.",
-        f'```python\nfrom {library} import {loader}\n\nmodel = {loader}.from_pretrained("path/to/this/folder")\n```',
+        f"```python\n{_loading_code(trained, is_adapter)}\n```",
         *([_BASE_CONFIG_NOTE] if is_adapter and trained.changes_config() else []),
         "## Recipe",
         "Saved as `recipe.yaml`, it runs again on any hardware with `shardfit train recipe.yaml`.",
         _fenced(recipe.read_text(encoding="utf-8")),
     ]
     (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+
+
+def _loading_code(trained: ModelSpec, is_adapter: bool) -> str:
+    folder = '"path/to/this/folder"'
+    loader = "AutoModelForImageTextToText" if is_image_text(trained.config()) else "AutoModelForCausalLM"
+    if not is_adapter:
+        return f"from transformers import {loader}\n\nmodel = {loader}.from_pretrained({folder})"
+    if loader == "AutoModelForCausalLM":
+        return (
+            f"from peft import AutoPeftModelForCausalLM\n\nmodel = AutoPeftModelForCausalLM.from_pretrained({folder})"
+        )
+    repository = trained.source.repository
+    base = json.dumps("path/to/the/base/model" if repository.is_local else repository.name)
+    imports = f"from peft import PeftModel\nfrom transformers import {loader}"
+    return f"{imports}\n\nmodel = PeftModel.from_pretrained({loader}.from_pretrained({base}), {folder})"
 
 
 def _fenced(text: str) -> str:

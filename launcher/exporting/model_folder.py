@@ -3,7 +3,9 @@
 import copy
 import itertools
 import json
+import logging
 import math
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,8 +20,12 @@ from launcher.model.checkpoint_keys import to_checkpoint_keys
 from launcher.model.configuration import configure
 from launcher.model.skeleton import embedding_names
 from launcher.model.spec import ModelSpec
+from launcher.model.towers import PROCESSOR_FILES, is_image_text
+from launcher.model.weight_files import PublishedWeights
 from launcher.runs.checkpoints.state import trainable_shapes
 from launcher.runs.checkpoints.tensor_writer import TensorWriter, header_room
+
+log = logging.getLogger(__name__)
 
 _MAX_FILE_BYTES = 5 * 10**9
 # Gives one whole parameter or buffer, by its name in the model that `build_model` makes.
@@ -44,7 +50,7 @@ class ModelFolderWriter:
     @property
     def bytes(self) -> int:
         count = sum(self._parameters[name].numel() for name in self._names if name in self._parameters)
-        return count * (4 if self._spec.adapter else self._dtype.itemsize)
+        return count * 4 if self._spec.adapter else count * self._dtype.itemsize + self._spec.tower_bytes()
 
     def assist(self, read: Read) -> None:
         """Take part in the gathers of `write`, on a rank that does not write."""
@@ -58,6 +64,8 @@ class ModelFolderWriter:
             self._write_model(read, folder, tokenizer)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
+        for file in processor_files(self._spec):
+            shutil.copyfile(file, folder / file.name)
 
     def _write_adapter(self, read: Read, folder: Path, config: Any) -> None:
         # PEFT reads a single file.
@@ -75,18 +83,29 @@ class ModelFolderWriter:
 
     def _write_model(self, read: Read, folder: Path, tokenizer: Any) -> None:
         writer = TensorWriter(folder, "model", _MAX_FILE_BYTES)
-        for tensors in self._by_layer(read):
-            for key, tensor in to_checkpoint_keys(self._model, tensors).items():
-                writer.add(key, tensor)
+        for key, tensor in self._stored_tensors(read):
+            writer.add(key, tensor)
         writer.finish()
         config = self._model.config
         config.dtype, config.architectures = self._dtype, [type(self._model).__name__]
         roles = self._spec.settings.special_tokens.keys() & {"bos_token", "eos_token", "pad_token"}
         new_ids = {} if tokenizer is None else {f"{role}_id": getattr(tokenizer, f"{role}_id") for role in roles}
-        config.update(new_ids)
+        for part in (config, config.get_text_config()):
+            part.update(new_ids)
         config.save_pretrained(folder)
         if generation := self._spec.source.repository.find("generation_config.json"):
             (folder / generation.name).write_text(json.dumps(json.loads(generation.read_bytes()) | new_ids, indent=2))
+
+    def _stored_tensors(self, read: Read) -> Iterator[tuple[str, Tensor]]:
+        """Yield the tensors under their keys. An image-text model keeps its files' own, and what it did not load."""
+        if not is_image_text(self._model.config):
+            for tensors in self._by_layer(read):
+                yield from to_checkpoint_keys(self._model, tensors).items()
+            return
+        published = PublishedWeights(self._spec.published(), self._spec.source.weight_files())
+        for tensors in self._by_layer(read):
+            yield from published.as_stored(tensors).items()
+        yield from published.others()
 
     def _by_layer(self, read: Read) -> Iterator[dict[str, Tensor]]:
         """Read the tensors a layer at a time, since a checkpoint may fuse several of a layer's into one."""
@@ -106,3 +125,13 @@ def result_tokenizer(spec: ModelSpec, chat_template: str | None, has_conversatio
     if has_conversations and not tokenizer.chat_template:
         tokenizer.chat_template = DEFAULT_TEMPLATE
     return tokenizer
+
+
+def processor_files(spec: ModelSpec) -> list[Path]:
+    """Fetch the files with which an image-text model's processor prepares images."""
+    if not is_image_text(spec.config()):
+        return []
+    files = [file for name in PROCESSOR_FILES if (file := spec.source.repository.find(name))]
+    if not files:
+        log.warning("no processor files of %s are at hand, so the result lacks them.", spec.source.repository.name)
+    return files

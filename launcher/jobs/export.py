@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 
 from launcher.disk import explaining_no_room, replacing_folder
@@ -45,7 +44,7 @@ def export_checkpoint(
 
     release_freed_memory(True)
     reader = CheckpointWeights(spec, checkpoint)
-    written = replace(spec, adapter=None, quantization=None) if merge else spec
+    written = spec.merged() if merge else spec
     export = ModelFolderWriter(
         written, DTYPES[next(known for known in DTYPES if known == (precision or manifest.precision))]
     )

@@ -14,6 +14,7 @@ from launcher.data.encoding import Encoder
 from launcher.data.readers import Reader
 from launcher.data.survey import Survey
 from launcher.errors import BadInput
+from launcher.exporting.model_folder import processor_files
 from launcher.hardware.devices import Hardware
 from launcher.model.builder import build_model
 from launcher.model.initial import InitialValues
@@ -82,6 +83,7 @@ class JobInputs:
         weight_files = source.weight_files()
         InitialValues(self.spec, model, weight_files, self.recipe.train.seed, torch.device("cpu"))  # Checks the files.
         source.repository.find("generation_config.json")
+        processor_files(self.spec)
         if source.has_tokenizer():
             self.spec.tokenizer(self.recipe.data.chat_template)
         return weight_files, model

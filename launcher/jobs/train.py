@@ -89,7 +89,7 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
     check_room(plan, recipe, folder, steps_done, restart)
     weight_files, model = inputs.fetch_model()
     if resumed:
-        check_shapes(resumed, model)
+        check_shapes(resumed, inputs.spec, model)
         log.info("%s", "\n".join(resumption_notes(resumed, recipe, plan, inputs.spec, model)))
 
     if not lock.folder:  # Only now, so that a refused job leaves no folder.

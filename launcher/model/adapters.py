@@ -21,6 +21,7 @@ from launcher.libraries import load_bitsandbytes
 from launcher.model.forwards import Forward, wrap_forward
 from launcher.model.skeleton import WithoutValues, decoder_layers, expert_modules, module_name
 from launcher.model.source import Repository
+from launcher.model.towers import published_names, text_only_name
 from launcher.model.weight_files import TensorFiles
 from launcher.recipe.schema import MethodSection
 
@@ -36,6 +37,8 @@ class Adapter:
     config: Any
     weights: Path | None = None
     trained_embeddings: bool = False
+    # The modules that the existing one adapts.
+    modules: tuple[str, ...] = ()
 
 
 def new_adapter(model: Any, method: MethodSection) -> Adapter:
@@ -74,9 +77,11 @@ def existing_adapter(name: str, model: Any) -> Adapter:
     # The weights say which modules are adapted. The config's shortened names can match more than those.
     keys = filter(is_adapter, TensorFiles([weights]).shapes)
     adapted = {key.removeprefix(_SAVED_PREFIX).partition(".lora_")[0] for key in keys}
-    config.target_modules = _shortest_names(sorted(adapted), model)
+    published = published_names(dict(model.named_modules()))
+    modules = sorted(published.get(module, module) for module in adapted)
+    config.target_modules = _shortest_names(modules, model)
     config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
-    return Adapter(config, weights, bool(whole))
+    return Adapter(config, weights, bool(whole), tuple(modules))
 
 
 def peft_would_misread(model: Any, adapter: Adapter) -> bool:
@@ -165,7 +170,10 @@ def layer_linears(model: Any) -> list[str]:
 
 def _linears(model: Any) -> dict[str, nn.Module]:
     head = model.get_output_embeddings()
-    return {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
+    linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
+    return {
+        name: linear for name, linear in linears.items() if isinstance(linear.weight, nn.Parameter)
+    }  # Not a tower's.
 
 
 def _ends_with(name: str, target: str) -> bool:
@@ -173,7 +181,7 @@ def _ends_with(name: str, target: str) -> bool:
 
 
 def _matching(target: str, model: Any, linears: list[str]) -> list[str]:
-    matches = [name for name in linears if _ends_with(name, target)]
+    matches = [name for name in linears if _ends_with(name, target) or _ends_with(text_only_name(name), target)]
     if not matches:
         hint = did_you_mean(target, {name.rpartition(".")[2] for name in linears})
         raise BadInput(

@@ -21,6 +21,7 @@ from launcher.model.fusing import FusedKernels, fuse
 from launcher.model.savings.base import Layers, Saving
 from launcher.model.skeleton import build_skeleton, drop_unused_masks, hidden_of, parameter_aliases, replace_parameter
 from launcher.model.spec import ModelSpec
+from launcher.model.towers import empty_towers
 from launcher.model.training_model import HeadLoss, TrainingModel
 from launcher.plans import Precision
 
@@ -35,6 +36,7 @@ def build_model(spec: ModelSpec, dtype: torch.dtype, trained_dtype: torch.dtype 
     for name, site in spec.traits.attention.items():
         setattr(model.get_submodule(name), WINDOW_ATTRIBUTE, site.window)
     drop_unused_masks(model, spec.traits.unused)
+    empty_towers(model, spec.towers)
     if spec.adapter:
         add_adapter(model, spec.adapter)
         for module in (model.get_input_embeddings(), model.get_output_embeddings()):

@@ -10,6 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from launcher.errors import BadInput, did_you_mean, first_line
 from launcher.model.source import ModelSource
+from launcher.model.towers import is_image_text
 from launcher.recipe.schema import ModelSection
 
 _DROPOUT_SETTING = re.compile(r".*(dropout|pdrop)(_prob|_rate)?")
@@ -20,6 +21,9 @@ def configure(source: ModelSource, settings: ModelSection, vocabulary: int | Non
     config = source.config()
     vars(config).pop("quantization_config", None)
     text = config.get_text_config()
+    if is_image_text(config) and "tie_word_embeddings" not in _written(source):
+        # Before transformers 5 the language model's config decided, and Mistral 3's wrapper now has another default.
+        config.tie_word_embeddings = getattr(text, "tie_word_embeddings", getattr(config, "tie_word_embeddings", False))
     for part in _nested(config):
         for name, value in list(vars(part).items()):
             if settings.dropout is not None and _DROPOUT_SETTING.fullmatch(name) and type(value) in (int, float):
@@ -35,6 +39,10 @@ def configure(source: ModelSource, settings: ModelSection, vocabulary: int | Non
     return config
 
 
+def _written(source: ModelSource) -> dict[str, Any]:
+    return json.loads(source.repository.require("config.json").read_bytes())
+
+
 def _nested(config: Any) -> Iterator[Any]:
     yield config
     for value in vars(config).values():
@@ -44,7 +52,7 @@ def _nested(config: Any) -> Iterator[Any]:
 
 def overlooked_rotary_base(source: ModelSource, config: Any) -> float | None:
     """Find a rotary base that the file gives only in a sub-config, as DBRX's does, where transformers misses it."""
-    written = json.loads(source.repository.require("config.json").read_bytes())
+    written = _written(source)
     is_given_outright = written.keys() & {"rope_theta", "rope_parameters", "text_config"}
     if is_given_outright or "rope_theta" not in (getattr(config, "rope_parameters", None) or {}):
         return None
@@ -72,7 +80,7 @@ def _scale_rotary(config: Any, scaling: dict[str, Any]) -> None:
     trained = scaling.get("original_max_position_embeddings", config.max_position_embeddings)
     if kind not in ("linear", "dynamic"):
         scaling["original_max_position_embeddings"] = trained
-    for name in current.keys() - {"rope_theta", "partial_rotary_factor"}:
+    for name in current.keys() - {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}:
         del current[name]
     current |= scaling | {"rope_type": kind, "factor": float(factor)}
     if kind != "dynamic":  # Which takes this as the length where scaling begins.

@@ -6,6 +6,7 @@ from typing import Any
 
 from launcher.errors import BadInput, Refusal, did_you_mean
 from launcher.model.skeleton import decoder_layers, parameter_aliases
+from launcher.model.towers import published_names
 from launcher.model.traits import Flow
 from launcher.recipe.files import read_mapping
 
@@ -30,6 +31,8 @@ def cuts_of(device_map: dict[str, int], model: Any, flow: Flow) -> tuple[int, ..
     prefix, layers = decoder_layers(model)
     aliases = parameter_aliases(model)
     known = {name for name, _ in model.named_modules()} | model.state_dict().keys()
+    published = published_names(known)
+    device_map = {published.get(name, name): device for name, device in device_map.items()}
     for name, device in device_map.items():
         if name not in known:
             hint = did_you_mean(name, [other for other in known if other.count(".") <= prefix.count(".") + 1])

@@ -12,6 +12,7 @@ from launcher.model.formats.base import WeightFormat
 from launcher.model.formats.modules import weight_formats
 from launcher.model.skeleton import embedding_names, parameter_aliases
 from launcher.model.spec import ModelSpec
+from launcher.model.towers import text_only_name
 from launcher.model.weight_files import ALL, PublishedWeights, TensorFiles
 
 _BAND_ROWS = 1024
@@ -66,7 +67,8 @@ class InitialValues:
         allowed = [name for name in aliases if is_adapter(name) or name in embedding_names(model)]
         left = dict(files.shapes)
         for name in allowed:
-            keys = [key for key in map(saved_name, aliases[name]) if key in left]
+            keys = [saved_name(alias) for alias in aliases[name]]
+            keys = [key for key in dict.fromkeys([*keys, *map(text_only_name, keys)]) if key in left]
             shapes: list[Any] = [left.pop(key) for key in keys] or ([()] if is_adapter(name) else [])
             if any(shape != self._shapes[name] for shape in shapes):
                 advice = "" if is_adapter(name) else " Give the model.special_tokens that it was trained with."

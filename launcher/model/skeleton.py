@@ -7,9 +7,10 @@ import torch
 from accelerate import init_empty_weights
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from launcher.errors import Refusal
+from launcher.model.towers import is_image_text
 
 _LARGER_THAN_ANY_BUFFER = 2**26
 _LARGE_BUFFER = 2**20
@@ -31,8 +32,9 @@ class WithoutValues(TorchFunctionMode):
 
 def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool, **implementations: str | None) -> Any:
     """Build a stock model on the meta device. Buffers are real, because no checkpoint holds the rotary ones."""
+    auto_class = AutoModelForImageTextToText if is_image_text(config) else AutoModelForCausalLM
     with init_empty_weights(include_buffers=False), WithoutValues():
-        model = AutoModelForCausalLM.from_config(
+        model = auto_class.from_config(
             copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **implementations
         )
     model.tie_weights()
@@ -86,6 +88,12 @@ def hidden_of(output: Any) -> torch.Tensor:
     return output if isinstance(output, torch.Tensor) else output[0]
 
 
+def expert_counts(model: Any) -> tuple[int, int]:
+    """Give the experts of a layer and of a token, or zeros if transformers has no load-balancing loss for the model."""
+    owner = model.config.get_text_config() if is_image_text(model.config) else model
+    return getattr(owner, "num_experts", 0), getattr(owner, "num_experts_per_tok", 0)
+
+
 def find_routers(model: Any) -> list[tuple[nn.Module, int]]:
     """Find each router, and where its logits are in what it returns."""
     recorder = model.get_decoder().can_record_outputs.get("router_logits")
@@ -95,7 +103,7 @@ def find_routers(model: Any) -> list[tuple[nn.Module, int]]:
         for name, module in model.named_modules()
         if isinstance(kind, type) and isinstance(module, kind) and part in name
     ]
-    if not routers or not all(hasattr(model, name) for name in ("num_experts", "num_experts_per_tok")):
+    if not routers or not all(expert_counts(model)):
         message = f"{type(model).__name__} has no load-balancing loss in transformers. Use train.router_loss=0."
         raise Refusal("unsupported", message)
     return routers

@@ -138,6 +138,10 @@ class ModelSource:
         tokenizer = self._load(AutoTokenizer, "tokenizer")
         if chat_template:
             tokenizer.chat_template = _template_text(chat_template)
+        for name in ("chat_template.json", "processor_config.json"):  # An image-text model's may be its processor's.
+            if not tokenizer.chat_template and (file := self.repository.find(name)):
+                with self.repository.reading(name):
+                    tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
         return tokenizer
 
     def has_tokenizer(self) -> bool:

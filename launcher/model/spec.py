@@ -14,6 +14,7 @@ from launcher.model.formats.four_bit import FourBit
 from launcher.model.probing import find_traits
 from launcher.model.skeleton import build_skeleton, drop_unused_masks, find_routers
 from launcher.model.source import ModelSource
+from launcher.model.towers import empty_towers, is_within
 from launcher.model.traits import Traits
 from launcher.recipe.schema import ModelSection, Recipe
 
@@ -62,6 +63,22 @@ class ModelSpec:
             )
         return self._variants[key]
 
+    @property
+    def towers(self) -> tuple[str, ...]:
+        """The parts that are not loaded. A starting adapter on one of them needs it, to be saved and merged."""
+        adapted = self.adapter.modules if self.adapter else ()
+        return tuple(tower for tower in self.traits.towers if not any(is_within(name, [tower]) for name in adapted))
+
+    def merged(self) -> "ModelSpec":
+        """Describe the stock model that has this one's adapter folded into its weights."""
+        towers = {tower: self.traits.towers[tower] for tower in self.towers}
+        return replace(self, adapter=None, quantization=None, traits=replace(self.traits, towers=towers))
+
+    def tower_bytes(self) -> int:
+        """Estimate what the parts that are not loaded take in the checkpoint."""
+        parameters = sum(self.traits.towers[tower] for tower in self.towers)
+        return parameters and parameters * getattr(self.config().dtype, "itemsize", 2)
+
     def config(self) -> Any:
         return configure(self.source, self.settings, self.grown_vocabulary)
 
@@ -77,14 +94,15 @@ class ModelSpec:
 
     def published(self) -> Any:
         """Return the model as its checkpoint has it, without weights. It is shared, so leave it as it is."""
-        return _published(self.source, self.settings.model_dump_json(), self.traits.unused)
+        return _published(self.source, self.settings.model_dump_json(), self.traits.unused, self.towers)
 
 
 @lru_cache(maxsize=1)
-def _published(source: ModelSource, settings: str, unused: frozenset[str]) -> Any:
+def _published(source: ModelSource, settings: str, unused: frozenset[str], towers: tuple[str, ...]) -> Any:
     config = configure(source, ModelSection.model_validate_json(settings))
     model = build_skeleton(config, torch.float32, source.trust_remote_code)
     drop_unused_masks(model, unused)
+    empty_towers(model, towers)
     return model
 
 

@@ -58,6 +58,8 @@ class Traits:
     unused: frozenset[str]
     flow: Flow
     cannot_stage: str | None
+    # The parts of an image-text model that text never reaches, with their counts of parameters.
+    towers: dict[str, int]
     # By module name. Empty if the model has to use its own attention.
     attention: dict[str, AttentionSite] = field(default_factory=dict)
 

@@ -1,6 +1,7 @@
 """Reading pretrained weights a tensor at a time, or only some rows of one."""
 
 import pickle
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from launcher.errors import BadInput, first_line
 from launcher.libraries import load_bitsandbytes
-from launcher.model.checkpoint_keys import find_origins
+from launcher.model.checkpoint_keys import find_origins, to_checkpoint_keys
 from launcher.model.formats.four_bit import dequantized
 from launcher.model.skeleton import parameter_aliases
+from launcher.model.towers import is_within
 
 ALL = slice(None)
 
@@ -62,6 +64,7 @@ class PublishedWeights:
         self._model = model
         self._files = TensorFiles(files)
         self._origins = find_origins(model, self._files.shapes)
+        self._used = {key for origin in self._origins.values() for key, _ in origin.keys}
         self._shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
         missing = []
         for name, aliases in parameter_aliases(model).items():
@@ -86,8 +89,28 @@ class PublishedWeights:
     def read_quantized(self, name: str) -> tuple[Tensor, Any] | None:
         """Read a weight's packed values and their scales, if it is stored in a weight format."""
         key = self._origins[name].keys[0][0]
-        if not self._is_4bit(key):
-            return None
+        return self._read_4bit(key) if self._is_4bit(key) else None
+
+    def as_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Give some of the model's tensors the keys and layout that they have in these files."""
+        plain = {name: self._origins[name] for name in tensors if name in self._origins}
+        keys = {name: origin.keys[0][0] for name, origin in plain.items() if origin.converter is None}
+        converted = to_checkpoint_keys(self._model, {name: tensors[name] for name in tensors if name not in keys})
+        for key, tensor in converted.items():  # transformers transposes some only when it loads them.
+            if tensor.ndim > 1 and tensor.shape != self._files.shapes.get(key) == tensor.mT.shape:
+                converted[key] = tensor.mT
+        return {key: tensors[name] for name, key in keys.items()} | converted
+
+    def others(self) -> Iterator[tuple[str, Tensor]]:
+        """Read the files' tensors that the model has no place for: as they are stored, unless that is in 4 bits."""
+        packed = [key for key in self._files.shapes if self._is_4bit(key)]
+        for key in self._files.shapes:
+            if key in packed and key not in self._used:
+                yield key, dequantized(*self._read_4bit(key))
+            elif key not in self._used and not is_within(key, packed):
+                yield key, self._files.read(key)
+
+    def _read_4bit(self, key: str) -> tuple[Tensor, Any]:
         parts = {other: self._files.read(other) for other in self._files.shapes if other.startswith(f"{key}.")}
         return self._files.read(key), load_bitsandbytes().functional.QuantState.from_dict(parts, torch.device("cpu"))
 

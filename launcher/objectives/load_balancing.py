@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from launcher.model.skeleton import find_routers
+from launcher.model.skeleton import expert_counts, find_routers
 
 
 class RouterBalance:
     def __init__(self, model: Any, real_tokens: Callable[[], int]) -> None:
-        self._experts, self._chosen = model.num_experts, model.num_experts_per_tok
+        self._experts, self._chosen = expert_counts(model)
         self._real_tokens = real_tokens
         self._tallies: list[Tensor] | None = None
         self._slopes: Tensor | None = None

@@ -21,11 +21,13 @@ def disk_uses(plan: Plan, recipe: Recipe, spec: ModelSpec) -> tuple[DiskUse, ...
     if not spec.source.has_weights_here():
         stored = getattr(spec.config().dtype, "itemsize", 2)
         published = plan.parameters - plan.trainable_parameters if spec.adapter else plan.parameters
-        uses.append(DiskUse("the download", constants.HF_HUB_CACHE, published * stored))
+        uses.append(DiskUse("the download", constants.HF_HUB_CACHE, published * stored + spec.tower_bytes()))
     folder = str(runs_folder()) if recipe.output.dir == "auto" else recipe.output.dir
     copies = min(recipe.output.keep + 1, saves_left(plan, recipe, 0))
     uses.append(DiskUse(counted(copies, "checkpoint"), folder, copies * checkpoint_bytes(plan, recipe)))
-    return *uses, DiskUse("the result", folder, result_bytes(plan, recipe))
+    return *uses, DiskUse(
+        "the result", folder, _result_bytes(plan, recipe) + (0 if spec.adapter else spec.tower_bytes())
+    )
 
 
 def disk_warnings(uses: tuple[DiskUse, ...]) -> Iterator[str]:
@@ -40,7 +42,7 @@ def checkpoint_bytes(plan: Plan, recipe: Recipe) -> int:
     return 4 * plan.trainable_parameters * tensors
 
 
-def result_bytes(plan: Plan, recipe: Recipe) -> int:
+def _result_bytes(plan: Plan, recipe: Recipe) -> int:
     return plan.trainable_parameters * (DTYPES[plan.precision].itemsize if recipe.method.name == "full" else 4)
 
 

@@ -36,7 +36,8 @@ class FixFinder:
 
     def _ask(self, overrides: Iterable[str], hardware: Hardware | None = None) -> Comparison | None:
         try:
-            return self._planner.compare(amended(self._recipe, overrides), hardware or self._hardware)
+            comparison = self._planner.compare(amended(self._recipe, overrides), hardware or self._hardware)
+            return comparison if comparison.search else None  # Building the model for its search may be refused too.
         except (Refusal, BadInput):
             return None
 

@@ -222,3 +222,14 @@ def test_each_way_of_not_getting_a_model_has_its_own_message(monkeypatch, tmp_pa
             ModelSource.open(f"org/{name}", None, False)
         server.shutdown()
     assert ("no token" in str(raised.value)) == (complaint == "no token is set")
+
+
+def test_a_fix_that_is_itself_refused_does_not_replace_the_real_refusal(tmp_path):
+    """Each layer's experts are one tensor here, too large for bitsandbytes."""
+    experts = {"hidden_size": 4096, "intermediate_size": 4096, "num_local_experts": 64, "num_hidden_layers": 2}
+    tiny.tiny_config("mixtral", **experts).save_pretrained(tmp_path)
+    job = [f"model.name={tmp_path}", "data.max_length=256"]
+    refusal = answer(None, job, gpus="1x8GiB")
+    assert refusal.code == "does-not-fit"
+    assert refusal.fixes
+    assert not any("method=qlora" in fix.overrides for fix in refusal.fixes)

@@ -183,6 +183,9 @@ class Outcome:
         kinds = ["weights", "compensation"] if is_pure else ["weights"]
         for name, value in before.items():
             key = name.removeprefix("base_model.model.").replace(".default.", ".")
+            if tiny.BESIDE_THE_TEXT.search(key):  # Never loaded, and so never saved.
+                weights[name] = value
+                continue
             weights[name] = sum(saved.read(f"{kind}/{key}", range(value.numel())) for kind in kinds).view_as(value)
             if is_pure:  # Loading rounds an adapter that was stored in fp32, which is no part of its movement.
                 weights[name] += value - value.bfloat16()

@@ -10,7 +10,7 @@ import peft
 import torch
 from bitsandbytes.functional import dequantize_blockwise
 from bitsandbytes.nn.parametrize import replace_parameter_4bit
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
 
 def taking_targets_as_named():
@@ -19,16 +19,23 @@ def taking_targets_as_named():
     return patch("peft.utils.transformers_weight_conversion._convert_peft_config_moe") if is_old else nullcontext()
 
 
+def auto_class(config):
+    """What loads the class that was published."""
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
 def layer_linears(model):
     is_linear = {
         name: type(module).__name__ in ("Linear", "Linear4bit", "Conv1D") for name, module in model.named_modules()
     }
-    return [name for name in is_linear if is_linear[name] and re.search(r"\.\d+\.(?!.*(router|expert_gate))", name)]
+    names = [name for name in is_linear if is_linear[name] and re.search(r"\.\d+\.(?!.*(router|expert_gate))", name)]
+    return [name for name in names if "language_model" in name] or names
 
 
 def nf4(model_folder, **changes):
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_folder))
+        config = AutoConfig.from_pretrained(model_folder)
+        model = auto_class(config).from_config(config)
     linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True} | changes
     # Mamba reads that weight without calling its module.
@@ -43,7 +50,7 @@ def load(model_folder, adapter_folder=None, in_4_bits=False, **options):
             "quantization_config": nf4(model_folder, bnb_4bit_compute_dtype=options["dtype"]),
             "device_map": "cpu",
         }
-    model = AutoModelForCausalLM.from_pretrained(model_folder, **options)
+    model = auto_class(AutoConfig.from_pretrained(model_folder)).from_pretrained(model_folder, **options)
     if hasattr(AutoConfig.from_pretrained(model_folder), "quantization_config"):
         # transformers leaves the other weights of a model that is stored quantized in their stored type.
         for parameter in filter(torch.is_floating_point, model.parameters()):

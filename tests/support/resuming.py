@@ -8,9 +8,11 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
 
 import launcher
 from launcher.training.trainer import Trainer
+from tests.support import reference
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -116,5 +118,37 @@ def from_format_1():
         folder = _run_folder(overrides)
         shutil.copytree(FIXTURES / "format-1", folder.parent, dirs_exist_ok=True)
         train(folder / "recipe.yaml", [f"output.dir={folder}"], **options)
+
+    return _instead(run)
+
+
+def from_format_1_of_an_image_text_model():
+    """The fixture of the case's architecture has taken one step. Its checkpoint is exported, and it takes two more."""
+
+    def run(train, overrides, options):
+        case = _run_folder(overrides).parent
+        name = next(word for word in overrides if word.startswith("model.name=")).rpartition("/")[2].partition("-")[0]
+        folder = case / "fixture" / name / "run"
+        if dist.get_rank() == 0:
+            shutil.copytree(FIXTURES / "format-1-image-text", case / "fixture")
+            launcher.export(folder, case / "first step", merge=True)
+        dist.barrier()
+        train(folder / "recipe.yaml", [f"output.dir={folder}", "train.steps=3", overrides[-1]], **options)
+
+    return _instead(run)
+
+
+def from_an_adapter_on_the_tower_too():
+    def run(train, overrides, options):
+        adapter = _run_folder(overrides).with_name("adapter")
+        if dist.get_rank() == 0:
+            model = reference.load(overrides[0].removeprefix("model.name="))
+            model = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"]))
+            for name, parameter in model.named_parameters():
+                if "lora_B" in name:
+                    torch.nn.init.normal_(parameter, std=0.05)
+            model.save_pretrained(adapter)
+        dist.barrier()
+        train(None, [*overrides, f"model.adapter={adapter}"], **options)
 
     return _instead(run)

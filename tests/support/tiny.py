@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from tests.support import reference
 
@@ -19,6 +20,43 @@ _LLAMA = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 3, "n
 _GROUPED = {**_LLAMA, "num_key_value_heads": 2, "head_dim": 8}
 _GPT = {"n_embd": 48, "n_layer": 3, "n_head": 6, "n_positions": 64, "n_inner": 80, **_TOKENS}
 _NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+
+_SIGLIP = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+_SIGLIP |= {"image_size": 28, "patch_size": 14}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 48}
+_QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_interleaved": True, "mrope_section": [2, 1, 1]}
+_WINDOWED = {"sliding_window": 7, "layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
+_DELTA_RULE = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+_DELTA_RULE |= {"linear_num_value_heads": 4, "layer_types": ["linear_attention", "linear_attention", "full_attention"]}
+_DELTA_RULE["rms_norm_eps"] = 0.1  # With less, plain transformers in fp32 is 2% from itself in fp64 after three steps.
+BESIDE_THE_TEXT = re.compile(r"visual|vision|projector|^mtp\.")
+_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+# By model type: the language model, and the vision tower.
+IMAGE_TEXT = {
+    "qwen3_5": (_DELTA_RULE | {"rope_parameters": _MROPE | {"partial_rotary_factor": 1.0}}, _QWEN_VISION),
+    "qwen3_vl": ({"rope_parameters": _MROPE}, _QWEN_VISION | {"deepstack_visual_indexes": [0]}),
+    "qwen3_vl_moe": ({"rope_parameters": _MROPE, **_EXPERTS}, _QWEN_VISION | {"deepstack_visual_indexes": [0]}),
+    "gemma3": (_WINDOWED, _SIGLIP),
+    "gemma4": (
+        _WINDOWED | {"global_head_dim": 16, "hidden_size_per_layer_input": 0, "pad_token_id": 0},
+        {**_SIGLIP, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
+    ),
+    "mistral3": (
+        {"model_type": "mistral", "sliding_window": None},
+        {**_SIGLIP, "model_type": "pixtral", "head_dim": 8},
+    ),
+    "llama4": (
+        {"intermediate_size_mlp": 80, "num_local_experts": 2, "attention_chunk_size": 64},
+        {
+            **_SIGLIP,
+            "intermediate_size": 64,
+            "vision_output_dim": 8,
+            "projector_input_dim": 8,
+            "projector_output_dim": 8,
+        },
+    ),
+}
 
 # A published shape or a model type, and what to change in it.
 ARCHITECTURES = {
@@ -70,33 +108,59 @@ ARCHITECTURES = {
     "heavy": ("llama-2-7b", {**_GROUPED, "hidden_size": 528, "intermediate_size": 2048, "num_hidden_layers": 24}),
     "deep": ("llama-2-7b", {**_GROUPED, "hidden_size": 240, "intermediate_size": 1024, "num_hidden_layers": 24}),
     "phi": ("phi", _LLAMA),
+    **{
+        name: (name, {"text_config": _GROUPED | text, "vision_config": vision})
+        for name, (text, vision) in IMAGE_TEXT.items()
+    },
 }
+# As published, the tokens that stand for images lie within the vocabulary.
+ARCHITECTURES["gemma3"][1].update(image_token_index=0)
+ARCHITECTURES["gemma4"][1].update(image_token_id=0, video_token_id=1, audio_token_id=2)
 # With these changes a mixture sends each token to every expert.
 EVERY_EXPERT = {name: {"num_experts_per_tok": 4} for name in ("mixtral", "qwen-moe", "gpt-oss", "deepseek")}
+EVERY_EXPERT["llama4"] = {"text_config": ARCHITECTURES["llama4"][1]["text_config"] | {"num_experts_per_tok": 2}}
 EVERY_EXPERT["dbrx"] = {"ffn_config": ARCHITECTURES["dbrx"][1]["ffn_config"] | {"moe_top_k": 4}}
 
 
 def tiny_config(architecture, **changes):
     base, shrunk = ARCHITECTURES[architecture]
     published = json.loads((SHAPES / base / "config.json").read_text()) if (SHAPES / base).is_dir() else {}
-    return AutoConfig.for_model(**{"model_type": base} | published | shrunk | changes)
+    return AutoConfig.for_model(**{"model_type": base} | published | copy.deepcopy(shrunk) | changes)
 
 
 def save_model(folder, architecture, exact_in=torch.float32, **changes):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(tiny_config(architecture, **changes), dtype=torch.float32)
+    config = tiny_config(architecture, **changes)
+    model = reference.auto_class(config).from_config(config, dtype=torch.float32)
     with torch.no_grad():  # Weights large enough that a wrong mask or position shows in the loss.
         for parameter in model.parameters():
             parameter.copy_((parameter + 0.1 * torch.randn_like(parameter)).to(exact_in))
+        for name, parameter in model.named_parameters():
+            if architecture == "gemma4" and name.endswith("q_norm.weight"):  # It has no other scale for its scores.
+                parameter.mul_(0.25)
         if architecture == "rigged-router":
             _rig_router(model)
     model.save_pretrained(folder)
+    if architecture in IMAGE_TEXT:
+        _store_as_published(folder, architecture)
     if architecture.startswith("stored-"):
         kind = architecture.removeprefix("stored-")
         settings = reference.nf4(folder, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=kind == "nf4")
         quantized = copy.deepcopy(reference.load(folder, quantization_config=settings, device_map="cpu"))
         quantized.save_pretrained(folder)
     return folder
+
+
+def _store_as_published(folder, architecture):
+    """What the published files have: a processor's, Qwen3.5's multi-token head, and experts that lie transposed."""
+    if architecture == "qwen3_vl_moe":
+        stored = load_file(folder / "model.safetensors")
+        stored |= {key: tensor.mT.contiguous() for key, tensor in stored.items() if ".experts." in key}
+        save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    (folder / "preprocessor_config.json").write_text('{"do_resize": true}')
+    if architecture == "qwen3_5":
+        head = {"mtp.fc.weight": torch.randn(48, 96).bfloat16()}
+        save_file(load_file(folder / "model.safetensors") | head, folder / "model.safetensors", {"format": "pt"})
 
 
 def _rig_router(model):
@@ -111,7 +175,7 @@ def _rig_router(model):
 def save_adapter(folder, model_folder, exact_in=torch.float32, **options):
     """With both matrices non-zero, so that each has a gradient from the first step."""
     torch.manual_seed(1)
-    model = AutoModelForCausalLM.from_pretrained(model_folder)
+    model = reference.auto_class(AutoConfig.from_pretrained(model_folder)).from_pretrained(model_folder)
     # All linear modules but routers, and the projections that Mamba reads without calling them.
     targets = [name for name in reference.layer_linears(model) if not re.search(r"mixer\.(out|dt)_proj", name)]
     config = LoraConfig(r=4, lora_alpha=8, target_modules=targets, task_type="CAUSAL_LM", **options)

@@ -25,6 +25,9 @@ def assert_waits_only_at_the_end(outcome):
     simulated("strategy=ddp", "gpt2"),
     simulated("strategy=fsdp", "mixtral", "lora"),
     simulated("strategy=pipeline", "qwen"),
+    simulated("strategy=fsdp", "gemma3", "lora"),
+    simulated("strategy=ring", "qwen3_vl", "lora"),
+    simulated("strategy=pipeline", "gemma4", "lora"),
     simulated(f"strategy=ring {SAVINGS} strategy.offload=activations", "mistral", "qlora", packing=True, batch_size=2),
     simulated(f"strategy=ulysses {SAVINGS} train.pair_layers=true", "gpt-oss", "lora"),
 )

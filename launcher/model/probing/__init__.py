@@ -13,6 +13,7 @@ from launcher.model.logits import LogitRule, fit_logit_rule
 from launcher.model.probing.attention import probe_attention
 from launcher.model.probing.flow import probe_flow
 from launcher.model.probing.probe_model import DOCUMENT, SHORT, ProbeModel, agree
+from launcher.model.towers import find_towers
 from launcher.model.traits import LayerTraits, Traits
 
 
@@ -36,6 +37,7 @@ def find_traits(config: Any, trust_remote_code: bool) -> Traits:
                 position_limit=_position_limit(stock),
                 flow=flow,
                 cannot_stage=cannot_stage,
+                towers=find_towers(stock.model, stock.weightless.unused),
             )
         except Refusal:
             raise

@@ -18,6 +18,7 @@ from launcher.errors import BadInput
 from launcher.model.adapters import stock_name
 from launcher.model.initial import InitialValues
 from launcher.model.spec import ModelSpec
+from launcher.model.towers import is_within, published_names, text_only_name
 from launcher.model.weight_files import ALL
 from launcher.optim.shard import MOMENTS, OptimizerShard
 from launcher.recipe.schema import OptimizerSection
@@ -37,10 +38,13 @@ def trainable_shapes(model: Any) -> dict[str, tuple[int, ...]]:
     return {_plain(name): tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
 
 
-def check_shapes(checkpoint: Checkpoint, model: Any) -> None:
-    saved, wanted = checkpoint.manifest.shapes, trainable_shapes(model)
+def check_shapes(checkpoint: Checkpoint, spec: ModelSpec, model: Any) -> None:
+    """Check that a checkpoint fits the model. It may have text-only names, and towers, which text left untrained."""
+    wanted = trainable_shapes(model)
+    published = published_names(wanted)
+    saved = {published.get(name, name): shape for name, shape in checkpoint.manifest.shapes.items()}
     for name in sorted(saved.keys() | wanted.keys()):
-        if saved.get(name) != wanted.get(name):
+        if saved.get(name) != wanted.get(name) and not is_within(name, spec.towers):
             raise BadInput(
                 f"{checkpoint.path} does not fit this model: for {name} it has {saved.get(name, 'nothing')}, and the "
                 f"model trains {wanted.get(name, 'nothing')}. Use the model and the transformers that it was made with."
@@ -117,9 +121,10 @@ class TrainedValues(InitialValues):
         self, spec: ModelSpec, model: Any, files: list[Path], checkpoint: Checkpoint, device: torch.device
     ) -> None:
         super().__init__(spec, model, files, 0, device)
-        check_shapes(checkpoint, model)
-        self._trained = checkpoint.manifest.shapes
-        self.saved = checkpoint.tensors()
+        check_shapes(checkpoint, spec, model)
+        self._trained = trainable_shapes(model)
+        has_text_only_names = not self._trained.keys() <= checkpoint.manifest.shapes.keys()
+        self.saved = checkpoint.tensors(text_only_name) if has_text_only_names else checkpoint.tensors()
 
     def parameter(self, name: str, rows: slice = ALL) -> Tensor:
         shape = self._trained.get(_plain(name))

@@ -69,14 +69,14 @@ def checksum(file: Path, of_data: int | None = None) -> int:
 class SavedTensors:
     """Reads any part of any tensor, however the ranks that saved it had it cut."""
 
-    def __init__(self, files: Iterable[Path]) -> None:
-        self._reader = _Reader(files)
+    def __init__(self, files: Iterable[Path], stored_key: Callable[[str], str]) -> None:
+        self._reader, self._stored_key = _Reader(files), stored_key
 
     def __contains__(self, key: str) -> bool:
-        return key in self._reader.metadata.state_dict_metadata
+        return self._stored_key(key) in self._reader.metadata.state_dict_metadata
 
     def read(self, key: str, elements: range) -> Tensor:
-        target = torch.empty(len(elements))
+        key, target = self._stored_key(key), torch.empty(len(elements))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             try:

@@ -4,6 +4,7 @@ import logging
 import re
 import shutil
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,8 +48,8 @@ class Checkpoint:
         except OSError as error:
             raise BadInput(f"cannot read {file}: {error.strerror}.") from None
 
-    def tensors(self) -> SavedTensors:
-        return SavedTensors(self.path / name for name in self.manifest.files)
+    def tensors(self, stored_key: Callable[[str], str] = str) -> SavedTensors:
+        return SavedTensors((self.path / name for name in self.manifest.files), stored_key)
 
 
 @dataclass(frozen=True)
