@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.data.columns import find_shape
-from launcher.data.messages import MEDIA_FIELDS, as_text, parse_messages, structured
+from launcher.data.messages import as_text, media_fields, parse_messages, structured
 from launcher.data.readers.record import Record
 from launcher.errors import BadInput
 from launcher.recipe.schema import Source
@@ -53,8 +53,8 @@ def shape_of(record: Record, source: Source) -> tuple[str, dict[str, str]]:
 def parse_example(record: Record, source: Source, vocabulary: int) -> Example:
     shape, columns = shape_of(record, source)
     values = {part: record.fields[column] for part, column in columns.items()}
-    media = [name for name, value in record.fields.items() if MEDIA_FIELDS.fullmatch(str(name)) and value]
-    if shape not in ("text", "tokens") and source.format == "auto" and (unread := set(media) - set(columns.values())):
+    is_detected_conversation = shape not in ("text", "tokens") and source.format == "auto"
+    if is_detected_conversation and (unread := set(media_fields(record.fields)) - set(columns.values())):
         raise BadInput(
             f"{record.place} has {min(unread)}, and only text can be trained on: the model would learn to reply about "
             f"what it cannot see. If the text stands without that column, add data.format={shape}."

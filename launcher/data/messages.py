@@ -12,8 +12,13 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
 }
-MEDIA_FIELDS = re.compile(r"(image|video|audio)(s|_urls?|_paths?)?", re.IGNORECASE)
+_MEDIA_FIELDS = re.compile(r"(image|video|audio)(s|_urls?|_paths?)?", re.IGNORECASE)
 _LONGEST_LITERAL = 2**23
+
+
+def media_fields(fields: dict[str, Any]) -> list[str]:
+    """Name the fields that hold an image, a video or a sound."""
+    return [name for name, value in fields.items() if _MEDIA_FIELDS.fullmatch(str(name)) and value]
 
 
 def as_text(value: Any, field: str) -> str:
@@ -53,7 +58,7 @@ def _message(turn: Any, field: str) -> dict[str, Any]:
     written, content = str(message.pop(role_key, "")).strip().lower(), message.pop(content_key, None)
     if written not in _ROLES:
         raise ValueError(f"{field} needs a role, such as system, user, assistant or tool; it is {turn!r:.60}")
-    if media := [key for key in message if MEDIA_FIELDS.fullmatch(str(key)) and message[key]]:
+    if media := media_fields(message):
         raise ValueError(f"{field} holds {media[0]}, and only text can be trained on")
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if written == "function_call":

@@ -40,7 +40,7 @@ def asked_offload(settings: dict[str, Any]) -> str | None:
 
 def deepspeed_config(recipe: Recipe, plan: Plan, user: dict[str, Any], largest_layer: int) -> dict[str, Any]:
     """Make DeepSpeed's config for a plan. `largest_layer` counts parameters."""
-    on_host = {"optimizer": plan.offload in ("optimizer", "all"), "param": plan.offload == "all"}
+    on_host = {"optimizer": plan.choice.offloads_optimizer, "param": plan.offload == "all"}
     _check_conflicts(recipe, plan, user, on_host)
     is_pure = plan.precision == "bf16-pure"
     # Trained weights move to a buffer that is always pinned. Pinned one by one too, torch's cache would keep both.

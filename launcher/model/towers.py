@@ -45,8 +45,10 @@ def is_within(name: str, parts: Iterable[str]) -> bool:
 
 def empty_towers(model: nn.Module, towers: Collection[str]) -> None:
     """Take the towers' tensors away. Their modules stay, for the model's code to find."""
+    if not towers:
+        return
     tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-    for name, _ in tensors if towers else []:
+    for name, _ in tensors:
         if is_within(name, towers):
             owner, _, attribute = name.rpartition(".")
             delattr(module := model.get_submodule(owner), attribute)
