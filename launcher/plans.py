@@ -1,6 +1,7 @@
-"""What was decided for a job. Ranks carry a plan out, unless their checks pick another attention kernel."""
+"""What was decided for a job. Ranks carry a plan out, unless their checks pick other kernels."""
 
 import bisect
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal
 
@@ -9,6 +10,9 @@ from launcher.parallel.mesh import Layout
 Precision = Literal["bf16", "fp16", "fp32", "bf16-pure"]
 # The strategies that are FSDP with context parallelism. Every other one is named after its engine.
 CONTEXT_STRATEGIES = ("ring", "ulysses")
+ATTENTION = "attention"
+# The kernel of a scan or a convolution that runs in plain PyTorch.
+PLAIN = "torch"
 
 
 def engine_of(strategy: str) -> str:
@@ -64,6 +68,32 @@ class Choice:
 def with_savings_as_flags(values: dict[str, Any]) -> dict[str, Any]:
     """Put a choice's or a plan's fields as JSON has them, where each saving is a field of its own."""
     return {name: value for name, value in values.items() if name != "savings"} | dict.fromkeys(values["savings"], True)
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    """The kernel on which some layers run an operation: attention, or one of a hybrid's scans and convolutions."""
+
+    operation: str
+    layers: tuple[int, ...]
+    # Until the start-up check has chosen, this is the first of the candidates.
+    name: str
+    candidates: tuple[str, ...]
+
+
+def fused_operations(kernels: Iterable[KernelChoice]) -> frozenset[str]:
+    """Name the scans and convolutions that run on their makers' kernels."""
+    return frozenset(one.operation for one in kernels if one.operation != ATTENTION and one.name != PLAIN)
+
+
+def attention_kernel_of(kernels: Iterable[KernelChoice], layer: int) -> str:
+    return next(one.name for one in kernels if one.operation == ATTENTION and layer in one.layers)
+
+
+def main_attention(kernels: Iterable[KernelChoice]) -> KernelChoice:
+    """Pick the attention kernel of most layers. A model that takes none of ours has `stock`."""
+    choices = (one for one in kernels if one.operation == ATTENTION)
+    return max(choices, key=lambda one: len(one.layers), default=KernelChoice(ATTENTION, (), "stock", ("stock",)))
 
 
 @dataclass(frozen=True)
@@ -142,6 +172,8 @@ class Plan:
     # The most that one rank holds of a micro-batch.
     micro_batch_tokens: int = 0
     savings: tuple[str, ...] = ()
+    # Every layer's. `attention` and `attention_candidates` are those of most.
+    kernels: tuple[KernelChoice, ...] = ()
 
     @property
     def total_seconds(self) -> float | None:

@@ -42,6 +42,7 @@ train:
   tile: auto
   pair_layers: auto
   liger: auto
+  scan_kernels: auto
   compile: false
   clip: 1.0
   router_loss: 0

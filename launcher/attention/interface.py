@@ -1,21 +1,24 @@
 """Our attention, as transformers calls it."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from launcher.attention.kernels.base import Scoring
+from launcher.attention.kernels.base import Kernel, Scoring
 
 IMPLEMENTATION = "shardfit"
-# The keyword that carries a micro-batch's attention through the model's layers.
-KEYWORD = "shardfit_attention"
 # Set on an attention module whose mask is a sliding window. Not every model passes that on as an argument.
 WINDOW_ATTRIBUTE = "shardfit_window"
+# Set on one that takes another kernel than most of the model does.
+KERNEL_ATTRIBUTE = "shardfit_kernel"
 
-Attention = Callable[[Tensor, Tensor, Tensor, Scoring, int | None, Tensor | None], Tensor]
+Attention = Callable[[Tensor, Tensor, Tensor, Scoring, int | None, Tensor | None, Kernel | None], Tensor]
+# That of the micro-batch which is running. Not every model hands keyword arguments down to its attention.
+running_attention: ContextVar[Attention | None] = ContextVar("attention", default=None)
 
 
 def kernel_width(query: Tensor, value: Tensor) -> int:
@@ -37,7 +40,8 @@ def attention_forward(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, width) and gives (1, tokens, heads, width)."""
-    attention: Attention = kwargs[KEYWORD]
+    attention = running_attention.get()
+    assert attention, "this model runs only inside `Mixing.running`"
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     width = kernel_width(query, value)
@@ -50,6 +54,7 @@ def attention_forward(
         return tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format)
 
     scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
-    window = getattr(module, WINDOW_ATTRIBUTE, None)
-    out = attention(by_token(query), by_token(key), by_token(value), scoring, window, s_aux)
-    return (out if value.shape[-1] == width else out[..., : value.shape[-1]]).unsqueeze(0), None
+    window, kernel = getattr(module, WINDOW_ATTRIBUTE, None), getattr(module, KERNEL_ATTRIBUTE, None)
+    out = attention(by_token(query), by_token(key), by_token(value), scoring, window, s_aux, kernel)
+    out = out if value.shape[-1] == width else out[..., : value.shape[-1]]
+    return out.contiguous().unsqueeze(0), None  # Some models take a view of it.

@@ -21,19 +21,27 @@ class RingAttention:
         self._shares = shares
         self._group = group
         self._kernel = kernel
-        self._rounds: dict[int | None, list[list[Blocks]]] = {}
+        self._rounds: dict[tuple[int | None, bool], list[list[Blocks]]] = {}
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, window: int | None = None, sinks: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scoring: Scoring,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+        kernel: Kernel | None = None,
     ) -> Tensor:
-        """Attend. `sinks` holds a logit per head that takes part in the softmax and has no value."""
-        if window not in self._rounds:
+        """Attend, on `kernel` if the layer has its own. `sinks` holds a logit per head that has no value."""
+        kernel = kernel or self._kernel
+        if (key := (window, kernel.has_window)) not in self._rounds:
             rank, shares = self._group.rank, self._shares
-            self._rounds[window] = [
-                find_blocks(shares[rank], shares[rank - turn], window, q.device, self._kernel.has_window)
+            self._rounds[key] = [
+                find_blocks(shares[rank], shares[rank - turn], window, q.device, kernel.has_window)
                 for turn in range(len(shares))
             ]
-        return _Ring.apply(q, k, v, sinks, _Task(self._rounds[window], self._group, self._kernel, scoring))
+        return _Ring.apply(q, k, v, sinks, _Task(self._rounds[key], self._group, kernel, scoring))
 
 
 @dataclass(frozen=True)

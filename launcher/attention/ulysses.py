@@ -1,7 +1,6 @@
 """Ulysses attention: ranks trade their share of the tokens for a share of the heads, attend, and trade back."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,25 +25,22 @@ class UlyssesAttention:
         self._group = group
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, window: int | None = None, sinks: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scoring: Scoring,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+        kernel: Kernel | None = None,
     ) -> Tensor:
         ranks = self._group.size
         repeats = key_heads_per_rank(q.shape[1], k.shape[1], ranks) * ranks // k.shape[1]
         if repeats > 1:
             k, v = k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
         by_rank = [tensor.unflatten(1, (ranks, -1)).transpose(0, 1) for tensor in (q, k, v)]
-        traded = _AllToAll.apply(torch.cat(by_rank, dim=2), self._group).flatten(0, 1)
+        traded = self._group.trade(torch.cat(by_rank, dim=2)).flatten(0, 1)
         q, k, v = traded.split([tensor.shape[2] for tensor in by_rank], dim=1)
-        out = self._whole(q, k, v, scoring, window, None if sinks is None else sinks.chunk(ranks)[self._group.rank])
-        return _AllToAll.apply(out.unflatten(0, (ranks, -1)), self._group).transpose(0, 1).flatten(1, 2)
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, parts: Tensor, group: ContextGroup) -> Tensor:
-        ctx.group = group
-        return group.all_to_all(parts)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.all_to_all(grad), None
+        own_sinks = None if sinks is None else sinks.chunk(ranks)[self._group.rank]
+        out = self._whole(q, k, v, scoring, window, own_sinks, kernel)
+        return self._group.trade(out.unflatten(0, (ranks, -1))).transpose(0, 1).flatten(1, 2)

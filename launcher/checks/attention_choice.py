@@ -20,7 +20,7 @@ from launcher.hardware.devices import DTYPES, Device
 from launcher.model.traits import AttentionSite, Traits
 from launcher.parallel.collectives import gather_from_ranks
 from launcher.parallel.shares import share_length, zigzag_shares
-from launcher.plans import Plan, Precision
+from launcher.plans import KernelChoice, Plan, Precision
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +42,9 @@ class AttentionTrial:
     ring_ranks: int = 1
 
     @classmethod
-    def of(cls, plan: Plan, traits: Traits, document_lengths: np.ndarray) -> "AttentionTrial":
+    def of(cls, plan: Plan, choice: KernelChoice, traits: Traits, document_lengths: np.ndarray) -> "AttentionTrial":
         """Fill a micro-batch with documents as long as the one that the data's median token is in."""
-        sites = tuple(traits.attention.values())
+        sites = tuple(site for name, site in traits.attention.items() if traits.layer_of(name) in choice.layers)
         ranks, lengths = plan.layout.context, np.sort(document_lengths).astype(np.int64)
         ring_ranks = 1 if plan.choice.uses_ulysses else ranks
         tokens = min(plan.micro_batch_tokens * ranks, _MOST_TIMED_TOKENS * ring_ranks)
@@ -52,7 +52,7 @@ class AttentionTrial:
         if plan.choice.uses_ulysses:
             own = [(site, key_heads_per_rank(site.heads, site.key_heads, ranks)) for site in sites]
             sites = tuple(replace(site, heads=site.heads // ranks, key_heads=key_heads) for site, key_heads in own)
-        return cls(plan.attention_candidates, plan.precision, sites, (length,) * (tokens // length), ring_ranks)
+        return cls(choice.candidates, plan.precision, sites, (length,) * (tokens // length), ring_ranks)
 
 
 def choose_attention_kernel(own: Device, trial: AttentionTrial, beat: Callable[[], None]) -> str:

@@ -1,7 +1,7 @@
 """Each kernel that a job will use, against plain arithmetic on a small input. A broken one gives wrong numbers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 import torch
@@ -15,7 +15,9 @@ from launcher.errors import first_line
 from launcher.hardware.devices import DTYPES, Device, trainable_dtype
 from launcher.libraries import load_bitsandbytes
 from launcher.model.formats.four_bit import FourBit
+from launcher.model.formats.fp8 import Fp8
 from launcher.model.formats.modules import QuantizedLinear
+from launcher.model.formats.storage import Storage
 from launcher.model.forwards import Forward
 from launcher.model.fusing import ACTIVATIONS, liger_kernels, plain_norm
 from launcher.model.logits import LogitRule
@@ -45,6 +47,8 @@ class KernelsInUse:
     compiles: bool = False
     offloads_activations: bool = False
     quantizes: bool = False
+    # The checkpoint's format, if weights are held in that.
+    storage: Storage | None = None
 
 
 def check_kernels(own: Device, used: KernelsInUse) -> str | None:
@@ -54,6 +58,7 @@ def check_kernels(own: Device, used: KernelsInUse) -> str | None:
         ("loss", _loss_error, True, ""),
         ("optimizer", _optimizer_error, used.optimizer, "another optimizer.name, "),
         ("4-bit", _quantized_error, used.quantizes, "another bitsandbytes, method=lora, "),
+        ("dequantizing", _dequantizing_error, used.storage, "method=qlora, "),
         ("Liger", _liger_error, used.liger, "train.liger=false, "),
         ("compiled", _compiled_error, used.compiles, "train.compile=false, "),
         ("host offload", _offload_error, used.offloads_activations, "strategy.offload=none, "),
@@ -90,10 +95,10 @@ def _relative_error(found: Tensor, inputs: list[Tensor], expected: Tensor, exact
     push = torch.randn(expected.shape).to(found.dtype)
     founds = [found, *torch.autograd.grad(found, inputs, push.to(found.device))]
     expecteds = [expected, *torch.autograd.grad(expected, exact, push.double())]
-    return _distance(founds, expecteds)
+    return worst_distance(founds, expecteds)
 
 
-def _distance(founds: list[Tensor], expecteds: list[Tensor]) -> float:
+def worst_distance(founds: list[Tensor], expecteds: list[Tensor]) -> float:
     errors = [
         (one.detach().cpu() - right.detach()).norm() / right.detach().norm()
         for one, right in zip(founds, expecteds, strict=True)
@@ -123,7 +128,7 @@ def attention_error(kernel: str, site: AttentionSite, dtype: torch.dtype, device
         )
         q, k, v = inputs = [value.to(device, copy=True).requires_grad_() for value in values]
         out = attention(q, k, v, scoring, window)
-        errors.append(_distance([out, *torch.autograd.grad(out, inputs, push.to(device))], expected))
+        errors.append(worst_distance([out, *torch.autograd.grad(out, inputs, push.to(device))], expected))
     return _worst(errors)
 
 
@@ -192,11 +197,25 @@ def _quantized_error(used: KernelsInUse, dtype: torch.dtype, device: torch.devic
         levels = load_bitsandbytes().functional.get_4bit_type("nf4", device="cpu")[torch.randint(16, (60, 64))]
         levels[:, 0] = 1  # So that each block's scale is the one below.
         weight = (levels * 2.0 ** torch.randint(-3, 1, (60, 1))).view(shape)
-        linear = QuantizedLinear(FourBit(shape, dtype, nested=False), None)
-        linear.weight = nn.Parameter(linear.weight_format.quantize(weight, device), requires_grad=False)
+        linear = QuantizedLinear(four_bit := FourBit(shape, dtype, nested=False), None)
+        linear.weight = nn.Parameter(four_bit.quantize(weight, device), requires_grad=False)
         plain = partial(nn.functional.linear, weight=weight.double())
         errors.append(_function_error(linear, plain, dtype, device, (1, 9, shape[1])))
     return _worst(errors)
+
+
+def _dequantizing_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
+    """Measure a weight of arbitrary bytes, dequantized on the device, against the same on the host."""
+    assert used.storage
+    weight_format = used.storage.make_format(torch.Size([2, 64, 200]), dtype)
+    values, scales = weight_format.part_bytes
+    is_fp8 = isinstance(weight_format, Fp8)
+    joined = weight_format.join(
+        torch.randint(256, (values,), dtype=torch.uint8) & (0xBF if is_fp8 else 0xFF),  # Without FP8's NaN.
+        torch.rand(scales // 4) if is_fp8 else torch.randint(120, 130, (scales,), dtype=torch.uint8),
+    )
+    exact = replace(weight_format, dtype=torch.float32).dequantize(joined)
+    return worst_distance([weight_format.dequantize(joined.to(device))], [exact])
 
 
 def _gate(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from launcher.model.adapters import stock_name
+from launcher.model.formats.four_bit import FourBit
 from launcher.model.formats.modules import count_parameters, weight_formats
 from launcher.model.skeleton import decoder_layers
 from launcher.model.traits import Traits
@@ -68,7 +69,9 @@ class ParameterCounts:
         self.trainable = sum(parameter.numel() for parameter in self.trained_tensors.values())
         self.buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
         self.largest_bytes = max(parameter.nbytes for parameter in model.parameters())
-        self.largest_quantized = max((packing.shape.numel() for packing in weight_formats(model).values()), default=0)
+        # Of the weights that are quantized as they are loaded. The other formats come so.
+        quantized = [one for one in weight_formats(model).values() if isinstance(one, FourBit)]
+        self.largest_quantized = max((one.shape.numel() for one in quantized), default=0)
         # Each layer's kind is the number of the first one like it.
         units = [Unit.of(layer.parameters()) for layer in layers]
         first_like: dict[object, int] = {}

@@ -5,7 +5,7 @@ from functools import cache, cached_property
 from launcher.attention.kernels import tile_size
 from launcher.attention.ulysses import key_heads_per_rank
 from launcher.costs.parameter_counts import ParameterCounts
-from launcher.costs.tracing.recorder import FIXED, GRADIENTS, LINEAR, TraceSegment
+from launcher.costs.tracing.recorder import FIXED, GRADIENTS, LINEAR, Extent, TraceSegment
 from launcher.costs.tracing.stand_ins import FUSED_FOOTPRINTS
 from launcher.costs.tracing.tracer import AFTER, BEFORE, Tracer, TraceVariant
 from launcher.errors import first_line
@@ -16,7 +16,9 @@ from launcher.model.savings.base import MemorySpan
 from launcher.model.spec import ModelSpec
 from launcher.objectives.base import Objective
 from launcher.objectives.cross_entropy import chunk_rows
-from launcher.plans import Choice, Precision
+from launcher.plans import Choice, KernelChoice, Precision
+from launcher.recurrent.recurrence import traded_elements
+from launcher.recurrent.segments import segment_tokens
 
 # For a model that cannot be traced: the hidden states' worth that a layer keeps. Llama's keeps about 20.
 _ROUGHLY_KEPT = 40
@@ -24,9 +26,15 @@ _ROUGHLY_KEPT = 40
 
 class ModelProfile:
     def __init__(
-        self, spec: ModelSpec, objective: Objective, precision: Precision, kernel: str, on_gpus: bool, liger: bool
+        self,
+        spec: ModelSpec,
+        objective: Objective,
+        precision: Precision,
+        kernels: tuple[KernelChoice, ...],
+        on_gpus: bool,
+        liger: bool,
     ) -> None:
-        self.traits, self.precision, self.kernel, self.on_gpus = spec.traits, precision, kernel, on_gpus
+        self.traits, self.precision, self.kernels, self.on_gpus = spec.traits, precision, kernels, on_gpus
         self.trains_all = spec.adapter is None
         self.item_bytes = DTYPES[precision].itemsize
         self.trained_item_bytes = trainable_dtype(precision).itemsize
@@ -37,7 +45,7 @@ class ModelProfile:
         self._embedding_item_bytes = self._model.model.get_input_embeddings().weight.element_size()
         self._trains_head_on_gpu = on_gpus and self._model.head.weight.requires_grad
         self.trace_failure: str | None = None
-        self.span = cache(self._span)
+        self.span, self.scan_ranks = cache(self._span), cache(self._scan_ranks)
 
     @property
     def has_host_apart(self) -> bool:
@@ -46,7 +54,7 @@ class ModelProfile:
 
     @cached_property
     def _tracer(self) -> Tracer:
-        return Tracer(self._model, self._objective, self.kernel, self.counts.kinds, self.on_gpus)
+        return Tracer(self._model, self._objective, self.kernels, self.counts.kinds, self.on_gpus)
 
     def hidden_bytes(self, weight_item_bytes: int) -> int:
         """Give the size of one token's hidden state, when trainable weights are used in elements of that size."""
@@ -61,7 +69,20 @@ class ModelProfile:
         window = min((site.window for site in self.traits.attention.values() if site.window), default=longest_document)
         windows = next((count for count in (1, 2) if longest_document <= count * window), 8)
         savings = tuple(traced for saving in savings_of(choice) if (traced := saving.in_trace()))
-        return TraceVariant(weight_item_bytes < 4, savings, ranks, choice.uses_ulysses, windows)
+        return TraceVariant(
+            weight_item_bytes < 4, savings, ranks, choice.uses_ulysses, windows, self.scan_ranks(choice.layout.context)
+        )
+
+    def _scan_ranks(self, ranks: int) -> int:
+        """Find the fewest ranks whose scans take as much memory per token as those of so many do."""
+        sites = self.traits.recurrent_sites
+
+        def traded(count: int) -> list[int]:
+            return [traded_elements(site, count) for site in sites]
+
+        return (
+            next(count for count in range(min(2, ranks), ranks + 1) if traded(count) == traded(ranks)) if sites else 1
+        )
 
     def attention_output_bytes(self, layer: int) -> int:
         """Give the size of a layer's attention output for one token, with its log-sum-exp."""
@@ -70,7 +91,7 @@ class ModelProfile:
     def key_heads(self, ranks: int) -> int:
         """Count the key heads on all ranks of a Ulysses group, repeats included."""
         sites = self.traits.attention.values()
-        return ranks * max(key_heads_per_rank(site.heads, site.key_heads, ranks) for site in sites)
+        return ranks * max((key_heads_per_rank(site.heads, site.key_heads, ranks) for site in sites), default=0)
 
     def segment(self, variant: TraceVariant, part: int | str, is_backward: bool, is_checkpointed: bool) -> TraceSegment:
         if not self.trace_failure:
@@ -89,10 +110,10 @@ class ModelProfile:
         is_backward: bool,
         is_checkpointed: bool,
         keeps_gradients: bool,
-        size: tuple[int, int],
+        size: tuple[int, int, int, int],
     ) -> MemorySpan:
-        """Scale a part's trace to a micro-batch, whose `size` is its tokens and its documents."""
-        tokens, documents = size
+        """Scale a part's trace to a micro-batch of that `size`: its tokens, documents, longest document and ranks."""
+        tokens, documents, longest, ranks = size
         rows = min(
             tokens, chunk_rows(tokens, self.traits.hidden_size, self.traits.vocabulary, self._trains_head_on_gpu)
         )
@@ -100,7 +121,8 @@ class ModelProfile:
         block = tokens * variant.ranks if variant.uses_ulysses else tokens if variant.ranks == 1 else tokens // 2
         tile = min(block, tile_size("cuda" if self.on_gpus else "cpu"))
         segment = self.segment(variant, part, is_backward, is_checkpointed)
-        return segment.span(tokens, rows, tile, documents, keeps_gradients)
+        scan_rows = min(longest, segment_tokens(not self.on_gpus)) / ranks
+        return segment.span(Extent(tokens, longest, documents, rows, tile, scan_rows), keeps_gradients)
 
     def _rough_segment(self, part: int | str, is_backward: bool, is_checkpointed: bool) -> TraceSegment:
         counts, hidden = self.counts, self.traits.hidden_size * 4

@@ -51,6 +51,7 @@ class StageActivations:
         self._profile, self._load, self._savings = profile, load, savings_of(choice)
         self._variant = profile.variant(choice, item_bytes, load.longest_document)
         self._checkpointed = range(layers.start, min(layers.stop, choice.recompute))
+        self._size = load.tokens, load.documents, load.longest_document, choice.layout.context
         self._spans: dict[tuple[int, ...], MemorySpan] = {}
         self.hidden_bytes = load.tokens * profile.hidden_bytes(item_bytes)
         self.rebuilt = {layer for saving in self._savings for layer in saving.rebuilt_layers(self._checkpointed)}
@@ -59,7 +60,7 @@ class StageActivations:
     def span(self, part: ModelPart, is_backward: bool = False, keeps_gradients: bool = True) -> MemorySpan:
         """Give a part's memory in one direction. A gradient that is not kept is added to an earlier one, and freed."""
         if isinstance(part, str):
-            return self._profile.span(self._variant, part, is_backward, False, keeps_gradients, (self._load.tokens, 1))
+            return self._profile.span(self._variant, part, is_backward, False, keeps_gradients, self._size)
         # Layers differ only by their kind and by where they lie among the checkpointed ones.
         first, last = self._checkpointed.start, self._checkpointed.stop - 1
         place = (part == first, part == last, part > last, part in self.rebuilt)
@@ -70,8 +71,7 @@ class StageActivations:
 
     def _layer_span(self, layer: int, is_backward: bool, keeps_gradients: bool) -> MemorySpan:
         profile, load, kind = self._profile, self._load, self._profile.counts.kinds[layer]
-        size = load.tokens, load.documents
-        span = profile.span(self._variant, kind, is_backward, layer in self._checkpointed, keeps_gradients, size)
+        span = profile.span(self._variant, kind, is_backward, layer in self._checkpointed, keeps_gradients, self._size)
         attention_bytes = load.tokens * profile.attention_output_bytes(layer)
         run = LayerPass(layer, is_backward, self._checkpointed, self.hidden_bytes, attention_bytes, self.span)
         for saving in self._savings:

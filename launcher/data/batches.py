@@ -81,6 +81,31 @@ def _pack(corpus: Corpus, documents: np.ndarray, data: DataSection) -> SequenceS
     return SequenceSet(corpus, [[numbers[index] for index in sequence] for sequence in packed])
 
 
+def padded_batches(groups: Batch, lengths: np.ndarray, room: int, least: int, ranks: int) -> Batch:
+    """Put groups of documents of like length together, so that padded to their longest they take `room` tokens at most.
+
+    Where there are groups enough, this makes `least` batches or more, and as many for each of the `ranks`.
+    """
+
+    def longest(group: PackedSequence) -> int:
+        return int(lengths[list(group)].max())
+
+    batches: list[Batch] = []
+    rows = width = 0
+    for group in sorted(groups, key=longest, reverse=True):
+        # Below half the width, a row would be mostly padding.
+        if not batches or (rows + len(group)) * width > room or 2 * longest(group) < width:
+            batches.append([])
+            rows, width = 0, longest(group)
+        batches[-1].append(group)
+        rows += len(group)
+    while len(batches) < len(groups) and (len(batches) < least or len(batches) % ranks):
+        largest = max((one for one in batches if len(one) > 1), key=lambda one: len(one) * longest(one[0]))
+        batches.append(largest[len(largest) // 2 :])
+        del largest[len(largest) // 2 :]
+    return [[document for group in batch for document in group] for batch in batches]
+
+
 def assign_micro_batches(
     sizes: Sequence[float], ranks: int, micro_batches: int, micro_batch_size: int
 ) -> list[list[list[int]]]:

@@ -77,9 +77,9 @@ class Corpus:
         return self.places.of(int(self.example_numbers[number]))
 
 
-def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int) -> Corpus:
-    """Check every example, then tokenize them unless the cache already has the result."""
-    survey = Survey.of(reader, vocabulary)
+def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Survey | None = None) -> Corpus:
+    """Check every example unless `survey` has, then tokenize them unless the cache already has the result."""
+    survey = survey or Survey.of(reader, vocabulary)
     key = f"{_CACHE_FORMAT} {survey.fingerprint} {encoder.signature(survey.shapes != {Tokens})} {vocabulary}"
     folder = cache_folder() / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:

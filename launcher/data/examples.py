@@ -50,15 +50,21 @@ def shape_of(record: Record, source: Source) -> tuple[str, dict[str, str]]:
         raise BadInput(f"{record.place} {error}.") from None
 
 
+def unseen_media(record: Record, source: Source) -> str | None:
+    """Say what is wrong if a conversation stands beside an image or a sound, and `data.format` does not allow that."""
+    shape, columns = shape_of(record, source)
+    is_detected_conversation = shape not in ("text", "tokens") and source.format == "auto"
+    if not is_detected_conversation or not (unread := set(media_fields(record.fields)) - set(columns.values())):
+        return None
+    return (
+        f"{record.place} has {min(unread)}, and only text can be trained on: the model would learn to reply about "
+        f"what it cannot see. If the text stands without that column, add data.format={shape}."
+    )
+
+
 def parse_example(record: Record, source: Source, vocabulary: int) -> Example:
     shape, columns = shape_of(record, source)
     values = {part: record.fields[column] for part, column in columns.items()}
-    is_detected_conversation = shape not in ("text", "tokens") and source.format == "auto"
-    if is_detected_conversation and (unread := set(media_fields(record.fields)) - set(columns.values())):
-        raise BadInput(
-            f"{record.place} has {min(unread)}, and only text can be trained on: the model would learn to reply about "
-            f"what it cannot see. If the text stands without that column, add data.format={shape}."
-        )
     try:
         if shape == "text":
             return Text(as_text(values["text"], columns["text"]), record.begins, record.ends)

@@ -7,7 +7,7 @@ import logging
 from array import array
 from dataclasses import dataclass, field
 
-from launcher.data.examples import parse_example, shape_of
+from launcher.data.examples import parse_example, shape_of, unseen_media
 from launcher.data.readers import Reader
 from launcher.errors import BadInput
 from launcher.reporting.terminal import Counting
@@ -42,12 +42,15 @@ class Survey:
     shapes: frozenset[type]
     places: Places
     characters: int
+    # About the first conversation that stands beside an image or a sound.
+    media_problem: str | None
 
     @classmethod
     def of(cls, reader: Reader, vocabulary: int) -> "Survey":
         content, shapes, places, characters = hashlib.sha256(), set(), Places(), 0
         parts: set[str] = set()
         unread: dict[str, None] = {}
+        media_problem = None
         with Counting("Checking examples", None) as progress:
             for source, record in reader:
                 example = parse_example(record, source, vocabulary)
@@ -56,6 +59,7 @@ class Survey:
                 shapes.add(type(example))
                 columns = shape_of(record, source)[1]
                 parts.update(columns)
+                media_problem = media_problem or unseen_media(record, source)
                 if len(record.fields) > len(columns) and len(unread) < _MOST_NOTES:
                     unread |= {
                         name: None for name, value in record.fields.items() if value and name not in columns.values()
@@ -77,4 +81,4 @@ class Survey:
             log.warning("%s", note)
         if len(reader.notes) > _MOST_NOTES:
             log.warning("and %d more such notes.", len(reader.notes) - _MOST_NOTES)
-        return cls(content.hexdigest(), frozenset(shapes), places, characters)
+        return cls(content.hexdigest(), frozenset(shapes), places, characters, media_problem)

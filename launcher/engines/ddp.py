@@ -39,13 +39,14 @@ class DdpEngine(LocalUpdateEngine):
     def load(self) -> None:
         load_whole(self.setup, parameter_aliases(self.model))
         trainable = [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
-        idle_modules = {name.rpartition(".")[0] for name in self.training_model.traits.unused}
+        traits = self.training_model.traits
+        idle_modules = {name.rpartition(".")[0] for name in traits.unused} | traits.flow.uncalled
         owners = {stock_name(name).split(".lora_")[0] for name in trainable}
         self._wrapped = DistributedDataParallel(
             self.training_model,
             init_sync=False,  # Every rank has loaded the same values.
             gradient_as_bucket_view=True,
-            find_unused_parameters=bool(owners & (self.training_model.traits.unused | idle_modules)),
+            find_unused_parameters=bool(owners & (traits.unused | idle_modules)),
             **_NO_BUFFER_SYNC,
         )
 

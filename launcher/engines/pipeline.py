@@ -92,13 +92,14 @@ class _StageModule(nn.Module):
 
     def forward(self, received: Tensor, index: Tensor) -> Tensor:
         batch = self.batches[int(index)]
-        length = batch.input_ids.shape[1]
+        length, rows = batch.input_ids.numel(), batch.input_ids.shape
+        hidden = None if self._is_first else received[0, :length].unflatten(0, rows).clone()
         try:
-            with self._stage.receiving(None if self._is_first else received[:, :length].clone()) as embedded:
+            with self._stage.receiving(hidden) as embedded:
                 loss = self.training_model(batch, embedded)
         except StageFinished as finished:
             padded = received.new_zeros(self._example.shape, dtype=self._example.dtype)
-            padded[:, :length] = finished.hidden
+            padded[0, :length] = finished.hidden.flatten(0, 1)
             return padded
         self.losses.append(loss.detach())
         return loss[None]
@@ -177,7 +178,7 @@ class PipelineEngine(LocalUpdateEngine):
         return torch.stack(losses) if losses else torch.zeros(len(batches), device=self.setup.device)
 
     def _round(self, batches: list[MicroBatch], weight: float | None) -> list[Tensor]:
-        count, length = len(batches), max(batch.input_ids.shape[1] for batch in batches)
+        count, length = len(batches), max(batch.input_ids.numel() for batch in batches)
         if not (self._kept and self._kept.serves(count, length, weight is not None)):
             self._kept = None  # Its buffers go before the next one's come.
             self._kept = self._make_schedule(count, length, weight is not None)

@@ -10,6 +10,7 @@ from launcher.model.spec import ModelSpec
 from launcher.model.towers import is_image_text
 
 _BASE_CONFIG_NOTE = "Load the base model with the config in `base_config`, which has its rotary settings."
+_DEQUANTIZED_NOTE = "The base model is stored in {}. These weights are not quantized: `config.json` gives their type."
 
 
 def write_model_card(folder: Path, trained: ModelSpec, is_merged: bool, recipe: Path, step: int, steps: int) -> None:
@@ -21,7 +22,7 @@ def write_model_card(folder: Path, trained: ModelSpec, is_merged: bool, recipe: 
     }
     if not base.is_local:
         front |= {"base_model": base.name, "base_model_relation": "adapter" if is_adapter else "finetune"}
-    method = "QLoRA" if trained.quantization else "LoRA"
+    method = "QLoRA" if trained.is_qlora else "LoRA"
     whole = f"A merged {method} fine-tune of" if trained.adapter else "A fine-tune of"
     kind = f"A {method} adapter for" if is_adapter else whole
     origin = "a local model" if base.is_local else f"`{base.name}`"
@@ -30,6 +31,7 @@ def write_model_card(folder: Path, trained: ModelSpec, is_merged: bool, recipe: 
         f"{kind} {origin}, trained with shardfit for {step:,} of {steps:,} steps.",
         f"```python\n{_loading_code(trained, is_adapter)}\n```",
         *([_BASE_CONFIG_NOTE] if is_adapter and trained.changes_config() else []),
+        *([_DEQUANTIZED_NOTE.format(storage.title)] if not is_adapter and (storage := trained.storage) else []),
         "## Recipe",
         "Saved as `recipe.yaml`, it runs again on any hardware with `shardfit train recipe.yaml`.",
         _fenced(recipe.read_text(encoding="utf-8")),

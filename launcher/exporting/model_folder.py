@@ -18,10 +18,10 @@ from launcher.model.adapters import holds_embeddings, saved_name
 from launcher.model.builder import build_model
 from launcher.model.checkpoint_keys import to_checkpoint_keys
 from launcher.model.configuration import configure
-from launcher.model.skeleton import embedding_names
+from launcher.model.published_weights import PublishedWeights
+from launcher.model.skeleton import decoder_layers, embedding_names
 from launcher.model.spec import ModelSpec
-from launcher.model.towers import PROCESSOR_FILES, is_image_text
-from launcher.model.weight_files import PublishedWeights
+from launcher.model.towers import PROCESSOR_FILES, is_image_text, is_within
 from launcher.runs.checkpoints.state import trainable_shapes
 from launcher.runs.checkpoints.tensor_writer import TensorWriter, header_room
 
@@ -64,8 +64,12 @@ class ModelFolderWriter:
             self._write_model(read, folder, tokenizer)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-        for file in processor_files(self._spec):
+        for file in (files := processor_files(self._spec)):
             shutil.copyfile(file, folder / file.name)
+        if not files and is_image_text(self._model.config):
+            log.warning(
+                "no processor files of %s are at hand, so the result lacks them.", self._spec.source.repository.name
+            )
 
     def _write_adapter(self, read: Read, folder: Path, config: Any) -> None:
         # PEFT reads a single file.
@@ -97,24 +101,32 @@ class ModelFolderWriter:
             (folder / generation.name).write_text(json.dumps(json.loads(generation.read_bytes()) | new_ids, indent=2))
 
     def _stored_tensors(self, read: Read) -> Iterator[tuple[str, Tensor]]:
-        """Yield the tensors under their keys. An image-text model keeps its files' own, and what it did not load."""
-        if not is_image_text(self._model.config):
-            for tensors in self._by_layer(read):
-                yield from to_checkpoint_keys(self._model, tensors).items()
-            return
-        published = PublishedWeights(self._spec.published(), self._spec.source.weight_files())
-        for tensors in self._by_layer(read):
-            yield from published.as_stored(tensors).items()
-        yield from published.others()
+        """Yield the tensors under their keys, and then those of the base model that were not loaded."""
+        published = self._spec.published_weights(self._spec.source.weight_files())
+        has_towers = is_image_text(self._model.config)
+        for tensors in self._by_layer(read, published):
+            yield from (
+                published.as_stored(tensors) if has_towers else to_checkpoint_keys(self._model, tensors)
+            ).items()
+        # Within a text model's layers, those are masks and tables that transformers no longer stores.
+        prefix, layers = decoder_layers(self._model)
+        prefixes = (prefix, prefix.partition(".")[2])
+        loaded = [] if has_towers else [f"{one}.{index}" for one in prefixes for index in range(len(layers))]
+        yield from ((key, tensor) for key, tensor in published.others(self._dtype) if not is_within(key, loaded))
 
-    def _by_layer(self, read: Read) -> Iterator[dict[str, Tensor]]:
+    def _by_layer(self, read: Read, published: PublishedWeights) -> Iterator[dict[str, Tensor]]:
         """Read the tensors a layer at a time, since a checkpoint may fuse several of a layer's into one."""
 
         def layer_of(name: str) -> str:
             return next((part for part in name.split(".") if part.isdigit()), name)
 
+        def dtype_of(name: str) -> torch.dtype | None:
+            if name not in self._parameters:
+                return None
+            return torch.float32 if published.keeps_fp32(name) else self._dtype
+
         for _, names in itertools.groupby(self._names, layer_of):
-            yield {name: read(name).to("cpu", self._dtype if name in self._parameters else None) for name in names}
+            yield {name: read(name).to("cpu", dtype_of(name)) for name in names}
 
 
 def result_tokenizer(spec: ModelSpec, chat_template: str | None, has_conversations: bool) -> Any:
@@ -131,7 +143,4 @@ def processor_files(spec: ModelSpec) -> list[Path]:
     """Fetch the files with which an image-text model's processor prepares images."""
     if not is_image_text(spec.config()):
         return []
-    files = [file for name in PROCESSOR_FILES if (file := spec.source.repository.find(name))]
-    if not files:
-        log.warning("no processor files of %s are at hand, so the result lacks them.", spec.source.repository.name)
-    return files
+    return [file for name in PROCESSOR_FILES if (file := spec.source.repository.find(name))]

@@ -2,7 +2,7 @@
 
 from launcher.errors import BadInput
 from launcher.hardware.host import free_bytes
-from launcher.planning.disk import checkpoint_bytes, saves_left
+from launcher.planning.disk import RESULT, checkpoint_bytes, saves_left
 from launcher.plans import Plan
 from launcher.recipe.schema import Recipe
 from launcher.runs.folder import RunFolder
@@ -14,7 +14,7 @@ def check_room(plan: Plan, recipe: Recipe, folder: RunFolder, steps_done: int, r
     size, keep, saves = checkpoint_bytes(plan, recipe), recipe.output.keep, saves_left(plan, recipe, steps_done)
     store = folder.checkpoints
     held = 0 if restart else len(store.by_step())
-    result = plan.disk[-1].bytes  # The result is listed last.
+    result = next(use.bytes for use in plan.disk if use.what == RESULT)
     while_saving = max(min(held + saves, keep + 1) - held, min(saves, 1)) * size
     needed = max(while_saving, (min(held + saves, keep) - held) * size + result)
     free = free_bytes(folder.path) + (store.held_bytes() if restart else 0)

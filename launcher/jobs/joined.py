@@ -14,7 +14,7 @@ from launcher.cluster.slurm.allocation import Allocation, number
 from launcher.errors import BadInput, Refusal
 from launcher.hardware.devices import Hardware, join_nodes
 from launcher.hardware.inventory import HardwareFlags, find_hardware
-from launcher.jobs.prepare import load_data
+from launcher.jobs.prepare import load_data, survey_data
 from launcher.jobs.train import TrainingTask, prepare_job
 from launcher.recipe.saved import decisive_settings
 from launcher.request import Request
@@ -103,7 +103,7 @@ def on_this_node(job: Job, node: str) -> Job:
             "Put output.dir, or SHARDFIT_RUNS, on a file system that all nodes share."
         )
     try:
-        corpus, eval_corpus = load_data(job.recipe, job.spec)
+        corpus, eval_corpus = load_data(job.recipe, job.spec, survey_data(job.recipe, job.spec))
         weight_files = job.spec.source.weight_files()
     except BadInput as error:
         raise BadInput(f"on {node}, {error}") from None

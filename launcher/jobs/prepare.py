@@ -16,6 +16,7 @@ from launcher.data.survey import Survey
 from launcher.errors import BadInput
 from launcher.exporting.model_folder import processor_files
 from launcher.hardware.devices import Hardware
+from launcher.jobs.resuming import wants_restart
 from launcher.model.builder import build_model
 from launcher.model.initial import InitialValues
 from launcher.model.source import ModelSource
@@ -26,8 +27,11 @@ from launcher.planning.workload import Workload
 from launcher.recipe.saved import decisive_settings
 from launcher.recipe.schema import Recipe
 from launcher.request import Request
+from launcher.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
+
+Examples = tuple[Reader, Survey]
 
 
 def open_model(request: Request) -> ModelSource:
@@ -53,7 +57,8 @@ class JobInputs:
         return decision
 
     def tokenize(self) -> tuple[Corpus, Corpus | None]:
-        corpus, eval_corpus = load_data(self.recipe, self.spec)
+        examples = self._check_examples()  # Which may change the spec.
+        corpus, eval_corpus = load_data(self.recipe, self.spec, examples)
         self.steps = set_workload(self.planner, self.recipe, corpus, eval_corpus)
         if eval_corpus and eval_corpus.fingerprint == corpus.fingerprint:
             log.warning(
@@ -61,21 +66,33 @@ class JobInputs:
             )
         if (made := self.recipe.provenance) and made.data not in (None, corpus.fingerprint):
             log.warning("these examples are not the ones that this recipe's run had, so the losses will differ.")
-        self._contents = [corpus.fingerprint, eval_corpus.fingerprint if eval_corpus else None]
         return corpus, eval_corpus
 
     def read_data(self, tokenize: bool) -> Corpus | None:
         """Tokenize the examples, or only check them."""
         if tokenize:
             return self.tokenize()[0]
-        readers, vocabulary = _readers(self.recipe), self.spec.traits.vocabulary
-        self._contents = [Survey.of(reader, vocabulary).fingerprint if reader else None for reader in readers]
+        self._check_examples()
         return None
+
+    def _check_examples(self) -> list[Examples]:
+        """Read the examples once. A run that has begun goes on reading them as it did."""
+        examples = survey_data(self.recipe, self.spec)
+        self._contents = [survey.fingerprint for _, survey in examples]
+        folder = RunFolder.of(self.recipe, self.settings(), self.request.attempt.array_task)
+        begun = (
+            folder.record() if (folder.path / "run.json").exists() and not wants_restart(self.request, folder) else None
+        )
+        if begun is None or begun["settings"] != self.settings():
+            refuse_unseen_media(examples)
+        elif not begun.get("reads_processor_template"):
+            self.spec = self.spec.without_processor_template()
+        return examples
 
     def settings(self) -> dict[str, Any]:
         """List everything that decides the result, once the data has been read."""
-        contents = zip(("data content", "evaluation content"), self._contents, strict=True)
-        return decisive_settings(self.recipe, self.revision) | {key: content for key, content in contents if content}
+        contents = zip(("data content", "evaluation content"), self._contents, strict=False)
+        return decisive_settings(self.recipe, self.revision) | dict(contents)
 
     def fetch_model(self) -> tuple[list[Path], Any]:
         """Fetch and check the model's files. Returns the weight files, and the model without weights."""
@@ -105,20 +122,29 @@ def set_workload(planner: Planner, recipe: Recipe, corpus: Corpus, eval_corpus: 
     return training.total_steps(recipe.train)
 
 
-def _readers(recipe: Recipe) -> tuple[Reader, Reader | None]:
+def survey_data(recipe: Recipe, spec: ModelSpec) -> list[Examples]:
+    """Check the examples for training, and those for evaluation if there are any."""
     data = recipe.data
-    return Reader(data.sources(data.path), data.limit), Reader(data.sources(data.eval_path)) if data.eval_path else None
+    readers = [
+        Reader(data.sources(data.path), data.limit),
+        *([Reader(data.sources(data.eval_path))] if data.eval_path else []),
+    ]
+    return [(reader, Survey.of(reader, spec.traits.vocabulary)) for reader in readers]
 
 
-def load_data(recipe: Recipe, spec: ModelSpec) -> tuple[Corpus, Corpus | None]:
-    data = recipe.data
-    tokenizer = cache(partial(spec.tokenizer, data.chat_template))
-    load = partial(load_corpus, encoder=Encoder(data, tokenizer), vocabulary=spec.traits.vocabulary)
-    reader, eval_reader = _readers(recipe)
-    corpus = load(reader)
+def refuse_unseen_media(examples: list[Examples]) -> None:
+    for _, survey in examples:
+        if survey.media_problem:
+            raise BadInput(survey.media_problem)
+
+
+def load_data(recipe: Recipe, spec: ModelSpec, examples: list[Examples]) -> tuple[Corpus, Corpus | None]:
+    tokenizer = cache(partial(spec.tokenizer, recipe.data.chat_template))
+    encoder = Encoder(recipe.data, tokenizer)
+    corpus, *held_out = (load_corpus(reader, encoder, spec.traits.vocabulary, survey) for reader, survey in examples)
     if corpus.has_conversations and not tokenizer().chat_template:
         log.info("This model has no chat template, so turns are written under `User:` and `Assistant:` headings.")
-    return corpus, load(eval_reader) if eval_reader else None
+    return corpus, held_out[0] if held_out else None
 
 
 def prepare_inputs(request: Request, tokenize: bool) -> dict[str, Any]:

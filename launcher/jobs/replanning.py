@@ -1,4 +1,4 @@
-"""Planning a job again once its ranks have learnt more: another attention kernel, or too little memory."""
+"""Planning a job again once its ranks have learnt more: other kernels, or too little memory."""
 
 import logging
 
@@ -11,7 +11,7 @@ from launcher.hardware.inventory import HardwareFlags
 from launcher.jobs.prepare import set_workload
 from launcher.planning.decision import Decision
 from launcher.planning.planner import Planner
-from launcher.plans import Plan
+from launcher.plans import KernelChoice, Plan
 from launcher.reporting.plan import describe_plan
 from launcher.request import Request
 from launcher.training.job import Job
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 def explain_out_of_memory(error: BaseException, doing: str, job: Job, hardware: Hardware, request: Request) -> str:
     """Say what happened on this rank, what the plan had predicted, and what to try next."""
     device, planned = hardware.devices[dist.get_rank()], job.plan.devices[dist.get_rank()]
-    advice = _decision_again(job, hardware, request.hardware, job.plan.attention).after_running_out(job.plan)
+    advice = _decision_again(job, hardware, request.hardware, job.plan.kernels).after_running_out(job.plan)
     return (
         f"{device.label} ran out of memory during {doing}: {first_line(error)[:200]}\n"
         f"  The plan predicted {format_bytes(planned.needed_bytes)} of {format_bytes(planned.capacity_bytes)}. "
@@ -31,13 +31,16 @@ def explain_out_of_memory(error: BaseException, doing: str, job: Job, hardware: 
     )
 
 
-def plan_for_kernel(job: Job, hardware: Hardware, request: Request, kernel: str) -> Plan | Refusal:
-    """Plan a job again for another attention kernel, on the same layout if that still fits, and record that plan."""
+def plan_for_kernels(
+    job: Job, hardware: Hardware, request: Request, kernels: tuple[KernelChoice, ...]
+) -> Plan | Refusal:
+    """Plan a job again for other kernels, on the same layout if that still fits, and record that plan."""
     try:
-        plan = _decision_again(job, hardware, request.hardware, kernel).plan(job.steps, request.force, job.plan.choice)
+        plan = _decision_again(job, hardware, request.hardware, kernels).plan(job.steps, request.force, job.plan.choice)
     except Refusal as refusal:
         return refusal
     job.folder.write_json("plan.json", plan.as_json())
+    kernel = " and ".join(dict.fromkeys(one.name for one in kernels if one not in job.plan.kernels))
     if plan.choice == job.plan.choice:
         log.info("With the %s kernel, a step should take about %s.", kernel, format_seconds(plan.step_seconds))
     else:
@@ -45,8 +48,8 @@ def plan_for_kernel(job: Job, hardware: Hardware, request: Request, kernel: str)
     return plan
 
 
-def _decision_again(job: Job, hardware: Hardware, flags: HardwareFlags, kernel: str) -> Decision:
-    planner = Planner(job.spec, kernel)
+def _decision_again(job: Job, hardware: Hardware, flags: HardwareFlags, kernels: tuple[KernelChoice, ...]) -> Decision:
+    planner = Planner(job.spec, kernels)
     set_workload(planner, job.recipe, job.corpus, job.eval_corpus)
     return Decision(planner, job.recipe, hardware, flags)
 

@@ -14,6 +14,7 @@ from launcher import signals
 from launcher.checks.attention_choice import AttentionTrial, choose_attention_kernel
 from launcher.checks.kernel_checks import KernelsInUse
 from launcher.checks.links import check_arithmetic
+from launcher.checks.recurrent_choice import choose_recurrent_kernel
 from launcher.cluster.local import launch_here
 from launcher.cluster.rank_task import RankTask
 from launcher.cluster.slurm.allocation import Allocation
@@ -25,10 +26,10 @@ from launcher.hardware.inventory import find_hardware
 from launcher.hardware.meters import Activity
 from launcher.jobs.disk_space import check_room
 from launcher.jobs.prepare import JobInputs
-from launcher.jobs.replanning import explain_out_of_memory, is_out_of_memory, plan_for_kernel
+from launcher.jobs.replanning import explain_out_of_memory, is_out_of_memory, plan_for_kernels
 from launcher.jobs.resuming import find_checkpoint, resumption_notes, wants_restart
 from launcher.parallel.collectives import gather_from_ranks
-from launcher.plans import Plan
+from launcher.plans import ATTENTION, KernelChoice, Plan
 from launcher.recipe.saved import portable_yaml
 from launcher.reporting.plan import describe_plan
 from launcher.reporting.terminal import show_messages
@@ -100,7 +101,9 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
         check_still_held(folder.path, lock.token)
         if restart:
             folder.checkpoints.empty()
-        identity = folder.claim(settings, steps, request.attempt.job, is_resumed=bool(resumed))
+        identity = folder.claim(
+            settings, steps, request.attempt.job, bool(resumed), inputs.spec.source.reads_processor_template
+        )
         folder.rewind(steps_done, portable_yaml(recipe, inputs.revision, corpus.fingerprint), plan.as_json())
     files = corpus, eval_corpus, weight_files, folder
     return Job(recipe, inputs.spec, plan, *files, steps, settings, lock.token, resumed, identity)
@@ -125,17 +128,23 @@ class TrainingTask(RankTask):
             raise RunFailed(explain_out_of_memory(error, activity.doing, job, self.hardware, self.request)) from None
 
     def _checked_plan(self, device: Device, activity: Activity) -> Plan:
-        """Check the job's kernels. If attention gets another than the plan's, the first rank plans for that one."""
+        """Check the job's kernels. If any layer gets another than the plan's, the first rank plans for that one."""
         job, plan, traits = self.job, self.job.plan, self.job.spec.traits
-        options = plan.liger, plan.compile, plan.offloads_activations, bool(job.spec.quantization)
+        stored = job.spec.storage if job.recipe.method.name == "lora" else None
+        options = plan.liger, plan.compile, plan.offloads_activations, job.spec.is_qlora, stored
         check_arithmetic(device, KernelsInUse(plan.precision, traits.logits, job.recipe.resolved_optimizer, *options))
-        if not traits.attention:
+
+        def checked(choice: KernelChoice) -> str:
+            if choice.operation != ATTENTION:
+                return choose_recurrent_kernel(device, choice, traits, plan.precision, activity.beat)
+            trial = AttentionTrial.of(plan, choice, traits, job.corpus.lengths)
+            return choose_attention_kernel(device, trial, activity.beat)
+
+        kernels = tuple(replace(choice, name=checked(choice)) for choice in plan.kernels)
+        if kernels == plan.kernels:
             return plan
-        kernel = choose_attention_kernel(device, AttentionTrial.of(plan, traits, job.corpus.lengths), activity.beat)
-        if kernel == plan.attention:
-            return plan
-        activity.beat(f"planning for the {kernel} kernel")
-        own = plan_for_kernel(job, self.hardware, self.request, kernel) if dist.get_rank() == 0 else plan
+        activity.beat("planning for other kernels")
+        own = plan_for_kernels(job, self.hardware, self.request, kernels) if dist.get_rank() == 0 else plan
         if isinstance(outcome := gather_from_ranks(own)[0], Refusal):
             raise outcome
         return outcome

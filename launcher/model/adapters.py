@@ -4,7 +4,9 @@ import copy
 import math
 import re
 import zlib
+from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +42,16 @@ class Adapter:
     # The modules that the existing one adapts.
     modules: tuple[str, ...] = ()
 
+    def targets(self, module: str) -> bool:
+        return any(_ends_with(module, target) for target in self.config.target_modules)
 
-def new_adapter(model: Any, method: MethodSection) -> Adapter:
+
+def new_adapter(model: Any, method: MethodSection, uncalled: Collection[str]) -> Adapter:
+    """Configure an adapter. One on the `uncalled` modules would never take part, so the default leaves those out."""
     linears = _linears(model)
     if method.targets == "all-linear":
-        chosen = layer_linears(model)
+        loadable = cache(partial(_peft_would_load, model.config))
+        chosen = [name for name in layer_linears(model) if name not in uncalled and loadable(name.rpartition(".")[2])]
     else:
         chosen = [name for target in method.targets for name in _matching(target, model, list(linears))]
     config = LoraConfig(
@@ -56,6 +63,18 @@ def new_adapter(model: Any, method: MethodSection) -> Adapter:
         fan_in_fan_out=all(isinstance(linears[name], Conv1D) for name in chosen),
     )
     return Adapter(config)
+
+
+def _peft_would_load(config: Any, target: str) -> bool:
+    """Ask PEFT whether it takes an adapter on modules of this name. In some Mamba models it refuses `out_proj`."""
+    load_bitsandbytes()  # Or PEFT would import it.
+    holder: Any = nn.ModuleDict({target: nn.Linear(1, 1, device="meta")})
+    holder.config = config
+    try:
+        inject_adapter_in_model(LoraConfig(r=1, target_modules=[target]), holder, low_cpu_mem_usage=True)
+    except ValueError as error:
+        return "incompatible" not in str(error)
+    return True
 
 
 def existing_adapter(name: str, model: Any) -> Adapter:
@@ -170,10 +189,12 @@ def layer_linears(model: Any) -> list[str]:
 
 def _linears(model: Any) -> dict[str, nn.Module]:
     head = model.get_output_embeddings()
-    linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
     return {
-        name: linear for name, linear in linears.items() if isinstance(linear.weight, nn.Parameter)
-    }  # Not a tower's.
+        name: module
+        for name, module in model.named_modules()
+        # A tower's modules have no parameters.
+        if isinstance(module, nn.Linear | Conv1D) and module is not head and isinstance(module.weight, nn.Parameter)
+    }
 
 
 def _ends_with(name: str, target: str) -> bool:

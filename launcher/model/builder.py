@@ -11,19 +11,21 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from launcher.attention.interface import IMPLEMENTATION, WINDOW_ATTRIBUTE, attention_forward
+from launcher.attention.interface import IMPLEMENTATION, KERNEL_ATTRIBUTE, WINDOW_ATTRIBUTE, attention_forward
+from launcher.attention.kernels import make_kernel
 from launcher.hardware.devices import DTYPES, trainable_dtype
 from launcher.hardware.meters import Activity
 from launcher.model.adapters import add_adapter
 from launcher.model.formats.modules import quantize_skeleton, quantized_parts
 from launcher.model.forwards import Forward, replace_forward, wrap_forward
 from launcher.model.fusing import FusedKernels, fuse
+from launcher.model.mixing import KEYWORD
 from launcher.model.savings.base import Layers, Saving
 from launcher.model.skeleton import build_skeleton, drop_unused_masks, hidden_of, parameter_aliases, replace_parameter
 from launcher.model.spec import ModelSpec
 from launcher.model.towers import empty_towers
 from launcher.model.training_model import HeadLoss, TrainingModel
-from launcher.plans import Precision
+from launcher.plans import ATTENTION, Plan, Precision
 
 
 def build_model(spec: ModelSpec, dtype: torch.dtype, trained_dtype: torch.dtype = torch.float32) -> Any:
@@ -62,16 +64,42 @@ def build_training_model(
 def wrap_layers(
     layers: Layers, savings: Iterable[Saving], compiles: bool = False, meter: Activity | None = None
 ) -> None:
-    """Wrap the decoder layers, from the inside out: compile, apply the savings in the order of `SAVINGS`, and time."""
+    """Wrap the decoder layers, from the inside out: compile, apply the savings in the order of `SAVINGS`, and time.
+
+    Around the savings, each call is tied to its micro-batch's mixing.
+    """
     for layer in layers.all if compiles else []:
         for module in quantized_parts(layer):  # Each shape would be another version, and the compiler allows eight.
             replace_forward(module, torch.compiler.disable(module.forward))
         replace_forward(layer, torch.compile(layer.forward, dynamic=True))
+    for layer in layers.all:
+        wrap_forward(layer, partial(_with_mixing, layers.model))
     for saving in savings:
         saving.apply(layers)
+    for layer in layers.all:
+        wrap_forward(layer, partial(_naming_mixing, layers.model))
     if meter:
         for module in (*layers.all, layers.model.head):
             wrap_forward(module, partial(_timed, meter))
+
+
+def assign_kernels(model: TrainingModel, plan: Plan, device: torch.device) -> None:
+    """Give their own attention kernel to the layers that take another than most."""
+    for choice in plan.kernels:
+        if choice.operation == ATTENTION and choice.name != plan.attention:
+            kernel = make_kernel(choice.name, device.type)
+            for name in model.traits.attention:
+                if model.traits.layer_of(name) in choice.layers:
+                    setattr(model.model.get_submodule(name), KERNEL_ATTRIBUTE, kernel)
+
+
+def _naming_mixing(model: TrainingModel, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs, **{KEYWORD: model.batch.mixing})
+
+
+def _with_mixing(model: TrainingModel, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    with kwargs.pop(KEYWORD).running(model.recurrent_sources):
+        return forward(*args, **kwargs)
 
 
 def _timed(activity: Activity, forward: Forward, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:

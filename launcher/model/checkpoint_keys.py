@@ -18,6 +18,15 @@ class Origin:
     converter: Any = None
     keys: list[tuple[str, str]] = field(default_factory=list)  # Each with the converter's pattern that it matched.
 
+    @property
+    def moves_whole_matrices(self) -> bool:
+        """Whether one key's matrices are at most transposed, or several keys' are stacked and joined by their rows."""
+        steps = self.converter.operations if self.converter else []
+        if len(steps) == 1 and isinstance(steps[0], loading.Transpose):
+            return {steps[0].dim0, steps[0].dim1} == {1, 2}
+        stacking = [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]
+        return [(type(step), getattr(step, "dim", None)) for step in steps] == stacking[: len(steps)]
+
     def convert(self, model: Any, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         converter = copy.deepcopy(self.converter)
         for key, pattern in self.keys:

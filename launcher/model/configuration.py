@@ -19,12 +19,12 @@ _DROPOUT_SETTING = re.compile(r".*(dropout|pdrop)(_prob|_rate)?")
 def configure(source: ModelSource, settings: ModelSection, vocabulary: int | None = None) -> Any:
     """Load a model's config with the recipe's changes. `vocabulary` is the size after tokens were added."""
     config = source.config()
-    vars(config).pop("quantization_config", None)
     text = config.get_text_config()
     if is_image_text(config) and "tie_word_embeddings" not in _written(source):
         # Before transformers 5 the language model's config decided, and Mistral 3's wrapper now has another default.
         config.tie_word_embeddings = getattr(text, "tie_word_embeddings", getattr(config, "tie_word_embeddings", False))
     for part in _nested(config):
+        vars(part).pop("quantization_config", None)  # We hold and write the weights ourselves.
         for name, value in list(vars(part).items()):
             if settings.dropout is not None and _DROPOUT_SETTING.fullmatch(name) and type(value) in (int, float):
                 setattr(part, name, settings.dropout)  # Every model spells its rates differently.
@@ -34,6 +34,8 @@ def configure(source: ModelSource, settings: ModelSection, vocabulary: int | Non
         text.rope_parameters["rope_theta"] = base
     if settings.rope_scaling:
         _scale_rotary(text, dict(settings.rope_scaling))
+    if vocabulary and getattr(text, "vocab_size_per_layer_input", None) == text.vocab_size:
+        text.vocab_size_per_layer_input = vocabulary
     if vocabulary:
         text.vocab_size = vocabulary
     return config

@@ -9,11 +9,12 @@ from torch import Tensor
 from launcher.errors import BadInput
 from launcher.model.adapters import first_value, is_adapter, saved_name, stock_name
 from launcher.model.formats.base import WeightFormat
+from launcher.model.formats.four_bit import FourBit
 from launcher.model.formats.modules import weight_formats
 from launcher.model.skeleton import embedding_names, parameter_aliases
 from launcher.model.spec import ModelSpec
 from launcher.model.towers import text_only_name
-from launcher.model.weight_files import ALL, PublishedWeights, TensorFiles
+from launcher.model.weight_files import ALL, TensorFiles
 
 _BAND_ROWS = 1024
 
@@ -22,7 +23,7 @@ class InitialValues:
     """Reads each tensor's first value. Construction checks the files against `model`; `device` does the quantizing."""
 
     def __init__(self, spec: ModelSpec, model: Any, files: list[Path], seed: int, device: torch.device) -> None:
-        self._published = PublishedWeights(spec.published(), files)
+        self._published = spec.published_weights(files)
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         self._formats = weight_formats(model)
         self._seed = seed
@@ -51,9 +52,11 @@ class InitialValues:
         return stored.to(torch.promote_types(stored.dtype, built.dtype), copy=True)
 
     def _quantized(self, name: str, weight_format: WeightFormat) -> Tensor:
-        if stored := self._published.read_quantized(name):
+        if stored := self._published.read_quantized(name, weight_format.stored_as):
             return weight_format.adopt(name, stored)
-        return weight_format.quantize(self._published.read(name), self._device)
+        if not isinstance(weight_format, FourBit):
+            raise BadInput(f"{name} is not quantized, though the model's config.json says so. Check that file.")
+        return weight_format.quantize(self._published.read(name, dtype=weight_format.dtype), self._device)
 
     def _grown(self, name: str, rows: range) -> Tensor:
         """Read embeddings with the added tokens at the mean of the others, which barely changes the predictions."""

@@ -1,7 +1,8 @@
-"""A rank's micro-batches: its share of some documents, end to end."""
+"""A rank's micro-batches: its share of some documents."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,8 +14,11 @@ from launcher.attention.ulysses import UlyssesAttention
 from launcher.data.corpus import Corpus
 from launcher.data.examples import NO_TARGET
 from launcher.hardware.transfers import to_device
+from launcher.model.mixing import Mixing
 from launcher.parallel.context_group import ContextGroup
-from launcher.parallel.shares import contiguous_shares, share_length, zigzag_shares
+from launcher.parallel.shares import RUN, Piece, Share, contiguous_shares, share_length, zigzag_shares
+from launcher.recurrent.recurrence import Recurrence
+from launcher.recurrent.stream import TokenStream
 
 TokenRange = tuple[int, int, int]  # A document's number, and positions from and to.
 
@@ -23,57 +27,79 @@ class MicroBatch:
     """A rank's inputs for one forward pass. It is no dataclass, because FSDP copies those at every layer."""
 
     def __init__(
-        self,
-        columns: np.ndarray,
-        token_ranges: list[TokenRange],
-        longest: int,
-        attention: Attention | None,
-        device: torch.device,
+        self, columns: np.ndarray, token_ranges: list[TokenRange], longest: int, mixing: Mixing, device: torch.device
     ) -> None:
-        """`columns` holds token ids, positions and the label that each position predicts."""
-        ids, positions, labels = torch.from_numpy(columns)
-        target_positions = (labels != NO_TARGET).nonzero()[:, 0]
-        self.input_ids = to_device(ids[None], device)
-        self.position_ids = to_device(positions[None], device)
+        """`columns` holds token ids, positions, the label that each predicts, and whether it is real, each in rows."""
+        ids, positions, labels, self._is_real = torch.from_numpy(columns)
+        target_positions = (labels.flatten() != NO_TARGET).nonzero()[:, 0]
+        self.input_ids = to_device(ids, device)
+        self.position_ids = to_device(positions, device)
         self.target_positions = to_device(target_positions, device)
-        self.targets = to_device(labels[target_positions], device)
+        self.targets = to_device(labels.flatten()[target_positions], device)
         self.token_ranges = token_ranges
-        self.tokens = sum(stop - start for _, start, stop in token_ranges)  # Without padding, which comes last.
+        self.tokens = sum(stop - start for _, start, stop in token_ranges)  # Without padding.
         self.longest = longest  # Of the whole documents, wherever their tokens lie.
-        self.attention = attention
+        self.mixing = mixing
+
+    @cached_property
+    def token_weights(self) -> torch.Tensor:
+        """One for each token, and zero for padding and filler."""
+        return to_device(self._is_real.flatten().float(), self.input_ids.device)
 
 
 @dataclass(frozen=True)
 class MicroBatchMaker:
-    """Makes a rank's micro-batches. With no kernel the model uses its own attention, and each is one document."""
+    """Makes a rank's micro-batches: one row of documents end to end, or if the model cannot `pack`, a row for each."""
 
     group: ContextGroup
+    # That of most layers, if the model has attention and takes ours.
     kernel: Kernel | None
     device: torch.device
     uses_ulysses: bool = False
+    packs: bool = True
+    # The titles of the scans and convolutions that run on their kernels.
+    fused: frozenset[str] = frozenset()
 
     def make(self, corpus: Corpus, documents: Sequence[int]) -> MicroBatch:
         """Make a micro-batch. With no documents it is filler, which weighs nothing and keeps the rank in step."""
         contents = [corpus.document(number) for number in documents] or [self._filler()]
         lengths = [len(content) for content in contents]
-        shares = (contiguous_shares if self.uses_ulysses else zigzag_shares)(lengths, self.group.size)
-        own = shares[self.group.rank]
-        columns = np.zeros((3, max(map(share_length, shares))), dtype=np.int64)
+        if self.packs:
+            shares = self.shares(lengths)
+            rows, width, mixing = (
+                [shares[self.group.rank]],
+                max(map(share_length, shares)),
+                self._mixing(lengths, shares),
+            )
+        else:  # No token sees a later one, so padding at the end needs no mask.
+            rows = [[Piece(document, 0, length, 0, RUN)] for document, length in enumerate(lengths)]
+            width, mixing = max(lengths), Mixing()
+        columns = np.zeros((4, len(rows), width), dtype=np.int64)
         columns[2] = NO_TARGET
-        for piece in own:
-            content, start, stop, at = contents[piece.document], piece.start, piece.stop, piece.offset
-            columns[0, at : at + stop - start] = content[start:stop, 0]
-            columns[1, at : at + stop - start] = np.arange(start, stop)
-            # Shifted within the whole document, so that no label is lost at a cut and none crosses into the next.
-            labels = content[start + 1 : stop + 1, 1]
-            columns[2, at : at + len(labels)] = labels
+        for row, pieces in enumerate(rows):
+            ids, positions, labels, is_real = columns[:, row]
+            for piece in pieces:
+                content, start, stop, at = contents[piece.document], piece.start, piece.stop, piece.offset
+                ids[at : at + stop - start] = content[start:stop, 0]
+                positions[at : at + stop - start] = np.arange(start, stop)
+                is_real[at : at + stop - start] = bool(documents)
+                # Shifted within the whole document, so that no label is lost at a cut and none crosses into the next.
+                shifted = content[start + 1 : stop + 1, 1]
+                labels[at : at + len(shifted)] = shifted
+        token_ranges = [(documents[one.document], one.start, one.stop) for row in rows for one in row if documents]
+        return MicroBatch(columns, token_ranges, max(lengths), mixing, self.device)
+
+    def shares(self, lengths: list[int]) -> list[Share]:
+        has_ring = self.kernel and not self.uses_ulysses
+        return (zigzag_shares if has_ring else contiguous_shares)(lengths, self.group.size)
+
+    def _mixing(self, lengths: list[int], shares: list[Share]) -> Mixing:
         attention: Attention | None = None
         if self.kernel and self.uses_ulysses:
             attention = UlyssesAttention(lengths, self.group, self.kernel)
         elif self.kernel:
             attention = RingAttention(shares, self.group, self.kernel)
-        token_ranges = [(documents[piece.document], piece.start, piece.stop) for piece in own if documents]
-        return MicroBatch(columns, token_ranges, max(lengths), attention, self.device)
+        return Mixing(attention, Recurrence(TokenStream(lengths, shares, self.group, self.device), self.fused))
 
     def _filler(self) -> np.ndarray:
         return np.tile([0, NO_TARGET], (2 * self.group.size, 1))

@@ -55,11 +55,23 @@ def expert_modules(model: nn.Module) -> list[nn.Module]:
     return [module for name, module in model.named_modules() if name.rpartition(".")[2] == "experts"]
 
 
+def expert_weights(model: nn.Module) -> list[str]:
+    """Name the matrices of fused experts, which are bare parameters and no linear module's."""
+    owners = {owner for experts in expert_modules(model) for owner in experts.modules()}
+    return [
+        f"{name}.{attribute}"
+        for name, owner in model.named_modules()
+        if owner in owners and not isinstance(owner, nn.Linear)
+        for attribute, weight in owner.named_parameters(recurse=False)
+        if weight.ndim > 1 and "bias" not in attribute
+    ]
+
+
 def embedding_names(model: Any) -> list[str]:
     """Name the parameters with a row per token. A tied pair has its first name only."""
-    own = {
-        id(p) for module in (model.get_input_embeddings(), model.get_output_embeddings()) for p in module.parameters()
-    }
+    modules = [model.get_input_embeddings(), model.get_output_embeddings()]
+    modules += [module for name, module in model.named_modules() if name.endswith(".embed_tokens_per_layer")]
+    own = {id(p) for module in modules for p in module.parameters()}
     return [name for name, parameter in model.named_parameters() if id(parameter) in own]
 
 

@@ -13,6 +13,7 @@ from huggingface_hub import errors as hub_errors
 from transformers import AutoConfig, AutoTokenizer
 
 from launcher.errors import BadInput, ShardfitError, first_line
+from launcher.model.weight_files import TensorFiles
 from launcher.places import bundled_folder
 from launcher.recipe.files import read_mapping, text_encoding
 
@@ -124,6 +125,8 @@ class ModelSource:
     trust_remote_code: bool
     # Whether this is a config shipped for planning, in place of the hub's.
     is_shape: bool = False
+    # Whether a processor's chat template serves where the tokenizer has none. Not in runs from before that was so.
+    reads_processor_template: bool = True
 
     @classmethod
     def open(cls, name: str, revision: str | None, trust_remote_code: bool) -> "ModelSource":
@@ -138,7 +141,7 @@ class ModelSource:
         tokenizer = self._load(AutoTokenizer, "tokenizer")
         if chat_template:
             tokenizer.chat_template = _template_text(chat_template)
-        for name in ("chat_template.json", "processor_config.json"):  # An image-text model's may be its processor's.
+        for name in ("chat_template.json", "processor_config.json") if self.reads_processor_template else ():
             if not tokenizer.chat_template and (file := self.repository.find(name)):
                 with self.repository.reading(name):
                     tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
@@ -165,6 +168,19 @@ class ModelSource:
                     parts = sorted(set(json.loads(index.read_text())["weight_map"].values()))
                 return [self.repository.require(part) for part in parts]
         return [self.repository.require(_WEIGHT_FILES[0])]
+
+    def weight_keys(self) -> set[str] | None:
+        """List the keys of the safetensors files, without fetching their tensors. None if the files cannot be had."""
+        repository, name = self.repository, _WEIGHT_FILES[0]
+        if index := repository.find(f"{name}.index.json"):
+            with repository.reading(index.name):
+                return set(json.loads(index.read_bytes())["weight_map"])
+        if self.has_weights_here():
+            return set(TensorFiles(self.weight_files()).shapes) if repository.find(name) else None
+        if repository.is_local or repository.is_offline or hub.constants.HF_HUB_OFFLINE:
+            return None
+        with repository.reading(name):
+            return set(hub.parse_safetensors_file_metadata(repository.name, name, revision=repository.revision).tensors)
 
     def _load(self, auto_class: Any, what: str) -> Any:
         with self.repository.reading(what):

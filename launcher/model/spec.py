@@ -1,17 +1,20 @@
 """Everything needed to build the model of a job, on any rank."""
 
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from launcher.errors import BadInput, Refusal
-from launcher.model.adapters import Adapter, existing_adapter, layer_linears, new_adapter
+from launcher.errors import BadInput
+from launcher.model.adapters import Adapter, existing_adapter, new_adapter
 from launcher.model.configuration import configure, overlooked_rotary_base
 from launcher.model.formats.base import Quantization
-from launcher.model.formats.four_bit import FourBit
+from launcher.model.formats.storage import Storage, storage_of
 from launcher.model.probing import find_traits
+from launcher.model.published_weights import PublishedWeights
+from launcher.model.quantization import quantization_of, stored_settings
 from launcher.model.skeleton import build_skeleton, drop_unused_masks, find_routers
 from launcher.model.source import ModelSource
 from launcher.model.towers import empty_towers, is_within
@@ -53,11 +56,13 @@ class ModelSpec:
             model, adapter = self.published(), None
             if method.name != "full":
                 start = self.settings.adapter
-                adapter = existing_adapter(start, model) if start else new_adapter(model, method)
+                adapter = (
+                    existing_adapter(start, model) if start else new_adapter(model, method, self.traits.flow.uncalled)
+                )
             # A new token means nothing until its embedding is trained; padding never has to.
             needs_embeddings = bool(self.new_tokens - {"pad_token"}) or bool(adapter and adapter.trained_embeddings)
             embeddings = needs_embeddings if method.embeddings == "auto" else method.embeddings
-            quantization = _quantization(self.source, method.name, model, self.traits)
+            quantization = quantization_of(self.source, method.name, model, self.traits.flow.uncalled)
             self._variants[key] = replace(
                 self, adapter=adapter, trains_embeddings=embeddings, quantization=quantization
             )
@@ -74,10 +79,38 @@ class ModelSpec:
         towers = {tower: self.traits.towers[tower] for tower in self.towers}
         return replace(self, adapter=None, quantization=None, traits=replace(self.traits, towers=towers))
 
+    def without_processor_template(self) -> "ModelSpec":
+        return replace(self, source=replace(self.source, reads_processor_template=False), _variants={})
+
+    @property
+    def stored_item_bytes(self) -> int:
+        """The size of an element in the checkpoint, apart from those in a weight format."""
+        return getattr(self.config().dtype, "itemsize", 2)
+
+    @property
+    def storage(self) -> Storage | None:
+        return storage_of(stored_settings(self.source))
+
+    @property
+    def is_qlora(self) -> bool:
+        return bool(self.quantization and self.quantization.is_qlora)
+
+    def published_weights(self, files: list[Path]) -> PublishedWeights:
+        return PublishedWeights(self.published(), files, self.storage)
+
+    def published_bytes(self) -> int:
+        """Estimate the size of the checkpoint."""
+        model, item_bytes = self.published(), self.stored_item_bytes
+        sizes = {name: parameter.numel() * item_bytes for name, parameter in model.named_parameters()}
+        if self.storage and (stored := quantization_of(self.source, "lora", model, ())):
+            for name in (*(f"{linear}.weight" for linear in stored.linears), *stored.experts):
+                sizes[name] = stored.make_format(model.get_parameter(name).shape, torch.float32).nbytes
+        return sum(sizes.values()) + self.tower_bytes()
+
     def tower_bytes(self) -> int:
         """Estimate what the parts that are not loaded take in the checkpoint."""
         parameters = sum(self.traits.towers[tower] for tower in self.towers)
-        return parameters and parameters * getattr(self.config().dtype, "itemsize", 2)
+        return parameters and parameters * self.stored_item_bytes
 
     def config(self) -> Any:
         return configure(self.source, self.settings, self.grown_vocabulary)
@@ -133,20 +166,3 @@ def _vocabulary(source: ModelSource, settings: ModelSection) -> tuple[int | None
     tokenizer = source.tokenizer(None)
     added = _add_tokens(tokenizer, settings)
     return len(tokenizer) if len(tokenizer) > rows else None, added
-
-
-def _quantization(source: ModelSource, method: str, model: Any, traits: Traits) -> Quantization | None:
-    stored = getattr(source.config(), "quantization_config", None)
-    name = source.repository.name
-    if not stored:
-        called = tuple(linear for linear in layer_linears(model) if linear not in traits.flow.uncalled)
-        return Quantization(called, FourBit) if method == "qlora" else None
-    if not stored.get("load_in_4bit"):
-        kind = "8 bits" if stored.get("load_in_8bit") else stored.get("quant_method")
-        raise Refusal("unsupported", f"{name} is quantized to {kind}. Name the model that it was made from.")
-    if method != "qlora":
-        raise BadInput(f"{name} is stored in 4 bits, so it needs method=qlora.")
-    skipped = stored.get("llm_int8_skip_modules") or []
-    linears = [linear for linear in layer_linears(model) if not any(f".{part}." in f".{linear}." for part in skipped)]
-    nested = bool(stored.get("bnb_4bit_use_double_quant"))
-    return Quantization(tuple(linears), partial(FourBit, kind=stored.get("bnb_4bit_quant_type", "fp4"), nested=nested))

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from launcher.attention.interface import KEYWORD
 from launcher.hardware.devices import DTYPES
 from launcher.model.configuration import rotary_follows_length
 from launcher.model.forwards import replace_forward
@@ -15,6 +14,7 @@ from launcher.model.rotary import scale_by_whole_sequence
 from launcher.model.skeleton import decoder_layers, expert_modules
 from launcher.model.traits import Traits
 from launcher.plans import Precision
+from launcher.recurrent.interface import recurrent_sources
 
 # Takes the hidden states that reach the head, the head, and their micro-batch.
 HeadLoss = Callable[[Tensor, nn.Linear, MicroBatch], Tensor]
@@ -33,6 +33,7 @@ class TrainingModel(nn.Module):
         self.model = model
         self.traits = traits
         self.compute_dtype = DTYPES[precision]
+        self.recurrent_sources = recurrent_sources(model)
         # For memory savings that keep something from one layer to the next.
         self.after_forward: list[Callable[[], None]] = []
         for experts in expert_modules(self.layers) if self.compute_dtype != torch.float32 else []:
@@ -59,14 +60,14 @@ class TrainingModel(nn.Module):
             return loss.new_zeros(1, 1, head.out_features)  # For the model to scale and cap to no effect.
 
         inputs: dict[str, Any] = dict(embedded or {"input_ids": batch.input_ids})
-        if batch.attention:
-            inputs |= {"position_ids": batch.position_ids, KEYWORD: batch.attention}
+        if not self.traits.cannot_pack:
+            inputs["position_ids"] = batch.position_ids
         is_mixed = self.compute_dtype != torch.float32
         autocast = torch.autocast(batch.input_ids.device.type, self.compute_dtype, is_mixed, cache_enabled=False)
         self.batch = batch
         # Registered last, so that the loss has passed through the hooks of whatever shards the head.
         try:
-            with autocast, self.head.register_forward_hook(take_loss):
+            with autocast, batch.mixing.running(self.recurrent_sources), self.head.register_forward_hook(take_loss):
                 self.model(**inputs, use_cache=False)
         finally:  # A stage of a pipeline ends by an exception.
             for forget in self.after_forward:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.model.logits import LogitRule
+from launcher.recurrent.operations import RecurrentSite
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,10 @@ class Flow:
 
 @dataclass(frozen=True)
 class LayerTraits:
-    """How one decoder layer mixes tokens. The probe tries a model whole, so what stops it is noted on every layer."""
+    """How one decoder layer mixes tokens: the calls that we take over. There are none if the model runs its own."""
 
-    # The calls that take our attention kernel. None do in a layer that runs code of its own.
     attention: tuple[AttentionSite, ...] = ()
-    cannot_pack: str | None = None
-    cannot_split: str | None = None
+    recurrent: tuple[RecurrentSite, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -60,13 +59,22 @@ class Traits:
     cannot_stage: str | None
     # The parts of an image-text model that text never reaches, with their counts of parameters.
     towers: dict[str, int]
-    # By module name. Empty if the model has to use its own attention.
+    # The name of the list of decoder layers.
+    layers_name: str
+    # Whether documents can share a micro-batch: end to end, split between ranks, and else in rows padded at the end.
+    cannot_pack: str | None = None
+    cannot_split: str | None = None
+    cannot_pad: str | None = None
+    # By the name of the module that makes the calls. Empty if the model has to use its own code.
     attention: dict[str, AttentionSite] = field(default_factory=dict)
+    recurrent: dict[str, tuple[RecurrentSite, ...]] = field(default_factory=dict)
+
+    def layer_of(self, module: str) -> int:
+        """Give the number of the layer that holds a module. Modules outside the layers go with the first."""
+        inside = module.removeprefix(f"{self.layers_name}.")
+        return 0 if inside == module else int(inside.partition(".")[0])
 
     @property
-    def cannot_pack(self) -> str | None:
-        return next((layer.cannot_pack for layer in self.layers if layer.cannot_pack), None)
-
-    @property
-    def cannot_split(self) -> str | None:
-        return next((layer.cannot_split for layer in self.layers if layer.cannot_split), None)
+    def recurrent_sites(self) -> list[RecurrentSite]:
+        """The scans and convolutions that differ from each other."""
+        return list(dict.fromkeys(site for sites in self.recurrent.values() for site in sites))

@@ -16,9 +16,9 @@ from launcher.model.skeleton import expert_counts, find_routers
 
 
 class RouterBalance:
-    def __init__(self, model: Any, real_tokens: Callable[[], int]) -> None:
+    def __init__(self, model: Any, token_weights: Callable[[], Tensor]) -> None:
         self._experts, self._chosen = expert_counts(model)
-        self._real_tokens = real_tokens
+        self._token_weights = token_weights
         self._tallies: list[Tensor] | None = None
         self._slopes: Tensor | None = None
         for router, index in find_routers(model):
@@ -40,24 +40,26 @@ class RouterBalance:
 
     def _routed(self, index: int, router: nn.Module, inputs: Any, output: Any) -> Any:
         parts = [output] if isinstance(output, Tensor) else list(output)
-        logits, tokens = parts[min(index, len(parts) - 1)], self._real_tokens()
+        logits, weights = parts[min(index, len(parts) - 1)], self._token_weights()[:, None]
         if self._tallies is not None:
-            probabilities = logits.flatten(0, -2)[:tokens].float().softmax(-1)
+            probabilities = logits.flatten(0, -2).float().softmax(-1)
             picked = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(self._chosen).indices, 1)
-            self._tallies.append(torch.cat([picked.sum(0), probabilities.sum(0), picked.new_full((1,), tokens)]))
+            self._tallies.append(
+                torch.cat([(picked * weights).sum(0), (probabilities * weights).sum(0), weights.sum(0)])
+            )
         if self._slopes is None or not logits.requires_grad:
             return None
         # The logits may go no further, so their gradient rides on the last output that has one: the experts' weights.
         carrier = max(at for at, part in enumerate(parts) if isinstance(part, Tensor) and part.requires_grad)
-        parts[carrier] = _AddGradient.apply(parts[carrier], logits, self._slopes, tokens)
+        parts[carrier] = _AddGradient.apply(parts[carrier], logits, self._slopes, weights)
         return parts[0] if isinstance(output, Tensor) else tuple(parts)
 
 
 class _AddGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, carrier: Tensor, logits: Tensor, slopes: Tensor, tokens: int) -> Tensor:
+    def forward(ctx: Any, carrier: Tensor, logits: Tensor, slopes: Tensor, weights: Tensor) -> Tensor:
         ctx.save_for_backward(logits)
-        ctx.slopes, ctx.tokens = slopes, tokens
+        ctx.slopes, ctx.weights = slopes, weights
         return carrier.clone()
 
     @staticmethod
@@ -65,5 +67,4 @@ class _AddGradient(torch.autograd.Function):
         (logits,) = ctx.saved_tensors
         probabilities = logits.flatten(0, -2).float().softmax(-1)
         added = probabilities * (ctx.slopes - (probabilities * ctx.slopes).sum(-1, keepdim=True))
-        added[ctx.tokens :] = 0
-        return grad, added.view_as(logits), None, None
+        return grad, (added * ctx.weights).view_as(logits), None, None

@@ -24,11 +24,11 @@ class ContextGroup:
     def rank(self) -> int:
         return self.process_group.rank() if self.process_group else 0
 
-    def connect(self, device: torch.device, uses_ulysses: bool) -> None:
-        """Make one small transfer. NCCL takes its buffers at the first, and must do so while there is room."""
-        if uses_ulysses:
+    def connect(self, device: torch.device, trades: bool, circulates: bool) -> None:
+        """Make a small transfer of each kind in use. NCCL takes its buffers at the first, which needs room."""
+        if self.process_group and trades:
             self.all_to_all(torch.zeros(self.size, device=device))
-        elif self.process_group:
+        if self.process_group and circulates:
             connect_neighbours(self.process_group, device)
 
     def send_to_next(self, *tensors: torch.Tensor, into: Sequence[torch.Tensor] = ()) -> "Transfer":
@@ -43,6 +43,21 @@ class ContextGroup:
         with self.waiting():
             dist.all_to_all_single(received, parts, group=self.process_group)
         return received
+
+    def trade(self, parts: torch.Tensor) -> torch.Tensor:
+        """Do as `all_to_all` does, with gradients."""
+        return _Trade.apply(parts, self)
+
+
+class _Trade(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parts: torch.Tensor, group: ContextGroup) -> torch.Tensor:
+        ctx.group = group
+        return group.all_to_all(parts)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.group.all_to_all(grad), None
 
 
 @dataclass

@@ -14,7 +14,7 @@ from launcher.planning.constraints import Constraints
 from launcher.planning.layouts import layout_overrides
 from launcher.planning.planner import Comparison
 from launcher.planning.search import Candidate, Search
-from launcher.plans import Alternative, Choice, DevicePlan, Plan
+from launcher.plans import Alternative, Choice, DevicePlan, Plan, main_attention
 from launcher.units import counted, format_bytes, format_seconds
 
 
@@ -32,7 +32,7 @@ def plan_of(comparison: Comparison, steps: int | None = None) -> Plan:
         **choice.as_fields(),
         device_type=hardware.devices[0].type,
         precision=asked.precision,
-        attention=search.profile.kernel,
+        attention=main_attention(search.profile.kernels).name,
         liger=asked.liger,
         compile=train.compile,
         batch_size=train.batch_size,
@@ -48,7 +48,8 @@ def plan_of(comparison: Comparison, steps: int | None = None) -> Plan:
         max_context=search.longest_sequence(asked.layouts),
         alternatives=_alternatives(comparison),
         notes=(*_notes(asked, choice, search.profile), *asked.kernel_notes, *hardware.notes),
-        attention_candidates=tuple(asked.kernels),
+        attention_candidates=main_attention(asked.kernels).candidates,
+        kernels=search.profile.kernels,
         micro_batch_tokens=search.tokens_per_rank(choice),
     )
     return engine_for(choice.strategy).rules.complete(plan, asked.recipe, asked.spec, counts)
@@ -80,12 +81,15 @@ def _notes(asked: Constraints, choice: Choice, profile: ModelProfile) -> Iterato
     if engine_for(choice.strategy).rules.copies_the_model and choice.layout.data > 1:
         yield "Data parallelism adds speed and no room: each device holds a whole copy of the model."
     if reason := spec.traits.cannot_pack:
-        yield f"This model runs its own attention, a document at a time, because {reason}."
+        how = "a document at a time" if spec.traits.cannot_pad else "on padded batches"
+        yield f"This model runs its own attention, {how}, because {reason}."
     reach, length = rotary_reach(asked.config), asked.workload.longest_document
     if reach and length > reach:
         scaling = f"'model.rope_scaling={{rope_type:yarn,factor:{math.ceil(length / reach)}}}'"
         known = f"the {reach:,} that this model knows"
         yield f"Warning: sequences of {length:,} tokens are past {known}. Consider {scaling}."
+    if spec.adapter and (idle := min(filter(spec.adapter.targets, spec.traits.flow.uncalled), default=None)):
+        yield f"Warning: the adapter on {idle} and its like has no effect, since the model never calls that module."
     if spec.adapter and spec.changes_config():
         yield "The base model's rotary settings are changed: load it with the config in model/base_config."
     if spec.adapter and peft_would_misread(spec.published(), spec.adapter):

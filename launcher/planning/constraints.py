@@ -12,7 +12,7 @@ from launcher.model.device_map import check_stages_used, cuts_of, read_device_ma
 from launcher.model.savings import SWITCHES
 from launcher.model.savings.base import Saving
 from launcher.model.spec import ModelSpec
-from launcher.planning.kernels import choose_attention, choose_liger
+from launcher.planning.kernels import choose_attention, choose_liger, choose_recurrent
 from launcher.planning.layouts import allowed_layouts
 from launcher.planning.workload import Workload
 from launcher.recipe.schema import Recipe
@@ -57,19 +57,17 @@ class Constraints:
     def _check_model(self) -> None:
         recipe, train, traits = self.recipe, self.recipe.train, self.spec.traits
         self.precision = choose_precision(train.precision, self.hardware)
-        self.kernels, self.kernel_notes = choose_attention(
-            recipe.model.attention, traits, self.hardware, self.precision
-        )
+        attention, attention_notes = choose_attention(recipe.model.attention, traits, self.hardware, self.precision)
+        recurrent, recurrent_notes = choose_recurrent(train.scan_kernels, traits, self.hardware, self.precision)
+        self.kernels, self.kernel_notes = (*attention, *recurrent), (*attention_notes, *recurrent_notes)
         self.liger = choose_liger(train, self.spec, self.hardware)
         self._rules.check_precision(recipe)
         limit, length = traits.position_limit, recipe.data.max_length
         if limit and length > limit:
             message = f"this model's position table ends at {limit:,}, below data.max_length={length}."
             raise Refusal("unsupported", message)
-        if traits.cannot_pack and train.micro_batch_size not in ("auto", 1):
-            raise Refusal(
-                "unsupported", f"this model takes one document per micro-batch, because {traits.cannot_pack}."
-            )
+        if traits.cannot_pad and train.micro_batch_size not in ("auto", 1):
+            raise Refusal("unsupported", f"this model takes one document per micro-batch, because {traits.cannot_pad}.")
         if rotary_follows_length(self.config) and train.micro_batch_size not in ("auto", 1):
             message = "this model scales its positions by each sequence's length, so none can share a micro-batch."
             raise Refusal("unsupported", message)
@@ -99,7 +97,7 @@ class Constraints:
         # A CPU rank's memory is the host's already.
         has_room_on_host = self.hardware.on_gpus and self.hardware.host_bytes is not None
         automatic = self._rules.automatic_offloads(self.recipe, has_room_on_host)
-        size = 1 if rotary_follows_length(self.config) or not traits.attention else train.micro_batch_size
+        size = 1 if rotary_follows_length(self.config) or traits.cannot_pad else train.micro_batch_size
         named_counts = {"auto": None, "none": 0, "full": len(traits.layers)}
         return SearchSpace(
             offloads=automatic if strategy.offload == "auto" else (strategy.offload,),

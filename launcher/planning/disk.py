@@ -15,19 +15,17 @@ from launcher.plans import DiskUse, Plan
 from launcher.recipe.schema import AUTO_SAVE_SECONDS, Recipe
 from launcher.units import counted, format_bytes
 
+RESULT = "the result"
+
 
 def disk_uses(plan: Plan, recipe: Recipe, spec: ModelSpec) -> tuple[DiskUse, ...]:
     uses = []
     if not spec.source.has_weights_here():
-        stored = getattr(spec.config().dtype, "itemsize", 2)
-        published = plan.parameters - plan.trainable_parameters if spec.adapter else plan.parameters
-        uses.append(DiskUse("the download", constants.HF_HUB_CACHE, published * stored + spec.tower_bytes()))
+        uses.append(DiskUse("the download", constants.HF_HUB_CACHE, spec.published_bytes()))
     folder = str(runs_folder()) if recipe.output.dir == "auto" else recipe.output.dir
     copies = min(recipe.output.keep + 1, saves_left(plan, recipe, 0))
     uses.append(DiskUse(counted(copies, "checkpoint"), folder, copies * checkpoint_bytes(plan, recipe)))
-    return *uses, DiskUse(
-        "the result", folder, _result_bytes(plan, recipe) + (0 if spec.adapter else spec.tower_bytes())
-    )
+    return *uses, DiskUse(RESULT, folder, _result_bytes(plan, recipe) + (0 if spec.adapter else spec.tower_bytes()))
 
 
 def disk_warnings(uses: tuple[DiskUse, ...]) -> Iterator[str]:

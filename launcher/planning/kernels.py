@@ -1,41 +1,114 @@
 """Which kernels a job gets on its hardware."""
 
 import os
-from functools import lru_cache
+from collections.abc import Iterable
+from functools import cache, lru_cache
 from importlib.util import find_spec
 
 from launcher.attention.kernels import KernelNeeds, candidate_kernels
 from launcher.attention.kernels.packages import PACKAGES, import_problem, is_installed
-from launcher.errors import BadInput, Refusal
+from launcher.errors import BadInput, Refusal, first_line
 from launcher.hardware.devices import Hardware
 from launcher.model.fusing import fusable
 from launcher.model.spec import ModelSpec
-from launcher.model.traits import Traits
-from launcher.plans import Precision
+from launcher.model.traits import AttentionSite, Traits
+from launcher.plans import ATTENTION, PLAIN, KernelChoice, Precision
 from launcher.recipe.schema import TrainSection
+from launcher.recurrent.operations import Operation
+
+# Some kernels, and the plan's notes on them.
+Chosen = tuple[list[KernelChoice], list[str]]
 
 
-def choose_attention(
-    asked: str, traits: Traits, hardware: Hardware, precision: Precision
-) -> tuple[list[str], list[str]]:
-    """List the attention kernels that may run the job, fastest first, with a note on each package that is broken."""
-    sites = traits.attention.values()
-    if not sites:
-        if asked != "auto":
-            raise Refusal("unsupported", f"this model must use its own attention, because {traits.cannot_pack}.")
-        return ["stock"], []
-    needs = KernelNeeds(
-        capability=hardware.oldest_capability,
-        is_16_bit=precision != "fp32",
-        head_width=max(site.width for site in sites),
-        softcap=any(site.softcap for site in sites),
-        dropout=any(site.dropout for site in sites),
-    )
-    return usable_kernels(asked, needs) if hardware.is_real else (candidate_kernels(asked, needs, [asked]), [])
+def choose_attention(asked: str, traits: Traits, hardware: Hardware, precision: Precision) -> Chosen:
+    """List for each set of layers the attention kernels that may run it, fastest first."""
+    if not traits.attention and asked != "auto":
+        why = f"must use its own attention, because {traits.cannot_pack}" if traits.cannot_pack else "has no attention"
+        raise Refusal("unsupported", f"this model {why}.")
+
+    @cache
+    def able(needs: KernelNeeds) -> tuple[list[str], list[str]]:
+        return usable_kernels(asked, needs) if hardware.is_real else (candidate_kernels(asked, needs, [asked]), [])
+
+    by_layer: dict[int, list[AttentionSite]] = {}
+    for name, site in traits.attention.items():
+        by_layer.setdefault(traits.layer_of(name), []).append(site)
+    alike: dict[tuple[str, ...], list[int]] = {}
+    notes: list[str] = []
+    for layer, sites in by_layer.items():
+        needs = KernelNeeds(
+            capability=hardware.oldest_capability,
+            is_16_bit=precision != "fp32",
+            head_width=max(site.width for site in sites),
+            softcap=any(site.softcap for site in sites),
+            dropout=any(site.dropout for site in sites),
+        )
+        names, broken = able(needs)
+        alike.setdefault(tuple(names), []).append(layer)
+        notes += [note for note in broken if note not in notes]
+    return [KernelChoice(ATTENTION, tuple(layers), names[0], names) for names, layers in alike.items()], notes
+
+
+def choose_recurrent(asked: str | bool, traits: Traits, hardware: Hardware, precision: Precision) -> Chosen:
+    """Give each of a hybrid's scans and convolutions its makers' kernel if it can have that, and else plain PyTorch."""
+    choices, notes, missing = [], [], {}
+    for operation in dict.fromkeys(site.operation for site in traits.recurrent_sites):
+        package = operation.package
+        names: tuple[str, ...] = (PLAIN,)
+        obstacle = _recurrent_obstacle(operation, traits, hardware, precision)
+        if asked is True and obstacle:
+            raise Refusal("unsupported", f"train.scan_kernels=true cannot be used: {package.title} {obstacle}.")
+        if asked is not False and not obstacle:
+            is_at_hand = hardware.is_real and find_spec(operation.kernel_path[0].partition(".")[0]) is not None
+            problem = _recurrent_import_problem(operation) if is_at_hand else None
+            if asked is True and hardware.is_real and (problem or not is_at_hand):
+                cause = problem or f"train.scan_kernels=true needs {package.title}"
+                raise BadInput(f"{cause}: {_installing([package.extra])}")
+            if asked is True:
+                names = (package.title,)
+            elif problem:
+                notes.append(f"Warning: {problem}, so it is not used.")
+            elif is_at_hand:
+                names = (package.title, PLAIN)
+            else:
+                missing[package.extra] = package.title
+        layers = {
+            traits.layer_of(name)
+            for name, own in traits.recurrent.items()
+            for site in own
+            if site.operation is operation
+        }
+        choices.append(KernelChoice(operation.title, tuple(sorted(layers)), names[0], names))
+    if missing:
+        described = "" if hardware.is_real else " To plan for that, add train.scan_kernels=true."
+        notes.append(
+            f"Recurrent layers are priced in plain PyTorch, and would be faster with {' and '.join(missing.values())}: "
+            f"{_installing(missing)}.{described}"
+        )
+    return choices, notes
+
+
+def _installing(extras: Iterable[str]) -> str:
+    return f"pip install --no-build-isolation 'shardfit[{','.join(extras)}]'"
+
+
+def _recurrent_obstacle(operation: Operation, traits: Traits, hardware: Hardware, precision: Precision) -> str | None:
+    if (hardware.oldest_capability or (0, 0)) < (8, 0) or precision == "fp32":
+        return "needs 16-bit precision on an Ampere card or later"
+    obstacles = (operation.kernel_obstacle(site) for site in traits.recurrent_sites if site.operation is operation)
+    return next(filter(None, obstacles), None)
+
+
+def _recurrent_import_problem(operation: Operation) -> str | None:
+    try:
+        operation.kernel()
+    except Exception as error:  # Compiled extensions fail in many ways.
+        return f"{operation.package.title} is installed but cannot be imported ({first_line(error)})"
+    return None
 
 
 def usable_kernels(asked: str, needs: KernelNeeds) -> tuple[list[str], list[str]]:
-    """Do as `choose_attention` does, with the packages of this machine."""
+    """List the attention kernels that this machine can import, with a note on each package that is broken."""
     kernels = candidate_kernels(asked, needs, [name for name in PACKAGES if is_installed(name)])
     if asked in PACKAGES and not is_installed(asked):
         raise BadInput(f"model.attention={asked} needs {PACKAGES[asked].title}: {PACKAGES[asked].how_to_install}")

@@ -10,7 +10,7 @@ from launcher.objectives import objective_of
 from launcher.planning.constraints import Constraints
 from launcher.planning.search import COMFORTABLE, Candidate, Search
 from launcher.planning.workload import Workload
-from launcher.plans import Choice
+from launcher.plans import Choice, KernelChoice
 from launcher.recipe.schema import Recipe
 
 # A simpler strategy is kept unless a later one is estimated to be this much faster.
@@ -20,9 +20,9 @@ _WORTH_SWITCHING = 0.97
 class Planner:
     """Plans for one model. It keeps what it has traced, so that trying another recipe or machine is quick."""
 
-    def __init__(self, spec: ModelSpec, kernel: str | None = None) -> None:
-        """`kernel` is the attention kernel that the ranks have chosen, once they have."""
-        self.spec, self._kernel = spec, kernel
+    def __init__(self, spec: ModelSpec, kernels: tuple[KernelChoice, ...] | None = None) -> None:
+        """`kernels` are those that the ranks have chosen, once they have."""
+        self.spec, self._kernels = spec, kernels
         # The data's own sequences, once it has been read.
         self.workload: Workload | None = None
         self._profiles = cache(ModelProfile)
@@ -33,7 +33,7 @@ class Planner:
         if workload is None or workload.longest[0] > length:
             workload = Workload.of_length(length, workload.sequences if workload else None)
         constraints = Constraints(self.spec.for_method(recipe), recipe, hardware, workload)
-        kernels = constraints.precision, self._kernel or constraints.kernels[0], hardware.on_gpus, constraints.liger
+        kernels = constraints.precision, self._kernels or constraints.kernels, hardware.on_gpus, constraints.liger
         return Comparison(constraints, partial(self._profiles, constraints.spec, objective_of(recipe), *kernels))
 
 

@@ -112,7 +112,7 @@ class Search:
 
     def tokens_per_rank(self, choice: Choice) -> int:
         """Give the most tokens that one rank holds of a micro-batch."""
-        if not self.profile.traits.attention:  # A document at a time.
+        if self.profile.traits.cannot_pad:  # A document at a time.
             return self.workload.longest_document
         return math.ceil(self.workload.most_tokens(self._sequences_per_micro_batch(choice)) / choice.layout.context)
 
@@ -231,7 +231,8 @@ class Search:
         )
 
     def _stage_need(self, choice: Choice, stage: int, layers: range) -> MemoryNeed:
-        count = self.micro_batches(choice) if self.profile.traits.attention else max(2, self.micro_batches(choice))
+        # Documents that cannot be packed may take more micro-batches than their sequences would.
+        count = max(2 if self.profile.traits.cannot_pack else 1, self.micro_batches(choice))
         documents = self._sequences_per_micro_batch(choice) * self.workload.documents_per_sequence
         load = StageLoad(count, self.tokens_per_rank(choice), documents, self.workload.longest_document)
         optimizer = self.constraints.recipe.optimizer.name

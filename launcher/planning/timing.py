@@ -7,13 +7,16 @@ from launcher.attention.kernels import share_of_peak
 from launcher.attention.kernels.aten import suits_cudnn
 from launcher.costs.profile import ModelProfile
 from launcher.costs.stage import ModelPart, parts_of
+from launcher.costs.tracing.scans import scan_passes
 from launcher.engines import engine_for
 from launcher.engines.pipeline import MICRO_BATCHES_PER_STAGE
-from launcher.hardware.devices import Hardware, Speed
+from launcher.hardware.devices import DTYPES, Hardware, Speed
 from launcher.model.savings import savings_of
 from launcher.model.traits import AttentionSite
 from launcher.planning.workload import Workload
-from launcher.plans import Choice
+from launcher.plans import Choice, attention_kernel_of, fused_operations
+from launcher.recurrent.operations import RecurrentSite, Scan
+from launcher.recurrent.recurrence import traded_elements
 
 # Assumed: the bytes per second that a device gets from each kind of link, and the seconds to start a transfer.
 LINKS = {"nvlink": (150e9, 2e-5), "pcie": (12e9, 3e-5), "network": (10e9, 5e-5), "cpu": (1e9, 3e-4)}
@@ -94,16 +97,34 @@ class StepTime:
                 launching *= slowdown.backward_launches if is_backward else slowdown.forward_launches
             seconds += _overlapping(working, launching)
         for site in profile.traits.layers[part].attention if isinstance(part, int) else []:
-            seconds += self._attention_seconds(site, 1 + sum(one.attention_forwards for one in slowdowns), flops)
+            seconds += self._attention_seconds(
+                int(part), site, 1 + sum(one.attention_forwards for one in slowdowns), flops
+            )
+        for scan in self._scans(part) if isinstance(part, int) else []:
+            seconds += self._scan_seconds(scan, 2 if is_checkpointed else 1, speed)
         return seconds
 
-    def _attention_seconds(self, site: AttentionSite, forwards: float, flops: float) -> float:
+    def _scans(self, layer: int) -> list[RecurrentSite]:
+        return [site for site in self._profile.traits.layers[layer].recurrent if isinstance(site.operation, Scan)]
+
+    def _scan_seconds(self, site: RecurrentSite, forwards: int, speed: Speed) -> float:
+        """Give the time of a scan. More ranks share its work, but each still launches for every token."""
+        is_fused = site.operation.title in fused_operations(self._profile.kernels)
+        passes, seconds = scan_passes(site, is_fused, DTYPES[self._profile.precision]), 0.0
+        for count, one in zip((forwards, 1), passes, strict=True):
+            working = one.fp32_flops / speed.single_flops / _SHARE_OF_PEAK + one.traffic_bytes / speed.memory_bytes
+            launching = one.launches * self._choice.layout.context * _LAUNCH_SECONDS
+            seconds += count * self._tokens * _overlapping(working, launching)
+        return seconds
+
+    def _attention_seconds(self, layer: int, site: AttentionSite, forwards: float, flops: float) -> float:
         """Give the time of one layer's attention on its kernel, run forward so often and backward once."""
         seen = min(self._workload.document_tokens / 2, site.window or math.inf)
-        return 4 * self._tokens * seen * site.heads * site.width * (forwards + 2.5) / flops / self._share_of_peak(site)
+        share = self._share_of_peak(attention_kernel_of(self._profile.kernels, layer), site)
+        return 4 * self._tokens * seen * site.heads * site.width * (forwards + 2.5) / flops / share
 
-    def _share_of_peak(self, site: AttentionSite) -> float:
-        kernel, capability = self._profile.kernel, self._hardware.oldest_capability
+    def _share_of_peak(self, kernel: str, site: AttentionSite) -> float:
+        capability = self._hardware.oldest_capability
         if capability is None:
             return _CPU_ATTENTION_SHARE_OF_PEAK
         if kernel == "cudnn":
@@ -152,6 +173,10 @@ class StepTime:
         sends_again = choice.uses_ulysses or not choice.keep_attention
         for layer, traits in enumerate(profile.traits.layers if ranks > 1 else []):
             forwards = 2 if layer < choice.recompute and sends_again else 1
+            for scan in self._scans(layer):
+                traded = self._tokens * traded_elements(scan, ranks) * profile.item_bytes * (ranks - 1) / ranks
+                messages = (scan.operation.token_inputs + 1) * (ranks - 1)
+                seconds += (3 if layer < choice.recompute else 2) * self._transfer(traded, ranks, messages)
             for site in traits.attention:
                 per_head = self._tokens * site.width * profile.item_bytes
                 if choice.uses_ulysses:
@@ -161,7 +186,7 @@ class StepTime:
                 # Keys and values in each direction, and their fp32 gradients. Attention hides most of that.
                 passed = 2 * per_head * site.key_heads * (ranks - 1) * (forwards + 1 + 4 / profile.item_bytes)
                 sending = self._transfer(passed, ranks, (forwards + 2) * ranks)
-                attending = self._attention_seconds(site, forwards, self._speeds[0].half_flops)
+                attending = self._attention_seconds(layer, site, forwards, self._speeds[0].half_flops)
                 merging = 30 * (forwards + 1) * ranks * _LAUNCH_SECONDS
                 seconds += _overlapping(attending, sending + merging) - attending
         return seconds

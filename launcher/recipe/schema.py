@@ -14,7 +14,16 @@ LOCAL_PATH_KEYS = (*SOURCE_KEYS, "output.dir", "strategy.config", "strategy.devi
 MAYBE_PATH_KEYS = ("model.name", "model.adapter", "data.chat_template")
 STRING_KEYS = (*LOCAL_PATH_KEYS, *MAYBE_PATH_KEYS, "model.revision", "data.split", "data.subset", "data.date")
 # Keys outside `strategy` that change how a job is laid out, but not its result.
-_LAYOUT_IN_TRAIN = ("micro_batch_size", "recompute", "keep_attention", "tile", "pair_layers", "liger", "compile")
+_LAYOUT_IN_TRAIN = (
+    "micro_batch_size",
+    "recompute",
+    "keep_attention",
+    "tile",
+    "pair_layers",
+    "liger",
+    "scan_kernels",
+    "compile",
+)
 LAYOUT_KEYS = (*(f"train.{name}" for name in _LAYOUT_IN_TRAIN), "model.attention")
 # How often `output.save_every=auto` saves.
 AUTO_SAVE_SECONDS = 30 * 60
@@ -188,6 +197,7 @@ class TrainSection(Section):
     tile: Auto | bool
     pair_layers: Auto | bool
     liger: Auto | bool
+    scan_kernels: Auto | bool
     compile: bool
     clip: Positive | None
     router_loss: Amount

@@ -4,7 +4,7 @@ import itertools
 import textwrap
 from dataclasses import replace
 
-from launcher.plans import DevicePlan, Plan
+from launcher.plans import ATTENTION, DevicePlan, Plan, main_attention
 from launcher.units import counted, format_bytes, format_seconds, number_ranges
 
 _BAR_WIDTH = 40
@@ -65,6 +65,17 @@ def _bar(device: DevicePlan) -> str:
     return bar.ljust(_BAR_WIDTH, ".")
 
 
+def _kernels(plan: Plan) -> list[str]:
+    main = main_attention(plan.kernels)
+    described = [f"{plan.attention} attention"] if main.layers or not plan.kernels else []
+    for one in plan.kernels:
+        if one.operation != ATTENTION:
+            described.append(f"{one.operation} by {one.name}")
+        elif one.name != main.name:
+            described.append(f"{one.name} attention in {counted(len(one.layers), 'layer')}")
+    return described
+
+
 def _facts(plan: Plan) -> list[tuple[str, str]]:
     layout = plan.layout
     slots = layout.data * plan.micro_batches * plan.micro_batch_size
@@ -84,7 +95,7 @@ def _facts(plan: Plan) -> list[tuple[str, str]]:
     batch += f"; {whole} stay gathered through a step" if whole else ""
     return [
         ("Model", f"{plan.trainable_parameters:,} of {plan.parameters:,} parameters train, in {plan.precision}"),
-        ("Layers", ", ".join([f"{plan.attention} attention", *fusions, *memory, f"offload={plan.offload}"])),
+        ("Layers", ", ".join([*_kernels(plan), *fusions, *memory, f"offload={plan.offload}"])),
         ("Batch", batch),
         ("Context", context),
         ("Time", f"{time} (an estimate)"),

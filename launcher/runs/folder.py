@@ -80,12 +80,19 @@ class RunFolder:
         return record["finished"] and record["steps"] == steps and self.model.is_dir()
 
     def claim(
-        self, settings: dict[str, Any], steps: int | None, job: str | None = None, is_resumed: bool = False
+        self,
+        settings: dict[str, Any],
+        steps: int | None,
+        job: str | None = None,
+        is_resumed: bool = False,
+        reads_processor_template: bool = True,
     ) -> str:
         """Record a run here, and return its identity. `job` is the scheduler's name for it, which requeueing keeps."""
         identity = (is_resumed and (self.record() or {}).get("identity")) or uuid.uuid4().hex
         record = {"version": FORMAT_VERSION, "settings": settings, "steps": steps, "finished": False, "job": job}
-        self.write_json("run.json", record | {"identity": identity})
+        self.write_json(
+            "run.json", record | {"identity": identity, "reads_processor_template": reads_processor_template}
+        )
         return str(identity)
 
     def rewind(self, step: int, recipe_yaml: str, plan: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from launcher.attention.kernels import make_kernel
 from launcher.engines import engine_for
 from launcher.engines.base import Setup
 from launcher.hardware.meters import Activity
-from launcher.model.builder import build_training_model, wrap_layers
+from launcher.model.builder import assign_kernels, build_training_model, wrap_layers
 from launcher.model.fusing import liger_kernels
 from launcher.model.initial import InitialValues
 from launcher.model.micro_batch import MicroBatchMaker
@@ -15,6 +15,7 @@ from launcher.model.savings.base import Layers
 from launcher.objectives import objective_of
 from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.mesh import Mesh
+from launcher.plans import fused_operations
 from launcher.runs.checkpoints.state import TrainedValues, restore
 from launcher.training.job import Job
 from launcher.training.trainer import Trainer
@@ -25,6 +26,7 @@ def load_trainer(job: Job, device: torch.device, activity: Activity) -> Trainer:
     plan, spec, recipe, objective = job.plan, job.spec, job.recipe, objective_of(job.recipe)
     fused = liger_kernels() if plan.liger else None
     model = build_training_model(spec, plan.precision, objective.head_loss(spec.traits.logits), fused)
+    assign_kernels(model, plan, device)
     layers = Layers(model, plan.recompute, device, plan.micro_batch_tokens)
     wrap_layers(layers, savings_of(plan.choice), plan.compile, activity)
     initial = (
@@ -49,6 +51,8 @@ def load_trainer(job: Job, device: torch.device, activity: Activity) -> Trainer:
 
 def _micro_batch_maker(job: Job, mesh: Mesh, activity: Activity) -> MicroBatchMaker:
     group, uses_ulysses = ContextGroup(mesh.context_group(), activity.waiting), job.plan.choice.uses_ulysses
-    group.connect(mesh.device, uses_ulysses)
-    kernel = make_kernel(job.plan.attention, mesh.device.type) if job.spec.traits.attention else None
-    return MicroBatchMaker(group, kernel, mesh.device, uses_ulysses)
+    traits = job.spec.traits
+    group.connect(mesh.device, uses_ulysses or bool(traits.recurrent), bool(traits.attention) and not uses_ulysses)
+    kernel = make_kernel(job.plan.attention, mesh.device.type) if traits.attention else None
+    fused = fused_operations(job.plan.kernels)
+    return MicroBatchMaker(group, kernel, mesh.device, uses_ulysses, not traits.cannot_pack, fused)

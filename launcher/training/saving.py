@@ -41,7 +41,11 @@ class Saver:
         if dist.get_rank() == 0:
             (epoch, batch), corpus = divmod(step, self._steps_per_epoch), job.corpus
             place = DataPlace(
-                epoch=epoch, batch=batch, tokens=corpus.digest, has_conversations=corpus.has_conversations
+                epoch=epoch,
+                batch=batch,
+                tokens=corpus.digest,
+                has_conversations=corpus.has_conversations,
+                reads_processor_template=job.spec.source.reads_processor_template,
             )
             manifest = Manifest(
                 step=step,

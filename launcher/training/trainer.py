@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from launcher.data.batches import Batch, PackedSequence, SequenceSet, assign_micro_batches
+from launcher.data.batches import Batch, PackedSequence, SequenceSet, assign_micro_batches, padded_batches
 from launcher.engines.base import Engine
 from launcher.errors import RunFailed
 from launcher.model.micro_batch import MicroBatch, MicroBatchMaker
@@ -41,7 +41,7 @@ class Trainer:
         self._routers = None
         self._ready: tuple[Batch, _Share] | None = None
         if settings.router_loss:
-            self._routers = RouterBalance(engine.model, lambda: engine.training_model.batch.tokens)
+            self._routers = RouterBalance(engine.model, lambda: engine.training_model.batch.token_weights)
 
     def train(
         self, step: int, sequences: SequenceSet, batch: Batch, learning_rate: float, upcoming: Batch
@@ -104,11 +104,13 @@ class Trainer:
 
     def _own_micro_batches(self, sequences: SequenceSet, batch: Batch) -> _Share:
         plan = self._plan
-        size = plan.micro_batch_size
-        if self._maker.kernel is None:  # The model's own attention cannot keep packed documents apart.
-            batch, size = [group for sequence in batch for group in self._objective.groups(sequence)], 1
-        layout = plan.layout
-        costs = [sequences.cost(sequence, self.engine.training_model.traits.hidden_size) for sequence in batch]
+        size, layout, traits = plan.micro_batch_size, plan.layout, self.engine.training_model.traits
+        if traits.cannot_pack:
+            groups = [group for sequence in batch for group in self._objective.groups(sequence)]
+            room = 0 if traits.cannot_pad else plan.micro_batch_tokens
+            least = layout.data * layout.micro_batches(len(batch), size)
+            batch, size = padded_batches(groups, sequences.corpus.lengths, room, least, layout.data), 1
+        costs = [sequences.cost(sequence, traits.hidden_size) for sequence in batch]
         shares = assign_micro_batches(costs, layout.data, layout.micro_batches(len(batch), size), size)
         own = shares[layout.data_index(dist.get_rank())]
         documents: list[PackedSequence] = [

@@ -13,3 +13,11 @@ mistralai/Mistral-7B-v0.1: mistral-7b-v0.1
 mistralai/Mixtral-8x7B-v0.1: mixtral-8x7b
 Qwen/Qwen2.5-7B: qwen2.5-7b
 Qwen/Qwen3-8B: qwen3-8b
+Qwen/Qwen3-30B-A3B: qwen3-30b-a3b
+Qwen/Qwen3-VL-8B-Instruct: qwen3-vl-8b
+Qwen/Qwen3.5-9B: qwen3.5-9b
+deepseek-ai/DeepSeek-V3: deepseek-v3
+google/gemma-3-27b-it: gemma-3-27b
+nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16: nemotron-3-nano-30b-a3b
+openai/gpt-oss-20b: gpt-oss-20b
+openai/gpt-oss-120b: gpt-oss-120b

@@ -62,16 +62,15 @@ def test_windows_and_caps_are_exact_across_split_packed_rows(outcome):
 @cases(
     Case(2, "strategy=fsdp", "bloom", "qlora", packing=True),
     Case(2, "strategy=pipeline", "bloom", packing=True),
-    Case(2, "strategy=zero3", "lfm2", "lora", packing=True),
-    Case(2, "strategy=pipeline", "mamba", "lora"),
-    Case(2, "strategy=ddp", "mamba", packing=True),
+    Case(2, "strategy=zero3 train.micro_batch_size=3", "doge", "lora", batch_size=6),
+    Case(2, "strategy=ddp train.micro_batch_size=2", "doge", packing=True),
 )
-def test_models_that_mix_tokens_their_own_way_train_a_document_at_a_time(outcome):
+def test_models_that_keep_their_own_attention_train_on_padded_batches(outcome):
     outcome.assert_equals_one_process()
-    assert "a document at a time" in " ".join(outcome.json("plan.json")["notes"])
+    assert "its own attention, on padded batches" in " ".join(outcome.json("plan.json")["notes"])
 
 
-@cases(*(Case(2, "strategy=ring", name) for name in ("bloom", "lfm2", "mamba")))
+@cases(Case(2, "strategy=ring", "bloom"))
 def test_their_rows_are_not_split(outcome):
     assert all(
         error.startswith("Refused (unsupported): this model's sequences cannot be split") for error in outcome.errors

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from launcher import BadInput, Refusal, load_recipe
 from launcher.hardware.catalogue import CPU_RANK
 from launcher.hardware.devices import Device, Hardware, choose_precision
+from launcher.model.published_weights import PublishedWeights
 from launcher.model.skeleton import build_skeleton, decoder_layers
-from launcher.model.weight_files import PublishedWeights
 from launcher.runs.checkpoints.tensor_writer import TensorWriter
 from launcher.runs.folder import RunFolder
 from launcher.training.job import Job

@@ -44,4 +44,6 @@ def model_and_batch(model_folder, documents, *overrides, recompute=0, savings=()
     setup = SimpleNamespace(training_model=model, initial=initial, device=CPU, activity=activity)
     load_whole(setup, dict(model.model.named_parameters()))
     kernel = make_kernel(job.plan.attention, "cpu") if job.spec.traits.attention else None
-    return model, MicroBatchMaker(ContextGroup(), kernel, CPU).make(job.corpus, range(len(documents)))
+    return model, MicroBatchMaker(ContextGroup(), kernel, CPU, packs=not job.spec.traits.cannot_pack).make(
+        job.corpus, range(len(documents))
+    )

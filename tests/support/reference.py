@@ -4,6 +4,7 @@ import itertools
 import re
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import peft
@@ -11,6 +12,8 @@ import torch
 from bitsandbytes.functional import dequantize_blockwise
 from bitsandbytes.nn.parametrize import replace_parameter_4bit
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
+
+from tests.support.quantized import TWIN
 
 
 def taking_targets_as_named():
@@ -39,11 +42,19 @@ def nf4(model_folder, **changes):
     linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True} | changes
     # Mamba reads that weight without calling its module.
-    skipped = sorted(set(linears) - {name for name in layer_linears(model) if not name.endswith("mixer.dt_proj")})
+    skipped = sorted(
+        set(linears) - {name for name in layer_linears(model) if not name.endswith(("mixer.dt_proj", "mamba.dt_proj"))}
+    )
     return BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=skipped, **settings)
 
 
+def dequantized(model_folder):
+    """The twin of a model that is stored in FP8 or MXFP4."""
+    return twin if (twin := Path(model_folder) / TWIN).is_dir() else model_folder
+
+
 def load(model_folder, adapter_folder=None, in_4_bits=False, **options):
+    model_folder = dequantized(model_folder)
     options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"} | options
     if in_4_bits:
         options |= {

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 
 import launcher
 from launcher.training.trainer import Trainer
@@ -134,6 +135,35 @@ def from_format_1_of_an_image_text_model():
             launcher.export(folder, case / "first step", merge=True)
         dist.barrier()
         train(folder / "recipe.yaml", [f"output.dir={folder}", "train.steps=3", overrides[-1]], **options)
+
+    return _instead(run)
+
+
+def from_format_1_of_jamba():
+    """The fixture has taken one step, and takes two more."""
+
+    def run(train, overrides, options):
+        folder = _run_folder(overrides).parent / "fixture" / "run"
+        if dist.get_rank() == 0:
+            shutil.copytree(FIXTURES / "format-1-jamba", folder.parent)
+        dist.barrier()
+        train(folder / "recipe.yaml", [f"output.dir={folder}", "train.steps=3", overrides[-1]], **options)
+
+    return _instead(run)
+
+
+def with_a_draft_layer():
+    """The case's Mamba in bf16 but for `A_log`, with a layer after its last and a mask that is no longer stored."""
+
+    def run(train, overrides, options):
+        base = _run_folder(overrides).with_name("base")
+        if dist.get_rank() == 0:
+            file = shutil.copytree(overrides[0].removeprefix("model.name="), base) / "model.safetensors"
+            stored = {key: one + 1e-4 if "A_log" in key else one.bfloat16() for key, one in load_file(file).items()}
+            stored |= {"backbone.layers.3.draft.weight": torch.randn(4), "backbone.layers.0.mixer.mask": torch.ones(4)}
+            save_file(stored, file, {"format": "pt"})
+        dist.barrier()
+        train(None, [*overrides, f"model.name={base}"], **options)
 
     return _instead(run)
 

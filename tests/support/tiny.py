@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from tests.support import reference
+from tests.support import quantized, reference
 
 SHAPES = Path(__file__).parent.parent.parent / "recipes" / "shapes"
 VOCABULARY = 101  # Odd, so that no rank count divides it.
@@ -30,6 +30,8 @@ _WINDOWED = {"sliding_window": 7, "layer_types": ["sliding_attention", "sliding_
 _DELTA_RULE = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
 _DELTA_RULE |= {"linear_num_value_heads": 4, "layer_types": ["linear_attention", "linear_attention", "full_attention"]}
 _DELTA_RULE["rms_norm_eps"] = 0.1  # With less, plain transformers in fp32 is 2% from itself in fp64 after three steps.
+_MAMBA_2 = {"mamba_n_heads": 12, "mamba_d_state": 8, "mamba_chunk_size": 16}
+_NOT_ADAPTED = r"mixer\.out_proj|(mixer|mamba)\.dt_proj"
 BESIDE_THE_TEXT = re.compile(r"visual|vision|projector|^mtp\.")
 _EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 # By model type: the language model, and the vision tower.
@@ -103,6 +105,32 @@ ARCHITECTURES = {
     "bloom": ("bloom", {"hidden_size": 48, "n_layer": 3, "n_head": 6, **_TOKENS}),
     "lfm2": ("lfm2", {**_GROUPED, "layer_types": ["conv", "full_attention", "conv"]}),
     "mamba": ("mamba", {"hidden_size": 48, "num_hidden_layers": 3, "state_size": 4, **_TOKENS}),
+    "nemotron_h": (
+        "nemotron_h",
+        {**_GROUPED, "layers_block_type": ["linear_attention", "moe", "full_attention", "linear_attention"]}
+        | {"mamba_num_heads": 8, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 16}
+        | {"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 24}
+        | {"num_hidden_layers": 4},
+    ),
+    "granite4": (
+        "granitemoehybrid",
+        {**_GROUPED, **_MAMBA_2, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+        | {"num_local_experts": 4, "shared_intermediate_size": 24, "attention_multiplier": 0.125},
+    ),
+    "falcon_h1": ("falcon_h1", {**_GROUPED, **_MAMBA_2, "mamba_d_ssm": 96, "mamba_n_groups": 2}),
+    "jamba": (
+        "jamba",
+        {**_GROUPED, "attn_layer_period": 3, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1}
+        | {"mamba_d_state": 8, "mamba_dt_rank": 8},
+    ),
+    "kimi_linear": (
+        "kimi_linear",
+        {**_LLAMA, "num_key_value_heads": 6, "kv_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
+        | {"v_head_dim": 8, "linear_head_dim": 8, "linear_num_heads": 4, "rms_norm_eps": 0.1}
+        | {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "mlp_layer_types": ["dense"] * 3},
+    ),
+    "falcon": ("falcon", {"hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 6, **_TOKENS}),
+    "doge": ("doge", _GROUPED),
     "cohere": ("cohere", {**_GROUPED, "logit_scale": 0.5}),
     "wide": ("llama-2-7b", {**_GROUPED, "intermediate_size": 320}),
     "heavy": ("llama-2-7b", {**_GROUPED, "hidden_size": 528, "intermediate_size": 2048, "num_hidden_layers": 24}),
@@ -113,11 +141,16 @@ ARCHITECTURES = {
         for name, (text, vision) in IMAGE_TEXT.items()
     },
 }
+# Stored in FP8 or MXFP4: the architecture, and the format.
+QUANTIZED = {f"{name}-fp8": (name, "fp8") for name in ("qwen3", "deepseek", "qwen3_5", "qwen3_vl_moe")}
+QUANTIZED |= {"mistral3-fp8": ("mistral3", "fp8-per-tensor"), "gpt-oss-mxfp4": ("gpt-oss", "mxfp4")}
 # As published, the tokens that stand for images lie within the vocabulary.
 ARCHITECTURES["gemma3"][1].update(image_token_index=0)
 ARCHITECTURES["gemma4"][1].update(image_token_id=0, video_token_id=1, audio_token_id=2)
 # With these changes a mixture sends each token to every expert.
 EVERY_EXPERT = {name: {"num_experts_per_tok": 4} for name in ("mixtral", "qwen-moe", "gpt-oss", "deepseek")}
+EVERY_EXPERT |= {"gpt-oss-mxfp4": EVERY_EXPERT["gpt-oss"], "deepseek-fp8": EVERY_EXPERT["deepseek"]}
+EVERY_EXPERT |= dict.fromkeys(("nemotron_h", "granite4"), EVERY_EXPERT["mixtral"])
 EVERY_EXPERT["llama4"] = {"text_config": ARCHITECTURES["llama4"][1]["text_config"] | {"num_experts_per_tok": 2}}
 EVERY_EXPERT["dbrx"] = {"ffn_config": ARCHITECTURES["dbrx"][1]["ffn_config"] | {"moe_top_k": 4}}
 
@@ -129,6 +162,11 @@ def tiny_config(architecture, **changes):
 
 
 def save_model(folder, architecture, exact_in=torch.float32, **changes):
+    if architecture in QUANTIZED:
+        plain, kind = QUANTIZED[architecture]
+        whole_blocks = {"hidden_size": 64, "intermediate_size": 32} if kind == "mxfp4" else {}
+        block = (20, 20) if plain == "qwen3_vl_moe" else quantized.BLOCK  # Its experts are stored transposed.
+        return quantized.store_quantized(save_model(folder, plain, exact_in, **whole_blocks | changes), kind, block)
     torch.manual_seed(0)
     config = tiny_config(architecture, **changes)
     model = reference.auto_class(config).from_config(config, dtype=torch.float32)
@@ -146,8 +184,8 @@ def save_model(folder, architecture, exact_in=torch.float32, **changes):
     if architecture.startswith("stored-"):
         kind = architecture.removeprefix("stored-")
         settings = reference.nf4(folder, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=kind == "nf4")
-        quantized = copy.deepcopy(reference.load(folder, quantization_config=settings, device_map="cpu"))
-        quantized.save_pretrained(folder)
+        in_4_bits = copy.deepcopy(reference.load(folder, quantization_config=settings, device_map="cpu"))
+        in_4_bits.save_pretrained(folder)
     return folder
 
 
@@ -175,9 +213,12 @@ def _rig_router(model):
 def save_adapter(folder, model_folder, exact_in=torch.float32, **options):
     """With both matrices non-zero, so that each has a gradient from the first step."""
     torch.manual_seed(1)
+    model_folder = reference.dequantized(model_folder)
     model = reference.auto_class(AutoConfig.from_pretrained(model_folder)).from_pretrained(model_folder)
-    # All linear modules but routers, and the projections that Mamba reads without calling them.
-    targets = [name for name in reference.layer_linears(model) if not re.search(r"mixer\.(out|dt)_proj", name)]
+    # All linear modules but routers, what PEFT refuses in some Mamba models, and what Mamba reads without calling.
+    targets = [name for name in reference.layer_linears(model) if not re.search(_NOT_ADAPTED, name)]
+    if model.config.model_type == "falcon_h1":
+        targets = [name for name in targets if not name.endswith("mamba.out_proj")]
     config = LoraConfig(r=4, lora_alpha=8, target_modules=targets, task_type="CAUSAL_LM", **options)
     with reference.taking_targets_as_named():
         model = get_peft_model(model, config)

@@ -5,6 +5,7 @@ divides therefore grows with the tokens, and one that its square divides grows w
 """
 
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,9 +18,22 @@ from launcher.costs.tracing.fake_tensors import storage_of
 from launcher.model.savings.base import MemorySpan
 
 aten = torch.ops.aten
-# Bytes: fixed, per token, per token squared, per row of a chunk of logits, per token and per pair of tokens in a tile
-# of attention, and per document; then the part of the fixed that is finished gradients.
-FIXED, LINEAR, SQUARE, CHUNK, TILE_ROW, TILE, DOCUMENT, GRADIENTS = _COLUMNS = range(8)
+# Bytes: fixed, per token, per pair of tokens in a document, per row of a chunk of logits, per token and per pair of
+# tokens in a tile of attention, per document, and per row of a plain scan; then the fixed that is finished gradients.
+FIXED, LINEAR, SQUARE, CHUNK, TILE_ROW, TILE, DOCUMENT, SCAN_ROW, GRADIENTS = _COLUMNS = range(9)
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The sizes of a micro-batch that a trace is scaled to."""
+
+    tokens: int
+    longest_document: int = 0
+    documents: int = 1
+    chunk_rows: int = 0
+    tile: int = 0
+    # The tokens of a plain scan's segment, over the ranks that share its heads.
+    scan_rows: float = 0
 
 
 @dataclass
@@ -39,11 +53,11 @@ class TraceSegment:
             steps[row, column] = size
         return steps.cumsum(0)
 
-    def span(self, tokens: int, chunk_rows: int, tile: int, documents: int, keeps_gradients: bool) -> MemorySpan:
+    def span(self, extent: Extent, keeps_gradients: bool) -> MemorySpan:
         """Scale the segment to a micro-batch. A gradient that is not kept is added to an earlier one, and freed."""
-        live = self._levels @ np.array(
-            [1, tokens, tokens**2, chunk_rows, tile, tile**2, documents, 0 if keeps_gradients else -1], dtype=float
-        )
+        pairs, tiles = extent.tokens * min(extent.tokens, extent.longest_document), (extent.tile, extent.tile**2)
+        sizes = [1, extent.tokens, pairs, extent.chunk_rows, *tiles, extent.documents, extent.scan_rows]
+        live = self._levels @ np.array([*sizes, 0 if keeps_gradients else -1], dtype=float)
         return MemorySpan(live.max(), live[-1], self._levels[-1, GRADIENTS])
 
 
@@ -58,7 +72,7 @@ class MemoryRecorder:
         self._current = TraceSegment()
         self._next: Any = None
         self.operations = 0
-        self.in_loss = self.in_attention = False
+        self.in_loss = self.in_mixing = False
 
     def begin(self, name: Any) -> None:
         """Begin a segment at the next operation, so that what the last one frees is counted as its own."""
@@ -68,7 +82,7 @@ class MemoryRecorder:
     def close(self) -> None:
         self._current = TraceSegment()
 
-    def workspace_passed(self, sizes: dict[int, int]) -> None:
+    def workspace_passed(self, sizes: Mapping[int, float]) -> None:
         """Count memory that a kernel takes and gives back within one call, by column."""
         self._current.changes += [*sizes.items(), *((column, -size) for column, size in sizes.items())]
 
@@ -84,7 +98,7 @@ class MemoryRecorder:
         segment.flops_per_token += _flops(func, inputs, outputs) / self._tokens
         if not func.__name__.startswith(("empty", "new_empty", "embedding.")):
             for tensor in inputs + outputs:
-                grows = tensor.numel() % self._prime == 0
+                grows = self.in_mixing or tensor.numel() % self._prime == 0
                 segment.traffic[LINEAR if grows else FIXED] += (
                     tensor.numel() * tensor.element_size() / (self._tokens if grows else 1)
                 )
@@ -98,7 +112,7 @@ class MemoryRecorder:
 
     def _classify(self, tensor: Tensor) -> tuple[int, float]:
         size, count = storage_of(tensor).nbytes(), tensor.numel()
-        if self.in_attention:  # A window cuts blocks of any size.
+        if self.in_mixing:  # A window cuts blocks of any size, and a convolution adds rows.
             return LINEAR, size / self._tokens
         if count % self._prime:
             is_fixed = self._fixed_sizes is None or count in self._fixed_sizes

@@ -1,6 +1,6 @@
 """Tracing the real training model on fake tensors, forward and backward, with one layer of each kind."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from launcher.attention.interface import WINDOW_ATTRIBUTE, Attention
+from launcher.attention.interface import KERNEL_ATTRIBUTE, WINDOW_ATTRIBUTE
 from launcher.costs.tracing.fake_tensors import FakeExecution, fake_like
 from launcher.costs.tracing.recorder import MemoryRecorder, TraceSegment
+from launcher.costs.tracing.scans import RecurrenceFootprint, scan_passes
 from launcher.costs.tracing.stand_ins import FakeGroup, KernelFootprint, OneDocument
 from launcher.model.builder import wrap_layers
 from launcher.model.forwards import Forward, replace_forward, restoring_forwards, wrap_forward
@@ -23,6 +24,10 @@ from launcher.model.skeleton import hidden_of, parameter_aliases, replace_parame
 from launcher.model.training_model import TrainingModel
 from launcher.objectives.base import Objective, TargetLogProbs
 from launcher.objectives.cross_entropy import chunked_loss
+from launcher.plans import KernelChoice, attention_kernel_of, fused_operations
+from launcher.recurrent.interface import Recurrent
+from launcher.recurrent.operations import RecurrentSite, Scan
+from launcher.recurrent.stream import TokenStream
 
 _CPU = torch.device("cpu")
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 41, 47, 53, 59, 61)
@@ -41,6 +46,8 @@ class TraceVariant:
     uses_ulysses: bool
     # How many sliding windows a document spans. Past the first, attention is merged from blocks.
     windows: int
+    # The ranks that share a scan.
+    scan_ranks: int = 1
 
 
 # By (BEFORE, AFTER or a layer's number; whether it is the backward pass).
@@ -57,13 +64,24 @@ class Tracer:
     _recorder: MemoryRecorder
 
     def __init__(
-        self, model: TrainingModel, objective: Objective, kernel: str, kinds: list[int], on_gpus: bool
+        self,
+        model: TrainingModel,
+        objective: Objective,
+        kernels: tuple[KernelChoice, ...],
+        kinds: list[int],
+        on_gpus: bool,
     ) -> None:
         self._training_model, self._objective = model, objective
         self._traits = traits = model.traits
-        self._kernel = (
-            KernelFootprint(kernel, lambda sizes: self._recorder.workspace_passed(sizes)) if traits.attention else None
-        )
+        self._fused, self._on_gpus = fused_operations(kernels), on_gpus
+        self._kernel = None
+        for name in traits.attention:
+            kernel = attention_kernel_of(kernels, traits.layer_of(name))
+            self._kernel = KernelFootprint(kernel, lambda sizes: self._recorder.workspace_passed(sizes))
+            setattr(model.model.get_submodule(name), KERNEL_ATTRIBUTE, self._kernel)
+        for site in traits.recurrent_sites:
+            if isinstance(site.operation, Scan):  # Now, since no trace can be taken within another.
+                scan_passes(site, site.operation.title in self._fused, model.compute_dtype)
         if on_gpus and model.compute_dtype != torch.float32:
             for module in (*model.layers, *tokenwise_modules(model)):
                 wrap_forward(module, _as_on_cuda)  # Inside the savings, so that recomputation sees it too.
@@ -93,24 +111,27 @@ class Tracer:
     def _run(self, variant: TraceVariant, is_checkpointed: bool) -> Trace:
         model, layers = self._training_model, self._training_model.layers
         # Room to split sequences and spread experts; a model's own attention may also pad to chunks of 256.
-        tokens = self._prime * (1 if self._loops else 96 if self._kernel else 256)
+        tokens = self._prime * (1 if self._loops else 256 if self._traits.cannot_pack else 96)
         sizes = {parameter.numel() for parameter in self._stored.values()} if self._loops else None
         self._recorder = recorder = MemoryRecorder(self._prime, tokens, model.head.out_features, sizes)
         self._give_parameters(variant.gathers_cast)
-        maker = MicroBatchMaker(FakeGroup(ranks=variant.ranks), self._kernel, _CPU, variant.uses_ulysses)
+        packs = not self._traits.cannot_pack
+        maker = MicroBatchMaker(FakeGroup(ranks=variant.ranks), self._kernel, _CPU, variant.uses_ulysses, packs)
         corpus: Any = OneDocument()
         batch = maker.make(corpus, [tokens * variant.ranks])
         for name, site in self._traits.attention.items():
             window = site.window and tokens * variant.ranks // variant.windows
             setattr(model.model.get_submodule(name), WINDOW_ATTRIBUTE, window)
-        if batch.attention:
-            batch.attention = partial(self._attend, batch.attention)
+        if batch.mixing.attention:
+            batch.mixing.attention = partial(self._mix, batch.mixing.attention)
+        if packs:
+            batch.mixing.recurrent = self._recurrent(replace(maker, group=FakeGroup(ranks=variant.scan_ranks)), tokens)
         batch.target_positions, batch.targets = torch.arange(tokens), torch.ones(tokens, dtype=torch.int64)
 
         def observe(*operation: Any) -> None:
             recorder.observe(*operation)
             is_endless = recorder.operations > _MOST_OPERATIONS_PER_LAYER * len(self._traced)
-            if is_endless and not self._kernel and not self._loops:
+            if is_endless and not packs and not self._loops:
                 raise _LoopsOverTokens
 
         with ExitStack() as undo, torch.enable_grad(), torch.random.fork_rng(devices=[]):
@@ -154,8 +175,22 @@ class Tracer:
             recorder.begin((AFTER, False))
         return output
 
-    def _attend(self, attention: Attention, q: Tensor, *others: Any) -> Tensor:
-        note = partial(setattr, self._recorder, "in_attention")
+    def _recurrent(self, maker: MicroBatchMaker, tokens: int) -> Recurrent:
+        lengths = [tokens * maker.group.size]
+        stream = TokenStream(lengths, maker.shares(lengths), maker.group, _CPU)
+        dtype = self._training_model.compute_dtype
+        footprint = RecurrenceFootprint(stream, self._fused, self._recorder, dtype, self._on_gpus)
+
+        def recurrent(site: RecurrentSite, inputs: Sequence[Tensor]) -> Tensor:
+            if isinstance(site.operation, Scan):
+                return footprint(site, inputs)
+            return self._mix(lambda *inputs: footprint(site, inputs), *inputs)
+
+        return recurrent
+
+    def _mix(self, attention: Callable[..., Tensor], q: Tensor, *others: Any) -> Tensor:
+        """Run attention or a convolution, and tell the recorder when either pass is within it."""
+        note = partial(setattr, self._recorder, "in_mixing")
         note(True)
         try:
             out = attention(q, *others)

@@ -3,15 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+
+_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
 class WeightFormat(ABC):
     """How one frozen weight of this shape is held as bytes. `dtype` is the type that it is computed in."""
+
+    # The `quant_method` of the checkpoints that are stored in it.
+    stored_as: ClassVar[str]
 
     shape: torch.Size
     dtype: torch.dtype
@@ -20,11 +25,22 @@ class WeightFormat(ABC):
 
     @property
     @abstractmethod
-    def nbytes(self) -> int: ...
+    def part_bytes(self) -> list[int]:
+        """The sizes of the packed values, and of each tensor of scales after them."""
 
-    @abstractmethod
-    def quantize(self, weight: Tensor, device: torch.device) -> Tensor:
-        """Turn a weight that is stored in floating point into bytes."""
+    @property
+    def nbytes(self) -> int:
+        return sum(map(_aligned, self.part_bytes))
+
+    def parts(self, joined: Tensor) -> list[Tensor]:
+        padded = joined.detach().split([_aligned(size) for size in self.part_bytes])
+        return [part[:size] for part, size in zip(padded, self.part_bytes, strict=True)]
+
+    def join(self, *parts: Tensor) -> Tensor:
+        joined = torch.zeros(self.nbytes, dtype=torch.uint8, device=parts[0].device)
+        for target, part in zip(self.parts(joined), parts, strict=True):
+            target.copy_(part.contiguous().view(-1).view(torch.uint8))
+        return joined
 
     @abstractmethod
     def adopt(self, name: str, stored: Any) -> Tensor:
@@ -40,10 +56,18 @@ class WeightFormat(ABC):
         """Raise a refusal if the weight is too large for this format."""
 
 
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
 @dataclass(frozen=True)
 class Quantization:
-    """Which linear modules of a model are held in which format. Experts always are."""
+    """Which weights of a model are held in which format."""
 
     linears: tuple[str, ...]
+    # The names of fused experts' parameters.
+    experts: tuple[str, ...]
     # Takes a `WeightFormat`'s fields.
     make_format: Callable[..., WeightFormat]
+    # Whether that is QLoRA's 4 bits, and not a format that only comes with a checkpoint.
+    is_qlora: bool = True

@@ -15,27 +15,25 @@ from launcher.model.formats.base import WeightFormat
 
 _BLOCK = 64
 _SCALE_BLOCK = 256
-_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
 class FourBit(WeightFormat):
     """A weight's packed values, and after them its scales. `nested` is double quantization."""
 
+    stored_as = "bitsandbytes"
+
     kind: str = "nf4"
     nested: bool = True
 
     @property
-    def _sizes(self) -> list[int]:
+    def part_bytes(self) -> list[int]:
         blocks = -(-self.shape.numel() // _BLOCK)
         scales = [blocks, 4 * -(-blocks // _SCALE_BLOCK), 4] if self.nested else [4 * blocks]
         return [-(-self.shape.numel() // 2), *scales]
 
-    @property
-    def nbytes(self) -> int:
-        return sum(map(_aligned, self._sizes))
-
     def quantize(self, weight: Tensor, device: torch.device) -> Tensor:
+        """Turn a weight that is stored in floating point into bytes."""
         weight = (weight.T if self.transposed else weight).to(device, self.dtype).contiguous()
         quantize = load_bitsandbytes().functional.quantize_4bit
         return self._join(*quantize(weight, blocksize=_BLOCK, compress_statistics=self.nested, quant_type=self.kind))
@@ -48,14 +46,10 @@ class FourBit(WeightFormat):
         return self._join(packed, state)
 
     def _join(self, packed: Tensor, state: Any) -> Tensor:
-        joined = torch.zeros(self.nbytes, dtype=torch.uint8, device=packed.device)
-        parts = [packed, state.absmax, *([state.state2.absmax, state.offset] if self.nested else [])]
-        for target, part in zip(self._parts(joined), parts, strict=True):
-            target.copy_(part.reshape(-1).view(torch.uint8))
-        return joined
+        return self.join(packed, state.absmax, *([state.state2.absmax, state.offset] if self.nested else []))
 
     def _split(self, joined: Tensor) -> tuple[Tensor, Any]:
-        packed, *scales = self._parts(joined.detach())
+        packed, *scales = self.parts(joined)
         code, scale_code = _codes(self.kind, joined.device)
         make = load_bitsandbytes().functional.QuantState
         state = partial(make, shape=self.shape, code=code, blocksize=_BLOCK, quant_type=self.kind, dtype=self.dtype)
@@ -76,10 +70,6 @@ class FourBit(WeightFormat):
         if self.shape.numel() >= 2**31:
             raise Refusal("unsupported", f"{what} is too large for bitsandbytes to quantize.")
 
-    def _parts(self, joined: Tensor) -> list[Tensor]:
-        padded = joined.split([_aligned(size) for size in self._sizes])
-        return [part[:size] for part, size in zip(padded, self._sizes, strict=True)]
-
 
 def dequantized(packed: Tensor, state: Any) -> Tensor:
     """Dequantize a weight. With AVX-512, bitsandbytes scales a block wrongly if it runs from one row into the next."""
@@ -89,10 +79,6 @@ def dequantized(packed: Tensor, state: Any) -> Tensor:
     as_one_row = copy.copy(state)
     as_one_row.shape = torch.Size([1, math.prod(state.shape)])
     return dequantize_4bit(packed.view(-1, 1), as_one_row).view(state.shape)
-
-
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 @cache

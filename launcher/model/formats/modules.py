@@ -63,15 +63,13 @@ def quantize_skeleton(model: nn.Module, quantization: Quantization, dtype: torch
         old: Any = model.get_submodule(name)
         shape = old.weight.T.shape if isinstance(old, Conv1D) else old.weight.shape
         model.set_submodule(name, QuantizedLinear(format_of(shape, transposed=isinstance(old, Conv1D)), old.bias))
+    for name in quantization.experts:
+        owner, _, attribute = name.rpartition(".")
+        weight_format = format_of(model.get_parameter(name).shape)
+        weight_format.check_size(f"the experts' {attribute}")
+        setattr(module := model.get_submodule(owner), attribute, _empty(weight_format))
+        parametrize.register_parametrization(module, attribute, _Dequantized(weight_format), unsafe=True)
     for experts in expert_modules(model):
-        # Fused experts are bare parameters, which bitsandbytes' conversion would leave in 16 bits.
-        for owner in list(experts.modules()):
-            for name, weight in list(owner.named_parameters(recurse=False)):
-                if weight.ndim > 1 and "bias" not in name and not isinstance(owner, nn.Linear):
-                    weight_format = format_of(weight.shape)
-                    weight_format.check_size(f"the experts' {name}")
-                    setattr(owner, name, _empty(weight_format))
-                    parametrize.register_parametrization(owner, name, _Dequantized(weight_format), unsafe=True)
         wrap_forward(experts, _dequantizing_once)
 
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor, nn
 
 from launcher.errors import Refusal, first_line
 from launcher.model.logits import LogitRule, fit_logit_rule
-from launcher.model.probing.attention import probe_attention
 from launcher.model.probing.flow import probe_flow
+from launcher.model.probing.mixing import obstacle_to_padding, probe_mixing
 from launcher.model.probing.probe_model import DOCUMENT, SHORT, ProbeModel, agree
 from launcher.model.towers import find_towers
 from launcher.model.traits import LayerTraits, Traits
@@ -38,13 +39,15 @@ def find_traits(config: Any, trust_remote_code: bool) -> Traits:
                 flow=flow,
                 cannot_stage=cannot_stage,
                 towers=find_towers(stock.model, stock.weightless.unused),
+                layers_name=stock.prefix,
             )
         except Refusal:
             raise
         except Exception as error:
             message = f"{config.model_type} does not run as a causal language model: {first_line(error)}"
             raise Refusal("unsupported", message) from error
-        return probe_attention(traits, config, trust_remote_code, expected)
+        traits = probe_mixing(traits, config, trust_remote_code, expected)
+        return replace(traits, cannot_pad=traits.cannot_pack and obstacle_to_padding(stock, expected))
 
 
 @contextmanager

@@ -7,10 +7,13 @@ from torch import Tensor, nn
 
 from launcher.errors import Refusal
 from launcher.model.forwards import replace_forward
+from launcher.model.mixing import Mixing
 from launcher.model.probing.weightless import Weightless
 from launcher.model.skeleton import build_skeleton, decoder_layers
 from launcher.model.traits import Flow
+from launcher.recurrent.interface import recurrent_sources
 
+Ids = list[int] | list[list[int]]  # One row, or a batch.
 DOCUMENT = [11, 5, 17, 3, 8, 14, 6]
 # Enough where only the way through the model matters.
 SHORT = DOCUMENT[:2]
@@ -28,6 +31,7 @@ class ProbeModel:
         if type(self.head) is not nn.Linear:
             raise Refusal("unsupported", f"{self.name} does not end in a linear head over its tokens.")
         self.prefix, self.layers = decoder_layers(self.model)
+        self.recurrent_sources = recurrent_sources(self.model)
         self.weightless = Weightless(self.model)
 
     def thin(self, flow: Flow) -> None:
@@ -40,11 +44,12 @@ class ProbeModel:
                 replace_forward(layer, lambda hidden, *args, **kwargs: flow.as_layer_output(hidden))
             seen.add(likeness)
 
-    def run(self, ids: list[int] | None, **inputs: Any) -> Any:
-        with self.weightless:
-            return self.model(input_ids=None if ids is None else torch.tensor([ids]), use_cache=False, **inputs)
+    def run(self, ids: Ids | None, mixing: Mixing | None = None, **inputs: Any) -> Any:
+        rows = None if ids is None else torch.atleast_2d(torch.tensor(ids))
+        with self.weightless, (mixing or Mixing()).running(self.recurrent_sources):
+            return self.model(input_ids=rows, use_cache=False, **inputs)
 
-    def hidden(self, ids: list[int] | None, **inputs: Any) -> Tensor:
+    def hidden(self, ids: Ids | None, **inputs: Any) -> Tensor:
         """Run the model, and return what its head is given for each token."""
         seen: list[Tensor] = []
         with self.head.register_forward_pre_hook(lambda _, args: seen.append(args[0])):

@@ -14,7 +14,9 @@ class KeptAttention(Saving):
 
     def obstacle(self, recipe: Recipe, traits: Traits) -> str | None:
         has_dropout = any(site.dropout for site in traits.attention.values())
-        return traits.cannot_pack or ("its attention has dropout" if has_dropout else None)
+        if not traits.attention:
+            return traits.cannot_pack or "it has no attention"
+        return "its attention has dropout" if has_dropout else None
 
     def memory(self, traced: MemorySpan, run: LayerPass) -> MemorySpan:
         # The trace has it made in the backward pass, where it is now already there.

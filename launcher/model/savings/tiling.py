@@ -48,15 +48,15 @@ class Tiling(Saving):
 
 
 def tokenwise_modules(model: TrainingModel) -> list[nn.Module]:
-    """List the layers' modules beside attention that save tensors of their own, if tokens meet only in attention."""
-    attention = {model.model.get_submodule(name) for name in model.traits.attention}
-    return [] if model.traits.cannot_split else [one for layer in model.layers for one in _beside(attention, layer)]
+    """List the layers' modules that save tensors of their own, beside those in which tokens meet."""
+    mixers = {model.model.get_submodule(name) for name in (*model.traits.attention, *model.traits.recurrent)}
+    return [] if model.traits.cannot_split else [one for layer in model.layers for one in _beside(mixers, layer)]
 
 
-def _beside(attention: Collection[nn.Module], parent: nn.Module) -> Iterator[nn.Module]:
+def _beside(mixers: Collection[nn.Module], parent: nn.Module) -> Iterator[nn.Module]:
     for child in parent.children():
-        if any(module in attention for module in child.modules()):
-            yield from () if child in attention else _beside(attention, child)
+        if any(module in mixers for module in child.modules()):
+            yield from () if child in mixers else _beside(mixers, child)
         elif any(True for _ in child.parameters()) and not hasattr(child, "in_features"):
             yield child
 

@@ -34,6 +34,7 @@ class DataPlace(_Part):
     batch: int
     tokens: str
     has_conversations: bool
+    reads_processor_template: bool = False
 
 
 class Manifest(_Part):

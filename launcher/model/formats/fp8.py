@@ -1,0 +1,92 @@
+"""Frozen weights in FP8 with a scale for each block, as DeepSeek and Qwen publish them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from launcher.errors import BadInput
+from launcher.model.formats.base import WeightFormat
+
+Block = tuple[int, int]
+
+
+def blocks_of(shape: Sequence[int], block: Block) -> tuple[int, ...]:
+    return *shape[:-2], *(-(-size // side) for size, side in zip(shape[-2:], block, strict=True))
+
+
+class ScaledRows(NamedTuple):
+    """FP8 values, and for each of their rows the fp32 scales of its runs of `columns`. Rows can be cut and joined."""
+
+    values: Tensor
+    scales: Tensor
+    columns: int
+
+    @classmethod
+    def of(cls, values: Tensor, scales: Tensor, block: Block | None) -> "ScaledRows":
+        """Take a tensor as a checkpoint has it. With no `block`, each matrix or each row has one scale."""
+        *matrices, rows, columns = values.shape
+        scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
+        if block and scales.shape == blocks_of(values.shape, block):
+            return cls(values, scales.repeat_interleave(block[0], -2)[..., :rows, :], block[1])
+        width = block[1] if block else columns
+        return cls(values, scales.reshape(*matrices, -1, 1).expand(*matrices, rows, -(-columns // width)), width)
+
+    def rows(self, rows: slice) -> "ScaledRows":
+        return ScaledRows(self.values[rows], self.scales[rows], self.columns)
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        """Multiply in fp32 and round once. Every FP8 value is exact in 16 bits."""
+        weight, runs = (
+            self.values.to(dtype, memory_format=torch.contiguous_format),
+            self.values.shape[-1] // self.columns,
+        )
+        weight[..., : runs * self.columns].unflatten(-1, (runs, self.columns)).mul_(self.scales[..., :runs, None])
+        if runs < self.scales.shape[-1]:
+            weight[..., runs * self.columns :].mul_(self.scales[..., runs:])
+        return weight
+
+
+@dataclass(frozen=True)
+class Fp8(WeightFormat):
+    """A weight's values in e4m3, and after them an fp32 scale for each `block`, or without one for each row."""
+
+    stored_as = "fp8"
+
+    block: Block | None = (128, 128)
+
+    @property
+    def _block(self) -> Block:
+        if not self.block:
+            return 1, self.shape[-1]
+        # Fused experts may be two stored matrices, one above the other, each with a last block that is not full.
+        halves = self.shape[-2] // 2 if len(self.shape) > 2 and self.shape[-2] % 2 == 0 else 0
+        return math.gcd(self.block[0], halves), self.block[1]
+
+    @property
+    def _scales_shape(self) -> tuple[int, ...]:
+        return blocks_of(self.shape, self._block)
+
+    @property
+    def part_bytes(self) -> list[int]:
+        return [self.shape.numel(), 4 * math.prod(self._scales_shape)]
+
+    def adopt(self, name: str, stored: ScaledRows) -> Tensor:
+        scales = stored.scales[..., :: self._block[0], :]
+        fits = (stored.values.shape, stored.columns) == (self.shape, self._block[1])
+        if not fits or not torch.equal(self._by_row(scales), stored.scales):
+            raise BadInput(f"{name} is not stored in the FP8 form that the model's config.json describes.")
+        return self.join(stored.values, scales)
+
+    def dequantize(self, joined: Tensor) -> Tensor:
+        values, scales = self.parts(joined)
+        by_row = self._by_row(scales.view(torch.float32).view(self._scales_shape))
+        return ScaledRows(values.view(torch.float8_e4m3fn).view(self.shape), by_row, self._block[1]).dequantize(
+            self.dtype
+        )
+
+    def _by_row(self, scales: Tensor) -> Tensor:
+        return scales.repeat_interleave(self._block[0], -2)[..., : self.shape[-2], :]

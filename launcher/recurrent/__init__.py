@@ -1,0 +1,1 @@
+"""The scans and short convolutions of hybrid models, over documents that are packed and split between ranks."""
