@@ -2,7 +2,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from scripts.benchmarks import against_trl, context, data, prediction, steps, strategies
+from scripts.benchmarks import against_trl, context, coverage, data, prediction, steps, strategies
 from scripts.benchmarks.harness import Bench, CannotRun
 
 BENCHMARKS = {
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "host-memory": prediction.host_memory,
     "planning": prediction.speed,
     "data": data.scaling,
+    "coverage": coverage.all_types,
     "audit": steps.audit,
     "utilisation": steps.utilisation,
     "trl-chat": against_trl.chat,
