@@ -64,7 +64,7 @@ class ParameterCounts:
     def __init__(self, model: Any, traits: Traits) -> None:
         prefix, layers = decoder_layers(model)
         self.parameters = count_parameters(model)
-        self.layers_name = prefix
+        self.layers_name, self._feeds_layers = prefix, traits.flow.feeds_layers
         self.trained_tensors = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.trainable = sum(parameter.numel() for parameter in self.trained_tensors.values())
         self.buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
@@ -99,9 +99,12 @@ class ParameterCounts:
     def on_stage(self, layers: range, is_first: bool, is_last: bool) -> list[Unit]:
         if is_first and is_last:
             return self.whole
-        ends = [self.first_stage] if is_first else [self.last_stage] if is_last else []
+        if self._feeds_layers and is_last:
+            return [self.rest, self.embedding, self.head, *self.layers[layers.start :]]
+        ends = [self.first_stage] if is_first or self._feeds_layers else [self.last_stage] if is_last else []
         return ends + self.layers[layers.start : layers.stop]
 
 
-def _structure(layer: nn.Module) -> tuple[type, ...]:
-    return tuple(type(module) for module in layer.modules())
+def _structure(layer: nn.Module) -> tuple[str, ...]:
+    """Name the classes of a layer's modules. A module with quantized experts has a class of its own, by one name."""
+    return tuple(type(module).__name__ for module in layer.modules())

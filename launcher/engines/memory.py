@@ -143,17 +143,18 @@ class EngineMemory(ABC):
 
     def run_micro_batch(self, line: Timeline, keeps_gradients: bool) -> float:
         """Put one micro-batch on `line`, with no weights gathered. Returns what it keeps for its backward pass."""
-        parts = parts_of(self.layers, self.is_first, self.is_last)
+        embeds = self.is_first or self.profile.traits.flow.feeds_layers
+        parts = parts_of(self.layers, embeds, self.is_last)
         hidden, start = self.activations.hidden_bytes, line.live
         for part in parts:
             line.run(self.activations.span(part))
-        if self.is_first != self.is_last:  # The trace makes the embeddings before the layers, and frees them after.
+        if embeds != self.is_last:  # The trace makes the embeddings before the layers, and frees them after.
             line.live += hidden if self.is_last else -hidden
         kept = line.live - start
         line.add(0 if self.is_last else hidden)  # The gradient that arrives is copied out of its padding.
         for part in reversed(parts):
             line.run(self.activations.span(part, True, keeps_gradients))
-            if part == AFTER and not self.is_first and not keeps_gradients:
+            if part == AFTER and not embeds and not keeps_gradients:
                 # In the trace, a tied head's gradient waits for the embedding's.
                 line.live -= self.trained_bytes * self.size(self.counts.tied).trainable
         return kept

@@ -153,6 +153,13 @@ class PipelineEngine(LocalUpdateEngine):
 
     def accumulate(self, batches: Sequence[MicroBatch], weight: float, loss_scale: float) -> Tensor:
         losses = self._run(batches, weight * loss_scale)
+        for name in self._own:  # A stage may have no use for its copy, and still has to take part in the sum.
+            if (
+                len(self._holders[name]) > 1
+                and (own := self.model.get_parameter(name)).requires_grad
+                and own.grad is None
+            ):
+                own.grad = torch.zeros_like(own)
         # Replicas of a stage, and the two ends of a tied embedding, each have part of the gradient.
         sums = [
             dist.all_reduce(gradient, group=peers, async_op=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from launcher.model.skeleton import auto_class_of
 from launcher.model.spec import ModelSpec
 from launcher.model.towers import is_image_text
 
@@ -41,7 +42,7 @@ def write_model_card(folder: Path, trained: ModelSpec, is_merged: bool, recipe: 
 
 def _loading_code(trained: ModelSpec, is_adapter: bool) -> str:
     folder = '"path/to/this/folder"'
-    loader = "AutoModelForImageTextToText" if is_image_text(trained.config()) else "AutoModelForCausalLM"
+    loader = auto_class_of(trained.config()).__name__
     if not is_adapter:
         return f"from transformers import {loader}\n\nmodel = {loader}.from_pretrained({folder})"
     if loader == "AutoModelForCausalLM":

@@ -52,6 +52,12 @@ def new_adapter(model: Any, method: MethodSection, uncalled: Collection[str]) ->
     if method.targets == "all-linear":
         loadable = cache(partial(_peft_would_load, model.config))
         chosen = [name for name in layer_linears(model) if name not in uncalled and loadable(name.rpartition(".")[2])]
+        if not chosen:
+            names = ", ".join(sorted({name.rpartition(".")[2] for name in linears})) or "it has none"
+            raise BadInput(
+                f"{type(model).__name__} has linear modules only beside its experts, where they may be routers. "
+                f"Choose method.targets among them ({names}), or use method=full."
+            )
     else:
         chosen = [name for target in method.targets for name in _matching(target, model, list(linears))]
     config = LoraConfig(

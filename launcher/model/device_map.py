@@ -68,7 +68,16 @@ def cuts_of(device_map: dict[str, int], model: Any, flow: Flow) -> tuple[int, ..
     last = max([placed[-1], *(device_map[name] for name in after)])
     for name in after:
         check(name, device_map[name] == last, f"is out of order: it runs after the layers, on device {last}")
-    return (*(sum(device < stage for device in placed) for stage in range(last + 1)), len(layers))
+    starts = [sum(device < stage for device in placed) for stage in range(last + 1)]
+    if not flow.can_begin_stage(starts[-1]):
+        raise Refusal("unsupported", f"{shared_layers(flow)}. Put them on one device, or use strategy.device_map=auto.")
+    return (*starts, len(layers))
+
+
+def shared_layers(flow: Flow) -> str:
+    return (
+        f"this model's layers from {flow.last_cut} on pass each other more than the hidden states, and form one stage"
+    )
 
 
 def check_stages_used(cuts: tuple[int, ...], stages: int) -> None:

@@ -7,7 +7,12 @@ import torch
 from accelerate import init_empty_weights
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from launcher.errors import Refusal
 from launcher.model.towers import is_image_text
@@ -32,18 +37,44 @@ class WithoutValues(TorchFunctionMode):
 
 def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool, **implementations: str | None) -> Any:
     """Build a stock model on the meta device. Buffers are real, because no checkpoint holds the rotary ones."""
-    auto_class = AutoModelForImageTextToText if is_image_text(config) else AutoModelForCausalLM
+    options: dict[str, Any] = dict(implementations)
+    if (attention := options.get("attn_implementation")) and is_image_text(config):
+        # A tower may know only the kinds of attention that transformers has.
+        towers = (name for name in config.sub_configs if not _holds_text(getattr(config, name, None), config))
+        options["attn_implementation"] = dict.fromkeys(["", *config.sub_configs], attention) | dict.fromkeys(
+            towers, "eager"
+        )
     with init_empty_weights(include_buffers=False), WithoutValues():
-        model = auto_class.from_config(
-            copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **implementations
+        model = auto_class_of(config).from_config(
+            copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **options
         )
     model.tie_weights()
+    inner = getattr(model, "language_model", None)
+    if model.get_output_embeddings() is None and hasattr(inner, "get_output_embeddings"):  # It wraps a whole causal LM.
+        model.get_output_embeddings = model.language_model.get_output_embeddings
     return model
+
+
+def auto_class_of(config: Any) -> Any:
+    """Give the class of transformers that loads a checkpoint as it was published."""
+    has_only_that = (
+        type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    return AutoModelForImageTextToText if has_only_that or is_image_text(config) else AutoModelForCausalLM
+
+
+def _holds_text(part: Any, config: Any) -> bool:
+    return part is not None and part.get_text_config() is config.get_text_config()
 
 
 def decoder_layers(model: Any) -> tuple[str, nn.ModuleList]:
     """Find the list of decoder layers and its name, as the list of modules with the most parameters."""
-    inside = set(model.get_decoder().modules())
+    inside, text = set(model.get_decoder().modules()), model.config.get_text_config()
+    towers = {
+        type(getattr(text, name, None)) for name in text.sub_configs if name.startswith(("vision", "audio", "vq"))
+    }
+    for tower in (module for module in model.modules() if type(getattr(module, "config", model)) in towers):
+        inside -= set(tower.modules())
     lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
     lists = [(name, module) for name, module in lists if any(True for _ in module.parameters())]
     if not lists:

@@ -32,7 +32,7 @@ class Stage:
 
     @contextmanager
     def receiving(self, hidden: Tensor | None) -> Iterator[dict[str, Tensor]]:
-        """Skip other stages' layers, and yield what to pass in place of `input_ids`: nothing, on the first stage."""
+        """Skip other stages' layers, and yield what to pass in place of `input_ids`: nothing, if this one embeds."""
 
         def skip(*args: Any, **kwargs: Any) -> Any:
             return self._flow.as_layer_output(hidden)
@@ -42,10 +42,10 @@ class Stage:
                 replace_forward(layer, skip)
             if not self._is_last:
                 undo.enter_context(self._all_layers[self._layers.stop - 1].register_forward_hook(_finish))
-            # The model takes only its length, type and device from this.
-            yield (
-                {} if hidden is None else {"inputs_embeds": hidden.new_zeros(*hidden.shape[:2], self._embedding_width)}
-            )
+            if hidden is None or self._flow.feeds_layers:
+                yield {}
+            else:  # The model takes only its length, type and device from this.
+                yield {"inputs_embeds": hidden.new_zeros(*hidden.shape[:2], self._embedding_width)}
 
 
 def _finish(layer: nn.Module, inputs: Any, output: Any) -> None:
@@ -53,7 +53,7 @@ def _finish(layer: nn.Module, inputs: Any, output: Any) -> None:
 
 
 def stages_holding(model: Any, flow: Flow, plan: Plan) -> dict[str, tuple[int, ...]]:
-    """Map each parameter to the stages that need it: both ends for a tied embedding, and otherwise one."""
+    """Map each parameter to the stages that need it: as a rule one, and both ends for a tied embedding."""
     prefix, last = decoder_layers(model)[0] + ".", plan.layout.pipeline - 1
 
     def holders(name: str) -> tuple[int, ...]:
@@ -61,6 +61,8 @@ def stages_holding(model: Any, flow: Flow, plan: Plan) -> dict[str, tuple[int, .
             return (plan.stage_of(int(name.removeprefix(prefix).partition(".")[0])),)
         stock = stock_name(name).partition(".lora_")[0]
         is_before, is_after = (bool(names & {stock, f"{stock}.weight"}) for names in (flow.before, flow.after))
+        if is_before and flow.feeds_layers:
+            return tuple(range(last + 1))
         return tuple(sorted({0} if not is_after else {0, last} if is_before else {last}))
 
     return {name: holders(name) for name, _ in model.named_parameters()}

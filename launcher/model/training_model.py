@@ -60,6 +60,7 @@ class TrainingModel(nn.Module):
             return loss.new_zeros(1, 1, head.out_features)  # For the model to scale and cap to no effect.
 
         inputs: dict[str, Any] = dict(embedded or {"input_ids": batch.input_ids})
+        inputs |= {name: torch.zeros_like(batch.input_ids) for name in self.traits.zero_inputs}
         if not self.traits.cannot_pack:
             inputs["position_ids"] = batch.position_ids
         is_mixed = self.compute_dtype != torch.float32

@@ -28,8 +28,21 @@ class Flow:
     hidden_shape: tuple[int, ...]
     # The length of the tuple that a layer returns; 0 for a bare tensor.
     layer_outputs: int
-    # The linear modules that are never called, because the model multiplies by their weights itself.
+    # The linear modules that are never called, because the model multiplies by their weights itself, or
+    # that do more than one product with them.
     uncalled: frozenset[str]
+    # Whether the layers also get something that is made before the first, as Gemma 4's get embeddings of their own.
+    # Every stage of a pipeline then makes that for itself.
+    feeds_layers: bool = False
+    # The last layer that a stage can begin with, if later ones need what earlier ones left them, such as their keys.
+    last_cut: int | None = None
+
+    @property
+    def is_chain(self) -> bool:
+        return not self.feeds_layers and self.last_cut is None
+
+    def can_begin_stage(self, layer: int) -> bool:
+        return self.last_cut is None or layer <= self.last_cut
 
     def as_layer_output(self, hidden: Any) -> Any:
         return (hidden, *[None] * (self.layer_outputs - 1)) if self.layer_outputs else hidden
@@ -61,6 +74,8 @@ class Traits:
     towers: dict[str, int]
     # The name of the list of decoder layers.
     layers_name: str
+    # The inputs beside the tokens that training has to give, with a zero for each token.
+    zero_inputs: tuple[str, ...] = ()
     # Whether documents can share a micro-batch: end to end, split between ranks, and else in rows padded at the end.
     cannot_pack: str | None = None
     cannot_split: str | None = None
@@ -68,6 +83,11 @@ class Traits:
     # By the name of the module that makes the calls. Empty if the model has to use its own code.
     attention: dict[str, AttentionSite] = field(default_factory=dict)
     recurrent: dict[str, tuple[RecurrentSite, ...]] = field(default_factory=dict)
+
+    @property
+    def cannot_run_apart(self) -> str | None:
+        """Why a layer cannot be skipped, or run again, from its hidden states alone."""
+        return self.cannot_stage or (None if self.flow.is_chain else "its layers take more than the hidden states")
 
     def layer_of(self, module: str) -> int:
         """Give the number of the layer that holds a module. Modules outside the layers go with the first."""

@@ -89,7 +89,7 @@ def _notes(asked: Constraints, choice: Choice, profile: ModelProfile) -> Iterato
         known = f"the {reach:,} that this model knows"
         yield f"Warning: sequences of {length:,} tokens are past {known}. Consider {scaling}."
     if spec.adapter and (idle := min(filter(spec.adapter.targets, spec.traits.flow.uncalled), default=None)):
-        yield f"Warning: the adapter on {idle} and its like has no effect, since the model never calls that module."
+        yield f"Warning: the adapter on {idle} and its like has no effect, since the model reads its weight itself."
     if spec.adapter and spec.changes_config():
         yield "The base model's rotary settings are changed: load it with the config in model/base_config."
     if spec.adapter and peft_would_misread(spec.published(), spec.adapter):

@@ -6,11 +6,23 @@ from collections.abc import Callable
 from functools import cache
 
 
-def fill(layers: int, stages: int, allows: Callable[[int, range], bool]) -> tuple[int, ...] | None:
+def even_cuts(layers: int, stages: int, last_cut: int | None) -> tuple[int, ...]:
+    """Cut into equal stages, or if none may begin after `last_cut`, as nearly so as that allows."""
+    starts = [stage * layers // stages for stage in range(stages)]
+    if last_cut is not None and starts[-1] > last_cut:
+        starts = [stage * last_cut // (stages - 1) for stage in range(stages)]
+    return (*starts, layers)
+
+
+def fill(
+    layers: int, stages: int, allows: Callable[[int, range], bool], last_cut: int | None = None
+) -> tuple[int, ...] | None:
     """Find cuts that give each stage at least a layer and no more than it `allows`, if there are any."""
     cuts = [0]
     for stage in range(stages):
         start, most = cuts[-1], layers - (stages - 1 - stage)
+        if last_cut is not None and stage < stages - 1:
+            most = min(most, last_cut - (stages - 2 - stage))
         stops = range(most if stage == stages - 1 else start + 1, most + 1)
         allowed = bisect.bisect(stops, False, key=lambda stop: not allows(stage, range(start, stop)))
         if not allowed:
@@ -19,7 +31,7 @@ def fill(layers: int, stages: int, allows: Callable[[int, range], bool]) -> tupl
     return tuple(cuts)
 
 
-def balance(cuts: tuple[int, ...], cost: Callable[[int, range], float]) -> tuple[int, ...]:
+def balance(cuts: tuple[int, ...], cost: Callable[[int, range], float], last_cut: int | None = None) -> tuple[int, ...]:
     """Improve on `cuts` until the costliest stage is as cheap as it can be. `cost` rises with more layers."""
     cost = cache(cost)
 
@@ -29,7 +41,7 @@ def balance(cuts: tuple[int, ...], cost: Callable[[int, range], float]) -> tuple
     unreachable = 0.0
     while unreachable < 0.995 * highest(cuts):
         limit = (unreachable + highest(cuts)) / 2
-        if better := fill(cuts[-1], len(cuts) - 1, lambda stage, layers: cost(stage, layers) <= limit):  # noqa: B023
+        if better := fill(cuts[-1], len(cuts) - 1, lambda stage, layers: cost(stage, layers) <= limit, last_cut):  # noqa: B023
             cuts = better
         else:
             unreachable = limit

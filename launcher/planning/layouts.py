@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from launcher.engines import engine_for
 from launcher.errors import BadInput, Refusal
 from launcher.hardware.devices import Hardware
+from launcher.model.device_map import shared_layers
 from launcher.model.traits import Traits
 from launcher.parallel.mesh import Layout, divisors
 from launcher.plans import CONTEXT_STRATEGIES, engine_of
@@ -62,6 +63,10 @@ def _obstacle(strategy: str, layout: Layout, traits: Traits, hardware: Hardware,
         return Refusal("unsupported", f"this model's sequences cannot be split exactly, because {traits.cannot_split}.")
     if layout.pipeline > 1 and traits.cannot_stage:
         return Refusal("unsupported", f"this model cannot be cut into stages, because {traits.cannot_stage}.")
+    if not traits.flow.can_begin_stage(layout.pipeline - 1):
+        return Refusal(
+            "unsupported", f"{shared_layers(traits.flow)}, which leaves too few for {layout.pipeline} stages."
+        )
     for site in traits.attention.values() if strategy == "ulysses" else []:
         if site.heads % layout.context:
             message = f"{site.heads} heads do not divide among {layout.context} ranks; strategy=ring has no such limit."

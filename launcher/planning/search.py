@@ -12,7 +12,7 @@ from launcher.engines.memory import MemoryNeed
 from launcher.model.savings import SWITCHES, savings_of
 from launcher.parallel.mesh import Layout
 from launcher.planning.constraints import Constraints, SearchSpace
-from launcher.planning.cuts import balance, fill
+from launcher.planning.cuts import balance, even_cuts, fill
 from launcher.planning.timing import StepTime
 from launcher.planning.workload import Workload
 from launcher.plans import Choice
@@ -49,7 +49,7 @@ class Search:
     def __init__(self, constraints: Constraints, profile: ModelProfile, space: SearchSpace, workload: Workload) -> None:
         self.constraints, self.profile, self.space, self.workload = constraints, profile, space, workload
         self.hardware, self._sequences = constraints.hardware, constraints.sequences_per_step
-        self._layers = len(profile.traits.layers)
+        self._layers, self._last_cut = len(profile.traits.layers), profile.traits.flow.last_cut
         self._need = cache(self._stage_need)
         self._capacities = cache(self._stage_capacities)
 
@@ -101,7 +101,10 @@ class Search:
         if fitting := self._fitted(choice):
             return fitting
         if choice.layout.pipeline > 1 and not self.space.cuts:
-            choice = replace(choice, cuts=balance(choice.cuts, lambda stage, held: self._fullness(choice, stage, held)))
+            choice = replace(
+                choice,
+                cuts=balance(choice.cuts, lambda stage, held: self._fullness(choice, stage, held), self._last_cut),
+            )
         return self._candidate(choice)
 
     def timed(self, candidate: Candidate) -> Candidate:
@@ -123,7 +126,7 @@ class Search:
     def _lean_choices(self, strategy: str, layout: Layout) -> list[Choice]:
         """List the choices that need least memory, in the order to try them: each offload with ever more savings."""
         space, rules, stages = self.space, engine_for(strategy).rules, layout.pipeline
-        cuts = space.cuts or tuple(stage * self._layers // stages for stage in range(stages + 1))
+        cuts = space.cuts or even_cuts(self._layers, stages, self._last_cut)
         recompute = self._layers if space.recompute is None else space.recompute
         kept = rules.keep_gathered(space.keep_gathered, layout)[0]
         plain = Choice(strategy, layout, "none", space.micro_batch_size or 1, recompute, cuts, keep_gathered=kept)
@@ -161,7 +164,9 @@ class Search:
         """Price a choice if it fits, with its cuts moved if that is what it takes."""
         stages = choice.layout.pipeline
         if stages > 1 and not self.space.cuts:
-            cuts = fill(self._layers, stages, lambda stage, held: self._fullness(choice, stage, held) <= limit)
+            cuts = fill(
+                self._layers, stages, lambda stage, held: self._fullness(choice, stage, held) <= limit, self._last_cut
+            )
             if cuts is None:
                 return None
             choice = replace(choice, cuts=cuts)
@@ -215,7 +220,7 @@ class Search:
         def cost(stage: int, held: range) -> float:
             return timer.stage_seconds(stage, held) if self._fullness(choice, stage, held) <= limit else math.inf
 
-        balanced = self._candidate(replace(choice, cuts=balance(choice.cuts, cost)))
+        balanced = self._candidate(replace(choice, cuts=balance(choice.cuts, cost, self._last_cut)))
         return balanced if balanced.fits else candidate
 
     def _timer(self, choice: Choice) -> StepTime:

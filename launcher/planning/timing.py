@@ -47,7 +47,7 @@ class StepTime:
 
     def stage_seconds(self, stage: int, layers: range) -> float:
         """Give a stage's time of computing for one micro-batch, forward and backward."""
-        parts = parts_of(layers, stage == 0, stage == len(self._speeds) - 1)
+        parts = parts_of(layers, stage == 0 or self._profile.traits.flow.feeds_layers, stage == len(self._speeds) - 1)
         return sum(self._part_seconds(stage, part) for part in parts)
 
     def step_seconds(self) -> float:

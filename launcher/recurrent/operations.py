@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from launcher.recurrent.stream import TokenStream
@@ -44,7 +44,11 @@ class RecurrentSite:
 
 
 def plain_function(source: Any, name: str) -> Function:
-    return inspect.unwrap(vars(source)[name])
+    """Take one of transformers' functions out of the wrappers that would send it to a kernel."""
+    function = inspect.unwrap(vars(source)[name])
+    if isinstance(function, nn.Module):  # As the `kernels` package makes it, if that is installed.
+        function = inspect.unwrap(inspect.getclosurevars(type(function).forward).nonlocals["func"])
+    return function
 
 
 @dataclass(frozen=True)

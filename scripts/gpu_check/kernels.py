@@ -13,16 +13,25 @@ from launcher.attention.kernels.packages import PACKAGES, is_installed
 from launcher.attention.ring import RingAttention
 from launcher.checks.attention_choice import AttentionTrial, attention_seconds
 from launcher.checks.kernel_checks import KernelsInUse, attention_error, check_kernels, error_limit
+from launcher.checks.recurrent_choice import recurrent_error
+from launcher.model.formats.storage import Fp8Storage, Mxfp4Storage
 from launcher.model.logits import LogitRule
 from launcher.model.traits import AttentionSite
 from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.shares import contiguous_shares
+from launcher.recurrent.operations import RecurrentSite
 from scripts.gpu_check import parity
 from scripts.gpu_check.rig import Checks, Figures, Missed, Rig, Skipped
 from tests.support.outcomes import Case
 
 _LLAMA = AttentionSite(heads=32, key_heads=8, width=128, window=None, softcap=False, dropout=False)
 _GEMMA_2 = AttentionSite(heads=16, key_heads=8, width=256, window=None, softcap=True, dropout=False)
+_QWEN_3_5, _NEMOTRON = (f"transformers.models.{name}.modeling_{name}" for name in ("qwen3_5", "nemotron_h"))
+_RECURRENT = (
+    RecurrentSite("causal_conv1d_fn", _QWEN_3_5, ((8192,), (8192, 4)), "silu"),
+    RecurrentSite("torch_chunk_gated_delta_rule", _QWEN_3_5, ((16, 128), (16, 128), (32, 128), (32,), (32,))),
+    RecurrentSite("mamba2_chunk_scan", _NEMOTRON, ((64, 64), (64,), (8, 128), (8, 128), (64,), (64,))),
+)
 _FUSED = ("torch-cpu", "torch-flash", "cudnn", "torch-efficient", *PACKAGES)
 
 
@@ -38,11 +47,14 @@ def kernels(rig: Rig) -> Checks:
         },
         "adamw in pure bf16": replace(plain, precision="bf16-pure", optimizer=optimizer),
         "4-bit product": replace(plain, quantizes=True),
+        "FP8 weights": replace(plain, storage=Fp8Storage((128, 128))),
+        "MXFP4 weights": replace(plain, storage=Mxfp4Storage()),
         "host offload": replace(plain, offloads_activations=True),
         "Liger": replace(plain, liger=True),
     }
     return {
         **{f"{name} attention": partial(_attention, rig, name, _LLAMA) for name in (*_FUSED, "tiled")},
+        **{site.operation.title: partial(_recurrent, rig, site) for site in _RECURRENT},
         **{name: partial(_other, rig, arithmetic) for name, arithmetic in others.items()},
         **{f"{name} attention, capped": partial(_attention, rig, name, _GEMMA_2) for name in PACKAGES},
         **{f"{name} attention, dropout": partial(_dropout, rig, name) for name in ("torch-flash", "tiled")},
@@ -82,6 +94,16 @@ def _attention(rig: Rig, name: str, site: AttentionSite) -> Figures:
     flops = 3.5 * 2 * length**2 * site.heads * site.width / seconds
     figures |= {"teraflops": round(flops / 1e12, 3), "share_of_peak": round(flops / card.speed.half_flops, 3)}
     return figures | {"assumed_share": card.capability and share_of_peak(name, card.capability)}
+
+
+def _recurrent(rig: Rig, site: RecurrentSite) -> Figures:
+    operation = site.operation
+    if rig.is_rehearsal or not find_spec(operation.kernel_path[0].partition(".")[0]):
+        raise Skipped(f"it needs a GPU and {operation.package.title}")
+    figures: Figures = {"error": round(error := recurrent_error(site, rig.dtype, rig.device), 5)}
+    if not error < error_limit(rig.dtype):
+        raise Missed(f"it is off by {error:.1%} from the plain code", figures)
+    return figures
 
 
 def _dropout(rig: Rig, name: str) -> Figures:

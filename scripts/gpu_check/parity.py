@@ -22,7 +22,10 @@ def methods(rig: Rig) -> Checks:
         **{method: Case(1, "strategy=ddp", "qwen3", method) for method in ("full", "lora", "qlora")},
         "mixture of experts": Case(1, "strategy=fsdp", "mixtral"),
         "window and every saving": Case(1, f"strategy=fsdp {_SAVINGS} strategy.offload=all", "mistral", packing=True),
-        "own attention": Case(1, "strategy=ddp", "lfm2", "lora"),
+        "own attention": Case(1, "strategy=ddp", "bloom", "lora"),
+        "image-text hybrid in FP8": Case(1, "strategy=fsdp", "qwen3_5-fp8", "lora", packing=True),
+        "Mamba-2 hybrid": Case(1, "strategy=ddp", "granite4", "lora", packing=True),
+        "MXFP4 experts": Case(1, "strategy=ddp", "gpt-oss-mxfp4", "lora"),
     }
     return checks(rig, {name: replace(case, steps=1) for name, case in listed.items()})
 
@@ -39,6 +42,7 @@ def strategies(rig: Rig) -> Checks:
             "ring, qlora": Case(2, f"strategy=ring {_SAVINGS} strategy.offload=activations", "mistral", "qlora", True),
             "ring, a long sequence": Case(2, f"strategy=ring model.attention={kernel}", "qwen3", **long_row),
             "ulysses, lora": Case(2, "strategy=ulysses", "qwen3", "lora"),
+            "ring, a hybrid": Case(2, "strategy=ring", "nemotron_h", "lora", packing=True),
             "pipeline, full": Case(2, "strategy=pipeline", "qwen3"),
             "fsdp, offloaded optimizer": Case(2, "strategy=fsdp strategy.offload=optimizer"),
             "zero3, offloaded optimizer": Case(2, "strategy=zero3 strategy.offload=optimizer"),

@@ -103,7 +103,7 @@ def test_every_group_is_used_before_the_weights_take_the_memory(outcome):
         assert before == used and len(used) == 4
 
 
-@cases(Case(1, "strategy=ddp", "lfm2", steps=1, batch_size=2, probe="cudnn_for_stock_attention"))
+@cases(Case(1, "strategy=ddp", "bloom", steps=1, batch_size=2, probe="cudnn_for_stock_attention"))
 def test_documents_of_every_length_are_kept_from_cudnn_and_the_callers_setting_returns(outcome):
     assert outcome.metrics
     assert outcome.probed == [[False, False, True]]

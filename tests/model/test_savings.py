@@ -201,7 +201,7 @@ def test_the_planner_keeps_attention_where_there_is_room_and_tiles_only_to_fit()
     [
         ("llama", "train.keep_attention=true model.dropout=0.1", "its attention has dropout"),
         ("llama", "train.pair_layers=true strategy=zero3", "DeepSpeed cannot gather"),
-        ("lfm2", "train.tile=true", "meet outside attention"),
+        ("bloom", "train.tile=true", "code of their own"),
         ("mixtral", "train.tile=true train.router_loss=0.01", "router_loss"),
     ],
 )

@@ -3,7 +3,7 @@
 import ctypes
 import gc
 import weakref
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from launcher.attention import kernels
 from launcher.costs.tracing.stand_ins import FUSED_FOOTPRINTS
 from launcher.engines import zero3
 from launcher.hardware.heap import bytes_in_use
@@ -95,6 +96,25 @@ def cudnn_for_stock_attention():
     with after_loading(watch):
         yield allowed
     allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+
+
+@contextmanager
+def narrow_cpu_kernel():
+    """The CPU's fused kernel stands for one that cannot take wide heads. Yields each kernel's widths in training."""
+    used, obstacle = set(), kernels.obstacle
+
+    def narrow(name, needs):
+        return "is too narrow" if name == "torch-cpu" and needs.head_width > 8 else obstacle(name, needs)
+
+    def noting(forward):
+        return lambda kernel, q, *rest: used.add((type(kernel).__name__, q.shape[-1])) or forward(kernel, q, *rest)
+
+    with ExitStack() as patches:
+        patches.enter_context(patch.object(kernels, "obstacle", narrow))
+        for kind in (kernels.CpuKernel, kernels.TiledKernel):
+            patches.enter_context(patch.object(kind, "forward", noting(kind.forward)))
+        patches.enter_context(after_loading(lambda engine: used.clear()))
+        yield used
 
 
 @contextmanager

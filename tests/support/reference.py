@@ -29,7 +29,8 @@ def auto_class(config):
 
 def layer_linears(model):
     is_linear = {
-        name: type(module).__name__ in ("Linear", "Linear4bit", "Conv1D") for name, module in model.named_modules()
+        name: type(module).__name__ in ("Linear", "FalconLinear", "Linear4bit", "Conv1D")
+        for name, module in model.named_modules()
     }
     names = [name for name in is_linear if is_linear[name] and re.search(r"\.\d+\.(?!.*(router|expert_gate))", name)]
     return [name for name in names if "language_model" in name] or names

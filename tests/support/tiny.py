@@ -144,6 +144,11 @@ ARCHITECTURES = {
 # Stored in FP8 or MXFP4: the architecture, and the format.
 QUANTIZED = {f"{name}-fp8": (name, "fp8") for name in ("qwen3", "deepseek", "qwen3_5", "qwen3_vl_moe")}
 QUANTIZED |= {"mistral3-fp8": ("mistral3", "fp8-per-tensor"), "gpt-oss-mxfp4": ("gpt-oss", "mxfp4")}
+# As the small Gemma 4 are: each layer has embeddings of its own, and the last take the keys of earlier ones.
+_PER_LAYER = {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY, "num_kv_shared_layers": 2}
+_PER_LAYER |= {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
+ARCHITECTURES["gemma4-small"] = ("gemma4_text", _GROUPED | IMAGE_TEXT["gemma4"][0] | _PER_LAYER)
+ARCHITECTURES["afmoe"] = ("afmoe", _GROUPED | _WINDOWED | _EXPERTS)
 # As published, the tokens that stand for images lie within the vocabulary.
 ARCHITECTURES["gemma3"][1].update(image_token_index=0)
 ARCHITECTURES["gemma4"][1].update(image_token_id=0, video_token_id=1, audio_token_id=2)
@@ -174,7 +179,9 @@ def save_model(folder, architecture, exact_in=torch.float32, **changes):
         for parameter in model.parameters():
             parameter.copy_((parameter + 0.1 * torch.randn_like(parameter)).to(exact_in))
         for name, parameter in model.named_parameters():
-            if architecture == "gemma4" and name.endswith("q_norm.weight"):  # It has no other scale for its scores.
+            if architecture.startswith("gemma4") and name.endswith(
+                "q_norm.weight"
+            ):  # It has no other scale for its scores.
                 parameter.mul_(0.25)
         if architecture == "rigged-router":
             _rig_router(model)

@@ -30,6 +30,9 @@ def assert_waits_only_at_the_end(outcome):
     simulated("strategy=pipeline", "gemma4", "lora"),
     simulated(f"strategy=ring {SAVINGS} strategy.offload=activations", "mistral", "qlora", packing=True, batch_size=2),
     simulated(f"strategy=ulysses {SAVINGS} train.pair_layers=true", "gpt-oss", "lora"),
+    simulated("strategy=ring train.recompute=full", "nemotron_h", "lora", packing=True, batch_size=2),
+    simulated("strategy=fsdp", "gpt-oss-mxfp4", "lora"),
+    simulated("strategy=fsdp", "qwen3-fp8", "lora"),
 )
 def test_a_run_follows_fp32_and_waits_only_for_its_results(outcome):
     outcome.assert_follows_fp32()
@@ -88,6 +91,24 @@ def test_a_flash_attn_that_cannot_be_imported_leaves_the_next_best_kernel(outcom
     plan = outcome.json("plan.json")
     assert plan["attention"] == "cudnn" and "flash" not in plan["attention_candidates"]
     assert any("flash-attn is installed but cannot be imported (undefined symbol" in note for note in plan["notes"])
+
+
+@cases(
+    simulated("strategy=ring", "qwen3_5", "lora", "scan_kernels_installed", packing=True, batch_size=2),
+    simulated("strategy=fsdp", "granite4", "lora", "scan_kernels_installed", packing=True, batch_size=2),
+)
+def test_a_hybrid_takes_its_makers_kernels(outcome):
+    outcome.assert_follows_fp32()
+    assert_waits_only_at_the_end(outcome)
+    assert "torch" not in [one["name"] for one in outcome.json("plan.json")["kernels"]]
+
+
+@cases(simulated("strategy=ulysses", "qwen3_5", "lora", "wrong_delta_rule", packing=True, batch_size=2))
+def test_a_scan_kernel_that_is_wrong_on_one_rank_is_dropped_on_all(outcome):
+    outcome.assert_follows_fp32()
+    (warning,) = outcome.probed[0]["warnings"]
+    assert "the flash-linear-attention gated delta rule kernel is off by" in warning and "sim:1" in warning
+    assert [one["name"] for one in outcome.json("plan.json")["kernels"]] == ["cudnn", "causal-conv1d", "torch"]
 
 
 @cases(simulated("strategy=ddp", probe="missing_move"))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from launcher.errors import Refusal, first_line
 from launcher.model.logits import LogitRule, fit_logit_rule
@@ -19,13 +20,19 @@ from launcher.model.traits import LayerTraits, Traits
 
 
 def find_traits(config: Any, trust_remote_code: bool) -> Traits:
+    if getattr(config, "is_encoder_decoder", False) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise Refusal("unsupported", f"{config.model_type} is an encoder-decoder. Name a decoder-only model.")
     with torch.no_grad(), torch.random.fork_rng(devices=[]), _one_thread():
         try:
             stock = ProbeModel(config, trust_remote_code, "eager")
             flow, cannot_stage = probe_flow(stock)
-            if not cannot_stage:
+            if not cannot_stage and flow.is_chain:
                 stock.thin(flow)
             expected = stock.hidden(DOCUMENT)
+            if len(expected) != len(DOCUMENT):
+                raise Refusal(
+                    "unsupported", f"{stock.name} predicts several tokens at each position, not just the next."
+                )
             if not agree(stock.hidden([*DOCUMENT[:-2], 1, 2])[:-2], expected[:-2]):
                 message = f"{stock.name} lets tokens see later ones, so it cannot learn to predict them."
                 raise Refusal("unsupported", message)
@@ -40,6 +47,7 @@ def find_traits(config: Any, trust_remote_code: bool) -> Traits:
                 cannot_stage=cannot_stage,
                 towers=find_towers(stock.model, stock.weightless.unused),
                 layers_name=stock.prefix,
+                zero_inputs=_zero_inputs(stock),
             )
         except Refusal:
             raise
@@ -70,6 +78,21 @@ def _logit_rule(stock: ProbeModel) -> LogitRule:
     if rule is None:
         raise Refusal("unsupported", f"{stock.name} does more to its logits than scale and cap them.")
     return rule
+
+
+def _zero_inputs(stock: ProbeModel) -> tuple[str, ...]:
+    """Name the types of its tokens, if in training the model has to be told that none belongs to an image."""
+    names = tuple(name for name in inspect.signature(stock.model.forward).parameters if name.endswith("token_type_ids"))
+    if not names:
+        return ()
+    try:
+        stock.model.train()
+        stock.run(SHORT)
+    except ValueError:
+        return names
+    finally:
+        stock.model.eval()
+    return ()
 
 
 def _position_limit(stock: ProbeModel) -> int | None:

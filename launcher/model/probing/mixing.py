@@ -40,11 +40,11 @@ def probe_mixing(traits: Traits, config: Any, trust_remote_code: bool, expected:
     AttentionInterface.register(_PROBE, _probe_attention)
     AttentionMaskInterface.register(_PROBE, _probe_mask)
     try:
-        probe = ProbeModel(config, trust_remote_code, _PROBE)
+        probe = ProbeModel(config, trust_remote_code, _PROBE, traits.zero_inputs)
         attention, recurrent = _find_sites(probe)
         if not attention and not recurrent:
             raise _Inexact("its layers mix tokens by code of their own")
-        if not traits.cannot_stage:
+        if not traits.cannot_run_apart:
             probe.thin(traits.flow)
         cannot_split = _obstacle_to_splitting(probe, expected)
     except Exception as error:  # Whatever stops our code, the model's own still works.
@@ -108,8 +108,16 @@ def _hidden(
         return recurrence(site, inputs)
 
     ids, positions = [documents[number][position] for number, position in tokens], [position for _, position in tokens]
-    found = probe.hidden(ids, mixing=Mixing(attention, recurrent), position_ids=torch.tensor([positions]))
+    # Any leak from an earlier document, however faint, then makes the last one's states NaN.
+    is_earlier = torch.tensor([[[number < len(documents) - 1] for number, _ in tokens]])
+    embeddings = probe.model.get_input_embeddings()
+    with embeddings.register_forward_hook(lambda _, args, output: _poisoned(output, is_earlier)):
+        found = probe.hidden(ids, mixing=Mixing(attention, recurrent), position_ids=torch.tensor([positions]))
     return found[undo][-lengths[-1] :]
+
+
+def _poisoned(embedded: Tensor, where: Tensor) -> Tensor:
+    return embedded.masked_fill(where, torch.nan) if embedded.shape[:-1] == where.shape[:-1] else embedded
 
 
 def _find_sites(probe: ProbeModel) -> tuple[dict[str, AttentionSite], dict[str, tuple[RecurrentSite, ...]]]:
@@ -154,6 +162,13 @@ def _probe_attention(
 
 def _probe_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Tensor:
     """Return one number in place of a mask: the size of its sliding window, or 0."""
-    if _recorded.get() is not None and local_size and not mask_function(*map(torch.tensor, (0, 0, local_size, 1))):
+    if _recorded.get() is not None and local_size and not _slides(mask_function, local_size):
         raise _Inexact("it attends within fixed chunks")
     return torch.full((1, 1, 1, 1), float(local_size or 0))
+
+
+def _slides(mask_function: Callable[..., Tensor], size: int) -> bool:
+    try:
+        return bool(mask_function(*map(torch.tensor, (0, 0, size, 1))))
+    except IndexError:  # It also looks up which tokens belong to an image, which only a window's mask does.
+        return True

@@ -22,17 +22,25 @@ _TOLERANCE = 5e-4
 
 
 class ProbeModel:
-    def __init__(self, config: Any, trust_remote_code: bool, attention: str) -> None:
+    def __init__(self, config: Any, trust_remote_code: bool, attention: str, zero_inputs: tuple[str, ...] = ()) -> None:
         self.model = build_skeleton(
             config, torch.float32, trust_remote_code, attn_implementation=attention, experts_implementation="eager"
         ).eval()
         self.name = type(self.model).__name__
         self.head = self.model.get_output_embeddings()
-        if type(self.head) is not nn.Linear:
-            raise Refusal("unsupported", f"{self.name} does not end in a linear head over its tokens.")
+        self.zero_inputs = zero_inputs
         self.prefix, self.layers = decoder_layers(self.model)
         self.recurrent_sources = recurrent_sources(self.model)
         self.weightless = Weightless(self.model)
+        if not self._has_linear_head():
+            raise Refusal("unsupported", f"{self.name} does not end in a linear head over its tokens.")
+
+    def _has_linear_head(self) -> bool:
+        if type(self.head) is nn.Linear or not isinstance(self.head, nn.Linear):
+            return isinstance(self.head, nn.Linear)
+        hidden = 100 * torch.randn(1, 2, self.head.in_features)  # Large enough to meet any cap.
+        with self.weightless:
+            return agree(self.head(hidden), nn.Linear.forward(self.head, hidden))
 
     def thin(self, flow: Flow) -> None:
         """Skip each layer that is like an earlier one, since it would show nothing new."""
@@ -46,6 +54,7 @@ class ProbeModel:
 
     def run(self, ids: Ids | None, mixing: Mixing | None = None, **inputs: Any) -> Any:
         rows = None if ids is None else torch.atleast_2d(torch.tensor(ids))
+        inputs |= {name: torch.zeros_like(rows) for name in self.zero_inputs if rows is not None}
         with self.weightless, (mixing or Mixing()).running(self.recurrent_sources):
             return self.model(input_ids=rows, use_cache=False, **inputs)
 

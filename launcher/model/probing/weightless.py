@@ -32,6 +32,8 @@ class Weightless(TorchDispatchMode):
             if old.ndim == 2 or (old.ndim > 2 and old.numel() > _POOL):
                 value = torch.full((), 0.01, dtype=old.dtype).expand(old.shape)
                 self._seeds[_storage(value)] = seed
+            elif old.ndim > 2:  # Small experts and convolutions. Larger values would drown what other layers add.
+                value = (self._random(seed, old.numel()) / math.sqrt(old.shape[-1])).view(old.shape).to(old.dtype)
             else:
                 value = (0.5 + 0.1 * self._random(seed, old.numel())).view(old.shape).to(old.dtype)
             self._names[_storage(replace_parameter(model, aliases, value, old.requires_grad))] = name
@@ -46,6 +48,8 @@ class Weightless(TorchDispatchMode):
                 if isinstance(tensor, Tensor) and (name := self._names.get(_storage(tensor))):
                     self.unused.discard(name)
                     self._reads.add(name)
+        if func._schema.is_mutable and isinstance(args[0], Tensor) and _storage(args[0]) in self._seeds:
+            return args[0]  # A model may clamp or rescale its own weights.
         if func is aten.embedding.default and _storage(args[0]) in self._seeds:
             return self._look_up(*args[:2])
         if func is aten.clone.default and _storage(args[0]) in self._seeds:  # As a batched product does first.

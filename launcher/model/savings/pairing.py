@@ -30,7 +30,7 @@ class Pairing(Saving):
             wrap_forward(layer, partial(pairs.run, layer))
 
     def obstacle(self, recipe: Recipe, traits: Traits) -> str | None:
-        return traits.cannot_stage or router_loss_obstacle(recipe)
+        return traits.cannot_run_apart or router_loss_obstacle(recipe)
 
     def suits(self, choice: Choice) -> bool:
         return not choice.offloads_activations

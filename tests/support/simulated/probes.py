@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch.distributed as dist
 
 from launcher.attention.kernels import aten
-from launcher.checks import attention_choice, kernel_checks
+from launcher.checks import attention_choice, kernel_checks, recurrent_choice
 from launcher.hardware import inventory
 from launcher.hardware.catalogue import CARDS
 from launcher.hardware.devices import Device
@@ -18,6 +18,7 @@ from launcher.model import micro_batch
 from launcher.objectives.base import TargetLogProbs
 from launcher.training import loop
 from launcher.training.trainer import Trainer
+from tests.support import scan_kernels
 from tests.support.faults import changing, warnings_of
 from tests.support.simulated import backend, kernels
 
@@ -33,6 +34,7 @@ Device.torch_device = lambda device: backend.DEVICE
 # Scaled down with the models, so that cuDNN gets some of their blocks.
 aten.suits_cudnn = lambda queries, keys: min(queries, keys) >= 12
 kernel_checks._PIECE_ON_GPU = kernel_checks._PIECE_ON_CPU
+recurrent_choice._LENGTHS = (9, 1, 5)
 
 
 @contextmanager
@@ -97,6 +99,17 @@ def broken_flash_attn():
         Path(folder, "flash_attn", "__init__.py").write_text("raise ImportError('undefined symbol: _ZN3c105Error')")
         with patch.object(sys, "path", [folder, *sys.path]), watched() as seen:
             yield seen
+
+
+@contextmanager
+def scan_kernels_installed(**kernels):
+    warnings = warnings_of("launcher.checks.recurrent_choice")
+    with scan_kernels.installed(**kernels), watched() as seen, warnings as seen["warnings"]:
+        yield seen
+
+
+def wrong_delta_rule():
+    return scan_kernels_installed(**{"delta_rule": scan_kernels.blind_to_documents} if dist.get_rank() else {})
 
 
 def missing_move():
