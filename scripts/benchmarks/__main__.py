@@ -7,10 +7,12 @@ from scripts.benchmarks.harness import Bench, CannotRun
 
 BENCHMARKS = {
     "context-memory": context.memory,
+    "hybrid-memory": context.hybrid_memory,
     "context-speed": context.speed,
     "pipeline": strategies.pipeline,
     "loading": strategies.loading,
     "prediction": prediction.accuracy,
+    "prediction-families": prediction.accuracy_for_families,
     "host-memory": prediction.host_memory,
     "planning": prediction.speed,
     "data": data.scaling,

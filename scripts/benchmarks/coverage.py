@@ -28,6 +28,7 @@ _REASONS = {
     "encoder-decoder": "is_encoder_decoder",
     "does not end in a linear head": "has_no_linear_head",
     "does more to its logits": "reworks_logits",
+    "predicts several tokens": "reworks_logits",
 }
 
 

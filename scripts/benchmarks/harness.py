@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import transformers
 
+from tests.support.reference import auto_class
+
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 Result = dict[str, Any]
 
@@ -40,8 +42,8 @@ class Bench:
     def model(self, model_type: str, **config: Any) -> Path:
         folder = self._new_path()
         torch.manual_seed(0)
-        made = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **config))
-        made.save_pretrained(folder)
+        settings = transformers.AutoConfig.for_model(model_type, **config)
+        auto_class(settings).from_config(settings).save_pretrained(folder)
         return folder
 
     def data(self, lengths: list[int], vocabulary: int, prompts: list[int] | None = None) -> Path:

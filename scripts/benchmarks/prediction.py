@@ -5,12 +5,15 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 from statistics import mean
 
 import yaml
 
 from launcher.places import bundled_folder
+from scripts.benchmarks.context import HYBRIDS
 from scripts.benchmarks.harness import Bench, CannotRun, mebibytes
+from tests.support.quantized import store_quantized
 
 VOCABULARY = 6000
 _BODY = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "num_attention_heads": 8}
@@ -64,18 +67,57 @@ _FURTHER = """
 2 llama 128 strategy=zero3 method=full precision=bf16-pure batch_size=2
 4 llama 64 strategy=fsdp method=full precision=bf16-pure shard=2 batch_size=4
 """
+_TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+_QWEN_3_5 = _GROUPED | HYBRIDS["qwen3_5_text"]
+_FAMILIES = {
+    "granitemoehybrid": _BODY | HYBRIDS["granitemoehybrid"],
+    "nemotron_h": {**_GROUPED, "layers_block_type": ["linear_attention", "mlp", "full_attention", "linear_attention"]}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 64, "n_groups": 2, "ssm_state_size": 32},
+    "lfm2": {**_GROUPED, "layer_types": ["conv", "conv", "full_attention", "conv"]},
+    "qwen3_moe": {**_GROUPED, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256},
+    "gpt_oss": {**_GROUPED, "intermediate_size": 256, "num_local_experts": 8, "num_experts_per_tok": 2},
+    "bloom": {"hidden_size": 256, "n_layer": 4, "n_head": 8},
+}
+_FOR_FAMILIES = """
+1 qwen3_5 2048 strategy=ddp method=lora recompute=full batch_size=1
+1 granitemoehybrid 1024 strategy=ddp method=lora recompute=none batch_size=1
+1 gpt_oss 256 strategy=ddp method=lora recompute=full batch_size=1
+1 qwen3_moe 256 strategy=ddp method=lora recompute=none batch_size=1
+1 bloom 256 strategy=ddp method=lora recompute=none batch_size=4 micro_batch_size=4
+2 qwen3_5 2048 strategy=ring method=lora recompute=none batch_size=1
+2 qwen3_5 4096 strategy=ulysses method=qlora recompute=full tile=true batch_size=1
+2 qwen3_5 512 strategy=fsdp method=full recompute=none batch_size=2
+2 granitemoehybrid 4096 strategy=ring method=lora recompute=full batch_size=1
+2 granitemoehybrid 512 strategy=pipeline method=full recompute=full batch_size=4
+2 nemotron_h 2048 strategy=ulysses method=full recompute=none batch_size=1
+2 nemotron_h 1024 strategy=zero3 method=lora recompute=full batch_size=2
+2 lfm2 2048 strategy=ring method=lora recompute=full batch_size=1
+2 lfm2 768 strategy=pipeline method=qlora recompute=none batch_size=2
+2 gpt_oss 1024 strategy=ring method=lora recompute=full batch_size=1
+2 gpt_oss 256 strategy=fsdp method=full recompute=none batch_size=2
+2 qwen3_moe 512 strategy=fsdp method=lora recompute=full batch_size=2
+2 qwen3_moe 256 strategy=pipeline method=qlora recompute=none batch_size=2
+2 bloom 256 strategy=fsdp method=full recompute=full batch_size=6 micro_batch_size=3
+3 qwen3_5 3072 strategy=ring method=lora recompute=full batch_size=1
+"""
+Setting = tuple[int, str, int, list[str]]
 _SECTIONS = {"strategy": "", "method": "", "name": "optimizer."}
 _SECTIONS |= dict.fromkeys(("offload", "keep_gathered", "shard"), "strategy.")
 
 
-def _settings() -> list[tuple[int, str, int, list[str]]]:
+def _settings() -> list[Setting]:
     """Each architecture under each strategy, the other choices taking turns; then other rank counts and each saving."""
     settings = []
     for turn, (architecture, strategy) in enumerate(itertools.product(ARCHITECTURES, STRATEGIES)):
         method, recompute = METHODS[(turn + turn // 6) % 3], ("none", "full", 2)[(turn + turn // 3) % 4 % 3]
         batch = ["train.batch_size=4" if turn % 4 == 1 else "train.batch_size=2", f"train.recompute={recompute}"]
         settings.append((2, architecture, LENGTHS[turn % 5], [f"strategy={strategy}", f"method={method}", *batch]))
-    for line in _FURTHER.strip().splitlines():
+    return settings + _parsed(_FURTHER)
+
+
+def _parsed(table: str) -> list[Setting]:
+    settings = []
+    for line in table.strip().splitlines():
         ranks, architecture, length, *words = line.split()
         overrides = [f"{_SECTIONS.get(word.partition('=')[0], 'train.')}{word}" for word in words]
         settings.append((int(ranks), architecture, int(length), overrides))
@@ -83,12 +125,22 @@ def _settings() -> list[tuple[int, str, int, list[str]]]:
 
 
 def accuracy(bench: Bench) -> None:
-    tokens = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-    models = {name: bench.model(name, **shape, **tokens) for name, shape in ARCHITECTURES.items()}
+    _compare(bench, {name: bench.model(name, **shape, **_TOKENS) for name, shape in ARCHITECTURES.items()}, _settings())
+
+
+def accuracy_for_families(bench: Bench) -> None:
+    """The same for hybrids, image-text models, FP8, MXFP4 and padded batches."""
+    models = {name: bench.model(name, **shape, **_TOKENS) for name, shape in _FAMILIES.items()}
+    tower = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 256}
+    models["qwen3_5"] = bench.model("qwen3_5", text_config=_QWEN_3_5 | _TOKENS, vision_config=tower)
+    models["qwen3_moe"] = store_quantized(models["qwen3_moe"], "fp8", (128, 128), keeps="^$")
+    models["gpt_oss"] = store_quantized(models["gpt_oss"], "mxfp4")
+    _compare(bench, models, _parsed(_FOR_FAMILIES))
+
+
+def _compare(bench: Bench, models: dict[str, Path], listed: list[Setting]) -> None:
     errors = []
-    for ranks, group in itertools.groupby(
-        sorted(_settings(), key=lambda setting: setting[0]), lambda setting: setting[0]
-    ):
+    for ranks, group in itertools.groupby(sorted(listed, key=lambda setting: setting[0]), lambda setting: setting[0]):
         if ranks > bench.most_ranks:
             continue
         settings = [setting for setting in group if bench.can_run(setting[-1])]

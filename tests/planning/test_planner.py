@@ -112,7 +112,7 @@ def test_a_slower_smaller_card_gets_fewer_layers_and_sets_the_precision():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", [name for name in SHAPES if "DeepSeek" not in name])  # That one takes two nodes.
 def test_every_shape_is_placed_on_two_to_eight_cards_equal_or_not(name):
     job = [f"model.name={name}", "strategy=pipeline", "method=qlora", "data.max_length=1024", "train.recompute=full"]
     for machine in ("2xH200", "3xH100", "2xA100-80GB,3xA100-40GB", "8xA100-40GB"):
@@ -122,6 +122,26 @@ def test_every_shape_is_placed_on_two_to_eight_cards_equal_or_not(name):
         assert set(plan.device_map.values()) == set(range(plan.layout.pipeline))
     with pytest.raises(Refusal, match="layers cannot fill"):
         comparison(None, [*job, "strategy.stages=128", "train.batch_size=128"], gpus="128xH100")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "gpus", "nodes"),
+    [
+        ("qwen3.5-9b-lora-64k", "2xA100-40GB", 1),
+        ("qwen3-vl-8b-lora", "2xRTX4090", 1),
+        ("qwen3-30b-a3b-qlora", "2xRTX4090", 1),
+        ("gemma-3-27b-qlora", "2xRTX4090", 1),
+        ("nemotron-3-nano-lora-32k", "2xH100", 1),
+        ("gpt-oss-20b-lora", "1xRTX4090", 1),
+        ("gpt-oss-120b-lora", "1xH100", 1),
+        ("deepseek-v3-lora", "8xH200", 2),
+    ],
+)
+def test_a_bundled_recipe_fits_what_it_is_planned_for(name, gpus, nodes):
+    asked = comparison(name, [], gpus=gpus, nodes=nodes)
+    assert asked.any_fit()
+    assert asked.search.profile.trace_failure is None
 
 
 def test_a_small_host_limit_refuses_what_the_cards_could_hold(model):
