@@ -46,7 +46,7 @@ class DdpEngine(LocalUpdateEngine):
             self.training_model,
             init_sync=False,  # Every rank has loaded the same values.
             gradient_as_bucket_view=True,
-            find_unused_parameters=bool(owners & (traits.unused | idle_modules)),
+            find_unused_parameters=bool(owners & (traits.unused | traits.flow.gradientless | idle_modules)),
             **_NO_BUFFER_SYNC,
         )
 

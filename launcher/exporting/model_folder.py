@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from launcher.data.chat import DEFAULT_TEMPLATE
+from launcher.model.adapter_keys import keys_for_peft
 from launcher.model.adapters import holds_embeddings, saved_name
 from launcher.model.builder import build_model
 from launcher.model.checkpoint_keys import to_checkpoint_keys
@@ -50,7 +51,10 @@ class ModelFolderWriter:
     @property
     def bytes(self) -> int:
         count = sum(self._parameters[name].numel() for name in self._names if name in self._parameters)
-        return count * 4 if self._spec.adapter else count * self._dtype.itemsize + self._spec.tower_bytes()
+        if self._spec.adapter:
+            return count * 4
+        published = self._spec.published_weights(self._spec.source.weight_files())
+        return count * self._dtype.itemsize + published.other_bytes(self._dtype)
 
     def assist(self, read: Read) -> None:
         """Take part in the gathers of `write`, on a rank that does not write."""
@@ -73,9 +77,10 @@ class ModelFolderWriter:
 
     def _write_adapter(self, read: Read, folder: Path, config: Any) -> None:
         # PEFT reads a single file.
-        writer = TensorWriter(folder, "adapter_model", math.inf, header_room(map(saved_name, self._names)))
+        keys = keys_for_peft(self._spec.published(), config, [saved_name(name) for name in self._names])
+        writer = TensorWriter(folder, "adapter_model", math.inf, header_room(keys.values()))
         for name in self._names:
-            writer.add(saved_name(name), read(name))
+            writer.add(keys[saved_name(name)], read(name))
         writer.finish()
         config, repository = copy.deepcopy(config), self._spec.source.repository
         config.base_model_name_or_path, config.revision = repository.name, repository.revision

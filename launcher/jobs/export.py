@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 
 from launcher.disk import explaining_no_room, replacing_folder
@@ -39,7 +38,7 @@ def export_checkpoint(
     trained = {key: value for key, value in manifest.settings.items() if not key.endswith(" content")}
     now = decisive_settings(recipe, source.repository.revision)
     check_same_settings(checkpoint.path, trained, now, "Name the model that it was trained from, with model.name=.")
-    spec = ModelSpec.of(recipe, replace(source, reads_processor_template=manifest.data.reads_processor_template))
+    spec = ModelSpec.of(recipe, source).with_defaults(manifest.defaults, recipe)
     if merge and not spec.adapter:
         log.info("This run trained the whole model, so there is no adapter to merge.")
 

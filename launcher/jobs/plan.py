@@ -6,7 +6,7 @@ from launcher.data.readers import is_at_hand
 from launcher.errors import BadInput
 from launcher.hardware.devices import Hardware
 from launcher.hardware.inventory import find_hardware
-from launcher.jobs.prepare import load_data, open_model, refuse_unseen_media, set_workload, survey_data
+from launcher.jobs.prepare import load_data, open_model, set_workload, survey_data
 from launcher.model.source import NoTokenizer, shipped_shape
 from launcher.model.spec import ModelSpec
 from launcher.planning.decision import Decision
@@ -31,11 +31,14 @@ def make_plan(request: Request, hardware: Hardware) -> Plan:
     decision.compare_layouts()
     notes = [f"Assumed: every sequence has {recipe.data.max_length:,} tokens, since the data is not at hand."]
     if has_data:
-        refuse_unseen_media(examples := survey_data(recipe, planner.spec))
+        examples = survey_data(recipe, planner.spec)
         try:
             steps, notes = set_workload(planner, recipe, *load_data(recipe, planner.spec, examples)), []
         except NoTokenizer:
             notes = [notes[0].replace("the data", "the tokenizer")]
+        notes += [
+            f"Warning: a new run is refused, since {one.media_problem}" for _, one in examples if one.media_problem
+        ]
     plan = decision.with_advice(decision.plan(steps, request.force))
     return replace(plan, notes=(*plan.notes, *notes))
 

@@ -76,7 +76,7 @@ class JobInputs:
         return None
 
     def _check_examples(self) -> list[Examples]:
-        """Read the examples once. A run that has begun goes on reading them as it did."""
+        """Read the examples once. A run that has begun keeps its defaults, and is not refused for its media."""
         examples = survey_data(self.recipe, self.spec)
         self._contents = [survey.fingerprint for _, survey in examples]
         folder = RunFolder.of(self.recipe, self.settings(), self.request.attempt.array_task)
@@ -84,9 +84,10 @@ class JobInputs:
             folder.record() if (folder.path / "run.json").exists() and not wants_restart(self.request, folder) else None
         )
         if begun is None or begun["settings"] != self.settings():
-            refuse_unseen_media(examples)
-        elif not begun.get("reads_processor_template"):
-            self.spec = self.spec.without_processor_template()
+            if problem := next((survey.media_problem for _, survey in examples if survey.media_problem), None):
+                raise BadInput(problem)
+        else:
+            self.spec = self.planner.spec = self.spec.with_defaults(begun["defaults"], self.recipe)
         return examples
 
     def settings(self) -> dict[str, Any]:
@@ -130,12 +131,6 @@ def survey_data(recipe: Recipe, spec: ModelSpec) -> list[Examples]:
         *([Reader(data.sources(data.eval_path))] if data.eval_path else []),
     ]
     return [(reader, Survey.of(reader, spec.traits.vocabulary)) for reader in readers]
-
-
-def refuse_unseen_media(examples: list[Examples]) -> None:
-    for _, survey in examples:
-        if survey.media_problem:
-            raise BadInput(survey.media_problem)
 
 
 def load_data(recipe: Recipe, spec: ModelSpec, examples: list[Examples]) -> tuple[Corpus, Corpus | None]:

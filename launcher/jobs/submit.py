@@ -121,7 +121,7 @@ def _set_up_folder(planned: _Planned, script: str) -> None:
         lock.acquire(folder.path)
         _check_not_queued(folder.path / ".job")
         if is_new:  # So that the job stops if the data changes while it waits.
-            folder.claim(inputs.settings(), inputs.steps)
+            folder.claim(inputs.settings(), inputs.steps, inputs.spec.defaults)
         for file, content in planned.files.items():
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)

@@ -101,9 +101,7 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
         check_still_held(folder.path, lock.token)
         if restart:
             folder.checkpoints.empty()
-        identity = folder.claim(
-            settings, steps, request.attempt.job, bool(resumed), inputs.spec.source.reads_processor_template
-        )
+        identity = folder.claim(settings, steps, inputs.spec.defaults, request.attempt.job, is_resumed=bool(resumed))
         folder.rewind(steps_done, portable_yaml(recipe, inputs.revision, corpus.fingerprint), plan.as_json())
     files = corpus, eval_corpus, weight_files, folder
     return Job(recipe, inputs.spec, plan, *files, steps, settings, lock.token, resumed, identity)

@@ -5,8 +5,8 @@ import math
 import re
 import zlib
 from collections.abc import Collection
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from transformers.pytorch_utils import Conv1D
 
 from launcher.errors import BadInput, Refusal, did_you_mean
 from launcher.libraries import load_bitsandbytes
+from launcher.model.adapter_keys import as_peft_reads, keys_for_peft
 from launcher.model.forwards import Forward, wrap_forward
 from launcher.model.skeleton import WithoutValues, decoder_layers, expert_modules, module_name
 from launcher.model.source import Repository
@@ -41,17 +42,18 @@ class Adapter:
     trained_embeddings: bool = False
     # The modules that the existing one adapts.
     modules: tuple[str, ...] = ()
+    # Its keys that are spelt as in the model's checkpoint, with what they stand for.
+    respelt: dict[str, str] = field(default_factory=dict)
 
     def targets(self, module: str) -> bool:
         return any(_ends_with(module, target) for target in self.config.target_modules)
 
 
-def new_adapter(model: Any, method: MethodSection, uncalled: Collection[str]) -> Adapter:
-    """Configure an adapter. One on the `uncalled` modules would never take part, so the default leaves those out."""
+def new_adapter(model: Any, method: MethodSection, useless: Collection[str]) -> Adapter:
+    """Configure an adapter. `all-linear` leaves the `useless` modules out."""
     linears = _linears(model)
     if method.targets == "all-linear":
-        loadable = cache(partial(_peft_would_load, model.config))
-        chosen = [name for name in layer_linears(model) if name not in uncalled and loadable(name.rpartition(".")[2])]
+        chosen = [name for name in layer_linears(model) if name not in useless]
         if not chosen:
             names = ", ".join(sorted({name.rpartition(".")[2] for name in linears})) or "it has none"
             raise BadInput(
@@ -71,7 +73,21 @@ def new_adapter(model: Any, method: MethodSection, uncalled: Collection[str]) ->
     return Adapter(config)
 
 
-def _peft_would_load(config: Any, target: str) -> bool:
+@lru_cache(maxsize=1)
+def unloadable_targets(model: Any) -> frozenset[str]:
+    """Name the layers' linear modules on which PEFT would refuse an adapter, or not find it in the file."""
+    is_taken, config = cache(partial(_peft_takes, model.config)), LoraConfig(target_modules=layer_linears(model))
+    keys = {name: saved_name(f"{name}.lora_A.weight") for name in layer_linears(model)}
+    written = keys_for_peft(model, config, keys.values())
+    read = as_peft_reads(model, config, written.values())
+    return frozenset(
+        name
+        for name, key in keys.items()
+        if not is_taken(name.rpartition(".")[2]) or read.get(written[key], key) != key
+    )
+
+
+def _peft_takes(config: Any, target: str) -> bool:
     """Ask PEFT whether it takes an adapter on modules of this name. In some Mamba models it refuses `out_proj`."""
     load_bitsandbytes()  # Or PEFT would import it.
     holder: Any = nn.ModuleDict({target: nn.Linear(1, 1, device="meta")})
@@ -100,13 +116,22 @@ def existing_adapter(name: str, model: Any) -> Adapter:
     weights = repository.find("adapter_model.safetensors") or repository.find("adapter_model.bin")
     weights = weights or repository.require("adapter_model.safetensors")
     # The weights say which modules are adapted. The config's shortened names can match more than those.
-    keys = filter(is_adapter, TensorFiles([weights]).shapes)
-    adapted = {key.removeprefix(_SAVED_PREFIX).partition(".lora_")[0] for key in keys}
-    published = published_names(dict(model.named_modules()))
-    modules = sorted(published.get(module, module) for module in adapted)
+    keys, published = (
+        list(filter(is_adapter, TensorFiles([weights]).shapes)),
+        published_names(dict(model.named_modules())),
+    )
+    unknown = [key for key in keys if _module_of(key) not in published]
+    respelt = {
+        key: read for key, read in as_peft_reads(model, config, unknown).items() if _module_of(read) in published
+    }
+    modules = sorted({published.get(module := _module_of(respelt.get(key, key)), module) for key in keys})
     config.target_modules = _shortest_names(modules, model)
     config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
-    return Adapter(config, weights, bool(whole), tuple(modules))
+    return Adapter(config, weights, bool(whole), tuple(modules), respelt)
+
+
+def _module_of(key: str) -> str:
+    return key.removeprefix(_SAVED_PREFIX).partition(".lora_")[0]
 
 
 def peft_would_misread(model: Any, adapter: Adapter) -> bool:

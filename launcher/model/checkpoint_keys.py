@@ -58,6 +58,13 @@ def find_origins(model: Any, keys: Iterable[str]) -> dict[str, Origin]:
     return origins
 
 
+def other_spellings(model: Any, keys: Iterable[str]) -> list[str]:
+    """List what the keys become when any one of the model's renamings is undone."""
+    transforms = get_model_conversion_mapping(model)
+    undoings = [one.reverse_transform() for one in transforms if isinstance(one, loading.WeightRenaming)]
+    return [spelling for key in keys for one in undoings if (spelling := one.rename_source_key(key)[0]) != key]
+
+
 def to_checkpoint_keys(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Name and shape tensors as `save_pretrained` would, which is what other tools read."""
     return loading.revert_weight_conversion(model, tensors)

@@ -31,7 +31,7 @@ class InitialValues:
         self._adapter_keys: dict[str, str] = {}
         if spec.adapter and spec.adapter.weights:
             self._adapter = TensorFiles([spec.adapter.weights])
-            self._match_adapter(model)
+            self._match_adapter(model, {read: key for key, read in spec.adapter.respelt.items()})
 
     def parameter(self, name: str, rows: slice = ALL) -> Tensor:
         """Read some rows of a parameter, on any device and in whatever type it is stored."""
@@ -65,12 +65,12 @@ class InitialValues:
         old = stored[rows.start : rows.stop]
         return torch.cat([old, torch.as_tensor(mean).to(old.dtype).expand(len(rows) - len(old), *old.shape[1:])])
 
-    def _match_adapter(self, model: Any) -> None:
+    def _match_adapter(self, model: Any, spellings: dict[str, str]) -> None:
         files, aliases = self._adapter, parameter_aliases(model)
         allowed = [name for name in aliases if is_adapter(name) or name in embedding_names(model)]
         left = dict(files.shapes)
         for name in allowed:
-            keys = [saved_name(alias) for alias in aliases[name]]
+            keys = [spellings.get(key := saved_name(alias), key) for alias in aliases[name]]
             keys = [key for key in dict.fromkeys([*keys, *map(text_only_name, keys)]) if key in left]
             shapes: list[Any] = [left.pop(key) for key in keys] or ([()] if is_adapter(name) else [])
             if any(shape != self._shapes[name] for shape in shapes):

@@ -1,5 +1,6 @@
 """A stock model's pretrained tensors by its own names, however its checkpoint stores them."""
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -113,6 +114,14 @@ class PublishedWeights:
                 yield key, dequantized(*self._read_4bit(key))
             elif key not in self._used and not is_within(key, packed):
                 yield key, self._read_key(key, dtype)
+
+    def other_bytes(self, dtype: torch.dtype) -> int:
+        """Give the size of `others`, taking each to be in 16 bits unless it is in fp32 or is dequantized."""
+        sizes = {"F32": 4, "F8_E4M3": dtype.itemsize}
+        others = (key for key in self._stored_shapes if key not in self._used)
+        return sum(
+            math.prod(self._stored_shapes[key]) * sizes.get(self._files.dtypes.get(key, ""), 2) for key in others
+        )
 
     def _read_key(self, key: str, dtype: torch.dtype) -> Tensor:
         if self._storage and key in self._scaled:

@@ -27,14 +27,14 @@ def stored_settings(source: ModelSource) -> dict[str, Any]:
     )
 
 
-def quantization_of(source: ModelSource, method: str, model: Any, uncalled: Collection[str]) -> Quantization | None:
-    """Decide for the published `model`. Its `uncalled` linear modules stay as they are: it reads their weights."""
+def quantization_of(source: ModelSource, method: str, model: Any, kept: Collection[str]) -> Quantization | None:
+    """Decide for the published `model`. The `kept` linear modules stay as they are: it looks at their weights."""
     stored, name = stored_settings(source), source.repository.name
     storage, experts = storage_of(stored), tuple(expert_weights(model))
     if storage and "fp4" in (stored.get("expert_dtype"), getattr(model.config, "expert_dtype", None)):
         raise Refusal("unsupported", f"{name} has FP4 experts among its FP8 weights. Name a model in one format.")
     if storage or not stored:
-        called = tuple(linear for linear in layer_linears(model) if linear not in uncalled)
+        called = tuple(linear for linear in layer_linears(model) if linear not in kept)
         if method == "qlora":
             return Quantization(called, experts, FourBit)
         return _as_stored(source, storage, model, called, experts) if storage and method == "lora" else None

@@ -125,7 +125,7 @@ class ModelSource:
     trust_remote_code: bool
     # Whether this is a config shipped for planning, in place of the hub's.
     is_shape: bool = False
-    # Whether a processor's chat template serves where the tokenizer has none. Not in runs from before that was so.
+    # Whether a processor's chat template serves where the tokenizer has none.
     reads_processor_template: bool = True
 
     @classmethod

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from launcher.errors import BadInput
-from launcher.model.adapters import Adapter, existing_adapter, new_adapter
+from launcher.model.adapters import Adapter, existing_adapter, new_adapter, unloadable_targets
 from launcher.model.configuration import configure, overlooked_rotary_base
 from launcher.model.formats.base import Quantization
 from launcher.model.formats.storage import Storage, storage_of
@@ -20,6 +20,10 @@ from launcher.model.source import ModelSource
 from launcher.model.towers import empty_towers, is_within
 from launcher.model.traits import Traits
 from launcher.recipe.schema import ModelSection, Recipe
+
+# Of what a recipe leaves to us, which a run keeps from its start. In 1, a processor's chat template was not read, and
+# `all-linear` also took the modules whose adapter has no effect or that PEFT cannot load.
+DEFAULTS_VERSION = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +40,7 @@ class ModelSpec:
     adapter: Adapter | None = None
     trains_embeddings: bool = False
     quantization: Quantization | None = None
+    defaults: int = DEFAULTS_VERSION
     _variants: dict[str, "ModelSpec"] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -56,17 +61,20 @@ class ModelSpec:
             model, adapter = self.published(), None
             if method.name != "full":
                 start = self.settings.adapter
-                adapter = (
-                    existing_adapter(start, model) if start else new_adapter(model, method, self.traits.flow.uncalled)
-                )
+                adapter = existing_adapter(start, model) if start else new_adapter(model, method, self._useless(model))
             # A new token means nothing until its embedding is trained; padding never has to.
             needs_embeddings = bool(self.new_tokens - {"pad_token"}) or bool(adapter and adapter.trained_embeddings)
             embeddings = needs_embeddings if method.embeddings == "auto" else method.embeddings
-            quantization = quantization_of(self.source, method.name, model, self.traits.flow.uncalled)
+            flow = self.traits.flow
+            quantization = quantization_of(self.source, method.name, model, flow.uncalled | flow.cast_to_weight)
             self._variants[key] = replace(
                 self, adapter=adapter, trains_embeddings=embeddings, quantization=quantization
             )
         return self._variants[key]
+
+    def _useless(self, model: Any) -> frozenset[str]:
+        """Name the linear modules that `all-linear` leaves out."""
+        return self.traits.flow.uncalled | unloadable_targets(model) if self.defaults > 1 else frozenset()
 
     @property
     def towers(self) -> tuple[str, ...]:
@@ -79,8 +87,12 @@ class ModelSpec:
         towers = {tower: self.traits.towers[tower] for tower in self.towers}
         return replace(self, adapter=None, quantization=None, traits=replace(self.traits, towers=towers))
 
-    def without_processor_template(self) -> "ModelSpec":
-        return replace(self, source=replace(self.source, reads_processor_template=False), _variants={})
+    def with_defaults(self, version: int, recipe: Recipe) -> "ModelSpec":
+        """Return the model as a run that began under that version of the defaults has it."""
+        if version == self.defaults:
+            return self
+        source = replace(self.source, reads_processor_template=version > 1)
+        return replace(self, source=source, defaults=version, _variants={}).for_method(recipe)
 
     @property
     def stored_item_bytes(self) -> int:

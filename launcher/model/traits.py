@@ -29,8 +29,14 @@ class Flow:
     # The length of the tuple that a layer returns; 0 for a bare tensor.
     layer_outputs: int
     # The linear modules that are never called, because the model multiplies by their weights itself, or
-    # that do more than one product with them.
+    # that do more than one product with them, or get no gradient.
     uncalled: frozenset[str]
+    # The linear modules whose input the model casts to their weight's type, which for a quantized one is bytes.
+    cast_to_weight: frozenset[str] = frozenset()
+    # The parameters that are read and get no gradient, as those that only choose the keys for sparse attention do.
+    gradientless: frozenset[str] = frozenset()
+    # Whether two layers have a parameter in common.
+    shares_weights: bool = False
     # Whether the layers also get something that is made before the first, as Gemma 4's get embeddings of their own.
     # Every stage of a pipeline then makes that for itself.
     feeds_layers: bool = False

@@ -7,8 +7,9 @@ from dataclasses import replace
 from launcher.costs.profile import ModelProfile
 from launcher.engines import engine_for
 from launcher.errors import Refusal
-from launcher.model.adapters import peft_would_misread
+from launcher.model.adapters import Adapter, peft_would_misread, unloadable_targets
 from launcher.model.configuration import rotary_reach
+from launcher.model.spec import ModelSpec
 from launcher.parallel.mesh import Layout
 from launcher.planning.constraints import Constraints
 from launcher.planning.layouts import layout_overrides
@@ -88,8 +89,8 @@ def _notes(asked: Constraints, choice: Choice, profile: ModelProfile) -> Iterato
         scaling = f"'model.rope_scaling={{rope_type:yarn,factor:{math.ceil(length / reach)}}}'"
         known = f"the {reach:,} that this model knows"
         yield f"Warning: sequences of {length:,} tokens are past {known}. Consider {scaling}."
-    if spec.adapter and (idle := min(filter(spec.adapter.targets, spec.traits.flow.uncalled), default=None)):
-        yield f"Warning: the adapter on {idle} and its like has no effect, since the model reads its weight itself."
+    if spec.adapter:
+        yield from _target_warnings(spec, spec.adapter)
     if spec.adapter and spec.changes_config():
         yield "The base model's rotary settings are changed: load it with the config in model/base_config."
     if spec.adapter and peft_would_misread(spec.published(), spec.adapter):
@@ -100,6 +101,13 @@ def _notes(asked: Constraints, choice: Choice, profile: ModelProfile) -> Iterato
         yield "Memory and time are those of layers that are not compiled; the first step also compiles them."
     if profile.trace_failure:
         yield f"Warning: activations are a rough guess, because tracing this model failed: {profile.trace_failure}"
+
+
+def _target_warnings(spec: ModelSpec, adapter: Adapter) -> Iterator[str]:
+    if idle := min(filter(adapter.targets, spec.traits.flow.uncalled), default=None):
+        yield f"Warning: the adapter on {idle} and its like has no effect, since no gradient reaches it."
+    if lost := min(filter(adapter.targets, unloadable_targets(spec.published())), default=None):
+        yield f"Warning: PEFT cannot load an adapter on {lost} and its like. Use `export --merge`."
 
 
 def memory_refusal(comparison: Comparison) -> Refusal:

@@ -8,6 +8,7 @@ from huggingface_hub import constants
 
 from launcher.hardware.devices import DTYPES
 from launcher.hardware.host import free_bytes
+from launcher.model.skeleton import embedding_names
 from launcher.model.spec import ModelSpec
 from launcher.optim.shard import MOMENTS
 from launcher.places import runs_folder
@@ -25,7 +26,7 @@ def disk_uses(plan: Plan, recipe: Recipe, spec: ModelSpec) -> tuple[DiskUse, ...
     folder = str(runs_folder()) if recipe.output.dir == "auto" else recipe.output.dir
     copies = min(recipe.output.keep + 1, saves_left(plan, recipe, 0))
     uses.append(DiskUse(counted(copies, "checkpoint"), folder, copies * checkpoint_bytes(plan, recipe)))
-    return *uses, DiskUse(RESULT, folder, _result_bytes(plan, recipe) + (0 if spec.adapter else spec.tower_bytes()))
+    return *uses, DiskUse(RESULT, folder, _result_bytes(plan, spec))
 
 
 def disk_warnings(uses: tuple[DiskUse, ...]) -> Iterator[str]:
@@ -40,8 +41,15 @@ def checkpoint_bytes(plan: Plan, recipe: Recipe) -> int:
     return 4 * plan.trainable_parameters * tensors
 
 
-def _result_bytes(plan: Plan, recipe: Recipe) -> int:
-    return plan.trainable_parameters * (DTYPES[plan.precision].itemsize if recipe.method.name == "full" else 4)
+def _result_bytes(plan: Plan, spec: ModelSpec) -> int:
+    if not spec.adapter:
+        return plan.trainable_parameters * DTYPES[plan.precision].itemsize + spec.tower_bytes()
+    # An adapter also holds the embeddings that grew and were not trained.
+    model = spec.published()
+    ends = (model.get_input_embeddings().weight, model.get_output_embeddings().weight) if spec.trains_embeddings else ()
+    grown = map(model.get_parameter, embedding_names(model) if spec.grown_vocabulary else [])
+    frozen = sum(table.numel() for table in grown if not any(table is end for end in ends))
+    return 4 * plan.trainable_parameters + frozen * DTYPES[plan.precision].itemsize
 
 
 def saves_left(plan: Plan, recipe: Recipe, steps_done: int) -> int:

@@ -63,6 +63,8 @@ def _obstacle(strategy: str, layout: Layout, traits: Traits, hardware: Hardware,
         return Refusal("unsupported", f"this model's sequences cannot be split exactly, because {traits.cannot_split}.")
     if layout.pipeline > 1 and traits.cannot_stage:
         return Refusal("unsupported", f"this model cannot be cut into stages, because {traits.cannot_stage}.")
+    if engine_of(strategy) == "fsdp" and traits.flow.shares_weights:
+        return Refusal("unsupported", "this model's layers share weights, which FSDP would hold in two layers' shards.")
     if not traits.flow.can_begin_stage(layout.pipeline - 1):
         return Refusal(
             "unsupported", f"{shared_layers(traits.flow)}, which leaves too few for {layout.pipeline} stages."

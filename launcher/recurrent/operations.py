@@ -205,6 +205,11 @@ class Mamba(Scan):
     kernel_path = "mamba_ssm.ops.selective_scan_interface", "selective_scan_fn"
     kernel_memory = KernelMemory(2048, forward=(1, 0), backward=(4, 2), saved=2)
 
+    def kernel(self) -> Function:
+        if getattr(import_module(self.kernel_path[0]), "selective_scan_cuda", True) is None:
+            raise ImportError("it was built without MAMBA_KEEP_CUDA_BUILD=TRUE, which this scan needs")
+        return super().kernel()
+
     def example(self, site: RecurrentSite, tokens: int, dtype: torch.dtype) -> list[Tensor]:
         x, step, b, c, a, d, bias = super().example(site, tokens, dtype)
         return [x, step, b, c, -a.exp(), d, bias - 3]

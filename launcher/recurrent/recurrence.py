@@ -23,7 +23,7 @@ def traded_heads(heads: int, groups: int, ranks: int) -> list[int]:
     If the ranks do not divide the heads, the last ranks repeat the last head to no effect.
     """
     own = -(-heads // ranks)
-    step = math.gcd(heads // groups, own)
+    step = own if groups == 1 else math.gcd(heads // groups, own)
     return [min(head, heads - 1) * groups // heads for head in range(0, own * ranks, step)]
 
 

@@ -54,7 +54,9 @@ class _SegmentedScan(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         scan, saved, count = ctx.site.operation, ctx.saved_tensors, len(ctx.segments)
         inputs, states = saved[:-count], saved[-count:]
-        gradients = [tensor.new_zeros(tensor.shape) for tensor in inputs]
+        by_token, parameters = inputs[: scan.token_inputs], inputs[scan.token_inputs :]
+        gradients = [tensor.new_zeros(tensor.shape) for tensor in by_token]
+        gradients += [torch.zeros_like(tensor, dtype=torch.float32) for tensor in parameters]  # Sums over segments.
         state_grad = None
         for (rows, _), state in zip(reversed(ctx.segments), reversed(states), strict=True):
             own = _rows_of(inputs, scan.token_inputs, rows)

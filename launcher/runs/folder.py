@@ -66,6 +66,7 @@ class RunFolder:
                     f"{file} has version {version}; this shardfit reads version {FORMAT_VERSION}. Upgrade it."
                 )
             steps, is_finished = record["steps"], record["finished"]
+            record["defaults"] = int(record.get("defaults", 1))
             return record | {"settings": dict(record["settings"]), "steps": steps, "finished": is_finished}
         except (OSError, ValueError, KeyError, TypeError):
             raise BadInput(f"{file} is damaged. Choose another output.dir, or delete that folder.") from None
@@ -83,16 +84,14 @@ class RunFolder:
         self,
         settings: dict[str, Any],
         steps: int | None,
+        defaults: int,
         job: str | None = None,
         is_resumed: bool = False,
-        reads_processor_template: bool = True,
     ) -> str:
         """Record a run here, and return its identity. `job` is the scheduler's name for it, which requeueing keeps."""
         identity = (is_resumed and (self.record() or {}).get("identity")) or uuid.uuid4().hex
         record = {"version": FORMAT_VERSION, "settings": settings, "steps": steps, "finished": False, "job": job}
-        self.write_json(
-            "run.json", record | {"identity": identity, "reads_processor_template": reads_processor_template}
-        )
+        self.write_json("run.json", record | {"identity": identity, "defaults": defaults})
         return str(identity)
 
     def rewind(self, step: int, recipe_yaml: str, plan: dict[str, Any]) -> None:

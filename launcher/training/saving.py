@@ -41,11 +41,7 @@ class Saver:
         if dist.get_rank() == 0:
             (epoch, batch), corpus = divmod(step, self._steps_per_epoch), job.corpus
             place = DataPlace(
-                epoch=epoch,
-                batch=batch,
-                tokens=corpus.digest,
-                has_conversations=corpus.has_conversations,
-                reads_processor_template=job.spec.source.reads_processor_template,
+                epoch=epoch, batch=batch, tokens=corpus.digest, has_conversations=corpus.has_conversations
             )
             manifest = Manifest(
                 step=step,
@@ -57,6 +53,7 @@ class Saver:
                 precision=job.plan.precision,
                 choice=job.plan.choice,
                 settings=job.settings,
+                defaults=job.spec.defaults,
                 shapes=shapes,
                 files=files,
             )

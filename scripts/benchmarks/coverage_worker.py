@@ -58,8 +58,9 @@ def compare(model_type: str, folders: Folders) -> Result:
     run = folders.runs / model_type
     model = peft.PeftModel.from_pretrained(plain.load(folders.models / model_type), run / "model", is_trainable=True)
     saved = load_file(run / "model" / "adapter_model.safetensors").keys()
-    if odd := saved ^ peft.get_peft_model_state_dict(model).keys():
-        raise ValueError(f"PEFT finds {len(odd)} keys missing or unexpected, such as {min(odd)}")
+    # PEFT renames some keys as it loads them. One that it then misses leaves a weight wrong, which shows below.
+    if len(saved) != len(wanted := peft.get_peft_model_state_dict(model)):
+        raise ValueError(f"the adapter has {len(saved)} tensors, and PEFT wants {len(wanted)}")
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     weights = plain.trainable(model)
     found = plain.Training([line["loss"] for line in lines], [line["grad_norm"] for line in lines], weights)

@@ -2,6 +2,7 @@
 
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file
 
 import launcher
 from launcher import load_recipe
@@ -10,6 +11,7 @@ from launcher.model.spec import ModelSpec
 from launcher.reporting.plan import describe_plan
 from tests.support import reference, tiny
 from tests.support.cases import cases
+from tests.support.in_process import model_and_batch
 from tests.support.outcomes import Case
 from tests.support.planning import answer, assert_sound
 
@@ -58,6 +60,38 @@ def test_added_tokens_grow_the_embeddings_of_each_layer_too(outcome, tmp_path):
     base.resize_token_embeddings(tiny.VOCABULARY + 1)
     adapted, ids = PeftModel.from_pretrained(base, outcome.run / "model"), torch.tensor([[5, tiny.VOCABULARY, 9]])
     torch.testing.assert_close(adapted(input_ids=ids).logits, merged(input_ids=ids).logits)
+
+
+@cases(Case(2, "strategy=ddp model.adapter=null", "deepseek_v32", "qlora", steps=2))
+def test_an_indexer_that_gets_no_gradient_is_neither_adapted_nor_quantized(outcome):
+    assert len(outcome.metrics) == 2
+    assert not any("indexer" in key for key in load_file(outcome.run / "model" / "adapter_model.safetensors"))
+    flow = traits_of(outcome.model).flow
+    assert {name.partition("indexer.")[2] for name in flow.cast_to_weight} == {"weights_proj"}
+
+
+@cases(Case(2, "strategy=ddp", "deepseek_v32", steps=2), Case(2, "strategy=ddp", "zamba", packing=True, steps=2))
+def test_copies_train_though_some_weights_are_idle_or_shared(outcome):
+    outcome.assert_equals_one_process()
+
+
+def test_layers_that_share_weights_are_not_sharded_by_layer(tmp_path):
+    tiny.tiny_config("zamba").save_pretrained(tmp_path)
+    refusal = answer(None, [f"model.name={tmp_path}", "strategy=fsdp", "data.max_length=32"], cpu_ranks=2)
+    assert (refusal.code, "layers share weights" in refusal.message) == ("unsupported", True)
+
+
+@cases(Case(2, "strategy=fsdp model.adapter=null", "laguna", "lora", steps=1))
+def test_an_adapter_loads_where_peft_would_rename_its_right_keys(outcome):
+    assert outcome.metrics
+    adapted, documents = outcome.result(), tiny.documents(20, 9)
+    learnt = {name: value for name, value in reference.trainable(adapted).items() if "lora_B" in name}
+    assert any("shared_experts" in name for name in learnt)
+    assert all(value.any() for value in learnt.values())
+    again, batch = model_and_batch(outcome.model, documents, f"model.adapter={outcome.run / 'model'}")
+    torch.testing.assert_close(
+        again(batch) / reference.count_targets(documents), reference.mean_loss(adapted, documents)
+    )
 
 
 def test_the_faintest_leak_between_documents_is_found(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """Hybrid models, packed and split between real ranks, against plain transformers on a document at a time."""
 
-import json
 import warnings
 
 import pytest
@@ -33,6 +32,7 @@ LONG = {"sizes": (300, 2, 70, 3, 530, 9), "max_length": 540, "batch_size": 1, "s
     Case(2, "strategy=ddp", "mamba", packing=True),
     # Three ranks divide neither the heads nor their groups.
     *(Case(3, "strategy=ring", name, packing=True) for name in ("qwen3_5", "nemotron_h")),
+    Case(3, "strategy=ring", "odd-mamba", "lora", packing=True),
     Case(3, "strategy=ring", "granite4", sizes=(2, 5, 2), batch_size=1),
 )
 def test_a_hybrid_trains_as_in_one_process_and_its_result_loads(outcome, tmp_path):
@@ -96,7 +96,7 @@ def test_a_run_of_format_1_goes_on_reading_its_data_as_it_did(outcome, tmp_path)
     assert [line["loss"] for line in found] == pytest.approx([line["loss"] for line in unbroken], abs=1e-5)
     for folder in (stored / "run" / "model", launcher.export(stored / "run", tmp_path / "merged", merge=True)):
         assert (folder / "chat_template.jinja").read_text() == DEFAULT_TEMPLATE
-    assert json.loads((stored / "run" / "run.json").read_text())["reads_processor_template"] is False
+    assert any("dt_proj" in key for key in load_file(stored / "run" / "model" / "adapter_model.safetensors"))
 
 
 def test_qwen_3_5_plans_a_million_tokens_on_one_node_and_names_the_kernels_that_would_help():

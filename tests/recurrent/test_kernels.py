@@ -64,6 +64,7 @@ def test_every_head_finds_its_group_on_its_own_rank(groups, per_group, ranks):
     assert own_heads.flatten()[:heads].tolist() == list(range(heads))
     found = own_groups.repeat(own_heads.shape[1] // own_groups.shape[1], axis=1)
     assert (found == own_heads // per_group).all()
+    assert groups > 1 or own_groups.shape == (ranks, 1)
 
 
 @given(st.lists(st.integers(2, 50), min_size=1, max_size=30), st.integers(0, 200), st.integers(1, 4), st.integers(1, 3))

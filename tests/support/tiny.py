@@ -105,6 +105,7 @@ ARCHITECTURES = {
     "bloom": ("bloom", {"hidden_size": 48, "n_layer": 3, "n_head": 6, **_TOKENS}),
     "lfm2": ("lfm2", {**_GROUPED, "layer_types": ["conv", "full_attention", "conv"]}),
     "mamba": ("mamba", {"hidden_size": 48, "num_hidden_layers": 3, "state_size": 4, **_TOKENS}),
+    "odd-mamba": ("mamba", {"hidden_size": 40, "num_hidden_layers": 2, "state_size": 4, **_TOKENS}),
     "nemotron_h": (
         "nemotron_h",
         {**_GROUPED, "layers_block_type": ["linear_attention", "moe", "full_attention", "linear_attention"]}
@@ -130,6 +131,16 @@ ARCHITECTURES = {
         | {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "mlp_layer_types": ["dense"] * 3},
     ),
     "falcon": ("falcon", {"hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 6, **_TOKENS}),
+    "deepseek_v32": (
+        "deepseek_v32",
+        {**_LLAMA, "num_key_value_heads": 6, "q_lora_rank": 16, "kv_lora_rank": 16, "mlp_layer_types": ["dense"] * 3}
+        | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8, "index_head_dim": 8, "index_n_heads": 2},
+    ),
+    "laguna": ("laguna", {**_GROUPED, **_EXPERTS, "shared_expert_intermediate_size": 24}),
+    "zamba": (
+        "zamba",
+        {**_GROUPED, "attention_head_dim": 16, "n_mamba_heads": 2, "layers_block_type": ["hybrid", "mamba", "hybrid"]},
+    ),
     "doge": ("doge", _GROUPED),
     "cohere": ("cohere", {**_GROUPED, "logit_scale": 0.5}),
     "wide": ("llama-2-7b", {**_GROUPED, "intermediate_size": 320}),

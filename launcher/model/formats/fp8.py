@@ -12,6 +12,7 @@ from launcher.errors import BadInput
 from launcher.model.formats.base import WeightFormat
 
 Block = tuple[int, int]
+_BAND_ELEMENTS = 2**26  # Scaled at once. The CPU takes two fp32 copies of them.
 
 
 def blocks_of(shape: Sequence[int], block: Block) -> tuple[int, ...]:
@@ -40,13 +41,12 @@ class ScaledRows(NamedTuple):
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """Multiply in fp32 and round once. Every FP8 value is exact in 16 bits."""
-        weight, runs = (
-            self.values.to(dtype, memory_format=torch.contiguous_format),
-            self.values.shape[-1] // self.columns,
-        )
-        weight[..., : runs * self.columns].unflatten(-1, (runs, self.columns)).mul_(self.scales[..., :runs, None])
-        if runs < self.scales.shape[-1]:
-            weight[..., runs * self.columns :].mul_(self.scales[..., runs:])
+        weight = self.values.to(dtype, memory_format=torch.contiguous_format)
+        runs, band = weight.shape[-1] // self.columns, max(1, _BAND_ELEMENTS // weight.shape[-1])
+        for rows, scales in zip(*(one.flatten(0, -2).split(band) for one in (weight, self.scales)), strict=True):
+            rows[:, : runs * self.columns].unflatten(1, (runs, self.columns)).mul_(scales[:, :runs, None])
+            if runs < scales.shape[1]:
+                rows[:, runs * self.columns :].mul_(scales[:, runs:])
         return weight
 
 

@@ -89,6 +89,7 @@ def quantized_parts(layer: nn.Module) -> list[nn.Module]:
         for module in layer.modules()
         if isinstance(getattr(module, "base_layer", module), QuantizedLinear)
         or (module is not layer and hasattr(module, "experts") and has_quantized_experts(module))
+        or (module is getattr(layer, "experts", None) and has_quantized_experts(module))
     ]
 
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from launcher.errors import Refusal
+from launcher.model.probing.linear_use import LinearUse
 from launcher.model.probing.probe_model import SHORT, ProbeModel, agree
 from launcher.model.skeleton import hidden_of, parameter_aliases
 from launcher.model.stage import Stage
@@ -20,28 +22,22 @@ def probe_flow(stock: ProbeModel) -> tuple[Flow, str | None]:
     phases: list[set[str]] = []  # What was read before each layer, within it, and after the last.
     outputs: list[Any] = []
     side_inputs: list[Tensor] = []
-    takes_hidden_first = True
 
     def entering(layer: nn.Module, args: Any, kwargs: Any) -> None:
-        nonlocal takes_hidden_first
+        if not args:
+            raise Refusal(
+                "unsupported", f"{stock.name}'s layers do not take the hidden states first, so none can be wrapped."
+            )
         phases.append(stock.weightless.take_reads())
         others = tree_leaves([args[1:], kwargs])
-        takes_hidden_first &= bool(args)
         side_inputs.extend(other for other in others if isinstance(other, Tensor) and other.requires_grad)
 
     def leaving(layer: nn.Module, args: Any, output: Any) -> None:
         phases.append(stock.weightless.take_reads())
         outputs.append(output)
 
-    uncalled = {module: name for name, module in stock.model.named_modules() if isinstance(module, nn.Linear)}
-
-    def called(linear: Any, args: Any, output: Any) -> None:
-        if not isinstance(output, Tensor) or output.shape[-1] == linear.out_features:
-            uncalled.pop(linear, None)
-
     with ExitStack() as hooks, torch.enable_grad():
-        for linear in uncalled:
-            hooks.enter_context(linear.register_forward_hook(called))
+        linears = hooks.enter_context(LinearUse(stock.model, hooks))
         for layer in stock.layers:
             hooks.enter_context(layer.register_forward_pre_hook(entering, with_kwargs=True))
             hooks.enter_context(layer.register_forward_hook(leaving))
@@ -52,9 +48,18 @@ def probe_flow(stock: ProbeModel) -> tuple[Flow, str | None]:
     phases = [phase & aliases.keys() for phase in phases]
     last = hidden_of(outputs[-1]).detach()
     arity = 0 if isinstance(outputs[-1], Tensor) else len(outputs[-1])
-    read_directly = frozenset(name for name in uncalled.values() if any(f"{name}.weight" in phase for phase in phases))
+    in_layers, reached = set().union(*phases[1::2]), _reached([hidden_of(outputs[-1])])
     flow = Flow(
-        frozenset(phases[0]), frozenset(phases[-1]), tuple(last.shape[2:]), arity, read_directly, bool(side_inputs)
+        before=frozenset(phases[0]),
+        after=frozenset(phases[-1]),
+        hidden_shape=tuple(last.shape[2:]),
+        layer_outputs=arity,
+        uncalled=frozenset(name for name in linears.uncalled if any(f"{name}.weight" in phase for phase in phases)),
+        cast_to_weight=frozenset(linears.cast_to_weight),
+        gradientless=frozenset(name for name in in_layers if id(stock.model.get_parameter(name)) not in reached),
+        shares_weights=sum(len(list(layer.parameters())) for layer in stock.layers)
+        > len(list(stock.layers.parameters())),
+        feeds_layers=bool(side_inputs),
     )
 
     in_own_layer = all(
@@ -66,7 +71,7 @@ def probe_flow(stock: ProbeModel) -> tuple[Flow, str | None]:
     if len(outputs) != len(stock.layers) or not in_own_layer or any(phases[2:-1:2]):
         return flow, "its layers share weights, or do not each run once"
     obstacle, count = "its layers pass each other more than the hidden states", len(stock.layers)
-    if not takes_hidden_first or last.shape[:2] != (1, len(SHORT)) or _depend_on(side_inputs, stock.layers):
+    if last.shape[:2] != (1, len(SHORT)) or _reached(side_inputs) & set(map(id, stock.layers.parameters())):
         return flow, obstacle
     survives = partial(_survives_a_cut, stock, flow, outputs, expected)
     if survives(max(1, count - 1)):
@@ -75,14 +80,14 @@ def probe_flow(stock: ProbeModel) -> tuple[Flow, str | None]:
     return (replace(flow, last_cut=last_cut), None) if last_cut else (flow, obstacle)
 
 
-def _depend_on(tensors: list[Tensor], layers: nn.Module) -> bool:
-    """Say whether a gradient of these tensors would reach a parameter of the layers."""
-    own, seen, nodes = {id(p) for p in layers.parameters()}, set(), [tensor.grad_fn for tensor in tensors]
+def _reached(tensors: list[Tensor]) -> set[int]:
+    """Give the `id` of each parameter that a gradient of these tensors would reach."""
+    seen, nodes = set(), [tensor.grad_fn for tensor in tensors]
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)
             nodes += [earlier for earlier, _ in node.next_functions]
-    return any(id(getattr(node, "variable", None)) in own for node in seen)
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
 def _survives_a_cut(stock: ProbeModel, flow: Flow, outputs: list[Any], expected: Tensor, cut: int) -> bool:

@@ -162,13 +162,15 @@ def _probe_attention(
 
 def _probe_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Tensor:
     """Return one number in place of a mask: the size of its sliding window, or 0."""
-    if _recorded.get() is not None and local_size and not _slides(mask_function, local_size):
-        raise _Inexact("it attends within fixed chunks")
-    return torch.full((1, 1, 1, 1), float(local_size or 0))
+    window = _window(mask_function, local_size) if _recorded.get() is not None and local_size else 0
+    return torch.full((1, 1, 1, 1), float(window))
 
 
-def _slides(mask_function: Callable[..., Tensor], size: int) -> bool:
+def _window(mask_function: Callable[..., Tensor], size: int) -> int:
     try:
-        return bool(mask_function(*map(torch.tensor, (0, 0, size, 1))))
+        sees_first, sees_second = (bool(mask_function(*map(torch.tensor, (0, 0, size, key)))) for key in (0, 1))
     except IndexError:  # It also looks up which tokens belong to an image, which only a window's mask does.
-        return True
+        return size
+    if not sees_second:
+        raise _Inexact("it attends within fixed chunks")
+    return 0 if sees_first else size  # Some windows apply only to tokens that are being generated.

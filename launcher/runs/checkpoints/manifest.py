@@ -34,7 +34,6 @@ class DataPlace(_Part):
     batch: int
     tokens: str
     has_conversations: bool
-    reads_processor_template: bool = False
 
 
 class Manifest(_Part):
@@ -51,6 +50,8 @@ class Manifest(_Part):
     precision: Precision
     choice: Choice
     settings: dict[str, Any]
+    # The version of the defaults that the run began under.
+    defaults: int = 1
     # Of the trainable parameters.
     shapes: dict[str, tuple[int, ...]]
     files: Annotated[dict[Annotated[str, Field(pattern=r"^rank\d+\.safetensors$")], FileEntry], Field(min_length=1)]

@@ -39,13 +39,12 @@ def trainable_shapes(model: Any) -> dict[str, tuple[int, ...]]:
 
 
 def check_shapes(checkpoint: Checkpoint, spec: ModelSpec, model: Any) -> None:
-    """Check that a checkpoint fits the model. It may have text-only names, and weights that training never reached."""
-    unreached = (*spec.towers, *spec.traits.flow.uncalled)
+    """Check that a checkpoint fits the model. It may have text-only names, and towers, which text left untrained."""
     wanted = trainable_shapes(model)
     published = published_names(wanted)
     saved = {published.get(name, name): shape for name, shape in checkpoint.manifest.shapes.items()}
     for name in sorted(saved.keys() | wanted.keys()):
-        if saved.get(name) != wanted.get(name) and (name in wanted or not is_within(name, unreached)):
+        if saved.get(name) != wanted.get(name) and not is_within(name, spec.towers):
             raise BadInput(
                 f"{checkpoint.path} does not fit this model: for {name} it has {saved.get(name, 'nothing')}, and the "
                 f"model trains {wanted.get(name, 'nothing')}. Use the model and the transformers that it was made with."
