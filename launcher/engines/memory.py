@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from launcher.costs.parameter_counts import Size, Unit
 from launcher.costs.profile import ModelProfile
 from launcher.costs.stage import StageActivations, StageLoad, Timeline, parts_of
-from launcher.costs.tracing.tracer import AFTER
+from launcher.costs.tracing.tracer import AFTER, BEFORE
 from launcher.hardware.allocator import pinned_bytes
 from launcher.parallel.mesh import Layout
 from launcher.plans import Choice
@@ -146,10 +146,12 @@ class EngineMemory(ABC):
         embeds = self.is_first or self.profile.traits.flow.feeds_layers
         parts = parts_of(self.layers, embeds, self.is_last)
         hidden, start = self.activations.hidden_bytes, line.live
+        if not embeds:  # It still makes positions, and zeros in place of the embeddings.
+            line.add(max(hidden, self.activations.span(BEFORE).end - hidden))
         for part in parts:
             line.run(self.activations.span(part))
-        if embeds != self.is_last:  # The trace makes the embeddings before the layers, and frees them after.
-            line.live += hidden if self.is_last else -hidden
+        if not self.is_last:  # The trace frees the embeddings after the layers.
+            line.live -= hidden
         kept = line.live - start
         line.add(0 if self.is_last else hidden)  # The gradient that arrives is copied out of its padding.
         for part in reversed(parts):

@@ -93,13 +93,13 @@ class _StageModule(nn.Module):
     def forward(self, received: Tensor, index: Tensor) -> Tensor:
         batch = self.batches[int(index)]
         length, rows = batch.input_ids.numel(), batch.input_ids.shape
-        hidden = None if self._is_first else received[0, :length].unflatten(0, rows).clone()
+        hidden = None if self._is_first else received[:, :length].reshape(*rows, *received.shape[2:]).clone()
         try:
             with self._stage.receiving(hidden) as embedded:
                 loss = self.training_model(batch, embedded)
         except StageFinished as finished:
             padded = received.new_zeros(self._example.shape, dtype=self._example.dtype)
-            padded[0, :length] = finished.hidden.flatten(0, 1)
+            padded[:, :length] = finished.hidden.flatten(0, 1)[None]
             return padded
         self.losses.append(loss.detach())
         return loss[None]
