@@ -1,6 +1,7 @@
 """The errors that users see, each with its exit code."""
 
 import difflib
+import re
 import shlex
 import traceback
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from typing import Any, Literal, get_args
 from launcher.units import format_bytes
 
 RefusalCode = Literal["devices", "duplicate-job", "unsupported", "idle-gpu", "replicates", "does-not-fit"]
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class ShardfitError(Exception):
@@ -23,7 +25,7 @@ class ShardfitError(Exception):
     is_crash = False
 
     def describe(self) -> str:
-        return f"{self.heading}: {self}"
+        return printable(f"{self.heading}: {self}")
 
     def as_json(self) -> dict[str, Any]:
         return {"version": 1, "ok": False, "error": str(self), "refusal": None}
@@ -115,7 +117,7 @@ class Refusal(ShardfitError):
             kind = "changes the result" if fix.changes_result else "same result"
             lead = "These fit:" if fix is self.fixes[0] else ""
             lines.append(f"  {lead:<10}  {fix.words:<{width}}  {format_bytes(fix.needed_bytes):>9} each, {kind}")
-        return "\n".join(lines)
+        return printable("\n".join(lines))
 
     def as_json(self) -> dict[str, Any]:
         refusal = {"code": self.code, "message": self.message, "fixes": [asdict(fix) for fix in self.fixes]}
@@ -127,6 +129,11 @@ def did_you_mean(written: str, valid: Iterable[str]) -> str:
     choices = sorted(valid)
     nearest = difflib.get_close_matches(written, choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def printable(text: str) -> str:
+    """Escape the control characters that a file's text could bring to a terminal."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def first_line(error: BaseException) -> str:

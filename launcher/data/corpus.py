@@ -116,13 +116,15 @@ def _report(corpus: Corpus, name: str, max_length: int) -> None:
     counts, within = Counter(corpus.summary["counts"]), f"data.max_length={max_length}"
     if not counts["tokens"]:
         raise BadInput(
-            f"no example in {name} has a target within {within}. Raise that, and check that each has a reply."
+            f"no example in {name} has a target within {within}. Raise that, and check that each has a question "
+            "and a reply."
         )
     split = f", {counts['split']:,} of them split at {within}" if counts["split"] else ""
     log.info(
         "Data: %s, %s%s (%s)", counted(counts["tokens"], "token"), counted(counts["examples"], "example"), split, name
     )
     fates = {"cut": f"cut short at {within}", "dropped": f"dropped for having no reply or other target within {within}"}
+    fates["unasked"] = "dropped for having an empty question"
     fates["moved"] = "had the system turn put into a user's, since the chat template has no place for it"
     fates["shortened"] = "lost part of a reply to the chat template, as reasoning often does"
     for kind, fate in fates.items():

@@ -15,14 +15,21 @@ from launcher.recipe.schema import DataSection
 class Encoder:
     """Turns examples into documents. `tokenizer` is called only for text and conversations, so token ids need none."""
 
-    def __init__(self, data: DataSection, tokenizer: Callable[[], Any]) -> None:
+    def __init__(self, data: DataSection, tokenizer: Callable[[], Any], drops_unasked: bool = True) -> None:
+        self._drops_unasked = drops_unasked
         self._data = data
         self._tokenizer = tokenizer
         self.max_length = data.max_length
 
     def signature(self, with_tokenizer: bool) -> str:
         """Hash all that decides which documents the same examples give."""
-        parts = [self._data.max_length, self._data.train_on, self._data.template_args, self._data.date]
+        parts = [
+            self._data.max_length,
+            self._data.train_on,
+            self._data.template_args,
+            self._data.date,
+            self._drops_unasked,
+        ]
         if with_tokenizer:
             tokenizer = self._tokenizer()
             backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -33,6 +40,9 @@ class Encoder:
 
     def documents(self, example: Example, counts: Counter[str]) -> Iterator[tuple[list[int], list[int]]]:
         """Yield an example's documents as ids and labels. `counts` tallies those that were split, cut or dropped."""
+        if self._drops_unasked and isinstance(example, Conversation) and example.asks_nothing:
+            counts["unasked"] += 1
+            return
         tokens = self._tokenize(example, counts)
         ids, limit = tokens.input_ids, self._data.max_length
         if tokens.labels is None and len(ids) > 1:

@@ -29,6 +29,12 @@ class Conversation:
     tools: list[Any] | None
     replies: list[int]
 
+    @property
+    def asks_nothing(self) -> bool:
+        """Whether it has a user's turn, and nothing but replies has any text."""
+        others = [message for message in self.messages if message["role"] != "assistant"]
+        return any(one["role"] == "user" for one in others) and not any(one["content"].strip() for one in others)
+
 
 @dataclass(frozen=True)
 class Tokens:

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 from contextlib import suppress
 from typing import Any
@@ -16,13 +17,22 @@ _MEDIA_FIELDS = re.compile(r"(image|video|audio)(s|_urls?|_paths?)?", re.IGNOREC
 _LONGEST_LITERAL = 2**23
 
 
+class WrittenNumber(float):
+    """A number from JSON that remembers its digits, so that an answer of 2.50 is not taught as 2.5."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
 def media_fields(fields: dict[str, Any]) -> list[str]:
     """Name the fields that hold an image, a video or a sound."""
     return [name for name, value in fields.items() if _MEDIA_FIELDS.fullmatch(str(name)) and value]
 
 
 def as_text(value: Any, field: str) -> str:
-    if type(value) is int:  # Any other number has lost how it was written.
+    if isinstance(value, WrittenNumber):
+        return value.text
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
         return str(value)
     if not isinstance(value, str):
         raise ValueError(f"{field} should be text in quotes, not {value!r:.40}")

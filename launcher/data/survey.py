@@ -4,6 +4,7 @@ import bisect
 import hashlib
 import json
 import logging
+import textwrap
 from array import array
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from launcher.data.examples import parse_example, shape_of, unseen_media
 from launcher.data.readers import Reader
 from launcher.errors import BadInput
 from launcher.reporting.terminal import Counting
+from launcher.units import number_ranges
 
 log = logging.getLogger(__name__)
 
@@ -51,13 +53,19 @@ class Survey:
         parts: set[str] = set()
         unread: dict[str, None] = {}
         media_problem = None
+        with_instructions: set[str] = set()
+        without_instruction: dict[str, list[int]] = {}
         with Counting("Checking examples", None) as progress:
             for source, record in reader:
                 example = parse_example(record, source, vocabulary)
                 written = json.dumps(vars(example), sort_keys=True, default=str).encode()
                 content.update(written)
                 shapes.add(type(example))
-                columns = shape_of(record, source)[1]
+                shape, columns = shape_of(record, source)
+                if shape == "alpaca":
+                    with_instructions.add(record.file)
+                elif columns.get("prompt", "").casefold() == "input":
+                    without_instruction.setdefault(record.file, []).append(record.line)
                 parts.update(columns)
                 media_problem = media_problem or unseen_media(record, source)
                 if len(record.fields) > len(columns) and len(unread) < _MOST_NOTES:
@@ -77,6 +85,9 @@ class Survey:
             log.info(
                 "Columns that are not read: %s.", ", ".join(f"{name!r:.40}" for name in list(unread)[:_MOST_NOTES])
             )
+        for file in sorted(with_instructions & without_instruction.keys())[:_MOST_NOTES]:
+            lines = textwrap.shorten(number_ranges(without_instruction[file]), 80, placeholder=" ...")
+            log.warning("%s: no instruction on line %s, unlike the others, so the input alone is asked.", file, lines)
         for note in reader.notes[:_MOST_NOTES]:
             log.warning("%s", note)
         if len(reader.notes) > _MOST_NOTES:

@@ -135,7 +135,7 @@ def survey_data(recipe: Recipe, spec: ModelSpec) -> list[Examples]:
 
 def load_data(recipe: Recipe, spec: ModelSpec, examples: list[Examples]) -> tuple[Corpus, Corpus | None]:
     tokenizer = cache(partial(spec.tokenizer, recipe.data.chat_template))
-    encoder = Encoder(recipe.data, tokenizer)
+    encoder = Encoder(recipe.data, tokenizer, drops_unasked=spec.defaults > 1)
     corpus, *held_out = (load_corpus(reader, encoder, spec.traits.vocabulary, survey) for reader, survey in examples)
     if corpus.has_conversations and not tokenizer().chat_template:
         log.info("This model has no chat template, so turns are written under `User:` and `Assistant:` headings.")

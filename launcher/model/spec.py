@@ -21,8 +21,7 @@ from launcher.model.towers import empty_towers, is_within
 from launcher.model.traits import Traits
 from launcher.recipe.schema import ModelSection, Recipe
 
-# Of what a recipe leaves to us, which a run keeps from its start. In 1, a processor's chat template was not read, and
-# `all-linear` also took the modules whose adapter has no effect or that PEFT cannot load.
+# Of what a recipe leaves to us, which a run keeps from its start. docs/checkpoints.md says what each version changed.
 DEFAULTS_VERSION = 2
 
 

@@ -13,7 +13,7 @@ from typing import Any, Self, TextIO, cast
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from launcher.errors import ShardfitError
+from launcher.errors import ShardfitError, printable
 from launcher.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,8 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
         _console().print(
-            f"{'Warning: ' if is_warning else ''}{record.getMessage()}", style="yellow" if is_warning else None
+            f"{'Warning: ' if is_warning else ''}{printable(record.getMessage())}",
+            style="yellow" if is_warning else None,
         )
 
 

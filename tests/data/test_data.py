@@ -105,7 +105,7 @@ CLEAN = '{"text": "café 007"}\n{"text": "null"}\n'
     [
         (b"{'text': 'a'}", "not valid JSON"),
         (b'{"text": "caf\xe9"}', "not UTF-8"),
-        (b'{"text": 7.5}', "text should be text"),
+        (b'{"text": true}', "text should be text"),
         (b'{"body": "a"}', "data.columns.text"),
         (b'{"text": "a", "input_ids": [3]}', "data.format=tokens|text"),
         (b'{"input_ids": [3, 101]}', "tokens are 0 to 100"),

@@ -8,7 +8,7 @@ import json
 import datasets
 import pyarrow
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
@@ -197,6 +197,8 @@ def fields_in(file):
     ROWS, st.sampled_from(",;\t|"), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.sampled_from(["\n", "\r\n"])
 )
 def test_any_table_reads_back_as_it_was_written(tmp_path_factory, rows, delimiter, encoding, line_end):
+    # Such a cell can look like two rows of a TSV without quoting, and is then read so, with a warning.
+    assume(delimiter != "\t" or not any({"\t", "\n"} <= set(cell) for row in rows for cell in row))
     file = tmp_path_factory.getbasetemp() / "property.csv"
     file.write_bytes(table(rows, delimiter=delimiter).replace("\n", line_end).encode(encoding))
     lines = [2 + at + sum("".join(row).count("\n") for row in rows[:at]) for at in range(len(rows))]

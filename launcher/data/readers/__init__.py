@@ -14,6 +14,7 @@ from launcher.data.columns import header_score
 from launcher.data.readers.arrow import hub_records, is_saved_data_set, parquet_records, saved_records
 from launcher.data.readers.json_files import json_records
 from launcher.data.readers.record import Record, kind_of
+from launcher.data.readers.sniffing import examples_in_text
 from launcher.data.readers.tables import table_records
 from launcher.data.readers.text_files import is_text, text_records
 from launcher.errors import BadInput, did_you_mean
@@ -30,7 +31,9 @@ _NOT_READ |= {".arrow": "Name the folder that save_to_disk wrote"}
 _SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(
     ("validation", "valid", "val", "dev", "eval"), "validation"
 )
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|citation)\b.*|dataset_infos?\.json", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|citation)\b.*|dataset_infos?\.json|desktop\.ini|thumbs\.db|~\$.*", re.IGNORECASE
+)
 
 
 class Reader:
@@ -60,7 +63,7 @@ class Reader:
             if not source.is_local:
                 yield from hub_records(source, min(filter(None, (source.limit, self.limit)), default=None))
             elif path.is_file():
-                yield from self._file(path, source)
+                yield from self._file(path, source, self._kind(path, source))
             elif is_saved_data_set(path):
                 yield from saved_records(path, str(source.split))
             else:
@@ -71,10 +74,12 @@ class Reader:
     def _files(self, files: list[Path], source: Source) -> Iterator[Record]:
         beside = [file for file in files if _ABOUT_THE_DATA.fullmatch(file.name) or kind_of(file) in _NOT_READ]
         others = [file for file in files if file not in beside] if beside else files
-        of_examples = [file for file in others if kind_of(file) in (*_JSON, *_TABLES, *_ALWAYS_EXAMPLES)]
+        kinds = {file: self._kind(file, source) for file in others}
+        of_examples = [file for file in others if kinds[file] in (*_JSON, *_TABLES, *_ALWAYS_EXAMPLES)]
         is_data_set = 0 < len(of_examples) == len(others)
+        held_out = self._of_other_splits(of_examples, source, is_data_set)
+        files = [file for file in (others if is_data_set else files) if file not in held_out]
         if is_data_set:
-            files = self._of_the_split(others, source)
             if beside:
                 self._note_left_out(beside, "being no file of examples")
         elif of_examples:
@@ -86,7 +91,7 @@ class Reader:
         left_out = []
         for file in files:
             if is_data_set or kind_of(file) in _ALWAYS_EXAMPLES:
-                yield from self._file(file, source)
+                yield from self._file(file, source, kinds.get(file) or kind_of(file))
             elif _is_readable_text(file):
                 yield from text_records(file)
             else:
@@ -94,29 +99,44 @@ class Reader:
         if left_out:
             self._note_left_out(left_out, "being empty, binary or not UTF-8")
 
-    def _of_the_split(self, files: list[Path], source: Source) -> list[Path]:
-        """Keep a folder's files of the wanted split, as train.csv beside test.csv. A glob's files are all kept."""
-        if not Path(source.path).is_dir():
-            return files
-        splits = {file: _split_named(str(file.relative_to(source.path))) for file in files}
+    def _of_other_splits(self, examples: list[Path], source: Source, is_data_set: bool) -> set[Path]:
+        """Find a folder's files of other splits than the wanted one, as test.csv. A glob's files are all wanted."""
         wanted = _split_named(str(source.split))
-        if wanted is None or wanted not in splits.values():
-            return files
-        if others := [file for file in files if splits[file] not in (wanted, None)]:
-            self._note_left_out(others, f"not being of data.split={source.split}")
-        return [file for file in files if splits[file] in (wanted, None)]
+        if not Path(source.path).is_dir() or wanted is None:
+            return set()
+        splits = {file: _split_named(str(file.relative_to(source.path))) for file in examples}
+        others = [file for file in examples if splits[file] not in (wanted, None)]
+        if (
+            not is_data_set and wanted not in splits.values()
+        ):  # Among source files, a test's JSON is text like the rest.
+            others = [file for file in others if kind_of(file) in _ALWAYS_EXAMPLES]
+        if not others or len(others) == len(examples):  # A folder of nothing else is named for those.
+            return set()
+        self._note_left_out(others, f"not being of data.split={source.split}")
+        return set(others)
 
     def _note_left_out(self, files: list[Path], reason: str) -> None:
         names = ", ".join(map(str, files[:3])) + (", ..." if len(files) > 3 else "")
         self.notes.append(f"{counted(len(files), 'file')} left out as {reason}: {names}.")
 
-    def _file(self, file: Path, source: Source) -> Iterator[Record]:
-        kind = kind_of(file)
+    def _kind(self, file: Path, source: Source) -> str:
+        """Give a file's suffix, or for a .txt that holds examples, the suffix that it might have had."""
+        if (kind := kind_of(file)) != ".txt" or source.format == "text" or not _is_readable_text(file):
+            return kind
+        likeness, is_known = examples_in_text(file, partial(header_score, source)) or (kind, True)
+        if not is_known:
+            self.notes.append(
+                f"{file} looks like a {likeness} file, and is read as one text. To read its rows, name their columns "
+                "with data.columns. To say that it is text, add data.format=text."
+            )
+        return likeness if is_known else kind
+
+    def _file(self, file: Path, source: Source, kind: str) -> Iterator[Record]:
         if kind in _NOT_READ:
             raise BadInput(f"{file}: {kind} files are not read. {_NOT_READ[kind]}.")
         try:
             if kind in _JSON:
-                yield from json_records(file)
+                yield from json_records(file, partial(header_score, source))
             elif kind in _TABLES:
                 yield from table_records(file, partial(header_score, source), self.notes.append)
             else:

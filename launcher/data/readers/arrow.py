@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from launcher.data.readers.record import Record
+from launcher.data.readers.record import Record, is_nan
 from launcher.errors import BadInput, ShardfitError, did_you_mean, first_line
 from launcher.places import cache_folder
 from launcher.recipe.schema import Source
@@ -77,7 +77,7 @@ def _numbered(rows: Iterable[dict[str, Any]], name: str) -> Iterator[Record]:
 def _without_nulls(value: Any) -> Any:
     """Drop the nulls with which Arrow gives every object all the keys that any has."""
     if isinstance(value, dict):
-        return {key: _without_nulls(child) for key, child in value.items() if child is not None}
+        return {key: _without_nulls(child) for key, child in value.items() if child is not None and not is_nan(child)}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
         return list(map(_without_nulls, value))
     return value

@@ -6,18 +6,28 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from launcher.data.readers.record import MAX_RECORD_CHARACTERS, Record, check_decoded, open_text
+from launcher.data.messages import WrittenNumber
+from launcher.data.readers.json_layouts import Score, rows_within
+from launcher.data.readers.record import MAX_RECORD_CHARACTERS, Record, check_decoded, is_nan, open_text
 from launcher.errors import BadInput
 
 _BLOCK = 2**20
 # Files that were joined end to end have a byte-order mark at each seam.
 _SPACE = re.compile(r"[ \t\n\ufeff]*")
-_DECODER = json.JSONDecoder()
+_DECODER = json.JSONDecoder(parse_float=WrittenNumber)
 
 
-def json_records(file: Path) -> Iterator[Record]:
+def json_records(file: Path, score: Score) -> Iterator[Record]:
+    """Read a file's examples. `score` says how much some names mean, which tells an example from a whole table."""
     with open_text(file) as stream:
         values = _Values(stream, file)
+        if values.peek() == "{":
+            first = values.record()
+            rows = None if values.peek() else rows_within(first.fields, score)
+            if rows is None:
+                yield first
+            for number, row in enumerate(rows or [], 1):
+                yield _checked(Record(row, str(file), number, has_lines=False))
         while values.peek():
             if not values.skip("["):
                 yield values.record()
@@ -26,6 +36,15 @@ def json_records(file: Path) -> Iterator[Record]:
                 yield values.record()
                 if not values.skip(",") and values.peek() != "]":
                     raise BadInput(f"{file}, line {values.line} should go on with a comma, or end the array with ].")
+
+
+def _checked(record: Record) -> Record:
+    """Check that a record is an object, and drop the NaN that pandas writes for an empty cell."""
+    if not isinstance(record.fields, dict):
+        raise BadInput(f'{record.place} should be an object such as {{"text": "..."}}, not {record.fields!r:.40}.')
+    for name in [name for name, value in record.fields.items() if is_nan(value)]:
+        del record.fields[name]
+    return record
 
 
 class _Values:
@@ -49,10 +68,8 @@ class _Values:
     def record(self) -> Record:
         self.peek()
         value, end = self._decode()
-        record = Record(value, str(self._file), self.line)
         check_decoded(self._text[self._at : end], self._file, self.line)
-        if not isinstance(value, dict):
-            raise BadInput(f'{record.place} should be an object such as {{"text": "..."}}, not {value!r:.40}.')
+        record = _checked(Record(value, str(self._file), self.line))
         self._move_to(end)
         return record
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from launcher.data.readers.record import MAX_RECORD_CHARACTERS, Record, check_decoded, kind_of, open_text
 from launcher.errors import BadInput
@@ -28,7 +29,10 @@ def table_records(file: Path, score: Callable[[list[str]], float], note: Callabl
             note(f"{file}: the header is on line {above + 1}, and what is above it is not read.")
         # If the header has a space after each delimiter, so have the rows, and it is no part of their cells.
         is_spaced = any(line.count(f"{delimiter} ") == line.count(delimiter) > 0 for line in head[above : above + 1])
-        rows = _rows(itertools.chain(head[above:], lines), delimiter, is_spaced, file, above)
+        is_bare = delimiter == "\t" and _has_no_quoting(file, above)
+        if is_bare:
+            note(f"{file} has quotation marks that enclose no cell, so each line is read as one row, with its marks.")
+        rows = _rows(itertools.chain(head[above:], lines), delimiter, is_spaced, is_bare, file, above)
         header = _header(next(rows, (0, []))[1], file)
         for line, cells in rows:
             if [cell.strip() for cell in cells[: len(header)]] == header:
@@ -54,7 +58,11 @@ def _find_header(head: list[str], delimiters: str, score: Callable[[list[str]], 
     ]
     known, index, delimiter = max(scored, key=lambda one: one[0], default=(1, 0, ","))
     if known:
-        return index, delimiter
+        lines = split[delimiter]
+        # One known word among several may be a value, such as a kind that is `text`, below a header of other names.
+        is_lone = bool(head) and len(lines[index]) > 1 and sum(score([cell]) > 0 for cell in lines[index]) == 1
+        full = (at for at in range(index) if len(lines[at]) == len(lines[index]) and all(lines[at]))
+        return next(full, index) if is_lone else index, delimiter
     # With none, it is the first full line of the width that most lines have. Its names can then be shown.
     widths = Counter(
         (delimiter, len(cells)) for delimiter in delimiters for cells in split[delimiter] if len(cells) > 1
@@ -64,6 +72,22 @@ def _find_header(head: list[str], delimiters: str, score: Callable[[list[str]], 
         delimiter, width = _NO_DELIMITER, 1
     is_full = [len(cells) == width and bool(cells[-1]) and all(cells[1:]) for cells in split[delimiter]]
     return is_full.index(True) if any(is_full) else 0, delimiter
+
+
+def _has_no_quoting(file: Path, above: int) -> bool:
+    """Say whether each line of a TSV is a whole row as it stands, and some would not be if quotes enclosed cells."""
+    tabs, is_misquoted = None, False
+    with open_text(file) as stream:
+        for line in filter(str.strip, itertools.islice(stream, above, None)):
+            tabs = tabs or line.count("\t")
+            if line.count("\t") != tabs or (is_misquoted and line.startswith("\t")):  # Indented text within quotes.
+                return False
+            if '"' in line and not is_misquoted:
+                try:
+                    is_misquoted = len(next(csv.reader([line], delimiter="\t", strict=True))) != tabs + 1
+                except csv.Error:
+                    is_misquoted = True
+    return is_misquoted
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -83,10 +107,12 @@ def _header(cells: list[str], file: Path) -> list[str]:
 
 
 def _rows(
-    lines: Iterable[str], delimiter: str, is_spaced: bool, file: Path, above: int
+    lines: Iterable[str], delimiter: str, is_spaced: bool, is_bare: bool, file: Path, above: int
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield the rows that are not blank, each with the line that it starts on."""
-    reader, line = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced), above + 1
+    quoting: Any = csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced, quoting=quoting)
+    line = above + 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
