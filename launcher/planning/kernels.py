@@ -63,7 +63,7 @@ def choose_recurrent(asked: str | bool, traits: Traits, hardware: Hardware, prec
             problem = _recurrent_import_problem(operation) if is_at_hand else None
             if asked is True and hardware.is_real and (problem or not is_at_hand):
                 cause = problem or f"train.scan_kernels=true needs {package.title}"
-                raise BadInput(f"{cause}: {_installing([package.extra])}")
+                raise BadInput(f"{cause}: {_installing([package.title])}")
             if asked is True:
                 names = (package.title,)
             elif problem:
@@ -82,14 +82,14 @@ def choose_recurrent(asked: str | bool, traits: Traits, hardware: Hardware, prec
     if missing:
         described = "" if hardware.is_real else " To plan for that, add train.scan_kernels=true."
         notes.append(
-            f"Recurrent layers are priced in plain PyTorch, and would be faster with {' and '.join(missing.values())}: "
-            f"{_installing(missing)}.{described}"
+            f"Recurrent layers are priced in plain PyTorch, and would be faster with the kernels of "
+            f"shardfit[{','.join(missing)}]: {_installing(missing.values())}.{described}"
         )
     return choices, notes
 
 
-def _installing(extras: Iterable[str]) -> str:
-    return f"pip install --no-build-isolation 'shardfit[{','.join(extras)}]'"
+def _installing(packages: Iterable[str]) -> str:
+    return f"pip install --no-build-isolation {' '.join(packages)}"
 
 
 def _recurrent_obstacle(operation: Operation, traits: Traits, hardware: Hardware, precision: Precision) -> str | None:

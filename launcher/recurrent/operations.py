@@ -105,7 +105,7 @@ class Convolution(Operation):
 
 @dataclass(frozen=True)
 class KernelMemory:
-    """A scan kernel's workspace, counted from its source: in outputs, and in sets of an fp32 state per chunk."""
+    """A scan kernel's workspace, in outputs and in sets of an fp32 state per chunk. docs/planning.md has its basis."""
 
     chunk: int
     forward: tuple[float, float]
@@ -138,7 +138,7 @@ class GatedDeltaRule(Scan):
 
     title, package, token_inputs, key, value = "gated delta rule", _FLA, 5, 1, 2
     kernel_path = "fla.ops.gated_delta_rule", "chunk_gated_delta_rule"
-    kernel_memory = KernelMemory(64, forward=(3, 0.5), backward=(10, 1), saved=1.5)
+    kernel_memory = KernelMemory(64, forward=(3, 0.5), backward=(6.5, 1), saved=1.5)
 
     def kernel_obstacle(self, site: RecurrentSite) -> str | None:
         return "takes keys of up to 256 numbers" if site.shapes[self.key][-1] > 256 else None
@@ -168,7 +168,7 @@ class KimiDeltaRule(GatedDeltaRule):
 
     title = "delta rule with a decay per channel"
     kernel_path = "fla.ops.kda", "chunk_kda"
-    kernel_memory = KernelMemory(64, forward=(6, 0.5), backward=(20, 1), saved=5)
+    kernel_memory = KernelMemory(64, forward=(4, 0.5), backward=(11, 1), saved=5)
 
 
 class Mamba2(Scan):
@@ -176,7 +176,7 @@ class Mamba2(Scan):
 
     title, package, token_inputs, key, value = "Mamba-2 scan", _MAMBA, 4, 2, 0
     kernel_path = "mamba_ssm.ops.triton.ssd_combined", "mamba_chunk_scan_combined"
-    kernel_memory = KernelMemory(128, forward=(1, 1.5), backward=(3, 3.5), saved=0)
+    kernel_memory = KernelMemory(128, forward=(0, 1.3), backward=(1.1, 2.8), saved=0)
     # The result does not depend on it, and short documents are padded to it.
     _PLAIN_CHUNK = 64
 

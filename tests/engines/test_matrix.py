@@ -1,6 +1,7 @@
 """Every strategy with every method, and every architecture under every strategy, against one process."""
 
 import itertools
+import json
 
 import peft
 import pytest
@@ -26,7 +27,11 @@ def rotating(architectures, strategies):
 
 def test_the_matrix_has_every_published_shape():
     shapes = {folder.name for folder in tiny.SHAPES.iterdir() if folder.is_dir()}
-    assert {tiny.ARCHITECTURES[name][0] for name in PUBLISHED} == shapes
+    others = shapes - {tiny.ARCHITECTURES[name][0] for name in PUBLISHED}
+    # These are trained by their type: below, or with the image-text models, the hybrids and the stored formats.
+    types = {json.loads((tiny.SHAPES / shape / "config.json").read_text())["model_type"] for shape in others}
+    trained = ("gpt-oss", "deepseek", "qwen3_moe", "gemma3", "qwen3_vl", "qwen3_5", "nemotron_h")
+    assert types == {tiny.ARCHITECTURES[name][0] for name in trained}
 
 
 @cases(
@@ -37,7 +42,7 @@ def test_the_matrix_has_every_published_shape():
             *rotating([*PUBLISHED, "qwen-moe"], STRATEGIES),
             *(Case(2, f"strategy={s}", "mixtral", "qlora") for s in STRATEGIES),
             *rotating(["gpt2", "gpt-oss", "deepseek", "opt"], ["pipeline", "zero3", "ulysses"]),
-            *rotating(["gpt-oss", "deepseek"], ["ring"]),
+            *rotating(["gpt-oss", "deepseek", "qwen3_moe"], ["ring"]),
         ]
     )
 )

@@ -97,6 +97,7 @@ ARCHITECTURES = {
         | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6, "moe_intermediate_size": 16}
         | {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
     ),
+    "qwen3_moe": ("qwen3_moe", {**_GROUPED, **_EXPERTS}),
     "short-rope": ("qwen2", {**_GROUPED, "max_position_embeddings": 16}),
     "rigged-router": ("mixtral", {**_GROUPED, "num_local_experts": 2, "num_experts_per_tok": 1}),
     "stored-nf4": ("llama", _GROUPED),

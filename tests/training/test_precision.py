@@ -8,7 +8,10 @@ from tests.support.outcomes import Case
 
 BF16 = "train.precision=bf16"
 # Each of these is another one at a different size, or with different weights.
-REPEATS = ("wide", "heavy", "deep", "stored-nf4", "stored-fp4", "rigged-router", "short-rope")
+REPEATS = ("wide", "heavy", "deep", "stored-nf4", "stored-fp4", "rigged-router", "short-rope", "odd-mamba")
+# These have no reference. PEFT does not read back its own adapter for Laguna, whose frozen routing bias also loads as
+# trainable; transformers leaves Falcon's linear modules unquantized; and FSDP refuses Zamba.
+LEFT_OUT = {("laguna", "full"), ("laguna", "lora"), ("laguna", "qlora"), ("falcon", "qlora"), ("zamba", "lora")}
 ARCHITECTURES = [name for name in tiny.ARCHITECTURES if name not in REPEATS]
 # Trained weights are fp32 under ddp, and only autocast narrows them; fsdp gathers them in bf16.
 ENGINES = {"full": "ddp", "lora": "fsdp", "qlora": "ddp"}
@@ -19,6 +22,7 @@ ENGINES = {"full": "ddp", "lora": "fsdp", "qlora": "ddp"}
         Case(1, f"strategy={engine} {BF16}", architecture, method, sizes=(23, 14), batch_size=2, steps=1)
         for architecture in ARCHITECTURES
         for method, engine in ENGINES.items()
+        if (architecture, method) not in LEFT_OUT
     ),
     *(Case(2, f"strategy={name} {BF16}", "dbrx", steps=1) for name in ("pipeline", "zero3", "ring")),
 )
