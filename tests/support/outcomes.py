@@ -18,6 +18,8 @@ LEARNING_RATE = 0.2
 MIXED = (23, 9, 40, 5, 31, 2, 17, 38, 12, 27)
 # In 16 bits, a run may be this many times as far from fp32 as plain transformers is in the same type.
 ROUNDING_MULTIPLE = 2
+# Routing biases that their models freeze, and that `from_pretrained` marks as trainable.
+_FROZEN = ("expert_bias", "e_score_correction_bias")
 
 
 @dataclass(frozen=True)
@@ -183,7 +185,7 @@ class Outcome:
         kinds = ["weights", "compensation"] if is_pure else ["weights"]
         for name, value in before.items():
             key = name.removeprefix("base_model.model.").replace(".default.", ".")
-            if tiny.BESIDE_THE_TEXT.search(key):  # Never loaded, and so never saved.
+            if tiny.BESIDE_THE_TEXT.search(key) or key.endswith(_FROZEN):  # Never trained, and so never saved.
                 weights[name] = value
                 continue
             weights[name] = sum(saved.read(f"{kind}/{key}", range(value.numel())) for kind in kinds).view_as(value)

@@ -9,9 +9,9 @@ from tests.support.outcomes import Case
 BF16 = "train.precision=bf16"
 # Each of these is another one at a different size, or with different weights.
 REPEATS = ("wide", "heavy", "deep", "stored-nf4", "stored-fp4", "rigged-router", "short-rope", "odd-mamba")
-# These have no reference. PEFT does not read back its own adapter for Laguna, whose frozen routing bias also loads as
-# trainable; transformers leaves Falcon's linear modules unquantized; and FSDP refuses Zamba.
-LEFT_OUT = {("laguna", "full"), ("laguna", "lora"), ("laguna", "qlora"), ("falcon", "qlora"), ("zamba", "lora")}
+# These have no reference. PEFT does not read back its own adapter for Laguna, transformers leaves Falcon's
+# linear modules unquantized, and FSDP refuses Zamba.
+LEFT_OUT = {("laguna", "lora"), ("laguna", "qlora"), ("falcon", "qlora"), ("zamba", "lora")}
 ARCHITECTURES = [name for name in tiny.ARCHITECTURES if name not in REPEATS]
 # Trained weights are fp32 under ddp, and only autocast narrows them; fsdp gathers them in bf16.
 ENGINES = {"full": "ddp", "lora": "fsdp", "qlora": "ddp"}
