@@ -203,7 +203,8 @@ def speed(bench: Bench) -> None:
         plan = [
             "plan",
             f"model.name={name}",
-            "method=full",
+            # One of its layers, gathered with its gradients, is more than a card holds.
+            "method=lora" if name.endswith("DeepSeek-V3") else "method=full",
             "train.batch_size=1024",
             "--gpus",
             "8xH100",
@@ -216,6 +217,7 @@ def speed(bench: Bench) -> None:
         if status:
             raise SystemExit(f"planning {name} failed")
         costs.append((time.perf_counter() - started, usage.ru_maxrss * 1024, name))
+        print(f"    {costs[-1][0]:5.1f} s  {name}", flush=True)
     seconds, _, name = max(costs)
     memory = max(memory for _, memory, _ in costs)
     bench.judge("slowest plan, over 15 s", seconds / 15, f"{seconds:.1f} s, {name}", at_most=1)
