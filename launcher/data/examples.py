@@ -56,9 +56,8 @@ def shape_of(record: Record, source: Source) -> tuple[str, dict[str, str]]:
         raise BadInput(f"{record.place} {error}.") from None
 
 
-def unseen_media(record: Record, source: Source) -> str | None:
+def unseen_media(record: Record, source: Source, shape: str, columns: dict[str, str]) -> str | None:
     """Say what is wrong if a conversation stands beside an image or a sound, and `data.format` does not allow that."""
-    shape, columns = shape_of(record, source)
     is_detected_conversation = shape not in ("text", "tokens") and source.format == "auto"
     if not is_detected_conversation or not (unread := set(media_fields(record.fields)) - set(columns.values())):
         return None

@@ -67,7 +67,7 @@ class Survey:
                 elif columns.get("prompt", "").casefold() == "input":
                     without_instruction.setdefault(record.file, []).append(record.line)
                 parts.update(columns)
-                media_problem = media_problem or unseen_media(record, source)
+                media_problem = media_problem or unseen_media(record, source, shape, columns)
                 if len(record.fields) > len(columns) and len(unread) < _MOST_NOTES:
                     unread |= {
                         name: None for name, value in record.fields.items() if value and name not in columns.values()

@@ -116,10 +116,8 @@ def existing_adapter(name: str, model: Any) -> Adapter:
     weights = repository.find("adapter_model.safetensors") or repository.find("adapter_model.bin")
     weights = weights or repository.require("adapter_model.safetensors")
     # The weights say which modules are adapted. The config's shortened names can match more than those.
-    keys, published = (
-        list(filter(is_adapter, TensorFiles([weights]).shapes)),
-        published_names(dict(model.named_modules())),
-    )
+    keys = list(filter(is_adapter, TensorFiles([weights]).shapes))
+    published = published_names(dict(model.named_modules()))
     unknown = [key for key in keys if _module_of(key) not in published]
     respelt = {
         key: read for key, read in as_peft_reads(model, config, unknown).items() if _module_of(read) in published

@@ -66,11 +66,8 @@ class MicroBatchMaker:
         lengths = [len(content) for content in contents]
         if self.packs:
             shares = self.shares(lengths)
-            rows, width, mixing = (
-                [shares[self.group.rank]],
-                max(map(share_length, shares)),
-                self._mixing(lengths, shares),
-            )
+            rows = [shares[self.group.rank]]
+            width, mixing = max(map(share_length, shares)), self._mixing(lengths, shares)
         else:  # No token sees a later one, so padding at the end needs no mask.
             rows = [[Piece(document, 0, length, 0, RUN)] for document, length in enumerate(lengths)]
             width, mixing = max(lengths), Mixing()

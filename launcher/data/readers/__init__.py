@@ -106,9 +106,8 @@ class Reader:
             return set()
         splits = {file: _split_named(str(file.relative_to(source.path))) for file in examples}
         others = [file for file in examples if splits[file] not in (wanted, None)]
-        if (
-            not is_data_set and wanted not in splits.values()
-        ):  # Among source files, a test's JSON is text like the rest.
+        # Among source files, a test's JSON is text like the rest.
+        if not is_data_set and wanted not in splits.values():
             others = [file for file in others if kind_of(file) in _ALWAYS_EXAMPLES]
         if not others or len(others) == len(examples):  # A folder of nothing else is named for those.
             return set()
