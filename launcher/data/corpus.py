@@ -1,10 +1,12 @@
 """Tokenized documents, cached by content and memory-mapped by every rank."""
 
+import fcntl
 import hashlib
 import json
 import logging
 import tempfile
 from collections import Counter
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from launcher.data.encoding import Encoder
-from launcher.data.examples import Conversation, Tokens
+from launcher.data.examples import NO_TARGET, Conversation, Tokens
+from launcher.data.notes import fate_of
 from launcher.data.readers import Reader
 from launcher.data.survey import Places, Survey
 from launcher.data.tokenizing import write_corpus
@@ -25,7 +27,9 @@ from launcher.units import counted
 
 log = logging.getLogger(__name__)
 
-_CACHE_FORMAT = 3
+_CACHE_FORMAT = 4
+_MOST_WARNINGS = 30
+_BLOCK_TOKENS = 2**22
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,16 @@ class Corpus:
         start, length = self._index[number, :2]
         return self._tokens[start : start + length]
 
+    def targets_among(self, tokens: Collection[int]) -> list[int]:
+        """List those of some tokens that are a label anywhere."""
+        found: set[int] = set()
+        for start in range(0, len(self._tokens), _BLOCK_TOKENS):
+            labels = self._tokens[start : start + _BLOCK_TOKENS, 1].copy()
+            firsts = self._index[:, 0]
+            labels[firsts[(start <= firsts) & (firsts < start + len(labels))] - start] = NO_TARGET
+            found.update(np.unique(labels[np.isin(labels, list(tokens))]).tolist())
+        return sorted(found)
+
     def place(self, number: int) -> str:
         return self.places.of(int(self.example_numbers[number]))
 
@@ -80,7 +94,8 @@ class Corpus:
 def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Survey | None = None) -> Corpus:
     """Check every example unless `survey` has, then tokenize them unless the cache already has the result."""
     survey = survey or Survey.of(reader, vocabulary)
-    key = f"{_CACHE_FORMAT} {survey.fingerprint} {encoder.signature(survey.shapes != {Tokens})} {vocabulary}"
+    signature = encoder.signature(survey.shapes != {Tokens})
+    key = f"{_CACHE_FORMAT} {survey.fingerprint} {survey.spelling} {signature} {vocabulary}"
     folder = cache_folder() / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
         if not folder.is_dir():
@@ -103,13 +118,13 @@ def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Surve
 def _wait_for_turn(folder: Path, held: ExitStack) -> None:
     """Wait for any other job that tokenizes the same data. Where the file system has no locks, each does the work."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder.with_suffix(".lock"))
-    with suppress(NotImplementedError, PermissionError):
+    with suppress(OSError):
+        lock = held.enter_context(folder.with_suffix(".lock").open("a"))
         try:
-            held.enter_context(lock.acquire(timeout=0))
-        except Timeout:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
             log.info("Another job is tokenizing the same data, so this one waits for it.")
-            held.enter_context(lock.acquire())
+            fcntl.flock(lock, fcntl.LOCK_EX)
 
 
 def _report(corpus: Corpus, name: str, max_length: int) -> None:
@@ -123,11 +138,7 @@ def _report(corpus: Corpus, name: str, max_length: int) -> None:
     log.info(
         "Data: %s, %s%s (%s)", counted(counts["tokens"], "token"), counted(counts["examples"], "example"), split, name
     )
-    fates = {"cut": f"cut short at {within}", "dropped": f"dropped for having no reply or other target within {within}"}
-    fates["unasked"] = "dropped for having an empty question"
-    fates["moved"] = "had the system turn put into a user's, since the chat template has no place for it"
-    fates["shortened"] = "lost part of a reply to the chat template, as reasoning often does"
-    for kind, fate in fates.items():
-        if counts[kind]:
-            first = corpus.places.of(corpus.summary["firsts"][kind])
-            log.warning("%s %s; the first is %s.", counted(counts[kind], "example"), fate, first)
+    fates = [(kind, fate) for kind in sorted(counts) if counts[kind] and (fate := fate_of(kind, max_length))]
+    for kind, fate in fates[:_MOST_WARNINGS]:
+        first = corpus.places.of(corpus.summary["firsts"][kind])
+        log.warning("%s %s; the first is %s.", counted(counts[kind], "example"), fate, first)

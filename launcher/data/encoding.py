@@ -2,48 +2,58 @@
 
 import hashlib
 import json
+from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from launcher.data.chat import DEFAULT_TEMPLATE, ChatEncoder
+from launcher.data.chat.encoder import ChatEncoder
+from launcher.data.chat.format1 import Format1Encoder
+from launcher.data.chat.stops import control_tokens
+from launcher.data.chat.template import DEFAULT_TEMPLATE
 from launcher.data.examples import NO_TARGET, Conversation, Example, Text, Tokens
+from launcher.data.windows import WINDOW_CHARACTERS, added_around, tokenize_in_windows
 from launcher.recipe.schema import DataSection
 
 
 class Encoder:
-    """Turns examples into documents. `tokenizer` is called only for text and conversations, so token ids need none."""
+    """Turns examples into documents.
 
-    def __init__(self, data: DataSection, tokenizer: Callable[[], Any], drops_unasked: bool = True) -> None:
-        self._drops_unasked = drops_unasked
-        self._data = data
-        self._tokenizer = tokenizer
+    `tokenizer` and `declared_stops` are called only for text and conversations, so token ids need neither.
+    """
+
+    def __init__(
+        self,
+        data: DataSection,
+        tokenizer: Callable[[], Any],
+        declared_stops: Callable[[], Sequence[int]] = tuple,
+        as_format_1: bool = False,
+    ) -> None:
+        self._data, self._as_format_1 = data, as_format_1
+        self._tokenizer, self._declared_stops = tokenizer, declared_stops
         self.max_length = data.max_length
 
     def signature(self, with_tokenizer: bool) -> str:
         """Hash all that decides which documents the same examples give."""
-        parts = [
-            self._data.max_length,
-            self._data.train_on,
-            self._data.template_args,
-            self._data.date,
-            self._drops_unasked,
-        ]
+        data = self._data
+        parts: list[Any] = [data.max_length, data.train_on, data.template_args, data.date, self._as_format_1]
         if with_tokenizer:
             tokenizer = self._tokenizer()
             backend = getattr(tokenizer, "backend_tokenizer", None)
             rules = backend.to_str() if backend else tokenizer.get_vocab()
-            parts += [rules, tokenizer.chat_template or DEFAULT_TEMPLATE]
+            parts += [rules, tokenizer.chat_template or DEFAULT_TEMPLATE, self._declared_stops()]
             parts += [tokenizer.all_special_tokens, tokenizer.bos_token_id, tokenizer.eos_token_id]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
-    def documents(self, example: Example, counts: Counter[str]) -> Iterator[tuple[list[int], list[int]]]:
-        """Yield an example's documents as ids and labels. `counts` tallies those that were split, cut or dropped."""
-        if self._drops_unasked and isinstance(example, Conversation) and example.asks_nothing:
+    def documents(self, example: Example, counts: Counter[str]) -> Iterator[tuple[Sequence[int], Sequence[int]]]:
+        """Yield an example's documents as ids and labels. `counts` tallies the kinds that `notes.py` describes."""
+        if not self._as_format_1 and isinstance(example, Conversation) and example.asks_nothing:
             counts["unasked"] += 1
             return
-        tokens = self._tokenize(example, counts)
+        notes: set[str] = set()
+        tokens = self._tokenize(example, notes)
+        counts.update(notes)
         ids, limit = tokens.input_ids, self._data.max_length
         if tokens.labels is None and len(ids) > 1:
             counts["split"] += len(ids) > limit
@@ -57,23 +67,40 @@ class Encoder:
         else:
             counts["dropped"] += 1
 
-    def _tokenize(self, example: Example, counts: Counter[str]) -> Tokens:
+    def _tokenize(self, example: Example, notes: set[str]) -> Tokens:
         if isinstance(example, Conversation):
-            return self._chat.encode(example, counts)
-        return self._encode_text(example) if isinstance(example, Text) else example
+            return self._chat.encode(example, notes)
+        return self._encode_text(example, notes) if isinstance(example, Text) else example
 
     @cached_property
-    def _chat(self) -> ChatEncoder:
-        return ChatEncoder(self._tokenizer(), self._data)
+    def _chat(self) -> ChatEncoder | Format1Encoder:
+        if self._as_format_1:
+            return Format1Encoder(self._tokenizer(), self._data)
+        return ChatEncoder(self._tokenizer(), self._data, self._declared_stops())
 
-    def _encode_text(self, example: Text) -> Tokens:
-        if not example.text.strip():
-            return Tokens([])
+    @cached_property
+    def _heading_tokens(self) -> set[int]:
+        """The special tokens that the chat template writes, and that a plain text does not begin with."""
         tokenizer = self._tokenizer()
-        ids = list(tokenizer(example.text, add_special_tokens=example.begins, verbose=False)["input_ids"])
-        if ids[:2] == [tokenizer.bos_token_id] * 2:
+        written = {token for token, text in control_tokens(tokenizer).items() if text in str(tokenizer.chat_template)}
+        return written - set(added_around(tokenizer)[0])
+
+    def _encode_text(self, example: Text, notes: set[str]) -> Tokens:
+        text, tokenizer = example.text, self._tokenizer()
+        if not text or text.isspace():
+            return Tokens([])
+        if not self._as_format_1 and tokenizer.eos_token and text[-64:].rstrip().endswith(tokenizer.eos_token):
+            text = text.rstrip()
+        if len(text) <= WINDOW_CHARACTERS:
+            ids = array("i", tokenizer(text, add_special_tokens=example.begins, verbose=False)["input_ids"])
+        else:
+            before, after = added_around(tokenizer) if example.begins else ([], [])
+            ids = array("i", before) + array("i", tokenize_in_windows(tokenizer, text)[0].tobytes()) + array("i", after)
+        if list(ids[:2]) == [tokenizer.bos_token_id] * 2:
             del ids[0]
-        has_end = ids[-1:] == [tokenizer.eos_token_id]
+        if example.begins and self._heading_tokens.intersection(ids[:2]):
+            notes.add("chat as text")
+        has_end = list(ids[-1:]) == [tokenizer.eos_token_id]
         if example.ends and tokenizer.eos_token_id is not None and not has_end:
             ids.append(tokenizer.eos_token_id)
         elif has_end and not example.ends:

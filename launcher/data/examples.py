@@ -1,10 +1,11 @@
 """From a record of any shape to one of three: text, a conversation, or token ids."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.data.columns import find_shape
-from launcher.data.messages import as_text, media_fields, parse_messages, structured
+from launcher.data.messages import Message, are_turns, as_text, media_fields, parse_messages, structured
 from launcher.data.readers.record import Record
 from launcher.errors import BadInput
 from launcher.recipe.schema import Source
@@ -25,9 +26,12 @@ class Text:
 class Conversation:
     """An example made of turns. `replies` lists those that are targets."""
 
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     tools: list[Any] | None
     replies: list[int]
+    # For each call in turn, its arguments as the file spelt them, if that was text.
+    written_arguments: Sequence[str | None] = field(default=(), compare=False)
+    has_weights: bool = field(default=False, compare=False)
 
     @property
     def asks_nothing(self) -> bool:
@@ -40,8 +44,8 @@ class Conversation:
 class Tokens:
     """Token ids, and labels that are unshifted, as in transformers. Without labels every token is a target."""
 
-    input_ids: list[int]
-    labels: list[int] | None = None
+    input_ids: Sequence[int]
+    labels: Sequence[int] | None = None
 
 
 Example = Text | Conversation | Tokens
@@ -83,7 +87,7 @@ def _conversation(shape: str, values: dict[str, Any], columns: dict[str, str]) -
         return as_text(values[part], columns[part]) if part in values else ""
 
     def turns(part: str, role: str) -> list[dict[str, Any]]:
-        is_chat = isinstance(values[part], list) or part == "messages"
+        is_chat = part == "messages" or are_turns(values[part])
         return parse_messages(values[part], columns[part]) if is_chat else [{"role": role, "content": text(part)}]
 
     if shape == "messages":
@@ -104,21 +108,22 @@ def _conversation(shape: str, values: dict[str, Any], columns: dict[str, str]) -
     replies = [
         turn
         for turn, message in enumerate(messages)
-        if turn >= len(context) and message["role"] == "assistant" and weights[turn] != 0
+        if turn >= len(context) and message["role"] == "assistant" and weights[turn] not in (0, "0")
         if message["content"].strip() or message.get("tool_calls")
     ]
     tools = structured(values["tools"], columns["tools"]) if values.get("tools") else None
     if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise ValueError(f"{columns['tools']} should be a list of objects that describe functions")
     wrapped = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools or []]
-    return Conversation(messages, wrapped or None, replies)
+    written = [call.pop("written") for message in messages for call in message.get("tool_calls", ())]
+    return Conversation(messages, wrapped or None, replies, written, any(weight not in (0, 1) for weight in weights))
 
 
-def _earlier_turns(pairs: Any, field: str) -> list[dict[str, Any]]:
+def _earlier_turns(pairs: Any, column: str) -> list[dict[str, Any]]:
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise ValueError(f"{field} should be a list of [question, reply] pairs")
+        raise ValueError(f"{column} should be a list of [question, reply] pairs")
     turns = [turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True)]
-    return [{"role": role, "content": as_text(said, field)} for role, said in turns]
+    return [{"role": role, "content": as_text(said, column)} for role, said in turns]
 
 
 def _tokens(values: dict[str, Any], vocabulary: int) -> Tokens:

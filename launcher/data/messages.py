@@ -15,6 +15,10 @@ _ROLES = {
 }
 _MEDIA_FIELDS = re.compile(r"(image|video|audio)(s|_urls?|_paths?)?", re.IGNORECASE)
 _LONGEST_LITERAL = 2**23
+_TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "thoughts", "tool_plan")
+
+Message = dict[str, Any]
 
 
 class WrittenNumber(float):
@@ -49,13 +53,38 @@ def structured(value: Any, field: str) -> Any:
         return value
     with suppress(ValueError, RecursionError):
         return json.loads(value)
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        if len(value) <= _LONGEST_LITERAL:
-            return json.loads(json.dumps(ast.literal_eval(value.strip())))
+    # pandas writes a list from Parquet as NumPy prints it, with no commas between the objects.
+    for text in (value, re.sub(r"\}\n \{", "},{", value)) if len(value) <= _LONGEST_LITERAL else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return json.loads(json.dumps(ast.literal_eval(text.strip())))
     raise ValueError(f"{field} should be JSON, not {value!r:.40}")
 
 
-def parse_messages(value: Any, field: str) -> list[dict[str, Any]]:
+def is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
+
+
+def without_nulls(value: Any) -> Any:
+    """Drop the nulls with which Arrow gives every object all the keys that any has."""
+    if isinstance(value, dict):
+        return {key: without_nulls(child) for key, child in value.items() if child is not None and not is_nan(child)}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return list(map(without_nulls, value))
+    return value
+
+
+def are_turns(value: Any) -> bool:
+    """Say whether a value is a list, or a table's cell that holds a list of turns. Any other JSON is text."""
+    if not isinstance(value, str) or not _TURNS_AS_TEXT.match(value):
+        return isinstance(value, list)
+    try:
+        return bool(parse_messages(value, ""))
+    except ValueError:
+        return False
+
+
+def parse_messages(value: Any, field: str) -> list[Message]:
+    """Read turns. Each call has a further key, `written`: its arguments as the file spelt them, if that was text."""
     turns = structured(value, field)
     if not isinstance(turns, list) or not turns:
         raise ValueError(f'{field} should be a list such as [{{"role": "user", "content": "..."}}]')
@@ -93,6 +122,11 @@ def _call(call: Any, field: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError(f"{field} has a tool call with no function's name: {call!r:.60}")
-    arguments = structured(function.get("arguments") or {}, f"the arguments in {field}")
+    arguments = written = function.get("arguments") or {}
+    try:
+        arguments = structured(written, field)
+    except ValueError:  # Code, perhaps, which some templates take as it is.
+        as_text(written, f"the arguments in {field}")
     identity = {"id": call["id"]} if call.get("id") else {}
-    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    parsed = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return identity | parsed | {"written": written if isinstance(written, str) else None}

@@ -6,9 +6,9 @@ import json
 import logging
 import textwrap
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
-from launcher.data.examples import parse_example, shape_of, unseen_media
+from launcher.data.examples import Conversation, parse_example, shape_of, unseen_media
 from launcher.data.readers import Reader
 from launcher.errors import BadInput
 from launcher.reporting.terminal import Counting
@@ -17,6 +17,7 @@ from launcher.units import number_ranges
 log = logging.getLogger(__name__)
 
 _MOST_NOTES = 10
+_MOST_LINES = 1000
 
 
 @dataclass
@@ -41,6 +42,8 @@ class Places:
 class Survey:
     # Of the examples alone: the same for a copy elsewhere, or in another format or encoding.
     fingerprint: str
+    # Of what the fingerprint leaves out, and some templates show.
+    spelling: str
     shapes: frozenset[type]
     places: Places
     characters: int
@@ -52,20 +55,25 @@ class Survey:
         content, shapes, places, characters = hashlib.sha256(), set(), Places(), 0
         parts: set[str] = set()
         unread: dict[str, None] = {}
-        media_problem = None
+        spelling, media_problem, first_weighted = hashlib.sha256(), None, None
         with_instructions: set[str] = set()
         without_instruction: dict[str, list[int]] = {}
         with Counting("Checking examples", None) as progress:
             for source, record in reader:
                 example = parse_example(record, source, vocabulary)
-                written = json.dumps(vars(example), sort_keys=True, default=str).encode()
+                stated = {one.name: getattr(example, one.name) for one in fields(example) if one.compare}
+                written = json.dumps(stated, sort_keys=True, default=str).encode()
                 content.update(written)
+                if isinstance(example, Conversation):
+                    spelling.update(json.dumps(example.written_arguments).encode())
+                    first_weighted = first_weighted or (record.place if example.has_weights else None)
                 shapes.add(type(example))
                 shape, columns = shape_of(record, source)
                 if shape == "alpaca":
                     with_instructions.add(record.file)
                 elif columns.get("prompt", "").casefold() == "input":
-                    without_instruction.setdefault(record.file, []).append(record.line)
+                    lines_without = without_instruction.setdefault(record.file, [])
+                    lines_without += [record.line] if len(lines_without) < _MOST_LINES else []
                 parts.update(columns)
                 media_problem = media_problem or unseen_media(record, source, shape, columns)
                 if len(record.fields) > len(columns) and len(unread) < _MOST_NOTES:
@@ -88,8 +96,10 @@ class Survey:
         for file in sorted(with_instructions & without_instruction.keys())[:_MOST_NOTES]:
             lines = textwrap.shorten(number_ranges(without_instruction[file]), 80, placeholder=" ...")
             log.warning("%s: no instruction on line %s, unlike the others, so the input alone is asked.", file, lines)
+        if first_weighted:
+            log.warning("a turn's weight is read as 0 or as 1, and no other; the first other is in %s.", first_weighted)
         for note in reader.notes[:_MOST_NOTES]:
             log.warning("%s", note)
         if len(reader.notes) > _MOST_NOTES:
             log.warning("and %d more such notes.", len(reader.notes) - _MOST_NOTES)
-        return cls(content.hexdigest(), frozenset(shapes), places, characters, media_problem)
+        return cls(content.hexdigest(), spelling.hexdigest(), frozenset(shapes), places, characters, media_problem)

@@ -25,7 +25,7 @@ from launcher.recipe.schema import Source
 from launcher.reporting.terminal import Counting
 
 CHUNK_CHARACTERS = 2**18
-_MOST_WORKERS = 16
+MOST_WORKERS = 16
 _Chunk = list[tuple[Source, Record]]
 
 
@@ -65,7 +65,7 @@ def write_corpus(folder: Path, reader: Reader, survey: Survey, encoder: Encoder,
     counts: Counter[str] = Counter()
     firsts: dict[str, int] = {}
     digest, total = hashlib.sha256(), len(survey.places.lines)
-    workers = min(len(usable_cores()), _MOST_WORKERS, survey.characters // (4 * CHUNK_CHARACTERS))
+    workers = min(len(usable_cores()), MOST_WORKERS, survey.characters // (4 * CHUNK_CHARACTERS))
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "index.bin").open("wb") as index,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from launcher.exporting.serving import Serving
 from launcher.model.skeleton import auto_class_of
 from launcher.model.spec import ModelSpec
 from launcher.model.towers import is_image_text
@@ -14,7 +15,9 @@ _BASE_CONFIG_NOTE = "Load the base model with the config in `base_config`, which
 _DEQUANTIZED_NOTE = "The base model is stored in {}. These weights are not quantized: `config.json` gives their type."
 
 
-def write_model_card(folder: Path, trained: ModelSpec, is_merged: bool, recipe: Path, step: int, steps: int) -> None:
+def write_model_card(
+    folder: Path, trained: ModelSpec, serving: Serving, is_merged: bool, recipe: Path, step: int, steps: int
+) -> None:
     base, is_adapter = trained.source.repository, bool(trained.adapter) and not is_merged
     front: dict[str, object] = {"library_name": "peft" if is_adapter else "transformers"}
     front |= {
@@ -30,7 +33,8 @@ def write_model_card(folder: Path, trained: ModelSpec, is_merged: bool, recipe: 
     sections = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"{kind} {origin}, trained with shardfit for {step:,} of {steps:,} steps.",
-        f"```python\n{_loading_code(trained, is_adapter)}\n```",
+        f"```python\n{_loading_code(trained, is_adapter, bool(serving.added_stops))}\n```",
+        *(serving.adapter_notes(trained) if is_adapter else []),
         *([_BASE_CONFIG_NOTE] if is_adapter and trained.changes_config() else []),
         *([_DEQUANTIZED_NOTE.format(storage.title)] if not is_adapter and (storage := trained.storage) else []),
         "## Recipe",
@@ -40,19 +44,23 @@ def write_model_card(folder: Path, trained: ModelSpec, is_merged: bool, recipe: 
     (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
 
 
-def _loading_code(trained: ModelSpec, is_adapter: bool) -> str:
+def _loading_code(trained: ModelSpec, is_adapter: bool, has_own_stops: bool) -> str:
     folder = '"path/to/this/folder"'
     loader = auto_class_of(trained.config()).__name__
     if not is_adapter:
         return f"from transformers import {loader}\n\nmodel = {loader}.from_pretrained({folder})"
     if loader == "AutoModelForCausalLM":
-        return (
-            f"from peft import AutoPeftModelForCausalLM\n\nmodel = AutoPeftModelForCausalLM.from_pretrained({folder})"
-        )
-    repository = trained.source.repository
-    base = json.dumps("path/to/the/base/model" if repository.is_local else repository.name)
-    imports = f"from peft import PeftModel\nfrom transformers import {loader}"
-    return f"{imports}\n\nmodel = PeftModel.from_pretrained({loader}.from_pretrained({base}), {folder})"
+        imports = ["from peft import AutoPeftModelForCausalLM"]
+        lines = [f"model = AutoPeftModelForCausalLM.from_pretrained({folder})"]
+    else:
+        repository = trained.source.repository
+        base = json.dumps("path/to/the/base/model" if repository.is_local else repository.name)
+        imports = ["from peft import PeftModel", f"from transformers import {loader}"]
+        lines = [f"model = PeftModel.from_pretrained({loader}.from_pretrained({base}), {folder})"]
+    if has_own_stops:
+        imports.append("from transformers import GenerationConfig")
+        lines.append(f"model.generation_config = GenerationConfig.from_pretrained({folder})")
+    return "\n".join([*imports, "", *lines])
 
 
 def _fenced(text: str) -> str:

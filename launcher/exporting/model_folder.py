@@ -5,7 +5,6 @@ import itertools
 import json
 import logging
 import math
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.data.chat import DEFAULT_TEMPLATE
+from launcher.exporting.carried_files import carry_files
+from launcher.exporting.serving import Serving, has_whole_embeddings
 from launcher.model.adapter_keys import keys_for_peft
-from launcher.model.adapters import holds_embeddings, saved_name
+from launcher.model.adapters import saved_name
 from launcher.model.builder import build_model
 from launcher.model.checkpoint_keys import to_checkpoint_keys
 from launcher.model.configuration import configure
@@ -41,8 +41,7 @@ class ModelFolderWriter:
         self._parameters = dict(self._model.named_parameters())
         self.trainable_shapes = trainable_shapes(self._model)
         if spec.adapter:
-            is_inherited = spec.adapter.weights and holds_embeddings(spec.adapter.weights)
-            whole = embedding_names(self._model) if spec.grown_vocabulary or is_inherited else []
+            whole = embedding_names(self._model) if has_whole_embeddings(spec) else []
             self._names = [name for name, p in self._parameters.items() if p.requires_grad or name in whole]
         else:
             buffers = dict(self._model.named_buffers())
@@ -61,19 +60,29 @@ class ModelFolderWriter:
         for name in self._names:
             read(name)
 
-    def write(self, read: Read, folder: Path, tokenizer: Any) -> None:
+    def write(self, read: Read, folder: Path, serving: Serving) -> None:
+        tokenizer = serving.tokenizer
+        roles = self._spec.settings.special_tokens.keys() & {"bos_token", "eos_token", "pad_token"}
+        new_ids = {} if tokenizer is None else {f"{role}_id": getattr(tokenizer, f"{role}_id") for role in roles}
         if self._spec.adapter:
             self._write_adapter(read, folder, self._spec.adapter.config)
         else:
-            self._write_model(read, folder, tokenizer)
+            self._write_model(read, folder, new_ids)
+        generation = self._spec.source.generation_settings()
+        generation.pop("_from_model_config", None)  # With it, transformers lets the model's config outrank this one.
+        stops = serving.stops if serving.added_stops else generation.get("eos_token_id")
+        (folder / "generation_config.json").write_text(
+            json.dumps(generation | new_ids | {"eos_token_id": stops}, indent=2)
+        )
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-        for file in (files := processor_files(self._spec)):
-            shutil.copyfile(file, folder / file.name)
-        if not files and is_image_text(self._model.config):
+        carry_files(self._spec, folder, tokenizer)
+        if is_image_text(self._model.config) and not any((folder / name).exists() for name in PROCESSOR_FILES):
             log.warning(
                 "no processor files of %s are at hand, so the result lacks them.", self._spec.source.repository.name
             )
+        for note in serving.adapter_notes(self._spec):
+            log.warning("%s", note)
 
     def _write_adapter(self, read: Read, folder: Path, config: Any) -> None:
         # PEFT reads a single file.
@@ -90,20 +99,18 @@ class ModelFolderWriter:
             # Not beside the adapter, where transformers would take the folder for a whole model.
             configure(self._spec.source, self._spec.settings).save_pretrained(folder / "base_config")
 
-    def _write_model(self, read: Read, folder: Path, tokenizer: Any) -> None:
+    def _write_model(self, read: Read, folder: Path, new_ids: dict[str, int]) -> None:
         writer = TensorWriter(folder, "model", _MAX_FILE_BYTES)
         for key, tensor in self._stored_tensors(read):
             writer.add(key, tensor)
         writer.finish()
         config = self._model.config
         config.dtype, config.architectures = self._dtype, [type(self._model).__name__]
-        roles = self._spec.settings.special_tokens.keys() & {"bos_token", "eos_token", "pad_token"}
-        new_ids = {} if tokenizer is None else {f"{role}_id": getattr(tokenizer, f"{role}_id") for role in roles}
         for part in (config, config.get_text_config()):
-            part.update(new_ids)
+            for key, token in new_ids.items():
+                listed = getattr(part, key, None)
+                setattr(part, key, list(dict.fromkeys([*listed, token])) if isinstance(listed, list) else token)
         config.save_pretrained(folder)
-        if generation := self._spec.source.repository.find("generation_config.json"):
-            (folder / generation.name).write_text(json.dumps(json.loads(generation.read_bytes()) | new_ids, indent=2))
 
     def _stored_tensors(self, read: Read) -> Iterator[tuple[str, Tensor]]:
         """Yield the tensors under their keys, and then those of the base model that were not loaded."""
@@ -132,20 +139,3 @@ class ModelFolderWriter:
 
         for _, names in itertools.groupby(self._names, layer_of):
             yield {name: read(name).to("cpu", dtype_of(name)) for name in names}
-
-
-def result_tokenizer(spec: ModelSpec, chat_template: str | None, has_conversations: bool) -> Any:
-    """Load the tokenizer as it was trained with, or None if the model has none."""
-    if not spec.source.has_tokenizer():
-        return None
-    tokenizer = spec.tokenizer(chat_template)
-    if has_conversations and not tokenizer.chat_template:
-        tokenizer.chat_template = DEFAULT_TEMPLATE
-    return tokenizer
-
-
-def processor_files(spec: ModelSpec) -> list[Path]:
-    """Fetch the files with which an image-text model's processor prepares images."""
-    if not is_image_text(spec.config()):
-        return []
-    return [file for name in PROCESSOR_FILES if (file := spec.source.repository.find(name))]

@@ -5,10 +5,13 @@ import platform
 from collections.abc import Iterable
 
 
+def is_wsl() -> bool:
+    return "microsoft" in platform.release().lower()
+
+
 def prefer_expandable_segments() -> None:
     """Ask for expandable segments, as the plan counts on. Sequences of varying length would else fragment memory."""
-    is_wsl = "microsoft" in platform.release().lower()  # Some of its drivers fail on them.
-    if "PYTORCH_ALLOC_CONF" not in os.environ and not is_wsl:
+    if "PYTORCH_ALLOC_CONF" not in os.environ and not is_wsl():  # Some of its drivers fail on them.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 

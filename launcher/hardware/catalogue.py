@@ -1,7 +1,7 @@
 """Known cards, for planning without them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.hardware.devices import Speed
 
@@ -15,6 +15,7 @@ class Card:
     half_teraflops: float
     single_teraflops: float
     gigabytes_per_second: float
+    # Between all the cards of a node, and not only those under one bridge.
     has_nvlink: bool = False
 
     @property
@@ -29,12 +30,24 @@ CARDS = {
     "RTX3090": Card((8, 6), 23.68, 71, 36, 940),
     "RTX4090": Card((8, 9), 23.51, 165, 83, 1010),
     "RTX5090": Card((12, 0), 31.34, 210, 105, 1790),
+    "RTX6000Ada": Card((8, 9), 44.43, 364, 91, 960),
+    "RTXPRO6000": Card((12, 0), 94.97, 500, 120, 1600),
+    "A10": Card((8, 6), 21.98, 125, 31, 600),
     "A10G": Card((8, 6), 22.05, 70, 35, 600),
     "L4": Card((8, 9), 22.03, 120, 30, 300),
+    "L40": Card((8, 9), 44.32, 181, 90, 860),
     "L40S": Card((8, 9), 44.39, 360, 92, 860),
+    "A40": Card((8, 6), 44.34, 150, 37, 700),
+    "A5000": Card((8, 6), 23.55, 111, 28, 770),
     "A6000": Card((8, 6), 47.53, 155, 39, 770),
     "A100-40GB": Card((8, 0), 39.49, 312, 20, 1560, True),
     "A100-80GB": Card((8, 0), 79.15, 312, 20, 2040, True),
+    "A100-40GB-PCIe": Card((8, 0), 39.39, 312, 20, 1555),
+    "A100-80GB-PCIe": Card((8, 0), 79.14, 312, 20, 1935),
+    "H100-PCIe": Card((9, 0), 79.10, 756, 51, 2000),
+    "H100-NVL": Card((9, 0), 93.00, 835, 60, 3900),
+    "H200-NVL": Card((9, 0), 139.80, 835, 60, 4800),
+    "GH200": Card((9, 0), 94.50, 990, 67, 4000, True),
     "H100": Card((9, 0), 79.17, 990, 67, 3350, True),
     "H200": Card((9, 0), 139.80, 990, 67, 4800, True),
     "B200": Card((10, 0), 178.35, 2250, 75, 8000, True),
@@ -44,12 +57,34 @@ UNNAMED = Card((8, 0), 0, 150, 30, 900)
 CPU_RANK = Speed(1.2e11, 1.2e11, 1e10)
 
 
-def squeezed(name: str) -> str:
-    return re.sub(r"[\s_-]|NVIDIA|GEFORCE|TESLA|SXM\d?|PCIE", "", name.upper())
+def _key(name: str) -> str:
+    """Reduce a card's name to what tells it from others, whether a driver or a user spelt it."""
+    plain = re.sub(r"NVIDIA|GEFORCE|TESLA|SXM\d?|HBM\dE?|GENERATION|BLACKWELL.*|PCI-?E|[\s_-]", "", name.upper())
+    plain = re.sub(r"^RTX(?=A\d|PRO|\d)|(?<=H[12]00)(80|9[46]|141|480|120)GB", "", plain)
+    return plain + ("PCIE" if re.search("PCI-?E", name.upper()) else "")
+
+
+def card_named(name: str) -> tuple[str, Card] | None:
+    """Find a card and its name in the catalogue. One that is called PCIe has no NVLink, whatever its kin have."""
+    known = {_key(known): known for known in CARDS}
+    if found := known.get(key := _key(name)):
+        return found, CARDS[found]
+    if found := known.get(key.removesuffix("PCIE")):
+        return found, replace(CARDS[found], has_nvlink=False)
+    return None
+
+
+def sizes_of(name: str) -> list[str]:
+    """List the cards of a model that comes in several sizes."""
+    model, is_pcie = _key(name).removesuffix("PCIE"), _key(name).endswith("PCIE")
+    sized = [known for known in CARDS if re.match(rf"{re.escape(model)}-\d+GB", known)]
+    return [known for known in sized if known.endswith("PCIe") == is_pcie] or sized
 
 
 def speed_of(name: str, capability: tuple[int, int]) -> Speed:
     """Give a live card's speed: by its name, or else that of the slowest known card of the nearest generation."""
+    if found := card_named(name):
+        return found[1].speed
     words = set(re.split(r"[\s-]+", name.upper().replace("RTX ", "RTX").replace("RTXA", "A")))
     named = [card for known, card in CARDS.items() if known.partition("-")[0] in words]
 

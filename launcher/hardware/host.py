@@ -9,14 +9,18 @@ from pathlib import Path
 import psutil
 
 
-def usable_cores() -> frozenset[int]:
-    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+def usable_cores(root: Path = Path("/")) -> frozenset[int]:
+    """List the cores that this process may run on, and no more of them than its control group's quota keeps busy."""
+    cores = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    quotas = _cgroup_values(root, "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"])
+    return frozenset(cores[: min((-(-quota // period) for quota, period in quotas if quota > 0), default=len(cores))])
 
 
 def usable_host_bytes(root: Path = Path("/")) -> tuple[int, str]:
     """Find the tightest limit on host memory, and what sets it."""
     limits = [(psutil.virtual_memory().available, "available on this machine")]
-    limits += [(limit, "this job's or container's limit") for limit in _cgroup_limits(root)]
+    of_groups = _cgroup_values(root, "memory", ["memory.limit_in_bytes"], ["memory.max"])
+    limits += [(limit, "this job's or container's limit") for (limit,) in of_groups]
     per_node, per_cpu, cpus = (
         os.environ.get(f"SLURM_{name}", "") for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
     )
@@ -27,21 +31,19 @@ def usable_host_bytes(root: Path = Path("/")) -> tuple[int, str]:
     return min(limits)
 
 
-def _cgroup_limits(root: Path) -> Iterator[int]:
-    """List the memory limits of this process's control group and those above it, in either version."""
+def _cgroup_values(root: Path, controller: str, in_v1: list[str], in_v2: list[str]) -> Iterator[list[int]]:
+    """Read the numbers in some files of this process's control group, and of each one above it."""
     try:
         memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
     except OSError:
         return
     for _, controllers, group in memberships:
-        if controllers == "" or "memory" in controllers.split(","):
-            base, name = (
-                ("sys/fs/cgroup/memory", "memory.limit_in_bytes") if controllers else ("sys/fs/cgroup", "memory.max")
-            )
+        if controllers == "" or controller in controllers.split(","):
+            base, names = (f"sys/fs/cgroup/{controller}", in_v1) if controllers else ("sys/fs/cgroup", in_v2)
             own = Path(group.lstrip("/"))
             for folder in (own, *own.parents):
                 with suppress(OSError, ValueError):  # No such level in this container, or "max".
-                    yield int((root / base / folder / name).read_text())
+                    yield [int(word) for name in names for word in (root / base / folder / name).read_text().split()]
 
 
 def free_bytes(path: Path) -> int:

@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from launcher.errors import BadInput, Refusal, did_you_mean
-from launcher.hardware import nvml
-from launcher.hardware.catalogue import CARDS, CPU_RANK, UNNAMED, Card, speed_of, squeezed
+from launcher.hardware import nvml, support
+from launcher.hardware.allocator import is_wsl
+from launcher.hardware.catalogue import CARDS, CPU_RANK, UNNAMED, Card, card_named, sizes_of, speed_of
 from launcher.hardware.devices import Device, Hardware
 from launcher.hardware.host import usable_host_bytes
 from launcher.hardware.visibility import VARIABLE, misspelling, visible_gpus
@@ -24,6 +25,7 @@ MAX_PER_NODE = 128
 MAX_DEVICES = 4096
 # A desktop takes more memory whenever a window opens.
 DISPLAY_RESERVE = 2**30
+UNIFIED_HOST_BYTES = 16 * 2**30
 
 
 @dataclass(frozen=True)
@@ -106,13 +108,11 @@ def parse_gpus(written: str) -> list[tuple[int, str, Card]]:
         if re.fullmatch(r"[\d.]+\s*[kmgt]i?b", name, re.IGNORECASE):
             card = replace(UNNAMED, gibibytes=parse_bytes(name, "--gpus") / 2**30)
         else:
-            spellings = {squeezed(known): known for known in CARDS} | {"H10080GB": "H100", "RTXA6000": "A6000"}
-            known = spellings.get(squeezed(name)) or spellings.get(f"RTX{squeezed(name)}")
-            if not known:
-                sizes = [known for known in CARDS if known.startswith(f"{squeezed(name)}-")]
+            if not (known := card_named(name)):
+                sizes = sizes_of(name)
                 hint = f"Say which: {' or '.join(sizes)}." if sizes else did_you_mean(name.upper(), CARDS)
                 raise BadInput(f"--gpus names {name}, which is not a known card. {hint} Or give a size, as in 4x24GiB.")
-            name, card = known, CARDS[known]
+            name, card = known
         groups.append((int(match[1] or 1), name, card))
     if sum(count for count, _, _ in groups) > MAX_PER_NODE:
         raise BadInput(f"--gpus {written} has more than the limit of {MAX_PER_NODE} per node. Use --nodes.")
@@ -141,11 +141,13 @@ def _described_node(written: str) -> Hardware:
     notes = ["Assumed: the cards are empty and drive no display, and no FlashAttention package is installed."]
     if any(name not in CARDS for _, name, _ in groups):
         notes.append(f"Assumed: a card given by its size is an Ampere card of {UNNAMED.half_teraflops} TFLOPS.")
+    notes += support.old_card_warnings([(name, card.capability) for _, name, card in groups])
     link = "nvlink" if len(groups) == 1 and groups[0][2].has_nvlink else "pcie"
     return Hardware(tuple(devices), link, None, is_real=False, notes=tuple(notes))
 
 
 def _this_machine(to_run: bool) -> Hardware:
+    support.check_platform()
     gpus, problem = _usable_gpus()
     if to_run and gpus and not torch.cuda.is_available():
         gpus, problem = [], "CUDA does not start, though the driver lists cards; it may be too old for this torch"
@@ -153,12 +155,19 @@ def _this_machine(to_run: bool) -> Hardware:
         if not torch.backends.cuda.is_built():
             cpu_build = f"torch {torch.__version__} is a CPU build, so install a CUDA build"
             problem = cpu_build if problem.startswith("CUDA does not") else f"{problem}; also, {cpu_build}"
+        problem += support.other_accelerator()
         other = "" if to_run else "\n  To plan for another machine, add --gpus, as in --gpus 2xA100-80GB."
         if "SLURM_JOB_ID" in os.environ:
             other += "\n  In a SLURM job, ask for them with `#SBATCH --gpus-per-node=N`."
         raise Refusal("devices", f"no GPU can be used: {problem}.\n  To use the CPU, add --cpu-ranks 2.{other}")
-    devices, notes = [], []
+    host_bytes, source = usable_host_bytes()
+    devices, notes = [], [f"Host memory is {source}."] if "limit" in source else []
+    if not all(gpu.total_bytes for gpu in gpus):
+        for_host = min(host_bytes // 3, UNIFIED_HOST_BYTES)
+        gpus, host_bytes = [replace(gpu, total_bytes=(host_bytes - for_host) // len(gpus)) for gpu in gpus], for_host
+        notes.append(f"The GPU and the host share unified memory, of which the host is left {format_bytes(for_host)}.")
     for index, gpu in enumerate(gpus):
+        support.check_kernels_exist(gpu.name, gpu.capability)
         reserve = DISPLAY_RESERVE if gpu.has_display else 0
         taken = [f"others use {format_bytes(gpu.used_bytes)}"] if gpu.used_bytes > 2**28 else []
         taken += [f"{format_bytes(reserve)} is left for its display"] if reserve else []
@@ -166,10 +175,20 @@ def _this_machine(to_run: bool) -> Hardware:
         memory = max(0, gpu.total_bytes - gpu.used_bytes - reserve)
         speed = speed_of(gpu.name, gpu.capability)
         devices.append(Device("cuda", index, gpu.name, socket.gethostname(), memory, speed, gpu.capability, gpu.uuid))
-    host_bytes, source = usable_host_bytes()
-    notes += [f"Host memory is {source}."] if "limit" in source else []
-    link = "nvlink" if all(gpu.has_nvlink for gpu in gpus) else "pcie"
-    return Hardware(tuple(devices), link, host_bytes, is_real=True, notes=tuple(notes))
+    if not torch.cuda.is_available():
+        notes += support.old_card_warnings([(gpu.name, gpu.capability) for gpu in gpus])
+    if is_wsl():
+        notes.append("Under WSL2, Windows limits pinned memory, which offloading needs, and a full GPU only gets slow.")
+    return Hardware(tuple(devices), _link_between(gpus), host_bytes, is_real=True, notes=tuple(notes))
+
+
+def _link_between(gpus: list[nvml.Gpu]) -> str:
+    if not all(gpu.has_nvlink for gpu in gpus):
+        return "pcie"
+    if (is_joined := nvml.all_joined_by_nvlink(gpus)) is None:
+        known = card_named(gpus[0].name)
+        is_joined = len(gpus) <= 2 or not known or known[1].has_nvlink
+    return "nvlink" if is_joined else "pcie"
 
 
 def _usable_gpus() -> tuple[list[nvml.Gpu], str]:
@@ -189,8 +208,9 @@ def _cuda_gpus() -> list[nvml.Gpu]:
     """List the GPUs that CUDA reports. Reading a card's properties takes none of its memory."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     cards = [torch.cuda.get_device_properties(index) for index in range(count)]
+    sizes = [0 if card.is_integrated else card.total_memory for card in cards]
     return [
-        nvml.Gpu(index, f"GPU-{card.uuid}", card.name, (card.major, card.minor), card.total_memory, 0, False, False)
+        nvml.Gpu(index, f"GPU-{card.uuid}", card.name, (card.major, card.minor), sizes[index], 0, False, False)
         for index, card in enumerate(cards)
     ]
 

@@ -1,7 +1,8 @@
 """The machine's cards as the driver reports them, whatever CUDA_VISIBLE_DEVICES says. Nothing here starts CUDA."""
 
+import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -23,7 +24,7 @@ class Gpu:
     uuid: str
     name: str
     capability: tuple[int, int]
-    # Less what the driver keeps for itself.
+    # Less what the driver keeps for itself; 0 if the card has no memory but the host's.
     total_bytes: int
     used_bytes: int
     has_display: bool
@@ -55,6 +56,15 @@ def driver_version() -> str:
         return pynvml.nvmlSystemGetDriverVersion()
 
 
+def all_joined_by_nvlink(gpus: list[Gpu]) -> bool | None:
+    """Say whether NVLink joins every pair of some cards, as bridges do not. None if the driver cannot say."""
+    with suppress(NoDriver), session():
+        pairs = itertools.combinations([pynvml.nvmlDeviceGetHandleByIndex(gpu.index) for gpu in gpus], 2)
+        statuses = [pynvml.nvmlDeviceGetP2PStatus(*pair, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) for pair in pairs]
+        return all(status == pynvml.NVML_P2P_STATUS_OK for status in statuses)
+    return None
+
+
 def sample(uuid: str) -> tuple[int, int | None]:
     """Read a card's bytes in use and percent load, within a `session`. A MIG slice has no load to report."""
     handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
@@ -71,7 +81,10 @@ def _optional(ask: Callable[[], T], otherwise: T) -> T:
 
 def _memory(handle: Any) -> tuple[int, int]:
     memory = _optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2), None)
-    memory = memory or pynvml.nvmlDeviceGetMemoryInfo(handle)
+    try:
+        memory = memory or pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError_NotSupported:
+        return 0, 0
     return memory.free + memory.used, memory.used
 
 

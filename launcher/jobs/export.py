@@ -8,7 +8,8 @@ from launcher.disk import explaining_no_room, replacing_folder
 from launcher.errors import BadInput, RunFailed, did_you_mean
 from launcher.exporting.checkpoint_weights import CheckpointWeights
 from launcher.exporting.model_card import write_model_card
-from launcher.exporting.model_folder import ModelFolderWriter, result_tokenizer
+from launcher.exporting.model_folder import ModelFolderWriter
+from launcher.exporting.serving import Serving
 from launcher.hardware.devices import DTYPES
 from launcher.hardware.heap import release_freed_memory
 from launcher.hardware.host import free_bytes
@@ -38,7 +39,7 @@ def export_checkpoint(
     trained = {key: value for key, value in manifest.settings.items() if not key.endswith(" content")}
     now = decisive_settings(recipe, source.repository.revision)
     check_same_settings(checkpoint.path, trained, now, "Name the model that it was trained from, with model.name=.")
-    spec = ModelSpec.of(recipe, source).with_defaults(manifest.defaults, recipe)
+    spec = ModelSpec.of(recipe, source).with_defaults(manifest.defaults, recipe).as_trained(manifest.shapes, recipe)
     if merge and not spec.adapter:
         log.info("This run trained the whole model, so there is no adapter to merge.")
 
@@ -50,11 +51,13 @@ def export_checkpoint(
     )
     if (free := free_bytes(to)) < export.bytes:
         raise BadInput(f"the export needs {format_bytes(export.bytes)} in {to}, which has {format_bytes(free)} free.")
-    tokenizer = result_tokenizer(spec, recipe.data.chat_template, manifest.data.has_conversations)
+    serving = Serving.of(spec, recipe.data, manifest.data.has_conversations)
     try:
         with explaining_no_room(to, "Make room there, or choose another --to."), replacing_folder(to) as draft:
-            export.write(reader.merged if merge else reader.trained, draft, tokenizer)
-            write_model_card(draft, spec, merge, checkpoint.path / "recipe.yaml", manifest.step, manifest.steps)
+            export.write(reader.merged if merge else reader.trained, draft, serving)
+            write_model_card(
+                draft, spec, serving, merge, checkpoint.path / "recipe.yaml", manifest.step, manifest.steps
+            )
     except OSError as error:
         if not checkpoint.path.exists():
             raise RunFailed(f"the run deleted {checkpoint.path} while it was being read. Export again.") from None

@@ -1,12 +1,13 @@
 """`shardfit plan`: from a request to a plan or a refusal, with no weights."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from launcher.data.readers import is_at_hand
 from launcher.errors import BadInput
 from launcher.hardware.devices import Hardware
 from launcher.hardware.inventory import find_hardware
-from launcher.jobs.prepare import load_data, open_model, set_workload, survey_data
+from launcher.jobs.prepare import for_unlearnt_targets, load_data, open_model, set_workload, survey_data
 from launcher.model.source import NoTokenizer, shipped_shape
 from launcher.model.spec import ModelSpec
 from launcher.planning.decision import Decision
@@ -33,9 +34,15 @@ def make_plan(request: Request, hardware: Hardware) -> Plan:
     if has_data:
         examples = survey_data(recipe, planner.spec)
         try:
-            steps, notes = set_workload(planner, recipe, *load_data(recipe, planner.spec, examples)), []
+            corpus, eval_corpus = load_data(recipe, planner.spec, examples)
+            steps, notes = set_workload(planner, recipe, corpus, eval_corpus), []
         except NoTokenizer:
             notes = [notes[0].replace("the data", "the tokenizer")]
+        else:
+            with suppress(BadInput):  # A plan needs no weights, so it is for `train` to find fault with them.
+                if source.has_weights_here():
+                    planner.spec, note = for_unlearnt_targets(planner.spec, recipe, corpus)
+                    notes += [f"Warning: {note}"] if note else []
         notes += [
             f"Warning: a new run is refused, since {one.media_problem}" for _, one in examples if one.media_problem
         ]

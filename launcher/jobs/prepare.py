@@ -13,14 +13,15 @@ from launcher.data.corpus import Corpus, load_corpus
 from launcher.data.encoding import Encoder
 from launcher.data.readers import Reader
 from launcher.data.survey import Survey
-from launcher.errors import BadInput
-from launcher.exporting.model_folder import processor_files
+from launcher.errors import BadInput, printable
+from launcher.exporting.carried_files import carried_files
 from launcher.hardware.devices import Hardware
 from launcher.jobs.resuming import wants_restart
 from launcher.model.builder import build_model
 from launcher.model.initial import InitialValues
 from launcher.model.source import ModelSource
 from launcher.model.spec import ModelSpec
+from launcher.model.unlearnt import unlearnt_among
 from launcher.planning.decision import Decision
 from launcher.planning.planner import Planner
 from launcher.planning.workload import Workload
@@ -45,10 +46,14 @@ class JobInputs:
         self.request, self.recipe = request, request.recipe
         if not self.recipe.data.path:
             raise BadInput("no data is named. Add data.path=<a file, a folder or a hub data set>.")
-        self.spec = ModelSpec.of(self.recipe, open_model(request))
+        self.planner = Planner(ModelSpec.of(self.recipe, open_model(request)))
         self.revision = self.spec.source.repository.revision
-        self.planner = Planner(self.spec)
         self.steps = self.recipe.train.steps
+
+    @property
+    def spec(self) -> ModelSpec:
+        """The model as it is to be trained. A run that has begun, and the weights once they are read, may change it."""
+        return self.planner.spec
 
     def decision(self, hardware: Hardware) -> Decision:
         """Set up the planner for some hardware. This raises the refusals that need no data."""
@@ -87,7 +92,7 @@ class JobInputs:
             if problem := next((survey.media_problem for _, survey in examples if survey.media_problem), None):
                 raise BadInput(problem)
         else:
-            self.spec = self.planner.spec = self.spec.with_defaults(begun["defaults"], self.recipe)
+            self.planner.spec = self.spec.with_defaults(begun["defaults"], self.recipe)
         return examples
 
     def settings(self) -> dict[str, Any]:
@@ -95,16 +100,40 @@ class JobInputs:
         contents = zip(("data content", "evaluation content"), self._contents, strict=False)
         return decisive_settings(self.recipe, self.revision) | dict(contents)
 
+    def check_targets(self, corpus: Corpus) -> bool:
+        """Fetch the weights, and say whether the embeddings must now be trained too, for a token never learnt."""
+        spec, note = for_unlearnt_targets(self.spec, self.recipe, corpus)
+        if note:
+            log.warning("%s", note)
+        is_changed, self.planner.spec = spec is not self.spec, spec
+        return is_changed
+
     def fetch_model(self) -> tuple[list[Path], Any]:
         """Fetch and check the model's files. Returns the weight files, and the model without weights."""
         source, model = self.spec.source, build_model(self.spec, torch.float32)
         weight_files = source.weight_files()
         InitialValues(self.spec, model, weight_files, self.recipe.train.seed, torch.device("cpu"))  # Checks the files.
         source.repository.find("generation_config.json")
-        processor_files(self.spec)
+        carried_files(self.spec)
         if source.has_tokenizer():
             self.spec.tokenizer(self.recipe.data.chat_template)
         return weight_files, model
+
+
+def for_unlearnt_targets(spec: ModelSpec, recipe: Recipe, corpus: Corpus) -> tuple[ModelSpec, str | None]:
+    """Return the model to train, given the special tokens among the targets, and what the user should know of it."""
+    if not spec.adapter or spec.trains_embeddings or not spec.source.has_tokenizer():
+        return spec, None
+    texts = {token: str(text) for token, text in spec.tokenizer(None).added_tokens_decoder.items()}
+    targets = corpus.targets_among(texts)
+    if not (unlearnt := targets and unlearnt_among(spec, spec.source.weight_files(), targets)):
+        return spec, None
+    names = printable(", ".join(texts[token] for token in unlearnt[:5]))
+    problem = f"the data teaches {names}, which this model never learnt to write, and an adapter alone cannot."
+    if recipe.method.embeddings != "auto" or spec.defaults == 1:
+        return spec, f"{problem} Replies may then never end. Add method.embeddings=true."
+    remedy = "So the embeddings and the head are trained too. To keep them frozen, add method.embeddings=false."
+    return spec.with_unlearnt_targets(recipe), f"{problem} {remedy}"
 
 
 def set_workload(planner: Planner, recipe: Recipe, corpus: Corpus, eval_corpus: Corpus | None) -> int:
@@ -135,7 +164,7 @@ def survey_data(recipe: Recipe, spec: ModelSpec) -> list[Examples]:
 
 def load_data(recipe: Recipe, spec: ModelSpec, examples: list[Examples]) -> tuple[Corpus, Corpus | None]:
     tokenizer = cache(partial(spec.tokenizer, recipe.data.chat_template))
-    encoder = Encoder(recipe.data, tokenizer, drops_unasked=spec.defaults > 1)
+    encoder = Encoder(recipe.data, tokenizer, cache(spec.source.stop_tokens), as_format_1=spec.defaults == 1)
     corpus, *held_out = (load_corpus(reader, encoder, spec.traits.vocabulary, survey) for reader, survey in examples)
     if corpus.has_conversations and not tokenizer().chat_template:
         log.info("This model has no chat template, so turns are written under `User:` and `Assistant:` headings.")

@@ -35,7 +35,7 @@ def start_job(request: Request) -> Path:
 
             return join_torchrun(request, allocation, deliver)
         try:
-            if allocation and not allocation.step and (allocation.nodes > 1 or not allocation.is_on_a_node):
+            if allocation and allocation.needs_srun:
                 return run_through_srun(request, allocation)
             return run_on_nodes(request, allocation, deliver)
         except ShardfitError as error:

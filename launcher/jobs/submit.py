@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from launcher.cluster.slurm import environment
 from launcher.cluster.slurm.queue import JobStatus, SlurmFailed, ask
 from launcher.cluster.slurm.script import Entry, job_script, log_pattern
 from launcher.cluster.slurm.site import Site
@@ -69,7 +70,7 @@ def submit_jobs(requests: list[Request], site: Site, tokenize: bool, is_dry_run:
     if not requests[0].stall_timeout > 0:
         raise BadInput(f"--stall-timeout {requests[0].stall_timeout} should be a number of seconds above 0.")
     hardware = find_hardware(requests[0].hardware, to_run=False)
-    found = [_plan(request, hardware, tokenize) for request in requests]
+    found = [_plan(request, hardware, tokenize, is_dry_run) for request in requests]
     # Values that are written differently may come to the same run.
     pending = list({one.entry.run: one for one in found if isinstance(one, _Planned)}.values())
     entries = [one.entry for one in pending]
@@ -79,20 +80,22 @@ def submit_jobs(requests: list[Request], site: Site, tokenize: bool, is_dry_run:
     return [submitted[one.entry.run] if isinstance(one, _Planned) else Submission(one) for one in found]
 
 
-def _plan(request: Request, hardware: Hardware, tokenize: bool) -> _Planned | Path:
+def _plan(request: Request, hardware: Hardware, tokenize: bool, is_dry_run: bool) -> _Planned | Path:
     """Plan a job, or return just its folder if that run is already finished."""
     check_installed(request.recipe.output.trackers)
     inputs = JobInputs(request)
     decision = inputs.decision(hardware)
-    inputs.read_data(tokenize)
+    corpus = inputs.read_data(tokenize)
     folder = RunFolder.of(request.recipe, inputs.settings())
     if not request.restart and folder.is_finished(inputs.settings(), inputs.steps):
         log.info("%s is already finished. To train it again, add --restart.", folder.path)
         return folder.path
     plan = decision.plan(inputs.steps, request.force)
+    if corpus and not is_dry_run and inputs.check_targets(corpus):
+        plan = decision.plan(inputs.steps, request.force)
     log.info("%s", describe_plan(plan))
     files, arguments = _frozen(request.recipe, inputs.revision, folder.path)
-    return _Planned(Entry(request, plan, folder.path, arguments), inputs, files)
+    return _Planned(Entry(request, plan, folder.path, arguments, inputs.spec.published_bytes()), inputs, files)
 
 
 def _submit(pending: list[_Planned], script: str) -> dict[Path, str]:
@@ -101,8 +104,11 @@ def _submit(pending: list[_Planned], script: str) -> dict[Path, str]:
         _set_up_folder(one, script)
     entries = [one.entry for one in pending]
     file = entries[0].run / "job.sbatch"
+    variables, overriding = environment.for_sbatch(script)
+    if overriding:
+        log.info("Not passed to sbatch, which would put them before the script: %s.", ", ".join(overriding))
     try:
-        job = ask("sbatch", "--parsable", str(file)).splitlines()[-1].partition(";")[0]
+        job = ask("sbatch", "--parsable", str(file), variables=variables).splitlines()[-1].partition(";")[0]
     except SlurmFailed as failure:
         raise RunFailed(f"{failure}\n  The script is in {file}. Check the site's settings.") from None
     jobs = {entry.run: f"{job}_{at}" if len(entries) > 1 else job for at, entry in enumerate(entries)}

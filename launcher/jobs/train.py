@@ -5,6 +5,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from launcher.checks.recurrent_choice import choose_recurrent_kernel
 from launcher.cluster.local import launch_here
 from launcher.cluster.rank_task import RankTask
 from launcher.cluster.slurm.allocation import Allocation
+from launcher.cluster.slurm.grant import check_every_gpu_works
 from launcher.cluster.slurm.queue import TimeLimit
 from launcher.disk import explaining_no_room
 from launcher.errors import Refusal, RunFailed
@@ -64,6 +66,7 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
 
     The cheap checks come first, so that a refusal costs no download.
     """
+    check_every_gpu_works(hardware, Allocation.here())
     check_installed(request.recipe.output.trackers)
     recipe, inputs = request.recipe, JobInputs(request)
     decision = inputs.decision(hardware)
@@ -79,15 +82,19 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
         lock.acquire(folder.path)
         resumed = None if restart else find_checkpoint(folder, settings, steps, corpus.digest)
 
-    plan = decision.plan(steps, request.force, resumed.manifest.choice if resumed else None)
+    if resumed:
+        inputs.planner.spec = inputs.spec.as_trained(resumed.manifest.shapes, recipe)
+    make_plan = partial(decision.plan, steps, request.force, resumed.manifest.choice if resumed else None)
+    plan, steps_done = make_plan(), resumed.manifest.step if resumed else 0
+    if lock.folder:
+        folder.checkpoints.clear_up()
+    check_room(plan, recipe, folder, steps_done, restart)
+    if not resumed and inputs.check_targets(corpus):
+        check_room(plan := make_plan(), recipe, folder, steps_done, restart)
     log.info("%s", describe_plan(plan))
     if steps < _FEW_STEPS:
         advice = "Raise train.epochs, or lower train.batch_size."
         log.warning("%s will teach the model little. %s", counted(steps, "step"), advice)
-    if lock.folder:
-        folder.checkpoints.clear_up()
-    steps_done = resumed.manifest.step if resumed else 0
-    check_room(plan, recipe, folder, steps_done, restart)
     weight_files, model = inputs.fetch_model()
     if resumed:
         check_shapes(resumed, inputs.spec, model)

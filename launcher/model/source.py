@@ -10,7 +10,7 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from launcher.errors import BadInput, ShardfitError, first_line
 from launcher.model.weight_files import TensorFiles
@@ -34,6 +34,8 @@ class Repository:
     name: str
     revision: str | None = None
     is_offline: bool = False
+    # Whether that is because the hub denies this user access.
+    is_denied: bool = False
 
     @property
     def is_local(self) -> bool:
@@ -48,15 +50,7 @@ class Repository:
         except hub_errors.HFValidationError:
             raise BadInput(f"{self.key}={self.name} is neither a folder nor a hub name such as org/model.") from None
         except hub_errors.GatedRepoError:
-            page = f"https://huggingface.co/{self.name}"
-            if hub.get_token() is None:
-                raise BadInput(
-                    f"{self.name} is gated, and no token is set. Accept its licence at {page}, then run "
-                    "`hf auth login` or set HF_TOKEN."
-                ) from None
-            raise BadInput(
-                f"{self.name} is gated, and your token's account has no access. Accept its licence at {page}."
-            ) from None
+            raise BadInput(self._no_access()) from None
         except hub_errors.RevisionNotFoundError:
             raise BadInput(f"{self.name} has no revision {self.revision}. Check model.revision.") from None
         except hub_errors.RepositoryNotFoundError:
@@ -65,6 +59,8 @@ class Repository:
                 f"{self.key}={self.name} is neither a folder nor a name on the hub. Check its spelling.{private}"
             ) from None
         except hub_errors.LocalEntryNotFoundError:
+            if self.is_denied:
+                raise BadInput(f"{what} is not in the cache. {self._no_access()}") from None
             raise BadInput(
                 f"the hub cannot be reached, and {what} of {self.name} is not in the cache. Check the "
                 "network and HF_HUB_OFFLINE, or name a local folder."
@@ -76,6 +72,12 @@ class Repository:
             raise BadInput(
                 f"cannot read the {what} of {self.key}={self.name}: {first_line(error.__cause__ or error)}"
             ) from None
+
+    def _no_access(self) -> str:
+        accept = f"Accept its licence at https://huggingface.co/{self.name}"
+        if hub.get_token() is None:
+            return f"{self.name} is gated, and no token is set. {accept}, then run `hf auth login` or set HF_TOKEN."
+        return f"{self.name} is gated, and your token's account has no access. {accept}."
 
     def find(self, filename: str, must_know: bool = False) -> Path | None:
         """Find a file, downloading it if need be. Returns None if there is none or, offline, none in the cache."""
@@ -92,6 +94,20 @@ class Repository:
                     raise
                 return None
 
+    def top_files(self) -> dict[str, int]:
+        """List the files at the top of the repository, with their sizes. Offline, those in the cache."""
+        if not (self.is_local or self.is_offline or hub.constants.HF_HUB_OFFLINE):
+            try:
+                entries = hub.list_repo_tree(self.name, revision=self.revision)
+                return {entry.path: entry.size for entry in entries if isinstance(entry, hub.hf_api.RepoFile)}
+            except Exception as error:  # The kinds depend on the library's HTTP client. A result must still be written.
+                log.warning(
+                    "cannot list %s, so only its cached files are carried over: %s", self.name, first_line(error)
+                )
+        return {
+            file.name: file.stat().st_size for file in self.require("config.json").parent.iterdir() if file.is_file()
+        }
+
     def require(self, filename: str) -> Path:
         path = self.find(filename, must_know=True)
         if path is None:
@@ -100,23 +116,25 @@ class Repository:
 
     def pinned(self, filename: str) -> "Repository":
         """Return this repository fixed to the commit that `filename` comes from."""
-        repository = replace(self, is_offline=not self.is_local and self._is_only_in_cache(filename))
+        repository = self if self.is_local else self._or_its_cache(filename)
         path = repository.require(filename)
         return replace(repository, revision=None if self.is_local else path.parent.name)
 
-    def _is_only_in_cache(self, filename: str) -> bool:
-        """Say whether to use the cache alone. With no network, the hub's library would retry each file for minutes."""
+    def _or_its_cache(self, filename: str) -> "Repository":
+        """Use the cache alone if the hub will give nothing. With no network, its library would retry for minutes."""
         with self.reading(filename):
             is_cached = isinstance(hub.try_to_load_from_cache(self.name, filename, revision=self.revision), str)
         if not is_cached or hub.constants.HF_HUB_OFFLINE:
-            return False
+            return self
         try:
             hub.get_hf_file_metadata(hub.hf_hub_url(self.name, filename, revision=self.revision))
         except Exception as error:  # The kinds depend on the library's HTTP client. Any answer has a response.
-            if getattr(error, "response", None) is None:
-                log.info("The hub cannot be reached, so %s comes from the cache.", self.name)
-                return True
-        return False
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status in (None, 401, 403):
+                reason = "denies access" if status else "cannot be reached"
+                log.info("The hub %s, so %s comes from the cache.", reason, self.name)
+                return replace(self, is_offline=True, is_denied=bool(status))
+        return self
 
 
 @dataclass(frozen=True)
@@ -146,6 +164,18 @@ class ModelSource:
                 with self.repository.reading(name):
                     tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
         return tokenizer
+
+    def generation_settings(self) -> dict[str, Any]:
+        """Read generation_config.json, or else what transformers would make of the model's config."""
+        with self.repository.reading("generation config"):
+            if file := self.repository.find("generation_config.json"):
+                return dict(json.loads(file.read_bytes()))
+            return dict(json.loads(GenerationConfig.from_model_config(self.config()).to_json_string()))
+
+    def stop_tokens(self) -> list[int]:
+        """List the tokens at which the published model's generation stops."""
+        stops = self.generation_settings().get("eos_token_id")
+        return [token for token in (stops if isinstance(stops, list) else [stops]) if token is not None]
 
     def has_tokenizer(self) -> bool:
         names = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")

@@ -1,14 +1,16 @@
 """Everything needed to build the model of a job, on any rank."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AddedToken
 
 from launcher.errors import BadInput
-from launcher.model.adapters import Adapter, existing_adapter, new_adapter, unloadable_targets
+from launcher.model.adapters import Adapter, existing_adapter, is_adapter, new_adapter, unloadable_targets
 from launcher.model.configuration import configure, overlooked_rotary_base
 from launcher.model.formats.base import Quantization
 from launcher.model.formats.storage import Storage, storage_of
@@ -40,6 +42,8 @@ class ModelSpec:
     trains_embeddings: bool = False
     quantization: Quantization | None = None
     defaults: int = DEFAULTS_VERSION
+    # Whether the data has a special token among its targets that the model never learnt.
+    has_unlearnt_targets: bool = False
     _variants: dict[str, "ModelSpec"] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -63,6 +67,7 @@ class ModelSpec:
                 adapter = existing_adapter(start, model) if start else new_adapter(model, method, self._useless(model))
             # A new token means nothing until its embedding is trained; padding never has to.
             needs_embeddings = bool(self.new_tokens - {"pad_token"}) or bool(adapter and adapter.trained_embeddings)
+            needs_embeddings |= self.has_unlearnt_targets
             embeddings = needs_embeddings if method.embeddings == "auto" else method.embeddings
             flow = self.traits.flow
             quantization = quantization_of(self.source, method.name, model, flow.uncalled | flow.cast_to_weight)
@@ -92,6 +97,14 @@ class ModelSpec:
             return self
         source = replace(self.source, reads_processor_template=version > 1)
         return replace(self, source=source, defaults=version, _variants={}).for_method(recipe)
+
+    def with_unlearnt_targets(self, recipe: Recipe) -> "ModelSpec":
+        return replace(self, has_unlearnt_targets=True, _variants={}).for_method(recipe)
+
+    def as_trained(self, trained: Iterable[str], recipe: Recipe) -> "ModelSpec":
+        """Return the model as a checkpoint with these trained parameters has it, whatever `auto` would now choose."""
+        has_embeddings = self.adapter and not self.trains_embeddings and not all(map(is_adapter, trained))
+        return self.with_unlearnt_targets(recipe) if has_embeddings else self
 
     @property
     def stored_item_bytes(self) -> int:
@@ -154,11 +167,12 @@ def _add_tokens(tokenizer: Any, settings: ModelSection) -> set[str]:
     """Add the special tokens, and return the roles that brought one which the tokenizer did not have."""
     added: set[str] = set()
     for role, tokens in settings.special_tokens.items():
+        count, listed = len(tokenizer), [tokens] if isinstance(tokens, str) else tokens
         if role == "additional_special_tokens":
-            count = len(tokenizer)
-            tokenizer.add_tokens([tokens] if isinstance(tokens, str) else tokens, special_tokens=True)
+            tokenizer.add_tokens(listed, special_tokens=True)
+        elif role == "added_tokens":  # Words, which decoding keeps where it skips special tokens.
+            tokenizer.add_tokens([AddedToken(token, normalized=False) for token in listed])
         elif isinstance(tokens, str):
-            count = len(tokenizer)
             tokenizer.add_special_tokens({role: tokens})
         else:
             raise BadInput(f"model.special_tokens.{role} should be one token, not a list.")

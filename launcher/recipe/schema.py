@@ -82,7 +82,7 @@ Part = Literal[
 ]  # fmt: skip
 Columns = dict[Part, Text]
 Tracker = Annotated[Literal["tensorboard", "wandb", "mlflow"], Caseless]
-TokenRole = Literal["bos_token", "eos_token", "pad_token", "unk_token", "additional_special_tokens"]
+TokenRole = Literal["bos_token", "eos_token", "pad_token", "unk_token", "additional_special_tokens", "added_tokens"]
 
 
 class Section(BaseModel):
@@ -129,7 +129,7 @@ class DataSection(Section):
     shuffle: bool
     chat_template: Text | None
     template_args: dict[str, Any]
-    train_on: Annotated[Literal["replies", "all"], Caseless]
+    train_on: Annotated[Literal["replies", "last", "all"], Caseless]
     date: Annotated[str, AfterValidator(_iso_date)]
     eval_path: Sources | None
     eval_fraction: Fraction

@@ -17,10 +17,10 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def describe_document(document: np.ndarray, decode: Callable[[list[int]], str], in_colour: bool) -> Text:
     """Show a document with its targets in green, or between ⟦ and ⟧. Nothing predicts the first token."""
     is_target = [at > 0 and label >= 0 for at, label in enumerate(document[:, 1].tolist())]
+    # Where the model is to stop though the text goes on, the label is shown in place of the token.
+    tokens = np.where(is_target, document[:, 1], document[:, 0])
     shown = Text()
-    for are_targets, pairs in itertools.groupby(
-        zip(document[:, 0].tolist(), is_target, strict=True), lambda pair: pair[1]
-    ):
+    for are_targets, pairs in itertools.groupby(zip(tokens.tolist(), is_target, strict=True), lambda pair: pair[1]):
         text = _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", decode([token for token, _ in pairs]))
         if (extra := len(text) - _LONGEST_STRETCH) > 50:
             text = f"{text[: _LONGEST_STRETCH // 2]} [{extra:,} characters more] {text[-_LONGEST_STRETCH // 2 :]}"

@@ -1,20 +1,31 @@
-"""TensorBoard, W&B and MLflow. A tracker that fails is dropped with a warning: metrics.jsonl has everything."""
+"""TensorBoard, W&B and MLflow, each fed by a thread of its own, so that none can hold up a step.
+
+A tracker that fails or hangs is dropped with a warning: metrics.jsonl has everything.
+"""
 
 import logging
 import os
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from launcher.errors import BadInput, first_line
 
 log = logging.getLogger(__name__)
+
+# How long the end of a run waits for its trackers. A stopped job has less time left.
+PATIENCE_SECONDS = {"finished": 30.0, "stopped": 10.0}
+# Steps in one request, which MLflow limits to 1,000 values.
+_MOST_AT_ONCE = 50
+_Values = dict[int, dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -28,31 +39,38 @@ class TrackedRun:
 
 
 class _Tracker(ABC):
+    module: str
+
     @abstractmethod
     def __init__(self, run: TrackedRun) -> None: ...
 
     @abstractmethod
-    def add(self, step: int, values: dict[str, float]) -> None: ...
+    def add(self, steps: _Values) -> None: ...
 
     @abstractmethod
     def close(self, is_finished: bool) -> None: ...
 
 
 class _TensorBoard(_Tracker):
+    module = "torch.utils.tensorboard"
+
     def __init__(self, run: TrackedRun) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self._writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.steps_done + 1, flush_secs=10)
 
-    def add(self, step: int, values: dict[str, float]) -> None:
-        for name, value in values.items():
-            self._writer.add_scalar(name, value, step)
+    def add(self, steps: _Values) -> None:
+        for step, values in steps.items():
+            for name, value in values.items():
+                self._writer.add_scalar(name, value, step)
 
     def close(self, is_finished: bool) -> None:
         self._writer.close()
 
 
 class _WeightsAndBiases(_Tracker):
+    module = "wandb"
+
     def __init__(self, run: TrackedRun) -> None:
         import wandb
 
@@ -68,14 +86,17 @@ class _WeightsAndBiases(_Tracker):
         # Its own step may not go back, and a resumed run's does.
         self._run.define_metric("*", step_metric="step")
 
-    def add(self, step: int, values: dict[str, float]) -> None:
-        self._run.log({"step": step, **values})
+    def add(self, steps: _Values) -> None:
+        for step, values in steps.items():
+            self._run.log({"step": step, **values})
 
     def close(self, is_finished: bool) -> None:
         self._run.finish(exit_code=0 if is_finished else 1)
 
 
 class _MLflow(_Tracker):
+    module = "mlflow"
+
     def __init__(self, run: TrackedRun) -> None:
         import mlflow
 
@@ -96,11 +117,12 @@ class _MLflow(_Tracker):
                 self._id, params=[mlflow.entities.Param(key, str(value)[:500]) for key, value in run.settings.items()]
             )
 
-    def add(self, step: int, values: dict[str, float]) -> None:
+    def add(self, steps: _Values) -> None:
         from mlflow.entities import Metric
 
         now = int(1000 * time.time())
-        self._client.log_batch(self._id, [Metric(name, value, now, step) for name, value in values.items()])
+        metrics = [Metric(name, value, now, step) for step, values in steps.items() for name, value in values.items()]
+        self._client.log_batch(self._id, metrics)
 
     def close(self, is_finished: bool) -> None:
         self._client.set_terminated(self._id, "FINISHED" if is_finished else "KILLED")
@@ -116,33 +138,58 @@ def check_installed(names: Iterable[str]) -> None:
             raise BadInput(f"output.trackers has {name}, which is not installed: pip install {name}")
 
 
-@contextmanager
-def tracking(names: Iterable[str], run: TrackedRun) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Start the trackers, and yield what takes each line of metrics."""
-    working: dict[str, _Tracker] = {}
+class _Feeder(threading.Thread):
+    """Starts one tracker and gives it the steps as they come. The queue ends with whether the run finished."""
 
-    def attempt(name: str, action: Callable[[], object]) -> None:
+    def __init__(self, name: str, run: TrackedRun) -> None:
+        super().__init__(name=name, daemon=True)
+        self._tracked, self.queue = run, SimpleQueue[_Values | bool]()
+        with suppress(Exception):  # Imports in two threads can deadlock. If this fails, `run` says why.
+            import_module(_TRACKERS[name].module)
+        self.start()
+
+    def run(self) -> None:
         try:
-            action()
+            tracker, steps = _TRACKERS[self.name](self._tracked), _Values()
+            while not isinstance(item := self.queue.get(), bool):
+                steps |= item
+                if self.queue.empty() or len(steps) >= _MOST_AT_ONCE:
+                    tracker.add(steps)
+                    steps = {}
+            if steps:
+                tracker.add(steps)
+            tracker.close(item)
         except Exception as error:
-            working.pop(name, None)
-            log.warning("%s failed, and gets no more of this run: %s", name, first_line(error))
+            log.warning("%s failed, and gets no more of this run: %s", self.name, first_line(error))
 
-    def start(name: str) -> None:
-        working[name] = _TRACKERS[name](run)
+
+@contextmanager
+def tracking(
+    names: Iterable[str], run: TrackedRun, beat: Callable[[], None] = lambda: None
+) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Start the trackers, and yield what takes each line of metrics. `beat` is called while the end waits for them."""
+    feeders = [_Feeder(name, run) for name in dict.fromkeys(names)]
 
     def add(line: dict[str, Any]) -> None:
         values = {key: float(value) for key, value in line.items() if value is not None and key != "step"}
         values["tokens_per_second"] = line["tokens"] / line["seconds"]
-        for name, tracker in list(working.items()):
-            attempt(name, partial(tracker.add, line["step"], values))
+        for feeder in filter(_Feeder.is_alive, feeders):
+            feeder.queue.put({line["step"]: values})
 
     is_finished = False
     try:
-        for name in dict.fromkeys(names):
-            attempt(name, partial(start, name))
         yield add
         is_finished = True
     finally:
-        for name, tracker in list(working.items()):
-            attempt(name, partial(tracker.close, is_finished))
+        patience = PATIENCE_SECONDS["finished" if is_finished else "stopped"]
+        deadline = time.monotonic() + patience
+        for feeder in feeders:
+            feeder.queue.put(is_finished)
+        for feeder in feeders:
+            while feeder.is_alive() and time.monotonic() < deadline:
+                beat()
+                feeder.join(0.2)
+            if feeder.is_alive():
+                log.warning(
+                    "%s did not answer in %g s, so it lacks steps that metrics.jsonl has.", feeder.name, patience
+                )

@@ -73,7 +73,7 @@ class _Loop:
         policy = SavePolicy(job.recipe.output.save_every, job.steps, self._ends_within)
         tracked = TrackedRun(job.folder.path, job.identity, flat_settings(job.recipe), job.steps_done)
         with (
-            tracking(job.recipe.output.trackers if is_first else [], tracked) as track,
+            tracking(job.recipe.output.trackers if is_first else [], tracked, self._activity.beat) as track,
             StepProgress(job.steps, job.steps_done, visible=is_first) as progress,
             yielding_to_transfers(job.plan.device_type),
             sdpa_kernel(_STOCK_ATTENTION_BACKENDS),

@@ -6,7 +6,8 @@ import torch.distributed as dist
 from launcher.disk import replacing_folder
 from launcher.engines.base import Engine
 from launcher.exporting.model_card import write_model_card
-from launcher.exporting.model_folder import ModelFolderWriter, result_tokenizer
+from launcher.exporting.model_folder import ModelFolderWriter
+from launcher.exporting.serving import Serving
 from launcher.hardware.devices import DTYPES
 from launcher.optim.schedule import LossScale, learning_rate
 from launcher.parallel.collectives import barrier
@@ -70,7 +71,7 @@ class Saver:
         if dist.get_rank() > 0:
             self._export.assist(read)
             return
-        tokenizer = result_tokenizer(job.spec, job.recipe.data.chat_template, job.corpus.has_conversations)
+        serving = Serving.of(job.spec, job.recipe.data, job.corpus.has_conversations)
         with replacing_folder(job.folder.model) as draft:
-            self._export.write(read, draft, tokenizer)
-            write_model_card(draft, job.spec, False, job.folder.path / "recipe.yaml", job.steps, job.steps)
+            self._export.write(read, draft, serving)
+            write_model_card(draft, job.spec, serving, False, job.folder.path / "recipe.yaml", job.steps, job.steps)

@@ -10,6 +10,7 @@ from launcher import BadInput, Refusal, Stopped
 from launcher.cluster.origin import is_leader, started_by_torchrun
 from launcher.cluster.slurm import queue
 from launcher.cluster.slurm.allocation import Allocation, host_names
+from launcher.cluster.slurm.grant import check_every_gpu_works
 from launcher.cluster.slurm.seating import Task, seat
 from launcher.hardware.inventory import HardwareFlags, find_hardware
 from tests.support.gpus import card
@@ -171,3 +172,33 @@ def test_only_starts_that_saved_nothing_count_against_the_limit(within, requeues
     assert requeues(Stopped("SIGUSR1", tmp_path, 30), within(JOB_ID=8))
     early = [requeues(Stopped("SIGUSR1"), within(JOB_ID=9, RESTART_COUNT=count)) for count in (20, 21, 22)]
     assert early == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"TRES_PER_TASK": "cpu=8,gres/gpu=1", "NTASKS": 8},
+        {"TRES_PER_TASK": "cpu:8,gres/gpu:a100:2", "NTASKS_PER_NODE": 2},
+        {"TRES_PER_TASK": "gres:gpu:4", "NTASKS": 2},
+        {"GPUS_PER_TASK": "h100:1", "NTASKS": 8},
+        {"GPUS": "a100:6,v100:2"},
+        {"GPUS_PER_NODE": "4"},
+    ],
+)
+def test_a_run_on_fewer_gpus_than_were_granted_is_refused(within, monkeypatch, variables):
+    monkeypatch.setenv("PATH", "")
+    check_every_gpu_works(find_hardware(HardwareFlags(gpus="4xH100", nodes=2), False), within(**variables))
+    with pytest.raises(
+        Refusal, match=r"(?s)granted 8 GPUs, and this run would use 2 GPUs.*--gpus-per-node=4"
+    ) as raised:
+        check_every_gpu_works(find_hardware(HardwareFlags(gpus="1xH100", nodes=2), False), within(**variables))
+    assert raised.value.code == "idle-gpu"
+
+
+def test_cards_that_the_user_picked_from_a_nodes_get_a_warning(within, monkeypatch, messages):
+    monkeypatch.setenv("PATH", "")
+    one = find_hardware(HardwareFlags(gpus="1xH100"), False)
+    check_every_gpu_works(one, within(JOB_NUM_NODES=1, JOB_NODELIST="n[1-2]", GPUS=8))
+    assert not messages.text
+    check_every_gpu_works(one, within(JOB_NUM_NODES=1, JOB_GPUS="4,5,6,7"))
+    assert "granted 4 GPUs, and this run would use 1 GPU. The others stay idle" in messages.text

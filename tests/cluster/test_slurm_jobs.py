@@ -1,6 +1,9 @@
 """Real jobs on two nodes."""
 
 import json
+import shlex
+import shutil
+import sys
 
 import pytest
 import torch
@@ -100,6 +103,94 @@ def test_a_sweep_is_submitted_as_an_array(cluster, job, tmp_path):
     array = runs[0]["job"].removesuffix("_0")
     assert cluster.wait(array) == ["COMPLETED"] * 2, (tmp_path / f"runs/slurm-{array}_0.log").read_text()
     assert [steps_done(tmp_path / run["run"]) for run in runs] == [2, 3]
+
+
+PROBE = f"env PYTHONPATH={ROOT} {sys.executable} -m tests.support.slurm_probe"
+# As the manuals from 24.05 on give it.
+AS_NEWER = "unset SLURM_GPUS_PER_TASK; export SLURM_TRES_PER_TASK=cpu=1,gres/gpu=1;"
+
+
+def test_gpus_asked_for_each_task_as_newer_versions_say_it_all_get_a_task(cluster, job, chat_model, tmp_path):
+    shim = tmp_path / "srun"  # It reads the variable as the newer srun does.
+    shim.write_text(
+        '#!/bin/bash\necho "$SLURM_TRES_PER_TASK $*" >"$0.asked"\n'
+        f'exec {shutil.which("srun")} --gpus-per-task="${{SLURM_TRES_PER_TASK##*gpu=}}" "$@"\n'
+    )
+    shim.chmod(0o755)
+    line = f"{AS_NEWER} PATH={tmp_path}:$PATH shardfit train strategy=fsdp --cpu-ranks 2"
+    states = cluster.wait(cluster.sbatch(tmp_path, "--nodes=2 --ntasks-per-node=2 --gpus-per-task=1", line, job))
+    assert states == ["COMPLETED"], (tmp_path / "log").read_text()
+    asked = (tmp_path / "srun.asked").read_text()
+    assert "gres/gpu=1" in asked and "--ntasks" not in asked
+    assert_first_losses_are_one_processs(tmp_path / "run", chat_model, ["n1", "n1", "n2", "n2"])
+
+
+@pytest.mark.parametrize(
+    ("asking", "step", "expected"),
+    [
+        ("--nodes=2 --gres=gpu:2", "--ntasks-per-node=1", "4 ranks"),
+        ("--nodes=2 --gres=gpu:2", "--ntasks-per-node=1 --gres=gpu:1", "granted 4 GPUs, and this run would use 2"),
+        ("--nodes=2 --ntasks-per-node=2 --gpus-per-task=1", "--ntasks=2 --ntasks-per-node=1", "granted 4 GPUs"),
+        ("--nodes=1 --gpus=2", "--ntasks=1 --gpus=1", "granted 2 GPUs, and this run would use 1"),
+    ],
+)
+def test_the_gpus_in_use_are_compared_with_the_jobs_however_they_were_asked_for(cluster, asking, step, expected):
+    printed = cluster.ask("salloc", *asking.split(), "srun", *step.split(), *PROBE.split(), "seat")
+    assert expected in printed
+    assert ("Refused (idle-gpu)" in printed) == ("granted" in expected)
+
+
+def in_a_shell(cluster, asking, line, **options):
+    """Run a line in the shell of a real `srun --pty`. Its other tasks have no terminal, and end at once."""
+    srun = ["srun", *asking.split(), "--pty", "bash", "-c", f"test -t 0 || exit 0; {line}"]
+    return cluster.run(sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1:])", *srun, input="", **options)
+
+
+INHERITED = "export SLURM_CPU_BIND=quiet,mask_cpu:0x8000000000 SLURM_MEM_PER_NODE=9000;"
+PROFILE = {"SBATCH_GRES": "gpu:9", "SBATCH_OUTPUT": "/dev/null", "SBATCH_TIMELIMIT": "1", "SQUEUE_PARTITION": "none"}
+
+
+def test_from_an_interactive_shell_it_reaches_the_nodes(cluster, job, chat_model, tmp_path):
+    line = f"{INHERITED} shardfit train {shlex.join(job)} strategy=fsdp --cpu-ranks 1"
+    finished = in_a_shell(cluster, f"{TWO_NODES} --mem-per-cpu=2000", line)
+    assert steps_done(tmp_path / "run") == 3, finished.stdout
+    assert_first_losses_are_one_processs(tmp_path / "run", chat_model, ["n1", "n2"])
+
+
+def test_jobs_submitted_from_an_interactive_shell_are_as_they_were_written(cluster, job, chat_model, tmp_path):
+    words = f"{shlex.join(job)} strategy=fsdp --cpu-ranks 1"
+    script = tmp_path / "own.sh"
+    script.write_text(f"#!/bin/bash\nshardfit train {words} output.dir={tmp_path / 'own'}\n")
+    own = f"sbatch --parsable --nodes=2 --ntasks=2 --mem=9000 --output={tmp_path}/log {script} >{tmp_path}/own.job"
+    submit = f"env {' '.join(map('='.join, PROFILE.items()))} shardfit submit {words} --nodes 2 --time 30"
+    finished = in_a_shell(cluster, "--mem-per-cpu=2000", f"{own}; {submit} --directive=--hold; {submit}")
+    assert "is already in the queue" in finished.stdout, finished.stdout
+    number = (tmp_path / "run" / ".job").read_text()
+    assert cluster.field(number, "TimeLimit") == ["30:00"]
+    cluster.ask("scontrol", "release", number)
+    assert cluster.wait(number) == ["COMPLETED"], (tmp_path / "run" / f"slurm-{number}.log").read_text()
+    assert cluster.wait((tmp_path / "own.job").read_text().strip()) == ["COMPLETED"], (tmp_path / "log").read_text()
+    for run in ("run", "own"):
+        assert_first_losses_are_one_processs(tmp_path / run, chat_model, ["n1", "n2"])
+
+
+SERVER = f"{sys.executable} -c 'import subprocess, sys; subprocess.run(sys.argv[1:])'"
+
+
+@pytest.mark.parametrize(
+    ("line", "restarts"),
+    [
+        (f"JPY_PARENT_PID=1 timeout 600 {PROBE}", "1"),  # Submitted from a notebook.
+        (f"{SERVER} {PROBE}", "0"),
+        (f"{SERVER} srun {PROBE}", "0"),
+        (f"SHARDFIT_REQUEUE=$SLURM_JOB_ID {SERVER} {PROBE}", "1"),
+    ],
+    ids=["its own", "under a server", "srun under a server", "told so"],
+)
+def test_only_a_job_that_exists_to_run_it_is_requeued(cluster, tmp_path, line, restarts):
+    number = cluster.sbatch(tmp_path, "--ntasks=1", line, ["stop"])
+    assert (cluster.wait(number), cluster.field(number, "RestartCnt")) == (["COMPLETED"], [restarts])
+    assert ("runs more than this command" in (tmp_path / "log").read_text()) == (restarts == "0")
 
 
 def test_a_submitted_hub_model_trains_with_no_network(cluster, tmp_path):

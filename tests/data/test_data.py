@@ -1,6 +1,8 @@
+import errno
 import itertools
 import json
 import random
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,7 +42,7 @@ def test_each_reply_and_its_end_token_are_targets_though_padding_is_the_same_tok
             ["first</s>", "why|second</s>"],
         ),
         (TEMPLATE.replace("{{ eos_token }}", " {{ eos_token }}"), ["why|first </s>", "why|second </s>"]),
-        (TEMPLATE.replace("{{ eos_token }}", "#"), ["why|first", "why|second</s>"]),
+        (TEMPLATE.replace("{{ eos_token }}", "#"), ["why|first</s>", "why|second</s>"]),
     ],
     ids=["no template", "rewrites earlier turns", "space before the end", "no end token"],
 )
@@ -207,3 +209,24 @@ def test_each_epoch_has_every_row_once_in_a_new_order_and_evaluation_is_held_out
     epochs = [list(itertools.chain(*rows.batches(5, 0, epoch))) for epoch in (0, 1, 0)]
     assert epochs[0] == epochs[2] != epochs[1]
     assert sorted(epochs[0]) == sorted(epochs[1]) == rows.sequences
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_holds_nothing_up(file, monkeypatch, number):
+    folder = corpus_of(write_jsonl(file, [{"text": f"no lock {number}"}])).folder
+    shutil.rmtree(folder)
+    folder.with_suffix(".lock").touch()  # As a job that was killed leaves it.
+
+    def refuse(*_):
+        raise OSError(number, "no locks here")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    assert texts(corpus_of(file)) == [f"<s>no lock {number}</s>"]
+
+
+def test_a_run_of_format_1_keeps_its_tokens(file):
+    turns = chat("a", "wrong", "b", "right")["messages"]
+    turns[1]["loss"] = False
+    data = settings(f"data.path={write_jsonl(file, [{'messages': turns}])}")
+    corpus = load_corpus(Reader(data.sources(data.path)), Encoder(data, make_tokenizer, as_format_1=True), VOCABULARY)
+    assert targets(corpus) == ["wrong</s>", "right</s>"]

@@ -177,3 +177,68 @@ def test_generation_markers_change_nothing(read):
 def test_an_image_is_an_error(read):
     with pytest.raises(BadInput, match=r"messages\[0\]\.content holds .* only text"):
         read({"messages": [{"role": "user", "content": [{"type": "image_url"}]}, TURNS[1]]})
+
+
+@pytest.mark.parametrize("mask", [{"loss": False}, {"train": "false"}, {"training": 0}, {"masked": True}])
+def test_a_masked_reply_is_no_target_and_a_key_that_nothing_reads_is_named(read, messages, mask):
+    turns = chat("a", "wrong", "b", "right")["messages"]
+    turns[1] |= mask
+    assert (targets(read({"messages": turns})), "WARNING" in messages.text) == (["right</s>"], False)
+    turns[0] |= {"loss": True}
+    turns[3] |= {"loss_scale": 2, "weight": 0.5}
+    read({"messages": turns})
+    assert all(part in messages.text for part in ("had `loss` in a turn", "had `loss_scale`", "read as 0 or as 1"))
+
+
+def test_only_the_last_reply_is_a_target_if_asked(read):
+    assert targets(read(chat("a", "one", "b", "two"), "data.train_on=last")) == ["two</s>"]
+
+
+def test_a_null_that_a_tool_allows_is_kept_and_one_without_tools_is_told_of(read, messages):
+    call = {"function": {"name": "add", "arguments": {"x": None}}}
+    record = {"messages": [CALLING[0], {"role": "assistant", "tool_calls": [call]}]}
+    tool = {"name": "add", "parameters": {"properties": {"x": {"type": ["integer", "null"], "default": None}}}}
+    kept = ['{"name": "add", "arguments": {"x": null}}</s>']
+    assert (targets(read(record | {"tools": [tool]}, template=TOOL_TEMPLATE)), "WARNING" in messages.text) == (
+        kept,
+        False,
+    )
+    assert (targets(read(record, template=TOOL_TEMPLATE)), "a null argument" in messages.text) == (kept, True)
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        "{% for c in m.tool_calls or [] %}{{ c.function.arguments }}{% endfor %}",
+        "{% if m.content is not string %}{{ '' + m.tool_calls[0].function.arguments }}{% endif %}",
+    ],
+    ids=["printed", "only beside a null"],
+)
+def test_arguments_reach_a_template_that_takes_text_as_the_file_spelt_them(read, messages, calls):
+    template = TEMPLATE.replace("{{ m.content | trim }}", "{{ m.content or '' }}" + calls)
+    for spelt in ('{"x":3}', '{"x": 3}'):
+        turn = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": spelt}}]}
+        assert targets(read({"messages": [CALLING[0], turn], "tools": TOOLS}, template=template)) == [f"{spelt}</s>"]
+    assert "tools that the chat template does not describe" in messages.text
+
+
+def test_a_call_that_the_template_skips_is_counted(read, messages):
+    template = TOOL_TEMPLATE.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")
+    read({"messages": [CALLING[0], {"role": "assistant", "tool_calls": [CALL, CALL]}]}, template=template)
+    assert "1 example lost a tool call" in messages.text
+
+
+def test_a_template_that_wants_parts_gets_them(read):
+    template = TEMPLATE.replace("m.content | trim", "m.content | map(attribute='text') | join")
+    assert texts(read({"messages": TURNS}, template=template)) == [PLAIN]
+
+
+def test_special_tokens_in_a_row_are_not_doubled_or_passed_over(read, messages):
+    assert texts(read(chat("add\n\n3 4", "7</s>\n"))) == [PLAIN]
+    assert texts(read({"text": PLAIN})) == [PLAIN.rstrip()]
+    read(chat("[user]\na</s>\n[assistant]\nb</s>\nand?", "c"))
+    assert "special tokens within a turn" in messages.text
+
+
+def test_a_cell_of_other_json_stays_text(read):
+    assert targets(read({"prompt": "list", "completion": '[{"value": 3}]'})) == ['[{"value": 3}]</s>']

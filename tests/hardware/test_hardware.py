@@ -7,7 +7,7 @@ import pytest
 from launcher import BadInput, Refusal
 from launcher.hardware import nvml
 from launcher.hardware.devices import choose_precision
-from launcher.hardware.host import usable_host_bytes
+from launcher.hardware.host import usable_cores, usable_host_bytes
 from launcher.hardware.inventory import HardwareFlags, find_hardware, in_cudas_order
 from tests.support.gpus import card
 
@@ -160,3 +160,67 @@ def test_host_memory_is_the_jobs_limit_and_not_the_nodes(tmp_path, monkeypatch, 
     assert usable_host_bytes(tmp_path)[0] == 300_000_000
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "100")
     assert usable_host_bytes(tmp_path) == (100 * 2**20, "this SLURM job's limit")
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}, 3),
+        ("3:cpu,cpuacct:/job", {"cpu/job/cpu.cfs_quota_us": "200000", "cpu/job/cpu.cfs_period_us": "100000"}, 2),
+        ("3:cpu,cpuacct:/job", {"cpu/job/cpu.cfs_quota_us": "-1", "cpu/job/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_a_quota_of_processor_time_limits_the_cores(tmp_path, monkeypatch, membership, files, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(64)))
+    for path, text in ({"proc/self/cgroup": membership} | {f"sys/fs/cgroup/{k}": v for k, v in files.items()}).items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text + "\n")
+    assert len(usable_cores(tmp_path)) == cores
+
+
+@pytest.mark.parametrize(
+    ("written", "name", "link"),
+    [
+        ("NVIDIA A100-SXM4-80GB", "A100-80GB", "nvlink"),
+        ("NVIDIA A100 80GB PCIe", "A100-80GB-PCIe", "pcie"),
+        ("A100-PCIE-40GB", "A100-40GB-PCIe", "pcie"),
+        ("Tesla V100-PCIE-32GB", "V100-32GB", "pcie"),
+        ("NVIDIA H100 80GB HBM3", "H100", "nvlink"),
+        ("h100-pcie", "H100-PCIe", "pcie"),
+        ("NVIDIA H100 NVL", "H100-NVL", "pcie"),
+        ("NVIDIA GH200 480GB", "GH200", "nvlink"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTXPRO6000", "pcie"),
+        ("NVIDIA RTX 6000 Ada Generation", "RTX6000Ada", "pcie"),
+        ("RTX A5000", "A5000", "pcie"),
+        *((name, name, "pcie") for name in ("A10", "A10G", "A40", "L40", "L40S")),
+    ],
+)
+def test_a_card_is_known_as_its_driver_spells_it_and_only_sxm_cards_have_nvlink(written, name, link):
+    described = find_hardware(HardwareFlags(gpus=f"4x{written}"), to_run=False)
+    assert (described.devices[0].name, described.link) == (name, link)
+    assert any("no kernels" in note for note in described.notes) == name.startswith("V100")
+
+
+@pytest.mark.parametrize(("fabrics", "link"), [((1, 1, 1, 1), "nvlink"), ((1, 1, 2, 2), "pcie"), ((1, 1), "nvlink")])
+def test_bridges_between_pairs_are_no_nvlink_between_all(install_cards, fabrics, link):
+    install_cards(*(card(f"GPU-{at}", name="NVIDIA H100 NVL", nvlink=fabric) for at, fabric in enumerate(fabrics)))
+    assert find_hardware(HardwareFlags(), to_run=False).link == link
+
+
+def test_a_card_that_this_torch_has_no_kernels_for_and_rocm_are_refused_by_name(install_cards, monkeypatch):
+    install_cards(card("GPU-a", name="Tesla V100-SXM2-32GB", capability=(7, 0)), card("GPU-b", capability=(8, 9)))
+    monkeypatch.setattr("torch.cuda.get_arch_list", lambda: ["sm_75", "sm_86", "sm_90a", "compute_120"])
+    assert "no kernels for Tesla V100-SXM2-32GB (capability 7.0)" in refusal()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert sizes() == [40]
+    monkeypatch.setattr("torch.version.hip", "7.1")
+    assert "ROCm" in refusal()
+
+
+def test_unified_memory_is_counted_once_and_wsl_is_named(install_cards, monkeypatch):
+    install_cards(card("GPU-a", 0, "NVIDIA GB10", (12, 1)))
+    monkeypatch.setattr("launcher.hardware.inventory.usable_host_bytes", lambda: (120 * GIB, "available"))
+    monkeypatch.setattr("platform.release", lambda: "6.6.87.2-microsoft-standard-WSL2")
+    found = find_hardware(HardwareFlags(), to_run=False)
+    assert (found.devices[0].memory_bytes, found.host_bytes) == (104 * GIB, 16 * GIB)
+    assert all(word in " ".join(found.notes) for word in ("unified memory", "WSL2"))

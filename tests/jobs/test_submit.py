@@ -137,7 +137,7 @@ def test_the_job_gets_trains_own_folder_and_stops_if_its_data_changes_in_the_que
 
 
 def test_sbatchs_complaint_is_shown(submit, monkeypatch):
-    def refuse(*command):
+    def refuse(*command, variables):
         raise SlurmFailed("sbatch: error: invalid partition specified")
 
     monkeypatch.setattr(submission, "ask", refuse)
@@ -158,3 +158,21 @@ def test_the_command_prints_only_the_script_and_uses_the_sites_folders(chat_mode
         for part in (f"HF_HOME={tmp_path}/hub\n", f"output.dir={tmp_path}/runs/", "--partition=debug")
     )
     assert (tmp_path / "cache" / "tokens").is_dir()
+
+
+def test_a_sites_hf_home_leaves_the_user_their_token(site_of, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.delenv("HF_TOKEN_PATH", raising=False)
+    (tmp_path / "token").write_text("hf_mine")
+    variables = os.environ | site_of(f"hf_home: {tmp_path / 'shared'}").folders() | {"HF_TOKEN": ""}
+    program = "import huggingface_hub as hub; print(hub.get_token(), hub.constants.HF_HOME)"
+    assert subprocess.check_output([sys.executable, "-c", program], env=variables, text=True).split() == [
+        "hf_mine",
+        str(tmp_path / "shared"),
+    ]
+
+
+def test_the_memory_asked_for_covers_more_than_the_ranks(submit):
+    submitted = submit(site="gpus: 1xL4", dry_run=True)[1]
+    (asked,) = [line for line in submitted.script.splitlines() if line.startswith("#SBATCH --mem=")]
+    assert int(asked.rpartition("=")[2].rstrip("M")) * 2**20 > submitted.plan.host_bytes + 4 * 2**30

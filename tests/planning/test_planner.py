@@ -14,7 +14,7 @@ from launcher.places import bundled_folder
 from launcher.planning.assembling import plan_of
 from launcher.recipe.files import read_mapping
 from launcher.reporting.plan import describe_plan
-from tests.support import tiny
+from tests.support import reference, tiny
 from tests.support.in_process import prepare
 from tests.support.planning import answer, applying, assert_sound, comparison
 
@@ -253,3 +253,25 @@ def test_a_fix_that_is_itself_refused_does_not_replace_the_real_refusal(tmp_path
     assert refusal.code == "does-not-fit"
     assert refusal.fixes
     assert not any("method=qlora" in fix.overrides for fix in refusal.fixes)
+
+
+def test_a_gated_model_that_is_wholly_cached_needs_no_token(monkeypatch, tmp_path):
+    repository = tmp_path / "models--org--gated"
+    snapshot = repository / "snapshots" / ("a" * 40)
+    reference.load(tiny.save_model(tmp_path / "model", "llama")).save_pretrained(snapshot, max_shard_size="100KB")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(snapshot.name)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        template = f"http://127.0.0.1:{server.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        changes = {"HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False, "HF_HUB_CACHE": str(tmp_path)}
+        for constant, value in (changes | {"HF_TOKEN_PATH": str(tmp_path / "none")}).items():
+            monkeypatch.setattr(huggingface_hub.constants, constant, value)
+        monkeypatch.setenv("HF_TOKEN", "")
+        source = ModelSource.open("org/gated", None, False)
+        files = source.weight_files()
+        assert len(files) > 1 and files == sorted(snapshot.glob("*.safetensors"))
+        files[0].unlink()
+        with pytest.raises(BadInput, match=r"not in the cache\. org/gated is gated, and no token is set"):
+            source.weight_files()
+        server.shutdown()

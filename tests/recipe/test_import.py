@@ -106,6 +106,42 @@ def test_axolotl(convert, tmp_path):
     }
 
 
+def test_axolotls_tokens_are_words_beside_its_special_ones(convert):
+    text = AXOLOTL.replace("{pad_token: <pad>}", "{additional_special_tokens: [<end>]}\ntokens: [<think>]")
+    recipe, _ = convert("--gpu-count", "2", file="a.yml", text=text)
+    assert recipe.model.special_tokens == {"added_tokens": ["<think>"], "additional_special_tokens": ["<end>"]}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "listed"),
+    [
+        ("adapter: qlora", "adapter: lora", "load_in_4bit"),
+        ("paged_adamw_8bit", "galore_adamw", "optimizer"),
+        ("lr_scheduler: cosine", "lr_scheduler: linear\ncosine_min_lr_ratio: 0.1", "cosine_min_lr_ratio"),
+        ("lora_r: 32", "lora_target_modules: [q_proj, lm_head]", "lora_target_modules"),
+    ],
+)
+def test_what_axolotl_means_otherwise_is_listed(convert, old, new, listed):
+    recipe, lost = convert("--gpu-count", "2", file="a.yml", text=AXOLOTL.replace(old, new))
+    assert listed in lost
+    assert (recipe.method.name, recipe.optimizer.min_lr) == ("lora" if listed == "load_in_4bit" else "qlora", 0)
+
+
+def test_foundrys_defaults_are_its_own(convert, tmp_path):
+    text = FOUNDRY.replace("decoupled_lionw", "decoupled_adamw").replace(", target_modules: [Wqkv]", "")
+    text = text.replace(", betas: [0.9, 0.95], weight_decay: 1.0e-6", "").replace("2ep", "3").replace("auto", "1.0")
+    recipe, _ = convert(file="f.yaml", text=text)
+    assert (recipe.optimizer.betas, recipe.optimizer.weight_decay * 1e-4) == ((0.9, 0.95), pytest.approx(1e-5))
+    assert (recipe.train.seed, recipe.train.epochs, recipe.data.train_on, recipe.data.packing) == (17, 3, "last", False)
+    assert "PEFT chose some" in (tmp_path / "made.yaml").read_text()
+
+
+def test_autotrain_quantizes_an_adapters_base_and_cuts_at_1024_unless_told(convert):
+    words = ["--gpu-count", "1", "--", "autotrain", "llm", "--model", "a/b", "--peft"]
+    usual, told = convert(*words)[0], convert(*words, "--quantization", "none", "--block-size", "9999")[0]
+    assert [(one.method.name, one.data.max_length) for one in (usual, told)] == [("qlora", 1024), ("lora", 2048)]
+
+
 def test_foundry(convert):
     recipe, lost = convert(file="f.yaml", text=FOUNDRY)
     assert (recipe.train.batch_size, recipe.train.epochs, recipe.train.clip, recipe.data.max_length) == (

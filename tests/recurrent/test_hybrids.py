@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import launcher
-from launcher.data.chat import DEFAULT_TEMPLATE
+from launcher.data.chat.template import DEFAULT_TEMPLATE
 from tests.support import reference, tiny
 from tests.support.cases import cases
 from tests.support.in_process import model_and_batch, prepare

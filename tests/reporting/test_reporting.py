@@ -4,6 +4,7 @@ import html.parser
 import json
 import os
 import shutil
+import socket
 import sys
 
 import pytest
@@ -139,6 +140,23 @@ def test_a_tracker_that_fails_does_not_end_the_run(tmp_path, messages):
     with trackers.tracking(["tensorboard"], trackers.TrackedRun(tmp_path, "id", {}, 0)) as track:
         track({"step": 1, "tokens": 1, "seconds": 1})
     assert "tensorboard failed, and gets no more of this run" in messages.text
+
+
+def test_a_server_that_never_answers_holds_up_no_step_and_not_the_end(tmp_path, monkeypatch, messages):
+    monkeypatch.setitem(trackers.PATIENCE_SECONDS, "finished", 1)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    beats = []
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(300)
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with trackers.tracking(
+            ["mlflow"], trackers.TrackedRun(tmp_path, "id", {}, 0), lambda: beats.append(1)
+        ) as track:
+            request = silent.accept()[0]
+            for step in range(1, 1000):
+                track({"step": step, "tokens": 1, "seconds": 1})
+        assert beats and "mlflow did not answer in 1 s" in messages.text and "failed" not in messages.text
+        request.close()
 
 
 @pytest.mark.parametrize("words", ["", "train", "recipes import"])

@@ -1,6 +1,7 @@
 /* A libnvidia-ml.so.1 for machines without cards, so that tests go through the real Python binding.
    Each call rereads the file that STAND_IN_GPUS names, which has a line per card or MIG slice:
-   uuid|name|major|minor|total MiB|used MiB|load|display|nvlink|the line of its card, or -1 */
+   uuid|name|major|minor|total MiB|used MiB|load|display|the number of its NVLink fabric, or 0|the line of its card, or -1
+   A total of 0 stands for unified memory. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -39,6 +40,10 @@ int nvmlDeviceGetName(struct gpu *g, char *text, unsigned size) { return strcpy(
 int nvmlDeviceGetDisplayActive(struct gpu *g, int *active) { return *active = g->display, OK; }
 int nvmlDeviceGetNvLinkState(struct gpu *g, unsigned link, unsigned *on) { return *on = 1, g->nvlink ? OK : NOT_SUPPORTED; }
 
+int nvmlDeviceGetP2PStatus(struct gpu *g, struct gpu *other, int kind, int *status) {
+    return *status = g->nvlink && g->nvlink == other->nvlink ? 0 : 5, OK;
+}
+
 int nvmlDeviceGetCudaComputeCapability(struct gpu *g, int *major, int *minor) {
     return *major = g->major, *minor = g->minor, OK;
 }
@@ -65,8 +70,9 @@ struct memory { unsigned version; unsigned long long total, reserved, free, used
 int nvmlDeviceGetMemoryInfo_v2(struct gpu *g, struct memory *memory) {
     unsigned long long total = (unsigned long long)g->total << 20, used = (unsigned long long)g->used << 20;
     *memory = (struct memory){memory->version, total + (300 << 20), 300 << 20, total - used, used};
-    return OK;
+    return total ? OK : NOT_SUPPORTED;
 }
+int nvmlDeviceGetMemoryInfo(struct gpu *g, void *memory) { return NOT_SUPPORTED; }
 
 int nvmlDeviceGetUtilizationRates(struct gpu *g, unsigned *rates) {
     return rates[0] = rates[1] = g->load, g->card < 0 ? OK : NOT_SUPPORTED;

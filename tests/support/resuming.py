@@ -12,6 +12,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 import launcher
+from launcher.reporting import trackers
 from launcher.training.trainer import Trainer
 from tests.support import reference
 
@@ -107,6 +108,7 @@ def lengthened_on_zero3():
 
 def tracked_with_a_stop():
     def run(train, overrides, options):
+        trackers.PATIENCE_SECONDS |= {"finished": 600, "stopped": 600}  # On a busy machine, they start slowly.
         with suppress(launcher.Stopped), _signal_in(lambda step: step == 2):
             train(None, overrides, **options)
         train(None, overrides, **options)

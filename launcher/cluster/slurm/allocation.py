@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from launcher.cluster.slurm.lineage import has_terminal, is_in_batch_script
 from launcher.errors import BadInput, Refusal
 from launcher.units import counted
 
@@ -30,6 +31,17 @@ def _numbers(ranges: str) -> list[str]:
 def number(name: str, default: int = 0) -> int:
     value = os.environ.get(name, "")
     return int(value) if value.isdecimal() else default
+
+
+def gpu_count(written: str) -> int:
+    """Add up a request such as `4`, `a100:2,v100:1` or `gres/gpu:a100=2`."""
+    return sum(int(count) for count in re.findall(r"(?:^|[:=,])(\d+)(?=,|$)", written))
+
+
+def gpus_per_task() -> int:
+    """Count the GPUs asked for each task. In newer versions of SLURM, only SLURM_TRES_PER_TASK says so."""
+    resources = re.findall(r"\bgres[/:]gpu[:=][^,]*", os.environ.get("SLURM_TRES_PER_TASK", ""))
+    return gpu_count(",".join(resources)) or gpu_count(os.environ.get("SLURM_GPUS_PER_TASK", ""))
 
 
 def sbatch_lines(nodes: int, devices: int | None = None) -> str:
@@ -59,6 +71,8 @@ class Allocation:
     restarts: int
     # Not so in salloc's shell on a login node.
     is_on_a_node: bool
+    # Whether this runs in the shell of an `srun --pty`, whose step holds the job's resources.
+    is_shell: bool
     step: Step | None
 
     @classmethod
@@ -66,8 +80,9 @@ class Allocation:
         if not (job := number("SLURM_JOB_ID")):
             return None
         array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
-        # SLURM_NTASKS and SLURM_PROCID are set in a bare batch script too. `srun --pty` gives one shell.
-        is_task = number("SLURM_STEP_ID", _LAST_REAL_STEP) < _LAST_REAL_STEP and "SLURM_PTY_PORT" not in os.environ
+        # SLURM_NTASKS and SLURM_PROCID are set in a bare batch script too, and one may inherit a step's variables.
+        in_step = number("SLURM_STEP_ID", _LAST_REAL_STEP) < _LAST_REAL_STEP and not is_in_batch_script()
+        is_shell = in_step and _is_shell_of_a_step()
         return cls(
             id=job,
             name=f"{array}_{task}" if array and task else str(job),
@@ -75,8 +90,15 @@ class Allocation:
             nodes=number("SLURM_JOB_NUM_NODES", number("SLURM_NNODES", 1)),
             restarts=number("SLURM_RESTART_COUNT"),
             is_on_a_node="SLURMD_NODENAME" in os.environ or "SLURM_PROCID" in os.environ,
-            step=_step() if is_task else None,
+            is_shell=is_shell,
+            step=_step() if in_step and not is_shell else None,
         )
+
+    @property
+    def needs_srun(self) -> bool:
+        """Whether some of the job's devices can be reached only by starting tasks."""
+        is_bound = self.is_shell and gpus_per_task() > 0 and number("SLURM_NTASKS") > 1
+        return not self.step and (self.nodes > 1 or not self.is_on_a_node or is_bound)
 
     def meeting_point(self) -> tuple[str, int]:
         """Give a host and port that all nodes agree on, apart from those of jobs that start near this one."""
@@ -108,6 +130,12 @@ class Allocation:
                 f"  Leave torchrun out, or give it --nnodes={self.nodes} with:{sbatch_lines(self.nodes)}",
             )
         self.check_every_node_works(launchers, "torchrun")
+
+
+def _is_shell_of_a_step() -> bool:
+    """Tell the shell of an `srun --pty` from the tasks and jobs that it starts, which inherit its variables."""
+    could_be_a_task = os.environ.get("ENVIRONMENT") == "BATCH" or number("SLURM_STEP_NUM_TASKS") > 1
+    return "SLURM_PTY_PORT" in os.environ and (has_terminal() or not could_be_a_task)
 
 
 def _step() -> Step:

@@ -10,7 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from launcher import signals
+from launcher.cluster.slurm import environment
 from launcher.cluster.slurm.allocation import Allocation, number
+from launcher.cluster.slurm.lineage import REQUEUE_VARIABLE, is_what_the_job_runs
 from launcher.disk import replace_json
 from launcher.errors import Stopped
 from launcher.places import cache_folder
@@ -25,10 +27,16 @@ class SlurmFailed(Exception):
     pass
 
 
-def ask(*command: str) -> str:
+def ask(*command: str, variables: dict[str, str] | None = None) -> str:
     try:
         done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=60, stdin=subprocess.DEVNULL
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=60,
+            stdin=subprocess.DEVNULL,
+            env=environment.for_queries() if variables is None else variables,
         )
     except FileNotFoundError:
         raise SlurmFailed(f"{command[0]} is not on PATH") from None
@@ -109,6 +117,11 @@ def _requeue(stop: Stopped, allocation: Allocation, is_hopeless: bool) -> str | 
     # scancel and the time limit both send SIGTERM, and requeueing would bring a cancelled job back.
     if not status.is_batch or not ((is_warning and status.state == "RUNNING") or status.reason == "TimeLimit"):
         return None
+    if not is_what_the_job_runs(allocation.id):
+        return (
+            "The job runs more than this command, so it is not requeued. Run the same command to go on; or, if the "
+            f"job is only for this, put `export {REQUEUE_VARIABLE}=$SLURM_JOB_ID` in its script."
+        )
     if not status.may_requeue:
         return "The job may not be requeued, so submit it again; `#SBATCH --requeue` would allow it."
     if is_hopeless:

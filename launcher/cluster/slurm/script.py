@@ -7,7 +7,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from launcher.cluster.slurm.environment import MEMORY, OF_A_STEP
+from launcher.cluster.slurm.lineage import REQUEUE_VARIABLE
 from launcher.cluster.slurm.site import Site
+from launcher.data.tokenizing import MOST_WORKERS
 from launcher.errors import BadInput
 from launcher.hardware.devices import Hardware
 from launcher.plans import Plan
@@ -15,6 +18,11 @@ from launcher.request import Request
 
 # For the page cache and what the plan's allowances miss.
 _SPARE_MEMORY = 1.25
+# The process that reads the data, plans and watches the ranks. A CUDA build of torch makes it larger.
+_LAUNCHER_BYTES = {"gpu": 3 * 2**30, "cpu": 2**30}
+_TOKENIZING_BYTES_PER_CORE = 2**28
+# A file of weights is mapped while it is read, and one stays in the job's page cache until it is written.
+_LARGEST_FILE_BYTES = 5 * 10**9
 _PASSED_ON = ("SHARDFIT_CACHE", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
 
 
@@ -26,6 +34,7 @@ class Entry:
     plan: Plan
     run: Path
     arguments: list[str]
+    checkpoint_bytes: int
 
 
 def log_pattern(entries: list[Entry], job: str | None = None) -> str:
@@ -42,10 +51,8 @@ def job_script(entries: list[Entry], site: Site, hardware: Hardware) -> str:
     """Write the script for sbatch. Several entries make an array."""
     request, is_array = entries[0].request, len(entries) > 1
     cores = hardware.per_node * (site.cpus_per_gpu if hardware.on_gpus else 1)
-    # A CPU rank's tensors are in host memory too.
-    ranks_on_host = 0 if hardware.on_gpus else hardware.per_node
-    needs = [entry.plan.host_bytes + ranks_on_host * entry.plan.tightest.needed_bytes for entry in entries]
-    memory = hardware.host_bytes if site.host_memory else _SPARE_MEMORY * max(needs)
+    needs = max(_host_bytes(entry, hardware, cores) for entry in entries)
+    memory = hardware.host_bytes if site.host_memory else _SPARE_MEMORY * needs
     cards = ":".join(filter(None, [site.gpu_type, str(hardware.per_node)]))
     directives = {
         "job-name": re.sub(r"[^\w.-]", "_", request.recipe.name if is_array else entries[0].run.name, flags=re.ASCII),
@@ -76,7 +83,20 @@ def job_script(entries: list[Entry], site: Site, hardware: Hardware) -> str:
     lines += ["# Written by `shardfit submit`. Submitted again with sbatch, it resumes.", *site.setup]
     lines += [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
     lines.append("export HF_HUB_OFFLINE=1  # The model is in the cache, and a compute node may have no network.")
+    lines.append(f"export {REQUEUE_VARIABLE}=$SLURM_JOB_ID")
+    asked = {flag.partition("=")[0].removeprefix("--") for flag in flags}
+    inherited = [*(f"${{!{prefix}*}}" for prefix in OF_A_STEP), *(MEMORY[way] for way in MEMORY if way not in asked)]
+    lines.append(f"unset {' '.join(inherited)}  # What an interactive job passes on.")
     return "\n".join([*lines, *_restart_once(request), "", *commands, ""])
+
+
+def _host_bytes(entry: Entry, hardware: Hardware, cores: int) -> int:
+    """Add up what a node needs for its ranks, and beside them for tokenizing, loading and saving."""
+    # A CPU rank's tensors are in host memory too.
+    ranks = entry.plan.host_bytes + (0 if hardware.on_gpus else hardware.per_node * entry.plan.tightest.needed_bytes)
+    tokenizing = min(cores, MOST_WORKERS) * _TOKENIZING_BYTES_PER_CORE
+    files = 2 * min(entry.checkpoint_bytes, _LARGEST_FILE_BYTES)
+    return ranks + _LAUNCHER_BYTES["gpu" if hardware.on_gpus else "cpu"] + tokenizing + files
 
 
 def _command(entry: Entry) -> str:

@@ -76,8 +76,12 @@ class Site(BaseModel):
     setup: Annotated[list[Annotated[str, _like(r"[^\x00]*", "text")]], BeforeValidator(_as_list)] = []
 
     def folders(self) -> dict[str, str]:
-        """Give the site's folders as environment variables."""
-        return {variable: folder for key, variable in _FOLDERS.items() if (folder := getattr(self, key))}
+        """Give the site's folders as environment variables. The user's token stays where `hf auth login` put it."""
+        variables = {variable: folder for key, variable in _FOLDERS.items() if (folder := getattr(self, key))}
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+        token = Path(os.environ.get("HF_HOME") or cache / "huggingface").expanduser() / "token"
+        is_hidden = self.hf_home and "HF_TOKEN_PATH" not in os.environ and os.path.isfile(token)  # noqa: PTH113
+        return variables | ({"HF_TOKEN_PATH": str(token)} if is_hidden else {})
 
 
 def load_site(named: Path | None, flags: dict[str, Any], directives: list[str], setup: list[str]) -> Site:

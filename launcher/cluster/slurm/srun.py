@@ -12,14 +12,21 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from launcher import signals
-from launcher.cluster.slurm.allocation import Allocation, sbatch_lines
+from launcher.cluster.slurm import environment
+from launcher.cluster.slurm.allocation import Allocation, gpus_per_task, sbatch_lines
 from launcher.errors import Refusal, RunFailed, ShardfitError, Stopped
 from launcher.request import Request
 
 MARK = b"shardfit-outcome:"
-# They would change srun's output, or contradict its flags.
-_NOT_INHERITED = ("SLURM_LABELIO", "SLURM_STDOUTMODE", "SLURM_PTY_PORT")
-_PER_TASK = ("SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_CPUS_PER_GPU")
+# They would contradict one task for each node.
+_PER_TASK = (
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_TRES_PER_TASK",
+    "SRUN_CPUS_PER_TASK",
+    "SLURM_CPUS_PER_GPU",
+    "SLURM_GPU_BIND",
+    "SLURM_TRES_BIND",
+)
 
 
 def run_through_srun(request: Request, allocation: Allocation) -> Path:
@@ -30,14 +37,14 @@ def run_through_srun(request: Request, allocation: Allocation) -> Path:
             f"  Start shardfit with srun from outside its container, with:{sbatch_lines(allocation.nodes)}",
         )
     flags, dropped = _geometry(allocation)
-    flags += ["--overlap"] if "SLURM_PTY_PORT" in os.environ else []
+    flags += ["--overlap"] if allocation.is_shell else []
     # -P keeps the working folder off the path, where a user's launcher.py would hide this package.
     program = [sys.executable, "-P", "-m", "launcher.jobs.srun_main"]
     srun = subprocess.Popen(
         ["srun", *flags, "--export=ALL", "--input=all", "--kill-on-bad-exit=1", *program],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env={name: value for name, value in os.environ.items() if name not in (*_NOT_INHERITED, *dropped)},
+        env=environment.for_srun(dropped),
         start_new_session=True,  # Ctrl-C would make srun kill its tasks.
         preexec_fn=signals.die_with_parent,
     )
@@ -46,8 +53,8 @@ def run_through_srun(request: Request, allocation: Allocation) -> Path:
 
 def _geometry(allocation: Allocation) -> tuple[list[str], tuple[str, ...]]:
     """List srun's flags, and the variables that it must not see."""
-    if "SLURM_GPUS_PER_TASK" in os.environ or "SLURM_NTASKS_PER_GPU" in os.environ:
-        cores = os.environ.get("SLURM_CPUS_PER_TASK")  # Fewer tasks than the job asked for would get fewer GPUs.
+    if gpus_per_task() or "SLURM_NTASKS_PER_GPU" in os.environ:  # Fewer tasks than the job's would get fewer GPUs.
+        cores = os.environ.get("SLURM_CPUS_PER_TASK")
         return [f"--cpus-per-task={cores}"] if cores else [], ()
     per_node = re.sub(r"\(x\d+\)", "", os.environ.get("SLURM_JOB_CPUS_PER_NODE", "1"))
     flags = [f"--nodes={allocation.nodes}", f"--ntasks={allocation.nodes}", "--ntasks-per-node=1"]

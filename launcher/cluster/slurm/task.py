@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from launcher import signals
 from launcher.cluster.local import Assignment, Deliver, Rendezvous, host_store, launch
-from launcher.cluster.slurm.allocation import Allocation, Step, number
+from launcher.cluster.slurm.allocation import Allocation, Step, gpus_per_task, number
 from launcher.cluster.slurm.seating import Task, seat
 from launcher.errors import RunFailed, ShardfitError, first_line
 from launcher.hardware.host import usable_cores
@@ -27,7 +27,7 @@ from launcher.units import number_ranges
 # Nodes may take minutes to import from a busy shared disk.
 _MEETING_SECONDS = 600
 _PARTING_SECONDS = 30
-_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
+_BINDINGS = ("SLURM_GPU_BIND", "SLURM_TRES_BIND")
 _runs = itertools.count()
 
 
@@ -88,7 +88,7 @@ def _own_task(request: Request, step: Step) -> Task | ShardfitError:
         return error
     # Containers on different nodes may share a host name.
     node = replace(node, devices=tuple(replace(device, host=step.nodes[step.node]) for device in node.devices))
-    is_bound = node.on_gpus and any(name in os.environ for name in _BINDINGS)
+    is_bound = node.on_gpus and (gpus_per_task() > 0 or any(name in os.environ for name in _BINDINGS))
     return Task(step.node, node, usable_cores(), number("SLURM_GPUS_ON_NODE") if is_bound else 0)
 
 

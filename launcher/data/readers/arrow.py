@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from launcher.data.readers.record import Record, is_nan
+from launcher.data.messages import without_nulls
+from launcher.data.readers.record import Record
 from launcher.errors import BadInput, ShardfitError, did_you_mean, first_line
 from launcher.places import cache_folder
 from launcher.recipe.schema import Source
@@ -71,16 +72,7 @@ def _first_rows(name: str, options: dict[str, Any], limit: int) -> Path:
 
 
 def _numbered(rows: Iterable[dict[str, Any]], name: str) -> Iterator[Record]:
-    return (Record(_without_nulls(row), name, number, has_lines=False) for number, row in enumerate(rows, 1))
-
-
-def _without_nulls(value: Any) -> Any:
-    """Drop the nulls with which Arrow gives every object all the keys that any has."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(child) for key, child in value.items() if child is not None and not is_nan(child)}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return list(map(_without_nulls, value))
-    return value
+    return (Record(without_nulls(row), name, number, has_lines=False) for number, row in enumerate(rows, 1))
 
 
 @contextmanager

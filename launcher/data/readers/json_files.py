@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from launcher.data.messages import WrittenNumber
+from launcher.data.messages import WrittenNumber, is_nan
 from launcher.data.readers.json_layouts import Score, rows_within
-from launcher.data.readers.record import MAX_RECORD_CHARACTERS, Record, check_decoded, is_nan, open_text
+from launcher.data.readers.record import MAX_RECORD_CHARACTERS, Record, check_decoded, open_text
 from launcher.errors import BadInput
 
 _BLOCK = 2**20

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,10 +29,6 @@ class Record:
     @property
     def place(self) -> str:
         return f"{self.file}, {'line' if self.has_lines else 'row'} {self.line}"
-
-
-def is_nan(value: Any) -> bool:
-    return isinstance(value, float) and math.isnan(value)
 
 
 def kind_of(file: Path) -> str:

@@ -7,6 +7,7 @@ from launcher.errors import BadInput
 from launcher.recipe.importing.conversion import Conversion, CountGpus
 
 _FORMATS = {"alpaca": "alpaca", "sharegpt": "messages", "chat_template": "messages", "completion": "text"}
+_ALPACA_NOTE = "Alpaca examples go through the model's chat template, and not Alpaca's own prompt."
 _EMBEDDINGS = {"embed_tokens", "lm_head"}
 
 
@@ -22,7 +23,8 @@ def from_axolotl(config: dict[str, Any], count_gpus: CountGpus) -> Conversion:
     tokens = {
         role: made.take(f"special_tokens.{role}") for role in ("bos_token", "eos_token", "pad_token", "unk_token")
     }
-    tokens["additional_special_tokens"] = made.take("tokens", "special_tokens.additional_special_tokens")
+    tokens["added_tokens"] = made.take("tokens")
+    tokens["additional_special_tokens"] = made.take("special_tokens.additional_special_tokens")
     made.set("model.special_tokens", {role: token for role, token in tokens.items() if token} or None)
     _data(made)
     _method(made)
@@ -38,6 +40,10 @@ def _data(made: Conversion) -> None:
         sources = [one for at, entry in enumerate(entries) for one in _sources(made, f"{name}[{at}]", dict(entry))]
         made.set(key, sources or None, name)
     made.carry_number("data.max_length", "sequence_len", default=512)
+    if made.peek("excess_length_strategy") == "truncate":
+        made.take("excess_length_strategy")
+    else:
+        made.notes.append("Axolotl drops an example longer than sequence_len. Here it is cut, and counted.")
     made.set("data.packing", bool(made.take("sample_packing")))
     made.set("data.train_on", "all" if made.take("train_on_inputs") else None)
     if (held_out := made.number("val_set_size", default=0)) >= 1 or (held_out and made.get("data.eval_path")):
@@ -55,8 +61,8 @@ def _sources(made: Conversion, name: str, entry: dict[str, Any]) -> list[dict[st
     columns = {"messages": entry.pop("field_messages", None), "text": entry.pop("field", None)}
     if kind and not source["format"]:
         made.lose(f"{name}.type", kind, "the shape is found from the columns; data.columns maps other names")
-    elif kind == "alpaca" and not made.notes:
-        made.notes.append("Alpaca examples go through the model's chat template, and not Alpaca's own prompt.")
+    elif kind == "alpaca" and _ALPACA_NOTE not in made.notes:
+        made.notes.append(_ALPACA_NOTE)
     source["columns"] = {part: column for part, column in columns.items() if column}
     files = entry.pop("data_files", None) if path in ("json", "csv", "parquet", "text") else None
     if name.startswith("test_") and not files and not Path(str(path)).suffix:
@@ -76,17 +82,23 @@ def _method(made: Conversion) -> None:
     if not adapter:
         made.set("method.name", "full")
         return
-    made.set("method.name", "qlora" if made.take("load_in_4bit") or adapter == "qlora" else "lora")
+    made.set("method.name", adapter)
+    if made.take("load_in_4bit") and adapter == "lora":
+        made.lose("load_in_4bit", True, "Axolotl quantizes only under adapter: qlora; here that is method=qlora")
     made.carry("model.adapter", "lora_model_dir")
     for key, name in (("rank", "lora_r"), ("alpha", "lora_alpha"), ("dropout", "lora_dropout")):
         made.carry_number(f"method.{key}", name)
     targets, is_all = made.take("lora_target_modules"), made.take("lora_target_linear")
-    made.set("method.targets", "all-linear" if is_all else targets, "lora_target_modules")
+    made.carry_targets("lora_target_modules", "all-linear" if is_all else targets)
+    if is_all and isinstance(targets, list) and (beyond := sorted(_EMBEDDINGS.intersection(map(str, targets)))):
+        made.lose("lora_target_modules", beyond, "method.embeddings=true trains those whole")
     saved = made.peek("lora_modules_to_save")
     if isinstance(saved, list) and _EMBEDDINGS.intersection(map(str, saved)):
         made.set("method.embeddings", True)
         if set(map(str, saved)) == _EMBEDDINGS:
             made.take("lora_modules_to_save")
+        else:
+            made.lose("lora_modules_to_save", saved, "the embeddings and the head are both trained, and nothing else")
 
 
 def _training(made: Conversion, count_gpus: CountGpus) -> None:
@@ -109,9 +121,15 @@ def _training(made: Conversion, count_gpus: CountGpus) -> None:
     made.carry_number("optimizer.eps", "adam_epsilon")
     if made.peek("adam_beta1", "adam_beta2"):
         made.set("optimizer.betas", [made.number("adam_beta1", default=0.9), made.number("adam_beta2", default=0.999)])
+    if made.peek("warmup_steps", "warmup_ratio") is None:
+        made.notes.append("Axolotl ends its warm-up of 3% after 100 steps. For a longer run, set optimizer.warmup=100.")
     warmup = made.number("warmup_steps", "warmup_ratio", default=0.03)
+    warmup = 2 if warmup == 1 else warmup  # As Axolotl makes it.
     made.carry_schedule("lr_scheduler", str(made.take("lr_scheduler", default="cosine")), warmup)
-    made.set("optimizer.min_lr", made.number("cosine_min_lr_ratio", default=0) * made.get("optimizer.lr", 0) or None)
+    if made.get("optimizer.schedule") == "cosine":
+        floor = made.number("cosine_min_lr_ratio", default=0) * made.get("optimizer.lr", 0)
+        made.set("optimizer.min_lr", floor or None)
+    made.set("output.keep", 4)
     for key, name in (
         ("train.eval_every", "eval_steps"),
         ("output.save_every", "save_steps"),

@@ -24,6 +24,9 @@ _PLANNED = re.compile(
     r"offload|parallel|init_device|ddp"
 )
 _OPTIMIZERS = [("lion", "lion"), (r"adamw?.*8bit", "adamw8bit"), ("adamw", "adamw"), ("sgd", "sgd")]
+_SAME_OPTIMIZER = re.compile(
+    r"(paged_|decoupled_|optimi_|ao_)?(adamw(_hf|_torch|_apex)?(_fused|_xla|_bnb)?(_8bit|_32bit)?|lionw?(_32bit)?|sgd)"
+)
 
 
 class Conversion:
@@ -80,9 +83,18 @@ class Conversion:
         written = str(self.take(*names, default=default)).lower()
         ours = next((name for pattern, name in _OPTIMIZERS if re.search(pattern, written)), None)
         self.set("optimizer.name", ours)
-        if ours is None or (ours == "lion" and "8b" in written) or re.search("4bit|fp8|schedule_free", written):
+        if not _SAME_OPTIMIZER.fullmatch(written):
             self.lose(names[0], written, f"{ours or 'adamw'} is used")
         return written
+
+    def carry_targets(self, name: str, targets: Any) -> None:
+        """Carry over an adapter's modules. Where none are named, PEFT has a few for each family of model."""
+        self.set("method.targets", targets, name)
+        if not targets:
+            self.notes.append(
+                "It names no modules to adapt, so PEFT chose some, usually q_proj and v_proj. Here all-linear is "
+                "used; method.targets takes others."
+            )
 
     def carry_schedule(self, name: str, written: str, warmup: float | None) -> None:
         """Carry over the schedule. In transformers, plain `constant` has no warm-up whatever is asked."""

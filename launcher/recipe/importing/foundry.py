@@ -6,6 +6,9 @@ from typing import Any
 from launcher.errors import BadInput
 from launcher.recipe.importing.conversion import Conversion
 
+# The defaults of its decoupled optimizers, which are the only kind that it has.
+_ADAMW: dict[str, Any] = {"lr": 1e-3, "betas": [0.9, 0.95], "weight_decay": 1e-5}
+_LION: dict[str, Any] = {"lr": 1e-4, "betas": [0.9, 0.99], "weight_decay": 0}
 _DEEPEST = 3
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 
@@ -24,7 +27,7 @@ def from_foundry(config: dict[str, Any]) -> Conversion:
     if made.peek("model.peft_config"):
         for key, name, default in (("rank", "r", 8), ("alpha", "lora_alpha", 8), ("dropout", "lora_dropout", 0)):
             made.carry_number(f"method.{key}", f"model.peft_config.{name}", default=default)
-        made.carry("method.targets", "model.peft_config.target_modules")
+        made.carry_targets("model.peft_config.target_modules", made.take("model.peft_config.target_modules"))
         made.take("model.peft_config.task_type")
         if made.peek("model.peft_config.peft_type") == "LORA":
             made.take("model.peft_config.peft_type")
@@ -74,32 +77,38 @@ def _data(made: Conversion) -> None:
     for name in ("max_seq_len", "eval_loader.dataset.max_seq_len", "tokenizer.kwargs.model_max_length"):
         if made.peek(name) == made.get("data.max_length"):
             made.take(name)
-    made.set("data.packing", bool(made.take("train_loader.dataset.packing_ratio")))
+    made.set("data.packing", made.take("train_loader.dataset.packing_ratio") not in (None, 1))
     made.carry("data.shuffle", "train_loader.dataset.shuffle")
-    if made.peek("train_loader.dataset.target_prompts") == "all":
-        made.carry("data.train_on", "train_loader.dataset.target_prompts")
+    prompts = made.take("train_loader.dataset.target_prompts", default="none")
+    responses = made.take("train_loader.dataset.target_responses", default="last")
+    made.set("data.train_on", "all" if prompts == "all" else "replies" if responses == "all" else "last")
+    if prompts not in ("all", "none") or (prompts, responses) == ("all", "last"):
+        made.lose("train_loader.dataset.target_prompts", prompts, f"data.train_on={made.get('data.train_on')} is used")
+    made.notes.append("A prompt and its response go through the chat template, where LLM Foundry only joins them.")
 
 
 def _training(made: Conversion) -> None:
     made.carry_number("train.batch_size", "global_train_batch_size")
-    _carry_time(made, "max_duration", {"ep": "train.epochs", "ba": "train.steps"})
+    _carry_time(made, "max_duration", {"ep": "train.epochs", "": "train.epochs", "ba": "train.steps"})
     _carry_time(made, "eval_interval", {"ba": "train.eval_every"})
     _carry_time(made, "save_interval", {"ba": "output.save_every"})
-    made.carry_number("train.seed", "seed", "variables.global_seed")
+    made.carry_number("train.seed", "seed", default=17)
     if made.peek("algorithms.gradient_clipping.clipping_type") == "norm":
         made.take("algorithms.gradient_clipping.clipping_type")
         made.carry_number("train.clip", "algorithms.gradient_clipping.clipping_threshold")
     else:
         made.set_null("train.clip")
     name = made.carry_optimizer("optimizer.name", default="decoupled_adamw")
-    made.carry_number("optimizer.lr", "optimizer.lr")
-    made.carry("optimizer.betas", "optimizer.betas")
+    usual = _LION if "lion" in name else _ADAMW
+    made.carry_number("optimizer.lr", "optimizer.lr", default=usual["lr"])
+    made.carry("optimizer.betas", "optimizer.betas", default=usual["betas"])
     made.carry_number("optimizer.eps", "optimizer.eps")
-    rate, decay = made.get("optimizer.lr", 0), made.number("optimizer.weight_decay", default=0)
-    if decay and rate and name.startswith("decoupled"):
+    rate, decay = made.get("optimizer.lr", 0), made.number("optimizer.weight_decay", default=usual["weight_decay"])
+    if decay and rate:
         decay = float(f"{decay / rate:.6g}")
         made.notes.append(
-            "Its weight decay is not multiplied by the learning rate and ours is, so it was divided by it."
+            "Its weight decay is not multiplied by the learning rate and ours is, so it was divided by it. Ours "
+            "spares norms and biases."
         )
     made.set("optimizer.weight_decay", decay)
     made.carry_schedule("scheduler.name", str(made.take("scheduler.name", default="constant")), 0)
@@ -116,7 +125,7 @@ def _training(made: Conversion) -> None:
 
 def _carry_time(made: Conversion, name: str, keys: dict[str, str]) -> None:
     """Carry over a length of time to the key for its unit in Composer. A time in any other is left over."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)(\D+)", str(made.peek(name)))
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)(\D*)", str(made.peek(name)))
     if match and match[2] in keys:
         made.take(name)
         made.set(keys[match[2]], float(match[1]) if "." in match[1] else int(match[1]), name)

@@ -19,10 +19,11 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     | {"lora_target_modules": "q_proj,v_proj"},
     "qlora.py": {"learning_rate": 2e-4, "max_steps": 10000, "per_device_train_batch_size": 1, "max_grad_norm": 0.3}
     | {"gradient_accumulation_steps": 16, "lr_scheduler_type": "constant", "warmup_ratio": 0.03, "num_train_epochs": 3}
-    | {"lora_r": 64, "lora_alpha": 16, "source_max_len": 1024, "target_max_len": 256, "bits": 4},
+    | {"lora_r": 64, "lora_alpha": 16, "source_max_len": 1024, "target_max_len": 256, "bits": 4}
+    | {"lora_target_modules": "all-linear"},
     "AutoTrain": {"learning_rate": 3e-5, "num_train_epochs": 1, "per_device_train_batch_size": 2, "warmup_ratio": 0.1}
     | {"gradient_accumulation_steps": 4, "lr_scheduler_type": "linear", "model_max_length": 2048}
-    | {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05},
+    | {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "lora_target_modules": "all-linear"},
 }
 _SPELLINGS = {
     "model_name_or_path": ("model", "model_name", "base_model"),
@@ -45,6 +46,7 @@ _QLORA_DATA = {
     "alpaca-clean": "yahma/alpaca-cleaned",
     "oasst1": "timdettmers/openassistant-guanaco",
 }
+_AUTOTRAIN_BLOCK = 1024
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed", "accelerate", "srun")
 
 
@@ -59,6 +61,8 @@ def from_flags(words: list[str], count_gpus: CountGpus) -> Conversion:
                 flags[name] = flags.pop(other)
     unknown = {name: value for name, value in flags.items() if "$" in str(value)}
     tool = _tool(" ".join(words[: script + 1] or words[:2]), flags)
+    if tool == "AutoTrain" and flags.get("use_peft") and "load_in_4bit" not in flags:
+        flags.setdefault("quantization", "int4")
     made = Conversion(tool, {name: value for name, value in flags.items() if name not in unknown})
     for name, value in unknown.items():
         if name in ("per_device_train_batch_size", "gradient_accumulation_steps"):
@@ -136,6 +140,8 @@ def _data(made: Conversion, number: Any) -> None:
     block = made.number("block_size", "max_seq_length", "max_length", "cutoff_len", default=0)
     both = number("source_max_len", 0) + number("target_max_len", 0)
     longest = number("model_max_length")
+    if made.tool == "AutoTrain":
+        block = min(block if block > 0 else _AUTOTRAIN_BLOCK, longest)
     made.set("data.max_length", block if block > 0 else both or longest, "model_max_length")
     made.set("data.packing", bool(made.take("packing", default=made.tool == "AutoTrain")))
     made.set("data.train_on", "all" if made.take("train_on_source", "train_on_inputs") else None)
@@ -160,10 +166,9 @@ def _method(made: Conversion, number: Any, is_lora_script: bool) -> None:
             made.take(name)
     for key, name in (("rank", "lora_r"), ("alpha", "lora_alpha"), ("dropout", "lora_dropout")):
         made.set(f"method.{key}", number(name), name)
-    targets = str(
-        made.take("lora_target_modules", default=_DEFAULTS[made.tool].get("lora_target_modules", "all-linear"))
-    )
-    made.set("method.targets", targets if targets == "all-linear" else re.findall(r"[\w.]+", targets))
+    targets = made.take("lora_target_modules", default=_DEFAULTS[made.tool].get("lora_target_modules"))
+    is_listed = targets not in (None, "all-linear")
+    made.carry_targets("lora_target_modules", re.findall(r"[\w.]+", str(targets)) if is_listed else targets)
 
 
 def _training(made: Conversion, number: Any) -> None:

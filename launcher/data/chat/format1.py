@@ -1,59 +1,36 @@
-"""Rendering a conversation with any chat template, and finding its replies among the tokens."""
+"""Conversations as the runs of format 1 tokenized them. They resume only on the same tokens: leave this be."""
 
 import bisect
-from collections import Counter
-from contextlib import suppress
-from datetime import datetime
 from typing import Any
 
-import jinja2
-
+from launcher.data.chat.rendering import with_system_as_user
+from launcher.data.chat.template import ChatTemplate
 from launcher.data.examples import NO_TARGET, Conversation, Tokens
-from launcher.errors import first_line
 from launcher.recipe.schema import DataSection
 
-DEFAULT_TEMPLATE = (
-    "{{ bos_token or '' }}{% if tools %}{{ 'Tools:\\n' + (tools | tojson) + '\\n' }}{% endif %}"
-    "{% for message in messages %}{{ message.role | capitalize }}:{{ '\\n' + message.content }}"
-    "{% for call in message.tool_calls or [] %}{{ '\\nCall: ' + (call.function | tojson) }}{% endfor %}"
-    "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
-    "{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
-)
-# Some templates write today's date, and the same data must give the same tokens tomorrow. transformers gives a
-# template only plain data, so its function is replaced in the template's own language.
-_FROZEN_CLOCK = (
-    "{% macro strftime_now(form) %}{% set ns = namespace(text=form) %}{% for code, value in frozen_date.items() %}"
-    "{% set ns.text = ns.text.replace(code, value) %}{% endfor %}{{ ns.text }}{% endmacro %}{{ '' }}"
-)
-_DATE_CODES = "aAbBcdDeFHIjmMpSTuwxXyYzZ"
 # Private-use characters, which no template treats specially and no reply begins or ends with.
 _MARKER = "\ue000\ue001"
 
 
-class ChatEncoder:
+class Format1Encoder:
     """Tokenizes conversations. Raises ValueError for one that the template cannot express."""
 
     def __init__(self, tokenizer: Any, data: DataSection) -> None:
         self._tokenizer = tokenizer
-        day = datetime.fromisoformat(data.date)
-        codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in _DATE_CODES]
-        self._template_args = data.template_args
-        self._date = {code: day.strftime(code) for code in codes}
+        self._template = ChatTemplate(tokenizer, data)
+        self._render = self._template.render
         self._replies_only = data.train_on == "replies"
         added = tokenizer.added_tokens_decoder.items()
         self._end_tokens = {index for index, token in added if token.special} | set(tokenizer.all_special_ids)
 
-    def encode(self, conversation: Conversation, counts: Counter[str]) -> Tokens:
-        """Tokenize and label a conversation. `counts` tallies moved system turns, and replies that lost a part."""
+    def encode(self, conversation: Conversation, notes: set[str]) -> Tokens:
         try:
             text = self._whole_text(conversation)
         except ValueError:
-            if not (moved := self._with_system_as_user(conversation)):
+            if not (moved := with_system_as_user(self._template, conversation)):
                 raise
             conversation, text = moved, self._whole_text(moved)
-            counts["moved"] += 1
-        replies = [conversation.messages[turn]["content"].strip() for turn in conversation.replies]
-        counts["shortened"] += any(reply not in text and _squeezed(reply) not in _squeezed(text) for reply in replies)
+            notes.add("moved")
         # The template writes its own start token, and the text is tokenized whole, as it is at inference.
         encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids = list(encoding["input_ids"])
@@ -82,21 +59,6 @@ class ChatEncoder:
                 labels[stop - 1 :] = [NO_TARGET]
             labels[first:stop] = ids[first:stop]
         return Tokens(ids, labels)
-
-    def _with_system_as_user(self, conversation: Conversation) -> Conversation | None:
-        """Move the system turn into a user's: the first, or the last where the template puts it there when asking."""
-        system, *messages = conversation.messages
-        asking = [turn for turn, message in enumerate(messages) if message["role"] == "user"]
-        if system["role"] != "system" or not asking:
-            return None
-        turn = asking[0]
-        with suppress(ValueError):
-            if system["content"].strip() in self._render(
-                [system, *messages[: asking[-1] + 1]], conversation.tools, True
-            ):
-                turn = asking[-1]
-        messages[turn] = messages[turn] | {"content": f"{system['content']}\n\n{messages[turn]['content']}"}
-        return Conversation(messages, conversation.tools, [reply - 1 for reply in conversation.replies])
 
     def _whole_text(self, conversation: Conversation) -> str:
         messages, tools = conversation.messages, conversation.tools
@@ -144,23 +106,6 @@ class ChatEncoder:
         # A reasoning template writes <think> for every reply, and this one may itself begin with it.
         own = text.find(opening, max(0, start - len(opening) + 1), start + len(opening) - 1)
         return (own if 0 <= own < start and not text.startswith(opening, start) else start), end, False
-
-    def _render(self, messages: list[dict[str, Any]], tools: list[Any] | None, is_asking: bool = False) -> str:
-        tokenizer = self._tokenizer
-        template = tokenizer.get_chat_template(None, tools) if tokenizer.chat_template else DEFAULT_TEMPLATE
-        options = {"chat_template": template, "tools": tools}
-        if "strftime_now" in template:
-            options |= {"chat_template": _FROZEN_CLOCK + template, "frozen_date": self._date}
-        try:
-            return tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=is_asking, **options, **self._template_args
-            )
-        except (jinja2.TemplateError, TypeError, ArithmeticError) as error:
-            raise ValueError(f"the chat template rejects this conversation: {first_line(error)}") from None
-
-
-def _squeezed(text: str) -> str:
-    return "".join(text.split())
 
 
 def _shared_start(one: str, other: str) -> int:

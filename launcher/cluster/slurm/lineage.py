@@ -1,0 +1,72 @@
+"""What a job runs this process for, from the processes above it. Variables cannot tell, since jobs inherit them."""
+
+import os
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+REQUEUE_VARIABLE = "SHARDFIT_REQUEUE"
+_STEP_DAEMON = re.compile(r"slurmstepd: \[\d+\.(\w+)")
+# Programs that only run a command for their caller, and what Python may run to the same end.
+_WRAPPERS = re.compile(
+    r"(ba|da|z|k|t?c|fi)?sh|env|time(out)?|nice|nohup|stdbuf|taskset|numactl|make|srun|uv|pixi|(micro)?mamba"
+    r"|apptainer|singularity|starter(-suid)?|enroot|s?init|tini"
+)
+_PYTHON_WRAPPERS = re.compile(r"shardfit|launcher(\..*)?|torchrun|torch\.distributed\.\w+|accelerate|conda|poetry")
+
+
+def has_terminal() -> bool:
+    with suppress(OSError):
+        os.close(os.open(os.ctermid(), os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK))
+        return True
+    return False
+
+
+def is_in_batch_script() -> bool:
+    return _lineage(psutil.Process())[1] == "batch"
+
+
+def is_what_the_job_runs(job: int) -> bool:
+    """Say whether the job's script leads here through nothing but wrappers, and not through a notebook's server."""
+    if (said := os.environ.get(REQUEUE_VARIABLE)) in (str(job), "0"):
+        return said != "0"
+    between, step = _lineage(psutil.Process())
+    if "ipykernel" in sys.modules or os.environ.get("JPY_PARENT_PID") in {str(process.pid) for process in between}:
+        return False
+    if step is None:  # A container hides the processes above it.
+        return "JPY_PARENT_PID" not in os.environ
+    if has_terminal() or not all(map(_is_wrapper, between)):
+        return False
+    return step == "batch" or any(_is_srun_of_the_script(process, job) for process in psutil.process_iter())
+
+
+def _lineage(process: psutil.Process) -> tuple[list[psutil.Process], str | None]:
+    """List the processes between one and SLURM's daemon, and name that daemon's step, if there is one."""
+    between: list[psutil.Process] = []
+    with suppress(psutil.Error):
+        for parent in process.parents():
+            if daemon := _STEP_DAEMON.match(" ".join(parent.cmdline())):
+                return between, daemon[1]
+            between.append(parent)
+    return between, None
+
+
+def _is_wrapper(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        program = Path(process.exe()).name
+        if not program.startswith("python"):
+            return bool(_WRAPPERS.fullmatch(program))
+        script = next((word for word in process.cmdline()[1:] if not word.startswith("-")), "")
+        return bool(_PYTHON_WRAPPERS.fullmatch(Path(script).name))
+    return True  # It has ended, or is root's, as a container's starter is.
+
+
+def _is_srun_of_the_script(process: psutil.Process, job: int) -> bool:
+    with suppress(psutil.Error):
+        if process.name() == "srun" and process.environ().get("SLURM_JOB_ID") == str(job):
+            between, step = _lineage(process)
+            return step == "batch" and all(map(_is_wrapper, between))
+    return False

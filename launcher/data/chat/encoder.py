@@ -1,0 +1,103 @@
+"""From a conversation to its tokens and labels."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from launcher.data.chat.intent import as_meant
+from launcher.data.chat.rendering import Rendering
+from launcher.data.chat.spans import Span, target_spans
+from launcher.data.chat.stops import Stops, find_stops
+from launcher.data.chat.template import ChatTemplate
+from launcher.data.examples import NO_TARGET, Conversation, Tokens
+from launcher.data.windows import tokenize_in_windows
+from launcher.recipe.schema import DataSection
+
+# How a turn begins in the common families' templates.
+_HEADING = re.compile(r"\s*(<s>|<bos>)?\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_turn>)")
+
+
+class ChatEncoder:
+    """Tokenizes conversations. Raises ValueError for one that the template cannot express."""
+
+    def __init__(self, tokenizer: Any, data: DataSection, declared_stops: Collection[int]) -> None:
+        self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer, data)
+        self._train_on = data.train_on
+        self._stops = cache(lambda has_tools: find_stops(self._template, declared_stops, has_tools))
+
+    def encode(self, conversation: Conversation, notes: set[str]) -> Tokens:
+        """Tokenize and label a conversation. `notes` gains the kinds of thing that the user should hear of."""
+        stops = self._stops(bool(conversation.tools))
+        conversation = _without_own_stops(as_meant(conversation, notes), stops)
+        if self._train_on == "last":
+            conversation = replace(conversation, replies=conversation.replies[-1:])
+        if _is_rendered(conversation, stops):
+            notes.add("rendered")
+            text, spans = self._joined(conversation, stops)
+        else:
+            if any(_holds_headings(message["content"], stops) for message in conversation.messages):
+                notes.add("headings")
+            rendering = Rendering.of(self._template, conversation, notes)
+            notes.update(rendering.losses())
+            conversation, text = rendering.conversation, rendering.text
+            spans = list(target_spans(conversation, text, rendering.located, stops, rendering.generation_prompt))
+        last = spans[-1] if spans else None
+        if last and last.missing_stop is not None and last.turn == len(conversation.messages) - 1:
+            text = text[: last.end] + self._tokenizer.convert_ids_to_tokens(last.missing_stop)
+            spans[-1] = Span(last.turn, last.start, len(text))
+        return self._labelled(text, spans)
+
+    def _joined(self, conversation: Conversation, stops: Stops) -> tuple[str, list[Span]]:
+        """Take a prompt that has been through the template as it is, and put the reply after it."""
+        prompt, reply = (message["content"] for message in conversation.messages)
+        if stops.has_start_token and not prompt.startswith(self._tokenizer.bos_token):
+            prompt = self._tokenizer.bos_token + prompt
+        text = prompt + reply.removesuffix(stops.closing) + stops.closing
+        return text, [Span(1, len(prompt), len(text), stops.after_reply)]
+
+    def _labelled(self, text: str, spans: list[Span]) -> Tokens:
+        # The template writes its own start token, and the tokens are those of the whole text, as at inference.
+        ids, offsets = tokenize_in_windows(self._tokenizer, text)
+        if self._train_on == "all":
+            return Tokens(ids.tolist(), ids.tolist())
+        if offsets is None:
+            raise ValueError("this tokenizer cannot say where its tokens lie; use data.train_on=all or give input_ids")
+        starts, ends = np.ascontiguousarray(offsets.T)
+        labels = np.full_like(ids, NO_TARGET)
+        for span in spans:
+            first, stop = ends.searchsorted(span.start, "right"), starts.searchsorted(span.end)
+            if stop > first and text[span.end : ends[stop - 1]].strip():
+                # One token holds the reply's end and the next heading, which the model must not learn to write.
+                labels[first : stop - 1] = ids[first : stop - 1]
+                continue
+            labels[first:stop] = ids[first:stop]
+            if span.missing_stop is not None and stop < len(ids):
+                labels[stop] = span.missing_stop
+        return Tokens(ids.tolist(), labels.tolist())
+
+
+def _without_own_stops(conversation: Conversation, stops: Stops) -> Conversation:
+    """Take a stop token off the end of a reply, since the template writes one."""
+    messages = list(conversation.messages)
+    for turn in conversation.replies:
+        content = messages[turn]["content"].rstrip()
+        found = list(stops.pattern.finditer(content, max(0, len(content) - 64)))
+        if found and found[-1].end() == len(content) and content[: found[-1].start()].strip():
+            messages[turn] = messages[turn] | {"content": content[: found[-1].start()]}
+    return replace(conversation, messages=messages)
+
+
+def _is_rendered(conversation: Conversation, stops: Stops) -> bool:
+    """Say whether it is one prompt that ends with the template's generation prompt, and its reply."""
+    first, ending = conversation.messages[0], stops.generation_prompt.strip()
+    is_pair = len(conversation.messages) == 2 and conversation.replies == [1] and not conversation.tools
+    is_plain = is_pair and first["role"] == "user" and len(conversation.messages[1]) == 2
+    return is_plain and bool(re.search(r"<[^<>\s]+>|\[/INST\]", ending)) and first["content"].rstrip().endswith(ending)
+
+
+def _holds_headings(content: str, stops: Stops) -> bool:
+    return bool(_HEADING.match(content)) or any(separator in content for separator in stops.separators)

@@ -1,0 +1,155 @@
+"""A conversation as text, in the form that its template takes, and what the template leaves out of it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import Any
+
+from launcher.data.chat.passages import CALL, Passages, mark
+from launcher.data.chat.template import DIALECTS, ChatTemplate, Dialect
+from launcher.data.examples import Conversation
+from launcher.data.messages import REASONING_KEYS, Message
+
+# They identify a turn, and hold nothing to learn.
+_BOOKKEEPING = ("role", "content", CALL, "tool_call_id", "id", "name", "type", *REASONING_KEYS)
+
+
+class Rendering:
+    """Raises ValueError if the template rejects the conversation, or leaves a whole kind of thing out."""
+
+    def __init__(self, template: ChatTemplate, conversation: Conversation, dialect: Dialect) -> None:
+        self._template, self.conversation, self._dialect = template, conversation, dialect
+        self.text = self._render(conversation.messages)
+        self._passages = Passages(conversation.messages, self.text, self._render)
+        self.located = self._passages.located
+        self.generation_prompt = cache(self._passages.generation_prompt)
+        self._check_whole()
+
+    @classmethod
+    def of(cls, template: ChatTemplate, conversation: Conversation, notes: set[str]) -> "Rendering":
+        """Render in the first dialect that the template takes; failing that, with the system turn in a user's."""
+        try:
+            return cls._in_any_dialect(template, conversation)
+        except ValueError:
+            if not (moved := with_system_as_user(template, conversation)):
+                raise
+        notes.add("moved")
+        return cls._in_any_dialect(template, moved)
+
+    @classmethod
+    def _in_any_dialect(cls, template: ChatTemplate, conversation: Conversation) -> "Rendering":
+        has_calls = any(CALL in message for message in conversation.messages)
+        errors, with_reprs = [], []
+        for dialect in DIALECTS:
+            if has_calls or not (dialect.arguments_as_text or dialect.null_beside_calls):
+                try:
+                    rendering = cls(template, conversation, dialect)
+                except ValueError as error:
+                    errors.append(error)
+                    continue
+                if not rendering._prints_python():
+                    return rendering
+                with_reprs += [] if dialect.content_as_parts else [rendering]
+        if with_reprs:  # The template means to write calls as Python does.
+            return with_reprs[0]
+        raise errors[0]
+
+    def losses(self) -> Iterator[str]:
+        """Name the kinds of thing in the row that do not reach the text."""
+        messages, replies = self.conversation.messages, set(self.conversation.replies)
+        shown = {place.passage: self.text[place.core_start : place.core_end] for place in self.located}
+        shows_names = any(passage and passage.key == CALL for passage in shown)
+        for passage in self._passages.sought:
+            written = shown.get(passage)
+            is_whole = written is not None and (written == passage.core or _letters(written) >= _letters(passage.core))
+            if passage.turn not in replies or is_whole:
+                continue
+            if passage.key == "content":
+                yield "shortened"
+            elif passage.key != CALL:
+                yield f"reasoning:{passage.key}"
+            elif shows_names:
+                yield "call left out"
+        read = _words_in(self._template.source(self.conversation.tools))
+        for message in messages:
+            for key in message.keys() - {*_BOOKKEEPING} - read:
+                if message[key] not in ("", [], {}):
+                    yield f"unread:{key:.40}"
+            for key in REASONING_KEYS:
+                if message.get(key) and not isinstance(message[key], str) and key not in read:
+                    yield f"reasoning:{key}"
+        if self._lacks_tools:
+            yield "tools left out"
+
+    def _render(self, messages: list[Message], is_asking: bool = False) -> str:
+        return self._template.render(self._translated(messages), self.conversation.tools, is_asking)
+
+    def _translated(self, messages: list[Message]) -> list[Message]:
+        return self._dialect.translate(messages, self.conversation.written_arguments)
+
+    def _check_whole(self) -> None:
+        messages, tools = self.conversation.messages, self.conversation.tools
+        found = {place.passage for place in self.located}
+        lost: list[str] = []
+        for passage in self._passages.all:
+            role = messages[passage.turn]["role"]
+            if passage not in found and role != "assistant" and not lost and not self._depends_on(passage.turn):
+                lost.append(f"the {role} turn")
+        if any(CALL in message for message in messages) and not any(one and one.key == CALL for one in found):
+            bare = [{key: value for key, value in one.items() if key != CALL} for one in self._translated(messages)]
+            lost += [] if self._differs(bare, tools) else ["the tool calls"]
+        self._lacks_tools = bool(tools) and not self._differs(self._translated(messages), None)
+        # One that writes calls, as DeepSeek's does, expects the tools to be described in the system turn.
+        if self._lacks_tools and CALL not in self._template.source(tools):
+            lost.append("the tools")
+        if lost:
+            raise ValueError(f"the chat template leaves out {lost[0]}; set data.chat_template to one that has it")
+
+    def _depends_on(self, turn: int) -> bool:
+        messages = list(self.conversation.messages)
+        messages[turn] = messages[turn] | {"content": mark(0)}
+        return self._differs(self._translated(messages), self.conversation.tools)
+
+    def _differs(self, translated: list[Message], tools: list[Any] | None) -> bool:
+        try:
+            return self._template.render(translated, tools) != self.text
+        except ValueError:
+            return True
+
+    def _prints_python(self) -> bool:
+        """Say whether the template printed an object where it expected text."""
+        messages = self.conversation.messages
+        if self._dialect.content_as_parts and "[{'type': 'text', 'text': " in self.text:
+            return True
+        calls = (call["function"]["arguments"] for message in messages for call in message.get(CALL, ()))
+        first = next((arguments for arguments in calls if isinstance(arguments, dict) and arguments), None)
+        return first is not None and repr(first) in self.text
+
+
+def with_system_as_user(template: ChatTemplate, conversation: Conversation) -> Conversation | None:
+    """Move the system turn into a user's: the first, or the last where the template puts it there when asking."""
+    system, *messages = conversation.messages
+    asking = [turn for turn, message in enumerate(messages) if message["role"] == "user"]
+    if system["role"] != "system" or not asking:
+        return None
+    turn = asking[0]
+    with suppress(ValueError):
+        if system["content"].strip() in template.render(
+            [system, *messages[: asking[-1] + 1]], conversation.tools, True
+        ):
+            turn = asking[-1]
+    messages[turn] = messages[turn] | {"content": f"{system['content']}\n\n{messages[turn]['content']}"}
+    return replace(conversation, messages=messages, replies=[reply - 1 for reply in conversation.replies])
+
+
+def _letters(text: str) -> int:
+    """Count what is not space or a tag, which a template may write anew."""
+    return len(re.sub(r"\s+|<[^<>\s]{1,40}>", "", text))
+
+
+@lru_cache(maxsize=4)
+def _words_in(source: str) -> frozenset[str]:
+    """List the names that a template could read from a turn: as attributes, or as keys in quotes."""
+    return frozenset(re.findall(r"""(?:\.|['"](?=\w+['"]))(\w+)""", source))

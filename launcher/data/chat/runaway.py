@@ -1,0 +1,35 @@
+"""Ending a template that never would. A recipe from someone else may bring one, and Jinja's sandbox has no limit."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+
+from launcher.errors import BadInput
+
+_TICK_SECONDS = 0.1
+_MOST_GROWTH = 2**31
+
+
+@contextmanager
+def limited_to(seconds: float, complaint: str) -> Iterator[None]:
+    """End the block once it has taken so much processor time, or 2 GiB. Only the main thread can be interrupted."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    sizes: list[int] = []
+
+    def tick(number: int, frame: object) -> None:
+        sizes.append(psutil.Process().memory_info().rss)
+        if len(sizes) * _TICK_SECONDS > seconds or sizes[-1] - sizes[0] > _MOST_GROWTH:
+            raise BadInput(complaint)
+
+    before = signal.signal(signal.SIGPROF, tick)
+    timer = signal.setitimer(signal.ITIMER_PROF, _TICK_SECONDS, _TICK_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, *timer)
+        signal.signal(signal.SIGPROF, before or signal.SIG_DFL)

@@ -1,0 +1,168 @@
+"""The tokens with which a template ends a reply and a call, found by rendering two small conversations.
+
+Training and the saved generation config both take them from here.
+"""
+
+import itertools
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.data.chat.passages import mark
+from launcher.data.chat.template import DIALECTS, ChatTemplate
+from launcher.data.messages import Message
+
+_QUESTION, _REPLY, _NEXT_QUESTION, _LAST_REPLY, _ARGUMENT, _RESULT = (mark(number) for number in range(6))
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "probe",
+        "description": "A probe.",
+        "parameters": {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}},
+    },
+}
+
+
+@dataclass(frozen=True)
+class Stops:
+    # Matches the text of any token at which generation stops.
+    pattern: re.Pattern[str]
+    # Those that the template ends replies and calls with.
+    of_template: tuple[int, ...]
+    # What a reply, and a call, must be ended with where the template writes no stop token.
+    after_reply: int | None
+    after_call: int | None
+    # What the model writes between its reply and the stop token.
+    closing: str
+    # By role, what the template writes before a turn that follows the model's.
+    headings: dict[str, str]
+    # The text from a question's end to the reply, and whether a start token opens the conversation.
+    generation_prompt: str
+    has_start_token: bool
+    # The special tokens between one turn and the next, as text.
+    separators: tuple[str, ...]
+
+
+def find_stops(template: ChatTemplate, declared: Collection[int], has_tools: bool) -> Stops:
+    """Probe a template. `declared` are the stop tokens in the model's generation config."""
+    tokenizer = template.tokenizer
+    probe = _Probe(template, [_TOOL] if has_tools else None)
+    known = {*declared, tokenizer.eos_token_id} & probe.controls.keys()
+    text, prompt = probe.replies()
+    between, final = _between(text, _REPLY, _NEXT_QUESTION), _between(text, _LAST_REPLY, None)
+    closing, heading = probe.closing_and_heading(between, final)
+    in_final, of_user = probe.controls_in(final), probe.controls_in(_between(text, _QUESTION, _REPLY))[:1]
+    reply_stop = _first(
+        [token for token in closing + heading if token in known],
+        [token for token in closing if token in of_user],
+        [token for token in in_final if token in known],
+        closing[-1:],
+        in_final[-1:],
+        heading,
+    )
+    is_written_last = reply_stop in in_final or tokenizer.eos_token_id is None
+    after_reply = reply_stop if is_written_last else tokenizer.eos_token_id
+    stop_text = probe.controls.get(reply_stop)
+    wrapper = next((part.partition(stop_text)[0] for part in (between, final) if stop_text and stop_text in part), "")
+
+    to_result, after_last_call, between_calls = probe.calls()
+    call_closing, call_heading = probe.closing_and_heading(to_result, after_last_call)
+    own = [token for token in call_closing if token not in probe.controls_in(between_calls + wrapper)]
+    call_stop = _first(
+        [token for token in call_closing + call_heading if token in {*known, reply_stop}],
+        [] if reply_stop in heading else own[-1:],
+        call_heading,
+    )
+    of_template = tuple(dict.fromkeys(token for token in (reply_stop, call_stop) if token is not None))
+    texts = sorted((probe.controls[token] for token in {*known, *of_template}), key=len, reverse=True)
+    return Stops(
+        pattern=re.compile("|".join(map(re.escape, texts)) or "(?!)"),
+        of_template=of_template,
+        after_reply=after_reply,
+        after_call=after_reply if call_stop is None else call_stop,
+        closing=wrapper,
+        headings={"user": _beyond(between, final), "tool": _beyond(to_result, after_last_call)},
+        generation_prompt=prompt,
+        has_start_token=bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token),
+        separators=tuple(probe.controls[token] for token in closing + heading + in_final + of_user),
+    )
+
+
+def control_tokens(tokenizer: Any) -> dict[int, str]:
+    """Give the special tokens' texts by id. Some tokenizers leave the flag off their `<|headings|>`."""
+    added = tokenizer.added_tokens_decoder.items()
+    found = {index: token.content for index, token in added if token.special or re.search("[|\uff5c]", token.content)}
+    found |= dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=True))
+    is_unknown_only = tokenizer.unk_token_id != tokenizer.eos_token_id
+    return {index: text for index, text in found.items() if not (is_unknown_only and index == tokenizer.unk_token_id)}
+
+
+class _Probe:
+    def __init__(self, template: ChatTemplate, tools: list[Any] | None) -> None:
+        self._template, self._tools = template, tools
+        self.controls: dict[Any, str] = control_tokens(template.tokenizer)
+
+    def replies(self) -> tuple[str, str]:
+        """Render two questions with their replies, and give the generation prompt."""
+        texts = _QUESTION, _REPLY, _NEXT_QUESTION, _LAST_REPLY
+        turns = [_turn(role, text) for role, text in zip(("user", "assistant") * 2, texts, strict=True)]
+        text = self._render(turns, texts) or self._render([turns[0], turns[-1]], [_LAST_REPLY])
+        return text, _between(self._render(turns[:1], [_QUESTION], is_asking=True), _QUESTION, None)
+
+    def calls(self) -> tuple[str, str, str]:
+        """Give the text from a call's arguments to its result, to the conversation's end, and to a second call's."""
+        for count in (2, 1):
+            ids = [f"call0000{number}" for number in range(count)]
+            function = {"name": "probe", "arguments": {"key": _ARGUMENT}}
+            calls = [{"id": one, "type": "function", "function": function} for one in ids]
+            asked = [_turn("user", _QUESTION), _turn("assistant", "", tool_calls=calls)]
+            results = [_turn("tool", _RESULT, name="probe", tool_call_id=one) for one in ids]
+            if text := self._render([*asked, *results, _turn("assistant", _REPLY)], [_ARGUMENT, _RESULT]):
+                *earlier, to_result = text.partition(_RESULT)[0].split(_ARGUMENT)
+                final = self._render(asked, [_ARGUMENT]).rpartition(_ARGUMENT)[2]
+                return to_result if earlier else "", final, "".join(earlier[1:])
+        return "", "", ""
+
+    def controls_in(self, text: str) -> list[int]:
+        ids = self._template.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return [token for token in ids if token in self.controls]
+
+    def closing_and_heading(self, between: str, final: str) -> tuple[list[int], list[int]]:
+        """Split the special tokens between two turns into those that the last turn is followed by too, and the rest."""
+        tokens = self.controls_in(between)
+        count = _shared(tokens, self.controls_in(final))
+        return tokens[:count], tokens[count:]
+
+    def _render(self, turns: list[Message], wanted: Collection[str], is_asking: bool = False) -> str:
+        """Render turns in the first way that shows all that is wanted, or give nothing."""
+        for opening, dialect in itertools.product(([], [_turn("system", "Be brief.")]), DIALECTS):
+            with suppress(ValueError):
+                text = self._template.render(dialect.translate([*opening, *turns]), self._tools, is_asking)
+                if all(one in text for one in wanted):
+                    return text
+        return ""
+
+
+def _turn(role: str, content: str, **more: Any) -> Message:
+    return {"role": role, "content": content, **more}
+
+
+def _between(text: str, first: str, second: str | None) -> str:
+    rest = text.partition(first)[2]
+    return rest.partition(second)[0] if second else rest
+
+
+def _shared(one: Collection[Any], other: Collection[Any]) -> int:
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+
+
+def _beyond(between: str, final: str) -> str:
+    """Give the words between two turns that do not follow a last turn."""
+    words = [re.findall(r"<[^<>\s]+>|\w+|\W", text) for text in (between, final)]
+    return "".join(words[0][_shared(*words) :])
+
+
+def _first(*candidates: list[int]) -> int | None:
+    return next(itertools.chain(*candidates), None)

@@ -1,0 +1,102 @@
+"""A model's chat template, as a function from turns to text."""
+
+import itertools
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import jinja2
+
+from launcher.data.chat.runaway import limited_to
+from launcher.data.messages import Message
+from launcher.errors import first_line
+from launcher.recipe.schema import DataSection
+
+DEFAULT_TEMPLATE = (
+    "{{ bos_token or '' }}{% if tools %}{{ 'Tools:\\n' + (tools | tojson) + '\\n' }}{% endif %}"
+    "{% for message in messages %}{{ message.role | capitalize }}:{{ '\\n' + message.content }}"
+    "{% for call in message.tool_calls or [] %}{{ '\\nCall: ' + (call.function | tojson) }}{% endfor %}"
+    "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
+    "{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
+)
+# Some templates write today's date, and the same data must give the same tokens tomorrow. transformers gives a
+# template only plain data, so its function is replaced in the template's own language.
+_FROZEN_CLOCK = (
+    "{% macro strftime_now(form) %}{% set ns = namespace(text=form) %}{% for code, value in frozen_date.items() %}"
+    "{% set ns.text = ns.text.replace(code, value) %}{% endfor %}{{ ns.text }}{% endmacro %}{{ '' }}"
+)
+_DATE_CODES = "aAbBcdDeFHIjmMpSTuwxXyYzZ"
+_SECONDS = 5
+# Some published templates look at every later turn from each turn.
+_SECONDS_PER_PAIR_OF_TURNS = 2e-5
+_MOST_ADDED_CHARACTERS = 2**24
+_FAILURES = (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError, MemoryError)
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, data: DataSection) -> None:
+        self.tokenizer = tokenizer
+        day = datetime.fromisoformat(data.date)
+        codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in _DATE_CODES]
+        self._template_args = data.template_args
+        self._date = {code: day.strftime(code) for code in codes}
+        given = data.chat_template
+        self._name = f"data.chat_template={given:.200}" if given else "the model's chat template"
+
+    def source(self, tools: list[Any] | None) -> str:
+        """Give the template's Jinja text. Some models have another for conversations with tools."""
+        return self.tokenizer.get_chat_template(None, tools) if self.tokenizer.chat_template else DEFAULT_TEMPLATE
+
+    def render(self, messages: list[Message], tools: list[Any] | None, is_asking: bool = False) -> str:
+        """Write the turns out, with the generation prompt if `is_asking`. Raises ValueError if they are rejected."""
+        template = self.source(tools)
+        options: dict[str, Any] = {"chat_template": template, "tools": tools}
+        if "strftime_now" in template:
+            options |= {"chat_template": _FROZEN_CLOCK + template, "frozen_date": self._date}
+        seconds = _SECONDS + _SECONDS_PER_PAIR_OF_TURNS * len(messages) ** 2
+        endless = f"{self._name} takes over {seconds:.0f} s or 2 GiB for {len(messages)} turns. Check its loops."
+        try:
+            with limited_to(seconds, endless):
+                text = self.tokenizer.apply_chat_template(
+                    messages, tokenize=False, add_generation_prompt=is_asking, **options, **self._template_args
+                )
+        except _FAILURES as error:
+            raise ValueError(f"the chat template rejects this conversation: {first_line(error)}") from None
+        if len(text) > _MOST_ADDED_CHARACTERS and len(text) > _MOST_ADDED_CHARACTERS + 8 * len(str([messages, tools])):
+            raise ValueError(f"{self._name} makes {len(text):,} characters of this conversation. Check its loops")
+        return text
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """One of the ways in which templates expect the same turns."""
+
+    content_as_parts: bool = False
+    null_beside_calls: bool = False
+    arguments_as_text: bool = False
+
+    def translate(self, messages: list[Message], written_arguments: Iterable[str | None] = ()) -> list[Message]:
+        """Rewrite turns. `written_arguments` has each call's arguments as its file spelt them, if that was text."""
+        if self == DIALECTS[0]:
+            return messages
+        spellings = iter(written_arguments)
+        translated = [dict(message) for message in messages]
+        for message in translated:
+            if self.arguments_as_text and "tool_calls" in message:
+                message["tool_calls"] = [_with_text(call, next(spellings, None)) for call in message["tool_calls"]]
+            if self.null_beside_calls and "tool_calls" in message and not message["content"]:
+                message["content"] = None
+            elif self.content_as_parts:
+                message["content"] = [{"type": "text", "text": message["content"]}]
+        return translated
+
+
+# The first is the one that transformers documents.
+DIALECTS = [Dialect(*choices) for choices in itertools.product((False, True), repeat=3)]
+
+
+def _with_text(call: dict[str, Any], written: str | None) -> dict[str, Any]:
+    text = written or json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": text}}

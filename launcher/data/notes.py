@@ -1,0 +1,26 @@
+"""What the user is told of examples that were not trained on as they stand. The encoder counts them by kind."""
+
+_FATES = {
+    "cut": "cut short at data.max_length={max_length}",
+    "dropped": "dropped for having no reply or other target within data.max_length={max_length}",
+    "unasked": "dropped for having an empty question",
+    "moved": "had the system turn put into a user's, since the chat template has no place for it",
+    "shortened": "lost part of a reply to the chat template, as reasoning often does",
+    "reasoning": "lost part of a reply to the chat template: the reasoning in `{detail}`, which it shows only for the "
+    "last question, reads under another key or does not read",
+    "call left out": "lost a tool call to the chat template, which writes only some of a turn's calls",
+    "tools left out": "had tools that the chat template does not describe, so the system turn has to",
+    "unread": "had `{detail}` in a turn, where neither shardfit nor the chat template reads it",
+    "padded": "had nulls in tools or calls, as Arrow adds them, and those were dropped",
+    "null argument": "had a call with a null argument, which is trained on; with `tools`, a null that Arrow added is "
+    "told from one that is meant",
+    "rendered": "had a prompt that is already rendered, and was not put through the chat template again",
+    "headings": "had a chat template's special tokens within a turn, and was put through the template all the same",
+    "chat as text": "began as a rendered conversation and was read as text, so its prompts are targets too",
+}
+
+
+def fate_of(kind: str, max_length: int) -> str | None:
+    """Describe a kind, such as `cut` or `unread:score`, to follow "3 examples". None if it needs no warning."""
+    name, _, detail = kind.partition(":")
+    return _FATES[name].format(max_length=max_length, detail=detail) if name in _FATES else None
