@@ -174,10 +174,13 @@ class Plan:
     savings: tuple[str, ...] = ()
     # Every layer's. `attention` and `attention_candidates` are those of most.
     kernels: tuple[KernelChoice, ...] = ()
+    objective: str = "sft"
+    # Of scoring the pairs with the reference model, once, unless that has been done.
+    reference_seconds: float = 0
 
     @property
     def total_seconds(self) -> float | None:
-        return self.steps and self.steps * self.step_seconds
+        return self.steps and self.steps * self.step_seconds + self.reference_seconds
 
     @property
     def disk_bytes(self) -> int:

@@ -1,5 +1,6 @@
 # Every recipe starts from these values. docs/recipes.md explains each key.
 defaults:
+  - objective: sft
   - method: lora
   - strategy: auto
   - _self_

@@ -2,12 +2,14 @@
 
 Every kernel can do those two. A sliding window's trailing edge is a causal square with its tokens reversed, so no
 kernel needs to know about windows or documents, and no mask is ever built. A kernel that does have a window of its own
-takes a piece's attention to itself as one block.
+takes a piece's attention to itself as one block. A reply that shares the previous document's prompt sees that as it
+sees its own earlier pieces.
 """
 
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -65,18 +67,21 @@ def find_blocks(
     keys_of: dict[int, list[Piece]] = defaultdict(list)
     for piece in keys:
         keys_of[piece.document].append(piece)
-    calls: dict[tuple[str, int, int], list[tuple[range, range]]] = defaultdict(list)
+    calls: dict[tuple[str, int, int, bool], list[tuple[range, range]]] = defaultdict(list)
     slides = kernel_has_window and window and any(query.stop - query.start > window for query in queries)
     for query in queries:
-        for key in keys_of[query.document]:
+        before = keys_of[query.document - 1] if query.fork else []
+        prompt = [replace(key, stop=min(key.stop, query.fork)) for key in before if key.start < query.fork]
+        for key in (*keys_of[query.document], *prompt):
+            parts = query.part, key.part, key.document == query.document
             if slides and key.start == query.start:
                 own = query.local(query.start, query.stop)
-                calls["sliding", query.part, key.part].append((own, own))
+                calls["sliding", *parts].append((own, own))
                 continue
             for kind, rows, columns in _blocks_between(query, key, window or query.stop):
                 if rows and columns:
-                    calls[kind, query.part, key.part].append((rows, columns))
-    return [Blocks(pairs, kind, window, device) for (kind, _, _), pairs in calls.items()]
+                    calls[kind, *parts].append((rows, columns))
+    return [Blocks(pairs, kind, window, device) for (kind, *_), pairs in calls.items()]
 
 
 def _blocks_between(query: Piece, key: Piece, window: int) -> Iterator[tuple[str, range, range]]:

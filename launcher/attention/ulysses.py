@@ -1,6 +1,7 @@
 """Ulysses attention: ranks trade their share of the tokens for a share of the heads, attend, and trade back."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from launcher.attention.kernels.base import Kernel, Scoring
 from launcher.attention.ring import RingAttention
 from launcher.parallel.context_group import ContextGroup
-from launcher.parallel.shares import contiguous_shares
+from launcher.parallel.shares import contiguous_shares, forked
 
 
 def key_heads_per_rank(heads: int, key_heads: int, ranks: int) -> int:
@@ -19,9 +20,10 @@ def key_heads_per_rank(heads: int, key_heads: int, ranks: int) -> int:
 class UlyssesAttention:
     """Attention for one micro-batch whose documents lie in `contiguous_shares`."""
 
-    def __init__(self, lengths: list[int], group: ContextGroup, kernel: Kernel) -> None:
+    def __init__(self, lengths: list[int], group: ContextGroup, kernel: Kernel, forks: Sequence[int] = ()) -> None:
         padding = -sum(lengths) % group.size
-        self._whole = RingAttention(contiguous_shares([*lengths, padding], 1), ContextGroup(), kernel)
+        whole = contiguous_shares([*lengths, padding], 1)
+        self._whole = RingAttention(forked(whole, [*forks, 0]) if forks else whole, ContextGroup(), kernel)
         self._group = group
 
     def __call__(

@@ -84,8 +84,9 @@ class Auditor:
     def check(self, step: int, sequences: SequenceSet, batch: Batch) -> None:
         """Audit the step just counted. Every rank raises the same failure."""
         self._collect()
-        lengths = {document: int(sequences.corpus.lengths[document]) for sequence in batch for document in sequence}
-        problem = self._wrong_weights() or self._wrong_work(lengths, len(batch), sequences)
+        corpus = sequences.corpus
+        positions = {one: range(corpus.forks[one], corpus.lengths[one]) for sequence in batch for one in sequence}
+        problem = self._wrong_weights() or self._wrong_work(positions, len(batch), sequences)
         self._write(problem)
         if problem:
             raise RunFailed(f"the audit of step {step} failed: {problem}.\n{self.table()}")
@@ -128,10 +129,10 @@ class Auditor:
         )
         return int(4 * threshold * sum(1 for _ in self._engine.model.parameters()))
 
-    def _wrong_work(self, lengths: dict[int, int], sequence_count: int, sequences: SequenceSet) -> str | None:
+    def _wrong_work(self, positions: dict[int, range], sequence_count: int, sequences: SequenceSet) -> str | None:
         layout = self._plan.layout
         # A short last step, or a sequence of fewer tokens than ranks, need not reach every rank.
-        reaches_all = sequence_count >= layout.data and min(lengths.values()) >= layout.context**2
+        reaches_all = sequence_count >= layout.data and min(map(len, positions.values())) >= layout.context**2
         for report in self._reports:
             if (reaches_all and not report.token_ranges) or (report.token_ranges and not report.busy_seconds):
                 return f"rank {report.audit.rank} ({report.audit.device}) did none of its planned work"
@@ -140,8 +141,8 @@ class Auditor:
             for report in self._reports[stage :: layout.pipeline]:
                 for document, start, stop in report.token_ranges:
                     done[document].append((start, stop, report.audit.rank))
-            for document in sorted(done.keys() | lengths.keys(), key=lambda document: -len(done[document])):
-                if problem := _gap_or_overlap(sorted(done[document]), lengths.get(document, 0)):
+            for document in sorted(done.keys() | positions.keys(), key=lambda document: -len(done[document])):
+                if problem := _gap_or_overlap(sorted(done[document]), positions.get(document, range(0))):
                     return f"{problem} of {sequences.corpus.place(document)}"
         return None
 
@@ -173,13 +174,13 @@ class Auditor:
         return "\n".join(lines)
 
 
-def _gap_or_overlap(token_ranges: list[tuple[int, int, int]], length: int) -> str | None:
+def _gap_or_overlap(token_ranges: list[tuple[int, int, int]], positions: range) -> str | None:
     """Find positions that no rank or two ranks worked on. `token_ranges` is sorted, and gives each one's rank last."""
-    reached, last_rank = 0, None
+    reached, length, last_rank = positions.start, positions.stop, None
     for start, stop, rank in token_ranges:
         if start < reached:
-            positions = f"positions {start} to {min(stop, reached) - 1}"
-            return f"ranks {last_rank} and {rank} repeated each other's work, on {positions}"
+            repeated = f"positions {start} to {min(stop, reached) - 1}"
+            return f"ranks {last_rank} and {rank} repeated each other's work, on {repeated}"
         if stop > length:
             return f"rank {rank} did work that is not in this step, on positions {start} to {stop - 1}"
         if start > reached:

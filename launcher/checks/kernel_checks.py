@@ -1,5 +1,6 @@
 """Each kernel that a job will use, against plain arithmetic on a small input. A broken one gives wrong numbers."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -24,6 +25,7 @@ from launcher.model.logits import LogitRule
 from launcher.model.savings.offloading import HostOffload
 from launcher.model.traits import AttentionSite
 from launcher.objectives.cross_entropy import summed_loss
+from launcher.objectives.log_probs import target_log_probs
 from launcher.optim.optimizers import make_optimizer, set_learning_rate, step_if_finite
 from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.shares import EARLY, LATE, Piece, share_length
@@ -151,19 +153,22 @@ def _plain_attention(
 
 
 def _loss_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
-    return _worst([_head_error(used, dtype, device, is_trained) for is_trained in (False, True)])
+    cases = itertools.product((False, True), repeat=2)
+    return _worst([_head_error(used, dtype, device, is_trained, is_weighed) for is_trained, is_weighed in cases])
 
 
-def _head_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device, is_trained: bool) -> float:
+def _head_error(
+    used: KernelsInUse, dtype: torch.dtype, device: torch.device, is_trained: bool, is_weighed: bool
+) -> float:
     rule, targets = used.logits, torch.randint(203, (50,))
     inputs, exact = _twins([(50, 16), (203, 16)], dtype, device)
     head = nn.Linear(16, 203, bias=False, device="meta")
     head.weight = inputs[1] = nn.Parameter(inputs[1].detach(), is_trained)
     logits = exact[0] / 4 @ exact[1].T * rule.scale
     logits = rule.cap * torch.tanh(logits / rule.cap) if rule.cap else logits
-    expected = nn.functional.cross_entropy(logits, targets, reduction="sum")
-    count = 2 if is_trained else 1
-    found = summed_loss(inputs[0] / 4, head, targets.to(device), rule, 16)
+    each, count = nn.functional.cross_entropy(logits, targets, reduction="none"), 2 if is_trained else 1
+    found = (target_log_probs if is_weighed else summed_loss)(inputs[0] / 4, head, targets.to(device), rule, 16)
+    expected = -each if is_weighed else each.sum()
     return _relative_error(found, inputs[:count], expected, exact[:count])
 
 

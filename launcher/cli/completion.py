@@ -12,7 +12,7 @@ def complete(incomplete: str) -> list[str]:
     bundled = bundled_folder()
     words = [name for folder in (*recipe_folders(), bundled) for name in recipes_in(folder)]
     sections = yaml.safe_load((bundled / "defaults.yaml").read_text())
-    for group in ("method", "strategy"):
+    for group in ("objective", "method", "strategy"):
         words += [f"{group}={option}" for option in group_options(group)]
         sections[group] = {
             key: None for file in recipes_in(bundled / group).values() for key in yaml.safe_load(file.read_text())

@@ -32,11 +32,15 @@ def data(
         corpus, eval_corpus = inputs.tokenize()
         spec = inputs.spec
         tokenizer = spec.tokenizer(None) if spec.source.has_tokenizer() else None
+    sides = ("chosen", "rejected") if corpus.is_paired else ("",)
     if as_json:
         try:
-            for number in range(len(corpus.lengths)):
-                ids, labels = corpus.document(number).T.tolist()
-                print(json.dumps({"input_ids": ids, "labels": labels}))
+            for first in range(0, len(corpus.lengths), len(sides)):
+                line = {}
+                for number, side in enumerate(sides, first):
+                    prefix = f"{side}_" if side else ""
+                    line[f"{prefix}input_ids"], line[f"{prefix}labels"] = corpus.document(number).T.tolist()
+                print(json.dumps(line))
             sys.stdout.flush()
         except BrokenPipeError:  # As after `| head`.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -45,11 +49,12 @@ def data(
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     in_colour = bool(console.color_system) and not console.no_color
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False) if tokenizer else _as_numbers
-    for number in range(min(rows, len(corpus.lengths))):
+    for number in range(min(rows * len(sides), len(corpus.lengths))):
         sizes = (
             f"{corpus.lengths[number]:,} tokens, {corpus.targets[number]:,} targets{' in green' if in_colour else ''}"
         )
-        console.print(f"{corpus.place(number)}: {sizes}", style="bold")
+        place = ", ".join(filter(None, [corpus.place(number), sides[number % len(sides)]]))
+        console.print(f"{place}: {sizes}", style="bold")
         console.print(describe_document(corpus.document(number), decode, in_colour), end="\n\n")
     training, held_out = make_sequences(corpus, eval_corpus, recipe.data, recipe.train.seed)
     console.print(describe_lengths(corpus.lengths, int(corpus.targets.sum())))

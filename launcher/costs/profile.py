@@ -38,7 +38,7 @@ class ModelProfile:
         self.trains_all = spec.adapter is None
         self.item_bytes = DTYPES[precision].itemsize
         self.trained_item_bytes = trainable_dtype(precision).itemsize
-        self._objective = objective
+        self.objective = objective
         fused = FUSED_FOOTPRINTS if liger else None
         self._model = build_training_model(spec, precision, objective.head_loss(spec.traits.logits), fused)
         self.counts = ParameterCounts(self._model.model, self.traits)
@@ -54,7 +54,7 @@ class ModelProfile:
 
     @cached_property
     def _tracer(self) -> Tracer:
-        return Tracer(self._model, self._objective, self.kernels, self.counts.kinds, self.on_gpus)
+        return Tracer(self._model, self.objective, self.kernels, self.counts.kinds, self.on_gpus)
 
     def hidden_bytes(self, weight_item_bytes: int) -> int:
         """Give the size of one token's hidden state, when trainable weights are used in elements of that size."""

@@ -20,17 +20,19 @@ Batch = list[PackedSequence]  # The sequences of one step.
 class SequenceSet:
     corpus: Corpus
     sequences: list[PackedSequence]
+    # The summed log-probability of each document's targets under the reference model, if the objective has one.
+    reference: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.sequences)
 
     def tokens(self, sequence: PackedSequence) -> int:
-        return int(self.corpus.lengths[list(sequence)].sum())
+        return int(self.corpus.sizes[list(sequence)].sum())
 
     def cost(self, sequence: PackedSequence, hidden_size: int) -> float:
         """Estimate a sequence's work in tokens. Attention equals the rest of a layer at 8 tokens per hidden unit."""
-        lengths = self.corpus.lengths[list(sequence)].astype(float)
-        return float(lengths.sum() + lengths @ lengths / (8 * hidden_size))
+        lengths, forks = (one[list(sequence)].astype(float) for one in (self.corpus.lengths, self.corpus.forks))
+        return float((lengths - forks).sum() + (lengths @ lengths - forks @ forks) / (8 * hidden_size))
 
     def sizes(self) -> list[int]:
         return [self.tokens(sequence) for sequence in self.sequences]
@@ -73,12 +75,14 @@ def make_sequences(
 
 
 def _pack(corpus: Corpus, documents: np.ndarray, data: DataSection) -> SequenceSet:
-    numbers = documents.tolist()
+    """Pack documents, or whole pairs. A pair may be longer than `max_length`, and then has a sequence to itself."""
+    groups = documents.reshape(-1, 2 if corpus.is_paired else 1)
+    numbers = groups.tolist()
     if not data.packing:
-        return SequenceSet(corpus, [[number] for number in numbers])
+        return SequenceSet(corpus, numbers)
     pack = pack_tightly if data.shuffle else pack_in_order
-    packed = pack(corpus.lengths[documents].tolist(), data.max_length)
-    return SequenceSet(corpus, [[numbers[index] for index in sequence] for sequence in packed])
+    packed = pack(corpus.sizes[groups].sum(1).tolist(), data.max_length)
+    return SequenceSet(corpus, [[number for index in sequence for number in numbers[index]] for sequence in packed])
 
 
 def padded_batches(groups: Batch, lengths: np.ndarray, room: int, least: int, ranks: int) -> Batch:

@@ -31,7 +31,21 @@ _SHAPES: dict[str, dict[str, tuple[str, ...]]] = {
         "tools?": (),
     },
     "text": {"text": ()},
+    "preference": {
+        "chosen": ("chosen_response", "preferred_output"),
+        "rejected": ("rejected_response", "non_preferred_output"),
+        "prompt?": ("question", "instruction", "conversations", "conversation", "messages"),
+        "context?": ("input",),
+        "history?": (),
+        "system?": ("system_prompt",),
+        "tools?": ("functions",),
+    },
+    "preference_tokens": dict.fromkeys(
+        ("chosen_input_ids", "chosen_labels", "rejected_input_ids", "rejected_labels"), ()
+    ),
 }
+# Both go by data.format=preference.
+PAIR_SHAPES = ("preference", "preference_tokens")
 _KNOWN = {name.rstrip("?") for parts in _SHAPES.values() for part, others in parts.items() for name in (part, *others)}
 
 
@@ -55,8 +69,11 @@ def find_shape(present: tuple[str, ...], asked: str, mapped: tuple[tuple[str, st
         is_needed = any(part in parts for parts in _SHAPES.values())
         if is_needed and not _named(present, (_plain(column),)):
             raise ValueError(f"has no value for {column!r}, which data.columns.{part} names. {listed}")
-    candidates = {shape: _assign(shape, present, dict(mapped)) for shape in _SHAPES if asked in ("auto", shape)}
+    shapes = [shape for shape in _SHAPES if asked in ("auto", shape.removesuffix("_tokens"))]
+    candidates = {shape: _assign(shape, present, dict(mapped)) for shape in shapes}
     whole = {shape: found for shape, found in candidates.items() if not _missing(shape, found)}
+    # Some data sets have a pair's chosen reply in `messages` too. Token ids outrank the text that they were made of.
+    whole = {shape: whole[shape] for shape in whole if shape not in PAIR_SHAPES} or dict(list(whole.items())[-1:])
     if "alpaca" in whole and list(map(_plain, whole.get("prompt_completion", {}).get("prompt", []))) == ["input"]:
         del whole["prompt_completion"]
     # A shape that uses the columns which the user has named is the one meant.
@@ -64,7 +81,7 @@ def find_shape(present: tuple[str, ...], asked: str, mapped: tuple[tuple[str, st
     if len(whole) > 1:
         raise ValueError(f"could be read in several ways. {listed} Choose with data.format={'|'.join(whole)}")
     if not whole:
-        raise ValueError(_no_shape(candidates, present, listed))
+        raise ValueError(_no_pair(present, listed) if asked == "preference" else _no_shape(candidates, present, listed))
     ((shape, found),) = whole.items()
     for part, columns in found.items():
         if len(columns) > 1:
@@ -97,6 +114,17 @@ def _assign(shape: str, present: tuple[str, ...], mapped: dict[str, str]) -> dic
 
 def _missing(shape: str, found: dict[str, list[str]]) -> list[str]:
     return [part for part in _SHAPES[shape] if not part.endswith("?") and part not in found]
+
+
+def _no_pair(present: tuple[str, ...], listed: str) -> str:
+    is_single = any(not _missing(shape, _assign(shape, present, {})) for shape in _SHAPES)
+    tokens = _assign("preference_tokens", present, {})
+    if tokens:
+        return f"has no value for {' or '.join(_missing('preference_tokens', tokens))}. {listed} A pair needs all four"
+    missing = _missing("preference", _assign("preference", present, {}))
+    overrides = " ".join(f"data.columns.{part}=<column>" for part in missing)
+    other = "For single examples such as this, add objective=sft. " if is_single else ""
+    return f"is no pair of a chosen and a rejected reply. {listed} {other}If other columns hold them, add {overrides}"
 
 
 def _no_shape(candidates: dict[str, dict[str, list[str]]], present: tuple[str, ...], listed: str) -> str:

@@ -8,7 +8,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from launcher.data.encoding import Encoder
-from launcher.data.examples import NO_TARGET, Conversation, Tokens
+from launcher.data.examples import NO_TARGET, Conversation, Pair, Tokens
 from launcher.data.notes import fate_of
 from launcher.data.readers import Reader
 from launcher.data.survey import Places, Survey
@@ -27,7 +27,7 @@ from launcher.units import counted
 
 log = logging.getLogger(__name__)
 
-_CACHE_FORMAT = 4
+_CACHE_FORMAT = 5
 _MOST_WARNINGS = 30
 _BLOCK_TOKENS = 2**22
 
@@ -38,9 +38,13 @@ class Corpus:
     fingerprint: str
     has_conversations: bool
     places: Places
+    # Whether the documents come in twos: a chosen one at each even number, and then its rejected one.
+    is_paired: bool = False
+    # Whether the model can take a rejected reply on top of the chosen one's prompt.
+    shares_prompts: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Corpus, (self.folder, self.fingerprint, self.has_conversations, self.places)  # Not the mapped arrays.
+        return Corpus, tuple(getattr(self, field.name) for field in fields(self))  # Not the mapped arrays.
 
     @cached_property
     def _tokens(self) -> np.ndarray:
@@ -48,8 +52,8 @@ class Corpus:
 
     @cached_property
     def _index(self) -> np.ndarray:
-        """Each document's first token, length, example number and count of targets."""
-        return np.memmap(self.folder / "index.bin", dtype=np.int64, mode="r").reshape(-1, 4)
+        """Each document's first token, length, example number, count of targets and fork."""
+        return np.memmap(self.folder / "index.bin", dtype=np.int64, mode="r").reshape(-1, 5)
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -63,6 +67,16 @@ class Corpus:
     @property
     def lengths(self) -> np.ndarray:
         return self._index[:, 1]
+
+    @cached_property
+    def forks(self) -> np.ndarray:
+        """The position from which each document is computed. What comes before it is the previous document's."""
+        return self._index[:, 4] if self.shares_prompts else np.zeros(len(self._index), np.int64)
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """The tokens that are computed for each document."""
+        return np.asarray(self.lengths - self.forks)
 
     @property
     def example_numbers(self) -> np.ndarray:
@@ -94,8 +108,8 @@ class Corpus:
 def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Survey | None = None) -> Corpus:
     """Check every example unless `survey` has, then tokenize them unless the cache already has the result."""
     survey = survey or Survey.of(reader, vocabulary)
-    signature = encoder.signature(survey.shapes != {Tokens})
-    key = f"{_CACHE_FORMAT} {survey.fingerprint} {survey.spelling} {signature} {vocabulary}"
+    signature = encoder.signature(survey.shapes - {Pair} != {Tokens})
+    key = f"{_CACHE_FORMAT} {survey.fingerprint} {survey.spelling} {signature} {vocabulary} {Pair in survey.shapes}"
     folder = cache_folder() / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
         if not folder.is_dir():
@@ -110,7 +124,7 @@ def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Surve
         if not folder.is_dir():  # Otherwise a job on another host finished the same work first.
             message = f"cannot write to {folder.parent}: {error.strerror}. Set SHARDFIT_CACHE to another folder."
             raise BadInput(message) from None
-    corpus = Corpus(folder, survey.fingerprint, Conversation in survey.shapes, survey.places)
+    corpus = Corpus(folder, survey.fingerprint, Conversation in survey.shapes, survey.places, Pair in survey.shapes)
     _report(corpus, reader.name, encoder.max_length)
     return corpus
 
@@ -129,6 +143,8 @@ def _wait_for_turn(folder: Path, held: ExitStack) -> None:
 
 def _report(corpus: Corpus, name: str, max_length: int) -> None:
     counts, within = Counter(corpus.summary["counts"]), f"data.max_length={max_length}"
+    if not counts["tokens"] and (identical := counts["identical"] + counts["identical when cut"]):
+        raise BadInput(f"no pair in {name} is left: in {identical:,}, the two replies are the same within {within}.")
     if not counts["tokens"]:
         raise BadInput(
             f"no example in {name} has a target within {within}. Raise that, and check that each has a question "

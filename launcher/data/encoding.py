@@ -12,7 +12,7 @@ from launcher.data.chat.encoder import ChatEncoder
 from launcher.data.chat.format1 import Format1Encoder
 from launcher.data.chat.stops import control_tokens
 from launcher.data.chat.template import DEFAULT_TEMPLATE
-from launcher.data.examples import NO_TARGET, Conversation, Example, Text, Tokens
+from launcher.data.examples import NO_TARGET, Conversation, Example, Pair, Text, Tokens
 from launcher.data.windows import WINDOW_CHARACTERS, added_around, tokenize_in_windows
 from launcher.recipe.schema import DataSection
 
@@ -48,8 +48,12 @@ class Encoder:
 
     def documents(self, example: Example, counts: Counter[str]) -> Iterator[tuple[Sequence[int], Sequence[int]]]:
         """Yield an example's documents as ids and labels. `counts` tallies the kinds that `notes.py` describes."""
-        if not self._as_format_1 and isinstance(example, Conversation) and example.asks_nothing:
+        first = example.chosen if isinstance(example, Pair) else example
+        if not self._as_format_1 and isinstance(first, Conversation) and first.asks_nothing:
             counts["unasked"] += 1
+            return
+        if isinstance(example, Pair):
+            yield from self._pair(example, counts)
             return
         notes: set[str] = set()
         tokens = self._tokenize(example, notes)
@@ -67,7 +71,24 @@ class Encoder:
         else:
             counts["dropped"] += 1
 
-    def _tokenize(self, example: Example, notes: set[str]) -> Tokens:
+    def _pair(self, pair: Pair, counts: Counter[str]) -> list[tuple[Sequence[int], Sequence[int]]]:
+        """Give a pair's two documents, the chosen first, or none. `max_length` bounds each by itself."""
+        notes: set[str] = set()
+        sides, limit = [self._tokenize(side, notes) for side in (pair.chosen, pair.rejected)], self.max_length
+        counts.update(notes)
+        documents = [(side.input_ids[:limit], (side.labels or side.input_ids)[:limit]) for side in sides]
+        if sides[0] == sides[1]:
+            counts["identical"] += 1
+        elif not all(any(label != NO_TARGET for label in labels[1:]) for _, labels in documents):
+            counts["dropped"] += 1
+        elif documents[0] == documents[1]:
+            counts["identical when cut"] += 1
+        else:
+            counts["cut"] += any(len(side.input_ids) > limit for side in sides)
+            return documents
+        return []
+
+    def _tokenize(self, example: Text | Conversation | Tokens, notes: set[str]) -> Tokens:
         if isinstance(example, Conversation):
             return self._chat.encode(example, notes)
         return self._encode_text(example, notes) if isinstance(example, Text) else example

@@ -1,16 +1,29 @@
-"""From a record of any shape to one of three: text, a conversation, or token ids."""
+"""From a record of any shape to one of three: text, a conversation, or token ids; or to a pair of those."""
 
+import itertools
+import operator
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.data.columns import find_shape
-from launcher.data.messages import Message, are_turns, as_text, media_fields, parse_messages, structured
+from launcher.data.messages import (
+    Message,
+    are_turns,
+    as_text,
+    media_fields,
+    opens_with_a_question,
+    parse_messages,
+    reply_turns,
+    structured,
+)
 from launcher.data.readers.record import Record
 from launcher.errors import BadInput
 from launcher.recipe.schema import Source
 
 NO_TARGET = -100
+_REQUEST_AS_TEXT = re.compile(r"""\s*\{\s*["']messages["']\s*:\s*\[""")
 
 
 @dataclass(frozen=True)
@@ -48,7 +61,25 @@ class Tokens:
     labels: Sequence[int] | None = None
 
 
-Example = Text | Conversation | Tokens
+@dataclass(frozen=True)
+class Pair:
+    """One prompt with the reply that is preferred, and with the one that is not."""
+
+    chosen: Conversation | Tokens
+    rejected: Conversation | Tokens
+
+
+Example = Text | Conversation | Tokens | Pair
+
+
+def for_pairs(source: Source) -> Source:
+    """Have a source read as pairs, though its rows may hold single examples too."""
+    if source.format not in ("auto", "preference"):
+        raise BadInput(
+            f"data.format={source.format} reads {source.path} as single examples, and the objective takes pairs. "
+            "Add data.format=preference, or objective=sft."
+        )
+    return source.model_copy(update={"format": "preference"})
 
 
 def shape_of(record: Record, source: Source) -> tuple[str, dict[str, str]]:
@@ -62,7 +93,7 @@ def shape_of(record: Record, source: Source) -> tuple[str, dict[str, str]]:
 
 def unseen_media(record: Record, source: Source, shape: str, columns: dict[str, str]) -> str | None:
     """Say what is wrong if a conversation stands beside an image or a sound, and `data.format` does not allow that."""
-    is_detected_conversation = shape not in ("text", "tokens") and source.format == "auto"
+    is_detected_conversation = shape not in ("text", "tokens", "preference_tokens") and source.format == "auto"
     if not is_detected_conversation or not (unread := set(media_fields(record.fields)) - set(columns.values())):
         return None
     return (
@@ -77,6 +108,10 @@ def parse_example(record: Record, source: Source, vocabulary: int) -> Example:
     try:
         if shape == "text":
             return Text(as_text(values["text"], columns["text"]), record.begins, record.ends)
+        if shape == "preference_tokens":
+            return Pair(_tokens(values, vocabulary, "chosen_"), _tokens(values, vocabulary, "rejected_"))
+        if shape == "preference":
+            return _pair(values, columns)
         return _tokens(values, vocabulary) if shape == "tokens" else _conversation(shape, values, columns)
     except ValueError as error:
         raise BadInput(f"{record.place}: {error}.") from None
@@ -119,6 +154,36 @@ def _conversation(shape: str, values: dict[str, Any], columns: dict[str, str]) -
     return Conversation(messages, wrapped or None, replies, written, any(weight not in (0, 1) for weight in weights))
 
 
+def _pair(values: dict[str, Any], columns: dict[str, str]) -> Pair:
+    """Read a pair as two prompts with completions."""
+    given = {part: value for part, value in values.items() if part not in ("chosen", "rejected")}
+    if "context" in given and "prompt" not in given:
+        given["prompt"], columns = given.pop("context"), columns | {"prompt": columns["context"]}
+    if isinstance(request := given.get("prompt"), str) and _REQUEST_AS_TEXT.match(request):
+        request = structured(request, columns["prompt"])
+    if isinstance(request, dict) and "messages" in request:  # OpenAI's form.
+        given["prompt"] = request["messages"]
+        given |= {"tools": request["tools"]} if request.get("tools") else {}
+        columns = columns | {"tools": f"{columns['prompt']}.tools"}
+    replies = [
+        reply_turns(values[side], columns[side], has_prompt="prompt" in given) for side in ("chosen", "rejected")
+    ]
+    if "prompt" not in given or all(isinstance(turns, list) and opens_with_a_question(turns) for turns in replies):
+        if not all(isinstance(turns, list) for turns in replies):
+            raise ValueError("it has no prompt. Name its column with data.columns.prompt, or give whole conversations")
+        shared = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, *(turns[:-1] for turns in replies))))
+        if not shared:
+            raise ValueError(f"{columns['chosen']} and {columns['rejected']} should begin with the same prompt")
+        given["prompt"], replies = replies[0][:shared], [turns[shared:] for turns in replies]
+        given.pop("context", None)
+        columns = columns | {"prompt": columns["chosen"]}
+    chosen, rejected = (
+        _conversation("prompt_completion", given | {"completion": reply}, columns | {"completion": columns[side]})
+        for side, reply in zip(("chosen", "rejected"), replies, strict=True)
+    )
+    return Pair(chosen, rejected)
+
+
 def _earlier_turns(pairs: Any, column: str) -> list[dict[str, Any]]:
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise ValueError(f"{column} should be a list of [question, reply] pairs")
@@ -126,18 +191,18 @@ def _earlier_turns(pairs: Any, column: str) -> list[dict[str, Any]]:
     return [{"role": role, "content": as_text(said, column)} for role, said in turns]
 
 
-def _tokens(values: dict[str, Any], vocabulary: int) -> Tokens:
-    names = ("input_ids", "labels", "attention_mask")
+def _tokens(values: dict[str, Any], vocabulary: int, side: str = "") -> Tokens:
+    names = (f"{side}input_ids", f"{side}labels", "attention_mask")
     ids, labels, mask = (structured(values[name], name) if values.get(name, "") != "" else None for name in names)
     for name, numbers in zip(names, (ids, labels, mask), strict=True):
-        if numbers is None and name != "input_ids":
+        if numbers is None and name != names[0]:
             continue
         if not isinstance(numbers, list):
             raise ValueError(f"{name} should be a list of whole numbers, not {numbers!r:.40}")
         if len(numbers) != len(ids or []):
-            raise ValueError(f"{name} has {len(numbers)} values and input_ids has {len(ids or [])}; they should match")
+            raise ValueError(f"{name} has {len(numbers)} values and {names[0]} has {len(ids or [])}; they should match")
         for value in numbers:
-            if type(value) is not int or not (0 <= value < vocabulary or (name, value) == ("labels", NO_TARGET)):
+            if type(value) is not int or not (0 <= value < vocabulary or (name, value) == (names[1], NO_TARGET)):
                 raise ValueError(f"{name} holds {value!r:.40}, but this model's tokens are 0 to {vocabulary - 1}")
     assert ids is not None
     if mask is None:

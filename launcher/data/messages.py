@@ -16,6 +16,8 @@ _ROLES = {
 _MEDIA_FIELDS = re.compile(r"(image|video|audio)(s|_urls?|_paths?)?", re.IGNORECASE)
 _LONGEST_LITERAL = 2**23
 _TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+# As Anthropic's HH-RLHF writes a conversation.
+_TRANSCRIPT_HEADING = re.compile(r"\n\n(Human|Assistant): ?")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "thoughts", "tool_plan")
 
 Message = dict[str, Any]
@@ -81,6 +83,25 @@ def are_turns(value: Any) -> bool:
         return bool(parse_messages(value, ""))
     except ValueError:
         return False
+
+
+def reply_turns(value: Any, field: str, has_prompt: bool) -> Any:
+    """Give one side of a pair as a list of unparsed turns, unless it is plain text."""
+    if isinstance(value, dict):
+        return [value]
+    if are_turns(value):
+        return structured(value, field)
+    if isinstance(value, str) and value.lstrip().startswith("{") and are_turns(f"[{value}]"):
+        return structured(f"[{value}]", field)
+    if isinstance(value, str) and not has_prompt and value.lstrip().startswith("Human:"):
+        _, *parts = _TRANSCRIPT_HEADING.split(f"\n\n{value.lstrip()}")
+        return [{"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
+    return value
+
+
+def opens_with_a_question(turns: list[Any]) -> bool:
+    first = turns[0] if turns and isinstance(turns[0], dict) else {}
+    return _ROLES.get(str(first.get("role") or first.get("from")).strip().lower(), "assistant") != "assistant"
 
 
 def parse_messages(value: Any, field: str) -> list[Message]:

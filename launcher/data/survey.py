@@ -4,13 +4,17 @@ import bisect
 import hashlib
 import json
 import logging
+import shlex
 import textwrap
 from array import array
 from dataclasses import dataclass, field, fields
 
-from launcher.data.examples import Conversation, parse_example, shape_of, unseen_media
+from launcher.data.examples import Conversation, Pair, for_pairs, parse_example, shape_of, unseen_media
+from launcher.data.messages import opens_with_a_question, reply_turns
 from launcher.data.readers import Reader
+from launcher.data.readers.record import Record
 from launcher.errors import BadInput
+from launcher.recipe.schema import Source
 from launcher.reporting.terminal import Counting
 from launcher.units import number_ranges
 
@@ -51,8 +55,10 @@ class Survey:
     media_problem: str | None
 
     @classmethod
-    def of(cls, reader: Reader, vocabulary: int) -> "Survey":
-        content, shapes, places, characters = hashlib.sha256(), set(), Places(), 0
+    def of(cls, reader: Reader, vocabulary: int, takes_pairs: bool = False) -> "Survey":
+        """Check the examples. For an objective that `takes_pairs` they all have to be pairs, and otherwise none."""
+        content, places, characters = hashlib.sha256(), Places(), 0
+        shapes: set[type] = set()
         parts: set[str] = set()
         unread: dict[str, None] = {}
         spelling, media_problem, first_weighted = hashlib.sha256(), None, None
@@ -60,15 +66,21 @@ class Survey:
         without_instruction: dict[str, list[int]] = {}
         with Counting("Checking examples", None) as progress:
             for source, record in reader:
-                example = parse_example(record, source, vocabulary)
-                stated = {one.name: getattr(example, one.name) for one in fields(example) if one.compare}
-                written = json.dumps(stated, sort_keys=True, default=str).encode()
-                content.update(written)
-                if isinstance(example, Conversation):
-                    spelling.update(json.dumps(example.written_arguments).encode())
-                    first_weighted = first_weighted or (record.place if example.has_weights else None)
+                read_as = for_pairs(source) if takes_pairs else source
+                example = parse_example(record, read_as, vocabulary)
+                if isinstance(example, Pair) and not takes_pairs:
+                    raise BadInput(_not_for_pairs(record, source))
                 shapes.add(type(example))
-                shape, columns = shape_of(record, source)
+                for one in (example.chosen, example.rejected) if isinstance(example, Pair) else (example,):
+                    stated = {part.name: getattr(one, part.name) for part in fields(one) if part.compare}
+                    written = json.dumps(stated, sort_keys=True, default=str).encode()
+                    content.update(written)
+                    characters += len(written)
+                    shapes.add(type(one))
+                    if isinstance(one, Conversation):
+                        spelling.update(json.dumps(one.written_arguments).encode())
+                        first_weighted = first_weighted or (record.place if one.has_weights else None)
+                shape, columns = shape_of(record, read_as)
                 if shape == "alpaca":
                     with_instructions.add(record.file)
                 elif columns.get("prompt", "").casefold() == "input":
@@ -81,7 +93,6 @@ class Survey:
                         name: None for name, value in record.fields.items() if value and name not in columns.values()
                     }
                 places.add(record.file, record.line)
-                characters += len(written)
                 progress.add(1)
         for part, column in (pair for source in reader.sources for pair in source.columns.items()):
             if part not in parts and reader.limit is None:
@@ -103,3 +114,14 @@ class Survey:
         if len(reader.notes) > _MOST_NOTES:
             log.warning("and %d more such notes.", len(reader.notes) - _MOST_NOTES)
         return cls(content.hexdigest(), spelling.hexdigest(), frozenset(shapes), places, characters, media_problem)
+
+
+def _not_for_pairs(record: Record, source: Source) -> str:
+    columns = shape_of(record, source)[1]
+    advice = f"{record.place} is a pair of a chosen and a rejected reply, so add objective=dpo (or simpo, or orpo)."
+    if "chosen" not in columns:
+        return advice
+    chosen = reply_turns(record.fields[columns["chosen"]], "", has_prompt=True)
+    part = "messages" if isinstance(chosen, list) and opens_with_a_question(chosen) else "completion"
+    override = shlex.quote(f"data.columns.{part}={columns['chosen']}")
+    return f"{advice} To train on the chosen replies alone, add {override}."

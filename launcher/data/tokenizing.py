@@ -15,7 +15,7 @@ import numpy as np
 
 from launcher import signals
 from launcher.data.encoding import Encoder
-from launcher.data.examples import NO_TARGET, parse_example
+from launcher.data.examples import NO_TARGET, Pair, for_pairs, parse_example
 from launcher.data.readers import Reader
 from launcher.data.readers.record import Record
 from launcher.data.survey import Survey
@@ -32,8 +32,8 @@ _Chunk = list[tuple[Source, Record]]
 @dataclass
 class _Encoded:
     examples: int
-    # Each one's tokens and labels as bytes, its length, its example's number in the chunk, and its targets.
-    documents: list[tuple[bytes, int, int, int]] = field(default_factory=list)
+    # Each one's tokens and labels as bytes, its length, its example's number in the chunk, its targets and its fork.
+    documents: list[tuple[bytes, int, int, int, int]] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     firsts: dict[str, int] = field(default_factory=dict)
 
@@ -42,23 +42,33 @@ class _Encoded:
 class _Work:
     encoder: Encoder
     vocabulary: int
+    takes_pairs: bool
 
     def encode(self, chunk: _Chunk) -> _Encoded:
         encoded = _Encoded(len(chunk))
         for number, (source, record) in enumerate(chunk):
+            example = parse_example(record, for_pairs(source) if self.takes_pairs else source, self.vocabulary)
             try:
-                documents = list(self.encoder.documents(parse_example(record, source, self.vocabulary), encoded.counts))
+                documents = list(self.encoder.documents(example, encoded.counts))
             except ValueError as error:
                 raise BadInput(f"{record.place}: {error}.") from None
-            for ids, labels in documents:
-                if max(ids) >= self.vocabulary:
-                    raise BadInput(f"{record.place} gives token {max(ids)}, but the model has only {self.vocabulary}.")
-                targets = len(labels) - 1 - labels[1:].count(NO_TARGET)
-                encoded.documents.append(
-                    (np.array([ids, labels], dtype=np.int32).T.tobytes(), len(ids), number, targets)
-                )
+            contents = [np.array(document, dtype=np.int32).T for document in documents]
+            for at, content in enumerate(contents):
+                if (token := content[:, 0].max()) >= self.vocabulary:
+                    raise BadInput(f"{record.place} gives token {token}, but the model has only {self.vocabulary}.")
+                targets = int(np.count_nonzero(content[1:, 1] != NO_TARGET))
+                fork = _fork(*contents) if self.takes_pairs and at == 1 else 0
+                encoded.documents.append((content.tobytes(), len(content), number, targets, fork))
             encoded.firsts = {kind: number for kind, count in encoded.counts.items() if count} | encoded.firsts
         return encoded
+
+
+def _fork(chosen: np.ndarray, rejected: np.ndarray) -> int:
+    """Count the tokens that two documents begin with alike, and after which neither has a target."""
+    length = min(len(chosen), len(rejected))
+    one, other = chosen[:length], rejected[:length]
+    is_shared = (one[:-1, 0] == other[:-1, 0]) & (one[1:, 1] == NO_TARGET) & (other[1:, 1] == NO_TARGET)
+    return int(np.argmin(np.append(is_shared, False)))
 
 
 def write_corpus(folder: Path, reader: Reader, survey: Survey, encoder: Encoder, vocabulary: int) -> None:
@@ -71,11 +81,12 @@ def write_corpus(folder: Path, reader: Reader, survey: Survey, encoder: Encoder,
         (folder / "index.bin").open("wb") as index,
         Counting("Tokenizing", total) as progress,
     ):
-        for encoded in _encode_all(_chunks(reader), _Work(encoder, vocabulary), workers):
-            for content, length, number, targets in encoded.documents:
+        for encoded in _encode_all(_chunks(reader), _Work(encoder, vocabulary, Pair in survey.shapes), workers):
+            for content, length, number, targets, fork in encoded.documents:
                 tokens.write(content)
                 digest.update(length.to_bytes(8, "little") + content)
-                index.write(np.array([counts["tokens"], length, counts["examples"] + number, targets], np.int64).data)
+                entry = [counts["tokens"], length, counts["examples"] + number, targets, fork]
+                index.write(np.array(entry, np.int64).data)
                 counts["tokens"] += length
             firsts = {kind: counts["examples"] + number for kind, number in encoded.firsts.items()} | firsts
             counts.update(encoded.counts, examples=encoded.examples)

@@ -38,6 +38,8 @@ def export_checkpoint(
     source = ModelSource.open(recipe.model.name, recipe.model.revision, trust)
     trained = {key: value for key, value in manifest.settings.items() if not key.endswith(" content")}
     now = decisive_settings(recipe, source.repository.revision)
+    for settings in (trained, now):  # It is no part of the result, and may be gone.
+        settings.pop("objective.reference", None)
     check_same_settings(checkpoint.path, trained, now, "Name the model that it was trained from, with model.name=.")
     spec = ModelSpec.of(recipe, source).with_defaults(manifest.defaults, recipe).as_trained(manifest.shapes, recipe)
     if merge and not spec.adapter:

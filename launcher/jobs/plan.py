@@ -30,7 +30,8 @@ def make_plan(request: Request, hardware: Hardware) -> Plan:
     planner, steps = Planner(ModelSpec.of(recipe, source)), None
     decision = Decision(planner, recipe, hardware, request.hardware)
     decision.compare_layouts()
-    notes = [f"Assumed: every sequence has {recipe.data.max_length:,} tokens, since the data is not at hand."]
+    each = "reply of a pair" if recipe.objective.takes_pairs else "sequence"
+    notes = [f"Assumed: every {each} has {recipe.data.max_length:,} tokens, since the data is not at hand."]
     if has_data:
         examples = survey_data(recipe, planner.spec)
         try:

@@ -1,6 +1,7 @@
 """`shardfit prepare`, and the first half of `train`: opening, checking, tokenizing and fetching the model and data."""
 
 import logging
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,14 @@ from launcher.data.survey import Survey
 from launcher.errors import BadInput, printable
 from launcher.exporting.carried_files import carried_files
 from launcher.hardware.devices import Hardware
+from launcher.jobs.reference import REVISION_KEY, fetch_reference, open_reference, reference_of
 from launcher.jobs.resuming import wants_restart
 from launcher.model.builder import build_model
 from launcher.model.initial import InitialValues
 from launcher.model.source import ModelSource
 from launcher.model.spec import ModelSpec
 from launcher.model.unlearnt import unlearnt_among
+from launcher.objectives import objective_of
 from launcher.planning.decision import Decision
 from launcher.planning.planner import Planner
 from launcher.planning.workload import Workload
@@ -29,6 +32,7 @@ from launcher.recipe.saved import decisive_settings
 from launcher.recipe.schema import Recipe
 from launcher.request import Request
 from launcher.runs.folder import RunFolder
+from launcher.training.job import Reference
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +53,7 @@ class JobInputs:
         self.planner = Planner(ModelSpec.of(self.recipe, open_model(request)))
         self.revision = self.spec.source.repository.revision
         self.steps = self.recipe.train.steps
+        self._reference, self._reference_revision = open_reference(self.recipe, self.spec)
 
     @property
     def spec(self) -> ModelSpec:
@@ -98,7 +103,12 @@ class JobInputs:
     def settings(self) -> dict[str, Any]:
         """List everything that decides the result, once the data has been read."""
         contents = zip(("data content", "evaluation content"), self._contents, strict=False)
-        return decisive_settings(self.recipe, self.revision) | dict(contents)
+        pinned = {REVISION_KEY: self._reference_revision} if self._reference_revision else {}
+        return decisive_settings(self.recipe, self.revision) | dict(contents) | pinned
+
+    def reference(self) -> Reference | None:
+        is_needed = objective_of(self.recipe).has_reference
+        return reference_of(self._reference, self.spec, self.settings()) if is_needed else None
 
     def check_targets(self, corpus: Corpus) -> bool:
         """Fetch the weights, and say whether the embeddings must now be trained too, for a token never learnt."""
@@ -115,6 +125,8 @@ class JobInputs:
         InitialValues(self.spec, model, weight_files, self.recipe.train.seed, torch.device("cpu"))  # Checks the files.
         source.repository.find("generation_config.json")
         carried_files(self.spec)
+        if self._reference:
+            fetch_reference(self._reference)
         if source.has_tokenizer():
             self.spec.tokenizer(self.recipe.data.chat_template)
         return weight_files, model
@@ -140,11 +152,11 @@ def set_workload(planner: Planner, recipe: Recipe, corpus: Corpus, eval_corpus: 
     """Tell the planner of the data's sequences, and return the number of steps."""
     training, held_out = make_sequences(corpus, eval_corpus, recipe.data, recipe.train.seed)
     sets = [training, held_out] if held_out else [training]
-    sizes, lengths = [one.sizes() for one in sets], corpus.lengths.astype(float)
+    sizes, lengths, forks = [one.sizes() for one in sets], corpus.lengths.astype(float), corpus.forks.astype(float)
     planner.workload = Workload(
         longest=tuple(sorted((size for some in sizes for size in some), reverse=True)[: recipe.train.batch_size]),
         mean_tokens=float(np.mean(sizes[0])),
-        document_tokens=float(lengths @ lengths / lengths.sum()),
+        document_tokens=float((lengths @ lengths - forks @ forks) / corpus.sizes.sum()),
         longest_document=max(int(one.corpus.lengths.max()) for one in sets),
         sequences=len(training),
         documents_per_sequence=max(len(sequence) for one in sets for sequence in one.sequences),
@@ -159,13 +171,14 @@ def survey_data(recipe: Recipe, spec: ModelSpec) -> list[Examples]:
         Reader(data.sources(data.path), data.limit),
         *([Reader(data.sources(data.eval_path))] if data.eval_path else []),
     ]
-    return [(reader, Survey.of(reader, spec.traits.vocabulary)) for reader in readers]
+    return [(reader, Survey.of(reader, spec.traits.vocabulary, recipe.objective.takes_pairs)) for reader in readers]
 
 
 def load_data(recipe: Recipe, spec: ModelSpec, examples: list[Examples]) -> tuple[Corpus, Corpus | None]:
     tokenizer = cache(partial(spec.tokenizer, recipe.data.chat_template))
     encoder = Encoder(recipe.data, tokenizer, cache(spec.source.stop_tokens), as_format_1=spec.defaults == 1)
-    corpus, *held_out = (load_corpus(reader, encoder, spec.traits.vocabulary, survey) for reader, survey in examples)
+    loaded = [load_corpus(reader, encoder, spec.traits.vocabulary, survey) for reader, survey in examples]
+    corpus, *held_out = (replace(one, shares_prompts=one.is_paired and spec.traits.can_share_prompts) for one in loaded)
     if corpus.has_conversations and not tokenizer().chat_template:
         log.info("This model has no chat template, so turns are written under `User:` and `Assistant:` headings.")
     return corpus, held_out[0] if held_out else None

@@ -111,7 +111,7 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
         identity = folder.claim(settings, steps, inputs.spec.defaults, request.attempt.job, is_resumed=bool(resumed))
         folder.rewind(steps_done, portable_yaml(recipe, inputs.revision, corpus.fingerprint), plan.as_json())
     files = corpus, eval_corpus, weight_files, folder
-    return Job(recipe, inputs.spec, plan, *files, steps, settings, lock.token, resumed, identity)
+    return Job(recipe, inputs.spec, plan, *files, steps, settings, lock.token, resumed, identity, inputs.reference())
 
 
 @dataclass(frozen=True)

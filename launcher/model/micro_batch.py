@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from launcher.attention.interface import Attention
 from launcher.attention.kernels.base import Kernel
@@ -16,11 +17,23 @@ from launcher.data.examples import NO_TARGET
 from launcher.hardware.transfers import to_device
 from launcher.model.mixing import Mixing
 from launcher.parallel.context_group import ContextGroup
-from launcher.parallel.shares import RUN, Piece, Share, contiguous_shares, share_length, zigzag_shares
+from launcher.parallel.shares import RUN, Piece, Share, contiguous_shares, forked, share_length, zigzag_shares
 from launcher.recurrent.recurrence import Recurrence
 from launcher.recurrent.stream import TokenStream
 
 TokenRange = tuple[int, int, int]  # A document's number, and positions from and to.
+
+
+class Replies:
+    """The documents of a micro-batch of pairs, chosen and rejected in turn, of which a rank may hold only parts."""
+
+    def __init__(self, documents: Sequence[int], of_targets: Tensor, counts: Tensor, group: ContextGroup) -> None:
+        self.documents, self.group = documents, group
+        # The place in `documents` of each of this rank's targets, and how many each document has on all ranks.
+        self.of_targets, self.counts = of_targets, counts
+        # Each one's summed log-probability: under the reference, and once the head has run here, under the model.
+        self.reference: Tensor | None = None
+        self.log_probs: Tensor | None = None
 
 
 class MicroBatch:
@@ -40,6 +53,7 @@ class MicroBatch:
         self.tokens = sum(stop - start for _, start, stop in token_ranges)  # Without padding.
         self.longest = longest  # Of the whole documents, wherever their tokens lie.
         self.mixing = mixing
+        self.replies: Replies | None = None
 
     @cached_property
     def token_weights(self) -> torch.Tensor:
@@ -65,12 +79,17 @@ class MicroBatchMaker:
         contents = [corpus.document(number) for number in documents] or [self._filler()]
         lengths = [len(content) for content in contents]
         if self.packs:
-            shares = self.shares(lengths)
+            forks = (
+                corpus.forks[list(documents)].tolist() if corpus.shares_prompts and documents else [0] * len(lengths)
+            )
+            sizes = [length - fork for length, fork in zip(lengths, forks, strict=True)]
+            shares = forked(self.shares(sizes), forks)
             rows = [shares[self.group.rank]]
-            width, mixing = max(map(share_length, shares)), self._mixing(lengths, shares)
+            width, mixing = max(map(share_length, shares)), self._mixing(sizes, forks, shares)
         else:  # No token sees a later one, so padding at the end needs no mask.
             rows = [[Piece(document, 0, length, 0, RUN)] for document, length in enumerate(lengths)]
             width, mixing = max(lengths), Mixing()
+        owners = np.zeros((len(rows), width), dtype=np.int64)
         columns = np.zeros((4, len(rows), width), dtype=np.int64)
         columns[2] = NO_TARGET
         for row, pieces in enumerate(rows):
@@ -80,20 +99,26 @@ class MicroBatchMaker:
                 ids[at : at + stop - start] = content[start:stop, 0]
                 positions[at : at + stop - start] = np.arange(start, stop)
                 is_real[at : at + stop - start] = bool(documents)
+                owners[row, at : at + stop - start] = piece.document
                 # Shifted within the whole document, so that no label is lost at a cut and none crosses into the next.
                 shifted = content[start + 1 : stop + 1, 1]
                 labels[at : at + len(shifted)] = shifted
         token_ranges = [(documents[one.document], one.start, one.stop) for row in rows for one in row if documents]
-        return MicroBatch(columns, token_ranges, max(lengths), mixing, self.device)
+        batch = MicroBatch(columns, token_ranges, max(lengths), mixing, self.device)
+        if corpus.is_paired:
+            arrays = owners[columns[2] != NO_TARGET], corpus.targets[list(documents)]
+            of_targets, counts = (to_device(torch.from_numpy(np.array(array)), self.device) for array in arrays)
+            batch.replies = Replies(documents, of_targets, counts, self.group)
+        return batch
 
     def shares(self, lengths: list[int]) -> list[Share]:
         has_ring = self.kernel and not self.uses_ulysses
         return (zigzag_shares if has_ring else contiguous_shares)(lengths, self.group.size)
 
-    def _mixing(self, lengths: list[int], shares: list[Share]) -> Mixing:
+    def _mixing(self, lengths: list[int], forks: list[int], shares: list[Share]) -> Mixing:
         attention: Attention | None = None
         if self.kernel and self.uses_ulysses:
-            attention = UlyssesAttention(lengths, self.group, self.kernel)
+            attention = UlyssesAttention(lengths, self.group, self.kernel, forks)
         elif self.kernel:
             attention = RingAttention(shares, self.group, self.kernel)
         return Mixing(attention, Recurrence(TokenStream(lengths, shares, self.group, self.device), self.fused))

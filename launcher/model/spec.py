@@ -50,8 +50,9 @@ class ModelSpec:
     def of(cls, recipe: Recipe, source: ModelSource) -> "ModelSpec":
         """Probe the recipe's model. This needs its config, and no weights."""
         vocabulary, new_tokens = _vocabulary(source, recipe.model)
-        traits = find_traits(configure(source, recipe.model, vocabulary), source.trust_remote_code)
-        spec = cls(source, recipe.model, traits, vocabulary, frozenset(new_tokens))
+        settings = recipe.model.model_copy(update={"dropout": 0.0}) if recipe.objective.takes_pairs else recipe.model
+        traits = find_traits(configure(source, settings, vocabulary), source.trust_remote_code)
+        spec = cls(source, settings, traits, vocabulary, frozenset(new_tokens))
         if recipe.train.router_loss:
             find_routers(spec.published())
         return spec.for_method(recipe)
@@ -65,6 +66,8 @@ class ModelSpec:
             if method.name != "full":
                 start = self.settings.adapter
                 adapter = existing_adapter(start, model) if start else new_adapter(model, method, self._useless(model))
+                if recipe.objective.takes_pairs:
+                    adapter.config.lora_dropout = 0.0
             # A new token means nothing until its embedding is trained; padding never has to.
             needs_embeddings = bool(self.new_tokens - {"pad_token"}) or bool(adapter and adapter.trained_embeddings)
             needs_embeddings |= self.has_unlearnt_targets

@@ -95,6 +95,11 @@ class Traits:
         """Why a layer cannot be skipped, or run again, from its hidden states alone."""
         return self.cannot_stage or (None if self.flow.is_chain else "its layers take more than the hidden states")
 
+    @property
+    def can_share_prompts(self) -> bool:
+        """Whether tokens meet only in our attention, which can give two replies the same prompt."""
+        return bool(self.attention) and not self.recurrent and not self.cannot_split
+
     def layer_of(self, module: str) -> int:
         """Give the number of the layer that holds a module. Modules outside the layers go with the first."""
         inside = module.removeprefix(f"{self.layers_name}.")

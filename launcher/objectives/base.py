@@ -3,17 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from launcher.data.batches import Batch, PackedSequence, SequenceSet
 from launcher.model.logits import LogitRule
 from launcher.model.micro_batch import MicroBatch
 from launcher.model.training_model import HeadLoss
 from launcher.objectives.cross_entropy import chunk_rows, summed_loss
+from launcher.objectives.log_probs import target_log_probs
 
 
 @dataclass(frozen=True)
@@ -39,19 +38,20 @@ class TargetLogProbs:
         return self.summed(self.hidden, self.head, self.targets, self.rule, self.chunk)
 
     def per_target(self) -> Tensor:
-        """Return each of them, for a loss that weighs them unequally. The backward pass makes the logits again."""
-        chunks = zip(self.hidden.split(self.chunk), self.targets.split(self.chunk), strict=True)
-        return torch.cat([checkpoint(self._of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
-
-    def _of_chunk(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        logits = functional.linear(hidden, self.head.weight, self.head.bias).float() * self.rule.scale
-        logits = self.rule.cap * torch.tanh(logits / self.rule.cap) if self.rule.cap else logits
-        return -functional.cross_entropy(logits, targets, reduction="none")
+        """Return each of them, for a loss that weighs them unequally."""
+        return target_log_probs(self.hidden, self.head, self.targets, self.rule, self.chunk)
 
 
 @dataclass(frozen=True)
 class Objective(ABC):
     """What training minimises: `loss` summed over all ranks' micro-batches, over `count`. No layout changes that."""
+
+    # The documents that make one example, and that have to stay in one micro-batch.
+    group_size: ClassVar[int] = 1
+    # Whether the loss needs each document's log-probability under a reference model.
+    has_reference: ClassVar[bool] = False
+    # What it reports beside the loss, each a mean over `count`.
+    metrics: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def loss(self, log_probs: TargetLogProbs, micro_batch: MicroBatch) -> Tensor:
@@ -61,9 +61,12 @@ class Objective(ABC):
     def count(self, sequences: SequenceSet, batch: Batch) -> int:
         """Count what the loss is a mean over, in a whole step."""
 
+    def tally(self, micro_batch: MicroBatch) -> Tensor | None:
+        """Sum each of `metrics` over a micro-batch that has run, on the one rank that answers for it."""
+        return None
+
     def groups(self, sequence: PackedSequence) -> list[PackedSequence]:
-        """Divide a sequence's documents into those that have to stay in one micro-batch."""
-        return [[document] for document in sequence]
+        return [sequence[start : start + self.group_size] for start in range(0, len(sequence), self.group_size)]
 
     def head_loss(self, rule: LogitRule) -> HeadLoss:
         return lambda hidden, head, batch: self.loss(TargetLogProbs.of(rule, hidden, head, batch), batch)

@@ -32,12 +32,16 @@ def summed_loss(hidden: Tensor, head: nn.Linear, targets: Tensor, rule: LogitRul
 
 
 def chunked_loss(hidden: Tensor, head: nn.Linear, targets: Tensor, rule: LogitRule, rows: int) -> Tensor:
+    inputs = in_compute_type(hidden, head)
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _ChunkedLoss.apply(*inputs, targets, rule, rows, torch.is_grad_enabled())
+
+
+def in_compute_type(hidden: Tensor, head: nn.Linear) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Cast the hidden states, and the head's weight and bias, as autocast would for their product."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
-    hidden, weight = hidden.to(dtype), head.weight.to(dtype)
-    bias = None if head.bias is None else head.bias.to(dtype)
-    with torch.autocast(device, enabled=False):
-        return _ChunkedLoss.apply(hidden, weight, bias, targets, rule, rows, torch.is_grad_enabled())
+    return hidden.to(dtype), head.weight.to(dtype), None if head.bias is None else head.bias.to(dtype)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -62,8 +66,8 @@ class _ChunkedLoss(torch.autograd.Function):
         for start in range(0, len(targets), rows):
             chunk = slice(start, start + rows)
             logits = rule.apply(functional.linear(hidden[chunk], weight, bias).float())
-            loss, logit_grads = _loss_and_gradient(logits, targets[chunk, None], rule)
-            total += loss
+            losses, logit_grads = losses_and_gradient(logits, targets[chunk, None], rule)
+            total += losses.sum()
             if bias_grad is not None:
                 bias_grad += logit_grads.sum(0)
             logit_grads = logit_grads.to(hidden.dtype)
@@ -71,7 +75,7 @@ class _ChunkedLoss(torch.autograd.Function):
             if hidden_grad is not None:
                 torch.mm(logit_grads, weight, out=hidden_grad[chunk])
             if weight_grad is not None:
-                _accumulate_product(weight_grad, logit_grads.T, hidden[chunk])
+                accumulate_product(weight_grad, logit_grads.T, hidden[chunk])
             del logit_grads
         ctx.gradients = [hidden_grad, weight_grad, bias_grad]
         return total
@@ -84,8 +88,8 @@ class _ChunkedLoss(torch.autograd.Function):
         return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), None, None, None, None
 
 
-def _loss_and_gradient(logits: Tensor, targets: Tensor, rule: LogitRule) -> tuple[Tensor, Tensor]:
-    """Sum a chunk's loss, and overwrite `logits` with the gradient by the head's output."""
+def losses_and_gradient(logits: Tensor, targets: Tensor, rule: LogitRule) -> tuple[Tensor, Tensor]:
+    """Give each row's loss, and overwrite `logits` with the gradient by the head's output."""
     slope = (logits / rule.cap).square_().neg_().add_(1) if rule.cap else None
     logits -= logits.amax(1, keepdim=True)
     chosen = logits.gather(1, targets)
@@ -95,10 +99,10 @@ def _loss_and_gradient(logits: Tensor, targets: Tensor, rule: LogitRule) -> tupl
         logits *= slope
     if rule.scale != 1:
         logits *= rule.scale
-    return (sums.log() - chosen).sum(), logits
+    return (sums.log() - chosen)[:, 0], logits
 
 
-def _accumulate_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def accumulate_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     elif not total.is_cpu:

@@ -1,7 +1,7 @@
 """Small collectives among all ranks, on the host."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,12 @@ def gather_from_ranks(own: T) -> list[T]:
     everyones = [own] * dist.get_world_size()
     dist.all_gather_object(everyones, own)
     return everyones
+
+
+def from_first_rank(own: T | None) -> T:
+    holder = [own]
+    dist.broadcast_object_list(holder, 0, device=torch.device("cpu"))
+    return cast(T, holder[0])
 
 
 def barrier() -> None:

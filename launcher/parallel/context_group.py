@@ -44,6 +44,15 @@ class ContextGroup:
             dist.all_to_all_single(received, parts, group=self.process_group)
         return received
 
+    def summed(self, values: torch.Tensor) -> torch.Tensor:
+        """Sum some values over the ranks. Each rank's own part gets the gradient of the sum."""
+        if not self.process_group:
+            return values
+        total = values.detach().clone()
+        with self.waiting():
+            dist.all_reduce(total, group=self.process_group)
+        return total + (values - values.detach())
+
     def trade(self, parts: torch.Tensor) -> torch.Tensor:
         """Do as `all_to_all` does, with gradients."""
         return _Trade.apply(parts, self)

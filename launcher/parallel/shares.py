@@ -1,7 +1,7 @@
 """Which tokens of a micro-batch each rank of a context group holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 EARLY, LATE, RUN = 0, 1, 2
 # Below this many tokens per rank, a document's attention costs too little to be worth balancing.
@@ -18,6 +18,8 @@ class Piece:
     offset: int
     # A rank has at most one piece of a document in each part.
     part: int
+    # The document's positions before this one are not computed: they are the previous document's.
+    fork: int = 0
 
     def local(self, start: int, stop: int) -> range:
         return range(self.offset + start - self.start, self.offset + stop - self.start)
@@ -28,6 +30,15 @@ Share = list[Piece]
 
 def share_length(share: Share) -> int:
     return sum(piece.stop - piece.start for piece in share)
+
+
+def forked(shares: list[Share], forks: Sequence[int]) -> list[Share]:
+    """Move the pieces of each document, which were cut from its computed tokens alone, to their true positions."""
+
+    def moved(piece: Piece, fork: int) -> Piece:
+        return replace(piece, start=piece.start + fork, stop=piece.stop + fork, fork=fork) if fork else piece
+
+    return [[moved(piece, forks[piece.document]) for piece in share] for share in shares]
 
 
 def contiguous_shares(lengths: Sequence[int], ranks: int) -> list[Share]:

@@ -52,8 +52,21 @@ def plan_of(comparison: Comparison, steps: int | None = None) -> Plan:
         attention_candidates=main_attention(asked.kernels).candidates,
         kernels=search.profile.kernels,
         micro_batch_tokens=search.tokens_per_rank(choice),
+        objective=asked.recipe.objective.name,
+        reference_seconds=_reference_seconds(search, best, steps or train.steps),
     )
     return engine_for(choice.strategy).rules.complete(plan, asked.recipe, asked.spec, counts)
+
+
+def _reference_seconds(search: Search, best: Candidate, steps: int | None) -> float:
+    """Estimate one forward pass over the pairs that the run will see."""
+    if not search.profile.objective.has_reference or not steps:
+        return 0
+    profile, sequences = search.profile, search.workload.sequences
+    # Of a step's products, in forward passes: that pass, the backward pass's one or two, and recomputation.
+    passes = (3 if profile.trains_all else 2) + best.choice.recompute / len(profile.traits.layers)
+    batches = min(steps, math.ceil(sequences / search.constraints.sequences_per_step)) if sequences else steps
+    return batches * best.seconds / passes
 
 
 def _alternatives(comparison: Comparison) -> tuple[Alternative, ...]:
@@ -84,6 +97,12 @@ def _notes(asked: Constraints, choice: Choice, profile: ModelProfile) -> Iterato
     if reason := spec.traits.cannot_pack:
         how = "a document at a time" if spec.traits.cannot_pad else "on padded batches"
         yield f"This model runs its own attention, {how}, because {reason}."
+    if asked.recipe.objective.takes_pairs:
+        yield (
+            "A pair's prompt is computed once for both replies."
+            if spec.traits.can_share_prompts
+            else "A pair's prompt is computed for each reply, since tokens meet outside shardfit's attention here."
+        )
     reach, length = rotary_reach(asked.config), asked.workload.longest_document
     if reach and length > reach:
         scaling = f"'model.rope_scaling={{rope_type:yarn,factor:{math.ceil(length / reach)}}}'"

@@ -66,6 +66,9 @@ class Constraints:
         if limit and length > limit:
             message = f"this model's position table ends at {limit:,}, below data.max_length={length}."
             raise Refusal("unsupported", message)
+        if traits.cannot_pad and recipe.objective.takes_pairs:
+            message = f"a pair's replies share a micro-batch, which this model's cannot, because {traits.cannot_pad}."
+            raise Refusal("unsupported", message)
         if traits.cannot_pad and train.micro_batch_size not in ("auto", 1):
             raise Refusal("unsupported", f"this model takes one document per micro-batch, because {traits.cannot_pad}.")
         if rotary_follows_length(self.config) and train.micro_batch_size not in ("auto", 1):

@@ -127,7 +127,7 @@ class FixFinder:
         shortest = min(_SHORTEST_WORTH_OFFERING, recipe.data.max_length // 4)
         if free := self._ask([*self._freeing(), f"data.max_length={min(recipe.data.max_length, limit or _UNLIMITED)}"]):
             longest = free.search.longest_sequence(free.layouts)
-            if max(2, shortest) <= longest < free.search.workload.longest[0]:
+            if max(2, shortest) <= longest < min(free.search.workload.longest[0], recipe.data.max_length):
                 step = 2 ** max(0, longest.bit_length() - 4)  # A round number, within an eighth of the longest.
                 yield [f"data.max_length={longest // step * step}"]
 

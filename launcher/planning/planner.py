@@ -29,12 +29,16 @@ class Planner:
 
     def compare(self, recipe: Recipe, hardware: Hardware) -> "Comparison":
         """Set up a comparison, which is priced only when asked. Raises every refusal that does not depend on memory."""
-        workload, length = self.workload, recipe.data.max_length
-        if workload is None or workload.longest[0] > length:
-            workload = Workload.of_length(length, workload.sequences if workload else None)
+        workload, length, objective = self.workload, recipe.data.max_length, objective_of(recipe)
+        if (
+            workload is None
+            or workload.longest_document > length
+            or workload.longest[0] > length * objective.group_size
+        ):
+            workload = Workload.of_length(length, workload.sequences if workload else None, objective.group_size)
         constraints = Constraints(self.spec.for_method(recipe), recipe, hardware, workload)
         kernels = constraints.precision, self._kernels or constraints.kernels, hardware.on_gpus, constraints.liger
-        return Comparison(constraints, partial(self._profiles, constraints.spec, objective_of(recipe), *kernels))
+        return Comparison(constraints, partial(self._profiles, constraints.spec, objective, *kernels))
 
 
 class Comparison:

@@ -89,7 +89,7 @@ class Search:
         for strategy, layout in sorted(layouts, key=lambda pair: (-pair[1].context, -pair[1].shard)):
 
             def fits(length: int, strategy: str = strategy, layout: Layout = layout) -> bool:
-                workload = Workload.of_length(length, self.workload.sequences)
+                workload = Workload.of_length(length, self.workload.sequences, self.profile.objective.group_size)
                 return Search(self.constraints, self.profile, self.space, workload).can_fit(strategy, layout)
 
             if longest < most and fits(max(2, longest + 1)):

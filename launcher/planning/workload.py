@@ -15,8 +15,9 @@ class Workload:
     documents_per_sequence: int = 1  # At most.
 
     @classmethod
-    def of_length(cls, length: int, sequences: int | None = None) -> "Workload":
-        return cls((length,), length, length, length, sequences)
+    def of_length(cls, length: int, sequences: int | None = None, documents: int = 1) -> "Workload":
+        """Assume sequences of so many documents of that length. For a pair, that is two replies with no prompt."""
+        return cls((documents * length,), documents * length, length, length, sequences, documents)
 
     def most_tokens(self, sequences: int) -> int:
         return sum(self.longest[:sequences]) + self.longest[-1] * max(0, sequences - len(self.longest))

@@ -14,7 +14,7 @@ from launcher.recipe.files import key_lines, parse_mapping, read_settings_text
 from launcher.recipe.finding import Found, find_recipe
 from launcher.recipe.schema import SOURCE_KEYS, STRING_KEYS
 
-GROUPS = ("method", "strategy")
+GROUPS = ("objective", "method", "strategy")
 COMMAND_LINE = "the command line"
 MAX_FILES = 32
 RESET = object()
@@ -69,7 +69,7 @@ def _group_choice(entry: Any, file: str) -> tuple[str, Any]:
         group = str(written).removeprefix("override ").strip().lstrip("/")
         if group in GROUPS:
             return f"{group}.name", choice
-    raise BadInput(f"{file}: {entry!r} in defaults is neither a recipe nor a choice of strategy or method.")
+    raise BadInput(f"{file}: {entry!r} in defaults is neither a recipe nor a choice of strategy, method or objective.")
 
 
 def _flatten(key: str, value: Any, file: str) -> Iterator[tuple[str, Any]]:

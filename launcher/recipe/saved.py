@@ -82,20 +82,22 @@ def decisive_settings(recipe: Recipe, revision: str | None) -> dict[str, Any]:
 
     Keys at their defaults are left out, so that a key added by a later release changes no run's name.
     """
-    flat, defaults = _flat(_resolved(recipe, revision)), _flat(_defaults(recipe.method.name))
-    local = {key: f"content {_fingerprint(Path(flat[key]))}" for key in MAYBE_PATH_KEYS if str(flat[key])[:1] == "/"}
+    flat, defaults = _flat(_resolved(recipe, revision)), _flat(_defaults(recipe))
+    local = {
+        key: f"content {_fingerprint(Path(flat[key]))}" for key in MAYBE_PATH_KEYS if str(flat.get(key))[:1] == "/"
+    }
     chosen = {key: value for key, value in flat.items() if key not in _NOT_DECISIVE and value != defaults[key]}
-    return (
-        chosen | local | {"model.name": local.get("model.name", recipe.model.name), "method.name": recipe.method.name}
-    )
+    named = {"model.name": local.get("model.name", recipe.model.name), "method.name": recipe.method.name}
+    return chosen | local | named | ({"objective.name": recipe.objective.name} if recipe.objective.takes_pairs else {})
 
 
-def _defaults(method: str) -> dict[str, Any]:
-    return load_recipe(None, ["model.name=none", f"method={method}"]).model_dump(mode="json", exclude_unset=True)
+def _defaults(recipe: Recipe) -> dict[str, Any]:
+    choices = [f"method={recipe.method.name}", f"objective={recipe.objective.name}"]
+    return load_recipe(None, ["model.name=none", *choices]).model_dump(mode="json", exclude_unset=True)
 
 
 def _flat(tree: dict[str, Any]) -> dict[str, Any]:
-    sections = ("model", "data", "method", "train", "optimizer")
+    sections = ("model", "data", "objective", "method", "train", "optimizer")
     return {f"{section}.{name}": value for section in sections for name, value in tree[section].items()}
 
 

@@ -11,7 +11,7 @@ MAX_LENGTH_LIMIT = 2**24
 SOURCE_KEYS = ("data.path", "data.eval_path")
 LOCAL_PATH_KEYS = (*SOURCE_KEYS, "output.dir", "strategy.config", "strategy.device_map")
 # These name a local path if one exists, and otherwise something else: a hub repository, or a template's text.
-MAYBE_PATH_KEYS = ("model.name", "model.adapter", "data.chat_template")
+MAYBE_PATH_KEYS = ("model.name", "model.adapter", "data.chat_template", "objective.reference")
 STRING_KEYS = (*LOCAL_PATH_KEYS, *MAYBE_PATH_KEYS, "model.revision", "data.split", "data.subset", "data.date")
 # Keys outside `strategy` that change how a job is laid out, but not its result.
 _LAYOUT_IN_TRAIN = (
@@ -27,6 +27,8 @@ _LAYOUT_IN_TRAIN = (
 LAYOUT_KEYS = (*(f"train.{name}" for name in _LAYOUT_IN_TRAIN), "model.attention")
 # How often `output.save_every=auto` saves.
 AUTO_SAVE_SECONDS = 30 * 60
+# What `optimizer.lr=auto` gives each objective: for a whole model, and for an adapter.
+_LEARNING_RATES = {"sft": (2e-5, 2e-4), "dpo": (1e-6, 1e-5), "simpo": (1e-6, 1e-5), "orpo": (8e-6, 5e-5)}
 
 
 def _lowercase(value: Any) -> Any:
@@ -74,11 +76,13 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), Numeric]
 Fraction = Annotated[float, Field(ge=0, lt=1), Numeric]
 Text = Annotated[str, Field(min_length=1)]
 Format = Annotated[
-    Literal["auto", "text", "prompt_completion", "alpaca", "messages", "tokens"], BeforeValidator(_format_name)
+    Literal["auto", "text", "prompt_completion", "alpaca", "messages", "tokens", "preference"],
+    BeforeValidator(_format_name),
 ]
 Part = Literal[
     "text", "prompt", "completion", "context", "instruction", "input", "output", "history", "system", "messages",
-    "tools", "input_ids", "labels", "attention_mask",
+    "tools", "input_ids", "labels", "attention_mask", "chosen", "rejected", "chosen_input_ids", "chosen_labels",
+    "rejected_input_ids", "rejected_labels",
 ]  # fmt: skip
 Columns = dict[Part, Text]
 Tracker = Annotated[Literal["tensorboard", "wandb", "mlflow"], Caseless]
@@ -145,6 +149,28 @@ class DataSection(Section):
     def _one_evaluation_source(self) -> Self:
         if self.eval_path and self.eval_fraction:
             raise ValueError("set data.eval_path or data.eval_fraction, not both")
+        return self
+
+
+class ObjectiveSection(Section):
+    """The defaults here stand in for the keys that the chosen group does not have."""
+
+    name: Literal["sft", "dpo", "simpo", "orpo"]
+    beta: Positive = 1
+    loss: Annotated[Literal["sigmoid", "hinge", "ipo"], Caseless] = "sigmoid"
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5), Numeric] = 0
+    sft_weight: Amount = 0
+    reference: Text | None = None
+    margin: Amount = 0
+
+    @property
+    def takes_pairs(self) -> bool:
+        return self.name != "sft"
+
+    @model_validator(mode="after")
+    def _smooths_only_the_sigmoid(self) -> Self:
+        if self.label_smoothing and self.loss != "sigmoid":
+            raise ValueError(f"objective.label_smoothing is for objective.loss=sigmoid, and not {self.loss}")
         return self
 
 
@@ -244,6 +270,7 @@ class Recipe(Section):
     version: Literal[1]
     model: ModelSection
     data: DataSection
+    objective: ObjectiveSection
     method: MethodSection
     strategy: StrategySection
     train: TrainSection
@@ -260,7 +287,7 @@ class Recipe(Section):
     def learning_rate(self) -> float:
         if self.optimizer.lr != "auto":
             return self.optimizer.lr
-        usual = 2e-5 if self.method.name == "full" else 2e-4
+        usual = _LEARNING_RATES[self.objective.name][self.method.name != "full"]
         return usual / 5 if self.optimizer.name == "lion" else usual
 
     @property
@@ -290,4 +317,14 @@ class Recipe(Section):
             )
         if self.model.adapter and self.method.name == "full":
             raise ValueError("model.adapter continues an adapter, so it needs method=lora or qlora")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_the_objective(self) -> Self:
+        objective = f"objective={self.objective.name}"
+        if self.objective.takes_pairs and (self.model.dropout or self.method.dropout):
+            key = "model.dropout" if self.model.dropout else "method.dropout"
+            raise ValueError(f"dropout would make the rewards of {objective} noise; set {key}=0")
+        if self.objective.takes_pairs and self.data.train_on == "all":
+            raise ValueError(f"{objective} compares replies, and not prompts; set data.train_on=replies")
         return self

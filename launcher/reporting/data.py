@@ -43,7 +43,8 @@ def describe_lengths(lengths: np.ndarray, targets: int) -> str:
 
 
 def describe_packing(sizes: Sequence[int], max_length: int, is_packed: bool, batch_size: int, steps: int) -> str:
-    sequences, fullness = counted(len(sizes), "sequence"), sum(sizes) / len(sizes) / max_length
+    sequences, fullness = counted(len(sizes), "sequence"), np.minimum(sizes, max_length).mean() / max_length
+    max_length = max(max_length, *sizes)  # A pair may be longer.
     packed = f"Packed into {sequences} of up to {max_length:,} tokens, {fullness:.1%} full"
     packing = packed if is_packed else f"Not packed: {sequences}"
     return f"{packing}. At {batch_size} a step, the run has {counted(steps, 'step')}."

@@ -83,9 +83,13 @@ def _facts(plan: Plan) -> list[tuple[str, str]]:
     batch = f"{counted(plan.batch_size, 'sequence')} per step {sign} {layout.data} data-parallel"
     batch += f" × {counted(plan.micro_batches, 'micro-batch')} × {bound}{counted(plan.micro_batch_size, 'sequence')}"
     context = f"sequences of up to {plan.longest_row:,} tokens; the longest that would fit is {plan.max_context:,}"
+    if plan.objective != "sft":
+        fitting = f"the longest prompt and reply that would fit have {plan.max_context:,}"
+        context = f"sequences of pairs, of up to {plan.longest_row:,} tokens; {fitting}"
     time = f"about {format_seconds(plan.step_seconds)} a step"
     if plan.steps and plan.total_seconds:
         time += f", {format_seconds(plan.total_seconds)} for {counted(plan.steps, 'step')}"
+        time += f", {format_seconds(plan.reference_seconds)} of it for the reference" if plan.reference_seconds else ""
     host = f"{format_bytes(plan.host_bytes)} per node"
     host += f", of {format_bytes(plan.host_capacity_bytes)}" if plan.host_capacity_bytes else ""
     savings = [key for key in plan.savings if plan.recompute or key not in ("keep_attention", "pair_layers")]

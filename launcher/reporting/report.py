@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from statistics import fmean
 
@@ -11,6 +12,13 @@ from launcher.reporting import charts
 from launcher.reporting.charts import Chart, Series
 from launcher.reporting.run_files import MeasuredDevice, PlannedDevice, RunFiles, StepLine
 from launcher.units import format_bytes, format_seconds
+
+_OF_PAIRS = {
+    "reward_margin": "Reward margin",
+    "reward_accuracy": "Reward accuracy",
+    "chosen_logp": "Log-probability of chosen replies",
+    "rejected_logp": "Log-probability of rejected replies",
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,10 @@ def render_report(runs: list[RunFiles]) -> str:
         Chart("Tokens per second", "dashed: the plan's estimate", speeds, True),
         Chart("Gradient norm", "before clipping", series("line", lambda line: line.grad_norm), True),
     ]
+    for name, title in _OF_PAIRS.items():
+        measured = [*series("line", attrgetter(name)), *series("dots", attrgetter(f"eval_{name}"), ", evaluation")]
+        if any(one.points for one in measured):
+            plots.append(Chart(title, plots[0].caption, measured, name == "reward_accuracy"))
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 from launcher.errors import BadInput
 
 Amount = Annotated[float, Field(ge=0, le=1e300)]
+Number = Annotated[float, Field(ge=-1e300, le=1e300)]
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -20,6 +21,14 @@ class StepLine(BaseModel):
     seconds: Annotated[Amount, Field(gt=1e-9)]
     grad_norm: Amount | None = None
     eval_loss: Amount | None = None
+    reward_margin: Number | None = None
+    reward_accuracy: Number | None = None
+    chosen_logp: Number | None = None
+    rejected_logp: Number | None = None
+    eval_reward_margin: Number | None = None
+    eval_reward_accuracy: Number | None = None
+    eval_chosen_logp: Number | None = None
+    eval_rejected_logp: Number | None = None
 
 
 class PlannedDevice(BaseModel):

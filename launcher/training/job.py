@@ -13,6 +13,15 @@ from launcher.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
+class Reference:
+    """The model that an objective compares with. Without `spec`, it is the job's own as the run begins."""
+
+    spec: ModelSpec | None
+    # A hash of all that decides its log-probabilities, but the tokens and the precision.
+    identity: str
+
+
+@dataclass(frozen=True)
 class Job:
     """A planned run whose data is tokenized, whose weights are at hand, and whose folder is begun."""
 
@@ -30,6 +39,7 @@ class Job:
     resumed: Checkpoint | None
     # What trackers know the run by.
     identity: str
+    reference: Reference | None = None
 
     @property
     def steps_done(self) -> int:

@@ -1,9 +1,12 @@
 """The training loop. Every rank runs it; rank 0 also writes and reports."""
 
+import gc
 import itertools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -25,6 +28,7 @@ from launcher.reporting.terminal import StepProgress
 from launcher.reporting.trackers import TrackedRun, tracking
 from launcher.training.job import Job
 from launcher.training.loading import load_trainer
+from launcher.training.reference import ReferencePass
 from launcher.training.save_policy import EndsWithin, SavePolicy
 from launcher.training.saving import Saver
 from launcher.training.trainer import StepResult, Trainer
@@ -40,10 +44,15 @@ def run_job(job: Job, device: Device, activity: Activity, ends_within: EndsWithi
     """Load, train and save. Raises `Stopped`, on every rank, once a run that was asked to stop is saved."""
     loop, planned = _Loop(job, activity, ends_within), job.plan.devices[dist.get_rank()]
     with MemoryMeter(device.torch_device()) as memory, explaining_no_room(job.folder.path, _WHEN_FULL):
-        release_freed_memory(True)
-        with signals.interruptible(job.folder.path, job.steps_done):
-            trainer = load_trainer(job, device.torch_device(), activity)
-        release_freed_memory(device.type == "cpu" and planned.peak_bytes > planned.capacity_bytes / 8)
+
+        def load(job: Job) -> Trainer:
+            release_freed_memory(True)
+            with signals.interruptible(job.folder.path, loop.steps_done):
+                trainer = load_trainer(job, device.torch_device(), activity)
+            release_freed_memory(device.type == "cpu" and planned.peak_bytes > planned.capacity_bytes / 8)
+            return trainer
+
+        trainer = loop.load_and_score(load) if job.reference else load(job)
         auditor = Auditor(trainer.engine, device, memory, job.folder)
         loop.run(trainer, auditor, memory)
         loop.saver.save_model(trainer.engine)
@@ -56,6 +65,12 @@ def run_job(job: Job, device: Device, activity: Activity, ends_within: EndsWithi
     barrier()  # No rank returns before the folder is complete.
 
 
+@contextmanager
+def _running(job: Job) -> Iterator[None]:
+    with yielding_to_transfers(job.plan.device_type), sdpa_kernel(_STOCK_ATTENTION_BACKENDS):
+        yield
+
+
 class _Loop:
     """The steps that a job still has to take, each with its audit, evaluation, metrics and checkpoint."""
 
@@ -66,7 +81,33 @@ class _Loop:
         steps_per_epoch = self._sequences.steps_per_epoch(train.batch_size)
         self._eval_every = steps_per_epoch if train.eval_every == "auto" else train.eval_every
         self._evaluation_seconds = 0.0
-        self.saver = Saver(job, steps_per_epoch)
+        self.saver, self.steps_done = Saver(job, steps_per_epoch), job.steps_done
+
+    def load_and_score(self, load: Callable[[Job], Trainer]) -> Trainer:
+        """Load the job's model, with the reference's scores at hand. Another reference is loaded and freed first."""
+        job, scoring = self._job, ReferencePass(self._job, self._ends_within)
+        assert job.reference
+        batch_size = job.recipe.train.batch_size
+        # Two epochs' worth of steps hold every sequence, wherever they start.
+        upcoming = itertools.islice(self._batches(), 2 * self._sequences.steps_per_epoch(batch_size))
+        self._sequences = scoring.attach(self._sequences, upcoming)
+        if self._held_out:
+            self._held_out = scoring.attach(self._held_out, [self._held_out.sequences])
+        is_own = not job.reference.spec and not job.resumed
+        if scoring.is_needed and not is_own:
+            spec = job.reference.spec or job.spec
+            other = load(replace(job, spec=spec, weight_files=spec.source.weight_files(), resumed=None))
+            with _running(job):
+                scoring.run(other)
+            other.engine.close()
+            del other
+            gc.collect()  # The engines' hooks make cycles.
+        trainer = load(job)
+        if scoring.is_needed and is_own:
+            with _running(job):
+                scoring.run(trainer)
+        scoring.save()
+        return trainer
 
     def run(self, trainer: Trainer, auditor: Auditor, memory: MemoryMeter) -> None:
         job, is_first = self._job, dist.get_rank() == 0
@@ -75,8 +116,7 @@ class _Loop:
         with (
             tracking(job.recipe.output.trackers if is_first else [], tracked, self._activity.beat) as track,
             StepProgress(job.steps, job.steps_done, visible=is_first) as progress,
-            yielding_to_transfers(job.plan.device_type),
-            sdpa_kernel(_STOCK_ATTENTION_BACKENDS),
+            _running(job),
         ):
             for step, (batch, upcoming) in enumerate(itertools.pairwise(self._batches()), job.steps_done + 1):
                 line = self._step(trainer, auditor, step, batch, upcoming)
@@ -126,16 +166,17 @@ class _Loop:
             self._evaluation_seconds = self._evaluation_seconds or seconds_per_sequence / 2 * len(self._held_out)
             return {}
         self._activity.beat(f"evaluation after step {step}")
-        started, loss = time.perf_counter(), trainer.evaluate(step, self._held_out)
+        started, means = time.perf_counter(), trainer.evaluate(step, self._held_out)
         self._activity.take_busy_seconds()
         self._evaluation_seconds = time.perf_counter() - started
-        log.info("Evaluation loss after step %d: %.4f", step, loss)
-        return {"eval_loss": loss}
+        preferred = f"; {means['reward_accuracy']:.0%} of pairs rank right" if "reward_accuracy" in means else ""
+        log.info("Evaluation loss after step %d: %.4f%s", step, means["loss"], preferred)
+        return {f"eval_{name}": mean for name, mean in means.items()}
 
 
 def _metrics(step: int, result: StepResult, rate: float, seconds: float) -> dict[str, Any]:
     line: dict[str, Any] = {"step": step, "loss": result.loss, "grad_norm": result.grad_norm, "lr": rate}
-    line |= {"tokens": result.tokens, "targets": result.targets, "seconds": seconds}
+    line |= {"tokens": result.tokens, "targets": result.targets, "seconds": seconds} | result.metrics
     if result.router_loss is not None:
         line["router_loss"] = result.router_loss
     if result.grad_norm is None:

@@ -27,6 +27,18 @@ class SaveDecision:
     stop_cause: str | None
 
 
+def agreed_stop(own_cause: str | None) -> str | None:
+    """Give every rank the same cause to stop, if any has one or has had a signal."""
+    return _agreed(own_cause, False).stop_cause
+
+
+def _agreed(cause: str | None, saves: bool) -> SaveDecision:
+    number = signals.received()
+    votes = torch.tensor([_CAUSES.index(number.name if number else cause), saves])
+    dist.all_reduce(votes, dist.ReduceOp.MAX)
+    return SaveDecision(bool(votes.any()), _CAUSES[int(votes[0])])
+
+
 class SavePolicy:
     def __init__(self, save_every: int | str, steps: int, ends_within: EndsWithin) -> None:
         self._save_every, self._steps, self._ends_within = save_every, steps, ends_within
@@ -37,13 +49,9 @@ class SavePolicy:
     def after_step(self, step: int, seconds: float, evaluation_seconds: float) -> SaveDecision:
         """Agree on whether to save and to stop. `evaluation_seconds` is what the next step's evaluation should take."""
         self._step_seconds.append(seconds)
-        number = signals.received()
-        cause, saves = number.name if number else None, False
-        if dist.get_rank() == 0:
-            cause, saves = cause or self._time_cause(step, evaluation_seconds), self._is_time_to_save(step)
-        votes = torch.tensor([_CAUSES.index(cause), saves])
-        dist.all_reduce(votes, dist.ReduceOp.MAX)
-        return SaveDecision(bool(votes.any()), _CAUSES[int(votes[0])])
+        if dist.get_rank() > 0:
+            return _agreed(None, False)
+        return _agreed(self._time_cause(step, evaluation_seconds), self._is_time_to_save(step))
 
     @contextmanager
     def timing_save(self) -> Iterator[None]:

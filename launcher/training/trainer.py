@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from launcher.data.batches import Batch, PackedSequence, SequenceSet, assign_micro_batches, padded_batches
 from launcher.engines.base import Engine
 from launcher.errors import RunFailed
+from launcher.hardware.transfers import to_device
 from launcher.model.micro_batch import MicroBatch, MicroBatchMaker
 from launcher.objectives.base import Objective
 from launcher.objectives.load_balancing import RouterBalance
@@ -29,6 +31,8 @@ class StepResult:
     tokens: int
     targets: int
     router_loss: float | None
+    # The objective's own.
+    metrics: dict[str, float]
 
 
 class Trainer:
@@ -63,7 +67,16 @@ class Trainer:
         elif not self.loss_scale.back_off():
             raise self._not_finite("gradient", step, sequences, batch)
         tokens = sum(map(sequences.tokens, batch))
-        return StepResult(loss, norm if math.isfinite(norm) else None, tokens, sequences.targets(batch), router_loss)
+        metrics = {name: total / count for name, total in self._summed_metrics(micro_batches).items()}
+        grad_norm = norm if math.isfinite(norm) else None
+        return StepResult(loss, grad_norm, tokens, sequences.targets(batch), router_loss, metrics)
+
+    def _summed_metrics(self, micro_batches: list[MicroBatch]) -> dict[str, float]:
+        if not (names := self._objective.metrics):
+            return {}
+        tallies = [tally for batch in micro_batches if (tally := self._objective.tally(batch)) is not None]
+        own = torch.stack(tallies).sum(0).tolist() if tallies else [0.0] * len(names)
+        return dict(zip(names, sum_over_ranks(own), strict=True))
 
     def _seed(self, step: int) -> None:
         """Seed dropout by the step and the rank, so that there is no random state to save."""
@@ -89,18 +102,37 @@ class Trainer:
             )
         return total
 
-    def evaluate(self, step: int, sequences: SequenceSet) -> float:
-        """Return the mean loss over all of `sequences`."""
-        total = 0.0
+    def evaluate(self, step: int, sequences: SequenceSet) -> dict[str, float]:
+        """Return the mean loss over all of `sequences`, and the objective's metrics."""
+        totals: dict[str, float] = defaultdict(float)
+        for batch in sequences.batches(self._plan.batch_size, shuffle_seed=None):
+            documents, micro_batches = self._own_micro_batches(sequences, batch)
+            losses = self._forward_only(micro_batches)
+            totals["loss"] += self._finite_sum("evaluation loss", step, sequences, documents, losses)
+            for name, total in self._summed_metrics(micro_batches).items():
+                totals[name] += total
+        count = self._objective.count(sequences, sequences.sequences)
+        return {name: total / count for name, total in totals.items()}
+
+    def score(self, sequences: SequenceSet, batch: Batch) -> dict[int, float]:
+        """Give every rank the summed log-probability of each document in a batch of pairs."""
+        micro_batches = self._own_micro_batches(sequences, batch)[1]
+        self._forward_only(micro_batches)
+        own: dict[int, float] = {}
+        for replies in (one.replies for one in micro_batches):
+            if replies and replies.log_probs is not None and replies.group.rank == 0:
+                own |= zip(replies.documents, replies.log_probs.tolist(), strict=True)
+        scores = {document: score for some in gather_from_ranks(own) for document, score in some.items()}
+        if suspects := [document for document, score in scores.items() if not math.isfinite(score)]:
+            raise self._not_finite("reference's log-probability", 1, sequences, [suspects])
+        return scores
+
+    def _forward_only(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
         self.engine.training_model.eval()
         with torch.no_grad():
-            for batch in sequences.batches(self._plan.batch_size, shuffle_seed=None):
-                documents, micro_batches = self._own_micro_batches(sequences, batch)
-                total += self._finite_sum(
-                    "evaluation loss", step, sequences, documents, self.engine.losses(micro_batches)
-                )
+            losses = self.engine.losses(micro_batches)
         self.engine.training_model.train()
-        return total / self._objective.count(sequences, sequences.sequences)
+        return losses
 
     def _own_micro_batches(self, sequences: SequenceSet, batch: Batch) -> _Share:
         plan = self._plan
@@ -116,7 +148,12 @@ class Trainer:
         documents: list[PackedSequence] = [
             [document for index in indices for document in batch[index]] for indices in own
         ]
-        return documents, [self._maker.make(sequences.corpus, part) for part in documents]
+        micro_batches = [self._maker.make(sequences.corpus, part) for part in documents]
+        for part, micro_batch in zip(documents, micro_batches, strict=True):
+            if micro_batch.replies and sequences.reference is not None:
+                values = torch.from_numpy(sequences.reference[list(part)])
+                micro_batch.replies.reference = to_device(values, self._maker.device)
+        return documents, micro_batches
 
     def _not_finite(
         self, what: str, step: int, sequences: SequenceSet, suspects: Sequence[PackedSequence]

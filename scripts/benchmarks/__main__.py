@@ -2,7 +2,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from scripts.benchmarks import against_trl, context, coverage, data, prediction, steps, strategies
+from scripts.benchmarks import against_trl, context, coverage, data, pairs_against_trl, prediction, steps, strategies
 from scripts.benchmarks.harness import Bench, CannotRun
 
 BENCHMARKS = {
@@ -13,6 +13,7 @@ BENCHMARKS = {
     "loading": strategies.loading,
     "prediction": prediction.accuracy,
     "prediction-families": prediction.accuracy_for_families,
+    "prediction-objectives": prediction.accuracy_for_objectives,
     "host-memory": prediction.host_memory,
     "planning": prediction.speed,
     "data": data.scaling,
@@ -22,6 +23,7 @@ BENCHMARKS = {
     "trl-chat": against_trl.chat,
     "trl-long-rows": against_trl.long_rows,
     "trl-longest-row": against_trl.longest_row,
+    "trl-dpo": pairs_against_trl.speed_and_length,
     "trl-zero3": against_trl.zero3,
 }
 

@@ -14,7 +14,7 @@ from scripts.benchmarks.harness import SMOL, Bench, Result, later_seconds, mebib
 
 ROUNDS = 2
 _CHAT_ROWS = 16
-_NO_RECOMPUTATION = {"activation_checkpointing": False, "gradient_checkpointing": False}
+NO_RECOMPUTATION = {"activation_checkpointing": False, "gradient_checkpointing": False}
 # As transformers' guide to DeepSpeed has it.
 _AUTO = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
 _ZERO3 = {
@@ -25,9 +25,11 @@ _ZERO3 = {
     **dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"),
 }
 _KEEPING = ("stage3_max_live_parameters", "stage3_max_reuse_distance", *_AUTO[1:])
-_LEAN_ZERO3 = _ZERO3 | {
+LEAN_ZERO3 = _ZERO3 | {
     "zero_optimization": _ZERO3["zero_optimization"] | dict.fromkeys(_KEEPING, 0) | {"overlap_comm": False}
 }
+LEAN = ["strategy=ring", "strategy.offload=none", "train.recompute=full", "train.keep_attention=false"]
+LEAN += ["train.tile=true", "train.pair_layers=true"]
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def chat(bench: Bench) -> None:
         "padding-free": _passes(bench, share) | {"padding_free": True, "max_length": None},
         "packed": _passes(bench, 1) | {"packing": True},
     }
-    tuned = {name: _NO_RECOMPUTATION | config for name, config in settings.items()}
+    tuned = {name: NO_RECOMPUTATION | config for name, config in settings.items()}
     tried = bench.run_peer(bench.usual_ranks, "with_cached_memory", *(work.theirs(one, 2) for one in tuned.values()))
     seconds = {name: result["seconds"][-1] for name, result in zip(tuned, tried, strict=True)}
     name = min(seconds, key=seconds.__getitem__)
@@ -130,16 +132,20 @@ def zero3(bench: Bench) -> None:
     work = chat_work(bench)
     # In one pass without padding, TRL gathers the weights least often.
     one_pass = _passes(bench, _CHAT_ROWS // bench.usual_ranks) | {"padding_free": True, "max_length": None}
-    config = _NO_RECOMPUTATION | one_pass | {"deepspeed": _ZERO3}
+    config = NO_RECOMPUTATION | one_pass | {"deepspeed": _ZERO3}
     ours, theirs = _alternate(bench, work.ours("strategy=zero3"), [work.theirs(config)])
     bench.judge("speed over TRL's on ZeRO-3", theirs / ours, _times(ours, theirs), at_least=1)
 
 
-def longest_row(bench: Bench) -> None:
+def scaled_llama(bench: Bench) -> tuple[Path, int]:
     """Llama 3.1 8B at a sixteenth of its width has 1/256 of its weights, and so gets that share of an H100."""
     shape = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 8, "num_key_value_heads": 2}
     model = bench.model("llama", **shape, num_hidden_layers=32, vocab_size=8016, max_position_embeddings=2**17)
-    cap, ranks = 80 * 2**30 // 256, bench.usual_ranks
+    return model, 80 * 2**30 // 256
+
+
+def longest_row(bench: Bench) -> None:
+    (model, cap), ranks = scaled_llama(bench), bench.usual_ranks
 
     def work(length: int, rows: int) -> Work:
         return Work(model, bench.data([length] * rows, 8016), rows, length, rank=4, scale=16)
@@ -149,25 +155,22 @@ def longest_row(bench: Bench) -> None:
         return max(bench.run_peer(ranks, "peak_of_tensors", job)[0]["peaks"])
 
     def our_peak(length: int) -> int:
-        job = work(length, 1).ours(*lean, steps=1)
+        job = work(length, 1).ours(*LEAN, steps=1)
         return max(peak for (peak,) in bench.run(ranks, "peak_of_tensors", job)[0]["measured"])
 
-    lean = ["strategy=ring", "strategy.offload=none", "train.recompute=full", "train.keep_attention=false"]
-    lean += ["train.tile=true", "train.pair_layers=true"]
     # Each search starts from a guess, since one trial of a long row takes minutes.
-    planned = launcher.plan(None, work(1024, 1).ours(*lean), cpu_ranks=ranks, memory_limit=cap).max_context
-    settings = {"DDP": ({}, 3300), "ZeRO-3": ({"deepspeed": _LEAN_ZERO3}, 4200)}
+    planned = launcher.plan(None, work(1024, 1).ours(*LEAN), cpu_ranks=ranks, memory_limit=cap).max_context
+    settings = {"DDP": ({}, 3300), "ZeRO-3": ({"deepspeed": LEAN_ZERO3}, 4200)}
     best = max(
-        _longest(partial(their_peak, config), cap, guess, f"TRL on {name}")
-        for name, (config, guess) in settings.items()
+        longest(partial(their_peak, config), cap, guess, f"TRL on {name}") for name, (config, guess) in settings.items()
     )
-    ours = _longest(our_peak, cap, planned, "shardfit")
+    ours = longest(our_peak, cap, planned, "shardfit")
     bench.judge(
         f"longest sequence in {mebibytes(cap)} over TRL's", ours / best, f"{ours:,} against {best:,}", at_least=3
     )
 
 
-def _longest(peak_at: Callable[[int], int], cap: int, length: int, name: str) -> int:
+def longest(peak_at: Callable[[int], int], cap: int, length: int, name: str) -> int:
     """A length that was measured to fill from 97% to all of the cap, found by following the line through two."""
     earlier, earlier_peak = 0, 0
     for _ in range(8):

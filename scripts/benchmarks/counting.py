@@ -1,8 +1,12 @@
-"""The peak of live tensors, counted alike for shardfit and for its peer."""
+"""The peak of live tensors and the time of calls, counted alike for shardfit and for its peer."""
 
 import ctypes
 import gc
+import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -19,3 +23,16 @@ def start_counting(device_type: str) -> Callable[[], int]:
     counter = ctypes.CDLL(None)
     counter.start_counting()
     return lambda: ctypes.c_size_t.in_dll(counter, "peak_bytes").value
+
+
+def timing(owner: Any, name: str, seconds: list[float]) -> AbstractContextManager[Any]:
+    """Add the time of each call of a function to `seconds`."""
+    function = getattr(owner, name)
+
+    def measured(*args: Any, **kwargs: Any) -> Any:
+        started = time.perf_counter()
+        result = function(*args, **kwargs)
+        seconds.append(time.perf_counter() - started)
+        return result
+
+    return patch.object(owner, name, measured)

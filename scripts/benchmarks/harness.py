@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 
+from tests.support.pairs import pairs
 from tests.support.reference import auto_class
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -53,6 +54,12 @@ class Bench:
             for length, prompt in zip(lengths, prompts or [0] * len(lengths), strict=True):
                 ids = [chance.randrange(vocabulary) for _ in range(length)]
                 print(json.dumps({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}), file=stream)
+        return file
+
+    def pairs(self, sizes: list[tuple[int, int, int]], vocabulary: int) -> Path:
+        """Pairs of random tokens, from the lengths of each prompt and of its two replies."""
+        file = self._new_path().with_suffix(".jsonl")
+        file.write_text("".join(json.dumps(pair) + "\n" for pair in pairs(*sizes, vocabulary=vocabulary)))
         return file
 
     def run(self, ranks: int, measure: str, *jobs: list[str], memory_limit: int | None = None) -> list[Result]:

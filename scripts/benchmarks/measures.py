@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import math
-import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -22,15 +21,21 @@ from launcher.hardware import meters
 from launcher.hardware.meters import Activity, MemoryMeter
 from launcher.jobs import train
 from launcher.model.savings import offloading
+from launcher.training.reference import ReferencePass
 from launcher.training.trainer import Trainer
-from scripts.benchmarks.counting import start_counting
+from scripts.benchmarks.counting import start_counting, timing
 
 
 def nothing(device_type: str) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-with_cached_memory = nothing  # The harness preloads an allocator for it.
+@contextmanager
+def with_cached_memory(device_type: str) -> Iterator[list[float]]:
+    """The harness starts the ranks with an allocator that keeps freed memory. Yields the reference's seconds."""
+    seconds: list[float] = []
+    with timing(ReferencePass, "run", seconds):
+        yield seconds
 
 
 def step_memory(device_type: str) -> AbstractContextManager[list[int]]:
@@ -110,23 +115,12 @@ def audit_seconds(device_type: str) -> Iterator[dict[str, list[float]]]:
     """Of each call that the audit adds to a run: those of every step, and its occasional comparison of the ranks."""
     seconds: dict[str, list[float]] = {"every step": [], "check": []}
 
-    def timed(owner: Any, name: str, kind: str) -> AbstractContextManager[Any]:
-        function = getattr(owner, name)
-
-        def measured(*args: Any) -> Any:
-            started = time.perf_counter()
-            result = function(*args)
-            seconds[kind].append(time.perf_counter() - started)
-            return result
-
-        return patch.object(owner, name, measured)
-
     with ExitStack() as patches:
         for owner, name in [(Activity, "start"), (Activity, "stop"), (Activity, "take_busy_seconds")]:
-            patches.enter_context(timed(owner, name, "every step"))
+            patches.enter_context(timing(owner, name, seconds["every step"]))
         for owner, name in [(Auditor, "count_step"), (MemoryMeter, "peak_bytes"), (meters, "bytes_in_use")]:
-            patches.enter_context(timed(owner, name, "every step"))
-        patches.enter_context(timed(Auditor, "check", "check"))
+            patches.enter_context(timing(owner, name, seconds["every step"]))
+        patches.enter_context(timing(Auditor, "check", seconds["check"]))
         yield seconds
 
 

@@ -1,4 +1,4 @@
-"""One rank of TRL's SFTTrainer, with nothing of shardfit in the process: LISTING MEASURE DEVICE_TYPE."""
+"""One rank of TRL's SFTTrainer or DPOTrainer, with nothing of shardfit in the process: LISTING MEASURE DEVICE_TYPE."""
 
 import gc
 import json
@@ -14,11 +14,12 @@ from datasets import Dataset
 from peft import LoraConfig
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, TrainerCallback
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.kernels import chunked_logprob
 from trl.trainer import utils
 
-from scripts.benchmarks.counting import start_counting
+from scripts.benchmarks.counting import start_counting, timing
+from tests.support.trl_pairs import pair_trainer
 
 
 class Clock(TrainerCallback):
@@ -41,15 +42,20 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
     precision = {"use_cpu": device_type == "cpu", "bf16": has_bf16, "fp16": device_type == "cuda" and not has_bf16}
     quiet = {"report_to": "none", "save_strategy": "no", "logging_steps": 1, "disable_tqdm": True}
     loading = {"dtype": "bfloat16" if has_bf16 else "float32"}
-    config = SFTConfig(job["run"], model_init_kwargs=loading, **precision, **quiet, **job["config"])
-    rows = Dataset.from_list([json.loads(line) for line in Path(job["data"]).read_text().splitlines()])
-    words = Tokenizer(models.WordLevel({"pad": 0, "end": 1}, "pad"))  # The rows are token ids already.
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="end")
+    rows = [json.loads(line) for line in Path(job["data"]).read_text().splitlines()]
+    has_pairs = "chosen_labels" in rows[0]
+    settings = {"model_init_kwargs": loading, **precision, **quiet, **job["config"]}
+    config = (DPOConfig if has_pairs else SFTConfig)(job["run"], **settings)
     lora = LoraConfig(task_type="CAUSAL_LM", r=job["rank"], lora_alpha=32, target_modules="all-linear")
-    clock = Clock()
-    trainer = SFTTrainer(
-        job["model"], config, train_dataset=rows, processing_class=tokenizer, peft_config=lora, callbacks=[clock]
-    )
+    clock, scoring = Clock(), []
+    if has_pairs:
+        with timing(DPOTrainer, "_precompute_ref_logps", scoring):
+            trainer = pair_trainer(job["model"], config, rows, peft_config=lora, callbacks=[clock])
+    else:
+        words = Tokenizer(models.WordLevel({"pad": 0, "end": 1}, "pad"))  # The rows are token ids already.
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="end")
+        options = {"processing_class": tokenizer, "peft_config": lora, "callbacks": [clock]}
+        trainer = SFTTrainer(job["model"], config, train_dataset=Dataset.from_list(rows), **options)
     if device_type == "cpu":  # Mapped from their file, they would escape the count.
         for parameter in trainer.model.parameters():
             parameter.data = parameter.data.clone()
@@ -58,6 +64,8 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
     held = sum(p.numel() + (p.ds_tensor.numel() if hasattr(p, "ds_tensor") else 0) for p in parameters)
     return {
         "seconds": clock.seconds,
+        "scoring": sum(scoring),
+        "chosen": [line["logps/chosen"] for line in trainer.state.log_history if "logps/chosen" in line],
         "losses": [line["loss"] for line in trainer.state.log_history if "loss" in line],
         "held": held / sum(getattr(p, "ds_numel", p.numel()) for p in parameters),
         "peak": peak(),

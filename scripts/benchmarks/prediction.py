@@ -100,8 +100,23 @@ _FOR_FAMILIES = """
 2 bloom 256 strategy=fsdp method=full recompute=full batch_size=6 micro_batch_size=3
 3 qwen3_5 3072 strategy=ring method=lora recompute=full batch_size=1
 """
+_FOR_OBJECTIVES = """
+1 llama 2048 objective=dpo strategy=ddp method=lora recompute=full batch_size=1
+1 qwen3 512 objective=simpo strategy=ddp method=full recompute=none batch_size=2 micro_batch_size=2
+1 gemma2 2048 objective=orpo strategy=ddp method=qlora recompute=full tile=true batch_size=1
+1 llama 256 objective=dpo strategy=ddp method=lora recompute=full batch_size=6 micro_batch_size=6
+2 llama 512 objective=dpo strategy=fsdp method=full recompute=none batch_size=2
+2 qwen3 1024 objective=orpo strategy=zero3 method=lora recompute=full batch_size=2
+2 gemma2 768 objective=simpo strategy=pipeline method=lora recompute=none batch_size=4
+2 llama 2048 objective=dpo strategy=ring method=lora recompute=full tile=true keep_attention=false batch_size=1
+2 qwen3 1024 objective=simpo strategy=ring method=full recompute=full batch_size=1
+2 llama 1024 objective=orpo strategy=ulysses method=qlora recompute=full batch_size=1
+2 lfm2 1024 objective=dpo strategy=ring method=lora recompute=full batch_size=1
+2 bloom 256 objective=dpo strategy=fsdp method=lora recompute=full batch_size=2
+3 llama 1536 objective=dpo strategy=ring method=lora recompute=none batch_size=1
+"""
 Setting = tuple[int, str, int, list[str]]
-_SECTIONS = {"strategy": "", "method": "", "name": "optimizer."}
+_SECTIONS = {"objective": "", "strategy": "", "method": "", "name": "optimizer."}
 _SECTIONS |= dict.fromkeys(("offload", "keep_gathered", "shard"), "strategy.")
 
 
@@ -138,6 +153,18 @@ def accuracy_for_families(bench: Bench) -> None:
     _compare(bench, models, _parsed(_FOR_FAMILIES))
 
 
+def accuracy_for_objectives(bench: Bench) -> None:
+    """The same for pairs, whose prompt is as long as a reply."""
+    listed, shapes = _parsed(_FOR_OBJECTIVES), ARCHITECTURES | _FAMILIES
+    _compare(bench, {name: bench.model(name, **shapes[name], **_TOKENS) for _, name, _, _ in listed}, listed)
+
+
+def _data(bench: Bench, length: int, overrides: list[str]) -> Path:
+    if any(override.startswith("objective=") for override in overrides):
+        return bench.pairs([(length // 2,) * 3] * 12, VOCABULARY)
+    return bench.data([length] * 12, VOCABULARY)
+
+
 def _compare(bench: Bench, models: dict[str, Path], listed: list[Setting]) -> None:
     errors = []
     for ranks, group in itertools.groupby(sorted(listed, key=lambda setting: setting[0]), lambda setting: setting[0]):
@@ -148,7 +175,7 @@ def _compare(bench: Bench, models: dict[str, Path], listed: list[Setting]) -> No
         jobs = [
             [
                 f"model.name={models[name]}",
-                f"data.path={bench.data([length] * 12, VOCABULARY)}",
+                f"data.path={_data(bench, length, overrides)}",
                 f"data.max_length={length}",
                 *common,
                 *overrides,

@@ -219,7 +219,7 @@ def test_autotrain(convert):
 @pytest.mark.parametrize(
     ("file", "text", "complaint"),
     [
-        ("a.yml", AXOLOTL + "rl: dpo", "preference"),
+        ("a.yml", AXOLOTL + "rl: grpo", "are for rl: grpo"),
         ("a.yml", AXOLOTL.replace("lora_r: 32", "lora_r: many"), "lora_r is 'many'"),
         ("a.yml", AXOLOTL.replace("4096", "-1"), "sequence_len of Axolotl"),
         ("a.yml", AXOLOTL.replace("qlora", "ia3"), "only lora and qlora"),
@@ -233,3 +233,98 @@ def test_autotrain(convert):
 def test_what_cannot_be_converted_is_named(convert, file, text, complaint):
     code, said = convert("--gpu-count", "2", file=file, text=text)
     assert (code, complaint in said) == (2, True), said
+
+
+def objective(recipe):
+    return recipe.objective.model_dump(exclude_unset=True)
+
+
+DPO = {"name": "dpo", "beta": 0.1, "loss": "sigmoid", "label_smoothing": 0, "sft_weight": 0, "reference": None}
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected", "listed"),
+    [
+        ("rl: dpo\nrl_beta: 0.3\nlora_dropout: 0.05", DPO | {"beta": 0.3}, "lora_dropout"),
+        ("rl: ipo\ndpo_label_smoothing: 0.1", DPO | {"loss": "ipo"}, "dpo_label_smoothing"),
+        (
+            "rl: dpo\ndpo_loss_type: [hinge, sft]\ndpo_loss_weights: [1, 0.2]",
+            DPO | {"loss": "hinge", "sft_weight": 0.2},
+            None,
+        ),
+        ("rl: simpo\nsimpo_gamma: 1", {"name": "simpo", "beta": 0.1, "margin": 1}, "cpo_alpha"),
+        ("rl: orpo\norpo_alpha: 0.2", {"name": "orpo", "beta": 0.2}, None),
+    ],
+)
+def test_axolotls_preference_settings(convert, lines, expected, listed):
+    text = AXOLOTL.replace("type: chat_template,", "type: chat_template.default, field_chosen: good,") + lines
+    recipe, lost = convert("--gpu-count", "2", file="a.yml", text=text)
+    assert (objective(recipe), recipe.data.packing, recipe.method.dropout) == (expected, False, 0)
+    assert recipe.data.path[0].columns == {"prompt": "turns", "chosen": "good"}
+    assert lost.keys() & {"lora_dropout", "dpo_label_smoothing", "cpo_alpha"} == {listed} - {None}
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("trl dpo --beta 0.2 --loss_type sigmoid sft --loss_weights 1 0.5", DPO | {"beta": 0.2, "sft_weight": 0.5}),
+        ("trl dpo --loss_type ipo --config more.yaml", DPO | {"beta": 0.4, "loss": "ipo"}),
+        ("accelerate launch examples/scripts/orpo.py", {"name": "orpo", "beta": 0.1}),
+        ("python cpo.py --loss_type simpo --cpo_alpha 0 --beta 2.5", {"name": "simpo", "beta": 2.5, "margin": 0.5}),
+        ("trl sft", {"name": "sft"}),
+    ],
+)
+def test_trls_commands(convert, tmp_path, command, expected):
+    (tmp_path / "more.yaml").write_text("beta: 0.4\nloss_type: [hinge]")
+    words = [*command.split(), "--model_name_or_path", "a/b", "--dataset_name", "a/pairs", "--use_peft"]
+    recipe, _ = convert("--gpu-count", "2", "--", *words)
+    assert (objective(recipe), recipe.data.max_length, recipe.train.batch_size) == (expected, 1024, 16)
+    assert (recipe.learning_rate, recipe.method.rank) == (2e-5 if command == "trl sft" else 1e-6, 16)
+
+
+@pytest.mark.parametrize("command", ["trl kto", "trl dpo --loss_type apo_zero", "python cpo.py"])
+def test_other_kinds_of_preference_training_are_refused(convert, command):
+    code, said = convert("--gpu-count", "2", "--", *command.split(), "--model_name_or_path", "a/b")
+    assert (code, "SimPO and ORPO" in said) == (2, True)
+
+
+LLAMA_FACTORY = """
+model_name_or_path: org/model
+stage: dpo
+finetuning_type: lora
+lora_rank: 4
+dataset: mine, elsewhere
+template: qwen3
+max_samples: 100
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 8
+learning_rate: 5.0e-6
+warmup_ratio: 0.1
+val_size: 0.1
+"""
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("pref_ftx: 0.3\ndpo_label_smoothing: 0.1", DPO | {"sft_weight": 0.3, "label_smoothing": 0.1}),
+        ("adapter_name_or_path: org/adapter", DPO | {"reference": "org/model"}),
+        ("pref_loss: simpo\npref_beta: 2", {"name": "simpo", "beta": 2, "margin": 0.5}),
+        ("pref_loss: orpo", {"name": "orpo", "beta": 0.1}),
+    ],
+)
+def test_llama_factory(convert, tmp_path, lines, expected):
+    (tmp_path / "data").mkdir()
+    entry = '{"file_name": "p.json", "ranking": true, "columns": {"messages": "turns", "chosen": "a", "rejected": "b"}}'
+    (tmp_path / "data" / "dataset_info.json").write_text(f'{{"mine": {entry}}}')
+    recipe, lost = convert("--gpu-count", "4", file="f.yaml", text=LLAMA_FACTORY + lines)
+    assert (objective(recipe), set(lost)) == (expected, {"dataset", "template"})
+    assert (recipe.train.batch_size, recipe.train.epochs, recipe.method.alpha, recipe.optimizer.schedule) == (
+        32,
+        3,
+        8,
+        "linear",
+    )
+    (source,) = recipe.data.path
+    assert (source.path, source.limit, recipe.data.eval_fraction) == (str(tmp_path / "data" / "p.json"), 100, 0.1)
+    assert source.columns == {"prompt": "turns", "chosen": "a", "rejected": "b"}

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from launcher.runs.folder import RunFolder
-from tests.support import reference, tiny
+from tests.support import pairs, reference, tiny
 from tests.support.tokenizer import make_tokenizer
 
 LEARNING_RATE = 0.2
@@ -41,6 +41,9 @@ class Case:
     probe: str = ""
     # cpu, cuda, or simulated.
     device: str = "cpu"
+    # With these, the data is pairs of such sizes, and so is that for evaluation.
+    pairs: tuple = ()
+    learning_rate: float = LEARNING_RATE
 
     @property
     def launch(self):
@@ -91,11 +94,12 @@ class Inputs:
         if case.has_tokenizer:
             outcome.model = shutil.copytree(outcome.model, folder / "model", dirs_exist_ok=True)
             make_tokenizer().save_pretrained(outcome.model)
+        make = pairs.pairs if case.pairs else tiny.documents
         settings = {
             "model.name": outcome.model,
             "model.adapter": adapter or "null",
             "method": case.method,
-            "data.path": tiny.write_jsonl(folder / "data.jsonl", tiny.documents(*case.sizes) * case.repeats),
+            "data.path": tiny.write_jsonl(folder / "data.jsonl", make(*case.pairs or case.sizes) * case.repeats),
             "data.max_length": case.max_length,
             "data.packing": case.packing,
             "data.shuffle": False,
@@ -103,13 +107,13 @@ class Inputs:
             "train.steps": case.steps,
             "train.clip": "null",
             "optimizer.name": "sgd",
-            "optimizer.lr": LEARNING_RATE,
+            "optimizer.lr": case.learning_rate,
             "optimizer.schedule": "constant",
             "optimizer.warmup": 0,
             "output.dir": outcome.run,
         }
         if case.eval_sizes:
-            held_out = tiny.documents(*case.eval_sizes, seed=1)
+            held_out = make(*case.eval_sizes, seed=1)
             settings["data.eval_path"] = tiny.write_jsonl(folder / "eval.jsonl", held_out)
         return outcome, [f"{key}={value}" for key, value in settings.items()] + case.overrides.split()
 

@@ -1,8 +1,11 @@
 """Ways to stop a real run and start it again, on each rank."""
 
+import os
 import shutil
 import signal
+import weakref
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,8 +16,9 @@ from safetensors.torch import load_file, save_file
 
 import launcher
 from launcher.reporting import trackers
+from launcher.training import loop
 from launcher.training.trainer import Trainer
-from tests.support import reference
+from tests.support import reference, tiny
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -184,3 +188,86 @@ def from_an_adapter_on_the_tower_too():
         train(None, [*overrides, f"model.adapter={adapter}"], **options)
 
     return _instead(run)
+
+
+@contextmanager
+def _counting_scores():
+    """Yields the pairs that each call scored, and how many earlier models were alive at each load."""
+    seen, score, load, models = {"scored": [], "alive": []}, Trainer.score, loop.load_trainer, []
+
+    def counted_score(trainer, sequences, batch):
+        seen["scored"][-1] += sum(map(len, batch)) // 2
+        return score(trainer, sequences, batch)
+
+    def counted_load(*args):
+        seen["alive"].append(sum(model() is not None for model in models))
+        trainer = load(*args)
+        models.append(weakref.ref(next(trainer.engine.model.parameters())))
+        return trainer
+
+    def start():
+        seen["scored"].append(0)
+        models.clear()
+
+    with patch.object(Trainer, "score", counted_score), patch.object(loop, "load_trainer", counted_load):
+        yield seen, start
+
+
+@contextmanager
+def scored_in_parts():
+    """Stopped while scoring, then one step, then the rest on other layouts with no cache; then a second run."""
+    with _counting_scores() as (seen, start):
+
+        def run(train, overrides, options):
+            folder = _run_folder(overrides)
+
+            def attempt(number, *more):
+                start()
+                with patch.dict(os.environ, SHARDFIT_CACHE=str(folder.with_name(f"cache{number}"))):
+                    train(None, [*overrides, *more], **options)
+
+            score = Trainer.score
+
+            def interrupted(*args):
+                signal.raise_signal(signal.SIGUSR1)
+                return score(*args)
+
+            with suppress(launcher.Stopped), patch.object(Trainer, "score", interrupted):
+                attempt(0, "train.steps=2")
+            attempt(1, "train.steps=2")
+            attempt(2, "train.steps=3", "strategy=zero3")
+            attempt(3, "strategy=pipeline")
+            attempt(2, "train.steps=3", "objective.beta=0.5", f"output.dir={folder.with_name('other')}")
+
+        with _instead(run):
+            yield seen
+
+
+@contextmanager
+def _with_reference(make):
+    with _counting_scores() as (seen, start):
+
+        def run(train, overrides, options):
+            folder = _run_folder(overrides).with_name("reference model")
+            if dist.get_rank() == 0:
+                make(folder, [word for word in overrides if word.startswith("model.name=")][-1].partition("=")[2])
+            dist.barrier()
+            start()
+            train(None, [*overrides, f"objective.reference={folder}"], **options)
+
+        with _instead(run):
+            yield seen
+
+
+def against_another_model():
+    def make(folder, base):
+        model = reference.load(base)
+        for parameter in model.parameters():
+            parameter.data *= 0.9
+        model.save_pretrained(folder)
+
+    return _with_reference(make)
+
+
+def against_an_adapter():
+    return _with_reference(partial(tiny.save_adapter, lora_dropout=0.5, use_rslora=True))

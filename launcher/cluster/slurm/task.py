@@ -116,3 +116,7 @@ def _part(rendezvous: Rendezvous, step: Step) -> None:
             rendezvous.keys.set("all parted", "")
         patience = _PARTING_SECONDS * (10 if step.task else 1)
         _wait(lambda: rendezvous.keys.check(["all parted"]) or signals.is_urgent(), patience)
+        # A store that closes under a task's question has torch print a stack trace.
+        rendezvous.keys.add("gone", 1)
+        if step.task == 0:
+            _wait(lambda: rendezvous.keys.add("gone", 0) == step.tasks, 1)

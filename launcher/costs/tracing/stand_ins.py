@@ -12,6 +12,7 @@ from launcher.attention.kernels import has_own_window
 from launcher.attention.kernels.base import Gradients, Kernel, Result, Scoring, Sequences
 from launcher.costs.tracing.recorder import DOCUMENT, TILE, TILE_ROW
 from launcher.model.fusing import ACTIVATIONS, FusedKernels
+from launcher.model.traits import Traits
 from launcher.parallel.context_group import ContextGroup, Transfer
 
 # Flash kernels add this many rows for each document to their fp32 sum of the queries' gradient.
@@ -124,8 +125,22 @@ class FakeGroup(ContextGroup):
         return torch.empty_like(parts.contiguous())
 
 
-class OneDocument:
-    """A corpus whose document number n has n tokens, all of them targets."""
+@dataclass(frozen=True)
+class FakeCorpus:
+    """Documents whose every token is a target."""
+
+    lengths: list[int]
+    forks: np.ndarray
+
+    is_paired = False
+    shares_prompts = True
+
+    @classmethod
+    def of(cls, tokens: int, takes_pairs: bool, traits: Traits) -> "FakeCorpus":
+        """Make one document; or a pair whose prompt and replies are a third each, where that changes attention."""
+        if takes_pairs and traits.can_share_prompts:
+            return cls([2 * tokens // 3] * 2, np.array([0, tokens // 3]))
+        return cls([tokens], np.array([0]))
 
     def document(self, number: int) -> np.ndarray:
-        return np.ones((number, 2), dtype=np.int32)
+        return np.ones((self.lengths[number], 2), dtype=np.int32)

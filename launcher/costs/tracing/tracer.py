@@ -14,10 +14,10 @@ from launcher.attention.interface import KERNEL_ATTRIBUTE, WINDOW_ATTRIBUTE
 from launcher.costs.tracing.fake_tensors import FakeExecution, fake_like
 from launcher.costs.tracing.recorder import MemoryRecorder, TraceSegment
 from launcher.costs.tracing.scans import RecurrenceFootprint, scan_passes
-from launcher.costs.tracing.stand_ins import FakeGroup, KernelFootprint, OneDocument
+from launcher.costs.tracing.stand_ins import FakeCorpus, FakeGroup, KernelFootprint
 from launcher.model.builder import wrap_layers
 from launcher.model.forwards import Forward, replace_forward, restoring_forwards, wrap_forward
-from launcher.model.micro_batch import MicroBatchMaker
+from launcher.model.micro_batch import MicroBatchMaker, Replies
 from launcher.model.savings.base import Layers, Saving
 from launcher.model.savings.tiling import tokenwise_modules
 from launcher.model.skeleton import hidden_of, parameter_aliases, replace_parameter
@@ -117,8 +117,8 @@ class Tracer:
         self._give_parameters(variant.gathers_cast)
         packs = not self._traits.cannot_pack
         maker = MicroBatchMaker(FakeGroup(ranks=variant.ranks), self._kernel, _CPU, variant.uses_ulysses, packs)
-        corpus: Any = OneDocument()
-        batch = maker.make(corpus, [tokens * variant.ranks])
+        corpus: Any = FakeCorpus.of(tokens * variant.ranks, self._objective.group_size > 1, self._traits)
+        batch = maker.make(corpus, range(len(corpus.lengths)))
         for name, site in self._traits.attention.items():
             window = site.window and tokens * variant.ranks // variant.windows
             setattr(model.model.get_submodule(name), WINDOW_ATTRIBUTE, window)
@@ -127,6 +127,8 @@ class Tracer:
         if packs:
             batch.mixing.recurrent = self._recurrent(replace(maker, group=FakeGroup(ranks=variant.scan_ranks)), tokens)
         batch.target_positions, batch.targets = torch.arange(tokens), torch.ones(tokens, dtype=torch.int64)
+        if self._objective.group_size > 1:
+            batch.replies = Replies([0, 1], batch.targets, torch.ones(2, dtype=torch.int64), maker.group)
 
         def observe(*operation: Any) -> None:
             recorder.observe(*operation)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import BadInput
+from launcher.recipe.importing import preference
 from launcher.recipe.importing.conversion import Conversion, CountGpus
 
 _FORMATS = {"alpaca": "alpaca", "sharegpt": "messages", "chat_template": "messages", "completion": "text"}
@@ -13,10 +14,7 @@ _EMBEDDINGS = {"embed_tokens", "lm_head"}
 
 def from_axolotl(config: dict[str, Any], count_gpus: CountGpus) -> Conversion:
     made = Conversion("Axolotl", config)
-    if kind := made.peek("rl") or made.peek("reward_model"):
-        raise BadInput(
-            f"this config is for preference or reward training ({kind}), and shardfit fine-tunes on examples."
-        )
+    _objective(made)
     made.carry("model.name", "base_model")
     made.set("model.revision", (revision := made.take("revision_of_model")) and str(revision))
     made.carry("model.rope_scaling", "overrides_of_model_config.rope_scaling", "rope_scaling")
@@ -29,7 +27,27 @@ def from_axolotl(config: dict[str, Any], count_gpus: CountGpus) -> Conversion:
     _data(made)
     _method(made)
     _training(made, count_gpus)
+    if made.get("objective.name"):
+        preference.suit_to_pairs(made)
     return made
+
+
+def _objective(made: Conversion) -> None:
+    if made.peek("reward_model", "process_reward_model"):
+        raise preference.unsupported(made, "a reward model")
+    if not (kind := made.take("rl")):
+        return
+    beta = made.number("trl.beta", "rl_beta", "dpo_beta", "orpo_alpha", default=0.1)
+    if kind in ("dpo", "ipo"):
+        losses = "ipo" if kind == "ipo" else made.take("dpo_loss_type", default="sigmoid")
+        preference.carry_dpo(made, beta, losses, made.take("dpo_loss_weights"), made.number("rpo_alpha", default=0))
+        preference.note_unused_smoothing(made, "dpo_label_smoothing")
+    elif kind == "simpo":
+        preference.carry_trls_simpo(made, beta)
+    elif kind == "orpo":
+        preference.carry_orpo(made, beta)
+    else:
+        raise preference.unsupported(made, f"rl: {kind}")
 
 
 def _data(made: Conversion) -> None:
@@ -59,7 +77,15 @@ def _sources(made: Conversion, name: str, entry: dict[str, Any]) -> list[dict[st
     path, kind = entry.pop("path"), entry.pop("type", None)
     source = {"format": _FORMATS.get(str(kind)), "split": entry.pop("split", None), "subset": entry.pop("name", None)}
     columns = {"messages": entry.pop("field_messages", None), "text": entry.pop("field", None)}
-    if kind and not source["format"]:
+    if made.get("objective.name"):
+        fields = kind if isinstance(kind, dict) else entry
+        source["format"] = "preference"
+        turns = columns["messages"]
+        columns = {part: fields.pop(f"field_{part}", None) for part in ("prompt", "system", "chosen", "rejected")}
+        columns["prompt"] = columns["prompt"] or turns
+        if kind not in (None, {}, "chat_template", "chat_template.default", "chat_template.argilla_chat"):
+            made.lose(f"{name}.type", kind, "the pairs go through the model's chat template")
+    elif kind and not source["format"]:
         made.lose(f"{name}.type", kind, "the shape is found from the columns; data.columns maps other names")
     elif kind == "alpaca" and _ALPACA_NOTE not in made.notes:
         made.notes.append(_ALPACA_NOTE)

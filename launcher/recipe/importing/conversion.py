@@ -67,6 +67,9 @@ class Conversion:
     def set_null(self, key: str) -> None:
         self._values[key], self._origins[key] = None, key
 
+    def unset(self, key: str) -> None:
+        self._values.pop(key, None)
+
     def get(self, key: str, default: Any = None) -> Any:
         return self._values.get(key, default)
 
@@ -126,8 +129,15 @@ class Conversion:
         settings = [
             Setting(key, escape(value), f"{self._origins[key]} of {self.tool}") for key, value in values.items()
         ]
-        compose_recipe("imported", sorted(settings, key=lambda one: one.key != "method.name"), [], is_check=True)
-        tree: dict[str, Any] = {section: {} for section in ("model", "data", "method", "train", "optimizer", "output")}
+        compose_recipe(
+            "imported",
+            sorted(settings, key=lambda one: one.key not in ("method.name", "objective.name")),
+            [],
+            is_check=True,
+        )
+        tree: dict[str, Any] = {
+            section: {} for section in ("model", "data", "objective", "method", "train", "optimizer", "output")
+        }
         for key, value in values.items():
             tree[key.partition(".")[0]][key.partition(".")[2]] = escape(value)
         lost = self.not_carried()
@@ -150,7 +160,7 @@ def _flat(tree: dict[Any, Any], prefix: str) -> list[tuple[str, Any]]:
 
 
 def _is_path(key: str) -> bool:
-    return key in ("model.name", "model.adapter", "data.path", "data.eval_path")
+    return key in ("model.name", "model.adapter", "objective.reference", "data.path", "data.eval_path")
 
 
 def _rebased(value: Any, folder: Path | None) -> Any:

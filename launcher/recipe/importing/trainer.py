@@ -1,9 +1,10 @@
-"""Trainer-style flags, as FastChat, qlora.py and AutoTrain take them. A flag left out has that program's default."""
+"""Trainer-style flags, as TRL, FastChat, qlora.py and AutoTrain take them, each with its own defaults."""
 
 import re
 from typing import Any
 
 from launcher.errors import BadInput
+from launcher.recipe.importing import preference
 from launcher.recipe.importing.conversion import Conversion, CountGpus
 
 _TRAINER = {
@@ -14,6 +15,9 @@ _TRAINER = {
 }
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "Trainer": _TRAINER | {"lora_r": 8, "lora_alpha": 8},
+    "TRL": _TRAINER
+    | {"learning_rate": 2e-5, "model_max_length": 1024}
+    | {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05},
     "FastChat": _TRAINER
     | {"model_max_length": 512, "lora_r": 8, "lora_alpha": 16, "lora_dropout": 0.05}
     | {"lora_target_modules": "q_proj,v_proj"},
@@ -47,6 +51,7 @@ _QLORA_DATA = {
     "oasst1": "timdettmers/openassistant-guanaco",
 }
 _AUTOTRAIN_BLOCK = 1024
+_TRLS_PROGRAM = re.compile(r"(?:\btrl\b.*?\b|(?:^|[ /])(?!sft))(sft|dpo|orpo|cpo|kto|grpo|rloo|reward)(?:\.py)?$")
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed", "accelerate", "srun")
 
 
@@ -60,7 +65,8 @@ def from_flags(words: list[str], count_gpus: CountGpus) -> Conversion:
             if other in flags and name not in flags and not (other == "batch_size" and "micro_batch_size" in flags):
                 flags[name] = flags.pop(other)
     unknown = {name: value for name, value in flags.items() if "$" in str(value)}
-    tool = _tool(" ".join(words[: script + 1] or words[:2]), flags)
+    program = " ".join(words[: script + 1] or words[:2])
+    tool = _tool(program, flags)
     if tool == "AutoTrain" and flags.get("use_peft") and "load_in_4bit" not in flags:
         flags.setdefault("quantization", "int4")
     made = Conversion(tool, {name: value for name, value in flags.items() if name not in unknown})
@@ -69,8 +75,10 @@ def from_flags(words: list[str], count_gpus: CountGpus) -> Conversion:
             raise BadInput(f"--{name} is {value}, which the script does not set. Write the number out.")
 
     def number(name: str, otherwise: float | None = None) -> Any:
-        return made.number(name, default=_DEFAULTS[tool].get(name, otherwise))
+        usual = _DEFAULTS[tool] | ({"learning_rate": 1e-6} if tool == "TRL" and made.get("objective.name") else {})
+        return made.number(name, default=usual.get(name, otherwise))
 
+    _objective(made, program)
     made.carry("model.name", "model_name_or_path")
     made.carry("model.revision", "model_revision")
     _data(made, number)
@@ -81,10 +89,18 @@ def from_flags(words: list[str], count_gpus: CountGpus) -> Conversion:
     else:
         processes = _processes(words, launcher, tool) or count_gpus()
         made.set("train.batch_size", per_process * processes, "per_device_train_batch_size")
-    _training(made, number)
+    carry_training(made, number, _DEFAULTS[tool]["lr_scheduler_type"])
+    if made.get("objective.name"):
+        preference.suit_to_pairs(made)
     for name, value in unknown.items():
         made.lose(name, value, "the script does not set this variable")
     return made
+
+
+def as_flags(settings: dict[str, Any]) -> list[str]:
+    """Write a YAML file's settings as the flags that they stand for."""
+    listed = {name: value if isinstance(value, list) else [value] for name, value in settings.items()}
+    return [word for name, values in listed.items() for word in (f"--{name}", *map(str, values))]
 
 
 def _flags(words: list[str]) -> dict[str, Any]:
@@ -103,9 +119,31 @@ def _flags(words: list[str]) -> dict[str, Any]:
 def _tool(program: str, flags: dict[str, Any]) -> str:
     if "autotrain" in program:
         return "AutoTrain"
+    if _TRLS_PROGRAM.search(program):
+        return "TRL"
     if "qlora.py" in program or flags.keys() & {"source_max_len", "target_max_len", "bits", "double_quant"}:
         return "qlora.py"
     return "FastChat" if "fastchat" in program or "lazy_preprocess" in flags else "Trainer"
+
+
+def _objective(made: Conversion, program: str) -> None:
+    if made.tool == "AutoTrain":
+        kind = made.take("trainer", default="sft")
+        beta = made.number("dpo_beta", default=0.1) if kind == "dpo" else 0.1
+    else:
+        kind = found[1] if (found := _TRLS_PROGRAM.search(program)) else made.take("trainer", default="sft")
+        beta = made.number("beta", default=0.1) if kind != "sft" else 0
+    if kind == "dpo":
+        losses, weights = made.take("loss_type", default="sigmoid"), made.take("loss_weights")
+        preference.carry_dpo(made, beta, losses, weights, made.number("rpo_alpha", default=0))
+        preference.note_unused_smoothing(made, "label_smoothing")
+        made.carry("objective.reference", "model_ref")
+    elif kind == "cpo" and made.take("loss_type") == "simpo":
+        preference.carry_trls_simpo(made, beta)
+    elif kind == "orpo":
+        preference.carry_orpo(made, beta)
+    elif kind not in ("sft", "default"):
+        raise preference.unsupported(made, f"the trainer {kind}")
 
 
 def _processes(words: list[str], launcher: dict[str, Any], tool: str) -> int | None:
@@ -133,7 +171,10 @@ def _data(made: Conversion, number: Any) -> None:
     made.carry_number("data.limit", "max_train_samples")
     made.set("data.format", "alpaca" if made.tool == "qlora.py" and str(path).startswith("alpaca") else None)
     part = "messages" if made.tool == "AutoTrain" and made.peek("chat_template") else "text"
-    if (column := made.take("text_column", "dataset_text_field", default="text")) != part:
+    if made.get("objective.name"):
+        names = {"prompt": "prompt_text_column", "chosen": "text_column", "rejected": "rejected_text_column"}
+        made.set("data.columns", {part: column for part, name in names.items() if (column := made.take(name))} or None)
+    elif (column := made.take("text_column", "dataset_text_field", default="text")) != part:
         made.set("data.columns", {part: column})
     if made.peek("chat_template") == "tokenizer":
         made.take("chat_template")
@@ -145,13 +186,12 @@ def _data(made: Conversion, number: Any) -> None:
     made.set("data.max_length", block if block > 0 else both or longest, "model_max_length")
     made.set("data.packing", bool(made.take("packing", default=made.tool == "AutoTrain")))
     made.set("data.train_on", "all" if made.take("train_on_source", "train_on_inputs") else None)
-    if made.peek("trainer") not in (None, "sft", "default"):
-        raise BadInput(f"--trainer {made.peek('trainer')} is not fine-tuning on examples, which is what shardfit does.")
-    made.take("trainer")
 
 
 def _method(made: Conversion, number: Any, is_lora_script: bool) -> None:
-    is_implied = is_lora_script or made.tool == "qlora.py" or (made.tool != "AutoTrain" and made.peek("lora_r"))
+    is_implied = (
+        is_lora_script or made.tool == "qlora.py" or (made.tool not in ("AutoTrain", "TRL") and made.peek("lora_r"))
+    )
     if made.take("full_finetune") or not made.take("use_peft", default=is_implied):
         made.set("method.name", "full")
         return
@@ -171,7 +211,8 @@ def _method(made: Conversion, number: Any, is_lora_script: bool) -> None:
     made.carry_targets("lora_target_modules", re.findall(r"[\w.]+", str(targets)) if is_listed else targets)
 
 
-def _training(made: Conversion, number: Any) -> None:
+def carry_training(made: Conversion, number: Any, usual_schedule: str) -> None:
+    """Carry over what transformers' Trainer takes. `number` gives a setting, or else the tool's default for it."""
     epochs, steps = number("num_train_epochs"), number("max_steps", 0)
     made.set(*(("train.steps", steps) if steps > 0 else ("train.epochs", epochs)))
     made.set("train.seed", number("seed", 42))
@@ -185,7 +226,7 @@ def _training(made: Conversion, number: Any) -> None:
     made.set("optimizer.eps", number("adam_epsilon"))
     if made.peek("adam_beta1", "adam_beta2"):
         made.set("optimizer.betas", [number("adam_beta1", 0.9), number("adam_beta2", 0.999)])
-    schedule = str(made.take("lr_scheduler_type", default=_DEFAULTS[made.tool]["lr_scheduler_type"]))
+    schedule = str(made.take("lr_scheduler_type", default=usual_schedule))
     ratio, warmup_steps = number("warmup_ratio"), number("warmup_steps")
     made.carry_schedule("lr_scheduler_type", schedule, warmup_steps or ratio)
     for key, name, strategies in (

@@ -1,0 +1,67 @@
+"""Opening the model that DPO compares with, and checking that it can take the job's own layout."""
+
+import hashlib
+import json
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from launcher.errors import BadInput, Refusal
+from launcher.model.builder import build_model
+from launcher.model.initial import InitialValues
+from launcher.model.source import Repository
+from launcher.model.spec import ModelSpec
+from launcher.recipe.compose import amended
+from launcher.recipe.references import escape
+from launcher.recipe.schema import Recipe
+from launcher.training.job import Reference
+
+# The setting that holds the commit of a reference on the hub.
+REVISION_KEY = "reference content"
+_ADAPTER_CONFIG = "adapter_config.json"
+
+
+def open_reference(recipe: Recipe, own: ModelSpec) -> tuple[ModelSpec | None, str | None]:
+    """Open `objective.reference`: a whole model, or an adapter on the job's base. Returns it and its commit."""
+    if not (name := recipe.objective.reference):
+        return None, None
+    repository = Repository("objective.reference", name)
+    is_adapter = not repository.find("config.json") and repository.find(_ADAPTER_CONFIG)
+    repository = repository.pinned(_ADAPTER_CONFIG if is_adapter else "config.json")
+    if is_adapter:
+        folder = repository.require(_ADAPTER_CONFIG).parent
+        for weights in ("adapter_model.safetensors", "adapter_model.bin"):
+            repository.find(weights)
+        method = ["method=lora"] if recipe.method.name == "full" else []
+        spec = ModelSpec.of(amended(recipe, [*method, f"model.adapter={escape(str(folder))}"]), own.source)
+    else:
+        source = replace(own.source, repository=repository, is_shape=False)
+        spec = ModelSpec.of(amended(recipe, ["model.adapter=null"]), source)
+        _check_alike(name, spec, own)
+    return spec, repository.revision
+
+
+def fetch_reference(spec: ModelSpec) -> None:
+    """Fetch the reference's weights, and check them against its config."""
+    InitialValues(spec, build_model(spec, torch.float32), spec.source.weight_files(), 0, torch.device("cpu"))
+
+
+def reference_of(spec: ModelSpec | None, own: ModelSpec, settings: dict[str, Any]) -> Reference:
+    """Identify a job's reference by those of its settings that decide what that model computes."""
+    keys = [key for key in settings if key.startswith("model.") or key in ("objective.reference", REVISION_KEY)]
+    deciding = {key: settings[key] for key in keys} | {"4 bits": own.is_qlora}
+    return Reference(spec, hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16])
+
+
+def _check_alike(name: str, spec: ModelSpec, own: ModelSpec) -> None:
+    shapes, own_shapes = ({key: p.shape for key, p in one.published().named_parameters()} for one in (spec, own))
+    if differing := [key for key in shapes | own_shapes if shapes.get(key) != own_shapes.get(key)]:
+        raise Refusal(
+            "unsupported",
+            f"objective.reference={name} runs on the job's own layout, so it needs the shapes of model.name, and "
+            f"differs in {differing[0]}.",
+        )
+    have_tokenizers = spec.source.has_tokenizer() and own.source.has_tokenizer()
+    if have_tokenizers and spec.tokenizer(None).get_vocab() != own.tokenizer(None).get_vocab():
+        raise BadInput(f"objective.reference={name} has other tokens than model.name, so it cannot score its pairs.")

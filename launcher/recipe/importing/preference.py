@@ -1,0 +1,67 @@
+"""What the tools' preference settings have in common, since most of them pass those on to TRL."""
+
+from typing import Any
+
+from launcher.errors import BadInput
+from launcher.recipe.importing.conversion import Conversion
+
+_DPO_LOSSES = ("sigmoid", "hinge", "ipo")
+
+
+def unsupported(made: Conversion, what: str) -> BadInput:
+    return BadInput(
+        f"the {made.tool} settings are for {what:.60}. shardfit has supervised fine-tuning, and of preference tuning "
+        f"DPO ({', '.join(_DPO_LOSSES)}), SimPO and ORPO."
+    )
+
+
+def carry_dpo(made: Conversion, beta: float, losses: Any, weights: Any = None, sft_weight: float = 0) -> None:
+    """Carry over DPO with one of its losses, which TRL may list beside `sft`, each with a weight."""
+    names = [str(name) for name in _listed(losses)]
+    try:
+        weighted = dict(zip(names, map(float, _listed(weights or [1] * len(names))), strict=True))
+    except (TypeError, ValueError):
+        raise BadInput(f"the {made.tool} settings should have one number as the weight of each loss.") from None
+    sft_weight += weighted.pop("sft", 0)
+    if len(weighted) != 1 or not weighted.keys() <= {*_DPO_LOSSES} or set(weighted.values()) != {1}:
+        raise unsupported(made, f"DPO with the losses {weighted}")
+    made.set("objective.name", "dpo")
+    made.set("objective.beta", beta, "beta")
+    made.set("objective.loss", *weighted)
+    made.set("objective.sft_weight", sft_weight or None)
+
+
+def carry_simpo(made: Conversion, beta: float, margin: float) -> None:
+    made.set("objective.name", "simpo")
+    made.set("objective.beta", beta, "beta")
+    made.set("objective.margin", margin, "simpo_gamma")
+
+
+def carry_orpo(made: Conversion, beta: float) -> None:
+    made.set("objective.name", "orpo")
+    made.set("objective.beta", beta, "beta")
+
+
+def carry_trls_simpo(made: Conversion, beta: float) -> None:
+    """Carry over TRL's CPOTrainer with the SimPO loss. It adds a supervised term unless told not to."""
+    carry_simpo(made, beta, made.number("simpo_gamma", default=0.5))
+    if weight := made.number("cpo_alpha", default=1):
+        made.lose("cpo_alpha", weight, "SimPO here has no supervised term")
+
+
+def note_unused_smoothing(made: Conversion, name: str) -> None:
+    if doubt := made.number(name, default=0):
+        made.lose(name, doubt, "TRL 1 ignores it under these losses; objective.label_smoothing applies it")
+
+
+def suit_to_pairs(made: Conversion) -> None:
+    """Take out what has no meaning for pairs."""
+    if dropout := made.get("method.dropout"):
+        made.lose("lora_dropout", dropout, "dropout is off for pairs, as TRL turns it off")
+        made.set("method.dropout", 0)
+    made.unset("data.train_on")
+    made.set("data.packing", False)  # Their batch counts pairs.
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else str(value).replace(",", " ").split()

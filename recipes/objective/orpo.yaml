@@ -1,0 +1,2 @@
+name: orpo
+beta: 0.1

@@ -1,0 +1,3 @@
+name: simpo
+beta: 2.0
+margin: 0.5
