@@ -1,7 +1,9 @@
 # Teaches a small chat model to stop once it has answered. The sample's 48 pairs are model-written.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
-objective: dpo
+objective:
+  name: dpo
+  loss: ipo # It compares the replies per token, so a long rejected one is not simply pushed down.
 data:
   path: samples/pairs.jsonl
   max_length: 256
@@ -11,4 +13,4 @@ train:
   batch_size: 8
   epochs: 2
 optimizer:
-  lr: 2e-4
+  lr: 4e-4

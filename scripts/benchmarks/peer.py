@@ -50,7 +50,7 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
     clock, scoring = Clock(), []
     if has_pairs:
         with timing(DPOTrainer, "_precompute_ref_logps", scoring):
-            trainer = pair_trainer(job["model"], config, rows, peft_config=lora, callbacks=[clock])
+            trainer = pair_trainer(job["model"], config, rows, Path(job["run"]) / "rows", peft_config=lora, callbacks=[clock])
     else:
         words = Tokenizer(models.WordLevel({"pad": 0, "end": 1}, "pad"))  # The rows are token ids already.
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="end")

@@ -163,6 +163,5 @@ def test_a_published_model_learns_the_samples_preference_and_its_replies_show_it
     tuned = list(map(reply, unseen))
     with model.disable_adapter():
         before = list(map(reply, unseen))
-    print(last, *(f"{tokenizer.decode(one)!r}" for one in (*before, *tuned)), sep="\n")
     assert sum(map(len, tuned)) < 0.7 * sum(map(len, before))
     assert all(len(one) > 4 and one[-1] == tokenizer.eos_token_id for one in tuned)

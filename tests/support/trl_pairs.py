@@ -6,7 +6,9 @@ from transformers import PreTrainedTokenizerFast
 from trl import DPOTrainer
 
 
-def pair_trainer(model, config, pairs, **options):
+def pair_trainer(model, config, pairs, stored_in=None, **options):
+    """To score ahead on several ranks, TRL needs the rows `stored_in` a folder that they share."""
+
     def as_text(pair):
         length = pair["chosen_labels"].count(-100)
         parts = {side: pair[f"{side}_input_ids"][length:] for side in ("chosen", "rejected")}
@@ -19,4 +21,9 @@ def pair_trainer(model, config, pairs, **options):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad")
     tokenizer.eos_token = ""  # So that TRL adds none.
     rows = Dataset.from_list(list(map(as_text, pairs)))
+    if stored_in:
+        with config.main_process_first():
+            if not stored_in.exists():
+                rows.save_to_disk(stored_in)
+        rows = Dataset.load_from_disk(stored_in)
     return DPOTrainer(model, args=config, train_dataset=rows, processing_class=tokenizer, **options)

@@ -211,7 +211,11 @@ class Tracer:
         model, self._recorder.in_loss = self._training_model, True
         log_probs = TargetLogProbs.of(self._traits.logits, hidden, model.head, model.batch)
         loss = self._objective.loss(replace(log_probs, chunk=len(log_probs.targets), summed=chunked_loss), model.batch)
-        self._recorder.in_loss = False
+        note = partial(setattr, self._recorder, "in_loss")
+        note(False)
+        if hidden.requires_grad:  # A trained head's logits may be made again in the backward pass.
+            loss.register_hook(lambda _: note(True))
+            hidden.register_hook(lambda _: note(False))
         return loss
 
 
