@@ -177,6 +177,8 @@ class Plan:
     objective: str = "sft"
     # Of scoring the pairs with the reference model, once, unless that has been done.
     reference_seconds: float = 0
+    # Of the stock model's weights, those that are trained themselves or through an adapter.
+    reached_share: float = 1
 
     @property
     def total_seconds(self) -> float | None:

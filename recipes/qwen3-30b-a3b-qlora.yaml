@@ -3,6 +3,8 @@ defaults:
   - method: qlora
 model:
   name: Qwen/Qwen3-30B-A3B
+method:
+  experts: true
 data:
   max_length: 8k
 train:

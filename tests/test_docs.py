@@ -22,7 +22,7 @@ KEYS = {f"{section}.{key}" for section, model in SECTIONS.items() for key in mod
 
 
 def test_every_key_and_bundled_recipe_is_documented():
-    listed = set(re.findall(r"`([\w.-]+)`", PAGES["recipes.md"])) | {"method.name", "strategy.name"}
+    listed = set(re.findall(r"`([\w.-]+)`", PAGES["recipes.md"])) | {"method.name", "strategy.name", "objective.name"}
     assert KEYS | set(bundled_names()) <= listed
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from launcher.checks.expert_load import ExpertLoad
 from launcher.data.batches import Batch, SequenceSet
 from launcher.engines.base import Engine
 from launcher.errors import RunFailed
@@ -38,6 +39,8 @@ class RankAudit:
     busy: float
     planned_weights_bytes: int
     planned_peak_bytes: int
+    # That its experts computed: a token counts once for each layer and each expert that it goes to.
+    routed_tokens: int
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class _Report:
     # Since the last audit.
     busy_seconds: float
     tokens: int
+    # The tokens that it has sent to each expert, by layer.
+    routed: dict[int, list[int]]
 
 
 def bytes_held(tensors: Iterable[torch.Tensor], device_type: str) -> int:
@@ -68,6 +73,7 @@ class Auditor:
         self._seconds = self._busy_seconds = self._audited_busy_seconds = 0.0
         self._reports: list[_Report] = []
         self._has_warned = False
+        self._load = ExpertLoad(engine.training_model)
         engine.training_model.register_forward_pre_hook(self._note)
 
     def _note(self, training_model: torch.nn.Module, args: tuple[Any, ...]) -> None:
@@ -86,7 +92,7 @@ class Auditor:
         self._collect()
         corpus = sequences.corpus
         positions = {one: range(corpus.forks[one], corpus.lengths[one]) for sequence in batch for one in sequence}
-        problem = self._wrong_weights() or self._wrong_work(positions, len(batch), sequences)
+        problem = self._wrong_weights() or self._wrong_work(positions, len(batch), sequences) or self._lost_tokens()
         self._write(problem)
         if problem:
             raise RunFailed(f"the audit of step {step} failed: {problem}.\n{self.table()}")
@@ -102,16 +108,35 @@ class Auditor:
         held, planned = bytes_held(self._engine.resident_weights(), self._device.type), self._plan.devices[rank]
         busy = self._busy_seconds / self._seconds
         measured = held, self._memory.peak_bytes(), self._tokens, busy
-        audit = RankAudit(rank, self._device.label, *measured, planned.weights_bytes, planned.peak_bytes)
+        audit = RankAudit(
+            rank, self._device.label, *measured, planned.weights_bytes, planned.peak_bytes, self._load.computed
+        )
         since_last = self._busy_seconds - self._audited_busy_seconds, self._tokens - self._audited_tokens
-        self._reports = gather_from_ranks(_Report(audit, self._token_ranges, *since_last))
+        self._reports = gather_from_ranks(_Report(audit, self._token_ranges, *since_last, self._load.routed()))
         self._audited_busy_seconds, self._audited_tokens = self._busy_seconds, self._tokens
 
     def _write(self, problem: str | None) -> None:
         if dist.get_rank() == 0:
             ranks = [asdict(report.audit) for report in self._reports]
-            self._folder.write_json("audit.json", {"ok": problem is None, "problem": problem, "ranks": ranks})
+            audit = {"ok": problem is None, "problem": problem, "ranks": ranks, "expert_load": self._expert_load()}
+            self._folder.write_json("audit.json", audit)
         barrier()  # A rank that failed first would have this one ended before it has written.
+
+    def _expert_load(self) -> dict[int, list[int]]:
+        by_layer = defaultdict(list)
+        for report in self._reports:
+            for layer, counts in report.routed.items():
+                by_layer[layer].append(counts)
+        return {layer: list(map(sum, zip(*by_layer[layer], strict=True))) for layer in sorted(by_layer)}
+
+    def _lost_tokens(self) -> str | None:
+        routed = sum(map(sum, self._expert_load().values()))
+        computed = sum(report.audit.routed_tokens for report in self._reports)
+        return (
+            f"the routers chose {routed:,} tokens for experts, which computed {computed:,}"
+            if routed != computed
+            else None
+        )
 
     def _wrong_weights(self) -> str | None:
         layout = self._plan.layout

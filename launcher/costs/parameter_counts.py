@@ -1,12 +1,16 @@
 """A model's parameters, counted by the units that engines place and gather."""
 
-from dataclasses import dataclass
-from functools import cache
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any
 
 from torch import nn
 
-from launcher.model.adapters import stock_name
+from launcher.model.adapters import is_adapter, stock_name
+from launcher.model.experts.lora import adapted_projections
+from launcher.model.experts.sites import own_parameters
 from launcher.model.formats.four_bit import FourBit
 from launcher.model.formats.modules import count_parameters, weight_formats
 from launcher.model.skeleton import decoder_layers
@@ -21,6 +25,8 @@ class Entry:
     row_elements: int
     item_bytes: int
     is_trainable: bool
+    # Whether each expert has its own rows of it.
+    is_by_expert: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,13 +46,24 @@ class Unit:
     """Parameters that are placed or gathered together, such as a layer's."""
 
     entries: tuple[Entry, ...]
+    # The ranks that each have such a unit of their own, and shard it only with those in the same place of other groups.
+    owners: int = 1
 
     @classmethod
-    def of(cls, parameters: Any) -> "Unit":
-        shaped = [(parameter, len(parameter) if parameter.ndim else 1) for parameter in parameters]
-        return cls(
-            tuple(Entry(rows, p.numel() // max(rows, 1), p.element_size(), p.requires_grad) for p, rows in shaped)
-        )
+    def of(cls, parameters: Any, by_expert: Collection[nn.Parameter] = frozenset()) -> "Unit":
+        def entry(p: nn.Parameter) -> Entry:
+            rows = len(p) if p.ndim else 1
+            return Entry(rows, p.numel() // max(rows, 1), p.element_size(), p.requires_grad, p in by_expert)
+
+        return cls(tuple(map(entry, parameters)))
+
+    @cache  # noqa: B019
+    def divided(self, owners: int) -> tuple["Unit", ...]:
+        """Give the units that FSDP makes of this one, when so many ranks divide its experts among them."""
+        own = tuple(replace(entry, rows=entry.rows // owners) for entry in self.entries if entry.is_by_expert)
+        if owners == 1 or not own:
+            return (self,)
+        return Unit(tuple(entry for entry in self.entries if not entry.is_by_expert)), Unit(own, owners)
 
     @cache  # noqa: B019 (a few small units per plan)
     def size(self, row_multiple: int = 1) -> Size:
@@ -67,13 +84,14 @@ class ParameterCounts:
         self.layers_name, self._feeds_layers = prefix, traits.flow.feeds_layers
         self.trained_tensors = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.trainable = sum(parameter.numel() for parameter in self.trained_tensors.values())
+        self.reached = _reached(model)
         self.buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
         self.largest_bytes = max(parameter.nbytes for parameter in model.parameters())
         # Of the weights that are quantized as they are loaded. The other formats come so.
-        quantized = [one for one in weight_formats(model).values() if isinstance(one, FourBit)]
+        quantized = [one for one in weight_formats(model).values() if isinstance(getattr(one, "whole", one), FourBit)]
         self.largest_quantized = max((one.shape.numel() for one in quantized), default=0)
         # Each layer's kind is the number of the first one like it.
-        units = [Unit.of(layer.parameters()) for layer in layers]
+        units = [Unit.of(layer.parameters(), own_parameters(layer)) for layer in layers]
         first_like: dict[object, int] = {}
         likeness = zip((unit.entries for unit in units), traits.layers, map(_structure, layers), strict=True)
         self.kinds = [first_like.setdefault(like, index) for index, like in enumerate(likeness)]
@@ -96,6 +114,10 @@ class ParameterCounts:
     def whole(self) -> list[Unit]:
         return [self.rest, self.embedding, self.head, *self.layers]
 
+    @cached_property
+    def distinct(self) -> Counter[Unit]:
+        return Counter(self.whole)
+
     def on_stage(self, layers: range, is_first: bool, is_last: bool) -> list[Unit]:
         if is_first and is_last:
             return self.whole
@@ -103,6 +125,17 @@ class ParameterCounts:
             return [self.rest, self.embedding, self.head, *self.layers[layers.start :]]
         ends = [self.first_stage] if is_first or self._feeds_layers else [self.last_stage] if is_last else []
         return ends + self.layers[layers.start : layers.stop]
+
+
+def _reached(model: Any) -> float:
+    """Give the share of the stock model's weights that are trained, themselves or through an adapter."""
+    formats, on_experts = weight_formats(model), adapted_projections(model)
+    sizes = {True: 0, False: 0}
+    for name, parameter in model.named_parameters():
+        if not is_adapter(name):
+            is_reached = parameter.requires_grad or ".base_layer." in name or stock_name(name) in on_experts
+            sizes[is_reached] += (formats[name].shape if name in formats else parameter.shape).numel()
+    return sizes[True] / sum(sizes.values())
 
 
 def _structure(layer: nn.Module) -> tuple[str, ...]:

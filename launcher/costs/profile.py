@@ -70,7 +70,13 @@ class ModelProfile:
         windows = next((count for count in (1, 2) if longest_document <= count * window), 8)
         savings = tuple(traced for saving in savings_of(choice) if (traced := saving.in_trace()))
         return TraceVariant(
-            weight_item_bytes < 4, savings, ranks, choice.uses_ulysses, windows, self.scan_ranks(choice.layout.context)
+            weight_item_bytes < 4,
+            savings,
+            ranks,
+            choice.uses_ulysses,
+            windows,
+            self.scan_ranks(choice.layout.context),
+            choice.layout.expert,
         )
 
     def _scan_ranks(self, ranks: int) -> int:

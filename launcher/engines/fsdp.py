@@ -1,10 +1,10 @@
 """FSDP: weights, gradients and optimizer state sharded over the devices; a layer is gathered only while it runs."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +18,12 @@ from launcher.engines.local_update import LocalUpdateEngine
 from launcher.engines.rules import OFFLOADS, EngineRules
 from launcher.errors import Refusal
 from launcher.hardware.devices import Hardware
+from launcher.model.experts.sites import Experts, experts_in, own_parameters
 from launcher.model.formats.modules import weight_formats
+from launcher.model.forwards import Forward, wrap_forward
 from launcher.model.micro_batch import MicroBatch
 from launcher.model.skeleton import replace_parameter
+from launcher.parallel.expert_group import ExpertGroup
 from launcher.parallel.mesh import Layout, divisors
 from launcher.plans import Choice
 from launcher.recipe.schema import StrategySection
@@ -31,6 +34,7 @@ _SHARDS_BYTES = torch.__version__ >= "2.13"
 
 class FsdpRules(EngineRules):
     offloads = OFFLOADS
+    spreads_experts = True
 
     def shard_degrees(self, settings: StrategySection, hardware: Hardware) -> list[int]:
         count, per_node = len(hardware.devices), hardware.per_node
@@ -63,21 +67,36 @@ class FsdpEngine(LocalUpdateEngine):
         mesh, on_host = setup.mesh.shard_mesh(), setup.plan.offload == "all"
         buffers = dict(model.named_buffers(remove_duplicate=False))
         offload = CPUOffloadPolicy(pin_memory=setup.device.type != "cpu") if on_host else OffloadPolicy()
+        self._spread = self._spread_experts()
         self._shard_units(mesh, offload)
         self.training_model.to_empty(device="cpu" if on_host else setup.device)
         load_buffers(model, buffers, setup.initial, setup.device)
         self._place = mesh.get_local_rank("shard")
         for name, parameter in model.named_parameters():
-            piece, start = local_part(parameter), self._first_row(parameter)
+            piece, start = local_part(parameter), self._first_row(name)
             piece.copy_(setup.initial.parameter(name, slice(start, start + len(piece))))
             setup.activity.beat()
 
-    def _first_row(self, parameter: Tensor) -> int:
-        return -(-len(parameter) // self.setup.plan.layout.shard) * self._place
+    def _spread_experts(self) -> set[str]:
+        """Cut the experts' parameters down to this rank's experts, and name them."""
+        setup = self.setup
+        if setup.plan.layout.expert == 1:
+            return set()
+        self._experts = ExpertGroup(setup.mesh.expert_group(), setup.activity.waiting)
+        self._experts.connect(setup.device)
+        for experts in experts_in(self.model):
+            experts.divide_among(self._experts)
+        own = own_parameters(self.model)
+        return {name for name, parameter in self.model.named_parameters() if parameter in own}
+
+    def _first_row(self, name: str) -> int:
+        layout, rows = self.setup.plan.layout, len(self.model.get_parameter(name))
+        owners = layout.expert if name in self._spread else 1
+        place, owner = divmod(self._place, owners)
+        return owner * rows + -(-rows // (layout.shard // owners)) * place
 
     def first_element(self, name: str) -> int:
-        parameter = self.model.get_parameter(name)
-        return self._first_row(parameter) * parameter.shape[1:].numel()
+        return self._first_row(name) * self.model.get_parameter(name).shape[1:].numel()
 
     def _shard_units(self, mesh: DeviceMesh, offload: OffloadPolicy) -> None:
         policy = MixedPrecisionPolicy(self.training_model.compute_dtype, torch.float32, cast_forward_inputs=False)
@@ -85,12 +104,19 @@ class FsdpEngine(LocalUpdateEngine):
         shard = partial(
             fully_shard, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=reshards
         )
+        owners = self.setup.plan.layout.expert
+        expert_mesh = self.setup.mesh.shard_mesh(owners)
         for layer in self.training_model.layers:
-            if _SHARDS_BYTES or not weight_formats(layer):
-                shard(layer)
-            else:
-                with _bytes_as_floats(layer):  # With no cast, autocast does that for the adapter.
-                    shard(layer, mp_policy=replace(policy, param_dtype=None))
+            # With no cast, autocast does that for the adapter.
+            is_retyped = not _SHARDS_BYTES and bool(weight_formats(layer))
+            shard_layer = partial(shard, mp_policy=replace(policy, param_dtype=None)) if is_retyped else shard
+            with _bytes_as_floats(layer) if is_retyped else nullcontext():
+                own = own_parameters(layer) if owners > 1 else set()
+                shard_layer(layer, ignored_params=own)
+                if own:
+                    layer.own_experts = unit = _OwnExperts(experts_in(layer))
+                    shard_layer(unit, mesh=expert_mesh, ignored_params=set(unit.parameters()) - own)
+                    wrap_forward(layer, unit)
         embedding, head = self.model.get_input_embeddings(), self.training_model.head
         if embedding.weight is not head.weight:  # A tied pair has to share a unit, and stays with the root.
             shard(embedding)
@@ -105,6 +131,10 @@ class FsdpEngine(LocalUpdateEngine):
             loss = self.training_model(batch)
             (loss * (weight * loss_scale * self.gradient_divisor)).backward()
             losses.append(loss.detach())
+        # FSDP took their mean over the ranks that hold the same experts, and not over all.
+        for gradient in (self.model.get_parameter(name).grad for name in self._spread):
+            if gradient is not None:
+                local_part(gradient).div_(self._experts.size)
         return torch.stack(losses)
 
     def _set_traffic(self, is_last: bool) -> None:
@@ -126,7 +156,19 @@ class FsdpEngine(LocalUpdateEngine):
         return losses
 
     def gather_parameter(self, name: str) -> Tensor:
-        return cast(DTensor, self.model.get_parameter(name).detach()).full_tensor()
+        whole = cast(DTensor, self.model.get_parameter(name).detach()).full_tensor()
+        return self._experts.gathered(whole) if name in self._spread else whole
+
+
+class _OwnExperts(nn.Module):
+    """FSDP's unit for a rank's experts of a layer. It runs the whole layer, which may call them once for each tile."""
+
+    def __init__(self, held: list[Experts]) -> None:
+        super().__init__()
+        self.held = nn.ModuleList(experts.module for experts in held)
+
+    def forward(self, layer_forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        return layer_forward(*args, **kwargs)
 
 
 @contextmanager

@@ -33,8 +33,13 @@ class FsdpMemory(EngineMemory):
         for number in range(1, count + 1):
             if kept != "none" or number == count:  # When all is gathered anew, the last one holds the most.
                 _MicroBatchMemory(self, line, number == 1, number == count, item_bytes).run()
-            line.live = 0 if kept == "none" else sum(map(self.gathered_bytes, self.counts.whole))
-            line.live += self.trainable * (4 * self.shard if kept == "all" else item_bytes)
+            units = (
+                [part for unit in self.counts.whole for part in unit.divided(layout.expert)] if kept != "none" else []
+            )
+            line.live = sum(map(self.gathered_bytes, units))
+            line.live += (
+                sum(4 * self.size(unit).trainable for unit in units) if kept == "all" else self.trainable * item_bytes
+            )
         return line.peak
 
 
@@ -53,24 +58,26 @@ class _MicroBatchMemory:
 
     def __init__(self, memory: FsdpMemory, line: Timeline, is_first: bool, is_last: bool, gradient_bytes: int) -> None:
         self._memory, self._line, self._is_first, self._is_last = memory, line, is_first, is_last
-        self._gradient_item_bytes, self._is_split = gradient_bytes, memory.shard > 1
+        self._gradient_item_bytes = gradient_bytes
         self._regathers, self._keeps_all = memory.choice.keep_gathered == "none", memory.choice.keep_gathered == "all"
         self._gather_buffer = self._reduce_buffer = 0  # The last of each is kept until the next.
 
     def run(self) -> None:
         memory, counts, line, rebuilt = self._memory, self._memory.counts, self._line, self._memory.activations.rebuilt
         self._gather(counts.rest)
-        units: dict[ModelPart, Unit] = {BEFORE: counts.embedding, **dict(enumerate(counts.layers))}
-        for part, unit in units.items():
-            self._gather(unit)
+        layers = [layer.divided(memory.choice.layout.expert) for layer in counts.layers]
+        parts: dict[ModelPart, tuple[Unit, ...]] = {BEFORE: (counts.embedding,), **dict(enumerate(layers))}
+        for part, units in parts.items():
+            for unit in units:
+                self._gather(unit)
             line.run(memory.activations.span(part))
-            line.add(-self._released(unit))
+            line.add(-sum(map(self._released, units)))
         self._gather(counts.head)
         line.run(memory.activations.span(AFTER))
         line.add(-self._gather_buffer)
 
-        earlier = [counts.embedding, *counts.layers]
-        self._prefetch(earlier[-1])
+        earlier = list(parts.values())
+        self._prefetch(earlier[-1][0])
         finished = self._backward(AFTER)
         # A gloo thread keeps its last transfer.
         has_gathered = self._regathers or self._is_first
@@ -80,11 +87,15 @@ class _MicroBatchMemory:
         line.live -= lingering
         for layer in reversed(memory.layers):
             if layer + 1 not in rebuilt:
-                self._regather(counts.layers[layer])
-            self._prefetch(earlier[layer])
+                self._regather(*layers[layer])
+            self._prefetch(earlier[layer][0])
             if layer in rebuilt:
-                self._regather(earlier[layer])
-            self._reduce(counts.layers[layer], self._backward(layer))
+                self._regather(*earlier[layer])
+            finished = self._backward(layer)
+            for unit in reversed(layers[layer]):
+                own = min(finished, memory.item_bytes * memory.size(unit).trainable) if unit.owners > 1 else finished
+                self._reduce(unit, own)
+                finished -= own
         if memory.size(counts.embedding).trainable:
             self._regather(counts.embedding)
         self._reduce(counts.rest if counts.is_tied else counts.embedding, self._backward(BEFORE))
@@ -93,22 +104,32 @@ class _MicroBatchMemory:
         """Give the bytes that a unit frees after its forward pass, and gathers again for its backward pass."""
         return self._memory.gathered_bytes(unit) if self._regathers else 0
 
+    def _shard(self, unit: Unit) -> int:
+        return self._memory.shard // unit.owners
+
+    def _transfer_copies(self, unit: Unit) -> int:
+        return self._memory.transfer_copies if self._shard(unit) > 1 else 0
+
     def _gather(self, unit: Unit) -> None:
         if (size := self._memory.gathered_bytes(unit)) and (self._regathers or self._is_first):
-            buffer = size if self._is_split else 0
-            self._line.spike(buffer + size * self._memory.transfer_copies)
+            buffer = size if self._shard(unit) > 1 else 0
+            self._line.spike(buffer + size * self._transfer_copies(unit))
             self._line.add(buffer - self._gather_buffer)
             self._line.add(size)
             self._gather_buffer = buffer
 
     def _prefetch(self, unit: Unit) -> None:
-        size = self._released(unit) if self._is_split else 0
+        size = self._released(unit) if self._shard(unit) > 1 else 0
         self._line.add(size)
-        self._line.spike(size * self._memory.transfer_copies)
+        self._line.spike(size * self._transfer_copies(unit))
 
-    def _regather(self, unit: Unit) -> None:
+    def _regather(self, unit: Unit, experts: Unit | None = None) -> None:
+        """Take in a unit that is on its way, and then the experts that go with it."""
         self._line.spike(self._released(unit))
-        self._line.add(0 if self._is_split else self._released(unit))
+        self._line.add(0 if self._shard(unit) > 1 else self._released(unit))
+        if experts:
+            self._prefetch(experts)
+            self._regather(experts)
 
     def _backward(self, part: ModelPart) -> float:
         """Run a part backward, and return the bytes of its gradients that wait to be reduced."""
@@ -119,7 +140,7 @@ class _MicroBatchMemory:
 
     def _reduce(self, unit: Unit, finished: float) -> None:
         memory, line, size = self._memory, self._line, self._memory.size(unit)
-        buffer = 4 * size.trainable
+        buffer, shard = 4 * size.trainable, self._shard(unit)
         if self._keeps_all and memory.micro_batches > 1:
             line.spike(4 * size.largest_trainable if self._is_first and memory.item_bytes < 4 else 0)
             line.add((buffer if self._is_first else 0) - finished)
@@ -132,10 +153,10 @@ class _MicroBatchMemory:
         line.add(-self._reduce_buffer)
         line.add(buffer)
         line.add(-finished)
-        line.spike(buffer / memory.shard + buffer * memory.transfer_copies)
+        line.spike(buffer / shard + buffer * self._transfer_copies(unit))
         if self._is_first or self._keeps_all:
-            line.add(self._gradient_item_bytes * size.trainable / memory.shard)
+            line.add(self._gradient_item_bytes * size.trainable / shard)
         if self._is_last and memory.shard < memory.choice.layout.devices and memory.trained_bytes < 4:
             # Until the backward pass ends, a gradient that other groups share is held in both types.
-            line.add((2 if self._gradient_item_bytes == 4 else 4) * size.trainable / memory.shard)
+            line.add((2 if self._gradient_item_bytes == 4 else 4) * size.trainable / shard)
         self._reduce_buffer = buffer

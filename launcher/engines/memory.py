@@ -78,7 +78,7 @@ class EngineMemory(ABC):
         return 1
 
     def size(self, unit: Unit) -> Size:
-        return unit.size(self.row_multiple(self.choice.layout))
+        return unit.size(self.row_multiple(self.choice.layout) // unit.owners)
 
     def gathered_bytes(self, unit: Unit) -> int:
         return self.size(unit).bytes(self.item_bytes)
@@ -139,6 +139,8 @@ class EngineMemory(ABC):
         layout = self.choice.layout
         # The first is counted for one device too, so that a copy's need is the same on any number of them.
         groups = 1 + sum([layout.context > 1, 1 < layout.shard < layout.devices]) + self.extra_groups
+        if layout.expert > 1:  # One to trade tokens, and those that shard and repeat each rank's experts.
+            groups += 1 + sum([layout.expert < layout.shard, layout.shard < layout.devices])
         return int(CONTEXT_BYTES + NCCL_GROUP_BYTES * groups + FRAGMENTATION * peak)
 
     def run_micro_batch(self, line: Timeline, keeps_gradients: bool) -> float:

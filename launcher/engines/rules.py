@@ -20,6 +20,7 @@ class EngineRules:
     # The keys of the savings that it cannot run, each with words to follow `train.<key>=true`.
     refused_savings: ClassVar[dict[str, str]] = {}
     copies_the_model = False
+    spreads_experts = False
 
     def layouts(self, settings: StrategySection, hardware: Hardware, contexts: list[int]) -> list[Layout]:
         """List the layouts to try, given the degrees of context parallelism that the recipe allows."""

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from launcher.hardware.devices import DTYPES
 from launcher.model.adapters import stock_name
 from launcher.model.builder import build_model
+from launcher.model.experts.lora import adapted_projections, factor_name, merged_weight
 from launcher.model.formats.modules import weight_formats
 from launcher.model.spec import ModelSpec
 from launcher.runs.checkpoints.state import TrainedValues
@@ -24,6 +25,7 @@ class CheckpointWeights:
         self._values = TrainedValues(spec, self._model, files, checkpoint, torch.device("cpu"))
         self._buffers = dict(self._model.named_buffers())
         self._formats = weight_formats(self._model)
+        self._factors = {name: one.factors for name, (_, one) in adapted_projections(self._model).items()}
         self._wrapped = {stock_name(name): name for name, _ in self._model.named_parameters()}
 
     def trained(self, name: str) -> Tensor:
@@ -36,6 +38,9 @@ class CheckpointWeights:
         if weight_format := self._formats.get(own):
             weight = weight_format.dequantize(weight)
             weight = weight.T if weight_format.transposed else weight
+        if on_experts := self._factors.get(name):
+            a, b = (self.trained(factor_name(name, half)) for half in ("lora_A", "lora_B"))
+            return merged_weight(weight, a, b, on_experts)
         layer = self._model.get_submodule(owner)
         if not isinstance(layer, LoraLayer):
             return weight

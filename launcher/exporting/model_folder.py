@@ -15,10 +15,11 @@ from torch import Tensor
 from launcher.exporting.carried_files import carry_files
 from launcher.exporting.serving import Serving, has_whole_embeddings
 from launcher.model.adapter_keys import keys_for_peft
-from launcher.model.adapters import saved_name
+from launcher.model.adapters import peft_keys
 from launcher.model.builder import build_model
 from launcher.model.checkpoint_keys import to_checkpoint_keys
 from launcher.model.configuration import configure
+from launcher.model.experts.lora import factors_in_peft
 from launcher.model.published_weights import PublishedWeights
 from launcher.model.skeleton import decoder_layers, embedding_names
 from launcher.model.spec import ModelSpec
@@ -86,10 +87,11 @@ class ModelFolderWriter:
 
     def _write_adapter(self, read: Read, folder: Path, config: Any) -> None:
         # PEFT reads a single file.
+        factors, saved_name = factors_in_peft(self._model), peft_keys(self._model)
         keys = keys_for_peft(self._spec.published(), config, [saved_name(name) for name in self._names])
         writer = TensorWriter(folder, "adapter_model", math.inf, header_room(keys.values()))
         for name in self._names:
-            writer.add(keys[saved_name(name)], read(name))
+            writer.add(keys[saved_name(name)], factors[name].to_peft(read(name)) if name in factors else read(name))
         writer.finish()
         config, repository = copy.deepcopy(config), self._spec.source.repository
         config.base_model_name_or_path, config.revision = repository.name, repository.revision

@@ -5,7 +5,7 @@ from typing import Any
 
 from launcher.data.chat.stops import find_stops
 from launcher.data.chat.template import DEFAULT_TEMPLATE, ChatTemplate
-from launcher.model.adapters import holds_embeddings
+from launcher.model.adapters import holds_embeddings, peft_can_only_merge
 from launcher.model.spec import ModelSpec
 from launcher.recipe.schema import DataSection
 
@@ -47,6 +47,11 @@ class Serving:
         notes, rank = [], _highest_rank(spec.adapter.config)
         if rank > _VLLM_RANKS[0]:
             notes.append(f"vLLM loads this adapter with --max-lora-rank {min(r for r in _VLLM_RANKS if r >= rank)}.")
+        if spec.adapter.config.target_parameters:
+            notes.append(
+                "vLLM loads an adapter on fused experts only for some families. For the others, start it with "
+                "--enable-mixed-moe-lora-format and load this with is_3d_lora_weight, or use `shardfit export --merge`."
+            )
         if self.added_stops:
             added = ", ".join(self.tokenizer.convert_ids_to_tokens(self.added_stops))
             notes.append(
@@ -69,6 +74,8 @@ def _why_vllm_cannot_load(spec: ModelSpec) -> str | None:
         return "vLLM rejects an adapter that holds the embeddings or the head"
     if spec.changes_config():
         return "it was trained with other rotary settings than the base model's, which vLLM would use"
+    if peft_can_only_merge(spec.published(), spec.adapter):
+        return "PEFT runs an adapter on this model's experts only once it is merged"
     if spec.adapter.config.lora_bias:
         return "vLLM rejects an adapter with biases"
     if _highest_rank(spec.adapter.config) > _VLLM_RANKS[-1]:

@@ -4,7 +4,7 @@ import copy
 import math
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -21,6 +21,8 @@ from transformers.pytorch_utils import Conv1D
 from launcher.errors import BadInput, Refusal, did_you_mean
 from launcher.libraries import load_bitsandbytes
 from launcher.model.adapter_keys import as_peft_reads, keys_for_peft
+from launcher.model.experts.lora import adopt_factors, factors_in_peft
+from launcher.model.experts.sites import experts_in, find_experts
 from launcher.model.forwards import Forward, wrap_forward
 from launcher.model.skeleton import WithoutValues, decoder_layers, expert_modules, module_name
 from launcher.model.source import Repository
@@ -30,7 +32,7 @@ from launcher.recipe.schema import MethodSection
 
 _SAVED_PREFIX = "base_model.model."
 _PLAIN_VALUES = {"bias": ("none",), "init_lora_weights": (True, False, "gaussian")}
-_BEYOND_PLAIN = ("use_dora", "target_parameters", "trainable_token_indices", "layer_replication")
+_BEYOND_PLAIN = ("use_dora", "trainable_token_indices", "layer_replication")
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,22 @@ def new_adapter(model: Any, method: MethodSection, useless: Collection[str]) -> 
         lora_dropout=method.dropout,
         target_modules=_shortest_names(chosen, model),
         fan_in_fan_out=all(isinstance(linears[name], Conv1D) for name in chosen),
+        target_parameters=_expert_targets(model) if method.experts else None,
     )
     return Adapter(config)
+
+
+def _expert_targets(model: Any) -> list[str]:
+    if not (matrices := expert_matrices(model)):
+        raise BadInput(f"{type(model).__name__} has no fused experts to adapt. Use method.experts=false.")
+    endings = {re.sub(r"^.*\.\d+\.", "", name) for name in matrices}
+    found = [name for name, _ in model.named_parameters() if any(_ends_with(name, ending) for ending in endings)]
+    return sorted(endings if set(found) == set(matrices) else matrices)
+
+
+def expert_matrices(model: Any) -> list[str]:
+    names = {module: name for name, module in model.named_modules()}
+    return [f"{names[one.owner]}.{one.attribute}" for experts in find_experts(model) for one in experts.projections]
 
 
 @lru_cache(maxsize=1)
@@ -116,7 +132,10 @@ def existing_adapter(name: str, model: Any) -> Adapter:
     weights = repository.find("adapter_model.safetensors") or repository.find("adapter_model.bin")
     weights = weights or repository.require("adapter_model.safetensors")
     # The weights say which modules are adapted. The config's shortened names can match more than those.
-    keys = list(filter(is_adapter, TensorFiles([weights]).shapes))
+    # PEFT itself finds the experts' parameters, by the config.
+    owners = {name.rpartition(".")[0] for name in expert_matrices(model)} if config.target_parameters else set()
+    keys = [key for key in TensorFiles([weights]).shapes if is_adapter(key)]
+    keys = [key for key in keys if _module_of(key).replace(".base_layer", "") not in owners]
     published = published_names(dict(model.named_modules()))
     unknown = [key for key in keys if _module_of(key) not in published]
     respelt = {
@@ -141,10 +160,16 @@ def peft_would_misread(model: Any, adapter: Adapter) -> bool:
     return is_old and is_ambiguous and bool(expert_modules(model))
 
 
+def peft_can_only_merge(model: Any, adapter: Adapter) -> bool:
+    """Say whether the adapter is on matrices that the experts read from another module, past PEFT's wrapper on it."""
+    found = find_experts(model) if adapter.config.target_parameters else []
+    return any(experts.down.owner is not experts.module for experts in found)
+
+
 def add_adapter(model: Any, adapter: Adapter) -> None:
     """Add empty adapter weights, and freeze all else."""
     load_bitsandbytes()  # Or PEFT would import it.
-    seen_by_peft = model
+    seen_by_peft, experts = model, experts_in(model)
     if peft_would_misread(model, adapter):  # The same modules, under a type of model for which it renames nothing.
         seen_by_peft = copy.copy(model)
         seen_by_peft.config = PreTrainedConfig()
@@ -153,6 +178,7 @@ def add_adapter(model: Any, adapter: Adapter) -> None:
             inject_adapter_in_model(copy.deepcopy(adapter.config), seen_by_peft, low_cpu_mem_usage=True)
     except ValueError as error:
         raise BadInput(f"the adapter does not fit this model: {error}") from None
+    adopt_factors(model, experts)
     for module in model.modules():
         if isinstance(module, LoraLayer):
             if module is model.get_output_embeddings() or not isinstance(module.get_base_layer(), nn.Linear | Conv1D):
@@ -195,6 +221,12 @@ def stock_name(name: str) -> str:
 def saved_name(name: str) -> str:
     """Give a parameter's key in PEFT's files."""
     return _SAVED_PREFIX + stock_name(name).replace(".default.", ".")
+
+
+def peft_keys(model: Any) -> Callable[[str], str]:
+    """Return `saved_name` for a model that may have factors on its experts."""
+    factors = factors_in_peft(model)
+    return lambda name: _SAVED_PREFIX + factors[name].name if name in factors else saved_name(name)
 
 
 def first_value(name: str, shape: torch.Size, seed: int) -> Tensor:

@@ -16,12 +16,20 @@ from launcher.attention.kernels import make_kernel
 from launcher.hardware.devices import DTYPES, trainable_dtype
 from launcher.hardware.meters import Activity
 from launcher.model.adapters import add_adapter
-from launcher.model.formats.modules import quantize_skeleton, quantized_parts
+from launcher.model.experts.routing import take_over_experts
+from launcher.model.formats.modules import quantize_skeleton, quantized_linears
 from launcher.model.forwards import Forward, replace_forward, wrap_forward
 from launcher.model.fusing import FusedKernels, fuse
 from launcher.model.mixing import KEYWORD
 from launcher.model.savings.base import Layers, Saving
-from launcher.model.skeleton import build_skeleton, drop_unused_masks, hidden_of, parameter_aliases, replace_parameter
+from launcher.model.skeleton import (
+    build_skeleton,
+    drop_unused_masks,
+    expert_blocks,
+    hidden_of,
+    parameter_aliases,
+    replace_parameter,
+)
 from launcher.model.spec import ModelSpec
 from launcher.model.towers import empty_towers
 from launcher.model.training_model import HeadLoss, TrainingModel
@@ -29,16 +37,15 @@ from launcher.plans import ATTENTION, Plan, Precision
 
 
 def build_model(spec: ModelSpec, dtype: torch.dtype, trained_dtype: torch.dtype = torch.float32) -> Any:
-    """Make a model's modules and empty parameters: the stock class, then its adapter, then its weight formats."""
+    """Make a model's modules and empty parameters: the stock class, our experts, its adapter, its weight formats."""
     AttentionInterface.register(IMPLEMENTATION, attention_forward)
     attention = IMPLEMENTATION if spec.traits.attention else None
     model = build_skeleton(spec.config(), dtype, spec.source.trust_remote_code, attn_implementation=attention)
-    if model.get_experts_implementation().get("") == "auto":  # Which for few tokens copies an expert per token.
-        model.set_experts_implementation("grouped_mm")
     for name, site in spec.traits.attention.items():
         setattr(model.get_submodule(name), WINDOW_ATTRIBUTE, site.window)
     drop_unused_masks(model, spec.traits.unused)
     empty_towers(model, spec.towers)
+    take_over_experts(model)
     if spec.adapter:
         add_adapter(model, spec.adapter)
         for module in (model.get_input_embeddings(), model.get_output_embeddings()):
@@ -69,7 +76,8 @@ def wrap_layers(
     Around the savings, each call is tied to its micro-batch's mixing.
     """
     for layer in layers.all if compiles else []:
-        for module in quantized_parts(layer):  # Each shape would be another version, and the compiler allows eight.
+        # Each shape would be another version, and the compiler allows eight.
+        for module in (*quantized_linears(layer), *expert_blocks(layer)):
             replace_forward(module, torch.compiler.disable(module.forward))
         replace_forward(layer, torch.compile(layer.forward, dynamic=True))
     for layer in layers.all:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from launcher.errors import BadInput
-from launcher.model.adapters import first_value, is_adapter, saved_name, stock_name
+from launcher.model.adapters import first_value, is_adapter, peft_keys, stock_name
+from launcher.model.experts.lora import factors_in_peft
 from launcher.model.formats.base import WeightFormat
+from launcher.model.formats.by_expert import ByExpert
 from launcher.model.formats.four_bit import FourBit
 from launcher.model.formats.modules import weight_formats
 from launcher.model.skeleton import embedding_names, parameter_aliases
@@ -26,6 +28,7 @@ class InitialValues:
         self._published = spec.published_weights(files)
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         self._formats = weight_formats(model)
+        self._factors = factors_in_peft(model)
         self._seed = seed
         self._device = device
         self._adapter_keys: dict[str, str] = {}
@@ -35,6 +38,8 @@ class InitialValues:
 
     def parameter(self, name: str, rows: slice = ALL) -> Tensor:
         """Read some rows of a parameter, on any device and in whatever type it is stored."""
+        if name in self._adapter_keys and name in self._factors:
+            return self._factors[name].from_peft(self._adapter.read(self._adapter_keys[name]))[rows]
         if name in self._adapter_keys:
             return self._adapter.read(self._adapter_keys[name], rows)
         if is_adapter(name):
@@ -51,7 +56,9 @@ class InitialValues:
         stored = self._published.read(name)
         return stored.to(torch.promote_types(stored.dtype, built.dtype), copy=True)
 
-    def _quantized(self, name: str, weight_format: WeightFormat) -> Tensor:
+    def _quantized(self, name: str, weight_format: WeightFormat | ByExpert) -> Tensor:
+        if isinstance(weight_format, ByExpert):
+            return weight_format.regrouped(self._quantized(name, weight_format.whole))
         if stored := self._published.read_quantized(name, weight_format.stored_as):
             return weight_format.adopt(name, stored)
         if not isinstance(weight_format, FourBit):
@@ -66,18 +73,19 @@ class InitialValues:
         return torch.cat([old, torch.as_tensor(mean).to(old.dtype).expand(len(rows) - len(old), *old.shape[1:])])
 
     def _match_adapter(self, model: Any, spellings: dict[str, str]) -> None:
-        files, aliases = self._adapter, parameter_aliases(model)
+        files, aliases, saved_name = self._adapter, parameter_aliases(model), peft_keys(model)
         allowed = [name for name in aliases if is_adapter(name) or name in embedding_names(model)]
         left = dict(files.shapes)
         for name in allowed:
             keys = [spellings.get(key := saved_name(alias), key) for alias in aliases[name]]
             keys = [key for key in dict.fromkeys([*keys, *map(text_only_name, keys)]) if key in left]
             shapes: list[Any] = [left.pop(key) for key in keys] or ([()] if is_adapter(name) else [])
-            if any(shape != self._shapes[name] for shape in shapes):
+            wanted = self._factors[name].shape(self._shapes[name]) if name in self._factors else self._shapes[name]
+            if any(shape != wanted for shape in shapes):
                 advice = "" if is_adapter(name) else " Give the model.special_tokens that it was trained with."
                 raise BadInput(
                     f"the adapter in {files.folder} does not fit this model: for {saved_name(name)} it has "
-                    f"{shapes[0] or 'nothing'}, and the model takes {tuple(self._shapes[name])}.{advice}"
+                    f"{shapes[0] or 'nothing'}, and the model takes {tuple(wanted)}.{advice}"
                 )
             if any(not torch.equal(files.read(keys[0]), files.read(key)) for key in keys[1:]):
                 raise BadInput(f"the adapter in {files.folder} unties {' and '.join(aliases[name])}. Merge it first.")

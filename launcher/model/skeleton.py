@@ -86,6 +86,12 @@ def expert_modules(model: nn.Module) -> list[nn.Module]:
     return [module for name, module in model.named_modules() if name.rpartition(".")[2] == "experts"]
 
 
+def expert_blocks(layer: nn.Module) -> list[nn.Module]:
+    """List the modules of a layer that route tokens to experts, or the experts where the layer itself routes."""
+    blocks = [module for module in layer.modules() if isinstance(getattr(module, "experts", None), nn.Module)]
+    return [block.get_submodule("experts") if block is layer else block for block in blocks]
+
+
 def expert_weights(model: nn.Module) -> list[str]:
     """Name the matrices of fused experts, which are bare parameters and no linear module's."""
     owners = {owner for experts in expert_modules(model) for owner in experts.modules()}

@@ -20,13 +20,15 @@ _groups: dict[tuple[Any, Hashable], Any] = {}
 class Layout:
     """The degrees of parallelism: data × context × pipeline is the device count, and `shard` divides that.
 
-    The ranks of a context, pipeline or shard group are neighbours, so that their traffic stays on the fastest links.
+    `expert` ranks divide a mixture's experts among them, and that divides `shard`. The ranks of each such group are
+    neighbours, so that their traffic stays on the fastest links.
     """
 
     data: int = 1
     context: int = 1
     pipeline: int = 1
     shard: int = 1
+    expert: int = 1
 
     @property
     def devices(self) -> int:
@@ -69,15 +71,23 @@ class Mesh:
         group = _made_once(("replicas", *ranks), partial(dist.new_group, ranks)) if len(ranks) > 1 else None
         return self._started(group) if group and dist.get_rank() in ranks else None
 
-    def shard_mesh(self) -> DeviceMesh:
-        """Return FSDP's mesh: ranks shard the weights along `shard`, and such groups repeat along `replica`."""
-        shape = {"replica": self.layout.devices // self.layout.shard, "shard": self.layout.shard}
-        make = partial(init_device_mesh, self.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+    def expert_group(self) -> dist.ProcessGroup:
+        """Return the ranks that trade tokens with this one."""
+        return self._neighbours("expert", self.layout.expert)
+
+    def shard_mesh(self, owners: int = 1) -> DeviceMesh:
+        """Return FSDP's mesh: ranks shard the weights along `shard`, and such groups repeat along `replica`.
+
+        For weights that so many `owners` divide among them, it has only the ranks with the same part as this one.
+        """
+        shape = {"replica": self.layout.devices // self.layout.shard, "shard": self.layout.shard // owners}
+        whole = shape | ({"owner": owners} if owners > 1 else {})
+        make = partial(init_device_mesh, self.device.type, tuple(whole.values()), mesh_dim_names=tuple(whole))
         mesh = _made_once(("shards", *make.args), make)
         for axis in shape:
             if shape[axis] > 1:
                 self._started(mesh.get_group(axis))
-        return mesh if shape["replica"] > 1 else mesh["shard"]
+        return mesh["replica", "shard"] if shape["replica"] > 1 else mesh["shard"]
 
     def _neighbours(self, purpose: str, size: int) -> dist.ProcessGroup:
         return self._started(_made_once((purpose, size), lambda: dist.new_subgroups(size)[0]))

@@ -7,9 +7,10 @@ from dataclasses import replace
 from launcher.costs.profile import ModelProfile
 from launcher.engines import engine_for
 from launcher.errors import Refusal
-from launcher.model.adapters import Adapter, peft_would_misread, unloadable_targets
+from launcher.model.adapters import Adapter, peft_can_only_merge, peft_would_misread, unloadable_targets
 from launcher.model.configuration import rotary_reach
 from launcher.model.spec import ModelSpec
+from launcher.parallel.expert_group import IMBALANCE
 from launcher.parallel.mesh import Layout
 from launcher.planning.constraints import Constraints
 from launcher.planning.layouts import layout_overrides
@@ -52,6 +53,7 @@ def plan_of(comparison: Comparison, steps: int | None = None) -> Plan:
         attention_candidates=main_attention(asked.kernels).candidates,
         kernels=search.profile.kernels,
         micro_batch_tokens=search.tokens_per_rank(choice),
+        reached_share=counts.reached,
         objective=asked.recipe.objective.name,
         reference_seconds=_reference_seconds(search, best, steps or train.steps),
     )
@@ -103,6 +105,13 @@ def _notes(asked: Constraints, choice: Choice, profile: ModelProfile) -> Iterato
             if spec.traits.can_share_prompts
             else "A pair's prompt is computed for each reply, since tokens meet outside shardfit's attention here."
         )
+    if choice.layout.expert > 1:
+        yield (
+            f"A device is taken to get {IMBALANCE:g} times its even share of routed tokens. Where it gets more, they "
+            "go in several rounds, which takes longer and no more memory."
+        )
+    if spec.adapter and spec.expert_counts and not spec.adapter.config.target_parameters and not spec.adapter.weights:
+        yield "The experts stay frozen. To adapt them too, use method.experts=true."
     reach, length = rotary_reach(asked.config), asked.workload.longest_document
     if reach and length > reach:
         scaling = f"'model.rope_scaling={{rope_type:yarn,factor:{math.ceil(length / reach)}}}'"
@@ -123,6 +132,8 @@ def _notes(asked: Constraints, choice: Choice, profile: ModelProfile) -> Iterato
 
 
 def _target_warnings(spec: ModelSpec, adapter: Adapter) -> Iterator[str]:
+    if peft_can_only_merge(spec.published(), adapter):
+        yield "Warning: PEFT runs an adapter on these experts only after `merge_and_unload()`. Or use `export --merge`."
     if idle := min(filter(adapter.targets, spec.traits.flow.uncalled), default=None):
         yield f"Warning: the adapter on {idle} and its like has no effect, since no gradient reaches it."
     if lost := min(filter(adapter.targets, unloadable_targets(spec.published())), default=None):

@@ -42,7 +42,9 @@ class Constraints:
         self.config = spec.config()
         self.sequences_per_step = min(recipe.train.batch_size, workload.sequences or recipe.train.batch_size)
         self._rules = EngineRules() if recipe.strategy.name == "auto" else engine_for(recipe.strategy.name).rules
-        self.layouts, self.refused = allowed_layouts(recipe.strategy, spec.traits, hardware, self.sequences_per_step)
+        self.layouts, self.refused = allowed_layouts(
+            recipe.strategy, spec.traits, hardware, self.sequences_per_step, spec.expert_counts
+        )
         refusals = []
         for check in (partial(self._rules.check, recipe, hardware), self._check_model, self._read_device_map):
             try:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from launcher.engines import engine_for
 from launcher.errors import BadInput, Refusal
@@ -18,27 +19,37 @@ _AUTOMATIC = ("ddp", "fsdp", "pipeline", "ring", "ulysses")
 
 
 def allowed_layouts(
-    settings: StrategySection, traits: Traits, hardware: Hardware, sequences: int
+    settings: StrategySection, traits: Traits, hardware: Hardware, sequences: int, experts: set[int]
 ) -> tuple[list[tuple[str, Layout]], dict[str, Refusal]]:
-    """List the layouts for steps of so many sequences, and why each strategy that has no layout has none."""
+    """List the layouts for steps of so many sequences, and why each strategy that has no layout has none.
+
+    `experts` are the counts of a layer's experts that devices could divide among them.
+    """
     allowed = []
     refused: dict[str, Refusal] = {}
-    for strategy, layout in _candidates(settings, traits, hardware):
-        if refusal := _obstacle(strategy, layout, traits, hardware, sequences):
+    for strategy, layout in _candidates(settings, traits, hardware, experts):
+        refusals = _obstacle(strategy, layout, traits, hardware, sequences), _expert_obstacle(layout, experts, hardware)
+        if refusal := min(filter(None, refusals), key=Refusal.precedence, default=None):
             refused.setdefault(strategy, refusal)
         else:
             allowed.append((strategy, layout))
     return allowed, {strategy: why for strategy, why in refused.items() if strategy not in dict(allowed)}
 
 
-def _candidates(settings: StrategySection, traits: Traits, hardware: Hardware) -> Iterator[tuple[str, Layout]]:
+def _candidates(
+    settings: StrategySection, traits: Traits, hardware: Hardware, experts: set[int]
+) -> Iterator[tuple[str, Layout]]:
     is_auto = settings.name == "auto"
     for strategy in _AUTOMATIC if is_auto else [settings.name]:
         rules, contexts = engine_for(strategy).rules, _contexts(strategy, settings, traits, len(hardware.devices))
         if is_auto and engine_of(strategy) == "fsdp":  # Each of these layouts goes by one name.
             contexts = [context for context in contexts if (context > 1) == (strategy in CONTEXT_STRATEGIES)]
+        if settings.expert_parallel not in ("auto", 1) and not rules.spreads_experts:
+            continue
         if settings.offload in ("auto", *rules.offloads):
-            yield from ((strategy, layout) for layout in rules.layouts(settings, hardware, contexts))
+            for layout in rules.layouts(settings, hardware, contexts):
+                degrees = _expert_degrees(settings, layout, hardware, experts) if rules.spreads_experts else [1]
+                yield from ((strategy, replace(layout, expert=degree)) for degree in degrees)
         elif not is_auto:
             raise BadInput(f"strategy={strategy} takes only strategy.offload={'|'.join(rules.offloads)}.")
 
@@ -50,6 +61,31 @@ def _contexts(strategy: str, settings: StrategySection, traits: Traits, count: i
         return divisors(count)
     heads = math.gcd(count, *(site.heads for site in traits.attention.values()))
     return [{"ring": count, "ulysses": heads if heads > 1 else count}.get(strategy, 1)]
+
+
+def _expert_degrees(settings: StrategySection, layout: Layout, hardware: Hardware, experts: set[int]) -> list[int]:
+    """List none, the most whose tokens stay within a node, and the most of all. Those between send both ways."""
+    if settings.expert_parallel != "auto":
+        return [settings.expert_parallel]
+    most = math.gcd(layout.shard, *experts) if experts else 1
+    return sorted({1, math.gcd(most, hardware.per_node), most})
+
+
+def _expert_obstacle(layout: Layout, experts: set[int], hardware: Hardware) -> Refusal | None:
+    count, asked = len(hardware.devices), f"strategy.expert_parallel={layout.expert}"
+    if layout.expert == 1:
+        return None
+    if not experts:
+        return Refusal("unsupported", f"{asked} needs fused experts that divide, and this model has none.")
+    choices = f"Use strategy.expert_parallel={'|'.join(map(str, divisors(math.gcd(layout.shard, *experts))))}."
+    if layout.expert > count:
+        return Refusal("devices", f"{asked} needs {layout.expert} {hardware.noun}s, and there are {count}. {choices}")
+    if uneven := [number for number in experts if number % layout.expert]:
+        return Refusal("unsupported", f"{asked} does not divide a layer's {uneven[0]} experts. {choices}")
+    if layout.shard % layout.expert:
+        sharing = f"the {layout.shard} {hardware.noun}s that share the weights"
+        return Refusal("idle-gpu", f"{asked} does not divide {sharing}. {choices}")
+    return None
 
 
 def _obstacle(strategy: str, layout: Layout, traits: Traits, hardware: Hardware, sequences: int) -> Refusal | None:
@@ -94,4 +130,5 @@ def layout_overrides(strategy: str, layout: Layout) -> tuple[str, ...]:
     usual_context = layout.devices if strategy in CONTEXT_STRATEGIES else 1
     degrees = {"context_parallel": layout.context} if layout.context != usual_context else {}
     degrees |= {key: n for key, n in (("stages", layout.pipeline), ("shard", layout.shard)) if 1 < n < layout.devices}
+    degrees |= {"expert_parallel": layout.expert} if layout.expert > 1 else {}
     return f"strategy={strategy}", *(f"strategy.{key}={n}" for key, n in degrees.items())

@@ -59,7 +59,8 @@ class Comparison:
         for strategy, layout in self.layouts:
             # More context parallelism only adds transfers, once a strategy fits comfortably with far less.
             is_needless = any(
-                (other.choice.strategy, other.choice.layout.shard) == (strategy, layout.shard)
+                (other.choice.strategy, other.choice.layout.shard, other.choice.layout.expert)
+                == (strategy, layout.shard, layout.expert)
                 and other.fullness <= COMFORTABLE
                 and other.fits
                 and 1 < other.choice.layout.context <= layout.context // 4

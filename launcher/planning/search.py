@@ -86,7 +86,7 @@ class Search:
     def longest_sequence(self, layouts: list[tuple[str, Layout]]) -> int:
         """Find the longest sequence that fits under any of these layouts."""
         longest, most = 0, self.profile.traits.position_limit or MAX_LENGTH_LIMIT
-        for strategy, layout in sorted(layouts, key=lambda pair: (-pair[1].context, -pair[1].shard)):
+        for strategy, layout in sorted(layouts, key=lambda pair: (-pair[1].context, -pair[1].shard, -pair[1].expert)):
 
             def fits(length: int, strategy: str = strategy, layout: Layout = layout) -> bool:
                 workload = Workload.of_length(length, self.workload.sequences, self.profile.objective.group_size)

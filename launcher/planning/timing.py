@@ -96,6 +96,10 @@ class StepTime:
                 working *= 1 if is_backward else slowdown.forward_work
                 launching *= slowdown.backward_launches if is_backward else slowdown.forward_launches
             seconds += _overlapping(working, launching)
+            if segment.trades:  # Nothing hides them.
+                owners = self._choice.layout.expert
+                traded = segment.traded_bytes * self._tokens * (owners - 1) / owners
+                seconds += self._transfer(traded, owners, 2 * segment.trades * min(owners - 1, 16))
         for site in profile.traits.layers[part].attention if isinstance(part, int) else []:
             seconds += self._attention_seconds(
                 int(part), site, 1 + sum(one.attention_forwards for one in slowdowns), flops
@@ -159,12 +163,17 @@ class StepTime:
         ) / self._micro_batches
 
     def _sharding_seconds(self, gathers: int, reductions: int) -> float:
-        choice, shard = self._choice, self._choice.layout.shard
-        sizes = [unit.size(self._engine.memory.row_multiple(choice.layout)) for unit in self._profile.counts.whole]
-        moved = sum(gathers * size.bytes(self._item_bytes) + reductions * 4 * size.trainable for size in sizes)
-        messages = (gathers + reductions) * len(sizes) * min(shard - 1, 16)
-        seconds = self._transfer(moved * (shard - 1) / shard, shard, messages, True)
-        return seconds + (moved / shard / _HOST_LINK if choice.offload == "all" else 0)
+        layout, seconds = self._choice.layout, 0.0
+        for unit, count in self._profile.counts.distinct.items():
+            for part in unit.divided(layout.expert):
+                shard = layout.shard // part.owners
+                size = part.size(self._engine.memory.row_multiple(layout) // part.owners)
+                moved = gathers * size.bytes(self._item_bytes) + reductions * 4 * size.trainable
+                messages = (gathers + reductions) * min(shard - 1, 16)
+                # Where each owner's experts are sharded apart, their transfers share a node's links.
+                each = self._transfer(moved * (shard - 1) / shard, layout.shard, messages, part.owners == 1)
+                seconds += count * (each + (moved / shard / _HOST_LINK if self._choice.offload == "all" else 0))
+        return seconds
 
     def _splitting_seconds(self) -> float:
         """Give the time that context parallelism's transfers add to a micro-batch."""

@@ -185,6 +185,13 @@ class MethodSection(Section):
         Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)], BeforeValidator(_split_commas)
     ] = "all-linear"
     embeddings: Auto | bool = False
+    experts: bool = False
+
+    @model_validator(mode="after")
+    def _no_dropout_on_experts(self) -> Self:
+        if self.experts and self.dropout:
+            raise ValueError("PEFT cannot load an adapter on experts that has dropout; set method.dropout=0")
+        return self
 
 
 class StrategySection(Section):
@@ -192,6 +199,7 @@ class StrategySection(Section):
 
     name: Literal["auto", "ddp", "pipeline", "fsdp", "zero3", "ring", "ulysses"]
     context_parallel: Auto | Count = "auto"
+    expert_parallel: Auto | Count = "auto"
     offload: Annotated[Literal["auto", "none", "activations", "optimizer", "all"], Caseless]
     shard: Auto | Count = "auto"
     keep_gathered: Annotated[Literal["auto", "none", "weights", "all"], Caseless] = "auto"

@@ -27,6 +27,7 @@ def _heading(plan: Plan) -> str:
             f"in stages of {', '.join(str(len(plan.layers_of(stage))) for stage in range(layout.pipeline))} layers"
         )
     split = f", each sequence split {layout.context} ways" if layout.context > 1 else ""
+    split += f", experts spread over {layout.expert}" if layout.expert > 1 else ""
     names = itertools.groupby(sorted(device.name for device in plan.devices))
     devices = ", ".join(f"{len(list(same))} × {name}" for name, same in names)
     return f"Plan: strategy={plan.strategy} on {devices}; weights {weights}{split}"
@@ -97,8 +98,9 @@ def _facts(plan: Plan) -> list[tuple[str, str]]:
     fusions = [name for name, is_on in (("Liger kernels", plan.liger), ("compiled layers", plan.compile)) if is_on]
     whole = {"weights": "weights", "all": "weights and gradients"}.get(plan.keep_gathered)
     batch += f"; {whole} stay gathered through a step" if whole else ""
+    reach = f"; the adapter reaches {plan.reached_share:.0%} of the model" if plan.reached_share < 1 else ""
     return [
-        ("Model", f"{plan.trainable_parameters:,} of {plan.parameters:,} parameters train, in {plan.precision}"),
+        ("Model", f"{plan.trainable_parameters:,} of {plan.parameters:,} parameters train, in {plan.precision}{reach}"),
         ("Layers", ", ".join([*_kernels(plan), *fusions, *memory, f"offload={plan.offload}"])),
         ("Batch", batch),
         ("Context", context),

@@ -53,12 +53,14 @@ class MeasuredDevice(BaseModel):
     peak_bytes: Amount
     tokens: Amount
     busy: Amount
+    routed_tokens: Amount = 0
 
 
 class Audit(BaseModel):
     ok: bool = True
     problem: str | None = None
     ranks: list[MeasuredDevice] = []
+    expert_load: dict[int, list[Amount]] = {}
 
 
 @dataclass(frozen=True)

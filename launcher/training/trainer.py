@@ -3,7 +3,8 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -45,7 +46,7 @@ class Trainer:
         self._routers = None
         self._ready: tuple[Batch, _Share] | None = None
         if settings.router_loss:
-            self._routers = RouterBalance(engine.model, lambda: engine.training_model.batch.token_weights)
+            self._routers = RouterBalance(engine.model, lambda: engine.training_model.batch.token_weights, maker.device)
 
     def train(
         self, step: int, sequences: SequenceSet, batch: Batch, learning_rate: float, upcoming: Batch
@@ -55,9 +56,9 @@ class Trainer:
             self._ready[1] if self._ready and self._ready[0] is batch else self._own_micro_batches(sequences, batch)
         )
         count, scale = self._objective.count(sequences, batch), self.loss_scale.value
-        router_loss = self._balance_routers(step, micro_batches, self._routers) if self._routers else None
-        self._seed(step)
-        losses = self.engine.accumulate(micro_batches, 1 / count, scale)
+        with self._balancing(step, micro_batches, self._routers) if self._routers else nullcontext():
+            self._seed(step)
+            losses = self.engine.accumulate(micro_batches, 1 / count, scale)
         pending_norm = self.engine.update(learning_rate, scale, losses)
         self._ready = (upcoming, self._own_micro_batches(sequences, upcoming)) if upcoming else None
         loss = self._finite_sum("loss", step, sequences, documents, losses) / count
@@ -69,6 +70,7 @@ class Trainer:
         tokens = sum(map(sequences.tokens, batch))
         metrics = {name: total / count for name, total in self._summed_metrics(micro_batches).items()}
         grad_norm = norm if math.isfinite(norm) else None
+        router_loss = float(self._routers.loss) if self._routers else None
         return StepResult(loss, grad_norm, tokens, sequences.targets(batch), router_loss, metrics)
 
     def _summed_metrics(self, micro_batches: list[MicroBatch]) -> dict[str, float]:
@@ -82,13 +84,20 @@ class Trainer:
         """Seed dropout by the step and the rank, so that there is no random state to save."""
         torch.manual_seed(zlib.crc32(f"{self._settings.seed} {step} {dist.get_rank()}".encode()))
 
-    def _balance_routers(self, step: int, micro_batches: list[MicroBatch], routers: RouterBalance) -> float:
-        self._seed(step)
+    @contextmanager
+    def _balancing(self, step: int, micro_batches: list[MicroBatch], routers: RouterBalance) -> Iterator[None]:
+        """Have the step's routing counted before its first backward pass."""
+        weight = self._settings.router_loss * self.loss_scale.value * self.engine.gradient_divisor
         routers.start_counting()
+        if len(micro_batches) == 1 and self._plan.engine != "pipeline":
+            with self.engine.training_model.register_forward_hook(lambda *_: routers.finish_counting(weight)):
+                yield
+            return
+        self._seed(step)
         with torch.no_grad():
             self.engine.losses(micro_batches)
-        weight = self._settings.router_loss * self.loss_scale.value * self.engine.gradient_divisor
-        return routers.apply(sum_over_ranks(routers.take_tally()), weight, self._maker.device)
+        routers.finish_counting(weight)
+        yield
 
     def _finite_sum(
         self, what: str, step: int, sequences: SequenceSet, documents: list[PackedSequence], losses: torch.Tensor

@@ -1,3 +1,4 @@
 name: auto
 context_parallel: auto
+expert_parallel: auto
 offload: auto

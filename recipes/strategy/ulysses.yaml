@@ -1,5 +1,6 @@
 name: ulysses
 context_parallel: auto
+expert_parallel: auto
 offload: auto
 shard: auto
 keep_gathered: auto

@@ -2,7 +2,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from scripts.benchmarks import against_trl, context, coverage, data, pairs_against_trl, prediction, steps, strategies
+from scripts.benchmarks import (
+    against_trl,
+    context,
+    coverage,
+    data,
+    experts,
+    pairs_against_trl,
+    prediction,
+    steps,
+    strategies,
+)
 from scripts.benchmarks.harness import Bench, CannotRun
 
 BENCHMARKS = {
@@ -14,6 +24,8 @@ BENCHMARKS = {
     "prediction": prediction.accuracy,
     "prediction-families": prediction.accuracy_for_families,
     "prediction-objectives": prediction.accuracy_for_objectives,
+    "prediction-experts": prediction.accuracy_for_experts,
+    "experts": experts.memory_traffic_and_speed,
     "host-memory": prediction.host_memory,
     "planning": prediction.speed,
     "data": data.scaling,

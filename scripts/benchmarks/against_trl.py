@@ -72,7 +72,7 @@ def _passes(bench: Bench, rows: int) -> dict[str, Any]:
     return {"per_device_train_batch_size": rows, "gradient_accumulation_steps": passes}
 
 
-def _alternate(bench: Bench, ours: list[str], theirs: list[dict[str, Any]], limit: int | None = None) -> list[float]:
+def alternate(bench: Bench, ours: list[str], theirs: list[dict[str, Any]], limit: int | None = None) -> list[float]:
     """The median seconds of a step: ours, then each of theirs."""
     seconds: list[list[float]] = [[] for _ in range(1 + len(theirs))]
     for _ in range(ROUNDS):
@@ -89,6 +89,9 @@ def _check_same_work(ours: Result, theirs: Result, is_partitioned: bool) -> None
     first = ours["metrics"][0]["loss"], theirs["losses"][0]
     if not math.isclose(*first, rel_tol=1e-4 if ours["plan"]["precision"] == "fp32" else 1e-2):
         raise SystemExit(f"The two did not do the same work: their first losses are {first}.")
+    counts = ours["plan"]["trainable_parameters"], theirs["trainable"]
+    if counts[0] != counts[1]:
+        raise SystemExit(f"The two did not train the same adapter: they have {counts} parameters.")
     if is_partitioned and theirs["held"] > 0.55:
         raise SystemExit(f"TRL's ZeRO-3 did not partition: a rank holds {theirs['held']:.0%} of the weights.")
 
@@ -109,11 +112,11 @@ def chat(bench: Bench) -> None:
     peak = max(bench.run_peer(bench.usual_ranks, "peak_of_tensors", work.theirs(tuned[name], 1))[0]["peaks"])
     print("    TRL: " + "; ".join(f"{one} {time:.2f} s" for one, time in seconds.items()) + f"; {mebibytes(peak)}")
     limit = None if bench.on_gpus else peak  # A GPU's limit would have to cover its overheads too.
-    ours, default, fastest = _alternate(
+    ours, default, fastest = alternate(
         bench, work.ours(), [work.theirs(_passes(bench, 8), 2), work.theirs(tuned[name])], limit
     )
-    bench.judge("speed over TRL's defaults", default / ours, _times(ours, default), at_least=1.5)
-    bench.judge(f"speed over TRL's fastest ({name})", fastest / ours, _times(ours, fastest), at_least=1.1)
+    bench.judge("speed over TRL's defaults", default / ours, step_times(ours, default), at_least=1.5)
+    bench.judge(f"speed over TRL's fastest ({name})", fastest / ours, step_times(ours, fastest), at_least=1.1)
 
 
 def long_rows(bench: Bench) -> None:
@@ -122,10 +125,10 @@ def long_rows(bench: Bench) -> None:
     shape = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
     size = {"num_hidden_layers": 30 // part, "vocab_size": 49152 // part, "max_position_embeddings": 8192}
     work = Work(bench.model("llama", **shape, **size), bench.data([8192] * ranks, size["vocab_size"]), ranks, 8192)
-    ours, theirs = _alternate(
+    ours, theirs = alternate(
         bench, work.ours("train.recompute=full"), [work.theirs({"per_device_train_batch_size": 1})]
     )
-    bench.judge("speed over TRL's, both recomputing", theirs / ours, _times(ours, theirs), at_least=1.15)
+    bench.judge("speed over TRL's, both recomputing", theirs / ours, step_times(ours, theirs), at_least=1.15)
 
 
 def zero3(bench: Bench) -> None:
@@ -133,8 +136,8 @@ def zero3(bench: Bench) -> None:
     # In one pass without padding, TRL gathers the weights least often.
     one_pass = _passes(bench, _CHAT_ROWS // bench.usual_ranks) | {"padding_free": True, "max_length": None}
     config = NO_RECOMPUTATION | one_pass | {"deepspeed": _ZERO3}
-    ours, theirs = _alternate(bench, work.ours("strategy=zero3"), [work.theirs(config)])
-    bench.judge("speed over TRL's on ZeRO-3", theirs / ours, _times(ours, theirs), at_least=1)
+    ours, theirs = alternate(bench, work.ours("strategy=zero3"), [work.theirs(config)])
+    bench.judge("speed over TRL's on ZeRO-3", theirs / ours, step_times(ours, theirs), at_least=1)
 
 
 def scaled_llama(bench: Bench) -> tuple[Path, int]:
@@ -185,5 +188,5 @@ def longest(peak_at: Callable[[int], int], cap: int, length: int, name: str) -> 
     raise SystemExit(f"The peak of {name} does not follow the row's length.")
 
 
-def _times(ours: float, theirs: float) -> str:
+def step_times(ours: float, theirs: float) -> str:
     return f"{ours:.2f} s against {theirs:.2f} s a step"

@@ -10,7 +10,10 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from torch.distributed.pipelining import ScheduleGPipe
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from launcher.checks.audit import Auditor
 from launcher.costs.profile import ModelProfile
@@ -108,6 +111,34 @@ def peak_apart_from_host(device_type: str) -> Iterator[list[int]]:
             patches.enter_context(patch.object(offloading, "host_buffer", uncounted))
             patches.enter_context(patch.object(ModelProfile, "has_host_apart", True))
         yield patches.enter_context(peak_of_tensors(device_type))
+
+
+@contextmanager
+def bytes_sent(device_type: str) -> Iterator[list[float]]:
+    """What this rank sends to others in each step, by the collectives that it issues."""
+    train_step, steps = Trainer.train, []
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func.namespace == "c10d":
+                group = next(dist.ProcessGroup.unbox(arg) for arg in args if isinstance(arg, torch.ScriptObject))
+                others, name = group.size() - 1, func.__name__
+                own = sum(tensor.nbytes for tensor in tree_leaves(args[0 if "allreduce" in name else 1]))
+                if "alltoall" in name:
+                    steps[-1] += own * (1 - args[4][group.rank()] / max(1, sum(args[4])))
+                else:
+                    steps[-1] += (
+                        own * others / (1 if "allgather" in name else group.size() / (1 + ("allreduce" in name)))
+                    )
+            return func(*args, **(kwargs or {}))
+
+    def counted(*args: Any) -> Any:
+        steps.append(0.0)
+        with Counter():
+            return train_step(*args)
+
+    with patch.object(Trainer, "train", counted):
+        yield steps
 
 
 @contextmanager

@@ -46,11 +46,15 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
     has_pairs = "chosen_labels" in rows[0]
     settings = {"model_init_kwargs": loading, **precision, **quiet, **job["config"]}
     config = (DPOConfig if has_pairs else SFTConfig)(job["run"], **settings)
-    lora = LoraConfig(task_type="CAUSAL_LM", r=job["rank"], lora_alpha=32, target_modules="all-linear")
+    lora = LoraConfig(
+        task_type="CAUSAL_LM", r=job["rank"], lora_alpha=32, **job.get("targets", {"target_modules": "all-linear"})
+    )
     clock, scoring = Clock(), []
     if has_pairs:
         with timing(DPOTrainer, "_precompute_ref_logps", scoring):
-            trainer = pair_trainer(job["model"], config, rows, Path(job["run"]) / "rows", peft_config=lora, callbacks=[clock])
+            trainer = pair_trainer(
+                job["model"], config, rows, Path(job["run"]) / "rows", peft_config=lora, callbacks=[clock]
+            )
     else:
         words = Tokenizer(models.WordLevel({"pad": 0, "end": 1}, "pad"))  # The rows are token ids already.
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="end")
@@ -67,6 +71,7 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
         "scoring": sum(scoring),
         "chosen": [line["logps/chosen"] for line in trainer.state.log_history if "logps/chosen" in line],
         "losses": [line["loss"] for line in trainer.state.log_history if "loss" in line],
+        "trainable": sum(getattr(p, "ds_numel", p.numel()) for p in parameters if p.requires_grad),
         "held": held / sum(getattr(p, "ds_numel", p.numel()) for p in parameters),
         "peak": peak(),
     }

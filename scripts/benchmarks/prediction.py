@@ -115,9 +115,24 @@ _FOR_OBJECTIVES = """
 2 bloom 256 objective=dpo strategy=fsdp method=lora recompute=full batch_size=2
 3 llama 1536 objective=dpo strategy=ring method=lora recompute=none batch_size=1
 """
+_FOR_EXPERTS = """
+1 qwen3_moe 1024 strategy=ddp method=lora experts=true recompute=none batch_size=1
+1 qwen3_moe 512 strategy=ddp method=qlora experts=true recompute=full batch_size=1
+2 qwen3_moe 512 strategy=fsdp expert_parallel=2 method=full recompute=none batch_size=2
+2 qwen3_moe 1024 strategy=fsdp expert_parallel=2 method=lora experts=true recompute=full batch_size=2
+2 qwen3_moe 512 strategy=fsdp expert_parallel=1 method=lora experts=true recompute=full batch_size=2
+2 qwen3_moe 2048 strategy=ring expert_parallel=2 method=qlora experts=true recompute=full tile=true batch_size=1
+2 qwen3_moe 256 strategy=fsdp expert_parallel=2 method=full keep_gathered=all batch_size=6
+2 gpt_oss 1024 strategy=ulysses expert_parallel=2 method=lora experts=true recompute=full batch_size=1
+2 gpt_oss 512 strategy=pipeline method=lora experts=true recompute=none batch_size=2
+2 gpt_oss 512 strategy=zero3 method=lora experts=true recompute=full batch_size=2
+2 mixtral 1024 strategy=ring expert_parallel=2 method=full recompute=full pair_layers=true batch_size=1
+4 qwen3_moe 256 strategy=fsdp expert_parallel=2 method=full recompute=full batch_size=4
+4 qwen3_moe 512 strategy=fsdp expert_parallel=4 method=lora experts=true recompute=full batch_size=4
+"""
 Setting = tuple[int, str, int, list[str]]
-_SECTIONS = {"objective": "", "strategy": "", "method": "", "name": "optimizer."}
-_SECTIONS |= dict.fromkeys(("offload", "keep_gathered", "shard"), "strategy.")
+_SECTIONS = {"objective": "", "strategy": "", "method": "", "name": "optimizer.", "experts": "method."}
+_SECTIONS |= dict.fromkeys(("offload", "keep_gathered", "shard", "expert_parallel"), "strategy.")
 
 
 def _settings() -> list[Setting]:
@@ -157,6 +172,19 @@ def accuracy_for_objectives(bench: Bench) -> None:
     """The same for pairs, whose prompt is as long as a reply."""
     listed, shapes = _parsed(_FOR_OBJECTIVES), ARCHITECTURES | _FAMILIES
     _compare(bench, {name: bench.model(name, **shapes[name], **_TOKENS) for _, name, _, _ in listed}, listed)
+
+
+def accuracy_for_experts(bench: Bench) -> None:
+    """The same for adapted and spread experts."""
+    listed, shapes = _parsed(_FOR_EXPERTS), ARCHITECTURES | _FAMILIES
+    shapes["qwen3_moe"] = shapes["qwen3_moe"] | {
+        "num_experts": 32,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 96,
+    }
+    models = {name: bench.model(name, **shapes[name], **_TOKENS) for name in ("qwen3_moe", "gpt_oss", "mixtral")}
+    models["gpt_oss"] = store_quantized(models["gpt_oss"], "mxfp4")
+    _compare(bench, models, listed)
 
 
 def _data(bench: Bench, length: int, overrides: list[str]) -> Path:

@@ -135,6 +135,10 @@ def test_attention_dropout_trains_and_is_replayed_exactly_when_recomputing(outco
     ),
     Case(3, "strategy=ring train.router_loss=0.5 train.recompute=full", "qwen-moe"),
     Case(2, "strategy=fsdp train.router_loss=0.5", "dbrx", "qlora"),
+    *(
+        Case(2, f"strategy=fsdp strategy.expert_parallel=2 train.router_loss=0.5 train.micro_batch_size={n}", "mixtral")
+        for n in (1, 2)
+    ),
 )
 def test_the_routers_loss_is_that_of_the_whole_step(outcome):
     model = outcome.start()

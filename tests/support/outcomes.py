@@ -77,8 +77,9 @@ class Inputs:
         return self._once(folder, lambda: tiny.save_model(folder, case.architecture, exact_in=case.dtype, **changes))
 
     def adapter(self, case):
-        folder = self._folder / f"{case.architecture}-{case.dtype}-adapter"
-        return self._once(folder, lambda: tiny.save_adapter(folder, self.model(case), exact_in=case.dtype))
+        on_experts = "method.experts=true" in case.overrides
+        folder = self._folder / f"{case.architecture}-{case.dtype}-adapter{'-on-experts' * on_experts}"
+        return self._once(folder, lambda: tiny.save_adapter(folder, self.model(case), case.dtype, on_experts))
 
     def _once(self, folder, make):
         if folder not in self._made:
@@ -184,6 +185,8 @@ class Outcome:
 
     def _unrounded_weights(self, before):
         """From the last checkpoint, since a model trained in full is saved in 16 bits."""
+        if "method.experts=true" in self.case.overrides:  # An adapter is saved in fp32.
+            return reference.trainable(self.result())
         saved, weights = RunFolder(self.run).checkpoints.newest_whole(False).tensors(), {}
         is_pure = "bf16-pure" in self.case.overrides
         kinds = ["weights", "compensation"] if is_pure else ["weights"]
@@ -207,9 +210,11 @@ class Outcome:
         for rank in audit["ranks"]:
             held = reference.parameters_on_stage(model, plan["device_map"], rank["rank"] % layout["pipeline"])
             share = sum(parameter.nbytes for parameter in held) / layout["shard"]
-            # A shard may be padded by a row. A 4-bit weight has a scale for every 32 bytes, and 64 bytes of its own.
+            # A shard may be padded by a row. A 4-bit weight has a scale for every 32 bytes, and 64 bytes of its own,
+            # as each expert does.
             padding = sum(parameter.nbytes / len(parameter) for parameter in held) * (layout["shard"] > 1)
             scales = sum(p.nbytes / 32 + 64 for p in held if p.dtype == torch.uint8) / layout["shard"]
+            scales += 64 * 3 * sum(map(len, audit["expert_load"].values())) * (self.case.method == "qlora")
             assert share <= rank["weights_bytes"] <= share + padding + scales
             assert 0 < rank["busy"] <= 1
 

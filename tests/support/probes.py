@@ -66,6 +66,45 @@ def collectives():
 
 
 @contextmanager
+def collectives_in_steps():
+    """The same from the last optimizer step, without the groups of one rank."""
+    last, train = [], Trainer.train
+
+    def recorded(*args):
+        with collectives() as seen:
+            result = train(*args)
+        last[:] = [one for one in seen if len(one[1]) > 1]
+        return result
+
+    with patch.object(Trainer, "train", recorded):
+        yield last
+
+
+@contextmanager
+def forward_passes():
+    passes = []
+    with after_loading(lambda engine: engine.training_model.register_forward_pre_hook(lambda *_: passes.append(1))):
+        yield passes
+
+
+@contextmanager
+def grouped_products():
+    """For each in training: its type, its rows, whether it makes matrices' gradients, and those matrices' size."""
+    seen, multiply = [], torch.nn.functional.grouped_mm
+
+    def noted(left, right, offs):
+        out = multiply(left, right, offs=offs)
+        is_gradient = right.ndim == 2
+        seen.append(
+            (str(out.dtype), len(right if is_gradient else left), is_gradient, (out if is_gradient else right).numel())
+        )
+        return out
+
+    with patch.object(torch.nn.functional, "grouped_mm", noted), after_loading(lambda engine: seen.clear()):
+        yield seen
+
+
+@contextmanager
 def groups_by_first_use():
     """The names of the groups that were used before any weight was loaded, and of all that were used."""
     before, used, loaded = set(), set(), []

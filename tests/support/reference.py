@@ -1,5 +1,6 @@
 """What is right: plain transformers in one process, a document at a time. Nothing here uses shardfit."""
 
+import copy
 import itertools
 import re
 from contextlib import nullcontext
@@ -11,6 +12,7 @@ import peft
 import torch
 from bitsandbytes.functional import dequantize_blockwise
 from bitsandbytes.nn.parametrize import replace_parameter_4bit
+from torch.nn.utils import parametrize
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
 from tests.support.quantized import TWIN
@@ -73,9 +75,14 @@ def load(model_folder, adapter_folder=None, in_4_bits=False, **options):
                 owner, _, attribute = name.rpartition(".")
                 replace_parameter_4bit(model.get_submodule(owner), attribute, compress_statistics=True)
     _dequantize_plainly(model, options["dtype"])
+    if adapter_folder and peft.PeftConfig.from_pretrained(adapter_folder).target_parameters:
+        _keep_experts_dequantized(model)
     if adapter_folder:
         with taking_targets_as_named():
             model = peft.PeftModel.from_pretrained(model, adapter_folder, is_trainable=True)
+        for module in model.modules():
+            if type(module).__name__ == "DbrxExperts" and hasattr(module.mlp, "parameter_name"):
+                module.forward = partial(_with_pefts_updates, module)
     return model.train()
 
 
@@ -98,6 +105,26 @@ def _dequantize_plainly(model, dtype):
     for module in model.modules():
         if forward := {"Linear4bit": product, "Bnb4bitParametrization": expert_weight}.get(type(module).__name__):
             module.forward = partial(forward, module)
+
+
+def _with_pefts_updates(experts, *args):
+    """DBRX reads its experts' matrices past PEFT's wrappers, which can then merge its adapter but not run it."""
+    wrapper, stock, weights = experts.mlp, copy.copy(experts), {}
+    while hasattr(wrapper, "parameter_name"):
+        weights[f"mlp.{wrapper.parameter_name}"] = wrapper.get_param() + wrapper.get_delta_weight("default")
+        wrapper = wrapper.base_layer
+    stock._modules = {"mlp": wrapper}
+    del stock.forward
+    return torch.func.functional_call(stock, weights, args)
+
+
+def _keep_experts_dequantized(model):
+    """PEFT cannot adapt 4-bit experts, and can adapt their values."""
+    for module in filter(parametrize.is_parametrized, list(model.modules())):
+        for name in list(module.parametrizations):
+            values = getattr(module, name)
+            parametrize.remove_parametrizations(module, name, leave_parametrized=False)
+            setattr(module, name, torch.nn.Parameter(values, requires_grad=False))
 
 
 def count_targets(documents):

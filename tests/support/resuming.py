@@ -110,6 +110,17 @@ def lengthened_on_zero3():
     return _instead(run)
 
 
+def a_step_at_each_degree():
+    """Of expert parallelism, and the last under another engine."""
+
+    def run(train, overrides, options):
+        layouts = [[f"strategy.expert_parallel={degree}"] for degree in (2, 4, 1, 2)]
+        for steps, layout in enumerate([*layouts, ["strategy=zero3"]], 1):
+            train(None, [*overrides, *layout, f"train.steps={steps}"], **options)
+
+    return _instead(run)
+
+
 def tracked_with_a_stop():
     def run(train, overrides, options):
         trackers.PATIENCE_SECONDS |= {"finished": 600, "stopped": 600}  # On a busy machine, they start slowly.

@@ -98,6 +98,7 @@ ARCHITECTURES = {
         | {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
     ),
     "qwen3_moe": ("qwen3_moe", {**_GROUPED, **_EXPERTS}),
+    "qwen3-moe-8": ("qwen3_moe", {**_GROUPED, **_EXPERTS, "num_experts": 8, "moe_intermediate_size": 20}),
     "short-rope": ("qwen2", {**_GROUPED, "max_position_embeddings": 16}),
     "rigged-router": ("mixtral", {**_GROUPED, "num_local_experts": 2, "num_experts_per_tok": 1}),
     "stored-nf4": ("llama", _GROUPED),
@@ -170,6 +171,9 @@ EVERY_EXPERT |= {"gpt-oss-mxfp4": EVERY_EXPERT["gpt-oss"], "deepseek-fp8": EVERY
 EVERY_EXPERT |= dict.fromkeys(("nemotron_h", "granite4"), EVERY_EXPERT["mixtral"])
 EVERY_EXPERT["llama4"] = {"text_config": ARCHITECTURES["llama4"][1]["text_config"] | {"num_experts_per_tok": 2}}
 EVERY_EXPERT["dbrx"] = {"ffn_config": ARCHITECTURES["dbrx"][1]["ffn_config"] | {"moe_top_k": 4}}
+EVERY_EXPERT["qwen3-moe-8"] = {"num_experts_per_tok": 8}
+# With this after its name, a mixture sends every token to its first expert alone.
+ONE_EXPERT = "-one-expert"
 
 
 def tiny_config(architecture, **changes):
@@ -184,6 +188,10 @@ def save_model(folder, architecture, exact_in=torch.float32, **changes):
         whole_blocks = {"hidden_size": 64, "intermediate_size": 32} if kind == "mxfp4" else {}
         block = (20, 20) if plain == "qwen3_vl_moe" else quantized.BLOCK  # Its experts are stored transposed.
         return quantized.store_quantized(save_model(folder, plain, exact_in, **whole_blocks | changes), kind, block)
+    if is_rigged := architecture.endswith(ONE_EXPERT):
+        architecture = architecture.removesuffix(ONE_EXPERT)
+        ffn = ARCHITECTURES[architecture][1].get("ffn_config")
+        changes |= {"ffn_config": ffn | {"moe_top_k": 1}} if ffn else {"num_experts_per_tok": 1}
     torch.manual_seed(0)
     config = tiny_config(architecture, **changes)
     model = reference.auto_class(config).from_config(config, dtype=torch.float32)
@@ -197,6 +205,8 @@ def save_model(folder, architecture, exact_in=torch.float32, **changes):
                 parameter.mul_(0.25)
         if architecture == "rigged-router":
             _rig_router(model)
+        if is_rigged:
+            _favour_the_first_expert(model)
     model.save_pretrained(folder)
     if architecture in IMAGE_TEXT:
         _store_as_published(folder, architecture)
@@ -229,7 +239,15 @@ def _rig_router(model):
     layer.mlp.gate.weight[:, 0] = torch.tensor([5, -5])
 
 
-def save_adapter(folder, model_folder, exact_in=torch.float32, **options):
+def _favour_the_first_expert(model):
+    model.get_input_embeddings().weight[:, 0] = 10
+    for name, router in model.named_parameters():
+        if re.search(r"\.(gate|router|router\.layer)\.weight$", name):
+            router[:, 0] = -0.5
+            router[0, 0] = 0.5
+
+
+def save_adapter(folder, model_folder, exact_in=torch.float32, on_experts=False, **options):
     """With both matrices non-zero, so that each has a gradient from the first step."""
     torch.manual_seed(1)
     model_folder = reference.dequantized(model_folder)
@@ -238,6 +256,9 @@ def save_adapter(folder, model_folder, exact_in=torch.float32, **options):
     targets = [name for name in reference.layer_linears(model) if not re.search(_NOT_ADAPTED, name)]
     if model.config.model_type == "falcon_h1":
         targets = [name for name in targets if not name.endswith("mamba.out_proj")]
+    if on_experts:
+        matrices = r"\.experts\.(mlp\.\w\d|\w+_proj)$"
+        options["target_parameters"] = [name for name, _ in model.named_parameters() if re.search(matrices, name)]
     config = LoraConfig(r=4, lora_alpha=8, target_modules=targets, task_type="CAUSAL_LM", **options)
     with reference.taking_targets_as_named():
         model = get_peft_model(model, config)

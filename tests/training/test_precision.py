@@ -8,7 +8,17 @@ from tests.support.outcomes import Case
 
 BF16 = "train.precision=bf16"
 # Each of these is another one at a different size, or with different weights.
-REPEATS = ("wide", "heavy", "deep", "stored-nf4", "stored-fp4", "rigged-router", "short-rope", "odd-mamba")
+REPEATS = (
+    "wide",
+    "heavy",
+    "deep",
+    "stored-nf4",
+    "stored-fp4",
+    "rigged-router",
+    "short-rope",
+    "odd-mamba",
+    "qwen3-moe-8",
+)
 # These have no reference. PEFT does not read back its own adapter for Laguna, transformers leaves Falcon's
 # linear modules unquantized, and FSDP refuses Zamba.
 LEFT_OUT = {("laguna", "lora"), ("laguna", "qlora"), ("falcon", "qlora"), ("zamba", "lora")}

@@ -24,6 +24,7 @@ def assert_waits_only_at_the_end(outcome):
 @cases(
     simulated("strategy=ddp", "gpt2"),
     simulated("strategy=fsdp", "mixtral", "lora"),
+    simulated("strategy=fsdp strategy.expert_parallel=2 method.experts=true", "mixtral", "qlora"),
     simulated("strategy=pipeline", "qwen"),
     simulated("strategy=fsdp", "gemma3", "lora"),
     simulated("strategy=ring", "qwen3_vl", "lora"),

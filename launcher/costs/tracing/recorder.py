@@ -45,6 +45,9 @@ class TraceSegment:
     flops_per_token: float = 0
     # Bytes read and written: fixed, and per token.
     traffic: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    # The trades of tokens among the owners of experts, and their bytes per token.
+    trades: int = 0
+    traded_bytes: float = 0
 
     @cached_property
     def _levels(self) -> np.ndarray:
@@ -86,6 +89,10 @@ class MemoryRecorder:
         """Count memory that a kernel takes and gives back within one call, by column."""
         self._current.changes += [*sizes.items(), *((column, -size) for column, size in sizes.items())]
 
+    def traded(self, size: int) -> None:
+        self._current.trades += 1
+        self._current.traded_bytes += size / self._tokens
+
     def gradient_finished(self, size: int) -> None:
         self._current.changes.append((GRADIENTS, size))
 
@@ -117,7 +124,8 @@ class MemoryRecorder:
         if count % self._prime:
             is_fixed = self._fixed_sizes is None or count in self._fixed_sizes
             return (FIXED, size) if is_fixed else (LINEAR, size / self._tokens)
-        if count % self._prime**2 == 0:
+        # Some experts' rows may be such a multiple by chance.
+        if count % self._prime**2 == 0 and (tensor.ndim != 2 or tensor.shape[1] % self._prime == 0):
             return SQUARE, size / self._tokens**2
         return CHUNK if self.in_loss and tensor.shape[-1] == self._vocabulary else LINEAR, size / self._tokens
 

@@ -14,6 +14,7 @@ from launcher.costs.tracing.recorder import DOCUMENT, TILE, TILE_ROW
 from launcher.model.fusing import ACTIVATIONS, FusedKernels
 from launcher.model.traits import Traits
 from launcher.parallel.context_group import ContextGroup, Transfer
+from launcher.parallel.expert_group import IMBALANCE, ExpertGroup
 
 # Flash kernels add this many rows for each document to their fp32 sum of the queries' gradient.
 _FLASH_PADDING_ROWS = 128
@@ -123,6 +124,33 @@ class FakeGroup(ContextGroup):
 
     def all_to_all(self, parts: Tensor) -> Tensor:
         return torch.empty_like(parts.contiguous())
+
+
+@dataclass(frozen=True, kw_only=True)
+class FakeExpertGroup(ExpertGroup):
+    """Sends this rank as many tokens as it ever takes at once, over all its experts, in multiples of `block`."""
+
+    ranks: int
+    block: int
+    note_trade: Callable[[int], None]
+
+    @property
+    def size(self) -> int:
+        return self.ranks
+
+    def everyones_ends(self, ends: Tensor) -> Tensor:
+        """Have the second rank send all its tokens here, and this one keep enough of its own to make the rest."""
+        rows, own = int(ends[-1]), len(ends) // self.ranks
+        extra = int((IMBALANCE - 1) * rows) // self.block
+        blocks = [[extra, rows // self.block - extra], [rows // self.block, 0]]
+        counts = torch.zeros(self.ranks, self.ranks, own, dtype=torch.int64)
+        counts[:2, :2] = (torch.tensor(blocks)[..., None] * torch.arange(own + 1) // own).diff() * self.block
+        return counts.flatten(1).cumsum(1)
+
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        arrived = rows.new_empty(sum(received), *rows.shape[1:])
+        self.note_trade(max(rows.nbytes, arrived.nbytes))
+        return arrived
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,9 @@ from launcher.attention.interface import KERNEL_ATTRIBUTE, WINDOW_ATTRIBUTE
 from launcher.costs.tracing.fake_tensors import FakeExecution, fake_like
 from launcher.costs.tracing.recorder import MemoryRecorder, TraceSegment
 from launcher.costs.tracing.scans import RecurrenceFootprint, scan_passes
-from launcher.costs.tracing.stand_ins import FakeCorpus, FakeGroup, KernelFootprint
+from launcher.costs.tracing.stand_ins import FakeCorpus, FakeExpertGroup, FakeGroup, KernelFootprint
 from launcher.model.builder import wrap_layers
+from launcher.model.experts.sites import experts_in, own_parameters
 from launcher.model.forwards import Forward, replace_forward, restoring_forwards, wrap_forward
 from launcher.model.micro_batch import MicroBatchMaker, Replies
 from launcher.model.savings.base import Layers, Saving
@@ -48,6 +49,8 @@ class TraceVariant:
     windows: int
     # The ranks that share a scan.
     scan_ranks: int = 1
+    # The ranks that divide the experts.
+    owners: int = 1
 
 
 # By (BEFORE, AFTER or a layer's number; whether it is the backward pass).
@@ -87,11 +90,12 @@ class Tracer:
                 wrap_forward(module, _as_on_cuda)  # Inside the savings, so that recomputation sees it too.
         self._traced = sorted(set(kinds))
         self._stored = dict(model.model.named_parameters())
+        self._by_expert = own_parameters(model)
         self._aliases = parameter_aliases(model.model)
         sizes = {size for parameter in self._stored.values() for size in parameter.shape}
         self._prime = next(prime for prime in _PRIMES if all(size % prime for size in sizes | {traits.hidden_size}))
         self._traces: dict[tuple[TraceVariant, bool], Trace] = {}
-        self._parameters_cast: bool | None = None
+        self._parameters_given: tuple[bool, int] | None = None
         self._loops = False
         replace_forward(model.head, self._loss)
 
@@ -114,7 +118,7 @@ class Tracer:
         tokens = self._prime * (1 if self._loops else 256 if self._traits.cannot_pack else 96)
         sizes = {parameter.numel() for parameter in self._stored.values()} if self._loops else None
         self._recorder = recorder = MemoryRecorder(self._prime, tokens, model.head.out_features, sizes)
-        self._give_parameters(variant.gathers_cast)
+        self._give_parameters(variant.gathers_cast, variant.owners)
         packs = not self._traits.cannot_pack
         maker = MicroBatchMaker(FakeGroup(ranks=variant.ranks), self._kernel, _CPU, variant.uses_ulysses, packs)
         corpus: Any = FakeCorpus.of(tokens * variant.ranks, self._objective.group_size > 1, self._traits)
@@ -151,13 +155,17 @@ class Tracer:
             recorder.close()
         return recorder.segments
 
-    def _give_parameters(self, cast: bool) -> None:
-        if cast == self._parameters_cast:
+    def _give_parameters(self, cast: bool, owners: int) -> None:
+        if (cast, owners) == self._parameters_given:
             return
-        self._parameters_cast = cast
+        self._parameters_given = cast, owners
+        group = FakeExpertGroup(ranks=owners, block=self._prime, note_trade=lambda size: self._recorder.traded(size))
+        for experts in experts_in(self._training_model):
+            experts.group = group
         for name, stored in self._stored.items():
             fake = fake_like(
-                stored, self._training_model.compute_dtype if cast and stored.requires_grad else stored.dtype
+                stored[: len(stored) // owners] if stored in self._by_expert else stored,
+                self._training_model.compute_dtype if cast and stored.requires_grad else stored.dtype,
             )
             parameter = replace_parameter(self._training_model.model, self._aliases[name], fake, stored.requires_grad)
             if stored.requires_grad:

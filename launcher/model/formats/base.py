@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -47,7 +47,26 @@ class WeightFormat(ABC):
         """Turn a weight that is stored in this format, as `PublishedWeights.read_quantized` gives it, into bytes."""
 
     @abstractmethod
-    def dequantize(self, joined: Tensor) -> Tensor: ...
+    def dequantize_parts(self, *parts: Tensor) -> Tensor: ...
+
+    def dequantize(self, joined: Tensor) -> Tensor:
+        return self.dequantize_parts(*self.parts(joined))
+
+    def divides_among(self, experts: int) -> bool:
+        """Say whether no block of values with one scale reaches from one expert into the next."""
+        one = replace(self, shape=torch.Size([self.shape[0] // experts, *self.shape[1:]]))
+        return [experts * size for size in one.part_bytes] == self.part_bytes
+
+    def bytes_per_expert(self, experts: int) -> list[int]:
+        return [size // experts for size in self.part_bytes]
+
+    def parts_by_expert(self, joined: Tensor, experts: int) -> list[Tensor]:
+        """Give each part a row for every expert."""
+        return [part.view(experts, -1) for part in self.parts(joined)]
+
+    def dequantize_experts(self, parts: list[Tensor], shape: torch.Size) -> Tensor:
+        """Dequantize some rows of `parts_by_expert`, which together have this shape."""
+        return replace(self, shape=shape).dequantize_parts(*(part.flatten() for part in parts))
 
     def multiply(self, inputs: Tensor, joined: Tensor) -> Tensor:
         return inputs @ self.dequantize(joined).T

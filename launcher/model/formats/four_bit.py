@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -48,9 +48,8 @@ class FourBit(WeightFormat):
     def _join(self, packed: Tensor, state: Any) -> Tensor:
         return self.join(packed, state.absmax, *([state.state2.absmax, state.offset] if self.nested else []))
 
-    def _split(self, joined: Tensor) -> tuple[Tensor, Any]:
-        packed, *scales = self.parts(joined)
-        code, scale_code = _codes(self.kind, joined.device)
+    def _with_state(self, packed: Tensor, *scales: Tensor) -> tuple[Tensor, Any]:
+        code, scale_code = _codes(self.kind, packed.device)
         make = load_bitsandbytes().functional.QuantState
         state = partial(make, shape=self.shape, code=code, blocksize=_BLOCK, quant_type=self.kind, dtype=self.dtype)
         if not self.nested:
@@ -58,13 +57,42 @@ class FourBit(WeightFormat):
         second = make(scales[1].view(torch.float32), code=scale_code, blocksize=_SCALE_BLOCK, dtype=torch.float32)
         return packed[:, None], state(scales[0], offset=scales[2].view(torch.float32)[0], state2=second)
 
-    def dequantize(self, joined: Tensor) -> Tensor:
-        return dequantized(*self._split(joined))
+    def dequantize_parts(self, *parts: Tensor) -> Tensor:
+        return dequantized(*self._with_state(*parts))
+
+    def divides_among(self, experts: int) -> bool:
+        return self.shape.numel() % (experts * _BLOCK) == 0
+
+    def bytes_per_expert(self, experts: int) -> list[int]:
+        if not self.nested:
+            return super().bytes_per_expert(experts)
+        blocks = self.shape.numel() // experts // _BLOCK
+        return [blocks * _BLOCK // 2, blocks, 4 * (-(-blocks // _SCALE_BLOCK) + 1), 4, 4]
+
+    def parts_by_expert(self, joined: Tensor, experts: int) -> list[Tensor]:
+        """Give each expert the scales' own scales that it touches, and where it begins within the first of them."""
+        if not self.nested:
+            return super().parts_by_expert(joined, experts)
+        packed, codes, second, offset = self.parts(joined)
+        second, touched = second.view(torch.float32), self.bytes_per_expert(experts)[2] // 4
+        starts = torch.arange(0, len(codes), len(codes) // experts, dtype=torch.int32, device=joined.device)[:, None]
+        places = (starts // _SCALE_BLOCK + torch.arange(touched, device=joined.device)).clamp(max=len(second) - 1)
+        own = [part.view(torch.uint8) for part in (second[places], starts % _SCALE_BLOCK)]
+        return [packed.view(experts, -1), codes.view(experts, -1), *own, offset.expand(experts, -1)]
+
+    def dequantize_experts(self, parts: list[Tensor], shape: torch.Size) -> Tensor:
+        if not self.nested:
+            return super().dequantize_experts(parts, shape)
+        packed, codes, second, start, offset = parts
+        places = (start.view(torch.int32) + torch.arange(codes.shape[1], device=codes.device)) // _SCALE_BLOCK
+        scales = second.view(torch.float32).gather(1, places).mul_(_codes(self.kind, codes.device)[1][codes.int()])
+        scales = scales.add_(offset.view(torch.float32)).view(-1).view(torch.uint8)
+        return replace(self, shape=shape, nested=False).dequantize_parts(packed.flatten(), scales)
 
     def multiply(self, inputs: Tensor, joined: Tensor) -> Tensor:
         if self.shape[-1] % _BLOCK:  # The fused product has the fault that `dequantized` avoids.
             return super().multiply(inputs, joined)
-        return load_bitsandbytes().matmul_4bit(inputs, *self._split(joined))
+        return load_bitsandbytes().matmul_4bit(inputs, *self._with_state(*self.parts(joined)))
 
     def check_size(self, what: str) -> None:
         if self.shape.numel() >= 2**31:

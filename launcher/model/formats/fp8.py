@@ -81,8 +81,8 @@ class Fp8(WeightFormat):
             raise BadInput(f"{name} is not stored in the FP8 form that the model's config.json describes.")
         return self.join(stored.values, scales)
 
-    def dequantize(self, joined: Tensor) -> Tensor:
-        values, scales = self.parts(joined)
+    def dequantize_parts(self, *parts: Tensor) -> Tensor:
+        values, scales = parts
         by_row = self._by_row(scales.view(torch.float32).view(self._scales_shape))
         return ScaledRows(values.view(torch.float8_e4m3fn).view(self.shape), by_row, self._block[1]).dequantize(
             self.dtype

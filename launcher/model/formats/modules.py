@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers.pytorch_utils import Conv1D
 
+from launcher.model.experts.sites import experts_in
 from launcher.model.formats.base import Quantization, WeightFormat
+from launcher.model.formats.by_expert import ByExpert
 from launcher.model.forwards import wrap_forward
 from launcher.model.skeleton import expert_modules
 
 
-def _empty(weight_format: WeightFormat) -> nn.Parameter:
+def _empty(weight_format: WeightFormat | ByExpert) -> nn.Parameter:
     return nn.Parameter(torch.empty(weight_format.nbytes, dtype=torch.uint8, device="meta"), requires_grad=False)
 
 
@@ -47,6 +49,8 @@ class _Product(torch.autograd.Function):
 
 
 class _Dequantized(nn.Module):
+    """Gives a layer's experts all at once: those that the model runs itself, or whose scales do not divide."""
+
     def __init__(self, weight_format: WeightFormat) -> None:
         super().__init__()
         self.weight_format = weight_format
@@ -63,13 +67,19 @@ def quantize_skeleton(model: nn.Module, quantization: Quantization, dtype: torch
         old: Any = model.get_submodule(name)
         shape = old.weight.T.shape if isinstance(old, Conv1D) else old.weight.shape
         model.set_submodule(name, QuantizedLinear(format_of(shape, transposed=isinstance(old, Conv1D)), old.bias))
+    ours = {(one.owner, one.attribute): (one, site.count) for site in experts_in(model) for one in site.projections}
     for name in quantization.experts:
         owner, _, attribute = name.rpartition(".")
-        weight_format = format_of(model.get_parameter(name).shape)
+        module, weight_format = model.get_submodule(owner), format_of(model.get_parameter(name).shape)
         weight_format.check_size(f"the experts' {attribute}")
-        setattr(module := model.get_submodule(owner), attribute, _empty(weight_format))
-        parametrize.register_parametrization(module, attribute, _Dequantized(weight_format), unsafe=True)
-    for experts in expert_modules(model):
+        projection, count = ours.get((module, attribute), (None, 1))
+        if projection and weight_format.divides_among(count):
+            projection.weight_format = ByExpert(weight_format, count)
+            setattr(module, attribute, _empty(projection.weight_format))
+        else:
+            setattr(module, attribute, _empty(weight_format))
+            parametrize.register_parametrization(module, attribute, _Dequantized(weight_format), unsafe=True)
+    for experts in filter(dequantizes_all_experts, expert_modules(model)):
         wrap_forward(experts, _dequantizing_once)
 
 
@@ -78,27 +88,28 @@ def _dequantizing_once(forward: Callable[..., Tensor], *args: Any, **kwargs: Any
         return forward(*args, **kwargs)
 
 
-def has_quantized_experts(module: nn.Module) -> bool:
+def dequantizes_all_experts(module: nn.Module) -> bool:
     return any(isinstance(part, _Dequantized) for part in module.modules())
 
 
-def quantized_parts(layer: nn.Module) -> list[nn.Module]:
-    """List a layer's quantized linears with their adapters, and the blocks that route to quantized experts."""
-    return [
-        module
-        for module in layer.modules()
-        if isinstance(getattr(module, "base_layer", module), QuantizedLinear)
-        or (module is not layer and hasattr(module, "experts") and has_quantized_experts(module))
-        or (module is getattr(layer, "experts", None) and has_quantized_experts(module))
-    ]
+def quantized_linears(layer: nn.Module) -> list[nn.Module]:
+    """List a layer's quantized linears, with their adapters."""
+    return [module for module in layer.modules() if isinstance(getattr(module, "base_layer", module), QuantizedLinear)]
 
 
-def weight_formats(model: nn.Module) -> dict[str, WeightFormat]:
+def weight_formats(model: nn.Module) -> dict[str, WeightFormat | ByExpert]:
     """Map the name of each quantized parameter to its format."""
-    modules = dict(model.named_modules()).items()
-    linears = {f"{name}.weight": one for name, one in modules if isinstance(one, QuantizedLinear)}
-    experts = {f"{name.removesuffix('.0')}.original": one for name, one in modules if isinstance(one, _Dequantized)}
-    return {name: owner.weight_format for name, owner in (linears | experts).items()}
+    names = {module: name for name, module in model.named_modules()}
+    formats: dict[str, WeightFormat | ByExpert] = {}
+    for module, name in names.items():
+        if isinstance(module, QuantizedLinear):
+            formats[f"{name}.weight"] = module.weight_format
+        elif isinstance(module, _Dequantized):
+            formats[f"{name.removesuffix('.0')}.original"] = module.weight_format
+    for projection in (one for experts in experts_in(model) for one in experts.projections):
+        if projection.weight_format:
+            formats[f"{names[projection.owner]}.{projection.attribute}"] = projection.weight_format
+    return formats
 
 
 def count_parameters(model: nn.Module) -> int:

@@ -53,6 +53,6 @@ class Mxfp4(WeightFormat):
             raise BadInput(f"{name} is not stored in the MXFP4 form that the model's config.json describes.")
         return self.join(*stored)
 
-    def dequantize(self, joined: Tensor) -> Tensor:
-        blocks, exponents = self.parts(joined)
+    def dequantize_parts(self, *parts: Tensor) -> Tensor:
+        blocks, exponents = parts
         return PackedBlocks(blocks, exponents.view(self._exponents_shape)).dequantize(self.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-from launcher.model.formats.modules import has_quantized_experts
+from launcher.model.formats.modules import dequantizes_all_experts
 from launcher.model.forwards import Forward, wrap_forward
 from launcher.model.savings.base import Layers, Saving, Slowdown
 from launcher.model.skeleton import expert_modules
@@ -21,9 +21,9 @@ class Checkpointing(Saving):
     def apply(self, layers: Layers) -> None:
         for layer in layers.checkpointed:
             wrap_forward(layer, partial(_checkpointed, layers.checkpoint_contexts))
-        # Quantized experts are always checkpointed somehow, or they would all stay dequantized until the backward pass.
+        # Such experts are always checkpointed somehow, or they would stay dequantized until the backward pass.
         for layer in [] if layers.are_blocks_checkpointed else layers.all[layers.recompute :]:
-            for experts in expert_modules(layer) if has_quantized_experts(layer) else []:
+            for experts in expert_modules(layer) if dequantizes_all_experts(layer) else []:
                 wrap_forward(experts, partial(_checkpointed, noop_context_fn))
 
     def in_trace(self) -> Saving:

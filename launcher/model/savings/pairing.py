@@ -83,8 +83,9 @@ class _Replay:
         self._host_state, self._device_states = torch.get_rng_state(), get_device_states(hidden)
 
     def take(self) -> Tensor:
-        if isinstance(self._layer, FSDPModule):  # It is on its way already, since its backward pass comes next.
-            self._layer.unshard()
+        for unit in self._layer.modules():
+            if isinstance(unit, FSDPModule):  # It is on its way already, since its backward pass comes next.
+                unit.unshard()
         with torch.no_grad(), self._autocast, self._same_random_numbers():
             return hidden_of(self._forward(self._hidden))
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from launcher.model.experts.sites import experts_in
 from launcher.model.forwards import Forward, wrap_forward
 from launcher.model.savings.base import Layers, Saving, Slowdown, router_loss_obstacle
 from launcher.model.training_model import TrainingModel
@@ -28,13 +30,13 @@ class Tiling(Saving):
         # The compiler would run the tiles in any order, and so hold them all.
         run_tiles = torch.compiler.disable(_in_end_tiles if self.only_end_tiles else _in_tiles)
 
-        def tiled(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        def tiled(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
             takes_hidden_states = not kwargs and len(args) == 1 and args[0].ndim == 3
-            return run_tiles(forward, *args) if takes_hidden_states else forward(*args, **kwargs)
+            return run_tiles(forward, module, *args) if takes_hidden_states else forward(*args, **kwargs)
 
         layers.are_blocks_checkpointed = True
         for module in tokenwise_modules(layers.model):
-            wrap_forward(module, tiled)
+            wrap_forward(module, partial(tiled, module))
 
     def obstacle(self, recipe: Recipe, traits: Traits) -> str | None:
         return traits.cannot_split or router_loss_obstacle(recipe)
@@ -61,9 +63,18 @@ def _beside(mixers: Collection[nn.Module], parent: nn.Module) -> Iterator[nn.Mod
             yield child
 
 
-def _in_tiles(forward: Callable[..., Any], hidden: Tensor) -> Any:
+def _in_tiles(forward: Callable[..., Any], module: nn.Module, hidden: Tensor) -> Any:
     """Run a module a tile at a time. Autograd adds up the tiles' gradients before any engine's hook sees them."""
-    return _joined([_run_tile(forward, tile) for tile in hidden.chunk(TILES, dim=1)])
+    outputs = [_run_tile(forward, tile) for tile in hidden.chunk(TILES, dim=1)]
+    if any(experts.group.size > 1 for experts in experts_in(module)):  # Each rank has to trade tokens as often.
+        outputs += [_emptied(_run_tile(forward, hidden[:, :1])) for _ in range(TILES - len(outputs))]
+    return _joined(outputs)
+
+
+def _emptied(output: Any) -> Any:
+    if isinstance(output, tuple):
+        return tuple(map(_emptied, output))
+    return output.narrow(output.ndim - 2, 0, 0) if isinstance(output, Tensor) else output
 
 
 def _run_tile(forward: Callable[..., Any], tile: Tensor) -> Any:
@@ -82,7 +93,7 @@ def _joined(outputs: Sequence[Any]) -> Any:
     return torch.cat(list(outputs), dim=outputs[0].ndim - 2) if isinstance(outputs[0], Tensor) else outputs[0]
 
 
-def _in_end_tiles(forward: Callable[..., Any], hidden: Tensor) -> Any:
+def _in_end_tiles(forward: Callable[..., Any], module: nn.Module, hidden: Tensor) -> Any:
     """Stand in for `_in_tiles` in a trace. Memory peaks in an end tile, so the others only make room for a result."""
     first, *between, last = hidden.chunk(TILES, dim=1)
     outputs = [_run_tile(forward, first)]

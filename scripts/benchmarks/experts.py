@@ -1,0 +1,31 @@
+"""Spread experts beside plain FSDP, and LoRA on experts beside TRL with PEFT's `target_parameters`."""
+
+from scripts.benchmarks.against_trl import NO_RECOMPUTATION, Work, alternate, step_times
+from scripts.benchmarks.harness import Bench, mebibytes
+
+# Qwen3-30B-A3B at a quarter of its widths, with a twelfth of its layers and vocabulary, and all its experts.
+_SHAPE = {"hidden_size": 512, "moe_intermediate_size": 192, "num_experts": 128, "num_experts_per_tok": 8}
+_SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 128, "num_hidden_layers": 4}
+_VOCABULARY, _TOKENS = 12664, 1024
+_TARGETS = {
+    "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"],
+    "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
+}
+
+
+def memory_traffic_and_speed(bench: Bench) -> None:
+    model = bench.model("qwen3_moe", **_SHAPE, vocab_size=_VOCABULARY, norm_topk_prob=True)
+    work = Work(model, bench.data([_TOKENS] * 2, _VOCABULARY), 2, _TOKENS)
+    common = ["method.experts=true", "train.micro_batch_size=1"]
+    jobs = [
+        work.ours(*common, "strategy=fsdp", "train.recompute=full", f"strategy.expert_parallel={degree}", steps=2)
+        for degree in (2, 1)
+    ]
+    for what, measure in (("peak memory", "peak_of_tensors"), ("bytes sent in a step", "bytes_sent")):
+        spread, plain = (max(rank[-1] for rank in result["measured"]) for result in bench.run(2, measure, *jobs))
+        bench.judge(f"{what}, over plain fsdp's", spread / plain, mebibytes(spread, plain), at_most=1)
+    # TRL's faster setting: a whole copy on each rank, and nothing recomputed.
+    theirs = work.theirs(NO_RECOMPUTATION | {"per_device_train_batch_size": 1}) | {"targets": _TARGETS}
+    for name, layout in (("as planned", []), ("with spread experts", ["strategy=fsdp", "strategy.expert_parallel=2"])):
+        ours, peer = alternate(bench, work.ours(*common, *layout), [theirs])
+        bench.judge(f"speed over TRL's, {name}", peer / ours, step_times(ours, peer), at_least=1.5)
