@@ -11,7 +11,7 @@ from launcher.model.configuration import rotary_follows_length
 from launcher.model.forwards import replace_forward
 from launcher.model.micro_batch import MicroBatch
 from launcher.model.rotary import scale_by_whole_sequence
-from launcher.model.skeleton import decoder_layers, expert_modules
+from launcher.model.skeleton import expert_modules
 from launcher.model.traits import Traits
 from launcher.plans import Precision
 from launcher.recurrent.interface import recurrent_sources
@@ -45,7 +45,7 @@ class TrainingModel(nn.Module):
 
     @property
     def layers(self) -> nn.ModuleList:
-        return decoder_layers(self.model)[1]
+        return self.model.get_submodule(self.traits.layers_name)
 
     @property
     def head(self) -> Any:

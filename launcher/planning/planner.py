@@ -7,10 +7,11 @@ from launcher.costs.profile import ModelProfile
 from launcher.hardware.devices import Hardware
 from launcher.model.spec import ModelSpec
 from launcher.objectives import objective_of
+from launcher.parallel.mesh import Layout
 from launcher.planning.constraints import Constraints
 from launcher.planning.search import COMFORTABLE, Candidate, Search
 from launcher.planning.workload import Workload
-from launcher.plans import Choice, KernelChoice
+from launcher.plans import Choice, KernelChoice, engine_of
 from launcher.recipe.schema import Recipe
 
 # A simpler strategy is kept unless a later one is estimated to be this much faster.
@@ -56,17 +57,8 @@ class Comparison:
     @cached_property
     def candidates(self) -> list[Candidate]:
         candidates: list[Candidate] = []
-        for strategy, layout in self.layouts:
-            # More context parallelism only adds transfers, once a strategy fits comfortably with far less.
-            is_needless = any(
-                (other.choice.strategy, other.choice.layout.shard, other.choice.layout.expert)
-                == (strategy, layout.shard, layout.expert)
-                and other.fullness <= COMFORTABLE
-                and other.fits
-                and 1 < other.choice.layout.context <= layout.context // 4
-                for other in candidates
-            )
-            if not is_needless:
+        for strategy, layout in sorted(self.layouts, key=lambda pair: pair[1].expert > 1):
+            if not _is_needless(strategy, layout, candidates):
                 candidates.append(self.search.best(strategy, layout))
         return candidates
 
@@ -90,6 +82,22 @@ class Comparison:
     def any_fit(self) -> bool:
         """Say whether any layout fits, which is quicker than finding the best."""
         return any(self.search.can_fit(strategy, layout) for strategy, layout in self.layouts)
+
+
+def _is_needless(strategy: str, layout: Layout, priced: list[Candidate]) -> bool:
+    fitting = [one for one in priced if one.fits and one.choice.engine == engine_of(strategy)]
+    gathering = min((one for one in fitting if one.choice.layout.expert == 1), key=_weighed, default=None)
+    # Spread experts are no reason to split sequences further, or in another way, than is best without them.
+    if layout.expert > 1 and layout.context > 1 and gathering:
+        return strategy != gathering.choice.strategy or layout.context > gathering.choice.layout.context
+    # More context parallelism only adds transfers, once a strategy fits comfortably with far less.
+    return any(
+        (one.choice.strategy, one.choice.layout.shard, one.choice.layout.expert)
+        == (strategy, layout.shard, layout.expert)
+        and one.fullness <= COMFORTABLE
+        and 1 < one.choice.layout.context <= layout.context // 4
+        for one in fitting
+    )
 
 
 def _weighed(candidate: Candidate) -> float:

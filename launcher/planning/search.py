@@ -20,6 +20,8 @@ from launcher.recipe.schema import MAX_LENGTH_LIMIT
 
 # Memory is traded for speed only up to this share of a device, so that a prediction a little low does no harm.
 COMFORTABLE = 0.92
+# From so many tokens on a device, each further saving takes less memory than it adds.
+_LONG = 2**15
 _WORTH_MORE_MEMORY = 0.99
 _WORTH_A_WHOLE_COPY = 0.95
 # An allowance for each rank's Python, libraries and CUDA's own host memory.
@@ -83,14 +85,24 @@ class Search:
     def can_fit(self, strategy: str, layout: Layout) -> bool:
         return any(map(self._fitted, reversed(self._lean_choices(strategy, layout))))
 
+    def _fits_with_most_savings(self, strategy: str, layout: Layout) -> bool:
+        """Try only the last choice with each offload. Any other would need a trace of its own."""
+        by_offload = {choice.offload: choice for choice in self._lean_choices(strategy, layout)}
+        return any(map(self._fitted, by_offload.values()))
+
     def longest_sequence(self, layouts: list[tuple[str, Layout]]) -> int:
         """Find the longest sequence that fits under any of these layouts."""
         longest, most = 0, self.profile.traits.position_limit or MAX_LENGTH_LIMIT
+        widest = max(layout.context for _, layout in layouts)
+        # Spread experts save a fixed amount, which cannot make up for a sequence that is split fewer ways.
+        layouts = [pair for pair in layouts if pair[1].expert == 1 or pair[1].context == widest]
         for strategy, layout in sorted(layouts, key=lambda pair: (-pair[1].context, -pair[1].shard, -pair[1].expert)):
 
             def fits(length: int, strategy: str = strategy, layout: Layout = layout) -> bool:
                 workload = Workload.of_length(length, self.workload.sequences, self.profile.objective.group_size)
-                return Search(self.constraints, self.profile, self.space, workload).can_fit(strategy, layout)
+                search = Search(self.constraints, self.profile, self.space, workload)
+                is_long = length > _LONG * layout.context
+                return (search._fits_with_most_savings if is_long else search.can_fit)(strategy, layout)
 
             if longest < most and fits(max(2, longest + 1)):
                 lengths = range(max(2, longest + 1), most + 1)

@@ -37,11 +37,11 @@ def _speed(bench: Bench, what: str, sizes: list[tuple[int, int, int]], target: f
     def in_passes(pairs: int) -> dict[str, Any]:
         return NO_RECOMPUTATION | {"per_device_train_batch_size": pairs, "gradient_accumulation_steps": share // pairs}
 
+    # More pairs in a pass only add padding, and with long prompts exhaust the memory.
     settings = {
         "a pair at a time": in_passes(1),
         "a pair at a time, scored ahead": in_passes(1) | {"precompute_ref_log_probs": True},
         "two pairs": in_passes(2),
-        "all at once": in_passes(share),
     }
 
     def theirs(*names: str) -> list[Result]:

@@ -25,6 +25,7 @@ def methods(rig: Rig) -> Checks:
         "own attention": Case(1, "strategy=ddp", "bloom", "lora"),
         "image-text hybrid in FP8": Case(1, "strategy=fsdp", "qwen3_5-fp8", "lora", packing=True),
         "Mamba-2 hybrid": Case(1, "strategy=ddp", "granite4", "lora", packing=True),
+        "LoRA on 4-bit experts": Case(1, "strategy=ddp method.experts=true", "mixtral", "qlora"),
         "MXFP4 experts": Case(1, "strategy=ddp", "gpt-oss-mxfp4", "lora"),
     }
     return checks(rig, {name: replace(case, steps=1) for name, case in listed.items()})
@@ -43,6 +44,9 @@ def strategies(rig: Rig) -> Checks:
             "ring, a long sequence": Case(2, f"strategy=ring model.attention={kernel}", "qwen3", **long_row),
             "ulysses, lora": Case(2, "strategy=ulysses", "qwen3", "lora"),
             "ring, a hybrid": Case(2, "strategy=ring", "nemotron_h", "lora", packing=True),
+            "spread experts": Case(
+                2, "strategy=fsdp strategy.expert_parallel=2 method.experts=true", "mixtral", "lora"
+            ),
             "pipeline, full": Case(2, "strategy=pipeline", "qwen3"),
             "fsdp, offloaded optimizer": Case(2, "strategy=fsdp strategy.offload=optimizer"),
             "zero3, offloaded optimizer": Case(2, "strategy=zero3 strategy.offload=optimizer"),

@@ -1,5 +1,7 @@
 """Other tools' settings become recipes with the same global batch, and nothing goes unmentioned."""
 
+import re
+
 import pytest
 from typer.testing import CliRunner
 
@@ -104,6 +106,13 @@ def test_axolotl(convert, tmp_path):
         "hf_token": "(hidden)",
         "datasets[0].roles_to_train": "['assistant']",
     }
+
+
+@pytest.mark.parametrize(("named", "is_carried"), [("gate_up_proj, mlp.experts.down_proj", True), ("down_proj", False)])
+def test_an_adapter_on_both_matrices_of_the_experts_is_carried_over(convert, named, is_carried):
+    text = re.sub(r"lora_dropout: .*", "", AXOLOTL) + f"lora_target_parameters: [mlp.experts.{named}]\n"
+    recipe, lost = convert("--gpu-count", "2", file="a.yml", text=text)
+    assert (recipe.method.experts, "lora_target_parameters" not in lost) == (is_carried, is_carried)
 
 
 def test_axolotls_tokens_are_words_beside_its_special_ones(convert):

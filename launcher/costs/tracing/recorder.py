@@ -5,7 +5,8 @@ divides therefore grows with the tokens, and one that its square divides grows w
 """
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -75,6 +76,7 @@ class MemoryRecorder:
         self._current = TraceSegment()
         self._next: Any = None
         self.operations = 0
+        self._repeats = 1
         self.in_loss = self.in_mixing = False
 
     def begin(self, name: Any) -> None:
@@ -89,6 +91,13 @@ class MemoryRecorder:
         """Count memory that a kernel takes and gives back within one call, by column."""
         self._current.changes += [*sizes.items(), *((column, -size) for column, size in sizes.items())]
 
+    @contextmanager
+    def repeating(self, times: int) -> Iterator[None]:
+        """Count the launches and the traffic within the block so many times."""
+        self._repeats = times
+        yield
+        self._repeats = 1
+
     def traded(self, size: int) -> None:
         self._current.trades += 1
         self._current.traded_bytes += size / self._tokens
@@ -101,13 +110,13 @@ class MemoryRecorder:
             self._current, self._next = self.segments[self._next], None
         segment = self._current
         self.operations += 1
-        segment.operations += 1
+        segment.operations += self._repeats
         segment.flops_per_token += _flops(func, inputs, outputs) / self._tokens
         if not func.__name__.startswith(("empty", "new_empty", "embedding.")):
             for tensor in inputs + outputs:
                 grows = self.in_mixing or tensor.numel() % self._prime == 0
                 segment.traffic[LINEAR if grows else FIXED] += (
-                    tensor.numel() * tensor.element_size() / (self._tokens if grows else 1)
+                    self._repeats * tensor.numel() * tensor.element_size() / (self._tokens if grows else 1)
                 )
         for tensor in outputs:
             column, size = self._classify(tensor)

@@ -1,6 +1,7 @@
 """What a trace has in place of the fused kernels, the other ranks and the data."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from launcher.attention.kernels import has_own_window
 from launcher.attention.kernels.base import Gradients, Kernel, Result, Scoring, Sequences
 from launcher.costs.tracing.recorder import DOCUMENT, TILE, TILE_ROW
+from launcher.model.formats.by_expert import ByExpert
 from launcher.model.fusing import ACTIVATIONS, FusedKernels
 from launcher.model.traits import Traits
 from launcher.parallel.context_group import ContextGroup, Transfer
@@ -151,6 +153,21 @@ class FakeExpertGroup(ExpertGroup):
         arrived = rows.new_empty(sum(received), *rows.shape[1:])
         self.note_trade(max(rows.nbytes, arrived.nbytes))
         return arrived
+
+
+@dataclass(frozen=True)
+class OneRunOfExperts(ByExpert):
+    """Dequantizes the first run of a layer's experts, counts that work once for each run, and has all tokens use it."""
+
+    repeating: Callable[[int], AbstractContextManager[None]]
+
+    @property
+    def at_once(self) -> int:
+        return self.count
+
+    def matrices(self, some: Tensor) -> Tensor:
+        with self.repeating(-(-len(some) // super().at_once)):
+            return super().matrices(some[: super().at_once])[:1].expand(len(some), -1, -1)
 
 
 @dataclass(frozen=True)

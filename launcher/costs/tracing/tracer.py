@@ -14,7 +14,7 @@ from launcher.attention.interface import KERNEL_ATTRIBUTE, WINDOW_ATTRIBUTE
 from launcher.costs.tracing.fake_tensors import FakeExecution, fake_like
 from launcher.costs.tracing.recorder import MemoryRecorder, TraceSegment
 from launcher.costs.tracing.scans import RecurrenceFootprint, scan_passes
-from launcher.costs.tracing.stand_ins import FakeCorpus, FakeExpertGroup, FakeGroup, KernelFootprint
+from launcher.costs.tracing.stand_ins import FakeCorpus, FakeExpertGroup, FakeGroup, KernelFootprint, OneRunOfExperts
 from launcher.model.builder import wrap_layers
 from launcher.model.experts.sites import experts_in, own_parameters
 from launcher.model.forwards import Forward, replace_forward, restoring_forwards, wrap_forward
@@ -90,12 +90,17 @@ class Tracer:
                 wrap_forward(module, _as_on_cuda)  # Inside the savings, so that recomputation sees it too.
         self._traced = sorted(set(kinds))
         self._stored = dict(model.model.named_parameters())
-        self._by_expert = own_parameters(model)
+        self._experts, self._by_expert = experts_in(model), own_parameters(model)
+        for projection in (one for experts in self._experts for one in experts.projections):
+            if held := projection.weight_format:
+                projection.weight_format = OneRunOfExperts(
+                    held.whole, held.count, lambda n: self._recorder.repeating(n)
+                )
         self._aliases = parameter_aliases(model.model)
         sizes = {size for parameter in self._stored.values() for size in parameter.shape}
         self._prime = next(prime for prime in _PRIMES if all(size % prime for size in sizes | {traits.hidden_size}))
         self._traces: dict[tuple[TraceVariant, bool], Trace] = {}
-        self._parameters_given: tuple[bool, int] | None = None
+        self._parameters_given: tuple[bool, int, int] | None = None
         self._loops = False
         replace_forward(model.head, self._loss)
 
@@ -156,13 +161,16 @@ class Tracer:
         return recorder.segments
 
     def _give_parameters(self, cast: bool, owners: int) -> None:
-        if (cast, owners) == self._parameters_given:
+        if (cast, owners, len(self._traced)) == self._parameters_given:
             return
-        self._parameters_given = cast, owners
+        is_again = self._parameters_given is not None
+        self._parameters_given = cast, owners, len(self._traced)
         group = FakeExpertGroup(ranks=owners, block=self._prime, note_trade=lambda size: self._recorder.traded(size))
-        for experts in experts_in(self._training_model):
+        for experts in self._experts:
             experts.group = group
         for name, stored in self._stored.items():
+            if is_again and self._traits.layer_of(name) not in self._traced:
+                continue
             fake = fake_like(
                 stored[: len(stored) // owners] if stored in self._by_expert else stored,
                 self._training_model.compute_dtype if cast and stored.requires_grad else stored.dtype,

@@ -118,6 +118,8 @@ def _method(made: Conversion) -> None:
     made.carry_targets("lora_target_modules", "all-linear" if is_all else targets)
     if is_all and isinstance(targets, list) and (beyond := sorted(_EMBEDDINGS.intersection(map(str, targets)))):
         made.lose("lora_target_modules", beyond, "method.embeddings=true trains those whole")
+    if _is_all_of_the_experts(made.peek("lora_target_parameters")):
+        made.set("method.experts", bool(made.take("lora_target_parameters")))
     saved = made.peek("lora_modules_to_save")
     if isinstance(saved, list) and _EMBEDDINGS.intersection(map(str, saved)):
         made.set("method.embeddings", True)
@@ -172,3 +174,9 @@ def _training(made: Conversion, count_gpus: CountGpus) -> None:
     made.carry_trackers(
         "", [name for name, (switch, *others) in asked.items() if made.take(switch) or made.peek(*others)]
     )
+
+
+def _is_all_of_the_experts(parameters: Any) -> bool:
+    """Say whether these names are both matrices of every layer's experts, and nothing else."""
+    names = sorted(str(name).removeprefix("mlp.") for name in parameters) if isinstance(parameters, list) else []
+    return names == ["experts.down_proj", "experts.gate_up_proj"]
