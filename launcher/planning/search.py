@@ -93,10 +93,13 @@ class Search:
     def longest_sequence(self, layouts: list[tuple[str, Layout]]) -> int:
         """Find the longest sequence that fits under any of these layouts."""
         longest, most = 0, self.profile.traits.position_limit or MAX_LENGTH_LIMIT
-        widest = max(layout.context for _, layout in layouts)
-        # Spread experts save a fixed amount, which cannot make up for a sequence that is split fewer ways.
-        layouts = [pair for pair in layouts if pair[1].expert == 1 or pair[1].context == widest]
-        for strategy, layout in sorted(layouts, key=lambda pair: (-pair[1].context, -pair[1].shard, -pair[1].expert)):
+        ordered = sorted(layouts, key=lambda pair: (-pair[1].context, -pair[1].shard, -pair[1].expert))
+        widest = ordered[0][1]
+        for strategy, layout in ordered:
+            # Once tokens are most of the memory, no layout beats those that divide tokens and weights the most ways.
+            is_settled = widest.context == widest.shard == widest.devices and longest > _LONG * widest.context
+            if is_settled and layout not in (widest, replace(widest, expert=1)):
+                continue
 
             def fits(length: int, strategy: str = strategy, layout: Layout = layout) -> bool:
                 workload = Workload.of_length(length, self.workload.sequences, self.profile.objective.group_size)

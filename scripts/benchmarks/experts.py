@@ -25,7 +25,9 @@ def memory_traffic_and_speed(bench: Bench) -> None:
         spread, plain = (max(rank[-1] for rank in result["measured"]) for result in bench.run(2, measure, *jobs))
         bench.judge(f"{what}, over plain fsdp's", spread / plain, mebibytes(spread, plain), at_most=1)
     # TRL's faster setting: a whole copy on each rank, and nothing recomputed.
-    theirs = work.theirs(NO_RECOMPUTATION | {"per_device_train_batch_size": 1}) | {"targets": _TARGETS}
+    theirs = work.theirs(NO_RECOMPUTATION | {"per_device_train_batch_size": 1, "router_aux_loss_coef": 0.0}) | {
+        "targets": _TARGETS
+    }
     for name, layout in (("as planned", []), ("with spread experts", ["strategy=fsdp", "strategy.expert_parallel=2"])):
         ours, peer = alternate(bench, work.ours(*common, *layout), [theirs])
         bench.judge(f"speed over TRL's, {name}", peer / ours, step_times(ours, peer), at_least=1.5)
