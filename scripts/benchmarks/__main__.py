@@ -26,6 +26,7 @@ BENCHMARKS = {
     "prediction-objectives": prediction.accuracy_for_objectives,
     "prediction-experts": prediction.accuracy_for_experts,
     "experts": experts.memory_traffic_and_speed,
+    "experts-lopsided": experts.lopsided_routing,
     "host-memory": prediction.host_memory,
     "planning": prediction.speed,
     "data": data.scaling,

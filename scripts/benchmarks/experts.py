@@ -1,5 +1,7 @@
 """Spread experts beside plain FSDP, and LoRA on experts beside TRL with PEFT's `target_parameters`."""
 
+from safetensors.torch import load_file, save_file
+
 from scripts.benchmarks.against_trl import NO_RECOMPUTATION, Work, alternate, step_times
 from scripts.benchmarks.harness import Bench, mebibytes
 
@@ -31,3 +33,24 @@ def memory_traffic_and_speed(bench: Bench) -> None:
     for name, layout in (("as planned", []), ("with spread experts", ["strategy=fsdp", "strategy.expert_parallel=2"])):
         ours, peer = alternate(bench, work.ours(*common, *layout), [theirs])
         bench.judge(f"speed over TRL's, {name}", peer / ours, step_times(ours, peer), at_least=1.5)
+
+
+def lopsided_routing(bench: Bench) -> None:
+    """Every token chooses the same experts, which one rank has. It must still stay within the plan."""
+    shape = _SHAPE | {"hidden_size": 256, "moe_intermediate_size": 96, "num_experts": 32, "num_hidden_layers": 2}
+    model = bench.model("qwen3_moe", **shape, vocab_size=1000)
+    weights = load_file(model / "model.safetensors")
+    weights["model.embed_tokens.weight"][:, 0] = 10
+    for router in (tensor for key, tensor in weights.items() if key.endswith(".mlp.gate.weight")):
+        router[:8, 0] = 1
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    ranks = min(4, bench.most_ranks)
+    common = [f"model.name={model}", f"data.path={bench.data([_TOKENS] * ranks, 1000)}", f"data.max_length={_TOKENS}"]
+    common += ["strategy=fsdp", f"strategy.expert_parallel={ranks}", f"train.batch_size={ranks}", "train.steps=2"]
+    settings = [["method=full", "train.recompute=none"], ["method.experts=true", "train.recompute=full"]]
+    results = bench.run(ranks, "peak_of_tensors", *(common + setting for setting in settings))
+    for setting, result in zip(settings, results, strict=True):
+        if any(rank["routed_tokens"] for rank in result["audit"]["ranks"][1:]):
+            raise SystemExit("The routers did not send every token to the first rank.")
+        planned, peak = result["plan"]["devices"][0]["peak_bytes"], max(peak for (peak,) in result["measured"])
+        bench.judge(f"peak over the plan's, {' '.join(setting)}", peak / planned, mebibytes(peak, planned), at_most=1)
