@@ -1,7 +1,7 @@
 """Which of transformers' model types train exactly, under `fsdp` with LoRA on two CPU ranks.
 
 COVERAGE_TYPES=a,b limits the run to some types. COVERAGE_MODELS names a folder that keeps the tiny models between runs;
-empty it when transformers or the way of making them changes.
+empty it when transformers or the way of making them changes. COVERAGE_EXPERTS=1 adapts and spreads the experts.
 """
 
 import json

@@ -4,6 +4,7 @@ import faulthandler
 import gc
 import json
 import os
+import re
 import shutil
 import sys
 import traceback
@@ -41,6 +42,7 @@ def train(model_type: str, folders: Folders) -> Result:
     dist.barrier()
     overrides = [f"model.name={folders.models / model_type}", f"output.dir={folders.runs / model_type}"]
     overrides += ["strategy=fsdp", "method=lora", "method.rank=4", "method.alpha=8"]
+    overrides += ["method.experts=true", "strategy.expert_parallel=2"] if os.environ.get("COVERAGE_EXPERTS") else []
     overrides += [f"data.path={data}", f"data.max_length={plain.MAX_LENGTH}", "data.packing=true", "data.shuffle=false"]
     overrides += [f"train.steps={len(plain.STEPS)}", "train.batch_size=2", "train.clip=null", f"train.seed={_SEED}"]
     overrides += ["optimizer.name=sgd", f"optimizer.lr={plain.LEARNING_RATE}"]
@@ -64,13 +66,19 @@ def compare(model_type: str, folders: Folders) -> Result:
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     weights = plain.trainable(model)
     found = plain.Training([line["loss"] for line in lines], [line["grad_norm"] for line in lines], weights)
-    start = {
-        name: first_value(name.removeprefix("base_model.model."), value.shape, _SEED) for name, value in weights.items()
-    }
+    start = {name: first_value(_our_name(model, name), value.shape, _SEED) for name, value in weights.items()}
     right = plain.train(model.train(), start)
     if all((right.weights[name] - start[name]).abs().max() < 10 * plain.TOLERANCE for name in start):
         raise ValueError("the adapted modules hardly move, so the comparison would show nothing")
     return found.errors(right)
+
+
+def _our_name(model: peft.PeftModel, name: str) -> str:
+    """Name a factor as shardfit does, which draws its first value by that."""
+    module, half = re.split(r"\.(lora_[AB])\.", name)[:2]
+    if attribute := getattr(model.get_submodule(module), "parameter_name", None):
+        name = f"{module.replace('.base_layer', '')}.{half}.{attribute}"
+    return name.removeprefix("base_model.model.")
 
 
 def describe(error: Exception) -> Result:
