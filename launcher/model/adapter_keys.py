@@ -4,6 +4,7 @@ For a few families that spoils a key which is already right, and PEFT then leave
 written as the checkpoint would spell it.
 """
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -25,5 +26,7 @@ def keys_for_peft(model: Any, config: Any, keys: Collection[str]) -> dict[str, s
     """Map each key to one of which PEFT makes that key: itself, unless it would be spoilt and another would not."""
     spoilt = [key for key, read in as_peft_reads(model, config, keys).items() if read != key]
     spellings = other_spellings(model, spoilt) if spoilt else []
+    # A renaming that adds a level above the experts would add it twice.
+    spellings += [re.sub(r"\.\w+\.experts\.", ".experts.", key) for key in spoilt if ".experts." in key]
     found = {read: spelling for spelling, read in as_peft_reads(model, config, spellings).items()}
     return {key: found.get(key, key) if key in spoilt else key for key in keys}

@@ -26,7 +26,7 @@ from launcher.model.experts.sites import experts_in, find_experts
 from launcher.model.forwards import Forward, wrap_forward
 from launcher.model.skeleton import WithoutValues, decoder_layers, expert_modules, module_name
 from launcher.model.source import Repository
-from launcher.model.towers import published_names, text_only_name
+from launcher.model.towers import is_image_text, published_names, text_only_name
 from launcher.model.weight_files import TensorFiles
 from launcher.recipe.schema import MethodSection
 
@@ -81,7 +81,8 @@ def _expert_targets(model: Any) -> list[str]:
         raise BadInput(f"{type(model).__name__} has no fused experts to adapt. Use method.experts=false.")
     endings = {re.sub(r"^.*\.\d+\.", "", name) for name in matrices}
     found = [name for name, _ in model.named_parameters() if any(_ends_with(name, ending) for ending in endings)]
-    return sorted(endings if set(found) == set(matrices) else matrices)
+    # A tower may have experts too, and no parameters to show it.
+    return sorted(endings if set(found) == set(matrices) and not is_image_text(model.config) else matrices)
 
 
 def expert_matrices(model: Any) -> list[str]:
@@ -132,23 +133,22 @@ def existing_adapter(name: str, model: Any) -> Adapter:
     weights = repository.find("adapter_model.safetensors") or repository.find("adapter_model.bin")
     weights = weights or repository.require("adapter_model.safetensors")
     # The weights say which modules are adapted. The config's shortened names can match more than those.
-    # PEFT itself finds the experts' parameters, by the config.
-    owners = {name.rpartition(".")[0] for name in expert_matrices(model)} if config.target_parameters else set()
-    keys = [key for key in TensorFiles([weights]).shapes if is_adapter(key)]
-    keys = [key for key in keys if _module_of(key).replace(".base_layer", "") not in owners]
+    keys = list(filter(is_adapter, TensorFiles([weights]).shapes))
     published = published_names(dict(model.named_modules()))
     unknown = [key for key in keys if _module_of(key) not in published]
     respelt = {
         key: read for key, read in as_peft_reads(model, config, unknown).items() if _module_of(read) in published
     }
-    modules = sorted({published.get(module := _module_of(respelt.get(key, key)), module) for key in keys})
+    adapted = {published.get(module := _module_of(respelt.get(key, key)), module) for key in keys}
+    # PEFT itself finds the experts' parameters, by the config.
+    modules = sorted(adapted - {name.rpartition(".")[0] for name in expert_matrices(model)})
     config.target_modules = _shortest_names(modules, model)
     config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
     return Adapter(config, weights, bool(whole), tuple(modules), respelt)
 
 
 def _module_of(key: str) -> str:
-    return key.removeprefix(_SAVED_PREFIX).partition(".lora_")[0]
+    return key.removeprefix(_SAVED_PREFIX).partition(".lora_")[0].replace(".base_layer", "")
 
 
 def peft_would_misread(model: Any, adapter: Adapter) -> bool:

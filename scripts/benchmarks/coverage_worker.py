@@ -22,6 +22,7 @@ from scripts.benchmarks import plain
 from scripts.benchmarks.coverage import Folders
 from scripts.benchmarks.harness import Result
 from scripts.benchmarks.tiny_models import save_tiny_model
+from tests.support import reference
 
 _HUNG_AFTER_SECONDS = 180
 _SEED = 0
@@ -59,6 +60,7 @@ def compare(model_type: str, folders: Folders) -> Result:
     """Load the saved adapter with plain PEFT, and train the same modules again from their first values."""
     run = folders.runs / model_type
     model = peft.PeftModel.from_pretrained(plain.load(folders.models / model_type), run / "model", is_trainable=True)
+    reference.let_peft_run_dbrx(model)
     saved = load_file(run / "model" / "adapter_model.safetensors").keys()
     # PEFT renames some keys as it loads them. One that it then misses leaves a weight wrong, which shows below.
     if len(saved) != len(wanted := peft.get_peft_model_state_dict(model)):

@@ -8,11 +8,15 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig
 
 import launcher
 from launcher import BadInput, Refusal
+from launcher.model.adapter_keys import as_peft_reads, keys_for_peft
+from launcher.model.adapters import expert_matrices
 from launcher.model.formats.by_expert import ByExpert
 from launcher.model.formats.four_bit import FourBit
+from launcher.model.skeleton import build_skeleton
 from launcher.parallel.expert_group import IMBALANCE
 from launcher.reporting.report import render_report
 from launcher.reporting.run_files import RunFiles
@@ -244,6 +248,16 @@ def test_a_degree_that_does_not_divide_is_refused_with_those_that_do(tmp_path, a
         refusal = answer(None, asked, gpus=f"{ranks}xH100")
         assert isinstance(refusal, Refusal)
         assert (refusal.code, said in refusal.message) == (code, True)
+
+
+def test_keys_that_peft_would_move_are_written_so_that_it_finds_the_experts():
+    config = AutoConfig.for_model("mistral_large4")
+    model = build_skeleton(config, torch.float32, False)
+    matrices = expert_matrices(model)[:2]
+    lora = peft.LoraConfig(target_modules=["o_proj"], target_parameters=matrices)
+    key = f"base_model.model.{matrices[0].rpartition('.')[0]}.lora_A.weight"
+    written = keys_for_peft(model, lora, [key])[key]
+    assert as_peft_reads(model, lora, [written]) == {written: key}
 
 
 def test_what_cannot_have_an_adapter_on_experts_is_told_what_to_set(tmp_path):

@@ -80,9 +80,7 @@ def load(model_folder, adapter_folder=None, in_4_bits=False, **options):
     if adapter_folder:
         with taking_targets_as_named():
             model = peft.PeftModel.from_pretrained(model, adapter_folder, is_trainable=True)
-        for module in model.modules():
-            if type(module).__name__ == "DbrxExperts" and hasattr(module.mlp, "parameter_name"):
-                module.forward = partial(_with_pefts_updates, module)
+        let_peft_run_dbrx(model)
     return model.train()
 
 
@@ -105,6 +103,12 @@ def _dequantize_plainly(model, dtype):
     for module in model.modules():
         if forward := {"Linear4bit": product, "Bnb4bitParametrization": expert_weight}.get(type(module).__name__):
             module.forward = partial(forward, module)
+
+
+def let_peft_run_dbrx(model):
+    for module in model.modules():
+        if type(module).__name__ == "DbrxExperts" and hasattr(module.mlp, "parameter_name"):
+            module.forward = partial(_with_pefts_updates, module)
 
 
 def _with_pefts_updates(experts, *args):
