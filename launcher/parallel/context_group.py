@@ -1,28 +1,18 @@
 """The ranks that share each sequence under context parallelism, and the transfers between them."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from launcher.parallel.rank_group import RankGroup
+
 
 @dataclass(frozen=True)
-class ContextGroup:
+class ContextGroup(RankGroup):
     """The ranks that split each sequence among them. Without a process group, sequences are not split."""
-
-    process_group: dist.ProcessGroup | None = None
-    waiting: Callable[[], AbstractContextManager[None]] = nullcontext
-
-    @property
-    def size(self) -> int:
-        return self.process_group.size() if self.process_group else 1
-
-    @property
-    def rank(self) -> int:
-        return self.process_group.rank() if self.process_group else 0
 
     def connect(self, device: torch.device, trades: bool, circulates: bool) -> None:
         """Make a small transfer of each kind in use. NCCL takes its buffers at the first, which needs room."""

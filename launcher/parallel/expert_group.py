@@ -1,7 +1,5 @@
 """The ranks that divide a mixture's experts among them, and the tokens' travel between those ranks."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,24 +7,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from launcher.parallel.rank_group import RankGroup
+
 # The most routed tokens that a rank takes at once, over the most that a rank sends. The planner prices this much.
 IMBALANCE = 1.25
 
 
 @dataclass(frozen=True)
-class ExpertGroup:
+class ExpertGroup(RankGroup):
     """Rank r owns the r-th run of each layer's experts. Without a process group, this rank has them all."""
-
-    process_group: dist.ProcessGroup | None = None
-    waiting: Callable[[], AbstractContextManager[None]] = nullcontext
-
-    @property
-    def size(self) -> int:
-        return self.process_group.size() if self.process_group else 1
-
-    @property
-    def rank(self) -> int:
-        return self.process_group.rank() if self.process_group else 0
 
     def connect(self, device: torch.device) -> None:
         """Make a small transfer. NCCL takes its buffers at the first, which needs room."""
