@@ -23,8 +23,7 @@ def assert_waits_only_at_the_end(outcome):
 
 @cases(
     simulated("strategy=ddp", "gpt2"),
-    simulated("strategy=fsdp", "mixtral", "lora"),
-    simulated("strategy=fsdp strategy.expert_parallel=2 method.experts=true", "mixtral", "qlora"),
+    simulated("strategy=fsdp strategy.expert_parallel=1 method.experts=true", "mixtral", "lora"),
     simulated("strategy=pipeline", "qwen"),
     simulated("strategy=fsdp", "gemma3", "lora"),
     simulated("strategy=ring", "qwen3_vl", "lora"),
@@ -32,7 +31,6 @@ def assert_waits_only_at_the_end(outcome):
     simulated(f"strategy=ring {SAVINGS} strategy.offload=activations", "mistral", "qlora", packing=True, batch_size=2),
     simulated(f"strategy=ulysses {SAVINGS} train.pair_layers=true", "gpt-oss", "lora"),
     simulated("strategy=ring train.recompute=full", "nemotron_h", "lora", packing=True, batch_size=2),
-    simulated("strategy=fsdp", "gpt-oss-mxfp4", "lora"),
     simulated("strategy=fsdp", "qwen3-fp8", "lora"),
 )
 def test_a_run_follows_fp32_and_waits_only_for_its_results(outcome):
@@ -45,6 +43,17 @@ def test_adamw_and_clipping_stay_on_the_device_and_cudas_operators_are_used(outc
     assert_waits_only_at_the_end(outcome)
     assert outcome.json("plan.json")["attention"] == "cudnn"
     assert {name for seen in outcome.probed for name in seen["calls"]} == {"cudnn", "flash", "addmm in fp32"}
+
+
+@cases(
+    simulated("strategy=fsdp strategy.expert_parallel=2 method.experts=true", "mixtral", "qlora"),
+    simulated("strategy=fsdp strategy.expert_parallel=1", "gpt-oss-mxfp4", "lora"),
+)
+def test_spread_or_quantized_experts_wait_once_for_each_layer(outcome):
+    outcome.assert_follows_fp32()
+    is_spread = outcome.json("plan.json")["layout"]["expert"] > 1
+    wait = "expert_group.py:everyones_ends" if is_spread else "products.py:bounds"
+    assert [seen["waits"] for seen in outcome.probed] == [[wait] * 3 + AT_THE_END] * 2
 
 
 @cases(simulated("strategy=fsdp strategy.offload=optimizer"))

@@ -105,7 +105,9 @@ def _run(operator, /, *args, **kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     indices = [index for index in args[1] if index is not None] if name in _INDEXING else []
     _check_one_device(operator, tensors, indices)
-    if name in _WAITING or any(index.dtype == torch.bool or (index.is_cpu and index.ndim) for index in indices):
+    if (name in _WAITING and kwargs.get("output_size") is None) or any(
+        index.dtype == torch.bool or (index.is_cpu and index.ndim) for index in indices
+    ):
         _note_wait()
 
     twins = {id(tensor): _as_host_tensor(tensor) for tensor in tensors if _is_on_device(tensor)}
