@@ -1,6 +1,8 @@
 """`export` gives the trained model's logits with plain transformers."""
 
+import multiprocessing
 import shutil
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -59,12 +61,19 @@ def test_a_merge_keeps_trained_embeddings_tied_with_their_new_tokens(outcome, tm
     assert merged.lm_head.weight is merged.get_input_embeddings().weight
 
 
+def growth_of_a_merge(run, merged):
+    launcher.export(FIXTURES / "format-1" / "run", merged.with_name("imports"))
+    meter = peak_meter()
+    launcher.export(run, merged, merge=True)
+    return meter()
+
+
 @cases(Case(2, "strategy=fsdp", "heavy", "lora", steps=1, probe="loading_peak"))
 def test_a_merge_holds_about_a_layer_at_a_time(outcome, tmp_path):
-    launcher.export(FIXTURES / "format-1" / "run", tmp_path / "imports")
-    meter = peak_meter()
-    merged = launcher.export(outcome.run, tmp_path / "merged", merge=True)
-    assert meter() < 5 / 24 * (merged / "model.safetensors").stat().st_size
+    # In a new process: here, tensors would fall into the holes that earlier tests have left, and stay resident.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        growth = fresh.submit(growth_of_a_merge, outcome.run, merged := tmp_path / "merged").result()
+    assert growth < 5 / 24 * (merged / "model.safetensors").stat().st_size
     shutil.rmtree(merged)
 
 
