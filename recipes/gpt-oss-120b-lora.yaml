@@ -3,6 +3,8 @@ model:
   name: openai/gpt-oss-120b
 method:
   experts: true
+  rank: 4 # Each of its 4,608 experts has factors of its own, and rank 16 would take 16 GiB.
+  alpha: 8
 data:
   max_length: 4096
 train:

@@ -64,7 +64,8 @@ class Manifest(_Part):
 
     @field_serializer("choice")
     def _savings_as_flags(self, choice: Choice) -> dict[str, Any]:
-        return with_savings_as_flags(choice.as_fields())
+        layout = {name: degree for name, degree in vars(choice.layout).items() if name != "expert" or degree > 1}
+        return with_savings_as_flags(choice.as_fields()) | {"layout": layout}
 
 
 def read_manifest(folder: Path) -> Manifest:
