@@ -22,7 +22,7 @@ from launcher.errors import BadInput, Refusal, did_you_mean
 from launcher.libraries import load_bitsandbytes
 from launcher.model.adapter_keys import as_peft_reads, keys_for_peft
 from launcher.model.experts.lora import adopt_factors, factors_in_peft
-from launcher.model.experts.sites import experts_in, find_experts
+from launcher.model.experts.sites import experts_in, find_experts, named_projections
 from launcher.model.forwards import Forward, wrap_forward
 from launcher.model.skeleton import WithoutValues, decoder_layers, expert_modules, module_name
 from launcher.model.source import Repository
@@ -86,8 +86,7 @@ def _expert_targets(model: Any) -> list[str]:
 
 
 def expert_matrices(model: Any) -> list[str]:
-    names = {module: name for name, module in model.named_modules()}
-    return [f"{names[one.owner]}.{one.attribute}" for experts in find_experts(model) for one in experts.projections]
+    return list(named_projections(model, find_experts(model)))
 
 
 @lru_cache(maxsize=1)

@@ -12,7 +12,7 @@ from transformers import AddedToken
 from launcher.errors import BadInput
 from launcher.model.adapters import Adapter, existing_adapter, is_adapter, new_adapter, unloadable_targets
 from launcher.model.configuration import configure, overlooked_rotary_base
-from launcher.model.experts.sites import find_experts
+from launcher.model.experts.sites import find_experts, named_projections
 from launcher.model.formats.base import Quantization
 from launcher.model.formats.storage import Storage, storage_of
 from launcher.model.probing import find_traits
@@ -123,13 +123,12 @@ class ModelSpec:
     def expert_counts(self) -> set[int]:
         """How many experts each kind of layer has that could go to different devices. It is empty if none could."""
         model, quantization = self.published(), self.quantization
-        found, names = find_experts(model), {module: name for name, module in model.named_modules()}
-        for experts in found if quantization else []:
-            for name in (f"{names[one.owner]}.{one.attribute}" for one in experts.projections):
-                if quantization and name in quantization.experts:
-                    weight_format = quantization.make_format(model.get_parameter(name).shape, torch.float32)
-                    if not weight_format.divides_among(experts.count):
-                        return set()
+        found = find_experts(model)
+        for name, (experts, _) in named_projections(model, found).items():
+            if quantization and name in quantization.experts:
+                weight_format = quantization.make_format(model.get_parameter(name).shape, torch.float32)
+                if not weight_format.divides_among(experts.count):
+                    return set()
         return {experts.count for experts in found}
 
     @property

@@ -11,7 +11,7 @@ from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 
 from launcher.errors import Refusal
-from launcher.model.experts.sites import Experts, Factors, Projection, experts_in
+from launcher.model.experts.sites import Experts, Factors, Projection, experts_in, named_projections
 
 
 def adopt_factors(model: Any, found: list[Experts]) -> None:
@@ -59,9 +59,8 @@ class FactorInPeft:
 
 def adapted_projections(model: nn.Module) -> dict[str, tuple[Experts, Projection]]:
     """List the projections that have factors, by the name of their weight in the stock model."""
-    names = {module: name for name, module in model.named_modules()}
-    adapted = [(experts, one) for experts in experts_in(model) for one in experts.projections if one.factors]
-    return {f"{names[one.owner]}.{one.attribute}": (experts, one) for experts, one in adapted}
+    named = named_projections(model, experts_in(model))
+    return {name: (experts, one) for name, (experts, one) in named.items() if one.factors}
 
 
 def factor_name(weight: str, half: str) -> str:

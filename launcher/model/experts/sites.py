@@ -94,6 +94,12 @@ def experts_in(module: nn.Module) -> list[Experts]:
     return [vars(one)[ATTRIBUTE] for one in module.modules() if ATTRIBUTE in vars(one)]
 
 
+def named_projections(model: nn.Module, found: list[Experts]) -> dict[str, tuple[Experts, Projection]]:
+    """List these experts' projections by the name of their weight in `model`."""
+    names = {module: name for name, module in model.named_modules()}
+    return {f"{names[one.owner]}.{one.attribute}": (experts, one) for experts in found for one in experts.projections}
+
+
 def own_parameters(module: nn.Module) -> set[nn.Parameter]:
     """Collect the parameters that are divided with the experts."""
     return {getattr(owner, name) for experts in experts_in(module) for owner, name in experts.places()}

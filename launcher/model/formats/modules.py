@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers.pytorch_utils import Conv1D
 
-from launcher.model.experts.sites import experts_in
+from launcher.model.experts.sites import experts_in, named_projections
 from launcher.model.formats.base import Quantization, WeightFormat
 from launcher.model.formats.by_expert import ByExpert
 from launcher.model.forwards import wrap_forward
@@ -99,16 +99,15 @@ def quantized_linears(layer: nn.Module) -> list[nn.Module]:
 
 def weight_formats(model: nn.Module) -> dict[str, WeightFormat | ByExpert]:
     """Map the name of each quantized parameter to its format."""
-    names = {module: name for name, module in model.named_modules()}
     formats: dict[str, WeightFormat | ByExpert] = {}
-    for module, name in names.items():
+    for name, module in model.named_modules():
         if isinstance(module, QuantizedLinear):
             formats[f"{name}.weight"] = module.weight_format
         elif isinstance(module, _Dequantized):
             formats[f"{name.removesuffix('.0')}.original"] = module.weight_format
-    for projection in (one for experts in experts_in(model) for one in experts.projections):
+    for name, (_, projection) in named_projections(model, experts_in(model)).items():
         if projection.weight_format:
-            formats[f"{names[projection.owner]}.{projection.attribute}"] = projection.weight_format
+            formats[name] = projection.weight_format
     return formats
 
 
