@@ -4,27 +4,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from launcher.errors import BadInput, Refusal, RunFailed, ShardfitError, Stopped
+from launcher.events import Event
 
 if TYPE_CHECKING:
-    from launcher.api import export, plan, prepare, train
+    from launcher.api import evaluate, export, generate, list_runs, plan, prepare, submit, train
     from launcher.recipe.compose import load_recipe
 
 __all__ = [
     "BadInput",
+    "Event",
     "Refusal",
     "RunFailed",
     "ShardfitError",
     "Stopped",
+    "evaluate",
     "export",
+    "generate",
+    "list_runs",
     "load_recipe",
     "plan",
     "prepare",
+    "submit",
     "train",
 ]
 
 # Imported on first use, so that the command line starts without torch.
 _LAZY = {"load_recipe": "launcher.recipe.compose"} | dict.fromkeys(
-    ("export", "plan", "prepare", "train"), "launcher.api"
+    ("evaluate", "export", "generate", "list_runs", "plan", "prepare", "submit", "train"), "launcher.api"
 )
 
 

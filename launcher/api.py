@@ -1,20 +1,28 @@
-"""The commands, for Python callers. Each imports transformers only if it needs it, since that takes seconds."""
+"""The commands, for Python callers. Each checks what it can before it imports torch, which takes seconds."""
 
+import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from launcher.errors import BadInput
-from launcher.hardware.inventory import HardwareFlags, find_hardware
-from launcher.jobs.start import start_job
-from launcher.plans import Plan
+from launcher.cluster.origin import is_leader, started_by_torchrun
+from launcher.data.glance import check_first_rows
+from launcher.data.in_memory import stored_examples
+from launcher.errors import BadInput, Stopped
+from launcher.events import Callback, Listener
 from launcher.recipe.compose import amended, load_recipe
+from launcher.recipe.references import escape
 from launcher.recipe.schema import Recipe
 from launcher.reporting.terminal import show_messages
-from launcher.request import Request
 
-RecipeLike = Recipe | str | os.PathLike[str] | None
+if TYPE_CHECKING:
+    from launcher.jobs.submit import Submission
+    from launcher.plans import Plan
+    from launcher.reporting.replies import ReplyPrinter
+
+PathLike = str | os.PathLike[str]
+RecipeLike = Recipe | PathLike | None
 
 
 def plan(
@@ -29,13 +37,17 @@ def plan(
     host_memory: str | int | None = None,
     force: bool = False,
     trust_remote_code: bool = False,
-) -> Plan:
+    data: Any = None,
+    eval_data: Any = None,
+) -> "Plan":
     """Say how `train` would run the job, on this machine or on the one described. Raises `Refusal` if it would not."""
+    loaded = _loaded(recipe, overrides, data, eval_data, needs_data=False)
+    from launcher.hardware.inventory import HardwareFlags, find_hardware
     from launcher.jobs.plan import make_plan
+    from launcher.request import Request
 
     flags = HardwareFlags(cpu_ranks, memory_limit, host_memory, gpus, nodes, link)
-    request = Request(_loaded(recipe, overrides), flags, trust_remote_code, force)
-    return make_plan(request, find_hardware(flags, to_run=False))
+    return make_plan(Request(loaded, flags, trust_remote_code, force), find_hardware(flags, to_run=False))
 
 
 def train(
@@ -49,45 +61,224 @@ def train(
     restart: bool = False,
     stall_timeout: float = 600,
     trust_remote_code: bool = False,
+    data: Any = None,
+    eval_data: Any = None,
+    on_step: Callback | None = None,
+    on_evaluation: Callback | None = None,
+    on_save: Callback | None = None,
 ) -> Path:
-    """Train on every visible GPU and return the run folder. Under torchrun or srun, every process calls this."""
-    if not stall_timeout > 0:
-        raise BadInput(f"--stall-timeout {stall_timeout} should be a number of seconds above 0.")
+    """Train on every visible GPU and return the run folder. Under torchrun or srun, every process calls this.
+
+    `data` and `eval_data` are each a list or a `datasets.Dataset`. The callbacks get an `Event`, in this process.
+    """
+    _check_timeout(stall_timeout)
+    loaded = _loaded(recipe, overrides, data, eval_data)
+    from launcher.hardware.inventory import HardwareFlags
+    from launcher.jobs.start import start_job
+    from launcher.request import Request
+
     flags = HardwareFlags(cpu_ranks, memory_limit, host_memory)
-    return start_job(Request(_loaded(recipe, overrides), flags, trust_remote_code, force, restart, stall_timeout))
+    callbacks = {"step": on_step, "evaluation": on_evaluation, "save": on_save}
+    listener = Listener(callbacks) if any(callbacks.values()) else None
+    run: Path = start_job(Request(loaded, flags, trust_remote_code, force, restart, stall_timeout), listener)
+    if listener and listener.error:
+        raise listener.error
+    return run
 
 
 def prepare(
-    recipe: RecipeLike = None, overrides: Iterable[str] = (), *, tokenize: bool = True, trust_remote_code: bool = False
+    recipe: RecipeLike = None,
+    overrides: Iterable[str] = (),
+    *,
+    tokenize: bool = True,
+    trust_remote_code: bool = False,
+    data: Any = None,
+    eval_data: Any = None,
 ) -> dict[str, Any]:
     """Download, check and tokenize, so that the job then needs no network. Returns what `--json` prints."""
+    loaded = _loaded(recipe, overrides, data, eval_data)
+    from launcher.hardware.inventory import HardwareFlags
     from launcher.jobs.prepare import prepare_inputs
+    from launcher.request import Request
 
     show_messages()
-    return prepare_inputs(Request(_loaded(recipe, overrides), HardwareFlags(), trust_remote_code), tokenize)
+    return prepare_inputs(Request(loaded, HardwareFlags(), trust_remote_code), tokenize)
+
+
+def submit(
+    recipe: RecipeLike = None,
+    overrides: Iterable[str] = (),
+    *,
+    site: PathLike | None = None,
+    directives: Iterable[str] = (),
+    setup: Iterable[str] = (),
+    cpu_ranks: int | None = None,
+    memory_limit: str | None = None,
+    tokenize: bool = True,
+    dry_run: bool = False,
+    force: bool = False,
+    restart: bool = False,
+    stall_timeout: float = 600,
+    trust_remote_code: bool = False,
+    data: Any = None,
+    eval_data: Any = None,
+    **settings: Any,
+) -> "Submission":
+    """Plan a job and hand it to SLURM. `settings` are the site file's, such as `gpus`, `nodes` and `time`."""
+    from launcher.cluster.slurm.site import load_site
+
+    cluster = load_site(_path(site) if site else None, settings, list(directives), list(setup))
+    with cluster.using_its_folders():
+        loaded = _loaded(recipe, overrides, data, eval_data)
+        from launcher.jobs.submit import hardware_flags, submit_jobs
+        from launcher.request import Request
+
+        show_messages()
+        flags = hardware_flags(cluster, cpu_ranks, memory_limit, has_gpus_flag=settings.get("gpus") is not None)
+        request = Request(loaded, flags, trust_remote_code, force, restart, stall_timeout)
+        return submit_jobs([request], cluster, tokenize, dry_run)[0]
+
+
+def list_runs(*folders: PathLike) -> list[dict[str, Any]]:
+    """Describe the runs in or under these folders, or in the usual one. Returns the `runs` that `--json` prints."""
+    from launcher.jobs import listing
+
+    show_messages()
+    return listing.list_runs(map(_path, folders))
+
+
+def generate(
+    run: PathLike,
+    prompts: str | Path | Iterable[Any],
+    overrides: Iterable[str] = (),
+    *,
+    max_new_tokens: int = 256,
+    base: bool = False,
+    temperature: float = 0,
+    top_p: float = 1,
+    seed: int = 0,
+    system: str | None = None,
+    raw: bool = False,
+    step: int | None = None,
+    best: bool = False,
+    last: bool = False,
+    cpu_ranks: int | None = None,
+    memory_limit: str | int | None = None,
+    trust_remote_code: bool = False,
+    printer: "ReplyPrinter | None" = None,
+) -> list[dict[str, Any]]:
+    """Answer a prompt, several texts or lists of turns, or a `Path` of them. Returns the `replies` of `--json`."""
+    if max_new_tokens < 1 or not 0 <= temperature < math.inf or not 0 < top_p <= 1:
+        raise BadInput(
+            "--max-new-tokens should be 1 or more, --temperature 0 or more, and --top-p above 0 and up to 1."
+        )
+    if top_p < 1 and not temperature:
+        raise BadInput("--top-p is for sampling. Add --temperature 1, or another above 0.")
+    if raw and system:
+        raise BadInput("--raw leaves a prompt as it is, so it takes no --system.")
+    from launcher.generation.responder import Decoding
+    from launcher.hardware.inventory import HardwareFlags
+    from launcher.jobs.generate import Asking, generate_from
+    from launcher.runs.checkpoints.choosing import Wanted
+
+    show_messages()
+    asking = Asking(Decoding(max_new_tokens, temperature, top_p, seed), base, raw, system)
+    source = _path(run), Wanted(step, best, last), overrides, trust_remote_code
+    return generate_from(*source, HardwareFlags(cpu_ranks, memory_limit), prompts, asking, printer)
+
+
+def evaluate(
+    run: PathLike,
+    overrides: Iterable[str] = (),
+    *,
+    data: Any = None,
+    step: int | None = None,
+    best: bool = False,
+    last: bool = False,
+    cpu_ranks: int | None = None,
+    memory_limit: str | int | None = None,
+    host_memory: str | int | None = None,
+    force: bool = False,
+    stall_timeout: float = 600,
+    trust_remote_code: bool = False,
+) -> dict[str, Any]:
+    """Score a run and its base on its held-out examples, or on others. Returns what `--json` prints."""
+    _check_timeout(stall_timeout)
+    from launcher.hardware.inventory import HardwareFlags, on_the_cpu_without_gpus
+    from launcher.jobs.evaluation_recipe import evaluation_recipe
+    from launcher.jobs.start import start_job
+    from launcher.request import Request
+    from launcher.runs.checkpoints.choosing import Wanted, held_checkpoint
+
+    show_messages(enabled=is_leader())
+    with held_checkpoint(folder := _path(run), Wanted(step, best, last)) as checkpoint:
+        given = [*_listed(overrides), *_as_overrides(data, None)]
+        recipe = evaluation_recipe(checkpoint.path / "recipe.yaml", given, _sees_all_files())
+        flags = on_the_cpu_without_gpus(HardwareFlags(cpu_ranks, memory_limit, host_memory))
+        request = Request(recipe, flags, trust_remote_code, force, False, stall_timeout, checkpoint=checkpoint.path)
+        try:
+            return {"version": 1, "ok": True, "run": str(folder), **start_job(request)}
+        except Stopped as stop:
+            stop.progress = "The evaluation was not finished."
+            raise
 
 
 def export(
-    run: str | os.PathLike[str],
-    to: str | os.PathLike[str],
+    run: PathLike,
+    to: PathLike,
     overrides: Iterable[str] = (),
     *,
     merge: bool = False,
     step: int | None = None,
     precision: str | None = None,
     trust_remote_code: bool = False,
+    best: bool = False,
+    last: bool = False,
+    gguf: str | None = None,
+    push: str | None = None,
+    public: bool = False,
 ) -> Path:
-    """Write a run's newest checkpoint, or that of `step`, as a Hugging Face folder, and return that folder."""
-    from launcher.jobs.export import export_checkpoint
+    """Write a run's result, or another checkpoint, as a Hugging Face folder, and return that. `gguf` is a type."""
+    from launcher.jobs.export import Form, export_run
+    from launcher.runs.checkpoints.choosing import Wanted
 
     show_messages()
-    source, target = (Path(path).expanduser().resolve() for path in (run, to))
-    export_checkpoint(source, target, overrides, merge, step, precision, trust_remote_code)
-    return target
+    form = Form(merge, precision, gguf, push, public)
+    export_run(_path(run), _path(to), overrides, Wanted(step, best, last), form, trust_remote_code)
+    return _path(to)
 
 
-def _loaded(recipe: RecipeLike, overrides: Iterable[str]) -> Recipe:
+def _path(path: PathLike) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def _check_timeout(stall_timeout: float) -> None:
+    if not stall_timeout > 0:
+        raise BadInput(f"--stall-timeout {stall_timeout} should be a number of seconds above 0.")
+
+
+def _sees_all_files() -> bool:
+    """Say whether a file that is missing here is missing for the job. A node of a cluster may have its own."""
+    return not started_by_torchrun() and "SLURM_JOB_ID" not in os.environ
+
+
+def _listed(overrides: Iterable[str]) -> list[str]:
+    if isinstance(overrides, str):
+        raise BadInput(f"overrides should be a list of strings: [{overrides!r}].")
+    return list(overrides)
+
+
+def _as_overrides(data: Any, eval_data: Any) -> list[str]:
+    given = [("data.path", "data", data), ("data.eval_path", "eval_data", eval_data)]
+    paths = [f"{key}={escape(str(stored_examples(rows, name)))}" for key, name, rows in given if rows is not None]
+    return paths if eval_data is None else [*paths, "~data.eval_fraction"]
+
+
+def _loaded(recipe: RecipeLike, overrides: Iterable[str], data: Any, eval_data: Any, needs_data: bool = True) -> Recipe:
+    overrides = [*_listed(overrides), *_as_overrides(data, eval_data)]
     if not isinstance(recipe, Recipe):
-        return load_recipe(recipe, overrides)
-    overrides = list(overrides)
-    return amended(recipe, overrides) if overrides else recipe
+        recipe = load_recipe(recipe, overrides)
+    elif overrides:
+        recipe = amended(recipe, overrides)
+    check_first_rows(recipe, must_exist=needs_data and _sees_all_files())
+    return recipe

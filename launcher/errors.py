@@ -52,11 +52,11 @@ class Stopped(ShardfitError):
     def __init__(self, cause: str, run: Path | None = None, step: int = 0, has_advanced: bool = False) -> None:
         super().__init__(cause)
         self.cause, self.run, self.step, self.has_advanced = cause, run, step, has_advanced
+        self.progress = f"Step {step} is saved in {run}." if step else "Training had not begun."
         self.outlook = "Run the same command to go on."
 
     def __str__(self) -> str:
-        saved = f"Step {self.step} is saved in {self.run}." if self.step else "Training had not begun."
-        return f"{'ahead of' if self.cause == self.TIME_LIMIT else 'by'} {self.cause}. {saved} {self.outlook}"
+        return f"{'ahead of' if self.cause == self.TIME_LIMIT else 'by'} {self.cause}. {self.progress} {self.outlook}"
 
     def describe(self) -> str:
         return f"{self.heading} {self}"

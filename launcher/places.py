@@ -16,3 +16,7 @@ def cache_folder() -> Path:
 
 def runs_folder() -> Path:
     return Path(os.environ.get("SHARDFIT_RUNS") or "runs").expanduser().absolute()
+
+
+def named_templates() -> dict[str, Path]:
+    return {file.stem: file for file in sorted((bundled_folder() / "templates").glob("*.jinja"))}

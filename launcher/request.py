@@ -1,6 +1,7 @@
 """What a user asked for. It is passed between processes, so this module imports nothing slow but torch."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from launcher.hardware.inventory import HardwareFlags
 from launcher.recipe.schema import Recipe
@@ -26,3 +27,6 @@ class Request:
     restart: bool = False
     stall_timeout: float = 600
     attempt: Attempt = Attempt()
+    has_callbacks: bool = False
+    # With this, the job is to evaluate that checkpoint, and not to train.
+    checkpoint: Path | None = None

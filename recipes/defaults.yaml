@@ -1,4 +1,4 @@
-# Every recipe starts from these values. docs/recipes.md explains each key.
+# Every recipe starts from these values. launcher/recipe/schema.py explains each key.
 defaults:
   - objective: sft
   - method: lora
@@ -26,6 +26,7 @@ data:
   shuffle: true
   chat_template: null
   template_args: {}
+  system_prompt: null
   date: '2025-01-01'
   train_on: replies
   eval_path: null
@@ -36,6 +37,8 @@ train:
   epochs: 1
   steps: null
   eval_every: auto
+  evals_per_epoch: 1
+  patience: null
   seed: 0
   precision: auto
   recompute: auto
@@ -60,4 +63,6 @@ output:
   dir: auto
   save_every: auto
   keep: 2
+  keep_best: auto
+  prompts: []
   trackers: []

@@ -10,9 +10,9 @@ import launcher
 PACKAGE = Path(launcher.__file__).parent
 TREES = {file.relative_to(PACKAGE): ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")}
 ORDER = [
-    "cli", "api", "jobs", "cluster", "planning", "training", "checks", "exporting", "runs", "engines", "costs", "optim",
-    "objectives", "model", "recurrent", "attention", "data", "reporting", "request", "hardware", "recipe", "plans",
-    "parallel", "libraries", "signals", "disk", "places", "errors", "units",
+    "cli", "api", "jobs", "cluster", "planning", "training", "generation", "checks", "exporting", "runs", "engines",
+    "costs", "optim", "objectives", "model", "recurrent", "attention", "data", "reporting", "request", "hardware",
+    "recipe", "plans", "parallel", "libraries", "events", "signals", "disk", "places", "errors", "units",
 ]  # fmt: skip
 EVERY_MODULE = """
 import importlib, pkgutil, sys, types, torch, transformers

@@ -1,7 +1,7 @@
 """Proof of use: what each rank really held and did, against what the plan gave it."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from statistics import median
@@ -92,7 +92,7 @@ class Auditor:
         self._collect()
         corpus = sequences.corpus
         positions = {one: range(corpus.forks[one], corpus.lengths[one]) for sequence in batch for one in sequence}
-        problem = self._wrong_weights() or self._wrong_work(positions, len(batch), sequences) or self._lost_tokens()
+        problem = self._wrong_weights() or self._wrong_work(positions, batch, sequences) or self._lost_tokens()
         self._write(problem)
         if problem:
             raise RunFailed(f"the audit of step {step} failed: {problem}.\n{self.table()}")
@@ -154,10 +154,10 @@ class Auditor:
         )
         return int(4 * threshold * sum(1 for _ in self._engine.model.parameters()))
 
-    def _wrong_work(self, positions: dict[int, range], sequence_count: int, sequences: SequenceSet) -> str | None:
-        layout = self._plan.layout
+    def _wrong_work(self, positions: dict[int, range], batch: Batch, sequences: SequenceSet) -> str | None:
+        layout, copies = self._plan.layout, Counter(document for sequence in batch for document in sequence)
         # A short last step, or a sequence of fewer tokens than ranks, need not reach every rank.
-        reaches_all = sequence_count >= layout.data and min(map(len, positions.values())) >= layout.context**2
+        reaches_all = len(batch) >= layout.data and min(map(len, positions.values())) >= layout.context**2
         for report in self._reports:
             if (reaches_all and not report.token_ranges) or (report.token_ranges and not report.busy_seconds):
                 return f"rank {report.audit.rank} ({report.audit.device}) did none of its planned work"
@@ -167,8 +167,10 @@ class Auditor:
                 for document, start, stop in report.token_ranges:
                     done[document].append((start, stop, report.audit.rank))
             for document in sorted(done.keys() | positions.keys(), key=lambda document: -len(done[document])):
-                if problem := _gap_or_overlap(sorted(done[document]), positions.get(document, range(0))):
-                    return f"{problem} of {sequences.corpus.place(document)}"
+                expected = positions.get(document, range(0))
+                for one_copy in _by_copy(sorted(done[document]), copies[document] or 1, expected.start):
+                    if problem := _gap_or_overlap(one_copy, expected):
+                        return f"{problem} of {sequences.corpus.place(document)}"
         return None
 
     def _warn_of_stragglers(self) -> None:
@@ -197,6 +199,14 @@ class Auditor:
             for audit in (report.audit for report in self._reports)
         ]
         return "\n".join(lines)
+
+
+def _by_copy(token_ranges: list[tuple[int, int, int]], copies: int, start: int) -> list[list[tuple[int, int, int]]]:
+    """Deal sorted ranges to the copies of a document, of which a source with a weight can put several in a step."""
+    dealt: list[list[tuple[int, int, int]]] = [[] for _ in range(copies)]
+    for token_range in token_ranges:
+        min(dealt, key=lambda one: one[-1][1] if one else start).append(token_range)
+    return dealt
 
 
 def _gap_or_overlap(token_ranges: list[tuple[int, int, int]], positions: range) -> str | None:

@@ -49,6 +49,10 @@ StallTimeout = Annotated[
 ]
 Tokenize = Annotated[bool, typer.Option(help="Tokenize the data now, or only check it and leave that to the job.")]
 Force = Annotated[bool, typer.Option("--force", help="Go on though the job is predicted not to fit.")]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")]
+Step = Annotated[int | None, typer.Option(metavar="N", help="Take this step's checkpoint.")]
+Best = Annotated[bool, typer.Option("--best", help="Take the step with the least evaluation loss.")]
+Last = Annotated[bool, typer.Option("--last", help="Take the newest checkpoint, though the run keeps its best.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 

@@ -19,8 +19,11 @@ def data(
     """Show examples as the model sees them, with their lengths and how well they pack."""
     from rich.console import Console
 
+    from launcher.data.glance import check_first_rows
+
     with common.exiting_on_error(as_json):
         recipe = common.recipe_from(words, recipe_dir)
+        check_first_rows(recipe, must_exist=True)
 
         from launcher.data.batches import make_sequences
         from launcher.hardware.inventory import HardwareFlags
@@ -56,9 +59,9 @@ def data(
         place = ", ".join(filter(None, [corpus.place(number), sides[number % len(sides)]]))
         console.print(f"{place}: {sizes}", style="bold")
         console.print(describe_document(corpus.document(number), decode, in_colour), end="\n\n")
-    training, held_out = make_sequences(corpus, eval_corpus, recipe.data, recipe.train.seed)
+    training, held_out = make_sequences(corpus, eval_corpus, recipe)
     console.print(describe_lengths(corpus.lengths, int(corpus.targets.sum())))
-    packing = training.sizes(), recipe.data.max_length, recipe.data.packing, recipe.train.batch_size
+    packing = training.sizes(), recipe.data.max_length, recipe.data.packing, training.batch_size
     evaluation = f" Sequences for evaluation: {len(held_out):,}." if held_out else ""
     console.print(describe_packing(*packing, training.total_steps(recipe.train)) + evaluation)
 

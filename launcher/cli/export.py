@@ -3,30 +3,43 @@ from typing import Annotated
 
 import typer
 
-import launcher
 from launcher.cli import common
 
 
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")],
-    to: Annotated[Path, typer.Option(metavar="DIR", help="The folder to make.")],
+    run: common.Run,
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Where a local model has moved: model.name=...")
     ] = None,
+    to: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to make.")] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Fold the adapter into the model.")] = False,
-    step: Annotated[int | None, typer.Option(metavar="N", help="This step's checkpoint, and not the newest.")] = None,
+    step: common.Step = None,
+    best: common.Best = False,
+    last: common.Last = False,
     precision: Annotated[
         str | None, typer.Option(metavar="bf16|fp16|fp32", help="Of a whole model; by default, that of training.")
     ] = None,
+    gguf: Annotated[bool, typer.Option("--gguf", help="Merge, and convert with llama.cpp too.")] = False,
+    gguf_type: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="As --gguf, in this type and not q8_0: bf16, q4_k_m, ...")
+    ] = None,
+    push: Annotated[str | None, typer.Option(metavar="ORG/NAME", help="Upload it to the Hub, privately.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="Push to a repository that anyone can see.")] = False,
     trust_remote_code: common.TrustRemoteCode = False,
     as_json: common.Json = False,
 ) -> None:
-    """Write a checkpoint as a Hugging Face folder. It needs no GPU."""
+    """Write a checkpoint as a Hugging Face folder or as GGUF, or push it to the Hub. It needs no GPU."""
+    from launcher.jobs.export import Form, export_run
+    from launcher.reporting.terminal import show_messages
+    from launcher.runs.checkpoints.choosing import Wanted
+
+    show_messages()
+    form = Form(merge, precision, gguf_type.lower() if gguf_type else "q8_0" if gguf else None, push, public)
+    source, target = run.expanduser().resolve(), to.expanduser().resolve() if to else None
     with common.exiting_on_error(as_json):
-        folder = launcher.export(
-            run, to, overrides or [], merge=merge, step=step, precision=precision, trust_remote_code=trust_remote_code
-        )
+        made = export_run(source, target, overrides or [], Wanted(step, best, last), form, trust_remote_code)
+    places = {name: str(place) for name in ("model", "gguf", "url") if (place := getattr(made, name))}
     if as_json:
-        common.print_json({"version": 1, "ok": True, "model": str(folder)})
+        common.print_json({"version": 1, "ok": True, **places, "step": made.step})
     else:
-        print(folder)
+        print(*places.values(), sep="\n")

@@ -7,17 +7,20 @@ import typer
 
 from launcher.cli.data import data
 from launcher.cli.doctor import doctor
+from launcher.cli.evaluate import evaluate
 from launcher.cli.export import export
+from launcher.cli.generate import generate
 from launcher.cli.plan import plan
 from launcher.cli.prepare import prepare
 from launcher.cli.recipes import recipes
 from launcher.cli.report import report
+from launcher.cli.runs import runs
 from launcher.cli.submit import submit
 from launcher.cli.train import train
 from launcher.cli.watch import watch
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, plan, data, prepare, submit, report, export, doctor):
+for command in (train, plan, data, prepare, submit, runs, report, generate, evaluate, export, doctor):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(watch)
 app.add_typer(recipes, name="recipes")

@@ -6,7 +6,7 @@ import typer
 
 from launcher.cli import common
 from launcher.cli.completion import complete
-from launcher.errors import BadInput, ShardfitError
+from launcher.errors import BadInput, ShardfitError, did_you_mean
 
 recipes = typer.Typer(no_args_is_help=True, help="Find, start from, check and convert recipes.", rich_markup_mode=None)
 Name = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe's name, file or URL.", autocompletion=complete)]
@@ -65,6 +65,21 @@ def copy(
         file = to if to and not to.is_dir() else (to or Path()) / f"{recipe.name}.yaml"
         _write_new(file, heading + recipe_yaml(recipe, as_written=True))
     print(file)
+
+
+@recipes.command()
+def sample(
+    name: Annotated[str, typer.Argument(metavar="FILE", help="tickets.csv, chat.jsonl or pairs.jsonl.")],
+) -> None:
+    """Copy a small file of model-written examples into the working folder."""
+    from launcher.places import bundled_folder
+
+    samples = {file.name: file for file in (bundled_folder() / "samples").iterdir()}
+    with common.exiting_on_error(False):
+        if name not in samples:
+            raise BadInput(f"there is no sample {name}. {did_you_mean(name, samples)}")
+        _write_new(Path(name), samples[name].read_text(encoding="utf-8"))
+    print(name)
 
 
 @recipes.command()

@@ -42,6 +42,7 @@ def submit(
 ) -> None:
     """Plan a job, prepare it, and submit it to SLURM. Prints the run folder."""
     from launcher.cluster.slurm.site import load_site
+    from launcher.data.glance import check_first_rows
 
     with common.exiting_on_error(as_json):
         flags = {"gpus": gpus, "nodes": nodes, "link": link, "host_memory": host_memory, "partition": partition}
@@ -49,11 +50,13 @@ def submit(
         settings = load_site(site, flags, directive or [], setup or [])
         os.environ.update(settings.folders())  # Before the hub's library is imported, which reads HF_HOME once.
 
+        runs = common.recipes_from(words, recipe_dir, multirun)
+        for _, recipe in runs:
+            check_first_rows(recipe, must_exist=True)
         from launcher.jobs.submit import hardware_flags, submit_jobs
         from launcher.request import Request
 
         hardware = hardware_flags(settings, cpu_ranks, memory_limit, has_gpus_flag=gpus is not None)
-        runs = common.recipes_from(words, recipe_dir, multirun)
         requests = [Request(recipe, hardware, trust_remote_code, force, restart, stall_timeout) for _, recipe in runs]
         submissions = submit_jobs(requests, settings, tokenize, dry_run)
     script = next((one.script for one in submissions if one.script), None)

@@ -13,12 +13,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
 from launcher import signals
+from launcher.cluster.relay import PAUSE_SECONDS, answer_event
 from launcher.errors import RunFailed, ShardfitError, Stopped
+from launcher.events import Notify
 from launcher.hardware.allocator import prefer_expandable_segments
 from launcher.hardware.devices import Device, Hardware
 from launcher.hardware.heap import heap_environment
@@ -27,6 +30,8 @@ from launcher.request import Request
 
 # The store's keys for the job's first error: as a rank reported it, and as a launcher saw a rank die.
 REPORTED, DIED = "reported", "died"
+# Its key for what the first rank returned.
+OUTCOME = "outcome"
 PREFIX_VARIABLE = "SHARDFIT_STORE_PREFIX"
 _GRACE_SECONDS = 3
 _SILENT_SECONDS = 60
@@ -65,6 +70,14 @@ class Rendezvous:
     def keys(self) -> dist.Store:
         return dist.PrefixStore(self.prefix, self.store)
 
+    def outcome(self) -> Any:
+        """Wait for what the first rank returns. It may work on after the others have ended."""
+        while not self.keys.check([OUTCOME]):
+            if error := _first_error(self.keys):
+                raise error
+            time.sleep(0.1)
+        return pickle.loads(self.keys.get(OUTCOME))
+
 
 def host_store(host: str, port: int) -> dist.TCPStore:
     """Start the job's store. On one node it takes no connection from outside. Port 0 is any that is free."""
@@ -75,14 +88,16 @@ def host_store(host: str, port: int) -> dist.TCPStore:
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def launch_here(task: object, devices: tuple[Device, ...]) -> None:
+def launch_here(task: object, devices: tuple[Device, ...], notify: Notify | None = None) -> Any:
     """Run a `RankTask` on ranks of this machine alone. Each is a new process of `jobs/rank_main.py`."""
     store = host_store("127.0.0.1", 0)
     seats = Seats(0, devices, len(devices), max(1, len(usable_cores()) // len(devices)))
-    launch(task, seats, Rendezvous(store, store.host, store.port, "shardfit"))
+    rendezvous = Rendezvous(store, store.host, store.port, "shardfit")
+    launch(task, seats, rendezvous, notify)
+    return rendezvous.outcome()
 
 
-def launch(task: object, seats: Seats, rendezvous: Rendezvous) -> None:
+def launch(task: object, seats: Seats, rendezvous: Rendezvous, notify: Notify | None = None) -> None:
     """Run a `RankTask` or an `Assignment` on new ranks. Raises the job's first error, wherever that was."""
     shared = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(seats.threads))}
     shared |= {"MASTER_ADDR": rendezvous.host, "MASTER_PORT": str(rendezvous.port), PREFIX_VARIABLE: rendezvous.prefix}
@@ -101,7 +116,7 @@ def launch(task: object, seats: Seats, rendezvous: Rendezvous) -> None:
             ranks = start_processes("rank", sys.executable, arguments, environments, DefaultLogsSpecs(scratch))
         pids = {seats.first_rank + at: pid for at, pid in ranks.pids().items()}
         try:
-            _supervise(pids, seats, rendezvous.keys)
+            _supervise(pids, seats, rendezvous.keys, notify if seats.first_rank == 0 else None)
         finally:
             for pid in pids.values():  # With whatever they started. They take SIGTERM for a request to save.
                 with suppress(ProcessLookupError):
@@ -112,12 +127,14 @@ def launch(task: object, seats: Seats, rendezvous: Rendezvous) -> None:
             raise error
 
 
-def _supervise(running: dict[int, int], seats: Seats, keys: dist.Store) -> None:
+def _supervise(running: dict[int, int], seats: Seats, keys: dist.Store, notify: Notify | None) -> None:
     """Wait until the ranks have ended, or the job has failed and they have had a moment to say why."""
     running, deadline, has_passed_on = dict(running), float("inf"), False
     pulse = _Pulse(seats, keys)
     while running and time.monotonic() < deadline:
-        time.sleep(0.1)
+        time.sleep(PAUSE_SECONDS if notify else 0.1)
+        if notify:
+            answer_event(keys, notify)
         pulse.beat()
         if signals.is_urgent():
             raise RunFailed("ended at once by a second Ctrl-C. The last whole checkpoint is kept.")

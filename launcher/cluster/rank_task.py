@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 from launcher.checks.links import LINK_ADVICE, check_links
 from launcher.cluster.membership import Membership
@@ -17,7 +18,7 @@ class RankTask(ABC):
     hardware: Hardware
     stall_timeout: float
 
-    def perform(self, membership: Membership) -> None:
+    def perform(self, membership: Membership) -> Any:
         device = self.hardware.devices[membership.rank]
         activity = Activity(device.torch_device())
         membership.meet("ready")  # Watching starts only now, since importing or downloading may take any time.
@@ -28,8 +29,8 @@ class RankTask(ABC):
                 check_links(self.hardware)
                 watchdog.end_checks()  # A kernel may first have to be compiled, which can take minutes.
                 activity.beat("the checks of the kernels")
-                self.work(device, activity)
+                return self.work(device, activity)
 
     @abstractmethod
-    def work(self, device: Device, activity: Activity) -> None:
+    def work(self, device: Device, activity: Activity) -> Any:
         """Check the kernels, and do whatever follows."""

@@ -1,25 +1,31 @@
 """Which sequences make up each step, and how they are dealt out. Only the dealing depends on the layout."""
 
 import heapq
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from launcher.data.corpus import Corpus
+from launcher.data.mixing import mixed, source_names
 from launcher.data.packing import pack_in_order, pack_tightly
 from launcher.errors import BadInput
-from launcher.recipe.schema import DataSection, TrainSection
+from launcher.recipe.schema import USUAL_BATCH_SIZE, DataSection, Recipe, TrainSection
 
 PackedSequence = Sequence[int]  # The numbers of its documents in the corpus.
 Batch = list[PackedSequence]  # The sequences of one step.
+# What `train.batch_size=auto` aims for, and the fewest sequences that it gives a step.
+_STEPS_PER_EPOCH, _SMALLEST_BATCH = 32, 4
 
 
 @dataclass(frozen=True)
 class SequenceSet:
     corpus: Corpus
     sequences: list[PackedSequence]
+    # How many of them make a step.
+    batch_size: int
     # The summed log-probability of each document's targets under the reference model, if the objective has one.
     reference: np.ndarray | None = None
 
@@ -40,49 +46,85 @@ class SequenceSet:
     def targets(self, sequences: Sequence[PackedSequence]) -> int:
         return int(self.corpus.targets[[document for sequence in sequences for document in sequence]].sum())
 
-    def steps_per_epoch(self, batch_size: int) -> int:
-        return math.ceil(len(self.sequences) / batch_size)
+    def by_source(self) -> dict[str, "SequenceSet"]:
+        """Divide the sequences of evaluation, none of which mixes sources."""
+        names, numbers = source_names(self.corpus), self.corpus.source_numbers
+        groups = itertools.groupby(self.sequences, lambda sequence: numbers[sequence[0]])
+        return {names[number]: replace(self, sequences=list(own)) for number, own in groups}
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.sequences) / self.batch_size)
 
     def total_steps(self, train: TrainSection) -> int:
-        return train.steps or max(1, math.ceil(round(train.epochs * self.steps_per_epoch(train.batch_size), 6)))
+        return train.steps or max(1, math.ceil(round(train.epochs * self.steps_per_epoch, 6)))
 
-    def batches(self, batch_size: int, shuffle_seed: int | None, epoch: int = 0) -> Iterator[Batch]:
+    def batches(self, shuffle_seed: int | None, epoch: int = 0) -> Iterator[Batch]:
         """Yield one epoch's batches: every sequence once, the last batch short if need be."""
         order = np.arange(len(self.sequences))
         if shuffle_seed is not None:
             # Unlike Generator, RandomState promises the same stream in every release of NumPy.
             np.random.RandomState([shuffle_seed % 2**32, epoch]).shuffle(order)
-        for start in range(0, len(order), batch_size):
-            yield [self.sequences[index] for index in order[start : start + batch_size]]
+        for start in range(0, len(order), self.batch_size):
+            yield [self.sequences[index] for index in order[start : start + self.batch_size]]
 
 
 def make_sequences(
-    corpus: Corpus, eval_corpus: Corpus | None, data: DataSection, seed: int
+    corpus: Corpus, eval_corpus: Corpus | None, recipe: Recipe
 ) -> tuple[SequenceSet, SequenceSet | None]:
     """Pack the sequences for training, and those for evaluation if there are any."""
-    documents = np.arange(len(corpus.lengths))
-    if eval_corpus:
-        return _pack(corpus, documents, data), _pack(eval_corpus, np.arange(len(eval_corpus.lengths)), data)
-    if not data.eval_fraction:
-        return _pack(corpus, documents, data), None
+    data, (documents, held_out) = recipe.data, split_documents(corpus, eval_corpus, recipe)
+    if data.weights:
+        documents = mixed(corpus, documents, data.weights, recipe.train.seed)
+    batch_size, capacity = recipe.train.batch_size, data.max_length
+    if batch_size == "auto":
+        batch_size, capacity = _automatic_batch(corpus, documents, data.max_length)
+    training = SequenceSet(corpus, _pack(corpus, documents, data, capacity), batch_size)
+    if held_out is None:
+        return training, None
+    return training, for_evaluation(eval_corpus or corpus, held_out, data, batch_size, capacity)
+
+
+def split_documents(corpus: Corpus, eval_corpus: Corpus | None, recipe: Recipe) -> tuple[np.ndarray, np.ndarray | None]:
+    """List the documents to train on, and those to evaluate on, which are `eval_corpus`'s if there is one."""
+    documents, fraction = np.arange(len(corpus.lengths)), recipe.data.eval_fraction
+    if eval_corpus or not fraction:
+        return documents, np.arange(len(eval_corpus.lengths)) if eval_corpus else None
     # Whole examples are held out, so that no text is half in each set.
     examples = np.unique(corpus.example_numbers)
-    count = max(1, round(len(examples) * data.eval_fraction))
+    count = max(1, round(len(examples) * fraction))
     if count >= len(examples):
-        raise BadInput(f"data.eval_fraction={data.eval_fraction} holds out all {len(examples)} examples. Lower it.")
-    held_out = np.isin(corpus.example_numbers, np.random.RandomState(seed % 2**32).permutation(examples)[:count])
-    return _pack(corpus, documents[~held_out], data), _pack(corpus, documents[held_out], data)
+        raise BadInput(f"data.eval_fraction={fraction} holds out all {len(examples)} examples. Lower it.")
+    chosen = np.random.RandomState(recipe.train.seed % 2**32).permutation(examples)[:count]
+    is_held_out = np.isin(corpus.example_numbers, chosen)
+    return documents[~is_held_out], documents[is_held_out]
 
 
-def _pack(corpus: Corpus, documents: np.ndarray, data: DataSection) -> SequenceSet:
-    """Pack documents, or whole pairs. A pair may be longer than `max_length`, and then has a sequence to itself."""
+def for_evaluation(
+    corpus: Corpus, documents: np.ndarray, data: DataSection, batch_size: int, capacity: int
+) -> SequenceSet:
+    """Pack each source's documents apart, so that each gets a loss of its own."""
+    sources = corpus.source_numbers[documents]
+    packed = (_pack(corpus, documents[sources == number], data, capacity) for number in np.unique(sources))
+    return SequenceSet(corpus, list(itertools.chain(*packed)), batch_size)
+
+
+def _automatic_batch(corpus: Corpus, documents: np.ndarray, max_length: int) -> tuple[int, int]:
+    """Choose the sequences of a step and the tokens to pack into each, from the data alone: no layout may change it."""
+    per_step = len(documents) // (2 if corpus.is_paired else 1) // _STEPS_PER_EPOCH
+    batch_size = min(max(2 ** per_step.bit_length() // 2, _SMALLEST_BATCH), USUAL_BATCH_SIZE)
+    return batch_size, min(max_length, int(corpus.sizes[documents].sum()) // (_STEPS_PER_EPOCH * batch_size))
+
+
+def _pack(corpus: Corpus, documents: np.ndarray, data: DataSection, capacity: int) -> list[PackedSequence]:
+    """Pack documents, or whole pairs. One that is longer than `capacity` has a sequence to itself."""
     groups = documents.reshape(-1, 2 if corpus.is_paired else 1)
     numbers = groups.tolist()
     if not data.packing:
-        return SequenceSet(corpus, numbers)
+        return numbers
     pack = pack_tightly if data.shuffle else pack_in_order
-    packed = pack(corpus.sizes[groups].sum(1).tolist(), data.max_length)
-    return SequenceSet(corpus, [[number for index in sequence for number in numbers[index]] for sequence in packed])
+    packed = pack(corpus.sizes[groups].sum(1).tolist(), capacity)
+    return [[number for index in sequence for number in numbers[index]] for sequence in packed]
 
 
 def padded_batches(groups: Batch, lengths: np.ndarray, room: int, least: int, ranks: int) -> Batch:

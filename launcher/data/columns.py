@@ -1,11 +1,13 @@
 """Which shape an example has, and which of its columns plays each part."""
 
+import difflib
 import math
 import re
 import shlex
 from functools import lru_cache
 from typing import Any
 
+from launcher.data.guessing import Rows, likely_columns
 from launcher.recipe.schema import Source
 
 # For each shape, its parts and the names that they go by. A part that ends in ? may be absent.
@@ -49,6 +51,32 @@ PAIR_SHAPES = ("preference", "preference_tokens")
 _KNOWN = {name.rstrip("?") for parts in _SHAPES.values() for part, others in parts.items() for name in (part, *others)}
 
 
+class Unnamed(ValueError):
+    """An example lacks parts that other columns may hold. What to suggest depends on what is in those."""
+
+    def __init__(self, problem: str, parts: list[str], free: list[str]) -> None:
+        super().__init__(problem)
+        self._parts, self._free = parts, free
+
+    def explain(self, rows: Rows) -> str:
+        likely = likely_columns(rows, self._free, self._parts or ["prompt", "completion"])
+        if self._parts:
+            return f"{self} If another holds it, add {_overrides(self._parts, likely)}"
+        if len(likely) == 2:
+            return f"{self} For questions and replies, add {_overrides(list(likely), likely)}"
+        text = _overrides(["text"], likely_columns(rows, self._free, ["text"]))
+        return (
+            f"{self} For plain text add {text}, or for questions and replies {_overrides(['prompt', 'completion'], {})}"
+        )
+
+
+def _overrides(parts: list[str], columns: dict[str, str]) -> str:
+    return " ".join(
+        shlex.quote(f"data.columns.{part}={columns[part]}") if part in columns else f"data.columns.{part}=<column>"
+        for part in parts
+    )
+
+
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
@@ -68,7 +96,8 @@ def find_shape(present: tuple[str, ...], asked: str, mapped: tuple[tuple[str, st
     for part, column in mapped:
         is_needed = any(part in parts for parts in _SHAPES.values())
         if is_needed and not _named(present, (_plain(column),)):
-            raise ValueError(f"has no value for {column!r}, which data.columns.{part} names. {listed}")
+            hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(column, present, 1))
+            raise ValueError(f"has no value for {column!r}, which data.columns.{part} names. {listed}{hint}")
     shapes = [shape for shape in _SHAPES if asked in ("auto", shape.removesuffix("_tokens"))]
     candidates = {shape: _assign(shape, present, dict(mapped)) for shape in shapes}
     whole = {shape: found for shape, found in candidates.items() if not _missing(shape, found)}
@@ -81,13 +110,21 @@ def find_shape(present: tuple[str, ...], asked: str, mapped: tuple[tuple[str, st
     if len(whole) > 1:
         raise ValueError(f"could be read in several ways. {listed} Choose with data.format={'|'.join(whole)}")
     if not whole:
-        raise ValueError(_no_pair(present, listed) if asked == "preference" else _no_shape(candidates, present, listed))
+        raise ValueError(_no_pair(present, listed)) if asked == "preference" else _no_shape(candidates, present, listed)
     ((shape, found),) = whole.items()
     for part, columns in found.items():
         if len(columns) > 1:
             choices = " or ".join(shlex.quote(f"data.columns.{part}={column}") for column in columns)
             raise ValueError(f"has several columns that could be the {part}. {listed} Choose with {choices}")
     return shape, {part: columns[0] for part, columns in found.items()}
+
+
+def prompt_column(present: tuple[str, ...], mapped: dict[Any, str]) -> str | None:
+    """Find the column of prompts in a row that need have no reply: by a run's own name for it, or by a usual one."""
+    own = [_plain(mapped[part]) for part in ("messages", "prompt", "instruction", "text") if part in mapped]
+    usual = ["messages", "conversations", "conversation", "prompt", "question", "instruction", "input", "text"]
+    found = next((columns for name in own + usual if (columns := _named(present, (name,)))), present)
+    return found[0] if len(found) == 1 else None
 
 
 def _named(present: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
@@ -127,14 +164,10 @@ def _no_pair(present: tuple[str, ...], listed: str) -> str:
     return f"is no pair of a chosen and a rejected reply. {listed} {other}If other columns hold them, add {overrides}"
 
 
-def _no_shape(candidates: dict[str, dict[str, list[str]]], present: tuple[str, ...], listed: str) -> str:
+def _no_shape(candidates: dict[str, dict[str, list[str]]], present: tuple[str, ...], listed: str) -> Unnamed:
     for shape, found in sorted(candidates.items(), key=lambda pair: (-len(pair[1]), pair[0] == "alpaca")):
         missing = _missing(shape, found)
         if len(candidates) == 1 or len(missing) < len(_missing(shape, {})):
-            overrides = " ".join(f"data.columns.{part}=<column>" for part in missing)
-            return f"has no value for {' or '.join(missing)}. {listed} If another holds it, add {overrides}"
-    pair = [f"data.columns.{part}={column}" for part, column in zip(("prompt", "completion"), present, strict=False)]
-    for_pairs = f"{shlex.join(pair)} for questions and replies, or " if len(pair) == 2 else ""
-    return (
-        f"has no column that is known. {listed} Name them, as in {for_pairs}data.columns.text=<column> for plain text"
-    )
+            free = [column for column in present if not any(column in taken for taken in found.values())]
+            return Unnamed(f"has no value for {' or '.join(missing)}. {listed}", missing, free)
+    return Unnamed(f"has no column that is known. {listed}", [], list(present))

@@ -86,6 +86,11 @@ class Corpus:
     def targets(self) -> np.ndarray:
         return self._index[:, 3]
 
+    @cached_property
+    def source_numbers(self) -> np.ndarray:
+        """The place of each document's source in the list of sources."""
+        return np.searchsorted([first for _, first in self.places.sources], self.example_numbers, "right") - 1
+
     def document(self, number: int) -> np.ndarray:
         """Return a document as a (length, 2) array of token ids and their unshifted labels."""
         start, length = self._index[number, :2]

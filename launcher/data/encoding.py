@@ -11,6 +11,7 @@ from typing import Any
 from launcher.data.chat.encoder import ChatEncoder
 from launcher.data.chat.format1 import Format1Encoder
 from launcher.data.chat.stops import control_tokens
+from launcher.data.chat.system_prompt import with_system_prompt
 from launcher.data.chat.template import DEFAULT_TEMPLATE
 from launcher.data.examples import NO_TARGET, Conversation, Example, Pair, Text, Tokens
 from launcher.data.windows import WINDOW_CHARACTERS, added_around, tokenize_in_windows
@@ -38,6 +39,7 @@ class Encoder:
         """Hash all that decides which documents the same examples give."""
         data = self._data
         parts: list[Any] = [data.max_length, data.train_on, data.template_args, data.date, self._as_format_1]
+        parts += [data.system_prompt] if data.system_prompt else []
         if with_tokenizer:
             tokenizer = self._tokenizer()
             backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -90,7 +92,7 @@ class Encoder:
 
     def _tokenize(self, example: Text | Conversation | Tokens, notes: set[str]) -> Tokens:
         if isinstance(example, Conversation):
-            return self._chat.encode(example, notes)
+            return self._chat.encode(with_system_prompt(example, self._data.system_prompt), notes)
         return self._encode_text(example, notes) if isinstance(example, Text) else example
 
     @cached_property

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.data.columns import find_shape
+from launcher.data.columns import Unnamed, find_shape
+from launcher.data.guessing import Rows
 from launcher.data.messages import (
     Message,
     are_turns,
@@ -82,13 +83,14 @@ def for_pairs(source: Source) -> Source:
     return source.model_copy(update={"format": "preference"})
 
 
-def shape_of(record: Record, source: Source) -> tuple[str, dict[str, str]]:
-    """Find a record's shape, and the column of each of its parts."""
+def shape_of(record: Record, source: Source, rows: Rows = ()) -> tuple[str, dict[str, str]]:
+    """Find a record's shape, and the column of each of its parts. More `rows` make an error's suggestion better."""
     present = tuple(name for name, value in record.fields.items() if value is not None)
     try:
         return find_shape(present, str(source.format), tuple(source.columns.items()))
     except ValueError as error:
-        raise BadInput(f"{record.place} {error}.") from None
+        problem = error.explain(rows or [record.fields]) if isinstance(error, Unnamed) else str(error)
+        raise BadInput(f"{record.place} {problem}{'' if problem.endswith('?') else '.'}") from None
 
 
 def unseen_media(record: Record, source: Source, shape: str, columns: dict[str, str]) -> str | None:

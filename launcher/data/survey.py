@@ -7,6 +7,7 @@ import logging
 import shlex
 import textwrap
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
 from launcher.data.examples import Conversation, Pair, for_pairs, parse_example, shape_of, unseen_media
@@ -31,6 +32,9 @@ class Places:
     files: list[str] = field(default_factory=list)
     first_examples: list[int] = field(default_factory=list)
     lines: "array[int]" = field(default_factory=lambda: array("I"))
+
+    # Each source's path, and the number of its first example.
+    sources: list[tuple[str, int]] = field(default_factory=list)
 
     def add(self, file: str, line: int) -> None:
         if self.files[-1:] != [file]:
@@ -61,7 +65,7 @@ class Survey:
         shapes: set[type] = set()
         parts: set[str] = set()
         unread: dict[str, None] = {}
-        spelling, media_problem, first_weighted = hashlib.sha256(), None, None
+        spelling, media_problem, first_weighted, last_source = hashlib.sha256(), None, None, None
         with_instructions: set[str] = set()
         without_instruction: dict[str, list[int]] = {}
         with Counting("Checking examples", None) as progress:
@@ -92,14 +96,13 @@ class Survey:
                     unread |= {
                         name: None for name, value in record.fields.items() if value and name not in columns.values()
                     }
+                if source is not last_source:
+                    places.sources.append((source.path, len(places.lines)))
+                    last_source = source
                 places.add(record.file, record.line)
                 progress.add(1)
-        for part, column in (pair for source in reader.sources for pair in source.columns.items()):
-            if part not in parts and reader.limit is None:
-                raise BadInput(
-                    f"data.columns.{part}={column} has no effect: no example has that column, in a shape with that "
-                    f"part. The parts that were read are {', '.join(sorted(parts))}."
-                )
+        if reader.limit is None:
+            check_columns_used(reader.sources, parts)
         if unread:
             log.info(
                 "Columns that are not read: %s.", ", ".join(f"{name!r:.40}" for name in list(unread)[:_MOST_NOTES])
@@ -114,6 +117,16 @@ class Survey:
         if len(reader.notes) > _MOST_NOTES:
             log.warning("and %d more such notes.", len(reader.notes) - _MOST_NOTES)
         return cls(content.hexdigest(), spelling.hexdigest(), frozenset(shapes), places, characters, media_problem)
+
+
+def check_columns_used(sources: Sequence[Source], parts: set[str]) -> None:
+    """Check that every part that `data.columns` names is among those that some example had."""
+    for part, column in (pair for source in sources for pair in source.columns.items()):
+        if part not in parts:
+            raise BadInput(
+                f"data.columns.{part}={column} has no effect: no example has that column, in a shape with that "
+                f"part. The parts that were read are {', '.join(sorted(parts))}."
+            )
 
 
 def _not_for_pairs(record: Record, source: Source) -> str:

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from launcher.hardware.devices import DTYPES
 from launcher.model.adapters import stock_name
 from launcher.model.builder import build_model
+from launcher.model.dora import MAGNITUDE, row_norms
 from launcher.model.experts.lora import adapted_projections, factor_name, merged_weight
 from launcher.model.formats.modules import weight_formats
 from launcher.model.spec import ModelSpec
@@ -50,5 +51,8 @@ class CheckpointWeights:
                 weight + layer.scaling["default"] * self.trained(f"{owner}.lora_B.default.bias") if has_own else weight
             )
         down, up = (self.trained(f"{owner}.lora_{half}.default.weight") for half in "AB")
-        factors = (down.T, up.T) if isinstance(self._published.get_submodule(owner), Conv1D) else (up, down)
-        return torch.addmm(weight.float(), *factors, alpha=layer.scaling["default"])
+        is_transposed = isinstance(self._published.get_submodule(owner), Conv1D)
+        merged = torch.addmm((weight.T if is_transposed else weight).float(), up, down, alpha=layer.scaling["default"])
+        if layer.use_dora["default"]:
+            merged *= (self.trained(f"{owner}.{MAGNITUDE}.default.weight") / row_norms(merged))[:, None]
+        return merged.T.contiguous() if is_transposed else merged

@@ -10,6 +10,7 @@ from launcher.exporting.serving import Serving
 from launcher.model.skeleton import auto_class_of
 from launcher.model.spec import ModelSpec
 from launcher.model.towers import is_image_text
+from launcher.recipe.saved import without_local_paths
 
 _BASE_CONFIG_NOTE = "Load the base model with the config in `base_config`, which has its rotary settings."
 _DEQUANTIZED_NOTE = "The base model is stored in {}. These weights are not quantized: `config.json` gives their type."
@@ -26,7 +27,8 @@ def write_model_card(
     }
     if not base.is_local:
         front |= {"base_model": base.name, "base_model_relation": "adapter" if is_adapter else "finetune"}
-    method = "QLoRA" if trained.is_qlora else "LoRA"
+    is_dora = trained.adapter and trained.adapter.config.use_dora
+    method = ("Q" if trained.is_qlora else "") + ("DoRA" if is_dora else "LoRA")
     whole = f"A merged {method} fine-tune of" if trained.adapter else "A fine-tune of"
     kind = f"A {method} adapter for" if is_adapter else whole
     origin = "a local model" if base.is_local else f"`{base.name}`"
@@ -38,8 +40,9 @@ def write_model_card(
         *([_BASE_CONFIG_NOTE] if is_adapter and trained.changes_config() else []),
         *([_DEQUANTIZED_NOTE.format(storage.title)] if not is_adapter and (storage := trained.storage) else []),
         "## Recipe",
-        "Saved as `recipe.yaml`, it runs again on any hardware with `shardfit train recipe.yaml`.",
-        _fenced(recipe.read_text(encoding="utf-8")),
+        "Saved as `recipe.yaml`, it runs again on any hardware with `shardfit train recipe.yaml`. Local files "
+        "stand by their names alone.",
+        _fenced(without_local_paths(recipe.read_text(encoding="utf-8"))),
     ]
     (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
 

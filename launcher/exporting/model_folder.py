@@ -63,18 +63,11 @@ class ModelFolderWriter:
 
     def write(self, read: Read, folder: Path, serving: Serving) -> None:
         tokenizer = serving.tokenizer
-        roles = self._spec.settings.special_tokens.keys() & {"bos_token", "eos_token", "pad_token"}
-        new_ids = {} if tokenizer is None else {f"{role}_id": getattr(tokenizer, f"{role}_id") for role in roles}
         if self._spec.adapter:
             self._write_adapter(read, folder, self._spec.adapter.config)
         else:
-            self._write_model(read, folder, new_ids)
-        generation = self._spec.source.generation_settings()
-        generation.pop("_from_model_config", None)  # With it, transformers lets the model's config outrank this one.
-        stops = serving.stops if serving.added_stops else generation.get("eos_token_id")
-        (folder / "generation_config.json").write_text(
-            json.dumps(generation | new_ids | {"eos_token_id": stops}, indent=2)
-        )
+            self._write_model(read, folder, serving.new_token_ids(self._spec))
+        (folder / "generation_config.json").write_text(json.dumps(serving.generation_settings(self._spec), indent=2))
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
         carry_files(self._spec, folder, tokenizer)

@@ -66,6 +66,17 @@ def find_hardware(flags: HardwareFlags, to_run: bool) -> Hardware:
     return replace(node, link=flags.link or node.link)
 
 
+def on_the_cpu_without_gpus(flags: HardwareFlags) -> HardwareFlags:
+    """Return the flags for a command that only reads a model, and so is of use on a machine with no GPU."""
+    if flags.cpu_ranks is not None or misspelling() or "SLURM_JOB_ID" in os.environ:
+        return flags
+    gpus, problem = _usable_gpus()
+    if gpus:
+        return flags
+    log.info("This runs on the CPU, since %s.", problem)
+    return replace(flags, cpu_ranks=1)
+
+
 def parse_bytes(written: str, flag: str) -> int:
     """Read a size. Memory is sold in powers of two, so 24GB and 24G mean 24GiB. A bare number is bytes."""
     match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d{1,18})?)\s*(?:([kmgt])i?)?b?\s*", written.lower())

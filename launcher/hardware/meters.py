@@ -1,5 +1,6 @@
 """Measurements of one rank: its peak memory, and how much of the time it computes."""
 
+import gc
 import threading
 import time
 from collections.abc import Iterator
@@ -101,3 +102,18 @@ class Activity:
         event = torch.cuda.Event(enable_timing=True) if self._on_gpu else _HostEvent()
         event.record()
         return event
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Say whether an error is for lack of memory, or wraps one that is, as a pipeline's schedule does."""
+    if error is None:
+        return False
+    is_direct = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    return is_direct or is_out_of_memory(error.__cause__)
+
+
+def release_tensors(device: torch.device) -> None:
+    """Give back the memory of a model that is no longer used. The engines' hooks make cycles."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()

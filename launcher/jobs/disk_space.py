@@ -11,7 +11,7 @@ from launcher.units import format_bytes
 
 def check_room(plan: Plan, recipe: Recipe, folder: RunFolder, steps_done: int, restart: bool) -> None:
     """Check that there is room for one more checkpoint than is kept: the oldest goes only once a new one is whole."""
-    size, keep, saves = checkpoint_bytes(plan, recipe), recipe.output.keep, saves_left(plan, recipe, steps_done)
+    size, keep, saves = checkpoint_bytes(plan, recipe), recipe.checkpoints_kept, saves_left(plan, recipe, steps_done)
     store = folder.checkpoints
     held = 0 if restart else len(store.by_step())
     result = next(use.bytes for use in plan.disk if use.what == RESULT)
@@ -19,7 +19,7 @@ def check_room(plan: Plan, recipe: Recipe, folder: RunFolder, steps_done: int, r
     needed = max(while_saving, (min(held + saves, keep) - held) * size + result)
     free = free_bytes(folder.path) + (store.held_bytes() if restart else 0)
     if free < needed:
-        fewer = ", keep fewer with output.keep=1," if keep > 1 and saves > 2 else ""
+        fewer = ", keep fewer with output.keep=1," if recipe.output.keep > 1 and saves > 2 else ""
         raise BadInput(
             f"the run needs {format_bytes(needed)} in {folder.path}, which has {format_bytes(free)} free: a checkpoint "
             f"takes {format_bytes(size)} and the result {format_bytes(result)}.\n"

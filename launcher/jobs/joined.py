@@ -2,9 +2,9 @@
 
 import pickle
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from launcher import signals
@@ -12,8 +12,10 @@ from launcher.cluster.local import Deliver
 from launcher.cluster.membership import Membership
 from launcher.cluster.slurm.allocation import Allocation, number
 from launcher.errors import BadInput, Refusal
+from launcher.events import Notify
 from launcher.hardware.devices import Hardware, join_nodes
 from launcher.hardware.inventory import HardwareFlags, find_hardware
+from launcher.jobs.evaluate import prepare_evaluation
 from launcher.jobs.prepare import load_data, survey_data
 from launcher.jobs.train import TrainingTask, prepare_job
 from launcher.recipe.saved import decisive_settings
@@ -28,15 +30,20 @@ T = TypeVar("T")
 _VISIBLE_SECONDS = 15
 
 
-def join_torchrun(request: Request, allocation: Allocation | None, deliver: Deliver) -> Path:
+def join_torchrun(request: Request, allocation: Allocation | None, deliver: Deliver, notify: Notify | None) -> Any:
     membership = Membership(deliver)
     with membership.reporting_failure():
         node_leader = membership.rank - membership.local_rank
         _decided_by(membership, node_leader, "hardware", partial(_own_node, membership, request.hardware, allocation))
-        return carry_out(request, membership, partial(_all_nodes, membership))
+        return carry_out(request, membership, partial(_all_nodes, membership), notify)
 
 
-def carry_out(request: Request, membership: Membership, find_all: Callable[[], Hardware]) -> Path:
+def carry_out(
+    request: Request, membership: Membership, find_all: Callable[[], Hardware], notify: Notify | None = None
+) -> Any:
+    """Take this rank's part in a job. `notify` is given where the callbacks are in this very process."""
+    if request.checkpoint:
+        return _evaluate(request, membership, find_all)
     with RunLock() as lock:
 
         def prepare() -> tuple[Hardware, Job | RunFolder]:
@@ -56,8 +63,17 @@ def carry_out(request: Request, membership: Membership, find_all: Callable[[], H
 
         if node_leader := hosts.index(host):
             job = _decided_by(membership, node_leader, "node", adapt)
-        TrainingTask(hardware, request.stall_timeout, job, request).perform(membership)
+        with job.folder.recording_an_early_end() if lock.folder else nullcontext():
+            TrainingTask(hardware, request.stall_timeout, job, request, notify).perform(membership)
     return job.folder.path
+
+
+def _evaluate(request: Request, membership: Membership, find_all: Callable[[], Hardware]) -> dict[str, Any]:
+    task = _decided_by(membership, 0, "job", lambda: prepare_evaluation(request, find_all()))
+    hosts = [device.host for device in task.hardware.devices]
+    if node_leader := hosts.index(hosts[membership.rank]):
+        task = _decided_by(membership, node_leader, "node", task.on_this_node)
+    return task.perform(membership)
 
 
 def _own_node(membership: Membership, flags: HardwareFlags, allocation: Allocation | None) -> Hardware:

@@ -1,6 +1,9 @@
 """`shardfit prepare`, and the first half of `train`: opening, checking, tokenizing and fetching the model and data."""
 
+import json
 import logging
+import re
+import shlex
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -9,9 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from launcher.data.batches import make_sequences
+from launcher.data.batches import SequenceSet, make_sequences, split_documents
 from launcher.data.corpus import Corpus, load_corpus
 from launcher.data.encoding import Encoder
+from launcher.data.mixing import repeats_for, source_names
 from launcher.data.readers import Reader
 from launcher.data.survey import Survey
 from launcher.errors import BadInput, printable
@@ -25,6 +29,7 @@ from launcher.model.source import ModelSource
 from launcher.model.spec import ModelSpec
 from launcher.model.unlearnt import unlearnt_among
 from launcher.objectives import objective_of
+from launcher.places import named_templates
 from launcher.planning.decision import Decision
 from launcher.planning.planner import Planner
 from launcher.planning.workload import Workload
@@ -70,6 +75,11 @@ class JobInputs:
         examples = self._check_examples()  # Which may change the spec.
         corpus, eval_corpus = load_data(self.recipe, self.spec, examples)
         self.steps = set_workload(self.planner, self.recipe, corpus, eval_corpus)
+        if weights := self.recipe.data.weights:
+            repeats = repeats_for(corpus, split_documents(corpus, eval_corpus, self.recipe)[0], weights)
+            mix = zip(source_names(corpus), weights, repeats, strict=True)
+            shares = [f"{name} {share:.0%} ({times:.3g} × its examples)" for name, share, times in mix]
+            log.info("An epoch is %s.", ", ".join(shares))
         if eval_corpus and eval_corpus.fingerprint == corpus.fingerprint:
             log.warning(
                 "data.eval_path gives the training examples. For another split, write [{path: ..., split: test}]."
@@ -150,18 +160,24 @@ def for_unlearnt_targets(spec: ModelSpec, recipe: Recipe, corpus: Corpus) -> tup
 
 def set_workload(planner: Planner, recipe: Recipe, corpus: Corpus, eval_corpus: Corpus | None) -> int:
     """Tell the planner of the data's sequences, and return the number of steps."""
-    training, held_out = make_sequences(corpus, eval_corpus, recipe.data, recipe.train.seed)
-    sets = [training, held_out] if held_out else [training]
+    training, held_out = make_sequences(corpus, eval_corpus, recipe)
+    planner.workload = workload_of([training, held_out] if held_out else [training])
+    return training.total_steps(recipe.train)
+
+
+def workload_of(sets: list[SequenceSet]) -> Workload:
+    """Describe the sequences that a job runs. The first set is the one that takes its time."""
+    training, corpus = sets[0], sets[0].corpus
     sizes, lengths, forks = [one.sizes() for one in sets], corpus.lengths.astype(float), corpus.forks.astype(float)
-    planner.workload = Workload(
-        longest=tuple(sorted((size for some in sizes for size in some), reverse=True)[: recipe.train.batch_size]),
+    return Workload(
+        longest=tuple(sorted((size for some in sizes for size in some), reverse=True)[: training.batch_size]),
         mean_tokens=float(np.mean(sizes[0])),
         document_tokens=float((lengths @ lengths - forks @ forks) / corpus.sizes.sum()),
         longest_document=max(int(one.corpus.lengths.max()) for one in sets),
         sequences=len(training),
         documents_per_sequence=max(len(sequence) for one in sets for sequence in one.sequences),
+        batch_size=training.batch_size,
     )
-    return training.total_steps(recipe.train)
 
 
 def survey_data(recipe: Recipe, spec: ModelSpec) -> list[Examples]:
@@ -181,7 +197,24 @@ def load_data(recipe: Recipe, spec: ModelSpec, examples: list[Examples]) -> tupl
     corpus, *held_out = (replace(one, shares_prompts=one.is_paired and spec.traits.can_share_prompts) for one in loaded)
     if corpus.has_conversations and not tokenizer().chat_template:
         log.info("This model has no chat template, so turns are written under `User:` and `Assistant:` headings.")
+    if corpus.has_conversations and (name := str(recipe.data.chat_template).lower()) in named_templates():
+        _note_missing_markers(name, tokenizer())
+    if recipe.data.system_prompt and not corpus.has_conversations:
+        log.warning("data.system_prompt has no effect, since the data holds no conversations.")
     return corpus, held_out[0] if held_out else None
+
+
+def _note_missing_markers(name: str, tokenizer: Any) -> None:
+    markers = dict.fromkeys(re.findall(r"<\|\w+\|>", tokenizer.chat_template))
+    if missing := [marker for marker in markers if marker not in tokenizer.get_added_vocab()]:
+        override = f"model.special_tokens.additional_special_tokens={json.dumps(missing, separators=(',', ':'))}"
+        log.warning(
+            "this tokenizer lacks %s of the %s template, so they are spelt out, and replies end with its own stop "
+            "token. To add them, which trains the embeddings too: %s",
+            ", ".join(missing),
+            name,
+            shlex.quote(override),
+        )
 
 
 def prepare_inputs(request: Request, tokenize: bool) -> dict[str, Any]:

@@ -13,7 +13,7 @@ def main(task_file: Path) -> None:
     gc.disable()  # The libraries make a million objects that stay, and Python would keep going through them all.
     import transformers
 
-    from launcher.cluster.local import Assignment
+    from launcher.cluster.local import OUTCOME, Assignment
     from launcher.cluster.membership import Membership
     from launcher.errors import ShardfitError
     from launcher.jobs.joined import carry_out
@@ -25,11 +25,12 @@ def main(task_file: Path) -> None:
         with membership.reporting_failure():
             task = pickle.loads(task_file.read_bytes())
             if isinstance(task, Assignment):
-                run = carry_out(task.request, membership, lambda: task.hardware)
-                membership.store.set("run", bytes(run))
+                outcome = carry_out(task.request, membership, lambda: task.hardware)
             else:
                 transformers.logging.set_verbosity_error()  # The launcher has already shown this model's warnings.
-                task.perform(membership)
+                outcome = task.perform(membership)
+            if membership.rank == 0:
+                membership.store.set(OUTCOME, pickle.dumps(outcome))
     except ShardfitError as error:
         os._exit(error.exit_code)  # An orderly exit would wait for the collectives in flight.
 

@@ -4,7 +4,6 @@ import base64
 import os
 import pickle
 import sys
-from pathlib import Path
 
 from launcher import signals
 
@@ -20,7 +19,7 @@ def main() -> None:
 
         allocation = Allocation.here()
         assert allocation and allocation.step
-        outcome: Path | ShardfitError
+        outcome: object
         try:
             outcome = run_on_nodes(pickle.load(sys.stdin.buffer), allocation)
         except ShardfitError as error:

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 from launcher import signals
 from launcher.cluster.local import Deliver
@@ -11,18 +11,19 @@ from launcher.cluster.slurm.allocation import Allocation, number
 from launcher.cluster.slurm.queue import requeue_if_due
 from launcher.cluster.slurm.srun import run_through_srun
 from launcher.cluster.slurm.task import run_as_task
-from launcher.errors import ShardfitError, Stopped
+from launcher.errors import BadInput, ShardfitError, Stopped
+from launcher.events import Notify
 from launcher.reporting.terminal import print_error
 from launcher.request import Attempt, Request
 
 
-def start_job(request: Request) -> Path:
-    """Run a job, and return its run folder."""
+def start_job(request: Request, notify: Notify | None = None) -> Any:
+    """Run a job, and return its run folder, or the scores if it is an evaluation."""
     allocation = Allocation.here()
-    request = replace(request, attempt=_attempt(allocation))
+    request = replace(request, attempt=_attempt(allocation), has_callbacks=notify is not None)
 
     def conclude(error: ShardfitError) -> None:
-        if allocation and isinstance(error, Stopped):
+        if allocation and isinstance(error, Stopped) and not request.checkpoint:
             requeue_if_due(error, allocation)
 
     def deliver(error: ShardfitError) -> None:
@@ -33,27 +34,32 @@ def start_job(request: Request) -> Path:
         if started_by_torchrun():
             from launcher.jobs.joined import join_torchrun
 
-            return join_torchrun(request, allocation, deliver)
+            return join_torchrun(request, allocation, deliver, notify)
         try:
             if allocation and allocation.needs_srun:
+                if notify:
+                    raise BadInput("callbacks need a process on the first node. Start this program with `srun python`.")
                 return run_through_srun(request, allocation)
-            return run_on_nodes(request, allocation, deliver)
+            return run_on_nodes(request, allocation, deliver, notify)
         except ShardfitError as error:
             if not error.is_delivered:
                 conclude(error)
             raise
 
 
-def run_on_nodes(request: Request, allocation: Allocation | None, deliver: Deliver | None = None) -> Path:
+def run_on_nodes(
+    request: Request, allocation: Allocation | None, deliver: Deliver | None = None, notify: Notify | None = None
+) -> Any:
     """Run a job from a process that is where the devices are."""
     if allocation and (step := allocation.step):
         allocation.check_every_node_works(len(step.nodes), "this srun")
         if step.tasks > 1:
-            return run_as_task(request, allocation, step, deliver)
+            return run_as_task(request, allocation, step, deliver, notify)
     # Imported only here: a process that just starts others has no use for transformers, which takes seconds.
+    from launcher.jobs.evaluate import evaluate_on_this_machine
     from launcher.jobs.train import train_on_this_machine
 
-    return train_on_this_machine(request)
+    return evaluate_on_this_machine(request) if request.checkpoint else train_on_this_machine(request, notify)
 
 
 def _attempt(allocation: Allocation | None) -> Attempt:

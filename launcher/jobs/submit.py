@@ -87,7 +87,7 @@ def _plan(request: Request, hardware: Hardware, tokenize: bool, is_dry_run: bool
     decision = inputs.decision(hardware)
     corpus = inputs.read_data(tokenize)
     folder = RunFolder.of(request.recipe, inputs.settings())
-    if not request.restart and folder.is_finished(inputs.settings(), inputs.steps):
+    if not request.restart and folder.is_finished(inputs.settings(), inputs.steps, request.recipe):
         log.info("%s is already finished. To train it again, add --restart.", folder.path)
         return folder.path
     plan = decision.plan(inputs.steps, request.force)
@@ -127,7 +127,7 @@ def _set_up_folder(planned: _Planned, script: str) -> None:
         lock.acquire(folder.path)
         _check_not_queued(folder.path / ".job")
         if is_new:  # So that the job stops if the data changes while it waits.
-            folder.claim(inputs.settings(), inputs.steps, inputs.spec.defaults)
+            folder.claim(request.recipe, inputs.settings(), inputs.steps, inputs.spec.defaults)
         for file, content in planned.files.items():
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)

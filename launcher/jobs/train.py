@@ -7,31 +7,31 @@ import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from launcher import signals
-from launcher.checks.attention_choice import AttentionTrial, choose_attention_kernel
-from launcher.checks.kernel_checks import KernelsInUse
-from launcher.checks.links import check_arithmetic
-from launcher.checks.recurrent_choice import choose_recurrent_kernel
 from launcher.cluster.local import launch_here
-from launcher.cluster.rank_task import RankTask
+from launcher.cluster.membership import Membership
+from launcher.cluster.relay import send_event
 from launcher.cluster.slurm.allocation import Allocation
 from launcher.cluster.slurm.grant import check_every_gpu_works
 from launcher.cluster.slurm.queue import TimeLimit
+from launcher.data.batches import make_sequences
 from launcher.disk import explaining_no_room
-from launcher.errors import Refusal, RunFailed
+from launcher.errors import Refusal
+from launcher.events import Notify
 from launcher.hardware.devices import Device, Hardware
 from launcher.hardware.inventory import find_hardware
-from launcher.hardware.meters import Activity
+from launcher.hardware.meters import Activity, release_tensors
 from launcher.jobs.disk_space import check_room
-from launcher.jobs.prepare import JobInputs
-from launcher.jobs.replanning import explain_out_of_memory, is_out_of_memory, plan_for_kernels
+from launcher.jobs.planned_task import PlannedTask
+from launcher.jobs.prepare import JobInputs, workload_of
 from launcher.jobs.resuming import find_checkpoint, resumption_notes, wants_restart
-from launcher.parallel.collectives import gather_from_ranks
-from launcher.plans import ATTENTION, KernelChoice, Plan
+from launcher.jobs.samples import write_samples
+from launcher.parallel.collectives import barrier
+from launcher.planning.workload import Workload
 from launcher.recipe.saved import portable_yaml
 from launcher.reporting.plan import describe_plan
 from launcher.reporting.terminal import show_messages
@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 _FEW_STEPS = 20
 
 
-def train_on_this_machine(request: Request) -> Path:
+def train_on_this_machine(request: Request, notify: Notify | None) -> Path:
     show_messages()
     with RunLock() as lock:
         with signals.interruptible():
@@ -57,7 +57,8 @@ def train_on_this_machine(request: Request) -> Path:
             job = prepare_job(request, hardware, lock)
         if not isinstance(job, Job):
             return job.path
-        launch_here(TrainingTask(hardware, request.stall_timeout, job, request), hardware.devices)
+        with job.folder.recording_an_early_end():
+            launch_here(TrainingTask(hardware, request.stall_timeout, job, request), hardware.devices, notify)
         return job.folder.path
 
 
@@ -75,7 +76,7 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
 
     folder = RunFolder.of(recipe, settings, request.attempt.array_task)
     restart, resumed = wants_restart(request, folder), None
-    if not restart and folder.is_finished(settings, steps):
+    if not restart and folder.is_finished(settings, steps, recipe):
         log.info("This run is already finished. To train it again, add --restart.")
         return folder
     if folder.record():
@@ -93,7 +94,8 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
         check_room(plan := make_plan(), recipe, folder, steps_done, restart)
     log.info("%s", describe_plan(plan))
     if steps < _FEW_STEPS:
-        advice = "Raise train.epochs, or lower train.batch_size."
+        is_auto = recipe.train.batch_size == "auto"
+        advice = "Raise train.epochs." if is_auto else "Add train.batch_size=auto, or raise train.epochs."
         log.warning("%s will teach the model little. %s", counted(steps, "step"), advice)
     weight_files, model = inputs.fetch_model()
     if resumed:
@@ -108,48 +110,38 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
         check_still_held(folder.path, lock.token)
         if restart:
             folder.checkpoints.empty()
-        identity = folder.claim(settings, steps, inputs.spec.defaults, request.attempt.job, is_resumed=bool(resumed))
+        identity = folder.claim(
+            recipe, settings, steps, inputs.spec.defaults, request.attempt.job, is_resumed=bool(resumed)
+        )
         folder.rewind(steps_done, portable_yaml(recipe, inputs.revision, corpus.fingerprint), plan.as_json())
-    files = corpus, eval_corpus, weight_files, folder
-    return Job(recipe, inputs.spec, plan, *files, steps, settings, lock.token, resumed, identity, inputs.reference())
+    best = folder.checkpoints.best_kept(resumed.manifest.evaluations) if resumed and recipe.keeps_best else None
+    planned = recipe, inputs.spec, plan, corpus, eval_corpus, weight_files, resumed
+    return Job(*planned, folder, steps, settings, lock.token, identity, inputs.reference(), best)
 
 
 @dataclass(frozen=True)
-class TrainingTask(RankTask):
-    """What each rank does with a job."""
+class TrainingTask(PlannedTask):
+    """What each rank does with a job. Without `notify`, any callbacks are reached through `store`."""
 
     job: Job
-    request: Request
+    notify: Notify | None = None
+    store: Any = None
+
+    def perform(self, membership: Membership) -> None:
+        PlannedTask.perform(replace(self, store=membership.store), membership)
+        if membership.rank == 0 and self.job.recipe.output.prompts:
+            write_samples(self.job, self.request)
 
     def work(self, device: Device, activity: Activity) -> None:
-        with torch.random.fork_rng(devices=[]):
-            job = replace(self.job, plan=self._checked_plan(device, activity))
-        try:
-            run_job(job, device, activity, TimeLimit(Allocation.here()).ends_within)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            activity.beat()
-            raise RunFailed(explain_out_of_memory(error, activity.doing, job, self.hardware, self.request)) from None
+        job = replace(self.job, plan=self.checked_plan(device, activity))
+        if job.plan is not self.job.plan and dist.get_rank() == 0:
+            job.folder.write_json("plan.json", job.plan.as_json())
+        relay = partial(send_event, self.store, activity.beat) if self.request.has_callbacks else None
+        with self.explaining_out_of_memory(job.plan, activity):
+            run_job(job, device, activity, TimeLimit(Allocation.here()).ends_within, self.notify or relay)
+        if job.recipe.output.prompts:  # The first rank answers them, and may need every device.
+            release_tensors(device.torch_device())
+            barrier()
 
-    def _checked_plan(self, device: Device, activity: Activity) -> Plan:
-        """Check the job's kernels. If any layer gets another than the plan's, the first rank plans for that one."""
-        job, plan, traits = self.job, self.job.plan, self.job.spec.traits
-        stored = job.spec.storage if job.recipe.method.name == "lora" else None
-        options = plan.liger, plan.compile, plan.offloads_activations, job.spec.is_qlora, stored
-        check_arithmetic(device, KernelsInUse(plan.precision, traits.logits, job.recipe.resolved_optimizer, *options))
-
-        def checked(choice: KernelChoice) -> str:
-            if choice.operation != ATTENTION:
-                return choose_recurrent_kernel(device, choice, traits, plan.precision, activity.beat)
-            trial = AttentionTrial.of(plan, choice, traits, job.corpus.lengths)
-            return choose_attention_kernel(device, trial, activity.beat)
-
-        kernels = tuple(replace(choice, name=checked(choice)) for choice in plan.kernels)
-        if kernels == plan.kernels:
-            return plan
-        activity.beat("planning for other kernels")
-        own = plan_for_kernels(job, self.hardware, self.request, kernels) if dist.get_rank() == 0 else plan
-        if isinstance(outcome := gather_from_ranks(own)[0], Refusal):
-            raise outcome
-        return outcome
+    def workload(self) -> Workload:
+        return workload_of(list(filter(None, make_sequences(self.job.corpus, self.job.eval_corpus, self.job.recipe))))

@@ -21,6 +21,7 @@ from transformers.pytorch_utils import Conv1D
 from launcher.errors import BadInput, Refusal, did_you_mean
 from launcher.libraries import load_bitsandbytes
 from launcher.model.adapter_keys import as_peft_reads, keys_for_peft
+from launcher.model.dora import MAGNITUDE, dora_forward
 from launcher.model.experts.lora import adopt_factors, factors_in_peft
 from launcher.model.experts.sites import experts_in, find_experts, named_projections
 from launcher.model.forwards import Forward, wrap_forward
@@ -32,7 +33,7 @@ from launcher.recipe.schema import MethodSection
 
 _SAVED_PREFIX = "base_model.model."
 _PLAIN_VALUES = {"bias": ("none",), "init_lora_weights": (True, False, "gaussian")}
-_BEYOND_PLAIN = ("use_dora", "trainable_token_indices", "layer_replication")
+_BEYOND_PLAIN = ("trainable_token_indices", "layer_replication")
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ def new_adapter(model: Any, method: MethodSection, useless: Collection[str]) -> 
         r=method.rank,
         lora_alpha=int(method.alpha) if float(method.alpha).is_integer() else method.alpha,
         lora_dropout=method.dropout,
+        use_rslora=method.rslora,
+        use_dora=method.dora,
         target_modules=_shortest_names(chosen, model),
         fan_in_fan_out=all(isinstance(linears[name], Conv1D) for name in chosen),
         target_parameters=_expert_targets(model) if method.experts else None,
@@ -127,7 +130,9 @@ def existing_adapter(name: str, model: Any) -> Adapter:
     whole = config.modules_to_save or []
     extras += [f"modules_to_save={target}" for target in whole if not any(_ends_with(end, target) for end in ends)]
     if extras:
-        raise Refusal("unsupported", f"model.adapter={name} sets {extras[0]}; only plain LoRA can be continued.")
+        raise Refusal(
+            "unsupported", f"model.adapter={name} sets {extras[0]}; only LoRA, rsLoRA and DoRA can be continued."
+        )
     config.inference_mode, config.modules_to_save, config.ensure_weight_tying = False, None, False
     weights = repository.find("adapter_model.safetensors") or repository.find("adapter_model.bin")
     weights = weights or repository.require("adapter_model.safetensors")
@@ -195,8 +200,14 @@ def use_lean_forward(layer: Any) -> None:
     def lean(forward_of_peft: Forward, inputs: Tensor) -> Tensor:
         if layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]:
             return forward_of_peft(inputs)
-        narrow = layer.lora_A["default"](layer.lora_dropout["default"](inputs)) * layer.scaling["default"]
-        update = layer.lora_B["default"](narrow)
+        down = layer.lora_A["default"]
+        dropped = layer.lora_dropout["default"](inputs)
+        is_cast = torch.is_autocast_enabled(inputs.device.type)  # It is not while generating.
+        update = layer.lora_B["default"](
+            down(dropped if is_cast else dropped.to(down.weight.dtype)) * layer.scaling["default"]
+        )
+        if layer.use_dora["default"]:
+            return dora_forward(layer, inputs, dropped, update)
         # Last, because recomputation stops once it has all that is saved, and so skips a block's final product.
         frozen = layer.base_layer(inputs)
         return (frozen + update).to(frozen.dtype)
@@ -219,7 +230,7 @@ def stock_name(name: str) -> str:
 
 def saved_name(name: str) -> str:
     """Give a parameter's key in PEFT's files."""
-    return _SAVED_PREFIX + stock_name(name).replace(".default.", ".")
+    return _SAVED_PREFIX + stock_name(name).replace(".default.", ".").replace(f"{MAGNITUDE}.weight", MAGNITUDE)
 
 
 def peft_keys(model: Any) -> Callable[[str], str]:

@@ -36,10 +36,12 @@ from launcher.model.training_model import HeadLoss, TrainingModel
 from launcher.plans import ATTENTION, Plan, Precision
 
 
-def build_model(spec: ModelSpec, dtype: torch.dtype, trained_dtype: torch.dtype = torch.float32) -> Any:
+def build_model(
+    spec: ModelSpec, dtype: torch.dtype, trained_dtype: torch.dtype = torch.float32, stock_attention: bool = False
+) -> Any:
     """Make a model's modules and empty parameters: the stock class, our experts, its adapter, its weight formats."""
     AttentionInterface.register(IMPLEMENTATION, attention_forward)
-    attention = IMPLEMENTATION if spec.traits.attention else None
+    attention = IMPLEMENTATION if spec.traits.attention and not stock_attention else None
     model = build_skeleton(spec.config(), dtype, spec.source.trust_remote_code, attn_implementation=attention)
     for name, site in spec.traits.attention.items():
         setattr(model.get_submodule(name), WINDOW_ATTRIBUTE, site.window)

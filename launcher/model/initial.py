@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from launcher.errors import BadInput
 from launcher.model.adapters import first_value, is_adapter, peft_keys, stock_name
+from launcher.model.dora import MAGNITUDE, row_norms
 from launcher.model.experts.lora import factors_in_peft
 from launcher.model.formats.base import WeightFormat
 from launcher.model.formats.by_expert import ByExpert
@@ -27,6 +29,8 @@ class InitialValues:
     def __init__(self, spec: ModelSpec, model: Any, files: list[Path], seed: int, device: torch.device) -> None:
         self._published = spec.published_weights(files)
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        self._dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
+        self._transposed = {name for name, module in model.named_modules() if isinstance(module, Conv1D)}
         self._formats = weight_formats(model)
         self._factors = factors_in_peft(model)
         self._seed = seed
@@ -42,6 +46,8 @@ class InitialValues:
             return self._factors[name].from_peft(self._adapter.read(self._adapter_keys[name]))[rows]
         if name in self._adapter_keys:
             return self._adapter.read(self._adapter_keys[name], rows)
+        if f".{MAGNITUDE}." in name:
+            return row_norms(self._frozen_weight(name.partition(f".{MAGNITUDE}.")[0]))[rows]
         if is_adapter(name):
             return first_value(name, self._shapes[name], self._seed)[rows]
         if name in self._formats:
@@ -55,6 +61,13 @@ class InitialValues:
             return built
         stored = self._published.read(name)
         return stored.to(torch.promote_types(stored.dtype, built.dtype), copy=True)
+
+    def _frozen_weight(self, module: str) -> Tensor:
+        """Read an adapted module's weight as it is computed with, a row for each output."""
+        weight = self.parameter(name := f"{module}.base_layer.weight")
+        if name in self._formats:
+            return self._formats[name].dequantize(weight)
+        return (weight.T if f"{module}.base_layer" in self._transposed else weight).to(self._dtypes[name])
 
     def _quantized(self, name: str, weight_format: WeightFormat | ByExpert) -> Tensor:
         if isinstance(weight_format, ByExpert):

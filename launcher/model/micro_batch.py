@@ -54,6 +54,8 @@ class MicroBatch:
         self.longest = longest  # Of the whole documents, wherever their tokens lie.
         self.mixing = mixing
         self.replies: Replies | None = None
+        # How many targets the model thought likeliest, once the head has run here for an objective that counts them.
+        self.correct: Tensor | None = None
 
     @cached_property
     def token_weights(self) -> torch.Tensor:

@@ -12,9 +12,9 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from launcher.errors import BadInput, ShardfitError, first_line
+from launcher.errors import BadInput, ShardfitError, did_you_mean, first_line
 from launcher.model.weight_files import TensorFiles
-from launcher.places import bundled_folder
+from launcher.places import bundled_folder, named_templates
 from launcher.recipe.files import read_mapping, text_encoding
 
 log = logging.getLogger(__name__)
@@ -228,7 +228,10 @@ def _template_text(template: str) -> str:
     if "{{" in template or "{%" in template:
         return template
     try:
-        raw = Path(template).read_bytes()
+        raw = named_templates().get(template.lower(), Path(template)).read_bytes()
         return raw.decode(text_encoding(raw)).replace("\r\n", "\n")
     except (OSError, UnicodeError):
-        raise BadInput(f"data.chat_template={template} is neither Jinja text nor a readable text file.") from None
+        raise BadInput(
+            f"data.chat_template={template} is neither Jinja text nor a readable text file, nor a template's name. "
+            + did_you_mean(template, named_templates())
+        ) from None

@@ -1,7 +1,7 @@
 """What the trainer and the planner ask of an objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -11,7 +11,7 @@ from launcher.data.batches import Batch, PackedSequence, SequenceSet
 from launcher.model.logits import LogitRule
 from launcher.model.micro_batch import MicroBatch
 from launcher.model.training_model import HeadLoss
-from launcher.objectives.cross_entropy import chunk_rows, summed_loss
+from launcher.objectives.cross_entropy import chunk_rows, in_compute_type, summed_loss
 from launcher.objectives.log_probs import target_log_probs
 
 
@@ -36,6 +36,12 @@ class TargetLogProbs:
     def cross_entropy(self) -> Tensor:
         """Return the summed negative log-likelihood. This is quick: it makes each chunk's logits only once."""
         return self.summed(self.hidden, self.head, self.targets, self.rule, self.chunk)
+
+    def logits(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each chunk's logits and targets, for a caller that has turned gradients off."""
+        hidden, weight, bias = in_compute_type(self.hidden, self.head)
+        for rows, targets in zip(hidden.split(self.chunk), self.targets.split(self.chunk), strict=True):
+            yield self.rule.apply(nn.functional.linear(rows, weight, bias).float()), targets
 
     def per_target(self) -> Tensor:
         """Return each of them, for a loss that weighs them unequally."""

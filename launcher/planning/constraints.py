@@ -40,7 +40,8 @@ class Constraints:
     def __init__(self, spec: ModelSpec, recipe: Recipe, hardware: Hardware, workload: Workload) -> None:
         self.spec, self.recipe, self.hardware, self.workload = spec, recipe, hardware, workload
         self.config = spec.config()
-        self.sequences_per_step = min(recipe.train.batch_size, workload.sequences or recipe.train.batch_size)
+        self.batch_size = workload.batch_size if recipe.train.batch_size == "auto" else recipe.train.batch_size
+        self.sequences_per_step = min(self.batch_size, workload.sequences or self.batch_size)
         self._rules = EngineRules() if recipe.strategy.name == "auto" else engine_for(recipe.strategy.name).rules
         self.layouts, self.refused = allowed_layouts(
             recipe.strategy, spec.traits, hardware, self.sequences_per_step, spec.expert_counts

@@ -24,7 +24,7 @@ def disk_uses(plan: Plan, recipe: Recipe, spec: ModelSpec) -> tuple[DiskUse, ...
     if not spec.source.has_weights_here():
         uses.append(DiskUse("the download", constants.HF_HUB_CACHE, spec.published_bytes()))
     folder = str(runs_folder()) if recipe.output.dir == "auto" else recipe.output.dir
-    copies = min(recipe.output.keep + 1, saves_left(plan, recipe, 0))
+    copies = min(recipe.checkpoints_kept + 1, saves_left(plan, recipe, 0))
     uses.append(DiskUse(counted(copies, "checkpoint"), folder, copies * checkpoint_bytes(plan, recipe)))
     return *uses, DiskUse(RESULT, folder, _result_bytes(plan, spec))
 
@@ -55,6 +55,8 @@ def _result_bytes(plan: Plan, spec: ModelSpec) -> int:
 def saves_left(plan: Plan, recipe: Recipe, steps_done: int) -> int:
     every = recipe.output.save_every
     if plan.steps is None:
-        return recipe.output.keep + 1
+        return recipe.checkpoints_kept + 1
     left = plan.steps - steps_done
+    if recipe.keeps_best:  # Any evaluation may bring a save.
+        return left
     return min(left, math.ceil(left * plan.step_seconds / AUTO_SAVE_SECONDS if every == "auto" else left / every))

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from launcher.recipe.schema import USUAL_BATCH_SIZE
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -13,6 +15,8 @@ class Workload:
     longest_document: int
     sequences: int | None = None
     documents_per_sequence: int = 1  # At most.
+    # What the data gives a step, where the recipe leaves that to it.
+    batch_size: int = USUAL_BATCH_SIZE
 
     @classmethod
     def of_length(cls, length: int, sequences: int | None = None, documents: int = 1) -> "Workload":

@@ -19,6 +19,7 @@ from launcher.errors import BadInput, did_you_mean
 from launcher.places import bundled_folder
 from launcher.recipe.finding import find_recipe, group_options, recipe_folders
 from launcher.recipe.layers import GROUPS, RESET, Setting, file_settings, override_settings
+from launcher.recipe.peers import suggestion_for
 from launcher.recipe.references import References
 from launcher.recipe.remote import is_url
 from launcher.recipe.schema import LAYOUT_KEYS, LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe, Source
@@ -149,10 +150,12 @@ class _Draft:
                 raise BadInput(
                     f"{problem} does not apply to {section}={chosen}. It needs {section}={'|'.join(owners)}."
                 )
-        if section not in self.tree and difflib.get_close_matches(section, self.tree):
-            raise BadInput(f"{problem} is in no section of a recipe. {did_you_mean(section, self.tree)}")
         keys = [f"{title}.{key}" for title, keys in self.tree.items() if isinstance(keys, dict) for key in keys]
         same_name = [key for key in keys if key.endswith(f".{name or section}")]
+        if not same_name and (hint := suggestion_for(name or section)):
+            raise BadInput(f"{problem} is not a recipe key. {hint}")
+        if section not in self.tree and difflib.get_close_matches(section, self.tree):
+            raise BadInput(f"{problem} is in no section of a recipe. {did_you_mean(section, self.tree)}")
         raise BadInput(f"{problem} is not a recipe key. {did_you_mean(setting.key, same_name or keys)}")
 
     def _switch(self, group: str, option: str, setting: Setting) -> None:

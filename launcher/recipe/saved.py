@@ -9,13 +9,14 @@ from typing import Any
 import yaml
 
 from launcher.recipe.compose import load_recipe
-from launcher.recipe.files import Dumper
+from launcher.recipe.files import Dumper, parse_mapping
 from launcher.recipe.references import escape
-from launcher.recipe.schema import LAYOUT_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe
+from launcher.recipe.schema import LAYOUT_KEYS, LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe
 
 # What these do shows in the fingerprint of the examples.
 _READING_KEYS = ("data.format", "data.columns", "data.split", "data.subset", "data.limit")
-_NOT_DECISIVE = ("train.steps", "train.epochs", "train.eval_every", *SOURCE_KEYS, *_READING_KEYS, *LAYOUT_KEYS)
+_LENGTH_KEYS = ("train.steps", "train.epochs", "train.patience", "train.eval_every", "train.evals_per_epoch")
+_NOT_DECISIVE = (*_LENGTH_KEYS, *SOURCE_KEYS, *_READING_KEYS, *LAYOUT_KEYS)
 _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".jinja")
 _PACKAGES = ("shardfit", "torch", "transformers", "tokenizers", "peft", "bitsandbytes")
 _SAMPLE_BYTES = 2**16
@@ -49,6 +50,23 @@ def portable_yaml(recipe: Recipe, revision: str | None, data_fingerprint: str | 
         # Without a build's suffix, such as +cu130, which tells of the hardware.
         versions = {package: version(package).partition("+")[0] for package in _PACKAGES}
         tree["provenance"] = {"versions": versions, "data": data_fingerprint}
+    return _dump(tree)
+
+
+def without_local_paths(text: str) -> str:
+    """Cut each path in a run's recipe down to its last name, for a model card that others will read."""
+
+    def shortened(value: Any) -> Any:
+        if isinstance(value, dict) and "path" in value:
+            return value | {"path": shortened(value["path"])}
+        if isinstance(value, list):
+            return list(map(shortened, value))
+        return Path(value).name if isinstance(value, str) and value.startswith("/") else value
+
+    tree = parse_mapping(text, "the run's recipe")
+    for section, _, name in (key.partition(".") for key in (*LOCAL_PATH_KEYS, *MAYBE_PATH_KEYS)):
+        if name in tree.get(section, {}):
+            tree[section][name] = shortened(tree[section][name])
     return _dump(tree)
 
 
@@ -88,6 +106,7 @@ def decisive_settings(recipe: Recipe, revision: str | None) -> dict[str, Any]:
     }
     chosen = {key: value for key, value in flat.items() if key not in _NOT_DECISIVE and value != defaults[key]}
     named = {"model.name": local.get("model.name", recipe.model.name), "method.name": recipe.method.name}
+    named |= {"data weights": " ".join(map(str, recipe.data.weights))} if recipe.data.weights else {}
     return chosen | local | named | ({"objective.name": recipe.objective.name} if recipe.objective.takes_pairs else {})
 
 

@@ -7,12 +7,23 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MAX_LENGTH_LIMIT = 2**24
+MAX_PROMPTS = 20
+# What `train.batch_size=auto` gives data of any size but small.
+USUAL_BATCH_SIZE = 16
 # These hold a source or a list of them: a local path, or a data set on the hub.
 SOURCE_KEYS = ("data.path", "data.eval_path")
 LOCAL_PATH_KEYS = (*SOURCE_KEYS, "output.dir", "strategy.config", "strategy.device_map")
 # These name a local path if one exists, and otherwise something else: a hub repository, or a template's text.
 MAYBE_PATH_KEYS = ("model.name", "model.adapter", "data.chat_template", "objective.reference")
-STRING_KEYS = (*LOCAL_PATH_KEYS, *MAYBE_PATH_KEYS, "model.revision", "data.split", "data.subset", "data.date")
+STRING_KEYS: tuple[str, ...] = (
+    *LOCAL_PATH_KEYS,
+    *MAYBE_PATH_KEYS,
+    "model.revision",
+    "data.split",
+    "data.subset",
+    "data.date",
+)
+STRING_KEYS += ("data.system_prompt",)
 # Keys outside `strategy` that change how a job is laid out, but not its result.
 _LAYOUT_IN_TRAIN = (
     "micro_batch_size",
@@ -112,6 +123,7 @@ class Source(Section):
     split: Text | None = None
     subset: Text | None = None
     limit: Count | None = None
+    weight: Positive | None = None
 
     @property
     def is_local(self) -> bool:
@@ -133,6 +145,7 @@ class DataSection(Section):
     shuffle: bool
     chat_template: Text | None
     template_args: dict[str, Any]
+    system_prompt: Text | None
     train_on: Annotated[Literal["replies", "last", "all"], Caseless]
     date: Annotated[str, AfterValidator(_iso_date)]
     eval_path: Sources | None
@@ -149,7 +162,16 @@ class DataSection(Section):
     def _one_evaluation_source(self) -> Self:
         if self.eval_path and self.eval_fraction:
             raise ValueError("set data.eval_path or data.eval_fraction, not both")
+        if any(source.weight for source in self.sources(self.eval_path)):
+            raise ValueError("every example of data.eval_path counts once, so its sources take no weight")
         return self
+
+    @property
+    def weights(self) -> list[float]:
+        """Each source's share of an epoch's examples. It is empty unless one of several has a weight."""
+        written = [source.weight for source in self.sources(self.path)]
+        total = sum(weight or 1 for weight in written)
+        return [round((weight or 1) / total, 12) for weight in written] if any(written) and len(written) > 1 else []
 
 
 class ObjectiveSection(Section):
@@ -186,11 +208,15 @@ class MethodSection(Section):
     ] = "all-linear"
     embeddings: Auto | bool = False
     experts: bool = False
+    rslora: bool = False
+    dora: bool = False
 
     @model_validator(mode="after")
     def _no_dropout_on_experts(self) -> Self:
         if self.experts and self.dropout:
             raise ValueError("PEFT cannot load an adapter on experts that has dropout; set method.dropout=0")
+        if self.experts and self.dora:
+            raise ValueError("PEFT has no DoRA for fused experts; set method.dora=false or method.experts=false")
         return self
 
 
@@ -219,11 +245,13 @@ class StrategySection(Section):
 
 
 class TrainSection(Section):
-    batch_size: Count
+    batch_size: Auto | Count
     micro_batch_size: Auto | Count
     epochs: Positive
     steps: Count | None
     eval_every: Auto | Count
+    evals_per_epoch: Count
+    patience: Count | None
     seed: Natural
     precision: Annotated[Literal["auto", "bf16", "fp16", "fp32", "bf16-pure"], Caseless]
     recompute: Annotated[Literal["auto", "none", "full"], Caseless] | Natural
@@ -262,6 +290,8 @@ class OutputSection(Section):
     dir: Text
     save_every: Auto | Count
     keep: Count
+    keep_best: Auto | bool
+    prompts: Annotated[int, Field(ge=0, le=MAX_PROMPTS), Numeric] | Annotated[list[Text], Field(max_length=MAX_PROMPTS)]
     trackers: Annotated[list[Tracker], BeforeValidator(_as_list)]
 
 
@@ -290,6 +320,16 @@ class Recipe(Section):
     source: tuple[tuple[Any, ...], tuple[str, ...]] = Field(exclude=True)
     # The layout keys as the recipe's files had them, before the command line: what travels to other hardware.
     portable_layout: dict[str, Any] = Field(exclude=True)
+    # The overrides that set it apart in a sweep.
+    variant: tuple[str, ...] = Field((), exclude=True)
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.train.patience is not None if self.output.keep_best == "auto" else self.output.keep_best
+
+    @property
+    def checkpoints_kept(self) -> int:
+        return self.output.keep + self.keeps_best
 
     @property
     def learning_rate(self) -> float:
@@ -325,6 +365,15 @@ class Recipe(Section):
             )
         if self.model.adapter and self.method.name == "full":
             raise ValueError("model.adapter continues an adapter, so it needs method=lora or qlora")
+        return self
+
+    @model_validator(mode="after")
+    def _can_judge_its_steps(self) -> Self:
+        if self.train.eval_every != "auto" and self.train.evals_per_epoch > 1:
+            raise ValueError("set train.eval_every or train.evals_per_epoch, not both")
+        asks = "train.patience" if self.train.patience else "output.keep_best" if self.keeps_best else None
+        if asks and self.data.path and not (self.data.eval_path or self.data.eval_fraction):
+            raise ValueError(f"{asks} goes by the evaluation loss; add data.eval_fraction=0.1 or data.eval_path")
         return self
 
     @model_validator(mode="after")

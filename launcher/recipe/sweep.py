@@ -38,11 +38,14 @@ def sweep(name: str, settings: Sequence[Setting], overrides: Sequence[str]) -> l
             amended(recipe, [f"output.dir={escape(str(Path(recipe.output.dir) / str(number)))}"])
             for number, recipe in enumerate(recipes)
         ]
-    return [([one[at] for at in swept], recipe) for one, recipe in zip(combinations, recipes, strict=True)]
+    variants = [tuple(one[at] for at in swept) for one in combinations]
+    return [(list(own), one.model_copy(update={"variant": own})) for own, one in zip(variants, recipes, strict=True)]
 
 
 def _choices(text: str) -> list[str]:
     key, _, raw = text.partition("=")
+    if key.lstrip("+") == "data.system_prompt" and not raw.startswith(("choice(", "'", '"')):
+        return [text]  # Its commas are a sentence's.
     if key.lstrip("+") in STRING_KEYS and not any(mark in raw for mark in "[{'\"") and not raw.startswith("choice("):
         return [f"{key}={part}" for part in dict.fromkeys(raw.split(","))]
     try:

@@ -13,13 +13,13 @@ _KINDS = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "A"
 
 
 def describe_plan(plan: Plan) -> str:
-    lines = [_heading(plan), *_memory(plan), *(f"  {label:<9}{text}" for label, text in _facts(plan))]
+    lines = [f"Plan: {describe_layout(plan)}", *_memory(plan), *(f"  {label:<9}{text}" for label, text in _facts(plan))]
     for index, other in enumerate(plan.alternatives):
         lines.append(f"  {'' if index else 'Not used':<9}{' '.join(other.overrides)}: {other.reason}")
     return "\n".join([*lines, *(f"  {note}" for note in plan.notes)])
 
 
-def _heading(plan: Plan) -> str:
+def describe_layout(plan: Plan) -> str:
     layout = plan.layout
     weights = f"sharded {layout.shard} ways" if layout.shard > 1 else "whole on each" if layout.devices > 1 else "whole"
     if layout.pipeline > 1:
@@ -30,7 +30,7 @@ def _heading(plan: Plan) -> str:
     split += f", experts spread over {layout.expert}" if layout.expert > 1 else ""
     names = itertools.groupby(sorted(device.name for device in plan.devices))
     devices = ", ".join(f"{len(list(same))} × {name}" for name, same in names)
-    return f"Plan: strategy={plan.strategy} on {devices}; weights {weights}{split}"
+    return f"strategy={plan.strategy} on {devices}; weights {weights}{split}"
 
 
 def _memory(plan: Plan) -> list[str]:

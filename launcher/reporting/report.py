@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from statistics import fmean
@@ -10,6 +11,7 @@ import jinja2
 
 from launcher.reporting import charts
 from launcher.reporting.charts import Chart, Series
+from launcher.reporting.naming import run_names
 from launcher.reporting.run_files import MeasuredDevice, PlannedDevice, RunFiles, StepLine
 from launcher.units import format_bytes, format_seconds
 
@@ -31,8 +33,7 @@ class _Device:
 
 
 def render_report(runs: list[RunFiles]) -> str:
-    names = [run.path.name for run in runs]
-    labels = [str(run.path) if names.count(run.path.name) > 1 else run.path.name for run in runs]
+    labels = list(run_names({run.path: run.record.model_dump() for run in runs}).values())
 
     def series(style: str, value: Callable[[StepLine], float | None], suffix: str = "") -> list[Series]:
         points = [[(line.step, y) for line in run.lines if (y := value(line)) is not None] for run in runs]
@@ -53,12 +54,19 @@ def render_report(runs: list[RunFiles]) -> str:
         measured = [*series("line", attrgetter(name)), *series("dots", attrgetter(f"eval_{name}"), ", evaluation")]
         if any(one.points for one in measured):
             plots.append(Chart(title, plots[0].caption, measured, name == "reward_accuracy"))
+    for source in dict.fromkeys(source for run in runs for line in run.lines for source in line.eval_sources):
+        of_source = series("line", partial(_loss_on, source))
+        plots.append(Chart("Evaluation loss", source, of_source, False))
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"bytes": format_bytes, "seconds": format_seconds}
     template = environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
     return template.render(runs=runs, labels=labels, plots=plots, frame=charts, devices=list(map(_devices, runs)))
+
+
+def _loss_on(source: str, line: StepLine) -> float | None:
+    return line.eval_sources.get(source)
 
 
 def _estimated_speed(run: RunFiles) -> list[charts.Point]:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from launcher.errors import BadInput
 
@@ -29,6 +29,16 @@ class StepLine(BaseModel):
     eval_reward_accuracy: Number | None = None
     eval_chosen_logp: Number | None = None
     eval_rejected_logp: Number | None = None
+    eval_sources: dict[str, Amount] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_sources(cls, line: Any) -> Any:
+        if not isinstance(line, dict):
+            return line
+        return line | {
+            "eval_sources": {key.partition("/")[2]: line[key] for key in line if key.startswith("eval_loss/")}
+        }
 
 
 class PlannedDevice(BaseModel):
@@ -63,6 +73,24 @@ class Audit(BaseModel):
     expert_load: dict[int, list[Amount]] = {}
 
 
+class Sample(BaseModel):
+    prompt: str
+    before: str
+    after: str
+    expected: str | None = None
+
+
+class Samples(BaseModel):
+    samples: list[Sample] = []
+    problem: str | None = None
+
+
+class Record(BaseModel):
+    settings: dict[str, Any] = {}
+    variant: list[str] = []
+    result_step: int | None = None
+
+
 @dataclass(frozen=True)
 class RunFiles:
     path: Path
@@ -70,18 +98,30 @@ class RunFiles:
     plan: Planned
     audit: Audit
     recipe: str
+    samples: Samples
+    record: Record
 
     @classmethod
     def read(cls, path: Path) -> "RunFiles":
         if not (path / "plan.json").is_file():
             raise BadInput(f"{path} is not the folder of a run that has begun: it has no plan.json.")
-        # What follows the last newline is a line that is still being written.
-        written = _text(path / "metrics.jsonl").split("\n")[:-1]
-        place = f"{path / 'metrics.jsonl'}, line"
-        lines = [_parse(StepLine, line, f"{place} {at}") for at, line in enumerate(written, 1) if line.strip()]
         plan = _parse(Planned, _text(path / "plan.json"), str(path / "plan.json"))
-        audit = _parse(Audit, _text(path / "audit.json") or "{}", str(path / "audit.json"))
-        return cls(path, lines, plan, audit, _text(path / "recipe.yaml"))
+
+        def optional(model: type[M], name: str) -> M:
+            return _parse(model, _text(path / name) or "{}", str(path / name))
+
+        audit, samples, record = (
+            optional(Audit, "audit.json"),
+            optional(Samples, "samples.json"),
+            optional(Record, "run.json"),
+        )
+        return cls(path, read_lines(path), plan, audit, _text(path / "recipe.yaml"), samples, record)
+
+
+def read_lines(run: Path) -> list[StepLine]:
+    # What follows the last newline is a line that is still being written.
+    written, place = _text(run / "metrics.jsonl").split("\n")[:-1], f"{run / 'metrics.jsonl'}, line"
+    return [_parse(StepLine, line, f"{place} {at}") for at, line in enumerate(written, 1) if line.strip()]
 
 
 def _text(file: Path) -> str:

@@ -50,6 +50,26 @@ def is_held_by(folder: Path, token: str, patience: float = 0) -> bool:
     return True
 
 
+def is_in_use(folder: Path) -> bool:
+    """Say whether a run is alive in a folder, without waiting: by its lock on this machine, or else by its beat."""
+    try:
+        age = time.time() - (folder / _OWNER).stat().st_mtime
+        with (folder / ".lock").open("rb") as lock, suppress(OSError):  # Some file systems have no locks.
+            if _owner(folder).get("kernel") == _kernel():
+                return not _locks(lock.fileno(), fcntl.LOCK_SH)
+    except OSError:
+        return False
+    return age < _BEATS_TO_MISS * BEAT_SECONDS
+
+
+def _locks(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 def check_still_held(folder: Path, token: str) -> None:
     if not is_held_by(folder, token, patience=BEAT_SECONDS):
         raise RunFailed(f"another run has taken over {folder}, or the folder is gone, so this one wrote nothing more.")
@@ -97,14 +117,13 @@ class RunLock:
 
     def _is_taken(self, folder: Path, descriptor: int) -> bool:
         last = _owner(folder)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(OSError):  # This file system has no locks.
+            if not _locks(descriptor, fcntl.LOCK_EX):
+                time.sleep(0.2)  # `is_in_use` holds the lock for a moment.
+                if not _locks(descriptor, fcntl.LOCK_EX):
+                    return True
             if last.get("kernel") == _kernel():
                 return False
-        except BlockingIOError:
-            return True
-        except OSError:  # This file system has no locks.
-            pass
         for _ in range(2 * _BEATS_TO_MISS if last else 0):
             time.sleep(BEAT_SECONDS / 2)
             if _owner(folder) not in ({}, last):

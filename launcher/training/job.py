@@ -22,8 +22,8 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Job:
-    """A planned run whose data is tokenized, whose weights are at hand, and whose folder is begun."""
+class PlannedModel:
+    """A model with its plan, its tokenized data and its weights at hand. `resumed` has its trained weights."""
 
     recipe: Recipe
     spec: ModelSpec
@@ -31,15 +31,23 @@ class Job:
     corpus: Corpus
     eval_corpus: Corpus | None
     weight_files: list[Path]
+    resumed: Checkpoint | None
+
+
+@dataclass(frozen=True)
+class Job(PlannedModel):
+    """A run that is planned, and whose folder is begun."""
+
     folder: RunFolder
     steps: int
     # Everything that decides the result.
     settings: dict[str, Any]
     lock_token: str
-    resumed: Checkpoint | None
     # What trackers know the run by.
     identity: str
     reference: Reference | None = None
+    # The step whose checkpoint is kept for having the least evaluation loss so far.
+    best_step: int | None = None
 
     @property
     def steps_done(self) -> int:

@@ -4,7 +4,7 @@ import torch
 
 from launcher.attention.kernels import make_kernel
 from launcher.engines import engine_for
-from launcher.engines.base import Setup
+from launcher.engines.base import Engine, Setup
 from launcher.hardware.meters import Activity
 from launcher.model.builder import assign_kernels, build_training_model, wrap_layers
 from launcher.model.fusing import liger_kernels
@@ -13,17 +13,33 @@ from launcher.model.micro_batch import MicroBatchMaker
 from launcher.model.savings import savings_of
 from launcher.model.savings.base import Layers
 from launcher.objectives import objective_of
+from launcher.objectives.base import Objective
 from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.mesh import Mesh
 from launcher.plans import fused_operations
 from launcher.runs.checkpoints.state import TrainedValues, restore
-from launcher.training.job import Job
+from launcher.training.job import Job, PlannedModel
 from launcher.training.trainer import Trainer
 
 
 def load_trainer(job: Job, device: torch.device, activity: Activity) -> Trainer:
+    engine, maker = load_engine(job, objective := objective_of(job.recipe), device, activity)
+    engine.warm_up(maker.make(job.corpus, []))
+    activity.take_busy_seconds()  # Warming up is no part of the first step.
+    trainer = Trainer(engine, objective, maker, job.recipe.train)
+    if job.resumed and isinstance(initial := engine.setup.initial, TrainedValues):
+        for shard in engine.optimizer_shards():
+            restore(shard, initial.saved, job.recipe.optimizer, activity.beat)
+        if (manifest := job.resumed.manifest).precision == job.plan.precision:
+            trainer.loss_scale.value, trainer.loss_scale.good_steps = manifest.loss_scale, manifest.steps_at_loss_scale
+    return trainer
+
+
+def load_engine(
+    job: PlannedModel, objective: Objective, device: torch.device, activity: Activity
+) -> tuple[Engine, MicroBatchMaker]:
     activity.beat("loading")
-    plan, spec, recipe, objective = job.plan, job.spec, job.recipe, objective_of(job.recipe)
+    plan, spec, recipe = job.plan, job.spec, job.recipe
     fused = liger_kernels() if plan.liger else None
     model = build_training_model(spec, plan.precision, objective.head_loss(spec.traits.logits), fused)
     assign_kernels(model, plan, device)
@@ -37,19 +53,10 @@ def load_trainer(job: Job, device: torch.device, activity: Activity) -> Trainer:
     mesh = Mesh(plan.layout, device)
     maker = _micro_batch_maker(job, mesh, activity)
     setup = Setup(model, initial, plan, recipe.resolved_optimizer, recipe.train.clip, mesh, activity)
-    engine = engine_for(plan.strategy)(setup)
-    engine.warm_up(maker.make(job.corpus, []))
-    activity.take_busy_seconds()  # Warming up is no part of the first step.
-    trainer = Trainer(engine, objective, maker, recipe.train)
-    if job.resumed and isinstance(initial, TrainedValues):
-        for shard in engine.optimizer_shards():
-            restore(shard, initial.saved, recipe.optimizer, activity.beat)
-        if (manifest := job.resumed.manifest).precision == plan.precision:
-            trainer.loss_scale.value, trainer.loss_scale.good_steps = manifest.loss_scale, manifest.steps_at_loss_scale
-    return trainer
+    return engine_for(plan.strategy)(setup), maker
 
 
-def _micro_batch_maker(job: Job, mesh: Mesh, activity: Activity) -> MicroBatchMaker:
+def _micro_batch_maker(job: PlannedModel, mesh: Mesh, activity: Activity) -> MicroBatchMaker:
     group, uses_ulysses = ContextGroup(mesh.context_group(), activity.waiting), job.plan.choice.uses_ulysses
     traits = job.spec.traits
     group.connect(mesh.device, uses_ulysses or bool(traits.recurrent), bool(traits.attention) and not uses_ulysses)

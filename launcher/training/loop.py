@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -17,21 +18,24 @@ from launcher.checks.audit import INTERVAL, Auditor
 from launcher.data.batches import Batch, make_sequences
 from launcher.disk import explaining_no_room
 from launcher.errors import Stopped
+from launcher.events import Event, Kind, Notify
 from launcher.hardware.devices import Device
 from launcher.hardware.heap import release_freed_memory
 from launcher.hardware.meters import Activity, MemoryMeter
 from launcher.hardware.scheduling import yielding_to_transfers
 from launcher.optim.schedule import learning_rate
-from launcher.parallel.collectives import barrier
+from launcher.parallel.collectives import barrier, from_first_rank
 from launcher.recipe.saved import flat_settings
 from launcher.reporting.terminal import StepProgress
 from launcher.reporting.trackers import TrackedRun, tracking
-from launcher.training.job import Job
+from launcher.training.evaluations import Evaluations
+from launcher.training.job import Job, PlannedModel
 from launcher.training.loading import load_trainer
 from launcher.training.reference import ReferencePass
 from launcher.training.save_policy import EndsWithin, SavePolicy
 from launcher.training.saving import Saver
 from launcher.training.trainer import StepResult, Trainer
+from launcher.units import counted
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +44,9 @@ _STOCK_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_AT
 _WHEN_FULL = "The last checkpoint is kept. Make room there, and the same command goes on from it."
 
 
-def run_job(job: Job, device: Device, activity: Activity, ends_within: EndsWithin) -> None:
+def run_job(job: Job, device: Device, activity: Activity, ends_within: EndsWithin, notify: Notify | None) -> None:
     """Load, train and save. Raises `Stopped`, on every rank, once a run that was asked to stop is saved."""
-    loop, planned = _Loop(job, activity, ends_within), job.plan.devices[dist.get_rank()]
+    loop, planned = _Loop(job, activity, ends_within, notify), job.plan.devices[dist.get_rank()]
     with MemoryMeter(device.torch_device()) as memory, explaining_no_room(job.folder.path, _WHEN_FULL):
 
         def load(job: Job) -> Trainer:
@@ -55,18 +59,20 @@ def run_job(job: Job, device: Device, activity: Activity, ends_within: EndsWithi
         trainer = loop.load_and_score(load) if job.reference else load(job)
         auditor = Auditor(trainer.engine, device, memory, job.folder)
         loop.run(trainer, auditor, memory)
-        loop.saver.save_model(trainer.engine)
-        if job.steps_done < job.steps:
+        result_step = loop.evaluations.best or loop.steps_done
+        loop.saver.save_model(trainer.engine, result_step, is_loaded=result_step == loop.steps_done)
+        if job.steps_done < loop.steps_done:
             auditor.finish()
             log.info("%s", auditor.table())
         if dist.get_rank() == 0:
-            job.folder.finish()
+            job.folder.finish(result_step, "a callback" if loop.is_cut_short else None)
+        loop.explain_end()
     trainer.engine.close()
     barrier()  # No rank returns before the folder is complete.
 
 
 @contextmanager
-def _running(job: Job) -> Iterator[None]:
+def running(job: PlannedModel) -> Iterator[None]:
     with yielding_to_transfers(job.plan.device_type), sdpa_kernel(_STOCK_ATTENTION_BACKENDS):
         yield
 
@@ -74,22 +80,35 @@ def _running(job: Job) -> Iterator[None]:
 class _Loop:
     """The steps that a job still has to take, each with its audit, evaluation, metrics and checkpoint."""
 
-    def __init__(self, job: Job, activity: Activity, ends_within: EndsWithin) -> None:
-        self._job, self._activity, self._ends_within = job, activity, ends_within
-        train = job.recipe.train
-        self._sequences, self._held_out = make_sequences(job.corpus, job.eval_corpus, job.recipe.data, train.seed)
-        steps_per_epoch = self._sequences.steps_per_epoch(train.batch_size)
-        self._eval_every = steps_per_epoch if train.eval_every == "auto" else train.eval_every
-        self._evaluation_seconds = 0.0
-        self.saver, self.steps_done = Saver(job, steps_per_epoch), job.steps_done
+    def __init__(self, job: Job, activity: Activity, ends_within: EndsWithin, notify: Notify | None) -> None:
+        self._job, self._activity, self._ends_within, self._notify = job, activity, ends_within, notify
+        self._sequences, self._held_out = make_sequences(job.corpus, job.eval_corpus, job.recipe)
+        self._evaluation_seconds, self._is_stop_asked = 0.0, False
+        self.evaluations, self.steps_done = Evaluations(job), job.steps_done
+        self.saver = Saver(job, self._sequences.steps_per_epoch, self.evaluations)
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether a callback has stopped a run that had more to do."""
+        return self._is_stop_asked and self.steps_done < self._job.steps and not self.evaluations.is_out_of_patience
+
+    def explain_end(self) -> None:
+        job, evaluations = self._job, self.evaluations
+        if self.steps_done < job.steps:
+            waited = f"{counted(job.recipe.train.patience or 0, 'evaluation')} in a row brought no lower loss"
+            cause = "a callback asked for it" if self.is_cut_short else waited
+            log.info("Stopped early, after step %d of %d: %s.", self.steps_done, job.steps, cause)
+        if best := evaluations.best:
+            log.info(
+                "The result is step %d, which has the least evaluation loss: %.4f.", best, evaluations.losses[best]
+            )
 
     def load_and_score(self, load: Callable[[Job], Trainer]) -> Trainer:
         """Load the job's model, with the reference's scores at hand. Another reference is loaded and freed first."""
         job, scoring = self._job, ReferencePass(self._job, self._ends_within)
         assert job.reference
-        batch_size = job.recipe.train.batch_size
         # Two epochs' worth of steps hold every sequence, wherever they start.
-        upcoming = itertools.islice(self._batches(), 2 * self._sequences.steps_per_epoch(batch_size))
+        upcoming = itertools.islice(self._batches(), 2 * self._sequences.steps_per_epoch)
         self._sequences = scoring.attach(self._sequences, upcoming)
         if self._held_out:
             self._held_out = scoring.attach(self._held_out, [self._held_out.sequences])
@@ -97,14 +116,14 @@ class _Loop:
         if scoring.is_needed and not is_own:
             spec = job.reference.spec or job.spec
             other = load(replace(job, spec=spec, weight_files=spec.source.weight_files(), resumed=None))
-            with _running(job):
+            with running(job):
                 scoring.run(other)
             other.engine.close()
             del other
             gc.collect()  # The engines' hooks make cycles.
         trainer = load(job)
         if scoring.is_needed and is_own:
-            with _running(job):
+            with running(job):
                 scoring.run(trainer)
         scoring.save()
         return trainer
@@ -116,31 +135,47 @@ class _Loop:
         with (
             tracking(job.recipe.output.trackers if is_first else [], tracked, self._activity.beat) as track,
             StepProgress(job.steps, job.steps_done, visible=is_first) as progress,
-            _running(job),
+            running(job),
         ):
             for step, (batch, upcoming) in enumerate(itertools.pairwise(self._batches()), job.steps_done + 1):
+                if self._is_over():
+                    break
                 line = self._step(trainer, auditor, step, batch, upcoming)
                 progress.show(step, line["loss"], line["tokens"], line["seconds"], memory.peak_bytes())
-                line |= self._evaluate(trainer, step, line["seconds"] / len(batch))
+                self._tell("step", line)
+                if measured := self._evaluate(trainer, step, line["seconds"] / len(batch)):
+                    self._tell("evaluation", line := line | measured)
                 next_evaluation = self._evaluation_seconds if self._evaluates_after(step + 1) else 0
-                decision = policy.after_step(step, line["seconds"], next_evaluation)
+                must_save = self._is_over() or step == self.evaluations.best
+                decision = policy.after_step(step, line["seconds"], next_evaluation, must_save)
                 if is_first:
                     job.folder.add_metrics(line, is_durable=decision.saves)
                     track(line)
                 if decision.saves:
                     with policy.timing_save():
                         self.saver.save_checkpoint(step, trainer.engine, trainer.loss_scale)
-                is_late = step == job.steps and not policy.has_time_for_the_model()
+                    self._tell("save", line, job.folder.checkpoints.of_step(step))
+                self.steps_done = step
+                is_late = (step == job.steps or self._is_over()) and not policy.has_time_for_the_model()
                 if decision.stop_cause or is_late:
                     trainer.engine.close()
                     raise Stopped(decision.stop_cause or Stopped.TIME_LIMIT, job.folder.path, step, has_advanced=True)
+
+    def _is_over(self) -> bool:
+        return self._is_stop_asked or self.evaluations.is_out_of_patience
+
+    def _tell(self, kind: Kind, line: dict[str, Any], checkpoint: Path | None = None) -> None:
+        """Run the caller's callbacks, and let every rank know if one asks to stop."""
+        if self._notify:
+            event = Event(kind, self._job.folder.path, line["step"], self._job.steps, dict(line), checkpoint)
+            self._is_stop_asked |= from_first_rank(dist.get_rank() == 0 and self._notify(event))
 
     def _batches(self) -> Iterator[Batch]:
         """Yield the batches of the steps that are left, and then an empty one."""
         job, train = self._job, self._job.recipe.train
         seed = train.seed if job.recipe.data.shuffle else None
         epoch, batch = (job.resumed.manifest.data.epoch, job.resumed.manifest.data.batch) if job.resumed else (0, 0)
-        epochs = (self._sequences.batches(train.batch_size, seed, number) for number in itertools.count(epoch))
+        epochs = (self._sequences.batches(seed, number) for number in itertools.count(epoch))
         yield from itertools.islice(itertools.chain.from_iterable(epochs), batch, batch + job.steps - job.steps_done)
         yield []
 
@@ -156,7 +191,11 @@ class _Loop:
         return _metrics(step, result, rate, seconds)
 
     def _evaluates_after(self, step: int) -> bool:
-        return step % self._eval_every == 0 or step == self._job.steps
+        train, epoch = self._job.recipe.train, self._sequences.steps_per_epoch
+        if train.eval_every != "auto":
+            return step % train.eval_every == 0 or step == self._job.steps
+        ends_a_part = step * train.evals_per_epoch // epoch > (step - 1) * train.evals_per_epoch // epoch
+        return ends_a_part or step == self._job.steps
 
     def _evaluate(self, trainer: Trainer, step: int, seconds_per_sequence: float) -> dict[str, float]:
         """Evaluate, if it is time to, and return the metrics to add."""
@@ -170,7 +209,9 @@ class _Loop:
         self._activity.take_busy_seconds()
         self._evaluation_seconds = time.perf_counter() - started
         preferred = f"; {means['reward_accuracy']:.0%} of pairs rank right" if "reward_accuracy" in means else ""
-        log.info("Evaluation loss after step %d: %.4f%s", step, means["loss"], preferred)
+        sources = "".join(f"; {name[5:]} {mean:.4f}" for name, mean in means.items() if name.startswith("loss/"))
+        log.info("Evaluation loss after step %d: %.4f%s%s", step, means["loss"], preferred, sources)
+        self.evaluations.add(step, means["loss"])
         return {f"eval_{name}": mean for name, mean in means.items()}
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch.distributed as dist
 
-from launcher.data.batches import Batch, PackedSequence, SequenceSet
+from launcher.data.batches import Batch, SequenceSet
 from launcher.errors import Stopped
 from launcher.parallel.collectives import barrier, from_first_rank
 from launcher.reporting.terminal import Counting
@@ -49,10 +49,9 @@ class ReferencePass:
             scores = from_first_rank(store.load() if dist.get_rank() == 0 else None)
             self._tables[corpus.digest] = _Table(store, scores, np.zeros(len(scores), bool))
         scores = self._tables[corpus.digest].scores
-        lacking: dict[int, PackedSequence] = {
-            sequence[0]: sequence for batch in batches for sequence in batch if np.isnan(scores[list(sequence)]).any()
-        }
-        listed, size = list(lacking.values()), job.plan.batch_size
+        lacking = (tuple(sequence) for batch in batches for sequence in batch if np.isnan(scores[list(sequence)]).any())
+        listed: Batch = list(dict.fromkeys(lacking))
+        size = job.plan.batch_size
         self._pending += [(sequences, listed[start : start + size]) for start in range(0, len(listed), size)]
         return replace(sequences, reference=scores)
 

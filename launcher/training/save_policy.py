@@ -46,12 +46,12 @@ class SavePolicy:
         self._save_seconds: float | None = None
         self._saved_at = time.monotonic()
 
-    def after_step(self, step: int, seconds: float, evaluation_seconds: float) -> SaveDecision:
+    def after_step(self, step: int, seconds: float, evaluation_seconds: float, must_save: bool) -> SaveDecision:
         """Agree on whether to save and to stop. `evaluation_seconds` is what the next step's evaluation should take."""
         self._step_seconds.append(seconds)
         if dist.get_rank() > 0:
             return _agreed(None, False)
-        return _agreed(self._time_cause(step, evaluation_seconds), self._is_time_to_save(step))
+        return _agreed(self._time_cause(step, evaluation_seconds), must_save or self._is_time_to_save(step))
 
     @contextmanager
     def timing_save(self) -> Iterator[None]:

@@ -112,16 +112,23 @@ class Trainer:
         return total
 
     def evaluate(self, step: int, sequences: SequenceSet) -> dict[str, float]:
-        """Return the mean loss over all of `sequences`, and the objective's metrics."""
+        """Return the mean loss over all of `sequences`, the objective's metrics, and each source's loss if several."""
         totals: dict[str, float] = defaultdict(float)
-        for batch in sequences.batches(self._plan.batch_size, shuffle_seed=None):
-            documents, micro_batches = self._own_micro_batches(sequences, batch)
-            losses = self._forward_only(micro_batches)
-            totals["loss"] += self._finite_sum("evaluation loss", step, sequences, documents, losses)
-            for name, total in self._summed_metrics(micro_batches).items():
-                totals[name] += total
-        count = self._objective.count(sequences, sequences.sequences)
-        return {name: total / count for name, total in totals.items()}
+        of_sources = {}
+        for source, own in sequences.by_source().items():
+            before = totals["loss"]
+            for batch in own.batches(shuffle_seed=None):
+                documents, micro_batches = self._own_micro_batches(own, batch)
+                losses = self._forward_only(micro_batches)
+                totals["loss"] += self._finite_sum("evaluation loss", step, own, documents, losses)
+                for name, total in self._summed_metrics(micro_batches).items():
+                    totals[name] += total
+            of_sources[f"loss/{source}"] = (totals["loss"] - before) / self._objective.count(own, own.sequences)
+        count, has_several = (
+            self._objective.count(sequences, sequences.sequences),
+            len(sequences.corpus.places.sources) > 1,
+        )
+        return {name: total / count for name, total in totals.items()} | (of_sources if has_several else {})
 
     def score(self, sequences: SequenceSet, batch: Batch) -> dict[int, float]:
         """Give every rank the summed log-probability of each document in a batch of pairs."""

@@ -5,3 +5,5 @@ dropout: 0.0
 targets: all-linear
 embeddings: auto
 experts: false
+rslora: false
+dora: false

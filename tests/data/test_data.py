@@ -18,7 +18,7 @@ from launcher.data.encoding import Encoder
 from launcher.data.packing import pack_in_order, pack_tightly
 from launcher.data.readers import Reader
 from launcher.parallel.mesh import Layout
-from tests.support.corpora import corpus_of, settings, targets, texts
+from tests.support.corpora import corpus_of, recipe_with, settings, targets, texts
 from tests.support.tiny import VOCABULARY, write_jsonl
 from tests.support.tokenizer import TEMPLATE, chat, make_tokenizer
 
@@ -203,10 +203,10 @@ def test_dealing_gives_equal_pass_counts_and_every_row_once(sizes, ranks, micro_
 def test_each_epoch_has_every_row_once_in_a_new_order_and_evaluation_is_held_out(file):
     overrides = ("data.packing=false", "data.eval_fraction=0.2", "data.max_length=4")
     corpus = corpus_of(write_jsonl(file, [{"text": f"row {n:02}"} for n in range(20)]), *overrides)
-    rows, held_out = make_sequences(corpus, None, settings(*overrides), seed=0)
+    rows, held_out = make_sequences(corpus, None, recipe_with(*overrides, "train.batch_size=5"))
     examples = [{corpus.example_numbers[row[0]] for row in part.sequences} for part in (rows, held_out)]
     assert (len(examples[0]), len(examples[1]), examples[0] & examples[1]) == (16, 4, set())
-    epochs = [list(itertools.chain(*rows.batches(5, 0, epoch))) for epoch in (0, 1, 0)]
+    epochs = [list(itertools.chain(*rows.batches(0, epoch))) for epoch in (0, 1, 0)]
     assert epochs[0] == epochs[2] != epochs[1]
     assert sorted(epochs[0]) == sorted(epochs[1]) == rows.sequences
 

@@ -15,7 +15,7 @@ from launcher.model.savings import offloading
 from launcher.model.savings.offloading import HostOffload
 from tests.support import tiny
 from tests.support.cases import cases
-from tests.support.corpora import corpus_of, settings
+from tests.support.corpora import corpus_of, recipe_with
 from tests.support.in_process import model_and_batch, prepare
 from tests.support.outcomes import Case
 from tests.support.planning import answer
@@ -215,7 +215,7 @@ def test_rows_of_equal_length_are_dealt_by_what_their_attention_costs(tmp_path):
     """Rows 0 and 2 are one long document each. By tokens alone they would go to the same rank."""
     file = tiny.write_jsonl(tmp_path / "data.jsonl", tiny.documents(64, *[8] * 8, 64, *[8] * 8))
     overrides = ("data.max_length=64", "data.shuffle=false")
-    rows, _ = make_sequences(corpus_of(file, *overrides), None, settings(*overrides), seed=0)
+    rows, _ = make_sequences(corpus_of(file, *overrides), None, recipe_with(*overrides))
     assert assign_micro_batches(rows.sizes(), 2, 1, 2) == [[[0, 2]], [[1, 3]]]
     assert assign_micro_batches([rows.cost(row, hidden_size=8) for row in rows.sequences], 2, 1, 2) == [
         [[0, 1]],

@@ -12,8 +12,12 @@ from tests.support.tokenizer import TEMPLATE, make_tokenizer
 TOKENIZER = make_tokenizer()
 
 
+def recipe_with(*overrides):
+    return load_recipe(None, ["model.name=any", *overrides])
+
+
 def settings(*overrides):
-    return load_recipe(None, ["model.name=any", *overrides]).data
+    return recipe_with(*overrides).data
 
 
 def corpus_of(path, *overrides, template=TEMPLATE):

@@ -64,6 +64,12 @@ class JobStatus:
         return cls(fields[0], fields[1] != "0", fields[2] != "0", parse_time_left(fields[3]), fields[4])
 
 
+def job_states() -> dict[str, str]:
+    """Give the state of every job that SLURM still knows, by its name: 12, or 12_3 for an array's task."""
+    listed = ask("squeue", "--noheader", "--all", "--array", "--states=all", "--format=%i %T")
+    return {job: state for job, _, state in (line.strip().partition(" ") for line in listed.splitlines())}
+
+
 def parse_time_left(written: str) -> float | None:
     """Read squeue's time left. INVALID stands both for a limit that has passed and for one over a year away."""
     match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", written)

@@ -2,6 +2,9 @@
 
 import os
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -74,6 +77,19 @@ class Site(BaseModel):
     hf_home: Folder | None = None
     directives: Annotated[list[Annotated[str, AfterValidator(_directive)]], BeforeValidator(_as_list)] = []
     setup: Annotated[list[Annotated[str, _like(r"[^\x00]*", "text")]], BeforeValidator(_as_list)] = []
+
+    @contextmanager
+    def using_its_folders(self) -> Iterator[None]:
+        """Set `folders` within the block. The hub's library reads HF_HOME only once, as it is imported."""
+        hub, before = sys.modules.get("huggingface_hub.constants"), dict(os.environ)
+        if self.hf_home and hub and Path(hub.HF_HOME) != Path(self.hf_home):
+            raise BadInput(f"the site keeps models in {self.hf_home}. Set HF_HOME to that before Python starts.")
+        os.environ.update(self.folders())
+        try:
+            yield
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
 
     def folders(self) -> dict[str, str]:
         """Give the site's folders as environment variables. The user's token stays where `hf auth login` put it."""

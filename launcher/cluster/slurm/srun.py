@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
-from pathlib import Path
+from typing import Any
 
 from launcher import signals
 from launcher.cluster.slurm import environment
@@ -29,7 +29,7 @@ _PER_TASK = (
 )
 
 
-def run_through_srun(request: Request, allocation: Allocation) -> Path:
+def run_through_srun(request: Request, allocation: Allocation) -> Any:
     if not shutil.which("srun"):
         raise Refusal(
             "idle-gpu",
@@ -73,7 +73,7 @@ def _supervise(srun: subprocess.Popen[bytes], request: bytes) -> bytes:
         return talking.result()[0]
 
 
-def _outcome(printed: bytes, code: int) -> Path:
+def _outcome(printed: bytes, code: int) -> Any:
     others, mark, rest = printed.partition(MARK)
     encoded, ending, later = rest.partition(b"\n")
     sys.stderr.write((others + later).decode(errors="replace"))

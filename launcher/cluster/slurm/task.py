@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import cache, partial
-from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
@@ -19,6 +19,7 @@ from launcher.cluster.local import Assignment, Deliver, Rendezvous, host_store, 
 from launcher.cluster.slurm.allocation import Allocation, Step, gpus_per_task, number
 from launcher.cluster.slurm.seating import Task, seat
 from launcher.errors import RunFailed, ShardfitError, first_line
+from launcher.events import Notify
 from launcher.hardware.host import usable_cores
 from launcher.hardware.inventory import find_hardware
 from launcher.request import Request
@@ -31,7 +32,9 @@ _BINDINGS = ("SLURM_GPU_BIND", "SLURM_TRES_BIND")
 _runs = itertools.count()
 
 
-def run_as_task(request: Request, allocation: Allocation, step: Step, deliver: Deliver | None) -> Path:
+def run_as_task(
+    request: Request, allocation: Allocation, step: Step, deliver: Deliver | None, notify: Notify | None
+) -> Any:
     """Run this task's ranks. All tasks raise the same error, which the first delivers before srun can kill it."""
     host, port = allocation.meeting_point()
     patience = min(_MEETING_SECONDS, request.stall_timeout)
@@ -40,8 +43,8 @@ def run_as_task(request: Request, allocation: Allocation, step: Step, deliver: D
     rendezvous = Rendezvous(store, host, port, f"shardfit/{allocation.id}.{step.id}/{next(_runs)}")
     try:
         hardware, seats = seat(_everyones(_own_task(request, step), rendezvous, step, patience))
-        launch(Assignment(request, hardware), seats[step.task], rendezvous)
-        return Path(os.fsdecode(rendezvous.keys.get("run")))
+        launch(Assignment(request, hardware), seats[step.task], rendezvous, notify)
+        return rendezvous.outcome()
     except dist.DistError as error:
         raise RunFailed(f"{step.nodes[step.node]} lost the first task, on {host}: {first_line(error)}") from None
     except ShardfitError as error:
@@ -100,7 +103,7 @@ def _everyones(own: Task | ShardfitError, rendezvous: Rendezvous, step: Step, pa
             missing = [task for task, key in enumerate(keys) if not rendezvous.keys.check([key])]
             raise RunFailed(
                 f"of srun's {step.tasks} tasks, {number_ranges(missing)} did not join in {patience:g} s. Each has to "
-                "run `shardfit train`."
+                "run the same command."
             )
     tasks = [pickle.loads(value) for value in rendezvous.keys.multi_get(keys)]
     for task in tasks:

@@ -56,6 +56,10 @@ class Rendering:
             return with_reprs[0]
         raise errors[0]
 
+    def asking(self) -> str:
+        """Give the text with the generation prompt after it."""
+        return self._render(self.conversation.messages, is_asking=True)
+
     def losses(self) -> Iterator[str]:
         """Name the kinds of thing in the row that do not reach the text."""
         messages, replies = self.conversation.messages, set(self.conversation.replies)

@@ -69,8 +69,10 @@ def _data(made: Conversion) -> None:
     elif held_out:
         made.set("data.eval_fraction", held_out)
     made.carry("data.chat_template", "chat_template_jinja")
-    if (template := made.take("chat_template")) not in (None, "tokenizer_default", "jinja"):
-        made.lose("chat_template", template, "the model's own is used; data.chat_template takes another")
+    if made.get("data.chat_template") or made.peek("chat_template") in ("tokenizer_default", "jinja"):
+        made.take("chat_template")
+    made.carry_template("chat_template")
+    made.carry_system_prompt()
 
 
 def _sources(made: Conversion, name: str, entry: dict[str, Any]) -> list[dict[str, Any]]:
@@ -114,6 +116,7 @@ def _method(made: Conversion) -> None:
     made.carry("model.adapter", "lora_model_dir")
     for key, name in (("rank", "lora_r"), ("alpha", "lora_alpha"), ("dropout", "lora_dropout")):
         made.carry_number(f"method.{key}", name)
+    made.carry_lora_variants()
     targets, is_all = made.take("lora_target_modules"), made.take("lora_target_linear")
     made.carry_targets("lora_target_modules", "all-linear" if is_all else targets)
     if is_all and isinstance(targets, list) and (beyond := sorted(_EMBEDDINGS.intersection(map(str, targets)))):
@@ -165,6 +168,9 @@ def _training(made: Conversion, count_gpus: CountGpus) -> None:
     ):
         if isinstance(made.peek(name), int) and made.peek(name) > 0:  # A fraction of the run is left over.
             made.carry(key, name)
+    if not made.get("train.eval_every"):
+        made.set("train.evals_per_epoch", made.number("evals_per_epoch") or None, "evals_per_epoch")
+    made.carry_best_step()
     made.carry("output.dir", "output_dir")
     asked = {
         "wandb": ("use_wandb", "wandb_project"),

@@ -10,6 +10,8 @@ from typing import Any
 import yaml
 
 from launcher.errors import BadInput
+from launcher.places import named_templates
+from launcher.recipe import peers
 from launcher.recipe.compose import compose_recipe
 from launcher.recipe.files import Dumper
 from launcher.recipe.layers import Setting
@@ -108,6 +110,31 @@ class Conversion:
             r"(cosine|linear|constant)(_decay)?_with_warmup", written
         ):
             self.lose(name, written, f"{kind[0] if kind else 'cosine'} is used")
+
+    def carry_lora_variants(self, section: str = "") -> None:
+        for key, names in peers.SWITCHES.items():
+            self.carry(key, *(section + name for name in names))
+
+    def carry_system_prompt(self) -> None:
+        self.set("data.system_prompt", self.take(*peers.SYSTEM_PROMPT) or None, peers.SYSTEM_PROMPT[0])
+
+    def carry_template(self, name: str) -> None:
+        if (template := self.take(name)) is None:
+            return
+        if str(template) in named_templates():
+            self.set("data.chat_template", template, name)
+        else:
+            self.lose(name, template, "the model's own is used; data.chat_template takes another")
+
+    def carry_best_step(self) -> None:
+        """Carry over early stopping and keeping the best step, once the data is, if they go by the evaluation loss."""
+        is_by_loss = self.peek("metric_for_best_model") in (None, "loss", "eval_loss")
+        if is_by_loss and (self.get("data.eval_path") or self.get("data.eval_fraction")):
+            self.set("train.patience", self.number(*peers.PATIENCE) or None, peers.PATIENCE[0])
+            self.carry("output.keep_best", "load_best_model_at_end")
+            self.take("metric_for_best_model")
+            if self.peek("greater_is_better") is False:
+                self.take("greater_is_better")
 
     def carry_trackers(self, name: str, asked: list[str]) -> None:
         known = [tracker for tracker in asked if tracker in ("tensorboard", "wandb", "mlflow")]

@@ -28,6 +28,7 @@ def from_foundry(config: dict[str, Any]) -> Conversion:
         for key, name, default in (("rank", "r", 8), ("alpha", "lora_alpha", 8), ("dropout", "lora_dropout", 0)):
             made.carry_number(f"method.{key}", f"model.peft_config.{name}", default=default)
         made.carry_targets("model.peft_config.target_modules", made.take("model.peft_config.target_modules"))
+        made.carry_lora_variants("model.peft_config.")
         made.take("model.peft_config.task_type")
         if made.peek("model.peft_config.peft_type") == "LORA":
             made.take("model.peft_config.peft_type")
@@ -116,6 +117,8 @@ def _training(made: Conversion) -> None:
     made.set("optimizer.min_lr", float(f"{made.number('scheduler.alpha_f', default=0) * rate:.6g}") or None)
     if (kept := made.number("save_num_checkpoints_to_keep", default=0)) > 0:
         made.set("output.keep", kept)
+    if patience := made.peek("callbacks.early_stopper.patience"):
+        made.lose("callbacks.early_stopper.patience", patience, "a length of time; train.patience counts evaluations")
     loggers = list(dict.fromkeys(key.partition(".")[0] for key in made.peek("loggers") or {}))
     made.carry_trackers("loggers", loggers)
     for logger in loggers:

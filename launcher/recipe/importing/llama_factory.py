@@ -55,6 +55,7 @@ def _method(made: Conversion) -> None:
     made.carry_number("method.rank", "lora_rank", default=8)
     made.carry_number("method.alpha", "lora_alpha", default=2 * made.get("method.rank"))
     made.carry_number("method.dropout", "lora_dropout")
+    made.carry_lora_variants()
     targets = _names(made.take("lora_target", default="all"))
     made.set("method.targets", "all-linear" if targets == ["all"] else targets, "lora_target")
     if set(_names(made.peek("additional_target", default=""))) == {"embed_tokens", "lm_head"}:
@@ -97,8 +98,27 @@ def _data(made: Conversion, stage: str) -> None:
         made.lose("val_size", held_out, "set data.eval_fraction, as a fraction")
     else:
         made.set("data.eval_fraction", held_out or None)
-    if template := made.take("template"):
-        made.lose("template", template, "the model's own is used; data.chat_template takes another")
+    made.carry_template("template")
+    made.carry_system_prompt()
+    _weights(made)
+
+
+def _weights(made: Conversion) -> None:
+    sources, strategy = made.get("data.path", []), made.peek("mix_strategy")
+    shares = _names(made.peek("interleave_probs", default=""))
+    if strategy == "concat":
+        made.take("mix_strategy")
+    elif str(strategy).startswith("interleave") and sources and len(shares) in (0, len(sources)):
+        made.take("interleave_probs")
+        try:
+            weights = [float(share) for share in shares] or [1] * len(sources)
+        except ValueError:
+            raise BadInput("interleave_probs in the LLaMA-Factory settings should be numbers.") from None
+        made.set(
+            "data.path", [one | {"weight": weight} for one, weight in zip(sources, weights, strict=True)], "dataset"
+        )
+        if made.take("mix_strategy") != "interleave_over":
+            made.lose("mix_strategy", strategy, "an epoch goes on until every source has been seen whole")
 
 
 def _source(made: Conversion, name: str, entry: dict[str, Any], folder: Path, stage: str) -> dict[str, Any]:

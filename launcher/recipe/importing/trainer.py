@@ -6,6 +6,7 @@ from typing import Any
 from launcher.errors import BadInput
 from launcher.recipe.importing import preference
 from launcher.recipe.importing.conversion import Conversion, CountGpus
+from launcher.recipe.peers import SPELLINGS
 
 _TRAINER = {
     "learning_rate": 5e-5,
@@ -29,22 +30,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     | {"gradient_accumulation_steps": 4, "lr_scheduler_type": "linear", "model_max_length": 2048}
     | {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "lora_target_modules": "all-linear"},
 }
-_SPELLINGS = {
-    "model_name_or_path": ("model", "model_name", "base_model"),
-    "data_path": ("dataset", "dataset_name", "train_file", "train_data_path"),
-    "eval_data_path": ("validation_file",),
-    "learning_rate": ("lr",),
-    "num_train_epochs": ("epochs", "num_epochs"),
-    "per_device_train_batch_size": ("train_batch_size", "batch_size"),
-    "gradient_accumulation_steps": ("gradient_accumulation",),
-    "lr_scheduler_type": ("scheduler",),
-    "optim": ("optimizer",),
-    "lora_target_modules": ("target_modules",),
-    "output_dir": ("project_name",),
-    "report_to": ("log",),
-    "use_peft": ("peft", "use_lora"),
-    "load_in_4bit": ("use_int4", "q_lora"),
-}
 _QLORA_DATA = {
     "alpaca": "tatsu-lab/alpaca",
     "alpaca-clean": "yahma/alpaca-cleaned",
@@ -60,7 +45,7 @@ def from_flags(words: list[str], count_gpus: CountGpus) -> Conversion:
     if script < 0:
         script = max((at + 1 for at, word in enumerate(words[:-1]) if word == "-m"), default=-1)
     launcher, flags = _flags(words[: max(script, 0)]), _flags(words[script + 1 :])
-    for name, others in _SPELLINGS.items():
+    for name, others in SPELLINGS.items():
         for other in others:
             if other in flags and name not in flags and not (other == "batch_size" and "micro_batch_size" in flags):
                 flags[name] = flags.pop(other)
@@ -178,6 +163,8 @@ def _data(made: Conversion, number: Any) -> None:
         made.set("data.columns", {part: column})
     if made.peek("chat_template") == "tokenizer":
         made.take("chat_template")
+    made.carry_template("chat_template")
+    made.carry_system_prompt()
     block = made.number("block_size", "max_seq_length", "max_length", "cutoff_len", default=0)
     both = number("source_max_len", 0) + number("target_max_len", 0)
     longest = number("model_max_length")
@@ -206,6 +193,7 @@ def _method(made: Conversion, number: Any, is_lora_script: bool) -> None:
             made.take(name)
     for key, name in (("rank", "lora_r"), ("alpha", "lora_alpha"), ("dropout", "lora_dropout")):
         made.set(f"method.{key}", number(name), name)
+    made.carry_lora_variants()
     targets = made.take("lora_target_modules", default=_DEFAULTS[made.tool].get("lora_target_modules"))
     is_listed = targets not in (None, "all-linear")
     made.carry_targets("lora_target_modules", re.findall(r"[\w.]+", str(targets)) if is_listed else targets)
@@ -238,6 +226,7 @@ def carry_training(made: Conversion, number: Any, usual_schedule: str) -> None:
             made.take(*strategies)
     if str(made.peek("save_total_limit")).strip("0").isdecimal():
         made.set("output.keep", number("save_total_limit"))
+    made.carry_best_step()
     made.carry("output.dir", "output_dir")
     made.carry_trackers("report_to", str(made.take("report_to", default="")).replace(",", " ").split())
     for name in ("do_train", "train"):

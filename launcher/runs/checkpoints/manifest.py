@@ -52,6 +52,9 @@ class Manifest(_Part):
     settings: dict[str, Any]
     # The version of the defaults that the run began under.
     defaults: int = 1
+    # The evaluation losses so far by their step, and the step that is kept for having the least.
+    evaluations: dict[int, float] = {}
+    best: int | None = None
     # Of the trainable parameters.
     shapes: dict[str, tuple[int, ...]]
     files: Annotated[dict[Annotated[str, Field(pattern=r"^rank\d+\.safetensors$")], FileEntry], Field(min_length=1)]

@@ -4,6 +4,7 @@ import logging
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from launcher.runs.checkpoints.storage import SavedTensors, checksum
 log = logging.getLogger(__name__)
 
 _READERS = 16
+# How the folders begin in which `choosing.py` holds a checkpoint while it is read.
+HELD = ".reading-"
+_LONGEST_READ_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,13 @@ class CheckpointStore:
     def path(self) -> Path:
         return self.run / "checkpoints"
 
+    def of_step(self, step: int) -> Path:
+        return self.path / f"step-{step:08}"
+
+    def best_kept(self, evaluations: dict[int, float]) -> int | None:
+        """Find the step with the least of these losses that still has its checkpoint."""
+        return min(sorted(evaluations.keys() & self.by_step().keys()), key=evaluations.__getitem__, default=None)
+
     def draft(self, step: int, token: str) -> Path:
         """Name a new folder to save into. To an NFS client, a name used before may still mean the renamed folder."""
         return self.run / f".checkpoint-{step}-{token}.new"
@@ -94,7 +105,7 @@ class CheckpointStore:
         return sum(file.stat().st_size for file in self.path.glob("step-*/*"))
 
     def adopt(self, draft: Path, manifest: Manifest, keep: int) -> None:
-        """Make a checkpoint of `draft`, into which each rank has written its file, and delete the oldest."""
+        """Make a checkpoint of `draft`, where each rank has written its file. Delete the oldest, but not the best."""
         try:
             Checkpoint(draft, manifest).check_sizes()
         except Damaged as damage:
@@ -106,14 +117,18 @@ class CheckpointStore:
         replace_file(draft / NAME, manifest.model_dump_json(indent=1) + "\n")
         sync(draft)
         self.path.mkdir(exist_ok=True)
-        draft.rename(self.path / f"step-{manifest.step:08}")
+        draft.rename(self.of_step(manifest.step))
         sync(self.path)
-        for old in list(self.by_step().values())[keep:]:
-            self._delete(old)
+        for step, old in list(self.by_step().items())[keep:]:
+            if step != manifest.best:
+                self._delete(old)
 
     def clear_up(self) -> None:
-        """Delete what a save that was cut off has left."""
-        for leftover in (*self.run.glob(".checkpoint*.new"), self._bin):
+        """Delete what a save that was cut off has left, and what a reader that was killed long ago held on to."""
+        held = [
+            path for path in self.run.glob(f"{HELD}*") if time.time() - path.stat().st_mtime > _LONGEST_READ_SECONDS
+        ]
+        for leftover in (*self.run.glob(".checkpoint*.new"), self._bin, *held):
             shutil.rmtree(leftover, ignore_errors=True)
 
     def empty(self) -> None:

@@ -1,0 +1,39 @@
+from typing import Annotated, Any
+
+import typer
+
+import launcher
+from launcher import signals
+from launcher.cli import common
+from launcher.cli.completion import complete
+from launcher.hardware.allocator import prefer_expandable_segments
+from launcher.reporting.tables import describe_scores
+
+
+def evaluate(
+    run: common.Run,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Other data, as in data.path=test.csv.", autocompletion=complete),
+    ] = None,
+    step: common.Step = None,
+    best: common.Best = False,
+    last: common.Last = False,
+    cpu_ranks: common.CpuRanks = None,
+    memory_limit: common.MemoryLimit = None,
+    host_memory: common.HostMemory = None,
+    force: common.Force = False,
+    stall_timeout: common.StallTimeout = 600,
+    trust_remote_code: common.TrustRemoteCode = False,
+    as_json: common.Json = False,
+) -> None:
+    """Compare a run with its base model, on its held-out examples or on others."""
+    flags: dict[str, Any] = {"cpu_ranks": cpu_ranks, "memory_limit": memory_limit, "host_memory": host_memory}
+    flags |= {"force": force, "stall_timeout": stall_timeout, "trust_remote_code": trust_remote_code}
+    prefer_expandable_segments()
+    with signals.listening(), common.exiting_on_error(as_json):
+        scores = launcher.evaluate(run, overrides or [], step=step, best=best, last=last, **flags)
+    if as_json:
+        common.print_json(scores)
+    elif common.is_leader():
+        print(describe_scores(scores))

@@ -1,0 +1,80 @@
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import launcher
+from launcher.cli import common
+from launcher.errors import BadInput
+from launcher.reporting.replies import ReplyPrinter
+
+_OVERRIDE = re.compile(r"(model|data)\.[a-z_.]+=")
+
+
+def generate(
+    run: common.Run,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PROMPT]...", help="With none, each line of standard input is a prompt."),
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option("--file", metavar="FILE", help="A prompt on each line, or in each row of a table.")
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(metavar="N", help="The longest reply.")] = 256,
+    base: Annotated[bool, typer.Option("--base", help="Show the base model's reply too.")] = False,
+    temperature: Annotated[float, typer.Option(metavar="T", help="Sample at this temperature; 0 is greedy.")] = 0,
+    top_p: Annotated[float, typer.Option(metavar="P", help="Sample among the likeliest tokens up to this sum.")] = 1,
+    seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**32, help="For sampling.")] = 0,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="In place of the run's system prompt.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
+    step: common.Step = None,
+    best: common.Best = False,
+    last: common.Last = False,
+    cpu_ranks: Annotated[int | None, typer.Option(metavar="N", help="Use the CPU, as N devices, and no GPU.")] = None,
+    memory_limit: common.MemoryLimit = None,
+    trust_remote_code: common.TrustRemoteCode = False,
+    as_json: common.Json = False,
+) -> None:
+    """Ask a run's model, also while it trains. Replies are streamed, and greedy unless asked otherwise."""
+    overrides = [word for word in words or [] if _OVERRIDE.match(word)]
+    given = [word for word in words or [] if word not in overrides]
+    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "base": base, "system": system, "raw": raw}
+    options |= {"temperature": temperature, "top_p": top_p, "seed": seed, "step": step, "best": best, "last": last}
+    options |= {"cpu_ranks": cpu_ranks, "memory_limit": memory_limit, "trust_remote_code": trust_remote_code}
+    with common.exiting_on_error(as_json):
+        if file and given:
+            raise BadInput("give prompts as arguments or with --file, not both.")
+        prompts = file or given or (_typed() if sys.stdin.isatty() else _piped())
+        has_several = bool(file) or (isinstance(prompts, list) and len(prompts) > 1)
+        printer = None if as_json else ReplyPrinter(repeats_prompts=has_several)
+        try:
+            replies = launcher.generate(run, prompts, overrides, **options, printer=printer)
+        except BrokenPipeError:  # As after `| head`.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            return
+    if as_json:
+        common.print_json({"version": 1, "ok": True, "replies": replies})
+
+
+def _typed() -> Iterator[str]:
+    print("Type a prompt on each line. Ctrl-D ends.", file=sys.stderr)
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.strip()
+
+
+def _piped() -> list[str]:
+    try:
+        lines = sys.stdin.buffer.read().decode("utf-8-sig").split("\n")
+    except UnicodeError:
+        raise BadInput("standard input is not UTF-8. Name the file with --file.") from None
+    if not (prompts := list(filter(None, map(str.strip, lines)))):
+        raise BadInput('there is no prompt. Give one, as in `shardfit generate RUN "Hello"`.')
+    return prompts

@@ -1,0 +1,1 @@
+"""Asking a checkpoint and its base for replies, in one process, with transformers' own `generate`."""

@@ -1,0 +1,140 @@
+"""A checkpoint's model on some devices. Its trained weights can be swapped for those that the run began with."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, TextStreamer
+
+from launcher.errors import BadInput, RunFailed, first_line
+from launcher.exporting.serving import Serving
+from launcher.generation.placement import place_layers, run_on
+from launcher.hardware.devices import DTYPES, Hardware, choose_precision
+from launcher.hardware.meters import is_out_of_memory
+from launcher.model.builder import build_model
+from launcher.model.initial import InitialValues
+from launcher.model.skeleton import parameter_aliases, replace_parameter
+from launcher.model.spec import ModelSpec
+from launcher.recipe.schema import Recipe
+from launcher.runs.checkpoints.state import TrainedValues
+from launcher.runs.checkpoints.store import Checkpoint
+
+log = logging.getLogger(__name__)
+
+_OF_SAMPLING = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p")
+# The first would be outranked with a warning, and the second would compile the model.
+_NOT_KEPT = ("max_length", "cache_implementation", "transformers_version")
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How to choose tokens: greedily, unless there is a temperature."""
+
+    max_new_tokens: int = 256
+    temperature: float = 0
+    top_p: float = 1
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    tokens: list[int]
+    # Whether it reached the limit before a stop token.
+    is_cut: bool
+
+
+class Responder:
+    """Loads the model, with room for a prompt and a reply of so many `tokens`."""
+
+    def __init__(
+        self, spec: ModelSpec, checkpoint: Checkpoint, recipe: Recipe, hardware: Hardware, tokens: int
+    ) -> None:
+        self._spec, self._seed, manifest = spec, recipe.train.seed, checkpoint.manifest
+        has_only_fp16 = manifest.precision.startswith("bf16") and choose_precision("auto", hardware) == "fp16"
+        if has_only_fp16:
+            log.warning("the run was trained in bf16, which these cards lack, so it answers in fp16.")
+        dtype = torch.float16 if has_only_fp16 else DTYPES[manifest.precision]
+        self._model = model = build_model(spec, dtype, dtype, stock_attention=True).eval()
+        for name, parameter in model.named_parameters():
+            if ".default." in name:  # As PEFT holds an adapter.
+                replace_parameter(model, [name], parameter.detach().float(), trainable=True)
+        placed = place_layers(model, spec.traits, hardware, dtype, tokens)
+        if (count := len(set(placed))) > 1:
+            log.info("The layers are spread over %d %ss.", count, hardware.noun)
+        self._devices, self._files = [device.torch_device() for device in placed], spec.source.weight_files()
+        self._trained = TrainedValues(spec, model, self._files, checkpoint, self._devices[0])
+        self._serving = Serving.of(spec, recipe.data, manifest.data.has_conversations)
+        self._is_base = False
+        self._load()
+        for layer, device, own in zip(model.get_submodule(spec.traits.layers_name), placed, self._devices, strict=True):
+            if device is not placed[0]:
+                run_on(layer, own, self._devices[0])
+
+    def reply(
+        self, prompt: list[int], decoding: Decoding, of_base: bool = False, show: Callable[[str], None] | None = None
+    ) -> Reply:
+        """Answer a prompt. `show` gets the text as it comes."""
+        self._use(of_base)
+        limit, tokenizer, count = self._spec.traits.position_limit, self._serving.tokenizer, decoding.max_new_tokens
+        if limit and (count := min(count, limit - len(prompt))) < 1:
+            raise BadInput(f"a prompt has {len(prompt):,} tokens, and this model's positions end at {limit:,}.")
+        self._model.generation_config = self._generation_config(decoding, count)
+        ids, streamer = torch.tensor([prompt], device=self._devices[0]), show and _Streamer(tokenizer, show)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(decoding.seed)
+                output = self._model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), streamer=streamer)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RunFailed(
+                f"a prompt of {len(prompt):,} tokens ran out of memory: {first_line(error)[:200]}"
+            ) from None
+        tokens = output[0, len(prompt) :].tolist()
+        return Reply(tokenizer.decode(tokens, skip_special_tokens=True), tokens, tokens[-1] not in self._serving.stops)
+
+    def _generation_config(self, decoding: Decoding, count: int) -> Any:
+        saved = self._serving.generation_settings(self._spec)
+        settings = {name: value for name, value in saved.items() if name not in (*_OF_SAMPLING, *_NOT_KEPT)}
+        if decoding.temperature:
+            settings |= {"do_sample": True, "temperature": decoding.temperature, "top_p": decoding.top_p, "top_k": 0}
+        padding = next(iter(self._serving.stops), 0)  # One sequence is never padded, and transformers still asks.
+        return GenerationConfig(**settings | {"max_new_tokens": count, "num_beams": 1, "pad_token_id": padding})
+
+    def _device_of(self, name: str) -> torch.device:
+        return self._devices[self._spec.traits.layer_of(name)]
+
+    def _load(self) -> None:
+        model = self._model
+        for name, aliases in parameter_aliases(model).items():
+            empty = model.get_parameter(name)
+            value = torch.empty_like(empty, device=self._device_of(name)).copy_(self._trained.parameter(name))
+            replace_parameter(model, aliases, value, empty.requires_grad)
+        for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, self._trained.buffer(name, buffer).to(self._device_of(name)))
+
+    @cached_property
+    def _base(self) -> InitialValues:
+        return InitialValues(self._spec, self._model, self._files, self._seed, self._devices[0])
+
+    @torch.no_grad()
+    def _use(self, base: bool) -> None:
+        if base != self._is_base:
+            self._is_base, values = base, self._base if base else self._trained
+            for name, parameter in self._model.named_parameters():
+                if parameter.requires_grad:
+                    parameter.copy_(values.parameter(name))
+
+
+class _Streamer(TextStreamer):
+    def __init__(self, tokenizer: Any, show: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._show = show
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self._show(text)

@@ -1,0 +1,135 @@
+"""`shardfit evaluate`: a checkpoint and its base on some data, laid out by the planner as a run would be."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from launcher import signals
+from launcher.cluster.local import launch_here
+from launcher.data.batches import SequenceSet, for_evaluation, split_documents
+from launcher.data.corpus import Corpus
+from launcher.errors import BadInput
+from launcher.hardware.devices import Device, Hardware
+from launcher.hardware.inventory import find_hardware
+from launcher.hardware.meters import Activity
+from launcher.jobs.evaluation_recipe import without_training_data
+from launcher.jobs.planned_task import PlannedTask
+from launcher.jobs.prepare import load_data, survey_data, workload_of
+from launcher.jobs.reference import fetch_reference, open_reference
+from launcher.jobs.trained import describes_the_model, trained_spec
+from launcher.model.spec import ModelSpec
+from launcher.objectives import objective_of
+from launcher.planning.decision import Decision
+from launcher.planning.planner import Planner
+from launcher.planning.workload import Workload
+from launcher.recipe.compose import amended
+from launcher.recipe.schema import USUAL_BATCH_SIZE, Recipe
+from launcher.reporting.plan import describe_layout
+from launcher.reporting.terminal import show_messages
+from launcher.request import Request
+from launcher.runs.checkpoints.manifest import read_manifest
+from launcher.runs.checkpoints.store import Checkpoint
+from launcher.training.job import PlannedModel
+from launcher.training.scoring import Means, score_run_and_base
+
+log = logging.getLogger(__name__)
+
+_LARGEST_EXPONENT = 700
+
+
+def evaluate_on_this_machine(request: Request) -> dict[str, Any]:
+    show_messages()
+    task = prepare_evaluation(request, find_hardware(request.hardware, to_run=True))
+    return launch_here(task, task.hardware.devices)
+
+
+@signals.interruptible()
+def prepare_evaluation(request: Request, hardware: Hardware) -> "EvaluationTask":
+    assert request.checkpoint
+    checkpoint = Checkpoint(request.checkpoint, read_manifest(request.checkpoint))
+    # The batch changes no mean, and only has to reach every device.
+    recipe = amended(request.recipe, [f"train.batch_size={max(USUAL_BATCH_SIZE, len(hardware.devices))}"])
+    spec = trained_spec(request.checkpoint.parent, checkpoint, recipe, request.trust_remote_code, describes_the_model)
+    corpus, planner = _corpus(recipe, spec), Planner(spec)
+    _warn_of_trained_examples(recipe, corpus)
+    planner.workload = _workload(recipe, corpus)
+    plan = Decision(planner, recipe, hardware, request.hardware).plan(force=request.force)
+    log.info("Evaluating step %d and its base: %s", checkpoint.manifest.step, describe_layout(plan))
+    reference = (open_reference(recipe, spec)[0] or spec) if objective_of(recipe).has_reference else None
+    fetch_reference(reference or spec)
+    job = PlannedModel(recipe, spec, plan, corpus, None, spec.source.weight_files(), checkpoint)
+    return EvaluationTask(hardware, request.stall_timeout, job, request, reference)
+
+
+@dataclass(frozen=True)
+class EvaluationTask(PlannedTask):
+    reference: ModelSpec | None
+
+    @signals.interruptible()
+    def work(self, device: Device, activity: Activity) -> dict[str, Any]:
+        job, reference = replace(self.job, plan=self.checked_plan(device, activity)), None
+        if self.reference:
+            reference = replace(
+                job, spec=self.reference, weight_files=self.reference.source.weight_files(), resumed=None
+            )
+        sequences = _sequences(job.recipe, job.corpus)
+        with self.explaining_out_of_memory(job.plan, activity):
+            return _result(
+                job, sequences, *score_run_and_base(job, reference, sequences, device.torch_device(), activity)
+            )
+
+    def workload(self) -> Workload:
+        return _workload(self.job.recipe, self.job.corpus)
+
+    def on_this_node(self) -> "EvaluationTask":
+        """Return the task with its data and weights in this node's caches."""
+        job, corpus = self.job, _corpus(self.job.recipe, self.job.spec)
+        if corpus.digest != job.corpus.digest:
+            raise BadInput("the data gives other tokens here than on the first node. Give them all the same data.")
+        return replace(self, job=replace(job, corpus=corpus, weight_files=job.spec.source.weight_files()))
+
+
+def _corpus(recipe: Recipe, spec: ModelSpec) -> Corpus:
+    recipe = without_training_data(recipe)
+    examples = survey_data(recipe, spec)
+    if problem := examples[0][1].media_problem:
+        raise BadInput(problem)
+    return load_data(recipe, spec, examples)[0]
+
+
+def _warn_of_trained_examples(recipe: Recipe, corpus: Corpus) -> None:
+    is_the_runs_data = recipe.provenance and recipe.provenance.data == corpus.fingerprint
+    if is_the_runs_data and not recipe.data.eval_fraction:
+        log.warning("the run was trained on these examples, so they flatter it.")
+    elif recipe.data.eval_fraction and not is_the_runs_data:
+        log.warning("these are not the examples that the run had, so it may have been trained on those held out now.")
+
+
+def _sequences(recipe: Recipe, corpus: Corpus) -> SequenceSet:
+    everything, held_out = split_documents(corpus, None, recipe)
+    documents, batch_size = everything if held_out is None else held_out, int(recipe.train.batch_size)
+    capacity = min(recipe.data.max_length, int(corpus.sizes[documents].sum()) // batch_size)
+    return for_evaluation(corpus, documents, recipe.data, batch_size, capacity)
+
+
+def _workload(recipe: Recipe, corpus: Corpus) -> Workload:
+    """Leave the number of sequences out: a device that gets none of a few is no reason to refuse."""
+    return replace(workload_of([_sequences(recipe, corpus)]), sequences=None)
+
+
+def _result(job: PlannedModel, sequences: SequenceSet, run: Means, base: Means) -> dict[str, Any]:
+    assert job.resumed
+    documents = [document for sequence in sequences.sequences for document in sequence]
+    result: dict[str, Any] = {"step": job.resumed.manifest.step, "strategy": job.plan.strategy}
+    result["examples"] = len(np.unique(job.corpus.example_numbers[documents]))
+    result |= {"targets": sequences.targets(sequences.sequences), "sources": {}}
+    for prefix, means in (("", run), ("base_", base)):
+        for key, mean in means.items():
+            name, _, source = key.partition("/")
+            (result["sources"].setdefault(source, {}) if source else result)[prefix + name] = mean
+        if not job.recipe.objective.takes_pairs:
+            result[f"{prefix}perplexity"] = math.exp(min(means["loss"], _LARGEST_EXPONENT))
+    return result

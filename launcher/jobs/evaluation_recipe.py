@@ -1,0 +1,38 @@
+"""The recipe of `shardfit evaluate`: the run's own, with other data and without what only training needs."""
+
+from pathlib import Path
+
+from launcher.data.glance import check_first_rows
+from launcher.errors import BadInput
+from launcher.recipe.compose import load_recipe
+from launcher.recipe.schema import SOURCE_KEYS, Recipe
+
+_NOT_TRAINING = ("optimizer.name=sgd", "~train.router_loss", "~train.compile", "~train.patience", "~output.keep_best")
+_OF_THE_RUNS_DATA = ("~data.eval_path", "~data.eval_fraction", "~data.limit", "~data.split", "~data.subset")
+_OF_ITS_COLUMNS = ("~data.columns", "~data.format")
+
+
+def evaluation_recipe(saved: Path, overrides: list[str], must_exist: bool) -> Recipe:
+    """Compose it. What is to be evaluated is its `eval_path` or `eval_fraction`, or failing those all of its `path`."""
+    names_data = any(override.partition("=")[0].lstrip("+") in SOURCE_KEYS for override in overrides)
+    common = [*_NOT_TRAINING, *(_OF_THE_RUNS_DATA if names_data else ())]
+    recipe = load_recipe(saved, [*common, *overrides])
+    if not (names_data or recipe.data.eval_path or recipe.data.eval_fraction):
+        raise BadInput("this run held no data out. Add data.path=<examples that it was not trained on>.")
+    try:
+        check_first_rows(without_training_data(recipe), must_exist)
+    except BadInput:
+        if not names_data:
+            raise
+        # The run's names for its columns serve only a file that has them.
+        recipe = load_recipe(saved, [*common, *_OF_ITS_COLUMNS, *overrides])
+        check_first_rows(without_training_data(recipe), must_exist)
+    return recipe
+
+
+def without_training_data(recipe: Recipe) -> Recipe:
+    """Have `data.path` name the data for evaluation, if that is apart: the other may be large, or gone."""
+    if not recipe.data.eval_path:
+        return recipe
+    data = recipe.data.model_copy(update={"path": recipe.data.eval_path, "eval_path": None, "limit": None})
+    return recipe.model_copy(update={"data": data})

@@ -1,0 +1,38 @@
+"""Replies on standard output, as they come."""
+
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from launcher.errors import printable
+
+log = logging.getLogger(__name__)
+
+
+def last_words(prompt: str | list[dict[str, Any]]) -> str:
+    return prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
+
+
+class ReplyPrinter:
+    """Prints a lone reply by itself, for a pipe. Where there are several, each comes after its prompt."""
+
+    def __init__(self, repeats_prompts: bool) -> None:
+        self._repeats_prompts, self._has_printed = repeats_prompts, False
+
+    def begin(self, prompt: str | list[dict[str, Any]], base_reply: str | None) -> Callable[[str], None]:
+        """Print what stands before a reply, and return what takes its text."""
+        if self._repeats_prompts:
+            self._write(f"{chr(10) if self._has_printed else ''}> {last_words(prompt)}\n")
+        if base_reply is not None:
+            self._write(f"Base:  {base_reply}\nTuned: ")
+        self._has_printed = True
+        return self._write
+
+    def end(self, is_cut: bool) -> None:
+        self._write("\n")
+        if is_cut:
+            log.info("That reply reached --max-new-tokens.")
+
+    def _write(self, text: str) -> None:
+        print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
