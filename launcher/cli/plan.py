@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any
 
 import launcher
@@ -19,16 +20,22 @@ def plan(
     as_json: common.Json = False,
 ) -> None:
     """Say whether a job fits and how, from the model's config alone."""
-    from launcher.reporting.plan import describe_plan
+    from launcher.jobs.plan_cache import remembered
 
-    hardware: dict[str, Any] = {"gpus": gpus, "nodes": nodes, "link": link, "cpu_ranks": cpu_ranks}
-    hardware |= {"memory_limit": memory_limit, "host_memory": host_memory}
+    flags: dict[str, Any] = {"gpus": gpus, "nodes": nodes, "link": link, "cpu_ranks": cpu_ranks, "force": force}
+    flags |= {"memory_limit": memory_limit, "host_memory": host_memory, "trust_remote_code": trust_remote_code}
+
+    def make(recipe: Any) -> tuple[str, dict[str, Any]]:
+        planned = launcher.plan(recipe, **flags)
+        from launcher.reporting.plan import describe_plan
+
+        return describe_plan(planned), planned.as_json()
 
     def show(recipe: Any) -> dict[str, Any]:
-        planned = launcher.plan(recipe, **hardware, force=force, trust_remote_code=trust_remote_code)
+        text, content = remembered(recipe, flags, partial(make, recipe))
         if not as_json:
-            print(describe_plan(planned), flush=True)
-        return planned.as_json()
+            print(text, flush=True)
+        return content
 
     with common.exiting_on_error(as_json):
         runs = common.recipes_from(words, recipe_dir, multirun)

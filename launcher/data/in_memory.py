@@ -20,11 +20,13 @@ def stored_examples(examples: Any, argument: str) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
             with (draft := Path(scratch) / "rows").open("wb") as file:
+                file.write(b"[")  # An array, since one object alone might be read as a whole table.
                 for number, row in enumerate(rows):
                     line = _line(row, f"{argument}[{number}]")
-                    file.write(line)
+                    file.write(b",\n" + line if number else line)
                     digest.update(line)
-            return draft.replace(folder / f"{argument}-{digest.hexdigest()[:16]}.jsonl")
+                file.write(b"]\n")
+            return draft.replace(folder / f"{argument}-{digest.hexdigest()[:16]}.json")
     except OSError as error:
         raise BadInput(f"cannot write to {folder}: {error.strerror}. Set SHARDFIT_CACHE to another folder.") from None
 
@@ -48,7 +50,7 @@ def _line(row: Any, place: str) -> bytes:
     if not isinstance(row, str | Mapping):
         raise BadInput(f'{place} should be a text or a dict such as {{"messages": [...]}}, not {row!r:.40}.')
     try:
-        return json.dumps({"text": row} if isinstance(row, str) else dict(row), default=_plain).encode() + b"\n"
+        return json.dumps({"text": row} if isinstance(row, str) else dict(row), default=_plain).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise BadInput(f"{place} cannot be written as JSON: {error}.") from None
 

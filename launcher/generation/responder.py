@@ -101,7 +101,12 @@ class Responder:
         saved = self._serving.generation_settings(self._spec)
         settings = {name: value for name, value in saved.items() if name not in (*_OF_SAMPLING, *_NOT_KEPT)}
         if decoding.temperature:
-            settings |= {"do_sample": True, "temperature": decoding.temperature, "top_p": decoding.top_p, "top_k": 0}
+            settings |= {
+                "do_sample": True,
+                "temperature": float(decoding.temperature),
+                "top_p": decoding.top_p,
+                "top_k": 0,
+            }
         padding = next(iter(self._serving.stops), 0)  # One sequence is never padded, and transformers still asks.
         return GenerationConfig(**settings | {"max_new_tokens": count, "num_beams": 1, "pad_token_id": padding})
 

@@ -52,7 +52,9 @@ def prepare_evaluation(request: Request, hardware: Hardware) -> "EvaluationTask"
     checkpoint = Checkpoint(request.checkpoint, read_manifest(request.checkpoint))
     # The batch changes no mean, and only has to reach every device.
     recipe = amended(request.recipe, [f"train.batch_size={max(USUAL_BATCH_SIZE, len(hardware.devices))}"])
-    spec = trained_spec(request.checkpoint.parent, checkpoint, recipe, request.trust_remote_code, describes_the_model)
+    spec = trained_spec(
+        request.checkpoint.parents[1], checkpoint, recipe, request.trust_remote_code, describes_the_model
+    )
     corpus, planner = _corpus(recipe, spec), Planner(spec)
     _warn_of_trained_examples(recipe, corpus)
     planner.workload = _workload(recipe, corpus)

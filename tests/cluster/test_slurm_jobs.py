@@ -105,6 +105,47 @@ def test_a_sweep_is_submitted_as_an_array(cluster, job, tmp_path):
     assert [steps_done(tmp_path / run["run"]) for run in runs] == [2, 3]
 
 
+SUBMITTING = """
+import launcher, sys
+print(launcher.submit(None, sys.argv[1:], cpu_ranks=1, directives=["--hold"]).job)
+"""
+
+
+def test_runs_tells_a_live_a_killed_a_queued_and_a_finished_run_apart(cluster, job, chat_model, tmp_path):
+    def listed():
+        return {run["name"]: run for run in json.loads(cluster.ask("shardfit", "runs", tmp_path, "--json"))["runs"]}
+
+    def submit(name, *more):
+        return cluster.ask(sys.executable, "-c", SUBMITTING, *job, f"output.dir={tmp_path / name}", *more)
+
+    jobs = {name: submit(name, "train.steps=1000000") for name in ("queued", "killed", "live")}
+    jobs["finished"] = submit("finished")
+    try:
+        for name in ("finished", "killed", "live"):
+            cluster.ask("scontrol", "release", jobs[name])
+            command.wait_until(lambda name=name: steps_done(tmp_path / name) >= 3, seconds=900, pause=1)
+            if name == "killed":
+                cluster.ask("scancel", "--signal=KILL", jobs[name])
+            if name != "live":
+                cluster.wait(jobs[name])
+        runs = listed()
+    finally:
+        cluster.ask("scancel", jobs["live"], jobs["queued"])
+    states = {"queued": "queued", "killed": "failed", "live": "running", "finished": "done"}
+    assert {name: (run["state"], run["job"]) for name, run in runs.items()} == {
+        name: (states[name], jobs[name]) for name in jobs
+    }
+    assert runs["killed"]["reason"].startswith("killed") and runs["live"]["seconds_left"] > 0 < runs["live"]["loss"]
+    cluster.wait(jobs["live"])
+    assert [listed()[name]["state"] for name in ("live", "queued")] == ["stopped", "stopped"]
+
+    words = ["evaluate", tmp_path / "finished", job[1], "strategy=ring", "--cpu-ranks", 1, "--json"]
+    assert cluster.wait(cluster.sbatch(tmp_path, "--nodes=2 --ntasks-per-node=1", "shardfit", words)) == ["COMPLETED"]
+    scores = json.loads("{" + (tmp_path / "log").read_text().partition("{\n")[2])
+    for key, folder in (("loss", tmp_path / "finished" / "model"), ("base_loss", chat_model)):
+        assert scores[key] == pytest.approx(reference.mean_loss(reference.load(folder), DOCUMENTS).item(), abs=1e-5)
+
+
 PROBE = f"env PYTHONPATH={ROOT} {sys.executable} -m tests.support.slurm_probe"
 # As the manuals from 24.05 on give it.
 AS_NEWER = "unset SLURM_GPUS_PER_TASK; export SLURM_TRES_PER_TASK=cpu=1,gres/gpu=1;"

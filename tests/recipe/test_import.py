@@ -5,8 +5,10 @@ import re
 import pytest
 from typer.testing import CliRunner
 
-from launcher import load_recipe
+from launcher import BadInput, load_recipe
 from launcher.cli.main import app
+from launcher.recipe.importing.conversion import Conversion
+from launcher.recipe.peers import our_key
 
 AXOLOTL = """
 base_model: org/model
@@ -337,3 +339,47 @@ def test_llama_factory(convert, tmp_path, lines, expected):
     (source,) = recipe.data.path
     assert (source.path, source.limit, recipe.data.eval_fraction) == (str(tmp_path / "data" / "p.json"), 100, 0.1)
     assert source.columns == {"prompt": "turns", "chosen": "a", "rejected": "b"}
+
+
+def test_axolotls_template_system_prompt_variants_and_early_stopping(convert):
+    more = "chat_template: chatml\ndefault_system_message: Be kind.\npeft_use_dora: true\npeft_use_rslora: true\n"
+    more += "evals_per_epoch: 4\nearly_stopping_patience: 3\nload_best_model_at_end: true\n"
+    recipe, lost = convert("--gpu-count", "2", file="a.yml", text=AXOLOTL + more)
+    assert (recipe.data.chat_template, recipe.data.system_prompt) == ("chatml", "Be kind.")
+    assert (recipe.method.dora, recipe.method.rslora, recipe.keeps_best) == (True, True, True)
+    assert (recipe.train.evals_per_epoch, recipe.train.patience) == (4, 3)
+    assert not {line.partition(":")[0] for line in more.splitlines()} & lost.keys()
+    recipe, lost = convert("--gpu-count", "2", file="a.yml", text=f"{AXOLOTL}{more}metric_for_best_model: bleu\n")
+    assert recipe.train.patience is None and "early_stopping_patience" in lost
+
+
+def test_llama_factorys_mix_and_the_other_tools_variants(convert, tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/dataset_info.json").write_text('{"a": {"file_name": "a.json"}, "b": {"file_name": "b.json"}}')
+    text = "model_name_or_path: org/model\nstage: sft\ndataset: a,b\nmix_strategy: interleave_over\nval_size: 0.1\n"
+    text += (
+        "interleave_probs: 0.8,0.2\nuse_dora: true\ndefault_system: Be kind.\ntemplate: llama3\nearly_stopping_steps: 2"
+    )
+    recipe, lost = convert("--gpu-count", "1", file="l.yaml", text=text)
+    assert (recipe.data.weights, recipe.method.dora, recipe.train.patience, lost) == ([0.8, 0.2], True, 2, {})
+    assert (recipe.data.system_prompt, recipe.data.chat_template) == ("Be kind.", "llama3")
+    words = ["--gpu-count", "1", "--", "trl", "sft", "--model_name_or_path", "a/b", "--use_peft", "--use_rslora"]
+    assert convert(*words)[0].method.rslora
+    assert convert(file="f.yaml", text=FOUNDRY.replace("r: 64", "r: 64, use_dora: true"))[0].method.dora
+
+
+def test_whatever_name_an_importer_reads_leads_an_error_to_the_same_key(convert, monkeypatch):
+    read, record = set(), Conversion.set
+    monkeypatch.setattr(
+        Conversion,
+        "set",
+        lambda made, key, value, origin="": read.add((origin, key)) or record(made, key, value, origin),
+    )
+    for file, text in (("a.yml", AXOLOTL), ("f.yaml", FOUNDRY), ("t.sh", FASTCHAT)):
+        convert("--gpu-count", "2", file=file, text=text)
+    ours = {"micro_batch_size", "rope_scaling"}  # Keys of our own by those names are suggested first.
+    foreign = {(name, key) for name, key in read if name.rpartition(".")[2] not in ("", key.partition(".")[2], *ours)}
+    assert len(foreign) > 30
+    assert {(name, our_key(name)) for name, _ in foreign} == foreign
+    with pytest.raises(BadInput, match=r"Did you mean train\.batch_size\? It counts all the sequences"):
+        load_recipe(None, ["model.name=any", "gradient_accumulation_steps=4"])

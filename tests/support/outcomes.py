@@ -78,8 +78,12 @@ class Inputs:
 
     def adapter(self, case):
         on_experts = "method.experts=true" in case.overrides
-        folder = self._folder / f"{case.architecture}-{case.dtype}-adapter{'-on-experts' * on_experts}"
-        return self._once(folder, lambda: tiny.save_adapter(folder, self.model(case), case.dtype, on_experts))
+        variants = {f"use_{name}": True for name in ("dora", "rslora") if f"method.{name}=true" in case.overrides}
+        name = "-".join([f"{case.architecture}-{case.dtype}-adapter{'-on-experts' * on_experts}", *variants])
+        folder = self._folder / name
+        return self._once(
+            folder, lambda: tiny.save_adapter(folder, self.model(case), case.dtype, on_experts, **variants)
+        )
 
     def _once(self, folder, make):
         if folder not in self._made:

@@ -21,6 +21,8 @@ from launcher.training.trainer import Trainer
 from tests.support import reference, tiny
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
+# The first is what the cases train on, so that some of its targets become the likeliest.
+OTHER_DATA = {"seen": tiny.documents(23, 9, 40), "unseen": tiny.documents(48, 3, 19, 27, seed=3)}
 
 
 def _before_steps(act):
@@ -282,3 +284,61 @@ def against_another_model():
 
 def against_an_adapter():
     return _with_reference(partial(tiny.save_adapter, lora_dropout=0.5, use_rslora=True))
+
+
+@contextmanager
+def evaluated():
+    """Trains on the plainest layout, and evaluates on the case's own: on the held-out data, or on two other files."""
+    scores = {}
+
+    def run(train, overrides, options):
+        layout, folder = [word for word in overrides if word.startswith("strategy")], _run_folder(overrides)
+        train(None, [word for word in overrides if word not in layout], **options)
+        if not any(word.startswith("data.eval_path") for word in overrides):
+            files = [folder.with_name(f"{name}.jsonl") for name in OTHER_DATA]
+            for file, documents in zip(files, OTHER_DATA.values(), strict=True) if dist.get_rank() == 0 else ():
+                tiny.write_jsonl(file, documents)
+            dist.barrier()
+            layout.append(f"data.path=[{files[0]},{files[1]}]")
+        scores.update(launcher.evaluate(folder, layout, **options))
+
+    with _instead(run):
+        yield scores
+
+
+def with_a_weighted_source():
+    """The case's data, and as much again of a source of two documents."""
+
+    def run(train, overrides, options):
+        small = _run_folder(overrides).with_name("small.jsonl")
+        if dist.get_rank() == 0:
+            tiny.write_jsonl(small, tiny.documents(21, 34, seed=2))
+        dist.barrier()
+        sources = f"[{{path: {small.with_name('data.jsonl')}, weight: 1}}, {{path: {small}, weight: 1}}]"
+        train(
+            None,
+            [*overrides, f"data.path={sources}", f"data.eval_path=[{small.with_name('eval.jsonl')},{small}]"],
+            **options,
+        )
+
+    return _instead(run)
+
+
+@contextmanager
+def stopped_by_a_callback():
+    """Yields the events, up to a stop at the second evaluation and after it, and the state of the run in between."""
+    seen = {"events": []}
+
+    def note(event):
+        seen["events"].append((event.kind, event.step))
+        if (event.kind, event.step) == ("evaluation", 2):
+            event.stop()
+
+    def run(train, overrides, options):
+        folder = train(None, overrides, **options, on_step=note, on_evaluation=note, on_save=note)
+        seen["between"] = launcher.list_runs(folder)[0] | {"has_model": (folder / "model").is_dir()}
+        dist.barrier()
+        train(None, overrides, **options, on_step=note)
+
+    with _instead(run):
+        yield seen

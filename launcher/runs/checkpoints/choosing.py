@@ -93,7 +93,7 @@ def _hold(holding: ExitStack, path: Path) -> Checkpoint:
     with suppress(OSError):
         if path.parent.name == "checkpoints":
             scratch = tempfile.TemporaryDirectory(prefix=HELD, dir=path.parent.parent, ignore_cleanup_errors=True)
-            links = Path(holding.enter_context(scratch))
+            (links := Path(holding.enter_context(scratch)) / path.name).mkdir()  # As deep, for relative paths.
             for file in path.iterdir():
                 os.link(file, links / file.name)
             held = links
