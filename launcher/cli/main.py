@@ -45,4 +45,7 @@ def main() -> None:
     # Importing the libraries makes a million objects that stay, and Python would keep going through them all.
     # The youngest are collected as often as ever, so that no cycle keeps a tensor for longer.
     gc.set_threshold(gc.get_threshold()[0], 10, 1000)
-    app(prog_name="shardfit")
+    try:
+        app(prog_name="shardfit")
+    finally:
+        gc.freeze()  # Nor need it on the way out.

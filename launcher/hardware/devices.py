@@ -78,7 +78,7 @@ class Hardware:
     def noun(self) -> str:
         return "GPU" if self.on_gpus else "CPU rank"
 
-    @property
+    @cached_property
     def oldest_capability(self) -> tuple[int, int] | None:
         return min((device.capability for device in self.devices if device.capability), default=None)
 

@@ -14,8 +14,8 @@ from launcher.errors import BadInput
 from launcher.places import runs_folder
 from launcher.reporting.naming import run_names
 from launcher.reporting.run_files import read_lines
-from launcher.runs.folder import RunFolder
 from launcher.runs.lock import is_in_use
+from launcher.runs.record import read_record
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def _look_at(folder: Path) -> _Seen:
     with suppress(OSError, UnicodeError):
         submitted = (folder / ".job").read_text().strip()
     try:
-        return _Seen(is_alive, RunFolder(folder).record() or {}, submitted)
+        return _Seen(is_alive, read_record(folder) or {}, submitted)
     except BadInput as error:
         return _Seen(is_alive, {"failed": str(error)}, submitted)
 

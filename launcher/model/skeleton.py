@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import init_empty_weights
 from torch import nn
@@ -32,6 +33,13 @@ class WithoutValues(TorchFunctionMode):
             empty = func(*args, **(kwargs or {}) | {"device": "meta"})
             if empty.numel() > _LARGER_THAN_ANY_BUFFER:
                 return empty
+            if (
+                func is torch.zeros
+                and empty.numel() > _LARGE_BUFFER
+                and not {"device", "requires_grad"} & {*(kwargs or ())}
+            ):
+                # NumPy's zeros touch no memory until they are read, and a parameter's never are.
+                return torch.from_numpy(np.zeros(empty.nbytes, np.uint8)).view(empty.dtype).view(empty.shape)
         return func(*args, **(kwargs or {}))
 
 

@@ -1,10 +1,28 @@
-"""The types and limits of every recipe key. The defaults are in recipes/defaults.yaml and the group files."""
+"""Every recipe key's type, limits and meaning. The defaults are in recipes/defaults.yaml and the group files.
 
-import re
-from datetime import date
+`scripts/write-keys` makes docs/keys.md of the text below each key.
+"""
+
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from launcher.recipe.values import (
+    Amount,
+    Auto,
+    Caseless,
+    Count,
+    Fraction,
+    Natural,
+    Numeric,
+    Positive,
+    Text,
+    as_list,
+    expand_k,
+    format_name,
+    iso_date,
+    split_commas,
+)
 
 MAX_LENGTH_LIMIT = 2**24
 MAX_PROMPTS = 20
@@ -42,53 +60,9 @@ AUTO_SAVE_SECONDS = 30 * 60
 _LEARNING_RATES = {"sft": (2e-5, 2e-4), "dpo": (1e-6, 1e-5), "simpo": (1e-6, 1e-5), "orpo": (8e-6, 5e-5)}
 
 
-def _lowercase(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
-
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _expand_k(value: Any) -> Any:
-    match = re.fullmatch(r"(\d+)\s*k", value.lower()) if isinstance(value, str) else None
-    return int(match[1]) * 1024 if match else value
-
-
-def _split_commas(value: Any) -> Any:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) and value != "all-linear" else value
-
-
-def _format_name(value: Any) -> Any:
-    name = re.sub(r"[-/ ]", "_", value.lower()) if isinstance(value, str) else value
-    return "messages" if name in ("sharegpt", "openai", "chat") else name
-
-
-def _iso_date(value: str) -> str:
-    try:
-        return date.fromisoformat(value).isoformat()
-    except ValueError:
-        raise ValueError("should be a date such as 2025-01-31") from None
-
-
-def _as_list(value: Any) -> Any:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-
-
-Caseless = BeforeValidator(_lowercase)
-Numeric = BeforeValidator(_not_boolean)
-Auto = Annotated[Literal["auto"], Caseless]
-Count = Annotated[int, Field(ge=1, le=2**31), Numeric]
-Natural = Annotated[int, Field(ge=0, le=2**32), Numeric]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), Numeric]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), Numeric]
-Fraction = Annotated[float, Field(ge=0, lt=1), Numeric]
-Text = Annotated[str, Field(min_length=1)]
 Format = Annotated[
     Literal["auto", "text", "prompt_completion", "alpaca", "messages", "tokens", "preference"],
-    BeforeValidator(_format_name),
+    BeforeValidator(format_name),
 ]
 Part = Literal[
     "text", "prompt", "completion", "context", "instruction", "input", "output", "history", "system", "messages",
@@ -106,12 +80,20 @@ class Section(BaseModel):
 
 class ModelSection(Section):
     name: Text
+    """A name on the Hub, or a folder."""
     revision: Text | None
+    """A branch, tag or commit. The run records the commit."""
     attention: Annotated[Literal["auto", "flash", "flash3", "flash4", "cudnn", "flex", "torch", "tiled"], Caseless]
+    """The [attention kernel](strategies.md#attention-kernels)."""
     rope_scaling: dict[str, Any] | None
+    """For example `{rope_type: yarn, factor: 4}`; see [long context](long-context.md#past-the-trained-length)."""
     dropout: Fraction | None
+    """Replaces every dropout rate in the model's config."""
     adapter: Text | None
+    """A LoRA or DoRA adapter to continue. Its own rank, alpha, targets and variant apply."""
     special_tokens: dict[TokenRole, Text | list[Text]]
+    """[Tokens to add](models.md#added-tokens): `bos_token`, `eos_token`, `pad_token`, `unk_token`, and the lists
+    `additional_special_tokens` and `added_tokens`."""
 
 
 class Source(Section):
@@ -135,21 +117,38 @@ Sources = Text | Annotated[list[Text | Source], Field(min_length=1, max_length=1
 
 class DataSection(Section):
     path: Sources | None
+    """A file, folder, glob or Hub data set, or a list of [sources](data.md#sources), which may have
+    [weights](data.md#mixing-sources)."""
     format: Format
+    """The examples' [shape](data.md#shapes). `auto` goes by the columns."""
     columns: Columns
+    """Your own names for a shape's columns, as in `{prompt: Question}`."""
     split: Text
+    """The split of a Hub data set or a folder."""
     subset: Text | None
+    """The subset of a Hub data set."""
     limit: Count | None
-    max_length: Annotated[int, Field(ge=2, le=MAX_LENGTH_LIMIT), BeforeValidator(_expand_k)]
+    """Read only this many examples."""
+    max_length: Annotated[int, Field(ge=2, le=MAX_LENGTH_LIMIT), BeforeValidator(expand_k)]
+    """Tokens per sequence, up to 16,777,216. `64k` is 65,536."""
     packing: bool
+    """Put several examples in a sequence. They never see each other."""
     shuffle: bool
+    """A new order each epoch."""
     chat_template: Text | None
+    """`chatml`, `llama3`, a Jinja file or Jinja text, in place of the model's [template](data.md#chat-templates)."""
     template_args: dict[str, Any]
+    """Extra variables for the template."""
     system_prompt: Text | None
+    """The [system prompt](data.md#a-default-system-prompt) of each conversation that has none."""
     train_on: Annotated[Literal["replies", "last", "all"], Caseless]
-    date: Annotated[str, AfterValidator(_iso_date)]
+    """What the loss counts in a conversation: each reply, only the last, or every token."""
+    date: Annotated[str, AfterValidator(iso_date)]
+    """What a template is told that today is."""
     eval_path: Sources | None
+    """Data for evaluation, in the same forms as `data.path`."""
     eval_fraction: Fraction
+    """Or hold out this share of the examples."""
 
     def sources(self, written: "Sources | None") -> list[Source]:
         """List the sources of `path` or `eval_path`, each complete."""
@@ -178,12 +177,19 @@ class ObjectiveSection(Section):
     """The defaults here stand in for the keys that the chosen group does not have."""
 
     name: Literal["sft", "dpo", "simpo", "orpo"]
+    """Supervised fine-tuning, or a kind of [preference tuning](preference.md#objectives)."""
     beta: Positive = 1
+    """The scale of the rewards."""
     loss: Annotated[Literal["sigmoid", "hinge", "ipo"], Caseless] = "sigmoid"
+    """DPO's loss, as in TRL."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5), Numeric] = 0
+    """The chance that a pair is the wrong way round."""
     sft_weight: Amount = 0
+    """Adds this multiple of each chosen reply's cross-entropy."""
     reference: Text | None = None
+    """A model or an adapter to compare with, in place of the model as the run begins."""
     margin: Amount = 0
+    """The margin of rewards that SimPO aims for."""
 
     @property
     def takes_pairs(self) -> bool:
@@ -200,16 +206,26 @@ class MethodSection(Section):
     """The defaults here stand in for the keys that the chosen group does not have."""
 
     name: Literal["full", "lora", "qlora"]
+    """Train every weight, an adapter, or an adapter on a base [in 4 bits](models.md#qlora)."""
     rank: Count = 1
+    """LoRA's rank."""
     alpha: Positive = 1
+    """The update is scaled by this over the rank."""
     dropout: Fraction = 0
+    """On the adapter's input."""
     targets: Annotated[
-        Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)], BeforeValidator(_split_commas)
+        Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)], BeforeValidator(split_commas)
     ] = "all-linear"
+    """Or a list of module names. `all-linear` is the layers' linear modules, less routers."""
     embeddings: Auto | bool = False
+    """Train the embeddings and the head too. `auto` does so for any added token but padding, and for a target that the
+    model [never learnt](models.md#added-tokens)."""
     experts: bool = False
+    """Also adapt a [mixture's](mixtures.md#adapting-the-experts) routed experts."""
     rslora: bool = False
+    """Scale by `alpha` over the rank's square root; see [rsLoRA and DoRA](models.md#rslora-and-dora)."""
     dora: bool = False
+    """Also train the length of each adapted row."""
 
     @model_validator(mode="after")
     def _no_dropout_on_experts(self) -> Self:
@@ -224,14 +240,23 @@ class StrategySection(Section):
     """The defaults here stand in for the keys that the chosen group does not have."""
 
     name: Literal["auto", "ddp", "pipeline", "fsdp", "zero3", "ring", "ulysses"]
+    """How the devices [divide the work](concepts.md#strategies)."""
     context_parallel: Auto | Count = "auto"
+    """How many devices share each sequence."""
     expert_parallel: Auto | Count = "auto"
+    """How many devices [divide a mixture's experts](mixtures.md#spreading-the-experts)."""
     offload: Annotated[Literal["auto", "none", "activations", "optimizer", "all"], Caseless]
+    """What to keep [in host memory](strategies.md#offload)."""
     shard: Auto | Count = "auto"
+    """Shard the weights within groups of this many devices."""
     keep_gathered: Annotated[Literal["auto", "none", "weights", "all"], Caseless] = "auto"
+    """What stays whole [through a step](strategies.md#gradient-accumulation)."""
     stages: Auto | Count = "auto"
+    """The stages of a pipeline."""
     device_map: Auto | Text | dict[str, int | str] = "auto"
+    """Each layer's device: [a map](strategies.md#pipelines), or a file of one."""
     config: Text | None = None
+    """A [DeepSpeed](strategies.md#zero-3) JSON file."""
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
@@ -246,34 +271,64 @@ class StrategySection(Section):
 
 class TrainSection(Section):
     batch_size: Auto | Count
+    """Sequences per optimizer step, over all devices. [`auto`](data.md#small-data) gives small data enough steps."""
     micro_batch_size: Auto | Count
+    """Sequences per micro-batch on a device."""
     epochs: Positive
+    """An epoch's last step may be short; no sequence is dropped or repeated."""
     steps: Count | None
+    """Replaces `train.epochs`."""
     eval_every: Auto | Count
+    """Steps between evaluations. `auto` goes by `train.evals_per_epoch`. The last step is always evaluated."""
     evals_per_epoch: Count
+    """Evaluations in each epoch, evenly spaced."""
     patience: Count | None
+    """[Stop early](judging.md#keep-the-best-step) after this many evaluations in a row without a lower loss."""
     seed: Natural
+    """For the order of sequences, the held-out examples, a new adapter and dropout."""
     precision: Annotated[Literal["auto", "bf16", "fp16", "fp32", "bf16-pure"], Caseless]
+    """`auto` is `bf16` from compute capability 8.0, `fp16` with loss scaling below it, and `fp32` on the CPU. The
+    oldest card decides. Trainable weights and optimizer state stay in fp32, except under
+    [`bf16-pure`](speed.md#pure-bf16)."""
     recompute: Annotated[Literal["auto", "none", "full"], Caseless] | Natural
+    """Activation checkpointing. A number is how many of the first layers get it."""
     keep_attention: Auto | bool
+    """Keep attention's output under checkpointing; see [long context](long-context.md)."""
     tile: Auto | bool
+    """Run feed-forward blocks on part of the tokens at a time."""
     pair_layers: Auto | bool
+    """Checkpoint layers two at a time."""
     liger: Auto | bool
+    """Use Liger's [fused kernels](speed.md#fused-kernels)."""
     scan_kernels: Auto | bool
+    """Run a [hybrid](models.md#hybrids) on its makers' kernels."""
     compile: bool
+    """Run the layers through `torch.compile`."""
     clip: Positive | None
+    """The largest gradient norm. `null` turns clipping off."""
     router_loss: Amount
+    """The weight of a mixture's [load-balancing](mixtures.md#load-balancing) loss."""
 
 
 class OptimizerSection(Section):
     name: Annotated[Literal["adamw", "adamw8bit", "lion", "sgd"], Caseless]
+    """`sgd` has no momentum. `adamw8bit` keeps fp32 state outside the layers, where rare tokens would otherwise take
+    huge steps."""
     lr: Auto | Amount
+    """`auto` is 2e-5 for `full` and 2e-4 for adapters, and [less](preference.md#objectives) for pairs; a fifth of that
+    with Lion."""
     betas: Auto | tuple[Fraction, Fraction]
+    """`auto` is [0.9, 0.999], or [0.9, 0.99] with Lion or `bf16-pure`."""
     eps: Positive
+    """AdamW's epsilon."""
     weight_decay: Amount
+    """Applied to matrices, and not to biases or norms."""
     schedule: Annotated[Literal["cosine", "linear", "constant"], Caseless]
+    """How the learning rate falls after the warm-up."""
     warmup: Amount
+    """A fraction of the run, or from 1 up a number of steps."""
     min_lr: Amount
+    """Where the schedule ends."""
 
     @property
     def resolved_betas(self) -> tuple[float, float]:
@@ -288,11 +343,19 @@ class OptimizerSection(Section):
 
 class OutputSection(Section):
     dir: Text
+    """The [run folder](runs.md#the-run-folder)."""
     save_every: Auto | Count
+    """Steps between [checkpoints](checkpoints.md). `auto` is 30 minutes."""
     keep: Count
+    """How many of the newest checkpoints to keep."""
     keep_best: Auto | bool
+    """Also keep the step with the least evaluation loss, and make that the result. `auto` does so with
+    `train.patience`."""
     prompts: Annotated[int, Field(ge=0, le=MAX_PROMPTS), Numeric] | Annotated[list[Text], Field(max_length=MAX_PROMPTS)]
-    trackers: Annotated[list[Tracker], BeforeValidator(_as_list)]
+    """Up to 20 prompts to [answer before and after](judging.md#replies-in-the-report): a list, or how many to take from
+    the data."""
+    trackers: Annotated[list[Tracker], BeforeValidator(as_list)]
+    """Where else to send the metrics; see [trackers](runs.md#trackers)."""
 
 
 class Provenance(BaseModel):

@@ -15,9 +15,7 @@ from launcher.errors import BadInput, Stopped, first_line
 from launcher.places import runs_folder
 from launcher.recipe.schema import Recipe
 from launcher.runs.checkpoints.store import CheckpointStore
-
-FORMAT_VERSION = 1
-_OURS = ("model", "checkpoints", "recipe.yaml", "metrics.jsonl", "audit.json")
+from launcher.runs.record import FORMAT_VERSION, read_record
 
 
 def check_same_settings(place: Path, before: dict[str, Any], now: dict[str, Any], advice: str) -> None:
@@ -65,23 +63,7 @@ class RunFolder:
         return self.path / "samples.json"
 
     def record(self) -> dict[str, Any] | None:
-        """Read run.json, or return None if no run has begun here."""
-        file = self.path / "run.json"
-        if not file.exists():
-            if self.path.is_file() or any((self.path / name).exists() for name in _OURS):
-                raise BadInput(f"{self.path} holds files that a run would overwrite. Choose another output.dir.")
-            return None
-        try:
-            record = json.loads(file.read_bytes())
-            if (version := record["version"]) != FORMAT_VERSION:
-                raise BadInput(
-                    f"{file} has version {version}; this shardfit reads version {FORMAT_VERSION}. Upgrade it."
-                )
-            steps, is_finished = record["steps"], record["finished"]
-            record["defaults"] = int(record.get("defaults", 1))
-            return record | {"settings": dict(record["settings"]), "steps": steps, "finished": is_finished}
-        except (OSError, ValueError, KeyError, TypeError):
-            raise BadInput(f"{file} is damaged. Choose another output.dir, or delete that folder.") from None
+        return read_record(self.path)
 
     def is_finished(self, settings: dict[str, Any], steps: int | None, recipe: Recipe) -> bool:
         """Say whether this very run is done. A folder that holds another run is an error."""

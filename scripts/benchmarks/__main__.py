@@ -4,6 +4,7 @@ from pathlib import Path
 
 from scripts.benchmarks import (
     against_trl,
+    answers,
     context,
     coverage,
     data,
@@ -28,7 +29,8 @@ BENCHMARKS = {
     "experts": experts.memory_traffic_and_speed,
     "experts-lopsided": experts.lopsided_routing,
     "host-memory": prediction.host_memory,
-    "planning": prediction.speed,
+    "answers": answers.quick,
+    "planning": answers.first_plans,
     "data": data.scaling,
     "coverage": coverage.all_types,
     "audit": steps.audit,

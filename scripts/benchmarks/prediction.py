@@ -1,16 +1,9 @@
 """How close is the planned peak to the measured one, and how quickly is it planned?"""
 
 import itertools
-import os
-import subprocess
-import sys
-import time
 from pathlib import Path
 from statistics import mean
 
-import yaml
-
-from launcher.places import bundled_folder
 from scripts.benchmarks.context import HYBRIDS
 from scripts.benchmarks.harness import Bench, CannotRun, mebibytes
 from tests.support.quantized import store_quantized
@@ -248,32 +241,3 @@ def host_memory(bench: Bench) -> None:
         planned, measured = result["plan"]["devices"][0]["peak_bytes"], max(peak for (peak,) in result["measured"])
         what = f"{strategy} with offload={offload}, the plan's error"
         bench.judge(what, abs(planned / measured - 1), mebibytes(planned, measured), at_most=0.1)
-
-
-def speed(bench: Bench) -> None:
-    """The whole command, imports included, on 512 GPUs. The limits are 15 s and 2 GiB."""
-    names = yaml.safe_load((bundled_folder() / "shapes" / "names.yaml").read_text())
-    costs = []
-    for name in names:
-        plan = [
-            "plan",
-            f"model.name={name}",
-            # One of its layers, gathered with its gradients, is more than a card holds.
-            "method=lora" if name.endswith("DeepSeek-V3") else "method=full",
-            "train.batch_size=1024",
-            "--gpus",
-            "8xH100",
-            "--nodes",
-            "64",
-        ]
-        started = time.perf_counter()
-        process = subprocess.Popen([sys.executable, "-m", "launcher", *plan], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise SystemExit(f"planning {name} failed")
-        costs.append((time.perf_counter() - started, usage.ru_maxrss * 1024, name))
-        print(f"    {costs[-1][0]:5.1f} s  {name}", flush=True)
-    seconds, _, name = max(costs)
-    memory = max(memory for _, memory, _ in costs)
-    bench.judge("slowest plan, over 15 s", seconds / 15, f"{seconds:.1f} s, {name}", at_most=1)
-    bench.judge("largest plan, over 2 GiB", memory / 2**31, mebibytes(memory), at_most=1)

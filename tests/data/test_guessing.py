@@ -1,7 +1,6 @@
 """A table whose columns have unknown names gets a suggestion that works, and gets it before torch is imported."""
 
 import shlex
-import sys
 
 import pytest
 
@@ -53,12 +52,6 @@ def test_columns_are_judged_by_what_they_hold(tmp_path, table, expected):
     assert suggested(tmp_path / "table.csv") == [f"data.columns.{part}={name}" for part, name in expected.items()]
 
 
-WATCHING_IMPORTS = """
-import atexit, sys
-from launcher.cli.main import main
-atexit.register(lambda: print(sorted({"torch", "transformers"} & sys.modules.keys())))
-main()
-"""
 QUESTION = "data.columns.prompt=Customer Question"
 
 
@@ -84,6 +77,6 @@ QUESTION = "data.columns.prompt=Customer Question"
     ],
 )
 def test_a_mistake_is_reported_without_the_slow_libraries(words, complaint):
-    finished = command.run(WATCHING_IMPORTS, *shlex.split(words), program=[sys.executable, "-c"])
+    finished = command.run(*shlex.split(words), program=command.NAMING_SLOW_IMPORTS)
     assert (finished.returncode, finished.stdout) == (2, "[]\n")
     assert complaint in finished.stderr

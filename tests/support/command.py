@@ -15,6 +15,13 @@ from tests.support.fork_server import warm_starts
 SHARDFIT = shutil.which("shardfit", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 MODULE = [sys.executable, "-P", "-m", "launcher"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+_NAMING = """
+import atexit, sys
+from launcher.cli.main import main
+atexit.register(lambda: print(sorted({"torch", "transformers"} & sys.modules.keys())))
+main()
+"""
+NAMING_SLOW_IMPORTS = [sys.executable, "-c", _NAMING]
 
 
 def run(*arguments, program=MODULE, env=None, timeout=900, **options):

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Val
 
 from launcher.errors import BadInput, did_you_mean
 from launcher.recipe.files import read_mapping
-from launcher.recipe.schema import Count
+from launcher.recipe.values import Count
 
 _FOLDERS = {"runs": "SHARDFIT_RUNS", "cache": "SHARDFIT_CACHE", "hf_home": "HF_HOME"}
 # They would make the job another than the one that was planned.

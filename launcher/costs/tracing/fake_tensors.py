@@ -57,9 +57,11 @@ class FakeExecution(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        is_view, is_in_place = _nature(func)
+        if is_view and not is_in_place and isinstance(args[0], FakeTensor):  # Most operations, so first.
+            return _each(FakeTensor, func(args[0].meta, *args[1:], **kwargs))
         leaves = _leaves([*args, *kwargs.values()])
         inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        is_view, is_in_place = _nature(func)
         if not any(isinstance(tensor, FakeTensor) for tensor in inputs) and (inputs or not _makes_floats(args, kwargs)):
             result = func(*args, **kwargs)
         elif is_view:

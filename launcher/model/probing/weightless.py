@@ -68,7 +68,8 @@ class Weightless(TorchDispatchMode):
         return reads
 
     def _random(self, seed: int, count: int) -> Tensor:
-        return self._pool[(torch.arange(count) + seed * 7919) % _POOL]
+        start = seed * 7919 % _POOL
+        return torch.cat([self._pool[start : start + count], *[self._pool] * ((start + count - 1) // _POOL)])[:count]
 
     def _map(self, seed: int, size: int) -> Tensor:
         key = (seed % 16, size)
