@@ -1,6 +1,5 @@
 """The commands, for Python callers. Each checks what it can before it imports torch, which takes seconds."""
 
-import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,7 +18,6 @@ from launcher.reporting.terminal import show_messages
 if TYPE_CHECKING:
     from launcher.jobs.submit import Submission
     from launcher.plans import Plan
-    from launcher.reporting.replies import ReplyPrinter
 
 PathLike = str | os.PathLike[str]
 RecipeLike = Recipe | PathLike | None
@@ -165,17 +163,8 @@ def generate(
     cpu_ranks: int | None = None,
     memory_limit: str | int | None = None,
     trust_remote_code: bool = False,
-    printer: "ReplyPrinter | None" = None,
 ) -> list[dict[str, Any]]:
     """Answer a prompt, several texts or lists of turns, or a `Path` of them. Returns the `replies` of `--json`."""
-    if max_new_tokens < 1 or not 0 <= temperature < math.inf or not 0 < top_p <= 1:
-        raise BadInput(
-            "--max-new-tokens should be 1 or more, --temperature 0 or more, and --top-p above 0 and up to 1."
-        )
-    if top_p < 1 and not temperature:
-        raise BadInput("--top-p is for sampling. Add --temperature 1, or another above 0.")
-    if raw and system:
-        raise BadInput("--raw leaves a prompt as it is, so it takes no --system.")
     from launcher.generation.responder import Decoding
     from launcher.hardware.inventory import HardwareFlags
     from launcher.jobs.generate import Asking, generate_from
@@ -184,7 +173,7 @@ def generate(
     show_messages()
     asking = Asking(Decoding(max_new_tokens, temperature, top_p, seed), base, raw, system)
     source = _path(run), Wanted(step, best, last), overrides, trust_remote_code
-    return generate_from(*source, HardwareFlags(cpu_ranks, memory_limit), prompts, asking, printer)
+    return generate_from(*source, HardwareFlags(cpu_ranks, memory_limit), prompts, asking)
 
 
 def evaluate(

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 
 import typer
 
@@ -10,6 +11,8 @@ from launcher.cli.main import app
 from launcher.recipe.finding import bundled_names
 from launcher.recipe.schema import Recipe, Section
 from launcher.recipe.sweep import sweep
+from scripts import key_reference
+from tests.support import command
 from tests.support.cases import ROOT
 
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
@@ -21,9 +24,16 @@ SECTIONS = {
 KEYS = {f"{section}.{key}" for section, model in SECTIONS.items() for key in model.model_fields}
 
 
-def test_every_key_and_bundled_recipe_is_documented():
-    listed = set(re.findall(r"`([\w.-]+)`", PAGES["recipes.md"])) | {"method.name", "strategy.name", "objective.name"}
-    assert KEYS | set(bundled_names()) <= listed
+def test_the_page_of_keys_is_the_schemas_and_every_bundled_recipe_is_listed():
+    assert PAGES["keys.md"] == key_reference.page(), "run scripts/write-keys"
+    assert set(re.findall(r"^\| `([\w.]+)`", PAGES["keys.md"], re.MULTILINE)) == KEYS
+    assert set(bundled_names()) <= set(re.findall(r"`([\w.-]+)`", PAGES["recipes.md"]))
+
+
+def test_the_manual_builds_strictly(tmp_path):
+    built = command.run("build", "--strict", "--site-dir", tmp_path, program=[sys.executable, "-m", "mkdocs"], cwd=ROOT)
+    assert built.returncode == 0, built.stderr
+    assert "<table>" in (tmp_path / "keys.html").read_text()
 
 
 def test_every_key_that_is_mentioned_exists():

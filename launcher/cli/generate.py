@@ -3,11 +3,10 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-import launcher
 from launcher.cli import common
 from launcher.errors import BadInput
 from launcher.reporting.replies import ReplyPrinter
@@ -40,19 +39,25 @@ def generate(
     as_json: common.Json = False,
 ) -> None:
     """Ask a run's model, also while it trains. Replies are streamed, and greedy unless asked otherwise."""
+    from launcher.generation.responder import Decoding
+    from launcher.hardware.inventory import HardwareFlags
+    from launcher.jobs.generate import Asking, generate_from
+    from launcher.reporting.terminal import show_messages
+    from launcher.runs.checkpoints.choosing import Wanted
+
+    show_messages()
     overrides = [word for word in words or [] if _OVERRIDE.match(word)]
     given = [word for word in words or [] if word not in overrides]
-    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "base": base, "system": system, "raw": raw}
-    options |= {"temperature": temperature, "top_p": top_p, "seed": seed, "step": step, "best": best, "last": last}
-    options |= {"cpu_ranks": cpu_ranks, "memory_limit": memory_limit, "trust_remote_code": trust_remote_code}
+    source = run.expanduser().resolve(), Wanted(step, best, last), overrides, trust_remote_code
     with common.exiting_on_error(as_json):
         if file and given:
             raise BadInput("give prompts as arguments or with --file, not both.")
+        asking = Asking(Decoding(max_new_tokens, temperature, top_p, seed), base, raw, system)
         prompts = file or given or (_typed() if sys.stdin.isatty() else _piped())
         has_several = bool(file) or (isinstance(prompts, list) and len(prompts) > 1)
         printer = None if as_json else ReplyPrinter(repeats_prompts=has_several)
         try:
-            replies = launcher.generate(run, prompts, overrides, **options, printer=printer)
+            replies = generate_from(*source, HardwareFlags(cpu_ranks, memory_limit), prompts, asking, printer)
         except BrokenPipeError:  # As after `| head`.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             return

@@ -1,6 +1,7 @@
 """A checkpoint's model on some devices. Its trained weights can be swapped for those that the run began with."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,6 +38,12 @@ class Decoding:
     temperature: float = 0
     top_p: float = 1
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 1 or not 0 <= self.temperature < math.inf or not 0 < self.top_p <= 1:
+            raise BadInput("--max-new-tokens should be 1 or more, --temperature 0 or more, and --top-p within (0, 1].")
+        if self.top_p < 1 and not self.temperature:
+            raise BadInput("--top-p is for sampling. Add --temperature 1, or another above 0.")
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from launcher.errors import BadInput
 from launcher.generation.prompts import Prompt, PromptEncoder, checked_prompts, read_prompts
 from launcher.generation.responder import Decoding, Reply, Responder
 from launcher.hardware.inventory import HardwareFlags, find_hardware, on_the_cpu_without_gpus
@@ -32,6 +33,10 @@ class Asking:
     is_raw: bool = False
     system: str | None = None
 
+    def __post_init__(self) -> None:
+        if self.is_raw and self.system:
+            raise BadInput("--raw leaves a prompt as it is, so it takes no --system.")
+
 
 def generate_from(
     run: Path,
@@ -41,7 +46,7 @@ def generate_from(
     flags: HardwareFlags,
     prompts: str | Path | Iterable[Any],
     asking: Asking,
-    printer: ReplyPrinter | None,
+    printer: ReplyPrinter | None = None,
 ) -> list[dict[str, Any]]:
     with held_checkpoint(run, wanted) as checkpoint:
         recipe = load_recipe(checkpoint.path / "recipe.yaml", overrides)

@@ -120,7 +120,9 @@ class FixFinder:
         if limit and recipe.data.max_length > limit:
             yield [f"data.max_length={limit}"]
         is_refused = self._ask([]) is None
-        if is_refused and (recipe.train.batch_size == "auto" or recipe.train.batch_size < count):
+        if is_refused and recipe.train.batch_size == "auto":  # Packed in full, small data would have fewer sequences.
+            yield [f"train.batch_size={count}", "data.packing=false"]
+        elif is_refused and int(recipe.train.batch_size) < count:
             yield [f"train.batch_size={count}"]
         if is_refused and recipe.train.precision != "auto":
             yield ["train.precision=auto"]

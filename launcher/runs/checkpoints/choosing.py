@@ -12,6 +12,7 @@ from pathlib import Path
 from launcher.errors import BadInput, RunFailed
 from launcher.runs.checkpoints.manifest import NAME, Damaged
 from launcher.runs.checkpoints.store import HELD, Checkpoint, CheckpointStore
+from launcher.runs.record import read_record
 from launcher.units import number_ranges
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ def _choose(run: Path, wanted: Wanted, hold: Callable[[Path], Checkpoint]) -> Ch
     store, step = CheckpointStore(run), wanted.step
     if step is None and not (run / NAME).exists():
         newest = _newest(store, hold)
-        step = newest.manifest.step if wanted.last else newest.manifest.best
+        step = newest.manifest.step if wanted.last else newest.manifest.best if wanted.best else _result(store, newest)
         step = _best(store, newest) if wanted.best and step is None else step
         if step in (None, newest.manifest.step):
             return newest
@@ -75,6 +76,14 @@ def _newest(store: CheckpointStore, hold: Callable[[Path], Checkpoint]) -> Check
         except Damaged as damage:
             log.warning("%s cannot be used, because %s.", path, damage)
     raise BadInput(f"{store.run} has no whole checkpoint. Name a run folder that has saved one.")
+
+
+def _result(store: CheckpointStore, newest: Checkpoint) -> int | None:
+    """Give the step that `model/` holds, or will. A run may have been finished again with another `keep_best`."""
+    with suppress(BadInput):
+        if (step := (read_record(store.run) or {}).get("result_step")) in store.by_step():
+            return step
+    return newest.manifest.best
 
 
 def _best(store: CheckpointStore, newest: Checkpoint) -> int:

@@ -1,0 +1,48 @@
+site_name: shardfit
+site_description: Fine-tune Hugging Face language models on several GPUs with one command.
+strict: true
+use_directory_urls: false  # So that the built pages also open from a folder.
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer]
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: {permalink: true}
+nav:
+  - index.md
+  - Tutorial: tutorial.md
+  - concepts.md
+  - Tasks:
+      - judging.md
+      - publishing.md
+      - long-context.md
+      - large-models.md
+      - slurm.md
+      - sharing.md
+      - preference.md
+      - mixtures.md
+      - migrating.md
+      - python.md
+  - Reference:
+      - keys.md
+      - recipes.md
+      - data.md
+      - models.md
+      - strategies.md
+      - planning.md
+      - runs.md
+      - checkpoints.md
+      - devices.md
+      - speed.md
+      - troubleshooting.md
+      - performance.md
+  - Developing:
+      - architecture.md
+      - testing.md
+      - gpu-check.md
