@@ -18,6 +18,7 @@ _ADAPTER_CONFIG = "adapter_config.json"
 # What an earlier export may have left there, and a loader would take for part of this one.
 _OF_A_MODEL = re.compile(
     r"(adapter_|base_config/)?config\.json|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|model-\w+\.gguf"
 )
 
 

@@ -25,6 +25,7 @@ BENCHMARKS = {
     "prediction": prediction.accuracy,
     "prediction-families": prediction.accuracy_for_families,
     "prediction-objectives": prediction.accuracy_for_objectives,
+    "prediction-dora": prediction.accuracy_for_dora,
     "prediction-experts": prediction.accuracy_for_experts,
     "experts": experts.memory_traffic_and_speed,
     "experts-lopsided": experts.lopsided_routing,

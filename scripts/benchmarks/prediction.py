@@ -93,6 +93,14 @@ _FOR_FAMILIES = """
 2 bloom 256 strategy=fsdp method=full recompute=full batch_size=6 micro_batch_size=3
 3 qwen3_5 3072 strategy=ring method=lora recompute=full batch_size=1
 """
+_FOR_DORA = """
+1 llama 2048 strategy=ddp method=lora method.dora=true recompute=none batch_size=1
+1 llama 64 strategy=ddp method=qlora method.dora=true recompute=full batch_size=1
+2 qwen3 1024 strategy=fsdp method=lora method.dora=true recompute=full batch_size=2
+2 llama 2048 strategy=ring method=qlora method.dora=true recompute=full tile=true batch_size=1
+2 gemma2 512 strategy=zero3 method=lora method.dora=true recompute=none batch_size=2
+2 llama 512 strategy=pipeline method=lora method.dora=true recompute=none precision=bf16 batch_size=4
+"""
 _FOR_OBJECTIVES = """
 1 llama 2048 objective=dpo strategy=ddp method=lora recompute=full batch_size=1
 1 qwen3 512 objective=simpo strategy=ddp method=full recompute=none batch_size=2 micro_batch_size=2
@@ -163,7 +171,15 @@ def accuracy_for_families(bench: Bench) -> None:
 
 def accuracy_for_objectives(bench: Bench) -> None:
     """The same for pairs, whose prompt is as long as a reply."""
-    listed, shapes = _parsed(_FOR_OBJECTIVES), ARCHITECTURES | _FAMILIES
+    _compare_on_plain_models(bench, _parsed(_FOR_OBJECTIVES))
+
+
+def accuracy_for_dora(bench: Bench) -> None:
+    _compare_on_plain_models(bench, _parsed(_FOR_DORA))
+
+
+def _compare_on_plain_models(bench: Bench, listed: list[Setting]) -> None:
+    shapes = ARCHITECTURES | _FAMILIES
     _compare(bench, {name: bench.model(name, **shapes[name], **_TOKENS) for _, name, _, _ in listed}, listed)
 
 

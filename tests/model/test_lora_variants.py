@@ -27,6 +27,7 @@ IDS = torch.arange(3, 20)[None]
 )
 def test_they_train_and_merge_as_in_one_process(outcome, tmp_path):
     model = outcome.assert_equals_one_process()
+    assert not [note for note in outcome.json("plan.json")["notes"] if "rough guess" in note]
     assert any("magnitude" in name for name in reference.trainable(model)) == (DORA in outcome.case.overrides)
     merged = reference.load(launcher.export(outcome.run, tmp_path / "merged", merge=True))
     torch.testing.assert_close(merged(IDS).logits, model(IDS).logits, atol=1e-4, rtol=0)

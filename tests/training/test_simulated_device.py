@@ -1,9 +1,12 @@
 """What only a second device shows: tensors left on the host, waits inside a step, and CUDA's own operators."""
 
 import pytest
+import torch
 
+from tests.support import reference
 from tests.support.cases import cases
 from tests.support.outcomes import Case
+from tests.support.resuming import OTHER_DATA
 
 # The losses, and then the gradient's norm, once the whole step is queued.
 AT_THE_END = ["trainer.py:_finite_sum", "trainer.py:train"]
@@ -32,6 +35,7 @@ def assert_waits_only_at_the_end(outcome):
     simulated(f"strategy=ulysses {SAVINGS} train.pair_layers=true", "gpt-oss", "lora"),
     simulated("strategy=ring train.recompute=full", "nemotron_h", "lora", packing=True, batch_size=2),
     simulated("strategy=fsdp", "qwen3-fp8", "lora"),
+    simulated("strategy=fsdp method.dora=true", "qwen", "lora"),
 )
 def test_a_run_follows_fp32_and_waits_only_for_its_results(outcome):
     outcome.assert_follows_fp32()
@@ -124,3 +128,12 @@ def test_a_scan_kernel_that_is_wrong_on_one_rank_is_dropped_on_all(outcome):
 @cases(simulated("strategy=ddp", probe="missing_move"))
 def test_a_planted_tensor_on_the_host_is_seen(outcome):
     assert "Expected all tensors to be on the same device, but aten.index_select" in outcome.errors[0]
+
+
+@cases(simulated("strategy=ring", method="lora", probe="evaluated"))
+def test_an_evaluation_runs_on_the_device(outcome):
+    assert outcome.metrics
+    documents = [document for some in OTHER_DATA.values() for document in some]
+    for key, model in (("loss", outcome.result()), ("base_loss", outcome.start())):
+        expected = reference.mean_loss(model, documents).item()
+        assert outcome.probed[0][key] == pytest.approx(expected, rel=torch.finfo(torch.bfloat16).eps)

@@ -86,7 +86,7 @@ class Tracer:
             if isinstance(site.operation, Scan):  # Now, since no trace can be taken within another.
                 scan_passes(site, site.operation.title in self._fused, model.compute_dtype)
         if on_gpus and model.compute_dtype != torch.float32:
-            for module in (*model.layers, *tokenwise_modules(model)):
+            for module in (*model.layers, *tokenwise_modules(model, model.layers)):
                 wrap_forward(module, _as_on_cuda)  # Inside the savings, so that recomputation sees it too.
         self._traced = sorted(set(kinds))
         self._stored = dict(model.model.named_parameters())
@@ -148,8 +148,11 @@ class Tracer:
         with ExitStack() as undo, torch.enable_grad(), torch.random.fork_rng(devices=[]):
             undo.callback(model.zero_grad)
             undo.callback(model.after_forward.clear)
-            undo.enter_context(restoring_forwards(layers.modules()))
-            wrap_layers(Layers(model, len(layers) if is_checkpointed else 0, _CPU), variant.savings)
+            running = Layers(model, len(layers) if is_checkpointed else 0, _CPU, only=self._traced)
+            undo.enter_context(
+                restoring_forwards([*layers, *(one for layer in running.all for one in layer.modules())])
+            )
+            wrap_layers(running, variant.savings)
             for index, layer in enumerate(layers):
                 wrap_forward(layer, partial(self._marked, index) if index in self._traced else self._skipped)
             with FakeExecution(self._prime, observe):

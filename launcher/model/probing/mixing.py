@@ -87,7 +87,7 @@ def _hidden(
     probe: ProbeModel,
     documents: list[list[int]],
     is_shuffled: bool = False,
-    note: Callable[[RecurrentSite], None] = lambda site: None,
+    note: Callable[[RecurrentSite], None] | None = None,
 ) -> Tensor:
     """Run documents packed, perhaps in any order as under context parallelism. Returns the last one's hidden states."""
     lengths = [len(document) for document in documents]
@@ -100,12 +100,18 @@ def _hidden(
     share = [Piece(number, position, position + 1, row, RUN) for row, (number, position) in enumerate(tokens)]
     recurrence = Recurrence(TokenStream(lengths, [share], ContextGroup(), torch.device("cpu")))
 
+    results: dict[RecurrentSite, Tensor] = {}
+
     def attention(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Tensor:
         return in_order(q[undo], k[undo], v[undo], *others)[order]
 
     def recurrent(site: RecurrentSite, inputs: Sequence[Tensor]) -> Tensor:
-        note(site)
-        return recurrence(site, inputs)
+        if not note:
+            return recurrence(site, inputs)
+        note(site)  # Only the calls are of interest then, so one result does for all that are alike.
+        if site not in results:
+            results[site] = recurrence(site, inputs)
+        return results[site].clone()
 
     ids, positions = [documents[number][position] for number, position in tokens], [position for _, position in tokens]
     # Any leak from an earlier document, however faint, then makes the last one's states NaN.

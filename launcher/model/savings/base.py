@@ -1,7 +1,7 @@
 """What a memory saving provides, and what it is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -27,10 +27,12 @@ class Layers:
     # Gives the contexts of a checkpointed layer's first run and of its second.
     checkpoint_contexts: Callable[[], Any] = noop_context_fn
     are_blocks_checkpointed: bool = False
+    # The numbers of the layers that will run, if a trace skips the others.
+    only: Sequence[int] | None = None
 
     @property
     def all(self) -> list[nn.Module]:
-        return list(self.model.layers)
+        return list(self.model.layers) if self.only is None else [self.model.layers[number] for number in self.only]
 
     @property
     def checkpointed(self) -> list[nn.Module]:

@@ -1,6 +1,6 @@
 """Running a layer's feed-forward block and norms on part of the tokens at a time, forward and backward."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -35,7 +35,7 @@ class Tiling(Saving):
             return run_tiles(forward, module, *args) if takes_hidden_states else forward(*args, **kwargs)
 
         layers.are_blocks_checkpointed = True
-        for module in tokenwise_modules(layers.model):
+        for module in tokenwise_modules(layers.model, layers.all):
             wrap_forward(module, partial(tiled, module))
 
     def obstacle(self, recipe: Recipe, traits: Traits) -> str | None:
@@ -49,10 +49,10 @@ class Tiling(Saving):
         return Slowdown(1 + _TILED_SHARE, 1 + _TILED_SHARE * (2 * TILES - 1), 1 + _TILED_SHARE * (TILES - 1))
 
 
-def tokenwise_modules(model: TrainingModel) -> list[nn.Module]:
+def tokenwise_modules(model: TrainingModel, layers: Iterable[nn.Module]) -> list[nn.Module]:
     """List the layers' modules that save tensors of their own, beside those in which tokens meet."""
     mixers = {model.model.get_submodule(name) for name in (*model.traits.attention, *model.traits.recurrent)}
-    return [] if model.traits.cannot_split else [one for layer in model.layers for one in _beside(mixers, layer)]
+    return [] if model.traits.cannot_split else [one for layer in layers for one in _beside(mixers, layer)]
 
 
 def _beside(mixers: Collection[nn.Module], parent: nn.Module) -> Iterator[nn.Module]:
