@@ -94,12 +94,12 @@ _FOR_FAMILIES = """
 3 qwen3_5 3072 strategy=ring method=lora recompute=full batch_size=1
 """
 _FOR_DORA = """
-1 llama 2048 strategy=ddp method=lora method.dora=true recompute=none batch_size=1
-1 llama 64 strategy=ddp method=qlora method.dora=true recompute=full batch_size=1
-2 qwen3 1024 strategy=fsdp method=lora method.dora=true recompute=full batch_size=2
-2 llama 2048 strategy=ring method=qlora method.dora=true recompute=full tile=true batch_size=1
-2 gemma2 512 strategy=zero3 method=lora method.dora=true recompute=none batch_size=2
-2 llama 512 strategy=pipeline method=lora method.dora=true recompute=none precision=bf16 batch_size=4
+1 llama 2048 strategy=ddp method=lora dora=true recompute=none batch_size=1
+1 llama 64 strategy=ddp method=qlora dora=true recompute=full batch_size=1
+2 qwen3 1024 strategy=fsdp method=lora dora=true recompute=full batch_size=2
+2 llama 2048 strategy=ring method=qlora dora=true recompute=full tile=true batch_size=1
+2 gemma2 512 strategy=zero3 method=lora dora=true recompute=none batch_size=2
+2 llama 512 strategy=pipeline method=lora dora=true recompute=none precision=bf16 batch_size=4
 """
 _FOR_OBJECTIVES = """
 1 llama 2048 objective=dpo strategy=ddp method=lora recompute=full batch_size=1
@@ -132,7 +132,14 @@ _FOR_EXPERTS = """
 4 qwen3_moe 512 strategy=fsdp expert_parallel=4 method=lora experts=true recompute=full batch_size=4
 """
 Setting = tuple[int, str, int, list[str]]
-_SECTIONS = {"objective": "", "strategy": "", "method": "", "name": "optimizer.", "experts": "method."}
+_SECTIONS = {
+    "dora": "method.",
+    "objective": "",
+    "strategy": "",
+    "method": "",
+    "name": "optimizer.",
+    "experts": "method.",
+}
 _SECTIONS |= dict.fromkeys(("offload", "keep_gathered", "shard", "expert_parallel"), "strategy.")
 
 
