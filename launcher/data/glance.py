@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from pathlib import Path
 
 from launcher.data.examples import for_pairs, shape_of
 from launcher.data.readers import Reader, is_at_hand
@@ -26,7 +27,7 @@ def check_first_rows(recipe: Recipe, must_exist: bool) -> None:
         read_as, rows = for_pairs(source) if recipe.objective.takes_pairs else source, [one.fields for one in records]
         for record in records:
             parts.update(shape_of(record, read_as, rows)[1])
-        saw_every_shape &= is_whole or source.path.lower().endswith((".csv", ".tsv"))
+        saw_every_shape &= is_whole or (source.path.lower().endswith((".csv", ".tsv")) and Path(source.path).is_file())
     if saw_every_shape and not data.limit:
         check_columns_used(sources, parts)
 

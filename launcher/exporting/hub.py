@@ -20,6 +20,13 @@ _OF_A_MODEL = re.compile(
     r"(adapter_|base_config/)?config\.json|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|model-\w+\.gguf"
 )
+# Of the other files, those that a local base's folder has for the model's users. The rest may be anything at all.
+_FOR_ITS_USERS = re.compile(
+    r"readme\.md|(licen[cs]e|notice|use_policy).*|(generation|.*processor)_config\.json|.*\.(model|tiktoken|jinja)"
+    r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens|chat_template|tekken|vocab)\.json|(merges|vocab)\.txt"
+    r"|(modeling|configuration|tokenization|(\w+_)?processing)_\w+\.py",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -44,9 +51,13 @@ class Destination:
             raise BadInput(f"{name} is private, and --public changes no repository. Leave that out, or name a new one.")
         return cls(name, is_public)
 
-    def push(self, folder: Path, message: str) -> str:
+    def push(self, folder: Path, message: str, has_local_base: bool) -> str:
         """Upload a folder in place of any model that is there, and return the repository's address."""
         files = {str(file.relative_to(folder)): file for file in sorted(folder.rglob("*")) if file.is_file()}
+        others = [name for name in files if not (_OF_A_MODEL.fullmatch(name) or _FOR_ITS_USERS.fullmatch(name))]
+        if has_local_base and others:
+            log.warning("these files of the local base model are not pushed: %s.", ", ".join(others))
+            files = {name: file for name, file in files.items() if name not in others}
         with _talking(RunFailed, f"the push to {self.name} did not go through"):
             api = hub.HfApi()
             url = api.create_repo(self.name, private=not self.is_public, exist_ok=True)

@@ -1,5 +1,6 @@
 """Dealing a model's layers to as few devices as hold them, for generating."""
 
+from collections import UserDict
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -27,8 +28,9 @@ def place_layers(model: Any, traits: Traits, hardware: Hardware, dtype: torch.dt
         _bytes(layer) + tokens * sum(2 * site.key_heads * site.width * dtype.itemsize for site in own.attention)
         for layer, own in zip(layers, traits.layers, strict=True)
     ]
-    dequantized = max((one.shape.numel() for one in weight_formats(model).values() if len(one.shape) == 2), default=0)
-    working = (tokens * traits.hidden_size * _WORKING_STATES + dequantized) * dtype.itemsize
+    # The largest weight in a format is whole in 16 bits while it is quantized, and at most that while it is used.
+    largest = max((one.shape.numel() for one in weight_formats(model).values()), default=0)
+    working = tokens * traits.hidden_size * _WORKING_STATES * dtype.itemsize + largest * (dtype.itemsize + 1)
     working += _GPU_OVERHEAD if hardware.on_gpus else 0
     devices = sorted(hardware.devices, key=lambda device: -device.memory_bytes)[
         : 1 if traits.flow.shares_weights else None
@@ -65,7 +67,8 @@ def _visiting(device: torch.device, home: torch.device, forward: Forward, /, *ar
 def _moved(value: Any, device: torch.device) -> Any:
     if type(value) is tuple:
         return tuple(_moved(part, device) for part in value)
-    return value.to(device) if isinstance(value, Tensor) else value
+    # Some layers leave their keys for later ones in a mapping that can be moved.
+    return value.to(device) if isinstance(value, Tensor | UserDict) and hasattr(value, "to") else value
 
 
 def _bytes(module: nn.Module) -> int:

@@ -1,7 +1,10 @@
 """Prompts: from a file, and as the tokens that a run's model was trained to go on from."""
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +12,18 @@ from launcher.data.chat.rendering import Rendering
 from launcher.data.chat.system_prompt import with_system_prompt
 from launcher.data.chat.template import ChatTemplate
 from launcher.data.columns import prompt_column
-from launcher.data.examples import Conversation
+from launcher.data.examples import Conversation, Pair, parse_example
 from launcher.data.messages import Message, are_turns, as_text, parse_messages
 from launcher.data.readers import Reader
-from launcher.data.readers.record import check_decoded, kind_of, open_text
+from launcher.data.readers.record import Record, check_decoded, kind_of, open_text
 from launcher.errors import BadInput
 from launcher.recipe.schema import DataSection, Source
+from launcher.units import counted
 
-# A user's words, or the turns so far.
-Prompt = str | list[Message]
+log = logging.getLogger(__name__)
+
+# A user's words, or the turns so far with their tools.
+Prompt = str | Conversation
 MAX_PROMPTS = 100_000
 _OF_ROWS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods")
 
@@ -43,33 +49,69 @@ def _from_lines(file: Path) -> Iterator[Prompt]:
 
 
 def _from_rows(file: Path, data: DataSection) -> Iterator[Prompt]:
-    columns = data.sources(data.path)[0].columns if data.path else {}
-    for _, record in Reader([Source(path=str(file.absolute()), format="auto", columns=columns, split="train")]):
-        column = prompt_column(tuple(record.fields), columns)
-        if column is None:
-            listed = ", ".join(f"{name!r:.40}" for name in record.fields)
-            raise BadInput(f"{record.place} has no column of prompts, only {listed}. Name that column `prompt`.")
-        try:
-            yield _as_prompt(record.fields[column], column)
-        except ValueError as error:
-            raise BadInput(f"{record.place}: {error}.") from None
+    columns, empty = data.sources(data.path)[0].columns if data.path else {}, []
+    for source, record in Reader([Source(path=str(file.absolute()), format="auto", columns=columns, split="train")]):
+        prompt = _as_in_training(record, source) or _from_one_column(record, columns)
+        empty += [] if prompt else [record.place]
+        yield prompt
+    if empty:
+        log.warning("%s left out for having no prompt; the first is %s.", counted(len(empty), "row"), empty[0])
+
+
+def _as_in_training(record: Record, source: Source) -> Prompt | None:
+    """Read a row that would be a conversation, given a reply: with its context, system prompt, history and tools."""
+    for columns in (source.columns, {}):
+        reply = columns.get("completion") or columns.get("output") or "output"
+        for fields in (record.fields, record.fields | {reply: "A reply."}):
+            with suppress(BadInput):
+                example = parse_example(
+                    replace(record, fields=fields), source.model_copy(update={"columns": columns}), 0
+                )
+                example = example.chosen if isinstance(example, Pair) else example
+                if isinstance(example, Conversation):
+                    return before_the_reply(example)
+    return None
+
+
+def _from_one_column(record: Record, columns: dict[Any, str]) -> Prompt:
+    if (column := prompt_column(tuple(record.fields), columns)) is None:
+        listed = ", ".join(f"{name!r:.40}" for name in record.fields) or "none"
+        raise BadInput(f"{record.place} has no column of prompts, only {listed}. Name that column `prompt`.")
+    value = record.fields[column]
+    try:
+        return "" if value is None or not str(value).strip() else _as_prompt(value, column)
+    except ValueError as error:
+        raise BadInput(f"{record.place}: {error}.") from None
 
 
 def checked_prompts(given: Iterable[Any]) -> list[Prompt]:
+    """Check a caller's prompts. A list of turns is one."""
+    listed = [given] if isinstance(given, str) else list(given)
+    listed = [listed] if listed and isinstance(listed[0], dict) else listed
     try:
-        return [one if isinstance(one, str) else _as_prompt(one, f"prompts[{at}]") for at, one in enumerate(given)]
+        return [one if isinstance(one, str) else _as_prompt(one, f"prompts[{at}]") for at, one in enumerate(listed)]
     except ValueError as error:
         raise BadInput(f"{error}.") from None
 
 
 def _as_prompt(value: Any, field: str) -> Prompt:
-    """Read words or turns. A conversation's last reply is left for the model to give."""
     if not are_turns(value):
-        return text if (text := as_text(value, field)).strip() else ""
+        return as_text(value, field)
     messages = parse_messages(value, field)
-    for call in (call for message in messages for call in message.get("tool_calls", ())):
-        del call["written"]
-    return messages[:-1] if messages[-1]["role"] == "assistant" else messages
+    written = [call.pop("written") for message in messages for call in message.get("tool_calls", ())]
+    return before_the_reply(Conversation(messages, None, [], written))
+
+
+def before_the_reply(conversation: Conversation) -> Prompt:
+    """Leave a conversation's last reply for the model to give. A lone question is just its words."""
+    messages = conversation.messages[:-1] if conversation.messages[-1]["role"] == "assistant" else conversation.messages
+    if not conversation.tools and [message["role"] for message in messages] in ([], ["user"]):
+        return messages[0]["content"] if messages and messages[0]["content"].strip() else ""
+    return replace(conversation, messages=messages, replies=[])
+
+
+def as_plain(prompt: Prompt) -> str | list[Message]:
+    return prompt if isinstance(prompt, str) else prompt.messages
 
 
 class PromptEncoder:
@@ -79,16 +121,16 @@ class PromptEncoder:
         self.tokenizer, self._template = tokenizer, ChatTemplate(tokenizer, data)
         self._is_raw, self._system = is_raw, data.system_prompt if system is None else system
 
-    def encode(self, prompt: Prompt, tools: list[Any] | None = None) -> list[int]:
-        if not (prompt.strip() if isinstance(prompt, str) else prompt):
+    def encode(self, prompt: Prompt) -> list[int]:
+        if not (prompt.strip() if isinstance(prompt, str) else prompt.messages):
             raise BadInput("a prompt is empty.")
         try:
             if isinstance(prompt, str):
                 prompt = as_text(prompt, "a prompt")
                 if self._is_raw:
                     return list(self.tokenizer(prompt, verbose=False)["input_ids"])
-                prompt = [{"role": "user", "content": prompt}]
-            conversation = with_system_prompt(Conversation(prompt, tools, []), self._system)
+                prompt = Conversation([{"role": "user", "content": prompt}], None, [])
+            conversation = with_system_prompt(prompt, self._system)
             text = Rendering.of(self._template, conversation, set()).asking()
         except ValueError as error:
             raise BadInput(f"{error}.") from None

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -76,7 +77,8 @@ class Responder:
         self._trained = TrainedValues(spec, model, self._files, checkpoint, self._devices[0])
         self._serving = Serving.of(spec, recipe.data, manifest.data.has_conversations)
         self._is_base = False
-        self._load()
+        with _explaining_out_of_memory("loading the model"):
+            self._load()
         for layer, device, own in zip(model.get_submodule(spec.traits.layers_name), placed, self._devices, strict=True):
             if device is not placed[0]:
                 run_on(layer, own, self._devices[0])
@@ -91,16 +93,9 @@ class Responder:
             raise BadInput(f"a prompt has {len(prompt):,} tokens, and this model's positions end at {limit:,}.")
         self._model.generation_config = self._generation_config(decoding, count)
         ids, streamer = torch.tensor([prompt], device=self._devices[0]), show and _Streamer(tokenizer, show)
-        try:
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(decoding.seed)
-                output = self._model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), streamer=streamer)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise RunFailed(
-                f"a prompt of {len(prompt):,} tokens ran out of memory: {first_line(error)[:200]}"
-            ) from None
+        with _explaining_out_of_memory(f"a prompt of {len(prompt):,} tokens"), torch.random.fork_rng(devices=[]):
+            torch.manual_seed(decoding.seed)
+            output = self._model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), streamer=streamer)
         tokens = output[0, len(prompt) :].tolist()
         return Reply(tokenizer.decode(tokens, skip_special_tokens=True), tokens, tokens[-1] not in self._serving.stops)
 
@@ -141,6 +136,17 @@ class Responder:
             for name, parameter in self._model.named_parameters():
                 if parameter.requires_grad:
                     parameter.copy_(values.parameter(name))
+
+
+@contextmanager
+def _explaining_out_of_memory(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        advice = "A lower --memory-limit spreads the layers over more cards, and --cpu-ranks 1 uses none."
+        raise RunFailed(f"{what} ran out of memory: {first_line(error)[:200]}\n  {advice}") from None
 
 
 class _Streamer(TextStreamer):

@@ -30,7 +30,7 @@ from launcher.recipe.schema import USUAL_BATCH_SIZE, Recipe
 from launcher.reporting.plan import describe_layout
 from launcher.reporting.terminal import show_messages
 from launcher.request import Request
-from launcher.runs.checkpoints.manifest import read_manifest
+from launcher.runs.checkpoints.manifest import Manifest, read_manifest
 from launcher.runs.checkpoints.store import Checkpoint
 from launcher.training.job import PlannedModel
 from launcher.training.scoring import Means, score_run_and_base
@@ -56,7 +56,7 @@ def prepare_evaluation(request: Request, hardware: Hardware) -> "EvaluationTask"
         request.checkpoint.parents[1], checkpoint, recipe, request.trust_remote_code, describes_the_model
     )
     corpus, planner = _corpus(recipe, spec), Planner(spec)
-    _warn_of_trained_examples(recipe, corpus)
+    _check_not_trained_on(recipe, corpus, checkpoint.manifest)
     planner.workload = _workload(recipe, corpus)
     plan = Decision(planner, recipe, hardware, request.hardware).plan(force=request.force)
     log.info("Evaluating step %d and its base: %s", checkpoint.manifest.step, describe_layout(plan))
@@ -102,8 +102,18 @@ def _corpus(recipe: Recipe, spec: ModelSpec) -> Corpus:
     return load_data(recipe, spec, examples)[0]
 
 
-def _warn_of_trained_examples(recipe: Recipe, corpus: Corpus) -> None:
+def _check_not_trained_on(recipe: Recipe, corpus: Corpus, manifest: Manifest) -> None:
     is_the_runs_data = recipe.provenance and recipe.provenance.data == corpus.fingerprint
+    split = manifest.data.tokens, manifest.settings.get("data.eval_fraction"), manifest.settings.get("train.seed", 0)
+    if (
+        is_the_runs_data
+        and recipe.data.eval_fraction
+        and split != (corpus.digest, recipe.data.eval_fraction, recipe.train.seed)
+    ):
+        raise BadInput(
+            "these settings could hold out other examples than the run did, and so some that it was trained on. Leave "
+            "its data.* and train.seed as they were, or add data.path=<other examples>."
+        )
     if is_the_runs_data and not recipe.data.eval_fraction:
         log.warning("the run was trained on these examples, so they flatter it.")
     elif recipe.data.eval_fraction and not is_the_runs_data:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from launcher.data.glance import check_first_rows
 from launcher.errors import BadInput
-from launcher.recipe.compose import load_recipe
+from launcher.recipe.compose import amended, load_recipe
 from launcher.recipe.schema import SOURCE_KEYS, Recipe
 
 _NOT_TRAINING = ("optimizer.name=sgd", "~train.router_loss", "~train.compile", "~train.patience", "~output.keep_best")
@@ -27,7 +27,8 @@ def evaluation_recipe(saved: Path, overrides: list[str], must_exist: bool) -> Re
         # The run's names for its columns serve only a file that has them.
         recipe = load_recipe(saved, [*common, *_OF_ITS_COLUMNS, *overrides])
         check_first_rows(without_training_data(recipe), must_exist)
-    return recipe
+    # A DeepSpeed file's optimizer and batch sizes are training's, and would be taken for conflicts.
+    return amended(recipe, ["~strategy.config"]) if recipe.strategy.config else recipe
 
 
 def without_training_data(recipe: Recipe) -> Recipe:

@@ -19,6 +19,7 @@ from launcher.hardware.devices import DTYPES
 from launcher.hardware.heap import release_freed_memory
 from launcher.hardware.host import free_bytes
 from launcher.jobs.trained import trained_spec
+from launcher.model.spec import ModelSpec
 from launcher.recipe.compose import load_recipe
 from launcher.runs.checkpoints.choosing import Wanted, held_checkpoint
 from launcher.runs.checkpoints.store import Checkpoint
@@ -56,9 +57,13 @@ def export_run(
     with ExitStack() as scratch:
         with held_checkpoint(run, wanted) as checkpoint:
             folder = to or Path(scratch.enter_context(tempfile.TemporaryDirectory(prefix="shardfit-"))) / "model"
-            _write(run, checkpoint, folder, overrides, form, trust)
+            spec = _write(run, checkpoint, folder, overrides, form, trust)
         step, file = checkpoint.manifest.step, gguf.write_gguf(folder, form.gguf) if form.gguf else None
-        url = destination.push(folder, f"Step {step}, exported by shardfit") if destination else None
+        url = (
+            destination.push(folder, f"Step {step}, exported by shardfit", spec.source.repository.is_local)
+            if destination
+            else None
+        )
     return Exported(step, to, file if to else None, url)
 
 
@@ -75,7 +80,7 @@ def _check(to: Path | None, form: Form) -> None:
         gguf.check_type(form.gguf)
 
 
-def _write(run: Path, checkpoint: Checkpoint, to: Path, overrides: Iterable[str], form: Form, trust: bool) -> None:
+def _write(run: Path, checkpoint: Checkpoint, to: Path, overrides: Iterable[str], form: Form, trust: bool) -> ModelSpec:
     manifest, recipe = checkpoint.manifest, load_recipe(checkpoint.path / "recipe.yaml", overrides)
     spec, merge = trained_spec(run, checkpoint, recipe, trust), form.merge or bool(form.gguf)
     if form.merge and not spec.adapter:
@@ -99,3 +104,4 @@ def _write(run: Path, checkpoint: Checkpoint, to: Path, overrides: Iterable[str]
         raise BadInput(f"cannot write to {to}: {error.strerror}. Choose another --to.") from None
     kinds = [", the best" if manifest.best == manifest.step else "", ", merged" if merge and spec.adapter else ""]
     log.info("Exported step %d of %d%s.", manifest.step, manifest.steps, "".join(kinds))
+    return spec

@@ -1,13 +1,13 @@
 """`shardfit generate`: a checkpoint's replies to some prompts, and its base's."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from launcher.errors import BadInput
-from launcher.generation.prompts import Prompt, PromptEncoder, checked_prompts, read_prompts
+from launcher.generation.prompts import Prompt, PromptEncoder, as_plain, checked_prompts, read_prompts
 from launcher.generation.responder import Decoding, Reply, Responder
 from launcher.hardware.inventory import HardwareFlags, find_hardware, on_the_cpu_without_gpus
 from launcher.jobs.trained import describes_the_model, trained_spec
@@ -53,7 +53,7 @@ def generate_from(
         if isinstance(prompts, Path):
             prompts = read_prompts(prompts, recipe.data)
         elif not isinstance(prompts, Iterator):
-            prompts = checked_prompts([prompts] if isinstance(prompts, str) else prompts)
+            prompts = checked_prompts(prompts)
         spec = trained_spec(run, checkpoint, recipe, trust, describes_the_model)
         return answer(spec, checkpoint, recipe, on_the_cpu_without_gpus(flags), prompts, asking, printer)
 
@@ -66,14 +66,12 @@ def answer(
     prompts: Iterable[Prompt],
     asking: Asking,
     printer: ReplyPrinter | None = None,
-    tools: Sequence[list[Any] | None] = (),
 ) -> list[dict[str, Any]]:
-    """Answer a list of prompts, or each of an iterator's as it comes. `tools` are each prompt's, if any has some."""
+    """Answer a list of prompts, or each of an iterator's as it comes."""
     tokenizer = spec.tokenizer(recipe.data.chat_template)
     is_chat = checkpoint.manifest.data.has_conversations or tokenizer.chat_template or asking.system
     encoder = PromptEncoder(tokenizer, recipe.data, asking.is_raw or not is_chat, asking.system)
-    listed = prompts if isinstance(prompts, list) else []
-    encoded = [encoder.encode(prompt, own) for prompt, own in zip(listed, tools or [None] * len(listed), strict=True)]
+    encoded = list(map(encoder.encode, prompts)) if isinstance(prompts, list) else []
     room = max(map(len, encoded), default=_TYPED_TOKENS) + asking.decoding.max_new_tokens
     responder = Responder(spec, checkpoint, recipe, find_hardware(flags, to_run=True), room)
     log.info("Answering with step %d of %d.", checkpoint.manifest.step, checkpoint.manifest.steps)
@@ -84,11 +82,13 @@ def answer(
         ids, base = encoded[number] if encoded else encoder.encode(prompt), None
         if asking.with_base:
             base = of_base[number] if of_base else responder.reply(ids, asking.decoding, of_base=True)
-        show: Callable[[str], None] | None = printer.begin(prompt, base.text if base else None) if printer else None
+        show: Callable[[str], None] | None = (
+            printer.begin(as_plain(prompt), base.text if base else None) if printer else None
+        )
         reply = responder.reply(ids, asking.decoding, show=show)
         if printer:
             printer.end(reply.is_cut)
-        results.append({"prompt": prompt} | _fields("", reply) | (_fields("base_", base) if base else {}))
+        results.append({"prompt": as_plain(prompt)} | _fields("", reply) | (_fields("base_", base) if base else {}))
     return results
 
 

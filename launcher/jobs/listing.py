@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from launcher.cluster.slurm.queue import SlurmFailed, job_states
+from launcher.cluster.slurm.queue import REQUEUED_AFTER, SlurmFailed, job_states
 from launcher.errors import BadInput
 from launcher.places import runs_folder
 from launcher.reporting.naming import run_names
@@ -31,6 +31,8 @@ class _Seen:
     is_alive: bool
     record: dict[str, Any]
     submitted: str | None
+    has_log: bool
+    has_begun: bool
 
     @property
     def jobs(self) -> list[str]:
@@ -68,19 +70,25 @@ def _run_folders(places: list[Path]) -> list[Path]:
 def _look_at(folder: Path) -> _Seen:
     # The lock first: a run that ends meanwhile has by then written how.
     is_alive, submitted = is_in_use(folder), None
-    with suppress(OSError, UnicodeError):
-        submitted = (folder / ".job").read_text().strip()
     try:
-        return _Seen(is_alive, read_record(folder) or {}, submitted)
+        record = read_record(folder) or {}
     except BadInput as error:
-        return _Seen(is_alive, {"failed": str(error)}, submitted)
+        record = {"failed": str(error)}
+    with suppress(OSError, UnicodeError):
+        job, age = (
+            (folder / ".job").read_text().strip(),
+            [(folder / name).stat().st_mtime for name in (".job", "run.json")],
+        )
+        submitted = job if job == record.get("job") or age[0] >= age[1] else None  # Or it was run otherwise since.
+    has_log = any((place / f"slurm-{submitted}.log").exists() for place in (folder, folder.parent))
+    return _Seen(is_alive, record, submitted, has_log, (folder / "plan.json").exists())
 
 
 def _describe(folder: Path, seen: _Seen, states: dict[str, str] | None) -> dict[str, Any]:
     known = states or {}
     waiting = [job for job in seen.jobs if known.get(job) in _WAITING]
     job = next(iter(waiting or (seen.jobs[::-1] if seen.is_alive else seen.jobs)), None)
-    state, reason = _state(seen, known.get(job or ""), (folder / "plan.json").exists(), states is not None)
+    state, reason = _state(seen, known.get(job or ""), states is not None)
     try:
         lines = read_lines(folder)
     except BadInput as error:
@@ -103,21 +111,24 @@ def _describe(folder: Path, seen: _Seen, states: dict[str, str] | None) -> dict[
     }
 
 
-def _state(seen: _Seen, in_slurm: str | None, has_begun: bool, has_asked: bool) -> tuple[str, str | None]:
+def _state(seen: _Seen, in_slurm: str | None, has_asked: bool) -> tuple[str, str | None]:
     record = seen.record
-    # A submitted job that is running and has yet to take the folder over.
-    is_starting = (
-        in_slurm == "RUNNING" and seen.submitted and (record.get("job") != seen.submitted or "stopped" in record)
-    )
-    if seen.is_alive or is_starting:
+    # Whether a submitted job has yet to take the folder over, so that the record is not of that job.
+    is_to_come = seen.submitted is not None and record.get("job") != seen.submitted
+    # Any other job, such as a shell's, may well outlast its run.
+    may_start = is_to_come or (seen.submitted and not record.get("finished")) or record.get("stopped") in REQUEUED_AFTER
+    if seen.is_alive or (in_slurm == "RUNNING" and may_start):
         return "running", None
-    if in_slurm in _WAITING or (seen.submitted and not has_begun and not has_asked):
+    if in_slurm in _WAITING or (is_to_come and not has_asked and not seen.has_log):
         return "queued", None
+    has_failed = in_slurm in _FAILED or (seen.has_log and in_slurm is None and not record.get("finished"))
+    if is_to_come and has_failed:
+        return "failed", "its job ended before a step; see its log"
+    if is_to_come and not seen.has_begun:
+        return "stopped", "cancelled before its first step"
     if record.get("finished"):
         return "done", None
     for state in ("stopped", "failed"):
         if state in record:
             return state, f"by {record[state]}" if state == "stopped" else str(record[state])
-    if seen.submitted and not has_begun:
-        return "failed" if in_slurm in _FAILED else "stopped", "its job ended before the first step; see its log"
     return "failed", "killed" + (f"; SLURM says {in_slurm}" if in_slurm in (*_FAILED, "CANCELLED") else "")

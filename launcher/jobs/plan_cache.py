@@ -28,6 +28,8 @@ _VARIABLES = ("SHARDFIT_", "HF_", "CUDA_", "NVIDIA_", "TRITON_", "SLURM_", "XDG_
 # Free host memory never stands still, so it counts in steps of this ratio.
 _HOST_MEMORY_STEP = 1.02
 _MOST_FILES = 20_000
+# A full disk, and a hub that cannot be reached, may be mended without any file here changing.
+_PASSING_TROUBLES = ("Warning: the job needs", "since the tokenizer is not at hand")
 
 # A plan as text, and as JSON.
 Answer = tuple[str, dict[str, Any]]
@@ -143,10 +145,9 @@ def _read(file: Path, is_real: bool) -> dict[str, Any] | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(file.read_bytes())
         is_fresh = 0 <= time.time() - stored["made"] < _LIFETIME_SECONDS
-        # A warning of a full disk has the free space in it, so it is never given from here.
         uses = stored["json"].get("disk", []) if is_real else []
         has_room = all(free_bytes(Path(use["path"])) >= stored["json"]["disk_bytes"] for use in uses)
-        if is_fresh and has_room and "Warning: the job needs" not in stored["text"]:
+        if is_fresh and has_room and not any(note in stored["text"] for note in _PASSING_TROUBLES):
             return dict(stored)
     return None
 

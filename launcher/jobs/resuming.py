@@ -36,6 +36,11 @@ def find_checkpoint(folder: RunFolder, settings: dict[str, Any], steps: int, tok
                 f"the run in {folder.path} ended at step {record['steps']}, and has no checkpoint to go on to {steps} "
                 f"from. Choose another output.dir, or {_RESTART}."
             )
+        if record and record["finished"] and folder.model.is_dir():
+            raise BadInput(
+                f"the run in {folder.path} is finished, and has no checkpoint left to end otherwise from. Use the "
+                f"train.patience, output.keep_best and output.prompts that it had, or {_RESTART}."
+            )
         if folder.metrics.exists():
             log.warning("the run in %s has no whole checkpoint, so it starts again from its first step.", folder.path)
         return None

@@ -11,6 +11,7 @@ from launcher.data.batches import split_documents
 from launcher.data.examples import Conversation, Pair, for_pairs, parse_example
 from launcher.data.readers import Reader
 from launcher.errors import BadInput, Stopped, first_line
+from launcher.generation.prompts import before_the_reply
 from launcher.generation.responder import Decoding
 from launcher.jobs.generate import Asking, answer
 from launcher.reporting.replies import last_words
@@ -41,11 +42,11 @@ def write_samples(job: Job, request: Request) -> None:
 def _samples(job: Job, request: Request) -> list[dict[str, Any]]:
     asked = job.recipe.output.prompts
     examples = _some_examples(job, asked) if isinstance(asked, int) else []
-    prompts: list[Any] = asked if isinstance(asked, list) else [one.messages[: one.replies[-1]] for one in examples]
-    asking, tools = Asking(Decoding(_NEW_TOKENS), with_base=True), [one.tools for one in examples]
+    prompts: list[Any] = asked if isinstance(asked, list) else list(map(before_the_reply, examples))
+    asking = Asking(Decoding(_NEW_TOKENS), with_base=True)
     with held_checkpoint(job.folder.path, Wanted()) as checkpoint:
-        replies = answer(job.spec, checkpoint, job.recipe, request.hardware, prompts, asking, tools=tools)
-    expected = [one.messages[one.replies[-1]]["content"] for one in examples]
+        replies = answer(job.spec, checkpoint, job.recipe, request.hardware, prompts, asking)
+    expected = [one.messages[-1]["content"] for one in examples]
     return [
         {"prompt": last_words(one["prompt"]), "before": one["base_reply"], "after": one["reply"], "expected": right}
         for one, right in itertools.zip_longest(replies, expected)
@@ -64,7 +65,8 @@ def _some_examples(job: Job, count: int) -> list[Conversation]:
             read_as = for_pairs(source) if job.corpus.is_paired else source
             example = parse_example(record, read_as, job.spec.traits.vocabulary)
             example = example.chosen if isinstance(example, Pair) else example
-            found += [example] if isinstance(example, Conversation) and example.replies and example.replies[-1] else []
+            if isinstance(example, Conversation) and len(example.messages) - 1 in example.replies:
+                found += [example] if before_the_reply(example) else []
     if not found:
         raise BadInput("the data has no conversation to take prompts from. Write them out, as a list.")
     return found

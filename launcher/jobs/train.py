@@ -116,7 +116,7 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
         folder.rewind(steps_done, portable_yaml(recipe, inputs.revision, corpus.fingerprint), plan.as_json())
     best = folder.checkpoints.best_kept(resumed.manifest.evaluations) if resumed and recipe.keeps_best else None
     planned = recipe, inputs.spec, plan, corpus, eval_corpus, weight_files, resumed
-    return Job(*planned, folder, steps, settings, lock.token, identity, inputs.reference(), best)
+    return Job(*planned, folder, steps, settings, lock.token, identity, inputs.reference(), best, request.has_callbacks)
 
 
 @dataclass(frozen=True)
@@ -136,9 +136,9 @@ class TrainingTask(PlannedTask):
         job = replace(self.job, plan=self.checked_plan(device, activity))
         if job.plan is not self.job.plan and dist.get_rank() == 0:
             job.folder.write_json("plan.json", job.plan.as_json())
-        relay = partial(send_event, self.store, activity.beat) if self.request.has_callbacks else None
+        notify = (self.notify or partial(send_event, self.store, activity.beat)) if job.has_callbacks else None
         with self.explaining_out_of_memory(job.plan, activity):
-            run_job(job, device, activity, TimeLimit(Allocation.here()).ends_within, self.notify or relay)
+            run_job(job, device, activity, TimeLimit(Allocation.here()).ends_within, notify)
         if job.recipe.output.prompts:  # The first rank answers them, and may need every device.
             release_tensors(device.torch_device())
             barrier()

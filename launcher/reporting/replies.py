@@ -35,4 +35,5 @@ class ReplyPrinter:
             log.info("That reply reached --max-new-tokens.")
 
     def _write(self, text: str) -> None:
+        text = text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
         print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)

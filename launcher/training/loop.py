@@ -99,9 +99,9 @@ class _Loop:
             cause = "a callback asked for it" if self.is_cut_short else waited
             log.info("Stopped early, after step %d of %d: %s.", self.steps_done, job.steps, cause)
         if best := evaluations.best:
-            log.info(
-                "The result is step %d, which has the least evaluation loss: %.4f.", best, evaluations.losses[best]
-            )
+            loss = evaluations.losses[best]
+            among = "" if loss == min(evaluations.losses.values()) else " of those whose checkpoints were kept"
+            log.info("The result is step %d, which has the least evaluation loss%s: %.4f.", best, among, loss)
 
     def load_and_score(self, load: Callable[[Job], Trainer]) -> Trainer:
         """Load the job's model, with the reference's scores at hand. Another reference is loaded and freed first."""

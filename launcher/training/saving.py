@@ -1,5 +1,7 @@
 """Writing a running job's checkpoints and its result. Every rank takes part."""
 
+from collections.abc import Callable
+
 import torch
 import torch.distributed as dist
 
@@ -70,7 +72,9 @@ class Saver:
     def save_model(self, engine: Engine, step: int, is_loaded: bool) -> None:
         """Write a step's model: from the devices if that one `is_loaded`, and otherwise from its checkpoint."""
         job, buffers = self._job, dict(engine.model.named_buffers())
-        stored = self._stored_weights(step) if dist.get_rank() == 0 and not is_loaded else None
+        stored = (
+            self._stored_weights(step, engine.setup.activity.beat) if dist.get_rank() == 0 and not is_loaded else None
+        )
 
         def read(name: str) -> torch.Tensor:
             engine.setup.activity.beat("saving the model")
@@ -87,10 +91,10 @@ class Saver:
             self._export.write(read, draft, serving)
             write_model_card(draft, job.spec, serving, False, job.folder.path / "recipe.yaml", step, job.steps)
 
-    def _stored_weights(self, step: int) -> CheckpointWeights:
+    def _stored_weights(self, step: int, beat: Callable[[], None]) -> CheckpointWeights:
         path = self._job.folder.checkpoints.of_step(step)
         try:
-            return CheckpointWeights(self._job.spec, Checkpoint.verified(path))
+            return CheckpointWeights(self._job.spec, Checkpoint.verified(path, beat))
         except Damaged as damage:
             raise RunFailed(
                 f"the best step, {path}, cannot be used, because {damage}. Delete it, and the same command takes the "

@@ -6,9 +6,10 @@ import pytest
 
 import launcher
 from launcher import BadInput
+from launcher.data.glance import check_first_rows
 from launcher.places import bundled_folder
 from tests.support import command
-from tests.support.corpora import corpus_of, targets
+from tests.support.corpora import corpus_of, recipe_with, targets
 
 TICKETS = bundled_folder() / "samples" / "tickets.csv"
 
@@ -80,3 +81,11 @@ def test_a_mistake_is_reported_without_the_slow_libraries(words, complaint):
     finished = command.run(*shlex.split(words), program=command.NAMING_SLOW_IMPORTS)
     assert (finished.returncode, finished.stdout) == (2, "[]\n")
     assert complaint in finished.stderr
+
+
+def test_a_column_that_only_a_later_file_has_is_no_mistake(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion\n" + "a,b\n" * 200)
+    (tmp_path / "b.csv").write_text("prompt,completion,Persona\na,b,c\n")
+    overrides = f"{tmp_path}/*.csv", "data.columns.system=Persona"
+    check_first_rows(recipe_with(f"data.path={overrides[0]}", overrides[1]), must_exist=True)
+    assert len(corpus_of(*overrides).lengths) == 201

@@ -22,6 +22,7 @@ IDS = torch.arange(3, 20)[None]
 @cases(Case(2, "strategy=fsdp output.save_every=1", method="lora", has_tokenizer=True))
 def test_a_push_is_private_holds_no_local_path_and_replaces_the_one_before(outcome, tmp_path):
     assert len(outcome.metrics) == 3
+    (outcome.model / "train.sh").write_text(f"cd {outcome.model}")
     with stand_in_hub() as hub:
 
         def export(*words, **variables):
@@ -35,7 +36,7 @@ def test_a_push_is_private_holds_no_local_path_and_replaces_the_one_before(outco
         assert json.loads(pushed.stdout)["url"] == f"{hub.url}/me/tuned"
         repository = hub.repositories["me/tuned"]
         files, local = repository["files"], str(outcome.run.parent.parent).encode()
-        assert repository["private"]
+        assert repository["private"] and "are not pushed: train.sh." in pushed.stderr and "tokenizer.json" in files
         assert files["adapter_model.safetensors"] == (outcome.run / "model/adapter_model.safetensors").read_bytes()
         assert not [name for name in files if local in files[name]]
         assert b"path: data.jsonl" in files["README.md"]

@@ -12,14 +12,15 @@ from transformers import AutoTokenizer
 
 import launcher
 from launcher import BadInput, Refusal
-from launcher.generation.prompts import read_prompts
+from launcher.generation.prompts import checked_prompts, read_prompts
 from launcher.runs.checkpoints.choosing import Wanted, held_checkpoint
 from launcher.runs.checkpoints.store import CheckpointStore
-from tests.support import command, reference
+from tests.support import command, reference, tiny
 from tests.support.cases import ROOT, cases
 from tests.support.corpora import settings
 from tests.support.fork_server import warm_starts
 from tests.support.outcomes import Case
+from tests.support.tokenizer import chat
 
 PROMPTS = ["What now?", "Say 12, please."]
 PLAIN = Case(2, "strategy=fsdp output.save_every=1", method="lora", has_tokenizer=True)
@@ -87,7 +88,7 @@ print(json.dumps(launcher.generate(sys.argv[1], sys.argv[2], max_new_tokens=12, 
 """
 
 
-@cases(PLAIN)
+@cases(PLAIN, Case(2, "strategy=fsdp", "gemma4-small", "lora", has_tokenizer=True))
 def test_a_layer_on_another_device_gets_all_its_inputs_there(outcome):
     """The last layer is on the simulated device, whose tensors cannot be mixed with the CPU's."""
     finished = command.run(ON_TWO_KINDS_OF_DEVICE, outcome.run, PROMPTS[0], program=[sys.executable, "-c"], cwd=ROOT)
@@ -156,10 +157,14 @@ def test_prompts_come_from_lines_and_from_rows(tmp_path, name, content):
     )
 
 
-def test_a_conversations_last_reply_is_left_to_the_model_and_unknown_columns_are_named(tmp_path):
-    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}))
-    assert read_prompts(tmp_path / "chats.jsonl", settings()) == [turns[:1]]
+def test_a_row_is_asked_as_it_would_be_trained_on_and_unknown_columns_are_named(tmp_path):
+    turns, tools = chat("a", "b", "c", "d")["messages"], [{"type": "function", "function": {"name": "f"}}]
+    rows = [{"messages": turns, "tools": tools}, {"question": "a", "system": "s"}]
+    rows += [{"instruction": "Translate", "input": "Bonjour"} | reply for reply in ({}, {"output": "Hello"})]
+    whole, with_system, *asked = read_prompts(tiny.write_jsonl(tmp_path / "rows.jsonl", rows), settings())
+    assert (whole.messages, whole.tools, asked) == (turns[:3], tools, ["Translate\n\nBonjour"] * 2)
+    assert with_system.messages == [{"role": "system", "content": "s"}, turns[0]]
+    assert [prompt.messages for prompt in checked_prompts(turns)] == [turns[:3]]
     (tmp_path / "other.csv").write_text("one,two\na,b\n")
     with pytest.raises(BadInput, match="no column of prompts, only 'one', 'two'"):
         read_prompts(tmp_path / "other.csv", settings())

@@ -9,6 +9,7 @@ import torch
 
 import launcher
 from launcher import BadInput
+from launcher.jobs.evaluation_recipe import evaluation_recipe
 from tests.support import command, pairs, reference, tiny
 from tests.support.cases import cases
 from tests.support.outcomes import Case
@@ -104,3 +105,18 @@ def test_without_held_out_data_it_asks_for_some(run):
 def test_another_model_than_the_runs_is_refused(run, chat_model):
     with pytest.raises(BadInput, match="Name the model that it was trained from"):
         launcher.evaluate(run, [f"model.name={chat_model}"], data=tiny.documents(5), cpu_ranks=1)
+
+
+@cases(Case(2, "strategy=ddp data.eval_fraction=0.3"))
+def test_only_the_runs_own_split_passes_for_held_out(outcome):
+    for change in ("train.seed=1", "data.eval_fraction=0.5", "data.max_length=8"):
+        with pytest.raises(BadInput, match="could hold out other examples"):
+            launcher.evaluate(outcome.run, [change], cpu_ranks=1)
+    scores = launcher.evaluate(outcome.run, cpu_ranks=1)
+    assert (scores["examples"], scores["loss"]) == (3, pytest.approx(outcome.metrics[-1]["eval_loss"], abs=1e-5))
+
+
+def test_a_deepspeed_file_for_training_is_left_out(tmp_path):
+    (tmp_path / "recipe.yaml").write_text("model: {name: a}\nstrategy: {name: zero3, config: ds.json}")
+    strategy = evaluation_recipe(tmp_path / "recipe.yaml", ["data.path=org/data"], must_exist=True).strategy
+    assert (strategy.name, strategy.config) == ("zero3", None)

@@ -90,3 +90,29 @@ def test_the_report_shows_replies_as_text_and_a_loss_for_each_source(folder):
     assert CliRunner().invoke(app, ["report", str(folder.path)]).exit_code == 0
     page = (folder.path / "report.html").read_text()
     assert "<td>&lt;b&gt;Why?</td><td>Old.</td><td>New.</td>" in page and "<small>a.csv</small>" in page
+
+
+@pytest.mark.parametrize(
+    ("record", "submitted", "in_slurm", "has_log", "expected"),
+    [
+        ({"job": "7"}, "7", "RUNNING", True, "running"),  # Requeued after a node failed.
+        ({"job": "7", "stopped": "the time limit"}, None, "RUNNING", False, "running"),
+        ({"job": "7", "stopped": "the time limit"}, None, "PENDING", False, "queued"),
+        ({"job": "7", "stopped": "SIGINT"}, None, "RUNNING", False, "stopped"),  # In salloc's shell.
+        ({"job": "7", "finished": True}, "7", "RUNNING", True, "done"),
+        ({"job": "6", "stopped": "SIGTERM"}, "7", "FAILED", True, "failed"),
+        ({"job": "6", "stopped": "SIGTERM"}, "7", None, True, "failed"),
+        ({"job": "6", "stopped": "SIGTERM"}, "7", None, False, "stopped"),
+        ({"job": "7"}, "7", "OUT_OF_MEMORY", True, "failed"),
+    ],
+)
+def test_between_two_starts_slurm_has_the_last_word(
+    folder, monkeypatch, record, submitted, in_slurm, has_log, expected
+):
+    monkeypatch.setattr("launcher.jobs.listing.job_states", lambda: {"7": in_slurm} if in_slurm else {})
+    folder.write_json("run.json", folder.record() | record)
+    if submitted:
+        (folder.path / ".job").write_text(submitted)
+    if has_log:
+        (folder.path / "slurm-7.log").touch()
+    assert state(folder)[0] == expected

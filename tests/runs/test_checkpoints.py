@@ -216,3 +216,12 @@ def test_a_checkpoint_stores_each_saving_as_a_flag_as_format_1_does(run):
     manifest = read_manifest(file.parent)
     assert manifest.choice.savings == ("keep_attention", "pair_layers")
     assert json.loads(manifest.model_dump_json())["choice"] == stored
+
+
+def test_a_finished_run_without_checkpoints_is_not_trained_again_for_its_prompts(run):
+    shutil.rmtree(run / "checkpoints")
+    (run / "model").mkdir()
+    edit(run / "run.json", finished=True)
+    with pytest.raises(BadInput, match="is finished, and has no checkpoint left"):
+        prepare(run, "output.prompts=[Hello]")
+    assert (run / "metrics.jsonl").exists()

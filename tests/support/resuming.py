@@ -338,7 +338,7 @@ def stopped_by_a_callback():
         folder = train(None, overrides, **options, on_step=note, on_evaluation=note, on_save=note)
         seen["between"] = launcher.list_runs(folder)[0] | {"has_model": (folder / "model").is_dir()}
         dist.barrier()
-        train(None, overrides, **options, on_step=note)
+        train(None, overrides, **options, on_step=None if dist.get_rank() else note)
 
     with _instead(run):
         yield seen

@@ -20,7 +20,7 @@ from launcher.places import cache_folder
 log = logging.getLogger(__name__)
 
 MAX_FRUITLESS_RESTARTS = 3
-_WARNINGS = (Stopped.TIME_LIMIT, "SIGUSR1", "SIGUSR2")
+REQUEUED_AFTER = (Stopped.TIME_LIMIT, "SIGUSR1", "SIGUSR2")
 
 
 class SlurmFailed(Exception):
@@ -106,20 +106,20 @@ class TimeLimit:
 def requeue_if_due(stop: Stopped, allocation: Allocation) -> None:
     """Requeue a stopped job if that is due, and say so in `stop.outlook`. SLURM ends the job at once."""
     is_hopeless = _count_fruitless(stop, allocation) >= MAX_FRUITLESS_RESTARTS
-    for tries_left in reversed(range(3 if stop.cause in _WARNINGS else 1)):  # A busy controller drops some calls.
+    for tries_left in reversed(range(3 if stop.cause in REQUEUED_AFTER else 1)):  # A busy controller drops some calls.
         try:
             stop.outlook = _requeue(stop, allocation, is_hopeless) or stop.outlook
             return
         except SlurmFailed as failure:
             if tries_left:
                 time.sleep(2)
-            elif stop.cause in _WARNINGS:
+            elif stop.cause in REQUEUED_AFTER:
                 stop.outlook = f"The job could not be requeued ({failure}), so submit it again."
 
 
 def _requeue(stop: Stopped, allocation: Allocation, is_hopeless: bool) -> str | None:
     status, latest = JobStatus.of(allocation.name), signals.received()
-    is_warning = stop.cause in _WARNINGS and (latest is None or latest.name in _WARNINGS)
+    is_warning = stop.cause in REQUEUED_AFTER and (latest is None or latest.name in REQUEUED_AFTER)
     # scancel and the time limit both send SIGTERM, and requeueing would bring a cancelled job back.
     if not status.is_batch or not ((is_warning and status.state == "RUNNING") or status.reason == "TimeLimit"):
         return None

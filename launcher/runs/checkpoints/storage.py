@@ -53,7 +53,7 @@ def save_pieces(pieces: Iterable[Piece], folder: Path, on_progress: Callable[[],
     return writer.files
 
 
-def checksum(file: Path, of_data: int | None = None) -> int:
+def checksum(file: Path, of_data: int | None = None, on_progress: Callable[[], None] = lambda: None) -> int:
     """Compute the CRC-32 of a safetensors file's data and then its header, the order that they are written in."""
     with file.open("rb") as stream:
         length = stream.read(8)
@@ -61,6 +61,7 @@ def checksum(file: Path, of_data: int | None = None) -> int:
         running = of_data or 0
         while of_data is None and (block := stream.read(2**24)):
             running = zlib.crc32(block, running)
+            on_progress()
             if number := signals.received():  # This may be a thread, which a signal does not interrupt.
                 raise Stopped(number.name)
     return zlib.crc32(length + header, running)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from launcher.disk import replace_file, sync
@@ -29,23 +30,23 @@ class Checkpoint:
     manifest: Manifest
 
     @classmethod
-    def verified(cls, path: Path) -> "Checkpoint":
+    def verified(cls, path: Path, on_progress: Callable[[], None] = lambda: None) -> "Checkpoint":
         """Open a checkpoint and check every file of it. Raises `Damaged`."""
         checkpoint = cls(path, read_manifest(path))
         with ThreadPoolExecutor(_READERS) as pool:
-            list(pool.map(checkpoint._verify, checkpoint.manifest.files))
+            list(pool.map(partial(checkpoint._verify, on_progress=on_progress), checkpoint.manifest.files))
         return checkpoint
 
     def check_sizes(self) -> None:
         for name in self.manifest.files:
             self._verify(name, only_size=True)
 
-    def _verify(self, name: str, only_size: bool = False) -> None:
+    def _verify(self, name: str, only_size: bool = False, on_progress: Callable[[], None] = lambda: None) -> None:
         file, entry = self.path / name, self.manifest.files[name]
         try:
             if (size := file.stat().st_size) != entry.bytes:
                 raise Damaged(f"{name} has {size:,} of its {entry.bytes:,} bytes")
-            if not only_size and checksum(file) != entry.crc32:
+            if not only_size and checksum(file, on_progress=on_progress) != entry.crc32:
                 raise Damaged(f"{name} has changed since it was written")
         except FileNotFoundError:
             raise Damaged(f"{name} is missing") from None
