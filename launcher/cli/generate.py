@@ -1,3 +1,4 @@
+import logging
 import os
 import re
 import sys
@@ -10,6 +11,8 @@ import typer
 from launcher.cli import common
 from launcher.errors import BadInput
 from launcher.reporting.replies import ReplyPrinter
+
+log = logging.getLogger(__name__)
 
 _OVERRIDE = re.compile(r"(model|data)\.[a-z_.]+=")
 
@@ -52,6 +55,8 @@ def generate(
     with common.exiting_on_error(as_json):
         if file and given:
             raise BadInput("give prompts as arguments or with --file, not both.")
+        for word in filter(os.path.isfile, given):
+            log.warning("%r is taken as a prompt. For the prompts in that file, put --file before it.", word)
         asking = Asking(Decoding(max_new_tokens, temperature, top_p, seed), base, raw, system)
         prompts = file or given or (_typed() if sys.stdin.isatty() else _piped())
         has_several = bool(file) or (isinstance(prompts, list) and len(prompts) > 1)

@@ -27,7 +27,7 @@ _NEW_TOKENS = 128
 
 def write_samples(job: Job, request: Request) -> None:
     """Write samples.json. The run is done by now, so whatever goes wrong here is only a warning."""
-    log.info("Answering the report's prompts, before and after.")
+    log.info("Answering output.prompts before and after; `shardfit report` shows the replies.")
     try:
         with signals.interruptible(), silenced():
             content: dict[str, Any] = {"samples": _samples(job, request)}

@@ -56,7 +56,7 @@ class Decision:
             copies = layout.devices // layout.shard // layout.pipeline
             state = sum(device.gradients_bytes + device.optimizer_bytes for device in plan.devices) / copies
             cost = format_bytes(4 * plan.trainable_parameters + state)
-            notes.append(f"Rank {adapter.config.r} costs {cost} in all, with its gradients and optimizer state.")
+            notes.append(f"An adapter of rank {adapter.config.r} costs {cost}, with its gradients and optimizer state.")
         if adapter and self._hardware.nodes == 1 < len(plan.devices):
             one = replace(self._hardware, devices=self._hardware.devices[:1], host_bytes=None)
             finder = FixFinder(self._planner, self._recipe, one, self._flags)

@@ -1,6 +1,8 @@
 """Files and command-line overrides, each reduced to one form: a flat list of settings in the order they apply."""
 
+import os
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -101,7 +103,10 @@ def _parse_override(text: str) -> tuple[str, Any]:
     if key.startswith("~"):
         return key[1:], RESET
     if not equals:
-        raise BadInput(f"{text!r} is not an override. Write key=value, such as train.steps=10.")
+        advice = "Write key=value, such as train.steps=10, and put quotes around one that has a space."
+        if os.path.isfile(text) and not text.endswith((".yaml", ".yml")):  # noqa: PTH113 (Path raises on a long text)
+            advice = f"If that file is the data, write {shlex.quote(f'data.path={text}')}."
+        raise BadInput(f"{text!r} is not an override. {advice}")
     if key == "strategy.device_map" and raw.startswith("{"):  # Hydra's grammar has no quoted keys, which JSON needs.
         return key, parse_mapping(re.sub(r":(?=\d+[,}])(?<!cuda:)", ": ", raw.replace(":cuda", ": cuda")), key)
     if key in SOURCE_KEYS and raw.startswith("[") and raw.endswith("]"):

@@ -98,7 +98,7 @@ def _facts(plan: Plan) -> list[tuple[str, str]]:
     fusions = [name for name, is_on in (("Liger kernels", plan.liger), ("compiled layers", plan.compile)) if is_on]
     whole = {"weights": "weights", "all": "weights and gradients"}.get(plan.keep_gathered)
     batch += f"; {whole} stay gathered through a step" if whole else ""
-    reach = f"; the adapter reaches {plan.reached_share:.0%} of the model" if plan.reached_share < 1 else ""
+    reach = f"; the adapted weights are {plan.reached_share:.0%} of the model" if plan.reached_share < 1 else ""
     return [
         ("Model", f"{plan.trainable_parameters:,} of {plan.parameters:,} parameters train, in {plan.precision}{reach}"),
         ("Layers", ", ".join([*_kernels(plan), *fusions, *memory, f"offload={plan.offload}"])),

@@ -16,7 +16,7 @@ _MEASURES = {
 
 
 def describe_runs(runs: list[dict[str, Any]]) -> str:
-    rows = [["Run", "State", "Step", "Loss", "Eval loss", "Left", "Job", "Folder", ""]]
+    rows = [["Run", "State", "Step", "Loss", "Eval loss", "Left", "SLURM job", "Folder", "Why"]]
     for run in runs:
         losses = ["-" if run[key] is None else f"{run[key]:.4f}" for key in ("loss", "eval_loss")]
         left = format_seconds(run["seconds_left"]) if run["seconds_left"] else "-"

@@ -92,6 +92,8 @@ def test_what_cannot_be_exported_is_named(tmp_path, chat_model):
     run = FIXTURES / "format-1" / "run"
     for source, target, options, complaint in [
         (tmp_path, tmp_path / "out", {}, "has no whole checkpoint"),
+        (tmp_path / "rnu", tmp_path / "out", {}, "there is no folder"),
+        (chat_model, tmp_path / "out", {}, "is a model, and not a run"),
         (run, chat_model, {}, "is not empty"),
         (run, tmp_path / "out", {"step": 4}, "no checkpoint of step 4; it has 1, 2"),
         (run, tmp_path / "out", {"precision": "fp8"}, "--precision fp8 does not exist"),

@@ -104,16 +104,17 @@ def test_the_command_prints_replies_to_arguments_a_pipe_and_a_terminal(outcome):
     words = ["generate", str(outcome.run), "--max-new-tokens", "12"]
     hidden = {"CUDA_VISIBLE_DEVICES": ""}
 
-    def printed(*more, **options):
+    def printed(*more, warning=b"", **options):
         with warm_starts():
             done = subprocess.run(
                 [*command.MODULE, *words, *more], capture_output=True, env=os.environ | hidden, **options
             )
         assert done.returncode == 0, done.stderr
-        assert b"This runs on the CPU" in done.stderr
+        assert b"This runs on the CPU" in done.stderr and warning in done.stderr
         return done.stdout.decode()
 
     assert printed(PROMPTS[0]) == f"{tuned[0]}\n"
+    printed("metrics.jsonl", warning=b"put --file before it", cwd=outcome.run)
     both = [f"> {prompt}\nBase:  {old}\nTuned: {new}\n" for prompt, old, new in zip(PROMPTS, base, tuned, strict=True)]
     assert printed("--base", input="\r\n".join(PROMPTS).encode()) == "\n".join(both)
     ours, theirs = pty.openpty()

@@ -108,7 +108,7 @@ def test_wizardlm_fits_two_3090s_and_is_told_what_its_rank_costs():
     assert (plan.trainable_parameters, plan.micro_batch_size, plan.longest_row) == (408_944_640, 2, 2048)
     assert plan.layout.pipeline == 1 or plan.micro_batches >= 4 * plan.layout.pipeline
     shown = describe_plan(plan)
-    assert "Rank 256 costs 6.1 GiB" in shown
+    assert "An adapter of rank 256 costs 6.1 GiB" in shown
     assert re.search(r"One GPU would fit it with .*method.rank=\d+", shown)
     assert re.search(r"a step, [\d.]+ (h|days) for 1,000 steps \(an estimate\)", shown)
 

@@ -175,3 +175,11 @@ def test_schedules(load, overrides, expected):
 def test_the_automatic_learning_rate(load):
     choices = (["method=full"], [], ["optimizer.name=lion"])
     assert [load(NAMED, *overrides).learning_rate for overrides in choices] == pytest.approx([2e-5, 2e-4, 4e-5])
+
+
+def test_a_stray_word_is_a_data_file_or_the_rest_of_a_value(load, tmp_path):
+    (table := tmp_path / "my test.csv").touch()
+    with pytest.raises(BadInput, match=f"write 'data.path={table}'"):
+        load(NAMED, str(table))
+    with pytest.raises(BadInput, match="put quotes around one that has a space"):
+        load(NAMED, "data.columns.prompt=Customer", "Question" * 50)

@@ -75,6 +75,10 @@ def _newest(store: CheckpointStore, hold: Callable[[Path], Checkpoint]) -> Check
             return hold(path)
         except Damaged as damage:
             log.warning("%s cannot be used, because %s.", path, damage)
+    if not store.run.exists():
+        raise BadInput(f"there is no folder {store.run}. `shardfit runs` lists the runs.")
+    if any((store.run / name).is_file() for name in ("config.json", "adapter_config.json")):
+        raise BadInput(f"{store.run} is a model, and not a run. Name the output.dir of the run that made it.")
     raise BadInput(f"{store.run} has no whole checkpoint. Name a run folder that has saved one.")
 
 
