@@ -125,7 +125,7 @@ def test_runs_tells_a_live_a_killed_a_queued_and_a_finished_run_apart(cluster, j
             cluster.ask("scontrol", "release", jobs[name])
             command.wait_until(lambda name=name: steps_done(tmp_path / name) >= 3, seconds=900, pause=1)
             if name == "killed":
-                cluster.ask("scancel", "--signal=KILL", jobs[name])
+                cluster.ask("scancel", "--signal=KILL", f"{jobs[name]}.0")  # A whole job would get SIGTERM first.
             if name != "live":
                 cluster.wait(jobs[name])
         runs = listed()
