@@ -141,7 +141,7 @@ def test_a_named_folder_is_never_overwritten_unasked(chat_model, data, tmp_path)
     with pytest.raises(BadInput, match=r"optimizer\.lr: 0\.0002 there, 0\.1 now"):
         prepare(chat_model, data, named, "optimizer.lr=0.1")
     job.folder.model.mkdir()
-    job.folder.finish()
+    job.folder.finish(job.steps)
     assert not isinstance(prepare(chat_model, data, named), Job)
     assert isinstance(prepare(chat_model, data, named, "optimizer.lr=0.1", restart=True), Job)
     assert json.loads((tmp_path / "run" / "run.json").read_text())["settings"]["optimizer.lr"] == 0.1

@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
@@ -90,7 +91,11 @@ def test_the_result_has_a_card_with_its_recipe(outcome, tmp_path):
     card = ModelCard.load(outcome.run / "model" / "README.md")
     assert (card.data.library_name, card.data.tags) == ("peft", ["shardfit"])
     (tmp_path / "recipe.yaml").write_text(card.text.partition("```yaml\n")[2].removesuffix("```\n"))
-    assert load_recipe(tmp_path / "recipe.yaml").model_dump() == load_recipe(outcome.run / "recipe.yaml").model_dump()
+    in_run = load_recipe(outcome.run / "recipe.yaml")
+    local = {"model.name": in_run.model.name, "model.adapter": in_run.model.adapter, "data.path": in_run.data.path}
+    assert all(f" {Path(path).name}\n" in card.text and path not in card.text for path in local.values())
+    in_card = load_recipe(tmp_path / "recipe.yaml", [f"{key}={path}" for key, path in local.items()])
+    assert in_card.model_dump() == in_run.model_dump()
 
 
 @cases(Case(1, "strategy=ddp output.trackers=[tensorboard,wandb,mlflow]", steps=5, probe="tracked_with_a_stop"))

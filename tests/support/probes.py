@@ -343,9 +343,9 @@ def saving_peaks():
     growths, heaps = [], []
 
     def measured(save):
-        def wrapped(*args):
+        def wrapped(*args, **kwargs):
             heaps[:] = [bytes_in_use()]
-            save(*args)
+            save(*args, **kwargs)
             growths.append(max(*heaps, bytes_in_use()) - heaps[0])
 
         return wrapped

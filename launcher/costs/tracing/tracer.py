@@ -101,6 +101,7 @@ class Tracer:
         self._prime = next(prime for prime in _PRIMES if all(size % prime for size in sizes | {traits.hidden_size}))
         self._traces: dict[tuple[TraceVariant, bool], Trace] = {}
         self._parameters_given: tuple[bool, int, int] | None = None
+        self._trainable: dict[str, Tensor] = {}
         self._loops = False
         replace_forward(model.head, self._loss)
 
@@ -146,7 +147,7 @@ class Tracer:
                 raise _LoopsOverTokens
 
         with ExitStack() as undo, torch.enable_grad(), torch.random.fork_rng(devices=[]):
-            undo.callback(model.zero_grad)
+            undo.callback(self._drop_gradients)
             undo.callback(model.after_forward.clear)
             running = Layers(model, len(layers) if is_checkpointed else 0, _CPU, only=self._traced)
             undo.enter_context(
@@ -180,9 +181,14 @@ class Tracer:
             )
             parameter = replace_parameter(self._training_model.model, self._aliases[name], fake, stored.requires_grad)
             if stored.requires_grad:
+                self._trainable[name] = parameter
                 parameter.register_post_accumulate_grad_hook(
                     lambda done: self._recorder.gradient_finished(done.numel() * done.element_size())
                 )
+
+    def _drop_gradients(self) -> None:
+        for parameter in self._trainable.values():  # `zero_grad` would walk every module of a deep model.
+            parameter.grad = None
 
     def _marked(self, index: int, forward: Callable[..., Any], hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         recorder = self._recorder
