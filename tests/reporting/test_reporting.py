@@ -180,4 +180,4 @@ def test_the_shell_completes_commands_recipes_and_keys():
 
     assert offers("shardfit pr") == ["prepare"]
     assert offers("shardfit train quick") == ["quickstart", "quickstart-dpo"]
-    assert offers("shardfit plan quickstart method.r") == ["method.rank="]
+    assert offers("shardfit plan quickstart method.r") == ["method.rank=", "method.rslora="]
