@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.cluster.origin import is_leader, started_by_torchrun
-from launcher.data.glance import check_first_rows
+from launcher.data.first_rows import check_first_rows
 from launcher.data.in_memory import stored_examples
 from launcher.errors import BadInput, Stopped
 from launcher.events import Callback, Listener
@@ -167,13 +167,13 @@ def generate(
     """Answer a prompt, several texts or lists of turns, or a `Path` of them. Returns the `replies` of `--json`."""
     from launcher.generation.responder import Decoding
     from launcher.hardware.inventory import HardwareFlags
-    from launcher.jobs.generate import Asking, generate_from
-    from launcher.runs.checkpoints.choosing import Wanted
+    from launcher.jobs.generate import PromptOptions, generate_from
+    from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages()
-    asking = Asking(Decoding(max_new_tokens, temperature, top_p, seed), base, raw, system)
-    source = _path(run), Wanted(step, best, last), overrides, trust_remote_code
-    return generate_from(*source, HardwareFlags(cpu_ranks, memory_limit), prompts, asking)
+    options = PromptOptions(Decoding(max_new_tokens, temperature, top_p, seed), base, raw, system)
+    source = _path(run), CheckpointChoice(step, best, last), overrides, trust_remote_code
+    return generate_from(*source, HardwareFlags(cpu_ranks, memory_limit), prompts, options)
 
 
 def evaluate(
@@ -197,10 +197,10 @@ def evaluate(
     from launcher.jobs.evaluation_recipe import evaluation_recipe
     from launcher.jobs.start import start_job
     from launcher.request import Request
-    from launcher.runs.checkpoints.choosing import Wanted, held_checkpoint
+    from launcher.runs.checkpoints.choosing import CheckpointChoice, held_checkpoint
 
     show_messages(enabled=is_leader())
-    with held_checkpoint(folder := _path(run), Wanted(step, best, last)) as checkpoint:
+    with held_checkpoint(folder := _path(run), CheckpointChoice(step, best, last)) as checkpoint:
         given = [*_listed(overrides), *_as_overrides(data, None)]
         recipe = evaluation_recipe(checkpoint.path / "recipe.yaml", given, _sees_all_files())
         flags = on_the_cpu_without_gpus(HardwareFlags(cpu_ranks, memory_limit, host_memory))
@@ -228,12 +228,12 @@ def export(
     public: bool = False,
 ) -> Path:
     """Write a run's result, or another checkpoint, as a Hugging Face folder, and return that. `gguf` is a type."""
-    from launcher.jobs.export import Form, export_run
-    from launcher.runs.checkpoints.choosing import Wanted
+    from launcher.jobs.export import ExportOptions, export_run
+    from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages()
-    form = Form(merge, precision, gguf, push, public)
-    export_run(_path(run), _path(to), overrides, Wanted(step, best, last), form, trust_remote_code)
+    options = ExportOptions(merge, precision, gguf, push, public)
+    export_run(_path(run), _path(to), overrides, CheckpointChoice(step, best, last), options, trust_remote_code)
     return _path(to)
 
 

@@ -19,7 +19,7 @@ def data(
     """Show examples as the model sees them, with their lengths and how well they pack."""
     from rich.console import Console
 
-    from launcher.data.glance import check_first_rows
+    from launcher.data.first_rows import check_first_rows
 
     with common.exiting_on_error(as_json):
         recipe = common.recipe_from(words, recipe_dir)

@@ -29,15 +29,19 @@ def export(
     as_json: common.Json = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder or as GGUF, or push it to the Hub. It needs no GPU."""
-    from launcher.jobs.export import Form, export_run
+    from launcher.jobs.export import ExportOptions, export_run
     from launcher.reporting.terminal import show_messages
-    from launcher.runs.checkpoints.choosing import Wanted
+    from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages()
-    form = Form(merge, precision, gguf_type.lower() if gguf_type else "q8_0" if gguf else None, push, public)
+    options = ExportOptions(
+        merge, precision, gguf_type.lower() if gguf_type else "q8_0" if gguf else None, push, public
+    )
     source, target = run.expanduser().resolve(), to.expanduser().resolve() if to else None
     with common.exiting_on_error(as_json):
-        made = export_run(source, target, overrides or [], Wanted(step, best, last), form, trust_remote_code)
+        made = export_run(
+            source, target, overrides or [], CheckpointChoice(step, best, last), options, trust_remote_code
+        )
     places = {name: str(place) for name in ("model", "gguf", "url") if (place := getattr(made, name))}
     if as_json:
         common.print_json({"version": 1, "ok": True, **places, "step": made.step})

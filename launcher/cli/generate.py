@@ -44,25 +44,25 @@ def generate(
     """Ask a run's model, also while it trains. Replies are streamed, and greedy unless asked otherwise."""
     from launcher.generation.responder import Decoding
     from launcher.hardware.inventory import HardwareFlags
-    from launcher.jobs.generate import Asking, generate_from
+    from launcher.jobs.generate import PromptOptions, generate_from
     from launcher.reporting.terminal import show_messages
-    from launcher.runs.checkpoints.choosing import Wanted
+    from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages()
     overrides = [word for word in words or [] if _OVERRIDE.match(word)]
     given = [word for word in words or [] if word not in overrides]
-    source = run.expanduser().resolve(), Wanted(step, best, last), overrides, trust_remote_code
+    source = run.expanduser().resolve(), CheckpointChoice(step, best, last), overrides, trust_remote_code
     with common.exiting_on_error(as_json):
         if file and given:
             raise BadInput("give prompts as arguments or with --file, not both.")
         for word in filter(os.path.isfile, given):
             log.warning("%r is taken as a prompt. For the prompts in that file, put --file before it.", word)
-        asking = Asking(Decoding(max_new_tokens, temperature, top_p, seed), base, raw, system)
+        options = PromptOptions(Decoding(max_new_tokens, temperature, top_p, seed), base, raw, system)
         prompts = file or given or (_typed() if sys.stdin.isatty() else _piped())
         has_several = bool(file) or (isinstance(prompts, list) and len(prompts) > 1)
         printer = None if as_json else ReplyPrinter(repeats_prompts=has_several)
         try:
-            replies = generate_from(*source, HardwareFlags(cpu_ranks, memory_limit), prompts, asking, printer)
+            replies = generate_from(*source, HardwareFlags(cpu_ranks, memory_limit), prompts, options, printer)
         except BrokenPipeError:  # As after `| head`.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             return

@@ -42,7 +42,7 @@ def submit(
 ) -> None:
     """Plan a job, prepare it, and submit it to SLURM. Prints the run folder."""
     from launcher.cluster.slurm.site import load_site
-    from launcher.data.glance import check_first_rows
+    from launcher.data.first_rows import check_first_rows
 
     with common.exiting_on_error(as_json):
         flags = {"gpus": gpus, "nodes": nodes, "link": link, "host_memory": host_memory, "partition": partition}

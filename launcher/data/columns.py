@@ -51,7 +51,7 @@ PAIR_SHAPES = ("preference", "preference_tokens")
 _KNOWN = {name.rstrip("?") for parts in _SHAPES.values() for part, others in parts.items() for name in (part, *others)}
 
 
-class Unnamed(ValueError):
+class MissingColumns(ValueError):
     """An example lacks parts that other columns may hold. What to suggest depends on what is in those."""
 
     def __init__(self, problem: str, parts: list[str], free: list[str]) -> None:
@@ -164,10 +164,10 @@ def _no_pair(present: tuple[str, ...], listed: str) -> str:
     return f"is no pair of a chosen and a rejected reply. {listed} {other}If other columns hold them, add {overrides}"
 
 
-def _no_shape(candidates: dict[str, dict[str, list[str]]], present: tuple[str, ...], listed: str) -> Unnamed:
+def _no_shape(candidates: dict[str, dict[str, list[str]]], present: tuple[str, ...], listed: str) -> MissingColumns:
     for shape, found in sorted(candidates.items(), key=lambda pair: (-len(pair[1]), pair[0] == "alpaca")):
         missing = _missing(shape, found)
         if len(candidates) == 1 or len(missing) < len(_missing(shape, {})):
             free = [column for column in present if not any(column in taken for taken in found.values())]
-            return Unnamed(f"has no value for {' or '.join(missing)}. {listed}", missing, free)
-    return Unnamed(f"has no column that is known. {listed}", [], list(present))
+            return MissingColumns(f"has no value for {' or '.join(missing)}. {listed}", missing, free)
+    return MissingColumns(f"has no column that is known. {listed}", [], list(present))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.data.columns import Unnamed, find_shape
+from launcher.data.columns import MissingColumns, find_shape
 from launcher.data.guessing import Rows
 from launcher.data.messages import (
     Message,
@@ -89,7 +89,7 @@ def shape_of(record: Record, source: Source, rows: Rows = ()) -> tuple[str, dict
     try:
         return find_shape(present, str(source.format), tuple(source.columns.items()))
     except ValueError as error:
-        problem = error.explain(rows or [record.fields]) if isinstance(error, Unnamed) else str(error)
+        problem = error.explain(rows or [record.fields]) if isinstance(error, MissingColumns) else str(error)
         raise BadInput(f"{record.place} {problem}{'' if problem.endswith('?') else '.'}") from None
 
 

@@ -56,7 +56,7 @@ class Reply:
 
 
 class Responder:
-    """Loads the model, with room for a prompt and a reply of so many `tokens`."""
+    """A checkpoint's model, loaded with room for a prompt and a reply of so many `tokens`."""
 
     def __init__(
         self, spec: ModelSpec, checkpoint: Checkpoint, recipe: Recipe, hardware: Hardware, tokens: int

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from launcher.data.glance import check_first_rows
+from launcher.data.first_rows import check_first_rows
 from launcher.errors import BadInput
 from launcher.recipe.compose import amended, load_recipe
 from launcher.recipe.schema import SOURCE_KEYS, Recipe
@@ -13,7 +13,7 @@ _OF_ITS_COLUMNS = ("~data.columns", "~data.format")
 
 
 def evaluation_recipe(saved: Path, overrides: list[str], must_exist: bool) -> Recipe:
-    """Compose it. What is to be evaluated is its `eval_path` or `eval_fraction`, or failing those all of its `path`."""
+    """Load a run's recipe for evaluating its `eval_path` or `eval_fraction`, or failing those all of its `path`."""
     names_data = any(override.partition("=")[0].lstrip("+") in SOURCE_KEYS for override in overrides)
     common = [*_NOT_TRAINING, *(_OF_THE_RUNS_DATA if names_data else ())]
     recipe = load_recipe(saved, [*common, *overrides])

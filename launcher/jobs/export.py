@@ -21,7 +21,7 @@ from launcher.hardware.host import free_bytes
 from launcher.jobs.trained import trained_spec
 from launcher.model.spec import ModelSpec
 from launcher.recipe.compose import load_recipe
-from launcher.runs.checkpoints.choosing import Wanted, held_checkpoint
+from launcher.runs.checkpoints.choosing import CheckpointChoice, held_checkpoint
 from launcher.runs.checkpoints.store import Checkpoint
 from launcher.units import format_bytes
 
@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Form:
-    """What to make of a checkpoint. `gguf` is a type of that format, and `push` a repository on the Hub."""
+class ExportOptions:
+    """How a checkpoint is exported. `gguf` is a type of that format, and `push` a repository on the Hub."""
 
     merge: bool = False
     precision: str | None = None
@@ -49,16 +49,16 @@ class Exported:
 
 
 def export_run(
-    run: Path, to: Path | None, overrides: Iterable[str], wanted: Wanted, form: Form, trust: bool
+    run: Path, to: Path | None, overrides: Iterable[str], wanted: CheckpointChoice, options: ExportOptions, trust: bool
 ) -> Exported:
     """Write a run's checkpoint to the folder `to`, convert it and push it. `overrides` says where a local model is."""
-    _check(to, form)
-    destination = Destination.checked(form.push, form.is_public) if form.push else None
+    _check(to, options)
+    destination = Destination.checked(options.push, options.is_public) if options.push else None
     with ExitStack() as scratch:
         with held_checkpoint(run, wanted) as checkpoint:
             folder = to or Path(scratch.enter_context(tempfile.TemporaryDirectory(prefix="shardfit-"))) / "model"
-            spec = _write(run, checkpoint, folder, overrides, form, trust)
-        step, file = checkpoint.manifest.step, gguf.write_gguf(folder, form.gguf) if form.gguf else None
+            spec = _write(run, checkpoint, folder, overrides, options, trust)
+        step, file = checkpoint.manifest.step, gguf.write_gguf(folder, options.gguf) if options.gguf else None
         url = (
             destination.push(folder, f"Step {step}, exported by shardfit", spec.source.repository.is_local)
             if destination
@@ -67,27 +67,31 @@ def export_run(
     return Exported(step, to, file if to else None, url)
 
 
-def _check(to: Path | None, form: Form) -> None:
-    if form.precision not in (None, *DTYPES):
-        raise BadInput(f"--precision {form.precision} does not exist. {did_you_mean(str(form.precision), DTYPES)}")
-    if to is None and (form.gguf or not form.push):
-        raise BadInput("no folder is named. Add --to DIR" + ("." if form.gguf else ", or --push ORG/NAME."))
+def _check(to: Path | None, options: ExportOptions) -> None:
+    if options.precision not in (None, *DTYPES):
+        raise BadInput(
+            f"--precision {options.precision} does not exist. {did_you_mean(str(options.precision), DTYPES)}"
+        )
+    if to is None and (options.gguf or not options.push):
+        raise BadInput("no folder is named. Add --to DIR" + ("." if options.gguf else ", or --push ORG/NAME."))
     if to and (to.is_file() or (to.is_dir() and any(to.iterdir()))):
         raise BadInput(f"--to {to} is not empty. Name a new folder.")
-    if form.is_public and not form.push:
+    if options.is_public and not options.push:
         raise BadInput("--public is for --push ORG/NAME.")
-    if form.gguf:
-        gguf.check_type(form.gguf)
+    if options.gguf:
+        gguf.check_type(options.gguf)
 
 
-def _write(run: Path, checkpoint: Checkpoint, to: Path, overrides: Iterable[str], form: Form, trust: bool) -> ModelSpec:
+def _write(
+    run: Path, checkpoint: Checkpoint, to: Path, overrides: Iterable[str], options: ExportOptions, trust: bool
+) -> ModelSpec:
     manifest, recipe = checkpoint.manifest, load_recipe(checkpoint.path / "recipe.yaml", overrides)
-    spec, merge = trained_spec(run, checkpoint, recipe, trust), form.merge or bool(form.gguf)
-    if form.merge and not spec.adapter:
+    spec, merge = trained_spec(run, checkpoint, recipe, trust), options.merge or bool(options.gguf)
+    if options.merge and not spec.adapter:
         log.info("This run trained the whole model, so there is no adapter to merge.")
     release_freed_memory(True)
     reader = CheckpointWeights(spec, checkpoint)
-    dtype = DTYPES[next(known for known in DTYPES if known == (form.precision or manifest.precision))]
+    dtype = DTYPES[next(known for known in DTYPES if known == (options.precision or manifest.precision))]
     export = ModelFolderWriter(spec.merged() if merge else spec, dtype)
     if (free := free_bytes(to)) < export.bytes:
         raise BadInput(f"the export needs {format_bytes(export.bytes)} in {to}, which has {format_bytes(free)} free.")

@@ -15,7 +15,7 @@ from launcher.model.spec import ModelSpec
 from launcher.recipe.compose import load_recipe
 from launcher.recipe.schema import Recipe
 from launcher.reporting.replies import ReplyPrinter
-from launcher.runs.checkpoints.choosing import Wanted, held_checkpoint
+from launcher.runs.checkpoints.choosing import CheckpointChoice, held_checkpoint
 from launcher.runs.checkpoints.store import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,8 @@ _TYPED_TOKENS = 2048
 
 
 @dataclass(frozen=True)
-class Asking:
-    """How to put the prompts, and whether to the base too."""
+class PromptOptions:
+    """How prompts are templated and replies decoded, and whether the base model answers them too."""
 
     decoding: Decoding
     with_base: bool = False
@@ -40,12 +40,12 @@ class Asking:
 
 def generate_from(
     run: Path,
-    wanted: Wanted,
+    wanted: CheckpointChoice,
     overrides: Iterable[str],
     trust: bool,
     flags: HardwareFlags,
     prompts: str | Path | Iterable[Any],
-    asking: Asking,
+    options: PromptOptions,
     printer: ReplyPrinter | None = None,
 ) -> list[dict[str, Any]]:
     with held_checkpoint(run, wanted) as checkpoint:
@@ -55,7 +55,7 @@ def generate_from(
         elif not isinstance(prompts, Iterator):
             prompts = checked_prompts(prompts)
         spec = trained_spec(run, checkpoint, recipe, trust, describes_the_model)
-        return answer(spec, checkpoint, recipe, on_the_cpu_without_gpus(flags), prompts, asking, printer)
+        return answer(spec, checkpoint, recipe, on_the_cpu_without_gpus(flags), prompts, options, printer)
 
 
 def answer(
@@ -64,28 +64,28 @@ def answer(
     recipe: Recipe,
     flags: HardwareFlags,
     prompts: Iterable[Prompt],
-    asking: Asking,
+    options: PromptOptions,
     printer: ReplyPrinter | None = None,
 ) -> list[dict[str, Any]]:
     """Answer a list of prompts, or each of an iterator's as it comes."""
     tokenizer = spec.tokenizer(recipe.data.chat_template)
-    is_chat = checkpoint.manifest.data.has_conversations or tokenizer.chat_template or asking.system
-    encoder = PromptEncoder(tokenizer, recipe.data, asking.is_raw or not is_chat, asking.system)
+    is_chat = checkpoint.manifest.data.has_conversations or tokenizer.chat_template or options.system
+    encoder = PromptEncoder(tokenizer, recipe.data, options.is_raw or not is_chat, options.system)
     encoded = list(map(encoder.encode, prompts)) if isinstance(prompts, list) else []
-    room = max(map(len, encoded), default=_TYPED_TOKENS) + asking.decoding.max_new_tokens
+    room = max(map(len, encoded), default=_TYPED_TOKENS) + options.decoding.max_new_tokens
     responder = Responder(spec, checkpoint, recipe, find_hardware(flags, to_run=True), room)
     log.info("Answering with step %d of %d.", checkpoint.manifest.step, checkpoint.manifest.steps)
     # All at once, since swapping the weights of a whole model takes as long as loading it.
-    of_base = [responder.reply(ids, asking.decoding, of_base=True) for ids in encoded if asking.with_base]
+    of_base = [responder.reply(ids, options.decoding, of_base=True) for ids in encoded if options.with_base]
     results = []
     for number, prompt in enumerate(prompts):
         ids, base = encoded[number] if encoded else encoder.encode(prompt), None
-        if asking.with_base:
-            base = of_base[number] if of_base else responder.reply(ids, asking.decoding, of_base=True)
+        if options.with_base:
+            base = of_base[number] if of_base else responder.reply(ids, options.decoding, of_base=True)
         show: Callable[[str], None] | None = (
             printer.begin(as_plain(prompt), base.text if base else None) if printer else None
         )
-        reply = responder.reply(ids, asking.decoding, show=show)
+        reply = responder.reply(ids, options.decoding, show=show)
         if printer:
             printer.end(reply.is_cut)
         results.append({"prompt": as_plain(prompt)} | _fields("", reply) | (_fields("base_", base) if base else {}))

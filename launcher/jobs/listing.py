@@ -25,7 +25,7 @@ _RECENT_STEPS = 20
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _FolderState:
     """A run's folder at one moment. `submitted` is the job that `shardfit submit` made for it."""
 
     is_alive: bool
@@ -67,7 +67,7 @@ def _run_folders(places: list[Path]) -> list[Path]:
     return [file.parent for file in sorted(files, key=lambda file: (file.stat().st_mtime, file))]
 
 
-def _look_at(folder: Path) -> _Seen:
+def _look_at(folder: Path) -> _FolderState:
     # The lock first: a run that ends meanwhile has by then written how.
     is_alive, submitted = is_in_use(folder), None
     try:
@@ -81,10 +81,10 @@ def _look_at(folder: Path) -> _Seen:
         )
         submitted = job if job == record.get("job") or age[0] >= age[1] else None  # Or it was run otherwise since.
     has_log = any((place / f"slurm-{submitted}.log").exists() for place in (folder, folder.parent))
-    return _Seen(is_alive, record, submitted, has_log, (folder / "plan.json").exists())
+    return _FolderState(is_alive, record, submitted, has_log, (folder / "plan.json").exists())
 
 
-def _describe(folder: Path, seen: _Seen, states: dict[str, str] | None) -> dict[str, Any]:
+def _describe(folder: Path, seen: _FolderState, states: dict[str, str] | None) -> dict[str, Any]:
     known = states or {}
     waiting = [job for job in seen.jobs if known.get(job) in _WAITING]
     job = next(iter(waiting or (seen.jobs[::-1] if seen.is_alive else seen.jobs)), None)
@@ -111,7 +111,7 @@ def _describe(folder: Path, seen: _Seen, states: dict[str, str] | None) -> dict[
     }
 
 
-def _state(seen: _Seen, in_slurm: str | None, has_asked: bool) -> tuple[str, str | None]:
+def _state(seen: _FolderState, in_slurm: str | None, has_asked: bool) -> tuple[str, str | None]:
     record = seen.record
     # Whether a submitted job has yet to take the folder over, so that the record is not of that job.
     is_to_come = seen.submitted is not None and record.get("job") != seen.submitted

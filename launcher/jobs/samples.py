@@ -13,11 +13,11 @@ from launcher.data.readers import Reader
 from launcher.errors import BadInput, Stopped, first_line
 from launcher.generation.prompts import before_the_reply
 from launcher.generation.responder import Decoding
-from launcher.jobs.generate import Asking, answer
+from launcher.jobs.generate import PromptOptions, answer
 from launcher.reporting.replies import last_words
 from launcher.reporting.terminal import silenced
 from launcher.request import Request
-from launcher.runs.checkpoints.choosing import Wanted, held_checkpoint
+from launcher.runs.checkpoints.choosing import CheckpointChoice, held_checkpoint
 from launcher.training.job import Job
 
 log = logging.getLogger(__name__)
@@ -43,9 +43,9 @@ def _samples(job: Job, request: Request) -> list[dict[str, Any]]:
     asked = job.recipe.output.prompts
     examples = _some_examples(job, asked) if isinstance(asked, int) else []
     prompts: list[Any] = asked if isinstance(asked, list) else list(map(before_the_reply, examples))
-    asking = Asking(Decoding(_NEW_TOKENS), with_base=True)
-    with held_checkpoint(job.folder.path, Wanted()) as checkpoint:
-        replies = answer(job.spec, checkpoint, job.recipe, request.hardware, prompts, asking)
+    options = PromptOptions(Decoding(_NEW_TOKENS), with_base=True)
+    with held_checkpoint(job.folder.path, CheckpointChoice()) as checkpoint:
+        replies = answer(job.spec, checkpoint, job.recipe, request.hardware, prompts, options)
     expected = [one.messages[-1]["content"] for one in examples]
     return [
         {"prompt": last_words(one["prompt"]), "before": one["base_reply"], "after": one["reply"], "expected": right}

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 import launcher
 from launcher import BadInput, Refusal
 from launcher.generation.prompts import checked_prompts, read_prompts
-from launcher.runs.checkpoints.choosing import Wanted, held_checkpoint
+from launcher.runs.checkpoints.choosing import CheckpointChoice, held_checkpoint
 from launcher.runs.checkpoints.store import CheckpointStore
 from tests.support import command, reference, tiny
 from tests.support.cases import ROOT, cases
@@ -136,7 +136,7 @@ def test_sampling_follows_its_seed_and_a_raw_prompt_has_no_template(outcome):
 @cases(Case(2, "strategy=ddp output.save_every=1 train.seed=1"))
 def test_a_checkpoint_stays_whole_while_its_run_deletes_it(outcome):
     assert len(outcome.metrics) == 3
-    with held_checkpoint(outcome.run, Wanted(step=2)) as checkpoint:
+    with held_checkpoint(outcome.run, CheckpointChoice(step=2)) as checkpoint:
         CheckpointStore(outcome.run).empty()
         assert type(checkpoint).verified(checkpoint.path).manifest.step == 2
     assert not checkpoint.path.exists()

@@ -21,7 +21,7 @@ _TRIES = 20
 
 
 @dataclass(frozen=True)
-class Wanted:
+class CheckpointChoice:
     """Which of a run's checkpoints is meant. With none of these it is the best if the run keeps that, or the last."""
 
     step: int | None = None
@@ -34,7 +34,7 @@ class _Deleted(Exception):
 
 
 @contextmanager
-def held_checkpoint(run: Path, wanted: Wanted) -> Iterator[Checkpoint]:
+def held_checkpoint(run: Path, wanted: CheckpointChoice) -> Iterator[Checkpoint]:
     """Yield a checkpoint that is whole and stays so. `run` may also be one checkpoint's folder."""
     if (wanted.step is not None) + wanted.best + wanted.last > 1:
         raise BadInput("--step, --best and --last each choose a checkpoint. Give one of them.")
@@ -49,7 +49,7 @@ def held_checkpoint(run: Path, wanted: Wanted) -> Iterator[Checkpoint]:
     raise RunFailed(f"{run} deletes its checkpoints faster than they can be opened. Raise output.keep.")
 
 
-def _choose(run: Path, wanted: Wanted, hold: Callable[[Path], Checkpoint]) -> Checkpoint:
+def _choose(run: Path, wanted: CheckpointChoice, hold: Callable[[Path], Checkpoint]) -> Checkpoint:
     store, step = CheckpointStore(run), wanted.step
     if step is None and not (run / NAME).exists():
         newest = _newest(store, hold)
