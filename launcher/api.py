@@ -69,7 +69,6 @@ def train(
 
     `data` and `eval_data` are each a list or a `datasets.Dataset`. The callbacks get an `Event`, in this process.
     """
-    _check_timeout(stall_timeout)
     loaded = _loaded(recipe, overrides, data, eval_data)
     from launcher.hardware.inventory import HardwareFlags
     from launcher.jobs.start import start_job
@@ -192,7 +191,6 @@ def evaluate(
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
     """Score a run and its base on its held-out examples, or on others. Returns what `--json` prints."""
-    _check_timeout(stall_timeout)
     from launcher.hardware.inventory import HardwareFlags, on_the_cpu_without_gpus
     from launcher.jobs.evaluation_recipe import evaluation_recipe
     from launcher.jobs.start import start_job
@@ -239,11 +237,6 @@ def export(
 
 def _path(path: PathLike) -> Path:
     return Path(path).expanduser().resolve()
-
-
-def _check_timeout(stall_timeout: float) -> None:
-    if not stall_timeout > 0:
-        raise BadInput(f"--stall-timeout {stall_timeout} should be a number of seconds above 0.")
 
 
 def _sees_all_files() -> bool:

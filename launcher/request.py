@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from launcher.errors import BadInput
 from launcher.hardware.inventory import HardwareFlags
 from launcher.recipe.schema import Recipe
 
@@ -30,3 +31,7 @@ class Request:
     has_callbacks: bool = False
     # With this, the job is to evaluate that checkpoint, and not to train.
     checkpoint: Path | None = None
+
+    def __post_init__(self) -> None:
+        if not self.stall_timeout > 0:
+            raise BadInput(f"--stall-timeout {self.stall_timeout} should be a number of seconds above 0.")

@@ -26,16 +26,15 @@ def check_type(kind: str) -> None:
 
 def write_gguf(folder: Path, kind: str) -> Path:
     """Convert a whole model's folder, and return the file, which lies within it."""
-    file, converter, quantizer = folder / f"model-{kind}.gguf", _installed(_CONVERTER), _installed(_QUANTIZER)
+    file, converter, quantizer = _file(folder, kind), _installed(_CONVERTER), _installed(_QUANTIZER)
     first = kind if kind in _CONVERTED else "bf16"
-    converted = folder / f"model-{first}.gguf"
-    convert = [str(folder), "--outfile", str(converted), "--outtype", first]
+    converted = _file(folder, first)
     if not converter or not (quantizer or kind == first):
-        smaller = file if kind != first else folder / "model-q4_k_m.gguf"
-        source = folder / "model-bf16.gguf" if kind == "q8_0" else converted  # It does not quantize twice.
+        source = "bf16" if kind == "q8_0" else first  # It does not quantize twice.
+        smaller = kind if kind != first else "q4_k_m"
         commands = [
-            ["python", converter or _CONVERTER, str(folder), "--outfile", str(source), "--outtype", source.stem[6:]],
-            [_QUANTIZER, str(source), str(smaller), smaller.stem[6:]],
+            ["python", converter or _CONVERTER, *_conversion(folder, source)],
+            [_QUANTIZER, str(_file(folder, source)), str(_file(folder, smaller)), smaller],
         ]
         raise BadInput(
             f"the model is in {folder}, but not as GGUF: llama.cpp's {_QUANTIZER if converter else _CONVERTER} is "
@@ -43,11 +42,19 @@ def write_gguf(folder: Path, kind: str) -> Path:
             + "\n".join(f"  {shlex.join(command)}" for command in commands)
         )
     log.info("Converting to GGUF with %s.", converter)
-    _run([*_interpreter_of(converter), converter, *convert], converted)
+    _run([*_interpreter_of(converter), converter, *_conversion(folder, first)], converted)
     if quantizer and kind != first:
         _run([quantizer, str(converted), str(file), kind], file)
         converted.unlink()
     return file
+
+
+def _file(folder: Path, kind: str) -> Path:
+    return folder / f"model-{kind}.gguf"
+
+
+def _conversion(folder: Path, kind: str) -> list[str]:
+    return [str(folder), "--outfile", str(_file(folder, kind)), "--outtype", kind]
 
 
 def _installed(program: str) -> str | None:

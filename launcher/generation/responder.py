@@ -76,7 +76,7 @@ class Responder:
         self._devices, self._files = [device.torch_device() for device in placed], spec.source.weight_files()
         self._trained = TrainedValues(spec, model, self._files, checkpoint, self._devices[0])
         self._serving = Serving.of(spec, recipe.data, manifest.data.has_conversations)
-        self._is_base = False
+        self._saved_settings, self._is_base = self._serving.generation_settings(spec), False
         with _explaining_out_of_memory("loading the model"):
             self._load()
         for layer, device, own in zip(model.get_submodule(spec.traits.layers_name), placed, self._devices, strict=True):
@@ -100,8 +100,9 @@ class Responder:
         return Reply(tokenizer.decode(tokens, skip_special_tokens=True), tokens, tokens[-1] not in self._serving.stops)
 
     def _generation_config(self, decoding: Decoding, count: int) -> Any:
-        saved = self._serving.generation_settings(self._spec)
-        settings = {name: value for name, value in saved.items() if name not in (*_OF_SAMPLING, *_NOT_KEPT)}
+        settings = {
+            name: value for name, value in self._saved_settings.items() if name not in (*_OF_SAMPLING, *_NOT_KEPT)
+        }
         if decoding.temperature:
             settings |= {
                 "do_sample": True,

@@ -67,8 +67,6 @@ def submit_jobs(requests: list[Request], site: Site, tokenize: bool, is_dry_run:
     """Submit one job, or several as an array. Nothing is submitted unless every one of them fits."""
     if not is_dry_run and not shutil.which("sbatch"):
         raise BadInput("sbatch is not on PATH. Run this on the cluster's login node, or add --dry-run.")
-    if not requests[0].stall_timeout > 0:
-        raise BadInput(f"--stall-timeout {requests[0].stall_timeout} should be a number of seconds above 0.")
     hardware = find_hardware(requests[0].hardware, to_run=False)
     found = [_plan(request, hardware, tokenize, is_dry_run) for request in requests]
     # Values that are written differently may come to the same run.

@@ -33,15 +33,15 @@ SOURCE_KEYS = ("data.path", "data.eval_path")
 LOCAL_PATH_KEYS = (*SOURCE_KEYS, "output.dir", "strategy.config", "strategy.device_map")
 # These name a local path if one exists, and otherwise something else: a hub repository, or a template's text.
 MAYBE_PATH_KEYS = ("model.name", "model.adapter", "data.chat_template", "objective.reference")
-STRING_KEYS: tuple[str, ...] = (
+STRING_KEYS = (
     *LOCAL_PATH_KEYS,
     *MAYBE_PATH_KEYS,
     "model.revision",
     "data.split",
     "data.subset",
     "data.date",
+    "data.system_prompt",
 )
-STRING_KEYS += ("data.system_prompt",)
 # Keys outside `strategy` that change how a job is laid out, but not its result.
 _LAYOUT_IN_TRAIN = (
     "micro_batch_size",

@@ -1,6 +1,5 @@
 """The training loop. Every rank runs it; rank 0 also writes and reports."""
 
-import gc
 import itertools
 import logging
 import time
@@ -10,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -21,7 +21,7 @@ from launcher.errors import Stopped
 from launcher.events import Event, Kind, Notify
 from launcher.hardware.devices import Device
 from launcher.hardware.heap import release_freed_memory
-from launcher.hardware.meters import Activity, MemoryMeter
+from launcher.hardware.meters import Activity, MemoryMeter, release_tensors
 from launcher.hardware.scheduling import yielding_to_transfers
 from launcher.optim.schedule import learning_rate
 from launcher.parallel.collectives import barrier, from_first_rank
@@ -56,7 +56,7 @@ def run_job(job: Job, device: Device, activity: Activity, ends_within: EndsWithi
             release_freed_memory(device.type == "cpu" and planned.peak_bytes > planned.capacity_bytes / 8)
             return trainer
 
-        trainer = loop.load_and_score(load) if job.reference else load(job)
+        trainer = loop.load_and_score(load, device.torch_device()) if job.reference else load(job)
         auditor = Auditor(trainer.engine, device, memory, job.folder)
         loop.run(trainer, auditor, memory)
         result_step = loop.evaluations.best or loop.steps_done
@@ -103,7 +103,7 @@ class _Loop:
             among = "" if loss == min(evaluations.losses.values()) else " of those whose checkpoints were kept"
             log.info("The result is step %d, which has the least evaluation loss%s: %.4f.", best, among, loss)
 
-    def load_and_score(self, load: Callable[[Job], Trainer]) -> Trainer:
+    def load_and_score(self, load: Callable[[Job], Trainer], device: torch.device) -> Trainer:
         """Load the job's model, with the reference's scores at hand. Another reference is loaded and freed first."""
         job, scoring = self._job, ReferencePass(self._job, self._ends_within)
         assert job.reference
@@ -120,7 +120,7 @@ class _Loop:
                 scoring.run(other)
             other.engine.close()
             del other
-            gc.collect()  # The engines' hooks make cycles.
+            release_tensors(device)
         trainer = load(job)
         if scoring.is_needed and is_own:
             with running(job):

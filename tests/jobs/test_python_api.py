@@ -99,3 +99,9 @@ def test_submit_takes_the_sites_settings_and_leaves_the_environment_as_it_was(ch
         launcher.submit(None, overrides, data=CHATS, partitoin="gpu")
     with pytest.raises(BadInput, match="Set HF_HOME to that"):
         launcher.submit(None, overrides, data=CHATS, gpus="1xH100", hf_home=str(tmp_path))
+
+
+@pytest.mark.parametrize("command", ["train", "submit"])
+def test_a_stall_timeout_has_to_be_above_zero(command):
+    with pytest.raises(launcher.BadInput, match="--stall-timeout 0 should be a number of seconds above 0"):
+        getattr(launcher, command)("quickstart", cpu_ranks=1, stall_timeout=0)

@@ -16,6 +16,7 @@ from launcher.hardware.inventory import HardwareFlags, find_hardware
 from launcher.jobs.joined import on_this_node
 from launcher.jobs.train import prepare_job
 from launcher.request import Attempt, Request
+from launcher.runs.checkpoints.choosing import CheckpointChoice, held_checkpoint
 from launcher.runs.checkpoints.manifest import read_manifest
 from launcher.runs.checkpoints.store import CheckpointStore
 from launcher.runs.lock import RunLock
@@ -64,6 +65,13 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(run, messages, nam
     assert reason in messages.text
     assert [line["step"] for line in tiny.read_jsonl(run / "metrics.jsonl")] == [1]
     assert len(list(run.glob("damaged/step-00000002-*/recipe.yaml"))) == 1
+
+
+def test_a_reader_passes_over_a_checkpoint_that_holds_another_step(run, messages):
+    edit(run / "checkpoints/step-00000002/checkpoint.json", step=3)
+    with held_checkpoint(run, CheckpointChoice()) as checkpoint:
+        assert checkpoint.manifest.step == 1
+    assert "it holds step 3" in messages.text
 
 
 def test_with_no_whole_checkpoint_it_says_that_it_starts_again(run, messages):

@@ -1,6 +1,5 @@
 """Choosing the checkpoint that a command reads, and holding on to it, since a live run deletes its old ones."""
 
-import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -14,8 +13,6 @@ from launcher.runs.checkpoints.manifest import NAME, Damaged
 from launcher.runs.checkpoints.store import HELD, Checkpoint, CheckpointStore
 from launcher.runs.record import read_record
 from launcher.units import number_ranges
-
-log = logging.getLogger(__name__)
 
 _TRIES = 20
 
@@ -70,11 +67,8 @@ def _choose(run: Path, wanted: CheckpointChoice, hold: Callable[[Path], Checkpoi
 
 
 def _newest(store: CheckpointStore, hold: Callable[[Path], Checkpoint]) -> Checkpoint:
-    for path in store.by_step().values():
-        try:
-            return hold(path)
-        except Damaged as damage:
-            log.warning("%s cannot be used, because %s.", path, damage)
+    if newest := store.newest_whole(set_aside=False, verified=hold):
+        return newest
     if not store.run.exists():
         raise BadInput(f"there is no folder {store.run}. `shardfit runs` lists the runs.")
     if any((store.run / name).is_file() for name in ("config.json", "adapter_config.json")):

@@ -85,11 +85,13 @@ class CheckpointStore:
         named = [path for path in self.path.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
         return dict(sorted(((int(path.name.removeprefix("step-")), path) for path in named), reverse=True))
 
-    def newest_whole(self, set_aside: bool) -> Checkpoint | None:
+    def newest_whole(
+        self, set_aside: bool, verified: Callable[[Path], Checkpoint] = Checkpoint.verified
+    ) -> Checkpoint | None:
         """Find the newest whole checkpoint. A damaged one gets a warning, and with `set_aside` is moved away."""
         for step, path in self.by_step().items():
             try:
-                checkpoint = Checkpoint.verified(path)
+                checkpoint = verified(path)
                 if checkpoint.manifest.step != step:
                     raise Damaged(f"it holds step {checkpoint.manifest.step}")
                 return checkpoint
