@@ -1,7 +1,7 @@
 """Dealing a model's layers to as few devices as hold them, for generating."""
 
 from collections import UserDict
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -57,9 +57,13 @@ def run_on(layer: nn.Module, device: torch.device, home: torch.device) -> None:
     wrap_forward(layer, partial(_visiting, device, home))
 
 
+def as_current(device: torch.device) -> AbstractContextManager[Any]:
+    """Make a card the current one within a block, since Triton's kernels run on that, wherever their inputs are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
 def _visiting(device: torch.device, home: torch.device, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    # Triton's kernels run on the current device.
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+    with as_current(device):
         output = forward(*_moved(args, device), **{name: _moved(value, device) for name, value in kwargs.items()})
     return _moved(output, home)
 

@@ -13,7 +13,7 @@ from transformers import GenerationConfig, TextStreamer
 
 from launcher.errors import BadInput, RunFailed, first_line
 from launcher.exporting.serving import Serving
-from launcher.generation.placement import place_layers, run_on
+from launcher.generation.placement import as_current, place_layers, run_on
 from launcher.hardware.devices import DTYPES, Hardware, choose_precision
 from launcher.hardware.meters import is_out_of_memory
 from launcher.model.builder import build_model
@@ -93,7 +93,11 @@ class Responder:
             raise BadInput(f"a prompt has {len(prompt):,} tokens, and this model's positions end at {limit:,}.")
         self._model.generation_config = self._generation_config(decoding, count)
         ids, streamer = torch.tensor([prompt], device=self._devices[0]), show and _Streamer(tokenizer, show)
-        with _explaining_out_of_memory(f"a prompt of {len(prompt):,} tokens"), torch.random.fork_rng(devices=[]):
+        with (
+            _explaining_out_of_memory(f"a prompt of {len(prompt):,} tokens"),
+            as_current(ids.device),
+            torch.random.fork_rng(devices=[]),
+        ):
             torch.manual_seed(decoding.seed)
             output = self._model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), streamer=streamer)
         tokens = output[0, len(prompt) :].tolist()

@@ -9,6 +9,7 @@ import torch
 
 import launcher
 from scripts.gpu_check.rig import Checks, Figures, Missed, Rig, Skipped
+from tests.support import reference, tiny
 from tests.support.outcomes import Case, Inputs
 
 _STRATEGIES = ("ddp", "pipeline", "fsdp", "zero3", "ring", "ulysses")
@@ -27,8 +28,10 @@ def methods(rig: Rig) -> Checks:
         "Mamba-2 hybrid": Case(1, "strategy=ddp", "granite4", "lora", packing=True),
         "LoRA on 4-bit experts": Case(1, "strategy=ddp method.experts=true", "mixtral", "qlora"),
         "MXFP4 experts": Case(1, "strategy=ddp", "gpt-oss-mxfp4", "lora"),
+        "DoRA": Case(1, "strategy=fsdp method.dora=true", "qwen3", "lora"),
     }
-    return checks(rig, {name: replace(case, steps=1) for name, case in listed.items()})
+    one_step = checks(rig, {name: replace(case, steps=1) for name, case in listed.items()})
+    return one_step | {"evaluate and generate": partial(_evaluate_and_generate, rig)}
 
 
 def strategies(rig: Rig) -> Checks:
@@ -81,4 +84,19 @@ def _compare(rig: Rig, inputs: Inputs, case: Case) -> Figures:
             figures |= {"error": round(ours, 4), "plain_transformers_error": round(plain, 4)}
     except AssertionError as error:
         raise Missed(f"it differs from one process: {error}", figures) from None
+    return figures
+
+
+def _evaluate_and_generate(rig: Rig) -> Figures:
+    case = Case(1, f"strategy=ddp {_EXACT}", method="lora", eval_sizes=Case.sizes, has_tokenizer=True)
+    outcome, overrides = Inputs(rig.folder / uuid.uuid4().hex).prepare(case, rig.folder / uuid.uuid4().hex)
+    launcher.train(None, overrides, cpu_ranks=rig.cpu_ranks)
+    scores = launcher.evaluate(outcome.run, cpu_ranks=rig.cpu_ranks)
+    (reply,) = launcher.generate(outcome.run, "What now?", max_new_tokens=12, base=True, cpu_ranks=rig.cpu_ranks)
+    figures, held_out = {key: scores[key] for key in ("loss", "base_loss")}, tiny.documents(*case.eval_sizes, seed=1)
+    for prefix, model in (("", outcome.result()), ("base_", outcome.start())):
+        if not abs(scores[f"{prefix}loss"] - (right := reference.mean_loss(model, held_out).item())) <= 1e-5:
+            raise Missed(f"{prefix}loss is {right} in one process", figures)
+        if reply[f"{prefix}tokens"] != reference.greedy(model, outcome.model, "What now?")[0]:
+            raise Missed(f"{prefix}tokens differ from transformers' greedy search", figures)
     return figures

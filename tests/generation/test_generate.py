@@ -20,17 +20,11 @@ from tests.support.cases import ROOT, cases
 from tests.support.corpora import settings
 from tests.support.fork_server import warm_starts
 from tests.support.outcomes import Case
+from tests.support.reference import greedy
 from tests.support.tokenizer import chat
 
 PROMPTS = ["What now?", "Say 12, please."]
 PLAIN = Case(2, "strategy=fsdp output.save_every=1", method="lora", has_tokenizer=True)
-
-
-def greedy(model, folder, prompt, count=12):
-    tokenizer, turns = AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": prompt}]
-    inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
-    tokens = model.eval().generate(**inputs, do_sample=False, max_new_tokens=count)[0, inputs["input_ids"].shape[1] :]
-    return tokens.tolist(), tokenizer.decode(tokens, skip_special_tokens=True)
 
 
 @cases(

@@ -13,7 +13,13 @@ import torch
 from bitsandbytes.functional import dequantize_blockwise
 from bitsandbytes.nn.parametrize import replace_parameter_4bit
 from torch.nn.utils import parametrize
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+)
 
 from tests.support.quantized import TWIN
 
@@ -205,3 +211,10 @@ def parameters_on_stage(model, device_map, stage):
         if place == stage:
             held[id(parameter)] = parameter
     return list(held.values())
+
+
+def greedy(model, folder, prompt, count=12):
+    tokenizer, turns = AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": prompt}]
+    inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    tokens = model.eval().generate(**inputs, do_sample=False, max_new_tokens=count)[0, inputs["input_ids"].shape[1] :]
+    return tokens.tolist(), tokenizer.decode(tokens, skip_special_tokens=True)
