@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import peft
+import peft.utils.integrations
 import torch
 from bitsandbytes.functional import dequantize_blockwise
 from bitsandbytes.nn.parametrize import replace_parameter_4bit
@@ -98,6 +99,10 @@ def plain_dequantized(packed, state):
     return (values * scales.repeat_interleave(state.blocksize)[: len(values)]).view(state.shape)
 
 
+def _dequantized_for_peft(weight, state=None):
+    return plain_dequantized(weight, weight.quant_state).to(weight.quant_state.dtype)
+
+
 def _dequantize_plainly(model, dtype):
     def product(linear, inputs):
         weight = plain_dequantized(linear.weight, linear.weight.quant_state).to(dtype)
@@ -109,6 +114,10 @@ def _dequantize_plainly(model, dtype):
     for module in model.modules():
         if forward := {"Linear4bit": product, "Bnb4bitParametrization": expert_weight}.get(type(module).__name__):
             module.forward = partial(forward, module)
+
+
+# DoRA takes the norms of a 4-bit weight's rows through this function, and not through the module.
+peft.utils.integrations.dequantize_bnb_weight = _dequantized_for_peft
 
 
 def let_peft_run_dbrx(model):
