@@ -59,6 +59,7 @@ def train(
     restart: bool = False,
     stall_timeout: float = 600,
     trust_remote_code: bool = False,
+    profile: bool = False,
     data: Any = None,
     eval_data: Any = None,
     on_step: Callback | None = None,
@@ -77,7 +78,8 @@ def train(
     flags = HardwareFlags(cpu_ranks, memory_limit, host_memory)
     callbacks = {"step": on_step, "evaluation": on_evaluation, "save": on_save}
     listener = Listener(callbacks) if any(callbacks.values()) else None
-    run: Path = start_job(Request(loaded, flags, trust_remote_code, force, restart, stall_timeout), listener)
+    request = Request(loaded, flags, trust_remote_code, force, restart, stall_timeout, profile=profile)
+    run: Path = start_job(request, listener)
     if listener and listener.error:
         raise listener.error
     return run

@@ -11,7 +11,7 @@ Precision = Literal["bf16", "fp16", "fp32", "bf16-pure"]
 # The strategies that are FSDP with context parallelism. Every other one is named after its engine.
 CONTEXT_STRATEGIES = ("ring", "ulysses")
 ATTENTION = "attention"
-# The kernel of a scan or a convolution that runs in plain PyTorch.
+# The kernel of an operation that runs in plain PyTorch.
 PLAIN = "torch"
 
 
@@ -72,7 +72,7 @@ def with_savings_as_flags(values: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class KernelChoice:
-    """The kernel on which some layers run an operation: attention, or one of a hybrid's scans and convolutions."""
+    """The kernel on which some layers run an operation: attention, a hybrid's scan, or a fused operation."""
 
     operation: str
     layers: tuple[int, ...]
@@ -82,7 +82,7 @@ class KernelChoice:
 
 
 def fused_operations(kernels: Iterable[KernelChoice]) -> frozenset[str]:
-    """Name the scans and convolutions that run on their makers' kernels."""
+    """Name the operations, other than attention, that run on a kernel and not in plain PyTorch."""
     return frozenset(one.operation for one in kernels if one.operation != ATTENTION and one.name != PLAIN)
 
 
@@ -109,6 +109,8 @@ class DevicePlan:
     optimizer_bytes: int
     activations_bytes: int
     overhead_bytes: int
+    # What the allocator's cache also takes if there is room. The job fits without it, and is then a little slower.
+    cached_bytes: int = 0
 
     @property
     def needed_bytes(self) -> int:
@@ -179,6 +181,10 @@ class Plan:
     reference_seconds: float = 0
     # Of the stock model's weights, those that are trained themselves or through an adapter.
     reached_share: float = 1
+    # The kernels that the busiest rank launches in a step, outside its optimizer and its transfers.
+    launches: int = 0
+    # Of the layers' matmuls, forward and backward, without attention's scores and without recomputation.
+    flops_per_token: float = 0
 
     @property
     def total_seconds(self) -> float | None:

@@ -31,6 +31,7 @@ class Request:
     has_callbacks: bool = False
     # With this, the job is to evaluate that checkpoint, and not to train.
     checkpoint: Path | None = None
+    profile: bool = False
 
     def __post_init__(self) -> None:
         if not self.stall_timeout > 0:

@@ -46,6 +46,7 @@ train:
   tile: auto
   pair_layers: auto
   liger: auto
+  triton: auto
   scan_kernels: auto
   compile: false
   clip: 1.0

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from launcher.attention.kernels.base import Kernel, Scoring
+from launcher.hardware.devices import compute_dtype
 
 IMPLEMENTATION = "shardfit"
 # Set on an attention module whose mask is a sliding window. Not every model passes that on as an argument.
@@ -42,9 +43,7 @@ def attention_forward(
     """Takes (1, heads, tokens, width) and gives (1, tokens, heads, width)."""
     attention = running_attention.get()
     assert attention, "this model runs only inside `Mixing.running`"
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
-    width = kernel_width(query, value)
+    dtype, width = compute_dtype(value), kernel_width(query, value)
 
     def by_token(tensor: Tensor) -> Tensor:
         tensor = tensor.squeeze(0).transpose(0, 1).to(dtype)

@@ -14,7 +14,8 @@ from launcher.attention.blocks import Blocks, find_blocks
 from launcher.attention.kernels import KERNELS, make_kernel
 from launcher.attention.kernels.base import Kernel, Scoring
 from launcher.attention.ulysses import key_heads_per_rank
-from launcher.checks.kernel_checks import OTHER_SETUP, attention_error, kernel_problem
+from launcher.checks.comparing import OTHER_SETUP, kernel_problem
+from launcher.checks.kernel_checks import attention_error
 from launcher.errors import Refusal
 from launcher.hardware.devices import DTYPES, Device
 from launcher.model.traits import AttentionSite, Traits

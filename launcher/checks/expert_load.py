@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher.model.experts.dispatch import count_rows
 from launcher.model.experts.sites import experts_in
 from launcher.model.training_model import TrainingModel
 
@@ -15,22 +16,22 @@ class ExpertLoad:
 
     def __init__(self, model: TrainingModel) -> None:
         self.computed = 0
-        self._ends: dict[int, Tensor] = {}
+        self._counts: dict[int, Tensor] = {}
         self._is_counting = False
         for layer, module in enumerate(model.layers):
             for experts in experts_in(module):
-                experts.observe = partial(self._count, layer)
+                experts.observe = partial(self._count, layer, experts.count)
         model.register_forward_pre_hook(self._start)
         model.after_forward.append(partial(setattr, self, "_is_counting", False))
 
     def routed(self) -> dict[int, list[int]]:
         """Give the tokens that this rank has sent to each expert, by layer."""
-        return {layer: ends.diff(prepend=ends.new_zeros(1)).tolist() for layer, ends in self._ends.items()}
+        return {layer: counts.tolist() for layer, counts in self._counts.items()}
 
     def _start(self, *call: Any) -> None:
         self._is_counting = torch.is_grad_enabled()
 
-    def _count(self, layer: int, ends: Tensor, computed: int) -> None:
+    def _count(self, layer: int, experts: int, ids: Tensor, computed: int) -> None:
         if self._is_counting:
             self.computed += computed
-            self._ends[layer] = ends.long() + self._ends.get(layer, 0)
+            self._counts[layer] = count_rows(ids, experts) + self._counts.get(layer, 0)

@@ -1,7 +1,7 @@
 """Each kernel that a job will use, against plain arithmetic on a small input. A broken one gives wrong numbers."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
@@ -12,15 +12,25 @@ from torch.utils.checkpoint import checkpoint
 from launcher.attention.kernels import make_kernel
 from launcher.attention.kernels.base import Scoring
 from launcher.attention.ring import RingAttention
-from launcher.errors import first_line
+from launcher.checks.comparing import (
+    OTHER_SETUP,
+    function_error,
+    kernel_problem,
+    relative_error,
+    twins,
+    worst,
+    worst_distance,
+)
 from launcher.hardware.devices import DTYPES, Device, trainable_dtype
+from launcher.kernels.gates import plain_gate
+from launcher.kernels.lora import FrozenLinear, lora_linear
+from launcher.kernels.norms import plain_norm, torch_norm
 from launcher.libraries import load_bitsandbytes
+from launcher.model.formats.base import WeightFormat
 from launcher.model.formats.four_bit import FourBit
 from launcher.model.formats.fp8 import Fp8
 from launcher.model.formats.modules import QuantizedLinear
 from launcher.model.formats.storage import Storage
-from launcher.model.forwards import Forward
-from launcher.model.fusing import ACTIVATIONS, liger_kernels, plain_norm
 from launcher.model.logits import LogitRule
 from launcher.model.savings.offloading import HostOffload
 from launcher.model.traits import AttentionSite
@@ -32,7 +42,6 @@ from launcher.parallel.shares import EARLY, LATE, Piece, share_length
 from launcher.plans import Precision
 from launcher.recipe.schema import OptimizerSection
 
-OTHER_SETUP = "another driver or torch, or another card."
 # Half of the first document that attention is checked on. On a GPU that is several tiles, and enough for cuDNN.
 _PIECE_ON_CPU, _PIECE_ON_GPU = 23, 1024
 _SHORT_DOCUMENTS = (1, 27)
@@ -40,28 +49,30 @@ _SHORT_DOCUMENTS = (1, 27)
 
 @dataclass(frozen=True)
 class KernelsInUse:
-    """The kernels that a job will use, apart from attention's."""
+    """The kernels that a job will use, apart from those that the plan chooses among."""
 
     precision: Precision
     logits: LogitRule
     optimizer: OptimizerSection | None = None
-    liger: bool = False
     compiles: bool = False
     offloads_activations: bool = False
     quantizes: bool = False
     # The checkpoint's format, if weights are held in that.
     storage: Storage | None = None
+    # Takes a shape and a type, and gives the format of any quantized weight.
+    make_format: Callable[..., WeightFormat] | None = None
 
 
 def check_kernels(own: Device, used: KernelsInUse) -> str | None:
     """Check the kernels in use, and say what is wrong and what to try, if anything is."""
     dtype, device = DTYPES[used.precision], own.torch_device()
-    checks = [
-        ("loss", _loss_error, True, ""),
-        ("optimizer", _optimizer_error, used.optimizer, "another optimizer.name, "),
+    checks: list[tuple[str, Callable[..., float], object, str]] = [
+        ("loss", loss_error, True, ""),
+        ("optimizer", optimizer_error, used.optimizer, "another optimizer.name, "),
         ("4-bit", _quantized_error, used.quantizes, "another bitsandbytes, method=lora, "),
         ("dequantizing", _dequantizing_error, used.storage, "method=qlora, "),
-        ("Liger", _liger_error, used.liger, "train.liger=false, "),
+        ("RMS norm", _norm_error, True, ""),
+        ("LoRA", _lora_error, True, ""),
         ("compiled", _compiled_error, used.compiles, "train.compile=false, "),
         ("host offload", _offload_error, used.offloads_activations, "strategy.offload=none, "),
     ]
@@ -69,50 +80,6 @@ def check_kernels(own: Device, used: KernelsInUse) -> str | None:
         if is_used and (problem := kernel_problem(name, partial(measure, used, dtype, device), own, dtype)):
             return f"{problem}\n  Try {other}{OTHER_SETUP}"
     return None
-
-
-def kernel_problem(name: str, measure_error: Callable[[], float], own: Device, dtype: torch.dtype) -> str | None:
-    """Say how a kernel fails, if it does not run or its relative error is more than rounding."""
-    torch.manual_seed(0)
-    try:
-        error = measure_error()
-    except Exception as failure:  # Triton and the compilers behind it raise kinds of their own.
-        return f"the {name} kernel does not run on {own.label} ({own.name}): {first_line(failure)}"
-    if not error < error_limit(dtype):
-        return f"the {name} kernel is off by {error:.1%} from plain arithmetic on {own.label} ({own.name})."
-    return None
-
-
-def error_limit(dtype: torch.dtype) -> float:
-    """Give the error allowed for rounding. fp32 has room for the TF32 products that some kernels use."""
-    return max(4 * torch.finfo(dtype).eps, 4e-3)
-
-
-def _worst(errors: list[float]) -> float:
-    return float(torch.tensor(errors).max())  # Unlike Python's, this maximum keeps a NaN.
-
-
-def _relative_error(found: Tensor, inputs: list[Tensor], expected: Tensor, exact: list[Tensor]) -> float:
-    """Measure the worst error of the output and of each gradient. `expected` is on the CPU, in fp64."""
-    push = torch.randn(expected.shape).to(found.dtype)
-    founds = [found, *torch.autograd.grad(found, inputs, push.to(found.device))]
-    expecteds = [expected, *torch.autograd.grad(expected, exact, push.double())]
-    return worst_distance(founds, expecteds)
-
-
-def worst_distance(founds: list[Tensor], expecteds: list[Tensor]) -> float:
-    errors = [
-        (one.detach().cpu() - right.detach()).norm() / right.detach().norm()
-        for one, right in zip(founds, expecteds, strict=True)
-    ]
-    return float(torch.stack(errors).max())
-
-
-def _twins(
-    shapes: list[tuple[int, ...]], dtype: torch.dtype, device: torch.device
-) -> tuple[list[Tensor], list[Tensor]]:
-    values = [torch.randn(shape).to(dtype) for shape in shapes]
-    return [v.to(device, copy=True).requires_grad_() for v in values], [v.double().requires_grad_() for v in values]
 
 
 def attention_error(kernel: str, site: AttentionSite, dtype: torch.dtype, device: torch.device) -> float:
@@ -131,7 +98,7 @@ def attention_error(kernel: str, site: AttentionSite, dtype: torch.dtype, device
         q, k, v = inputs = [value.to(device, copy=True).requires_grad_() for value in values]
         out = attention(q, k, v, scoring, window)
         errors.append(worst_distance([out, *torch.autograd.grad(out, inputs, push.to(device))], expected))
-    return _worst(errors)
+    return worst(errors)
 
 
 @lru_cache(maxsize=2)  # The same for every kernel that is tried.
@@ -152,47 +119,41 @@ def _plain_attention(
     return values, push, [out.detach(), *torch.autograd.grad(out, exact, push.float())]
 
 
-def _loss_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
+def loss_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device, is_fused: bool = False) -> float:
     cases = itertools.product((False, True), repeat=2)
-    return _worst([_head_error(used, dtype, device, is_trained, is_weighed) for is_trained, is_weighed in cases])
+    return worst([_head_error(used, dtype, device, is_fused, *case) for case in cases])
 
 
 def _head_error(
-    used: KernelsInUse, dtype: torch.dtype, device: torch.device, is_trained: bool, is_weighed: bool
+    used: KernelsInUse, dtype: torch.dtype, device: torch.device, is_fused: bool, is_trained: bool, is_weighed: bool
 ) -> float:
     rule, targets = used.logits, torch.randint(203, (50,))
-    inputs, exact = _twins([(50, 16), (203, 16)], dtype, device)
+    inputs, exact = twins([(50, 16), (203, 16)], dtype, device)
     head = nn.Linear(16, 203, bias=False, device="meta")
     head.weight = inputs[1] = nn.Parameter(inputs[1].detach(), is_trained)
     logits = exact[0] / 4 @ exact[1].T * rule.scale
     logits = rule.cap * torch.tanh(logits / rule.cap) if rule.cap else logits
     each, count = nn.functional.cross_entropy(logits, targets, reduction="none"), 2 if is_trained else 1
-    found = (target_log_probs if is_weighed else summed_loss)(inputs[0] / 4, head, targets.to(device), rule, 16)
+    found = (target_log_probs if is_weighed else summed_loss)(
+        inputs[0] / 4, head, targets.to(device), rule, 16, is_fused
+    )
     expected = -each if is_weighed else each.sum()
-    return _relative_error(found, inputs[:count], expected, exact[:count])
+    return relative_error(found, inputs[:count], expected, exact[:count])
 
 
-def _optimizer_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
+def optimizer_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device, fused: Collection[str] = ()) -> float:
     """Measure a step that must be skipped and then a first one, which but for SGD moves each weight by the rate."""
     assert used.optimizer
     settings = used.optimizer.model_copy(update={"eps": 1e-8})
     gradient = (1 + torch.rand(64, 64)) * torch.randn(64, 64).sign()
     weight = torch.zeros_like(gradient, device=device, dtype=trainable_dtype(used.precision))
-    optimizer = make_optimizer([{"params": [weight], "weight_decay": 0.0}], settings, used.precision)
+    optimizer = make_optimizer([{"params": [weight], "weight_decay": 0.0}], settings, used.precision, fused)
     set_learning_rate(optimizer, 0.5)
     for divisor in (torch.inf, 4.0):
         weight.grad = gradient.to(weight, copy=True)
         step_if_finite(optimizer, torch.tensor(divisor, device=device))
     expected = -0.5 * (gradient / 4 if settings.name == "sgd" else gradient.sign())
     return float((weight.cpu() - expected).norm() / expected.norm())
-
-
-def _function_error(
-    function: Forward, plain: Forward, dtype: torch.dtype, device: torch.device, *shapes: tuple[int, ...]
-) -> float:
-    inputs, exact = _twins(list(shapes), dtype, device)
-    # Copies, because a fused kernel may write its gradients over its inputs.
-    return _relative_error(function(*(tensor.clone() for tensor in inputs)), inputs, plain(*exact), exact)
 
 
 def _quantized_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
@@ -205,49 +166,58 @@ def _quantized_error(used: KernelsInUse, dtype: torch.dtype, device: torch.devic
         linear = QuantizedLinear(four_bit := FourBit(shape, dtype, nested=False), None)
         linear.weight = nn.Parameter(four_bit.quantize(weight, device), requires_grad=False)
         plain = partial(nn.functional.linear, weight=weight.double())
-        errors.append(_function_error(linear, plain, dtype, device, (1, 9, shape[1])))
-    return _worst(errors)
+        errors.append(function_error(linear, plain, dtype, device, (1, 9, shape[1])))
+    return worst(errors)
+
+
+def arbitrary_weight(weight_format: WeightFormat) -> Tensor:
+    """Draw the bytes of a finite weight, on the host."""
+    if isinstance(weight_format, FourBit):
+        return weight_format.quantize(torch.randn(weight_format.shape), torch.device("cpu"))
+    values, scales = weight_format.part_bytes
+    is_fp8 = isinstance(weight_format, Fp8)
+    return weight_format.join(
+        torch.randint(256, (values,), dtype=torch.uint8) & (0xBF if is_fp8 else 0xFF),  # Without FP8's NaN.
+        torch.rand(scales // 4) if is_fp8 else torch.randint(120, 130, (scales,), dtype=torch.uint8),
+    )
 
 
 def _dequantizing_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
     """Measure a weight of arbitrary bytes, dequantized on the device, against the same on the host."""
     assert used.storage
     weight_format = used.storage.make_format(torch.Size([2, 64, 200]), dtype)
-    values, scales = weight_format.part_bytes
-    is_fp8 = isinstance(weight_format, Fp8)
-    joined = weight_format.join(
-        torch.randint(256, (values,), dtype=torch.uint8) & (0xBF if is_fp8 else 0xFF),  # Without FP8's NaN.
-        torch.rand(scales // 4) if is_fp8 else torch.randint(120, 130, (scales,), dtype=torch.uint8),
-    )
+    joined = arbitrary_weight(weight_format)
     exact = replace(weight_format, dtype=torch.float32).dequantize(joined)
     return worst_distance([weight_format.dequantize(joined.to(device))], [exact])
 
 
-def _gate(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
-    return activation(gate) * up
+def norm_error(norm: Callable[..., Tensor], offset: float, dtype: torch.dtype, device: torch.device) -> float:
+    fused, plain = (partial(function, eps=1e-5, offset=offset) for function in (norm, plain_norm))
+    return function_error(fused, plain, dtype, device, (1, 9, 200), (200,))
 
 
-def _norm(norm: Callable[..., Tensor], offset: float, hidden: Tensor, weight: Tensor) -> Tensor:
-    return norm(hidden, weight, 1e-5, offset)
+def _norm_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
+    return worst([norm_error(torch_norm, offset, dtype, device) for offset in (0.0, 1.0)])
 
 
-def _liger_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
-    kernels, rows = liger_kernels(), (1, 9, 200)
-    errors = [
-        _function_error(kernels.gates[name], partial(_gate, activation), dtype, device, rows, rows)
-        for name, activation in ACTIVATIONS.items()
-    ]
-    for offset in (0.0, 1.0):
-        fused, plain = (partial(_norm, norm, offset) for norm in (kernels.norm, plain_norm))
-        errors.append(_function_error(fused, plain, dtype, device, rows, rows[-1:]))
-    return _worst(errors)
+def _lora_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
+    weight, bias = (torch.randn(shape).to(dtype) for shape in ((24, 40), (24,)))
+    frozen = FrozenLinear(weight.to(device), bias.to(device), torch.detach)
+
+    def fused(inputs: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return lora_linear(inputs, None, frozen, a.float(), b.float(), 0.5)
+
+    def plain(inputs: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return nn.functional.linear(inputs, weight.double() + 0.5 * b @ a, bias.double())
+
+    return function_error(fused, plain, dtype, device, (1, 9, 40), (8, 40), (24, 8))
 
 
 def _compiled_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
     def block(hidden: Tensor, weight: Tensor) -> Tensor:
-        return _gate(ACTIVATIONS["silu"], plain_norm(hidden, weight, 1e-5, 0.0), hidden)
+        return plain_gate("silu", plain_norm(hidden, weight, 1e-5, 0.0), hidden)
 
-    return _function_error(torch.compile(block, dynamic=True), block, dtype, device, (1, 9, 200), (200,))
+    return function_error(torch.compile(block, dynamic=True), block, dtype, device, (1, 9, 200), (200,))
 
 
 def _offload_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
@@ -258,4 +228,4 @@ def _offload_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device)
                 hidden = checkpoint(torch.sin, hidden, use_reentrant=False)
         return hidden
 
-    return _function_error(offloaded, lambda hidden: hidden.sin().sin().sin(), dtype, device, (256, 1024))
+    return function_error(offloaded, lambda hidden: hidden.sin().sin().sin(), dtype, device, (256, 1024))

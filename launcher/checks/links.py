@@ -1,6 +1,7 @@
 """Checks before the first step. A broken link or kernel gives wrong numbers, not errors."""
 
 import os
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -9,7 +10,7 @@ from torch import Tensor
 from launcher.checks.kernel_checks import KernelsInUse, check_kernels
 from launcher.errors import Refusal
 from launcher.hardware.devices import Device, Hardware
-from launcher.parallel.collectives import gather_from_ranks
+from launcher.parallel.collectives import barrier, gather_from_ranks
 
 LINK_ADVICE = (
     "Try NCCL_P2P_DISABLE=1. If that helps, the cause is often the IOMMU or PCIe ACS setting in the BIOS, or an old "
@@ -59,22 +60,31 @@ def _pattern(sender: int, receiver: int, device: torch.device) -> Tensor:
     return (torch.arange(_COPY_ELEMENTS, device=device, dtype=torch.int32) * 7 + 4099 * sender + receiver + 1) % 65521
 
 
-def exchange(sent: Tensor, to: int, source: int) -> Tensor:
+def exchange(sent: Tensor, to: int, source: int, group: dist.ProcessGroup) -> Tensor:
     received = torch.zeros_like(sent)
-    for request in dist.batch_isend_irecv([dist.P2POp(dist.isend, sent, to), dist.P2POp(dist.irecv, received, source)]):
+    transfers = [dist.P2POp(dist.isend, sent, to, group), dist.P2POp(dist.irecv, received, source, group)]
+    for request in dist.batch_isend_irecv(transfers):
         request.wait()
     return received
 
 
 def _check_copies(hardware: Hardware, device: torch.device) -> str | None:
-    """Try a copy between every pair within a node, and from each rank to its like on the next node."""
+    """Try a copy between every pair within a node, and from each rank to its like on the next node.
+
+    NCCL keeps buffers for each peer as long as their group lives, up to 384 MiB each, so this has a group of its own.
+    """
     rank, size, problem = dist.get_rank(), dist.get_world_size(), None
+    if size == 1:
+        return None
+    group = cast(dist.ProcessGroup, dist.new_group())
     for shift in sorted({*range(1, min(hardware.per_node + 1, size)), *range(max(1, size - hardware.per_node), size)}):
         to, source = (rank + shift) % size, (rank - shift) % size
-        wrong = exchange(_pattern(rank, to, device), to, source) != _pattern(source, rank, device)
+        wrong = exchange(_pattern(rank, to, device), to, source, group) != _pattern(source, rank, device)
         if wrong.any() and not problem:
             pair = f"from {hardware.devices[source].label} to {hardware.devices[rank].label}"
             problem = f"a copy {pair} arrived with {int(wrong.sum()):,} of {len(wrong):,} values wrong."
+    barrier()  # No rank may close its end while another still reads from it.
+    dist.destroy_process_group(group)
     return problem
 
 

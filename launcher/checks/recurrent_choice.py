@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from launcher.checks.kernel_checks import OTHER_SETUP, kernel_problem, worst_distance
+from launcher.checks.comparing import OTHER_SETUP, kernel_problem, worst_distance
 from launcher.errors import Refusal
 from launcher.hardware.devices import DTYPES, Device
 from launcher.model.traits import Traits

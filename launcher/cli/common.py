@@ -44,6 +44,7 @@ Gpus = Annotated[
 ]
 Link = Annotated[str | None, typer.Option(metavar="nvlink|pcie", help="What joins the cards of a node.")]
 Restart = Annotated[bool, typer.Option("--restart", help="Begin afresh, replacing the run in its folder.")]
+Profile = Annotated[bool, typer.Option("--profile", help="Write a PyTorch trace of one step into the run folder.")]
 StallTimeout = Annotated[
     float, typer.Option(metavar="SECONDS", help="End the job when no rank has made progress for this long.")
 ]

@@ -35,6 +35,7 @@ def submit(
     force: common.Force = False,
     restart: common.Restart = False,
     stall_timeout: common.StallTimeout = 600,
+    profile: common.Profile = False,
     multirun: common.Multirun = False,
     recipe_dir: common.RecipeDirs = None,
     trust_remote_code: common.TrustRemoteCode = False,
@@ -57,7 +58,10 @@ def submit(
         from launcher.request import Request
 
         hardware = hardware_flags(settings, cpu_ranks, memory_limit, has_gpus_flag=gpus is not None)
-        requests = [Request(recipe, hardware, trust_remote_code, force, restart, stall_timeout) for _, recipe in runs]
+        requests = [
+            Request(recipe, hardware, trust_remote_code, force, restart, stall_timeout, profile=profile)
+            for _, recipe in runs
+        ]
         submissions = submit_jobs(requests, settings, tokenize, dry_run)
     script = next((one.script for one in submissions if one.script), None)
     if as_json and multirun:

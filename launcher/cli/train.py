@@ -14,6 +14,7 @@ def train(
     force: common.Force = False,
     restart: common.Restart = False,
     stall_timeout: common.StallTimeout = 600,
+    profile: common.Profile = False,
     multirun: common.Multirun = False,
     recipe_dir: common.RecipeDirs = None,
     trust_remote_code: common.TrustRemoteCode = False,
@@ -21,7 +22,7 @@ def train(
 ) -> None:
     """Fine-tune a model on every visible GPU, and print the run folder. Run again, it resumes."""
     flags: dict[str, Any] = {"cpu_ranks": cpu_ranks, "memory_limit": memory_limit, "host_memory": host_memory}
-    flags |= {"force": force, "restart": restart, "stall_timeout": stall_timeout}
+    flags |= {"force": force, "restart": restart, "stall_timeout": stall_timeout, "profile": profile}
 
     def run(recipe: Any) -> dict[str, Any]:
         folder = launcher.train(recipe, **flags, trust_remote_code=trust_remote_code)

@@ -24,10 +24,9 @@ from launcher.cluster.local import PREFIX_VARIABLE, REPORTED, Deliver
 from launcher.errors import RunFailed, ShardfitError, Stopped
 from launcher.hardware.devices import Device
 from launcher.hardware.host import usable_cores
+from launcher.parallel.mesh import NO_TIMEOUT
 from launcher.reporting.terminal import show_messages
 
-# The watchdog decides when waiting has gone on too long, because it can tell a slow save from a hang.
-_NO_TIMEOUT = timedelta(days=7)
 _runs = itertools.count()
 
 
@@ -69,7 +68,7 @@ class Membership:
     def connect(self) -> dist.Store:
         """Open a connection of the caller's own, since a blocked call holds up all others on the same one."""
         store = dist.PrefixStore(self._prefix, _shared_store().clone())
-        store.set_timeout(_NO_TIMEOUT)
+        store.set_timeout(NO_TIMEOUT)
         return store
 
     def meet(self, name: str) -> None:
@@ -98,7 +97,7 @@ class Membership:
         if not dist.is_initialized():
             self._choose_interface()
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, None, _NO_TIMEOUT, self.size, self.rank, self.connect())
+            dist.init_process_group(backend, None, NO_TIMEOUT, self.size, self.rank, self.connect())
             atexit.register(_leave)
         try:
             yield

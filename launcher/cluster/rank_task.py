@@ -9,6 +9,7 @@ from launcher.cluster.membership import Membership
 from launcher.cluster.watchdog import Watchdog
 from launcher.hardware.devices import Device, Hardware
 from launcher.hardware.meters import Activity
+from launcher.kernels.eager import without_hidden_compiles
 
 CHECK_SECONDS = 120
 
@@ -24,7 +25,7 @@ class RankTask(ABC):
         membership.meet("ready")  # Watching starts only now, since importing or downloading may take any time.
         with Watchdog(membership, activity, self.stall_timeout) as watchdog:
             watchdog.begin_checks(min(CHECK_SECONDS, self.stall_timeout), LINK_ADVICE)
-            with membership.process_group(device):
+            with membership.process_group(device), without_hidden_compiles():
                 activity.beat("the start-up checks")
                 check_links(self.hardware)
                 watchdog.end_checks()  # A kernel may first have to be compiled, which can take minutes.

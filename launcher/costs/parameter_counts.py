@@ -88,8 +88,17 @@ class ParameterCounts:
         self.buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
         self.largest_bytes = max(parameter.nbytes for parameter in model.parameters())
         # Of the weights that are quantized as they are loaded. The other formats come so.
-        quantized = [one for one in weight_formats(model).values() if isinstance(getattr(one, "whole", one), FourBit)]
-        self.largest_quantized = max((one.shape.numel() for one in quantized), default=0)
+        formats = weight_formats(model).items()
+        quantized = {
+            name: one.shape.numel() for name, one in formats if isinstance(getattr(one, "whole", one), FourBit)
+        }
+        self.largest_quantized = max(quantized.values(), default=0)
+        # Of the parameters that come after the last of the largest.
+        self.bytes_loaded_later = 0
+        for name, parameter in reversed(list(model.named_parameters())):
+            if quantized.get(name, 0) == self.largest_quantized:
+                break
+            self.bytes_loaded_later += parameter.nbytes
         # Each layer's kind is the number of the first one like it.
         units = [Unit.of(layer.parameters(), own_parameters(layer)) for layer in layers]
         first_like: dict[object, int] = {}

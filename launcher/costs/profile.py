@@ -5,8 +5,8 @@ from functools import cache, cached_property
 from launcher.attention.kernels import tile_size
 from launcher.attention.ulysses import key_heads_per_rank
 from launcher.costs.parameter_counts import ParameterCounts
+from launcher.costs.tracing.footprints import footprints_of
 from launcher.costs.tracing.recorder import FIXED, GRADIENTS, LINEAR, Extent, TraceSegment
-from launcher.costs.tracing.stand_ins import FUSED_FOOTPRINTS
 from launcher.costs.tracing.tracer import AFTER, BEFORE, Tracer, TraceVariant
 from launcher.errors import first_line
 from launcher.hardware.devices import DTYPES, trainable_dtype
@@ -32,15 +32,15 @@ class ModelProfile:
         precision: Precision,
         kernels: tuple[KernelChoice, ...],
         on_gpus: bool,
-        liger: bool,
+        compiles: bool,
     ) -> None:
         self.traits, self.precision, self.kernels, self.on_gpus = spec.traits, precision, kernels, on_gpus
         self.trains_all = spec.adapter is None
         self.item_bytes = DTYPES[precision].itemsize
         self.trained_item_bytes = trainable_dtype(precision).itemsize
         self.objective = objective
-        fused = FUSED_FOOTPRINTS if liger else None
-        self._model = build_training_model(spec, precision, objective.head_loss(spec.traits.logits), fused)
+        head_loss = objective.head_loss(spec.traits.logits)
+        self._model = build_training_model(spec, precision, head_loss, footprints_of(kernels, on_gpus), compiles)
         self.counts = ParameterCounts(self._model.model, self.traits)
         self._embedding_item_bytes = self._model.model.get_input_embeddings().weight.element_size()
         self._trains_head_on_gpu = on_gpus and self._model.head.weight.requires_grad
@@ -109,6 +109,11 @@ class ModelProfile:
                 self.trace_failure = first_line(error)
         return self._rough_segment(part, is_backward, is_checkpointed)
 
+    def chunk_rows(self, tokens: int) -> int:
+        """Give the rows of logits that the loss makes at once, in a micro-batch whose every token is a target."""
+        traits = self.traits
+        return min(tokens, chunk_rows(tokens, traits.hidden_size, traits.vocabulary, self._trains_head_on_gpu))
+
     def _span(
         self,
         variant: TraceVariant,
@@ -120,9 +125,7 @@ class ModelProfile:
     ) -> MemorySpan:
         """Scale a part's trace to a micro-batch of that `size`: its tokens, documents, longest document and ranks."""
         tokens, documents, longest, ranks = size
-        rows = min(
-            tokens, chunk_rows(tokens, self.traits.hidden_size, self.traits.vocabulary, self._trains_head_on_gpu)
-        )
+        rows = self.chunk_rows(tokens)
         # A ring's blocks are half of a rank's tokens, and Ulysses attends over all ranks'.
         block = tokens * variant.ranks if variant.uses_ulysses else tokens if variant.ranks == 1 else tokens // 2
         tile = min(block, tile_size("cuda" if self.on_gpus else "cpu"))
@@ -140,4 +143,4 @@ class ModelProfile:
         if is_backward:
             changes = [(LINEAR, working), (FIXED, gradients), (GRADIENTS, gradients), (LINEAR, -working - kept)]
         products = 1 if not is_backward else 3 if is_checkpointed else 2
-        return TraceSegment(list(changes), 100, 2.0 * sum(unit.elements) * products)
+        return TraceSegment(list(changes), launches=100, flops_per_token=2.0 * sum(unit.elements) * products)

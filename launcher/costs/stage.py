@@ -19,6 +19,8 @@ class StageLoad:
     tokens: int
     documents: int
     longest_document: int
+    # How many ranks NVLink joins, this one included.
+    nvlink_ranks: int = 1
 
 
 class Timeline:

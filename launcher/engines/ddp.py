@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -27,14 +28,25 @@ class DdpRules(EngineRules):
 
 
 class DdpMemory(EngineMemory):
+    def loading_peak(self) -> float:
+        """Weights come in order, so some are not yet there when the largest is quantized."""
+        return super().loading_peak() - self.counts.bytes_loaded_later
+
     def training_peak(self, gradients: float) -> float:
         line = Timeline(gradients)
         self.run_micro_batch(line, keeps_gradients=False)
         return line.peak
 
 
+def _sum_bucket(started: list[dist.Work], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Sum a bucket over the ranks. DDP's own mean would divide each parameter's gradient in a launch of its own."""
+    started.append(dist.all_reduce(bucket.buffer(), async_op=True))
+    return started[-1].get_future().then(lambda done: done.value()[0])
+
+
 class DdpEngine(LocalUpdateEngine):
     rules, memory = DdpRules(), DdpMemory
+    gradient_divisor = 1
 
     def load(self) -> None:
         load_whole(self.setup, parameter_aliases(self.model))
@@ -49,18 +61,24 @@ class DdpEngine(LocalUpdateEngine):
             find_unused_parameters=bool(owners & (traits.unused | traits.flow.gradientless | idle_modules)),
             **_NO_BUFFER_SYNC,
         )
+        self._sums: list[dist.Work] = []
+        self._wrapped.register_comm_hook(self._sums, _sum_bucket)
 
     def accumulate(self, batches: Sequence[MicroBatch], weight: float, loss_scale: float) -> Tensor:
         losses = []
         for batch in batches:
             with nullcontext() if batch is batches[-1] else self._wrapped.no_sync():
                 loss = self._wrapped(batch)
-                (loss * (weight * loss_scale * self.gradient_divisor)).backward()
+                (loss * (weight * loss_scale)).backward()
             losses.append(loss.detach())
+        # They are done, but NCCL holds a bucket until it is waited for: after warming up, a second set of gradients.
+        while self._sums:
+            self._sums.pop().wait()
         return torch.stack(losses)
 
     def clear_gradients(self) -> None:
-        self.model.zero_grad(set_to_none=False)  # They stay as views of DDP's buckets.
+        gradients = [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
+        torch._foreach_zero_(gradients)  # In a few launches. They stay as views of DDP's buckets.
 
     def warm_up(self, filler: MicroBatch) -> None:
         """Run past DDP's first micro-batch, after which it rearranges its buckets and so the order of its sums."""

@@ -10,6 +10,9 @@ from launcher.engines.memory import EngineMemory
 from launcher.hardware.allocator import pinning_waste
 from launcher.parallel.mesh import Layout
 
+# The gathering stream's cache, in largest gathers: two are in use, and the stand-in CUDA shows up to this much in all.
+_CACHED_GATHERS = 3.5
+
 
 class FsdpMemory(EngineMemory):
     @classmethod
@@ -22,6 +25,16 @@ class FsdpMemory(EngineMemory):
 
     def host_extras(self, gradients: float) -> float:
         return _pinning_waste(self.counts, self.choice.offload, self.shard)
+
+    def cached_on_side_streams(self, gradients: float) -> float:
+        """FSDP gathers on one stream and reduces on another, and each keeps the blocks that it has freed.
+
+        The gradients are the reductions' results. Only in a step of one micro-batch are they free during the peak.
+        """
+        units = [part for unit in self.counts.distinct for part in unit.divided(self.choice.layout.expert)]
+        gathers = [self.gathered_bytes(unit) for unit in units if self.shard > unit.owners]
+        largest_reduced = max(4 * self.size(unit).trainable * unit.owners / self.shard for unit in units)
+        return _CACHED_GATHERS * max(gathers, default=0) + (gradients if self.micro_batches == 1 else largest_reduced)
 
     def training_peak(self, gradients: float) -> float:
         """Run a step's first micro-batch, one like those between, and its last."""
@@ -153,7 +166,10 @@ class _MicroBatchMemory:
         line.add(-self._reduce_buffer)
         line.add(buffer)
         line.add(-finished)
-        line.spike(buffer / shard + buffer * self._transfer_copies(unit))
+        # FSDP's reduction holds on to the unit's last whole gradient until it ends.
+        last = next(entry for entry in reversed(unit.entries) if entry.is_trainable)
+        lingering = last.rows * last.row_elements * finished / size.trainable if shard > 1 else 0
+        line.spike(buffer / shard + buffer * self._transfer_copies(unit) + lingering)
         if self._is_first or self._keeps_all:
             line.add(self._gradient_item_bytes * size.trainable / shard)
         if self._is_last and memory.shard < memory.choice.layout.devices and memory.trained_bytes < 4:

@@ -11,6 +11,7 @@ from launcher.model.skeleton import decoder_layers
 from launcher.optim.clipping import clipping_divisor, global_norm
 from launcher.optim.optimizers import make_optimizer, parameter_groups, set_learning_rate, step_if_finite
 from launcher.optim.shard import OptimizerShard, Segment
+from launcher.plans import fused_operations
 
 
 class LocalUpdateEngine(Engine):
@@ -28,7 +29,8 @@ class LocalUpdateEngine(Engine):
                 self._pieces[name] = host_buffer(piece.shape, piece.dtype, setup.device).copy_(piece)
                 self._host_gradients[name] = host_buffer(piece.shape, piece.dtype, setup.device)
         groups = parameter_groups(self._pieces, setup.optimizer, decoder_layers(self.model)[0])
-        self._optimizer = make_optimizer(groups or [{"params": []}], setup.optimizer, setup.plan.precision)
+        fused = fused_operations(setup.plan.kernels)
+        self._optimizer = make_optimizer(groups or [{"params": []}], setup.optimizer, setup.plan.precision, fused)
 
     @abstractmethod
     def load(self) -> None:

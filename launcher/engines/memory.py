@@ -20,7 +20,11 @@ _MARGIN = 1.01
 # Allowances for what is not a tensor. None is measured here; docs/planning.md gives their sources.
 CONTEXT_BYTES = 2**29
 NCCL_GROUP_BYTES = 700 * 2**20
+# Over NVLink, NCCL connects all 32 channels to each peer of an all-to-all, at 12 MiB each.
+NCCL_PEER_BYTES = 384 * 2**20
 FRAGMENTATION = 0.12
+# The part of that allowance which the main stream's cache leaves for the others.
+_SPARE_FRAGMENTATION = 0.08
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,9 @@ class MemoryNeed:
     optimizer: int
     overhead: int
     host: int
+    # What the allocator's cache takes beyond `overhead` while there is room. Without room, it has to wait for the
+    # device and give some back, again and again.
+    cached: int = 0
 
     @property
     def total(self) -> int:
@@ -54,6 +61,7 @@ class EngineMemory(ABC):
         self, profile: ModelProfile, choice: Choice, optimizer: str, stage: int, layers: range, load: StageLoad
     ) -> None:
         self.profile, self.counts, self.choice, self.optimizer = profile, profile.counts, choice, optimizer
+        self._nvlink_ranks = load.nvlink_ranks
         self.stage, self.layers, self.micro_batches = stage, layers, load.micro_batches
         self.is_first, self.is_last = stage == 0, stage == choice.layout.pipeline - 1
         self.shard, self.trained_bytes = choice.layout.shard, profile.trained_item_bytes
@@ -93,8 +101,9 @@ class EngineMemory(ABC):
         return gradients + (0 if self.profile.on_gpus else copies * 4 * self.largest_trainable)
 
     def loading_peak(self) -> float:
-        """Give the same for loading. Quantizing a tensor takes it, its copy in the compute type and its scales."""
-        return self.counts.largest_quantized * (2 * self.profile.item_bytes + 1)
+        """Give the same for loading. Quantizing takes a tensor in the compute type, and on the CPU as it was read."""
+        copies = 1 if self.profile.on_gpus else 2
+        return self.counts.largest_quantized * (copies * self.profile.item_bytes + 1)
 
     def resident(self) -> dict[str, float]:
         """Give the bytes of weights, gradients and optimizer state that the rank holds, on the device or off it."""
@@ -115,6 +124,10 @@ class EngineMemory(ABC):
         """Give the host memory that offloading the optimizer takes beyond the tensors themselves."""
         return 0
 
+    def cached_on_side_streams(self, gradients: float) -> float:
+        """Give the free memory that other CUDA streams keep in their caches, where activations cannot use it."""
+        return 0
+
     def need(self) -> MemoryNeed:
         profile, resident, offloaded = self.profile, self.resident(), self.offloaded()
         in_flight = min(self.choice.layout.pipeline - self.stage, self.micro_batches)
@@ -133,7 +146,9 @@ class EngineMemory(ABC):
         peak = _MARGIN * (resident["weights"] + self.counts.buffer_bytes + max(running, self.loading_peak()))
         kinds = {kind: int(size) for kind, size in resident.items()}
         overhead, host = (self._overhead(peak), host) if profile.on_gpus else (0, 0)
-        return MemoryNeed(int(peak), **kinds, overhead=overhead, host=int(host))
+        side_streams = self.cached_on_side_streams(gradients) if profile.on_gpus else 0
+        cached = max(0, side_streams - _SPARE_FRAGMENTATION * peak)
+        return MemoryNeed(int(peak), **kinds, overhead=overhead, host=int(host), cached=int(cached))
 
     def _overhead(self, peak: float) -> int:
         layout = self.choice.layout
@@ -141,7 +156,15 @@ class EngineMemory(ABC):
         groups = 1 + sum([layout.context > 1, 1 < layout.shard < layout.devices]) + self.extra_groups
         if layout.expert > 1:  # One to trade tokens, and those that shard and repeat each rank's experts.
             groups += 1 + sum([layout.expert < layout.shard, layout.shard < layout.devices])
-        return int(CONTEXT_BYTES + NCCL_GROUP_BYTES * groups + FRAGMENTATION * peak)
+        peers = self._all_to_all_peers()
+        return int(CONTEXT_BYTES + NCCL_GROUP_BYTES * groups + NCCL_PEER_BYTES * peers + FRAGMENTATION * peak)
+
+    def _all_to_all_peers(self) -> int:
+        """Count the peers over NVLink with which this rank has buffers of its own, in all its groups."""
+        layout = self.choice.layout
+        trades_heads = self.choice.uses_ulysses or bool(self.profile.traits.recurrent)
+        sizes = layout.expert, layout.context if trades_heads else 1
+        return sum(min(size, self._nvlink_ranks) - 1 for size in sizes)
 
     def run_micro_batch(self, line: Timeline, keeps_gradients: bool) -> float:
         """Put one micro-batch on `line`, with no weights gathered. Returns what it keeps for its backward pass."""

@@ -30,7 +30,7 @@ from launcher.model.spec import ModelSpec
 from launcher.optim.optimizers import make_optimizer, parameter_groups, set_learning_rate
 from launcher.optim.shard import OptimizerShard, Segment
 from launcher.parallel.collectives import sum_over_ranks
-from launcher.plans import Choice, Plan
+from launcher.plans import Choice, Plan, fused_operations
 from launcher.recipe.schema import Recipe, StrategySection
 
 
@@ -100,7 +100,8 @@ class Zero3Engine(Engine):
         )
         for layer in self.training_model.layers:
             wrap_forward(layer, partial(_without_keeping_weights, layer))
-        self._optimizer = make_optimizer(groups, setup.optimizer, setup.plan.precision)
+        fused = fused_operations(setup.plan.kernels)
+        self._optimizer = make_optimizer(groups, setup.optimizer, setup.plan.precision, fused)
         with redirect_stdout(sys.stderr):
             self._engine = self._deepspeed.initialize(
                 model=self.training_model, optimizer=self._optimizer, config=config

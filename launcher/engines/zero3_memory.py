@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from functools import lru_cache
 
-from launcher.costs.parameter_counts import Unit
+from launcher.costs.parameter_counts import ParameterCounts, Unit
 from launcher.costs.profile import ModelProfile
 from launcher.costs.stage import ModelPart, Timeline
 from launcher.costs.tracing.tracer import AFTER, BEFORE
 from launcher.engines.memory import EngineMemory
 from launcher.engines.zero3_config import BUCKET_ELEMENTS
+from launcher.engines.zero3_prefetch import Gathered, Parameter, replay_gathers
 from launcher.hardware.allocator import pinning_waste
 from launcher.optim.optimizers import grouped_names
 
@@ -46,19 +47,19 @@ class Zero3Memory(EngineMemory):
     def training_peak(self, gradients: float) -> float:
         counts, bucket, is_split = self.counts, self._bucket_bytes, self.shard > 1
         line, waiting = Timeline(gradients + bucket), 0.0
-        ends = [counts.tied] * 2 if counts.is_tied else [counts.embedding, counts.head]
-        units: dict[ModelPart, Unit] = {BEFORE: ends[0], **dict(enumerate(counts.layers)), AFTER: ends[1]}
+        units = _units(counts)
         order = [(part, False) for part in units] + [(part, True) for part in reversed(units)]
+        moments = _gathers(counts, self.item_bytes, prefetches=is_split and self.profile.on_gpus)
         # Reducing takes the result, a share of the input, and on gloo a copy of it.
         reducing = 1 / self.shard + self.transfer_copies
-        for (part, is_backward), (following, _) in zip(order, [*order[1:], order[-1]], strict=True):
-            size, span = self.gathered_bytes(units[part]), self.activations.span(part, is_backward, False)
-            ahead = self.gathered_bytes(units[following]) if is_split and self.profile.on_gpus else 0
-            line.add(size + ahead)
-            line.spike(waiting + max(size if is_split else 0, waiting * reducing))  # Gathered flat, then shaped.
+        for (part, is_backward), gathered in zip(order, moments, strict=True):
+            span = self.activations.span(part, is_backward, False)
+            line.spike(waiting + gathered.arriving if is_split else 0)
+            line.add(gathered.running)
+            line.spike(waiting * (1 + reducing))
             fills_bucket = is_backward and isinstance(part, int) and 2 * 4 * self.size(units[part]).trainable > bucket
             line.spike(span.peak + (bucket * (1 + reducing) if fills_bucket else 0))
-            line.live += span.end - size - ahead
+            line.live += span.end - gathered.running
             # A gradient too large for the bucket is kept until the next one comes.
             waiting = span.gradients if not isinstance(part, int) and span.gradients > bucket else 0
         line.spike(max(waiting, bucket) * (1 + reducing))
@@ -69,6 +70,27 @@ class Zero3Memory(EngineMemory):
         group = self.trained_bytes * min(self.trainable, BUCKET_ELEMENTS + self.largest_trainable) if gradients else 0
         copies = (0 if self.choice.offloads_optimizer else 1) + (0 if self.profile.on_gpus else self.step_copies)
         return gradients + self._bucket_bytes + group * copies
+
+
+def _units(counts: ParameterCounts) -> dict[ModelPart, Unit]:
+    embedding, head = (counts.tied, counts.tied) if counts.is_tied else (counts.embedding, counts.head)
+    return {BEFORE: embedding, **dict(enumerate(counts.layers)), AFTER: head}
+
+
+@lru_cache(maxsize=8)
+def _gathers(counts: ParameterCounts, trained_item_bytes: int, prefetches: bool) -> list[Gathered]:
+    """Give what is gathered for each part of the model, forward and then backward."""
+    modules = []
+    for part, unit in _units(counts).items():
+        owner = "tied" if counts.is_tied and isinstance(part, str) else part
+        item_bytes = [trained_item_bytes if entry.is_trainable else entry.item_bytes for entry in unit.entries]
+        sizes = enumerate(zip(unit.elements, item_bytes, strict=True))
+        modules.append([Parameter((owner, at), elements, elements * each) for at, (elements, each) in sizes])
+    backward = modules[::-1]
+    if prefetches and not _units(counts)[BEFORE].size().trainable:  # A frozen embedding has no backward pass.
+        backward[-1] = []
+    ahead = counts.largest_layer if prefetches else 0
+    return replay_gathers(modules + backward, prefetch_elements=ahead, live_elements=2 * counts.largest_layer)
 
 
 @lru_cache(maxsize=64)

@@ -6,21 +6,26 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, TextStreamer
 
+from launcher.checks.fused_choice import TRITON_NEEDS, triton_problem
 from launcher.errors import BadInput, RunFailed, first_line
 from launcher.exporting.serving import Serving
 from launcher.generation.placement import as_current, place_layers, run_on
-from launcher.hardware.devices import DTYPES, Hardware, choose_precision
+from launcher.hardware.devices import DTYPES, Device, Hardware, choose_precision
 from launcher.hardware.meters import is_out_of_memory
+from launcher.kernels.eager import without_hidden_compiles
 from launcher.model.builder import build_model
 from launcher.model.initial import InitialValues
 from launcher.model.skeleton import parameter_aliases, replace_parameter
 from launcher.model.spec import ModelSpec
 from launcher.recipe.schema import Recipe
+from launcher.recurrent.interface import recurrent_sources, without_fla
+from launcher.recurrent.operations import FLA
 from launcher.runs.checkpoints.state import TrainedValues
 from launcher.runs.checkpoints.store import Checkpoint
 
@@ -77,6 +82,7 @@ class Responder:
         self._trained = TrainedValues(spec, model, self._files, checkpoint, self._devices[0])
         self._serving = Serving.of(spec, recipe.data, manifest.data.has_conversations)
         self._saved_settings, self._is_base = self._serving.generation_settings(spec), False
+        self._plain_sources = _sources_without_fla(model, spec, hardware, dtype, placed[0])
         with _explaining_out_of_memory("loading the model"):
             self._load()
         for layer, device, own in zip(model.get_submodule(spec.traits.layers_name), placed, self._devices, strict=True):
@@ -96,6 +102,8 @@ class Responder:
         with (
             _explaining_out_of_memory(f"a prompt of {len(prompt):,} tokens"),
             as_current(ids.device),
+            without_hidden_compiles(),
+            without_fla(self._plain_sources),
             torch.random.fork_rng(devices=[]),
         ):
             torch.manual_seed(decoding.seed)
@@ -141,6 +149,20 @@ class Responder:
             for name, parameter in self._model.named_parameters():
                 if parameter.requires_grad:
                     parameter.copy_(values.parameter(name))
+
+
+def _sources_without_fla(
+    model: Any, spec: ModelSpec, hardware: Hardware, dtype: torch.dtype, device: Device
+) -> list[ModuleType]:
+    """List the model's files whose scans must run in plain PyTorch. transformers would use fla wherever it imports."""
+    if not any(site.operation.package is FLA for site in spec.traits.recurrent_sites):
+        return []
+    if (hardware.oldest_capability or (0, 0)) >= (8, 0) and dtype != torch.float32:
+        with as_current(device.torch_device()):
+            if not (problem := triton_problem(device, dtype)):
+                return []
+        log.warning("%s\n  The scans run in plain PyTorch, which is slower. %s", problem, TRITON_NEEDS)
+    return recurrent_sources(model)
 
 
 @contextmanager

@@ -21,6 +21,12 @@ def trainable_dtype(precision: Precision) -> torch.dtype:
     return torch.bfloat16 if precision == "bf16-pure" else torch.float32
 
 
+def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """Give the type in which a matmul would take this tensor: autocast's if that is on, and otherwise its own."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+
+
 @dataclass(frozen=True)
 class Speed:
     """A device's rates per second: arithmetic in 16 bits and in 32, and bytes to and from its own memory."""

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from launcher.checks.attention_choice import AttentionTrial, choose_attention_kernel
+from launcher.checks.fused_choice import choose_fused_kernels
 from launcher.checks.kernel_checks import KernelsInUse
 from launcher.checks.links import check_arithmetic
 from launcher.checks.recurrent_choice import choose_recurrent_kernel
@@ -43,11 +44,22 @@ class PlannedTask(RankTask):
     def checked_plan(self, device: Device, activity: Activity) -> Plan:
         """Check the job's kernels. If any layer gets another than the plan's, the first rank plans for that one."""
         job, plan, traits = self.job, self.job.plan, self.job.spec.traits
-        stored = job.spec.storage if job.recipe.method.name == "lora" else None
-        options = plan.liger, plan.compile, plan.offloads_activations, job.spec.is_qlora, stored
-        check_arithmetic(device, KernelsInUse(plan.precision, traits.logits, job.recipe.resolved_optimizer, *options))
+        used = KernelsInUse(
+            precision=plan.precision,
+            logits=traits.logits,
+            optimizer=job.recipe.resolved_optimizer,
+            compiles=plan.compile,
+            offloads_activations=plan.offloads_activations,
+            quantizes=job.spec.is_qlora,
+            storage=job.spec.storage if job.recipe.method.name == "lora" else None,
+            make_format=job.spec.quantization.make_format if job.spec.quantization else None,
+        )
+        check_arithmetic(device, used)
+        fused = choose_fused_kernels(device, plan.kernels, used, activity.beat)
 
         def checked(choice: KernelChoice) -> str:
+            if choice.operation in fused:
+                return fused[choice.operation]
             if choice.operation != ATTENTION:
                 return choose_recurrent_kernel(device, choice, traits, plan.precision, activity.beat)
             trial = AttentionTrial.of(plan, choice, traits, job.corpus.lengths)

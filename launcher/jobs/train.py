@@ -115,8 +115,24 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
         )
         folder.rewind(steps_done, portable_yaml(recipe, inputs.revision, corpus.fingerprint), plan.as_json())
     best = folder.checkpoints.best_kept(resumed.manifest.evaluations) if resumed and recipe.keeps_best else None
-    planned = recipe, inputs.spec, plan, corpus, eval_corpus, weight_files, resumed
-    return Job(*planned, folder, steps, settings, lock.token, identity, inputs.reference(), best, request.has_callbacks)
+    return Job(
+        recipe=recipe,
+        spec=inputs.spec,
+        plan=plan,
+        corpus=corpus,
+        eval_corpus=eval_corpus,
+        weight_files=weight_files,
+        resumed=resumed,
+        folder=folder,
+        steps=steps,
+        settings=settings,
+        lock_token=lock.token,
+        identity=identity,
+        reference=inputs.reference(),
+        best_step=best,
+        has_callbacks=request.has_callbacks,
+        profiles=request.profile,
+    )
 
 
 @dataclass(frozen=True)
@@ -138,7 +154,7 @@ class TrainingTask(PlannedTask):
             job.folder.write_json("plan.json", job.plan.as_json())
         notify = (self.notify or partial(send_event, self.store, activity.beat)) if job.has_callbacks else None
         with self.explaining_out_of_memory(job.plan, activity):
-            run_job(job, device, activity, TimeLimit(Allocation.here()).ends_within, notify)
+            run_job(job, self.hardware, activity, TimeLimit(Allocation.here()).ends_within, notify)
         if job.recipe.output.prompts:  # The first rank answers them, and may need every device.
             release_tensors(device.torch_device())
             barrier()

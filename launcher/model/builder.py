@@ -15,11 +15,12 @@ from launcher.attention.interface import IMPLEMENTATION, KERNEL_ATTRIBUTE, WINDO
 from launcher.attention.kernels import make_kernel
 from launcher.hardware.devices import DTYPES, trainable_dtype
 from launcher.hardware.meters import Activity
+from launcher.kernels.selection import FusedKernels
 from launcher.model.adapters import add_adapter
 from launcher.model.experts.routing import take_over_experts
 from launcher.model.formats.modules import quantize_skeleton, quantized_linears
 from launcher.model.forwards import Forward, replace_forward, wrap_forward
-from launcher.model.fusing import FusedKernels, fuse
+from launcher.model.fusing import fuse
 from launcher.model.mixing import KEYWORD
 from launcher.model.savings.base import Layers, Saving
 from launcher.model.skeleton import (
@@ -61,12 +62,11 @@ def build_model(
 
 
 def build_training_model(
-    spec: ModelSpec, precision: Precision, head_loss: HeadLoss, fused: FusedKernels | None = None
+    spec: ModelSpec, precision: Precision, head_loss: HeadLoss, kernels: FusedKernels, compiles: bool = False
 ) -> TrainingModel:
-    """Build a model, fuse its norms and gates if there are kernels for that, and make its head give the loss."""
+    """Build a model, give it its fused kernels, and make its head give the loss."""
     model = build_model(spec, DTYPES[precision], trainable_dtype(precision))
-    if fused:
-        fuse(model, fused)
+    fuse(model, kernels, compiles)
     return TrainingModel(model, spec.traits, precision, head_loss)
 
 

@@ -32,7 +32,7 @@ def _adapted_norms(layer: Any) -> Tensor:
     base, down = layer.base_layer, layer.lora_A["default"].weight.float()
     up = layer.lora_B["default"].weight.float() * layer.scaling["default"]
     if isinstance(base, QuantizedLinear):
-        weight = base.weight_format.dequantize(base.weight)
+        weight = base.matrix(base.weight)
     else:
         weight = base.weight.T if isinstance(base, Conv1D) else base.weight
     with torch.autocast(weight.device.type, enabled=False):

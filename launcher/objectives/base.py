@@ -11,7 +11,8 @@ from launcher.data.batches import Batch, PackedSequence, SequenceSet
 from launcher.model.logits import LogitRule
 from launcher.model.micro_batch import MicroBatch
 from launcher.model.training_model import HeadLoss
-from launcher.objectives.cross_entropy import chunk_rows, in_compute_type, summed_loss
+from launcher.objectives.cross_entropy import chunk_rows, summed_loss
+from launcher.objectives.head import Head, in_compute_type
 from launcher.objectives.log_probs import target_log_probs
 
 
@@ -24,28 +25,33 @@ class TargetLogProbs:
     targets: Tensor
     rule: LogitRule
     chunk: int
+    # Whether the loss and its gradient come from one Triton kernel.
+    is_fused: bool = False
     summed: Callable[..., Tensor] = summed_loss
 
     @classmethod
-    def of(cls, rule: LogitRule, hidden: Tensor, head: nn.Linear, batch: MicroBatch) -> "TargetLogProbs":
+    def of(
+        cls, rule: LogitRule, hidden: Tensor, head: nn.Linear, batch: MicroBatch, is_fused: bool
+    ) -> "TargetLogProbs":
         hidden = hidden.flatten(0, -2)
         trains_head_on_gpu = head.weight.requires_grad and not hidden.is_cpu
         chunk = chunk_rows(len(hidden), head.in_features, head.out_features, trains_head_on_gpu)
-        return cls(hidden.index_select(0, batch.target_positions), head, batch.targets, rule, chunk)
+        return cls(hidden.index_select(0, batch.target_positions), head, batch.targets, rule, chunk, is_fused)
 
     def cross_entropy(self) -> Tensor:
         """Return the summed negative log-likelihood. This is quick: it makes each chunk's logits only once."""
-        return self.summed(self.hidden, self.head, self.targets, self.rule, self.chunk)
+        return self.summed(self.hidden, self.head, self.targets, self.rule, self.chunk, self.is_fused)
 
     def logits(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each chunk's logits and targets, for a caller that has turned gradients off."""
         hidden, weight, bias = in_compute_type(self.hidden, self.head)
+        head = Head(weight, bias, self.rule)
         for rows, targets in zip(hidden.split(self.chunk), self.targets.split(self.chunk), strict=True):
-            yield self.rule.apply(nn.functional.linear(rows, weight, bias).float()), targets
+            yield self.rule.apply(head.outputs(rows).float()), targets
 
     def per_target(self) -> Tensor:
         """Return each of them, for a loss that weighs them unequally."""
-        return target_log_probs(self.hidden, self.head, self.targets, self.rule, self.chunk)
+        return target_log_probs(self.hidden, self.head, self.targets, self.rule, self.chunk, self.is_fused)
 
 
 @dataclass(frozen=True)
@@ -74,5 +80,5 @@ class Objective(ABC):
     def groups(self, sequence: PackedSequence) -> list[PackedSequence]:
         return [sequence[start : start + self.group_size] for start in range(0, len(sequence), self.group_size)]
 
-    def head_loss(self, rule: LogitRule) -> HeadLoss:
-        return lambda hidden, head, batch: self.loss(TargetLogProbs.of(rule, hidden, head, batch), batch)
+    def head_loss(self, rule: LogitRule, is_fused: bool = False) -> HeadLoss:
+        return lambda hidden, head, batch: self.loss(TargetLogProbs.of(rule, hidden, head, batch, is_fused), batch)

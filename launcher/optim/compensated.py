@@ -1,6 +1,5 @@
 """Updating bf16 weights with Kahan summation: what rounding takes from one update is added to the next."""
 
-from importlib.util import find_spec
 from typing import Any
 
 import optimi
@@ -15,10 +14,10 @@ _MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "lion": ("exp_avg",), "sgd": ()}
 class KahanOptimizer(torch.optim.Optimizer):
     """optimi's compensated updates. Its own classes count steps by group, which DeepSpeed splits, and lose decay."""
 
-    def __init__(self, groups: list[dict[str, Any]], settings: OptimizerSection) -> None:
+    def __init__(self, groups: list[dict[str, Any]], settings: OptimizerSection, uses_triton: bool) -> None:
         super().__init__(groups, {"lr": 0.0, "weight_decay": 0.0})
         self._settings = settings
-        self._has_triton = find_spec("triton") is not None
+        self._uses_triton = uses_triton
 
     def state_of(self, tensor: Tensor) -> dict[str, Tensor]:
         state = self.state[tensor]
@@ -40,7 +39,7 @@ class KahanOptimizer(torch.optim.Optimizer):
             state["compensation"].add_(tensor, alpha=-rate * decay)
         moments: list[Any] = [[state[name]] for name in _MOMENTS[settings.name]] or [[None]]
         tensors = [tensor], [tensor.grad], *moments, [state["compensation"]]
-        is_fused = tensor.is_cuda and self._has_triton and tensor.numel() < 2**31  # Its kernels index in 32 bits.
+        is_fused = tensor.is_cuda and self._uses_triton and tensor.numel() < 2**31  # Its kernels index in 32 bits.
         options = {"lr": rate, "weight_decay": 0, "kahan_sum": True, "triton": is_fused}
         betas = dict(zip(("beta1", "beta2"), settings.resolved_betas, strict=True))
         if settings.name == "adamw":

@@ -1,11 +1,13 @@
 """The optimizers. Each is elementwise, so it can run on a rank's own pieces of the weights."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from launcher.kernels import KAHAN_UPDATE
 from launcher.libraries import load_bitsandbytes
 from launcher.optim.compensated import KahanOptimizer
 from launcher.recipe.schema import OptimizerSection
@@ -29,10 +31,12 @@ def parameter_groups(tensors: dict[str, Tensor], settings: OptimizerSection, lay
     return groups
 
 
-def make_optimizer(groups: list[dict[str, Any]], settings: OptimizerSection, precision: str) -> torch.optim.Optimizer:
-    """Make the recipe's optimizer. Its learning rate is set before each step."""
+def make_optimizer(
+    groups: list[dict[str, Any]], settings: OptimizerSection, precision: str, fused: Collection[str] = ()
+) -> torch.optim.Optimizer:
+    """Make the recipe's optimizer. Its learning rate is set before each step. `fused` is the plan's."""
     if precision == "bf16-pure":
-        return KahanOptimizer(groups, settings)
+        return KahanOptimizer(groups, settings, uses_triton=KAHAN_UPDATE in fused)
     if settings.name == "sgd":
         return torch.optim.SGD(groups, lr=0.0, fused=True)
     betas = settings.resolved_betas

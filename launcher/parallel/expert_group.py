@@ -28,9 +28,14 @@ class ExpertGroup(RankGroup):
             dist.all_gather(list(everyones.chunk(self.size)), own.contiguous(), self.process_group)
         return everyones
 
-    def everyones_ends(self, ends: Tensor) -> Tensor:
-        """Learn where each expert's tokens end on each rank. This waits for the device, since sizes are the host's."""
-        return self.gathered(ends[None]).cpu()
+    def exchange_counts(self, rows: Tensor, goes_to: Tensor) -> tuple[Tensor, Tensor]:
+        """Bring every rank's counts to the host, which waits for the device.
+
+        rows: [experts], how often this rank's tokens chose each; goes_to: [ranks, tokens], where each token goes.
+        Returns the rows as [senders, experts], and the tokens as [senders, receivers].
+        """
+        everyones = self.gathered(torch.cat([rows, goes_to.sum(1)])[None]).cpu()
+        return everyones[:, : len(rows)].contiguous(), everyones[:, len(rows) :]
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Send `sent[r]` rows to rank r, and take `received[r]` from it."""

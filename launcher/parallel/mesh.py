@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,6 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from launcher.parallel.context_group import connect_neighbours
 
 T = TypeVar("T")
+# The watchdog decides when waiting has gone on too long, because it can tell a slow save from a hang.
+NO_TIMEOUT = timedelta(days=7)
 # Each group has threads and buffers, and a program may train many runs in turn, so groups outlive a run.
 _groups: dict[tuple[Any, Hashable], Any] = {}
 
@@ -63,6 +66,7 @@ class Mesh:
         """Return the stages of this rank's pipeline, connected for sending to each other."""
         group = self._neighbours("pipeline", self.layout.pipeline)
         connect_neighbours(group, self.device)
+        _connect_stages(group, self.device)
         return group
 
     def replica_group(self, stages: Collection[int]) -> dist.ProcessGroup | None:
@@ -94,8 +98,19 @@ class Mesh:
 
     def _started(self, group: dist.ProcessGroup) -> dist.ProcessGroup:
         """Use a group once. NCCL then sets it up, which needs all its ranks, and memory that torch may later hold."""
+        group.set_timeout(NO_TIMEOUT)  # A new group does not take its parent's.
         dist.all_reduce(torch.zeros(1, device=self.device), group=group)
         return group
+
+
+def _connect_stages(group: dist.ProcessGroup, device: torch.device) -> None:
+    """Send a number up the pipeline and back down. For sends that are not batched, each pair has a communicator."""
+    number, stage = torch.zeros(1, device=device), group.rank()
+    for step in (1, -1):
+        if 0 <= stage - step < group.size():
+            dist.recv(number, group=group, group_src=stage - step)
+        if 0 <= stage + step < group.size():
+            dist.send(number, group=group, group_dst=stage + step)
 
 
 def _made_once(key: Hashable, make: Callable[[], T]) -> T:

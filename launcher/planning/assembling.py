@@ -7,6 +7,7 @@ from dataclasses import replace
 from launcher.costs.profile import ModelProfile
 from launcher.engines import engine_for
 from launcher.errors import Refusal
+from launcher.kernels import LIGER
 from launcher.model.adapters import Adapter, peft_can_only_merge, peft_would_misread, unloadable_targets
 from launcher.model.configuration import rotary_reach
 from launcher.model.spec import ModelSpec
@@ -29,13 +30,13 @@ def plan_of(comparison: Comparison, steps: int | None = None) -> Plan:
     for rank, device in enumerate(hardware.devices):
         need = best.needs[choice.layout.stage(rank)]
         sizes = need.peak, need.weights, need.gradients, need.optimizer, need.activations, need.overhead
-        devices.append(DevicePlan(rank, device.name, device.memory_bytes, *sizes))
+        devices.append(DevicePlan(rank, device.name, device.memory_bytes, *sizes, cached_bytes=need.cached))
     plan = Plan(
         **choice.as_fields(),
         device_type=hardware.devices[0].type,
         precision=asked.precision,
         attention=main_attention(search.profile.kernels).name,
-        liger=asked.liger,
+        liger=any(kernel.name == LIGER for kernel in search.profile.kernels),
         compile=train.compile,
         batch_size=asked.batch_size,
         micro_batches=search.micro_batches(choice),
@@ -54,6 +55,8 @@ def plan_of(comparison: Comparison, steps: int | None = None) -> Plan:
         kernels=search.profile.kernels,
         micro_batch_tokens=search.tokens_per_rank(choice),
         reached_share=counts.reached,
+        launches=search.timer(choice).launches(),
+        flops_per_token=search.timer(choice).flops_per_token(),
         objective=asked.recipe.objective.name,
         reference_seconds=_reference_seconds(search, best, steps or train.steps),
     )

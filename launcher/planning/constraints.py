@@ -12,7 +12,8 @@ from launcher.model.device_map import check_stages_used, cuts_of, read_device_ma
 from launcher.model.savings import SWITCHES
 from launcher.model.savings.base import Saving
 from launcher.model.spec import ModelSpec
-from launcher.planning.kernels import choose_attention, choose_liger, choose_recurrent
+from launcher.planning.fused_kernels import choose_fused
+from launcher.planning.kernels import choose_attention, choose_recurrent
 from launcher.planning.layouts import allowed_layouts
 from launcher.planning.workload import Workload
 from launcher.recipe.schema import Recipe
@@ -62,8 +63,9 @@ class Constraints:
         self.precision = choose_precision(train.precision, self.hardware)
         attention, attention_notes = choose_attention(recipe.model.attention, traits, self.hardware, self.precision)
         recurrent, recurrent_notes = choose_recurrent(train.scan_kernels, traits, self.hardware, self.precision)
-        self.kernels, self.kernel_notes = (*attention, *recurrent), (*attention_notes, *recurrent_notes)
-        self.liger = choose_liger(train, self.spec, self.hardware)
+        fused, fused_notes = choose_fused(recipe, self.spec, self.hardware, self.precision)
+        self.kernels = (*attention, *recurrent, *fused)
+        self.kernel_notes = (*attention_notes, *recurrent_notes, *fused_notes)
         self._rules.check_precision(recipe)
         limit, length = traits.position_limit, recipe.data.max_length
         if limit and length > limit:

@@ -55,6 +55,7 @@ class FixFinder:
             "train.recompute": train.recompute,
             **{f"train.{key}": getattr(train, key) for key in SWITCHES},
             "train.liger": train.liger or "auto",
+            "train.triton": train.triton or "auto",
             "train.scan_kernels": train.scan_kernels or "auto",
             "model.attention": self._recipe.model.attention,
         }

@@ -1,19 +1,14 @@
-"""Which kernels a job gets on its hardware."""
+"""Which kernels a job's attention, scans and convolutions get on its hardware."""
 
-import os
-from collections.abc import Iterable
-from functools import cache, lru_cache
+from functools import cache
 from importlib.util import find_spec
 
 from launcher.attention.kernels import KernelNeeds, candidate_kernels
 from launcher.attention.kernels.packages import PACKAGES, import_problem, is_installed
 from launcher.errors import BadInput, Refusal, first_line
 from launcher.hardware.devices import Hardware
-from launcher.model.fusing import fusable
-from launcher.model.spec import ModelSpec
 from launcher.model.traits import AttentionSite, Traits
 from launcher.plans import ATTENTION, PLAIN, KernelChoice, Precision
-from launcher.recipe.schema import TrainSection
 from launcher.recurrent.operations import Operation
 
 # Some kernels, and the plan's notes on them.
@@ -52,18 +47,20 @@ def choose_attention(asked: str, traits: Traits, hardware: Hardware, precision: 
 def choose_recurrent(asked: str | bool, traits: Traits, hardware: Hardware, precision: Precision) -> Chosen:
     """Give each of a hybrid's scans and convolutions its makers' kernel if it can have that, and else plain PyTorch."""
     choices, notes, missing = [], [], {}
-    for operation in dict.fromkeys(site.operation for site in traits.recurrent_sites):
+    operations = dict.fromkeys(site.operation for site in traits.recurrent_sites)
+    for operation in operations:
         package = operation.package
         names: tuple[str, ...] = (PLAIN,)
         obstacle = _recurrent_obstacle(operation, traits, hardware, precision)
         if asked is True and obstacle:
             raise Refusal("unsupported", f"train.scan_kernels=true cannot be used: {package.title} {obstacle}.")
         if asked is not False and not obstacle:
-            is_at_hand = hardware.is_real and find_spec(operation.kernel_path[0].partition(".")[0]) is not None
-            problem = _recurrent_import_problem(operation) if is_at_hand else None
+            is_installed_here = find_spec(operation.kernel_path[0].partition(".")[0]) is not None
+            is_at_hand = is_installed_here if hardware.is_real else package.extra is None
+            problem = _recurrent_import_problem(operation) if is_at_hand and hardware.is_real else None
             if asked is True and hardware.is_real and (problem or not is_at_hand):
                 cause = problem or f"train.scan_kernels=true needs {package.title}"
-                raise BadInput(f"{cause}: {_installing([package.title])}")
+                raise BadInput(f"{cause}: {package.how_to_install}")
             if asked is True:
                 names = (package.title,)
             elif problem:
@@ -71,7 +68,7 @@ def choose_recurrent(asked: str | bool, traits: Traits, hardware: Hardware, prec
             elif is_at_hand:
                 names = (package.title, PLAIN)
             else:
-                missing[package.extra] = package.title
+                missing[package.title] = package
         layers = {
             traits.layer_of(name)
             for name, own in traits.recurrent.items()
@@ -81,15 +78,13 @@ def choose_recurrent(asked: str | bool, traits: Traits, hardware: Hardware, prec
         choices.append(KernelChoice(operation.title, tuple(sorted(layers)), names[0], names))
     if missing:
         described = "" if hardware.is_real else " To plan for that, add train.scan_kernels=true."
-        notes.append(
-            f"Recurrent layers are priced in plain PyTorch, and would be faster with the kernels of "
-            f"shardfit[{','.join(missing)}]: {_installing(missing.values())}.{described}"
-        )
+        for package in missing.values():  # A command for each, since one that fails to compile would stop the others.
+            plain = " and ".join(f"the {one.title}" for one in operations if one.package is package)
+            notes.append(
+                f"Without {package.title}, {plain} is priced in plain PyTorch, which is slower. To install it: "
+                f"{package.how_to_install}.{described}"
+            )
     return choices, notes
-
-
-def _installing(packages: Iterable[str]) -> str:
-    return f"pip install --no-build-isolation {' '.join(packages)}"
 
 
 def _recurrent_obstacle(operation: Operation, traits: Traits, hardware: Hardware, precision: Precision) -> str | None:
@@ -117,27 +112,3 @@ def usable_kernels(asked: str, needs: KernelNeeds) -> tuple[list[str], list[str]
         raise BadInput(f"{broken[asked]}. Install it again for this torch, or use model.attention=auto.")
     notes = [f"Warning: {problem}, so it is not used." for problem in broken.values()]
     return [name for name in kernels if name not in broken], notes
-
-
-def choose_liger(settings: TrainSection, spec: ModelSpec, hardware: Hardware) -> bool:
-    has_liger = find_spec("liger_kernel") is not None
-    if settings.liger == "auto":
-        is_at_hand = has_liger and hardware.is_real and hardware.on_gpus and not settings.compile
-        return is_at_hand and not _liger_obstacle(spec, hardware)
-    if settings.liger and (obstacle := _liger_obstacle(spec, hardware)):
-        raise Refusal("unsupported", f"train.liger=true {obstacle}.")
-    if settings.liger and hardware.is_real and not has_liger:
-        raise BadInput("train.liger=true needs Liger: pip install liger-kernel")
-    return settings.liger
-
-
-def _liger_obstacle(spec: ModelSpec, hardware: Hardware) -> str | None:
-    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # Triton's own way to run its kernels on the CPU.
-    if (hardware.oldest_capability or (0, 0)) < (8, 0) and not is_interpreted:
-        return "needs an Ampere card or later"
-    return None if _has_fusable(spec) else "finds no RMS norm or gated feed-forward block in this model"
-
-
-@lru_cache(maxsize=1)
-def _has_fusable(spec: ModelSpec) -> bool:
-    return any(fusable(spec.published()))

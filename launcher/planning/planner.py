@@ -9,7 +9,7 @@ from launcher.model.spec import ModelSpec
 from launcher.objectives import objective_of
 from launcher.parallel.mesh import Layout
 from launcher.planning.constraints import Constraints
-from launcher.planning.search import COMFORTABLE, Candidate, Search
+from launcher.planning.search import Candidate, Search
 from launcher.planning.workload import Workload
 from launcher.plans import Choice, KernelChoice, engine_of
 from launcher.recipe.schema import Recipe
@@ -38,8 +38,9 @@ class Planner:
         ):
             workload = Workload.of_length(length, workload.sequences if workload else None, objective.group_size)
         constraints = Constraints(self.spec.for_method(recipe), recipe, hardware, workload)
-        kernels = constraints.precision, self._kernels or constraints.kernels, hardware.on_gpus, constraints.liger
-        return Comparison(constraints, partial(self._profiles, constraints.spec, objective, *kernels))
+        kernels = constraints.precision, self._kernels or constraints.kernels, hardware.on_gpus
+        make_profile = partial(self._profiles, constraints.spec, objective, *kernels, recipe.train.compile)
+        return Comparison(constraints, make_profile)
 
 
 class Comparison:
@@ -94,7 +95,7 @@ def _is_needless(strategy: str, layout: Layout, priced: list[Candidate]) -> bool
     return any(
         (one.choice.strategy, one.choice.layout.shard, one.choice.layout.expert)
         == (strategy, layout.shard, layout.expert)
-        and one.fullness <= COMFORTABLE
+        and one.is_comfortable
         and 1 < one.choice.layout.context <= layout.context // 4
         for one in fitting
     )
@@ -102,4 +103,4 @@ def _is_needless(strategy: str, layout: Layout, priced: list[Candidate]) -> bool
 
 def _weighed(candidate: Candidate) -> float:
     """Give a candidate's time, with a penalty if it barely fits."""
-    return candidate.seconds * (1.1 if candidate.fullness > COMFORTABLE else 1)
+    return candidate.seconds * (1 if candidate.is_comfortable else 1.1)

@@ -38,7 +38,13 @@ class Candidate:
     # The largest share of any device's memory, and the share of the host's.
     fullness: float
     host_fullness: float
+    # The same as `fullness`, with all that the allocator would like to cache.
+    fullness_with_cache: float
     seconds: float = math.inf
+
+    @property
+    def is_comfortable(self) -> bool:
+        return self.fullness_with_cache <= COMFORTABLE
 
     @property
     def fits(self) -> bool:
@@ -123,7 +129,7 @@ class Search:
         return self._candidate(choice)
 
     def timed(self, candidate: Candidate) -> Candidate:
-        return replace(candidate, seconds=self._timer(candidate.choice).step_seconds())
+        return replace(candidate, seconds=self.timer(candidate.choice).step_seconds())
 
     def micro_batches(self, choice: Choice) -> int:
         return choice.layout.micro_batches(self._sequences, choice.micro_batch_size)
@@ -170,14 +176,14 @@ class Search:
         if self.micro_batches(fastest.choice) == 1 or is_tight:
             return best
         for kept in engine_for(choice.strategy).rules.keep_gathered(self.space.keep_gathered, choice.layout)[1:]:
-            keeping = self._fitted(replace(choice, keep_gathered=kept), COMFORTABLE)
+            keeping = self._fitted(replace(choice, keep_gathered=kept), comfortably=True)
             if keeping and (candidate := self._fastest(keeping)).seconds < _WORTH_A_WHOLE_COPY * best.seconds:
                 best = candidate
         return best
 
-    def _fitted(self, choice: Choice, limit: float = 1) -> Candidate | None:
+    def _fitted(self, choice: Choice, comfortably: bool = False) -> Candidate | None:
         """Price a choice if it fits, with its cuts moved if that is what it takes."""
-        stages = choice.layout.pipeline
+        stages, limit = choice.layout.pipeline, COMFORTABLE if comfortably else 1
         if stages > 1 and not self.space.cuts:
             cuts = fill(
                 self._layers, stages, lambda stage, held: self._fullness(choice, stage, held) <= limit, self._last_cut
@@ -186,7 +192,7 @@ class Search:
                 return None
             choice = replace(choice, cuts=cuts)
         candidate = self._candidate(choice)
-        return candidate if candidate.fits and candidate.fullness <= limit else None
+        return candidate if candidate.fits and (candidate.is_comfortable or not comfortably) else None
 
     def _fastest(self, leanest: Candidate) -> Candidate:
         layout = leanest.choice.layout
@@ -196,12 +202,14 @@ class Search:
         counts = [math.ceil(most / size) for size in (*(2**power for power in range(most.bit_length())), most)]
         sizes = sorted({math.ceil(most / count) for count in counts})
         for size in [self.space.micro_batch_size] if self.space.micro_batch_size else sizes:
-            candidate = self._fitted(replace(leanest.choice, micro_batch_size=size), COMFORTABLE)
+            candidate = self._fitted(replace(leanest.choice, micro_batch_size=size), comfortably=True)
             if candidate is None:
                 break
             candidate = self._with_least_time(candidate)
             for key in self.space.optional_savings("for speed") if candidate.choice.recompute else []:
-                if other := self._fitted(replace(leanest.choice, micro_batch_size=size).with_savings(key), COMFORTABLE):
+                if other := self._fitted(
+                    replace(leanest.choice, micro_batch_size=size).with_savings(key), comfortably=True
+                ):
                     candidate = min(candidate, self._with_least_time(other), key=lambda one: one.seconds)
             if best is None or candidate.seconds < _WORTH_MORE_MEMORY * best.seconds:
                 best = candidate
@@ -215,7 +223,7 @@ class Search:
         return self.timed(self._balanced(candidate))
 
     def _with_least_checkpointing(self, candidate: Candidate) -> Candidate:
-        if none := self._fitted(replace(candidate.choice, recompute=0), COMFORTABLE):
+        if none := self._fitted(replace(candidate.choice, recompute=0), comfortably=True):
             return none
         choice = self._balanced(candidate).choice
 
@@ -223,14 +231,14 @@ class Search:
             return self._candidate(replace(choice, recompute=layers))
 
         return checkpointing(
-            bisect.bisect(range(self._layers), False, key=lambda layers: checkpointing(layers).fullness <= COMFORTABLE)
+            bisect.bisect(range(self._layers), False, key=lambda layers: checkpointing(layers).is_comfortable)
         )
 
     def _balanced(self, candidate: Candidate) -> Candidate:
         choice = candidate.choice
         if choice.layout.pipeline == 1 or self.space.cuts:
             return candidate
-        timer, limit = self._timer(choice), max(COMFORTABLE, candidate.fullness)
+        timer, limit = self.timer(choice), max(COMFORTABLE, candidate.fullness)
 
         def cost(stage: int, held: range) -> float:
             return timer.stage_seconds(stage, held) if self._fullness(choice, stage, held) <= limit else math.inf
@@ -238,7 +246,7 @@ class Search:
         balanced = self._candidate(replace(choice, cuts=balance(choice.cuts, cost, self._last_cut)))
         return balanced if balanced.fits else candidate
 
-    def _timer(self, choice: Choice) -> StepTime:
+    def timer(self, choice: Choice) -> StepTime:
         return StepTime(self.profile, self.hardware, self.workload, self._sequences, choice)
 
     def _stage_capacities(self, stages: int) -> list[int]:
@@ -254,14 +262,17 @@ class Search:
         # Documents that cannot be packed may take more micro-batches than their sequences would.
         count = max(2 if self.profile.traits.cannot_pack else 1, self.micro_batches(choice))
         documents = self._sequences_per_micro_batch(choice) * self.workload.documents_per_sequence
-        load = StageLoad(count, self.tokens_per_rank(choice), documents, self.workload.longest_document)
+        nvlink_ranks = self.hardware.per_node if self.hardware.link == "nvlink" else 1
+        load = StageLoad(count, self.tokens_per_rank(choice), documents, self.workload.longest_document, nvlink_ranks)
         optimizer = self.constraints.recipe.optimizer.name
         return engine_for(choice.strategy).memory(self.profile, choice, optimizer, stage, layers, load).need()
 
     def _candidate(self, choice: Choice) -> Candidate:
         hardware, stages = self.hardware, choice.layout.pipeline
         needs = tuple(self._need(replace(choice, cuts=()), stage, choice.layers_of(stage)) for stage in range(stages))
-        fullness = max(need.total / capacity for need, capacity in zip(needs, self._capacities(stages), strict=True))
+        by_stage = list(zip(needs, self._capacities(stages), strict=True))
+        fullness = max(need.total / capacity for need, capacity in by_stage)
+        with_cache = max((need.total + need.cached) / capacity for need, capacity in by_stage)
         # A rank reads one tensor at a time, and the first one collects a layer at a time to save.
         passing = 2 * self.profile.counts.largest_bytes + 2 * self.profile.counts.largest_quantized
         per_rank = [_PROCESS_BYTES["gpu" if hardware.on_gpus else "cpu"] + passing + need.host for need in needs]
@@ -269,4 +280,6 @@ class Search:
             sum(per_rank[rank % stages] for rank in range(first, first + hardware.per_node))
             for first in range(0, max(stages, hardware.per_node), hardware.per_node)
         )
-        return Candidate(choice, needs, host_bytes, fullness, host_bytes / (hardware.host_bytes or math.inf))
+        return Candidate(
+            choice, needs, host_bytes, fullness, host_bytes / (hardware.host_bytes or math.inf), with_cache
+        )

@@ -1,10 +1,10 @@
 """How long a step takes: an estimate from peak speeds, good for comparing layouts and rough beyond that."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from launcher.attention.kernels import share_of_peak
-from launcher.attention.kernels.aten import suits_cudnn
+from launcher.attention.kernels import share_of_peak, tile_size
+from launcher.attention.kernels.aten import cudnn_part
 from launcher.costs.profile import ModelProfile
 from launcher.costs.stage import ModelPart, parts_of
 from launcher.costs.tracing.scans import scan_passes
@@ -22,9 +22,22 @@ from launcher.recurrent.recurrence import traded_elements
 LINKS = {"nvlink": (150e9, 2e-5), "pcie": (12e9, 3e-5), "network": (10e9, 5e-5), "cpu": (1e9, 3e-4)}
 _HOST_LINK = 12e9
 _HOST_PARAMETERS_PER_SECOND = 2e9  # Of a node's optimizer.
-_LAUNCH_SECONDS = 1.2e-5
+# The host's time for each launch: to a GPU, as measured on the stand-in CUDA, and for a CPU rank's own operators.
+GPU_LAUNCH_SECONDS, _CPU_LAUNCH_SECONDS = 2.5e-5, 1.2e-5
+# Of one call of a fused attention kernel, forward and backward, and how many times that a plain tile takes.
+_ATTENTION_LAUNCHES, _LAUNCHES_PER_TILE = (1, 4), 7
 _SHARE_OF_PEAK = 0.65
 _CPU_ATTENTION_SHARE_OF_PEAK = 0.5
+
+
+@dataclass
+class _Work:
+    """A part of the model, forward and backward, for one micro-batch. The host launches while the device computes."""
+
+    device_seconds: float = 0
+    launches: float = 0
+    # Of sending tokens to their experts, which nothing hides.
+    trade_seconds: float = 0
 
 
 class StepTime:
@@ -41,14 +54,18 @@ class StepTime:
         self._micro_batches = layout.micro_batches(sequences, choice.micro_batch_size)
         # On the rank with the most sequences, which the others wait for.
         self._tokens = math.ceil(sequences / layout.data) * workload.mean_tokens / self._micro_batches / layout.context
-        self._seconds: dict[tuple[object, ...], float] = {}
+        self._works: dict[tuple[object, ...], _Work] = {}
+        self._launch_seconds = GPU_LAUNCH_SECONDS if hardware.on_gpus else _CPU_LAUNCH_SECONDS
         speeds, stages = [device.speed for device in hardware.devices], layout.pipeline
         self._speeds = [min(speeds[stage::stages], key=lambda speed: speed.half_flops) for stage in range(stages)]
 
     def stage_seconds(self, stage: int, layers: range) -> float:
         """Give a stage's time of computing for one micro-batch, forward and backward."""
-        parts = parts_of(layers, stage == 0 or self._profile.traits.flow.feeds_layers, stage == len(self._speeds) - 1)
-        return sum(self._part_seconds(stage, part) for part in parts)
+        works = [self._work(stage, part) for part in self._parts(stage, layers)]
+        return sum(
+            _overlapping(work.device_seconds, work.launches * self._launch_seconds) + work.trade_seconds
+            for work in works
+        )
 
     def step_seconds(self) -> float:
         choice, layout, counts = self._choice, self._choice.layout, self._profile.counts
@@ -76,67 +93,94 @@ class StepTime:
             return step + 2 * gradients / _HOST_LINK + on_node / _HOST_PARAMETERS_PER_SECOND
         return step + 8 * gradients / self._speeds[0].memory_bytes
 
-    def _part_seconds(self, stage: int, part: ModelPart) -> float:
+    def launches(self) -> int:
+        """Count the kernels that the busiest stage launches for a step's micro-batches."""
+        stages = range(self._choice.layout.pipeline)
+        by_stage = [
+            [self._work(stage, part) for part in self._parts(stage, self._choice.layers_of(stage))] for stage in stages
+        ]
+        return round(self._micro_batches * max(sum(work.launches for work in parts) for parts in by_stage))
+
+    def flops_per_token(self) -> float:
+        """Count the arithmetic of the layers' matmuls for one token, forward and backward, with no recomputation."""
+        profile, variant = self._profile, replace(self._variant, owners=1)  # Spread experts are traced unevenly loaded.
+        forward = sum(profile.segment(variant, kind, False, True).flops_per_token for kind in profile.counts.kinds)
+        return forward * (3 if profile.trains_all else 2)  # A frozen weight has no gradient of its own.
+
+    def _parts(self, stage: int, layers: range) -> list[ModelPart]:
+        return parts_of(layers, stage == 0 or self._profile.traits.flow.feeds_layers, stage == len(self._speeds) - 1)
+
+    def _work(self, stage: int, part: ModelPart) -> _Work:
         speed, is_checkpointed = self._speeds[stage], isinstance(part, int) and part < self._choice.recompute
         key = (speed, self._profile.counts.kinds[part] if isinstance(part, int) else part, is_checkpointed)
-        if key not in self._seconds:
-            self._seconds[key] = self._traced_seconds(*key)
-        return self._seconds[key]
+        if key not in self._works:
+            self._works[key] = self._traced_work(*key)
+        return self._works[key]
 
-    def _traced_seconds(self, speed: Speed, part: ModelPart, is_checkpointed: bool) -> float:
-        profile, seconds = self._profile, 0.0
+    def _traced_work(self, speed: Speed, part: ModelPart, is_checkpointed: bool) -> _Work:
+        profile, work = self._profile, _Work()
         flops = speed.single_flops if profile.precision == "fp32" else speed.half_flops
         slowdowns = [saving.slowdown(is_checkpointed) for saving in self._savings if isinstance(part, int)]
+        chunks = math.ceil(self._tokens / profile.chunk_rows(math.ceil(self._tokens)))
         for is_backward in (False, True):
             segment = profile.segment(self._variant, part, is_backward, is_checkpointed)
-            working = segment.flops_per_token * self._tokens / flops / _SHARE_OF_PEAK
-            working += (segment.traffic[0] + segment.traffic[1] * self._tokens) / speed.memory_bytes
-            launching = segment.operations * _LAUNCH_SECONDS
-            for slowdown in reversed(slowdowns):
-                working *= 1 if is_backward else slowdown.forward_work
-                launching *= slowdown.backward_launches if is_backward else slowdown.forward_launches
-            seconds += _overlapping(working, launching)
-            if segment.trades:  # Nothing hides them.
+            traffic = segment.traffic[0] + segment.traffic[1] * self._tokens + segment.chunk_traffic * chunks
+            seconds = segment.flops_per_token * self._tokens / flops / _SHARE_OF_PEAK + traffic / speed.memory_bytes
+            launches: float = segment.launches + segment.chunk_launches * chunks
+            for slowdown in slowdowns:
+                seconds *= 1 if is_backward else slowdown.forward_work
+                launches *= slowdown.backward_launches if is_backward else slowdown.forward_launches
+            work.device_seconds += seconds
+            work.launches += launches
+            if segment.trades:
                 owners = self._choice.layout.expert
                 traded = segment.traded_bytes * self._tokens * (owners - 1) / owners
-                seconds += self._transfer(traded, owners, 2 * segment.trades * min(owners - 1, 16))
-        for site in profile.traits.layers[part].attention if isinstance(part, int) else []:
-            seconds += self._attention_seconds(
-                int(part), site, 1 + sum(one.attention_forwards for one in slowdowns), flops
-            )
-        for scan in self._scans(part) if isinstance(part, int) else []:
-            seconds += self._scan_seconds(scan, 2 if is_checkpointed else 1, speed)
-        return seconds
+                work.trade_seconds += self._transfer(traded, owners, 2 * segment.trades * min(owners - 1, 16))
+        if isinstance(part, int):
+            forwards = 1 + sum(one.attention_forwards for one in slowdowns)
+            for site in profile.traits.layers[part].attention:
+                work.device_seconds += self._attention_seconds(part, site, forwards, flops)
+                work.launches += self._attention_launches(part, site, forwards)
+            for scan in self._scans(part):
+                self._add_scan(work, scan, 2 if is_checkpointed else 1, speed)
+        return work
 
     def _scans(self, layer: int) -> list[RecurrentSite]:
         return [site for site in self._profile.traits.layers[layer].recurrent if isinstance(site.operation, Scan)]
 
-    def _scan_seconds(self, site: RecurrentSite, forwards: int, speed: Speed) -> float:
-        """Give the time of a scan. More ranks share its work, but each still launches for every token."""
+    def _add_scan(self, work: _Work, site: RecurrentSite, forwards: int, speed: Speed) -> None:
+        """More ranks share a scan's work, but in plain PyTorch each still launches for every token."""
         is_fused = site.operation.title in fused_operations(self._profile.kernels)
-        passes, seconds = scan_passes(site, is_fused, DTYPES[self._profile.precision]), 0.0
+        passes = scan_passes(site, is_fused, DTYPES[self._profile.precision])
         for count, one in zip((forwards, 1), passes, strict=True):
-            working = one.fp32_flops / speed.single_flops / _SHARE_OF_PEAK + one.traffic_bytes / speed.memory_bytes
-            launching = one.launches * self._choice.layout.context * _LAUNCH_SECONDS
-            seconds += count * self._tokens * _overlapping(working, launching)
-        return seconds
+            seconds = one.fp32_flops / speed.single_flops / _SHARE_OF_PEAK + one.traffic_bytes / speed.memory_bytes
+            work.device_seconds += count * self._tokens * seconds
+            work.launches += count * (one.launches * self._tokens * self._choice.layout.context + one.launches_per_call)
+
+    def _attention_launches(self, layer: int, site: AttentionSite, forwards: float) -> float:
+        """Count one layer's launches for attention. Some kernels are called for each document, or for each tile."""
+        kernel, length, calls = self._attention_kernel(layer, site), self._workload.document_tokens, 1.0
+        if kernel in ("cudnn", "torch-efficient", "tiled"):
+            calls = max(1, self._tokens * self._choice.layout.context / length)
+        if kernel == "tiled":
+            tiles = math.ceil(length / tile_size(self._hardware.devices[0].type))
+            calls *= _LAUNCHES_PER_TILE * tiles * (tiles + 1) / 2
+        return calls * (_ATTENTION_LAUNCHES[0] * forwards + _ATTENTION_LAUNCHES[1])
 
     def _attention_seconds(self, layer: int, site: AttentionSite, forwards: float, flops: float) -> float:
         """Give the time of one layer's attention on its kernel, run forward so often and backward once."""
         seen = min(self._workload.document_tokens / 2, site.window or math.inf)
-        share = self._share_of_peak(attention_kernel_of(self._profile.kernels, layer), site)
+        capability, kernel = self._hardware.oldest_capability, self._attention_kernel(layer, site)
+        share = share_of_peak(kernel, capability) if capability else _CPU_ATTENTION_SHARE_OF_PEAK
         return 4 * self._tokens * seen * site.heads * site.width * (forwards + 2.5) / flops / share
 
-    def _share_of_peak(self, kernel: str, site: AttentionSite) -> float:
-        capability = self._hardware.oldest_capability
-        if capability is None:
-            return _CPU_ATTENTION_SHARE_OF_PEAK
-        if kernel == "cudnn":
-            ranks, length = self._choice.layout.context, round(self._workload.document_tokens)
-            block = length if ranks == 1 or self._choice.uses_ulysses else length // (2 * ranks)
-            if (site.window or length) < length or not suits_cudnn(block, block):
-                kernel = "torch-flash"
-        return share_of_peak(kernel, capability)
+    def _attention_kernel(self, layer: int, site: AttentionSite) -> str:
+        """Name the kernel that does most of a layer's work. cuDNN leaves some blocks to flash."""
+        kernel = attention_kernel_of(self._profile.kernels, layer)
+        ranks, length = self._choice.layout.context, round(self._workload.document_tokens)
+        block = length if ranks == 1 or self._choice.uses_ulysses else length // (2 * ranks)
+        is_left_to_flash = (site.window or length) < length or not cudnn_part(block, block)
+        return "torch-flash" if kernel == "cudnn" and is_left_to_flash else kernel
 
     def _transfer(self, size: float, span: int, messages: int, is_pooled: bool = False) -> float:
         """Give the time of a transfer whose group reaches over `span` neighbouring ranks.
@@ -196,7 +240,7 @@ class StepTime:
                 passed = 2 * per_head * site.key_heads * (ranks - 1) * (forwards + 1 + 4 / profile.item_bytes)
                 sending = self._transfer(passed, ranks, (forwards + 2) * ranks)
                 attending = self._attention_seconds(layer, site, forwards, self._speeds[0].half_flops)
-                merging = 30 * (forwards + 1) * ranks * _LAUNCH_SECONDS
+                merging = 30 * (forwards + 1) * ranks * self._launch_seconds
                 seconds += _overlapping(attending, sending + merging) - attending
         return seconds
 

@@ -50,6 +50,7 @@ _LAYOUT_IN_TRAIN = (
     "tile",
     "pair_layers",
     "liger",
+    "triton",
     "scan_kernels",
     "compile",
 )
@@ -300,6 +301,8 @@ class TrainSection(Section):
     """Checkpoint layers two at a time."""
     liger: Auto | bool
     """Use Liger's [fused kernels](speed.md#fused-kernels)."""
+    triton: Auto | bool
+    """Use shardfit's own [Triton kernels](speed.md#fused-kernels)."""
     scan_kernels: Auto | bool
     """Run a [hybrid](models.md#hybrids) on its makers' kernels."""
     compile: bool

@@ -7,7 +7,7 @@ So those names are bound to ours while a model runs, and to transformers' own ag
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache, partial, wraps
 from types import ModuleType
@@ -25,6 +25,12 @@ _Run = Callable[..., Tensor]
 
 # Kernels for a whole layer. They read its projections' weights themselves, and so would skip an adapter.
 _SHORTCUTS = ("mamba2_split_conv1d_scan_combined", "mamba_inner_fn")
+_ON_FLA = (
+    "torch_chunk_gated_delta_rule",
+    "torch_recurrent_gated_delta_rule",
+    "chunk_kimi_delta_attention",
+    "recurrent_kimi_delta_attention",
+)
 _running: ContextVar[Recurrent | None] = ContextVar("recurrent", default=None)
 
 
@@ -38,16 +44,31 @@ def recurrent_sources(model: nn.Module) -> list[ModuleType]:
 @contextmanager
 def running_recurrent(sources: Sequence[ModuleType], recurrent: Recurrent | None) -> Iterator[None]:
     """Send the scans and convolutions of these files to `recurrent`. Without one, only the shortcuts are closed."""
-    before = [(source, {name: vars(source)[name] for name in _replacements(source)}) for source in sources]
     token = _running.set(recurrent)
     try:
-        for source in sources:
-            vars(source).update(_replacements(source))
-        yield
+        with _binding({source: _replacements(source) for source in sources}):
+            yield
     finally:
         _running.reset(token)
-        for source, functions in before:
-            vars(source).update(functions)
+
+
+def without_fla(sources: Sequence[ModuleType]) -> AbstractContextManager[None]:
+    """Have these files run their own PyTorch code where they would call flash-linear-attention."""
+    return _binding(
+        {source: {name: plain_function(source, name) for name in _ON_FLA if name in vars(source)} for source in sources}
+    )
+
+
+@contextmanager
+def _binding(functions: dict[ModuleType, dict[str, Function]]) -> Iterator[None]:
+    before = {source: {name: vars(source)[name] for name in named} for source, named in functions.items()}
+    try:
+        for source, named in functions.items():
+            vars(source).update(named)
+        yield
+    finally:
+        for source, named in before.items():
+            vars(source).update(named)
 
 
 @cache  # Always the same functions, or a compiled layer would be compiled again.

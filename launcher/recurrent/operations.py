@@ -15,9 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from launcher.parallel.mesh import divisors
 from launcher.recurrent.stream import TokenStream
 
 Function = Callable[..., Any]
+_OFFSET_LIMIT = 2**31
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,14 @@ def plain_function(source: Any, name: str) -> Function:
 @dataclass(frozen=True)
 class KernelPackage:
     title: str
-    extra: str  # Of shardfit.
+    # shardfit's extra that installs it, or None if shardfit itself depends on it.
+    extra: str | None
+    how_to_install: str
 
 
-_FLA, _MAMBA = KernelPackage("flash-linear-attention", "fla"), KernelPackage("mamba-ssm", "mamba")
+FLA = KernelPackage("flash-linear-attention", None, "pip install fla-core")
+_MAMBA = KernelPackage("mamba-ssm", "mamba", "pip install --no-build-isolation mamba-ssm")
+_CONVOLUTION = KernelPackage("causal-conv1d", "conv", "pip install --no-build-isolation causal-conv1d")
 
 
 class Operation(ABC):
@@ -84,7 +90,7 @@ class Operation(ABC):
 class Convolution(Operation):
     """A causal convolution of a few tokens, each channel by itself. It takes the tokens, the weight and any bias."""
 
-    title, package, token_inputs = "short convolution", KernelPackage("causal-conv1d", "conv"), 1
+    title, package, token_inputs = "short convolution", _CONVOLUTION, 1
     kernel_path = "causal_conv1d", "causal_conv1d_fn"
 
     def kernel_obstacle(self, site: RecurrentSite) -> str | None:
@@ -136,9 +142,10 @@ class Scan(Operation):
 class GatedDeltaRule(Scan):
     """Takes queries, keys, values, the logarithm of the decay, and the rate of writing."""
 
-    title, package, token_inputs, key, value = "gated delta rule", _FLA, 5, 1, 2
+    title, package, token_inputs, key, value = "gated delta rule", FLA, 5, 1, 2
     kernel_path = "fla.ops.gated_delta_rule", "chunk_gated_delta_rule"
     kernel_memory = KernelMemory(64, forward=(3, 0.5), backward=(6.5, 1), saved=1.5)
+    takes_chunk_indices = True
 
     def kernel_obstacle(self, site: RecurrentSite) -> str | None:
         return "takes keys of up to 256 numbers" if site.shapes[self.key][-1] > 256 else None
@@ -158,8 +165,11 @@ class GatedDeltaRule(Scan):
 
     def fused(self, inputs: Sequence[Tensor], stream: TokenStream) -> Tensor:
         q, k, v, decay, rate = (tensor[None] for tensor in inputs)
-        on_host, on_device = stream.boundaries if len(stream.lengths) > 1 else (None, None)
+        # Even for one document. Without them the kernels are other ones, compiled and tuned in the middle of a run.
+        on_host, on_device = stream.boundaries
         options = {"use_qk_l2norm_in_kernel": True, "cu_seqlens": on_device, "cu_seqlens_cpu": on_host}
+        if self.takes_chunk_indices:  # Or fla would copy them to the device itself, and wait.
+            options["chunk_indices"] = stream.chunk_indices(self.kernel_memory.chunk)
         return self.kernel()(q.to(v.dtype), k.to(v.dtype), v, g=decay, beta=rate, **options)[0][0]
 
 
@@ -169,6 +179,7 @@ class KimiDeltaRule(GatedDeltaRule):
     title = "delta rule with a decay per channel"
     kernel_path = "fla.ops.kda", "chunk_kda"
     kernel_memory = KernelMemory(64, forward=(4, 0.5), backward=(11, 1), saved=5)
+    takes_chunk_indices = False
 
 
 class Mamba2(Scan):
@@ -193,9 +204,23 @@ class Mamba2(Scan):
     def fused(self, inputs: Sequence[Tensor], stream: TokenStream) -> Tensor:
         x, step, b, c, a, d = inputs
         documents = stream.document_numbers[None] if len(stream.lengths) > 1 else None
-        return self.kernel()(
-            x[None], step[None], a, b[None], c[None], self.kernel_memory.chunk, D=d, seq_idx=documents
-        )[0]
+
+        def scan(x: Tensor, step: Tensor, b: Tensor, c: Tensor, a: Tensor, d: Tensor) -> Tensor:
+            chunk = self.kernel_memory.chunk
+            return self.kernel()(x[None], step[None], a, b[None], c[None], chunk, D=d, seq_idx=documents)[0]
+
+        # The kernel's offsets are 32-bit, and would silently wrap. Heads are independent, so a few can go at a time.
+        per_head = x.shape[2] * max(1, b.shape[2] // self.kernel_memory.chunk)  # A token's values, or its states.
+        if len(x) * max(x.stride(0), b.stride(0), x.shape[1] * per_head) < _OFFSET_LIMIT:
+            return scan(x, step, b, c, a, d)
+        per_group = x.shape[1] // b.shape[1]
+        count = max(n for n in divisors(per_group) if n == 1 or len(x) * n * per_head < _OFFSET_LIMIT)
+        outputs = []
+        for first in range(0, x.shape[1], count):
+            heads, group = slice(first, first + count), slice(first // per_group, first // per_group + 1)
+            by_token = [tensor.contiguous() for tensor in (x[:, heads], step[:, heads], b[:, group], c[:, group])]
+            outputs.append(scan(*by_token, a[heads], d[heads]))  # type: ignore[call-arg]
+        return torch.cat(outputs, 1)
 
 
 class Mamba(Scan):

@@ -26,12 +26,20 @@ class TokenStream:
         # Of what `gather` gives, where the padding is one more document.
         self.lengths = (*lengths, padding) if padding else tuple(lengths)
         self._histories: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        self._chunk_indices: dict[int, Tensor] = {}
 
     @cached_property
     def boundaries(self) -> tuple[Tensor, Tensor]:
         """Where each document begins, and then the end of the last: on the host, and on the device."""
         on_host = torch.tensor([0, *itertools.accumulate(self.lengths)])
         return on_host, to_device(on_host, self._device)
+
+    def chunk_indices(self, size: int) -> Tensor:
+        """List the documents' chunks of `size` tokens as [chunks, 2]: each one's document, and its number in that."""
+        if size not in self._chunk_indices:
+            chunks = [(at, chunk) for at, length in enumerate(self.lengths) for chunk in range(-(-length // size))]
+            self._chunk_indices[size] = self._on_device(np.array(chunks))
+        return self._chunk_indices[size]
 
     @cached_property
     def document_numbers(self) -> Tensor:

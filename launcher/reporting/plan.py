@@ -70,11 +70,17 @@ def _kernels(plan: Plan) -> list[str]:
     main = main_attention(plan.kernels)
     described = [f"{plan.attention} attention"] if main.layers or not plan.kernels else []
     for one in plan.kernels:
-        if one.operation != ATTENTION:
-            described.append(f"{one.operation} by {one.name}")
-        elif one.name != main.name:
+        if one.operation == ATTENTION and one.name != main.name:
             described.append(f"{one.name} attention in {counted(len(one.layers), 'layer')}")
     return described
+
+
+def _other_kernels(plan: Plan) -> str:
+    by_kernel: dict[str, list[str]] = {}
+    for one in plan.kernels:
+        if one.operation != ATTENTION:
+            by_kernel.setdefault(one.name, []).append(one.operation)
+    return "; ".join(f"{', '.join(operations)} by {kernel}" for kernel, operations in by_kernel.items())
 
 
 def _facts(plan: Plan) -> list[tuple[str, str]]:
@@ -95,13 +101,14 @@ def _facts(plan: Plan) -> list[tuple[str, str]]:
     host += f", of {format_bytes(plan.host_capacity_bytes)}" if plan.host_capacity_bytes else ""
     savings = [key for key in plan.savings if plan.recompute or key not in ("keep_attention", "pair_layers")]
     memory = [f"{counted(plan.recompute, 'layer')} checkpointed", *(_SAVINGS.get(key, key) for key in savings)]
-    fusions = [name for name, is_on in (("Liger kernels", plan.liger), ("compiled layers", plan.compile)) if is_on]
+    compiled, kernels = ["compiled layers"] if plan.compile else [], _other_kernels(plan)
     whole = {"weights": "weights", "all": "weights and gradients"}.get(plan.keep_gathered)
     batch += f"; {whole} stay gathered through a step" if whole else ""
     reach = f"; the adapted weights are {plan.reached_share:.0%} of the model" if plan.reached_share < 1 else ""
     return [
         ("Model", f"{plan.trainable_parameters:,} of {plan.parameters:,} parameters train, in {plan.precision}{reach}"),
-        ("Layers", ", ".join([*_kernels(plan), *fusions, *memory, f"offload={plan.offload}"])),
+        ("Layers", ", ".join([*_kernels(plan), *compiled, *memory, f"offload={plan.offload}"])),
+        *([("Kernels", kernels)] if kernels else []),
         ("Batch", batch),
         ("Context", context),
         ("Time", f"{time} (an estimate)"),

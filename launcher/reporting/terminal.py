@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -55,6 +56,8 @@ class _Handler(logging.Handler):
 
 def show_messages(enabled: bool = True) -> None:
     """Print the package's log, unless the calling program has given that logger a handler of its own."""
+    # fla says so on import wherever there is no GPU, though nothing then calls it.
+    warnings.filterwarnings("ignore", "Triton is not supported on current platform")
     logger = logging.getLogger("launcher")
     if not logger.handlers:
         logger.addHandler(_Handler() if enabled else logging.NullHandler())
@@ -130,12 +133,13 @@ class StepProgress:
         if self._bar:
             self._bar.stop()
 
-    def show(self, step: int, loss: float, tokens: int, seconds: float, peak_bytes: int) -> None:
+    def show(self, step: int, loss: float, tokens: int, seconds: float, mfu: float, peak_bytes: int) -> None:
         # The first step includes warm-up, so the second replaces it in the running mean.
         previous = self._step_seconds if self._step_seconds and step > self._done + 2 else seconds
         self._step_seconds = 0.8 * previous + 0.2 * seconds
         left = timedelta(seconds=round(self._step_seconds * (self._steps - step)))
-        text = f"loss {loss:.4f}  {tokens / seconds:,.0f} tokens/s  {format_bytes(peak_bytes)}  {left} left"
+        speed = f"{tokens / seconds:,.0f} tokens/s  MFU {mfu:.0%}"
+        text = f"loss {loss:.4f}  {speed}  {format_bytes(peak_bytes)}  {left} left"
         if self._bar:
             self._bar.update(self._task, completed=step, description=text, refresh=True)
         elif self._visible:

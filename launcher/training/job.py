@@ -50,6 +50,8 @@ class Job(PlannedModel):
     best_step: int | None = None
     # Whether the first process has any. Every rank goes by this, whatever its own caller gave.
     has_callbacks: bool = False
+    # Whether to write a trace of one step.
+    profiles: bool = False
 
     @property
     def steps_done(self) -> int:

@@ -6,8 +6,9 @@ from launcher.attention.kernels import make_kernel
 from launcher.engines import engine_for
 from launcher.engines.base import Engine, Setup
 from launcher.hardware.meters import Activity
+from launcher.kernels import CROSS_ENTROPY
+from launcher.kernels.selection import FusedKernels
 from launcher.model.builder import assign_kernels, build_training_model, wrap_layers
-from launcher.model.fusing import liger_kernels
 from launcher.model.initial import InitialValues
 from launcher.model.micro_batch import MicroBatchMaker
 from launcher.model.savings import savings_of
@@ -40,8 +41,8 @@ def load_engine(
 ) -> tuple[Engine, MicroBatchMaker]:
     activity.beat("loading")
     plan, spec, recipe = job.plan, job.spec, job.recipe
-    fused = liger_kernels() if plan.liger else None
-    model = build_training_model(spec, plan.precision, objective.head_loss(spec.traits.logits), fused)
+    head_loss = objective.head_loss(spec.traits.logits, is_fused=CROSS_ENTROPY in fused_operations(plan.kernels))
+    model = build_training_model(spec, plan.precision, head_loss, FusedKernels.of(plan.kernels), plan.compile)
     assign_kernels(model, plan, device)
     layers = Layers(model, plan.recompute, device, plan.micro_batch_tokens)
     wrap_layers(layers, savings_of(plan.choice), plan.compile, activity)

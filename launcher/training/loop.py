@@ -4,14 +4,13 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from launcher import signals
 from launcher.checks.audit import INTERVAL, Auditor
@@ -19,7 +18,7 @@ from launcher.data.batches import Batch, make_sequences
 from launcher.disk import explaining_no_room
 from launcher.errors import Stopped
 from launcher.events import Event, Kind, Notify
-from launcher.hardware.devices import Device
+from launcher.hardware.devices import Hardware
 from launcher.hardware.heap import release_freed_memory
 from launcher.hardware.meters import Activity, MemoryMeter, release_tensors
 from launcher.hardware.scheduling import yielding_to_transfers
@@ -31,22 +30,23 @@ from launcher.reporting.trackers import TrackedRun, tracking
 from launcher.training.evaluations import Evaluations
 from launcher.training.job import Job, PlannedModel
 from launcher.training.loading import load_trainer
+from launcher.training.profiling import profiling_if_due
 from launcher.training.reference import ReferencePass
 from launcher.training.save_policy import EndsWithin, SavePolicy
 from launcher.training.saving import Saver
 from launcher.training.trainer import StepResult, Trainer
+from launcher.training.utilisation import Utilisation
 from launcher.units import counted
 
 log = logging.getLogger(__name__)
 
-# For a model on its own attention. Each of its documents has another length, and cuDNN would build a plan for each.
-_STOCK_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _WHEN_FULL = "The last checkpoint is kept. Make room there, and the same command goes on from it."
 
 
-def run_job(job: Job, device: Device, activity: Activity, ends_within: EndsWithin, notify: Notify | None) -> None:
+def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsWithin, notify: Notify | None) -> None:
     """Load, train and save. Raises `Stopped`, on every rank, once a run that was asked to stop is saved."""
-    loop, planned = _Loop(job, activity, ends_within, notify), job.plan.devices[dist.get_rank()]
+    device, planned = hardware.devices[dist.get_rank()], job.plan.devices[dist.get_rank()]
+    loop = _Loop(job, hardware, activity, ends_within, notify)
     with MemoryMeter(device.torch_device()) as memory, explaining_no_room(job.folder.path, _WHEN_FULL):
 
         def load(job: Job) -> Trainer:
@@ -71,18 +71,19 @@ def run_job(job: Job, device: Device, activity: Activity, ends_within: EndsWithi
     barrier()  # No rank returns before the folder is complete.
 
 
-@contextmanager
-def running(job: PlannedModel) -> Iterator[None]:
-    with yielding_to_transfers(job.plan.device_type), sdpa_kernel(_STOCK_ATTENTION_BACKENDS):
-        yield
+def running(job: PlannedModel) -> AbstractContextManager[None]:
+    return yielding_to_transfers(job.plan.device_type)
 
 
 class _Loop:
     """The steps that a job still has to take, each with its audit, evaluation, metrics and checkpoint."""
 
-    def __init__(self, job: Job, activity: Activity, ends_within: EndsWithin, notify: Notify | None) -> None:
+    def __init__(
+        self, job: Job, hardware: Hardware, activity: Activity, ends_within: EndsWithin, notify: Notify | None
+    ) -> None:
         self._job, self._activity, self._ends_within, self._notify = job, activity, ends_within, notify
         self._sequences, self._held_out = make_sequences(job.corpus, job.eval_corpus, job.recipe)
+        self._utilisation = Utilisation(job, hardware.devices)
         self._evaluation_seconds, self._is_stop_asked = 0.0, False
         self.evaluations, self.steps_done = Evaluations(job), job.steps_done
         self.saver = Saver(job, self._sequences.steps_per_epoch, self.evaluations)
@@ -141,7 +142,7 @@ class _Loop:
                 if self._is_over():
                     break
                 line = self._step(trainer, auditor, step, batch, upcoming)
-                progress.show(step, line["loss"], line["tokens"], line["seconds"], memory.peak_bytes())
+                progress.show(step, line["loss"], line["tokens"], line["seconds"], line["mfu"], memory.peak_bytes())
                 self._tell("step", line)
                 if measured := self._evaluate(trainer, step, line["seconds"] / len(batch)):
                     self._tell("evaluation", line := line | measured)
@@ -182,13 +183,14 @@ class _Loop:
     def _step(self, trainer: Trainer, auditor: Auditor, step: int, batch: Batch, upcoming: Batch) -> dict[str, Any]:
         """Take and audit one optimizer step, and return its metrics."""
         self._activity.beat(f"step {step}")
-        started, rate = time.perf_counter(), learning_rate(self._job.recipe, step, self._job.steps)
-        result = trainer.train(step, self._sequences, batch, rate, upcoming)
-        busy_seconds, seconds = self._activity.take_busy_seconds(), time.perf_counter() - started
+        with profiling_if_due(self._job, step):
+            started, rate = time.perf_counter(), learning_rate(self._job.recipe, step, self._job.steps)
+            result = trainer.train(step, self._sequences, batch, rate, upcoming)
+            busy_seconds, seconds = self._activity.take_busy_seconds(), time.perf_counter() - started
         auditor.count_step(seconds, busy_seconds)
         if step in (self._job.steps_done + 1, self._job.steps) or step % INTERVAL == 0:
             auditor.check(step, self._sequences, batch)
-        return _metrics(step, result, rate, seconds)
+        return _metrics(step, result, rate, seconds, self._utilisation.of_step(self._sequences, batch, seconds))
 
     def _evaluates_after(self, step: int) -> bool:
         train, epoch = self._job.recipe.train, self._sequences.steps_per_epoch
@@ -215,9 +217,9 @@ class _Loop:
         return {f"eval_{name}": mean for name, mean in means.items()}
 
 
-def _metrics(step: int, result: StepResult, rate: float, seconds: float) -> dict[str, Any]:
+def _metrics(step: int, result: StepResult, rate: float, seconds: float, mfu: float) -> dict[str, Any]:
     line: dict[str, Any] = {"step": step, "loss": result.loss, "grad_norm": result.grad_norm, "lr": rate}
-    line |= {"tokens": result.tokens, "targets": result.targets, "seconds": seconds} | result.metrics
+    line |= {"tokens": result.tokens, "targets": result.targets, "seconds": seconds, "mfu": mfu} | result.metrics
     if result.router_loss is not None:
         line["router_loss"] = result.router_loss
     if result.grad_norm is None:

@@ -60,6 +60,7 @@ class Trainer:
             self._seed(step)
             losses = self.engine.accumulate(micro_batches, 1 / count, scale)
         pending_norm = self.engine.update(learning_rate, scale, losses)
+        tally = self._tally(micro_batches)
         self._ready = (upcoming, self._own_micro_batches(sequences, upcoming)) if upcoming else None
         loss = self._finite_sum("loss", step, sequences, documents, losses) / count
         norm = float(pending_norm)
@@ -68,16 +69,20 @@ class Trainer:
         elif not self.loss_scale.back_off():
             raise self._not_finite("gradient", step, sequences, batch)
         tokens = sum(map(sequences.tokens, batch))
-        metrics = {name: total / count for name, total in self._summed_metrics(micro_batches).items()}
+        metrics = {name: total / count for name, total in self._summed_metrics(tally).items()}
         grad_norm = norm if math.isfinite(norm) else None
         router_loss = float(self._routers.loss) if self._routers else None
         return StepResult(loss, grad_norm, tokens, sequences.targets(batch), router_loss, metrics)
 
-    def _summed_metrics(self, micro_batches: list[MicroBatch]) -> dict[str, float]:
+    def _tally(self, micro_batches: list[MicroBatch]) -> torch.Tensor | None:
+        """Sum the objective's metrics over this rank's micro-batches, on the device."""
+        tallies = [tally for batch in micro_batches if (tally := self._objective.tally(batch)) is not None]
+        return torch.stack(tallies).sum(0) if tallies else None
+
+    def _summed_metrics(self, tally: torch.Tensor | None) -> dict[str, float]:
         if not (names := self._objective.metrics):
             return {}
-        tallies = [tally for batch in micro_batches if (tally := self._objective.tally(batch)) is not None]
-        own = torch.stack(tallies).sum(0).tolist() if tallies else [0.0] * len(names)
+        own = [0.0] * len(names) if tally is None else tally.tolist()
         return dict(zip(names, sum_over_ranks(own), strict=True))
 
     def _seed(self, step: int) -> None:
@@ -121,7 +126,7 @@ class Trainer:
                 documents, micro_batches = self._own_micro_batches(own, batch)
                 losses = self._forward_only(micro_batches)
                 totals["loss"] += self._finite_sum("evaluation loss", step, own, documents, losses)
-                for name, total in self._summed_metrics(micro_batches).items():
+                for name, total in self._summed_metrics(self._tally(micro_batches)).items():
                     totals[name] += total
             of_sources[f"loss/{source}"] = (totals["loss"] - before) / self._objective.count(own, own.sequences)
         count, has_several = (

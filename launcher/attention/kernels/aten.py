@@ -20,6 +20,8 @@ from launcher.attention.kernels.base import (
 )
 
 aten = torch.ops.aten
+# cuDNN takes multiples of the first as they are, and other long blocks are cut to multiples of the second.
+_ROUND, _CUT = 512, 4096
 
 
 def _batched(tensor: Tensor) -> Tensor:
@@ -72,9 +74,17 @@ class CudaFlashKernel(Kernel):
         )
 
 
-def suits_cudnn(queries: int, keys: int) -> bool:
-    """Say whether a block is worth the plan that cuDNN builds for each new shape: it will recur, or it is huge."""
-    return min(queries, keys) >= (1024 if queries % 512 == keys % 512 == 0 else 16384)
+def cudnn_part(queries: int, keys: int) -> tuple[int, int] | None:
+    """Say how many of a block's first queries and keys go to cuDNN, if any do.
+
+    cuDNN builds three plans for each new shape, which take about a second, and its backward pass has given NaN on
+    ragged lengths. So it gets only round shapes, which recur: a whole block that has one, or most of a long block.
+    """
+    if queries % _ROUND == keys % _ROUND == 0 and min(queries, keys) >= 2 * _ROUND:
+        return queries, keys
+    if min(queries, keys) >= 4 * _CUT:
+        return queries - queries % _CUT, keys - keys % _CUT
+    return None
 
 
 class CudnnKernel(Kernel):
@@ -103,13 +113,65 @@ def _cudnn_runs(sequences: Sequences) -> list[tuple[Kernel, Sequences, slice, sl
     blocks = zip(sequences.query_lengths, sequences.key_lengths, strict=True)
     runs: list[tuple[Kernel, Sequences, slice, slice]] = []
     query = key = 0
-    for is_suited, alike in itertools.groupby(blocks, lambda block: not sequences.window and suits_cudnn(*block)):
+    for is_suited, alike in itertools.groupby(blocks, lambda block: not sequences.window and bool(cudnn_part(*block))):
         queries, keys = zip(*alike, strict=True)
         run = replace(sequences, query_lengths=queries, key_lengths=keys)
-        kernel = _CudnnBlocks() if is_suited else CudaFlashKernel()
+        kernel = _CutBlocks(sequences.device) if is_suited else CudaFlashKernel()
         runs.append((kernel, run, slice(query, query + sum(queries)), slice(key, key + sum(keys))))
         query, key = query + sum(queries), key + sum(keys)
     return runs
+
+
+class _CutBlocks(SequenceKernel):
+    """cuDNN for each block's round part, and flash for the keys and the queries that are left over."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def forward_one(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scoring: Scoring) -> Result:
+        (kernel, blocks, i, j), *rest = _cut(len(q), len(k), causal, self._device)
+        result = kernel.forward(q[i], k[j], v[j], blocks, scoring)
+        if not rest:
+            return result[0], result[1], [result[2]]
+        out = pad(result[0], (0, 0, 0, 0, 0, len(q) - i.stop))
+        lse = pad(result[1], (0, 0, 0, len(q) - i.stop), value=-torch.inf)
+        states = [result[2]]
+        for kernel, blocks, i, j in rest:
+            result = kernel.forward(q[i], k[j], v[j], blocks, scoring)
+            share = (result[1] - lse[i]).sigmoid_()[..., None]  # Of the softmax, that these keys have.
+            out[i].mul_(1 - share).addcmul_(result[0], share)
+            lse[i] = torch.logaddexp(lse[i], result[1])
+            states.append(result[2])
+        return out, lse, states
+
+    def backward_one(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, causal: bool, scoring: Scoring
+    ) -> Gradients:
+        out, lse, states = result
+        totals: list[Tensor] = []
+        for (kernel, blocks, i, j), state in zip(_cut(len(q), len(k), causal, self._device), states, strict=True):
+            parts = kernel.backward(grad[i], q[i], k[j], v[j], (out[i], lse[i], state), blocks, scoring)
+            if len(states) == 1:
+                return parts
+            totals = totals or [tensor.new_zeros(tensor.shape) for tensor in (q, k, v)]
+            for total, rows, part in zip(totals, (i, j, j), parts, strict=True):
+                total[rows] += part
+            del parts, part
+        dq, dk, dv = totals
+        return dq, dk, dv
+
+
+@lru_cache(maxsize=64)
+def _cut(queries: int, keys: int, causal: bool, device: torch.device) -> list[tuple[Kernel, Sequences, slice, slice]]:
+    """Cut a block into quarters at the end of cuDNN's part, which comes first. Empty and masked ones are left out."""
+    round_queries, round_keys = cudnn_part(queries, keys) or (queries, keys)
+    parts: list[tuple[Kernel, Sequences, slice, slice]] = []
+    for row, i in enumerate([slice(0, round_queries), slice(round_queries, queries)]):
+        for column, j in enumerate([slice(0, round_keys), slice(round_keys, keys)]):
+            if i.start < i.stop and j.start < j.stop and not (causal and column > row):
+                blocks = Sequences((i.stop - i.start,), (j.stop - j.start,), causal and row == column, device)
+                parts.append((CudaFlashKernel() if parts else _CudnnBlocks(), blocks, i, j))
+    return parts
 
 
 class _CudnnBlocks(SequenceKernel):

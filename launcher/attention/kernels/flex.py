@@ -17,8 +17,8 @@ _NARROWEST_HEAD = 16
 _HASH_LIMIT = 2**31 - 1
 # Each shape of heads takes a few compiled versions. Past the compiler's own limit of 8, the run would stop.
 _MOST_VERSIONS = 64
-# About how many rows of a head the default tiles keep in shared memory.
-_DEFAULT_TILE_ROWS = 300
+# About how many rows of a head the default tiles keep in shared memory, and the small ones.
+_DEFAULT_TILE_ROWS, _SMALL_TILE_ROWS = 300, 128
 _SMALL_TILES = {"BLOCK_M": 32, "BLOCK_N": 32, "BLOCK_M1": 16, "BLOCK_N1": 32, "BLOCK_M2": 32, "BLOCK_N2": 16}
 
 
@@ -118,7 +118,11 @@ def _kernel_options(q: Tensor) -> dict[str, int] | None:
         return None
     card: Any = torch.cuda.get_device_properties(q.device)
     is_too_wide = _DEFAULT_TILE_ROWS * q.shape[-1] * q.element_size() > card.shared_memory_per_block_optin
-    return _SMALL_TILES | {"num_stages": 1} if is_too_wide else None
+    if not is_too_wide:
+        return None
+    # The compiler's launcher needs a little less than all of it, which a T4 with heads 256 wide would not leave.
+    is_still_too_wide = _SMALL_TILE_ROWS * q.shape[-1] * q.element_size() >= card.shared_memory_per_block_optin
+    return (dict.fromkeys(_SMALL_TILES, 16) if is_still_too_wide else _SMALL_TILES) | {"num_stages": 1}
 
 
 @lru_cache(maxsize=32)

@@ -122,7 +122,7 @@ def _flags(request: Request) -> list[str]:
         "--memory-limit": request.hardware.memory_limit,
         "--stall-timeout": None if request.stall_timeout == Request.stall_timeout else request.stall_timeout,
     }
-    switches = {"--force": request.force, "--restart": request.restart}
+    switches = {"--force": request.force, "--restart": request.restart, "--profile": request.profile}
     switches["--trust-remote-code"] = request.trust_remote_code
     given = [shlex.join([name, str(value)]) for name, value in values.items() if value is not None]
     return given + [name for name, is_on in switches.items() if is_on]

@@ -73,7 +73,7 @@ class FakeExecution(TorchDispatchMode):
         elif func is aten._local_scalar_dense.default:
             return 1.0
         else:
-            result = kwargs.get("out", args[0]) if is_in_place else self._fresh(func, args, kwargs, leaves)
+            result = _written(func, args, kwargs) if is_in_place else self._fresh(func, args, kwargs, leaves)
         if not is_view:
             outputs = [] if is_in_place else [leaf for leaf in _leaves([result]) if isinstance(leaf, Tensor)]
             self._observe(func, inputs, outputs)
@@ -106,6 +106,11 @@ def _nature(func: Any) -> tuple[bool, bool]:
     """Say whether an operation gives a view, and whether it works in place."""
     is_view = func.is_view or func is aten._unsafe_view.default or torch.Tag.inplace_view in func.tags
     return is_view, func._schema.is_mutable
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Give what an operation that works in place returns."""
+    return kwargs.get("out", args[0]) if func._schema.returns else None
 
 
 def _makes_floats(args: Any, kwargs: dict[str, Any]) -> bool:

@@ -12,13 +12,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from launcher.costs.tracing.fake_tensors import storage_of
+from launcher.costs.tracing.work import work_of
 from launcher.model.savings.base import MemorySpan
+from launcher.objectives.head import padded_vocabulary
 
-aten = torch.ops.aten
 # Bytes: fixed, per token, per pair of tokens in a document, per row of a chunk of logits, per token and per pair of
 # tokens in a tile of attention, per document, and per row of a plain scan; then the fixed that is finished gradients.
 FIXED, LINEAR, SQUARE, CHUNK, TILE_ROW, TILE, DOCUMENT, SCAN_ROW, GRADIENTS = _COLUMNS = range(9)
@@ -42,7 +42,10 @@ class TraceSegment:
     """Part of a trace: each change in live bytes, and the work done."""
 
     changes: list[tuple[int, float]] = field(default_factory=list)
-    operations: int = 0
+    launches: int = 0
+    # What the loss repeats for each chunk of logits: its launches, and the bytes of the head that it reads and writes.
+    chunk_launches: int = 0
+    chunk_traffic: float = 0
     flops_per_token: float = 0
     # Bytes read and written: fixed, and per token.
     traffic: list[float] = field(default_factory=lambda: [0.0, 0.0])
@@ -70,7 +73,7 @@ class MemoryRecorder:
         """For a model that loops over its tokens, `fixed_sizes` are the parameters', and all else grows."""
         self._prime = prime
         self._tokens = tokens
-        self._vocabulary = vocabulary
+        self._logit_widths = {vocabulary, padded_vocabulary(vocabulary)}
         self._fixed_sizes = fixed_sizes
         self.segments: dict[Any, TraceSegment] = {}
         self._current = TraceSegment()
@@ -98,7 +101,11 @@ class MemoryRecorder:
         yield
         self._repeats = 1
 
-    def traded(self, size: int) -> None:
+    def launched(self, count: int) -> None:
+        """Count the launches of a loop that the trace does not run."""
+        self._current.launches += self._repeats * count
+
+    def traded(self, size: float) -> None:
         self._current.trades += 1
         self._current.traded_bytes += size / self._tokens
 
@@ -110,14 +117,21 @@ class MemoryRecorder:
             self._current, self._next = self.segments[self._next], None
         segment = self._current
         self.operations += 1
-        segment.operations += self._repeats
-        segment.flops_per_token += _flops(func, inputs, outputs) / self._tokens
-        if not func.__name__.startswith(("empty", "new_empty", "embedding.")):
-            for tensor in inputs + outputs:
-                grows = self.in_mixing or tensor.numel() % self._prime == 0
-                segment.traffic[LINEAR if grows else FIXED] += (
-                    self._repeats * tensor.numel() * tensor.element_size() / (self._tokens if grows else 1)
-                )
+        work = work_of(func.overloadpacket.__name__, inputs, outputs)
+        is_by_chunk = self.in_loss and any(self._logit_widths & set(tensor.shape) for tensor in inputs)
+        if is_by_chunk:
+            segment.chunk_launches += work.launches
+        else:
+            self.launched(work.launches)
+        segment.flops_per_token += work.flops / self._tokens
+        for tensor, passes in work.moved:
+            size = self._repeats * passes * tensor.numel() * tensor.element_size()
+            if self.in_mixing or tensor.numel() % self._prime == 0:
+                segment.traffic[LINEAR] += size / self._tokens
+            elif is_by_chunk:
+                segment.chunk_traffic += size
+            else:
+                segment.traffic[FIXED] += size
         for tensor in outputs:
             column, size = self._classify(tensor)
             segment.changes.append((column, size))
@@ -136,16 +150,7 @@ class MemoryRecorder:
         # Some experts' rows may be such a multiple by chance.
         if count % self._prime**2 == 0 and (tensor.ndim != 2 or tensor.shape[1] % self._prime == 0):
             return SQUARE, size / self._tokens**2
-        return CHUNK if self.in_loss and tensor.shape[-1] == self._vocabulary else LINEAR, size / self._tokens
+        return CHUNK if self.in_loss and tensor.shape[-1] in self._logit_widths else LINEAR, size / self._tokens
 
     def _freed(self, column: int, size: float) -> None:
         self._current.changes.append((column, -size))
-
-
-def _flops(func: Any, inputs: list[Tensor], outputs: list[Tensor]) -> float:
-    name = func.overloadpacket.__name__
-    if name in ("mm", "bmm", "_grouped_mm"):
-        return 2 * inputs[0].numel() * inputs[1].shape[-1]
-    if name in ("addmm", "addmm_"):
-        return 2 * inputs[1].numel() * inputs[2].shape[-1]
-    return 2 * inputs[0].numel() * outputs[0].shape[-1] if name == "gemm_4bit" else 0

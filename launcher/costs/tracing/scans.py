@@ -20,6 +20,8 @@ from launcher.recurrent.stream import TokenStream
 _MEASURED_TOKENS = 256
 # Assumed: how often a kernel reads or writes its workspace.
 _KERNEL_PASSES = 4
+# Forward and backward, as counted for flash-linear-attention's delta rule on the stand-in CUDA.
+_KERNEL_LAUNCHES = (10, 18)
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class ScanPass:
     traffic_bytes: float
     fp32_flops: float = 0
     launches: float = 0
+    # Those that a kernel makes in each call, however many tokens it gets.
+    launches_per_call: int = 0
 
 
 @cache
@@ -43,7 +47,10 @@ def scan_passes(site: RecurrentSite, is_fused: bool, dtype: torch.dtype) -> tupl
         memory = scan.kernel_memory
         output, states = example[scan.value].nbytes, 4 * scan.state_elements(example) / memory.chunk
         sizes = [outputs * output + copies * states for outputs, copies in (memory.forward, memory.backward)]
-        forward, backward = (ScanPass(size, _KERNEL_PASSES * (size + output)) for size in sizes)
+        forward, backward = (
+            ScanPass(size, _KERNEL_PASSES * (size + output), launches_per_call=launches)
+            for size, launches in zip(sizes, _KERNEL_LAUNCHES, strict=True)
+        )
         return forward, backward
     by_token = [tensor.expand(_MEASURED_TOKENS, *tensor.shape[1:]) for tensor in example[: scan.token_inputs]]
     inputs = [fake_like(tensor, tensor.dtype) for tensor in (*by_token, *example[scan.token_inputs :])]
@@ -56,7 +63,7 @@ def scan_passes(site: RecurrentSite, is_fused: bool, dtype: torch.dtype) -> tupl
         segment_gradients(site, inputs, state, inputs[scan.value], state)
     recorder.close()
     forward, backward = (
-        ScanPass(one.span(Extent(1), True).peak, one.traffic[1], one.flops_per_token, one.operations / _MEASURED_TOKENS)
+        ScanPass(one.span(Extent(1), True).peak, one.traffic[1], one.flops_per_token, one.launches / _MEASURED_TOKENS)
         for one in recorder.segments.values()
     )
     return forward, backward

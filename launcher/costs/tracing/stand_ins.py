@@ -1,9 +1,8 @@
-"""What a trace has in place of the fused kernels, the other ranks and the data."""
+"""What a trace has in place of attention's kernels, the other ranks and the data."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -13,7 +12,6 @@ from launcher.attention.kernels import has_own_window
 from launcher.attention.kernels.base import Gradients, Kernel, Result, Scoring, Sequences
 from launcher.costs.tracing.recorder import DOCUMENT, TILE, TILE_ROW
 from launcher.model.formats.by_expert import ByExpert
-from launcher.model.fusing import ACTIVATIONS, FusedKernels
 from launcher.model.traits import Traits
 from launcher.parallel.context_group import ContextGroup, Transfer
 from launcher.parallel.expert_group import IMBALANCE, ExpertGroup
@@ -77,38 +75,6 @@ def _per_query_head(q: Tensor, k: Tensor) -> Tensor | None:
     return k.new_empty(len(k), *q.shape[1:]) if q.shape[1] > k.shape[1] else None
 
 
-class _NormFootprint(torch.autograd.Function):
-    """Allocates as Liger's norm does, which saves its input and a number for each token."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-        hidden = hidden.contiguous()
-        ctx.save_for_backward(hidden, weight, hidden.new_empty(hidden.shape[:-1], dtype=torch.float32))
-        return torch.empty_like(hidden)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _, weight, _ = ctx.saved_tensors
-        grad = grad.contiguous()
-        return torch.empty_like(grad), torch.empty_like(weight) if ctx.needs_input_grad[1] else None, None, None
-
-
-class _GateFootprint(torch.autograd.Function):
-    """Allocates as Liger's gate does, which saves its inputs and writes their gradients over them."""
-
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return torch.empty_like(gate)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        return ctx.saved_tensors
-
-
-FUSED_FOOTPRINTS = FusedKernels(_NormFootprint.apply, dict.fromkeys(ACTIVATIONS, _GateFootprint.apply))
-
-
 @dataclass(frozen=True)
 class FakeGroup(ContextGroup):
     ranks: int = 1
@@ -128,31 +94,46 @@ class FakeGroup(ContextGroup):
         return torch.empty_like(parts.contiguous())
 
 
+@dataclass
+class _UsualTrade:
+    """The rows that the busiest rank really trades in the call that is running."""
+
+    rows: float = 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class FakeExpertGroup(ExpertGroup):
-    """Sends this rank as many tokens as it ever takes at once, over all its experts, in multiples of `block`."""
+    """Gives this rank as many rows as it ever takes at once, over all its experts, in multiples of `block`.
+
+    Memory is traced for the worst case, in which a token's experts are on as many ranks as they can be. The trades are
+    timed for the busiest rank under random routing.
+    """
 
     ranks: int
     block: int
-    note_trade: Callable[[int], None]
+    note_trade: Callable[[float], None]
+    usual: _UsualTrade = field(default_factory=_UsualTrade)
 
     @property
     def size(self) -> int:
         return self.ranks
 
-    def everyones_ends(self, ends: Tensor) -> Tensor:
-        """Have the second rank send all its tokens here, and this one keep enough of its own to make the rest."""
-        rows, own = int(ends[-1]), len(ends) // self.ranks
-        extra = int((IMBALANCE - 1) * rows) // self.block
-        blocks = [[extra, rows // self.block - extra], [rows // self.block, 0]]
-        counts = torch.zeros(self.ranks, self.ranks, own, dtype=torch.int64)
-        counts[:2, :2] = (torch.tensor(blocks)[..., None] * torch.arange(own + 1) // own).diff() * self.block
-        return counts.flatten(1).cumsum(1)
+    def exchange_counts(self, rows: Tensor, goes_to: Tensor) -> tuple[Tensor, Tensor]:
+        """Have the second rank send all its rows here, and this one keep enough of its own to make the rest."""
+        total, tokens, own = int(rows.sum()), goes_to.shape[1], len(rows) // self.ranks
+        extra, top_k = int((IMBALANCE - 1) * total) // self.block, total // tokens
+        blocks = [[extra, total // self.block - extra], [total // self.block, 0]]
+        row_counts = torch.zeros(self.ranks, self.ranks, own, dtype=torch.int64)
+        row_counts[:2, :2] = (torch.tensor(blocks)[..., None] * torch.arange(own + 1) // own).diff() * self.block
+        token_counts = torch.zeros(self.ranks, self.ranks, dtype=torch.int64)
+        token_counts[0, 1] = tokens * min(top_k, self.ranks)
+        token_counts[1, 0] = min(tokens * self.ranks, total + extra * self.block)
+        self.usual.rows = tokens * self.ranks * (1 - (1 - IMBALANCE / self.ranks) ** top_k)
+        return row_counts.flatten(1), token_counts
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        arrived = rows.new_empty(sum(received), *rows.shape[1:])
-        self.note_trade(max(rows.nbytes, arrived.nbytes))
-        return arrived
+        self.note_trade(self.usual.rows * rows.shape[1] * rows.element_size())
+        return rows.new_empty(sum(received), *rows.shape[1:])
 
 
 @dataclass(frozen=True)
@@ -165,7 +146,7 @@ class OneRunOfExperts(ByExpert):
     def at_once(self) -> int:
         return self.count
 
-    def matrices(self, some: Tensor) -> Tensor:
+    def matrices(self, some: Tensor, in_one_pass: bool = False) -> Tensor:
         with self.repeating(-(-len(some) // super().at_once)):
             return super().matrices(some[: super().at_once])[:1].expand(len(some), -1, -1)
 

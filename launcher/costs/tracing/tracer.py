@@ -8,15 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from launcher.attention.interface import KERNEL_ATTRIBUTE, WINDOW_ATTRIBUTE
 from launcher.costs.tracing.fake_tensors import FakeExecution, fake_like
+from launcher.costs.tracing.footprints import LoopFootprint
 from launcher.costs.tracing.recorder import MemoryRecorder, TraceSegment
 from launcher.costs.tracing.scans import RecurrenceFootprint, scan_passes
 from launcher.costs.tracing.stand_ins import FakeCorpus, FakeExpertGroup, FakeGroup, KernelFootprint, OneRunOfExperts
+from launcher.kernels import CROSS_ENTROPY
+from launcher.kernels.grouped import LoopedMatmul
 from launcher.model.builder import wrap_layers
-from launcher.model.experts.sites import experts_in, own_parameters
+from launcher.model.experts.sites import Experts, experts_in, own_parameters
 from launcher.model.forwards import Forward, replace_forward, restoring_forwards, wrap_forward
 from launcher.model.micro_batch import MicroBatchMaker, Replies
 from launcher.model.savings.base import Layers, Saving
@@ -25,6 +29,7 @@ from launcher.model.skeleton import hidden_of, parameter_aliases, replace_parame
 from launcher.model.training_model import TrainingModel
 from launcher.objectives.base import Objective, TargetLogProbs
 from launcher.objectives.cross_entropy import chunked_loss
+from launcher.objectives.head import padded_vocabulary
 from launcher.plans import KernelChoice, attention_kernel_of, fused_operations
 from launcher.recurrent.interface import Recurrent
 from launcher.recurrent.operations import RecurrentSite, Scan
@@ -91,19 +96,28 @@ class Tracer:
         self._traced = sorted(set(kinds))
         self._stored = dict(model.model.named_parameters())
         self._experts, self._by_expert = experts_in(model), own_parameters(model)
-        for projection in (one for experts in self._experts for one in experts.projections):
-            if held := projection.weight_format:
-                projection.weight_format = OneRunOfExperts(
-                    held.whole, held.count, lambda n: self._recorder.repeating(n)
-                )
+        for experts in self._experts:
+            self._without_loops(experts)
         self._aliases = parameter_aliases(model.model)
         sizes = {size for parameter in self._stored.values() for size in parameter.shape}
-        self._prime = next(prime for prime in _PRIMES if all(size % prime for size in sizes | {traits.hidden_size}))
+        sizes |= {traits.hidden_size, padded_vocabulary(model.head.out_features)}
+        self._prime = next(prime for prime in _PRIMES if all(size % prime for size in sizes))
         self._traces: dict[tuple[TraceVariant, bool], Trace] = {}
         self._parameters_given: tuple[bool, int, int] | None = None
         self._trainable: dict[str, Tensor] = {}
         self._loops = False
         replace_forward(model.head, self._loss)
+
+    def _without_loops(self, experts: Experts) -> None:
+        """Have a layer's loops over experts traced once, and counted as often as they would run."""
+        if isinstance(experts.kernels.grouped_matmul, LoopedMatmul):
+            footprint = LoopFootprint(lambda count: self._recorder.launched(count))
+            experts.kernels = replace(experts.kernels, grouped_matmul=footprint)
+        for projection in experts.projections:
+            if (held := projection.weight_format) and not experts.kernels.dequantizes_in_one_pass:
+                projection.weight_format = OneRunOfExperts(
+                    held.whole, held.count, lambda times: self._recorder.repeating(times)
+                )
 
     def trace(self, variant: TraceVariant, is_checkpointed: bool) -> Trace:
         # Each new try begins outside the handler: while an error lives, torch 2.11 keeps its checkpoint's hooks active.
@@ -234,7 +248,9 @@ class Tracer:
     def _loss(self, hidden: Tensor) -> Tensor:
         """Run the real objective, in one chunk: the recorder scales its logits to the chunks of a real micro-batch."""
         model, self._recorder.in_loss = self._training_model, True
-        log_probs = TargetLogProbs.of(self._traits.logits, hidden, model.head, model.batch)
+        log_probs = TargetLogProbs.of(
+            self._traits.logits, hidden, model.head, model.batch, CROSS_ENTROPY in self._fused
+        )
         loss = self._objective.loss(replace(log_probs, chunk=len(log_probs.targets), summed=chunked_loss), model.batch)
         note = partial(setattr, self._recorder, "in_loss")
         note(False)
@@ -245,7 +261,10 @@ class Tracer:
 
 
 class _CudaAutocast(TorchFunctionMode):
-    """Runs in fp32 the functions that CUDA's autocast does, and that the CPU's leaves in 16 bits."""
+    """Runs in fp32 the functions that CUDA's autocast does, and that the CPU's leaves in 16 bits.
+
+    Dropout also takes CUDA's form, which saves a mask of one byte where the CPU's saves the scaled noise.
+    """
 
     _IN_FP32 = frozenset(("layer_norm", "pow", "__pow__", "exp", "rsqrt", "softplus", "softmax", "log_softmax", "sum"))
 
@@ -254,6 +273,8 @@ class _CudaAutocast(TorchFunctionMode):
             return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
         kwargs = kwargs or {}
+        if func is functional.dropout and kwargs.get("training") and kwargs.get("p"):
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]
         is_listed = getattr(func, "__name__", "") in self._IN_FP32
         if is_listed and torch.is_autocast_enabled("cpu") and not kwargs.get("dtype"):
             args, kwargs = map(widened, args), {name: widened(value) for name, value in kwargs.items()}

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from launcher.kernels.selection import FusedKernels
 from launcher.model.formats.by_expert import ByExpert
 from launcher.model.skeleton import decoder_layers, replace_parameter
 from launcher.parallel.expert_group import ExpertGroup
@@ -60,7 +61,8 @@ class Experts:
     # Takes the output, and each row's expert.
     normalize: Callable[[Tensor, Tensor], Tensor] | None = None
     group: ExpertGroup = field(default_factory=ExpertGroup)
-    # Told at each call where each expert's tokens end among this rank's, and how many tokens this rank computed.
+    kernels: FusedKernels = field(default_factory=FusedKernels)
+    # Told at each call the experts that this rank's tokens chose, and how many rows this rank computed.
     observe: Callable[[Tensor, int], None] | None = None
 
     @property

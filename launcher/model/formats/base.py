@@ -49,7 +49,8 @@ class WeightFormat(ABC):
     @abstractmethod
     def dequantize_parts(self, *parts: Tensor) -> Tensor: ...
 
-    def dequantize(self, joined: Tensor) -> Tensor:
+    def dequantize(self, joined: Tensor, in_one_pass: bool = False) -> Tensor:
+        """Give the weight. `in_one_pass` asks for a Triton kernel, unless the format's own library has a kernel."""
         return self.dequantize_parts(*self.parts(joined))
 
     def divides_among(self, experts: int) -> bool:
@@ -68,8 +69,12 @@ class WeightFormat(ABC):
         """Dequantize some rows of `parts_by_expert`, which together have this shape."""
         return replace(self, shape=shape).dequantize_parts(*(part.flatten() for part in parts))
 
-    def multiply(self, inputs: Tensor, joined: Tensor) -> Tensor:
-        return inputs @ self.dequantize(joined).T
+    @abstractmethod
+    def dequantize_experts_in_one_pass(self, parts: list[Tensor], shape: torch.Size) -> Tensor:
+        """Do as `dequantize_experts` does, in one Triton kernel."""
+
+    def multiply(self, inputs: Tensor, joined: Tensor, in_one_pass: bool = False) -> Tensor:
+        return inputs @ self.dequantize(joined, in_one_pass).T
 
     def check_size(self, what: str) -> None:  # noqa: B027
         """Raise a refusal if the weight is too large for this format."""

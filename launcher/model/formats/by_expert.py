@@ -7,8 +7,9 @@ from torch import Tensor
 
 from launcher.model.formats.base import WeightFormat
 
-# A layer's experts are dequantized in about so many runs. More would save little memory, and cost launches.
-_RUNS = 16
+# A layer's experts are dequantized a run at a time. More runs save memory, and cost launches.
+_FEWEST_RUNS, _MOST_RUNS = 4, 16
+_WEIGHTS_PER_RUN = 2**26
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class ByExpert:
 
     @property
     def at_once(self) -> int:
-        return max(1, self.count // _RUNS)
+        fitting = _WEIGHTS_PER_RUN * self.count // self.shape.numel()
+        return max(1, self.count // _MOST_RUNS, min(fitting, self.count // _FEWEST_RUNS))
 
     @property
     def nbytes(self) -> int:
@@ -48,10 +50,11 @@ class ByExpert:
             target.copy_(part)
         return each.view(-1)
 
-    def matrices(self, some: Tensor) -> Tensor:
+    def matrices(self, some: Tensor, in_one_pass: bool = False) -> Tensor:
         """Dequantize the experts whose bytes are the rows of `some`."""
         shape = torch.Size([len(some) * self.shape[0] // self.count, *self.shape[1:]])
-        return self.whole.dequantize_experts(self._parts(some), shape).view(len(some), *self.matrix_shape)
+        dequantize = self.whole.dequantize_experts_in_one_pass if in_one_pass else self.whole.dequantize_experts
+        return dequantize(self._parts(some), shape).view(len(some), *self.matrix_shape)
 
     def dequantize(self, joined: Tensor) -> Tensor:
         return self.matrices(joined.view(self.count, -1)).view(self.shape)

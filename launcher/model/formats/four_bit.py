@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from launcher.errors import BadInput, Refusal
+from launcher.kernels import operators
 from launcher.libraries import load_bitsandbytes
 from launcher.model.formats.base import WeightFormat
 
@@ -89,7 +90,12 @@ class FourBit(WeightFormat):
         scales = scales.add_(offset.view(torch.float32)).view(-1).view(torch.uint8)
         return replace(self, shape=shape, nested=False).dequantize_parts(packed.flatten(), scales)
 
-    def multiply(self, inputs: Tensor, joined: Tensor) -> Tensor:
+    def dequantize_experts_in_one_pass(self, parts: list[Tensor], shape: torch.Size) -> Tensor:
+        out = parts[0].new_empty(shape, dtype=self.dtype)
+        operators.dequantize_4bit(out.view(len(parts[0]), -1), parts, *_codes(self.kind, out.device))
+        return out
+
+    def multiply(self, inputs: Tensor, joined: Tensor, in_one_pass: bool = False) -> Tensor:
         if self.shape[-1] % _BLOCK:  # The fused product has the fault that `dequantized` avoids.
             return super().multiply(inputs, joined)
         return load_bitsandbytes().matmul_4bit(inputs, *self._with_state(*self.parts(joined)))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from launcher.errors import BadInput
+from launcher.kernels import operators
 from launcher.model.formats.base import WeightFormat
 
 Block = tuple[int, int]
@@ -87,6 +88,18 @@ class Fp8(WeightFormat):
         return ScaledRows(values.view(torch.float8_e4m3fn).view(self.shape), by_row, self._block[1]).dequantize(
             self.dtype
         )
+
+    def dequantize(self, joined: Tensor, in_one_pass: bool = False) -> Tensor:
+        if not in_one_pass:
+            return super().dequantize(joined)
+        return self.dequantize_experts_in_one_pass(self.parts_by_expert(joined, self.shape[:-2].numel()), self.shape)
+
+    def dequantize_experts_in_one_pass(self, parts: list[Tensor], shape: torch.Size) -> Tensor:
+        values, scales = parts
+        out = values.new_empty(shape, dtype=self.dtype)
+        by_expert = out.view(len(values), -1, shape[-1])
+        operators.dequantize_fp8(by_expert, values, scales.view(torch.float32), list(self._block))
+        return out
 
     def _by_row(self, scales: Tensor) -> Tensor:
         return scales.repeat_interleave(self._block[0], -2)[..., : self.shape[-2], :]

@@ -28,9 +28,14 @@ class QuantizedLinear(nn.Module):
         self.out_features, self.in_features = weight_format.shape
         self.weight = _empty(weight_format)
         self.bias = bias
+        self.dequantizes_in_one_pass = False
+
+    def matrix(self, weight: Tensor) -> Tensor:
+        """Dequantize this module's `weight`, as [outputs, inputs]."""
+        return self.weight_format.dequantize(weight, self.dequantizes_in_one_pass)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        out = _Product.apply(inputs.to(self.weight_format.dtype), self.weight, self.weight_format)
+        out = _Product.apply(inputs.to(self.weight_format.dtype), self.weight, self)
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
 
@@ -38,14 +43,14 @@ class _Product(torch.autograd.Function):
     """The product with a quantized weight. It saves no view of the weight, which ZeRO-3 could then not free."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, weight_format: WeightFormat) -> Tensor:
-        ctx.weight_format = weight_format
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, linear: QuantizedLinear) -> Tensor:
+        ctx.linear = linear
         ctx.save_for_backward(weight)
-        return weight_format.multiply(inputs, weight)
+        return linear.weight_format.multiply(inputs, weight, linear.dequantizes_in_one_pass)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad @ ctx.weight_format.dequantize(*ctx.saved_tensors), None, None
+        return grad @ ctx.linear.matrix(*ctx.saved_tensors), None, None
 
 
 class _Dequantized(nn.Module):

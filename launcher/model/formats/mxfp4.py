@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from launcher.errors import BadInput
+from launcher.kernels import operators
 from launcher.model.formats.base import WeightFormat
 
 BLOCK = 32
@@ -56,3 +57,8 @@ class Mxfp4(WeightFormat):
     def dequantize_parts(self, *parts: Tensor) -> Tensor:
         blocks, exponents = parts
         return PackedBlocks(blocks, exponents.view(self._exponents_shape)).dequantize(self.dtype)
+
+    def dequantize_experts_in_one_pass(self, parts: list[Tensor], shape: torch.Size) -> Tensor:
+        out = parts[0].new_empty(*shape[:-2], shape[-1], shape[-2], dtype=self.dtype)
+        operators.dequantize_mxfp4(out.view(len(parts[0]), -1), *parts)
+        return out.mT

@@ -18,7 +18,8 @@ from launcher.recipe.schema import Recipe
 
 # With this many, attention's own tensors are the larger part of a layer's.
 TILES = 8
-_TILED_SHARE = 0.75  # Of a layer's work outside attention itself.
+# Of a layer's work outside attention itself, and of its launches, as counted on the stand-in CUDA.
+_TILED_SHARE, _TILED_LAUNCHES = 0.75, 0.4
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Tiling(Saving):
 
     def slowdown(self, is_checkpointed: bool) -> Slowdown:
         """Count each tile's own launches, and that it runs forward once more."""
-        return Slowdown(1 + _TILED_SHARE, 1 + _TILED_SHARE * (2 * TILES - 1), 1 + _TILED_SHARE * (TILES - 1))
+        return Slowdown(1 + _TILED_SHARE, 1 + _TILED_LAUNCHES * (2 * TILES - 1), 1 + _TILED_LAUNCHES * (TILES - 1))
 
 
 def tokenwise_modules(model: TrainingModel, layers: Iterable[nn.Module]) -> list[nn.Module]:

@@ -1,0 +1,39 @@
+"""What one traced operator does on a GPU: its launches, its arithmetic, and the memory that it moves."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+# Operators that are several kernels, as counted on the stand-in CUDA. bitsandbytes' matmul first dequantizes.
+_LAUNCHES = {"gemm_4bit": 4, "_grouped_mm": 2, "sort": 8, "topk": 2, "_embedding_bag_forward_only": 2}
+# How often a kernel reads or writes its first tensor, where that is not once.
+_PASSES_OVER_FIRST = {"cross_entropy": 3, "embedding": 0}
+
+
+@dataclass(frozen=True)
+class OperatorWork:
+    launches: int
+    flops: float
+    # Tensors, and how often each is read or written.
+    moved: list[tuple[Tensor, float]]
+
+
+def work_of(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> OperatorWork:
+    if name.startswith(("empty", "new_empty")):
+        return OperatorWork(0, 0, [])
+    if name == "grouped_matmul":  # It may be for some of the experts, which are taken to have their share of the rows.
+        out, rows, matrices, ends = inputs
+        share = len(matrices) / len(ends)
+        return OperatorWork(1, 2 * share * rows.numel() * out.shape[1], [(out, share), (rows, share), (matrices, 1)])
+    moved: list[tuple[Tensor, float]] = [(tensor, 1) for tensor in inputs + outputs]
+    if name in _PASSES_OVER_FIRST:
+        moved[0] = inputs[0], _PASSES_OVER_FIRST[name]
+    return OperatorWork(_LAUNCHES.get(name, 1), _flops(name, inputs, outputs), moved)
+
+
+def _flops(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> float:
+    if name in ("mm", "bmm", "_grouped_mm"):
+        return 2 * inputs[0].numel() * inputs[1].shape[-1]
+    if name in ("addmm", "addmm_", "grouped_outer"):
+        return 2 * inputs[1].numel() * inputs[2].shape[-1]
+    return 2 * inputs[0].numel() * outputs[0].shape[-1] if name == "gemm_4bit" else 0

@@ -1,0 +1,24 @@
+"""Keeping PyTorch's own operators from compiling anything behind a run's back."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@contextmanager
+def without_hidden_compiles() -> Iterator[None]:
+    """Turn off the paths that build a kernel for each new shape, or that need a compiler.
+
+    `scaled_dot_product_attention` prefers cuDNN on recent cards, which builds a plan for every length: for every
+    document of a model on its own attention, and for every token that is generated. From 2.13 on, torch also sends some
+    matmuls to a Triton kernel, which crashes without a C compiler and writes out of bounds past 2**31 elements.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(sdpa_kernel(_WITHOUT_CUDNN))
+        if python_native := getattr(torch.backends, "python_native", None):
+            stack.enter_context(python_native.triton.disabled())
+        yield

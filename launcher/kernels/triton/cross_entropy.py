@@ -1,0 +1,81 @@
+"""Cross-entropy and its gradient in two passes over a row of logits. Liger's waits for the device at every call."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_LARGEST_BLOCK = 8192
+
+
+def cross_entropy(
+    logits: Tensor, losses: Tensor, targets: Tensor, factors: Tensor | None, scale: float, cap: float
+) -> None:
+    """Write each row's loss, and overwrite `logits` with its gradient, times the row's factor if there are any.
+
+    logits: [rows, vocabulary], before the model's `scale` and `cap`, of which 0 is none.
+    losses, targets, factors: [rows].
+    """
+    rows, vocabulary = logits.shape
+    block = min(_LARGEST_BLOCK, triton.next_power_of_2(vocabulary))
+    _cross_entropy[(rows,)](
+        logits,
+        losses,
+        targets,
+        factors,
+        logits.stride(0),
+        VOCABULARY=vocabulary,
+        SCALE=scale,
+        CAP=cap,
+        BLOCK=block,
+        num_warps=max(1, block // 512),
+    )
+
+
+@triton.jit
+def _scaled_and_capped(raw, SCALE: tl.constexpr, CAP: tl.constexpr):
+    scaled = raw.to(tl.float32) * SCALE
+    if CAP > 0:
+        scaled = CAP * (2 * tl.sigmoid(scaled * (2 / CAP)) - 1)  # CAP * tanh(scaled / CAP)
+    return scaled
+
+
+# A chunk's targets begin anywhere.
+@triton.jit(do_not_specialize_on_alignment=["losses", "targets", "factors"])
+def _cross_entropy(
+    logits,
+    losses,
+    targets,
+    factors,
+    row_stride,
+    VOCABULARY: tl.constexpr,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * row_stride
+    target = tl.load(targets + row)
+
+    # The first pass keeps a running maximum, and a sum of exponentials relative to it.
+    maximum = -float("inf")
+    total = 0.0
+    target_logit = 0.0
+    for start in range(0, VOCABULARY, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        values = _scaled_and_capped(tl.load(logits + token, token < VOCABULARY, 0.0), SCALE, CAP)
+        values = tl.where(token < VOCABULARY, values, -float("inf"))
+        new_maximum = tl.maximum(maximum, tl.max(values))
+        total = total * tl.exp(maximum - new_maximum) + tl.sum(tl.exp(values - new_maximum))
+        maximum = new_maximum
+        target_logit += tl.sum(tl.where(token == target, values, 0.0))
+    tl.store(losses + row, tl.log(total) - (target_logit - maximum))
+
+    for start in range(0, VOCABULARY, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        values = _scaled_and_capped(tl.load(logits + token, token < VOCABULARY, 0.0), SCALE, CAP)
+        gradient = (tl.exp(values - maximum) / total - tl.where(token == target, 1.0, 0.0)) * SCALE
+        if CAP > 0:
+            gradient *= 1 - (values / CAP) * (values / CAP)
+        if factors is not None:
+            gradient *= tl.load(factors + row).to(tl.float32)
+        tl.store(logits + token, gradient, token < VOCABULARY)

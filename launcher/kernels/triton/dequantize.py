@@ -1,0 +1,106 @@
+"""Dequantizing in one pass, which reads the packed bytes and writes the weights. `model/formats/` has the layouts.
+
+Every input has a row for each expert, and may be a strided view. A linear module's weight is one expert.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_BLOCKS_PER_PROGRAM = 64
+_FP8_TILE = (16, 256)
+
+
+def dequantize_4bit(out: Tensor, parts: list[Tensor], levels: Tensor, scale_levels: Tensor) -> None:
+    """Dequantize bitsandbytes' 4 bits. out: [experts, weights]; `parts` are those of `FourBit.parts_by_expert`."""
+    packed, scales, *nested = parts
+    if nested:
+        second_scales, start, offset = nested
+        others = [second_scales.view(torch.float32), start.view(torch.int32), offset.view(torch.float32)]
+    else:
+        scales, others = scales.view(torch.float32), [None] * 3  # type: ignore[list-item]
+    blocks = scales.shape[1]
+    _dequantize_4bit[triton.cdiv(blocks, _BLOCKS_PER_PROGRAM), len(out)](
+        out, packed, scales, *others, levels, scale_levels, packed.stride(0), blocks, BLOCKS=_BLOCKS_PER_PROGRAM
+    )
+
+
+@triton.jit(do_not_specialize_on_alignment=["scales", "second_scales", "start", "offset"])
+def _dequantize_4bit(
+    out, packed, scales, second_scales, start, offset, levels, scale_levels, expert_bytes, blocks, BLOCKS: tl.constexpr
+):
+    expert = tl.program_id(1).to(tl.int64)
+    block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
+    inside = block < blocks
+    in_bytes, in_words = expert * expert_bytes, expert * (expert_bytes // 4)
+    if second_scales is None:
+        scale = tl.load(scales + in_words + block, inside, 0.0)
+    else:  # Double quantization: the scales are 8-bit levels themselves, with a scale for every 256.
+        level = tl.load(scale_levels + tl.load(scales + in_bytes + block, inside, 0).to(tl.int32))
+        second = tl.load(second_scales + in_words + (tl.load(start + in_words) + block) // 256, inside, 0.0)
+        scale = level * second + tl.load(offset + in_words)
+
+    # A block is 64 weights, two to a byte, the high half first.
+    pairs = tl.load(packed + in_bytes + block[:, None] * 32 + tl.arange(0, 32), inside[:, None], 0).to(tl.int32)
+    weights = tl.interleave(tl.load(levels + (pairs >> 4)), tl.load(levels + (pairs & 15))) * scale[:, None]
+    tl.store(out + (expert * blocks + block[:, None]) * 64 + tl.arange(0, 64), weights, inside[:, None])
+
+
+def dequantize_mxfp4(out: Tensor, packed: Tensor, exponents: Tensor) -> None:
+    """out: [experts, weights]; packed: [experts, weights / 2]; exponents: [experts, weights / 32]."""
+    blocks = exponents.shape[1]
+    _dequantize_mxfp4[triton.cdiv(blocks, _BLOCKS_PER_PROGRAM), len(out)](
+        out, packed, exponents, packed.stride(0), exponents.stride(0), blocks, BLOCKS=_BLOCKS_PER_PROGRAM
+    )
+
+
+@triton.jit(do_not_specialize_on_alignment=["exponents"])
+def _dequantize_mxfp4(out, packed, exponents, packed_stride, exponent_stride, blocks, BLOCKS: tl.constexpr):
+    expert = tl.program_id(1).to(tl.int64)
+    block = (tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS))[:, None]
+    inside = block < blocks
+    # A block is 32 weights, two to a byte, the low half first.
+    pairs = tl.load(packed + expert * packed_stride + block * 16 + tl.arange(0, 16), inside, 0).to(tl.int32)
+    codes = tl.interleave(pairs & 15, pairs >> 4)
+    # Placed in an fp16 number, a code's sign, exponent and mantissa make 2**-14 of its value.
+    values = (((codes & 8) << 12) | ((codes & 7) << 9)).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    # A block's exponent has the same bias as fp32's.
+    exponent = tl.load(exponents + expert * exponent_stride + block, inside, 0).to(tl.int32)
+    scale = tl.where(exponent == 0, 1 << 22, exponent << 23).to(tl.float32, bitcast=True)
+    tl.store(out + (expert * blocks + block) * 32 + tl.arange(0, 32), values * 16384.0 * scale, inside)
+
+
+def dequantize_fp8(out: Tensor, values: Tensor, scales: Tensor, block: list[int]) -> None:
+    """out: [experts, rows, columns]; values: [experts, rows * columns], as bytes; scales: [experts, blocks]."""
+    experts, rows, columns = out.shape
+    _dequantize_fp8[triton.cdiv(rows, _FP8_TILE[0]), triton.cdiv(columns, _FP8_TILE[1]), experts](
+        out, values, scales, values.stride(0), scales.stride(0), rows, columns, *block, *_FP8_TILE
+    )
+
+
+@triton.jit(do_not_specialize_on_alignment=["scales"])
+def _dequantize_fp8(
+    out,
+    values,
+    scales,
+    value_stride,
+    scale_stride,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+):
+    row = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
+    column = (tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS))[None, :]
+    expert = tl.program_id(2).to(tl.int64)
+    inside = (row < ROWS) & (column < COLUMNS)
+    bits = tl.load(values + expert * value_stride + row * COLUMNS + column, inside, 0).to(tl.int32)
+    # Ampere has no FP8. Placed in an fp16 number, the sign, exponent and mantissa make 2**-8 of the value.
+    value = (((bits & 128) << 8) | ((bits & 127) << 7)).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    value = tl.where((bits & 127) == 127, float("nan"), value * 256.0)
+    block = row // BLOCK_ROWS * ((COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS) + column // BLOCK_COLUMNS
+    scale = tl.load(scales + expert * scale_stride + block, inside, 0.0)
+    tl.store(out + (expert * ROWS + row) * COLUMNS + column, value * scale, inside)

@@ -1,0 +1,163 @@
+"""Matmuls for many experts in one launch. They read where each expert's rows end on the device, so nothing waits."""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Below this much shared memory, as on GeForce and workstation cards, three stages of the large tiles leave none over.
+_ROOM_FOR_LARGE_TILES = 128 * 1024
+
+
+@cache
+def _tile_rows(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 16  # Triton's interpreter, on tiny models.
+    card = torch.cuda.get_device_properties(device)
+    return 128 if card.shared_memory_per_block_optin > _ROOM_FOR_LARGE_TILES else 64  # type: ignore[attr-defined]
+
+
+def _block(size: int, largest: int) -> int:
+    return max(16, min(largest, triton.next_power_of_2(size)))
+
+
+def grouped_matmul(out: Tensor, rows: Tensor, matrices: Tensor, ends: Tensor, first: int) -> None:
+    """Multiply the rows of some experts, from number `first` on, by their matrices. Other rows of `out` are left.
+
+    out: [rows, outputs], contiguous; rows: [rows, inputs]; matrices: [some experts, inputs, outputs]; ends: [experts].
+    """
+    experts, inputs, outputs = matrices.shape
+    block_rows, block_outputs = _tile_rows(rows.device), _block(outputs, 128)
+    # The host does not know the experts' loads. This is enough tiles for any, and the spare ones end at once.
+    most_row_tiles = len(rows) // block_rows + experts
+    _grouped_matmul[(most_row_tiles * triton.cdiv(outputs, block_outputs),)](
+        out,
+        rows,
+        matrices,
+        ends,
+        first,
+        experts,
+        *rows.stride(),
+        *matrices.stride(),
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        BLOCK_EXPERTS=triton.next_power_of_2(len(ends)),
+        BLOCK_ROWS=block_rows,
+        BLOCK_INPUTS=_block(inputs, 128 // rows.itemsize),
+        BLOCK_OUTPUTS=block_outputs,
+        num_warps=8 if block_rows == block_outputs == 128 else 4,
+        num_stages=3,
+    )
+
+
+@triton.jit(do_not_specialize=["first", "experts"])
+def _grouped_matmul(
+    out,
+    rows,
+    matrices,
+    ends,
+    first,
+    experts,
+    row_stride,
+    row_input_stride,
+    expert_stride,
+    input_stride,
+    output_stride,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+):
+    # Neighbouring programs share their rows and their expert, and so find both in the L2 cache.
+    output_tiles = (OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
+    row_tile = tl.program_id(0) // output_tiles
+    output = tl.program_id(0) % output_tiles * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+
+    # Each expert's rows begin a new tile. Find the expert that this tile belongs to.
+    each = tl.arange(0, BLOCK_EXPERTS)
+    stops = tl.load(ends + first + each, each < experts, 0)
+    starts = tl.load(ends + first + each - 1, (each < experts) & (first + each > 0), 0)
+    tiles = (stops - starts + BLOCK_ROWS - 1) // BLOCK_ROWS
+    tile_stops = tl.cumsum(tiles, 0)
+    expert = tl.sum((tile_stops <= row_tile).to(tl.int32))
+    if expert >= experts:
+        return
+    first_row = tl.sum(tl.where(each == expert, starts + (row_tile - tile_stops + tiles) * BLOCK_ROWS, 0))
+    row = first_row.to(tl.int64) + tl.arange(0, BLOCK_ROWS)
+    is_own = (row < tl.sum(tl.where(each == expert, stops, 0)))[:, None]
+    is_output = (output < OUTPUTS)[None, :]
+
+    step = tl.arange(0, BLOCK_INPUTS)
+    left = rows + row[:, None] * row_stride + step[None, :] * row_input_stride
+    right = matrices + expert.to(tl.int64) * expert_stride + step[:, None] * input_stride
+    right += output[None, :] * output_stride
+    total = tl.zeros((BLOCK_ROWS, BLOCK_OUTPUTS), tl.float32)
+    for start in range(0, INPUTS, BLOCK_INPUTS):
+        is_input = start + step < INPUTS
+        some_rows = tl.load(left, is_own & is_input[None, :], 0.0)
+        some_weights = tl.load(right, is_input[:, None] & is_output, 0.0)
+        total = tl.dot(some_rows, some_weights, total, input_precision="ieee")
+        left += BLOCK_INPUTS * row_input_stride
+        right += BLOCK_INPUTS * input_stride
+    tl.store(out + row[:, None] * OUTPUTS + output[None, :], total, is_own & is_output)
+
+
+def grouped_outer(out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
+    """Give each expert `left.T @ right` over its own rows: the gradient of its matrix. With no rows, that is zeros.
+
+    out: [experts, height, width], contiguous; left: [rows, height]; right: [rows, width]; ends: [experts].
+    """
+    experts, height, width = out.shape
+    block_height, block_width = _block(height, _tile_rows(out.device)), _block(width, 128)
+    _grouped_outer[triton.cdiv(width, block_width), triton.cdiv(height, block_height), experts](
+        out,
+        left,
+        right,
+        ends,
+        *left.stride(),
+        *right.stride(),
+        HEIGHT=height,
+        WIDTH=width,
+        BLOCK_HEIGHT=block_height,
+        BLOCK_WIDTH=block_width,
+        BLOCK_ROWS=128 // left.itemsize,
+        num_warps=8 if block_height == block_width == 128 else 4,
+        num_stages=3,
+    )
+
+
+@triton.jit
+def _grouped_outer(
+    out,
+    left,
+    right,
+    ends,
+    left_row_stride,
+    left_stride,
+    right_row_stride,
+    right_stride,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_HEIGHT: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+):
+    across = (tl.program_id(0) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH))[None, :]
+    down = (tl.program_id(1) * BLOCK_HEIGHT + tl.arange(0, BLOCK_HEIGHT))[:, None]
+    expert = tl.program_id(2)
+    first_row = tl.load(ends + expert - 1, expert > 0, 0)
+    stop = tl.load(ends + expert)
+
+    total = tl.zeros((BLOCK_HEIGHT, BLOCK_WIDTH), tl.float32)
+    for start in range(first_row, stop, BLOCK_ROWS):
+        row = (start + tl.arange(0, BLOCK_ROWS)).to(tl.int64)
+        lefts = left + row[None, :] * left_row_stride + down * left_stride
+        rights = right + row[:, None] * right_row_stride + across * right_stride
+        some_left = tl.load(lefts, (row < stop)[None, :] & (down < HEIGHT), 0.0)
+        some_right = tl.load(rights, (row < stop)[:, None] & (across < WIDTH), 0.0)
+        total = tl.dot(some_left, some_right, total, input_precision="ieee")
+    tl.store(out + (expert.to(tl.int64) * HEIGHT + down) * WIDTH + across, total, (down < HEIGHT) & (across < WIDTH))

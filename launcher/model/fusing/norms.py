@@ -1,0 +1,38 @@
+"""Finding RMS norms."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from launcher.kernels import OFFSET_NORM
+from launcher.kernels.gates import WIDEST_ROW
+from launcher.kernels.norms import plain_norm
+from launcher.kernels.selection import FusedKernels
+from launcher.model.forwards import replace_forward
+from launcher.model.fusing.base import Fusion, gives, noise, takes_one_tensor, twin_forward
+
+
+def as_norm(module: nn.Module) -> Fusion | None:
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if not isinstance(eps, float) or not takes_one_tensor(module):
+        return None
+    own = dict(module.named_parameters())
+    if list(own) != ["weight"] or own["weight"].ndim != 1 or len(own["weight"]) > WIDEST_ROW:
+        return None
+    weight, hidden = noise(len(own["weight"])), noise(1, 3, len(own["weight"])) + 1
+    hidden[0, 0] *= eps**0.5  # Where it matters how eps comes in.
+    stock = twin_forward(module, weight=nn.Parameter(weight))
+    for offset in (0.0, 1.0):
+        if gives(stock, hidden, plain_norm(hidden, weight, eps, offset)):
+            return Fusion(OFFSET_NORM if offset else None, partial(_fuse, module, eps, offset))
+    return None
+
+
+def _fuse(module: Any, eps: float, offset: float, kernels: FusedKernels) -> None:
+    norm = kernels.offset_norm if offset else kernels.norm
+
+    def forward(hidden: Tensor) -> Tensor:
+        return norm(hidden, module.weight, eps, offset)
+
+    replace_forward(module, forward)
