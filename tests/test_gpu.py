@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tests.support.cases import cases, needs_liger
+from tests.support.cases import cases
 from tests.support.outcomes import Case
 
 pytestmark = pytest.mark.gpu
@@ -46,7 +46,6 @@ def test_in_bf16_it_follows_fp32(outcome):
 
 
 @needs_bf16
-@needs_liger
 @cases(*(on_gpus("strategy=fsdp train.liger=true", architecture) for architecture in ("qwen3", "gemma2")))
 def test_with_liger_it_follows_fp32(outcome):
     assert_follows_fp32(outcome)

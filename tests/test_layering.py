@@ -11,8 +11,9 @@ PACKAGE = Path(launcher.__file__).parent
 TREES = {file.relative_to(PACKAGE): ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")}
 ORDER = [
     "cli", "api", "jobs", "cluster", "planning", "training", "generation", "checks", "exporting", "runs", "engines",
-    "costs", "optim", "objectives", "model", "recurrent", "attention", "data", "reporting", "request", "hardware",
-    "recipe", "plans", "parallel", "libraries", "events", "signals", "disk", "places", "errors", "units",
+    "costs", "optim", "objectives", "model", "recurrent", "attention", "kernels", "data", "reporting", "request",
+    "hardware", "recipe", "plans", "parallel", "libraries", "events", "signals", "disk", "places",
+    "errors", "units",
 ]  # fmt: skip
 EVERY_MODULE = """
 import importlib, pkgutil, sys, types, torch, transformers

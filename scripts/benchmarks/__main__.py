@@ -7,6 +7,7 @@ from scripts.benchmarks import (
     answers,
     context,
     coverage,
+    cuda,
     data,
     experts,
     pairs_against_trl,
@@ -17,6 +18,7 @@ from scripts.benchmarks import (
 from scripts.benchmarks.harness import Bench, CannotRun
 
 BENCHMARKS = {
+    "cuda": cuda.default_step,
     "context-memory": context.memory,
     "hybrid-memory": context.hybrid_memory,
     "context-speed": context.speed,
@@ -44,12 +46,13 @@ BENCHMARKS = {
 }
 
 
-def main(names: list[str]) -> int:
+def main(arguments: list[str]) -> int:
+    names = [argument for argument in arguments if argument != "--tiny"]
     if unknown := [name for name in names if name not in BENCHMARKS]:
         print(f"There is no benchmark {unknown[0]}. Choose from: {', '.join(BENCHMARKS)}.", file=sys.stderr)
         return 2
     with tempfile.TemporaryDirectory(prefix="shardfit-bench-") as scratch:
-        bench = Bench(Path(scratch))
+        bench = Bench(Path(scratch), is_tiny="--tiny" in arguments)
         print(f"Measured on {bench.hardware}.")
         for name in names or BENCHMARKS:
             print(f"\n{name}", flush=True)
@@ -60,4 +63,5 @@ def main(names: list[str]) -> int:
     return 1 if bench.missed else 0
 
 
-sys.exit(main(sys.argv[1:]))
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

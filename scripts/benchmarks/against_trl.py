@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any
 
 import launcher
-from scripts.benchmarks.harness import SMOL, Bench, Result, later_seconds, mebibytes
+from scripts.benchmarks.harness import Bench, Result, later_seconds, mebibytes
 
 ROUNDS = 2
 _CHAT_ROWS = 16
@@ -47,7 +47,8 @@ class Work:
     def ours(self, *overrides: str, steps: int = 3) -> list[str]:
         data = [f"data.path={self.data}", f"data.max_length={self.length}", "data.packing=false"]
         train = [f"train.batch_size={self.rows}", f"train.steps={steps}", f"method.rank={self.rank}"]
-        return [f"model.name={self.model}", *data, *train, *overrides]
+        # Random ids include tokens that the model never learnt, for which `auto` would train the embeddings too.
+        return [f"model.name={self.model}", "method.embeddings=false", *data, *train, *overrides]
 
     def theirs(self, config: dict[str, Any], steps: int = 3) -> dict[str, Any]:
         config = {"max_steps": steps, "max_length": self.length} | config
@@ -64,7 +65,7 @@ def chat_work(bench: Bench) -> Work:
     chance = random.Random(0)
     lengths = [min(1024, int(chance.lognormvariate(5.0, 0.8)) + 10) for _ in range(_CHAT_ROWS)]
     prompts = [int(length * chance.uniform(0.1, 0.6)) for length in lengths]
-    return Work(SMOL, bench.data(lengths, 49152, prompts), _CHAT_ROWS, 1024)
+    return Work(bench.smol, bench.data(lengths, 49152, prompts), _CHAT_ROWS, 1024)
 
 
 def _passes(bench: Bench, rows: int) -> dict[str, Any]:
@@ -75,7 +76,7 @@ def _passes(bench: Bench, rows: int) -> dict[str, Any]:
 def alternate(bench: Bench, ours: list[str], theirs: list[dict[str, Any]], limit: int | None = None) -> list[float]:
     """The median seconds of a step: ours, then each of theirs."""
     seconds: list[list[float]] = [[] for _ in range(1 + len(theirs))]
-    for _ in range(ROUNDS):
+    for _ in bench.some(range(ROUNDS)):
         results = bench.run(bench.usual_ranks, "with_cached_memory", ours, memory_limit=limit)
         results += bench.run_peer(bench.usual_ranks, "with_cached_memory", *theirs)
         for job, result in zip(theirs, results[1:], strict=True):
@@ -105,13 +106,13 @@ def chat(bench: Bench) -> None:
         "padding-free": _passes(bench, share) | {"padding_free": True, "max_length": None},
         "packed": _passes(bench, 1) | {"packing": True},
     }
-    tuned = {name: NO_RECOMPUTATION | config for name, config in settings.items()}
+    tuned = {name: NO_RECOMPUTATION | config for name, config in bench.some(settings.items())}
     tried = bench.run_peer(bench.usual_ranks, "with_cached_memory", *(work.theirs(one, 2) for one in tuned.values()))
     seconds = {name: result["seconds"][-1] for name, result in zip(tuned, tried, strict=True)}
     name = min(seconds, key=seconds.__getitem__)
     peak = max(bench.run_peer(bench.usual_ranks, "peak_of_tensors", work.theirs(tuned[name], 1))[0]["peaks"])
     print("    TRL: " + "; ".join(f"{one} {time:.2f} s" for one, time in seconds.items()) + f"; {mebibytes(peak)}")
-    limit = None if bench.on_gpus else peak  # A GPU's limit would have to cover its overheads too.
+    limit = None if bench.on_gpus or bench.is_tiny else peak  # A GPU's limit would have to cover its overheads too.
     ours, default, fastest = alternate(
         bench, work.ours(), [work.theirs(_passes(bench, 8), 2), work.theirs(tuned[name])], limit
     )
@@ -143,7 +144,8 @@ def zero3(bench: Bench) -> None:
 def scaled_llama(bench: Bench) -> tuple[Path, int]:
     """Llama 3.1 8B at a sixteenth of its width has 1/256 of its weights, and so gets that share of an H100."""
     shape = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 8, "num_key_value_heads": 2}
-    model = bench.model("llama", **shape, num_hidden_layers=32, vocab_size=8016, max_position_embeddings=2**17)
+    layers = 2 if bench.is_tiny else 32
+    model = bench.model("llama", **shape, num_hidden_layers=layers, vocab_size=8016, max_position_embeddings=2**17)
     return model, 80 * 2**30 // 256
 
 
@@ -163,23 +165,25 @@ def longest_row(bench: Bench) -> None:
 
     # Each search starts from a guess, since one trial of a long row takes minutes.
     planned = launcher.plan(None, work(1024, 1).ours(*LEAN), cpu_ranks=ranks, memory_limit=cap).max_context
+    planned = min(planned, 4096) if bench.is_tiny else planned
     settings = {"DDP": ({}, 3300), "ZeRO-3": ({"deepspeed": LEAN_ZERO3}, 4200)}
     best = max(
-        longest(partial(their_peak, config), cap, guess, f"TRL on {name}") for name, (config, guess) in settings.items()
+        longest(bench, partial(their_peak, config), cap, guess, f"TRL on {name}")
+        for name, (config, guess) in bench.some(settings.items())
     )
-    ours = longest(our_peak, cap, planned, "shardfit")
+    ours = longest(bench, our_peak, cap, planned, "shardfit")
     bench.judge(
         f"longest sequence in {mebibytes(cap)} over TRL's", ours / best, f"{ours:,} against {best:,}", at_least=3
     )
 
 
-def longest(peak_at: Callable[[int], int], cap: int, length: int, name: str) -> int:
+def longest(bench: Bench, peak_at: Callable[[int], int], cap: int, length: int, name: str) -> int:
     """A length that was measured to fill from 97% to all of the cap, found by following the line through two."""
     earlier, earlier_peak = 0, 0
     for _ in range(8):
         peak = peak_at(length)
         print(f"    {name}: {length:,} tokens in {mebibytes(peak)}", flush=True)
-        if 0.97 * cap <= peak <= cap:
+        if 0.97 * cap <= peak <= cap or bench.is_tiny:
             return length
         slope = max((peak - earlier_peak) / (length - earlier), 1)
         earlier, earlier_peak = length, peak

@@ -31,7 +31,9 @@ def _run(words: str, cache: os.PathLike[str], expected: int = 0) -> tuple[float,
 
 def quick(bench: Bench) -> None:
     tickets, cache = shlex.quote(str(bundled_folder() / "samples" / "tickets.csv")), bench.folder / "answers"
-    planning = "plan deepseek-v3-lora --gpus 8xH200 --nodes 2"
+    planning = (
+        "plan long-context-8k --gpus 1xH100" if bench.is_tiny else "plan deepseek-v3-lora --gpus 8xH200 --nodes 2"
+    )
     _run(planning, cache)
     for what, words, code in (
         ("--help", "--help", 0),
@@ -40,15 +42,15 @@ def quick(bench: Bench) -> None:
         ("a wrong column", f"plan quickstart data.path={tickets} data.columns.prompt=Question", 2),
         ("a repeated plan", planning, 0),
     ):
-        seconds = median(_run(words, cache, code)[0] for _ in range(5))
+        seconds = median(_run(words, cache, code)[0] for _ in bench.some(range(5)))
         bench.judge(f"{what}, over 1 s", seconds, f"{seconds:.2f} s", at_most=1)
 
 
 def first_plans(bench: Bench) -> None:
     names, most_memory = yaml.safe_load((bundled_folder() / "shapes" / "names.yaml").read_text()), 0
-    for machine, words in MACHINES.items():
+    for machine, words in bench.some(MACHINES.items()):
         times = {}
-        for name in names:
+        for name in bench.some(names):
             # One of its layers, gathered with its gradients, is more than a card holds.
             method = "method=lora" if name.endswith("DeepSeek-V3") else ""
             times[name], memory = _run(f"plan model.name={name} {words} {method}", bench.folder / "first plans")

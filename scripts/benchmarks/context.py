@@ -39,7 +39,7 @@ def memory(bench: Bench) -> None:
 
 def hybrid_memory(bench: Bench) -> None:
     data = [f"data.path={bench.data([LENGTH], VOCABULARY)}", f"data.max_length={LENGTH}"]
-    settings = list(itertools.product(HYBRIDS, ("none", "full")))
+    settings = bench.some(itertools.product(HYBRIDS, ("none", "full")))
     models = {name: bench.model(name, **SHAPE, **shape, vocab_size=VOCABULARY) for name, shape in HYBRIDS.items()}
     common = [*data, "strategy=ring", "train.batch_size=1", "train.steps=2"]
     jobs = [[f"model.name={models[name]}", *common, f"train.recompute={recompute}"] for name, recompute in settings]
@@ -53,9 +53,10 @@ def hybrid_memory(bench: Bench) -> None:
 def speed(bench: Bench) -> None:
     packed = (6011, 3803, 2420, 1531, 1009, 640, 411, 263, 170, 126)
     targets = {"8,192 tokens": ((LENGTH,), 1.75), "16,384": ((2 * LENGTH,), 1.85), "16,384 packed": (packed, 1.6)}
+    targets = dict(bench.some(targets.items()))
     jobs = [[*_ring_job(bench, row), "train.steps=3", "train.recompute=none"] for row, _ in targets.values()]
     seconds: dict[tuple[str, int], list[float]] = defaultdict(list)
-    for ranks in (2, 1) * 2:
+    for ranks in (2, 1) * len(bench.some(range(2))):
         for name, result in zip(targets, bench.run(ranks, "nothing", *jobs), strict=True):
             seconds[name, ranks] += later_seconds(result)
     for name, (_, target) in targets.items():

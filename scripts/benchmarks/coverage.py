@@ -47,7 +47,7 @@ class Folders:
 
 
 def all_types(bench: Bench) -> None:
-    types = _chosen_types()
+    types = ["llama"] if bench.is_tiny else _chosen_types()
     folders = Folders(Path(os.environ.get("COVERAGE_MODELS") or bench.folder / "tiny").resolve(), bench.folder / "runs")
     for folder in (folders.models, folders.runs):
         folder.mkdir(parents=True, exist_ok=True)

@@ -13,11 +13,12 @@ from pathlib import Path
 import psutil
 
 from launcher.data.packing import pack_tightly
-from scripts.benchmarks.harness import SMOL, Bench, mebibytes
+from scripts.benchmarks.harness import Bench, mebibytes
 
 
 def scaling(bench: Bench) -> None:
-    (small_seconds, small_peak), (large_seconds, large_peak) = (_measure(bench, size) for size in (10**8, 10**9))
+    sizes = (10**4, 10**5) if bench.is_tiny else (10**8, 10**9)
+    (small_seconds, small_peak), (large_seconds, large_peak) = (_measure(bench, size) for size in sizes)
     times = f"{large_seconds:.0f} s against {small_seconds:.0f} s"
     bench.judge("time for ten times the text", large_seconds / small_seconds, times, at_most=11)
     bench.judge(
@@ -39,7 +40,7 @@ def _measure(bench: Bench, size: int) -> tuple[float, int]:
         while size > 0:
             start = chance.randrange(len(source) - 4000)
             size -= stream.write(json.dumps({"text": source[start : start + chance.randrange(200, 4000)]}) + "\n")
-    command = [sys.executable, "-m", "launcher", "data", f"model.name={SMOL}", f"data.path={file}"]
+    command = [sys.executable, "-m", "launcher", "data", f"model.name={bench.smol}", f"data.path={file}"]
     environment = os.environ | {"SHARDFIT_CACHE": str(bench.folder / "cache")}
     started, peak = time.perf_counter(), 0
     process = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)

@@ -16,7 +16,8 @@ _TARGETS = {
 
 
 def memory_traffic_and_speed(bench: Bench) -> None:
-    model = bench.model("qwen3_moe", **_SHAPE, vocab_size=_VOCABULARY, norm_topk_prob=True)
+    shape = _SHAPE | ({"num_experts": 16, "num_hidden_layers": 1} if bench.is_tiny else {})
+    model = bench.model("qwen3_moe", **shape, vocab_size=_VOCABULARY, norm_topk_prob=True)
     work = Work(model, bench.data([_TOKENS] * 2, _VOCABULARY), 2, _TOKENS)
     common = ["method.experts=true", "train.micro_batch_size=1"]
     jobs = [
@@ -30,7 +31,8 @@ def memory_traffic_and_speed(bench: Bench) -> None:
     theirs = work.theirs(NO_RECOMPUTATION | {"per_device_train_batch_size": 1, "router_aux_loss_coef": 0.0}) | {
         "targets": _TARGETS
     }
-    for name, layout in (("as planned", []), ("with spread experts", ["strategy=fsdp", "strategy.expert_parallel=2"])):
+    layouts = {"with spread experts": ["strategy=fsdp", "strategy.expert_parallel=2"], "as planned": []}
+    for name, layout in bench.some(layouts.items()):
         ours, peer = alternate(bench, work.ours(*common, *layout), [theirs])
         bench.judge(f"speed over TRL's, {name}", peer / ours, step_times(ours, peer), at_least=1.5)
 
@@ -47,7 +49,7 @@ def lopsided_routing(bench: Bench) -> None:
     ranks = min(4, bench.most_ranks)
     common = [f"model.name={model}", f"data.path={bench.data([_TOKENS] * ranks, 1000)}", f"data.max_length={_TOKENS}"]
     common += ["strategy=fsdp", f"strategy.expert_parallel={ranks}", f"train.batch_size={ranks}", "train.steps=2"]
-    settings = [["method=full", "train.recompute=none"], ["method.experts=true", "train.recompute=full"]]
+    settings = bench.some([["method=full", "train.recompute=none"], ["method.experts=true", "train.recompute=full"]])
     results = bench.run(ranks, "peak_of_tensors", *(common + setting for setting in settings))
     for setting, result in zip(settings, results, strict=True):
         if any(rank["routed_tokens"] for rank in result["audit"]["ranks"][1:]):

@@ -9,7 +9,7 @@ from typing import Any
 
 import launcher
 from scripts.benchmarks.against_trl import LEAN, LEAN_ZERO3, NO_RECOMPUTATION, Work, longest, scaled_llama
-from scripts.benchmarks.harness import SMOL, Bench, Result, later_seconds, mebibytes
+from scripts.benchmarks.harness import Bench, Result, later_seconds, mebibytes
 
 _PAIRS = 8
 _DPO = "objective=dpo"
@@ -25,13 +25,14 @@ def speed_and_length(bench: Bench) -> None:
     chats = [(reply(), reply(), chance.uniform(0.1, 0.6)) for _ in range(_PAIRS)]
     _speed(bench, "chat pairs", [(int((c + r) / 2 * share / (1 - share)), c, r) for c, r, share in chats], 1.5)
     briefs = [(reply() // 4, reply() // 4) for _ in range(_PAIRS)]
-    _speed(bench, "prompts of ten times the replies", [(5 * (c + r), c, r) for c, r in briefs], 2)
+    if not bench.is_tiny:
+        _speed(bench, "prompts of ten times the replies", [(5 * (c + r), c, r) for c, r in briefs], 2)
     _longest_pair(bench)
 
 
 def _speed(bench: Bench, what: str, sizes: list[tuple[int, int, int]], target: float) -> None:
     """One epoch sees each pair once, so its cost is that of a step and of scoring it with the reference."""
-    work, ranks = Work(SMOL, bench.pairs(sizes, 49152), _PAIRS, 2048), bench.usual_ranks
+    work, ranks = Work(bench.smol, bench.pairs(sizes, 49152), _PAIRS, 2048), bench.usual_ranks
     share = _PAIRS // ranks
 
     def in_passes(pairs: int) -> dict[str, Any]:
@@ -82,9 +83,10 @@ def _longest_pair(bench: Bench) -> None:
 
     settings = {"DDP": ({}, 1650), "ZeRO-3": ({"deepspeed": LEAN_ZERO3}, 2100)}
     best = max(
-        longest(partial(their_peak, config), cap, guess, f"TRL on {name}") for name, (config, guess) in settings.items()
+        longest(bench, partial(their_peak, config), cap, guess, f"TRL on {name}")
+        for name, (config, guess) in bench.some(settings.items())
     )
     # The plan's length is for two replies with no prompt, which are a third more tokens.
     planned = launcher.plan(None, work(1024, 1).ours(_DPO, *LEAN), cpu_ranks=ranks, memory_limit=cap).max_context
-    ours = longest(our_peak, cap, planned * 4 // 3, "shardfit")
+    ours = longest(bench, our_peak, cap, 4096 if bench.is_tiny else planned * 4 // 3, "shardfit")
     bench.judge(f"longest pair in {mebibytes(cap)} over TRL's", ours / best, f"{ours:,} against {best:,}", at_least=4)

@@ -210,7 +210,7 @@ def _data(bench: Bench, length: int, overrides: list[str]) -> Path:
 
 
 def _compare(bench: Bench, models: dict[str, Path], listed: list[Setting]) -> None:
-    errors = []
+    errors, listed = [], bench.some(listed)
     for ranks, group in itertools.groupby(sorted(listed, key=lambda setting: setting[0]), lambda setting: setting[0]):
         if ranks > bench.most_ranks:
             continue
@@ -250,7 +250,7 @@ def host_memory(bench: Bench) -> None:
         raise CannotRun("on a GPU, scripts/gpu-check records the pinned memory")
     model = bench.model("llama", **_GROUPED | {"num_hidden_layers": 24}, vocab_size=1000)
     lengths = {"activations": [1536, 90, 400, 700, 200, 1100], "optimizer": [64, 20] * 3, "all": [256, 20, 90] * 2}
-    settings = list(itertools.product(("fsdp", "zero3"), lengths))
+    settings = bench.some(itertools.product(("fsdp", "zero3"), lengths))
     jobs = [
         [
             *(f"model.name={model}", f"data.path={bench.data(lengths[offload], 1000)}", "data.packing=false"),

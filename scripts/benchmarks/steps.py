@@ -28,9 +28,12 @@ def utilisation(bench: Bench) -> None:
     job = [f"model.name={model}", f"data.path={bench.data([length] * 4 * ranks, vocabulary)}", "method=full"]
     job += [f"data.max_length={length}", f"train.batch_size={4 * ranks}", "train.steps=5"]
     (result,) = bench.run(ranks, "nothing", job)
+    length = bench.scaled(length)
     per_token = 6 * (result["plan"]["parameters"] - vocabulary * hidden) + 6 * layers * hidden * length
     reached = 4 * length * per_token / median(later_seconds(result))
-    peak = _product_flops(4 * hidden, DTYPES[result["plan"]["precision"]], "cuda" if bench.on_gpus else "cpu")
+    peak = _product_flops(
+        bench.scaled(4 * hidden), DTYPES[result["plan"]["precision"]], "cuda" if bench.on_gpus else "cpu"
+    )
     print(f"  model FLOPs utilisation: {reached / peak:.0%} ({reached / 1e9:,.0f} of {peak / 1e9:,.0f} GFLOP/s a rank)")
 
 

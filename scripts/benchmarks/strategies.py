@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from scripts.benchmarks.harness import SMOL, Bench, later_seconds, mebibytes
+from scripts.benchmarks.harness import Bench, later_seconds, mebibytes
 
 # SmolLM2's embedding, and one of its layers.
 _EMBEDDING, _LAYER = 49152 * 576, 3_540_096
@@ -14,7 +14,7 @@ def pipeline(bench: Bench) -> None:
     job = [f"model.name={model}", f"data.path={data}", "data.packing=false", "strategy=pipeline", "train.steps=4"]
     job += ["train.batch_size=8", "train.micro_batch_size=1", "train.recompute=none"]
     seconds: dict[str, list[float]] = {"nothing": [], "one_in_flight": []}
-    for schedule in [*seconds] * 2:
+    for schedule in [*seconds] * len(bench.some(range(2))):
         (result,) = bench.run(2, schedule, job)
         seconds[schedule] += later_seconds(result)
     ours, naive = map(median, seconds.values())
@@ -25,15 +25,17 @@ def pipeline(bench: Bench) -> None:
 
 def loading(bench: Bench) -> None:
     common = [
-        f"model.name={SMOL}",
+        f"model.name={bench.smol}",
         f"data.path={bench.data([8, 8], 1000)}",
         "data.packing=false",
         "optimizer.name=sgd",
     ]
     # The model's nine heads allow Ulysses three ranks and not two.
-    for ranks, strategies in ((2, ("pipeline", "fsdp", "zero3", "ring")), (3, ("ulysses",))):
+    for ranks, strategies in bench.some([(2, ("pipeline", "fsdp", "zero3", "ring")), (3, ("ulysses",))]):
         choices = [
-            [f"strategy={name}", f"method={method}"] for name in strategies for method in ("full", "lora", "qlora")
+            [f"strategy={name}", f"method={method}"]
+            for name in strategies
+            for method in bench.some(("full", "lora", "qlora"))
         ]
         results = bench.run(ranks, "loading_memory", *([*common, *choice] for choice in choices))
         for choice, result in zip(choices, results, strict=True):

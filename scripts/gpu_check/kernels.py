@@ -1,5 +1,6 @@
 """Every kernel against plain arithmetic, and the speed of each attention kernel."""
 
+import time
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -12,8 +13,23 @@ from launcher.attention.kernels.base import Scoring
 from launcher.attention.kernels.packages import PACKAGES, is_installed
 from launcher.attention.ring import RingAttention
 from launcher.checks.attention_choice import AttentionTrial, attention_seconds
-from launcher.checks.kernel_checks import KernelsInUse, attention_error, check_kernels, error_limit
+from launcher.checks.comparing import error_limit, worst_distance
+from launcher.checks.fused_choice import fused_error
+from launcher.checks.kernel_checks import KernelsInUse, attention_error, check_kernels
 from launcher.checks.recurrent_choice import recurrent_error
+from launcher.kernels import (
+    CROSS_ENTROPY,
+    DEQUANTIZATION,
+    GATE,
+    GROUPED_MATMUL,
+    KAHAN_UPDATE,
+    LIGER,
+    OFFSET_NORM,
+    ROTARY,
+    TRITON,
+)
+from launcher.kernels.grouped import GROUPED_MATMULS, Grouping
+from launcher.model.formats.four_bit import FourBit
 from launcher.model.formats.storage import Fp8Storage, Mxfp4Storage
 from launcher.model.logits import LogitRule
 from launcher.model.traits import AttentionSite
@@ -39,7 +55,7 @@ def kernels(rig: Rig) -> Checks:
     optimizer = load_recipe(None, ["model.name=none"]).optimizer
     plain = KernelsInUse(rig.precision, LogitRule())
     others = {
-        "loss": plain,
+        "loss, RMS norm and LoRA linear": plain,
         "capped loss": replace(plain, logits=LogitRule(cap=30.0)),
         **{
             name: replace(plain, optimizer=optimizer.model_copy(update={"name": name}))
@@ -50,12 +66,26 @@ def kernels(rig: Rig) -> Checks:
         "FP8 weights": replace(plain, storage=Fp8Storage((128, 128))),
         "MXFP4 weights": replace(plain, storage=Mxfp4Storage()),
         "host offload": replace(plain, offloads_activations=True),
-        "Liger": replace(plain, liger=True),
+    }
+    capped, pure = others["capped loss"], others["adamw in pure bf16"]
+    formats = {"4-bit": FourBit, "FP8": Fp8Storage((128, 128)).make_format, "MXFP4": Mxfp4Storage().make_format}
+    fused = {
+        "Liger's gates": (GATE, LIGER, plain),
+        **{f"Triton {name}": (name, TRITON, plain) for name in (OFFSET_NORM, ROTARY, CROSS_ENTROPY)},
+        "Triton cross-entropy, capped": (CROSS_ENTROPY, TRITON, capped),
+        "Triton Kahan update": (KAHAN_UPDATE, TRITON, pure),
+        **{
+            f"Triton {name} experts": (DEQUANTIZATION, TRITON, replace(plain, make_format=make))
+            for name, make in formats.items()
+        },
     }
     return {
         **{f"{name} attention": partial(_attention, rig, name, _LLAMA) for name in (*_FUSED, "tiled")},
         **{site.operation.title: partial(_recurrent, rig, site) for site in _RECURRENT},
         **{name: partial(_other, rig, arithmetic) for name, arithmetic in others.items()},
+        **{name: partial(_fused, rig, *settings) for name, settings in fused.items()},
+        **{f"{GROUPED_MATMUL} by {name}": partial(_grouped, rig, name, plain) for name in GROUPED_MATMULS},
+        "cudnn attention, a ragged long block": partial(_cut_block, rig),
         **{f"{name} attention, capped": partial(_attention, rig, name, _GEMMA_2) for name in PACKAGES},
         **{f"{name} attention, dropout": partial(_dropout, rig, name) for name in ("torch-flash", "tiled")},
     }
@@ -123,12 +153,50 @@ def _dropout(rig: Rig, name: str) -> Figures:
     return figures
 
 
+def _fused(rig: Rig, operation: str, name: str, used: KernelsInUse) -> Figures:
+    if name in (LIGER, TRITON) and (rig.is_rehearsal or rig.precision == "fp16"):
+        raise Skipped("it needs an Ampere card or later")
+    figures: Figures = {"error": round(error := fused_error(operation, name, used, rig.device), 5)}
+    if not error < error_limit(rig.dtype):
+        raise Missed(f"it is off by {error:.1%} from plain arithmetic", figures)
+    return figures
+
+
+def _grouped(rig: Rig, name: str, used: KernelsInUse) -> Figures:
+    """The speed is of Qwen3-30B-A3B's first projection, on 4,096 tokens that are spread evenly over its experts."""
+    figures = _fused(rig, GROUPED_MATMUL, name, used)
+    experts, each, inputs, outputs = (4, 8, 16, 16) if rig.is_rehearsal else (128, 256, 2048, 1536)
+    rows = torch.randn(experts * each, inputs, dtype=rig.dtype, device=rig.device)
+    matrices = torch.randn(experts, outputs, inputs, dtype=rig.dtype, device=rig.device).mT
+    numbers = torch.arange(experts, device=rig.device)
+    grouping, seconds = Grouping(numbers.repeat_interleave(each), ((numbers + 1) * each).int()), []
+    for _ in range(5):
+        started = time.perf_counter()
+        GROUPED_MATMULS[name].multiply(rows, matrices, grouping)[-1, -1].item()
+        seconds.append(time.perf_counter() - started)
+    return figures | {"teraflops": round(2 * rows.numel() * outputs / min(seconds) / 1e12, 3)}
+
+
+def _cut_block(rig: Rig) -> Figures:
+    """A document that cuDNN and flash share, against flash alone."""
+    _require(rig, "cudnn", _LLAMA)
+    tokens, results = 17001, []
+    *inputs, push = (torch.randn(tokens, heads, 128, dtype=rig.dtype, device=rig.device) for heads in (4, 2, 2, 4))
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    for name in ("cudnn", "torch-flash"):
+        attention = RingAttention(contiguous_shares([tokens], 1), ContextGroup(), make_kernel(name, rig.device.type))
+        out = attention(*inputs, Scoring(128**-0.5))
+        results.append([tensor.float().cpu() for tensor in (out, *torch.autograd.grad(out, inputs, push))])
+    figures: Figures = {"error": round(error := worst_distance(*results), 5)}
+    if not error < error_limit(rig.dtype):
+        raise Missed(f"it is off by {error:.1%} from flash", figures)
+    return figures
+
+
 def _other(rig: Rig, arithmetic: KernelsInUse) -> Figures:
-    if rig.is_rehearsal and (arithmetic.liger or arithmetic.compiles):
+    if rig.is_rehearsal and arithmetic.compiles:
         raise Skipped("a rehearsal compiles nothing")
-    if arithmetic.liger and not find_spec("liger_kernel"):
-        raise Skipped("Liger is not installed")
-    if rig.precision == "fp16" and (arithmetic.liger or arithmetic.precision == "bf16-pure"):
+    if rig.precision == "fp16" and arithmetic.precision == "bf16-pure":
         raise Skipped("it needs an Ampere card or later")
     if problem := check_kernels(rig.hardware.devices[0], arithmetic):
         raise RuntimeError(problem)

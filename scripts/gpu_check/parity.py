@@ -9,13 +9,14 @@ import torch
 
 import launcher
 from scripts.gpu_check.rig import Checks, Figures, Missed, Rig, Skipped
-from tests.support import reference, tiny
+from tests.support import pairs, reference, tiny
 from tests.support.outcomes import Case, Inputs
 
 _STRATEGIES = ("ddp", "pipeline", "fsdp", "zero3", "ring", "ulysses")
 _SAVINGS = "train.recompute=full train.tile=true train.keep_attention=true"
 # The tiny models' products are then exact, whatever kernel the card would get.
-_EXACT = "train.precision=fp32 model.attention=tiled train.liger=false"
+_EXACT = "train.precision=fp32 model.attention=tiled train.liger=false train.triton=false"
+_PAIRS = {"pairs": pairs.MIXED, "batch_size": 3, "learning_rate": 0.02, "steps": 2}
 
 
 def methods(rig: Rig) -> Checks:
@@ -28,6 +29,9 @@ def methods(rig: Rig) -> Checks:
         "Mamba-2 hybrid": Case(1, "strategy=ddp", "granite4", "lora", packing=True),
         "LoRA on 4-bit experts": Case(1, "strategy=ddp method.experts=true", "mixtral", "qlora"),
         "MXFP4 experts": Case(1, "strategy=ddp", "gpt-oss-mxfp4", "lora"),
+        "pairs, on the fused loss": Case(
+            1, "objective=orpo strategy=ddp train.precision=fp32 model.attention=tiled", "qwen3", **_PAIRS
+        ),
         "DoRA": Case(1, "strategy=fsdp method.dora=true", "qwen3", "lora"),
     }
     one_step = checks(rig, {name: replace(case, steps=1) for name, case in listed.items()})
@@ -50,6 +54,8 @@ def strategies(rig: Rig) -> Checks:
             "spread experts": Case(
                 2, "strategy=fsdp strategy.expert_parallel=2 method.experts=true", "mixtral", "lora"
             ),
+            "spread experts in fp32": Case(2, f"strategy=fsdp strategy.expert_parallel=2 {_EXACT}", "mixtral", steps=2),
+            "pairs on a ring": Case(2, f"objective=dpo strategy=ring {_EXACT}", **_PAIRS),
             "pipeline, full": Case(2, "strategy=pipeline", "qwen3"),
             "fsdp, offloaded optimizer": Case(2, "strategy=fsdp strategy.offload=optimizer"),
             "zero3, offloaded optimizer": Case(2, "strategy=zero3 strategy.offload=optimizer"),
@@ -75,9 +81,14 @@ def _compare(rig: Rig, inputs: Inputs, case: Case) -> Figures:
     launcher.train(None, overrides, cpu_ranks=rig.cpu_ranks)
     if outcome is None:
         return {}
-    figures: Figures = {"attention": outcome.json("plan.json")["attention"], "last_loss": outcome.metrics[-1]["loss"]}
+    kernels = {kernel["operation"]: kernel["name"] for kernel in outcome.json("plan.json")["kernels"]}
+    figures: Figures = {"kernels": kernels, "last_loss": outcome.metrics[-1]["loss"]}
     try:
-        if case.dtype == torch.float32:
+        if case.pairs:
+            pairs.assert_equals_one_process(outcome)
+        elif case.dtype == torch.float32 and "expert_parallel" in case.overrides:
+            outcome.assert_equals_one_process()
+        elif case.dtype == torch.float32:
             outcome.assert_holds_its_share(outcome.assert_equals_one_process())
         else:
             ours, plain = outcome.assert_follows_fp32()

@@ -12,7 +12,7 @@ from torch.nn.attention import flex_attention
 
 from launcher import BadInput, Refusal
 from launcher.attention.kernels import KernelNeeds, candidate_kernels, flex, make_kernel, obstacle
-from launcher.attention.kernels.aten import suits_cudnn
+from launcher.attention.kernels.aten import cudnn_part
 from launcher.attention.kernels.base import Scoring, Sequences
 from launcher.attention.kernels.packages import PACKAGES, is_installed
 from launcher.planning.kernels import usable_kernels
@@ -40,8 +40,8 @@ def test_the_private_cuda_operators_take_our_arguments(name, causal, window):
 
 def test_cudnn_gets_long_blocks_whose_shape_recurs_or_pays_for_its_plan():
     lengths = [512, 1024, 4096, 4097, 16383, 16385]
-    assert [length for length in lengths if suits_cudnn(length, length)] == [1024, 4096, 16385]
-    assert not suits_cudnn(4096, 4095)
+    assert [part[0] for length in lengths if (part := cudnn_part(length, length))] == [1024, 4096, 16384]
+    assert (cudnn_part(4096, 4095), cudnn_part(21000, 16896)) == (None, (20480, 16384))
 
 
 def flash_attn_stand_ins(name):

@@ -37,7 +37,7 @@ def test_a_run_from_start_to_finish_and_again(job, tmp_path):
     assert "\x1b" not in first.stderr
     assert {"recipe.yaml", "plan.json", "metrics.jsonl", "audit.json", "model"} <= {path.name for path in run.iterdir()}
     metrics = tiny.read_jsonl(run / "metrics.jsonl")
-    assert set(metrics[1]) == {"step", "loss", "grad_norm", "lr", "tokens", "targets", "seconds", "eval_loss"}
+    assert set(metrics[1]) == {"step", "loss", "grad_norm", "lr", "tokens", "targets", "seconds", "mfu", "eval_loss"}
     assert AutoTokenizer.from_pretrained(run / "model").chat_template
 
     again = command.run("train", run / "recipe.yaml", f"output.dir={run}", "--cpu-ranks", 1, "--json")

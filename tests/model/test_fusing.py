@@ -1,4 +1,4 @@
-"""Liger's kernels, run by Triton's interpreter, and compiled layers."""
+"""The fused kernels in a model, run by Triton's interpreter, and compiled layers."""
 
 from functools import partial
 
@@ -7,14 +7,16 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from launcher import BadInput, Refusal, load_recipe
-from launcher.model.fusing import fusable
+from launcher.kernels import FUSED_OPERATIONS
+from launcher.model.fusing import find_fusions
 from tests.support import in_process, tiny
-from tests.support.cases import cases, needs_liger
+from tests.support.cases import cases
 from tests.support.outcomes import Case
 from tests.support.planning import answer
 
 LLAMA = "model.name=meta-llama/Llama-3.1-8B"
-SHORT = {"sizes": (7, 3, 5, 4), "batch_size": 2}
+SHORT = {"sizes": (7, 3, 5, 4), "batch_size": 2, "steps": 2}
+FUSED = "train.liger=true train.triton=true"
 
 
 def fused_in(architecture, change=lambda layer: None, **changes):
@@ -22,35 +24,49 @@ def fused_in(architecture, change=lambda layer: None, **changes):
         model = AutoModelForCausalLM.from_config(tiny.tiny_config(architecture, **changes))
     layer = next(module for name, module in model.named_modules() if name.endswith(".0"))
     change(layer)
-    found = {module for module, _ in fusable(model)}
+    found = {module for module, _ in find_fusions(model)}
     return {name.rpartition(".")[2] for name, module in layer.named_modules() if module in found}
 
 
 def test_only_modules_that_compute_the_same_are_replaced():
-    norms = {"input_layernorm", "post_attention_layernorm"}
-    assert fused_in("llama") == {*norms, "mlp"}
-    assert fused_in("qwen3") == {*norms, "mlp", "q_norm", "k_norm"}
-    assert fused_in("gemma2") == {*norms, "mlp", "pre_feedforward_layernorm", "post_feedforward_layernorm"}
-    assert fused_in("cohere") == {"mlp"}  # Its norm subtracts the mean.
+    usual = {"input_layernorm", "post_attention_layernorm", "self_attn"}
+    assert fused_in("llama") == {*usual, "mlp"}
+    assert fused_in("qwen3") == {*usual, "mlp", "q_norm", "k_norm"}
+    assert fused_in("gemma2") == {*usual, "mlp", "pre_feedforward_layernorm", "post_feedforward_layernorm"}
+    assert fused_in("phi3") == {*usual, "mlp"}  # Its gate and its input come from one projection.
+    assert fused_in("mixtral") == {*usual, "experts"}
+    assert fused_in("gpt-oss") == usual  # Its experts clamp their gates.
+    assert fused_in("cohere") == {"mlp"}  # Its norm subtracts the mean, and it rotates neighbouring channels.
     assert fused_in("gpt2") == set()
-    assert fused_in("llama", hidden_act="gelu") == norms  # Liger's is the tanh form.
+    assert fused_in("llama", hidden_act="gelu") == usual  # Liger's is the tanh form.
     clamped = torch.nn.Sequential(torch.nn.Hardtanh(-7, 7), torch.nn.SiLU())
-    assert fused_in("llama", lambda layer: setattr(layer.mlp, "act_fn", clamped)) == norms
+    assert fused_in("llama", lambda layer: setattr(layer.mlp, "act_fn", clamped)) == usual
 
 
-@needs_liger
 @cases(
-    Case(2, "strategy=fsdp train.liger=true train.recompute=2", "qwen3", **SHORT),
-    Case(2, "strategy=ring train.liger=true train.tile=true", "gemma2", "qlora", **SHORT),
-    Case(2, "strategy=zero3 train.liger=true", "llama", "lora", **SHORT),
+    Case(2, f"strategy=fsdp {FUSED} train.recompute=2", "qwen3", **SHORT),
+    Case(2, f"strategy=ring {FUSED} train.tile=true", "gemma2", "qlora", **SHORT),
+    Case(2, f"strategy=zero3 {FUSED}", "phi3", "lora", **SHORT),
+    Case(2, f"strategy=pipeline {FUSED}", "qwen3_5", **SHORT),
+    Case(2, f"strategy=fsdp strategy.expert_parallel=2 {FUSED} method.experts=true", "mixtral", "qlora", **SHORT),
+    Case(2, "strategy=ddp train.triton=true", "gpt-oss-mxfp4", "lora", **SHORT),
+    Case(2, f"strategy=ddp {FUSED}", "deepseek-fp8", "lora", **SHORT),
 )
-def test_with_liger_the_result_is_that_of_one_process(outcome):
+def test_on_the_fused_kernels_the_result_is_that_of_one_process(outcome):
     outcome.assert_equals_one_process()
-    assert outcome.json("plan.json")["liger"]
+    plan = outcome.json("plan.json")
+    assert plan["liger"] == ("liger" in outcome.case.overrides)
+    assert {"triton"} <= {kernel["name"] for kernel in plan["kernels"] if kernel["operation"] in FUSED_OPERATIONS}
 
 
-@needs_liger
-@cases(Case(2, "strategy=ddp train.liger=true", probe="liger_footprints", steps=1, **SHORT))
+@cases(Case(2, f"strategy=ddp {FUSED}", probe="wrong_rotary_kernel", **SHORT))
+def test_a_wrong_kernel_that_was_asked_for_is_refused_by_name(outcome):
+    assert all(
+        "triton rotary embedding kernel is off" in error and "train.triton=auto" in error for error in outcome.errors
+    )
+
+
+@cases(Case(2, "strategy=ddp train.liger=true", probe="liger_footprints", **SHORT))
 def test_the_planners_stand_ins_allocate_and_save_what_ligers_kernels_do(outcome):
     assert outcome.metrics
     real, stand_ins = outcome.probed[0]
@@ -58,12 +74,13 @@ def test_the_planners_stand_ins_allocate_and_save_what_ligers_kernels_do(outcome
     assert all(allocated and saved for allocated, saved in real)
 
 
-def test_the_plan_counts_what_liger_saves():
+def test_the_plan_takes_the_fused_kernels_by_default_and_counts_what_they_save():
     job = [LLAMA, "train.recompute=none", "train.micro_batch_size=1"]
-    plain, fused = (answer(None, [*job, f"train.liger={it}"], gpus="1xH100") for it in ("auto", "true"))
+    plain, fused = (answer(None, job + off, gpus="1xH100") for off in (["train.liger=false", "train.triton=false"], []))
     assert (plain.liger, fused.liger) == (False, True)
-    assert fused.devices[0].activations_bytes < 0.8 * plain.devices[0].activations_bytes
-    assert fused.step_seconds < plain.step_seconds
+    assert [kernel.name for kernel in fused.kernels] == ["cudnn", "liger", "triton", "triton"]
+    assert fused.devices[0].activations_bytes < 0.9 * plain.devices[0].activations_bytes
+    assert fused.step_seconds < plain.step_seconds and fused.launches < plain.launches
 
 
 def test_liger_is_refused_where_it_cannot_run():

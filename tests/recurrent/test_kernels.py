@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,13 +12,13 @@ from hypothesis import strategies as st
 
 from launcher.checks.recurrent_choice import recurrent_error
 from launcher.data.batches import padded_batches
+from launcher.recurrent import operations
 from launcher.recurrent.operations import RecurrentSite
 from launcher.recurrent.recurrence import traded_heads
 from tests.support import scan_kernels
-from tests.support.cases import LIGER, ROOT
+from tests.support.cases import ROOT
 
 CPU = torch.device("cpu")
-FLA = Path(sys.prefix) / "fla"
 
 
 def site(function, model, *shapes, **settings):
@@ -44,15 +43,27 @@ def test_the_plain_code_is_transformers_own_and_equals_the_recurrence_token_by_t
         assert recurrent_error(site, torch.float32, CPU) < 1e-5
 
 
+@pytest.mark.parametrize("most_heads", [1, 2])
+def test_a_mamba_2_scan_too_long_for_32_bit_offsets_goes_a_few_heads_at_a_time(monkeypatch, most_heads):
+    limit, sizes, kernel = 384 * 8 * most_heads + 1, [], scan_kernels.mamba_chunk_scan_combined
+    monkeypatch.setattr(operations, "_OFFSET_LIMIT", limit)
+    monkeypatch.setattr(
+        scan_kernels, "mamba_chunk_scan_combined", lambda x, *a, **k: sizes.append(x.shape[2]) or kernel(x, *a, **k)
+    )
+    torch.manual_seed(0)
+    with scan_kernels.installed():
+        assert recurrent_error(SITES[4], torch.float32, CPU) < 1e-5
+    assert sizes == [most_heads] * (4 // most_heads)
+
+
 def test_the_check_sees_a_kernel_that_runs_on_into_the_next_document():
     with scan_kernels.installed(scan_kernels.blind_to_documents):
         assert recurrent_error(SITES[2], torch.bfloat16, CPU) > 4 * torch.finfo(torch.bfloat16).eps
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not FLA.exists(), reason="scripts/test installs flash-linear-attention")
 def test_flash_linear_attentions_real_kernel_equals_the_plain_scan():
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, FLA, LIGER))), "TRITON_INTERPRET": "1"}
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "TRITON_INTERPRET": "1"}
     printed = subprocess.check_output([sys.executable, "-m", "tests.support.interpreted_fla"], env=environment)
     assert float(printed.split()[-1]) < 1e-5
 

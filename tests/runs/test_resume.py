@@ -25,7 +25,7 @@ def weights(run):
 
 def assert_bit_for_bit(outcome):
     def without_times(lines):
-        return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]
+        return [{key: value for key, value in line.items() if key not in ("seconds", "mfu")} for line in lines]
 
     unbroken = outcome.run.with_name("unbroken")
     assert without_times(outcome.metrics) == without_times(tiny.read_jsonl(unbroken / "metrics.jsonl"))

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,17 +12,10 @@ from tests.support import command
 from tests.support.outcomes import Inputs
 
 ROOT = Path(__file__).parent.parent.parent
-LIGER = Path(sys.prefix) / "liger"
-needs_liger = pytest.mark.skipif(not LIGER.exists(), reason="scripts/test installs Liger")
 
 
 def cases(*listed):
     return pytest.mark.parametrize("case", listed, ids=str)
-
-
-def _liger_environment(device):
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(LIGER)]))
-    return {"PYTHONPATH": path, "TRITON_INTERPRET": "0" if device == "cuda" else "1"}
 
 
 def _cause(stderr):
@@ -54,8 +46,8 @@ class Launches:
         ]
         listing = self._folder / "cases.json"
         listing.write_text(json.dumps(listed))
-        ranks, device, uses_liger = group[0].launch
-        environment = _liger_environment(device) if uses_liger else {}
+        ranks, device, uses_triton = group[0].launch
+        environment = {"TRITON_INTERPRET": "1"} if uses_triton and device == "cpu" else {}
         if device == "cuda":
             visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(ranks))))
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[:ranks])

@@ -13,6 +13,7 @@ import launcher
 from launcher.attention.kernels.aten import CpuKernel
 from launcher.checks import kernel_checks, links
 from launcher.engines.ddp import DdpEngine
+from launcher.kernels import operators
 from launcher.model.formats import four_bit
 from launcher.model.micro_batch import MicroBatchMaker
 from launcher.model.savings import offloading
@@ -104,7 +105,10 @@ def unsharded():
 
 def zeroed_copies():
     return changing(
-        links, "exchange", lambda exchange, sent, to, source: exchange(sent, to, source) * (source != 1), on_rank=2
+        links,
+        "exchange",
+        lambda exchange, sent, to, source, group: exchange(sent, to, source, group) * (source != 1),
+        on_rank=2,
     )
 
 
@@ -131,6 +135,11 @@ def heavy_rank():
 
 def wrong_loss():
     return changing(kernel_checks, "summed_loss", lambda loss, *args: loss(*args) * 1.02, on_rank=1)
+
+
+def wrong_rotary_kernel():
+    """Its backward pass rotates the same way as its forward pass."""
+    return changing(operators, "rotate", lambda rotate, *args: rotate(*args[:-1], False), on_rank=1)
 
 
 def wrong_4_bit_scales():

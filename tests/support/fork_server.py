@@ -24,7 +24,8 @@ _PRELOADED = ("launcher.cli.main", "launcher.jobs.joined", "transformers.models.
 _LAUNCHERS = ("launcher", "torch.distributed.run")
 # No library reads these while it is imported. Any other difference in the environment takes another server.
 _READ_LATER = re.compile(
-    r"(SHARDFIT|TORCHELASTIC|MASTER|ROLE|GROUP|LOCAL|PYTEST|PYTORCH_CUDA|TORCH_NCCL)_\w+|RANK|WORLD_SIZE|OMP_NUM_THREADS"
+    r"(SHARDFIT|TORCHELASTIC|MASTER|ROLE|GROUP|LOCAL|PYTEST|PYTORCH_CUDA|TORCH_NCCL|STAND_IN)_\w+"
+    r"|RANK|WORLD_SIZE|OMP_NUM_THREADS|CC|TRITON_CACHE_DIR"
 )
 _SET_CHILD_SUBREAPER = 36
 _fork_exec = subprocess._fork_exec
@@ -34,11 +35,16 @@ _servers = {}
 
 @contextmanager
 def warm_starts():
-    import torch
-
-    # With a card, importing starts CUDA, which no fork survives.
-    with patch.object(subprocess, "_fork_exec", _fork_exec if torch.cuda.is_available() else _start):
+    with patch.object(subprocess, "_fork_exec", _start):
         yield
+
+
+def _is_on_stand_in_cuda(environment):
+    return "STAND_IN_LOGS" in environment
+
+
+def _has_card():
+    return importlib.import_module("torch").cuda.is_available()
 
 
 def _start(*options):
@@ -46,9 +52,11 @@ def _start(*options):
     words, _, _, _, folder, variables, stdin, _, _, stdout, _, stderr, _, _, _, is_new_session = options[:16]
     words = [os.fsdecode(word) for word in words]
     flags = words[1 : words.index("-m")] if "-m" in words else None
-    if words[0] != sys.executable or flags is None or not set(flags) <= {"-u", "-P"}:
-        return _fork_exec(*options)
     environment = dict(os.fsdecode(pair).split("=", 1) for pair in variables) if variables else dict(os.environ)
+    # With a real card, importing starts CUDA, which no fork survives.
+    can_fork = _is_on_stand_in_cuda(environment) or (words[0] == sys.executable and not _has_card())
+    if flags is None or not set(flags) <= {"-u", "-P"} or not can_fork:
+        return _fork_exec(*options)
     request = {
         "flags": flags,
         "arguments": words[len(flags) + 2 :],
@@ -58,7 +66,7 @@ def _start(*options):
         "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
     }
     streams = [own if given == -1 else given for own, given in enumerate((stdin, stdout, stderr))]
-    connection = _server_for(environment)
+    connection = _server_for(words[0], environment)
     # The server's child forks again and exits, and the orphan goes to its nearest ancestor that asks for orphans.
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
     try:
@@ -73,14 +81,14 @@ def _read_at_import(environment):
     return frozenset((name, value) for name, value in environment.items() if not _READ_LATER.fullmatch(name))
 
 
-def _server_for(environment):
+def _server_for(python, environment):
     if (key := _read_at_import(environment)) not in _servers:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in (0, 1, 2)]
         with theirs:
             theirs.set_inheritable(True)
-            words = [sys.executable, "-P", __file__, str(theirs.fileno())]
-            os.posix_spawn(sys.executable, words, environment, file_actions=quiet, setsigmask=[])
+            words = [python, "-P", __file__, str(theirs.fileno())]
+            os.posix_spawn(python, words, environment, file_actions=quiet, setsigmask=[])
         _servers[key] = ours
     return _servers[key]
 
@@ -138,7 +146,11 @@ if __name__ == "__main__":
     gc.disable()
     for name in _PRELOADED:
         importlib.import_module(name)
-    importlib.import_module("launcher.libraries").load_bitsandbytes()
+    if _is_on_stand_in_cuda(os.environ):  # There, importing bitsandbytes starts CUDA.
+        importlib.import_module("tests.cuda.stand_in.adjustments")
+        importlib.import_module("tests.cuda.stand_in.recording")
+    else:
+        importlib.import_module("launcher.libraries").load_bitsandbytes()
     gc.freeze()
     gc.enable()
     _run(*_serve(socket.socket(fileno=int(sys.argv[1]))))

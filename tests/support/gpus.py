@@ -3,10 +3,12 @@
 import subprocess
 from pathlib import Path
 
+SOURCE = Path(__file__).with_name("nvml_stand_in.c")
+
 
 def build_library(folder):
-    library, source = folder / "libnvidia-ml.so.1", Path(__file__).with_name("nvml_stand_in.c")
-    subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library, source], check=True)
+    library = folder / "libnvidia-ml.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library, SOURCE], check=True)
     return library
 
 

@@ -11,6 +11,7 @@ from launcher.engines.base import load_whole
 from launcher.hardware.inventory import HardwareFlags, find_hardware
 from launcher.hardware.meters import Activity
 from launcher.jobs.train import prepare_job
+from launcher.kernels.selection import FusedKernels
 from launcher.model.builder import build_training_model, wrap_layers
 from launcher.model.initial import InitialValues
 from launcher.model.micro_batch import MicroBatchMaker
@@ -37,7 +38,8 @@ def model_and_batch(model_folder, documents, *overrides, recompute=0, savings=()
     data = tiny.write_jsonl(model_folder.parent / "data.jsonl", documents)
     longest = max(len(document["input_ids"]) for document in documents)
     job = prepare(model_folder, data, f"data.max_length={longest}", *overrides, restart=True)
-    model = build_training_model(job.spec, "fp32", objective_of(job.recipe).head_loss(job.spec.traits.logits))
+    head_loss = objective_of(job.recipe).head_loss(job.spec.traits.logits)
+    model = build_training_model(job.spec, "fp32", head_loss, FusedKernels(), compiles)
     choice, activity = replace(job.plan.choice, savings=savings, offload=offload), Activity(CPU)
     wrap_layers(Layers(model, recompute, CPU), savings_of(choice), compiles, activity)
     initial = InitialValues(job.spec, model.model, job.weight_files, 0, CPU)

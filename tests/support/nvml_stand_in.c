@@ -77,3 +77,13 @@ int nvmlDeviceGetMemoryInfo(struct gpu *g, void *memory) { return NOT_SUPPORTED;
 int nvmlDeviceGetUtilizationRates(struct gpu *g, unsigned *rates) {
     return rates[0] = rates[1] = g->load, g->card < 0 ? OK : NOT_SUPPORTED;
 }
+
+/* What torch's CUDA build asks for, beside the Python binding. */
+int nvmlInit(void) { return load(); }
+int nvmlInit_v2(void) { return load(); }
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { return *version = 13020, OK; }
+int nvmlDeviceGetComputeRunningProcesses(struct gpu *g, unsigned *processes) { return *processes = 0, OK; }
+int nvmlDeviceGetHandleByPciBusId_v2(void) { return OK; }
+int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetGpuFabricInfoV(void) { return NOT_SUPPORTED; }

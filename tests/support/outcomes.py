@@ -48,7 +48,7 @@ class Case:
     @property
     def launch(self):
         """Cases with the same value can share their processes."""
-        return self.ranks, self.device, "train.liger=true" in self.overrides
+        return self.ranks, self.device, bool(re.search(r"train\.(liger|triton)=true", self.overrides))
 
     @property
     def dtype(self):

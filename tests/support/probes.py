@@ -16,15 +16,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from launcher.attention import kernels
-from launcher.costs.tracing.stand_ins import FUSED_FOOTPRINTS
+from launcher.costs.tracing.footprints import footprints_of
 from launcher.engines import zero3
 from launcher.hardware.heap import bytes_in_use
+from launcher.kernels import GATE
+from launcher.kernels.selection import FusedKernels
 from launcher.model.formats.four_bit import FourBit
-from launcher.model.fusing import liger_kernels
 from launcher.model.initial import InitialValues
 from launcher.model.micro_batch import MicroBatchMaker
 from launcher.model.weight_files import TensorFiles
 from launcher.objectives.supervised import SupervisedFineTuning
+from launcher.plans import KernelChoice
 from launcher.runs.checkpoints.tensor_writer import TensorWriter
 from launcher.training import loop
 from launcher.training.saving import Saver
@@ -285,10 +287,11 @@ def liger_footprints():
         return sorted(allocated), sorted(saved)
 
     def of(kernels):
-        norm = footprint(lambda hidden, weight: kernels.norm(hidden, weight, 1e-5, 0.0), torch.randn(32))
-        return [norm, *(footprint(gate, torch.randn(1, 5, 32)) for gate in kernels.gates.values())]
+        packed = footprint(lambda half, other: kernels.packed_gate(torch.cat([half, other], -1)), torch.randn(1, 5, 32))
+        return [packed, *(footprint(partial(kernels.gate, name), torch.randn(1, 5, 32)) for name in ("silu", "gelu"))]
 
-    yield of(liger_kernels()), of(FUSED_FOOTPRINTS)
+    choices = [KernelChoice(GATE, (), "liger", ())]
+    yield of(FusedKernels.of(choices)), of(footprints_of(choices, on_gpus=True))
 
 
 @contextmanager

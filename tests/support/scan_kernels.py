@@ -19,7 +19,9 @@ def causal_conv1d_fn(x, weight, bias=None, seq_idx=None, initial_states=None, ac
     return (functional.silu(out) if activation else out).to(x.dtype)
 
 
-def chunk_gated_delta_rule(q, k, v, g, beta, *, use_qk_l2norm_in_kernel, cu_seqlens=None, cu_seqlens_cpu=None):
+def chunk_gated_delta_rule(
+    q, k, v, g, beta, *, use_qk_l2norm_in_kernel, cu_seqlens=None, cu_seqlens_cpu=None, chunk_indices=None
+):
     assert len(q) == 1 and q.dtype == k.dtype == v.dtype and use_qk_l2norm_in_kernel
     assert cu_seqlens is None or (cu_seqlens.device == q.device and cu_seqlens_cpu.is_cpu)
     q, k = (x[0].float().repeat_interleave(v.shape[2] // x.shape[2], 1) for x in (q, k))

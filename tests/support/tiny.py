@@ -77,6 +77,7 @@ ARCHITECTURES = {
     },
     **{name: (name, _GROUPED) for name in ("llama-2-70b", "llama-3.1-70b")},
     "qwen3": ("qwen3-8b", {**_GROUPED, "layer_types": None}),
+    "phi3": ("phi3", _LLAMA),
     "mistral": ("mistral-7b-v0.1", {**_GROUPED, "sliding_window": 7}),
     "mixtral": ("mixtral-8x7b", {**_GROUPED, "num_local_experts": 4}),
     "qwen-moe": (

@@ -1,4 +1,4 @@
-"""What only a second device shows: tensors left on the host, waits inside a step, and CUDA's own operators."""
+"""The values of the code for GPUs: CUDA's autocast and operators, and the choice among kernels."""
 
 import pytest
 import torch
@@ -8,20 +8,12 @@ from tests.support.cases import cases
 from tests.support.outcomes import Case
 from tests.support.resuming import OTHER_DATA
 
-# The losses, and then the gradient's norm, once the whole step is queued.
-AT_THE_END = ["trainer.py:_finite_sum", "trainer.py:train"]
 SAVINGS = "train.recompute=full train.tile=true train.keep_attention=true"
 
 
 def simulated(overrides, architecture="llama", method="full", probe="watched", **options):
     options = {"sizes": (23, 9, 40, 14), "steps": 2} | options
     return Case(2, overrides, architecture, method, probe=probe, device="simulated", **options)
-
-
-def assert_waits_only_at_the_end(outcome):
-    assert outcome.metrics
-    for seen in outcome.probed:
-        assert seen["waits"] == AT_THE_END, seen["waits"]
 
 
 @cases(
@@ -36,51 +28,21 @@ def assert_waits_only_at_the_end(outcome):
     simulated("strategy=ring train.recompute=full", "nemotron_h", "lora", packing=True, batch_size=2),
     simulated("strategy=fsdp", "qwen3-fp8", "lora"),
     simulated("strategy=fsdp method.dora=true", "qwen", "lora"),
+    simulated("strategy=fsdp strategy.expert_parallel=2 method.experts=true", "mixtral", "qlora"),
+    simulated("strategy=fsdp strategy.offload=all"),
+    simulated("strategy=ddp", "dbrx", "lora"),
+    # In fp16 the experts take a matmul each, as on cards without a grouped kernel.
+    simulated("strategy=ddp method.experts=true train.precision=fp16", "gpt-oss-mxfp4", "lora"),
 )
-def test_a_run_follows_fp32_and_waits_only_for_its_results(outcome):
+def test_a_run_follows_fp32(outcome):
     outcome.assert_follows_fp32()
-    assert_waits_only_at_the_end(outcome)
 
 
-@cases(simulated("strategy=fsdp optimizer.name=adamw optimizer.lr=1e-3 train.clip=1", eval_sizes=(9, 20)))
-def test_adamw_and_clipping_stay_on_the_device_and_cudas_operators_are_used(outcome):
-    assert_waits_only_at_the_end(outcome)
+@cases(simulated("strategy=fsdp", eval_sizes=(9, 20)))
+def test_cudas_operators_are_used(outcome):
+    outcome.assert_follows_fp32()
     assert outcome.json("plan.json")["attention"] == "cudnn"
     assert {name for seen in outcome.probed for name in seen["calls"]} == {"cudnn", "flash", "addmm in fp32"}
-
-
-@cases(
-    simulated("strategy=fsdp strategy.expert_parallel=2 method.experts=true", "mixtral", "qlora"),
-    simulated("strategy=fsdp strategy.expert_parallel=1", "gpt-oss-mxfp4", "lora"),
-)
-def test_spread_or_quantized_experts_wait_once_for_each_layer(outcome):
-    outcome.assert_follows_fp32()
-    is_spread = outcome.json("plan.json")["layout"]["expert"] > 1
-    wait = "expert_group.py:everyones_ends" if is_spread else "products.py:bounds"
-    assert [seen["waits"] for seen in outcome.probed] == [[wait] * 3 + AT_THE_END] * 2
-
-
-@cases(simulated("strategy=fsdp strategy.offload=optimizer"))
-def test_an_optimizer_on_the_host_waits_once_more(outcome):
-    outcome.assert_follows_fp32()
-    assert [seen["waits"] for seen in outcome.probed] == [["local_update.py:_step", *AT_THE_END]] * 2
-
-
-@cases(simulated("strategy=fsdp strategy.offload=all"))
-def test_weights_on_the_host_are_fetched_without_waiting(outcome):
-    outcome.assert_follows_fp32()
-    assert all("training_model.py:forward" not in seen["waits"] for seen in outcome.probed)
-
-
-@cases(simulated("strategy=ddp", "dbrx", "lora"))
-def test_experts_take_what_cudas_autocast_gives_them(outcome):
-    outcome.assert_follows_fp32()
-
-
-@cases(simulated("strategy=ddp", probe="stray_item"))
-def test_a_planted_wait_is_seen(outcome):
-    with pytest.raises(AssertionError, match=r"supervised\.py:loss"):
-        assert_waits_only_at_the_end(outcome)
 
 
 @cases(simulated("strategy=fsdp", probe="slow_cudnn"))
@@ -113,7 +75,6 @@ def test_a_flash_attn_that_cannot_be_imported_leaves_the_next_best_kernel(outcom
 )
 def test_a_hybrid_takes_its_makers_kernels(outcome):
     outcome.assert_follows_fp32()
-    assert_waits_only_at_the_end(outcome)
     assert "torch" not in [one["name"] for one in outcome.json("plan.json")["kernels"]]
 
 
@@ -123,11 +84,6 @@ def test_a_scan_kernel_that_is_wrong_on_one_rank_is_dropped_on_all(outcome):
     (warning,) = outcome.probed[0]["warnings"]
     assert "the flash-linear-attention gated delta rule kernel is off by" in warning and "sim:1" in warning
     assert [one["name"] for one in outcome.json("plan.json")["kernels"]] == ["cudnn", "causal-conv1d", "torch"]
-
-
-@cases(simulated("strategy=ddp", probe="missing_move"))
-def test_a_planted_tensor_on_the_host_is_seen(outcome):
-    assert "Expected all tensors to be on the same device, but aten.index_select" in outcome.errors[0]
 
 
 @cases(simulated("strategy=ring", method="lora", probe="evaluated"))

@@ -1,6 +1,6 @@
-"""A second device type, "sim", that stands in for an H100 on machines with none.
+"""A second device type, "sim", that gives the values which the stand-in CUDA cannot.
 
-Its tensors are real ones in host memory, so runs on it give real numbers. As on CUDA, mixing them with the CPU's is an
-error, and whatever would make the host wait is noted. It has no concurrency, and so cannot show a race between streams.
-Importing `backend` registers it for good, so that happens only in ranks of their own.
+The planner takes it for an H100, and its tensors are real ones in host memory. So the code for GPUs runs on it with
+real numbers: CUDA's autocast rules, the blocks that go to cuDNN and to flash, and the choice among kernels when one is
+wrong. Importing `backend` registers it for good, so that happens only in ranks of their own.
 """

@@ -1,28 +1,19 @@
 """The device itself, as a PyTorch backend written in Python. Each operator runs on the CPU, on the same memory."""
 
-import traceback
 import warnings
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch.distributed.fsdp._fully_shard import _fsdp_init, _fsdp_param
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-import launcher
 from tests.support.simulated.kernels import CUDA_ONLY
 
 aten = torch.ops.aten
-_PACKAGE = Path(launcher.__file__).parent
-# Where the host would have waited for the device, as file:function; and the size of each pinned buffer.
-waits, buffer_sizes = [], []
-
-
-def _note_wait(*_):
-    ours = [frame for frame in traceback.extract_stack() if Path(frame.filename).is_relative_to(_PACKAGE)]
-    waits.append(f"{Path(ours[-1].filename).name}:{ours[-1].name}" if ours else "the backward pass")
+# The size of each pinned buffer.
+buffer_sizes = []
 
 
 class _Stream:
@@ -34,8 +25,7 @@ class _Stream:
     def record_event(self, event=None):
         return self
 
-    wait_stream = wait_event = record = wait = record_event
-    synchronize = _note_wait
+    wait_stream = wait_event = record = wait = synchronize = record_event
 
 
 class _Module(_DummyBackendModule):
@@ -44,8 +34,10 @@ class _Module(_DummyBackendModule):
     Stream = Event = _Stream
     current_stream = _Stream
     stream = device = nullcontext
-    synchronize = _note_wait
     _initialized = True
+
+    def synchronize(self, device=None):
+        pass
 
     def set_device(self, device):
         pass
@@ -89,8 +81,6 @@ def _as_host_tensor(tensor):
 
 _VIEWS = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to", "set_"}
 _INDEXING = {"index", "_index_put_impl_", "index_put_", "index_put"}
-# The host needs their result, or its size.
-_WAITING = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "bincount", "_unique2", "repeat_interleave"}
 
 
 def _run(operator, /, *args, **kwargs):
@@ -105,10 +95,6 @@ def _run(operator, /, *args, **kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     indices = [index for index in args[1] if index is not None] if name in _INDEXING else []
     _check_one_device(operator, tensors, indices)
-    if (name in _WAITING and kwargs.get("output_size") is None) or any(
-        index.dtype == torch.bool or (index.is_cpu and index.ndim) for index in indices
-    ):
-        _note_wait()
 
     twins = {id(tensor): _as_host_tensor(tensor) for tensor in tensors if _is_on_device(tensor)}
     host_args, host_kwargs = tree_map(
@@ -148,9 +134,6 @@ def _check_one_device(operator, tensors, indices):
 def _copy(source, target, non_blocking=False):
     if source.data_ptr() == target.data_ptr():  # gloo gives DDP its result as a host tensor on the same memory.
         return target
-    host = next((tensor for tensor in (source, target) if tensor.is_cpu), None)
-    if host is not None and host.numel() and not (non_blocking and host.is_pinned()):
-        _note_wait()
     into, values = (tensor if tensor.is_cpu else _as_host_tensor(tensor) for tensor in (target, source))
     into.copy_(values)
     return target

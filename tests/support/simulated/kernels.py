@@ -120,6 +120,11 @@ def _addmm_in_fp32(total, left, right, out_dtype, *, out):
     return torch.addmm(total, left.float(), right.float(), out=out)
 
 
+def _mm_in_fp32(left, right, out_dtype):
+    assert left.dtype == right.dtype and left.dtype in _HALVES and out_dtype == torch.float32
+    return left.float() @ right.float()
+
+
 def _histogram(values, *args, **kwargs):
     return torch.histc(values.float(), *args, **kwargs).to(values.dtype)
 
@@ -130,5 +135,6 @@ CUDA_ONLY = {
     aten._scaled_dot_product_cudnn_attention.default: _cudnn_forward,
     aten._scaled_dot_product_cudnn_attention_backward.default: _cudnn_backward,
     aten.addmm.dtype_out: _addmm_in_fp32,
+    aten.mm.dtype: _mm_in_fp32,
     aten.histc.default: _histogram,
 }

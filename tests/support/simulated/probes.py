@@ -14,8 +14,7 @@ from launcher.checks import attention_choice, kernel_checks, recurrent_choice
 from launcher.hardware import inventory
 from launcher.hardware.catalogue import CARDS
 from launcher.hardware.devices import Device
-from launcher.model import micro_batch
-from launcher.objectives.base import TargetLogProbs
+from launcher.planning import fused_kernels
 from launcher.training import loop
 from launcher.training.trainer import Trainer
 from tests.support import scan_kernels
@@ -31,8 +30,10 @@ def _simulated_cards(count, cpu_ranks=inventory._cpu_ranks):
 
 inventory._cpu_ranks = _simulated_cards
 Device.torch_device = lambda device: backend.DEVICE
-# Scaled down with the models, so that cuDNN gets some of their blocks.
-aten.suits_cudnn = lambda queries, keys: min(queries, keys) >= 12
+# Scaled down with the models, so that cuDNN gets some of their blocks whole, and some cut.
+aten._ROUND, aten._CUT = 7, 3
+# Triton does not know this device.
+fused_kernels._runs_triton = lambda hardware: False
 kernel_checks._PIECE_ON_GPU = kernel_checks._PIECE_ON_CPU
 recurrent_choice._LENGTHS = (9, 1, 5)
 
@@ -52,14 +53,13 @@ def _kernel_speeds(**seconds):
 
 @contextmanager
 def watched(**seconds):
-    """Yields the last step's waits and CUDA operators, the warnings, and the size of each pinned buffer ever made."""
+    """Yields the last step's CUDA operators, the warnings, and the size of each pinned buffer ever made."""
     seen = {}
 
     def train(stock, *args):
-        backend.waits.clear()
         kernels.calls.clear()
         result = stock(*args)
-        seen.update(waits=list(backend.waits), calls=dict(kernels.calls), buffers=list(backend.buffer_sizes))
+        seen.update(calls=dict(kernels.calls), buffers=list(backend.buffer_sizes))
         return result
 
     def load(stock, *args):
@@ -110,24 +110,3 @@ def scan_kernels_installed(**kernels):
 
 def wrong_delta_rule():
     return scan_kernels_installed(**{"delta_rule": scan_kernels.blind_to_documents} if dist.get_rank() else {})
-
-
-def missing_move():
-    """The positions of the targets stay on the host."""
-
-    def forgetful(make, batch, *args):
-        make(batch, *args)
-        batch.target_positions = batch.target_positions.cpu()
-
-    return changing(micro_batch.MicroBatch, "__init__", forgetful)
-
-
-@contextmanager
-def stray_item():
-    def reading(loss, *args):
-        result = loss(*args)
-        result.item()
-        return result
-
-    with changing(TargetLogProbs, "cross_entropy", reading), watched() as seen:
-        yield seen

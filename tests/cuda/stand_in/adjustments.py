@@ -1,0 +1,116 @@
+"""What shardfit needs where every value read from a device is zero. Importing this installs it.
+
+Each function here still runs the real one, for its launches and waits, and then gives an answer that a card might.
+"""
+
+import os
+import sys
+
+import torch
+from torch.distributed.pipelining import PipelineStage
+from triton.runtime.autotuner import Autotuner
+
+from launcher.checks import attention_choice, audit, comparing, links
+from launcher.engines import zero3
+from launcher.generation.responder import Responder
+from launcher.kernels.grouped import Grouping
+from launcher.parallel.expert_group import IMBALANCE, ExpertGroup
+from launcher.training.saving import Saver
+
+
+def around(owner):
+    """Put a function in place of its namesake in `owner`. It gets that one as its first argument."""
+
+    def install(replacement):
+        if real := getattr(owner, replacement.__name__, None):
+            setattr(owner, replacement.__name__, lambda *args, **kwargs: replacement(real, *args, **kwargs))
+
+    return install
+
+
+@around(comparing)
+def is_rounding(real, error, dtype):
+    """A kernel fails its check only by raising an error."""
+    return True
+
+
+@around(ExpertGroup)
+def exchange_counts(real, group, rows, goes_to):
+    """The first rank gets as many rows as a plan has room for, and each token goes to as many ranks as it can."""
+    real(group, rows, goes_to)
+    choices, tokens = sys._getframe(2).f_locals["ids"].numel(), goes_to.shape[1]
+    most = int(IMBALANCE * choices / group.size)
+    by_owner = [most, *_even_ends(choices - most, group.size - 1).diff().tolist()]
+    by_expert = torch.cat([_even_ends(count, len(rows) // group.size).diff() for count in by_owner])
+    return by_expert.repeat(group.size, 1), torch.tensor(by_owner).clamp(max=tokens).repeat(group.size, 1)
+
+
+def _even_bounds(grouping):
+    """The routers spread their choices evenly."""
+    grouping.ends.tolist()
+    return _even_ends(len(grouping.experts), len(grouping.ends)).tolist()
+
+
+Grouping.bounds.func = _even_bounds
+
+
+def _even_ends(total, parts):
+    return torch.arange(parts + 1) * total // parts
+
+
+@around(PipelineStage)
+def _warmup_backward_result(real, *args, **kwargs):
+    """From torch 2.13 on, the stages vote on whether their shapes are known. They are."""
+    vote = real(*args, **kwargs)
+    return torch.ones(1, dtype=vote.dtype).to(vote.device)  # A small copy to the device reads back.
+
+
+@around(zero3)
+def _start_deepspeed(real, device_type):
+    """DeepSpeed compares the ranks' order of modules through the device. The NCCL log shows that too."""
+    deepspeed = real(device_type)
+    deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda numbers: None
+    return deepspeed
+
+
+@around(links)
+def _check_sum(real, *args):
+    real(*args)
+
+
+@around(attention_choice)
+def attention_seconds(real, *args):
+    """All kernels tie, so the plan's order decides."""
+    real(*args)
+    return 1.0
+
+
+@around(audit.Auditor)
+def _lost_tokens(real, auditor):
+    real(auditor)
+
+
+@around(Responder)
+def reply(real, responder, prompt, decoding, *args, **kwargs):
+    """transformers reads from the device whether a reply has ended, even at its limit."""
+    goes_on = iter([True] * decoding.max_new_tokens + [False])
+    responder._model._has_unfinished_sequences = lambda *_, **__: next(goes_on)
+    return real(responder, prompt, decoding, *args, **kwargs)
+
+
+@around(Autotuner)
+def __init__(real, tuner, kernel, names, configs, *args, **kwargs):
+    """Compile only a kernel's first setting. With nothing to time, the others would only take minutes."""
+    real(tuner, kernel, names, configs[:1], *args, **kwargs)
+
+
+@around(Saver)
+def save_checkpoint(real, *args, **kwargs):
+    if os.environ["STAND_IN_SAVES"] == "1":
+        real(*args, **kwargs)
+
+
+@around(Saver)
+def save_model(real, *args, **kwargs):
+    if os.environ["STAND_IN_SAVES"] == "1":
+        real(*args, **kwargs)
