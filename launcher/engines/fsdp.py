@@ -13,7 +13,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 
 from launcher.engines.base import load_buffers, local_part
-from launcher.engines.fsdp_memory import FsdpMemory
+from launcher.engines.fsdp_memory import FsdpMemory, keeps_own_experts
 from launcher.engines.local_update import LocalUpdateEngine
 from launcher.engines.rules import OFFLOADS, EngineRules
 from launcher.errors import Refusal
@@ -115,13 +115,16 @@ class FsdpEngine(LocalUpdateEngine):
                 shard_layer(layer, ignored_params=own)
                 if own:
                     layer.own_experts = unit = _OwnExperts(experts_in(layer))
-                    shard_layer(unit, mesh=expert_mesh, ignored_params=set(unit.parameters()) - own)
+                    # Gathering what no other rank shares would only copy it. Trained weights still need their cast.
+                    managed = {p for p in own if p.requires_grad} if keeps_own_experts(self.setup.plan.choice) else own
+                    shard_layer(unit, mesh=expert_mesh, ignored_params=set(unit.parameters()) - managed)
                     wrap_forward(layer, unit)
         embedding, head = self.model.get_input_embeddings(), self.training_model.head
         if embedding.weight is not head.weight:  # A tied pair has to share a unit, and stays with the root.
             shard(embedding)
             shard(head, reshard_after_forward=False)
-        shard(self.training_model)
+        left_whole = {p for p in own_parameters(self.model) if not isinstance(p, DTensor)}
+        shard(self.training_model, ignored_params=left_whole)
 
     def accumulate(self, batches: Sequence[MicroBatch], weight: float, loss_scale: float) -> Tensor:
         losses = []

@@ -9,12 +9,22 @@ from launcher.costs.tracing.tracer import AFTER, BEFORE
 from launcher.engines.memory import EngineMemory
 from launcher.hardware.allocator import pinning_waste
 from launcher.parallel.mesh import Layout
+from launcher.plans import Choice
 
 # The gathering stream's cache, in largest gathers: two are in use, and the stand-in CUDA shows up to this much in all.
 _CACHED_GATHERS = 3.5
 
 
+def keeps_own_experts(choice: Choice) -> bool:
+    """Say whether a rank's spread experts are whole on its device. FSDP then leaves their frozen weights alone."""
+    return choice.layout.expert == choice.layout.shard > 1 and choice.offload != "all"
+
+
 class FsdpMemory(EngineMemory):
+    def gathered_bytes(self, unit: Unit) -> int:
+        is_at_hand = unit.owners > 1 and keeps_own_experts(self.choice)
+        return super().gathered_bytes(unit) - (self.size(unit).frozen_bytes if is_at_hand else 0)
+
     @classmethod
     def weight_item_bytes(cls, profile: ModelProfile) -> int:
         return profile.item_bytes

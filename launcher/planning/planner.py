@@ -9,7 +9,7 @@ from launcher.model.spec import ModelSpec
 from launcher.objectives import objective_of
 from launcher.parallel.mesh import Layout
 from launcher.planning.constraints import Constraints
-from launcher.planning.search import Candidate, Search
+from launcher.planning.search import TIGHTNESS_PENALTY, Candidate, Search
 from launcher.planning.workload import Workload
 from launcher.plans import Choice, KernelChoice, engine_of
 from launcher.recipe.schema import Recipe
@@ -103,4 +103,4 @@ def _is_needless(strategy: str, layout: Layout, priced: list[Candidate]) -> bool
 
 def _weighed(candidate: Candidate) -> float:
     """Give a candidate's time, with a penalty if it barely fits."""
-    return candidate.seconds * (1 if candidate.is_comfortable else 1.1)
+    return candidate.seconds * (1 if candidate.is_comfortable else TIGHTNESS_PENALTY)

@@ -20,6 +20,8 @@ from launcher.recipe.schema import MAX_LENGTH_LIMIT
 
 # Memory is traded for speed only up to this share of a device, so that a prediction a little low does no harm.
 COMFORTABLE = 0.92
+# A fuller choice has to be this much faster, and must still leave room for the 3% by which a prediction may be low.
+TIGHTNESS_PENALTY, _TIGHTEST = 1.1, 0.97
 # From so many tokens on a device, each further saving takes less memory than it adds.
 _LONG = 2**15
 _WORTH_MORE_MEMORY = 0.99
@@ -204,7 +206,7 @@ class Search:
         for size in [self.space.micro_batch_size] if self.space.micro_batch_size else sizes:
             candidate = self._fitted(replace(leanest.choice, micro_batch_size=size), comfortably=True)
             if candidate is None:
-                break
+                return self._tight_if_faster(best or self.timed(self._balanced(leanest)), leanest.choice, size, sizes)
             candidate = self._with_least_time(candidate)
             for key in self.space.optional_savings("for speed") if candidate.choice.recompute else []:
                 if other := self._fitted(
@@ -216,6 +218,16 @@ class Search:
             elif candidate.choice.recompute > best.choice.recompute:
                 break  # A still larger one would only checkpoint more layers.
         return best or self.timed(self._balanced(leanest))
+
+    def _tight_if_faster(self, best: Candidate, leanest: Choice, first: int, sizes: list[int]) -> Candidate:
+        """Try the micro-batches that fit, but not comfortably. They repay it where the host's launches are slowest."""
+        for size in [] if self.space.micro_batch_size else sizes[sizes.index(first) :]:
+            candidate = self._fitted(replace(leanest, micro_batch_size=size))
+            if candidate is None or candidate.fullness_with_cache > _TIGHTEST:
+                break
+            if (candidate := self.timed(self._balanced(candidate))).seconds * TIGHTNESS_PENALTY < best.seconds:
+                best = candidate
+        return best
 
     def _with_least_time(self, candidate: Candidate) -> Candidate:
         if self.space.recompute is None and not candidate.choice.offloads_activations:

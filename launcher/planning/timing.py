@@ -23,7 +23,7 @@ LINKS = {"nvlink": (150e9, 2e-5), "pcie": (12e9, 3e-5), "network": (10e9, 5e-5),
 _HOST_LINK = 12e9
 _HOST_PARAMETERS_PER_SECOND = 2e9  # Of a node's optimizer.
 # The host's time for each launch: to a GPU, as measured on the stand-in CUDA, and for a CPU rank's own operators.
-GPU_LAUNCH_SECONDS, _CPU_LAUNCH_SECONDS = 2.5e-5, 1.2e-5
+GPU_LAUNCH_SECONDS, _CPU_LAUNCH_SECONDS = 3.5e-5, 1.2e-5
 # Of one call of a fused attention kernel, forward and backward, and how many times that a plain tile takes.
 _ATTENTION_LAUNCHES, _LAUNCHES_PER_TILE = (1, 4), 7
 _SHARE_OF_PEAK = 0.65
@@ -135,7 +135,7 @@ class StepTime:
             if segment.trades:
                 owners = self._choice.layout.expert
                 traded = segment.traded_bytes * self._tokens * (owners - 1) / owners
-                work.trade_seconds += self._transfer(traded, owners, 2 * segment.trades * min(owners - 1, 16))
+                work.trade_seconds += self._transfer(traded, owners, segment.trades * min(owners - 1, 16))
         if isinstance(part, int):
             forwards = 1 + sum(one.attention_forwards for one in slowdowns)
             for site in profile.traits.layers[part].attention:

@@ -128,6 +128,7 @@ class FakeExpertGroup(ExpertGroup):
         token_counts = torch.zeros(self.ranks, self.ranks, dtype=torch.int64)
         token_counts[0, 1] = tokens * min(top_k, self.ranks)
         token_counts[1, 0] = min(tokens * self.ranks, total + extra * self.block)
+        self.note_trade(0)  # This exchange itself.
         self.usual.rows = tokens * self.ranks * (1 - (1 - IMBALANCE / self.ranks) ** top_k)
         return row_counts.flatten(1), token_counts
 

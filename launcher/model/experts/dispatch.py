@@ -90,20 +90,22 @@ def _run_round(experts: Experts, one: _Round, ids: Tensor, tokens: Tensor, weigh
 
     # On the sender: a copy of each token for each of its owners, by owner.
     to_owners = Fanout.of(torch.nonzero_static(one.goes_to, size=sum(sent))[:, 1], len(tokens))
-    arrived = group.trade(to_owners.copy(tokens), sent, received)
-    # fp32 holds the experts' numbers exactly, so they travel with the weights.
-    choices = group.trade(to_owners.copy(torch.cat([weights.float(), ids.float()], 1)), sent, received)
+    # Its router's choices travel in the same row, the experts' numbers as the bits of floats of the token's size.
+    integer = torch.int32 if tokens.itemsize == 4 else torch.int16
+    parts = [tokens, weights.to(tokens.dtype), ids.to(integer).view(tokens.dtype)]
+    arrived = group.trade(to_owners.copy(torch.cat(parts, 1)), sent, received)
+    arrived, arrived_weights, arrived_ids = arrived.split([part.shape[1] for part in parts], 1)
 
     # On the owner: a row for each choice of one of its experts, by expert. The other choices sort to the end.
-    own_ids = (choices[:, top_k:].long().flatten() - group.rank * experts.own_count) % experts.count
+    own_ids = (arrived_ids.detach().view(integer).long().flatten() - group.rank * experts.own_count) % experts.count
     ends = one.rows[:, group.rank].sum(0).cumsum(0, dtype=torch.int32)
     sorted_ids, order = (tensor[: int(ends[-1])] for tensor in sort_small(own_ids, experts.count))
     grouping = Grouping(sorted_ids, to_device(ends, tokens.device))
     grouping.bounds = [0, *ends.tolist()]
     to_experts = Fanout.of(order // top_k, len(arrived))
-    own_weights = choices[:, :top_k].reshape(-1, 1).index_select(0, order).to(tokens.dtype)
+    own_weights = arrived_weights.reshape(-1, 1).index_select(0, order)
     rows = to_experts.copy(arrived)
-    del arrived
+    del arrived, arrived_weights, arrived_ids
     sums = to_experts.sum(run_experts(experts, rows, own_weights, grouping))
 
     return to_owners.sum(group.trade(sums, received, sent))

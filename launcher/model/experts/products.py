@@ -33,7 +33,7 @@ def _project(projection: Projection, rows: Tensor, grouping: Grouping, kernels: 
     update = _low_rank(projection, projection.factors, rows, grouping, matmul) if projection.factors else None
     if projection.weight_format:
         settings = projection.weight_format, grouping, kernels
-        out = _QuantizedProduct.apply(rows, weight, settings, projection.is_transposed)
+        out = _QuantizedProduct.apply(_Saving.apply(rows, weight), weight, settings, projection.is_transposed)
     else:
         out = _product(rows, weight, grouping, matmul, projection.is_transposed)
     if projection.bias:
@@ -60,7 +60,25 @@ def _low_rank(
 
 def _product(rows: Tensor, weight: Tensor, grouping: Grouping, matmul: GroupedMatmul, is_transposed: bool) -> Tensor:
     matrices = weight.to(rows.dtype).view(len(grouping.ends), -1, weight.shape[-1])
+    rows = _Saving.apply(rows, matrices, rows.detach() if matrices.requires_grad else None)
     return _Product.apply(rows, matrices, grouping, matmul, is_transposed)
+
+
+class _Saving(torch.autograd.Function):
+    """Passes `rows` on, and saves tensors for the matmul that takes them. That reads them from `rows.grad_fn`.
+
+    A function's own tensors are saved only after it has run. Activation checkpointing stops as soon as it has all saved
+    tensors again, so saving them beforehand spares it the experts' last matmul.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, *saved: Tensor | None) -> Tensor:
+        ctx.save_for_backward(*saved)
+        return rows.view_as(rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 class _Product(torch.autograd.Function):
@@ -70,13 +88,12 @@ class _Product(torch.autograd.Function):
     def forward(
         ctx: Any, rows: Tensor, matrices: Tensor, grouping: Grouping, matmul: GroupedMatmul, is_transposed: bool
     ) -> Tensor:
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, matrices)
-        ctx.settings = grouping, matmul, is_transposed
+        ctx.saving, ctx.settings = rows.grad_fn, (grouping, matmul, is_transposed)
         return matmul.multiply(rows, matrices if is_transposed else matrices.mT, grouping)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, matrices = ctx.saved_tensors
+        matrices, rows = ctx.saving.saved_tensors
         grouping, matmul, is_transposed = ctx.settings
         matrices_grad = None
         if rows is not None:
@@ -92,13 +109,12 @@ class _QuantizedProduct(torch.autograd.Function):
     def forward(
         ctx: Any, rows: Tensor, joined: Tensor, settings: tuple[ByExpert, Grouping, FusedKernels], is_transposed: bool
     ) -> Tensor:
-        ctx.save_for_backward(joined)
-        ctx.settings, ctx.is_transposed = settings, is_transposed
+        ctx.saving, ctx.settings, ctx.is_transposed = rows.grad_fn, settings, is_transposed
         return _in_runs(rows, joined, *settings, is_transposed)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (joined,) = ctx.saved_tensors
+        (joined,) = ctx.saving.saved_tensors
         weight_format, grouping, kernels = ctx.settings
         return _in_runs(grad, joined, weight_format, grouping, kernels, not ctx.is_transposed), None, None, None
 
