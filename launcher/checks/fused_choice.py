@@ -74,7 +74,7 @@ def fused_error(operation: str, name: str, used: KernelsInUse, device: torch.dev
         kernels.GATE: _gate_error,
         kernels.ROTARY: _rotary_error,
         kernels.CROSS_ENTROPY: partial(loss_error, used, is_fused=True),
-        kernels.GROUPED_MATMUL: partial(_grouped_error, name),
+        kernels.GROUPED_MATMUL: partial(_grouped_errors, name),
         kernels.DEQUANTIZATION: partial(_dequantization_error, used),
         kernels.KAHAN_UPDATE: partial(optimizer_error, used, fused=[operation]),
     }
@@ -97,13 +97,18 @@ def _rotary_error(dtype: torch.dtype, device: torch.device) -> float:
     return function_error(fused, plain, dtype, device, (2, 3, 9, 40))
 
 
-def _grouped_error(name: str, dtype: torch.dtype, device: torch.device) -> float:
+def _grouped_errors(name: str, dtype: torch.dtype, device: torch.device) -> float:
+    """Measure matrices that take several of the largest tiles, and LoRA's narrow ones, which take the smallest."""
+    return worst([_grouped_error(name, *shape, dtype, device) for shape in ((144, 208), (8, 80))])
+
+
+def _grouped_error(name: str, height: int, width: int, dtype: torch.dtype, device: torch.device) -> float:
     """Measure the matmuls of both passes. An expert with no rows must get a gradient of zeros, whatever memory held."""
     matmul, counts = GROUPED_MATMULS[name], torch.tensor(_EXPERT_ROWS)
     experts, ends = torch.arange(len(counts)).repeat_interleave(counts), counts.cumsum(0, dtype=torch.int32)
     grouping = Grouping(experts.to(device), ends.to(device))
     grouping.bounds = [0, *ends.tolist()]
-    shapes = (len(experts), 80), (len(counts), 48, 80), (len(experts), 48)
+    shapes = (len(experts), width), (len(counts), height, width), (len(experts), height)
     rows, matrices, grad = on_host = [torch.randn(shape).to(dtype).double() for shape in shapes]
     outputs = torch.einsum("ri,roi->ro", rows, matrices[experts])
     rows_grad = torch.einsum("ro,roi->ri", grad, matrices[experts])

@@ -66,8 +66,8 @@ class DdpEngine(LocalUpdateEngine):
 
     def accumulate(self, batches: Sequence[MicroBatch], weight: float, loss_scale: float) -> Tensor:
         losses = []
-        for batch in batches:
-            with nullcontext() if batch is batches[-1] else self._wrapped.no_sync():
+        for number, batch in enumerate(batches, 1):
+            with nullcontext() if number == len(batches) else self._wrapped.no_sync():
                 loss = self._wrapped(batch)
                 (loss * (weight * loss_scale)).backward()
             losses.append(loss.detach())

@@ -159,7 +159,8 @@ class FsdpEngine(LocalUpdateEngine):
         return losses
 
     def gather_parameter(self, name: str) -> Tensor:
-        whole = cast(DTensor, self.model.get_parameter(name).detach()).full_tensor()
+        own = self.model.get_parameter(name).detach()
+        whole = own.full_tensor() if isinstance(own, DTensor) else own
         return self._experts.gathered(whole) if name in self._spread else whole
 
 

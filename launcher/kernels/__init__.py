@@ -1,4 +1,4 @@
-"""Fused operations on plain tensors. `model/fusing.py` puts them into a model, and `planning/kernels.py` chooses them.
+"""Fused operations on plain tensors. `model/fusing/` puts them into a model, and `planning/` chooses among them.
 
 Each has a form in plain PyTorch. These are the names by which a plan lists them.
 """

@@ -194,11 +194,16 @@ def add_adapter(model: Any, adapter: Adapter) -> None:
             use_lean_forward(module)
 
 
+def is_adapter_on(layer: Any) -> bool:
+    """Say whether a LoRA layer runs our one adapter beside its frozen weight, as it does unless PEFT is told not to."""
+    return not layer.disable_adapters and not layer.merged and layer.active_adapters == ["default"]
+
+
 def use_lean_forward(layer: Any) -> None:
     """Give a LoRA layer PEFT's sum with less work: no copy of the input in fp32, and the narrow tensor scaled."""
 
     def lean(forward_of_peft: Forward, inputs: Tensor) -> Tensor:
-        if layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]:
+        if not is_adapter_on(layer):
             return forward_of_peft(inputs)
         down = layer.lora_A["default"]
         dropped = layer.lora_dropout["default"](inputs)

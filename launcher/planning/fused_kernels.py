@@ -49,7 +49,9 @@ def choose_fused(recipe: Recipe, spec: ModelSpec, hardware: Hardware, precision:
         asked, operations = getattr(recipe.train, source.name), [one for one in source.operations if one in layers]
         is_installed = not hardware.is_real or find_spec(source.module) is not None
         if asked is True:
-            _check_asked(source, operations, hardware, is_installed)
+            _check_asked(source, hardware, is_installed)
+            if not operations:
+                notes.append(f"train.{source.name}=true finds no {' or '.join(source.operations)} in this model.")
         is_wanted = asked == "auto" and _runs_triton(hardware) and hardware.on_gpus and bool(operations)
         if is_wanted and not is_installed:
             notes.append(
@@ -85,12 +87,10 @@ def _runs_triton(hardware: Hardware) -> bool:
     return (hardware.oldest_capability or (0, 0)) >= (8, 0) or is_interpreted
 
 
-def _check_asked(source: _Source, operations: list[str], hardware: Hardware, is_installed: bool) -> None:
+def _check_asked(source: _Source, hardware: Hardware, is_installed: bool) -> None:
     asked = f"train.{source.name}=true"
     if not _runs_triton(hardware):
         raise Refusal("unsupported", f"{asked} needs an Ampere card or later.")
-    if not operations:
-        raise Refusal("unsupported", f"{asked} finds no {' or '.join(source.operations)} in this model.")
     if not is_installed:
         raise BadInput(f"{asked} needs {source.package}: pip install {source.package}")
 

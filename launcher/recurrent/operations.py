@@ -106,6 +106,11 @@ class Convolution(Operation):
 
     def fused(self, site: RecurrentSite, inputs: Sequence[Tensor]) -> Tensor:
         hidden, *parameters = inputs
+        # This kernel's offsets are 32-bit too. Channels are independent, so a longer input goes some at a time.
+        channels = max(8, _OFFSET_LIMIT // max(1, len(hidden)) // 8 * 8)
+        if channels < hidden.shape[1]:
+            parts = zip(hidden.split(channels, 1), *(one.split(channels) for one in parameters), strict=True)
+            return torch.cat([self.fused(site, part) for part in parts], 1)
         return self.kernel()(hidden.contiguous()[None].mT, *parameters, activation=site.activation)[0].T
 
 

@@ -83,12 +83,17 @@ def test_the_plan_takes_the_fused_kernels_by_default_and_counts_what_they_save()
     assert fused.step_seconds < plain.step_seconds and fused.launches < plain.launches
 
 
+def test_a_recipe_that_asks_for_liger_is_planned_for_a_model_that_has_no_use_for_it():
+    plan = answer(None, ["model.name=bigcode/starcoder", "train.liger=true"], gpus="1xH100")
+    assert not plan.liger
+    assert any("train.liger=true finds no gated" in note for note in plan.notes)
+
+
 def test_liger_is_refused_where_it_cannot_run():
-    for model, gpus, reason in [(LLAMA, "4xT4", "Ampere"), ("model.name=bigcode/starcoder", "1xH100", "finds no")]:
-        refusal = answer(None, [model, "train.liger=true"], gpus=gpus)
-        assert isinstance(refusal, Refusal)
-        assert reason in refusal.message
-        assert refusal.fixes[0].overrides == ("train.liger=auto",)
+    refusal = answer(None, [LLAMA, "train.liger=true"], gpus="4xT4")
+    assert isinstance(refusal, Refusal)
+    assert "Ampere" in refusal.message
+    assert refusal.fixes[0].overrides == ("train.liger=auto",)
     with pytest.raises(BadInput, match="choose one"):
         load_recipe(None, [LLAMA, "train.liger=true", "train.compile=true"])
 

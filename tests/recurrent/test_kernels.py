@@ -56,6 +56,18 @@ def test_a_mamba_2_scan_too_long_for_32_bit_offsets_goes_a_few_heads_at_a_time(m
     assert sizes == [most_heads] * (4 // most_heads)
 
 
+def test_a_convolution_too_long_for_32_bit_offsets_goes_some_channels_at_a_time(monkeypatch):
+    sizes, kernel = [], scan_kernels.causal_conv1d_fn
+    monkeypatch.setattr(operations, "_OFFSET_LIMIT", 400 * 8)
+    monkeypatch.setattr(
+        scan_kernels, "causal_conv1d_fn", lambda x, *a, **k: sizes.append(x.shape[1]) or kernel(x, *a, **k)
+    )
+    torch.manual_seed(0)
+    with scan_kernels.installed():
+        assert recurrent_error(SITES[0], torch.float32, CPU) < 1e-5
+    assert sizes == [8, 8]
+
+
 def test_the_check_sees_a_kernel_that_runs_on_into_the_next_document():
     with scan_kernels.installed(scan_kernels.blind_to_documents):
         assert recurrent_error(SITES[2], torch.bfloat16, CPU) > 4 * torch.finfo(torch.bfloat16).eps

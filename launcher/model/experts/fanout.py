@@ -35,11 +35,11 @@ class Fanout:
 
     def copy(self, by_token: Tensor) -> Tensor:
         """Turn [tokens, width] into [rows, width]."""
-        return _Transposable.apply(by_token, self._copy, self._sum)
+        return _LinearMap.apply(by_token, self._copy, self._sum)
 
     def sum(self, by_row: Tensor) -> Tensor:
         """Turn [rows, width] into [tokens, width]."""
-        return _Transposable.apply(by_row, self._sum, self._copy)
+        return _LinearMap.apply(by_row, self._sum, self._copy)
 
     def _copy(self, by_token: Tensor) -> Tensor:
         return by_token.index_select(0, self.tokens)
@@ -51,7 +51,7 @@ class Fanout:
         return functional.embedding_bag(self.rows_by_token, by_row.detach(), self.offsets, mode="sum")
 
 
-class _Transposable(torch.autograd.Function):
+class _LinearMap(torch.autograd.Function):
     """A linear map whose transpose is known. It saves no activation."""
 
     @staticmethod

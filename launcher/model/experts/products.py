@@ -33,7 +33,7 @@ def _project(projection: Projection, rows: Tensor, grouping: Grouping, kernels: 
     update = _low_rank(projection, projection.factors, rows, grouping, matmul) if projection.factors else None
     if projection.weight_format:
         settings = projection.weight_format, grouping, kernels
-        out = _QuantizedProduct.apply(_Saving.apply(rows, weight), weight, settings, projection.is_transposed)
+        out = _QuantizedProduct.apply(_SaveEarly.apply(rows, weight), weight, settings, projection.is_transposed)
     else:
         out = _product(rows, weight, grouping, matmul, projection.is_transposed)
     if projection.bias:
@@ -60,11 +60,11 @@ def _low_rank(
 
 def _product(rows: Tensor, weight: Tensor, grouping: Grouping, matmul: GroupedMatmul, is_transposed: bool) -> Tensor:
     matrices = weight.to(rows.dtype).view(len(grouping.ends), -1, weight.shape[-1])
-    rows = _Saving.apply(rows, matrices, rows.detach() if matrices.requires_grad else None)
+    rows = _SaveEarly.apply(rows, matrices, rows.detach() if matrices.requires_grad else None)
     return _Product.apply(rows, matrices, grouping, matmul, is_transposed)
 
 
-class _Saving(torch.autograd.Function):
+class _SaveEarly(torch.autograd.Function):
     """Passes `rows` on, and saves tensors for the matmul that takes them. That reads them from `rows.grad_fn`.
 
     A function's own tensors are saved only after it has run. Activation checkpointing stops as soon as it has all saved

@@ -37,7 +37,7 @@ def routed(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_
     """Give each token the weighted sum of its experts' outputs. They compute in the run's precision."""
     experts, dtype = getattr(module, ATTRIBUTE), compute_dtype(hidden_states)
     tokens = hidden_states.flatten(0, -2).to(dtype)
-    ids, weights = (choices.reshape(len(tokens), -1) for choices in (top_k_index.long(), top_k_weights))
+    ids, weights = (choices.flatten(0, -2) for choices in (top_k_index.long(), top_k_weights))
     # Everything below already has its type, and autocast would widen some activations to fp32.
     with torch.autocast(tokens.device.type, enabled=False):
         if experts.group.size == 1:

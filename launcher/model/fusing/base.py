@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from launcher.kernels.selection import FusedKernels
+from launcher.model.forwards import replace_forward
 
 
 @dataclass(frozen=True)
@@ -24,26 +25,33 @@ class Fusion:
     apply: Callable[[FusedKernels], None]
 
 
-def noise(*shape: int) -> Tensor:
+def seeded_randn(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def replace_one_input_forward(module: nn.Module, forward: Callable[[Tensor], Tensor]) -> None:
+    """Replace a forward pass of one tensor, which a model may pass by whatever name its own code gave that."""
+    replace_forward(module, lambda *args, **kwargs: forward(*args, *kwargs.values()))
 
 
 def takes_one_tensor(module: nn.Module) -> bool:
     return len(inspect.signature(type(module).forward).parameters) == 2
 
 
-def twin_forward(module: nn.Module, **attributes: Any) -> Callable[[Tensor], Tensor]:
+def forward_with_overrides(module: nn.Module, **attributes: Any) -> Callable[[Tensor], Tensor]:
     """Give the stock forward pass of a copy of a module, in which these attributes hide its parameters and children."""
     twin = copy.copy(module)
     vars(twin).update(attributes, training=True)
     return lambda hidden: type(twin).forward(twin, hidden.clone())
 
 
-def gives(function: Callable[[Tensor], Any], hidden: Tensor, expected: Tensor) -> bool:
+def matches(function: Callable[[Tensor], Any], hidden: Tensor, expected: Tensor) -> bool:
+    """Say whether `function(hidden)` runs, and equals `expected` in every row up to fp32's rounding."""
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             found = function(hidden)
             is_close = (found - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)
             return found.shape == expected.shape and bool(is_close.all())
-    except (TypeError, ValueError, IndexError, RuntimeError):  # It takes other shapes, or gives more than a tensor.
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        # It reads its children's weights, takes other shapes, or gives more than a tensor.
         return False

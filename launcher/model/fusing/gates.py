@@ -12,31 +12,37 @@ from launcher.kernels import GATE
 from launcher.kernels.gates import ACTIVATIONS, WIDEST_ROW, plain_gate, plain_packed_gate
 from launcher.kernels.selection import FusedKernels
 from launcher.model.experts.sites import Experts, experts_in, find_experts
-from launcher.model.forwards import replace_forward
-from launcher.model.fusing.base import Fusion, gives, noise, takes_one_tensor, twin_forward
+from launcher.model.fusing.base import (
+    Fusion,
+    forward_with_overrides,
+    matches,
+    replace_one_input_forward,
+    seeded_randn,
+    takes_one_tensor,
+)
 
 _SEPARATE, _PACKED = ("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj")
 _WIDTH = 64
 
 
 def _trial_input(width: int) -> Tensor:
-    return noise(1, 3, width) * torch.tensor([[0.1], [1], [30]])  # Large enough to meet any clamp.
+    return seeded_randn(1, 3, width) * torch.tensor([[0.1], [1], [30]])  # Large enough to meet any clamp.
 
 
 def as_gate(module: nn.Module) -> Fusion | None:
     if not hasattr(module, "down_proj") or not takes_one_tensor(module):
         return None
-    hidden, matrices = _trial_input(_WIDTH), noise(3, _WIDTH, _WIDTH) / 8
+    hidden, matrices = _trial_input(_WIDTH), seeded_randn(3, _WIDTH, _WIDTH) / 8
     gate, up, down = (partial(functional.linear, weight=matrix) for matrix in matrices)
     if _has_only(module, _SEPARATE):
-        stock = twin_forward(module, gate_proj=gate, up_proj=up, down_proj=down)
+        stock = forward_with_overrides(module, gate_proj=gate, up_proj=up, down_proj=down)
         for activation in ACTIVATIONS:
-            if gives(stock, hidden, down(plain_gate(activation, gate(hidden), up(hidden)))):
+            if matches(stock, hidden, down(plain_gate(activation, gate(hidden), up(hidden)))):
                 return Fusion(GATE, partial(_fuse_separate, module, activation))
     elif _has_only(module, _PACKED):
         gate_and_up = partial(functional.linear, weight=matrices[:2].flatten(0, 1))
-        stock = twin_forward(module, gate_up_proj=gate_and_up, down_proj=down)
-        if gives(stock, hidden, down(plain_packed_gate(gate_and_up(hidden)))):
+        stock = forward_with_overrides(module, gate_up_proj=gate_and_up, down_proj=down)
+        if matches(stock, hidden, down(plain_packed_gate(gate_and_up(hidden)))):
             return Fusion(GATE, partial(_fuse_packed, module))
     return None
 
@@ -48,12 +54,14 @@ def _has_only(module: nn.Module, projections: tuple[str, ...]) -> bool:
 
 def _fuse_separate(module: Any, activation: str, kernels: FusedKernels) -> None:
     if gate := kernels.gate:
-        replace_forward(module, lambda x: module.down_proj(gate(activation, module.gate_proj(x), module.up_proj(x))))
+        replace_one_input_forward(
+            module, lambda x: module.down_proj(gate(activation, module.gate_proj(x), module.up_proj(x)))
+        )
 
 
 def _fuse_packed(module: Any, kernels: FusedKernels) -> None:
     if gate := kernels.packed_gate:
-        replace_forward(module, lambda hidden: module.down_proj(gate(module.gate_up_proj(hidden))))
+        replace_one_input_forward(module, lambda hidden: module.down_proj(gate(module.gate_up_proj(hidden))))
 
 
 def expert_gates(model: Any) -> Iterator[tuple[nn.Module, Fusion]]:
@@ -64,7 +72,7 @@ def expert_gates(model: Any) -> Iterator[tuple[nn.Module, Fusion]]:
         def stock(both: Tensor, experts: Experts = experts) -> Tensor:
             return experts.activate(*both.clone().chunk(len(experts.ups), -1))
 
-        if gives(stock, gate_and_up, plain_packed_gate(gate_and_up)):
+        if matches(stock, gate_and_up, plain_packed_gate(gate_and_up)):
             yield experts.module, Fusion(GATE, partial(_fuse_experts, experts))
 
 

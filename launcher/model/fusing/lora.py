@@ -12,8 +12,9 @@ from transformers.pytorch_utils import Conv1D
 from launcher.hardware.devices import compute_dtype
 from launcher.kernels.lora import FrozenLinear, lora_linear
 from launcher.kernels.selection import FusedKernels
+from launcher.model.adapters import is_adapter_on
 from launcher.model.formats.modules import QuantizedLinear
-from launcher.model.forwards import replace_forward
+from launcher.model.forwards import Forward, wrap_forward
 from launcher.model.fusing.base import Fusion
 
 
@@ -32,11 +33,13 @@ def _matrix_of(base: nn.Module) -> Callable[[Tensor], Tensor] | None:
 
 
 def _fuse(layer: Any, matrix: Callable[[Tensor], Tensor], kernels: FusedKernels) -> None:
-    def forward(inputs: Tensor) -> Tensor:
+    def fused(unfused: Forward, inputs: Tensor) -> Tensor:
+        if not is_adapter_on(layer):
+            return unfused(inputs)
         base, a, b = layer.base_layer, layer.lora_A["default"].weight, layer.lora_B["default"].weight
         inputs = inputs.to(compute_dtype(inputs))
         dropped = layer.lora_dropout["default"](inputs)
         frozen = FrozenLinear(base.weight, base.bias, matrix)
         return lora_linear(inputs, None if dropped is inputs else dropped, frozen, a, b, layer.scaling["default"])
 
-    replace_forward(layer, forward)
+    wrap_forward(layer, fused)

@@ -9,8 +9,14 @@ from launcher.kernels import OFFSET_NORM
 from launcher.kernels.gates import WIDEST_ROW
 from launcher.kernels.norms import plain_norm
 from launcher.kernels.selection import FusedKernels
-from launcher.model.forwards import replace_forward
-from launcher.model.fusing.base import Fusion, gives, noise, takes_one_tensor, twin_forward
+from launcher.model.fusing.base import (
+    Fusion,
+    forward_with_overrides,
+    matches,
+    replace_one_input_forward,
+    seeded_randn,
+    takes_one_tensor,
+)
 
 
 def as_norm(module: nn.Module) -> Fusion | None:
@@ -20,11 +26,11 @@ def as_norm(module: nn.Module) -> Fusion | None:
     own = dict(module.named_parameters())
     if list(own) != ["weight"] or own["weight"].ndim != 1 or len(own["weight"]) > WIDEST_ROW:
         return None
-    weight, hidden = noise(len(own["weight"])), noise(1, 3, len(own["weight"])) + 1
+    weight, hidden = seeded_randn(len(own["weight"])), seeded_randn(1, 3, len(own["weight"])) + 1
     hidden[0, 0] *= eps**0.5  # Where it matters how eps comes in.
-    stock = twin_forward(module, weight=nn.Parameter(weight))
+    stock = forward_with_overrides(module, weight=nn.Parameter(weight))
     for offset in (0.0, 1.0):
-        if gives(stock, hidden, plain_norm(hidden, weight, eps, offset)):
+        if matches(stock, hidden, plain_norm(hidden, weight, eps, offset)):
             return Fusion(OFFSET_NORM if offset else None, partial(_fuse, module, eps, offset))
     return None
 
@@ -35,4 +41,4 @@ def _fuse(module: Any, eps: float, offset: float, kernels: FusedKernels) -> None
     def forward(hidden: Tensor) -> Tensor:
         return norm(hidden, module.weight, eps, offset)
 
-    replace_forward(module, forward)
+    replace_one_input_forward(module, forward)

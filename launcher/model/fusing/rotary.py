@@ -6,6 +6,7 @@ ours while such a module runs, and to the file's own again afterwards.
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -16,16 +17,16 @@ from launcher.kernels import ROTARY
 from launcher.kernels.rotary import plain_rotary
 from launcher.kernels.selection import FusedKernels
 from launcher.model.forwards import Forward, wrap_forward
-from launcher.model.fusing.base import Fusion, gives, noise
+from launcher.model.fusing.base import Fusion, matches, seeded_randn
 
 _NAME = "apply_rotary_pos_emb"
 
 
 def as_rotary(module: nn.Module) -> Fusion | None:
     namespace = _namespace_of_caller(type(module).forward)
-    if namespace is None or not _channels_per_angle(namespace[_NAME]):
+    if namespace is None or not (convention := _convention_of(namespace[_NAME])):
         return None
-    return Fusion(ROTARY, partial(_fuse, module, namespace))
+    return Fusion(ROTARY, partial(_fuse, module, namespace, convention))
 
 
 @cache
@@ -36,35 +37,42 @@ def _namespace_of_caller(forward: Forward) -> dict[str, Any] | None:
     return forward.__globals__ if is_caller else None
 
 
-@cache
-def _channels_per_angle(stock: Callable[..., Any]) -> dict[bool, int]:
-    """Try a function with tables for a whole head (False) and for part of one (True), and keep what it passes.
+@dataclass(frozen=True)
+class _Convention:
+    """How a model's rotary function reads its tables of cosines and sines."""
 
-    The value is 1 where a table has an entry for each rotated channel, and 2 where it has one for each pair.
-    """
-    query, key = noise(2, 5, 3, 16).split([3, 2], 1)
+    # 1 where a table has an entry for each rotated channel, and 2 where it has one for each pair.
+    channels_per_angle: int
+    # Whether narrower tables rotate the first part of each head.
+    allows_partial: bool
+
+
+@cache
+def _convention_of(stock: Callable[..., Any]) -> _Convention | None:
+    """Try a rotary function against our formula. None if it does something else, such as rotating neighbours."""
+    query, key = seeded_randn(2, 5, 3, 16).split([3, 2], 1)
 
     def is_plain(width: int, channels: int) -> bool:
-        cos, sin = noise(2, 2, 3, width // channels)
+        cos, sin = seeded_randn(2, 2, 3, width // channels)
         expected = plain_rotary(torch.cat([query, key], 1), cos, sin, width)
-        return gives(lambda query: torch.cat(stock(query.clone(), key.clone(), cos, sin), 1), query, expected)
+        return matches(lambda query: torch.cat(stock(query.clone(), key.clone(), cos, sin), 1), query, expected)
 
     for channels in (1, 2):
         if is_plain(16, channels):
-            return {False: channels} | ({True: channels} if is_plain(4, channels) else {})
-    return {}
+            return _Convention(channels, allows_partial=is_plain(4, channels))
+    return None
 
 
-def _fuse(module: nn.Module, namespace: dict[str, Any], kernels: FusedKernels) -> None:
+def _fuse(module: nn.Module, namespace: dict[str, Any], convention: _Convention, kernels: FusedKernels) -> None:
     if not (rotary := kernels.rotary):
         return
     stock = namespace[_NAME]
-    passed = _channels_per_angle(stock)
 
     def fused(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
-        width, head_dim = passed[False] * cos.shape[-1], query.shape[-1]
-        is_as_tried = not args and not kwargs and query.ndim == key.ndim == 4 and cos.ndim == 3
-        if not is_as_tried or (width < head_dim) not in passed or cos.requires_grad or query.shape[2] != cos.shape[1]:
+        width, head_dim = convention.channels_per_angle * cos.shape[-1], query.shape[-1]
+        has_tried_shapes = query.ndim == key.ndim == 4 and cos.ndim == 3 and query.shape[2] == cos.shape[1]
+        has_tried_width = width == head_dim or (width < head_dim and convention.allows_partial)
+        if args or kwargs or not has_tried_shapes or not has_tried_width or cos.requires_grad:
             return stock(query, key, cos, sin, *args, **kwargs)
         return rotary(query, cos, sin, width), rotary(key, cos, sin, width)
 
