@@ -50,6 +50,8 @@ def test_a_job_runs_as_planned_and_keeps_the_device_busy(job, hollow, tmp_path):
     else:
         assert fused >= {"triton"} and "torch" not in fused
     assert (TRITON_NEEDS in " ".join(trained.finished.process.stderr.split())) == (not job.has_compiler)
+    if job.count == 1 and "bf16-pure" not in job.overrides:  # The plan counts neither transfers nor that optimizer.
+        assert 0.7 <= trained.plan["launches"] / trained.logs[0].spans("step")[-1].launches <= 1.4
     if job.model == "odd-vocabulary":
         # cuBLAS's fast kernels need leading dimensions of whole 16 bytes. Only the last token's matmuls are odd.
         launches = trained.logs[-1].spans("step")[-1].of_kind("launch")

@@ -97,10 +97,12 @@ def test_ranks_loads_differ_by_at_most_one_row(sizes, ranks):
     Case(4, "strategy=ring strategy.shard=2 strategy.context_parallel=2", steps=1, probe="groups_by_first_use"),
     Case(4, "strategy=pipeline strategy.stages=2", steps=1, probe="groups_by_first_use"),
 )
-def test_every_group_is_used_before_the_weights_take_the_memory(outcome):
+def test_every_group_is_used_before_the_weights_take_the_memory_and_outlasts_a_slow_rank(outcome):
     assert outcome.metrics
     for before, used in outcome.probed:
-        assert before == used and len(used) == 4
+        assert before == used
+        # The link check's group is the one that may time out: a rank can wait for hours while another loads or saves.
+        assert sorted(used.values()) == [0, 7, 7, 7, 7]
 
 
 @cases(Case(1, "strategy=ddp", "bloom", steps=1, batch_size=2, probe="cudnn_for_stock_attention"))

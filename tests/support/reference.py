@@ -1,8 +1,10 @@
 """What is right: plain transformers in one process, a document at a time. Nothing here uses shardfit."""
 
 import copy
+import inspect
 import itertools
 import re
+import sys
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -82,6 +84,7 @@ def load(model_folder, adapter_folder=None, in_4_bits=False, **options):
                 owner, _, attribute = name.rpartition(".")
                 replace_parameter_4bit(model.get_submodule(owner), attribute, compress_statistics=True)
     _dequantize_plainly(model, options["dtype"])
+    _scan_without_kernels(model)
     if adapter_folder and peft.PeftConfig.from_pretrained(adapter_folder).target_parameters:
         _keep_experts_dequantized(model)
     if adapter_folder:
@@ -118,6 +121,15 @@ def _dequantize_plainly(model, dtype):
 
 # DoRA takes the norms of a 4-bit weight's rows through this function, and not through the module.
 peft.utils.integrations.dequantize_bnb_weight = _dequantized_for_peft
+
+
+def _scan_without_kernels(model):
+    """Older transformers, such as 5.17, hands even CPU tensors to flash-linear-attention once that is installed."""
+    for module in model.modules():
+        source = sys.modules[type(module).__module__]
+        names = filter(re.compile(r"(torch_)?(chunk|recurrent)_\w*delta_\w+").fullmatch, vars(source))
+        if hasattr(module, "conv1d") and (plain := {name: inspect.unwrap(vars(source)[name]) for name in names}):
+            module.forward = partial(patch.multiple(source, **plain)(type(module).forward), module)
 
 
 def let_peft_run_dbrx(model):
