@@ -137,6 +137,9 @@ class StepTime:
                 traded = segment.traded_bytes * self._tokens * (owners - 1) / owners
                 work.trade_seconds += self._transfer(traded, owners, segment.trades * min(owners - 1, 16))
         if isinstance(part, int):
+            # An engine that hands the layer 16-bit weights casts each one and its gradient, which the trace leaves out.
+            if self._item_bytes < profile.trained_item_bytes:
+                work.launches += 2 * sum(entry.is_trainable for entry in profile.counts.layers[part].entries)
             forwards = 1 + sum(one.attention_forwards for one in slowdowns)
             for site in profile.traits.layers[part].attention:
                 work.device_seconds += self._attention_seconds(part, site, forwards, flops)

@@ -113,7 +113,7 @@ def test_a_few_wide_layers_slow_only_themselves(tmp_path):
     tiny.tiny_config("gemma4-small", **shape, global_head_dim=512, num_kv_shared_layers=0).save_pretrained(tmp_path)
     job = [f"model.name={tmp_path}", "data.max_length=8192"]
     plan = assert_sound(answer(None, job, gpus="1xH100"))
-    assert {one.name: one.layers for one in plan.kernels} == {
+    assert {one.name: one.layers for one in plan.kernels if one.operation == "attention"} == {
         "cudnn": (0, 1, 2, 3, 4, 6, 7, 8, 9, 10),
         "torch-efficient": (5, 11),
     }

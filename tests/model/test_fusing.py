@@ -78,6 +78,7 @@ def test_the_plan_takes_the_fused_kernels_by_default_and_counts_what_they_save()
     job = [LLAMA, "train.recompute=none", "train.micro_batch_size=1"]
     plain, fused = (answer(None, job + off, gpus="1xH100") for off in (["train.liger=false", "train.triton=false"], []))
     assert (plain.liger, fused.liger) == (False, True)
+    assert plain.strategy == fused.strategy == "ddp"  # On one card, FSDP saves no launches.
     assert [kernel.name for kernel in fused.kernels] == ["cudnn", "liger", "triton", "triton"]
     assert fused.devices[0].activations_bytes < 0.9 * plain.devices[0].activations_bytes
     assert fused.step_seconds < plain.step_seconds and fused.launches < plain.launches

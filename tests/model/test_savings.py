@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from launcher import Refusal
 from launcher.attention.kernels.aten import CpuKernel
@@ -64,12 +65,19 @@ def test_kept_attention_is_computed_once(wide, monkeypatch, keeps, expected):
 @pytest.mark.parametrize("method", ["full", "lora"])
 def test_a_recomputed_layer_skips_its_last_product(wide, method):
     model, batch = wide(f"method={method}", recompute=3)
-    block, finished = model.layers[0].mlp, []
-    for name in ("up_proj", "down_proj"):
-        linear = getattr(block, name)
-        getattr(linear, "base_layer", linear).register_forward_hook(lambda *_, name=name: finished.append(name))
-    model(batch).backward()
-    assert finished == ["up_proj", "down_proj", "up_proj"]
+    block, multiplied = model.layers[0].mlp, []
+    names = {getattr(block, name).weight.data_ptr(): name for name in ("up_proj", "down_proj")}
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "mm" in func.__name__:
+                multiplied.extend(names[arg.data_ptr()] for arg in args if arg.data_ptr() in names)
+            return func(*args, **(kwargs or {}))
+
+    with Recorder():
+        model(batch).backward()
+    forward, recomputed, backward = ["up_proj", "down_proj"], ["up_proj"], ["down_proj", "up_proj"]
+    assert multiplied == forward + recomputed + backward
 
 
 @pytest.mark.parametrize("tiles", [False, True])

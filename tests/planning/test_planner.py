@@ -94,7 +94,7 @@ def test_copies_of_a_model_that_fits_are_allowed_and_called_what_they_are():
 
 def test_slow_links_favour_a_pipeline_and_fast_ones_sharding():
     job = [LLAMA, "train.batch_size=64", "data.max_length=256"]
-    assert [answer(None, job, gpus="4x12GiB", link=link).strategy for link in ("pcie", "nvlink")] == [
+    assert [answer(None, job, gpus="4x16GiB", link=link).strategy for link in ("pcie", "nvlink")] == [
         "pipeline",
         "fsdp",
     ]

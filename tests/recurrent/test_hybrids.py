@@ -101,11 +101,14 @@ def test_a_run_of_format_1_goes_on_reading_its_data_as_it_did(outcome, tmp_path)
 
 def test_qwen_3_5_plans_a_million_tokens_on_one_node_and_names_the_kernels_that_would_help():
     job = ["model.name=Qwen/Qwen3.5-9B", "method=lora", "data.max_length=1048576", "train.batch_size=1"]
-    plain = assert_sound(answer(None, job, gpus="8xH100"))
-    assert {one.name for one in plain.kernels if one.operation != "attention"} == {"torch"}
-    assert any("shardfit[conv,fla]" in note for note in plain.notes)
-    fused = assert_sound(answer(None, [*job, "train.scan_kernels=true"], gpus="8xH100"))
-    assert {"flash-linear-attention", "causal-conv1d"} < {one.name for one in fused.kernels}
-    assert fused.step_seconds < plain.step_seconds
+    plain, default, fused = (
+        assert_sound(answer(None, [*job, f"train.scan_kernels={asked}"], gpus="8xH100"))
+        for asked in ("false", "auto", "true")
+    )
+    packages = {"flash-linear-attention", "causal-conv1d"}
+    used = [packages & {one.name for one in plan.kernels} for plan in (plain, default, fused)]
+    assert used == [set(), {"flash-linear-attention"}, packages]
+    assert any("pip install --no-build-isolation causal-conv1d" in note for note in default.notes)
+    assert fused.step_seconds < default.step_seconds < plain.step_seconds
     refusal = answer(None, [*job, "train.scan_kernels=true", "data.max_length=512"], gpus="8xT4")
     assert "needs 16-bit precision on an Ampere card" in refusal.message
