@@ -23,8 +23,8 @@ DENSE = [
     Job("H100", 1, "gemma3", "method=full train.precision=bf16-pure", waits_inside=1),
     Job("H100", 2, "llama", "strategy=ring objective=dpo", length=8192),
     Job("H100", 2, "llama", "strategy=pipeline method=full"),
-    # The host takes the step, and so waits for the gradients.
-    Job("A100", 1, "llama", "strategy=fsdp strategy.offload=optimizer", waits_inside=1),
+    # The host waits for each gradient that it steps, but only copies follow.
+    Job("A100", 1, "llama", "strategy=fsdp strategy.offload=optimizer"),
     Job("H100", 1, "hybrid", "method=lora"),
     Job("B200", 2, "odd-vocabulary", "strategy=fsdp method=full objective=orpo"),
     Job("B200", 1, "llama", "method=lora method.dropout=0.1", length=20000, sequences=1),
