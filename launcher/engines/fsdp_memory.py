@@ -101,13 +101,7 @@ class _MicroBatchMemory:
 
         earlier = list(parts.values())
         self._prefetch(earlier[-1][0])
-        finished = self._backward(AFTER)
-        # A gloo thread keeps its last transfer.
-        has_gathered = self._regathers or self._is_first
-        lingering = memory.gathered_bytes(counts.head) * memory.transfer_copies if has_gathered else 0
-        line.live += lingering
-        self._reduce(counts.head, finished)
-        line.live -= lingering
+        self._reduce(counts.head, self._backward(AFTER))
         for layer in reversed(memory.layers):
             if layer + 1 not in rebuilt:
                 self._regather(*layers[layer])
