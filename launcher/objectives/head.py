@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from launcher.hardware.devices import compute_dtype
 from launcher.kernels import operators
 from launcher.model.logits import LogitRule
 
@@ -20,8 +21,7 @@ def padded_vocabulary(vocabulary: int) -> int:
 
 def in_compute_type(hidden: Tensor, head: nn.Linear) -> tuple[Tensor, Tensor, Tensor | None]:
     """Cast the hidden states, and the head's weight and bias, as autocast would for their product."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+    dtype = compute_dtype(head.weight)
     return hidden.to(dtype), head.weight.to(dtype), None if head.bias is None else head.bias.to(dtype)
 
 
