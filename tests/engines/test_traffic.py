@@ -101,8 +101,8 @@ def test_every_group_is_used_before_the_weights_take_the_memory_and_outlasts_a_s
     assert outcome.metrics
     for before, used in outcome.probed:
         assert before == used
-        # A rank may wait for hours while another saves. The two short ones are this test's world and the link check's.
-        assert sorted(used.values()) == [0, 0, 7, 7, 7]
+        # A rank may wait for hours while another saves. The short one is the link check's.
+        assert sorted(used.values()) == [0, 7, 7, 7]
 
 
 @cases(Case(1, "strategy=ddp", "bloom", steps=1, batch_size=2, probe="cudnn_for_stock_attention"))

@@ -108,15 +108,19 @@ def grouped_products():
 
 @contextmanager
 def groups_by_first_use():
-    """The groups that were used before any weight was loaded, and all that were used, each with its timeout in days."""
+    """The groups that were used before any weight was loaded, and all that were used, each with its timeout in days.
+
+    The world is left out: the cases of a launch share it, so its timeout depends on which ran before.
+    """
     before, used, loaded = {}, {}, []
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if func.namespace == "c10d":
                 group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
-                for groups in [used] if loaded else [before, used]:
-                    groups[group.group_name] = group._get_backend(torch.device("cpu")).options._timeout.days
+                if group.group_name != dist.group.WORLD.group_name:
+                    for groups in [used] if loaded else [before, used]:
+                        groups[group.group_name] = group._get_backend(torch.device("cpu")).options._timeout.days
             return func(*args, **(kwargs or {}))
 
     read = InitialValues.parameter

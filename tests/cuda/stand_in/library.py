@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 from tests.support import gpus
 
@@ -27,12 +28,13 @@ def built() -> Path:
     """Return the folder with `libcuda.so.1` and NVML. It is kept in the environment until a source changes."""
     sources = sorted([*_NATIVE.iterdir(), Path(__file__), gpus.SOURCE])
     folder = ENVIRONMENT / "stand-in" / hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
-    if not folder.exists():
-        folder.parent.mkdir(exist_ok=True)
-        unfinished = Path(tempfile.mkdtemp(dir=folder.parent))
-        _build_cuda(unfinished)
-        gpus.build_library(unfinished)
-        unfinished.rename(folder)
+    folder.parent.mkdir(exist_ok=True)
+    with FileLock(folder.parent / "lock"):  # Groups of tests run side by side.
+        if not folder.exists():
+            unfinished = Path(tempfile.mkdtemp(dir=folder.parent))
+            _build_cuda(unfinished)
+            gpus.build_library(unfinished)
+            unfinished.rename(folder)
     return folder
 
 
