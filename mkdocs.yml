@@ -21,6 +21,7 @@ nav:
   - Tasks:
       - judging.md
       - publishing.md
+      - continuing.md
       - long-context.md
       - large-models.md
       - slurm.md

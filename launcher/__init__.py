@@ -7,7 +7,7 @@ from launcher.errors import BadInput, Refusal, RunFailed, ShardfitError, Stopped
 from launcher.events import Event
 
 if TYPE_CHECKING:
-    from launcher.api import evaluate, export, generate, list_runs, plan, prepare, submit, train
+    from launcher.api import clean, evaluate, export, generate, list_runs, plan, prepare, submit, train
     from launcher.recipe.compose import load_recipe
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "RunFailed",
     "ShardfitError",
     "Stopped",
+    "clean",
     "evaluate",
     "export",
     "generate",
@@ -30,7 +31,7 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without torch.
 _LAZY = {"load_recipe": "launcher.recipe.compose"} | dict.fromkeys(
-    ("evaluate", "export", "generate", "list_runs", "plan", "prepare", "submit", "train"), "launcher.api"
+    ("clean", "evaluate", "export", "generate", "list_runs", "plan", "prepare", "submit", "train"), "launcher.api"
 )
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -169,11 +170,12 @@ def generate(
     from launcher.generation.responder import Decoding
     from launcher.hardware.inventory import HardwareFlags
     from launcher.jobs.generate import PromptOptions, generate_from
+    from launcher.jobs.locating import as_place
     from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages()
     options = PromptOptions(Decoding(max_new_tokens, temperature, top_p, seed), base, raw, system)
-    source = _path(run), CheckpointChoice(step, best, last), overrides, trust_remote_code
+    source = as_place(run), CheckpointChoice(step, best, last), overrides, trust_remote_code
     return generate_from(*source, HardwareFlags(cpu_ranks, memory_limit), prompts, options)
 
 
@@ -195,18 +197,20 @@ def evaluate(
     """Score a run and its base on its held-out examples, or on others. Returns what `--json` prints."""
     from launcher.hardware.inventory import HardwareFlags, on_the_cpu_without_gpus
     from launcher.jobs.evaluation_recipe import evaluation_recipe
+    from launcher.jobs.locating import as_place, held_place
     from launcher.jobs.start import start_job
+    from launcher.jobs.trained import recipe_of
     from launcher.request import Request
-    from launcher.runs.checkpoints.choosing import CheckpointChoice, held_checkpoint
+    from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages(enabled=is_leader())
-    with held_checkpoint(folder := _path(run), CheckpointChoice(step, best, last)) as checkpoint:
+    with held_place(place := as_place(run), CheckpointChoice(step, best, last)) as held:
         given = [*_listed(overrides), *_as_overrides(data, None)]
-        recipe = evaluation_recipe(checkpoint.path / "recipe.yaml", given, _sees_all_files())
+        recipe = evaluation_recipe(partial(recipe_of, held), given, _sees_all_files())
         flags = on_the_cpu_without_gpus(HardwareFlags(cpu_ranks, memory_limit, host_memory))
-        request = Request(recipe, flags, trust_remote_code, force, False, stall_timeout, checkpoint=checkpoint.path)
+        request = Request(recipe, flags, trust_remote_code, force, False, stall_timeout, evaluated=held)
         try:
-            return {"version": 1, "ok": True, "run": str(folder), **start_job(request)}
+            return {"version": 1, "ok": True, "run": place, **start_job(request)}
         except Stopped as stop:
             stop.progress = "The evaluation was not finished."
             raise
@@ -226,15 +230,25 @@ def export(
     gguf: str | None = None,
     push: str | None = None,
     public: bool = False,
+    replace: bool = False,
 ) -> Path:
     """Write a run's result, or another checkpoint, as a Hugging Face folder, and return that. `gguf` is a type."""
     from launcher.jobs.export import ExportOptions, export_run
+    from launcher.jobs.locating import as_place
     from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages()
-    options = ExportOptions(merge, precision, gguf, push, public)
-    export_run(_path(run), _path(to), overrides, CheckpointChoice(step, best, last), options, trust_remote_code)
+    options = ExportOptions(merge, precision, gguf, push, public, replace)
+    export_run(as_place(run), _path(to), overrides, CheckpointChoice(step, best, last), options, trust_remote_code)
     return _path(to)
+
+
+def clean(run: PathLike, *, dry_run: bool = False) -> dict[str, Any]:
+    """Delete a finished run's checkpoints and earlier results. Returns what `--json` prints."""
+    from launcher.jobs.clean import clean_run
+
+    show_messages()
+    return clean_run(_path(run), dry_run)
 
 
 def _path(path: PathLike) -> Path:

@@ -1,18 +1,16 @@
 """Writing files and folders so that a crash leaves the old or the new, and never half of one."""
 
-import ctypes
 import errno
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from launcher.errors import RunFailed
 
-_WORKING_FOLDER, _RENAME_EXCHANGE = -100, 2
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -40,41 +38,21 @@ def replace_json(path: Path, content: Any) -> None:
 
 
 @contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder, which takes the place of `path` if the block ends well."""
+def drafted_folder(path: Path, make_way: Callable[[], object]) -> Iterator[Path]:
+    """Yield an empty folder, which becomes `path` if the block ends well. `make_way` removes one that is there."""
     draft = path.with_name(f".{path.name}.new")
     shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
+    draft.mkdir()
     try:
         yield draft
         for written in [*draft.rglob("*"), draft]:
             sync(written)
-        if not (path.exists() and _exchange(draft, path)):
-            with suppress(FileNotFoundError):
-                shutil.rmtree(_set_aside(path), ignore_errors=True)
-                path.rename(_set_aside(path))
-            draft.rename(path)
+        if os.path.lexists(path):
+            make_way()
+        draft.rename(path)
         sync(path.parent)
     finally:
-        recover_folder(path)
-
-
-def recover_folder(path: Path) -> None:
-    """Clear up after `replacing_folder`, wherever it was cut off."""
-    if _set_aside(path).exists() and not path.exists():
-        _set_aside(path).rename(path)
-    for leftover in (_set_aside(path), path.with_name(f".{path.name}.new")):
-        shutil.rmtree(leftover, ignore_errors=True)
-
-
-def _set_aside(path: Path) -> Path:
-    return path.with_name(f".{path.name}.old")
-
-
-def _exchange(one: Path, other: Path) -> bool:
-    """Swap two names at once. NFS cannot."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    return bool(rename and rename(_WORKING_FOLDER, bytes(one), _WORKING_FOLDER, bytes(other), _RENAME_EXCHANGE) == 0)
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextmanager

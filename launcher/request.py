@@ -1,7 +1,6 @@
 """What a user asked for. It is passed between processes, so this module imports nothing slow but torch."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from launcher.errors import BadInput
 from launcher.hardware.inventory import HardwareFlags
@@ -29,8 +28,8 @@ class Request:
     stall_timeout: float = 600
     attempt: Attempt = Attempt()
     has_callbacks: bool = False
-    # With this, the job is to evaluate that checkpoint, and not to train.
-    checkpoint: Path | None = None
+    # With this, the job is to evaluate the model in that checkpoint, folder or repository, and not to train.
+    evaluated: str | None = None
     profile: bool = False
 
     def __post_init__(self) -> None:

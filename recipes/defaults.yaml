@@ -13,6 +13,7 @@ model:
   rope_scaling: null
   dropout: null
   adapter: null
+  other_base: false
   special_tokens: {}
 data:
   path: null

@@ -12,8 +12,8 @@ TREES = {file.relative_to(PACKAGE): ast.parse(file.read_text()) for file in PACK
 ORDER = [
     "cli", "api", "jobs", "cluster", "planning", "training", "generation", "checks", "exporting", "runs", "engines",
     "costs", "optim", "objectives", "model", "recurrent", "attention", "kernels", "data", "reporting", "request",
-    "hardware", "recipe", "plans", "parallel", "libraries", "events", "signals", "disk", "places",
-    "errors", "units",
+    "hardware", "recipe", "plans", "parallel", "libraries", "events", "result_record", "digests", "model_files",
+    "signals", "disk", "places", "errors", "units",
 ]  # fmt: skip
 EVERY_MODULE = """
 import importlib, pkgutil, sys, types, torch, transformers

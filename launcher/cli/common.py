@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 RecipeAndOverrides = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[RECIPE] [KEY=VALUE]...", help="A recipe's name, file or URL, then overrides.", autocompletion=complete
+        metavar="[RECIPE] [KEY=VALUE]...",
+        help="A recipe's name, file or URL, or a run folder; then overrides.",
+        autocompletion=complete,
     ),
 ]
 RecipeDirs = Annotated[
@@ -43,14 +45,14 @@ Gpus = Annotated[
     str | None, typer.Option(metavar="CARDS", help="The cards of each node: 6xA100-40GB, 1xRTX3090,1xT4, 4x24GiB.")
 ]
 Link = Annotated[str | None, typer.Option(metavar="nvlink|pcie", help="What joins the cards of a node.")]
-Restart = Annotated[bool, typer.Option("--restart", help="Begin afresh, replacing the run in its folder.")]
+Restart = Annotated[bool, typer.Option("--restart", help="Begin afresh in the run's folder. Its result is kept.")]
 Profile = Annotated[bool, typer.Option("--profile", help="Write a PyTorch trace of one step into the run folder.")]
 StallTimeout = Annotated[
     float, typer.Option(metavar="SECONDS", help="End the job when no rank has made progress for this long.")
 ]
 Tokenize = Annotated[bool, typer.Option(help="Tokenize the data now, or only check it and leave that to the job.")]
 Force = Annotated[bool, typer.Option("--force", help="Go on though the job is predicted not to fit.")]
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run, a checkpoint, a model's folder or a name on the Hub.")]
 Step = Annotated[int | None, typer.Option(metavar="N", help="Take this step's checkpoint.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the step with the least evaluation loss.")]
 Last = Annotated[bool, typer.Option("--last", help="Take the newest checkpoint, though the run keeps its best.")]
@@ -63,7 +65,7 @@ def _read(words: list[str] | None, folders: list[Path] | None) -> tuple[str, lis
 
     show_messages(enabled=is_leader())
     words = words or []
-    if words and (Path(words[0][:255]).is_file() or not re.match(r"~[\w.]+$|\+*[\w.]+=", words[0])):
+    if words and (Path(words[0][:255]).exists() or not re.match(r"~[\w.]+$|\+*[\w.]+=", words[0])):
         return *read_recipe(words[0], folders or []), words[1:]
     return *read_recipe(None, folders or []), words
 
@@ -79,12 +81,17 @@ def recipes_from(
 ) -> list[tuple[list[str], "Recipe"]]:
     """Compose the recipe, or those of a sweep, each with the overrides that set it apart."""
     from launcher.recipe.sweep import sweep
+    from launcher.runs.sweeps import in_their_own_folders
 
-    return sweep(*_read(words, folders)) if multirun else [([], recipe_from(words, folders))]
+    if not multirun:
+        return [([], recipe_from(words, folders))]
+    return [(list(recipe.variant), recipe) for recipe in in_their_own_folders(sweep(*_read(words, folders)))]
 
 
 def run_each(runs: list[tuple[list[str], "Recipe"]], act: Callable[["Recipe"], dict[str, Any]], as_json: bool) -> None:
     """Run a sweep. A run that fails does not keep the later ones from their turn, unless it was stopped."""
+    from launcher.hardware.heap import return_garbage
+
     results, code = [], 0
     for number, (overrides, recipe) in enumerate(runs, 1):
         logging.getLogger("launcher").info("\nRun %d of %d: %s", number, len(runs), shlex.join(overrides))
@@ -97,6 +104,7 @@ def run_each(runs: list[tuple[list[str], "Recipe"]], act: Callable[["Recipe"], d
                 print(error.describe(), file=sys.stderr, flush=True)
             results.append({"overrides": overrides} | error.as_json())
             code = code or error.exit_code
+        return_garbage()
     if as_json:
         print_json({"version": 1, "ok": not code, "runs": results})
     if failed := [shlex.join(result["overrides"]) for result in results if not result["ok"]]:

@@ -33,7 +33,7 @@ def data(
 
         inputs = JobInputs(Request(recipe, HardwareFlags(), trust_remote_code))
         corpus, eval_corpus = inputs.tokenize()
-        spec = inputs.spec
+        spec, recipe = inputs.spec, inputs.recipe
         tokenizer = spec.tokenizer(None) if spec.source.has_tokenizer() else None
     sides = ("chosen", "rejected") if corpus.is_paired else ("",)
     if as_json:

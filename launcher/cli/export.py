@@ -25,19 +25,21 @@ def export(
     ] = None,
     push: Annotated[str | None, typer.Option(metavar="ORG/NAME", help="Upload it to the Hub, privately.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Push to a repository that anyone can see.")] = False,
+    replace: Annotated[bool, typer.Option("--replace", help="Push in place of the model that is there.")] = False,
     trust_remote_code: common.TrustRemoteCode = False,
     as_json: common.Json = False,
 ) -> None:
-    """Write a checkpoint as a Hugging Face folder or as GGUF, or push it to the Hub. It needs no GPU."""
+    """Write a trained model as a Hugging Face folder or as GGUF, or push it to the Hub. It needs no GPU."""
     from launcher.jobs.export import ExportOptions, export_run
+    from launcher.jobs.locating import as_place
     from launcher.reporting.terminal import show_messages
     from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages()
     options = ExportOptions(
-        merge, precision, gguf_type.lower() if gguf_type else "q8_0" if gguf else None, push, public
+        merge, precision, gguf_type.lower() if gguf_type else "q8_0" if gguf else None, push, public, replace
     )
-    source, target = run.expanduser().resolve(), to.expanduser().resolve() if to else None
+    source, target = as_place(run), to.expanduser().resolve() if to else None
     with common.exiting_on_error(as_json):
         made = export_run(
             source, target, overrides or [], CheckpointChoice(step, best, last), options, trust_remote_code

@@ -45,14 +45,15 @@ def generate(
     from launcher.generation.responder import Decoding
     from launcher.hardware.inventory import HardwareFlags
     from launcher.jobs.generate import PromptOptions, generate_from
+    from launcher.jobs.locating import as_place
     from launcher.reporting.terminal import show_messages
     from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages()
     overrides = [word for word in words or [] if _OVERRIDE.match(word)]
     given = [word for word in words or [] if word not in overrides]
-    source = run.expanduser().resolve(), CheckpointChoice(step, best, last), overrides, trust_remote_code
     with common.exiting_on_error(as_json):
+        source = as_place(run), CheckpointChoice(step, best, last), overrides, trust_remote_code
         if file and given:
             raise BadInput("give prompts as arguments or with --file, not both.")
         for word in filter(os.path.isfile, given):

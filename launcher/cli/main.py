@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from launcher.cli.clean import clean
 from launcher.cli.data import data
 from launcher.cli.doctor import doctor
 from launcher.cli.evaluate import evaluate
@@ -20,7 +21,7 @@ from launcher.cli.train import train
 from launcher.cli.watch import watch
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, plan, data, prepare, submit, runs, report, generate, evaluate, export, doctor):
+for command in (train, plan, data, prepare, submit, runs, report, generate, evaluate, export, clean, doctor):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(watch)
 app.add_typer(recipes, name="recipes")

@@ -16,7 +16,7 @@ def report(
     as_json: common.Json = False,
 ) -> None:
     """Write one HTML page of plots, which needs no network."""
-    from launcher.reporting.report import render_report
+    from launcher.reporting.report import is_report, render_report
     from launcher.reporting.run_files import RunFiles
 
     with common.exiting_on_error(as_json):
@@ -25,6 +25,8 @@ def report(
         page = render_report([RunFiles.read(folder) for folder in folders or runs])
         file = (to or (folders[0] if len(folders) == 1 else Path()) / "report.html").absolute()
         try:
+            if file.is_file() and file.stat().st_size and not is_report(file):
+                raise BadInput(f"{file} exists, and is not a report. Name another file with --to.")
             file.write_text(page, encoding="utf-8", errors="replace")
         except OSError as error:
             raise BadInput(f"cannot write {file}: {error.strerror}. Name another file with --to.") from None

@@ -26,12 +26,14 @@ from launcher.hardware.allocator import prefer_expandable_segments
 from launcher.hardware.devices import Device, Hardware
 from launcher.hardware.heap import heap_environment
 from launcher.hardware.host import usable_cores
+from launcher.parallel.signing import KEY_VARIABLE, job_key, verified
 from launcher.request import Request
 
 # The store's keys for the job's first error: as a rank reported it, and as a launcher saw a rank die.
 REPORTED, DIED = "reported", "died"
 # Its key for what the first rank returned.
 OUTCOME = "outcome"
+LOOPBACK = "127.0.0.1"
 PREFIX_VARIABLE = "SHARDFIT_STORE_PREFIX"
 _GRACE_SECONDS = 3
 _SILENT_SECONDS = 60
@@ -76,12 +78,12 @@ class Rendezvous:
             if error := _first_error(self.keys):
                 raise error
             time.sleep(0.1)
-        return pickle.loads(self.keys.get(OUTCOME))
+        return verified(self.keys.get(OUTCOME))
 
 
 def host_store(host: str, port: int) -> dist.TCPStore:
     """Start the job's store. On one node it takes no connection from outside. Port 0 is any that is free."""
-    if host != "127.0.0.1":
+    if host != LOOPBACK:
         return dist.TCPStore(host, port, is_master=True, wait_for_workers=False)
     listener = socket.create_server((host, port))
     port = listener.getsockname()[1]
@@ -90,7 +92,7 @@ def host_store(host: str, port: int) -> dist.TCPStore:
 
 def launch_here(task: object, devices: tuple[Device, ...], notify: Notify | None = None) -> Any:
     """Run a `RankTask` on ranks of this machine alone. Each is a new process of `jobs/rank_main.py`."""
-    store = host_store("127.0.0.1", 0)
+    store = host_store(LOOPBACK, 0)
     seats = Seats(0, devices, len(devices), max(1, len(usable_cores()) // len(devices)))
     rendezvous = Rendezvous(store, store.host, store.port, "shardfit")
     launch(task, seats, rendezvous, notify)
@@ -103,6 +105,7 @@ def launch(task: object, seats: Seats, rendezvous: Rendezvous, notify: Notify | 
     shared |= {"MASTER_ADDR": rendezvous.host, "MASTER_PORT": str(rendezvous.port), PREFIX_VARIABLE: rendezvous.prefix}
     shared |= {"WORLD_SIZE": str(seats.size), "LOCAL_WORLD_SIZE": str(len(seats.devices))}
     shared["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    shared[KEY_VARIABLE] = job_key()
     environments = {}
     for at, device in enumerate(seats.devices):
         own = {"RANK": str(seats.first_rank + at), "LOCAL_RANK": str(device.index)}
@@ -180,7 +183,7 @@ def _death(rank: int, ended: os.waitid_result) -> str:
 
 
 def _first_error(keys: dist.Store) -> ShardfitError | None:
-    reported = pickle.loads(keys.get(REPORTED)) if keys.check([REPORTED]) else None
+    reported = verified(keys.get(REPORTED)) if keys.check([REPORTED]) else None
     # A rank that is killed cannot report, and what the others report is only that it has gone.
     if keys.check([DIED]) and (reported is None or reported.is_crash):
         return RunFailed(keys.get(DIED).decode())

@@ -3,7 +3,6 @@
 import atexit
 import itertools
 import os
-import pickle
 import signal
 import socket
 import time
@@ -20,11 +19,12 @@ import torch.distributed as dist
 import transformers
 
 from launcher import signals
-from launcher.cluster.local import PREFIX_VARIABLE, REPORTED, Deliver
+from launcher.cluster.local import LOOPBACK, PREFIX_VARIABLE, REPORTED, Deliver
 from launcher.errors import RunFailed, ShardfitError, Stopped
 from launcher.hardware.devices import Device
 from launcher.hardware.host import usable_cores
 from launcher.parallel.mesh import NO_TIMEOUT
+from launcher.parallel.signing import signed, verified
 from launcher.reporting.terminal import show_messages
 
 _runs = itertools.count()
@@ -82,7 +82,7 @@ class Membership:
         pause = 0.002
         while not self.store.check([key]):
             if self.store.check([REPORTED]):
-                raise pickle.loads(self.store.get(REPORTED))
+                raise verified(self.store.get(REPORTED))
             if (number := signals.received()) in (signal.SIGTERM, signal.SIGINT) and pause == 0.2:
                 raise Stopped(number.name)  # It is before training, and the rank that is awaited may be gone.
             time.sleep(pause := min(0.2, 1.2 * pause))
@@ -106,8 +106,13 @@ class Membership:
             raise
 
     def _choose_interface(self) -> None:
-        """Point gloo at an interface that other nodes reach. On Debian and Ubuntu the host's own name leads to none."""
-        if self.size == self.local_size:
+        """Point gloo at an interface that other nodes reach. On Debian and Ubuntu the host's own name leads to none.
+
+        A job on one node listens only on loopback, whatever interface the site names for jobs on several.
+        """
+        is_launched_on_one_node = PREFIX_VARIABLE in os.environ and os.environ["MASTER_ADDR"] == LOOPBACK
+        if self.size == self.local_size or is_launched_on_one_node:
+            os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="=lo")
             return
         own = _address_towards(os.environ["MASTER_ADDR"])
         if self.rank == self.size - 1:
@@ -132,7 +137,7 @@ class Membership:
         """Deliver and record the error of the rank that is first to fail."""
         self.deliver(error)
         with suppress(dist.DistError):
-            store.set(REPORTED, pickle.dumps(error))
+            store.set(REPORTED, signed(error))
 
     @contextmanager
     def reporting_failure(self) -> Iterator[None]:
@@ -147,7 +152,7 @@ class Membership:
                 with suppress(dist.DistError):
                     # Exiting now would have torchrun end the first rank before it has spoken.
                     self.store.wait([REPORTED], timedelta(seconds=15))
-                    error = pickle.loads(self.store.get(REPORTED)) if error.is_crash else error
+                    error = verified(self.store.get(REPORTED)) if error.is_crash else error
             error.is_delivered = True
             if error is cause:
                 raise

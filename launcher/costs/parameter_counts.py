@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from torch import nn
@@ -15,6 +15,9 @@ from launcher.model.formats.four_bit import FourBit
 from launcher.model.formats.modules import count_parameters, weight_formats
 from launcher.model.skeleton import decoder_layers
 from launcher.model.traits import Traits
+
+# More than one plan has, and few enough that a long sweep does not grow.
+_REMEMBERED_UNITS = 2048
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Unit:
 
         return cls(tuple(map(entry, parameters)))
 
-    @cache  # noqa: B019
+    @lru_cache(maxsize=_REMEMBERED_UNITS)  # noqa: B019
     def divided(self, owners: int) -> tuple["Unit", ...]:
         """Give the units that FSDP makes of this one, when so many ranks divide its experts among them."""
         own = tuple(replace(entry, rows=entry.rows // owners) for entry in self.entries if entry.is_by_expert)
@@ -65,7 +68,7 @@ class Unit:
             return (self,)
         return Unit(tuple(entry for entry in self.entries if not entry.is_by_expert)), Unit(own, owners)
 
-    @cache  # noqa: B019 (a few small units per plan)
+    @lru_cache(maxsize=_REMEMBERED_UNITS)  # noqa: B019
     def size(self, row_multiple: int = 1) -> Size:
         counts = [-(-entry.rows // row_multiple) * row_multiple * entry.row_elements for entry in self.entries]
         trainable = [count for count, entry in zip(counts, self.entries, strict=True) if entry.is_trainable]

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import json
 import logging
+import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Collection
@@ -117,21 +118,31 @@ def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Surve
     key = f"{_CACHE_FORMAT} {survey.fingerprint} {survey.spelling} {signature} {vocabulary} {Pair in survey.shapes}"
     folder = cache_folder() / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
-        if not folder.is_dir():
+        if not _is_whole(folder):
             with ExitStack() as held:
                 _wait_for_turn(folder, held)
-                if not folder.is_dir():
+                if not _is_whole(folder):
+                    shutil.rmtree(folder, ignore_errors=True)
                     scratch = held.enter_context(tempfile.TemporaryDirectory(dir=folder.parent, prefix="."))
                     (draft := Path(scratch) / "corpus").mkdir()
                     write_corpus(draft, reader, survey, encoder, vocabulary)
                     draft.rename(folder)
     except OSError as error:
-        if not folder.is_dir():  # Otherwise a job on another host finished the same work first.
+        if not _is_whole(folder):  # Otherwise a job on another host finished the same work first.
             message = f"cannot write to {folder.parent}: {error.strerror}. Set SHARDFIT_CACHE to another folder."
             raise BadInput(message) from None
     corpus = Corpus(folder, survey.fingerprint, Conversation in survey.shapes, survey.places, Pair in survey.shapes)
     _report(corpus, reader.name, encoder.max_length)
     return corpus
+
+
+def _is_whole(folder: Path) -> bool:
+    """Say whether the cache still has all of a corpus. A purge of scratch space deletes files and leaves folders."""
+    with suppress(OSError, ValueError, KeyError):
+        tokens = json.loads((folder / "summary.json").read_text())["counts"].get("tokens", 0)
+        index_bytes = (folder / "index.bin").stat().st_size
+        return (folder / "tokens.bin").stat().st_size == 8 * tokens and bool(index_bytes) == bool(tokens)
+    return False
 
 
 def _wait_for_turn(folder: Path, held: ExitStack) -> None:

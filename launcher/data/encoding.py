@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any
 
 from launcher.data.chat.encoder import ChatEncoder
-from launcher.data.chat.format1 import Format1Encoder
 from launcher.data.chat.stops import control_tokens
 from launcher.data.chat.system_prompt import with_system_prompt
 from launcher.data.chat.template import DEFAULT_TEMPLATE
@@ -29,16 +28,15 @@ class Encoder:
         data: DataSection,
         tokenizer: Callable[[], Any],
         declared_stops: Callable[[], Sequence[int]] = tuple,
-        as_format_1: bool = False,
     ) -> None:
-        self._data, self._as_format_1 = data, as_format_1
+        self._data = data
         self._tokenizer, self._declared_stops = tokenizer, declared_stops
         self.max_length = data.max_length
 
     def signature(self, with_tokenizer: bool) -> str:
         """Hash all that decides which documents the same examples give."""
         data = self._data
-        parts: list[Any] = [data.max_length, data.train_on, data.template_args, data.date, self._as_format_1]
+        parts: list[Any] = [data.max_length, data.train_on, data.template_args, data.date]
         parts += [data.system_prompt] if data.system_prompt else []
         if with_tokenizer:
             tokenizer = self._tokenizer()
@@ -51,7 +49,7 @@ class Encoder:
     def documents(self, example: Example, counts: Counter[str]) -> Iterator[tuple[Sequence[int], Sequence[int]]]:
         """Yield an example's documents as ids and labels. `counts` tallies the kinds that `notes.py` describes."""
         first = example.chosen if isinstance(example, Pair) else example
-        if not self._as_format_1 and isinstance(first, Conversation) and first.asks_nothing:
+        if isinstance(first, Conversation) and first.asks_nothing:
             counts["unasked"] += 1
             return
         if isinstance(example, Pair):
@@ -96,9 +94,7 @@ class Encoder:
         return self._encode_text(example, notes) if isinstance(example, Text) else example
 
     @cached_property
-    def _chat(self) -> ChatEncoder | Format1Encoder:
-        if self._as_format_1:
-            return Format1Encoder(self._tokenizer(), self._data)
+    def _chat(self) -> ChatEncoder:
         return ChatEncoder(self._tokenizer(), self._data, self._declared_stops())
 
     @cached_property
@@ -112,7 +108,7 @@ class Encoder:
         text, tokenizer = example.text, self._tokenizer()
         if not text or text.isspace():
             return Tokens([])
-        if not self._as_format_1 and tokenizer.eos_token and text[-64:].rstrip().endswith(tokenizer.eos_token):
+        if tokenizer.eos_token and text[-64:].rstrip().endswith(tokenizer.eos_token):
             text = text.rstrip()
         if len(text) <= WINDOW_CHARACTERS:
             ids = array("i", tokenizer(text, add_special_tokens=example.begins, verbose=False)["input_ids"])

@@ -66,7 +66,7 @@ class FsdpMemory(EngineMemory):
         return line.peak
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=8)
 def _pinning_waste(counts: ParameterCounts, offload: str, shard: int) -> int:
     """Sum what rounding adds to the buffers that FSDP pins: a shard of each offloaded weight and gradient."""
     buffers = []

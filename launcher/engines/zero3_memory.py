@@ -93,7 +93,7 @@ def _gathers(counts: ParameterCounts, trained_item_bytes: int, prefetches: bool)
     return replay_gathers(modules + backward, prefetch_elements=ahead, live_elements=2 * counts.largest_layer)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=8)
 def _pinning_waste(profile: ModelProfile, offload: str, shard: int, optimizer: str) -> int:
     return pinning_waste(pinned_buffers(profile, offload, shard, optimizer))
 

@@ -1,53 +1,60 @@
-"""The base model's other files, which converters and servers need: its tokenizer's, its code and its licence."""
+"""The files that a result takes over from its base: the tokenizer's, the processor's, its code and its licence.
+
+Only these are taken. Any other file there may be a team's data or notes, and results get published.
+"""
 
 import json
 import re
-import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from launcher.model.spec import ModelSpec
+import yaml
 
-_LARGEST_BYTES = 2**27
-_UNTRUE_OF_THE_RESULT = re.compile(
-    "|".join(
-        [
-            r"\..*|readme.*|(adapter_|generation_)?config\.json|params\.json|checklist\.chk|.*sums?(\.txt)?",
-            # Weights, and what describes them.
-            r".*\.(safetensors|bin|pth?|ckpt|gguf|ggml|onnx(_data)?|h5|msgpack|ot|tflite|nemo|np[yz]|pkl|sig)",
-            r".*\.index\.json|.*quant.*\.(json|yaml)",
-            # What an earlier training left, and what a model card shows.
-            r"trainer_state\.json|.*results\.json|recipe\.yaml|events\.out\..*|.*\.(log|jsonl|csv|tsv|parquet|arrow)",
-            r".*\.(png|jpe?g|gif|svg|webp|mp4|pdf|ipynb|zip|tar|gz)",
-        ]
-    ),
-    re.IGNORECASE,
-)
-# These would bring the base model's special tokens back.
-_OF_SPECIAL_TOKENS = ("special_tokens_map.json", "added_tokens.json", "tekken.json")
-_WITH_TEMPLATE = ("chat_template.json", "processor_config.json")
+from launcher.model.source import ModelSource, Repository
+from launcher.model_files import CODE_FILE, CONFIG, LICENCE_FILE, PROCESSOR_FILE, TOKENIZER_FILE
+
+_LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
-def carried_files(spec: ModelSpec) -> list[Path]:
-    """Fetch the files at the top of the base model's folder that hold for a tuned one too."""
-    repository, stale = spec.source.repository, _OF_SPECIAL_TOKENS if spec.settings.special_tokens else ()
-    names = [
-        name
-        for name, size in repository.top_files().items()
-        if size <= _LARGEST_BYTES and not _UNTRUE_OF_THE_RESULT.fullmatch(name) and name not in stale
-    ]
-    return [file for name in names if (file := repository.find(name))]
+def carried_files(source: ModelSource) -> dict[str, Path]:
+    """Fetch the files, by their names. Those of a starting adapter or a result come before the base's."""
+    base, own = source.repository, source.tokenizer_from
+    is_complete = own and own.record()
+    files: dict[str, Path | None] = {}
+    for repository in dict.fromkeys(filter(None, [own] if is_complete else [base, own])):
+        kinds = [PROCESSOR_FILE, CODE_FILE, LICENCE_FILE]
+        kinds += [TOKENIZER_FILE] if repository == source.tokenizer_repository else []
+        listed = repository.top_files()
+        names = [name for name in listed if any(kind.fullmatch(name) for kind in kinds)]
+        files |= {name: repository.find(name) for name in [*names, *_code_in_use(repository, names, listed)]}
+    return {name: file for name, file in files.items() if file}
 
 
-def carry_files(spec: ModelSpec, folder: Path, tokenizer: Any) -> None:
-    """Copy those that the folder does not have yet. Where one holds a chat template, it gets the one trained with."""
-    template = tokenizer and tokenizer.chat_template
-    for file in carried_files(spec):
-        if (folder / file.name).exists():
-            continue
-        shutil.copyfile(file, folder / file.name)
-        if file.name in _WITH_TEMPLATE and isinstance(template, str):
-            with spec.source.repository.reading(file.name):
-                settings = json.loads(file.read_bytes())
-            if settings.get("chat_template", template) != template:
-                (folder / file.name).write_text(json.dumps(settings | {"chat_template": template}, indent=2))
+def _code_in_use(repository: Repository, names: list[str], listed: list[str]) -> list[str]:
+    """Name the Python files that the settings point to, and all that those and the files in `names` import."""
+    pending = [name for name in names if name.endswith(".py")]
+    settings = [name for name in (CONFIG, *names) if name.endswith("config.json")]
+    for file in filter(None, map(repository.find, settings)):
+        with suppress(ValueError, AttributeError):
+            pointers = json.dumps(json.loads(file.read_bytes()).get("auto_map"))
+            pending += [f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', pointers)]
+    if record := repository.record():  # An adapter has no config.json to point to the code that it carries.
+        pending += [name for name in record.files if name.endswith(".py")]
+    found: list[str] = []
+    while pending:
+        if (name := pending.pop()) in listed and name not in found:
+            found.append(name)
+            code = repository.require(name).read_text(encoding="utf-8", errors="replace")
+            pending += [f"{module}.py" for module in re.findall(r"^\s*from\s+\.\s*(?:import\s+)?(\w+)", code, re.M)]
+    return found
+
+
+def licence_of(base: Repository) -> dict[str, Any]:
+    """Read the licence from the top of a model's card."""
+    card = base.find("README.md")
+    front = card and re.match(r"\s*---\r?\n(.*?)\n---", card.read_text("utf-8-sig", errors="replace"), re.DOTALL)
+    with suppress(yaml.YAMLError, AttributeError):
+        keys = yaml.safe_load(front[1]) if front else {}
+        return {key: keys[key] for key in _LICENCE_KEYS if isinstance(keys.get(key), str)}
+    return {}

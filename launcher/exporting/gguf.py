@@ -16,35 +16,50 @@ log = logging.getLogger(__name__)
 _CONVERTER, _QUANTIZER = "convert_hf_to_gguf.py", "llama-quantize"
 # What the converter writes by itself.
 _CONVERTED = ("f32", "f16", "bf16", "q8_0")
-_QUANTIZED = re.compile(r"q[45]_[01]|q[2-6]_k(_[sml])?|iq[1-4]_(xxs|xs|s|m|nl)")
+# What the quantizer makes without an importance matrix.
+_QUANTIZED = (
+    *("q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k", "q4_k_s", "q4_k_m"),
+    *("q5_k", "q5_k_s", "q5_k_m", "q6_k", "iq3_s", "iq3_m", "iq4_nl", "iq4_xs"),
+)
+_NEEDS_A_MATRIX = re.compile(r"iq[12]_\w+|iq3_x+s|q2_k_s")
 
 
-def check_type(kind: str) -> None:
-    if kind not in _CONVERTED and not _QUANTIZED.fullmatch(kind):
-        raise BadInput(f"--gguf-type {kind} should be {', '.join(_CONVERTED)}, or one of {_QUANTIZER}'s, as q4_k_m is.")
+def check_can_write(kind: str) -> None:
+    """Check the type and look for the programs, before anything is merged."""
+    if _NEEDS_A_MATRIX.fullmatch(kind):
+        raise BadInput(
+            f"--gguf-type {kind} needs an importance matrix. Export as bf16, and use llama.cpp's llama-imatrix and "
+            f"{_QUANTIZER} on that."
+        )
+    if kind not in (*_CONVERTED, *_QUANTIZED):
+        raise BadInput(f"--gguf-type {kind} should be one of {', '.join((*_CONVERTED, *_QUANTIZED))}.")
+    for program in [_CONVERTER] if kind in _CONVERTED else [_CONVERTER, _QUANTIZER]:
+        if not _installed(program):
+            smaller, folder = "q4_k_m" if kind in _CONVERTED else kind, Path("DIR")
+            commands = [
+                ["python", _CONVERTER, *_conversion(folder, "bf16")],
+                [_QUANTIZER, str(_file(folder, "bf16")), str(_file(folder, smaller)), smaller],
+            ]
+            raise BadInput(
+                f"llama.cpp's {program} is neither on PATH nor in the clone that LLAMA_CPP names. Install it; or "
+                "export with --merge --to DIR, and where it is installed, run:\n"
+                + "\n".join(f"  {shlex.join(command)}" for command in commands)
+            )
+
+
+def needed_bytes(kind: str, elements: int) -> int:
+    """Bound the room that converting takes. A quantized type is made from a file in bf16."""
+    return round(elements * {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 1.1}.get(kind, 2.9))
 
 
 def write_gguf(folder: Path, kind: str) -> Path:
     """Convert a whole model's folder, and return the file, which lies within it."""
-    file, converter, quantizer = _file(folder, kind), _installed(_CONVERTER), _installed(_QUANTIZER)
-    first = kind if kind in _CONVERTED else "bf16"
-    converted = _file(folder, first)
-    if not converter or not (quantizer or kind == first):
-        source = "bf16" if kind == "q8_0" else first  # It does not quantize twice.
-        smaller = kind if kind != first else "q4_k_m"
-        commands = [
-            ["python", converter or _CONVERTER, *_conversion(folder, source)],
-            [_QUANTIZER, str(_file(folder, source)), str(_file(folder, smaller)), smaller],
-        ]
-        raise BadInput(
-            f"the model is in {folder}, but not as GGUF: llama.cpp's {_QUANTIZER if converter else _CONVERTER} is "
-            "neither on PATH nor in the clone that LLAMA_CPP names. To convert and quantize it there:\n"
-            + "\n".join(f"  {shlex.join(command)}" for command in commands)
-        )
+    converter, first = str(_installed(_CONVERTER)), kind if kind in _CONVERTED else "bf16"
+    file, converted = _file(folder, kind), _file(folder, first)
     log.info("Converting to GGUF with %s.", converter)
     _run([*_interpreter_of(converter), converter, *_conversion(folder, first)], converted)
-    if quantizer and kind != first:
-        _run([quantizer, str(converted), str(file), kind], file)
+    if kind != first:
+        _run([str(_installed(_QUANTIZER)), str(converted), str(file), kind], file)
         converted.unlink()
     return file
 

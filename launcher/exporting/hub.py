@@ -3,39 +3,45 @@
 import json
 import logging
 import re
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 
 from launcher.errors import BadInput, RunFailed, ShardfitError
+from launcher.exporting.model_card import NAME as CARD
+from launcher.exporting.model_card import is_our_card
+from launcher.model_files import (
+    ADAPTER_CONFIG,
+    BASE_CONFIG,
+    CONFIG,
+    NAMED_TEMPLATES,
+    PROCESSOR_FILE,
+    TOKENIZER_FILE,
+    WEIGHTS_OR_CONFIG,
+)
+from launcher.result_record import ResultRecord
 
 log = logging.getLogger(__name__)
 
-_ADAPTER_CONFIG = "adapter_config.json"
-# What an earlier export may have left there, and a loader would take for part of this one.
-_OF_A_MODEL = re.compile(
-    r"(adapter_|base_config/)?config\.json|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-    r"|model-\w+\.gguf"
-)
-# Of the other files, those that a local base's folder has for the model's users. The rest may be anything at all.
-_FOR_ITS_USERS = re.compile(
-    r"readme\.md|(licen[cs]e|notice|use_policy).*|(generation|.*processor)_config\.json|.*\.(model|tiktoken|jinja)"
-    r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens|chat_template|tekken|vocab)\.json|(merges|vocab)\.txt"
-    r"|(modeling|configuration|tokenization|(\w+_)?processing)_\w+\.py",
-    re.IGNORECASE,
-)
+# What a loader would take for part of a model. A push removes those that it does not replace.
+_OF_A_MODEL = (WEIGHTS_OR_CONFIG, TOKENIZER_FILE, PROCESSOR_FILE, re.compile(rf"{NAMED_TEMPLATES}/.*\.jinja"))
 
 
 @dataclass(frozen=True)
-class Destination:
+class PushTarget:
+    """Where an export is pushed."""
+
     name: str
     is_public: bool
+    may_replace: bool
 
     @classmethod
-    def checked(cls, name: str, is_public: bool) -> "Destination":
+    def checked(cls, name: str, is_public: bool, may_replace: bool) -> "PushTarget":
         """Check the name, the token and who could see the repository, before anything is exported."""
         if hub.get_token() is None:
             raise BadInput("--push needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
@@ -49,40 +55,71 @@ class Destination:
             raise BadInput(f"{name} is public. To publish there, add --public; or name a private repository.")
         if is_private and is_public:
             raise BadInput(f"{name} is private, and --public changes no repository. Leave that out, or name a new one.")
-        return cls(name, is_public)
+        return cls(name, is_public, may_replace)
 
-    def push(self, folder: Path, message: str, has_local_base: bool) -> str:
-        """Upload a folder in place of any model that is there, and return the repository's address."""
-        files = {str(file.relative_to(folder)): file for file in sorted(folder.rglob("*")) if file.is_file()}
-        others = [name for name in files if not (_OF_A_MODEL.fullmatch(name) or _FOR_ITS_USERS.fullmatch(name))]
-        if has_local_base and others:
-            log.warning("these files of the local base model are not pushed: %s.", ", ".join(others))
-            files = {name: file for name, file in files.items() if name not in others}
+    def check_nothing_is_lost(self, inputs: dict[str, str | None]) -> None:
+        """Refuse to replace one of the run's `inputs`, which are by their roles, or unasked any other model."""
+        for role, name in inputs.items():
+            if name and name.partition("@")[0].lower() == self.name.lower():
+                raise BadInput(f"{self.name} is this run's {role}, which a push never replaces. Name another.")
+        with _talking(BadInput, f"cannot push to {self.name}"):
+            api = hub.HfApi()
+            self._check_may_replace(api.list_repo_files(self.name) if api.repo_exists(self.name) else [])
+
+    def _check_may_replace(self, files: list[str]) -> None:
+        if not self.may_replace and any(map(WEIGHTS_OR_CONFIG.fullmatch, files)):
+            raise BadInput(f"{self.name} holds a model. To replace it, add --replace; or name a new repository.")
+
+    def push(self, files: dict[str, Path], message: str) -> str:
+        """Upload files, by their names there, in place of any model. Returns the repository's address."""
         with _talking(RunFailed, f"the push to {self.name} did not go through"):
             api = hub.HfApi()
             url = api.create_repo(self.name, private=not self.is_public, exist_ok=True)
-            stale = [
-                name for name in api.list_repo_files(self.name) if name not in files and _OF_A_MODEL.fullmatch(name)
-            ]
+            there = api.list_repo_files(self.name)
+            self._check_may_replace(there)
+            if CARD in there and not self._has_our_card():
+                log.info("%s has a %s of its own, which is kept.", self.name, CARD)
+                files = {name: file for name, file in files.items() if name != CARD}
+            stale = [name for name in there if name not in files and any(kind.fullmatch(name) for kind in _OF_A_MODEL)]
             changes = [hub.CommitOperationAdd(name, _content(name, file)) for name, file in files.items()]
             api.create_commit(self.name, [*changes, *map(hub.CommitOperationDelete, stale)], commit_message=message)
         log.info("Pushed to %s, which is %s.", url, "public" if self.is_public else "private")
         return str(url)
 
+    def _has_our_card(self) -> bool:
+        with tempfile.TemporaryDirectory() as scratch, suppress(hub.errors.HfHubHTTPError):
+            return is_our_card(Path(hub.hf_hub_download(self.name, CARD, cache_dir=scratch)).read_bytes())
+        return False
+
 
 def _content(name: str, file: Path) -> Path | bytes:
-    """Give a file as it is, but for an adapter's path to a local base model."""
-    config = json.loads(file.read_bytes()) if name == _ADAPTER_CONFIG else {}
-    if not (base := Path(config.get("base_model_name_or_path") or "")).is_absolute():
+    """Give a file as it is, but for the path of a local base model, which is cut to its last name."""
+    if name not in (ADAPTER_CONFIG, CONFIG, BASE_CONFIG, ResultRecord.FILE, "tokenizer_config.json"):
         return file
-    log.warning("the adapter's base is the local model %s, which others need too. Or push with --merge.", base.name)
-    return json.dumps(config | {"base_model_name_or_path": base.name}, indent=2).encode()
+    content = json.loads(file.read_bytes())
+    if name == ADAPTER_CONFIG and (base := Path(content["base_model_name_or_path"])).is_absolute():
+        log.warning("the adapter's base is the local model %s, which others need too. Or push with --merge.", base.name)
+    shortened = _without_paths(content)
+    return file if shortened == content else json.dumps(shortened, indent=2).encode()
+
+
+def _without_paths(content: Any) -> Any:
+    if not isinstance(content, dict):
+        return content
+    return {
+        key: Path(value).name
+        if isinstance(value, str) and value.startswith("/") and re.fullmatch(r"name|.*_or_path|.*_file", key)
+        else _without_paths(value)
+        for key, value in content.items()
+    }
 
 
 @contextmanager
 def _talking(kind: type[ShardfitError], problem: str) -> Iterator[None]:
     try:
         yield
+    except ShardfitError:
+        raise
     except Exception as error:  # The kinds depend on the library's HTTP client.
         is_denied = getattr(getattr(error, "response", None), "status_code", None) in (401, 403)
         advice = " Check that your token may write there, with `hf auth whoami`." if is_denied else ""

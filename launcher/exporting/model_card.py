@@ -1,69 +1,70 @@
 """The README.md of a result: what it is, how to load it, and the recipe that made it."""
 
-import json
+import hashlib
 import re
 from pathlib import Path
 
+import torch
 import yaml
 
-from launcher.exporting.serving import Serving
-from launcher.model.skeleton import auto_class_of
+from launcher.exporting.adapter_notes import adapter_notes
+from launcher.exporting.loading_code import can_be_loaded, loading_code
+from launcher.hardware.devices import DTYPES
 from launcher.model.spec import ModelSpec
 from launcher.model.towers import is_image_text
 from launcher.recipe.saved import without_local_paths
+from launcher.result_record import ResultRecord
 
-_BASE_CONFIG_NOTE = "Load the base model with the config in `base_config`, which has its rotary settings."
+NAME = "README.md"
 _DEQUANTIZED_NOTE = "The base model is stored in {}. These weights are not quantized: `config.json` gives their type."
+_CANNOT_LOAD_NOTE = "transformers cannot load its base as it was trained, so use it through `shardfit export --merge`."
 
 
-def write_model_card(
-    folder: Path, trained: ModelSpec, serving: Serving, is_merged: bool, recipe: Path, step: int, steps: int
-) -> None:
-    base, is_adapter = trained.source.repository, bool(trained.adapter) and not is_merged
-    front: dict[str, object] = {"library_name": "peft" if is_adapter else "transformers"}
-    front |= {
-        "pipeline_tag": "image-text-to-text" if is_image_text(trained.config()) else "text-generation",
-        "tags": ["shardfit"],
-    }
+def write_model_card(folder: Path, spec: ModelSpec, record: ResultRecord, recipe: Path | None) -> None:
+    """Describe the model of `spec`, which has no adapter if that was merged."""
+    base = record.base
+    front: dict[str, object] = {"library_name": "peft" if spec.adapter else "transformers"}
+    front["pipeline_tag"] = "image-text-to-text" if is_image_text(spec.config()) else "text-generation"
+    front |= {"tags": ["shardfit"], **base.licence}
     if not base.is_local:
-        front |= {"base_model": base.name, "base_model_relation": "adapter" if is_adapter else "finetune"}
-    is_dora = trained.adapter and trained.adapter.config.use_dora
-    method = ("Q" if trained.is_qlora else "") + ("DoRA" if is_dora else "LoRA")
-    whole = f"A merged {method} fine-tune of" if trained.adapter else "A fine-tune of"
-    kind = f"A {method} adapter for" if is_adapter else whole
-    origin = "a local model" if base.is_local else f"`{base.name}`"
+        front |= {"base_model": base.name, "base_model_relation": "adapter" if spec.adapter else "finetune"}
+    dtype = DTYPES[record.precision] if record.precision else torch.float32
     sections = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
-        f"{kind} {origin}, trained with shardfit for {step:,} of {steps:,} steps.",
-        f"```python\n{_loading_code(trained, is_adapter, bool(serving.added_stops))}\n```",
-        *(serving.adapter_notes(trained) if is_adapter else []),
-        *([_BASE_CONFIG_NOTE] if is_adapter and trained.changes_config() else []),
-        *([_DEQUANTIZED_NOTE.format(storage.title)] if not is_adapter and (storage := trained.storage) else []),
-        "## Recipe",
-        "Saved as `recipe.yaml`, it runs again on any hardware with `shardfit train recipe.yaml`. Local files "
-        "stand by their names alone.",
-        _fenced(without_local_paths(recipe.read_text(encoding="utf-8"))),
+        _summary(record, is_adapter=bool(spec.adapter)),
+        f"```python\n{loading_code(spec, dtype)}\n```" if can_be_loaded(spec) else _CANNOT_LOAD_NOTE,
+        *adapter_notes(spec, record, "path/to/this/folder"),
     ]
-    (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+    if not spec.adapter and spec.storage:
+        sections.append(_DEQUANTIZED_NOTE.format(spec.storage.title))
+    if recipe:
+        sections += [
+            "## Recipe",
+            "Saved as `recipe.yaml`, it runs again on any hardware with `shardfit train recipe.yaml`. Local files "
+            "stand by their names alone.",
+            _fenced(without_local_paths(recipe.read_text(encoding="utf-8"))),
+        ]
+    (folder / NAME).write_bytes(_with_checksum("\n\n".join(sections).encode() + b"\n\n"))
 
 
-def _loading_code(trained: ModelSpec, is_adapter: bool, has_own_stops: bool) -> str:
-    folder = '"path/to/this/folder"'
-    loader = auto_class_of(trained.config()).__name__
-    if not is_adapter:
-        return f"from transformers import {loader}\n\nmodel = {loader}.from_pretrained({folder})"
-    if loader == "AutoModelForCausalLM":
-        imports = ["from peft import AutoPeftModelForCausalLM"]
-        lines = [f"model = AutoPeftModelForCausalLM.from_pretrained({folder})"]
-    else:
-        repository = trained.source.repository
-        base = json.dumps("path/to/the/base/model" if repository.is_local else repository.name)
-        imports = ["from peft import PeftModel", f"from transformers import {loader}"]
-        lines = [f"model = PeftModel.from_pretrained({loader}.from_pretrained({base}), {folder})"]
-    if has_own_stops:
-        imports.append("from transformers import GenerationConfig")
-        lines.append(f"model.generation_config = GenerationConfig.from_pretrained({folder})")
-    return "\n".join([*imports, "", *lines])
+def is_our_card(content: bytes) -> bool:
+    """Say whether shardfit wrote this card, and nobody has edited it since."""
+    return content == _with_checksum(content.rpartition(b"<!-- shardfit ")[0])
+
+
+def _with_checksum(text: bytes) -> bytes:
+    return text + f"<!-- shardfit {hashlib.sha256(text).hexdigest()[:12]} -->\n".encode()
+
+
+def _summary(record: ResultRecord, is_adapter: bool) -> str:
+    name = record.settings.get("method.name", "full")
+    method = ("Q" if name == "qlora" else "") + ("DoRA" if record.settings.get("method.dora") else "LoRA")
+    whole = "A fine-tune of" if name == "full" else f"A merged {method} fine-tune of"
+    kind = f"A {method} adapter for" if is_adapter else whole
+    origin = "a local model" if record.base.is_local else f"`{record.base.name}`"
+    if record.step and record.steps:
+        return f"{kind} {origin}, trained with shardfit for {record.step:,} of {record.steps:,} steps."
+    return f"{kind} {origin}, exported by shardfit."
 
 
 def _fenced(text: str) -> str:

@@ -1,9 +1,6 @@
-"""Writing the result as a folder that plain transformers or PEFT loads. Tensors are gathered as they are written."""
+"""Writing a result's weights as plain transformers or PEFT loads them. Tensors are gathered as they are written."""
 
-import copy
 import itertools
-import json
-import logging
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,30 +9,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.exporting.carried_files import carry_files
-from launcher.exporting.serving import Serving, has_whole_embeddings
+from launcher.errors import RunFailed
+from launcher.exporting.adapter_notes import config_for_servers, has_whole_embeddings
+from launcher.exporting.config_file import write_base_config, write_model_config
+from launcher.exporting.rounding import rounded_stochastically
 from launcher.model.adapter_keys import keys_for_peft
-from launcher.model.adapters import peft_keys
+from launcher.model.adapters import peft_keys, stock_name
 from launcher.model.builder import build_model
 from launcher.model.checkpoint_keys import to_checkpoint_keys
-from launcher.model.configuration import configure
 from launcher.model.experts.lora import factors_in_peft
 from launcher.model.published_weights import PublishedWeights
 from launcher.model.skeleton import decoder_layers, embedding_names
 from launcher.model.spec import ModelSpec
-from launcher.model.towers import PROCESSOR_FILES, is_image_text, is_within
+from launcher.model.towers import is_image_text, is_within
+from launcher.model_files import BASE_CONFIG, CONFIG
+from launcher.result_record import ResultRecord
 from launcher.runs.checkpoints.state import trainable_shapes
 from launcher.runs.checkpoints.tensor_writer import TensorWriter, header_room
-
-log = logging.getLogger(__name__)
 
 _MAX_FILE_BYTES = 5 * 10**9
 # Gives one whole parameter or buffer, by its name in the model that `build_model` makes.
 Read = Callable[[str], Tensor]
 
 
+class NotFinite(RunFailed):
+    pass
+
+
 class ModelFolderWriter:
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype) -> None:
+    def __init__(
+        self, spec: ModelSpec, dtype: torch.dtype, rounds_without_bias: Callable[[str], bool] = lambda name: False
+    ) -> None:
+        self._rounds_without_bias = rounds_without_bias
+        self._not_finite: list[str] = []
         self._spec = spec
         self._dtype = dtype
         self._model = build_model(spec, dtype)
@@ -61,22 +67,22 @@ class ModelFolderWriter:
         for name in self._names:
             read(name)
 
-    def write(self, read: Read, folder: Path, serving: Serving) -> None:
-        tokenizer = serving.tokenizer
+    def write(self, read: Read, folder: Path, record: ResultRecord) -> None:
+        """Write the weights and their config. Raises `NotFinite`, but only after every gather."""
+        self._not_finite.clear()
         if self._spec.adapter:
             self._write_adapter(read, folder, self._spec.adapter.config)
         else:
-            self._write_model(read, folder, serving.new_token_ids(self._spec))
-        (folder / "generation_config.json").write_text(json.dumps(serving.generation_settings(self._spec), indent=2))
-        if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
-        carry_files(self._spec, folder, tokenizer)
-        if is_image_text(self._model.config) and not any((folder / name).exists() for name in PROCESSOR_FILES):
-            log.warning(
-                "no processor files of %s are at hand, so the result lacks them.", self._spec.source.repository.name
-            )
-        for note in serving.adapter_notes(self._spec):
-            log.warning("%s", note)
+            self._write_model(read, folder, record)
+        if self._not_finite:
+            raise NotFinite(f"{self._not_finite[0]} has values that are not finite in {self._dtype}.")
+
+    def _checked(self, name: str, tensor: Tensor) -> Tensor:
+        if name in self._parameters and tensor.numel():
+            extremes = torch.stack(torch.aminmax(tensor)).to(self._dtype if self._spec.adapter else tensor.dtype)
+            if not extremes.isfinite().all():
+                self._not_finite.append(stock_name(name))
+        return tensor
 
     def _write_adapter(self, read: Read, folder: Path, config: Any) -> None:
         # PEFT reads a single file.
@@ -84,28 +90,22 @@ class ModelFolderWriter:
         keys = keys_for_peft(self._spec.published(), config, [saved_name(name) for name in self._names])
         writer = TensorWriter(folder, "adapter_model", math.inf, header_room(keys.values()))
         for name in self._names:
-            writer.add(keys[saved_name(name)], factors[name].to_peft(read(name)) if name in factors else read(name))
+            tensor = self._checked(name, read(name))
+            writer.add(keys[saved_name(name)], factors[name].to_peft(tensor) if name in factors else tensor)
         writer.finish()
-        config, repository = copy.deepcopy(config), self._spec.source.repository
+        config, repository = config_for_servers(config), self._spec.source.repository
         config.base_model_name_or_path, config.revision = repository.name, repository.revision
         config.inference_mode = True
         config.save_pretrained(folder)
         if self._spec.changes_config():
-            # Not beside the adapter, where transformers would take the folder for a whole model.
-            configure(self._spec.source, self._spec.settings).save_pretrained(folder / "base_config")
+            write_base_config(folder / BASE_CONFIG, self._spec)
 
-    def _write_model(self, read: Read, folder: Path, new_ids: dict[str, int]) -> None:
+    def _write_model(self, read: Read, folder: Path, record: ResultRecord) -> None:
         writer = TensorWriter(folder, "model", _MAX_FILE_BYTES)
         for key, tensor in self._stored_tensors(read):
             writer.add(key, tensor)
         writer.finish()
-        config = self._model.config
-        config.dtype, config.architectures = self._dtype, [type(self._model).__name__]
-        for part in (config, config.get_text_config()):
-            for key, token in new_ids.items():
-                listed = getattr(part, key, None)
-                setattr(part, key, list(dict.fromkeys([*listed, token])) if isinstance(listed, list) else token)
-        config.save_pretrained(folder)
+        write_model_config(folder / CONFIG, self._spec, record, self._dtype, type(self._model).__name__)
 
     def _stored_tensors(self, read: Read) -> Iterator[tuple[str, Tensor]]:
         """Yield the tensors under their keys, and then those of the base model that were not loaded."""
@@ -127,10 +127,13 @@ class ModelFolderWriter:
         def layer_of(name: str) -> str:
             return next((part for part in name.split(".") if part.isdigit()), name)
 
-        def dtype_of(name: str) -> torch.dtype | None:
+        def as_stored(name: str) -> Tensor:
+            tensor = read(name).cpu()
             if name not in self._parameters:
-                return None
-            return torch.float32 if published.keeps_fp32(name) else self._dtype
+                return tensor
+            dtype = torch.float32 if published.keeps_fp32(name) else self._dtype
+            is_unbiased = self._rounds_without_bias(name)
+            return self._checked(name, rounded_stochastically(name, tensor, dtype) if is_unbiased else tensor.to(dtype))
 
         for _, names in itertools.groupby(self._names, layer_of):
-            yield {name: read(name).to("cpu", dtype_of(name)) for name in names}
+            yield {name: as_stored(name) for name in names}

@@ -1,4 +1,4 @@
-"""A checkpoint's model on some devices. Its trained weights can be swapped for those that the run began with."""
+"""A trained model on some devices. Its trained weights can be swapped for those that the run began with."""
 
 import logging
 import math
@@ -15,19 +15,18 @@ from transformers import GenerationConfig, TextStreamer
 from launcher.checks.fused_choice import TRITON_NEEDS, triton_problem
 from launcher.errors import BadInput, RunFailed, first_line
 from launcher.exporting.serving import Serving
+from launcher.exporting.trained_model import TrainedModel
 from launcher.generation.placement import as_current, place_layers, run_on
-from launcher.hardware.devices import DTYPES, Device, Hardware, choose_precision
+from launcher.hardware.devices import Device, Hardware, choose_precision
 from launcher.hardware.meters import is_out_of_memory
 from launcher.kernels.eager import without_hidden_compiles
 from launcher.model.builder import build_model
 from launcher.model.initial import InitialValues
 from launcher.model.skeleton import parameter_aliases, replace_parameter
 from launcher.model.spec import ModelSpec
-from launcher.recipe.schema import Recipe
 from launcher.recurrent.interface import recurrent_sources, without_fla
 from launcher.recurrent.operations import FLA
-from launcher.runs.checkpoints.state import TrainedValues
-from launcher.runs.checkpoints.store import Checkpoint
+from launcher.runs.checkpoints.state import values_of
 
 log = logging.getLogger(__name__)
 
@@ -61,16 +60,15 @@ class Reply:
 
 
 class Responder:
-    """A checkpoint's model, loaded with room for a prompt and a reply of so many `tokens`."""
+    """A trained model, loaded with room for a prompt and a reply of so many `tokens`."""
 
-    def __init__(
-        self, spec: ModelSpec, checkpoint: Checkpoint, recipe: Recipe, hardware: Hardware, tokens: int
-    ) -> None:
-        self._spec, self._seed, manifest = spec, recipe.train.seed, checkpoint.manifest
-        has_only_fp16 = manifest.precision.startswith("bf16") and choose_precision("auto", hardware) == "fp16"
+    def __init__(self, trained: TrainedModel, hardware: Hardware, tokens: int) -> None:
+        self._source = trained
+        self._spec = spec = trained.spec
+        has_only_fp16 = trained.dtype == torch.bfloat16 and choose_precision("auto", hardware) == "fp16"
         if has_only_fp16:
             log.warning("the run was trained in bf16, which these cards lack, so it answers in fp16.")
-        dtype = torch.float16 if has_only_fp16 else DTYPES[manifest.precision]
+        dtype = torch.float16 if has_only_fp16 else trained.dtype
         self._model = model = build_model(spec, dtype, dtype, stock_attention=True).eval()
         for name, parameter in model.named_parameters():
             if ".default." in name:  # As PEFT holds an adapter.
@@ -78,9 +76,9 @@ class Responder:
         placed = place_layers(model, spec.traits, hardware, dtype, tokens)
         if (count := len(set(placed))) > 1:
             log.info("The layers are spread over %d %ss.", count, hardware.noun)
-        self._devices, self._files = [device.torch_device() for device in placed], spec.source.weight_files()
-        self._trained = TrainedValues(spec, model, self._files, checkpoint, self._devices[0])
-        self._serving = Serving.of(spec, recipe.data, manifest.data.has_conversations)
+        self._devices = [device.torch_device() for device in placed]
+        self._trained = values_of(spec, model, spec.source.weight_files(), trained.checkpoint, 0, self._devices[0])
+        self._serving = Serving.of(spec, trained.recipe.data, trained.record.has_conversations)
         self._saved_settings, self._is_base = self._serving.generation_settings(spec), False
         self._plain_sources = _sources_without_fla(model, spec, hardware, dtype, placed[0])
         with _explaining_out_of_memory("loading the model"):
@@ -140,7 +138,8 @@ class Responder:
 
     @cached_property
     def _base(self) -> InitialValues:
-        return InitialValues(self._spec, self._model, self._files, self._seed, self._devices[0])
+        start, seed = self._source.start, self._source.recipe.train.seed
+        return InitialValues(start, self._model, start.source.weight_files(), seed, self._devices[0])
 
     @torch.no_grad()
     def _use(self, base: bool) -> None:

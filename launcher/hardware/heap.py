@@ -1,6 +1,7 @@
 """The C heap, which is where a CPU rank's tensors live. These calls are glibc's, and do nothing elsewhere."""
 
 import ctypes
+import gc
 import os
 
 import psutil
@@ -29,6 +30,13 @@ def release_freed_memory(enabled: bool) -> None:
     if hasattr(_LIBC, "mallopt") and not any(name.startswith("MALLOC_") for name in os.environ):
         _LIBC.mallopt(_MMAP_THRESHOLD, 2**17 if enabled else 2**25)
         _LIBC.mallopt(_TRIM_THRESHOLD, 2**17 if enabled else 2**30)
+
+
+def return_garbage() -> None:
+    """Collect Python's garbage, and give the heap's free pages back to the system."""
+    gc.collect()
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)
 
 
 def heap_environment(capacity_bytes: int) -> dict[str, str]:

@@ -19,25 +19,34 @@ from launcher.jobs.evaluation_recipe import without_training_data
 from launcher.jobs.planned_task import PlannedTask
 from launcher.jobs.prepare import load_data, survey_data, workload_of
 from launcher.jobs.reference import fetch_reference, open_reference
-from launcher.jobs.trained import describes_the_model, trained_spec
+from launcher.jobs.trained import open_trained, recipe_of
 from launcher.model.spec import ModelSpec
 from launcher.objectives import objective_of
 from launcher.planning.decision import Decision
 from launcher.planning.planner import Planner
 from launcher.planning.workload import Workload
 from launcher.recipe.compose import amended
+from launcher.recipe.layers import COMMAND_LINE
+from launcher.recipe.saved import flat_settings
 from launcher.recipe.schema import USUAL_BATCH_SIZE, Recipe
 from launcher.reporting.plan import describe_layout
 from launcher.reporting.terminal import show_messages
 from launcher.request import Request
-from launcher.runs.checkpoints.manifest import Manifest, read_manifest
-from launcher.runs.checkpoints.store import Checkpoint
 from launcher.training.job import PlannedModel
-from launcher.training.scoring import Means, score_run_and_base
+from launcher.training.scoring import Means, score_models
 
 log = logging.getLogger(__name__)
 
 _LARGEST_EXPONENT = 700
+# The last four can change which examples are dropped, and so which of the others are drawn.
+_DECIDE_THE_SPLIT = (
+    "data.eval_fraction",
+    "train.seed",
+    "data.max_length",
+    "data.chat_template",
+    "data.system_prompt",
+    "data.train_on",
+)
 
 
 def evaluate_on_this_machine(request: Request) -> dict[str, Any]:
@@ -48,40 +57,40 @@ def evaluate_on_this_machine(request: Request) -> dict[str, Any]:
 
 @signals.interruptible()
 def prepare_evaluation(request: Request, hardware: Hardware) -> "EvaluationTask":
-    assert request.checkpoint
-    checkpoint = Checkpoint(request.checkpoint, read_manifest(request.checkpoint))
+    assert request.evaluated
     # The batch changes no mean, and only has to reach every device.
-    recipe = amended(request.recipe, [f"train.batch_size={max(USUAL_BATCH_SIZE, len(hardware.devices))}"])
-    spec = trained_spec(
-        request.checkpoint.parents[1], checkpoint, recipe, request.trust_remote_code, describes_the_model
-    )
+    asked = amended(request.recipe, [f"train.batch_size={max(USUAL_BATCH_SIZE, len(hardware.devices))}"])
+    trained = open_trained(request.evaluated, asked, request.trust_remote_code)
+    recipe, spec = trained.recipe, trained.spec
     corpus, planner = _corpus(recipe, spec), Planner(spec)
-    _check_not_trained_on(recipe, corpus, checkpoint.manifest)
+    _check_not_trained_on(recipe, corpus, request.evaluated)
     planner.workload = _workload(recipe, corpus)
     plan = Decision(planner, recipe, hardware, request.hardware).plan(force=request.force)
-    log.info("Evaluating step %d and its base: %s", checkpoint.manifest.step, describe_layout(plan))
-    reference = (open_reference(recipe, spec)[0] or spec) if objective_of(recipe).has_reference else None
-    fetch_reference(reference or spec)
-    job = PlannedModel(recipe, spec, plan, corpus, None, spec.source.weight_files(), checkpoint)
-    return EvaluationTask(hardware, request.stall_timeout, job, request, reference)
+    log.info("Evaluating %s and its base: %s", trained.title, describe_layout(plan))
+    reference = (open_reference(recipe, spec)[0] or trained.start) if objective_of(recipe).has_reference else None
+    fetch_reference(reference or trained.start)
+    job = PlannedModel(recipe, spec, plan, corpus, None, spec.source.weight_files(), trained.checkpoint)
+    return EvaluationTask(hardware, request.stall_timeout, job, request, trained.start, reference, trained.record.step)
 
 
 @dataclass(frozen=True)
 class EvaluationTask(PlannedTask):
+    base: ModelSpec
     reference: ModelSpec | None
+    step: int | None
 
     @signals.interruptible()
     def work(self, device: Device, activity: Activity) -> dict[str, Any]:
-        job, reference = replace(self.job, plan=self.checked_plan(device, activity)), None
-        if self.reference:
-            reference = replace(
-                job, spec=self.reference, weight_files=self.reference.source.weight_files(), resumed=None
-            )
+        job = replace(self.job, plan=self.checked_plan(device, activity))
+
+        def untrained(spec: ModelSpec) -> PlannedModel:
+            return replace(job, spec=spec, weight_files=spec.source.weight_files(), resumed=None)
+
         sequences = _sequences(job.recipe, job.corpus)
+        reference = untrained(self.reference) if self.reference else None
         with self.explaining_out_of_memory(job.plan, activity):
-            return _result(
-                job, sequences, *score_run_and_base(job, reference, sequences, device.torch_device(), activity)
-            )
+            means = score_models([job, untrained(self.base)], reference, sequences, device.torch_device(), activity)
+        return {"step": self.step} | _result(job, sequences, *means)
 
     def workload(self) -> Workload:
         return _workload(self.job.recipe, self.job.corpus)
@@ -102,13 +111,14 @@ def _corpus(recipe: Recipe, spec: ModelSpec) -> Corpus:
     return load_data(recipe, spec, examples)[0]
 
 
-def _check_not_trained_on(recipe: Recipe, corpus: Corpus, manifest: Manifest) -> None:
+def _check_not_trained_on(recipe: Recipe, corpus: Corpus, place: str) -> None:
     is_the_runs_data = recipe.provenance and recipe.provenance.data == corpus.fingerprint
-    split = manifest.data.tokens, manifest.settings.get("data.eval_fraction"), manifest.settings.get("train.seed", 0)
+    trained, now = flat_settings(recipe_of(place, [])), flat_settings(recipe)
+    overridden = [key for key, setting in recipe.written.items() if setting.origin == COMMAND_LINE]
     if (
         is_the_runs_data
         and recipe.data.eval_fraction
-        and split != (corpus.digest, recipe.data.eval_fraction, recipe.train.seed)
+        and any(trained[key] != now[key] for key in overridden if key in _DECIDE_THE_SPLIT)
     ):
         raise BadInput(
             "these settings could hold out other examples than the run did, and so some that it was trained on. Leave "
@@ -133,9 +143,8 @@ def _workload(recipe: Recipe, corpus: Corpus) -> Workload:
 
 
 def _result(job: PlannedModel, sequences: SequenceSet, run: Means, base: Means) -> dict[str, Any]:
-    assert job.resumed
     documents = [document for sequence in sequences.sequences for document in sequence]
-    result: dict[str, Any] = {"step": job.resumed.manifest.step, "strategy": job.plan.strategy}
+    result: dict[str, Any] = {"strategy": job.plan.strategy}
     result["examples"] = len(np.unique(job.corpus.example_numbers[documents]))
     result |= {"targets": sequences.targets(sequences.sequences), "sources": {}}
     for prefix, means in (("", run), ("base_", base)):

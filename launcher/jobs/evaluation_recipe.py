@@ -1,10 +1,10 @@
 """The recipe of `shardfit evaluate`: the run's own, with other data and without what only training needs."""
 
-from pathlib import Path
+from collections.abc import Callable
 
 from launcher.data.first_rows import check_first_rows
 from launcher.errors import BadInput
-from launcher.recipe.compose import amended, load_recipe
+from launcher.recipe.compose import amended
 from launcher.recipe.schema import SOURCE_KEYS, Recipe
 
 _NOT_TRAINING = ("optimizer.name=sgd", "~train.router_loss", "~train.compile", "~train.patience", "~output.keep_best")
@@ -12,20 +12,20 @@ _OF_THE_RUNS_DATA = ("~data.eval_path", "~data.eval_fraction", "~data.limit", "~
 _OF_ITS_COLUMNS = ("~data.columns", "~data.format")
 
 
-def evaluation_recipe(saved: Path, overrides: list[str], must_exist: bool) -> Recipe:
+def evaluation_recipe(load: Callable[[list[str]], Recipe], overrides: list[str], must_exist: bool) -> Recipe:
     """Load a run's recipe for evaluating its `eval_path` or `eval_fraction`, or failing those all of its `path`."""
     names_data = any(override.partition("=")[0].lstrip("+") in SOURCE_KEYS for override in overrides)
     common = [*_NOT_TRAINING, *(_OF_THE_RUNS_DATA if names_data else ())]
-    recipe = load_recipe(saved, [*common, *overrides])
+    recipe = load([*common, *overrides])
     if not (names_data or recipe.data.eval_path or recipe.data.eval_fraction):
-        raise BadInput("this run held no data out. Add data.path=<examples that it was not trained on>.")
+        raise BadInput("no held-out data is known for this model. Add data.path=<examples that it was not trained on>.")
     try:
         check_first_rows(without_training_data(recipe), must_exist)
     except BadInput:
         if not names_data:
             raise
         # The run's names for its columns serve only a file that has them.
-        recipe = load_recipe(saved, [*common, *_OF_ITS_COLUMNS, *overrides])
+        recipe = load([*common, *_OF_ITS_COLUMNS, *overrides])
         check_first_rows(without_training_data(recipe), must_exist)
     # A DeepSpeed file's optimizer and batch sizes are training's, and would be taken for conflicts.
     return amended(recipe, ["~strategy.config"]) if recipe.strategy.config else recipe

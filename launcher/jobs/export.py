@@ -1,4 +1,4 @@
-"""`shardfit export`: a checkpoint as a Hugging Face folder. It takes one process, no GPU, and a layer's memory."""
+"""`shardfit export`: a trained model as a Hugging Face folder. It takes one process, no GPU, and a layer's memory."""
 
 import logging
 import tempfile
@@ -7,22 +7,23 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.disk import explaining_no_room, replacing_folder
+from launcher.disk import explaining_no_room
 from launcher.errors import BadInput, RunFailed, did_you_mean
-from launcher.exporting import gguf
-from launcher.exporting.checkpoint_weights import CheckpointWeights
-from launcher.exporting.hub import Destination
+from launcher.exporting import destination, gguf
+from launcher.exporting.adapter_notes import adapter_notes
+from launcher.exporting.description import describe, write_record
+from launcher.exporting.hub import PushTarget
 from launcher.exporting.model_card import write_model_card
-from launcher.exporting.model_folder import ModelFolderWriter
-from launcher.exporting.serving import Serving
+from launcher.exporting.model_folder import ModelFolderWriter, NotFinite
+from launcher.exporting.trained_model import TrainedModel
+from launcher.exporting.trained_weights import TrainedWeights
 from launcher.hardware.devices import DTYPES
 from launcher.hardware.heap import release_freed_memory
 from launcher.hardware.host import free_bytes
-from launcher.jobs.trained import trained_spec
-from launcher.model.spec import ModelSpec
-from launcher.recipe.compose import load_recipe
-from launcher.runs.checkpoints.choosing import CheckpointChoice, held_checkpoint
-from launcher.runs.checkpoints.store import Checkpoint
+from launcher.jobs.locating import held_place
+from launcher.jobs.trained import open_trained, recipe_of
+from launcher.result_record import ResultRecord
+from launcher.runs.checkpoints.choosing import CheckpointChoice
 from launcher.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -30,18 +31,19 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """How a checkpoint is exported. `gguf` is a type of that format, and `push` a repository on the Hub."""
+    """How a model is exported. `gguf` is a type of that format, and `push` a repository on the Hub."""
 
     merge: bool = False
     precision: str | None = None
     gguf: str | None = None
     push: str | None = None
     is_public: bool = False
+    may_replace: bool = False
 
 
 @dataclass(frozen=True)
 class Exported:
-    step: int
+    step: int | None
     # None if the model was only pushed.
     model: Path | None
     gguf: Path | None
@@ -49,22 +51,24 @@ class Exported:
 
 
 def export_run(
-    run: Path, to: Path | None, overrides: Iterable[str], wanted: CheckpointChoice, options: ExportOptions, trust: bool
+    place: str, to: Path | None, overrides: Iterable[str], wanted: CheckpointChoice, options: ExportOptions, trust: bool
 ) -> Exported:
-    """Write a run's checkpoint to the folder `to`, convert it and push it. `overrides` says where a local model is."""
+    """Write a model to the folder `to`, convert it and push it. `overrides` says where a local base is."""
     _check(to, options)
-    destination = Destination.checked(options.push, options.is_public) if options.push else None
-    with ExitStack() as scratch:
-        with held_checkpoint(run, wanted) as checkpoint:
-            folder = to or Path(scratch.enter_context(tempfile.TemporaryDirectory(prefix="shardfit-"))) / "model"
-            spec = _write(run, checkpoint, folder, overrides, options, trust)
-        step, file = checkpoint.manifest.step, gguf.write_gguf(folder, options.gguf) if options.gguf else None
-        url = (
-            destination.push(folder, f"Step {step}, exported by shardfit", spec.source.repository.is_local)
-            if destination
-            else None
-        )
-    return Exported(step, to, file if to else None, url)
+    target = PushTarget.checked(options.push, options.is_public, options.may_replace) if options.push else None
+    with ExitStack() as stack:
+        folder = to or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardfit-"))) / "model"
+        with held_place(place, wanted) as held:
+            trained = open_trained(held, recipe_of(held, overrides), trust, fixed=("model.", "method.", "data."))
+            if target:
+                _check_push(target, trained, held)
+            stack.enter_context(destination.locked(folder))
+            record = _write(trained, folder, options)
+        file = gguf.write_gguf(folder, options.gguf) if options.gguf else None
+        names = [*record.files, ResultRecord.FILE, *([file.name] if file else [])]
+        message = f"Step {record.step}, exported by shardfit" if record.step else "Exported by shardfit"
+        url = target.push({name: folder / name for name in names}, message) if target else None
+    return Exported(record.step, to, file if to else None, url)
 
 
 def _check(to: Path | None, options: ExportOptions) -> None:
@@ -74,38 +78,52 @@ def _check(to: Path | None, options: ExportOptions) -> None:
         )
     if to is None and (options.gguf or not options.push):
         raise BadInput("no folder is named. Add --to DIR" + ("." if options.gguf else ", or --push ORG/NAME."))
-    if to and (to.is_file() or (to.is_dir() and any(to.iterdir()))):
-        raise BadInput(f"--to {to} is not empty. Name a new folder.")
-    if options.is_public and not options.push:
-        raise BadInput("--public is for --push ORG/NAME.")
+    if to:
+        destination.check_is_empty(to)
+    if (options.is_public or options.may_replace) and not options.push:
+        raise BadInput(f"{'--public' if options.is_public else '--replace'} is for --push ORG/NAME.")
     if options.gguf:
-        gguf.check_type(options.gguf)
+        gguf.check_can_write(options.gguf)
 
 
-def _write(
-    run: Path, checkpoint: Checkpoint, to: Path, overrides: Iterable[str], options: ExportOptions, trust: bool
-) -> ModelSpec:
-    manifest, recipe = checkpoint.manifest, load_recipe(checkpoint.path / "recipe.yaml", overrides)
-    spec, merge = trained_spec(run, checkpoint, recipe, trust), options.merge or bool(options.gguf)
+def _check_push(target: PushTarget, trained: TrainedModel, place: str) -> None:
+    run = recipe_of(place, [])
+    inputs = {"base": trained.record.base.name, "starting adapter": run.model.adapter}
+    target.check_nothing_is_lost(inputs | {"reference": run.objective.reference, "source": place})
+    if target.is_public and trained.recipe.data.system_prompt:
+        log.warning("data.system_prompt becomes public too, in the chat template and the model card.")
+
+
+def _write(trained: TrainedModel, to: Path, options: ExportOptions) -> ResultRecord:
+    spec, record, checkpoint = trained.spec, trained.record, trained.checkpoint
+    merges = bool(spec.adapter) and (options.merge or bool(options.gguf))
     if options.merge and not spec.adapter:
-        log.info("This run trained the whole model, so there is no adapter to merge.")
+        log.info("This is a whole model, so there is no adapter to merge.")
     release_freed_memory(True)
-    reader = CheckpointWeights(spec, checkpoint)
-    dtype = DTYPES[next(known for known in DTYPES if known == (options.precision or manifest.precision))]
-    export = ModelFolderWriter(spec.merged() if merge else spec, dtype)
-    if (free := free_bytes(to)) < export.bytes:
-        raise BadInput(f"the export needs {format_bytes(export.bytes)} in {to}, which has {format_bytes(free)} free.")
-    serving = Serving.of(spec, recipe.data, manifest.data.has_conversations)
+    trained_dtype = trained.dtype
+    dtype = next((DTYPES[name] for name in DTYPES if name == options.precision), trained_dtype)
+    weights = TrainedWeights(spec, checkpoint, trained_dtype)
+    # A whole model in its training precision is rounded as training rounded it, and so is the model that was trained.
+    is_coarser = dtype != trained_dtype and spec.stored_item_bytes == 2
+    written = spec.merged() if merges else spec
+    writer = ModelFolderWriter(written, dtype, lambda name: (merges or is_coarser) and weights.is_changed(name))
+    needed = writer.bytes + (gguf.needed_bytes(options.gguf, writer.bytes // dtype.itemsize) if options.gguf else 0)
+    if (free := free_bytes(to)) < needed:
+        raise BadInput(f"the export needs {format_bytes(needed)} in {to}, which has {format_bytes(free)} free.")
     try:
-        with explaining_no_room(to, "Make room there, or choose another --to."), replacing_folder(to) as draft:
-            export.write(reader.merged if merge else reader.trained, draft, serving)
-            write_model_card(
-                draft, spec, serving, merge, checkpoint.path / "recipe.yaml", manifest.step, manifest.steps
-            )
+        with explaining_no_room(to, "Make room there, or choose another --to."), destination.filling(to) as draft:
+            record = describe(draft, spec, trained.recipe.data, record)
+            writer.write(weights.merged if merges else weights.trained, draft, record)
+            write_model_card(draft, written, record, trained.recipe_file)
+            record = write_record(draft, record)
+    except NotFinite as error:
+        raise RunFailed(f"{error} Export an earlier --step, or with --precision bf16.") from None
     except OSError as error:
-        if not checkpoint.path.exists():
+        if checkpoint and not checkpoint.path.exists():
             raise RunFailed(f"the run deleted {checkpoint.path} while it was being read. Export again.") from None
         raise BadInput(f"cannot write to {to}: {error.strerror}. Choose another --to.") from None
-    kinds = [", the best" if manifest.best == manifest.step else "", ", merged" if merge and spec.adapter else ""]
-    log.info("Exported step %d of %d%s.", manifest.step, manifest.steps, "".join(kinds))
-    return spec
+    for note in adapter_notes(written, record, str(to)):
+        log.warning("%s", note)
+    is_best = checkpoint and checkpoint.manifest.best == record.step
+    log.info("Exported %s%s%s.", trained.title, ", the best" if is_best else "", ", merged" if merges else "")
+    return record

@@ -1,4 +1,4 @@
-"""`shardfit generate`: a checkpoint's replies to some prompts, and its base's."""
+"""`shardfit generate`: a trained model's replies to some prompts, and its base's."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -7,16 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import BadInput
+from launcher.exporting.trained_model import TrainedModel
 from launcher.generation.prompts import Prompt, PromptEncoder, as_plain, checked_prompts, read_prompts
 from launcher.generation.responder import Decoding, Reply, Responder
 from launcher.hardware.inventory import HardwareFlags, find_hardware, on_the_cpu_without_gpus
-from launcher.jobs.trained import describes_the_model, trained_spec
-from launcher.model.spec import ModelSpec
-from launcher.recipe.compose import load_recipe
-from launcher.recipe.schema import Recipe
+from launcher.jobs.locating import held_place
+from launcher.jobs.trained import open_trained, recipe_of
 from launcher.reporting.replies import ReplyPrinter
-from launcher.runs.checkpoints.choosing import CheckpointChoice, held_checkpoint
-from launcher.runs.checkpoints.store import Checkpoint
+from launcher.runs.checkpoints.choosing import CheckpointChoice
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +37,7 @@ class PromptOptions:
 
 
 def generate_from(
-    run: Path,
+    place: str,
     wanted: CheckpointChoice,
     overrides: Iterable[str],
     trust: bool,
@@ -48,33 +46,31 @@ def generate_from(
     options: PromptOptions,
     printer: ReplyPrinter | None = None,
 ) -> list[dict[str, Any]]:
-    with held_checkpoint(run, wanted) as checkpoint:
-        recipe = load_recipe(checkpoint.path / "recipe.yaml", overrides)
+    with held_place(place, wanted) as held:
+        recipe = recipe_of(held, overrides)
         if isinstance(prompts, Path):
             prompts = read_prompts(prompts, recipe.data)
         elif not isinstance(prompts, Iterator):
             prompts = checked_prompts(prompts)
-        spec = trained_spec(run, checkpoint, recipe, trust, describes_the_model)
-        return answer(spec, checkpoint, recipe, on_the_cpu_without_gpus(flags), prompts, options, printer)
+        return answer(open_trained(held, recipe, trust), on_the_cpu_without_gpus(flags), prompts, options, printer)
 
 
 def answer(
-    spec: ModelSpec,
-    checkpoint: Checkpoint,
-    recipe: Recipe,
+    trained: TrainedModel,
     flags: HardwareFlags,
     prompts: Iterable[Prompt],
     options: PromptOptions,
     printer: ReplyPrinter | None = None,
 ) -> list[dict[str, Any]]:
     """Answer a list of prompts, or each of an iterator's as it comes."""
+    spec, recipe = trained.spec, trained.recipe
     tokenizer = spec.tokenizer(recipe.data.chat_template)
-    is_chat = checkpoint.manifest.data.has_conversations or tokenizer.chat_template or options.system
+    is_chat = trained.record.has_conversations or tokenizer.chat_template or options.system
     encoder = PromptEncoder(tokenizer, recipe.data, options.is_raw or not is_chat, options.system)
     encoded = list(map(encoder.encode, prompts)) if isinstance(prompts, list) else []
     room = max(map(len, encoded), default=_TYPED_TOKENS) + options.decoding.max_new_tokens
-    responder = Responder(spec, checkpoint, recipe, find_hardware(flags, to_run=True), room)
-    log.info("Answering with step %d of %d.", checkpoint.manifest.step, checkpoint.manifest.steps)
+    responder = Responder(trained, find_hardware(flags, to_run=True), room)
+    log.info("Answering with %s.", trained.title)
     # All at once, since swapping the weights of a whole model takes as long as loading it.
     of_base = [responder.reply(ids, options.decoding, of_base=True) for ids in encoded if options.with_base]
     results = []

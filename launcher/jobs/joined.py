@@ -1,6 +1,5 @@
 """A rank of a job that has no plan yet, as under torchrun or srun: the first rank plans, and tells the others."""
 
-import pickle
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -8,6 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from launcher import signals
+from launcher.cluster.job_key import VISIBLE_SECONDS, share_job_key
 from launcher.cluster.local import Deliver
 from launcher.cluster.membership import Membership
 from launcher.cluster.slurm.allocation import Allocation, number
@@ -18,6 +18,7 @@ from launcher.hardware.inventory import HardwareFlags, find_hardware
 from launcher.jobs.evaluate import prepare_evaluation
 from launcher.jobs.prepare import load_data, survey_data
 from launcher.jobs.train import TrainingTask, prepare_job
+from launcher.parallel.signing import signed, verified
 from launcher.recipe.saved import decisive_settings
 from launcher.request import Request
 from launcher.runs.folder import RunFolder
@@ -26,12 +27,11 @@ from launcher.training.job import Job
 from launcher.units import counted
 
 T = TypeVar("T")
-# How long a network file system may take to show one node what another has written.
-_VISIBLE_SECONDS = 15
 
 
 def join_torchrun(request: Request, allocation: Allocation | None, deliver: Deliver, notify: Notify | None) -> Any:
     membership = Membership(deliver)
+    share_job_key(membership.store, request, membership.rank == 0, membership.size, membership.wait_for)
     with membership.reporting_failure():
         node_leader = membership.rank - membership.local_rank
         _decided_by(membership, node_leader, "hardware", partial(_own_node, membership, request.hardware, allocation))
@@ -42,7 +42,7 @@ def carry_out(
     request: Request, membership: Membership, find_all: Callable[[], Hardware], notify: Notify | None = None
 ) -> Any:
     """Take this rank's part in a job. `notify` is given where the callbacks are in this very process."""
-    if request.checkpoint:
+    if request.evaluated:
         return _evaluate(request, membership, find_all)
     with RunLock() as lock:
 
@@ -102,18 +102,18 @@ def _all_nodes(membership: Membership) -> Hardware:
 def _decided_by(membership: Membership, rank: int, topic: str, decide: Callable[[], T]) -> T:
     """Give every rank that asks one rank's result. If that fails, they learn of it as of any failure."""
     if membership.rank == rank:
-        membership.store.set(f"{topic}/{rank}", pickle.dumps(decide()))
+        membership.store.set(f"{topic}/{rank}", signed(decide()))
     return _outcome(membership, f"{topic}/{rank}")
 
 
 def _outcome(membership: Membership, key: str) -> Any:
     membership.wait_for(key)
-    return pickle.loads(membership.store.get(key))
+    return verified(membership.store.get(key))
 
 
 def on_this_node(job: Job, node: str) -> Job:
     """Return the job with its data and weights in this node's caches, which need not be the first node's."""
-    if not is_held_by(job.folder.path, job.lock_token, _VISIBLE_SECONDS):
+    if not is_held_by(job.folder.path, job.lock_token, VISIBLE_SECONDS):
         raise BadInput(
             f"{node} does not see the run folder {job.folder.path} that the first node made. "
             "Put output.dir, or SHARDFIT_RUNS, on a file system that all nodes share."
@@ -126,7 +126,7 @@ def on_this_node(job: Job, node: str) -> Job:
     for key, own, first in (("data.path", corpus, job.corpus), ("data.eval_path", eval_corpus, job.eval_corpus)):
         if own and first and own.digest != first.digest:
             raise BadInput(f"{key} gives other tokens on {node} than on the first node. Give them all the same data.")
-    for key, value in decisive_settings(job.recipe, job.spec.source.repository.revision).items():
+    for key, value in decisive_settings(job.recipe).items():
         if value != job.settings.get(key):
             raise BadInput(f"the files of {key} on {node} differ from the first node's. Give them all the same.")
     return replace(job, corpus=corpus, eval_corpus=eval_corpus, weight_files=weight_files)

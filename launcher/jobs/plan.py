@@ -7,8 +7,9 @@ from launcher.data.readers import is_at_hand
 from launcher.errors import BadInput
 from launcher.hardware.devices import Hardware
 from launcher.hardware.inventory import find_hardware
-from launcher.jobs.prepare import for_unlearnt_targets, load_data, open_model, set_workload, survey_data
-from launcher.model.source import NoTokenizer, shipped_shape
+from launcher.jobs.continuing import check_adapter_suits, continued
+from launcher.jobs.prepare import for_unlearnt_targets, load_data, set_workload, survey_data
+from launcher.model.source import ModelSource, NoTokenizer, shipped_shape
 from launcher.model.spec import ModelSpec
 from launcher.planning.decision import Decision
 from launcher.planning.planner import Planner
@@ -18,15 +19,18 @@ from launcher.request import Request
 
 def make_plan(request: Request, hardware: Hardware) -> Plan:
     """Plan from the model's config, and for the real sequences if the data and a tokenizer are at hand."""
-    recipe, data = request.recipe, request.recipe.data
+    recipe = continued(request.recipe, request.trust_remote_code)
+    data = recipe.data
     has_data = is_at_hand(data.sources(data.path)) and (not data.eval_path or is_at_hand(data.sources(data.eval_path)))
     source = shipped_shape(recipe.model.name) if recipe.model.revision is None else None
     if source is None or has_data:
         try:
-            source = open_model(request)
+            source = ModelSource.open(recipe.model.name, recipe.model.revision, request.trust_remote_code)
         except BadInput:
             if source is None:
                 raise
+    if not source.is_shape:
+        check_adapter_suits(request.recipe, recipe, source)
     planner, steps = Planner(ModelSpec.of(recipe, source)), None
     decision = Decision(planner, recipe, hardware, request.hardware)
     decision.compare_layouts()
@@ -53,7 +57,8 @@ def make_plan(request: Request, hardware: Hardware) -> Plan:
 
 def plan_without_data(request: Request) -> Plan:
     """Make a plan that is the same on every machine, whatever data that has."""
-    recipe = request.recipe
-    source = (recipe.model.revision is None and shipped_shape(recipe.model.name)) or open_model(request)
+    recipe, trust = continued(request.recipe, request.trust_remote_code), request.trust_remote_code
+    shape = shipped_shape(recipe.model.name) if recipe.model.revision is None else None
+    source = shape or ModelSource.open(recipe.model.name, recipe.model.revision, trust)
     hardware = find_hardware(request.hardware, to_run=False)
     return Decision(Planner(ModelSpec.of(recipe, source)), recipe, hardware, request.hardware).plan()

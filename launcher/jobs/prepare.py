@@ -5,7 +5,7 @@ import logging
 import re
 import shlex
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,11 @@ from launcher.data.mixing import repeats_for, source_names
 from launcher.data.readers import Reader
 from launcher.data.survey import Survey
 from launcher.errors import BadInput, printable
-from launcher.exporting.carried_files import carried_files
+from launcher.exporting.carried_files import carried_files, licence_of
 from launcher.hardware.devices import Hardware
+from launcher.jobs.continuing import check_adapter_suits, continued
 from launcher.jobs.reference import REVISION_KEY, fetch_reference, open_reference, reference_of
-from launcher.jobs.resuming import wants_restart
+from launcher.jobs.resuming import as_it_began, data_settings, wants_restart
 from launcher.model.builder import build_model
 from launcher.model.initial import InitialValues
 from launcher.model.source import ModelSource
@@ -33,10 +34,12 @@ from launcher.places import named_templates
 from launcher.planning.decision import Decision
 from launcher.planning.planner import Planner
 from launcher.planning.workload import Workload
+from launcher.recipe.compose import with_values
 from launcher.recipe.saved import decisive_settings
 from launcher.recipe.schema import Recipe
 from launcher.request import Request
 from launcher.runs.folder import RunFolder
+from launcher.runs.settings import defaulted_values, differences
 from launcher.training.job import Reference
 
 log = logging.getLogger(__name__)
@@ -44,19 +47,22 @@ log = logging.getLogger(__name__)
 Examples = tuple[Reader, Survey]
 
 
-def open_model(request: Request) -> ModelSource:
-    return ModelSource.open(request.recipe.model.name, request.recipe.model.revision, request.trust_remote_code)
+def open_model(recipe: Recipe, trust: bool) -> tuple[Recipe, ModelSource]:
+    """Open the model that a run starts from. Returns the recipe with what that supplies, its commit included."""
+    recipe = continued(recipe, trust)
+    source = ModelSource.open(recipe.model.name, recipe.model.revision, trust)
+    return with_values(recipe, {"model.revision": source.repository.revision}, "the Hub"), source
 
 
 class JobInputs:
     """The steps towards a job, which `prepare`, `submit` and `train` each take some of."""
 
     def __init__(self, request: Request) -> None:
-        self.request, self.recipe = request, request.recipe
-        if not self.recipe.data.path:
+        self.request = request
+        if not request.recipe.data.path:
             raise BadInput("no data is named. Add data.path=<a file, a folder or a hub data set>.")
-        self.planner = Planner(ModelSpec.of(self.recipe, open_model(request)))
-        self.revision = self.spec.source.repository.revision
+        self.recipe, source = as_it_began(request, partial(open_model, trust=request.trust_remote_code))
+        self.planner = Planner(ModelSpec.of(self.recipe, source))
         self.steps = self.recipe.train.steps
         self._reference, self._reference_revision = open_reference(self.recipe, self.spec)
 
@@ -96,29 +102,42 @@ class JobInputs:
         return None
 
     def _check_examples(self) -> list[Examples]:
-        """Read the examples once. A run that has begun keeps its defaults, and is not refused for its media."""
+        """Read the examples once. A run that has begun is spared the refusals that are for new ones."""
         examples = survey_data(self.recipe, self.spec)
-        self._contents = [survey.fingerprint for _, survey in examples]
-        folder = RunFolder.of(self.recipe, self.settings(), self.request.attempt.array_task)
+        self._contents = data_settings(survey for _, survey in examples)
+        folder = self.folder()
+        folder.check_inputs_are_safe(self.recipe)
         begun = (
             folder.record() if (folder.path / "run.json").exists() and not wants_restart(self.request, folder) else None
         )
-        if begun is None or begun["settings"] != self.settings():
+        if begun is None or differences(begun["settings"], self.settings, self.recipe):
+            check_adapter_suits(self.request.recipe, self.recipe, self.spec.source)
             if problem := next((survey.media_problem for _, survey in examples if survey.media_problem), None):
                 raise BadInput(problem)
-        else:
-            self.planner.spec = self.spec.with_defaults(begun["defaults"], self.recipe)
+        elif begun.get("keeps_base_tokenizer"):
+            source = self.spec.source
+            self.planner.spec = ModelSpec.of(self.recipe, source.with_tokenizer_of(source.repository))
+            self._reference = open_reference(self.recipe, self.spec)[0]
         return examples
 
+    @cached_property
     def settings(self) -> dict[str, Any]:
-        """List everything that decides the result, once the data has been read."""
-        contents = zip(("data content", "evaluation content"), self._contents, strict=False)
+        """Everything that decides the result, once the data has been read."""
         pinned = {REVISION_KEY: self._reference_revision} if self._reference_revision else {}
-        return decisive_settings(self.recipe, self.revision) | dict(contents) | pinned
+        return decisive_settings(self.recipe) | self._contents | pinned
+
+    def folder(self) -> RunFolder:
+        return RunFolder.of(self.recipe, self.settings, self.request.attempt.array_task)
+
+    def claim(self, folder: RunFolder, steps_done: int = 0) -> str:
+        """Record the run in its folder, which is locked, and return its identity."""
+        before = None if wants_restart(self.request, folder) else folder.record()
+        defaulted = defaulted_values(self.request.recipe, self.recipe, before["defaulted"] if before else {})
+        return folder.claim(self.recipe, self.settings, defaulted, self.steps, self.request.attempt.job, steps_done)
 
     def reference(self) -> Reference | None:
         is_needed = objective_of(self.recipe).has_reference
-        return reference_of(self._reference, self.spec, self.settings()) if is_needed else None
+        return reference_of(self._reference, self.spec, self.settings) if is_needed else None
 
     def check_targets(self, corpus: Corpus) -> bool:
         """Fetch the weights, and say whether the embeddings must now be trained too, for a token never learnt."""
@@ -133,8 +152,9 @@ class JobInputs:
         source, model = self.spec.source, build_model(self.spec, torch.float32)
         weight_files = source.weight_files()
         InitialValues(self.spec, model, weight_files, self.recipe.train.seed, torch.device("cpu"))  # Checks the files.
-        source.repository.find("generation_config.json")
-        carried_files(self.spec)
+        source.generation_settings()
+        carried_files(source)
+        licence_of(source.repository)
         if self._reference:
             fetch_reference(self._reference)
         if source.has_tokenizer():
@@ -152,7 +172,7 @@ def for_unlearnt_targets(spec: ModelSpec, recipe: Recipe, corpus: Corpus) -> tup
         return spec, None
     names = printable(", ".join(texts[token] for token in unlearnt[:5]))
     problem = f"the data teaches {names}, which this model never learnt to write, and an adapter alone cannot."
-    if recipe.method.embeddings != "auto" or spec.defaults == 1:
+    if recipe.method.embeddings != "auto":
         return spec, f"{problem} Replies may then never end. Add method.embeddings=true."
     remedy = "So the embeddings and the head are trained too. To keep them frozen, add method.embeddings=false."
     return spec.with_unlearnt_targets(recipe), f"{problem} {remedy}"
@@ -192,14 +212,14 @@ def survey_data(recipe: Recipe, spec: ModelSpec) -> list[Examples]:
 
 def load_data(recipe: Recipe, spec: ModelSpec, examples: list[Examples]) -> tuple[Corpus, Corpus | None]:
     tokenizer = cache(partial(spec.tokenizer, recipe.data.chat_template))
-    encoder = Encoder(recipe.data, tokenizer, cache(spec.source.stop_tokens), as_format_1=spec.defaults == 1)
+    encoder = Encoder(recipe.data, tokenizer, cache(spec.source.stop_tokens))
     loaded = [load_corpus(reader, encoder, spec.traits.vocabulary, survey) for reader, survey in examples]
     corpus, *held_out = (replace(one, shares_prompts=one.is_paired and spec.traits.can_share_prompts) for one in loaded)
     if corpus.has_conversations and not tokenizer().chat_template:
         log.info("This model has no chat template, so turns are written under `User:` and `Assistant:` headings.")
     if corpus.has_conversations and (name := str(recipe.data.chat_template).lower()) in named_templates():
         _note_missing_markers(name, tokenizer())
-    if recipe.data.system_prompt and not corpus.has_conversations:
+    if recipe.data.system_prompt and not corpus.has_conversations and not spec.source.has_other_tokenizer:
         log.warning("data.system_prompt has no effect, since the data holds no conversations.")
     return corpus, held_out[0] if held_out else None
 
@@ -222,4 +242,4 @@ def prepare_inputs(request: Request, tokenize: bool) -> dict[str, Any]:
     corpus = inputs.read_data(tokenize)
     weight_files, _ = inputs.fetch_model()
     found = {"weights": str(weight_files[0].parent), "tokens": corpus and str(corpus.folder)}
-    return {"version": 1, "ok": True, "revision": inputs.revision, **found, "steps": inputs.steps}
+    return {"version": 1, "ok": True, "revision": inputs.recipe.model.revision, **found, "steps": inputs.steps}

@@ -17,6 +17,7 @@ def main(task_file: Path) -> None:
     from launcher.cluster.membership import Membership
     from launcher.errors import ShardfitError
     from launcher.jobs.joined import carry_out
+    from launcher.parallel.signing import signed
 
     gc.freeze()
     gc.enable()
@@ -30,7 +31,7 @@ def main(task_file: Path) -> None:
                 transformers.logging.set_verbosity_error()  # The launcher has already shown this model's warnings.
                 outcome = task.perform(membership)
             if membership.rank == 0:
-                membership.store.set(OUTCOME, pickle.dumps(outcome))
+                membership.store.set(OUTCOME, signed(outcome))
     except ShardfitError as error:
         os._exit(error.exit_code)  # An orderly exit would wait for the collectives in flight.
 

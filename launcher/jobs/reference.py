@@ -35,8 +35,13 @@ def open_reference(recipe: Recipe, own: ModelSpec) -> tuple[ModelSpec | None, st
             repository.find(weights)
         method = ["method=lora"] if recipe.method.name == "full" else []
         spec = ModelSpec.of(amended(recipe, [*method, f"model.adapter={escape(str(folder))}"]), own.source)
+        if spec.grown_vocabulary != own.grown_vocabulary:
+            raise BadInput(
+                f"objective.reference={name} has other tokens than model.name, so it cannot score its pairs."
+            )
     else:
-        source = replace(own.source, repository=repository, is_shape=False)
+        tokenizer_from = own.source.tokenizer_from if own.source.has_other_tokenizer else None
+        source = replace(own.source, repository=repository, is_shape=False, tokenizer_from=tokenizer_from)
         spec = ModelSpec.of(amended(recipe, ["model.adapter=null"]), source)
         _check_alike(name, spec, own)
     return spec, repository.revision
@@ -62,6 +67,7 @@ def _check_alike(name: str, spec: ModelSpec, own: ModelSpec) -> None:
             f"objective.reference={name} runs on the job's own layout, so it needs the shapes of model.name, and "
             f"differs in {differing[0]}.",
         )
-    have_tokenizers = spec.source.has_tokenizer() and own.source.has_tokenizer()
-    if have_tokenizers and spec.tokenizer(None).get_vocab() != own.tokenizer(None).get_vocab():
+    published = spec.source.as_published()
+    have_tokenizers = published.has_tokenizer() and own.source.has_tokenizer()
+    if have_tokenizers and not published.tokenizer(None).get_vocab().items() <= own.tokenizer(None).get_vocab().items():
         raise BadInput(f"objective.reference={name} has other tokens than model.name, so it cannot score its pairs.")

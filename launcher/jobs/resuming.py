@@ -1,23 +1,37 @@
 """Whether a run goes on from a checkpoint, and what then differs from a run that was never stopped."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from launcher.data.readers import Reader
+from launcher.data.survey import Survey
 from launcher.errors import BadInput
+from launcher.jobs.bases import local_base
+from launcher.model.configuration import has_own_scaling
+from launcher.model.source import ModelSource
 from launcher.model.spec import ModelSpec
 from launcher.optim.schedule import learning_rate
 from launcher.plans import Plan
+from launcher.recipe.compose import with_values
+from launcher.recipe.saved import decisive_settings
 from launcher.recipe.schema import Recipe
 from launcher.request import Request
+from launcher.result_record import read_result_record
 from launcher.runs.checkpoints.store import Checkpoint
-from launcher.runs.folder import RunFolder, check_same_settings
+from launcher.runs.folder import RunFolder
+from launcher.runs.settings import check_same_settings, differences, values_to_keep
+from launcher.runs.upgrade import rope_scaling_as_trained
 
 log = logging.getLogger(__name__)
 
 _RESTART = "add --restart to begin afresh"
+_ANY_VOCABULARY = 2**31
+Opened = tuple[Recipe, ModelSource]
 
 
 def wants_restart(request: Request, folder: RunFolder) -> bool:
@@ -26,7 +40,57 @@ def wants_restart(request: Request, folder: RunFolder) -> bool:
     return request.restart and not (attempt.is_repeat and record and record.get("job") == attempt.job)
 
 
-def find_checkpoint(folder: RunFolder, settings: dict[str, Any], steps: int, tokens: str) -> Checkpoint | None:
+def data_settings(surveys: Iterable[Survey]) -> dict[str, str]:
+    return dict(zip(("data content", "evaluation content"), (survey.fingerprint for survey in surveys), strict=False))
+
+
+def as_it_began(request: Request, open_model: Callable[[Recipe], Opened]) -> Opened:
+    """Open a recipe's model. If its run has begun, what the user left to the defaults stays as it was then."""
+    asked = request.recipe
+    recipe, source = opened = open_model(_with_moved_base(asked))
+    for folder, record in RunFolder.begun(recipe, request.attempt.array_task):
+        kept = values_to_keep(record, asked, recipe)
+        if record["version"] == 1 and recipe.model.rope_scaling and has_own_scaling(source):
+            length = source.config().get_text_config().max_position_embeddings
+            kept["model.rope_scaling"] = rope_scaling_as_trained(recipe.model.rope_scaling, length)
+        if not kept or wants_restart(request, folder) or not _agrees_with_the_user(record["settings"], asked, recipe):
+            continue
+        begun = open_model(with_values(_with_moved_base(asked), kept, f"the run in {folder.path}"))
+        if recipe.output.dir != "auto" or _has_same_data(record["settings"], begun[0]):
+            return begun
+    return opened
+
+
+def _with_moved_base(recipe: Recipe) -> Recipe:
+    """Follow the base of `shardfit train RUN`, if that is the result of a run that has gone on since."""
+    setting = recipe.written.get("model.name")
+    if not setting or str(setting.folder) != recipe.output.dir:
+        return recipe
+    record = read_result_record(RunFolder(setting.folder).start.result)
+    moved = record and record.base.is_local and local_base(record.base, Path(recipe.model.name))
+    return with_values(recipe, {"model.name": str(moved)}, "the run") if moved else recipe
+
+
+def _agrees_with_the_user(stored: dict[str, Any], asked: Recipe, recipe: Recipe) -> bool:
+    differing = differences(stored, decisive_settings(recipe), recipe).keys() - {"model.adapter", "model.rope_scaling"}
+    return not differing & {"model.name", *asked.written}
+
+
+def _has_same_data(stored: dict[str, Any], recipe: Recipe) -> bool:
+    """Say whether the run is this recipe's, among those that share its name."""
+    data = recipe.data
+    readers = [
+        Reader(data.sources(data.path), data.limit),
+        *([Reader(data.sources(data.eval_path))] if data.eval_path else []),
+    ]
+    surveys = (Survey.of(reader, _ANY_VOCABULARY, recipe.objective.takes_pairs) for reader in readers)
+    now = decisive_settings(recipe) | data_settings(surveys)
+    return not differences(stored, now, recipe).keys() & now.keys()
+
+
+def find_checkpoint(
+    folder: RunFolder, recipe: Recipe, settings: dict[str, Any], steps: int, tokens: str, has_tokenizer: bool
+) -> Checkpoint | None:
     """Find the checkpoint to resume, under the folder's lock. `tokens` is the digest of the tokenized data."""
     checkpoint = folder.checkpoints.newest_whole(set_aside=True)
     if checkpoint is None:
@@ -34,7 +98,8 @@ def find_checkpoint(folder: RunFolder, settings: dict[str, Any], steps: int, tok
         if record and record["finished"] and record["steps"] != steps:
             raise BadInput(
                 f"the run in {folder.path} ended at step {record['steps']}, and has no checkpoint to go on to {steps} "
-                f"from. Choose another output.dir, or {_RESTART}."
+                f"from. Start a new run from its result, with model.name={folder.path} and another output.dir, or "
+                f"{_RESTART}."
             )
         if record and record["finished"] and folder.model.is_dir():
             raise BadInput(
@@ -45,12 +110,20 @@ def find_checkpoint(folder: RunFolder, settings: dict[str, Any], steps: int, tok
             log.warning("the run in %s has no whole checkpoint, so it starts again from its first step.", folder.path)
         return None
     manifest = checkpoint.manifest
-    check_same_settings(checkpoint.path, manifest.settings, settings, f"Move that checkpoint away, or {_RESTART}.")
+    check_same_settings(
+        checkpoint.path, manifest.settings, settings, recipe, f"Move that checkpoint away, or {_RESTART}."
+    )
     if manifest.step > steps:
         raise BadInput(
             f"the run in {folder.path} is at step {manifest.step}, past the {steps} now asked for. Raise train.steps, "
             f"choose another output.dir, or {_RESTART}."
         )
+    if manifest.data.tokens != tokens and manifest.data.may_be_outdated and has_tokenizer:
+        log.warning(
+            "an earlier release began this run, and gave the same data other tokens or targets, which have been "
+            "mended since. It goes on from its weights with the right ones, so its losses may jump."
+        )
+        return replace(checkpoint, manifest=manifest.model_copy(update={"evaluations": {}, "best": None}))
     if manifest.data.tokens != tokens:
         raise BadInput(
             f"the same data now gives other tokens than when {checkpoint.path} was saved: the tokenizer or its chat "

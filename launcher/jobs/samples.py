@@ -14,10 +14,12 @@ from launcher.errors import BadInput, Stopped, first_line
 from launcher.generation.prompts import before_the_reply
 from launcher.generation.responder import Decoding
 from launcher.jobs.generate import PromptOptions, answer
+from launcher.jobs.locating import held_place
+from launcher.jobs.trained import open_trained, recipe_of
 from launcher.reporting.replies import last_words
 from launcher.reporting.terminal import silenced
 from launcher.request import Request
-from launcher.runs.checkpoints.choosing import CheckpointChoice, held_checkpoint
+from launcher.runs.checkpoints.choosing import CheckpointChoice
 from launcher.training.job import Job
 
 log = logging.getLogger(__name__)
@@ -44,8 +46,9 @@ def _samples(job: Job, request: Request) -> list[dict[str, Any]]:
     examples = _some_examples(job, asked) if isinstance(asked, int) else []
     prompts: list[Any] = asked if isinstance(asked, list) else list(map(before_the_reply, examples))
     options = PromptOptions(Decoding(_NEW_TOKENS), with_base=True)
-    with held_checkpoint(job.folder.path, CheckpointChoice()) as checkpoint:
-        replies = answer(job.spec, checkpoint, job.recipe, request.hardware, prompts, options)
+    with held_place(str(job.folder.path), CheckpointChoice()) as held:
+        trained = open_trained(held, recipe_of(held, []), request.trust_remote_code)
+        replies = answer(trained, request.hardware, prompts, options)
     expected = [one.messages[-1]["content"] for one in examples]
     return [
         {"prompt": last_words(one["prompt"]), "before": one["base_reply"], "after": one["reply"], "expected": right}

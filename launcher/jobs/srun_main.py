@@ -2,7 +2,6 @@
 
 import base64
 import os
-import pickle
 import sys
 
 from launcher import signals
@@ -16,16 +15,17 @@ def main() -> None:
         from launcher.cluster.slurm.srun import MARK
         from launcher.errors import ShardfitError
         from launcher.jobs.start import run_on_nodes
+        from launcher.parallel.signing import signed, verified
 
         allocation = Allocation.here()
         assert allocation and allocation.step
         outcome: object
         try:
-            outcome = run_on_nodes(pickle.load(sys.stdin.buffer), allocation)
+            outcome = run_on_nodes(verified(sys.stdin.buffer.read()), allocation)
         except ShardfitError as error:
             outcome = error
         if allocation.step.task == 0:
-            answers.write(MARK + base64.b64encode(pickle.dumps(outcome)) + b"\n")
+            answers.write(MARK + base64.b64encode(signed(outcome)) + b"\n")
             answers.flush()
         os._exit(0)  # While still listening, so that a late signal cannot make this look like a failure.
 

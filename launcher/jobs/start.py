@@ -23,7 +23,7 @@ def start_job(request: Request, notify: Notify | None = None) -> Any:
     request = replace(request, attempt=_attempt(allocation), has_callbacks=notify is not None)
 
     def conclude(error: ShardfitError) -> None:
-        if allocation and isinstance(error, Stopped) and not request.checkpoint:
+        if allocation and isinstance(error, Stopped) and not request.evaluated:
             requeue_if_due(error, allocation)
 
     def deliver(error: ShardfitError) -> None:
@@ -59,7 +59,7 @@ def run_on_nodes(
     from launcher.jobs.evaluate import evaluate_on_this_machine
     from launcher.jobs.train import train_on_this_machine
 
-    return evaluate_on_this_machine(request) if request.checkpoint else train_on_this_machine(request, notify)
+    return evaluate_on_this_machine(request) if request.evaluated else train_on_this_machine(request, notify)
 
 
 def _attempt(allocation: Allocation | None) -> Attempt:

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 # Small files of settings that a recipe may name.
 _FROZEN_TOO = ("data.chat_template", "strategy.config", "strategy.device_map")
-_QUEUED = ("PENDING", "CONFIGURING", "RUNNING", "REQUEUED", "SUSPENDED")
+_QUEUED = ("PENDING", "CONFIGURING", "RUNNING", "REQUEUED", "EXPEDITING", "SUSPENDED")
 
 
 @dataclass(frozen=True)
@@ -84,15 +84,15 @@ def _plan(request: Request, hardware: Hardware, tokenize: bool, is_dry_run: bool
     inputs = JobInputs(request)
     decision = inputs.decision(hardware)
     corpus = inputs.read_data(tokenize)
-    folder = RunFolder.of(request.recipe, inputs.settings())
-    if not request.restart and folder.is_finished(inputs.settings(), inputs.steps, request.recipe):
+    folder = inputs.folder()
+    if not request.restart and folder.is_finished(inputs.settings, inputs.steps, inputs.recipe):
         log.info("%s is already finished. To train it again, add --restart.", folder.path)
         return folder.path
     plan = decision.plan(inputs.steps, request.force)
     if corpus and not is_dry_run and inputs.check_targets(corpus):
         plan = decision.plan(inputs.steps, request.force)
     log.info("%s", describe_plan(plan))
-    files, arguments = _frozen(request.recipe, inputs.revision, folder.path)
+    files, arguments = _frozen(inputs.recipe, folder.path)
     return _Planned(Entry(request, plan, folder.path, arguments, inputs.spec.published_bytes()), inputs, files)
 
 
@@ -125,20 +125,20 @@ def _set_up_folder(planned: _Planned, script: str) -> None:
         lock.acquire(folder.path)
         _check_not_queued(folder.path / ".job")
         if is_new:  # So that the job stops if the data changes while it waits.
-            folder.claim(request.recipe, inputs.settings(), inputs.steps, inputs.spec.defaults)
+            inputs.claim(folder)
         for file, content in planned.files.items():
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)
         replace_file(folder.path / "job.sbatch", script)
 
 
-def _frozen(recipe: Recipe, revision: str | None, run: Path) -> tuple[dict[Path, bytes], list[str]]:
+def _frozen(recipe: Recipe, run: Path) -> tuple[dict[Path, bytes], list[str]]:
     """Give the files to write, named by content so that no later job changes them, and the arguments for `train`."""
 
     def place(content: bytes, suffix: str) -> Path:
         return run / "submitted" / f"{hashlib.sha256(content).hexdigest()[:12]}{suffix}"
 
-    text = portable_yaml(recipe, revision).encode()
+    text = portable_yaml(recipe).encode()
     files, moved = {place(text, ".yaml"): text}, []
     for key in _FROZEN_TOO:
         section, name = key.split(".")

@@ -29,6 +29,7 @@ from launcher.jobs.disk_space import check_room
 from launcher.jobs.planned_task import PlannedTask
 from launcher.jobs.prepare import JobInputs, workload_of
 from launcher.jobs.resuming import find_checkpoint, resumption_notes, wants_restart
+from launcher.jobs.run_start import write_start
 from launcher.jobs.samples import write_samples
 from launcher.parallel.collectives import barrier
 from launcher.planning.workload import Workload
@@ -69,19 +70,24 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
     """
     check_every_gpu_works(hardware, Allocation.here())
     check_installed(request.recipe.output.trackers)
-    recipe, inputs = request.recipe, JobInputs(request)
+    inputs = JobInputs(request)
+    recipe = inputs.recipe
     decision = inputs.decision(hardware)
     corpus, eval_corpus = inputs.tokenize()
-    settings, steps = inputs.settings(), inputs.steps or 0
+    settings, steps = inputs.settings, inputs.steps or 0
 
-    folder = RunFolder.of(recipe, settings, request.attempt.array_task)
+    folder = inputs.folder()
     restart, resumed = wants_restart(request, folder), None
     if not restart and folder.is_finished(settings, steps, recipe):
         log.info("This run is already finished. To train it again, add --restart.")
         return folder
     if folder.record():
         lock.acquire(folder.path)
-        resumed = None if restart else find_checkpoint(folder, settings, steps, corpus.digest)
+        resumed = (
+            None
+            if restart
+            else find_checkpoint(folder, recipe, settings, steps, corpus.digest, inputs.spec.source.has_tokenizer())
+        )
 
     if resumed:
         inputs.planner.spec = inputs.spec.as_trained(resumed.manifest.shapes, recipe)
@@ -110,14 +116,13 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
         check_still_held(folder.path, lock.token)
         if restart:
             folder.checkpoints.empty()
-        identity = folder.claim(
-            recipe, settings, steps, inputs.spec.defaults, request.attempt.job, is_resumed=bool(resumed)
-        )
-        folder.rewind(steps_done, portable_yaml(recipe, inputs.revision, corpus.fingerprint), plan.as_json())
+        identity = inputs.claim(folder, steps_done)
+        folder.rewind(steps_done, portable_yaml(recipe, corpus.fingerprint), plan.as_json())
+        write_start(folder, inputs.spec, recipe, corpus.has_conversations, identity)
     best = folder.checkpoints.best_kept(resumed.manifest.evaluations) if resumed and recipe.keeps_best else None
     return Job(
         recipe=recipe,
-        spec=inputs.spec,
+        spec=inputs.spec.with_adapter_in(folder.start.adapter) if recipe.model.adapter else inputs.spec,
         plan=plan,
         corpus=corpus,
         eval_corpus=eval_corpus,
@@ -130,6 +135,7 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
         identity=identity,
         reference=inputs.reference(),
         best_step=best,
+        model_step=(folder.record() or {})["model_step"],
         has_callbacks=request.has_callbacks,
         profiles=request.profile,
     )

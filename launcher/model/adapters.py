@@ -5,7 +5,7 @@ import math
 import re
 import zlib
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -26,14 +26,15 @@ from launcher.model.experts.lora import adopt_factors, factors_in_peft
 from launcher.model.experts.sites import experts_in, find_experts, named_projections
 from launcher.model.forwards import Forward, wrap_forward
 from launcher.model.skeleton import WithoutValues, decoder_layers, expert_modules, module_name
-from launcher.model.source import Repository
+from launcher.model.source import Repository, adapter_repository
 from launcher.model.towers import is_image_text, published_names, text_only_name
 from launcher.model.weight_files import TensorFiles
+from launcher.model_files import ADAPTER_CONFIG
 from launcher.recipe.schema import MethodSection
 
 _SAVED_PREFIX = "base_model.model."
 _PLAIN_VALUES = {"bias": ("none",), "init_lora_weights": (True, False, "gaussian")}
-_BEYOND_PLAIN = ("trainable_token_indices", "layer_replication")
+_BEYOND_PLAIN = ("trainable_token_indices", "layer_replication", "use_qalora", "megatron_config")
 
 
 @dataclass(frozen=True)
@@ -118,13 +119,19 @@ def _peft_takes(config: Any, target: str) -> bool:
     return True
 
 
-def existing_adapter(name: str, model: Any) -> Adapter:
-    repository = Repository("model.adapter", name).pinned("adapter_config.json")
+def read_adapter_config(repository: Repository) -> Any:
     with repository.reading("config"):
-        config = PeftConfig.from_pretrained(str(repository.require("adapter_config.json").parent))
+        config = PeftConfig.from_pretrained(str(repository.require(ADAPTER_CONFIG).parent))
     if not isinstance(config, LoraConfig):
-        raise Refusal("unsupported", f"model.adapter={name} is not a LoRA adapter.")
-    extras = [option for option in _BEYOND_PLAIN if getattr(config, option, None)]
+        raise Refusal("unsupported", f"{repository.key}={repository.name} is not a LoRA adapter.")
+    return config
+
+
+def existing_adapter(name: str, model: Any) -> Adapter:
+    repository = adapter_repository(name)
+    config = read_adapter_config(repository)
+    variants = [one.name for one in fields(config) if one.metadata.get("is_lora_variant") and one.name != "use_dora"]
+    extras = [option for option in (*_BEYOND_PLAIN, *variants) if getattr(config, option, None)]
     extras += [option for option, plain in _PLAIN_VALUES.items() if getattr(config, option) not in plain]
     ends = [module_name(model, end) for end in (model.get_input_embeddings(), model.get_output_embeddings())]
     whole = config.modules_to_save or []
@@ -132,6 +139,14 @@ def existing_adapter(name: str, model: Any) -> Adapter:
     if extras:
         raise Refusal(
             "unsupported", f"model.adapter={name} sets {extras[0]}; only LoRA, rsLoRA and DoRA can be continued."
+        )
+    is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
+    copied = [end for end in ends if any(_ends_with(end, target) for target in whole)]
+    if is_tied and len(copied) == 1 and not config.ensure_weight_tying:
+        raise Refusal(
+            "unsupported",
+            f"model.adapter={name} has its own {copied[0]}, which unties {' and '.join(ends)}. Merge it with PEFT, "
+            'set "tie_word_embeddings": false in the result, and give that as model.name.',
         )
     config.inference_mode, config.modules_to_save, config.ensure_weight_tying = False, None, False
     weights = repository.find("adapter_model.safetensors") or repository.find("adapter_model.bin")

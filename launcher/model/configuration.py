@@ -20,7 +20,7 @@ def configure(source: ModelSource, settings: ModelSection, vocabulary: int | Non
     """Load a model's config with the recipe's changes. `vocabulary` is the size after tokens were added."""
     config = source.config()
     text = config.get_text_config()
-    if is_image_text(config) and "tie_word_embeddings" not in _written(source):
+    if is_image_text(config) and "tie_word_embeddings" not in written_config(source):
         # Before transformers 5 the language model's config decided, and Mistral 3's wrapper now has another default.
         config.tie_word_embeddings = getattr(text, "tie_word_embeddings", getattr(config, "tie_word_embeddings", False))
     for part in _nested(config):
@@ -41,7 +41,7 @@ def configure(source: ModelSource, settings: ModelSection, vocabulary: int | Non
     return config
 
 
-def _written(source: ModelSource) -> dict[str, Any]:
+def written_config(source: ModelSource) -> dict[str, Any]:
     return json.loads(source.repository.require("config.json").read_bytes())
 
 
@@ -54,7 +54,7 @@ def _nested(config: Any) -> Iterator[Any]:
 
 def overlooked_rotary_base(source: ModelSource, config: Any) -> float | None:
     """Find a rotary base that the file gives only in a sub-config, as DBRX's does, where transformers misses it."""
-    written = _written(source)
+    written = written_config(source)
     is_given_outright = written.keys() & {"rope_theta", "rope_parameters", "text_config"}
     if is_given_outright or "rope_theta" not in (getattr(config, "rope_parameters", None) or {}):
         return None
@@ -79,9 +79,15 @@ def _scale_rotary(config: Any, scaling: dict[str, Any]) -> None:
     factor = scaling.get("factor")
     if not isinstance(factor, int | float) or factor < 1:
         raise BadInput("model.rope_scaling needs a factor of at least 1, as in {rope_type: yarn, factor: 4}.")
-    trained = scaling.get("original_max_position_embeddings", config.max_position_embeddings)
+    replaces_all = "original_max_position_embeddings" in scaling
+    trained = scaling.pop("original_max_position_embeddings", None) or _unscaled_length(config, kind, factor)
+    if trained is None:
+        current |= scaling
+        return
     if kind not in ("linear", "dynamic"):
         scaling["original_max_position_embeddings"] = trained
+    if current.get("rope_type") == kind and not replaces_all:  # Only the factor changes.
+        scaling = {name: value for name, value in current.items() if name != "attention_factor"} | scaling
     for name in current.keys() - {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}:
         del current[name]
     current |= scaling | {"rope_type": kind, "factor": float(factor)}
@@ -93,6 +99,30 @@ def _scale_rotary(config: Any, scaling: dict[str, Any]) -> None:
         raise BadInput(f"model.rope_scaling is incomplete: {first_line(error)}") from None
 
 
+def _unscaled_length(config: Any, kind: str, factor: float) -> int | None:
+    """Give the length that the model had before any scaling, or None if it is already scaled just so."""
+    own, length = _rotary_settings(config), config.max_position_embeddings
+    own_kind = own.get("rope_type", "default")
+    if own_kind == "default":
+        return length
+    if (own_kind, own.get("factor")) == (kind, factor):
+        return None
+    if own_kind == kind == "dynamic":
+        return length
+    length = own.get("original_max_position_embeddings", length)
+    if own_kind == kind and "original_max_position_embeddings" in own:
+        return length
+    raise BadInput(
+        f"this model's positions are already scaled, with rope_type {own_kind}, and model.rope_scaling would undo "
+        "that. Leave it out; or, to replace the model's own scaling, add the length to stretch from, as in "
+        f"{{rope_type: {kind}, factor: {factor:g}, original_max_position_embeddings: {length}}}."
+    )
+
+
+def has_own_scaling(source: ModelSource) -> bool:
+    return _rotary_settings(source.config().get_text_config()).get("rope_type", "default") != "default"
+
+
 def rotary_reach(config: Any) -> int | None:
     """Give the longest sequence that a rotary model was trained or scaled for."""
     config = config.get_text_config()
@@ -100,6 +130,20 @@ def rotary_reach(config: Any) -> int | None:
     if not settings or not length:
         return None
     return int(length * settings["factor"]) if settings.get("rope_type") == "dynamic" else length
+
+
+def scaling_to_reach(config: Any, times: int) -> str:
+    """Write the `model.rope_scaling` that makes a model reach so many times as far, by its own kind if it has one."""
+    config = config.get_text_config()
+    own = _rotary_settings(config)
+    kind = own.get("rope_type", "default")
+    if kind in ("yarn", "llama3", "dynamic"):
+        return f"{{rope_type:{kind},factor:{own['factor'] * times:g}}}"
+    if kind == "default":
+        return f"{{rope_type:yarn,factor:{times}}}"
+    length = own.get("original_max_position_embeddings") or round(config.max_position_embeddings / own["factor"])
+    factor = config.max_position_embeddings * times / length
+    return f"{{rope_type:{'linear' if kind == 'linear' else 'yarn'},factor:{factor:g},original_max_position_embeddings:{length}}}"
 
 
 def rotary_follows_length(config: Any) -> bool:

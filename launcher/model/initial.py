@@ -33,6 +33,7 @@ class InitialValues:
         self._transposed = {name for name, module in model.named_modules() if isinstance(module, Conv1D)}
         self._formats = weight_formats(model)
         self._factors = factors_in_peft(model)
+        self._has_added_tokens = bool(spec.new_tokens)
         self._seed = seed
         self._device = device
         self._adapter_keys: dict[str, str] = {}
@@ -44,6 +45,8 @@ class InitialValues:
         """Read some rows of a parameter, on any device and in whatever type it is stored."""
         if name in self._adapter_keys and name in self._factors:
             return self._factors[name].from_peft(self._adapter.read(self._adapter_keys[name]))[rows]
+        if name in self._adapter_keys and self._adapter.shapes[self._adapter_keys[name]] != self._shapes[name]:
+            return _grown(self._adapter.read(self._adapter_keys[name]), range(self._shapes[name][0])[rows])
         if name in self._adapter_keys:
             return self._adapter.read(self._adapter_keys[name], rows)
         if f".{MAGNITUDE}." in name:
@@ -53,7 +56,7 @@ class InitialValues:
         if name in self._formats:
             return self._quantized(stock_name(name), self._formats[name])[rows]
         if self._shapes[name] != self._published.shape(stock_name(name)):
-            return self._grown(name, range(self._shapes[name][0])[rows])
+            return _grown(self._published.read(name), range(self._shapes[name][0])[rows])
         return self._published.read(stock_name(name), rows)
 
     def buffer(self, name: str, built: Tensor) -> Tensor:
@@ -78,13 +81,6 @@ class InitialValues:
             raise BadInput(f"{name} is not quantized, though the model's config.json says so. Check that file.")
         return weight_format.quantize(self._published.read(name, dtype=weight_format.dtype), self._device)
 
-    def _grown(self, name: str, rows: range) -> Tensor:
-        """Read embeddings with the added tokens at the mean of the others, which barely changes the predictions."""
-        stored = self._published.read(name)
-        mean = sum(band.sum(0, dtype=torch.float64) for band in stored.split(_BAND_ROWS)) / len(stored)
-        old = stored[rows.start : rows.stop]
-        return torch.cat([old, torch.as_tensor(mean).to(old.dtype).expand(len(rows) - len(old), *old.shape[1:])])
-
     def _match_adapter(self, model: Any, spellings: dict[str, str]) -> None:
         files, aliases, saved_name = self._adapter, parameter_aliases(model), peft_keys(model)
         allowed = [name for name in aliases if is_adapter(name) or name in embedding_names(model)]
@@ -94,6 +90,8 @@ class InitialValues:
             keys = [key for key in dict.fromkeys([*keys, *map(text_only_name, keys)]) if key in left]
             shapes: list[Any] = [left.pop(key) for key in keys] or ([()] if is_adapter(name) else [])
             wanted = self._factors[name].shape(self._shapes[name]) if name in self._factors else self._shapes[name]
+            if self._has_added_tokens and not is_adapter(name):  # Its embeddings grow as the base's would.
+                shapes = [(max(shape[0], wanted[0]), *shape[1:]) for shape in shapes]
             if any(shape != wanted for shape in shapes):
                 advice = "" if is_adapter(name) else " Give the model.special_tokens that it was trained with."
                 raise BadInput(
@@ -106,3 +104,10 @@ class InitialValues:
                 self._adapter_keys[name] = keys[0]
         if left:
             raise BadInput(f"the adapter in {files.folder} has {min(left)}, for which this model has no place.")
+
+
+def _grown(stored: Tensor, rows: range) -> Tensor:
+    """Give rows of embeddings, with the added tokens at the mean of the others, which barely changes predictions."""
+    mean = sum(band.sum(0, dtype=torch.float64) for band in stored.split(_BAND_ROWS)) / len(stored)
+    old = stored[rows.start : rows.stop]
+    return torch.cat([old, torch.as_tensor(mean).to(old.dtype).expand(len(rows) - len(old), *old.shape[1:])])

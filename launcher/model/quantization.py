@@ -34,12 +34,14 @@ def quantization_of(source: ModelSource, method: str, model: Any, kept: Collecti
     if storage and "fp4" in (stored.get("expert_dtype"), getattr(model.config, "expert_dtype", None)):
         raise Refusal("unsupported", f"{name} has FP4 experts among its FP8 weights. Name a model in one format.")
     if storage or not stored:
+        _check_not_otherwise_quantized(source, storage)
         called = tuple(linear for linear in layer_linears(model) if linear not in kept)
         if method == "qlora":
             return Quantization(called, experts, FourBit)
         return _as_stored(source, storage, model, called, experts) if storage and method == "lora" else None
     if not stored.get("load_in_4bit"):
         kind = "8 bits" if stored.get("load_in_8bit") else stored.get("quant_method")
+        kind = kind or (f"{stored['bits']} bits, as MLX does it" if "bits" in stored else "an unknown format")
         raise Refusal("unsupported", f"{name} is quantized to {kind}. Name the model that it was made from.")
     if method != "qlora":
         raise BadInput(f"{name} is stored in 4 bits, so it needs method=qlora.")
@@ -47,6 +49,18 @@ def quantization_of(source: ModelSource, method: str, model: Any, kept: Collecti
     linears = [linear for linear in layer_linears(model) if not any(f".{part}." in f".{linear}." for part in skipped)]
     kind, nested = stored.get("bnb_4bit_quant_type", "fp4"), bool(stored.get("bnb_4bit_use_double_quant"))
     return Quantization(tuple(linears), experts, partial(FourBit, kind=kind, nested=nested))
+
+
+def _check_not_otherwise_quantized(source: ModelSource, storage: Storage | None) -> None:
+    """Refuse, before any download, the formats that config.json does not tell apart from those that we read."""
+    repository = source.repository
+    if (file := repository.find("hf_quant_config.json")) and b"quant_algo" in file.read_bytes():
+        kind = "by ModelOpt"
+    elif storage and any(key.endswith(".weight_scale") for key in source.weight_keys() or ()):
+        kind = "with a weight_scale for each weight, as AutoFP8 does it"
+    else:
+        return
+    raise Refusal("unsupported", f"{repository.name} is quantized {kind}. Name the model that it was made from.")
 
 
 def _as_stored(

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,14 +13,24 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from launcher.data.chat.system_prompt import without_system_prompt
 from launcher.errors import BadInput, ShardfitError, did_you_mean, first_line
 from launcher.model.weight_files import TensorFiles
+from launcher.model_files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, TOKENIZER_MARKS, WEIGHT_FILES
 from launcher.places import bundled_folder, named_templates
 from launcher.recipe.files import read_mapping, text_encoding
+from launcher.result_record import ResultRecord, read_result_record
 
 log = logging.getLogger(__name__)
 
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+# transformers takes an error of the Hub for the absence of these, so they are fetched before it looks.
+_OPTIONAL_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
 
 
 class NoTokenizer(BadInput):
@@ -40,6 +51,10 @@ class Repository:
     @property
     def is_local(self) -> bool:
         return Path(self.name).is_absolute()
+
+    @property
+    def uses_only_the_cache(self) -> bool:
+        return self.is_offline or hub.constants.HF_HUB_OFFLINE
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:
@@ -80,39 +95,53 @@ class Repository:
         return f"{self.name} is gated, and your token's account has no access. {accept}."
 
     def find(self, filename: str, must_know: bool = False) -> Path | None:
-        """Find a file, downloading it if need be. Returns None if there is none or, offline, none in the cache."""
+        """Find a file, downloading it if need be. Returns None if the Hub says 404 or, offline, it is not cached."""
         if self.is_local:
             path = Path(self.name) / filename
             return path if path.is_file() else None
         with self.reading(filename):
+            is_pinned = bool(re.fullmatch("[0-9a-f]{40}", self.revision or ""))
+            cached = hub.try_to_load_from_cache(self.name, filename, revision=self.revision) if is_pinned else None
+            if cached is not None and not isinstance(cached, str):  # The cache remembers a 404.
+                return None
             try:
                 return Path(
                     hub.hf_hub_download(self.name, filename, revision=self.revision, local_files_only=self.is_offline)
                 )
             except hub_errors.EntryNotFoundError as error:
-                if must_know and isinstance(error, hub_errors.LocalEntryNotFoundError):
+                if isinstance(error, hub_errors.LocalEntryNotFoundError) and (
+                    must_know or not self.uses_only_the_cache
+                ):
                     raise
                 return None
 
-    def top_files(self) -> dict[str, int]:
-        """List the files at the top of the repository, with their sizes. Offline, those in the cache."""
-        if not (self.is_local or self.is_offline or hub.constants.HF_HUB_OFFLINE):
-            try:
+    def top_files(self) -> list[str]:
+        """Name the files at the top of a pinned repository. Offline, those in the cache."""
+        if self.is_local:
+            folder = Path(self.name)
+        elif self.uses_only_the_cache:
+            folder = (self.find(ADAPTER_CONFIG) or self.require(CONFIG)).parent
+        else:
+            with self.reading("list of files"):
                 entries = hub.list_repo_tree(self.name, revision=self.revision)
-                return {entry.path: entry.size for entry in entries if isinstance(entry, hub.hf_api.RepoFile)}
-            except Exception as error:  # The kinds depend on the library's HTTP client. A result must still be written.
-                log.warning(
-                    "cannot list %s, so only its cached files are carried over: %s", self.name, first_line(error)
-                )
-        return {
-            file.name: file.stat().st_size for file in self.require("config.json").parent.iterdir() if file.is_file()
-        }
+                return sorted(entry.path for entry in entries if isinstance(entry, hub.hf_api.RepoFile))
+        return sorted(file.name for file in folder.iterdir() if file.is_file())
 
     def require(self, filename: str) -> Path:
         path = self.find(filename, must_know=True)
         if path is None:
-            raise BadInput(f"{self.key}={self.name} has no {filename}.")
+            is_adapter = filename == CONFIG and self.find(ADAPTER_CONFIG)
+            advice = " It is an adapter, so give it as model.adapter." if is_adapter else ""
+            raise BadInput(f"{self.key}={self.name} has no {filename}.{advice}")
         return path
+
+    def record(self) -> ResultRecord | None:
+        """Read what shardfit recorded here, if this is a result."""
+        file = self.find(ResultRecord.FILE)
+        return read_result_record(file.parent) if file else None
+
+    def has_tokenizer(self) -> bool:
+        return any(map(self.find, TOKENIZER_MARKS))
 
     def pinned(self, filename: str) -> "Repository":
         """Return this repository fixed to the commit that `filename` comes from."""
@@ -143,23 +172,53 @@ class ModelSource:
     trust_remote_code: bool
     # Whether this is a config shipped for planning, in place of the hub's.
     is_shape: bool = False
-    # Whether a processor's chat template serves where the tokenizer has none.
-    reads_processor_template: bool = True
+    # A starting adapter or a result, whose tokenizer, template and stop tokens come before the model's own.
+    tokenizer_from: Repository | None = None
 
     @classmethod
     def open(cls, name: str, revision: str | None, trust_remote_code: bool) -> "ModelSource":
         return cls(Repository("model.name", name, revision).pinned("config.json"), trust_remote_code)
 
     def config(self) -> Any:
-        return self._load(AutoConfig, "config")
+        return self._load(self.repository, AutoConfig, "config")
+
+    def with_tokenizer_of(self, repository: Repository) -> "ModelSource":
+        return replace(self, tokenizer_from=repository)
+
+    def as_published(self) -> "ModelSource":
+        return replace(self, tokenizer_from=None)
+
+    @property
+    def tokenizer_repository(self) -> Repository:
+        return self.tokenizer_from if self.tokenizer_from and self.tokenizer_from.has_tokenizer() else self.repository
+
+    @property
+    def has_other_tokenizer(self) -> bool:
+        return self.tokenizer_repository != self.repository
+
+    def stored_tokenizer(self) -> Any:
+        """Load the tokenizer just as its files have it."""
+        repository = self.tokenizer_repository
+        if not repository.has_tokenizer():
+            raise NoTokenizer(f"{repository.name} has no tokenizer. Add one, or give the data as input_ids.")
+        for name in _OPTIONAL_TOKENIZER_FILES:
+            repository.find(name)
+        # The model's type decides the tokenizer's class, and an adapter has no config.json to give it.
+        options = {"config": self.config()} if self.has_other_tokenizer else {}
+        return self._load(repository, AutoTokenizer, "tokenizer", **options)
 
     def tokenizer(self, chat_template: str | None) -> Any:
-        if not self.has_tokenizer():
-            raise NoTokenizer(f"{self.repository.name} has no tokenizer. Add one, or give the data as input_ids.")
-        tokenizer = self._load(AutoTokenizer, "tokenizer")
+        tokenizer = self.stored_tokenizer()
         if chat_template:
             tokenizer.chat_template = _template_text(chat_template)
-        for name in ("chat_template.json", "processor_config.json") if self.reads_processor_template else ():
+        elif self.has_other_tokenizer and tokenizer.chat_template:
+            record = self.tokenizer_repository.record()
+            if not record or record.settings.get("data.system_prompt"):
+                # That prompt comes with the recipe, where the user can change it. One from a merged base stays.
+                tokenizer.chat_template = without_system_prompt(tokenizer.chat_template)
+        elif self.has_other_tokenizer and self.repository.has_tokenizer():
+            tokenizer.chat_template = self.as_published().stored_tokenizer().chat_template
+        for name in ("chat_template.json", "processor_config.json"):
             if not tokenizer.chat_template and (file := self.repository.find(name)):
                 with self.repository.reading(name):
                     tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
@@ -168,7 +227,8 @@ class ModelSource:
     def generation_settings(self) -> dict[str, Any]:
         """Read generation_config.json, or else what transformers would make of the model's config."""
         with self.repository.reading("generation config"):
-            if file := self.repository.find("generation_config.json"):
+            own = self.tokenizer_from and self.tokenizer_from.find(GENERATION_CONFIG)
+            if file := own or self.repository.find(GENERATION_CONFIG):
                 return dict(json.loads(file.read_bytes()))
             return dict(json.loads(GenerationConfig.from_model_config(self.config()).to_json_string()))
 
@@ -178,44 +238,51 @@ class ModelSource:
         return [token for token in (stops if isinstance(stops, list) else [stops]) if token is not None]
 
     def has_tokenizer(self) -> bool:
-        names = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
-        return any(self.repository.find(name) for name in names)
+        return self.tokenizer_repository.has_tokenizer()
 
     def has_weights_here(self) -> bool:
         repository = self.repository
         if repository.is_local:
             return not self.is_shape
-        names = [f"{name}{ending}" for name in _WEIGHT_FILES for ending in ("", ".index.json")]
+        names = [f"{name}{ending}" for name in WEIGHT_FILES for ending in ("", ".index.json")]
         cached = (hub.try_to_load_from_cache(repository.name, name, revision=repository.revision) for name in names)
         return any(isinstance(path, str) for path in cached)
 
     def weight_files(self) -> list[Path]:
-        for name in _WEIGHT_FILES:
+        for name in WEIGHT_FILES:
             if single := self.repository.find(name):
                 return [single]
             if index := self.repository.find(f"{name}.index.json"):
                 with self.repository.reading(index.name):
                     parts = sorted(set(json.loads(index.read_text())["weight_map"].values()))
                 return [self.repository.require(part) for part in parts]
-        return [self.repository.require(_WEIGHT_FILES[0])]
+        return [self.repository.require(WEIGHT_FILES[0])]
 
     def weight_keys(self) -> set[str] | None:
         """List the keys of the safetensors files, without fetching their tensors. None if the files cannot be had."""
-        repository, name = self.repository, _WEIGHT_FILES[0]
+        repository, name = self.repository, WEIGHT_FILES[0]
         if index := repository.find(f"{name}.index.json"):
             with repository.reading(index.name):
                 return set(json.loads(index.read_bytes())["weight_map"])
         if self.has_weights_here():
             return set(TensorFiles(self.weight_files()).shapes) if repository.find(name) else None
-        if repository.is_local or repository.is_offline or hub.constants.HF_HUB_OFFLINE:
+        if repository.is_local or repository.uses_only_the_cache:
             return None
         with repository.reading(name):
             return set(hub.parse_safetensors_file_metadata(repository.name, name, revision=repository.revision).tensors)
 
-    def _load(self, auto_class: Any, what: str) -> Any:
-        with self.repository.reading(what):
-            options = {"revision": self.repository.revision, "local_files_only": self.repository.is_offline}
-            return auto_class.from_pretrained(self.repository.name, trust_remote_code=self.trust_remote_code, **options)
+    def _load(self, repository: Repository, auto_class: Any, what: str, **options: Any) -> Any:
+        with repository.reading(what):
+            options |= {"revision": repository.revision, "local_files_only": repository.is_offline}
+            return auto_class.from_pretrained(repository.name, trust_remote_code=self.trust_remote_code, **options)
+
+
+def adapter_repository(name: str, key: str = "model.adapter") -> Repository:
+    """Open an adapter's folder, or `org/name[@revision]` on the Hub."""
+    if Path(name).is_absolute():
+        return Repository(key, name).pinned(ADAPTER_CONFIG)
+    name, _, revision = name.partition("@")
+    return Repository(key, name, revision or None).pinned(ADAPTER_CONFIG)
 
 
 def shipped_shape(name: str) -> ModelSource | None:

@@ -19,13 +19,10 @@ from launcher.model.probing import find_traits
 from launcher.model.published_weights import PublishedWeights
 from launcher.model.quantization import quantization_of, stored_settings
 from launcher.model.skeleton import build_skeleton, drop_unused_masks, find_routers
-from launcher.model.source import ModelSource
-from launcher.model.towers import empty_towers, is_within
+from launcher.model.source import ModelSource, Repository, adapter_repository
+from launcher.model.towers import empty_towers, is_within, text_only_name
 from launcher.model.traits import Traits
 from launcher.recipe.schema import ModelSection, Recipe
-
-# Of what a recipe leaves to us, which a run keeps from its start. docs/checkpoints.md says what each version changed.
-DEFAULTS_VERSION = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +39,8 @@ class ModelSpec:
     adapter: Adapter | None = None
     trains_embeddings: bool = False
     quantization: Quantization | None = None
-    defaults: int = DEFAULTS_VERSION
+    # The parameters that a checkpoint has. They outrank what `auto` and `all-linear` would choose today.
+    trained_names: frozenset[str] | None = None
     # Whether the data has a special token among its targets that the model never learnt.
     has_unlearnt_targets: bool = False
     _variants: dict[str, "ModelSpec"] = field(default_factory=dict, repr=False)
@@ -50,6 +48,8 @@ class ModelSpec:
     @classmethod
     def of(cls, recipe: Recipe, source: ModelSource) -> "ModelSpec":
         """Probe the recipe's model. This needs its config, and no weights."""
+        if recipe.model.adapter and not source.tokenizer_from:
+            source = source.with_tokenizer_of(adapter_repository(recipe.model.adapter))
         vocabulary, new_tokens = _vocabulary(source, recipe.model)
         settings = recipe.model.model_copy(update={"dropout": 0.0}) if recipe.objective.takes_pairs else recipe.model
         traits = find_traits(configure(source, settings, vocabulary), source.trust_remote_code)
@@ -73,6 +73,8 @@ class ModelSpec:
             needs_embeddings = bool(self.new_tokens - {"pad_token"}) or bool(adapter and adapter.trained_embeddings)
             needs_embeddings |= self.has_unlearnt_targets
             embeddings = needs_embeddings if method.embeddings == "auto" else method.embeddings
+            if adapter and self.trained_names is not None:
+                embeddings = not all(map(is_adapter, self.trained_names))
             flow = self.traits.flow
             quantization = quantization_of(self.source, method.name, model, flow.uncalled | flow.cast_to_weight)
             self._variants[key] = replace(
@@ -82,7 +84,9 @@ class ModelSpec:
 
     def _useless(self, model: Any) -> frozenset[str]:
         """Name the linear modules that `all-linear` leaves out."""
-        return self.traits.flow.uncalled | unloadable_targets(model) if self.defaults > 1 else frozenset()
+        adapted = {text_only_name(name.partition(".lora_")[0]) for name in self.trained_names or ()}
+        useless = self.traits.flow.uncalled | unloadable_targets(model)
+        return frozenset(name for name in useless if text_only_name(name) not in adapted)
 
     @property
     def towers(self) -> tuple[str, ...]:
@@ -95,20 +99,31 @@ class ModelSpec:
         towers = {tower: self.traits.towers[tower] for tower in self.towers}
         return replace(self, adapter=None, quantization=None, traits=replace(self.traits, towers=towers))
 
-    def with_defaults(self, version: int, recipe: Recipe) -> "ModelSpec":
-        """Return the model as a run that began under that version of the defaults has it."""
-        if version == self.defaults:
-            return self
-        source = replace(self.source, reads_processor_template=version > 1)
-        return replace(self, source=source, defaults=version, _variants={}).for_method(recipe)
-
     def with_unlearnt_targets(self, recipe: Recipe) -> "ModelSpec":
         return replace(self, has_unlearnt_targets=True, _variants={}).for_method(recipe)
 
     def as_trained(self, trained: Iterable[str], recipe: Recipe) -> "ModelSpec":
         """Return the model as a checkpoint with these trained parameters has it, whatever `auto` would now choose."""
-        has_embeddings = self.adapter and not self.trains_embeddings and not all(map(is_adapter, trained))
-        return self.with_unlearnt_targets(recipe) if has_embeddings else self
+        return replace(self, trained_names=frozenset(trained), _variants={}).for_method(recipe)
+
+    def with_adapter_in(self, folder: Path) -> "ModelSpec":
+        """Return the same model, which reads its starting adapter from a copy."""
+        assert self.adapter and self.adapter.weights
+        copy = Repository("model.adapter", str(folder))
+        return replace(
+            self,
+            source=self.source
+            if self.source.tokenizer_from == self.source.repository
+            else self.source.with_tokenizer_of(copy),
+            settings=self.settings.model_copy(update={"adapter": str(folder)}),
+            adapter=replace(self.adapter, weights=folder / self.adapter.weights.name),
+            _variants={},
+        )
+
+    def without_adapter_weights(self) -> "ModelSpec":
+        """Return the model with a new adapter of the same form, which changes nothing yet."""
+        assert self.adapter
+        return replace(self, adapter=replace(self.adapter, weights=None), _variants={})
 
     @property
     def stored_item_bytes(self) -> int:
@@ -134,6 +149,11 @@ class ModelSpec:
     @property
     def is_qlora(self) -> bool:
         return bool(self.quantization and self.quantization.is_qlora)
+
+    @property
+    def quantizes_its_base(self) -> bool:
+        """Whether the base is put into 4 bits as it is loaded, and is not stored so."""
+        return self.is_qlora and not stored_settings(self.source).get("load_in_4bit")
 
     def published_weights(self, files: list[Path]) -> PublishedWeights:
         return PublishedWeights(self.published(), files, self.storage)
@@ -167,7 +187,7 @@ class ModelSpec:
 
     def published(self) -> Any:
         """Return the model as its checkpoint has it, without weights. It is shared, so leave it as it is."""
-        return _published(self.source, self.settings.model_dump_json(), self.traits.unused, self.towers)
+        return _published(self.source.as_published(), self.settings.model_dump_json(), self.traits.unused, self.towers)
 
 
 @lru_cache(maxsize=1)
@@ -198,12 +218,27 @@ def _add_tokens(tokenizer: Any, settings: ModelSection) -> set[str]:
 
 
 def _vocabulary(source: ModelSource, settings: ModelSection) -> tuple[int | None, set[str]]:
-    if not settings.special_tokens:
+    """Give the number of embeddings if that must grow, and the roles that the recipe brings new tokens for."""
+    inherited = _inherited_vocabulary(source)
+    if not settings.special_tokens and not inherited:
         return None, set()
     rows = source.config().get_text_config().vocab_size
-    if not source.has_tokenizer():  # As when planning from a config alone: take each token to be new.
-        count = sum(1 if isinstance(tokens, str) else len(tokens) for tokens in settings.special_tokens.values())
-        return rows + count, set(settings.special_tokens)
-    tokenizer = source.tokenizer(None)
-    added = _add_tokens(tokenizer, settings)
-    return len(tokenizer) if len(tokenizer) > rows else None, added
+    size, added = inherited or rows, set[str]()
+    if settings.special_tokens and source.has_tokenizer():
+        tokenizer = source.tokenizer(None)
+        added = _add_tokens(tokenizer, settings)
+        size = max(size, len(tokenizer))
+    elif settings.special_tokens:  # As when planning from a config alone: take each token to be new.
+        size += sum(1 if isinstance(tokens, str) else len(tokens) for tokens in settings.special_tokens.values())
+        added = set(settings.special_tokens)
+    return size if size > rows else None, added
+
+
+def _inherited_vocabulary(source: ModelSource) -> int | None:
+    """Give the size that the embeddings grew to for the tokenizer of a starting adapter or a result."""
+    if source.tokenizer_from and (record := source.tokenizer_from.record()):
+        return record.vocabulary
+    if not source.has_other_tokenizer:
+        return None
+    size, base = len(source.stored_tokenizer()), source.as_published()
+    return size if not base.has_tokenizer() or size > len(base.stored_tokenizer()) else None

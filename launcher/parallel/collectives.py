@@ -1,10 +1,12 @@
 """Small collectives among all ranks, on the host."""
 
 from collections.abc import Sequence
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+
+from launcher.parallel.signing import signed, verified
 
 T = TypeVar("T")
 
@@ -16,15 +18,28 @@ def sum_over_ranks(values: Sequence[float]) -> list[float]:
 
 
 def gather_from_ranks(own: T) -> list[T]:
-    everyones = [own] * dist.get_world_size()
-    dist.all_gather_object(everyones, own)
-    return everyones
+    """Do what `dist.all_gather_object` does, without unpickling anything that is not signed."""
+    message = _as_tensor(signed(own))
+    lengths = [0] * dist.get_world_size()
+    lengths[dist.get_rank()] = len(message)
+    lengths = list(map(int, sum_over_ranks(lengths)))
+    padded = [torch.empty(max(lengths), dtype=torch.uint8) for _ in lengths]
+    dist.all_gather(padded, torch.nn.functional.pad(message, (0, max(lengths) - len(message))))
+    return [verified(one[:length].numpy().tobytes()) for one, length in zip(padded, lengths, strict=True)]
 
 
 def from_first_rank(own: T | None) -> T:
-    holder = [own]
-    dist.broadcast_object_list(holder, 0, device=torch.device("cpu"))
-    return cast(T, holder[0])
+    message = _as_tensor(signed(own))
+    length = torch.tensor([len(message)])
+    dist.broadcast(length, 0)
+    if dist.get_rank() > 0:
+        message = torch.empty(int(length), dtype=torch.uint8)
+    dist.broadcast(message, 0)
+    return verified(message.numpy().tobytes())
+
+
+def _as_tensor(message: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(message), dtype=torch.uint8)
 
 
 def barrier() -> None:

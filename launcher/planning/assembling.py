@@ -9,7 +9,7 @@ from launcher.engines import engine_for
 from launcher.errors import Refusal
 from launcher.kernels import LIGER
 from launcher.model.adapters import Adapter, peft_can_only_merge, peft_would_misread, unloadable_targets
-from launcher.model.configuration import rotary_reach
+from launcher.model.configuration import rotary_reach, scaling_to_reach
 from launcher.model.spec import ModelSpec
 from launcher.parallel.expert_group import IMBALANCE
 from launcher.parallel.mesh import Layout
@@ -117,7 +117,7 @@ def _notes(asked: Constraints, choice: Choice, profile: ModelProfile) -> Iterato
         yield "The experts stay frozen. To adapt them too, use method.experts=true."
     reach, length = rotary_reach(asked.config), asked.workload.longest_document
     if reach and length > reach:
-        scaling = f"'model.rope_scaling={{rope_type:yarn,factor:{math.ceil(length / reach)}}}'"
+        scaling = f"'model.rope_scaling={scaling_to_reach(asked.config, math.ceil(length / reach))}'"
         known = f"the {reach:,} that this model knows"
         yield f"Warning: sequences of {length:,} tokens are past {known}. Consider {scaling}."
     if spec.adapter:

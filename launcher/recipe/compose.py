@@ -6,6 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, cast
@@ -20,7 +21,7 @@ from launcher.places import bundled_folder
 from launcher.recipe.finding import find_recipe, group_options, recipe_folders
 from launcher.recipe.layers import GROUPS, RESET, Setting, file_settings, override_settings
 from launcher.recipe.peers import suggestion_for
-from launcher.recipe.references import References
+from launcher.recipe.references import References, escape
 from launcher.recipe.remote import is_url
 from launcher.recipe.schema import LAYOUT_KEYS, LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe, Source
 
@@ -51,13 +52,36 @@ def read_recipe(
     folders = recipe_folders(recipe_dirs)
     if recipe is None:
         return "train", []
-    found = find_recipe(os.fspath(recipe), folders)
+    try:
+        found = find_recipe(os.fspath(recipe), folders)
+    except BadInput:
+        if not os.path.isfile(os.path.join(run := os.path.expanduser(recipe), "run.json")):  # noqa: PTH111, PTH113, PTH118
+            raise
+        return _settings_of_run(Path(run).resolve())
     return found.name, file_settings(found, folders)
 
 
-def compose_recipe(name: str, settings: Sequence[Setting], overrides: Iterable[str], is_check: bool = False) -> Recipe:
+def _settings_of_run(run: Path) -> tuple[str, list[Setting]]:
+    """Read a run folder as the recipe that goes on with it, from its own copies of its template and first adapter."""
+    if not (run / "recipe.yaml").is_file():
+        raise BadInput(f"the run in {run} has not taken a step. Start it by its own command.")
+    settings = file_settings(find_recipe(str(run / "recipe.yaml"), []), [])
+    copies = {"model.adapter": run / "start/adapter", "data.chat_template": run / "start/chat_template.jinja"}
+    for at, setting in enumerate(settings):
+        if setting.key in copies and str(setting.value).startswith("/") and copies[setting.key].exists():
+            settings[at] = replace(setting, value=escape(str(copies[setting.key])))
+    return run.name, [*settings, Setting("output.dir", escape(str(run)), str(run))]
+
+
+def compose_recipe(
+    name: str,
+    settings: Sequence[Setting],
+    overrides: Iterable[str | Setting],
+    is_check: bool = False,
+    is_quiet: bool = False,
+) -> Recipe:
     """Compose and validate a recipe. For a check, it need not name a model, nor the environment have what it reads."""
-    draft = _Draft(is_check)
+    draft = _Draft(is_check, is_quiet)
     for setting in settings:
         draft.apply(setting)
     for key in ("strategy.config", "strategy.device_map"):
@@ -73,12 +97,24 @@ def compose_recipe(name: str, settings: Sequence[Setting], overrides: Iterable[s
             pending.insert(choices[0] + 1, setting)  # It was written before the choice that it belongs to.
         else:
             draft.apply(setting)
-    return draft.validate(name=name, source=(tuple(settings), overrides), portable_layout=portable)
+    return draft.validate(
+        name=name, source=(tuple(settings), overrides), portable_layout=portable, written=draft.sources
+    )
 
 
-def amended(recipe: Recipe, overrides: Iterable[str]) -> Recipe:
+def amended(recipe: Recipe, overrides: Iterable[str | Setting]) -> Recipe:
     """Compose a recipe again, as if the overrides had been appended to the command."""
-    return compose_recipe(recipe.name, recipe.source[0], [*recipe.source[1], *overrides])
+    composed = compose_recipe(recipe.name, recipe.source[0], [*recipe.source[1], *overrides], is_quiet=True)
+    return composed.model_copy(update={"variant": recipe.variant})
+
+
+def with_values(recipe: Recipe, values: dict[str, Any], origin: str) -> Recipe:
+    """Set some keys to values that came from `origin`, and not from the user."""
+    return amended(recipe, as_settings(values, origin)) if values else recipe
+
+
+def as_settings(values: dict[str, Any], origin: str) -> list[Setting]:
+    return [Setting(key, escape(value), origin) for key, value in values.items()]
 
 
 @cache
@@ -101,8 +137,8 @@ def _group_defaults(group: str, option: str) -> dict[str, Any]:
 class _Draft:
     """A recipe being composed, and where each of its values came from."""
 
-    def __init__(self, is_check: bool) -> None:
-        self._is_check = is_check
+    def __init__(self, is_check: bool, is_quiet: bool) -> None:
+        self._is_check, self._is_quiet = is_check, is_quiet
         self._provenance: Any = None
         self.tree = copy.deepcopy(_hydra_defaults())
         self.sources: dict[str, Setting] = {}
@@ -163,17 +199,20 @@ class _Draft:
             hint = did_you_mean(option, group_options(group))
             raise BadInput(f"{group}={option} (in {setting.origin}) does not exist. {hint}")
         fresh = _group_defaults(group, option)
+        self.sources.pop(f"{group}.name", None)
         for name, value in self.tree[group].items():
             key = f"{group}.{name}"
             if key in self.sources and name in fresh:
                 fresh[name] = value
             elif key in self.sources:
                 origin = self.sources.pop(key).origin
-                log.info("%s=%s has no %s, so that setting from %s is dropped.", group, option, key, origin)
+                if not self._is_quiet:
+                    log.info("%s=%s has no %s, so that setting from %s is dropped.", group, option, key, origin)
         self.tree[group] = fresh
+        self.sources[f"{group}.name"] = setting
 
     def validate(self, **history: Any) -> Recipe:
-        if self.tree["model"]["name"] == NO_MODEL and not self._is_check:
+        if self.tree["model"]["name"] == NO_MODEL and not (self._is_check or self.tree["model"]["adapter"]):
             raise BadInput("no model is named. Add model.name=<a hub name or a folder>, or give a recipe.")
         references = References(self.tree, self._is_check)
         self.tree = references.resolved()

@@ -30,6 +30,7 @@ class Setting:
     value: Any
     origin: str = COMMAND_LINE
     folder: Path | None = None
+    is_from_a_file: bool = False
 
 
 def file_settings(found: Found, folders: Sequence[Path]) -> list[Setting]:
@@ -49,7 +50,7 @@ def _expand(chain: tuple[Found, ...], folders: Sequence[Path], opened: list[Foun
 
     def placed(key: str, value: Any, written_at: str) -> Setting:
         line = lines.get(written_at) or lines.get(written_at.partition(".")[0])
-        return Setting(key, value, f"{found.shown}, line {line}" if line else found.shown, found.folder)
+        return Setting(key, value, f"{found.shown}, line {line}" if line else found.shown, found.folder, True)
 
     entries = content.pop("defaults", None) or []
     if not isinstance(entries, list):
@@ -93,8 +94,14 @@ def _names_code(value: Any) -> bool:
     return isinstance(value, list) and any(map(_names_code, value))
 
 
-def override_settings(overrides: list[str]) -> list[Setting]:
-    return [Setting(*pair) for text in overrides for pair in _flatten(*_parse_override(text), COMMAND_LINE)]
+def override_settings(overrides: Sequence[str | Setting]) -> list[Setting]:
+    settings = []
+    for override in overrides:
+        if isinstance(override, Setting):
+            settings.append(override)
+        else:
+            settings += [Setting(*pair) for pair in _flatten(*_parse_override(override), COMMAND_LINE)]
+    return settings
 
 
 def _parse_override(text: str) -> tuple[str, Any]:

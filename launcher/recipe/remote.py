@@ -5,6 +5,7 @@ import http.client
 import logging
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 import urllib.error
@@ -98,13 +99,13 @@ def checkout(written: str) -> Path:
     if parts.scheme not in ("https", "ssh", "file") or not re.fullmatch(r"\w[\w./+-]*", revision):
         raise BadInput(f"{shown_url(written)} is not a git address and revision. {_FORMS}")
     home = _home(url).resolve()
-    if re.fullmatch(r"[0-9a-f]{40}", revision) and (home / revision).is_dir():
+    if re.fullmatch(r"[0-9a-f]{40}", revision) and _is_whole(home / revision):
         return home / revision
     last = home / f"{hashlib.sha256(revision.encode()).hexdigest()[:16]}.commit"
     try:
         commit = _fetch(url, revision, home)
     except subprocess.SubprocessError as error:
-        if last.exists():
+        if last.exists() and _is_whole(home / last.read_text()):
             log.warning("%s cannot be fetched, so the commit fetched earlier is used.", shown_url(written))
             return home / last.read_text()
         said = next(iter(str(getattr(error, "stderr", None) or "it took too long").strip().splitlines()))
@@ -113,6 +114,16 @@ def checkout(written: str) -> Path:
         raise BadInput(f"{shown_url(written)} needs git, which is not on PATH.") from None
     _keep(last, commit.encode())
     return home / commit
+
+
+def _is_whole(files: Path) -> bool:
+    """Say whether a commit's files are all still there. A purge of scratch space deletes files and leaves folders."""
+    count = files.with_suffix(".count")
+    return files.is_dir() and count.exists() and _file_count(files) >= int(count.read_bytes())
+
+
+def _file_count(folder: Path) -> int:
+    return sum(len(names) for _, _, names in os.walk(folder))
 
 
 def _fetch(url: str, revision: str, home: Path) -> str:
@@ -134,9 +145,11 @@ def _fetch(url: str, revision: str, home: Path) -> str:
                 raise
             git("fetch", "--quiet", "--tags", "--", url, "+refs/heads/*:refs/heads/*")  # A shortened commit.
         commit = git("rev-parse", "--verify", f"{revision}^{{commit}}")
-        if not (home / commit).is_dir():
+        if not _is_whole(home / commit):
+            shutil.rmtree(home / commit, ignore_errors=True)
             (files := Path(scratch) / "files").mkdir()
             git(f"--work-tree={files}", "checkout", "--quiet", commit, "--", ".")
+            _keep(home / f"{commit}.count", b"%d" % _file_count(files))
             with suppress(OSError):  # Another process was first.
                 files.rename(home / commit)
     return commit

@@ -1,6 +1,5 @@
 """The recipe as a run folder keeps it."""
 
-import hashlib
 import json
 from importlib.metadata import version
 from pathlib import Path
@@ -8,24 +7,23 @@ from typing import Any
 
 import yaml
 
+from launcher.digests import adapter_digest, content_digest
 from launcher.recipe.compose import load_recipe
 from launcher.recipe.files import Dumper, parse_mapping
 from launcher.recipe.references import escape
-from launcher.recipe.schema import LAYOUT_KEYS, LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe
+from launcher.recipe.schema import ADAPTER_KEYS, LAYOUT_KEYS, LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe
 
 # What these do shows in the fingerprint of the examples.
 _READING_KEYS = ("data.format", "data.columns", "data.split", "data.subset", "data.limit")
 _LENGTH_KEYS = ("train.steps", "train.epochs", "train.patience", "train.eval_every", "train.evals_per_epoch")
-_NOT_DECISIVE = (*_LENGTH_KEYS, *SOURCE_KEYS, *_READING_KEYS, *LAYOUT_KEYS)
-_MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".jinja")
+_NOT_DECISIVE = (*_LENGTH_KEYS, *SOURCE_KEYS, *_READING_KEYS, *LAYOUT_KEYS, "model.other_base")
 _PACKAGES = ("shardfit", "torch", "transformers", "tokenizers", "peft", "bitsandbytes")
-_SAMPLE_BYTES = 2**16
 
 
-def _resolved(recipe: Recipe, revision: str | None) -> dict[str, Any]:
+def _resolved(recipe: Recipe) -> dict[str, Any]:
     tree = recipe.model_dump(mode="json", exclude_unset=True)
     tree["optimizer"]["lr"] = recipe.learning_rate
-    tree["model"]["revision"] = revision
+    tree["optimizer"]["betas"] = list(recipe.resolved_optimizer.resolved_betas)
     return tree
 
 
@@ -39,17 +37,16 @@ def recipe_yaml(recipe: Recipe, as_written: bool = False) -> str:
     return _dump(tree)
 
 
-def portable_yaml(recipe: Recipe, revision: str | None, data_fingerprint: str | None = None) -> str:
+def portable_yaml(recipe: Recipe, data_fingerprint: str | None = None) -> str:
     """Write the recipe ready to run on other hardware: no layout from the command line, and no run folder."""
-    tree = escape(_resolved(recipe, revision))
+    tree = escape(_resolved(recipe))
     for key, value in recipe.portable_layout.items():
         section, _, name = key.partition(".")
         tree[section] = tree[section] | {name: value} if name else value
     tree["output"]["dir"] = "auto"
-    if data_fingerprint:
-        # Without a build's suffix, such as +cu130, which tells of the hardware.
-        versions = {package: version(package).partition("+")[0] for package in _PACKAGES}
-        tree["provenance"] = {"versions": versions, "data": data_fingerprint}
+    # Without a build's suffix, such as +cu130, which tells of the hardware.
+    versions = {package: version(package).partition("+")[0] for package in _PACKAGES}
+    tree["provenance"] = {"versions": versions, "data": data_fingerprint}
     return _dump(tree)
 
 
@@ -88,46 +85,31 @@ def layout_overrides(recipe: Recipe) -> list[str]:
 
 
 def flat_settings(recipe: Recipe) -> dict[str, Any]:
-    return _flat(_resolved(recipe, recipe.model.revision))
+    return _flat(_resolved(recipe))
 
 
 def is_decisive(key: str) -> bool:
     return key.partition(".")[0] not in ("strategy", "output") and (key not in _NOT_DECISIVE or key in SOURCE_KEYS)
 
 
-def decisive_settings(recipe: Recipe, revision: str | None) -> dict[str, Any]:
-    """List the keys that decide the result, less the run's length. Local files count by content, wherever they lie.
-
-    Keys at their defaults are left out, so that a key added by a later release changes no run's name.
-    """
-    flat, defaults = _flat(_resolved(recipe, revision)), _flat(_defaults(recipe))
-    local = {
-        key: f"content {_fingerprint(Path(flat[key]))}" for key in MAYBE_PATH_KEYS if str(flat.get(key))[:1] == "/"
-    }
-    chosen = {key: value for key, value in flat.items() if key not in _NOT_DECISIVE and value != defaults[key]}
-    named = {"model.name": local.get("model.name", recipe.model.name), "method.name": recipe.method.name}
-    named |= {"data weights": " ".join(map(str, recipe.data.weights))} if recipe.data.weights else {}
-    return chosen | local | named | ({"objective.name": recipe.objective.name} if recipe.objective.takes_pairs else {})
+def decisive_settings(recipe: Recipe) -> dict[str, Any]:
+    """List the keys that decide the result, less the run's length. Local files count by content, wherever they lie."""
+    left_out = (*_NOT_DECISIVE, *(ADAPTER_KEYS if recipe.model.adapter else ()))
+    settings = {key: value for key, value in flat_settings(recipe).items() if key not in left_out}
+    for key in MAYBE_PATH_KEYS:
+        if str(settings.get(key)).startswith("/") and (path := Path(settings[key])).exists():
+            settings[key] = f"content {adapter_digest(path) if key == 'model.adapter' else content_digest(path)}"
+    if recipe.data.weights:
+        settings["data weights"] = " ".join(map(str, recipe.data.weights))
+    return settings
 
 
-def _defaults(recipe: Recipe) -> dict[str, Any]:
+def default_settings(recipe: Recipe) -> dict[str, Any]:
+    """Give each key's default, under the recipe's method and objective."""
     choices = [f"method={recipe.method.name}", f"objective={recipe.objective.name}"]
-    return load_recipe(None, ["model.name=none", *choices]).model_dump(mode="json", exclude_unset=True)
+    return flat_settings(load_recipe(None, ["model.name=none", *choices]))
 
 
 def _flat(tree: dict[str, Any]) -> dict[str, Any]:
     sections = ("model", "data", "objective", "method", "train", "optimizer")
     return {f"{section}.{name}": value for section in sections for name, value in tree[section].items()}
-
-
-def _fingerprint(path: Path) -> str:
-    """Hash a file, or those that make a folder a model or an adapter. Large ones are sampled."""
-    digest = hashlib.sha256()
-    for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-        if file.is_file() and (file == path or file.suffix in _MODEL_SUFFIXES):
-            size = file.stat().st_size
-            with file.open("rb") as stream:
-                for start in range(0, size, max(_SAMPLE_BYTES, size // 16)):
-                    stream.seek(start)
-                    digest.update(stream.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:16]

@@ -55,6 +55,8 @@ _LAYOUT_IN_TRAIN = (
     "compile",
 )
 LAYOUT_KEYS = (*(f"train.{name}" for name in _LAYOUT_IN_TRAIN), "model.attention")
+# A starting adapter decides these.
+ADAPTER_KEYS = tuple(f"method.{name}" for name in ("rank", "alpha", "dropout", "targets", "experts", "rslora", "dora"))
 # How often `output.save_every=auto` saves.
 AUTO_SAVE_SECONDS = 30 * 60
 # What `optimizer.lr=auto` gives each objective: for a whole model, and for an adapter.
@@ -81,7 +83,7 @@ class Section(BaseModel):
 
 class ModelSection(Section):
     name: Text
-    """A name on the Hub, or a folder."""
+    """A name on the Hub, a folder, or a run. With `model.adapter` it may be left out."""
     revision: Text | None
     """A branch, tag or commit. The run records the commit."""
     attention: Annotated[Literal["auto", "flash", "flash3", "flash4", "cudnn", "flex", "torch", "tiled"], Caseless]
@@ -91,7 +93,9 @@ class ModelSection(Section):
     dropout: Fraction | None
     """Replaces every dropout rate in the model's config."""
     adapter: Text | None
-    """A LoRA or DoRA adapter to continue. Its own rank, alpha, targets and variant apply."""
+    """A LoRA or DoRA adapter [to continue](continuing.md): a run, a checkpoint, a folder, or `org/name[@revision]`."""
+    other_base: bool
+    """Put `model.adapter` on a model that it was not trained on."""
     special_tokens: dict[TokenRole, Text | list[Text]]
     """[Tokens to add](models.md#added-tokens): `bos_token`, `eos_token`, `pad_token`, `unk_token`, and the lists
     `additional_special_tokens` and `added_tokens`."""
@@ -383,7 +387,9 @@ class Recipe(Section):
     provenance: Provenance | None = Field(exclude=True)
     name: str = Field(exclude=True)
     # The files' settings and the overrides that it was composed from.
-    source: tuple[tuple[Any, ...], tuple[str, ...]] = Field(exclude=True)
+    source: tuple[tuple[Any, ...], tuple[Any, ...]] = Field(exclude=True)
+    # The `Setting` of each key that is not left to the defaults.
+    written: dict[str, Any] = Field(exclude=True)
     # The layout keys as the recipe's files had them, before the command line: what travels to other hardware.
     portable_layout: dict[str, Any] = Field(exclude=True)
     # The overrides that set it apart in a sweep.
@@ -430,7 +436,10 @@ class Recipe(Section):
                 f"optimizer.min_lr={self.optimizer.min_lr} is above the learning rate {self.learning_rate}"
             )
         if self.model.adapter and self.method.name == "full":
-            raise ValueError("model.adapter continues an adapter, so it needs method=lora or qlora")
+            raise ValueError(
+                "model.adapter continues an adapter, so it needs method=lora or qlora. To train all weights, merge it "
+                "with `shardfit export --merge`, and give that as model.name"
+            )
         return self
 
     @model_validator(mode="after")

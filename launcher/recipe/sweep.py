@@ -3,43 +3,31 @@
 import itertools
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from launcher.errors import BadInput
-from launcher.recipe.compose import amended, compose_recipe
+from launcher.recipe.compose import compose_recipe
 from launcher.recipe.finding import group_options
 from launcher.recipe.layers import GROUPS, Setting
-from launcher.recipe.references import escape
-from launcher.recipe.saved import is_decisive
 from launcher.recipe.schema import STRING_KEYS, Recipe
 
 MAX_RUNS = 1000
 
 
-def sweep(name: str, settings: Sequence[Setting], overrides: Sequence[str]) -> list[tuple[list[str], Recipe]]:
-    """List each run's own overrides and its recipe. The last key varies fastest, and no two share a folder."""
+def sweep(name: str, settings: Sequence[Setting], overrides: Sequence[str]) -> list[Recipe]:
+    """List the runs' recipes, each with its own overrides as its `variant`. The last key varies fastest."""
     choices = [_choices(override) for override in overrides]
     combinations = list(itertools.islice(itertools.product(*choices), MAX_RUNS + 1))
     if len(combinations) > MAX_RUNS:
         raise BadInput(f"the sweep has more than the limit of {MAX_RUNS:,} runs.")
     swept = [at for at, values in enumerate(choices) if len(values) > 1]
-    # An automatic folder's name leaves these keys out.
-    needs_numbers = not all(is_decisive(overrides[at].partition("=")[0].lstrip("+")) for at in swept)
-    recipes = [
-        compose_recipe(f"{name}-{number}" if needs_numbers else name, settings, combination)
-        for number, combination in enumerate(combinations)
+    variants = [tuple(combination[at] for at in swept) for combination in combinations]
+    return [
+        compose_recipe(name, settings, combination).model_copy(update={"variant": variant})
+        for combination, variant in zip(combinations, variants, strict=True)
     ]
-    named = [recipe.output.dir for recipe in recipes if recipe.output.dir != "auto"]
-    if len(set(named)) < len(named):
-        recipes = [
-            amended(recipe, [f"output.dir={escape(str(Path(recipe.output.dir) / str(number)))}"])
-            for number, recipe in enumerate(recipes)
-        ]
-    variants = [tuple(one[at] for at in swept) for one in combinations]
-    return [(list(own), one.model_copy(update={"variant": own})) for own, one in zip(variants, recipes, strict=True)]
 
 
 def _choices(text: str) -> list[str]:

@@ -83,3 +83,8 @@ def _devices(run: RunFiles) -> list[_Device]:
         _Device(planned, own := measured.get(planned.rank), 1 / len(run.plan.devices), own.tokens / total if own else 0)
         for planned in run.plan.devices
     ]
+
+
+def is_report(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return " · shardfit</title>".encode() in stream.read(2**20)

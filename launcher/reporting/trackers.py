@@ -15,9 +15,9 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Literal
 
-from launcher.errors import BadInput, first_line
+from launcher.errors import BadInput, Stopped, first_line
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ PATIENCE_SECONDS = {"finished": 30.0, "stopped": 10.0}
 # Steps in one request, which MLflow limits to 1,000 values.
 _MOST_AT_ONCE = 50
 _Values = dict[int, dict[str, float]]
+Ending = Literal["finished", "stopped", "failed"]
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class _Tracker(ABC):
     def add(self, steps: _Values) -> None: ...
 
     @abstractmethod
-    def close(self, is_finished: bool) -> None: ...
+    def close(self, ending: Ending) -> None: ...
 
 
 class _TensorBoard(_Tracker):
@@ -64,7 +65,7 @@ class _TensorBoard(_Tracker):
             for name, value in values.items():
                 self._writer.add_scalar(name, value, step)
 
-    def close(self, is_finished: bool) -> None:
+    def close(self, ending: Ending) -> None:
         self._writer.close()
 
 
@@ -90,8 +91,10 @@ class _WeightsAndBiases(_Tracker):
         for step, values in steps.items():
             self._run.log({"step": step, **values})
 
-    def close(self, is_finished: bool) -> None:
-        self._run.finish(exit_code=0 if is_finished else 1)
+    def close(self, ending: Ending) -> None:
+        if ending == "stopped":
+            self._run.mark_preempting()  # With a failing exit code, W&B then shows it as preempted.
+        self._run.finish(exit_code=0 if ending == "finished" else 1)
 
 
 class _MLflow(_Tracker):
@@ -124,8 +127,8 @@ class _MLflow(_Tracker):
         metrics = [Metric(name, value, now, step) for step, values in steps.items() for name, value in values.items()]
         self._client.log_batch(self._id, metrics)
 
-    def close(self, is_finished: bool) -> None:
-        self._client.set_terminated(self._id, "FINISHED" if is_finished else "KILLED")
+    def close(self, ending: Ending) -> None:
+        self._client.set_terminated(self._id, {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[ending])
 
 
 _TRACKERS: dict[str, type[_Tracker]] = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases, "mlflow": _MLflow}
@@ -139,11 +142,11 @@ def check_installed(names: Iterable[str]) -> None:
 
 
 class _Feeder(threading.Thread):
-    """Starts one tracker and gives it the steps as they come. The queue ends with whether the run finished."""
+    """Starts one tracker and gives it the steps as they come. The queue ends with how the run did."""
 
     def __init__(self, name: str, run: TrackedRun) -> None:
         super().__init__(name=name, daemon=True)
-        self._tracked, self.queue = run, SimpleQueue[_Values | bool]()
+        self._tracked, self.queue = run, SimpleQueue[_Values | Ending]()
         with suppress(Exception):  # Imports in two threads can deadlock. If this fails, `run` says why.
             import_module(_TRACKERS[name].module)
         self.start()
@@ -151,7 +154,7 @@ class _Feeder(threading.Thread):
     def run(self) -> None:
         try:
             tracker, steps = _TRACKERS[self.name](self._tracked), _Values()
-            while not isinstance(item := self.queue.get(), bool):
+            while not isinstance(item := self.queue.get(), str):
                 steps |= item
                 if self.queue.empty() or len(steps) >= _MOST_AT_ONCE:
                     tracker.add(steps)
@@ -176,15 +179,18 @@ def tracking(
         for feeder in filter(_Feeder.is_alive, feeders):
             feeder.queue.put({line["step"]: values})
 
-    is_finished = False
+    ending: Ending = "failed"
     try:
         yield add
-        is_finished = True
+        ending = "finished"
+    except Stopped:
+        ending = "stopped"
+        raise
     finally:
-        patience = PATIENCE_SECONDS["finished" if is_finished else "stopped"]
+        patience = PATIENCE_SECONDS["finished" if ending == "finished" else "stopped"]
         deadline = time.monotonic() + patience
         for feeder in feeders:
-            feeder.queue.put(is_finished)
+            feeder.queue.put(ending)
         for feeder in feeders:
             while feeder.is_alive() and time.monotonic() < deadline:
                 beat()

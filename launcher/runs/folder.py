@@ -1,8 +1,11 @@
 """The folder that holds one run."""
 
+import glob
 import hashlib
+import itertools
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,22 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.disk import recover_folder, replace_file, replace_json, sync
+from launcher.disk import drafted_folder, replace_file, replace_json, sync
 from launcher.errors import BadInput, Stopped, first_line
 from launcher.places import runs_folder
-from launcher.recipe.schema import Recipe
+from launcher.recipe.schema import MAYBE_PATH_KEYS, Recipe
+from launcher.result_record import read_result_record
 from launcher.runs.checkpoints.store import CheckpointStore
-from launcher.runs.record import FORMAT_VERSION, read_record
-
-
-def check_same_settings(place: Path, before: dict[str, Any], now: dict[str, Any], advice: str) -> None:
-    def shown(settings: dict[str, Any], key: str) -> str:
-        return repr(settings[key]) if key in settings else "the default"
-
-    changed = [key for key in sorted(before | now) if (key in before, before.get(key)) != (key in now, now.get(key))]
-    if changed:
-        differences = [f"{key}: {shown(before, key)} there, {shown(now, key)} now" for key in changed]
-        raise BadInput("\n  ".join([f"{place} holds a run with other settings.", *differences, advice]))
+from launcher.runs.record import FORMAT_VERSION, REPLACED, place_for_result, read_record
+from launcher.runs.settings import check_same_settings, differences
+from launcher.runs.start import Start
 
 
 def _ending(recipe: Recipe) -> dict[str, Any]:
@@ -40,15 +36,31 @@ class RunFolder:
 
     @classmethod
     def of(cls, recipe: Recipe, settings: dict[str, Any], array_task: str | None = None) -> "RunFolder":
-        """Name a recipe's folder. `settings` is all that decides the result, which an array's tasks may share."""
+        """Find or name a recipe's folder. `settings` all decide the result, and an array's tasks may share them."""
         if recipe.output.dir != "auto":
             return cls(Path(recipe.output.dir))
+        for folder, record in cls.begun(recipe, array_task):
+            if not differences(record["settings"], settings, recipe):
+                return folder
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
-        return cls(runs_folder() / f"{recipe.name}-{digest}{f'-{array_task}' if array_task else ''}")
+        return cls(runs_folder() / _name(recipe.name, digest, array_task))
+
+    @classmethod
+    def begun(cls, recipe: Recipe, array_task: str | None) -> Iterator[tuple["RunFolder", dict[str, Any]]]:
+        """Yield the runs that a recipe could mean, with their records."""
+        pattern = _name(glob.escape(recipe.name), "[0-9a-f]" * 8, array_task)
+        for path in sorted(runs_folder().glob(pattern)) if recipe.output.dir == "auto" else [Path(recipe.output.dir)]:
+            with suppress(BadInput):  # It is reported if that folder is the one to be used.
+                if record := read_record(path):
+                    yield cls(path), record
 
     @property
     def model(self) -> Path:
         return self.path / "model"
+
+    @property
+    def start(self) -> Start:
+        return Start.within(self.path)
 
     @property
     def checkpoints(self) -> CheckpointStore:
@@ -65,13 +77,38 @@ class RunFolder:
     def record(self) -> dict[str, Any] | None:
         return read_record(self.path)
 
+    def check_inputs_are_safe(self, recipe: Recipe) -> None:
+        """Refuse a recipe whose model, adapter, template or data lies where this run writes."""
+        data = recipe.data
+        inputs = [(key, getattr(getattr(recipe, key.split(".")[0]), key.split(".")[1])) for key in MAYBE_PATH_KEYS]
+        inputs += [("data.path", source.path) for source in data.sources(data.path)]
+        inputs += [("data.eval_path", source.path) for source in data.sources(data.eval_path)]
+        inputs += [("strategy.config", recipe.strategy.config), ("strategy.device_map", recipe.strategy.device_map)]
+        for (key, value), name in itertools.product(inputs, REPLACED):
+            is_local = isinstance(value, str) and value.startswith("/")
+            if is_local and Path(value).resolve().is_relative_to((self.path / name).resolve()):
+                raise BadInput(f"{key}={value} is an input, and this run would replace it. Choose another output.dir.")
+        if self.start.path.exists() and not self.start.result.is_dir() and self.record():
+            raise BadInput(f"this run would overwrite {self.start.path}, which no run wrote. Move that away.")
+        if recipe.output.prompts and self.samples.exists() and not self._has_own_samples():
+            raise BadInput(f"output.prompts would overwrite {self.samples}, which no run wrote. Move that file.")
+
+    def _has_own_samples(self) -> bool:
+        with suppress(OSError, ValueError, AttributeError, LookupError, TypeError):
+            content = json.loads(self.samples.read_bytes())
+            return content.keys() <= {"samples", "problem"} and all("after" in one for one in content["samples"])
+        return False
+
     def is_finished(self, settings: dict[str, Any], steps: int | None, recipe: Recipe) -> bool:
         """Say whether this very run is done. A folder that holds another run is an error."""
         record = self.record()
         if record is None:
             return False
-        advice = "Choose another output.dir, or add --restart to replace that run."
-        check_same_settings(self.path, record["settings"], settings, advice)
+        advice = (
+            f"Choose another output.dir, go on as it began with `shardfit train {self.path}`, or add --restart to "
+            "begin afresh there."
+        )
+        check_same_settings(self.path, record["settings"], settings, recipe, advice)
         is_same = record["steps"] == steps and record.get("ending", {}) == _ending(recipe)
         has_samples = self.samples.exists() or not recipe.output.prompts
         return record["finished"] and is_same and has_samples and self.model.is_dir()
@@ -80,26 +117,39 @@ class RunFolder:
         self,
         recipe: Recipe,
         settings: dict[str, Any],
+        defaulted: dict[str, Any],
         steps: int | None,
-        defaults: int,
         job: str | None = None,
-        is_resumed: bool = False,
+        steps_done: int = 0,
     ) -> str:
         """Record a run here, and return its identity. `job` is the scheduler's name for it, which requeueing keeps."""
         before = self.record() or {}
-        identity = (is_resumed and before.get("identity")) or uuid.uuid4().hex
-        record = {"version": FORMAT_VERSION, "settings": settings, "steps": steps, "finished": False, "job": job}
+        identity = (steps_done and before.get("identity")) or uuid.uuid4().hex
+        model_step = before.get("model_step")
+        record = {
+            "version": FORMAT_VERSION,
+            "settings": settings,
+            "defaulted": defaulted,
+            "steps": steps,
+            "finished": False,
+            "job": job,
+            "identity": identity,
+            # The step that model/ holds, if that is one of this run's.
+            "model_step": model_step if model_step and model_step <= steps_done and self.model.is_dir() else None,
+        }
         # A submitted job knows nothing of its sweep.
-        variant = list(recipe.variant) or (before.get("variant") if before.get("settings") == settings else None)
-        optional = {name: value for name, value in (("variant", variant), ("ending", _ending(recipe))) if value}
-        self.write_json("run.json", record | {"identity": identity, "defaults": defaults} | optional)
+        is_same_run = steps_done or before.get("settings") == settings
+        variant = list(recipe.variant) or (before.get("variant") if is_same_run else None)
+        optional = {"variant": variant, "ending": _ending(recipe)}
+        optional["keeps_base_tokenizer"] = steps_done and before.get("keeps_base_tokenizer")
+        self.write_json("run.json", record | {name: value for name, value in optional.items() if value})
         return str(identity)
 
     def rewind(self, step: int, recipe_yaml: str, plan: dict[str, Any]) -> None:
-        """Drop what came after the checkpoint of `step`. An earlier model/ stays until the new one replaces it."""
+        """Drop what came after the checkpoint of `step`. An earlier model/ stays."""
         self.checkpoints.clear_up()
-        recover_folder(self.model)
-        self.samples.unlink(missing_ok=True)
+        if self._has_own_samples():
+            self.samples.unlink()
         if not step:
             self.metrics.unlink(missing_ok=True)
             (self.path / "audit.json").unlink(missing_ok=True)
@@ -121,10 +171,32 @@ class RunFolder:
                 kept = file.tell()
         return kept
 
+    @contextmanager
+    def new_start(self) -> Iterator[Start]:
+        """Yield an empty start/, which takes the place of the one that is there if the block ends well."""
+        old = self.path / ".start.old"
+        shutil.rmtree(old, ignore_errors=True)
+        with drafted_folder(self.start.path, make_way=lambda: self.start.path.rename(old)) as draft:
+            yield Start(draft)
+        shutil.rmtree(old, ignore_errors=True)
+
+    @contextmanager
+    def new_model(self) -> Iterator[Path]:
+        """Yield an empty folder, which becomes model/ if the block ends well. The earlier one is kept beside it."""
+        with drafted_folder(self.model, make_way=lambda: self.model.rename(self._place_for_earlier_model())) as draft:
+            yield draft
+
+    def _place_for_earlier_model(self) -> Path:
+        step = (self.record() or {}).get("model_step")
+        with suppress(BadInput):
+            if earlier := read_result_record(self.model):
+                step = earlier.step
+        return place_for_result(self.path, step)
+
     def finish(self, result_step: int, stop_cause: str | None = None) -> None:
         """Record which step `model/` holds. A run that was asked to stop is not finished, and can go on."""
         end = {"stopped": stop_cause} if stop_cause else {"finished": True}
-        self._amend(end | {"result_step": result_step})
+        self._amend(end | {"result_step": result_step, "model_step": result_step})
 
     @contextmanager
     def recording_an_early_end(self) -> Iterator[None]:
@@ -150,3 +222,7 @@ class RunFolder:
             file.write(json.dumps(line, allow_nan=False) + "\n")
         if is_durable:
             sync(self.metrics)
+
+
+def _name(recipe_name: str, digest: str, array_task: str | None) -> str:
+    return "-".join(filter(None, [recipe_name, digest, array_task]))

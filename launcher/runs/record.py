@@ -1,28 +1,58 @@
-"""Reading run.json. This needs no torch, so that listing runs is quick."""
+"""Reading run.json, and the names that a run takes in its folder. This needs no torch, so that listing is quick."""
 
+import itertools
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from launcher.errors import BadInput
+from launcher.runs.upgrade import upgraded_run
 
-FORMAT_VERSION = 1
-_OURS = ("model", "checkpoints", "recipe.yaml", "metrics.jsonl", "audit.json")
+FORMAT_VERSION = 2
+# A run replaces or deletes these as it goes.
+REPLACED = (
+    "model",
+    "checkpoints",
+    "run.json",
+    "plan.json",
+    "metrics.jsonl",
+    "audit.json",
+    "samples.json",
+    "reference",
+    "profile",
+)
+_ALL_NAMES = (*REPLACED, "recipe.yaml", "start", "damaged", "submitted", "job.sbatch")
+_EARLIER_RESULTS = ("model-step-*", "model-earlier*")
+
+
+def earlier_results(run: Path) -> list[Path]:
+    return sorted(folder for pattern in _EARLIER_RESULTS for folder in run.glob(pattern) if folder.is_dir())
+
+
+def place_for_result(run: Path, step: int | None) -> Path:
+    """Name a new folder, beside model/, for the result of a step."""
+    name = f"model-step-{step}" if step else "model-earlier"
+    names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
+    return next(run / name for name in names if not os.path.lexists(run / name))
 
 
 def read_record(run: Path) -> dict[str, Any] | None:
     """Read run.json, or return None if no run has begun here."""
     file = run / "run.json"
     if not file.exists():
-        if run.is_file() or any((run / name).exists() for name in _OURS):
-            raise BadInput(f"{run} holds files that a run would overwrite. Choose another output.dir.")
+        taken = [name for name in _ALL_NAMES if (run / name).is_symlink() or (run / name).exists()]
+        taken += [folder.name for folder in earlier_results(run)]
+        if run.is_file() or taken:
+            listed = f": {', '.join(taken)}" if taken else ""
+            raise BadInput(f"{run} holds files that a run would overwrite{listed}. Choose another output.dir.")
         return None
     try:
         record = json.loads(file.read_bytes())
-        if (version := record["version"]) != FORMAT_VERSION:
-            raise BadInput(f"{file} has version {version}; this shardfit reads version {FORMAT_VERSION}. Upgrade it.")
-        steps, is_finished = record["steps"], record["finished"]
-        record["defaults"] = int(record.get("defaults", 1))
-        return record | {"settings": dict(record["settings"]), "steps": steps, "finished": is_finished}
+        if (version := record["version"]) > FORMAT_VERSION:
+            raise BadInput(f"{file} has version {version}; this shardfit reads up to {FORMAT_VERSION}. Upgrade it.")
+        record = upgraded_run(record) if version == 1 else record
+        checked = {"settings": dict(record["settings"]), "defaulted": dict(record["defaulted"])}
+        return record | checked | {"steps": record["steps"], "finished": record["finished"]}
     except (OSError, ValueError, KeyError, TypeError):
-        raise BadInput(f"{file} is damaged. Choose another output.dir, or delete that folder.") from None
+        raise BadInput(f"{file} is damaged, or is not shardfit's. Choose another output.dir.") from None

@@ -1,4 +1,4 @@
-"""A run's evaluation losses, which say which step is the best and when to stop early. Checkpoints store them."""
+"""A run's first loss and its evaluation losses, by which its steps are judged. Checkpoints store them."""
 
 from launcher.training.job import Job
 
@@ -7,6 +7,7 @@ class Evaluations:
     def __init__(self, job: Job) -> None:
         self._patience, self._keeps_best = job.recipe.train.patience, job.recipe.keeps_best
         self.losses = dict(job.resumed.manifest.evaluations) if job.resumed else {}
+        self.first_loss = job.resumed.manifest.first_loss if job.resumed else None
         # None unless the run keeps its best step.
         self.best = job.best_step
 

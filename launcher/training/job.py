@@ -48,6 +48,8 @@ class Job(PlannedModel):
     reference: Reference | None = None
     # The step whose checkpoint is kept for having the least evaluation loss so far.
     best_step: int | None = None
+    # The step that the run's model/ already holds.
+    model_step: int | None = None
     # Whether the first process has any. Every rank goes by this, whatever its own caller gave.
     has_callbacks: bool = False
     # Whether to write a trace of one step.

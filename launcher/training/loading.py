@@ -9,7 +9,6 @@ from launcher.hardware.meters import Activity
 from launcher.kernels import CROSS_ENTROPY
 from launcher.kernels.selection import FusedKernels
 from launcher.model.builder import assign_kernels, build_training_model, wrap_layers
-from launcher.model.initial import InitialValues
 from launcher.model.micro_batch import MicroBatchMaker
 from launcher.model.savings import savings_of
 from launcher.model.savings.base import Layers
@@ -18,7 +17,7 @@ from launcher.objectives.base import Objective
 from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.mesh import Mesh
 from launcher.plans import fused_operations
-from launcher.runs.checkpoints.state import TrainedValues, restore
+from launcher.runs.checkpoints.state import TrainedValues, restore, values_of
 from launcher.training.job import Job, PlannedModel
 from launcher.training.trainer import Trainer
 
@@ -46,11 +45,7 @@ def load_engine(
     assign_kernels(model, plan, device)
     layers = Layers(model, plan.recompute, device, plan.micro_batch_tokens)
     wrap_layers(layers, savings_of(plan.choice), plan.compile, activity)
-    initial = (
-        TrainedValues(spec, model.model, job.weight_files, job.resumed, device)
-        if job.resumed
-        else InitialValues(spec, model.model, job.weight_files, recipe.train.seed, device)
-    )
+    initial = values_of(spec, model.model, job.weight_files, job.resumed, recipe.train.seed, device)
     mesh = Mesh(plan.layout, device)
     maker = _micro_batch_maker(job, mesh, activity)
     setup = Setup(model, initial, plan, recipe.resolved_optimizer, recipe.train.clip, mesh, activity)

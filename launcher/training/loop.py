@@ -4,7 +4,7 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,8 +25,10 @@ from launcher.hardware.scheduling import yielding_to_transfers
 from launcher.optim.schedule import learning_rate
 from launcher.parallel.collectives import barrier, from_first_rank
 from launcher.recipe.saved import flat_settings
+from launcher.reporting.run_files import read_lines
 from launcher.reporting.terminal import StepProgress
 from launcher.reporting.trackers import TrackedRun, tracking
+from launcher.runs.lock import check_still_held
 from launcher.training.evaluations import Evaluations
 from launcher.training.job import Job, PlannedModel
 from launcher.training.loading import load_trainer
@@ -36,6 +38,7 @@ from launcher.training.save_policy import EndsWithin, SavePolicy
 from launcher.training.saving import Saver
 from launcher.training.trainer import StepResult, Trainer
 from launcher.training.utilisation import Utilisation
+from launcher.training.verdict import check_not_ruined
 from launcher.units import counted
 
 log = logging.getLogger(__name__)
@@ -47,7 +50,11 @@ def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsW
     """Load, train and save. Raises `Stopped`, on every rank, once a run that was asked to stop is saved."""
     device, planned = hardware.devices[dist.get_rank()], job.plan.devices[dist.get_rank()]
     loop = _Loop(job, hardware, activity, ends_within, notify)
-    with MemoryMeter(device.torch_device()) as memory, explaining_no_room(job.folder.path, _WHEN_FULL):
+    with (
+        MemoryMeter(device.torch_device()) as memory,
+        explaining_no_room(job.folder.path, _WHEN_FULL),
+        _explaining_a_lost_folder(job),
+    ):
 
         def load(job: Job) -> Trainer:
             release_freed_memory(True)
@@ -60,7 +67,9 @@ def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsW
         auditor = Auditor(trainer.engine, device, memory, job.folder)
         loop.run(trainer, auditor, memory)
         result_step = loop.evaluations.best or loop.steps_done
-        loop.saver.save_model(trainer.engine, result_step, is_loaded=result_step == loop.steps_done)
+        if result_step != job.model_step:
+            loop.check_result(trainer, result_step)
+            loop.saver.save_model(trainer.engine, result_step, is_loaded=result_step == loop.steps_done)
         if job.steps_done < loop.steps_done:
             auditor.finish()
             log.info("%s", auditor.table())
@@ -69,6 +78,15 @@ def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsW
         loop.explain_end()
     trainer.engine.close()
     barrier()  # No rank returns before the folder is complete.
+
+
+@contextmanager
+def _explaining_a_lost_folder(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        check_still_held(job.folder.path, job.lock_token)
+        raise
 
 
 def running(job: PlannedModel) -> AbstractContextManager[None]:
@@ -104,13 +122,34 @@ class _Loop:
             among = "" if loss == min(evaluations.losses.values()) else " of those whose checkpoints were kept"
             log.info("The result is step %d, which has the least evaluation loss%s: %.4f.", best, among, loss)
 
+    def check_result(self, trainer: Trainer, step: int) -> None:
+        """Fail a run whose result is far worse than it began: on the first and last batches, or held-out data."""
+        evaluations = self.evaluations
+        if step == self.steps_done:
+            self._activity.beat("checking the result")
+            measured = (trainer.mean_loss(self._sequences, batch) for batch in self._judged_batches(step))
+            with running(self._job):
+                check_not_ruined(step, evaluations.first_loss, measured)
+        else:  # Its weights are no longer loaded, and the next step's loss was measured on them.
+            lines = from_first_rank(read_lines(self._job.folder.path) if dist.get_rank() == 0 else None)
+            losses = [evaluations.losses[step], *(line.loss for line in lines if line.step == step + 1)]
+            check_not_ruined(step, evaluations.first_loss, losses)
+
+    def _judged_batches(self, last_step: int) -> list[Batch]:
+        """Give the batches of the first step and the last."""
+        seed = self._job.recipe.train.seed if self._job.recipe.data.shuffle else None
+        places = [divmod(step - 1, self._sequences.steps_per_epoch) for step in sorted({1, last_step})]
+        return [next(itertools.islice(self._sequences.batches(seed, epoch), batch, None)) for epoch, batch in places]
+
     def load_and_score(self, load: Callable[[Job], Trainer], device: torch.device) -> Trainer:
         """Load the job's model, with the reference's scores at hand. Another reference is loaded and freed first."""
         job, scoring = self._job, ReferencePass(self._job, self._ends_within)
         assert job.reference
         # Two epochs' worth of steps hold every sequence, wherever they start.
         upcoming = itertools.islice(self._batches(), 2 * self._sequences.steps_per_epoch)
-        self._sequences = scoring.attach(self._sequences, upcoming)
+        self._sequences = scoring.attach(
+            self._sequences, itertools.chain(upcoming, self._judged_batches(job.steps_done or 1))
+        )
         if self._held_out:
             self._held_out = scoring.attach(self._held_out, [self._held_out.sequences])
         is_own = not job.reference.spec and not job.resumed
@@ -187,6 +226,8 @@ class _Loop:
             started, rate = time.perf_counter(), learning_rate(self._job.recipe, step, self._job.steps)
             result = trainer.train(step, self._sequences, batch, rate, upcoming)
             busy_seconds, seconds = self._activity.take_busy_seconds(), time.perf_counter() - started
+        if step == 1:
+            self.evaluations.first_loss = result.loss
         auditor.count_step(seconds, busy_seconds)
         if step in (self._job.steps_done + 1, self._job.steps) or step % INTERVAL == 0:
             auditor.check(step, self._sequences, batch)

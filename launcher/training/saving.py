@@ -1,27 +1,33 @@
 """Writing a running job's checkpoints and its result. Every rank takes part."""
 
+import logging
+import shutil
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
-from launcher.disk import replacing_folder
 from launcher.engines.base import Engine
 from launcher.errors import RunFailed
-from launcher.exporting.checkpoint_weights import CheckpointWeights
+from launcher.exporting.adapter_notes import adapter_notes
+from launcher.exporting.description import write_record
 from launcher.exporting.model_card import write_model_card
-from launcher.exporting.model_folder import ModelFolderWriter
-from launcher.exporting.serving import Serving
+from launcher.exporting.model_folder import ModelFolderWriter, NotFinite, Read
+from launcher.exporting.trained_weights import TrainedWeights
 from launcher.hardware.devices import DTYPES
 from launcher.optim.schedule import LossScale, learning_rate
-from launcher.parallel.collectives import barrier
+from launcher.parallel.collectives import barrier, from_first_rank
+from launcher.result_record import read_result_record
 from launcher.runs.checkpoints.manifest import Damaged, DataPlace, Manifest
 from launcher.runs.checkpoints.state import pieces_of
 from launcher.runs.checkpoints.storage import save_pieces
 from launcher.runs.checkpoints.store import Checkpoint
 from launcher.runs.lock import check_still_held
+from launcher.training import verdict
 from launcher.training.evaluations import Evaluations
 from launcher.training.job import Job
+
+log = logging.getLogger(__name__)
 
 
 class Saver:
@@ -35,9 +41,7 @@ class Saver:
         if dist.get_rank() == 0:
             check_still_held(job.folder.path, job.lock_token)
         shapes, draft = self._export.trainable_shapes, store.draft(step, job.lock_token)
-        pieces = (
-            piece for shard in engine.optimizer_shards() for piece in pieces_of(shard, shapes, job.recipe.optimizer)
-        )
+        pieces = (piece for shard in engine.optimizer_shards() for piece in pieces_of(shard, job.recipe.optimizer))
         try:
             files = save_pieces(pieces, draft, activity.beat)
         except OSError:  # Every rank has the same error, and none may end the job before the room is given back.
@@ -60,7 +64,7 @@ class Saver:
                 precision=job.plan.precision,
                 choice=job.plan.choice,
                 settings=job.settings,
-                defaults=job.spec.defaults,
+                first_loss=self._evaluations.first_loss,
                 evaluations=self._evaluations.losses,
                 best=self._evaluations.best,
                 shapes=shapes,
@@ -71,30 +75,44 @@ class Saver:
 
     def save_model(self, engine: Engine, step: int, is_loaded: bool) -> None:
         """Write a step's model: from the devices if that one `is_loaded`, and otherwise from its checkpoint."""
-        job, buffers = self._job, dict(engine.model.named_buffers())
-        stored = (
-            self._stored_weights(step, engine.setup.activity.beat) if dist.get_rank() == 0 and not is_loaded else None
-        )
+        buffers, beat = dict(engine.model.named_buffers()), engine.setup.activity.beat
+        stored = self._stored_weights(step, beat) if dist.get_rank() == 0 and not is_loaded else None
 
         def read(name: str) -> torch.Tensor:
-            engine.setup.activity.beat("saving the model")
+            beat("saving the model")
             if stored:
                 return stored.trained(name)
             return buffers[name] if name in buffers else engine.gather_parameter(name)
 
-        if dist.get_rank() > 0:
-            if is_loaded:
-                self._export.assist(read)
-            return
-        serving = Serving.of(job.spec, job.recipe.data, job.corpus.has_conversations)
-        with replacing_folder(job.folder.model) as draft:
-            self._export.write(read, draft, serving)
-            write_model_card(draft, job.spec, serving, False, job.folder.path / "recipe.yaml", step, job.steps)
+        problem = None
+        if dist.get_rank() == 0:
+            try:
+                self._write_model(read, step)
+            except NotFinite as error:
+                problem = str(error)
+        elif is_loaded:
+            self._export.assist(read)
+        if problem := from_first_rank(problem):
+            raise RunFailed(f"after step {step}, {problem}\n  {verdict.ADVICE}")
 
-    def _stored_weights(self, step: int, beat: Callable[[], None]) -> CheckpointWeights:
+    def _write_model(self, read: Read, step: int) -> None:
+        job, folder = self._job, self._job.folder
+        check_still_held(folder.path, job.lock_token)
+        if not (record := read_result_record(folder.start.result)):
+            raise RunFailed(f"{folder.start.path} was deleted during the run. The same command writes it again.")
+        record = record.model_copy(update={"step": step, "steps": job.steps, "precision": job.plan.precision})
+        with folder.new_model() as draft:
+            shutil.copytree(folder.start.result, draft, dirs_exist_ok=True)
+            self._export.write(read, draft, record)
+            write_model_card(draft, job.spec, record, folder.path / "recipe.yaml")
+            write_record(draft, record)
+        for note in adapter_notes(job.spec, record, str(folder.model)):
+            log.warning("%s", note)
+
+    def _stored_weights(self, step: int, beat: Callable[[], None]) -> TrainedWeights:
         path = self._job.folder.checkpoints.of_step(step)
         try:
-            return CheckpointWeights(self._job.spec, Checkpoint.verified(path, beat))
+            return TrainedWeights(self._job.spec, Checkpoint.verified(path, beat), DTYPES[self._job.plan.precision])
         except Damaged as damage:
             raise RunFailed(
                 f"the best step, {path}, cannot be used, because {damage}. Delete it, and the same command takes the "

@@ -19,21 +19,24 @@ from launcher.training.trainer import Trainer
 Means = dict[str, float]
 
 
-def score_run_and_base(
-    job: PlannedModel, reference: PlannedModel | None, sequences: SequenceSet, device: torch.device, activity: Activity
-) -> tuple[Means, Means]:
-    """Evaluate `job`, and the same model before training. `reference` is the one that its objective compares with."""
-    assert job.resumed
-    step, means = job.resumed.manifest.step, []
+def score_models(
+    models: list[PlannedModel],
+    reference: PlannedModel | None,
+    sequences: SequenceSet,
+    device: torch.device,
+    activity: Activity,
+) -> list[Means]:
+    """Evaluate each model. `reference` is the one that their objective compares with."""
     if reference:
         sequences = replace(sequences, reference=_reference_scores(reference, sequences, device, activity))
-    for model in (job, replace(job, resumed=None)):
+    means = []
+    for model in models:
         release_tensors(device)
         with _loaded(model, device, activity) as trainer:
             activity.beat("the evaluation")
-            means.append(trainer.evaluate(step, sequences))
+            means.append(trainer.evaluate(model.resumed.manifest.step if model.resumed else 0, sequences))
         del trainer
-    return means[0], means[1]
+    return means
 
 
 def _reference_scores(

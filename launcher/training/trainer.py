@@ -135,6 +135,11 @@ class Trainer:
         )
         return {name: total / count for name, total in totals.items()} | (of_sources if has_several else {})
 
+    def mean_loss(self, sequences: SequenceSet, batch: Batch) -> float:
+        """Measure one batch's loss without training on it. It may not be finite."""
+        losses = self._forward_only(self._own_micro_batches(sequences, batch)[1])
+        return sum_over_ranks([sum(losses.tolist())])[0] / self._objective.count(sequences, batch)
+
     def score(self, sequences: SequenceSet, batch: Batch) -> dict[int, float]:
         """Give every rank the summed log-probability of each document in a batch of pairs."""
         micro_batches = self._own_micro_batches(sequences, batch)[1]

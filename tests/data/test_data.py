@@ -222,11 +222,3 @@ def test_a_file_system_without_locks_holds_nothing_up(file, monkeypatch, number)
 
     monkeypatch.setattr("fcntl.flock", refuse)
     assert texts(corpus_of(file)) == [f"<s>no lock {number}</s>"]
-
-
-def test_a_run_of_format_1_keeps_its_tokens(file):
-    turns = chat("a", "wrong", "b", "right")["messages"]
-    turns[1]["loss"] = False
-    data = settings(f"data.path={write_jsonl(file, [{'messages': turns}])}")
-    corpus = load_corpus(Reader(data.sources(data.path)), Encoder(data, make_tokenizer, as_format_1=True), VOCABULARY)
-    assert targets(corpus) == ["wrong</s>", "right</s>"]

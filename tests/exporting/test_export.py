@@ -93,11 +93,12 @@ def test_what_cannot_be_exported_is_named(tmp_path, chat_model):
     for source, target, options, complaint in [
         (tmp_path, tmp_path / "out", {}, "has no whole checkpoint"),
         (tmp_path / "rnu", tmp_path / "out", {}, "there is no folder"),
-        (chat_model, tmp_path / "out", {}, "is a model, and not a run"),
+        (chat_model, tmp_path / "out", {"step": 1}, "is one model"),
+        (run, tmp_path / "out", {"overrides": ["data.chat_template=chatml"]}, "was trained with data.chat_template"),
         (run, chat_model, {}, "is not empty"),
         (run, tmp_path / "out", {"step": 4}, "no checkpoint of step 4; it has 1, 2"),
         (run, tmp_path / "out", {"precision": "fp8"}, "--precision fp8 does not exist"),
-        (run, tmp_path / "out", {"overrides": [f"model.name={chat_model}"]}, "model.name: 'content "),
+        (run, tmp_path / "out", {"overrides": [f"model.name={chat_model}"]}, "is not what this run was trained with"),
     ]:
         with pytest.raises(BadInput, match=complaint):
             launcher.export(source, target, **options)

@@ -20,7 +20,7 @@ IDS = torch.arange(3, 20)[None]
 
 
 @cases(Case(2, "strategy=fsdp output.save_every=1", method="lora", has_tokenizer=True))
-def test_a_push_is_private_holds_no_local_path_and_replaces_the_one_before(outcome, tmp_path):
+def test_a_push_is_private_holds_no_local_path_and_replaces_a_model_only_on_request(outcome, tmp_path):
     assert len(outcome.metrics) == 3
     (outcome.model / "train.sh").write_text(f"cd {outcome.model}")
     with stand_in_hub() as hub:
@@ -36,7 +36,7 @@ def test_a_push_is_private_holds_no_local_path_and_replaces_the_one_before(outco
         assert json.loads(pushed.stdout)["url"] == f"{hub.url}/me/tuned"
         repository = hub.repositories["me/tuned"]
         files, local = repository["files"], str(outcome.run.parent.parent).encode()
-        assert repository["private"] and "are not pushed: train.sh." in pushed.stderr and "tokenizer.json" in files
+        assert repository["private"] and "train.sh" not in files and "tokenizer.json" in files
         assert files["adapter_model.safetensors"] == (outcome.run / "model/adapter_model.safetensors").read_bytes()
         assert not [name for name in files if local in files[name]]
         assert b"path: data.jsonl" in files["README.md"]
@@ -44,7 +44,14 @@ def test_a_push_is_private_holds_no_local_path_and_replaces_the_one_before(outco
         repository["private"], files["notes.txt"] = False, b"Ours."
         refused = export("--push", "me/tuned", "--merge", "--to", tmp_path / "kept")
         assert (refused.returncode, "add --public" in refused.stderr, (tmp_path / "kept").exists()) == (2, True, False)
-        assert export("--push", "me/tuned", "--merge", "--public").returncode == 0
+        refused = export("--push", "me/tuned", "--merge", "--public")
+        assert (refused.returncode, "add --replace" in refused.stderr) == (2, True)
+        files["tokenizer.model"], card = b"Of another model.", files["README.md"]
+        assert export("--push", "me/tuned", "--merge", "--public", "--replace").returncode == 0
+        assert "tokenizer.model" not in files and files["README.md"] != card
+        files["README.md"] = card = b"Read me first.\n" + files["README.md"]
+        assert export("--push", "me/tuned", "--merge", "--public", "--replace").returncode == 0
+        assert files["README.md"] == card
         denied = export("--push", "me/other", HF_TOKEN="hf_wrong")
         assert (denied.returncode, list(hub.repositories)) == (2, ["me/tuned"]) and "Traceback" not in denied.stderr
     assert "notes.txt" in files and not [name for name in files if name.startswith("adapter") or local in files[name]]
@@ -60,15 +67,15 @@ def run(tmp_path, monkeypatch):
     return shutil.copytree(FIXTURES / "format-1", tmp_path / "fixture") / "run"
 
 
-def test_without_llama_cpp_the_folder_is_kept_and_two_commands_are_given(run, tmp_path):
+def test_without_llama_cpp_nothing_is_written_and_two_commands_are_given(run, tmp_path):
     folder = tmp_path / "it's tuned"
     with pytest.raises(BadInput, match="neither on PATH") as error:
         launcher.export(run, folder, gguf="q8_0")
     assert [shlex.split(line) for line in str(error.value).splitlines()[1:]] == [
-        ["python", "convert_hf_to_gguf.py", str(folder), "--outfile", f"{folder}/model-bf16.gguf", "--outtype", "bf16"],
-        ["llama-quantize", f"{folder}/model-bf16.gguf", f"{folder}/model-q4_k_m.gguf", "q4_k_m"],
+        ["python", "convert_hf_to_gguf.py", "DIR", "--outfile", "DIR/model-bf16.gguf", "--outtype", "bf16"],
+        ["llama-quantize", "DIR/model-bf16.gguf", "DIR/model-q4_k_m.gguf", "q4_k_m"],
     ]
-    assert reference.trainable(reference.load(folder))
+    assert not folder.exists()
 
 
 # They take the arguments of llama.cpp's programs, and write those down.
@@ -98,5 +105,6 @@ def test_a_clone_of_llama_cpp_converts_and_quantizes(run, tmp_path, monkeypatch)
         assert {file.name: file.read_text() for file in folder.glob("*.gguf")} == {f"model-{kind}.gguf": written}
     with pytest.raises(RunFailed, match="this model cannot be converted"):
         launcher.export(run, tmp_path / "failed", gguf="f16")
-    with pytest.raises(BadInput, match="--gguf-type q4 should be"):
-        launcher.export(run, tmp_path / "never", gguf="q4")
+    for kind, complaint in (("q6_k_m", "should be one of"), ("iq2_xs", "needs an importance matrix")):
+        with pytest.raises(BadInput, match=complaint):
+            launcher.export(run, tmp_path / "never", gguf=kind)

@@ -11,7 +11,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import launcher
+from launcher.exporting.adapter_notes import adapter_notes
 from launcher.exporting.serving import Serving
+from launcher.result_record import read_result_record
 from tests.support import command, tiny
 from tests.support.in_process import prepare
 from tests.support.resuming import FIXTURES
@@ -73,14 +75,37 @@ def test_a_token_never_learnt_gets_the_embeddings_trained_or_a_warning(base, dat
     [
         ("method.embeddings=true", "merge it first"),
         ("model.special_tokens.pad_token=<new>", "merge it first"),
-        ("model.rope_scaling={rope_type:linear,factor:2.0}", "other rotary settings"),
+        ("model.rope_scaling={rope_type:llama3,factor:16}", "other rotary settings"),
+        ("method=qlora", "trained on its base in 4 bits"),
+        ("data.system_prompt=Be brief.", "--chat-template run/model/chat_template.jinja"),
         ("method.rank=20", "--max-lora-rank 32"),
         ("method.rank=8", f"stop_token_ids=[2, 7, {END}]"),
     ],
 )
 def test_what_vllm_cannot_take_as_it_is_gets_said(base, data, overrides, expected):
     job = prepare(base, data, "method.embeddings=false", overrides)
-    assert expected in serving_of(job).adapter_notes(job.spec)[0]
+    assert expected in notes_of(job)[0]
+
+
+def notes_of(job):
+    return adapter_notes(job.spec, read_result_record(job.folder.start.result), "run/model")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "expected"),
+    [
+        ("mixtral", "another name"),
+        ("qwen-moe", "only for some families"),
+        ("dbrx", "after 0.34"),
+        ("gpt2", "no adapter"),
+    ],
+)
+def test_families_whose_adapters_vllm_would_miss_are_to_be_merged(tmp_path, architecture, expected):
+    model, data = (
+        tiny.save_model(tmp_path / "model", architecture),
+        tiny.write_jsonl(tmp_path / "a.jsonl", tiny.documents(9)),
+    )
+    assert expected in notes_of(prepare(model, data, f"method.experts={architecture != 'gpt2'}"))[0]
 
 
 def test_an_added_word_survives_decoding_without_special_tokens(base, data):
@@ -102,7 +127,7 @@ def test_a_run_resumes_with_its_embeddings_and_its_results_have_the_base_models_
         assert (generation.eos_token_id, generation.temperature) == ([2, 7, END], 0.5)
         assert all((folder / name).read_bytes() == (base / name).read_bytes() for name in CARRIED)
         assert not any((folder / name).exists() for name in NOT_CARRIED)
-        assert json.loads((folder / "chat_template.json").read_text()) == {"chat_template": CLOSING}
+        assert json.loads((folder / "chat_template.json").read_text()) == {"chat_template": "an older one"}
     heads = [load_file(folder / "model.safetensors")["lm_head.weight"] for folder in (base, merged)]
     assert not torch.equal(heads[0][END], heads[1][END])
     assert not (tmp_path / "run" / "model" / "config.json").exists()

@@ -1,5 +1,7 @@
 """Hybrid models, packed and split between real ranks, against plain transformers on a document at a time."""
 
+import json
+import shutil
 import warnings
 
 import pytest
@@ -7,12 +9,14 @@ import torch
 from safetensors.torch import load_file
 
 import launcher
+from launcher.data.batches import make_sequences
 from launcher.data.chat.template import DEFAULT_TEMPLATE
 from tests.support import reference, tiny
 from tests.support.cases import cases
 from tests.support.in_process import model_and_batch, prepare
 from tests.support.outcomes import Case
 from tests.support.planning import answer, assert_sound
+from tests.support.resuming import FIXTURES
 
 FAMILIES = ("nemotron_h", "granite4", "lfm2")
 # Past a plain scan's segment and its chunks, beside documents too short to reach every rank.
@@ -88,14 +92,26 @@ def test_an_adapter_on_a_module_that_is_never_called_is_warned_of(tmp_path):
 
 
 @cases(Case(2, "strategy=ring", probe="from_format_1_of_jamba"))
-def test_a_run_of_format_1_goes_on_reading_its_data_as_it_did(outcome, tmp_path):
+def test_a_run_of_format_1_goes_on_from_its_weights_with_the_right_template(outcome, tmp_path, messages):
     """It overlooked a column of images and the processor's chat template, and has idle adapters on `dt_proj`."""
     assert outcome.errors == [None, None]
-    stored = outcome.run.parent / "fixture"
-    found, unbroken = (tiny.read_jsonl(stored / name) for name in ("run/metrics.jsonl", "unbroken.jsonl"))
-    assert [line["loss"] for line in found] == pytest.approx([line["loss"] for line in unbroken], abs=1e-5)
+    stored, before = outcome.run.parent / "fixture", shutil.copytree(FIXTURES / "format-1-jamba", tmp_path / "before")
+    start = launcher.export(before / "run", tmp_path / "first step", merge=True)
+    assert (start / "chat_template.jinja").read_text() == DEFAULT_TEMPLATE
+    right = json.loads((stored / "model/chat_template.json").read_text())["chat_template"]
     for folder in (stored / "run" / "model", launcher.export(stored / "run", tmp_path / "merged", merge=True)):
-        assert (folder / "chat_template.jinja").read_text() == DEFAULT_TEMPLATE
+        assert (folder / "chat_template.jinja").read_text() == right
+
+    more = [f"output.dir={before / 'run'}", "train.steps=3"]
+    job = prepare(before / "model", before / "data.jsonl", *more, recipe=before / "run/recipe.yaml")
+    assert "goes on from its weights with the right ones" in messages.text
+    sequences, place = make_sequences(job.corpus, None, job.recipe)[0], job.resumed.manifest.data
+    batch = [*sequences.batches(None), *sequences.batches(None)][place.batch]
+    rows = [job.corpus.document(number).T.tolist() for sequence in batch for number in sequence]
+    model = reference.load(start)
+    documents = [{"input_ids": ids, "labels": labels} for ids, labels in rows]
+    (expected,) = reference.train(model, [documents], torch.optim.SGD(model.parameters(), 0))
+    assert tiny.read_jsonl(stored / "run/metrics.jsonl")[1]["loss"] == pytest.approx(expected["loss"], abs=1e-5)
     assert any("dt_proj" in key for key in load_file(stored / "run" / "model" / "adapter_model.safetensors"))
 
 

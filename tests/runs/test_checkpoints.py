@@ -19,6 +19,7 @@ from launcher.request import Attempt, Request
 from launcher.runs.checkpoints.choosing import CheckpointChoice, held_checkpoint
 from launcher.runs.checkpoints.manifest import read_manifest
 from launcher.runs.checkpoints.store import CheckpointStore
+from launcher.runs.folder import RunFolder
 from launcher.runs.lock import RunLock
 from tests.support import tiny
 from tests.support.resuming import FIXTURES
@@ -100,8 +101,8 @@ def test_a_draft_that_lacks_a_ranks_file_replaces_nothing(run):
 
 
 def test_a_later_format_is_refused_and_left_alone(run):
-    edit(run / "checkpoints/step-00000002/checkpoint.json", version=2)
-    with pytest.raises(BadInput, match=r"has version 2.*Upgrade"):
+    edit(run / "checkpoints/step-00000002/checkpoint.json", version=3)
+    with pytest.raises(BadInput, match=r"has version 3.*Upgrade"):
         prepare(run)
     assert not (run / "damaged").exists()
 
@@ -116,7 +117,7 @@ def test_reading_a_checkpoint_unpickles_nothing(run, tmp_path):
     ("override", "complaint"),
     [
         ("optimizer.lr=0.1", r"optimizer\.lr: 0\.002 there, 0\.1 now"),
-        ("train.seed=1", r"train\.seed: the default there, 1 now"),
+        ("train.seed=1", r"train\.seed: 0 there, 1 now"),
         ("data.limit=9", "data content: "),
         ("train.steps=1", "is at step 2, past the 1 now asked for"),
     ],
@@ -183,7 +184,7 @@ def test_too_little_disk_is_refused_before_training_and_leaves_no_folder(run):
 
 
 def test_another_node_has_to_see_the_same_folder_and_data(run, monkeypatch):
-    monkeypatch.setattr("launcher.jobs.joined._VISIBLE_SECONDS", 0)
+    monkeypatch.setattr("launcher.jobs.joined.VISIBLE_SECONDS", 0)
     data = run.parent / "data.jsonl"
     with RunLock() as lock:
         job = prepare(run, f"data.path={data}", lock=lock)
@@ -195,35 +196,27 @@ def test_another_node_has_to_see_the_same_folder_and_data(run, monkeypatch):
         on_this_node(job, "n2")
 
 
-@pytest.mark.parametrize("can_exchange", [True, False])
-def test_a_folder_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch, can_exchange):
-    if not can_exchange:
-        monkeypatch.setattr(disk, "_exchange", lambda *_: False)
-    folder = tmp_path / "model"
-    for content in ("first", "second"):
-        with disk.replacing_folder(folder) as draft:
+def test_a_model_is_written_whole_or_not_at_all_and_the_one_before_is_kept(run):
+    folder = RunFolder(run)
+    for content in ("first", "second", "third"):
+        with folder.new_model() as draft:
             (draft / content).touch()
     with (
-        pytest.raises(launcher.RunFailed, match=f"cannot write to {folder}: Disk quota exceeded"),
-        disk.explaining_no_room(folder, ""),
-        disk.replacing_folder(folder) as draft,
+        pytest.raises(launcher.RunFailed, match=f"cannot write to {run}: Disk quota exceeded"),
+        disk.explaining_no_room(run, ""),
+        folder.new_model() as draft,
     ):
-        (draft / "third").touch()
+        (draft / "fourth").touch()
         raise OSError(errno.EDQUOT, "")
-    assert [path.name for path in tmp_path.rglob("*")] == ["model", "second"]
-    folder.rename(tmp_path / ".model.old")  # As a kill between the two renames leaves it.
-    disk.recover_folder(folder)
-    assert [path.name for path in tmp_path.rglob("*")] == ["model", "second"]
+    found = {str(path.relative_to(run)) for path in run.glob("*model*/*")}
+    assert found == {"model-earlier/first", "model-earlier.2/second", "model/third"}
 
 
-def test_a_checkpoint_stores_each_saving_as_a_flag_as_format_1_does(run):
+def test_the_flags_of_format_1_are_read_as_savings(run):
     file = run / "checkpoints/step-00000002/checkpoint.json"
     flags = {"keep_attention": True, "tile": False, "pair_layers": True, "keep_gathered": "none"}
-    stored = json.loads(file.read_text())["choice"] | flags
-    edit(file, choice=stored)
-    manifest = read_manifest(file.parent)
-    assert manifest.choice.savings == ("keep_attention", "pair_layers")
-    assert json.loads(manifest.model_dump_json())["choice"] == stored
+    edit(file, choice=json.loads(file.read_text())["choice"] | flags)
+    assert read_manifest(file.parent).choice.savings == ("keep_attention", "pair_layers")
 
 
 def test_a_finished_run_without_checkpoints_is_not_trained_again_for_its_prompts(run):

@@ -1,6 +1,7 @@
-"""A stand-in for the part of the Hub's API that pushing uses, on this machine."""
+"""A stand-in for the part of the Hub's API that pushing and downloading use, on this machine."""
 
 import base64
+import hashlib
 import json
 import re
 import threading
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 TOKEN = "hf_stand_in"
+COMMIT = "1" * 40
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -16,6 +18,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _serve(self):
         body, path = self.rfile.read(int(self.headers.get("Content-Length") or 0)), self.path.partition("?")[0]
+        if found := re.fullmatch(r"/([^/]+/[^/]+)/resolve/\w+/(.+)", path):
+            return self._serve_file(*found.groups())
         is_allowed = self.headers.get("Authorization") == f"Bearer {TOKEN}" or path.startswith("/storage/")
         status, answer = self._answer(path, body) if is_allowed else (401, {"error": "Invalid credentials"})
         self.send_response(status)
@@ -26,7 +30,21 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(content)
 
-    do_GET = do_POST = do_PUT = _serve
+    do_GET = do_HEAD = do_POST = do_PUT = _serve
+
+    def _serve_file(self, repository, name):
+        content = self.server.repositories.get(repository, {"files": {}})["files"].get(name)
+        status = 503 if name in self.server.failing else 404 if content is None else 200
+        self.send_response(status)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("Content-Length", str(len(content) if status == 200 else 0))
+        if status == 200:
+            self.send_header("ETag", f'"{hashlib.sha1(content).hexdigest()}"')
+        elif status == 404:
+            self.send_header("X-Error-Code", "EntryNotFound")
+        self.end_headers()
+        if status == 200 and self.command == "GET":
+            self.wfile.write(content)
 
     def _answer(self, path, body):
         hub = self.server
@@ -84,6 +102,7 @@ def stand_in_hub():
     """Yields the server, with its `repositories`, and the `environment` that leads a client to it alone."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         hub.url, hub.repositories, hub.large_files = f"http://127.0.0.1:{hub.server_port}", {}, {}
+        hub.failing = set()  # The files for which it answers 503.
         hub.environment = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1", "HF_HUB_OFFLINE": "0"}
         hub.environment |= dict.fromkeys(("no_proxy", "NO_PROXY"), "127.0.0.1")
         threading.Thread(target=hub.serve_forever, daemon=True).start()

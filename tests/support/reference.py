@@ -83,7 +83,7 @@ def load(model_folder, adapter_folder=None, in_4_bits=False, **options):
             if ".experts." in name and parameter.ndim > 1 and "bias" not in name:
                 owner, _, attribute = name.rpartition(".")
                 replace_parameter_4bit(model.get_submodule(owner), attribute, compress_statistics=True)
-    _dequantize_plainly(model, options["dtype"])
+    dequantize_plainly(model, options["dtype"])
     _scan_without_kernels(model)
     if adapter_folder and peft.PeftConfig.from_pretrained(adapter_folder).target_parameters:
         _keep_experts_dequantized(model)
@@ -102,11 +102,16 @@ def plain_dequantized(packed, state):
     return (values * scales.repeat_interleave(state.blocksize)[: len(values)]).view(state.shape)
 
 
+def bitsandbytes_mended():
+    """For code that is not ours, and calls bitsandbytes' CPU kernel."""
+    return patch("bitsandbytes.functional.dequantize_4bit", lambda *both: plain_dequantized(*both).to(both[1].dtype))
+
+
 def _dequantized_for_peft(weight, state=None):
     return plain_dequantized(weight, weight.quant_state).to(weight.quant_state.dtype)
 
 
-def _dequantize_plainly(model, dtype):
+def dequantize_plainly(model, dtype):
     def product(linear, inputs):
         weight = plain_dequantized(linear.weight, linear.weight.quant_state).to(dtype)
         return torch.nn.functional.linear(inputs.to(dtype), weight, linear.bias)
@@ -115,6 +120,8 @@ def _dequantize_plainly(model, dtype):
         return plain_dequantized(packed, parametrization.quant_state).to(dtype)
 
     for module in model.modules():
+        if hasattr(module, "base_layer"):  # PEFT's wrapper has the same name.
+            continue
         if forward := {"Linear4bit": product, "Bnb4bitParametrization": expert_weight}.get(type(module).__name__):
             module.forward = partial(forward, module)
 

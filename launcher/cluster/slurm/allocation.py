@@ -104,7 +104,7 @@ class Allocation:
         """Give a host and port that all nodes agree on, apart from those of jobs that start near this one."""
         assert self.step
         nodes = self.step.nodes
-        host = os.environ.get("MASTER_ADDR") or (nodes[0] if len(nodes) > 1 else "127.0.0.1")
+        host = (os.environ.get("MASTER_ADDR") or nodes[0]) if len(nodes) > 1 else "127.0.0.1"
         if len(nodes) > 1 and host in ("localhost", "127.0.0.1", "::1"):
             raise BadInput(f"MASTER_ADDR={host} is a different machine on each of the {len(nodes)} nodes. Unset it.")
         port = number("MASTER_PORT", _PORTS[(self.id * 37 + self.step.id + 1009 * self.restarts) % len(_PORTS)])

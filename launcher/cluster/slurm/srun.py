@@ -2,7 +2,6 @@
 
 import base64
 import os
-import pickle
 import re
 import shutil
 import signal
@@ -15,6 +14,7 @@ from launcher import signals
 from launcher.cluster.slurm import environment
 from launcher.cluster.slurm.allocation import Allocation, gpus_per_task, sbatch_lines
 from launcher.errors import Refusal, RunFailed, ShardfitError, Stopped
+from launcher.parallel.signing import KEY_VARIABLE, job_key, signed, verified
 from launcher.request import Request
 
 MARK = b"shardfit-outcome:"
@@ -44,11 +44,11 @@ def run_through_srun(request: Request, allocation: Allocation) -> Any:
         ["srun", *flags, "--export=ALL", "--input=all", "--kill-on-bad-exit=1", *program],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=environment.for_srun(dropped),
+        env=environment.for_srun(dropped) | {KEY_VARIABLE: job_key()},
         start_new_session=True,  # Ctrl-C would make srun kill its tasks.
         preexec_fn=signals.die_with_parent,
     )
-    return _outcome(_supervise(srun, pickle.dumps(request)), srun.returncode)
+    return _outcome(_supervise(srun, signed(request)), srun.returncode)
 
 
 def _geometry(allocation: Allocation) -> tuple[list[str], tuple[str, ...]]:
@@ -80,7 +80,7 @@ def _outcome(printed: bytes, code: int) -> Any:
     number = signals.received()
     if not (mark and ending):
         raise Stopped(number.name) if number else RunFailed(f"srun ended with code {code}; its message is above.")
-    outcome = pickle.loads(base64.b64decode(encoded))
+    outcome = verified(base64.b64decode(encoded))
     if isinstance(outcome, Stopped) and number:
         outcome.cause = number.name
     if isinstance(outcome, ShardfitError):

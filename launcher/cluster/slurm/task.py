@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import pickle
 import socket
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from launcher import signals
+from launcher.cluster.job_key import share_job_key
 from launcher.cluster.local import Assignment, Deliver, Rendezvous, host_store, launch
 from launcher.cluster.slurm.allocation import Allocation, Step, gpus_per_task, number
 from launcher.cluster.slurm.seating import Task, seat
@@ -22,6 +22,7 @@ from launcher.errors import RunFailed, ShardfitError, first_line
 from launcher.events import Notify
 from launcher.hardware.host import usable_cores
 from launcher.hardware.inventory import find_hardware
+from launcher.parallel.signing import signed, verified
 from launcher.request import Request
 from launcher.units import number_ranges
 
@@ -42,6 +43,9 @@ def run_as_task(
         store = _store(host, port, step.node == step.local_task == 0, patience)
     rendezvous = Rendezvous(store, host, port, f"shardfit/{allocation.id}.{step.id}/{next(_runs)}")
     try:
+        with signals.interruptible():
+            wait_for = partial(_wait_for_tasks, rendezvous.keys, step, patience)
+            share_job_key(rendezvous.keys, request, step.task == 0, step.tasks, wait_for)
         hardware, seats = seat(_everyones(_own_task(request, step), rendezvous, step, patience))
         launch(Assignment(request, hardware), seats[step.task], rendezvous, notify)
         return rendezvous.outcome()
@@ -95,17 +99,23 @@ def _own_task(request: Request, step: Step) -> Task | ShardfitError:
     return Task(step.node, node, usable_cores(), number("SLURM_GPUS_ON_NODE") if is_bound else 0)
 
 
+def _wait_for_tasks(store: dist.Store, step: Step, patience: float, *keys: str) -> None:
+    """Wait for keys of the store, which come only if every task has joined."""
+    store.set(f"joined/{step.task}", "")
+    if not _wait(partial(store.check, list(keys)), patience):
+        missing = [task for task in range(step.tasks) if not store.check([f"joined/{task}"])]
+        raise RunFailed(
+            f"of srun's {step.tasks} tasks, {number_ranges(missing) or 'some'} did not join in {patience:g} s. Each "
+            "has to run the same command."
+        )
+
+
 def _everyones(own: Task | ShardfitError, rendezvous: Rendezvous, step: Step, patience: float) -> list[Task]:
     keys = [f"task/{task}" for task in range(step.tasks)]
-    rendezvous.keys.set(keys[step.task], pickle.dumps(own))  # type: ignore[arg-type]
+    rendezvous.keys.set(keys[step.task], signed(own))  # type: ignore[arg-type]
     with signals.interruptible():
-        if not _wait(partial(rendezvous.keys.check, keys), patience):
-            missing = [task for task, key in enumerate(keys) if not rendezvous.keys.check([key])]
-            raise RunFailed(
-                f"of srun's {step.tasks} tasks, {number_ranges(missing)} did not join in {patience:g} s. Each has to "
-                "run the same command."
-            )
-    tasks = [pickle.loads(value) for value in rendezvous.keys.multi_get(keys)]
+        _wait_for_tasks(rendezvous.keys, step, patience, *keys)
+    tasks = [verified(value) for value in rendezvous.keys.multi_get(keys)]
     for task in tasks:
         if isinstance(task, ShardfitError):
             raise task

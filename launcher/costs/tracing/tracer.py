@@ -1,5 +1,6 @@
 """Tracing the real training model on fake tensors, forward and backward, with one layer of each kind."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -196,9 +197,11 @@ class Tracer:
             parameter = replace_parameter(self._training_model.model, self._aliases[name], fake, stored.requires_grad)
             if stored.requires_grad:
                 self._trainable[name] = parameter
-                parameter.register_post_accumulate_grad_hook(
-                    lambda done: self._recorder.gradient_finished(done.numel() * done.element_size())
-                )
+                # Python cannot collect a cycle that passes through such a hook, so it holds the tracer weakly.
+                parameter.register_post_accumulate_grad_hook(partial(Tracer._note_gradient, weakref.proxy(self)))
+
+    def _note_gradient(self, parameter: Tensor) -> None:
+        self._recorder.gradient_finished(parameter.numel() * parameter.element_size())
 
     def _drop_gradients(self) -> None:
         for parameter in self._trainable.values():  # `zero_grad` would walk every module of a deep model.

@@ -1,4 +1,7 @@
-"""`data.system_prompt`: for the conversations that have no system turn, in training and in the saved template."""
+"""`data.system_prompt` and `data.template_args`: in training, and as the defaults of the template that is saved.
+
+What is added to a template uses only literals, `if` and `set`, so that llama.cpp's Jinja runs it too.
+"""
 
 import copy
 import json
@@ -11,13 +14,18 @@ from launcher.data.chat.template import DIALECTS, ChatTemplate
 from launcher.data.examples import Conversation
 from launcher.recipe.schema import DataSection
 
-_WHERE_ABSENT = "{%- if messages and messages[0]['role'] not in ('system', 'developer') %}{%- set messages = "
-# What the turns become, with the prompt for {0}. The last is for a template that has no system turn.
+# Some models have several templates, by name.
+Template = str | dict[str, str]
+
+_WHERE_ABSENT = "{%- if messages and messages[0]['role'] not in ['system', 'developer'] %}{%- set messages = "
+_END = " %}{%- endif %}"
+# What the turns become, with the prompt for PROMPT. The last is for a template that has no system turn.
 _REWRITES = (
-    "[dict(role='system', content={0})] + messages",
-    "[dict(role='system', content=[dict(type='text', text={0})])] + messages",
-    "[dict(messages[0], content={0} + '\\n\\n' + messages[0]['content'])] + messages[1:]",
+    "[{'role': 'system', 'content': PROMPT}] + messages",
+    "[{'role': 'system', 'content': [{'type': 'text', 'text': PROMPT}]}] + messages",
+    "[{'role': 'user', 'content': PROMPT + '\\n\\n' + messages[0]['content']}] + messages[1:]",
 )
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 _TURNS = [{"role": role, "content": f"Turn {at}."} for at, role in enumerate(("user", "assistant", "user"))]
 
 
@@ -28,17 +36,69 @@ def with_system_prompt(conversation: Conversation, prompt: str | None) -> Conver
     return replace(conversation, messages=messages, replies=[turn + 1 for turn in conversation.replies])
 
 
-def template_with_system_prompt(tokenizer: Any, data: DataSection) -> str | dict[str, str] | None:
+def template_with_system_prompt(tokenizer: Any, template: Template, data: DataSection) -> Template | None:
     """Make a template that adds the prompt itself, as training did. None if this one cannot be made to."""
+    trial, plain = copy.copy(tokenizer), without_system_prompt(template)
+    trial.chat_template = plain
     conversation = with_system_prompt(Conversation([*_TURNS, _TURNS[1]], None, [1, 3]), data.system_prompt)
-    trained, own = Rendering.of(ChatTemplate(tokenizer, data), conversation, set()).text, tokenizer.chat_template
-    trial = copy.deepcopy(tokenizer)
+    trained = Rendering.of(ChatTemplate(trial, data), conversation, set()).text
     for rewrite in _REWRITES:
-        # Jinja reads a JSON string as the same text, so nothing in the prompt is run.
-        prelude = _WHERE_ABSENT + rewrite.format(json.dumps(data.system_prompt, ensure_ascii=False)) + " %}{%- endif %}"
-        trial.chat_template = {name: prelude + own[name] for name in own} if isinstance(own, dict) else prelude + own
+        prelude = _WHERE_ABSENT + rewrite.replace("PROMPT", _literal(data.system_prompt)) + _END
+        trial.chat_template = _beginning_with(prelude, plain)
         for dialect in DIALECTS:
             with suppress(ValueError):
                 if ChatTemplate(trial, data).render(dialect.translate([*_TURNS, _TURNS[1]]), None) == trained:
                     return trial.chat_template
     return None
+
+
+def template_with_arguments(template: Template, arguments: dict[str, Any]) -> Template:
+    """Make a template that has these values for the variables which a request does not set."""
+    for name, value in arguments.items():
+        prelude = f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)}{_END}"
+        if name.isidentifier() and name in str(template) and prelude not in _default_of(template):
+            template = _beginning_with(prelude, without_system_prompt(template))
+    return template
+
+
+def system_prompt_in(template: Template | None) -> str | None:
+    """Read the prompt that `template_with_system_prompt` put into a template."""
+    return _split(_default_of(template))[0] if template else None
+
+
+def without_system_prompt(template: Template) -> Template:
+    if isinstance(template, dict):
+        return {name: _split(text)[1] for name, text in template.items()}
+    return _split(template)[1]
+
+
+def _split(template: str) -> tuple[str | None, str]:
+    """Give the prompt that a template was made to add, and the template without that."""
+    if template.startswith(_WHERE_ABSENT.partition("[0]")[0]) and _END in template:
+        opening, quote, rest = template.partition('"')
+        if "{%- set messages = [" in opening and _END not in opening:
+            with suppress(ValueError):
+                prompt, length = json.JSONDecoder(strict=False).raw_decode(quote + rest)
+                return prompt, rest[length - 1 :].partition(_END)[2]
+    return None, template
+
+
+def _default_of(template: Template) -> str:
+    return template.get("default", "") if isinstance(template, dict) else template
+
+
+def _beginning_with(prelude: str, template: Template) -> Template:
+    if isinstance(template, dict):
+        return {name: prelude + text for name, text in template.items()}
+    return prelude + template
+
+
+def _literal(value: Any) -> str:
+    """Write a value in Jinja. A text stays text, so nothing in it is run."""
+    if isinstance(value, str):
+        return f'"{value.translate(_ESCAPES)}"'
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_literal, value))}]"
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+    return "none" if value is None else json.dumps(value)

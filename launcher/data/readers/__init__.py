@@ -13,7 +13,7 @@ from pathlib import Path
 from launcher.data.columns import header_score
 from launcher.data.readers.arrow import hub_records, is_saved_data_set, parquet_records, saved_records
 from launcher.data.readers.json_files import json_records
-from launcher.data.readers.record import Record, kind_of
+from launcher.data.readers.record import Record, check_is_no_pointer, kind_of
 from launcher.data.readers.sniffing import examples_in_text
 from launcher.data.readers.tables import table_records
 from launcher.data.readers.text_files import is_text, text_records
@@ -63,6 +63,7 @@ class Reader:
             if not source.is_local:
                 yield from hub_records(source, min(filter(None, (source.limit, self.limit)), default=None))
             elif path.is_file():
+                check_is_no_pointer(path)
                 yield from self._file(path, source, self._kind(path, source))
             elif is_saved_data_set(path):
                 yield from saved_records(path, str(source.split))
@@ -90,6 +91,8 @@ class Reader:
             )
         left_out = []
         for file in files:
+            if is_data_set or kind_of(file) in (*_ALWAYS_EXAMPLES, ".txt", ".md"):
+                check_is_no_pointer(file)
             if is_data_set or kind_of(file) in _ALWAYS_EXAMPLES:
                 yield from self._file(file, source, kinds.get(file) or kind_of(file))
             elif _is_readable_text(file):

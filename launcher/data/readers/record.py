@@ -13,6 +13,7 @@ from launcher.recipe.files import text_encoding
 
 # Of one line, row or array element, so that a stray quote cannot swallow a whole file.
 MAX_RECORD_CHARACTERS = 2**28
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/v1"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,12 @@ class Record:
 def kind_of(file: Path) -> str:
     """Give a file's suffix, under any .gz."""
     return Path(file.name.lower().removesuffix(".gz")).suffix
+
+
+def check_is_no_pointer(file: Path) -> None:
+    with file.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise BadInput(f"{file} is a Git LFS pointer, and not the data. Clone its repository, and `git lfs pull`.")
 
 
 @contextmanager

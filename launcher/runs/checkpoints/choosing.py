@@ -1,6 +1,7 @@
 """Choosing the checkpoint that a command reads, and holding on to it, since a live run deletes its old ones."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -25,6 +26,10 @@ class CheckpointChoice:
     best: bool = False
     last: bool = False
 
+    def __post_init__(self) -> None:
+        if (self.step is not None) + self.best + self.last > 1:
+            raise BadInput("--step, --best and --last each choose a checkpoint. Give one of them.")
+
 
 class _Deleted(Exception):
     pass
@@ -33,8 +38,6 @@ class _Deleted(Exception):
 @contextmanager
 def held_checkpoint(run: Path, wanted: CheckpointChoice) -> Iterator[Checkpoint]:
     """Yield a checkpoint that is whole and stays so. `run` may also be one checkpoint's folder."""
-    if (wanted.step is not None) + wanted.best + wanted.last > 1:
-        raise BadInput("--step, --best and --last each choose a checkpoint. Give one of them.")
     for _ in range(_TRIES):
         with ExitStack() as holding:
             try:
@@ -71,9 +74,7 @@ def _newest(store: CheckpointStore, hold: Callable[[Path], Checkpoint]) -> Check
         return newest
     if not store.run.exists():
         raise BadInput(f"there is no folder {store.run}. `shardfit runs` lists the runs.")
-    if any((store.run / name).is_file() for name in ("config.json", "adapter_config.json")):
-        raise BadInput(f"{store.run} is a model, and not a run. Name the output.dir of the run that made it.")
-    raise BadInput(f"{store.run} has no whole checkpoint. Name a run folder that has saved one.")
+    raise BadInput(f"{store.run} has no whole checkpoint. Name a run that has saved one, or a model's folder.")
 
 
 def _result(store: CheckpointStore, newest: Checkpoint) -> int | None:
@@ -100,10 +101,8 @@ def _hold(holding: ExitStack, path: Path) -> Checkpoint:
     with suppress(OSError):
         if path.parent.name == "checkpoints":
             scratch = tempfile.TemporaryDirectory(prefix=HELD, dir=path.parent.parent, ignore_cleanup_errors=True)
-            (links := Path(holding.enter_context(scratch)) / path.name).mkdir()  # As deep, for relative paths.
-            for file in path.iterdir():
-                os.link(file, links / file.name)
-            held = links
+            links = Path(holding.enter_context(scratch)) / path.name  # As deep, for relative paths.
+            held = shutil.copytree(path, links, copy_function=os.link)
     if not path.exists():
         raise _Deleted
     return Checkpoint.verified(held)

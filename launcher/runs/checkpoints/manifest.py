@@ -4,12 +4,13 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from launcher.errors import BadInput, first_line
-from launcher.plans import Choice, Precision, with_savings_as_flags
+from launcher.plans import Choice, Precision
+from launcher.runs.upgrade import upgraded_manifest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAME = "checkpoint.json"
 MAX_BYTES = 2**26
 
@@ -34,6 +35,8 @@ class DataPlace(_Part):
     batch: int
     tokens: str
     has_conversations: bool
+    # Whether an earlier release made the tokens, so that the same data may now rightly give others.
+    may_be_outdated: bool = False
 
 
 class Manifest(_Part):
@@ -50,25 +53,14 @@ class Manifest(_Part):
     precision: Precision
     choice: Choice
     settings: dict[str, Any]
-    # The version of the defaults that the run began under.
-    defaults: int = 1
+    # The loss of the first step, by which the result is judged.
+    first_loss: float | None = None
     # The evaluation losses so far by their step, and the step that is kept for having the least.
     evaluations: dict[int, float] = {}
     best: int | None = None
     # Of the trainable parameters.
     shapes: dict[str, tuple[int, ...]]
     files: Annotated[dict[Annotated[str, Field(pattern=r"^rank\d+\.safetensors$")], FileEntry], Field(min_length=1)]
-
-    @field_validator("choice", mode="before")
-    @classmethod
-    def _savings_from_flags(cls, stored: Any) -> Any:
-        is_read = isinstance(stored, dict)
-        return stored | {"savings": sorted(key for key in stored if stored[key] is True)} if is_read else stored
-
-    @field_serializer("choice")
-    def _savings_as_flags(self, choice: Choice) -> dict[str, Any]:
-        layout = {name: degree for name, degree in vars(choice.layout).items() if name != "expert" or degree > 1}
-        return with_savings_as_flags(choice.as_fields()) | {"layout": layout}
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -81,7 +73,7 @@ def read_manifest(folder: Path) -> Manifest:
             raise BadInput(
                 f"{file} has version {content['version']}; this shardfit reads up to {FORMAT_VERSION}. Upgrade it."
             )
-        return Manifest.model_validate(content)
+        return Manifest.model_validate(upgraded_manifest(content, folder) if content["version"] == 1 else content)
     except FileNotFoundError:
         raise Damaged(f"{NAME} is missing") from None
     except OSError as error:

@@ -56,9 +56,7 @@ def _scales_key(shard: OptimizerShard, number: int) -> str:
     return f"scales{number}/{_plain(first.name)}/{first.start}/{first.offset}/{shard.tensor.numel()}"
 
 
-def pieces_of(
-    shard: OptimizerShard, shapes: dict[str, tuple[int, ...]], optimizer: OptimizerSection
-) -> Iterator[Piece]:
+def pieces_of(shard: OptimizerShard, optimizer: OptimizerSection) -> Iterator[Piece]:
     readers: dict[str, Callable[[int, int], Tensor]] = {
         "weights": lambda start, stop: shard.weights(start, stop).float()
     }
@@ -67,16 +65,16 @@ def pieces_of(
     for number in MOMENTS[optimizer.name]:
         readers[f"moment{number}"] = partial(shard.moment, number)
         if (scales := shard.scales(number)) is not None:
-            yield Piece(_scales_key(shard, number), len(scales), range(len(scales)), scales.detach)
+            yield Piece(_scales_key(shard, number), range(len(scales)), scales.detach)
     for segment in shard.segments:
         name = _plain(segment.name)
         if MOMENTS[optimizer.name]:
-            yield Piece(f"updates/{name}", 1, range(1), partial(torch.full, (1,), float(shard.updates)))
+            yield Piece(f"updates/{name}", range(1), partial(torch.full, (1,), float(shard.updates)))
         for done in range(0, segment.length, _PIECE_ELEMENTS):
             length, start, at = min(_PIECE_ELEMENTS, segment.length - done), segment.start + done, segment.offset + done
             for kind, read in readers.items():
                 elements = range(start, start + length)
-                yield Piece(f"{kind}/{name}", math.prod(shapes[name]), elements, partial(read, at, at + length))
+                yield Piece(f"{kind}/{name}", elements, partial(read, at, at + length))
 
 
 def restore(
@@ -133,3 +131,12 @@ class TrainedValues(InitialValues):
         chosen, width = range(shape[0] if shape else 1)[rows], math.prod(shape[1:])
         flat = self.saved.read(f"weights/{_plain(name)}", range(chosen.start * width, chosen.stop * width))
         return flat.view(len(chosen), *shape[1:]) if shape else flat[0]
+
+
+def values_of(
+    spec: ModelSpec, model: Any, files: list[Path], checkpoint: Checkpoint | None, seed: int, device: torch.device
+) -> InitialValues:
+    """Read a model's tensors as they are in a checkpoint, or without one as a run begins with them."""
+    if checkpoint:
+        return TrainedValues(spec, model, files, checkpoint, device)
+    return InitialValues(spec, model, files, seed, device)

@@ -15,6 +15,7 @@ from launcher.disk import replace_file, sync
 from launcher.errors import BadInput, RunFailed
 from launcher.runs.checkpoints.manifest import NAME, Damaged, Manifest, read_manifest
 from launcher.runs.checkpoints.storage import SavedTensors, checksum
+from launcher.runs.start import Start
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ _READERS = 16
 # How the folders begin in which `choosing.py` holds a checkpoint while it is read.
 HELD = ".reading-"
 _LONGEST_READ_SECONDS = 24 * 3600
+_OF_A_CHECKPOINT = re.compile(r"rank\d+\.safetensors|checkpoint\.json|recipe\.yaml|start")
 
 
 @dataclass(frozen=True)
@@ -74,11 +76,20 @@ class CheckpointStore:
 
     def draft(self, step: int, token: str) -> Path:
         """Name a new folder to save into. To an NFS client, a name used before may still mean the renamed folder."""
-        return self.run / f".checkpoint-{step}-{token}.new"
+        return self._same_disk / f".checkpoint-{step}-{token}.new"
+
+    @property
+    def _same_disk(self) -> Path:
+        """The folder for what is renamed into checkpoints/ or out of it, which may have been moved to another disk."""
+        return self.path if self.path.is_symlink() or self.path.is_mount() else self.run
 
     @property
     def _bin(self) -> Path:
-        return self.run / ".checkpoint.old"
+        return self._same_disk / ".checkpoint.old"
+
+    @property
+    def damaged(self) -> Path:
+        return self._same_disk / "damaged"
 
     def by_step(self) -> dict[int, Path]:
         """List the checkpoints by their step, the newest first."""
@@ -101,11 +112,11 @@ class CheckpointStore:
         return None
 
     def _set_aside(self, path: Path) -> Path:
-        (self.run / "damaged").mkdir(exist_ok=True)
-        return path.rename(Path(tempfile.mkdtemp(prefix=f"{path.name}-", dir=self.run / "damaged")))
+        self.damaged.mkdir(exist_ok=True)
+        return path.rename(Path(tempfile.mkdtemp(prefix=f"{path.name}-", dir=self.damaged)))
 
     def held_bytes(self) -> int:
-        return sum(file.stat().st_size for file in self.path.glob("step-*/*"))
+        return sum(file.stat().st_size for file in self.path.glob("step-*/rank*.safetensors"))
 
     def adopt(self, draft: Path, manifest: Manifest, keep: int) -> None:
         """Make a checkpoint of `draft`, where each rank has written its file. Delete the oldest, but not the best."""
@@ -117,6 +128,7 @@ class CheckpointStore:
             ) from None
         shutil.copyfile(self.run / "recipe.yaml", draft / "recipe.yaml")
         sync(draft / "recipe.yaml")
+        Start.within(self.run).link_into(draft)
         replace_file(draft / NAME, manifest.model_dump_json(indent=1) + "\n")
         sync(draft)
         self.path.mkdir(exist_ok=True)
@@ -124,21 +136,31 @@ class CheckpointStore:
         sync(self.path)
         for step, old in list(self.by_step().items())[keep:]:
             if step != manifest.best:
-                self._delete(old)
+                self.delete(old)
 
     def clear_up(self) -> None:
         """Delete what a save that was cut off has left, and what a reader that was killed long ago held on to."""
         held = [
             path for path in self.run.glob(f"{HELD}*") if time.time() - path.stat().st_mtime > _LONGEST_READ_SECONDS
         ]
-        for leftover in (*self.run.glob(".checkpoint*.new"), self._bin, *held):
+        for leftover in (*self._same_disk.glob(".checkpoint*.new"), self._bin, *held):
             shutil.rmtree(leftover, ignore_errors=True)
 
     def empty(self) -> None:
-        if self.path.exists():
-            self._delete(self.path)
+        for path in self.by_step().values():
+            self.delete(path)
 
-    def _delete(self, path: Path) -> None:
+    def own_files(self, path: Path) -> list[Path]:
+        files = (file for file in path.rglob("*") if file.is_file())
+        return [file for file in files if _OF_A_CHECKPOINT.fullmatch(file.relative_to(path).parts[0])]
+
+    def delete(self, path: Path) -> None:
+        """Delete a checkpoint. Whatever the user has put into its folder moves to one beside it."""
+        if others := [entry for entry in path.iterdir() if not _OF_A_CHECKPOINT.fullmatch(entry.name)]:
+            kept = Path(tempfile.mkdtemp(prefix=f"from-{path.name}-", dir=self.path))
+            for entry in others:
+                entry.rename(kept / entry.name)
+            log.info("The files that were added to %s are now in %s.", path, kept)
         # Under a name of its own, since NFS cannot remove a file that `export` still has open.
         self._bin.mkdir(exist_ok=True)
         path.rename(tempfile.mkdtemp(dir=self._bin))

@@ -1,4 +1,4 @@
-"""A checkpoint's weights, one whole tensor at a time, with or without the adapter merged in."""
+"""A trained model's weights, one whole tensor at a time, with or without the adapter merged in."""
 
 from typing import Any
 
@@ -7,27 +7,35 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from launcher.hardware.devices import DTYPES
 from launcher.model.adapters import stock_name
 from launcher.model.builder import build_model
 from launcher.model.dora import MAGNITUDE, row_norms
 from launcher.model.experts.lora import adapted_projections, factor_name, merged_weight
 from launcher.model.formats.modules import weight_formats
 from launcher.model.spec import ModelSpec
-from launcher.runs.checkpoints.state import TrainedValues
+from launcher.runs.checkpoints.state import values_of
 from launcher.runs.checkpoints.store import Checkpoint
 
 
-class CheckpointWeights:
-    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint) -> None:
+class TrainedWeights:
+    """Reads them from a checkpoint, or without one from the files of `spec`. `dtype` is what training computed in."""
+
+    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint | None, dtype: torch.dtype) -> None:
         self._published = spec.published()
-        self._model: Any = build_model(spec, DTYPES[checkpoint.manifest.precision])
-        files = spec.source.weight_files()
-        self._values = TrainedValues(spec, self._model, files, checkpoint, torch.device("cpu"))
+        self._model: Any = build_model(spec, dtype)
+        self._values = values_of(spec, self._model, spec.source.weight_files(), checkpoint, 0, torch.device("cpu"))
         self._buffers = dict(self._model.named_buffers())
         self._formats = weight_formats(self._model)
         self._factors = {name: one.factors for name, (_, one) in adapted_projections(self._model).items()}
         self._wrapped = {stock_name(name): name for name, _ in self._model.named_parameters()}
+
+    def is_changed(self, name: str) -> bool:
+        """Say whether training may have changed a tensor of the stock model, or does once the adapter is merged."""
+        if name not in self._wrapped:
+            return False
+        owner = self._model.get_submodule(name.rpartition(".")[0])
+        is_adapted = name in self._factors or isinstance(owner, LoraLayer)
+        return is_adapted or self._model.get_parameter(self._wrapped[name]).requires_grad
 
     def trained(self, name: str) -> Tensor:
         return self._values.buffer(name, self._buffers[name]) if name in self._buffers else self._values.parameter(name)

@@ -1,0 +1,105 @@
+"""`shardfit clean`: freeing what a finished run needs only to be trained on: its checkpoints and earlier results."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from launcher import model_files
+from launcher.digests import base_digest
+from launcher.errors import BadInput
+from launcher.result_record import ResultRecord, read_result_record
+from launcher.runs.folder import RunFolder
+from launcher.runs.lock import RunLock
+from launcher.runs.record import earlier_results
+from launcher.runs.start import Start
+
+log = logging.getLogger(__name__)
+
+
+def clean_run(path: Path, is_dry_run: bool) -> dict[str, Any]:
+    folder = RunFolder(path)
+    if not (path / "run.json").is_file():
+        raise BadInput(f"{path} is not a run folder. `shardfit runs` lists the runs.")
+    with RunLock() as lock:
+        lock.acquire(path)
+        _check_result_is_whole(folder)
+        store = folder.checkpoints
+        checkpoints = list(store.by_step().values())
+        damaged = sorted(store.damaged.glob("step-*"))
+        results = {result: _own_files(result) for result in earlier_results(path) if not _is_in_use(result, path)}
+        files = [file for checkpoint in (*checkpoints, *damaged) for file in store.own_files(checkpoint)]
+        freed = _freed_bytes([*files, *(file for own in results.values() for file in own)])
+        if not is_dry_run:
+            store.clear_up()
+            for checkpoint in (*checkpoints, *damaged):
+                store.delete(checkpoint)
+            for result, own in results.items():
+                _delete_result(result, own)
+    removed = [*checkpoints, *damaged, *(result for result, own in results.items() if own)]
+    return {"version": 1, "ok": True, "run": str(path), "freed_bytes": freed, "removed": list(map(str, removed))}
+
+
+def _check_result_is_whole(folder: RunFolder) -> None:
+    run = folder.record() or {}
+    if not run["finished"]:
+        raise BadInput(
+            f"the run in {folder.path} is not finished, so it needs its checkpoints. Finish it with `shardfit train "
+            f"{folder.path}`, or delete the folder."
+        )
+    record = read_result_record(folder.model)
+    weights = {name: size for name, size in record.files.items() if name.endswith(".safetensors")} if record else {}
+    is_whole = all(
+        (folder.model / name).is_file() and (folder.model / name).stat().st_size == size
+        for name, size in weights.items()
+    )
+    if not is_whole or not any(folder.model.glob("*.safetensors")):
+        raise BadInput(
+            f"{folder.model} is gone or incomplete, so the checkpoints are all that is left of this run. Export it, "
+            "and then delete the folder."
+        )
+
+
+def _is_in_use(result: Path, run: Path) -> bool:
+    """Say whether an earlier result is the base of this run, or of one beside it."""
+    if not (result / model_files.CONFIG).is_file():
+        return False
+    for other in sorted(file.parent for file in run.parent.glob("*/run.json")):
+        with suppress(BadInput):
+            record = read_result_record(Start.within(other).result)
+            if record and Path(record.base.name).parent == run and record.base.digest == base_digest(result):
+                log.info("%s is kept, since it is the base of %s.", result, other)
+                return True
+    return False
+
+
+def _own_files(result: Path) -> list[Path]:
+    """List the files that shardfit wrote there, less any that have been edited."""
+    if record := read_result_record(result):
+        files = [file for file in result.rglob("*") if file.is_file() and not file.is_symlink()]
+        own = [file for file in files if record.files.get(str(file.relative_to(result))) == file.stat().st_size]
+        return [*own, result / ResultRecord.FILE]
+    if not model_files.is_adapter_folder(result) and not (result / model_files.CONFIG).is_file():
+        return []
+    weights = [*model_files.weights_and_config(result), *model_files.adapter_files(result)]
+    return [*weights, *result.glob("model.safetensors.index.json"), *model_files.text_files(result)]
+
+
+def _delete_result(result: Path, files: list[Path]) -> None:
+    for file in files:
+        file.unlink()
+    for folder in sorted({result, *(file.parent for file in files)}, reverse=True):
+        with suppress(OSError):
+            folder.rmdir()
+    if files and result.exists():
+        log.info("%s still has the files that were edited or added there.", result)
+
+
+def _freed_bytes(files: Iterable[Path]) -> int:
+    """Add up the sizes of the files whose every hard link is among these."""
+    statuses = [file.lstat() for file in files]
+    links = Counter((status.st_dev, status.st_ino) for status in statuses)
+    sizes = {(one.st_dev, one.st_ino): one.st_size for one in statuses if links[one.st_dev, one.st_ino] == one.st_nlink}
+    return sum(sizes.values())

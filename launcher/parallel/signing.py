@@ -1,0 +1,46 @@
+"""Pickles that cross a socket. Unpickling runs code, so each is signed with a key that only this job's processes have.
+
+A launcher hands the key to the ranks that it starts. Processes that srun or torchrun started get it by a file, in
+`cluster/job_key.py`.
+"""
+
+import hmac
+import os
+import pickle
+import secrets
+from typing import Any
+
+from launcher.errors import RunFailed
+
+KEY_VARIABLE = "SHARDFIT_JOB_KEY"
+_SIGNATURE_BYTES = 32
+_key = os.environ.get(KEY_VARIABLE) or secrets.token_hex(32)
+
+
+def job_key() -> str:
+    return _key
+
+
+def use_job_key(key: str) -> None:
+    global _key
+    _key = key
+
+
+def signed(value: Any) -> bytes:
+    content = pickle.dumps(value)
+    return _signature(content) + content
+
+
+def verified(message: bytes) -> Any:
+    """Unpickle what `signed` made, in any process of this job."""
+    signature, content = message[:_SIGNATURE_BYTES], message[_SIGNATURE_BYTES:]
+    if not hmac.compare_digest(signature, _signature(content)):
+        raise RunFailed(
+            "a message to this job was not signed by one of its processes, so it was not read. Another job may be "
+            f"using its port: set MASTER_PORT to a free one. If you set {KEY_VARIABLE}, it must be alike on all nodes."
+        )
+    return pickle.loads(content)
+
+
+def _signature(content: bytes) -> bytes:
+    return hmac.digest(_key.encode(), content, "sha256")

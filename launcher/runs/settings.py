@@ -1,0 +1,54 @@
+"""Comparing a stored run's settings with a recipe's, so that a run is found again and keeps what it began with."""
+
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import BadInput
+from launcher.recipe.saved import default_settings, flat_settings
+from launcher.recipe.schema import LAYOUT_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe
+from launcher.runs.upgrade import upgraded_settings
+
+_NEVER_DEFAULTED = ("model.name", "model.adapter", *SOURCE_KEYS, *LAYOUT_KEYS)
+
+
+def differences(stored: dict[str, Any], now: dict[str, Any], recipe: Recipe) -> dict[str, tuple[Any, Any]]:
+    """Map each setting that differs to its stored value and its value now.
+
+    A key that the run's release did not have counts as at its default. Keys without a dot are digests of the data.
+    """
+    values = flat_settings(recipe)
+    stored = upgraded_settings(stored, now, {key: values[key] for key in MAYBE_PATH_KEYS if values.get(key)})
+    if newer_keys := [key for key in now if key in values and key not in stored]:
+        defaults = default_settings(recipe)
+        stored |= {key: defaults[key] for key in newer_keys}
+    keys = sorted({*now, *(key for key in stored if "." not in key)})
+    return {key: (stored.get(key), now.get(key)) for key in keys if stored.get(key) != now.get(key)}
+
+
+def check_same_settings(place: Path, stored: dict[str, Any], now: dict[str, Any], recipe: Recipe, advice: str) -> None:
+    if found := differences(stored, now, recipe):
+        lines = [f"{key}: {before!r:.200} there, {after!r:.200} now" for key, (before, after) in found.items()]
+        raise BadInput("\n  ".join([f"{place} holds a run with other settings.", *lines, advice]))
+
+
+def defaulted_values(asked: Recipe, resolved: Recipe, before: dict[str, Any]) -> dict[str, Any]:
+    """List the values that the user left to us, in the recipe as `asked` or, as `before` has it, at the run's start."""
+    return {
+        key: value
+        for key, value in flat_settings(resolved).items()
+        if key not in _NEVER_DEFAULTED and (key not in asked.written or (key in before and before[key] == value))
+    }
+
+
+def values_to_keep(record: dict[str, Any], asked: Recipe, resolved: Recipe) -> dict[str, Any]:
+    """List the values that a run began with, where the user left them to us and we would now choose otherwise."""
+    now = flat_settings(resolved)
+    kept = {
+        key: value
+        for key, value in record["defaulted"].items()
+        if key not in asked.written and key in now and now[key] != value
+    }
+    adapter = record["settings"].get("model.adapter")
+    if isinstance(adapter, str) and adapter.startswith(f"{asked.model.adapter}@") and adapter != now["model.adapter"]:
+        kept["model.adapter"] = adapter  # The commit of one on the Hub.
+    return kept

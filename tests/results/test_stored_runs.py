@@ -1,0 +1,53 @@
+"""Runs that earlier releases stored resume by their own commands, and export. The fixtures are never made again.
+
+Each stopped after step 2 of 4. `commands.json` has its overrides, and the losses of the same run left unbroken.
+"""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import launcher
+from tests.support import reference, results, tiny
+from tests.support.resuming import FIXTURES
+
+pytestmark = pytest.mark.slow
+STORED = [
+    (release, name)
+    for release in ("format-1-b669aee", "format-2")
+    for name in ("chat", "dpo", "mixture")
+    if (FIXTURES / release).exists()
+]
+IDS = torch.arange(3, 20)[None]
+
+
+@pytest.mark.parametrize(("release", "name"), STORED)
+def test_it_exports_and_goes_on_as_if_unbroken(here, monkeypatch, messages, release, name):
+    monkeypatch.chdir(stored := shutil.copytree(FIXTURES / release, here / "stored"))
+    monkeypatch.setenv("SHARDFIT_RUNS", str(stored / "runs"))
+    case = json.loads((stored / "commands.json").read_text())[name]
+    run, base = stored / case["run"], f"model.name={case['base']}"
+    halfway = launcher.export(run, "halfway", [base], merge=True)
+    assert reference.load(halfway)(IDS).logits[0, -1, :8].tolist() == pytest.approx(case["logits"], abs=1e-4)
+
+    assert launcher.train(None, case["overrides"], cpu_ranks=1) == run
+    assert "Resuming after step 2" in messages.text and "earlier release" not in messages.text
+    losses = [line["loss"] for line in tiny.read_jsonl(run / "metrics.jsonl")]
+    assert losses == pytest.approx(case["losses"], abs=1e-5)
+    merged = reference.load(launcher.export(run, "merged", merge=True))
+    torch.testing.assert_close(
+        merged(IDS).logits, results.load_by_card(run / "model")[0](IDS).logits, atol=1e-4, rtol=0
+    )
+
+
+def test_a_finished_adapter_of_format_1_is_continued_whole_and_merged_without_its_checkpoints(here, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1-b669aee", here / "stored"))
+    launcher.clean("first")
+    expected = results.reported_loss("first")
+    merged = launcher.export("first", "merged", ["model.name=base"], merge=True)
+    assert results.loss_of(*results.load_by_card(merged)) == pytest.approx(expected, abs=1e-5)
+    assert "dict(" not in (merged / "chat_template.jinja").read_text()
+    second = results.train("model.name=base", "model.adapter=first", "output.dir=second")
+    assert results.first_loss(second) == pytest.approx(expected, abs=1e-5)
