@@ -90,7 +90,7 @@ class ModelFolderWriter:
         keys = keys_for_peft(self._spec.published(), config, [saved_name(name) for name in self._names])
         writer = TensorWriter(folder, "adapter_model", math.inf, header_room(keys.values()))
         for name in self._names:
-            tensor = self._checked(name, read(name))
+            tensor = self._checked(name, read(name).cpu())
             writer.add(keys[saved_name(name)], factors[name].to_peft(tensor) if name in factors else tensor)
         writer.finish()
         config, repository = config_for_servers(config), self._spec.source.repository

@@ -106,7 +106,6 @@ class JobInputs:
         examples = survey_data(self.recipe, self.spec)
         self._contents = data_settings(survey for _, survey in examples)
         folder = self.folder()
-        folder.check_inputs_are_safe(self.recipe)
         begun = (
             folder.record() if (folder.path / "run.json").exists() and not wants_restart(self.request, folder) else None
         )

@@ -85,6 +85,7 @@ def _plan(request: Request, hardware: Hardware, tokenize: bool, is_dry_run: bool
     decision = inputs.decision(hardware)
     corpus = inputs.read_data(tokenize)
     folder = inputs.folder()
+    folder.check_inputs_are_safe(inputs.recipe)
     if not request.restart and folder.is_finished(inputs.settings, inputs.steps, inputs.recipe):
         log.info("%s is already finished. To train it again, add --restart.", folder.path)
         return folder.path

@@ -77,6 +77,7 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
     settings, steps = inputs.settings, inputs.steps or 0
 
     folder = inputs.folder()
+    folder.check_inputs_are_safe(recipe)
     restart, resumed = wants_restart(request, folder), None
     if not restart and folder.is_finished(settings, steps, recipe):
         log.info("This run is already finished. To train it again, add --restart.")

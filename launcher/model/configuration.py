@@ -143,7 +143,8 @@ def scaling_to_reach(config: Any, times: int) -> str:
         return f"{{rope_type:yarn,factor:{times}}}"
     length = own.get("original_max_position_embeddings") or round(config.max_position_embeddings / own["factor"])
     factor = config.max_position_embeddings * times / length
-    return f"{{rope_type:{'linear' if kind == 'linear' else 'yarn'},factor:{factor:g},original_max_position_embeddings:{length}}}"
+    kind = "linear" if kind == "linear" else "yarn"
+    return f"{{rope_type:{kind},factor:{factor:g},original_max_position_embeddings:{length}}}"
 
 
 def rotary_follows_length(config: Any) -> bool:

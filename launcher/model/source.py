@@ -33,6 +33,14 @@ _OPTIONAL_TOKENIZER_FILES = (
 )
 
 
+_absent: set[tuple["Repository", str]] = set()
+
+
+def _status(error: BaseException | None) -> int | None:
+    """Give the HTTP status of an error of the Hub's library, if a server answered."""
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
 class NoTokenizer(BadInput):
     pass
 
@@ -100,20 +108,27 @@ class Repository:
             path = Path(self.name) / filename
             return path if path.is_file() else None
         with self.reading(filename):
-            is_pinned = bool(re.fullmatch("[0-9a-f]{40}", self.revision or ""))
-            cached = hub.try_to_load_from_cache(self.name, filename, revision=self.revision) if is_pinned else None
-            if cached is not None and not isinstance(cached, str):  # The cache remembers a 404.
+            if self._is_known_to_lack(filename):
                 return None
             try:
                 return Path(
                     hub.hf_hub_download(self.name, filename, revision=self.revision, local_files_only=self.is_offline)
                 )
             except hub_errors.EntryNotFoundError as error:
-                if isinstance(error, hub_errors.LocalEntryNotFoundError) and (
-                    must_know or not self.uses_only_the_cache
-                ):
+                # The library raises the local kind for an outage too, and for a mirror's plain 404.
+                is_local_kind = isinstance(error, hub_errors.LocalEntryNotFoundError)
+                if not is_local_kind or _status(error.__cause__) == 404:
+                    _absent.add((self, filename))
+                elif must_know or not self.uses_only_the_cache:
                     raise
                 return None
+
+    def _is_known_to_lack(self, filename: str) -> bool:
+        """Say whether the Hub has already answered 404 for this commit, to this process or to an earlier one."""
+        if not re.fullmatch("[0-9a-f]{40}", self.revision or ""):
+            return False
+        cached = hub.try_to_load_from_cache(self.name, filename, revision=self.revision)
+        return (self, filename) in _absent or not (cached is None or isinstance(cached, str))
 
     def top_files(self) -> list[str]:
         """Name the files at the top of a pinned repository. Offline, those in the cache."""
@@ -158,7 +173,7 @@ class Repository:
         try:
             hub.get_hf_file_metadata(hub.hf_hub_url(self.name, filename, revision=self.revision))
         except Exception as error:  # The kinds depend on the library's HTTP client. Any answer has a response.
-            status = getattr(getattr(error, "response", None), "status_code", None)
+            status = _status(error)
             if status in (None, 401, 403):
                 reason = "denies access" if status else "cannot be reached"
                 log.info("The hub %s, so %s comes from the cache.", reason, self.name)

@@ -79,7 +79,7 @@ class RunFolder:
 
     def check_inputs_are_safe(self, recipe: Recipe) -> None:
         """Refuse a recipe whose model, adapter, template or data lies where this run writes."""
-        data = recipe.data
+        has_begun, data = bool(self.record()), recipe.data
         inputs = [(key, getattr(getattr(recipe, key.split(".")[0]), key.split(".")[1])) for key in MAYBE_PATH_KEYS]
         inputs += [("data.path", source.path) for source in data.sources(data.path)]
         inputs += [("data.eval_path", source.path) for source in data.sources(data.eval_path)]
@@ -88,7 +88,7 @@ class RunFolder:
             is_local = isinstance(value, str) and value.startswith("/")
             if is_local and Path(value).resolve().is_relative_to((self.path / name).resolve()):
                 raise BadInput(f"{key}={value} is an input, and this run would replace it. Choose another output.dir.")
-        if self.start.path.exists() and not self.start.result.is_dir() and self.record():
+        if self.start.path.exists() and not self.start.result.is_dir() and has_begun:
             raise BadInput(f"this run would overwrite {self.start.path}, which no run wrote. Move that away.")
         if recipe.output.prompts and self.samples.exists() and not self._has_own_samples():
             raise BadInput(f"output.prompts would overwrite {self.samples}, which no run wrote. Move that file.")

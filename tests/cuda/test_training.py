@@ -25,6 +25,7 @@ DENSE = [
     Job("H100", 2, "llama", "strategy=pipeline method=full"),
     # The host waits for each gradient that it steps, but only copies follow.
     Job("A100", 1, "llama", "strategy=fsdp strategy.offload=optimizer"),
+    Job("A100", 1, "llama", "strategy=fsdp strategy.offload=all"),
     Job("H100", 1, "hybrid", "method=lora"),
     Job("B200", 2, "odd-vocabulary", "strategy=fsdp method=full objective=orpo"),
     Job("B200", 1, "llama", "method=lora method.dropout=0.1", length=20000, sequences=1),

@@ -49,10 +49,10 @@ def test_each_source_gets_its_share_and_no_example_is_lost_or_both_trained_on_an
 def test_only_the_ratio_of_weights_names_a_run():
     def identity(*weights):
         listed = ", ".join(f"{{path: a.csv, weight: {weight}}}" for weight in weights)
-        return decisive_settings(recipe_with(f"data.path=[{listed}]"), None)
+        return decisive_settings(recipe_with(f"data.path=[{listed}]"))
 
     assert identity(7, 3) == identity(0.7, 0.3) != identity(1, 1)
-    assert identity("null", "null") == decisive_settings(recipe_with(), None)
+    assert identity("null", "null") == decisive_settings(recipe_with())
 
 
 def test_weights_that_cannot_be_met_are_refused(tmp_path):

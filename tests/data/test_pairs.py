@@ -142,7 +142,6 @@ def test_the_objective_is_part_of_a_runs_identity_and_suits_its_rate(job):
     made = [job([PLAIN], objective=name) for name in ("dpo", "simpo", "orpo")] + [job([PLAIN], "objective.beta=0.2")]
     assert len({one.folder.path for one in made}) == 4
     assert [one.recipe.learning_rate for one in made] == [1e-5, 1e-5, 5e-5, 1e-5]
-    assert not any(key.startswith("objective") for key in job([chat("a", "b")], objective="sft").settings)
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,9 @@ def test_families_whose_adapters_vllm_would_miss_are_to_be_merged(tmp_path, arch
         tiny.save_model(tmp_path / "model", architecture),
         tiny.write_jsonl(tmp_path / "a.jsonl", tiny.documents(9)),
     )
-    assert expected in notes_of(prepare(model, data, f"method.experts={architecture != 'gpt2'}"))[0]
+    assert (
+        expected in notes_of(prepare(model, data, "data.max_length=9", f"method.experts={architecture != 'gpt2'}"))[0]
+    )
 
 
 def test_an_added_word_survives_decoding_without_special_tokens(base, data):

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -98,12 +99,12 @@ def test_the_command_scores_a_run_of_format_1_on_fewer_examples_than_ranks(run, 
 
 
 def test_without_held_out_data_it_asks_for_some(run):
-    with pytest.raises(BadInput, match=r"held no data out\. Add data\.path="):
+    with pytest.raises(BadInput, match=r"no held-out data is known for this model\. Add data\.path="):
         launcher.evaluate(run)
 
 
 def test_another_model_than_the_runs_is_refused(run, chat_model):
-    with pytest.raises(BadInput, match="Name the model that it was trained from"):
+    with pytest.raises(BadInput, match="is not what this run was trained with"):
         launcher.evaluate(run, [f"model.name={chat_model}"], data=tiny.documents(5), cpu_ranks=1)
 
 
@@ -118,5 +119,7 @@ def test_only_the_runs_own_split_passes_for_held_out(outcome):
 
 def test_a_deepspeed_file_for_training_is_left_out(tmp_path):
     (tmp_path / "recipe.yaml").write_text("model: {name: a}\nstrategy: {name: zero3, config: ds.json}")
-    strategy = evaluation_recipe(tmp_path / "recipe.yaml", ["data.path=org/data"], must_exist=True).strategy
+    strategy = evaluation_recipe(
+        partial(launcher.load_recipe, tmp_path / "recipe.yaml"), ["data.path=org/data"], must_exist=True
+    ).strategy
     assert (strategy.name, strategy.config) == ("zero3", None)

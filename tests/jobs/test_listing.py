@@ -63,9 +63,10 @@ def test_a_damaged_run_does_not_hide_the_others(folder):
 
 
 def test_a_sweeps_runs_are_named_by_their_values_in_the_list_and_in_the_report(folder, tmp_path):
-    settings = folder.record()["settings"]
+    stored = json.loads((folder.path / "run.json").read_text())
+    settings = stored["settings"]
     other = RunFolder(shutil.copytree(folder.path, folder.path.with_name("train-0000000b")))
-    other.write_json("run.json", other.record() | {"settings": settings | {"optimizer.lr": 0.5}})
+    other.write_json("run.json", stored | {"settings": settings | {"optimizer.lr": 0.5}})
 
     def names():
         listed = [run["name"] for run in launcher.list_runs(tmp_path)]
@@ -75,11 +76,9 @@ def test_a_sweeps_runs_are_named_by_their_values_in_the_list_and_in_the_report(f
         return listed
 
     assert names() == ["optimizer.lr=0.002", "optimizer.lr=0.5"]  # As for runs that do not know their sweep.
-    for one, (_, recipe) in zip(
-        (folder, other), sweep("train", [], ["model.name=a", "strategy=ddp,fsdp"]), strict=True
-    ):
-        one.claim(recipe, settings, 5, 2)
-        one.claim(launcher.load_recipe(None, ["model.name=a"]), settings, 5, 2)  # As the job that was submitted does.
+    for one, recipe in zip((folder, other), sweep("train", [], ["model.name=a", "strategy=ddp,fsdp"]), strict=True):
+        one.claim(recipe, settings, {}, 5)
+        one.claim(launcher.load_recipe(None, ["model.name=a"]), settings, {}, 5)  # As the job that was submitted does.
     assert names() == ["strategy=ddp", "strategy=fsdp"]
 
 

@@ -108,7 +108,7 @@ def test_the_script_passes_users_text_on_as_text_and_its_recipe_is_frozen(submit
     assert f"--output={run}/slurm-%j.log" in [
         word for line in submitted.script.splitlines()[1:12] for word in shlex.split(line[1:])
     ]
-    settings = decisive_settings(recipe, None)
+    settings = decisive_settings(recipe)
     template.write_text("changed")
 
     (tmp_path / "srun").write_text(f"#!{sys.executable}\nimport json, sys; print(json.dumps(sys.argv))")
@@ -117,7 +117,7 @@ def test_the_script_passes_users_text_on_as_text_and_its_recipe_is_frozen(submit
     file, *overrides = words[words.index("train") + 1 :]
     frozen = launcher.load_recipe(file, overrides)
     assert (frozen.strategy, frozen.train, frozen.output) == (recipe.strategy, recipe.train, recipe.output)
-    assert decisive_settings(frozen, None) == settings
+    assert decisive_settings(frozen) == settings
     assert frozen.portable_layout["strategy"]["name"] == "auto"
     assert not (tmp_path / "made").exists()
 

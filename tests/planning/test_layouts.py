@@ -158,4 +158,4 @@ def test_an_adapter_of_another_model_is_named(chat_model, tmp_path):
     adapter = tiny.save_adapter(tmp_path / "adapter", tiny.save_model(tmp_path / "other", "wide"))
     data = tiny.write_jsonl(tmp_path / "data.jsonl", tiny.documents(9))
     with pytest.raises(BadInput, match=r"does not fit this model: for .*gate_proj.lora_B"):
-        prepare(chat_model, data, f"model.adapter={adapter}")
+        prepare(chat_model, data, f"model.adapter={adapter}", "model.other_base=true")

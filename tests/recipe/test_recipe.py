@@ -3,6 +3,7 @@ from hydra import compose, initialize_config_dir
 
 from launcher import BadInput, load_recipe
 from launcher.optim.schedule import learning_rate
+from launcher.recipe.compose import amended
 from launcher.recipe.finding import bundled_names
 from launcher.recipe.saved import portable_yaml
 
@@ -143,7 +144,7 @@ def test_mistakes_are_named(load, text, overrides, complaint):
 def test_the_saved_recipe_keeps_the_result_and_leaves_out_the_command_lines_layout(load):
     overrides = ("strategy=fsdp", "train.micro_batch_size=2", "method=full", "output.dir=here", r"data.path=/\${a}")
     recipe = load(NAMED + "strategy: ring", *overrides)
-    again = load(portable_yaml(recipe, "abc123"))
+    again = load(portable_yaml(amended(recipe, ["model.revision=abc123"])))
     assert (again.strategy.name, again.train.micro_batch_size, again.output.dir) == ("ring", "auto", "auto")
     assert (again.method.name, again.optimizer.lr, again.model.revision) == ("full", 2e-5, "abc123")
     assert again.data == recipe.data

@@ -17,6 +17,7 @@ from launcher import BadInput, load_recipe
 from launcher.cli.main import app
 from launcher.recipe.compose import amended
 from launcher.recipe.sweep import sweep
+from launcher.runs.sweeps import in_their_own_folders
 from tests.support import tiny
 from tests.support.in_process import prepare
 
@@ -178,18 +179,21 @@ def test_a_runs_recipe_records_what_made_it_and_notices_other_data(chat_model, t
 
 def test_a_sweep_is_hydras_and_gives_each_run_its_own_folder(tmp_path):
     runs = sweep("mine", [], ["model.name=a/b,c/d", "optimizer.betas=[0.8,0.9]", "train.seed=range(1,3)"])
-    assert [own for own, _ in runs] == [
+    assert [list(recipe.variant) for recipe in runs] == [
         [f"model.name={name}", f"train.seed={seed}"] for name in ("a/b", "c/d") for seed in (1, 2)
     ]
-    assert {(recipe.name, recipe.optimizer.betas) for _, recipe in runs} == {("mine", (0.8, 0.9))}
+    assert {(recipe.name, recipe.optimizer.betas) for recipe in runs} == {("mine", (0.8, 0.9))}
     runs = sweep("mine", [], ["model.name=a/b", "method=glob(*lora)", "strategy=choice(ddp,ring)"])
-    assert [(one.name, one.method.name, one.strategy.name) for _, one in runs][1:3] == [
-        ("mine-1", "lora", "ring"),
-        ("mine-2", "qlora", "ddp"),
+    assert [(one.name, one.method.name, one.strategy.name) for one in in_their_own_folders(runs)][1:3] == [
+        ("mine-strategy=ring", "lora", "ring"),
+        ("mine-strategy=ddp", "qlora", "ddp"),
     ]
-    for written, expected in [("/out", ["/out/0", "/out/1"]), ("/out/${train.seed}", ["/out/4", "/out/5"])]:
+    for written, expected in [
+        ("/out", ["/out/train.seed=4", "/out/train.seed=5"]),
+        ("/out/${train.seed}", ["/out/4", "/out/5"]),
+    ]:
         runs = sweep("mine", [], ["model.name=a/b", f"output.dir={written}", "train.seed=4,5"])
-        assert [recipe.output.dir for _, recipe in runs] == expected
+        assert [recipe.output.dir for recipe in in_their_own_folders(runs)] == expected
     for override, complaint in [
         ("train.seed=range(1000000000)", "more than the limit"),
         ("train.seed=range(0,5,0)", "gives no value"),

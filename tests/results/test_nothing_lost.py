@@ -143,4 +143,4 @@ def test_a_sweep_holds_on_to_nothing_of_its_finished_runs(here):
         return len(gc.get_objects())
 
     counts = list(map(objects, range(5)))
-    assert counts[-1] - counts[2] < 2000, counts
+    assert counts[-1] - counts[2] < 1000, counts

@@ -41,7 +41,10 @@ def template_with_system_prompt(tokenizer: Any, template: Template, data: DataSe
     trial, plain = copy.copy(tokenizer), without_system_prompt(template)
     trial.chat_template = plain
     conversation = with_system_prompt(Conversation([*_TURNS, _TURNS[1]], None, [1, 3]), data.system_prompt)
-    trained = Rendering.of(ChatTemplate(trial, data), conversation, set()).text
+    try:
+        trained = Rendering.of(ChatTemplate(trial, data), conversation, set()).text
+    except ValueError:
+        return None
     for rewrite in _REWRITES:
         prelude = _WHERE_ABSENT + rewrite.replace("PROMPT", _literal(data.system_prompt)) + _END
         trial.chat_template = _beginning_with(prelude, plain)
