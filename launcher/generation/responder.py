@@ -156,7 +156,7 @@ def _sources_without_fla(
     """List the model's files whose scans must run in plain PyTorch. transformers would use fla wherever it imports."""
     if not any(site.operation.package is FLA for site in spec.traits.recurrent_sites):
         return []
-    if (hardware.oldest_capability or (0, 0)) >= (8, 0) and dtype != torch.float32:
+    if hardware.is_ampere_or_later and dtype != torch.float32:
         with as_current(device.torch_device()):
             if not (problem := triton_problem(device, dtype)):
                 return []

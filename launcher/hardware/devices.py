@@ -88,6 +88,11 @@ class Hardware:
     def oldest_capability(self) -> tuple[int, int] | None:
         return min((device.capability for device in self.devices if device.capability), default=None)
 
+    @property
+    def is_ampere_or_later(self) -> bool:
+        """Whether every device is such a GPU. Triton's kernels and the makers' scans need that."""
+        return (self.oldest_capability or (0, 0)) >= (8, 0)
+
 
 def join_nodes(nodes: list[Hardware]) -> Hardware:
     """Join several machines as one job's hardware, with the least of their links and host memories."""

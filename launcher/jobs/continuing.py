@@ -76,7 +76,7 @@ def _from_adapter(recipe: Recipe, adapter: str, name: str) -> dict[str, Any]:
         "model.adapter": adapter if repository.is_local else f"{repository.name}@{repository.revision}"
     }
     if name == NO_MODEL:
-        values |= recorded_base(base, f"model.adapter={adapter}")
+        values |= recorded_base(base, path, f"model.adapter={adapter}")
     elif name == base.name and not base.is_local and "model.revision" not in chosen:
         values["model.revision"] = base.revision
     elif base.digest and is_run(run := Path(recipe.model.name)) and (folder := local_base(base, run)):

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -11,7 +10,7 @@ from torch import nn
 from launcher.data.readers import Reader
 from launcher.data.survey import Survey
 from launcher.errors import BadInput
-from launcher.jobs.bases import local_base
+from launcher.jobs.bases import recorded_base
 from launcher.model.configuration import has_own_scaling
 from launcher.model.source import ModelSource
 from launcher.model.spec import ModelSpec
@@ -62,13 +61,14 @@ def as_it_began(request: Request, open_model: Callable[[Recipe], Opened]) -> Ope
 
 
 def _with_moved_base(recipe: Recipe) -> Recipe:
-    """Follow the base of `shardfit train RUN`, if that is the result of a run that has gone on since."""
+    """Follow the base of `shardfit train RUN`, if that has moved along with the run, or aside in a run of its own."""
     setting = recipe.written.get("model.name")
     if not setting or str(setting.folder) != recipe.output.dir:
         return recipe
     record = read_result_record(RunFolder(setting.folder).start.result)
-    moved = record and record.base.is_local and local_base(record.base, Path(recipe.model.name))
-    return with_values(recipe, {"model.name": str(moved)}, "the run") if moved else recipe
+    if not record or not record.base.is_local:
+        return recipe
+    return with_values(recipe, recorded_base(record.base, setting.folder / "model", "this run"), "the run")
 
 
 def _agrees_with_the_user(stored: dict[str, Any], asked: Recipe, recipe: Recipe) -> bool:

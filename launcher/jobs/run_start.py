@@ -5,6 +5,7 @@ from pathlib import Path
 
 from launcher import model_files
 from launcher.digests import adapter_digest
+from launcher.disk import replace_json
 from launcher.exporting.description import describe, new_record
 from launcher.model.source import Repository, adapter_repository
 from launcher.model.spec import ModelSpec
@@ -17,6 +18,9 @@ def write_start(folder: RunFolder, spec: ModelSpec, recipe: Recipe, has_conversa
     """Write it, unless this very run has. A run that goes on has the same inputs, since its settings are the same."""
     before = read_result_record(folder.start.result)
     if before and before.run == identity:
+        if before.base.name != (name := spec.source.repository.name):  # It has moved.
+            moved = before.model_copy(update={"base": before.base.model_copy(update={"name": name})})
+            replace_json(folder.start.result / ResultRecord.FILE, moved.model_dump(mode="json"))
         return
     with folder.new_start() as start:
         record = new_record(spec, recipe, has_conversations).model_copy(update={"run": identity})

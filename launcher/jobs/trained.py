@@ -107,17 +107,17 @@ def _check_is_as_trained(place: str, recipe: Recipe, fixed: tuple[str, ...]) -> 
             raise BadInput(f"this model was trained with {key}={trained.get(key)!r:.200}. Leave that override out.")
 
 
-def _base_settings(base: Base, recipe: Recipe, owner: str, trust: bool) -> dict[str, Any]:
+def _base_settings(base: Base, recipe: Recipe, result: Path, trust: bool) -> dict[str, Any]:
     """Give the settings that name a result's base: where it was, or where the user says that it is now."""
     if not _is_overridden(recipe, "model.name"):
-        return recorded_base(base, owner)
+        return recorded_base(base, result, "this model")
     name, revision = recipe.model.name, recipe.model.revision if _is_overridden(recipe, "model.revision") else None
     if Path(name).is_absolute():
         name = str(local_base(base, Path(name)) or name)
     elif name == base.name:
         revision = revision or base.revision
     if not is_same_base(base, ModelSource.open(name, revision, trust)) and base.digest:
-        raise BadInput(f"model.name={name} has other weights than {base.name}, which {owner} was trained on.")
+        raise BadInput(f"model.name={name} has other weights than {base.name}, which this model was trained on.")
     return {"model.name": name, "model.revision": revision}
 
 
@@ -138,7 +138,7 @@ def _from_checkpoint(checkpoint: Checkpoint, recipe: Recipe, trust: bool) -> Tra
         raise BadInput(f"the checkpoint of step {manifest.step} lacks its start/ folder. Copy that from its run.")
     record = record.model_copy(update=_facts_of(checkpoint))
     try:
-        values = _base_settings(record.base, recipe, "this run", trust)
+        values = _base_settings(record.base, recipe, checkpoint.path, trust)
     except BadInput:
         model = checkpoint.path.parent.parent / "model"
         run = _run_of(model)
@@ -170,7 +170,7 @@ def _from_adapter(repository: Repository, recipe: Recipe, trust: bool) -> Traine
         if not _is_overridden(recipe, "model.name") and Path(recipe.model.name).is_absolute():
             _check_format_1_input("model.name", recipe.model.name, run["settings"])
             record = record.model_copy(update={"base": Base(name=recipe.model.name)})
-    values = _base_settings(record.base, recipe, name, trust) | {"model.adapter": name}
+    values = _base_settings(record.base, recipe, folder, trust) | {"model.adapter": name}
     recipe, spec = _with_tokenizer_of(repository, recipe, values, trust)
 
     def open_start() -> ModelSpec:
@@ -202,7 +202,7 @@ def _from_whole_model(repository: Repository, recipe: Recipe, trust: bool) -> Tr
     def open_start() -> ModelSpec:
         if record.starting_adapter:
             log.warning("this model was merged, so its base is the model without the adapter that it began from.")
-        values = _base_settings(record.base, asked, repository.name, trust)
+        values = _base_settings(record.base, asked, folder, trust)
         return _with_tokenizer_of(repository, asked, values | whole, trust)[1]
 
     return TrainedModel(spec, recipe, record, None, _recipe_file(folder), open_start)

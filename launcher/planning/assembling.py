@@ -31,6 +31,7 @@ def plan_of(comparison: Comparison, steps: int | None = None) -> Plan:
         need = best.needs[choice.layout.stage(rank)]
         sizes = need.peak, need.weights, need.gradients, need.optimizer, need.activations, need.overhead
         devices.append(DevicePlan(rank, device.name, device.memory_bytes, *sizes, cached_bytes=need.cached))
+    timer = search.timer(choice)
     plan = Plan(
         **choice.as_fields(),
         device_type=hardware.devices[0].type,
@@ -55,8 +56,8 @@ def plan_of(comparison: Comparison, steps: int | None = None) -> Plan:
         kernels=search.profile.kernels,
         micro_batch_tokens=search.tokens_per_rank(choice),
         reached_share=counts.reached,
-        launches=search.timer(choice).launches(),
-        flops_per_token=search.timer(choice).flops_per_token(),
+        launches=timer.launches(),
+        flops_per_token=timer.flops_per_token(),
         objective=asked.recipe.objective.name,
         reference_seconds=_reference_seconds(search, best, steps or train.steps),
     )

@@ -84,7 +84,7 @@ def every_fused_kernel(hardware: Hardware, precision: Precision) -> list[KernelC
 
 def _runs_triton(hardware: Hardware) -> bool:
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # Triton's own way to run its kernels on the CPU.
-    return (hardware.oldest_capability or (0, 0)) >= (8, 0) or is_interpreted
+    return hardware.is_ampere_or_later or is_interpreted
 
 
 def _check_asked(source: _Source, hardware: Hardware, is_installed: bool) -> None:

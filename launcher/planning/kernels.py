@@ -55,8 +55,8 @@ def choose_recurrent(asked: str | bool, traits: Traits, hardware: Hardware, prec
         if asked is True and obstacle:
             raise Refusal("unsupported", f"train.scan_kernels=true cannot be used: {package.title} {obstacle}.")
         if asked is not False and not obstacle:
-            is_installed_here = find_spec(operation.kernel_path[0].partition(".")[0]) is not None
-            is_at_hand = is_installed_here if hardware.is_real else package.extra is None
+            module = operation.kernel_path[0].partition(".")[0]
+            is_at_hand = find_spec(module) is not None if hardware.is_real else package.extra is None
             problem = _recurrent_import_problem(operation) if is_at_hand and hardware.is_real else None
             if asked is True and hardware.is_real and (problem or not is_at_hand):
                 cause = problem or f"train.scan_kernels=true needs {package.title}"
@@ -88,7 +88,7 @@ def choose_recurrent(asked: str | bool, traits: Traits, hardware: Hardware, prec
 
 
 def _recurrent_obstacle(operation: Operation, traits: Traits, hardware: Hardware, precision: Precision) -> str | None:
-    if (hardware.oldest_capability or (0, 0)) < (8, 0) or precision == "fp32":
+    if not hardware.is_ampere_or_later or precision == "fp32":
         return "needs 16-bit precision on an Ampere card or later"
     obstacles = (operation.kernel_obstacle(site) for site in traits.recurrent_sites if site.operation is operation)
     return next(filter(None, obstacles), None)

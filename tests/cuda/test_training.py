@@ -25,7 +25,8 @@ DENSE = [
     Job("H100", 2, "llama", "strategy=pipeline method=full"),
     # The host waits for each gradient that it steps, but only copies follow.
     Job("A100", 1, "llama", "strategy=fsdp strategy.offload=optimizer"),
-    Job("A100", 1, "llama", "strategy=fsdp strategy.offload=all"),
+    # Weights are fetched without a wait. The one wait is for the gradients, whose norm then goes back to the device.
+    Job("A100", 1, "llama", "strategy=fsdp strategy.offload=all", waits_inside=1),
     Job("H100", 1, "hybrid", "method=lora"),
     Job("B200", 2, "odd-vocabulary", "strategy=fsdp method=full objective=orpo"),
     Job("B200", 1, "llama", "method=lora method.dropout=0.1", length=20000, sequences=1),

@@ -80,7 +80,8 @@ def test_the_plan_takes_the_fused_kernels_by_default_and_counts_what_they_save()
     assert (plain.liger, fused.liger) == (False, True)
     assert plain.strategy == fused.strategy == "ddp"  # On one card, FSDP saves no launches.
     assert [kernel.name for kernel in fused.kernels] == ["cudnn", "liger", "triton", "triton"]
-    assert fused.devices[0].activations_bytes < 0.9 * plain.devices[0].activations_bytes
+    activated = 32 * 2048 * 14336 * 2  # The fused gate does not save each layer's activated half, in bf16.
+    assert plain.devices[0].activations_bytes - fused.devices[0].activations_bytes >= activated
     assert fused.step_seconds < plain.step_seconds and fused.launches < plain.launches
 
 

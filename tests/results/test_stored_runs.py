@@ -1,4 +1,4 @@
-"""Runs that earlier releases stored resume by their own commands, and export. The fixtures are never made again.
+"""Runs that each format stored resume by their own commands, and export. The fixtures are never made again.
 
 Each stopped after step 2 of 4. `commands.json` has its overrides, and the losses of the same run left unbroken.
 """
@@ -14,12 +14,7 @@ from tests.support import reference, results, tiny
 from tests.support.resuming import FIXTURES
 
 pytestmark = pytest.mark.slow
-STORED = [
-    (release, name)
-    for release in ("format-1-b669aee", "format-2")
-    for name in ("chat", "dpo", "mixture")
-    if (FIXTURES / release).exists()
-]
+STORED = [(release, name) for release in ("format-1-b669aee", "format-2") for name in ("chat", "dpo", "mixture")]
 IDS = torch.arange(3, 20)[None]
 
 
@@ -29,7 +24,7 @@ def test_it_exports_and_goes_on_as_if_unbroken(here, monkeypatch, messages, rele
     monkeypatch.setenv("SHARDFIT_RUNS", str(stored / "runs"))
     case = json.loads((stored / "commands.json").read_text())[name]
     run, base = stored / case["run"], f"model.name={case['base']}"
-    halfway = launcher.export(run, "halfway", [base], merge=True)
+    halfway = launcher.export(run, "halfway", [] if release == "format-2" else [base], merge=True)
     assert reference.load(halfway)(IDS).logits[0, -1, :8].tolist() == pytest.approx(case["logits"], abs=1e-4)
 
     assert launcher.train(None, case["overrides"], cpu_ranks=1) == run
