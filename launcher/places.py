@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+_LEVELS_UP, _LEVELS_DOWN = 5, 3
+
 
 def bundled_folder() -> Path:
     package = Path(__file__).resolve().parent
@@ -20,3 +22,9 @@ def runs_folder() -> Path:
 
 def named_templates() -> dict[str, Path]:
     return {file.stem: file for file in sorted((bundled_folder() / "templates").glob("*.jinja"))}
+
+
+def moved_along(path: Path, result: Path) -> list[Path]:
+    """List where an input at `path` would be if it was moved together with a result, as in a project's folder."""
+    endings = [path.parts[-count:] for count in range(1, min(len(path.parts), _LEVELS_DOWN + 1))]
+    return [folder.joinpath(*ending) for folder in result.parents[:_LEVELS_UP] for ending in endings]

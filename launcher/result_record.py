@@ -59,6 +59,8 @@ class ResultRecord(_Part):
     has_conversations: bool = False
     # The `digests.adapter_digest` of the adapter that the run began from.
     starting_adapter: str | None = None
+    # The name on the Hub, or the digest, of an `objective.reference`.
+    reference: str | None = None
     # The identity of the run that made it.
     run: str | None = None
     step: int | None = None

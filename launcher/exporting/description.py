@@ -5,10 +5,15 @@ import logging
 import shutil
 from pathlib import Path
 
-from launcher.digests import base_digest
+from launcher.digests import base_digest, content_digest
 from launcher.exporting.carried_files import carried_files, licence_of
 from launcher.exporting.serving import Serving
-from launcher.exporting.tokenizer_files import write_processor_template, write_template, write_tokens
+from launcher.exporting.tokenizer_files import (
+    write_processor_template,
+    write_template,
+    write_tokenizer_class,
+    write_tokens,
+)
 from launcher.model.spec import ModelSpec
 from launcher.model.towers import PROCESSOR_FILES, is_image_text
 from launcher.model_files import GENERATION_CONFIG
@@ -35,7 +40,13 @@ def new_record(spec: ModelSpec, recipe: Recipe, has_conversations: bool) -> Resu
         settings=settings,
         vocabulary=spec.grown_vocabulary,
         has_conversations=has_conversations,
+        reference=reference_identity(recipe),
     )
+
+
+def reference_identity(recipe: Recipe) -> str | None:
+    name = recipe.objective.reference
+    return content_digest(Path(name)) if name and name.startswith("/") and Path(name).exists() else name
 
 
 def describe(folder: Path, spec: ModelSpec, data: DataSection, record: ResultRecord) -> ResultRecord:
@@ -51,6 +62,8 @@ def describe(folder: Path, spec: ModelSpec, data: DataSection, record: ResultRec
         with source.tokenizer_repository.reading("tokenizer files"):
             stored = source.stored_tokenizer()
             write_tokens(folder, tokenizer, stored)
+            if spec.adapter:
+                write_tokenizer_class(folder, tokenizer)
             write_template(folder, tokenizer.chat_template, stored.chat_template)
             write_processor_template(folder, tokenizer, data, record.has_conversations)
         base = source.as_published()

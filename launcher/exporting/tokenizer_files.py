@@ -15,6 +15,8 @@ from launcher.model_files import NAMED_TEMPLATES
 from launcher.recipe.schema import DataSection
 
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+# Its name in transformers 4, which 5 reads too, and its name in 5.
+_GENERIC_CLASS = ("PreTrainedTokenizerFast", "TokenizersBackend")
 _TOKEN_FIELDS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
 
 
@@ -58,6 +60,15 @@ def write_tokens(folder: Path, trained: Any, stored: Any) -> None:
 def _added_tokens(tokenizer: Any) -> dict[int, dict[str, Any]]:
     tokens = sorted(tokenizer.added_tokens_decoder.items())
     return {number: {field: getattr(token, field) for field in _TOKEN_FIELDS} for number, token in tokens}
+
+
+def write_tokenizer_class(folder: Path, tokenizer: Any) -> None:
+    """Name the tokenizer's class where transformers took it from config.json, which an adapter's folder has not."""
+    name = type(tokenizer).__name__
+    spellings = _GENERIC_CLASS if name in _GENERIC_CLASS else (name, f"{name}Fast")
+    with _editing(folder / "tokenizer_config.json") as settings:
+        if settings.get("tokenizer_class") not in spellings and "auto_map" not in settings:
+            settings["tokenizer_class"] = spellings[0]
 
 
 def write_template(folder: Path, trained: Template | None, stored: Template | None) -> None:

@@ -1,6 +1,5 @@
 """The base of an adapter or a result: finding it again, and telling it from any other model."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,11 @@ from launcher.jobs.locating import is_model, is_run
 from launcher.model.adapters import read_adapter_config
 from launcher.model.source import ModelSource, Repository
 from launcher.model_files import ADAPTER_CONFIG, BASE_CONFIG
+from launcher.places import moved_along
 from launcher.recipe.compose import NO_MODEL
 from launcher.result_record import Base, ResultRecord
 from launcher.runs.record import earlier_results
 from launcher.runs.upgrade import record_of_an_adapter
-
-# How far from a result its base is looked for. Only one with the very same weights is taken.
-_LEVELS_UP, _LEVELS_DOWN = 5, 3
 
 
 def adapter_record(repository: Repository) -> ResultRecord:
@@ -50,20 +47,14 @@ def local_base(base: Base, named: Path) -> Path | None:
     return next((folder for folder in folders if base.digest in (None, base_digest(folder))), None)
 
 
-def _moved_along(base: Base, result: Path) -> Iterator[Path]:
-    """List where a base would be if it was moved or copied together with its result, as in a project's folder."""
-    parts = Path(base.name).parts
-    for folder in result.parents[:_LEVELS_UP] if base.digest and result.is_absolute() else ():
-        yield from (folder.joinpath(*parts[-count:]) for count in range(1, min(len(parts), _LEVELS_DOWN + 1)))
-
-
 def recorded_base(base: Base, result: Path, owner: str) -> dict[str, Any]:
     """Give the settings that name the base of the result in `result`, which messages call `owner`."""
     if base.name == NO_MODEL:
         raise BadInput(f"{owner} does not say which model it is for. Add model.name=<that model>.")
     if not base.is_local:
         return {"model.name": base.name, "model.revision": base.revision}
-    for place in (Path(base.name), *_moved_along(base, result)):
+    nearby = moved_along(Path(base.name), result) if base.digest and result.is_absolute() else []
+    for place in (Path(base.name), *nearby):
         if folder := local_base(base, place):
             return {"model.name": str(folder), "model.revision": None}
     fate = "holds other weights now" if is_model(Path(base.name)) else "is gone"

@@ -17,11 +17,22 @@ def check_room(plan: Plan, recipe: Recipe, folder: RunFolder, steps_done: int, r
     result = next(use.bytes for use in plan.disk if use.what == RESULT)
     while_saving = max(min(held + saves, keep + 1) - held, min(saves, 1)) * size
     needed = max(while_saving, (min(held + saves, keep) - held) * size + result)
-    free = free_bytes(folder.path) + (store.held_bytes() if restart else 0)
+    place = folder.path
+    if store.is_on_another_disk:
+        _check_room_for_result(folder, result)
+        place, needed = store.path.resolve(), while_saving
+    free = free_bytes(place) + (store.held_bytes() if restart else 0)
     if free < needed:
         fewer = ", keep fewer with output.keep=1," if recipe.output.keep > 1 and saves > 2 else ""
         raise BadInput(
-            f"the run needs {format_bytes(needed)} in {folder.path}, which has {format_bytes(free)} free: a checkpoint "
+            f"the run needs {format_bytes(needed)} in {place}, which has {format_bytes(free)} free: a checkpoint "
             f"takes {format_bytes(size)} and the result {format_bytes(result)}.\n"
             f"  Make room{fewer} or put output.dir or SHARDFIT_RUNS on another disk."
+        )
+
+
+def _check_room_for_result(folder: RunFolder, size: int) -> None:
+    if (free := free_bytes(folder.path)) < size:
+        raise BadInput(
+            f"the result needs {format_bytes(size)} in {folder.path}, which has {format_bytes(free)} free. Make room."
         )

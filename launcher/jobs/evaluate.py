@@ -18,7 +18,7 @@ from launcher.hardware.meters import Activity
 from launcher.jobs.evaluation_recipe import without_training_data
 from launcher.jobs.planned_task import PlannedTask
 from launcher.jobs.prepare import load_data, survey_data, workload_of
-from launcher.jobs.reference import fetch_reference, open_reference
+from launcher.jobs.reference import fetch_reference, reference_as_trained
 from launcher.jobs.trained import open_trained, recipe_of
 from launcher.model.spec import ModelSpec
 from launcher.objectives import objective_of
@@ -26,7 +26,6 @@ from launcher.planning.decision import Decision
 from launcher.planning.planner import Planner
 from launcher.planning.workload import Workload
 from launcher.recipe.compose import amended
-from launcher.recipe.layers import COMMAND_LINE
 from launcher.recipe.saved import flat_settings
 from launcher.recipe.schema import USUAL_BATCH_SIZE, Recipe
 from launcher.reporting.plan import describe_layout
@@ -67,7 +66,7 @@ def prepare_evaluation(request: Request, hardware: Hardware) -> "EvaluationTask"
     planner.workload = _workload(recipe, corpus)
     plan = Decision(planner, recipe, hardware, request.hardware).plan(force=request.force)
     log.info("Evaluating %s and its base: %s", trained.title, describe_layout(plan))
-    reference = (open_reference(recipe, spec)[0] or trained.start) if objective_of(recipe).has_reference else None
+    reference = reference_as_trained(trained) if objective_of(recipe).has_reference else None
     fetch_reference(reference or trained.start)
     job = PlannedModel(recipe, spec, plan, corpus, None, spec.source.weight_files(), trained.checkpoint)
     return EvaluationTask(hardware, request.stall_timeout, job, request, trained.start, reference, trained.record.step)
@@ -114,12 +113,8 @@ def _corpus(recipe: Recipe, spec: ModelSpec) -> Corpus:
 def _check_not_trained_on(recipe: Recipe, corpus: Corpus, place: str) -> None:
     is_the_runs_data = recipe.provenance and recipe.provenance.data == corpus.fingerprint
     trained, now = flat_settings(recipe_of(place, [])), flat_settings(recipe)
-    overridden = [key for key, setting in recipe.written.items() if setting.origin == COMMAND_LINE]
-    if (
-        is_the_runs_data
-        and recipe.data.eval_fraction
-        and any(trained[key] != now[key] for key in overridden if key in _DECIDE_THE_SPLIT)
-    ):
+    is_drawn_anew = any(recipe.is_overridden(key) and trained[key] != now[key] for key in _DECIDE_THE_SPLIT)
+    if is_the_runs_data and recipe.data.eval_fraction and is_drawn_anew:
         raise BadInput(
             "these settings could hold out other examples than the run did, and so some that it was trained on. Leave "
             "its data.* and train.seed as they were, or add data.path=<other examples>."

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from launcher.errors import BadInput, Refusal
+from launcher.exporting.description import reference_identity
+from launcher.exporting.trained_model import TrainedModel
 from launcher.model.builder import build_model
 from launcher.model.initial import InitialValues
 from launcher.model.source import Repository
@@ -45,6 +47,17 @@ def open_reference(recipe: Recipe, own: ModelSpec) -> tuple[ModelSpec | None, st
         spec = ModelSpec.of(amended(recipe, ["model.adapter=null"]), source)
         _check_alike(name, spec, own)
     return spec, repository.revision
+
+
+def reference_as_trained(trained: TrainedModel) -> ModelSpec:
+    """Open the model that a run compared with, unless the user names another."""
+    recipe, recorded = trained.recipe, trained.record.reference
+    if recorded and not recipe.is_overridden("objective.reference") and recorded != reference_identity(recipe):
+        fate = "has changed or moved" if recipe.objective.reference else "is not at hand"
+        raise BadInput(
+            f"the reference that this model was trained against {fate}. Add objective.reference=<where it is now>."
+        )
+    return open_reference(recipe, trained.spec)[0] or trained.start
 
 
 def fetch_reference(spec: ModelSpec) -> None:

@@ -11,7 +11,6 @@ from launcher.data.readers import Reader
 from launcher.data.survey import Survey
 from launcher.errors import BadInput
 from launcher.jobs.bases import recorded_base
-from launcher.model.configuration import has_own_scaling
 from launcher.model.source import ModelSource
 from launcher.model.spec import ModelSpec
 from launcher.optim.schedule import learning_rate
@@ -49,9 +48,7 @@ def as_it_began(request: Request, open_model: Callable[[Recipe], Opened]) -> Ope
     recipe, source = opened = open_model(_with_moved_base(asked))
     for folder, record in RunFolder.begun(recipe, request.attempt.array_task):
         kept = values_to_keep(record, asked, recipe)
-        if record["version"] == 1 and recipe.model.rope_scaling and has_own_scaling(source):
-            length = source.config().get_text_config().max_position_embeddings
-            kept["model.rope_scaling"] = rope_scaling_as_trained(recipe.model.rope_scaling, length)
+        kept |= rope_scaling_as_trained(recipe, source) if record["version"] == 1 else {}
         if not kept or wants_restart(request, folder) or not _agrees_with_the_user(record["settings"], asked, recipe):
             continue
         begun = open_model(with_values(_with_moved_base(asked), kept, f"the run in {folder.path}"))

@@ -7,22 +7,20 @@ Only the base's weights are elsewhere, and they are checked by their digest.
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from launcher.data.chat.template import DEFAULT_TEMPLATE
 from launcher.digests import adapter_digest
 from launcher.errors import BadInput
 from launcher.exporting.description import new_record
 from launcher.exporting.trained_model import TrainedModel
 from launcher.jobs.bases import adapter_record, is_same_base, local_base, recorded_base
 from launcher.jobs.locating import finished_model, is_checkpoint
-from launcher.model.configuration import has_own_scaling
 from launcher.model.source import ModelSource, Repository
 from launcher.model.spec import ModelSpec
 from launcher.model_files import ADAPTER_CONFIG, CONFIG
 from launcher.recipe.compose import as_settings, compose_recipe, load_recipe, with_values
-from launcher.recipe.layers import COMMAND_LINE
 from launcher.recipe.saved import flat_settings
 from launcher.recipe.schema import Recipe
 from launcher.result_record import Base, ResultRecord, read_result_record
@@ -48,7 +46,7 @@ def recipe_of(place: str, overrides: Iterable[str]) -> Recipe:
         stored = record.settings if (record := repository.record()) else {}
         settings = {key: stored[key] for key in stored if not key.startswith("method.")} | {"method.name": "full"}
     else:
-        settings = adapter_record(repository).settings
+        settings = adapter_record(repository).settings | {"method.dropout": 0}
     # A group's name goes first, because it decides which of the other keys exist.
     settings = dict(sorted(settings.items(), key=lambda setting: not setting[0].endswith(".name")))
     return compose_recipe("model", as_settings(settings | {"model.name": place}, _ORIGIN), overrides)
@@ -92,15 +90,9 @@ def _recipe_file(path: Path) -> Path | None:
     return folder / "recipe.yaml" if folder and (folder / "recipe.yaml").is_file() else None
 
 
-def _is_overridden(recipe: Recipe, key: str) -> bool:
-    return key in recipe.written and recipe.written[key].origin == COMMAND_LINE
-
-
 def _check_is_as_trained(place: str, recipe: Recipe, fixed: tuple[str, ...]) -> None:
     now = flat_settings(recipe)
-    keys = [
-        key for key in now if key.startswith(fixed) and key not in _MAY_BE_OVERRIDDEN and _is_overridden(recipe, key)
-    ]
+    keys = [key for key in now if key.startswith(fixed) and key not in _MAY_BE_OVERRIDDEN and recipe.is_overridden(key)]
     trained = flat_settings(recipe_of(place, [])) if keys else {}
     for key in keys:
         if trained.get(key) != now[key]:
@@ -109,9 +101,9 @@ def _check_is_as_trained(place: str, recipe: Recipe, fixed: tuple[str, ...]) -> 
 
 def _base_settings(base: Base, recipe: Recipe, result: Path, trust: bool) -> dict[str, Any]:
     """Give the settings that name a result's base: where it was, or where the user says that it is now."""
-    if not _is_overridden(recipe, "model.name"):
+    if not recipe.is_overridden("model.name"):
         return recorded_base(base, result, "this model")
-    name, revision = recipe.model.name, recipe.model.revision if _is_overridden(recipe, "model.revision") else None
+    name, revision = recipe.model.name, recipe.model.revision if recipe.is_overridden("model.revision") else None
     if Path(name).is_absolute():
         name = str(local_base(base, Path(name)) or name)
     elif name == base.name:
@@ -126,7 +118,7 @@ def _with_tokenizer_of(
 ) -> tuple[Recipe, ModelSpec]:
     """Probe a model whose added tokens and template are already in a result's files."""
     baked: dict[str, Any] = {"model.special_tokens": {}} if repository.has_tokenizer() else {}
-    baked |= {} if _is_overridden(recipe, "data.chat_template") else {"data.chat_template": None}
+    baked |= {} if recipe.is_overridden("data.chat_template") else {"data.chat_template": None}
     recipe = with_values(recipe, {"model.adapter": None} | baked | values, _ORIGIN)
     source = ModelSource.open(recipe.model.name, recipe.model.revision, trust).with_tokenizer_of(repository)
     return recipe, ModelSpec.of(recipe, source)
@@ -146,7 +138,7 @@ def _from_checkpoint(checkpoint: Checkpoint, recipe: Recipe, trust: bool) -> Tra
             run
             and run["model_step"] == manifest.step
             and (model / CONFIG).is_file()
-            and not _is_overridden(recipe, "model.name")
+            and not recipe.is_overridden("model.name")
         ):
             return _from_whole_model(_repository(str(model)), recipe, trust)  # It needs no base.
         raise
@@ -167,9 +159,9 @@ def _from_adapter(repository: Repository, recipe: Recipe, trust: bool) -> Traine
     run, starting_adapter = _run_of(folder), recipe.model.adapter
     if run and not record.step:
         record = record.model_copy(update={"step": run["model_step"], "steps": run["steps"]})
-        if not _is_overridden(recipe, "model.name") and Path(recipe.model.name).is_absolute():
-            _check_format_1_input("model.name", recipe.model.name, run["settings"])
-            record = record.model_copy(update={"base": Base(name=recipe.model.name)})
+        if Path(recipe.model.name).is_absolute():
+            base = Base(name=upgrade.find_input("model.name", recipe, run["settings"], folder))
+            record = record.model_copy(update={"base": base})
     values = _base_settings(record.base, recipe, folder, trust) | {"model.adapter": name}
     recipe, spec = _with_tokenizer_of(repository, recipe, values, trust)
 
@@ -180,7 +172,7 @@ def _from_adapter(repository: Repository, recipe: Recipe, trust: bool) -> Traine
         if run and starting_adapter and upgrade.is_unchanged(starting_adapter, run["settings"]["model.adapter"]):
             return _with_tokenizer_of(repository, recipe, {"model.adapter": starting_adapter}, trust)[1]
         if record.starting_adapter or starting_adapter:
-            log.warning("the adapter that this one began from is not at hand, so its base is the model without one.")
+            return _without_starting_adapter(spec)
         return spec.without_adapter_weights()
 
     return TrainedModel(spec, recipe, record, None, _recipe_file(folder), open_start)
@@ -208,42 +200,23 @@ def _from_whole_model(repository: Repository, recipe: Recipe, trust: bool) -> Tr
     return TrainedModel(spec, recipe, record, None, _recipe_file(folder), open_start)
 
 
-def _check_format_1_input(key: str, name: str, settings: dict[str, Any]) -> None:
-    if not upgrade.is_unchanged(name, settings[key]):
-        raise BadInput(f"{key}={name} is not what this run was trained with. Add {key}=<where that is now>.")
-
-
 def _from_format_1(checkpoint: Checkpoint, recipe: Recipe, trust: bool) -> TrainedModel:
-    """Such a checkpoint has only weights, so the rest comes from the files that its recipe names."""
-    manifest, model = checkpoint.manifest, finished_model(checkpoint.path.parent.parent)
-    _check_format_1_input("model.name", recipe.model.name, manifest.settings)
-    source = ModelSource.open(recipe.model.name, recipe.model.revision, trust)
-    source, values = source.with_tokenizer_of(source.repository), dict[str, Any]()
-    has_lost_its_start = False
-    for key, name in (("model.adapter", recipe.model.adapter), ("data.chat_template", recipe.data.chat_template)):
-        if not name or upgrade.is_unchanged(name, manifest.settings[key]):
-            continue
-        if key == "data.chat_template" and _is_overridden(recipe, key):
-            continue
-        if not model:
-            _check_format_1_input(key, name, manifest.settings)
-        # The run's result has the same template, and an adapter of the same form.
-        has_lost_its_start |= key == "model.adapter"
-        values[key] = str(model if key == "model.adapter" else Path(str(model), "chat_template.jinja"))
-    if recipe.model.rope_scaling and has_own_scaling(source):
-        length = source.config().get_text_config().max_position_embeddings
-        values["model.rope_scaling"] = upgrade.rope_scaling_as_trained(recipe.model.rope_scaling, length)
-    had_no_template = manifest.data.has_conversations and not recipe.data.chat_template
-    if had_no_template and not upgrade.reads_processor_template(checkpoint.path):
-        values |= {} if source.stored_tokenizer().chat_template else {"data.chat_template": DEFAULT_TEMPLATE}
+    manifest = checkpoint.manifest
+    result = finished_model(checkpoint.path.parent.parent)
+    base = upgrade.find_input("model.name", recipe, manifest.settings, checkpoint.path)
+    source = ModelSource.open(base, recipe.model.revision, trust)
+    source = source.with_tokenizer_of(source.repository)
+    values = upgrade.values_as_trained(checkpoint.path, recipe, source, result) | {"model.name": base}
     recipe = with_values(recipe, values, _ORIGIN)
     spec = ModelSpec.of(recipe, source).as_trained(manifest.shapes, recipe)
-    record = new_record(spec, recipe, manifest.data.has_conversations).model_copy(update=_facts_of(checkpoint))
-
-    def open_start() -> ModelSpec:
-        if not has_lost_its_start:
-            return spec
-        log.warning("the adapter that this run began from has changed, so its base is the model without one.")
-        return spec.without_adapter_weights()
-
+    record = new_record(spec, recipe, manifest.data.has_conversations).model_copy(
+        update=_facts_of(checkpoint) | {"reference": None}
+    )
+    has_lost_its_start = recipe.model.adapter == str(result)
+    open_start = partial(_without_starting_adapter, spec) if has_lost_its_start else lambda: spec
     return TrainedModel(spec, recipe, record, checkpoint, checkpoint.path / "recipe.yaml", open_start)
+
+
+def _without_starting_adapter(spec: ModelSpec) -> ModelSpec:
+    log.warning("the adapter that this one began from is not at hand, so its base is the model without one.")
+    return spec.without_adapter_weights()

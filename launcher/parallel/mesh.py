@@ -48,8 +48,6 @@ class Layout:
         """Count the micro-batches that each rank runs for a step's sequences. 1F1B needs one for every stage."""
         return max(-(-sequences // (self.data * micro_batch_size)), self.pipeline)
 
-    passes = micro_batches  # Its released name.
-
 
 @dataclass(frozen=True)
 class Mesh:

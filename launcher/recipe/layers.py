@@ -14,10 +14,9 @@ from hydra.errors import HydraException
 from launcher.errors import BadInput, first_line
 from launcher.recipe.files import key_lines, parse_mapping, read_settings_text
 from launcher.recipe.finding import Found, find_recipe
-from launcher.recipe.schema import SOURCE_KEYS, STRING_KEYS
+from launcher.recipe.schema import COMMAND_LINE, SOURCE_KEYS, STRING_KEYS
 
 GROUPS = ("objective", "method", "strategy")
-COMMAND_LINE = "the command line"
 MAX_FILES = 32
 RESET = object()
 

@@ -24,6 +24,7 @@ from launcher.recipe.values import (
     split_commas,
 )
 
+COMMAND_LINE = "the command line"
 MAX_LENGTH_LIMIT = 2**24
 MAX_PROMPTS = 20
 # What `train.batch_size=auto` gives data of any size but small.
@@ -394,6 +395,10 @@ class Recipe(Section):
     portable_layout: dict[str, Any] = Field(exclude=True)
     # The overrides that set it apart in a sweep.
     variant: tuple[str, ...] = Field((), exclude=True)
+
+    def is_overridden(self, key: str) -> bool:
+        """Say whether the command line set a key."""
+        return key in self.written and self.written[key].origin == COMMAND_LINE
 
     @property
     def keeps_best(self) -> bool:

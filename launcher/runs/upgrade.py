@@ -10,10 +10,16 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher import model_files
+from launcher.errors import BadInput
+from launcher.places import moved_along
 from launcher.result_record import Base, ResultRecord
+
+if TYPE_CHECKING:  # Listing runs comes here, and must not import transformers.
+    from launcher.model.source import ModelSource
+    from launcher.recipe.schema import Recipe
 
 # Among upgraded settings, it shows that their digests are still samples.
 _MARK = "format"
@@ -124,7 +130,7 @@ def upgraded_settings(stored: dict[str, Any], now: dict[str, Any], named: dict[s
     settings |= {key: now[key] for key, name in named.items() if key in now and is_unchanged(name, stored.get(key))}
     if scaling := now.get("model.rope_scaling"):
         length = scaling.get("original_max_position_embeddings")
-        if scaling == rope_scaling_as_trained(stored["model.rope_scaling"], length):
+        if scaling == _stretching_from(length, stored["model.rope_scaling"]):
             settings["model.rope_scaling"] = scaling
     return settings
 
@@ -154,14 +160,59 @@ def _sampled(files: Iterable[Path]) -> str:
     return f"content {digest.hexdigest()[:16]}"
 
 
-def reads_processor_template(checkpoint: Path) -> bool:
-    """Say whether a checkpoint's run took its chat template from the processor where the tokenizer had none."""
-    return json.loads((checkpoint / "checkpoint.json").read_bytes()).get("defaults", 1) > 1
+def find_input(key: str, recipe: "Recipe", settings: dict[str, Any], result: Path) -> str:
+    """Find the file or folder that a key named, where it was or where it has moved to along with the result."""
+    section, _, field = key.partition(".")
+    name = getattr(getattr(recipe, section), field)
+    nearby = moved_along(Path(name), result) if name.startswith("/") and not recipe.is_overridden(key) else []
+    for place in (name, *map(str, nearby)):
+        if is_unchanged(place, settings.get(key)):
+            return place
+    raise BadInput(f"{key}={name} is not what this run was trained with. Add {key}=<where that is now>.")
 
 
-def rope_scaling_as_trained(scaling: dict[str, Any] | None, trained_length: int) -> dict[str, Any] | None:
+def values_as_trained(checkpoint: Path, recipe: "Recipe", source: "ModelSource", result: Path | None) -> dict[str, Any]:
+    """Give the values with which today's code builds a checkpoint's model as format 1 trained it.
+
+    Such a checkpoint has only weights, and the rest comes from the files that its recipe names. If one of those has
+    changed, the run's `result` stands in: it has the same template, and an adapter of the same form.
+    """
+    from launcher.data.chat.template import DEFAULT_TEMPLATE
+
+    manifest = json.loads((checkpoint / "checkpoint.json").read_bytes())
+    settings, values = manifest["settings"], rope_scaling_as_trained(recipe, source)
+    inputs = [
+        ("model.adapter", recipe.model.adapter, ""),
+        ("data.chat_template", recipe.data.chat_template, "chat_template.jinja"),
+    ]
+    for key, name, within_result in inputs:
+        is_chosen_now = key == "data.chat_template" and recipe.is_overridden(key)
+        if not name or is_chosen_now:
+            continue
+        try:
+            values[key] = find_input(key, recipe, settings, checkpoint)
+        except BadInput:
+            if not result:
+                raise
+            values[key] = str(result / within_result)
+    overlooked_the_processor = manifest.get("defaults", 1) < 2 and manifest["data"]["has_conversations"]
+    if overlooked_the_processor and not recipe.data.chat_template and not source.stored_tokenizer().chat_template:
+        values["data.chat_template"] = DEFAULT_TEMPLATE
+    return values
+
+
+def rope_scaling_as_trained(recipe: "Recipe", source: "ModelSource") -> dict[str, Any]:
     """Format 1 replaced a model's own scaling, and took its stretched length for the original one."""
-    return scaling and {"original_max_position_embeddings": trained_length} | scaling
+    from launcher.model.configuration import has_own_scaling
+
+    if not recipe.model.rope_scaling or not has_own_scaling(source):
+        return {}
+    length = source.config().get_text_config().max_position_embeddings
+    return {"model.rope_scaling": _stretching_from(length, recipe.model.rope_scaling)}
+
+
+def _stretching_from(length: int, scaling: dict[str, Any] | None) -> dict[str, Any] | None:
+    return scaling and {"original_max_position_embeddings": length} | scaling
 
 
 def record_of_an_adapter(folder: Path, base: Base) -> ResultRecord:
@@ -188,7 +239,7 @@ def _scaling_in(config: dict[str, Any]) -> dict[str, Any] | None:
         return None
     stretch = rotary["factor"] if rotary["rope_type"] == "linear" else 1
     length = round((text.get("max_position_embeddings") or text["max_seq_len"]) / stretch)
-    return rope_scaling_as_trained({key: value for key, value in rotary.items() if key != "rope_theta"}, length)
+    return _stretching_from(length, {key: value for key, value in rotary.items() if key != "rope_theta"})
 
 
 def numbered_run(runs: Iterable[Path], variant: Iterable[str], number: int, pattern: str) -> re.Match[str] | None:

@@ -134,3 +134,14 @@ def test_a_base_that_its_own_run_has_moved_aside_is_found_and_kept(here):
         launcher.export(on_top, here / "never", merge=True)
     shutil.rmtree(here / "base")
     assert torch.isfinite(torch.tensor(launcher.generate(whole, "hi", max_new_tokens=2)[0]["tokens"])).all()
+
+
+def test_an_evaluation_does_not_take_another_reference_for_the_runs(here):
+    results.save_base(here / "judge", initializer_range=0.05)
+    run = train("objective=dpo", "model.name=base", "objective.reference=judge", "data.eval_path=pairs.jsonl")
+    shutil.copytree("judge", "kept")
+    results.save_base(here / "judge", initializer_range=0.06)
+    with pytest.raises(BadInput, match="has changed or moved"):
+        launcher.evaluate(run, cpu_ranks=1)
+    scores = launcher.evaluate(run, ["objective.reference=kept"], cpu_ranks=1)
+    assert scores["loss"] == pytest.approx(reported_loss(run), abs=1e-5)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file
+from tokenizers import pre_tokenizers
 from transformers import AutoConfig, AutoTokenizer
 
 import launcher
@@ -189,3 +190,12 @@ def test_a_git_lfs_pointer_is_not_taken_for_text(here, path):
     (here / "data/book.txt").write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n")
     with pytest.raises(BadInput, match=r"book\.txt is a Git LFS pointer"):
         launcher.prepare(None, ["model.name=base", f"data.path={path}"])
+
+
+def test_an_adapters_tokenizer_loads_as_the_class_that_its_bases_config_chose(here):
+    base = tiny.save_model(here / "gpt2", "gpt2", vocab_size=257, n_positions=256)
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
+    (base / "vocab.json").write_text(json.dumps({symbol: number for number, symbol in enumerate(symbols)}))
+    (base / "merges.txt").write_text("#version: 0.2\n")
+    saved, own = AutoTokenizer.from_pretrained(described("model.name=gpt2")), AutoTokenizer.from_pretrained(base)
+    assert (type(saved), saved.eos_token_id, saved("a b")) == (type(own), 256, own("a b"))

@@ -23,8 +23,8 @@ def test_it_exports_and_goes_on_as_if_unbroken(here, monkeypatch, messages, rele
     monkeypatch.chdir(stored := shutil.copytree(FIXTURES / release, here / "stored"))
     monkeypatch.setenv("SHARDFIT_RUNS", str(stored / "runs"))
     case = json.loads((stored / "commands.json").read_text())[name]
-    run, base = stored / case["run"], f"model.name={case['base']}"
-    halfway = launcher.export(run, "halfway", [] if release == "format-2" else [base], merge=True)
+    run = stored / case["run"]
+    halfway = launcher.export(run, "halfway", merge=True)
     assert reference.load(halfway)(IDS).logits[0, -1, :8].tolist() == pytest.approx(case["logits"], abs=1e-4)
 
     assert launcher.train(None, case["overrides"], cpu_ranks=1) == run
@@ -41,7 +41,7 @@ def test_a_finished_adapter_of_format_1_is_continued_whole_and_merged_without_it
     monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1-b669aee", here / "stored"))
     launcher.clean("first")
     expected = results.reported_loss("first")
-    merged = launcher.export("first", "merged", ["model.name=base"], merge=True)
+    merged = launcher.export("first", "merged", merge=True)
     assert results.loss_of(*results.load_by_card(merged)) == pytest.approx(expected, abs=1e-5)
     assert "dict(" not in (merged / "chat_template.jinja").read_text()
     second = results.train("model.name=base", "model.adapter=first", "output.dir=second")

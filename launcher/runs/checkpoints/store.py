@@ -79,9 +79,14 @@ class CheckpointStore:
         return self._same_disk / f".checkpoint-{step}-{token}.new"
 
     @property
+    def is_on_another_disk(self) -> bool:
+        """Whether checkpoints/ is a link or a mount point, and so may be."""
+        return self.path.is_symlink() or self.path.is_mount()
+
+    @property
     def _same_disk(self) -> Path:
-        """The folder for what is renamed into checkpoints/ or out of it, which may have been moved to another disk."""
-        return self.path if self.path.is_symlink() or self.path.is_mount() else self.run
+        """The folder for what is renamed into checkpoints/ or out of it."""
+        return self.path if self.is_on_another_disk else self.run
 
     @property
     def _bin(self) -> Path:
