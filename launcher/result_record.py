@@ -38,6 +38,11 @@ class Base(_Part):
     def is_local(self) -> bool:
         return Path(self.name).is_absolute()
 
+    @property
+    def is_on_the_hub(self) -> bool:
+        """A push cuts a local base's path to its last name, which must not pass for the Hub's model of that name."""
+        return not self.is_local and bool(self.revision or not self.digest)
+
 
 class ResultRecord(_Part):
     FILE: ClassVar[str] = "shardfit.json"
@@ -67,6 +72,9 @@ class ResultRecord(_Part):
     steps: int | None = None
     # The size of each file that was written with it. Any other file in its folder is the user's.
     files: dict[str, int] = {}
+
+    def with_base_at(self, name: str, revision: str | None) -> "ResultRecord":
+        return self.model_copy(update={"base": self.base.model_copy(update={"name": name, "revision": revision})})
 
     def write(self, folder: Path) -> None:
         (folder / self.FILE).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")

@@ -38,7 +38,6 @@ def new_record(spec: ModelSpec, recipe: Recipe, has_conversations: bool) -> Resu
     return ResultRecord(
         base=Base(name=repository.name, revision=repository.revision, digest=digest, licence=licence_of(repository)),
         settings=settings,
-        vocabulary=spec.grown_vocabulary,
         has_conversations=has_conversations,
         reference=reference_identity(recipe),
     )
@@ -57,7 +56,7 @@ def describe(folder: Path, spec: ModelSpec, data: DataSection, record: ResultRec
     if is_image_text(spec.config()) and not any((folder / name).exists() for name in PROCESSOR_FILES):
         log.warning("no processor files of %s are at hand, so the result lacks them.", source.repository.name)
     (folder / GENERATION_CONFIG).write_text(json.dumps(serving.generation_settings(spec), indent=2) + "\n")
-    found: dict[str, object] = {"stop_tokens": serving.stops}
+    found: dict[str, object] = {"stop_tokens": serving.stops, "vocabulary": spec.grown_vocabulary or record.vocabulary}
     if (tokenizer := serving.tokenizer) is not None:
         with source.tokenizer_repository.reading("tokenizer files"):
             stored = source.stored_tokenizer()
@@ -65,7 +64,7 @@ def describe(folder: Path, spec: ModelSpec, data: DataSection, record: ResultRec
             if spec.adapter:
                 write_tokenizer_class(folder, tokenizer)
             write_template(folder, tokenizer.chat_template, stored.chat_template)
-            write_processor_template(folder, tokenizer, data, record.has_conversations)
+            write_processor_template(folder, tokenizer, data)
         base = source.as_published()
         added_stops = [token for token in serving.stops if token not in base.stop_tokens()]
         base_template = base.tokenizer(None).chat_template if base.has_tokenizer() else None

@@ -26,7 +26,7 @@ def write_model_card(folder: Path, spec: ModelSpec, record: ResultRecord, recipe
     front: dict[str, object] = {"library_name": "peft" if spec.adapter else "transformers"}
     front["pipeline_tag"] = "image-text-to-text" if is_image_text(spec.config()) else "text-generation"
     front |= {"tags": ["shardfit"], **base.licence}
-    if not base.is_local:
+    if base.is_on_the_hub:
         front |= {"base_model": base.name, "base_model_relation": "adapter" if spec.adapter else "finetune"}
     dtype = DTYPES[record.precision] if record.precision else torch.float32
     sections = [
@@ -61,7 +61,7 @@ def _summary(record: ResultRecord, is_adapter: bool) -> str:
     method = ("Q" if name == "qlora" else "") + ("DoRA" if record.settings.get("method.dora") else "LoRA")
     whole = "A fine-tune of" if name == "full" else f"A merged {method} fine-tune of"
     kind = f"A {method} adapter for" if is_adapter else whole
-    origin = "a local model" if record.base.is_local else f"`{record.base.name}`"
+    origin = f"`{record.base.name}`" if record.base.is_on_the_hub else "a local model"
     if record.step and record.steps:
         return f"{kind} {origin}, trained with shardfit for {record.step:,} of {record.steps:,} steps."
     return f"{kind} {origin}, exported by shardfit."

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.data.chat.stops import find_stops
-from launcher.data.chat.system_prompt import Template, template_with_arguments, template_with_system_prompt
+from launcher.data.chat.system_prompt import (
+    Template,
+    system_prompt_in,
+    template_with_arguments,
+    template_with_system_prompt,
+    without_system_prompt,
+)
 from launcher.data.chat.template import DEFAULT_TEMPLATE, ChatTemplate
 from launcher.model.spec import ModelSpec
 from launcher.recipe.schema import DataSection
@@ -35,7 +41,8 @@ class Serving:
             for has_tools in (False, True):
                 trained += find_stops(ChatTemplate(tokenizer, data), declared, has_tools).of_template
         # A chat model that goes on with plain text keeps the defaults of its template.
-        if tokenizer.chat_template and (has_conversations or spec.source.has_other_tokenizer):
+        has_defaults = spec.source.has_other_tokenizer or system_prompt_in(tokenizer.chat_template)
+        if tokenizer.chat_template and (has_conversations or has_defaults):
             tokenizer.chat_template = with_defaults(tokenizer, tokenizer.chat_template, data)
         return cls(tokenizer, declared, [token for token in dict.fromkeys(trained) if token not in (None, *declared)])
 
@@ -63,7 +70,8 @@ class Serving:
 
 def with_defaults(tokenizer: Any, template: Template, data: DataSection) -> Template:
     """Make a template write what training did for a request that has no system turn and sets no variables."""
-    template = template_with_arguments(template, data.template_args)
+    data = data.model_copy(update={"system_prompt": data.system_prompt or system_prompt_in(template)})
+    template = template_with_arguments(without_system_prompt(template), data.template_args)
     if not data.system_prompt:
         return template
     if with_prompt := template_with_system_prompt(tokenizer, template, data):

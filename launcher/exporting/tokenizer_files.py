@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from launcher.data.chat.system_prompt import Template, without_system_prompt
+from launcher.data.chat.system_prompt import Template, system_prompt_in, without_system_prompt
 from launcher.exporting.serving import with_defaults
 from launcher.model_files import NAMED_TEMPLATES
 from launcher.recipe.schema import DataSection
@@ -88,7 +88,7 @@ def write_template(folder: Path, trained: Template | None, stored: Template | No
         file.write_text(text, encoding="utf-8")
 
 
-def write_processor_template(folder: Path, tokenizer: Any, data: DataSection, has_conversations: bool) -> None:
+def write_processor_template(folder: Path, tokenizer: Any, data: DataSection) -> None:
     """A processor may have a template of its own, which places images. It keeps that unless the recipe names one."""
     for file in (folder / "chat_template.json", folder / "processor_config.json"):
         with _editing(file) as settings:
@@ -96,5 +96,6 @@ def write_processor_template(folder: Path, tokenizer: Any, data: DataSection, ha
                 continue
             if data.chat_template and isinstance(tokenizer.chat_template, str):
                 settings["chat_template"] = tokenizer.chat_template
-            elif has_conversations and (data.system_prompt or data.template_args):
-                settings["chat_template"] = with_defaults(tokenizer, without_system_prompt(own), data)
+            else:
+                as_served = data.model_copy(update={"system_prompt": system_prompt_in(tokenizer.chat_template)})
+                settings["chat_template"] = with_defaults(tokenizer, without_system_prompt(own), as_served)

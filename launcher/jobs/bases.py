@@ -51,8 +51,10 @@ def recorded_base(base: Base, result: Path, owner: str) -> dict[str, Any]:
     """Give the settings that name the base of the result in `result`, which messages call `owner`."""
     if base.name == NO_MODEL:
         raise BadInput(f"{owner} does not say which model it is for. Add model.name=<that model>.")
-    if not base.is_local:
+    if base.is_on_the_hub:
         return {"model.name": base.name, "model.revision": base.revision}
+    if not base.is_local:
+        raise BadInput(f"{owner} was trained on a local model called {base.name}. Add model.name=<that model>.")
     nearby = moved_along(Path(base.name), result) if base.digest and result.is_absolute() else []
     for place in (Path(base.name), *nearby):
         if folder := local_base(base, place):
@@ -66,7 +68,7 @@ def is_same_base(base: Base, source: ModelSource) -> bool:
     repository = source.repository
     if base.name == NO_MODEL:
         return True
-    if not repository.is_local and repository.name.lower() == base.name.lower():
+    if base.is_on_the_hub and repository.name.lower() == base.name.lower():
         is_commit = len(base.revision or "") == 40
         if source.is_shape or not is_commit or repository.revision == base.revision:
             return True

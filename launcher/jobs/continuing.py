@@ -77,7 +77,7 @@ def _from_adapter(recipe: Recipe, adapter: str, name: str) -> dict[str, Any]:
     }
     if name == NO_MODEL:
         values |= recorded_base(base, path, f"model.adapter={adapter}")
-    elif name == base.name and not base.is_local and "model.revision" not in chosen:
+    elif name == base.name and base.is_on_the_hub and "model.revision" not in chosen:
         values["model.revision"] = base.revision
     elif base.digest and is_run(run := Path(recipe.model.name)) and (folder := local_base(base, run)):
         values["model.name"] = str(folder)

@@ -18,8 +18,8 @@ def write_start(folder: RunFolder, spec: ModelSpec, recipe: Recipe, has_conversa
     """Write it, unless this very run has. A run that goes on has the same inputs, since its settings are the same."""
     before = read_result_record(folder.start.result)
     if before and before.run == identity:
-        if before.base.name != (name := spec.source.repository.name):  # It has moved.
-            moved = before.model_copy(update={"base": before.base.model_copy(update={"name": name})})
+        moved = before.with_base_at(spec.source.repository.name, spec.source.repository.revision)
+        if moved != before:
             replace_json(folder.start.result / ResultRecord.FILE, moved.model_dump(mode="json"))
         return
     with folder.new_start() as start:

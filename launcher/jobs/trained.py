@@ -133,18 +133,14 @@ def _from_checkpoint(checkpoint: Checkpoint, recipe: Recipe, trust: bool) -> Tra
         values = _base_settings(record.base, recipe, checkpoint.path, trust)
     except BadInput:
         model = checkpoint.path.parent.parent / "model"
-        run = _run_of(model)
-        if (
-            run
-            and run["model_step"] == manifest.step
-            and (model / CONFIG).is_file()
-            and not recipe.is_overridden("model.name")
-        ):
+        holds_this_step = (_run_of(model) or {}).get("model_step") == manifest.step
+        if holds_this_step and (model / CONFIG).is_file() and not recipe.is_overridden("model.name"):
             return _from_whole_model(_repository(str(model)), recipe, trust)  # It needs no base.
         raise
     values["model.adapter"] = str(start.adapter) if record.starting_adapter else None
     recipe, spec = _with_tokenizer_of(Repository("RUN", str(start.result)), recipe, values, trust)
     spec = spec.as_trained(manifest.shapes, recipe)
+    record = record.with_base_at(recipe.model.name, spec.source.repository.revision)
     return TrainedModel(spec, recipe, record, checkpoint, checkpoint.path / "recipe.yaml", lambda: spec)
 
 
@@ -164,6 +160,7 @@ def _from_adapter(repository: Repository, recipe: Recipe, trust: bool) -> Traine
             record = record.model_copy(update={"base": base})
     values = _base_settings(record.base, recipe, folder, trust) | {"model.adapter": name}
     recipe, spec = _with_tokenizer_of(repository, recipe, values, trust)
+    record = record.with_base_at(recipe.model.name, spec.source.repository.revision)
 
     def open_start() -> ModelSpec:
         copy = Start.within(folder.parent).adapter
@@ -209,9 +206,8 @@ def _from_format_1(checkpoint: Checkpoint, recipe: Recipe, trust: bool) -> Train
     values = upgrade.values_as_trained(checkpoint.path, recipe, source, result) | {"model.name": base}
     recipe = with_values(recipe, values, _ORIGIN)
     spec = ModelSpec.of(recipe, source).as_trained(manifest.shapes, recipe)
-    record = new_record(spec, recipe, manifest.data.has_conversations).model_copy(
-        update=_facts_of(checkpoint) | {"reference": None}
-    )
+    record = new_record(spec, recipe, manifest.data.has_conversations)
+    record = record.model_copy(update=_facts_of(checkpoint) | {"reference": None})
     has_lost_its_start = recipe.model.adapter == str(result)
     open_start = partial(_without_starting_adapter, spec) if has_lost_its_start else lambda: spec
     return TrainedModel(spec, recipe, record, checkpoint, checkpoint.path / "recipe.yaml", open_start)

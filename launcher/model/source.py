@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,7 @@ class NoTokenizer(BadInput):
 class Repository:
     """A folder or a hub repository. `key` is the recipe key that named it."""
 
-    key: str
+    key: str = field(compare=False)
     name: str
     revision: str | None = None
     is_offline: bool = False

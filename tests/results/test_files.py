@@ -76,6 +76,15 @@ def test_template_arguments_are_the_saved_templates_defaults(here):
     assert tokenizer.apply_chat_template(asked, tokenize=False, tone="warm").startswith("warm")
 
 
+def test_a_merged_bases_system_prompt_outlasts_new_template_arguments_and_an_export(here):
+    (here / "own.jinja").write_text("{{ tone }}" + results.OWN_TEMPLATE)
+    shutil.copy(described("data.chat_template=own.jinja", "data.system_prompt=S") / "chat_template.jinja", "base")
+    asked = results.CHATS[0]["messages"][:1]
+    for folder, tone in ((described("data.template_args.tone=dry"), "dry"), (launcher.export("base", "out"), "")):
+        rendered = AutoTokenizer.from_pretrained(folder).apply_chat_template(asked, tokenize=False)
+        assert rendered == f"{tone}s> S</s>u> a b</s>"
+
+
 def test_a_processor_keeps_the_template_that_places_images(here):
     (here / "base/chat_template.json").write_text(json.dumps({"chat_template": WITH_IMAGES}))
 

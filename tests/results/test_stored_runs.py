@@ -44,5 +44,7 @@ def test_a_finished_adapter_of_format_1_is_continued_whole_and_merged_without_it
     merged = launcher.export("first", "merged", merge=True)
     assert results.loss_of(*results.load_by_card(merged)) == pytest.approx(expected, abs=1e-5)
     assert "dict(" not in (merged / "chat_template.jinja").read_text()
+    exported = launcher.export("first", "exported")
+    assert results.prepare(*results.on_chats(), f"model.adapter={exported}").spec.grown_vocabulary == 103
     second = results.train("model.name=base", "model.adapter=first", "output.dir=second")
     assert results.first_loss(second) == pytest.approx(expected, abs=1e-5)

@@ -60,7 +60,7 @@ def template_with_arguments(template: Template, arguments: dict[str, Any]) -> Te
     for name, value in arguments.items():
         prelude = f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)}{_END}"
         if name.isidentifier() and name in str(template) and prelude not in _default_of(template):
-            template = _beginning_with(prelude, without_system_prompt(template))
+            template = _beginning_with(prelude, template)
     return template
 
 
