@@ -93,7 +93,7 @@ def test_running_out_of_memory_is_explained_with_the_next_fix(outcome):
 NEVER_JOINS = """
 import os, time, torch.distributed as dist, launcher
 if os.environ["RANK"] == "1":
-    dist.all_gather_object = lambda *args: time.sleep(600)
+    dist.all_gather = lambda *args: time.sleep(600)
 launcher.train(None, {overrides}, cpu_ranks=2, stall_timeout=3)
 """
 
