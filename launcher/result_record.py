@@ -64,6 +64,8 @@ class ResultRecord(_Part):
     has_conversations: bool = False
     # The `digests.adapter_digest` of the adapter that the run began from.
     starting_adapter: str | None = None
+    # That adapter's name, if it is on the Hub.
+    starting_adapter_name: str | None = None
     # The name on the Hub, or the digest, of an `objective.reference`.
     reference: str | None = None
     # The identity of the run that made it.
@@ -72,6 +74,8 @@ class ResultRecord(_Part):
     steps: int | None = None
     # The size of each file that was written with it. Any other file in its folder is the user's.
     files: dict[str, int] = {}
+    # How the SHA-256 begins of each of those that holds no weights, so that an edit shows.
+    digests: dict[str, str] = {}
 
     def with_base_at(self, name: str, revision: str | None) -> "ResultRecord":
         return self.model_copy(update={"base": self.base.model_copy(update={"name": name, "revision": revision})})

@@ -17,14 +17,15 @@ from launcher.model_files import CODE_FILE, CONFIG, LICENCE_FILE, PROCESSOR_FILE
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
-def carried_files(source: ModelSource) -> dict[str, Path]:
+def carried_files(source: ModelSource, tokenizer: Any) -> dict[str, Path]:
     """Fetch the files, by their names. Those of a starting adapter or a result come before the base's."""
     base, own = source.repository, source.tokenizer_from
     is_complete = own and own.record()
     files: dict[str, Path | None] = {}
     for repository in dict.fromkeys(filter(None, [own] if is_complete else [base, own])):
         kinds = [PROCESSOR_FILE, CODE_FILE, LICENCE_FILE]
-        kinds += [TOKENIZER_FILE] if repository == source.tokenizer_repository else []
+        if tokenizer is not None and repository == source.tokenizer_repository:
+            kinds += [TOKENIZER_FILE, *(re.compile(re.escape(name)) for name in tokenizer.vocab_files_names.values())]
         listed = repository.top_files()
         names = [name for name in listed if any(kind.fullmatch(name) for kind in kinds)]
         files |= {name: repository.find(name) for name in [*names, *_code_in_use(repository, names, listed)]}

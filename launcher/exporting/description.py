@@ -5,7 +5,7 @@ import logging
 import shutil
 from pathlib import Path
 
-from launcher.digests import base_digest, content_digest
+from launcher.digests import base_digest, content_digest, file_digest
 from launcher.exporting.carried_files import carried_files, licence_of
 from launcher.exporting.serving import Serving
 from launcher.exporting.tokenizer_files import (
@@ -40,6 +40,7 @@ def new_record(spec: ModelSpec, recipe: Recipe, has_conversations: bool) -> Resu
         settings=settings,
         has_conversations=has_conversations,
         reference=reference_identity(recipe),
+        starting_adapter_name=None if str(recipe.model.adapter).startswith("/") else recipe.model.adapter,
     )
 
 
@@ -51,7 +52,7 @@ def reference_identity(recipe: Recipe) -> str | None:
 def describe(folder: Path, spec: ModelSpec, data: DataSection, record: ResultRecord) -> ResultRecord:
     """Write the files into `folder`, and return the record with what they hold."""
     source, serving = spec.source, Serving.of(spec, data, record.has_conversations)
-    for name, file in carried_files(source).items():
+    for name, file in carried_files(source, serving.tokenizer).items():
         shutil.copyfile(file, folder / name)
     if is_image_text(spec.config()) and not any((folder / name).exists() for name in PROCESSOR_FILES):
         log.warning("no processor files of %s are at hand, so the result lacks them.", source.repository.name)
@@ -78,6 +79,7 @@ def write_record(folder: Path, record: ResultRecord) -> ResultRecord:
     """Write the record, with a list of the files that are in its folder now."""
     files = {str(file.relative_to(folder)): file.stat().st_size for file in sorted(folder.rglob("*")) if file.is_file()}
     files.pop(ResultRecord.FILE, None)
-    record = record.model_copy(update={"files": files})
+    digests = {name: file_digest(folder / name)[:16] for name in files if not name.endswith(".safetensors")}
+    record = record.model_copy(update={"files": files, "digests": digests})
     record.write(folder)
     return record

@@ -19,6 +19,7 @@ from launcher.model_files import (
     ADAPTER_CONFIG,
     BASE_CONFIG,
     CONFIG,
+    LICENCE_FILE,
     NAMED_TEMPLATES,
     PROCESSOR_FILE,
     TOKENIZER_FILE,
@@ -67,7 +68,7 @@ class PushTarget:
             self._check_may_replace(api.list_repo_files(self.name) if api.repo_exists(self.name) else [])
 
     def _check_may_replace(self, files: list[str]) -> None:
-        if not self.may_replace and any(map(WEIGHTS_OR_CONFIG.fullmatch, files)):
+        if not self.may_replace and any(map(_is_of_a_model, files)):
             raise BadInput(f"{self.name} holds a model. To replace it, add --replace; or name a new repository.")
 
     def push(self, files: dict[str, Path], message: str) -> str:
@@ -77,19 +78,28 @@ class PushTarget:
             url = api.create_repo(self.name, private=not self.is_public, exist_ok=True)
             there = api.list_repo_files(self.name)
             self._check_may_replace(there)
-            if CARD in there and not self._has_our_card():
-                log.info("%s has a %s of its own, which is kept.", self.name, CARD)
-                files = {name: file for name, file in files.items() if name != CARD}
-            stale = [name for name in there if name not in files and any(kind.fullmatch(name) for kind in _OF_A_MODEL)]
+            if kept := [name for name in there if name in files and not self._may_overwrite(name)]:
+                log.info("%s keeps its own %s.", self.name, " and ".join(kept))
+                files = {name: file for name, file in files.items() if name not in kept}
+            stale = [name for name in there if name not in files and _is_of_a_model(name)]
             changes = [hub.CommitOperationAdd(name, _content(name, file)) for name, file in files.items()]
             api.create_commit(self.name, [*changes, *map(hub.CommitOperationDelete, stale)], commit_message=message)
         log.info("Pushed to %s, which is %s.", url, "public" if self.is_public else "private")
         return str(url)
 
+    def _may_overwrite(self, name: str) -> bool:
+        if name == CARD:
+            return self._has_our_card()
+        return self.may_replace and not LICENCE_FILE.fullmatch(name)
+
     def _has_our_card(self) -> bool:
         with tempfile.TemporaryDirectory() as scratch, suppress(hub.errors.HfHubHTTPError):
             return is_our_card(Path(hub.hf_hub_download(self.name, CARD, cache_dir=scratch)).read_bytes())
         return False
+
+
+def _is_of_a_model(name: str) -> bool:
+    return any(kind.fullmatch(name) for kind in _OF_A_MODEL)
 
 
 def _content(name: str, file: Path) -> Path | bytes:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -17,6 +18,11 @@ _ROUNDING_EXPERTS = """\
 for name, weight in base.named_parameters():
     if re.fullmatch({pattern}, name):
         weight.data = dequantize_4bit(*quantize_4bit(weight.data, quant_type="nf4", compress_statistics=True))"""
+
+_FINDING_THE_BASE = """\
+# The base is another run's model/, which moves aside if that run goes on.
+records = Path(adapter.base_model_name_or_path).parent.glob("model*/shardfit.json")
+record = next(file for file in records if json.loads(file.read_bytes()).items() >= {made_by}.items())"""
 
 
 def can_be_loaded(spec: ModelSpec) -> bool:
@@ -38,6 +44,10 @@ def loading_code(spec: ModelSpec, dtype: torch.dtype) -> str:
 
     lines.append("adapter = PeftConfig.from_pretrained(folder)")
     arguments = ["adapter.base_model_name_or_path", "revision=adapter.revision", f"dtype={dtype}"]
+    if made_by := _run_and_step_of_base(spec):
+        imports += ["import json", "from pathlib import Path"]
+        lines.append(_FINDING_THE_BASE.format(made_by=json.dumps(made_by)))
+        arguments[0] = "record.parent"
     arguments += ["trust_remote_code=True"] if trust else []
     if spec.changes_config():
         names.add("AutoConfig")
@@ -48,7 +58,7 @@ def loading_code(spec: ModelSpec, dtype: torch.dtype) -> str:
         arguments.append("quantization_config=nf4")
     lines.append(_call(f"base = {loader}.from_pretrained", arguments))
     if spec.quantizes_its_base and spec.quantization and spec.quantization.experts:
-        imports = ["import re", "from bitsandbytes.functional import dequantize_4bit, quantize_4bit"]
+        imports += ["import re", "from bitsandbytes.functional import dequantize_4bit, quantize_4bit"]
         pattern = "|".join(sorted(set(map(_for_any_layer, spec.quantization.experts))))
         lines.append(_ROUNDING_EXPERTS.format(pattern=json.dumps(pattern)))
     if spec.grown_vocabulary:
@@ -59,6 +69,14 @@ def loading_code(spec: ModelSpec, dtype: torch.dtype) -> str:
     imports += ["import torch", "from peft import PeftConfig, PeftModel"]
     imports += [f"from transformers import {', '.join(sorted({*names, 'GenerationConfig'}))}"]
     return "\n".join([*sorted(imports, key=lambda line: line.startswith("from")), "", *lines])
+
+
+def _run_and_step_of_base(spec: ModelSpec) -> dict[str, str | int] | None:
+    base, folder = spec.source.repository, Path(spec.source.repository.name)
+    if not base.is_local or folder.name != "model" or not (folder.parent / "run.json").is_file():
+        return None
+    record = base.record()
+    return {"run": record.run, "step": record.step} if record and record.run and record.step else None
 
 
 def _for_any_layer(name: str) -> str:

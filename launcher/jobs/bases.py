@@ -14,7 +14,7 @@ from launcher.places import moved_along
 from launcher.recipe.compose import NO_MODEL
 from launcher.result_record import Base, ResultRecord
 from launcher.runs.record import earlier_results
-from launcher.runs.upgrade import record_of_an_adapter
+from launcher.runs.upgrade import is_sampled, is_unchanged, record_of_an_adapter
 
 
 def adapter_record(repository: Repository) -> ResultRecord:
@@ -39,12 +39,16 @@ def _named_base(config: Any, folder: Path) -> str:
     return next((str(path.resolve()) for path in (Path(name), folder.parent / name) if is_model(path)), name)
 
 
+def _has_digest(folder: Path, digest: str) -> bool:
+    return is_unchanged(str(folder), digest) if is_sampled(digest) else base_digest(folder) == digest
+
+
 def local_base(base: Base, named: Path) -> Path | None:
     """Find a base at a path, or among the results of the run there. A run that went on has moved it aside."""
     run = named if is_run(named) else named.parent if named.name == "model" else None
     folders = [run / "model", *earlier_results(run)] if run else [named]
     folders = [folder for folder in folders if is_model(folder)]
-    return next((folder for folder in folders if base.digest in (None, base_digest(folder))), None)
+    return next((folder for folder in folders if not base.digest or _has_digest(folder, base.digest)), None)
 
 
 def recorded_base(base: Base, result: Path, owner: str) -> dict[str, Any]:
@@ -74,7 +78,7 @@ def is_same_base(base: Base, source: ModelSource) -> bool:
             return True
     digest = base.digest or (base_digest(Path(base.name)) if base.is_local and is_model(Path(base.name)) else None)
     if digest and (source.has_weights_here() or not repository.is_local):
-        return digest == base_digest(source.weight_files()[0].parent)
+        return _has_digest(source.weight_files()[0].parent, digest)
     is_in_the_hubs_cache = f"models--{base.name.replace('/', '--')}" in Path(repository.name).parts
     can_be_a_copy = repository.is_local or base.is_local
     return is_in_the_hubs_cache or (

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from launcher import model_files
-from launcher.digests import base_digest
+from launcher.digests import file_digest
 from launcher.errors import BadInput
 from launcher.result_record import ResultRecord, read_result_record
+from launcher.runs.dependents import runs_that_need
 from launcher.runs.folder import RunFolder
 from launcher.runs.lock import RunLock
 from launcher.runs.record import earlier_results
-from launcher.runs.start import Start
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,11 @@ def clean_run(path: Path, is_dry_run: bool) -> dict[str, Any]:
         store = folder.checkpoints
         checkpoints = list(store.by_step().values())
         damaged = sorted(store.damaged.glob("step-*"))
-        results = {result: _own_files(result) for result in earlier_results(path) if not _is_in_use(result, path)}
+        results = {
+            result: _own_files(result)
+            for result in earlier_results(path)
+            if not result.is_symlink() and not _is_in_use(result)
+        }
         files = [file for checkpoint in (*checkpoints, *damaged) for file in store.own_files(checkpoint)]
         freed = _freed_bytes([*files, *(file for own in results.values() for file in own)])
         if not is_dry_run:
@@ -62,29 +66,27 @@ def _check_result_is_whole(folder: RunFolder) -> None:
         )
 
 
-def _is_in_use(result: Path, run: Path) -> bool:
-    """Say whether an earlier result is the base of this run, or of one beside it."""
-    if not (result / model_files.CONFIG).is_file():
-        return False
-    for other in sorted(file.parent for file in run.parent.glob("*/run.json")):
-        with suppress(BadInput):
-            record = read_result_record(Start.within(other).result)
-            if record and Path(record.base.name).parent == run and record.base.digest == base_digest(result):
-                log.info("%s is kept, since it is the base of %s.", result, other)
-                return True
-    return False
+def _is_in_use(result: Path) -> bool:
+    if runs := runs_that_need(result):
+        log.info("%s is kept, since %s needs it.", result, runs[0])
+    return bool(runs)
 
 
 def _own_files(result: Path) -> list[Path]:
     """List the files that shardfit wrote there, less any that have been edited."""
     if record := read_result_record(result):
         files = [file for file in result.rglob("*") if file.is_file() and not file.is_symlink()]
-        own = [file for file in files if record.files.get(str(file.relative_to(result))) == file.stat().st_size]
-        return [*own, result / ResultRecord.FILE]
+        return [*(file for file in files if _is_as_written(file, result, record)), result / ResultRecord.FILE]
     if not model_files.is_adapter_folder(result) and not (result / model_files.CONFIG).is_file():
         return []
     weights = [*model_files.weights_and_config(result), *model_files.adapter_files(result)]
     return [*weights, *result.glob("model.safetensors.index.json"), *model_files.text_files(result)]
+
+
+def _is_as_written(file: Path, result: Path, record: ResultRecord) -> bool:
+    name = str(file.relative_to(result))
+    has_same_size = record.files.get(name) == file.stat().st_size
+    return has_same_size and (name not in record.digests or file_digest(file).startswith(record.digests[name]))
 
 
 def _delete_result(result: Path, files: list[Path]) -> None:

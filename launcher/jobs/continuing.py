@@ -101,9 +101,8 @@ def _from_adapter(recipe: Recipe, adapter: str, name: str) -> dict[str, Any]:
 
 def _repeats_a_run(recipe: Recipe) -> bool:
     """Say whether the adapter is named by the recipe that a run saved, in which every value is meant as it stands."""
-    return bool(
-        recipe.provenance and "model.adapter" in recipe.written and recipe.written["model.adapter"].is_from_a_file
-    )
+    setting = recipe.written.get("model.adapter")
+    return bool(recipe.provenance and setting and setting.is_from_a_file and setting.value)
 
 
 def _chosen_keys(recipe: Recipe) -> set[str]:

@@ -87,9 +87,14 @@ def _check(to: Path | None, options: ExportOptions) -> None:
 
 
 def _check_push(target: PushTarget, trained: TrainedModel, place: str) -> None:
-    run = recipe_of(place, [])
-    inputs = {"base": trained.record.base.name, "starting adapter": run.model.adapter}
-    target.check_nothing_is_lost(inputs | {"reference": run.objective.reference, "source": place})
+    run, record = recipe_of(place, []), trained.record
+    inputs = {
+        "base": record.base.name,
+        "starting adapter": record.starting_adapter_name or run.model.adapter,
+        "reference": record.reference or run.objective.reference,
+        "source": place,
+    }
+    target.check_nothing_is_lost(inputs)
     if target.is_public and trained.recipe.data.system_prompt:
         log.warning("data.system_prompt becomes public too, in the chat template and the model card.")
 

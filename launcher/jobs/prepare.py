@@ -113,7 +113,7 @@ class JobInputs:
             check_adapter_suits(self.request.recipe, self.recipe, self.spec.source)
             if problem := next((survey.media_problem for _, survey in examples if survey.media_problem), None):
                 raise BadInput(problem)
-        elif begun.get("keeps_base_tokenizer"):
+        elif begun.get("keeps_base_tokenizer") and folder.checkpoints.by_step():
             source = self.spec.source
             self.planner.spec = ModelSpec.of(self.recipe, source.with_tokenizer_of(source.repository))
             self._reference = open_reference(self.recipe, self.spec)[0]
@@ -152,12 +152,10 @@ class JobInputs:
         weight_files = source.weight_files()
         InitialValues(self.spec, model, weight_files, self.recipe.train.seed, torch.device("cpu"))  # Checks the files.
         source.generation_settings()
-        carried_files(source)
+        carried_files(source, self.spec.tokenizer(self.recipe.data.chat_template) if source.has_tokenizer() else None)
         licence_of(source.repository)
         if self._reference:
             fetch_reference(self._reference)
-        if source.has_tokenizer():
-            self.spec.tokenizer(self.recipe.data.chat_template)
         return weight_files, model
 
 

@@ -10,13 +10,16 @@ import torch
 from launcher.errors import BadInput, Refusal
 from launcher.exporting.description import reference_identity
 from launcher.exporting.trained_model import TrainedModel
+from launcher.jobs.bases import adapter_record, is_same_base
 from launcher.model.builder import build_model
+from launcher.model.configuration import configure
 from launcher.model.initial import InitialValues
 from launcher.model.source import Repository
 from launcher.model.spec import ModelSpec
 from launcher.recipe.compose import amended
 from launcher.recipe.references import escape
 from launcher.recipe.schema import Recipe
+from launcher.result_record import ResultRecord
 from launcher.training.job import Reference
 
 # The setting that holds the commit of a reference on the hub.
@@ -33,6 +36,7 @@ def open_reference(recipe: Recipe, own: ModelSpec) -> tuple[ModelSpec | None, st
     repository = repository.pinned(_ADAPTER_CONFIG if is_adapter else "config.json")
     if is_adapter:
         folder = repository.require(_ADAPTER_CONFIG).parent
+        _check_is_for_this_base(name, adapter_record(repository), recipe, own)
         for weights in ("adapter_model.safetensors", "adapter_model.bin"):
             repository.find(weights)
         method = ["method=lora"] if recipe.method.name == "full" else []
@@ -70,6 +74,21 @@ def reference_of(spec: ModelSpec | None, own: ModelSpec, settings: dict[str, Any
     keys = [key for key in settings if key.startswith("model.") or key in ("objective.reference", REVISION_KEY)]
     deciding = {key: settings[key] for key in keys} | {"4 bits": own.is_qlora}
     return Reference(spec, hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16])
+
+
+def _check_is_for_this_base(name: str, record: ResultRecord, recipe: Recipe, own: ModelSpec) -> None:
+    if recipe.model.other_base:
+        return
+    advice = "Merge it with `shardfit export --merge`, and name that; or add model.other_base=true."
+    if not is_same_base(record.base, own.source):
+        raise BadInput(f"objective.reference={name} is an adapter for {record.base.name}, not for model.name. {advice}")
+    scaled = own.settings.model_copy(update={"rope_scaling": record.settings.get("model.rope_scaling")})
+    theirs, ours = (
+        getattr(config.get_text_config(), "rope_parameters", None)
+        for config in (configure(own.source, scaled), own.config())
+    )
+    if theirs != ours:
+        raise BadInput(f"objective.reference={name} was trained with another model.rope_scaling than this run has.")
 
 
 def _check_alike(name: str, spec: ModelSpec, own: ModelSpec) -> None:

@@ -31,6 +31,7 @@ from launcher.jobs.prepare import JobInputs, workload_of
 from launcher.jobs.resuming import find_checkpoint, resumption_notes, wants_restart
 from launcher.jobs.run_start import write_start
 from launcher.jobs.samples import write_samples
+from launcher.model_files import CONFIG
 from launcher.parallel.collectives import barrier
 from launcher.planning.workload import Workload
 from launcher.recipe.saved import portable_yaml
@@ -39,6 +40,7 @@ from launcher.reporting.terminal import show_messages
 from launcher.reporting.trackers import check_installed
 from launcher.request import Request
 from launcher.runs.checkpoints.state import check_shapes
+from launcher.runs.dependents import runs_that_need
 from launcher.runs.folder import RunFolder
 from launcher.runs.lock import RunLock, check_still_held
 from launcher.training.job import Job
@@ -104,6 +106,13 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
         is_auto = recipe.train.batch_size == "auto"
         advice = "Raise train.epochs." if is_auto else "Add train.batch_size=auto, or raise train.epochs."
         log.warning("%s will teach the model little. %s", counted(steps, "step"), advice)
+    for other in runs_that_need(folder.model, but_for=folder.path) if (folder.model / CONFIG).is_file() else []:
+        log.warning(
+            "%s was trained on %s, which this run will move aside. shardfit finds it there. For any other program, "
+            "export that run again afterwards.",
+            other,
+            folder.model,
+        )
     weight_files, model = inputs.fetch_model()
     if resumed:
         check_shapes(resumed, inputs.spec, model)

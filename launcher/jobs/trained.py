@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from launcher.digests import adapter_digest
+from launcher.digests import adapter_digest, content_digest
 from launcher.errors import BadInput
 from launcher.exporting.description import new_record
 from launcher.exporting.trained_model import TrainedModel
@@ -95,8 +95,16 @@ def _check_is_as_trained(place: str, recipe: Recipe, fixed: tuple[str, ...]) -> 
     keys = [key for key in now if key.startswith(fixed) and key not in _MAY_BE_OVERRIDDEN and recipe.is_overridden(key)]
     trained = flat_settings(recipe_of(place, [])) if keys else {}
     for key in keys:
-        if trained.get(key) != now[key]:
+        if trained.get(key) != now[key] and not (key == "data.chat_template" and _is_same_template(place, now[key])):
             raise BadInput(f"this model was trained with {key}={trained.get(key)!r:.200}. Leave that override out.")
+
+
+def _is_same_template(place: str, name: str | None) -> bool:
+    """Say whether a file is the template that a checkpoint was trained with, at another path."""
+    if not name or not name.startswith("/") or not is_checkpoint(Path(place)) or not Path(name).is_file():
+        return False
+    stored = read_manifest(Path(place)).settings.get("data.chat_template")
+    return stored == f"content {content_digest(Path(name))}" or upgrade.is_unchanged(name, stored)
 
 
 def _base_settings(base: Base, recipe: Recipe, result: Path, trust: bool) -> dict[str, Any]:
@@ -155,12 +163,11 @@ def _from_adapter(repository: Repository, recipe: Recipe, trust: bool) -> Traine
     run, starting_adapter = _run_of(folder), recipe.model.adapter
     if run and not record.step:
         record = record.model_copy(update={"step": run["model_step"], "steps": run["steps"]})
-        if Path(recipe.model.name).is_absolute():
-            base = Base(name=upgrade.find_input("model.name", recipe, run["settings"], folder))
-            record = record.model_copy(update={"base": base})
     values = _base_settings(record.base, recipe, folder, trust) | {"model.adapter": name}
     recipe, spec = _with_tokenizer_of(repository, recipe, values, trust)
     record = record.with_base_at(recipe.model.name, spec.source.repository.revision)
+    if upgrade.is_sampled(record.base.digest):
+        record = record.model_copy(update={"base": new_record(spec, recipe, False).base})
 
     def open_start() -> ModelSpec:
         copy = Start.within(folder.parent).adapter
@@ -207,10 +214,16 @@ def _from_format_1(checkpoint: Checkpoint, recipe: Recipe, trust: bool) -> Train
     recipe = with_values(recipe, values, _ORIGIN)
     spec = ModelSpec.of(recipe, source).as_trained(manifest.shapes, recipe)
     record = new_record(spec, recipe, manifest.data.has_conversations)
-    record = record.model_copy(update=_facts_of(checkpoint) | {"reference": None})
+    record = record.model_copy(update=_facts_of(checkpoint) | {"reference": None, "run": _identity_of(checkpoint)})
     has_lost_its_start = recipe.model.adapter == str(result)
     open_start = partial(_without_starting_adapter, spec) if has_lost_its_start else lambda: spec
     return TrainedModel(spec, recipe, record, checkpoint, checkpoint.path / "recipe.yaml", open_start)
+
+
+def _identity_of(checkpoint: Checkpoint) -> str | None:
+    with suppress(BadInput):
+        return (read_record(checkpoint.path.parent.parent) or {}).get("identity")
+    return None
 
 
 def _without_starting_adapter(spec: ModelSpec) -> ModelSpec:

@@ -96,7 +96,7 @@ class ModelSection(Section):
     adapter: Text | None
     """A LoRA or DoRA adapter [to continue](continuing.md): a run, a checkpoint, a folder, or `org/name[@revision]`."""
     other_base: bool
-    """Put `model.adapter` on a model that it was not trained on."""
+    """Put `model.adapter`, or an adapter that is `objective.reference`, on a model that it was not trained on."""
     special_tokens: dict[TokenRole, Text | list[Text]]
     """[Tokens to add](models.md#added-tokens): `bos_token`, `eos_token`, `pad_token`, `unk_token`, and the lists
     `additional_special_tokens` and `added_tokens`."""

@@ -4,6 +4,7 @@ import glob
 import hashlib
 import itertools
 import json
+import logging
 import os
 import shutil
 import uuid
@@ -22,6 +23,8 @@ from launcher.runs.checkpoints.store import CheckpointStore
 from launcher.runs.record import FORMAT_VERSION, REPLACED, place_for_result, read_record
 from launcher.runs.settings import check_same_settings, differences
 from launcher.runs.start import Start
+
+log = logging.getLogger(__name__)
 
 
 def _ending(recipe: Recipe) -> dict[str, Any]:
@@ -183,15 +186,16 @@ class RunFolder:
     @contextmanager
     def new_model(self) -> Iterator[Path]:
         """Yield an empty folder, which becomes model/ if the block ends well. The earlier one is kept beside it."""
-        with drafted_folder(self.model, make_way=lambda: self.model.rename(self._place_for_earlier_model())) as draft:
+        with drafted_folder(self.model, make_way=self._keep_earlier_model) as draft:
             yield draft
 
-    def _place_for_earlier_model(self) -> Path:
+    def _keep_earlier_model(self) -> None:
         step = (self.record() or {}).get("model_step")
         with suppress(BadInput):
             if earlier := read_result_record(self.model):
                 step = earlier.step
-        return place_for_result(self.path, step)
+        kept = self.model.rename(place_for_result(self.path, step))
+        log.info("The earlier result is now %s.", kept)
 
     def finish(self, result_step: int, stop_cause: str | None = None) -> None:
         """Record which step `model/` holds. A run that was asked to stop is not finished, and can go on."""

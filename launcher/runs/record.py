@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,13 @@ REPLACED = (
     "profile",
 )
 _ALL_NAMES = (*REPLACED, "recipe.yaml", "start", "damaged", "submitted", "job.sbatch")
-_EARLIER_RESULTS = ("model-step-*", "model-earlier*")
+_EARLIER_RESULT = re.compile(r"model-(step-\d+|earlier)(\.\d+)?")
 
 
 def earlier_results(run: Path) -> list[Path]:
-    return sorted(folder for pattern in _EARLIER_RESULTS for folder in run.glob(pattern) if folder.is_dir())
+    return sorted(
+        folder for folder in run.glob("model-*") if _EARLIER_RESULT.fullmatch(folder.name) and folder.is_dir()
+    )
 
 
 def place_for_result(run: Path, step: int | None) -> Path:

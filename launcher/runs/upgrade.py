@@ -135,9 +135,19 @@ def upgraded_settings(stored: dict[str, Any], now: dict[str, Any], named: dict[s
     return settings
 
 
+def is_sampled(digest: str | None) -> bool:
+    return bool(_SAMPLED.fullmatch(str(digest)))
+
+
+def names_as_an_input(settings: dict[str, Any], folder: Path) -> bool:
+    """Say whether a run of format 1 needs a folder. It has no copy even of its starting adapter."""
+    stored = [settings.get(key) for key in ("model.name", "model.adapter", "objective.reference")]
+    return any(is_sampled(digest) and is_unchanged(str(folder), digest) for digest in stored)
+
+
 def is_unchanged(name: str, stored: str | None) -> bool:
     """Say whether a name on the Hub, a file or a model's folder is the one stored. Stray files may have been added."""
-    if not _SAMPLED.fullmatch(str(stored)):
+    if not is_sampled(stored):
         return stored in (name, name.partition("@")[0])
     if not (path := Path(name)).is_absolute() or not path.exists():
         return False
@@ -165,7 +175,9 @@ def find_input(key: str, recipe: "Recipe", settings: dict[str, Any], result: Pat
     section, _, field = key.partition(".")
     name = getattr(getattr(recipe, section), field)
     nearby = moved_along(Path(name), result) if name.startswith("/") and not recipe.is_overridden(key) else []
-    for place in (name, *map(str, nearby)):
+    # A run that goes on moves its model/ aside.
+    aside = [other for path in (Path(name), *nearby) if path.name == "model" for other in path.parent.glob("model-*")]
+    for place in (name, *map(str, [*nearby, *aside])):
         if is_unchanged(place, settings.get(key)):
             return place
     raise BadInput(f"{key}={name} is not what this run was trained with. Add {key}=<where that is now>.")
@@ -216,7 +228,7 @@ def _stretching_from(length: int, scaling: dict[str, Any] | None) -> dict[str, A
 
 
 def record_of_an_adapter(folder: Path, base: Base) -> ResultRecord:
-    """Make the record of an adapter that has none, from its model card and the config that it keeps for its base."""
+    """Make the record of an adapter that has none, from its run, its card and the config it keeps for its base."""
     settings: dict[str, Any] = {}
     with suppress(OSError, UnicodeError):
         card = (folder / "README.md").read_text(encoding="utf-8")
@@ -225,7 +237,12 @@ def record_of_an_adapter(folder: Path, base: Base) -> ResultRecord:
     with suppress(OSError, ValueError, LookupError, TypeError):
         run = json.loads((folder.parent / "run.json").read_bytes())
         if folder.name == "model" and run["version"] == 1:
-            settings["method.name"] = run["settings"]["method.name"]
+            stored = run["settings"]
+            settings |= {
+                key: stored[key] for key in ("method.name", "data.template_args", "data.date") if key in stored
+            }
+            if is_sampled(stored["model.name"]):
+                base = base.model_copy(update={"digest": stored["model.name"]})
     with suppress(FileNotFoundError):
         settings["model.rope_scaling"] = _scaling_in(json.loads((folder / model_files.BASE_CONFIG).read_bytes()))
     return ResultRecord(base=base, settings=settings)

@@ -45,6 +45,9 @@ def test_what_the_user_writes_outranks_the_adapter_and_a_copied_default_does_not
     (here / "team.yaml").write_text("model: {rope_scaling: null}\ndata: {system_prompt: null}\nmethod: {rank: 16}")
     job = prepare(*start, recipe="team.yaml")
     assert job.spec.changes_config() and "Be brief." in text_of(job)
+    saved = prepare(*on_chats(), "model.name=base").folder.path / "recipe.yaml"
+    job = prepare(f"model.name={first_stage}", recipe=saved)
+    assert job.spec.changes_config() and "Be brief." in text_of(job)
 
 
 @pytest.mark.parametrize(
@@ -62,6 +65,10 @@ def test_another_base_is_refused_unless_the_user_insists_and_a_copy_is_no_other(
     for command in (prepare, lambda *words: launcher.plan(None, words, cpu_ranks=1)):
         with pytest.raises(BadInput, match=r"was trained on .*model\.other_base=true"):
             command(*start, "model.name=other")
+    with pytest.raises(BadInput, match=r"is an adapter for .*, not for model"):
+        prepare(*results.on_pairs(), "model.name=other", f"objective.reference={first_stage}")
+    with pytest.raises(BadInput, match=r"another model\.rope_scaling"):
+        prepare(*results.on_pairs(), "model.name=base", f"objective.reference={first_stage}")
     assert prepare(*start, "model.name=other", "model.other_base=true").spec.source.repository.name.endswith("other")
 
 
@@ -122,10 +129,11 @@ def test_later_edits_to_a_template_an_adapter_or_a_bases_other_files_change_noth
 
 def test_a_base_that_its_own_run_has_moved_aside_is_found_and_kept(here):
     whole = train("model.name=base", "method=full", "output.dir=whole")
-    on_top = train("model.name=whole", "output.dir=on-top")
+    on_top = train("model.name=whole")
     assert first_loss(on_top) == pytest.approx(reported_loss(whole), abs=1e-5)
     launcher.train(whole, ["train.steps=3"], cpu_ranks=1)
     launcher.clean(whole)
+    assert loss_of(*load_by_card(on_top / "model")) == pytest.approx(reported_loss(on_top), abs=1e-5)
     merged = launcher.export(on_top, here / "merged", merge=True)
     assert loss_of(*load_by_card(merged)) == pytest.approx(reported_loss(on_top), abs=1e-5)
     assert prepare("train.steps=3", recipe=on_top).steps_done == 2

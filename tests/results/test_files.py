@@ -4,6 +4,7 @@ import json
 import shutil
 from types import SimpleNamespace
 
+import jinja2
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -12,6 +13,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 import launcher
 from launcher import BadInput, Refusal
+from launcher.data.chat.system_prompt import template_with_arguments
 from launcher.exporting.config_file import write_model_config
 from launcher.exporting.rounding import rounded_stochastically
 from launcher.model.configuration import configure
@@ -83,6 +85,13 @@ def test_a_merged_bases_system_prompt_outlasts_new_template_arguments_and_an_exp
     for folder, tone in ((described("data.template_args.tone=dry"), "dry"), (launcher.export("base", "out"), "")):
         rendered = AutoTokenizer.from_pretrained(folder).apply_chat_template(asked, tokenize=False)
         assert rendered == f"{tone}s> S</s>u> a b</s>"
+
+
+def test_a_later_stages_template_argument_replaces_an_earlier_ones():
+    template = "{{ mode }}"
+    for value in ("a %}{%- endif %}", 'b"', "a %}{%- endif %}"):
+        template = template_with_arguments(template, {"mode": value})
+        assert jinja2.Template(template).render() == value and template.count("is not defined") == 1
 
 
 def test_a_processor_keeps_the_template_that_places_images(here):

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 def hub(here):
     with stand_in_hub() as hub:
         private = {"train.json": b"{}", "notes.txt": b"", "train.sh": b"", "README.md": b"---\nlicense: mit\n---\n"}
+        private["LICENSE"] = b"Theirs."
         hub.repositories["team/base"] = {"private": True, "files": results.files_of(here / "base") | private}
         hub.run = lambda *words: command.run(*words, env=hub.environment | {"HF_HUB_CACHE": str(here / "hub")})
         yield hub
@@ -28,10 +29,13 @@ def test_an_adapter_goes_to_the_hub_without_its_bases_secrets_and_comes_back_who
     assert (refused.returncode, "is this run's base" in refused.stderr) == (2, True), refused.stderr
     assert hub.repositories["team/base"]["files"] == base
 
+    hub.repositories["team/open"] = {"private": False, "files": {"LICENSE": b"Ours."}}
     pushed = hub.run("export", "run", "--push", "team/open", "--public")
     assert pushed.returncode == 0 and "data.system_prompt becomes public" in pushed.stderr, pushed.stderr
     files = hub.repositories["team/open"]["files"]
     assert not files.keys() & {"train.json", "notes.txt", "train.sh"} and b"license: mit" in files["README.md"]
+
+    assert files["LICENSE"] == b"Ours." and (here / "run/model/LICENSE").read_bytes() == b"Theirs."
 
     second = hub.run(*train, "model.adapter=team/open", "output.dir=second")
     assert second.returncode == 0, second.stderr

@@ -89,6 +89,17 @@ def test_a_sweep_that_is_widened_or_reordered_keeps_its_folders(here, folder):
     assert narrow.items() <= wide.items() and len(set(wide.values())) == (9 if folder == "sweep" else 3)
 
 
+def test_a_sweep_finds_its_runs_again_when_another_key_is_swept_or_only_one_value_was(here):
+    def begin(*words):
+        runs = recipes_from([*on_chats(), "model.name=base", "output.dir=sweep", *words], None, multirun=True)
+        return [results.begin(recipe).folder.path.name for _, recipe in runs]
+
+    assert begin("train.seed=1") == ["sweep"]
+    assert begin("train.seed=1,2") == ["sweep", "train.seed=2"]
+    assert begin("train.seed=2") == ["train.seed=2"]
+    assert begin("train.seed=2", "method.rank=16,2") == ["train.seed=2", "method.rank=2"]
+
+
 def test_a_sweep_with_numbered_folders_goes_on_in_them(here):
     (here / "sweep/0").mkdir(parents=True)
     (here / "sweep/0/run.json").write_text(json.dumps({"variant": ["train.seed=7"]}))

@@ -47,6 +47,9 @@ def test_results_are_kept_until_they_are_cleaned_and_the_users_files_for_ever(he
     with (run / "model/README.md").open("a") as card:
         card.write("My notes")
     (run / "checkpoints/step-00000002/notes.txt").write_text("mine")
+    stops = run / "model/generation_config.json"
+    stops.write_text(stops.read_text().replace("2", "3"))
+    mine = files_of(launcher.export(run, run / "model-step-2-merged", merge=True))
     edited = files_of(run / "model")
     launcher.train(run, ["output.prompts=[hi]"], cpu_ranks=1)
     assert files_of(run / "model") == edited and (run / "samples.json").exists()
@@ -61,8 +64,11 @@ def test_results_are_kept_until_they_are_cleaned_and_the_users_files_for_ever(he
     merged, size = files_of(launcher.export(run, "before", merge=True)), used()
     assert launcher.clean(run, dry_run=True)["freed_bytes"] and used() == size
     assert launcher.clean(run)["freed_bytes"] == size - used()
-    assert files_of(run / "model-step-2") == {key: edited[key] for key in edited if key.startswith(("merged/", "READ"))}
+    assert files_of(run / "model-step-2") == {
+        key: edited[key] for key in edited if key.startswith(("merged/", "READ", "generation"))
+    }
     assert not (run / "model-step-3").exists() and list(files_of(run / "checkpoints").values()) == [b"mine"]
+    assert files_of(run / "model-step-2-merged") == mine
     after = files_of(launcher.export(run, "after", merge=True))
     assert all(after[name] == merged[name] for name in ("model.safetensors", "config.json", "chat_template.jinja"))
 

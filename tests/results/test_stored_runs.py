@@ -48,3 +48,18 @@ def test_a_finished_adapter_of_format_1_is_continued_whole_and_merged_without_it
     assert results.prepare(*results.on_chats(), f"model.adapter={exported}").spec.grown_vocabulary == 103
     second = results.train("model.name=base", "model.adapter=first", "output.dir=second")
     assert results.first_loss(second) == pytest.approx(expected, abs=1e-5)
+
+
+def test_an_adapter_of_format_1_is_not_continued_on_a_base_that_has_changed(here, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1-b669aee", here / "stored"))
+    assert results.prepare(*results.on_chats(), "model.name=first").spec.is_qlora
+    shutil.copy("moe/model.safetensors", "base")
+    with pytest.raises(launcher.BadInput, match="was trained on"):
+        results.prepare(*results.on_chats(), "model.name=base", "model.adapter=first")
+
+
+def test_an_unfinished_run_of_format_1_is_written_out_once_to_start_from(here, monkeypatch):
+    monkeypatch.chdir(stored := shutil.copytree(FIXTURES / "format-1-b669aee", here / "stored"))
+    for _ in range(2):
+        results.prepare(*results.on_chats(), "model.name=mixture")
+    assert [folder.name for folder in stored.glob("mixture/model*")] == ["model-step-2"]

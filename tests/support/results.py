@@ -57,7 +57,11 @@ def train(*overrides, chats="chats.jsonl", **options):
 
 def prepare(*overrides, recipe=None, restart=False):
     """Begin a run, and take no step."""
-    flags, recipe = HardwareFlags(1), launcher.load_recipe(recipe, overrides)
+    return begin(launcher.load_recipe(recipe, overrides), restart)
+
+
+def begin(recipe, restart=False):
+    flags = HardwareFlags(1)
     with RunLock() as lock:
         return prepare_job(Request(recipe, flags, restart=restart), find_hardware(flags, to_run=True), lock)
 

@@ -5,6 +5,7 @@ What is added to a template uses only literals, `if` and `set`, so that llama.cp
 
 import copy
 import json
+import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,7 @@ _REWRITES = (
     "[{'role': 'system', 'content': [{'type': 'text', 'text': PROMPT}]}] + messages",
     "[{'role': 'user', 'content': PROMPT + '\\n\\n' + messages[0]['content']}] + messages[1:]",
 )
+_ARGUMENT = re.compile(r'\{%- if (\w+) is not defined %\}\{%- set \1 = (?:"(?:[^"\\]|\\.)*"|[^"%])*? %\}\{%- endif %\}')
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 _TURNS = [{"role": role, "content": f"Turn {at}."} for at, role in enumerate(("user", "assistant", "user"))]
 
@@ -57,11 +59,15 @@ def template_with_system_prompt(tokenizer: Any, template: Template, data: DataSe
 
 def template_with_arguments(template: Template, arguments: dict[str, Any]) -> Template:
     """Make a template that has these values for the variables which a request does not set."""
+    if isinstance(template, dict):
+        return {name: str(template_with_arguments(text, arguments)) for name, text in template.items()}
+    preludes = {}
+    while earlier := _ARGUMENT.match(template):
+        preludes[earlier[1]], template = earlier[0], template[earlier.end() :]
     for name, value in arguments.items():
-        prelude = f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)}{_END}"
-        if name.isidentifier() and name in str(template) and prelude not in _default_of(template):
-            template = _beginning_with(prelude, template)
-    return template
+        if name.isidentifier() and name in template:
+            preludes[name] = f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)}{_END}"
+    return "".join(preludes.values()) + template
 
 
 def system_prompt_in(template: Template | None) -> str | None:

@@ -1,0 +1,35 @@
+"""Finding the runs that need another run's result, as their base or their reference."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from launcher import model_files
+from launcher.digests import base_digest, content_digest
+from launcher.errors import BadInput
+from launcher.places import runs_folder
+from launcher.result_record import read_result_record
+from launcher.runs.record import read_record
+from launcher.runs.start import Start
+from launcher.runs.upgrade import names_as_an_input
+
+
+def runs_that_need(result: Path, but_for: Path | None = None) -> list[Path]:
+    """Look beside the result's run, in the working folder and in the usual one, two levels deep. Content decides."""
+    places = (result.parent.parent, Path.cwd(), runs_folder())
+    files = {file for place in places for pattern in ("*/run.json", "*/*/run.json") for file in place.glob(pattern)}
+    runs = {file.parent.resolve() for file in files} - {but_for and but_for.resolve()}
+    return [run for run in sorted(runs) if _needs(run, result)]
+
+
+def _needs(run: Path, result: Path) -> bool:
+    with suppress(BadInput, OSError):
+        settings = (read_record(run) or {})["settings"]
+        named = [str(settings.get(key)) for key in ("model.name", "objective.reference")]
+        if names_as_an_input(settings, result):
+            return True
+        if not any(name.startswith("content ") for name in named):
+            return False
+        record, is_whole = read_result_record(Start.within(run).result), (result / model_files.CONFIG).is_file()
+        is_its_base = bool(record and is_whole and record.base.digest == base_digest(result))
+        return is_its_base or f"content {content_digest(result)}" in named
+    return False
