@@ -71,8 +71,6 @@ def _why_it_must_be_merged(spec: ModelSpec) -> str | None:
         return "vLLM rejects an adapter that holds the embeddings or the head"
     if spec.changes_config():
         return "it was trained with other rotary settings than the base model's, which a server would use"
-    if spec.quantizes_its_base:
-        return "it was trained on its base in 4 bits, and a server would put it on the base as published"
     if peft_can_only_merge(model, spec.adapter):
         return "PEFT runs an adapter on this model's experts only once it is merged"
     if config.target_parameters and _renames_its_experts(model):
@@ -81,6 +79,8 @@ def _why_it_must_be_merged(spec: ModelSpec) -> str | None:
         return f"vLLM takes no adapter for {model.config.model_type}"
     if config.use_dora:
         return "vLLM has no DoRA"
+    if spec.quantizes_its_base:
+        return "it was trained on its base in 4 bits, and a server would put it on the base as published"
     if config.lora_bias:
         return "vLLM rejects an adapter with biases"
     if config.rank_pattern or config.alpha_pattern:

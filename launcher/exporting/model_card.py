@@ -44,16 +44,18 @@ def write_model_card(folder: Path, spec: ModelSpec, record: ResultRecord, recipe
             "stand by their names alone.",
             _fenced(without_local_paths(recipe.read_text(encoding="utf-8"))),
         ]
-    (folder / NAME).write_bytes(_with_checksum("\n\n".join(sections).encode() + b"\n\n"))
+    head, body = f"{sections[0]}\n", "\n" + "\n\n".join(sections[1:]) + "\n"
+    (folder / NAME).write_bytes(head.encode() + _checksum_line((head + body).encode()) + body.encode())
 
 
 def is_our_card(content: bytes) -> bool:
     """Say whether shardfit wrote this card, and nobody has edited it since."""
-    return content == _with_checksum(content.rpartition(b"<!-- shardfit ")[0])
+    line = re.search(rb"<!-- shardfit \w+ -->\n", content)
+    return bool(line and line[0] == _checksum_line(content.replace(line[0], b"", 1)))
 
 
-def _with_checksum(text: bytes) -> bytes:
-    return text + f"<!-- shardfit {hashlib.sha256(text).hexdigest()[:12]} -->\n".encode()
+def _checksum_line(card: bytes) -> bytes:
+    return f"<!-- shardfit {hashlib.sha256(card).hexdigest()[:12]} -->\n".encode()
 
 
 def _summary(record: ResultRecord, is_adapter: bool) -> str:

@@ -14,11 +14,11 @@ from launcher.errors import RunFailed
 
 KEY_VARIABLE = "SHARDFIT_JOB_KEY"
 _SIGNATURE_BYTES = 32
-_key = os.environ.get(KEY_VARIABLE) or secrets.token_hex(32)
+_key = secrets.token_hex(32)
 
 
 def job_key() -> str:
-    return _key
+    return os.environ.get(KEY_VARIABLE) or _key
 
 
 def use_job_key(key: str) -> None:
@@ -43,4 +43,4 @@ def verified(message: bytes) -> Any:
 
 
 def _signature(content: bytes) -> bytes:
-    return hmac.digest(_key.encode(), content, "sha256")
+    return hmac.digest(job_key().encode(), content, "sha256")

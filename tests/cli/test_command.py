@@ -48,7 +48,8 @@ def test_a_run_from_start_to_finish_and_again(job, tmp_path):
 def test_a_sweep_runs_in_turn_and_goes_on_after_a_refusal(job, tmp_path):
     swept = command.run(*job, "strategy=ring", "strategy.context_parallel=2,1", "-m", "--cpu-ranks", 1, "--json")
     refused, trained = json.loads(swept.stdout)["runs"]
-    assert (swept.returncode, refused["refusal"]["code"], trained["run"]) == (3, "devices", str(tmp_path / "run" / "1"))
+    assert (swept.returncode, refused["refusal"]["code"]) == (3, "devices")
+    assert trained["run"] == str(tmp_path / "run" / "strategy.context_parallel=1")
     assert "1 of 2 did not succeed: strategy.context_parallel=2" in swept.stderr
 
 

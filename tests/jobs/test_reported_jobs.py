@@ -137,13 +137,23 @@ def test_the_command_plans_offline_and_prints_only_json(tmp_path):
     assert plan["disk_bytes"] > 2 * 131e9
 
 
+# The cases go on from an adapter, whose form a recipe may not contradict.
+AS_THE_ADAPTER = "method.rank=4 method.alpha=8"
+
+
 @cases(
     Case(3, "strategy=pipeline", "bigcode", "qlora", recipe="starcoder-qlora-8k"),
     Case(3, "strategy=fsdp", "llama-13b", recipe="vicuna-13b-full"),
     Case(2, "strategy=ring", "llama", "lora", recipe="long-context-64k"),
     Case(2, "strategy=fsdp", "dbrx", "lora", recipe="dbrx-lora"),
     Case(2, "strategy=fsdp strategy.offload=all", "dbrx", recipe="dbrx-full"),
-    Case(2, "strategy=pipeline ~model.special_tokens", "llama-30b", "qlora", recipe="wizardlm-30b-qlora"),
+    Case(
+        2,
+        f"strategy=pipeline ~model.special_tokens {AS_THE_ADAPTER}",
+        "llama-30b",
+        "qlora",
+        recipe="wizardlm-30b-qlora",
+    ),
     Case(5, "strategy=auto", batch_size=7),
 )
 def test_each_recipe_trains_its_architecture_at_a_tiny_size(outcome):

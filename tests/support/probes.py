@@ -42,7 +42,8 @@ def after_loading(act):
         act(trainer.engine)
         return trainer
 
-    with patch.object(loop, "load_trainer", load_and_act):
+    # Probes watch the steps. The check of the result would add passes of its own, without gradients.
+    with patch.object(loop, "load_trainer", load_and_act), patch.object(loop._Loop, "check_result"):
         yield
 
 

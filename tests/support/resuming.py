@@ -182,7 +182,7 @@ def with_a_draft_layer():
             stored |= {"backbone.layers.3.draft.weight": torch.randn(4), "backbone.layers.0.mixer.mask": torch.ones(4)}
             save_file(stored, file, {"format": "pt"})
         dist.barrier()
-        train(None, [*overrides, f"model.name={base}"], **options)
+        train(None, [*overrides, f"model.name={base}", "model.other_base=true"], **options)
 
     return _instead(run)
 

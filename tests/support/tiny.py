@@ -251,7 +251,7 @@ def _favour_the_first_expert(model):
 def save_adapter(folder, model_folder, exact_in=torch.float32, on_experts=False, **options):
     """With both matrices non-zero, so that each has a gradient from the first step."""
     torch.manual_seed(1)
-    model_folder = reference.dequantized(model_folder)
+    base, model_folder = str(model_folder), reference.dequantized(model_folder)
     model = reference.auto_class(AutoConfig.from_pretrained(model_folder)).from_pretrained(model_folder)
     # All linear modules but routers, what PEFT refuses in some Mamba models, and what Mamba reads without calling.
     targets = [name for name in reference.layer_linears(model) if not re.search(_NOT_ADAPTED, name)]
@@ -269,6 +269,7 @@ def save_adapter(folder, model_folder, exact_in=torch.float32, on_experts=False,
         if "lora_" in name:
             parameter.data = parameter.data.to(exact_in).to(parameter.dtype)
     model.peft_config["default"].target_modules = targets  # PEFT shortens them, and then takes some for the experts.
+    model.peft_config["default"].base_model_name_or_path = base
     model.save_pretrained(folder)
     return folder
 
