@@ -12,6 +12,7 @@ from launcher.model.adapters import read_adapter_config
 from launcher.model.source import ModelSource, adapter_repository
 from launcher.model_files import ADAPTER_CONFIG, CONFIG, is_adapter_folder
 from launcher.recipe.compose import NO_MODEL, with_values
+from launcher.recipe.layers import RESET
 from launcher.recipe.saved import default_settings, flat_settings
 from launcher.recipe.schema import ADAPTER_KEYS, Recipe
 from launcher.result_record import read_result_record
@@ -108,11 +109,12 @@ def _repeats_a_run(recipe: Recipe) -> bool:
 def _chosen_keys(recipe: Recipe) -> set[str]:
     """List the keys that the user chose. A file that spells out a default, as a copied recipe does, has not."""
     if _repeats_a_run(recipe):
-        return set(recipe.written)
+        return {key for key, setting in recipe.written.items() if setting.value is not RESET}
     values, defaults = flat_settings(recipe), default_settings(recipe)
     return {
         key
         for key, setting in recipe.written.items()
+        if setting.value is not RESET
         if not setting.is_from_a_file or key == "method.name" or values.get(key) != defaults.get(key)
     }
 
@@ -142,8 +144,8 @@ def check_adapter_suits(asked: Recipe, recipe: Recipe, source: ModelSource) -> N
         if wanted[key] != used[key] and not is_of_a_saved_run:
             raise BadInput(
                 f"{key}={wanted[key]} (in {asked.written[key].origin}) would be ignored: model.adapter has "
-                f"{key}={used[key]}, and goes on with that. Leave it out, or merge the adapter with `shardfit export "
-                "--merge` and train a new one on the result."
+                f"{key}={used[key]}, and goes on with that. Leave it out or add '~{key}'; or merge the adapter with "
+                "`shardfit export --merge`, and train a new one on the result."
             )
 
 

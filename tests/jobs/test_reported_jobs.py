@@ -138,7 +138,7 @@ def test_the_command_plans_offline_and_prints_only_json(tmp_path):
 
 
 # The cases go on from an adapter, whose form a recipe may not contradict.
-AS_THE_ADAPTER = "method.rank=4 method.alpha=8"
+AS_THE_ADAPTER = "~method.rank ~method.targets"
 
 
 @cases(
