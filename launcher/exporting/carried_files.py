@@ -54,7 +54,7 @@ def _code_in_use(repository: Repository, names: list[str], listed: list[str]) ->
 def licence_of(base: Repository) -> dict[str, Any]:
     """Read the licence from the top of a model's card."""
     card = base.find("README.md")
-    front = card and re.match(r"\s*---\r?\n(.*?)\n---", card.read_text("utf-8-sig", errors="replace"), re.DOTALL)
+    front = card and re.match(r"\s*---[ \t]*\r?\n(.*?)\n---", card.read_text("utf-8-sig", errors="replace"), re.DOTALL)
     with suppress(yaml.YAMLError, AttributeError):
         keys = yaml.safe_load(front[1]) if front else {}
         return {key: keys[key] for key in _LICENCE_KEYS if isinstance(keys.get(key), str)}
