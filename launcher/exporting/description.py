@@ -67,7 +67,8 @@ def describe(folder: Path, spec: ModelSpec, data: DataSection, record: ResultRec
             write_template(folder, tokenizer.chat_template, stored.chat_template)
             write_processor_template(folder, tokenizer, data)
         base = source.as_published()
-        added_stops = [token for token in serving.stops if token not in base.stop_tokens()]
+        base_stops = base.stop_tokens()
+        added_stops = [token for token in serving.stops if token not in base_stops]
         base_template = base.tokenizer(None).chat_template if base.has_tokenizer() else None
         found["added_stops"] = [str(text) for text in tokenizer.convert_ids_to_tokens(added_stops)]
         found["token_ids"] = serving.new_token_ids(spec)

@@ -292,8 +292,9 @@ class ModelSource:
             return auto_class.from_pretrained(repository.name, trust_remote_code=self.trust_remote_code, **options)
 
 
-def adapter_repository(name: str, key: str = "model.adapter") -> Repository:
+def adapter_repository(name: str) -> Repository:
     """Open an adapter's folder, or `org/name[@revision]` on the Hub."""
+    key = "model.adapter"
     if Path(name).is_absolute():
         return Repository(key, name).pinned(ADAPTER_CONFIG)
     name, _, revision = name.partition("@")
