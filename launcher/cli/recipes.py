@@ -133,14 +133,14 @@ def check(
 def import_recipe(
     words: Annotated[
         list[str],
-        typer.Argument(metavar="FILE | -- COMMAND...", help="An Axolotl or LLM Foundry YAML, a script, or flags."),
+        typer.Argument(metavar="FILE | -- COMMAND...", help="Another tool's YAML, a script, or a command."),
     ],
     to: Annotated[Path | None, typer.Option(metavar="FILE", help="A new file, in place of standard output.")] = None,
     gpu_count: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="How many GPUs the original ran on.")
     ] = None,
 ) -> None:
-    """Convert another tool's settings, keeping the global batch, and list what is not carried over."""
+    """Convert another tool's settings, keeping the global batch. List what is dropped, and refuse other jobs."""
     from launcher.recipe.importing import import_settings
 
     def count_gpus() -> int:

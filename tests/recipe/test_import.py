@@ -72,6 +72,17 @@ torchrun --nnodes $NODES --nproc_per_node=4 --master_port=20001 fastchat/train/t
 """
 
 
+def comment_groups(recipe_text):
+    """Give the lines under each heading of a recipe's opening comment."""
+    groups = {}
+    for line in recipe_text.splitlines():
+        if line.startswith("#   "):
+            groups[list(groups)[-1]].append(line[4:])
+        elif line.startswith("# "):
+            groups[line[2:]] = []
+    return groups
+
+
 @pytest.fixture
 def convert(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -83,8 +94,9 @@ def convert(tmp_path, monkeypatch):
         if result.exit_code:
             return result.exit_code, result.stderr
         (tmp_path / "made.yaml").write_text(result.stdout)
-        lost = result.stdout.partition("# Not carried over:\n")[2].splitlines()
-        return load_recipe("made.yaml"), dict(line[4:].split(": ", 1) for line in lost if line.startswith("#"))
+        groups = comment_groups(result.stdout)
+        lost = [line for heading, lines in groups.items() if heading.startswith("Not carried") for line in lines]
+        return load_recipe("made.yaml"), dict(line.split(": ", 1) for line in lost)
 
     return run
 
@@ -103,10 +115,9 @@ def test_axolotl(convert, tmp_path):
     assert (recipe.model.special_tokens, recipe.output.trackers) == ({"pad_token": "<pad>"}, ["wandb"])
     assert lost == {
         "wandb_project": "'tuning'",
-        "neftune_noise_alpha": "5",
+        "neftune_noise_alpha": "5 (no noise is added to the embeddings)",
         "flash_attention": "True (the planner decides)",
         "hf_token": "(hidden)",
-        "datasets[0].roles_to_train": "['assistant']",
     }
 
 
@@ -230,12 +241,12 @@ def test_autotrain(convert):
 @pytest.mark.parametrize(
     ("file", "text", "complaint"),
     [
-        ("a.yml", AXOLOTL + "rl: grpo", "are for rl: grpo"),
+        ("a.yml", AXOLOTL + "rl: grpo", "online reinforcement learning (rl is grpo)"),
         ("a.yml", AXOLOTL.replace("lora_r: 32", "lora_r: many"), "lora_r is 'many'"),
         ("a.yml", AXOLOTL.replace("4096", "-1"), "sequence_len of Axolotl"),
         ("a.yml", AXOLOTL.replace("qlora", "ia3"), "only lora and qlora"),
         ("a.yml", "model: x", "neither Axolotl's"),
-        ("a.yml", "{task: llm-sft, base_model: a/b, params: {peft: true}}", "neither Axolotl's"),
+        ("a.yml", "{task: llm-sft, base_model: a/b, params: {peft: true}}", "AutoTrain's YAML is not read"),
         ("a.sh", "echo hello", "no command with flags"),
         ("a.sh", FASTCHAT.replace("size 2", "size $ROWS"), "which the script does not set"),
     ],
@@ -302,6 +313,7 @@ def test_other_kinds_of_preference_training_are_refused(convert, command):
 LLAMA_FACTORY = """
 model_name_or_path: org/model
 stage: dpo
+do_train: true
 finetuning_type: lora
 lora_rank: 4
 dataset: mine, elsewhere
@@ -356,7 +368,7 @@ def test_axolotls_template_system_prompt_variants_and_early_stopping(convert):
 def test_llama_factorys_mix_and_the_other_tools_variants(convert, tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/dataset_info.json").write_text('{"a": {"file_name": "a.json"}, "b": {"file_name": "b.json"}}')
-    text = "model_name_or_path: org/model\nstage: sft\ndataset: a,b\nmix_strategy: interleave_over\nval_size: 0.1\n"
+    text = "model_name_or_path: org/model\ndo_train: true\ndataset: a,b\nmix_strategy: interleave_over\nval_size: 0.1\n"
     text += (
         "interleave_probs: 0.8,0.2\nuse_dora: true\ndefault_system: Be kind.\ntemplate: llama3\nearly_stopping_steps: 2"
     )

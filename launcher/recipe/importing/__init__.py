@@ -1,47 +1,122 @@
-"""Other tools' configurations as recipes. Whatever is not carried over is listed."""
+"""Other tools' configurations as recipes. A job that shardfit cannot do is refused, and what is dropped is listed."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from launcher.errors import BadInput
-from launcher.recipe.files import parse_mapping, read_settings_text
+from launcher.recipe.files import parse_mapping, read_mapping, read_settings_text
+from launcher.recipe.importing import jobs, llama_factory_v1
 from launcher.recipe.importing.axolotl import from_axolotl
-from launcher.recipe.importing.commands import training_command
+from launcher.recipe.importing.commands import CONFIG_SUFFIXES, Command, parse_command
 from launcher.recipe.importing.conversion import Conversion, CountGpus
+from launcher.recipe.importing.dropped import is_harmless
 from launcher.recipe.importing.foundry import from_foundry
 from launcher.recipe.importing.llama_factory import from_llama_factory
-from launcher.recipe.importing.trainer import as_flags, from_flags
+from launcher.recipe.importing.scripts import has_unset_variable, training_command
+from launcher.recipe.importing.trainer import from_flags
+
+_LLAMA_FACTORY_KEYS = {"stage", "finetuning_type", "template", "cutoff_len", "export_dir", "adapter_name_or_path"}
+_FOUNDRY_KEYS = {"train_loader", "eval_loader", "icl_tasks", "eval_gauntlet"}
+# Without the value of one of these, the job or its batch is not known.
+_DECISIVE_FOR_THE_JOB = {"stage", "trainer", "rl", "rlhf_type", "finetuning_type", "use_peft", "use_lora", "lora_r"}
+_DECISIVE = {"per_device_train_batch_size", "gradient_accumulation_steps", *_DECISIVE_FOR_THE_JOB}
 
 
 def import_settings(words: Sequence[str], count_gpus: CountGpus) -> Conversion:
     """Read another tool's settings from `words`, which is one file, or else a command with its flags."""
     if len(words) > 1 or words[0].startswith("--"):
-        return from_flags(_with_config(list(words)), count_gpus)
+        command = parse_command(words)
+        return _from_command(command, command.flags, count_gpus)
     file = Path(words[0])
     text = read_settings_text(file)
-    if file.suffix.lower() not in (".yaml", ".yml", ".json"):
-        return from_flags(_with_config(training_command(text, str(file))), count_gpus)
+    if file.suffix.lower() not in CONFIG_SUFFIXES:
+        return _from_script(text, file, count_gpus)
     content = parse_mapping(text, str(file))
-    if "base_model" in content and not {"task", "params"} <= content.keys():  # AutoTrain's YAML has those.
-        return from_axolotl(content, count_gpus)
-    if "model_name_or_path" in content and content.keys() & {"stage", "finetuning_type", "template", "cutoff_len"}:
-        return from_llama_factory(content, count_gpus)
-    if "model_name_or_path" in content:
-        raise BadInput(f"{file} does not say which of TRL's trainers it is for. Write: -- trl dpo --config {file}")
-    parameters = content.get("parameters", content)
-    if isinstance(parameters, dict) and "train_loader" in parameters:
+    if made := _from_config(content, None, count_gpus):
+        return made
+    raise _not_a_config(content, file)
+
+
+def _from_config(config: dict[str, Any], trainer: str | None, count_gpus: CountGpus) -> Conversion | None:
+    """Convert settings whose keys show which tool they are for. `trainer` is the one that a command names."""
+    if "merge_method" in config and config.keys() & {"models", "slices", "modules"}:
+        raise jobs.refusal(jobs.MERGING, "they are mergekit's")
+    if {"task", "params"} <= config.keys():
+        jobs.refuse_by_flags({"task": config["task"]})
+        raise BadInput("AutoTrain's YAML is not read. Write its settings as flags: -- autotrain llm --model ...")
+    if "base_model" in config:
+        return from_axolotl(config, count_gpus)
+    if "model_name_or_path" in config and config.keys() & _LLAMA_FACTORY_KEYS:
+        return from_llama_factory(config, count_gpus)
+    if isinstance(config.get("model"), str) and config.keys() & llama_factory_v1.KEYS:
+        return llama_factory_v1.from_llama_factory_v1(config, trainer, count_gpus)
+    parameters = config.get("parameters", config)
+    if isinstance(parameters, dict) and parameters.keys() & _FOUNDRY_KEYS:
         return from_foundry(parameters)
-    raise BadInput(
+    return None
+
+
+def _not_a_config(content: dict[str, Any], file: Path) -> BadInput:
+    if "model_name_or_path" in content:
+        jobs.refuse_by_flags({str(name): value for name, value in content.items()})
+        if job := jobs.job_named(file.stem):
+            return jobs.refusal(job, f"by the name {file.name}", f"If it is not, write: -- trl sft --config {file}")
+        return BadInput(
+            f"{file} does not say which of TRL's trainers it is for. Write: -- trl sft --config {file}, with dpo or "
+            "orpo in place of sft if it is for one of those."
+        )
+    if {"command", "image"} <= content.keys():
+        return BadInput(f"{file} launches a command and has no settings of training. Import the file that has them.")
+    return BadInput(
         f"{file} is neither Axolotl's config, LLaMA-Factory's nor LLM Foundry's. For Trainer-style flags, name the "
         "shell script, or put the command after --."
     )
 
 
-def _with_config(words: list[str]) -> list[str]:
-    """Put the settings of TRL's --config file before the command's own flags, which outrank them."""
-    if "--config" not in words[:-1] or not any("trl" in word for word in words):
-        return words
-    at = words.index("--config")
-    file, rest = Path(words[at + 1]), [*words[:at], *words[at + 2 :]]
-    program = max((place + 1 for place, word in enumerate(rest) if word.endswith(".py")), default=2)
-    return [*rest[:program], *as_flags(parse_mapping(read_settings_text(file), str(file))), *rest[program:]]
+def _from_script(text: str, file: Path, count_gpus: CountGpus) -> Conversion:
+    if file.suffix == ".py":  # Its docstring may show how to run it.
+        jobs.refuse_by_name(parse_command([str(file)]))
+    command, others = training_command(text, str(file))
+    unset = {name: value for name, value in command.flags.items() if has_unset_variable(value)}
+    for name in sorted(unset.keys() & _DECISIVE):
+        raise BadInput(f"--{name} is {unset[name]}, which the script does not set. Write the value out.")
+    jobs.refuse_by_name(command)
+    if not command.config and not _is_llama_factorys(command):
+        jobs.refuse_by_flags(unset)
+    made = _from_command(command, command.flags | dict.fromkeys(unset), count_gpus)
+    for name, value in unset.items():
+        record = made.ignore if is_harmless(name) else made.lose
+        record(name, value, "the script does not set this variable")
+    for other in others:
+        made.notes.append(f"The script also runs {other.name:.60}, and that command is not imported.")
+    return made
+
+
+def _from_command(command: Command, flags: dict[str, Any], count_gpus: CountGpus) -> Conversion:
+    jobs.refuse_by_name(command)
+    config = read_mapping(Path(command.config)) if command.config else {}
+    settings = _overridden(config, flags)
+    trainer = jobs.objective_named(command.name)
+    if _is_llama_factorys(command) and "model_name_or_path" in settings:
+        return from_llama_factory(settings, count_gpus)
+    if (command.config or _is_llama_factorys(command)) and (made := _from_config(settings, trainer, count_gpus)):
+        return made
+    return from_flags(command, settings, count_gpus)
+
+
+def _is_llama_factorys(command: Command) -> bool:
+    is_named = jobs.has_word(command.program, "llamafactory|lmf")
+    return is_named or "finetuning_type" in command.flags or {"stage", "template"} <= command.flags.keys()
+
+
+def _overridden(config: dict[Any, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """Put a command's flags over its config. A dotted name reaches into a section."""
+    settings = {str(name): value for name, value in config.items()}
+    for name, value in flags.items():
+        section, dot, rest = name.partition(".")
+        if dot and isinstance(settings.get(section), dict):
+            settings[section] = _overridden(settings[section], {rest: value})
+        else:
+            settings[name] = value
+    return settings

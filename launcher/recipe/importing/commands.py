@@ -1,49 +1,108 @@
-"""The training command in a shell script, read as text. Nothing is run, and the environment is not read."""
+"""A command line as its program and its settings."""
 
 import itertools
+import json
 import re
-import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
 
-from launcher.errors import BadInput
-from launcher.recipe.files import MAX_YAML_BYTES
-
-_VARIABLE = re.compile(r"\$\{(\w+)(?::?-([^{}]*))?\}|\$(\w+)")
-
-
-def _holds_flags(word: str, value: str) -> bool:
-    return bool(_VARIABLE.fullmatch(word)) and value.lstrip().startswith("-")
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed", "accelerate", "srun")
+_TOOLS = ("trl", "autotrain", "axolotl", "llamafactory-cli", "lmf")
+_SWITCHES = {"": True, "true": True, "false": False, "none": None, "null": None}
 
 
-def training_command(script: str, name: str) -> list[str]:
-    """Find a script's command with the most long flags, and fill in the variables that the script itself sets."""
-    variables: dict[str, str] = {}
+@dataclass(frozen=True)
+class Command:
+    # A script's path, a module, or a tool with its subcommand, as in `trl sft`. It is empty for bare flags.
+    program: str
+    # The flags of torchrun, accelerate or deepspeed.
+    launcher_flags: dict[str, Any]
+    has_launcher: bool
+    # The program's flags and its `key=value` arguments. They outrank `config`.
+    flags: dict[str, Any]
+    # The file of settings that the program is given.
+    config: str | None
+    # The name of the file that the command was found in.
+    script: str = ""
 
-    def filled(word: str) -> str:
-        text = _VARIABLE.sub(lambda match: variables.get(match[1] or match[3], match[2] or match[0])[:4096], word)
-        if len(text) > MAX_YAML_BYTES:
-            raise BadInput(f"{name} expands past the limit of {MAX_YAML_BYTES:,} characters.")
-        return text
+    @property
+    def name(self) -> str:
+        """The program without its folder, package or suffix."""
+        return self._path[-1]
 
-    commands = []
-    lines = [line for line in script.splitlines() if not line.lstrip().startswith("#")]
-    for line in re.sub(r"\\[ \t]*\n", " ", "\n".join(lines)).splitlines():
-        try:
-            words = shlex.split(line, comments=True)
-        except ValueError:
-            if line.count(" --") > 2:
-                raise BadInput(f"{name} has a quote that is not closed, in: {line[:60]}") from None
-            continue
-        for is_operator, group in itertools.groupby(words, lambda word: word in ("&&", "||", "|", ";", "&")):
-            # A variable that holds flags is written without quotes, and so is several words.
-            part = []
-            for word in group:
-                part += filled(word).split() if _holds_flags(word, filled(word)) else [filled(word)]
-            while part and (part[0] == "export" or re.match(r"\w+=", part[0])):
-                variable, _, value = part.pop(0).partition("=")
-                variables[variable] = value
-            if not is_operator:
-                commands.append(list(itertools.takewhile(lambda word: not re.match(r"[\d&]?>", word), part)))
-    command = max(commands, key=lambda words: sum(word.startswith("--") for word in words), default=[])
-    if not any(word.startswith("--") for word in command):
-        raise BadInput(f"{name} has no command with flags such as --learning_rate.")
-    return command
+    @property
+    def surroundings(self) -> list[str]:
+        """The names of the config and its folder, the program's folder or package, and the script."""
+        config = PurePath(self.config or "")
+        return [config.name, config.parent.name, *self._path[-2:-1], PurePath(self.script).name]
+
+    @property
+    def _path(self) -> list[str]:
+        if self.program.endswith(".py"):
+            return self.program.removesuffix(".py").split("/")
+        return self.program.rpartition("/")[2].split(".")
+
+
+def parse_command(words: Sequence[str], script: str = "") -> Command:
+    start = _program_index(words)
+    program = list(itertools.takewhile(lambda word: not word.startswith("--"), words[start:]))
+    flags = _flags(words[start:])
+    arguments = program[1:]
+    config = next((word for word in arguments if word.endswith(CONFIG_SUFFIXES) and "=" not in word), None)
+    if str(flags.get("config")).endswith((".yaml", ".yml")):
+        config = flags.pop("config")
+    pairs = [word.split("=", 1) for word in arguments if "=" in word]
+    has_subcommand = arguments and not program[0].endswith(".py") and re.fullmatch(r"[a-z][\w-]*", arguments[0])
+    launcher_flags = _flags(words[:start])
+    if "num_processes" in flags:  # `trl` hands this one to accelerate.
+        launcher_flags["num_processes"] = flags.pop("num_processes")
+    return Command(
+        program=" ".join(program[: 2 if has_subcommand else 1]),
+        launcher_flags=launcher_flags,
+        has_launcher=any(PurePath(word).name in _LAUNCHERS for word in words[:start]),
+        flags={name: _value(name, value) for name, value in pairs} | flags,
+        config=config,
+        script=script,
+    )
+
+
+def _program_index(words: Sequence[str]) -> int:
+    """Find the program, after any interpreter or launcher and its flags."""
+    for at, (before, word) in enumerate(itertools.pairwise(["", *words])):
+        is_module = before in ("-m", "--module") and word.partition(".")[0] not in ("torch", *_LAUNCHERS)
+        is_tool = PurePath(word).name in _TOOLS and not before.startswith("-")
+        if is_module or is_tool or (word.endswith(".py") and not words[0].startswith("--")):
+            return at
+    return 0
+
+
+def _flags(words: Sequence[str]) -> dict[str, Any]:
+    values: dict[str, list[str]] = {}
+    current: list[str] = []
+    for word in words:
+        if word.startswith("--") and len(word) > 2:
+            name, equals, value = word[2:].partition("=")
+            current = [value] if equals else []
+            values[name.replace("-", "_")] = current
+        else:
+            current.append(word)
+    flags: dict[str, Any] = {}
+    for name, given in values.items():
+        if name.startswith("no_") and not given:
+            flags[name.removeprefix("no_")] = False
+        elif given == [""]:
+            flags[name] = None
+        else:
+            flags[name] = _value(name, " ".join(given))
+    return flags
+
+
+def _value(name: str, text: str) -> Any:
+    if name.endswith(("_kwargs", "_config", "_mixture")) and text.startswith("{"):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+    return _SWITCHES.get(text.lower(), text)

@@ -14,21 +14,26 @@ from launcher.places import named_templates
 from launcher.recipe import peers
 from launcher.recipe.compose import compose_recipe
 from launcher.recipe.files import Dumper
+from launcher.recipe.importing.dropped import Dropped, Effect, classify, is_off
 from launcher.recipe.layers import Setting
 from launcher.recipe.references import escape
+from launcher.recipe.schema import MAYBE_PATH_KEYS, SOURCE_KEYS
 
 # Gives the number of GPUs that the original ran on.
 CountGpus = Callable[[], int]
 _ABSENT = object()
-_SECRET = re.compile(r"(^|[._])(hf_|hub_|auth_)?token$|api_key|password|secret")
-_PLANNED = re.compile(
-    r"fsdp|deepspeed|checkpointing|flash|attention|attn|bf16|fp16|tf32|precision|micro_?batch|eval_batch|max_memory|"
-    r"offload|parallel|init_device|ddp"
-)
 _OPTIMIZERS = [("lion", "lion"), (r"adamw?.*8bit", "adamw8bit"), ("adamw", "adamw"), ("sgd", "sgd")]
 _SAME_OPTIMIZER = re.compile(
     r"(paged_|decoupled_|optimi_|ao_)?(adamw(_hf|_torch|_apex)?(_fused|_xla|_bnb)?(_8bit|_32bit)?|lionw?(_32bit)?|sgd)"
 )
+
+
+def replicas(count_gpus: CountGpus, sharing: int) -> int:
+    """Count the groups of GPUs that each took a batch of their own, when `sharing` GPUs work on each sequence."""
+    gpus = count_gpus()
+    if gpus % max(sharing, 1):
+        raise BadInput(f"the config shares each sequence among {sharing} GPUs, so it cannot have run on {gpus}.")
+    return gpus // max(sharing, 1)
 
 
 class Conversion:
@@ -37,7 +42,8 @@ class Conversion:
         self._left = dict(_flat(settings, ""))
         self._values: dict[str, Any] = {}
         self._origins: dict[str, str] = {}
-        self._reasons: dict[str, str] = {}
+        self._explained: dict[str, Dropped] = {}
+        # How the result differs from the original's, where no one setting is the cause.
         self.notes: list[str] = []
 
     def peek(self, *names: str, default: Any = None) -> Any:
@@ -54,6 +60,16 @@ class Conversion:
                 self._left = {key: kept for key, kept in self._left.items() if not f"{key}.".startswith(f"{name}.")}
                 return value
         return default
+
+    def take_if(self, name: str, *values: Any) -> bool:
+        """Take a setting if it has one of these values, which ask for what is done here anyway."""
+        if self.peek(name) not in values:
+            return False
+        self.take(name)
+        return True
+
+    def is_on(self, name: str) -> bool:
+        return not is_off(self.peek(name))
 
     def number(self, *names: str, default: float | None = None) -> Any:
         value = self.take(*names, default=default)
@@ -82,7 +98,23 @@ class Conversion:
         self.set(key, self.number(*names, default=default), names[0])
 
     def lose(self, name: str, value: Any, reason: str) -> None:
-        self._left[name], self._reasons[name] = value, reason
+        """List a setting as one that changes the trained model. `reason` says what happens here instead."""
+        self._explained[name] = Dropped(name, value, Effect.CHANGES, reason)
+        self.take(name)
+
+    def ignore(self, name: str, value: Any, reason: str) -> None:
+        """List a setting as harmless."""
+        self._explained[name] = Dropped(name, value, Effect.HARMLESS, reason)
+        self.take(name)
+
+    def ignore_matching(self, pattern: str, reason: str) -> None:
+        for name in [name for name in self._left if re.fullmatch(pattern, name)]:
+            if not is_off(value := self.take(name)):
+                self.ignore(name, value, reason)
+
+    def leave(self, section: str, settings: dict[str, Any]) -> None:
+        """Put back the unread part of a setting that was taken, to be judged by name like the rest."""
+        self._left.update(_flat(settings, f"{section}."))
 
     def carry_optimizer(self, *names: str, default: str) -> str:
         written = str(self.take(*names, default=default)).lower()
@@ -91,15 +123,6 @@ class Conversion:
         if not _SAME_OPTIMIZER.fullmatch(written):
             self.lose(names[0], written, f"{ours or 'adamw'} is used")
         return written
-
-    def carry_targets(self, name: str, targets: Any) -> None:
-        """Carry over an adapter's modules. Where none are named, PEFT has a few for each family of model."""
-        self.set("method.targets", targets, name)
-        if not targets:
-            self.notes.append(
-                "It names no modules to adapt, so PEFT chose some, usually q_proj and v_proj. Here all-linear is "
-                "used; method.targets takes others."
-            )
 
     def carry_schedule(self, name: str, written: str, warmup: float | None) -> None:
         """Carry over the schedule. In transformers, plain `constant` has no warm-up whatever is asked."""
@@ -111,17 +134,13 @@ class Conversion:
         ):
             self.lose(name, written, f"{kind[0] if kind else 'cosine'} is used")
 
-    def carry_lora_variants(self, section: str = "") -> None:
-        for key, names in peers.SWITCHES.items():
-            self.carry(key, *(section + name for name in names))
-
     def carry_system_prompt(self) -> None:
         self.set("data.system_prompt", self.take(*peers.SYSTEM_PROMPT) or None, peers.SYSTEM_PROMPT[0])
 
     def carry_template(self, name: str) -> None:
         if (template := self.take(name)) is None:
             return
-        if str(template) in named_templates():
+        if str(template) in named_templates() or re.search(r"\{[{%]|\.(jinja2?|j2)$", str(template)):
             self.set("data.chat_template", template, name)
         else:
             self.lose(name, template, "the model's own is used; data.chat_template takes another")
@@ -140,15 +159,24 @@ class Conversion:
         known = [tracker for tracker in asked if tracker in ("tensorboard", "wandb", "mlflow")]
         self.set("output.trackers", known or None)
         if others := [tracker for tracker in asked if tracker not in (*known, "none")]:
-            self.lose(name, others, "the trackers are tensorboard, wandb and mlflow")
+            self.ignore(name, others, "the trackers are tensorboard, wandb and mlflow")
 
-    def not_carried(self) -> list[str]:
-        lines = []
-        for name, value in self._left.items():
-            reason = self._reasons.get(name) or ("the planner decides" if _PLANNED.search(name) else "")
-            shown = "(hidden)" if _SECRET.search(name) and isinstance(value, str) else f"{value!r:.80}"
-            lines.append(f"{name}: {shown} ({reason})" if reason else f"{name}: {shown}")
-        return [" ".join(line.split()) for line in lines]
+    def comments(self) -> list[str]:
+        """Say what differs from the original, with what changes the trained model first."""
+        dropped = [*self._explained.values(), *classify(self._left)]
+        groups = {effect: [str(one) for one in dropped if one.effect is effect] for effect in Effect}
+        missing = [key for key in ("model.name", "data.path") if not self.get(key)]
+        notes = [*(f"The recipe has no {key}. Add it." for key in missing), *dict.fromkeys(self.notes)]
+        lines = [f"Imported from {self.tool}."]
+        for heading, entries in (
+            (Effect.CHANGES.value, groups[Effect.CHANGES]),
+            (Effect.UNKNOWN.value, groups[Effect.UNKNOWN]),
+            ("Done differently here:", notes),
+            (Effect.HARMLESS.value, groups[Effect.HARMLESS]),
+        ):
+            if entries:
+                lines += [heading, *(f"  {_one_line(entry)}" for entry in entries)]
+        return lines
 
     def yaml(self, folder: Path | None) -> str:
         """Write the recipe. With `folder`, paths that exist from the working folder are rewritten to start there."""
@@ -167,12 +195,14 @@ class Conversion:
         }
         for key, value in values.items():
             tree[key.partition(".")[0]][key.partition(".")[2]] = escape(value)
-        lost = self.not_carried()
-        comments = [f"Imported from {self.tool}.", *self.notes, *(["Not carried over:"] if lost else [])]
-        heading = "".join(f"# {line}\n" for line in [*comments, *(f"  {line}" for line in lost)])
+        heading = "".join(f"# {line}\n" for line in self.comments())
         return heading + yaml.dump(
             {name: keys for name, keys in tree.items() if keys}, Dumper=Dumper, sort_keys=False, allow_unicode=True
         )
+
+
+def _one_line(text: str) -> str:
+    return "".join(filter(str.isprintable, " ".join(text.split())))
 
 
 def _flat(tree: dict[Any, Any], prefix: str) -> list[tuple[str, Any]]:
@@ -187,7 +217,7 @@ def _flat(tree: dict[Any, Any], prefix: str) -> list[tuple[str, Any]]:
 
 
 def _is_path(key: str) -> bool:
-    return key in ("model.name", "model.adapter", "objective.reference", "data.path", "data.eval_path")
+    return key in (*MAYBE_PATH_KEYS, *SOURCE_KEYS)
 
 
 def _rebased(value: Any, folder: Path | None) -> Any:

@@ -4,7 +4,9 @@ import re
 from typing import Any
 
 from launcher.errors import BadInput
+from launcher.recipe.importing import adapters, jobs
 from launcher.recipe.importing.conversion import Conversion
+from launcher.recipe.importing.sources import load_dataset_sources
 
 # The defaults of its decoupled optimizers, which are the only kind that it has.
 _ADAMW: dict[str, Any] = {"lr": 1e-3, "betas": [0.9, 0.95], "weight_decay": 1e-5}
@@ -16,27 +18,44 @@ _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 def from_foundry(config: dict[str, Any]) -> Conversion:
     used: set[str] = set()
     made = Conversion("LLM Foundry", _resolved(config, config, used, 0))
+    _refuse_other_jobs(made)
     made.carry("model.name", "model.pretrained_model_name_or_path")
-    if not made.get("model.name") or made.take("model.pretrained") is False:
-        raise BadInput("this YAML trains a model from scratch, and shardfit fine-tunes a pretrained one.")
     made.take("model.name")
-    if made.peek("tokenizer.name") == made.get("model.name"):
-        made.take("tokenizer.name")
+    made.take("model.pretrained")
+    made.take_if("tokenizer.name", made.get("model.name"))
     made.carry("model.adapter", "model.pretrained_lora_id_or_path")
     made.set("method.name", "lora" if made.peek("model.peft_config") or made.get("model.adapter") else "full")
     if made.peek("model.peft_config"):
         for key, name, default in (("rank", "r", 8), ("alpha", "lora_alpha", 8), ("dropout", "lora_dropout", 0)):
             made.carry_number(f"method.{key}", f"model.peft_config.{name}", default=default)
-        made.carry_targets("model.peft_config.target_modules", made.take("model.peft_config.target_modules"))
-        made.carry_lora_variants("model.peft_config.")
+        adapters.carry_targets(made, "model.peft_config.target_modules", made.take("model.peft_config.target_modules"))
+        adapters.carry_variants(made, "model.peft_config.")
+        adapters.carry_saved_modules(made, "model.peft_config.modules_to_save")
         made.take("model.peft_config.task_type")
-        if made.peek("model.peft_config.peft_type") == "LORA":
-            made.take("model.peft_config.peft_type")
+        made.take("model.peft_config.peft_type")
     _data(made)
     _training(made)
     for name in used:  # What they gave is accounted for where it was used.
         made.take(name)
     return made
+
+
+def _refuse_other_jobs(made: Conversion) -> None:
+    if made.peek("train_loader") is None:
+        raise jobs.refusal(jobs.EVALUATION, "there is no train_loader")
+    for name in ("model.name", "train_loader.name", "model.peft_config.task_type"):
+        if job := jobs.job_named(str(made.peek(name, default=""))):
+            raise jobs.refusal(job, f"{name} is {made.peek(name)}")
+    if made.is_on("load_path"):
+        raise BadInput(
+            "these settings start from a Composer checkpoint (load_path is set), which shardfit cannot read. Convert "
+            "it with LLM Foundry's convert_composer_to_hf.py, name the result in model.pretrained_model_name_or_path, "
+            "set model.pretrained: true, and remove load_path."
+        )
+    if not made.peek("model.pretrained_model_name_or_path") or made.peek("model.pretrained") is False:
+        raise jobs.refusal(jobs.FROM_SCRATCH, "the model loads no pretrained weights")
+    if str(kind := made.peek("model.peft_config.peft_type", default="LORA")).upper() != "LORA":
+        raise BadInput(f"peft_type is {kind!r:.60} in the LLM Foundry settings, and shardfit's adapters are LoRA.")
 
 
 def _resolved(value: Any, root: dict[str, Any], used: set[str], depth: int) -> Any:
@@ -63,21 +82,29 @@ def _resolved(value: Any, root: dict[str, Any], used: set[str], depth: int) -> A
 
 def _data(made: Conversion) -> None:
     for key, loader in (("data.path", "train_loader"), ("data.eval_path", "eval_loader")):
-        name, options = made.take(f"{loader}.dataset.hf_name"), f"{loader}.dataset.hf_kwargs"
-        if name in ("json", "csv", "parquet"):
-            name = made.take(f"{options}.data_files", f"{options}.data_dir")
-        if name:
-            made.take(f"{loader}.name")
-            parts = {"split": made.take(f"{loader}.dataset.split"), "subset": made.take(f"{options}.name")}
-            paths = list(name.values()) if isinstance(name, dict) else name if isinstance(name, list) else [name]
-            given = {part: value for part, value in parts.items() if value}
-            made.set(key, [{"path": path} | given for path in paths], loader)
-    if not made.get("data.path"):
-        made.notes.append("Its data is in no form that shardfit reads. Add data.path.")
+        if not (path := made.take(f"{loader}.dataset.hf_name")):
+            reason = f"shardfit does not read MDS shards; name the source data in {key}"
+            record = made.lose if key == "data.path" else made.ignore
+            for part in ("local", "remote", "streams"):
+                if shards := made.peek(f"{loader}.dataset.{part}"):
+                    record(f"{loader}.dataset.{part}", shards, reason)
+            made.ignore_matching(rf"{loader}\.(name|dataset\.split)", "it is for the shards")
+            continue
+        made.take(f"{loader}.name")
+        options = f"{loader}.dataset.hf_kwargs"
+        sources = load_dataset_sources(
+            made,
+            f"{loader}.dataset",
+            str(path),
+            files=made.take(f"{options}.data_files", f"{options}.data_dir"),
+            split=made.take(f"{loader}.dataset.split"),
+            revision=made.take(f"{options}.revision"),
+            subset=made.take(f"{options}.name"),
+        )
+        made.set(key, sources, loader)
     made.carry_number("data.max_length", "train_loader.dataset.max_seq_len", "max_seq_len")
     for name in ("max_seq_len", "eval_loader.dataset.max_seq_len", "tokenizer.kwargs.model_max_length"):
-        if made.peek(name) == made.get("data.max_length"):
-            made.take(name)
+        made.take_if(name, made.get("data.max_length"))
     made.set("data.packing", made.take("train_loader.dataset.packing_ratio") not in (None, 1))
     made.carry("data.shuffle", "train_loader.dataset.shuffle")
     prompts = made.take("train_loader.dataset.target_prompts", default="none")

@@ -1,18 +1,37 @@
 """A LLaMA-Factory YAML. The defaults here are its own, and those of transformers' Trainer."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
 from launcher.errors import BadInput
-from launcher.recipe.importing import preference
-from launcher.recipe.importing.conversion import Conversion, CountGpus
-from launcher.recipe.importing.trainer import carry_training
+from launcher.recipe.importing import adapters, jobs, preference
+from launcher.recipe.importing.conversion import Conversion, CountGpus, replicas
+from launcher.recipe.importing.sources import carry_held_out, load_dataset_sources
+from launcher.recipe.importing.training_arguments import carry_training
 
 _DEFAULTS = {"learning_rate": 5e-5, "num_train_epochs": 3}
 # Its names for a data set's columns, and ours: for pairs, and for single examples.
 _PAIR_PARTS = {"messages": "prompt", "prompt": "prompt", "query": "context", "chosen": "chosen", "rejected": "rejected"}
 _SINGLE_PARTS = {"messages": "messages", "prompt": "instruction", "query": "input", "response": "output"}
+_MEDIA_TEMPLATES = r"vl|omni|audio|video|llava|mllama|paligemma|pixtral|minicpm [vo]"
+# ShareGPT's and OpenAI's names for a turn's parts and roles, which are read without being told.
+_USUAL_TAGS = {
+    "role_tag": ("from", "role"),
+    "content_tag": ("value", "content"),
+    "user_tag": ("human", "user"),
+    "assistant_tag": ("gpt", "assistant"),
+    "observation_tag": ("observation", "tool"),
+    "function_tag": ("function_call",),
+    "system_tag": ("system",),
+}
+# Under Megatron, these many GPUs share one batch.
+_MODEL_PARALLEL = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
+_CUTTING_NOTE = (
+    "LLaMA-Factory shortens a long prompt to keep the reply. Here an example is cut at its end, and dropped if no "
+    "reply is left. data.max_length=auto keeps every example whole."
+)
 
 
 def from_llama_factory(config: dict[str, Any], count_gpus: CountGpus) -> Conversion:
@@ -21,48 +40,87 @@ def from_llama_factory(config: dict[str, Any], count_gpus: CountGpus) -> Convers
     def number(name: str, otherwise: float | None = None) -> Any:
         return made.number(name, default=_DEFAULTS.get(name, otherwise))
 
+    _refuse_other_jobs(made)
     made.carry("model.name", "model_name_or_path")
     made.set("model.revision", (revision := made.take("model_revision")) and str(revision))
     tokens = {"added_tokens": made.take("add_tokens"), "additional_special_tokens": made.take("add_special_tokens")}
     made.set("model.special_tokens", {role: _names(listed) for role, listed in tokens.items() if listed} or None)
     _method(made)
+    adapters.settle_unused(made)
     stage = made.take("stage", default="sft")
     if stage == "dpo":
-        _objective(made)
-    elif stage not in ("sft", "pt"):
-        raise preference.unsupported(made, f"stage: {stage}")
+        carry_objective(made)
+    made.ignore_matching(r"(pref|ppo|kto)_\w+|simpo_gamma", "this objective does not use it")
     _data(made, stage)
     per_gpu = number("per_device_train_batch_size", 8) * number("gradient_accumulation_steps", 1)
-    made.set("train.batch_size", per_gpu * count_gpus(), "per_device_train_batch_size")
+    sharing = math.prod(number(name, 1) for name in _MODEL_PARALLEL)
+    made.set("train.batch_size", per_gpu * replicas(count_gpus, sharing), "per_device_train_batch_size")
     carry_training(made, number, "linear")
+    made.carry_number("train.router_loss", "moe_aux_loss_coef")
+    _precision(made)
     if stage == "dpo":
         preference.suit_to_pairs(made)
     return made
 
 
+def _refuse_other_jobs(made: Conversion) -> None:
+    if not made.is_on("do_train"):
+        if made.is_on("export_dir"):
+            raise jobs.refusal(jobs.MERGING, "export_dir is set, and do_train is not true")
+        evaluates = not made.is_on("do_predict") and any(map(made.is_on, ("do_eval", "eval_dataset", "task")))
+        job = jobs.EVALUATION if evaluates else jobs.INFERENCE
+        raise jobs.refusal(job, "do_train is not true", "To train with them, add do_train: true.")
+    if (stage := made.peek("stage", default="sft")) not in ("sft", "pt", "dpo"):
+        raise preference.unsupported("stage", stage)
+    if made.is_on("train_from_scratch"):
+        raise jobs.refusal(jobs.FROM_SCRATCH, "train_from_scratch is set")
+
+
+def _refuse_signs_of_media(made: Conversion, names: list[str], index: Path) -> None:
+    """Judge data sets that `index` does not describe by the settings around them."""
+    otherwise = f"If the data is only text, describe it in {index}, or run this where that file is."
+    for name in ("image_max_pixels", "video_max_pixels", "video_fps", "media_dir", "audio_sampling_rate"):
+        if made.is_on(name):
+            raise jobs.refusal(jobs.MEDIA, f"{name} is set", otherwise)
+    if jobs.has_word(template := str(made.peek("template")), _MEDIA_TEMPLATES):
+        raise jobs.refusal(jobs.MEDIA, f"template is {template}", otherwise)
+    jobs.refuse_media_data(names)
+
+
+def _precision(made: Conversion) -> None:
+    if not made.take("pure_bf16"):
+        return
+    if made.get("optimizer.name") == "adamw8bit":
+        made.set("optimizer.name", "adamw")
+        made.lose("optim", "8-bit AdamW", "adamw is used, since train.precision=bf16-pure has no adamw8bit")
+    made.set("train.precision", "bf16-pure", "pure_bf16")
+    made.take("bf16")
+    if not made.get("optimizer.betas"):
+        made.notes.append("Under bf16-pure, Adam's second beta is 0.99 and not 0.999, which bf16 would round to 1.")
+
+
 def _method(made: Conversion) -> None:
     if (kind := made.take("finetuning_type", default="lora")) not in ("lora", "full"):
         raise BadInput(f"finetuning_type is {kind!r:.60} in the LLaMA-Factory settings; shardfit has lora and full.")
-    is_4_bit = kind == "lora" and made.peek("quantization_bit") == 4 and made.take("quantization_bit")
+    is_4_bit = kind == "lora" and made.take_if("quantization_bit", 4, "4")
     made.set("method.name", "qlora" if is_4_bit else kind)
     if kind == "full":
         return
-    adapters = _names(made.peek("adapter_name_or_path", default=""))
-    if len(adapters) == 1 and not made.peek("create_new_adapter"):
+    earlier = _names(made.peek("adapter_name_or_path", default=""))
+    if not made.take("create_new_adapter") and len(earlier) == 1:
         made.carry("model.adapter", "adapter_name_or_path")
-    elif adapters:
-        made.lose("adapter_name_or_path", adapters, "it merges these first; name the merged model in model.name")
+    elif earlier:
+        made.lose("adapter_name_or_path", earlier, "it merges these first; name the merged model in model.name")
     made.carry_number("method.rank", "lora_rank", default=8)
     made.carry_number("method.alpha", "lora_alpha", default=2 * made.get("method.rank"))
     made.carry_number("method.dropout", "lora_dropout")
-    made.carry_lora_variants()
+    adapters.carry_variants(made)
     targets = _names(made.take("lora_target", default="all"))
     made.set("method.targets", "all-linear" if targets == ["all"] else targets, "lora_target")
-    if set(_names(made.peek("additional_target", default=""))) == {"embed_tokens", "lm_head"}:
-        made.set("method.embeddings", bool(made.take("additional_target")))
+    adapters.carry_saved_modules(made, "additional_target")
 
 
-def _objective(made: Conversion) -> None:
+def carry_objective(made: Conversion) -> None:
     loss, beta = made.take("pref_loss", default="sigmoid"), made.number("pref_beta", default=0.1)
     if loss == "simpo":
         return preference.carry_simpo(made, beta, made.number("simpo_gamma", default=0.5))
@@ -79,25 +137,30 @@ def _objective(made: Conversion) -> None:
 
 def _data(made: Conversion, stage: str) -> None:
     folder = Path(str(made.take("dataset_dir", default="data")))
+    index = folder / "dataset_info.json"
     try:
-        known = dict(json.loads((folder / "dataset_info.json").read_bytes()))
+        known = dict(json.loads(index.read_bytes()))
     except (OSError, ValueError, TypeError):
         known = {}
     limit = made.number("max_samples")
     for key, name in (("data.path", "dataset"), ("data.eval_path", "eval_dataset")):
         names = _names(made.take(name, default=""))
         if unknown := [one for one in names if not isinstance(known.get(one), dict)]:
-            made.lose(name, unknown, f"not in {folder / 'dataset_info.json'}; add {key}")
-        sources = [_source(made, one, dict(known[one]), folder, stage) for one in names if one not in unknown]
+            _refuse_signs_of_media(made, unknown, index)
+            made.lose(name, unknown, f"not in {index}; add {key}")
+        described = [one for one in names if one not in unknown]
+        sources = [source for one in described for source in _sources(made, one, dict(known[one]), folder, stage)]
         made.set(key, [source | ({"limit": limit} if limit else {}) for source in sources] or None, name)
     made.carry_number("data.max_length", "cutoff_len", default=2048)
-    made.set("data.packing", bool(made.take("neat_packing") or made.take("packing", default=stage == "pt")))
+    if stage != "pt":
+        made.notes.append(_CUTTING_NOTE)
+    is_packed = made.take("packing", default=stage == "pt")
+    made.set("data.packing", bool(made.take("neat_packing") or is_packed))
     made.set("data.shuffle", False if made.take("disable_shuffling") else None)
     made.set("data.train_on", "all" if made.take("train_on_prompt") else "last" if made.take("mask_history") else None)
-    if (held_out := made.number("val_size", default=0)) >= 1:
-        made.lose("val_size", held_out, "set data.eval_fraction, as a fraction")
-    else:
-        made.set("data.eval_fraction", held_out or None)
+    carry_held_out(made, "val_size")
+    if made.take("enable_thinking") is False:
+        made.set("data.template_args", {"enable_thinking": False})
     made.carry_template("template")
     made.carry_system_prompt()
     _weights(made)
@@ -121,18 +184,32 @@ def _weights(made: Conversion) -> None:
             made.lose("mix_strategy", strategy, "an epoch goes on until every source has been seen whole")
 
 
-def _source(made: Conversion, name: str, entry: dict[str, Any], folder: Path, stage: str) -> dict[str, Any]:
-    path = entry.pop("hf_hub_url", None) or str(folder / str(entry.pop("file_name", name)))
+def _sources(made: Conversion, name: str, entry: dict[str, Any], folder: Path, stage: str) -> list[dict[str, Any]]:
+    written = entry.pop("columns", None) or {}
+    tags = entry.pop("tags", None) or {}
+    if not isinstance(written, dict) or not isinstance(tags, dict):
+        raise BadInput(f"the columns and tags of {name} in {folder / 'dataset_info.json'} should be JSON objects.")
+    for media in ("images", "videos", "audios"):
+        if written.get(media):
+            raise jobs.refusal(jobs.MEDIA, f"the data set {name} has a column of {media}")
     parts = {"prompt": "text"} if stage == "pt" else _PAIR_PARTS if stage == "dpo" else _SINGLE_PARTS
     parts = parts | ({} if stage == "pt" else {part: part for part in ("system", "tools", "history")})
-    written = entry.pop("columns", None) or {}
-    columns = {parts[theirs]: column for theirs, column in written.items() if theirs in parts and column}
-    unread = {f"columns.{theirs}": column for theirs, column in written.items() if theirs not in parts}
-    source = {"split": entry.pop("split", None), "subset": entry.pop("subset", None), "columns": columns}
-    for key, value in (entry | unread).items():
-        if key not in ("ranking", "formatting", "ms_hub_url", "om_hub_url"):  # The columns say the first two.
-            made.lose(f"{name}.{key}", value, "")
-    return {"path": path} | {key: value for key, value in source.items() if value}
+    hub_name = entry.pop("hf_hub_url", None)
+    sources = load_dataset_sources(
+        made,
+        name,
+        str(hub_name or folder / str(entry.pop("file_name", name))),
+        files=hub_name and entry.pop("folder", None),
+        split=entry.pop("split", None),
+        subset=entry.pop("subset", None),
+        columns={parts[theirs]: column for theirs, column in written.items() if theirs in parts and column},
+    )
+    for key in ("ranking", "formatting", "ms_hub_url", "om_hub_url"):  # The columns say the first two.
+        entry.pop(key, None)
+    entry["columns"] = {theirs: column for theirs, column in written.items() if theirs not in parts}
+    entry["tags"] = {tag: value for tag, value in tags.items() if value not in _USUAL_TAGS.get(tag, ())}
+    made.leave(name, entry)
+    return sources
 
 
 def _names(written: Any) -> list[str]:

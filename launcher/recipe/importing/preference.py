@@ -3,16 +3,16 @@
 from typing import Any
 
 from launcher.errors import BadInput
+from launcher.recipe.importing import jobs
 from launcher.recipe.importing.conversion import Conversion
 
 _DPO_LOSSES = ("sigmoid", "hinge", "ipo")
 
 
-def unsupported(made: Conversion, what: str) -> BadInput:
-    return BadInput(
-        f"the {made.tool} settings are for {what:.60}. shardfit has supervised fine-tuning, and of preference tuning "
-        f"DPO ({', '.join(_DPO_LOSSES)}), SimPO and ORPO."
-    )
+def unsupported(setting: str, kind: Any) -> BadInput:
+    """Refuse the objective that a setting names."""
+    job = jobs.job_named(str(kind)) or jobs.OTHER_OBJECTIVE
+    return jobs.refusal(job, f"{setting} is {kind}")
 
 
 def carry_dpo(made: Conversion, beta: float, losses: Any, weights: Any = None, sft_weight: float = 0) -> None:
@@ -24,7 +24,7 @@ def carry_dpo(made: Conversion, beta: float, losses: Any, weights: Any = None, s
         raise BadInput(f"the {made.tool} settings should have one number as the weight of each loss.") from None
     sft_weight += weighted.pop("sft", 0)
     if len(weighted) != 1 or not weighted.keys() <= {*_DPO_LOSSES} or set(weighted.values()) != {1}:
-        raise unsupported(made, f"DPO with the losses {weighted}")
+        raise jobs.refusal(jobs.OTHER_PREFERENCE, f"DPO with the losses {weighted}")
     made.set("objective.name", "dpo")
     made.set("objective.beta", beta, "beta")
     made.set("objective.loss", *weighted)
@@ -51,14 +51,15 @@ def carry_trls_simpo(made: Conversion, beta: float) -> None:
 
 def note_unused_smoothing(made: Conversion, name: str) -> None:
     if doubt := made.number(name, default=0):
-        made.lose(name, doubt, "TRL 1 ignores it under these losses; objective.label_smoothing applies it")
+        made.ignore(name, doubt, "TRL 1 ignores it under these losses; objective.label_smoothing applies it")
 
 
 def suit_to_pairs(made: Conversion) -> None:
     """Take out what has no meaning for pairs."""
     if dropout := made.get("method.dropout"):
-        made.lose("lora_dropout", dropout, "dropout is off for pairs, as TRL turns it off")
+        made.ignore("lora_dropout", dropout, "dropout is off for pairs, as TRL turns it off")
         made.set("method.dropout", 0)
+    made.take_if("disable_dropout", True)
     made.unset("data.train_on")
     made.set("data.packing", False)  # Their batch counts pairs.
 

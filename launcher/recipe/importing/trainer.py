@@ -1,11 +1,13 @@
 """Trainer-style flags, as TRL, FastChat, qlora.py and AutoTrain take them, each with its own defaults."""
 
-import re
 from typing import Any
 
 from launcher.errors import BadInput
-from launcher.recipe.importing import preference
+from launcher.recipe.importing import adapters, jobs, preference, trl_data
+from launcher.recipe.importing.commands import Command
 from launcher.recipe.importing.conversion import Conversion, CountGpus
+from launcher.recipe.importing.sources import load_dataset_sources
+from launcher.recipe.importing.training_arguments import carry_training
 from launcher.recipe.peers import SPELLINGS
 
 _TRAINER = {
@@ -36,109 +38,140 @@ _QLORA_DATA = {
     "oasst1": "timdettmers/openassistant-guanaco",
 }
 _AUTOTRAIN_BLOCK = 1024
-_TRLS_PROGRAM = re.compile(r"(?:\btrl\b.*?\b|(?:^|[ /])(?!sft))(sft|dpo|orpo|cpo|kto|grpo|rloo|reward)(?:\.py)?$")
-_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed", "accelerate", "srun")
+_TRLS_FLAGS = {"assistant_only_loss", "completion_only_loss", "dataset_mixture", "dataset_mixer", "dataset_train_split"}
+_PREFERENCE_FLAGS = ("beta", "dpo_beta", "simpo_gamma", "cpo_alpha", "rpo_alpha", "ref_model", "model_ref")
+_TRAINING_FLAGS = {"do_train", "max_steps", "gradient_accumulation_steps", "lora_r", "use_peft", *_TRAINER}
 
 
-def from_flags(words: list[str], count_gpus: CountGpus) -> Conversion:
-    script = next((at for at, word in enumerate(words) if word.endswith(".py")), -1)
-    if script < 0:
-        script = max((at + 1 for at, word in enumerate(words[:-1]) if word == "-m"), default=-1)
-    launcher, flags = _flags(words[: max(script, 0)]), _flags(words[script + 1 :])
-    for name, others in SPELLINGS.items():
-        for other in others:
-            if other in flags and name not in flags and not (other == "batch_size" and "micro_batch_size" in flags):
-                flags[name] = flags.pop(other)
-    unknown = {name: value for name, value in flags.items() if "$" in str(value)}
-    program = " ".join(words[: script + 1] or words[:2])
-    tool = _tool(program, flags)
+def from_flags(command: Command, settings: dict[str, Any], count_gpus: CountGpus) -> Conversion:
+    """`settings` are the command's flags, with those of its config file."""
+    jobs.refuse_by_flags(settings)
+    flags = _respelled(settings)
+    tool = _tool(command, settings)
     if tool == "AutoTrain" and flags.get("use_peft") and "load_in_4bit" not in flags:
         flags.setdefault("quantization", "int4")
-    made = Conversion(tool, {name: value for name, value in flags.items() if name not in unknown})
-    for name, value in unknown.items():
-        if name in ("per_device_train_batch_size", "gradient_accumulation_steps"):
-            raise BadInput(f"--{name} is {value}, which the script does not set. Write the number out.")
+    made = Conversion(tool, flags)
+    kind = made.take("trainer", "rlhf_type", "stage") or jobs.objective_named(command.name)
+    if not kind and tool != "AutoTrain":
+        jobs.refuse_by_surroundings(command)
+        _refuse_unnamed_preference(made, command)
+    _refuse_without_training(made, command, flags)
 
     def number(name: str, otherwise: float | None = None) -> Any:
         usual = _DEFAULTS[tool] | ({"learning_rate": 1e-6} if tool == "TRL" and made.get("objective.name") else {})
         return made.number(name, default=usual.get(name, otherwise))
 
-    _objective(made, program)
+    _objective(made, kind or "sft")
     made.carry("model.name", "model_name_or_path")
-    made.carry("model.revision", "model_revision")
+    for name in ("tokenizer_name", "tokenizer_name_or_path", "config_name"):
+        made.take_if(name, made.get("model.name"))
+    made.set("model.revision", (revision := made.take("model_revision")) and str(revision))
+    tokens = {role: token for role in ("eos_token", "pad_token") if (token := made.take(role))}
+    made.set("model.special_tokens", tokens or None)
     _data(made, number)
-    _method(made, number, is_lora_script=script >= 0 and "lora" in words[script].rpartition("/")[2])
+    if tool == "TRL":
+        trl_data.carry_data(made)
+        if flags.get("max_length", 0) is None:  # TRL then cuts nothing.
+            made.unset("data.max_length")
+    _method(made, number, is_lora_script="lora" in command.name)
+    adapters.settle_unused(made)
     per_process = number("per_device_train_batch_size") * number("gradient_accumulation_steps", 1)
     if made.peek("micro_batch_size") and made.peek("batch_size"):  # As in alpaca-lora, where the latter is global.
         made.carry_number("train.batch_size", "batch_size")
     else:
-        processes = _processes(words, launcher, tool) or count_gpus()
+        processes = _processes(command, tool) or count_gpus()
         made.set("train.batch_size", per_process * processes, "per_device_train_batch_size")
     carry_training(made, number, _DEFAULTS[tool]["lr_scheduler_type"])
+    made.carry_number("train.router_loss", "router_aux_loss_coef")
     if made.get("objective.name"):
         preference.suit_to_pairs(made)
-    for name, value in unknown.items():
-        made.lose(name, value, "the script does not set this variable")
     return made
 
 
-def as_flags(settings: dict[str, Any]) -> list[str]:
-    """Write a YAML file's settings as the flags that they stand for."""
-    listed = {name: value if isinstance(value, list) else [value] for name, value in settings.items()}
-    return [word for name, values in listed.items() for word in (f"--{name}", *map(str, values))]
+def _respelled(settings: dict[str, Any]) -> dict[str, Any]:
+    """Give each flag the name that Trainer has for it."""
+    flags = dict(settings)
+    for name, others in SPELLINGS.items():
+        for other in others:
+            if other in flags and name not in flags and not (other == "batch_size" and "micro_batch_size" in flags):
+                flags[name] = flags.pop(other)
+    return flags
 
 
-def _flags(words: list[str]) -> dict[str, Any]:
-    values: dict[str, list[str]] = {}
-    current: list[str] = []
-    for word in words:
-        if word.startswith("--") and len(word) > 2:
-            name, equals, value = word[2:].partition("=")
-            current = values[name.replace("-", "_")] = [value] if equals else []
-        else:
-            current.append(word)
-    switches = {"": True, "true": True, "false": False, "none": None}
-    return {name: switches.get(" ".join(given).lower(), " ".join(given)) for name, given in values.items()}
-
-
-def _tool(program: str, flags: dict[str, Any]) -> str:
-    if "autotrain" in program:
+def _tool(command: Command, flags: dict[str, Any]) -> str:
+    if "autotrain" in command.program:
         return "AutoTrain"
-    if _TRLS_PROGRAM.search(program):
+    named = jobs.objective_named(command.name)
+    # Many scripts that are not TRL's have sft in their names.
+    is_trls_sft = jobs.has_word(command.program, "trl") or command.config or "dataset_name" in flags
+    if (named and (named != "sft" or is_trls_sft)) or flags.keys() & _TRLS_FLAGS:
         return "TRL"
-    if "qlora.py" in program or flags.keys() & {"source_max_len", "target_max_len", "bits", "double_quant"}:
+    if command.name == "qlora" or flags.keys() & {"source_max_len", "target_max_len", "bits", "double_quant"}:
         return "qlora.py"
-    return "FastChat" if "fastchat" in program or "lazy_preprocess" in flags else "Trainer"
+    return "FastChat" if "fastchat" in command.program or "lazy_preprocess" in flags else "Trainer"
 
 
-def _objective(made: Conversion, program: str) -> None:
-    if made.tool == "AutoTrain":
-        kind = made.take("trainer", default="sft")
-        beta = made.number("dpo_beta", default=0.1) if kind == "dpo" else 0.1
-    else:
-        kind = found[1] if (found := _TRLS_PROGRAM.search(program)) else made.take("trainer", default="sft")
-        beta = made.number("beta", default=0.1) if kind != "sft" else 0
+def _refuse_without_training(made: Conversion, command: Command, flags: dict[str, Any]) -> None:
+    # transformers' example scripts train only with do_train. The other tools' always do.
+    only_judges = made.tool == "Trainer" and "do_train" not in flags and any(map(made.is_on, ("do_eval", "do_predict")))
+    if only_judges or flags.get("do_train") is False:
+        job = jobs.INFERENCE if made.is_on("do_predict") else jobs.EVALUATION
+        raise jobs.refusal(job, "do_train is not true", "If the program trains all the same, add --do_train.")
+    if "model_name_or_path" not in flags:
+        if flags.keys() & {"config_name", "model_type", "config_overrides"}:
+            raise jobs.refusal(jobs.FROM_SCRATCH, "they give a model's config, and no model_name_or_path")
+        raise BadInput(
+            "the command names no model, and settings in a program's code cannot be read. Write them out as flags, "
+            "starting with --model_name_or_path."
+        )
+    is_named = jobs.says_training(command.name) or jobs.objective_named(command.name) or "lora" in command.name
+    if made.tool == "Trainer" and command.program and not is_named and not flags.keys() & _TRAINING_FLAGS:
+        raise BadInput(f"nothing in the command shows that {command.name} trains. If it does, add --do_train.")
+
+
+def _objective(made: Conversion, kind: Any) -> None:
+    if kind in ("sft", "default", "pt"):
+        if not made.take_if("loss_type", "nll", "chunked_nll") and (loss := made.peek("loss_type")):
+            made.lose("loss_type", loss, "the loss is plain cross-entropy")
+        return
+    beta = made.number("beta", "dpo_beta", default=0.1)
     if kind == "dpo":
         losses, weights = made.take("loss_type", default="sigmoid"), made.take("loss_weights")
         preference.carry_dpo(made, beta, losses, weights, made.number("rpo_alpha", default=0))
         preference.note_unused_smoothing(made, "label_smoothing")
-        made.carry("objective.reference", "model_ref")
-    elif kind == "cpo" and made.take("loss_type") == "simpo":
+        made.carry("objective.reference", "model_ref", "ref_model")
+    elif kind == "cpo" and made.take_if("loss_type", "simpo"):
         preference.carry_trls_simpo(made, beta)
+    elif kind == "cpo":
+        raise jobs.refusal(jobs.OTHER_PREFERENCE, "CPO, with a loss_type other than simpo")
+    elif kind == "simpo":
+        preference.carry_simpo(made, beta, made.number("simpo_gamma", default=0.5))
     elif kind == "orpo":
         preference.carry_orpo(made, beta)
-    elif kind not in ("sft", "default"):
-        raise preference.unsupported(made, f"the trainer {kind}")
+    else:
+        raise preference.unsupported("the trainer", kind)
 
 
-def _processes(words: list[str], launcher: dict[str, Any], tool: str) -> int | None:
+def _refuse_unnamed_preference(made: Conversion, command: Command) -> None:
+    """Stop at a sign of preference tuning in a command that names no objective."""
+    signs = [name for name in _PREFERENCE_FLAGS if made.is_on(name)]
+    signs += [name for name in command.surroundings if jobs.objective_named(name) not in (None, "sft")]
+    if signs:
+        raise BadInput(
+            f"{signs[0]} suggests preference tuning, and the command names no objective. Add --trainer dpo, simpo or "
+            "orpo; or --trainer sft if it is supervised."
+        )
+
+
+def _processes(command: Command, tool: str) -> int | None:
     """Count the processes that each took a batch of their own, if the command says."""
+    launcher = command.launcher_flags
 
     def count(*names: str) -> int | None:
-        written = next((str(launcher[name]).split()[0] for name in names if name in launcher), "1")
+        written = next((str(launcher[name]).partition(" ")[0] for name in names if name in launcher), "1")
         return int(written) if written.isdecimal() else None
 
-    if tool == "qlora.py" and not any(word.rpartition("/")[2] in _LAUNCHERS for word in words):
+    if tool == "qlora.py" and not command.has_launcher:
         return 1  # It spreads one copy of the model over the GPUs.
     if "num_processes" in launcher:
         return count("num_processes")
@@ -149,7 +182,11 @@ def _processes(words: list[str], launcher: dict[str, Any], tool: str) -> int | N
 
 def _data(made: Conversion, number: Any) -> None:
     path = made.take("data_path")
-    made.set("data.path", _QLORA_DATA.get(path, path) if made.tool == "qlora.py" else path, "data_path")
+    jobs.refuse_media_data([path])
+    if files := made.take("data_files"):
+        files = files.split() if isinstance(files, str) else files
+        path = load_dataset_sources(made, "data_files", str(path or "json"), files=files)
+    made.set("data.path", _QLORA_DATA.get(str(path), path) if made.tool == "qlora.py" else path, "data_path")
     made.carry("data.eval_path", "eval_data_path")
     made.carry("data.split", "train_split", "dataset_train_split")
     made.carry("data.subset", "dataset_config_name", "dataset_config")
@@ -164,6 +201,7 @@ def _data(made: Conversion, number: Any) -> None:
     if made.peek("chat_template") == "tokenizer":
         made.take("chat_template")
     made.carry_template("chat_template")
+    made.carry_template("chat_template_path")
     made.carry_system_prompt()
     block = made.number("block_size", "max_seq_length", "max_length", "cutoff_len", default=0)
     both = number("source_max_len", 0) + number("target_max_len", 0)
@@ -188,46 +226,14 @@ def _method(made: Conversion, number: Any, is_lora_script: bool) -> None:
     made.set("method.name", "qlora" if bits == 4 else "lora")
     if bits == 8:
         made.lose("bits", bits, "16 bits are used; method=qlora has 4")
-    for name, ours in (("double_quant", True), ("quant_type", "nf4"), ("lora_modules", "all")):
-        if made.peek(name) == ours:
-            made.take(name)
+    made.take_if("lora_modules", "all")
+    made.take_if("lora_task_type", "CAUSAL_LM")
     for key, name in (("rank", "lora_r"), ("alpha", "lora_alpha"), ("dropout", "lora_dropout")):
         made.set(f"method.{key}", number(name), name)
-    made.carry_lora_variants()
+    adapters.carry_variants(made)
     targets = made.take("lora_target_modules", default=_DEFAULTS[made.tool].get("lora_target_modules"))
-    is_listed = targets not in (None, "all-linear")
-    made.carry_targets("lora_target_modules", re.findall(r"[\w.]+", str(targets)) if is_listed else targets)
-
-
-def carry_training(made: Conversion, number: Any, usual_schedule: str) -> None:
-    """Carry over what transformers' Trainer takes. `number` gives a setting, or else the tool's default for it."""
-    epochs, steps = number("num_train_epochs"), number("max_steps", 0)
-    made.set(*(("train.steps", steps) if steps > 0 else ("train.epochs", epochs)))
-    made.set("train.seed", number("seed", 42))
-    if clip := number("max_grad_norm", 1):
-        made.set("train.clip", clip)
-    else:
-        made.set_null("train.clip")
-    made.carry_optimizer("optim", default="adamw_torch")
-    made.set("optimizer.lr", number("learning_rate"), "learning_rate")
-    made.set("optimizer.weight_decay", number("weight_decay"))
-    made.set("optimizer.eps", number("adam_epsilon"))
-    if made.peek("adam_beta1", "adam_beta2"):
-        made.set("optimizer.betas", [number("adam_beta1", 0.9), number("adam_beta2", 0.999)])
-    schedule = str(made.take("lr_scheduler_type", default=usual_schedule))
-    ratio, warmup_steps = number("warmup_ratio"), number("warmup_steps")
-    made.carry_schedule("lr_scheduler_type", schedule, warmup_steps or ratio)
-    for key, name, strategies in (
-        ("train.eval_every", "eval_steps", ("eval_strategy", "evaluation_strategy")),
-        ("output.save_every", "save_steps", ("save_strategy",)),
-    ):
-        if made.peek(*strategies) in (None, "steps") and str(made.peek(name)).isdecimal():
-            made.carry_number(key, name)
-            made.take(*strategies)
-    if str(made.peek("save_total_limit")).strip("0").isdecimal():
-        made.set("output.keep", number("save_total_limit"))
-    made.carry_best_step()
-    made.carry("output.dir", "output_dir")
-    made.carry_trackers("report_to", str(made.take("report_to", default="")).replace(",", " ").split())
-    for name in ("do_train", "train"):
-        made.take(name)
+    if made.tool == "TRL" and isinstance(targets, list) and len(targets) == 1:
+        (targets,) = targets  # TRL unwraps it, and so PEFT takes it as a regular expression.
+    adapters.carry_targets(made, "lora_target_modules", targets)
+    adapters.carry_experts(made, "lora_target_parameters")
+    adapters.carry_saved_modules(made, "lora_modules_to_save")

@@ -1,0 +1,73 @@
+"""The settings of PEFT's LoraConfig, which every tool passes on under names of its own."""
+
+import re
+from typing import Any
+
+from launcher.recipe import peers
+from launcher.recipe.importing.conversion import Conversion
+from launcher.recipe.values import is_regex
+
+EMBEDDINGS = {"embed_tokens", "lm_head"}
+# As some scripts take a list in one flag: '[q_proj,v_proj]'.
+_BRACKETED_NAMES = re.compile(r"""\[[\w.,'"\s]+\]""")
+_ADAPTER_ONLY = r"(lora|peft|loraplus)_\w+|use_(dora|rslora)|additional_target|create_new_adapter"
+_QUANTIZATION_ONLY = r"bnb_\w+(\.\w+)?|use_bnb_nested_quant|double_quant(ization)?|quant(ization)?_(type|method)"
+
+
+def carry_targets(made: Conversion, name: str, targets: Any) -> None:
+    """Carry over `target_modules`. To PEFT, a list holds names and one string is a regular expression."""
+    if not targets:
+        made.notes.append(
+            "It names no modules to adapt, so PEFT chose some, usually q_proj and v_proj. Here all-linear is "
+            "used; method.targets takes others."
+        )
+    elif targets in ("all-linear", ["all-linear"]):
+        made.set("method.targets", "all-linear", name)
+    elif not isinstance(targets, str) or (is_regex(targets) and not _BRACKETED_NAMES.fullmatch(targets)):
+        made.set("method.targets", targets, name)
+    elif "." in targets and re.fullmatch(r"[\w.]+", targets):
+        made.set("method.targets", f"({targets})", name)  # Without the brackets, it would be read as a name.
+    else:
+        made.set("method.targets", _names(targets), name)
+
+
+def carry_variants(made: Conversion, section: str = "") -> None:
+    for key, names in peers.SWITCHES.items():
+        made.carry(key, *(section + name for name in names))
+
+
+def carry_experts(made: Conversion, name: str) -> None:
+    """Carry over `target_parameters` if they are both matrices of every layer's experts, and nothing else."""
+    names = sorted(one.removeprefix("mlp.") for one in _names(made.peek(name)))
+    if names == ["experts.down_proj", "experts.gate_up_proj"]:
+        made.take(name)
+        made.set("method.experts", True, name)
+
+
+def carry_saved_modules(made: Conversion, name: str) -> None:
+    """Carry over `modules_to_save`, the modules that are trained whole."""
+    saved = _names(made.peek(name))
+    if EMBEDDINGS.isdisjoint(saved):
+        return
+    made.take(name)
+    made.set("method.embeddings", True, name)
+    if set(saved) != EMBEDDINGS:
+        made.lose(name, saved, "the embeddings and the head are both trained, and nothing else")
+
+
+def settle_unused(made: Conversion) -> None:
+    """Account for the options that had no effect under the method that was chosen."""
+    if made.get("method.name") == "full":
+        made.ignore_matching(_ADAPTER_ONLY, "no adapter is trained")
+    if made.get("method.name") != "qlora":
+        made.ignore_matching(_QUANTIZATION_ONLY, "the base is not in 4 bits")
+    for name in ("double_quant", "double_quantization", "use_bnb_nested_quant"):
+        made.take_if(name, True)
+    for name in ("quant_type", "quantization_type", "bnb_4bit_quant_type", "bnb_config_kwargs.bnb_4bit_quant_type"):
+        made.take_if(name, "nf4")
+    made.take_if("bnb_config_kwargs.bnb_4bit_use_double_quant", True)
+    made.take_if("quantization_method", "bnb", "bitsandbytes")
+
+
+def _names(written: Any) -> list[str]:
+    return [str(name) for name in written] if isinstance(written, list) else re.findall(r"[\w.-]+", str(written or ""))

@@ -1,0 +1,196 @@
+"""The jobs that shardfit cannot do, and how they show in a program's name or in its settings."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from launcher.errors import BadInput
+from launcher.recipe.importing.commands import Command
+from launcher.recipe.importing.dropped import is_off
+
+_OBJECTIVES = "shardfit has supervised fine-tuning, DPO (sigmoid, hinge, ipo), SimPO and ORPO."
+_CAUSAL = "shardfit trains decoder-only language models to predict the next token."
+
+
+@dataclass(frozen=True)
+class Job:
+    what: str
+    instead: str
+    # Regular expressions for whole words of a program's name, and for the whole name of a flag.
+    words: str = ""
+    flags: str = ""
+
+
+ONLINE_RL = Job(
+    "online reinforcement learning",
+    _OBJECTIVES,
+    words=r"\w*grpo|ppo|rloo|gspo|gmpo|gfpo|gdpo|dapo|a2po|papo|sdpo|xpo|ebft|nash ?md|online ?dpo|reinforce|rl|rlhf|"
+    r"rlvr|openenv|openreward|nemo gym",
+    flags=r"num_generations|reward_(funcs?|weights|model(_path|_name(_or_path)?)?|pretrain)|(num_)?ppo_\w+|"
+    r"total_episodes|(init_)?kl_coef|missing_eos_penalty|judge|\w*rollout\w*|importance_sampling_level|"
+    r"advantage_estimator|env_(urls?|mode|host)",
+)
+GENERATING = Job("training on text that the model generates as it goes", _OBJECTIVES, flags=r"use_vllm|vllm_\w+")
+DISTILLATION = Job(
+    "distillation",
+    f"{_OBJECTIVES} To learn from a teacher's replies, save them as data and fine-tune on that.",
+    # R1-Distill is the name of a family of models.
+    words=r"(?<!r1 )distil+(ation|er|ing)?|kd|gkd|gold|minillm|opd|sdft|ssd",
+    flags=r"teacher\w*|(use_|seq_)?(kd|distil+(ation)?)(_\w+)?|student_model\w*",
+)
+UNPAIRED = Job(
+    "preference tuning on unpaired examples (KTO or BCO)",
+    _OBJECTIVES,
+    words="(kto|bco)(?! pair)",
+    flags=r"(un)?desirable_weight|kto_\w+",
+)
+OTHER_PREFERENCE = Job("another kind of preference tuning", _OBJECTIVES, words="tpo|mpo|sppo|spin", flags=r"tpo_\w+")
+OTHER_OBJECTIVE = Job("another objective", _OBJECTIVES)
+REWARD_MODEL = Job(
+    "training a reward model",
+    _CAUSAL,
+    words="rewards?|rm|prm|orm|bradley terry|stepwise supervised",
+    flags="center_rewards_coefficient|step_separator|train_on_last_step_only",
+)
+MEDIA = Job(
+    "training on images, video or audio",
+    "shardfit trains on text only.",
+    words="vlms?|vl|vsft|vision|visual|images?|video|audio|speech|asr|tts|whisper|multimodal|mllm|llava|dreambooth|"
+    "object detection",
+    flags=r"(image|video|audio)s?(_\w+)?|vision_tower|(tune_)?mm_\w+|(max|min)_pixels",
+)
+CLASSIFIER = Job(
+    "training a classifier or a regression model",
+    _CAUSAL,
+    words=r"classif\w+|regression|(seq|token) cls|glue|xnli|ner|swag|run qa|extractive qa|tabular",
+    flags="num_labels|num_classes|problem_type|label_column_name",
+)
+EMBEDDING = Job(
+    "training an embedding model or a reranker",
+    _CAUSAL,
+    words=r"contrastive|rerank(er)?|embedding model|sentence transformers?|feature extraction",
+    flags=r"(sentence_)?pooling_method|negatives_cross_device",
+)
+ENCODER = Job(
+    "training an encoder or an encoder-decoder model",
+    _CAUSAL,
+    words="mlm|masked lm|seq2seq|seq 2 seq|t5|run (summarization|translation)",
+    flags="mlm(_probability)?|is_encoder_decoder",
+)
+DIFFUSION = Job("training a diffusion model", _CAUSAL, words="diffusion")
+FROM_SCRATCH = Job(
+    "pre-training from scratch",
+    "shardfit fine-tunes a pretrained model.",
+    words="scratch",
+    flags="(train_)?from_scratch|reinit_weights|random_init",
+)
+MERGING = Job(
+    "merging, converting or quantizing a model",
+    "To merge an adapter, use `shardfit export --merge`.",
+    words="merge|mergekit|export|convert|quantize|apply (lora|delta)",
+    flags="merge_method|export_dir|export_quantization_bit",
+)
+EVALUATION = Job(
+    "evaluation without training",
+    "Use `shardfit evaluate` for a model's loss.",
+    words="eval|evaluate|evaluation|lighteval|benchmark",
+    flags="eval_only|only_eval|num_fewshot",
+)
+INFERENCE = Job(
+    "inference or prediction without training",
+    "Use `shardfit generate` for a model's replies.",
+    words="infer|inference|predict|generate|run generation|serve|server|api|webchat|webui|(cli|lmf|trl) chat",
+    flags="inference(_only)?|predict_only|infer_backend|deploy",
+)
+PREPARATION = Job(
+    "preparing data without training", "`shardfit train` tokenizes its data.", words=r"preprocess|(pre)?tokenize"
+)
+
+_NO_TRAINING = (MERGING, EVALUATION, INFERENCE, PREPARATION)
+# The first that matches gives the reason. Distillation and online RL may name a reward model, and so come before it.
+_TRAINING = (
+    DISTILLATION,
+    ONLINE_RL,
+    UNPAIRED,
+    REWARD_MODEL,
+    MEDIA,
+    OTHER_PREFERENCE,
+    CLASSIFIER,
+    EMBEDDING,
+    ENCODER,
+    DIFFUSION,
+    FROM_SCRATCH,
+    GENERATING,
+)
+# Flags whose value names the job.
+_SELECTORS = re.compile(
+    r"trainer(_type|_cls)?|stage|rl|rlhf_type|(lora_)?task(_type)?|algo(rithm)?|objective|loss_type|"
+    r"(train(ing)?_)?(type|mode|method)"
+)
+_MEDIA_DATA = "multimodal|mllm|llava instruct|vqa"
+
+
+def refusal(job: Job, evidence: str, otherwise: str = "") -> BadInput:
+    """`otherwise` says what to do if the evidence misleads."""
+    return BadInput(f"these settings are for {job.what} ({evidence:.120}). {job.instead} {otherwise}".rstrip())
+
+
+def has_word(name: str, words: str) -> bool:
+    """Say whether a name such as `run_grpo-7b` or `GRPOTrainer` has one of these words."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[\W_]+", " ", name).lower()
+    return bool(words and re.search(rf"\b({words})\d*\b", spaced))
+
+
+def says_training(name: str) -> bool:
+    return has_word(name, r"train(ing)?|fine ?tun(e|ing)|tune")
+
+
+def objective_named(name: str) -> str | None:
+    """Find one of the trainers that can be imported in a name."""
+    return next((kind for kind in ("simpo", "orpo", "cpo", "dpo", "sft") if has_word(name, kind)), None)
+
+
+def trains_nothing(name: str) -> bool:
+    return job_named(name) in _NO_TRAINING
+
+
+def job_named(name: str) -> Job | None:
+    jobs = _TRAINING if says_training(name) else _NO_TRAINING + _TRAINING
+    return next((job for job in jobs if has_word(name, job.words)), None)
+
+
+def refuse_by_name(command: Command) -> None:
+    # A program for all kinds of RLHF has a flag that tells them apart.
+    if (job := job_named(command.name)) and "rlhf_type" not in command.flags:
+        otherwise = "If the name misleads, leave the program out and give only its flags, after --."
+        raise refusal(job, f"the program is {command.program.rpartition('/')[2]}", otherwise)
+
+
+def refuse_by_surroundings(command: Command) -> None:
+    """Refuse a program such as train.py, whose own name does not say what it trains, by the names around it."""
+    for name in command.surroundings:
+        # A cluster's scratch folder says nothing about the job.
+        if (job := job_named(name)) in _TRAINING and name != "scratch":
+            raise refusal(job, f"by the name {name}", "If the name misleads, add --trainer sft, dpo, simpo or orpo.")
+
+
+def refuse_by_flags(flags: dict[str, Any]) -> None:
+    """Refuse a Trainer-style program by a flag that only another kind of job takes, or by one that names the job."""
+    given = {name: value for name, value in flags.items() if not is_off(value)}
+    for name, value in given.items():
+        if _SELECTORS.fullmatch(name) and isinstance(value, str) and (job := job_named(value)):
+            raise refusal(job, f"{name} is {value}", f"If {name} means something else there, remove it.")
+    for job in _TRAINING + _NO_TRAINING:
+        for name in given:
+            if re.fullmatch(job.flags, name):
+                raise refusal(job, f"{name} is set", f"If the program ignores {name}, remove it.")
+
+
+def refuse_media_data(names: Iterable[Any]) -> None:
+    """Refuse by the names of data sets, where nothing else tells what they hold."""
+    for name in map(str, names):
+        if has_word(PurePath(name).name, _MEDIA_DATA):
+            otherwise = "If it holds only text, import the settings without it, and then set data.path."
+            raise refusal(MEDIA, f"the data is {name}", otherwise)

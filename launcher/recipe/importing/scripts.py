@@ -1,0 +1,90 @@
+"""The commands in a shell script, read as text. Nothing is run, and the environment is not read."""
+
+import itertools
+import re
+import shlex
+
+from launcher.errors import BadInput
+from launcher.recipe.files import MAX_YAML_BYTES
+from launcher.recipe.importing import jobs
+from launcher.recipe.importing.commands import Command, parse_command
+
+_VARIABLE = re.compile(r"\$\{(\w+)(?::?-([^{}]*))?\}|\$(\w+)")
+# What a config file counts as, when commands are compared.
+_SETTINGS_IN_A_YAML = 10
+_HOUSEKEEPING = re.compile(r"(cd|cp|mv|rm|ls|cat|echo|mkdir|git|pip3?|conda|source|wandb|hf|huggingface-cli)( |$)")
+
+
+def has_unset_variable(value: object) -> bool:
+    return isinstance(value, str) and bool(re.search(r"\$[\w{(]", value))
+
+
+def training_command(script: str, name: str) -> tuple[Command, list[Command]]:
+    """Find the command to import, and the script's other programs.
+
+    That is the one with the most settings. One that only evaluates, merges or serves is chosen if there is no other.
+    """
+    parsed = []
+    commands = []
+    for words in filter(None, _split_commands(script, name)):
+        command = parse_command(words, script=name)
+        parsed.append(command)
+        has_flags = any(re.match(r"--\w", word) for word in words) and command.flags
+        if (has_flags or _runs_a_config(command)) and not _HOUSEKEEPING.match(command.program):
+            commands.append(command)
+    if not commands:
+        for command in parsed:
+            if command.program.endswith(".py"):
+                jobs.refuse_by_name(command)
+                jobs.refuse_by_surroundings(command)
+        raise BadInput(f"{name} has no command with flags such as --learning_rate.")
+    chosen = max(commands, key=lambda one: (not jobs.trains_nothing(one.name), _count_settings(one)))
+    return chosen, [one for one in commands if one is not chosen]
+
+
+def _runs_a_config(command: Command) -> bool:
+    """Tell `axolotl train a.yml` from `touch a.yml`."""
+    name = command.name
+    is_named = jobs.says_training(name) or jobs.objective_named(name) or jobs.job_named(name)
+    return bool(command.config and (is_named or command.program.endswith(".py")))
+
+
+def _count_settings(command: Command) -> int:
+    has_yaml = str(command.config).endswith((".yaml", ".yml"))  # A JSON file is as likely to be data.
+    return len(command.flags) + (_SETTINGS_IN_A_YAML if has_yaml else 0)
+
+
+def _holds_flags(word: str, value: str) -> bool:
+    return bool(_VARIABLE.fullmatch(word)) and value.lstrip().startswith("-")
+
+
+def _split_commands(script: str, name: str) -> list[list[str]]:
+    """Give each command's words, with the variables that the script itself sets filled in."""
+    variables: dict[str, str] = {}
+
+    def filled(word: str) -> str:
+        text = _VARIABLE.sub(lambda match: variables.get(match[1] or match[3], match[2] or match[0])[:4096], word)
+        if len(text) > MAX_YAML_BYTES:
+            raise BadInput(f"{name} expands past the limit of {MAX_YAML_BYTES:,} characters.")
+        return text
+
+    commands = []
+    lines = [line for line in script.splitlines() if not line.lstrip().startswith("#")]
+    for line in re.sub(r"\\[ \t]*\n", " ", "\n".join(lines)).splitlines():
+        try:
+            words = shlex.split(line, comments=True)
+        except ValueError:
+            if line.count(" --") > 2:
+                raise BadInput(f"{name} has a quote that is not closed, in: {line[:60]}") from None
+            continue
+        for is_operator, group in itertools.groupby(words, lambda word: word in ("&&", "||", "|", ";", "&")):
+            # A variable that holds flags is written without quotes, and so is several words.
+            part = []
+            for word in group:
+                part += filled(word).split() if _holds_flags(word, filled(word)) else [filled(word)]
+            while part and (part[0] == "export" or re.match(r"\w+=", part[0])):
+                variable, _, value = part.pop(0).partition("=")
+                variables[variable] = value
+            if not is_operator:
+                commands.append(list(itertools.takewhile(lambda word: not re.match(r"[\d&]?>", word), part)))
+    return commands

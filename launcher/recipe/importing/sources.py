@@ -1,0 +1,66 @@
+"""The arguments of `datasets.load_dataset`, which the other tools pass on, as entries of `data.path`."""
+
+import os
+import re
+from typing import Any
+
+from launcher.errors import BadInput
+from launcher.recipe.importing.conversion import Conversion
+
+# In place of a data set's name, these say that the data is in local files.
+_BUILDERS = ("json", "csv", "parquet", "text", "arrow")
+_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|txt|arrow|xlsx|gz|zst)$")
+
+
+def is_local(path: str) -> bool:
+    return path.startswith(("/", ".", "~")) or bool(_DATA_FILE.search(path)) or os.path.exists(path)  # noqa: PTH110
+
+
+def load_dataset_sources(
+    made: Conversion,
+    name: str,
+    path: str,
+    *,
+    files: Any = None,
+    split: Any = None,
+    revision: Any = None,
+    **options: Any,
+) -> list[dict[str, Any]]:
+    """Give the sources for one data set. `files` is its `data_files` or `data_dir`; `options` go into each source."""
+    if files and path not in _BUILDERS and not is_local(path):
+        raise BadInput(
+            f"{name} in the {made.tool} settings reads only {files!r:.120} of {path} on the Hub, and data.path would "
+            f"read all of it. Download that part with `hf download {path} FILE --repo-type dataset --local-dir data`, "
+            "name the local file there in its place, and import again."
+        )
+    if isinstance(files, dict):
+        wanted = str(split or "train").partition("[")[0]
+        if wanted not in files:
+            raise BadInput(f"{name} in the {made.tool} settings has no files for the split {wanted!r}. Add them.")
+        files = files[wanted]
+    if (files or is_local(path)) and "[" in str(split):
+        made.lose(f"{name}.split", split, "local data is read whole; a source's limit takes its first examples")
+        split = str(split).partition("[")[0]
+    if revision and not files and not is_local(path):
+        path = f"{path}@{revision}"
+    given = {key: value for key, value in ({"split": split} | options).items() if value}
+    return [{"path": one} | given for one in (files if isinstance(files, list) else [files or path])]
+
+
+def entries_of(made: Conversion, name: str, path_key: str = "path") -> dict[str, dict[str, Any]]:
+    """Take a list of data sets. Each entry comes under a name such as `datasets[0]`."""
+    entries = made.take(name, default=[])
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) and entry.get(path_key) for entry in entries):
+        raise BadInput(f"{name} in the {made.tool} settings should be a list of entries, each with a {path_key}.")
+    return {f"{name}[{at}]": dict(entry) for at, entry in enumerate(entries)}
+
+
+def carry_held_out(made: Conversion, name: str) -> None:
+    """Carry over how much of the training data is held out: a fraction, or from 1 up a number of examples."""
+    held_out = made.number(name, default=0)
+    if held_out and made.get("data.eval_path"):
+        made.ignore(name, held_out, "data.eval_path is evaluated")
+    elif held_out >= 1:
+        made.lose(name, held_out, "no example is held out; set data.eval_fraction, as a fraction")
+    elif held_out:
+        made.set("data.eval_fraction", held_out)
