@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from launcher.units import format_bytes
+from launcher.units import counted, format_bytes
 
 RefusalCode = Literal["devices", "duplicate-job", "unsupported", "idle-gpu", "replicates", "does-not-fit"]
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -83,6 +83,8 @@ class Fix:
     # On its fullest device, without and with the overhead.
     peak_bytes: int
     needed_bytes: int
+    # For a shorter `data.max_length`, how many of the examples would be cut or dropped.
+    examples_cut: int | None = None
 
     @property
     def words(self) -> str:
@@ -115,6 +117,7 @@ class Refusal(ShardfitError):
         width = max((len(fix.words) for fix in self.fixes), default=0)
         for fix in self.fixes:
             kind = "changes the result" if fix.changes_result else "same result"
+            kind = f"cuts or drops {counted(fix.examples_cut, 'example')}" if fix.examples_cut else kind
             lead = "These fit:" if fix is self.fixes[0] else ""
             lines.append(f"  {lead:<10}  {fix.words:<{width}}  {format_bytes(fix.needed_bytes):>9} each, {kind}")
         return printable("\n".join(lines))

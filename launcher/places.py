@@ -1,9 +1,15 @@
 """Where files are kept."""
 
 import os
+import re
 from pathlib import Path
 
 _LEVELS_UP, _LEVELS_DOWN = 5, 3
+# Matches the name of anything that shardfit, a tracker or SLURM writes into a run folder.
+RUN_FILES = re.compile(
+    r"(run|plan|audit|samples)\.json|metrics\.jsonl|recipe\.yaml|job\.sbatch|report\.html"
+    r"|model(-step-[\d.]+|-earlier[\d.]*)?|checkpoints|reference|profile|start|damaged|submitted|tensorboard|wandb"
+)
 
 
 def bundled_folder() -> Path:

@@ -19,21 +19,26 @@ data:
   path: null
   format: auto
   columns: {}
+  drop_rows: {}
+  ignore_columns: []
   split: train
   subset: null
   limit: null
-  max_length: 2048
+  max_length: auto
+  start_each_piece: true
   packing: true
   shuffle: true
   chat_template: null
+  lossy_template: false
   template_args: {}
   system_prompt: null
   date: '2025-01-01'
   train_on: replies
   eval_path: null
   eval_fraction: 0
+  hold_out: by_content
 train:
-  batch_size: 16
+  batch_size: auto
   micro_batch_size: auto
   epochs: 1
   steps: null

@@ -2,7 +2,6 @@
 data:
   eval_fraction: 0.1
 train:
-  batch_size: auto
   epochs: 3
   evals_per_epoch: 2
   patience: 2

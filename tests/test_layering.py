@@ -13,7 +13,7 @@ ORDER = [
     "cli", "api", "jobs", "cluster", "planning", "training", "generation", "checks", "exporting", "runs", "engines",
     "costs", "optim", "objectives", "model", "recurrent", "attention", "kernels", "data", "reporting", "request",
     "hardware", "recipe", "plans", "parallel", "libraries", "events", "result_record", "digests", "model_files",
-    "signals", "disk", "places", "errors", "units",
+    "signals", "disk", "places", "decoding", "errors", "units",
 ]  # fmt: skip
 EVERY_MODULE = """
 import importlib, pkgutil, sys, types, torch, transformers

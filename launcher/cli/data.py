@@ -60,8 +60,8 @@ def data(
         console.print(f"{place}: {sizes}", style="bold")
         console.print(describe_document(corpus.document(number), decode, in_colour), end="\n\n")
     training, held_out = make_sequences(corpus, eval_corpus, recipe)
-    console.print(describe_lengths(corpus.lengths, int(corpus.targets.sum())))
-    room = max(training.sizes()) if recipe.train.batch_size == "auto" else recipe.data.max_length
+    console.print(describe_lengths(corpus.lengths, int(corpus.targets.sum()), corpus.longest_example))
+    room = max(training.sizes()) if recipe.train.batch_size == "auto" else corpus.packed_length
     packing = training.sizes(), room, recipe.data.packing, training.batch_size
     evaluation = f" Sequences for evaluation: {len(held_out):,}." if held_out else ""
     console.print(describe_packing(*packing, training.total_steps(recipe.train)) + evaluation)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from launcher.data.corpus import Corpus
+from launcher.data.holding_out import split_documents
 from launcher.data.mixing import mixed, source_names
 from launcher.data.packing import pack_in_order, pack_tightly
-from launcher.errors import BadInput
 from launcher.recipe.schema import USUAL_BATCH_SIZE, DataSection, Recipe, TrainSection
 
 PackedSequence = Sequence[int]  # The numbers of its documents in the corpus.
@@ -73,31 +73,17 @@ def make_sequences(
     corpus: Corpus, eval_corpus: Corpus | None, recipe: Recipe
 ) -> tuple[SequenceSet, SequenceSet | None]:
     """Pack the sequences for training, and those for evaluation if there are any."""
-    data, (documents, held_out) = recipe.data, split_documents(corpus, eval_corpus, recipe)
+    data, split = recipe.data, split_documents(corpus, eval_corpus, recipe)
+    documents, held_out = split.training, split.held_out
     if data.weights:
         documents = mixed(corpus, documents, data.weights, recipe.train.seed)
-    batch_size, capacity = recipe.train.batch_size, data.max_length
+    batch_size, capacity = recipe.train.batch_size, corpus.packed_length
     if batch_size == "auto":
-        batch_size, capacity = _automatic_batch(corpus, documents, data.max_length)
+        batch_size, capacity = _automatic_batch(corpus, documents, capacity)
     training = SequenceSet(corpus, _pack(corpus, documents, data, capacity), batch_size)
     if held_out is None:
         return training, None
     return training, for_evaluation(eval_corpus or corpus, held_out, data, batch_size, capacity)
-
-
-def split_documents(corpus: Corpus, eval_corpus: Corpus | None, recipe: Recipe) -> tuple[np.ndarray, np.ndarray | None]:
-    """List the documents to train on, and those to evaluate on, which are `eval_corpus`'s if there is one."""
-    documents, fraction = np.arange(len(corpus.lengths)), recipe.data.eval_fraction
-    if eval_corpus or not fraction:
-        return documents, np.arange(len(eval_corpus.lengths)) if eval_corpus else None
-    # Whole examples are held out, so that no text is half in each set.
-    examples = np.unique(corpus.example_numbers)
-    count = max(1, round(len(examples) * fraction))
-    if count >= len(examples):
-        raise BadInput(f"data.eval_fraction={fraction} holds out all {len(examples)} examples. Lower it.")
-    chosen = np.random.RandomState(recipe.train.seed % 2**32).permutation(examples)[:count]
-    is_held_out = np.isin(corpus.example_numbers, chosen)
-    return documents[~is_held_out], documents[is_held_out]
 
 
 def for_evaluation(

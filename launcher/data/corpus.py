@@ -6,6 +6,7 @@ import json
 import logging
 import shutil
 import tempfile
+from array import array
 from collections import Counter
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
@@ -28,7 +29,7 @@ from launcher.units import counted
 
 log = logging.getLogger(__name__)
 
-_CACHE_FORMAT = 5
+_CACHE_FORMAT = 6
 _MOST_WARNINGS = 30
 _BLOCK_TOKENS = 2**22
 
@@ -39,6 +40,11 @@ class Corpus:
     fingerprint: str
     has_conversations: bool
     places: Places
+    # Two hashes for each example in turn, as the survey found them.
+    keys: "array[int]"
+    # The length at which a conversation was cut, and that to which examples are packed.
+    max_length: int
+    packed_length: int
     # Whether the documents come in twos: a chosen one at each even number, and then its rejected one.
     is_paired: bool = False
     # Whether the model can take a rejected reply on top of the chosen one's prompt.
@@ -82,6 +88,25 @@ class Corpus:
     @property
     def example_numbers(self) -> np.ndarray:
         return self._index[:, 2]
+
+    @property
+    def prompt_keys(self) -> np.ndarray:
+        """A hash of each document's prompt."""
+        return np.frombuffer(self.keys, np.uint64)[2 * self.example_numbers]
+
+    @property
+    def example_keys(self) -> np.ndarray:
+        """A hash of the whole example that each document comes from."""
+        return np.frombuffer(self.keys, np.uint64)[2 * self.example_numbers + 1]
+
+    @property
+    def example_lengths(self) -> tuple[tuple[int, int], ...]:
+        """Each length that an example has before it is cut, rising, with how many have it. Raw text is not counted."""
+        return tuple((length, count) for length, count in self.summary["lengths"])
+
+    @property
+    def longest_example(self) -> int:
+        return max([int(self.lengths.max()), *(length for length, _ in self.example_lengths[-1:])])
 
     @property
     def targets(self) -> np.ndarray:
@@ -131,8 +156,17 @@ def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Surve
         if not _is_whole(folder):  # Otherwise a job on another host finished the same work first.
             message = f"cannot write to {folder.parent}: {error.strerror}. Set SHARDFIT_CACHE to another folder."
             raise BadInput(message) from None
-    corpus = Corpus(folder, survey.fingerprint, Conversation in survey.shapes, survey.places, Pair in survey.shapes)
-    _report(corpus, reader.name, encoder.max_length)
+    corpus = Corpus(
+        folder=folder,
+        fingerprint=survey.fingerprint,
+        has_conversations=Conversation in survey.shapes,
+        places=survey.places,
+        keys=survey.keys,
+        max_length=encoder.max_length,
+        packed_length=encoder.packed_length,
+        is_paired=Pair in survey.shapes,
+    )
+    _report(corpus, reader.name)
     return corpus
 
 
@@ -157,19 +191,23 @@ def _wait_for_turn(folder: Path, held: ExitStack) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX)
 
 
-def _report(corpus: Corpus, name: str, max_length: int) -> None:
+def _report(corpus: Corpus, name: str) -> None:
+    max_length = corpus.max_length
     counts, within = Counter(corpus.summary["counts"]), f"data.max_length={max_length}"
     if not counts["tokens"] and (identical := counts["identical"] + counts["identical when cut"]):
-        raise BadInput(f"no pair in {name} is left: in {identical:,}, the two replies are the same within {within}.")
+        where = f" within {within}" if counts["identical when cut"] else ""
+        raise BadInput(f"no pair in {name} is left: in {identical:,}, the two replies are the same{where}.")
+    if not counts["tokens"] and counts["dropped"]:
+        longest = corpus.example_lengths[-1][0]
+        raise BadInput(f"no example in {name} has a target within {within}. The longest has {longest:,} tokens.")
     if not counts["tokens"]:
-        raise BadInput(
-            f"no example in {name} has a target within {within}. Raise that, and check that each has a question "
-            "and a reply."
-        )
-    split = f", {counts['split']:,} of them split at {within}" if counts["split"] else ""
-    log.info(
-        "Data: %s, %s%s (%s)", counted(counts["tokens"], "token"), counted(counts["examples"], "example"), split, name
-    )
+        raise BadInput(f"no example in {name} has a target. Check that each has a question and a reply.")
+    sizes = [counted(counts["tokens"], "token"), counted(counts["examples"], "example")]
+    if counts["split"]:
+        sizes.append(f"{counts['split']:,} of them split at {corpus.packed_length:,} tokens")
+    if corpus.example_lengths:
+        sizes.append(f"the longest of {counted(corpus.example_lengths[-1][0], 'token')}")
+    log.info("Data: %s (%s)", ", ".join(sizes), name)
     fates = [(kind, fate) for kind in sorted(counts) if counts[kind] and (fate := fate_of(kind, max_length))]
     for kind, fate in fates[:_MOST_WARNINGS]:
         first = corpus.places.of(corpus.summary["firsts"][kind])

@@ -4,7 +4,8 @@ import hashlib
 import json
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,27 @@ from launcher.data.chat.template import DEFAULT_TEMPLATE
 from launcher.data.examples import NO_TARGET, Conversation, Example, Pair, Text, Tokens
 from launcher.data.windows import WINDOW_CHARACTERS, added_around, tokenize_in_windows
 from launcher.recipe.schema import DataSection
+
+# Token ids, and their unshifted labels.
+Document = tuple[Sequence[int], Sequence[int]]
+
+
+@dataclass
+class Tally:
+    """`counts` has the kinds that `notes.py` describes. `lengths` counts the examples of each length, before any cut.
+
+    Raw text is not among those, since it is split and loses nothing.
+    """
+
+    counts: Counter[str] = field(default_factory=Counter)
+    lengths: Counter[int] = field(default_factory=Counter)
+
+
+def _pieces(ids: Sequence[int], length: int) -> list[Sequence[int]]:
+    starts = list(range(0, len(ids), length))
+    # A lone last token would be no target, so it takes its predecessor along.
+    starts[-1] = min(starts[-1], len(ids) - 2)
+    return [ids[start : start + length] for start in starts]
 
 
 class Encoder:
@@ -28,15 +50,19 @@ class Encoder:
         data: DataSection,
         tokenizer: Callable[[], Any],
         declared_stops: Callable[[], Sequence[int]] = tuple,
+        trained_length: int | None = None,
     ) -> None:
         self._data = data
         self._tokenizer, self._declared_stops = tokenizer, declared_stops
-        self.max_length = data.max_length
+        # A conversation is cut at the first, and raw text is split at the second.
+        self.max_length = data.length_limit(trained_length)
+        self.packed_length = data.packed_length(trained_length)
 
     def signature(self, with_tokenizer: bool) -> str:
         """Hash all that decides which documents the same examples give."""
         data = self._data
-        parts: list[Any] = [data.max_length, data.train_on, data.template_args, data.date]
+        parts: list[Any] = [self.max_length, self.packed_length, data.train_on, data.template_args, data.date]
+        parts += [data.start_each_piece]
         parts += [data.system_prompt] if data.system_prompt else []
         if with_tokenizer:
             tokenizer = self._tokenizer()
@@ -46,41 +72,55 @@ class Encoder:
             parts += [tokenizer.all_special_tokens, tokenizer.bos_token_id, tokenizer.eos_token_id]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
-    def documents(self, example: Example, counts: Counter[str]) -> Iterator[tuple[Sequence[int], Sequence[int]]]:
-        """Yield an example's documents as ids and labels. `counts` tallies the kinds that `notes.py` describes."""
-        first = example.chosen if isinstance(example, Pair) else example
+    def documents(self, example: Example, tally: Tally) -> list[Document]:
+        """Give an example's documents, and count in `tally` what became of it."""
+        first, counts = example.chosen if isinstance(example, Pair) else example, tally.counts
         if isinstance(first, Conversation) and first.asks_nothing:
             counts["unasked"] += 1
-            return
+            return []
         if isinstance(example, Pair):
-            yield from self._pair(example, counts)
-            return
+            return self._pair(example, tally)
         notes: set[str] = set()
         tokens = self._tokenize(example, notes)
         counts.update(notes)
-        ids, limit = tokens.input_ids, self._data.max_length
+        ids, limit = tokens.input_ids, self.max_length
         if tokens.labels is None and len(ids) > 1:
-            counts["split"] += len(ids) > limit
-            starts = list(range(0, len(ids), limit))
-            # A lone last token would be no target, so it takes its predecessor along.
-            starts[-1] = min(starts[-1], len(ids) - 2)
-            yield from ((ids[start : start + limit], ids[start : start + limit]) for start in starts)
-        elif tokens.labels and any(label != NO_TARGET for label in tokens.labels[1:limit]):
+            pieces = self._text_pieces(ids, example) if isinstance(example, Text) else _pieces(ids, self.packed_length)
+            counts["split"] += len(pieces) > 1
+            return [(piece, piece) for piece in pieces]
+        tally.lengths[len(ids)] += 1
+        if tokens.labels and any(label != NO_TARGET for label in tokens.labels[1:limit]):
             counts["cut"] += len(ids) > limit
-            yield ids[:limit], tokens.labels[:limit]
-        else:
-            counts["dropped"] += 1
+            return [(ids[:limit], tokens.labels[:limit])]
+        has_later_target = any(label != NO_TARGET for label in (tokens.labels or ())[limit:])
+        counts["dropped" if has_later_target else "no target"] += 1
+        return []
 
-    def _pair(self, pair: Pair, counts: Counter[str]) -> list[tuple[Sequence[int], Sequence[int]]]:
+    def _text_pieces(self, ids: Sequence[int], text: Text) -> list[Sequence[int]]:
+        """Split a text. Each piece is a document of its own, so each begins as the tokenizer begins any text."""
+        start = self._start_tokens[: self.packed_length - 1]
+        if not start or not self._data.start_each_piece or (text.begins and len(ids) <= self.packed_length):
+            return _pieces(ids, self.packed_length)
+        body = array("i", ids[len(start) :] if text.begins else ids)
+        room = self.packed_length - len(start)
+        return [start + body[first : first + room] for first in range(0, len(body), room)]
+
+    @cached_property
+    def _start_tokens(self) -> "array[int]":
+        return array("i", added_around(self._tokenizer())[0])
+
+    def _pair(self, pair: Pair, tally: Tally) -> list[Document]:
         """Give a pair's two documents, the chosen first, or none. `max_length` bounds each by itself."""
         notes: set[str] = set()
         sides, limit = [self._tokenize(side, notes) for side in (pair.chosen, pair.rejected)], self.max_length
+        counts = tally.counts
         counts.update(notes)
+        tally.lengths[max(len(side.input_ids) for side in sides)] += 1
         documents = [(side.input_ids[:limit], (side.labels or side.input_ids)[:limit]) for side in sides]
         if sides[0] == sides[1]:
             counts["identical"] += 1
         elif not all(any(label != NO_TARGET for label in labels[1:]) for _, labels in documents):
-            counts["dropped"] += 1
+            counts["dropped" if any(len(side.input_ids) > limit for side in sides) else "no target"] += 1
         elif documents[0] == documents[1]:
             counts["identical when cut"] += 1
         else:

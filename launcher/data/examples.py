@@ -1,30 +1,20 @@
 """From a record of any shape to one of three: text, a conversation, or token ids; or to a pair of those."""
 
-import itertools
-import operator
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.data.columns import MissingColumns, find_shape
+from launcher.data.content_blocks import as_openai_tool
 from launcher.data.guessing import Rows
-from launcher.data.messages import (
-    Message,
-    are_turns,
-    as_text,
-    media_fields,
-    opens_with_a_question,
-    parse_messages,
-    reply_turns,
-    structured,
-)
+from launcher.data.messages import Message, are_turns, as_text, parse_messages, structured, text_of_parts
+from launcher.data.pairs import SIDES, split_pair
 from launcher.data.readers.record import Record
+from launcher.data.transcripts import awaits_a_reply, transcript_turns
 from launcher.errors import BadInput
 from launcher.recipe.schema import Source
 
 NO_TARGET = -100
-_REQUEST_AS_TEXT = re.compile(r"""\s*\{\s*["']messages["']\s*:\s*\[""")
 
 
 @dataclass(frozen=True)
@@ -93,19 +83,11 @@ def shape_of(record: Record, source: Source, rows: Rows = ()) -> tuple[str, dict
         raise BadInput(f"{record.place} {problem}{'' if problem.endswith('?') else '.'}") from None
 
 
-def unseen_media(record: Record, source: Source, shape: str, columns: dict[str, str]) -> str | None:
-    """Say what is wrong if a conversation stands beside an image or a sound, and `data.format` does not allow that."""
-    is_detected_conversation = shape not in ("text", "tokens", "preference_tokens") and source.format == "auto"
-    if not is_detected_conversation or not (unread := set(media_fields(record.fields)) - set(columns.values())):
-        return None
-    return (
-        f"{record.place} has {min(unread)}, and only text can be trained on: the model would learn to reply about "
-        f"what it cannot see. If the text stands without that column, add data.format={shape}."
-    )
-
-
 def parse_example(record: Record, source: Source, vocabulary: int) -> Example:
-    shape, columns = shape_of(record, source)
+    return parse_shape(record, *shape_of(record, source), vocabulary)
+
+
+def parse_shape(record: Record, shape: str, columns: dict[str, str], vocabulary: int) -> Example:
     values = {part: record.fields[column] for part, column in columns.items()}
     try:
         if shape == "text":
@@ -121,7 +103,10 @@ def parse_example(record: Record, source: Source, vocabulary: int) -> Example:
 
 def _conversation(shape: str, values: dict[str, Any], columns: dict[str, str]) -> Conversation:
     def text(part: str) -> str:
-        return as_text(values[part], columns[part]) if part in values else ""
+        if part in ("completion", "output") and isinstance(values.get(part), bool):  # A class, as the reply.
+            return str(values[part]).lower()
+        read = text_of_parts if part == "system" else as_text
+        return read(values[part], columns[part]) if part in values else ""
 
     def turns(part: str, role: str) -> list[dict[str, Any]]:
         is_chat = part == "messages" or are_turns(values[part])
@@ -133,6 +118,9 @@ def _conversation(shape: str, values: dict[str, Any], columns: dict[str, str]) -
         asking, given, reply = (
             ("instruction", "input", "output") if shape == "alpaca" else ("prompt", "context", "completion")
         )
+        if awaits_a_reply(values[asking]):
+            values = values | {asking: transcript_turns(values[asking], is_prompt=True)}
+            values[reply] = values[reply].removeprefix(" ") if isinstance(values[reply], str) else values[reply]
         context, answered = turns(asking, "user"), turns(reply, "assistant")
         if text(given).strip():
             context[-1]["content"] += f"\n\n{text(given)}"
@@ -145,43 +133,29 @@ def _conversation(shape: str, values: dict[str, Any], columns: dict[str, str]) -
     replies = [
         turn
         for turn, message in enumerate(messages)
-        if turn >= len(context) and message["role"] == "assistant" and weights[turn] not in (0, "0")
+        if turn >= len(context) and message["role"] == "assistant" and not _is_masking(weights[turn])
         if message["content"].strip() or message.get("tool_calls")
     ]
     tools = structured(values["tools"], columns["tools"]) if values.get("tools") else None
     if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise ValueError(f"{columns['tools']} should be a list of objects that describe functions")
-    wrapped = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools or []]
+    wrapped = [as_openai_tool(tool) for tool in tools or []]
     written = [call.pop("written") for message in messages for call in message.get("tool_calls", ())]
     return Conversation(messages, wrapped or None, replies, written, any(weight not in (0, 1) for weight in weights))
 
 
+def _is_masking(weight: Any) -> bool:
+    return weight == "0" or (isinstance(weight, int | float) and weight <= 0)
+
+
 def _pair(values: dict[str, Any], columns: dict[str, str]) -> Pair:
     """Read a pair as two prompts with completions."""
-    given = {part: value for part, value in values.items() if part not in ("chosen", "rejected")}
-    if "context" in given and "prompt" not in given:
-        given["prompt"], columns = given.pop("context"), columns | {"prompt": columns["context"]}
-    if isinstance(request := given.get("prompt"), str) and _REQUEST_AS_TEXT.match(request):
-        request = structured(request, columns["prompt"])
-    if isinstance(request, dict) and "messages" in request:  # OpenAI's form.
-        given["prompt"] = request["messages"]
-        given |= {"tools": request["tools"]} if request.get("tools") else {}
-        columns = columns | {"tools": f"{columns['prompt']}.tools"}
-    replies = [
-        reply_turns(values[side], columns[side], has_prompt="prompt" in given) for side in ("chosen", "rejected")
-    ]
-    if "prompt" not in given or all(isinstance(turns, list) and opens_with_a_question(turns) for turns in replies):
-        if not all(isinstance(turns, list) for turns in replies):
-            raise ValueError("it has no prompt. Name its column with data.columns.prompt, or give whole conversations")
-        shared = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, *(turns[:-1] for turns in replies))))
-        if not shared:
-            raise ValueError(f"{columns['chosen']} and {columns['rejected']} should begin with the same prompt")
-        given["prompt"], replies = replies[0][:shared], [turns[shared:] for turns in replies]
-        given.pop("context", None)
-        columns = columns | {"prompt": columns["chosen"]}
+    pair = split_pair(values, columns)
     chosen, rejected = (
-        _conversation("prompt_completion", given | {"completion": reply}, columns | {"completion": columns[side]})
-        for side, reply in zip(("chosen", "rejected"), replies, strict=True)
+        _conversation(
+            "prompt_completion", pair.shared | {"completion": reply}, pair.columns | {"completion": columns[side]}
+        )
+        for side, reply in zip(SIDES, pair.replies, strict=True)
     )
     return Pair(chosen, rejected)
 

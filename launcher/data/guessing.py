@@ -25,6 +25,10 @@ def likely_columns(rows: Rows, free: Sequence[str], parts: Sequence[str]) -> dic
     return found
 
 
+def is_named_as_asking(name: str) -> bool:
+    return bool(_ASKING.search(name.lower()))
+
+
 def _identifies(cells: list[str]) -> bool:
     return fmean(bool(_IDENTIFIER.fullmatch(cell)) for cell in cells) > 0.8
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from launcher.data.messages import without_nulls
+from launcher.data.messages import as_json_value, without_nulls
 from launcher.errors import BadInput
 from launcher.places import cache_folder
 
@@ -50,11 +50,6 @@ def _line(row: Any, place: str) -> bytes:
     if not isinstance(row, str | Mapping):
         raise BadInput(f'{place} should be a text or a dict such as {{"messages": [...]}}, not {row!r:.40}.')
     try:
-        return json.dumps({"text": row} if isinstance(row, str) else dict(row), default=_plain).encode()
+        return json.dumps({"text": row} if isinstance(row, str) else dict(row), default=as_json_value).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise BadInput(f"{place} cannot be written as JSON: {error}.") from None
-
-
-def _plain(value: Any) -> Any:
-    """Give an array as a list. Anything else, such as an image, is named in an object, which no part takes as text."""
-    return value.tolist() if hasattr(value, "tolist") else {"python": type(value).__name__}

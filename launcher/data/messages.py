@@ -7,17 +7,17 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from launcher.data.content_blocks import as_openai_turns
+
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
-_MEDIA_FIELDS = re.compile(r"(image|video|audio)(s|_urls?|_paths?)?", re.IGNORECASE)
+MEDIA_NAME = re.compile(r"(image|video|audio)(s|_urls?|_paths?)?", re.IGNORECASE)
 _LONGEST_LITERAL = 2**23
 _TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
-# As Anthropic's HH-RLHF writes a conversation.
-_TRANSCRIPT_HEADING = re.compile(r"\n\n(Human|Assistant): ?")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "thoughts", "tool_plan")
 
 Message = dict[str, Any]
@@ -32,7 +32,7 @@ class WrittenNumber(float):
 
 def media_fields(fields: dict[str, Any]) -> list[str]:
     """Name the fields that hold an image, a video or a sound."""
-    return [name for name, value in fields.items() if _MEDIA_FIELDS.fullmatch(str(name)) and value]
+    return [name for name, value in fields.items() if MEDIA_NAME.fullmatch(str(name)) and value]
 
 
 def as_text(value: Any, field: str) -> str:
@@ -62,6 +62,11 @@ def structured(value: Any, field: str) -> Any:
     raise ValueError(f"{field} should be JSON, not {value!r:.40}")
 
 
+def as_json_value(value: Any) -> Any:
+    """Stand in for what JSON cannot hold. An image, say, is named in an object, which no part takes as text."""
+    return value.tolist() if hasattr(value, "tolist") else {"python": type(value).__name__}
+
+
 def is_nan(value: Any) -> bool:
     return isinstance(value, float) and math.isnan(value)
 
@@ -85,7 +90,7 @@ def are_turns(value: Any) -> bool:
         return False
 
 
-def reply_turns(value: Any, field: str, has_prompt: bool) -> Any:
+def reply_turns(value: Any, field: str) -> Any:
     """Give one side of a pair as a list of unparsed turns, unless it is plain text."""
     if isinstance(value, dict):
         return [value]
@@ -93,9 +98,6 @@ def reply_turns(value: Any, field: str, has_prompt: bool) -> Any:
         return structured(value, field)
     if isinstance(value, str) and value.lstrip().startswith("{") and are_turns(f"[{value}]"):
         return structured(f"[{value}]", field)
-    if isinstance(value, str) and not has_prompt and value.lstrip().startswith("Human:"):
-        _, *parts = _TRANSCRIPT_HEADING.split(f"\n\n{value.lstrip()}")
-        return [{"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
     return value
 
 
@@ -109,7 +111,21 @@ def parse_messages(value: Any, field: str) -> list[Message]:
     turns = structured(value, field)
     if not isinstance(turns, list) or not turns:
         raise ValueError(f'{field} should be a list such as [{{"role": "user", "content": "..."}}]')
-    return [_message(turn, f"{field}[{index}]") for index, turn in enumerate(turns)]
+    messages: list[Message] = []
+    for index, written in enumerate(turns):
+        for turn in as_openai_turns(written, messages):
+            message = _message(turn, f"{field}[{index}]")
+            # ms-swift writes each call as a turn of its own.
+            if turn.get("role") == "tool_call" and messages and messages[-1]["role"] == "assistant":
+                messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message.get("tool_calls", [])
+            else:
+                messages.append(message)
+    return messages
+
+
+def text_of_parts(value: Any, field: str) -> str:
+    """Read text that may be a list of parts, as Anthropic's system prompt is."""
+    return "".join(_part(part, field) for part in value) if isinstance(value, list) else as_text(value, field)
 
 
 def _message(turn: Any, field: str) -> dict[str, Any]:
@@ -121,7 +137,7 @@ def _message(turn: Any, field: str) -> dict[str, Any]:
     if media := media_fields(message):
         raise ValueError(f"{field} holds {media[0]}, and only text can be trained on")
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    if written == "function_call":
+    if written in ("function_call", "tool_call"):
         calls, content = content, ""
     if calls:
         calls = structured(calls, f"{field}.tool_calls")
@@ -133,7 +149,7 @@ def _message(turn: Any, field: str) -> dict[str, Any]:
 
 
 def _part(part: Any, field: str) -> str:
-    if not isinstance(part, dict) or part.get("type") != "text":
+    if not isinstance(part, dict) or part.get("type") not in ("text", "input_text", "output_text"):
         raise ValueError(f"{field} holds {part!r:.40}, and only text can be trained on")
     return as_text(part.get("text"), f"{field}.text")
 

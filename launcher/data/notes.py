@@ -3,6 +3,7 @@
 _FATES = {
     "cut": "cut short at data.max_length={max_length}",
     "dropped": "dropped for having no reply or other target within data.max_length={max_length}",
+    "no target": "dropped for having no reply or other target",
     "identical": "dropped for having the same reply as chosen and as rejected",
     "identical when cut": "dropped for having replies that differ only past data.max_length={max_length}",
     "unasked": "dropped for having an empty question",
@@ -17,7 +18,8 @@ _FATES = {
     "null argument": "had a call with a null argument, which is trained on; with `tools`, a null that Arrow added is "
     "told from one that is meant",
     "rendered": "had a prompt that is already rendered, and was not put through the chat template again",
-    "headings": "had a chat template's special tokens within a turn, and was put through the template all the same",
+    "rendered otherwise": "had a prompt that is already rendered by another template, and went through this one too",
+    "markers": "had a chat template's markers within a turn, where they are trained on as text",
     "chat as text": "began as a rendered conversation and was read as text, so its prompts are targets too",
 }
 

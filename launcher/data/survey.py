@@ -10,10 +10,12 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
-from launcher.data.examples import Conversation, Pair, for_pairs, parse_example, shape_of, unseen_media
+from launcher.data.examples import Conversation, Pair, Text, Tokens, for_pairs, parse_shape, shape_of
+from launcher.data.keys import example_keys
 from launcher.data.messages import opens_with_a_question, reply_turns
 from launcher.data.readers import Reader
 from launcher.data.readers.record import Record
+from launcher.data.unread import UnreadColumns
 from launcher.errors import BadInput
 from launcher.recipe.schema import Source
 from launcher.reporting.terminal import Counting
@@ -23,6 +25,9 @@ log = logging.getLogger(__name__)
 
 _MOST_NOTES = 10
 _MOST_LINES = 1000
+# The fields of each kind of example that its fingerprint takes in.
+_STATED = {kind: [part.name for part in fields(kind) if part.compare] for kind in (Text, Conversation, Tokens)}
+_AS_JSON = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 @dataclass
@@ -55,68 +60,85 @@ class Survey:
     shapes: frozenset[type]
     places: Places
     characters: int
-    # About the first conversation that stands beside an image or a sound.
-    media_problem: str | None
+    # Two hashes for each example in turn; see `example_keys`.
+    keys: "array[int]"
+    # About the first unread column that changes what its rows mean. It stops a new run.
+    problem: str | None
 
     @classmethod
     def of(cls, reader: Reader, vocabulary: int, takes_pairs: bool = False) -> "Survey":
         """Check the examples. For an objective that `takes_pairs` they all have to be pairs, and otherwise none."""
-        content, places, characters = hashlib.sha256(), Places(), 0
+        content, spelling, characters = hashlib.sha256(), hashlib.sha256(), 0
+        places, keys, remarks = Places(), array("Q"), _Remarks()
         shapes: set[type] = set()
-        parts: set[str] = set()
-        unread: dict[str, None] = {}
-        spelling, media_problem, first_weighted, last_source = hashlib.sha256(), None, None, None
-        with_instructions: set[str] = set()
-        without_instruction: dict[str, list[int]] = {}
+        last_source = None
         with Counting("Checking examples", None) as progress:
             for source, record in reader:
-                read_as = for_pairs(source) if takes_pairs else source
-                example = parse_example(record, read_as, vocabulary)
+                if source is not last_source:
+                    places.sources.append((source.path, len(places.lines)))
+                    last_source, read_as = source, for_pairs(source) if takes_pairs else source
+                shape, columns = shape_of(record, read_as)
+                example = parse_shape(record, shape, columns, vocabulary)
                 if isinstance(example, Pair) and not takes_pairs:
                     raise BadInput(_not_for_pairs(record, source))
                 shapes.add(type(example))
-                for one in (example.chosen, example.rejected) if isinstance(example, Pair) else (example,):
-                    stated = {part.name: getattr(one, part.name) for part in fields(one) if part.compare}
-                    written = json.dumps(stated, sort_keys=True, default=str).encode()
+                for side in (example.chosen, example.rejected) if isinstance(example, Pair) else (example,):
+                    written = _AS_JSON({name: getattr(side, name) for name in _STATED[type(side)]}).encode()
                     content.update(written)
                     characters += len(written)
-                    shapes.add(type(one))
-                    if isinstance(one, Conversation):
-                        spelling.update(json.dumps(one.written_arguments).encode())
-                        first_weighted = first_weighted or (record.place if one.has_weights else None)
-                shape, columns = shape_of(record, read_as)
-                if shape == "alpaca":
-                    with_instructions.add(record.file)
-                elif columns.get("prompt", "").casefold() == "input":
-                    lines_without = without_instruction.setdefault(record.file, [])
-                    lines_without += [record.line] if len(lines_without) < _MOST_LINES else []
-                parts.update(columns)
-                media_problem = media_problem or unseen_media(record, source, shape, columns)
-                if len(record.fields) > len(columns) and len(unread) < _MOST_NOTES:
-                    unread |= {
-                        name: None for name, value in record.fields.items() if value and name not in columns.values()
-                    }
-                if source is not last_source:
-                    places.sources.append((source.path, len(places.lines)))
-                    last_source = source
+                    shapes.add(type(side))
+                    if isinstance(side, Conversation):
+                        spelling.update(_AS_JSON(side.written_arguments).encode() if side.written_arguments else b"[]")
+                        remarks.first_weighted = remarks.first_weighted or (record.place if side.has_weights else None)
+                keys.extend(example_keys(example))
+                remarks.add(source, record, shape, columns)
                 places.add(record.file, record.line)
                 progress.add(1)
         if reader.limit is None:
-            check_columns_used(reader.sources, parts)
-        if unread:
-            log.info(
-                "Columns that are not read: %s.", ", ".join(f"{name!r:.40}" for name in list(unread)[:_MOST_NOTES])
-            )
-        for file in sorted(with_instructions & without_instruction.keys())[:_MOST_NOTES]:
-            lines = textwrap.shorten(number_ranges(without_instruction[file]), 80, placeholder=" ...")
+            check_columns_used(reader.sources, remarks.parts)
+        problem = remarks.problem()
+        remarks.tell(reader.notes, lists_unread=not problem)
+        return cls(content.hexdigest(), spelling.hexdigest(), frozenset(shapes), places, characters, keys, problem)
+
+
+class _Remarks:
+    """What the user should hear about the rows' columns."""
+
+    def __init__(self) -> None:
+        self.parts: set[str] = set()
+        self.first_weighted: str | None = None
+        self._unread: dict[tuple[int, str], UnreadColumns] = {}
+        self._with_instructions: set[str] = set()
+        self._without_instruction: dict[str, list[int]] = {}
+
+    def add(self, source: Source, record: Record, shape: str, columns: dict[str, str]) -> None:
+        self.parts.update(columns)
+        if shape == "alpaca":
+            self._with_instructions.add(record.file)
+        elif columns.get("prompt", "").casefold() == "input":
+            lines = self._without_instruction.setdefault(record.file, [])
+            lines += [record.line] if len(lines) < _MOST_LINES else []
+        if len(record.fields) > len(columns):
+            if (key := (id(source), shape)) not in self._unread:
+                self._unread[key] = UnreadColumns(source, shape, columns)
+            self._unread[key].add(record, columns)
+
+    def problem(self) -> str | None:
+        return next(filter(None, (unread.problem() for unread in self._unread.values())), None)
+
+    def tell(self, notes: list[str], lists_unread: bool) -> None:
+        names = list(dict.fromkeys(name for unread in self._unread.values() for name in unread.names))
+        if names and lists_unread:
+            log.info("Columns that are not read: %s.", ", ".join(f"{name!r:.40}" for name in names[:_MOST_NOTES]))
+        for file in sorted(self._with_instructions & self._without_instruction.keys())[:_MOST_NOTES]:
+            lines = textwrap.shorten(number_ranges(self._without_instruction[file]), 80, placeholder=" ...")
             log.warning("%s: no instruction on line %s, unlike the others, so the input alone is asked.", file, lines)
-        if first_weighted:
-            log.warning("a turn's weight is read as 0 or as 1, and no other; the first other is in %s.", first_weighted)
-        for note in reader.notes[:_MOST_NOTES]:
+        if place := self.first_weighted:
+            log.warning("a turn's weight is read as 0 or as 1, and no other; the first other is in %s.", place)
+        for note in notes[:_MOST_NOTES]:
             log.warning("%s", note)
-        if len(reader.notes) > _MOST_NOTES:
-            log.warning("and %d more such notes.", len(reader.notes) - _MOST_NOTES)
-        return cls(content.hexdigest(), spelling.hexdigest(), frozenset(shapes), places, characters, media_problem)
+        if len(notes) > _MOST_NOTES:
+            log.warning("and %d more such notes.", len(notes) - _MOST_NOTES)
 
 
 def check_columns_used(sources: Sequence[Source], parts: set[str]) -> None:
@@ -134,7 +156,7 @@ def _not_for_pairs(record: Record, source: Source) -> str:
     advice = f"{record.place} is a pair of a chosen and a rejected reply, so add objective=dpo (or simpo, or orpo)."
     if "chosen" not in columns:
         return advice
-    chosen = reply_turns(record.fields[columns["chosen"]], "", has_prompt=True)
+    chosen = reply_turns(record.fields[columns["chosen"]], "")
     part = "messages" if isinstance(chosen, list) and opens_with_a_question(chosen) else "completion"
     override = shlex.quote(f"data.columns.{part}={columns['chosen']}")
     return f"{advice} To train on the chosen replies alone, add {override}."

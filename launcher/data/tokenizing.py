@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from launcher import signals
-from launcher.data.encoding import Encoder
+from launcher.data.encoding import Encoder, Tally
 from launcher.data.examples import NO_TARGET, Pair, for_pairs, parse_example
 from launcher.data.readers import Reader
 from launcher.data.readers.record import Record
@@ -34,7 +34,7 @@ class _Encoded:
     examples: int
     # Each one's tokens and labels as bytes, its length, its example's number in the chunk, its targets and its fork.
     documents: list[tuple[bytes, int, int, int, int]] = field(default_factory=list)
-    counts: Counter[str] = field(default_factory=Counter)
+    tally: Tally = field(default_factory=Tally)
     firsts: dict[str, int] = field(default_factory=dict)
 
 
@@ -49,7 +49,7 @@ class _Work:
         for number, (source, record) in enumerate(chunk):
             example = parse_example(record, for_pairs(source) if self.takes_pairs else source, self.vocabulary)
             try:
-                documents = list(self.encoder.documents(example, encoded.counts))
+                documents = self.encoder.documents(example, encoded.tally)
             except ValueError as error:
                 raise BadInput(f"{record.place}: {error}.") from None
             contents = [np.array(document, dtype=np.int32).T for document in documents]
@@ -59,7 +59,9 @@ class _Work:
                 targets = int(np.count_nonzero(content[1:, 1] != NO_TARGET))
                 fork = _fork(*contents) if self.takes_pairs and at == 1 else 0
                 encoded.documents.append((content.tobytes(), len(content), number, targets, fork))
-            encoded.firsts = {kind: number for kind, count in encoded.counts.items() if count} | encoded.firsts
+            for kind, count in encoded.tally.counts.items():
+                if count:
+                    encoded.firsts.setdefault(kind, number)
         return encoded
 
 
@@ -73,6 +75,7 @@ def _fork(chosen: np.ndarray, rejected: np.ndarray) -> int:
 
 def write_corpus(folder: Path, reader: Reader, survey: Survey, encoder: Encoder, vocabulary: int) -> None:
     counts: Counter[str] = Counter()
+    lengths: Counter[int] = Counter()
     firsts: dict[str, int] = {}
     digest, total = hashlib.sha256(), len(survey.places.lines)
     workers = min(len(usable_cores()), MOST_WORKERS, survey.characters // (4 * CHUNK_CHARACTERS))
@@ -89,11 +92,17 @@ def write_corpus(folder: Path, reader: Reader, survey: Survey, encoder: Encoder,
                 index.write(np.array(entry, np.int64).data)
                 counts["tokens"] += length
             firsts = {kind: counts["examples"] + number for kind, number in encoded.firsts.items()} | firsts
-            counts.update(encoded.counts, examples=encoded.examples)
+            counts.update(encoded.tally.counts, examples=encoded.examples)
+            lengths.update(encoded.tally.lengths)
             progress.add(encoded.examples)
     if counts["examples"] != total:
         raise BadInput(f"{reader.name} changed while it was being read. Run the command again.")
-    summary = {"counts": counts, "firsts": firsts, "digest": digest.hexdigest()[:32]}
+    summary = {
+        "counts": counts,
+        "firsts": firsts,
+        "lengths": sorted(lengths.items()),
+        "digest": digest.hexdigest()[:32],
+    }
     (folder / "summary.json").write_text(json.dumps(summary))
 
 

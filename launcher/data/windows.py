@@ -1,5 +1,6 @@
 """Tokenizing a text of any length in little memory. A tokenizer takes over a hundred bytes for each character."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,13 @@ import numpy as np
 WINDOW_CHARACTERS = 2**18
 # Text on either side of a window, further than which nothing decides a token.
 _CONTEXT_CHARACTERS = 2**12
+_IDS_AND_OFFSETS = {
+    "add_special_tokens": False,
+    "return_offsets_mapping": True,
+    "return_attention_mask": False,
+    "return_token_type_ids": False,
+    "verbose": False,
+}
 
 
 def tokenize_in_windows(tokenizer: Any, text: str) -> tuple[np.ndarray, np.ndarray | None]:
@@ -16,8 +24,8 @@ def tokenize_in_windows(tokenizer: Any, text: str) -> tuple[np.ndarray, np.ndarr
     ids, offsets, opening, position = [], [], 0, 0
     while True:
         closing = position + WINDOW_CHARACTERS + _CONTEXT_CHARACTERS
-        found = tokenizer(text[opening:closing], add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        places = np.array(found["offset_mapping"], np.int32).reshape(-1, 2) + opening
+        found = tokenizer(text[opening:closing], **_IDS_AND_OFFSETS)
+        places = np.fromiter(itertools.chain.from_iterable(found["offset_mapping"]), np.int32).reshape(-1, 2) + opening
         starts, is_last = places[:, 0], closing >= len(text)
         first = starts.searchsorted(position)
         stop = len(starts) if is_last else starts.searchsorted(position + WINDOW_CHARACTERS)

@@ -3,19 +3,22 @@
 import logging
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from launcher import signals
 from launcher.cluster.local import launch_here
-from launcher.data.batches import SequenceSet, for_evaluation, split_documents
+from launcher.data.batches import SequenceSet, for_evaluation
 from launcher.data.corpus import Corpus
+from launcher.data.holding_out import split_documents
 from launcher.errors import BadInput
 from launcher.hardware.devices import Device, Hardware
 from launcher.hardware.inventory import find_hardware
 from launcher.hardware.meters import Activity
 from launcher.jobs.evaluation_recipe import without_training_data
+from launcher.jobs.locating import is_checkpoint
 from launcher.jobs.planned_task import PlannedTask
 from launcher.jobs.prepare import load_data, survey_data, workload_of
 from launcher.jobs.reference import fetch_reference, reference_as_trained
@@ -31,21 +34,15 @@ from launcher.recipe.schema import USUAL_BATCH_SIZE, Recipe
 from launcher.reporting.plan import describe_layout
 from launcher.reporting.terminal import show_messages
 from launcher.request import Request
+from launcher.runs.checkpoints.manifest import read_manifest
 from launcher.training.job import PlannedModel
 from launcher.training.scoring import Means, score_models
 
 log = logging.getLogger(__name__)
 
 _LARGEST_EXPONENT = 700
-# The last four can change which examples are dropped, and so which of the others are drawn.
-_DECIDE_THE_SPLIT = (
-    "data.eval_fraction",
-    "train.seed",
-    "data.max_length",
-    "data.chat_template",
-    "data.system_prompt",
-    "data.train_on",
-)
+# For a split that is drawn by the seed. The last four can change which examples are dropped, and so which are drawn.
+_DECIDE_THE_DRAW = ("train.seed", "data.max_length", "data.chat_template", "data.system_prompt", "data.train_on")
 
 
 def evaluate_on_this_machine(request: Request) -> dict[str, Any]:
@@ -105,30 +102,47 @@ class EvaluationTask(PlannedTask):
 def _corpus(recipe: Recipe, spec: ModelSpec) -> Corpus:
     recipe = without_training_data(recipe)
     examples = survey_data(recipe, spec)
-    if problem := examples[0][1].media_problem:
+    if problem := examples[0][1].problem:
         raise BadInput(problem)
     return load_data(recipe, spec, examples)[0]
 
 
 def _check_not_trained_on(recipe: Recipe, corpus: Corpus, place: str) -> None:
-    is_the_runs_data = recipe.provenance and recipe.provenance.data == corpus.fingerprint
-    trained, now = flat_settings(recipe_of(place, [])), flat_settings(recipe)
-    is_drawn_anew = any(recipe.is_overridden(key) and trained[key] != now[key] for key in _DECIDE_THE_SPLIT)
-    if is_the_runs_data and recipe.data.eval_fraction and is_drawn_anew:
+    stored = recipe.provenance and recipe.provenance.data
+    if is_checkpoint(Path(place)):
+        stored = read_manifest(Path(place)).settings.get("data content")
+    is_the_runs_data = stored == corpus.fingerprint
+    if is_the_runs_data and recipe.data.eval_fraction and _may_be_another_split(recipe, corpus, place):
         raise BadInput(
-            "these settings could hold out other examples than the run did, and so some that it was trained on. Leave "
+            "this could hold out other examples than the run did, and so some that it was trained on. Leave "
             "its data.* and train.seed as they were, or add data.path=<other examples>."
         )
     if is_the_runs_data and not recipe.data.eval_fraction:
         log.warning("the run was trained on these examples, so they flatter it.")
-    elif recipe.data.eval_fraction and not is_the_runs_data:
-        log.warning("these are not the examples that the run had, so it may have been trained on those held out now.")
+    is_drawn = recipe.data.eval_fraction and recipe.data.hold_out == "by_seed"
+    if is_drawn and not is_the_runs_data and not recipe.is_overridden("data.path"):
+        raise BadInput(
+            "the run drew its held-out rows by their places, and data.path has changed since, so it is not known which "
+            "they were. Put the data back as it was, or add data.path=<examples that it was not trained on>."
+        )
+
+
+def _may_be_another_split(recipe: Recipe, corpus: Corpus, place: str) -> bool:
+    trained, now = flat_settings(recipe_of(place, [])), flat_settings(recipe)
+    is_drawn = recipe.data.hold_out == "by_seed"
+    keys = ("data.hold_out", "data.eval_fraction", *(_DECIDE_THE_DRAW if is_drawn else ()))
+    if any(recipe.is_overridden(key) and trained[key] != now[key] for key in keys):
+        return True
+    # An earlier release may have kept examples that are dropped now, and then drew among more of them.
+    has_dropped_some = len(np.unique(corpus.example_numbers)) < corpus.summary["counts"]["examples"]
+    is_stored = is_drawn and has_dropped_some and is_checkpoint(Path(place))
+    return is_stored and read_manifest(Path(place)).data.tokens != corpus.digest
 
 
 def _sequences(recipe: Recipe, corpus: Corpus) -> SequenceSet:
-    everything, held_out = split_documents(corpus, None, recipe)
-    documents, batch_size = everything if held_out is None else held_out, int(recipe.train.batch_size)
-    capacity = min(recipe.data.max_length, int(corpus.sizes[documents].sum()) // batch_size)
+    split, batch_size = split_documents(corpus, None, recipe), int(recipe.train.batch_size)
+    documents = split.training if split.held_out is None else split.held_out
+    capacity = min(corpus.packed_length, int(corpus.sizes[documents].sum()) // batch_size)
     return for_evaluation(corpus, documents, recipe.data, batch_size, capacity)
 
 

@@ -49,7 +49,8 @@ def generate_from(
     with held_place(place, wanted) as held:
         recipe = recipe_of(held, overrides)
         if isinstance(prompts, Path):
-            prompts = read_prompts(prompts, recipe.data)
+            sheet = recipe.data.split if recipe.is_overridden("data.split") else "train"
+            prompts = read_prompts(prompts, recipe.data, sheet)
         elif not isinstance(prompts, Iterator):
             prompts = checked_prompts(prompts)
         return answer(open_trained(held, recipe, trust), on_the_cpu_without_gpus(flags), prompts, options, printer)
@@ -66,7 +67,9 @@ def answer(
     spec, recipe = trained.spec, trained.recipe
     tokenizer = spec.tokenizer(recipe.data.chat_template)
     is_chat = trained.record.has_conversations or tokenizer.chat_template or options.system
-    encoder = PromptEncoder(tokenizer, recipe.data, options.is_raw or not is_chat, options.system)
+    # A run may have trained the model past the length in its config.
+    limit = spec.trained_length and max(spec.trained_length, recipe.data.length_limit(spec.trained_length))
+    encoder = PromptEncoder(tokenizer, recipe.data, options.is_raw or not is_chat, options.system, limit)
     encoded = list(map(encoder.encode, prompts)) if isinstance(prompts, list) else []
     room = max(map(len, encoded), default=_TYPED_TOKENS) + options.decoding.max_new_tokens
     responder = Responder(trained, find_hardware(flags, to_run=True), room)

@@ -2,13 +2,22 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
+from launcher.data.holding_out import split_documents
 from launcher.data.readers import is_at_hand
 from launcher.errors import BadInput
 from launcher.hardware.devices import Hardware
 from launcher.hardware.inventory import find_hardware
 from launcher.jobs.continuing import check_adapter_suits, continued
-from launcher.jobs.prepare import for_unlearnt_targets, load_data, set_workload, survey_data
+from launcher.jobs.prepare import (
+    check_surveyed,
+    check_tokenized,
+    for_unlearnt_targets,
+    load_data,
+    set_workload,
+    survey_data,
+)
 from launcher.model.source import ModelSource, NoTokenizer, shipped_shape
 from launcher.model.spec import ModelSpec
 from launcher.planning.decision import Decision
@@ -35,22 +44,28 @@ def make_plan(request: Request, hardware: Hardware) -> Plan:
     decision = Decision(planner, recipe, hardware, request.hardware)
     decision.compare_layouts()
     each = "reply of a pair" if recipe.objective.takes_pairs else "sequence"
-    notes = [f"Assumed: every {each} has {recipe.data.max_length:,} tokens, since the data is not at hand."]
+    length = recipe.data.packed_length(planner.spec.trained_length)
+    notes = [f"Assumed: every {each} has {length:,} tokens, since the data is not at hand."]
     if has_data:
         examples = survey_data(recipe, planner.spec)
+        checks = [partial(check_surveyed, examples)]
         try:
             corpus, eval_corpus = load_data(recipe, planner.spec, examples)
             steps, notes = set_workload(planner, recipe, corpus, eval_corpus), []
         except NoTokenizer:
             notes = [notes[0].replace("the data", "the tokenizer")]
         else:
+            split = split_documents(corpus, eval_corpus, recipe)
+            checks.append(partial(check_tokenized, recipe, planner.spec, examples[0][0], corpus, split))
             with suppress(BadInput):  # A plan needs no weights, so it is for `train` to find fault with them.
                 if source.has_weights_here():
                     planner.spec, note = for_unlearnt_targets(planner.spec, recipe, corpus)
                     notes += [f"Warning: {note}"] if note else []
-        notes += [
-            f"Warning: a new run is refused, since {one.media_problem}" for _, one in examples if one.media_problem
-        ]
+        try:
+            for check in checks:
+                check()
+        except BadInput as error:  # The plan may be for a run that has begun.
+            notes.append(f"Warning: a new run is refused, since {error}")
     plan = decision.with_advice(decision.plan(steps, request.force))
     return replace(plan, notes=(*plan.notes, *notes))
 

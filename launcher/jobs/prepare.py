@@ -12,16 +12,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from launcher.data.batches import SequenceSet, make_sequences, split_documents
+from launcher.data.batches import SequenceSet, make_sequences
 from launcher.data.corpus import Corpus, load_corpus
 from launcher.data.encoding import Encoder
+from launcher.data.holding_out import Split, split_documents
 from launcher.data.mixing import repeats_for, source_names
-from launcher.data.readers import Reader
+from launcher.data.readers import Reader, readers_of
 from launcher.data.survey import Survey
 from launcher.errors import BadInput, printable
 from launcher.exporting.carried_files import carried_files, licence_of
 from launcher.hardware.devices import Hardware
 from launcher.jobs.continuing import check_adapter_suits, continued
+from launcher.jobs.data_checks import check_dropped_columns, check_lengths, check_split, check_template, describe_split
 from launcher.jobs.reference import REVISION_KEY, fetch_reference, open_reference, reference_of
 from launcher.jobs.resuming import as_it_began, data_settings, wants_restart
 from launcher.model.builder import build_model
@@ -81,15 +83,14 @@ class JobInputs:
         examples = self._check_examples()  # Which may change the spec.
         corpus, eval_corpus = load_data(self.recipe, self.spec, examples)
         self.steps = set_workload(self.planner, self.recipe, corpus, eval_corpus)
+        split = split_documents(corpus, eval_corpus, self.recipe)
+        if self._is_new:
+            check_tokenized(self.recipe, self.spec, examples[0][0], corpus, split)
+        describe_split(split, corpus)
         if weights := self.recipe.data.weights:
-            repeats = repeats_for(corpus, split_documents(corpus, eval_corpus, self.recipe)[0], weights)
-            mix = zip(source_names(corpus), weights, repeats, strict=True)
+            mix = zip(source_names(corpus), weights, repeats_for(corpus, split.training, weights), strict=True)
             shares = [f"{name} {share:.0%} ({times:.3g} × its examples)" for name, share, times in mix]
             log.info("An epoch is %s.", ", ".join(shares))
-        if eval_corpus and eval_corpus.fingerprint == corpus.fingerprint:
-            log.warning(
-                "data.eval_path gives the training examples. For another split, write [{path: ..., split: test}]."
-            )
         if (made := self.recipe.provenance) and made.data not in (None, corpus.fingerprint):
             log.warning("these examples are not the ones that this recipe's run had, so the losses will differ.")
         return corpus, eval_corpus
@@ -109,10 +110,10 @@ class JobInputs:
         begun = (
             folder.record() if (folder.path / "run.json").exists() and not wants_restart(self.request, folder) else None
         )
-        if begun is None or differences(begun["settings"], self.settings, self.recipe):
+        self._is_new = begun is None or bool(differences(begun["settings"], self.settings, self.recipe))
+        if begun is None or self._is_new:
             check_adapter_suits(self.request.recipe, self.recipe, self.spec.source)
-            if problem := next((survey.media_problem for _, survey in examples if survey.media_problem), None):
-                raise BadInput(problem)
+            check_surveyed(examples)
         elif begun.get("keeps_base_tokenizer") and folder.checkpoints.by_step():
             source = self.spec.source
             self.planner.spec = ModelSpec.of(self.recipe, source.with_tokenizer_of(source.repository))
@@ -159,6 +160,19 @@ class JobInputs:
         return weight_files, model
 
 
+def check_surveyed(examples: list[Examples]) -> None:
+    """Raise the refusals for a new run that need no tokens."""
+    check_dropped_columns([reader for reader, _ in examples])
+    if problem := next((survey.problem for _, survey in examples if survey.problem), None):
+        raise BadInput(problem)
+
+
+def check_tokenized(recipe: Recipe, spec: ModelSpec, reader: Reader, corpus: Corpus, split: Split) -> None:
+    check_lengths(corpus, recipe.data, spec)
+    check_template(corpus, reader, recipe.data, spec)
+    check_split(split, recipe)
+
+
 def for_unlearnt_targets(spec: ModelSpec, recipe: Recipe, corpus: Corpus) -> tuple[ModelSpec, str | None]:
     """Return the model to train, given the special tokens among the targets, and what the user should know of it."""
     if not spec.adapter or spec.trains_embeddings or not spec.source.has_tokenizer():
@@ -194,22 +208,19 @@ def workload_of(sets: list[SequenceSet]) -> Workload:
         sequences=len(training),
         documents_per_sequence=max(len(sequence) for one in sets for sequence in one.sequences),
         batch_size=training.batch_size,
+        example_lengths=corpus.example_lengths,
     )
 
 
 def survey_data(recipe: Recipe, spec: ModelSpec) -> list[Examples]:
     """Check the examples for training, and those for evaluation if there are any."""
-    data = recipe.data
-    readers = [
-        Reader(data.sources(data.path), data.limit),
-        *([Reader(data.sources(data.eval_path))] if data.eval_path else []),
-    ]
+    readers = readers_of(recipe.data)
     return [(reader, Survey.of(reader, spec.traits.vocabulary, recipe.objective.takes_pairs)) for reader in readers]
 
 
 def load_data(recipe: Recipe, spec: ModelSpec, examples: list[Examples]) -> tuple[Corpus, Corpus | None]:
     tokenizer = cache(partial(spec.tokenizer, recipe.data.chat_template))
-    encoder = Encoder(recipe.data, tokenizer, cache(spec.source.stop_tokens))
+    encoder = Encoder(recipe.data, tokenizer, cache(spec.source.stop_tokens), spec.trained_length)
     loaded = [load_corpus(reader, encoder, spec.traits.vocabulary, survey) for reader, survey in examples]
     corpus, *held_out = (replace(one, shares_prompts=one.is_paired and spec.traits.can_share_prompts) for one in loaded)
     if corpus.has_conversations and not tokenizer().chat_template:

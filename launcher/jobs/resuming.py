@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from launcher.data.readers import Reader
+from launcher.data.readers import readers_of
 from launcher.data.survey import Survey
 from launcher.errors import BadInput
 from launcher.jobs.bases import recorded_base
@@ -18,6 +18,7 @@ from launcher.plans import Plan
 from launcher.recipe.compose import with_values
 from launcher.recipe.saved import decisive_settings
 from launcher.recipe.schema import Recipe
+from launcher.reporting.terminal import silenced
 from launcher.request import Request
 from launcher.result_record import read_result_record
 from launcher.runs.checkpoints.store import Checkpoint
@@ -75,12 +76,9 @@ def _agrees_with_the_user(stored: dict[str, Any], asked: Recipe, recipe: Recipe)
 
 def _has_same_data(stored: dict[str, Any], recipe: Recipe) -> bool:
     """Say whether the run is this recipe's, among those that share its name."""
-    data = recipe.data
-    readers = [
-        Reader(data.sources(data.path), data.limit),
-        *([Reader(data.sources(data.eval_path))] if data.eval_path else []),
-    ]
-    surveys = (Survey.of(reader, _ANY_VOCABULARY, recipe.objective.takes_pairs) for reader in readers)
+    readers = readers_of(recipe.data)
+    with silenced():  # The run's own survey says what there is to say.
+        surveys = [Survey.of(reader, _ANY_VOCABULARY, recipe.objective.takes_pairs) for reader in readers]
     now = decisive_settings(recipe) | data_settings(surveys)
     return not differences(stored, now, recipe).keys() & now.keys()
 

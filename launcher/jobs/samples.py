@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from launcher import signals
-from launcher.data.batches import split_documents
 from launcher.data.examples import Conversation, Pair, for_pairs, parse_example
+from launcher.data.holding_out import split_documents
 from launcher.data.readers import Reader
 from launcher.errors import BadInput, Stopped, first_line
 from launcher.generation.prompts import before_the_reply
@@ -58,8 +58,9 @@ def _samples(job: Job, request: Request) -> list[dict[str, Any]]:
 
 def _some_examples(job: Job, count: int) -> list[Conversation]:
     """Read the first conversations that are held out, or if none is, the first that were trained on."""
-    data, (training, held_out) = job.recipe.data, split_documents(job.corpus, job.eval_corpus, job.recipe)
-    numbers = np.unique((job.eval_corpus or job.corpus).example_numbers[training if held_out is None else held_out])
+    data, split = job.recipe.data, split_documents(job.corpus, job.eval_corpus, job.recipe)
+    documents = split.training if split.held_out is None else split.held_out
+    numbers = np.unique((job.eval_corpus or job.corpus).example_numbers[documents])
     wanted, found = set(numbers.tolist()), list[Conversation]()
     for number, (source, record) in enumerate(Reader(data.sources(data.eval_path or data.path))):
         if len(found) == count or number > numbers[-1]:

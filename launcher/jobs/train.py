@@ -104,7 +104,7 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
     log.info("%s", describe_plan(plan))
     if steps < _FEW_STEPS:
         is_auto = recipe.train.batch_size == "auto"
-        advice = "Raise train.epochs." if is_auto else "Add train.batch_size=auto, or raise train.epochs."
+        advice = "Raise train.epochs." if is_auto else "Use train.batch_size=auto, or raise train.epochs."
         log.warning("%s will teach the model little. %s", counted(steps, "step"), advice)
     for other in runs_that_need(folder.model, but_for=folder.path) if (folder.model / CONFIG).is_file() else []:
         log.warning(

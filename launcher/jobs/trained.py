@@ -40,7 +40,7 @@ _MAY_BE_OVERRIDDEN = ("model.name", "model.revision", "model.adapter", "model.at
 def recipe_of(place: str, overrides: Iterable[str]) -> Recipe:
     """Compose the recipe of a model's run, or as much of it as the model's record has."""
     if file := _recipe_file(Path(place)):
-        return load_recipe(file, overrides)
+        return upgrade.upgraded_recipe(load_recipe(file, overrides))
     repository = _repository(place)
     if repository.find(CONFIG):
         stored = record.settings if (record := repository.record()) else {}

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
+from launcher.data.chat.runaway import limited_to
 from launcher.errors import BadInput, Refusal, did_you_mean
 from launcher.libraries import load_bitsandbytes
 from launcher.model.adapter_keys import as_peft_reads, keys_for_peft
@@ -33,6 +34,7 @@ from launcher.model_files import ADAPTER_CONFIG
 from launcher.recipe.schema import MethodSection
 
 _SAVED_PREFIX = "base_model.model."
+_REGEX_SECONDS = 5
 _PLAIN_VALUES = {"bias": ("none",), "init_lora_weights": (True, False, "gaussian")}
 _BEYOND_PLAIN = ("trainable_token_indices", "layer_replication", "use_qalora", "megatron_config")
 
@@ -64,6 +66,8 @@ def new_adapter(model: Any, method: MethodSection, useless: Collection[str]) -> 
                 f"{type(model).__name__} has linear modules only beside its experts, where they may be routers. "
                 f"Choose method.targets among them ({names}), or use method=full."
             )
+    elif isinstance(method.targets, str):
+        chosen = _matching_regex(method.targets, model, list(linears))
     else:
         chosen = [name for target in method.targets for name in _matching(target, model, list(linears))]
     config = LoraConfig(
@@ -298,6 +302,22 @@ def _matching(target: str, model: Any, linears: list[str]) -> list[str]:
         hint = did_you_mean(target, {name.rpartition(".")[2] for name in linears})
         raise BadInput(
             f"method.targets names {target}, which is no linear layer in {type(model).__name__}'s body. {hint}"
+        )
+    return matches
+
+
+def _matching_regex(pattern: str, model: Any, linears: list[str]) -> list[str]:
+    """Match whole names, as PEFT does: those of an image-text model, or of its language model alone."""
+    with limited_to(
+        _REGEX_SECONDS, f"method.targets={pattern:.200} takes over {_REGEX_SECONDS} s to match. Simplify it."
+    ):
+        matches = [
+            name for name in linears if re.fullmatch(pattern, name) or re.fullmatch(pattern, text_only_name(name))
+        ]
+    if not matches:
+        raise BadInput(
+            f"method.targets={pattern:.200} matches no linear layer in {type(model).__name__}'s body. A regular "
+            f"expression has to match a whole name, such as {next(iter(linears), 'model.layers.0.mlp.up_proj')}."
         )
     return matches
 

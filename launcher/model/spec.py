@@ -11,7 +11,7 @@ from transformers import AddedToken
 
 from launcher.errors import BadInput
 from launcher.model.adapters import Adapter, existing_adapter, is_adapter, new_adapter, unloadable_targets
-from launcher.model.configuration import configure, overlooked_rotary_base
+from launcher.model.configuration import configure, overlooked_rotary_base, rotary_reach
 from launcher.model.experts.sites import find_experts, named_projections
 from launcher.model.formats.base import Quantization
 from launcher.model.formats.storage import Storage, storage_of
@@ -129,6 +129,13 @@ class ModelSpec:
     def stored_item_bytes(self) -> int:
         """The size of an element in the checkpoint, apart from those in a weight format."""
         return getattr(self.config().dtype, "itemsize", 2)
+
+    @cached_property
+    def trained_length(self) -> int | None:
+        """The longest sequence that the model was trained or scaled for, if its config says."""
+        config = self.config().get_text_config()
+        stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+        return self.traits.position_limit or rotary_reach(config) or (stated if stated and stated > 1 else None)
 
     @property
     def storage(self) -> Storage | None:

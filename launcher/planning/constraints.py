@@ -68,7 +68,7 @@ class Constraints:
         self.kernel_notes = (*attention_notes, *recurrent_notes, *fused_notes)
         self._rules.check_precision(recipe)
         limit, length = traits.position_limit, recipe.data.max_length
-        if limit and length > limit:
+        if limit and length != "auto" and length > limit:
             message = f"this model's position table ends at {limit:,}, below data.max_length={length}."
             raise Refusal("unsupported", message)
         if traits.cannot_pad and recipe.objective.takes_pairs:

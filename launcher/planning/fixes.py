@@ -20,6 +20,10 @@ _PER_NODE = 8
 _SHORTEST_WORTH_OFFERING = 128
 
 
+def _length_in(overrides: Iterable[str]) -> int | None:
+    return next((int(word.partition("=")[2]) for word in overrides if word.startswith("data.max_length=")), None)
+
+
 class FixFinder:
     def __init__(self, planner: Planner, recipe: Recipe, hardware: Hardware, flags: HardwareFlags) -> None:
         self._planner, self._recipe, self._hardware, self._flags = planner, recipe, hardware, flags
@@ -27,8 +31,16 @@ class FixFinder:
     def fixes(self) -> tuple[Fix, ...]:
         """List the best fix that keeps the result, then those that change it, then more hardware."""
         keeping = self._fix([], changes_result=False) or self._with_offload()
-        changing = [self._first(candidates) for candidates in (self._smaller_methods(), self._other_sizes())]
-        return tuple(fix for fix in (keeping, *changing, self._more_hardware()) if fix)
+        method, size = self._first(self._smaller_methods()), self._first(self._other_sizes())
+        return tuple(fix for fix in (keeping, method, size, *self._shorter_than(size), self._more_hardware()) if fix)
+
+    def _shorter_than(self, fix: Fix | None) -> list[Fix | None]:
+        """Where the length came from the data, offer the next two powers of two below the longest that fits."""
+        if not fix or not fix.examples_cut or self._recipe.data.max_length != "auto":
+            return []
+        power = 2 ** ((_length_in(fix.overrides) or 1) - 1).bit_length()
+        lengths = [length for length in (power // 2, power // 4) if length >= _SHORTEST_WORTH_OFFERING]
+        return [self._fix([f"data.max_length={length}"], changes_result=True) for length in lengths]
 
     def on_this_hardware(self) -> Fix | None:
         """Find the fix that gives up least, without more hardware."""
@@ -81,7 +93,9 @@ class FixFinder:
         if not comparison:
             return None
         need = max(comparison.best.needs, key=lambda need: need.total)
-        return Fix(tuple(overrides), tuple(flags), changes_result, need.peak, need.total)
+        length, workload = _length_in(change), self._planner.workload
+        examples_cut = workload.examples_past(length) if length and workload else None
+        return Fix(tuple(overrides), tuple(flags), changes_result, need.peak, need.total, examples_cut)
 
     def _first(self, changes: Iterable[list[str]]) -> Fix | None:
         return next(filter(None, (self._fix(change, changes_result=True) for change in changes)), None)
@@ -118,7 +132,10 @@ class FixFinder:
     def _other_sizes(self) -> Iterator[list[str]]:
         recipe, count = self._recipe, len(self._hardware.devices)
         limit = self._planner.spec.traits.position_limit
-        if limit and recipe.data.max_length > limit:
+        length, workload = recipe.data.packed_length(self._planner.spec.trained_length), self._planner.workload
+        if recipe.data.max_length == "auto" and workload:
+            length = max(length, workload.longest_document)
+        if limit and length > limit:
             yield [f"data.max_length={limit}"]
         is_refused = self._ask([]) is None
         if is_refused and recipe.train.batch_size == "auto":  # Packed in full, small data would have fewer sequences.
@@ -127,10 +144,10 @@ class FixFinder:
             yield [f"train.batch_size={count}"]
         if is_refused and recipe.train.precision != "auto":
             yield ["train.precision=auto"]
-        shortest = min(_SHORTEST_WORTH_OFFERING, recipe.data.max_length // 4)
-        if free := self._ask([*self._freeing(), f"data.max_length={min(recipe.data.max_length, limit or _UNLIMITED)}"]):
+        shortest = min(_SHORTEST_WORTH_OFFERING, length // 4)
+        if free := self._ask([*self._freeing(), f"data.max_length={min(length, limit or _UNLIMITED)}"]):
             longest = free.search.longest_sequence(free.layouts)
-            if max(2, shortest) <= longest < min(free.search.workload.longest[0], recipe.data.max_length):
+            if max(2, shortest) <= longest < min(free.search.workload.longest[0], length):
                 step = 2 ** max(0, longest.bit_length() - 4)  # A round number, within an eighth of the longest.
                 yield [f"data.max_length={longest // step * step}"]
 

@@ -1,6 +1,7 @@
 """Comparing the layouts that a recipe allows on some hardware, and picking one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, cached_property, partial
 
 from launcher.costs.profile import ModelProfile
@@ -30,17 +31,22 @@ class Planner:
 
     def compare(self, recipe: Recipe, hardware: Hardware) -> "Comparison":
         """Set up a comparison, which is priced only when asked. Raises every refusal that does not depend on memory."""
-        workload, length, objective = self.workload, recipe.data.max_length, objective_of(recipe)
-        if (
-            workload is None
-            or workload.longest_document > length
-            or workload.longest[0] > length * objective.group_size
-        ):
-            workload = Workload.of_length(length, workload.sequences if workload else None, objective.group_size)
+        objective = objective_of(recipe)
+        workload = self._workload_for(recipe, objective.group_size)
         constraints = Constraints(self.spec.for_method(recipe), recipe, hardware, workload)
         kernels = constraints.precision, self._kernels or constraints.kernels, hardware.on_gpus
         make_profile = partial(self._profiles, constraints.spec, objective, *kernels, recipe.train.compile)
         return Comparison(constraints, make_profile)
+
+    def _workload_for(self, recipe: Recipe, group_size: int) -> Workload:
+        """Give the data's own sequences, unless there is no data or the recipe tries a shorter length."""
+        workload, length = self.workload, recipe.data.packed_length(self.spec.trained_length)
+        if workload is None:
+            return Workload.of_length(length, None, group_size)
+        is_within = workload.longest_document <= length and workload.longest[0] <= length * group_size
+        if is_within or recipe.data.max_length == "auto":
+            return workload
+        return replace(Workload.of_length(length, workload.sequences, group_size), batch_size=workload.batch_size)
 
 
 class Comparison:

@@ -1,6 +1,6 @@
 """The sequences that a plan is made for: the data's own, or else the longest that the recipe allows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from launcher.recipe.schema import USUAL_BATCH_SIZE
 
@@ -17,11 +17,16 @@ class Workload:
     documents_per_sequence: int = 1  # At most.
     # What the data gives a step, where the recipe leaves that to it.
     batch_size: int = USUAL_BATCH_SIZE
+    # Each length that an example has before it is cut, with how many have it.
+    example_lengths: tuple[tuple[int, int], ...] = field(default=(), compare=False)
 
     @classmethod
     def of_length(cls, length: int, sequences: int | None = None, documents: int = 1) -> "Workload":
         """Assume sequences of so many documents of that length. For a pair, that is two replies with no prompt."""
         return cls((documents * length,), documents * length, length, length, sequences, documents)
+
+    def examples_past(self, length: int) -> int:
+        return sum(count for own, count in self.example_lengths if own > length)
 
     def most_tokens(self, sequences: int) -> int:
         return sum(self.longest[:sequences]) + self.longest[-1] * max(0, sequences - len(self.longest))

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 NO_MODEL = "???"
 _HUB_DATA = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
-_FILE_LIKE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|md|gz|xlsx?|zip)", re.IGNORECASE)
+_FILE_LIKE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|md|gz|zst|bz2|xz|xlsx?|ods|zip)", re.IGNORECASE)
 _WHOLE_MAPPINGS = ("device_map", "rope_scaling")
 
 

@@ -1,12 +1,12 @@
 """Reading users' files of settings as plain data."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from launcher.decoding import text_encoding
 from launcher.errors import BadInput, first_line
 
 MAX_YAML_BYTES = 256 * 1024
@@ -57,13 +57,6 @@ for _kind in ("int", "float"):
     _TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda loader, node: node.value)
 
 
-def text_encoding(head: bytes) -> str:
-    """Tell the encoding of a file that starts with these bytes. Decoding with it drops a byte-order mark."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-
-
 def read_settings_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
@@ -72,7 +65,7 @@ def read_settings_text(path: Path) -> str:
             raise BadInput(f"{path} is larger than the limit of {MAX_YAML_BYTES // 1024} KiB for a settings file.")
         return raw.decode(text_encoding(raw))
     except UnicodeError:
-        raise BadInput(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+        raise BadInput(f"{path} is not valid text. Save it as UTF-8.") from None
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}.") from None
 

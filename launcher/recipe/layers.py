@@ -15,6 +15,7 @@ from launcher.errors import BadInput, first_line
 from launcher.recipe.files import key_lines, parse_mapping, read_settings_text
 from launcher.recipe.finding import Found, find_recipe
 from launcher.recipe.schema import COMMAND_LINE, SOURCE_KEYS, STRING_KEYS
+from launcher.recipe.values import is_regex
 
 GROUPS = ("objective", "method", "strategy")
 MAX_FILES = 32
@@ -121,9 +122,13 @@ def _parse_override(text: str) -> tuple[str, Any]:
             return key, parse_mapping(f"sources: {spaced}", key)["sources"]
         return key, [part.strip() for part in raw[1:-1].split(",")]
     is_quoted = len(raw) > 1 and raw[0] == raw[-1] and raw[0] in "'\""
-    if (
-        key in STRING_KEYS or (key.startswith(("model.special_tokens.", "data.columns.")) and raw[:1] != "[")
-    ) and not is_quoted:
+    is_list = raw.startswith("[") and raw.endswith("]")
+    is_text = key in STRING_KEYS or key.startswith("data.columns.")
+    is_text |= not is_list and (
+        key.startswith(("model.special_tokens.", "data.drop_rows.")) or key == "data.ignore_columns"
+    )
+    is_text |= not is_list and key == "method.targets" and is_regex(raw) and not raw.startswith("${")
+    if is_text and not is_quoted:
         return key, None if raw == "null" else raw
     try:
         override = OverridesParser.create().parse_override(f"key={raw}")

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from launcher.errors import BadInput
-from launcher.recipe.schema import LOCAL_PATH_KEYS, MAYBE_PATH_KEYS
+from launcher.recipe.schema import LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, PROMPT_KEYS, SOURCE_KEYS
 
 MAX_EXPANDED_LENGTH = 256 * 1024
 MAX_REFERENCES = 1000
@@ -34,16 +34,26 @@ class References:
         if not isinstance(value, str):
             return value
         whole = _REFERENCE.fullmatch(value)
-        if whole and not whole[1]:
+        if whole and not whole[1] and not self._is_text(whole[2], chain[-1]):
             return self._follow(whole[2].strip(), chain)
 
         def substitute(match: re.Match[str]) -> str:
-            return match[0][1:] if match[1] else str(self._follow(match[2].strip(), chain))
+            if match[1]:
+                return match[0][1:]
+            return match[0] if self._is_text(match[2], chain[-1]) else str(self._follow(match[2].strip(), chain))
 
         text = _REFERENCE.sub(substitute, value)
         if len(text) > MAX_EXPANDED_LENGTH:
             raise BadInput(f"{chain[0]} expands past the limit of {MAX_EXPANDED_LENGTH:,} characters.")
         return text
+
+    def _is_text(self, reference: str, key: str) -> bool:
+        """Say whether a `${...}` is part of a prompt's wording, as in "Write prices as ${price}"."""
+        is_in_a_prompt = key.startswith(PROMPT_KEYS) or (key.startswith(SOURCE_KEYS) and ".columns." in key)
+        section, _, name = reference.strip().partition(".")
+        keys = self._tree.get(section)
+        names_a_key = isinstance(keys, dict) and name.partition(".")[0] in keys
+        return is_in_a_prompt and not names_a_key and not reference.strip().startswith("oc.env:")
 
     def _follow(self, reference: str, chain: tuple[str, ...]) -> Any:
         self._followed += 1
@@ -58,7 +68,9 @@ class References:
         value: Any = self._tree
         for part in reference.split("."):
             if not isinstance(value, dict) or part not in value:
-                raise BadInput(f"{chain[-1]} refers to ${{{reference}}}, which is not a recipe key.")
+                raise BadInput(
+                    f"{chain[-1]} refers to ${{{reference}}}, which is not a recipe key. For the text, write \\${{."
+                )
             value = value[part]
         return self._resolve(value, (*chain, reference))
 

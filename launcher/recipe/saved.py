@@ -14,9 +14,11 @@ from launcher.recipe.references import escape
 from launcher.recipe.schema import ADAPTER_KEYS, LAYOUT_KEYS, LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe
 
 # What these do shows in the fingerprint of the examples.
-_READING_KEYS = ("data.format", "data.columns", "data.split", "data.subset", "data.limit")
+_READING_KEYS = tuple(
+    f"data.{name}" for name in ("format", "columns", "drop_rows", "ignore_columns", "split", "subset", "limit")
+)
 _LENGTH_KEYS = ("train.steps", "train.epochs", "train.patience", "train.eval_every", "train.evals_per_epoch")
-_NOT_DECISIVE = (*_LENGTH_KEYS, *SOURCE_KEYS, *_READING_KEYS, *LAYOUT_KEYS, "model.other_base")
+_NOT_DECISIVE = (*_LENGTH_KEYS, *SOURCE_KEYS, *_READING_KEYS, *LAYOUT_KEYS, "model.other_base", "data.lossy_template")
 _PACKAGES = ("shardfit", "torch", "transformers", "tokenizers", "peft", "bitsandbytes")
 
 

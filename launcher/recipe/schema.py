@@ -18,10 +18,11 @@ from launcher.recipe.values import (
     Positive,
     Text,
     as_list,
+    as_texts,
     expand_k,
     format_name,
     iso_date,
-    split_commas,
+    lora_targets,
 )
 
 COMMAND_LINE = "the command line"
@@ -29,6 +30,8 @@ MAX_LENGTH_LIMIT = 2**24
 MAX_PROMPTS = 20
 # What `train.batch_size=auto` gives data of any size but small.
 USUAL_BATCH_SIZE = 16
+# With `data.max_length=auto`, raw text is split at this length and examples are packed to it.
+USUAL_LENGTH = 2048
 # These hold a source or a list of them: a local path, or a data set on the hub.
 SOURCE_KEYS = ("data.path", "data.eval_path")
 LOCAL_PATH_KEYS = (*SOURCE_KEYS, "output.dir", "strategy.config", "strategy.device_map")
@@ -43,6 +46,8 @@ STRING_KEYS = (
     "data.date",
     "data.system_prompt",
 )
+# These hold text for the model, in which a `${...}` that names no recipe key is text too.
+PROMPT_KEYS = ("data.system_prompt", "data.columns", "data.chat_template", "data.template_args", "output.prompts")
 # Keys outside `strategy` that change how a job is laid out, but not its result.
 _LAYOUT_IN_TRAIN = (
     "micro_batch_size",
@@ -74,6 +79,7 @@ Part = Literal[
     "rejected_input_ids", "rejected_labels",
 ]  # fmt: skip
 Columns = dict[Part, Text]
+Texts = Annotated[list[str], BeforeValidator(as_texts)]
 Tracker = Annotated[Literal["tensorboard", "wandb", "mlflow"], Caseless]
 TokenRole = Literal["bos_token", "eos_token", "pad_token", "unk_token", "additional_special_tokens", "added_tokens"]
 
@@ -108,6 +114,8 @@ class Source(Section):
     path: Text
     format: Format | None = None
     columns: Columns = {}
+    drop_rows: dict[Text, Texts] = {}
+    ignore_columns: Texts = []
     split: Text | None = None
     subset: Text | None = None
     limit: Count | None = None
@@ -128,21 +136,31 @@ class DataSection(Section):
     format: Format
     """The examples' [shape](data.md#shapes). `auto` goes by the columns."""
     columns: Columns
-    """Your own names for a shape's columns, as in `{prompt: Question}`."""
+    """Your own names for a shape's columns, as in `{prompt: Question}`, or a text made of
+    [several](data.md#a-prompt-from-several-columns)."""
+    drop_rows: dict[Text, Texts]
+    """Leave out the rows in which a column has one of these values, as in `{label: false}`; see
+    [other columns](data.md#other-columns)."""
+    ignore_columns: Texts
+    """Columns that do not change what a row means, though they look as if they did."""
     split: Text
-    """The split of a Hub data set or a folder."""
+    """The split of a Hub data set or a folder, or the sheet of a workbook."""
     subset: Text | None
     """The subset of a Hub data set."""
     limit: Count | None
     """Read only this many examples."""
-    max_length: Annotated[int, Field(ge=2, le=MAX_LENGTH_LIMIT), BeforeValidator(expand_k)]
-    """Tokens per sequence, up to 16,777,216. `64k` is 65,536."""
+    max_length: Auto | Annotated[int, Field(ge=2, le=MAX_LENGTH_LIMIT), BeforeValidator(expand_k)]
+    """Tokens per sequence, up to 16,777,216. `64k` is 65,536. [`auto`](data.md#length) cuts no conversation."""
+    start_each_piece: bool
+    """Begin each piece of a long text with the tokenizer's start token, and not only the first."""
     packing: bool
     """Put several examples in a sequence. They never see each other."""
     shuffle: bool
     """A new order each epoch."""
     chat_template: Text | None
     """`chatml`, `llama3`, a Jinja file or Jinja text, in place of the model's [template](data.md#chat-templates)."""
+    lossy_template: bool
+    """Train even if the template leaves a call, reasoning or part of a reply out of many examples."""
     template_args: dict[str, Any]
     """Extra variables for the template."""
     system_prompt: Text | None
@@ -155,13 +173,25 @@ class DataSection(Section):
     """Data for evaluation, in the same forms as `data.path`."""
     eval_fraction: Fraction
     """Or hold out this share of the examples."""
+    hold_out: Annotated[Literal["by_content", "by_seed"], Caseless]
+    """How [evaluation data is kept apart](data.md#held-out-data). `by_seed` draws rows at random, and trains on those
+    that `data.eval_path` repeats."""
 
     def sources(self, written: "Sources | None") -> list[Source]:
         """List the sources of `path` or `eval_path`, each complete."""
-        shared = {"format": self.format, "columns": self.columns, "split": self.split, "subset": self.subset}
+        names = ("format", "columns", "drop_rows", "ignore_columns", "split", "subset")
+        shared = {name: getattr(self, name) for name in names}
         entries = [written] if isinstance(written, str) else written or []
         own = [{"path": entry} if isinstance(entry, str) else entry.model_dump(exclude_unset=True) for entry in entries]
         return [Source(**shared | entry) for entry in own]
+
+    def length_limit(self, trained_length: int | None) -> int:
+        """Give the length at which a conversation is cut, for a model that was trained on so many tokens."""
+        return (trained_length or MAX_LENGTH_LIMIT) if self.max_length == "auto" else self.max_length
+
+    def packed_length(self, trained_length: int | None) -> int:
+        """Give the length to which examples are packed, and at which raw text is split."""
+        return min(USUAL_LENGTH, self.length_limit(trained_length)) if self.max_length == "auto" else self.max_length
 
     @model_validator(mode="after")
     def _one_evaluation_source(self) -> Self:
@@ -219,10 +249,9 @@ class MethodSection(Section):
     """The update is scaled by this over the rank."""
     dropout: Fraction = 0
     """On the adapter's input."""
-    targets: Annotated[
-        Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)], BeforeValidator(split_commas)
-    ] = "all-linear"
-    """Or a list of module names. `all-linear` is the layers' linear modules, less routers."""
+    targets: Annotated[Text | Annotated[list[Text], Field(min_length=1)], BeforeValidator(lora_targets)] = "all-linear"
+    """`all-linear` is the layers' linear modules, less routers. Or a list of module names, or a regular expression
+    that matches their whole names, as in PEFT."""
     embeddings: Auto | bool = False
     """Train the embeddings and the head too. `auto` does so for any added token but padding, and for a target that the
     model [never learnt](models.md#added-tokens)."""
@@ -291,7 +320,7 @@ class TrainSection(Section):
     patience: Count | None
     """[Stop early](judging.md#keep-the-best-step) after this many evaluations in a row without a lower loss."""
     seed: Natural
-    """For the order of sequences, the held-out examples, a new adapter and dropout."""
+    """For the order of sequences, a new adapter and dropout."""
     precision: Annotated[Literal["auto", "bf16", "fp16", "fp32", "bf16-pure"], Caseless]
     """`auto` is `bf16` from compute capability 8.0, `fp16` with loss scaling below it, and `fp32` on the CPU. The
     oldest card decides. Trainable weights and optimizer state stay in fp32, except under

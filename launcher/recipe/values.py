@@ -22,8 +22,27 @@ def expand_k(value: Any) -> Any:
     return int(match[1]) * 1024 if match else value
 
 
-def split_commas(value: Any) -> Any:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) and value != "all-linear" else value
+def is_regex(text: str) -> bool:
+    return bool(re.search(r"[*+?()\[\]{}|\\^$]", text))
+
+
+def lora_targets(value: Any) -> Any:
+    """Split names at commas. `all-linear` and a regular expression stay one string."""
+    if not isinstance(value, str) or value == "all-linear":
+        return value
+    if not is_regex(value):
+        return as_list(value)
+    try:
+        re.compile(value)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"is not a valid regular expression ({error})") from None
+    return value
+
+
+def as_texts(value: Any) -> Any:
+    """Take one value for a list of one, and numbers and truth values for their text."""
+    values = value if isinstance(value, list) else [value]
+    return [str(entry).lower() if isinstance(entry, bool | int | float) else entry for entry in values]
 
 
 def format_name(value: Any) -> Any:

@@ -28,12 +28,13 @@ def describe_document(document: np.ndarray, decode: Callable[[list[int]], str], 
     return shown
 
 
-def describe_lengths(lengths: np.ndarray, targets: int) -> str:
-    """Draw a histogram of lengths, by powers of two."""
+def describe_lengths(lengths: np.ndarray, targets: int, longest: int) -> str:
+    """Draw a histogram of lengths, by powers of two. `longest` is that of an example before it was cut."""
+    cut = f", cut to {lengths.max():,} or dropped" if longest > lengths.max() else ""
     powers = np.bincount(np.ceil(np.log2(lengths)).astype(int))
     median, most = np.percentile(lengths, [50, 95])
     lines = [
-        f"Lengths: median {median:,.0f}, 95% within {most:,.0f}, longest {lengths.max():,}. "
+        f"Lengths: median {median:,.0f}, 95% within {most:,.0f}, longest {longest:,}{cut}. "
         f"{targets / lengths.sum():.0%} of the tokens are targets."
     ]
     for power in range(int(powers.nonzero()[0][0]), len(powers)):

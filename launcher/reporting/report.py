@@ -12,7 +12,7 @@ import jinja2
 from launcher.reporting import charts
 from launcher.reporting.charts import Chart, Series
 from launcher.reporting.naming import run_names
-from launcher.reporting.run_files import MeasuredDevice, PlannedDevice, RunFiles, StepLine
+from launcher.reporting.run_files import Evaluated, MeasuredDevice, PlannedDevice, RunFiles, StepLine
 from launcher.units import format_bytes, format_seconds
 
 _OF_PAIRS = {
@@ -39,8 +39,14 @@ def render_report(runs: list[RunFiles]) -> str:
         points = [[(line.step, y) for line in run.lines if (y := value(line)) is not None] for run in runs]
         return [Series(at, labels[at] + suffix, style, own) for at, own in enumerate(points)]
 
+    def evaluated(style: str, value: Callable[[Evaluated], float | None], suffix: str = "") -> list[Series]:
+        """Chart what evaluations measure, from the one before the first step on."""
+        lines = [filter(None, [run.baseline, *run.lines]) for run in runs]
+        points = [[(line.step, y) for line in own if (y := value(line)) is not None] for own in lines]
+        return [Series(at, labels[at] + suffix, style, own) for at, own in enumerate(points)]
+
     estimates = [Series(at, f"{labels[at]}, estimated", "dashes", _estimated_speed(run)) for at, run in enumerate(runs)]
-    evaluations = series("dots", lambda line: line.eval_loss, ", evaluation")
+    evaluations = evaluated("dots", lambda line: line.eval_loss, ", evaluation")
     has_evaluations = any(one.points for one in evaluations)
     losses = [*series("line", lambda line: line.loss), *evaluations]
     speeds = [*series("line", lambda line: line.tokens / line.seconds), *estimates]
@@ -51,11 +57,11 @@ def render_report(runs: list[RunFiles]) -> str:
         Chart("Gradient norm", "before clipping", series("line", lambda line: line.grad_norm), True),
     ]
     for name, title in _OF_PAIRS.items():
-        measured = [*series("line", attrgetter(name)), *series("dots", attrgetter(f"eval_{name}"), ", evaluation")]
+        measured = [*series("line", attrgetter(name)), *evaluated("dots", attrgetter(f"eval_{name}"), ", evaluation")]
         if any(one.points for one in measured):
             plots.append(Chart(title, plots[0].caption, measured, name == "reward_accuracy"))
     for source in dict.fromkeys(source for run in runs for line in run.lines for source in line.eval_sources):
-        of_source = series("line", partial(_loss_on, source))
+        of_source = evaluated("line", partial(_loss_on, source))
         plots.append(Chart("Evaluation loss", source, of_source, False))
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -65,7 +71,7 @@ def render_report(runs: list[RunFiles]) -> str:
     return template.render(runs=runs, labels=labels, plots=plots, frame=charts, devices=list(map(_devices, runs)))
 
 
-def _loss_on(source: str, line: StepLine) -> float | None:
+def _loss_on(source: str, line: Evaluated) -> float | None:
     return line.eval_sources.get(source)
 
 

@@ -13,18 +13,11 @@ Number = Annotated[float, Field(ge=-1e300, le=1e300)]
 M = TypeVar("M", bound=BaseModel)
 
 
-class StepLine(BaseModel):
+class Evaluated(BaseModel):
+    """What an evaluation measured after a step, if there was one."""
+
     step: Amount
-    loss: Amount
-    lr: Amount
-    tokens: Amount
-    seconds: Annotated[Amount, Field(gt=1e-9)]
-    grad_norm: Amount | None = None
     eval_loss: Amount | None = None
-    reward_margin: Number | None = None
-    reward_accuracy: Number | None = None
-    chosen_logp: Number | None = None
-    rejected_logp: Number | None = None
     eval_reward_margin: Number | None = None
     eval_reward_accuracy: Number | None = None
     eval_chosen_logp: Number | None = None
@@ -33,12 +26,26 @@ class StepLine(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_sources(cls, line: Any) -> Any:
+    def _with_nested_keys(cls, line: Any) -> Any:
         if not isinstance(line, dict):
             return line
-        return line | {
-            "eval_sources": {key.partition("/")[2]: line[key] for key in line if key.startswith("eval_loss/")}
-        }
+        sources = {key.partition("/")[2]: line[key] for key in line if key.startswith("eval_loss/")}
+        before = {key.removeprefix("base_"): line[key] for key in line if key.startswith("base_eval_")}
+        return line | {"eval_sources": sources, "baseline": {"step": 0} | before if before else None}
+
+
+class StepLine(Evaluated):
+    loss: Amount
+    lr: Amount
+    tokens: Amount
+    seconds: Annotated[Amount, Field(gt=1e-9)]
+    grad_norm: Amount | None = None
+    reward_margin: Number | None = None
+    reward_accuracy: Number | None = None
+    chosen_logp: Number | None = None
+    rejected_logp: Number | None = None
+    # The first step's line also has the evaluation before it.
+    baseline: Evaluated | None = None
 
 
 class PlannedDevice(BaseModel):
@@ -100,6 +107,10 @@ class RunFiles:
     recipe: str
     samples: Samples
     record: Record
+
+    @property
+    def baseline(self) -> Evaluated | None:
+        return self.lines[0].baseline if self.lines else None
 
     @classmethod
     def read(cls, path: Path) -> "RunFiles":

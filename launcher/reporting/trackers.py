@@ -58,7 +58,8 @@ class _TensorBoard(_Tracker):
     def __init__(self, run: TrackedRun) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.steps_done + 1, flush_secs=10)
+        first_step = run.steps_done + 1 if run.steps_done else 0
+        self._writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=first_step, flush_secs=10)
 
     def add(self, steps: _Values) -> None:
         for step, values in steps.items():
@@ -175,7 +176,8 @@ def tracking(
 
     def add(line: dict[str, Any]) -> None:
         values = {key: float(value) for key, value in line.items() if value is not None and key != "step"}
-        values["tokens_per_second"] = line["tokens"] / line["seconds"]
+        if "tokens" in line:  # Step 0 has only an evaluation.
+            values["tokens_per_second"] = line["tokens"] / line["seconds"]
         for feeder in filter(_Feeder.is_alive, feeders):
             feeder.queue.put({line["step"]: values})
 

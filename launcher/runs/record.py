@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import BadInput
-from launcher.runs.upgrade import upgraded_run
+from launcher.runs.upgrade import upgraded_run, with_added_keys
 
 FORMAT_VERSION = 2
 # A run replaces or deletes these as it goes.
@@ -54,8 +54,8 @@ def read_record(run: Path) -> dict[str, Any] | None:
         record = json.loads(file.read_bytes())
         if (version := record["version"]) > FORMAT_VERSION:
             raise BadInput(f"{file} has version {version}; this shardfit reads up to {FORMAT_VERSION}. Upgrade it.")
-        record = upgraded_run(record) if version == 1 else record
+        record = upgraded_run(record) if version == 1 else with_added_keys(record)
         checked = {"settings": dict(record["settings"]), "defaulted": dict(record["defaulted"])}
         return record | checked | {"steps": record["steps"], "finished": record["finished"]}
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         raise BadInput(f"{file} is damaged, or is not shardfit's. Choose another output.dir.") from None

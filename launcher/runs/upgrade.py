@@ -26,6 +26,8 @@ _MARK = "format"
 _SAMPLE_BYTES = 2**16
 _SAMPLED = re.compile("content [0-9a-f]{16}")
 _SAMPLED_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".jinja")
+# Keys that came with a new default, and how a run that lacks them was trained.
+_ADDED_KEYS = {"data.hold_out": "by_seed", "data.start_each_piece": False}
 # The defaults of format 1. Today's may differ, so these never change.
 _DECISIVE_DEFAULTS: dict[str, Any] = {
     "model.revision": None,
@@ -42,6 +44,7 @@ _DECISIVE_DEFAULTS: dict[str, Any] = {
     "data.train_on": "replies",
     "data.date": "2025-01-01",
     "data.eval_fraction": 0,
+    **_ADDED_KEYS,
     "objective.name": "sft",
     "train.batch_size": 16,
     "train.seed": 0,
@@ -95,6 +98,21 @@ def upgraded_run(record: dict[str, Any]) -> dict[str, Any]:
         # A starting adapter did not bring its tokenizer then.
         "keeps_base_tokenizer": "model.adapter" in stored,
     }
+
+
+def with_added_keys(stored: dict[str, Any]) -> dict[str, Any]:
+    """Complete the content of a run.json or a checkpoint.json that was stored before some keys were added."""
+    if _ADDED_KEYS.keys() <= stored["settings"].keys():
+        return stored
+    return stored | {part: _ADDED_KEYS | stored[part] for part in ("settings", "defaulted") if part in stored}
+
+
+def upgraded_recipe(recipe: "Recipe") -> "Recipe":
+    """Complete the recipe that a run saved. Today's have every key."""
+    from launcher.recipe.compose import with_values
+
+    missing = {key: value for key, value in _ADDED_KEYS.items() if key not in recipe.written}
+    return with_values(recipe, missing, "the run")
 
 
 def _upgraded(settings: dict[str, Any]) -> dict[str, Any]:

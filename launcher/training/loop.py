@@ -177,6 +177,9 @@ class _Loop:
             StepProgress(job.steps, job.steps_done, visible=is_first) as progress,
             running(job),
         ):
+            baseline = self._measure(trainer, 0) if self._held_out and not job.steps_done else {}
+            if baseline and is_first:
+                track({"step": 0} | baseline)
             for step, (batch, upcoming) in enumerate(itertools.pairwise(self._batches()), job.steps_done + 1):
                 if self._is_over():
                     break
@@ -189,7 +192,8 @@ class _Loop:
                 must_save = self._is_over() or step == self.evaluations.best
                 decision = policy.after_step(step, line["seconds"], next_evaluation, must_save)
                 if is_first:
-                    job.folder.add_metrics(line, is_durable=decision.saves)
+                    before = {f"base_{name}": mean for name, mean in baseline.items()} if step == 1 else {}
+                    job.folder.add_metrics(line | before, is_durable=decision.saves)
                     track(line)
                 if decision.saves:
                     with policy.timing_save():
@@ -247,14 +251,21 @@ class _Loop:
         if not self._evaluates_after(step):  # Until it is measured, take it for half of training on as much.
             self._evaluation_seconds = self._evaluation_seconds or seconds_per_sequence / 2 * len(self._held_out)
             return {}
-        self._activity.beat(f"evaluation after step {step}")
+        measured = self._measure(trainer, step)
+        self.evaluations.add(step, measured["eval_loss"])
+        return measured
+
+    def _measure(self, trainer: Trainer, step: int) -> dict[str, float]:
+        """Evaluate the held-out data after a step. Step 0 is the model as the run begins."""
+        assert self._held_out
+        when = f"after step {step}" if step else "before training"
+        self._activity.beat(f"evaluation {when}")
         started, means = time.perf_counter(), trainer.evaluate(step, self._held_out)
         self._activity.take_busy_seconds()
         self._evaluation_seconds = time.perf_counter() - started
         preferred = f"; {means['reward_accuracy']:.0%} of pairs rank right" if "reward_accuracy" in means else ""
         sources = "".join(f"; {name[5:]} {mean:.4f}" for name, mean in means.items() if name.startswith("loss/"))
-        log.info("Evaluation loss after step %d: %.4f%s%s", step, means["loss"], preferred, sources)
-        self.evaluations.add(step, means["loss"])
+        log.info("Evaluation loss %s: %.4f%s%s", when, means["loss"], preferred, sources)
         return {f"eval_{name}": mean for name, mean in means.items()}
 
 

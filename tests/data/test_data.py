@@ -73,7 +73,8 @@ def test_rows_left_without_a_target_are_counted_and_none_left_is_an_error(file, 
 
 def test_long_text_is_split_and_its_end_token_stays_a_target(file):
     corpus = corpus_of(write_jsonl(file, [{"text": "abcdefg"}]), "data.max_length=4")
-    assert texts(corpus) == ["<s>abc", "defg", "g</s>"]
+    assert texts(corpus) == ["<s>abc", "<s>def", "<s>g</s>"]
+    assert texts(corpus_of(file, "data.max_length=4", "data.start_each_piece=false")) == ["<s>abc", "defg", "g</s>"]
 
 
 def test_token_ids_keep_their_labels_and_lose_their_padding(file):
@@ -201,7 +202,7 @@ def test_dealing_gives_equal_pass_counts_and_every_row_once(sizes, ranks, micro_
 
 
 def test_each_epoch_has_every_row_once_in_a_new_order_and_evaluation_is_held_out(file):
-    overrides = ("data.packing=false", "data.eval_fraction=0.2", "data.max_length=4")
+    overrides = ("data.packing=false", "data.eval_fraction=0.2", "data.hold_out=by_seed", "data.max_length=4")
     corpus = corpus_of(write_jsonl(file, [{"text": f"row {n:02}"} for n in range(20)]), *overrides)
     rows, held_out = make_sequences(corpus, None, recipe_with(*overrides, "train.batch_size=5"))
     examples = [{corpus.example_numbers[row[0]] for row in part.sequences} for part in (rows, held_out)]

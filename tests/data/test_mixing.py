@@ -38,7 +38,9 @@ def test_each_source_gets_its_share_and_no_example_is_lost_or_both_trained_on_an
     apart = {document for sequence in held_out.sequences for document in sequence}
     assert sorted([*seen, *apart]) == list(range(len(corpus.lengths)))
     times = {(corpus.source_numbers[one], corpus.example_numbers[one], count) for one, count in seen.items()}
-    assert len(times) == 220 * 0.8  # So the parts of a text are repeated together.
+    assert len(times) == 220 - len(
+        set(corpus.example_numbers[list(apart)])
+    )  # So the parts of a text are repeated together.
     large, small = ([count for source, _, count in times if source == number] for number in (0, 1))
     assert set(large) == {1} and max(small) - min(small) <= 1
     assert sum(small) / (sum(small) + sum(large)) == pytest.approx(0.3, abs=0.005)
@@ -95,12 +97,12 @@ def test_pairs_are_repeated_whole(tmp_path):
 @pytest.mark.parametrize(("rows", "batch_size", "steps"), [(3, 4, 1), (72, 4, 18), (300, 8, 38), (3000, 16, 38)])
 def test_an_automatic_batch_gives_small_data_many_steps(tmp_path, rows, batch_size, steps):
     file = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"text": f"row {n:04}"} for n in range(rows)])
-    assert packed(file)[0].steps_per_epoch == 1
-    training, _ = packed(file, "train.batch_size=auto")
+    assert packed(file, "train.batch_size=16")[0].steps_per_epoch == 1
+    training, _ = packed(file)
     assert (training.batch_size, training.steps_per_epoch) == (batch_size, steps)
 
 
 def test_an_automatic_batch_leaves_large_data_as_it_was(tmp_path):
     file = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"text": "x" * (n % 20)} for n in range(1, 3000)])
-    usual, automatic = (packed(file, "data.max_length=32", *more)[0] for more in ([], ["train.batch_size=auto"]))
+    usual, automatic = (packed(file, "data.max_length=32", *more)[0] for more in (["train.batch_size=16"], []))
     assert (automatic.sequences, automatic.batch_size) == (usual.sequences, 16)

@@ -64,14 +64,14 @@ def test_a_number_is_an_answer_as_it_is_written(tmp_path):
     assert pickle.loads(pickle.dumps(WrittenNumber("2.50"))).text == "2.50"  # As it reaches a tokenizing process.
 
 
-def test_a_text_stays_a_text_and_one_like_a_table_is_warned_of(tmp_path, messages):
+def test_a_text_stays_a_text_and_one_like_a_table_is_asked_about(tmp_path):
     assert texts(read(tmp_path, "prose.txt", "Text, like this,\nis prose.\n")) == [
         "<s>Text, like this,\nis prose.\n</s>"
     ]
     assert len(read(tmp_path, "excel.txt", FORMS["excel.txt"], "data.format=text").lengths) == 1
-    assert "looks like" not in messages.text
-    assert len(read(tmp_path, "pairs.txt", "Q\tA\nHi\tHello\nBye\tSee you\n").lengths) == 1
-    assert "pairs.txt looks like a .tsv file" in messages.text
+    with pytest.raises(BadInput, match=r"pairs.txt looks like a table.*data.format=text"):
+        read(tmp_path, "pairs.txt", "Q\tA\nHi\tHello\nBye\tSee you\n")
+    assert len(corpus_of(tmp_path / "pairs.txt", "data.format=text").lengths) == 1
     named = corpus_of(tmp_path / "pairs.txt", "data.columns.prompt=Q", "data.columns.completion=A")
     assert texts(named) == rendered(("Hi", "Hello"), ("Bye", "See you"))
 

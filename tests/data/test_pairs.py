@@ -78,7 +78,8 @@ def test_the_length_bounds_each_reply_and_pairs_that_cannot_differ_are_dropped(j
     for fate in (
         "1 example dropped for having the same reply",
         "1 example dropped for having replies that differ only",
-        "2 examples dropped for having no reply",
+        "1 example dropped for having no reply or other target within",
+        "1 example dropped for having no reply or other target;",
         "1 example cut",
     ):
         assert fate in messages.text

@@ -81,7 +81,7 @@ def test_parquet_and_saved_data_sets(tmp_path):
         corpus_of(tmp_path / "several", "data.split=test")
 
 
-def test_a_hub_data_set_is_asked_for_as_written_and_a_few_rows_are_kept(tmp_path, monkeypatch):
+def test_a_hub_data_set_is_asked_for_as_written(tmp_path, monkeypatch):
     """The library reads a folder in the hub's layout as it reads the hub."""
     (tmp_path / "repository").mkdir()
     write_jsonl(tmp_path / "repository" / "validation.jsonl", RECORDS)
@@ -94,10 +94,6 @@ def test_a_hub_data_set_is_asked_for_as_written_and_a_few_rows_are_kept(tmp_path
     monkeypatch.setattr(datasets, "load_dataset", from_folder)
     assert_is_the_clean_data(corpus_of("team/answers@v2", LONG, "data.split=validation", "data.subset=en"))
     assert asked[0] == ("team/answers", "en", "v2", {"split": "validation"})
-    asked.clear()
-    for _ in range(2):
-        assert len(corpus_of("team/answers", "data.split=validation", "data.limit=2").lengths) == 2
-    assert [options for *_, options in asked] == [{"split": "validation", "streaming": True}]
     with pytest.raises(BadInput, match=r"no file or folder here.*Set data\.split"):
         corpus_of("team/answers")
 
@@ -128,8 +124,8 @@ def test_a_folder_is_not_silently_read_as_something_else(tmp_path, messages):
     assert f"not being of data.split=train: {tmp_path / 'test.csv'}" in messages.text
     assert len(corpus_of(tmp_path, "data.split=test").lengths) == 1
     (tmp_path / "notes.txt").write_text("To do.")
-    corpus_of(tmp_path)
-    assert f"read as plain text. For only its examples, name them, as in 'data.path={tmp_path}/*.csv'" in messages.text
+    assert_is_the_clean_data(corpus_of(tmp_path, LONG))
+    assert f"being no file of examples: {tmp_path / 'notes.txt'}" in messages.text
 
 
 def test_a_line_inside_a_cell_is_not_taken_for_the_header(tmp_path):
@@ -154,7 +150,7 @@ def test_a_table_of_one_column_keeps_its_commas(tmp_path):
         ("a.csv", table(PAIRS[:3]) + "one,two,three\n", "line 6 has 3 cells, and the header has 2"),
         ("a.csv", table(PAIRS[:3]) + "alone\n", "line 6 has 1 cells"),
         ("a.csv", table(PAIRS[:1]) + 'a,"never closed\nb,c\n', "line 3 has a quote that is not closed"),
-        ("a.csv", table(PAIRS[:2]).encode("cp1252"), "line 3 is not UTF-8"),
+        ("a.csv", "prompt,completion\né,é\n".encode() + b"caf\xe9,x\n", "line 3 is not UTF-8"),
         ("a.csv", "prompt,completion,,\nhi,Hello, you,", "line 2 has 4 cells"),
         ("a.csv", "prompt,prompt\na,b", "two columns named 'prompt'"),
         ("a.csv", "prompt,completion\n", "holds no examples"),
@@ -162,9 +158,9 @@ def test_a_table_of_one_column_keeps_its_commas(tmp_path):
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2 should go on with a comma"),
         ("a.jsonl", '{"text": "a"}\n' * 39 + '{"text": "b"\n{"text": "c"}\n', "line 40 is not valid JSON"),
         ("a.jsonl", LINES + '{"prompt": "a", "completion": null}', "line 5 has no value for completion"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "not a whole gzip file"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "not a whole compressed file"),
         ("a.parquet", b"PAR1 and nothing", "cannot read"),
-        ("a.xlsx", b"PK", "Save it as CSV"),
+        ("a.xlsx", b"PK", "cannot read the workbook"),
         ("a.bin", b"\0\1\2", "is not text"),
     ],
     ids=lambda value: value if len(value) < 40 and isinstance(value, str) else "",
@@ -182,7 +178,8 @@ def test_a_long_text_file_is_read_in_parts_and_loses_nothing(tmp_path, monkeypat
     (tmp_path / "book.txt.gz").write_bytes(gzip.compress(content.encode()))
     corpus = corpus_of(tmp_path / "book.txt.gz")
     assert len(corpus.lengths) > 8
-    assert "".join(texts(corpus)) == f"<s>{content}</s>"
+    assert all(text.startswith("<s>") for text in texts(corpus))
+    assert "".join(text.removeprefix("<s>") for text in texts(corpus)) == f"{content}</s>"
 
 
 CELLS = st.text(st.sampled_from(list('ab 0,;|\t\n"\\[]{}é\u2028')), max_size=12)

@@ -237,7 +237,7 @@ def test_special_tokens_in_a_row_are_not_doubled_or_passed_over(read, messages):
     assert texts(read(chat("add\n\n3 4", "7</s>\n"))) == [PLAIN]
     assert texts(read({"text": PLAIN})) == [PLAIN.rstrip()]
     read(chat("[user]\na</s>\n[assistant]\nb</s>\nand?", "c"))
-    assert "special tokens within a turn" in messages.text
+    assert "markers within a turn" in messages.text
 
 
 def test_a_cell_of_other_json_stays_text(read):

@@ -67,7 +67,7 @@ class _Handler(BaseHTTPRequestHandler):
                     one | {"actions": {"upload": {"href": f"{hub.url}/storage/{one['oid']}"}}} for one in objects
                 ]
             }
-        name, action = re.fullmatch(r"/api/models/([^/]+/[^/]+)/?(\w*).*", path).groups()
+        name, action = re.fullmatch(r"/api/(?:models|datasets)/([^/]+/[^/]+)/?(\w*).*", path).groups()
         if name not in hub.repositories:
             return 404, {"error": "Repository not found"}
         return 200, self._about(name, hub.repositories[name], action, body)
@@ -85,7 +85,7 @@ class _Handler(BaseHTTPRequestHandler):
                 "files": [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in modes.items()]
             }
         if action != "commit":
-            return {"id": name, "private": repository["private"]}
+            return {"id": name, "private": repository["private"], "sha": repository.get("commit", COMMIT)}
         for change in map(json.loads, body.splitlines()):
             kind, value = change["key"], change["value"]
             if kind == "deletedFile":

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from launcher.data.chat.intent import as_meant
+from launcher.data.chat.literals import Literals
 from launcher.data.chat.rendering import Rendering
 from launcher.data.chat.spans import Span, target_spans
 from launcher.data.chat.stops import Stops, find_stops
@@ -19,6 +20,7 @@ from launcher.recipe.schema import DataSection
 
 # How a turn begins in the common families' templates.
 _HEADING = re.compile(r"\s*(<s>|<bos>)?\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_turn>)")
+_ASKS_FOR_A_REPLY = re.compile(r"(\[/INST\]|[>|\uff5c](assistant|model)\W*(end_header_id\W*)?)\s*\Z", re.IGNORECASE)
 
 
 class ChatEncoder:
@@ -28,20 +30,24 @@ class ChatEncoder:
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer, data)
         self._train_on = data.train_on
         self._stops = cache(lambda has_tools: find_stops(self._template, declared_stops, has_tools))
+        self._literals = cache(lambda has_tools: Literals(tokenizer, self._stops(has_tools)))
 
     def encode(self, conversation: Conversation, notes: set[str]) -> Tokens:
         """Tokenize and label a conversation. `notes` gains the kinds of thing that the user should hear of."""
-        stops = self._stops(bool(conversation.tools))
+        stops, literals = self._stops(bool(conversation.tools)), self._literals(bool(conversation.tools))
         conversation = _without_own_stops(as_meant(conversation, notes), stops)
         if self._train_on == "last":
             conversation = replace(conversation, replies=conversation.replies[-1:])
         if _is_rendered(conversation, stops):
             notes.add("rendered")
-            text, spans = self._joined(conversation, stops)
+            text, spans = self._joined(conversation, stops, literals)
         else:
-            if any(_holds_headings(message["content"], stops) for message in conversation.messages):
-                notes.add("headings")
-            rendering = Rendering.of(self._template, conversation, notes)
+            hidden = literals.hidden(conversation)
+            if any(_is_rendered_otherwise(message["content"]) for message in conversation.messages):
+                notes.add("rendered otherwise")
+            elif hidden is not conversation:
+                notes.add("markers")
+            rendering = Rendering.of(self._template, hidden, notes)
             notes.update(rendering.losses())
             conversation, text = rendering.conversation, rendering.text
             spans = list(target_spans(conversation, text, rendering.located, stops, rendering.generation_prompt))
@@ -49,19 +55,19 @@ class ChatEncoder:
         if last and last.missing_stop is not None and last.turn == len(conversation.messages) - 1:
             text = text[: last.end] + self._tokenizer.convert_ids_to_tokens(last.missing_stop)
             spans[-1] = Span(last.turn, last.start, len(text))
-        return self._labelled(text, spans)
+        return self._labelled(text, spans, literals.tokenizer_for(text))
 
-    def _joined(self, conversation: Conversation, stops: Stops) -> tuple[str, list[Span]]:
+    def _joined(self, conversation: Conversation, stops: Stops, literals: Literals) -> tuple[str, list[Span]]:
         """Take a prompt that has been through the template as it is, and put the reply after it."""
         prompt, reply = (message["content"] for message in conversation.messages)
         if stops.has_start_token and not prompt.startswith(self._tokenizer.bos_token):
             prompt = self._tokenizer.bos_token + prompt
-        text = prompt + reply.removesuffix(stops.closing) + stops.closing
+        text = prompt + literals.hidden_text(reply.removesuffix(stops.closing)) + stops.closing
         return text, [Span(1, len(prompt), len(text), stops.after_reply)]
 
-    def _labelled(self, text: str, spans: list[Span]) -> Tokens:
+    def _labelled(self, text: str, spans: list[Span], tokenizer: Any) -> Tokens:
         # The template writes its own start token, and the tokens are those of the whole text, as at inference.
-        ids, offsets = tokenize_in_windows(self._tokenizer, text)
+        ids, offsets = tokenize_in_windows(tokenizer, text)
         if self._train_on == "all":
             return Tokens(ids.tolist(), ids.tolist())
         if offsets is None:
@@ -99,5 +105,6 @@ def _is_rendered(conversation: Conversation, stops: Stops) -> bool:
     return is_plain and bool(re.search(r"<[^<>\s]+>|\[/INST\]", ending)) and first["content"].rstrip().endswith(ending)
 
 
-def _holds_headings(content: str, stops: Stops) -> bool:
-    return bool(_HEADING.match(content)) or any(separator in content for separator in stops.separators)
+def _is_rendered_otherwise(content: str) -> bool:
+    """Say whether a turn is a whole prompt that went through some other template."""
+    return bool(_HEADING.match(content) and _ASKS_FOR_A_REPLY.search(content[-64:]))

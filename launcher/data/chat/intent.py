@@ -8,7 +8,7 @@ from launcher.data.examples import Conversation
 from launcher.data.messages import Message, without_nulls
 
 # Keys with which other trainers' data leaves a turn out, and the truth value that does so.
-_MASKING = {"loss": False, "train": False, "training": False, "step_loss_mask": False, "weight": False, "masked": True}
+_MASKING = dict.fromkeys(("loss", "train", "training", "step_loss_mask", "weight", "label"), False) | {"masked": True}
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 # Where a JSON schema may mean a null.
 _MAY_BE_NULL = ("default", "const", "example")

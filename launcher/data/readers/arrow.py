@@ -5,11 +5,11 @@ import itertools
 import json
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from launcher.data.messages import without_nulls
+from launcher.data.messages import as_json_value, without_nulls
 from launcher.data.readers.record import Record
 from launcher.errors import BadInput, ShardfitError, did_you_mean, first_line
 from launcher.places import cache_folder
@@ -57,18 +57,41 @@ def hub_records(source: Source, limit: int | None) -> Iterator[Record]:
 
 
 def _first_rows(name: str, options: dict[str, Any], limit: int) -> Path:
-    """Stream a data set's first rows into the cache, so that the job needs no network."""
-    file = cache_folder() / "rows" / f"{hashlib.sha256(repr((name, options, limit)).encode()).hexdigest()[:32]}.jsonl"
+    """Stream a data set's first rows into the cache, by its commit. Without a network, give the last that were read."""
+    key = hashlib.sha256(repr((name, options, limit)).encode()).hexdigest()[:32]
+    folder = cache_folder() / "rows" / key
+    commit = _commit_of(name, options["revision"])
+    if commit is None:
+        if not (earlier := sorted(folder.glob("*.jsonl"), key=lambda file: file.stat().st_mtime_ns)):
+            raise BadInput(f"the Hub cannot be reached, and the cache has no rows of {name}. Run `shardfit prepare`.")
+        return earlier[-1]
+    file = folder / f"{commit}.jsonl"
     if not file.exists():
         import datasets
 
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=file.parent, prefix=".") as scratch:
+        rows = datasets.load_dataset(name, **options | {"revision": commit}, streaming=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
             with (draft := Path(scratch) / "rows").open("w", encoding="utf-8") as lines:
-                for row in itertools.islice(datasets.load_dataset(name, **options, streaming=True), limit):
-                    lines.write(json.dumps(row, default=lambda value: None) + "\n")
+                for row in itertools.islice(rows, limit):
+                    lines.write(json.dumps(row, default=as_json_value) + "\n")
             draft.replace(file)
+    with suppress(OSError):  # The cache may be another user's.
+        file.touch()
     return file
+
+
+def _commit_of(name: str, revision: str | None) -> str | None:
+    """Ask the Hub which commit a revision is now. Returns None if it cannot be reached."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+
+    try:
+        return str(HfApi().dataset_info(name, revision=revision, timeout=10, expand=["sha"]).sha)
+    except (HfHubHTTPError, HFValidationError):
+        raise
+    except Exception:  # There was no answer. The class of that error depends on the library's HTTP client.
+        return None
 
 
 def _numbered(rows: Iterable[dict[str, Any]], name: str) -> Iterator[Record]:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from launcher.data.messages import WrittenNumber, is_nan
-from launcher.data.readers.json_layouts import Score, rows_within
-from launcher.data.readers.record import MAX_RECORD_CHARACTERS, Record, check_decoded, open_text
+from launcher.data.readers.json_layouts import rows_within
+from launcher.data.readers.opening import check_decoded, open_text
+from launcher.data.readers.record import MAX_RECORD_CHARACTERS, Record, Score
 from launcher.errors import BadInput
 
 _BLOCK = 2**20
@@ -33,7 +34,7 @@ def json_records(file: Path, score: Score) -> Iterator[Record]:
                 yield values.record()
                 continue
             while not values.skip("]"):
-                yield values.record()
+                yield values.record(may_be_text=True)
                 if not values.skip(",") and values.peek() != "]":
                     raise BadInput(f"{file}, line {values.line} should go on with a comma, or end the array with ].")
 
@@ -65,10 +66,12 @@ class _Values:
         self._at += is_next
         return is_next
 
-    def record(self) -> Record:
+    def record(self, may_be_text: bool = False) -> Record:
+        """Read the next value. In an array, a string stands for an object with that `text`."""
         self.peek()
         value, end = self._decode()
         check_decoded(self._text[self._at : end], self._file, self.line)
+        value = {"text": value} if may_be_text and isinstance(value, str) else value
         record = _checked(Record(value, str(self._file), self.line))
         self._move_to(end)
         return record

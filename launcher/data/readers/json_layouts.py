@@ -1,10 +1,9 @@
 """The examples in a JSON file that is one object: a table as pandas or datasets writes it, or a list under one key."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
-Score = Callable[[list[str]], float]
+from launcher.data.readers.record import Score
 
 
 def rows_within(whole: dict[str, Any], score: Score) -> list[Any] | None:

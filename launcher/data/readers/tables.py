@@ -4,12 +4,13 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from launcher.data.readers.record import MAX_RECORD_CHARACTERS, Record, check_decoded, kind_of, open_text
+from launcher.data.readers.opening import check_decoded, open_text, suffix_of
+from launcher.data.readers.record import MAX_RECORD_CHARACTERS, Note, Record, Score
 from launcher.errors import BadInput
 
 _DELIMITERS = ",;\t|"
@@ -17,14 +18,17 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _LINES_FOR_THE_HEADER = 30
 
+# The number of the line on which a row starts, and its cells.
+Row = tuple[int, list[str]]
 
-def table_records(file: Path, score: Callable[[list[str]], float], note: Callable[[str], None]) -> Iterator[Record]:
-    """Read a table's rows. `score` says how much some names mean, which tells the header from a title above it."""
+
+def table_rows(file: Path, score: Score, note: Note) -> Iterator[Row]:
+    """Read the rows that are not blank, from the header on. `score` tells the header from a title above it."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     with open_text(file) as stream:
         lines = (check_decoded(line, file, number).lstrip("\ufeff") for number, line in enumerate(stream, 1))
         head = list(itertools.islice(lines, _LINES_FOR_THE_HEADER))
-        above, delimiter = _find_header(head, f"\t{_DELIMITERS}" if kind_of(file) == ".tsv" else _DELIMITERS, score)
+        above, delimiter = _find_header(head, f"\t{_DELIMITERS}" if suffix_of(file) == ".tsv" else _DELIMITERS, score)
         if any(line.strip(f'{delimiter}" \n') and not re.match(r'"?sep=', line) for line in head[:above]):
             note(f"{file}: the header is on line {above + 1}, and what is above it is not read.")
         # If the header has a space after each delimiter, so have the rows, and it is no part of their cells.
@@ -32,22 +36,49 @@ def table_records(file: Path, score: Callable[[list[str]], float], note: Callabl
         is_bare = delimiter == "\t" and _has_no_quoting(file, above)
         if is_bare:
             note(f"{file} has quotation marks that enclose no cell, so each line is read as one row, with its marks.")
-        rows = _rows(itertools.chain(head[above:], lines), delimiter, is_spaced, is_bare, file, above)
-        header = _header(next(rows, (0, []))[1], file)
-        for line, cells in rows:
-            if [cell.strip() for cell in cells[: len(header)]] == header:
-                note(f"{file}, line {line} repeats the header, and is not read.")
-                continue
-            named = {name: cell for name, cell in zip(header, cells, strict=False) if name}
-            if len(named) < sum(map(bool, header)) or any(cell.strip() for cell in cells[len(header) :]):
-                raise BadInput(
-                    f"{file}, line {line} has {len(cells)} cells, and the header has {len(header)}. Put a cell in "
-                    f"double quotes if it holds {delimiter!r} or a line break."
-                )
-            yield Record(named, str(file), line)
+        yield from _rows(itertools.chain(head[above:], lines), delimiter, is_spaced, is_bare, file, above)
 
 
-def _find_header(head: list[str], delimiters: str, score: Callable[[list[str]], float]) -> tuple[int, str]:
+def table_records(file: Path, rows: Iterable[Row], note: Note, has_lines: bool) -> Iterator[Record]:
+    """Name each row's cells by the first row's. A workbook has no lines, and its cells need no quotes."""
+    rows, unit = iter(rows), "line" if has_lines else "row"
+    header = _header(next(rows, (0, []))[1], file)
+    for line, cells in rows:
+        if [cell.strip() for cell in cells[: len(header)]] == header:
+            note(f"{file}, {unit} {line} repeats the header, and is not read.")
+            continue
+        named = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        has_more_cells = any(cell.strip() for cell in cells[len(header) :])
+        if has_more_cells and not has_lines:
+            note(f"{file}, row {line} has a cell under no heading, which is not read.")
+        elif has_more_cells or len(named) < sum(map(bool, header)):
+            raise BadInput(
+                f"{file}, line {line} has {len(cells)} cells, and the header has {len(header)}. Put a cell in "
+                "double quotes if it holds the delimiter or a line break."
+            )
+        yield Record(named, str(file), line, has_lines)
+
+
+def header_among(rows: list[list[str]], score: Score) -> int:
+    """Find the header's index among a sheet's rows: by known names, or else as the first of the fullest rows."""
+    head = [[cell.strip() for cell in cells] for cells in rows[:_LINES_FOR_THE_HEADER]]
+    scores = list(map(score, head))
+    if any(scores):
+        return _header_above(head, scores.index(max(scores)), score)
+    widths = [sum(map(bool, cells)) for cells in head]
+    usual = Counter(widths).most_common(1)[0][0] if widths else 0
+    return next((index for index, width in enumerate(widths) if width >= usual), 0)
+
+
+def _header_above(rows: list[list[str]], best: int, score: Score) -> int:
+    """Check the row with the best score. One known word may be a value, such as `text`, below a header of others."""
+    cells = rows[best]
+    is_lone = len(cells) > 1 and sum(score([cell]) > 0 for cell in cells) == 1
+    full = (index for index in range(best) if len(rows[index]) == len(cells) and all(rows[index]))
+    return next(full, best) if is_lone else best
+
+
+def _find_header(head: list[str], delimiters: str, score: Score) -> tuple[int, str]:
     """Find the header's index and the delimiter, by the first line with the best score."""
     split = {delimiter: [_cells(line, delimiter) for line in head] for delimiter in (_NO_DELIMITER, *delimiters)}
     scored = [
@@ -58,11 +89,7 @@ def _find_header(head: list[str], delimiters: str, score: Callable[[list[str]], 
     ]
     known, index, delimiter = max(scored, key=lambda one: one[0], default=(1, 0, ","))
     if known:
-        lines = split[delimiter]
-        # One known word among several may be a value, such as a kind that is `text`, below a header of other names.
-        is_lone = bool(head) and len(lines[index]) > 1 and sum(score([cell]) > 0 for cell in lines[index]) == 1
-        full = (at for at in range(index) if len(lines[at]) == len(lines[index]) and all(lines[at]))
-        return next(full, index) if is_lone else index, delimiter
+        return _header_above(split[delimiter], index, score) if head else 0, delimiter
     # With none, it is the first full line of the width that most lines have. Its names can then be shown.
     widths = Counter(
         (delimiter, len(cells)) for delimiter in delimiters for cells in split[delimiter] if len(cells) > 1
@@ -108,7 +135,7 @@ def _header(cells: list[str], file: Path) -> list[str]:
 
 def _rows(
     lines: Iterable[str], delimiter: str, is_spaced: bool, is_bare: bool, file: Path, above: int
-) -> Iterator[tuple[int, list[str]]]:
+) -> Iterator[Row]:
     """Yield the rows that are not blank, each with the line that it starts on."""
     quoting: Any = csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced, quoting=quoting)

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher.data.readers.record import Record, check_decoded, open_text
+from launcher.data.readers.opening import check_decoded, open_text
+from launcher.data.readers.record import Record
 from launcher.errors import BadInput
 
 PART_CHARACTERS = 2**19
@@ -22,8 +23,6 @@ def is_text(file: Path) -> bool:
 def text_records(file: Path) -> Iterator[Record]:
     with open_text(file) as stream:
         text, line, begins = stream.read(PART_CHARACTERS), 1, True
-        if "\0" in text[:4096]:
-            raise BadInput(f"{file} is not text. The formats are JSON Lines, JSON, CSV, TSV, Parquet and plain text.")
         while text:
             following = stream.read(PART_CHARACTERS)
             cut = _cut(text) if following else len(text)

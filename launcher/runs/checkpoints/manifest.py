@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from launcher.errors import BadInput, first_line
 from launcher.plans import Choice, Precision
-from launcher.runs.upgrade import upgraded_manifest
+from launcher.runs.upgrade import upgraded_manifest, with_added_keys
 
 FORMAT_VERSION = 2
 NAME = "checkpoint.json"
@@ -73,12 +73,13 @@ def read_manifest(folder: Path) -> Manifest:
             raise BadInput(
                 f"{file} has version {content['version']}; this shardfit reads up to {FORMAT_VERSION}. Upgrade it."
             )
-        return Manifest.model_validate(upgraded_manifest(content, folder) if content["version"] == 1 else content)
+        upgraded = upgraded_manifest(content, folder) if content["version"] == 1 else with_added_keys(content)
+        return Manifest.model_validate(upgraded)
     except FileNotFoundError:
         raise Damaged(f"{NAME} is missing") from None
     except OSError as error:
         raise BadInput(f"cannot read {file}: {error.strerror}.") from None
     except ValidationError as error:
         raise Damaged(f"{NAME} has no valid {'.'.join(map(str, error.errors()[0]['loc']))}") from None
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Damaged(f"{NAME} cannot be read ({first_line(error)})") from None

@@ -1,0 +1,44 @@
+"""Anthropic's form of a tool trace, in which calls, results and reasoning are blocks of a turn's content."""
+
+from typing import Any
+
+_BLOCK_TYPES = ("tool_use", "tool_result", "thinking", "redacted_thinking")
+
+
+def as_openai_turns(turn: Any, earlier: list[dict[str, Any]]) -> list[Any]:
+    """Rewrite a turn that has such blocks. Each result becomes a tool's turn, named for its call among `earlier`."""
+    content = turn.get("content") if isinstance(turn, dict) else None
+    if not isinstance(content, list) or not any(_type_of(block) in _BLOCK_TYPES for block in content):
+        return [turn]
+    blocks = {kind: [block for block in content if _type_of(block) == kind] for kind in _BLOCK_TYPES}
+    rest = turn | {"content": [block for block in content if _type_of(block) not in _BLOCK_TYPES]}
+    if blocks["thinking"]:
+        rest["reasoning_content"] = "\n\n".join(str(block.get("thinking") or "") for block in blocks["thinking"])
+    if blocks["tool_use"]:
+        rest["tool_calls"] = [
+            {"id": block.get("id"), "name": block.get("name"), "arguments": block.get("input")}
+            for block in blocks["tool_use"]
+        ]
+    results = [_result(block, earlier) for block in blocks["tool_result"]]
+    return results if results and not rest["content"] else [*results, rest]
+
+
+def as_openai_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Describe a tool as chat templates expect it, whether it is wrapped, bare, or has an `input_schema`."""
+    if "function" in tool:
+        return tool
+    if "input_schema" in tool:
+        described = {key: tool[key] for key in ("name", "description") if key in tool}
+        tool = described | {"parameters": tool["input_schema"]}
+    return {"type": "function", "function": tool}
+
+
+def _type_of(block: Any) -> Any:
+    return block.get("type") if isinstance(block, dict) else None
+
+
+def _result(block: dict[str, Any], earlier: list[dict[str, Any]]) -> dict[str, Any]:
+    call_id = block.get("tool_use_id")
+    calls = (call for message in reversed(earlier) for call in message.get("tool_calls", ()))
+    name = next((call["function"]["name"] for call in calls if call.get("id") == call_id), None)
+    return {"role": "tool", "content": block.get("content") or "", "tool_call_id": call_id, "name": name}

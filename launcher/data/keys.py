@@ -1,0 +1,50 @@
+"""Hashes of an example's prompt and of all of it, by which held-out data is kept apart. No tokenizer changes them."""
+
+import hashlib
+from array import array
+
+from launcher.data.examples import NO_TARGET, Conversation, Example, Pair, Text, Tokens
+
+# A conversation's prompt goes on to a later turn while the user has said less than this, as in "Hello!".
+_LONGEST_GREETING = 24
+
+
+def example_keys(example: Example) -> tuple[int, int]:
+    """Hash the prompt, and the whole example. A pair counts as its prompt, since its replies come again in others."""
+    if isinstance(example, Pair):
+        prompt = example_keys(example.chosen)[0]
+        return prompt, prompt
+    if isinstance(example, Text):
+        whole = _hash(example.text.strip().encode())
+        return whole, whole
+    return _conversation_keys(example) if isinstance(example, Conversation) else _token_keys(example)
+
+
+def _conversation_keys(conversation: Conversation) -> tuple[int, int]:
+    turns, prompt, asked, is_prompt_over = [], [], 0, False
+    for index, message in enumerate(conversation.messages):
+        turn = f"{message['role']}\0{message['content'].strip()}"
+        if "tool_calls" in message:
+            turn += str([call["function"] for call in message["tool_calls"]])
+        turns.append(turn)
+        if index in conversation.replies:
+            is_prompt_over = asked >= _LONGEST_GREETING
+        elif not is_prompt_over:
+            prompt.append(turn)
+            asked += len(message["content"]) if message["role"] == "user" else 0
+    return _hash(_encoded(prompt).lower()), _hash(_encoded(turns))
+
+
+def _token_keys(tokens: Tokens) -> tuple[int, int]:
+    ids = array("i", tokens.input_ids)
+    first_target = next((index for index, label in enumerate(tokens.labels or ()) if label != NO_TARGET), 0)
+    whole = _hash(ids.tobytes())
+    return _hash(ids[:first_target].tobytes()) if first_target > 1 else whole, whole
+
+
+def _encoded(turns: list[str]) -> bytes:
+    return "\0".join(turns).encode(errors="surrogatepass")
+
+
+def _hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")

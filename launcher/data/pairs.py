@@ -1,0 +1,147 @@
+"""The layouts in which people keep a preference pair, brought to one: a prompt, and each side's reply.
+
+Turns stay as the file has them, and are parsed only to be compared. A wrong pair raises ValueError.
+"""
+
+import itertools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.data.messages import are_turns, as_text, opens_with_a_question, parse_messages, reply_turns, structured
+from launcher.data.transcripts import is_transcript, joined_transcript, transcript_turns
+
+SIDES = ("chosen", "rejected")
+_REQUEST_AS_TEXT = re.compile(r"""\s*\{\s*["']messages["']\s*:\s*\[""")
+
+Turns = list[Any]
+
+
+@dataclass(frozen=True)
+class SplitPair:
+    """`shared` has the prompt and what goes with it, by part. `columns` names each part for an error."""
+
+    shared: dict[str, Any]
+    replies: list[Any]
+    columns: dict[str, str]
+
+
+def split_pair(values: dict[str, Any], columns: dict[str, str]) -> SplitPair:
+    shared, columns = _prompt_parts(values, columns)
+    prompt, replies = shared.get("prompt"), [values[side] for side in SIDES]
+    if is_transcript(prompt) and all(isinstance(reply, str) for reply in replies):
+        replies = [reply if is_transcript(reply) else joined_transcript(str(prompt), reply) for reply in replies]
+        replies, prompt = [transcript_turns(reply) for reply in replies], None
+    elif is_transcript(prompt):
+        prompt = transcript_turns(str(prompt), is_prompt=True)
+    replies = [reply_turns(reply, columns[side]) for side, reply in zip(SIDES, replies, strict=True)]
+    if prompt is None:
+        replies = [transcript_turns(reply) if _begins_a_transcript(reply) else reply for reply in replies]
+    else:
+        replies = [transcript_turns(reply) if is_transcript(reply) else reply for reply in replies]
+    if any(map(_is_whole_conversation, replies)) or prompt is None:
+        opening, replies = _shared_opening(replies, columns)
+        for part, given in (("context", shared.pop("context", None)), ("prompt", prompt)):
+            opening = _with_unrepeated(given, opening, columns.get(part, part))
+        return SplitPair(shared | {"prompt": opening}, replies, columns | {"prompt": columns["chosen"]})
+    if are_turns(prompt):
+        prompt = _without_a_reply(structured(prompt, columns["prompt"]), replies, columns)
+    return SplitPair(shared | {"prompt": prompt}, replies, columns)
+
+
+def _prompt_parts(values: dict[str, Any], columns: dict[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
+    shared = {part: value for part, value in values.items() if part not in SIDES}
+    if "context" in shared and "prompt" not in shared:
+        shared["prompt"], columns = shared.pop("context"), columns | {"prompt": columns["context"]}
+    if isinstance(request := shared.get("prompt"), str) and _REQUEST_AS_TEXT.match(request):
+        request = structured(request, columns["prompt"])
+    if isinstance(request, dict) and "messages" in request:  # OpenAI's form.
+        shared["prompt"] = request["messages"]
+        shared |= {"tools": request["tools"]} if request.get("tools") else {}
+        columns = columns | {"tools": f"{columns['prompt']}.tools"}
+    return shared, columns
+
+
+def _begins_a_transcript(value: Any) -> bool:
+    return isinstance(value, str) and value.lstrip().startswith("Human:")
+
+
+def _is_whole_conversation(side: Any) -> bool:
+    return isinstance(side, list) and opens_with_a_question(side)
+
+
+def _as_turns(value: Any, role: str, field: str) -> Turns:
+    return structured(value, field) if are_turns(value) else [{"role": role, "content": as_text(value, field)}]
+
+
+def _gist(turn: Any, field: str) -> tuple[str, str, str]:
+    """Reduce a turn to what makes it the same as another, whatever its form."""
+    messages = parse_messages([turn], field)
+    calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
+    return messages[0]["role"], "".join(message["content"].strip() for message in messages), str(calls)
+
+
+def _shared_opening(sides: list[Any], columns: dict[str, str]) -> tuple[Turns, list[Any]]:
+    """Split the turns that both sides begin with from their replies. One side may be just a reply to the other's."""
+    whole = [side for side in sides if _is_whole_conversation(side)]
+    if len(whole) == 1:
+        if len(whole[0]) < 2 or opens_with_a_question(whole[0][-1:]):
+            raise ValueError(f"{columns[SIDES[sides.index(whole[0])]]} should end with the assistant's reply")
+        return whole[0][:-1], [side[-1:] if side is whole[0] else side for side in sides]
+    if not all(isinstance(side, list) for side in sides):
+        raise ValueError("it has no prompt. Name its column with data.columns.prompt, or give whole conversations")
+    chosen, rejected = sides
+
+    def is_same(turns: tuple[Any, Any]) -> bool:
+        return turns[0] == turns[1] or _gist(turns[0], columns["chosen"]) == _gist(turns[1], columns["rejected"])
+
+    count = len(list(itertools.takewhile(is_same, zip(chosen[:-1], rejected[:-1], strict=False))))
+    if not count:
+        raise ValueError(f"{columns['chosen']} and {columns['rejected']} should begin with the same prompt")
+    return chosen[:count], [chosen[count:], rejected[count:]]
+
+
+def _with_unrepeated(prompt: Any, opening: Turns, field: str) -> Turns:
+    """Put before the sides' opening turns those of the prompt that they do not repeat."""
+    if prompt is None or prompt in ("", []):
+        return opening
+    said = [_gist(turn, field) for turn in opening]
+    if not are_turns(prompt):
+        # As text it may be one of the turns, a part of one, or all of them written out.
+        text, questions = as_text(prompt, field).strip(), [words for role, words, _ in said if role == "user"]
+        if any(text in words for _, words, _ in said) or (questions and all(words in text for words in questions)):
+            return opening
+    turns = _as_turns(prompt, "user", field)
+    gists = [_gist(turn, field) for turn in turns]
+    # The prompt may go on to one side's reply, as `messages` does in many data sets.
+    if gists[: len(said)] == said or set(gists) <= set(said):
+        return opening
+    has_system_turn = said[0][0] == "system"
+    if has_system_turn and gists[0] == said[0]:
+        turns, gists = turns[1:], gists[1:]
+    system, opening, said = opening[:has_system_turn], opening[has_system_turn:], said[has_system_turn:]
+    start = next(index for index in range(len(gists) + 1) if _overlap(gists[index:], said))
+    return [*system, *turns[:start], *opening]
+
+
+def _overlap(first: list[Any], second: list[Any]) -> bool:
+    """Say whether one list begins the other."""
+    return all(one == other for one, other in zip(first, second, strict=False))
+
+
+def _without_a_reply(prompt: Any, replies: list[Any], columns: dict[str, str]) -> Any:
+    """Take a side's reply off the end of the prompt, where that is the whole conversation."""
+    field = columns["prompt"]
+    if not isinstance(prompt, list) or not prompt or opens_with_a_question(prompt[-1:]):
+        return prompt
+    for side, reply in zip(SIDES, replies, strict=True):
+        turns = _as_turns(reply, "assistant", columns[side])
+        ending = [_gist(turn, field) for turn in prompt[-len(turns) :]]
+        if len(turns) < len(prompt) and ending == [_gist(turn, columns[side]) for turn in turns]:
+            return prompt[: -len(turns)]
+    if not _gist(prompt[-1], field)[1] and len(prompt) > 1:  # An empty turn that stands for the reply.
+        return prompt[:-1]
+    raise ValueError(
+        f"{field} ends with a reply that is neither {columns['chosen']} nor {columns['rejected']}, so it is not clear "
+        "what those answer. End it with the user's turn"
+    )

@@ -1,0 +1,97 @@
+"""Choosing what to read among a folder's or a glob's files. If some hold examples, the others are left out."""
+
+import re
+import shlex
+from pathlib import Path
+
+from launcher.data.readers.formats import Format, format_of, is_one_json_object
+from launcher.data.readers.opening import suffix_of
+from launcher.data.readers.record import Note, Score
+from launcher.data.readers.text_files import is_text
+from launcher.errors import BadInput
+from launcher.recipe.schema import Source
+from launcher.units import counted
+
+_SPLITS = {"train": "train", "test": "test"}
+_SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation")
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|citation)\b.*|dataset_infos?\.json|desktop\.ini|thumbs\.db|~\$.*", re.IGNORECASE
+)
+# A file with one of these is plain text, or else data. Aligned cells under any other suffix are source code.
+_DATA_SUFFIXES = ("", ".txt", ".dat", ".data", ".tab", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_TEXT = Format("text")
+
+
+def choose_files(files: list[Path], source: Source, score: Score, note: Note) -> dict[Path, Format]:
+    """Give the files to read, in order, each with its format."""
+    formats = {file: _format_in_a_folder(file, score) for file in files}
+    about = {file for file in files if _ABOUT_THE_DATA.fullmatch(file.name)}
+    with_rows = [file for file in files if file not in about and _holds_rows(file, formats[file], source, score)]
+    others = [file for file in files if file not in about and file not in with_rows] if with_rows else files
+    texts = [file for file in others if formats[file].kind not in ("binary", "workbook", "parquet")]
+    if not with_rows:
+        return _as_texts(files, texts, formats, note)
+    if texts and not any(formats[file].has_known_columns or not formats[file].is_unclear for file in with_rows):
+        raise BadInput(_rows_or_text(source, with_rows[0], texts[0]))
+    held_out = _of_other_splits(with_rows, source)
+    if held_out:
+        note(_left_out(held_out, f"not being of data.split={source.split}"))
+    if beside := [file for file in files if file not in with_rows]:
+        note(_left_out(beside, "being no file of examples"))
+    return {file: formats[file] for file in with_rows if file not in held_out}
+
+
+def _format_in_a_folder(file: Path, score: Score) -> Format:
+    suffix = suffix_of(file)
+    try:
+        found = format_of(file, score)
+    except BadInput:  # It is damaged, which matters only if it may be data.
+        if suffix in _DATA_SUFFIXES[1:]:
+            raise
+        return Format("binary")
+    if found.kind == "pointer":
+        return found if suffix in (*_DATA_SUFFIXES, ".md", ".xlsx") else Format("binary")
+    return _TEXT if found.is_unclear and suffix not in _DATA_SUFFIXES else found
+
+
+def _holds_rows(file: Path, found: Format, source: Source, score: Score) -> bool:
+    if found.kind == "pointer":  # Reading it says what is wrong.
+        return suffix_of(file) not in ("", ".txt", ".md")
+    if source.format == "text":
+        return found.has_known_columns and suffix_of(file) != ".txt"
+    if found.kind == "json" and not found.has_known_columns and suffix_of(file) not in (".jsonl", ".ndjson"):
+        return not is_one_json_object(file, score)
+    return found.has_rows
+
+
+def _as_texts(files: list[Path], texts: list[Path], formats: dict[Path, Format], note: Note) -> dict[Path, Format]:
+    chosen = {file: formats[file] if formats[file].kind == "pointer" else _TEXT for file in texts if is_text(file)}
+    if left_out := [file for file in files if file not in chosen]:
+        note(_left_out(left_out, "being empty or binary"))
+    return chosen
+
+
+def _rows_or_text(source: Source, with_rows: Path, text: Path) -> str:
+    return (
+        f"in {source.path}, {with_rows.name} looks like rows whose columns are not known, and {text.name} like plain "
+        f"text. To read every file as plain text, add data.format=text. To read the rows, name their columns, as in "
+        f"{shlex.quote('data.columns.prompt=<column>')}."
+    )
+
+
+def _of_other_splits(files: list[Path], source: Source) -> list[Path]:
+    """Find a folder's files of other splits than the wanted one, as test.csv. A glob's files are all wanted."""
+    wanted = split_named(str(source.split))
+    if not Path(source.path).is_dir() or wanted is None:
+        return []
+    others = [file for file in files if split_named(str(file.relative_to(source.path))) not in (wanted, None)]
+    return others if len(others) < len(files) else []  # A folder of nothing else is named for those.
+
+
+def split_named(name: str) -> str | None:
+    return next((_SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLITS), None)
+
+
+def _left_out(files: list[Path], reason: str) -> str:
+    names = ", ".join(map(str, files[:3])) + (", ..." if len(files) > 3 else "")
+    return f"{counted(len(files), 'file')} left out as {reason}: {names}."

@@ -1,0 +1,78 @@
+"""Listing the files that a folder or a glob names."""
+
+import glob
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from launcher.errors import BadInput, did_you_mean
+from launcher.places import RUN_FILES, cache_folder
+from launcher.result_record import ResultRecord
+
+_LEVELS_IN_A_RUN = 5
+# These lie in a run folder or beside it.
+_LOG_OR_REPORT = re.compile(r"slurm-[\d_]+\.(log|out)|mlflow\.db(-\w+)?")
+
+
+def files_named_by(path: Path) -> list[Path]:
+    """List a folder's files or a glob's in name order, less those that shardfit wrote itself."""
+    files = list(_files_under(path)) if path.is_dir() else [file for file in glob_matches(path) if file.is_file()]
+    if not files and not path.is_dir():
+        beside = [other.name for other in itertools.islice(path.parent.glob("*"), 1000)]
+        hint = did_you_mean(path.name, beside)
+        raise BadInput(f"there is no data at {path}. {hint if hint.endswith('?') else 'Name a file or a folder.'}")
+    is_run, is_result = cache(_is_run), cache(lambda folder: (folder / ResultRecord.FILE).is_file())
+    own_cache = cache_folder()
+
+    def is_ours(file: Path) -> bool:
+        if _LOG_OR_REPORT.fullmatch(file.name) or (file.name == "report.html" and _is_report(file)):
+            return True
+        if file.is_relative_to(own_cache) and not path.is_relative_to(own_cache):
+            return True
+        entries = [file, *file.parents][:_LEVELS_IN_A_RUN]
+        return any(
+            (RUN_FILES.fullmatch(entry.name) and is_run(entry.parent))
+            or (not path.is_relative_to(entry.parent) and is_result(entry.parent))
+            for entry in entries
+        )
+
+    return [file for file in files if not is_ours(file)]
+
+
+def glob_matches(pattern: Path) -> list[Path]:
+    """Match a glob. The folders in it that exist are taken as written, since their names may have brackets."""
+    root = next(folder for folder in pattern.parents if _is_folder(folder))
+    names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+    return [root / name for name in sorted(names)]
+
+
+def _is_folder(path: Path) -> bool:
+    with suppress(OSError):
+        return path.is_dir()
+    return False
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    for entry in sorted(folder.iterdir()):
+        if entry.name.startswith(".") or entry.name == "__pycache__":
+            continue
+        if entry.is_dir() and not folder.resolve().is_relative_to(entry.resolve()):
+            yield from _files_under(entry)
+        elif entry.is_file():
+            yield entry
+
+
+def _is_run(folder: Path) -> bool:
+    with suppress(OSError, ValueError, AttributeError), (folder / "run.json").open("rb") as file:
+        return json.loads(file.read(2**22)).keys() >= {"version", "settings", "finished"}
+    return False
+
+
+def _is_report(file: Path) -> bool:
+    from launcher.reporting.report import is_report
+
+    return is_report(file)

@@ -1,0 +1,75 @@
+"""Opening a file that may be compressed, as bytes or as text."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import BinaryIO, TextIO
+
+from xopen import xopen
+
+from launcher.decoding import text_encoding
+from launcher.errors import BadInput, first_line
+
+_COMPRESSED_SUFFIXES = (".gz", ".zst", ".bz2", ".xz")
+# The encoding is judged by this much of a file.
+_SAMPLE_BYTES = 2**24
+
+
+def suffix_of(file: Path) -> str:
+    """Give a file's suffix in lower case, under any such as .gz."""
+    name = Path(file.name.lower())
+    return name.with_suffix("").suffix if name.suffix in _COMPRESSED_SUFFIXES else name.suffix
+
+
+@contextmanager
+def open_bytes(file: Path) -> Iterator[BinaryIO]:
+    with file.open("rb") as raw:
+        try:
+            with xopen(raw, "rb", threads=0) as stream:
+                yield stream
+        except Exception as error:
+            # Each codec has its own class of error, which is named for it or defined in its module.
+            origin = f"{type(error).__module__} {type(error).__name__}".lower()
+            is_of_bz2 = type(error) is OSError and error.errno is None
+            if is_of_bz2 or any(word in origin for word in ("eoferror", "zlib", "isal", "gzip", "lzma", "zstd")):
+                raise BadInput(
+                    f"{file} is not a whole compressed file ({first_line(error)}). Fetch it again."
+                ) from None
+            raise
+
+
+def first_bytes(file: Path, count: int) -> bytes:
+    with open_bytes(file) as stream:
+        return stream.read(count)
+
+
+def encoding_of(file: Path) -> str:
+    status = file.stat()
+    return _encoding_of(file, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=16)
+def _encoding_of(file: Path, size: int, changed: int) -> str:
+    return text_encoding(first_bytes(file, _SAMPLE_BYTES))
+
+
+@contextmanager
+def open_text(file: Path) -> Iterator[TextIO]:
+    """Open a file with every line end read as a newline. Bytes that do not decode are left for `check_decoded`."""
+    encoding = encoding_of(file)
+    with open_bytes(file) as stream:
+        try:
+            yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+        except UnicodeError:
+            raise BadInput(f"{file} is not valid {encoding} text. Save it as UTF-8.") from None
+
+
+def check_decoded(text: str, file: Path, first_line: int) -> str:
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        line = first_line + text.count("\n", 0, error.start)
+        raise BadInput(f"{file}, line {line} is not UTF-8. Save the file as UTF-8 (in Excel, `CSV UTF-8`).") from None
+    return text

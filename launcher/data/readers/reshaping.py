@@ -1,0 +1,99 @@
+"""What a source's settings do to each row: `data.drop_rows`, `data.ignore_columns`, and templates in `data.columns`."""
+
+import difflib
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+from launcher.data.columns import TEMPLATE_NAME, plain_name, template_names
+from launcher.data.messages import as_text
+from launcher.data.readers.record import Record
+from launcher.errors import BadInput
+from launcher.recipe.schema import Source
+
+
+def plain_value(value: Any) -> str:
+    """Write a value so that true equals "TRUE", and 1 equals "1.0", as the same cell is spelt in several formats."""
+    return re.sub(r"^(-?\d+)\.0*$", r"\1", str(value).strip().casefold())
+
+
+class Reshaper:
+    """Applies one source's settings to its rows in turn, and counts those that it drops."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._ignored = set(map(plain_name, source.ignore_columns))
+        self._unwanted = {plain_name(name): values for name, values in source.drop_rows.items()}
+        self._templates = [written for written in source.columns.values() if TEMPLATE_NAME.search(written)]
+        self._mapped = set(map(plain_name, source.columns.values()))
+        self._has_filled_a_template = False
+        self.columns_seen: dict[str, str] = {}
+        self.dropped = 0
+
+    def apply(self, record: Record) -> Record | None:
+        """Return the row as it is to be read, or None if it is dropped."""
+        if not (self._ignored or self._unwanted or self._templates):
+            return record
+        columns = {plain_name(name): name for name in record.fields}
+        self.columns_seen |= columns
+        if any(self._is_unwanted(record, columns, name) for name in self._unwanted.keys() & columns.keys()):
+            self.dropped += 1
+            return None
+        filled, used = {}, set()
+        for template in self._templates:
+            names = columns.keys() & set(map(plain_name, template_names(template)))
+            if names and template not in record.fields:
+                filled[template] = self._filled(template, record, columns)
+                used |= names
+                self._has_filled_a_template = True
+        # A column that a template took must not also be found as some other part, such as the context.
+        left_out = self._ignored | (used - self._mapped)
+        kept = {name: value for name, value in record.fields.items() if plain_name(name) not in left_out}
+        return replace(record, fields=kept | filled)
+
+    def check_templates(self) -> None:
+        """After the last row, refuse a template's name that no row had. One row may just lack a value."""
+        for template in self._templates if self._has_filled_a_template else []:
+            for name in template_names(template):
+                if plain_name(name) not in self.columns_seen:
+                    near = difflib.get_close_matches(name, self.columns_seen.values(), 1)
+                    hint = f"Did you mean {near[0]!r}?" if near else f"For the text itself, write {{{{{name}}}}}."
+                    raise BadInput(f"data.columns names {{{name}}}, and {self._source.path} has no such column. {hint}")
+
+    def _is_unwanted(self, record: Record, columns: dict[str, str], name: str) -> bool:
+        value = plain_value(record.fields[columns[name]])
+        for unwanted in self._unwanted[name]:
+            other = TEMPLATE_NAME.fullmatch(unwanted)
+            if other and other["name"] and plain_name(other["name"]) in columns:
+                unwanted = record.fields[columns[plain_name(other["name"])]]
+            if value == plain_value(unwanted):
+                return True
+        return False
+
+    def _filled(self, template: str, record: Record, columns: dict[str, str]) -> str:
+        """Put the row's values in place of their names. If they are all empty, so is the result."""
+        values = []
+
+        def substitute(match: re.Match[str]) -> str:
+            if match["escaped"]:
+                return match["escaped"]
+            column = columns.get(plain_name(match["name"]))
+            if column is None and not template_names(match[0]):
+                return match[0]
+            values.append(_text(record.fields[column] if column else None, column))
+            return values[-1]
+
+        try:
+            text = TEMPLATE_NAME.sub(substitute, template)
+        except ValueError as error:
+            raise BadInput(f"{record.place}: {error}.") from None
+        return text if any(value.strip() for value in values) else ""
+
+
+def _text(value: Any, column: str | None) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, list | dict | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return as_text(value, str(column)) if isinstance(value, str | int | float) else str(value)

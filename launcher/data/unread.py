@@ -1,0 +1,246 @@
+"""Columns that no part of an example takes. Most are harmless, but some change what their row means.
+
+Those are a verdict on the reply, a tie between a pair's replies, a class beside a text, and media. Each is told by its
+values. Its name is asked only where the same values could be harmless, as 0 and 1 are in a column of ids.
+"""
+
+import re
+import shlex
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from launcher.data.columns import PAIR_SHAPES, plain_name
+from launcher.data.messages import MEDIA_NAME
+from launcher.data.readers.record import Record
+from launcher.data.readers.reshaping import plain_value
+from launcher.recipe.schema import Source
+
+_MOST_COLUMNS, _MOST_VALUES, _LONGEST_VALUE = 200, 1000, 60
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_BAD = _words(
+    "bad down thumbs_down thumbsdown thumb_down 👎 dislike disliked downvote downvoted rejected reject incorrect wrong "
+    "unhelpful not_helpful undesirable fail failed poor unsafe harmful"
+)
+# These are bad only beside other verdicts, or under a verdict's name.
+_NO = _words("false no n 0 -1 negative")
+_YES = _words("true yes y 1 +1 positive")
+_GOOD = _words(
+    "good up thumbs_up thumbsup thumb_up 👍 like liked upvote upvoted accepted accept approved chosen correct right "
+    "helpful desirable pass passed ok okay great excellent safe harmless neutral pending unrated none unknown"
+)
+_TIE = re.compile(r"(tie|tied|draw|equal|same|both|neither|no_preference)(_.*)?|both_?(bad|good)")
+_NAMES_A_VERDICT = re.compile(
+    r"label|good|correct|helpful|thumb|feedback|approv|accept|desir|verdict|vote|liked?\b|rating|stars|score|grade"
+    r"|quality|reward|prefer|\bok\b|valid|pass|success|keep"
+)
+_NAMES_A_FAULT = re.compile(
+    r"bad|wrong|incorrect|unhelpful|undesir|reject|flagged|toxic|unsafe|harmful|spam|down|invalid"
+)
+_NAMES_A_TIE = re.compile(r"\b(tie|tied|draw)\b")
+_NAMES_A_CLASS = re.compile(r"label|class|categor|intent|sentiment|emotion|target|\btags?\b|polarity|topic")
+_NAMES_A_NUMBER = re.compile(r"^$|\b(id|idx|index|no|number|row|turns?|fold|count|len|length|n|num|unnamed)\b")
+_NAMES_AN_ORIGIN = re.compile(
+    r"\b(source|src|origin|lang|language|locale|url|uri|title|dump|split|subset|set|dataset|corpus|licen[cs]e|domain"
+    r"|author|date|time|timestamp|year|created|file|filename|path|meta|metadata|score|version|model|tokens|words|page"
+    r"|chapter|book|repo|ext|format|name)\b"
+)
+_MEDIA_VALUE = re.compile(
+    r"data:(image|audio|video)/.*|[^\n]*\.(png|jpe?g|gif|webp|bmp|tiff?|heic|avif|wav|mp3|flac|ogg|m4a|opus|aac|mp4|mov"
+    r"|avi|mkv|webm)([?#]\S*)?['\"]?\]?",
+    re.IGNORECASE,
+)
+_PLACE_OR_BASE64 = re.compile(r"\S*/\S*|[\w+/=]{200,}|\S+\.pdf|\d+")
+_SIDE = re.compile(r"chosen|rejected")
+
+
+@dataclass
+class _Column:
+    """What one column has held. `values` counts them as text, until they are too many or too long for a label."""
+
+    name: str
+    values: Counter[str] | None = field(default_factory=Counter)
+    first_places: dict[str, str] = field(default_factory=dict)
+    place_of_media: str | None = None
+    is_filled: bool = False
+
+    @property
+    def words(self) -> str:
+        return plain_name(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", self.name)).replace("_", " ")
+
+    def add(self, value: Any, record: Record) -> None:
+        self.is_filled = True
+        if self.place_of_media is None and _is_media(value, self.name):
+            self.place_of_media = record.place
+        if self.values is None:
+            return
+        text = plain_value(value) if not isinstance(value, str) or len(value) <= _LONGEST_VALUE else None
+        if text is None or len(text) > _LONGEST_VALUE or len(self.values) > _MOST_VALUES:
+            self.values = None
+        elif text:
+            self.values[text] += 1
+            if text not in self.first_places:
+                self.first_places[text] = record.place
+
+
+class UnreadColumns:
+    """Watches the unread columns of one source's rows of one shape."""
+
+    def __init__(self, source: Source, shape: str, columns: dict[str, str]) -> None:
+        self._source, self._shape, self._parts = source, shape, columns
+        self._columns: dict[str, _Column] = {}
+        self._settled = set(map(plain_name, source.drop_rows))
+        # The two columns of a pair's scores, and the first row in which they are equal.
+        self._equal_scores: tuple[str, str, str] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, column in self._columns.items() if column.is_filled]
+
+    def add(self, record: Record, columns: dict[str, str]) -> None:
+        read = columns.values()
+        for name, value in record.fields.items():
+            if name in read or value is None or (isinstance(value, str | list | dict) and not value):
+                continue
+            if name not in self._columns and len(self._columns) < _MOST_COLUMNS:
+                self._columns[name] = _Column(name)
+            if name in self._columns:
+                self._columns[name].add(value, record)
+            if self._shape in PAIR_SHAPES and "chosen" in name and not self._equal_scores:
+                self._compare_scores(name, record)
+
+    def problem(self) -> str | None:
+        """Describe the first column that changes its rows' meaning, with the overrides that settle it."""
+        if self._equal_scores:
+            chosen, rejected, place = self._equal_scores
+            dropping = _override(f"data.drop_rows.{chosen}", f"{{{rejected}}}")
+            return (
+                f"{place} is a tie: {chosen} equals {rejected}. To leave ties out, add {dropping}. {_or_ignore(chosen)}"
+            )
+        for column in self._columns.values():
+            if plain_name(column.name) not in self._settled and (problem := self._problem_of(column)):
+                return f"{problem} {_or_ignore(column.name)}"
+        return None
+
+    def _compare_scores(self, name: str, record: Record) -> None:
+        other = name.replace("chosen", "rejected")
+        if _NAMES_A_VERDICT.search(_SIDE.sub("", name.lower())) and plain_name(name) not in self._settled:
+            score = plain_value(record.fields[name])
+            if re.fullmatch(r"-?[\d.]+", score) and score == plain_value(record.fields.get(other)):
+                self._equal_scores = name, other, record.place
+
+    def _problem_of(self, column: _Column) -> str | None:
+        is_declared = self._source.format != "auto"
+        if column.place_of_media and not is_declared and "tokens" not in self._shape:
+            return (
+                f"{column.place_of_media} has {column.name}, which holds media, and only text can be trained on: the "
+                "model would learn to write about what it cannot see or hear."
+            )
+        if not column.values:
+            return None
+        if self._shape in PAIR_SHAPES:
+            return _unwanted(column, _ties(column), "marks a pair whose chosen reply is not the better one")
+        if self._shape != "text":
+            return _unwanted(column, _bad_verdicts(column), "marks a reply that should not be learnt")
+        if is_declared or "text" in self._source.columns or not _is_class(column):
+            return None
+        prompt = _override("data.columns.prompt", self._parts["text"])
+        completion = _override("data.columns.completion", column.name)
+        return (
+            f"{next(iter(column.first_places.values()))} has a text with a class in {column.name}, which plain text "
+            f"would leave out. To teach the class, add {prompt} {completion}."
+        )
+
+
+def _is_media(value: Any, name: str) -> bool:
+    if isinstance(value, str):
+        if "." in value[-64:] or value.startswith("data:"):
+            ends = value if len(value) < 512 else value[:32] + value[-256:]
+            if _MEDIA_VALUE.fullmatch(ends.strip()):
+                return True
+        return bool(MEDIA_NAME.fullmatch(name) and _PLACE_OR_BASE64.fullmatch(value[:1000].strip()))
+    if isinstance(value, int | float):
+        return False
+    if isinstance(value, list):
+        return bool(value) and (bool(MEDIA_NAME.fullmatch(name)) or _is_media(value[0], name))
+    if isinstance(value, dict):  # As `datasets` stores a picture or a sound, or as `as_json_value` names one.
+        is_stored = "bytes" in value or "sampling_rate" in value or _is_media_class(str(value.get("python")))
+        return is_stored or bool(MEDIA_NAME.fullmatch(name)) or _is_media(value.get("path") or "", name)
+    return bool(MEDIA_NAME.fullmatch(name)) or _is_media_class(type(value).__name__)
+
+
+def _is_media_class(name: str) -> bool:
+    return bool(re.search("bytes|Image|Audio|Video", name))
+
+
+def _spelling(value: str) -> str:
+    return re.sub(r"[\s()-]+", "_", value).strip("_\ufe0f") if value != "-1" else value
+
+
+def _bad_verdicts(column: _Column) -> list[str]:
+    """List the column's values that call a reply bad."""
+    values = {value: _spelling(value) for value in column.values or ()}
+    spellings, words = set(values.values()), column.words
+    is_named = bool(_NAMES_A_VERDICT.search(words))
+    if spellings & _BAD and (is_named or spellings <= _BAD | _NO | _YES | _GOOD):
+        return [value for value, spelling in values.items() if spelling in _BAD | _NO]
+    if spellings <= _NO | _YES | _GOOD and not _NAMES_A_NUMBER.search(words):
+        if _NAMES_A_FAULT.search(words):
+            return [value for value, spelling in values.items() if spelling in _YES]
+        if "-1" in spellings:  # Then 0 is no vote.
+            return ["-1"]
+        is_sentiment = "negative" in spellings and "sentiment" in words
+        if (is_named or len(spellings) > 1) and not is_sentiment:
+            return [value for value, spelling in values.items() if spelling in _NO]
+    if (
+        is_named
+        and "label" not in words
+        and len(values) > 1
+        and all(re.fullmatch(r"-?\d|10", value) for value in values)
+    ):
+        top = 10 if max(map(int, values)) > 5 else 5
+        return [value for value in values if int(value) < top / 2]  # The lower half of a scale.
+    return []
+
+
+def _ties(column: _Column) -> list[str]:
+    """List the column's values that say that a pair is a tie, or the wrong way round."""
+    values = list(column.values or ())
+    if _NAMES_A_TIE.search(column.words):
+        return [value for value in values if value in _YES]
+    is_verdict = len(values) <= 10
+    reversed_pairs = ["rejected"] if "rejected" in values and set(values) - {"chosen", "rejected"} <= {"tie"} else []
+    return [value for value in values if is_verdict and _TIE.fullmatch(_spelling(value))] + reversed_pairs
+
+
+def _is_class(column: _Column) -> bool:
+    values, words = column.values or Counter[str](), column.words
+    if _NAMES_A_CLASS.search(words):
+        return True
+    is_repeated = 2 <= len(values) <= values.total() / 2
+    return is_repeated and not _NAMES_AN_ORIGIN.search(words) and not _NAMES_A_NUMBER.search(words)
+
+
+def _unwanted(column: _Column, values: list[str], meaning: str) -> str | None:
+    if not values or not column.values:
+        return None
+    count = sum(column.values[value] for value in values)
+    written = values[0] if len(values) == 1 else f"[{','.join(map(repr, values))}]"
+    return (
+        f"{column.first_places[values[0]]} has {column.name}={values[0]}, which looks as if it {meaning} "
+        f"({count:,} of {column.values.total():,} rows). To leave those out, add "
+        f"{_override(f'data.drop_rows.{column.name}', written)}."
+    )
+
+
+def _or_ignore(name: str) -> str:
+    return f"If the rows stand without that column, add {_override('data.ignore_columns', name)}."
+
+
+def _override(key: str, value: str) -> str:
+    return shlex.quote(f"{key}={value}")
