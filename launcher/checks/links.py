@@ -12,6 +12,9 @@ from launcher.errors import Refusal
 from launcher.hardware.devices import Device, Hardware
 from launcher.parallel.collectives import barrier, gather_from_ranks
 
+# Tells the watchdog that a rank which is stuck here is waiting for another.
+WAITS_FOR_OTHER_RANKS = True
+
 LINK_ADVICE = (
     "Try NCCL_P2P_DISABLE=1. If that helps, the cause is often the IOMMU or PCIe ACS setting in the BIOS, or an old "
     "driver; NCCL_DEBUG=INFO shows the route taken."

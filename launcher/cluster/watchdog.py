@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from contextlib import ExitStack, suppress
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, Self
 
 import torch.distributed as dist
@@ -22,12 +22,17 @@ _ANSWER_SECONDS = 3
 # How long a rank has to meet by itself the error that another has reported.
 _LINGERING_SECONDS = 10
 _STACK_DEPTH = 12
-# A rank whose innermost frame lies here is waiting for another. On a GPU the wait shows where a result is next read.
-_WAITING_PLACES = (
-    *("torch/distributed/", "torch/cuda/", "launcher/parallel/context_group.py", "launcher/cluster/"),
-    *("launcher/training/trainer.py", "launcher/checks/links.py", "launcher/engines/local_update.py"),
-    "launcher/optim/clipping.py",
-)
+_WAITING_PACKAGES = ("torch.distributed", "torch.cuda", __package__)
+
+
+def is_waiting(frame: FrameType) -> bool:
+    """Say whether a rank whose innermost frame is this one is waiting for another rank.
+
+    On a GPU a collective returns at once, and the wait shows where its result is next read. Each of our modules in
+    which that happens sets `WAITS_FOR_OTHER_RANKS`.
+    """
+    module = str(frame.f_globals.get("__name__"))
+    return module.startswith(_WAITING_PACKAGES) or frame.f_globals.get("WAITS_FOR_OTHER_RANKS", False)
 
 
 class Watchdog:
@@ -100,11 +105,12 @@ class Watchdog:
             time.sleep(0.05)
 
     def _own_state(self) -> dict[str, Any]:
-        frames = traceback.extract_stack(sys._current_frames()[self._watched])
+        innermost = sys._current_frames()[self._watched]
+        frames = traceback.extract_stack(innermost)
         return {
             "doing": self._activity.doing,
             "beats": self._activity.beats,
-            "is_waiting": any(place in frames[-1].filename for place in _WAITING_PLACES),
+            "is_waiting": is_waiting(innermost),
             "stack": "".join(traceback.format_list(frames[-_STACK_DEPTH:])),
         }
 

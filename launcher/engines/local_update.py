@@ -13,6 +13,9 @@ from launcher.optim.optimizers import make_optimizer, parameter_groups, set_lear
 from launcher.optim.shard import OptimizerShard, Segment
 from launcher.plans import fused_operations
 
+# Tells the watchdog that a rank which is stuck here is waiting for another.
+WAITS_FOR_OTHER_RANKS = True
+
 
 class LocalUpdateEngine(Engine):
     def __init__(self, setup: Setup) -> None:

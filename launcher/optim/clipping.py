@@ -6,6 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+# Tells the watchdog that a rank which is stuck here is waiting for another.
+WAITS_FOR_OTHER_RANKS = True
+
 
 def global_norm(gradients: dict[str, Tensor], copies: Callable[[str], int], losses: Tensor) -> Tensor:
     """Compute the norm of all ranks' gradients, each held by `copies` ranks. It is NaN if a loss is not finite."""

@@ -9,6 +9,9 @@ import torch.distributed as dist
 
 from launcher.parallel.rank_group import RankGroup
 
+# Tells the watchdog that a rank which is stuck here is waiting for another.
+WAITS_FOR_OTHER_RANKS = True
+
 
 @dataclass(frozen=True)
 class ContextGroup(RankGroup):

@@ -21,6 +21,9 @@ from launcher.optim.schedule import LossScale
 from launcher.parallel.collectives import gather_from_ranks, sum_over_ranks
 from launcher.recipe.schema import TrainSection
 
+# Tells the watchdog that a rank which is stuck here is waiting for another.
+WAITS_FOR_OTHER_RANKS = True
+
 # The documents in each of a rank's micro-batches, and those micro-batches.
 _Share = tuple[list[PackedSequence], list[MicroBatch]]
 
