@@ -6,19 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from launcher.cluster.origin import is_leader, started_by_torchrun
 from launcher.data.first_rows import check_first_rows
 from launcher.data.in_memory import stored_examples
 from launcher.errors import BadInput, Stopped
 from launcher.events import Callback, Listener
+from launcher.launch.origin import is_leader, started_by_torchrun
 from launcher.recipe.compose import amended, load_recipe
-from launcher.recipe.references import escape
+from launcher.recipe.interpolation import escape
 from launcher.recipe.schema import Recipe
-from launcher.reporting.terminal import show_messages
+from launcher.utils.terminal import show_messages
 
 if TYPE_CHECKING:
-    from launcher.jobs.submit import Submission
-    from launcher.plans import Plan
+    from launcher.commands.submit import Submission
+    from launcher.parallel.plans import Plan
 
 PathLike = str | os.PathLike[str]
 RecipeLike = Recipe | PathLike | None
@@ -41,9 +41,9 @@ def plan(
 ) -> "Plan":
     """Say how `train` would run the job, on this machine or on the one described. Raises `Refusal` if it would not."""
     loaded = _loaded(recipe, overrides, data, eval_data, needs_data=False)
+    from launcher.commands.plan import make_plan
     from launcher.hardware.inventory import HardwareFlags, find_hardware
-    from launcher.jobs.plan import make_plan
-    from launcher.request import Request
+    from launcher.preparation.request import Request
 
     flags = HardwareFlags(cpu_ranks, memory_limit, host_memory, gpus, nodes, link)
     return make_plan(Request(loaded, flags, trust_remote_code, force), find_hardware(flags, to_run=False))
@@ -73,8 +73,8 @@ def train(
     """
     loaded = _loaded(recipe, overrides, data, eval_data)
     from launcher.hardware.inventory import HardwareFlags
-    from launcher.jobs.start import start_job
-    from launcher.request import Request
+    from launcher.launch.start import start_job
+    from launcher.preparation.request import Request
 
     flags = HardwareFlags(cpu_ranks, memory_limit, host_memory)
     callbacks = {"step": on_step, "evaluation": on_evaluation, "save": on_save}
@@ -97,9 +97,9 @@ def prepare(
 ) -> dict[str, Any]:
     """Download, check and tokenize, so that the job then needs no network. Returns what `--json` prints."""
     loaded = _loaded(recipe, overrides, data, eval_data)
+    from launcher.commands.prepare import prepare_inputs
     from launcher.hardware.inventory import HardwareFlags
-    from launcher.jobs.prepare import prepare_inputs
-    from launcher.request import Request
+    from launcher.preparation.request import Request
 
     show_messages()
     return prepare_inputs(Request(loaded, HardwareFlags(), trust_remote_code), tokenize)
@@ -125,13 +125,13 @@ def submit(
     **settings: Any,
 ) -> "Submission":
     """Plan a job and hand it to SLURM. `settings` are the site file's, such as `gpus`, `nodes` and `time`."""
-    from launcher.cluster.slurm.site import load_site
+    from launcher.launch.slurm.site import load_site
 
     cluster = load_site(_path(site) if site else None, settings, list(directives), list(setup))
     with cluster.using_its_folders():
         loaded = _loaded(recipe, overrides, data, eval_data)
-        from launcher.jobs.submit import hardware_flags, submit_jobs
-        from launcher.request import Request
+        from launcher.commands.submit import hardware_flags, submit_jobs
+        from launcher.preparation.request import Request
 
         show_messages()
         flags = hardware_flags(cluster, cpu_ranks, memory_limit, has_gpus_flag=settings.get("gpus") is not None)
@@ -141,7 +141,7 @@ def submit(
 
 def list_runs(*folders: PathLike) -> list[dict[str, Any]]:
     """Describe the runs in or under these folders, or in the usual one. Returns the `runs` that `--json` prints."""
-    from launcher.jobs import listing
+    from launcher.commands import runs as listing
 
     show_messages()
     return listing.list_runs(map(_path, folders))
@@ -167,10 +167,10 @@ def generate(
     trust_remote_code: bool = False,
 ) -> list[dict[str, Any]]:
     """Answer a prompt, several texts or lists of turns, or a `Path` of them. Returns the `replies` of `--json`."""
-    from launcher.generation.responder import Decoding
+    from launcher.commands.generate import PromptOptions, generate_from
     from launcher.hardware.inventory import HardwareFlags
-    from launcher.jobs.generate import PromptOptions, generate_from
-    from launcher.jobs.locating import as_place
+    from launcher.results.generation.responder import Decoding
+    from launcher.results.locating import as_place
     from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages()
@@ -196,11 +196,11 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a run and its base on its held-out examples, or on others. Returns what `--json` prints."""
     from launcher.hardware.inventory import HardwareFlags, on_the_cpu_without_gpus
-    from launcher.jobs.evaluation_recipe import evaluation_recipe
-    from launcher.jobs.locating import as_place, held_place
-    from launcher.jobs.start import start_job
-    from launcher.jobs.trained import recipe_of
-    from launcher.request import Request
+    from launcher.launch.start import start_job
+    from launcher.preparation.evaluation_recipe import evaluation_recipe
+    from launcher.preparation.request import Request
+    from launcher.results.locating import as_place, held_place
+    from launcher.results.opening import recipe_of
     from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages(enabled=is_leader())
@@ -233,8 +233,8 @@ def export(
     replace: bool = False,
 ) -> Path:
     """Write a run's result, or another checkpoint, as a Hugging Face folder, and return that. `gguf` is a type."""
-    from launcher.jobs.export import ExportOptions, export_run
-    from launcher.jobs.locating import as_place
+    from launcher.commands.export import ExportOptions, export_run
+    from launcher.results.locating import as_place
     from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages()
@@ -245,7 +245,7 @@ def export(
 
 def clean(run: PathLike, *, dry_run: bool = False) -> dict[str, Any]:
     """Delete a finished run's checkpoints and earlier results. Returns what `--json` prints."""
-    from launcher.jobs.clean import clean_run
+    from launcher.commands.clean import clean_run
 
     show_messages()
     return clean_run(_path(run), dry_run)

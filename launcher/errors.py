@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from launcher.units import counted, format_bytes
+from launcher.utils.units import counted, format_bytes
 
 RefusalCode = Literal["devices", "duplicate-job", "unsupported", "idle-gpu", "replicates", "does-not-fit"]
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -10,10 +10,9 @@ import launcher
 PACKAGE = Path(launcher.__file__).parent
 TREES = {file.relative_to(PACKAGE): ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")}
 ORDER = [
-    "cli", "api", "jobs", "cluster", "planning", "training", "generation", "checks", "exporting", "runs", "engines",
-    "costs", "optim", "objectives", "model", "recurrent", "attention", "kernels", "data", "reporting", "request",
-    "hardware", "recipe", "plans", "parallel", "libraries", "events", "result_record", "digests", "model_files",
-    "signals", "disk", "places", "decoding", "errors", "units",
+    "cli", "api", "commands", "launch", "preparation", "planning", "training", "results", "runs", "engines",
+    "objectives", "model", "kernels", "reporting", "data", "hardware", "recipe", "parallel", "events", "utils",
+    "errors",
 ]  # fmt: skip
 EVERY_MODULE = """
 import importlib, pkgutil, sys, types, torch, transformers
@@ -45,6 +44,9 @@ def test_each_folder_imports_only_from_those_below_it():
         own = file.parts[0].removesuffix(".py")
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("launcher.") and not own.startswith("__"):
+                if own == "errors":  # Its messages have sizes.
+                    assert node.module == "launcher.utils.units"
+                    continue
                 assert ORDER.index(node.module.split(".")[1]) >= ORDER.index(own), f"{file} imports {node.module}"
 
 
@@ -74,7 +76,7 @@ def test_importing_changes_nothing_in_another_library():
 
 def test_loading_bitsandbytes_loads_no_compiler_and_leaves_torch_as_it_was():
     program = (
-        "import sys, torch; stock = torch.compile; import launcher.libraries as libraries; "
+        "import sys, torch; stock = torch.compile; import launcher.utils.libraries as libraries; "
         "libraries.load_bitsandbytes(); "
         "print(torch.compile is stock, 'torch._inductor.compile_fx' in sys.modules, 'kernels' in sys.modules)"
     )

@@ -5,7 +5,7 @@ import typer
 
 import launcher
 from launcher.cli import common
-from launcher.units import format_bytes
+from launcher.utils.units import format_bytes
 
 
 def clean(

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from launcher.cli.completion import complete
-from launcher.cluster.origin import is_leader, started_by_torchrun
 from launcher.errors import BadInput, Refusal, ShardfitError, Stopped
+from launcher.launch.origin import is_leader, started_by_torchrun
 
 if TYPE_CHECKING:
     from launcher.recipe.layers import Setting
@@ -61,7 +61,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard 
 
 def _read(words: list[str] | None, folders: list[Path] | None) -> tuple[str, list["Setting"], list[str]]:
     from launcher.recipe.compose import read_recipe
-    from launcher.reporting.terminal import show_messages
+    from launcher.utils.terminal import show_messages
 
     show_messages(enabled=is_leader())
     words = words or []

@@ -6,8 +6,8 @@ from pathlib import Path
 def complete(incomplete: str) -> list[str]:
     import yaml
 
-    from launcher.places import bundled_folder
     from launcher.recipe.finding import group_options, recipe_folders, recipes_in
+    from launcher.utils.places import bundled_folder
 
     bundled = bundled_folder()
     words = [name for folder in (*recipe_folders(), bundled) for name in recipes_in(folder)]

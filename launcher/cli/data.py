@@ -25,11 +25,11 @@ def data(
         recipe = common.recipe_from(words, recipe_dir)
         check_first_rows(recipe, must_exist=True)
 
+        from launcher.commands.prepare import JobInputs
         from launcher.data.batches import make_sequences
         from launcher.hardware.inventory import HardwareFlags
-        from launcher.jobs.prepare import JobInputs
+        from launcher.preparation.request import Request
         from launcher.reporting.data import describe_document, describe_lengths, describe_packing
-        from launcher.request import Request
 
         inputs = JobInputs(Request(recipe, HardwareFlags(), trust_remote_code))
         corpus, eval_corpus = inputs.tokenize()

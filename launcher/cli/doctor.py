@@ -1,14 +1,14 @@
 from typing import Any
 
 from launcher.cli import common
-from launcher.units import format_bytes, number_ranges
+from launcher.utils.units import format_bytes, number_ranges
 
 
 def doctor(cpu_ranks: common.CpuRanks = None, as_json: common.Json = False) -> None:
     """Check this machine: devices, the links between them, kernels and versions."""
-    from launcher.checks.doctor import topology, versions
+    from launcher.commands.doctor import run_checks
     from launcher.hardware.inventory import HardwareFlags, find_hardware
-    from launcher.jobs.doctor import run_checks
+    from launcher.training.checks.doctor import topology, versions
 
     def say(text: str) -> None:
         if not as_json:

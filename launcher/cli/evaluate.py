@@ -3,11 +3,11 @@ from typing import Annotated, Any
 import typer
 
 import launcher
-from launcher import signals
 from launcher.cli import common
 from launcher.cli.completion import complete
 from launcher.hardware.allocator import prefer_expandable_segments
 from launcher.reporting.tables import describe_scores
+from launcher.utils import signals
 
 
 def evaluate(

@@ -30,10 +30,10 @@ def export(
     as_json: common.Json = False,
 ) -> None:
     """Write a trained model as a Hugging Face folder or as GGUF, or push it to the Hub. It needs no GPU."""
-    from launcher.jobs.export import ExportOptions, export_run
-    from launcher.jobs.locating import as_place
-    from launcher.reporting.terminal import show_messages
+    from launcher.commands.export import ExportOptions, export_run
+    from launcher.results.locating import as_place
     from launcher.runs.checkpoints.choosing import CheckpointChoice
+    from launcher.utils.terminal import show_messages
 
     show_messages()
     options = ExportOptions(

@@ -42,12 +42,12 @@ def generate(
     as_json: common.Json = False,
 ) -> None:
     """Ask a run's model, also while it trains. Replies are streamed, and greedy unless asked otherwise."""
-    from launcher.generation.responder import Decoding
+    from launcher.commands.generate import PromptOptions, generate_from
     from launcher.hardware.inventory import HardwareFlags
-    from launcher.jobs.generate import PromptOptions, generate_from
-    from launcher.jobs.locating import as_place
-    from launcher.reporting.terminal import show_messages
+    from launcher.results.generation.responder import Decoding
+    from launcher.results.locating import as_place
     from launcher.runs.checkpoints.choosing import CheckpointChoice
+    from launcher.utils.terminal import show_messages
 
     show_messages()
     overrides = [word for word in words or [] if _OVERRIDE.match(word)]

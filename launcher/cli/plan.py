@@ -1,4 +1,3 @@
-from functools import partial
 from typing import Any
 
 import launcher
@@ -20,22 +19,16 @@ def plan(
     as_json: common.Json = False,
 ) -> None:
     """Say whether a job fits and how, from the model's config alone."""
-    from launcher.jobs.plan_cache import remembered
-
     flags: dict[str, Any] = {"gpus": gpus, "nodes": nodes, "link": link, "cpu_ranks": cpu_ranks, "force": force}
     flags |= {"memory_limit": memory_limit, "host_memory": host_memory, "trust_remote_code": trust_remote_code}
 
-    def make(recipe: Any) -> tuple[str, dict[str, Any]]:
-        planned = launcher.plan(recipe, **flags)
-        from launcher.reporting.plan import describe_plan
-
-        return describe_plan(planned), planned.as_json()
-
     def show(recipe: Any) -> dict[str, Any]:
-        text, content = remembered(recipe, flags, partial(make, recipe))
+        planned = launcher.plan(recipe, **flags)
         if not as_json:
-            print(text, flush=True)
-        return content
+            from launcher.reporting.plan import describe_plan
+
+            print(describe_plan(planned), flush=True)
+        return planned.as_json()
 
     with common.exiting_on_error(as_json):
         runs = common.recipes_from(words, recipe_dir, multirun)

@@ -15,8 +15,8 @@ Name = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe's name, fi
 @recipes.command("list")
 def list_recipes(recipe_dir: common.RecipeDirs = None, as_json: common.Json = False) -> None:
     """List your team's recipes and the bundled ones."""
-    from launcher.places import bundled_folder
     from launcher.recipe.finding import recipe_folders, recipes_in
+    from launcher.utils.places import bundled_folder
 
     with common.exiting_on_error(as_json):
         files: dict[str, Path] = {}
@@ -72,7 +72,7 @@ def sample(
     name: Annotated[str, typer.Argument(metavar="FILE", help="tickets.csv, chat.jsonl or pairs.jsonl.")],
 ) -> None:
     """Copy a small file of model-written examples into the working folder."""
-    from launcher.places import bundled_folder
+    from launcher.utils.places import bundled_folder
 
     samples = {file.name: file for file in (bundled_folder() / "samples").iterdir()}
     with common.exiting_on_error(False):
@@ -104,10 +104,10 @@ def check(
             return "valid; it names no model, so it is one to extend"
         if not gpus:
             return "valid"
+        from launcher.commands.plan import plan_without_data
         from launcher.hardware.inventory import HardwareFlags
-        from launcher.jobs.plan import plan_without_data
-        from launcher.request import Request
-        from launcher.units import format_bytes
+        from launcher.preparation.request import Request
+        from launcher.utils.units import format_bytes
 
         plan = plan_without_data(
             Request(recipe, HardwareFlags(None, None, host_memory, gpus, nodes, link), trust_remote_code)

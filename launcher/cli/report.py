@@ -16,8 +16,9 @@ def report(
     as_json: common.Json = False,
 ) -> None:
     """Write one HTML page of plots, which needs no network."""
-    from launcher.reporting.report import is_report, render_report
+    from launcher.reporting.report import render_report
     from launcher.reporting.run_files import RunFiles
+    from launcher.utils.places import is_report
 
     with common.exiting_on_error(as_json):
         # A pattern such as runs/* may also match logs and databases.

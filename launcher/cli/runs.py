@@ -5,8 +5,8 @@ import typer
 
 import launcher
 from launcher.cli import common
-from launcher.places import runs_folder
 from launcher.reporting.tables import describe_runs
+from launcher.utils.places import runs_folder
 
 
 def runs(

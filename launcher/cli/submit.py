@@ -42,8 +42,8 @@ def submit(
     as_json: common.Json = False,
 ) -> None:
     """Plan a job, prepare it, and submit it to SLURM. Prints the run folder."""
-    from launcher.cluster.slurm.site import load_site
     from launcher.data.first_rows import check_first_rows
+    from launcher.launch.slurm.site import load_site
 
     with common.exiting_on_error(as_json):
         flags = {"gpus": gpus, "nodes": nodes, "link": link, "host_memory": host_memory, "partition": partition}
@@ -54,8 +54,8 @@ def submit(
         runs = common.recipes_from(words, recipe_dir, multirun)
         for _, recipe in runs:
             check_first_rows(recipe, must_exist=True)
-        from launcher.jobs.submit import hardware_flags, submit_jobs
-        from launcher.request import Request
+        from launcher.commands.submit import hardware_flags, submit_jobs
+        from launcher.preparation.request import Request
 
         hardware = hardware_flags(settings, cpu_ranks, memory_limit, has_gpus_flag=gpus is not None)
         requests = [

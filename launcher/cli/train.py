@@ -1,9 +1,9 @@
 from typing import Any
 
 import launcher
-from launcher import signals
 from launcher.cli import common
 from launcher.hardware.allocator import prefer_expandable_segments
+from launcher.utils import signals
 
 
 def train(

@@ -10,8 +10,8 @@ import numpy as np
 
 from launcher.data.corpus import Corpus
 from launcher.data.holding_out import split_documents
-from launcher.data.mixing import mixed, source_names
 from launcher.data.packing import pack_in_order, pack_tightly
+from launcher.data.source_weights import mixed, source_names
 from launcher.recipe.schema import USUAL_BATCH_SIZE, DataSection, Recipe, TrainSection
 
 PackedSequence = Sequence[int]  # The numbers of its documents in the corpus.
@@ -37,8 +37,13 @@ class SequenceSet:
 
     def cost(self, sequence: PackedSequence, hidden_size: int) -> float:
         """Estimate a sequence's work in tokens. Attention equals the rest of a layer at 8 tokens per hidden unit."""
-        lengths, forks = (one[list(sequence)].astype(float) for one in (self.corpus.lengths, self.corpus.forks))
-        return float((lengths - forks).sum() + (lengths @ lengths - forks @ forks) / (8 * hidden_size))
+        lengths, shared_prefix_lengths = (
+            one[list(sequence)].astype(float) for one in (self.corpus.lengths, self.corpus.shared_prefix_lengths)
+        )
+        return float(
+            (lengths - shared_prefix_lengths).sum()
+            + (lengths @ lengths - shared_prefix_lengths @ shared_prefix_lengths) / (8 * hidden_size)
+        )
 
     def sizes(self) -> list[int]:
         return [self.tokens(sequence) for sequence in self.sequences]

@@ -24,8 +24,8 @@ from launcher.data.readers import Reader
 from launcher.data.survey import Places, Survey
 from launcher.data.tokenizing import write_corpus
 from launcher.errors import BadInput
-from launcher.places import cache_folder
-from launcher.units import counted
+from launcher.utils.places import cache_folder
+from launcher.utils.units import counted
 
 log = logging.getLogger(__name__)
 
@@ -76,14 +76,14 @@ class Corpus:
         return self._index[:, 1]
 
     @cached_property
-    def forks(self) -> np.ndarray:
+    def shared_prefix_lengths(self) -> np.ndarray:
         """The position from which each document is computed. What comes before it is the previous document's."""
         return self._index[:, 4] if self.shares_prompts else np.zeros(len(self._index), np.int64)
 
     @cached_property
     def sizes(self) -> np.ndarray:
         """The tokens that are computed for each document."""
-        return np.asarray(self.lengths - self.forks)
+        return np.asarray(self.lengths - self.shared_prefix_lengths)
 
     @property
     def example_numbers(self) -> np.ndarray:

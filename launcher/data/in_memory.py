@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.data.messages import as_json_value, without_nulls
 from launcher.errors import BadInput
-from launcher.places import cache_folder
+from launcher.utils.places import cache_folder
 
 
 def stored_examples(examples: Any, argument: str) -> Path:

@@ -18,8 +18,8 @@ from launcher.data.readers.record import Record
 from launcher.data.unread import UnreadColumns
 from launcher.errors import BadInput
 from launcher.recipe.schema import Source
-from launcher.reporting.terminal import Counting
-from launcher.units import number_ranges
+from launcher.utils.terminal import Counting
+from launcher.utils.units import number_ranges
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher import signals
 from launcher.data.encoding import Encoder, Tally
 from launcher.data.examples import NO_TARGET, Pair, for_pairs, parse_example
 from launcher.data.readers import Reader
@@ -22,7 +21,8 @@ from launcher.data.survey import Survey
 from launcher.errors import BadInput, RunFailed
 from launcher.hardware.host import usable_cores
 from launcher.recipe.schema import Source
-from launcher.reporting.terminal import Counting
+from launcher.utils import signals
+from launcher.utils.terminal import Counting
 
 CHUNK_CHARACTERS = 2**18
 MOST_WORKERS = 16
@@ -57,15 +57,15 @@ class _Work:
                 if (token := content[:, 0].max()) >= self.vocabulary:
                     raise BadInput(f"{record.place} gives token {token}, but the model has only {self.vocabulary}.")
                 targets = int(np.count_nonzero(content[1:, 1] != NO_TARGET))
-                fork = _fork(*contents) if self.takes_pairs and at == 1 else 0
-                encoded.documents.append((content.tobytes(), len(content), number, targets, fork))
+                shared_prefix_length = _shared_prefix_length(*contents) if self.takes_pairs and at == 1 else 0
+                encoded.documents.append((content.tobytes(), len(content), number, targets, shared_prefix_length))
             for kind, count in encoded.tally.counts.items():
                 if count:
                     encoded.firsts.setdefault(kind, number)
         return encoded
 
 
-def _fork(chosen: np.ndarray, rejected: np.ndarray) -> int:
+def _shared_prefix_length(chosen: np.ndarray, rejected: np.ndarray) -> int:
     """Count the tokens that two documents begin with alike, and after which neither has a target."""
     length = min(len(chosen), len(rejected))
     one, other = chosen[:length], rejected[:length]
@@ -85,10 +85,10 @@ def write_corpus(folder: Path, reader: Reader, survey: Survey, encoder: Encoder,
         Counting("Tokenizing", total) as progress,
     ):
         for encoded in _encode_all(_chunks(reader), _Work(encoder, vocabulary, Pair in survey.shapes), workers):
-            for content, length, number, targets, fork in encoded.documents:
+            for content, length, number, targets, shared_prefix_length in encoded.documents:
                 tokens.write(content)
                 digest.update(length.to_bytes(8, "little") + content)
-                entry = [counts["tokens"], length, counts["examples"] + number, targets, fork]
+                entry = [counts["tokens"], length, counts["examples"] + number, targets, shared_prefix_length]
                 index.write(np.array(entry, np.int64).data)
                 counts["tokens"] += length
             firsts = {kind: counts["examples"] + number for kind, number in encoded.firsts.items()} | firsts

@@ -5,7 +5,7 @@ from launcher.engines.ddp import DdpEngine
 from launcher.engines.fsdp import FsdpEngine
 from launcher.engines.pipeline import PipelineEngine
 from launcher.engines.zero3 import Zero3Engine
-from launcher.plans import engine_of
+from launcher.parallel.plans import engine_of
 
 ENGINES: dict[str, type[Engine]] = {
     "ddp": DdpEngine,

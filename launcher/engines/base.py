@@ -11,20 +11,20 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from launcher.engines.memory import EngineMemory
+from launcher.engines.optim.shard import OptimizerShard
 from launcher.engines.rules import EngineRules
 from launcher.hardware.meters import Activity
-from launcher.model.initial import InitialValues
-from launcher.model.micro_batch import MicroBatch
+from launcher.model.forward.micro_batch import MicroBatch
+from launcher.model.forward.training_model import TrainingModel
 from launcher.model.skeleton import parameter_aliases, replace_parameter
-from launcher.model.training_model import TrainingModel
-from launcher.optim.shard import OptimizerShard
+from launcher.model.weights.initial import InitialValues
 from launcher.parallel.mesh import Mesh
-from launcher.plans import Plan
+from launcher.parallel.plans import Plan
 from launcher.recipe.schema import OptimizerSection
 
 
 @dataclass(frozen=True)
-class Setup:
+class EngineInputs:
     """What an engine starts from. The model has no weights yet: the engine loads those that its rank holds."""
 
     training_model: TrainingModel
@@ -47,7 +47,7 @@ class Engine(ABC):
     rules: ClassVar[EngineRules]
     memory: ClassVar[type[EngineMemory]]
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: EngineInputs) -> None:
         self.setup = setup
         self.training_model = setup.training_model
         self.model = setup.training_model.model
@@ -96,7 +96,7 @@ def local_part(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def load_whole(setup: Setup, names: Iterable[str]) -> None:
+def load_whole(setup: EngineInputs, names: Iterable[str]) -> None:
     """Load these parameters unsharded, one at a time, and every buffer."""
     model = setup.training_model.model
     aliases = parameter_aliases(model)

@@ -10,14 +10,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from launcher.costs.stage import Timeline
 from launcher.engines.base import load_whole
 from launcher.engines.local_update import LocalUpdateEngine
 from launcher.engines.memory import EngineMemory
 from launcher.engines.rules import EngineRules
-from launcher.model.adapters import stock_name
-from launcher.model.micro_batch import MicroBatch
+from launcher.model.adapters.lora import stock_name
+from launcher.model.forward.micro_batch import MicroBatch
 from launcher.model.skeleton import parameter_aliases
+from launcher.planning.costs.stage import Timeline
 
 _RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # In torch 2.13.
 _NO_BUFFER_SYNC: dict[str, Any] = {"forward_sync_buffers" if _RENAMED else "broadcast_buffers": False}

@@ -19,13 +19,13 @@ from launcher.engines.rules import OFFLOADS, EngineRules
 from launcher.errors import Refusal
 from launcher.hardware.devices import Hardware
 from launcher.model.experts.sites import Experts, experts_in, own_parameters
-from launcher.model.formats.modules import weight_formats
-from launcher.model.forwards import Forward, wrap_forward
-from launcher.model.micro_batch import MicroBatch
+from launcher.model.forward.micro_batch import MicroBatch
+from launcher.model.forward.wrapping import Forward, wrap_forward
 from launcher.model.skeleton import replace_parameter
+from launcher.model.weights.formats.modules import weight_formats
 from launcher.parallel.expert_group import ExpertGroup
 from launcher.parallel.mesh import Layout, divisors
-from launcher.plans import Choice
+from launcher.parallel.plans import Choice
 from launcher.recipe.schema import StrategySection
 
 # Earlier versions fail on a parameter of integers, and would cast it to the compute type. 4-bit weights are bytes.
@@ -161,7 +161,7 @@ class FsdpEngine(LocalUpdateEngine):
     def gather_parameter(self, name: str) -> Tensor:
         own = self.model.get_parameter(name).detach()
         whole = own.full_tensor() if isinstance(own, DTensor) else own
-        return self._experts.gathered(whole) if name in self._spread else whole
+        return self._experts.all_gather(whole) if name in self._spread else whole
 
 
 class _OwnExperts(nn.Module):

@@ -2,14 +2,14 @@
 
 from functools import lru_cache
 
-from launcher.costs.parameter_counts import ParameterCounts, Unit
-from launcher.costs.profile import ModelProfile
-from launcher.costs.stage import ModelPart, Timeline
-from launcher.costs.tracing.tracer import AFTER, BEFORE
 from launcher.engines.memory import EngineMemory
 from launcher.hardware.allocator import pinning_waste
 from launcher.parallel.mesh import Layout
-from launcher.plans import Choice
+from launcher.parallel.plans import Choice
+from launcher.planning.costs.parameter_counts import ParameterCounts, Unit
+from launcher.planning.costs.profile import ModelProfile
+from launcher.planning.costs.stage import ModelPart, Timeline
+from launcher.planning.costs.tracing.tracer import AFTER, BEFORE
 
 # The gathering stream's cache, in largest gathers: two are in use, and the stand-in CUDA shows up to this much in all.
 _CACHED_GATHERS = 3.5

@@ -5,20 +5,20 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from launcher.engines.base import Engine, Setup, local_part
+from launcher.engines.base import Engine, EngineInputs, local_part
+from launcher.engines.optim.clipping import clipping_divisor, global_norm
+from launcher.engines.optim.optimizers import make_optimizer, parameter_groups, set_learning_rate, step_if_finite
+from launcher.engines.optim.shard import OptimizerShard, Segment
 from launcher.hardware.transfers import host_buffer
 from launcher.model.skeleton import decoder_layers
-from launcher.optim.clipping import clipping_divisor, global_norm
-from launcher.optim.optimizers import make_optimizer, parameter_groups, set_learning_rate, step_if_finite
-from launcher.optim.shard import OptimizerShard, Segment
-from launcher.plans import fused_operations
+from launcher.parallel.plans import fused_operations
 
 # Tells the watchdog that a rank which is stuck here is waiting for another.
 WAITS_FOR_OTHER_RANKS = True
 
 
 class LocalUpdateEngine(Engine):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: EngineInputs) -> None:
         super().__init__(setup)
         self.load()
         # Plain views of the shards: bitsandbytes cannot take DTensors, and torch is quicker without them.

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from launcher.costs.parameter_counts import Size, Unit
-from launcher.costs.profile import ModelProfile
-from launcher.costs.stage import StageActivations, StageLoad, Timeline, parts_of
-from launcher.costs.tracing.tracer import AFTER, BEFORE
 from launcher.hardware.allocator import pinned_bytes
 from launcher.parallel.mesh import Layout
-from launcher.plans import Choice
+from launcher.parallel.plans import Choice
+from launcher.planning.costs.parameter_counts import Size, Unit
+from launcher.planning.costs.profile import ModelProfile
+from launcher.planning.costs.stage import StageActivations, StageLoad, Timeline, parts_of
+from launcher.planning.costs.tracing.tracer import AFTER, BEFORE
 
 # Bytes of state per trainable parameter, and the temporary fp32 copies of one tensor that a step makes on the CPU.
 _OPTIMIZERS: dict[str, tuple[float, float]] = {"adamw": (8, 0), "adamw8bit": (2.03, 5), "lion": (4, 3), "sgd": (0, 0)}

@@ -10,21 +10,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-from launcher.costs.parameter_counts import ParameterCounts
-from launcher.costs.stage import Timeline
 from launcher.engines.base import load_whole
 from launcher.engines.local_update import LocalUpdateEngine
 from launcher.engines.memory import EngineMemory
 from launcher.engines.rules import EngineRules
 from launcher.hardware.devices import Hardware
 from launcher.model.device_map import map_of
-from launcher.model.micro_batch import MicroBatch
+from launcher.model.forward.micro_batch import MicroBatch
+from launcher.model.forward.stage import Stage, StageFinished, stages_holding
+from launcher.model.forward.training_model import TrainingModel
 from launcher.model.skeleton import parameter_aliases, replace_parameter
 from launcher.model.spec import ModelSpec
-from launcher.model.stage import Stage, StageFinished, stages_holding
-from launcher.model.training_model import TrainingModel
 from launcher.parallel.mesh import Layout, divisors
-from launcher.plans import Plan
+from launcher.parallel.plans import Plan
+from launcher.planning.costs.parameter_counts import ParameterCounts
+from launcher.planning.costs.stage import Timeline
 from launcher.recipe.schema import Recipe, StrategySection
 
 # The schedule allocates a buffer for every micro-batch at once, so a long step is run in several rounds.
@@ -46,7 +46,7 @@ class PipelineRules(EngineRules):
         return [Layout(count // n, pipeline=n) for n in (free if settings.stages == "auto" else [settings.stages])]
 
     def complete(self, plan: Plan, recipe: Recipe, spec: ModelSpec, counts: ParameterCounts) -> Plan:
-        return replace(plan, device_map=map_of(plan.cuts, spec.published(), spec.traits.flow))
+        return replace(plan, device_map=map_of(plan.stage_boundaries, spec.meta_model(), spec.traits.flow))
 
 
 class PipelineMemory(EngineMemory):

@@ -2,12 +2,12 @@
 
 from typing import ClassVar
 
-from launcher.costs.parameter_counts import ParameterCounts
 from launcher.errors import Refusal
 from launcher.hardware.devices import Hardware
 from launcher.model.spec import ModelSpec
 from launcher.parallel.mesh import Layout
-from launcher.plans import Choice, Plan
+from launcher.parallel.plans import Choice, Plan
+from launcher.planning.costs.parameter_counts import ParameterCounts
 from launcher.recipe.schema import Recipe, StrategySection
 
 OFFLOADS = ("none", "activations", "optimizer", "all")
@@ -18,7 +18,7 @@ class EngineRules:
 
     offloads: tuple[str, ...] = OFFLOADS[:2]
     # The keys of the savings that it cannot run, each with words to follow `train.<key>=true`.
-    refused_savings: ClassVar[dict[str, str]] = {}
+    refused_optimizations: ClassVar[dict[str, str]] = {}
     copies_the_model = False
     spreads_experts = False
 

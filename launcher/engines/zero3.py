@@ -16,21 +16,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from launcher.costs.parameter_counts import ParameterCounts
-from launcher.engines.base import Engine, Setup, load_buffers
+from launcher.engines.base import Engine, EngineInputs, load_buffers
+from launcher.engines.optim.optimizers import make_optimizer, parameter_groups, set_learning_rate
+from launcher.engines.optim.shard import OptimizerShard, Segment
 from launcher.engines.rules import OFFLOADS, EngineRules
 from launcher.engines.zero3_config import asked_offload, deepspeed_config, read_user_config
 from launcher.engines.zero3_memory import Zero3Memory
 from launcher.errors import BadInput, Refusal
 from launcher.hardware.devices import Hardware
-from launcher.model.forwards import wrap_forward
-from launcher.model.micro_batch import MicroBatch
+from launcher.model.forward.micro_batch import MicroBatch
+from launcher.model.forward.wrapping import wrap_forward
 from launcher.model.skeleton import decoder_layers, parameter_aliases, replace_parameter
 from launcher.model.spec import ModelSpec
-from launcher.optim.optimizers import make_optimizer, parameter_groups, set_learning_rate
-from launcher.optim.shard import OptimizerShard, Segment
 from launcher.parallel.collectives import sum_over_ranks
-from launcher.plans import Choice, Plan, fused_operations
+from launcher.parallel.plans import Choice, Plan, fused_operations
+from launcher.planning.costs.parameter_counts import ParameterCounts
 from launcher.recipe.schema import Recipe, StrategySection
 
 
@@ -49,7 +49,9 @@ def _start_deepspeed(device_type: str) -> Any:
 
 class Zero3Rules(EngineRules):
     offloads = OFFLOADS
-    refused_savings: ClassVar[dict[str, str]] = {"pair_layers": "runs layers in an order that DeepSpeed cannot gather"}
+    refused_optimizations: ClassVar[dict[str, str]] = {
+        "pair_layers": "runs layers in an order that DeepSpeed cannot gather"
+    }
 
     def shard_degrees(self, settings: StrategySection, hardware: Hardware) -> list[int]:
         return [len(hardware.devices)]
@@ -83,7 +85,7 @@ class Zero3Engine(Engine):
 
     rules, memory = Zero3Rules(), Zero3Memory
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: EngineInputs) -> None:
         super().__init__(setup)
         self._deepspeed = _start_deepspeed(setup.device.type)
         config = setup.plan.deepspeed or {}

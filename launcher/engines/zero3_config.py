@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import BadInput
-from launcher.plans import Plan
+from launcher.parallel.plans import Plan
 from launcher.recipe.files import read_mapping
 from launcher.recipe.schema import Recipe
 

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from functools import lru_cache
 
-from launcher.costs.parameter_counts import ParameterCounts, Unit
-from launcher.costs.profile import ModelProfile
-from launcher.costs.stage import ModelPart, Timeline
-from launcher.costs.tracing.tracer import AFTER, BEFORE
 from launcher.engines.memory import EngineMemory
+from launcher.engines.optim.optimizers import grouped_names
 from launcher.engines.zero3_config import BUCKET_ELEMENTS
 from launcher.engines.zero3_prefetch import Gathered, Parameter, replay_gathers
 from launcher.hardware.allocator import pinning_waste
-from launcher.optim.optimizers import grouped_names
+from launcher.planning.costs.parameter_counts import ParameterCounts, Unit
+from launcher.planning.costs.profile import ModelProfile
+from launcher.planning.costs.stage import ModelPart, Timeline
+from launcher.planning.costs.tracing.tracer import AFTER, BEFORE
 
 
 class Zero3Memory(EngineMemory):

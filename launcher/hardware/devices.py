@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 
 from launcher.errors import Refusal
-from launcher.plans import Precision
+from launcher.parallel.plans import Precision
 
 DTYPES: dict[Precision, torch.dtype] = {
     "bf16": torch.bfloat16,

@@ -17,7 +17,7 @@ from launcher.hardware.catalogue import CARDS, CPU_RANK, UNNAMED, Card, card_nam
 from launcher.hardware.devices import Device, Hardware
 from launcher.hardware.host import usable_host_bytes
 from launcher.hardware.visibility import VARIABLE, misspelling, visible_gpus
-from launcher.units import counted, format_bytes
+from launcher.utils.units import counted, format_bytes
 
 log = logging.getLogger(__name__)
 

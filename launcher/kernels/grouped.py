@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from launcher.kernels import GROUPED_MM, TRITON, operators
-from launcher.plans import PLAIN
+from launcher.parallel.plans import PLAIN
 
 _ALIGNMENT = 16
 

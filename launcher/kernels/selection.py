@@ -10,7 +10,7 @@ from launcher.kernels.gates import liger_gate, liger_packed_gate
 from launcher.kernels.grouped import GROUPED_MATMULS, GroupedMatmul
 from launcher.kernels.norms import torch_norm, triton_offset_norm
 from launcher.kernels.rotary import fused_rotary
-from launcher.plans import KernelChoice, fused_operations
+from launcher.parallel.plans import KernelChoice, fused_operations
 
 Norm = Callable[[Tensor, Tensor, float, float], Tensor]
 

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from launcher.attention.interface import IMPLEMENTATION, KERNEL_ATTRIBUTE, WINDOW_ATTRIBUTE, attention_forward
-from launcher.attention.kernels import make_kernel
 from launcher.hardware.devices import DTYPES, trainable_dtype
 from launcher.hardware.meters import Activity
+from launcher.kernels.attention.backends import make_kernel
+from launcher.kernels.attention.interface import IMPLEMENTATION, KERNEL_ATTRIBUTE, WINDOW_ATTRIBUTE, attention_forward
 from launcher.kernels.selection import FusedKernels
-from launcher.model.adapters import add_adapter
+from launcher.model.adapters.lora import add_adapter
 from launcher.model.experts.routing import take_over_experts
-from launcher.model.formats.modules import quantize_skeleton, quantized_linears
-from launcher.model.forwards import Forward, replace_forward, wrap_forward
+from launcher.model.forward.token_mixer import KEYWORD
+from launcher.model.forward.training_model import HeadLoss, TrainingModel
+from launcher.model.forward.wrapping import Forward, replace_forward, wrap_forward
 from launcher.model.fusing import fuse
-from launcher.model.mixing import KEYWORD
-from launcher.model.savings.base import Layers, Saving
+from launcher.model.memory.base import Layers, MemoryOptimization
 from launcher.model.skeleton import (
     build_skeleton,
     drop_unused_masks,
@@ -33,8 +33,8 @@ from launcher.model.skeleton import (
 )
 from launcher.model.spec import ModelSpec
 from launcher.model.towers import empty_towers
-from launcher.model.training_model import HeadLoss, TrainingModel
-from launcher.plans import ATTENTION, Plan, Precision
+from launcher.model.weights.formats.modules import quantize_skeleton, quantized_linears
+from launcher.parallel.plans import ATTENTION, Plan, Precision
 
 
 def build_model(
@@ -71,9 +71,9 @@ def build_training_model(
 
 
 def wrap_layers(
-    layers: Layers, savings: Iterable[Saving], compiles: bool = False, meter: Activity | None = None
+    layers: Layers, optimizations: Iterable[MemoryOptimization], compiles: bool = False, meter: Activity | None = None
 ) -> None:
-    """Wrap the decoder layers, from the inside out: compile, apply the savings in the order of `SAVINGS`, and time.
+    """Wrap the decoder layers, from the inside out: compile, apply `MEMORY_OPTIMIZATIONS` in order, and time.
 
     Around the savings, each call is tied to its micro-batch's mixing.
     """
@@ -84,7 +84,7 @@ def wrap_layers(
         replace_forward(layer, torch.compile(layer.forward, dynamic=True))
     for layer in layers.all:
         wrap_forward(layer, partial(_with_mixing, layers.model))
-    for saving in savings:
+    for saving in optimizations:
         saving.apply(layers)
     for layer in layers.all:
         wrap_forward(layer, partial(_naming_mixing, layers.model))
@@ -104,7 +104,7 @@ def assign_kernels(model: TrainingModel, plan: Plan, device: torch.device) -> No
 
 
 def _naming_mixing(model: TrainingModel, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    return forward(*args, **kwargs, **{KEYWORD: model.batch.mixing})
+    return forward(*args, **kwargs, **{KEYWORD: model.batch.token_mixer})
 
 
 def _with_mixing(model: TrainingModel, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

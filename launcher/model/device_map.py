@@ -26,7 +26,7 @@ def _wrong(name: str, device: Any, problem: str) -> BadInput:
     return BadInput(f'in strategy.device_map, "{name}": {device} {problem}.')
 
 
-def cuts_of(device_map: dict[str, int], model: Any, flow: Flow) -> tuple[int, ...]:
+def stage_boundaries_of(device_map: dict[str, int], model: Any, flow: Flow) -> tuple[int, ...]:
     """Turn a device map of the stock model into cuts. A device that the map passes over gets an empty stage."""
     prefix, layers = decoder_layers(model)
     aliases = parameter_aliases(model)
@@ -80,14 +80,16 @@ def shared_layers(flow: Flow) -> str:
     )
 
 
-def check_stages_used(cuts: tuple[int, ...], stages: int) -> None:
-    named = len(cuts) - 1
+def check_stages_used(stage_boundaries: tuple[int, ...], stages: int) -> None:
+    named = len(stage_boundaries) - 1
     if named > stages:
         raise Refusal(
             "devices", f"strategy.device_map names device {named - 1}, but a pipeline here has only {stages}."
         )
     idle = [
-        stage for stage in range(stages) if stage >= named or (stage < named - 1 and cuts[stage] == cuts[stage + 1])
+        stage
+        for stage in range(stages)
+        if stage >= named or (stage < named - 1 and stage_boundaries[stage] == stage_boundaries[stage + 1])
     ]
     if idle:
         can_repeat = named > 1 and stages % named == 0
@@ -97,15 +99,19 @@ def check_stages_used(cuts: tuple[int, ...], stages: int) -> None:
         )
 
 
-def map_of(cuts: tuple[int, ...], model: Any, flow: Flow) -> dict[str, int]:
+def map_of(stage_boundaries: tuple[int, ...], model: Any, flow: Flow) -> dict[str, int]:
     prefix, _ = decoder_layers(model)
-    last = len(cuts) - 2
+    last = len(stage_boundaries) - 2
     outer = [name for name in parameter_aliases(model) if not name.startswith(f"{prefix}.")]
     module = {name: name.rpartition(".")[0] for name in outer}
     ending = flow.after - flow.before
     tied = [alias.rpartition(".")[0] for name in outer for alias in parameter_aliases(model)[name][1:]]
     return {
         **dict.fromkeys([*(module[name] for name in outer if name not in ending), *tied], 0),
-        **{f"{prefix}.{layer}": stage for stage in range(last + 1) for layer in range(cuts[stage], cuts[stage + 1])},
+        **{
+            f"{prefix}.{layer}": stage
+            for stage in range(last + 1)
+            for layer in range(stage_boundaries[stage], stage_boundaries[stage + 1])
+        },
         **{module[name]: last for name in outer if name in ending},
     }

@@ -14,13 +14,13 @@ from huggingface_hub import errors as hub_errors
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from launcher.data.chat.system_prompt import without_system_prompt
-from launcher.decoding import text_encoding
 from launcher.errors import BadInput, ShardfitError, did_you_mean, first_line
-from launcher.model.weight_files import TensorFiles
-from launcher.model_files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, TOKENIZER_MARKS, WEIGHT_FILES
-from launcher.places import bundled_folder, named_templates
+from launcher.model.result_record import ResultRecord, read_result_record
+from launcher.model.weights.files import TensorFiles
 from launcher.recipe.files import read_mapping
-from launcher.result_record import ResultRecord, read_result_record
+from launcher.utils.decoding import text_encoding
+from launcher.utils.model_files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, TOKENIZER_MARKS, WEIGHT_FILES
+from launcher.utils.places import bundled_folder, named_templates
 
 log = logging.getLogger(__name__)
 

@@ -10,18 +10,18 @@ import torch
 from transformers import AddedToken
 
 from launcher.errors import BadInput
-from launcher.model.adapters import Adapter, existing_adapter, is_adapter, new_adapter, unloadable_targets
+from launcher.model.adapters.lora import Adapter, existing_adapter, is_adapter, new_adapter, unloadable_targets
 from launcher.model.configuration import configure, overlooked_rotary_base, rotary_reach
 from launcher.model.experts.sites import find_experts, named_projections
-from launcher.model.formats.base import Quantization
-from launcher.model.formats.storage import Storage, storage_of
 from launcher.model.probing import find_traits
-from launcher.model.published_weights import PublishedWeights
-from launcher.model.quantization import quantization_of, stored_settings
 from launcher.model.skeleton import build_skeleton, drop_unused_masks, find_routers
 from launcher.model.source import ModelSource, Repository, adapter_repository
 from launcher.model.towers import empty_towers, is_within, text_only_name
 from launcher.model.traits import Traits
+from launcher.model.weights.formats.base import Quantization
+from launcher.model.weights.formats.storage import Storage, storage_of
+from launcher.model.weights.pretrained import PublishedWeights
+from launcher.model.weights.quantization import quantization_of, stored_settings
 from launcher.recipe.schema import ModelSection, Recipe
 
 
@@ -55,7 +55,7 @@ class ModelSpec:
         traits = find_traits(configure(source, settings, vocabulary), source.trust_remote_code)
         spec = cls(source, settings, traits, vocabulary, frozenset(new_tokens))
         if recipe.train.router_loss:
-            find_routers(spec.published())
+            find_routers(spec.meta_model())
         return spec.for_method(recipe)
 
     def for_method(self, recipe: Recipe) -> "ModelSpec":
@@ -63,7 +63,7 @@ class ModelSpec:
         method = recipe.method
         key = method.model_dump_json()
         if key not in self._variants:
-            model, adapter = self.published(), None
+            model, adapter = self.meta_model(), None
             if method.name != "full":
                 start = self.settings.adapter
                 adapter = existing_adapter(start, model) if start else new_adapter(model, method, self._useless(model))
@@ -144,7 +144,7 @@ class ModelSpec:
     @cached_property
     def expert_counts(self) -> set[int]:
         """How many experts each kind of layer has that could go to different devices. It is empty if none could."""
-        model, quantization = self.published(), self.quantization
+        model, quantization = self.meta_model(), self.quantization
         found = find_experts(model)
         for name, (experts, _) in named_projections(model, found).items():
             if quantization and name in quantization.experts:
@@ -163,11 +163,11 @@ class ModelSpec:
         return self.is_qlora and not stored_settings(self.source).get("load_in_4bit")
 
     def published_weights(self, files: list[Path]) -> PublishedWeights:
-        return PublishedWeights(self.published(), files, self.storage)
+        return PublishedWeights(self.meta_model(), files, self.storage)
 
     def published_bytes(self) -> int:
         """Estimate the size of the checkpoint."""
-        model, item_bytes = self.published(), self.stored_item_bytes
+        model, item_bytes = self.meta_model(), self.stored_item_bytes
         sizes = {name: parameter.numel() * item_bytes for name, parameter in model.named_parameters()}
         if self.storage and (stored := quantization_of(self.source, "lora", model, ())):
             for name in (*(f"{linear}.weight" for linear in stored.linears), *stored.experts):
@@ -192,7 +192,7 @@ class ModelSpec:
         _add_tokens(tokenizer, self.settings)
         return tokenizer
 
-    def published(self) -> Any:
+    def meta_model(self) -> Any:
         """Return the model as its checkpoint has it, without weights. It is shared, so leave it as it is."""
         return _published(self.source.as_published(), self.settings.model_dump_json(), self.traits.unused, self.towers)
 

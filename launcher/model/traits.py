@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.model.logits import LogitRule
-from launcher.recurrent.operations import RecurrentSite
+from launcher.kernels.recurrent.operations import RecurrentSite
+from launcher.model.forward.logits import LogitRule
 
 
 @dataclass(frozen=True)
 class AttentionSite:
     heads: int
-    key_heads: int
-    width: int
+    num_kv_heads: int
+    head_dim: int
     window: int | None
     softcap: bool
     dropout: bool

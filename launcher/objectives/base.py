@@ -8,9 +8,9 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from launcher.data.batches import Batch, PackedSequence, SequenceSet
-from launcher.model.logits import LogitRule
-from launcher.model.micro_batch import MicroBatch
-from launcher.model.training_model import HeadLoss
+from launcher.model.forward.logits import LogitRule
+from launcher.model.forward.micro_batch import MicroBatch
+from launcher.model.forward.training_model import HeadLoss
 from launcher.objectives.cross_entropy import chunk_rows, summed_loss
 from launcher.objectives.head import Head, in_compute_type
 from launcher.objectives.log_probs import target_log_probs

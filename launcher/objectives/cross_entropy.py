@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from launcher.model.logits import LogitRule
+from launcher.model.forward.logits import LogitRule
 from launcher.objectives.head import Head, in_compute_type
 
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from launcher.hardware.devices import compute_dtype
 from launcher.kernels import operators
-from launcher.model.logits import LogitRule
+from launcher.model.forward.logits import LogitRule
 
 # cuBLAS's fast kernels need sizes and strides at multiples of 8 in 16 bits, and do best at multiples of this.
 _ALIGNMENT = 64

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from launcher.model.logits import LogitRule
+from launcher.model.forward.logits import LogitRule
 from launcher.objectives.head import Head, in_compute_type
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from launcher.data.batches import Batch, SequenceSet
-from launcher.model.micro_batch import MicroBatch
+from launcher.model.forward.micro_batch import MicroBatch
 from launcher.objectives.base import Objective, TargetLogProbs
 
 # The odds of a reply that is certain would be infinite.
@@ -58,7 +58,7 @@ class Preference(Objective):
         # In fp64, since the loss turns on small differences between sums of up to a million terms.
         each = log_probs.per_target().double()
         own = each.new_zeros(len(replies.counts)).index_add(0, replies.of_targets, each)
-        sums = replies.group.summed(own) if len(own) else own
+        sums = replies.group.all_reduce(own) if len(own) else own
         replies.log_probs = sums.detach()
         total = self.pair_losses(Scores.of(micro_batch, sums)).sum()
         # Every rank of a context group has the whole loss, and the gradient for its own targets.

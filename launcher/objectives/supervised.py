@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from launcher.data.batches import Batch, SequenceSet
-from launcher.model.micro_batch import MicroBatch
+from launcher.model.forward.micro_batch import MicroBatch
 from launcher.objectives.base import Objective, TargetLogProbs
 
 

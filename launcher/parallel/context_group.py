@@ -37,7 +37,7 @@ class ContextGroup(RankGroup):
             dist.all_to_all_single(received, parts, group=self.process_group)
         return received
 
-    def summed(self, values: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, values: torch.Tensor) -> torch.Tensor:
         """Sum some values over the ranks. Each rank's own part gets the gradient of the sum."""
         if not self.process_group:
             return values
@@ -46,12 +46,12 @@ class ContextGroup(RankGroup):
             dist.all_reduce(total, group=self.process_group)
         return total + (values - values.detach())
 
-    def trade(self, parts: torch.Tensor) -> torch.Tensor:
+    def all_to_all_with_grad(self, parts: torch.Tensor) -> torch.Tensor:
         """Do as `all_to_all` does, with gradients."""
-        return _Trade.apply(parts, self)
+        return _AllToAll.apply(parts, self)
 
 
-class _Trade(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parts: torch.Tensor, group: ContextGroup) -> torch.Tensor:
         ctx.group = group

@@ -21,7 +21,7 @@ class ExpertGroup(RankGroup):
         """Make a small transfer. NCCL takes its buffers at the first, which needs room."""
         self.all_to_all(torch.zeros(self.size, device=device), [1] * self.size, [1] * self.size)
 
-    def gathered(self, own: Tensor) -> Tensor:
+    def all_gather(self, own: Tensor) -> Tensor:
         """Join every rank's tensor along the first dimension."""
         everyones = own.new_empty(self.size * len(own), *own.shape[1:])
         with self.waiting():
@@ -34,7 +34,7 @@ class ExpertGroup(RankGroup):
         rows: [experts], how often this rank's tokens chose each; goes_to: [ranks, tokens], where each token goes.
         Returns the rows as [senders, experts], and the tokens as [senders, receivers].
         """
-        everyones = self.gathered(torch.cat([rows, goes_to.sum(1)])[None]).cpu()
+        everyones = self.all_gather(torch.cat([rows, goes_to.sum(1)])[None]).cpu()
         return everyones[:, : len(rows)].contiguous(), everyones[:, len(rows) :]
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
@@ -44,12 +44,12 @@ class ExpertGroup(RankGroup):
             dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=self.process_group)
         return arrived
 
-    def trade(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    def all_to_all_with_grad(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Do as `all_to_all` does, with gradients."""
-        return _Trade.apply(rows, self, sent, received)
+        return _AllToAll.apply(rows, self, sent, received)
 
 
-class _Trade(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, group: ExpertGroup, sent: list[int], received: list[int]) -> Tensor:
         ctx.group, ctx.sizes = group, (received, sent)

@@ -1,7 +1,7 @@
 """Pickles that cross a socket. Unpickling runs code, so each is signed with a key that only this job's processes have.
 
 A launcher hands the key to the ranks that it starts. Processes that srun or torchrun started get it by a file, in
-`cluster/job_key.py`.
+`launch/job_key.py`.
 """
 
 import hmac

@@ -4,21 +4,21 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from launcher.costs.profile import ModelProfile
 from launcher.engines import engine_for
 from launcher.errors import Refusal
 from launcher.kernels import LIGER
-from launcher.model.adapters import Adapter, peft_can_only_merge, peft_would_misread, unloadable_targets
+from launcher.model.adapters.lora import Adapter, peft_can_only_merge, peft_would_misread, unloadable_targets
 from launcher.model.configuration import rotary_reach, scaling_to_reach
 from launcher.model.spec import ModelSpec
 from launcher.parallel.expert_group import IMBALANCE
 from launcher.parallel.mesh import Layout
+from launcher.parallel.plans import Alternative, Choice, DevicePlan, Plan, main_attention
 from launcher.planning.constraints import Constraints
+from launcher.planning.costs.profile import ModelProfile
 from launcher.planning.layouts import layout_overrides
 from launcher.planning.planner import Comparison
 from launcher.planning.search import Candidate, Search
-from launcher.plans import Alternative, Choice, DevicePlan, Plan, main_attention
-from launcher.units import counted, format_bytes, format_seconds
+from launcher.utils.units import counted, format_bytes, format_seconds
 
 
 def plan_of(comparison: Comparison, steps: int | None = None) -> Plan:
@@ -125,7 +125,7 @@ def _notes(asked: Constraints, choice: Choice, profile: ModelProfile) -> Iterato
         yield from _target_warnings(spec, spec.adapter)
     if spec.adapter and spec.changes_config():
         yield "The base model's rotary settings are changed: load it with the config in model/base_config."
-    if spec.adapter and peft_would_misread(spec.published(), spec.adapter):
+    if spec.adapter and peft_would_misread(spec.meta_model(), spec.adapter):
         yield "Warning: load this mixture's adapter with PEFT 0.22 or later, or use `export --merge`."
     if asked.precision == "bf16-pure" and optimizer.name == "adamw" and optimizer.resolved_betas[1] > 0.995:
         yield "Warning: in bf16, a second moment with a beta above 0.995 never decays. Use optimizer.betas=auto."
@@ -136,11 +136,11 @@ def _notes(asked: Constraints, choice: Choice, profile: ModelProfile) -> Iterato
 
 
 def _target_warnings(spec: ModelSpec, adapter: Adapter) -> Iterator[str]:
-    if peft_can_only_merge(spec.published(), adapter):
+    if peft_can_only_merge(spec.meta_model(), adapter):
         yield "Warning: PEFT runs an adapter on these experts only after `merge_and_unload()`. Or use `export --merge`."
     if idle := min(filter(adapter.targets, spec.traits.flow.uncalled), default=None):
         yield f"Warning: the adapter on {idle} and its like has no effect, since no gradient reaches it."
-    if lost := min(filter(adapter.targets, unloadable_targets(spec.published())), default=None):
+    if lost := min(filter(adapter.targets, unloadable_targets(spec.meta_model())), default=None):
         yield f"Warning: PEFT cannot load an adapter on {lost} and its like. Use `export --merge`."
 
 
@@ -187,5 +187,5 @@ def _splitting_would_help(search: Search, candidate: Candidate) -> bool:
         return False
     need = max(candidate.needs, key=lambda need: need.total)
     is_sequence_too_large = need.activations + need.overhead > min(d.memory_bytes for d in asked.hardware.devices)
-    uncut = Search(asked, search.profile, replace(search.space, cuts=None), asked.workload)
+    uncut = Search(asked, search.profile, replace(search.space, stage_boundaries=None), asked.workload)
     return uncut.can_fit("ring", spread) or (is_sequence_too_large and layout.context < spread.context)

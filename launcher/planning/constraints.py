@@ -8,9 +8,9 @@ from launcher.engines.rules import EngineRules
 from launcher.errors import BadInput, Refusal
 from launcher.hardware.devices import Hardware, choose_precision
 from launcher.model.configuration import rotary_follows_length
-from launcher.model.device_map import check_stages_used, cuts_of, read_device_map
-from launcher.model.savings import SWITCHES
-from launcher.model.savings.base import Saving
+from launcher.model.device_map import check_stages_used, read_device_map, stage_boundaries_of
+from launcher.model.memory import OPTIMIZATIONS_BY_KEY
+from launcher.model.memory.base import MemoryOptimization
 from launcher.model.spec import ModelSpec
 from launcher.planning.fused_kernels import choose_fused
 from launcher.planning.kernels import choose_attention, choose_recurrent
@@ -26,13 +26,17 @@ class SearchSpace:
     offloads: tuple[str, ...]
     micro_batch_size: int | None
     recompute: int | None
-    cuts: tuple[int, ...] | None
+    stage_boundaries: tuple[int, ...] | None
     # By each saving's key: whether it may be off, on, or either.
-    savings: dict[str, tuple[bool, ...]]
+    optimizations: dict[str, tuple[bool, ...]]
     keep_gathered: tuple[str, ...]
 
-    def optional_savings(self, tried: str) -> list[str]:
-        return [key for key, values in self.savings.items() if len(values) > 1 and SWITCHES[key].tried == tried]
+    def optional_optimizations(self, tried: str) -> list[str]:
+        return [
+            key
+            for key, values in self.optimizations.items()
+            if len(values) > 1 and OPTIMIZATIONS_BY_KEY[key].tried == tried
+        ]
 
 
 class Constraints:
@@ -79,16 +83,16 @@ class Constraints:
         if rotary_follows_length(self.config) and train.micro_batch_size not in ("auto", 1):
             message = "this model scales its positions by each sequence's length, so none can share a micro-batch."
             raise Refusal("unsupported", message)
-        self._savings = {key: self._values_of(saving) for key, saving in SWITCHES.items()}
+        self._savings = {key: self._values_of(saving) for key, saving in OPTIMIZATIONS_BY_KEY.items()}
         if isinstance(train.recompute, int) and train.recompute > len(traits.layers):
             raise BadInput(f"train.recompute={train.recompute} is more than the model's {len(traits.layers)} layers.")
         if recipe.strategy.offload == "activations" and train.recompute in ("none", 0):
             message = "strategy.offload=activations moves the inputs of checkpointed layers. Use train.recompute=auto."
             raise BadInput(message)
 
-    def _values_of(self, saving: Saving) -> tuple[bool, ...]:
+    def _values_of(self, saving: MemoryOptimization) -> tuple[bool, ...]:
         asked, inexact = getattr(self.recipe.train, saving.key), saving.obstacle(self.recipe, self.spec.traits)
-        obstacle = self._rules.refused_savings.get(saving.key)
+        obstacle = self._rules.refused_optimizations.get(saving.key)
         obstacle = obstacle or (inexact and f"cannot be exact for this model, because {inexact}")
         if asked is True and obstacle:
             raise Refusal("unsupported", f"train.{saving.key}=true {obstacle}.")
@@ -97,7 +101,9 @@ class Constraints:
     def _read_device_map(self) -> None:
         settings, self._cuts = self.recipe.strategy, None
         if settings.device_map != "auto":
-            self._cuts = cuts_of(read_device_map(settings.device_map), self.spec.published(), self.spec.traits.flow)
+            self._cuts = stage_boundaries_of(
+                read_device_map(settings.device_map), self.spec.meta_model(), self.spec.traits.flow
+            )
             check_stages_used(self._cuts, len(self.hardware.devices) if settings.stages == "auto" else settings.stages)
 
     def search_space(self) -> SearchSpace:
@@ -111,7 +117,7 @@ class Constraints:
             offloads=automatic if strategy.offload == "auto" else (strategy.offload,),
             micro_batch_size=None if size == "auto" else int(size),
             recompute=named_counts[train.recompute] if isinstance(train.recompute, str) else train.recompute,
-            cuts=self._cuts,
-            savings=self._savings,
+            stage_boundaries=self._cuts,
+            optimizations=self._savings,
             keep_gathered=("none", "weights", "all") if strategy.keep_gathered == "auto" else (strategy.keep_gathered,),
         )

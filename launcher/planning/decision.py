@@ -7,15 +7,15 @@ from dataclasses import replace
 from launcher.errors import Refusal
 from launcher.hardware.devices import Hardware
 from launcher.hardware.inventory import HardwareFlags
+from launcher.parallel.plans import Choice, Plan
 from launcher.planning.assembling import memory_refusal, plan_of
 from launcher.planning.disk import disk_uses, disk_warnings
 from launcher.planning.fixes import FixFinder
 from launcher.planning.planner import Comparison, Planner
-from launcher.plans import Choice, Plan
 from launcher.recipe.compose import amended
 from launcher.recipe.schema import Recipe
-from launcher.reporting.terminal import silenced
-from launcher.units import format_bytes, format_seconds
+from launcher.utils.terminal import silenced
+from launcher.utils.units import format_bytes, format_seconds
 
 
 class Decision:

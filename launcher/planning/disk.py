@@ -6,15 +6,15 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from launcher.engines.optim.shard import MOMENTS
 from launcher.hardware.devices import DTYPES
 from launcher.hardware.host import free_bytes
 from launcher.model.skeleton import embedding_names
 from launcher.model.spec import ModelSpec
-from launcher.optim.shard import MOMENTS
-from launcher.places import runs_folder
-from launcher.plans import DiskUse, Plan
+from launcher.parallel.plans import DiskUse, Plan
 from launcher.recipe.schema import AUTO_SAVE_SECONDS, Recipe
-from launcher.units import counted, format_bytes
+from launcher.utils.places import runs_folder
+from launcher.utils.units import counted, format_bytes
 
 RESULT = "the result"
 
@@ -45,7 +45,7 @@ def _result_bytes(plan: Plan, spec: ModelSpec) -> int:
     if not spec.adapter:
         return plan.trainable_parameters * DTYPES[plan.precision].itemsize + spec.tower_bytes()
     # An adapter also holds the embeddings that grew and were not trained.
-    model = spec.published()
+    model = spec.meta_model()
     ends = (model.get_input_embeddings().weight, model.get_output_embeddings().weight) if spec.trains_embeddings else ()
     grown = map(model.get_parameter, embedding_names(model) if spec.grown_vocabulary else [])
     frozen = sum(table.numel() for table in grown if not any(table is end for end in ends))

@@ -9,7 +9,7 @@ from itertools import chain
 from launcher.errors import BadInput, Fix, Refusal
 from launcher.hardware.devices import Hardware
 from launcher.hardware.inventory import MAX_DEVICES, HardwareFlags, describe_gpus, find_hardware
-from launcher.model.savings import SWITCHES
+from launcher.model.memory import OPTIMIZATIONS_BY_KEY
 from launcher.planning.layouts import layout_overrides
 from launcher.planning.planner import Comparison, Planner
 from launcher.recipe.compose import amended
@@ -65,7 +65,7 @@ class FixFinder:
             "strategy.offload": strategy.offload,
             "train.micro_batch_size": train.micro_batch_size,
             "train.recompute": train.recompute,
-            **{f"train.{key}": getattr(train, key) for key in SWITCHES},
+            **{f"train.{key}": getattr(train, key) for key in OPTIMIZATIONS_BY_KEY},
             "train.liger": train.liger or "auto",
             "train.triton": train.triton or "auto",
             "train.scan_kernels": train.scan_kernels or "auto",

@@ -12,8 +12,8 @@ from launcher.hardware.devices import Hardware
 from launcher.model.experts.sites import find_experts
 from launcher.model.fusing import find_fusions
 from launcher.model.spec import ModelSpec
+from launcher.parallel.plans import PLAIN, KernelChoice, Precision
 from launcher.planning.kernels import Chosen
-from launcher.plans import PLAIN, KernelChoice, Precision
 from launcher.recipe.schema import Recipe
 
 
@@ -124,7 +124,7 @@ def _operations_of(recipe: Recipe, spec: ModelSpec, precision: Precision) -> dic
 
 @lru_cache(maxsize=1)
 def _in_model(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    model = spec.published()
+    model = spec.meta_model()
     names = {module: name for name, module in model.named_modules()}
     modules: dict[str, list[str]] = {}
     for module, fusion in find_fusions(model):

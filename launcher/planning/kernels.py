@@ -3,13 +3,13 @@
 from functools import cache
 from importlib.util import find_spec
 
-from launcher.attention.kernels import KernelNeeds, candidate_kernels
-from launcher.attention.kernels.packages import PACKAGES, import_problem, is_installed
 from launcher.errors import BadInput, Refusal, first_line
 from launcher.hardware.devices import Hardware
+from launcher.kernels.attention.backends import KernelNeeds, candidate_kernels
+from launcher.kernels.attention.backends.packages import PACKAGES, import_problem, is_installed
+from launcher.kernels.recurrent.operations import Operation
 from launcher.model.traits import AttentionSite, Traits
-from launcher.plans import ATTENTION, PLAIN, KernelChoice, Precision
-from launcher.recurrent.operations import Operation
+from launcher.parallel.plans import ATTENTION, PLAIN, KernelChoice, Precision
 
 # Some kernels, and the plan's notes on them.
 Chosen = tuple[list[KernelChoice], list[str]]
@@ -34,7 +34,7 @@ def choose_attention(asked: str, traits: Traits, hardware: Hardware, precision: 
         needs = KernelNeeds(
             capability=hardware.oldest_capability,
             is_16_bit=precision != "fp32",
-            head_width=max(site.width for site in sites),
+            head_width=max(site.head_dim for site in sites),
             softcap=any(site.softcap for site in sites),
             dropout=any(site.dropout for site in sites),
         )

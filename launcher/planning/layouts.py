@@ -10,9 +10,9 @@ from launcher.hardware.devices import Hardware
 from launcher.model.device_map import shared_layers
 from launcher.model.traits import Traits
 from launcher.parallel.mesh import Layout, divisors
-from launcher.plans import CONTEXT_STRATEGIES, engine_of
+from launcher.parallel.plans import CONTEXT_STRATEGIES, engine_of
 from launcher.recipe.schema import StrategySection
-from launcher.units import counted
+from launcher.utils.units import counted
 
 # ZeRO-3 does what FSDP does and needs an extra, so it is used only when asked for. Earlier ones win ties.
 _AUTOMATIC = ("ddp", "fsdp", "pipeline", "ring", "ulysses")

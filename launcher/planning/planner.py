@@ -1,40 +1,43 @@
 """Comparing the layouts that a recipe allows on some hardware, and picking one."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
-from launcher.costs.profile import ModelProfile
 from launcher.hardware.devices import Hardware
 from launcher.model.spec import ModelSpec
 from launcher.objectives import objective_of
 from launcher.parallel.mesh import Layout
+from launcher.parallel.plans import Choice, KernelChoice, engine_of
 from launcher.planning.constraints import Constraints
+from launcher.planning.costs.profile import ModelProfile
 from launcher.planning.search import TIGHTNESS_PENALTY, Candidate, Search
 from launcher.planning.workload import Workload
-from launcher.plans import Choice, KernelChoice, engine_of
 from launcher.recipe.schema import Recipe
 
 # A simpler strategy is kept unless a later one is estimated to be this much faster.
 _WORTH_SWITCHING = 0.97
 
 
+@dataclass
 class Planner:
-    """Plans for one model. It keeps what it has traced, so that trying another recipe or machine is quick."""
+    """Plans for one model. A copy made with `dataclasses.replace` shares its traces, so trying variants is quick."""
 
-    def __init__(self, spec: ModelSpec, kernels: tuple[KernelChoice, ...] | None = None) -> None:
-        """`kernels` are those that the ranks have chosen, once they have."""
-        self.spec, self._kernels = spec, kernels
-        # The data's own sequences, once it has been read.
-        self.workload: Workload | None = None
-        self._profiles = cache(ModelProfile)
+    spec: ModelSpec
+    # The data's own sequences, once it has been read.
+    workload: Workload | None = None
+    # The kernels that the ranks have chosen, once they have.
+    kernels: tuple[KernelChoice, ...] | None = None
+    # Whether the job only evaluates, and so needs no room for a backward pass.
+    is_forward_only: bool = False
+    _profiles: Callable[..., ModelProfile] = field(default_factory=lambda: cache(ModelProfile), repr=False)
 
     def compare(self, recipe: Recipe, hardware: Hardware) -> "Comparison":
         """Set up a comparison, which is priced only when asked. Raises every refusal that does not depend on memory."""
         objective = objective_of(recipe)
         workload = self._workload_for(recipe, objective.group_size)
         constraints = Constraints(self.spec.for_method(recipe), recipe, hardware, workload)
-        kernels = constraints.precision, self._kernels or constraints.kernels, hardware.on_gpus
+        kernels = constraints.precision, self.kernels or constraints.kernels, hardware.on_gpus
         make_profile = partial(self._profiles, constraints.spec, objective, *kernels, recipe.train.compile)
         return Comparison(constraints, make_profile)
 

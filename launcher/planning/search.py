@@ -5,17 +5,17 @@ import math
 from dataclasses import dataclass, replace
 from functools import cache
 
-from launcher.costs.profile import ModelProfile
-from launcher.costs.stage import StageLoad
 from launcher.engines import engine_for
 from launcher.engines.memory import MemoryNeed
-from launcher.model.savings import SWITCHES, savings_of
+from launcher.model.memory import OPTIMIZATIONS_BY_KEY, optimizations_of
 from launcher.parallel.mesh import Layout
+from launcher.parallel.plans import Choice
 from launcher.planning.constraints import Constraints, SearchSpace
-from launcher.planning.cuts import balance, even_cuts, fill
+from launcher.planning.costs.profile import ModelProfile
+from launcher.planning.costs.stage import StageLoad
+from launcher.planning.pipeline_stages import balance, even_cuts, fill
 from launcher.planning.timing import StepTime
 from launcher.planning.workload import Workload
-from launcher.plans import Choice
 from launcher.recipe.schema import MAX_LENGTH_LIMIT
 
 # Memory is traded for speed only up to this share of a device, so that a prediction a little low does no harm.
@@ -82,9 +82,9 @@ class Search:
             choice.offload in space.offloads
             and space.micro_batch_size in (None, choice.micro_batch_size)
             and space.recompute in (None, choice.recompute)
-            and space.cuts in (None, choice.cuts)
-            and all((key in choice.savings) in values for key, values in space.savings.items())
-            and set(choice.savings) <= space.savings.keys()
+            and space.stage_boundaries in (None, choice.stage_boundaries)
+            and all((key in choice.optimizations) in values for key, values in space.optimizations.items())
+            and set(choice.optimizations) <= space.optimizations.keys()
             and choice.keep_gathered
             in engine_for(choice.strategy).rules.keep_gathered(space.keep_gathered, choice.layout)
         )
@@ -123,10 +123,12 @@ class Search:
     def _leanest(self, choice: Choice) -> Candidate:
         if fitting := self._fitted(choice):
             return fitting
-        if choice.layout.pipeline > 1 and not self.space.cuts:
+        if choice.layout.pipeline > 1 and not self.space.stage_boundaries:
             choice = replace(
                 choice,
-                cuts=balance(choice.cuts, lambda stage, held: self._fullness(choice, stage, held), self._last_cut),
+                stage_boundaries=balance(
+                    choice.stage_boundaries, lambda stage, held: self._fullness(choice, stage, held), self._last_cut
+                ),
             )
         return self._candidate(choice)
 
@@ -149,22 +151,24 @@ class Search:
     def _lean_choices(self, strategy: str, layout: Layout) -> list[Choice]:
         """List the choices that need least memory, in the order to try them: each offload with ever more savings."""
         space, rules, stages = self.space, engine_for(strategy).rules, layout.pipeline
-        cuts = space.cuts or even_cuts(self._layers, stages, self._last_cut)
+        stage_boundaries = space.stage_boundaries or even_cuts(self._layers, stages, self._last_cut)
         recompute = self._layers if space.recompute is None else space.recompute
         kept = rules.keep_gathered(space.keep_gathered, layout)[0]
-        plain = Choice(strategy, layout, "none", space.micro_batch_size or 1, recompute, cuts, keep_gathered=kept)
-        plain = plain.with_savings(*(key for key, values in space.savings.items() if values[0]))
-        early, late = space.optional_savings("before offload"), space.optional_savings("last")
+        plain = Choice(
+            strategy, layout, "none", space.micro_batch_size or 1, recompute, stage_boundaries, keep_gathered=kept
+        )
+        plain = plain.with_optimizations(*(key for key, values in space.optimizations.items() if values[0]))
+        early, late = space.optional_optimizations("before offload"), space.optional_optimizations("last")
         rounds = [[early[:count] for count in range(len(early) + 1)]]
         rounds += [[early + late[:count]] for count in range(1, len(late) + 1)]
         choices = [
-            replace(plain, offload=offload).with_savings(*keys)
-            for savings in rounds
+            replace(plain, offload=offload).with_optimizations(*keys)
+            for optimizations in rounds
             for offload in space.offloads
             if offload in rules.offloads
-            for keys in savings
+            for keys in optimizations
         ]
-        return [choice for choice in choices if all(saving.suits(choice) for saving in savings_of(choice))]
+        return [choice for choice in choices if all(saving.suits(choice) for saving in optimizations_of(choice))]
 
     def _is_model_state_too_large(self, miss: Candidate) -> bool:
         """Say whether the weights and their state alone are too much for the devices, however they are cut."""
@@ -174,7 +178,9 @@ class Search:
     def _with_less_traffic(self, leanest: Candidate, fastest: Candidate) -> Candidate:
         """Try keeping weights and gradients whole between the micro-batches of a step that has several."""
         best, choice = fastest, leanest.choice
-        is_tight = choice.offload != "none" or any(SWITCHES[key].tried != "for speed" for key in choice.savings)
+        is_tight = choice.offload != "none" or any(
+            OPTIMIZATIONS_BY_KEY[key].tried != "for speed" for key in choice.optimizations
+        )
         if self.micro_batches(fastest.choice) == 1 or is_tight:
             return best
         for kept in engine_for(choice.strategy).rules.keep_gathered(self.space.keep_gathered, choice.layout)[1:]:
@@ -186,13 +192,13 @@ class Search:
     def _fitted(self, choice: Choice, comfortably: bool = False) -> Candidate | None:
         """Price a choice if it fits, with its cuts moved if that is what it takes."""
         stages, limit = choice.layout.pipeline, COMFORTABLE if comfortably else 1
-        if stages > 1 and not self.space.cuts:
-            cuts = fill(
+        if stages > 1 and not self.space.stage_boundaries:
+            stage_boundaries = fill(
                 self._layers, stages, lambda stage, held: self._fullness(choice, stage, held) <= limit, self._last_cut
             )
-            if cuts is None:
+            if stage_boundaries is None:
                 return None
-            choice = replace(choice, cuts=cuts)
+            choice = replace(choice, stage_boundaries=stage_boundaries)
         candidate = self._candidate(choice)
         return candidate if candidate.fits and (candidate.is_comfortable or not comfortably) else None
 
@@ -208,9 +214,9 @@ class Search:
             if candidate is None:
                 return self._tight_if_faster(best or self.timed(self._balanced(leanest)), leanest.choice, size, sizes)
             candidate = self._with_least_time(candidate)
-            for key in self.space.optional_savings("for speed") if candidate.choice.recompute else []:
+            for key in self.space.optional_optimizations("for speed") if candidate.choice.recompute else []:
                 if other := self._fitted(
-                    replace(leanest.choice, micro_batch_size=size).with_savings(key), comfortably=True
+                    replace(leanest.choice, micro_batch_size=size).with_optimizations(key), comfortably=True
                 ):
                     candidate = min(candidate, self._with_least_time(other), key=lambda one: one.seconds)
             if best is None or candidate.seconds < _WORTH_MORE_MEMORY * best.seconds:
@@ -248,14 +254,16 @@ class Search:
 
     def _balanced(self, candidate: Candidate) -> Candidate:
         choice = candidate.choice
-        if choice.layout.pipeline == 1 or self.space.cuts:
+        if choice.layout.pipeline == 1 or self.space.stage_boundaries:
             return candidate
         timer, limit = self.timer(choice), max(COMFORTABLE, candidate.fullness)
 
         def cost(stage: int, held: range) -> float:
             return timer.stage_seconds(stage, held) if self._fullness(choice, stage, held) <= limit else math.inf
 
-        balanced = self._candidate(replace(choice, cuts=balance(choice.cuts, cost, self._last_cut)))
+        balanced = self._candidate(
+            replace(choice, stage_boundaries=balance(choice.stage_boundaries, cost, self._last_cut))
+        )
         return balanced if balanced.fits else candidate
 
     def timer(self, choice: Choice) -> StepTime:
@@ -267,7 +275,8 @@ class Search:
 
     def _fullness(self, choice: Choice, stage: int, layers: range) -> float:
         return (
-            self._need(replace(choice, cuts=()), stage, layers).total / self._capacities(choice.layout.pipeline)[stage]
+            self._need(replace(choice, stage_boundaries=()), stage, layers).total
+            / self._capacities(choice.layout.pipeline)[stage]
         )
 
     def _stage_need(self, choice: Choice, stage: int, layers: range) -> MemoryNeed:
@@ -281,7 +290,9 @@ class Search:
 
     def _candidate(self, choice: Choice) -> Candidate:
         hardware, stages = self.hardware, choice.layout.pipeline
-        needs = tuple(self._need(replace(choice, cuts=()), stage, choice.layers_of(stage)) for stage in range(stages))
+        needs = tuple(
+            self._need(replace(choice, stage_boundaries=()), stage, choice.layers_of(stage)) for stage in range(stages)
+        )
         by_stage = list(zip(needs, self._capacities(stages), strict=True))
         fullness = max(need.total / capacity for need, capacity in by_stage)
         with_cache = max((need.total + need.cached) / capacity for need, capacity in by_stage)

@@ -3,20 +3,20 @@
 import math
 from dataclasses import dataclass, replace
 
-from launcher.attention.kernels import share_of_peak, tile_size
-from launcher.attention.kernels.aten import cudnn_part
-from launcher.costs.profile import ModelProfile
-from launcher.costs.stage import ModelPart, parts_of
-from launcher.costs.tracing.scans import scan_passes
 from launcher.engines import engine_for
 from launcher.engines.pipeline import MICRO_BATCHES_PER_STAGE
 from launcher.hardware.devices import DTYPES, Hardware, Speed
-from launcher.model.savings import savings_of
+from launcher.kernels.attention.backends import share_of_peak, tile_size
+from launcher.kernels.attention.backends.aten import cudnn_part
+from launcher.kernels.recurrent.operations import RecurrentSite, Scan
+from launcher.kernels.recurrent.recurrence import traded_elements
+from launcher.model.memory import optimizations_of
 from launcher.model.traits import AttentionSite
+from launcher.parallel.plans import Choice, attention_kernel_of, fused_operations
+from launcher.planning.costs.profile import ModelProfile
+from launcher.planning.costs.stage import ModelPart, parts_of
+from launcher.planning.costs.tracing.scans import scan_passes
 from launcher.planning.workload import Workload
-from launcher.plans import Choice, attention_kernel_of, fused_operations
-from launcher.recurrent.operations import RecurrentSite, Scan
-from launcher.recurrent.recurrence import traded_elements
 
 # Assumed: the bytes per second that a device gets from each kind of link, and the seconds to start a transfer.
 LINKS = {"nvlink": (150e9, 2e-5), "pcie": (12e9, 3e-5), "network": (10e9, 5e-5), "cpu": (1e9, 3e-4)}
@@ -47,10 +47,10 @@ class StepTime:
         self, profile: ModelProfile, hardware: Hardware, workload: Workload, sequences: int, choice: Choice
     ) -> None:
         self._profile, self._hardware, self._workload, self._choice = profile, hardware, workload, choice
-        layout, self._engine, self._savings = choice.layout, engine_for(choice.strategy), savings_of(choice)
+        layout, self._engine, self._savings = choice.layout, engine_for(choice.strategy), optimizations_of(choice)
         self._item_bytes = self._engine.memory.weight_item_bytes(profile)
         # Savings state their own slowdown, since a trace of one may skip work.
-        self._variant = profile.variant(replace(choice, savings=()), self._item_bytes, workload.longest_document)
+        self._variant = profile.variant(replace(choice, optimizations=()), self._item_bytes, workload.longest_document)
         self._micro_batches = layout.micro_batches(sequences, choice.micro_batch_size)
         # On the rank with the most sequences, which the others wait for.
         self._tokens = math.ceil(sequences / layout.data) * workload.mean_tokens / self._micro_batches / layout.context
@@ -175,7 +175,7 @@ class StepTime:
         seen = min(self._workload.document_tokens / 2, site.window or math.inf)
         capability, kernel = self._hardware.oldest_capability, self._attention_kernel(layer, site)
         share = share_of_peak(kernel, capability) if capability else _CPU_ATTENTION_SHARE_OF_PEAK
-        return 4 * self._tokens * seen * site.heads * site.width * (forwards + 2.5) / flops / share
+        return 4 * self._tokens * seen * site.heads * site.head_dim * (forwards + 2.5) / flops / share
 
     def _attention_kernel(self, layer: int, site: AttentionSite) -> str:
         """Name the kernel that does most of a layer's work. cuDNN leaves some blocks to flash."""
@@ -234,13 +234,13 @@ class StepTime:
                 messages = (scan.operation.token_inputs + 1) * (ranks - 1)
                 seconds += (3 if layer < choice.recompute else 2) * self._transfer(traded, ranks, messages)
             for site in traits.attention:
-                per_head = self._tokens * site.width * profile.item_bytes
+                per_head = self._tokens * site.head_dim * profile.item_bytes
                 if choice.uses_ulysses:
-                    traded = 2 * per_head * (site.heads + max(site.key_heads, ranks)) * (ranks - 1) / ranks
+                    traded = 2 * per_head * (site.heads + max(site.num_kv_heads, ranks)) * (ranks - 1) / ranks
                     seconds += (forwards + 1) * self._transfer(traded, ranks, 2 * (ranks - 1))
                     continue
                 # Keys and values in each direction, and their fp32 gradients. Attention hides most of that.
-                passed = 2 * per_head * site.key_heads * (ranks - 1) * (forwards + 1 + 4 / profile.item_bytes)
+                passed = 2 * per_head * site.num_kv_heads * (ranks - 1) * (forwards + 1 + 4 / profile.item_bytes)
                 sending = self._transfer(passed, ranks, (forwards + 2) * ranks)
                 attending = self._attention_seconds(layer, site, forwards, self._speeds[0].half_flops)
                 merging = 30 * (forwards + 1) * ranks * self._launch_seconds

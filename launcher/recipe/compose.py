@@ -17,13 +17,13 @@ from omegaconf import OmegaConf
 from pydantic import ValidationError
 
 from launcher.errors import BadInput, did_you_mean
-from launcher.places import bundled_folder
 from launcher.recipe.finding import find_recipe, group_options, recipe_folders
+from launcher.recipe.interpolation import References, escape
 from launcher.recipe.layers import GROUPS, RESET, Setting, file_settings, override_settings
 from launcher.recipe.peers import suggestion_for
-from launcher.recipe.references import References, escape
 from launcher.recipe.remote import is_url
 from launcher.recipe.schema import LAYOUT_KEYS, LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe, Source
+from launcher.utils.places import bundled_folder
 
 log = logging.getLogger(__name__)
 

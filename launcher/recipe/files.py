@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from launcher.decoding import text_encoding
 from launcher.errors import BadInput, first_line
+from launcher.utils.decoding import text_encoding
 
 MAX_YAML_BYTES = 256 * 1024
 MAX_YAML_VALUES = 10_000

@@ -7,8 +7,8 @@ from pathlib import Path
 from urllib.parse import urljoin
 
 from launcher.errors import BadInput, did_you_mean
-from launcher.places import bundled_folder
 from launcher.recipe.remote import checkout, download, is_url, shown_url
+from launcher.utils.places import bundled_folder
 
 SUFFIXES = (".yaml", ".yml")
 

@@ -1,7 +1,10 @@
 """What other tools call our keys. The importers read settings by these names, and errors suggest keys by them."""
 
 # A setting that means the same, value for value, in every tool that has it.
-SWITCHES = {"method.dora": ("use_dora", "peft_use_dora"), "method.rslora": ("use_rslora", "peft_use_rslora")}
+OPTIMIZATIONS_BY_KEY = {
+    "method.dora": ("use_dora", "peft_use_dora"),
+    "method.rslora": ("use_rslora", "peft_use_rslora"),
+}
 SYSTEM_PROMPT = ("default_system_message", "default_system", "system_prompt")
 PATIENCE = ("early_stopping_patience", "early_stopping_steps")
 # Trainer's flags, and what other scripts call them.
@@ -54,7 +57,7 @@ _NAMES = {
     "method.targets": "lora_target_modules lora_target lora_target_linear",
     "method.embeddings": "modules_to_save lora_modules_to_save additional_target",
     "method.experts": "target_parameters lora_target_parameters",
-    **{key: " ".join(names) for key, names in SWITCHES.items()},
+    **{key: " ".join(names) for key, names in OPTIMIZATIONS_BY_KEY.items()},
     "strategy.config": "deepspeed",
     "strategy.context_parallel": "context_parallel_size sequence_parallel_degree",
     "train.batch_size": "per_device_train_batch_size gradient_accumulation_steps global_train_batch_size "

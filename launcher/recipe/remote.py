@@ -16,8 +16,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from launcher.errors import BadInput
-from launcher.places import cache_folder
 from launcher.recipe.files import MAX_YAML_BYTES
+from launcher.utils.places import cache_folder
 
 log = logging.getLogger(__name__)
 

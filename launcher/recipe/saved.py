@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
-from launcher.digests import adapter_digest, content_digest
 from launcher.recipe.compose import load_recipe
 from launcher.recipe.files import Dumper, parse_mapping
-from launcher.recipe.references import escape
+from launcher.recipe.interpolation import escape
 from launcher.recipe.schema import ADAPTER_KEYS, LAYOUT_KEYS, LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe
+from launcher.utils.digests import adapter_digest, content_digest
 
 # What these do shows in the fingerprint of the examples.
 _READING_KEYS = tuple(
@@ -73,7 +73,7 @@ def _dump(tree: dict[str, Any]) -> str:
     return yaml.dump(tree, Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
 
-def layout_overrides(recipe: Recipe) -> list[str]:
+def command_line_layout(recipe: Recipe) -> list[str]:
     """List the overrides that turn `portable_yaml` back into this recipe."""
     tree, before = recipe.model_dump(mode="json", exclude_unset=True), dict(recipe.portable_layout)
     before |= {f"strategy.{name}": value for name, value in before.pop("strategy").items()}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from rich.text import Text
 
-from launcher.units import counted
+from launcher.utils.units import counted
 
 _BAR_WIDTH = 40
 _LONGEST_STRETCH = 600

@@ -4,8 +4,8 @@ import itertools
 import textwrap
 from dataclasses import replace
 
-from launcher.plans import ATTENTION, DevicePlan, Plan, main_attention
-from launcher.units import counted, format_bytes, format_seconds, number_ranges
+from launcher.parallel.plans import ATTENTION, DevicePlan, Plan, main_attention
+from launcher.utils.units import counted, format_bytes, format_seconds, number_ranges
 
 _BAR_WIDTH = 40
 _SAVINGS = {"keep_attention": "attention kept", "pair_layers": "in pairs", "tile": "in tiles"}
@@ -99,8 +99,10 @@ def _facts(plan: Plan) -> list[tuple[str, str]]:
         time += f", {format_seconds(plan.reference_seconds)} of it for the reference" if plan.reference_seconds else ""
     host = f"{format_bytes(plan.host_bytes)} per node"
     host += f", of {format_bytes(plan.host_capacity_bytes)}" if plan.host_capacity_bytes else ""
-    savings = [key for key in plan.savings if plan.recompute or key not in ("keep_attention", "pair_layers")]
-    memory = [f"{counted(plan.recompute, 'layer')} checkpointed", *(_SAVINGS.get(key, key) for key in savings)]
+    optimizations = [
+        key for key in plan.optimizations if plan.recompute or key not in ("keep_attention", "pair_layers")
+    ]
+    memory = [f"{counted(plan.recompute, 'layer')} checkpointed", *(_SAVINGS.get(key, key) for key in optimizations)]
     compiled, kernels = ["compiled layers"] if plan.compile else [], _other_kernels(plan)
     whole = {"weights": "weights", "all": "weights and gradients"}.get(plan.keep_gathered)
     batch += f"; {whole} stay gathered through a step" if whole else ""

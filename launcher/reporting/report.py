@@ -13,7 +13,7 @@ from launcher.reporting import charts
 from launcher.reporting.charts import Chart, Series
 from launcher.reporting.naming import run_names
 from launcher.reporting.run_files import Evaluated, MeasuredDevice, PlannedDevice, RunFiles, StepLine
-from launcher.units import format_bytes, format_seconds
+from launcher.utils.units import format_bytes, format_seconds
 
 _OF_PAIRS = {
     "reward_margin": "Reward margin",
@@ -89,8 +89,3 @@ def _devices(run: RunFiles) -> list[_Device]:
         _Device(planned, own := measured.get(planned.rank), 1 / len(run.plan.devices), own.tokens / total if own else 0)
         for planned in run.plan.devices
     ]
-
-
-def is_report(file: Path) -> bool:
-    with file.open("rb") as stream:
-        return " · shardfit</title>".encode() in stream.read(2**20)

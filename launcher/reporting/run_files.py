@@ -92,7 +92,7 @@ class Samples(BaseModel):
     problem: str | None = None
 
 
-class Record(BaseModel):
+class RunRecord(BaseModel):
     settings: dict[str, Any] = {}
     variant: list[str] = []
     result_step: int | None = None
@@ -106,7 +106,7 @@ class RunFiles:
     audit: Audit
     recipe: str
     samples: Samples
-    record: Record
+    record: RunRecord
 
     @property
     def baseline(self) -> Evaluated | None:
@@ -124,7 +124,7 @@ class RunFiles:
         audit, samples, record = (
             optional(Audit, "audit.json"),
             optional(Samples, "samples.json"),
-            optional(Record, "run.json"),
+            optional(RunRecord, "run.json"),
         )
         return cls(path, read_lines(path), plan, audit, _text(path / "recipe.yaml"), samples, record)
 

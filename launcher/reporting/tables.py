@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from launcher.errors import printable
-from launcher.units import counted, format_seconds
+from launcher.utils.units import counted, format_seconds
 
 _MEASURES = {
     "loss": ("Loss", ".4f"),

@@ -4,7 +4,7 @@ from statistics import mean
 from typing import Any
 
 from launcher.hardware.watching import Watcher
-from launcher.units import format_bytes, number_ranges
+from launcher.utils.units import format_bytes, number_ranges
 
 
 def watch_json(watcher: Watcher) -> dict[str, Any]:

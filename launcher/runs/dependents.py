@@ -3,14 +3,14 @@
 from contextlib import suppress
 from pathlib import Path
 
-from launcher import model_files
-from launcher.digests import base_digest, content_digest
 from launcher.errors import BadInput
-from launcher.places import runs_folder
-from launcher.result_record import read_result_record
+from launcher.model.result_record import read_result_record
 from launcher.runs.record import read_record
 from launcher.runs.start import Start
 from launcher.runs.upgrade import names_as_an_input
+from launcher.utils import model_files
+from launcher.utils.digests import base_digest, content_digest
+from launcher.utils.places import runs_folder
 
 
 def runs_that_need(result: Path, but_for: Path | None = None) -> list[Path]:

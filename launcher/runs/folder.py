@@ -14,15 +14,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.disk import drafted_folder, replace_file, replace_json, sync
 from launcher.errors import BadInput, Stopped, first_line
-from launcher.places import runs_folder
+from launcher.model.result_record import read_result_record
 from launcher.recipe.schema import MAYBE_PATH_KEYS, Recipe
-from launcher.result_record import read_result_record
 from launcher.runs.checkpoints.store import CheckpointStore
 from launcher.runs.record import FORMAT_VERSION, REPLACED, place_for_result, read_record
 from launcher.runs.settings import check_same_settings, differences
 from launcher.runs.start import Start
+from launcher.utils.disk import drafted_folder, replace_file, replace_json, sync
+from launcher.utils.places import runs_folder
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from launcher.data.corpus import Corpus
-from launcher.disk import sync
-from launcher.places import cache_folder
 from launcher.runs.folder import RunFolder
+from launcher.utils.disk import sync
+from launcher.utils.places import cache_folder
 
 log = logging.getLogger(__name__)
 

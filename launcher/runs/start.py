@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.disk import sync
+from launcher.utils.disk import sync
 
 NAME = "start"
 

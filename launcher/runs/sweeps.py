@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import BadInput
-from launcher.places import runs_folder
 from launcher.recipe.compose import load_recipe, with_values
 from launcher.recipe.layers import GROUPS
 from launcher.recipe.saved import flat_settings, is_decisive
 from launcher.recipe.schema import Recipe
 from launcher.runs.record import read_record
 from launcher.runs.upgrade import numbered_run
+from launcher.utils.places import runs_folder
 
 _LONGEST_NAME = 100
 

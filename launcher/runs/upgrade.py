@@ -12,10 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from launcher import model_files
 from launcher.errors import BadInput
-from launcher.places import moved_along
-from launcher.result_record import Base, ResultRecord
+from launcher.model.result_record import Base, ResultRecord
+from launcher.utils import model_files
+from launcher.utils.places import moved_along
 
 if TYPE_CHECKING:  # Listing runs comes here, and must not import transformers.
     from launcher.model.source import ModelSource

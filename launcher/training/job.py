@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.data.corpus import Corpus
 from launcher.model.spec import ModelSpec
-from launcher.plans import Plan
+from launcher.parallel.plans import Plan
 from launcher.recipe.schema import Recipe
 from launcher.runs.checkpoints.store import Checkpoint
 from launcher.runs.folder import RunFolder

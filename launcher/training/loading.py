@@ -2,21 +2,21 @@
 
 import torch
 
-from launcher.attention.kernels import make_kernel
 from launcher.engines import engine_for
-from launcher.engines.base import Engine, Setup
+from launcher.engines.base import Engine, EngineInputs
 from launcher.hardware.meters import Activity
 from launcher.kernels import CROSS_ENTROPY
+from launcher.kernels.attention.backends import make_kernel
 from launcher.kernels.selection import FusedKernels
 from launcher.model.builder import assign_kernels, build_training_model, wrap_layers
-from launcher.model.micro_batch import MicroBatchMaker
-from launcher.model.savings import savings_of
-from launcher.model.savings.base import Layers
+from launcher.model.forward.micro_batch import MicroBatchMaker
+from launcher.model.memory import optimizations_of
+from launcher.model.memory.base import Layers
 from launcher.objectives import objective_of
 from launcher.objectives.base import Objective
 from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.mesh import Mesh
-from launcher.plans import fused_operations
+from launcher.parallel.plans import fused_operations
 from launcher.runs.checkpoints.state import TrainedValues, restore, values_of
 from launcher.training.job import Job, PlannedModel
 from launcher.training.trainer import Trainer
@@ -44,11 +44,11 @@ def load_engine(
     model = build_training_model(spec, plan.precision, head_loss, FusedKernels.of(plan.kernels), plan.compile)
     assign_kernels(model, plan, device)
     layers = Layers(model, plan.recompute, device, plan.micro_batch_tokens)
-    wrap_layers(layers, savings_of(plan.choice), plan.compile, activity)
+    wrap_layers(layers, optimizations_of(plan.choice), plan.compile, activity)
     initial = values_of(spec, model.model, job.weight_files, job.resumed, recipe.train.seed, device)
     mesh = Mesh(plan.layout, device)
     maker = _micro_batch_maker(job, mesh, activity)
-    setup = Setup(model, initial, plan, recipe.resolved_optimizer, recipe.train.clip, mesh, activity)
+    setup = EngineInputs(model, initial, plan, recipe.resolved_optimizer, recipe.train.clip, mesh, activity)
     return engine_for(plan.strategy)(setup), maker
 
 

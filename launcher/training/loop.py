@@ -12,34 +12,34 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from launcher import signals
-from launcher.checks.audit import INTERVAL, Auditor
 from launcher.data.batches import Batch, make_sequences
-from launcher.disk import explaining_no_room
+from launcher.engines.optim.schedule import learning_rate
 from launcher.errors import Stopped
 from launcher.events import Event, Kind, Notify
 from launcher.hardware.devices import Hardware
 from launcher.hardware.heap import release_freed_memory
 from launcher.hardware.meters import Activity, MemoryMeter, release_tensors
 from launcher.hardware.scheduling import yielding_to_transfers
-from launcher.optim.schedule import learning_rate
 from launcher.parallel.collectives import barrier, from_first_rank
 from launcher.recipe.saved import flat_settings
 from launcher.reporting.run_files import read_lines
-from launcher.reporting.terminal import StepProgress
 from launcher.reporting.trackers import TrackedRun, tracking
 from launcher.runs.lock import check_still_held
-from launcher.training.evaluations import Evaluations
+from launcher.training.checks.audit import INTERVAL, Auditor
 from launcher.training.job import Job, PlannedModel
 from launcher.training.loading import load_trainer
+from launcher.training.loss_history import LossHistory
 from launcher.training.profiling import profiling_if_due
-from launcher.training.reference import ReferencePass
+from launcher.training.reference_pass import ReferencePass
 from launcher.training.save_policy import EndsWithin, SavePolicy
 from launcher.training.saving import Saver
 from launcher.training.trainer import StepResult, Trainer
 from launcher.training.utilisation import Utilisation
 from launcher.training.verdict import check_not_ruined
-from launcher.units import counted
+from launcher.utils import signals
+from launcher.utils.disk import explaining_no_room
+from launcher.utils.terminal import StepProgress
+from launcher.utils.units import counted
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ class _Loop:
         self._sequences, self._held_out = make_sequences(job.corpus, job.eval_corpus, job.recipe)
         self._utilisation = Utilisation(job, hardware.devices)
         self._evaluation_seconds, self._is_stop_asked = 0.0, False
-        self.evaluations, self.steps_done = Evaluations(job), job.steps_done
+        self.evaluations, self.steps_done = LossHistory(job), job.steps_done
         self.saver = Saver(job, self._sequences.steps_per_epoch, self.evaluations)
 
     @property

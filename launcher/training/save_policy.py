@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from launcher import signals
 from launcher.errors import Stopped
 from launcher.recipe.schema import AUTO_SAVE_SECONDS
+from launcher.utils import signals
 
 # For ending the ranks and requeueing the job.
 MARGIN_SECONDS = 20

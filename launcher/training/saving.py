@@ -8,30 +8,30 @@ import torch
 import torch.distributed as dist
 
 from launcher.engines.base import Engine
+from launcher.engines.optim.schedule import LossScale, learning_rate
 from launcher.errors import RunFailed
-from launcher.exporting.adapter_notes import adapter_notes
-from launcher.exporting.description import write_record
-from launcher.exporting.model_card import write_model_card
-from launcher.exporting.model_folder import ModelFolderWriter, NotFinite, Read
-from launcher.exporting.trained_weights import TrainedWeights
 from launcher.hardware.devices import DTYPES
-from launcher.optim.schedule import LossScale, learning_rate
+from launcher.model.result_record import read_result_record
 from launcher.parallel.collectives import barrier, from_first_rank
-from launcher.result_record import read_result_record
+from launcher.results.exporting.adapter_notes import adapter_notes
+from launcher.results.exporting.description import write_record
+from launcher.results.exporting.model_card import write_model_card
+from launcher.results.exporting.model_folder import ModelFolderWriter, NotFinite, Read
+from launcher.results.exporting.trained_weights import TrainedWeights
 from launcher.runs.checkpoints.manifest import Damaged, DataPlace, Manifest
 from launcher.runs.checkpoints.state import pieces_of
 from launcher.runs.checkpoints.storage import save_pieces
 from launcher.runs.checkpoints.store import Checkpoint
 from launcher.runs.lock import check_still_held
 from launcher.training import verdict
-from launcher.training.evaluations import Evaluations
 from launcher.training.job import Job
+from launcher.training.loss_history import LossHistory
 
 log = logging.getLogger(__name__)
 
 
 class Saver:
-    def __init__(self, job: Job, steps_per_epoch: int, evaluations: Evaluations) -> None:
+    def __init__(self, job: Job, steps_per_epoch: int, evaluations: LossHistory) -> None:
         self._job, self._steps_per_epoch, self._evaluations = job, steps_per_epoch, evaluations
         self._export = ModelFolderWriter(job.spec, DTYPES[job.plan.precision])
 

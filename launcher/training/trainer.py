@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from launcher.data.batches import Batch, PackedSequence, SequenceSet, assign_micro_batches, padded_batches
 from launcher.engines.base import Engine
+from launcher.engines.optim.schedule import LossScale
 from launcher.errors import RunFailed
 from launcher.hardware.transfers import to_device
-from launcher.model.micro_batch import MicroBatch, MicroBatchMaker
+from launcher.model.forward.micro_batch import MicroBatch, MicroBatchMaker
 from launcher.objectives.base import Objective
 from launcher.objectives.load_balancing import RouterBalance
-from launcher.optim.schedule import LossScale
 from launcher.parallel.collectives import gather_from_ranks, sum_over_ranks
 from launcher.recipe.schema import TrainSection
 

@@ -28,11 +28,13 @@ class Utilisation:
         # By sliding window. A pair of tokens takes two matmuls, for its score and for its value.
         self._per_pair: Counter[int | None] = Counter()
         for site in traits.attention.values():
-            self._per_pair[site.window] += _PASSES_IF_TRAINED * 2 * 2 * site.heads * site.width
+            self._per_pair[site.window] += _PASSES_IF_TRAINED * 2 * 2 * site.heads * site.head_dim
 
     def flops(self, sequences: SequenceSet, batch: Batch) -> float:
         documents = [document for sequence in batch for document in sequence]
-        lengths, shared = (one[documents].astype(float) for one in (sequences.corpus.lengths, sequences.corpus.forks))
+        lengths, shared = (
+            one[documents].astype(float) for one in (sequences.corpus.lengths, sequences.corpus.shared_prefix_lengths)
+        )
         attention = sum(
             flops * (_causal_pairs(lengths, window) - _causal_pairs(shared, window))
             for window, flops in self._per_pair.items()

@@ -9,7 +9,7 @@ from statistics import median
 
 import yaml
 
-from launcher.places import bundled_folder
+from launcher.utils.places import bundled_folder
 from scripts.benchmarks.harness import Bench, mebibytes
 
 MACHINES = {

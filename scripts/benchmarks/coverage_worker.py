@@ -17,7 +17,7 @@ import transformers
 from safetensors.torch import load_file
 
 import launcher
-from launcher.model.adapters import first_value
+from launcher.model.adapters.lora import first_value
 from scripts.benchmarks import plain
 from scripts.benchmarks.coverage import Folders
 from scripts.benchmarks.harness import Result

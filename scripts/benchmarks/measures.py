@@ -15,16 +15,16 @@ from torch.distributed.pipelining import ScheduleGPipe
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from launcher.checks.audit import Auditor
-from launcher.costs.profile import ModelProfile
+from launcher.commands import train
 from launcher.engines import pipeline
 from launcher.engines.fsdp import FsdpEngine
 from launcher.engines.zero3 import Zero3Engine
 from launcher.hardware import meters
 from launcher.hardware.meters import Activity, MemoryMeter
-from launcher.jobs import train
-from launcher.model.savings import offloading
-from launcher.training.reference import ReferencePass
+from launcher.model.memory import offloading
+from launcher.planning.costs.profile import ModelProfile
+from launcher.training.checks.audit import Auditor
+from launcher.training.reference_pass import ReferencePass
 from launcher.training.trainer import Trainer
 from scripts.benchmarks.counting import start_counting, timing
 

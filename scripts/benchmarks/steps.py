@@ -5,8 +5,8 @@ from statistics import median
 
 import torch
 
-from launcher.checks.audit import INTERVAL
 from launcher.hardware.devices import DTYPES
+from launcher.training.checks.audit import INTERVAL
 from scripts.benchmarks.against_trl import chat_work
 from scripts.benchmarks.harness import Bench, later_seconds
 

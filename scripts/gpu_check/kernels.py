@@ -8,15 +8,6 @@ from importlib.util import find_spec
 import torch
 
 from launcher import load_recipe
-from launcher.attention.kernels import KernelNeeds, make_kernel, obstacle, share_of_peak
-from launcher.attention.kernels.base import Scoring
-from launcher.attention.kernels.packages import PACKAGES, is_installed
-from launcher.attention.ring import RingAttention
-from launcher.checks.attention_choice import AttentionTrial, attention_seconds
-from launcher.checks.comparing import error_limit, worst_distance
-from launcher.checks.fused_choice import fused_error
-from launcher.checks.kernel_checks import KernelsInUse, attention_error, check_kernels
-from launcher.checks.recurrent_choice import recurrent_error
 from launcher.kernels import (
     CROSS_ENTROPY,
     DEQUANTIZATION,
@@ -28,20 +19,29 @@ from launcher.kernels import (
     ROTARY,
     TRITON,
 )
+from launcher.kernels.attention.backends import KernelNeeds, make_kernel, obstacle, share_of_peak
+from launcher.kernels.attention.backends.base import Scoring
+from launcher.kernels.attention.backends.packages import PACKAGES, is_installed
+from launcher.kernels.attention.ring import RingAttention
 from launcher.kernels.grouped import GROUPED_MATMULS, Grouping
-from launcher.model.formats.four_bit import FourBit
-from launcher.model.formats.storage import Fp8Storage, Mxfp4Storage
-from launcher.model.logits import LogitRule
+from launcher.kernels.recurrent.operations import RecurrentSite
+from launcher.model.forward.logits import LogitRule
 from launcher.model.traits import AttentionSite
+from launcher.model.weights.formats.four_bit import FourBit
+from launcher.model.weights.formats.storage import Fp8Storage, Mxfp4Storage
 from launcher.parallel.context_group import ContextGroup
-from launcher.parallel.shares import contiguous_shares
-from launcher.recurrent.operations import RecurrentSite
+from launcher.parallel.sequence_shards import contiguous_shards
+from launcher.training.checks.attention_choice import AttentionTrial, attention_seconds
+from launcher.training.checks.comparing import error_limit, worst_distance
+from launcher.training.checks.fused_choice import fused_error
+from launcher.training.checks.kernel_checks import KernelsInUse, attention_error, check_kernels
+from launcher.training.checks.recurrent_choice import recurrent_error
 from scripts.gpu_check import parity
 from scripts.gpu_check.rig import Checks, Figures, Missed, Rig, Skipped
 from tests.support.outcomes import Case
 
-_LLAMA = AttentionSite(heads=32, key_heads=8, width=128, window=None, softcap=False, dropout=False)
-_GEMMA_2 = AttentionSite(heads=16, key_heads=8, width=256, window=None, softcap=True, dropout=False)
+_LLAMA = AttentionSite(heads=32, num_kv_heads=8, head_dim=128, window=None, softcap=False, dropout=False)
+_GEMMA_2 = AttentionSite(heads=16, num_kv_heads=8, head_dim=256, window=None, softcap=True, dropout=False)
 _QWEN_3_5, _NEMOTRON = (f"transformers.models.{name}.modeling_{name}" for name in ("qwen3_5", "nemotron_h"))
 _RECURRENT = (
     RecurrentSite("causal_conv1d_fn", _QWEN_3_5, ((8192,), (8192, 4)), "silu"),
@@ -104,7 +104,7 @@ def compiled(rig: Rig) -> Checks:
 
 
 def _require(rig: Rig, name: str, site: AttentionSite) -> None:
-    needs = KernelNeeds(rig.hardware.oldest_capability, True, site.width, site.softcap, site.dropout)
+    needs = KernelNeeds(rig.hardware.oldest_capability, True, site.head_dim, site.softcap, site.dropout)
     if reason := obstacle(name, needs):
         raise Skipped(f"it {reason}")
     if name in PACKAGES and not is_installed(name):
@@ -121,7 +121,7 @@ def _attention(rig: Rig, name: str, site: AttentionSite) -> Figures:
     length, card = 32 if rig.is_rehearsal else 16384, rig.hardware.devices[0]
     trial = AttentionTrial((name,), rig.precision, (site,), (length,))
     seconds = attention_seconds(make_kernel(name, card.type), trial, rig.device)
-    flops = 3.5 * 2 * length**2 * site.heads * site.width / seconds
+    flops = 3.5 * 2 * length**2 * site.heads * site.head_dim / seconds
     figures |= {"teraflops": round(flops / 1e12, 3), "share_of_peak": round(flops / card.speed.half_flops, 3)}
     return figures | {"assumed_share": card.capability and share_of_peak(name, card.capability)}
 
@@ -142,7 +142,7 @@ def _dropout(rig: Rig, name: str) -> Figures:
     tokens, rate, options = 64, 0.25, {"dtype": rig.dtype, "device": rig.device}
     q, k = (torch.randn(tokens, 4, tokens, **options) for _ in range(2))
     v = torch.eye(tokens, **options)[:, None].repeat(1, 4, 1).requires_grad_()
-    attention = RingAttention(contiguous_shares([tokens], 1), ContextGroup(), make_kernel(name, rig.device.type))
+    attention = RingAttention(contiguous_shards([tokens], 1), ContextGroup(), make_kernel(name, rig.device.type))
     kept, push = attention(q, k, v, Scoring(0.05, dropout=rate)), torch.randn_like(q)
     (found,) = torch.autograd.grad(kept, v, push)
     expected = torch.einsum("qhk,qhd->khd", kept.detach().float(), push.float())
@@ -184,7 +184,7 @@ def _cut_block(rig: Rig) -> Figures:
     *inputs, push = (torch.randn(tokens, heads, 128, dtype=rig.dtype, device=rig.device) for heads in (4, 2, 2, 4))
     inputs = [tensor.requires_grad_() for tensor in inputs]
     for name in ("cudnn", "torch-flash"):
-        attention = RingAttention(contiguous_shares([tokens], 1), ContextGroup(), make_kernel(name, rig.device.type))
+        attention = RingAttention(contiguous_shards([tokens], 1), ContextGroup(), make_kernel(name, rig.device.type))
         out = attention(*inputs, Scoring(128**-0.5))
         results.append([tensor.float().cpu() for tensor in (out, *torch.autograd.grad(out, inputs, push))])
     figures: Figures = {"error": round(error := worst_distance(*results), 5)}

@@ -15,8 +15,8 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 import launcher
-from launcher.places import bundled_folder
 from launcher.training.trainer import Trainer
+from launcher.utils.places import bundled_folder
 from scripts.gpu_check.rig import Checks, Figures, Missed, Rig, Skipped, planned
 
 _TINY = {"hidden_size": 64, "intermediate_size": 224, "num_hidden_layers": 2, "num_attention_heads": 8, "head_dim": 8}

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.disk import replace_json
 from launcher.errors import BadInput
+from launcher.utils.disk import replace_json
 
 
 @dataclass

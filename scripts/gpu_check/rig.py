@@ -15,7 +15,7 @@ import transformers
 import launcher
 from launcher.hardware.devices import DTYPES, Hardware, choose_precision
 from launcher.hardware.inventory import HardwareFlags, find_hardware
-from launcher.plans import Precision
+from launcher.parallel.plans import Precision
 
 Figures = dict[str, Any]
 Checks = dict[str, Callable[[], Figures]]

@@ -10,17 +10,17 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from launcher import signals
 from launcher.errors import first_line
 from launcher.hardware.allocator import prefer_expandable_segments
+from launcher.utils import signals
 
 
 def main(task: dict[str, Any]) -> None:
     gc.disable()  # The libraries make a million objects that stay.
     import torch
 
-    from launcher.checks import links
-    from launcher.checks.doctor import versions
+    from launcher.training.checks import links
+    from launcher.training.checks.doctor import versions
     from scripts.gpu_check.rig import Missed, Rig, Skipped
 
     gc.freeze()

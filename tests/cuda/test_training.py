@@ -2,14 +2,14 @@
 
 import pytest
 
-from launcher.checks.fused_choice import TRITON_NEEDS
 from launcher.kernels import FUSED_OPERATIONS
+from launcher.training.checks.fused_choice import TRITON_NEEDS
 from tests.cuda.jobs import Job
 
 pytestmark = pytest.mark.slow
 
 SPREAD = "strategy=fsdp strategy.expert_parallel=2"
-SAVINGS = "train.recompute=full train.tile=true train.keep_attention=true"
+MEMORY_OPTIMIZATIONS = "train.recompute=full train.tile=true train.keep_attention=true"
 DENSE = [
     Job("T4", 2, "llama", "strategy=ddp method=qlora", length=2048),
     Job("T4", 2, "odd-vocabulary", "strategy=pipeline objective=simpo", length=2048),
@@ -17,7 +17,13 @@ DENSE = [
     Job("A100", 2, "gemma3", "strategy=ulysses method.dora=true", has_compiler=False, length=8192),
     # DeepSpeed reads the loss and the gradient's norm before it steps.
     Job("A100", 2, "llama", "strategy=zero3", waits_inside=4),
-    Job("RTX4090", 2, "llama", f"strategy=ring method=qlora {SAVINGS} strategy.offload=activations", length=16384),
+    Job(
+        "RTX4090",
+        2,
+        "llama",
+        f"strategy=ring method=qlora {MEMORY_OPTIMIZATIONS} strategy.offload=activations",
+        length=16384,
+    ),
     # These optimizers step from the host, which has to know first that the gradients are finite.
     Job("RTX4090", 1, "llama", "method=full train.precision=bf16-pure", has_compiler=False, waits_inside=1),
     Job("H100", 1, "gemma3", "method=full train.precision=bf16-pure", waits_inside=1),

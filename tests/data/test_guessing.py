@@ -7,7 +7,7 @@ import pytest
 import launcher
 from launcher import BadInput
 from launcher.data.first_rows import check_first_rows
-from launcher.places import bundled_folder
+from launcher.utils.places import bundled_folder
 from tests.support import command
 from tests.support.corpora import corpus_of, recipe_with, targets
 

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from launcher import BadInput
-from launcher.exporting.serving import Serving
+from launcher.results.exporting.serving import Serving
 from tests.support import tiny
 from tests.support.in_process import prepare
 from tests.support.tokenizer import TEMPLATE, chat

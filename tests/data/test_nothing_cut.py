@@ -10,7 +10,7 @@ from launcher import BadInput, Refusal
 from launcher.data.batches import make_sequences
 from launcher.data.chat.encoder import ChatEncoder
 from launcher.data.examples import Conversation
-from launcher.generation.prompts import PromptEncoder
+from launcher.results.generation.prompts import PromptEncoder
 from tests.data.test_reported_files import tokenizer  # noqa: F401
 from tests.support import results, tiny
 from tests.support.corpora import TOKENIZER, settings
@@ -62,9 +62,13 @@ def test_a_length_that_does_not_fit_is_refused_with_shorter_ones_and_their_losse
     assert whole.longest_row == 8000
     with pytest.raises(Refusal) as raised:
         launcher.plan(None, words, cpu_ranks=1, memory_limit=f"{short.tightest.needed_bytes // 1024}KiB")
-    cuts = {int(fix.overrides[0].split("=")[1]): fix.examples_cut for fix in raised.value.fixes if fix.examples_cut}
-    assert len(cuts) == 3 and all(count == (lengths > length).sum() for length, count in cuts.items())
-    assert f"cuts or drops {max(cuts.values())} examples" in raised.value.describe()
+    stage_boundaries = {
+        int(fix.overrides[0].split("=")[1]): fix.examples_cut for fix in raised.value.fixes if fix.examples_cut
+    }
+    assert len(stage_boundaries) == 3 and all(
+        count == (lengths > length).sum() for length, count in stage_boundaries.items()
+    )
+    assert f"cuts or drops {max(stage_boundaries.values())} examples" in raised.value.describe()
 
 
 def test_48_conversations_get_a_dozen_steps(tmp_path, model):

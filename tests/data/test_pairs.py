@@ -55,7 +55,7 @@ def test_every_form_gives_the_same_pair_from_json_a_table_and_parquet(job, tmp_p
     for source in ([record], tmp_path / "pairs.csv", tmp_path / "pairs.parquet"):
         corpus = job(source).corpus
         assert (texts(corpus), targets(corpus, 0), targets(corpus, 1)) == (RENDERED, ["yes</s>"], ["no</s>"])
-        assert corpus.forks.tolist() == [0, len(".[user]\nHi.\n[assistant]\n") - 1]
+        assert corpus.shared_prefix_lengths.tolist() == [0, len(".[user]\nHi.\n[assistant]\n") - 1]
 
 
 def test_replies_in_the_shared_part_of_two_conversations_are_no_targets(job):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from launcher.hardware.allocator import pinned_bytes, prefer_expandable_segments
-from launcher.model.savings.offloading import HostOffload
+from launcher.model.memory.offloading import HostOffload
 from tests.support import tiny
 from tests.support.cases import cases
 from tests.support.outcomes import Case

@@ -11,19 +11,19 @@ from functools import partial
 import pytest
 import torch
 
-from launcher.checks.comparing import function_error
-from launcher.checks.fused_choice import fused_error
-from launcher.checks.kernel_checks import KernelsInUse, arbitrary_weight
 from launcher.kernels import CROSS_ENTROPY, GATE, GROUPED_MATMUL, OFFSET_NORM, ROTARY
 from launcher.kernels.grouped import Grouping, TritonMatmul
 from launcher.kernels.norms import plain_norm, triton_offset_norm
 from launcher.kernels.rotary import fused_rotary
-from launcher.model.formats.by_expert import ByExpert
-from launcher.model.formats.four_bit import FourBit
-from launcher.model.formats.fp8 import Fp8
-from launcher.model.formats.mxfp4 import Mxfp4
-from launcher.model.logits import LogitRule
+from launcher.model.forward.logits import LogitRule
+from launcher.model.weights.formats.by_expert import ByExpert
+from launcher.model.weights.formats.four_bit import FourBit
+from launcher.model.weights.formats.fp8 import Fp8
+from launcher.model.weights.formats.mxfp4 import Mxfp4
 from launcher.objectives.head import Head
+from launcher.training.checks.comparing import function_error
+from launcher.training.checks.fused_choice import fused_error
+from launcher.training.checks.kernel_checks import KernelsInUse, arbitrary_weight
 
 CPU, IS_INTERPRETED = torch.device("cpu"), os.environ.get("TRITON_INTERPRET") == "1"
 

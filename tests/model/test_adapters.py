@@ -7,7 +7,7 @@ from peft import LoraConfig, PeftModel
 from peft.tuners.lora import LoraLayer
 
 from launcher import BadInput
-from launcher.model.adapters import use_lean_forward
+from launcher.model.adapters.lora import use_lean_forward
 from tests.support import reference, tiny
 from tests.support.in_process import prepare
 

@@ -12,11 +12,11 @@ from transformers import AutoConfig
 
 import launcher
 from launcher import BadInput, Refusal
-from launcher.model.adapter_keys import as_peft_reads, keys_for_peft
-from launcher.model.adapters import expert_matrices
-from launcher.model.formats.by_expert import ByExpert
-from launcher.model.formats.four_bit import FourBit
+from launcher.model.adapters.keys import as_peft_reads, keys_for_peft
+from launcher.model.adapters.lora import expert_matrices
 from launcher.model.skeleton import build_skeleton
+from launcher.model.weights.formats.by_expert import ByExpert
+from launcher.model.weights.formats.four_bit import FourBit
 from launcher.parallel.expert_group import IMBALANCE
 from launcher.reporting.report import render_report
 from launcher.reporting.run_files import RunFiles
@@ -28,7 +28,7 @@ from tests.support.planning import answer, assert_sound
 FAMILIES = ("mixtral", "qwen3-moe-8", "gpt-oss", "deepseek", "dbrx")
 ADAPTED = "method.experts=true"
 LAYOUTS = ("strategy=fsdp", "strategy=ring strategy.context_parallel=2", "strategy=ulysses strategy.context_parallel=2")
-SAVINGS = "train.recompute=full train.tile=true train.pair_layers=true"
+MEMORY_OPTIMIZATIONS = "train.recompute=full train.tile=true train.pair_layers=true"
 
 
 def spread(ranks, overrides, architecture, method="full", degree=2, **options):
@@ -49,8 +49,8 @@ def matrix():
     spread(4, "strategy=fsdp", "qwen3-moe-8", "qlora", degree=4),
     spread(4, "strategy=ring strategy.context_parallel=2", "dbrx", "qlora"),
     spread(4, "strategy=fsdp strategy.shard=2 train.micro_batch_size=1", "gpt-oss", packing=False, batch_size=8),
-    spread(4, f"strategy=fsdp {SAVINGS}", "mixtral" + tiny.ONE_EXPERT, "lora", packing=False),
-    spread(2, f"strategy=ring {SAVINGS}", "gpt-oss", eval_sizes=(9, 7, 5)),
+    spread(4, f"strategy=fsdp {MEMORY_OPTIMIZATIONS}", "mixtral" + tiny.ONE_EXPERT, "lora", packing=False),
+    spread(2, f"strategy=ring {MEMORY_OPTIMIZATIONS}", "gpt-oss", eval_sizes=(9, 7, 5)),
     spread(2, "strategy=fsdp strategy.keep_gathered=all train.micro_batch_size=1", "deepseek"),
     spread(2, "strategy=fsdp strategy.offload=all", "mixtral"),
     spread(2, "strategy=ring strategy.offload=optimizer", "dbrx", "lora"),

@@ -36,7 +36,7 @@ def test_they_take_our_attention_and_equal_one_process(outcome):
 def test_layers_that_share_keys_stay_in_one_stage(tmp_path):
     tiny.tiny_config("gemma4-small").save_pretrained(tmp_path)
     job = [f"model.name={tmp_path}", "strategy=pipeline", "data.max_length=32"]
-    assert assert_sound(answer(None, job, cpu_ranks=2)).cuts == (0, 2, 6)
+    assert assert_sound(answer(None, job, cpu_ranks=2)).stage_boundaries == (0, 2, 6)
     assert "layers from 2 on pass each other more" in answer(None, [*job, "strategy.stages=4"], cpu_ranks=4).message
     placed = ",".join(f"model.layers.{layer}:{int(layer > 2)}" for layer in range(6))
     written = f"strategy.device_map={{model:0,{placed},model.norm:1}}"

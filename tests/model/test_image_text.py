@@ -122,7 +122,10 @@ def test_names_of_the_text_only_class_still_work_in_a_recipe(tmp_path):
     placed = "{model.embed_tokens:0,model.layers:1,model.layers.0:0,model.norm:1,lm_head:1}"
     targets = "method.targets=[model.layers.2.self_attn.q_proj]"
     plan = answer(None, [*job, f"strategy.device_map={placed}", targets, "method.rank=1"], cpu_ranks=2)
-    assert (plan.cuts, plan.trainable_parameters) == ((0, 1, 3), 48 + 2 * 48)  # Its queries come with their gates.
+    assert (plan.stage_boundaries, plan.trainable_parameters) == (
+        (0, 1, 3),
+        48 + 2 * 48,
+    )  # Its queries come with their gates.
 
 
 @cases(Case(2, "strategy=fsdp", "gemma3", "lora", steps=1, probe="from_an_adapter_on_the_tower_too"))

@@ -10,10 +10,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from launcher import Refusal
-from launcher.attention.kernels.aten import CpuKernel
 from launcher.data.batches import assign_micro_batches, make_sequences
-from launcher.model.savings import offloading
-from launcher.model.savings.offloading import HostOffload
+from launcher.kernels.attention.backends.aten import CpuKernel
+from launcher.model.memory import offloading
+from launcher.model.memory.offloading import HostOffload
 from tests.support import tiny
 from tests.support.cases import cases
 from tests.support.corpora import corpus_of, recipe_with
@@ -55,7 +55,7 @@ def wide(tmp_path):
 
 @pytest.mark.parametrize(("keeps", "expected"), [(False, 6), (True, 3)])
 def test_kept_attention_is_computed_once(wide, monkeypatch, keeps, expected):
-    model, batch = wide("method=full", recompute=3, savings=("keep_attention",) if keeps else ())
+    model, batch = wide("method=full", recompute=3, optimizations=("keep_attention",) if keeps else ())
     calls, forward = [], CpuKernel.forward_one
     monkeypatch.setattr(CpuKernel, "forward_one", lambda *args: calls.append(None) or forward(*args))
     model(batch).backward()
@@ -82,7 +82,7 @@ def test_a_recomputed_layer_skips_its_last_product(wide, method):
 
 @pytest.mark.parametrize("tiles", [False, True])
 def test_in_tiles_nothing_as_wide_as_the_feed_forward_block_is_made_or_saved(wide, tiles):
-    (model, batch), saved, rows = wide("method=full", savings=("tile",) if tiles else ()), [], set()
+    (model, batch), saved, rows = wide("method=full", optimizations=("tile",) if tiles else ()), [], set()
     model.layers[0].mlp.up_proj.register_forward_hook(lambda _, args, output: rows.add(output.shape[1]))
     with torch.autograd.graph.saved_tensors_hooks(
         lambda tensor: saved.append(tensor.shape) or tensor, lambda same: same
@@ -121,8 +121,8 @@ def test_offloaded_inputs_leave_the_device_and_return_one_layer_ahead(wide, monk
 def test_the_second_of_a_pair_keeps_no_input_and_dropout_is_drawn_as_before(tmp_path, between, expected):
     job = tiny.save_model(tmp_path / "model", "gpt2"), tiny.documents(40), "method=full", "model.dropout=0.2"
     inputs, results = [], []
-    for savings in ((), ("pair_layers",)):
-        model, batch = model_and_batch(*job, recompute=3, savings=savings)
+    for optimizations in ((), ("pair_layers",)):
+        model, batch = model_and_batch(*job, recompute=3, optimizations=optimizations)
         if between:
             model.layers[0].register_forward_hook(lambda _, args, output: between(output))
         for layer in model.layers:

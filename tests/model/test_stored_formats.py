@@ -10,7 +10,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import launcher
 from launcher import BadInput
-from launcher.model.formats.mxfp4 import PackedBlocks
+from launcher.model.weights.formats.mxfp4 import PackedBlocks
 from tests.support import quantized, reference, tiny
 from tests.support.cases import cases
 from tests.support.in_process import model_and_batch, prepare

@@ -3,7 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from launcher.model.logits import LogitRule, fit_logit_rule
+from launcher.model.forward.logits import LogitRule, fit_logit_rule
 from launcher.objectives.base import TargetLogProbs
 from launcher.objectives.cross_entropy import chunk_rows, summed_loss
 from tests.support import tiny

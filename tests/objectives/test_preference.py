@@ -41,7 +41,7 @@ def test_each_objective_equals_one_process(outcome):
     pairs.assert_equals_one_process(outcome)
 
 
-SAVINGS = "train.recompute=full train.tile=true train.keep_attention=true"
+MEMORY_OPTIMIZATIONS = "train.recompute=full train.tile=true train.keep_attention=true"
 
 
 @cases(
@@ -50,7 +50,7 @@ SAVINGS = "train.recompute=full train.tile=true train.keep_attention=true"
     paired(2, "objective=dpo objective.label_smoothing=0.2 objective.sft_weight=0.5 strategy=pipeline", "qwen3_5"),
     paired(
         2,
-        f"objective=simpo objective.margin=1.5 strategy=ring {SAVINGS}",
+        f"objective=simpo objective.margin=1.5 strategy=ring {MEMORY_OPTIMIZATIONS}",
         "mixtral",
         packing=True,
         max_length=128,

@@ -10,7 +10,7 @@ from launcher import BadInput, Refusal
 from launcher.model.builder import build_model
 from launcher.model.source import ModelSource
 from launcher.model.spec import ModelSpec
-from launcher.planning.cuts import balance
+from launcher.planning.pipeline_stages import balance
 from tests.support import tiny
 from tests.support.in_process import prepare
 
@@ -30,7 +30,12 @@ def mapped(changes):
 def test_a_map_is_read_inline_or_from_a_file_and_its_plan_can_be_given_back(plan, tmp_path):
     (tmp_path / "map.json").write_text(json.dumps(WHOLE | {"lm_head": 0, "model.rotary_emb": 1}, indent="\t"))
     from_file = plan("strategy=pipeline", f"strategy.device_map={tmp_path / 'map.json'}")
-    assert from_file.cuts == plan(*mapped({})).cuts == plan(*mapped(from_file.device_map)).cuts == (0, 2, 3)
+    assert (
+        from_file.stage_boundaries
+        == plan(*mapped({})).stage_boundaries
+        == plan(*mapped(from_file.device_map)).stage_boundaries
+        == (0, 2, 3)
+    )
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 import launcher
 from launcher import BadInput, Refusal
 from launcher.model.source import ModelSource
-from launcher.places import bundled_folder
 from launcher.planning.assembling import plan_of
 from launcher.recipe.files import read_mapping
 from launcher.reporting.plan import describe_plan
+from launcher.utils.places import bundled_folder
 from tests.support import reference, tiny
 from tests.support.in_process import prepare
 from tests.support.planning import answer, applying, assert_sound, comparison

@@ -2,7 +2,7 @@ import pytest
 from hydra import compose, initialize_config_dir
 
 from launcher import BadInput, load_recipe
-from launcher.optim.schedule import learning_rate
+from launcher.engines.optim.schedule import learning_rate
 from launcher.recipe.compose import amended
 from launcher.recipe.finding import bundled_names
 from launcher.recipe.saved import portable_yaml

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import launcher
-from launcher.places import named_templates
+from launcher.utils.places import named_templates
 from tests.support import results
 from tests.support.results import evaluated, first_loss, load_by_card, loss_of, reported_loss, train
 from tests.support.tokenizer import TEMPLATE

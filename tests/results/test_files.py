@@ -14,13 +14,13 @@ from transformers import AutoConfig, AutoTokenizer
 import launcher
 from launcher import BadInput, Refusal
 from launcher.data.chat.system_prompt import template_with_arguments
-from launcher.exporting.config_file import write_model_config
-from launcher.exporting.rounding import rounded_stochastically
 from launcher.model.configuration import configure
+from launcher.model.result_record import Base, ResultRecord
 from launcher.model.source import ModelSource, shipped_shape
-from launcher.places import bundled_folder
 from launcher.recipe.files import read_mapping
-from launcher.result_record import Base, ResultRecord
+from launcher.results.exporting.config_file import write_model_config
+from launcher.results.exporting.rounding import rounded_stochastically
+from launcher.utils.places import bundled_folder
 from tests.support import reference, results, tiny
 from tests.support.results import files_of, load_by_card, loss_of, on_chats, prepare, reported_loss, train
 

@@ -8,9 +8,9 @@ from transformers import AutoTokenizer
 
 import launcher
 from launcher.data.holding_out import split_documents
-from launcher.jobs.trained import recipe_of
 from launcher.reporting.report import render_report
 from launcher.reporting.run_files import RunFiles
+from launcher.results.opening import recipe_of
 from tests.support import reference, results, tiny
 from tests.support.resuming import FIXTURES
 

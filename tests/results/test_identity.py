@@ -9,10 +9,11 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import launcher
-from launcher import BadInput, digests
+from launcher import BadInput
 from launcher.cli.common import recipes_from
 from launcher.recipe import compose
 from launcher.runs.sweeps import folder_name
+from launcher.utils import digests
 from tests.support import results
 from tests.support.results import on_chats, on_pairs, prepare, train
 

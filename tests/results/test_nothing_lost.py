@@ -11,7 +11,7 @@ import pytest
 
 import launcher
 from launcher import BadInput
-from launcher.exporting import destination
+from launcher.results.exporting import destination
 from tests.support import command, results
 from tests.support.results import files_of, on_chats, on_pairs, prepare, train
 

@@ -11,16 +11,17 @@ from unittest.mock import patch
 import pytest
 
 import launcher
-from launcher import BadInput, disk
+from launcher import BadInput
+from launcher.commands.train import prepare_job
 from launcher.hardware.inventory import HardwareFlags, find_hardware
-from launcher.jobs.joined import on_this_node
-from launcher.jobs.train import prepare_job
-from launcher.request import Attempt, Request
+from launcher.launch.joined import on_this_node
+from launcher.preparation.request import Attempt, Request
 from launcher.runs.checkpoints.choosing import CheckpointChoice, held_checkpoint
 from launcher.runs.checkpoints.manifest import read_manifest
 from launcher.runs.checkpoints.store import CheckpointStore
 from launcher.runs.folder import RunFolder
 from launcher.runs.lock import RunLock
+from launcher.utils import disk
 from tests.support import tiny
 from tests.support.resuming import FIXTURES
 
@@ -184,7 +185,7 @@ def test_too_little_disk_is_refused_before_training_and_leaves_no_folder(run):
 
 
 def test_another_node_has_to_see_the_same_folder_and_data(run, monkeypatch):
-    monkeypatch.setattr("launcher.jobs.joined.VISIBLE_SECONDS", 0)
+    monkeypatch.setattr("launcher.launch.joined.VISIBLE_SECONDS", 0)
     data = run.parent / "data.jsonl"
     with RunLock() as lock:
         job = prepare(run, f"data.path={data}", lock=lock)
@@ -216,7 +217,7 @@ def test_the_flags_of_format_1_are_read_as_savings(run):
     file = run / "checkpoints/step-00000002/checkpoint.json"
     flags = {"keep_attention": True, "tile": False, "pair_layers": True, "keep_gathered": "none"}
     edit(file, choice=json.loads(file.read_text())["choice"] | flags)
-    assert read_manifest(file.parent).choice.savings == ("keep_attention", "pair_layers")
+    assert read_manifest(file.parent).choice.optimizations == ("keep_attention", "pair_layers")
 
 
 def test_a_finished_run_without_checkpoints_is_not_trained_again_for_its_prompts(run):

@@ -2,9 +2,9 @@
 
 import torch
 
-from launcher.attention.ring import RingAttention
+from launcher.kernels.attention.ring import RingAttention
 from launcher.parallel.context_group import ContextGroup
-from launcher.parallel.shares import EARLY, LATE, Piece, contiguous_shares
+from launcher.parallel.sequence_shards import EARLY, LATE, TokenRange, contiguous_shards
 
 
 def visible(lengths, window):
@@ -28,15 +28,21 @@ def in_two_pieces(lengths, kernel):
     """As a ring has them, with each document's halves apart, so that results are merged from rectangles too."""
     share, start = [], 0
     for document, length in enumerate(lengths):
-        cuts = [(0, length // 2, EARLY), (length // 2, length, LATE)]
-        share += [Piece(document, first, stop, start + first, part) for first, stop, part in cuts if first < stop]
+        stage_boundaries = [(0, length // 2, EARLY), (length // 2, length, LATE)]
+        share += [
+            TokenRange(document, first, stop, start + first, part)
+            for first, stop, part in stage_boundaries
+            if first < stop
+        ]
         start += length
     return RingAttention([share], ContextGroup(), kernel)
 
 
-def inputs(tokens, key_heads, width=8, **options):
+def inputs(tokens, num_kv_heads, width=8, **options):
     torch.manual_seed(0)
-    return [torch.randn(tokens, heads, width, requires_grad=True, **options) for heads in (4, key_heads, key_heads)]
+    return [
+        torch.randn(tokens, heads, width, requires_grad=True, **options) for heads in (4, num_kv_heads, num_kv_heads)
+    ]
 
 
 def with_gradients(out, leaves):
@@ -45,4 +51,4 @@ def with_gradients(out, leaves):
 
 
 def unsplit(lengths, kernel):
-    return RingAttention(contiguous_shares(lengths, 1), ContextGroup(), kernel)
+    return RingAttention(contiguous_shards(lengths, 1), ContextGroup(), kernel)

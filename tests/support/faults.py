@@ -10,18 +10,18 @@ import torch
 import torch.distributed as dist
 
 import launcher
-from launcher.attention.kernels.aten import CpuKernel
-from launcher.checks import kernel_checks, links
 from launcher.engines.ddp import DdpEngine
 from launcher.kernels import operators
-from launcher.model.formats import four_bit
-from launcher.model.micro_batch import MicroBatchMaker
-from launcher.model.savings import offloading
-from launcher.model.weight_files import TensorFiles
+from launcher.kernels.attention.backends.aten import CpuKernel
+from launcher.model.forward.micro_batch import MicroBatchMaker
+from launcher.model.memory import offloading
+from launcher.model.weights.files import TensorFiles
+from launcher.model.weights.formats import four_bit
 from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.mesh import Layout
 from launcher.runs.checkpoints.tensor_writer import TensorWriter
 from launcher.training import loading
+from launcher.training.checks import kernel_checks, links
 from tests.support.probes import after_loading
 
 
@@ -189,5 +189,5 @@ def slow_rank():
     def slow_down(engine):
         engine.training_model.layers[0].mlp.register_forward_hook(lambda *_: time.sleep(2.2 * dist.get_rank()))
 
-    with after_loading(slow_down), warnings_of("launcher.checks.audit") as warnings:
+    with after_loading(slow_down), warnings_of("launcher.training.checks.audit") as warnings:
         yield warnings

@@ -19,7 +19,7 @@ import time
 from contextlib import contextmanager
 from unittest.mock import patch
 
-_PRELOADED = ("launcher.cli.main", "launcher.jobs.joined", "transformers.models.llama.modeling_llama")
+_PRELOADED = ("launcher.cli.main", "launcher.launch.joined", "transformers.models.llama.modeling_llama")
 # The programs that start ranks.
 _LAUNCHERS = ("launcher", "torch.distributed.run")
 # No library reads these while it is imported. Any other difference in the environment takes another server.
@@ -150,7 +150,7 @@ if __name__ == "__main__":
         importlib.import_module("tests.cuda.stand_in.adjustments")
         importlib.import_module("tests.cuda.stand_in.recording")
     else:
-        importlib.import_module("launcher.libraries").load_bitsandbytes()
+        importlib.import_module("launcher.utils.libraries").load_bitsandbytes()
     gc.freeze()
     gc.enable()
     _run(*_serve(socket.socket(fileno=int(sys.argv[1]))))

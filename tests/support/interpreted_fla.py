@@ -9,8 +9,8 @@ import torch
 import triton.language as tl
 from triton.runtime import autotuner, interpreter
 
-from launcher.checks.recurrent_choice import recurrent_error
-from launcher.recurrent.operations import RecurrentSite
+from launcher.kernels.recurrent.operations import RecurrentSite
+from launcher.training.checks.recurrent_choice import recurrent_error
 
 
 class LoopIndex(int):

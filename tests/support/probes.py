@@ -15,18 +15,18 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from launcher.attention import kernels
-from launcher.costs.tracing.footprints import footprints_of
 from launcher.engines import zero3
 from launcher.hardware.heap import bytes_in_use
 from launcher.kernels import GATE
+from launcher.kernels.attention import backends as kernels
 from launcher.kernels.selection import FusedKernels
-from launcher.model.formats.four_bit import FourBit
-from launcher.model.initial import InitialValues
-from launcher.model.micro_batch import MicroBatchMaker
-from launcher.model.weight_files import TensorFiles
+from launcher.model.forward.micro_batch import MicroBatchMaker
+from launcher.model.weights.files import TensorFiles
+from launcher.model.weights.formats.four_bit import FourBit
+from launcher.model.weights.initial import InitialValues
 from launcher.objectives.supervised import SupervisedFineTuning
-from launcher.plans import KernelChoice
+from launcher.parallel.plans import KernelChoice
+from launcher.planning.costs.tracing.footprints import footprints_of
 from launcher.runs.checkpoints.tensor_writer import TensorWriter
 from launcher.training import loop
 from launcher.training.saving import Saver
@@ -375,7 +375,7 @@ def reads():
 
 
 @contextmanager
-def gathered():
+def all_gather():
     """How many of the first layer's whole weights were used, and how many are still in memory at the head."""
     storages, counts = [], {}
     dequantize = FourBit.dequantize

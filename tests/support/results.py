@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 import launcher
+from launcher.commands.train import prepare_job
 from launcher.hardware.inventory import HardwareFlags, find_hardware
-from launcher.jobs.train import prepare_job
-from launcher.request import Request
+from launcher.preparation.request import Request
 from launcher.runs.lock import RunLock
 from tests.support import reference, tiny
 from tests.support.tokenizer import TEMPLATE, chat, make_tokenizer

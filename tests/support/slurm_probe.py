@@ -7,10 +7,10 @@ import os
 import sys
 
 from launcher import Refusal, Stopped
-from launcher.cluster.slurm import queue
-from launcher.cluster.slurm.allocation import Allocation
-from launcher.cluster.slurm.grant import check_every_gpu_works
 from launcher.hardware.inventory import HardwareFlags, find_hardware
+from launcher.launch.slurm import queue
+from launcher.launch.slurm.allocation import Allocation
+from launcher.launch.slurm.grant import check_every_gpu_works
 
 
 def seat(allocation):

@@ -8,7 +8,7 @@ from tests.support.cases import cases
 from tests.support.outcomes import Case
 from tests.support.resuming import OTHER_DATA
 
-SAVINGS = "train.recompute=full train.tile=true train.keep_attention=true"
+MEMORY_OPTIMIZATIONS = "train.recompute=full train.tile=true train.keep_attention=true"
 
 
 def simulated(overrides, architecture="llama", method="full", probe="watched", **options):
@@ -23,8 +23,14 @@ def simulated(overrides, architecture="llama", method="full", probe="watched", *
     simulated("strategy=fsdp", "gemma3", "lora"),
     simulated("strategy=ring", "qwen3_vl", "lora"),
     simulated("strategy=pipeline", "gemma4", "lora"),
-    simulated(f"strategy=ring {SAVINGS} strategy.offload=activations", "mistral", "qlora", packing=True, batch_size=2),
-    simulated(f"strategy=ulysses {SAVINGS} train.pair_layers=true", "gpt-oss", "lora"),
+    simulated(
+        f"strategy=ring {MEMORY_OPTIMIZATIONS} strategy.offload=activations",
+        "mistral",
+        "qlora",
+        packing=True,
+        batch_size=2,
+    ),
+    simulated(f"strategy=ulysses {MEMORY_OPTIMIZATIONS} train.pair_layers=true", "gpt-oss", "lora"),
     simulated("strategy=ring train.recompute=full", "nemotron_h", "lora", packing=True, batch_size=2),
     simulated("strategy=fsdp", "qwen3-fp8", "lora"),
     simulated("strategy=fsdp method.dora=true", "qwen", "lora"),

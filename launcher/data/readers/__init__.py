@@ -18,7 +18,7 @@ from launcher.data.readers.tables import Row, table_records, table_rows
 from launcher.data.readers.text_files import text_records
 from launcher.errors import BadInput
 from launcher.recipe.schema import DataSection, Source
-from launcher.units import counted
+from launcher.utils.units import counted
 
 _ADVICE_BY_SUFFIX = dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar"), "Unpack it.")
 _ADVICE_BY_SUFFIX |= {".arrow": "Name the folder that save_to_disk wrote.", ".numbers": "Export it as Excel or CSV."}

@@ -12,8 +12,8 @@ from typing import Any
 from launcher.data.messages import as_json_value, without_nulls
 from launcher.data.readers.record import Record
 from launcher.errors import BadInput, ShardfitError, did_you_mean, first_line
-from launcher.places import cache_folder
 from launcher.recipe.schema import Source
+from launcher.utils.places import cache_folder
 
 _BATCH_ROWS = 256
 

@@ -10,7 +10,7 @@ from launcher.data.readers.record import Note, Score
 from launcher.data.readers.text_files import is_text
 from launcher.errors import BadInput
 from launcher.recipe.schema import Source
-from launcher.units import counted
+from launcher.utils.units import counted
 
 _SPLITS = {"train": "train", "test": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation")

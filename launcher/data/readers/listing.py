@@ -10,8 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from launcher.errors import BadInput, did_you_mean
-from launcher.places import RUN_FILES, cache_folder
-from launcher.result_record import ResultRecord
+from launcher.utils.places import RESULT_RECORD, RUN_FILES, cache_folder, is_report
 
 _LEVELS_IN_A_RUN = 5
 # These lie in a run folder or beside it.
@@ -25,11 +24,11 @@ def files_named_by(path: Path) -> list[Path]:
         beside = [other.name for other in itertools.islice(path.parent.glob("*"), 1000)]
         hint = did_you_mean(path.name, beside)
         raise BadInput(f"there is no data at {path}. {hint if hint.endswith('?') else 'Name a file or a folder.'}")
-    is_run, is_result = cache(_is_run), cache(lambda folder: (folder / ResultRecord.FILE).is_file())
+    is_run, is_result = cache(_is_run), cache(lambda folder: (folder / RESULT_RECORD).is_file())
     own_cache = cache_folder()
 
     def is_ours(file: Path) -> bool:
-        if _LOG_OR_REPORT.fullmatch(file.name) or (file.name == "report.html" and _is_report(file)):
+        if _LOG_OR_REPORT.fullmatch(file.name) or (file.name == "report.html" and is_report(file)):
             return True
         if file.is_relative_to(own_cache) and not path.is_relative_to(own_cache):
             return True
@@ -70,9 +69,3 @@ def _is_run(folder: Path) -> bool:
     with suppress(OSError, ValueError, AttributeError), (folder / "run.json").open("rb") as file:
         return json.loads(file.read(2**22)).keys() >= {"version", "settings", "finished"}
     return False
-
-
-def _is_report(file: Path) -> bool:
-    from launcher.reporting.report import is_report
-
-    return is_report(file)

@@ -9,8 +9,8 @@ from typing import BinaryIO, TextIO
 
 from xopen import xopen
 
-from launcher.decoding import text_encoding
 from launcher.errors import BadInput, first_line
+from launcher.utils.decoding import text_encoding
 
 _COMPRESSED_SUFFIXES = (".gz", ".zst", ".bz2", ".xz")
 # The encoding is judged by this much of a file.

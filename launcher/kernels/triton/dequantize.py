@@ -1,4 +1,6 @@
-"""Dequantizing in one pass, which reads the packed bytes and writes the weights. `model/formats/` has the layouts.
+"""Dequantizing in one pass, which reads the packed bytes and writes the weights.
+
+`model/weights/formats/` has the layouts.
 
 Every input has a row for each expert, and may be a strided view. A linear module's weight is one expert.
 """

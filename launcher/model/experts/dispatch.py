@@ -93,7 +93,7 @@ def _run_round(experts: Experts, one: _Round, ids: Tensor, tokens: Tensor, weigh
     # Its router's choices travel in the same row, the experts' numbers as the bits of floats of the token's size.
     integer = torch.int32 if tokens.itemsize == 4 else torch.int16
     parts = [tokens, weights.to(tokens.dtype), ids.to(integer).view(tokens.dtype)]
-    arrived = group.trade(to_owners.copy(torch.cat(parts, 1)), sent, received)
+    arrived = group.all_to_all_with_grad(to_owners.copy(torch.cat(parts, 1)), sent, received)
     arrived, arrived_weights, arrived_ids = arrived.split([part.shape[1] for part in parts], 1)
 
     # On the owner: a row for each choice of one of its experts, by expert. The other choices sort to the end.
@@ -108,4 +108,4 @@ def _run_round(experts: Experts, one: _Round, ids: Tensor, tokens: Tensor, weigh
     del arrived, arrived_weights, arrived_ids
     sums = to_experts.sum(run_experts(experts, rows, own_weights, grouping))
 
-    return to_owners.sum(group.trade(sums, received, sent))
+    return to_owners.sum(group.all_to_all_with_grad(sums, received, sent))

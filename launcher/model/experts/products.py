@@ -9,7 +9,7 @@ from torch.nn import functional
 from launcher.kernels.grouped import GroupedMatmul, Grouping
 from launcher.kernels.selection import FusedKernels
 from launcher.model.experts.sites import Experts, Factors, Projection
-from launcher.model.formats.by_expert import ByExpert
+from launcher.model.weights.formats.by_expert import ByExpert
 
 
 def run_experts(experts: Experts, rows: Tensor, weights: Tensor, grouping: Grouping) -> Tensor:

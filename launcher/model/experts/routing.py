@@ -13,7 +13,7 @@ from launcher.model.experts.dispatch import run_on_owners
 from launcher.model.experts.fanout import Fanout, sort_small
 from launcher.model.experts.products import run_experts
 from launcher.model.experts.sites import ATTRIBUTE, Experts, find_experts, has_interface, takes_every_token
-from launcher.model.forwards import replace_forward
+from launcher.model.forward.wrapping import replace_forward
 
 IMPLEMENTATION = "shardfit"
 

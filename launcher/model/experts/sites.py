@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from launcher.kernels.selection import FusedKernels
-from launcher.model.formats.by_expert import ByExpert
 from launcher.model.skeleton import decoder_layers, replace_parameter
+from launcher.model.weights.formats.by_expert import ByExpert
 from launcher.parallel.expert_group import ExpertGroup
 
 ATTRIBUTE = "shardfit_experts"

@@ -7,13 +7,13 @@ from torch import nn
 
 from launcher.kernels.selection import FusedKernels
 from launcher.model.experts.sites import experts_in
-from launcher.model.formats.modules import QuantizedLinear
 from launcher.model.fusing.base import Fusion
 from launcher.model.fusing.gates import as_gate, expert_gates
 from launcher.model.fusing.lora import as_lora
 from launcher.model.fusing.norms import as_norm
 from launcher.model.fusing.rotary import as_rotary
 from launcher.model.skeleton import decoder_layers
+from launcher.model.weights.formats.modules import QuantizedLinear
 
 
 def fuse(model: Any, kernels: FusedKernels, compiles: bool = False) -> None:

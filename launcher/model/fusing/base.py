@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from launcher.kernels.selection import FusedKernels
-from launcher.model.forwards import replace_forward
+from launcher.model.forward.wrapping import replace_forward
 
 
 @dataclass(frozen=True)

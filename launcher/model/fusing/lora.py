@@ -12,10 +12,10 @@ from transformers.pytorch_utils import Conv1D
 from launcher.hardware.devices import compute_dtype
 from launcher.kernels.lora import FrozenLinear, lora_linear
 from launcher.kernels.selection import FusedKernels
-from launcher.model.adapters import is_adapter_on
-from launcher.model.formats.modules import QuantizedLinear
-from launcher.model.forwards import Forward, wrap_forward
+from launcher.model.adapters.lora import is_adapter_on
+from launcher.model.forward.wrapping import Forward, wrap_forward
 from launcher.model.fusing.base import Fusion
+from launcher.model.weights.formats.modules import QuantizedLinear
 
 
 def as_lora(layer: Any) -> Fusion | None:

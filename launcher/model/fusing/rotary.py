@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from launcher.kernels import ROTARY
 from launcher.kernels.rotary import plain_rotary
 from launcher.kernels.selection import FusedKernels
-from launcher.model.forwards import Forward, wrap_forward
+from launcher.model.forward.wrapping import Forward, wrap_forward
 from launcher.model.fusing.base import Fusion, matches, seeded_randn
 
 _NAME = "apply_rotary_pos_emb"

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from launcher.errors import Refusal, first_line
-from launcher.model.logits import LogitRule, fit_logit_rule
+from launcher.model.forward.logits import LogitRule, fit_logit_rule
 from launcher.model.probing.flow import probe_flow
-from launcher.model.probing.mixing import obstacle_to_padding, probe_mixing
 from launcher.model.probing.probe_model import DOCUMENT, SHORT, ProbeModel, agree
+from launcher.model.probing.token_mixing import obstacle_to_padding, probe_mixing
 from launcher.model.towers import find_towers
 from launcher.model.traits import LayerTraits, Traits
 

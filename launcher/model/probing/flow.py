@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from launcher.errors import Refusal
+from launcher.model.forward.stage import Stage
 from launcher.model.probing.linear_use import LinearUse
 from launcher.model.probing.probe_model import SHORT, ProbeModel, agree
 from launcher.model.skeleton import hidden_of, parameter_aliases
-from launcher.model.stage import Stage
 from launcher.model.traits import Flow
 
 

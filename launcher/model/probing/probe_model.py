@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from launcher.errors import Refusal
-from launcher.model.forwards import replace_forward
-from launcher.model.mixing import Mixing
+from launcher.kernels.recurrent.interface import recurrent_sources
+from launcher.model.forward.token_mixer import TokenMixer
+from launcher.model.forward.wrapping import replace_forward
 from launcher.model.probing.weightless import Weightless
 from launcher.model.skeleton import build_skeleton, decoder_layers
 from launcher.model.traits import Flow
-from launcher.recurrent.interface import recurrent_sources
 
 Ids = list[int] | list[list[int]]  # One row, or a batch.
 DOCUMENT = [11, 5, 17, 3, 8, 14, 6]
@@ -52,10 +52,10 @@ class ProbeModel:
                 replace_forward(layer, lambda hidden, *args, **kwargs: flow.as_layer_output(hidden))
             seen.add(likeness)
 
-    def run(self, ids: Ids | None, mixing: Mixing | None = None, **inputs: Any) -> Any:
+    def run(self, ids: Ids | None, token_mixer: TokenMixer | None = None, **inputs: Any) -> Any:
         rows = None if ids is None else torch.atleast_2d(torch.tensor(ids))
         inputs |= {name: torch.zeros_like(rows) for name in self.zero_inputs if rows is not None}
-        with self.weightless, (mixing or Mixing()).running(self.recurrent_sources):
+        with self.weightless, (token_mixer or TokenMixer()).running(self.recurrent_sources):
             return self.model(input_ids=rows, use_cache=False, **inputs)
 
     def hidden(self, ids: Ids | None, **inputs: Any) -> Tensor:

@@ -32,7 +32,7 @@ def carry_targets(made: Conversion, name: str, targets: Any) -> None:
 
 
 def carry_variants(made: Conversion, section: str = "") -> None:
-    for key, names in peers.SWITCHES.items():
+    for key, names in peers.OPTIMIZATIONS_BY_KEY.items():
         made.carry(key, *(section + name for name in names))
 
 

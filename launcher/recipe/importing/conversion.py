@@ -10,14 +10,14 @@ from typing import Any
 import yaml
 
 from launcher.errors import BadInput
-from launcher.places import named_templates
 from launcher.recipe import peers
 from launcher.recipe.compose import compose_recipe
 from launcher.recipe.files import Dumper
 from launcher.recipe.importing.dropped import Dropped, Effect, classify, is_off
+from launcher.recipe.interpolation import escape
 from launcher.recipe.layers import Setting
-from launcher.recipe.references import escape
 from launcher.recipe.schema import MAYBE_PATH_KEYS, SOURCE_KEYS
+from launcher.utils.places import named_templates
 
 # Gives the number of GPUs that the original ran on.
 CountGpus = Callable[[], int]

@@ -13,7 +13,7 @@ from launcher.errors import BadInput, RunFailed
 from launcher.runs.checkpoints.manifest import NAME, Damaged
 from launcher.runs.checkpoints.store import HELD, Checkpoint, CheckpointStore
 from launcher.runs.record import read_record
-from launcher.units import number_ranges
+from launcher.utils.units import number_ranges
 
 _TRIES = 20
 

@@ -1,13 +1,14 @@
 """checkpoint.json: all of a checkpoint that is not a tensor."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError
 
 from launcher.errors import BadInput, first_line
-from launcher.plans import Choice, Precision
+from launcher.parallel.plans import Choice, Precision, with_field_names, with_stored_names
 from launcher.runs.upgrade import upgraded_manifest, with_added_keys
 
 FORMAT_VERSION = 2
@@ -39,6 +40,14 @@ class DataPlace(_Part):
     may_be_outdated: bool = False
 
 
+def _read_choice(value: Any) -> Any:
+    return with_field_names(value) if isinstance(value, dict) else value
+
+
+def _stored_choice(choice: Choice) -> dict[str, Any]:
+    return with_stored_names(asdict(choice))
+
+
 class Manifest(_Part):
     """A checkpoint's description. It has no random state, since each step seeds its own."""
 
@@ -51,7 +60,7 @@ class Manifest(_Part):
     steps_at_loss_scale: int
     data: DataPlace
     precision: Precision
-    choice: Choice
+    choice: Annotated[Choice, BeforeValidator(_read_choice), PlainSerializer(_stored_choice)]
     settings: dict[str, Any]
     # The loss of the first step, by which the result is judged.
     first_loss: float | None = None

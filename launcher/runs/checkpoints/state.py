@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher.engines.optim.shard import MOMENTS, OptimizerShard
 from launcher.errors import BadInput
-from launcher.model.adapters import stock_name
-from launcher.model.initial import InitialValues
+from launcher.model.adapters.lora import stock_name
 from launcher.model.spec import ModelSpec
 from launcher.model.towers import is_within, published_names, text_only_name
-from launcher.model.weight_files import ALL
-from launcher.optim.shard import MOMENTS, OptimizerShard
+from launcher.model.weights.files import ALL
+from launcher.model.weights.initial import InitialValues
 from launcher.recipe.schema import OptimizerSection
 from launcher.runs.checkpoints.storage import Piece, SavedTensors
 from launcher.runs.checkpoints.store import Checkpoint

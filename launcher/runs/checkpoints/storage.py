@@ -16,12 +16,12 @@ import torch.distributed as dist
 from safetensors import safe_open
 from torch import Tensor
 
-from launcher import signals
-from launcher.disk import sync
 from launcher.errors import Stopped
 from launcher.parallel.collectives import gather_from_ranks
 from launcher.runs.checkpoints.manifest import FileEntry
 from launcher.runs.checkpoints.tensor_writer import TensorWriter, header_room, raw_bytes
+from launcher.utils import signals
+from launcher.utils.disk import sync
 
 
 @dataclass(frozen=True)

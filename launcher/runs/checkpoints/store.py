@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from launcher.disk import replace_file, sync
 from launcher.errors import BadInput, RunFailed
 from launcher.runs.checkpoints.manifest import NAME, Damaged, Manifest, read_manifest
 from launcher.runs.checkpoints.storage import SavedTensors, checksum
 from launcher.runs.start import Start
+from launcher.utils.disk import replace_file, sync
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from launcher.places import bundled_folder
+from launcher.utils.places import bundled_folder
 from tests.support.reference import auto_class
 
 # Mapping a larger file could pass the kernel's limit on promised memory.

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import JITFunction
 
-from launcher.generation.responder import Responder
+from launcher.results.generation.responder import Responder
 from launcher.training.trainer import Trainer
 
 _library = ctypes.CDLL("libcuda.so.1")

@@ -9,13 +9,13 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 
-from launcher.attention.kernels import aten
-from launcher.checks import attention_choice, kernel_checks, recurrent_choice
 from launcher.hardware import inventory
 from launcher.hardware.catalogue import CARDS
 from launcher.hardware.devices import Device
+from launcher.kernels.attention.backends import aten
 from launcher.planning import fused_kernels
 from launcher.training import loop
+from launcher.training.checks import attention_choice, kernel_checks, recurrent_choice
 from launcher.training.trainer import Trainer
 from tests.support import scan_kernels
 from tests.support.faults import changing, warnings_of
@@ -70,7 +70,7 @@ def watched(**seconds):
         _kernel_speeds(**seconds or {"CudnnKernel": 1.0, "CudaFlashKernel": 2.0}),
         changing(Trainer, "train", train),
         changing(loop, "load_trainer", load),
-        warnings_of("launcher.checks.attention_choice") as seen["warnings"],
+        warnings_of("launcher.training.checks.attention_choice") as seen["warnings"],
     ):
         yield seen
 
@@ -103,7 +103,7 @@ def broken_flash_attn():
 
 @contextmanager
 def scan_kernels_installed(**kernels):
-    warnings = warnings_of("launcher.checks.recurrent_choice")
+    warnings = warnings_of("launcher.training.checks.recurrent_choice")
     with scan_kernels.installed(**kernels), watched() as seen, warnings as seen["warnings"]:
         yield seen
 

@@ -1,0 +1,76 @@
+"""`shardfit doctor`: the start-up checks alone, on ranks of their own."""
+
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch.distributed as dist
+
+from launcher.hardware.devices import Device, Hardware, choose_precision
+from launcher.hardware.meters import Activity
+from launcher.kernels.attention.backends import KernelNeeds
+from launcher.launch.local import launch_here
+from launcher.launch.rank_task import RankTask
+from launcher.model.forward.logits import LogitRule
+from launcher.model.traits import AttentionSite
+from launcher.model.weights.formats.four_bit import FourBit
+from launcher.parallel.plans import KernelChoice
+from launcher.planning.fused_kernels import every_fused_kernel
+from launcher.planning.kernels import usable_kernels
+from launcher.recipe.compose import load_recipe
+from launcher.training.checks.attention_choice import AttentionTrial, choose_attention_kernel
+from launcher.training.checks.fused_choice import choose_fused_kernels
+from launcher.training.checks.kernel_checks import KernelsInUse
+from launcher.training.checks.links import check_arithmetic
+
+# Some kernels are compiled at their first use.
+_KERNEL_SECONDS = 600
+
+
+def run_checks(hardware: Hardware) -> list[str]:
+    """Check the devices, and list the kernels used: that of most models here, and that for soft-capped scores."""
+    precision = choose_precision("auto", hardware)
+    optimizer = load_recipe(None, ["model.name=none"]).optimizer
+    arithmetic, trials, notes = [], [], []
+    for softcap in (False, True):
+        logits = LogitRule(cap=30.0 if softcap else None)
+        arithmetic.append(
+            KernelsInUse(precision, logits, optimizer, offloads_activations=True, quantizes=True, make_format=FourBit)
+        )
+        needs = KernelNeeds(hardware.oldest_capability, precision != "fp32", 128, softcap, False)
+        kernels, broken = usable_kernels("auto", needs)
+        site = AttentionSite(heads=32, num_kv_heads=8, head_dim=128, window=None, softcap=softcap, dropout=False)
+        trials.append(AttentionTrial(tuple(kernels), precision, (site,), (8192,)))
+        notes += broken
+    for note in dict.fromkeys(notes):
+        print(note, file=sys.stderr)
+    with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch:
+        report = Path(scratch) / "kernels"
+        task = DoctorTask(
+            hardware, _KERNEL_SECONDS, arithmetic, trials, every_fused_kernel(hardware, precision), report
+        )
+        launch_here(task, hardware.devices)
+        return report.read_text().splitlines()
+
+
+@dataclass(frozen=True)
+class DoctorTask(RankTask):
+    """Checks the kernels, and writes to `report` the one that each choice ends with."""
+
+    arithmetic: list[KernelsInUse]
+    trials: list[AttentionTrial]
+    fused: list[KernelChoice]
+    report: Path
+
+    def work(self, device: Device, activity: Activity) -> None:
+        for arithmetic in self.arithmetic:
+            check_arithmetic(device, arithmetic)
+        chosen = [
+            f"{choose_attention_kernel(device, trial, activity.beat)} attention in {trial.precision}"
+            for trial in self.trials
+        ]
+        fused = choose_fused_kernels(device, self.fused, self.arithmetic[0], activity.beat)
+        chosen += [f"{operation} by {kernel}" for operation, kernel in fused.items()]
+        if dist.get_rank() == 0:
+            self.report.write_text("\n".join(dict.fromkeys(chosen)))

@@ -1,0 +1,134 @@
+"""`shardfit export`: a trained model as a Hugging Face folder. It takes one process, no GPU, and a layer's memory."""
+
+import logging
+import tempfile
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.errors import BadInput, RunFailed, did_you_mean
+from launcher.hardware.devices import DTYPES
+from launcher.hardware.heap import release_freed_memory
+from launcher.hardware.host import free_bytes
+from launcher.model.result_record import ResultRecord
+from launcher.results.exporting import destination, gguf
+from launcher.results.exporting.adapter_notes import adapter_notes
+from launcher.results.exporting.description import describe, write_record
+from launcher.results.exporting.hub import PushTarget
+from launcher.results.exporting.model_card import write_model_card
+from launcher.results.exporting.model_folder import ModelFolderWriter, NotFinite
+from launcher.results.exporting.trained_weights import TrainedWeights
+from launcher.results.locating import held_place
+from launcher.results.opening import open_trained, recipe_of
+from launcher.results.trained_model import TrainedModel
+from launcher.runs.checkpoints.choosing import CheckpointChoice
+from launcher.utils.disk import explaining_no_room
+from launcher.utils.units import format_bytes
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """How a model is exported. `gguf` is a type of that format, and `push` a repository on the Hub."""
+
+    merge: bool = False
+    precision: str | None = None
+    gguf: str | None = None
+    push: str | None = None
+    is_public: bool = False
+    may_replace: bool = False
+
+
+@dataclass(frozen=True)
+class Exported:
+    step: int | None
+    # None if the model was only pushed.
+    model: Path | None
+    gguf: Path | None
+    url: str | None
+
+
+def export_run(
+    place: str, to: Path | None, overrides: Iterable[str], wanted: CheckpointChoice, options: ExportOptions, trust: bool
+) -> Exported:
+    """Write a model to the folder `to`, convert it and push it. `overrides` says where a local base is."""
+    _check(to, options)
+    target = PushTarget.checked(options.push, options.is_public, options.may_replace) if options.push else None
+    with ExitStack() as stack:
+        folder = to or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardfit-"))) / "model"
+        with held_place(place, wanted) as held:
+            trained = open_trained(held, recipe_of(held, overrides), trust, fixed=("model.", "method.", "data."))
+            if target:
+                _check_push(target, trained, held)
+            stack.enter_context(destination.locked(folder))
+            record = _write(trained, folder, options)
+        file = gguf.write_gguf(folder, options.gguf) if options.gguf else None
+        names = [*record.files, ResultRecord.FILE, *([file.name] if file else [])]
+        message = f"Step {record.step}, exported by shardfit" if record.step else "Exported by shardfit"
+        url = target.push({name: folder / name for name in names}, message) if target else None
+    return Exported(record.step, to, file if to else None, url)
+
+
+def _check(to: Path | None, options: ExportOptions) -> None:
+    if options.precision not in (None, *DTYPES):
+        raise BadInput(
+            f"--precision {options.precision} does not exist. {did_you_mean(str(options.precision), DTYPES)}"
+        )
+    if to is None and (options.gguf or not options.push):
+        raise BadInput("no folder is named. Add --to DIR" + ("." if options.gguf else ", or --push ORG/NAME."))
+    if to:
+        destination.check_is_empty(to)
+    if (options.is_public or options.may_replace) and not options.push:
+        raise BadInput(f"{'--public' if options.is_public else '--replace'} is for --push ORG/NAME.")
+    if options.gguf:
+        gguf.check_can_write(options.gguf)
+
+
+def _check_push(target: PushTarget, trained: TrainedModel, place: str) -> None:
+    run, record = recipe_of(place, []), trained.record
+    inputs = {
+        "base": record.base.name,
+        "starting adapter": record.starting_adapter_name or run.model.adapter,
+        "reference": record.reference or run.objective.reference,
+        "source": place,
+    }
+    target.check_nothing_is_lost(inputs)
+    if target.is_public and trained.recipe.data.system_prompt:
+        log.warning("data.system_prompt becomes public too, in the chat template and the model card.")
+
+
+def _write(trained: TrainedModel, to: Path, options: ExportOptions) -> ResultRecord:
+    spec, record, checkpoint = trained.spec, trained.record, trained.checkpoint
+    merges = bool(spec.adapter) and (options.merge or bool(options.gguf))
+    if options.merge and not spec.adapter:
+        log.info("This is a whole model, so there is no adapter to merge.")
+    release_freed_memory(True)
+    trained_dtype = trained.dtype
+    dtype = next((DTYPES[name] for name in DTYPES if name == options.precision), trained_dtype)
+    weights = TrainedWeights(spec, checkpoint, trained_dtype)
+    # A whole model in its training precision is rounded as training rounded it, and so is the model that was trained.
+    is_coarser = dtype != trained_dtype and spec.stored_item_bytes == 2
+    written = spec.merged() if merges else spec
+    writer = ModelFolderWriter(written, dtype, lambda name: (merges or is_coarser) and weights.is_changed(name))
+    needed = writer.bytes + (gguf.needed_bytes(options.gguf, writer.bytes // dtype.itemsize) if options.gguf else 0)
+    if (free := free_bytes(to)) < needed:
+        raise BadInput(f"the export needs {format_bytes(needed)} in {to}, which has {format_bytes(free)} free.")
+    try:
+        with explaining_no_room(to, "Make room there, or choose another --to."), destination.filling(to) as draft:
+            record = describe(draft, spec, trained.recipe.data, record)
+            writer.write(weights.merged if merges else weights.trained, draft, record)
+            write_model_card(draft, written, record, trained.recipe_file)
+            record = write_record(draft, record)
+    except NotFinite as error:
+        raise RunFailed(f"{error} Export an earlier --step, or with --precision bf16.") from None
+    except OSError as error:
+        if checkpoint and not checkpoint.path.exists():
+            raise RunFailed(f"the run deleted {checkpoint.path} while it was being read. Export again.") from None
+        raise BadInput(f"cannot write to {to}: {error.strerror}. Choose another --to.") from None
+    for note in adapter_notes(written, record, str(to)):
+        log.warning("%s", note)
+    is_best = checkpoint and checkpoint.manifest.best == record.step
+    log.info("Exported %s%s%s.", trained.title, ", the best" if is_best else "", ", merged" if merges else "")
+    return record

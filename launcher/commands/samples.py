@@ -1,0 +1,76 @@
+"""`output.prompts`: the base's and the result's replies to a few prompts, for the report."""
+
+import itertools
+import logging
+from typing import Any
+
+import numpy as np
+
+from launcher.commands.generate import PromptOptions, answer
+from launcher.data.examples import Conversation, Pair, for_pairs, parse_example
+from launcher.data.holding_out import split_documents
+from launcher.data.readers import Reader
+from launcher.errors import BadInput, Stopped, first_line
+from launcher.preparation.request import Request
+from launcher.reporting.replies import last_words
+from launcher.results.generation.prompts import before_the_reply
+from launcher.results.generation.responder import Decoding
+from launcher.results.locating import held_place
+from launcher.results.opening import open_trained, recipe_of
+from launcher.runs.checkpoints.choosing import CheckpointChoice
+from launcher.training.job import Job
+from launcher.utils import signals
+from launcher.utils.terminal import silenced
+
+log = logging.getLogger(__name__)
+
+_NEW_TOKENS = 128
+
+
+def write_samples(job: Job, request: Request) -> None:
+    """Write samples.json. The run is done by now, so whatever goes wrong here is only a warning."""
+    log.info("Answering output.prompts before and after; `shardfit report` shows the replies.")
+    try:
+        with signals.interruptible(), silenced():
+            content: dict[str, Any] = {"samples": _samples(job, request)}
+    except Stopped:
+        return
+    except Exception as error:
+        content = {"samples": [], "problem": first_line(error)}
+        log.warning("output.prompts went unanswered: %s Try `shardfit generate --base`.", content["problem"])
+    job.folder.write_json(job.folder.samples.name, content)
+
+
+def _samples(job: Job, request: Request) -> list[dict[str, Any]]:
+    asked = job.recipe.output.prompts
+    examples = _some_examples(job, asked) if isinstance(asked, int) else []
+    prompts: list[Any] = asked if isinstance(asked, list) else list(map(before_the_reply, examples))
+    options = PromptOptions(Decoding(_NEW_TOKENS), with_base=True)
+    with held_place(str(job.folder.path), CheckpointChoice()) as held:
+        trained = open_trained(held, recipe_of(held, []), request.trust_remote_code)
+        replies = answer(trained, request.hardware, prompts, options)
+    expected = [one.messages[-1]["content"] for one in examples]
+    return [
+        {"prompt": last_words(one["prompt"]), "before": one["base_reply"], "after": one["reply"], "expected": right}
+        for one, right in itertools.zip_longest(replies, expected)
+    ]
+
+
+def _some_examples(job: Job, count: int) -> list[Conversation]:
+    """Read the first conversations that are held out, or if none is, the first that were trained on."""
+    data, split = job.recipe.data, split_documents(job.corpus, job.eval_corpus, job.recipe)
+    documents = split.training if split.held_out is None else split.held_out
+    numbers = np.unique((job.eval_corpus or job.corpus).example_numbers[documents])
+    wanted, found = set(numbers.tolist()), list[Conversation]()
+    for number, (source, record) in enumerate(Reader(data.sources(data.eval_path or data.path))):
+        if len(found) == count or number > numbers[-1]:
+            break
+        if number in wanted:
+            read_as = for_pairs(source) if job.corpus.is_paired else source
+            example = parse_example(record, read_as, job.spec.traits.vocabulary)
+            example = example.chosen if isinstance(example, Pair) else example
+            if isinstance(example, Conversation) and len(example.messages) - 1 in example.replies:
+                found += [example] if before_the_reply(example) else []
+    if not found:
+        raise BadInput("the data has no conversation to take prompts from. Write them out, as a list.")
+    return found

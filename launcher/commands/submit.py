@@ -1,0 +1,161 @@
+"""`shardfit submit`: plan, prepare, freeze the recipe, and hand a script to sbatch."""
+
+import hashlib
+import logging
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.commands.prepare import JobInputs
+from launcher.errors import BadInput, Refusal, RunFailed
+from launcher.hardware.devices import Hardware
+from launcher.hardware.inventory import HardwareFlags, find_hardware
+from launcher.launch.slurm import environment
+from launcher.launch.slurm.queue import JobStatus, SlurmFailed, ask
+from launcher.launch.slurm.script import Entry, job_script, log_pattern
+from launcher.launch.slurm.site import Site
+from launcher.parallel.plans import Plan
+from launcher.preparation.disk_space import check_room
+from launcher.preparation.request import Request
+from launcher.recipe.interpolation import escape
+from launcher.recipe.saved import command_line_layout, portable_yaml
+from launcher.recipe.schema import Recipe
+from launcher.reporting.plan import describe_plan
+from launcher.reporting.trackers import check_installed
+from launcher.runs.folder import RunFolder
+from launcher.runs.lock import RunLock
+from launcher.utils.disk import explaining_no_room, replace_file
+
+log = logging.getLogger(__name__)
+
+# Small files of settings that a recipe may name.
+_FROZEN_TOO = ("data.chat_template", "strategy.config", "strategy.device_map")
+_QUEUED = ("PENDING", "CONFIGURING", "RUNNING", "REQUEUED", "EXPEDITING", "SUSPENDED")
+
+
+@dataclass(frozen=True)
+class Submission:
+    """What came of submitting a run. With no script, it is already finished; with no job, nothing was submitted."""
+
+    run: Path
+    plan: Plan | None = None
+    script: str | None = None
+    job: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        plan = self.plan and self.plan.as_json()
+        return {"version": 1, "ok": True, "run": str(self.run), "job": self.job, "script": self.script, "plan": plan}
+
+
+def hardware_flags(site: Site, cpu_ranks: int | None, memory_limit: str | None, has_gpus_flag: bool) -> HardwareFlags:
+    if not site.gpus and cpu_ranks is None:
+        raise BadInput("the cards are not named. Add --gpus, as in --gpus 4xA100-80GB, or set gpus in the site file.")
+    gpus = site.gpus if cpu_ranks is None or has_gpus_flag else None
+    return HardwareFlags(cpu_ranks, memory_limit, site.host_memory, gpus, site.nodes, site.link)
+
+
+@dataclass(frozen=True)
+class _Planned:
+    entry: Entry
+    inputs: JobInputs
+    files: dict[Path, bytes]
+
+
+def submit_jobs(requests: list[Request], site: Site, tokenize: bool, is_dry_run: bool) -> list[Submission]:
+    """Submit one job, or several as an array. Nothing is submitted unless every one of them fits."""
+    if not is_dry_run and not shutil.which("sbatch"):
+        raise BadInput("sbatch is not on PATH. Run this on the cluster's login node, or add --dry-run.")
+    hardware = find_hardware(requests[0].hardware, to_run=False)
+    found = [_plan(request, hardware, tokenize, is_dry_run) for request in requests]
+    # Values that are written differently may come to the same run.
+    pending = list({one.entry.run: one for one in found if isinstance(one, _Planned)}.values())
+    entries = [one.entry for one in pending]
+    script = job_script(entries, site, hardware) if entries else ""
+    jobs = _submit(pending, script) if pending and not is_dry_run else {}
+    submitted = {one.run: Submission(one.run, one.plan, script, jobs.get(one.run)) for one in entries}
+    return [submitted[one.entry.run] if isinstance(one, _Planned) else Submission(one) for one in found]
+
+
+def _plan(request: Request, hardware: Hardware, tokenize: bool, is_dry_run: bool) -> _Planned | Path:
+    """Plan a job, or return just its folder if that run is already finished."""
+    check_installed(request.recipe.output.trackers)
+    inputs = JobInputs(request)
+    decision = inputs.decision(hardware)
+    corpus = inputs.read_data(tokenize)
+    folder = inputs.folder()
+    folder.check_inputs_are_safe(inputs.recipe)
+    if not request.restart and folder.is_finished(inputs.settings, inputs.steps, inputs.recipe):
+        log.info("%s is already finished. To train it again, add --restart.", folder.path)
+        return folder.path
+    plan = decision.plan(inputs.steps, request.force)
+    if corpus and not is_dry_run and inputs.check_targets(corpus):
+        plan = decision.plan(inputs.steps, request.force)
+    log.info("%s", describe_plan(plan))
+    files, arguments = _frozen(inputs.recipe, folder.path)
+    return _Planned(Entry(request, plan, folder.path, arguments, inputs.spec.published_bytes()), inputs, files)
+
+
+def _submit(pending: list[_Planned], script: str) -> dict[Path, str]:
+    """Hand the script to sbatch, and return each run's job."""
+    for one in pending:
+        _set_up_folder(one, script)
+    entries = [one.entry for one in pending]
+    file = entries[0].run / "job.sbatch"
+    variables, overriding = environment.for_sbatch(script)
+    if overriding:
+        log.info("Not passed to sbatch, which would put them before the script: %s.", ", ".join(overriding))
+    try:
+        job = ask("sbatch", "--parsable", str(file), variables=variables).splitlines()[-1].partition(";")[0]
+    except SlurmFailed as failure:
+        raise RunFailed(f"{failure}\n  The script is in {file}. Check the site's settings.") from None
+    jobs = {entry.run: f"{job}_{at}" if len(entries) > 1 else job for at, entry in enumerate(entries)}
+    for run, name in jobs.items():
+        (run / ".job").write_text(name)
+    log.info("Submitted job %s. Its log will be %s.", job, log_pattern(entries, job))
+    return jobs
+
+
+def _set_up_folder(planned: _Planned, script: str) -> None:
+    request, inputs, folder = planned.entry.request, planned.inputs, RunFolder(planned.entry.run)
+    is_new, saved_step = folder.record() is None, max(folder.checkpoints.by_step(), default=0)
+    check_room(planned.entry.plan, request.recipe, folder, 0 if request.restart else saved_step, request.restart)
+    inputs.fetch_model()
+    with RunLock() as lock, explaining_no_room(folder.path, "Make room there, or choose another output.dir."):
+        lock.acquire(folder.path)
+        _check_not_queued(folder.path / ".job")
+        if is_new:  # So that the job stops if the data changes while it waits.
+            inputs.claim(folder)
+        for file, content in planned.files.items():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
+        replace_file(folder.path / "job.sbatch", script)
+
+
+def _frozen(recipe: Recipe, run: Path) -> tuple[dict[Path, bytes], list[str]]:
+    """Give the files to write, named by content so that no later job changes them, and the arguments for `train`."""
+
+    def place(content: bytes, suffix: str) -> Path:
+        return run / "submitted" / f"{hashlib.sha256(content).hexdigest()[:12]}{suffix}"
+
+    text = portable_yaml(recipe).encode()
+    files, moved = {place(text, ".yaml"): text}, []
+    for key in _FROZEN_TOO:
+        section, name = key.split(".")
+        value = getattr(getattr(recipe, section), name)
+        if isinstance(value, str) and value.startswith("/"):
+            content = Path(value).read_bytes()
+            files[copy := place(content, Path(value).suffix)] = content
+            moved.append(f"{key}={escape(str(copy))}")
+    overrides = {override.partition("=")[0]: override for override in [*command_line_layout(recipe), *moved]}
+    return files, [str(place(text, ".yaml")), f"output.dir={escape(str(run))}", *overrides.values()]
+
+
+def _check_not_queued(file: Path) -> None:
+    with suppress(OSError, SlurmFailed):
+        job = file.read_text().strip()
+        if JobStatus.of(job).state in _QUEUED:
+            raise Refusal(
+                "duplicate-job", f"job {job} is already in the queue for {file.parent}. To replace it: scancel {job}"
+            )

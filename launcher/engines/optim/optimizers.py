@@ -1,0 +1,78 @@
+"""The optimizers. Each is elementwise, so it can run on a rank's own pieces of the weights."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.engines.optim.compensated import KahanOptimizer
+from launcher.kernels import KAHAN_UPDATE
+from launcher.recipe.schema import OptimizerSection
+from launcher.utils.libraries import load_bitsandbytes
+
+
+def grouped_names(tensors: dict[str, Tensor], optimizer: str, layers: str) -> dict[tuple[bool, bool], list[str]]:
+    """Group the names by whether they are of matrices, and whether they lie outside `layers` and need fp32 state."""
+    names: dict[tuple[bool, bool], list[str]] = {}
+    for name, tensor in tensors.items():
+        is_outer = optimizer == "adamw8bit" and not name.startswith(f"{layers}.")
+        names.setdefault((tensor.ndim > 1, is_outer), []).append(name)
+    return names
+
+
+def parameter_groups(tensors: dict[str, Tensor], settings: OptimizerSection, layers: str) -> list[dict[str, Any]]:
+    """Group tensors for an optimizer: weight decay is for matrices, and 8-bit state for what lies in `layers`."""
+    groups = []
+    for (is_matrix, is_outer), names in grouped_names(tensors, settings.name, layers).items():
+        options = {"weight_decay": settings.weight_decay if is_matrix else 0.0, "is_outer": is_outer}
+        groups.append({"names": names, "params": [tensors[name] for name in names], **options})
+    return groups
+
+
+def make_optimizer(
+    groups: list[dict[str, Any]], settings: OptimizerSection, precision: str, fused: Collection[str] = ()
+) -> torch.optim.Optimizer:
+    """Make the recipe's optimizer. Its learning rate is set before each step. `fused` is the plan's."""
+    if precision == "bf16-pure":
+        return KahanOptimizer(groups, settings, uses_triton=KAHAN_UPDATE in fused)
+    if settings.name == "sgd":
+        return torch.optim.SGD(groups, lr=0.0, fused=True)
+    betas = settings.resolved_betas
+    if settings.name == "adamw":
+        # Fused, because the other forms make temporary copies of the state.
+        return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=settings.eps, fused=True)
+    if settings.name == "lion":
+        return load_bitsandbytes().optim.Lion(groups, lr=0.0, betas=betas)
+
+    class AdamW8bit(load_bitsandbytes().optim.AdamW8bit):  # type: ignore[misc]
+        """Keeps fp32 state outside the layers, where a rare token's second moment would round to zero in 8 bits."""
+
+        def get_config(self, gindex: int, pindex: int, group: dict[str, Any]) -> dict[str, Any]:
+            return super().get_config(gindex, pindex, group) | {"optim_bits": 32 if group.get("is_outer") else 8}
+
+    return AdamW8bit(groups, lr=0.0, betas=betas, eps=settings.eps)
+
+
+def step_if_finite(optimizer: torch.optim.Optimizer, divisor: Tensor) -> None:
+    """Step on the gradients over `divisor`, unless that is not finite.
+
+    Fused optimizers decide on the device, by the two attributes that torch's GradScaler gives them. Others wait for it.
+    """
+    tensors = [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.grad is not None]
+    if not tensors:
+        return
+    if optimizer.defaults.get("fused"):
+        divisor = divisor.to(tensors[0].device, torch.float32)
+        vars(optimizer).update(grad_scale=divisor, found_inf=(~divisor.isfinite()).float())
+        optimizer.step()
+    elif math.isfinite(by := float(divisor)):
+        for tensor in tensors if by != 1 else []:
+            tensor.grad.div_(by)
+        optimizer.step()
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = learning_rate

@@ -1,0 +1,125 @@
+"""The attention kernels: which of them can do a given job, and how fast each is expected to be."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from launcher.errors import Refusal
+from launcher.kernels.attention.backends.aten import CpuKernel, CudaEfficientKernel, CudaFlashKernel, CudnnKernel
+from launcher.kernels.attention.backends.base import Kernel
+from launcher.kernels.attention.backends.packages import PACKAGES
+from launcher.kernels.attention.backends.tiled import TiledKernel
+
+Capability = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class KernelFacts:
+    """What a kernel can do, and how fast it is assumed to be. docs/planning.md gives the basis of that."""
+
+    # Of a card's 16-bit peak, forward and backward: up to Ada and on workstation cards, on Hopper, and on Blackwell.
+    shares_of_peak: tuple[float, float, float]
+    softcap: bool = False
+    dropout: bool = False
+    # A reserve is far slower than the others, and is used only if every kernel before it fails.
+    is_reserve: bool = False
+    # The major capabilities that run it, and their name, if not all from Ampere on do.
+    cards: tuple[tuple[int, ...], str] | None = None
+
+
+# Of two equal kernels, the earlier is preferred.
+KERNELS = {
+    "flash": KernelFacts((0.5, 0.35, 0.18), softcap=True, dropout=True),
+    "flash3": KernelFacts((0.5, 0.62, 0.18), softcap=True, cards=((8, 9), "an Ampere, Ada or Hopper card")),
+    "flash4": KernelFacts((0.45, 0.6, 0.6), softcap=True, cards=((9, 10, 11), "a Hopper or B200 card")),
+    "torch-flash": KernelFacts((0.45, 0.33, 0.17), dropout=True),
+    "cudnn": KernelFacts((0.45, 0.56, 0.55)),
+    "torch-cpu": KernelFacts((0.5, 0.5, 0.5)),
+    "torch-efficient": KernelFacts((0.3, 0.18, 0.09), dropout=True, is_reserve=True),
+    "flex": KernelFacts((0.28, 0.18, 0.09), softcap=True, dropout=True, is_reserve=True),
+    "tiled": KernelFacts((0.05, 0.05, 0.02), softcap=True, dropout=True, is_reserve=True),
+}
+
+
+@dataclass(frozen=True)
+class KernelNeeds:
+    """What a job asks of a kernel. `capability` is the oldest card's, and None on the CPU."""
+
+    capability: Capability | None
+    is_16_bit: bool
+    head_width: int
+    softcap: bool
+    dropout: bool
+
+
+def share_of_peak(name: str, capability: Capability) -> float:
+    return KERNELS[name].shares_of_peak[{9: 1, 10: 2, 11: 2}.get(capability[0], 0)]
+
+
+def obstacle(name: str, needs: KernelNeeds) -> str | None:
+    """Say why a kernel cannot do the job, in words that follow its name."""
+    capability, facts = needs.capability, KERNELS[name]
+    if name != "tiled" and (name == "torch-cpu") != (capability is None):
+        return "needs a GPU" if capability is None else "runs on the CPU"
+    if needs.softcap and not facts.softcap:
+        return "cannot soft-cap scores"
+    if needs.dropout and not facts.dropout:
+        return "has no dropout"
+    if name == "flash" and needs.softcap and needs.dropout:
+        return "cannot soft-cap scores with dropout"
+    if capability is None or facts.is_reserve:
+        return None
+    if capability < (8, 0) or not needs.is_16_bit:
+        return "needs 16-bit precision on an Ampere card or later"
+    if facts.cards and capability[0] not in facts.cards[0]:
+        return f"needs {facts.cards[1]}"
+    return None if _takes_width(name, capability, needs) else f"cannot take heads {needs.head_width} wide"
+
+
+def _takes_width(name: str, capability: Capability, needs: KernelNeeds) -> bool:
+    width = needs.head_width
+    if name in ("cudnn", "flash4"):
+        return width <= (256 if capability == (9, 0) else 128)
+    # Only the A100 and H100 have the shared memory for the widest heads' backward pass in every case.
+    has_room = capability in ((8, 0), (9, 0)) or (width == 256 and not needs.dropout)
+    return width <= (256 if has_room else 192)
+
+
+def candidate_kernels(asked: str, needs: KernelNeeds, packaged: Collection[str]) -> list[str]:
+    """List the kernels that `model.attention` allows, fastest first. `packaged` are those that can be imported."""
+    capability = needs.capability
+    if asked == "auto":
+        names = sorted(KERNELS, key=lambda name: (KERNELS[name].is_reserve, -share_of_peak(name, capability or (0, 0))))
+        return [name for name in names if (name in packaged or name not in PACKAGES) and not obstacle(name, needs)]
+    names = [asked] if asked != "torch" else ["torch-flash", "torch-efficient"] if capability else ["torch-cpu"]
+    able = [name for name in names if not obstacle(name, needs)]
+    if not able:
+        raise Refusal("unsupported", f"model.attention={asked} {obstacle(names[-1], needs)}. Use model.attention=auto.")
+    return able[:1]
+
+
+def has_own_window(name: str) -> bool:
+    """Say whether the kernel slides a window by itself. Unlike `make_kernel`, this imports no package."""
+    return _kernel_class(name).has_window
+
+
+def tile_size(device_type: str) -> int:
+    return 256 if device_type == "cpu" else 1024
+
+
+def make_kernel(name: str, device_type: str) -> Kernel:
+    return TiledKernel(tile_size(device_type)) if name == "tiled" else _kernel_class(name)()
+
+
+def _kernel_class(name: str) -> type[Kernel]:
+    if name == "flex":  # Importing it loads torch's compiler.
+        from launcher.kernels.attention.backends.flex import FlexKernel
+
+        return FlexKernel
+    built_in: dict[str, type[Kernel]] = {
+        "cudnn": CudnnKernel,
+        "torch-flash": CudaFlashKernel,
+        "torch-efficient": CudaEfficientKernel,
+        "torch-cpu": CpuKernel,
+        "tiled": TiledKernel,
+    }
+    return PACKAGES[name].kernel if name in PACKAGES else built_in[name]

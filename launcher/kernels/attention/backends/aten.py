@@ -1,0 +1,227 @@
+"""PyTorch's fused kernels. Only its private operators give the log-sum-exp; every use of them is in this file."""
+
+import itertools
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from launcher.kernels.attention.backends.base import (
+    Gradients,
+    Kernel,
+    Result,
+    Scoring,
+    SequenceKernel,
+    Sequences,
+    join_gradients,
+    join_results,
+)
+
+aten = torch.ops.aten
+# cuDNN takes multiples of the first as they are, and other long blocks are cut to multiples of the second.
+_ROUND, _CUT = 512, 4096
+
+
+def _batched(tensor: Tensor) -> Tensor:
+    """View (tokens, heads, ...) as (1, heads, tokens, ...)."""
+    return tensor[None].transpose(1, 2)
+
+
+def _unbatched(tensor: Tensor) -> Tensor:
+    return tensor[0].transpose(0, 1)
+
+
+class CpuKernel(SequenceKernel):
+    def forward_one(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scoring: Scoring) -> Result:
+        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
+            *map(_batched, (q, k, v)), scoring.dropout, causal, scale=scoring.scale
+        )
+        return _unbatched(out), _unbatched(lse), None
+
+    def backward_one(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, causal: bool, scoring: Scoring
+    ) -> Gradients:
+        out, lse, _ = result
+        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *map(_batched, (grad, q, k, v, out, lse)), scoring.dropout, causal, scale=scoring.scale
+        )
+        dq, dk, dv = map(_unbatched, grads)
+        return dq, dk, dv
+
+
+class CudaFlashKernel(Kernel):
+    """PyTorch's copy of FlashAttention 2: Ampere and later, in 16 bits."""
+
+    has_window = True
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scoring: Scoring) -> Result:
+        options = {"scale": scoring.scale, **sequences.window_sides(None)}
+        out, lse, rng_state, unused, _ = aten._flash_attention_forward(
+            q, k, v, *sequences.varlen, scoring.dropout, sequences.causal, False, **options
+        )
+        return out, lse.T, (rng_state, unused)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, sequences: Sequences, scoring: Scoring
+    ) -> Gradients:
+        out, lse, random_state = result
+        tensors = (grad, q, k, v, out, lse.T.contiguous())
+        options = {"scale": scoring.scale, **sequences.window_sides(None)}
+        return aten._flash_attention_backward(
+            *tensors, *sequences.varlen, scoring.dropout, sequences.causal, *random_state, **options
+        )
+
+
+def cudnn_part(queries: int, keys: int) -> tuple[int, int] | None:
+    """Say how many of a block's first queries and keys go to cuDNN, if any do.
+
+    cuDNN builds three plans for each new shape, which take about a second, and its backward pass has given NaN on
+    ragged lengths. So it gets only round shapes, which recur: a whole block that has one, or most of a long block.
+    """
+    if queries % _ROUND == keys % _ROUND == 0 and min(queries, keys) >= 2 * _ROUND:
+        return queries, keys
+    if min(queries, keys) >= 4 * _CUT:
+        return queries - queries % _CUT, keys - keys % _CUT
+    return None
+
+
+class CudnnKernel(Kernel):
+    """cuDNN for the blocks that suit it, and PyTorch's flash kernel for the others and for sliding windows."""
+
+    has_window = True
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scoring: Scoring) -> Result:
+        parts = [kernel.forward(q[i], k[j], v[j], run, scoring) for kernel, run, i, j in _cudnn_runs(sequences)]
+        return join_results(parts)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, sequences: Sequences, scoring: Scoring
+    ) -> Gradients:
+        out, lse, states = result
+        parts = [
+            kernel.backward(grad[i], q[i], k[j], v[j], (out[i], lse[i], state), run, scoring)
+            for (kernel, run, i, j), state in zip(_cudnn_runs(sequences), states, strict=True)
+        ]
+        return join_gradients(parts)
+
+
+@lru_cache(maxsize=32)  # Every layer asks, and a run's offsets should go to the device once.
+def _cudnn_runs(sequences: Sequences) -> list[tuple[Kernel, Sequences, slice, slice]]:
+    """Group neighbouring blocks by their kernel. Each run comes with its queries and keys among all."""
+    blocks = zip(sequences.query_lengths, sequences.key_lengths, strict=True)
+    runs: list[tuple[Kernel, Sequences, slice, slice]] = []
+    query = key = 0
+    for is_suited, alike in itertools.groupby(blocks, lambda block: not sequences.window and bool(cudnn_part(*block))):
+        queries, keys = zip(*alike, strict=True)
+        run = replace(sequences, query_lengths=queries, key_lengths=keys)
+        kernel = _CutBlocks(sequences.device) if is_suited else CudaFlashKernel()
+        runs.append((kernel, run, slice(query, query + sum(queries)), slice(key, key + sum(keys))))
+        query, key = query + sum(queries), key + sum(keys)
+    return runs
+
+
+class _CutBlocks(SequenceKernel):
+    """cuDNN for each block's round part, and flash for the keys and the queries that are left over."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def forward_one(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scoring: Scoring) -> Result:
+        (kernel, blocks, i, j), *rest = _cut(len(q), len(k), causal, self._device)
+        result = kernel.forward(q[i], k[j], v[j], blocks, scoring)
+        if not rest:
+            return result[0], result[1], [result[2]]
+        out = pad(result[0], (0, 0, 0, 0, 0, len(q) - i.stop))
+        lse = pad(result[1], (0, 0, 0, len(q) - i.stop), value=-torch.inf)
+        states = [result[2]]
+        for kernel, blocks, i, j in rest:
+            result = kernel.forward(q[i], k[j], v[j], blocks, scoring)
+            share = (result[1] - lse[i]).sigmoid_()[..., None]  # Of the softmax, that these keys have.
+            out[i].mul_(1 - share).addcmul_(result[0], share)
+            lse[i] = torch.logaddexp(lse[i], result[1])
+            states.append(result[2])
+        return out, lse, states
+
+    def backward_one(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, causal: bool, scoring: Scoring
+    ) -> Gradients:
+        out, lse, states = result
+        totals: list[Tensor] = []
+        for (kernel, blocks, i, j), state in zip(_cut(len(q), len(k), causal, self._device), states, strict=True):
+            parts = kernel.backward(grad[i], q[i], k[j], v[j], (out[i], lse[i], state), blocks, scoring)
+            if len(states) == 1:
+                return parts
+            totals = totals or [tensor.new_zeros(tensor.shape) for tensor in (q, k, v)]
+            for total, rows, part in zip(totals, (i, j, j), parts, strict=True):
+                total[rows] += part
+            del parts, part
+        dq, dk, dv = totals
+        return dq, dk, dv
+
+
+@lru_cache(maxsize=64)
+def _cut(queries: int, keys: int, causal: bool, device: torch.device) -> list[tuple[Kernel, Sequences, slice, slice]]:
+    """Cut a block into quarters at the end of cuDNN's part, which comes first. Empty and masked ones are left out."""
+    round_queries, round_keys = cudnn_part(queries, keys) or (queries, keys)
+    parts: list[tuple[Kernel, Sequences, slice, slice]] = []
+    for row, i in enumerate([slice(0, round_queries), slice(round_queries, queries)]):
+        for column, j in enumerate([slice(0, round_keys), slice(round_keys, keys)]):
+            if i.start < i.stop and j.start < j.stop and not (causal and column > row):
+                blocks = Sequences((i.stop - i.start,), (j.stop - j.start,), causal and row == column, device)
+                parts.append((CudaFlashKernel() if parts else _CudnnBlocks(), blocks, i, j))
+    return parts
+
+
+class _CudnnBlocks(SequenceKernel):
+    """cuDNN's kernel. Every tensor is made contiguous, because PyTorch reuses a plan whatever the strides."""
+
+    def forward_one(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scoring: Scoring) -> Result:
+        out, lse, *_, seed, offset, _ = aten._scaled_dot_product_cudnn_attention(
+            *(_batched(tensor.contiguous()) for tensor in (q, k, v)), None, True, 0.0, causal, scale=scoring.scale
+        )
+        return _unbatched(out), lse.view(q.shape[1], len(q)).T, (seed, offset)
+
+    def backward_one(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, causal: bool, scoring: Scoring
+    ) -> Gradients:
+        out, lse, random_state = result
+        tensors = [_batched(tensor.contiguous()) for tensor in (grad, q, k, v, out)]
+        no_bias_or_offsets = (None, None, None)
+        tensors += [lse.T.contiguous()[None, ..., None], *random_state]
+        grads = aten._scaled_dot_product_cudnn_attention_backward(
+            *tensors, *no_bias_or_offsets, len(q), len(k), 0.0, causal, scale=scoring.scale
+        )
+        dq, dk, dv = map(_unbatched, grads)
+        return dq, dk, dv
+
+
+class CudaEfficientKernel(SequenceKernel):
+    """The memory-efficient kernel: any card, and fp32 too. It needs a key head for each query head."""
+
+    def forward_one(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scoring: Scoring) -> Result:
+        out, lse, seed, offset = aten._scaled_dot_product_efficient_attention(
+            *self._inputs(q, k, v), None, True, scoring.dropout, causal, scale=scoring.scale
+        )
+        return _unbatched(out), _unbatched(lse)[: len(q)], (seed, offset)
+
+    def backward_one(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, causal: bool, scoring: Scoring
+    ) -> Gradients:
+        out, lse, random_state = result
+        # The kernel reads the log-sum-exp in runs of 32, and its own forward pass pads with infinity.
+        lse = pad(_batched(lse), (0, -len(q) % 32), value=torch.inf).contiguous()
+        tensors = (_batched(grad.contiguous()), *self._inputs(q, k, v), None, _batched(out.contiguous()), lse)
+        dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
+            *tensors, *random_state, scoring.dropout, [True, True, True, False], causal, scale=scoring.scale
+        )
+        dk, dv = (_unbatched(expanded).unflatten(1, (k.shape[1], -1)).sum(2) for expanded in (dk, dv))
+        return _unbatched(dq), dk, dv
+
+    @staticmethod
+    def _inputs(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        group = q.shape[1] // k.shape[1]
+        if group > 1:
+            k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+        return [_batched(tensor) for tensor in (q, k, v)]

@@ -1,0 +1,93 @@
+"""Sharing a job's key among processes that srun or torchrun started, which inherit no secret.
+
+The first process writes its key to files that only this user can read, and names those in the job's store. The store
+is open to anyone, so the others take a file only if it is this user's own and private.
+"""
+
+import json
+import os
+import re
+import secrets
+import socket
+import stat
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import BadInput
+from launcher.parallel.signing import KEY_VARIABLE, job_key, use_job_key
+from launcher.preparation.request import Request
+from launcher.utils.places import runs_folder
+
+_NAME = re.compile(r"\.shardfit-key-[0-9a-f]{32}")
+_FILES, _ALL_HAVE_READ = "key/files", "key/all have read"
+# How long a network file system may take to show one node what another has written.
+VISIBLE_SECONDS = 15
+
+
+def share_job_key(store: Any, request: Request, is_first: bool, count: int, wait_for: Callable[[str], None]) -> None:
+    """Give `count` processes one key. `wait_for` waits until the store has a key of that name."""
+    if count == 1 or os.environ.get(KEY_VARIABLE):
+        return
+    with ExitStack() as written:
+        if is_first:
+            store.set(_FILES, json.dumps(_write_key(_shared_folders(request), written)))
+        else:
+            wait_for(_FILES)
+            if key := _read_key(json.loads(store.get(_FILES))):
+                use_job_key(key)
+            else:
+                store.set("key/unseen", socket.gethostname())
+        if store.add("key/readers", 1) == count:
+            store.set(_ALL_HAVE_READ, "")
+        wait_for(_ALL_HAVE_READ)
+    if store.check(["key/unseen"]):
+        raise BadInput(
+            f"{store.get('key/unseen').decode()} does not see the private file that the first node put in "
+            f"{_shared_folders(request)[0]}. Put output.dir, or SHARDFIT_RUNS, on a file system that all nodes share "
+            f"and that keeps files private. Or export {KEY_VARIABLE}, as one long random text on all nodes."
+        )
+
+
+def _shared_folders(request: Request) -> list[Path]:
+    """List folders that the other processes may see. All of them must see the run's."""
+    named = request.recipe.output.dir
+    run = runs_folder() if named == "auto" else Path(named)
+    existing = next(folder for folder in (run, *run.parents) if folder.is_dir())
+    return list(dict.fromkeys([existing, Path.home(), Path(tempfile.gettempdir())]))
+
+
+def _write_key(folders: list[Path], written: ExitStack) -> list[str]:
+    files = []
+    for folder in folders:
+        file = folder / f".shardfit-key-{secrets.token_hex(16)}"
+        with suppress(OSError), open(file, "x", opener=_private) as stream:
+            written.callback(file.unlink, missing_ok=True)
+            if _is_private(os.fstat(stream.fileno())):
+                stream.write(job_key())
+                files.append(str(file))
+    return files
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077
+
+
+def _read_key(files: list[str]) -> str | None:
+    deadline = time.monotonic() + VISIBLE_SECONDS
+    while time.monotonic() < deadline:
+        for file in files:
+            if not _NAME.fullmatch(Path(file).name):
+                continue
+            with suppress(OSError), open(file, opener=_private) as stream:
+                if _is_private(os.fstat(stream.fileno())) and (key := stream.read()):
+                    return key
+        time.sleep(0.2)
+    return None

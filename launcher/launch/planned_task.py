@@ -1,0 +1,110 @@
+"""What training and evaluating share on each rank: checking the plan's kernels, and planning again if need be."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+import torch.distributed as dist
+
+from launcher.errors import Refusal, RunFailed, first_line
+from launcher.hardware.devices import Device
+from launcher.hardware.meters import Activity, is_out_of_memory
+from launcher.launch.rank_task import RankTask
+from launcher.parallel.collectives import gather_from_ranks
+from launcher.parallel.plans import ATTENTION, KernelChoice, Plan
+from launcher.planning.decision import Decision
+from launcher.planning.planner import Planner
+from launcher.planning.workload import Workload
+from launcher.preparation.request import Request
+from launcher.reporting.plan import describe_plan
+from launcher.training.checks.attention_choice import AttentionTrial, choose_attention_kernel
+from launcher.training.checks.fused_choice import choose_fused_kernels
+from launcher.training.checks.kernel_checks import KernelsInUse
+from launcher.training.checks.links import check_arithmetic
+from launcher.training.checks.recurrent_choice import choose_recurrent_kernel
+from launcher.training.job import PlannedModel
+from launcher.utils.units import format_bytes, format_seconds
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PlannedTask(RankTask):
+    job: PlannedModel
+    request: Request
+
+    @abstractmethod
+    def workload(self) -> Workload:
+        """Describe the sequences that the plan was made for."""
+
+    @torch.random.fork_rng(devices=[])
+    def checked_plan(self, device: Device, activity: Activity) -> Plan:
+        """Check the job's kernels. If any layer gets another than the plan's, the first rank plans for that one."""
+        job, plan, traits = self.job, self.job.plan, self.job.spec.traits
+        used = KernelsInUse(
+            precision=plan.precision,
+            logits=traits.logits,
+            optimizer=job.recipe.resolved_optimizer,
+            compiles=plan.compile,
+            offloads_activations=plan.offloads_activations,
+            quantizes=job.spec.is_qlora,
+            storage=job.spec.storage if job.recipe.method.name == "lora" else None,
+            make_format=job.spec.quantization.make_format if job.spec.quantization else None,
+        )
+        check_arithmetic(device, used)
+        fused = choose_fused_kernels(device, plan.kernels, used, activity.beat)
+
+        def checked(choice: KernelChoice) -> str:
+            if choice.operation in fused:
+                return fused[choice.operation]
+            if choice.operation != ATTENTION:
+                return choose_recurrent_kernel(device, choice, traits, plan.precision, activity.beat)
+            trial = AttentionTrial.of(plan, choice, traits, job.corpus.lengths)
+            return choose_attention_kernel(device, trial, activity.beat)
+
+        kernels = tuple(replace(choice, name=checked(choice)) for choice in plan.kernels)
+        if kernels == plan.kernels:
+            return plan
+        activity.beat("planning for other kernels")
+        own = self._plan_for(kernels) if dist.get_rank() == 0 else plan
+        if isinstance(outcome := gather_from_ranks(own)[0], Refusal):
+            raise outcome
+        return outcome
+
+    @contextmanager
+    def explaining_out_of_memory(self, plan: Plan, activity: Activity) -> Iterator[None]:
+        """Say what happened on this rank, what the plan had predicted, and what to try next."""
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            activity.beat()
+            device, planned = self.hardware.devices[dist.get_rank()], plan.devices[dist.get_rank()]
+            advice = self._decision(plan.kernels).after_running_out(plan)
+            raise RunFailed(
+                f"{device.label} ran out of memory during {activity.doing}: {first_line(error)[:200]}\n"
+                f"  The plan predicted {format_bytes(planned.needed_bytes)} of {format_bytes(planned.capacity_bytes)}. "
+                f"Another program may have taken memory since, or the prediction was low.\n  {advice}"
+            ) from None
+
+    def _plan_for(self, kernels: tuple[KernelChoice, ...]) -> Plan | Refusal:
+        """Plan again for other kernels, on the same layout if that still fits."""
+        before = self.job.plan
+        try:
+            plan = self._decision(kernels).plan(before.steps, self.request.force, before.choice)
+        except Refusal as refusal:
+            return refusal
+        kernel = " and ".join(dict.fromkeys(one.name for one in kernels if one not in before.kernels))
+        if plan.choice == before.choice:
+            log.info("With the %s kernel, a step should take about %s.", kernel, format_seconds(plan.step_seconds))
+        else:
+            log.info("The %s kernel needs more memory, so the plan has changed.\n%s", kernel, describe_plan(plan))
+        return plan
+
+    def _decision(self, kernels: tuple[KernelChoice, ...]) -> Decision:
+        planner = Planner(self.job.spec, self.workload(), kernels)
+        return Decision(planner, self.job.recipe, self.hardware, self.request.hardware)

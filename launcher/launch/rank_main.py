@@ -1,0 +1,45 @@
+"""The program of a rank that `launch` started: TASK_FILE LAUNCHER_PID."""
+
+import gc
+import os
+import pickle
+import sys
+from pathlib import Path
+
+from launcher.utils import signals
+
+
+def main(task_file: Path) -> None:
+    gc.disable()  # The libraries make a million objects that stay, and Python would keep going through them all.
+    import transformers
+
+    from launcher.errors import ShardfitError
+    from launcher.launch.joined import carry_out
+    from launcher.launch.local import OUTCOME, Assignment
+    from launcher.launch.membership import Membership
+    from launcher.parallel.signing import signed
+
+    gc.freeze()
+    gc.enable()
+    membership = Membership(deliver=lambda error: None)  # The launcher finds it in the store.
+    try:
+        with membership.reporting_failure():
+            task = pickle.loads(task_file.read_bytes())
+            if isinstance(task, Assignment):
+                outcome = carry_out(task.request, membership, lambda: task.hardware)
+            else:
+                transformers.logging.set_verbosity_error()  # The launcher has already shown this model's warnings.
+                outcome = task.perform(membership)
+            if membership.rank == 0:
+                membership.store.set(OUTCOME, signed(outcome))
+    except ShardfitError as error:
+        os._exit(error.exit_code)  # An orderly exit would wait for the collectives in flight.
+
+
+if __name__ == "__main__":
+    signals.die_with_parent()
+    if os.getppid() != int(sys.argv[2]):
+        sys.exit(1)
+    with signals.listening():
+        main(Path(sys.argv[1]))
+        signals.ignore_from_now()

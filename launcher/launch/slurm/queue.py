@@ -1,0 +1,154 @@
+"""Asking SLURM about a job: its time limit, and whether to requeue it."""
+
+import json
+import logging
+import math
+import re
+import subprocess
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from launcher.errors import Stopped
+from launcher.launch.slurm import environment
+from launcher.launch.slurm.allocation import Allocation, number
+from launcher.launch.slurm.lineage import REQUEUE_VARIABLE, is_what_the_job_runs
+from launcher.utils import signals
+from launcher.utils.disk import replace_json
+from launcher.utils.places import cache_folder
+
+log = logging.getLogger(__name__)
+
+MAX_FRUITLESS_RESTARTS = 3
+REQUEUED_AFTER = (Stopped.TIME_LIMIT, "SIGUSR1", "SIGUSR2")
+
+
+class SlurmFailed(Exception):
+    pass
+
+
+def ask(*command: str, variables: dict[str, str] | None = None) -> str:
+    try:
+        done = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=60,
+            stdin=subprocess.DEVNULL,
+            env=environment.for_queries() if variables is None else variables,
+        )
+    except FileNotFoundError:
+        raise SlurmFailed(f"{command[0]} is not on PATH") from None
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SlurmFailed(str(error)) from None
+    if done.returncode:
+        raise SlurmFailed(done.stderr.strip() or f"{command[0]} ended with code {done.returncode}")
+    return done.stdout.strip()
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    state: str
+    is_batch: bool
+    may_requeue: bool
+    seconds_left: float | None
+    reason: str
+
+    @classmethod
+    def of(cls, job: str) -> "JobStatus":
+        columns = "State:30,BatchFlag:5,Requeue:5,TimeLeft:30,Reason:60"
+        fields = ask("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={columns}").split()
+        if len(fields) < 5:
+            raise SlurmFailed(f"squeue does not list job {job}")
+        return cls(fields[0], fields[1] != "0", fields[2] != "0", parse_time_left(fields[3]), fields[4])
+
+
+def job_states() -> dict[str, str]:
+    """Give the state of every job that SLURM still knows, by its name: 12, or 12_3 for an array's task."""
+    listed = ask("squeue", "--noheader", "--all", "--array", "--states=all", "--format=%i %T")
+    return {job: state for job, _, state in (line.strip().partition(" ") for line in listed.splitlines())}
+
+
+def parse_time_left(written: str) -> float | None:
+    """Read squeue's time left. INVALID stands both for a limit that has passed and for one over a year away."""
+    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", written)
+    if not match:
+        return None if written == "INVALID" else math.inf
+    return sum(int(part or 0) * size for part, size in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
+
+
+class TimeLimit:
+    """The job's time limit. It is looked up now and then, and before it is acted on, since it can be moved."""
+
+    def __init__(self, allocation: Allocation | None) -> None:
+        self._allocation = allocation
+        self._end, self._asked_at = math.inf, -math.inf
+
+    def ends_within(self, seconds: float) -> bool:
+        now = time.monotonic()
+        if self._allocation and now - self._asked_at > (10 if self._end - now < seconds else 300):
+            self._look_up(self._allocation)
+        return self._end - time.monotonic() < seconds
+
+    def _look_up(self, allocation: Allocation) -> None:
+        is_first, self._asked_at = self._asked_at == -math.inf, time.monotonic()
+        try:
+            if (left := JobStatus.of(allocation.name).seconds_left) is not None:
+                self._end = self._asked_at + left
+        except SlurmFailed as failure:
+            if is_first and (end := number("SLURM_JOB_END_TIME")):
+                self._end = time.monotonic() + end - time.time()
+            elif is_first:
+                log.warning("the job's time limit is unknown (%s). Add `#SBATCH --signal=USR1@300`.", failure)
+
+
+def requeue_if_due(stop: Stopped, allocation: Allocation) -> None:
+    """Requeue a stopped job if that is due, and say so in `stop.outlook`. SLURM ends the job at once."""
+    is_hopeless = _count_fruitless(stop, allocation) >= MAX_FRUITLESS_RESTARTS
+    for tries_left in reversed(range(3 if stop.cause in REQUEUED_AFTER else 1)):  # A busy controller drops some calls.
+        try:
+            stop.outlook = _requeue(stop, allocation, is_hopeless) or stop.outlook
+            return
+        except SlurmFailed as failure:
+            if tries_left:
+                time.sleep(2)
+            elif stop.cause in REQUEUED_AFTER:
+                stop.outlook = f"The job could not be requeued ({failure}), so submit it again."
+
+
+def _requeue(stop: Stopped, allocation: Allocation, is_hopeless: bool) -> str | None:
+    status, latest = JobStatus.of(allocation.name), signals.received()
+    is_warning = stop.cause in REQUEUED_AFTER and (latest is None or latest.name in REQUEUED_AFTER)
+    # scancel and the time limit both send SIGTERM, and requeueing would bring a cancelled job back.
+    if not status.is_batch or not ((is_warning and status.state == "RUNNING") or status.reason == "TimeLimit"):
+        return None
+    if not is_what_the_job_runs(allocation.id):
+        return (
+            "The job runs more than this command, so it is not requeued. Run the same command to go on; or, if the "
+            f"job is only for this, put `export {REQUEUE_VARIABLE}=$SLURM_JOB_ID` in its script."
+        )
+    if not status.may_requeue:
+        return "The job may not be requeued, so submit it again; `#SBATCH --requeue` would allow it."
+    if is_hopeless:
+        reason = f"{MAX_FRUITLESS_RESTARTS} starts in a row have saved no step"
+        return f"The job is not requeued, because {reason}. Submit it with more time."
+    ask("scontrol", "requeue", allocation.name)
+    return f"Job {allocation.name} is requeued, and will go on from there."
+
+
+def _count_fruitless(stop: Stopped, allocation: Allocation) -> int:
+    """Count this job's starts in a row, up to this one, that saved no step."""
+    # One that is stopped before it knows its folder has only the cache to count in.
+    early = cache_folder() / "requeues" / f"{allocation.name}.json"
+    file, count = stop.run / ".requeues.json" if stop.run else early, 0 if stop.has_advanced else 1
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        last = json.loads(file.read_bytes())
+        if (last["job"], last["step"]) == (allocation.name, stop.step):
+            count += last["fruitless"]
+    with suppress(OSError):
+        if stop.has_advanced:
+            early.unlink(missing_ok=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        replace_json(file, {"job": allocation.name, "step": stop.step, "fruitless": count})
+    return count

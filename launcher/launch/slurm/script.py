@@ -1,0 +1,128 @@
+"""The sbatch script of a job. Every value in it is quoted; only the site's `setup` lines are code."""
+
+import os
+import re
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.data.tokenizing import MOST_WORKERS
+from launcher.errors import BadInput
+from launcher.hardware.devices import Hardware
+from launcher.launch.slurm.environment import MEMORY, OF_A_STEP
+from launcher.launch.slurm.lineage import REQUEUE_VARIABLE
+from launcher.launch.slurm.site import Site
+from launcher.parallel.plans import Plan
+from launcher.preparation.request import Request
+
+# For the page cache and what the plan's allowances miss.
+_SPARE_MEMORY = 1.25
+# The process that reads the data, plans and watches the ranks. A CUDA build of torch makes it larger.
+_LAUNCHER_BYTES = {"gpu": 3 * 2**30, "cpu": 2**30}
+_TOKENIZING_BYTES_PER_CORE = 2**28
+# A file of weights is mapped while it is read, and one stays in the job's page cache until it is written.
+_LARGEST_FILE_BYTES = 5 * 10**9
+_PASSED_ON = ("SHARDFIT_CACHE", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One run of a script. `arguments` is its frozen recipe and overrides."""
+
+    request: Request
+    plan: Plan
+    run: Path
+    arguments: list[str]
+    checkpoint_bytes: int
+
+
+def log_pattern(entries: list[Entry], job: str | None = None) -> str:
+    """Name the log: in the run folder, or for an array beside those. Without `job`, as sbatch takes it."""
+    folder = str(entries[0].run if len(entries) == 1 else entries[0].run.parent)
+    if job:
+        return f"{folder}/slurm-{job}{'_*' if len(entries) > 1 else ''}.log"
+    if re.search(r"[\x00-\x1f\\]", folder):
+        raise BadInput(f"sbatch cannot take the line break or backslash in {folder!r}. Choose another output.dir.")
+    return f"{folder.replace('%', '%%')}/slurm-{'%j' if len(entries) == 1 else '%A_%a'}.log"
+
+
+def job_script(entries: list[Entry], site: Site, hardware: Hardware) -> str:
+    """Write the script for sbatch. Several entries make an array."""
+    request, is_array = entries[0].request, len(entries) > 1
+    cores = hardware.per_node * (site.cpus_per_gpu if hardware.on_gpus else 1)
+    needs = max(_host_bytes(entry, hardware, cores) for entry in entries)
+    memory = hardware.host_bytes if site.host_memory else _SPARE_MEMORY * needs
+    cards = ":".join(filter(None, [site.gpu_type, str(hardware.per_node)]))
+    directives = {
+        "job-name": re.sub(r"[^\w.-]", "_", request.recipe.name if is_array else entries[0].run.name, flags=re.ASCII),
+        "partition": site.partition,
+        "account": site.account,
+        "qos": site.qos,
+        "time": site.time,
+        "array": f"0-{len(entries) - 1}" if is_array else None,
+        "nodes": hardware.nodes,
+        "ntasks-per-node": 1,
+        "gpus-per-node": cards if hardware.on_gpus else None,
+        "cpus-per-task": cores,
+        "mem": f"{-int(-(memory or 0) // 2**20)}M",
+        "output": log_pattern(entries),
+        "open-mode": "append",
+    }
+    own = {flag.partition("=")[0].removeprefix("--") for flag in site.directives}
+    own |= {"mem"} if own & {"mem-per-gpu", "mem-per-cpu"} else set()  # sbatch takes only one of these.
+    flags = [f"--{name}={value}" for name, value in directives.items() if value is not None and name not in own]
+    flags += site.directives if own & {"requeue", "no-requeue"} else ["--requeue", *site.directives]
+    variables = {
+        name: str(Path(os.environ[name]).expanduser().absolute()) for name in _PASSED_ON if os.environ.get(name)
+    }
+    commands = [_command(entry) for entry in entries]
+    if is_array:
+        commands = ["case $SLURM_ARRAY_TASK_ID in", *(f"{at}) {one} ;;" for at, one in enumerate(commands)), "esac"]
+    lines = ["#!/bin/bash", *(f"#SBATCH {_quoted(flag)}" for flag in flags), ""]
+    lines += ["# Written by `shardfit submit`. Submitted again with sbatch, it resumes.", *site.setup]
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+    lines.append("export HF_HUB_OFFLINE=1  # The model is in the cache, and a compute node may have no network.")
+    lines.append(f"export {REQUEUE_VARIABLE}=$SLURM_JOB_ID")
+    asked = {flag.partition("=")[0].removeprefix("--") for flag in flags}
+    inherited = [*(f"${{!{prefix}*}}" for prefix in OF_A_STEP), *(MEMORY[way] for way in MEMORY if way not in asked)]
+    lines.append(f"unset {' '.join(inherited)}  # What an interactive job passes on.")
+    return "\n".join([*lines, *_restart_once(request), "", *commands, ""])
+
+
+def _host_bytes(entry: Entry, hardware: Hardware, cores: int) -> int:
+    """Add up what a node needs for its ranks, and beside them for tokenizing, loading and saving."""
+    # A CPU rank's tensors are in host memory too.
+    ranks = entry.plan.host_bytes + (0 if hardware.on_gpus else hardware.per_node * entry.plan.tightest.needed_bytes)
+    tokenizing = min(cores, MOST_WORKERS) * _TOKENIZING_BYTES_PER_CORE
+    files = 2 * min(entry.checkpoint_bytes, _LARGEST_FILE_BYTES)
+    return ranks + _LAUNCHER_BYTES["gpu" if hardware.on_gpus else "cpu"] + tokenizing + files
+
+
+def _command(entry: Entry) -> str:
+    program = shlex.join([sys.executable, "-P", "-m", "launcher", "train"])
+    srun = 'exec srun --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK"'
+    return " \\\n    ".join([srun, program, *map(shlex.quote, entry.arguments), *_flags(entry.request)])
+
+
+def _restart_once(request: Request) -> list[str]:
+    advice = "# --restart discards the earlier run; take it out before submitting this file again."
+    return [advice] if request.restart else []
+
+
+def _quoted(flag: str) -> str:
+    name, equals, value = flag.partition("=")
+    return f"{name}={shlex.quote(value)}" if equals else name
+
+
+def _flags(request: Request) -> list[str]:
+    """List the flags for `shardfit train`. The job finds its own hardware."""
+    values = {
+        "--cpu-ranks": request.hardware.cpu_ranks,
+        "--memory-limit": request.hardware.memory_limit,
+        "--stall-timeout": None if request.stall_timeout == Request.stall_timeout else request.stall_timeout,
+    }
+    switches = {"--force": request.force, "--restart": request.restart, "--profile": request.profile}
+    switches["--trust-remote-code"] = request.trust_remote_code
+    given = [shlex.join([name, str(value)]) for name, value in values.items() if value is not None]
+    return given + [name for name, is_on in switches.items() if is_on]

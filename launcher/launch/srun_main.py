@@ -1,0 +1,34 @@
+"""The program of a task that `run_through_srun` started."""
+
+import base64
+import os
+import sys
+
+from launcher.utils import signals
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    with signals.listening():
+        from launcher.errors import ShardfitError
+        from launcher.launch.slurm.allocation import Allocation
+        from launcher.launch.slurm.srun import MARK
+        from launcher.launch.start import run_on_nodes
+        from launcher.parallel.signing import signed, verified
+
+        allocation = Allocation.here()
+        assert allocation and allocation.step
+        outcome: object
+        try:
+            outcome = run_on_nodes(verified(sys.stdin.buffer.read()), allocation)
+        except ShardfitError as error:
+            outcome = error
+        if allocation.step.task == 0:
+            answers.write(MARK + base64.b64encode(signed(outcome)) + b"\n")
+            answers.flush()
+        os._exit(0)  # While still listening, so that a late signal cannot make this look like a failure.
+
+
+if __name__ == "__main__":
+    main()

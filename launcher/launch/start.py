@@ -1,0 +1,69 @@
+"""Running a job in whatever way this process was started: alone, in a SLURM job, or by torchrun."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from launcher.errors import BadInput, ShardfitError, Stopped
+from launcher.events import Notify
+from launcher.launch.local import Deliver
+from launcher.launch.origin import started_by_torchrun
+from launcher.launch.slurm.allocation import Allocation, number
+from launcher.launch.slurm.queue import requeue_if_due
+from launcher.launch.slurm.srun import run_through_srun
+from launcher.launch.slurm.task import run_as_task
+from launcher.preparation.request import Attempt, Request
+from launcher.utils import signals
+from launcher.utils.terminal import print_error
+
+
+def start_job(request: Request, notify: Notify | None = None) -> Any:
+    """Run a job, and return its run folder, or the scores if it is an evaluation."""
+    allocation = Allocation.here()
+    request = replace(request, attempt=_attempt(allocation), has_callbacks=notify is not None)
+
+    def conclude(error: ShardfitError) -> None:
+        if allocation and isinstance(error, Stopped) and not request.evaluated:
+            requeue_if_due(error, allocation)
+
+    def deliver(error: ShardfitError) -> None:
+        conclude(error)
+        print_error(error)
+
+    with signals.listening():
+        if started_by_torchrun():
+            from launcher.launch.joined import join_torchrun
+
+            return join_torchrun(request, allocation, deliver, notify)
+        try:
+            if allocation and allocation.needs_srun:
+                if notify:
+                    raise BadInput("callbacks need a process on the first node. Start this program with `srun python`.")
+                return run_through_srun(request, allocation)
+            return run_on_nodes(request, allocation, deliver, notify)
+        except ShardfitError as error:
+            if not error.is_delivered:
+                conclude(error)
+            raise
+
+
+def run_on_nodes(
+    request: Request, allocation: Allocation | None, deliver: Deliver | None = None, notify: Notify | None = None
+) -> Any:
+    """Run a job from a process that is where the devices are."""
+    if allocation and (step := allocation.step):
+        allocation.check_every_node_works(len(step.nodes), "this srun")
+        if step.tasks > 1:
+            return run_as_task(request, allocation, step, deliver, notify)
+    # Imported only here: a process that just starts others has no use for transformers, which takes seconds.
+    from launcher.commands.evaluate import evaluate_on_this_machine
+    from launcher.commands.train import train_on_this_machine
+
+    return evaluate_on_this_machine(request) if request.evaluated else train_on_this_machine(request, notify)
+
+
+def _attempt(allocation: Allocation | None) -> Attempt:
+    is_repeat = number("TORCHELASTIC_RESTART_COUNT") > 0
+    if allocation:
+        return Attempt(allocation.name, is_repeat or allocation.restarts > 0, allocation.array_task)
+    return Attempt(os.environ.get("TORCHELASTIC_RUN_ID"), is_repeat)

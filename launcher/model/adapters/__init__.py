@@ -1,0 +1,1 @@
+"""LoRA and DoRA adapters, as PEFT stores them."""

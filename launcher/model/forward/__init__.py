@@ -1,0 +1,1 @@
+"""The forward pass of a stock model over a packed micro-batch."""

@@ -1,0 +1,104 @@
+"""A stock model turned into a function from a micro-batch to its summed loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from launcher.hardware.devices import DTYPES
+from launcher.kernels.recurrent.interface import recurrent_sources
+from launcher.model.configuration import rotary_follows_length
+from launcher.model.forward.micro_batch import MicroBatch
+from launcher.model.forward.rotary import scale_by_whole_sequence
+from launcher.model.forward.wrapping import replace_forward
+from launcher.model.skeleton import expert_modules
+from launcher.model.traits import Traits
+from launcher.parallel.plans import Precision
+
+# Takes the hidden states that reach the head, the head, and their micro-batch.
+HeadLoss = Callable[[Tensor, nn.Linear, MicroBatch], Tensor]
+
+
+class TrainingModel(nn.Module):
+    """Runs a stock model's own forward pass, in which the head gives the loss in place of logits.
+
+    The head is still called as a module, once, so an engine that shards it gathers its weights as usual.
+    """
+
+    batch: MicroBatch  # The one that last went forward.
+
+    def __init__(self, model: Any, traits: Traits, precision: Precision, head_loss: HeadLoss) -> None:
+        super().__init__()
+        self.model = model
+        self.traits = traits
+        self.compute_dtype = DTYPES[precision]
+        self.recurrent_sources = recurrent_sources(model)
+        # For memory savings that keep something from one layer to the next.
+        self.after_forward: list[Callable[[], None]] = []
+        for experts in expert_modules(self.layers) if self.compute_dtype != torch.float32 else []:
+            experts.register_forward_pre_hook(_with_one_float_type)
+        self.layers[0].register_forward_pre_hook(_with_gradient)
+        replace_forward(self.head, lambda hidden: head_loss(hidden, self.head, self.batch))
+        if rotary_follows_length(model.config):
+            scale_by_whole_sequence(model, lambda: self.batch.longest - 1)
+
+    @property
+    def layers(self) -> nn.ModuleList:
+        return self.model.get_submodule(self.traits.layers_name)
+
+    @property
+    def head(self) -> Any:
+        return self.model.get_output_embeddings()
+
+    def forward(self, batch: MicroBatch, embedded: dict[str, Tensor] | None = None) -> Tensor:
+        """Return the loss. `embedded` stands in for the token ids on a later stage of a pipeline."""
+        losses: list[Tensor] = []
+
+        def take_loss(head: nn.Linear, inputs: Any, loss: Tensor) -> Tensor:
+            losses.append(loss)
+            return loss.new_zeros(1, 1, head.out_features)  # For the model to scale and cap to no effect.
+
+        inputs: dict[str, Any] = dict(embedded or {"input_ids": batch.input_ids})
+        inputs |= {name: torch.zeros_like(batch.input_ids) for name in self.traits.zero_inputs}
+        if not self.traits.cannot_pack:
+            inputs["position_ids"] = batch.position_ids
+        is_mixed = self.compute_dtype != torch.float32
+        autocast = torch.autocast(batch.input_ids.device.type, self.compute_dtype, is_mixed, cache_enabled=False)
+        self.batch = batch
+        # Registered last, so that the loss has passed through the hooks of whatever shards the head.
+        try:
+            with (
+                autocast,
+                batch.token_mixer.running(self.recurrent_sources),
+                self.head.register_forward_hook(take_loss),
+            ):
+                self.model(**inputs, use_cache=False)
+        finally:  # A stage of a pipeline ends by an exception.
+            for forget in self.after_forward:
+                forget()
+        return losses.pop()
+
+
+def _with_one_float_type(experts: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Give the router's weights the hidden states' type. Autocast leaves them in another, which some experts refuse."""
+    return tuple(arg.to(args[0].dtype) if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args)
+
+
+def _with_gradient(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Give the first layer's input a gradient, by which ZeRO-3 knows that the layer's weights can be freed."""
+    if torch.is_grad_enabled() and not args[0].requires_grad:
+        return _Tracked.apply(args[0], torch.empty(0, requires_grad=True)), *args[1:]
+    return None
+
+
+class _Tracked(torch.autograd.Function):
+    """Makes a tensor need a gradient without making it a leaf, which autograd would keep to the end of the pass."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, leaf: Tensor) -> Tensor:
+        return hidden.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+        return None, None

@@ -1,0 +1,27 @@
+"""Keeping attention's output in a checkpointed layer. It is small beside the rest, and slow to compute again."""
+
+from launcher.kernels.attention.keeping import keeping_contexts
+from launcher.model.memory.base import LayerPass, Layers, MemoryOptimization, MemorySpan, Slowdown
+from launcher.model.traits import Traits
+from launcher.recipe.schema import Recipe
+
+
+class KeptAttention(MemoryOptimization):
+    key, tried = "keep_attention", "for speed"
+
+    def apply(self, layers: Layers) -> None:
+        layers.checkpoint_contexts = keeping_contexts
+
+    def obstacle(self, recipe: Recipe, traits: Traits) -> str | None:
+        has_dropout = any(site.dropout for site in traits.attention.values())
+        if not traits.attention:
+            return traits.cannot_pack or "it has no attention"
+        return "its attention has dropout" if has_dropout else None
+
+    def memory(self, traced: MemorySpan, run: LayerPass) -> MemorySpan:
+        # The trace has it made in the backward pass, where it is now already there.
+        kept = -run.attention_output_bytes if run.is_backward else run.attention_output_bytes
+        return traced.shifted(kept, kept) if run.layer in run.checkpointed else traced
+
+    def slowdown(self, is_checkpointed: bool) -> Slowdown:
+        return Slowdown(attention_forwards=-1 if is_checkpointed else 0)

@@ -1,0 +1,118 @@
+"""Keeping checkpointed layers' inputs in host memory, with the copies on a stream beside the computing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+from launcher.hardware.transfers import host_buffer
+from launcher.model.forward.wrapping import Forward, wrap_forward
+from launcher.model.memory.base import LayerPass, Layers, MemoryOptimization, MemorySpan
+from launcher.model.memory.saved_tensors import saved_as
+from launcher.parallel.plans import Choice
+
+
+class ActivationOffload(MemoryOptimization):
+    def is_used(self, choice: Choice) -> bool:
+        return choice.offloads_activations
+
+    def apply(self, layers: Layers) -> None:
+        offload = HostOffload(layers.device, layers.micro_batch_tokens * layers.model.traits.hidden_size)
+        layers.model.after_forward.append(offload.forget)
+
+        def offloaded(forward: Forward, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            with offload.offloading(hidden) if torch.is_grad_enabled() else nullcontext():
+                return forward(hidden, *args, **kwargs)
+
+        for layer in layers.checkpointed:
+            wrap_forward(layer, offloaded)
+
+    def offloaded_layers(self, checkpointed: range) -> range:
+        return checkpointed
+
+    def memory(self, traced: MemorySpan, run: LayerPass) -> MemorySpan:
+        if run.layer not in run.checkpointed:
+            return traced
+        if not run.is_backward:
+            return traced.shifted(0, -run.input_bytes)
+        # The layer before's input returns now, and this one's too if no later layer fetched it.
+        arriving = run.input_bytes * sum([run.layer != run.checkpointed[0], run.layer == run.checkpointed[-1]])
+        return traced.shifted(arriving, arriving)
+
+
+class HostOffload:
+    """Moves a layer's input to the host while the layer runs forward, and back while the next one runs backward.
+
+    The CPU has streams too, which do everything at once.
+    """
+
+    def __init__(self, device: torch.device, largest_input: int = 0) -> None:
+        """`largest_input` counts elements. Every buffer has that size, so that any later input can reuse it."""
+        self.device = device
+        self._largest_input = largest_input
+        # One stream does every copy, so a buffer is free again as soon as the copy out of it is queued.
+        self.spare_buffers: list[Tensor] = []
+        self.backend: Any = torch.get_device_module(device)
+        self.stream = self.backend.Stream()
+        self._latest: ref[_OffloadedTensor] | None = None
+
+    def forget(self) -> None:
+        self._latest = None
+
+    def take_buffer(self, tensor: Tensor) -> Tensor:
+        for index, buffer in enumerate(self.spare_buffers):
+            if buffer.dtype == tensor.dtype and len(buffer) >= tensor.numel():
+                return self.spare_buffers.pop(index)
+        del self.spare_buffers[:1]  # Replace one that is of no use.
+        return host_buffer([max(self._largest_input, tensor.numel())], tensor.dtype, self.device)
+
+    @contextmanager
+    def offloading(self, hidden: Tensor) -> Iterator[None]:
+        """Offload `hidden`, which the layer that runs inside this block saves for its backward pass."""
+        offloaded = _OffloadedTensor(self, hidden.detach(), self._latest() if self._latest else None)
+        self._latest = ref(offloaded)
+        with saved_as(hidden, offloaded):
+            yield
+        offloaded.leave()
+
+
+class _OffloadedTensor:
+    """A layer's input on its way. Its device memory is taken and freed only on the computing stream."""
+
+    def __init__(self, offload: HostOffload, tensor: Tensor, earlier: "_OffloadedTensor | None") -> None:
+        self._offload, self._earlier = offload, earlier
+        self._buffer = offload.take_buffer(tensor)
+        self._on_host = self._buffer[: tensor.numel()].view(tensor.shape)
+        self._on_device: Tensor | None = tensor
+        self._copy(self._on_host, tensor)
+
+    def leave(self) -> None:
+        self._computing().wait_event(self._copied)
+        self._on_device = None
+
+    def take(self) -> Tensor:
+        tensor = self._fetch()
+        self._computing().wait_event(self._copied)
+        if self._earlier:
+            self._earlier._fetch()
+        return tensor
+
+    def _fetch(self) -> Tensor:
+        if self._on_device is None:
+            self._on_device = torch.empty_like(self._on_host, device=self._offload.device, pin_memory=False)
+            self._copy(self._on_device, self._on_host)
+            self._offload.spare_buffers.append(self._buffer)
+        return self._on_device
+
+    def _copy(self, target: Tensor, source: Tensor) -> None:
+        side = self._offload.stream
+        side.wait_stream(self._computing())
+        with self._offload.backend.stream(side):
+            target.copy_(source, non_blocking=True)
+        self._copied = side.record_event()
+
+    def _computing(self) -> Any:
+        return self._offload.backend.current_stream(self._offload.device)

@@ -1,0 +1,1 @@
+"""Reading a model's pretrained weights, in whatever format they are stored."""

@@ -1,0 +1,105 @@
+"""Frozen weights in FP8 with a scale for each block, as DeepSeek and Qwen publish them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from launcher.errors import BadInput
+from launcher.kernels import operators
+from launcher.model.weights.formats.base import WeightFormat
+
+Block = tuple[int, int]
+_BAND_ELEMENTS = 2**26  # Scaled at once. The CPU takes two fp32 copies of them.
+
+
+def blocks_of(shape: Sequence[int], block: Block) -> tuple[int, ...]:
+    return *shape[:-2], *(-(-size // side) for size, side in zip(shape[-2:], block, strict=True))
+
+
+class ScaledRows(NamedTuple):
+    """FP8 values, and for each of their rows the fp32 scales of its runs of `columns`. Rows can be cut and joined."""
+
+    values: Tensor
+    scales: Tensor
+    columns: int
+
+    @classmethod
+    def of(cls, values: Tensor, scales: Tensor, block: Block | None) -> "ScaledRows":
+        """Take a tensor as a checkpoint has it. With no `block`, each matrix or each row has one scale."""
+        *matrices, rows, columns = values.shape
+        scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
+        if block and scales.shape == blocks_of(values.shape, block):
+            return cls(values, scales.repeat_interleave(block[0], -2)[..., :rows, :], block[1])
+        width = block[1] if block else columns
+        return cls(values, scales.reshape(*matrices, -1, 1).expand(*matrices, rows, -(-columns // width)), width)
+
+    def rows(self, rows: slice) -> "ScaledRows":
+        return ScaledRows(self.values[rows], self.scales[rows], self.columns)
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        """Multiply in fp32 and round once. Every FP8 value is exact in 16 bits."""
+        weight = self.values.to(dtype, memory_format=torch.contiguous_format)
+        runs, band = weight.shape[-1] // self.columns, max(1, _BAND_ELEMENTS // weight.shape[-1])
+        for rows, scales in zip(*(one.flatten(0, -2).split(band) for one in (weight, self.scales)), strict=True):
+            rows[:, : runs * self.columns].unflatten(1, (runs, self.columns)).mul_(scales[:, :runs, None])
+            if runs < scales.shape[1]:
+                rows[:, runs * self.columns :].mul_(scales[:, runs:])
+        return weight
+
+
+@dataclass(frozen=True)
+class Fp8(WeightFormat):
+    """A weight's values in e4m3, and after them an fp32 scale for each `block`, or without one for each row."""
+
+    stored_as = "fp8"
+
+    block: Block | None = (128, 128)
+
+    @property
+    def _block(self) -> Block:
+        if not self.block:
+            return 1, self.shape[-1]
+        # Fused experts may be two stored matrices, one above the other, each with a last block that is not full.
+        halves = self.shape[-2] // 2 if len(self.shape) > 2 and self.shape[-2] % 2 == 0 else 0
+        return math.gcd(self.block[0], halves), self.block[1]
+
+    @property
+    def _scales_shape(self) -> tuple[int, ...]:
+        return blocks_of(self.shape, self._block)
+
+    @property
+    def part_bytes(self) -> list[int]:
+        return [self.shape.numel(), 4 * math.prod(self._scales_shape)]
+
+    def adopt(self, name: str, stored: ScaledRows) -> Tensor:
+        scales = stored.scales[..., :: self._block[0], :]
+        fits = (stored.values.shape, stored.columns) == (self.shape, self._block[1])
+        if not fits or not torch.equal(self._by_row(scales), stored.scales):
+            raise BadInput(f"{name} is not stored in the FP8 form that the model's config.json describes.")
+        return self.join(stored.values, scales)
+
+    def dequantize_parts(self, *parts: Tensor) -> Tensor:
+        values, scales = parts
+        by_row = self._by_row(scales.view(torch.float32).view(self._scales_shape))
+        return ScaledRows(values.view(torch.float8_e4m3fn).view(self.shape), by_row, self._block[1]).dequantize(
+            self.dtype
+        )
+
+    def dequantize(self, joined: Tensor, in_one_pass: bool = False) -> Tensor:
+        if not in_one_pass:
+            return super().dequantize(joined)
+        return self.dequantize_experts_in_one_pass(self.parts_by_expert(joined, self.shape[:-2].numel()), self.shape)
+
+    def dequantize_experts_in_one_pass(self, parts: list[Tensor], shape: torch.Size) -> Tensor:
+        values, scales = parts
+        out = values.new_empty(shape, dtype=self.dtype)
+        by_expert = out.view(len(values), -1, shape[-1])
+        operators.dequantize_fp8(by_expert, values, scales.view(torch.float32), list(self._block))
+        return out
+
+    def _by_row(self, scales: Tensor) -> Tensor:
+        return scales.repeat_interleave(self._block[0], -2)[..., : self.shape[-2], :]

@@ -1,0 +1,122 @@
+"""Linear modules and experts whose frozen weights are held in a weight format."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from transformers.pytorch_utils import Conv1D
+
+from launcher.model.experts.sites import experts_in, named_projections
+from launcher.model.forward.wrapping import wrap_forward
+from launcher.model.skeleton import expert_modules
+from launcher.model.weights.formats.base import Quantization, WeightFormat
+from launcher.model.weights.formats.by_expert import ByExpert
+
+
+def _empty(weight_format: WeightFormat | ByExpert) -> nn.Parameter:
+    return nn.Parameter(torch.empty(weight_format.nbytes, dtype=torch.uint8, device="meta"), requires_grad=False)
+
+
+class QuantizedLinear(nn.Module):
+    def __init__(self, weight_format: WeightFormat, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.weight_format = weight_format
+        self.out_features, self.in_features = weight_format.shape
+        self.weight = _empty(weight_format)
+        self.bias = bias
+        self.dequantizes_in_one_pass = False
+
+    def matrix(self, weight: Tensor) -> Tensor:
+        """Dequantize this module's `weight`, as [outputs, inputs]."""
+        return self.weight_format.dequantize(weight, self.dequantizes_in_one_pass)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        out = _Product.apply(inputs.to(self.weight_format.dtype), self.weight, self)
+        return out if self.bias is None else out + self.bias.to(out.dtype)
+
+
+class _Product(torch.autograd.Function):
+    """The product with a quantized weight. It saves no view of the weight, which ZeRO-3 could then not free."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, linear: QuantizedLinear) -> Tensor:
+        ctx.linear = linear
+        ctx.save_for_backward(weight)
+        return linear.weight_format.multiply(inputs, weight, linear.dequantizes_in_one_pass)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad @ ctx.linear.matrix(*ctx.saved_tensors), None, None
+
+
+class _Dequantized(nn.Module):
+    """Gives a layer's experts all at once: those that the model runs itself, or whose scales do not divide."""
+
+    def __init__(self, weight_format: WeightFormat) -> None:
+        super().__init__()
+        self.weight_format = weight_format
+
+    def forward(self, joined: Tensor) -> Tensor:
+        return self.weight_format.dequantize(joined)
+
+
+def quantize_skeleton(model: nn.Module, quantization: Quantization, dtype: torch.dtype) -> None:
+    """Make room for quantized weights, in a model that has no weights yet and may already have its adapter."""
+    format_of = partial(quantization.make_format, dtype=dtype)
+    for name in quantization.linears:
+        name = f"{name}.base_layer" if hasattr(model.get_submodule(name), "base_layer") else name
+        old: Any = model.get_submodule(name)
+        shape = old.weight.T.shape if isinstance(old, Conv1D) else old.weight.shape
+        model.set_submodule(name, QuantizedLinear(format_of(shape, transposed=isinstance(old, Conv1D)), old.bias))
+    ours = {(one.owner, one.attribute): (one, site.count) for site in experts_in(model) for one in site.projections}
+    for name in quantization.experts:
+        owner, _, attribute = name.rpartition(".")
+        module, weight_format = model.get_submodule(owner), format_of(model.get_parameter(name).shape)
+        weight_format.check_size(f"the experts' {attribute}")
+        projection, count = ours.get((module, attribute), (None, 1))
+        if projection and weight_format.divides_among(count):
+            projection.weight_format = ByExpert(weight_format, count)
+            setattr(module, attribute, _empty(projection.weight_format))
+        else:
+            setattr(module, attribute, _empty(weight_format))
+            parametrize.register_parametrization(module, attribute, _Dequantized(weight_format), unsafe=True)
+    for experts in filter(dequantizes_all_experts, expert_modules(model)):
+        wrap_forward(experts, _dequantizing_once)
+
+
+def _dequantizing_once(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    with parametrize.cached():
+        return forward(*args, **kwargs)
+
+
+def dequantizes_all_experts(module: nn.Module) -> bool:
+    return any(isinstance(part, _Dequantized) for part in module.modules())
+
+
+def quantized_linears(layer: nn.Module) -> list[nn.Module]:
+    """List a layer's quantized linears, with their adapters."""
+    return [module for module in layer.modules() if isinstance(getattr(module, "base_layer", module), QuantizedLinear)]
+
+
+def weight_formats(model: nn.Module) -> dict[str, WeightFormat | ByExpert]:
+    """Map the name of each quantized parameter to its format."""
+    formats: dict[str, WeightFormat | ByExpert] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, QuantizedLinear):
+            formats[f"{name}.weight"] = module.weight_format
+        elif isinstance(module, _Dequantized):
+            formats[f"{name.removesuffix('.0')}.original"] = module.weight_format
+    for name, (_, projection) in named_projections(model, experts_in(model)).items():
+        if projection.weight_format:
+            formats[name] = projection.weight_format
+    return formats
+
+
+def count_parameters(model: nn.Module) -> int:
+    """Count the parameters as the model had them before it was quantized."""
+    packed = weight_formats(model)
+    return sum(math.prod(packed[name].shape if name in packed else p.shape) for name, p in model.named_parameters())

@@ -1,0 +1,113 @@
+"""The value that each tensor of the model starts with."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from launcher.errors import BadInput
+from launcher.model.adapters.dora import MAGNITUDE, row_norms
+from launcher.model.adapters.lora import first_value, is_adapter, peft_keys, stock_name
+from launcher.model.experts.lora import factors_in_peft
+from launcher.model.skeleton import embedding_names, parameter_aliases
+from launcher.model.spec import ModelSpec
+from launcher.model.towers import text_only_name
+from launcher.model.weights.files import ALL, TensorFiles
+from launcher.model.weights.formats.base import WeightFormat
+from launcher.model.weights.formats.by_expert import ByExpert
+from launcher.model.weights.formats.four_bit import FourBit
+from launcher.model.weights.formats.modules import weight_formats
+
+_BAND_ROWS = 1024
+
+
+class InitialValues:
+    """Reads each tensor's first value. Construction checks the files against `model`; `device` does the quantizing."""
+
+    def __init__(self, spec: ModelSpec, model: Any, files: list[Path], seed: int, device: torch.device) -> None:
+        self._published = spec.published_weights(files)
+        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        self._dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
+        self._transposed = {name for name, module in model.named_modules() if isinstance(module, Conv1D)}
+        self._formats = weight_formats(model)
+        self._factors = factors_in_peft(model)
+        self._has_added_tokens = bool(spec.new_tokens)
+        self._seed = seed
+        self._device = device
+        self._adapter_keys: dict[str, str] = {}
+        if spec.adapter and spec.adapter.weights:
+            self._adapter = TensorFiles([spec.adapter.weights])
+            self._match_adapter(model, {read: key for key, read in spec.adapter.respelt.items()})
+
+    def parameter(self, name: str, rows: slice = ALL) -> Tensor:
+        """Read some rows of a parameter, on any device and in whatever type it is stored."""
+        if name in self._adapter_keys and name in self._factors:
+            return self._factors[name].from_peft(self._adapter.read(self._adapter_keys[name]))[rows]
+        if name in self._adapter_keys and self._adapter.shapes[self._adapter_keys[name]] != self._shapes[name]:
+            return _grown(self._adapter.read(self._adapter_keys[name]), range(self._shapes[name][0])[rows])
+        if name in self._adapter_keys:
+            return self._adapter.read(self._adapter_keys[name], rows)
+        if f".{MAGNITUDE}." in name:
+            return row_norms(self._frozen_weight(name.partition(f".{MAGNITUDE}.")[0]))[rows]
+        if is_adapter(name):
+            return first_value(name, self._shapes[name], self._seed)[rows]
+        if name in self._formats:
+            return self._quantized(stock_name(name), self._formats[name])[rows]
+        if self._shapes[name] != self._published.shape(stock_name(name)):
+            return _grown(self._published.read(name), range(self._shapes[name][0])[rows])
+        return self._published.read(stock_name(name), rows)
+
+    def buffer(self, name: str, built: Tensor) -> Tensor:
+        if name not in self._published:
+            return built
+        stored = self._published.read(name)
+        return stored.to(torch.promote_types(stored.dtype, built.dtype), copy=True)
+
+    def _frozen_weight(self, module: str) -> Tensor:
+        """Read an adapted module's weight as it is computed with, a row for each output."""
+        weight = self.parameter(name := f"{module}.base_layer.weight")
+        if name in self._formats:
+            return self._formats[name].dequantize(weight)
+        return (weight.T if f"{module}.base_layer" in self._transposed else weight).to(self._dtypes[name])
+
+    def _quantized(self, name: str, weight_format: WeightFormat | ByExpert) -> Tensor:
+        if isinstance(weight_format, ByExpert):
+            return weight_format.regrouped(self._quantized(name, weight_format.whole))
+        if stored := self._published.read_quantized(name, weight_format.stored_as):
+            return weight_format.adopt(name, stored)
+        if not isinstance(weight_format, FourBit):
+            raise BadInput(f"{name} is not quantized, though the model's config.json says so. Check that file.")
+        return weight_format.quantize(self._published.read(name, dtype=weight_format.dtype), self._device)
+
+    def _match_adapter(self, model: Any, spellings: dict[str, str]) -> None:
+        files, aliases, saved_name = self._adapter, parameter_aliases(model), peft_keys(model)
+        allowed = [name for name in aliases if is_adapter(name) or name in embedding_names(model)]
+        left = dict(files.shapes)
+        for name in allowed:
+            keys = [spellings.get(key := saved_name(alias), key) for alias in aliases[name]]
+            keys = [key for key in dict.fromkeys([*keys, *map(text_only_name, keys)]) if key in left]
+            shapes: list[Any] = [left.pop(key) for key in keys] or ([()] if is_adapter(name) else [])
+            wanted = self._factors[name].shape(self._shapes[name]) if name in self._factors else self._shapes[name]
+            if self._has_added_tokens and not is_adapter(name):  # Its embeddings grow as the base's would.
+                shapes = [(max(shape[0], wanted[0]), *shape[1:]) for shape in shapes]
+            if any(shape != wanted for shape in shapes):
+                advice = "" if is_adapter(name) else " Give the model.special_tokens that it was trained with."
+                raise BadInput(
+                    f"the adapter in {files.folder} does not fit this model: for {saved_name(name)} it has "
+                    f"{shapes[0] or 'nothing'}, and the model takes {tuple(wanted)}.{advice}"
+                )
+            if any(not torch.equal(files.read(keys[0]), files.read(key)) for key in keys[1:]):
+                raise BadInput(f"the adapter in {files.folder} unties {' and '.join(aliases[name])}. Merge it first.")
+            if keys:
+                self._adapter_keys[name] = keys[0]
+        if left:
+            raise BadInput(f"the adapter in {files.folder} has {min(left)}, for which this model has no place.")
+
+
+def _grown(stored: Tensor, rows: range) -> Tensor:
+    """Give rows of embeddings, with the added tokens at the mean of the others, which barely changes predictions."""
+    mean = sum(band.sum(0, dtype=torch.float64) for band in stored.split(_BAND_ROWS)) / len(stored)
+    old = stored[rows.start : rows.stop]
+    return torch.cat([old, torch.as_tensor(mean).to(old.dtype).expand(len(rows) - len(old), *old.shape[1:])])

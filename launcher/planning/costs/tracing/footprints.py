@@ -1,0 +1,90 @@
+"""What a trace has in place of other libraries' fused kernels. Each allocates, saves and moves what they do."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.kernels.grouped import Grouping, TritonMatmul
+from launcher.kernels.norms import torch_norm
+from launcher.kernels.operators import foreign_kernel
+from launcher.kernels.selection import FusedKernels
+from launcher.parallel.plans import KernelChoice
+
+
+def footprints_of(choices: Sequence[KernelChoice], on_gpus: bool) -> FusedKernels:
+    """Give the kernels to trace. shardfit's own are operators, which a trace takes as they are."""
+    kernels = FusedKernels.of(choices)
+    if on_gpus:  # On the CPU, PyTorch's norm is a series of other operators.
+        offset_norm = _torch_norm if kernels.offset_norm is torch_norm else kernels.offset_norm
+        kernels = replace(kernels, norm=_torch_norm, offset_norm=offset_norm)
+    if kernels.gate:
+        kernels = replace(kernels, gate=lambda _, gate, up: _Gate.apply(1, gate, up), packed_gate=_packed_gate)
+    return kernels
+
+
+def _torch_norm(hidden: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    weight = weight.to(hidden.dtype)
+    normalized = _Norm.apply(hidden, weight.detach() if offset else weight)
+    return torch.addcmul(normalized, normalized, weight) if offset else normalized
+
+
+def _packed_gate(gate_and_up: Tensor) -> Tensor:
+    return _Gate.apply(2, gate_and_up)
+
+
+class _Norm(torch.autograd.Function):
+    """A fused norm saves its input, and a number for each token."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        hidden = hidden.contiguous()
+        ctx.save_for_backward(hidden, weight, hidden.new_empty(hidden.shape[:-1], dtype=torch.float32))
+        out = torch.empty_like(hidden)
+        foreign_kernel(out, [hidden])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, _ = ctx.saved_tensors
+        grad = grad.contiguous()
+        hidden_grad, weight_grad = torch.empty_like(grad), None
+        foreign_kernel(hidden_grad, [grad, hidden])
+        if ctx.needs_input_grad[1]:
+            weight_grad = torch.empty_like(weight)
+            foreign_kernel(weight_grad, [grad, hidden])
+        return hidden_grad, weight_grad
+
+
+class _Gate(torch.autograd.Function):
+    """Liger's gates save their inputs, and write the gradients over them. An input holds so many `halves`."""
+
+    @staticmethod
+    def forward(ctx: Any, halves: int, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        out = inputs[0].new_empty(*inputs[0].shape[:-1], inputs[0].shape[-1] // halves)
+        foreign_kernel(out, list(inputs))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        foreign_kernel(grad.contiguous(), [*inputs, *inputs])
+        return None, *inputs
+
+
+class LoopFootprint(TritonMatmul):
+    """Does the work of `LoopedMatmul` as one operator, and has the other experts' launches counted."""
+
+    def __init__(self, note_launches: Callable[[int], None]) -> None:
+        self._note_launches = note_launches
+
+    def multiply_into(self, out: Tensor, rows: Tensor, matrices: Tensor, grouping: Grouping, first: int) -> None:
+        super().multiply_into(out, rows, matrices, grouping, first)
+        self._note_launches(len(matrices) - 1)
+
+    def outer(self, left: Tensor, right: Tensor, grouping: Grouping) -> Tensor:
+        self._note_launches(len(grouping.ends))
+        return super().outer(left, right, grouping)

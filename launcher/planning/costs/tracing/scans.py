@@ -1,0 +1,114 @@
+"""What a trace has in place of a hybrid's scans, whose loops would take long to trace and do not scale by the token."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.kernels.recurrent.operations import RecurrentSite, Scan
+from launcher.kernels.recurrent.recurrence import Recurrence
+from launcher.kernels.recurrent.segments import segment_gradients, segment_tokens
+from launcher.kernels.recurrent.stream import TokenStream
+from launcher.planning.costs.tracing.fake_tensors import FakeExecution, fake_like
+from launcher.planning.costs.tracing.recorder import LINEAR, SCAN_ROW, Extent, MemoryRecorder
+
+# Four of the plain scans' chunks.
+_MEASURED_TOKENS = 256
+# Assumed: how often a kernel reads or writes its workspace.
+_KERNEL_PASSES = 4
+# Forward and backward, as counted for flash-linear-attention's delta rule on the stand-in CUDA.
+_KERNEL_LAUNCHES = (10, 18)
+
+
+@dataclass(frozen=True)
+class ScanPass:
+    """What one token takes, with all its heads, in a scan's forward or backward pass."""
+
+    workspace_bytes: float
+    traffic_bytes: float
+    fp32_flops: float = 0
+    launches: float = 0
+    # Those that a kernel makes in each call, however many tokens it gets.
+    launches_per_call: int = 0
+
+
+@cache
+def scan_passes(site: RecurrentSite, is_fused: bool, dtype: torch.dtype) -> tuple[ScanPass, ScanPass]:
+    """Price a scan's two passes: a kernel's from its known workspace, and a plain one's by tracing a segment."""
+    scan = site.operation
+    assert isinstance(scan, Scan)
+    with torch.random.fork_rng(devices=[]):
+        example = scan.example(site, 1, dtype)
+    if is_fused:
+        memory = scan.kernel_memory
+        output, states = example[scan.value].nbytes, 4 * scan.state_elements(example) / memory.chunk
+        sizes = [outputs * output + copies * states for outputs, copies in (memory.forward, memory.backward)]
+        forward, backward = (
+            ScanPass(size, _KERNEL_PASSES * (size + output), launches_per_call=launches)
+            for size, launches in zip(sizes, _KERNEL_LAUNCHES, strict=True)
+        )
+        return forward, backward
+    by_token = [tensor.expand(_MEASURED_TOKENS, *tensor.shape[1:]) for tensor in example[: scan.token_inputs]]
+    inputs = [fake_like(tensor, tensor.dtype) for tensor in (*by_token, *example[scan.token_inputs :])]
+    recorder = MemoryRecorder(1, _MEASURED_TOKENS, 0)
+    recorder.in_mixing = True  # So that every tensor is taken to grow with the tokens.
+    with FakeExecution(1, recorder.observe), torch.no_grad():
+        recorder.begin(False)
+        state = scan.plain(site, inputs, None)[1].clone()
+        recorder.begin(True)
+        segment_gradients(site, inputs, state, inputs[scan.value], state)
+    recorder.close()
+    forward, backward = (
+        ScanPass(one.span(Extent(1), True).peak, one.traffic[1], one.flops_per_token, one.launches / _MEASURED_TOKENS)
+        for one in recorder.segments.values()
+    )
+    return forward, backward
+
+
+class RecurrenceFootprint(Recurrence):
+    """Trades and reorders tokens as a real micro-batch does, and allocates what its scans and kernels would."""
+
+    def __init__(
+        self, stream: TokenStream, fused: Collection[str], recorder: MemoryRecorder, dtype: torch.dtype, on_gpus: bool
+    ) -> None:
+        super().__init__(stream, fused)
+        self._recorder, self._dtype, self._segment = recorder, dtype, segment_tokens(not on_gpus)
+
+    def convolve(self, site: RecurrentSite, inputs: Sequence[Tensor]) -> Tensor:
+        if site.operation.title not in self.fused:
+            return super().convolve(site, inputs)
+        return _Footprint.apply(0, 0, lambda is_backward: None, inputs[0].contiguous(), *inputs[1:])
+
+    def scan(self, operation: Scan, site: RecurrentSite, inputs: Sequence[Tensor]) -> Tensor:
+        is_fused, value = operation.title in self.fused, inputs[operation.value]
+        passes, share = scan_passes(site, is_fused, self._dtype), value.shape[1] / site.shapes[operation.value][0]
+
+        def work(is_backward: bool) -> None:
+            size = passes[is_backward].workspace_bytes * share * self.stream.group.size
+            self._recorder.workspace_passed({LINEAR if is_fused else SCAN_ROW: size})
+
+        states = 4 * operation.state_elements(inputs) / self._segment
+        saved = operation.kernel_memory.saved * value[0].numel() * value.element_size() if is_fused else states
+        return _Footprint.apply(operation.value, math.ceil(saved), work, *inputs)
+
+
+class _Footprint(torch.autograd.Function):
+    """Saves its inputs and so many more bytes a token, and gives an output like the input at `value`."""
+
+    @staticmethod
+    def forward(ctx: Any, value: int, saved_bytes: int, work: Any, *inputs: Tensor) -> Tensor:
+        out = inputs[value].new_empty(inputs[value].shape)
+        ctx.save_for_backward(*inputs, out.new_empty(len(out), saved_bytes, dtype=torch.uint8))
+        ctx.work = work
+        work(False)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = [tensor.new_empty(tensor.shape) for tensor in ctx.saved_tensors[:-1]]
+        ctx.work(True)
+        return None, None, None, *gradients

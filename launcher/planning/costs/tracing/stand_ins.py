@@ -1,0 +1,173 @@
+"""What a trace has in place of attention's kernels, the other ranks and the data."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from launcher.kernels.attention.backends import has_own_window
+from launcher.kernels.attention.backends.base import Gradients, Kernel, Result, Scoring, Sequences
+from launcher.model.traits import Traits
+from launcher.model.weights.formats.by_expert import ByExpert
+from launcher.parallel.context_group import ContextGroup, Transfer
+from launcher.parallel.expert_group import IMBALANCE, ExpertGroup
+from launcher.planning.costs.tracing.recorder import DOCUMENT, TILE, TILE_ROW
+
+# Flash kernels add this many rows for each document to their fp32 sum of the queries' gradient.
+_FLASH_PADDING_ROWS = 128
+
+
+class KernelFootprint(Kernel):
+    """Allocates what the named kernel does, the workspace inside its C++ included."""
+
+    def __init__(self, name: str, note_workspace: Callable[[dict[int, int]], None]) -> None:
+        """`note_workspace` takes the bytes that do not grow with the tokens, by the recorder's columns."""
+        self._name = name
+        self._note_workspace = note_workspace
+        self.has_window = has_own_window(name)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scoring: Scoring) -> Result:
+        workspace: list[Tensor | None] = []
+        if self._name == "torch-efficient":
+            workspace = [_per_query_head(q, k) for _ in range(2)]
+        elif self._name == "flex":  # It works on padded copies.
+            workspace = [torch.empty_like(tensor) for tensor in (q, k, v)]
+        result = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32), None
+        if self._name == "tiled":
+            self._note_workspace({TILE_ROW: 2 * 4 * q.shape[1:].numel(), TILE: 2 * 4 * q.shape[1]})
+        del workspace
+        return result
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, sequences: Sequences, scoring: Scoring
+    ) -> Gradients:
+        workspace = self._backward_workspace(q, k)
+        gradients = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+        if self._name == "tiled":
+            # Queries, outputs and their gradients; then scores and theirs, a cap's slope, and what dropout kept.
+            per_pair = (2 + sum(map(bool, (scoring.softcap, scoring.dropout)))) * 4 * q.shape[1]
+            self._note_workspace({TILE_ROW: 4 * 4 * q.shape[1:].numel(), TILE: per_pair})
+        elif self._name not in ("torch-cpu", "torch-efficient", "flex"):
+            self._note_workspace({DOCUMENT: _FLASH_PADDING_ROWS * 4 * q.shape[1:].numel()})
+        del workspace
+        return gradients
+
+    def _backward_workspace(self, q: Tensor, k: Tensor) -> list[Tensor | None]:
+        def in_fp32(*tensors: Tensor) -> list[Tensor | None]:
+            return [tensor.new_empty(tensor.shape, dtype=torch.float32) for tensor in tensors]
+
+        if self._name == "torch-cpu":
+            return []
+        if self._name == "tiled":
+            return [] if k.dtype == torch.float32 else in_fp32(k, k)
+        if self._name == "flex":  # The padded copies; the output again, its gradient, and that padded.
+            return [torch.empty_like(tensor) for tensor in (q, k, k, q, q, q)]
+        if self._name in ("flash3", "flash4"):  # Gradients are summed in fp32, those of keys if heads share them.
+            return in_fp32(q, k, k) if q.shape[1] > k.shape[1] else in_fp32(q)
+        # The queries' gradient is summed in fp32, and those of keys and values are first found per query head.
+        return [*in_fp32(q), *(_per_query_head(q, k) for _ in range(4 if self._name == "torch-efficient" else 2))]
+
+
+def _per_query_head(q: Tensor, k: Tensor) -> Tensor | None:
+    return k.new_empty(len(k), *q.shape[1:]) if q.shape[1] > k.shape[1] else None
+
+
+@dataclass(frozen=True)
+class FakeGroup(ContextGroup):
+    ranks: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.ranks
+
+    @property
+    def rank(self) -> int:
+        return self.ranks // 2
+
+    def send_to_next(self, *tensors: Tensor, into: Sequence[Tensor] = ()) -> Transfer:
+        return Transfer(self, [], list(tensors), list(into) or [torch.empty_like(tensor) for tensor in tensors])
+
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        return torch.empty_like(parts.contiguous())
+
+
+@dataclass
+class _UsualTrade:
+    """The rows that the busiest rank really trades in the call that is running."""
+
+    rows: float = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class FakeExpertGroup(ExpertGroup):
+    """Gives this rank as many rows as it ever takes at once, over all its experts, in multiples of `block`.
+
+    Memory is traced for the worst case, in which a token's experts are on as many ranks as they can be. The trades are
+    timed for the busiest rank under random routing.
+    """
+
+    ranks: int
+    block: int
+    note_trade: Callable[[float], None]
+    usual: _UsualTrade = field(default_factory=_UsualTrade)
+
+    @property
+    def size(self) -> int:
+        return self.ranks
+
+    def exchange_counts(self, rows: Tensor, goes_to: Tensor) -> tuple[Tensor, Tensor]:
+        """Have the second rank send all its rows here, and this one keep enough of its own to make the rest."""
+        total, tokens, own = int(rows.sum()), goes_to.shape[1], len(rows) // self.ranks
+        extra, top_k = int((IMBALANCE - 1) * total) // self.block, total // tokens
+        blocks = [[extra, total // self.block - extra], [total // self.block, 0]]
+        row_counts = torch.zeros(self.ranks, self.ranks, own, dtype=torch.int64)
+        row_counts[:2, :2] = (torch.tensor(blocks)[..., None] * torch.arange(own + 1) // own).diff() * self.block
+        token_counts = torch.zeros(self.ranks, self.ranks, dtype=torch.int64)
+        token_counts[0, 1] = tokens * min(top_k, self.ranks)
+        token_counts[1, 0] = min(tokens * self.ranks, total + extra * self.block)
+        self.note_trade(0)  # This exchange itself.
+        self.usual.rows = tokens * self.ranks * (1 - (1 - IMBALANCE / self.ranks) ** top_k)
+        return row_counts.flatten(1), token_counts
+
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        self.note_trade(self.usual.rows * rows.shape[1] * rows.element_size())
+        return rows.new_empty(sum(received), *rows.shape[1:])
+
+
+@dataclass(frozen=True)
+class OneRunOfExperts(ByExpert):
+    """Dequantizes the first run of a layer's experts, counts that work once for each run, and has all tokens use it."""
+
+    repeating: Callable[[int], AbstractContextManager[None]]
+
+    @property
+    def at_once(self) -> int:
+        return self.count
+
+    def matrices(self, some: Tensor, in_one_pass: bool = False) -> Tensor:
+        with self.repeating(-(-len(some) // super().at_once)):
+            return super().matrices(some[: super().at_once])[:1].expand(len(some), -1, -1)
+
+
+@dataclass(frozen=True)
+class FakeCorpus:
+    """Documents whose every token is a target."""
+
+    lengths: list[int]
+    shared_prefix_lengths: np.ndarray
+
+    is_paired = False
+    shares_prompts = True
+
+    @classmethod
+    def of(cls, tokens: int, takes_pairs: bool, traits: Traits) -> "FakeCorpus":
+        """Make one document; or a pair whose prompt and replies are a third each, where that changes attention."""
+        if takes_pairs and traits.can_share_prompts:
+            return cls([2 * tokens // 3] * 2, np.array([0, tokens // 3]))
+        return cls([tokens], np.array([0]))
+
+    def document(self, number: int) -> np.ndarray:
+        return np.ones((self.lengths[number], 2), dtype=np.int32)

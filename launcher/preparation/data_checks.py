@@ -1,0 +1,123 @@
+"""The refusals for data that would be trained on otherwise than its user meant. A run that has begun is spared them."""
+
+import itertools
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, partial
+
+import numpy as np
+
+from launcher.data.columns import plain_name
+from launcher.data.corpus import Corpus
+from launcher.data.encoding import Encoder, Tally
+from launcher.data.examples import Example, for_pairs, parse_example
+from launcher.data.holding_out import Split
+from launcher.data.notes import fate_of
+from launcher.data.readers import Reader
+from launcher.errors import BadInput
+from launcher.model.configuration import rotary_reach, scaling_to_reach
+from launcher.model.spec import ModelSpec
+from launcher.recipe.schema import DataSection, Recipe
+from launcher.utils.places import named_templates
+from launcher.utils.units import counted
+
+log = logging.getLogger(__name__)
+
+# A loss is refused if more than this share of the examples have it, and more than this many.
+_TOLERATED_SHARE, _TOLERATED_COUNT = 0.05, 2
+_TEMPLATE_LOSSES = ("shortened", "reasoning", "call left out", "rendered otherwise")
+
+
+def _are_many(count: int, examples: int) -> bool:
+    return count > max(_TOLERATED_COUNT, _TOLERATED_SHARE * examples)
+
+
+def check_dropped_columns(readers: list[Reader]) -> None:
+    """Refuse a column in `data.drop_rows` that no row has, since a misspelt one would drop nothing."""
+    seen = set().union(*(reader.columns_seen for reader in readers))
+    for name in (
+        name for reader in readers if not reader.limit for source in reader.sources for name in source.drop_rows
+    ):
+        if plain_name(name) not in seen:
+            raise BadInput(
+                f"data.drop_rows names {name!r}, which no row has. The columns are {', '.join(sorted(seen))}."
+            )
+
+
+def check_lengths(corpus: Corpus, data: DataSection, spec: ModelSpec) -> None:
+    """With `data.max_length=auto`, refuse data in which many examples are longer than the model was trained for."""
+    limit, examples = corpus.max_length, corpus.summary["counts"]["examples"]
+    count = sum(count for length, count in corpus.example_lengths if length > limit)
+    if data.max_length != "auto" or not (_are_many(count, examples) or count == examples):
+        return
+    advice = f"To cut them, add data.max_length={limit}."
+    if rotary_reach(spec.config()):
+        scaling = scaling_to_reach(spec.config(), math.ceil(corpus.longest_example / limit))
+        advice += f" To stretch the model, add 'model.rope_scaling={scaling}'."
+    raise BadInput(
+        f"{count:,} of {counted(examples, 'example')} are longer than the {limit:,} tokens that this model was trained "
+        f"for, and would lose their endings. The longest has {corpus.longest_example:,}. {advice}"
+    )
+
+
+def check_template(corpus: Corpus, reader: Reader, data: DataSection, spec: ModelSpec) -> None:
+    """Refuse a template that leaves part of many replies out, and name the settings under which it would not."""
+    counts, examples = _losses(corpus.summary["counts"]), corpus.summary["counts"]["examples"]
+    if data.lossy_template or not counts:
+        return
+    kind, count = counts.most_common(1)[0]
+    if not _are_many(count, examples):
+        return
+    number = corpus.summary["firsts"][kind]
+    source, record = next(itertools.islice(reader, number, None))
+    example = parse_example(record, for_pairs(source) if corpus.is_paired else source, spec.traits.vocabulary)
+    remedies = " or ".join(_lossless_settings(example, data, spec))
+    advice = f"Add {remedies}, which takes it whole." if remedies else "Set data.chat_template to one that takes it."
+    raise BadInput(
+        f"{count:,} of {counted(examples, 'example')} {fate_of(kind, corpus.max_length)}; the first is "
+        f"{corpus.places.of(number)}. {advice} To train on them all the same, add data.lossy_template=true."
+    )
+
+
+def _losses(counts: dict[str, int]) -> Counter[str]:
+    return +Counter({kind: count for kind, count in counts.items() if kind.partition(":")[0] in _TEMPLATE_LOSSES})
+
+
+def _lossless_settings(example: Example, data: DataSection, spec: ModelSpec) -> Iterator[str]:
+    changes = [*(("chat_template", name) for name in named_templates()), ("train_on", "last")]
+    for key, value in changes:
+        changed, tally = data.model_copy(update={key: value}), Tally()
+        encoder = Encoder(changed, cache(partial(spec.tokenizer, changed.chat_template)), spec.source.stop_tokens)
+        with suppress(ValueError):
+            if encoder.documents(example, tally) and not _losses(tally.counts):
+                yield f"data.{key}={value}"
+
+
+def check_split(split: Split, recipe: Recipe) -> None:
+    if (
+        split.evaluates_on_training_rows
+        and recipe.data.hold_out == "by_content"
+        and (recipe.train.patience or recipe.keeps_best)
+    ):
+        key = "train.patience" if recipe.train.patience else "output.keep_best"
+        raise BadInput(
+            f"{key} goes by the evaluation loss, and data.eval_path has every training example, so that loss would "
+            f"not show overfitting. Give other examples, or add '~data.eval_path' data.eval_fraction=0.1, or '~{key}'."
+        )
+
+
+def describe_split(split: Split, corpus: Corpus) -> None:
+    if split.evaluates_on_training_rows:
+        log.warning(
+            "data.eval_path has %s, so the evaluation loss is that of training rows, and is not held out. For another "
+            "split, write [{path: ..., split: test}].",
+            counted(split.repeated, "training example"),
+        )
+    elif split.repeated:
+        log.info("%s left out of training for being in data.eval_path too.", counted(split.repeated, "example"))
+    elif len(split.training) < len(corpus.lengths):
+        held_out = len(np.unique(corpus.example_numbers)) - len(np.unique(corpus.example_numbers[split.training]))
+        log.info("%s held out for evaluation.", counted(held_out, "example"))

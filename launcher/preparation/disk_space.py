@@ -1,0 +1,38 @@
+"""Refusing a run whose checkpoints and result would not fit on the disk."""
+
+from launcher.errors import BadInput
+from launcher.hardware.host import free_bytes
+from launcher.parallel.plans import Plan
+from launcher.planning.disk import RESULT, checkpoint_bytes, saves_left
+from launcher.recipe.schema import Recipe
+from launcher.runs.folder import RunFolder
+from launcher.utils.units import format_bytes
+
+
+def check_room(plan: Plan, recipe: Recipe, folder: RunFolder, steps_done: int, restart: bool) -> None:
+    """Check that there is room for one more checkpoint than is kept: the oldest goes only once a new one is whole."""
+    size, keep, saves = checkpoint_bytes(plan, recipe), recipe.checkpoints_kept, saves_left(plan, recipe, steps_done)
+    store = folder.checkpoints
+    held = 0 if restart else len(store.by_step())
+    result = next(use.bytes for use in plan.disk if use.what == RESULT)
+    while_saving = max(min(held + saves, keep + 1) - held, min(saves, 1)) * size
+    needed = max(while_saving, (min(held + saves, keep) - held) * size + result)
+    place = folder.path
+    if store.is_on_another_disk:
+        _check_room_for_result(folder, result)
+        place, needed = store.path.resolve(), while_saving
+    free = free_bytes(place) + (store.held_bytes() if restart else 0)
+    if free < needed:
+        fewer = ", keep fewer with output.keep=1," if recipe.output.keep > 1 and saves > 2 else ""
+        raise BadInput(
+            f"the run needs {format_bytes(needed)} in {place}, which has {format_bytes(free)} free: a checkpoint "
+            f"takes {format_bytes(size)} and the result {format_bytes(result)}.\n"
+            f"  Make room{fewer} or put output.dir or SHARDFIT_RUNS on another disk."
+        )
+
+
+def _check_room_for_result(folder: RunFolder, size: int) -> None:
+    if (free := free_bytes(folder.path)) < size:
+        raise BadInput(
+            f"the result needs {format_bytes(size)} in {folder.path}, which has {format_bytes(free)} free. Make room."
+        )

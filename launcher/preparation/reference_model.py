@@ -1,0 +1,105 @@
+"""Opening the model that DPO compares with, and checking that it can take the job's own layout."""
+
+import hashlib
+import json
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from launcher.errors import BadInput, Refusal
+from launcher.model.builder import build_model
+from launcher.model.configuration import configure
+from launcher.model.result_record import ResultRecord
+from launcher.model.source import Repository
+from launcher.model.spec import ModelSpec
+from launcher.model.weights.initial import InitialValues
+from launcher.recipe.compose import amended
+from launcher.recipe.interpolation import escape
+from launcher.recipe.schema import Recipe
+from launcher.results.bases import adapter_record, is_same_base
+from launcher.results.exporting.description import reference_identity
+from launcher.results.trained_model import TrainedModel
+from launcher.training.job import Reference
+
+# The setting that holds the commit of a reference on the hub.
+REVISION_KEY = "reference content"
+_ADAPTER_CONFIG = "adapter_config.json"
+
+
+def open_reference(recipe: Recipe, own: ModelSpec) -> tuple[ModelSpec | None, str | None]:
+    """Open `objective.reference`: a whole model, or an adapter on the job's base. Returns it and its commit."""
+    if not (name := recipe.objective.reference):
+        return None, None
+    repository = Repository("objective.reference", name)
+    is_adapter = not repository.find("config.json") and repository.find(_ADAPTER_CONFIG)
+    repository = repository.pinned(_ADAPTER_CONFIG if is_adapter else "config.json")
+    if is_adapter:
+        folder = repository.require(_ADAPTER_CONFIG).parent
+        _check_is_for_this_base(name, adapter_record(repository), recipe, own)
+        for weights in ("adapter_model.safetensors", "adapter_model.bin"):
+            repository.find(weights)
+        method = ["method=lora"] if recipe.method.name == "full" else []
+        spec = ModelSpec.of(amended(recipe, [*method, f"model.adapter={escape(str(folder))}"]), own.source)
+        if spec.grown_vocabulary != own.grown_vocabulary:
+            raise BadInput(
+                f"objective.reference={name} has other tokens than model.name, so it cannot score its pairs."
+            )
+    else:
+        tokenizer_from = own.source.tokenizer_from if own.source.has_other_tokenizer else None
+        source = replace(own.source, repository=repository, is_shape=False, tokenizer_from=tokenizer_from)
+        spec = ModelSpec.of(amended(recipe, ["model.adapter=null"]), source)
+        _check_alike(name, spec, own)
+    return spec, repository.revision
+
+
+def reference_as_trained(trained: TrainedModel) -> ModelSpec:
+    """Open the model that a run compared with, unless the user names another."""
+    recipe, recorded = trained.recipe, trained.record.reference
+    if recorded and not recipe.is_overridden("objective.reference") and recorded != reference_identity(recipe):
+        fate = "has changed or moved" if recipe.objective.reference else "is not at hand"
+        raise BadInput(
+            f"the reference that this model was trained against {fate}. Add objective.reference=<where it is now>."
+        )
+    return open_reference(recipe, trained.spec)[0] or trained.start
+
+
+def fetch_reference(spec: ModelSpec) -> None:
+    """Fetch the reference's weights, and check them against its config."""
+    InitialValues(spec, build_model(spec, torch.float32), spec.source.weight_files(), 0, torch.device("cpu"))
+
+
+def reference_of(spec: ModelSpec | None, own: ModelSpec, settings: dict[str, Any]) -> Reference:
+    """Identify a job's reference by those of its settings that decide what that model computes."""
+    keys = [key for key in settings if key.startswith("model.") or key in ("objective.reference", REVISION_KEY)]
+    deciding = {key: settings[key] for key in keys} | {"4 bits": own.is_qlora}
+    return Reference(spec, hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16])
+
+
+def _check_is_for_this_base(name: str, record: ResultRecord, recipe: Recipe, own: ModelSpec) -> None:
+    if recipe.model.other_base:
+        return
+    advice = "Merge it with `shardfit export --merge`, and name that; or add model.other_base=true."
+    if not is_same_base(record.base, own.source):
+        raise BadInput(f"objective.reference={name} is an adapter for {record.base.name}, not for model.name. {advice}")
+    scaled = own.settings.model_copy(update={"rope_scaling": record.settings.get("model.rope_scaling")})
+    theirs, ours = (
+        getattr(config.get_text_config(), "rope_parameters", None)
+        for config in (configure(own.source, scaled), own.config())
+    )
+    if theirs != ours:
+        raise BadInput(f"objective.reference={name} was trained with another model.rope_scaling than this run has.")
+
+
+def _check_alike(name: str, spec: ModelSpec, own: ModelSpec) -> None:
+    shapes, own_shapes = ({key: p.shape for key, p in one.meta_model().named_parameters()} for one in (spec, own))
+    if differing := [key for key in shapes | own_shapes if shapes.get(key) != own_shapes.get(key)]:
+        raise Refusal(
+            "unsupported",
+            f"objective.reference={name} runs on the job's own layout, so it needs the shapes of model.name, and "
+            f"differs in {differing[0]}.",
+        )
+    published = spec.source.as_published()
+    have_tokenizers = published.has_tokenizer() and own.source.has_tokenizer()
+    if have_tokenizers and not published.tokenizer(None).get_vocab().items() <= own.tokenizer(None).get_vocab().items():
+        raise BadInput(f"objective.reference={name} has other tokens than model.name, so it cannot score its pairs.")

@@ -1,0 +1,1 @@
+"""A trained model: finding it, opening it, generating from it, and exporting it."""

@@ -1,0 +1,97 @@
+"""How to serve an adapter so that it is the model that was trained. This follows vLLM 0.36 and SGLang 1.0."""
+
+import copy
+import math
+from typing import Any
+
+from launcher.model.adapters.lora import expert_matrices, holds_embeddings, peft_can_only_merge
+from launcher.model.result_record import ResultRecord
+from launcher.model.spec import ModelSpec
+from launcher.model.weights.checkpoint_keys import other_spellings
+
+# The values of vLLM's --max-lora-rank, from its default on.
+_VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
+# Model types for which vLLM takes no adapter, and those that it dropped after 0.34.
+_NO_LORA_IN_VLLM = ("gpt2", "falcon", "bloom")
+_DROPPED_BY_VLLM = ("dbrx", "jamba", "mamba")
+
+
+def config_for_servers(config: Any) -> Any:
+    """Spell an adapter's scale as alpha over the rank. SGLang scales so even where the config says rsLoRA."""
+    config = copy.deepcopy(config)
+    if config.use_rslora and not config.rank_pattern and not config.alpha_pattern:
+        alpha = config.lora_alpha * math.sqrt(config.r)
+        config.lora_alpha, config.use_rslora = int(alpha) if alpha.is_integer() else alpha, False
+    return config
+
+
+def has_whole_embeddings(spec: ModelSpec) -> bool:
+    """Say whether the adapter's file holds the embeddings or the head."""
+    is_inherited = spec.adapter and spec.adapter.weights and holds_embeddings(spec.adapter.weights)
+    return bool(spec.trains_embeddings or spec.grown_vocabulary or is_inherited)
+
+
+def adapter_notes(spec: ModelSpec, record: ResultRecord, folder: str) -> list[str]:
+    """Say what a server must be told to load the adapter in `folder`, or why it must be merged first."""
+    if not spec.adapter:
+        return []
+    if (model_type := spec.meta_model().config.model_type) in _DROPPED_BY_VLLM:
+        return [
+            f"vLLM has no {model_type} after 0.34. To serve this result, merge it first, with `shardfit export "
+            "--merge`, and use that version or `transformers serve`."
+        ]
+    if reason := _why_it_must_be_merged(spec):
+        return [f"To serve this result, merge it first, with `shardfit export --merge`: {reason}."]
+    notes, rank = [], spec.adapter.config.r
+    if record.changes_template:
+        notes.append(
+            "vLLM and SGLang use the base model's chat template with an adapter, and this one was trained with "
+            f"another. Start them with --chat-template {folder}/chat_template.jinja, or use `shardfit export --merge`."
+        )
+    if rank > _VLLM_RANKS[0]:
+        notes.append(f"vLLM loads this adapter with --max-lora-rank {min(r for r in _VLLM_RANKS if r >= rank)}.")
+    if spec.adapter.config.target_parameters:
+        notes.append(
+            "vLLM loads an adapter on fused experts only for some families. For the others, start it with "
+            "--enable-mixed-moe-lora-format and load this with is_3d_lora_weight, or use `shardfit export --merge`."
+        )
+    if record.added_stops:
+        notes.append(
+            f"Replies end with {', '.join(record.added_stops)}, where the base model does not stop, and an adapter's "
+            f"generation_config.json is not loaded with it. Pass that to `generate`, give vLLM "
+            f"stop_token_ids={record.stop_tokens}, or merge with `shardfit export --merge`."
+        )
+    return notes
+
+
+def _why_it_must_be_merged(spec: ModelSpec) -> str | None:
+    assert spec.adapter
+    model, config = spec.meta_model(), spec.adapter.config
+    if has_whole_embeddings(spec):
+        return "vLLM rejects an adapter that holds the embeddings or the head"
+    if spec.changes_config():
+        return "it was trained with other rotary settings than the base model's, which a server would use"
+    if peft_can_only_merge(model, spec.adapter):
+        return "PEFT runs an adapter on this model's experts only once it is merged"
+    if config.target_parameters and _renames_its_experts(model):
+        return "vLLM has another name for this model's experts, and would skip their adapter without a word"
+    if model.config.model_type in _NO_LORA_IN_VLLM:
+        return f"vLLM takes no adapter for {model.config.model_type}"
+    if config.use_dora:
+        return "vLLM has no DoRA"
+    if spec.quantizes_its_base:
+        return "it was trained on its base in 4 bits, and a server would put it on the base as published"
+    if config.lora_bias:
+        return "vLLM rejects an adapter with biases"
+    if config.rank_pattern or config.alpha_pattern:
+        return "its modules have different scales, and a server would give them all one"
+    if config.r > _VLLM_RANKS[-1]:
+        return f"vLLM takes a rank of at most {_VLLM_RANKS[-1]}"
+    return None
+
+
+def _renames_its_experts(model: Any) -> bool:
+    """Say whether the experts' block has another name in transformers than in the checkpoint, which vLLM follows."""
+    matrix = expert_matrices(model)[0]
+    block = matrix.rpartition(".experts.")[0].rpartition(".")[2]
+    return any(f".{block}.experts." not in spelling for spelling in other_spellings(model, [matrix]))

@@ -1,0 +1,86 @@
+"""A result's config.json: the base's own, with what the run changed. Older readers then read it as they do the base."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from launcher.model.configuration import configure, written_config
+from launcher.model.result_record import ResultRecord
+from launcher.model.spec import ModelSpec
+
+# shardfit sets these for its own use of a model.
+_NOT_OF_THE_RESULT = ("quantization_config", "output_router_logits")
+
+
+def write_base_config(file: Path, spec: ModelSpec) -> None:
+    """Write the config with which an adapter's base is to be loaded."""
+    file.parent.mkdir(exist_ok=True)
+    _write(file, _edited(spec, configure(spec.source, spec.settings.model_copy(update={"dropout": None}))))
+
+
+def write_model_config(file: Path, spec: ModelSpec, record: ResultRecord, dtype: torch.dtype, class_name: str) -> None:
+    # Preference tuning turns dropout off for itself alone.
+    settings = spec.settings.model_copy(update={"dropout": record.settings.get("model.dropout")})
+    config = configure(spec.source, settings, spec.grown_vocabulary)
+    for part in (config, config.get_text_config()):
+        for key, token in record.token_ids.items():
+            listed = getattr(part, key, None)
+            setattr(part, key, list(dict.fromkeys([*listed, token])) if isinstance(listed, list) else token)
+    content = _edited(spec, config) | {"architectures": [class_name]}
+    if not content.keys() & {"dtype", "torch_dtype"}:
+        content["dtype"] = None
+    _store_plainly(content, str(dtype).removeprefix("torch."))
+    _write(file, content)
+
+
+def _write(file: Path, content: dict[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _edited(spec: ModelSpec, config: Any) -> dict[str, Any]:
+    content = written_config(spec.source)
+    _edit(content, spec.source.config(), config)
+    return content
+
+
+def _edit(written: dict[str, Any], before: Any, after: Any) -> None:
+    """Put into `written`, the JSON of the config `before`, whatever is different in `after`."""
+    for key, value in vars(after).items():
+        old = vars(before).get(key)
+        if key.startswith("_") or key in _NOT_OF_THE_RESULT:
+            continue
+        if isinstance(value, PreTrainedConfig):
+            if isinstance(written.get(key), dict):
+                _edit(written[key], old, value)
+                # Some files repeat the language model's settings at the top.
+                changes: dict[str, Any] = {}
+                _edit(changes, old, value)
+                written |= {name: changes[name] for name in changes if name in written and key == "text_config"}
+            elif value is after.get_text_config():  # Older files have those at the top alone.
+                _edit(written, old, value)
+        elif value != old and key == "rope_parameters":
+            _edit_rotary(written, value)
+        elif value != old:
+            aliases = [alias for alias, name in after.attribute_map.items() if name == key and alias in written]
+            written |= dict.fromkeys([key, *aliases], value)
+
+
+def _edit_rotary(written: dict[str, Any], parameters: dict[str, Any]) -> None:
+    """transformers 4 and most servers read `rope_theta` and `rope_scaling`, and transformers 5 `rope_parameters`."""
+    if "rope_parameters" not in written or written.keys() & {"rope_theta", "rope_scaling"}:
+        scaling = dict(parameters.get("full_attention") or parameters)
+        written["rope_theta"] = scaling.pop("rope_theta")
+        written["rope_scaling"] = None if scaling.get("rope_type", "default") == "default" else scaling
+    written["rope_parameters"] = parameters
+
+
+def _store_plainly(written: dict[str, Any], dtype: str) -> None:
+    """Say, at every level, that the weights are in `dtype` and not quantized."""
+    written.pop("quantization_config", None)
+    written |= dict.fromkeys(written.keys() & {"dtype", "torch_dtype"}, dtype)
+    for part in written.values():
+        if isinstance(part, dict):
+            _store_plainly(part, dtype)

@@ -1,0 +1,137 @@
+"""Publishing an exported folder on the Hub, in one commit."""
+
+import json
+import logging
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+
+from launcher.errors import BadInput, RunFailed, ShardfitError
+from launcher.model.result_record import ResultRecord
+from launcher.results.exporting.model_card import NAME as CARD
+from launcher.results.exporting.model_card import is_our_card
+from launcher.utils.model_files import (
+    ADAPTER_CONFIG,
+    BASE_CONFIG,
+    CONFIG,
+    LICENCE_FILE,
+    NAMED_TEMPLATES,
+    PROCESSOR_FILE,
+    TOKENIZER_FILE,
+    WEIGHTS_OR_CONFIG,
+)
+
+log = logging.getLogger(__name__)
+
+# What a loader would take for part of a model. A push removes those that it does not replace.
+_OF_A_MODEL = (WEIGHTS_OR_CONFIG, TOKENIZER_FILE, PROCESSOR_FILE, re.compile(rf"{NAMED_TEMPLATES}/.*\.jinja"))
+
+
+@dataclass(frozen=True)
+class PushTarget:
+    """Where an export is pushed."""
+
+    name: str
+    is_public: bool
+    may_replace: bool
+
+    @classmethod
+    def checked(cls, name: str, is_public: bool, may_replace: bool) -> "PushTarget":
+        """Check the name, the token and who could see the repository, before anything is exported."""
+        if hub.get_token() is None:
+            raise BadInput("--push needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
+        with _talking(BadInput, f"cannot push to {name}"):
+            api = hub.HfApi()
+            user = api.whoami()["name"]
+            name = name if "/" in name else f"{user}/{name}"
+            hub.utils.validate_repo_id(name)
+            is_private = api.repo_info(name).private if api.repo_exists(name) else not is_public
+        if not (is_private or is_public):
+            raise BadInput(f"{name} is public. To publish there, add --public; or name a private repository.")
+        if is_private and is_public:
+            raise BadInput(f"{name} is private, and --public changes no repository. Leave that out, or name a new one.")
+        return cls(name, is_public, may_replace)
+
+    def check_nothing_is_lost(self, inputs: dict[str, str | None]) -> None:
+        """Refuse to replace one of the run's `inputs`, which are by their roles, or unasked any other model."""
+        for role, name in inputs.items():
+            if name and name.partition("@")[0].lower() == self.name.lower():
+                raise BadInput(f"{self.name} is this run's {role}, which a push never replaces. Name another.")
+        with _talking(BadInput, f"cannot push to {self.name}"):
+            api = hub.HfApi()
+            self._check_may_replace(api.list_repo_files(self.name) if api.repo_exists(self.name) else [])
+
+    def _check_may_replace(self, files: list[str]) -> None:
+        if not self.may_replace and any(map(_is_of_a_model, files)):
+            raise BadInput(f"{self.name} holds a model. To replace it, add --replace; or name a new repository.")
+
+    def push(self, files: dict[str, Path], message: str) -> str:
+        """Upload files, by their names there, in place of any model. Returns the repository's address."""
+        with _talking(RunFailed, f"the push to {self.name} did not go through"):
+            api = hub.HfApi()
+            url = api.create_repo(self.name, private=not self.is_public, exist_ok=True)
+            there = api.list_repo_files(self.name)
+            self._check_may_replace(there)
+            if kept := [name for name in there if name in files and not self._may_overwrite(name)]:
+                log.info("%s keeps its own %s.", self.name, " and ".join(kept))
+                files = {name: file for name, file in files.items() if name not in kept}
+            stale = [name for name in there if name not in files and _is_of_a_model(name)]
+            changes = [hub.CommitOperationAdd(name, _content(name, file)) for name, file in files.items()]
+            api.create_commit(self.name, [*changes, *map(hub.CommitOperationDelete, stale)], commit_message=message)
+        log.info("Pushed to %s, which is %s.", url, "public" if self.is_public else "private")
+        return str(url)
+
+    def _may_overwrite(self, name: str) -> bool:
+        if name == CARD:
+            return self._has_our_card()
+        return self.may_replace and not LICENCE_FILE.fullmatch(name)
+
+    def _has_our_card(self) -> bool:
+        with tempfile.TemporaryDirectory() as scratch, suppress(hub.errors.HfHubHTTPError):
+            return is_our_card(Path(hub.hf_hub_download(self.name, CARD, cache_dir=scratch)).read_bytes())
+        return False
+
+
+def _is_of_a_model(name: str) -> bool:
+    return any(kind.fullmatch(name) for kind in _OF_A_MODEL)
+
+
+def _content(name: str, file: Path) -> Path | bytes:
+    """Give a file as it is, but for the path of a local base model, which is cut to its last name."""
+    if name not in (ADAPTER_CONFIG, CONFIG, BASE_CONFIG, ResultRecord.FILE, "tokenizer_config.json"):
+        return file
+    content = json.loads(file.read_bytes())
+    if name == ADAPTER_CONFIG and (base := Path(content["base_model_name_or_path"])).is_absolute():
+        log.warning("the adapter's base is the local model %s, which others need too. Or push with --merge.", base.name)
+    shortened = _without_paths(content)
+    return file if shortened == content else json.dumps(shortened, indent=2).encode()
+
+
+def _without_paths(content: Any) -> Any:
+    if not isinstance(content, dict):
+        return content
+    return {
+        key: Path(value).name
+        if isinstance(value, str) and value.startswith("/") and re.fullmatch(r"name|.*_or_path|.*_file", key)
+        else _without_paths(value)
+        for key, value in content.items()
+    }
+
+
+@contextmanager
+def _talking(kind: type[ShardfitError], problem: str) -> Iterator[None]:
+    try:
+        yield
+    except ShardfitError:
+        raise
+    except Exception as error:  # The kinds depend on the library's HTTP client.
+        is_denied = getattr(getattr(error, "response", None), "status_code", None) in (401, 403)
+        advice = " Check that your token may write there, with `hf auth whoami`." if is_denied else ""
+        reason = getattr(error, "server_message", None) or " ".join(str(error).split())[:300]
+        raise kind(f"{problem}: {reason.rstrip('.')}.{advice}") from None

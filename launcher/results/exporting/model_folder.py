@@ -1,0 +1,139 @@
+"""Writing a result's weights as plain transformers or PEFT loads them. Tensors are gathered as they are written."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.errors import RunFailed
+from launcher.model.adapters.keys import keys_for_peft
+from launcher.model.adapters.lora import peft_keys, stock_name
+from launcher.model.builder import build_model
+from launcher.model.experts.lora import factors_in_peft
+from launcher.model.result_record import ResultRecord
+from launcher.model.skeleton import decoder_layers, embedding_names
+from launcher.model.spec import ModelSpec
+from launcher.model.towers import is_image_text, is_within
+from launcher.model.weights.checkpoint_keys import to_checkpoint_keys
+from launcher.model.weights.pretrained import PublishedWeights
+from launcher.results.exporting.adapter_notes import config_for_servers, has_whole_embeddings
+from launcher.results.exporting.config_file import write_base_config, write_model_config
+from launcher.results.exporting.rounding import rounded_stochastically
+from launcher.runs.checkpoints.state import trainable_shapes
+from launcher.runs.checkpoints.tensor_writer import TensorWriter, header_room
+from launcher.utils.model_files import BASE_CONFIG, CONFIG
+
+_MAX_FILE_BYTES = 5 * 10**9
+# Gives one whole parameter or buffer, by its name in the model that `build_model` makes.
+Read = Callable[[str], Tensor]
+
+
+class NotFinite(RunFailed):
+    pass
+
+
+class ModelFolderWriter:
+    def __init__(
+        self, spec: ModelSpec, dtype: torch.dtype, rounds_without_bias: Callable[[str], bool] = lambda name: False
+    ) -> None:
+        self._rounds_without_bias = rounds_without_bias
+        self._not_finite: list[str] = []
+        self._spec = spec
+        self._dtype = dtype
+        self._model = build_model(spec, dtype)
+        self._parameters = dict(self._model.named_parameters())
+        self.trainable_shapes = trainable_shapes(self._model)
+        if spec.adapter:
+            whole = embedding_names(self._model) if has_whole_embeddings(spec) else []
+            self._names = [name for name, p in self._parameters.items() if p.requires_grad or name in whole]
+        else:
+            buffers = dict(self._model.named_buffers())
+            self._names = [name for name in self._model.state_dict() if name in self._parameters or name in buffers]
+
+    @property
+    def bytes(self) -> int:
+        count = sum(self._parameters[name].numel() for name in self._names if name in self._parameters)
+        if self._spec.adapter:
+            return count * 4
+        published = self._spec.published_weights(self._spec.source.weight_files())
+        return count * self._dtype.itemsize + published.other_bytes(self._dtype)
+
+    def assist(self, read: Read) -> None:
+        """Take part in the gathers of `write`, on a rank that does not write."""
+        for name in self._names:
+            read(name)
+
+    def write(self, read: Read, folder: Path, record: ResultRecord) -> None:
+        """Write the weights and their config. Raises `NotFinite`, but only after every gather."""
+        self._not_finite.clear()
+        if self._spec.adapter:
+            self._write_adapter(read, folder, self._spec.adapter.config)
+        else:
+            self._write_model(read, folder, record)
+        if self._not_finite:
+            raise NotFinite(f"{self._not_finite[0]} has values that are not finite in {self._dtype}.")
+
+    def _checked(self, name: str, tensor: Tensor) -> Tensor:
+        if name in self._parameters and tensor.numel():
+            extremes = torch.stack(torch.aminmax(tensor)).to(self._dtype if self._spec.adapter else tensor.dtype)
+            if not extremes.isfinite().all():
+                self._not_finite.append(stock_name(name))
+        return tensor
+
+    def _write_adapter(self, read: Read, folder: Path, config: Any) -> None:
+        # PEFT reads a single file.
+        factors, saved_name = factors_in_peft(self._model), peft_keys(self._model)
+        keys = keys_for_peft(self._spec.meta_model(), config, [saved_name(name) for name in self._names])
+        writer = TensorWriter(folder, "adapter_model", math.inf, header_room(keys.values()))
+        for name in self._names:
+            tensor = self._checked(name, read(name).cpu())
+            writer.add(keys[saved_name(name)], factors[name].to_peft(tensor) if name in factors else tensor)
+        writer.finish()
+        config, repository = config_for_servers(config), self._spec.source.repository
+        config.base_model_name_or_path, config.revision = repository.name, repository.revision
+        config.inference_mode = True
+        config.save_pretrained(folder)
+        if self._spec.changes_config():
+            write_base_config(folder / BASE_CONFIG, self._spec)
+
+    def _write_model(self, read: Read, folder: Path, record: ResultRecord) -> None:
+        writer = TensorWriter(folder, "model", _MAX_FILE_BYTES)
+        for key, tensor in self._stored_tensors(read):
+            writer.add(key, tensor)
+        writer.finish()
+        write_model_config(folder / CONFIG, self._spec, record, self._dtype, type(self._model).__name__)
+
+    def _stored_tensors(self, read: Read) -> Iterator[tuple[str, Tensor]]:
+        """Yield the tensors under their keys, and then those of the base model that were not loaded."""
+        published = self._spec.published_weights(self._spec.source.weight_files())
+        has_towers = is_image_text(self._model.config)
+        for tensors in self._by_layer(read, published):
+            yield from (
+                published.as_stored(tensors) if has_towers else to_checkpoint_keys(self._model, tensors)
+            ).items()
+        # Within a text model's layers, those are masks and tables that transformers no longer stores.
+        prefix, layers = decoder_layers(self._model)
+        prefixes = (prefix, prefix.partition(".")[2])
+        loaded = [] if has_towers else [f"{one}.{index}" for one in prefixes for index in range(len(layers))]
+        yield from ((key, tensor) for key, tensor in published.others(self._dtype) if not is_within(key, loaded))
+
+    def _by_layer(self, read: Read, published: PublishedWeights) -> Iterator[dict[str, Tensor]]:
+        """Read the tensors a layer at a time, since a checkpoint may fuse several of a layer's into one."""
+
+        def layer_of(name: str) -> str:
+            return next((part for part in name.split(".") if part.isdigit()), name)
+
+        def as_stored(name: str) -> Tensor:
+            tensor = read(name).cpu()
+            if name not in self._parameters:
+                return tensor
+            dtype = torch.float32 if published.keeps_fp32(name) else self._dtype
+            is_unbiased = self._rounds_without_bias(name)
+            return self._checked(name, rounded_stochastically(name, tensor, dtype) if is_unbiased else tensor.to(dtype))
+
+        for _, names in itertools.groupby(self._names, layer_of):
+            yield {name: as_stored(name) for name in names}

@@ -1,0 +1,66 @@
+"""A trained model's weights, one whole tensor at a time, with or without the adapter merged in."""
+
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from launcher.model.adapters.dora import MAGNITUDE, row_norms
+from launcher.model.adapters.lora import stock_name
+from launcher.model.builder import build_model
+from launcher.model.experts.lora import adapted_projections, factor_name, merged_weight
+from launcher.model.spec import ModelSpec
+from launcher.model.weights.formats.modules import weight_formats
+from launcher.runs.checkpoints.state import values_of
+from launcher.runs.checkpoints.store import Checkpoint
+
+
+class TrainedWeights:
+    """Reads them from a checkpoint, or without one from the files of `spec`. `dtype` is what training computed in."""
+
+    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint | None, dtype: torch.dtype) -> None:
+        self._published = spec.meta_model()
+        self._model: Any = build_model(spec, dtype)
+        self._values = values_of(spec, self._model, spec.source.weight_files(), checkpoint, 0, torch.device("cpu"))
+        self._buffers = dict(self._model.named_buffers())
+        self._formats = weight_formats(self._model)
+        self._factors = {name: one.factors for name, (_, one) in adapted_projections(self._model).items()}
+        self._wrapped = {stock_name(name): name for name, _ in self._model.named_parameters()}
+
+    def is_changed(self, name: str) -> bool:
+        """Say whether training may have changed a tensor of the stock model, or does once the adapter is merged."""
+        if name not in self._wrapped:
+            return False
+        owner = self._model.get_submodule(name.rpartition(".")[0])
+        is_adapted = name in self._factors or isinstance(owner, LoraLayer)
+        return is_adapted or self._model.get_parameter(self._wrapped[name]).requires_grad
+
+    def trained(self, name: str) -> Tensor:
+        return self._values.buffer(name, self._buffers[name]) if name in self._buffers else self._values.parameter(name)
+
+    def merged(self, name: str) -> Tensor:
+        """Read a tensor of the stock model. Under QLoRA the adapter goes into the 4-bit weights it learnt beside."""
+        own = self._wrapped.get(name, name)
+        weight, (owner, _, attribute) = self.trained(own), name.rpartition(".")
+        if weight_format := self._formats.get(own):
+            weight = weight_format.dequantize(weight)
+            weight = weight.T if weight_format.transposed else weight
+        if on_experts := self._factors.get(name):
+            a, b = (self.trained(factor_name(name, half)) for half in ("lora_A", "lora_B"))
+            return merged_weight(weight, a, b, on_experts)
+        layer = self._model.get_submodule(owner)
+        if not isinstance(layer, LoraLayer):
+            return weight
+        if attribute == "bias":
+            has_own = layer.lora_B["default"].bias is not None
+            return (
+                weight + layer.scaling["default"] * self.trained(f"{owner}.lora_B.default.bias") if has_own else weight
+            )
+        down, up = (self.trained(f"{owner}.lora_{half}.default.weight") for half in "AB")
+        is_transposed = isinstance(self._published.get_submodule(owner), Conv1D)
+        merged = torch.addmm((weight.T if is_transposed else weight).float(), up, down, alpha=layer.scaling["default"])
+        if layer.use_dora["default"]:
+            merged *= (self.trained(f"{owner}.{MAGNITUDE}.default.weight") / row_norms(merged))[:, None]
+        return merged.T.contiguous() if is_transposed else merged

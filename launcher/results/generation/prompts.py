@@ -1,0 +1,207 @@
+"""Prompts: from a file, and as the tokens that a run's model was trained to go on from."""
+
+import itertools
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from launcher.data.chat.literals import Literals
+from launcher.data.chat.rendering import Rendering
+from launcher.data.chat.stops import find_stops
+from launcher.data.chat.system_prompt import with_system_prompt
+from launcher.data.chat.template import ChatTemplate
+from launcher.data.columns import header_score, names_a_prompt, prompt_column
+from launcher.data.examples import Conversation, Pair, parse_example
+from launcher.data.guessing import is_named_as_asking
+from launcher.data.messages import Message, are_turns, as_text, parse_messages
+from launcher.data.readers import file_records, rows_of
+from launcher.data.readers.formats import format_of
+from launcher.data.readers.opening import check_decoded, open_text
+from launcher.data.readers.record import Record, Score
+from launcher.data.readers.reshaping import Reshaper
+from launcher.errors import BadInput
+from launcher.recipe.schema import DataSection, Source
+from launcher.utils.units import counted
+
+log = logging.getLogger(__name__)
+
+# A user's words, or the turns so far with their tools.
+Prompt = str | Conversation
+MAX_PROMPTS = 100_000
+# At first only so many characters are tokenized for each token of the context, so that a huge prompt fails quickly.
+_MOST_CHARACTERS_PER_TOKEN = 16
+_LONGEST_HEADING_WORDS = 3
+
+
+def read_prompts(file: Path, data: DataSection, sheet: str = "train") -> list[Prompt]:
+    """Read a prompt from each line of a text file, or from each row of a table, a workbook's sheet or JSON."""
+    try:
+        prompts = list(itertools.islice(filter(None, _prompts_in(file, data, sheet)), MAX_PROMPTS + 1))
+    except (OSError, EOFError) as error:
+        raise BadInput(f"cannot read {file}: {getattr(error, 'strerror', None) or error}.") from None
+    if not 0 < len(prompts) <= MAX_PROMPTS:
+        raise BadInput(f"{file} should hold from 1 to {MAX_PROMPTS:,} prompts.")
+    return prompts
+
+
+def _from_lines(file: Path) -> Iterator[Prompt]:
+    with open_text(file) as stream:
+        for number, line in enumerate(stream, 1):
+            if "\0" in line:
+                raise BadInput(f"{file} is not text. Save it as UTF-8, with a prompt on each line.")
+            yield check_decoded(line, file, number).lstrip("\ufeff").strip()
+
+
+def _prompts_in(file: Path, data: DataSection, sheet: str) -> Iterator[Prompt]:
+    columns = data.sources(data.path)[0].columns if data.path else {}
+    source = Source(path=str(file.absolute()), format="auto", columns=columns, split="train")
+
+    def score(names: list[str]) -> float:
+        """A row needs no reply here, so a column of prompts is a whole example."""
+        return math.inf if names_a_prompt(names, columns) else header_score(source, names)
+
+    found, note = format_of(file, score), partial(log.warning, "%s")
+    if found.kind == "text" or (found.kind == "table" and found.is_unclear):
+        return _from_lines(file)
+    if found.kind in ("table", "workbook"):
+        first_rows = [cells for _, cells in itertools.islice(rows_of(file, found, sheet, score, lambda _: None), 20)]
+        if _has_no_header(first_rows, file, score):
+            return (cells[0].strip() for _, cells in rows_of(file, found, sheet, score, note))
+    records = map(Reshaper(source).apply, file_records(file, found, sheet, score, note))
+    return _from_records(filter(None, records), source)
+
+
+def _has_no_header(rows: list[list[str]], file: Path, score: Score) -> bool:
+    """Say whether a table is one column that begins with a prompt, and not with the column's name."""
+    if not rows or any(cell.strip() for cells in rows for cell in cells[1:]) or score(rows[0][:1]):
+        return False
+    first, *others = (cells[0].strip() for cells in rows)
+    if not others or _is_sentence(first):
+        return True
+    if is_named_as_asking(first) or all(map(_is_sentence, others)):
+        log.info("%s: %r is taken for the column's name.", file, first)
+        return False
+    raise BadInput(
+        f"{file} begins with {first!r:.60}, which could be a prompt or the column's name. Put `prompt` in the first "
+        "row, or save the prompts as .txt."
+    )
+
+
+def _is_sentence(text: str) -> bool:
+    return len(text.split()) > _LONGEST_HEADING_WORDS or text.endswith(tuple("?!.\uff1f\uff01\u3002"))
+
+
+def _from_records(records: Iterable[Record], source: Source) -> Iterator[Prompt]:
+    columns, empty = source.columns, []
+    for record in records:
+        prompt = _as_in_training(record, source) or _from_one_column(record, columns)
+        empty += [] if prompt else [record.place]
+        yield prompt
+    if empty:
+        log.warning("%s left out for having no prompt; the first is %s.", counted(len(empty), "row"), empty[0])
+
+
+def _as_in_training(record: Record, source: Source) -> Prompt | None:
+    """Read a row that would be a conversation, given a reply: with its context, system prompt, history and tools."""
+    for columns in (source.columns, {}):
+        reply = columns.get("completion") or columns.get("output") or "output"
+        for fields in (record.fields, record.fields | {reply: "A reply."}):
+            with suppress(BadInput):
+                example = parse_example(
+                    replace(record, fields=fields), source.model_copy(update={"columns": columns}), 0
+                )
+                example = example.chosen if isinstance(example, Pair) else example
+                if isinstance(example, Conversation):
+                    return before_the_reply(example)
+    return None
+
+
+def _from_one_column(record: Record, columns: dict[Any, str]) -> Prompt:
+    if (column := prompt_column(tuple(record.fields), columns)) is None:
+        listed = ", ".join(f"{name!r:.40}" for name in record.fields) or "none"
+        raise BadInput(f"{record.place} has no column of prompts, only {listed}. Name that column `prompt`.")
+    value = record.fields[column]
+    try:
+        return "" if value is None or not str(value).strip() else _as_prompt(value, column)
+    except ValueError as error:
+        raise BadInput(f"{record.place}: {error}.") from None
+
+
+def checked_prompts(given: Iterable[Any]) -> list[Prompt]:
+    """Check a caller's prompts. A list of turns is one."""
+    listed = [given] if isinstance(given, str) else list(given)
+    listed = [listed] if listed and isinstance(listed[0], dict) else listed
+    try:
+        return [one if isinstance(one, str) else _as_prompt(one, f"prompts[{at}]") for at, one in enumerate(listed)]
+    except ValueError as error:
+        raise BadInput(f"{error}.") from None
+
+
+def _as_prompt(value: Any, field: str) -> Prompt:
+    if not are_turns(value):
+        return as_text(value, field)
+    messages = parse_messages(value, field)
+    written = [call.pop("written") for message in messages for call in message.get("tool_calls", ())]
+    return before_the_reply(Conversation(messages, None, [], written))
+
+
+def before_the_reply(conversation: Conversation) -> Prompt:
+    """Leave a conversation's last reply for the model to give. A lone question is just its words."""
+    messages = conversation.messages[:-1] if conversation.messages[-1]["role"] == "assistant" else conversation.messages
+    if not conversation.tools and [message["role"] for message in messages] in ([], ["user"]):
+        return messages[0]["content"] if messages and messages[0]["content"].strip() else ""
+    return replace(conversation, messages=messages, replies=[])
+
+
+def as_plain(prompt: Prompt) -> str | list[Message]:
+    return prompt if isinstance(prompt, str) else prompt.messages
+
+
+class PromptEncoder:
+    """Puts prompts through the run's chat template, or with `is_raw` leaves them as text to continue."""
+
+    def __init__(self, tokenizer: Any, data: DataSection, is_raw: bool, system: str | None, limit: int | None) -> None:
+        """`limit` is the length of the model's context, if it has one."""
+        self.tokenizer, self._template = tokenizer, ChatTemplate(tokenizer, data)
+        self._is_raw, self._system = is_raw, data.system_prompt if system is None else system
+        self._limit = limit
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        if not (prompt.strip() if isinstance(prompt, str) else prompt.messages):
+            raise BadInput("a prompt is empty.")
+        try:
+            if isinstance(prompt, str):
+                prompt = as_text(prompt, "a prompt")
+                if self._is_raw:
+                    return self._tokenize(prompt, self.tokenizer, add_special_tokens=True)
+                prompt = Conversation([{"role": "user", "content": prompt}], None, [])
+            conversation = self._literals.hidden(with_system_prompt(prompt, self._system))
+            text = Rendering.of(self._template, conversation, set()).asking()
+            return self._tokenize(text, self._literals.tokenizer_for(text), add_special_tokens=False)
+        except ValueError as error:
+            raise BadInput(f"{error}.") from None
+
+    @cached_property
+    def _literals(self) -> Literals:
+        return Literals(self.tokenizer, find_stops(self._template, (), has_tools=False))
+
+    def _tokenize(self, text: str, tokenizer: Any, add_special_tokens: bool) -> list[int]:
+        """Tokenize a prompt that leaves room for a reply. A far longer one is refused by its beginning."""
+        limit, characters = self._limit, _MOST_CHARACTERS_PER_TOKEN * self._limit if self._limit else len(text)
+        while True:
+            ids = tokenizer(text[:characters], add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+            is_whole = characters >= len(text)
+            if limit and len(ids) >= limit:
+                count = f"{len(ids):,}" if is_whole else f"about {round(len(ids) * len(text) / characters, -3):,.0f}"
+                raise BadInput(
+                    f"a prompt has {count} tokens, and this model's positions end at {limit:,}. Shorten it; in a "
+                    "text file, each line is one prompt."
+                )
+            if is_whole:
+                return list(ids)
+            characters *= 4

@@ -1,0 +1,184 @@
+"""A trained model on some devices. Its trained weights can be swapped for those that the run began with."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from types import ModuleType
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, TextStreamer
+
+from launcher.errors import BadInput, RunFailed, first_line
+from launcher.hardware.devices import Device, Hardware, choose_precision
+from launcher.hardware.meters import is_out_of_memory
+from launcher.kernels.eager import without_hidden_compiles
+from launcher.kernels.recurrent.interface import recurrent_sources, without_fla
+from launcher.kernels.recurrent.operations import FLA
+from launcher.model.builder import build_model
+from launcher.model.skeleton import parameter_aliases, replace_parameter
+from launcher.model.spec import ModelSpec
+from launcher.model.weights.initial import InitialValues
+from launcher.results.exporting.serving import Serving
+from launcher.results.generation.placement import as_current, place_layers, run_on
+from launcher.results.trained_model import TrainedModel
+from launcher.runs.checkpoints.state import values_of
+from launcher.training.checks.fused_choice import TRITON_NEEDS, triton_problem
+
+log = logging.getLogger(__name__)
+
+_OF_SAMPLING = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p")
+# The first would be outranked with a warning, and the second would compile the model.
+_NOT_KEPT = ("max_length", "cache_implementation", "transformers_version")
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How to choose tokens: greedily, unless there is a temperature."""
+
+    max_new_tokens: int = 256
+    temperature: float = 0
+    top_p: float = 1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 1 or not 0 <= self.temperature < math.inf or not 0 < self.top_p <= 1:
+            raise BadInput("--max-new-tokens should be 1 or more, --temperature 0 or more, and --top-p within (0, 1].")
+        if self.top_p < 1 and not self.temperature:
+            raise BadInput("--top-p is for sampling. Add --temperature 1, or another above 0.")
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    tokens: list[int]
+    # Whether it reached the limit before a stop token.
+    is_cut: bool
+
+
+class Responder:
+    """A trained model, loaded with room for a prompt and a reply of so many `tokens`."""
+
+    def __init__(self, trained: TrainedModel, hardware: Hardware, tokens: int) -> None:
+        self._source = trained
+        self._spec = spec = trained.spec
+        has_only_fp16 = trained.dtype == torch.bfloat16 and choose_precision("auto", hardware) == "fp16"
+        if has_only_fp16:
+            log.warning("the run was trained in bf16, which these cards lack, so it answers in fp16.")
+        dtype = torch.float16 if has_only_fp16 else trained.dtype
+        self._model = model = build_model(spec, dtype, dtype, stock_attention=True).eval()
+        for name, parameter in model.named_parameters():
+            if ".default." in name:  # As PEFT holds an adapter.
+                replace_parameter(model, [name], parameter.detach().float(), trainable=True)
+        placed = place_layers(model, spec.traits, hardware, dtype, tokens)
+        if (count := len(set(placed))) > 1:
+            log.info("The layers are spread over %d %ss.", count, hardware.noun)
+        self._devices = [device.torch_device() for device in placed]
+        self._trained = values_of(spec, model, spec.source.weight_files(), trained.checkpoint, 0, self._devices[0])
+        self._serving = Serving.of(spec, trained.recipe.data, trained.record.has_conversations)
+        self._saved_settings, self._is_base = self._serving.generation_settings(spec), False
+        self._plain_sources = _sources_without_fla(model, spec, hardware, dtype, placed[0])
+        with _explaining_out_of_memory("loading the model"):
+            self._load()
+        for layer, device, own in zip(model.get_submodule(spec.traits.layers_name), placed, self._devices, strict=True):
+            if device is not placed[0]:
+                run_on(layer, own, self._devices[0])
+
+    def reply(
+        self, prompt: list[int], decoding: Decoding, of_base: bool = False, show: Callable[[str], None] | None = None
+    ) -> Reply:
+        """Answer a prompt. `show` gets the text as it comes."""
+        self._use(of_base)
+        limit, tokenizer, count = self._spec.traits.position_limit, self._serving.tokenizer, decoding.max_new_tokens
+        if limit and (count := min(count, limit - len(prompt))) < 1:
+            raise BadInput(f"a prompt has {len(prompt):,} tokens, and this model's positions end at {limit:,}.")
+        self._model.generation_config = self._generation_config(decoding, count)
+        ids, streamer = torch.tensor([prompt], device=self._devices[0]), show and _Streamer(tokenizer, show)
+        with (
+            _explaining_out_of_memory(f"a prompt of {len(prompt):,} tokens"),
+            as_current(ids.device),
+            without_hidden_compiles(),
+            without_fla(self._plain_sources),
+            torch.random.fork_rng(devices=[]),
+        ):
+            torch.manual_seed(decoding.seed)
+            output = self._model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), streamer=streamer)
+        tokens = output[0, len(prompt) :].tolist()
+        return Reply(tokenizer.decode(tokens, skip_special_tokens=True), tokens, tokens[-1] not in self._serving.stops)
+
+    def _generation_config(self, decoding: Decoding, count: int) -> Any:
+        settings = {
+            name: value for name, value in self._saved_settings.items() if name not in (*_OF_SAMPLING, *_NOT_KEPT)
+        }
+        if decoding.temperature:
+            settings |= {
+                "do_sample": True,
+                "temperature": float(decoding.temperature),
+                "top_p": decoding.top_p,
+                "top_k": 0,
+            }
+        padding = next(iter(self._serving.stops), 0)  # One sequence is never padded, and transformers still asks.
+        return GenerationConfig(**settings | {"max_new_tokens": count, "num_beams": 1, "pad_token_id": padding})
+
+    def _device_of(self, name: str) -> torch.device:
+        return self._devices[self._spec.traits.layer_of(name)]
+
+    def _load(self) -> None:
+        model = self._model
+        for name, aliases in parameter_aliases(model).items():
+            empty = model.get_parameter(name)
+            value = torch.empty_like(empty, device=self._device_of(name)).copy_(self._trained.parameter(name))
+            replace_parameter(model, aliases, value, empty.requires_grad)
+        for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, self._trained.buffer(name, buffer).to(self._device_of(name)))
+
+    @cached_property
+    def _base(self) -> InitialValues:
+        start, seed = self._source.start, self._source.recipe.train.seed
+        return InitialValues(start, self._model, start.source.weight_files(), seed, self._devices[0])
+
+    @torch.no_grad()
+    def _use(self, base: bool) -> None:
+        if base != self._is_base:
+            self._is_base, values = base, self._base if base else self._trained
+            for name, parameter in self._model.named_parameters():
+                if parameter.requires_grad:
+                    parameter.copy_(values.parameter(name))
+
+
+def _sources_without_fla(
+    model: Any, spec: ModelSpec, hardware: Hardware, dtype: torch.dtype, device: Device
+) -> list[ModuleType]:
+    """List the model's files whose scans must run in plain PyTorch. transformers would use fla wherever it imports."""
+    if not any(site.operation.package is FLA for site in spec.traits.recurrent_sites):
+        return []
+    if hardware.is_ampere_or_later and dtype != torch.float32:
+        with as_current(device.torch_device()):
+            if not (problem := triton_problem(device, dtype)):
+                return []
+        log.warning("%s\n  The scans run in plain PyTorch, which is slower. %s", problem, TRITON_NEEDS)
+    return recurrent_sources(model)
+
+
+@contextmanager
+def _explaining_out_of_memory(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        advice = "A lower --memory-limit spreads the layers over more cards, and --cpu-ranks 1 uses none."
+        raise RunFailed(f"{what} ran out of memory: {first_line(error)[:200]}\n  {advice}") from None
+
+
+class _Streamer(TextStreamer):
+    def __init__(self, tokenizer: Any, show: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._show = show
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self._show(text)

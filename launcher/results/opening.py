@@ -1,0 +1,231 @@
+"""Opening a trained model, from a checkpoint, a folder or the Hub. `locating.py` finds which of those a run means.
+
+All that it was trained with comes from its own files: the record, the tokenizer, the template and the stop tokens.
+Only the base's weights are elsewhere, and they are checked by their digest.
+"""
+
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import BadInput
+from launcher.model.result_record import Base, ResultRecord, read_result_record
+from launcher.model.source import ModelSource, Repository
+from launcher.model.spec import ModelSpec
+from launcher.recipe.compose import as_settings, compose_recipe, load_recipe, with_values
+from launcher.recipe.saved import flat_settings
+from launcher.recipe.schema import Recipe
+from launcher.results.bases import adapter_record, is_same_base, local_base, recorded_base
+from launcher.results.exporting.description import new_record
+from launcher.results.locating import finished_model, is_checkpoint
+from launcher.results.trained_model import TrainedModel
+from launcher.runs import upgrade
+from launcher.runs.checkpoints.manifest import read_manifest
+from launcher.runs.checkpoints.store import Checkpoint
+from launcher.runs.record import read_record
+from launcher.runs.start import Start
+from launcher.utils.digests import adapter_digest, content_digest
+from launcher.utils.model_files import ADAPTER_CONFIG, CONFIG
+
+log = logging.getLogger(__name__)
+
+_ORIGIN = "the trained model"
+# These say where its inputs are now, or change nothing that it computes.
+_MAY_BE_OVERRIDDEN = ("model.name", "model.revision", "model.adapter", "model.attention")
+
+
+def recipe_of(place: str, overrides: Iterable[str]) -> Recipe:
+    """Compose the recipe of a model's run, or as much of it as the model's record has."""
+    if file := _recipe_file(Path(place)):
+        return upgrade.upgraded_recipe(load_recipe(file, overrides))
+    repository = _repository(place)
+    if repository.find(CONFIG):
+        stored = record.settings if (record := repository.record()) else {}
+        settings = {key: stored[key] for key in stored if not key.startswith("method.")} | {"method.name": "full"}
+    else:
+        settings = adapter_record(repository).settings | {"method.dropout": 0}
+    # A group's name goes first, because it decides which of the other keys exist.
+    settings = dict(sorted(settings.items(), key=lambda setting: not setting[0].endswith(".name")))
+    return compose_recipe("model", as_settings(settings | {"model.name": place}, _ORIGIN), overrides)
+
+
+def open_trained(
+    place: str, recipe: Recipe, trust: bool, fixed: tuple[str, ...] = ("model.", "method.")
+) -> TrainedModel:
+    """Open a model. `recipe` comes from `recipe_of`, and may not change the settings that begin with `fixed`."""
+    _check_is_as_trained(place, recipe, fixed)
+    path = Path(place)
+    if path.is_absolute() and is_checkpoint(path):
+        checkpoint = Checkpoint(path, read_manifest(path))
+        opener = _from_format_1 if checkpoint.manifest.version == 1 else _from_checkpoint
+        return opener(checkpoint, recipe, trust)
+    repository = _repository(place)
+    if repository.find(CONFIG):
+        return _from_whole_model(repository, recipe, trust)
+    return _from_adapter(repository, recipe, trust)
+
+
+def _repository(place: str) -> Repository:
+    name, _, revision = (place, "", "") if Path(place).is_absolute() else place.partition("@")
+    repository = Repository("RUN", name, revision or None)
+    is_adapter = not repository.find(CONFIG) and repository.find(ADAPTER_CONFIG)
+    return repository.pinned(ADAPTER_CONFIG if is_adapter else CONFIG)
+
+
+def _run_of(folder: Path) -> dict[str, Any] | None:
+    """Read the record of the run that a folder lies in, if the folder is that run's result."""
+    with suppress(BadInput):
+        if folder.is_absolute() and (folder.parent / "run.json").is_file() and (run := read_record(folder.parent)):
+            record = read_result_record(folder)
+            is_own = record.run == run.get("identity") if record else folder.name == "model" and run.get("model_step")
+            return run if is_own and folder.name.startswith("model") else None
+    return None
+
+
+def _recipe_file(path: Path) -> Path | None:
+    folder = path if path.is_absolute() and is_checkpoint(path) else path.parent if _run_of(path) else None
+    return folder / "recipe.yaml" if folder and (folder / "recipe.yaml").is_file() else None
+
+
+def _check_is_as_trained(place: str, recipe: Recipe, fixed: tuple[str, ...]) -> None:
+    now = flat_settings(recipe)
+    keys = [key for key in now if key.startswith(fixed) and key not in _MAY_BE_OVERRIDDEN and recipe.is_overridden(key)]
+    trained = flat_settings(recipe_of(place, [])) if keys else {}
+    for key in keys:
+        if trained.get(key) != now[key] and not (key == "data.chat_template" and _is_same_template(place, now[key])):
+            raise BadInput(f"this model was trained with {key}={trained.get(key)!r:.200}. Leave that override out.")
+
+
+def _is_same_template(place: str, name: str | None) -> bool:
+    """Say whether a file is the template that a checkpoint was trained with, at another path."""
+    if not name or not name.startswith("/") or not is_checkpoint(Path(place)) or not Path(name).is_file():
+        return False
+    stored = read_manifest(Path(place)).settings.get("data.chat_template")
+    return stored == f"content {content_digest(Path(name))}" or upgrade.is_unchanged(name, stored)
+
+
+def _base_settings(base: Base, recipe: Recipe, result: Path, trust: bool) -> dict[str, Any]:
+    """Give the settings that name a result's base: where it was, or where the user says that it is now."""
+    if not recipe.is_overridden("model.name"):
+        return recorded_base(base, result, "this model")
+    name, revision = recipe.model.name, recipe.model.revision if recipe.is_overridden("model.revision") else None
+    if Path(name).is_absolute():
+        name = str(local_base(base, Path(name)) or name)
+    elif name == base.name:
+        revision = revision or base.revision
+    if not is_same_base(base, ModelSource.open(name, revision, trust)) and base.digest:
+        raise BadInput(f"model.name={name} has other weights than {base.name}, which this model was trained on.")
+    return {"model.name": name, "model.revision": revision}
+
+
+def _with_tokenizer_of(
+    repository: Repository, recipe: Recipe, values: dict[str, Any], trust: bool
+) -> tuple[Recipe, ModelSpec]:
+    """Probe a model whose added tokens and template are already in a result's files."""
+    baked: dict[str, Any] = {"model.special_tokens": {}} if repository.has_tokenizer() else {}
+    baked |= {} if recipe.is_overridden("data.chat_template") else {"data.chat_template": None}
+    recipe = with_values(recipe, {"model.adapter": None} | baked | values, _ORIGIN)
+    source = ModelSource.open(recipe.model.name, recipe.model.revision, trust).with_tokenizer_of(repository)
+    return recipe, ModelSpec.of(recipe, source)
+
+
+def _from_checkpoint(checkpoint: Checkpoint, recipe: Recipe, trust: bool) -> TrainedModel:
+    start, manifest = Start.within(checkpoint.path), checkpoint.manifest
+    if not (record := read_result_record(start.result)):
+        raise BadInput(f"the checkpoint of step {manifest.step} lacks its start/ folder. Copy that from its run.")
+    record = record.model_copy(update=_facts_of(checkpoint))
+    try:
+        values = _base_settings(record.base, recipe, checkpoint.path, trust)
+    except BadInput:
+        model = checkpoint.path.parent.parent / "model"
+        holds_this_step = (_run_of(model) or {}).get("model_step") == manifest.step
+        if holds_this_step and (model / CONFIG).is_file() and not recipe.is_overridden("model.name"):
+            return _from_whole_model(_repository(str(model)), recipe, trust)  # It needs no base.
+        raise
+    values["model.adapter"] = str(start.adapter) if record.starting_adapter else None
+    recipe, spec = _with_tokenizer_of(Repository("RUN", str(start.result)), recipe, values, trust)
+    spec = spec.as_trained(manifest.shapes, recipe)
+    record = record.with_base_at(recipe.model.name, spec.source.repository.revision)
+    return TrainedModel(spec, recipe, record, checkpoint, checkpoint.path / "recipe.yaml", lambda: spec)
+
+
+def _facts_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    manifest = checkpoint.manifest
+    return {"step": manifest.step, "steps": manifest.steps, "precision": manifest.precision}
+
+
+def _from_adapter(repository: Repository, recipe: Recipe, trust: bool) -> TrainedModel:
+    record, folder = adapter_record(repository), Path(repository.name)
+    name = repository.name if repository.is_local else f"{repository.name}@{repository.revision}"
+    run, starting_adapter = _run_of(folder), recipe.model.adapter
+    if run and not record.step:
+        record = record.model_copy(update={"step": run["model_step"], "steps": run["steps"]})
+    values = _base_settings(record.base, recipe, folder, trust) | {"model.adapter": name}
+    recipe, spec = _with_tokenizer_of(repository, recipe, values, trust)
+    record = record.with_base_at(recipe.model.name, spec.source.repository.revision)
+    if upgrade.is_sampled(record.base.digest):
+        record = record.model_copy(update={"base": new_record(spec, recipe, False).base})
+
+    def open_start() -> ModelSpec:
+        copy = Start.within(folder.parent).adapter
+        if record.starting_adapter and copy.is_dir() and adapter_digest(copy) == record.starting_adapter:
+            return _with_tokenizer_of(repository, recipe, {"model.adapter": str(copy)}, trust)[1]
+        if run and starting_adapter and upgrade.is_unchanged(starting_adapter, run["settings"]["model.adapter"]):
+            return _with_tokenizer_of(repository, recipe, {"model.adapter": starting_adapter}, trust)[1]
+        if record.starting_adapter or starting_adapter:
+            return _without_starting_adapter(spec)
+        return spec.without_adapter_weights()
+
+    return TrainedModel(spec, recipe, record, None, _recipe_file(folder), open_start)
+
+
+def _from_whole_model(repository: Repository, recipe: Recipe, trust: bool) -> TrainedModel:
+    folder, asked = Path(repository.name), recipe
+    record, run = repository.record(), _run_of(folder)
+    itself = {"model.name": repository.name, "model.revision": repository.revision, "model.rope_scaling": None}
+    source = ModelSource(repository, trust)
+    is_in_4_bits = (getattr(source.config(), "quantization_config", None) or {}).get("load_in_4bit")
+    whole = {"model.adapter": None, "method.name": "qlora" if is_in_4_bits else "full"}
+    recipe, spec = _with_tokenizer_of(repository, recipe, itself | whole, trust)
+    if not record:
+        named = asked.model if run else recipe.model
+        steps = {"step": run["model_step"], "steps": run["steps"]} if run else {}
+        record = ResultRecord(base=Base(name=named.name, revision=named.revision), **steps)
+
+    def open_start() -> ModelSpec:
+        if record.starting_adapter:
+            log.warning("this model was merged, so its base is the model without the adapter that it began from.")
+        values = _base_settings(record.base, asked, folder, trust)
+        return _with_tokenizer_of(repository, asked, values | whole, trust)[1]
+
+    return TrainedModel(spec, recipe, record, None, _recipe_file(folder), open_start)
+
+
+def _from_format_1(checkpoint: Checkpoint, recipe: Recipe, trust: bool) -> TrainedModel:
+    manifest = checkpoint.manifest
+    result = finished_model(checkpoint.path.parent.parent)
+    base = upgrade.find_input("model.name", recipe, manifest.settings, checkpoint.path)
+    source = ModelSource.open(base, recipe.model.revision, trust)
+    source = source.with_tokenizer_of(source.repository)
+    values = upgrade.values_as_trained(checkpoint.path, recipe, source, result) | {"model.name": base}
+    recipe = with_values(recipe, values, _ORIGIN)
+    spec = ModelSpec.of(recipe, source).as_trained(manifest.shapes, recipe)
+    record = new_record(spec, recipe, manifest.data.has_conversations)
+    record = record.model_copy(update=_facts_of(checkpoint) | {"reference": None, "run": _identity_of(checkpoint)})
+    has_lost_its_start = recipe.model.adapter == str(result)
+    open_start = partial(_without_starting_adapter, spec) if has_lost_its_start else lambda: spec
+    return TrainedModel(spec, recipe, record, checkpoint, checkpoint.path / "recipe.yaml", open_start)
+
+
+def _identity_of(checkpoint: Checkpoint) -> str | None:
+    with suppress(BadInput):
+        return (read_record(checkpoint.path.parent.parent) or {}).get("identity")
+    return None
+
+
+def _without_starting_adapter(spec: ModelSpec) -> ModelSpec:
+    log.warning("the adapter that this one began from is not at hand, so its base is the model without one.")
+    return spec.without_adapter_weights()

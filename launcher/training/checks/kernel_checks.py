@@ -1,0 +1,234 @@
+"""Each kernel that a job will use, against plain arithmetic on a small input. A broken one gives wrong numbers."""
+
+import itertools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from launcher.engines.optim.optimizers import make_optimizer, set_learning_rate, step_if_finite
+from launcher.hardware.devices import DTYPES, Device, trainable_dtype
+from launcher.kernels.attention.backends import make_kernel
+from launcher.kernels.attention.backends.base import Scoring
+from launcher.kernels.attention.ring import RingAttention
+from launcher.kernels.gates import plain_gate
+from launcher.kernels.lora import FrozenLinear, lora_linear
+from launcher.kernels.norms import plain_norm, torch_norm
+from launcher.model.forward.logits import LogitRule
+from launcher.model.memory.offloading import HostOffload
+from launcher.model.traits import AttentionSite
+from launcher.model.weights.formats.base import WeightFormat
+from launcher.model.weights.formats.four_bit import FourBit
+from launcher.model.weights.formats.fp8 import Fp8
+from launcher.model.weights.formats.modules import QuantizedLinear
+from launcher.model.weights.formats.storage import Storage
+from launcher.objectives.cross_entropy import summed_loss
+from launcher.objectives.log_probs import target_log_probs
+from launcher.parallel.context_group import ContextGroup
+from launcher.parallel.plans import Precision
+from launcher.parallel.sequence_shards import EARLY, LATE, TokenRange, shard_length
+from launcher.recipe.schema import OptimizerSection
+from launcher.training.checks.comparing import (
+    OTHER_SETUP,
+    function_error,
+    kernel_problem,
+    relative_error,
+    twins,
+    worst,
+    worst_distance,
+)
+from launcher.utils.libraries import load_bitsandbytes
+
+# Half of the first document that attention is checked on. On a GPU that is several tiles, and enough for cuDNN.
+_PIECE_ON_CPU, _PIECE_ON_GPU = 23, 1024
+_SHORT_DOCUMENTS = (1, 27)
+
+
+@dataclass(frozen=True)
+class KernelsInUse:
+    """The kernels that a job will use, apart from those that the plan chooses among."""
+
+    precision: Precision
+    logits: LogitRule
+    optimizer: OptimizerSection | None = None
+    compiles: bool = False
+    offloads_activations: bool = False
+    quantizes: bool = False
+    # The checkpoint's format, if weights are held in that.
+    storage: Storage | None = None
+    # Takes a shape and a type, and gives the format of any quantized weight.
+    make_format: Callable[..., WeightFormat] | None = None
+
+
+def check_kernels(own: Device, used: KernelsInUse) -> str | None:
+    """Check the kernels in use, and say what is wrong and what to try, if anything is."""
+    dtype, device = DTYPES[used.precision], own.torch_device()
+    checks: list[tuple[str, Callable[..., float], object, str]] = [
+        ("loss", loss_error, True, ""),
+        ("optimizer", optimizer_error, used.optimizer, "another optimizer.name, "),
+        ("4-bit", _quantized_error, used.quantizes, "another bitsandbytes, method=lora, "),
+        ("dequantizing", _dequantizing_error, used.storage, "method=qlora, "),
+        ("RMS norm", _norm_error, True, ""),
+        ("LoRA", _lora_error, True, ""),
+        ("compiled", _compiled_error, used.compiles, "train.compile=false, "),
+        ("host offload", _offload_error, used.offloads_activations, "strategy.offload=none, "),
+    ]
+    for name, measure, is_used, other in checks:
+        if is_used and (problem := kernel_problem(name, partial(measure, used, dtype, device), own, dtype)):
+            return f"{problem}\n  Try {other}{OTHER_SETUP}"
+    return None
+
+
+def attention_error(kernel: str, site: AttentionSite, dtype: torch.dtype, device: torch.device) -> float:
+    """Measure a kernel's error. The first document is in two pieces, so that every kind of block takes part."""
+    piece = _PIECE_ON_CPU if device.type == "cpu" else _PIECE_ON_GPU
+    share = [TokenRange(0, 0, piece, 0, EARLY), TokenRange(0, piece, 2 * piece, piece, LATE)]
+    for document, length in enumerate(_SHORT_DOCUMENTS, 1):
+        share.append(TokenRange(document, 0, length, shard_length(share), LATE))
+    attention = RingAttention([share], ContextGroup(), make_kernel(kernel, device.type))
+    heads, scoring = (
+        2 * min(2, site.heads // site.num_kv_heads),
+        Scoring(site.head_dim**-0.5, 2.0 if site.softcap else None),
+    )
+    errors = []
+    for window in (None, piece - 3):
+        values, push, expected = _plain_attention(
+            (2 * piece, *_SHORT_DOCUMENTS), heads, site.head_dim, scoring, window, dtype
+        )
+        q, k, v = inputs = [value.to(device, copy=True).requires_grad_() for value in values]
+        out = attention(q, k, v, scoring, window)
+        errors.append(worst_distance([out, *torch.autograd.grad(out, inputs, push.to(device))], expected))
+    return worst(errors)
+
+
+@lru_cache(maxsize=2)  # The same for every kernel that is tried.
+def _plain_attention(
+    lengths: tuple[int, ...], heads: int, width: int, scoring: Scoring, window: int | None, dtype: torch.dtype
+) -> tuple[list[Tensor], Tensor, list[Tensor]]:
+    """Make inputs with two key heads, a gradient for the output, and from those the right output and gradients."""
+    tokens = sum(lengths)
+    *values, push = (torch.randn(tokens, count, width).to(dtype) for count in (heads, 2, 2, heads))
+    exact = [value.float().clone().requires_grad_() for value in values]
+    q, k, v = (tensor.repeat_interleave(heads // tensor.shape[1], 1).transpose(0, 1) for tensor in exact)
+    scores = q @ k.mT * scoring.scale
+    scores = scoring.softcap * torch.tanh(scores / scoring.softcap) if scoring.softcap else scores
+    document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    distance = torch.arange(tokens)[:, None] - torch.arange(tokens)
+    is_seen = (document[:, None] == document) & (distance >= 0) & (distance < (window or tokens))
+    out = (scores.masked_fill(~is_seen, -torch.inf).softmax(-1) @ v).transpose(0, 1)
+    return values, push, [out.detach(), *torch.autograd.grad(out, exact, push.float())]
+
+
+def loss_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device, is_fused: bool = False) -> float:
+    cases = itertools.product((False, True), repeat=2)
+    return worst([_head_error(used, dtype, device, is_fused, *case) for case in cases])
+
+
+def _head_error(
+    used: KernelsInUse, dtype: torch.dtype, device: torch.device, is_fused: bool, is_trained: bool, is_weighed: bool
+) -> float:
+    rule, targets = used.logits, torch.randint(203, (50,))
+    inputs, exact = twins([(50, 16), (203, 16)], dtype, device)
+    head = nn.Linear(16, 203, bias=False, device="meta")
+    head.weight = inputs[1] = nn.Parameter(inputs[1].detach(), is_trained)
+    logits = exact[0] / 4 @ exact[1].T * rule.scale
+    logits = rule.cap * torch.tanh(logits / rule.cap) if rule.cap else logits
+    each, count = nn.functional.cross_entropy(logits, targets, reduction="none"), 2 if is_trained else 1
+    found = (target_log_probs if is_weighed else summed_loss)(
+        inputs[0] / 4, head, targets.to(device), rule, 16, is_fused
+    )
+    expected = -each if is_weighed else each.sum()
+    return relative_error(found, inputs[:count], expected, exact[:count])
+
+
+def optimizer_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device, fused: Collection[str] = ()) -> float:
+    """Measure a step that must be skipped and then a first one, which but for SGD moves each weight by the rate."""
+    assert used.optimizer
+    settings = used.optimizer.model_copy(update={"eps": 1e-8})
+    gradient = (1 + torch.rand(64, 64)) * torch.randn(64, 64).sign()
+    weight = torch.zeros_like(gradient, device=device, dtype=trainable_dtype(used.precision))
+    optimizer = make_optimizer([{"params": [weight], "weight_decay": 0.0}], settings, used.precision, fused)
+    set_learning_rate(optimizer, 0.5)
+    for divisor in (torch.inf, 4.0):
+        weight.grad = gradient.to(weight, copy=True)
+        step_if_finite(optimizer, torch.tensor(divisor, device=device))
+    expected = -0.5 * (gradient / 4 if settings.name == "sgd" else gradient.sign())
+    return float((weight.cpu() - expected).norm() / expected.norm())
+
+
+def _quantized_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
+    """Measure products with weights that 4 bits hold exactly, in rows of whole blocks and rows that share them."""
+    errors = []
+    for shape in (torch.Size([30, 128]), torch.Size([80, 48])):
+        levels = load_bitsandbytes().functional.get_4bit_type("nf4", device="cpu")[torch.randint(16, (60, 64))]
+        levels[:, 0] = 1  # So that each block's scale is the one below.
+        weight = (levels * 2.0 ** torch.randint(-3, 1, (60, 1))).view(shape)
+        linear = QuantizedLinear(four_bit := FourBit(shape, dtype, nested=False), None)
+        linear.weight = nn.Parameter(four_bit.quantize(weight, device), requires_grad=False)
+        plain = partial(nn.functional.linear, weight=weight.double())
+        errors.append(function_error(linear, plain, dtype, device, (1, 9, shape[1])))
+    return worst(errors)
+
+
+def arbitrary_weight(weight_format: WeightFormat) -> Tensor:
+    """Draw the bytes of a finite weight, on the host."""
+    if isinstance(weight_format, FourBit):
+        return weight_format.quantize(torch.randn(weight_format.shape), torch.device("cpu"))
+    values, scales = weight_format.part_bytes
+    is_fp8 = isinstance(weight_format, Fp8)
+    return weight_format.join(
+        torch.randint(256, (values,), dtype=torch.uint8) & (0xBF if is_fp8 else 0xFF),  # Without FP8's NaN.
+        torch.rand(scales // 4) if is_fp8 else torch.randint(120, 130, (scales,), dtype=torch.uint8),
+    )
+
+
+def _dequantizing_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
+    """Measure a weight of arbitrary bytes, dequantized on the device, against the same on the host."""
+    assert used.storage
+    weight_format = used.storage.make_format(torch.Size([2, 64, 200]), dtype)
+    joined = arbitrary_weight(weight_format)
+    exact = replace(weight_format, dtype=torch.float32).dequantize(joined)
+    return worst_distance([weight_format.dequantize(joined.to(device))], [exact])
+
+
+def norm_error(norm: Callable[..., Tensor], offset: float, dtype: torch.dtype, device: torch.device) -> float:
+    fused, plain = (partial(function, eps=1e-5, offset=offset) for function in (norm, plain_norm))
+    return function_error(fused, plain, dtype, device, (1, 9, 200), (200,))
+
+
+def _norm_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
+    return worst([norm_error(torch_norm, offset, dtype, device) for offset in (0.0, 1.0)])
+
+
+def _lora_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
+    weight, bias = (torch.randn(shape).to(dtype) for shape in ((24, 40), (24,)))
+    frozen = FrozenLinear(weight.to(device), bias.to(device), torch.detach)
+
+    def fused(inputs: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return lora_linear(inputs, None, frozen, a.float(), b.float(), 0.5)
+
+    def plain(inputs: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return nn.functional.linear(inputs, weight.double() + 0.5 * b @ a, bias.double())
+
+    return function_error(fused, plain, dtype, device, (1, 9, 40), (8, 40), (24, 8))
+
+
+def _compiled_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
+    def block(hidden: Tensor, weight: Tensor) -> Tensor:
+        return plain_gate("silu", plain_norm(hidden, weight, 1e-5, 0.0), hidden)
+
+    return function_error(torch.compile(block, dynamic=True), block, dtype, device, (1, 9, 200), (200,))
+
+
+def _offload_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
+    def offloaded(hidden: Tensor) -> Tensor:
+        offload = HostOffload(device)
+        for _ in range(3):
+            with offload.offloading(hidden):
+                hidden = checkpoint(torch.sin, hidden, use_reentrant=False)
+        return hidden
+
+    return function_error(offloaded, lambda hidden: hidden.sin().sin().sin(), dtype, device, (256, 1024))

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of models: files, signals, the terminal and units."""
