@@ -101,11 +101,18 @@ def load_whole(setup: EngineInputs, names: Iterable[str]) -> None:
     model = setup.training_model.model
     aliases = parameter_aliases(model)
     for name in names:
-        empty = model.get_parameter(name)
-        value = torch.empty_like(empty, device=setup.device).copy_(setup.initial.parameter(name))
-        replace_parameter(model, aliases[name], value, empty.requires_grad)
+        load_parameter(model, name, aliases[name], setup.initial, setup.device)
         setup.activity.beat()
     load_buffers(model, dict(model.named_buffers(remove_duplicate=False)), setup.initial, setup.device)
+
+
+def load_parameter(
+    model: nn.Module, name: str, aliases: list[str], initial: InitialValues, device: torch.device
+) -> None:
+    """Load one parameter unsharded onto a device, under each of the names that are tied to it."""
+    empty = model.get_parameter(name)
+    value = torch.empty_like(empty, device=device).copy_(initial.parameter(name))
+    replace_parameter(model, aliases, value, empty.requires_grad)
 
 
 def load_buffers(model: nn.Module, built: dict[str, Tensor], initial: InitialValues, device: torch.device) -> None:

@@ -23,6 +23,7 @@ from launcher.kernels.attention.backends import KernelNeeds, make_kernel, obstac
 from launcher.kernels.attention.backends.base import Scoring
 from launcher.kernels.attention.backends.packages import PACKAGES, is_installed
 from launcher.kernels.attention.ring import RingAttention
+from launcher.kernels.comparing import error_limit, worst_distance
 from launcher.kernels.grouped import GROUPED_MATMULS, Grouping
 from launcher.kernels.recurrent.operations import RecurrentSite
 from launcher.model.forward.logits import LogitRule
@@ -32,7 +33,6 @@ from launcher.model.weights.formats.storage import Fp8Storage, Mxfp4Storage
 from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.sequence_shards import contiguous_shards
 from launcher.training.checks.attention_choice import AttentionTrial, attention_seconds
-from launcher.training.checks.comparing import error_limit, worst_distance
 from launcher.training.checks.fused_choice import fused_error
 from launcher.training.checks.kernel_checks import KernelsInUse, attention_error, check_kernels
 from launcher.training.checks.recurrent_choice import recurrent_error

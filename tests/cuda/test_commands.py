@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from launcher.training.checks.fused_choice import TRITON_NEEDS
+from launcher.kernels.triton_check import TRITON_NEEDS
 from tests.cuda.jobs import STEPS, Job, Trained
 from tests.cuda.stand_in.logs import mismatched_nccl_calls
 from tests.cuda.stand_in.machine import Machine

@@ -3,7 +3,7 @@
 import pytest
 
 from launcher.kernels import FUSED_OPERATIONS
-from launcher.training.checks.fused_choice import TRITON_NEEDS
+from launcher.kernels.triton_check import TRITON_NEEDS
 from tests.cuda.jobs import Job
 
 pytestmark = pytest.mark.slow

@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from launcher.kernels import GROUPED_MATMUL, norms
+from launcher.kernels.comparing import error_limit, function_error
 from launcher.kernels.grouped import LoopedMatmul
 from launcher.kernels.lora import FrozenLinear, lora_linear
 from launcher.model.experts.fanout import Fanout
 from launcher.model.forward.logits import LogitRule
 from launcher.objectives.cross_entropy import summed_loss
-from launcher.training.checks.comparing import error_limit, function_error
 from launcher.training.checks.fused_choice import fused_error
 from launcher.training.checks.kernel_checks import KernelsInUse
 

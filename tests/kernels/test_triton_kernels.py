@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from launcher.kernels import CROSS_ENTROPY, GATE, GROUPED_MATMUL, OFFSET_NORM, ROTARY
+from launcher.kernels.comparing import function_error
 from launcher.kernels.grouped import Grouping, TritonMatmul
 from launcher.kernels.norms import plain_norm, triton_offset_norm
 from launcher.kernels.rotary import fused_rotary
@@ -21,7 +22,6 @@ from launcher.model.weights.formats.four_bit import FourBit
 from launcher.model.weights.formats.fp8 import Fp8
 from launcher.model.weights.formats.mxfp4 import Mxfp4
 from launcher.objectives.head import Head
-from launcher.training.checks.comparing import function_error
 from launcher.training.checks.fused_choice import fused_error
 from launcher.training.checks.kernel_checks import KernelsInUse, arbitrary_weight
 

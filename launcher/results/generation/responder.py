@@ -12,12 +12,14 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, TextStreamer
 
+from launcher.engines.base import load_buffers, load_parameter
 from launcher.errors import BadInput, RunFailed, first_line
 from launcher.hardware.devices import Device, Hardware, choose_precision
 from launcher.hardware.meters import is_out_of_memory
 from launcher.kernels.eager import without_hidden_compiles
 from launcher.kernels.recurrent.interface import recurrent_sources, without_fla
 from launcher.kernels.recurrent.operations import FLA
+from launcher.kernels.triton_check import TRITON_NEEDS, triton_problem
 from launcher.model.builder import build_model
 from launcher.model.skeleton import parameter_aliases, replace_parameter
 from launcher.model.spec import ModelSpec
@@ -26,7 +28,6 @@ from launcher.results.exporting.serving import Serving
 from launcher.results.generation.placement import as_current, place_layers, run_on
 from launcher.results.trained_model import TrainedModel
 from launcher.runs.checkpoints.state import values_of
-from launcher.training.checks.fused_choice import TRITON_NEEDS, triton_problem
 
 log = logging.getLogger(__name__)
 
@@ -129,12 +130,9 @@ class Responder:
     def _load(self) -> None:
         model = self._model
         for name, aliases in parameter_aliases(model).items():
-            empty = model.get_parameter(name)
-            value = torch.empty_like(empty, device=self._device_of(name)).copy_(self._trained.parameter(name))
-            replace_parameter(model, aliases, value, empty.requires_grad)
+            load_parameter(model, name, aliases, self._trained, self._device_of(name))
         for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, self._trained.buffer(name, buffer).to(self._device_of(name)))
+            load_buffers(model, {name: buffer}, self._trained, self._device_of(name))
 
     @cached_property
     def _base(self) -> InitialValues:

@@ -16,11 +16,11 @@ from launcher.kernels.attention.backends import KERNELS, make_kernel
 from launcher.kernels.attention.backends.base import Kernel, Scoring
 from launcher.kernels.attention.blocks import Blocks, find_blocks
 from launcher.kernels.attention.ulysses import kv_heads_per_rank
+from launcher.kernels.comparing import OTHER_SETUP, kernel_problem
 from launcher.model.traits import AttentionSite, Traits
 from launcher.parallel.collectives import gather_from_ranks
 from launcher.parallel.plans import KernelChoice, Plan, Precision
 from launcher.parallel.sequence_shards import shard_length, zigzag_shards
-from launcher.training.checks.comparing import OTHER_SETUP, kernel_problem
 from launcher.training.checks.kernel_checks import attention_error
 
 log = logging.getLogger(__name__)

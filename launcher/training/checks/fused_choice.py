@@ -11,14 +11,14 @@ from torch import Tensor
 from launcher import kernels
 from launcher.errors import Refusal
 from launcher.hardware.devices import DTYPES, Device
+from launcher.kernels.comparing import OTHER_SETUP, function_error, kernel_problem, worst, worst_distance
 from launcher.kernels.gates import ACTIVATIONS, liger_gate, liger_packed_gate, plain_gate, plain_packed_gate
 from launcher.kernels.grouped import GROUPED_MATMULS, Grouping
 from launcher.kernels.norms import triton_offset_norm
-from launcher.kernels.rotary import fused_rotary, plain_rotary
+from launcher.kernels.triton_check import TRITON_NEEDS, rotary_error, triton_problem
 from launcher.model.weights.formats.by_expert import ByExpert
 from launcher.parallel.collectives import gather_from_ranks
 from launcher.parallel.plans import PLAIN, KernelChoice
-from launcher.training.checks.comparing import OTHER_SETUP, function_error, kernel_problem, worst, worst_distance
 from launcher.training.checks.kernel_checks import (
     KernelsInUse,
     arbitrary_weight,
@@ -29,7 +29,6 @@ from launcher.training.checks.kernel_checks import (
 
 log = logging.getLogger(__name__)
 
-TRITON_NEEDS = "Triton builds its kernels with a C compiler and Python's headers, such as gcc and python3-dev."
 # Each expert's rows. One has none, one has several tiles, and none ends with a tile.
 _EXPERT_ROWS = (5, 0, 139, 1)
 
@@ -58,12 +57,6 @@ def choose_fused_kernels(
     return chosen
 
 
-def triton_problem(own: Device, dtype: torch.dtype) -> str | None:
-    """Say why Triton cannot build and run a small kernel on this device, if it cannot."""
-    with torch.random.fork_rng(devices=[]):
-        return kernel_problem("Triton", partial(_rotary_error, dtype, own.torch_device()), own, dtype)
-
-
 def _problem_on_any_rank(own: Device, operation: str, name: str, used: KernelsInUse) -> str | None:
     if name == PLAIN and operation != kernels.GROUPED_MATMUL:  # The model's own code, or checked with every job.
         return None
@@ -78,7 +71,7 @@ def fused_error(operation: str, name: str, used: KernelsInUse, device: torch.dev
     measures: dict[str, Callable[[torch.dtype, torch.device], float]] = {
         kernels.OFFSET_NORM: partial(norm_error, triton_offset_norm, 1.0),
         kernels.GATE: _gate_error,
-        kernels.ROTARY: _rotary_error,
+        kernels.ROTARY: rotary_error,
         kernels.CROSS_ENTROPY: partial(loss_error, used, is_fused=True),
         kernels.GROUPED_MATMUL: partial(_grouped_errors, name),
         kernels.DEQUANTIZATION: partial(_dequantization_error, used),
@@ -93,14 +86,6 @@ def _gate_error(dtype: torch.dtype, device: torch.device) -> float:
     for name in ACTIVATIONS:
         errors.append(function_error(partial(liger_gate, name), partial(plain_gate, name), dtype, device, rows, rows))
     return worst(errors)
-
-
-def _rotary_error(dtype: torch.dtype, device: torch.device) -> float:
-    """Measure heads of 40 channels, of which 24 are rotated."""
-    cos, sin = torch.randn(2, 1, 9, 24).to(dtype)
-    fused = partial(fused_rotary, cos=cos.to(device), sin=sin.to(device), width=24)
-    plain = partial(plain_rotary, cos=cos.double(), sin=sin.double(), width=24)
-    return function_error(fused, plain, dtype, device, (2, 3, 9, 40))
 
 
 def _grouped_errors(name: str, dtype: torch.dtype, device: torch.device) -> float:

@@ -14,6 +14,15 @@ from launcher.hardware.devices import DTYPES, Device, trainable_dtype
 from launcher.kernels.attention.backends import make_kernel
 from launcher.kernels.attention.backends.base import Scoring
 from launcher.kernels.attention.ring import RingAttention
+from launcher.kernels.comparing import (
+    OTHER_SETUP,
+    function_error,
+    kernel_problem,
+    relative_error,
+    twins,
+    worst,
+    worst_distance,
+)
 from launcher.kernels.gates import plain_gate
 from launcher.kernels.lora import FrozenLinear, lora_linear
 from launcher.kernels.norms import plain_norm, torch_norm
@@ -31,15 +40,6 @@ from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.plans import Precision
 from launcher.parallel.sequence_shards import EARLY, LATE, TokenRange, shard_length
 from launcher.recipe.schema import OptimizerSection
-from launcher.training.checks.comparing import (
-    OTHER_SETUP,
-    function_error,
-    kernel_problem,
-    relative_error,
-    twins,
-    worst,
-    worst_distance,
-)
 from launcher.utils.libraries import load_bitsandbytes
 
 # Half of the first document that attention is checked on. On a GPU that is several tiles, and enough for cuDNN.

@@ -8,6 +8,7 @@ import torch
 
 from launcher.errors import Refusal
 from launcher.hardware.devices import DTYPES, Device
+from launcher.kernels.comparing import OTHER_SETUP, kernel_problem, worst_distance
 from launcher.kernels.recurrent.operations import RecurrentSite
 from launcher.kernels.recurrent.recurrence import Recurrence
 from launcher.kernels.recurrent.stream import TokenStream
@@ -16,7 +17,6 @@ from launcher.parallel.collectives import gather_from_ranks
 from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.plans import PLAIN, KernelChoice, Precision
 from launcher.parallel.sequence_shards import contiguous_shards
-from launcher.training.checks.comparing import OTHER_SETUP, kernel_problem, worst_distance
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from launcher.errors import first_line
 from launcher.hardware.devices import Device
-from launcher.model.forward.wrapping import Forward
 
 OTHER_SETUP = "another driver or torch, or another card."
 
@@ -59,7 +58,11 @@ def twins(shapes: list[tuple[int, ...]], dtype: torch.dtype, device: torch.devic
 
 
 def function_error(
-    function: Forward, plain: Forward, dtype: torch.dtype, device: torch.device, *shapes: tuple[int, ...]
+    function: Callable[..., Tensor],
+    plain: Callable[..., Tensor],
+    dtype: torch.dtype,
+    device: torch.device,
+    *shapes: tuple[int, ...],
 ) -> float:
     inputs, exact = twins(list(shapes), dtype, device)
     # Copies, because a fused kernel may write its gradients over its inputs.
