@@ -34,7 +34,7 @@ def choose_attention(asked: str, traits: Traits, hardware: Hardware, precision: 
         needs = KernelNeeds(
             capability=hardware.oldest_capability,
             is_16_bit=precision != "fp32",
-            head_width=max(site.head_dim for site in sites),
+            head_dim=max(site.head_dim for site in sites),
             softcap=any(site.softcap for site in sites),
             dropout=any(site.dropout for site in sites),
         )

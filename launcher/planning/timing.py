@@ -9,7 +9,7 @@ from launcher.hardware.devices import DTYPES, Hardware, Speed
 from launcher.kernels.attention.backends import share_of_peak, tile_size
 from launcher.kernels.attention.backends.aten import cudnn_part
 from launcher.kernels.recurrent.operations import RecurrentSite, Scan
-from launcher.kernels.recurrent.recurrence import traded_elements
+from launcher.kernels.recurrent.recurrence import all_to_all_elements
 from launcher.model.memory import optimizations_of
 from launcher.model.traits import AttentionSite
 from launcher.parallel.plans import Choice, attention_kernel_of, fused_operations
@@ -230,7 +230,7 @@ class StepTime:
         for layer, traits in enumerate(profile.traits.layers if ranks > 1 else []):
             forwards = 2 if layer < choice.recompute and sends_again else 1
             for scan in self._scans(layer):
-                traded = self._tokens * traded_elements(scan, ranks) * profile.item_bytes * (ranks - 1) / ranks
+                traded = self._tokens * all_to_all_elements(scan, ranks) * profile.item_bytes * (ranks - 1) / ranks
                 messages = (scan.operation.token_inputs + 1) * (ranks - 1)
                 seconds += (3 if layer < choice.recompute else 2) * self._transfer(traded, ranks, messages)
             for site in traits.attention:

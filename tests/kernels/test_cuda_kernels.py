@@ -174,7 +174,7 @@ def test_flex_attention_is_given_every_tile_that_has_a_visible_pair(blocks, wind
 @pytest.mark.parametrize("name", [*PACKAGES, "cudnn", "torch-flash", "torch-efficient", "flex", "tiled"])
 @pytest.mark.parametrize("window", [None, 100])
 def test_cuda_kernels_equal_dense_attention(name, window):
-    if reason := obstacle(name, needs(torch.cuda.get_device_capability(), head_width=64)):
+    if reason := obstacle(name, needs(torch.cuda.get_device_capability(), head_dim=64)):
         pytest.skip(reason)
     if name in PACKAGES and not is_installed(name):
         pytest.skip(f"needs {PACKAGES[name].title}")
@@ -186,8 +186,8 @@ def test_cuda_kernels_equal_dense_attention(name, window):
     torch.testing.assert_close(found, expected, atol=1e-2, rtol=1e-2, check_dtype=False)
 
 
-def needs(capability, is_16_bit=True, head_width=128, softcap=False, dropout=False):
-    return KernelNeeds(capability, is_16_bit, head_width, softcap, dropout)
+def needs(capability, is_16_bit=True, head_dim=128, softcap=False, dropout=False):
+    return KernelNeeds(capability, is_16_bit, head_dim, softcap, dropout)
 
 
 @pytest.mark.parametrize(
@@ -196,13 +196,13 @@ def needs(capability, is_16_bit=True, head_width=128, softcap=False, dropout=Fal
         (needs((8, 0)), "flash", "torch-flash"),
         (needs((9, 0)), "flash3", "cudnn"),
         (needs((9, 0), dropout=True), "flash", "torch-flash"),
-        (needs((9, 0), head_width=256, softcap=True), "flash3", "flex"),
+        (needs((9, 0), head_dim=256, softcap=True), "flash3", "flex"),
         (needs((10, 0)), "flash4", "cudnn"),
         (needs((12, 0)), "flash", "torch-flash"),
         (needs((7, 5)), "torch-efficient", "torch-efficient"),
         (needs((9, 0), is_16_bit=False), "torch-efficient", "torch-efficient"),
-        (needs((8, 6), head_width=256, dropout=True), "torch-efficient", "torch-efficient"),
-        (needs((8, 9), head_width=256, softcap=True), "flash", "flex"),
+        (needs((8, 6), head_dim=256, dropout=True), "torch-efficient", "torch-efficient"),
+        (needs((8, 9), head_dim=256, softcap=True), "flash", "flex"),
         (needs((8, 0), softcap=True, dropout=True), "flex", "flex"),
         (needs(None), "torch-cpu", "torch-cpu"),
         (needs(None, dropout=True), "tiled", "tiled"),

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from launcher.data.batches import padded_batches
 from launcher.kernels.recurrent import operations
 from launcher.kernels.recurrent.operations import RecurrentSite
-from launcher.kernels.recurrent.recurrence import traded_heads
+from launcher.kernels.recurrent.recurrence import assign_head_groups
 from launcher.training.checks.recurrent_choice import recurrent_error
 from tests.support import scan_kernels
 from tests.support.cases import ROOT
@@ -83,7 +83,9 @@ def test_flash_linear_attentions_real_kernel_equals_the_plain_scan():
 @given(st.integers(1, 6), st.integers(1, 8), st.integers(1, 20))
 def test_every_head_finds_its_group_on_its_own_rank(groups, per_group, ranks):
     heads = groups * per_group
-    own_heads, own_groups = (np.reshape(traded_heads(heads, count, ranks), (ranks, -1)) for count in (heads, groups))
+    own_heads, own_groups = (
+        np.reshape(assign_head_groups(heads, count, ranks), (ranks, -1)) for count in (heads, groups)
+    )
     assert own_heads.flatten()[:heads].tolist() == list(range(heads))
     found = own_groups.repeat(own_heads.shape[1] // own_groups.shape[1], axis=1)
     assert (found == own_heads // per_group).all()

@@ -150,7 +150,7 @@ def narrow_cpu_kernel():
     used, obstacle = set(), kernels.obstacle
 
     def narrow(name, needs):
-        return "is too narrow" if name == "torch-cpu" and needs.head_width > 8 else obstacle(name, needs)
+        return "is too narrow" if name == "torch-cpu" and needs.head_dim > 8 else obstacle(name, needs)
 
     def noting(forward):
         return lambda kernel, q, *rest: used.add((type(kernel).__name__, q.shape[-1])) or forward(kernel, q, *rest)

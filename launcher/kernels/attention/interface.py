@@ -22,7 +22,7 @@ Attention = Callable[[Tensor, Tensor, Tensor, Scoring, int | None, Tensor | None
 running_attention: ContextVar[Attention | None] = ContextVar("attention", default=None)
 
 
-def kernel_width(query: Tensor, value: Tensor) -> int:
+def padded_head_dim(query: Tensor, value: Tensor) -> int:
     """Give the head width for fused kernels, which need one for queries and values, and a multiple of 8."""
     return -(-max(query.shape[-1], value.shape[-1]) // 8) * 8
 
@@ -43,7 +43,7 @@ def attention_forward(
     """Takes (1, heads, tokens, width) and gives (1, tokens, heads, width)."""
     attention = running_attention.get()
     assert attention, "this model runs only inside `Mixing.running`"
-    dtype, width = compute_dtype(value), kernel_width(query, value)
+    dtype, width = compute_dtype(value), padded_head_dim(query, value)
 
     def by_token(tensor: Tensor) -> Tensor:
         tensor = tensor.squeeze(0).transpose(0, 1).to(dtype)

@@ -17,7 +17,7 @@ from launcher.kernels.recurrent.segments import scan_in_segments
 from launcher.kernels.recurrent.stream import TokenStream
 
 
-def traded_heads(heads: int, groups: int, ranks: int) -> list[int]:
+def assign_head_groups(heads: int, groups: int, ranks: int) -> list[int]:
     """List the groups of heads that the ranks take, in equal runs. Where ranks share a group, each takes a copy.
 
     If the ranks do not divide the heads, the last ranks repeat the last head to no effect.
@@ -28,13 +28,13 @@ def traded_heads(heads: int, groups: int, ranks: int) -> list[int]:
 
 
 @cache
-def traded_elements(site: RecurrentSite, ranks: int) -> int:
+def all_to_all_elements(site: RecurrentSite, ranks: int) -> int:
     """Count the numbers of one token that so many ranks trade for a scan, there and back. A convolution has none."""
     scan = site.operation
     if not isinstance(scan, Scan):
         return 0
     shapes, heads = (*site.shapes[: scan.token_inputs], site.shapes[scan.value]), site.shapes[scan.value][0]
-    return sum(len(traded_heads(heads, groups, ranks)) * math.prod(rest) for groups, *rest in shapes)
+    return sum(len(assign_head_groups(heads, groups, ranks)) * math.prod(rest) for groups, *rest in shapes)
 
 
 class Recurrence:
@@ -79,5 +79,5 @@ class Recurrence:
 
 @cache
 def _head_index(heads: int, groups: int, ranks: int, device: torch.device) -> Tensor | None:
-    taken = traded_heads(heads, groups, ranks)
+    taken = assign_head_groups(heads, groups, ranks)
     return None if taken == list(range(groups)) else to_device(torch.tensor(taken), device)

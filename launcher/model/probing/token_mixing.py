@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from launcher.kernels.attention.backends.tiled import TiledKernel
-from launcher.kernels.attention.interface import WINDOW_ATTRIBUTE, attention_forward, kernel_width
+from launcher.kernels.attention.interface import WINDOW_ATTRIBUTE, attention_forward, padded_head_dim
 from launcher.kernels.attention.ring import RingAttention
 from launcher.kernels.recurrent.operations import RecurrentSite
 from launcher.kernels.recurrent.recurrence import Recurrence
@@ -161,7 +161,7 @@ def _probe_attention(
         setattr(module, WINDOW_ATTRIBUTE, window)
         softcap, dropout = bool(options.get("softcap")), bool(options.get("dropout"))
         sites[module] = AttentionSite(
-            query.shape[1], key.shape[1], kernel_width(query, value), window, softcap, dropout
+            query.shape[1], key.shape[1], padded_head_dim(query, value), window, softcap, dropout
         )
     return attention_forward(module, query, key, value, None, **options)
 

@@ -6,7 +6,7 @@ from launcher.errors import first_line
 from launcher.hardware.devices import DTYPES, trainable_dtype
 from launcher.kernels.attention.backends import tile_size
 from launcher.kernels.attention.ulysses import kv_heads_per_rank
-from launcher.kernels.recurrent.recurrence import traded_elements
+from launcher.kernels.recurrent.recurrence import all_to_all_elements
 from launcher.kernels.recurrent.segments import segment_tokens
 from launcher.model.builder import build_training_model
 from launcher.model.memory import optimizations_of
@@ -86,7 +86,7 @@ class ModelProfile:
         sites = self.traits.recurrent_sites
 
         def traded(count: int) -> list[int]:
-            return [traded_elements(site, count) for site in sites]
+            return [all_to_all_elements(site, count) for site in sites]
 
         return (
             next(count for count in range(min(2, ranks), ranks + 1) if traded(count) == traded(ranks)) if sites else 1

@@ -46,7 +46,7 @@ class KernelNeeds:
 
     capability: Capability | None
     is_16_bit: bool
-    head_width: int
+    head_dim: int
     softcap: bool
     dropout: bool
 
@@ -72,11 +72,11 @@ def obstacle(name: str, needs: KernelNeeds) -> str | None:
         return "needs 16-bit precision on an Ampere card or later"
     if facts.cards and capability[0] not in facts.cards[0]:
         return f"needs {facts.cards[1]}"
-    return None if _takes_width(name, capability, needs) else f"cannot take heads {needs.head_width} wide"
+    return None if _takes_width(name, capability, needs) else f"cannot take heads {needs.head_dim} wide"
 
 
 def _takes_width(name: str, capability: Capability, needs: KernelNeeds) -> bool:
-    width = needs.head_width
+    width = needs.head_dim
     if name in ("cudnn", "flash4"):
         return width <= (256 if capability == (9, 0) else 128)
     # Only the A100 and H100 have the shared memory for the widest heads' backward pass in every case.
