@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import logging
 import os
 import shutil
@@ -8,26 +9,31 @@ import torch
 import transformers
 from hypothesis import settings
 
-from tests.support import gpus, tiny
+from tests.support import gpus, suite, tiny
 from tests.support.cases import Launches
 from tests.support.tokenizer import make_tokenizer
 
 # The trackers' clients stay on this machine.
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+# Several processes share the cores, and a second thread would spin while it waits for one.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)
 
 
-@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    suite.register_plugins(config)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every collection would go through all that torch and transformers have imported.
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "outcome" in item.fixturenames:
-            item.add_marker(pytest.mark.slow)
-            is_main = item.callspec.params["case"].launch == (2, "cpu", False)
-            item.add_marker(pytest.mark.main_launch if is_main else pytest.mark.other_launch)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tests.support.cases import cases
+from tests.support.cases import slow_cases
 from tests.support.outcomes import Case
 
 pytestmark = pytest.mark.gpu
@@ -25,13 +25,15 @@ def assert_follows_fp32(outcome):
     assert outcome.json("audit.json")["ok"]
 
 
-@cases(*(on_gpus(f"strategy={name} train.precision=fp32 model.attention=tiled", packing=True) for name in STRATEGIES))
+@slow_cases(
+    *(on_gpus(f"strategy={name} train.precision=fp32 model.attention=tiled", packing=True) for name in STRATEGIES)
+)
 def test_in_fp32_it_equals_one_process(outcome):
     outcome.assert_equals_one_process()
 
 
 @needs_bf16
-@cases(
+@slow_cases(
     *(on_gpus(f"strategy={name}", "qwen3", method) for name in STRATEGIES for method in ("full", "lora")),
     *(on_gpus(f"strategy={name}", "stored-nf4", "qlora") for name in STRATEGIES),
     on_gpus("strategy=ring train.recompute=full train.tile=true train.keep_attention=true", "mistral", packing=True),
@@ -46,17 +48,17 @@ def test_in_bf16_it_follows_fp32(outcome):
 
 
 @needs_bf16
-@cases(*(on_gpus("strategy=fsdp train.liger=true", architecture) for architecture in ("qwen3", "gemma2")))
+@slow_cases(*(on_gpus("strategy=fsdp train.liger=true", architecture) for architecture in ("qwen3", "gemma2")))
 def test_with_liger_it_follows_fp32(outcome):
     assert_follows_fp32(outcome)
 
 
-@cases(*(on_gpus(f"strategy={name} train.precision=fp16", method="lora") for name in STRATEGIES))
+@slow_cases(*(on_gpus(f"strategy={name} train.precision=fp16", method="lora") for name in STRATEGIES))
 def test_in_fp16_it_follows_fp32(outcome):
     assert_follows_fp32(outcome)
 
 
-@cases(
+@slow_cases(
     *(
         on_gpus(
             f"{layout} optimizer.name=adamw optimizer.lr=1e-4 train.clip=1", packing=True, probe="no_waiting_for_cuda"
@@ -68,7 +70,7 @@ def test_no_pass_or_update_waits_for_the_device(outcome):
     assert len(outcome.metrics) == 3
 
 
-@cases(
+@slow_cases(
     *(
         on_gpus(f"strategy={name} optimizer.name=adamw optimizer.lr=1e-4", "heavy", sizes=(2048,) * 4, max_length=2048)
         for name in STRATEGIES

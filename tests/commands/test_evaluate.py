@@ -12,7 +12,7 @@ import launcher
 from launcher import BadInput
 from launcher.preparation.evaluation_recipe import evaluation_recipe
 from tests.support import command, pairs, reference, tiny
-from tests.support.cases import cases
+from tests.support.cases import slow_cases
 from tests.support.outcomes import Case
 from tests.support.resuming import FIXTURES, OTHER_DATA
 
@@ -31,9 +31,11 @@ def accuracy(model, documents):
     return right / reference.count_targets(documents)
 
 
-@cases(
+@slow_cases(
     *(
-        Case(2, layout, architecture, method, packing=method != "lora", steps=6, probe="evaluated")
+        Case(
+            2, layout, architecture, method, packing=method != "lora", steps=6, probe="evaluated", core="ddp" in layout
+        )
         for layout, architecture, method in [
             ("strategy=ddp", "llama", "lora"),
             ("strategy=fsdp", "llama", "full"),
@@ -63,7 +65,7 @@ def test_the_run_and_its_base_equal_one_process(outcome):
     assert outcome.adapter or scores["token_accuracy"] > scores["base_token_accuracy"]
 
 
-@cases(
+@slow_cases(
     *(
         Case(
             2, f"strategy={s} objective={o}", method=m, pairs=pairs.MIXED, eval_sizes=pairs.MIXED[:3], probe="evaluated"
@@ -108,7 +110,7 @@ def test_another_model_than_the_runs_is_refused(run, chat_model):
         launcher.evaluate(run, [f"model.name={chat_model}"], data=tiny.documents(5), cpu_ranks=1)
 
 
-@cases(Case(2, "strategy=ddp data.eval_fraction=0.3"))
+@slow_cases(Case(2, "strategy=ddp data.eval_fraction=0.3"))
 def test_only_the_runs_own_split_passes_for_held_out(outcome):
     for change in ("train.seed=1", "data.eval_fraction=0.5", "data.max_length=8"):
         with pytest.raises(BadInput, match="could hold out other examples"):

@@ -10,14 +10,14 @@ import pytest
 import launcher
 from launcher import BadInput
 from tests.support import tiny
-from tests.support.cases import cases
+from tests.support.cases import slow_cases
 from tests.support.outcomes import Case
 from tests.support.tokenizer import chat
 
 CHATS = [chat(f"say {n}", str(n) * n) for n in range(1, 9)]
 
 
-@cases(Case(2, "strategy=fsdp train.eval_every=2", steps=4, eval_sizes=(9, 12), probe="stopped_by_a_callback"))
+@slow_cases(Case(2, "strategy=fsdp train.eval_every=2", steps=4, eval_sizes=(9, 12), probe="stopped_by_a_callback"))
 def test_under_torchrun_a_callback_stops_every_rank_and_the_run_goes_on_exactly(outcome):
     outcome.assert_equals_one_process()
     first, other = outcome.probed

@@ -9,7 +9,7 @@ import launcher
 from launcher import Refusal
 from launcher.reporting.plan import describe_plan
 from tests.support import command
-from tests.support.cases import cases
+from tests.support.cases import slow_cases
 from tests.support.gpus import card
 from tests.support.outcomes import Case
 from tests.support.planning import answer, applying, assert_sound
@@ -106,7 +106,8 @@ def test_dbrx_is_told_by_how_much_it_misses_and_three_ways_that_fit():
 def test_wizardlm_fits_two_3090s_and_is_told_what_its_rank_costs():
     plan = assert_sound(launcher.plan("wizardlm-30b-qlora", ["train.steps=1000"], gpus="2xRTX3090"))
     assert (plan.trainable_parameters, plan.micro_batch_size, plan.longest_row) == (408_944_640, 2, 2048)
-    assert plan.layout.pipeline == 1 or plan.micro_batches >= 4 * plan.layout.pipeline
+    staged = assert_sound(answer("wizardlm-30b-qlora", ["strategy=pipeline"], gpus="2xRTX3090"))
+    assert staged.layout.pipeline == 2 and staged.micro_batches >= 4 * 2
     shown = describe_plan(plan)
     assert "An adapter of rank 256 costs 6.1 GiB" in shown
     assert re.search(r"One GPU would fit it with .*method.rank=\d+", shown)
@@ -141,7 +142,7 @@ def test_the_command_plans_offline_and_prints_only_json(tmp_path):
 AS_THE_ADAPTER = "~method.rank ~method.targets"
 
 
-@cases(
+@slow_cases(
     Case(3, "strategy=pipeline", "bigcode", "qlora", recipe="starcoder-qlora-8k"),
     Case(3, "strategy=fsdp", "llama-13b", recipe="vicuna-13b-full"),
     Case(2, "strategy=ring", "llama", "lora", recipe="long-context-64k"),

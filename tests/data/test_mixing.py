@@ -13,7 +13,7 @@ from launcher.data.readers import Reader
 from launcher.data.survey import Survey
 from launcher.recipe.saved import decisive_settings
 from tests.support import pairs, reference, tiny
-from tests.support.cases import cases
+from tests.support.cases import slow_cases
 from tests.support.corpora import corpus_of, recipe_with
 from tests.support.outcomes import MIXED, Case
 
@@ -64,7 +64,7 @@ def test_weights_that_cannot_be_met_are_refused(tmp_path):
         recipe_with("data.eval_path=[{path: a.csv, weight: 2}]")
 
 
-@cases(
+@slow_cases(
     *(
         Case(2, f"strategy={s}", batch_size=10, eval_sizes=(30, 12), probe="with_a_weighted_source")
         for s in ("ring", "ddp")

@@ -16,6 +16,8 @@ from launcher.data import windows
 from launcher.data.chat import template
 from tests.support.resuming import FIXTURES
 
+pytestmark = pytest.mark.slow  # They need the Hub.
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CALL = '{"name": "tide", "arguments": {"port": "Dover"}}'
 GREETINGS = ["Hello<|im_end|>", "See you<|im_end|>"]

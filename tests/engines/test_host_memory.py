@@ -8,7 +8,7 @@ import torch
 from launcher.hardware.allocator import pinned_bytes, prefer_expandable_segments
 from launcher.model.memory.offloading import HostOffload
 from tests.support import tiny
-from tests.support.cases import cases
+from tests.support.cases import slow_cases
 from tests.support.outcomes import Case
 from tests.support.planning import answer
 
@@ -26,7 +26,7 @@ def planned_for_offload(outcome):
     return (offloaded.host_bytes - plain.host_bytes) / 2
 
 
-@cases(
+@slow_cases(
     *(
         Case(
             2,
@@ -47,7 +47,7 @@ def test_the_buffers_pinned_for_rows_of_many_lengths_are_the_planned_ones(outcom
         assert sum(map(pinned_bytes, seen["buffers"])) == pytest.approx(planned, rel=0.01)
 
 
-@cases(
+@slow_cases(
     Case(
         2,
         f"{PINNING} strategy.offload=optimizer train.precision=bf16 optimizer.name=lion",

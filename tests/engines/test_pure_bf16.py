@@ -5,7 +5,7 @@ import torch
 
 from launcher import BadInput, Refusal, load_recipe
 from launcher.engines.optim.optimizers import make_optimizer, set_learning_rate
-from tests.support.cases import cases
+from tests.support.cases import slow_cases
 from tests.support.outcomes import Case
 from tests.support.planning import answer
 
@@ -13,7 +13,7 @@ PURE = "train.precision=bf16-pure"
 LLAMA = ["model.name=meta-llama/Llama-3.1-8B", "method=full"]
 
 
-@cases(
+@slow_cases(
     *(Case(2, f"strategy={name} {PURE}", probe="loaded_state") for name in ("ddp", "pipeline", "zero3", "ring")),
     Case(2, f"strategy=fsdp {PURE} strategy.offload=optimizer", "stored-nf4", "qlora", probe="loaded_state"),
 )

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.data.batches import assign_micro_batches
-from tests.support.cases import cases
+from tests.support.cases import slow_cases
 from tests.support.outcomes import Case
 from tests.support.planning import answer
 
@@ -15,7 +15,7 @@ THREE_PASSES = {"batch_size": 6, "sizes": (23, 9, 40, 5, 31, 2), "probe": "traff
 UNITS = 4
 
 
-@cases(
+@slow_cases(
     *(
         Case(2, f"strategy=fsdp strategy.keep_gathered={kept} train.micro_batch_size=1", **THREE_PASSES)
         for kept in ("none", "weights", "all")
@@ -32,7 +32,7 @@ def test_what_stays_gathered_is_sent_once_a_step(outcome):
         assert [counts[:2] for counts in passes] == [list(pair) for pair in zip(gathers, reductions, strict=True)]
 
 
-@cases(
+@slow_cases(
     Case(2, "strategy=ddp train.micro_batch_size=1", **THREE_PASSES),
     Case(
         4,
@@ -47,7 +47,7 @@ def test_copies_sum_their_gradients_only_in_the_last_pass(outcome):
         assert [bool(counts[2]) for counts in passes] == [False, False, True]
 
 
-@cases(
+@slow_cases(
     Case(2, "strategy=ring strategy.keep_gathered=all train.micro_batch_size=1 train.recompute=2", "mixtral", "qlora"),
     Case(2, "strategy=fsdp strategy.keep_gathered=weights train.micro_batch_size=1", "qwen", eval_sizes=(9, 7, 5)),
     Case(4, "strategy=fsdp strategy.shard=2 strategy.keep_gathered=all train.micro_batch_size=1", "gpt2", batch_size=8),
@@ -68,7 +68,7 @@ def test_the_planner_keeps_weights_gathered_where_links_are_slow_and_there_is_ro
     assert answer(None, [*job, "train.batch_size=8"], gpus="8xA100-80GB", link="pcie").keep_gathered == "none"
 
 
-@cases(
+@slow_cases(
     *(
         Case(2, f"strategy={strategy} optimizer.name=adamw train.clip=1", packing=True, probe="order_of_a_step")
         for strategy in ("ddp", "fsdp", "ring", "ulysses", "pipeline")
@@ -93,7 +93,7 @@ def test_ranks_loads_differ_by_at_most_one_row(sizes, ranks):
     assert max(loads) - min(loads) <= max(sizes)
 
 
-@cases(
+@slow_cases(
     Case(4, "strategy=ring strategy.shard=2 strategy.context_parallel=2", steps=1, probe="groups_by_first_use"),
     Case(4, "strategy=pipeline strategy.stages=2", steps=1, probe="groups_by_first_use"),
 )
@@ -105,7 +105,7 @@ def test_every_group_is_used_before_the_weights_take_the_memory_and_outlasts_a_s
         assert sorted(used.values()) == [0, 7, 7, 7]
 
 
-@cases(Case(1, "strategy=ddp", "bloom", steps=1, batch_size=2, probe="cudnn_for_stock_attention"))
+@slow_cases(Case(1, "strategy=ddp", "bloom", steps=1, batch_size=2, probe="cudnn_for_stock_attention"))
 def test_documents_of_every_length_are_kept_from_cudnn_and_the_callers_setting_returns(outcome):
     assert outcome.metrics
     assert outcome.probed == [[False, False, True]]

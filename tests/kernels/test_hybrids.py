@@ -12,7 +12,7 @@ import launcher
 from launcher.data.batches import make_sequences
 from launcher.data.chat.template import DEFAULT_TEMPLATE
 from tests.support import reference, tiny
-from tests.support.cases import cases
+from tests.support.cases import sampled_cases, slow_cases
 from tests.support.in_process import model_and_batch, prepare
 from tests.support.outcomes import Case
 from tests.support.planning import answer, assert_sound
@@ -23,10 +23,13 @@ FAMILIES = ("nemotron_h", "granite4", "lfm2")
 LONG = {"sizes": (300, 2, 70, 3, 530, 9), "max_length": 540, "batch_size": 1, "steps": 2, "packing": True}
 
 
-@cases(
+@sampled_cases(
     *(Case(2, "strategy=fsdp", name, "lora", packing=True) for name in FAMILIES),
     *(Case(2, "strategy=pipeline train.recompute=full", name, "full", packing=True) for name in FAMILIES),
-    *(Case(2, "strategy=ring", name, "full", packing=True) for name in (*FAMILIES, "qwen3_5", "jamba")),
+    *(
+        Case(2, "strategy=ring", name, "full", packing=True, core=name == "nemotron_h")
+        for name in (*FAMILIES, "qwen3_5", "jamba")
+    ),
     *(Case(2, "strategy=ulysses", name, "lora", packing=True) for name in ("qwen3_5", "falcon_h1", "kimi_linear")),
     Case(2, "strategy=ring train.recompute=full train.tile=true", "qwen3_5", "qlora", **LONG),
     Case(2, "strategy=ulysses train.recompute=full train.pair_layers=true", "nemotron_h", **LONG),
@@ -52,7 +55,7 @@ def test_a_hybrid_trains_as_in_one_process_and_its_result_loads(outcome, tmp_pat
         assert losses[0] == pytest.approx(losses[1], abs=1e-5)
 
 
-@cases(
+@slow_cases(
     *(
         Case(2, "strategy=ddp model.adapter=null", name, "lora", steps=1)
         for name in ("nemotron_h", "falcon_h1", "mamba", "granite4", "jamba")
@@ -91,7 +94,7 @@ def test_an_adapter_on_a_module_that_is_never_called_is_warned_of(tmp_path):
     assert any("layers.0.mamba.dt_proj and its like has no effect" in note for note in job.plan.notes)
 
 
-@cases(Case(2, "strategy=ring", probe="from_format_1_of_jamba"))
+@slow_cases(Case(2, "strategy=ring", probe="from_format_1_of_jamba"))
 def test_a_run_of_format_1_goes_on_from_its_weights_with_the_right_template(outcome, tmp_path, messages):
     """It overlooked a column of images and the processor's chat template, and has idle adapters on `dt_proj`."""
     assert outcome.errors == [None, None]

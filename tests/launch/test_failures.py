@@ -15,7 +15,7 @@ from launcher.runs.lock import RunLock
 from scripts import fault_trials
 from scripts.fault_trials import FillDisk, Kill
 from tests.support import command, tiny
-from tests.support.cases import cases
+from tests.support.cases import slow_cases
 from tests.support.outcomes import Case
 
 pytestmark = [pytest.mark.slow, pytest.mark.timed]
@@ -175,6 +175,6 @@ def test_after_kills_a_full_disk_and_a_truncated_checkpoint_the_rerun_ends_as_if
         assert "cannot be used, because rank1.safetensors has" in job.finish("fsdp", run)
 
 
-@cases(Case(2, "strategy=fsdp", probe="slow_files"))
+@slow_cases(Case(2, "strategy=fsdp", probe="slow_files"))
 def test_loading_and_saving_count_as_progress(outcome):
     outcome.assert_equals_one_process()

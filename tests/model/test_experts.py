@@ -1,7 +1,6 @@
 """LoRA on experts, and experts spread over ranks, against plain transformers and PEFT in one process."""
 
 import itertools
-import os
 from collections import Counter
 
 import peft
@@ -21,7 +20,7 @@ from launcher.parallel.expert_group import IMBALANCE
 from launcher.reporting.report import render_report
 from launcher.reporting.run_files import RunFiles
 from tests.support import reference, tiny
-from tests.support.cases import cases
+from tests.support.cases import WHOLE_MATRIX, in_whole_matrix, sampled_cases, slow_cases
 from tests.support.outcomes import Case
 from tests.support.planning import answer, assert_sound
 
@@ -37,14 +36,14 @@ def spread(ranks, overrides, architecture, method="full", degree=2, **options):
 
 
 def matrix():
-    """Each family on two and four ranks, by each method, with the rest taking turns unless all are asked for."""
+    """Each family on two and four ranks, by each method, with the rest taking turns except with WHOLE_MATRIX."""
     others = list(itertools.product(LAYOUTS, ("", tiny.ONE_EXPERT)))
     for turn, (name, ranks, method) in enumerate(itertools.product(FAMILIES, (2, 4), ("full", "lora"))):
-        for layout, rigged in others if os.environ.get("WHOLE_MATRIX") else [others[(turn + turn // 6) % 6]]:
-            yield spread(ranks, layout, name + rigged, method)
+        for layout, rigged in others if WHOLE_MATRIX else [others[(turn + turn // 6) % 6]]:
+            yield spread(ranks, layout, name + rigged, method, core=turn == 0)
 
 
-@cases(
+@sampled_cases(
     *matrix(),
     spread(4, "strategy=fsdp", "qwen3-moe-8", "qlora", degree=4),
     spread(4, "strategy=ring strategy.context_parallel=2", "dbrx", "qlora"),
@@ -69,8 +68,8 @@ def test_spread_experts_equal_one_process(outcome):
         assert [bool(rank["routed_tokens"]) for rank in audit["ranks"]] == [True, False] * (outcome.case.ranks // 2)
 
 
-@cases(
-    Case(2, f"strategy=ddp {ADAPTED}", "gpt-oss", "qlora"),
+@slow_cases(
+    Case(2, f"strategy=ddp {ADAPTED}", "gpt-oss", "qlora", core=True),
     Case(2, f"strategy=pipeline {ADAPTED}", "deepseek-fp8", "lora"),
     Case(2, f"strategy=zero3 {ADAPTED}", "gpt-oss-mxfp4", "lora"),
     Case(2, f"strategy=zero3 {ADAPTED} train.recompute=none", "dbrx", "lora"),
@@ -88,7 +87,12 @@ def test_an_adapter_on_experts_is_exact_under_every_engine_and_merges_into_the_p
     assert written == published
 
 
-@cases(*(spread(2, "strategy=fsdp model.adapter=null", name, "lora", steps=2) for name in FAMILIES))
+@slow_cases(
+    *(
+        spread(2, "strategy=fsdp model.adapter=null", name, "lora", steps=2)
+        for name in ("gpt-oss", "deepseek", "dbrx", *in_whole_matrix("mixtral", "qwen3-moe-8"))
+    )
+)
 def test_a_new_adapter_reaches_every_expert_and_loads_with_peft(outcome):
     assert len(outcome.metrics) == 2
     saved, model = load_file(outcome.run / "model" / "adapter_model.safetensors"), outcome.result()
@@ -107,7 +111,7 @@ def test_a_new_adapter_reaches_every_expert_and_loads_with_peft(outcome):
     assert reference.mean_loss(plain.merge_and_unload(), documents).item() == pytest.approx(loss, abs=1e-5)
 
 
-@cases(
+@slow_cases(
     spread(
         4,
         "strategy=fsdp optimizer.name=adamw optimizer.lr=1e-3 optimizer.eps=1e-3",
@@ -130,7 +134,7 @@ def test_a_checkpoint_resumes_with_any_other_degree_or_none(outcome):
     )
 
 
-@cases(
+@slow_cases(
     *(
         spread(
             ranks,
@@ -158,21 +162,23 @@ def test_no_expert_weight_crosses_ranks_and_all_make_the_same_collectives(outcom
     assert tokens and padded < sum(moved.values()) <= 3 * padded
 
 
-@cases(spread(4, "strategy=fsdp", "mixtral" + tiny.ONE_EXPERT, degree=4, sizes=(40,) * 4, probe="grouped_products"))
+@slow_cases(
+    spread(4, "strategy=fsdp", "mixtral" + tiny.ONE_EXPERT, degree=4, sizes=(40,) * 4, probe="grouped_products")
+)
 def test_a_rank_that_gets_every_token_takes_no_more_at_once_than_was_planned_for(outcome):
     outcome.assert_equals_one_process()
     assert 0 < max(rows for _, rows, _, _ in outcome.probed[0]) <= IMBALANCE * 40
     assert outcome.json("audit.json")["ranks"][0]["routed_tokens"] == 3 * 3 * 4 * 40
 
 
-@cases(Case(2, f"strategy=ddp {ADAPTED}", "mixtral", "qlora", steps=1, probe="grouped_products"))
+@slow_cases(Case(2, f"strategy=ddp {ADAPTED}", "mixtral", "qlora", steps=1, probe="grouped_products"))
 def test_one_4_bit_expert_of_four_is_dequantized_at_a_time_and_no_update_has_an_experts_size(outcome):
     assert len(outcome.metrics) == 1
     largest = {kind: max(one[3] for one in outcome.probed[0] if one[2] == kind) for kind in (False, True)}
     assert largest == {False: 2 * 80 * 48, True: 4 * 2 * 80 * 4}
 
 
-@cases(
+@slow_cases(
     *(
         Case(2, f"strategy={s} train.precision=bf16", "mixtral", steps=1, probe="grouped_products")
         for s in ("ddp", "pipeline")
@@ -184,7 +190,7 @@ def test_experts_compute_in_the_runs_precision(outcome):
     assert {one[0] for seen in outcome.probed for one in seen} == {"torch.bfloat16"}
 
 
-@cases(
+@slow_cases(
     *(
         Case(2, f"{layout} train.recompute=full", "mixtral", steps=1, eval_sizes=(9, 7))
         for layout in ("strategy=fsdp strategy.expert_parallel=2", "strategy=pipeline", "strategy=ddp")
@@ -205,7 +211,7 @@ def test_the_audit_and_the_report_show_the_load_that_the_references_routers_give
     assert f"layer 2, expert 3: {load[2, 3]}" in render_report([RunFiles.read(outcome.run)])
 
 
-@cases(
+@slow_cases(
     *(
         spread(
             2,

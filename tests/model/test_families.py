@@ -10,7 +10,7 @@ from launcher.model.source import ModelSource
 from launcher.model.spec import ModelSpec
 from launcher.reporting.plan import describe_plan
 from tests.support import reference, tiny
-from tests.support.cases import cases
+from tests.support.cases import slow_cases
 from tests.support.in_process import model_and_batch
 from tests.support.outcomes import Case
 from tests.support.planning import answer, assert_sound
@@ -20,7 +20,7 @@ def traits_of(folder):
     return ModelSpec.of(load_recipe(None, [f"model.name={folder}"]), ModelSource.open(str(folder), None, False)).traits
 
 
-@cases(
+@slow_cases(
     Case(2, "strategy=ring", "falcon", "lora", packing=True),
     Case(2, "strategy=ulysses", "afmoe", packing=True),
     # By a third step, plain transformers in fp32 is 7e-5 from itself in fp64 on this one.
@@ -43,7 +43,7 @@ def test_layers_that_share_keys_stay_in_one_stage(tmp_path):
     assert "Put them on one device" in answer(None, [*job, written], cpu_ranks=2).message
 
 
-@cases(
+@slow_cases(
     Case(
         2,
         "strategy=fsdp model.adapter=null model.special_tokens.additional_special_tokens=[TOOL]",
@@ -62,7 +62,7 @@ def test_added_tokens_grow_the_embeddings_of_each_layer_too(outcome, tmp_path):
     torch.testing.assert_close(adapted(input_ids=ids).logits, merged(input_ids=ids).logits)
 
 
-@cases(Case(2, "strategy=ddp model.adapter=null", "deepseek_v32", "qlora", steps=2))
+@slow_cases(Case(2, "strategy=ddp model.adapter=null", "deepseek_v32", "qlora", steps=2))
 def test_an_indexer_that_gets_no_gradient_is_neither_adapted_nor_quantized(outcome):
     assert len(outcome.metrics) == 2
     assert not any("indexer" in key for key in load_file(outcome.run / "model" / "adapter_model.safetensors"))
@@ -70,7 +70,7 @@ def test_an_indexer_that_gets_no_gradient_is_neither_adapted_nor_quantized(outco
     assert {name.partition("indexer.")[2] for name in flow.cast_to_weight} == {"weights_proj"}
 
 
-@cases(Case(2, "strategy=ddp", "deepseek_v32", steps=2), Case(2, "strategy=ddp", "zamba", packing=True, steps=2))
+@slow_cases(Case(2, "strategy=ddp", "deepseek_v32", steps=2), Case(2, "strategy=ddp", "zamba", packing=True, steps=2))
 def test_copies_train_though_some_weights_are_idle_or_shared(outcome):
     outcome.assert_equals_one_process()
 
@@ -81,7 +81,7 @@ def test_layers_that_share_weights_are_not_sharded_by_layer(tmp_path):
     assert (refusal.code, "layers share weights" in refusal.message) == ("unsupported", True)
 
 
-@cases(Case(2, "strategy=fsdp model.adapter=null", "laguna", "lora", steps=1))
+@slow_cases(Case(2, "strategy=fsdp model.adapter=null", "laguna", "lora", steps=1))
 def test_an_adapter_loads_where_peft_would_rename_its_right_keys(outcome):
     assert outcome.metrics
     adapted, documents = outcome.result(), tiny.documents(20, 9)
@@ -121,7 +121,7 @@ def test_a_few_wide_layers_slow_only_themselves(tmp_path):
     assert "cannot take heads 512 wide" in answer(None, [*job, "model.attention=cudnn"], gpus="1xH100").message
 
 
-@cases(Case(2, "strategy=ring train.recompute=full", "gemma4", packing=True, probe="narrow_cpu_kernel"))
+@slow_cases(Case(2, "strategy=ring train.recompute=full", "gemma4", packing=True, probe="narrow_cpu_kernel"))
 def test_layers_on_two_kernels_train_as_in_one_process(outcome):
     outcome.assert_equals_one_process()
     assert [(one["name"], one["layers"]) for one in outcome.json("plan.json")["kernels"]] == [

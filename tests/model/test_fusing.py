@@ -10,7 +10,7 @@ from launcher import BadInput, Refusal, load_recipe
 from launcher.kernels import FUSED_OPERATIONS
 from launcher.model.fusing import find_fusions
 from tests.support import in_process, tiny
-from tests.support.cases import cases
+from tests.support.cases import slow_cases
 from tests.support.outcomes import Case
 from tests.support.planning import answer
 
@@ -43,7 +43,7 @@ def test_only_modules_that_compute_the_same_are_replaced():
     assert fused_in("llama", lambda layer: setattr(layer.mlp, "act_fn", clamped)) == usual
 
 
-@cases(
+@slow_cases(
     Case(2, f"strategy=fsdp {FUSED} train.recompute=2", "qwen3", **SHORT),
     Case(2, f"strategy=ring {FUSED} train.tile=true", "gemma2", "qlora", **SHORT),
     Case(2, f"strategy=zero3 {FUSED}", "phi3", "lora", **SHORT),
@@ -59,14 +59,14 @@ def test_on_the_fused_kernels_the_result_is_that_of_one_process(outcome):
     assert {"triton"} <= {kernel["name"] for kernel in plan["kernels"] if kernel["operation"] in FUSED_OPERATIONS}
 
 
-@cases(Case(2, f"strategy=ddp {FUSED}", probe="wrong_rotary_kernel", **SHORT))
+@slow_cases(Case(2, f"strategy=ddp {FUSED}", probe="wrong_rotary_kernel", **SHORT))
 def test_a_wrong_kernel_that_was_asked_for_is_refused_by_name(outcome):
     assert all(
         "triton rotary embedding kernel is off" in error and "train.triton=auto" in error for error in outcome.errors
     )
 
 
-@cases(Case(2, "strategy=ddp train.liger=true", probe="liger_footprints", **SHORT))
+@slow_cases(Case(2, "strategy=ddp train.liger=true", probe="liger_footprints", **SHORT))
 def test_the_planners_stand_ins_allocate_and_save_what_ligers_kernels_do(outcome):
     assert outcome.metrics
     real, stand_ins = outcome.probed[0]
@@ -100,7 +100,7 @@ def test_liger_is_refused_where_it_cannot_run():
         load_recipe(None, [LLAMA, "train.liger=true", "train.compile=true"])
 
 
-@cases(Case(2, "strategy=ring train.compile=true train.recompute=2", method="lora", probe="compiled_layers"))
+@slow_cases(Case(2, "strategy=ring train.compile=true train.recompute=2", method="lora", probe="compiled_layers"))
 def test_compiled_layers_give_the_result_of_one_process(outcome):
     outcome.assert_equals_one_process()
     for compiled, eager in outcome.probed:

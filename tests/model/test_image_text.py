@@ -14,7 +14,7 @@ from launcher import BadInput
 from launcher.model.configuration import configure
 from launcher.model.source import ModelSource
 from tests.support import reference, tiny
-from tests.support.cases import cases
+from tests.support.cases import sampled_cases, slow_cases
 from tests.support.corpora import corpus_of
 from tests.support.in_process import prepare
 from tests.support.outcomes import Case
@@ -40,7 +40,7 @@ def assert_is_the_published_class(folder, base):
     assert "AutoModelForImageTextToText" in (folder / "README.md").read_text()
 
 
-@cases(
+@sampled_cases(
     *(Case(2, "strategy=fsdp", name, "full", packing=True) for name in tiny.IMAGE_TEXT),
     *(Case(2, "strategy=pipeline", name, "lora", packing=True) for name in tiny.IMAGE_TEXT),
     Case(2, "strategy=ring", "qwen3_vl", "lora", packing=True),
@@ -64,7 +64,7 @@ def test_the_language_model_trains_as_in_one_process_and_the_rest_is_carried_ove
     assert losses[0] == pytest.approx(losses[1], abs=1e-5)
 
 
-@cases(
+@slow_cases(
     Case(2, "strategy=fsdp model.adapter=null", "qwen3_5", "lora", steps=1),
     Case(2, "strategy=fsdp model.adapter=null method.targets=[q_proj,up_proj]", "mistral3", "lora", steps=1),
 )
@@ -91,7 +91,7 @@ def test_data_that_holds_images_is_refused(tmp_path, chat_model):
             corpus_of(file)
 
 
-@cases(
+@slow_cases(
     *(
         Case(2, f"strategy={strategy}", name, probe="from_format_1_of_an_image_text_model")
         for name, strategy in (("qwen3_5", "pipeline"), ("gemma3", "zero3"))
@@ -128,7 +128,7 @@ def test_names_of_the_text_only_class_still_work_in_a_recipe(tmp_path):
     )  # Its queries come with their gates.
 
 
-@cases(Case(2, "strategy=fsdp", "gemma3", "lora", steps=1, probe="from_an_adapter_on_the_tower_too"))
+@slow_cases(Case(2, "strategy=fsdp", "gemma3", "lora", steps=1, probe="from_an_adapter_on_the_tower_too"))
 def test_a_starting_adapter_on_a_tower_is_kept_and_merged(outcome, tmp_path):
     assert outcome.metrics
     start, result = (weights_in(folder) for folder in (outcome.run.with_name("adapter"), outcome.run / "model"))
@@ -145,7 +145,7 @@ def test_rotary_scaling_keeps_the_sections_that_images_need(tmp_path):
     assert (rotary["rope_type"], rotary["mrope_section"], rotary["mrope_interleaved"]) == ("yarn", [2, 1, 1], True)
 
 
-@cases(Case(2, "strategy=fsdp train.router_loss=0.1", "qwen3_vl_moe", steps=1))
+@slow_cases(Case(2, "strategy=fsdp train.router_loss=0.1", "qwen3_vl_moe", steps=1))
 def test_a_mixture_inside_has_its_load_balancing_loss(outcome):
     assert outcome.metrics[0]["router_loss"] == pytest.approx(2)  # Each token takes both experts.
 

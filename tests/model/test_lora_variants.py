@@ -7,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 import launcher
 from launcher import BadInput, load_recipe
 from tests.support import reference, tiny
-from tests.support.cases import cases
+from tests.support.cases import sampled_cases, slow_cases
 from tests.support.in_process import model_and_batch
 from tests.support.outcomes import Case
 
@@ -16,7 +16,7 @@ STRATEGIES = ("ddp", "fsdp", "zero3", "pipeline", "ring", "ulysses")
 IDS = torch.arange(3, 20)[None]
 
 
-@cases(
+@sampled_cases(
     *(
         Case(2, f"strategy={s} {DORA}", ("qwen", "gpt2")[at % 2], "lora", packing=True)
         for at, s in enumerate(STRATEGIES)
@@ -33,12 +33,12 @@ def test_they_train_and_merge_as_in_one_process(outcome, tmp_path):
     torch.testing.assert_close(merged(IDS).logits, model(IDS).logits, atol=1e-4, rtol=0)
 
 
-@cases(*(Case(2, f"strategy={s} {DORA} train.precision=bf16", method="lora") for s in ("ddp", "fsdp")))
+@slow_cases(*(Case(2, f"strategy={s} {DORA} train.precision=bf16", method="lora") for s in ("ddp", "fsdp")))
 def test_dora_in_bf16_follows_fp32(outcome):
     outcome.assert_follows_fp32()
 
 
-@cases(Case(2, f"strategy=fsdp {DORA} model.adapter=null", method="qlora", steps=6, probe="lengthened_on_zero3"))
+@slow_cases(Case(2, f"strategy=fsdp {DORA} model.adapter=null", method="qlora", steps=6, probe="lengthened_on_zero3"))
 def test_a_new_dora_adapter_starts_as_its_base_and_resumes_on_another_layout(outcome):
     base = reference.load(outcome.model, in_4_bits=True)
     assert outcome.metrics[0]["loss"] == pytest.approx(reference.mean_loss(base, outcome.steps()[0]).item(), abs=1e-5)

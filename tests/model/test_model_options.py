@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from tests.support import reference, tiny
-from tests.support.cases import cases
+from tests.support.cases import sampled_cases, slow_cases
 from tests.support.outcomes import LEARNING_RATE, Case
 
 IDS = torch.arange(3, 30)[None]
@@ -24,7 +24,7 @@ def assert_same_logits(found, expected):
     torch.testing.assert_close(found(IDS).logits, expected(IDS).logits, atol=1e-4, rtol=0)
 
 
-@cases(
+@sampled_cases(
     *(
         Case(2, f"strategy={strategy} method.embeddings=true", architecture, "lora")
         for strategy in ("ddp", "pipeline", "fsdp", "zero3", "ring", "ulysses")
@@ -54,7 +54,7 @@ def with_mean_rows(model, count):
 ADDED = "model.special_tokens.pad_token=<pad> model.special_tokens.additional_special_tokens=['<a>','<b>']"
 
 
-@cases(*(Case(3, f"strategy={strategy} {ADDED}", "qwen", has_tokenizer=True) for strategy in ("fsdp", "pipeline")))
+@slow_cases(*(Case(3, f"strategy={strategy} {ADDED}", "qwen", has_tokenizer=True) for strategy in ("fsdp", "pipeline")))
 def test_added_tokens_grow_the_model_and_the_tokenizer(outcome):
     assert_same_logits(outcome.result(), train_like(outcome, with_mean_rows(outcome.start(), 3)))
     tokenizer = AutoTokenizer.from_pretrained(outcome.run / "model")
@@ -62,7 +62,7 @@ def test_added_tokens_grow_the_model_and_the_tokenizer(outcome):
     assert outcome.result().config.pad_token_id == tokenizer.pad_token_id == 101
 
 
-@cases(Case(2, "strategy=zero3 model.special_tokens.pad_token=<pad>", "qwen", "lora", has_tokenizer=True))
+@slow_cases(Case(2, "strategy=zero3 model.special_tokens.pad_token=<pad>", "qwen", "lora", has_tokenizer=True))
 def test_a_pad_token_alone_trains_no_embedding_and_the_adapter_still_loads(outcome):
     model = PeftModel.from_pretrained(
         with_mean_rows(reference.load(outcome.model), 1), outcome.adapter, is_trainable=True
@@ -79,7 +79,7 @@ def scaled(outcome, **scaling):
     return config
 
 
-@cases(Case(2, "strategy=ring model.rope_scaling={type:yarn,factor:4}", "short-rope", "lora"))
+@slow_cases(Case(2, "strategy=ring model.rope_scaling={type:yarn,factor:4}", "short-rope", "lora"))
 def test_rope_scaling_is_applied_and_saved_beside_the_adapter(outcome):
     config = scaled(outcome, rope_type="yarn", factor=4.0, original_max_position_embeddings=16)
     config.max_position_embeddings = 64
@@ -88,7 +88,7 @@ def test_rope_scaling_is_applied_and_saved_beside_the_adapter(outcome):
     assert_same_logits(reference.load(outcome.model, outcome.run / "model", config=saved), model)
 
 
-@cases(
+@slow_cases(
     *(
         Case(2, f"strategy={strategy} model.rope_scaling={{rope_type:dynamic,factor:3}}", "short-rope")
         for strategy in ("ring", "ulysses", "pipeline")
@@ -102,7 +102,7 @@ def test_dynamic_scaling_follows_the_whole_row_and_no_other(outcome):
     train_like(outcome, model)
 
 
-@cases(Case(2, "strategy=ring", "short-rope", steps=1))
+@slow_cases(Case(2, "strategy=ring", "short-rope", steps=1))
 def test_rows_past_the_trained_length_get_a_warning_that_names_the_option(outcome):
     (note,) = outcome.json("plan.json")["notes"]
     assert "past the 16 " in note
@@ -113,7 +113,7 @@ def with_dropout(strategy, recompute):
     return Case(2, f"strategy={strategy} model.dropout=0.2 train.recompute={recompute}", packing=True)
 
 
-@cases(
+@slow_cases(
     *(with_dropout(strategy, "full") for strategy in ("ring", "ulysses")),
     with_dropout("ring", "none"),
     with_dropout("ulysses", "none"),
@@ -128,7 +128,7 @@ def test_attention_dropout_trains_and_is_replayed_exactly_when_recomputing(outco
     assert 1e-4 < abs(outcome.metrics[0]["loss"] - without) < 0.1
 
 
-@cases(
+@slow_cases(
     *(
         Case(2, f"strategy={s} train.router_loss=0.5", "mixtral", packing=True)
         for s in ("ddp", "pipeline", "zero3", "ulysses")
@@ -154,7 +154,7 @@ def test_the_routers_loss_is_that_of_the_whole_step(outcome):
     torch.testing.assert_close(reference.trainable(outcome.result()), reference.trainable(model), atol=1e-5, rtol=0)
 
 
-@cases(
+@slow_cases(
     *(
         Case(2, f"strategy={s}", "rigged-router", sizes=(9, 9), batch_size=2, probe="experts_used")
         for s in ("ddp", "fsdp", "zero3")
@@ -165,14 +165,14 @@ def test_ranks_whose_tokens_take_different_experts(outcome):
     assert sorted(outcome.probed) == [[0], [1]]
 
 
-@cases(*(Case(2, f"strategy={s}", name, "qlora") for s, name in [("fsdp", "stored-nf4"), ("zero3", "stored-fp4")]))
+@slow_cases(*(Case(2, f"strategy={s}", name, "qlora") for s, name in [("fsdp", "stored-nf4"), ("zero3", "stored-fp4")]))
 def test_a_checkpoint_already_in_4_bits_is_used_as_it_is(outcome):
     model = train_like(outcome, reference.load(outcome.model, outcome.adapter))
     if "nf4" in outcome.case.architecture:  # The other has no double quantization, so its scales are larger.
         outcome.assert_holds_its_share(model)
 
 
-@cases(
+@slow_cases(
     *(
         Case(2, f"strategy={s} model.adapter=null", name, "qlora", steps=1)
         for s, name in [("fsdp", "qwen-moe"), ("ddp", "dbrx")]
@@ -186,7 +186,7 @@ def test_new_adapters_on_a_mixture_spare_routers_and_experts_and_load_with_peft(
     assert {name.replace(".default", "") for name in reference.trainable(outcome.result())} == saved.keys()
 
 
-@cases(Case(2, "strategy=fsdp", "mixtral", steps=1))
+@slow_cases(Case(2, "strategy=fsdp", "mixtral", steps=1))
 def test_a_mixture_is_saved_under_its_published_keys(outcome):
     assert len(outcome.metrics) == 1
     keys = [load_file(folder / "model.safetensors").keys() for folder in (outcome.model, outcome.run / "model")]
@@ -194,7 +194,7 @@ def test_a_mixture_is_saved_under_its_published_keys(outcome):
     assert any("experts.3.w1" in key for key in keys[0])
 
 
-@cases(
+@sampled_cases(
     *(
         Case(2, f"strategy={strategy} train.precision={precision}", "qwen", method, probe=probe)
         for strategy in ("pipeline", "zero3")
@@ -219,7 +219,7 @@ def test_16_bit_training_follows_fp32(outcome):
         assert sum(rank["weights_bytes"] for rank in outcome.json("audit.json")["ranks"]) < whole
 
 
-@cases(
+@slow_cases(
     Case(
         2,
         "strategy=zero3 optimizer.name=adamw optimizer.lr=0.003 optimizer.eps=1e-3",

@@ -15,7 +15,7 @@ from launcher.kernels.attention.backends.aten import CpuKernel
 from launcher.model.memory import offloading
 from launcher.model.memory.offloading import HostOffload
 from tests.support import tiny
-from tests.support.cases import cases
+from tests.support.cases import sampled_cases
 from tests.support.corpora import corpus_of, recipe_with
 from tests.support.in_process import model_and_batch, prepare
 from tests.support.outcomes import Case
@@ -25,7 +25,7 @@ BOTH = "train.recompute=2 train.keep_attention=true train.tile=true"
 PAIRS = "train.pair_layers=true"
 
 
-@cases(
+@sampled_cases(
     Case(2, f"strategy=ddp {BOTH} train.micro_batch_size=1", "gpt2"),
     Case(2, f"strategy=pipeline {BOTH}", "dbrx", "lora"),
     Case(2, f"strategy=fsdp {BOTH}", "mixtral", "qlora", packing=True),

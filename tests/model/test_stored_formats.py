@@ -12,13 +12,13 @@ import launcher
 from launcher import BadInput
 from launcher.model.weights.formats.mxfp4 import PackedBlocks
 from tests.support import quantized, reference, tiny
-from tests.support.cases import cases
+from tests.support.cases import sampled_cases, slow_cases
 from tests.support.in_process import model_and_batch, prepare
 from tests.support.outcomes import Case
 from tests.support.planning import answer, assert_sound
 
 
-@cases(
+@sampled_cases(
     *(Case(2, "strategy=fsdp", name, "lora", packing=True) for name in tiny.QUANTIZED),
     *(Case(2, "strategy=ring", name, "full", packing=True) for name in ("deepseek-fp8", "gpt-oss-mxfp4")),
     *(Case(2, "strategy=pipeline", name, "qlora") for name in ("deepseek-fp8", "gpt-oss-mxfp4")),
@@ -44,7 +44,7 @@ def test_a_quantized_checkpoint_trains_as_its_twin_and_the_whole_result_is_plain
         assert sum(rank["weights_bytes"] for rank in outcome.json("audit.json")["ranks"]) < 1.1 * (text + adapter)
 
 
-@cases(
+@slow_cases(
     *(Case(2, "strategy=fsdp train.precision=bf16", name, "lora", steps=2) for name in ("qwen3-fp8", "gpt-oss-mxfp4"))
 )
 def test_in_16_bits_it_is_as_close_as_plain_transformers(outcome):
@@ -93,7 +93,7 @@ def test_fp8_values_are_never_read_without_their_scales(tmp_path, method):
         prepare(folder, data, f"method={method}")
 
 
-@cases(Case(2, "strategy=fsdp train.precision=bf16", "mamba", "lora", steps=1, probe="with_a_draft_layer"))
+@slow_cases(Case(2, "strategy=fsdp train.precision=bf16", "mamba", "lora", steps=1, probe="with_a_draft_layer"))
 def test_a_merge_keeps_fp32_tensors_and_carries_a_draft_layer_but_no_old_masks(outcome, tmp_path):
     assert outcome.metrics
     published = load_file(outcome.run.with_name("base") / "model.safetensors")

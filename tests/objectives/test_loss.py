@@ -7,7 +7,7 @@ from launcher.model.forward.logits import LogitRule, fit_logit_rule
 from launcher.objectives.base import TargetLogProbs
 from launcher.objectives.cross_entropy import chunk_rows, summed_loss
 from tests.support import tiny
-from tests.support.cases import cases
+from tests.support.cases import slow_cases
 from tests.support.in_process import model_and_batch
 from tests.support.outcomes import Case
 
@@ -97,7 +97,7 @@ def test_each_targets_log_probability_can_be_weighed_by_itself(rule, count):
     torch.testing.assert_close(*(torch.autograd.grad(one @ weights, leaves) for one in (found, expected)))
 
 
-@cases(*(Case(2, f"strategy={s}", "gemma2", probe="loss_from_each_target") for s in ("ring", "zero3", "pipeline")))
+@slow_cases(*(Case(2, f"strategy={s}", "gemma2", probe="loss_from_each_target") for s in ("ring", "zero3", "pipeline")))
 def test_an_objective_made_of_each_targets_log_probability_is_exact_under_every_engine(outcome):
     outcome.assert_equals_one_process()
     assert len(outcome.probed[-1]) >= outcome.case.steps

@@ -1,7 +1,6 @@
 """Every preference objective equals plain transformers in one process, on every layout."""
 
 import itertools
-import os
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ import launcher
 from launcher.reporting.report import render_report
 from launcher.reporting.run_files import RunFiles
 from tests.support import command, pairs, reference, tiny
-from tests.support.cases import cases
+from tests.support.cases import WHOLE_MATRIX, cases, sampled_cases, slow_cases
 from tests.support.outcomes import Case
 
 STRATEGIES = ("ddp", "pipeline", "fsdp", "zero3", "ring", "ulysses")
@@ -27,16 +26,18 @@ def paired(ranks, overrides, architecture="llama", method="full", **options):
 
 
 def matrix():
-    """Each objective under each strategy on both counts of ranks. The models take turns, unless all are asked for."""
+    """Each objective under each strategy on both counts of ranks. The models take turns, except with WHOLE_MATRIX."""
     settings = itertools.product((2, 3), enumerate(STRATEGIES), enumerate(OBJECTIVES), enumerate(MODELS))
     for ranks, (column, strategy), (row, objective), (place, model) in settings:
-        if os.environ.get("WHOLE_MATRIX") or place == (ranks + column + row) % 3:
+        if WHOLE_MATRIX or place == (ranks + column + row) % 3:
             method = METHODS[(column // 2 + row + place) % 3]
             packing = bool((ranks + column + place) % 2)
-            yield paired(ranks, f"objective={objective} strategy={strategy}", model, method, packing=packing)
+            overrides = f"objective={objective} strategy={strategy}"
+            core = ranks == 2 and (objective, strategy) in (("dpo", "fsdp"), ("simpo", "ddp"), ("orpo", "pipeline"))
+            yield paired(ranks, overrides, model, method, packing=packing, core=core)
 
 
-@cases(*matrix())
+@sampled_cases(*matrix(), pairwise=("objective", "ranks"))
 def test_each_objective_equals_one_process(outcome):
     pairs.assert_equals_one_process(outcome)
 
@@ -44,7 +45,7 @@ def test_each_objective_equals_one_process(outcome):
 MEMORY_OPTIMIZATIONS = "train.recompute=full train.tile=true train.keep_attention=true"
 
 
-@cases(
+@slow_cases(
     paired(2, "objective=dpo objective.loss=hinge objective.beta=0.5 strategy=fsdp", "gemma2"),
     paired(2, "objective=dpo objective.loss=ipo objective.beta=2 strategy=ring", "gpt-oss", "lora", packing=True),
     paired(2, "objective=dpo objective.label_smoothing=0.2 objective.sft_weight=0.5 strategy=pipeline", "qwen3_5"),
@@ -65,7 +66,7 @@ def test_other_losses_models_and_layouts(outcome):
     pairs.assert_equals_one_process(outcome)
 
 
-@cases(*(paired(2, "objective=dpo strategy=ring", model, steps=1, batch_size=7) for model in ("llama", "lfm2")))
+@slow_cases(*(paired(2, "objective=dpo strategy=ring", model, steps=1, batch_size=7) for model in ("llama", "lfm2")))
 def test_a_prompt_is_computed_once_where_the_model_allows(outcome):
     twice = sum(2 * prompt + chosen + rejected for prompt, chosen, rejected in pairs.MIXED)
     saved = sum(prompt - 1 for prompt, *_ in pairs.MIXED) if outcome.case.architecture == "llama" else 0
@@ -76,7 +77,7 @@ def test_a_prompt_is_computed_once_where_the_model_allows(outcome):
 HELD_OUT = ((5, 8, 3), (11, 2, 9), (7, 7, 4), (20, 5, 5))
 
 
-@cases(*(paired(2, f"objective=dpo strategy={one}", eval_sizes=HELD_OUT) for one in ("ring", "pipeline")))
+@slow_cases(*(paired(2, f"objective=dpo strategy={one}", eval_sizes=HELD_OUT) for one in ("ring", "pipeline")))
 def test_evaluation_has_the_metrics_and_the_report_shows_them(outcome):
     model = pairs.assert_equals_one_process(outcome)
     expected = pairs.mean_metrics(model, outcome.start(), pairs.pairs(*HELD_OUT, seed=1), "dpo")
@@ -94,7 +95,7 @@ def test_each_pair_is_scored_once_by_the_model_that_the_run_began_with(outcome):
         assert (seen["scored"], set(seen["alive"])) == ([2, 2, 2, 1, 4], {0})
 
 
-@cases(
+@sampled_cases(
     paired(2, "objective=dpo strategy=fsdp", probe="against_another_model"),
     paired(2, "objective=dpo strategy=zero3", method="lora", probe="against_another_model"),
     paired(2, "objective=dpo strategy=pipeline", probe="against_an_adapter"),
@@ -110,7 +111,7 @@ def test_another_reference_is_freed_before_the_model_is_loaded(outcome, tmp_path
     assert any(launcher.export(outcome.run, tmp_path / "export").glob("*.safetensors"))
 
 
-@cases(
+@slow_cases(
     paired(2, "objective=dpo strategy=ring", method="lora", steps=2, batch_size=7),
     paired(2, "objective=dpo objective.loss=ipo objective.beta=2 strategy=fsdp", steps=2, batch_size=7),
     paired(2, "objective=dpo objective.loss=hinge strategy=pipeline", steps=2, batch_size=7),

@@ -16,7 +16,7 @@ from launcher import BadInput, load_recipe
 from launcher.cli.main import app
 from launcher.reporting import trackers
 from tests.support import command, tiny
-from tests.support.cases import cases
+from tests.support.cases import slow_cases
 from tests.support.corpora import corpus_of
 from tests.support.in_process import prepare
 from tests.support.outcomes import Case
@@ -86,7 +86,7 @@ def _loss_lines(page):
     return [[point.split(",") for point in line] for line in lines[:2]]
 
 
-@cases(Case(3, "strategy=fsdp", method="lora"))
+@slow_cases(Case(3, "strategy=fsdp", method="lora"))
 def test_the_result_has_a_card_with_its_recipe(outcome, tmp_path):
     card = ModelCard.load(outcome.run / "model" / "README.md")
     assert (card.data.library_name, card.data.tags) == ("peft", ["shardfit"])
@@ -98,7 +98,7 @@ def test_the_result_has_a_card_with_its_recipe(outcome, tmp_path):
     assert in_card.model_dump() == in_run.model_dump()
 
 
-@cases(Case(1, "strategy=ddp output.trackers=[tensorboard,wandb,mlflow]", steps=5, probe="tracked_with_a_stop"))
+@slow_cases(Case(1, "strategy=ddp output.trackers=[tensorboard,wandb,mlflow]", steps=5, probe="tracked_with_a_stop"))
 def test_each_tracker_gets_every_step_of_one_run_across_a_stop(outcome):
     from mlflow import MlflowClient
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

@@ -12,7 +12,7 @@ from transformers import AutoConfig
 import launcher
 from launcher import BadInput
 from tests.support import command, reference
-from tests.support.cases import cases
+from tests.support.cases import sampled_cases, slow_cases
 from tests.support.outcomes import Case
 from tests.support.probes import peak_meter
 from tests.support.resuming import FIXTURES
@@ -20,7 +20,7 @@ from tests.support.resuming import FIXTURES
 IDS = torch.arange(3, 20)[None]
 
 
-@cases(
+@sampled_cases(
     *(
         Case(3, f"strategy={s}", method=m, packing=m != "lora")
         for s in ("zero3", "pipeline")
@@ -28,7 +28,7 @@ IDS = torch.arange(3, 20)[None]
     ),
     Case(3, "strategy=fsdp", method="lora"),
     Case(2, "strategy=ring", "mixtral", "qlora"),
-    Case(2, "strategy=fsdp", "gpt2", "qlora"),
+    Case(2, "strategy=fsdp", "gpt2", "qlora", core=True),
     Case(2, "strategy=fsdp", "stored-nf4", "qlora"),
 )
 def test_an_export_is_the_result_and_a_merge_gives_its_logits(outcome, tmp_path):
@@ -44,7 +44,7 @@ def test_an_export_is_the_result_and_a_merge_gives_its_logits(outcome, tmp_path)
     torch.testing.assert_close(reference.load(merged)(IDS).logits, trained(IDS).logits, atol=1e-4, rtol=0)
 
 
-@cases(
+@slow_cases(
     Case(
         2,
         "strategy=zero3 model.special_tokens.additional_special_tokens=['<a>','<b>']",
@@ -68,7 +68,7 @@ def growth_of_a_merge(run, merged):
     return meter()
 
 
-@cases(Case(2, "strategy=fsdp", "heavy", "lora", steps=1, probe="loading_peak"))
+@slow_cases(Case(2, "strategy=fsdp", "heavy", "lora", steps=1, probe="loading_peak"))
 def test_a_merge_holds_about_a_layer_at_a_time(outcome, tmp_path):
     # In a new process: here, tensors would fall into the holes that earlier tests have left, and stay resident.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:

@@ -5,6 +5,7 @@ import os
 import pty
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from launcher.results.generation.prompts import checked_prompts, read_prompts
 from launcher.runs.checkpoints.choosing import CheckpointChoice, held_checkpoint
 from launcher.runs.checkpoints.store import CheckpointStore
 from tests.support import command, reference, tiny
-from tests.support.cases import ROOT, cases
+from tests.support.cases import ROOT, slow_cases
 from tests.support.corpora import settings
 from tests.support.fork_server import warm_starts
 from tests.support.outcomes import Case
@@ -27,8 +28,8 @@ PROMPTS = ["What now?", "Say 12, please."]
 PLAIN = Case(2, "strategy=fsdp output.save_every=1", method="lora", has_tokenizer=True)
 
 
-@cases(
-    PLAIN,
+@slow_cases(
+    replace(PLAIN, core=True),
     *(
         Case(2, f"strategy=fsdp {more}", architecture, method, has_tokenizer=True)
         for architecture, method, more in [
@@ -51,7 +52,7 @@ def test_it_equals_transformers_on_the_export_and_on_the_base(outcome, tmp_path)
     assert any(found["tokens"] != found["base_tokens"] for found in replies)
 
 
-@cases(Case(2, "strategy=ddp train.precision=bf16", method="lora", has_tokenizer=True))
+@slow_cases(Case(2, "strategy=ddp train.precision=bf16", method="lora", has_tokenizer=True))
 def test_in_16_bits_it_equals_peft_on_the_adapter(outcome):
     assert len(outcome.metrics) == 3
     model = reference.load(outcome.model, outcome.run / "model", dtype=torch.bfloat16, attn_implementation="sdpa")
@@ -59,7 +60,7 @@ def test_in_16_bits_it_equals_peft_on_the_adapter(outcome):
     assert found["tokens"] == greedy(model, outcome.model, PROMPTS[0], 24)[0]
 
 
-@cases(Case(2, "strategy=fsdp", "deep", "lora", sizes=(9, 9), steps=1, has_tokenizer=True))
+@slow_cases(Case(2, "strategy=fsdp", "deep", "lora", sizes=(9, 9), steps=1, has_tokenizer=True))
 def test_a_model_too_large_for_one_device_is_spread_over_several(outcome, messages):
     assert len(outcome.metrics) == 1
     options = {"max_new_tokens": 4, "memory_limit": int(0.6 * (outcome.model / "model.safetensors").stat().st_size)}
@@ -82,7 +83,7 @@ print(json.dumps(launcher.generate(sys.argv[1], sys.argv[2], max_new_tokens=12, 
 """
 
 
-@cases(PLAIN, Case(2, "strategy=fsdp", "gemma4-small", "lora", has_tokenizer=True))
+@slow_cases(PLAIN, Case(2, "strategy=fsdp", "gemma4-small", "lora", has_tokenizer=True))
 def test_a_layer_on_another_device_gets_all_its_inputs_there(outcome):
     """The last layer is on the simulated device, whose tensors cannot be mixed with the CPU's."""
     finished = command.run(ON_TWO_KINDS_OF_DEVICE, outcome.run, PROMPTS[0], program=[sys.executable, "-c"], cwd=ROOT)
@@ -90,7 +91,7 @@ def test_a_layer_on_another_device_gets_all_its_inputs_there(outcome):
     assert json.loads(finished.stdout)[0]["tokens"] == greedy(outcome.result(), outcome.model, PROMPTS[0])[0]
 
 
-@cases(PLAIN)
+@slow_cases(PLAIN)
 def test_the_command_prints_replies_to_arguments_a_pipe_and_a_terminal(outcome):
     tuned, base = (
         [greedy(model, outcome.model, prompt)[1] for prompt in PROMPTS] for model in (outcome.result(), outcome.start())
@@ -116,7 +117,7 @@ def test_the_command_prints_replies_to_arguments_a_pipe_and_a_terminal(outcome):
     assert printed(stdin=theirs) == f"{tuned[0]}\n{tuned[1]}\n"
 
 
-@cases(PLAIN)
+@slow_cases(PLAIN)
 def test_sampling_follows_its_seed_and_a_raw_prompt_has_no_template(outcome):
     def tokens(**options):
         return launcher.generate(outcome.run, PROMPTS[0], max_new_tokens=12, cpu_ranks=1, **options)[0]["tokens"]
@@ -127,7 +128,7 @@ def test_sampling_follows_its_seed_and_a_raw_prompt_has_no_template(outcome):
     assert tokens(raw=True) == expected[0, ids.shape[1] :].tolist()
 
 
-@cases(Case(2, "strategy=ddp output.save_every=1 train.seed=1"))
+@slow_cases(Case(2, "strategy=ddp output.save_every=1 train.seed=1"))
 def test_a_checkpoint_stays_whole_while_its_run_deletes_it(outcome):
     assert len(outcome.metrics) == 3
     with held_checkpoint(outcome.run, CheckpointChoice(step=2)) as checkpoint:

@@ -11,7 +11,7 @@ import torch
 import launcher
 from launcher import BadInput, RunFailed
 from tests.support import command, reference
-from tests.support.cases import cases
+from tests.support.cases import slow_cases
 from tests.support.hub import stand_in_hub
 from tests.support.outcomes import Case
 from tests.support.resuming import FIXTURES
@@ -19,7 +19,7 @@ from tests.support.resuming import FIXTURES
 IDS = torch.arange(3, 20)[None]
 
 
-@cases(Case(2, "strategy=fsdp output.save_every=1", method="lora", has_tokenizer=True))
+@slow_cases(Case(2, "strategy=fsdp output.save_every=1", method="lora", has_tokenizer=True))
 def test_a_push_is_private_holds_no_local_path_and_replaces_a_model_only_on_request(outcome, tmp_path):
     assert len(outcome.metrics) == 3
     (outcome.model / "train.sh").write_text(f"cd {outcome.model}")

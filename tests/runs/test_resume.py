@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import reference, tiny
-from tests.support.cases import Launches, cases
+from tests.support.cases import Launches, cases, sampled_cases, slow_cases
 from tests.support.outcomes import Case
 from tests.support.resuming import FIXTURES
 
@@ -32,10 +32,18 @@ def assert_bit_for_bit(outcome):
     torch.testing.assert_close(weights(outcome.run), weights(unbroken), atol=0, rtol=0)
 
 
-@cases(
+@sampled_cases(
     Case(3, f"strategy=ddp train.micro_batch_size=1 {RANDOM}", "gpt2", steps=6, probe="broken_twice"),
     *(
-        Case(2, f"strategy={strategy} {RANDOM} {more}", architecture, method, steps=6, probe="broken_once")
+        Case(
+            2,
+            f"strategy={strategy} {RANDOM} {more}",
+            architecture,
+            method,
+            steps=6,
+            probe="broken_once",
+            core=strategy == "ring",
+        )
         for strategy, architecture, method, more in [
             ("fsdp", "wide", "full", "optimizer.name=adamw8bit strategy.offload=optimizer"),
             ("pipeline", "llama", "full", "optimizer.name=lion"),
@@ -55,7 +63,9 @@ def test_on_the_same_layout_it_is_bit_for_bit(outcome):
     assert [path.name for path in sorted((outcome.run / "checkpoints").iterdir())] == ["step-00000004", "step-00000006"]
 
 
-@cases(Case(2, f"strategy=fsdp {ADAMW} train.precision=fp16", method="lora", steps=6, probe="broken_after_an_overflow"))
+@slow_cases(
+    Case(2, f"strategy=fsdp {ADAMW} train.precision=fp16", method="lora", steps=6, probe="broken_after_an_overflow")
+)
 def test_the_loss_scale_and_a_skipped_step_are_remembered(outcome):
     assert_bit_for_bit(outcome)
     assert outcome.probed[0] == ([2**16] * 2 + [2**15] * 4) * 2
@@ -103,7 +113,7 @@ def test_more_steps_continue_a_finished_run_and_replace_its_model(outcome):
     )
 
 
-@cases(
+@slow_cases(
     Case(2, "strategy=fsdp optimizer.name=adamw8bit optimizer.lr=0.003", "wide", steps=6, probe="lengthened_on_zero3")
 )
 def test_8_bit_state_moves_to_another_layout_within_its_own_rounding(outcome):
@@ -121,7 +131,7 @@ def test_8_bit_state_moves_to_another_layout_within_its_own_rounding(outcome):
     assert (found - expected).norm() < 0.1 * expected.norm() < (moved(forgets=True) - expected).norm() / 3
 
 
-@cases(Case(1, "", probe="from_format_1"))
+@slow_cases(Case(1, "", probe="from_format_1"))
 def test_a_run_of_format_1_resumes(outcome):
     """The fixture stopped after step 2 of 5, on two ranks of fsdp. It must never be made again."""
     folder = outcome.run.parent
@@ -136,7 +146,7 @@ def test_a_run_of_format_1_resumes(outcome):
     )
 
 
-@cases(
+@slow_cases(
     *(Case(2, f"strategy={s} {ADAMW}", "deep", sizes=(9, 9), steps=1, probe="saving_peaks") for s in ("fsdp", "zero3"))
 )
 def test_saving_holds_about_a_layer_at_a_time(outcome):

@@ -1,21 +1,69 @@
 """Training runs on real ranks. Starting ranks is slow, so all selected cases of one rank count share a launch."""
 
+import itertools
 import json
 import os
 import re
+import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import command
+from tests.support import command, durations
 from tests.support.outcomes import Inputs
 
 ROOT = Path(__file__).parent.parent.parent
+WHOLE_MATRIX = bool(os.environ.get("WHOLE_MATRIX"))
 
 
 def cases(*listed):
+    """Run a test on the outcome of each case, in the default tier."""
     return pytest.mark.parametrize("case", listed, ids=str)
+
+
+def slow_cases(*listed):
+    """Like `cases`, but only those with `core=True` are in the default tier."""
+    marked = [pytest.param(case, marks=() if case.core else pytest.mark.slow) for case in listed]
+    return pytest.mark.parametrize("case", marked, ids=str)
+
+
+def sampled_cases(*listed, pairwise=()):
+    """Like `slow_cases`, on a few of the cases unless WHOLE_MATRIX is set.
+
+    Those few have every value of every setting, and every pair of values of the settings named in `pairwise`.
+    """
+    return slow_cases(*(listed if WHOLE_MATRIX else covering(listed, pairwise)))
+
+
+def covering(listed, pairwise=()):
+    """Keep the core cases, then add whichever case covers the most that is uncovered, until nothing is.
+
+    Ties go to the case with fewer ranks, and then to the one whose values have been used least.
+    """
+
+    def covered_by(case):
+        settings = vars(case) | dict(word.partition("=")[::2] for word in case.overrides.split())
+        values = {(key, value) for key, value in settings.items() if key not in ("overrides", "core")}
+        return values | set(itertools.combinations([(key, settings.get(key)) for key in pairwise], 2))
+
+    covers = {case: covered_by(case) for case in listed}
+    chosen = [case for case in listed if case.core]
+    uses = Counter(value for case in chosen for value in covers[case])
+
+    def merit(case):
+        return len(covers[case] - uses.keys()), -case.ranks, -sum(uses[value] for value in covers[case])
+
+    while covers[best := max(listed, key=merit)] - uses.keys():
+        chosen.append(best)
+        uses.update(covers[best])
+    return chosen
+
+
+def in_whole_matrix(*values):
+    """Values of a parameter that repeat what the others show, and so run only with WHOLE_MATRIX."""
+    return values if WHOLE_MATRIX else ()
 
 
 def _cause(stderr):
@@ -30,12 +78,16 @@ class Launches:
         self._outcomes = {}
         self._inputs = Inputs(folder)
 
-    def outcome(self, case):
+    def outcome(self, case, alone=False):
+        """With `alone`, a case that has not run yet gets a launch to itself."""
         if case not in self._selected:
             self._selected.append(case)
         # A crash ends a launch; the cases after it then get another.
         while case not in self._outcomes:
-            self._launch([one for one in self._selected if one.launch == case.launch and one not in self._outcomes])
+            waiting = [one for one in self._selected if one.launch == case.launch and one not in self._outcomes]
+            began, cpu_before = time.monotonic(), durations.cpu_seconds()
+            self._launch([case] if alone else waiting)
+            durations.launched.update(seconds=time.monotonic() - began, cpu=durations.cpu_seconds() - cpu_before)
         return self._outcomes[case]
 
     def _launch(self, group):
@@ -61,6 +113,8 @@ class Launches:
             if not all(report.exists() for report in reports):
                 outcome.errors = [_cause(finished.stderr)]
                 break
-            for report in map(torch.load, reports):
+            reports = list(map(torch.load, reports))
+            durations.record("case", str(outcome.case), reports[0]["seconds"], sum(one["cpu"] for one in reports))
+            for report in reports:
                 outcome.errors.append(report["error"])
                 outcome.probed.append(report["probed"])

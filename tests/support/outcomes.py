@@ -44,6 +44,8 @@ class Case:
     # With these, the data is pairs of such sizes, and so is that for evaluation.
     pairs: tuple = ()
     learning_rate: float = LEARNING_RATE
+    # Keeps the case in the default tier, where the others of its test are slow.
+    core: bool = field(default=False, compare=False)
 
     @property
     def launch(self):

@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import sys
+import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import launcher
 from launcher.model import spec
 from launcher.planning import planner
 from tests.support import faults, probes, resuming
+from tests.support.durations import cpu_seconds
 
 if os.environ.get("TRITON_INTERPRET") == "1":
     import tests.support.triton_interpreter  # noqa: F401
@@ -49,7 +51,7 @@ if device == "simulated":
 dist.init_process_group({"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "simulated": "cpu:gloo,sim:gloo"}[device])
 cpu_ranks = None if device == "cuda" else dist.get_world_size()
 for case in json.loads(Path(sys.argv[1]).read_text()):
-    error = None
+    error, began, cpu_before = None, time.monotonic(), cpu_seconds()
     gc.collect()
     gc.freeze()  # Or every later collection would go through what earlier cases have left.
     with all_probes[case["probe"]]() if case["probe"] else nullcontext() as probed:
@@ -59,6 +61,7 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
             if failure.is_crash:
                 os._exit(1)
             error = failure.describe()
-    torch.save({"error": error, "probed": probed}, Path(case["folder"]) / f"rank{dist.get_rank()}.pt")
+    report = {"error": error, "probed": probed, "seconds": time.monotonic() - began, "cpu": cpu_seconds() - cpu_before}
+    torch.save(report, Path(case["folder"]) / f"rank{dist.get_rank()}.pt")
     dist.all_reduce(torch.zeros(1))
 dist.destroy_process_group()

@@ -10,7 +10,7 @@ import torch
 import launcher
 from launcher import BadInput, load_recipe
 from tests.support import command, reference, tiny
-from tests.support.cases import cases
+from tests.support.cases import slow_cases
 from tests.support.outcomes import Case, Inputs
 
 HELD_OUT = (30, 12, 25)
@@ -48,7 +48,7 @@ def assert_ends_with_its_best_step(outcome, tmp_path):
     assert (listed["state"], listed["step"], listed["best_step"]) == ("done", 7, 4)
 
 
-@cases(overfitting(f"strategy=zero3 {EARLY}"), overfitting(f"strategy=ring {EARLY}", "lora"))
+@slow_cases(overfitting(f"strategy=zero3 {EARLY}"), overfitting(f"strategy=ring {EARLY}", "lora"))
 def test_it_stops_early_and_exports_the_best_or_the_last(outcome, tmp_path):
     assert_ends_with_its_best_step(outcome, tmp_path)
 
@@ -74,7 +74,7 @@ def test_also_when_killed_past_its_best_step_and_resumed_on_another_layout(tmp_p
     assert "The result is step 9" in more_patient.stderr and len(outcome.metrics) == 14
 
 
-@cases(overfitting("strategy=ddp train.evals_per_epoch=2", steps=7))
+@slow_cases(overfitting("strategy=ddp train.evals_per_epoch=2", steps=7))
 def test_unasked_it_keeps_no_best_step_and_says_so(outcome, tmp_path):
     assert [line["step"] for line in outcome.metrics if "eval_loss" in line] == [2, 3, 5, 6, 7]
     with pytest.raises(BadInput, match=r"was 3, and its checkpoint was not kept\. Train with output\.keep_best=true"):

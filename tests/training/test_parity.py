@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig
 
 from tests.support import reference, tiny
-from tests.support.cases import cases
+from tests.support.cases import in_whole_matrix, sampled_cases, slow_cases
 from tests.support.outcomes import Case, assert_moved_alike
 
 STRATEGIES = ("ddp", "fsdp", "ring")
@@ -26,12 +26,12 @@ def matrix():
         yield Case(ranks, overrides, architecture, method, packing=(row // 2 + column // 2) % 2 == 0)
 
 
-@cases(*matrix(), *(Case(1, f"strategy={strategy}", packing=True) for strategy in STRATEGIES))
+@sampled_cases(*matrix(), *(Case(1, f"strategy={strategy}", packing=True) for strategy in STRATEGIES))
 def test_every_layout_equals_one_process(outcome):
     outcome.assert_holds_its_share(outcome.assert_equals_one_process())
 
 
-@cases(*(Case(2, "strategy=ring", architecture, packing=True) for architecture in ("gemma2", "cohere", "phi")))
+@slow_cases(*(Case(2, "strategy=ring", architecture, packing=True) for architecture in ("gemma2", "cohere", "phi")))
 def test_logits_are_capped_scaled_and_biased_as_the_model_does(outcome):
     outcome.assert_equals_one_process()
 
@@ -39,7 +39,7 @@ def test_logits_are_capped_scaled_and_biased_as_the_model_does(outcome):
 FEW_AND_MANY_TARGETS = ((62, range(60, 62)), (61, range(1, 61)), (10, range(4, 10)))
 
 
-@cases(
+@sampled_cases(
     Case(1, "strategy=ddp train.micro_batch_size=2", sizes=FEW_AND_MANY_TARGETS, batch_size=2, max_length=64),
     Case(1, "strategy=ddp train.micro_batch_size=1", sizes=FEW_AND_MANY_TARGETS, batch_size=2, max_length=64),
     Case(2, "strategy=ddp train.micro_batch_size=1", sizes=FEW_AND_MANY_TARGETS, batch_size=2, max_length=64),
@@ -54,20 +54,20 @@ def test_targets_weigh_the_same_however_rows_are_grouped(outcome):
 ON_THE_EDGES = ((32, (8,)), (32, (24,)), (33, (9,)))
 
 
-@cases(*(Case(ranks, "strategy=ring", sizes=ON_THE_EDGES, batch_size=1) for ranks in (2, 4)))
+@slow_cases(*(Case(ranks, "strategy=ring", sizes=ON_THE_EDGES, batch_size=1, core=ranks == 2) for ranks in (2, 4)))
 def test_a_label_on_a_shard_edge_counts_once_though_the_other_ranks_have_none(outcome):
     outcome.assert_equals_one_process()
     assert [line["targets"] for line in outcome.metrics] == [1, 1, 1]
 
 
-@cases(*(Case(2, f"strategy={s} train.recompute={r}", method="lora") for s in STRATEGIES for r in ("full", 1)))
+@sampled_cases(*(Case(2, f"strategy={s} train.recompute={r}", method="lora") for s in STRATEGIES for r in ("full", 1)))
 def test_recomputation_over_a_frozen_model_moves_every_adapter(outcome):
     outcome.assert_equals_one_process()
     before, after = reference.trainable(outcome.start()), reference.trainable(outcome.result())
     assert all(not torch.equal(before[name], after[name]) for name in before)
 
 
-@cases(*(Case(2, f"strategy={s}", architecture) for s in STRATEGIES for architecture in ("bigcode", "gemma2")))
+@sampled_cases(*(Case(2, f"strategy={s}", architecture) for s in STRATEGIES for architecture in ("bigcode", "gemma2")))
 def test_tied_embeddings_stay_tied(outcome):
     trained, saved = outcome.assert_equals_one_process(), outcome.result()
     ids = torch.arange(3, 20)[None]
@@ -76,7 +76,7 @@ def test_tied_embeddings_stay_tied(outcome):
     assert saved.get_input_embeddings().weight is saved.get_output_embeddings().weight
 
 
-@cases(
+@sampled_cases(
     *(
         Case(3, overrides, packing=packing, sizes=sizes, eval_sizes=sizes[::-1], batch_size=3, probe="collectives")
         for overrides, packing, sizes in [
@@ -105,7 +105,7 @@ def test_ranks_with_unequal_data_issue_the_same_collectives(outcome):
         assert [call[0] for call in calls] == [call[0] for call in others_calls]
 
 
-@cases(Case(2, "strategy=fsdp train.clip=0.5"), Case(2, "strategy=ddp train.clip=0.5"))
+@slow_cases(Case(2, "strategy=fsdp train.clip=0.5", core=True), Case(2, "strategy=ddp train.clip=0.5"))
 def test_clipping_uses_the_whole_models_norm(outcome):
     outcome.assert_equals_one_process(clip=0.5)
     assert all(line["grad_norm"] > 0.5 for line in outcome.metrics)
@@ -117,17 +117,19 @@ def decayed(model):
     return [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
 
 
-@cases(Case(3, "strategy=fsdp optimizer.name=adamw optimizer.lr=0.003 optimizer.eps=1e-3 optimizer.weight_decay=0.1"))
+@slow_cases(
+    Case(3, "strategy=fsdp optimizer.name=adamw optimizer.lr=0.003 optimizer.eps=1e-3 optimizer.weight_decay=0.1")
+)
 def test_adamw_on_shards(outcome):
     outcome.assert_equals_one_process(lambda model: torch.optim.AdamW(decayed(model), 0.003, eps=1e-3))
 
 
-@cases(Case(2, "strategy=fsdp optimizer.name=lion optimizer.lr=0.001 optimizer.weight_decay=0.1", method="lora"))
+@slow_cases(Case(2, "strategy=fsdp optimizer.name=lion optimizer.lr=0.001 optimizer.weight_decay=0.1", method="lora"))
 def test_lion_on_shards(outcome):
     outcome.assert_equals_one_process(lambda model: bitsandbytes.optim.Lion(decayed(model), 0.001))
 
 
-@cases(Case(2, "strategy=fsdp optimizer.name=adamw8bit optimizer.lr=0.003", "wide"))
+@slow_cases(Case(2, "strategy=fsdp optimizer.name=adamw8bit optimizer.lr=0.003", "wide"))
 def test_8_bit_adamw_on_shards_follows_one_process(outcome):
     """Its state is rounded, so only the direction can agree."""
     model, before = outcome.start(), reference.trainable(outcome.start())
@@ -136,9 +138,16 @@ def test_8_bit_adamw_on_shards_follows_one_process(outcome):
     assert_moved_alike(before, reference.trainable(outcome.result()), reference.trainable(model), within=0.05)
 
 
-@cases(
+@sampled_cases(
     *(
-        Case(2, f"strategy={strategy} train.precision={precision}", method="lora", packing=True, probe="loaded_state")
+        Case(
+            2,
+            f"strategy={strategy} train.precision={precision}",
+            method="lora",
+            packing=True,
+            probe="loaded_state",
+            core=(strategy, precision) == ("fsdp", "bf16"),
+        )
         for strategy in STRATEGIES
         for precision in ("bf16", "fp16")
     )
@@ -149,13 +158,13 @@ def test_16_bit_training_keeps_fp32_trainable_weights_and_follows_fp32(outcome):
         assert (state["trainable"], state["frozen"]) == (["torch.float32"], [str(outcome.case.dtype)])
 
 
-@cases(*(Case(2, f"strategy={strategy} train.precision=bf16", "qwen") for strategy in ("ddp", "ring")))
+@slow_cases(*(Case(2, f"strategy={strategy} train.precision=bf16", "qwen") for strategy in ("ddp", "ring")))
 def test_full_training_in_bf16_follows_fp32(outcome):
     outcome.assert_follows_fp32()
     assert AutoConfig.from_pretrained(outcome.run / "model").dtype == torch.bfloat16
 
 
-@cases(
+@slow_cases(
     *(Case(2, f"strategy={s} train.precision=fp16", method="lora", probe="overflow_on_one_rank") for s in STRATEGIES)
 )
 def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(outcome):
@@ -165,7 +174,9 @@ def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(outcome):
     assert_moved_alike(before, reference.trainable(outcome.result()), reference.trainable(model), within=2**-6)
 
 
-@cases(*(Case(2, "strategy=fsdp", batch_size=2, probe=probe) for probe in ("nan_on_one_rank", "overflow_on_one_rank")))
+@slow_cases(
+    *(Case(2, "strategy=fsdp", batch_size=2, probe=probe) for probe in ("nan_on_one_rank", "overflow_on_one_rank"))
+)
 def test_a_value_that_is_not_finite_stops_the_run_and_names_the_rows(outcome):
     # Step 2 has lines 3 and 4, and the last rank gets the shorter, line 4.
     is_loss = "nan" in outcome.case.probe
@@ -177,7 +188,12 @@ def test_a_value_that_is_not_finite_stops_the_run_and_names_the_rows(outcome):
     assert not (outcome.run / "model").exists()
 
 
-@cases(*(Case(3, "strategy=fsdp", name, steps=1, probe="loaded_state") for name in ("llama", "qwen", "gpt2", "gemma2")))
+@slow_cases(
+    *(
+        Case(3, "strategy=fsdp", name, steps=1, probe="loaded_state")
+        for name in ("gpt2", "gemma2", *in_whole_matrix("llama", "qwen"))
+    )
+)
 def test_a_sharded_load_has_a_unit_per_layer_and_an_ordinary_loads_buffers(outcome):
     outcome.assert_equals_one_process()
     for state in outcome.probed:
@@ -188,9 +204,9 @@ def test_a_sharded_load_has_a_unit_per_layer_and_an_ordinary_loads_buffers(outco
 NEW_ADAPTER = Case(1, "strategy=ddp model.adapter=null optimizer.lr=0", method="lora", steps=1)
 
 
-@cases(NEW_ADAPTER, *(Case(3, f"strategy={s} model.adapter=null", method="lora") for s in STRATEGIES))
+@slow_cases(NEW_ADAPTER, *(Case(3, f"strategy={s} model.adapter=null", method="lora") for s in STRATEGIES))
 def test_a_new_adapter_starts_the_same_on_every_layout(outcome, launches):
-    outcome.adapter = launches.outcome(NEW_ADAPTER).run / "model"
+    outcome.adapter = launches.outcome(NEW_ADAPTER, alone=True).run / "model"
     if outcome.case != NEW_ADAPTER:
         outcome.assert_equals_one_process()
     start = reference.trainable(outcome.start())
@@ -198,7 +214,12 @@ def test_a_new_adapter_starts_the_same_on_every_layout(outcome, launches):
     assert all(bool(value.any()) == ("lora_A" in name) for name, value in start.items())
 
 
-@cases(*(Case(ranks, "strategy=fsdp", "heavy", "lora", steps=1, probe="loading_peak") for ranks in (1, 2, 4)))
+@slow_cases(
+    *(
+        Case(ranks, "strategy=fsdp", "heavy", "lora", steps=1, probe="loading_peak")
+        for ranks in (2, *in_whole_matrix(1, 4))
+    )
+)
 def test_the_ranks_together_load_about_one_copy(outcome):
     assert len(outcome.metrics) == 1
     copy = (outcome.model / "model.safetensors").stat().st_size

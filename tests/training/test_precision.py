@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import tiny
-from tests.support.cases import cases
+from tests.support.cases import sampled_cases, slow_cases
 from tests.support.outcomes import Case
 
 BF16 = "train.precision=bf16"
@@ -27,7 +27,7 @@ ARCHITECTURES = [name for name in tiny.ARCHITECTURES if name not in REPEATS]
 ENGINES = {"full": "ddp", "lora": "fsdp", "qlora": "ddp"}
 
 
-@cases(
+@sampled_cases(
     *(
         Case(1, f"strategy={engine} {BF16}", architecture, method, sizes=(23, 14), batch_size=2, steps=1)
         for architecture in ARCHITECTURES
@@ -36,11 +36,11 @@ ENGINES = {"full": "ddp", "lora": "fsdp", "qlora": "ddp"}
     ),
     *(Case(2, f"strategy={name} {BF16}", "dbrx", steps=1) for name in ("pipeline", "zero3", "ring")),
 )
-def test_every_architecture_takes_a_step_under_each_method(outcome):
+def test_every_architecture_takes_a_step(outcome):
     outcome.assert_follows_fp32()
 
 
-@cases(Case(2, f"strategy=fsdp {BF16}", method="lora", packing=True, probe="heavy_rank"))
+@slow_cases(Case(2, f"strategy=fsdp {BF16}", method="lora", packing=True, probe="heavy_rank"))
 def test_a_fault_of_a_few_percent_fails_the_comparison(outcome):
     assert outcome.errors_against_fp32()[0] < 0.1
     with pytest.raises(AssertionError, match="where plain transformers is off by"):

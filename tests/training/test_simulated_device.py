@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import reference
-from tests.support.cases import cases
+from tests.support.cases import slow_cases
 from tests.support.outcomes import Case
 from tests.support.resuming import OTHER_DATA
 
@@ -16,7 +16,7 @@ def simulated(overrides, architecture="llama", method="full", probe="watched", *
     return Case(2, overrides, architecture, method, probe=probe, device="simulated", **options)
 
 
-@cases(
+@slow_cases(
     simulated("strategy=ddp", "gpt2"),
     simulated("strategy=fsdp strategy.expert_parallel=1 method.experts=true", "mixtral", "lora"),
     simulated("strategy=pipeline", "qwen"),
@@ -44,14 +44,14 @@ def test_a_run_follows_fp32(outcome):
     outcome.assert_follows_fp32()
 
 
-@cases(simulated("strategy=fsdp", eval_sizes=(9, 20)))
+@slow_cases(simulated("strategy=fsdp", eval_sizes=(9, 20)))
 def test_cudas_operators_are_used(outcome):
     outcome.assert_follows_fp32()
     assert outcome.json("plan.json")["attention"] == "cudnn"
     assert {name for seen in outcome.probed for name in seen["calls"]} == {"cudnn", "flash", "addmm in fp32"}
 
 
-@cases(simulated("strategy=fsdp", probe="slow_cudnn"))
+@slow_cases(simulated("strategy=fsdp", probe="slow_cudnn"))
 def test_the_fastest_kernel_is_taken_and_the_plan_follows_it(outcome):
     outcome.assert_follows_fp32()
     plan = outcome.json("plan.json")
@@ -59,7 +59,7 @@ def test_the_fastest_kernel_is_taken_and_the_plan_follows_it(outcome):
     assert all("cudnn" not in seen["calls"] for seen in outcome.probed)
 
 
-@cases(simulated("strategy=fsdp", probe="wrong_cudnn"))
+@slow_cases(simulated("strategy=fsdp", probe="wrong_cudnn"))
 def test_a_kernel_that_is_wrong_on_one_rank_is_dropped_on_all(outcome):
     outcome.assert_follows_fp32()
     (warning,) = outcome.probed[0]["warnings"]
@@ -67,7 +67,7 @@ def test_a_kernel_that_is_wrong_on_one_rank_is_dropped_on_all(outcome):
     assert outcome.json("plan.json")["attention"] == "torch-flash"
 
 
-@cases(simulated("strategy=fsdp", probe="broken_flash_attn"))
+@slow_cases(simulated("strategy=fsdp", probe="broken_flash_attn"))
 def test_a_flash_attn_that_cannot_be_imported_leaves_the_next_best_kernel(outcome):
     outcome.assert_follows_fp32()
     plan = outcome.json("plan.json")
@@ -75,7 +75,7 @@ def test_a_flash_attn_that_cannot_be_imported_leaves_the_next_best_kernel(outcom
     assert any("flash-attn is installed but cannot be imported (undefined symbol" in note for note in plan["notes"])
 
 
-@cases(
+@slow_cases(
     simulated("strategy=ring", "qwen3_5", "lora", "scan_kernels_installed", packing=True, batch_size=2),
     simulated("strategy=fsdp", "granite4", "lora", "scan_kernels_installed", packing=True, batch_size=2),
 )
@@ -84,7 +84,7 @@ def test_a_hybrid_takes_its_makers_kernels(outcome):
     assert "torch" not in [one["name"] for one in outcome.json("plan.json")["kernels"]]
 
 
-@cases(simulated("strategy=ulysses", "qwen3_5", "lora", "wrong_delta_rule", packing=True, batch_size=2))
+@slow_cases(simulated("strategy=ulysses", "qwen3_5", "lora", "wrong_delta_rule", packing=True, batch_size=2))
 def test_a_scan_kernel_that_is_wrong_on_one_rank_is_dropped_on_all(outcome):
     outcome.assert_follows_fp32()
     (warning,) = outcome.probed[0]["warnings"]
@@ -92,7 +92,7 @@ def test_a_scan_kernel_that_is_wrong_on_one_rank_is_dropped_on_all(outcome):
     assert [one["name"] for one in outcome.json("plan.json")["kernels"]] == ["cudnn", "causal-conv1d", "torch"]
 
 
-@cases(simulated("strategy=ring", method="lora", probe="evaluated"))
+@slow_cases(simulated("strategy=ring", method="lora", probe="evaluated"))
 def test_an_evaluation_runs_on_the_device(outcome):
     assert outcome.metrics
     documents = [document for some in OTHER_DATA.values() for document in some]

@@ -9,14 +9,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from launcher.hardware.catalogue import CPU_RANK
 from tests.support import command, tiny
-from tests.support.cases import cases
+from tests.support.cases import slow_cases
 from tests.support.outcomes import Case
 
 LENGTH = 40
 EVERY_TOKEN = {"sizes": ((LENGTH, range(LENGTH)),) * 4, "steps": 1}
 
 
-@cases(
+@slow_cases(
     Case(2, "strategy=fsdp train.recompute=full", **EVERY_TOKEN),
     Case(2, "strategy=ring", method="lora", **EVERY_TOKEN),
     Case(2, "strategy=fsdp strategy.expert_parallel=2", "mixtral", **EVERY_TOKEN),
