@@ -1,11 +1,13 @@
 # Every recipe starts from these values. launcher/recipe/schema.py explains each key.
 defaults:
-  - objective: sft
   - method: lora
   - strategy: auto
   - _self_
 
 version: 1
+# launcher/recipe/objectives.py has each objective's own defaults.
+objective:
+  name: sft
 model:
   name: ???
   revision: null

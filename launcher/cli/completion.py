@@ -6,6 +6,7 @@ from pathlib import Path
 def complete(incomplete: str) -> list[str]:
     import yaml
 
+    from launcher.recipe.compose import group_defaults
     from launcher.recipe.finding import group_options, recipe_folders, recipes_in
     from launcher.utils.places import bundled_folder
 
@@ -14,9 +15,7 @@ def complete(incomplete: str) -> list[str]:
     sections = yaml.safe_load((bundled / "defaults.yaml").read_text())
     for group in ("objective", "method", "strategy"):
         words += [f"{group}={option}" for option in group_options(group)]
-        sections[group] = {
-            key: None for file in recipes_in(bundled / group).values() for key in yaml.safe_load(file.read_text())
-        }
+        sections[group] = {key: None for option in group_options(group) for key in group_defaults(group, option)}
     words += [f"{name}.{key}=" for name, keys in sections.items() if isinstance(keys, dict) for key in keys]
     folder = incomplete[: incomplete.rfind("/") + 1]
     paths = sorted(Path(folder).glob("[!.]*"))

@@ -35,7 +35,7 @@ def data(
         corpus, eval_corpus = inputs.tokenize()
         spec, recipe = inputs.spec, inputs.recipe
         tokenizer = spec.tokenizer(None) if spec.source.has_tokenizer() else None
-    sides = ("chosen", "rejected") if corpus.is_paired else ("",)
+    sides = corpus.kind.sides
     if as_json:
         try:
             for first in range(0, len(corpus.lengths), len(sides)):

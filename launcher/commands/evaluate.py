@@ -19,7 +19,6 @@ from launcher.hardware.meters import Activity
 from launcher.launch.local import launch_here
 from launcher.launch.planned_task import PlannedTask
 from launcher.model.spec import ModelSpec
-from launcher.objectives import objective_of
 from launcher.planning.decision import Decision
 from launcher.planning.planner import Planner
 from launcher.planning.workload import Workload
@@ -63,7 +62,7 @@ def prepare_evaluation(request: Request, hardware: Hardware) -> "EvaluationTask"
     planner.workload = _workload(recipe, corpus)
     plan = Decision(planner, recipe, hardware, request.hardware).plan(force=request.force)
     log.info("Evaluating %s and its base: %s", trained.title, describe_layout(plan))
-    reference = reference_as_trained(trained) if objective_of(recipe).has_reference else None
+    reference = reference_as_trained(trained) if recipe.objective.needs.reference_scores else None
     fetch_reference(reference or trained.start)
     job = PlannedModel(recipe, spec, plan, corpus, None, spec.source.weight_files(), trained.checkpoint)
     return EvaluationTask(hardware, request.stall_timeout, job, request, trained.start, reference, trained.record.step)
@@ -160,6 +159,6 @@ def _result(job: PlannedModel, sequences: SequenceSet, run: Means, base: Means) 
         for key, mean in means.items():
             name, _, source = key.partition("/")
             (result["sources"].setdefault(source, {}) if source else result)[prefix + name] = mean
-        if not job.recipe.objective.takes_pairs:
+        if "token_accuracy" in means:
             result[f"{prefix}perplexity"] = math.exp(min(means["loss"], _LARGEST_EXPONENT))
     return result

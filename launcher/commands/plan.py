@@ -43,7 +43,7 @@ def make_plan(request: Request, hardware: Hardware) -> Plan:
     planner, steps = Planner(ModelSpec.of(recipe, source)), None
     decision = Decision(planner, recipe, hardware, request.hardware)
     decision.compare_layouts()
-    each = "reply of a pair" if recipe.objective.takes_pairs else "sequence"
+    each = "reply of a pair" if recipe.objective.needs.examples.group_size > 1 else "sequence"
     length = recipe.data.packed_length(planner.spec.trained_length)
     notes = [f"Assumed: every {each} has {length:,} tokens, since the data is not at hand."]
     if has_data:

@@ -26,7 +26,6 @@ from launcher.model.source import ModelSource
 from launcher.model.spec import ModelSpec
 from launcher.model.weights.initial import InitialValues
 from launcher.model.weights.unlearnt import unlearnt_among
-from launcher.objectives import objective_of
 from launcher.planning.decision import Decision
 from launcher.planning.planner import Planner
 from launcher.planning.workload import Workload
@@ -142,7 +141,7 @@ class JobInputs:
         return folder.claim(self.recipe, self.settings, defaulted, self.steps, self.request.attempt.job, steps_done)
 
     def reference(self) -> Reference | None:
-        is_needed = objective_of(self.recipe).has_reference
+        is_needed = self.recipe.objective.needs.reference_scores
         return reference_of(self._reference, self.spec, self.settings) if is_needed else None
 
     def check_targets(self, corpus: Corpus) -> bool:
@@ -224,15 +223,17 @@ def workload_of(sets: list[SequenceSet]) -> Workload:
 
 def survey_data(recipe: Recipe, spec: ModelSpec) -> list[Examples]:
     """Check the examples for training, and those for evaluation if there are any."""
-    readers = readers_of(recipe.data)
-    return [(reader, Survey.of(reader, spec.traits.vocabulary, recipe.objective.takes_pairs)) for reader in readers]
+    readers = readers_of(recipe)
+    return [(reader, Survey.of(reader, spec.traits.vocabulary)) for reader in readers]
 
 
 def load_data(recipe: Recipe, spec: ModelSpec, examples: list[Examples]) -> tuple[Corpus, Corpus | None]:
     tokenizer = cache(partial(spec.tokenizer, recipe.data.chat_template))
     encoder = Encoder(recipe.data, tokenizer, cache(spec.source.stop_tokens), spec.trained_length)
     loaded = [load_corpus(reader, encoder, spec.traits.vocabulary, survey) for reader, survey in examples]
-    corpus, *held_out = (replace(one, shares_prompts=one.is_paired and spec.traits.can_share_prompts) for one in loaded)
+    corpus, *held_out = (
+        replace(one, shares_prompts=one.group_size > 1 and spec.traits.can_share_prompts) for one in loaded
+    )
     if corpus.has_conversations and not tokenizer().chat_template:
         log.info("This model has no chat template, so turns are written under `User:` and `Assistant:` headings.")
     if corpus.has_conversations and (name := str(recipe.data.chat_template).lower()) in named_templates():

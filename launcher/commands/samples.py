@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from launcher.commands.generate import PromptOptions, answer
-from launcher.data.examples import Conversation, Pair, for_pairs, parse_example
+from launcher.data.examples import Conversation, Pair, parse_example
 from launcher.data.holding_out import split_documents
 from launcher.data.readers import Reader
 from launcher.errors import BadInput, Stopped, first_line
@@ -66,8 +66,7 @@ def _some_examples(job: Job, count: int) -> list[Conversation]:
         if len(found) == count or number > numbers[-1]:
             break
         if number in wanted:
-            read_as = for_pairs(source) if job.corpus.is_paired else source
-            example = parse_example(record, read_as, job.spec.traits.vocabulary)
+            example = parse_example(record, source, job.spec.traits.vocabulary, job.corpus.kind)
             example = example.chosen if isinstance(example, Pair) else example
             if isinstance(example, Conversation) and len(example.messages) - 1 in example.replies:
                 found += [example] if before_the_reply(example) else []

@@ -102,14 +102,14 @@ def for_evaluation(
 
 def _automatic_batch(corpus: Corpus, documents: np.ndarray, max_length: int) -> tuple[int, int]:
     """Choose the sequences of a step and the tokens to pack into each, from the data alone: no layout may change it."""
-    per_step = len(documents) // (2 if corpus.is_paired else 1) // _STEPS_PER_EPOCH
+    per_step = len(documents) // corpus.group_size // _STEPS_PER_EPOCH
     batch_size = min(max(2 ** per_step.bit_length() // 2, _SMALLEST_BATCH), USUAL_BATCH_SIZE)
     return batch_size, min(max_length, int(corpus.sizes[documents].sum()) // (_STEPS_PER_EPOCH * batch_size))
 
 
 def _pack(corpus: Corpus, documents: np.ndarray, data: DataSection, capacity: int) -> list[PackedSequence]:
     """Pack documents, or whole pairs. One that is longer than `capacity` has a sequence to itself."""
-    groups = documents.reshape(-1, 2 if corpus.is_paired else 1)
+    groups = documents.reshape(-1, corpus.group_size)
     numbers = groups.tolist()
     if not data.packing:
         return numbers

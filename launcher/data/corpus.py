@@ -24,6 +24,7 @@ from launcher.data.readers import Reader
 from launcher.data.survey import Places, Survey
 from launcher.data.tokenizing import write_corpus
 from launcher.errors import BadInput
+from launcher.recipe.objectives import SINGLE, ExampleKind
 from launcher.utils.places import cache_folder
 from launcher.utils.units import counted
 
@@ -45,13 +46,17 @@ class Corpus:
     # The length at which a conversation was cut, and that to which examples are packed.
     max_length: int
     packed_length: int
-    # Whether the documents come in twos: a chosen one at each even number, and then its rejected one.
-    is_paired: bool = False
+    # An example's documents are consecutive, in the order of the kind's `sides`.
+    kind: ExampleKind = SINGLE
     # Whether the model can take a rejected reply on top of the chosen one's prompt.
     shares_prompts: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Corpus, tuple(getattr(self, field.name) for field in fields(self))  # Not the mapped arrays.
+
+    @property
+    def group_size(self) -> int:
+        return self.kind.group_size
 
     @cached_property
     def _tokens(self) -> np.ndarray:
@@ -164,7 +169,7 @@ def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Surve
         keys=survey.keys,
         max_length=encoder.max_length,
         packed_length=encoder.packed_length,
-        is_paired=Pair in survey.shapes,
+        kind=reader.kind,
     )
     _report(corpus, reader.name)
     return corpus

@@ -12,6 +12,7 @@ from launcher.data.pairs import SIDES, split_pair
 from launcher.data.readers.record import Record
 from launcher.data.transcripts import awaits_a_reply, transcript_turns
 from launcher.errors import BadInput
+from launcher.recipe.objectives import SINGLE, ExampleKind
 from launcher.recipe.schema import Source
 
 NO_TARGET = -100
@@ -63,28 +64,30 @@ class Pair:
 Example = Text | Conversation | Tokens | Pair
 
 
-def for_pairs(source: Source) -> Source:
-    """Have a source read as pairs, though its rows may hold single examples too."""
-    if source.format not in ("auto", "preference"):
+def _format_for(asked: str, kind: ExampleKind, path: str) -> str:
+    """Return the `data.format` in which to read a source. Rows of pairs may hold single examples too."""
+    if kind.format is None:
+        return asked
+    if asked not in ("auto", kind.format):
         raise BadInput(
-            f"data.format={source.format} reads {source.path} as single examples, and the objective takes pairs. "
-            "Add data.format=preference, or objective=sft."
+            f"data.format={asked} reads {path} as single examples, and the objective takes {kind.noun}s. "
+            f"Add data.format={kind.format}, or objective=sft."
         )
-    return source.model_copy(update={"format": "preference"})
+    return kind.format
 
 
-def shape_of(record: Record, source: Source, rows: Rows = ()) -> tuple[str, dict[str, str]]:
+def shape_of(record: Record, source: Source, kind: ExampleKind, rows: Rows = ()) -> tuple[str, dict[str, str]]:
     """Find a record's shape, and the column of each of its parts. More `rows` make an error's suggestion better."""
     present = tuple(name for name, value in record.fields.items() if value is not None)
     try:
-        return find_shape(present, str(source.format), tuple(source.columns.items()))
+        return find_shape(present, _format_for(str(source.format), kind, source.path), tuple(source.columns.items()))
     except ValueError as error:
         problem = error.explain(rows or [record.fields]) if isinstance(error, MissingColumns) else str(error)
         raise BadInput(f"{record.place} {problem}{'' if problem.endswith('?') else '.'}") from None
 
 
-def parse_example(record: Record, source: Source, vocabulary: int) -> Example:
-    return parse_shape(record, *shape_of(record, source), vocabulary)
+def parse_example(record: Record, source: Source, vocabulary: int, kind: ExampleKind = SINGLE) -> Example:
+    return parse_shape(record, *shape_of(record, source, kind), vocabulary)
 
 
 def parse_shape(record: Record, shape: str, columns: dict[str, str], vocabulary: int) -> Example:

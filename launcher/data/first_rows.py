@@ -4,7 +4,7 @@ import itertools
 import time
 from pathlib import Path
 
-from launcher.data.examples import for_pairs, shape_of
+from launcher.data.examples import shape_of
 from launcher.data.readers import Reader, is_at_hand
 from launcher.data.readers.record import Record
 from launcher.data.survey import check_columns_used
@@ -24,9 +24,9 @@ def check_first_rows(recipe: Recipe, must_exist: bool) -> None:
             saw_every_shape = False
             continue
         records, is_whole = _first_records(source, min(_ROWS, data.limit or _ROWS))
-        read_as, rows = for_pairs(source) if recipe.objective.takes_pairs else source, [one.fields for one in records]
+        rows = [record.fields for record in records]
         for record in records:
-            parts.update(shape_of(record, read_as, rows)[1])
+            parts.update(shape_of(record, source, recipe.objective.needs.examples, rows)[1])
         saw_every_shape &= is_whole or (source.path.lower().endswith((".csv", ".tsv")) and Path(source.path).is_file())
     if saw_every_shape and not data.limit:
         check_columns_used(sources, parts)

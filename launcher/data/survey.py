@@ -10,13 +10,14 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
-from launcher.data.examples import Conversation, Pair, Text, Tokens, for_pairs, parse_shape, shape_of
+from launcher.data.examples import Conversation, Pair, Text, Tokens, parse_shape, shape_of
 from launcher.data.keys import example_keys
 from launcher.data.messages import opens_with_a_question, reply_turns
 from launcher.data.readers import Reader
 from launcher.data.readers.record import Record
 from launcher.data.unread import UnreadColumns
 from launcher.errors import BadInput
+from launcher.recipe.objectives import PAIR, SINGLE
 from launcher.recipe.schema import Source
 from launcher.utils.terminal import Counting
 from launcher.utils.units import number_ranges
@@ -66,8 +67,8 @@ class Survey:
     problem: str | None
 
     @classmethod
-    def of(cls, reader: Reader, vocabulary: int, takes_pairs: bool = False) -> "Survey":
-        """Check the examples. For an objective that `takes_pairs` they all have to be pairs, and otherwise none."""
+    def of(cls, reader: Reader, vocabulary: int) -> "Survey":
+        """Check every example, which has to be of the reader's kind."""
         content, spelling, characters = hashlib.sha256(), hashlib.sha256(), 0
         places, keys, remarks = Places(), array("Q"), _Remarks()
         shapes: set[type] = set()
@@ -76,10 +77,10 @@ class Survey:
             for source, record in reader:
                 if source is not last_source:
                     places.sources.append((source.path, len(places.lines)))
-                    last_source, read_as = source, for_pairs(source) if takes_pairs else source
-                shape, columns = shape_of(record, read_as)
+                    last_source = source
+                shape, columns = shape_of(record, source, reader.kind)
                 example = parse_shape(record, shape, columns, vocabulary)
-                if isinstance(example, Pair) and not takes_pairs:
+                if isinstance(example, Pair) and reader.kind != PAIR:
                     raise BadInput(_not_for_pairs(record, source))
                 shapes.add(type(example))
                 for side in (example.chosen, example.rejected) if isinstance(example, Pair) else (example,):
@@ -152,7 +153,7 @@ def check_columns_used(sources: Sequence[Source], parts: set[str]) -> None:
 
 
 def _not_for_pairs(record: Record, source: Source) -> str:
-    columns = shape_of(record, source)[1]
+    columns = shape_of(record, source, SINGLE)[1]
     advice = f"{record.place} is a pair of a chosen and a rejected reply, so add objective=dpo (or simpo, or orpo)."
     if "chosen" not in columns:
         return advice

@@ -14,12 +14,13 @@ from pathlib import Path
 import numpy as np
 
 from launcher.data.encoding import Encoder, Tally
-from launcher.data.examples import NO_TARGET, Pair, for_pairs, parse_example
+from launcher.data.examples import NO_TARGET, Pair, parse_example
 from launcher.data.readers import Reader
 from launcher.data.readers.record import Record
 from launcher.data.survey import Survey
 from launcher.errors import BadInput, RunFailed
 from launcher.hardware.host import usable_cores
+from launcher.recipe.objectives import ExampleKind
 from launcher.recipe.schema import Source
 from launcher.utils import signals
 from launcher.utils.terminal import Counting
@@ -42,12 +43,12 @@ class _Encoded:
 class _Work:
     encoder: Encoder
     vocabulary: int
-    takes_pairs: bool
+    kind: ExampleKind
 
     def encode(self, chunk: _Chunk) -> _Encoded:
         encoded = _Encoded(len(chunk))
         for number, (source, record) in enumerate(chunk):
-            example = parse_example(record, for_pairs(source) if self.takes_pairs else source, self.vocabulary)
+            example = parse_example(record, source, self.vocabulary, self.kind)
             try:
                 documents = self.encoder.documents(example, encoded.tally)
             except ValueError as error:
@@ -57,7 +58,7 @@ class _Work:
                 if (token := content[:, 0].max()) >= self.vocabulary:
                     raise BadInput(f"{record.place} gives token {token}, but the model has only {self.vocabulary}.")
                 targets = int(np.count_nonzero(content[1:, 1] != NO_TARGET))
-                shared_prefix_length = _shared_prefix_length(*contents) if self.takes_pairs and at == 1 else 0
+                shared_prefix_length = _shared_prefix_length(*contents) if isinstance(example, Pair) and at == 1 else 0
                 encoded.documents.append((content.tobytes(), len(content), number, targets, shared_prefix_length))
             for kind, count in encoded.tally.counts.items():
                 if count:
@@ -84,7 +85,7 @@ def write_corpus(folder: Path, reader: Reader, survey: Survey, encoder: Encoder,
         (folder / "index.bin").open("wb") as index,
         Counting("Tokenizing", total) as progress,
     ):
-        for encoded in _encode_all(_chunks(reader), _Work(encoder, vocabulary, Pair in survey.shapes), workers):
+        for encoded in _encode_all(_chunks(reader), _Work(encoder, vocabulary, reader.kind), workers):
             for content, length, number, targets, shared_prefix_length in encoded.documents:
                 tokens.write(content)
                 digest.update(length.to_bytes(8, "little") + content)

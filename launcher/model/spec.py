@@ -51,7 +51,11 @@ class ModelSpec:
         if recipe.model.adapter and not source.tokenizer_from:
             source = source.with_tokenizer_of(adapter_repository(recipe.model.adapter))
         vocabulary, new_tokens = _vocabulary(source, recipe.model)
-        settings = recipe.model.model_copy(update={"dropout": 0.0}) if recipe.objective.takes_pairs else recipe.model
+        settings = (
+            recipe.model.model_copy(update={"dropout": 0.0})
+            if recipe.objective.needs.compares_replies
+            else recipe.model
+        )
         traits = find_traits(configure(source, settings, vocabulary), source.trust_remote_code)
         spec = cls(source, settings, traits, vocabulary, frozenset(new_tokens))
         if recipe.train.router_loss:
@@ -67,7 +71,7 @@ class ModelSpec:
             if method.name != "full":
                 start = self.settings.adapter
                 adapter = existing_adapter(start, model) if start else new_adapter(model, method, self._useless(model))
-                if recipe.objective.takes_pairs:
+                if recipe.objective.needs.compares_replies:
                     adapter.config.lora_dropout = 0.0
             # A new token means nothing until its embedding is trained; padding never has to.
             needs_embeddings = bool(self.new_tokens - {"pad_token"}) or bool(adapter and adapter.trained_embeddings)

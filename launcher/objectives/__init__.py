@@ -5,11 +5,14 @@ from launcher.objectives.preference import DirectPreference, OddsRatioPreference
 from launcher.objectives.supervised import SupervisedFineTuning
 from launcher.recipe.schema import Recipe
 
+# By the same names as the table of their needs, in `recipe/objectives.py`.
+LOSSES: dict[str, type[Objective]] = {
+    "sft": SupervisedFineTuning,
+    "dpo": DirectPreference,
+    "simpo": SimplePreference,
+    "orpo": OddsRatioPreference,
+}
+
 
 def objective_of(recipe: Recipe) -> Objective:
-    settings = recipe.objective
-    if settings.name == "dpo":
-        return DirectPreference(settings.beta, settings.loss, settings.label_smoothing, settings.sft_weight)
-    if settings.name == "simpo":
-        return SimplePreference(settings.beta, settings.margin)
-    return OddsRatioPreference(settings.beta) if settings.name == "orpo" else SupervisedFineTuning()
+    return LOSSES[recipe.objective.name](recipe.objective)

@@ -10,75 +10,99 @@ from torch import Tensor, nn
 from launcher.data.batches import Batch, PackedSequence, SequenceSet
 from launcher.model.forward.logits import LogitRule
 from launcher.model.forward.micro_batch import MicroBatch
-from launcher.model.forward.training_model import HeadLoss
+from launcher.model.forward.training_model import HeadLoss, Loss
 from launcher.objectives.cross_entropy import chunk_rows, summed_loss
 from launcher.objectives.head import Head, in_compute_type
 from launcher.objectives.log_probs import target_log_probs
+from launcher.recipe.objectives import Needs
+from launcher.recipe.schema import ObjectiveSection
 
 
 @dataclass(frozen=True)
 class TargetLogProbs:
-    """The log-probabilities of this rank's targets in a micro-batch. Logits are made `chunk` targets at a time."""
+    """The log-probabilities of this rank's target tokens in a micro-batch, computed on demand.
 
-    hidden: Tensor
+    The logits of all targets, [targets, vocabulary], are never held at once. They are made `chunk` rows at a time.
+    """
+
+    hidden: Tensor  # [targets, hidden_size]: the head's input at each position that predicts a target.
     head: nn.Linear
-    targets: Tensor
+    targets: Tensor  # [targets]: token ids.
     rule: LogitRule
     chunk: int
-    # Whether the loss and its gradient come from one Triton kernel.
+    # Whether one Triton kernel computes the cross-entropy and its gradient.
     is_fused: bool = False
+    # The function that sums the cross-entropy. The planner's trace swaps it for one that runs on fake tensors.
     summed: Callable[..., Tensor] = summed_loss
 
     @classmethod
     def of(
         cls, rule: LogitRule, hidden: Tensor, head: nn.Linear, batch: MicroBatch, is_fused: bool
     ) -> "TargetLogProbs":
+        """Select the targets' rows from the head's input, `hidden`: [rows, tokens, hidden_size]."""
         hidden = hidden.flatten(0, -2)
         trains_head_on_gpu = head.weight.requires_grad and not hidden.is_cpu
         chunk = chunk_rows(len(hidden), head.in_features, head.out_features, trains_head_on_gpu)
         return cls(hidden.index_select(0, batch.target_positions), head, batch.targets, rule, chunk, is_fused)
 
     def cross_entropy(self) -> Tensor:
-        """Return the summed negative log-likelihood. This is quick: it makes each chunk's logits only once."""
+        """Return the summed negative log-likelihood. This is the fast path: it computes each chunk's logits once."""
         return self.summed(self.hidden, self.head, self.targets, self.rule, self.chunk, self.is_fused)
 
     def logits(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield each chunk's logits and targets, for a caller that has turned gradients off."""
+        """Yield each chunk's fp32 logits, [chunk, vocabulary], and its targets. Call this only under `no_grad`."""
         hidden, weight, bias = in_compute_type(self.hidden, self.head)
         head = Head(weight, bias, self.rule)
         for rows, targets in zip(hidden.split(self.chunk), self.targets.split(self.chunk), strict=True):
             yield self.rule.apply(head.outputs(rows).float()), targets
 
     def per_target(self) -> Tensor:
-        """Return each of them, for a loss that weighs them unequally."""
+        """Return each target's log-probability, [targets], for a loss that weighs its targets unequally."""
         return target_log_probs(self.hidden, self.head, self.targets, self.rule, self.chunk, self.is_fused)
 
 
 @dataclass(frozen=True)
 class Objective(ABC):
-    """What training minimises: `loss` summed over all ranks' micro-batches, over `count`. No layout changes that."""
+    """What training minimises.
 
-    # The documents that make one example, and that have to stay in one micro-batch.
-    group_size: ClassVar[int] = 1
-    # Whether the loss needs each document's log-probability under a reference model.
-    has_reference: ClassVar[bool] = False
-    # What it reports beside the loss, each a mean over `count`.
+    A step's loss is the sum of `loss` over every rank's micro-batches, divided by `count`. Because it is a sum
+    over the whole step, it does not depend on how the sequences are dealt out to ranks and micro-batches.
+    """
+
+    settings: ObjectiveSection
+
+    # The names of the metrics that it reports beside the loss. Each is summed and divided as the loss is.
     metrics: ClassVar[tuple[str, ...]] = ()
 
+    @property
+    def needs(self) -> Needs:
+        return self.settings.needs
+
     @abstractmethod
-    def loss(self, log_probs: TargetLogProbs, micro_batch: MicroBatch) -> Tensor:
-        """Return this rank's part of a micro-batch's summed loss, which is zero if it has no targets."""
+    def loss(self, log_probs: TargetLogProbs, micro_batch: MicroBatch) -> Loss:
+        """Return this rank's part of a micro-batch's summed loss, which is zero if the rank has no targets."""
 
     @abstractmethod
     def count(self, sequences: SequenceSet, batch: Batch) -> int:
-        """Count what the loss is a mean over, in a whole step."""
+        """Count what a whole step's loss is a mean over, such as its target tokens."""
 
-    def tally(self, micro_batch: MicroBatch) -> Tensor | None:
-        """Sum each of `metrics` over a micro-batch that has run, on the one rank that answers for it."""
-        return None
+    def sum_metrics(self, measured: Tensor, micro_batch: MicroBatch) -> Tensor | None:
+        """Turn what `loss` measured into a sum for each of `metrics`. Return None if another rank reports these."""
+        return measured
+
+    def for_evaluation(self) -> "Objective":
+        """Return the objective that `shardfit evaluate` runs, which may report metrics that training cannot afford."""
+        return self
 
     def groups(self, sequence: PackedSequence) -> list[PackedSequence]:
-        return [sequence[start : start + self.group_size] for start in range(0, len(sequence), self.group_size)]
+        """Split a packed sequence's documents into its examples."""
+        size = self.needs.examples.group_size
+        return [sequence[start : start + size] for start in range(0, len(sequence), size)]
 
     def head_loss(self, rule: LogitRule, is_fused: bool = False) -> HeadLoss:
-        return lambda hidden, head, batch: self.loss(TargetLogProbs.of(rule, hidden, head, batch, is_fused), batch)
+        """Return the function that replaces the forward pass of the model's output head."""
+
+        def loss_from_hidden_states(hidden: Tensor, head: nn.Linear, micro_batch: MicroBatch) -> Loss:
+            return self.loss(TargetLogProbs.of(rule, hidden, head, micro_batch, is_fused), micro_batch)
+
+        return loss_from_hidden_states

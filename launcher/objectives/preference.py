@@ -9,19 +9,20 @@ from torch.nn.functional import logsigmoid
 
 from launcher.data.batches import Batch, SequenceSet
 from launcher.model.forward.micro_batch import MicroBatch
+from launcher.model.forward.training_model import Loss
 from launcher.objectives.base import Objective, TargetLogProbs
 
-# The odds of a reply that is certain would be infinite.
-_MOST_LIKELY = -1e-12
+# ORPO clamps a reply's mean log-probability to this, since the odds of a probability of 1 are infinite.
+_HIGHEST_LOG_PROB = -1e-12
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Some pairs' replies, a row for each pair with the chosen first: summed log-probabilities, and targets."""
+    """The log-probabilities of a micro-batch's pairs. Each tensor is [pairs, 2], with the chosen reply first."""
 
-    sums: Tensor
-    counts: Tensor
-    reference: Tensor
+    sums: Tensor  # Summed over each reply's target tokens.
+    counts: Tensor  # The number of those tokens.
+    reference: Tensor  # The same sums under the reference model.
 
     @classmethod
     def of(cls, micro_batch: MicroBatch, sums: Tensor) -> "Scores":
@@ -35,80 +36,83 @@ class Scores:
         return self.sums / self.counts
 
 
-def _margin(sides: Tensor) -> Tensor:
-    return sides[:, 0] - sides[:, 1]
+def _chosen_minus_rejected(values: Tensor) -> Tensor:
+    return values[:, 0] - values[:, 1]
 
 
-@dataclass(frozen=True)
 class Preference(Objective):
-    beta: float
+    """What DPO, SimPO and ORPO share: summing each reply's log-probabilities, wherever its tokens lie.
 
-    group_size = 2
+    Under context parallelism a rank holds only some of a reply's tokens. The ranks all-reduce their partial sums, so
+    each computes the pair's whole loss. Its gradient reaches only that rank's own tokens.
+    """
+
     metrics = ("reward_margin", "reward_accuracy", "chosen_logp", "rejected_logp")
 
     @abstractmethod
-    def pair_losses(self, scores: Scores) -> Tensor: ...
+    def pair_losses(self, scores: Scores) -> Tensor:
+        """Return each pair's loss: [pairs]."""
 
     def rewards(self, scores: Scores) -> Tensor:
-        return self.beta * scores.means
+        """Return each reply's implicit reward: [pairs, 2]."""
+        return self.settings.beta * scores.means
 
-    def loss(self, log_probs: TargetLogProbs, micro_batch: MicroBatch) -> Tensor:
+    def loss(self, log_probs: TargetLogProbs, micro_batch: MicroBatch) -> Loss:
+        """Also measure each reply's summed log-probability: [documents]."""
         replies = micro_batch.replies
         assert replies
         # In fp64, since the loss turns on small differences between sums of up to a million terms.
-        each = log_probs.per_target().double()
-        own = each.new_zeros(len(replies.counts)).index_add(0, replies.of_targets, each)
-        sums = replies.group.all_reduce(own) if len(own) else own
-        replies.log_probs = sums.detach()
+        per_target = log_probs.per_target().double()
+        local_sums = per_target.new_zeros(len(replies.counts)).index_add(0, replies.of_targets, per_target)
+        sums = replies.group.all_reduce(local_sums) if len(local_sums) else local_sums
+        measured = sums.detach()
         total = self.pair_losses(Scores.of(micro_batch, sums)).sum()
-        # Every rank of a context group has the whole loss, and the gradient for its own targets.
-        return (total.detach() / replies.group.size + (total - total.detach())).float()
+        # The ranks' values will be added up, so each reports an equal part. The gradient must stay whole.
+        return Loss((total.detach() / replies.group.size + (total - total.detach())).float(), measured)
 
     def count(self, sequences: SequenceSet, batch: Batch) -> int:
         return sum(map(len, batch)) // 2
 
-    def tally(self, micro_batch: MicroBatch) -> Tensor | None:
-        replies = micro_batch.replies
-        if not replies or replies.log_probs is None or replies.group.rank > 0:
+    def sum_metrics(self, measured: Tensor, micro_batch: MicroBatch) -> Tensor | None:
+        assert micro_batch.replies
+        if micro_batch.replies.group.rank > 0:  # Every rank of a context group has the same sums.
             return None
-        scores = Scores.of(micro_batch, replies.log_probs)
-        margins = _margin(self.rewards(scores))
+        scores = Scores.of(micro_batch, measured)
+        margins = _chosen_minus_rejected(self.rewards(scores))
         return torch.column_stack([margins, margins > 0, scores.sums]).sum(0)
 
 
-@dataclass(frozen=True)
 class DirectPreference(Preference):
-    kind: str
-    label_smoothing: float
-    sft_weight: float
-
-    has_reference = True
+    """DPO: -log sigmoid(margin), where a reply's reward is beta × its log-probability ratio to the reference."""
 
     def rewards(self, scores: Scores) -> Tensor:
-        return self.beta * (scores.sums - scores.reference)
+        return self.settings.beta * (scores.sums - scores.reference)
 
     def pair_losses(self, scores: Scores) -> Tensor:
-        margin, doubt = _margin(self.rewards(scores)), self.label_smoothing
-        if self.kind == "ipo":
-            losses = (_margin((scores.sums - scores.reference) / scores.counts) - 1 / (2 * self.beta)).square()
-        elif self.kind == "hinge":
+        settings = self.settings
+        margin = _chosen_minus_rejected(self.rewards(scores))
+        if settings.loss == "ipo":
+            mean_margin = _chosen_minus_rejected((scores.sums - scores.reference) / scores.counts)
+            losses = (mean_margin - 1 / (2 * settings.beta)).square()
+        elif settings.loss == "hinge":
             losses = (1 - margin).relu()
         else:
-            losses = -(1 - doubt) * logsigmoid(margin) - doubt * logsigmoid(-margin)
-        return losses - self.sft_weight * scores.means[:, 0]
+            smoothing = settings.label_smoothing
+            losses = -(1 - smoothing) * logsigmoid(margin) - smoothing * logsigmoid(-margin)
+        return losses - settings.sft_weight * scores.means[:, 0]
 
 
-@dataclass(frozen=True)
 class SimplePreference(Preference):
-    margin: float
+    """SimPO: -log sigmoid(margin - target margin), where a reply's reward is beta × its mean log-probability."""
 
     def pair_losses(self, scores: Scores) -> Tensor:
-        return -logsigmoid(_margin(self.rewards(scores)) - self.margin)
+        return -logsigmoid(_chosen_minus_rejected(self.rewards(scores)) - self.settings.margin)
 
 
-@dataclass(frozen=True)
 class OddsRatioPreference(Preference):
+    """ORPO: the chosen reply's mean cross-entropy, minus beta × log sigmoid(the log odds ratio of the replies)."""
+
     def pair_losses(self, scores: Scores) -> Tensor:
         means = scores.means
-        log_odds = means - (-means.clamp(max=_MOST_LIKELY).expm1()).log()
-        return -means[:, 0] - self.beta * logsigmoid(_margin(log_odds))
+        log_odds = means - (-means.clamp(max=_HIGHEST_LOG_PROB).expm1()).log()
+        return -means[:, 0] - self.settings.beta * logsigmoid(_chosen_minus_rejected(log_odds))

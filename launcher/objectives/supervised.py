@@ -1,34 +1,34 @@
-"""Supervised fine-tuning: the mean cross-entropy of a step's targets."""
+"""Supervised fine-tuning: the mean cross-entropy of a step's target tokens."""
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 
 from launcher.data.batches import Batch, SequenceSet
 from launcher.model.forward.micro_batch import MicroBatch
+from launcher.model.forward.training_model import Loss
 from launcher.objectives.base import Objective, TargetLogProbs
 
 
 class SupervisedFineTuning(Objective):
-    def loss(self, log_probs: TargetLogProbs, micro_batch: MicroBatch) -> Tensor:
-        return log_probs.cross_entropy()
+    def loss(self, log_probs: TargetLogProbs, micro_batch: MicroBatch) -> Loss:
+        return Loss(log_probs.cross_entropy())
 
     def count(self, sequences: SequenceSet, batch: Batch) -> int:
         return sequences.targets(batch)
 
+    def for_evaluation(self) -> Objective:
+        return SupervisedEvaluation(self.settings)
 
-class SupervisedScoring(SupervisedFineTuning):
-    """The same loss without gradients, and the share of targets that the model thinks likeliest."""
+
+class SupervisedEvaluation(SupervisedFineTuning):
+    """The cross-entropy without gradients, and how often the target is the model's likeliest token."""
 
     metrics = ("token_accuracy",)
 
-    def loss(self, log_probs: TargetLogProbs, micro_batch: MicroBatch) -> Tensor:
-        total = log_probs.hidden.new_zeros(2, dtype=torch.float64)
+    def loss(self, log_probs: TargetLogProbs, micro_batch: MicroBatch) -> Loss:
+        sums = log_probs.hidden.new_zeros(2, dtype=torch.float64)
         for logits, targets in log_probs.logits():
-            losses = functional.cross_entropy(logits, targets, reduction="sum")
-            total += torch.stack([losses, (logits.argmax(1) == targets).sum()])
-        micro_batch.correct = total[1:]
-        return total[0].float()
-
-    def tally(self, micro_batch: MicroBatch) -> Tensor | None:
-        return micro_batch.correct
+            cross_entropy = functional.cross_entropy(logits, targets, reduction="sum")
+            correct = (logits.argmax(1) == targets).sum()
+            sums += torch.stack([cross_entropy, correct])
+        return Loss(sums[0].float(), measured=sums[1:])

@@ -66,7 +66,7 @@ def plan_of(comparison: Comparison, steps: int | None = None) -> Plan:
 
 def _reference_seconds(search: Search, best: Candidate, steps: int | None) -> float:
     """Estimate one forward pass over the pairs that the run will see."""
-    if not search.profile.objective.has_reference or not steps:
+    if not search.profile.objective.needs.reference_scores or not steps:
         return 0
     profile, sequences = search.profile, search.workload.sequences
     # Of a step's products, in forward passes: that pass, the backward pass's one or two, and recomputation.
@@ -103,7 +103,7 @@ def _notes(asked: Constraints, choice: Choice, profile: ModelProfile) -> Iterato
     if reason := spec.traits.cannot_pack:
         how = "a document at a time" if spec.traits.cannot_pad else "on padded batches"
         yield f"This model runs its own attention, {how}, because {reason}."
-    if asked.recipe.objective.takes_pairs:
+    if asked.recipe.objective.needs.examples.group_size > 1:
         yield (
             "A pair's prompt is computed once for both replies."
             if spec.traits.can_share_prompts

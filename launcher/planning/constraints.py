@@ -75,7 +75,7 @@ class Constraints:
         if limit and length != "auto" and length > limit:
             message = f"this model's position table ends at {limit:,}, below data.max_length={length}."
             raise Refusal("unsupported", message)
-        if traits.cannot_pad and recipe.objective.takes_pairs:
+        if traits.cannot_pad and recipe.objective.needs.examples.group_size > 1:
             message = f"a pair's replies share a micro-batch, which this model's cannot, because {traits.cannot_pad}."
             raise Refusal("unsupported", message)
         if traits.cannot_pad and train.micro_batch_size not in ("auto", 1):

@@ -35,7 +35,7 @@ class Planner:
     def compare(self, recipe: Recipe, hardware: Hardware) -> "Comparison":
         """Set up a comparison, which is priced only when asked. Raises every refusal that does not depend on memory."""
         objective = objective_of(recipe)
-        workload = self._workload_for(recipe, objective.group_size)
+        workload = self._workload_for(recipe, objective.needs.examples.group_size)
         constraints = Constraints(self.spec.for_method(recipe), recipe, hardware, workload)
         kernels = constraints.precision, self.kernels or constraints.kernels, hardware.on_gpus
         make_profile = partial(self._profiles, constraints.spec, objective, *kernels, recipe.train.compile)

@@ -110,7 +110,9 @@ class Search:
                 continue
 
             def fits(length: int, strategy: str = strategy, layout: Layout = layout) -> bool:
-                workload = Workload.of_length(length, self.workload.sequences, self.profile.objective.group_size)
+                workload = Workload.of_length(
+                    length, self.workload.sequences, self.profile.objective.needs.examples.group_size
+                )
                 search = Search(self.constraints, self.profile, self.space, workload)
                 is_long = length > _LONG * layout.context
                 return (search._fits_with_most_savings if is_long else search.can_fit)(strategy, layout)

@@ -86,7 +86,7 @@ def _from_adapter(recipe: Recipe, adapter: str, name: str) -> dict[str, Any]:
         values.pop("model.revision", None)
     supplied = {key: record.settings[key] for key in (*_SUPPLIED, *ADAPTER_KEYS) if key in record.settings}
     supplied |= {"method.embeddings": True} if record.settings.get("method.embeddings") is True else {}
-    if recipe.objective.takes_pairs:
+    if recipe.objective.needs.compares_replies:
         supplied.pop("method.dropout", None)
     if "method.name" in chosen and supplied.get("method.name", recipe.method.name) != recipe.method.name:
         log.warning(

@@ -13,7 +13,7 @@ import numpy as np
 from launcher.data.columns import plain_name
 from launcher.data.corpus import Corpus
 from launcher.data.encoding import Encoder, Tally
-from launcher.data.examples import Example, for_pairs, parse_example
+from launcher.data.examples import Example, parse_example
 from launcher.data.holding_out import Split
 from launcher.data.notes import fate_of
 from launcher.data.readers import Reader
@@ -73,7 +73,7 @@ def check_template(corpus: Corpus, reader: Reader, data: DataSection, spec: Mode
         return
     number = corpus.summary["firsts"][kind]
     source, record = next(itertools.islice(reader, number, None))
-    example = parse_example(record, for_pairs(source) if corpus.is_paired else source, spec.traits.vocabulary)
+    example = parse_example(record, source, spec.traits.vocabulary, reader.kind)
     remedies = " or ".join(_lossless_settings(example, data, spec))
     advice = f"Add {remedies}, which takes it whole." if remedies else "Set data.chat_template to one that takes it."
     raise BadInput(

@@ -76,9 +76,9 @@ def _agrees_with_the_user(stored: dict[str, Any], asked: Recipe, recipe: Recipe)
 
 def _has_same_data(stored: dict[str, Any], recipe: Recipe) -> bool:
     """Say whether the run is this recipe's, among those that share its name."""
-    readers = readers_of(recipe.data)
+    readers = readers_of(recipe)
     with silenced():  # The run's own survey says what there is to say.
-        surveys = [Survey.of(reader, _ANY_VOCABULARY, recipe.objective.takes_pairs) for reader in readers]
+        surveys = [Survey.of(reader, _ANY_VOCABULARY) for reader in readers]
     now = decisive_settings(recipe) | data_settings(surveys)
     return not differences(stored, now, recipe).keys() & now.keys()
 

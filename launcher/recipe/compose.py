@@ -20,6 +20,7 @@ from launcher.errors import BadInput, did_you_mean
 from launcher.recipe.finding import find_recipe, group_options, recipe_folders
 from launcher.recipe.interpolation import References, escape
 from launcher.recipe.layers import GROUPS, RESET, Setting, file_settings, override_settings
+from launcher.recipe.objectives import OBJECTIVES
 from launcher.recipe.peers import suggestion_for
 from launcher.recipe.remote import is_url
 from launcher.recipe.schema import LAYOUT_KEYS, LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe, Source
@@ -130,7 +131,9 @@ def _hydra_defaults(*choices: str) -> dict[str, Any]:
             GlobalHydra.instance().initialize(callers)
 
 
-def _group_defaults(group: str, option: str) -> dict[str, Any]:
+def group_defaults(group: str, option: str) -> dict[str, Any]:
+    if group == "objective":
+        return {"name": option, **OBJECTIVES[option].defaults}
     return copy.deepcopy(_hydra_defaults(f"{group}={option}")[group])
 
 
@@ -158,8 +161,11 @@ class _Draft:
         section, name, inner = self._locate(setting)
         value = setting.value
         if value is RESET:
-            chosen = [f"{section}={self.tree[section]['name']}"] if section in GROUPS and name != "name" else []
-            value, inner = copy.deepcopy(_hydra_defaults(*chosen)[section][name]), ""
+            if section in GROUPS and name != "name":
+                value = group_defaults(section, self.tree[section]["name"])[name]
+            else:
+                value = copy.deepcopy(_hydra_defaults()[section][name])
+            inner = ""
         if section in GROUPS and name == "name":
             self._switch(section, str(value).lower(), setting)
             return
@@ -180,7 +186,7 @@ class _Draft:
         if section in self.tree and not name:
             raise BadInput(f"{problem} is a section. Set one of its keys: {', '.join(self.tree[section])}.")
         if section in GROUPS:
-            owners = [option for option in group_options(section) if name in _group_defaults(section, option)]
+            owners = [option for option in group_options(section) if name in group_defaults(section, option)]
             if owners:
                 chosen = self.tree[section]["name"]
                 raise BadInput(
@@ -198,7 +204,7 @@ class _Draft:
         if option not in group_options(group):
             hint = did_you_mean(option, group_options(group))
             raise BadInput(f"{group}={option} (in {setting.origin}) does not exist. {hint}")
-        fresh = _group_defaults(group, option)
+        fresh = group_defaults(group, option)
         self.sources.pop(f"{group}.name", None)
         for name, value in self.tree[group].items():
             key = f"{group}.{name}"

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import urljoin
 
 from launcher.errors import BadInput, did_you_mean
+from launcher.recipe.objectives import OBJECTIVES
 from launcher.recipe.remote import checkout, download, is_url, shown_url
 from launcher.utils.places import bundled_folder
 
@@ -44,7 +45,7 @@ def recipes_in(folder: Path) -> dict[str, Path]:
 
 
 def group_options(group: str) -> list[str]:
-    return list(recipes_in(bundled_folder() / group))
+    return sorted(OBJECTIVES) if group == "objective" else list(recipes_in(bundled_folder() / group))
 
 
 def bundled_names() -> list[str]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from launcher.recipe.objectives import OBJECTIVES, Needs
 from launcher.recipe.values import (
     Amount,
     Auto,
@@ -65,8 +66,6 @@ LAYOUT_KEYS = (*(f"train.{name}" for name in _LAYOUT_IN_TRAIN), "model.attention
 ADAPTER_KEYS = tuple(f"method.{name}" for name in ("rank", "alpha", "dropout", "targets", "experts", "rslora", "dora"))
 # How often `output.save_every=auto` saves.
 AUTO_SAVE_SECONDS = 30 * 60
-# What `optimizer.lr=auto` gives each objective: for a whole model, and for an adapter.
-_LEARNING_RATES = {"sft": (2e-5, 2e-4), "dpo": (1e-6, 1e-5), "simpo": (1e-6, 1e-5), "orpo": (8e-6, 5e-5)}
 
 
 Format = Annotated[
@@ -212,7 +211,7 @@ class DataSection(Section):
 class ObjectiveSection(Section):
     """The defaults here stand in for the keys that the chosen group does not have."""
 
-    name: Literal["sft", "dpo", "simpo", "orpo"]
+    name: Annotated[str, Field(json_schema_extra={"enum": [*OBJECTIVES]})]
     """Supervised fine-tuning, or a kind of [preference tuning](preference.md#objectives)."""
     beta: Positive = 1
     """The scale of the rewards."""
@@ -228,8 +227,8 @@ class ObjectiveSection(Section):
     """The margin of rewards that SimPO aims for."""
 
     @property
-    def takes_pairs(self) -> bool:
-        return self.name != "sft"
+    def needs(self) -> Needs:
+        return OBJECTIVES[self.name].needs
 
     @model_validator(mode="after")
     def _smooths_only_the_sigmoid(self) -> Self:
@@ -441,7 +440,8 @@ class Recipe(Section):
     def learning_rate(self) -> float:
         if self.optimizer.lr != "auto":
             return self.optimizer.lr
-        usual = _LEARNING_RATES[self.objective.name][self.method.name != "full"]
+        objective = OBJECTIVES[self.objective.name]
+        usual = objective.full_learning_rate if self.method.name == "full" else objective.adapter_learning_rate
         return usual / 5 if self.optimizer.name == "lion" else usual
 
     @property
@@ -488,9 +488,9 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _suits_the_objective(self) -> Self:
         objective = f"objective={self.objective.name}"
-        if self.objective.takes_pairs and (self.model.dropout or self.method.dropout):
+        if self.objective.needs.compares_replies and (self.model.dropout or self.method.dropout):
             key = "model.dropout" if self.model.dropout else "method.dropout"
             raise ValueError(f"dropout would make the rewards of {objective} noise; set {key}=0")
-        if self.objective.takes_pairs and self.data.train_on == "all":
+        if self.objective.needs.compares_replies and self.data.train_on == "all":
             raise ValueError(f"{objective} compares replies, and not prompts; set data.train_on=replies")
         return self

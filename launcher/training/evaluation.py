@@ -10,7 +10,6 @@ import torch
 from launcher.data.batches import SequenceSet
 from launcher.hardware.meters import Activity, release_tensors
 from launcher.objectives import objective_of
-from launcher.objectives.supervised import SupervisedScoring
 from launcher.training.job import PlannedModel
 from launcher.training.loading import load_engine
 from launcher.training.loop import running
@@ -52,7 +51,7 @@ def _reference_scores(
 
 @contextmanager
 def _loaded(job: PlannedModel, device: torch.device, activity: Activity) -> Iterator[Trainer]:
-    objective = objective_of(job.recipe) if job.recipe.objective.takes_pairs else SupervisedScoring()
+    objective = objective_of(job.recipe).for_evaluation()
     engine, maker = load_engine(job, objective, device, activity)
     with running(job):
         yield Trainer(engine, objective, maker, job.recipe.train)

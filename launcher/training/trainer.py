@@ -79,7 +79,9 @@ class Trainer:
 
     def _tally(self, micro_batches: list[MicroBatch]) -> torch.Tensor | None:
         """Sum the objective's metrics over this rank's micro-batches, on the device."""
-        tallies = [tally for batch in micro_batches if (tally := self._objective.tally(batch)) is not None]
+        measured = self.engine.training_model.take_measured()
+        sums = [self._objective.sum_metrics(measured[batch], batch) for batch in micro_batches if batch in measured]
+        tallies = [tally for tally in sums if tally is not None]
         return torch.stack(tallies).sum(0) if tallies else None
 
     def _summed_metrics(self, tally: torch.Tensor | None) -> dict[str, float]:
@@ -148,15 +150,16 @@ class Trainer:
         micro_batches = self._own_micro_batches(sequences, batch)[1]
         self._forward_only(micro_batches)
         own: dict[int, float] = {}
-        for replies in (one.replies for one in micro_batches):
-            if replies and replies.log_probs is not None and replies.group.rank == 0:
-                own |= zip(replies.documents, replies.log_probs.tolist(), strict=True)
+        for micro_batch, log_probs in self.engine.training_model.take_measured().items():
+            if (replies := micro_batch.replies) and replies.group.rank == 0:
+                own |= zip(replies.documents, log_probs.tolist(), strict=True)
         scores = {document: score for some in gather_from_ranks(own) for document, score in some.items()}
         if suspects := [document for document, score in scores.items() if not math.isfinite(score)]:
             raise self._not_finite("reference's log-probability", 1, sequences, [suspects])
         return scores
 
     def _forward_only(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
+        self.engine.training_model.take_measured()
         self.engine.training_model.eval()
         with torch.no_grad():
             losses = self.engine.losses(micro_batches)

@@ -7,11 +7,11 @@ import pytest
 
 from launcher import BadInput, load_recipe
 from launcher.commands.prepare import check_surveyed
-from launcher.data.examples import for_pairs, parse_example
+from launcher.data.examples import parse_example
 from launcher.data.readers import readers_of
 from launcher.data.survey import Survey
 from tests.support import tiny
-from tests.support.corpora import corpus_of, settings, targets
+from tests.support.corpora import corpus_of, recipe_with, settings, targets
 
 REPLY, TEXT = {"prompt": "q", "completion": "a"}, {"text": "Some words."}
 PAIR = {"prompt": "q", "chosen": "a", "rejected": "b"}
@@ -22,9 +22,11 @@ def read(tmp_path):
     """Checks rows as a new run does, and gives their examples."""
 
     def examples(rows, *overrides, as_pairs=False):
-        reader = readers_of(settings(f"data.path={tiny.write_jsonl(tmp_path / 'a.jsonl', rows)}", *overrides))[0]
-        check_surveyed([(reader, Survey.of(reader, tiny.VOCABULARY, as_pairs))])
-        return [parse_example(record, for_pairs(source) if as_pairs else source, 100) for source, record in reader]
+        file, objective = tiny.write_jsonl(tmp_path / "a.jsonl", rows), "dpo" if as_pairs else "sft"
+        recipe = recipe_with(f"data.path={file}", f"objective={objective}", *overrides)
+        reader = readers_of(recipe)[0]
+        check_surveyed([(reader, Survey.of(reader, tiny.VOCABULARY))])
+        return [parse_example(record, source, 100, reader.kind) for source, record in reader]
 
     return examples
 

@@ -9,8 +9,7 @@ from launcher import BadInput
 from launcher.data.batches import make_sequences
 from launcher.data.corpus import load_corpus
 from launcher.data.encoding import Encoder
-from launcher.data.readers import Reader
-from launcher.data.survey import Survey
+from launcher.data.readers import readers_of
 from launcher.recipe.saved import decisive_settings
 from tests.support import pairs, reference, tiny
 from tests.support.cases import slow_cases
@@ -87,8 +86,8 @@ def test_pairs_are_repeated_whole(tmp_path):
     recipe = recipe_with(
         "objective=dpo", "data.packing=false", f"data.path=[{{path: {files[0]}, weight: 1}}, {files[1]}]"
     )
-    reader = Reader(recipe.data.sources(recipe.data.path))
-    corpus = load_corpus(reader, Encoder(recipe.data, None), tiny.VOCABULARY, Survey.of(reader, tiny.VOCABULARY, True))
+    reader = readers_of(recipe)[0]
+    corpus = load_corpus(reader, Encoder(recipe.data, None), tiny.VOCABULARY)
     sequences = make_sequences(corpus, None, recipe)[0].sequences
     assert len(sequences) == 14
     assert all(chosen % 2 == 0 and rejected == chosen + 1 for chosen, rejected in sequences)

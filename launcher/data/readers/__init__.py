@@ -17,7 +17,8 @@ from launcher.data.readers.reshaping import Reshaper
 from launcher.data.readers.tables import Row, table_records, table_rows
 from launcher.data.readers.text_files import text_records
 from launcher.errors import BadInput
-from launcher.recipe.schema import DataSection, Source
+from launcher.recipe.objectives import SINGLE, ExampleKind
+from launcher.recipe.schema import Recipe, Source
 from launcher.utils.units import counted
 
 _ADVICE_BY_SUFFIX = dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar"), "Unpack it.")
@@ -28,8 +29,11 @@ _FORMATS_READ = "The formats are JSON Lines, JSON, CSV, TSV, Excel, Parquet and 
 class Reader:
     """The records of several sources in turn. After a pass, `notes` says what was passed over."""
 
-    def __init__(self, sources: Sequence[Source], limit: int | None = None) -> None:
-        self.sources, self.limit = sources, limit
+    def __init__(self, sources: Sequence[Source], limit: int | None = None, kind: ExampleKind = SINGLE) -> None:
+        self.sources = sources
+        self.limit = limit
+        # What the objective needs each row to be.
+        self.kind = kind
         self.name = ", ".join(source.path for source in sources)
         self.notes: list[str] = []
         # The plain names of the columns that were met in sources which reshape their rows.
@@ -77,10 +81,12 @@ class Reader:
             raise BadInput(f"cannot read {error.filename or path}: {error.strerror}.") from None
 
 
-def readers_of(data: DataSection) -> list[Reader]:
+def readers_of(recipe: Recipe) -> list[Reader]:
     """Make the reader of the training data, and that of the evaluation data if it is apart."""
-    training = Reader(data.sources(data.path), data.limit)
-    return [training, Reader(data.sources(data.eval_path))] if data.eval_path else [training]
+    data = recipe.data
+    kind = recipe.objective.needs.examples
+    training = Reader(data.sources(data.path), data.limit, kind)
+    return [training, Reader(data.sources(data.eval_path), kind=kind)] if data.eval_path else [training]
 
 
 def _as_asked(file: Path, found: Format, source: Source) -> Format:

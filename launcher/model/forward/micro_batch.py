@@ -39,9 +39,8 @@ class Replies:
         self.documents, self.group = documents, group
         # The place in `documents` of each of this rank's targets, and how many each document has on all ranks.
         self.of_targets, self.counts = of_targets, counts
-        # Each one's summed log-probability: under the reference, and once the head has run here, under the model.
+        # [documents]: each document's summed log-probability under the reference model, if the objective has one.
         self.reference: Tensor | None = None
-        self.log_probs: Tensor | None = None
 
 
 class MicroBatch:
@@ -67,8 +66,6 @@ class MicroBatch:
         self.longest = longest  # Of the whole documents, wherever their tokens lie.
         self.token_mixer = token_mixer
         self.replies: Replies | None = None
-        # How many targets the model thought likeliest, once the head has run here for an objective that counts them.
-        self.correct: Tensor | None = None
 
     @cached_property
     def token_weights(self) -> torch.Tensor:
@@ -125,7 +122,7 @@ class MicroBatchMaker:
                 labels[at : at + len(shifted)] = shifted
         token_ranges = [(documents[one.document], one.start, one.stop) for row in rows for one in row if documents]
         batch = MicroBatch(columns, token_ranges, max(lengths), token_mixer, self.device)
-        if corpus.is_paired:
+        if corpus.group_size > 1:
             arrays = owners[columns[2] != NO_TARGET], corpus.targets[list(documents)]
             of_targets, counts = (to_device(torch.from_numpy(np.array(array)), self.device) for array in arrays)
             batch.replies = Replies(documents, of_targets, counts, self.group)

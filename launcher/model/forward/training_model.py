@@ -1,7 +1,7 @@
 """A stock model turned into a function from a micro-batch to its summed loss."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,17 @@ from launcher.model.skeleton import expert_modules
 from launcher.model.traits import Traits
 from launcher.parallel.plans import Precision
 
+
+class Loss(NamedTuple):
+    """What an objective returns for one micro-batch."""
+
+    total: Tensor  # A scalar: the sum over this rank's part of the micro-batch.
+    # Values without gradients, from which the objective's metrics are made.
+    measured: Tensor | None = None
+
+
 # Takes the hidden states that reach the head, the head, and their micro-batch.
-HeadLoss = Callable[[Tensor, nn.Linear, MicroBatch], Tensor]
+HeadLoss = Callable[[Tensor, nn.Linear, MicroBatch], Loss]
 
 
 class TrainingModel(nn.Module):
@@ -39,7 +48,9 @@ class TrainingModel(nn.Module):
         for experts in expert_modules(self.layers) if self.compute_dtype != torch.float32 else []:
             experts.register_forward_pre_hook(_with_one_float_type)
         self.layers[0].register_forward_pre_hook(_with_gradient)
-        replace_forward(self.head, lambda hidden: head_loss(hidden, self.head, self.batch))
+        self._head_loss = head_loss
+        self._measured: dict[MicroBatch, Tensor] = {}
+        replace_forward(self.head, self._loss_in_place_of_logits)
         if rotary_follows_length(model.config):
             scale_by_whole_sequence(model, lambda: self.batch.longest - 1)
 
@@ -50,6 +61,20 @@ class TrainingModel(nn.Module):
     @property
     def head(self) -> Any:
         return self.model.get_output_embeddings()
+
+    def take_measured(self) -> dict[MicroBatch, Tensor]:
+        """Return what the objective measured in each micro-batch since the last call.
+
+        Engines pass on only the loss tensor, so the rest waits here. Only a pipeline's last stage has any.
+        """
+        measured, self._measured = self._measured, {}
+        return measured
+
+    def _loss_in_place_of_logits(self, hidden: Tensor) -> Tensor:
+        loss = self._head_loss(hidden, self.head, self.batch)
+        if loss.measured is not None:
+            self._measured[self.batch] = loss.measured
+        return loss.total
 
     def forward(self, batch: MicroBatch, embedded: dict[str, Tensor] | None = None) -> Tensor:
         """Return the loss. `embedded` stands in for the token ids on a later stage of a pipeline."""

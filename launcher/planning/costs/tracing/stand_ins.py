@@ -159,7 +159,7 @@ class FakeCorpus:
     lengths: list[int]
     shared_prefix_lengths: np.ndarray
 
-    is_paired = False
+    group_size = 1
     shares_prompts = True
 
     @classmethod

@@ -148,7 +148,7 @@ class Tracer:
         self._give_parameters(variant.gathers_cast, variant.owners)
         packs = not self._traits.cannot_pack
         maker = MicroBatchMaker(FakeGroup(ranks=variant.ranks), self._kernel, _CPU, variant.uses_ulysses, packs)
-        corpus: Any = FakeCorpus.of(tokens * variant.ranks, self._objective.group_size > 1, self._traits)
+        corpus: Any = FakeCorpus.of(tokens * variant.ranks, self._objective.needs.examples.group_size > 1, self._traits)
         batch = maker.make(corpus, range(len(corpus.lengths)))
         for name, site in self._traits.attention.items():
             window = site.window and tokens * variant.ranks // variant.windows
@@ -160,7 +160,7 @@ class Tracer:
                 replace(maker, group=FakeGroup(ranks=variant.scan_ranks)), tokens
             )
         batch.target_positions, batch.targets = torch.arange(tokens), torch.ones(tokens, dtype=torch.int64)
-        if self._objective.group_size > 1:
+        if self._objective.needs.examples.group_size > 1:
             batch.replies = Replies([0, 1], batch.targets, torch.ones(2, dtype=torch.int64), maker.group)
 
         def observe(*operation: Any) -> None:
@@ -262,7 +262,9 @@ class Tracer:
         log_probs = TargetLogProbs.of(
             self._traits.logits, hidden, model.head, model.batch, CROSS_ENTROPY in self._fused
         )
-        loss = self._objective.loss(replace(log_probs, chunk=len(log_probs.targets), summed=chunked_loss), model.batch)
+        loss, self._measured = self._objective.loss(
+            replace(log_probs, chunk=len(log_probs.targets), summed=chunked_loss), model.batch
+        )
         note = partial(setattr, self._recorder, "in_loss")
         note(False)
         if hidden.requires_grad:  # A trained head's logits may be made again in the backward pass.

@@ -1,2 +1,0 @@
-name: orpo
-beta: 0.1
