@@ -1,1 +1,1 @@
-"""The degrees of parallelism, their process groups, and how a sequence is split among ranks."""
+"""The parallel layout, its process groups and collectives, and how a sequence is sharded among ranks."""

@@ -1,4 +1,4 @@
-"""Small collectives among all ranks, on the host."""
+"""Small collectives over all ranks, on CPU tensors and Python objects."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -17,19 +17,20 @@ def sum_over_ranks(values: Sequence[float]) -> list[float]:
     return total.tolist()
 
 
-def gather_from_ranks(own: T) -> list[T]:
-    """Do what `dist.all_gather_object` does, without unpickling anything that is not signed."""
-    message = _as_tensor(signed(own))
+def gather_from_ranks(value: T) -> list[T]:
+    """All-gather a Python object, as `dist.all_gather_object` does, but unpickle only messages that this job signed."""
+    message = _as_tensor(signed(value))
     lengths = [0] * dist.get_world_size()
     lengths[dist.get_rank()] = len(message)
     lengths = list(map(int, sum_over_ranks(lengths)))
     padded = [torch.empty(max(lengths), dtype=torch.uint8) for _ in lengths]
     dist.all_gather(padded, torch.nn.functional.pad(message, (0, max(lengths) - len(message))))
-    return [verified(one[:length].numpy().tobytes()) for one, length in zip(padded, lengths, strict=True)]
+    return [verified(buffer[:length].numpy().tobytes()) for buffer, length in zip(padded, lengths, strict=True)]
 
 
-def from_first_rank(own: T | None) -> T:
-    message = _as_tensor(signed(own))
+def from_first_rank(value: T | None) -> T:
+    """Broadcast a Python object from rank 0, signed with the job's key. The other ranks' `value` is ignored."""
+    message = _as_tensor(signed(value))
     length = torch.tensor([len(message)])
     dist.broadcast(length, 0)
     if dist.get_rank() > 0:

@@ -1,4 +1,4 @@
-"""The ranks that share each sequence under context parallelism, and the transfers between them."""
+"""The context-parallel group: the ranks that each hold a shard of the same sequences, and their collectives."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from launcher.parallel.rank_group import RankGroup
+from launcher.parallel.rank_group import AllToAll, RankGroup
 
-# Tells the watchdog that a rank which is stuck here is waiting for another.
+# Tells the watchdog that a rank which is stuck in this module is waiting for another rank.
 WAITS_FOR_OTHER_RANKS = True
 
 
@@ -17,20 +17,23 @@ WAITS_FOR_OTHER_RANKS = True
 class ContextGroup(RankGroup):
     """The ranks that split each sequence among them. Without a process group, sequences are not split."""
 
-    def connect(self, device: torch.device, trades: bool, circulates: bool) -> None:
-        """Make a small transfer of each kind in use. NCCL takes its buffers at the first, which needs room."""
-        if self.process_group and trades:
+    def connect(self, device: torch.device, uses_all_to_all: bool, uses_ring: bool) -> None:
+        """Run each collective in use once, so that NCCL allocates its buffers while there is still free memory."""
+        if self.process_group and uses_all_to_all:
             self.all_to_all(torch.zeros(self.size, device=device))
-        if self.process_group and circulates:
+        if self.process_group and uses_ring:
             connect_neighbours(self.process_group, device)
 
     def send_to_next(self, *tensors: torch.Tensor, into: Sequence[torch.Tensor] = ()) -> "Transfer":
-        """Start sending to the next rank of the ring, and receiving from the previous one, `into` these if given."""
+        """Start sending `tensors` to the next rank of the ring, and receiving the previous rank's.
+
+        `into` gives buffers to receive into. Without it, new ones are allocated.
+        """
         received = list(into) or [torch.empty_like(tensor) for tensor in tensors]
         return Transfer(self, _shift(self.process_group, tensors, received), list(tensors), received)
 
     def all_to_all(self, parts: torch.Tensor) -> torch.Tensor:
-        """Send part r to rank r. Part r of the result is what rank r sent here."""
+        """Send `parts[r]` to rank r. Row r of the result is what rank r sent here. Both are [ranks, ...]."""
         parts = parts.contiguous()
         received = torch.empty_like(parts)
         with self.waiting():
@@ -38,7 +41,7 @@ class ContextGroup(RankGroup):
         return received
 
     def all_reduce(self, values: torch.Tensor) -> torch.Tensor:
-        """Sum some values over the ranks. Each rank's own part gets the gradient of the sum."""
+        """Sum `values` over the group. In the backward pass, the sum's gradient goes to this rank's `values`."""
         if not self.process_group:
             return values
         total = values.detach().clone()
@@ -47,46 +50,43 @@ class ContextGroup(RankGroup):
         return total + (values - values.detach())
 
     def all_to_all_with_grad(self, parts: torch.Tensor) -> torch.Tensor:
-        """Do as `all_to_all` does, with gradients."""
-        return _AllToAll.apply(parts, self)
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, parts: torch.Tensor, group: ContextGroup) -> torch.Tensor:
-        ctx.group = group
-        return group.all_to_all(parts)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return ctx.group.all_to_all(grad), None
+        """Run `all_to_all` with autograd: the backward pass is the same all-to-all on the gradients."""
+        return AllToAll.apply(parts, self.all_to_all, self.all_to_all)
 
 
 @dataclass
 class Transfer:
+    """A send to the ring's next rank and a receive from its previous rank, both in progress."""
+
     group: ContextGroup
     requests: list[dist.Work]
     sent: list[torch.Tensor]
     received: list[torch.Tensor]
 
     def wait(self) -> list[torch.Tensor]:
+        """Wait for the transfer to finish, and return the received tensors."""
         with self.group.waiting():
             for request in self.requests:
                 request.wait()
-        # The requests hold on to what was sent.
-        received, self.requests, self.sent, self.received = self.received, [], [], []
+        received = self.received
+        # Drop every reference to the buffers, so that they can be freed. The requests refer to the sent tensors too.
+        self.requests = []
+        self.sent = []
+        self.received = []
         return received
 
 
 def connect_neighbours(group: dist.ProcessGroup, device: torch.device) -> None:
-    """Send one number to the next rank, so that NCCL takes its buffers for that while there is room."""
+    """Send a number to the next rank, so that NCCL allocates its point-to-point buffers while memory is still free."""
     sent, received = torch.zeros(2, 1, device=device)
-    for request in _shift(group, [sent], [received]) if group.size() > 1 else []:
-        request.wait()
+    if group.size() > 1:
+        for request in _shift(group, [sent], [received]):
+            request.wait()
 
 
 def _shift(group: Any, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor]) -> list[dist.Work]:
-    after, before = (group.rank() + 1) % group.size(), (group.rank() - 1) % group.size()
-    operations = [dist.P2POp(dist.isend, tensor, group=group, group_peer=after) for tensor in sent]
-    operations += [dist.P2POp(dist.irecv, tensor, group=group, group_peer=before) for tensor in received]
+    next_rank = (group.rank() + 1) % group.size()
+    previous_rank = (group.rank() - 1) % group.size()
+    operations = [dist.P2POp(dist.isend, tensor, group=group, group_peer=next_rank) for tensor in sent]
+    operations += [dist.P2POp(dist.irecv, tensor, group=group, group_peer=previous_rank) for tensor in received]
     return dist.batch_isend_irecv(operations)

@@ -1,60 +1,58 @@
-"""The ranks that divide a mixture's experts among them, and the tokens' travel between those ranks."""
+"""The expert-parallel group: the ranks that divide a mixture's experts, and the collectives that route tokens."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from launcher.parallel.rank_group import RankGroup
+from launcher.parallel.rank_group import AllToAll, RankGroup
 
-# The most routed tokens that a rank takes at once, over the most that a rank sends. The planner prices this much.
+# The routing imbalance that the planner leaves memory for: the most routed tokens that a rank computes at once, as a
+# multiple of the most that any rank sends.
 IMBALANCE = 1.25
 
 
 @dataclass(frozen=True)
 class ExpertGroup(RankGroup):
-    """Rank r owns the r-th run of each layer's experts. Without a process group, this rank has them all."""
+    """Rank r holds the r-th contiguous slice of each layer's experts. Without a process group, this rank holds all."""
 
     def connect(self, device: torch.device) -> None:
-        """Make a small transfer. NCCL takes its buffers at the first, which needs room."""
+        """Run a small all-to-all, so that NCCL allocates its buffers while there is still free memory."""
         self.all_to_all(torch.zeros(self.size, device=device), [1] * self.size, [1] * self.size)
 
-    def all_gather(self, own: Tensor) -> Tensor:
-        """Join every rank's tensor along the first dimension."""
-        everyones = own.new_empty(self.size * len(own), *own.shape[1:])
+    def all_gather(self, local: Tensor) -> Tensor:
+        """Concatenate every rank's tensor along the first dimension."""
+        gathered = local.new_empty(self.size * len(local), *local.shape[1:])
         with self.waiting():
-            dist.all_gather(list(everyones.chunk(self.size)), own.contiguous(), self.process_group)
-        return everyones
+            dist.all_gather(list(gathered.chunk(self.size)), local.contiguous(), self.process_group)
+        return gathered
 
     def exchange_counts(self, rows: Tensor, goes_to: Tensor) -> tuple[Tensor, Tensor]:
-        """Bring every rank's counts to the host, which waits for the device.
+        """All-gather every rank's routing counts and copy them to the CPU, which is a host-device sync.
 
-        rows: [experts], how often this rank's tokens chose each; goes_to: [ranks, tokens], where each token goes.
-        Returns the rows as [senders, experts], and the tokens as [senders, receivers].
+        rows: [experts], how many of this rank's tokens chose each expert.
+        goes_to: [ranks, tokens], whether each of this rank's tokens is sent to each rank.
+
+        Returns the rows per expert as [senders, experts], and the tokens sent as [senders, receivers].
         """
-        everyones = self.all_gather(torch.cat([rows, goes_to.sum(1)])[None]).cpu()
-        return everyones[:, : len(rows)].contiguous(), everyones[:, len(rows) :]
+        counts = self.all_gather(torch.cat([rows, goes_to.sum(1)])[None]).cpu()
+        return counts[:, : len(rows)].contiguous(), counts[:, len(rows) :]
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Send `sent[r]` rows to rank r, and take `received[r]` from it."""
+        """Send `sent[r]` rows to rank r, and receive `received[r]` rows from it."""
         arrived = rows.new_empty(sum(received), *rows.shape[1:])
         with self.waiting():
             dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=self.process_group)
         return arrived
 
     def all_to_all_with_grad(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Do as `all_to_all` does, with gradients."""
-        return _AllToAll.apply(rows, self, sent, received)
+        """Run `all_to_all` with autograd: the backward pass sends each row's gradient back to the row's sender."""
 
+        def send(tensor: Tensor) -> Tensor:
+            return self.all_to_all(tensor, sent, received)
 
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, group: ExpertGroup, sent: list[int], received: list[int]) -> Tensor:
-        ctx.group, ctx.sizes = group, (received, sent)
-        return group.all_to_all(rows, sent, received)
+        def send_back(grad: Tensor) -> Tensor:
+            return self.all_to_all(grad, received, sent)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.group.all_to_all(grad, *ctx.sizes), None, None, None
+        return AllToAll.apply(rows, send, send_back)

@@ -1,4 +1,4 @@
-"""The degrees of parallelism, and the process groups that they make of the ranks."""
+"""The size of each kind of parallelism, and the process groups that follow from those sizes."""
 
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
@@ -13,18 +13,19 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from launcher.parallel.context_group import connect_neighbours
 
 T = TypeVar("T")
-# The watchdog decides when waiting has gone on too long, because it can tell a slow save from a hang.
+# Collectives get no real timeout. The watchdog ends a stalled job instead, because it can tell a slow save from a hang.
 NO_TIMEOUT = timedelta(days=7)
-# Each group has threads and buffers, and a program may train many runs in turn, so groups outlive a run.
+# Process groups, cached for the life of the process. Each has threads and buffers, and a program may train many runs.
 _groups: dict[tuple[Any, Hashable], Any] = {}
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The degrees of parallelism: data × context × pipeline is the device count, and `shard` divides that.
+    """The size of each kind of parallelism. data × context × pipeline is the number of devices.
 
-    `expert` ranks divide a mixture's experts among them, and that divides `shard`. The ranks of each such group are
-    neighbours, so that their traffic stays on the fastest links.
+    `shard` is the number of ranks that the weights are sharded over, and divides the number of devices. `expert` is the
+    expert-parallel size, and divides `shard`. The ranks of an expert group are adjacent, so that their traffic stays on
+    the fastest links.
     """
 
     data: int = 1
@@ -38,72 +39,79 @@ class Layout:
         return self.data * self.context * self.pipeline
 
     def data_index(self, rank: int) -> int:
-        """Say which share of a step's sequences `rank` works on."""
+        """Return the data-parallel index of `rank`, which decides the sequences of a step that it trains on."""
         return rank // (self.context * self.pipeline)
 
     def stage(self, rank: int) -> int:
         return rank % self.pipeline
 
     def micro_batches(self, sequences: int, micro_batch_size: int) -> int:
-        """Count the micro-batches that each rank runs for a step's sequences. 1F1B needs one for every stage."""
+        """Count each rank's micro-batches in a step. A pipeline's 1F1B schedule needs at least one per stage."""
         return max(-(-sequences // (self.data * micro_batch_size)), self.pipeline)
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """This rank's process groups. Every rank asks for the same ones in the same order, before it loads any weights."""
+    """This rank's process groups. Every rank must ask for the same groups in the same order, before loading weights."""
 
     layout: Layout
     device: torch.device
 
     def context_group(self) -> dist.ProcessGroup | None:
-        """Return the ranks that share this one's sequences: a group apart, so as not to queue behind the weights."""
-        return self._neighbours("context", self.layout.context) if self.layout.context > 1 else None
+        """Return the context-parallel group. It is separate from FSDP's, so it never queues behind an all-gather."""
+        return self._adjacent_ranks("context", self.layout.context) if self.layout.context > 1 else None
 
     def pipeline_group(self) -> dist.ProcessGroup:
-        """Return the stages of this rank's pipeline, connected for sending to each other."""
-        group = self._neighbours("pipeline", self.layout.pipeline)
+        """Return the group of this rank's pipeline stages, with their point-to-point connections already set up."""
+        group = self._adjacent_ranks("pipeline", self.layout.pipeline)
         connect_neighbours(group, self.device)
         _connect_stages(group, self.device)
         return group
 
     def replica_group(self, stages: Collection[int]) -> dist.ProcessGroup | None:
-        """Return the ranks of these stages in all pipelines, if there are several and this rank is one of them."""
+        """Return the group of all ranks that run any of `stages`, or None if this rank is not in it or is alone."""
         ranks = [rank for rank in range(self.layout.devices) if self.layout.stage(rank) in stages]
-        group = _made_once(("replicas", *ranks), partial(dist.new_group, ranks)) if len(ranks) > 1 else None
-        return self._started(group) if group and dist.get_rank() in ranks else None
+        if len(ranks) <= 1:
+            return None
+        group = _cached(("replicas", *ranks), partial(dist.new_group, ranks))
+        return self._warmed_up(group) if group and dist.get_rank() in ranks else None
 
     def expert_group(self) -> dist.ProcessGroup:
-        """Return the ranks that trade tokens with this one."""
-        return self._neighbours("expert", self.layout.expert)
+        """Return the expert-parallel group, within which routed tokens travel by all-to-all."""
+        return self._adjacent_ranks("expert", self.layout.expert)
 
-    def shard_mesh(self, owners: int = 1) -> DeviceMesh:
-        """Return FSDP's mesh: ranks shard the weights along `shard`, and such groups repeat along `replica`.
+    def shard_mesh(self, expert_parallel_size: int = 1) -> DeviceMesh:
+        """Return FSDP's device mesh: weights are sharded along `shard`, and replicated along `replica`.
 
-        For weights that so many `owners` divide among them, it has only the ranks with the same part as this one.
+        For experts' weights, pass `expert_parallel_size`. The mesh then has only the ranks that hold the same experts
+        as this rank.
         """
-        shape = {"replica": self.layout.devices // self.layout.shard, "shard": self.layout.shard // owners}
-        whole = shape | ({"owner": owners} if owners > 1 else {})
-        make = partial(init_device_mesh, self.device.type, tuple(whole.values()), mesh_dim_names=tuple(whole))
-        mesh = _made_once(("shards", *make.args), make)
+        shape = {
+            "replica": self.layout.devices // self.layout.shard,
+            "shard": self.layout.shard // expert_parallel_size,
+        }
+        full_shape = shape | ({"owner": expert_parallel_size} if expert_parallel_size > 1 else {})
+        make = partial(init_device_mesh, self.device.type, tuple(full_shape.values()), mesh_dim_names=tuple(full_shape))
+        mesh = _cached(("shards", *make.args), make)
         for axis in shape:
             if shape[axis] > 1:
-                self._started(mesh.get_group(axis))
+                self._warmed_up(mesh.get_group(axis))
         return mesh["replica", "shard"] if shape["replica"] > 1 else mesh["shard"]
 
-    def _neighbours(self, purpose: str, size: int) -> dist.ProcessGroup:
-        return self._started(_made_once((purpose, size), lambda: dist.new_subgroups(size)[0]))
+    def _adjacent_ranks(self, purpose: str, size: int) -> dist.ProcessGroup:
+        return self._warmed_up(_cached((purpose, size), lambda: dist.new_subgroups(size)[0]))
 
-    def _started(self, group: dist.ProcessGroup) -> dist.ProcessGroup:
-        """Use a group once. NCCL then sets it up, which needs all its ranks, and memory that torch may later hold."""
-        group.set_timeout(NO_TIMEOUT)  # A new group does not take its parent's.
+    def _warmed_up(self, group: dist.ProcessGroup) -> dist.ProcessGroup:
+        """Run one all-reduce, so that NCCL sets the group up while all its ranks are here and memory is still free."""
+        group.set_timeout(NO_TIMEOUT)  # A new group does not inherit the default group's timeout.
         dist.all_reduce(torch.zeros(1, device=self.device), group=group)
         return group
 
 
 def _connect_stages(group: dist.ProcessGroup, device: torch.device) -> None:
-    """Send a number up the pipeline and back down. For sends that are not batched, each pair has a communicator."""
-    number, stage = torch.zeros(1, device=device), group.rank()
+    """Send a number up the pipeline and back. NCCL sets up a communicator for each pair that uses unbatched sends."""
+    number = torch.zeros(1, device=device)
+    stage = group.rank()
     for step in (1, -1):
         if 0 <= stage - step < group.size():
             dist.recv(number, group=group, group_src=stage - step)
@@ -111,7 +119,7 @@ def _connect_stages(group: dist.ProcessGroup, device: torch.device) -> None:
             dist.send(number, group=group, group_dst=stage + step)
 
 
-def _made_once(key: Hashable, make: Callable[[], T]) -> T:
+def _cached(key: Hashable, make: Callable[[], T]) -> T:
     if (dist.group.WORLD, key) not in _groups:
         _groups[dist.group.WORLD, key] = make()
     return _groups[dist.group.WORLD, key]

@@ -1,8 +1,14 @@
-"""Which tokens of a micro-batch each rank of a context group holds."""
+"""Which tokens of a micro-batch each rank holds under context parallelism.
+
+A rank's sequence shard is a list of token ranges, each a contiguous part of one document. The rank stores them end to
+end, in the order of the list.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+# The values of `TokenRange.part`: a zigzag's chunk from the front of a document, its chunk from the back, and a range
+# of documents that were laid end to end.
 EARLY, LATE, RUN = 0, 1, 2
 # Below this many tokens per rank, a document's attention costs too little to be worth balancing.
 _SHORT_PER_RANK = 256
@@ -10,99 +16,109 @@ _SHORT_PER_RANK = 256
 
 @dataclass(frozen=True)
 class TokenRange:
-    """Positions `start` to `stop` of a document, lying at `offset` among a rank's tokens."""
+    """Positions `start` to `stop` of a document, stored from index `offset` on among a rank's tokens."""
 
     document: int
     start: int
     stop: int
     offset: int
-    # A rank has at most one piece of a document in each part.
+    # EARLY, LATE or RUN. A shard has at most one range with a given document and part.
     part: int
-    # The document's positions before this one are not computed: they are the previous document's.
+    # The document's first tokens, up to this position, are not computed again: it reuses the previous document's.
     shared_prefix_length: int = 0
 
     def local(self, start: int, stop: int) -> range:
+        """Convert document positions `start` to `stop` into indices among the rank's tokens."""
         return range(self.offset + start - self.start, self.offset + stop - self.start)
 
 
 SequenceShard = list[TokenRange]
 
 
-def shard_length(share: SequenceShard) -> int:
-    return sum(piece.stop - piece.start for piece in share)
+def shard_length(shard: SequenceShard) -> int:
+    return sum(token_range.stop - token_range.start for token_range in shard)
 
 
-def with_shared_prefixes(shares: list[SequenceShard], shared_prefix_lengths: Sequence[int]) -> list[SequenceShard]:
-    """Move the pieces of each document, which were cut from its computed tokens alone, to their true positions."""
+def with_shared_prefixes(shards: list[SequenceShard], shared_prefix_lengths: Sequence[int]) -> list[SequenceShard]:
+    """Shift each token range past its document's shared prefix, for shards that were cut without the prefixes."""
 
-    def moved(piece: TokenRange, shared_prefix_length: int) -> TokenRange:
-        return (
-            replace(
-                piece,
-                start=piece.start + shared_prefix_length,
-                stop=piece.stop + shared_prefix_length,
-                shared_prefix_length=shared_prefix_length,
-            )
-            if shared_prefix_length
-            else piece
+    def shifted(token_range: TokenRange) -> TokenRange:
+        prefix_length = shared_prefix_lengths[token_range.document]
+        if not prefix_length:
+            return token_range
+        return replace(
+            token_range,
+            start=token_range.start + prefix_length,
+            stop=token_range.stop + prefix_length,
+            shared_prefix_length=prefix_length,
         )
 
-    return [[moved(piece, shared_prefix_lengths[piece.document]) for piece in share] for share in shares]
+    return [[shifted(token_range) for token_range in shard] for shard in shards]
 
 
 def contiguous_shards(lengths: Sequence[int], ranks: int) -> list[SequenceShard]:
-    """Lay the documents end to end, and cut them into equal runs. Only the last runs can be short."""
-    shares: list[SequenceShard] = [[] for _ in range(ranks)]
-    _add_run(shares, list(enumerate(lengths)), -(-sum(lengths) // ranks))
-    return shares
+    """Lay the documents end to end, and cut them into a shard of equal length per rank. The last may be shorter."""
+    shards: list[SequenceShard] = [[] for _ in range(ranks)]
+    _fill_in_order(shards, list(enumerate(lengths)), -(-sum(lengths) // ranks))
+    return shards
 
 
 def zigzag_shards(lengths: Sequence[int], ranks: int) -> list[SequenceShard]:
-    """Cut each long document into 2 × ranks chunks, rank r taking the r-th from each end, to even out causal work.
+    """Shard documents so that every rank has the same amount of causal attention to compute.
 
-    Short documents stay whole where they can: their keys then need no other rank.
+    A late token attends to more keys than an early token, so contiguous shards would leave the last rank most of the
+    work. Instead, each long document is cut into 2 × ranks chunks, and rank r takes the r-th chunk from the front and
+    the r-th from the back. With three ranks, the chunks go to ranks 0 1 2 2 1 0.
+
+    Short documents then fill the shards up to an equal length. They stay whole where they can, so that their attention
+    needs no other rank's keys.
     """
     if ranks == 1:
         return contiguous_shards(lengths, 1)
     short_limit = min(_SHORT_PER_RANK * ranks, sum(lengths) // (4 * ranks))
+    # Each rank's chunks, as (part, document, start, stop).
     chunks: list[list[tuple[int, int, int, int]]] = [[] for _ in range(ranks)]
-    turn = 0  # Tokens left over by the division go to each rank in turn.
+    leftovers = 0  # Tokens left over by dividing a document among the ranks go to each rank in turn.
     for document, length in enumerate(lengths):
         if length <= short_limit:
             continue
         sizes = [length // ranks] * ranks
         for _ in range(length % ranks):
-            sizes[turn % ranks] += 1
-            turn += 1
+            sizes[leftovers % ranks] += 1
+            leftovers += 1
         front, back = 0, length
         for rank, size in enumerate(sizes):
-            early, late = size - size // 2, size // 2
+            late = size // 2
+            early = size - late
             chunks[rank] += [(EARLY, document, front, front + early), (LATE, document, back - late, back)]
-            front, back = front + early, back - late
-    shares: list[SequenceShard] = [[] for _ in range(ranks)]
-    for share, own in zip(shares, chunks, strict=True):
-        for part, document, start, stop in sorted(own):
-            _append(share, document, start, stop, part)
+            front += early
+            back -= late
+    shards: list[SequenceShard] = [[] for _ in range(ranks)]
+    for shard, rank_chunks in zip(shards, chunks, strict=True):
+        for part, document, start, stop in sorted(rank_chunks):
+            _append(shard, document, start, stop, part)
     short = [(document, length) for document, length in enumerate(lengths) if length <= short_limit]
-    _add_run(shares, short, -(-sum(lengths) // ranks))
-    return shares
+    _fill_in_order(shards, short, -(-sum(lengths) // ranks))
+    return shards
 
 
-def _add_run(shares: list[SequenceShard], documents: list[tuple[int, int]], capacity: int) -> None:
+def _fill_in_order(shards: list[SequenceShard], documents: list[tuple[int, int]], capacity: int) -> None:
+    """Append each (document, length) to the shards, moving on to the next shard when one has `capacity` tokens."""
     rank = 0
     for document, length in documents:
         start = 0
         while start < length:
-            stop = min(length, start + capacity - _end(shares[rank]))
-            _append(shares[rank], document, start, stop, RUN)
-            rank += stop < length
+            stop = min(length, start + capacity - _next_offset(shards[rank]))
+            _append(shards[rank], document, start, stop, RUN)
+            if stop < length:
+                rank += 1
             start = stop
 
 
-def _end(share: SequenceShard) -> int:
-    return share[-1].offset + share[-1].stop - share[-1].start if share else 0
+def _next_offset(shard: SequenceShard) -> int:
+    return shard[-1].offset + shard[-1].stop - shard[-1].start if shard else 0
 
 
-def _append(share: SequenceShard, document: int, start: int, stop: int, part: int) -> None:
+def _append(shard: SequenceShard, document: int, start: int, stop: int, part: int) -> None:
     if start < stop:
-        share.append(TokenRange(document, start, stop, _end(share), part))
+        shard.append(TokenRange(document, start, stop, _next_offset(shard), part))

@@ -1,6 +1,7 @@
-"""Pickles that cross a socket. Unpickling runs code, so each is signed with a key that only this job's processes have.
+"""Signed pickles, for messages between processes.
 
-A launcher hands the key to the ranks that it starts. Processes that srun or torchrun started get it by a file, in
+Unpickling runs code, so every pickle that crosses a socket is signed with a key that only this job's processes have.
+The launcher hands the key to the ranks that it starts. Processes that srun or torchrun started read it from a file: see
 `launch/job_key.py`.
 """
 
@@ -32,7 +33,7 @@ def signed(value: Any) -> bytes:
 
 
 def verified(message: bytes) -> Any:
-    """Unpickle what `signed` made, in any process of this job."""
+    """Check the signature of a message that `signed` made in any process of this job, and then unpickle it."""
     signature, content = message[:_SIGNATURE_BYTES], message[_SIGNATURE_BYTES:]
     if not hmac.compare_digest(signature, _signature(content)):
         raise RunFailed(

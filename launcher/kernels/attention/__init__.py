@@ -1,1 +1,5 @@
-"""Exact attention over packed documents, whole or split across ranks."""
+"""Exact attention over packed documents, on one rank or under context parallelism.
+
+`interface.py` is what transformers calls. It hands over to `ring.py` or `ulysses.py`, which use `blocks.py` to cut the
+attention mask into blocks, and run those on a kernel from `backends/`.
+"""

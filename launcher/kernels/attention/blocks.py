@@ -1,9 +1,23 @@
-"""Who attends to whom, as a list of blocks that are either full rectangles or causal squares.
+"""The attention mask of packed documents, as a list of blocks that are either full rectangles or causal squares.
 
-Every kernel can do those two. A sliding window's trailing edge is a causal square with its tokens reversed, so no
-kernel needs to know about windows or documents, and no mask is ever built. A kernel that does have a window of its own
-takes a piece's attention to itself as one block. A reply that shares the previous document's prompt sees that as it
-sees its own earlier pieces.
+Every kernel can compute those two shapes, so no kernel needs to know about documents, sequence shards or sliding
+windows, and no mask tensor is built. A token range's queries are taken a window's length at a time, and each such group
+sees up to four kinds of block. With a window of 4, the queries at positions 4 to 7 see:
+
+    key      0 1 2 3 4 5 6 7
+    query 4  . e e e d . . .
+    query 5  . . e e d d . .
+    query 6  . . . e d d d .
+    query 7  . . . . d d d d
+
+- "diagonal" (d): the group's own keys, a causal square.
+- "inside": earlier keys that every query of the group sees, a rectangle. Without a window, that is all earlier keys.
+- "edge" (e): keys that leave the window one by one. With queries and keys both reversed, this is a causal square.
+- "before edge": the same keys, for the first queries, which still see all of them. It is a rectangle, and occurs where
+  a token range of keys starts partway through the edge.
+
+A kernel with built-in sliding windows takes a token range's attention to itself as one "sliding" block instead. A
+document with a shared prefix attends to the previous document's prefix as it does to its own earlier tokens.
 """
 
 import itertools
@@ -19,14 +33,14 @@ from launcher.parallel.sequence_shards import SequenceShard, TokenRange
 
 
 class Selection:
-    """Some of a rank's tokens, in the order that a kernel takes them."""
+    """A subset of a rank's tokens, in the order that a kernel takes them."""
 
     def __init__(self, ranges: list[range], device: torch.device) -> None:
         self._index: slice | torch.Tensor
-        is_one_run = all(one.step == 1 for one in ranges) and all(
+        is_contiguous = all(indices.step == 1 for indices in ranges) and all(
             before.stop == after.start for before, after in itertools.pairwise(ranges)
         )
-        if is_one_run:
+        if is_contiguous:
             self._index = slice(ranges[0].start, ranges[-1].stop)
         else:
             self._index = to_device(torch.cat([torch.arange(r.start, r.stop, r.step) for r in ranges]), device)
@@ -35,10 +49,11 @@ class Selection:
         return isinstance(self._index, slice) and self._index == slice(0, tokens)
 
     def take(self, source: torch.Tensor) -> torch.Tensor:
-        """Take these tokens: as a view where they are adjacent, and otherwise as a copy."""
+        """Select these tokens from `source`: as a view if they are contiguous, and otherwise as a copy."""
         return source[self._index]
 
     def put_back(self, target: torch.Tensor, taken: torch.Tensor) -> None:
+        """Write in-place changes to the result of `take` back to `target`. A view needs no writing back."""
         if isinstance(self._index, torch.Tensor):
             target[self._index] = taken
 
@@ -50,14 +65,19 @@ class Selection:
 
 
 class Blocks:
-    """Blocks of one kind with no query in common: one call of a kernel."""
+    """Blocks of the same kind that have no query in common, and so can run in a single kernel call."""
 
     def __init__(self, pairs: list[tuple[range, range]], kind: str, window: int | None, device: torch.device) -> None:
         queries, keys = map(list, zip(*pairs, strict=True))
         self.queries = Selection(queries, device)
         self.keys = Selection(keys, device)
-        causal, window = kind in ("diagonal", "edge", "sliding"), window if kind == "sliding" else None
-        self.sequences = Sequences(tuple(map(len, queries)), tuple(map(len, keys)), causal, device, window)
+        self.sequences = Sequences(
+            query_lengths=tuple(map(len, queries)),
+            key_lengths=tuple(map(len, keys)),
+            causal=kind in ("diagonal", "edge", "sliding"),
+            device=device,
+            window=window if kind == "sliding" else None,
+        )
 
 
 def find_blocks(
@@ -67,24 +87,29 @@ def find_blocks(
     device: torch.device,
     kernel_has_window: bool = False,
 ) -> list[Blocks]:
-    """List the blocks in which one share attends to another. A query sees `window` tokens, its own included."""
-    keys_of: dict[int, list[TokenRange]] = defaultdict(list)
-    for piece in keys:
-        keys_of[piece.document].append(piece)
+    """List the kernel calls by which the shard `queries` attends to the shard `keys`.
+
+    With a `window`, a query sees that many tokens, itself included.
+    """
+    keys_by_document: dict[int, list[TokenRange]] = defaultdict(list)
+    for key in keys:
+        keys_by_document[key.document].append(key)
+    # Blocks share a call if they agree in kind, in the parts of their queries and keys, and in whether the keys are a
+    # shared prefix. A shard has one range per document and part, so no query is in a call twice.
     calls: dict[tuple[str, int, int, bool], list[tuple[range, range]]] = defaultdict(list)
-    slides = kernel_has_window and window and any(query.stop - query.start > window for query in queries)
+    uses_kernel_window = kernel_has_window and window and any(query.stop - query.start > window for query in queries)
     for query in queries:
-        before = keys_of[query.document - 1] if query.shared_prefix_length else []
-        prompt = [
+        previous_document = keys_by_document[query.document - 1] if query.shared_prefix_length else []
+        shared_prefix = [
             replace(key, stop=min(key.stop, query.shared_prefix_length))
-            for key in before
+            for key in previous_document
             if key.start < query.shared_prefix_length
         ]
-        for key in (*keys_of[query.document], *prompt):
+        for key in (*keys_by_document[query.document], *shared_prefix):
             parts = query.part, key.part, key.document == query.document
-            if slides and key.start == query.start:
-                own = query.local(query.start, query.stop)
-                calls["sliding", *parts].append((own, own))
+            if uses_kernel_window and key.start == query.start:
+                rows = query.local(query.start, query.stop)
+                calls["sliding", *parts].append((rows, rows))
                 continue
             for kind, rows, columns in _blocks_between(query, key, window or query.stop):
                 if rows and columns:
@@ -93,14 +118,17 @@ def find_blocks(
 
 
 def _blocks_between(query: TokenRange, key: TokenRange, window: int) -> Iterator[tuple[str, range, range]]:
+    """Yield the kind, query indices and key indices of each block between two token ranges. Some may be empty."""
     for start in range(query.start, query.stop, window):
         stop = min(start + window, query.stop)
         rows = query.local(start, stop)
         if key.start == query.start:
             yield "diagonal", rows, rows
         yield "inside", rows, key.local(max(key.start, stop - window), min(key.stop, start))
-        # The keys that leave the window as these queries advance: all seen at first, then one fewer with each query.
-        first, last = max(key.start, start - window + 1), min(key.stop, stop - window)
+        # These keys leave the window as the queries advance. Queries up to `turning` see them all, and each later query
+        # sees one fewer.
+        first = max(key.start, start - window + 1)
+        last = min(key.stop, stop - window)
         if first < last:
             turning = first + window - 1
             yield "before edge", query.local(start, turning), key.local(first, last)

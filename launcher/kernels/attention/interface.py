@@ -1,4 +1,4 @@
-"""Our attention, as transformers calls it."""
+"""The attention function that shardfit registers with transformers' `AttentionInterface`."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -12,22 +12,24 @@ from launcher.hardware.devices import compute_dtype
 from launcher.kernels.attention.backends.base import Kernel, Scoring
 
 IMPLEMENTATION = "shardfit"
-# Set on an attention module whose mask is a sliding window. Not every model passes that on as an argument.
+# The attribute that holds an attention module's sliding window. Not every model passes its window as an argument.
 WINDOW_ATTRIBUTE = "shardfit_window"
-# Set on one that takes another kernel than most of the model does.
+# The attribute that holds an attention module's kernel, where that differs from the rest of the model's.
 KERNEL_ATTRIBUTE = "shardfit_kernel"
 
+# Takes q, k, v, the scoring, the window, the attention sinks and the kernel, as `RingAttention` does.
 Attention = Callable[[Tensor, Tensor, Tensor, Scoring, int | None, Tensor | None, Kernel | None], Tensor]
-# That of the micro-batch which is running. Not every model hands keyword arguments down to its attention.
+# The running micro-batch's attention. It is a context variable because not every model passes keyword arguments down to
+# its attention function.
 running_attention: ContextVar[Attention | None] = ContextVar("attention", default=None)
 
 
 def padded_head_dim(query: Tensor, value: Tensor) -> int:
-    """Give the head width for fused kernels, which need one for queries and values, and a multiple of 8."""
+    """Return the head_dim to pad to. Fused kernels need a multiple of 8 that is the same for queries and values."""
     return -(-max(query.shape[-1], value.shape[-1]) // 8) * 8
 
 
-@torch.compiler.disable  # Its blocks differ from one micro-batch to the next.
+@torch.compiler.disable  # The attention blocks differ between micro-batches, so this would be recompiled for each.
 def attention_forward(
     module: nn.Module,
     query: Tensor,
@@ -40,20 +42,28 @@ def attention_forward(
     s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """Takes (1, heads, tokens, width) and gives (1, tokens, heads, width)."""
-    attention = running_attention.get()
-    assert attention, "this model runs only inside `Mixing.running`"
-    dtype, width = compute_dtype(value), padded_head_dim(query, value)
+    """Convert transformers' tensors to the kernels' layout, and run the current micro-batch's attention on them.
 
-    def by_token(tensor: Tensor) -> Tensor:
+    query: [1, heads, tokens, head_dim]; key, value: [1, num_kv_heads, tokens, head_dim].
+    s_aux: [heads], the logits of the attention sinks, if the model has any.
+
+    Returns the output as [1, tokens, heads, head_dim], and None for the attention weights.
+    """
+    attention = running_attention.get()
+    assert attention, "this model runs only inside `TokenMixer.running`"
+    dtype = compute_dtype(value)
+    head_dim = padded_head_dim(query, value)
+
+    def kernel_layout(tensor: Tensor) -> Tensor:
         tensor = tensor.squeeze(0).transpose(0, 1).to(dtype)
-        if tensor.shape[-1] < width:
-            tensor = pad(tensor, (0, width - tensor.shape[-1]))
+        if tensor.shape[-1] < head_dim:
+            tensor = pad(tensor, (0, head_dim - tensor.shape[-1]))
         is_aligned = tensor.stride(2) == 1 and not any(n % 8 for n in (*tensor.stride()[:2], tensor.storage_offset()))
         return tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format)
 
     scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
-    window, kernel = getattr(module, WINDOW_ATTRIBUTE, None), getattr(module, KERNEL_ATTRIBUTE, None)
-    out = attention(by_token(query), by_token(key), by_token(value), scoring, window, s_aux, kernel)
-    out = out if value.shape[-1] == width else out[..., : value.shape[-1]]
-    return out.contiguous().unsqueeze(0), None  # Some models take a view of it.
+    window = getattr(module, WINDOW_ATTRIBUTE, None)
+    kernel = getattr(module, KERNEL_ATTRIBUTE, None)
+    out = attention(kernel_layout(query), kernel_layout(key), kernel_layout(value), scoring, window, s_aux, kernel)
+    out = out if value.shape[-1] == head_dim else out[..., : value.shape[-1]]
+    return out.contiguous().unsqueeze(0), None  # Some models call `view` on the output, so it must be contiguous.

@@ -1,4 +1,22 @@
-"""Ring attention: queries stay, keys and values go round. A ring of one rank is ordinary attention."""
+"""Ring attention: each rank keeps its queries, while keys and values travel round the ranks.
+
+Forward. There are as many rounds as ranks. In round t, rank r holds the keys and values of rank r - t and attends to
+them, while it sends them on to rank r + 1. Each kernel call gives a softmax over only some of a query's keys, together
+with the log-sum-exp (lse) of those scores. Two such results merge exactly:
+
+    lse = log(exp(lse_1) + exp(lse_2))
+    out = exp(lse_1 - lse) * out_1 + exp(lse_2 - lse) * out_2
+
+Backward. The keys and values go round again. Given the final `out` and `lse`, a kernel computes its blocks' exact
+contribution to each gradient, so the contributions only need adding up. `dq` stays on its rank. The running sums of
+`dk` and `dv` follow their keys round the ring, and a last transfer brings them to the rank that the keys came from.
+
+A ring of one rank is ordinary attention over packed documents. With `tokens` the number that a rank holds:
+
+    q, out: [tokens, heads, head_dim]
+    k, v:   [tokens, num_kv_heads, head_dim]
+    lse:    [tokens, heads], in fp32
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,18 +27,19 @@ from torch import Tensor
 
 from launcher.kernels.attention.backends.base import Kernel, Result, Scoring
 from launcher.kernels.attention.blocks import Blocks, find_blocks
-from launcher.kernels.attention.keeping import once
+from launcher.kernels.attention.keeping import attend_or_reuse
 from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.sequence_shards import SequenceShard
 
 
 class RingAttention:
-    """Attention for one micro-batch. Tokens past the end of a rank's share are padding, and get zeros."""
+    """Ring attention for one micro-batch. Tokens past the end of a rank's shard are padding, and get zeros."""
 
-    def __init__(self, shares: list[SequenceShard], group: ContextGroup, kernel: Kernel) -> None:
-        self._shares = shares
+    def __init__(self, shards: list[SequenceShard], group: ContextGroup, kernel: Kernel) -> None:
+        self._shards = shards
         self._group = group
         self._kernel = kernel
+        # Each round's kernel calls, cached by the window and by whether the kernel has built-in windows.
         self._rounds: dict[tuple[int | None, bool], list[list[Blocks]]] = {}
 
     def __call__(
@@ -33,40 +52,47 @@ class RingAttention:
         sinks: Tensor | None = None,
         kernel: Kernel | None = None,
     ) -> Tensor:
-        """Attend, on `kernel` if the layer has its own. `sinks` holds a logit per head that has no value."""
+        """Attend to the keys of all ranks. `kernel` overrides the micro-batch's kernel for this layer.
+
+        sinks: [heads], an extra logit per head that takes part in the softmax but has no value vector.
+        """
         kernel = kernel or self._kernel
-        if (key := (window, kernel.has_window)) not in self._rounds:
-            rank, shares = self._group.rank, self._shares
-            self._rounds[key] = [
-                find_blocks(shares[rank], shares[rank - turn], window, q.device, kernel.has_window)
-                for turn in range(len(shares))
+        cache_key = (window, kernel.has_window)
+        if cache_key not in self._rounds:
+            rank = self._group.rank
+            self._rounds[cache_key] = [
+                find_blocks(self._shards[rank], self._shards[rank - turn], window, q.device, kernel.has_window)
+                for turn in range(len(self._shards))
             ]
-        return _Ring.apply(q, k, v, sinks, _Task(self._rounds[key], self._group, kernel, scoring))
+        return _Ring.apply(q, k, v, sinks, _Task(self._rounds[cache_key], self._group, kernel, scoring))
 
 
 @dataclass(frozen=True)
 class _Task:
+    """Everything but the tensors that one layer's ring attention needs. `rounds` has each round's kernel calls."""
+
     rounds: list[list[Blocks]]
     group: ContextGroup
     kernel: Kernel
     scoring: Scoring
 
-    def only_call(self, tokens: int) -> Blocks | None:
-        """Return the blocks, if one kernel call gives the whole result and there is nothing to merge."""
+    def single_call(self, tokens: int) -> Blocks | None:
+        """Return the only kernel call, if it covers all `tokens` queries and so leaves nothing to merge."""
         if len(self.rounds) == 1 and len(self.rounds[0]) == 1 and self.rounds[0][0].queries.is_all_of(tokens):
             return self.rounds[0][0]
         return None
 
     def circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[list[Blocks], Tensor, Tensor]]:
-        """Yield each rank's keys and values in turn, with the next on their way. Unneeded ones are still passed on.
+        """Yield each round's kernel calls, keys and values, while the next round's keys and values are being received.
 
-        Two pairs of buffers take turns. What NCCL has used is freed only when the device gets there, and the host
-        runs far ahead of it.
+        Keys that this rank does not need are still passed on. Two pairs of buffers are reused in turn, because a buffer
+        that NCCL has used is freed only when the device gets that far, and the host runs far ahead of the device.
         """
         spare: list[Tensor] = []
         for turn, calls in enumerate(self.rounds[:-1]):
             transfer = self.group.send_to_next(k.contiguous(), v.contiguous(), into=spare)
             yield calls, k, v
+            # Round 0's tensors are this rank's inputs, which must not be overwritten. The last round receives nothing.
             spare = [k, v] if 0 < turn < len(self.rounds) - 2 else []
             k, v = transfer.wait()
         yield self.rounds[-1], k, v
@@ -76,7 +102,7 @@ class _Ring(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, task: _Task) -> Tensor:
         with torch.autocast(q.device.type, enabled=False):
-            out, lse, ctx.random_states = once(lambda: _forward(q, k, v, sinks, task))
+            out, lse, ctx.random_states = attend_or_reuse(lambda: _forward(q, k, v, sinks, task))
         ctx.task = task
         ctx.save_for_backward(q, k, v, out, lse, sinks)
         return out
@@ -87,25 +113,28 @@ class _Ring(torch.autograd.Function):
         task: _Task = ctx.task
         grad = grad.contiguous()
         with torch.autocast(q.device.type, enabled=False):
-            if blocks := task.only_call(len(q)):
+            if blocks := task.single_call(len(q)):
                 result = (out, lse, ctx.random_states[0])
                 dq, dk, dv = task.kernel.backward(grad, q, k, v, result, blocks.sequences, task.scoring)
             else:
-                dq, dk, dv = _summed_backward(grad, q, k, v, (out, lse, ctx.random_states), task)
+                dq, dk, dv = _backward(grad, q, k, v, (out, lse, ctx.random_states), task)
         sink_grad = None
         if ctx.needs_input_grad[3]:
+            # A sink's softmax weight, exp(sink - lse), is taken away from the output.
             sink_grad = -((sinks - lse).exp() * (grad * out).sum(-1, dtype=torch.float32)).sum(0)
         return dq, dk, dv, sink_grad, None
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, task: _Task) -> Result:
-    if sinks is None and (only := task.only_call(len(q))):
-        out, lse, state = task.kernel.forward(q, k, v, only.sequences, task.scoring)
+    """Run every round's kernel calls, and merge their results in fp32."""
+    single_call = task.single_call(len(q))
+    if single_call and sinks is None:
+        out, lse, state = task.kernel.forward(q, k, v, single_call.sequences, task.scoring)
         return out, lse, [state]
     out = q.new_zeros(q.shape, dtype=torch.float32)
     lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
     if sinks is not None:
-        lse[:] = sinks
+        lse[:] = sinks  # A sink acts as a first block, whose output is zero.
     random_states = []
     for calls, keys, values in task.circulate(k, v):
         for blocks in calls:
@@ -115,38 +144,42 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, task: _Task)
 
 
 def _merge(out: Tensor, lse: Tensor, blocks: Blocks, result: Result) -> Any:
+    """Merge a kernel call's result into the running `out` and `lse`, in place. Returns the call's dropout state."""
     block_out, block_lse, random_state = result
-    some_out, some_lse = blocks.queries.take(out), blocks.queries.take(lse)
-    merged = torch.logaddexp(some_lse, block_lse)
-    some_out.mul_((some_lse - merged).exp_()[..., None]).addcmul_(block_out, (block_lse - merged).exp_()[..., None])
-    blocks.queries.put_back(out, some_out)
-    blocks.queries.put_back(lse, some_lse.copy_(merged))
+    running_out = blocks.queries.take(out)
+    running_lse = blocks.queries.take(lse)
+    merged_lse = torch.logaddexp(running_lse, block_lse)
+    running_out.mul_((running_lse - merged_lse).exp_()[..., None])
+    running_out.addcmul_(block_out, (block_lse - merged_lse).exp_()[..., None])
+    blocks.queries.put_back(out, running_out)
+    blocks.queries.put_back(lse, running_lse.copy_(merged_lse))
     return random_state
 
 
-def _summed_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, task: _Task) -> list[Tensor]:
+def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, task: _Task) -> list[Tensor]:
+    """Return dq, dk and dv, summed in fp32 over every round's kernel calls."""
     out, lse, random_states = result
     states = iter(random_states)
     dq = q.new_zeros(q.shape, dtype=torch.float32)
-    earlier = None  # The gradients of keys and values follow them round the ring, one round behind.
-    spare: list[Tensor] = []  # Three buffers take turns: one is summed into, one sent and one received.
+    transfer = None  # Carries the running sum of dk and dv, which follows its keys round the ring a round behind.
+    spare: list[Tensor] = []  # Three dkv buffers are reused in turn: for accumulating, for sending and for receiving.
     for calls, keys, values in task.circulate(k, v):
         dkv = spare.pop().zero_() if spare else k.new_zeros((2, *k.shape), dtype=torch.float32)
         for blocks in calls:
             rows, columns = blocks.queries, blocks.keys
             inputs = rows.take(grad), rows.take(q), columns.take(keys), columns.take(values)
-            whole = rows.take(out), rows.take(lse), next(states)
-            parts = task.kernel.backward(*inputs, whole, blocks.sequences, task.scoring)
-            rows.add_to(dq, parts[0])
-            columns.add_to(dkv[0], parts[1])
-            columns.add_to(dkv[1], parts[2])
-            del inputs, whole, parts
-        if earlier:
-            spare = [*earlier.sent, *earlier.wait()]
-            dkv += spare[-1]
+            final_result = rows.take(out), rows.take(lse), next(states)
+            gradients = task.kernel.backward(*inputs, final_result, blocks.sequences, task.scoring)
+            rows.add_to(dq, gradients[0])
+            columns.add_to(dkv[0], gradients[1])
+            columns.add_to(dkv[1], gradients[2])
+            del inputs, final_result, gradients
+        if transfer:
+            spare = [*transfer.sent, *transfer.wait()]
+            dkv += spare[-1]  # What the earlier ranks have summed for the same keys.
         if task.group.size > 1:
-            earlier = task.group.send_to_next(dkv, into=[spare.pop()] if spare else [])
+            transfer = task.group.send_to_next(dkv, into=[spare.pop()] if spare else [])
     spare.clear()
-    if earlier:
-        (dkv,) = earlier.wait()
+    if transfer:
+        (dkv,) = transfer.wait()
     return [gradient.to(q.dtype) for gradient in (dq, dkv[0], dkv[1])]

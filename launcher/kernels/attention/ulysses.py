@@ -1,4 +1,11 @@
-"""Ulysses attention: ranks trade their share of the tokens for a share of the heads, attend, and trade back."""
+"""Ulysses attention: an all-to-all turns sequence shards into head shards, so that attention itself is local.
+
+Each rank starts with its shard of the tokens and all heads. One all-to-all, for q, k and v together, leaves it with all
+tokens and 1 / ranks of the heads. It runs ordinary attention on those heads, and a second all-to-all restores the
+sequence shards. With `tokens` the number that a rank holds:
+
+    [tokens, heads, head_dim] -> [ranks * tokens, heads / ranks, head_dim] -> [tokens, heads, head_dim]
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,23 +20,21 @@ from launcher.parallel.sequence_shards import contiguous_shards, with_shared_pre
 
 
 def kv_heads_per_rank(heads: int, num_kv_heads: int, ranks: int) -> int:
-    """Count a rank's key heads, which are repeated just enough that its query heads form whole groups."""
+    """Count a rank's KV heads, repeated just enough that each serves equally many of the rank's query heads."""
     return heads // ranks // math.gcd(heads // num_kv_heads, heads // ranks)
 
 
 class UlyssesAttention:
-    """Attention for one micro-batch whose documents lie in `contiguous_shards`."""
+    """Ulysses attention for one micro-batch, whose documents must be sharded by `contiguous_shards`."""
 
     def __init__(
         self, lengths: list[int], group: ContextGroup, kernel: Kernel, shared_prefix_lengths: Sequence[int] = ()
     ) -> None:
         padding = -sum(lengths) % group.size
-        whole = contiguous_shards([*lengths, padding], 1)
-        self._whole = RingAttention(
-            with_shared_prefixes(whole, [*shared_prefix_lengths, 0]) if shared_prefix_lengths else whole,
-            ContextGroup(),
-            kernel,
-        )
+        unsharded = contiguous_shards([*lengths, padding], ranks=1)  # The padding counts as a last document.
+        if shared_prefix_lengths:
+            unsharded = with_shared_prefixes(unsharded, [*shared_prefix_lengths, 0])
+        self._local_attention = RingAttention(unsharded, ContextGroup(), kernel)
         self._group = group
 
     def __call__(
@@ -46,9 +51,10 @@ class UlyssesAttention:
         repeats = kv_heads_per_rank(q.shape[1], k.shape[1], ranks) * ranks // k.shape[1]
         if repeats > 1:
             k, v = k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
+        # Each is [ranks, tokens, heads / ranks, head_dim], and row r goes to rank r.
         by_rank = [tensor.unflatten(1, (ranks, -1)).transpose(0, 1) for tensor in (q, k, v)]
-        traded = self._group.all_to_all_with_grad(torch.cat(by_rank, dim=2)).flatten(0, 1)
-        q, k, v = traded.split([tensor.shape[2] for tensor in by_rank], dim=1)
-        own_sinks = None if sinks is None else sinks.chunk(ranks)[self._group.rank]
-        out = self._whole(q, k, v, scoring, window, own_sinks, kernel)
+        qkv = self._group.all_to_all_with_grad(torch.cat(by_rank, dim=2)).flatten(0, 1)
+        q, k, v = qkv.split([tensor.shape[2] for tensor in by_rank], dim=1)
+        local_sinks = None if sinks is None else sinks.chunk(ranks)[self._group.rank]
+        out = self._local_attention(q, k, v, scoring, window, local_sinks, kernel)
         return self._group.all_to_all_with_grad(out.unflatten(0, (ranks, -1))).transpose(0, 1).flatten(1, 2)

@@ -14,19 +14,20 @@ Capability = tuple[int, int]
 
 @dataclass(frozen=True)
 class KernelFacts:
-    """What a kernel can do, and how fast it is assumed to be. docs/planning.md gives the basis of that."""
+    """What an attention kernel supports, and its assumed speed. docs/planning.md gives the basis of the speeds."""
 
-    # Of a card's 16-bit peak, forward and backward: up to Ada and on workstation cards, on Hopper, and on Blackwell.
+    # The fraction of a GPU's 16-bit peak FLOP/s that the kernel reaches, forward and backward. The three figures are
+    # for Ada, older and workstation cards; for Hopper; and for Blackwell.
     shares_of_peak: tuple[float, float, float]
     softcap: bool = False
     dropout: bool = False
-    # A reserve is far slower than the others, and is used only if every kernel before it fails.
+    # A reserve kernel is far slower than the others, and is used only if every kernel before it fails.
     is_reserve: bool = False
-    # The major capabilities that run it, and their name, if not all from Ampere on do.
+    # The major compute capabilities that can run the kernel, and their name in messages. None means Ampere and later.
     cards: tuple[tuple[int, ...], str] | None = None
 
 
-# Of two equal kernels, the earlier is preferred.
+# Of two equally fast kernels, the one listed first is preferred.
 KERNELS = {
     "flash": KernelFacts((0.5, 0.35, 0.18), softcap=True, dropout=True),
     "flash3": KernelFacts((0.5, 0.62, 0.18), softcap=True, cards=((8, 9), "an Ampere, Ada or Hopper card")),
@@ -42,7 +43,7 @@ KERNELS = {
 
 @dataclass(frozen=True)
 class KernelNeeds:
-    """What a job asks of a kernel. `capability` is the oldest card's, and None on the CPU."""
+    """What a job needs from an attention kernel. `capability` is the oldest GPU's, or None on the CPU."""
 
     capability: Capability | None
     is_16_bit: bool
@@ -52,12 +53,15 @@ class KernelNeeds:
 
 
 def share_of_peak(name: str, capability: Capability) -> float:
-    return KERNELS[name].shares_of_peak[{9: 1, 10: 2, 11: 2}.get(capability[0], 0)]
+    """Return the fraction of a GPU's 16-bit peak FLOP/s that the named kernel is assumed to reach."""
+    on_others, on_hopper, on_blackwell = KERNELS[name].shares_of_peak
+    return {9: on_hopper, 10: on_blackwell, 11: on_blackwell}.get(capability[0], on_others)
 
 
 def obstacle(name: str, needs: KernelNeeds) -> str | None:
-    """Say why a kernel cannot do the job, in words that follow its name."""
-    capability, facts = needs.capability, KERNELS[name]
+    """Return why a kernel cannot run the job, as a phrase such as "has no dropout", or None if it can."""
+    capability = needs.capability
+    facts = KERNELS[name]
     if name != "tiled" and (name == "torch-cpu") != (capability is None):
         return "needs a GPU" if capability is None else "runs on the CPU"
     if needs.softcap and not facts.softcap:
@@ -72,33 +76,38 @@ def obstacle(name: str, needs: KernelNeeds) -> str | None:
         return "needs 16-bit precision on an Ampere card or later"
     if facts.cards and capability[0] not in facts.cards[0]:
         return f"needs {facts.cards[1]}"
-    return None if _takes_width(name, capability, needs) else f"cannot take heads {needs.head_dim} wide"
+    return None if _supports_head_dim(name, capability, needs) else f"cannot take heads {needs.head_dim} wide"
 
 
-def _takes_width(name: str, capability: Capability, needs: KernelNeeds) -> bool:
-    width = needs.head_dim
+def _supports_head_dim(name: str, capability: Capability, needs: KernelNeeds) -> bool:
+    head_dim = needs.head_dim
     if name in ("cudnn", "flash4"):
-        return width <= (256 if capability == (9, 0) else 128)
-    # Only the A100 and H100 have the shared memory for the widest heads' backward pass in every case.
-    has_room = capability in ((8, 0), (9, 0)) or (width == 256 and not needs.dropout)
-    return width <= (256 if has_room else 192)
+        return head_dim <= (256 if capability == (9, 0) else 128)
+    # Only the A100 and H100 always have enough shared memory for the backward pass at the largest head_dim.
+    has_room = capability in ((8, 0), (9, 0)) or (head_dim == 256 and not needs.dropout)
+    return head_dim <= (256 if has_room else 192)
 
 
 def candidate_kernels(asked: str, needs: KernelNeeds, packaged: Collection[str]) -> list[str]:
-    """List the kernels that `model.attention` allows, fastest first. `packaged` are those that can be imported."""
+    """List the kernels that `model.attention=<asked>` allows, fastest first.
+
+    `packaged` names the kernels from optional packages that can be imported.
+    """
     capability = needs.capability
     if asked == "auto":
         names = sorted(KERNELS, key=lambda name: (KERNELS[name].is_reserve, -share_of_peak(name, capability or (0, 0))))
         return [name for name in names if (name in packaged or name not in PACKAGES) and not obstacle(name, needs)]
-    names = [asked] if asked != "torch" else ["torch-flash", "torch-efficient"] if capability else ["torch-cpu"]
-    able = [name for name in names if not obstacle(name, needs)]
-    if not able:
+    names = [asked]
+    if asked == "torch":
+        names = ["torch-flash", "torch-efficient"] if capability else ["torch-cpu"]
+    usable = [name for name in names if not obstacle(name, needs)]
+    if not usable:
         raise Refusal("unsupported", f"model.attention={asked} {obstacle(names[-1], needs)}. Use model.attention=auto.")
-    return able[:1]
+    return usable[:1]
 
 
 def has_own_window(name: str) -> bool:
-    """Say whether the kernel slides a window by itself. Unlike `make_kernel`, this imports no package."""
+    """Say whether a kernel has built-in sliding windows. Unlike `make_kernel`, this imports no optional package."""
     return _kernel_class(name).has_window
 
 
@@ -111,7 +120,7 @@ def make_kernel(name: str, device_type: str) -> Kernel:
 
 
 def _kernel_class(name: str) -> type[Kernel]:
-    if name == "flex":  # Importing it loads torch's compiler.
+    if name == "flex":  # Imported only when needed, because it loads torch's compiler.
         from launcher.kernels.attention.backends.flex import FlexKernel
 
         return FlexKernel

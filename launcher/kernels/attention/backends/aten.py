@@ -1,4 +1,4 @@
-"""PyTorch's fused kernels. Only its private operators give the log-sum-exp; every use of them is in this file."""
+"""PyTorch's fused attention kernels. Only its private operators return the log-sum-exp; all calls to them are here."""
 
 import itertools
 from dataclasses import replace
@@ -20,12 +20,16 @@ from launcher.kernels.attention.backends.base import (
 )
 
 aten = torch.ops.aten
-# cuDNN takes multiples of the first as they are, and other long blocks are cut to multiples of the second.
-_ROUND, _CUT = 512, 4096
+# cuDNN takes an attention block whole if its lengths are multiples of this.
+_ROUND = 512
+# Any other long block is cut, and cuDNN takes a part whose lengths are multiples of this.
+_CUT = 4096
+# A kernel, the blocks that it runs, and their slices of the queries and of the keys.
+_Call = tuple[Kernel, Sequences, slice, slice]
 
 
 def _batched(tensor: Tensor) -> Tensor:
-    """View (tokens, heads, ...) as (1, heads, tokens, ...)."""
+    """View [tokens, heads, ...] as [1, heads, tokens, ...]."""
     return tensor[None].transpose(1, 2)
 
 
@@ -75,10 +79,11 @@ class CudaFlashKernel(Kernel):
 
 
 def cudnn_part(queries: int, keys: int) -> tuple[int, int] | None:
-    """Say how many of a block's first queries and keys go to cuDNN, if any do.
+    """Return how many of a block's first queries and keys cuDNN should compute, or None if it should compute none.
 
-    cuDNN builds three plans for each new shape, which take about a second, and its backward pass has given NaN on
-    ragged lengths. So it gets only round shapes, which recur: a whole block that has one, or most of a long block.
+    cuDNN builds three execution plans for each new shape, which takes about a second, and its backward pass has given
+    NaN on ragged lengths. So it gets only round shapes, which recur: a whole block with round lengths, or most of a
+    long block.
     """
     if queries % _ROUND == keys % _ROUND == 0 and min(queries, keys) >= 2 * _ROUND:
         return queries, keys
@@ -88,7 +93,7 @@ def cudnn_part(queries: int, keys: int) -> tuple[int, int] | None:
 
 
 class CudnnKernel(Kernel):
-    """cuDNN for the blocks that suit it, and PyTorch's flash kernel for the others and for sliding windows."""
+    """cuDNN for blocks with round or long lengths, and PyTorch's flash kernel for the rest and for sliding windows."""
 
     has_window = True
 
@@ -107,23 +112,28 @@ class CudnnKernel(Kernel):
         return join_gradients(parts)
 
 
-@lru_cache(maxsize=32)  # Every layer asks, and a run's offsets should go to the device once.
-def _cudnn_runs(sequences: Sequences) -> list[tuple[Kernel, Sequences, slice, slice]]:
-    """Group neighbouring blocks by their kernel. Each run comes with its queries and keys among all."""
+@lru_cache(maxsize=32)  # Every layer makes the same calls, whose offsets should be copied to the GPU once.
+def _cudnn_runs(sequences: Sequences) -> list[_Call]:
+    """Group consecutive blocks into kernel calls, by whether cuDNN can compute them."""
     blocks = zip(sequences.query_lengths, sequences.key_lengths, strict=True)
-    runs: list[tuple[Kernel, Sequences, slice, slice]] = []
-    query = key = 0
-    for is_suited, alike in itertools.groupby(blocks, lambda block: not sequences.window and bool(cudnn_part(*block))):
-        queries, keys = zip(*alike, strict=True)
+    runs: list[_Call] = []
+    query_start = key_start = 0
+    for suits_cudnn, consecutive in itertools.groupby(
+        blocks, lambda block: not sequences.window and bool(cudnn_part(*block))
+    ):
+        queries, keys = zip(*consecutive, strict=True)
         run = replace(sequences, query_lengths=queries, key_lengths=keys)
-        kernel = _CutBlocks(sequences.device) if is_suited else CudaFlashKernel()
-        runs.append((kernel, run, slice(query, query + sum(queries)), slice(key, key + sum(keys))))
-        query, key = query + sum(queries), key + sum(keys)
+        kernel = _CutBlocks(sequences.device) if suits_cudnn else CudaFlashKernel()
+        runs.append(
+            (kernel, run, slice(query_start, query_start + sum(queries)), slice(key_start, key_start + sum(keys)))
+        )
+        query_start += sum(queries)
+        key_start += sum(keys)
     return runs
 
 
 class _CutBlocks(SequenceKernel):
-    """cuDNN for each block's round part, and flash for the keys and the queries that are left over."""
+    """Runs the round part of each block on cuDNN, and the leftover queries and keys on PyTorch's flash kernel."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -138,8 +148,9 @@ class _CutBlocks(SequenceKernel):
         states = [result[2]]
         for kernel, blocks, i, j in rest:
             result = kernel.forward(q[i], k[j], v[j], blocks, scoring)
-            share = (result[1] - lse[i]).sigmoid_()[..., None]  # Of the softmax, that these keys have.
-            out[i].mul_(1 - share).addcmul_(result[0], share)
+            # Merge by log-sum-exp. `weight` is the fraction of the softmax so far that falls on this call's keys.
+            weight = (result[1] - lse[i]).sigmoid_()[..., None]
+            out[i].mul_(1 - weight).addcmul_(result[0], weight)
             lse[i] = torch.logaddexp(lse[i], result[1])
             states.append(result[2])
         return out, lse, states
@@ -162,10 +173,10 @@ class _CutBlocks(SequenceKernel):
 
 
 @lru_cache(maxsize=64)
-def _cut(queries: int, keys: int, causal: bool, device: torch.device) -> list[tuple[Kernel, Sequences, slice, slice]]:
-    """Cut a block into quarters at the end of cuDNN's part, which comes first. Empty and masked ones are left out."""
+def _cut(queries: int, keys: int, causal: bool, device: torch.device) -> list[_Call]:
+    """Cut a block into four at the end of cuDNN's part, which is listed first. Empty and masked parts are left out."""
     round_queries, round_keys = cudnn_part(queries, keys) or (queries, keys)
-    parts: list[tuple[Kernel, Sequences, slice, slice]] = []
+    parts: list[_Call] = []
     for row, i in enumerate([slice(0, round_queries), slice(round_queries, queries)]):
         for column, j in enumerate([slice(0, round_keys), slice(round_keys, keys)]):
             if i.start < i.stop and j.start < j.stop and not (causal and column > row):
@@ -175,7 +186,7 @@ def _cut(queries: int, keys: int, causal: bool, device: torch.device) -> list[tu
 
 
 class _CudnnBlocks(SequenceKernel):
-    """cuDNN's kernel. Every tensor is made contiguous, because PyTorch reuses a plan whatever the strides."""
+    """cuDNN's kernel. Inputs are made contiguous, because PyTorch reuses a cuDNN plan even if the strides differ."""
 
     def forward_one(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scoring: Scoring) -> Result:
         out, lse, *_, seed, offset, _ = aten._scaled_dot_product_cudnn_attention(
@@ -198,7 +209,7 @@ class _CudnnBlocks(SequenceKernel):
 
 
 class CudaEfficientKernel(SequenceKernel):
-    """The memory-efficient kernel: any card, and fp32 too. It needs a key head for each query head."""
+    """PyTorch's memory-efficient kernel, for any GPU and for fp32. It needs a KV head per query head."""
 
     def forward_one(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scoring: Scoring) -> Result:
         out, lse, seed, offset = aten._scaled_dot_product_efficient_attention(
@@ -210,7 +221,7 @@ class CudaEfficientKernel(SequenceKernel):
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, causal: bool, scoring: Scoring
     ) -> Gradients:
         out, lse, random_state = result
-        # The kernel reads the log-sum-exp in runs of 32, and its own forward pass pads with infinity.
+        # The backward kernel reads the log-sum-exp 32 tokens at a time, and expects infinity as the padding.
         lse = pad(_batched(lse), (0, -len(q) % 32), value=torch.inf).contiguous()
         tensors = (_batched(grad.contiguous()), *self._inputs(q, k, v), None, _batched(out.contiguous()), lse)
         dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(

@@ -1,8 +1,11 @@
-"""The interface of a block kernel.
+"""The interface of an attention kernel, which computes independent blocks laid end to end.
 
-Queries are (tokens, heads, width); keys and values are (tokens, key heads, width); the log-sum-exp is
-(tokens, heads) in fp32. `backward` takes the output and log-sum-exp over all of a query's blocks, and gives this
-call's part of the gradients.
+    q, out, grad: [query_tokens, heads, head_dim]
+    k, v:         [key_tokens, num_kv_heads, head_dim]
+    lse:          [query_tokens, heads], the log-sum-exp of each query's scores, in fp32
+
+`backward` takes the final output and log-sum-exp, merged over all of a query's blocks, and returns this call's
+contribution to the gradients.
 """
 
 import itertools
@@ -24,6 +27,8 @@ Result = tuple[Tensor, Tensor, Any]
 
 @dataclass(frozen=True)
 class Scoring:
+    """How attention scores are scaled and soft-capped, and the rate of dropout on the attention weights."""
+
     scale: float
     softcap: float | None = None
     dropout: float = 0.0
@@ -31,7 +36,10 @@ class Scoring:
 
 @dataclass(frozen=True)
 class Sequences:
-    """Independent blocks laid end to end. Causal ones are square, and a query there sees at most `window` keys."""
+    """The lengths of independent attention blocks, laid end to end as in a variable-length flash attention call.
+
+    Causal blocks are square, and in them a query sees at most `window` keys.
+    """
 
     query_lengths: tuple[int, ...]
     key_lengths: tuple[int, ...]
@@ -40,29 +48,31 @@ class Sequences:
     window: int | None = None
 
     def slices(self) -> Iterator[tuple[slice, slice]]:
-        query = key = 0
+        """Yield each block's slice of the queries and slice of the keys."""
+        query_start = key_start = 0
         for queries, keys in zip(self.query_lengths, self.key_lengths, strict=True):
-            yield slice(query, query + queries), slice(key, key + keys)
-            query, key = query + queries, key + keys
+            yield slice(query_start, query_start + queries), slice(key_start, key_start + keys)
+            query_start += queries
+            key_start += keys
 
     @cached_property
     def varlen(self) -> tuple[Tensor, Tensor, int, int]:
-        """The offsets of queries and of keys, and the longest of each, as flash kernels take them."""
+        """Flash attention's arguments cu_seqlens_q, cu_seqlens_k, max_seqlen_q and max_seqlen_k."""
         queries, keys = (
             to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), self.device)
             for lengths in (self.query_lengths, self.key_lengths)
         )
-        # A bound of 1 would select their path for decoding, which rearranges grouped heads.
+        # A max_seqlen_q of 1 would select flash attention's decoding path, which rearranges grouped-query heads.
         return queries, keys, max(2, *self.query_lengths), max(self.key_lengths)
 
     def window_sides(self, no_limit: int | None) -> dict[str, int | None]:
-        """Give the window as flash kernels take it: how many keys a query sees to its left, and to its right."""
+        """Return flash attention's window keywords. `no_limit` is the value by which the kernel means no window."""
         left, right = (self.window - 1, 0) if self.window else (no_limit, no_limit)
         return {"window_size_left": left, "window_size_right": right}
 
 
 class Kernel(ABC):
-    # Whether it takes `Sequences.window`. For the others, a window is cut into blocks.
+    # Whether the kernel supports `Sequences.window`. If not, `find_blocks` cuts a sliding window into blocks.
     has_window = False
 
     @abstractmethod
@@ -75,7 +85,7 @@ class Kernel(ABC):
 
 
 class SequenceKernel(Kernel):
-    """A kernel that does one block at a time."""
+    """An attention kernel without variable-length support, which is called once for each block."""
 
     @abstractmethod
     def forward_one(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scoring: Scoring) -> Result: ...
@@ -101,7 +111,7 @@ class SequenceKernel(Kernel):
 
 
 def join_results(parts: list[Result]) -> Result:
-    """Lay the results of neighbouring blocks end to end. Each keeps its own random state."""
+    """Concatenate the outputs and log-sum-exps of consecutive blocks, and collect their dropout states."""
     outs, lses, states = zip(*parts, strict=True)
     return _join(outs), _join(lses), states
 

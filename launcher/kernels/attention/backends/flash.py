@@ -1,7 +1,7 @@
-"""The packages of FlashAttention 2, 3 and 4.
+"""Attention kernels from the optional FlashAttention 2, 3 and 4 packages.
 
-Their public functions hide the backward pass, which a ring has to call with the whole sequence's output. So each
-package's two private functions are called here, and nowhere else.
+Their public functions hide the backward pass, which ring attention must call with the output merged over all blocks. So
+each package's private forward and backward functions are called here, and nowhere else.
 """
 
 from importlib import import_module
@@ -14,9 +14,10 @@ from launcher.kernels.attention.backends.base import Gradients, Kernel, Result, 
 
 
 class PackagedKernel(Kernel):
-    """A kernel from an optional package. Constructing one imports it."""
+    """A kernel from an optional package, which is imported when the kernel is constructed."""
 
     has_window = True
+    # The package's Python module, and the names of its forward and backward functions.
     module: ClassVar[str]
     functions: ClassVar[tuple[str, str]]
 
@@ -25,7 +26,8 @@ class PackagedKernel(Kernel):
 
 
 class FlashAttention2(PackagedKernel):
-    module, functions = "flash_attn.flash_attn_interface", ("_flash_attn_varlen_forward", "_flash_attn_varlen_backward")
+    module = "flash_attn.flash_attn_interface"
+    functions = ("_flash_attn_varlen_forward", "_flash_attn_varlen_backward")
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scoring: Scoring) -> Result:
         out, lse, _, rng_state = self._forward(
@@ -45,7 +47,8 @@ class FlashAttention2(PackagedKernel):
 
 
 class FlashAttention3(PackagedKernel):
-    module, functions = "flash_attn_interface", ("_flash_attn_forward", "_flash_attn_backward")
+    module = "flash_attn_interface"
+    functions = ("_flash_attn_forward", "_flash_attn_backward")
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scoring: Scoring) -> Result:
         out, lse, *_ = self._forward(q, k, v, **_options(sequences, scoring), causal=sequences.causal)
@@ -56,16 +59,19 @@ class FlashAttention3(PackagedKernel):
     ) -> Gradients:
         out, lse, _ = result
         dq, dk, dv = _empty_gradients(q, k, v)
-        tensors, options = (grad, q, k, v, out, lse.T.contiguous()), _backward_options(sequences, scoring)
+        tensors = (grad, q, k, v, out, lse.T.contiguous())
+        options = _backward_options(sequences, scoring)
         self._backward(*tensors, **options, dq=dq, dk=dk, dv=dv, is_causal=sequences.causal)
         return dq, dk, dv
 
 
 class FlashAttention4(PackagedKernel):
-    module, functions = "flash_attn.cute.interface", ("_flash_attn_fwd", "_flash_attn_bwd")
+    module = "flash_attn.cute.interface"
+    functions = ("_flash_attn_fwd", "_flash_attn_bwd")
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scoring: Scoring) -> Result:
-        tensors, options = (q.detach(), k.detach(), v.detach()), _options(sequences, scoring, no_limit=None)
+        tensors = (q.detach(), k.detach(), v.detach())
+        options = _options(sequences, scoring, no_limit=None)
         out, lse, *_ = self._forward(*tensors, **options, causal=sequences.causal, return_lse=True)
         return out, lse.T, None
 
@@ -79,7 +85,7 @@ class FlashAttention4(PackagedKernel):
 
 
 def _options(sequences: Sequences, scoring: Scoring, no_limit: int | None = -1) -> dict[str, Any]:
-    """Make the keywords that all three packages share."""
+    """Return the keyword arguments that all three FlashAttention packages take."""
     names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
     options = dict(zip(names, sequences.varlen, strict=True)) | sequences.window_sides(no_limit)
     return options | {"softmax_scale": scoring.scale, "softcap": scoring.softcap or 0.0}

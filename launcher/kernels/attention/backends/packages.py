@@ -23,7 +23,7 @@ PACKAGES = {
 
 
 def is_installed(name: str) -> bool:
-    """Say whether a kernel's package is installed. Versions 2 and 4 share a folder, and differ by distribution."""
+    """Say whether a kernel's package is installed. FlashAttention 2 and 4 both import as `flash_attn`."""
     if name == "flash3":
         return find_spec(FlashAttention3.module) is not None
     has_version_4 = any(distributions(name="flash-attn-4"))
@@ -33,7 +33,7 @@ def is_installed(name: str) -> bool:
 
 
 def import_problem(name: str) -> str | None:
-    """Say why an installed package cannot be imported, as one that was built for another torch cannot."""
+    """Return why an installed package cannot be imported, such as being built for another torch, or None if it can."""
     try:
         PACKAGES[name].kernel()
     except Exception as error:  # Compiled extensions fail in many ways.

@@ -1,4 +1,8 @@
-"""Attention in plain PyTorch, a tile at a time, for what the fused kernels cannot express."""
+"""Flash attention's algorithm in plain PyTorch, for settings that no fused kernel supports.
+
+Scores exist for only one tile of queries and one tile of keys at a time, in fp32. The forward pass merges the key tiles
+by their log-sum-exp, and the backward pass recomputes each tile's softmax weights from the final log-sum-exp.
+"""
 
 from collections.abc import Iterator
 
@@ -18,19 +22,20 @@ class TiledKernel(SequenceKernel):
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
         for rows in self._tiles(len(q)):
-            queries = _by_key_head(q[rows], k.shape[1])
+            queries = _by_kv_head(q[rows], k.shape[1])
             total = torch.zeros_like(queries)
-            running = torch.full_like(queries[..., :1], -torch.inf)
+            running_lse = torch.full_like(queries[..., :1], -torch.inf)
             for columns in self._tiles(rows.stop if causal else len(k)):
                 scores = _scores(queries, _heads_first(k[columns]), scoring)
                 if causal and columns == rows:
                     _hide_future(scores)
-                merged = torch.logaddexp(running, scores.logsumexp(-1, keepdim=True))
-                weights = dropout.apply(scores.sub_(merged).exp_())
-                total.mul_((running - merged).exp()).baddbmm_(weights, _heads_first(v[columns]))
-                running = merged
+                merged_lse = torch.logaddexp(running_lse, scores.logsumexp(-1, keepdim=True))
+                weights = dropout.apply(scores.sub_(merged_lse).exp_())
+                total.mul_((running_lse - merged_lse).exp()).baddbmm_(weights, _heads_first(v[columns]))
+                running_lse = merged_lse
                 del scores, weights
-            out[rows], lse[rows] = _by_token(total, q.shape[1]), _by_token(running, q.shape[1])[..., 0]
+            out[rows] = _by_token(total, q.shape[1])
+            lse[rows] = _by_token(running_lse, q.shape[1])[..., 0]
         return out, lse, seed
 
     def backward_one(
@@ -41,8 +46,9 @@ class TiledKernel(SequenceKernel):
         dq = torch.empty_like(q, memory_format=torch.contiguous_format)
         dk, dv = (tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (k, v))
         for rows in self._tiles(len(q)):
-            queries, grads, outs, lses = (_by_key_head(x[rows], k.shape[1]) for x in (q, grad, out, lse[..., None]))
-            expected = (grads * outs).sum(-1, keepdim=True)
+            queries, grads, outs, lses = (_by_kv_head(x[rows], k.shape[1]) for x in (q, grad, out, lse[..., None]))
+            # The softmax's backward pass subtracts this weighted mean from the gradient of each attention weight.
+            mean_weight_grad = (grads * outs).sum(-1, keepdim=True)
             query_grads = torch.zeros_like(queries)
             for columns in self._tiles(rows.stop if causal else len(k)):
                 keys, values = _heads_first(k[columns]), _heads_first(v[columns])
@@ -53,7 +59,7 @@ class TiledKernel(SequenceKernel):
                 weights = scores.sub_(lses).exp_()
                 kept = dropout.apply(weights)
                 dv[columns] += (kept.mT @ grads).transpose(0, 1)
-                score_grads = (grads @ values.mT).mul_(kept).addcmul_(weights, expected, value=-1).mul_(slope)
+                score_grads = (grads @ values.mT).mul_(kept).addcmul_(weights, mean_weight_grad, value=-1).mul_(slope)
                 query_grads.baddbmm_(score_grads, keys)
                 dk[columns] += (score_grads.mT @ queries).transpose(0, 1)
                 del scores, slope, weights, kept, score_grads
@@ -65,7 +71,7 @@ class TiledKernel(SequenceKernel):
 
 
 class _Dropout:
-    """Dropout masks from one seed. Both passes visit the tiles in one order, and so get the same masks."""
+    """Dropout masks from one seed. Forward and backward visit the tiles in the same order, so their masks agree."""
 
     def __init__(self, rate: float, seed: int, device: torch.device) -> None:
         self._rate = rate
@@ -82,8 +88,8 @@ def _heads_first(tensor: Tensor) -> Tensor:
     return tensor.transpose(0, 1).float()
 
 
-def _by_key_head(tensor: Tensor, num_kv_heads: int) -> Tensor:
-    """View (tokens, heads, width) as (key heads, group × tokens, width), so that keys need no repeating."""
+def _by_kv_head(tensor: Tensor, num_kv_heads: int) -> Tensor:
+    """Reshape [tokens, heads, head_dim] to [num_kv_heads, group_size × tokens, head_dim], so keys need no repeating."""
     return _heads_first(tensor).reshape(num_kv_heads, -1, tensor.shape[-1])
 
 
@@ -97,7 +103,7 @@ def _scores(queries: Tensor, keys: Tensor, scoring: Scoring) -> Tensor:
 
 
 def _slope(scores: Tensor, scoring: Scoring) -> Tensor | float:
-    """Give the derivative of the scores by the products that they came from."""
+    """Return the derivative of the scaled and soft-capped scores with respect to the dot products q @ k.T."""
     if not scoring.softcap:
         return scoring.scale
     return (scores / scoring.softcap).square_().neg_().add_(1).mul_(scoring.scale)
