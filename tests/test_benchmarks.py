@@ -1,10 +1,14 @@
-"""Every benchmark runs, at a size too small for its figures to mean anything."""
+"""The benchmarks run, at a size too small for their figures to mean anything."""
 
 import pytest
 
 from scripts.benchmarks.__main__ import BENCHMARKS
 from scripts.benchmarks.harness import Bench, CannotRun
 from tests.cuda.stand_in import machine
+from tests.support.cases import WHOLE_MATRIX
+
+# The others run the same code on other models and settings, or repeat the tests of the stand-in CUDA.
+SAMPLE = ("context-speed", "pipeline", "prediction", "experts-lopsided", "planning", "data", "coverage", "trl-chat")
 
 
 @pytest.fixture(scope="module")
@@ -13,7 +17,7 @@ def bench(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.parametrize("name", BENCHMARKS if WHOLE_MATRIX else SAMPLE)
 def test_it_runs_and_prints_a_figure(name, bench, capsys):
     try:
         BENCHMARKS[name](bench)

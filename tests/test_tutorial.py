@@ -12,9 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cases import ROOT
+from tests.support.cases import ROOT, WHOLE_MATRIX
 
 TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text()
+# The tutorial's own run takes minutes, so only WHOLE_MATRIX checks the figures that it ends with.
+SHORTER = "" if WHOLE_MATRIX else "train.steps=12 optimizer.lr=1e-3 output.prompts=0"
 
 
 def blocks(kind):
@@ -53,7 +55,8 @@ def test_a_spreadsheet_becomes_a_served_model_that_beats_its_base(shell):
         port = probe.getsockname()[1]
     printed = ""
     for block in blocks("sh"):
-        code, out, err = shell(block.replace("8000", str(port)))
+        script = block.replace("8000", str(port)).replace("output.dir=run", f"output.dir=run {SHORTER}")
+        code, out, err = shell(script)
         assert code == 0, block + err
         printed += out
 
@@ -63,10 +66,10 @@ def test_a_spreadsheet_becomes_a_served_model_that_beats_its_base(shell):
 
     (expected,) = blocks("text")
     assert expected.splitlines()[-1] in printed
-    for found, right in zip(
-        *(re.search(r"Loss +(\S+) +(\S+)", text).groups() for text in (printed, expected)), strict=True
-    ):
-        assert float(found) == pytest.approx(float(right), abs=0.01)
+    base, tuned = map(float, re.search(r"Loss +(\S+) +(\S+)", printed).groups())
+    shown_base, shown_tuned = map(float, re.search(r"Loss +(\S+) +(\S+)", expected).groups())
+    assert base == pytest.approx(shown_base, abs=0.01)
+    assert SHORTER or tuned == pytest.approx(shown_tuned, abs=0.01)
     assert "Tuned: Thanks for asking!" in printed and "Base:  Thanks" not in printed
     served = json.loads(out[out.index("{") : out.rindex("}") + 1])["choices"][0]
     assert served["message"]["content"].startswith("Thanks for asking!") and served["finish_reason"] == "stop"

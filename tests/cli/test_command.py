@@ -27,7 +27,7 @@ def job(chat_model, tmp_path):
 
 def test_a_run_from_start_to_finish_and_again(job, tmp_path):
     (tmp_path / "launcher.py").write_text("raise SystemExit('the user has a launcher.py too')")
-    words = [*job, "strategy=fsdp", "data.eval_fraction=0.25", "--cpu-ranks", 2]
+    words = [*job, "strategy=fsdp", "data.eval_fraction=0.25", "data.hold_out=by_seed", "--cpu-ranks", 2]
     first = command.run(*words, program=[command.SHARDFIT], cwd=tmp_path)
     run = tmp_path / "run"
     assert (first.returncode, first.stdout) == (0, f"{run}\n"), first.stderr
@@ -86,7 +86,7 @@ def test_two_torchrun_nodes_with_their_own_caches_form_one_job(chat_model, tmp_p
         command.start(
             *("--nnodes=2", f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"),
             *(*command.MODULE, "train", f"model.name={chat_model}", f"data.path={data}", "strategy=ring"),
-            *(f"output.dir={tmp_path / 'run'}", "--cpu-ranks", 1),
+            *("train.batch_size=3", f"output.dir={tmp_path / 'run'}", "--cpu-ranks", 1),
             program=command.TORCHRUN,
             env={"SHARDFIT_CACHE": str(tmp_path / f"cache{node}")},
         )

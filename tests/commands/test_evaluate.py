@@ -110,7 +110,7 @@ def test_another_model_than_the_runs_is_refused(run, chat_model):
         launcher.evaluate(run, [f"model.name={chat_model}"], data=tiny.documents(5), cpu_ranks=1)
 
 
-@slow_cases(Case(2, "strategy=ddp data.eval_fraction=0.3"))
+@slow_cases(Case(2, "strategy=ddp data.eval_fraction=0.3 data.hold_out=by_seed"))
 def test_only_the_runs_own_split_passes_for_held_out(outcome):
     for change in ("train.seed=1", "data.eval_fraction=0.5", "data.max_length=8"):
         with pytest.raises(BadInput, match="could hold out other examples"):

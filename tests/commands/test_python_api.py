@@ -11,6 +11,7 @@ import launcher
 from launcher import BadInput
 from tests.support import tiny
 from tests.support.cases import slow_cases
+from tests.support.fork_server import warm_starts
 from tests.support.outcomes import Case
 from tests.support.tokenizer import chat
 
@@ -33,6 +34,7 @@ def test_under_torchrun_a_callback_stops_every_rank_and_the_run_goes_on_exactly(
 
 
 @pytest.mark.slow
+@warm_starts()
 def test_callbacks_run_in_the_callers_process_and_an_error_in_one_loses_nothing(chat_model, tmp_path):
     overrides = [
         f"model.name={chat_model}",

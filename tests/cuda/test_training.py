@@ -5,6 +5,7 @@ import pytest
 from launcher.kernels import FUSED_OPERATIONS
 from launcher.kernels.triton_check import TRITON_NEEDS
 from tests.cuda.jobs import Job
+from tests.support.cases import in_whole_matrix
 
 pytestmark = pytest.mark.slow
 
@@ -13,7 +14,6 @@ MEMORY_OPTIMIZATIONS = "train.recompute=full train.tile=true train.keep_attentio
 DENSE = [
     Job("T4", 2, "llama", "strategy=ddp method=qlora", length=2048),
     Job("T4", 2, "odd-vocabulary", "strategy=pipeline objective=simpo", length=2048),
-    Job("A100", 2, "llama", "strategy=fsdp method=full"),
     Job("A100", 2, "gemma3", "strategy=ulysses method.dora=true", has_compiler=False, length=8192),
     # DeepSpeed reads the loss and the gradient's norm before it steps.
     Job("A100", 2, "llama", "strategy=zero3", waits_inside=4),
@@ -24,31 +24,34 @@ DENSE = [
         f"strategy=ring method=qlora {MEMORY_OPTIMIZATIONS} strategy.offload=activations",
         length=16384,
     ),
-    # These optimizers step from the host, which has to know first that the gradients are finite.
-    Job("RTX4090", 1, "llama", "method=full train.precision=bf16-pure", has_compiler=False, waits_inside=1),
+    # This optimizer steps from the host, which has to know first that the gradients are finite.
     Job("H100", 1, "gemma3", "method=full train.precision=bf16-pure", waits_inside=1),
     Job("H100", 2, "llama", "strategy=ring objective=dpo", length=8192),
-    Job("H100", 2, "llama", "strategy=pipeline method=full"),
-    # The host waits for each gradient that it steps, but only copies follow.
-    Job("A100", 1, "llama", "strategy=fsdp strategy.offload=optimizer"),
     # Weights are fetched without a wait. The one wait is for the gradients, whose norm then goes back to the device.
     Job("A100", 1, "llama", "strategy=fsdp strategy.offload=all", waits_inside=1),
     Job("H100", 1, "hybrid", "method=lora"),
     Job("B200", 2, "odd-vocabulary", "strategy=fsdp method=full objective=orpo"),
-    Job("B200", 1, "llama", "method=lora method.dropout=0.1", length=20000, sequences=1),
 ]
 MIXTURES = [
     Job("RTX4090", 1, "mixture", "method=qlora method.experts=true"),
-    Job("H100", 1, "mixture", "method=full"),
     # Each layer waits once: to learn what the other ranks send, or without Triton for the experts' bounds.
     Job("A100", 2, "mixture", f"{SPREAD} method=full train.recompute=none", waits_inside=2),
     Job("B200", 2, "gpt-oss", f"{SPREAD} method.experts=true train.recompute=none", has_compiler=False, waits_inside=2),
+]
+OTHER_COMBINATIONS = in_whole_matrix(
+    Job("A100", 2, "llama", "strategy=fsdp method=full"),
+    Job("RTX4090", 1, "llama", "method=full train.precision=bf16-pure", has_compiler=False, waits_inside=1),
+    Job("H100", 2, "llama", "strategy=pipeline method=full"),
+    # The host waits for each gradient that it steps, but only copies follow.
+    Job("A100", 1, "llama", "strategy=fsdp strategy.offload=optimizer"),
+    Job("B200", 1, "llama", "method=lora method.dropout=0.1", length=20000, sequences=1),
+    Job("H100", 1, "mixture", "method=full"),
     Job("T4", 1, "mixture", "method=qlora train.recompute=none", length=2048, sequences=1, waits_inside=2),
     Job("A100", 1, "mixture", "method=lora train.recompute=none", has_compiler=False, sequences=1, waits_inside=2),
-]
+)
 
 
-@pytest.mark.parametrize("job", [*DENSE, *MIXTURES], ids=str)
+@pytest.mark.parametrize("job", [*DENSE, *MIXTURES, *OTHER_COMBINATIONS], ids=str)
 def test_a_job_runs_as_planned_and_keeps_the_device_busy(job, hollow, tmp_path):
     trained = job.train(hollow(job.model), tmp_path)
     trained.assert_sound()

@@ -51,7 +51,7 @@ def running(chat_model, tmp_path):
         data = tiny.write_jsonl(tmp_path / "data.jsonl", tiny.documents(20, 30))
         job = command.start(
             *("train", f"model.name={model}", f"data.path={data}", "strategy=ring", "train.steps=20000"),
-            *(f"output.dir={tmp_path / 'run'}", "--cpu-ranks", 2, "--trust-remote-code", *flags),
+            *("train.batch_size=16", f"output.dir={tmp_path / 'run'}", "--cpu-ranks", 2, "--trust-remote-code", *flags),
         )
         started.append(job)
         command.wait_until(lambda: (tmp_path / "run" / "metrics.jsonl").exists() or job.poll() is not None)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from tests.support import command, reference, slurm, tiny
-from tests.support.cases import ROOT
+from tests.support.cases import ROOT, in_whole_matrix
 from tests.support.outcomes import MIXED
 
 pytestmark = pytest.mark.slow
@@ -241,7 +241,9 @@ def test_a_submitted_hub_model_trains_with_no_network(cluster, tmp_path):
         pytest.skip("needs the hub")
     data = tiny.write_jsonl(tmp_path / "data.jsonl", [{"text": "The ring goes round."}, {"text": "Nodes share a run."}])
     recipe = tmp_path / "mine.yaml"
-    recipe.write_text(f"model: {{name: {HUB_MODEL}}}\ndata: {{path: data.jsonl, packing: false}}")
+    recipe.write_text(
+        f"model: {{name: {HUB_MODEL}}}\ndata: {{path: data.jsonl, packing: false}}\ntrain: {{batch_size: 2}}"
+    )
     prepared = command.run("prepare", recipe, "--json")
     assert prepared.returncode == 0, prepared.stderr
 
@@ -271,7 +273,7 @@ def unbroken():
     return {}
 
 
-@pytest.mark.parametrize("tracking", ["linuxproc", "pgid"])
+@pytest.mark.parametrize("tracking", ["pgid", *in_whole_matrix("linuxproc")])
 def test_a_signalled_job_requeues_and_ends_as_if_unbroken(job, chat_model, tmp_path, unbroken, tracking):
     """The script has no srun, and --restart in it must not undo the first start."""
     run, example = tmp_path / "run", ROOT / "scripts" / "example.sbatch"

@@ -279,8 +279,8 @@ def test_what_cannot_have_an_adapter_on_experts_is_told_what_to_set(tmp_path):
     ("recipe", "hardware"),
     [
         ("qwen3-30b-a3b-qlora", {"gpus": "2xRTX4090"}),
-        ("gpt-oss-120b-lora", {"gpus": "8xH100"}),
         ("deepseek-v3-lora", {"gpus": "8xH200", "nodes": 4}),
+        *in_whole_matrix(("gpt-oss-120b-lora", {"gpus": "8xH100"})),
     ],
 )
 def test_large_mixtures_plan_with_adapted_experts_at_32k(recipe, hardware):

@@ -9,6 +9,7 @@ import pytest
 import launcher
 from launcher.utils.places import named_templates
 from tests.support import results
+from tests.support.cases import in_whole_matrix
 from tests.support.results import evaluated, first_loss, load_by_card, loss_of, reported_loss, train
 from tests.support.tokenizer import TEMPLATE
 
@@ -96,7 +97,7 @@ class Chain:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *in_whole_matrix(1, 2)])
 def test_each_link_has_the_prompt_and_the_loss_that_shardfit_reported(here, seed):
     chain = Chain(random.Random(seed))
     chain.train(f"method={['qlora', 'lora', 'full'][seed % 3]}", *chain.changes())

@@ -17,7 +17,7 @@ from launcher.results.generation.prompts import checked_prompts, read_prompts
 from launcher.runs.checkpoints.choosing import CheckpointChoice, held_checkpoint
 from launcher.runs.checkpoints.store import CheckpointStore
 from tests.support import command, reference, tiny
-from tests.support.cases import ROOT, slow_cases
+from tests.support.cases import ROOT, in_whole_matrix, slow_cases
 from tests.support.corpora import settings
 from tests.support.fork_server import warm_starts
 from tests.support.outcomes import Case
@@ -83,7 +83,7 @@ print(json.dumps(launcher.generate(sys.argv[1], sys.argv[2], max_new_tokens=12, 
 """
 
 
-@slow_cases(PLAIN, Case(2, "strategy=fsdp", "gemma4-small", "lora", has_tokenizer=True))
+@slow_cases(Case(2, "strategy=fsdp", "gemma4-small", "lora", has_tokenizer=True), *in_whole_matrix(PLAIN))
 def test_a_layer_on_another_device_gets_all_its_inputs_there(outcome):
     """The last layer is on the simulated device, whose tensors cannot be mixed with the CPU's."""
     finished = command.run(ON_TWO_KINDS_OF_DEVICE, outcome.run, PROMPTS[0], program=[sys.executable, "-c"], cwd=ROOT)

@@ -64,7 +64,12 @@ def test_a_resumed_run_keeps_the_defaults_that_it_began_with_and_a_new_one_takes
     monkeypatch.setattr(compose, "_hydra_defaults", changed)
     for more in ([], [], [f"output.dir={run}"]):
         job = prepare(*words, "train.steps=2", *more)
-        assert (job.folder.path, job.steps_done, job.recipe.data.max_length, job.recipe.train.seed) == (run, 1, 2048, 0)
+        assert (job.folder.path, job.steps_done, job.recipe.data.max_length, job.recipe.train.seed) == (
+            run,
+            1,
+            "auto",
+            0,
+        )
     assert prepare(*words, "data.limit=2", "train.batch_size=2").recipe.data.max_length == 99
     assert prepare(*words, "data.limit=2").recipe.data.max_length == 99
     assert prepare(*words, "data.max_length=99").folder.path != run

@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 import launcher
 from launcher.data.chat.template import DEFAULT_TEMPLATE
 from tests.support import results, tiny
+from tests.support.cases import in_whole_matrix
 from tests.support.command import wait_until
 
 LLAMA_CPP = Path(os.environ.get("LLAMA_CPP") or Path(__file__).parents[2] / ".venv" / "llama.cpp")
@@ -68,7 +69,7 @@ def serving(file):
         server.wait()
 
 
-@pytest.mark.parametrize("template", ["chatml", None])
+@pytest.mark.parametrize("template", ["chatml", *in_whole_matrix(None)])
 def test_the_server_gives_generates_reply_and_transformers_tokens(here, monkeypatch, template):
     monkeypatch.setenv("LLAMA_CPP", str(LLAMA_CPP))
     save_sentencepiece_base(here / "pieces")

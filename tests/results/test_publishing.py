@@ -26,10 +26,8 @@ def test_a_push_is_private_holds_no_local_path_and_replaces_a_model_only_on_requ
     with stand_in_hub() as hub:
 
         def export(*words, **variables):
-            # Started afresh, since the hub's library reads its address as it is imported.
-            return command.run(
-                "export", outcome.run, *words, program=[command.SHARDFIT], env=hub.environment | variables
-            )
+            # In another process, since the hub's library reads its address as it is imported.
+            return command.run("export", outcome.run, *words, env=hub.environment | variables)
 
         pushed = export("--push", "tuned", "--json")
         assert pushed.returncode == 0, pushed.stderr

@@ -18,6 +18,8 @@ def _batch_of(item):
     """Name the tests that one process runs together: the cases that share a launch, or else a file's tests."""
     if "outcome" in item.fixturenames:
         return "launch-" + "-".join(map(str, item.callspec.params["case"].launch))
+    if item.get_closest_marker("timed"):  # These mostly wait, and share nothing.
+        return item.name
     return item.nodeid.partition("::")[0].replace("/", "-")
 
 
