@@ -20,8 +20,9 @@ class ShardfitError(Exception):
 
     exit_code = 1
     heading = "Failed"
-    # Whether one of the job's ranks has already shown it.
+    # Whether one of the job's ranks has already printed this error.
     is_delivered = False
+    # Whether this wraps an unexpected exception, whose traceback is in the message.
     is_crash = False
 
     def describe(self) -> str:
@@ -32,18 +33,18 @@ class ShardfitError(Exception):
 
 
 class RunFailed(ShardfitError):
-    """The error of a run that started and could not finish."""
+    """A run started and could not finish."""
 
     @classmethod
     def from_crash(cls, who: str, cause: BaseException) -> "RunFailed":
-        """Wrap an error that we did not foresee, with its traceback."""
+        """Wrap an unexpected exception and its traceback. `who` names the process that crashed."""
         error = cls(f"{who} stopped with an error.\n{''.join(traceback.format_exception(cause)).rstrip()}")
         error.is_crash = True
         return error
 
 
 class Stopped(ShardfitError):
-    """The run was asked to stop. `cause` is a signal's name or `TIME_LIMIT`, and `step` is the last one saved."""
+    """The run was asked to stop. `cause` is a signal's name or `TIME_LIMIT`, and `step` is the last step saved."""
 
     exit_code = 75
     heading = "Stopped"
@@ -51,12 +52,16 @@ class Stopped(ShardfitError):
 
     def __init__(self, cause: str, run: Path | None = None, step: int = 0, has_advanced: bool = False) -> None:
         super().__init__(cause)
-        self.cause, self.run, self.step, self.has_advanced = cause, run, step, has_advanced
+        self.cause = cause
+        self.run = run
+        self.step = step
+        self.has_advanced = has_advanced
         self.progress = f"Step {step} is saved in {run}." if step else "Training had not begun."
         self.outlook = "Run the same command to go on."
 
     def __str__(self) -> str:
-        return f"{'ahead of' if self.cause == self.TIME_LIMIT else 'by'} {self.cause}. {self.progress} {self.outlook}"
+        preposition = "ahead of" if self.cause == self.TIME_LIMIT else "by"
+        return f"{preposition} {self.cause}. {self.progress} {self.outlook}"
 
     def describe(self) -> str:
         return f"{self.heading} {self}"
@@ -75,12 +80,12 @@ class BadInput(ShardfitError):
 
 @dataclass(frozen=True)
 class Fix:
-    """What to append to the command. It has been planned, and fits."""
+    """Overrides and flags that turn a refused command into a command that the planner has found to fit."""
 
     overrides: tuple[str, ...]
     flags: tuple[str, ...]
     changes_result: bool
-    # On its fullest device, without and with the overhead.
+    # The predicted memory on the fullest device with this fix: the peak, and the peak plus the overhead.
     peak_bytes: int
     needed_bytes: int
     # For a shorter `data.max_length`, how many of the examples would be cut or dropped.
@@ -92,7 +97,7 @@ class Fix:
 
 
 class Refusal(ShardfitError):
-    """The error of a job whose input is valid, but which would not work as asked on this hardware."""
+    """A job's input is valid, but the job would not work as asked on this hardware."""
 
     exit_code = 3
 
@@ -106,7 +111,7 @@ class Refusal(ShardfitError):
         self.plan: Any = None
 
     def precedence(self) -> int:
-        """Rank this refusal among others. Of several, the lowest is given."""
+        """Return this refusal's sort key. When several refusals apply, the user sees the first in this order."""
         return get_args(RefusalCode).index(self.code)
 
     def __str__(self) -> str:
@@ -116,8 +121,10 @@ class Refusal(ShardfitError):
         lines = [super().describe()]
         width = max((len(fix.words) for fix in self.fixes), default=0)
         for fix in self.fixes:
-            kind = "changes the result" if fix.changes_result else "same result"
-            kind = f"cuts or drops {counted(fix.examples_cut, 'example')}" if fix.examples_cut else kind
+            if fix.examples_cut:
+                kind = f"cuts or drops {counted(fix.examples_cut, 'example')}"
+            else:
+                kind = "changes the result" if fix.changes_result else "same result"
             lead = "These fit:" if fix is self.fixes[0] else ""
             lines.append(f"  {lead:<10}  {fix.words:<{width}}  {format_bytes(fix.needed_bytes):>9} each, {kind}")
         return printable("\n".join(lines))
@@ -128,17 +135,17 @@ class Refusal(ShardfitError):
 
 
 def did_you_mean(written: str, valid: Iterable[str]) -> str:
-    """Write a sentence that offers the nearest valid spelling, or else lists them all."""
+    """Return a sentence that suggests the closest valid spelling, or lists all valid spellings if none is close."""
     choices = sorted(valid)
     nearest = difflib.get_close_matches(written, choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
 def printable(text: str) -> str:
-    """Escape the control characters that a file's text could bring to a terminal."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+    """Escape control characters, so that text quoted from a file is safe to print on a terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def first_line(error: BaseException) -> str:
-    """Shorten a library's error to its first line, to quote in one of ours."""
+    """Return the first line of an exception's message, or its class name if the message is empty."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

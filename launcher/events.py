@@ -1,4 +1,4 @@
-"""What a Python caller's callbacks are told of a run."""
+"""The events that a run passes to the callbacks of the Python API."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,36 +10,37 @@ Kind = Literal["step", "evaluation", "save"]
 
 @dataclass
 class Event:
-    """A step, an evaluation or a save. `metrics` is that step's line of metrics.jsonl, as far as it is known."""
+    """A finished step, evaluation or save. `metrics` holds the fields of that step's line in metrics.jsonl so far."""
 
     kind: Kind
     run: Path
     step: int
     steps: int
     metrics: dict[str, Any]
-    # The folder that a save made.
+    # For a save, the new checkpoint's folder.
     checkpoint: Path | None = None
     is_stop_asked: bool = False
 
     def stop(self) -> None:
-        """End the run after this step. It is saved, `model/` is written, and `train` returns."""
+        """End the run after this step. A checkpoint is saved, `model/` is written, and `train` returns."""
         self.is_stop_asked = True
 
 
 Callback = Callable[[Event], object]
-# Takes an event to the callbacks, and says whether to stop.
+# A function that delivers an event to the user's callbacks, and returns whether the run should stop.
 Notify = Callable[[Event], bool]
 
 
 class Listener:
-    """Runs the callbacks. An error in one stops the run in good order, and is kept to be raised after that."""
+    """Calls the user's callbacks. If a callback raises, the run stops cleanly and the exception is kept in `error`."""
 
     def __init__(self, callbacks: Mapping[str, Callback | None]) -> None:
         self._callbacks = callbacks
         self.error: Exception | None = None
 
     def __call__(self, event: Event) -> bool:
-        if (callback := self._callbacks[event.kind]) and not self.error:
+        callback = self._callbacks[event.kind]
+        if callback and not self.error:
             try:
                 callback(event)
             except Exception as error:

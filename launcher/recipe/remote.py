@@ -1,4 +1,4 @@
-"""Fetching recipes from git and the web. What was fetched is kept, for a compute node with no network."""
+"""Fetching recipes from git and the web. Downloads are cached, for compute nodes that have no network."""
 
 import hashlib
 import http.client
@@ -17,11 +17,13 @@ from urllib.parse import urlsplit
 
 from launcher.errors import BadInput
 from launcher.recipe.files import MAX_YAML_BYTES
+from launcher.utils.disk import drafted_file
 from launcher.utils.places import cache_folder
 
 log = logging.getLogger(__name__)
 
-_WEB_SECONDS, _GIT_SECONDS = 20, 120
+_WEB_SECONDS = 20
+_GIT_SECONDS = 120
 _FORMS = "Use https://host/file.yaml, or git+https://host/repo.git@REVISION#file.yaml (also git+ssh and git+file)."
 # Nothing in a repository is run or followed: no hooks, filters, links or submodules.
 _GIT = ["git", "-c", "core.hooksPath=/dev/null", "-c", "core.symlinks=false", "-c", "submodule.recurse=false"]
@@ -32,11 +34,12 @@ def is_url(reference: str) -> bool:
 
 
 def shown_url(url: str) -> str:
-    """Strip a URL of its password and its query, where tokens go."""
+    """Return a URL that is safe to print: without its credentials and its query, which may hold tokens."""
     return re.sub(r"(?<=https://)[^/@]*@", "", url).partition("?")[0]
 
 
-def _home(url: str) -> Path:
+def _cache_of(url: str) -> Path:
+    """Create and return the cache folder for a URL."""
     folder = cache_folder() / "recipes" / hashlib.sha256(url.encode()).hexdigest()[:24]
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -45,14 +48,16 @@ def _home(url: str) -> Path:
     return folder
 
 
-def _keep(file: Path, content: bytes) -> None:
-    """Move a download into the cache. Several ranks may do this at once."""
-    with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
-        draft.write(content)
-    Path(draft.name).replace(file)
+def _write_to_cache(file: Path, content: bytes) -> None:
+    """Write a cache file atomically, since several ranks may fetch the same URL at once."""
+    with drafted_file(file) as draft:
+        draft.touch(mode=0o600)  # The recipe may be private.
+        draft.write_bytes(content)
 
 
 class _OnlyHttps(urllib.request.HTTPRedirectHandler):
+    """Refuses a redirect to any address that is not HTTPS."""
+
     def redirect_request(self, request: Any, file: Any, code: int, message: str, headers: Any, url: str) -> Any:
         if not url.startswith("https://"):
             raise BadInput(f"{shown_url(request.full_url)} redirects to {shown_url(url)}, which is not HTTPS.")
@@ -60,9 +65,13 @@ class _OnlyHttps(urllib.request.HTTPRedirectHandler):
 
 
 def download(url: str, may_be_absent: bool) -> Path | None:
+    """Download a YAML file into the cache and return its path. If the host is unreachable, use the cached copy.
+
+    With `may_be_absent`, return None for a file that the server does not have, and remember that for offline use.
+    """
     if not url.startswith("https://"):
         raise BadInput(f"{shown_url(url)} cannot be trusted to be what its author wrote. {_FORMS}")
-    file = _home(url) / "recipe.yaml"
+    file = _cache_of(url) / "recipe.yaml"
     try:
         with urllib.request.build_opener(_OnlyHttps).open(url, timeout=_WEB_SECONDS) as response:
             content = response.read(MAX_YAML_BYTES + 1)
@@ -87,37 +96,39 @@ def download(url: str, may_be_absent: bool) -> Path | None:
         )
     if content.lstrip()[:5].lower() in (b"<!doc", b"<html"):
         raise BadInput(f"{shown_url(url)} is a web page. Use the address of the raw file.")
-    _keep(file, content)
+    _write_to_cache(file, content)
     return file
 
 
 def checkout(written: str) -> Path:
-    """Fetch the files of `git+URL@REVISION`, or of its default branch."""
+    """Check out `git+URL@REVISION` into the cache and return its folder. With no revision, use the default branch."""
     parts = urlsplit(written.removeprefix("git+"))
     path, _, revision = parts.path.partition("@")
-    url, revision = f"{parts.scheme}://{parts.netloc}{path}", revision or "HEAD"
+    url = f"{parts.scheme}://{parts.netloc}{path}"
+    revision = revision or "HEAD"
     if parts.scheme not in ("https", "ssh", "file") or not re.fullmatch(r"\w[\w./+-]*", revision):
         raise BadInput(f"{shown_url(written)} is not a git address and revision. {_FORMS}")
-    home = _home(url).resolve()
-    if re.fullmatch(r"[0-9a-f]{40}", revision) and _is_whole(home / revision):
-        return home / revision
-    last = home / f"{hashlib.sha256(revision.encode()).hexdigest()[:16]}.commit"
+    cache = _cache_of(url).resolve()
+    if re.fullmatch(r"[0-9a-f]{40}", revision) and _is_complete(cache / revision):
+        return cache / revision
+    # This file holds the commit that the revision pointed to when it was last fetched.
+    last_commit = cache / f"{hashlib.sha256(revision.encode()).hexdigest()[:16]}.commit"
     try:
-        commit = _fetch(url, revision, home)
+        commit = _fetch(url, revision, cache)
     except subprocess.SubprocessError as error:
-        if last.exists() and _is_whole(home / last.read_text()):
+        if last_commit.exists() and _is_complete(cache / last_commit.read_text()):
             log.warning("%s cannot be fetched, so the commit fetched earlier is used.", shown_url(written))
-            return home / last.read_text()
-        said = next(iter(str(getattr(error, "stderr", None) or "it took too long").strip().splitlines()))
-        raise BadInput(f"cannot fetch {shown_url(written)}: {said.replace(url, shown_url(url))}") from None
+            return cache / last_commit.read_text()
+        reason = next(iter(str(getattr(error, "stderr", None) or "it took too long").strip().splitlines()))
+        raise BadInput(f"cannot fetch {shown_url(written)}: {reason.replace(url, shown_url(url))}") from None
     except FileNotFoundError:
         raise BadInput(f"{shown_url(written)} needs git, which is not on PATH.") from None
-    _keep(last, commit.encode())
-    return home / commit
+    _write_to_cache(last_commit, commit.encode())
+    return cache / commit
 
 
-def _is_whole(files: Path) -> bool:
-    """Say whether a commit's files are all still there. A purge of scratch space deletes files and leaves folders."""
+def _is_complete(files: Path) -> bool:
+    """Return whether a cached checkout still has all its files. Scratch purges delete files but leave folders."""
     count = files.with_suffix(".count")
     return files.is_dir() and count.exists() and _file_count(files) >= int(count.read_bytes())
 
@@ -126,10 +137,11 @@ def _file_count(folder: Path) -> int:
     return sum(len(names) for _, _, names in os.walk(folder))
 
 
-def _fetch(url: str, revision: str, home: Path) -> str:
-    # Inside a git hook, as in a team's CI, these would point at the user's own repository.
+def _fetch(url: str, revision: str, cache: Path) -> str:
+    """Fetch a revision, check its files out into `cache/<commit>`, and return the commit."""
+    # Inside a git hook, as in a team's CI, these two variables would point at the user's own repository.
     inherited = {name: value for name, value in os.environ.items() if name not in ("GIT_WORK_TREE", "GIT_INDEX_FILE")}
-    with tempfile.TemporaryDirectory(dir=home, prefix=".") as scratch:
+    with tempfile.TemporaryDirectory(dir=cache, prefix=".") as scratch:
         environment = inherited | {"GIT_DIR": f"{scratch}/git", "GIT_TERMINAL_PROMPT": "0", "GIT_LFS_SKIP_SMUDGE": "1"}
 
         def git(*words: str) -> str:
@@ -143,13 +155,16 @@ def _fetch(url: str, revision: str, home: Path) -> str:
         except subprocess.CalledProcessError:
             if not re.fullmatch(r"[0-9a-f]{4,40}", revision):
                 raise
-            git("fetch", "--quiet", "--tags", "--", url, "+refs/heads/*:refs/heads/*")  # A shortened commit.
+            # A server cannot resolve an abbreviated commit, so fetch every branch and tag and resolve it here.
+            git("fetch", "--quiet", "--tags", "--", url, "+refs/heads/*:refs/heads/*")
         commit = git("rev-parse", "--verify", f"{revision}^{{commit}}")
-        if not _is_whole(home / commit):
-            shutil.rmtree(home / commit, ignore_errors=True)
-            (files := Path(scratch) / "files").mkdir()
+        if not _is_complete(cache / commit):
+            shutil.rmtree(cache / commit, ignore_errors=True)
+            files = Path(scratch) / "files"
+            files.mkdir()
             git(f"--work-tree={files}", "checkout", "--quiet", commit, "--", ".")
-            _keep(home / f"{commit}.count", b"%d" % _file_count(files))
-            with suppress(OSError):  # Another process was first.
-                files.rename(home / commit)
+            _write_to_cache(cache / f"{commit}.count", b"%d" % _file_count(files))
+            # `drafted_folder` needs a lock. Here several ranks may race, and the first rename wins.
+            with suppress(OSError):
+                files.rename(cache / commit)
     return commit

@@ -15,16 +15,19 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import BadInput, Stopped, first_line
-from launcher.model.result_record import read_result_record
+from launcher.model.result_record import ResultRecord, read_result_record
 from launcher.recipe.schema import MAYBE_PATH_KEYS, Recipe
 from launcher.runs.checkpoints.store import CheckpointStore
 from launcher.runs.record import FORMAT_VERSION, REPLACED, place_for_result, read_record
 from launcher.runs.settings import check_same_settings, differences
 from launcher.runs.start import Start
-from launcher.utils.disk import drafted_folder, replace_file, replace_json, sync
+from launcher.utils.disk import delete_drafts, drafted_folder, replace_file, replace_json, sync
 from launcher.utils.places import runs_folder
 
 log = logging.getLogger(__name__)
+
+# The files at the top of a run folder that are written atomically, through a temporary file.
+_DRAFTED_FILES = ("run.json", "plan.json", "recipe.yaml", "audit.json", "samples.json", "job.sbatch", ".requeues.json")
 
 
 def _ending(recipe: Recipe) -> dict[str, Any]:
@@ -76,6 +79,10 @@ class RunFolder:
     @property
     def samples(self) -> Path:
         return self.path / "samples.json"
+
+    @property
+    def reference(self) -> Path:
+        return self.path / "reference"
 
     def record(self) -> dict[str, Any] | None:
         return read_record(self.path)
@@ -151,6 +158,7 @@ class RunFolder:
     def rewind(self, step: int, recipe_yaml: str, plan: dict[str, Any]) -> None:
         """Drop what came after the checkpoint of `step`. An earlier model/ stays."""
         self.checkpoints.clear_up()
+        self._delete_drafts()
         if self._has_own_samples():
             self.samples.unlink()
         if not step:
@@ -160,6 +168,14 @@ class RunFolder:
             os.truncate(self.metrics, self._metrics_bytes(step))
         replace_file(self.path / "recipe.yaml", recipe_yaml)
         self.write_json("plan.json", plan)
+
+    def _delete_drafts(self) -> None:
+        """Delete the temporary files of atomic writes that a killed process left behind."""
+        for name in _DRAFTED_FILES:
+            delete_drafts(self.path / name)
+        delete_drafts(self.reference / "*.npz")
+        # This folder is copied whole into each checkpoint and into model/, so a leftover there would be published.
+        delete_drafts(self.start.result / ResultRecord.FILE)
 
     def _metrics_bytes(self, step: int) -> int:
         """Measure the metrics' lines up to `step`. The last line may have been cut off."""

@@ -1,7 +1,11 @@
-"""One live run per folder.
+"""The lock that allows only one live run in a folder.
 
-The kernel's lock ends with its owner, but some shared file systems lack it or keep it to one host. So the owner also
-rewrites a file every few seconds, and a run on another host watches that file before it takes over.
+There are two mechanisms. `flock` on `.lock` ends with its process, so a killed run can be replaced at once. But some
+shared file systems have no `flock`, or enforce it only within a host. So the owner also rewrites `.owner` every few
+seconds as a heartbeat, and a run on another host takes over only after it has watched that file stand still.
+
+`.owner` also holds a random token. Any rank on any node can read it, to check that its job still owns the folder.
+Every release must use these two files in this way, or runs of different releases would not exclude each other.
 """
 
 import fcntl
@@ -18,51 +22,131 @@ from types import TracebackType
 from typing import Any, Self
 
 from launcher.errors import BadInput, Refusal, RunFailed
+from launcher.utils.disk import delete_drafts, drafted_file
 
 BEAT_SECONDS = 2.0
+# An owner counts as dead after missing this many heartbeats.
 _BEATS_TO_MISS = 6
-_OWNER = ".owner"
+_LOCK_FILE = ".lock"
+_OWNER_FILE = ".owner"
 
 
-def _kernel() -> str:
-    """Identify the running kernel, which is the same for processes that share one table of locks."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return socket.gethostname()
+class RunLock:
+    """The lock on a run folder. Call `acquire` inside the `with` block; the end of the block releases the lock."""
 
+    def __init__(self) -> None:
+        self.token = uuid.uuid4().hex
+        self.folder: Path | None = None
+        self._descriptor: int | None = None
+        self._released = threading.Event()
+        self._heartbeat = threading.Thread(target=self._keep_beating, name="shardfit-lock", daemon=True)
 
-def _owner(folder: Path) -> dict[str, Any]:
-    """Read who holds a folder. On NFS a read can fail as the file is replaced, which must not pass for no owner."""
-    for _ in range(3):
-        with suppress(OSError, ValueError, TypeError):
-            return dict(json.loads((folder / _OWNER).read_bytes()))
-        time.sleep(0.02)
-    return {}
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._released.set()
+        if self._heartbeat.is_alive():
+            self._heartbeat.join()
+        if self.folder and is_held_by(self.folder, self.token):
+            with suppress(OSError):
+                (self.folder / _OWNER_FILE).unlink()
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+    def acquire(self, folder: Path) -> None:
+        """Create and lock a folder. Raises `Refusal` if a live run holds it."""
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._descriptor = os.open(folder / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
+            if not _take_over(folder, self._descriptor):
+                owner = _read_owner(folder)
+                who = f" ({owner['who']})" if "who" in owner else ""
+                advice = "Wait for it, or give each run its own output.dir."
+                raise Refusal("duplicate-job", f"another run is using {folder}{who}.\n  {advice}")
+            self.folder = folder
+            self._beat(0)
+            delete_drafts(folder / _OWNER_FILE)
+        except OSError as error:
+            raise BadInput(
+                f"cannot write to {folder}: {error.strerror}. Make room, or choose another output.dir."
+            ) from None
+        self._heartbeat.start()
+
+    def _beat(self, count: int) -> None:
+        assert self.folder
+        who = f"process {os.getpid()} on {socket.gethostname()}"
+        if job := os.environ.get("SLURM_JOB_ID"):
+            who += f", SLURM job {job}"
+        owner = {"token": self.token, "kernel": _kernel(), "who": who, "beat": count}
+        # An fsync could wait behind a checkpoint's writes for so long that this run would look dead.
+        with drafted_file(self.folder / _OWNER_FILE, is_durable=False) as draft:
+            draft.write_text(json.dumps(owner))
+
+    def _keep_beating(self) -> None:
+        assert self.folder
+        for count in itertools.count(1):
+            if self._released.wait(BEAT_SECONDS):
+                return
+            was_taken_over = _read_owner(self.folder).get("token", self.token) != self.token
+            if was_taken_over:
+                return
+            with suppress(OSError):  # Training reports a full disk when it next writes.
+                self._beat(count)
 
 
 def is_held_by(folder: Path, token: str, patience: float = 0) -> bool:
+    """Return whether the lock with this token holds the folder, waiting up to `patience` seconds to see that."""
     deadline = time.monotonic() + patience
-    while _owner(folder).get("token") != token:
+    while _read_owner(folder).get("token") != token:
         if time.monotonic() >= deadline:
             return False
         time.sleep(0.5)
     return True
 
 
+def check_still_held(folder: Path, token: str) -> None:
+    """Raise `RunFailed` if the lock with this token has lost the folder, as it can while its process is frozen."""
+    if not is_held_by(folder, token, patience=BEAT_SECONDS):
+        raise RunFailed(f"another run has taken over {folder}, or the folder is gone, so this one wrote nothing more.")
+
+
 def is_in_use(folder: Path) -> bool:
-    """Say whether a run is alive in a folder, without waiting: by its lock on this machine, or else by its beat."""
+    """Return at once whether a live run holds a folder: by `flock` on this host, otherwise by the heartbeat's age."""
     try:
-        age = time.time() - (folder / _OWNER).stat().st_mtime
-        with (folder / ".lock").open("rb") as lock, suppress(OSError):  # Some file systems have no locks.
-            if _owner(folder).get("kernel") == _kernel():
-                return not _locks(lock.fileno(), fcntl.LOCK_SH)
+        heartbeat_age = time.time() - (folder / _OWNER_FILE).stat().st_mtime
+        with (folder / _LOCK_FILE).open("rb") as lock, suppress(OSError):  # Some file systems have no flock.
+            if _read_owner(folder).get("kernel") == _kernel():
+                return not _try_flock(lock.fileno(), fcntl.LOCK_SH)
     except OSError:
         return False
-    return age < _BEATS_TO_MISS * BEAT_SECONDS
+    return heartbeat_age < _BEATS_TO_MISS * BEAT_SECONDS
 
 
-def _locks(descriptor: int, kind: int) -> bool:
+def _take_over(folder: Path, descriptor: int) -> bool:
+    """Take the `flock`, and make sure that any earlier owner is dead. Return False if a live run holds the folder."""
+    last_owner = _read_owner(folder)
+    with suppress(OSError):  # Some file systems have no flock.
+        if not _try_flock(descriptor, fcntl.LOCK_EX):
+            time.sleep(0.2)  # `is_in_use` in another process holds the flock for a moment.
+            if not _try_flock(descriptor, fcntl.LOCK_EX):
+                return False
+        if last_owner.get("kernel") == _kernel():
+            return True  # A live owner on this host would have kept the flock.
+    return not last_owner or not _is_still_beating(folder, last_owner)
+
+
+def _is_still_beating(folder: Path, last_owner: dict[str, Any]) -> bool:
+    """Watch the heartbeat file until it changes or has missed too many beats. The hosts' clocks need not agree."""
+    for _ in range(2 * _BEATS_TO_MISS):
+        time.sleep(BEAT_SECONDS / 2)
+        owner = _read_owner(folder)
+        if owner and owner != last_owner:
+            return True
+    return False
+
+
+def _try_flock(descriptor: int, kind: int) -> bool:
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -70,78 +154,19 @@ def _locks(descriptor: int, kind: int) -> bool:
     return True
 
 
-def check_still_held(folder: Path, token: str) -> None:
-    if not is_held_by(folder, token, patience=BEAT_SECONDS):
-        raise RunFailed(f"another run has taken over {folder}, or the folder is gone, so this one wrote nothing more.")
+def _read_owner(folder: Path) -> dict[str, Any]:
+    """Read the heartbeat file, or return {} if there is none."""
+    # On NFS a read can fail while the file is being replaced, which must not be mistaken for an unowned folder.
+    for _ in range(3):
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((folder / _OWNER_FILE).read_bytes()))
+        time.sleep(0.02)
+    return {}
 
 
-class RunLock:
-    """The lock on a run folder. Whatever `acquire` took is let go when the `with` block ends."""
-
-    def __init__(self) -> None:
-        self.token = uuid.uuid4().hex
-        self.folder: Path | None = None
-        self._descriptor: int | None = None
-        self._released = threading.Event()
-        self._thread = threading.Thread(target=self._keep_beating, name="shardfit-lock", daemon=True)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._released.set()
-        if self._thread.is_alive():
-            self._thread.join()
-        if self.folder and is_held_by(self.folder, self.token):
-            with suppress(OSError):
-                (self.folder / _OWNER).unlink()
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-
-    def acquire(self, folder: Path) -> None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-            if self._is_taken(folder, self._descriptor):
-                owner = _owner(folder)
-                who = f" ({owner['who']})" if "who" in owner else ""
-                advice = "Wait for it, or give each run its own output.dir."
-                raise Refusal("duplicate-job", f"another run is using {folder}{who}.\n  {advice}")
-            self.folder = folder
-            self._beat(0)
-        except OSError as error:
-            raise BadInput(
-                f"cannot write to {folder}: {error.strerror}. Make room, or choose another output.dir."
-            ) from None
-        self._thread.start()
-
-    def _is_taken(self, folder: Path, descriptor: int) -> bool:
-        last = _owner(folder)
-        with suppress(OSError):  # This file system has no locks.
-            if not _locks(descriptor, fcntl.LOCK_EX):
-                time.sleep(0.2)  # `is_in_use` holds the lock for a moment.
-                if not _locks(descriptor, fcntl.LOCK_EX):
-                    return True
-            if last.get("kernel") == _kernel():
-                return False
-        for _ in range(2 * _BEATS_TO_MISS if last else 0):
-            time.sleep(BEAT_SECONDS / 2)
-            if _owner(folder) not in ({}, last):
-                return True
-        return False
-
-    def _beat(self, count: int) -> None:
-        assert self.folder
-        job = os.environ.get("SLURM_JOB_ID")
-        who = f"process {os.getpid()} on {socket.gethostname()}" + (f", SLURM job {job}" if job else "")
-        draft = self.folder / f"{_OWNER}.new"
-        draft.write_text(json.dumps({"token": self.token, "kernel": _kernel(), "who": who, "beat": count}))
-        draft.replace(self.folder / _OWNER)
-
-    def _keep_beating(self) -> None:
-        assert self.folder
-        for count in itertools.count(1):
-            if self._released.wait(BEAT_SECONDS) or _owner(self.folder).get("token", self.token) != self.token:
-                return
-            with suppress(OSError):  # The run itself reports a full disk.
-                self._beat(count)
+def _kernel() -> str:
+    """Identify the running OS kernel. Processes with the same id see each other's `flock`s, even across containers."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return socket.gethostname()

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of models: files, signals, the terminal and units."""
+"""Helpers that depend on no other folder: files and their digests, signals, the terminal and units."""

@@ -1,8 +1,7 @@
-"""Knowing local files by all of their bytes. A large file is read once, and then remembered by its size and times."""
+"""Content digests of local files and models. A large file's digest is cached, keyed by its size and timestamps."""
 
 import hashlib
 import re
-import tempfile
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,24 +10,25 @@ from pathlib import Path
 
 from launcher.errors import BadInput, Stopped
 from launcher.utils import model_files, signals
+from launcher.utils.disk import drafted_file
 from launcher.utils.places import cache_folder
 
 _SHA256 = re.compile("[0-9a-f]{64}")
 _READERS = 8
 _BLOCK_BYTES = 2**22
-# A smaller file is as quick to read as its entry in the cache.
-_REMEMBERED_FROM_BYTES = 2**20
-# Some file systems keep times to 2 s, so a file younger than that can change again and keep its time.
+# A file below this size is hashed as quickly as its cached digest could be read.
+_MIN_CACHED_BYTES = 2**20
+# Some file systems round timestamps to 2 s, so a file younger than this could change again under the same timestamp.
 _SETTLED_SECONDS = 2
 
 
 def base_digest(folder: Path) -> str:
-    """Identify a whole model as an adapter's base: by its weights and config, whatever its tokenizer."""
+    """Return the digest that identifies a base model. It covers the weights and the config, but not the tokenizer."""
     return _digest_of_all(folder, model_files.weights_and_config(folder))
 
 
 def content_digest(path: Path) -> str:
-    """Identify a file, or the model or adapter in a folder with its tokenizer. Other files there do not count."""
+    """Return the digest of a file, or of the model or adapter and its tokenizer in a folder, ignoring stray files."""
     if not path.is_dir():
         return file_digest(path)[:32]
     if model_files.is_adapter_folder(path):
@@ -38,6 +38,7 @@ def content_digest(path: Path) -> str:
 
 
 def adapter_digest(folder: Path) -> str:
+    """Return the digest of an adapter's weights, config and tokenizer files."""
     return _digest_of_all(folder, [*model_files.adapter_files(folder), *model_files.text_files(folder)])
 
 
@@ -50,26 +51,26 @@ def _digest_of_all(folder: Path, files: Iterable[Path]) -> str:
 
 
 def file_digest(file: Path) -> str:
-    """Give a file's SHA-256."""
+    """Return a file's SHA-256, from the cache if the file is large and unchanged."""
     real = file.resolve()
-    if real.parent.name == "blobs" and _SHA256.fullmatch(real.name):  # The Hub's cache names a large file by it.
+    if real.parent.name == "blobs" and _SHA256.fullmatch(real.name):  # The Hub's cache names blobs by SHA-256.
         return real.name
     try:
         status = real.stat()
-        if status.st_size < _REMEMBERED_FROM_BYTES:
+        if status.st_size < _MIN_CACHED_BYTES:
             return _sha256(real)
         stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
         entry = cache_folder() / "digests" / hashlib.sha256(bytes(real)).hexdigest()[:32]
         with suppress(OSError, ValueError):
-            remembered_stamp, _, digest = entry.read_text().rpartition(" ")
-            if remembered_stamp == stamp and _SHA256.fullmatch(digest):
+            cached_stamp, _, digest = entry.read_text().rpartition(" ")
+            if cached_stamp == stamp and _SHA256.fullmatch(digest):
                 return digest
         is_settled = abs(time.time() - status.st_ctime) > _SETTLED_SECONDS
         digest = _sha256(real)
     except OSError as error:
         raise BadInput(f"cannot read {file}: {error.strerror}.") from None
     if is_settled:
-        _remember(entry, f"{stamp} {digest}")
+        _write_cache_entry(entry, f"{stamp} {digest}")
     return digest
 
 
@@ -78,14 +79,13 @@ def _sha256(file: Path) -> str:
     with file.open("rb") as stream:
         while block := stream.read(_BLOCK_BYTES):
             digest.update(block)
-            if number := signals.received():  # This is a thread, which a signal does not interrupt.
+            if number := signals.received():  # Signals do not interrupt worker threads, so poll for them.
                 raise Stopped(number.name)
     return digest.hexdigest()
 
 
-def _remember(entry: Path, text: str) -> None:
-    with suppress(OSError):  # Then the file is read again next time.
+def _write_cache_entry(entry: Path, text: str) -> None:
+    with suppress(OSError):  # Without a cache entry, the file is just hashed again next time.
         entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=entry.parent, delete=False) as draft:
-            draft.write(text)
-        Path(draft.name).replace(entry)
+        with drafted_file(entry, is_durable=False) as draft:
+            draft.write_text(text)

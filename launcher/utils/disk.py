@@ -1,4 +1,7 @@
-"""Writing files and folders so that a crash leaves the old or the new, and never half of one."""
+"""Writing files and folders atomically: a crash leaves the old version or the new version, never a partial write.
+
+The content goes to a hidden *draft* beside its destination, and is renamed into place when it is complete.
+"""
 
 import errno
 import json
@@ -6,7 +9,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,32 +19,42 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk. A full quota may show only now."""
+    """Call fsync on a file or a folder. An exceeded quota may raise its error only at this point."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot do it for a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot sync a folder.
             raise
     finally:
         os.close(descriptor)
 
 
-def _draft_of(path: Path) -> Path:
-    """Name a hidden draft that no other process has, since several jobs may write one cache entry at once."""
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.new")
-
-
 @contextmanager
-def drafted_file(path: Path) -> Iterator[Path]:
-    """Yield a path to write to, which becomes `path` if the block ends well."""
-    draft = _draft_of(path)
+def drafted_file(path: Path, is_durable: bool = True) -> Iterator[Path]:
+    """Yield a temporary path to write to, and rename it to `path` if the block raises no error.
+
+    The temporary name is unique, since several jobs may write the same cache entry at once. With `is_durable`, the
+    content is synced to disk before the rename.
+    """
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.new")
     try:
         yield draft
-        sync(draft)
+        if is_durable:
+            sync(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def delete_drafts(path: Path) -> None:
+    """Delete the temporary files that killed writers of `path` left behind. The name in `path` may be a glob.
+
+    Call this only under a lock that keeps out other writers of `path`.
+    """
+    for draft in path.parent.glob(f".{path.name}.{'[0-9a-f]' * 8}.new"):
+        with suppress(OSError):
+            draft.unlink()
 
 
 def replace_file(path: Path, text: str) -> None:
@@ -55,7 +68,10 @@ def replace_json(path: Path, content: Any) -> None:
 
 @contextmanager
 def drafted_folder(path: Path, make_way: Callable[[], object]) -> Iterator[Path]:
-    """Yield an empty folder, which becomes `path` if the block ends well. `make_way` removes one that is there."""
+    """Yield an empty folder to fill, and rename it to `path` if the block raises no error.
+
+    If `path` exists by then, `make_way` is called first and must move it aside.
+    """
     draft = path.with_name(f".{path.name}.new")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
@@ -73,10 +89,11 @@ def drafted_folder(path: Path, make_way: Callable[[], object]) -> Iterator[Path]
 
 @contextmanager
 def explaining_no_room(path: Path, advice: str) -> Iterator[None]:
+    """Turn a full disk or an exceeded quota inside the block into a `RunFailed` that names `path`."""
     try:
         yield
     except Exception as error:
-        # Libraries written in Rust give the number only in their text.
+        # Libraries written in Rust give the errno only in the error's text.
         for number in _NO_ROOM:
             if getattr(error, "errno", None) == number or f"(os error {number})" in str(error):
                 raise RunFailed(f"cannot write to {path}: {os.strerror(number)}. {advice}") from None

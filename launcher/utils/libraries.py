@@ -1,4 +1,4 @@
-"""bitsandbytes, imported when it is first needed."""
+"""Importing bitsandbytes lazily, and without its slow side effects."""
 
 import logging
 import sys
@@ -12,9 +12,11 @@ import torch
 
 @cache
 def load_bitsandbytes() -> Any:
-    """Import it without loading torch's compiler, and without asking the hub for a kernel that training never runs."""
+    """Import bitsandbytes without loading torch's compiler or fetching a Hub kernel that training never runs."""
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    hub_kernels, compile_now = sys.modules.get("kernels"), torch.compile
+    hub_kernels = sys.modules.get("kernels")
+    compile_now = torch.compile
+    # None in `sys.modules` makes `import kernels` fail, so bitsandbytes skips the Hub.
     sys.modules["kernels"] = None  # type: ignore[assignment]
     torch.compile = partial(_compile_when_called, compile_now)
     try:
@@ -27,6 +29,7 @@ def load_bitsandbytes() -> Any:
 
 
 def _compile_when_called(compile_now: Any, function: Any = None, /, **options: Any) -> Callable[..., Any]:
+    """Stand in for `torch.compile`, and call the real `compile_now` only when the function is first used."""
     if function is None:
         return partial(_compile_when_called, compile_now, **options)
     compiled = cache(partial(compile_now, function, **options))

@@ -1,4 +1,4 @@
-"""Which files of a folder are part of a model, by their names. Any other there may be private, and is left alone."""
+"""The names of the files that make up a model. Any other file in its folder may be private, and is left alone."""
 
 import json
 import re
@@ -8,13 +8,20 @@ from pathlib import Path
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
-# The config that an adapter's base needs. Beside the adapter, transformers would take the folder for a whole model.
+TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+MODEL_CARD = "README.md"
+# The config with which an adapter's base model must be loaded. It is in a subfolder, because transformers takes any
+# folder with a config.json for a full model.
 BASE_CONFIG = "base_config/config.json"
-# In the order that loaders prefer. Each may instead be an index of several files.
+# Weight files, in the order that loaders prefer. A sharded model has `<name>.index.json` instead.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-# A folder has a tokenizer if it has one of these.
-TOKENIZER_MARKS = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+# A folder has a tokenizer if it has any of these files.
+TOKENIZER_MARKS = (TOKENIZER_CONFIG, "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+# The files in which a processor may keep its chat template, in the order that they are searched.
+PROCESSOR_TEMPLATE_FILES = ("chat_template.json", "processor_config.json")
+# The subfolder with a tokenizer's chat templates other than the default.
 NAMED_TEMPLATES = "additional_chat_templates"
 
 TOKENIZER_FILE = re.compile(
@@ -24,7 +31,7 @@ TOKENIZER_FILE = re.compile(
 PROCESSOR_FILE = re.compile(r"(processor|(video_)?preprocessor)_config\.json|chat_template\.json")
 CODE_FILE = re.compile(r"(modeling|configuration|tokenization)_\w+\.py")
 LICENCE_FILE = re.compile(r"(?i)(model[-_])?(licen[cs]e|notice|use_policy)([-_](model|code))?(\.(md|txt))?")
-# What makes a folder or a repository hold a model.
+# A folder or a Hub repository holds a model if any of its files matches this.
 WEIGHTS_OR_CONFIG = re.compile(
     r"(adapter_|base_config/)?config\.json|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|model-\w+\.gguf"
@@ -36,13 +43,14 @@ def is_adapter_folder(folder: Path) -> bool:
 
 
 def weights_and_config(folder: Path) -> list[Path]:
-    """List the files that decide what a whole model computes from token ids."""
+    """List a full model's config and weight files, which determine its output for given token ids."""
     files = [folder / CONFIG]
     for name in WEIGHT_FILES:
         if (folder / name).is_file():
             files.append(folder / name)
             break
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):  # Loading says what is wrong.
+        # A damaged index is reported later, when the model is loaded.
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             parts = json.loads((folder / f"{name}.index.json").read_bytes())["weight_map"].values()
             files += [folder / part for part in sorted(set(parts))]
             break
@@ -50,13 +58,13 @@ def weights_and_config(folder: Path) -> list[Path]:
 
 
 def adapter_files(folder: Path) -> list[Path]:
-    """List the files that decide what an adapter does to its base."""
+    """List an adapter's config, its weight file, and any config that it keeps for its base model."""
     weights = [folder / name for name in ADAPTER_WEIGHT_FILES if (folder / name).is_file()][:1]
     return [file for file in (folder / ADAPTER_CONFIG, *weights, folder / BASE_CONFIG) if file.is_file()]
 
 
 def text_files(folder: Path) -> list[Path]:
-    """List the files that decide which tokens a text becomes, and where a reply ends."""
+    """List a model's tokenizer, processor, chat template and generation config files."""
     named = [
         file
         for file in sorted(folder.iterdir())

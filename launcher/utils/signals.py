@@ -1,4 +1,8 @@
-"""Signals that ask a run to stop. They are noted and acted on between steps, except where nothing can be lost."""
+"""Handling the signals that ask a run to stop.
+
+A signal is normally only recorded, and training acts on it between steps, after saving. Inside `interruptible`, where
+no work can be lost, a signal raises `Stopped` at once.
+"""
 
 import ctypes
 import signal
@@ -9,6 +13,7 @@ from pathlib import Path
 
 from launcher.errors import Stopped
 
+# In rising priority: a scheduler's warnings come first, and cancellation last.
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 _SET_PARENT_DEATH_SIGNAL = 1
 _received: list[signal.Signals] = []
@@ -16,7 +21,7 @@ _interrupts = False
 
 
 class _Interrupt(BaseException):
-    """What a signal raises. It is no Exception, which a library might take for an error of its own."""
+    """Raised by the signal handler. It is not an `Exception`, so a library's `except Exception` cannot catch it."""
 
 
 def _note(number: int, frame: object) -> None:
@@ -28,17 +33,18 @@ def _note(number: int, frame: object) -> None:
 
 
 def received() -> signal.Signals | None:
-    """Return the signal received: the latest in `STOP_SIGNALS`, so that cancelling outranks a warning."""
+    """Return the highest-priority stop signal received so far, or None. A cancellation outranks a warning."""
     return max(_received, key=STOP_SIGNALS.index, default=None)
 
 
 def is_urgent() -> bool:
-    """Say whether Ctrl-C was pressed twice, which means not to wait for the save."""
+    """Return whether Ctrl-C was pressed twice, which means to stop without saving a checkpoint."""
     return _received.count(signal.SIGINT) > 1
 
 
 @contextmanager
 def listening() -> Iterator[None]:
+    """Record stop signals inside the block. This does nothing off the main thread, or when nested."""
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) is _note:
         yield
         return
@@ -57,7 +63,7 @@ def listening() -> Iterator[None]:
 
 @contextmanager
 def interruptible(run: Path | None = None, step: int = 0) -> Iterator[None]:
-    """Let a signal end this block at once, as `Stopped`. `step` is the last one saved in `run`."""
+    """Let a stop signal end the block at once, by raising `Stopped`. `step` is the last step saved in `run`."""
     global _interrupts
     try:
         _interrupts = threading.current_thread() is threading.main_thread()
@@ -65,7 +71,7 @@ def interruptible(run: Path | None = None, step: int = 0) -> Iterator[None]:
             raise _Interrupt
         yield
     except BaseException as error:
-        # Some libraries wrap whatever is raised inside them.
+        # Some libraries wrap `_Interrupt` in another exception, so any error after a signal counts as a stop.
         if (number := received()) and not isinstance(error, Stopped):
             raise Stopped(number.name, run, step) from None
         raise
@@ -75,7 +81,7 @@ def interruptible(run: Path | None = None, step: int = 0) -> Iterator[None]:
 
 @contextmanager
 def held_back() -> Iterator[None]:
-    """Keep stop signals from a process started in this block, until it is `listening`."""
+    """Block stop signals. A child process started in the block gets them only once it enters `listening`."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -84,11 +90,12 @@ def held_back() -> Iterator[None]:
 
 
 def ignore_from_now() -> None:
-    """Ignore signals in a process that has only to exit, and whose exit code a late one must not change."""
+    """Ignore stop signals in a process that is about to exit, so that a late signal cannot change its exit code."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
 def die_with_parent() -> None:
+    """Ask Linux to kill this process when its parent dies."""
     if prctl := getattr(ctypes.CDLL(None), "prctl", None):
         prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))

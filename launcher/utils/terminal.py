@@ -1,4 +1,4 @@
-"""Messages and the progress of training, on standard error."""
+"""Printing log messages and progress bars on standard error."""
 
 import logging
 import sys
@@ -20,8 +20,8 @@ from launcher.utils.units import format_bytes
 log = logging.getLogger(__name__)
 
 
-class _Errors:
-    """Standard error, which may go away: Ctrl-C ends a `tee` at once, and the run has yet to save."""
+class _SafeStderr:
+    """Standard error that ignores write failures. Ctrl-C kills a `tee` at once, and the run must still save."""
 
     def write(self, text: str) -> int:
         with suppress(OSError):
@@ -37,12 +37,12 @@ class _Errors:
 
 
 def print_error(error: ShardfitError) -> None:
-    _Errors().write(f"{error.describe()}\n")
+    _SafeStderr().write(f"{error.describe()}\n")
 
 
 @cache
 def _console() -> Console:
-    return Console(file=cast(TextIO, _Errors()), markup=False, highlight=False, emoji=False, soft_wrap=True)
+    return Console(file=cast(TextIO, _SafeStderr()), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class _Handler(logging.Handler):
@@ -55,8 +55,8 @@ class _Handler(logging.Handler):
 
 
 def show_messages(enabled: bool = True) -> None:
-    """Print the package's log, unless the calling program has given that logger a handler of its own."""
-    # fla says so on import wherever there is no GPU, though nothing then calls it.
+    """Print shardfit's log messages, unless the calling program has already attached a handler to its logger."""
+    # The fla package warns on import on any machine without a GPU, where it is never called.
     warnings.filterwarnings("ignore", "Triton is not supported on current platform")
     logger = logging.getLogger("launcher")
     if not logger.handlers:
@@ -67,7 +67,7 @@ def show_messages(enabled: bool = True) -> None:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """Hide messages, while trying out recipes that the user did not ask for."""
+    """Hide log messages below errors, for example while planning variants that the user did not ask for."""
     logger = logging.getLogger("launcher")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -78,10 +78,12 @@ def silenced() -> Iterator[None]:
 
 
 class Counting:
-    """Progress through a long task. One that is over within a second shows nothing."""
+    """Shows a long task's progress: a bar on a terminal after 1 s, or else a log line after 10 s and every 30 s."""
 
     def __init__(self, what: str, total: int | None) -> None:
-        self._what, self._total, self._done = what, total, 0
+        self._what = what
+        self._total = total
+        self._done = 0
         self._is_terminal = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
         self._next_shown = time.monotonic() + (1 if self._is_terminal else 10)
         self._bar: Progress | None = None
@@ -95,7 +97,8 @@ class Counting:
 
     def add(self, count: int) -> None:
         self._done += count
-        if (now := time.monotonic()) < self._next_shown:
+        now = time.monotonic()
+        if now < self._next_shown:
             return
         self._next_shown = now + (0.2 if self._is_terminal else 30)
         if not self._is_terminal:
@@ -112,10 +115,11 @@ class Counting:
 
 
 class StepProgress:
-    """One bar on a terminal; anywhere else, a plain line per step."""
+    """Shows the progress of training: a bar on a terminal, or else a log line for each step."""
 
     def __init__(self, steps: int, done: int, visible: bool) -> None:
-        self._steps, self._done = steps, done
+        self._steps = steps
+        self._done = done
         self._visible = visible
         self._step_seconds: float | None = None
         self._bar = None
@@ -134,7 +138,7 @@ class StepProgress:
             self._bar.stop()
 
     def show(self, step: int, loss: float, tokens: int, seconds: float, mfu: float, peak_bytes: int) -> None:
-        # The first step includes warm-up, so the second replaces it in the running mean.
+        # The first step is slowed by warm-up, so the running mean of step times restarts at the second step.
         previous = self._step_seconds if self._step_seconds and step > self._done + 2 else seconds
         self._step_seconds = 0.8 * previous + 0.2 * seconds
         left = timedelta(seconds=round(self._step_seconds * (self._steps - step)))

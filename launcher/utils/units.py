@@ -1,4 +1,4 @@
-"""Sizes, counts and durations, as people write them."""
+"""Formatting sizes, counts and durations for messages."""
 
 import itertools
 
@@ -18,10 +18,21 @@ def format_seconds(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('ch', 's')) else 's'}"
+    """Format a count with its noun in the singular or plural, as in "1 step" or "2 batches"."""
+    if count == 1:
+        return f"{count:,} {noun}"
+    ending = "es" if noun.endswith(("ch", "s")) else "s"
+    return f"{count:,} {noun}{ending}"
 
 
 def number_ranges(numbers: list[int]) -> str:
-    """Write numbers with their runs shortened: [0, 2, 3, 4] as "0, 2 to 4"."""
-    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+    """Format a list of numbers with consecutive ones shortened: [0, 2, 3, 4] becomes "0, 2 to 4"."""
+    parts = []
+    # Consecutive numbers all differ from their index by the same amount.
+    for _, group in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        consecutive = [number for _, number in group]
+        if len(consecutive) > 2:
+            parts.append(f"{consecutive[0]} to {consecutive[-1]}")
+        else:
+            parts += map(str, consecutive)
+    return ", ".join(parts)

@@ -1,4 +1,4 @@
-"""Which checkpoint a run goes on from, and what it says. Each test starts from the run that is kept as a fixture."""
+"""Which checkpoint a run resumes from, and what it reports. Each test starts from a copy of a stored run."""
 
 import errno
 import json
@@ -28,15 +28,15 @@ from tests.support.resuming import FIXTURES
 
 @pytest.fixture
 def run(tmp_path):
-    """It has checkpoints of steps 1 and 2, of 5."""
+    """Copy the stored run of format 1. It is 5 steps long, and has checkpoints of steps 1 and 2."""
     return shutil.copytree(FIXTURES / "format-1", tmp_path / "copy") / "run"
 
 
 def prepare(run, *overrides, ranks=2, lock=None, **options):
     recipe = launcher.load_recipe(FIXTURES / "format-1/run/recipe.yaml", [f"output.dir={run}", *overrides])
     flags = HardwareFlags(ranks)
-    with RunLock() as own:
-        return prepare_job(Request(recipe, flags, **options), find_hardware(flags, to_run=True), lock or own)
+    with RunLock() as new_lock:
+        return prepare_job(Request(recipe, flags, **options), find_hardware(flags, to_run=True), lock or new_lock)
 
 
 def flip_a_bit(file):
@@ -89,6 +89,18 @@ def test_what_came_after_the_checkpoint_is_dropped(run):
     assert prepare(run).steps_done == 2
     assert (run / "metrics.jsonl").read_text() == kept
     assert not list(run.glob(".*.new"))
+
+
+def test_the_drafts_of_a_killed_process_are_deleted_and_the_users_files_are_not(run):
+    (run / "reference").mkdir()
+    drafts = [
+        run / name for name in (".run.json.0123abcd.new", "..owner.0123abcd.new", "reference/.a.npz.0123abcd.new")
+    ]
+    users = [run / name for name in (".notes.0123abcd.new", "run.json.new", ".run.json.mine.new")]
+    for file in (*drafts, *users):
+        file.write_text("{")
+    assert prepare(run).steps_done == 2
+    assert [file for file in (*drafts, *users) if file.exists()] == users
 
 
 def test_a_draft_that_lacks_a_ranks_file_replaces_nothing(run):
@@ -181,7 +193,7 @@ def test_too_little_disk_is_refused_before_training_and_leaves_no_folder(run):
             prepare(new)
         assert not new.exists()
         assert prepare(new, "output.keep=1").steps == 5
-        assert prepare(run).steps_done == 2  # Its own checkpoints make room as they go.
+        assert prepare(run).steps_done == 2  # Deleting its old checkpoints frees the room for new ones.
 
 
 def test_another_node_has_to_see_the_same_folder_and_data(run, monkeypatch):

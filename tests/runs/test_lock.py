@@ -1,4 +1,4 @@
-"""Two live runs cannot share a folder, and a dead one does not keep it."""
+"""Two live runs cannot share a folder, and a dead run does not keep the folder locked."""
 
 import errno
 import fcntl
@@ -27,6 +27,7 @@ with run_lock.RunLock() as lock:
 
 @pytest.fixture
 def owner(tmp_path, monkeypatch):
+    """Start a process that holds the lock on `tmp_path`."""
     monkeypatch.setattr(run_lock, "BEAT_SECONDS", 0.2)
     with subprocess.Popen([sys.executable, "-c", OWNER, tmp_path], stdin=-1, stdout=-1, text=True) as process:
         process.token = process.stdout.readline().strip()
@@ -40,6 +41,7 @@ def unsupported(*_):
 
 @pytest.fixture(params=["this host", "locks that stay on their host", "no locks"])
 def elsewhere(request, monkeypatch):
+    """Put this process on the owner's host, or on another host whose `flock` is local or missing."""
     if request.param != "this host":
         monkeypatch.setattr(run_lock, "_kernel", lambda: "another")
         monkeypatch.setattr(fcntl, "flock", unsupported if request.param == "no locks" else lambda *_: None)
