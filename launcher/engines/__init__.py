@@ -1,4 +1,4 @@
-"""Engines: what holds the weights. Each has a file that says how it runs, which layouts it takes and what it costs."""
+"""Engines: what holds the weights. `planning/engines/` has the layouts and the memory model of each."""
 
 from launcher.engines.base import Engine
 from launcher.engines.ddp import DdpEngine

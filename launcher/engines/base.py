@@ -3,16 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from launcher.engines.memory import EngineMemory
 from launcher.engines.optim.shard import OptimizerShard
-from launcher.engines.rules import EngineRules
 from launcher.hardware.meters import Activity
 from launcher.model.forward.micro_batch import MicroBatch
 from launcher.model.forward.training_model import TrainingModel
@@ -42,10 +39,6 @@ class EngineInputs:
 
 class Engine(ABC):
     """Holds a rank's weights, and runs micro-batches and updates on them. Its constructor loads the weights."""
-
-    # What the planner knows of it.
-    rules: ClassVar[EngineRules]
-    memory: ClassVar[type[EngineMemory]]
 
     def __init__(self, setup: EngineInputs) -> None:
         self.setup = setup

@@ -12,30 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from launcher.engines.base import load_whole
 from launcher.engines.local_update import LocalUpdateEngine
-from launcher.engines.memory import EngineMemory
-from launcher.engines.rules import EngineRules
 from launcher.model.adapters.lora import stock_name
 from launcher.model.forward.micro_batch import MicroBatch
 from launcher.model.skeleton import parameter_aliases
-from launcher.planning.costs.stage import Timeline
 
 _RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # In torch 2.13.
 _NO_BUFFER_SYNC: dict[str, Any] = {"forward_sync_buffers" if _RENAMED else "broadcast_buffers": False}
-
-
-class DdpRules(EngineRules):
-    copies_the_model = True
-
-
-class DdpMemory(EngineMemory):
-    def loading_peak(self) -> float:
-        """Weights come in order, so some are not yet there when the largest is quantized."""
-        return super().loading_peak() - self.counts.bytes_loaded_later
-
-    def training_peak(self, gradients: float) -> float:
-        line = Timeline(gradients)
-        self.run_micro_batch(line, keeps_gradients=False)
-        return line.peak
 
 
 def _sum_bucket(started: list[dist.Work], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -45,7 +27,6 @@ def _sum_bucket(started: list[dist.Work], bucket: dist.GradBucket) -> torch.futu
 
 
 class DdpEngine(LocalUpdateEngine):
-    rules, memory = DdpRules(), DdpMemory
     gradient_divisor = 1
 
     def load(self) -> None:

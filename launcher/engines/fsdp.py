@@ -13,55 +13,25 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 
 from launcher.engines.base import load_buffers, local_part
-from launcher.engines.fsdp_memory import FsdpMemory, keeps_own_experts
 from launcher.engines.local_update import LocalUpdateEngine
-from launcher.engines.rules import OFFLOADS, EngineRules
-from launcher.errors import Refusal
-from launcher.hardware.devices import Hardware
 from launcher.model.experts.sites import Experts, experts_in, own_parameters
 from launcher.model.forward.micro_batch import MicroBatch
 from launcher.model.forward.wrapping import Forward, wrap_forward
 from launcher.model.skeleton import replace_parameter
 from launcher.model.weights.formats.modules import weight_formats
 from launcher.parallel.expert_group import ExpertGroup
-from launcher.parallel.mesh import Layout, divisors
 from launcher.parallel.plans import Choice
-from launcher.recipe.schema import StrategySection
 
 # Earlier versions fail on a parameter of integers, and would cast it to the compute type. 4-bit weights are bytes.
 _SHARDS_BYTES = torch.__version__ >= "2.13"
 
 
-class FsdpRules(EngineRules):
-    offloads = OFFLOADS
-    spreads_experts = True
-
-    def shard_degrees(self, settings: StrategySection, hardware: Hardware) -> list[int]:
-        count, per_node = len(hardware.devices), hardware.per_node
-        # Sharding within a few nodes keeps the weights' traffic off most of the network.
-        within_nodes = [size for size in divisors(count)[:-1] if size % per_node == 0 and per_node > 1]
-        return [count, *within_nodes] if settings.shard == "auto" else [settings.shard]
-
-    def obstacle(self, layout: Layout, hardware: Hardware) -> Refusal | None:
-        problem = (
-            f"strategy.shard=1 shards nothing: each of the {layout.devices} {hardware.noun}s would hold a whole copy."
-        )
-        return Refusal("replicates", problem) if layout.shard == 1 < layout.devices else None
-
-    def keep_gathered(self, asked: tuple[str, ...], layout: Layout) -> tuple[str, ...]:
-        return asked if layout.shard > 1 else asked[:1]
-
-    def weight_transfers(self, choice: Choice, is_first: bool, is_last: bool) -> tuple[int, int]:
-        gathers = 2 if choice.keep_gathered == "none" else 1 if is_first else 0
-        return gathers, 1 if choice.keep_gathered != "all" or is_last else 0
-
-    def replica_sums(self, choice: Choice, micro_batches: int) -> int:
-        return micro_batches if choice.offload == "all" else 1
+def holds_whole_experts(choice: Choice) -> bool:
+    """Say whether expert parallelism leaves each rank's experts unsharded. FSDP then ignores their frozen weights."""
+    return choice.layout.expert == choice.layout.shard > 1 and choice.offload != "all"
 
 
 class FsdpEngine(LocalUpdateEngine):
-    rules, memory = FsdpRules(), FsdpMemory
-
     def load(self) -> None:
         setup, model = self.setup, self.model
         mesh, on_host = setup.mesh.shard_mesh(), setup.plan.offload == "all"
@@ -116,7 +86,9 @@ class FsdpEngine(LocalUpdateEngine):
                 if own:
                     layer.own_experts = unit = _OwnExperts(experts_in(layer))
                     # Gathering what no other rank shares would only copy it. Trained weights still need their cast.
-                    managed = {p for p in own if p.requires_grad} if keeps_own_experts(self.setup.plan.choice) else own
+                    managed = (
+                        {p for p in own if p.requires_grad} if holds_whole_experts(self.setup.plan.choice) else own
+                    )
                     shard_layer(unit, mesh=expert_mesh, ignored_params=set(unit.parameters()) - managed)
                     wrap_forward(layer, unit)
         embedding, head = self.model.get_input_embeddings(), self.training_model.head

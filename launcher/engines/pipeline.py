@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -12,20 +12,10 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from launcher.engines.base import load_whole
 from launcher.engines.local_update import LocalUpdateEngine
-from launcher.engines.memory import EngineMemory
-from launcher.engines.rules import EngineRules
-from launcher.hardware.devices import Hardware
-from launcher.model.device_map import map_of
 from launcher.model.forward.micro_batch import MicroBatch
 from launcher.model.forward.stage import Stage, StageFinished, stages_holding
 from launcher.model.forward.training_model import TrainingModel
 from launcher.model.skeleton import parameter_aliases, replace_parameter
-from launcher.model.spec import ModelSpec
-from launcher.parallel.mesh import Layout, divisors
-from launcher.parallel.plans import Plan
-from launcher.planning.costs.parameter_counts import ParameterCounts
-from launcher.planning.costs.stage import Timeline
-from launcher.recipe.schema import Recipe, StrategySection
 
 # The schedule allocates a buffer for every micro-batch at once, so a long step is run in several rounds.
 MICRO_BATCHES_PER_STAGE = 8
@@ -34,47 +24,6 @@ MICRO_BATCHES_PER_STAGE = 8
 def round_sizes(micro_batches: int, stages: int) -> list[int]:
     rounds = math.ceil(micro_batches / (MICRO_BATCHES_PER_STAGE * stages))
     return [len(range(start, micro_batches, rounds)) for start in range(rounds)]
-
-
-class PipelineRules(EngineRules):
-    def layouts(self, settings: StrategySection, hardware: Hardware, contexts: list[int]) -> list[Layout]:
-        count = len(hardware.devices)
-        if settings.context_parallel not in ("auto", 1) or (settings.name == "auto" and count == 1):
-            return []
-        # A written map is for every device, unless strategy.stages says that there are replicas.
-        free = divisors(count)[:0:-1] if settings.device_map == "auto" and count > 1 else [count]
-        return [Layout(count // n, pipeline=n) for n in (free if settings.stages == "auto" else [settings.stages])]
-
-    def complete(self, plan: Plan, recipe: Recipe, spec: ModelSpec, counts: ParameterCounts) -> Plan:
-        return replace(plan, device_map=map_of(plan.stage_boundaries, spec.meta_model(), spec.traits.flow))
-
-
-class PipelineMemory(EngineMemory):
-    extra_groups = 2
-
-    def training_peak(self, gradients: float) -> float:
-        stages, hidden = self.choice.layout.pipeline, self.activations.hidden_bytes
-        received = 0 if self.is_first else hidden
-        first, later = Timeline(received), Timeline(received + gradients)
-        kept = self.run_micro_batch(first, keeps_gradients=True) + received
-        self.run_micro_batch(later, keeps_gradients=False)
-        in_flight = min(stages - self.stage, max(round_sizes(self.micro_batches, stages)))
-        peak = first.peak + kept * (in_flight - 1)
-        if self.micro_batches > 1:
-            peak = max(peak, later.peak + kept * (in_flight - (1 if self.micro_batches > in_flight else 2)))
-        # The gradient being sent back, and the output being sent on.
-        return self._buffer_bytes(from_earlier=1) + peak + (hidden if stages > 1 else 0)
-
-    def update_peak(self, gradients: float) -> float:
-        """Add the schedule's buffers, which are kept for the next step with the gradients that were sent."""
-        return super().update_peak(gradients) + self._buffer_bytes(from_earlier=2)
-
-    def _buffer_bytes(self, from_earlier: int) -> int:
-        """Sum a stage's buffers: for each micro-batch of a round, some from each neighbour."""
-        buffers = (0 if self.is_first else from_earlier) + (0 if self.is_last else 1)
-        return (
-            max(round_sizes(self.micro_batches, self.choice.layout.pipeline)) * self.activations.hidden_bytes * buffers
-        )
 
 
 class _StageModule(nn.Module):
@@ -120,8 +69,6 @@ class _Schedule:
 
 
 class PipelineEngine(LocalUpdateEngine):
-    rules, memory = PipelineRules(), PipelineMemory
-
     def load(self) -> None:
         plan, model, device = self.setup.plan, self.model, self.setup.device
         stages = plan.layout.pipeline

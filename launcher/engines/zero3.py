@@ -7,10 +7,8 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
-from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,19 +17,11 @@ from torch import Tensor, nn
 from launcher.engines.base import Engine, EngineInputs, load_buffers
 from launcher.engines.optim.optimizers import make_optimizer, parameter_groups, set_learning_rate
 from launcher.engines.optim.shard import OptimizerShard, Segment
-from launcher.engines.rules import OFFLOADS, EngineRules
-from launcher.engines.zero3_config import asked_offload, deepspeed_config, read_user_config
-from launcher.engines.zero3_memory import Zero3Memory
-from launcher.errors import BadInput, Refusal
-from launcher.hardware.devices import Hardware
 from launcher.model.forward.micro_batch import MicroBatch
 from launcher.model.forward.wrapping import wrap_forward
 from launcher.model.skeleton import decoder_layers, parameter_aliases, replace_parameter
-from launcher.model.spec import ModelSpec
 from launcher.parallel.collectives import sum_over_ranks
-from launcher.parallel.plans import Choice, Plan, fused_operations
-from launcher.planning.costs.parameter_counts import ParameterCounts
-from launcher.recipe.schema import Recipe, StrategySection
+from launcher.parallel.plans import fused_operations
 
 
 def _start_deepspeed(device_type: str) -> Any:
@@ -47,43 +37,8 @@ def _start_deepspeed(device_type: str) -> Any:
     return deepspeed
 
 
-class Zero3Rules(EngineRules):
-    offloads = OFFLOADS
-    refused_optimizations: ClassVar[dict[str, str]] = {
-        "pair_layers": "runs layers in an order that DeepSpeed cannot gather"
-    }
-
-    def shard_degrees(self, settings: StrategySection, hardware: Hardware) -> list[int]:
-        return [len(hardware.devices)]
-
-    def weight_transfers(self, choice: Choice, is_first: bool, is_last: bool) -> tuple[int, int]:
-        return 2, 1
-
-    def complete(self, plan: Plan, recipe: Recipe, spec: ModelSpec, counts: ParameterCounts) -> Plan:
-        return replace(plan, deepspeed=deepspeed_config(recipe, plan, read_user_config(recipe), counts.largest_layer))
-
-    def check(self, recipe: Recipe, hardware: Hardware) -> None:
-        if hardware.is_real and find_spec("deepspeed") is None:
-            raise BadInput("strategy=zero3 needs DeepSpeed: pip install deepspeed")
-        if (stage := read_user_config(recipe).get("zero_optimization.stage", 3)) != 3:
-            kept = "which keeps a whole copy of the weights on each device"
-            raise Refusal("replicates", f"{recipe.strategy.config} sets ZeRO stage {stage}, {kept}.")
-
-    def check_precision(self, recipe: Recipe) -> None:
-        is_offloaded = (asked_offload(read_user_config(recipe)) or recipe.strategy.offload) in ("optimizer", "all")
-        if recipe.train.precision == "bf16-pure" and (recipe.method.name != "full" or is_offloaded):
-            message = "DeepSpeed trains in bf16-pure only with method=full and its optimizer on the device."
-            raise Refusal("unsupported", message)
-
-    def automatic_offloads(self, recipe: Recipe, has_room_on_host: bool) -> tuple[str, ...]:
-        asked, usual = asked_offload(read_user_config(recipe)), super().automatic_offloads(recipe, has_room_on_host)
-        return (asked,) if asked else usual[:2] if recipe.train.precision == "bf16-pure" else usual
-
-
 class Zero3Engine(Engine):
     """Runs the model inside a DeepSpeed engine, whose private attributes are used only in this file."""
-
-    rules, memory = Zero3Rules(), Zero3Memory
 
     def __init__(self, setup: EngineInputs) -> None:
         super().__init__(setup)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from launcher.engines import engine_for
 from launcher.errors import Refusal
 from launcher.kernels import LIGER
 from launcher.model.adapters.lora import Adapter, peft_can_only_merge, peft_would_misread, unloadable_targets
@@ -15,6 +14,7 @@ from launcher.parallel.mesh import Layout
 from launcher.parallel.plans import Alternative, Choice, DevicePlan, Plan, main_attention
 from launcher.planning.constraints import Constraints
 from launcher.planning.costs.profile import ModelProfile
+from launcher.planning.engines import rules_for
 from launcher.planning.layouts import layout_overrides
 from launcher.planning.planner import Comparison
 from launcher.planning.search import Candidate, Search
@@ -55,13 +55,13 @@ def plan_of(comparison: Comparison, steps: int | None = None) -> Plan:
         attention_candidates=main_attention(asked.kernels).candidates,
         kernels=search.profile.kernels,
         micro_batch_tokens=search.tokens_per_rank(choice),
-        reached_share=counts.reached,
+        reached_share=counts.reached_share,
         launches=timer.launches(),
         flops_per_token=timer.flops_per_token(),
         objective=asked.recipe.objective.name,
         reference_seconds=_reference_seconds(search, best, steps or train.steps),
     )
-    return engine_for(choice.strategy).rules.complete(plan, asked.recipe, asked.spec, counts)
+    return rules_for(choice.strategy).complete(plan, asked.recipe, asked.spec, counts)
 
 
 def _reference_seconds(search: Search, best: Candidate, steps: int | None) -> float:
@@ -98,7 +98,7 @@ def _alternatives(comparison: Comparison) -> tuple[Alternative, ...]:
 
 def _notes(asked: Constraints, choice: Choice, profile: ModelProfile) -> Iterator[str]:
     spec, optimizer = asked.spec, asked.recipe.resolved_optimizer
-    if engine_for(choice.strategy).rules.copies_the_model and choice.layout.data > 1:
+    if rules_for(choice.strategy).copies_the_model and choice.layout.data > 1:
         yield "Data parallelism adds speed and no room: each device holds a whole copy of the model."
     if reason := spec.traits.cannot_pack:
         how = "a document at a time" if spec.traits.cannot_pad else "on padded batches"
@@ -152,7 +152,7 @@ def memory_refusal(comparison: Comparison) -> Refusal:
     plan = plan_of(comparison)
     device = plan.tightest
     figures = f"{format_bytes(device.needed_bytes)}, and has {format_bytes(device.capacity_bytes)}"
-    is_copy = engine_for(candidate.choice.strategy).rules.copies_the_model and settings.name != "auto"
+    is_copy = rules_for(candidate.choice.strategy).copies_the_model and settings.name != "auto"
     if candidate.fullness <= 1:
         has = format_bytes(hardware.host_bytes or 0)
         needs = format_bytes(candidate.host_bytes)

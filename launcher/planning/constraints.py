@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from functools import partial
 
-from launcher.engines import engine_for
-from launcher.engines.rules import EngineRules
 from launcher.errors import BadInput, Refusal
 from launcher.hardware.devices import Hardware, choose_precision
 from launcher.model.configuration import rotary_follows_length
@@ -12,6 +10,8 @@ from launcher.model.device_map import check_stages_used, read_device_map, stage_
 from launcher.model.memory import OPTIMIZATIONS_BY_KEY
 from launcher.model.memory.base import MemoryOptimization
 from launcher.model.spec import ModelSpec
+from launcher.planning.engines import rules_for
+from launcher.planning.engines.rules import EngineRules
 from launcher.planning.fused_kernels import choose_fused
 from launcher.planning.kernels import choose_attention, choose_recurrent
 from launcher.planning.layouts import allowed_layouts
@@ -47,7 +47,7 @@ class Constraints:
         self.config = spec.config()
         self.batch_size = workload.batch_size if recipe.train.batch_size == "auto" else recipe.train.batch_size
         self.sequences_per_step = min(self.batch_size, workload.sequences or self.batch_size)
-        self._rules = EngineRules() if recipe.strategy.name == "auto" else engine_for(recipe.strategy.name).rules
+        self._rules = EngineRules() if recipe.strategy.name == "auto" else rules_for(recipe.strategy.name)
         self.layouts, self.refused = allowed_layouts(
             recipe.strategy, spec.traits, hardware, self.sequences_per_step, spec.expert_counts
         )

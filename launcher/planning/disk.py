@@ -6,7 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from launcher.engines.optim.shard import MOMENTS
+from launcher.engines.optim.kinds import OPTIMIZERS
 from launcher.hardware.devices import DTYPES
 from launcher.hardware.host import free_bytes
 from launcher.model.skeleton import embedding_names
@@ -37,7 +37,7 @@ def disk_warnings(uses: tuple[DiskUse, ...]) -> Iterator[str]:
 
 
 def checkpoint_bytes(plan: Plan, recipe: Recipe) -> int:
-    tensors = len(MOMENTS[recipe.optimizer.name]) + (2 if plan.precision == "bf16-pure" else 1)
+    tensors = len(OPTIMIZERS[recipe.optimizer.name].moments) + (2 if plan.precision == "bf16-pure" else 1)
     return 4 * plan.trainable_parameters * tensors
 
 

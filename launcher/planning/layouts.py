@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from launcher.engines import engine_for
 from launcher.errors import BadInput, Refusal
 from launcher.hardware.devices import Hardware
 from launcher.model.device_map import shared_layers
 from launcher.model.traits import Traits
 from launcher.parallel.mesh import Layout, divisors
 from launcher.parallel.plans import CONTEXT_STRATEGIES, engine_of
+from launcher.planning.engines import rules_for
 from launcher.recipe.schema import StrategySection
 from launcher.utils.units import counted
 
@@ -41,14 +41,16 @@ def _candidates(
 ) -> Iterator[tuple[str, Layout]]:
     is_auto = settings.name == "auto"
     for strategy in _AUTOMATIC if is_auto else [settings.name]:
-        rules, contexts = engine_for(strategy).rules, _contexts(strategy, settings, traits, len(hardware.devices))
+        rules, contexts = rules_for(strategy), _contexts(strategy, settings, traits, len(hardware.devices))
         if is_auto and engine_of(strategy) == "fsdp":  # Each of these layouts goes by one name.
             contexts = [context for context in contexts if (context > 1) == (strategy in CONTEXT_STRATEGIES)]
-        if settings.expert_parallel not in ("auto", 1) and not rules.spreads_experts:
+        if settings.expert_parallel not in ("auto", 1) and not rules.supports_expert_parallel:
             continue
         if settings.offload in ("auto", *rules.offloads):
             for layout in rules.layouts(settings, hardware, contexts):
-                degrees = _expert_degrees(settings, layout, hardware, experts) if rules.spreads_experts else [1]
+                degrees = (
+                    _expert_degrees(settings, layout, hardware, experts) if rules.supports_expert_parallel else [1]
+                )
                 yield from ((strategy, replace(layout, expert=degree)) for degree in degrees)
         elif not is_auto:
             raise BadInput(f"strategy={strategy} takes only strategy.offload={'|'.join(rules.offloads)}.")
@@ -122,7 +124,7 @@ def _obstacle(strategy: str, layout: Layout, traits: Traits, hardware: Hardware,
         cause = "train.batch_size, or all that the data has"
         has = f"{counted(sequences, 'sequence')} ({cause})"
         return Refusal("idle-gpu", f"a step has {has} for {takers}, so some {noun}s would idle.")
-    return engine_for(strategy).rules.obstacle(layout, hardware)
+    return rules_for(strategy).obstacle(layout, hardware)
 
 
 def layout_overrides(strategy: str, layout: Layout) -> tuple[str, ...]:

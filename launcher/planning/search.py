@@ -5,14 +5,14 @@ import math
 from dataclasses import dataclass, replace
 from functools import cache
 
-from launcher.engines import engine_for
-from launcher.engines.memory import MemoryNeed
 from launcher.model.memory import OPTIMIZATIONS_BY_KEY, optimizations_of
 from launcher.parallel.mesh import Layout
 from launcher.parallel.plans import Choice
 from launcher.planning.constraints import Constraints, SearchSpace
 from launcher.planning.costs.profile import ModelProfile
 from launcher.planning.costs.stage import StageLoad
+from launcher.planning.engines import rules_for
+from launcher.planning.engines.memory import MemoryNeed
 from launcher.planning.pipeline_stages import balance, even_cuts, fill
 from launcher.planning.timing import StepTime
 from launcher.planning.workload import Workload
@@ -85,8 +85,7 @@ class Search:
             and space.stage_boundaries in (None, choice.stage_boundaries)
             and all((key in choice.optimizations) in values for key, values in space.optimizations.items())
             and set(choice.optimizations) <= space.optimizations.keys()
-            and choice.keep_gathered
-            in engine_for(choice.strategy).rules.keep_gathered(space.keep_gathered, choice.layout)
+            and choice.keep_gathered in rules_for(choice.strategy).keep_gathered(space.keep_gathered, choice.layout)
         )
         return self.timed(candidate) if is_allowed and (candidate := self._candidate(choice)).fits else None
 
@@ -152,7 +151,7 @@ class Search:
 
     def _lean_choices(self, strategy: str, layout: Layout) -> list[Choice]:
         """List the choices that need least memory, in the order to try them: each offload with ever more savings."""
-        space, rules, stages = self.space, engine_for(strategy).rules, layout.pipeline
+        space, rules, stages = self.space, rules_for(strategy), layout.pipeline
         stage_boundaries = space.stage_boundaries or even_cuts(self._layers, stages, self._last_cut)
         recompute = self._layers if space.recompute is None else space.recompute
         kept = rules.keep_gathered(space.keep_gathered, layout)[0]
@@ -185,7 +184,7 @@ class Search:
         )
         if self.micro_batches(fastest.choice) == 1 or is_tight:
             return best
-        for kept in engine_for(choice.strategy).rules.keep_gathered(self.space.keep_gathered, choice.layout)[1:]:
+        for kept in rules_for(choice.strategy).keep_gathered(self.space.keep_gathered, choice.layout)[1:]:
             keeping = self._fitted(replace(choice, keep_gathered=kept), comfortably=True)
             if keeping and (candidate := self._fastest(keeping)).seconds < _WORTH_A_WHOLE_COPY * best.seconds:
                 best = candidate
@@ -288,7 +287,7 @@ class Search:
         nvlink_ranks = self.hardware.per_node if self.hardware.link == "nvlink" else 1
         load = StageLoad(count, self.tokens_per_rank(choice), documents, self.workload.longest_document, nvlink_ranks)
         optimizer = self.constraints.recipe.optimizer.name
-        return engine_for(choice.strategy).memory(self.profile, choice, optimizer, stage, layers, load).need()
+        return rules_for(choice.strategy).memory(self.profile, choice, optimizer, stage, layers, load).need()
 
     def _candidate(self, choice: Choice) -> Candidate:
         hardware, stages = self.hardware, choice.layout.pipeline

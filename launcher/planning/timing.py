@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-from launcher.engines import engine_for
 from launcher.engines.pipeline import MICRO_BATCHES_PER_STAGE
 from launcher.hardware.devices import DTYPES, Hardware, Speed
 from launcher.kernels.attention.backends import share_of_peak, tile_size
@@ -16,6 +15,7 @@ from launcher.parallel.plans import Choice, attention_kernel_of, fused_operation
 from launcher.planning.costs.profile import ModelProfile
 from launcher.planning.costs.stage import ModelPart, parts_of
 from launcher.planning.costs.tracing.scans import scan_passes
+from launcher.planning.engines import rules_for
 from launcher.planning.workload import Workload
 
 # Assumed: the bytes per second that a device gets from each kind of link, and the seconds to start a transfer.
@@ -47,7 +47,7 @@ class StepTime:
         self, profile: ModelProfile, hardware: Hardware, workload: Workload, sequences: int, choice: Choice
     ) -> None:
         self._profile, self._hardware, self._workload, self._choice = profile, hardware, workload, choice
-        layout, self._engine, self._savings = choice.layout, engine_for(choice.strategy), optimizations_of(choice)
+        layout, self._engine, self._savings = choice.layout, rules_for(choice.strategy), optimizations_of(choice)
         self._item_bytes = self._engine.memory.weight_item_bytes(profile)
         # Savings state their own slowdown, since a trace of one may skip work.
         self._variant = profile.variant(replace(choice, optimizations=()), self._item_bytes, workload.longest_document)
@@ -86,7 +86,7 @@ class StepTime:
         summing = self._transfer(
             2 * gradients * (copies - 1) / copies, layout.devices, 2 * (copies - 1), copies == layout.devices
         )
-        summing *= self._engine.rules.replica_sums(choice, self._micro_batches)
+        summing *= self._engine.all_reduces_per_step(choice, self._micro_batches)
         step += _overlapping(computing / 2, summing) - computing / 2
         if choice.offloads_optimizer:
             on_node = gradients / self._profile.trained_item_bytes * self._hardware.per_node
@@ -139,7 +139,7 @@ class StepTime:
         if isinstance(part, int):
             # An engine that hands the layer 16-bit weights casts each one and its gradient, which the trace leaves out.
             if self._item_bytes < profile.trained_item_bytes:
-                work.launches += 2 * sum(entry.is_trainable for entry in profile.counts.layers[part].entries)
+                work.launches += 2 * sum(entry.is_trainable for entry in profile.counts.layers[part].parameters)
             forwards = 1 + sum(one.attention_forwards for one in slowdowns)
             for site in profile.traits.layers[part].attention:
                 work.device_seconds += self._attention_seconds(part, site, forwards, flops)
@@ -200,7 +200,7 @@ class StepTime:
         """Give the mean time of a step's micro-batches, with the transfers of weights beside the computing."""
 
         def one(is_first: bool, is_last: bool) -> float:
-            transfers = self._engine.rules.weight_transfers(self._choice, is_first, is_last)
+            transfers = self._engine.weight_transfers(self._choice, is_first, is_last)
             return _overlapping(computing, self._sharding_seconds(*transfers))
 
         if self._choice.keep_gathered == "none" or self._micro_batches == 1:
@@ -212,13 +212,15 @@ class StepTime:
     def _sharding_seconds(self, gathers: int, reductions: int) -> float:
         layout, seconds = self._choice.layout, 0.0
         for unit, count in self._profile.counts.distinct.items():
-            for part in unit.divided(layout.expert):
-                shard = layout.shard // part.owners
-                size = part.size(self._engine.memory.row_multiple(layout) // part.owners)
+            for part in unit.split_off_experts(layout.expert):
+                shard = layout.shard // part.expert_parallel_size
+                size = part.size(self._engine.memory.row_multiple(layout) // part.expert_parallel_size)
                 moved = gathers * size.bytes(self._item_bytes) + reductions * 4 * size.trainable
                 messages = (gathers + reductions) * min(shard - 1, 16)
                 # Where each owner's experts are sharded apart, their transfers share a node's links.
-                each = self._transfer(moved * (shard - 1) / shard, layout.shard, messages, part.owners == 1)
+                each = self._transfer(
+                    moved * (shard - 1) / shard, layout.shard, messages, part.expert_parallel_size == 1
+                )
                 seconds += count * (each + (moved / shard / _HOST_LINK if self._choice.offload == "all" else 0))
         return seconds
 

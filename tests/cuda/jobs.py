@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.engines.memory import FRAGMENTATION
+from launcher.planning.engines.memory import FRAGMENTATION
 from tests.cuda.stand_in.logs import Log, mismatched_nccl_calls
 from tests.cuda.stand_in.machine import Finished, Machine
 from tests.support import pairs, tiny

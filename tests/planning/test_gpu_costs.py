@@ -2,7 +2,7 @@
 
 import pytest
 
-from launcher.engines.memory import NCCL_PEER_BYTES
+from launcher.planning.engines.memory import NCCL_PEER_BYTES
 from tests.support import tiny
 from tests.support.planning import answer
 

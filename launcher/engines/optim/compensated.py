@@ -6,9 +6,8 @@ import optimi
 import torch
 from torch import Tensor
 
+from launcher.engines.optim.kinds import MOMENT_NAMES, OPTIMIZERS
 from launcher.recipe.schema import OptimizerSection
-
-_MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "lion": ("exp_avg",), "sgd": ()}
 
 
 class KahanOptimizer(torch.optim.Optimizer):
@@ -18,11 +17,12 @@ class KahanOptimizer(torch.optim.Optimizer):
         super().__init__(groups, {"lr": 0.0, "weight_decay": 0.0})
         self._settings = settings
         self._uses_triton = uses_triton
+        self._moment_names = [MOMENT_NAMES[number] for number in OPTIMIZERS[settings.name].moments]
 
     def state_of(self, tensor: Tensor) -> dict[str, Tensor]:
         state = self.state[tensor]
         if not state:
-            state |= {name: torch.zeros_like(tensor) for name in (*_MOMENTS[self._settings.name], "compensation")}
+            state |= {name: torch.zeros_like(tensor) for name in (*self._moment_names, "compensation")}
             state["step"] = torch.zeros((), dtype=torch.int32)
         return state
 
@@ -37,7 +37,7 @@ class KahanOptimizer(torch.optim.Optimizer):
         settings, state = self._settings, self.state_of(tensor)
         if decay:  # Multiplied into a bf16 weight, it would round to nothing.
             state["compensation"].add_(tensor, alpha=-rate * decay)
-        moments: list[Any] = [[state[name]] for name in _MOMENTS[settings.name]] or [[None]]
+        moments: list[Any] = [[state[name]] for name in self._moment_names] or [[None]]
         tensors = [tensor], [tensor.grad], *moments, [state["compensation"]]
         is_fused = tensor.is_cuda and self._uses_triton and tensor.numel() < 2**31  # Its kernels index in 32 bits.
         options = {"lr": rate, "weight_decay": 0, "kahan_sum": True, "triton": is_fused}

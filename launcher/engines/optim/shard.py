@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from launcher.engines.optim.compensated import KahanOptimizer
+from launcher.engines.optim.kinds import MOMENT_NAMES
 from launcher.engines.optim.optimizers import make_optimizer
 from launcher.recipe.schema import OptimizerSection
 
-MOMENTS = {"adamw": (1, 2), "adamw8bit": (1, 2), "lion": (1,), "sgd": ()}
-_TORCH_NAMES = {1: "exp_avg", 2: "exp_avg_sq"}
 # bitsandbytes' 8-bit state has a scale for each block of this many elements.
 _BLOCK = 256
 _BAND = 2**22
@@ -77,7 +76,7 @@ class OptimizerShard:
             state = self.optimizer.state_of(self.tensor)
             state["step"].fill_(updates)
         elif settings.name == "adamw":
-            state = {name: torch.zeros_like(self.tensor) for name in _TORCH_NAMES.values()}
+            state = {name: torch.zeros_like(self.tensor) for name in MOMENT_NAMES.values()}
             state["step"] = torch.tensor(updates, dtype=torch.float32, device=self.tensor.device)
         else:  # DeepSpeed empties the real optimizer's groups between steps, and bitsandbytes would look there.
             scratch: Any = make_optimizer([self.group | {"params": [self.tensor]}], settings, "fp32")
@@ -104,4 +103,4 @@ class OptimizerShard:
         return [range(start, min(start + _BAND, self.tensor.numel())) for start in range(0, self.tensor.numel(), _BAND)]
 
     def _stored(self, number: int) -> Tensor:
-        return self._state[f"state{number}" if f"state{number}" in self._state else _TORCH_NAMES[number]].view(-1)
+        return self._state[f"state{number}" if f"state{number}" in self._state else MOMENT_NAMES[number]].view(-1)

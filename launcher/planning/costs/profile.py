@@ -145,4 +145,4 @@ class ModelProfile:
         if is_backward:
             changes = [(LINEAR, working), (FIXED, gradients), (GRADIENTS, gradients), (LINEAR, -working - kept)]
         products = 1 if not is_backward else 3 if is_checkpointed else 2
-        return TraceSegment(list(changes), launches=100, flops_per_token=2.0 * sum(unit.elements) * products)
+        return TraceSegment(list(changes), launches=100, flops_per_token=2.0 * unit.elements * products)

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.engines.optim.shard import MOMENTS, OptimizerShard
+from launcher.engines.optim.kinds import OPTIMIZERS
+from launcher.engines.optim.shard import OptimizerShard
 from launcher.errors import BadInput
 from launcher.model.adapters.lora import stock_name
 from launcher.model.spec import ModelSpec
@@ -62,13 +63,13 @@ def pieces_of(shard: OptimizerShard, optimizer: OptimizerSection) -> Iterator[Pi
     }
     if (compensation := shard.compensation) is not None:
         readers["compensation"] = lambda start, stop: compensation[start:stop].float()
-    for number in MOMENTS[optimizer.name]:
+    for number in OPTIMIZERS[optimizer.name].moments:
         readers[f"moment{number}"] = partial(shard.moment, number)
         if (scales := shard.scales(number)) is not None:
             yield Piece(_scales_key(shard, number), range(len(scales)), scales.detach)
     for segment in shard.segments:
         name = _plain(segment.name)
-        if MOMENTS[optimizer.name]:
+        if OPTIMIZERS[optimizer.name].moments:
             yield Piece(f"updates/{name}", range(1), partial(torch.full, (1,), float(shard.updates)))
         for done in range(0, segment.length, _PIECE_ELEMENTS):
             length, start, at = min(_PIECE_ELEMENTS, segment.length - done), segment.start + done, segment.offset + done
@@ -88,13 +89,13 @@ def restore(
         for band in shard.bands():
             compensation[band.start : band.stop] = _read_band(shard, saved, "compensation", band)
             on_progress()
-    if not MOMENTS[optimizer.name]:
+    if not OPTIMIZERS[optimizer.name].moments:
         return
     updates = max(int(saved.read(f"updates/{_plain(segment.name)}", range(1))) for segment in shard.segments)
     if not updates:
         return
     shard.start_state(optimizer, updates)
-    for number in MOMENTS[optimizer.name]:
+    for number in OPTIMIZERS[optimizer.name].moments:
         key, own = _scales_key(shard, number), shard.scales(number)
         scales = saved.read(key, range(len(own))) if own is not None and key in saved else None
         for band in shard.bands():

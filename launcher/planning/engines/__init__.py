@@ -1,0 +1,20 @@
+"""What the planner knows of each engine in `launcher/engines/`: its layouts, its communication and its memory."""
+
+from launcher.parallel.plans import engine_of
+from launcher.planning.engines.ddp import DdpRules
+from launcher.planning.engines.fsdp import FsdpRules
+from launcher.planning.engines.pipeline import PipelineRules
+from launcher.planning.engines.rules import EngineRules
+from launcher.planning.engines.zero3 import Zero3Rules
+
+# By the same names as `launcher.engines.ENGINES`.
+ENGINE_RULES: dict[str, EngineRules] = {
+    "ddp": DdpRules(),
+    "fsdp": FsdpRules(),
+    "pipeline": PipelineRules(),
+    "zero3": Zero3Rules(),
+}
+
+
+def rules_for(strategy: str) -> EngineRules:
+    return ENGINE_RULES[engine_of(strategy)]

@@ -1,0 +1,21 @@
+"""Planning for DDP. Every rank holds the whole model, and adds each new gradient into buckets that always exist."""
+
+from launcher.planning.costs.stage import Timeline
+from launcher.planning.engines.memory import EngineMemory
+from launcher.planning.engines.rules import EngineRules
+
+
+class DdpMemory(EngineMemory):
+    def loading_peak(self) -> float:
+        """Discount the weights that have not been loaded yet when the largest weight is quantized."""
+        return super().loading_peak() - self.counts.bytes_loaded_later
+
+    def training_peak(self, gradient_bytes: float) -> float:
+        timeline = Timeline(gradient_bytes)
+        self.run_micro_batch(timeline, keeps_gradients=False)
+        return timeline.peak
+
+
+class DdpRules(EngineRules):
+    memory = DdpMemory
+    copies_the_model = True

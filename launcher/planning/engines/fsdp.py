@@ -1,0 +1,283 @@
+"""Planning for FSDP.
+
+FSDP all-gathers a unit (a decoder layer, the embedding, the head or the root) just before it runs, and frees it after.
+In the backward pass it prefetches the next unit, and reduce-scatters each unit's gradients through an fp32 buffer. The
+peak depends on which of these buffers overlap, so `_MicroBatchReplay` replays them in FSDP's order, interleaved with
+the traced activations.
+"""
+
+from functools import lru_cache
+
+from launcher.engines.fsdp import holds_whole_experts
+from launcher.errors import Refusal
+from launcher.hardware.allocator import pinning_waste
+from launcher.hardware.devices import Hardware
+from launcher.parallel.mesh import Layout, divisors
+from launcher.parallel.plans import Choice
+from launcher.planning.costs.parameter_counts import ParameterCounts, Unit
+from launcher.planning.costs.profile import ModelProfile
+from launcher.planning.costs.stage import ModelPart, Timeline
+from launcher.planning.costs.tracing.tracer import AFTER, BEFORE
+from launcher.planning.engines.memory import EngineMemory
+from launcher.planning.engines.rules import OFFLOADS, EngineRules
+from launcher.recipe.schema import StrategySection
+
+# The all-gather stream's cache, in multiples of the largest all-gather. Two buffers are in use at a time, and the
+# stand-in CUDA shows up to this much in all.
+_CACHED_GATHERS = 3.5
+
+
+class FsdpMemory(EngineMemory):
+    def gathered_bytes(self, unit: Unit) -> int:
+        size = self.size(unit)
+        if unit.expert_parallel_size > 1 and holds_whole_experts(self.choice):  # Frozen experts are then not gathered.
+            return size.bytes(self.item_bytes) - size.frozen_bytes
+        return size.bytes(self.item_bytes)
+
+    @classmethod
+    def weight_item_bytes(cls, profile: ModelProfile) -> int:
+        return profile.item_bytes
+
+    @classmethod
+    def row_multiple(cls, layout: Layout) -> int:
+        return layout.shard
+
+    def host_extras(self, gradient_bytes: float) -> float:
+        return _pinning_waste(self.counts, self.choice.offload, self.shard_size)
+
+    def cached_on_side_streams(self, gradient_bytes: float) -> float:
+        """Return the caches of FSDP's all-gather stream and its reduce-scatter stream.
+
+        The gradients are allocated on the second. They are free during the peak only in a step of one micro-batch.
+        """
+        units = [part for unit in self.counts.distinct for part in unit.split_off_experts(self.choice.layout.expert)]
+        gathers = [self.gathered_bytes(unit) for unit in units if self.shard_size > unit.expert_parallel_size]
+        largest_reduced = max(
+            4 * self.size(unit).trainable * unit.expert_parallel_size / self.shard_size for unit in units
+        )
+        reducing_cache = gradient_bytes if self.micro_batches == 1 else largest_reduced
+        return _CACHED_GATHERS * max(gathers, default=0) + reducing_cache
+
+    def training_peak(self, gradient_bytes: float) -> float:
+        """Replay a step's first micro-batch, a middle micro-batch and its last, and return the highest peak."""
+        layout = self.choice.layout
+        keep_gathered = self.choice.keep_gathered
+        defers_all_reduce = layout.shard < layout.devices and self.choice.offload != "all" and self.micro_batches > 1
+        if not gradient_bytes:  # They are offloaded.
+            gradient_item_bytes = 0
+        elif defers_all_reduce:  # Gradient shards stay in fp32 until the replicas have all-reduced them.
+            gradient_item_bytes = 4
+        else:
+            gradient_item_bytes = self.trained_item_bytes
+
+        timeline = Timeline()
+        count = min(self.micro_batches, 2 if keep_gathered == "none" else 3)
+        for number in range(1, count + 1):
+            # If nothing stays gathered, the last micro-batch has the highest peak, and the others need no replay.
+            if keep_gathered != "none" or number == count:
+                _MicroBatchReplay(
+                    self,
+                    timeline,
+                    is_first=number == 1,
+                    is_last=number == count,
+                    gradient_item_bytes=gradient_item_bytes,
+                ).run()
+            timeline.live = self._between_micro_batches(gradient_item_bytes)
+        return timeline.peak
+
+    def _between_micro_batches(self, gradient_item_bytes: int) -> float:
+        """Return the bytes of gathered weights and of gradients that live from one micro-batch to the next."""
+        gradient_shards = self.trainable * gradient_item_bytes
+        if self.choice.keep_gathered == "none":
+            return gradient_shards
+        units = [part for unit in self.counts.whole for part in unit.split_off_experts(self.choice.layout.expert)]
+        gathered = sum(map(self.gathered_bytes, units))
+        if self.choice.keep_gathered == "all":
+            return gathered + sum(4 * self.size(unit).trainable for unit in units)
+        return gathered + gradient_shards
+
+
+class FsdpRules(EngineRules):
+    memory = FsdpMemory
+    offloads = OFFLOADS
+    supports_expert_parallel = True
+
+    def shard_sizes(self, settings: StrategySection, hardware: Hardware) -> list[int]:
+        if settings.shard != "auto":
+            return [settings.shard]
+        device_count = len(hardware.devices)
+        per_node = hardware.per_node
+        # Sharding within a few nodes keeps the weights' traffic off most of the network.
+        within_nodes = [size for size in divisors(device_count)[:-1] if size % per_node == 0 and per_node > 1]
+        return [device_count, *within_nodes]
+
+    def obstacle(self, layout: Layout, hardware: Hardware) -> Refusal | None:
+        if layout.shard == 1 and layout.devices > 1:
+            devices = f"{layout.devices} {hardware.noun}s"
+            message = f"strategy.shard=1 shards nothing: each of the {devices} would hold a whole copy."
+            return Refusal("replicates", message)
+        return None
+
+    def keep_gathered(self, allowed: tuple[str, ...], layout: Layout) -> tuple[str, ...]:
+        return allowed if layout.shard > 1 else allowed[:1]
+
+    def weight_transfers(self, choice: Choice, is_first: bool, is_last: bool) -> tuple[int, int]:
+        reduce_scatters = 1 if choice.keep_gathered != "all" or is_last else 0
+        if choice.keep_gathered == "none":
+            return 2, reduce_scatters
+        return (1 if is_first else 0), reduce_scatters
+
+    def all_reduces_per_step(self, choice: Choice, micro_batches: int) -> int:
+        return micro_batches if choice.offload == "all" else 1
+
+
+@lru_cache(maxsize=8)
+def _pinning_waste(counts: ParameterCounts, offload: str, shard_size: int) -> int:
+    """Return the bytes that rounding adds to FSDP's pinned buffers: one for each offloaded weight or gradient."""
+    buffers = []
+    for unit in counts.whole:
+        for parameter in unit.parameters:
+            size = -(-parameter.rows // shard_size) * parameter.row_elements * parameter.item_bytes
+            if parameter.is_trainable:
+                buffers += [size, size]
+            elif offload == "all":
+                buffers.append(size)
+    return pinning_waste(buffers)
+
+
+class _MicroBatchReplay:
+    """Replays one micro-batch on a timeline, with FSDP's all-gathers and reduce-scatters in their real order."""
+
+    def __init__(
+        self, memory: FsdpMemory, timeline: Timeline, is_first: bool, is_last: bool, gradient_item_bytes: int
+    ) -> None:
+        """`is_first` and `is_last` give the micro-batch's place in its step."""
+        self._memory = memory
+        self._timeline = timeline
+        self._is_first = is_first
+        self._is_last = is_last
+        self._gradient_item_bytes = gradient_item_bytes
+        self._reshards = memory.choice.keep_gathered == "none"
+        self._keeps_whole_gradients = memory.choice.keep_gathered == "all"
+        # FSDP keeps the buffer of its latest all-gather, and of its latest reduce-scatter, until the next one.
+        self._gather_buffer = 0
+        self._reduce_buffer = 0
+        # Each layer has one unit, and a second for its experts under expert parallelism.
+        self._layer_units = [layer.split_off_experts(memory.choice.layout.expert) for layer in memory.counts.layers]
+
+    def run(self) -> None:
+        self.run_forward()
+        self._run_backward()
+
+    def run_forward(self) -> None:
+        memory = self._memory
+        counts = memory.counts
+        self._gather(counts.rest)
+        parts: dict[ModelPart, tuple[Unit, ...]] = {BEFORE: (counts.embedding,), **dict(enumerate(self._layer_units))}
+        for part, units in parts.items():
+            for unit in units:
+                self._gather(unit)
+            self._timeline.run(memory.activations.span(part))
+            self._timeline.add(-sum(map(self._resharded_bytes, units)))
+        self._gather(counts.head)
+        self._timeline.run(memory.activations.span(AFTER))
+        self._timeline.add(-self._gather_buffer)
+
+    def _run_backward(self) -> None:
+        memory = self._memory
+        counts = memory.counts
+        rebuilt = memory.activations.rebuilt
+        units_before = [(counts.embedding,), *self._layer_units]  # Item `n` runs just before layer `n`.
+        self._prefetch(units_before[-1][0])
+        self._reduce_scatter(counts.head, self._backward(AFTER))
+        for layer in reversed(memory.layers):
+            if layer + 1 not in rebuilt:  # Otherwise this layer was gathered already, to rebuild the next one's input.
+                self._regather(*self._layer_units[layer])
+            self._prefetch(units_before[layer][0])
+            if layer in rebuilt:
+                self._regather(*units_before[layer])
+            pending = self._backward(layer)
+            for unit in reversed(self._layer_units[layer]):
+                unit_gradients = pending
+                if unit.expert_parallel_size > 1:
+                    unit_gradients = min(pending, memory.item_bytes * memory.size(unit).trainable)
+                self._reduce_scatter(unit, unit_gradients)
+                pending -= unit_gradients
+        if memory.size(counts.embedding).trainable:
+            self._regather(counts.embedding)
+        self._reduce_scatter(counts.rest if counts.is_tied else counts.embedding, self._backward(BEFORE))
+
+    def _resharded_bytes(self, unit: Unit) -> int:
+        """Return the bytes that a unit frees after its forward pass, and gathers again for its backward pass."""
+        return self._memory.gathered_bytes(unit) if self._reshards else 0
+
+    def _shard_size(self, unit: Unit) -> int:
+        return self._memory.shard_size // unit.expert_parallel_size
+
+    def _transfer_copies(self, unit: Unit) -> int:
+        return self._memory.transfer_copies if self._shard_size(unit) > 1 else 0
+
+    def _gather(self, unit: Unit) -> None:
+        """All-gather a unit for its forward pass: into a flat buffer, from which its parameters are copied out."""
+        size = self._memory.gathered_bytes(unit)
+        if size and (self._reshards or self._is_first):
+            buffer = size if self._shard_size(unit) > 1 else 0
+            self._timeline.spike(buffer + size * self._transfer_copies(unit))
+            self._timeline.add(buffer - self._gather_buffer)
+            self._timeline.add(size)
+            self._gather_buffer = buffer
+
+    def _prefetch(self, unit: Unit) -> None:
+        """Start the all-gather for a unit's backward pass, which allocates the flat buffer."""
+        size = self._resharded_bytes(unit) if self._shard_size(unit) > 1 else 0
+        self._timeline.add(size)
+        self._timeline.spike(size * self._transfer_copies(unit))
+
+    def _regather(self, unit: Unit, experts: Unit | None = None) -> None:
+        """Copy a prefetched unit's parameters out of its flat buffer, and then all-gather the layer's `experts`."""
+        self._timeline.spike(self._resharded_bytes(unit))
+        if self._shard_size(unit) == 1:  # There was no flat buffer to free.
+            self._timeline.add(self._resharded_bytes(unit))
+        if experts:
+            self._prefetch(experts)
+            self._regather(experts)
+
+    def _backward(self, part: ModelPart) -> float:
+        """Run a part of the model backward, and return the bytes of its gradients that wait to be reduced."""
+        # A kept unsharded gradient absorbs a new fp32 gradient at once, but a 16-bit one only when the unit is done.
+        adds_at_once = self._keeps_whole_gradients and not self._is_first and self._memory.item_bytes == 4
+        span = self._memory.activations.span(part, is_backward=True, keeps_gradients=not adds_at_once)
+        self._timeline.run(span)
+        return 0 if adds_at_once else span.gradients
+
+    def _reduce_scatter(self, unit: Unit, pending: float) -> None:
+        """Reshard a unit after its backward pass, and reduce-scatter its `pending` bytes of unsharded gradients."""
+        memory = self._memory
+        timeline = self._timeline
+        size = memory.size(unit)
+        shard_size = self._shard_size(unit)
+        buffer = 4 * size.trainable
+        if self._keeps_whole_gradients and memory.micro_batches > 1:  # They accumulate in fp32, unsharded.
+            if self._is_first and memory.item_bytes < 4:
+                timeline.spike(4 * size.largest_trainable)
+            timeline.add((buffer if self._is_first else 0) - pending)
+            if not self._is_last:
+                return
+            pending = buffer
+        if self._reshards or self._is_last:
+            timeline.add(-memory.gathered_bytes(unit))
+        if not buffer:
+            return
+        timeline.add(-self._reduce_buffer)
+        timeline.add(buffer)
+        timeline.add(-pending)
+        # FSDP holds on to the unsharded gradient of the unit's last parameter until the reduce-scatter ends.
+        last = next(parameter for parameter in reversed(unit.parameters) if parameter.is_trainable)
+        lingering = last.rows * last.row_elements * pending / size.trainable if shard_size > 1 else 0
+        timeline.spike(buffer / shard_size + buffer * self._transfer_copies(unit) + lingering)
+        if self._is_first or self._keeps_whole_gradients:
+            timeline.add(self._gradient_item_bytes * size.trainable / shard_size)
+        if self._is_last and memory.shard_size < memory.choice.layout.devices and memory.trained_item_bytes < 4:
+            # Until the backward pass ends, a gradient that replicas all-reduce is held in both bf16 and fp32.
+            timeline.add((2 if self._gradient_item_bytes == 4 else 4) * size.trainable / shard_size)
+        self._reduce_buffer = buffer

@@ -1,0 +1,237 @@
+"""The part of the memory model that all engines share: the peak of live tensors on one device.
+
+A rank always holds its resident tensors: its share of the weights and of the optimizer state. On top of them comes the
+highest of four phases: loading the weights, running micro-batches, the optimizer's step, and saving a checkpoint. Each
+engine's subclass works out the micro-batches' phase, by replaying the traced activations on a `Timeline` together with
+whatever the engine gathers, sends and reduces. On a GPU, allowances for CUDA, NCCL and fragmentation are added last.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from launcher.engines.optim.kinds import OPTIMIZERS
+from launcher.hardware.allocator import pinned_bytes
+from launcher.parallel.mesh import Layout
+from launcher.parallel.plans import Choice
+from launcher.planning.costs.parameter_counts import Unit, UnitSize
+from launcher.planning.costs.profile import ModelProfile
+from launcher.planning.costs.stage import StageActivations, StageLoad, Timeline, parts_of
+from launcher.planning.costs.tracing.tracer import AFTER, BEFORE
+
+# A factor on the peak, for the small tensors and kernel workspaces that a trace cannot see.
+_MARGIN = 1.01
+# Allowances for GPU memory that holds no tensors. None is measured here; docs/planning.md gives their sources.
+CONTEXT_BYTES = 2**29
+NCCL_GROUP_BYTES = 700 * 2**20
+# Over NVLink, NCCL connects all 32 channels to each peer of an all-to-all, at 12 MiB each.
+NCCL_PEER_BYTES = 384 * 2**20
+FRAGMENTATION = 0.12
+# The share of the peak, out of FRAGMENTATION, that the main CUDA stream leaves free for other streams' caches.
+_SPARE_FRAGMENTATION = 0.08
+
+
+@dataclass(frozen=True)
+class MemoryNeed:
+    """The bytes that one rank needs on its device, and (`host`) in host memory."""
+
+    peak: int
+    weights: int
+    gradients: int
+    optimizer: int
+    overhead: int
+    host: int
+    # Extra bytes that the CUDA allocator caches if there is room. The job fits without them, but the allocator then
+    # has to synchronize and free blocks again and again.
+    cached: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.peak + self.overhead
+
+    @property
+    def activations(self) -> int:
+        """The rest of the peak: activations, gathered weights and every other short-lived tensor."""
+        return max(0, self.peak - self.weights - self.gradients - self.optimizer)
+
+
+class EngineMemory(ABC):
+    """Predicts the memory of a rank that holds `layers` as pipeline stage `stage`. Other engines have one stage."""
+
+    # How many process groups the engine makes, besides the groups for the layout's parallel dimensions.
+    extra_groups = 0
+
+    def __init__(
+        self, profile: ModelProfile, choice: Choice, optimizer: str, stage: int, layers: range, load: StageLoad
+    ) -> None:
+        self.profile = profile
+        self.counts = profile.counts
+        self.choice = choice
+        self.optimizer = optimizer
+        self.optimizer_memory = OPTIMIZERS[optimizer].memory_in(profile.precision)
+        self.stage = stage
+        self.layers = layers
+        self.micro_batches = load.micro_batches
+        self._nvlink_ranks = load.nvlink_ranks
+        self.is_first = stage == 0
+        self.is_last = stage == choice.layout.pipeline - 1
+        self.shard_size = choice.layout.shard
+        # The bytes per element of a trainable weight: as it is stored, and as a layer computes with it.
+        self.trained_item_bytes = profile.trained_item_bytes
+        self.item_bytes = self.weight_item_bytes(profile)
+        self.activations = StageActivations(profile, choice, layers, load, self.item_bytes)
+        # gloo makes a temporary copy of whatever it gathers or reduces. NCCL makes none.
+        self.transfer_copies = 1 if self.shard_size > 1 and not profile.on_gpus else 0
+        self._unit_sizes = [self.size(unit) for unit in self.counts.on_stage(layers, self.is_first, self.is_last)]
+        # This rank's elements of all trainable parameters, and of the largest trainable parameter.
+        self.trainable = sum(size.trainable for size in self._unit_sizes) / self.shard_size
+        self.largest_trainable = max(size.largest_trainable for size in self._unit_sizes) / self.shard_size
+
+    @classmethod
+    def weight_item_bytes(cls, profile: ModelProfile) -> int:
+        """Return the bytes per element of a trainable weight, in the dtype in which the engine hands it to a layer."""
+        return profile.trained_item_bytes
+
+    @classmethod
+    def row_multiple(cls, layout: Layout) -> int:
+        """Return N, where the engine pads each parameter's first dimension to a multiple of N."""
+        return 1
+
+    def size(self, unit: Unit) -> UnitSize:
+        return unit.size(self.row_multiple(self.choice.layout) // unit.expert_parallel_size)
+
+    def gathered_bytes(self, unit: Unit) -> int:
+        """Return the bytes that all-gathering a unit's parameters allocates."""
+        return self.size(unit).bytes(self.item_bytes)
+
+    @abstractmethod
+    def training_peak(self, gradient_bytes: float) -> float:
+        """Return the peak bytes of a step's micro-batches, gradients included, above weights and optimizer state."""
+
+    def update_peak(self, gradient_bytes: float) -> float:
+        """Return the peak bytes of the optimizer's step, gradients included, above weights and optimizer state."""
+        if self.profile.on_gpus:
+            return gradient_bytes
+        norm_copies = 1 if self.trained_item_bytes < 4 else 0  # The CPU takes a bf16 gradient's norm from an fp32 copy.
+        copies = max(self.optimizer_memory.step_copies, norm_copies)
+        return gradient_bytes + copies * 4 * self.largest_trainable
+
+    def loading_peak(self) -> float:
+        """Return the peak bytes of loading, above the weights.
+
+        Quantizing a tensor needs a copy of it in the compute dtype, and a CPU rank also holds it as it was read.
+        """
+        copies = 1 if self.profile.on_gpus else 2
+        return self.counts.largest_quantized * (copies * self.profile.item_bytes + 1)
+
+    def resident(self) -> dict[str, float]:
+        """Return the bytes of the rank's "weights", "gradients" and "optimizer" state, whether offloaded or not."""
+        weights = sum(size.bytes(self.trained_item_bytes) for size in self._unit_sizes) / self.shard_size
+        state_bytes = self.optimizer_memory.state_bytes
+        state = state_bytes * self.trainable
+        if self.optimizer == "adamw8bit":  # Parameters outside the decoder layers keep fp32 state.
+            in_layers = sum(self.size(self.counts.layers[layer]).trainable for layer in self.layers)
+            state += (8 - state_bytes) * (self.trainable - in_layers / self.shard_size)
+        if self.choice.offload == "optimizer":  # The host keeps copies of the trainable weights and their gradients.
+            state += 2 * self.trained_item_bytes * self.trainable
+        return {"weights": weights, "gradients": self.trained_item_bytes * self.trainable, "optimizer": state}
+
+    def offloaded(self) -> list[str]:
+        """List the keys of `resident()` whose tensors are in host memory."""
+        if self.choice.offload == "all":
+            return ["weights", "gradients", "optimizer"]
+        return ["optimizer"] if self.choice.offload == "optimizer" else []
+
+    def host_extras(self, gradient_bytes: float) -> float:
+        """Return the host memory that offloading the optimizer takes beyond the tensors themselves."""
+        return 0
+
+    def cached_on_side_streams(self, gradient_bytes: float) -> float:
+        """Return the freed memory that side CUDA streams keep in their caches, where activations cannot use it."""
+        return 0
+
+    def need(self) -> MemoryNeed:
+        """Predict the rank's memory, on its device and on the host."""
+        profile = self.profile
+        resident = self.resident()
+        offloaded = self.offloaded()
+        hidden_bytes = self.activations.hidden_bytes
+        in_flight = min(self.choice.layout.pipeline - self.stage, self.micro_batches)
+        offloaded_inputs = in_flight * len(self.activations.offloaded)
+
+        host = sum(resident[kind] for kind in offloaded) + offloaded_inputs * pinned_bytes(hidden_bytes)
+        if self.choice.offloads_optimizer:
+            host += self.host_extras(resident["gradients"])
+        if profile.on_gpus:
+            resident |= dict.fromkeys(offloaded, 0)
+
+        gradient_bytes = resident["gradients"]
+        running = resident["optimizer"] + self._running_peak(gradient_bytes)
+        if not profile.has_host_apart:
+            running += offloaded_inputs * hidden_bytes
+        peak = _MARGIN * (resident["weights"] + self.counts.buffer_bytes + max(running, self.loading_peak()))
+
+        side_streams = self.cached_on_side_streams(gradient_bytes) if profile.on_gpus else 0
+        return MemoryNeed(
+            peak=int(peak),
+            weights=int(resident["weights"]),
+            gradients=int(resident["gradients"]),
+            optimizer=int(resident["optimizer"]),
+            overhead=self._overhead(peak) if profile.on_gpus else 0,
+            host=int(host) if profile.on_gpus else 0,
+            cached=int(max(0, side_streams - _SPARE_FRAGMENTATION * peak)),
+        )
+
+    def _running_peak(self, gradient_bytes: float) -> float:
+        """Return the highest peak of the phases that follow loading, above weights and optimizer state."""
+        # Saving a sharded model gathers one tensor at a time, which exists twice while it is put together.
+        saving_peak = 2 * self.largest_trainable * self.shard_size * self.item_bytes if self.shard_size > 1 else 0
+        return max(self.training_peak(gradient_bytes), self.update_peak(gradient_bytes), saving_peak)
+
+    def _overhead(self, peak: float) -> int:
+        """Return the GPU memory that holds no tensors: the CUDA context, NCCL's buffers and fragmentation."""
+        layout = self.choice.layout
+        # The world group counts even on one device, so that a replica needs the same on any number of devices.
+        groups = 1 + sum([layout.context > 1, 1 < layout.shard < layout.devices]) + self.extra_groups
+        if layout.expert > 1:  # A group for the all-to-all, and groups that shard and replicate each rank's experts.
+            groups += 1 + sum([layout.expert < layout.shard, layout.shard < layout.devices])
+        peers = self._all_to_all_peers()
+        return int(CONTEXT_BYTES + NCCL_GROUP_BYTES * groups + NCCL_PEER_BYTES * peers + FRAGMENTATION * peak)
+
+    def _all_to_all_peers(self) -> int:
+        """Count this rank's NVLink peers in all of its all-to-all groups. NCCL keeps buffers for each peer."""
+        layout = self.choice.layout
+        exchanges_heads = self.choice.uses_ulysses or bool(self.profile.traits.recurrent)
+        group_sizes = (layout.expert, layout.context if exchanges_heads else 1)
+        return sum(min(size, self._nvlink_ranks) - 1 for size in group_sizes)
+
+    def run_micro_batch(self, timeline: Timeline, keeps_gradients: bool) -> float:
+        """Replay one micro-batch on `timeline`, forward and backward, for an engine that gathers no weights.
+
+        Returns the bytes that the forward pass saves for the backward pass.
+        """
+        hidden_bytes = self.activations.hidden_bytes
+        start = timeline.live
+        self._run_forward(timeline)
+        if not self.is_last:  # The trace frees the embeddings in its last part, which this stage does not run.
+            timeline.live -= hidden_bytes
+        saved = timeline.live - start
+
+        if not self.is_last:  # The gradient from the next stage is copied out of its padded buffer.
+            timeline.add(hidden_bytes)
+        for part in reversed(parts_of(self.layers, self._runs_embedding, self.is_last)):
+            timeline.run(self.activations.span(part, is_backward=True, keeps_gradients=keeps_gradients))
+            if part == AFTER and not self._runs_embedding and not keeps_gradients:
+                # In the trace, a tied head's gradient lives until it is added to the embedding's. Here it is freed.
+                timeline.live -= self.trained_item_bytes * self.size(self.counts.tied).trainable
+        return saved
+
+    @property
+    def _runs_embedding(self) -> bool:
+        return self.is_first or self.profile.traits.flow.feeds_layers
+
+    def _run_forward(self, timeline: Timeline) -> None:
+        if not self._runs_embedding:  # A later stage still makes positions, and zeros in place of the embeddings.
+            hidden_bytes = self.activations.hidden_bytes
+            timeline.add(max(hidden_bytes, self.activations.span(BEFORE).end - hidden_bytes))
+        for part in parts_of(self.layers, self._runs_embedding, self.is_last):
+            timeline.run(self.activations.span(part))

@@ -1,0 +1,79 @@
+"""Planning for a pipeline.
+
+Under the 1F1B schedule, stage `s` of `n` runs up to `n - s` micro-batches forward before its first backward pass, and
+holds the saved activations of them all. Its peak is that of one micro-batch, plus what the others in flight have saved,
+plus the schedule's send and receive buffers.
+"""
+
+from dataclasses import replace
+
+from launcher.engines.pipeline import round_sizes
+from launcher.hardware.devices import Hardware
+from launcher.model.device_map import map_of
+from launcher.model.spec import ModelSpec
+from launcher.parallel.mesh import Layout, divisors
+from launcher.parallel.plans import Plan
+from launcher.planning.costs.parameter_counts import ParameterCounts
+from launcher.planning.costs.stage import Timeline
+from launcher.planning.engines.memory import EngineMemory
+from launcher.planning.engines.rules import EngineRules
+from launcher.recipe.schema import Recipe, StrategySection
+
+
+class PipelineMemory(EngineMemory):
+    extra_groups = 2
+
+    def training_peak(self, gradient_bytes: float) -> float:
+        stages = self.choice.layout.pipeline
+        hidden_bytes = self.activations.hidden_bytes
+        received = 0 if self.is_first else hidden_bytes
+        in_flight = min(stages - self.stage, self._largest_round)
+
+        # A step's first backward pass creates the gradients, and later passes add to them.
+        first = Timeline(received)
+        saved = self.run_micro_batch(first, keeps_gradients=True) + received
+        peak = first.peak + saved * (in_flight - 1)
+        if self.micro_batches > 1:
+            later = Timeline(received + gradient_bytes)
+            self.run_micro_batch(later, keeps_gradients=False)
+            others_in_flight = in_flight - 1 if self.micro_batches > in_flight else in_flight - 2
+            peak = max(peak, later.peak + saved * others_in_flight)
+
+        # An output on its way to the next stage, or a gradient on its way to the previous stage.
+        being_sent = hidden_bytes if stages > 1 else 0
+        return self._buffer_bytes(for_previous_stage=1) + peak + being_sent
+
+    def update_peak(self, gradient_bytes: float) -> float:
+        """Add the schedule's buffers, and the gradients that it has sent back, which both stay until the next step."""
+        return super().update_peak(gradient_bytes) + self._buffer_bytes(for_previous_stage=2)
+
+    @property
+    def _largest_round(self) -> int:
+        return max(round_sizes(self.micro_batches, self.choice.layout.pipeline))
+
+    def _buffer_bytes(self, for_previous_stage: int) -> int:
+        """Return the bytes of the schedule's send and receive buffers on this stage.
+
+        Each micro-batch of a round has `for_previous_stage` buffers for the previous stage, and one for the next.
+        """
+        buffers = (0 if self.is_first else for_previous_stage) + (0 if self.is_last else 1)
+        return self._largest_round * self.activations.hidden_bytes * buffers
+
+
+class PipelineRules(EngineRules):
+    memory = PipelineMemory
+
+    def layouts(self, settings: StrategySection, hardware: Hardware, context_sizes: list[int]) -> list[Layout]:
+        device_count = len(hardware.devices)
+        if settings.context_parallel not in ("auto", 1) or (settings.name == "auto" and device_count == 1):
+            return []
+        if settings.stages != "auto":
+            stage_counts = [settings.stages]
+        elif settings.device_map == "auto" and device_count > 1:
+            stage_counts = [stages for stages in reversed(divisors(device_count)) if stages > 1]
+        else:  # A user's device map covers every device, unless strategy.stages says that there are replicas.
+            stage_counts = [device_count]
+        return [Layout(data=device_count // stages, pipeline=stages) for stages in stage_counts]
+
+    def complete(self, plan: Plan, recipe: Recipe, spec: ModelSpec, counts: ParameterCounts) -> Plan:
+        return replace(plan, device_map=map_of(plan.stage_boundaries, spec.meta_model(), spec.traits.flow))
