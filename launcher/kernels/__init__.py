@@ -1,6 +1,7 @@
-"""Fused operations on plain tensors. `model/fusing/` puts them into a model, and `planning/` chooses among them.
+"""Kernels that work on plain tensors: attention, recurrent scans and fused operations.
 
-Each has a form in plain PyTorch. These are the names by which a plan lists them.
+`model/fusing/` puts the fused operations into a model, and `planning/` chooses their kernels. Each fused operation also
+has a plain PyTorch form. The constants below are the names by which a plan lists them.
 """
 
 OFFSET_NORM = "zero-centred RMS norm"
@@ -12,5 +13,7 @@ DEQUANTIZATION = "dequantization"
 KAHAN_UPDATE = "Kahan update"
 FUSED_OPERATIONS = (OFFSET_NORM, GATE, ROTARY, CROSS_ENTROPY, GROUPED_MATMUL, DEQUANTIZATION, KAHAN_UPDATE)
 
-# Who makes a kernel. `GROUPED_MM` is PyTorch's operator of that name.
-LIGER, TRITON, GROUPED_MM = "liger", "triton", "grouped_mm"
+# Where a fused kernel comes from: the Liger package, shardfit's Triton kernels, or PyTorch's `grouped_mm` operator.
+LIGER = "liger"
+TRITON = "triton"
+GROUPED_MM = "grouped_mm"

@@ -1,4 +1,4 @@
-"""Keeping PyTorch's own operators from compiling anything behind a run's back."""
+"""Stops PyTorch's built-in operators from compiling kernels in the middle of a run."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,11 +11,12 @@ _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 
 @contextmanager
 def without_hidden_compiles() -> Iterator[None]:
-    """Turn off the paths that build a kernel for each new shape, or that need a compiler.
+    """Turn off the PyTorch code paths that build a kernel for each new shape, or that need a compiler.
 
-    `scaled_dot_product_attention` prefers cuDNN on recent cards, which builds a plan for every length: for every
-    document of a model on its own attention, and for every token that is generated. From 2.13 on, torch also sends some
-    matmuls to a Triton kernel, which crashes without a C compiler and writes out of bounds past 2**31 elements.
+    On recent GPUs `scaled_dot_product_attention` prefers cuDNN, which builds an execution plan for every new length.
+    That would happen for every document of a model that runs its own attention code, and for every generated token.
+    From 2.13 on, torch also sends some matmuls to a Triton kernel, which crashes without a C compiler and writes out of
+    bounds past 2**31 elements.
     """
     with ExitStack() as stack:
         stack.enter_context(sdpa_kernel(_WITHOUT_CUDNN))

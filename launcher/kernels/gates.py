@@ -1,6 +1,6 @@
-"""The gated activation of a feed-forward block, `activation(gate) * up`, on Liger's kernels.
+"""The gated activation of a feed-forward block, `activation(gate) * up`, in plain PyTorch and on Liger's kernels.
 
-They save only their inputs, and the backward pass writes the gradients over those.
+Liger's kernels save only their inputs for the backward pass, which overwrites those inputs with their gradients.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
 }
-# Liger holds a whole row in one block.
+# The longest last dimension that Liger's kernels take, since they load a whole row as one Triton block.
 WIDEST_ROW = 65536
 
 
@@ -22,7 +22,7 @@ def plain_gate(activation: str, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def plain_packed_gate(gate_and_up: Tensor) -> Tensor:
-    """SwiGLU, where one projection gives both. gate_and_up: [..., 2 * intermediate_size], the gate first."""
+    """Apply SwiGLU to a merged projection's output. gate_and_up: [..., 2 * intermediate_size], the gate first."""
     return plain_gate("silu", *gate_and_up.chunk(2, -1))
 
 
@@ -35,5 +35,5 @@ def liger_gate(activation: str, gate: Tensor, up: Tensor) -> Tensor:
 def liger_packed_gate(gate_and_up: Tensor) -> Tensor:
     from liger_kernel.ops import LigerFusedGateUpSiLUMulFunction
 
-    rows = gate_and_up.flatten(0, -2)  # Its backward pass gives a matrix, whatever came in.
+    rows = gate_and_up.flatten(0, -2)  # Liger's backward pass returns a 2-D gradient for any input shape.
     return LigerFusedGateUpSiLUMulFunction.apply(rows, True).unflatten(0, gate_and_up.shape[:-1])

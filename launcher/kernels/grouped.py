@@ -1,4 +1,4 @@
-"""Grouped matmuls: rows that are sorted by expert, each times its own expert's matrix."""
+"""Grouped matmuls for mixtures of experts: rows are sorted by expert, and each is multiplied by its expert's matrix."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -16,14 +16,18 @@ _ALIGNMENT = 16
 
 @dataclass
 class Grouping:
-    """experts: [rows], each row's expert among this rank's. ends: [experts], int32, where each one's rows end."""
+    """Which expert each row belongs to, for rows that are sorted by expert.
+
+    experts: [rows], each row's expert, numbered among this rank's experts.
+    ends: [experts], int32, the index just past each expert's last row.
+    """
 
     experts: Tensor
     ends: Tensor
 
     @cached_property
     def bounds(self) -> list[int]:
-        """Where each expert's rows begin, and the last one's end, on the host. It waits for the device."""
+        """`[0, *ends]` as a list: expert i has rows `bounds[i]` to `bounds[i + 1]`. The first use is a GPU sync."""
         return [0, *self.ends.tolist()]
 
 
@@ -33,25 +37,31 @@ class GroupedMatmul(ABC):
         return grouping.bounds[first] == grouping.bounds[first + count]
 
     def multiply(self, rows: Tensor, matrices: Tensor, grouping: Grouping) -> Tensor:
-        """rows: [rows, inputs]; matrices: [experts, inputs, outputs]. Returns [rows, outputs]."""
+        """Multiply each row by its expert's matrix.
+
+        rows: [rows, inputs]; matrices: [experts, inputs, outputs]. Returns [rows, outputs].
+        """
         out = rows.new_empty(len(rows), matrices.shape[2])
         self.multiply_into(out, rows, matrices, grouping, 0)
         return out
 
     @abstractmethod
     def multiply_into(self, out: Tensor, rows: Tensor, matrices: Tensor, grouping: Grouping, first: int) -> None:
-        """Do the same for the rows of some experts only: `matrices` are theirs, from number `first` on."""
+        """Multiply the rows of experts `first` to `first + len(matrices)` by `matrices`, into their rows of `out`."""
 
     @abstractmethod
     def outer(self, left: Tensor, right: Tensor, grouping: Grouping) -> Tensor:
-        """Give each expert `left.T @ right` over its own rows, as [experts, left's columns, right's columns]."""
+        """Return `left.T @ right` over each expert's rows, which is how the matrices' gradients are computed.
+
+        left: [rows, m]; right: [rows, n]. Returns [experts, m, n].
+        """
 
 
 class TritonMatmul(GroupedMatmul):
-    """One launch and no wait, on Ampere and later."""
+    """A grouped matmul in one Triton launch, with no host-device sync. It needs an Ampere GPU or later."""
 
     def can_skip(self, grouping: Grouping, first: int, count: int) -> bool:
-        return False  # Asking would wait for the device.
+        return False  # Reading the row counts would be a host-device sync.
 
     def multiply_into(self, out: Tensor, rows: Tensor, matrices: Tensor, grouping: Grouping, first: int) -> None:
         operators.grouped_matmul(out, rows, matrices, grouping.ends, first)
@@ -63,7 +73,7 @@ class TritonMatmul(GroupedMatmul):
 
 
 class LoopedMatmul(GroupedMatmul):
-    """A launch for each expert that has rows, on any card. The host waits once a layer, to learn the bounds."""
+    """One matmul per expert that has rows, on any device. Reading the row counts is one host-device sync per layer."""
 
     def multiply_into(self, out: Tensor, rows: Tensor, matrices: Tensor, grouping: Grouping, first: int) -> None:
         for expert, matrix in enumerate(matrices, first):
@@ -81,9 +91,9 @@ class LoopedMatmul(GroupedMatmul):
 
 
 class TorchGroupedMm(GroupedMatmul):
-    """PyTorch's operator: one kernel in bf16 on an H100 or a B200, and a loop in C++ on the CPU.
+    """PyTorch's `grouped_mm`: a single kernel in bf16 on an H100 or a B200, and a loop in C++ on the CPU.
 
-    On other cards it loops too, and waits for the device at every call.
+    On other GPUs it loops too, with a host-device sync in every call.
     """
 
     def multiply(self, rows: Tensor, matrices: Tensor, grouping: Grouping) -> Tensor:
@@ -108,15 +118,16 @@ GROUPED_MATMULS: dict[str, GroupedMatmul] = {
 
 
 def _grouped_mm(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    if not len(rows):  # The operator refuses that.
+    if not len(rows):  # `grouped_mm` raises an error on empty input.
         return rows.new_empty(0, matrices.shape[2])
     matrices = _aligned(matrices.mT).mT if matrices.stride(-1) > 1 else _aligned(matrices)
     return functional.grouped_mm(_aligned(rows), matrices, offs=ends)
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    """Lay a tensor out with each row at a multiple of 16 bytes, as the operator needs. Most already are."""
-    width, multiple = tensor.shape[-1], _ALIGNMENT // tensor.element_size()
+    """Return `tensor`, copied if need be so that its row stride is a multiple of 16 bytes, as `grouped_mm` needs."""
+    width = tensor.shape[-1]
+    multiple = _ALIGNMENT // tensor.element_size()
     if tensor.stride(-1) == 1 and tensor.stride(-2) >= width and tensor.stride(-2) % multiple == 0:
         return tensor
     return tensor.new_zeros(*tensor.shape[:-1], width + -width % multiple)[..., :width].copy_(tensor)

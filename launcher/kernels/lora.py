@@ -1,8 +1,8 @@
 """A frozen linear module and its LoRA update as one operation: `x W.T + bias + scaling * (x A.T) B.T`.
 
-Run as modules, the update and the frozen product are each written to memory and then added, and so are their
-gradients. Here the update is written first, and the frozen matmul accumulates into it, which costs that matmul no
-time. The backward pass does the same for the input's gradient.
+Run as separate modules, the LoRA update and the frozen matmul's result are each written to memory and then added, and
+so are their gradients. Here the update is written first, and the frozen matmul accumulates into it, which takes no
+extra time. The backward pass does the same for the input's gradient.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class FrozenLinear:
-    """A frozen module's parameters. `matrix` turns the stored `weight` into [outputs, inputs], and may dequantize."""
+    """A frozen linear module's parameters. `matrix(weight)` returns [out_features, in_features], dequantized."""
 
     weight: Tensor
     bias: Tensor | None
@@ -25,14 +25,17 @@ class FrozenLinear:
 def lora_linear(
     inputs: Tensor, dropped: Tensor | None, frozen: FrozenLinear, a: Tensor, b: Tensor, scaling: float
 ) -> Tensor:
-    """Compute in the type of `inputs`. `dropped` is the inputs after LoRA's dropout, if it has any.
+    """Apply a frozen linear module plus its LoRA update, in the dtype of `inputs`.
 
-    inputs, dropped: [..., inputs]; a: [rank, inputs]; b: [outputs, rank].
+    inputs: [..., in_features].
+    dropped: [..., in_features], the inputs after LoRA's dropout, or None without dropout.
+    a: [rank, in_features]; b: [out_features, rank].
     """
     with torch.autocast(inputs.device.type, enabled=False):
         out = _Update.apply(inputs, dropped, a, b, frozen, scaling)
-        # `_Update` gives this product's gradient too. It runs last and unrecorded, because activation checkpointing
-        # stops as soon as it has all saved tensors again, and so skips the largest matmul at the end of a block.
+        # `_Update.backward` computes the frozen matmul's gradient too, so autograd need not record it. It runs last
+        # because activation checkpointing stops recomputing once it has every saved tensor back, and so skips this
+        # large matmul at the end of a block.
         with torch.no_grad():
             _rows(out).addmm_(_rows(inputs), frozen.matrix(frozen.weight).to(inputs.dtype).T)
     return out
@@ -43,39 +46,44 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 class _Update(torch.autograd.Function):
+    """Forward computes the bias and the LoRA update. Backward also covers the frozen matmul that is added to them."""
+
     @staticmethod
     def forward(
         ctx: Any, inputs: Tensor, dropped: Tensor | None, a: Tensor, b: Tensor, frozen: FrozenLinear, scaling: float
     ) -> Tensor:
-        adapted = inputs if dropped is None else dropped
-        ctx.matrix, ctx.scaling, ctx.has_dropout, ctx.grad_dtype = frozen.matrix, scaling, dropped is not None, a.dtype
+        lora_input = inputs if dropped is None else dropped
+        ctx.matrix = frozen.matrix
+        ctx.scaling = scaling
+        ctx.has_dropout = dropped is not None
+        ctx.grad_dtype = a.dtype
         a, b = a.to(inputs.dtype), b.to(inputs.dtype)
-        narrow = _scaled_matmul(_rows(adapted), a.T, scaling)  # [tokens, rank]
+        low_rank = _scaled_matmul(_rows(lora_input), a.T, scaling)  # [tokens, rank]
         out = inputs.new_empty(*inputs.shape[:-1], len(b))
         if frozen.bias is None:
-            torch.mm(narrow, b.T, out=_rows(out))
+            torch.mm(low_rank, b.T, out=_rows(out))
         else:
-            torch.addmm(frozen.bias.to(out.dtype), narrow, b.T, out=_rows(out))
-        ctx.save_for_backward(adapted, narrow, a, b, frozen.weight)
+            torch.addmm(frozen.bias.to(out.dtype), low_rank, b.T, out=_rows(out))
+        ctx.save_for_backward(lora_input, low_rank, a, b, frozen.weight)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        adapted, narrow, a, b, weight = ctx.saved_tensors
+        lora_input, low_rank, a, b, weight = ctx.saved_tensors
         grad = _rows(grad)
         with torch.autocast(grad.device.type, enabled=False):
-            narrow_grad = _scaled_matmul(grad, b, ctx.scaling)
-            a_grad = _matmul_as(ctx.grad_dtype, narrow_grad.T, _rows(adapted))
-            b_grad = _matmul_as(ctx.grad_dtype, grad.T, narrow)
+            low_rank_grad = _scaled_matmul(grad, b, ctx.scaling)
+            a_grad = _matmul_as(ctx.grad_dtype, low_rank_grad.T, _rows(lora_input))
+            b_grad = _matmul_as(ctx.grad_dtype, grad.T, low_rank)
             if not ctx.needs_input_grad[0]:
                 return None, None, a_grad, b_grad, None, None
-            adapted_grad = adapted.new_empty(adapted.shape)
-            torch.mm(narrow_grad, a, out=_rows(adapted_grad))
+            lora_input_grad = lora_input.new_empty(lora_input.shape)
+            torch.mm(low_rank_grad, a, out=_rows(lora_input_grad))
             matrix = ctx.matrix(weight).to(grad.dtype)
             if ctx.has_dropout:
-                return (grad @ matrix).view(adapted.shape), adapted_grad, a_grad, b_grad, None, None
-            _rows(adapted_grad).addmm_(grad, matrix)
-        return adapted_grad, None, a_grad, b_grad, None, None
+                return (grad @ matrix).view(lora_input.shape), lora_input_grad, a_grad, b_grad, None, None
+            _rows(lora_input_grad).addmm_(grad, matrix)
+        return lora_input_grad, None, a_grad, b_grad, None, None
 
 
 def _scaled_matmul(left: Tensor, right: Tensor, scaling: float) -> Tensor:
@@ -83,7 +91,7 @@ def _scaled_matmul(left: Tensor, right: Tensor, scaling: float) -> Tensor:
 
 
 def _matmul_as(dtype: torch.dtype, left: Tensor, right: Tensor) -> Tensor:
-    """Multiply, with a result of that type. cuBLAS writes fp32 from 16-bit inputs itself, and the CPU cannot."""
+    """Return `left @ right` in `dtype`. cuBLAS can write fp32 directly from 16-bit inputs; the CPU needs a cast."""
     if dtype == left.dtype or left.is_cpu:
         return (left @ right).to(dtype)
     return torch.mm(left, right, out_dtype=dtype)

@@ -1,4 +1,4 @@
-"""RMS norms. A zero-centred one, as in Gemma and Qwen3.5, multiplies by 1 + weight, and so has an `offset` of 1."""
+"""RMS norms, which scale by `weight + offset`. The offset is 1 in a zero-centred norm, as in Gemma and Qwen3.5."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from launcher.kernels import operators
 
-# Up to torch 2.12, the CUDA kernel's offsets are 32-bit, and it silently writes zeros past them.
+# Up to torch 2.12, the CUDA `rms_norm` kernel uses 32-bit indices, and silently writes zeros past this many elements.
 _MOST_ELEMENTS = 2**31 - 1
-# A trained weight's gradient is first summed in so many parts, which is enough programs to fill any card.
+# The norm weight's gradient is summed in this many parts, one per Triton program, which is enough to fill any GPU.
 _PARTIAL_SUMS = 256
 
 
@@ -19,28 +19,30 @@ def plain_norm(hidden: Tensor, weight: Tensor, eps: float, offset: float) -> Ten
 
 
 def torch_norm(hidden: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-    """Normalize on PyTorch's fused operator, which computes in fp32. The result has the type of `hidden`."""
+    """Apply PyTorch's fused `rms_norm`, which computes in fp32. The result has the dtype of `hidden`."""
     if hidden.numel() > _MOST_ELEMENTS:
         parts = hidden.flatten(0, -2).split(_MOST_ELEMENTS // len(weight))
         return torch.cat([torch_norm(part, weight, eps, offset) for part in parts]).view(hidden.shape)
-    # Autocast would first copy the input to fp32, and the operator is fused only where both types agree.
+    # Autocast would first copy the input to fp32, and `rms_norm` is fused only if the input and weight share a dtype.
     with torch.autocast(hidden.device.type, enabled=False):
         weight = weight.to(hidden.dtype)
         if not offset:
             return functional.rms_norm(hidden, weight.shape, weight, eps)
         normalized = functional.rms_norm(hidden, weight.shape, None, eps)
-        return torch.addcmul(normalized, normalized, weight)  # In 16 bits, 1 + weight would round a small one away.
+        # Not `normalized * (1 + weight)`: in 16 bits, adding 1 would round a small weight away.
+        return torch.addcmul(normalized, normalized, weight)
 
 
 def triton_offset_norm(hidden: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-    """Normalize on a Triton kernel, whose offset is always 1."""
+    """Apply the zero-centred RMS norm on a Triton kernel. `offset` is ignored, and always taken to be 1."""
     return _OffsetNorm.apply(hidden.reshape(-1, len(weight)).contiguous(), weight, eps).view(hidden.shape)
 
 
 class _OffsetNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out, inverse_rms = torch.empty_like(hidden), hidden.new_empty(len(hidden), dtype=torch.float32)
+        out = torch.empty_like(hidden)
+        inverse_rms = hidden.new_empty(len(hidden), dtype=torch.float32)
         operators.offset_norm(out, inverse_rms, hidden, weight, eps)
         ctx.save_for_backward(hidden, weight, inverse_rms)
         return out
@@ -48,7 +50,8 @@ class _OffsetNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         hidden, weight, inverse_rms = ctx.saved_tensors
-        hidden_grad, is_trained = torch.empty_like(hidden), ctx.needs_input_grad[1]
+        hidden_grad = torch.empty_like(hidden)
+        is_trained = ctx.needs_input_grad[1]
         sums = hidden.new_empty(_PARTIAL_SUMS, len(weight), dtype=torch.float32) if is_trained else None
         operators.offset_norm_backward(hidden_grad, sums, grad.contiguous(), hidden, weight, inverse_rms)
         return hidden_grad, None if sums is None else sums.sum(0).to(weight.dtype), None

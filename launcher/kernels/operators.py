@@ -1,7 +1,7 @@
-"""shardfit's Triton kernels, as PyTorch operators that write into their first arguments.
+"""shardfit's Triton kernels, registered as PyTorch operators that write into their first arguments.
 
-As operators they show in a profile, and the planner's trace counts them without running them. Triton is imported at
-the first real call, so planning needs none.
+Being operators, they show in a profile, and the planner's trace can count them without running them. Triton is imported
+at the first real call, so planning does not need it.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _library = torch.library.Library("shardfit", "DEF")
 
 
 def _define(module: str, name: str, arguments: str) -> Callable[..., None]:
-    """Declare an operator that the function `name` in `kernels/triton/<module>.py` launches."""
+    """Register an operator that calls the function `name` in `kernels/triton/<module>.py`."""
 
     def launch(*args: object) -> None:
         getattr(import_module(f"launcher.kernels.triton.{module}"), name)(*args)
@@ -23,7 +23,9 @@ def _define(module: str, name: str, arguments: str) -> Callable[..., None]:
     return getattr(torch.ops.shardfit, name).default
 
 
-rotate = _define("rotary", "rotate", "Tensor(a!) out, Tensor heads, Tensor cos, Tensor sin, int width, bool backward")
+rotate = _define(
+    "rotary", "rotate", "Tensor(a!) out, Tensor heads, Tensor cos, Tensor sin, int rotary_dim, bool backward"
+)
 offset_norm = _define(
     "offset_norm", "offset_norm", "Tensor(a!) out, Tensor(b!) inverse_rms, Tensor hidden, Tensor weight, float eps"
 )
@@ -47,7 +49,8 @@ dequantize_4bit = _define(
 dequantize_mxfp4 = _define("dequantize", "dequantize_mxfp4", "Tensor(a!) out, Tensor packed, Tensor exponents")
 dequantize_fp8 = _define("dequantize", "dequantize_fp8", "Tensor(a!) out, Tensor values, Tensor scales, int[] block")
 
-# For the planner's trace alone: another library's kernel, which moves each of these tensors through memory once.
+# A stand-in for another library's kernel, used only in the planner's trace. It computes nothing, and is counted as
+# reading or writing each of its tensors once.
 _library.define("foreign_kernel(Tensor(a!) out, Tensor[] others) -> ()")
 _library.impl("foreign_kernel", lambda out, others: None, "CompositeExplicitAutograd")
 foreign_kernel = torch.ops.shardfit.foreign_kernel.default

@@ -1,4 +1,4 @@
-"""The functions that a model calls for its fused operations, from the kernels that a plan names."""
+"""Turns the fused kernels that a plan names into the functions that the model calls."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ Norm = Callable[[Tensor, Tensor, float, float], Tensor]
 
 @dataclass(frozen=True)
 class FusedKernels:
-    """The defaults need only PyTorch. Where a kernel is None, the model's own code runs."""
+    """The function for each fused operation. The defaults need only PyTorch. None keeps the model's own code."""
 
     norm: Norm = torch_norm
     offset_norm: Norm = torch_norm

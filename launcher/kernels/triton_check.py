@@ -20,6 +20,6 @@ def triton_problem(device: Device, dtype: torch.dtype) -> str | None:
 def rotary_error(dtype: torch.dtype, device: torch.device) -> float:
     """Measure the fused rotary kernel's relative error, with a head_dim of 40 of which 24 channels are rotated."""
     cos, sin = torch.randn(2, 1, 9, 24).to(dtype)
-    fused = partial(fused_rotary, cos=cos.to(device), sin=sin.to(device), width=24)
-    plain = partial(plain_rotary, cos=cos.double(), sin=sin.double(), width=24)
+    fused = partial(fused_rotary, cos=cos.to(device), sin=sin.to(device), rotary_dim=24)
+    plain = partial(plain_rotary, cos=cos.double(), sin=sin.double(), rotary_dim=24)
     return function_error(fused, plain, dtype, device, (2, 3, 9, 40))

@@ -1,7 +1,7 @@
-"""Our scans and convolutions, as transformers' models call them.
+"""Redirects a transformers model's scan and convolution calls to shardfit's versions.
 
-transformers has no registry for these, as it has for attention: each model's file defines them under common names.
-So those names are bound to ours while a model runs, and to transformers' own again afterwards.
+transformers has a registry for attention, but none for these functions: each model's Python module defines them under
+common names. So those names are rebound while a model runs, and restored afterwards.
 """
 
 import math
@@ -20,12 +20,12 @@ from torch.nn import functional
 from launcher.kernels.recurrent.operations import OPERATIONS, Function, RecurrentSite, plain_function
 
 Recurrent = Callable[[RecurrentSite, Sequence[Tensor]], Tensor]
-# Takes a call's inputs, and a convolution's settings.
+# Runs one scan or convolution. It takes the input tensors, and a convolution's activation and dilation as keywords.
 _Run = Callable[..., Tensor]
 
-# Kernels for a whole layer. They read its projections' weights themselves, and so would skip an adapter.
-_SHORTCUTS = ("mamba2_split_conv1d_scan_combined", "mamba_inner_fn")
-_ON_FLA = (
+# Kernels that run a whole Mamba layer. They read the projections' weights directly, and so would skip a LoRA adapter.
+_WHOLE_LAYER_KERNELS = ("mamba2_split_conv1d_scan_combined", "mamba_inner_fn")
+_FLA_FUNCTIONS = (
     "torch_chunk_gated_delta_rule",
     "torch_recurrent_gated_delta_rule",
     "chunk_kimi_delta_attention",
@@ -35,7 +35,7 @@ _running: ContextVar[Recurrent | None] = ContextVar("recurrent", default=None)
 
 
 def recurrent_sources(model: nn.Module) -> list[ModuleType]:
-    """List transformers' files that define a part of this model, and a scan or a convolution."""
+    """List the transformers source modules that this model's layers come from and that define a scan or convolution."""
     names = sorted({type(module).__module__ for module in model.modules()})
     sources = [sys.modules[name] for name in names if name.startswith("transformers.models.")]
     return [source for source in sources if vars(source).keys() & OPERATIONS.keys()]
@@ -43,7 +43,10 @@ def recurrent_sources(model: nn.Module) -> list[ModuleType]:
 
 @contextmanager
 def running_recurrent(sources: Sequence[ModuleType], recurrent: Recurrent | None) -> Iterator[None]:
-    """Send the scans and convolutions of these files to `recurrent`. Without one, only the shortcuts are closed."""
+    """Route the scans and convolutions of the Python modules `sources` to `recurrent`, and disable whole-layer kernels.
+
+    If `recurrent` is None, the scans and convolutions run on transformers' code.
+    """
     token = _running.set(recurrent)
     try:
         with _binding({source: _replacements(source) for source in sources}):
@@ -53,53 +56,62 @@ def running_recurrent(sources: Sequence[ModuleType], recurrent: Recurrent | None
 
 
 def without_fla(sources: Sequence[ModuleType]) -> AbstractContextManager[None]:
-    """Have these files run their own PyTorch code where they would call flash-linear-attention."""
+    """Make the Python modules `sources` run transformers' PyTorch code instead of flash-linear-attention."""
     return _binding(
-        {source: {name: plain_function(source, name) for name in _ON_FLA if name in vars(source)} for source in sources}
+        {
+            source: {name: plain_function(source, name) for name in _FLA_FUNCTIONS if name in vars(source)}
+            for source in sources
+        }
     )
 
 
 @contextmanager
 def _binding(functions: dict[ModuleType, dict[str, Function]]) -> Iterator[None]:
-    before = {source: {name: vars(source)[name] for name in named} for source, named in functions.items()}
+    """Rebind global names in some Python modules to the given functions, and restore them on exit."""
+    originals = {source: {name: vars(source)[name] for name in by_name} for source, by_name in functions.items()}
     try:
-        for source, named in functions.items():
-            vars(source).update(named)
+        for source, by_name in functions.items():
+            vars(source).update(by_name)
         yield
     finally:
-        for source, named in before.items():
-            vars(source).update(named)
+        for source, by_name in originals.items():
+            vars(source).update(by_name)
 
 
-@cache  # Always the same functions, or a compiled layer would be compiled again.
+@cache  # New function objects would make torch.compile recompile the layers that call them.
 def _replacements(source: ModuleType) -> dict[str, Function]:
     ours = {name: _replacement(source, name) for name in OPERATIONS if name in vars(source)}
-    return ours | {name: _no_shortcut for name in _SHORTCUTS if name in vars(source)}
+    return ours | {name: _kernel_not_installed for name in _WHOLE_LAYER_KERNELS if name in vars(source)}
 
 
-def _no_shortcut(*args: Any, **kwargs: Any) -> None:
-    """Answer as transformers does when the kernel is not installed."""
+def _kernel_not_installed(*args: Any, **kwargs: Any) -> None:
+    """Return None, as transformers' stand-in for a whole-layer kernel does when the kernel is not installed."""
 
 
 def _replacement(source: ModuleType, name: str) -> Function:
-    stock, plain, token_inputs = vars(source)[name], plain_function(source, name), OPERATIONS[name].token_inputs
+    stock = vars(source)[name]
+    plain = plain_function(source, name)
+    token_inputs = OPERATIONS[name].token_inputs
 
     def run(recurrent: Recurrent, *inputs: Tensor, **settings: Any) -> Tensor:
-        shapes = tuple(tuple(one.shape[1:] if at < token_inputs else one.shape) for at, one in enumerate(inputs))
+        shapes = tuple(
+            tuple(tensor.shape[1:] if index < token_inputs else tensor.shape) for index, tensor in enumerate(inputs)
+        )
         return recurrent(RecurrentSite(name, source.__name__, shapes, **settings), inputs)
 
     @wraps(plain)
     def replacement(first: Tensor, *args: Any, **kwargs: Any) -> Any:
         if recurrent := _running.get():
             return _SIGNATURES[name](partial(run, recurrent), first, *args, **kwargs)
-        # Earlier versions of transformers would give a CUDA kernel the tensors of the CPU.
+        # Older versions of transformers would pass CPU tensors to a CUDA kernel.
         return (plain if first.is_cpu else stock)(first, *args, **kwargs)
 
-    return torch.compiler.disable(replacement)  # Documents differ from one micro-batch to the next.
+    # Document lengths differ between micro-batches, so the replacement would be recompiled for each.
+    return torch.compiler.disable(replacement)
 
 
-# Each takes the arguments of transformers' function, for a batch of one. The probe notices any that it should not
-# have passed over, since the model's result is then another.
+# Each function below takes the arguments of transformers' function, for a batch of one, and converts them to the layout
+# of `operations.py`. If an ignored keyword matters to a model, its output changes, and probing the model detects that.
 def _convolution(
     run: _Run,
     hidden: Tensor,

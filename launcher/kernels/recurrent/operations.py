@@ -1,7 +1,7 @@
-"""The operations by which a hybrid's layers mix tokens, each in plain PyTorch and on its makers' kernel.
+"""The scans and convolutions of hybrid models, each in plain PyTorch and on a fused kernel from its authors' package.
 
-A scan's inputs have a row per token and then a dimension of heads, or of groups that heads share. After those come
-its parameters, which have a row per head.
+A scan's per-token inputs come first, as [tokens, heads, ...], or as [tokens, groups, ...] where a group of heads shares
+an input. Its parameters follow, as [heads, ...].
 """
 
 import inspect
@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
@@ -19,19 +20,20 @@ from launcher.kernels.recurrent.stream import TokenStream
 from launcher.parallel.mesh import divisors
 
 Function = Callable[..., Any]
+# Some kernels use 32-bit indices, which silently wrap around at this many elements.
 _OFFSET_LIMIT = 2**31
 
 
 @dataclass(frozen=True)
 class RecurrentSite:
-    """One call of an operation in a model."""
+    """A place where a model calls a scan or a convolution, with the shapes and settings of that call."""
 
     # The name of transformers' function, and the Python module whose copy of it the model calls.
     function: str
     source: str
-    # Of each input, without the tokens.
+    # Each input's shape, without the token dimension.
     shapes: tuple[tuple[int, ...], ...]
-    # Of a convolution.
+    # Settings that only a convolution has.
     activation: str | None = None
     dilation: int = 1
 
@@ -41,14 +43,14 @@ class RecurrentSite:
 
     @property
     def stock(self) -> Function:
-        """transformers' own PyTorch code, whichever kernels are installed."""
+        """transformers' plain PyTorch implementation of this call, even if a kernel package is installed."""
         return plain_function(import_module(self.source), self.function)
 
 
-def plain_function(source: Any, name: str) -> Function:
-    """Take one of transformers' functions out of the wrappers that would send it to a kernel."""
+def plain_function(source: ModuleType, name: str) -> Function:
+    """Return the function `name` of a transformers module, without the wrappers that dispatch to a kernel."""
     function = inspect.unwrap(vars(source)[name])
-    if isinstance(function, nn.Module):  # As the `kernels` package makes it, if that is installed.
+    if isinstance(function, nn.Module):  # The `kernels` package, if installed, wraps the function in a module.
         function = inspect.unwrap(inspect.getclosurevars(type(function).forward).nonlocals["func"])
     return function
 
@@ -56,7 +58,7 @@ def plain_function(source: Any, name: str) -> Function:
 @dataclass(frozen=True)
 class KernelPackage:
     title: str
-    # shardfit's extra that installs it, or None if shardfit itself depends on it.
+    # The optional extra of shardfit that installs the package, or None if the package is a required dependency.
     extra: str | None
     how_to_install: str
 
@@ -69,33 +71,39 @@ _CONVOLUTION = KernelPackage("causal-conv1d", "conv", "pip install --no-build-is
 class Operation(ABC):
     title: ClassVar[str]
     package: ClassVar[KernelPackage]
-    # The kernel's Python module, and its name there.
+    # The Python module that has the fused kernel, and the kernel's name in that module.
     kernel_path: ClassVar[tuple[str, str]]
-    # How many of the inputs have a row per token.
+    # How many of the inputs, counting from the first, have a token dimension. The rest are parameters.
     token_inputs: ClassVar[int]
 
     def kernel(self) -> Function:
         return getattr(import_module(self.kernel_path[0]), self.kernel_path[1])
 
     def kernel_obstacle(self, site: RecurrentSite) -> str | None:
-        """Say why the kernel cannot take this call, in words that follow its name."""
+        """Return why the fused kernel cannot run this call, as a phrase such as "has no gelu activation", or None."""
         return None
 
     def example(self, site: RecurrentSite, tokens: int, dtype: torch.dtype) -> list[Tensor]:
-        """Draw inputs in the types and ranges that a model gives."""
-        by_token, parameters = site.shapes[: self.token_inputs], site.shapes[self.token_inputs :]
+        """Draw random inputs with the dtypes and value ranges that a model would pass."""
+        by_token = site.shapes[: self.token_inputs]
+        parameters = site.shapes[self.token_inputs :]
         return [*(torch.randn(tokens, *shape).to(dtype) for shape in by_token), *map(torch.randn, parameters)]
 
 
 class Convolution(Operation):
-    """A causal convolution of a few tokens, each channel by itself. It takes the tokens, the weight and any bias."""
+    """A short depthwise causal convolution.
 
-    title, package, token_inputs = "short convolution", _CONVOLUTION, 1
+    Its inputs are hidden: [tokens, channels]; weight: [channels, kernel_size]; and optionally bias: [channels].
+    """
+
+    title = "short convolution"
+    package = _CONVOLUTION
+    token_inputs = 1
     kernel_path = "causal_conv1d", "causal_conv1d_fn"
 
     def kernel_obstacle(self, site: RecurrentSite) -> str | None:
-        channels, width = site.shapes[1]
-        if channels % 8 or not 2 <= width <= 4 or site.dilation > 1:
+        channels, kernel_size = site.shapes[1]
+        if channels % 8 or not 2 <= kernel_size <= 4 or site.dilation > 1:
             return "takes 2 to 4 neighbouring tokens, in a multiple of 8 channels"
         return None if site.activation in (None, "silu", "swish") else f"has no {site.activation} activation"
 
@@ -106,28 +114,33 @@ class Convolution(Operation):
 
     def fused(self, site: RecurrentSite, inputs: Sequence[Tensor]) -> Tensor:
         hidden, *parameters = inputs
-        # This kernel's offsets are 32-bit too. Channels are independent, so a longer input goes some at a time.
+        # The kernel uses 32-bit indices. Channels are independent, so a large input is split by channel.
         channels = max(8, _OFFSET_LIMIT // max(1, len(hidden)) // 8 * 8)
         if channels < hidden.shape[1]:
-            parts = zip(hidden.split(channels, 1), *(one.split(channels) for one in parameters), strict=True)
+            parts = zip(
+                hidden.split(channels, 1), *(parameter.split(channels) for parameter in parameters), strict=True
+            )
             return torch.cat([self.fused(site, part) for part in parts], 1)
         return self.kernel()(hidden.contiguous()[None].mT, *parameters, activation=site.activation)[0].T
 
 
 @dataclass(frozen=True)
 class KernelMemory:
-    """A scan kernel's workspace, in outputs and in sets of an fp32 state per chunk. docs/planning.md has its basis."""
+    """The memory that a fused scan kernel allocates. docs/planning.md gives the basis of the figures."""
 
+    # The number of tokens in each of the kernel's chunks.
     chunk: int
+    # Each pass's workspace, as (multiples of the output's size, multiples of the size of an fp32 state per chunk).
     forward: tuple[float, float]
     backward: tuple[float, float]
-    # What it saves beside its inputs, in outputs.
+    # What the kernel saves for the backward pass besides its inputs, in multiples of the output's size.
     saved: float
 
 
 class Scan(Operation):
-    """A recurrence whose state is a matrix per head. Its output has the shape of the input `value`."""
+    """A recurrence along the tokens whose state is a matrix per head. The output has the shape of the values."""
 
+    # The positions of the values and of the keys among the inputs.
     value: ClassVar[int]
     key: ClassVar[int]
     kernel_memory: ClassVar[KernelMemory]
@@ -137,17 +150,21 @@ class Scan(Operation):
 
     @abstractmethod
     def plain(self, site: RecurrentSite, inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Go on from a state, or from none, through part of one document. Returns the output and the next state."""
+        """Scan part of one document from `state`, or from zeros if that is None. Returns the output and last state."""
 
     @abstractmethod
     def fused(self, inputs: Sequence[Tensor], stream: TokenStream) -> Tensor:
-        """Scan each document of the stream from no state."""
+        """Scan all the stream's documents on the fused kernel, each starting from a zero state."""
 
 
 class GatedDeltaRule(Scan):
-    """Takes queries, keys, values, the logarithm of the decay, and the rate of writing."""
+    """The gated delta rule. Its inputs are queries, keys, values, the log of the decay, and the write rate beta."""
 
-    title, package, token_inputs, key, value = "gated delta rule", FLA, 5, 1, 2
+    title = "gated delta rule"
+    package = FLA
+    token_inputs = 5
+    key = 1
+    value = 2
     kernel_path = "fla.ops.gated_delta_rule", "chunk_gated_delta_rule"
     kernel_memory = KernelMemory(64, forward=(3, 0.5), backward=(6.5, 1), saved=1.5)
     takes_chunk_indices = True
@@ -170,16 +187,16 @@ class GatedDeltaRule(Scan):
 
     def fused(self, inputs: Sequence[Tensor], stream: TokenStream) -> Tensor:
         q, k, v, decay, rate = (tensor[None] for tensor in inputs)
-        # Even for one document. Without them the kernels are other ones, compiled and tuned in the middle of a run.
+        # Pass cu_seqlens even for a single document. Without it, other kernels would be compiled and tuned mid-run.
         on_host, on_device = stream.boundaries
         options = {"use_qk_l2norm_in_kernel": True, "cu_seqlens": on_device, "cu_seqlens_cpu": on_host}
-        if self.takes_chunk_indices:  # Or fla would copy them to the device itself, and wait.
+        if self.takes_chunk_indices:  # Otherwise fla copies them to the GPU itself, with a host-device sync.
             options["chunk_indices"] = stream.chunk_indices(self.kernel_memory.chunk)
         return self.kernel()(q.to(v.dtype), k.to(v.dtype), v, g=decay, beta=rate, **options)[0][0]
 
 
 class KimiDeltaRule(GatedDeltaRule):
-    """The gated delta rule with a decay for each number of a key."""
+    """The gated delta rule with a separate decay for each channel of a key."""
 
     title = "delta rule with a decay per channel"
     kernel_path = "fla.ops.kda", "chunk_kda"
@@ -188,12 +205,16 @@ class KimiDeltaRule(GatedDeltaRule):
 
 
 class Mamba2(Scan):
-    """Takes values, time steps, B and C; and for each head A and D."""
+    """The Mamba-2 scan. Its inputs are the per-token values, time steps, B and C, and then the per-head A and D."""
 
-    title, package, token_inputs, key, value = "Mamba-2 scan", _MAMBA, 4, 2, 0
+    title = "Mamba-2 scan"
+    package = _MAMBA
+    token_inputs = 4
+    key = 2
+    value = 0
     kernel_path = "mamba_ssm.ops.triton.ssd_combined", "mamba_chunk_scan_combined"
     kernel_memory = KernelMemory(128, forward=(0, 1.3), backward=(1.1, 2.8), saved=0)
-    # The result does not depend on it, and short documents are padded to it.
+    # The plain scan's chunk size. It does not change the result, and is small because short documents are padded to it.
     _PLAIN_CHUNK = 64
 
     def example(self, site: RecurrentSite, tokens: int, dtype: torch.dtype) -> list[Tensor]:
@@ -214,24 +235,33 @@ class Mamba2(Scan):
             chunk = self.kernel_memory.chunk
             return self.kernel()(x[None], step[None], a, b[None], c[None], chunk, D=d, seq_idx=documents)[0]
 
-        # The kernel's offsets are 32-bit, and would silently wrap. Heads are independent, so a few can go at a time.
-        per_head = x.shape[2] * max(1, b.shape[2] // self.kernel_memory.chunk)  # A token's values, or its states.
+        # The kernel's 32-bit indices would silently wrap on a large input. Heads are independent, so split by head.
+        # Elements per token and head, in the values or in the chunks' states, whichever are larger.
+        per_head = x.shape[2] * max(1, b.shape[2] // self.kernel_memory.chunk)
         if len(x) * max(x.stride(0), b.stride(0), x.shape[1] * per_head) < _OFFSET_LIMIT:
             return scan(x, step, b, c, a, d)
         per_group = x.shape[1] // b.shape[1]
         count = max(n for n in divisors(per_group) if n == 1 or len(x) * n * per_head < _OFFSET_LIMIT)
         outputs = []
         for first in range(0, x.shape[1], count):
-            heads, group = slice(first, first + count), slice(first // per_group, first // per_group + 1)
+            heads = slice(first, first + count)
+            group = slice(first // per_group, first // per_group + 1)
             by_token = [tensor.contiguous() for tensor in (x[:, heads], step[:, heads], b[:, group], c[:, group])]
             outputs.append(scan(*by_token, a[heads], d[heads]))  # type: ignore[call-arg]
         return torch.cat(outputs, 1)
 
 
 class Mamba(Scan):
-    """The first Mamba, in which each channel is a head. Takes values, raw time steps, B and C; and A, D and a bias."""
+    """The original Mamba scan, in which each channel is a head.
 
-    title, package, token_inputs, key, value = "Mamba scan", _MAMBA, 4, 2, 0
+    Its inputs are the per-token values, time steps before softplus, B and C, and then A, D and the time steps' bias.
+    """
+
+    title = "Mamba scan"
+    package = _MAMBA
+    token_inputs = 4
+    key = 2
+    value = 0
     kernel_path = "mamba_ssm.ops.selective_scan_interface", "selective_scan_fn"
     kernel_memory = KernelMemory(2048, forward=(1, 0), backward=(4, 2), saved=2)
 
@@ -245,7 +275,7 @@ class Mamba(Scan):
         return [x, step, b, c, -a.exp(), d, bias - 3]
 
     def plain(self, site: RecurrentSite, inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
-        # transformers' own cannot go on from a state.
+        # The scan is written out here, because transformers' version takes no initial state.
         x, step, b, c, a, d, bias = (tensor.float() for tensor in inputs)
         step = functional.softplus(step + bias)[..., None]
         states = [torch.zeros_like(a) if state is None else state]
@@ -256,14 +286,14 @@ class Mamba(Scan):
     def fused(self, inputs: Sequence[Tensor], stream: TokenStream) -> Tensor:
         *by_token, a, d, bias = inputs
         outputs = []
-        # This kernel knows nothing of documents.
+        # This kernel takes no document boundaries, so it is called once per document.
         for document in zip(*(tensor.to(inputs[0].dtype).split(stream.lengths) for tensor in by_token), strict=True):
             x, step, b, c = (tensor.movedim(0, -1)[None] for tensor in document)
             outputs.append(self.kernel()(x, step, a, b, c, d, delta_bias=bias, delta_softplus=True)[0].T)
         return torch.cat(outputs)
 
 
-# By the name of the function that transformers' models call.
+# Each operation, keyed by the name of the function that transformers' models call for it.
 OPERATIONS: dict[str, Operation] = {
     "causal_conv1d_fn": Convolution(),
     "torch_chunk_gated_delta_rule": GatedDeltaRule(),

@@ -1,7 +1,13 @@
-"""One micro-batch's scans and convolutions.
+"""One micro-batch's scans and convolutions, on one rank or under context parallelism.
 
-A convolution needs only the few tokens before each of a rank's pieces. A scan needs a whole document, but its heads
-are independent, so the ranks trade their share of the tokens for a share of the heads, and back.
+A scan's state runs along a whole document, so a scan cannot be split by token. Its heads are independent, though, so it
+is split as in Ulysses attention. An all-to-all gives each rank all tokens of 1 / ranks of the heads, the rank scans
+those heads with the matching slice of the parameters, and a second all-to-all restores the sequence shards. With
+`tokens` the number that a rank holds:
+
+    [tokens, heads, ...] -> [ranks * tokens, heads / ranks, ...] -> [tokens, heads, ...]
+
+A convolution needs only the few tokens before each of a rank's token ranges, so the ranks exchange just those.
 """
 
 import math
@@ -18,39 +24,43 @@ from launcher.kernels.recurrent.stream import TokenStream
 
 
 def assign_head_groups(heads: int, groups: int, ranks: int) -> list[int]:
-    """List the groups of heads that the ranks take, in equal runs. Where ranks share a group, each takes a copy.
+    """For an input that `heads` heads share in `groups` groups, list the groups that each rank needs, rank after rank.
 
-    If the ranks do not divide the heads, the last ranks repeat the last head to no effect.
+    Every rank gets equally many entries. A group whose heads are on several ranks is listed for each: 8 heads in 2
+    groups on 4 ranks give [0, 0, 1, 1]. If `ranks` does not divide `heads`, the last head is repeated as padding.
     """
-    own = -(-heads // ranks)
-    step = own if groups == 1 else math.gcd(heads // groups, own)
-    return [min(head, heads - 1) * groups // heads for head in range(0, own * ranks, step)]
+    heads_per_rank = -(-heads // ranks)
+    step = heads_per_rank if groups == 1 else math.gcd(heads // groups, heads_per_rank)
+    return [min(head, heads - 1) * groups // heads for head in range(0, heads_per_rank * ranks, step)]
 
 
 @cache
 def all_to_all_elements(site: RecurrentSite, ranks: int) -> int:
-    """Count the numbers of one token that so many ranks trade for a scan, there and back. A convolution has none."""
+    """Count the elements per token in a scan's all-to-alls, for its inputs and its output. A convolution has none."""
     scan = site.operation
     if not isinstance(scan, Scan):
         return 0
-    shapes, heads = (*site.shapes[: scan.token_inputs], site.shapes[scan.value]), site.shapes[scan.value][0]
+    output_shape = site.shapes[scan.value]
+    heads = output_shape[0]
+    shapes = (*site.shapes[: scan.token_inputs], output_shape)
     return sum(len(assign_head_groups(heads, groups, ranks)) * math.prod(rest) for groups, *rest in shapes)
 
 
 class Recurrence:
-    """Runs the operations of `fused`, by their titles, on their kernels, and the others in plain PyTorch."""
+    """Runs a micro-batch's scans and convolutions: on kernels if their titles are in `fused`, else in plain PyTorch."""
 
     def __init__(self, stream: TokenStream, fused: Collection[str] = ()) -> None:
-        self.stream, self.fused = stream, fused
+        self.stream = stream
+        self.fused = fused
 
     def __call__(self, site: RecurrentSite, inputs: Sequence[Tensor]) -> Tensor:
         operation = site.operation
         if isinstance(operation, Scan):
-            return self._traded_scan(operation, site, inputs)
+            return self._head_parallel_scan(operation, site, inputs)
         hidden, weight, *bias = inputs
-        hidden, own_rows = self.stream.with_history(hidden, (weight.shape[1] - 1) * site.dilation)
+        hidden, token_rows = self.stream.with_history(hidden, (weight.shape[1] - 1) * site.dilation)
         out = self.convolve(site, [hidden, weight, *bias])
-        return out if own_rows is None else out.index_select(0, own_rows)
+        return out if token_rows is None else out.index_select(0, token_rows)
 
     def convolve(self, site: RecurrentSite, inputs: Sequence[Tensor]) -> Tensor:
         operation = site.operation
@@ -62,15 +72,19 @@ class Recurrence:
             return operation.fused(inputs, self.stream)
         return scan_in_segments(site, inputs, self.stream.lengths)
 
-    def _traded_scan(self, operation: Scan, site: RecurrentSite, inputs: Sequence[Tensor]) -> Tensor:
-        stream, group, heads = self.stream, self.stream.group, inputs[operation.value].shape[1]
+    def _head_parallel_scan(self, operation: Scan, site: RecurrentSite, inputs: Sequence[Tensor]) -> Tensor:
+        """All-to-all from sequence shards to head shards, scan this rank's heads, and all-to-all back."""
+        stream = self.stream
+        group = stream.group
+        heads = inputs[operation.value].shape[1]
 
-        def spread(tensor: Tensor, dim: int) -> Tensor:
+        def by_rank(tensor: Tensor, dim: int) -> Tensor:
+            """Repeat heads or groups along `dim` as needed, so that it splits evenly among the ranks."""
             index = _head_index(heads, tensor.shape[dim], group.size, tensor.device)
             return tensor if index is None else tensor.index_select(dim, index)
 
-        by_token = [stream.gather(spread(tensor, 1)) for tensor in inputs[: operation.token_inputs]]
-        parameters = [spread(tensor, 0).chunk(group.size)[group.rank] for tensor in inputs[operation.token_inputs :]]
+        by_token = [stream.gather(by_rank(tensor, 1)) for tensor in inputs[: operation.token_inputs]]
+        parameters = [by_rank(tensor, 0).chunk(group.size)[group.rank] for tensor in inputs[operation.token_inputs :]]
         out = self.scan(operation, site, [*by_token, *parameters])
         del by_token
         out = stream.scatter(out)
@@ -79,5 +93,6 @@ class Recurrence:
 
 @cache
 def _head_index(heads: int, groups: int, ranks: int, device: torch.device) -> Tensor | None:
-    taken = assign_head_groups(heads, groups, ranks)
-    return None if taken == list(range(groups)) else to_device(torch.tensor(taken), device)
+    """Return `assign_head_groups` as an index tensor, or None if no group needs repeating."""
+    assigned = assign_head_groups(heads, groups, ranks)
+    return None if assigned == list(range(groups)) else to_device(torch.tensor(assigned), device)

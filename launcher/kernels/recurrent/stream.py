@@ -1,4 +1,4 @@
-"""A micro-batch's tokens in the order that a scan or a convolution needs, whichever ranks hold them."""
+"""Moves a micro-batch's tokens between the ranks' sequence shards and the order that a scan or convolution needs."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,116 +11,144 @@ from torch import Tensor
 
 from launcher.hardware.transfers import to_device
 from launcher.parallel.context_group import ContextGroup
-from launcher.parallel.sequence_shards import SequenceShard, shard_length
+from launcher.parallel.sequence_shards import SequenceShard, TokenRange, shard_length
 
 
 class TokenStream:
-    """Documents of these `lengths`, of which each rank of `group` holds its share and then padding."""
+    """A micro-batch's packed documents, and which of their tokens each rank of `group` holds.
+
+    Each rank has a row for every token of its shard, and then rows of padding up to the longest shard's length.
+    """
 
     def __init__(
-        self, lengths: Sequence[int], shares: list[SequenceShard], group: ContextGroup, device: torch.device
+        self, lengths: Sequence[int], shards: list[SequenceShard], group: ContextGroup, device: torch.device
     ) -> None:
         self.group = group
-        self._shares, self._device = shares, device
-        self._rows = max(map(shard_length, shares))
+        self._shards = shards
+        self._device = device
+        self._rows = max(map(shard_length, shards))
         self._starts = [0, *itertools.accumulate(lengths)]
-        padding = self._rows * len(shares) - self._starts[-1]
-        # Of what `gather` gives, where the padding is one more document.
+        padding = self._rows * len(shards) - self._starts[-1]
+        # The lengths of the documents that `gather` returns. All ranks' padding together counts as a last document.
         self.lengths = (*lengths, padding) if padding else tuple(lengths)
         self._histories: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         self._chunk_indices: dict[int, Tensor] = {}
 
     @cached_property
     def boundaries(self) -> tuple[Tensor, Tensor]:
-        """Where each document begins, and then the end of the last: on the host, and on the device."""
+        """The documents' cumulative lengths (cu_seqlens), as a CPU tensor and as a device tensor."""
         on_host = torch.tensor([0, *itertools.accumulate(self.lengths)])
         return on_host, to_device(on_host, self._device)
 
     def chunk_indices(self, size: int) -> Tensor:
-        """List the documents' chunks of `size` tokens as [chunks, 2]: each one's document, and its number in that."""
+        """Cut the documents into chunks of `size` tokens. Returns [chunks, 2]: the document, and the chunk in it."""
         if size not in self._chunk_indices:
-            chunks = [(at, chunk) for at, length in enumerate(self.lengths) for chunk in range(-(-length // size))]
+            chunks = [
+                (document, chunk) for document, length in enumerate(self.lengths) for chunk in range(-(-length // size))
+            ]
             self._chunk_indices[size] = self._on_device(np.array(chunks))
         return self._chunk_indices[size]
 
     @cached_property
     def document_numbers(self) -> Tensor:
+        """The index of each token's document, as [tokens], which mamba-ssm calls seq_idx."""
         return self._on_device(np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths))
 
-    def gather(self, own: Tensor) -> Tensor:
-        """Turn this rank's tokens with all heads into all tokens, in order, with this rank's run of the heads."""
-        if self.group.size > 1:
-            own = self.group.all_to_all_with_grad(own.unflatten(1, (self.group.size, -1)).transpose(0, 1)).flatten(0, 1)
-        return _Permuted.apply(own, *self._order) if self._order else own
+    def gather(self, tensor: Tensor) -> Tensor:
+        """All-to-all from this rank's sequence shard to its head shard, with the tokens in document order.
 
-    def scatter(self, whole: Tensor) -> Tensor:
-        """Undo `gather`."""
-        whole = _Permuted.apply(whole, *reversed(self._order)) if self._order else whole
-        if self.group.size == 1:
-            return whole
-        return self.group.all_to_all_with_grad(whole.unflatten(0, (self.group.size, -1))).transpose(0, 1).flatten(1, 2)
-
-    def with_history(self, own: Tensor, reach: int) -> tuple[Tensor, Tensor | None]:
-        """Put before each piece the `reach` tokens that precede it in its document, with zeros before the start.
-
-        Returns those rows, and where this rank's own tokens are among them unless they are all.
+        [tokens, heads, ...] -> [ranks * tokens, heads / ranks, ...]
         """
-        if self.group.size == 1 and len(self._shares[0]) == 1:
-            return own, None
+        if self.group.size > 1:
+            tensor = tensor.unflatten(1, (self.group.size, -1)).transpose(0, 1)
+            tensor = self.group.all_to_all_with_grad(tensor).flatten(0, 1)
+        return _Permuted.apply(tensor, *self._order) if self._order else tensor
+
+    def scatter(self, tensor: Tensor) -> Tensor:
+        """Undo `gather`: [ranks * tokens, heads / ranks, ...] -> [tokens, heads, ...]."""
+        tensor = _Permuted.apply(tensor, *reversed(self._order)) if self._order else tensor
+        if self.group.size == 1:
+            return tensor
+        return self.group.all_to_all_with_grad(tensor.unflatten(0, (self.group.size, -1))).transpose(0, 1).flatten(1, 2)
+
+    def with_history(self, hidden: Tensor, reach: int) -> tuple[Tensor, Tensor | None]:
+        """Insert before each token range the `reach` tokens that precede it in its document, for a causal convolution.
+
+        Zeros stand in for tokens before a document's start, so nothing leaks between packed documents. Tokens that
+        other ranks hold arrive by an all-to-all, in which every rank sends all others the tails of its token ranges.
+
+        hidden: [tokens, channels].
+
+        Returns the extended rows, and the index of each original row among them, or None if nothing was inserted.
+        """
+        if self.group.size == 1 and len(self._shards[0]) == 1:
+            return hidden, None
         if reach not in self._histories:
             self._histories[reach] = self._find_history(reach)
-        tails, sources, places = self._histories[reach]
-        parts = [own, own.new_zeros(1, own.shape[1])]
+        tails, sources, token_rows = self._histories[reach]
+        parts = [hidden, hidden.new_zeros(1, hidden.shape[1])]
         if self.group.size > 1:
-            parts.append(
-                self.group.all_to_all_with_grad(own.index_select(0, tails).expand(self.group.size, -1, -1)).flatten(
-                    0, 1
-                )
-            )
-        return torch.cat(parts).index_select(0, sources), places
+            parts.append(self._from_all_ranks(hidden.index_select(0, tails)))
+        return torch.cat(parts).index_select(0, sources), token_rows
+
+    def _from_all_ranks(self, rows: Tensor) -> Tensor:
+        """All-gather with autograd, as an all-to-all of copies: [rows, channels] -> [ranks * rows, channels]."""
+        return self.group.all_to_all_with_grad(rows.expand(self.group.size, -1, -1)).flatten(0, 1)
 
     def _find_history(self, reach: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Find the rows that this rank sends, those that it takes of all that it then has, and its own among those."""
-        rank, zeros = self.group.rank, self._rows
-        tails = [self._tail_rows(share, reach) for share in self._shares]
-        most = max(1, *map(len, tails))
-        row_of = np.full(self._starts[-1], zeros)
-        for sender, rows in enumerate(tails):
-            row_of[self._places[sender][rows]] = zeros + 1 + sender * most + np.arange(len(rows))
-        row_of[self._places[rank]] = np.arange(len(self._places[rank]))
-        sources, places = [], np.zeros(self._rows, dtype=np.int64)
-        for number, piece in enumerate(self._shares[rank], 1):
-            positions = np.arange(piece.start - reach, piece.stop)
-            sources.append(np.where(positions < 0, zeros, row_of[self._starts[piece.document] + positions.clip(0)]))
-            local = np.arange(piece.offset, piece.offset + piece.stop - piece.start)
-            places[local] = local + number * reach
-        sent = np.pad(tails[rank], (0, most - len(tails[rank])))
-        taken = np.concatenate(sources or [np.array([zeros])])  # A rank may hold nothing but padding.
-        return self._on_device(sent), self._on_device(taken), self._on_device(places)
+        """Compute the three index tensors that `with_history` uses.
 
-    def _tail_rows(self, share: SequenceShard, reach: int) -> np.ndarray:
-        """List a share's last `reach` rows of each piece that another piece follows."""
-        followed = [piece for piece in share if piece.stop < self.lengths[piece.document]]
-        rows = [row for piece in followed for row in piece.local(max(piece.start, piece.stop - reach), piece.stop)]
+        The first picks the rows that this rank sends. The second builds the extended rows from a table that has this
+        rank's rows, a row of zeros, and then what each rank sent. The third finds the original rows in the result.
+        """
+        rank = self.group.rank
+        zero_row = self._rows
+        tails = [self._tail_rows(shard, reach) for shard in self._shards]
+        rows_per_sender = max(1, *map(len, tails))
+        # For each token of the micro-batch, the row of the table that holds it.
+        row_of = np.full(self._starts[-1], zero_row)
+        for sender, rows in enumerate(tails):
+            row_of[self._positions[sender][rows]] = zero_row + 1 + sender * rows_per_sender + np.arange(len(rows))
+        row_of[self._positions[rank]] = np.arange(len(self._positions[rank]))
+        sources = []
+        token_rows = np.zeros(self._rows, dtype=np.int64)
+        for number, token_range in enumerate(self._shards[rank], 1):
+            positions = np.arange(token_range.start - reach, token_range.stop)
+            table_rows = row_of[self._starts[token_range.document] + positions.clip(0)]
+            sources.append(np.where(positions < 0, zero_row, table_rows))
+            local = np.arange(token_range.offset, token_range.offset + token_range.stop - token_range.start)
+            token_rows[local] = local + number * reach
+        sent = np.pad(tails[rank], (0, rows_per_sender - len(tails[rank])))
+        taken = np.concatenate(sources or [np.array([zero_row])])  # A rank may hold nothing but padding.
+        return self._on_device(sent), self._on_device(taken), self._on_device(token_rows)
+
+    def _tail_rows(self, shard: SequenceShard, reach: int) -> np.ndarray:
+        """List the last `reach` rows of each of a shard's token ranges, unless the range ends its document."""
+        rows: list[int] = []
+        for token_range in shard:
+            if token_range.stop < self.lengths[token_range.document]:
+                rows += token_range.local(max(token_range.start, token_range.stop - reach), token_range.stop)
         return np.array(rows, dtype=np.int64)
 
     @cached_property
-    def _places(self) -> list[np.ndarray]:
-        """For each rank, where its tokens lie when the documents are end to end."""
-        nothing = np.arange(0)
-        return [
-            np.concatenate([nothing, *(self._starts[one.document] + np.arange(one.start, one.stop) for one in share)])
-            for share in self._shares
-        ]
+    def _positions(self) -> list[np.ndarray]:
+        """For each rank, the index of each of its tokens in the micro-batch's documents laid end to end."""
+
+        def positions(token_range: TokenRange) -> np.ndarray:
+            return self._starts[token_range.document] + np.arange(token_range.start, token_range.stop)
+
+        empty = np.arange(0)  # A shard may have no token ranges.
+        return [np.concatenate([empty, *map(positions, shard)]) for shard in self._shards]
 
     @cached_property
     def _order(self) -> tuple[Tensor, ...]:
-        """The permutation that puts all ranks' rows in order, and its inverse; or nothing, if they are in order."""
-        last = self._starts[-1]
-        places = np.concatenate([np.pad(own, (0, self._rows - len(own)), constant_values=last) for own in self._places])
-        if (places[1:] >= places[:-1]).all():
+        """The permutation that sorts all ranks' rows into document order, and its inverse. Empty if already sorted."""
+        end = self._starts[-1]  # Padding gets this position, so that it sorts after every token.
+        padded = [np.pad(shard, (0, self._rows - len(shard)), constant_values=end) for shard in self._positions]
+        positions = np.concatenate(padded)
+        if (positions[1:] >= positions[:-1]).all():
             return ()
-        order = places.argsort(kind="stable")
+        order = positions.argsort(kind="stable")
         return self._on_device(order), self._on_device(order.argsort())
 
     def _on_device(self, numbers: np.ndarray) -> Tensor:
@@ -128,7 +156,7 @@ class TokenStream:
 
 
 class _Permuted(torch.autograd.Function):
-    """Reorders rows. Its backward pass gathers too, where that of `index_select` would add into zeros."""
+    """Permutes rows. The backward pass applies the inverse permutation, where `index_select` would add into zeros."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:

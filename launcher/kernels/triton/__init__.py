@@ -1,5 +1,5 @@
 """Triton kernels for what neither PyTorch nor Liger has. Call them through `kernels/operators.py`.
 
-Offsets that grow with the tokens are 64-bit. No kernel is specialized on a count of tokens, or tuned by timing, so
-each is compiled once and every rank runs the same one.
+Indices that grow with the number of tokens are 64-bit. No kernel is autotuned or specialized on the number of tokens,
+so each is compiled once and every rank runs the same code.
 """

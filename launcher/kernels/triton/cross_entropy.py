@@ -1,4 +1,9 @@
-"""Cross-entropy and its gradient in two passes over a row of logits. Liger's waits for the device at every call."""
+"""Cross-entropy and its gradient in one kernel. Liger's version has a host-device sync in every call.
+
+Each program takes one token's row of logits and reads it twice, a block at a time. The first pass finds the log-sum-exp
+by an online softmax, and so the loss. The second overwrites the logits with their gradient, `softmax -
+one_hot(target)`, taken back through the soft cap and the scale. So no second [rows, vocabulary] tensor is needed.
+"""
 
 import triton
 import triton.language as tl
@@ -10,10 +15,11 @@ _LARGEST_BLOCK = 8192
 def cross_entropy(
     logits: Tensor, losses: Tensor, targets: Tensor, factors: Tensor | None, scale: float, cap: float
 ) -> None:
-    """Write each row's loss, and overwrite `logits` with its gradient, times the row's factor if there are any.
+    """Write each row's loss to `losses`, and overwrite `logits` with the gradient of that loss.
 
-    logits: [rows, vocabulary], before the model's `scale` and `cap`, of which 0 is none.
-    losses, targets, factors: [rows].
+    logits: [rows, vocabulary], before the model's logit `scale` and soft `cap`. A cap of 0 means no cap.
+    losses, targets: [rows].
+    factors: [rows], which multiply each row's gradient, or None.
     """
     rows, vocabulary = logits.shape
     block = min(_LARGEST_BLOCK, triton.next_power_of_2(vocabulary))
@@ -39,7 +45,7 @@ def _scaled_and_capped(raw, SCALE: tl.constexpr, CAP: tl.constexpr):
     return scaled
 
 
-# A chunk's targets begin anywhere.
+# These tensors may be slices that start at any address. Specializing on their alignment would compile the kernel again.
 @triton.jit(do_not_specialize_on_alignment=["losses", "targets", "factors"])
 def _cross_entropy(
     logits,
@@ -70,6 +76,7 @@ def _cross_entropy(
         target_logit += tl.sum(tl.where(token == target, values, 0.0))
     tl.store(losses + row, tl.log(total) - (target_logit - maximum))
 
+    # The second pass writes the gradient over the logits.
     for start in range(0, VOCABULARY, BLOCK):
         token = start + tl.arange(0, BLOCK)
         values = _scaled_and_capped(tl.load(logits + token, token < VOCABULARY, 0.0), SCALE, CAP)

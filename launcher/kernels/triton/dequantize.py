@@ -1,8 +1,9 @@
-"""Dequantizing in one pass, which reads the packed bytes and writes the weights.
+"""Kernels that dequantize weights in a single pass, with no intermediate tensors.
 
-`model/weights/formats/` has the layouts.
+In each format, a block of weights shares a scale. A program loads some blocks' packed bytes, decodes each code to its
+value, multiplies by the block's scale, and stores the result. `model/weights/formats/` describes the layouts.
 
-Every input has a row for each expert, and may be a strided view. A linear module's weight is one expert.
+Every input has a row for each expert, and may be a strided view. A linear module's weight counts as one expert.
 """
 
 import torch
@@ -15,13 +16,21 @@ _FP8_TILE = (16, 256)
 
 
 def dequantize_4bit(out: Tensor, parts: list[Tensor], levels: Tensor, scale_levels: Tensor) -> None:
-    """Dequantize bitsandbytes' 4 bits. out: [experts, weights]; `parts` are those of `FourBit.parts_by_expert`."""
+    """Dequantize bitsandbytes' NF4 or FP4 weights, by looking each 4-bit code up in `levels`.
+
+    out: [experts, weights].
+    parts: [experts, bytes] each, from `FourBit.parts_by_expert`: the packed codes, the block scales, and three more
+        tensors if the scales are quantized too.
+    levels: [16], the value of each 4-bit code.
+    scale_levels: [256], the value of each 8-bit code of a quantized scale.
+    """
     packed, scales, *nested = parts
     if nested:
         second_scales, start, offset = nested
         others = [second_scales.view(torch.float32), start.view(torch.int32), offset.view(torch.float32)]
     else:
-        scales, others = scales.view(torch.float32), [None] * 3  # type: ignore[list-item]
+        scales = scales.view(torch.float32)
+        others = [None] * 3  # type: ignore[list-item]
     blocks = scales.shape[1]
     _dequantize_4bit[triton.cdiv(blocks, _BLOCKS_PER_PROGRAM), len(out)](
         out, packed, scales, *others, levels, scale_levels, packed.stride(0), blocks, BLOCKS=_BLOCKS_PER_PROGRAM
@@ -35,10 +44,12 @@ def _dequantize_4bit(
     expert = tl.program_id(1).to(tl.int64)
     block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
     inside = block < blocks
-    in_bytes, in_words = expert * expert_bytes, expert * (expert_bytes // 4)
+    # Where this expert's row starts, in a tensor of bytes and in a tensor of 4-byte elements.
+    in_bytes = expert * expert_bytes
+    in_words = expert * (expert_bytes // 4)
     if second_scales is None:
         scale = tl.load(scales + in_words + block, inside, 0.0)
-    else:  # Double quantization: the scales are 8-bit levels themselves, with a scale for every 256.
+    else:  # Double quantization: each scale is an 8-bit code, and every 256 scales share a second scale.
         level = tl.load(scale_levels + tl.load(scales + in_bytes + block, inside, 0).to(tl.int32))
         second = tl.load(second_scales + in_words + (tl.load(start + in_words) + block) // 256, inside, 0.0)
         scale = level * second + tl.load(offset + in_words)
@@ -50,7 +61,10 @@ def _dequantize_4bit(
 
 
 def dequantize_mxfp4(out: Tensor, packed: Tensor, exponents: Tensor) -> None:
-    """out: [experts, weights]; packed: [experts, weights / 2]; exponents: [experts, weights / 32]."""
+    """Dequantize MXFP4, in which every 32 four-bit floats share a power-of-two scale.
+
+    out: [experts, weights]; packed: [experts, weights / 2]; exponents: [experts, weights / 32].
+    """
     blocks = exponents.shape[1]
     _dequantize_mxfp4[triton.cdiv(blocks, _BLOCKS_PER_PROGRAM), len(out)](
         out, packed, exponents, packed.stride(0), exponents.stride(0), blocks, BLOCKS=_BLOCKS_PER_PROGRAM
@@ -65,16 +79,19 @@ def _dequantize_mxfp4(out, packed, exponents, packed_stride, exponent_stride, bl
     # A block is 32 weights, two to a byte, the low half first.
     pairs = tl.load(packed + expert * packed_stride + block * 16 + tl.arange(0, 16), inside, 0).to(tl.int32)
     codes = tl.interleave(pairs & 15, pairs >> 4)
-    # Placed in an fp16 number, a code's sign, exponent and mantissa make 2**-14 of its value.
+    # Moving a code's sign, exponent and mantissa bits into an fp16 number gives 2**-14 times the code's value.
     values = (((codes & 8) << 12) | ((codes & 7) << 9)).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-    # A block's exponent has the same bias as fp32's.
+    # A block's exponent has the same bias as fp32's, so shifting it into place gives the scale. 0 needs a subnormal.
     exponent = tl.load(exponents + expert * exponent_stride + block, inside, 0).to(tl.int32)
     scale = tl.where(exponent == 0, 1 << 22, exponent << 23).to(tl.float32, bitcast=True)
     tl.store(out + (expert * blocks + block) * 32 + tl.arange(0, 32), values * 16384.0 * scale, inside)
 
 
 def dequantize_fp8(out: Tensor, values: Tensor, scales: Tensor, block: list[int]) -> None:
-    """out: [experts, rows, columns]; values: [experts, rows * columns], as bytes; scales: [experts, blocks]."""
+    """Dequantize FP8 (E4M3) weights, in which each `block[0]` × `block[1]` rectangle of a matrix shares a scale.
+
+    out: [experts, rows, columns]; values: [experts, rows * columns], as bytes; scales: [experts, blocks].
+    """
     experts, rows, columns = out.shape
     _dequantize_fp8[triton.cdiv(rows, _FP8_TILE[0]), triton.cdiv(columns, _FP8_TILE[1]), experts](
         out, values, scales, values.stride(0), scales.stride(0), rows, columns, *block, *_FP8_TILE
@@ -100,7 +117,8 @@ def _dequantize_fp8(
     expert = tl.program_id(2).to(tl.int64)
     inside = (row < ROWS) & (column < COLUMNS)
     bits = tl.load(values + expert * value_stride + row * COLUMNS + column, inside, 0).to(tl.int32)
-    # Ampere has no FP8. Placed in an fp16 number, the sign, exponent and mantissa make 2**-8 of the value.
+    # Ampere has no FP8 type. Moving the sign, exponent and mantissa bits into an fp16 number gives 2**-8 times the
+    # value.
     value = (((bits & 128) << 8) | ((bits & 127) << 7)).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
     value = tl.where((bits & 127) == 127, float("nan"), value * 256.0)
     block = row // BLOCK_ROWS * ((COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS) + column // BLOCK_COLUMNS

@@ -1,4 +1,8 @@
-"""Matmuls for many experts in one launch. They read where each expert's rows end on the device, so nothing waits."""
+"""Matmuls for many experts in one launch.
+
+The rows are sorted by expert, and `ends` says where each expert's rows end. The kernels read `ends` on the GPU, so
+there is no host-device sync.
+"""
 
 from functools import cache
 
@@ -7,14 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Below this much shared memory, as on GeForce and workstation cards, three stages of the large tiles leave none over.
+# Large tiles need more shared memory than this. On GeForce and workstation cards, their three stages would use it all.
 _ROOM_FOR_LARGE_TILES = 128 * 1024
 
 
 @cache
 def _tile_rows(device: torch.device) -> int:
     if device.type != "cuda":
-        return 16  # Triton's interpreter, on tiny models.
+        return 16  # Triton's interpreter is running the kernel on the CPU, for a tiny model.
     card = torch.cuda.get_device_properties(device)
     return 128 if card.shared_memory_per_block_optin > _ROOM_FOR_LARGE_TILES else 64  # type: ignore[attr-defined]
 
@@ -24,13 +28,17 @@ def _block(size: int, largest: int) -> int:
 
 
 def grouped_matmul(out: Tensor, rows: Tensor, matrices: Tensor, ends: Tensor, first: int) -> None:
-    """Multiply the rows of some experts, from number `first` on, by their matrices. Other rows of `out` are left.
+    """Multiply the rows of experts `first` to `first + len(matrices)` by `matrices`. Other rows of `out` are kept.
+
+    This is a tiled matmul in which each program computes one tile of the output. Each expert's rows start a new tile,
+    so a tile needs only one matrix. A program finds its expert from the cumulative sum of the experts' tile counts.
 
     out: [rows, outputs], contiguous; rows: [rows, inputs]; matrices: [some experts, inputs, outputs]; ends: [experts].
     """
     experts, inputs, outputs = matrices.shape
-    block_rows, block_outputs = _tile_rows(rows.device), _block(outputs, 128)
-    # The host does not know the experts' loads. This is enough tiles for any, and the spare ones end at once.
+    block_rows = _tile_rows(rows.device)
+    block_outputs = _block(outputs, 128)
+    # The host does not know each expert's row count, so launch enough tiles for any. Surplus programs return at once.
     most_row_tiles = len(rows) // block_rows + experts
     _grouped_matmul[(most_row_tiles * triton.cdiv(outputs, block_outputs),)](
         out,
@@ -72,23 +80,23 @@ def _grouped_matmul(
     BLOCK_INPUTS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
 ):
-    # Neighbouring programs share their rows and their expert, and so find both in the L2 cache.
+    # Consecutive programs use the same input rows and the same expert's matrix, and so find both in the L2 cache.
     output_tiles = (OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
     row_tile = tl.program_id(0) // output_tiles
     output = tl.program_id(0) % output_tiles * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
 
     # Each expert's rows begin a new tile. Find the expert that this tile belongs to.
-    each = tl.arange(0, BLOCK_EXPERTS)
-    stops = tl.load(ends + first + each, each < experts, 0)
-    starts = tl.load(ends + first + each - 1, (each < experts) & (first + each > 0), 0)
+    candidate = tl.arange(0, BLOCK_EXPERTS)
+    stops = tl.load(ends + first + candidate, candidate < experts, 0)
+    starts = tl.load(ends + first + candidate - 1, (candidate < experts) & (first + candidate > 0), 0)
     tiles = (stops - starts + BLOCK_ROWS - 1) // BLOCK_ROWS
     tile_stops = tl.cumsum(tiles, 0)
     expert = tl.sum((tile_stops <= row_tile).to(tl.int32))
     if expert >= experts:
         return
-    first_row = tl.sum(tl.where(each == expert, starts + (row_tile - tile_stops + tiles) * BLOCK_ROWS, 0))
+    first_row = tl.sum(tl.where(candidate == expert, starts + (row_tile - tile_stops + tiles) * BLOCK_ROWS, 0))
     row = first_row.to(tl.int64) + tl.arange(0, BLOCK_ROWS)
-    is_own = (row < tl.sum(tl.where(each == expert, stops, 0)))[:, None]
+    is_row = (row < tl.sum(tl.where(candidate == expert, stops, 0)))[:, None]
     is_output = (output < OUTPUTS)[None, :]
 
     step = tl.arange(0, BLOCK_INPUTS)
@@ -98,21 +106,25 @@ def _grouped_matmul(
     total = tl.zeros((BLOCK_ROWS, BLOCK_OUTPUTS), tl.float32)
     for start in range(0, INPUTS, BLOCK_INPUTS):
         is_input = start + step < INPUTS
-        some_rows = tl.load(left, is_own & is_input[None, :], 0.0)
-        some_weights = tl.load(right, is_input[:, None] & is_output, 0.0)
-        total = tl.dot(some_rows, some_weights, total, input_precision="ieee")
+        row_block = tl.load(left, is_row & is_input[None, :], 0.0)
+        weight_block = tl.load(right, is_input[:, None] & is_output, 0.0)
+        total = tl.dot(row_block, weight_block, total, input_precision="ieee")
         left += BLOCK_INPUTS * row_input_stride
         right += BLOCK_INPUTS * input_stride
-    tl.store(out + row[:, None] * OUTPUTS + output[None, :], total, is_own & is_output)
+    tl.store(out + row[:, None] * OUTPUTS + output[None, :], total, is_row & is_output)
 
 
 def grouped_outer(out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
-    """Give each expert `left.T @ right` over its own rows: the gradient of its matrix. With no rows, that is zeros.
+    """Compute `left.T @ right` over each expert's rows: the gradient of its matrix. An expert with no rows gets zeros.
+
+    Each program computes one tile of one expert's result, by looping over that expert's rows. No atomic adds are
+    needed.
 
     out: [experts, height, width], contiguous; left: [rows, height]; right: [rows, width]; ends: [experts].
     """
     experts, height, width = out.shape
-    block_height, block_width = _block(height, _tile_rows(out.device)), _block(width, 128)
+    block_height = _block(height, _tile_rows(out.device))
+    block_width = _block(width, 128)
     _grouped_outer[triton.cdiv(width, block_width), triton.cdiv(height, block_height), experts](
         out,
         left,
@@ -157,7 +169,7 @@ def _grouped_outer(
         row = (start + tl.arange(0, BLOCK_ROWS)).to(tl.int64)
         lefts = left + row[None, :] * left_row_stride + down * left_stride
         rights = right + row[:, None] * right_row_stride + across * right_stride
-        some_left = tl.load(lefts, (row < stop)[None, :] & (down < HEIGHT), 0.0)
-        some_right = tl.load(rights, (row < stop)[:, None] & (across < WIDTH), 0.0)
-        total = tl.dot(some_left, some_right, total, input_precision="ieee")
+        left_block = tl.load(lefts, (row < stop)[None, :] & (down < HEIGHT), 0.0)
+        right_block = tl.load(rights, (row < stop)[:, None] & (across < WIDTH), 0.0)
+        total = tl.dot(left_block, right_block, total, input_precision="ieee")
     tl.store(out + (expert.to(tl.int64) * HEIGHT + down) * WIDTH + across, total, (down < HEIGHT) & (across < WIDTH))

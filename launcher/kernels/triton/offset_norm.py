@@ -1,7 +1,10 @@
-"""The zero-centred RMS norm, `x / rms(x) * (1 + weight)`, in one pass each way and in fp32 throughout.
+"""The zero-centred RMS norm, `x / rms(x) * (1 + weight)`, as one forward and one backward kernel, computing in fp32.
 
-PyTorch's operator takes no offset. Liger's kernel does, and is compiled again whenever the count of rows changes its
-divisibility.
+A program loads a tile of whole rows, so each row is read once. The forward kernel saves each row's 1 / rms. With `n`
+the normalized row and `g = grad * (1 + weight)`, the input's gradient is `(g - n * mean(g * n)) / rms`.
+
+PyTorch's `rms_norm` takes no offset. Liger's kernel does, but is compiled again whenever the divisibility of the number
+of rows changes.
 """
 
 import triton
@@ -18,8 +21,12 @@ def _tiling(width: int) -> dict[str, int]:
 
 
 def offset_norm(out: Tensor, inverse_rms: Tensor, hidden: Tensor, weight: Tensor, eps: float) -> None:
-    """out, hidden: [rows, width], contiguous; inverse_rms: [rows], in fp32; weight: [width]."""
-    rows, tiling = len(hidden), _tiling(len(weight))
+    """Normalize `hidden` into `out`, and write each row's 1 / rms to `inverse_rms`.
+
+    out, hidden: [rows, hidden_size], contiguous; inverse_rms: [rows], in fp32; weight: [hidden_size].
+    """
+    rows = len(hidden)
+    tiling = _tiling(len(weight))
     _offset_norm[(triton.cdiv(rows, tiling["BLOCK_ROWS"]),)](out, inverse_rms, hidden, weight, rows, eps, **tiling)
 
 
@@ -37,19 +44,26 @@ def _offset_norm(
 ):
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     column = tl.arange(0, BLOCK)[None, :]
-    place, inside = row[:, None] * WIDTH + column, (row < rows)[:, None] & (column < WIDTH)
-    values = tl.load(hidden + place, inside, 0.0).to(tl.float32)
+    index = row[:, None] * WIDTH + column
+    inside = (row < rows)[:, None] & (column < WIDTH)
+    values = tl.load(hidden + index, inside, 0.0).to(tl.float32)
     inverse = 1 / tl.sqrt(tl.sum(values * values, 1) / WIDTH + EPS)
     scale = 1 + tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
     tl.store(inverse_rms + row, inverse, row < rows)
-    tl.store(out + place, values * inverse[:, None] * scale, inside)
+    tl.store(out + index, values * inverse[:, None] * scale, inside)
 
 
 def offset_norm_backward(
     hidden_grad: Tensor, weight_grads: Tensor | None, grad: Tensor, hidden: Tensor, weight: Tensor, inverse_rms: Tensor
 ) -> None:
-    """weight_grads: [programs, width], in fp32, if the weight is trained. Each program sums its own rows into one."""
-    rows, tiling = len(hidden), _tiling(len(weight))
+    """Write the input's gradient to `hidden_grad`, and partial sums of the weight's gradient to `weight_grads`.
+
+    hidden_grad, grad, hidden: [rows, hidden_size], contiguous; inverse_rms: [rows]; weight: [hidden_size].
+    weight_grads: [programs, hidden_size], in fp32, or None if the weight is frozen. Each program writes the sum over
+        the rows that it handled, and the caller adds these up.
+    """
+    rows = len(hidden)
+    tiling = _tiling(len(weight))
     programs = triton.cdiv(rows, tiling["BLOCK_ROWS"]) if weight_grads is None else len(weight_grads)
     _offset_norm_backward[(programs,)](hidden_grad, weight_grads, grad, hidden, weight, inverse_rms, rows, **tiling)
 
@@ -72,13 +86,15 @@ def _offset_norm_backward(
     weight_grad = tl.zeros((1, BLOCK), tl.float32)
     for first in range(tl.program_id(0) * BLOCK_ROWS, rows, tl.num_programs(0) * BLOCK_ROWS):
         row = (first + tl.arange(0, BLOCK_ROWS)).to(tl.int64)[:, None]
-        place, inside = row * WIDTH + column, (row < rows) & (column < WIDTH)
+        index = row * WIDTH + column
+        inside = (row < rows) & (column < WIDTH)
         inverse = tl.load(inverse_rms + row, row < rows, 0.0)
-        normalized = tl.load(hidden + place, inside, 0.0).to(tl.float32) * inverse
-        out_grad = tl.load(grad + place, inside, 0.0).to(tl.float32)
+        normalized = tl.load(hidden + index, inside, 0.0).to(tl.float32) * inverse
+        out_grad = tl.load(grad + index, inside, 0.0).to(tl.float32)
         normalized_grad = out_grad * scale
-        along = tl.sum(normalized_grad * normalized, 1)[:, None] / WIDTH  # The part that would only change the length.
-        tl.store(hidden_grad + place, (normalized_grad - normalized * along) * inverse, inside)
+        # The gradient's component along the row itself, which normalizing cancels.
+        along = tl.sum(normalized_grad * normalized, 1)[:, None] / WIDTH
+        tl.store(hidden_grad + index, (normalized_grad - normalized * along) * inverse, inside)
         if weight_grads is not None:
             weight_grad += tl.sum(out_grad * normalized, 0)[None, :]
     if weight_grads is not None:

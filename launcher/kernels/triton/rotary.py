@@ -1,7 +1,11 @@
-"""The rotary embedding in one pass.
+"""The rotary embedding in one kernel, for both the forward and the backward pass.
 
-Liger has one too, but it writes over its inputs, reads only half of each table, and is compiled again for some
-lengths. Whether a model allows the first two cannot be seen from its rotary function.
+Each program takes one token and a few heads. It loads the two halves of the rotated channels, `first` and `second`, and
+stores `first * cos - second * sin` and `second * cos + first * sin`. The backward pass applies the transposed rotation
+to the gradient.
+
+Liger has such a kernel too, but it overwrites its inputs, reads only half of `cos` and `sin`, and is compiled again for
+some lengths. A model's rotary function does not show whether the first two are safe for that model.
 """
 
 import triton
@@ -11,11 +15,11 @@ from torch import Tensor
 _HEADS_PER_PROGRAM = 8
 
 
-def rotate(out: Tensor, heads: Tensor, cos: Tensor, sin: Tensor, width: int, backward: bool) -> None:
-    """Rotate the first `width` channels of each head, and copy the rest.
+def rotate(out: Tensor, heads: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int, backward: bool) -> None:
+    """Rotate the first `rotary_dim` channels of each head into `out`, and copy the other channels.
 
-    heads: [batch, tokens, num_heads, head_dim], with adjacent channels; out: the same, contiguous.
-    cos, sin: [batch, tokens, width], contiguous; or half as wide, if both halves of a head use the same values.
+    heads: [batch, tokens, num_heads, head_dim], with a last stride of 1; out: the same shape, contiguous.
+    cos, sin: [batch, tokens, rotary_dim], contiguous, or rotary_dim / 2 if both channels of a pair use the same values.
     """
     batch, tokens, num_heads, head_dim = heads.shape
     _rotate[batch * tokens, triton.cdiv(num_heads, _HEADS_PER_PROGRAM)](
@@ -29,12 +33,12 @@ def rotate(out: Tensor, heads: Tensor, cos: Tensor, sin: Tensor, width: int, bac
         heads.stride(2),
         NUM_HEADS=num_heads,
         HEAD_DIM=head_dim,
-        HALF=width // 2,
+        HALF=rotary_dim // 2,
         TABLE_WIDTH=cos.shape[-1],
         BACKWARD=backward,
         BLOCK_HEADS=_HEADS_PER_PROGRAM,
-        BLOCK_HALF=triton.next_power_of_2(width // 2),
-        BLOCK_REST=triton.next_power_of_2(max(1, head_dim - width)),
+        BLOCK_HALF=triton.next_power_of_2(rotary_dim // 2),
+        BLOCK_REST=triton.next_power_of_2(max(1, head_dim - rotary_dim)),
     )
 
 
@@ -70,7 +74,7 @@ def _rotate(
     first_sin = tl.load(sin + first_angle, in_table).to(tl.float32)
     second_cos = tl.load(cos + second_angle, in_table).to(tl.float32)
     second_sin = tl.load(sin + second_angle, in_table).to(tl.float32)
-    if BACKWARD:  # The transposed rotation.
+    if BACKWARD:  # The gradient goes through the transpose of the rotation matrix.
         first_sin, second_sin = -second_sin, -first_sin
 
     inside = (head < NUM_HEADS) & in_table
