@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from launcher.engines.base import load_whole
 from launcher.engines.local_update import LocalUpdateEngine
-from launcher.model.adapters.lora import stock_name
+from launcher.model.adapters.names import stock_name
 from launcher.model.forward.micro_batch import MicroBatch
 from launcher.model.skeleton import parameter_aliases
 

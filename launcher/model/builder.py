@@ -1,6 +1,16 @@
-"""The one place where a model is assembled, for training, for the planner's traces and for export.
+"""Assembling a model, for training, for the planner's traces and for export. The steps are in order below.
 
-Each step wraps what the earlier ones made, and none needs weights. An engine then shards the model as it loads it.
+    build_model           1. the stock class, with our attention function and without its unused parts
+                          2. our routing for fused experts
+                          3. the adapter
+                          4. quantized weight formats
+    build_training_model  5. fused kernels
+                          6. the loss, in place of the output head's logits
+    assign_kernels        7. an attention kernel for each layer that cannot use the default
+    wrap_layers           8. torch.compile, memory optimizations and timing
+
+Each step wraps what the earlier steps made. None needs weights: the parameters stay on the meta device until an
+engine shards the model and loads them.
 """
 
 from collections.abc import Iterable
@@ -8,8 +18,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import AttentionInterface
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
 
 from launcher.hardware.devices import DTYPES, trainable_dtype
 from launcher.hardware.meters import Activity
@@ -39,15 +49,9 @@ from launcher.parallel.plans import ATTENTION, Plan, Precision
 
 def build_model(
     spec: ModelSpec, dtype: torch.dtype, trained_dtype: torch.dtype = torch.float32, stock_attention: bool = False
-) -> Any:
-    """Make a model's modules and empty parameters: the stock class, our experts, its adapter, its weight formats."""
-    AttentionInterface.register(IMPLEMENTATION, attention_forward)
-    attention = IMPLEMENTATION if spec.traits.attention and not stock_attention else None
-    model = build_skeleton(spec.config(), dtype, spec.source.trust_remote_code, attn_implementation=attention)
-    for name, site in spec.traits.attention.items():
-        setattr(model.get_submodule(name), WINDOW_ATTRIBUTE, site.window)
-    drop_unused_masks(model, spec.traits.unused)
-    empty_towers(model, spec.towers)
+) -> PreTrainedModel:
+    """Build the model on the meta device, with frozen parameters in `dtype` and trained ones in `trained_dtype`."""
+    model = _build_stock_model(spec, dtype, stock_attention)
     take_over_experts(model)
     if spec.adapter:
         add_adapter(model, spec.adapter)
@@ -55,46 +59,41 @@ def build_model(
             module.requires_grad_(spec.trains_embeddings)
     if spec.quantization:
         quantize_skeleton(model, spec.quantization, dtype)
-    for name, aliases in parameter_aliases(model).items():
-        if (parameter := model.get_parameter(name)).requires_grad:
-            replace_parameter(model, aliases, parameter.detach().to(trained_dtype), trainable=True)
+    _cast_trained_parameters(model, trained_dtype)
     return model.train()
+
+
+def _build_stock_model(spec: ModelSpec, dtype: torch.dtype, stock_attention: bool) -> PreTrainedModel:
+    """Instantiate the transformers class. It calls our attention function where probing showed that to be exact."""
+    AttentionInterface.register(IMPLEMENTATION, attention_forward)
+    attention = IMPLEMENTATION if spec.traits.attention and not stock_attention else None
+    model = build_skeleton(spec.config(), dtype, spec.source.trust_remote_code, attn_implementation=attention)
+    for name, site in spec.traits.attention.items():
+        setattr(model.get_submodule(name), WINDOW_ATTRIBUTE, site.window)
+    drop_unused_masks(model, spec.traits.unused)
+    empty_towers(model, spec.towers)
+    return model
+
+
+def _cast_trained_parameters(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Change the dtype of the parameters that require gradients. Tied parameters stay tied."""
+    for name, aliases in parameter_aliases(model).items():
+        parameter = model.get_parameter(name)
+        if parameter.requires_grad:
+            replace_parameter(model, aliases, parameter.detach().to(dtype), trainable=True)
 
 
 def build_training_model(
     spec: ModelSpec, precision: Precision, head_loss: HeadLoss, kernels: FusedKernels, compiles: bool = False
 ) -> TrainingModel:
-    """Build a model, give it its fused kernels, and make its head give the loss."""
-    model = build_model(spec, DTYPES[precision], trainable_dtype(precision))
+    """Build the model, install its fused kernels, and make its output head return the loss."""
+    model = build_model(spec, DTYPES[precision], trained_dtype=trainable_dtype(precision))
     fuse(model, kernels, compiles)
     return TrainingModel(model, spec.traits, precision, head_loss)
 
 
-def wrap_layers(
-    layers: Layers, optimizations: Iterable[MemoryOptimization], compiles: bool = False, meter: Activity | None = None
-) -> None:
-    """Wrap the decoder layers, from the inside out: compile, apply `MEMORY_OPTIMIZATIONS` in order, and time.
-
-    Around the savings, each call is tied to its micro-batch's mixing.
-    """
-    for layer in layers.all if compiles else []:
-        # Each shape would be another version, and the compiler allows eight.
-        for module in (*quantized_linears(layer), *expert_blocks(layer)):
-            replace_forward(module, torch.compiler.disable(module.forward))
-        replace_forward(layer, torch.compile(layer.forward, dynamic=True))
-    for layer in layers.all:
-        wrap_forward(layer, partial(_with_mixing, layers.model))
-    for saving in optimizations:
-        saving.apply(layers)
-    for layer in layers.all:
-        wrap_forward(layer, partial(_naming_mixing, layers.model))
-    if meter:
-        for module in (*layers.all, layers.model.head):
-            wrap_forward(module, partial(_timed, meter))
-
-
 def assign_kernels(model: TrainingModel, plan: Plan, device: torch.device) -> None:
-    """Give their own attention kernel to the layers that take another than most."""
+    """Set the attention kernel of each layer for which the plan chose a kernel other than its default."""
     for choice in plan.kernels:
         if choice.operation == ATTENTION and choice.name != plan.attention:
             kernel = make_kernel(choice.name, device.type)
@@ -103,17 +102,47 @@ def assign_kernels(model: TrainingModel, plan: Plan, device: torch.device) -> No
                     setattr(model.model.get_submodule(name), KERNEL_ATTRIBUTE, kernel)
 
 
-def _naming_mixing(model: TrainingModel, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    return forward(*args, **kwargs, **{KEYWORD: model.batch.token_mixer})
+def wrap_layers(
+    layers: Layers, optimizations: Iterable[MemoryOptimization], compiles: bool = False, meter: Activity | None = None
+) -> None:
+    """Wrap each decoder layer's forward pass. The first wrapper applied is the innermost.
+
+    Activation checkpointing may rerun a layer after other micro-batches have gone forward, and the rerun needs the
+    token mixer of its original micro-batch. So a wrapper outside the memory optimizations adds the token mixer to the
+    layer's arguments, which checkpointing saves, and a wrapper inside them takes it out and activates it.
+    """
+    if compiles:
+        for layer in layers.all:
+            _compile(layer)
+    for layer in layers.all:
+        wrap_forward(layer, partial(_activate_token_mixer, layers.model))
+    for optimization in optimizations:
+        optimization.apply(layers)
+    for layer in layers.all:
+        wrap_forward(layer, partial(_pass_token_mixer, layers.model))
+    if meter:
+        for module in (*layers.all, layers.model.head):
+            wrap_forward(module, partial(_timed, meter))
 
 
-def _with_mixing(model: TrainingModel, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _compile(layer: nn.Module) -> None:
+    # Quantized linears and experts stay eager: each of their shapes would be a recompilation, and Dynamo allows eight.
+    for module in (*quantized_linears(layer), *expert_blocks(layer)):
+        replace_forward(module, torch.compiler.disable(module.forward))
+    replace_forward(layer, torch.compile(layer.forward, dynamic=True))
+
+
+def _activate_token_mixer(model: TrainingModel, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     with kwargs.pop(KEYWORD).running(model.recurrent_sources):
         return forward(*args, **kwargs)
 
 
+def _pass_token_mixer(model: TrainingModel, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs, **{KEYWORD: model.batch.token_mixer})
+
+
 def _timed(activity: Activity, forward: Forward, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """Time both passes of a module from inside its hooks, where sharding's waits are already over."""
+    """Time a module's forward and backward passes. This runs inside its hooks, so waits for all-gathers don't count."""
     if hidden.requires_grad:
         hidden.register_hook(lambda _: activity.stop())
     activity.start()

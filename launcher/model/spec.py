@@ -10,12 +10,15 @@ import torch
 from transformers import AddedToken
 
 from launcher.errors import BadInput
-from launcher.model.adapters.lora import Adapter, existing_adapter, is_adapter, new_adapter, unloadable_targets
+from launcher.model.adapters.config import Adapter, existing_adapter, new_adapter
+from launcher.model.adapters.names import is_adapter
+from launcher.model.adapters.peft_limits import unloadable_targets
 from launcher.model.configuration import configure, overlooked_rotary_base, rotary_reach
 from launcher.model.experts.sites import find_experts, named_projections
 from launcher.model.probing import find_traits
+from launcher.model.repository import Repository, adapter_repository
 from launcher.model.skeleton import build_skeleton, drop_unused_masks, find_routers
-from launcher.model.source import ModelSource, Repository, adapter_repository
+from launcher.model.source import ModelSource
 from launcher.model.towers import empty_towers, is_within, text_only_name
 from launcher.model.traits import Traits
 from launcher.model.weights.formats.base import Quantization

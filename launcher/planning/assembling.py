@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from launcher.errors import Refusal
 from launcher.kernels import LIGER
-from launcher.model.adapters.lora import Adapter, peft_can_only_merge, peft_would_misread, unloadable_targets
+from launcher.model.adapters.config import Adapter
+from launcher.model.adapters.peft_limits import peft_can_only_merge, peft_would_misread, unloadable_targets
 from launcher.model.configuration import rotary_reach, scaling_to_reach
 from launcher.model.spec import ModelSpec
 from launcher.parallel.expert_group import IMBALANCE

@@ -6,9 +6,10 @@ from typing import Any
 
 from launcher.commands.export import ExportOptions, export_run
 from launcher.errors import BadInput
-from launcher.model.adapters.lora import read_adapter_config
+from launcher.model.adapters.config import read_adapter_config
+from launcher.model.repository import adapter_repository
 from launcher.model.result_record import read_result_record
-from launcher.model.source import ModelSource, adapter_repository
+from launcher.model.source import ModelSource
 from launcher.recipe.compose import NO_MODEL, with_values
 from launcher.recipe.layers import RESET
 from launcher.recipe.saved import default_settings, flat_settings

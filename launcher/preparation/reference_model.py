@@ -10,8 +10,8 @@ import torch
 from launcher.errors import BadInput, Refusal
 from launcher.model.builder import build_model
 from launcher.model.configuration import configure
+from launcher.model.repository import Repository
 from launcher.model.result_record import ResultRecord
-from launcher.model.source import Repository
 from launcher.model.spec import ModelSpec
 from launcher.model.weights.initial import InitialValues
 from launcher.recipe.compose import amended

@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
+from launcher.model.repository import Repository, adapter_repository
 from launcher.model.result_record import ResultRecord, read_result_record
-from launcher.model.source import Repository, adapter_repository
 from launcher.model.spec import ModelSpec
 from launcher.recipe.schema import Recipe
 from launcher.results.exporting.description import describe, new_record

@@ -5,9 +5,10 @@ from typing import Any
 
 from launcher.data.chat.system_prompt import system_prompt_in
 from launcher.errors import BadInput
-from launcher.model.adapters.lora import read_adapter_config
+from launcher.model.adapters.config import read_adapter_config
+from launcher.model.repository import Repository
 from launcher.model.result_record import Base, ResultRecord
-from launcher.model.source import ModelSource, Repository
+from launcher.model.source import ModelSource
 from launcher.recipe.compose import NO_MODEL
 from launcher.results.locating import is_model, is_run
 from launcher.runs.record import earlier_results

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import BadInput
+from launcher.model.repository import Repository
 from launcher.model.result_record import Base, ResultRecord, read_result_record
-from launcher.model.source import ModelSource, Repository
+from launcher.model.source import ModelSource
 from launcher.model.spec import ModelSpec
 from launcher.recipe.compose import as_settings, compose_recipe, load_recipe, with_values
 from launcher.recipe.saved import flat_settings

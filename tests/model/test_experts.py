@@ -12,7 +12,7 @@ from transformers import AutoConfig
 import launcher
 from launcher import BadInput, Refusal
 from launcher.model.adapters.keys import as_peft_reads, keys_for_peft
-from launcher.model.adapters.lora import expert_matrices
+from launcher.model.adapters.targets import expert_matrices
 from launcher.model.skeleton import build_skeleton
 from launcher.model.weights.formats.by_expert import ByExpert
 from launcher.model.weights.formats.four_bit import FourBit

@@ -1,1 +1,1 @@
-"""LoRA and DoRA adapters, as PEFT stores them."""
+"""LoRA and DoRA adapters, stored in PEFT's format."""

@@ -1,8 +1,7 @@
-"""DoRA: a trained length for each row of an adapted weight, whose direction LoRA sets."""
-
-from typing import Any
+"""DoRA: LoRA sets the direction of each row of an adapted weight, and a trained magnitude sets the row's norm."""
 
 import torch
+from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
@@ -15,21 +14,30 @@ def row_norms(weight: Tensor) -> Tensor:
     return torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32)
 
 
-def dora_forward(layer: Any, inputs: Tensor, dropped: Tensor, update: Tensor) -> Tensor:
-    """Give PEFT's DoRA output. `update` is LoRA's, from the inputs after dropout."""
+def dora_forward(layer: LoraLayer, inputs: Tensor, dropped: Tensor, update: Tensor) -> Tensor:
+    """Return the output of a DoRA layer, as PEFT defines it: [..., out_features].
+
+    inputs: [..., in_features]. dropped: the inputs after LoRA's dropout.
+    update: [..., out_features], LoRA's scaled B(A(dropped)).
+    """
     base = layer.base_layer
     scale = getattr(layer, MAGNITUDE)["default"].weight / _adapted_norms(layer)
     frozen = base(inputs)
     rescaled = frozen if dropped is inputs else base(dropped.to(inputs.dtype))
     rescaled = rescaled if base.bias is None else rescaled - base.bias.to(frozen.dtype)
-    # The scale is near 1, so its distance from 1 keeps more digits in 16 bits.
+    # `scale` is near 1, so `scale - 1` loses fewer digits than `scale` would when it is rounded to 16 bits.
     return frozen + (update + (scale - 1).to(update.dtype) * (rescaled + update)).to(frozen.dtype)
 
 
 @torch.no_grad()
-def _adapted_norms(layer: Any) -> Tensor:
-    """Give the rows' norms of W + BA without making that matrix. As in the paper, they pass on no gradient."""
-    base, down = layer.base_layer, layer.lora_A["default"].weight.float()
+def _adapted_norms(layer: LoraLayer) -> Tensor:
+    """Return the row norms of W + BA, [out_features], without materializing that matrix.
+
+    For a row w of W and b of B, |w + bA|² = |w|² + b·(2 w Aᵀ + b A Aᵀ). As in the DoRA paper, the norms are
+    constants to autograd.
+    """
+    base = layer.base_layer
+    down = layer.lora_A["default"].weight.float()
     up = layer.lora_B["default"].weight.float() * layer.scaling["default"]
     if isinstance(base, QuantizedLinear):
         weight = base.matrix(base.weight)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from launcher.model.adapters.lora import stock_name
+from launcher.model.adapters.names import stock_name
 from launcher.model.forward.wrapping import replace_forward, restoring_forwards
 from launcher.model.skeleton import decoder_layers, hidden_of
 from launcher.model.traits import Flow

@@ -9,7 +9,8 @@ from transformers.pytorch_utils import Conv1D
 
 from launcher.errors import BadInput
 from launcher.model.adapters.dora import MAGNITUDE, row_norms
-from launcher.model.adapters.lora import first_value, is_adapter, peft_keys, stock_name
+from launcher.model.adapters.lora import first_value
+from launcher.model.adapters.names import is_adapter, peft_keys, stock_name
 from launcher.model.experts.lora import factors_in_peft
 from launcher.model.skeleton import embedding_names, parameter_aliases
 from launcher.model.spec import ModelSpec

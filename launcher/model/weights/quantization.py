@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from launcher.errors import BadInput, Refusal
-from launcher.model.adapters.lora import layer_linears
+from launcher.model.adapters.targets import layer_linears
 from launcher.model.skeleton import expert_weights
 from launcher.model.source import ModelSource
 from launcher.model.weights.checkpoint_keys import find_origins

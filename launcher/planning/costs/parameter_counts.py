@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from torch import nn
 from transformers import PreTrainedModel
 
-from launcher.model.adapters.lora import is_adapter, stock_name
+from launcher.model.adapters.names import is_adapter, stock_name
 from launcher.model.experts.lora import adapted_projections
 from launcher.model.experts.sites import own_parameters
 from launcher.model.skeleton import decoder_layers

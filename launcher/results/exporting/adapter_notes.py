@@ -4,7 +4,9 @@ import copy
 import math
 from typing import Any
 
-from launcher.model.adapters.lora import expert_matrices, holds_embeddings, peft_can_only_merge
+from launcher.model.adapters.config import holds_embeddings
+from launcher.model.adapters.peft_limits import peft_can_only_merge
+from launcher.model.adapters.targets import expert_matrices
 from launcher.model.result_record import ResultRecord
 from launcher.model.spec import ModelSpec
 from launcher.model.weights.checkpoint_keys import other_spellings

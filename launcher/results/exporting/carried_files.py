@@ -11,7 +11,8 @@ from typing import Any
 
 import yaml
 
-from launcher.model.source import ModelSource, Repository
+from launcher.model.repository import Repository
+from launcher.model.source import ModelSource
 from launcher.utils.model_files import CODE_FILE, CONFIG, LICENCE_FILE, PROCESSOR_FILE, TOKENIZER_FILE
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")

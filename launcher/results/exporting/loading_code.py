@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from launcher.model.adapters.lora import peft_can_only_merge
+from launcher.model.adapters.peft_limits import peft_can_only_merge
 from launcher.model.skeleton import auto_class_of
 from launcher.model.spec import ModelSpec
 from launcher.model.towers import is_within

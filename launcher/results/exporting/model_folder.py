@@ -11,7 +11,7 @@ from torch import Tensor
 
 from launcher.errors import RunFailed
 from launcher.model.adapters.keys import keys_for_peft
-from launcher.model.adapters.lora import peft_keys, stock_name
+from launcher.model.adapters.names import peft_keys, stock_name
 from launcher.model.builder import build_model
 from launcher.model.experts.lora import factors_in_peft
 from launcher.model.result_record import ResultRecord

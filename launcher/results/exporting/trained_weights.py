@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from launcher.model.adapters.dora import MAGNITUDE, row_norms
-from launcher.model.adapters.lora import stock_name
+from launcher.model.adapters.names import stock_name
 from launcher.model.builder import build_model
 from launcher.model.experts.lora import adapted_projections, factor_name, merged_weight
 from launcher.model.spec import ModelSpec

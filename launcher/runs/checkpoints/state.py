@@ -17,7 +17,7 @@ from torch import Tensor
 from launcher.engines.optim.kinds import OPTIMIZERS
 from launcher.engines.optim.shard import OptimizerShard
 from launcher.errors import BadInput
-from launcher.model.adapters.lora import stock_name
+from launcher.model.adapters.names import stock_name
 from launcher.model.spec import ModelSpec
 from launcher.model.towers import is_within, published_names, text_only_name
 from launcher.model.weights.files import ALL

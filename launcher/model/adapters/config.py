@@ -1,0 +1,135 @@
+"""An adapter's description: made from the recipe for a new adapter, or read from the files of an existing adapter."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+from peft import LoraConfig, PeftConfig
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from launcher.errors import Refusal
+from launcher.model.adapters.keys import as_peft_reads
+from launcher.model.adapters.names import is_adapter, module_of_key
+from launcher.model.adapters.targets import (
+    choose_linears,
+    expert_matrices,
+    expert_targets,
+    linear_modules,
+    matches_target,
+    shortest_names,
+)
+from launcher.model.repository import Repository, adapter_repository
+from launcher.model.skeleton import module_name
+from launcher.model.towers import published_names
+from launcher.model.weights.files import TensorFiles
+from launcher.recipe.schema import MethodSection
+from launcher.utils.model_files import ADAPTER_CONFIG
+
+# The values of these `LoraConfig` options with which an existing adapter can be trained further.
+_SUPPORTED_VALUES = {"bias": ("none",), "init_lora_weights": (True, False, "gaussian")}
+_UNSUPPORTED_OPTIONS = ("trainable_token_indices", "layer_replication", "use_qalora", "megatron_config")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA config. The other fields are set only when training starts from an existing adapter."""
+
+    config: LoraConfig
+    # The existing adapter's weights file.
+    weights: Path | None = None
+    # Whether the existing adapter includes trained embeddings or a trained output head.
+    trained_embeddings: bool = False
+    # The full names of the modules that the existing adapter adapts.
+    modules: tuple[str, ...] = ()
+    # The keys that its file spells as the base checkpoint does (see `keys.py`), mapped to their usual spelling.
+    respelt: dict[str, str] = field(default_factory=dict)
+
+    def targets(self, module: str) -> bool:
+        return any(matches_target(module, target) for target in self.config.target_modules)
+
+
+def new_adapter(model: PreTrainedModel, method: MethodSection, excluded: Collection[str]) -> Adapter:
+    """Describe the adapter that the recipe's `method` asks for. `all-linear` skips the modules in `excluded`."""
+    linears = linear_modules(model)
+    chosen = choose_linears(model, method, excluded)
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=method.rank,
+        lora_alpha=int(method.alpha) if float(method.alpha).is_integer() else method.alpha,
+        lora_dropout=method.dropout,
+        use_rslora=method.rslora,
+        use_dora=method.dora,
+        target_modules=shortest_names(chosen, model),
+        fan_in_fan_out=all(isinstance(linears[name], Conv1D) for name in chosen),
+        target_parameters=expert_targets(model) if method.experts else None,
+    )
+    return Adapter(config)
+
+
+def read_adapter_config(repository: Repository) -> LoraConfig:
+    with repository.reading("config"):
+        config = PeftConfig.from_pretrained(str(repository.require(ADAPTER_CONFIG).parent))
+    if not isinstance(config, LoraConfig):
+        raise Refusal("unsupported", f"{repository.key}={repository.name} is not a LoRA adapter.")
+    return config
+
+
+def existing_adapter(name: str, model: PreTrainedModel) -> Adapter:
+    """Describe the adapter in a folder or on the Hub, ready to be trained further on `model`."""
+    repository = adapter_repository(name)
+    config = read_adapter_config(repository)
+    _check_can_be_continued(name, config, model)
+    trained_embeddings = bool(config.modules_to_save)
+    config.inference_mode = False
+    # We train the embeddings in place, so PEFT must not copy them.
+    config.modules_to_save = None
+    config.ensure_weight_tying = False
+    weights = repository.find("adapter_model.safetensors") or repository.find("adapter_model.bin")
+    weights = weights or repository.require("adapter_model.safetensors")
+
+    # The weights say which modules are adapted. The config's shortened names can match more than those.
+    keys = list(filter(is_adapter, TensorFiles([weights]).shapes))
+    published = published_names(dict(model.named_modules()))
+    unknown = [key for key in keys if module_of_key(key) not in published]
+    respelt = {
+        key: read for key, read in as_peft_reads(model, config, unknown).items() if module_of_key(read) in published
+    }
+    modules_in_file = {module_of_key(respelt.get(key, key)) for key in keys}
+    adapted = {published.get(module, module) for module in modules_in_file}
+    # Leave out the fused experts, which PEFT finds through `config.target_parameters`.
+    modules = sorted(adapted - {name.rpartition(".")[0] for name in expert_matrices(model)})
+    config.target_modules = shortest_names(modules, model)
+    config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
+    return Adapter(config, weights, trained_embeddings, modules=tuple(modules), respelt=respelt)
+
+
+def _check_can_be_continued(name: str, config: LoraConfig, model: PreTrainedModel) -> None:
+    """Refuse an adapter that is more than LoRA, rsLoRA or DoRA with, optionally, trained embeddings and head."""
+    variants = [
+        option.name for option in fields(config) if option.metadata.get("is_lora_variant") and option.name != "use_dora"
+    ]
+    extras = [option for option in (*_UNSUPPORTED_OPTIONS, *variants) if getattr(config, option, None)]
+    extras += [option for option, values in _SUPPORTED_VALUES.items() if getattr(config, option) not in values]
+    ends = [module_name(model, end) for end in (model.get_input_embeddings(), model.get_output_embeddings())]
+    saved_whole = config.modules_to_save or []
+    extras += [
+        f"modules_to_save={target}" for target in saved_whole if not any(matches_target(end, target) for end in ends)
+    ]
+    if extras:
+        raise Refusal(
+            "unsupported", f"model.adapter={name} sets {extras[0]}; only LoRA, rsLoRA and DoRA can be continued."
+        )
+    is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
+    copied = [end for end in ends if any(matches_target(end, target) for target in saved_whole)]
+    if is_tied and len(copied) == 1 and not config.ensure_weight_tying:
+        raise Refusal(
+            "unsupported",
+            f"model.adapter={name} has its own {copied[0]}, which unties {' and '.join(ends)}. Merge it with PEFT, "
+            'set "tie_word_embeddings": false in the result, and give that as model.name.',
+        )
+
+
+def holds_embeddings(weights: Path) -> bool:
+    """Return whether an adapter's weights file also holds embeddings or an output head."""
+    return not all(map(is_adapter, TensorFiles([weights]).shapes))
