@@ -8,13 +8,13 @@ from typing import Any
 import huggingface_hub as hub
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
-from launcher.data.chat.system_prompt import without_system_prompt
+from launcher.data.chat.system_prompt import Template, without_system_prompt
 from launcher.errors import BadInput, did_you_mean
 from launcher.model.repository import Repository
 from launcher.model.weights.files import TensorFiles
 from launcher.recipe.files import read_mapping
 from launcher.utils.decoding import text_encoding
-from launcher.utils.model_files import GENERATION_CONFIG, WEIGHT_FILES
+from launcher.utils.model_files import GENERATION_CONFIG, PROCESSOR_TEMPLATE_FILES, WEIGHT_FILES
 from launcher.utils.places import bundled_folder, named_templates
 
 # transformers mistakes a Hub error for the absence of these files, so we download them before it looks.
@@ -92,11 +92,16 @@ class ModelSource:
                 tokenizer.chat_template = without_system_prompt(tokenizer.chat_template)
         elif self.has_other_tokenizer and self.repository.has_tokenizer():
             tokenizer.chat_template = self.as_published().stored_tokenizer().chat_template
-        for name in ("chat_template.json", "processor_config.json"):
-            if not tokenizer.chat_template and (file := self.repository.find(name)):
-                with self.repository.reading(name):
-                    tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
+        tokenizer.chat_template = self.or_processor_template(tokenizer.chat_template)
         return tokenizer
+
+    def or_processor_template(self, template: Template | None) -> Template | None:
+        """Return a tokenizer's chat template, or if it has none, the template of the model's processor."""
+        for name in PROCESSOR_TEMPLATE_FILES:
+            if not template and (file := self.repository.find(name)):
+                with self.repository.reading(name):
+                    template = json.loads(file.read_bytes()).get("chat_template")
+        return template
 
     def generation_settings(self) -> dict[str, Any]:
         """Read generation_config.json. Without that file, derive the settings from the config as transformers does."""

@@ -1,10 +1,14 @@
-"""From what the user named, and the step that they want, to the one checkpoint or folder that holds that model."""
+"""Resolving a name that the user typed, and --step, --best or --last, to the checkpoint or folder with that model.
+
+A *place* is either an absolute local path or a name on the Hub.
+"""
 
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from launcher.errors import BadInput
 from launcher.model.result_record import read_result_record
@@ -18,7 +22,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
 
 
 def as_place(name: str | os.PathLike[str]) -> str:
-    """Make a local path absolute. `org/name` is on the Hub, unless there is a folder `org` here."""
+    """Return an absolute path or a Hub name. `org/name` means the Hub, unless `org` exists in the working folder."""
     path = Path(name).expanduser()
     is_on_the_hub = isinstance(name, str) and _HUB_NAME.fullmatch(name) and not Path(name.partition("/")[0]).exists()
     return str(name) if is_on_the_hub else str(path.resolve())
@@ -38,7 +42,7 @@ def is_model(path: Path) -> bool:
 
 @contextmanager
 def held_place(place: str, wanted: CheckpointChoice) -> Iterator[str]:
-    """Yield a checkpoint that stays whole meanwhile, a model's folder, or a name on the Hub."""
+    """Yield where the wanted model is: a checkpoint kept readable inside the block, a model folder, or a Hub name."""
     path = Path(place)
     if not path.is_absolute() or (is_model(path) and not (path / "run.json").is_file()):
         if wanted != CheckpointChoice():
@@ -52,28 +56,44 @@ def held_place(place: str, wanted: CheckpointChoice) -> Iterator[str]:
 
 
 def finished_model(run: Path) -> Path | None:
-    """Give a run's model/, unless the run has gone on since it wrote that."""
+    """Return a run's model/ folder, or None if there is none or the run has resumed since writing it."""
     record = read_record(run) or {}
     has_ended = record.get("finished") or record.get("result_step")
     return run / "model" if has_ended and is_model(run / "model") else None
 
 
 def _without_checkpoint(run: Path, wanted: CheckpointChoice) -> Path | None:
-    """Find the result that holds the wanted step, if that step's checkpoint is gone."""
+    """Return the run's model/ or model-step-N/ that holds the wanted step, if that step has no checkpoint left."""
     if not (run / "run.json").is_file():
         return None
-    steps: dict[int, Path] = {}
-    with suppress(BadInput):  # The checkpoints may be whole all the same.
-        record, saved = read_record(run) or {}, CheckpointStore(run).by_step()
-        for folder in earlier_results(run):
-            if (earlier := read_result_record(folder)) and earlier.step and earlier.run == record.get("identity"):
-                steps[earlier.step] = folder
-        if (model_step := record.get("model_step")) and is_model(run / "model"):
-            steps[model_step] = run / "model"
+    with suppress(BadInput):  # Even if run.json or a result is damaged, the checkpoints may be usable.
+        record = read_record(run) or {}
+        checkpoints = CheckpointStore(run).by_step()
+        results = _results_by_step(run, record)
         step = wanted.step
-        if step is None and (finished_model(run) or not saved):
-            is_best = bool(record.get("ending", {}).get("keeps_best"))
-            is_last = model_step == record.get("steps") or not is_best
-            step = None if (wanted.best and not is_best) or (wanted.last and not is_last) else model_step
-        return None if step in saved else steps.get(step or 0)
+        if step is None and (finished_model(run) or not checkpoints):
+            step = _model_step_if_wanted(record, wanted)
+        return None if step in checkpoints else results.get(step or 0)
     return None
+
+
+def _results_by_step(run: Path, record: dict[str, Any]) -> dict[int, Path]:
+    """Map each step that this run has written out as a result to its folder. Skip results from before a restart."""
+    results = {}
+    for folder in earlier_results(run):
+        earlier = read_result_record(folder)
+        if earlier and earlier.step and earlier.run == record.get("identity"):
+            results[earlier.step] = folder
+    if record.get("model_step") and is_model(run / "model"):
+        results[record["model_step"]] = run / "model"
+    return results
+
+
+def _model_step_if_wanted(record: dict[str, Any], wanted: CheckpointChoice) -> int | None:
+    """Return the step that model/ holds, or None if --best or --last asks for a different step."""
+    model_step: int | None = record.get("model_step")
+    is_best = bool(record.get("ending", {}).get("keeps_best"))
+    is_last = model_step == record.get("steps") or not is_best
+    if (wanted.best and not is_best) or (wanted.last and not is_last):
+        return None
+    return model_step

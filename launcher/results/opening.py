@@ -1,7 +1,7 @@
-"""Opening a trained model, from a checkpoint, a folder or the Hub. `locating.py` finds which of those a run means.
+"""Opening a trained model from a checkpoint, a folder or the Hub. `locating.py` first resolves a run to one of these.
 
-All that it was trained with comes from its own files: the record, the tokenizer, the template and the stop tokens.
-Only the base's weights are elsewhere, and they are checked by their digest.
+Everything that the model was trained with is read from the result's files: its record, tokenizer, chat template and
+stop tokens. Only the base model's weights are stored elsewhere, and they are checked against the recorded digest.
 """
 
 import logging
@@ -34,21 +34,22 @@ from launcher.utils.model_files import ADAPTER_CONFIG, CONFIG
 log = logging.getLogger(__name__)
 
 _ORIGIN = "the trained model"
-# These say where its inputs are now, or change nothing that it computes.
+# The user may override these keys: they only say where an input is now, or do not change the model's output.
 _MAY_BE_OVERRIDDEN = ("model.name", "model.revision", "model.adapter", "model.attention")
 
 
 def recipe_of(place: str, overrides: Iterable[str]) -> Recipe:
-    """Compose the recipe of a model's run, or as much of it as the model's record has."""
+    """Return the recipe that trained a model: its run's recipe.yaml, or else what the model's record has of it."""
     if file := _recipe_file(Path(place)):
         return upgrade.upgraded_recipe(load_recipe(file, overrides))
     repository = _repository(place)
     if repository.find(CONFIG):
-        stored = record.settings if (record := repository.record()) else {}
+        record = repository.record()
+        stored = record.settings if record else {}
         settings = {key: stored[key] for key in stored if not key.startswith("method.")} | {"method.name": "full"}
     else:
         settings = adapter_record(repository).settings | {"method.dropout": 0}
-    # A group's name goes first, because it decides which of the other keys exist.
+    # Keys such as `method.name` go first, because they decide which other keys their section has.
     settings = dict(sorted(settings.items(), key=lambda setting: not setting[0].endswith(".name")))
     return compose_recipe("model", as_settings(settings | {"model.name": place}, _ORIGIN), overrides)
 
@@ -56,13 +57,14 @@ def recipe_of(place: str, overrides: Iterable[str]) -> Recipe:
 def open_trained(
     place: str, recipe: Recipe, trust: bool, fixed: tuple[str, ...] = ("model.", "method.")
 ) -> TrainedModel:
-    """Open a model. `recipe` comes from `recipe_of`, and may not change the settings that begin with `fixed`."""
+    """Open a trained model. `recipe` is from `recipe_of`, and must not override keys with a prefix in `fixed`."""
     _check_is_as_trained(place, recipe, fixed)
     path = Path(place)
     if path.is_absolute() and is_checkpoint(path):
         checkpoint = Checkpoint(path, read_manifest(path))
-        opener = _from_format_1 if checkpoint.manifest.version == 1 else _from_checkpoint
-        return opener(checkpoint, recipe, trust)
+        if checkpoint.manifest.version == 1:
+            return _from_format_1(checkpoint, recipe, trust)
+        return _from_checkpoint(checkpoint, recipe, trust)
     repository = _repository(place)
     if repository.find(CONFIG):
         return _from_whole_model(repository, recipe, trust)
@@ -70,28 +72,44 @@ def open_trained(
 
 
 def _repository(place: str) -> Repository:
-    name, _, revision = (place, "", "") if Path(place).is_absolute() else place.partition("@")
+    """Open a folder or `org/name[@revision]`, pinned to one commit."""
+    name = place
+    revision = None
+    if not Path(place).is_absolute():
+        name, _, revision = place.partition("@")
     repository = Repository("RUN", name, revision or None)
     is_adapter = not repository.find(CONFIG) and repository.find(ADAPTER_CONFIG)
     return repository.pinned(ADAPTER_CONFIG if is_adapter else CONFIG)
 
 
 def _run_of(folder: Path) -> dict[str, Any] | None:
-    """Read the record of the run that a folder lies in, if the folder is that run's result."""
+    """Return the content of the parent folder's run.json if `folder` is a result of that run, and otherwise None."""
     with suppress(BadInput):
-        if folder.is_absolute() and (folder.parent / "run.json").is_file() and (run := read_record(folder.parent)):
-            record = read_result_record(folder)
-            is_own = record.run == run.get("identity") if record else folder.name == "model" and run.get("model_step")
-            return run if is_own and folder.name.startswith("model") else None
+        is_in_a_run = folder.is_absolute() and (folder.parent / "run.json").is_file()
+        run = read_record(folder.parent) if is_in_a_run else None
+        if not run:
+            return None
+        if record := read_result_record(folder):
+            is_its_result = record.run == run.get("identity") and folder.name.startswith("model")
+        else:
+            is_its_result = folder.name == "model" and bool(run.get("model_step"))
+        return run if is_its_result else None
     return None
 
 
 def _recipe_file(path: Path) -> Path | None:
-    folder = path if path.is_absolute() and is_checkpoint(path) else path.parent if _run_of(path) else None
-    return folder / "recipe.yaml" if folder and (folder / "recipe.yaml").is_file() else None
+    """Return the recipe.yaml of a checkpoint, or of the run that a result belongs to, if there is one."""
+    if path.is_absolute() and is_checkpoint(path):
+        file = path / "recipe.yaml"
+    elif _run_of(path):
+        file = path.parent / "recipe.yaml"
+    else:
+        return None
+    return file if file.is_file() else None
 
 
 def _check_is_as_trained(place: str, recipe: Recipe, fixed: tuple[str, ...]) -> None:
+    """Raise `BadInput` if an override changes a key with a prefix in `fixed` from the value it had in training."""
     now = flat_settings(recipe)
     keys = [key for key in now if key.startswith(fixed) and key not in _MAY_BE_OVERRIDDEN and recipe.is_overridden(key)]
     trained = flat_settings(recipe_of(place, [])) if keys else {}
@@ -101,7 +119,7 @@ def _check_is_as_trained(place: str, recipe: Recipe, fixed: tuple[str, ...]) -> 
 
 
 def _is_same_template(place: str, name: str | None) -> bool:
-    """Say whether a file is the template that a checkpoint was trained with, at another path."""
+    """Return whether the file `name` has the same content as the template that a checkpoint was trained with."""
     if not name or not name.startswith("/") or not is_checkpoint(Path(place)) or not Path(name).is_file():
         return False
     stored = read_manifest(Path(place)).settings.get("data.chat_template")
@@ -109,10 +127,11 @@ def _is_same_template(place: str, name: str | None) -> bool:
 
 
 def _base_settings(base: Base, recipe: Recipe, result: Path, trust: bool) -> dict[str, Any]:
-    """Give the settings that name a result's base: where it was, or where the user says that it is now."""
+    """Return `model.name` and `model.revision` for a result's base: as recorded, or as overridden if it matches."""
     if not recipe.is_overridden("model.name"):
         return recorded_base(base, result, "this model")
-    name, revision = recipe.model.name, recipe.model.revision if recipe.is_overridden("model.revision") else None
+    name = recipe.model.name
+    revision = recipe.model.revision if recipe.is_overridden("model.revision") else None
     if Path(name).is_absolute():
         name = str(local_base(base, Path(name)) or name)
     elif name == base.name:
@@ -125,52 +144,70 @@ def _base_settings(base: Base, recipe: Recipe, result: Path, trust: bool) -> dic
 def _with_tokenizer_of(
     repository: Repository, recipe: Recipe, values: dict[str, Any], trust: bool
 ) -> tuple[Recipe, ModelSpec]:
-    """Probe a model whose added tokens and template are already in a result's files."""
-    baked: dict[str, Any] = {"model.special_tokens": {}} if repository.has_tokenizer() else {}
-    baked |= {} if recipe.is_overridden("data.chat_template") else {"data.chat_template": None}
+    """Apply `values` to the recipe, and return it with a model spec that uses the tokenizer in `repository`."""
+    # A result's tokenizer files already have the added tokens and the chat template, so do not apply them again.
+    baked: dict[str, Any] = {}
+    if repository.has_tokenizer():
+        baked["model.special_tokens"] = {}
+    if not recipe.is_overridden("data.chat_template"):
+        baked["data.chat_template"] = None
     recipe = with_values(recipe, {"model.adapter": None} | baked | values, _ORIGIN)
     source = ModelSource.open(recipe.model.name, recipe.model.revision, trust).with_tokenizer_of(repository)
     return recipe, ModelSpec.of(recipe, source)
 
 
 def _from_checkpoint(checkpoint: Checkpoint, recipe: Recipe, trust: bool) -> TrainedModel:
-    start, manifest = Start.within(checkpoint.path), checkpoint.manifest
-    if not (record := read_result_record(start.result)):
+    start = Start.within(checkpoint.path)
+    manifest = checkpoint.manifest
+    record = read_result_record(start.result)
+    if not record:
         raise BadInput(f"the checkpoint of step {manifest.step} lacks its start/ folder. Copy that from its run.")
     record = record.model_copy(update=_facts_of(checkpoint))
     try:
         values = _base_settings(record.base, recipe, checkpoint.path, trust)
     except BadInput:
+        # The base model cannot be found. If the run's model/ is a full model of this step, it needs no base.
         model = checkpoint.path.parent.parent / "model"
         holds_this_step = (_run_of(model) or {}).get("model_step") == manifest.step
         if holds_this_step and (model / CONFIG).is_file() and not recipe.is_overridden("model.name"):
-            return _from_whole_model(_repository(str(model)), recipe, trust)  # It needs no base.
+            return _from_whole_model(_repository(str(model)), recipe, trust)
         raise
     values["model.adapter"] = str(start.adapter) if record.starting_adapter else None
     recipe, spec = _with_tokenizer_of(Repository("RUN", str(start.result)), recipe, values, trust)
     spec = spec.as_trained(manifest.shapes, recipe)
     record = record.with_base_at(recipe.model.name, spec.source.repository.revision)
-    return TrainedModel(spec, recipe, record, checkpoint, checkpoint.path / "recipe.yaml", lambda: spec)
+    return TrainedModel(
+        spec=spec,
+        recipe=recipe,
+        record=record,
+        checkpoint=checkpoint,
+        recipe_file=checkpoint.path / "recipe.yaml",
+        open_start=lambda: spec,
+    )
 
 
 def _facts_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the fields of a result's record that come from the checkpoint's manifest."""
     manifest = checkpoint.manifest
     return {"step": manifest.step, "steps": manifest.steps, "precision": manifest.precision}
 
 
 def _from_adapter(repository: Repository, recipe: Recipe, trust: bool) -> TrainedModel:
-    record, folder = adapter_record(repository), Path(repository.name)
+    record = adapter_record(repository)
+    folder = Path(repository.name)
     name = repository.name if repository.is_local else f"{repository.name}@{repository.revision}"
-    run, starting_adapter = _run_of(folder), recipe.model.adapter
+    run = _run_of(folder)
+    starting_adapter = recipe.model.adapter
     if run and not record.step:
         record = record.model_copy(update={"step": run["model_step"], "steps": run["steps"]})
     values = _base_settings(record.base, recipe, folder, trust) | {"model.adapter": name}
     recipe, spec = _with_tokenizer_of(repository, recipe, values, trust)
     record = record.with_base_at(recipe.model.name, spec.source.repository.revision)
     if upgrade.is_sampled(record.base.digest):
-        record = record.model_copy(update={"base": new_record(spec, recipe, False).base})
+        record = record.model_copy(update={"base": new_record(spec, recipe, has_conversations=False).base})
 
     def open_start() -> ModelSpec:
+        """Return the base with the run's starting adapter: the copy in start/, or else the unchanged original."""
         copy = Start.within(folder.parent).adapter
         if record.starting_adapter and copy.is_dir() and adapter_digest(copy) == record.starting_adapter:
             return _with_tokenizer_of(repository, recipe, {"model.adapter": str(copy)}, trust)[1]
@@ -180,12 +217,22 @@ def _from_adapter(repository: Repository, recipe: Recipe, trust: bool) -> Traine
             return _without_starting_adapter(spec)
         return spec.without_adapter_weights()
 
-    return TrainedModel(spec, recipe, record, None, _recipe_file(folder), open_start)
+    return TrainedModel(
+        spec=spec,
+        recipe=recipe,
+        record=record,
+        checkpoint=None,
+        recipe_file=_recipe_file(folder),
+        open_start=open_start,
+    )
 
 
 def _from_whole_model(repository: Repository, recipe: Recipe, trust: bool) -> TrainedModel:
-    folder, asked = Path(repository.name), recipe
-    record, run = repository.record(), _run_of(folder)
+    """Open a fully trained or merged model. Its recipe is rewritten to name the model itself, instead of its base."""
+    folder = Path(repository.name)
+    asked = recipe
+    record = repository.record()
+    run = _run_of(folder)
     itself = {"model.name": repository.name, "model.revision": repository.revision, "model.rope_scaling": None}
     source = ModelSource(repository, trust)
     is_in_4_bits = (getattr(source.config(), "quantization_config", None) or {}).get("load_in_4bit")
@@ -202,23 +249,35 @@ def _from_whole_model(repository: Repository, recipe: Recipe, trust: bool) -> Tr
         values = _base_settings(record.base, asked, folder, trust)
         return _with_tokenizer_of(repository, asked, values | whole, trust)[1]
 
-    return TrainedModel(spec, recipe, record, None, _recipe_file(folder), open_start)
+    return TrainedModel(
+        spec=spec,
+        recipe=recipe,
+        record=record,
+        checkpoint=None,
+        recipe_file=_recipe_file(folder),
+        open_start=open_start,
+    )
 
 
 def _from_format_1(checkpoint: Checkpoint, recipe: Recipe, trust: bool) -> TrainedModel:
+    """Open a checkpoint that has no start/ folder, building its record from the inputs that `upgrade` finds."""
     manifest = checkpoint.manifest
     result = finished_model(checkpoint.path.parent.parent)
-    base = upgrade.find_input("model.name", recipe, manifest.settings, checkpoint.path)
-    source = ModelSource.open(base, recipe.model.revision, trust)
-    source = source.with_tokenizer_of(source.repository)
-    values = upgrade.values_as_trained(checkpoint.path, recipe, source, result) | {"model.name": base}
+    source, values = upgrade.inputs_as_trained(checkpoint.path, recipe, trust, result)
     recipe = with_values(recipe, values, _ORIGIN)
     spec = ModelSpec.of(recipe, source).as_trained(manifest.shapes, recipe)
     record = new_record(spec, recipe, manifest.data.has_conversations)
     record = record.model_copy(update=_facts_of(checkpoint) | {"reference": None, "run": _identity_of(checkpoint)})
     has_lost_its_start = recipe.model.adapter == str(result)
     open_start = partial(_without_starting_adapter, spec) if has_lost_its_start else lambda: spec
-    return TrainedModel(spec, recipe, record, checkpoint, checkpoint.path / "recipe.yaml", open_start)
+    return TrainedModel(
+        spec=spec,
+        recipe=recipe,
+        record=record,
+        checkpoint=checkpoint,
+        recipe_file=checkpoint.path / "recipe.yaml",
+        open_start=open_start,
+    )
 
 
 def _identity_of(checkpoint: Checkpoint) -> str | None:

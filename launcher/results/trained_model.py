@@ -1,4 +1,4 @@
-"""A trained model, wherever it came from. `results/opening.py` opens one."""
+"""The description of a trained model that `export`, `evaluate` and `generate` share. `opening.py` creates it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,19 +16,24 @@ from launcher.runs.checkpoints.store import Checkpoint
 
 @dataclass(frozen=True)
 class TrainedModel:
-    """`spec` builds it. Its trained weights are in `checkpoint`, or if there is none, in the files of `spec`."""
+    """A trained model from a checkpoint, a folder or the Hub, with no weights loaded yet.
+
+    `spec` says how to build the model. The trained weights are in `checkpoint`, or if that is None, in the files that
+    `spec` names.
+    """
 
     spec: ModelSpec
     recipe: Recipe
     record: ResultRecord
     checkpoint: Checkpoint | None
-    # The recipe of its run, if that is at hand.
+    # The recipe.yaml of the run that trained the model, if it is available.
     recipe_file: Path | None
+    # Computes `start`, which is lazy because the base model may be slow to find or no longer exist.
     open_start: Callable[[], ModelSpec]
 
     @cached_property
     def start(self) -> ModelSpec:
-        """The model as its run began. It has the shapes of `spec`."""
+        """The spec of the model before this training, with the same parameter shapes as `spec`."""
         return self.open_start()
 
     @property
@@ -37,5 +42,7 @@ class TrainedModel:
 
     @property
     def dtype(self) -> torch.dtype:
-        """What training computed in, or if that is not known, what the model is stored in."""
-        return DTYPES[self.record.precision] if self.record.precision else self.spec.config().dtype or torch.float32
+        """The dtype that training computed in, or if that is unknown, the dtype that the model is stored in."""
+        if self.record.precision:
+            return DTYPES[self.record.precision]
+        return self.spec.config().dtype or torch.float32

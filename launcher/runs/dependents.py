@@ -1,4 +1,4 @@
-"""Finding the runs that need another run's result, as their base or their reference."""
+"""Finding the runs that use another run's result as their base model or their reference model."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +14,11 @@ from launcher.utils.places import runs_folder
 
 
 def runs_that_need(result: Path, but_for: Path | None = None) -> list[Path]:
-    """Look beside the result's run, in the working folder and in the usual one, two levels deep. Content decides."""
+    """List the nearby runs, other than `but_for`, that were trained on the model in `result`.
+
+    Search two levels deep beside the result's run, in the working folder and in the default runs folder. Models are
+    matched by their digests, and not by their paths.
+    """
     places = (result.parent.parent, Path.cwd(), runs_folder())
     files = {file for place in places for pattern in ("*/run.json", "*/*/run.json") for file in place.glob(pattern)}
     runs = {file.parent.resolve() for file in files} - {but_for and but_for.resolve()}
@@ -29,7 +33,8 @@ def _needs(run: Path, result: Path) -> bool:
             return True
         if not any(name.startswith("content ") for name in named):
             return False
-        record, is_whole = read_result_record(Start.within(run).result), (result / model_files.CONFIG).is_file()
-        is_its_base = bool(record and is_whole and record.base.digest == base_digest(result))
+        record = read_result_record(Start.within(run).result)
+        is_full_model = (result / model_files.CONFIG).is_file()
+        is_its_base = bool(record and is_full_model and record.base.digest == base_digest(result))
         return is_its_base or f"content {content_digest(result)}" in named
     return False

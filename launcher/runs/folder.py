@@ -1,4 +1,4 @@
-"""The folder that holds one run."""
+"""The run folder: finding it for a recipe, recording the run's state in run.json, and replacing its files safely."""
 
 import glob
 import hashlib
@@ -31,18 +31,36 @@ _DRAFTED_FILES = ("run.json", "plan.json", "recipe.yaml", "audit.json", "samples
 
 
 def _ending(recipe: Recipe) -> dict[str, Any]:
-    """List the settings that change no step, and do change where a run ends or what it leaves."""
+    """Return the settings that affect when a run stops or what it writes at the end, but no training step."""
     settings = {"patience": recipe.train.patience, "keeps_best": recipe.keeps_best, "prompts": recipe.output.prompts}
     return {name: value for name, value in settings.items() if value}
 
 
+def _inputs(recipe: Recipe) -> list[tuple[str, Any]]:
+    """List the recipe's keys that may name a local file or folder, each with its value."""
+    inputs = []
+    for key in MAYBE_PATH_KEYS:
+        section, _, field = key.partition(".")
+        inputs.append((key, getattr(getattr(recipe, section), field)))
+    inputs += [("data.path", source.path) for source in recipe.data.sources(recipe.data.path)]
+    inputs += [("data.eval_path", source.path) for source in recipe.data.sources(recipe.data.eval_path)]
+    inputs += [("strategy.config", recipe.strategy.config), ("strategy.device_map", recipe.strategy.device_map)]
+    return inputs
+
+
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder of one run. docs/runs.md lists its files. Methods that write expect the caller to hold the lock."""
+
     path: Path
 
     @classmethod
     def of(cls, recipe: Recipe, settings: dict[str, Any], array_task: str | None = None) -> "RunFolder":
-        """Find or name a recipe's folder. `settings` all decide the result, and an array's tasks may share them."""
+        """Return `output.dir`; or for `auto`, an existing run with the same settings, or a new folder named by them.
+
+        `settings` are the values that determine the result. `array_task` separates the tasks of a SLURM job array,
+        which may have equal settings.
+        """
         if recipe.output.dir != "auto":
             return cls(Path(recipe.output.dir))
         for folder, record in cls.begun(recipe, array_task):
@@ -53,10 +71,14 @@ class RunFolder:
 
     @classmethod
     def begun(cls, recipe: Recipe, array_task: str | None) -> Iterator[tuple["RunFolder", dict[str, Any]]]:
-        """Yield the runs that a recipe could mean, with their records."""
-        pattern = _name(glob.escape(recipe.name), "[0-9a-f]" * 8, array_task)
-        for path in sorted(runs_folder().glob(pattern)) if recipe.output.dir == "auto" else [Path(recipe.output.dir)]:
-            with suppress(BadInput):  # It is reported if that folder is the one to be used.
+        """Yield each existing run that this recipe might resume, with the content of its run.json."""
+        if recipe.output.dir == "auto":
+            pattern = _name(glob.escape(recipe.name), "[0-9a-f]" * 8, array_task)
+            paths = sorted(runs_folder().glob(pattern))
+        else:
+            paths = [Path(recipe.output.dir)]
+        for path in paths:
+            with suppress(BadInput):  # A damaged run.json is reported later, if its folder turns out to be needed.
                 if record := read_record(path):
                     yield cls(path), record
 
@@ -88,13 +110,9 @@ class RunFolder:
         return read_record(self.path)
 
     def check_inputs_are_safe(self, recipe: Recipe) -> None:
-        """Refuse a recipe whose model, adapter, template or data lies where this run writes."""
-        has_begun, data = bool(self.record()), recipe.data
-        inputs = [(key, getattr(getattr(recipe, key.split(".")[0]), key.split(".")[1])) for key in MAYBE_PATH_KEYS]
-        inputs += [("data.path", source.path) for source in data.sources(data.path)]
-        inputs += [("data.eval_path", source.path) for source in data.sources(data.eval_path)]
-        inputs += [("strategy.config", recipe.strategy.config), ("strategy.device_map", recipe.strategy.device_map)]
-        for (key, value), name in itertools.product(inputs, REPLACED):
+        """Raise `BadInput` if this run would overwrite one of its inputs, or a file that no run wrote."""
+        has_begun = bool(self.record())
+        for (key, value), name in itertools.product(_inputs(recipe), REPLACED):
             is_local = isinstance(value, str) and value.startswith("/")
             if is_local and Path(value).resolve().is_relative_to((self.path / name).resolve()):
                 raise BadInput(f"{key}={value} is an input, and this run would replace it. Choose another output.dir.")
@@ -104,13 +122,15 @@ class RunFolder:
             raise BadInput(f"output.prompts would overwrite {self.samples}, which no run wrote. Move that file.")
 
     def _has_own_samples(self) -> bool:
+        """Return whether samples.json exists and has the form that shardfit writes."""
         with suppress(OSError, ValueError, AttributeError, LookupError, TypeError):
             content = json.loads(self.samples.read_bytes())
-            return content.keys() <= {"samples", "problem"} and all("after" in one for one in content["samples"])
+            has_our_keys = content.keys() <= {"samples", "problem"}
+            return has_our_keys and all("after" in sample for sample in content["samples"])
         return False
 
     def is_finished(self, settings: dict[str, Any], steps: int | None, recipe: Recipe) -> bool:
-        """Say whether this very run is done. A folder that holds another run is an error."""
+        """Return whether the folder holds this run, finished. Raises `BadInput` if its run has other settings."""
         record = self.record()
         if record is None:
             return False
@@ -132,7 +152,11 @@ class RunFolder:
         job: str | None = None,
         steps_done: int = 0,
     ) -> str:
-        """Record a run here, and return its identity. `job` is the scheduler's name for it, which requeueing keeps."""
+        """Write run.json for a run that is starting or resuming, and return the run's identity.
+
+        The identity is a random id, which resuming keeps and restarting replaces. `defaulted` holds the values that
+        the user left to the defaults. `job` is the SLURM job's id, which stays the same when the job is requeued.
+        """
         before = self.record() or {}
         identity = (steps_done and before.get("identity")) or uuid.uuid4().hex
         model_step = before.get("model_step")
@@ -144,10 +168,10 @@ class RunFolder:
             "finished": False,
             "job": job,
             "identity": identity,
-            # The step that model/ holds, if that is one of this run's.
+            # The step that model/ holds, or None if model/ is not from a step that this run keeps.
             "model_step": model_step if model_step and model_step <= steps_done and self.model.is_dir() else None,
         }
-        # A submitted job knows nothing of its sweep.
+        # A submitted job's recipe lacks its sweep overrides, so keep the variant that `submit` recorded.
         is_same_run = steps_done or before.get("settings") == settings
         variant = list(recipe.variant) or (before.get("variant") if is_same_run else None)
         optional = {"variant": variant, "ending": _ending(recipe)}
@@ -156,7 +180,7 @@ class RunFolder:
         return str(identity)
 
     def rewind(self, step: int, recipe_yaml: str, plan: dict[str, Any]) -> None:
-        """Drop what came after the checkpoint of `step`. An earlier model/ stays."""
+        """Drop the metrics and samples written after `step`, and store the recipe and the plan. model/ is kept."""
         self.checkpoints.clear_up()
         self._delete_drafts()
         if self._has_own_samples():
@@ -178,7 +202,7 @@ class RunFolder:
         delete_drafts(self.start.result / ResultRecord.FILE)
 
     def _metrics_bytes(self, step: int) -> int:
-        """Measure the metrics' lines up to `step`. The last line may have been cut off."""
+        """Return how many bytes of metrics.jsonl cover the steps up to `step`, ignoring a truncated last line."""
         kept = 0
         with self.metrics.open("rb") as file:
             for line in file:
@@ -192,7 +216,7 @@ class RunFolder:
 
     @contextmanager
     def new_start(self) -> Iterator[Start]:
-        """Yield an empty start/, which takes the place of the one that is there if the block ends well."""
+        """Yield an empty folder to fill, which replaces start/ if the block raises no error."""
         old = self.path / ".start.old"
         shutil.rmtree(old, ignore_errors=True)
         with drafted_folder(self.start.path, make_way=lambda: self.start.path.rename(old)) as draft:
@@ -201,7 +225,7 @@ class RunFolder:
 
     @contextmanager
     def new_model(self) -> Iterator[Path]:
-        """Yield an empty folder, which becomes model/ if the block ends well. The earlier one is kept beside it."""
+        """Yield an empty folder, which becomes model/ if the block raises no error. An old model/ is moved aside."""
         with drafted_folder(self.model, make_way=self._keep_earlier_model) as draft:
             yield draft
 
@@ -214,21 +238,21 @@ class RunFolder:
         log.info("The earlier result is now %s.", kept)
 
     def finish(self, result_step: int, stop_cause: str | None = None) -> None:
-        """Record which step `model/` holds. A run that was asked to stop is not finished, and can go on."""
+        """Record the step that model/ holds. With a `stop_cause`, mark the run as stopped instead of finished."""
         end = {"stopped": stop_cause} if stop_cause else {"finished": True}
         self._amend(end | {"result_step": result_step, "model_step": result_step})
 
     @contextmanager
     def recording_an_early_end(self) -> Iterator[None]:
-        """Record why the block was stopped or failed. A run that is killed leaves neither."""
+        """If the block is stopped or fails, record the cause in run.json. A killed process records nothing."""
         identity = (self.record() or {}).get("identity")
         try:
             yield
         except Exception as error:
-            is_stop = isinstance(error, Stopped)
-            with suppress(OSError, BadInput):  # A full disk may be the very cause.
+            end = {"stopped": error.cause} if isinstance(error, Stopped) else {"failed": first_line(error)}
+            with suppress(OSError, BadInput):  # The run may have failed because the disk is full.
                 if (self.record() or {}).get("identity") == identity:
-                    self._amend({"stopped": getattr(error, "cause", "")} if is_stop else {"failed": first_line(error)})
+                    self._amend(end)
             raise
 
     def _amend(self, fields: dict[str, Any]) -> None:
@@ -238,6 +262,7 @@ class RunFolder:
         replace_json(self.path / name, content)
 
     def add_metrics(self, line: dict[str, Any], is_durable: bool = False) -> None:
+        """Append a line to metrics.jsonl, and with `is_durable` sync the file to disk."""
         with self.metrics.open("a") as file:
             file.write(json.dumps(line, allow_nan=False) + "\n")
         if is_durable:

@@ -1,4 +1,4 @@
-"""Reading run.json, and the names that a run takes in its folder. This needs no torch, so that listing is quick."""
+"""Reading run.json, and the file names that a run uses. This imports no torch, so that `shardfit runs` is quick."""
 
 import itertools
 import json
@@ -11,7 +11,7 @@ from launcher.errors import BadInput
 from launcher.runs.upgrade import upgraded_run, with_added_keys
 
 FORMAT_VERSION = 2
-# A run replaces or deletes these as it goes.
+# The files and folders that a run overwrites or deletes while it trains.
 REPLACED = (
     "model",
     "checkpoints",
@@ -28,20 +28,24 @@ _EARLIER_RESULT = re.compile(r"model-(step-\d+|earlier)(\.\d+)?")
 
 
 def earlier_results(run: Path) -> list[Path]:
+    """List the folders, such as model-step-100/, to which a run has moved its earlier results."""
     return sorted(
         folder for folder in run.glob("model-*") if _EARLIER_RESULT.fullmatch(folder.name) and folder.is_dir()
     )
 
 
 def place_for_result(run: Path, step: int | None) -> Path:
-    """Name a new folder, beside model/, for the result of a step."""
+    """Return an unused path beside model/ for the result of a step, such as model-step-100/."""
     name = f"model-step-{step}" if step else "model-earlier"
     names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
     return next(run / name for name in names if not os.path.lexists(run / name))
 
 
 def read_record(run: Path) -> dict[str, Any] | None:
-    """Read run.json, or return None if no run has begun here."""
+    """Read run.json, upgrading an older format, or return None if no run has begun in this folder.
+
+    Raises `BadInput` if the file is damaged, or if it is missing and the folder has files that a run would overwrite.
+    """
     file = run / "run.json"
     if not file.exists():
         taken = [name for name in _ALL_NAMES if (run / name).is_symlink() or (run / name).exists()]
@@ -52,9 +56,11 @@ def read_record(run: Path) -> dict[str, Any] | None:
         return None
     try:
         record = json.loads(file.read_bytes())
-        if (version := record["version"]) > FORMAT_VERSION:
+        version = record["version"]
+        if version > FORMAT_VERSION:
             raise BadInput(f"{file} has version {version}; this shardfit reads up to {FORMAT_VERSION}. Upgrade it.")
         record = upgraded_run(record) if version == 1 else with_added_keys(record)
+        # Reading the required fields here makes a malformed file fail now, with the message below.
         checked = {"settings": dict(record["settings"]), "defaulted": dict(record["defaulted"])}
         return record | checked | {"steps": record["steps"], "finished": record["finished"]}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):

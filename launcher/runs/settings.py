@@ -1,4 +1,4 @@
-"""Comparing a stored run's settings with a recipe's, so that a run is found again and keeps what it began with."""
+"""Comparing a stored run's settings with a recipe's, so that a run resumes with the values that it began with."""
 
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ _NEVER_DEFAULTED = ("model.name", "model.adapter", *SOURCE_KEYS, *LAYOUT_KEYS)
 def differences(stored: dict[str, Any], now: dict[str, Any], recipe: Recipe) -> dict[str, tuple[Any, Any]]:
     """Map each setting that differs to its stored value and its value now.
 
-    A key that the run's release did not have counts as at its default. Keys without a dot are digests of the data.
+    A key that did not exist when the run began is taken to have had its default value. The keys without a dot are
+    not recipe keys, but digests of the data.
     """
     values = flat_settings(recipe)
     stored = upgraded_settings(stored, now, {key: values[key] for key in MAYBE_PATH_KEYS if values.get(key)})
@@ -26,13 +27,18 @@ def differences(stored: dict[str, Any], now: dict[str, Any], recipe: Recipe) -> 
 
 
 def check_same_settings(place: Path, stored: dict[str, Any], now: dict[str, Any], recipe: Recipe, advice: str) -> None:
-    if found := differences(stored, now, recipe):
-        lines = [f"{key}: {before!r:.200} there, {after!r:.200} now" for key, (before, after) in found.items()]
+    """Raise `BadInput`, listing the differences, unless the run stored at `place` has the settings `now`."""
+    if changed := differences(stored, now, recipe):
+        lines = [f"{key}: {before!r:.200} there, {after!r:.200} now" for key, (before, after) in changed.items()]
         raise BadInput("\n  ".join([f"{place} holds a run with other settings.", *lines, advice]))
 
 
 def defaulted_values(asked: Recipe, resolved: Recipe, before: dict[str, Any]) -> dict[str, Any]:
-    """List the values that the user left to us, in the recipe as `asked` or, as `before` has it, at the run's start."""
+    """Return the resolved value of each key that the user left to its default.
+
+    `asked` is the recipe as the user wrote it. `before` holds the defaulted values from the run's start; such a key
+    stays defaulted even if it is now written out with the same value, as in the run's saved recipe.
+    """
     return {
         key: value
         for key, value in flat_settings(resolved).items()
@@ -41,7 +47,7 @@ def defaulted_values(asked: Recipe, resolved: Recipe, before: dict[str, Any]) ->
 
 
 def values_to_keep(record: dict[str, Any], asked: Recipe, resolved: Recipe) -> dict[str, Any]:
-    """List the values that a run began with, where the user left them to us and we would now choose otherwise."""
+    """Return the defaults that a stored run began with, for unwritten keys whose default is different today."""
     now = flat_settings(resolved)
     kept = {
         key: value
@@ -50,5 +56,5 @@ def values_to_keep(record: dict[str, Any], asked: Recipe, resolved: Recipe) -> d
     }
     adapter = record["settings"].get("model.adapter")
     if isinstance(adapter, str) and adapter.startswith(f"{asked.model.adapter}@") and adapter != now["model.adapter"]:
-        kept["model.adapter"] = adapter  # The commit of one on the Hub.
+        kept["model.adapter"] = adapter  # Keep an adapter from the Hub pinned to the commit that the run began with.
     return kept

@@ -1,4 +1,7 @@
-"""start/: what a run fixed as it began. Each checkpoint has it too, so no later edit elsewhere changes the result."""
+"""The folder start/, a snapshot of the tokenizer, chat template and adapter that a run began with.
+
+Each checkpoint has hard links to it, so later edits to the original files cannot change the run's result.
+"""
 
 import os
 import shutil
@@ -12,6 +15,8 @@ NAME = "start"
 
 @dataclass(frozen=True)
 class Start:
+    """The paths within a start/ folder."""
+
     path: Path
 
     @classmethod
@@ -20,12 +25,12 @@ class Start:
 
     @property
     def result(self) -> Path:
-        """The result's record, tokenizer and other files that training does not change."""
+        """The folder with the files of model/ that training does not change, such as the tokenizer's."""
         return self.path / "result"
 
     @property
     def adapter(self) -> Path:
-        """A copy of `model.adapter`."""
+        """The copy of the adapter that `model.adapter` names."""
         return self.path / "adapter"
 
     @property
@@ -34,6 +39,7 @@ class Start:
         return self.path / "chat_template.jinja"
 
     def link_into(self, checkpoint: Path) -> None:
+        """Recreate start/ inside a checkpoint's folder, with hard links where possible."""
         copy = shutil.copytree(self.path, checkpoint / NAME, copy_function=_link)
         for written in [*copy.rglob("*"), copy]:
             sync(written)
@@ -42,5 +48,5 @@ class Start:
 def _link(source: str, target: str) -> None:
     try:
         os.link(source, target)
-    except OSError:  # It is on another disk, or one without hard links.
+    except OSError:  # The target is on another file system, or the file system has no hard links.
         shutil.copyfile(source, target)

@@ -1,4 +1,8 @@
-"""The folders of a sweep's runs. They go by the runs' values, so a sweep can be widened or put in another order."""
+"""Choosing a folder for each run of a sweep.
+
+A run's folder is found by its swept values, and not by its position in the sweep. So adding or reordering values
+still resumes the runs that have begun.
+"""
 
 import hashlib
 import re
@@ -21,8 +25,10 @@ _LONGEST_NAME = 100
 
 
 def in_their_own_folders(recipes: list[Recipe]) -> list[Recipe]:
-    named = [recipe.output.dir for recipe in recipes if recipe.output.dir != "auto"]
-    share_a_folder, runs_in = len(set(named)) < len(named), cache(_runs_in)
+    """Return a sweep's recipes, with `output.dir` or the name changed so that no two runs share a folder."""
+    explicit_dirs = [recipe.output.dir for recipe in recipes if recipe.output.dir != "auto"]
+    share_a_folder = len(set(explicit_dirs)) < len(explicit_dirs)
+    runs_in = cache(_runs_in)
     placed = []
     for number, recipe in enumerate(recipes):
         if recipe.output.dir == "auto":
@@ -30,29 +36,32 @@ def in_their_own_folders(recipes: list[Recipe]) -> list[Recipe]:
             continue
         sweep = Path(recipe.output.dir)
         folder = _begun(recipe, number, runs_in(sweep))
-        folder = folder or (sweep / folder_name(list(recipe.variant)) if share_a_folder else sweep)
+        if folder is None:
+            folder = sweep / folder_name(list(recipe.variant)) if share_a_folder else sweep
         placed.append(recipe if folder == sweep else with_values(recipe, {"output.dir": str(folder)}, "the sweep"))
     return placed
 
 
 def _named(recipe: Recipe, number: int) -> Recipe:
-    """Put into a recipe's name the swept values that the hash in an automatic folder's name leaves out."""
-    apart = [override for override in recipe.variant if not is_decisive(_key(override))]
-    if not apart:
+    """Add to a recipe's name any swept values, such as the strategy, that an `auto` folder's hash does not cover."""
+    unhashed = [override for override in recipe.variant if not is_decisive(_key(override))]
+    if not unhashed:
         return recipe
     pattern = rf"{re.escape(recipe.name)}-(\d+)-[0-9a-f]{{8}}"
     numbered = numbered_run(runs_folder().glob("*"), recipe.variant, number, pattern)
-    return recipe.model_copy(update={"name": f"{recipe.name}-{numbered[1] if numbered else folder_name(apart)}"})
+    suffix = numbered[1] if numbered else folder_name(unhashed)
+    return recipe.model_copy(update={"name": f"{recipe.name}-{suffix}"})
 
 
 def _key(override: str) -> str:
+    """Return the recipe key that an override sets. `method=lora` sets `method.name`."""
     key = override.partition("=")[0].lstrip("+")
     return f"{key}.name" if key in GROUPS else key
 
 
 @dataclass(frozen=True)
 class _Run:
-    """A run that has begun: its swept overrides by their keys, and the values of its recipe."""
+    """An existing run. `swept` maps each swept key to its override, and `values` is the run's flattened recipe."""
 
     folder: Path
     swept: dict[str, str]
@@ -70,8 +79,9 @@ def _runs_in(sweep: Path) -> list[_Run]:
 
 
 def _begun(recipe: Recipe, number: int, runs: list[_Run]) -> Path | None:
-    """Find the run that has this recipe's values, for each key that this sweep varies or that run's did."""
-    sweep, values = Path(recipe.output.dir), flat_settings(recipe)
+    """Find the existing run that matches a recipe on every key that is swept now or was swept when that run began."""
+    sweep = Path(recipe.output.dir)
+    values = flat_settings(recipe)
     swept = {_key(override): override for override in recipe.variant}
 
     def agrees(run: _Run, key: str) -> bool:
@@ -81,7 +91,7 @@ def _begun(recipe: Recipe, number: int, runs: list[_Run]) -> Path | None:
 
     for run in sorted(runs, key=lambda run: run.swept != swept):
         keys = {*swept, *run.swept}
-        if not run.swept:  # It may be any run at all, so all that the user wrote has to agree.
+        if not run.swept:  # This run was not part of a sweep, so every key that the user wrote must match.
             keys |= {key for key in recipe.written if key in values and is_decisive(key)}
         if (swept or run.swept) and all(agrees(run, key) for key in keys):
             return run.folder
@@ -90,7 +100,7 @@ def _begun(recipe: Recipe, number: int, runs: list[_Run]) -> Path | None:
 
 
 def folder_name(overrides: list[str]) -> str:
-    """Spell overrides as a folder's name, with a hash where a value had to be cut or changed."""
+    """Turn overrides into a folder name. A hash is appended if the name had to be shortened or sanitized."""
     words = sorted(override.lstrip("+") for override in overrides)
     exact = "_".join(words)
     name = re.sub(r"[^\w.=+-]+", "_", exact, flags=re.ASCII)

@@ -1,7 +1,11 @@
-"""All that is known of format 1. What it stored is upgraded here, in memory, as it is opened.
+"""Support for runs, checkpoints and adapters stored in format 1. They are upgraded in memory when they are opened.
 
-Format 1 left out of a run's settings those at their defaults, knew a local model by samples of its files, and kept no
-record of a result. Its first release also read conversations otherwise, which `defaults` below 2 shows.
+Format 1 differs from the current format in these ways:
+
+- A run's stored settings leave out every key that was at its default.
+- A local model or file is identified by a *sampled digest*, which covers only parts of each file.
+- A result has no shardfit.json, and a checkpoint has no start/ folder.
+- The first release ignored a processor's chat template. Its manifests have a `defaults` field below 2, or none.
 """
 
 import hashlib
@@ -15,20 +19,21 @@ from typing import TYPE_CHECKING, Any
 from launcher.errors import BadInput
 from launcher.model.result_record import Base, ResultRecord
 from launcher.utils import model_files
+from launcher.utils.digests import base_digest
 from launcher.utils.places import moved_along
 
-if TYPE_CHECKING:  # Listing runs comes here, and must not import transformers.
+if TYPE_CHECKING:  # `shardfit runs` imports this module, and must not import transformers.
     from launcher.model.source import ModelSource
     from launcher.recipe.schema import Recipe
 
-# Among upgraded settings, it shows that their digests are still samples.
+# This key is added to settings from format 1, to mark that their digests are sampled digests.
 _MARK = "format"
 _SAMPLE_BYTES = 2**16
 _SAMPLED = re.compile("content [0-9a-f]{16}")
 _SAMPLED_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".jinja")
-# Keys that came with a new default, and how a run that lacks them was trained.
+# Keys that later releases added, each with the value that reproduces how a run without the key was trained.
 _ADDED_KEYS = {"data.hold_out": "by_seed", "data.start_each_piece": False}
-# The defaults of format 1. Today's may differ, so these never change.
+# The defaults of format 1. Never change these, even when the current defaults change.
 _DECISIVE_DEFAULTS: dict[str, Any] = {
     "model.revision": None,
     "model.rope_scaling": None,
@@ -76,39 +81,42 @@ _OBJECTIVE_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def _defaults_of(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return format 1's defaults for a run with this method, objective and optimizer."""
     objective = _OBJECTIVE_DEFAULTS.get(str(settings.get("objective.name")), {})
     method = {} if settings.get("method.name") == "full" else _ADAPTER_DEFAULTS
-    has_short_memory = settings.get("optimizer.name") == "lion" or settings.get("train.precision") == "bf16-pure"
-    betas = {"optimizer.betas": [0.9, 0.99 if has_short_memory else 0.999]}
+    has_lower_beta2 = settings.get("optimizer.name") == "lion" or settings.get("train.precision") == "bf16-pure"
+    betas = {"optimizer.betas": [0.9, 0.99 if has_lower_beta2 else 0.999]}
     return _DECISIVE_DEFAULTS | method | betas | {f"objective.{key}": value for key, value in objective.items()}
 
 
 def upgraded_run(record: dict[str, Any]) -> dict[str, Any]:
-    """Upgrade the content of run.json."""
+    """Upgrade the content of a run.json from format 1."""
     stored = dict(record["settings"])
     defaulted = {key: value for key, value in _defaults_of(stored).items() if key not in stored}
-    # These were stored whether the user wrote them or not.
-    defaulted |= {"method.name": "lora"} if stored.get("method.name") == "lora" else {}
-    defaulted |= {"model.revision": stored["model.revision"]} if "model.revision" in stored else {}
+    # Format 1 stored these two keys even when the user had not written them.
+    if stored.get("method.name") == "lora":
+        defaulted["method.name"] = "lora"
+    if "model.revision" in stored:
+        defaulted["model.revision"] = stored["model.revision"]
     result_step = record.get("result_step") or (record["steps"] if record["finished"] else None)
     return record | {
         "settings": _upgraded(stored),
         "defaulted": defaulted,
         "model_step": result_step,
-        # A starting adapter did not bring its tokenizer then.
+        # In format 1, a run that started from an adapter used the base model's tokenizer, not the adapter's.
         "keeps_base_tokenizer": "model.adapter" in stored,
     }
 
 
 def with_added_keys(stored: dict[str, Any]) -> dict[str, Any]:
-    """Complete the content of a run.json or a checkpoint.json that was stored before some keys were added."""
+    """Fill in the settings that an older run.json or checkpoint.json lacks because they were added later."""
     if _ADDED_KEYS.keys() <= stored["settings"].keys():
         return stored
     return stored | {part: _ADDED_KEYS | stored[part] for part in ("settings", "defaulted") if part in stored}
 
 
 def upgraded_recipe(recipe: "Recipe") -> "Recipe":
-    """Complete the recipe that a run saved. Today's have every key."""
+    """Fill in the keys that an older run's saved recipe.yaml lacks. A current run saves every key."""
     from launcher.recipe.compose import with_values
 
     missing = {key: value for key, value in _ADDED_KEYS.items() if key not in recipe.written}
@@ -120,8 +128,9 @@ def _upgraded(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_manifest(manifest: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
-    """Upgrade the content of checkpoint.json."""
-    settings, choice = dict(manifest["settings"]), dict(manifest["choice"])
+    """Upgrade the content of a checkpoint.json from format 1, which stored each memory optimization as a flag."""
+    settings = dict(manifest["settings"])
+    choice = dict(manifest["choice"])
     return manifest | {
         "settings": _upgraded(settings),
         "choice": choice | {"savings": sorted(key for key, value in choice.items() if value is True)},
@@ -138,9 +147,10 @@ def _first_loss(metrics: Path) -> float | None:
 
 
 def upgraded_settings(stored: dict[str, Any], now: dict[str, Any], named: dict[str, Any]) -> dict[str, Any]:
-    """Take from the settings `now` the digest of each file that is still the one which format 1 sampled.
+    """Make stored settings from format 1 comparable with the current settings `now`.
 
-    `named` has the path or the Hub's name that each key has now.
+    Replace each sampled digest by the full digest in `now`, if the file is unchanged. `named` maps each key to the
+    path or the Hub name that it has now.
     """
     settings = dict(stored)
     if not settings.pop(_MARK, None):
@@ -154,30 +164,41 @@ def upgraded_settings(stored: dict[str, Any], now: dict[str, Any], named: dict[s
 
 
 def is_sampled(digest: str | None) -> bool:
+    """Return whether a digest is a sampled digest from format 1."""
     return bool(_SAMPLED.fullmatch(str(digest)))
 
 
+def has_base_digest(folder: Path, digest: str) -> bool:
+    """Return whether the model in a folder has this digest, which may be a `base_digest` or a sampled digest."""
+    return is_unchanged(str(folder), digest) if is_sampled(digest) else base_digest(folder) == digest
+
+
 def names_as_an_input(settings: dict[str, Any], folder: Path) -> bool:
-    """Say whether a run of format 1 needs a folder. It has no copy even of its starting adapter."""
+    """Return whether a format-1 run uses a folder as its base, reference or starting adapter, which it never copied."""
     stored = [settings.get(key) for key in ("model.name", "model.adapter", "objective.reference")]
     return any(is_sampled(digest) and is_unchanged(str(folder), digest) for digest in stored)
 
 
 def is_unchanged(name: str, stored: str | None) -> bool:
-    """Say whether a name on the Hub, a file or a model's folder is the one stored. Stray files may have been added."""
+    """Return whether a Hub name, a file or a model folder matches the name or sampled digest that format 1 stored."""
     if not is_sampled(stored):
         return stored in (name, name.partition("@")[0])
-    if not (path := Path(name)).is_absolute() or not path.exists():
+    path = Path(name)
+    if not path.is_absolute() or not path.exists():
         return False
     if not path.is_dir():
         return stored == _sampled([path])
     files = [file for file in sorted(path.iterdir()) if file.suffix in _SAMPLED_SUFFIXES and file.is_file()]
-    of_text = model_files.text_files(path)
-    of_the_model = [file for file in files if file in of_text or model_files.WEIGHTS_OR_CONFIG.fullmatch(file.name)]
-    return stored in (_sampled(files), _sampled(of_the_model))
+    # Stray files may have been added to the folder since, so also try the digest of just the model's files.
+    text_files = model_files.text_files(path)
+    without_strays = [
+        file for file in files if file in text_files or model_files.WEIGHTS_OR_CONFIG.fullmatch(file.name)
+    ]
+    return stored in (_sampled(files), _sampled(without_strays))
 
 
 def _sampled(files: Iterable[Path]) -> str:
+    """Compute format 1's sampled digest, over about 16 evenly spaced blocks of each file."""
     digest = hashlib.sha256()
     for file in files:
         size = file.stat().st_size
@@ -188,12 +209,12 @@ def _sampled(files: Iterable[Path]) -> str:
     return f"content {digest.hexdigest()[:16]}"
 
 
-def find_input(key: str, recipe: "Recipe", settings: dict[str, Any], result: Path) -> str:
-    """Find the file or folder that a key named, where it was or where it has moved to along with the result."""
+def _find_input(key: str, recipe: "Recipe", settings: dict[str, Any], result: Path) -> str:
+    """Find the unchanged file or folder that a recipe key named: at its old path, or moved along with `result`."""
     section, _, field = key.partition(".")
     name = getattr(getattr(recipe, section), field)
     nearby = moved_along(Path(name), result) if name.startswith("/") and not recipe.is_overridden(key) else []
-    # A run that goes on moves its model/ aside.
+    # If the input was another run's model/, resuming that run has renamed it to model-step-N/.
     aside = [other for path in (Path(name), *nearby) if path.name == "model" for other in path.parent.glob("model-*")]
     for place in (name, *map(str, [*nearby, *aside])):
         if is_unchanged(place, settings.get(key)):
@@ -201,26 +222,35 @@ def find_input(key: str, recipe: "Recipe", settings: dict[str, Any], result: Pat
     raise BadInput(f"{key}={name} is not what this run was trained with. Add {key}=<where that is now>.")
 
 
-def values_as_trained(checkpoint: Path, recipe: "Recipe", source: "ModelSource", result: Path | None) -> dict[str, Any]:
-    """Give the values with which today's code builds a checkpoint's model as format 1 trained it.
+def inputs_as_trained(
+    checkpoint: Path, recipe: "Recipe", trust_remote_code: bool, result: Path | None
+) -> tuple["ModelSource", dict[str, Any]]:
+    """Return a format-1 checkpoint's base model, and the recipe values that rebuild the model as it was trained.
 
-    Such a checkpoint has only weights, and the rest comes from the files that its recipe names. If one of those has
-    changed, the run's `result` stands in: it has the same template, and an adapter of the same form.
+    Such a checkpoint holds only weights, so everything else comes from the files that its recipe names. If the
+    starting adapter or the template file has changed, the run's finished `result` stands in for it: the result has
+    the same template, and an adapter with the same shapes.
     """
     from launcher.data.chat.template import DEFAULT_TEMPLATE
+    from launcher.model.source import ModelSource
 
     manifest = json.loads((checkpoint / "checkpoint.json").read_bytes())
-    settings, values = manifest["settings"], rope_scaling_as_trained(recipe, source)
+    settings = manifest["settings"]
+    base = _find_input("model.name", recipe, settings, checkpoint)
+    source = ModelSource.open(base, recipe.model.revision, trust_remote_code)
+    source = source.with_tokenizer_of(source.repository)  # Format 1 never used a starting adapter's tokenizer.
+
+    values = rope_scaling_as_trained(recipe, source)
     inputs = [
         ("model.adapter", recipe.model.adapter, ""),
-        ("data.chat_template", recipe.data.chat_template, "chat_template.jinja"),
+        ("data.chat_template", recipe.data.chat_template, model_files.CHAT_TEMPLATE),
     ]
     for key, name, within_result in inputs:
         is_chosen_now = key == "data.chat_template" and recipe.is_overridden(key)
         if not name or is_chosen_now:
             continue
         try:
-            values[key] = find_input(key, recipe, settings, checkpoint)
+            values[key] = _find_input(key, recipe, settings, checkpoint)
         except BadInput:
             if not result:
                 raise
@@ -228,11 +258,14 @@ def values_as_trained(checkpoint: Path, recipe: "Recipe", source: "ModelSource",
     overlooked_the_processor = manifest.get("defaults", 1) < 2 and manifest["data"]["has_conversations"]
     if overlooked_the_processor and not recipe.data.chat_template and not source.stored_tokenizer().chat_template:
         values["data.chat_template"] = DEFAULT_TEMPLATE
-    return values
+    return source, values | {"model.name": base}
 
 
 def rope_scaling_as_trained(recipe: "Recipe", source: "ModelSource") -> dict[str, Any]:
-    """Format 1 replaced a model's own scaling, and took its stretched length for the original one."""
+    """Return the override that reproduces format 1's rope scaling, for a model that was published with scaling.
+
+    Format 1 replaced the published scaling, and took the already extended context length as the original length.
+    """
     from launcher.model.configuration import has_own_scaling
 
     if not recipe.model.rope_scaling or not has_own_scaling(source):
@@ -246,10 +279,10 @@ def _stretching_from(length: int, scaling: dict[str, Any] | None) -> dict[str, A
 
 
 def record_of_an_adapter(folder: Path, base: Base) -> ResultRecord:
-    """Make the record of an adapter that has none, from its run, its card and the config it keeps for its base."""
+    """Build a record for an adapter without shardfit.json, from its model card, its run and its base's config."""
     settings: dict[str, Any] = {}
     with suppress(OSError, UnicodeError):
-        card = (folder / "README.md").read_text(encoding="utf-8")
+        card = (folder / model_files.MODEL_CARD).read_text(encoding="utf-8")
         if re.search(r"^A Q(LoRA|DoRA) adapter for .*trained with shardfit", card, re.MULTILINE):
             settings["method.name"] = "qlora"
     with suppress(OSError, ValueError, LookupError, TypeError):
@@ -267,6 +300,7 @@ def record_of_an_adapter(folder: Path, base: Base) -> ResultRecord:
 
 
 def _scaling_in(config: dict[str, Any]) -> dict[str, Any] | None:
+    """Recover the value of `model.rope_scaling` from the content of a config.json."""
     text = config.get("text_config") or config
     rotary = text.get("rope_parameters") or {}
     rotary = rotary.get("full_attention") or rotary
@@ -278,11 +312,15 @@ def _scaling_in(config: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def numbered_run(runs: Iterable[Path], variant: Iterable[str], number: int, pattern: str) -> re.Match[str] | None:
-    """Find the run of a sweep that format 1 put in a numbered folder. `pattern` matches such names and their number."""
+    """Find a sweep's run among the numbered folders that format 1 used, and return the match of its folder's name.
+
+    The first group of `pattern` captures the number. A run matches by its stored variant, or failing that by `number`.
+    """
     for run in sorted(runs):
         with suppress(OSError, ValueError, AttributeError):
             if match := re.fullmatch(pattern, run.name):
                 stored = json.loads((run / "run.json").read_bytes()).get("variant")
-                if sorted(stored) == sorted(variant) if stored else int(match[1]) == number:
+                is_same_run = sorted(stored) == sorted(variant) if stored else int(match[1]) == number
+                if is_same_run:
                     return match
     return None

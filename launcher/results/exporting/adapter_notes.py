@@ -1,8 +1,8 @@
-"""How to serve an adapter so that it is the model that was trained. This follows vLLM 0.36 and SGLang 1.0."""
+"""Advice on serving an adapter so that it behaves as it did in training, by the rules of vLLM 0.36 and SGLang 1.0."""
 
 import copy
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 from launcher.model.adapters.config import holds_embeddings
 from launcher.model.adapters.peft_limits import peft_can_only_merge
@@ -11,40 +11,48 @@ from launcher.model.result_record import ResultRecord
 from launcher.model.spec import ModelSpec
 from launcher.model.weights.checkpoint_keys import other_spellings
 
-# The values of vLLM's --max-lora-rank, from its default on.
+if TYPE_CHECKING:
+    from peft import LoraConfig
+    from transformers import PreTrainedModel
+
+# The values that vLLM's --max-lora-rank accepts, from its default upwards.
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
-# Model types for which vLLM takes no adapter, and those that it dropped after 0.34.
+# Model types for which vLLM cannot load an adapter.
 _NO_LORA_IN_VLLM = ("gpt2", "falcon", "bloom")
+# Model types that vLLM stopped supporting after 0.34.
 _DROPPED_BY_VLLM = ("dbrx", "jamba", "mamba")
 
 
-def config_for_servers(config: Any) -> Any:
-    """Spell an adapter's scale as alpha over the rank. SGLang scales so even where the config says rsLoRA."""
+def config_for_servers(config: "LoraConfig") -> "LoraConfig":
+    """Rewrite an rsLoRA config as plain LoRA with the same scale, because SGLang always scales by alpha / rank."""
     config = copy.deepcopy(config)
     if config.use_rslora and not config.rank_pattern and not config.alpha_pattern:
         alpha = config.lora_alpha * math.sqrt(config.r)
-        config.lora_alpha, config.use_rslora = int(alpha) if alpha.is_integer() else alpha, False
+        config.lora_alpha = int(alpha) if alpha.is_integer() else alpha
+        config.use_rslora = False
     return config
 
 
 def has_whole_embeddings(spec: ModelSpec) -> bool:
-    """Say whether the adapter's file holds the embeddings or the head."""
+    """Return whether the adapter's file holds a full copy of the embeddings or the head."""
     is_inherited = spec.adapter and spec.adapter.weights and holds_embeddings(spec.adapter.weights)
     return bool(spec.trains_embeddings or spec.grown_vocabulary or is_inherited)
 
 
 def adapter_notes(spec: ModelSpec, record: ResultRecord, folder: str) -> list[str]:
-    """Say what a server must be told to load the adapter in `folder`, or why it must be merged first."""
+    """Return notes for the user on the flags that a server needs for this adapter, or on why it must be merged."""
     if not spec.adapter:
         return []
-    if (model_type := spec.meta_model().config.model_type) in _DROPPED_BY_VLLM:
+    model_type = spec.meta_model().config.model_type
+    if model_type in _DROPPED_BY_VLLM:
         return [
             f"vLLM has no {model_type} after 0.34. To serve this result, merge it first, with `shardfit export "
             "--merge`, and use that version or `transformers serve`."
         ]
     if reason := _why_it_must_be_merged(spec):
         return [f"To serve this result, merge it first, with `shardfit export --merge`: {reason}."]
-    notes, rank = [], spec.adapter.config.r
+    notes = []
+    rank = spec.adapter.config.r
     if record.changes_template:
         notes.append(
             "vLLM and SGLang use the base model's chat template with an adapter, and this one was trained with "
@@ -68,7 +76,8 @@ def adapter_notes(spec: ModelSpec, record: ResultRecord, folder: str) -> list[st
 
 def _why_it_must_be_merged(spec: ModelSpec) -> str | None:
     assert spec.adapter
-    model, config = spec.meta_model(), spec.adapter.config
+    model = spec.meta_model()
+    config = spec.adapter.config
     if has_whole_embeddings(spec):
         return "vLLM rejects an adapter that holds the embeddings or the head"
     if spec.changes_config():
@@ -92,8 +101,8 @@ def _why_it_must_be_merged(spec: ModelSpec) -> str | None:
     return None
 
 
-def _renames_its_experts(model: Any) -> bool:
-    """Say whether the experts' block has another name in transformers than in the checkpoint, which vLLM follows."""
+def _renames_its_experts(model: "PreTrainedModel") -> bool:
+    """Return whether transformers names the MoE block differently from the weight files, whose names vLLM uses."""
     matrix = expert_matrices(model)[0]
     block = matrix.rpartition(".experts.")[0].rpartition(".")[2]
     return any(f".{block}.experts." not in spelling for spelling in other_spellings(model, [matrix]))

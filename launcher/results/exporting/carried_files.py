@@ -1,6 +1,6 @@
-"""The files that a result takes over from its base: the tokenizer's, the processor's, its code and its licence.
+"""The files that are copied from the base model into a result: its tokenizer, processor, custom code and licence.
 
-Only these are taken. Any other file there may be a team's data or notes, and results get published.
+No other file is copied. The base's folder may also hold a team's data or notes, and results get published.
 """
 
 import json
@@ -10,20 +10,26 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from transformers import PreTrainedTokenizerBase
 
 from launcher.model.repository import Repository
 from launcher.model.source import ModelSource
-from launcher.utils.model_files import CODE_FILE, CONFIG, LICENCE_FILE, PROCESSOR_FILE, TOKENIZER_FILE
+from launcher.utils.model_files import CODE_FILE, CONFIG, LICENCE_FILE, MODEL_CARD, PROCESSOR_FILE, TOKENIZER_FILE
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
-def carried_files(source: ModelSource, tokenizer: Any) -> dict[str, Path]:
-    """Fetch the files, by their names. Those of a starting adapter or a result come before the base's."""
-    base, own = source.repository, source.tokenizer_from
-    is_complete = own and own.record()
+def carried_files(source: ModelSource, tokenizer: PreTrainedTokenizerBase | None) -> dict[str, Path]:
+    """Map the name of each file to copy to its local path. A starting adapter's or a result's files take priority."""
+    preferred = source.tokenizer_from
+    if preferred and preferred.record():  # A result of shardfit already has every file that it needs from its base.
+        repositories = [preferred]
+    elif preferred and preferred != source.repository:
+        repositories = [source.repository, preferred]
+    else:
+        repositories = [source.repository]
     files: dict[str, Path | None] = {}
-    for repository in dict.fromkeys(filter(None, [own] if is_complete else [base, own])):
+    for repository in repositories:
         kinds = [PROCESSOR_FILE, CODE_FILE, LICENCE_FILE]
         if tokenizer is not None and repository == source.tokenizer_repository:
             kinds += [TOKENIZER_FILE, *(re.compile(re.escape(name)) for name in tokenizer.vocab_files_names.values())]
@@ -34,7 +40,7 @@ def carried_files(source: ModelSource, tokenizer: Any) -> dict[str, Path]:
 
 
 def _code_in_use(repository: Repository, names: list[str], listed: list[str]) -> list[str]:
-    """Name the Python files that the settings point to, and all that those and the files in `names` import."""
+    """List the Python files that are in `names` or in a config's `auto_map`, and the files that they import."""
     pending = [name for name in names if name.endswith(".py")]
     settings = [name for name in (CONFIG, *names) if name.endswith("config.json")]
     for file in filter(None, map(repository.find, settings)):
@@ -43,18 +49,19 @@ def _code_in_use(repository: Repository, names: list[str], listed: list[str]) ->
             pending += [f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', pointers)]
     if record := repository.record():  # An adapter has no config.json to point to the code that it carries.
         pending += [name for name in record.files if name.endswith(".py")]
-    found: list[str] = []
+    used: list[str] = []
     while pending:
-        if (name := pending.pop()) in listed and name not in found:
-            found.append(name)
+        name = pending.pop()
+        if name in listed and name not in used:
+            used.append(name)
             code = repository.require(name).read_text(encoding="utf-8", errors="replace")
             pending += [f"{module}.py" for module in re.findall(r"^\s*from\s+\.\s*(?:import\s+)?(\w+)", code, re.M)]
-    return found
+    return used
 
 
 def licence_of(base: Repository) -> dict[str, Any]:
-    """Read the licence from the top of a model's card."""
-    card = base.find("README.md")
+    """Read the licence keys from the YAML front matter of a model's card."""
+    card = base.find(MODEL_CARD)
     front = card and re.match(r"\s*---[ \t]*\r?\n(.*?)\n---", card.read_text("utf-8-sig", errors="replace"), re.DOTALL)
     with suppress(yaml.YAMLError, AttributeError):
         keys = yaml.safe_load(front[1]) if front else {}

@@ -1,4 +1,7 @@
-"""A result's config.json: the base's own, with what the run changed. Older readers then read it as they do the base."""
+"""Writing a result's config.json, by editing the base model's file in only the keys that the run changed.
+
+The file keeps the base's layout, so any program that can read the base's config can read the result's.
+"""
 
 import json
 from pathlib import Path
@@ -11,7 +14,7 @@ from launcher.model.configuration import configure, written_config
 from launcher.model.result_record import ResultRecord
 from launcher.model.spec import ModelSpec
 
-# shardfit sets these for its own use of a model.
+# shardfit sets these config keys only for training, so they are not written to the result.
 _NOT_OF_THE_RESULT = ("quantization_config", "output_router_logits")
 
 
@@ -22,7 +25,8 @@ def write_base_config(file: Path, spec: ModelSpec) -> None:
 
 
 def write_model_config(file: Path, spec: ModelSpec, record: ResultRecord, dtype: torch.dtype, class_name: str) -> None:
-    # Preference tuning turns dropout off for itself alone.
+    """Write the config of a fully trained or merged model."""
+    # Preference tuning turns dropout off only while it trains, so write the dropout that the recipe asked for.
     settings = spec.settings.model_copy(update={"dropout": record.settings.get("model.dropout")})
     config = configure(spec.source, settings, spec.grown_vocabulary)
     for part in (config, config.get_text_config()):
@@ -40,14 +44,15 @@ def _write(file: Path, content: dict[str, Any]) -> None:
     file.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def _edited(spec: ModelSpec, config: Any) -> dict[str, Any]:
+def _edited(spec: ModelSpec, config: PreTrainedConfig) -> dict[str, Any]:
+    """Return the content of the base's config.json, edited to match `config`."""
     content = written_config(spec.source)
     _edit(content, spec.source.config(), config)
     return content
 
 
-def _edit(written: dict[str, Any], before: Any, after: Any) -> None:
-    """Put into `written`, the JSON of the config `before`, whatever is different in `after`."""
+def _edit(written: dict[str, Any], before: Any, after: PreTrainedConfig) -> None:
+    """Update `written`, which is the JSON of the config `before`, with every value that differs in `after`."""
     for key, value in vars(after).items():
         old = vars(before).get(key)
         if key.startswith("_") or key in _NOT_OF_THE_RESULT:
@@ -59,7 +64,7 @@ def _edit(written: dict[str, Any], before: Any, after: Any) -> None:
                 changes: dict[str, Any] = {}
                 _edit(changes, old, value)
                 written |= {name: changes[name] for name in changes if name in written and key == "text_config"}
-            elif value is after.get_text_config():  # Older files have those at the top alone.
+            elif value is after.get_text_config():  # Older files have the text config only at the top level.
                 _edit(written, old, value)
         elif value != old and key == "rope_parameters":
             _edit_rotary(written, value)
@@ -69,7 +74,8 @@ def _edit(written: dict[str, Any], before: Any, after: Any) -> None:
 
 
 def _edit_rotary(written: dict[str, Any], parameters: dict[str, Any]) -> None:
-    """transformers 4 and most servers read `rope_theta` and `rope_scaling`, and transformers 5 `rope_parameters`."""
+    """Write the rotary settings in both the old and the new spelling."""
+    # transformers 4 and most servers read `rope_theta` and `rope_scaling`. transformers 5 reads `rope_parameters`.
     if "rope_parameters" not in written or written.keys() & {"rope_theta", "rope_scaling"}:
         scaling = dict(parameters.get("full_attention") or parameters)
         written["rope_theta"] = scaling.pop("rope_theta")
@@ -78,7 +84,7 @@ def _edit_rotary(written: dict[str, Any], parameters: dict[str, Any]) -> None:
 
 
 def _store_plainly(written: dict[str, Any], dtype: str) -> None:
-    """Say, at every level, that the weights are in `dtype` and not quantized."""
+    """Set the dtype and remove `quantization_config`, in a config's JSON and in all its nested configs."""
     written.pop("quantization_config", None)
     written |= dict.fromkeys(written.keys() & {"dtype", "torch_dtype"}, dtype)
     for part in written.values():

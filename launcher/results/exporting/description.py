@@ -1,10 +1,11 @@
-"""Writing all of a result that training does not change: its tokenizer, template, stop tokens and record."""
+"""Writing the parts of a result that training does not change: its tokenizer, template, stop tokens and record."""
 
 import json
 import logging
 import shutil
 from pathlib import Path
 
+from launcher.data.chat.system_prompt import Template
 from launcher.model.result_record import KEPT_SETTINGS, Base, ResultRecord
 from launcher.model.spec import ModelSpec
 from launcher.model.towers import PROCESSOR_FILES, is_image_text
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def new_record(spec: ModelSpec, recipe: Recipe, has_conversations: bool) -> ResultRecord:
-    """Record what a model is trained from and with. `describe` adds what concerns its tokens."""
+    """Create a result's record, with its base model and settings. `describe` adds the fields about tokens."""
     repository = spec.source.repository
     digest = base_digest(spec.source.weight_files()[0].parent)
     settings = {
@@ -45,20 +46,23 @@ def new_record(spec: ModelSpec, recipe: Recipe, has_conversations: bool) -> Resu
 
 
 def reference_identity(recipe: Recipe) -> str | None:
+    """Identify `objective.reference`: by its digest if it is local, or else by its name on the Hub."""
     name = recipe.objective.reference
     return content_digest(Path(name)) if name and name.startswith("/") and Path(name).exists() else name
 
 
 def describe(folder: Path, spec: ModelSpec, data: DataSection, record: ResultRecord) -> ResultRecord:
-    """Write the files into `folder`, and return the record with what they hold."""
-    source, serving = spec.source, Serving.of(spec, data, record.has_conversations)
-    for name, file in carried_files(source, serving.tokenizer).items():
+    """Write the tokenizer, processor, generation config and record into `folder`. Return the completed record."""
+    source = spec.source
+    serving = Serving.of(spec, data, record.has_conversations)
+    tokenizer = serving.tokenizer
+    for name, file in carried_files(source, tokenizer).items():
         shutil.copyfile(file, folder / name)
     if is_image_text(spec.config()) and not any((folder / name).exists() for name in PROCESSOR_FILES):
         log.warning("no processor files of %s are at hand, so the result lacks them.", source.repository.name)
-    (folder / GENERATION_CONFIG).write_text(json.dumps(serving.generation_settings(spec), indent=2) + "\n")
-    found: dict[str, object] = {"stop_tokens": serving.stops, "vocabulary": spec.grown_vocabulary or record.vocabulary}
-    if (tokenizer := serving.tokenizer) is not None:
+    (folder / GENERATION_CONFIG).write_text(json.dumps(serving.generation_settings(), indent=2) + "\n")
+    fields: dict[str, object] = {"stop_tokens": serving.stops, "vocabulary": spec.grown_vocabulary or record.vocabulary}
+    if tokenizer is not None:
         with source.tokenizer_repository.reading("tokenizer files"):
             stored = source.stored_tokenizer()
             write_tokens(folder, tokenizer, stored)
@@ -66,18 +70,25 @@ def describe(folder: Path, spec: ModelSpec, data: DataSection, record: ResultRec
                 write_tokenizer_class(folder, tokenizer)
             write_template(folder, tokenizer.chat_template, stored.chat_template)
             write_processor_template(folder, tokenizer, data)
-        base = source.as_published()
-        base_stops = base.stop_tokens()
+        base_stops = source.as_published().stop_tokens()
         added_stops = [token for token in serving.stops if token not in base_stops]
-        base_template = base.tokenizer(None).chat_template if base.has_tokenizer() else None
-        found["added_stops"] = [str(text) for text in tokenizer.convert_ids_to_tokens(added_stops)]
-        found["token_ids"] = serving.new_token_ids(spec)
-        found["changes_template"] = tokenizer.chat_template != base_template
-    return write_record(folder, record.model_copy(update=found))
+        fields["added_stops"] = [str(text) for text in tokenizer.convert_ids_to_tokens(added_stops)]
+        fields["token_ids"] = serving.new_token_ids()
+        fields["changes_template"] = tokenizer.chat_template != _base_template(serving, stored.chat_template)
+    return write_record(folder, record.model_copy(update=fields))
+
+
+def _base_template(serving: Serving, stored: Template | None) -> Template | None:
+    """Return the base model's chat template. `stored` is the template in the tokenizer files that this model uses."""
+    source = serving.spec.source
+    if not source.has_other_tokenizer:
+        return source.or_processor_template(stored)
+    base_tokenizer = serving.replaced_tokenizer
+    return None if base_tokenizer is None else base_tokenizer.chat_template
 
 
 def write_record(folder: Path, record: ResultRecord) -> ResultRecord:
-    """Write the record, with a list of the files that are in its folder now."""
+    """Write shardfit.json, listing the size of every file now in `folder` and the digest of all but the weights."""
     files = {str(file.relative_to(folder)): file.stat().st_size for file in sorted(folder.rglob("*")) if file.is_file()}
     files.pop(ResultRecord.FILE, None)
     digests = {name: file_digest(folder / name)[:16] for name in files if not name.endswith(".safetensors")}

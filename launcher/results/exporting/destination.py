@@ -1,4 +1,8 @@
-"""The folder that `--to` names. It may be the working folder or a mount point, so it is filled, and never replaced."""
+"""Locking and filling the folder that `export --to` names.
+
+That folder may be the working folder or a mount point, so it cannot be replaced by a rename as `drafted_folder` does.
+The export is written to a hidden subfolder instead, and its files are moved up when it is complete.
+"""
 
 import os
 import shutil
@@ -9,9 +13,10 @@ from pathlib import Path
 from launcher.errors import BadInput, Refusal
 from launcher.runs.lock import RunLock
 from launcher.utils.disk import sync
+from launcher.utils.model_files import ADAPTER_CONFIG, CONFIG
 
 _SCRATCH = ".shardfit-export"
-# An empty ext4 volume has this.
+# A folder with only these entries counts as empty. A new ext4 volume has lost+found.
 _NOT_CONTENT = (_SCRATCH, "lost+found")
 
 
@@ -22,8 +27,9 @@ def check_is_empty(folder: Path) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keep other exports out of an empty folder. One that is made here is removed again if it stays empty."""
-    is_new, scratch = not folder.exists(), folder / _SCRATCH
+    """Lock an empty folder against other exports. If this creates the folder and it stays empty, it is removed."""
+    is_new = not folder.exists()
+    scratch = folder / _SCRATCH
     with RunLock() as lock:
         try:
             lock.acquire(scratch)
@@ -43,13 +49,13 @@ def locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def filling(folder: Path) -> Iterator[Path]:
-    """Yield a draft within a `locked` folder. If the block ends well, its files move up."""
+    """Yield an empty subfolder of a `locked` folder. If the block raises no error, its files move into `folder`."""
     draft = folder / _SCRATCH / "draft"
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     yield draft
-    # The configs go last, since a loader takes a folder with one for a model.
-    entries = sorted(draft.iterdir(), key=lambda entry: entry.name in ("config.json", "adapter_config.json"))
+    # Move the config files last, because loaders take any folder that has a config for a complete model.
+    entries = sorted(draft.iterdir(), key=lambda entry: entry.name in (CONFIG, ADAPTER_CONFIG))
     for written in draft.rglob("*"):
         sync(written)
     if taken := [entry.name for entry in entries if os.path.lexists(folder / entry.name)]:

@@ -1,4 +1,4 @@
-"""A GGUF file of an exported model, by llama.cpp's own programs."""
+"""Converting an exported model to a GGUF file, by running llama.cpp's converter and quantizer."""
 
 import logging
 import os
@@ -13,10 +13,11 @@ from launcher.errors import BadInput, RunFailed
 
 log = logging.getLogger(__name__)
 
-_CONVERTER, _QUANTIZER = "convert_hf_to_gguf.py", "llama-quantize"
-# What the converter writes by itself.
+_CONVERTER = "convert_hf_to_gguf.py"
+_QUANTIZER = "llama-quantize"
+# The GGUF types that the converter writes directly.
 _CONVERTED = ("f32", "f16", "bf16", "q8_0")
-# What the quantizer makes without an importance matrix.
+# The GGUF types that the quantizer can make without an importance matrix.
 _QUANTIZED = (
     *("q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k", "q4_k_s", "q4_k_m"),
     *("q5_k", "q5_k_s", "q5_k_m", "q6_k", "iq3_s", "iq3_m", "iq4_nl", "iq4_xs"),
@@ -25,7 +26,7 @@ _NEEDS_A_MATRIX = re.compile(r"iq[12]_\w+|iq3_x+s|q2_k_s")
 
 
 def check_can_write(kind: str) -> None:
-    """Check the type and look for the programs, before anything is merged."""
+    """Raise `BadInput` if this GGUF type is unsupported, or if a llama.cpp program that it needs is not installed."""
     if _NEEDS_A_MATRIX.fullmatch(kind):
         raise BadInput(
             f"--gguf-type {kind} needs an importance matrix. Export as bf16, and use llama.cpp's llama-imatrix and "
@@ -33,9 +34,11 @@ def check_can_write(kind: str) -> None:
         )
     if kind not in (*_CONVERTED, *_QUANTIZED):
         raise BadInput(f"--gguf-type {kind} should be one of {', '.join((*_CONVERTED, *_QUANTIZED))}.")
-    for program in [_CONVERTER] if kind in _CONVERTED else [_CONVERTER, _QUANTIZER]:
+    programs = [_CONVERTER] if kind in _CONVERTED else [_CONVERTER, _QUANTIZER]
+    for program in programs:
         if not _installed(program):
-            smaller, folder = "q4_k_m" if kind in _CONVERTED else kind, Path("DIR")
+            smaller = "q4_k_m" if kind in _CONVERTED else kind
+            folder = Path("DIR")
             commands = [
                 ["python", _CONVERTER, *_conversion(folder, "bf16")],
                 [_QUANTIZER, str(_file(folder, "bf16")), str(_file(folder, smaller)), smaller],
@@ -48,17 +51,19 @@ def check_can_write(kind: str) -> None:
 
 
 def needed_bytes(kind: str, elements: int) -> int:
-    """Bound the room that converting takes. A quantized type is made from a file in bf16."""
+    """Return an upper bound on the disk space for converting, including the bf16 file that the quantizer reads."""
     return round(elements * {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 1.1}.get(kind, 2.9))
 
 
 def write_gguf(folder: Path, kind: str) -> Path:
-    """Convert a whole model's folder, and return the file, which lies within it."""
-    converter, first = str(_installed(_CONVERTER)), kind if kind in _CONVERTED else "bf16"
-    file, converted = _file(folder, kind), _file(folder, first)
+    """Convert the full model in `folder` to a GGUF file in the same folder, and return that file."""
+    converter = str(_installed(_CONVERTER))
+    converted_kind = kind if kind in _CONVERTED else "bf16"
+    converted = _file(folder, converted_kind)
+    file = _file(folder, kind)
     log.info("Converting to GGUF with %s.", converter)
-    _run([*_interpreter_of(converter), converter, *_conversion(folder, first)], converted)
-    if kind != first:
+    _run([*_interpreter_of(converter), converter, *_conversion(folder, converted_kind)], converted)
+    if kind != converted_kind:
         _run([str(_installed(_QUANTIZER)), str(converted), str(file), kind], file)
         converted.unlink()
     return file
@@ -73,6 +78,7 @@ def _conversion(folder: Path, kind: str) -> list[str]:
 
 
 def _installed(program: str) -> str | None:
+    """Return the path of a llama.cpp program: in the clone that LLAMA_CPP names, or else on PATH."""
     clone = os.environ.get("LLAMA_CPP")
     within = [Path(clone).expanduser() / place / program for place in ("", "build/bin")] if clone else []
     on_path = shutil.which(program) or shutil.which(program.removesuffix(".py"))
@@ -80,11 +86,13 @@ def _installed(program: str) -> str | None:
 
 
 def _interpreter_of(converter: str) -> list[str]:
-    """Run a clone's script with our Python, which has torch and transformers. An installed one knows its own."""
+    """Return the command prefix for the converter: our Python for a clone's script, nothing for an installed one."""
+    # A clone's script needs torch and transformers, which our Python has. An installed script has a shebang line.
     return [sys.executable] if Path(converter).resolve().with_name("gguf-py").is_dir() else []
 
 
 def _run(command: list[str], made: Path) -> None:
+    """Run a command that should create the file `made`. If it fails, raise `RunFailed` with its last lines."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
         said = None if done.returncode == 0 and made.is_file() else (done.stderr or done.stdout).strip()

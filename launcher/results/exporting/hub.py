@@ -14,28 +14,29 @@ import huggingface_hub as hub
 
 from launcher.errors import BadInput, RunFailed, ShardfitError
 from launcher.model.result_record import ResultRecord
-from launcher.results.exporting.model_card import NAME as CARD
 from launcher.results.exporting.model_card import is_our_card
 from launcher.utils.model_files import (
     ADAPTER_CONFIG,
     BASE_CONFIG,
     CONFIG,
     LICENCE_FILE,
+    MODEL_CARD,
     NAMED_TEMPLATES,
     PROCESSOR_FILE,
+    TOKENIZER_CONFIG,
     TOKENIZER_FILE,
     WEIGHTS_OR_CONFIG,
 )
 
 log = logging.getLogger(__name__)
 
-# What a loader would take for part of a model. A push removes those that it does not replace.
+# The files that a loader reads as part of a model. A push deletes any such file that it does not overwrite.
 _OF_A_MODEL = (WEIGHTS_OR_CONFIG, TOKENIZER_FILE, PROCESSOR_FILE, re.compile(rf"{NAMED_TEMPLATES}/.*\.jinja"))
 
 
 @dataclass(frozen=True)
 class PushTarget:
-    """Where an export is pushed."""
+    """The Hub repository that an export is pushed to, with the flags --public and --replace."""
 
     name: str
     is_public: bool
@@ -43,7 +44,7 @@ class PushTarget:
 
     @classmethod
     def checked(cls, name: str, is_public: bool, may_replace: bool) -> "PushTarget":
-        """Check the name, the token and who could see the repository, before anything is exported."""
+        """Validate the repository's name, the user's token and the visibility, before anything is exported."""
         if hub.get_token() is None:
             raise BadInput("--push needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
         with _talking(BadInput, f"cannot push to {name}"):
@@ -59,7 +60,10 @@ class PushTarget:
         return cls(name, is_public, may_replace)
 
     def check_nothing_is_lost(self, inputs: dict[str, str | None]) -> None:
-        """Refuse to replace one of the run's `inputs`, which are by their roles, or unasked any other model."""
+        """Raise `BadInput` if the repository is an input of the run, or holds a model and --replace is not set.
+
+        `inputs` maps a role, such as "base", to the name of that model.
+        """
         for role, name in inputs.items():
             if name and name.partition("@")[0].lower() == self.name.lower():
                 raise BadInput(f"{self.name} is this run's {role}, which a push never replaces. Name another.")
@@ -72,29 +76,29 @@ class PushTarget:
             raise BadInput(f"{self.name} holds a model. To replace it, add --replace; or name a new repository.")
 
     def push(self, files: dict[str, Path], message: str) -> str:
-        """Upload files, by their names there, in place of any model. Returns the repository's address."""
+        """Upload `files`, keyed by their names in the repository, in place of any model there. Return the URL."""
         with _talking(RunFailed, f"the push to {self.name} did not go through"):
             api = hub.HfApi()
             url = api.create_repo(self.name, private=not self.is_public, exist_ok=True)
-            there = api.list_repo_files(self.name)
-            self._check_may_replace(there)
-            if kept := [name for name in there if name in files and not self._may_overwrite(name)]:
+            existing = api.list_repo_files(self.name)
+            self._check_may_replace(existing)
+            if kept := [name for name in existing if name in files and not self._may_overwrite(name)]:
                 log.info("%s keeps its own %s.", self.name, " and ".join(kept))
                 files = {name: file for name, file in files.items() if name not in kept}
-            stale = [name for name in there if name not in files and _is_of_a_model(name)]
+            stale = [name for name in existing if name not in files and _is_of_a_model(name)]
             changes = [hub.CommitOperationAdd(name, _content(name, file)) for name, file in files.items()]
             api.create_commit(self.name, [*changes, *map(hub.CommitOperationDelete, stale)], commit_message=message)
         log.info("Pushed to %s, which is %s.", url, "public" if self.is_public else "private")
         return str(url)
 
     def _may_overwrite(self, name: str) -> bool:
-        if name == CARD:
+        if name == MODEL_CARD:
             return self._has_our_card()
         return self.may_replace and not LICENCE_FILE.fullmatch(name)
 
     def _has_our_card(self) -> bool:
         with tempfile.TemporaryDirectory() as scratch, suppress(hub.errors.HfHubHTTPError):
-            return is_our_card(Path(hub.hf_hub_download(self.name, CARD, cache_dir=scratch)).read_bytes())
+            return is_our_card(Path(hub.hf_hub_download(self.name, MODEL_CARD, cache_dir=scratch)).read_bytes())
         return False
 
 
@@ -103,12 +107,16 @@ def _is_of_a_model(name: str) -> bool:
 
 
 def _content(name: str, file: Path) -> Path | bytes:
-    """Give a file as it is, but for the path of a local base model, which is cut to its last name."""
-    if name not in (ADAPTER_CONFIG, CONFIG, BASE_CONFIG, ResultRecord.FILE, "tokenizer_config.json"):
+    """Return what to upload for a file. In config files, local paths are reduced to their last component."""
+    if name not in (ADAPTER_CONFIG, CONFIG, BASE_CONFIG, ResultRecord.FILE, TOKENIZER_CONFIG):
         return file
     content = json.loads(file.read_bytes())
-    if name == ADAPTER_CONFIG and (base := Path(content["base_model_name_or_path"])).is_absolute():
-        log.warning("the adapter's base is the local model %s, which others need too. Or push with --merge.", base.name)
+    if name == ADAPTER_CONFIG:
+        base = Path(content["base_model_name_or_path"])
+        if base.is_absolute():
+            log.warning(
+                "the adapter's base is the local model %s, which others need too. Or push with --merge.", base.name
+            )
     shortened = _without_paths(content)
     return file if shortened == content else json.dumps(shortened, indent=2).encode()
 
@@ -116,21 +124,21 @@ def _content(name: str, file: Path) -> Path | bytes:
 def _without_paths(content: Any) -> Any:
     if not isinstance(content, dict):
         return content
-    return {
-        key: Path(value).name
-        if isinstance(value, str) and value.startswith("/") and re.fullmatch(r"name|.*_or_path|.*_file", key)
-        else _without_paths(value)
-        for key, value in content.items()
-    }
+    shortened = {}
+    for key, value in content.items():
+        is_path = isinstance(value, str) and value.startswith("/") and re.fullmatch(r"name|.*_or_path|.*_file", key)
+        shortened[key] = Path(value).name if is_path else _without_paths(value)
+    return shortened
 
 
 @contextmanager
 def _talking(kind: type[ShardfitError], problem: str) -> Iterator[None]:
+    """Turn any error from the Hub inside the block into an error of this `kind`, which starts with `problem`."""
     try:
         yield
     except ShardfitError:
         raise
-    except Exception as error:  # The kinds depend on the library's HTTP client.
+    except Exception as error:  # The exception types depend on which HTTP client huggingface_hub uses.
         is_denied = getattr(getattr(error, "response", None), "status_code", None) in (401, 403)
         advice = " Check that your token may write there, with `hf auth whoami`." if is_denied else ""
         reason = getattr(error, "server_message", None) or " ".join(str(error).split())[:300]

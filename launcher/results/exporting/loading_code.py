@@ -1,4 +1,4 @@
-"""The code in a model card, which loads a result as it was trained with transformers and PEFT alone."""
+"""Generating the model card's Python snippet, which loads a result as trained using only transformers and PEFT."""
 
 import json
 import re
@@ -26,15 +26,17 @@ record = next(file for file in records if json.loads(file.read_bytes()).items() 
 
 
 def can_be_loaded(spec: ModelSpec) -> bool:
-    """Say whether transformers can give the adapter's base. It cannot put one that is stored in FP8 into 4 bits."""
+    """Return whether transformers can load the base as it was trained. It cannot requantize an FP8 model to 4 bits."""
     return not (spec.adapter and spec.quantizes_its_base and spec.storage)
 
 
 def loading_code(spec: ModelSpec, dtype: torch.dtype) -> str:
-    """Write a program that leaves `model`, and `tokenizer` if there is one."""
+    """Return Python source that defines `model`, and `tokenizer` if the result has a tokenizer."""
     loader = auto_class_of(spec.config()).__name__
     trust = ", trust_remote_code=True" if spec.source.trust_remote_code else ""
-    lines, names, imports = ['folder = "path/to/this/folder"'], {loader}, []
+    lines = ['folder = "path/to/this/folder"']
+    names = {loader}  # The names to import from transformers.
+    imports = []
     if spec.source.has_tokenizer():
         names.add("AutoTokenizer")
         lines.append(f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})")
@@ -48,7 +50,8 @@ def loading_code(spec: ModelSpec, dtype: torch.dtype) -> str:
         imports += ["import json", "from pathlib import Path"]
         lines.append(_FINDING_THE_BASE.format(made_by=json.dumps(made_by)))
         arguments[0] = "record.parent"
-    arguments += ["trust_remote_code=True"] if trust else []
+    if trust:
+        arguments.append("trust_remote_code=True")
     if spec.changes_config():
         names.add("AutoConfig")
         arguments.append(f'config=AutoConfig.from_pretrained(folder, subfolder="base_config"{trust})')
@@ -72,7 +75,9 @@ def loading_code(spec: ModelSpec, dtype: torch.dtype) -> str:
 
 
 def _run_and_step_of_base(spec: ModelSpec) -> dict[str, str | int] | None:
-    base, folder = spec.source.repository, Path(spec.source.repository.name)
+    """If the base model is another run's model/ folder, return that run's identity and the step that it holds."""
+    base = spec.source.repository
+    folder = Path(base.name)
     if not base.is_local or folder.name != "model" or not (folder.parent / "run.json").is_file():
         return None
     record = base.record()
@@ -80,6 +85,7 @@ def _run_and_step_of_base(spec: ModelSpec) -> dict[str, str | int] | None:
 
 
 def _for_any_layer(name: str) -> str:
+    """Turn a module's name into a regular expression that matches the same module in every layer."""
     return re.sub(r"\.\d+\.", ".[0-9]+.", name)
 
 
@@ -88,11 +94,12 @@ def _call(function: str, arguments: list[str]) -> str:
 
 
 def _quantization_arguments(spec: ModelSpec, dtype: torch.dtype) -> list[str]:
+    """Return the arguments of a `BitsAndBytesConfig` that quantizes exactly the modules that training did."""
     assert spec.quantization
     linears = [name for name, module in spec.meta_model().named_modules() if isinstance(module, nn.Linear | Conv1D)]
     quantized = set(spec.quantization.linears)
     kept = [name for name in linears if name not in quantized and not is_within(name, spec.towers)]
-    # transformers takes each entry as a pattern that a module's name begins with.
+    # transformers matches each entry of `llm_int8_skip_modules` as a regular expression, from the start of a name.
     of_quantized = set(map(_for_any_layer, quantized))
     patterns = {_for_any_layer(name) if _for_any_layer(name) not in of_quantized else name for name in kept}
     skipped = sorted([*spec.towers, *(name if name == "lm_head" else f"{name}$" for name in patterns)])

@@ -1,4 +1,4 @@
-"""The README.md of a result: what it is, how to load it, and the recipe that made it."""
+"""Writing a result's model card, README.md: what the model is, how to load it, and the recipe that made it."""
 
 import hashlib
 import re
@@ -14,14 +14,14 @@ from launcher.model.towers import is_image_text
 from launcher.recipe.saved import without_local_paths
 from launcher.results.exporting.adapter_notes import adapter_notes
 from launcher.results.exporting.loading_code import can_be_loaded, loading_code
+from launcher.utils.model_files import MODEL_CARD
 
-NAME = "README.md"
 _DEQUANTIZED_NOTE = "The base model is stored in {}. These weights are not quantized: `config.json` gives their type."
 _CANNOT_LOAD_NOTE = "transformers cannot load its base as it was trained, so use it through `shardfit export --merge`."
 
 
 def write_model_card(folder: Path, spec: ModelSpec, record: ResultRecord, recipe: Path | None) -> None:
-    """Describe the model of `spec`, which has no adapter if that was merged."""
+    """Write the model card into `folder`. For a merged model, pass a `spec` without the adapter."""
     base = record.base
     front: dict[str, object] = {"library_name": "peft" if spec.adapter else "transformers"}
     front["pipeline_tag"] = "image-text-to-text" if is_image_text(spec.config()) else "text-generation"
@@ -44,12 +44,13 @@ def write_model_card(folder: Path, spec: ModelSpec, record: ResultRecord, recipe
             "stand by their names alone.",
             _fenced(without_local_paths(recipe.read_text(encoding="utf-8"))),
         ]
-    head, body = f"{sections[0]}\n", "\n" + "\n\n".join(sections[1:]) + "\n"
-    (folder / NAME).write_bytes(head.encode() + _checksum_line((head + body).encode()) + body.encode())
+    head = f"{sections[0]}\n"
+    body = "\n" + "\n\n".join(sections[1:]) + "\n"
+    (folder / MODEL_CARD).write_bytes(head.encode() + _checksum_line((head + body).encode()) + body.encode())
 
 
 def is_our_card(content: bytes) -> bool:
-    """Say whether shardfit wrote this card, and nobody has edited it since."""
+    """Return whether shardfit wrote this model card and nobody has edited it, by the checksum in its comment."""
     line = re.search(rb"<!-- shardfit \w+ -->\n", content)
     return bool(line and line[0] == _checksum_line(content.replace(line[0], b"", 1)))
 
@@ -70,6 +71,6 @@ def _summary(record: ResultRecord, is_adapter: bool) -> str:
 
 
 def _fenced(text: str) -> str:
-    """Put text in a Markdown fence that nothing in it can close."""
+    """Wrap YAML in a Markdown code fence that is longer than any run of backticks in the text."""
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence}yaml\n{text}{fence}"

@@ -1,10 +1,14 @@
-"""Writing a result's weights as plain transformers or PEFT loads them. Tensors are gathered as they are written."""
+"""Writing a result's weights in the format that transformers or PEFT loads.
+
+Tensors are read and written a layer at a time, so no process holds the whole model. At the end of training, reading a
+tensor is an all-gather: one rank calls `write` while all other ranks call `assist`, which reads in the same order.
+"""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -27,16 +31,24 @@ from launcher.runs.checkpoints.state import trainable_shapes
 from launcher.runs.checkpoints.tensor_writer import TensorWriter, header_room
 from launcher.utils.model_files import BASE_CONFIG, CONFIG
 
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
 _MAX_FILE_BYTES = 5 * 10**9
-# Gives one whole parameter or buffer, by its name in the model that `build_model` makes.
+# A function that returns an unsharded parameter or buffer, given its name in the model that `build_model` makes.
 Read = Callable[[str], Tensor]
 
 
 class NotFinite(RunFailed):
-    pass
+    """A weight of the result has NaN or infinite values."""
 
 
 class ModelFolderWriter:
+    """Writes the adapter if `spec` has one, and otherwise the full model in `dtype`.
+
+    `rounds_without_bias` selects, by name, the parameters that are rounded stochastically instead of to the nearest.
+    """
+
     def __init__(
         self, spec: ModelSpec, dtype: torch.dtype, rounds_without_bias: Callable[[str], bool] = lambda name: False
     ) -> None:
@@ -56,6 +68,7 @@ class ModelFolderWriter:
 
     @property
     def bytes(self) -> int:
+        """The size of the weights that `write` will write. An adapter is stored in fp32."""
         count = sum(self._parameters[name].numel() for name in self._names if name in self._parameters)
         if self._spec.adapter:
             return count * 4
@@ -63,12 +76,12 @@ class ModelFolderWriter:
         return count * self._dtype.itemsize + published.other_bytes(self._dtype)
 
     def assist(self, read: Read) -> None:
-        """Take part in the gathers of `write`, on a rank that does not write."""
+        """On a rank that does not write, take part in the all-gathers that `write` issues on the writing rank."""
         for name in self._names:
             read(name)
 
     def write(self, read: Read, folder: Path, record: ResultRecord) -> None:
-        """Write the weights and their config. Raises `NotFinite`, but only after every gather."""
+        """Write the weights and their config. `NotFinite` is raised only at the end, so no rank is left waiting."""
         self._not_finite.clear()
         if self._spec.adapter:
             self._write_adapter(read, folder, self._spec.adapter.config)
@@ -78,23 +91,26 @@ class ModelFolderWriter:
             raise NotFinite(f"{self._not_finite[0]} has values that are not finite in {self._dtype}.")
 
     def _checked(self, name: str, tensor: Tensor) -> Tensor:
+        """Return the tensor unchanged, and note its name if it is a parameter with values that are not finite."""
         if name in self._parameters and tensor.numel():
             extremes = torch.stack(torch.aminmax(tensor)).to(self._dtype if self._spec.adapter else tensor.dtype)
             if not extremes.isfinite().all():
                 self._not_finite.append(stock_name(name))
         return tensor
 
-    def _write_adapter(self, read: Read, folder: Path, config: Any) -> None:
-        # PEFT reads a single file.
-        factors, saved_name = factors_in_peft(self._model), peft_keys(self._model)
+    def _write_adapter(self, read: Read, folder: Path, config: "LoraConfig") -> None:
+        factors = factors_in_peft(self._model)
+        saved_name = peft_keys(self._model)
         keys = keys_for_peft(self._spec.meta_model(), config, [saved_name(name) for name in self._names])
+        # PEFT cannot read a sharded adapter, so the file size is unlimited.
         writer = TensorWriter(folder, "adapter_model", math.inf, header_room(keys.values()))
         for name in self._names:
             tensor = self._checked(name, read(name).cpu())
             writer.add(keys[saved_name(name)], factors[name].to_peft(tensor) if name in factors else tensor)
         writer.finish()
-        config, repository = config_for_servers(config), self._spec.source.repository
-        config.base_model_name_or_path, config.revision = repository.name, repository.revision
+        config = config_for_servers(config)
+        config.base_model_name_or_path = self._spec.source.repository.name
+        config.revision = self._spec.source.repository.revision
         config.inference_mode = True
         config.save_pretrained(folder)
         if self._spec.changes_config():
@@ -108,21 +124,21 @@ class ModelFolderWriter:
         write_model_config(folder / CONFIG, self._spec, record, self._dtype, type(self._model).__name__)
 
     def _stored_tensors(self, read: Read) -> Iterator[tuple[str, Tensor]]:
-        """Yield the tensors under their keys, and then those of the base model that were not loaded."""
+        """Yield each tensor with its key in the files, and then the base's tensors that transformers never loads."""
         published = self._spec.published_weights(self._spec.source.weight_files())
         has_towers = is_image_text(self._model.config)
         for tensors in self._by_layer(read, published):
-            yield from (
-                published.as_stored(tensors) if has_towers else to_checkpoint_keys(self._model, tensors)
-            ).items()
-        # Within a text model's layers, those are masks and tables that transformers no longer stores.
+            stored = published.as_stored(tensors) if has_towers else to_checkpoint_keys(self._model, tensors)
+            yield from stored.items()
+            del stored  # Free this layer before the next is read.
+        # Skip unloaded tensors inside a text model's layers: they are masks and tables that transformers now computes.
         prefix, layers = decoder_layers(self._model)
         prefixes = (prefix, prefix.partition(".")[2])
-        loaded = [] if has_towers else [f"{one}.{index}" for one in prefixes for index in range(len(layers))]
+        loaded = [] if has_towers else [f"{stem}.{index}" for stem in prefixes for index in range(len(layers))]
         yield from ((key, tensor) for key, tensor in published.others(self._dtype) if not is_within(key, loaded))
 
     def _by_layer(self, read: Read, published: PublishedWeights) -> Iterator[dict[str, Tensor]]:
-        """Read the tensors a layer at a time, since a checkpoint may fuse several of a layer's into one."""
+        """Yield the tensors grouped by layer, because the file format may fuse several tensors of a layer."""
 
         def layer_of(name: str) -> str:
             return next((part for part in name.split(".") if part.isdigit()), name)

@@ -1,8 +1,8 @@
-"""Rounding weights to 16 bits without bias.
+"""Stochastic rounding of weights to 16 bits.
 
-A published model's weights lie exactly on the grid of their 16-bit type. Rounding to the nearest would put back every
-weight that training moved by less than half a step, which after preference tuning is most of them. So each weight goes
-to one of its two neighbours at random, with the chances that make its mean the exact value.
+A published model's weights lie exactly on the grid of their 16-bit type. Rounding to nearest would undo every update
+smaller than half the grid's spacing, which after preference tuning is most updates. So each weight is rounded up or
+down at random, with probabilities that make its expected value equal to the exact value.
 """
 
 import zlib
@@ -10,11 +10,12 @@ import zlib
 import torch
 from torch import Tensor
 
+# A tensor is rounded this many elements at a time, to keep the temporary tensors small.
 _BAND_ELEMENTS = 2**20
 
 
 def rounded_stochastically(name: str, exact: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round a tensor on the CPU. The draws are seeded by its name, so every export gives the same bits."""
+    """Round a CPU tensor stochastically. The random draws are seeded by `name`, so every export gives the same bits."""
     if dtype.itemsize >= exact.dtype.itemsize:
         return exact.to(dtype)
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))

@@ -1,8 +1,11 @@
-"""What a server needs beside the weights: the tokenizer and template as trained, and the tokens to stop at."""
+"""What a server needs besides the weights: the tokenizer and chat template as trained, and the stop tokens."""
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from launcher.data.chat.stops import find_stops
 from launcher.data.chat.system_prompt import (
@@ -23,53 +26,65 @@ _ROLES = ("bos_token", "eos_token", "pad_token")
 
 @dataclass(frozen=True)
 class Serving:
-    # None if the model has none.
+    """A trained model's tokenizer and stop tokens, as `generate` uses them and as `export` writes them."""
+
+    spec: ModelSpec
+    # The tokenizer with the run's added tokens and chat template, or None if the model has no tokenizer.
     tokenizer: Any
-    # The stop tokens that the model came with, and those that training ended texts and replies with besides.
+    # The stop tokens in the model's generation config.
     declared_stops: list[int]
+    # Any other tokens with which training ended a text or a reply.
     added_stops: list[int]
 
     @classmethod
     def of(cls, spec: ModelSpec, data: DataSection, has_conversations: bool) -> "Serving":
         declared = spec.source.stop_tokens()
         if not spec.source.has_tokenizer():
-            return cls(None, declared, [])
+            return cls(spec, tokenizer=None, declared_stops=declared, added_stops=[])
         tokenizer = spec.tokenizer(data.chat_template)
         trained = [tokenizer.eos_token_id]
         if has_conversations:
             tokenizer.chat_template = tokenizer.chat_template or DEFAULT_TEMPLATE
             for has_tools in (False, True):
                 trained += find_stops(ChatTemplate(tokenizer, data), declared, has_tools).of_template
-        # A chat model that goes on with plain text keeps the defaults of its template.
+        # A chat model that is trained further on plain text keeps its template's system prompt and arguments.
         has_defaults = spec.source.has_other_tokenizer or system_prompt_in(tokenizer.chat_template)
         if tokenizer.chat_template and (has_conversations or has_defaults):
             tokenizer.chat_template = with_defaults(tokenizer, tokenizer.chat_template, data)
-        return cls(tokenizer, declared, [token for token in dict.fromkeys(trained) if token not in (None, *declared)])
+        added = [token for token in dict.fromkeys(trained) if token not in (None, *declared)]
+        return cls(spec, tokenizer=tokenizer, declared_stops=declared, added_stops=added)
 
     @property
     def stops(self) -> list[int]:
         return [*self.declared_stops, *self.added_stops]
 
-    def new_token_ids(self, spec: ModelSpec) -> dict[str, int]:
-        """Give the ids of the start, end and padding tokens that are not the base model's."""
+    @cached_property
+    def replaced_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """The base model's tokenizer, if the base has one and this model uses an adapter's or a result's instead."""
+        base = self.spec.source.as_published()
+        return base.tokenizer(None) if self.spec.source.has_other_tokenizer and base.has_tokenizer() else None
+
+    def new_token_ids(self) -> dict[str, int]:
+        """Return the BOS, EOS and padding token ids that differ from the base model's, by their config keys."""
         if self.tokenizer is None:
             return {}
-        roles: list[str] = [role for role in _ROLES if role in spec.settings.special_tokens]
-        if spec.source.has_other_tokenizer and (base := spec.source.as_published()).has_tokenizer():
-            published = base.tokenizer(None)
-            roles += [role for role in _ROLES if getattr(self.tokenizer, role) not in (None, getattr(published, role))]
+        roles: list[str] = [role for role in _ROLES if role in self.spec.settings.special_tokens]
+        base = self.replaced_tokenizer
+        if base is not None:
+            roles += [role for role in _ROLES if getattr(self.tokenizer, role) not in (None, getattr(base, role))]
         return {f"{role}_id": getattr(self.tokenizer, f"{role}_id") for role in roles}
 
-    def generation_settings(self, spec: ModelSpec) -> dict[str, Any]:
-        """Give the result's generation_config.json."""
-        settings = spec.source.generation_settings()
-        settings.pop("_from_model_config", None)  # With it, transformers lets the model's config outrank this one.
+    def generation_settings(self) -> dict[str, Any]:
+        """Return the content of the result's generation_config.json."""
+        settings = self.spec.source.generation_settings()
+        # With this key, transformers would let config.json override generation_config.json.
+        settings.pop("_from_model_config", None)
         stops = self.stops if self.added_stops else settings.get("eos_token_id")
-        return settings | self.new_token_ids(spec) | {"eos_token_id": stops}
+        return settings | self.new_token_ids() | {"eos_token_id": stops}
 
 
-def with_defaults(tokenizer: Any, template: Template, data: DataSection) -> Template:
-    """Make a template write what training did for a request that has no system turn and sets no variables."""
+def with_defaults(tokenizer: PreTrainedTokenizerBase, template: Template, data: DataSection) -> Template:
+    """Return a chat template that uses the run's system prompt and template arguments when a request gives none."""
     data = data.model_copy(update={"system_prompt": data.system_prompt or system_prompt_in(template)})
     template = template_with_arguments(without_system_prompt(template), data.template_args)
     if not data.system_prompt:

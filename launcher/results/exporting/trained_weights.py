@@ -1,4 +1,4 @@
-"""A trained model's weights, one whole tensor at a time, with or without the adapter merged in."""
+"""Reading a trained model's weights one unsharded tensor at a time, with or without the adapter merged in."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ from launcher.runs.checkpoints.store import Checkpoint
 
 
 class TrainedWeights:
-    """Reads them from a checkpoint, or without one from the files of `spec`. `dtype` is what training computed in."""
+    """Reads weights from a checkpoint, or if there is none, from `spec`'s files. `dtype` is training's precision."""
 
     def __init__(self, spec: ModelSpec, checkpoint: Checkpoint | None, dtype: torch.dtype) -> None:
         self._published = spec.meta_model()
@@ -26,11 +26,12 @@ class TrainedWeights:
         self._values = values_of(spec, self._model, spec.source.weight_files(), checkpoint, 0, torch.device("cpu"))
         self._buffers = dict(self._model.named_buffers())
         self._formats = weight_formats(self._model)
-        self._factors = {name: one.factors for name, (_, one) in adapted_projections(self._model).items()}
+        self._factors = {name: projection.factors for name, (_, projection) in adapted_projections(self._model).items()}
+        # Maps a parameter's name in the plain transformers model to its name once PEFT has wrapped the model.
         self._wrapped = {stock_name(name): name for name, _ in self._model.named_parameters()}
 
     def is_changed(self, name: str) -> bool:
-        """Say whether training may have changed a tensor of the stock model, or does once the adapter is merged."""
+        """Return whether a tensor, by its name in the plain model, is changed by training or by merging."""
         if name not in self._wrapped:
             return False
         owner = self._model.get_submodule(name.rpartition(".")[0])
@@ -38,13 +39,18 @@ class TrainedWeights:
         return is_adapted or self._model.get_parameter(self._wrapped[name]).requires_grad
 
     def trained(self, name: str) -> Tensor:
+        """Read a parameter or a buffer as it was trained, by its name in the model with the adapter."""
         return self._values.buffer(name, self._buffers[name]) if name in self._buffers else self._values.parameter(name)
 
     def merged(self, name: str) -> Tensor:
-        """Read a tensor of the stock model. Under QLoRA the adapter goes into the 4-bit weights it learnt beside."""
-        own = self._wrapped.get(name, name)
-        weight, (owner, _, attribute) = self.trained(own), name.rpartition(".")
-        if weight_format := self._formats.get(own):
+        """Read a tensor, by its name in the plain model, with the adapter merged in: W + scaling * B @ A.
+
+        Under QLoRA, W is the dequantized 4-bit weight that the adapter was trained with, and not the original weight.
+        """
+        wrapped_name = self._wrapped.get(name, name)
+        weight = self.trained(wrapped_name)
+        owner, _, attribute = name.rpartition(".")
+        if weight_format := self._formats.get(wrapped_name):
             weight = weight_format.dequantize(weight)
             weight = weight.T if weight_format.transposed else weight
         if on_experts := self._factors.get(name):
@@ -54,11 +60,12 @@ class TrainedWeights:
         if not isinstance(layer, LoraLayer):
             return weight
         if attribute == "bias":
-            has_own = layer.lora_B["default"].bias is not None
-            return (
-                weight + layer.scaling["default"] * self.trained(f"{owner}.lora_B.default.bias") if has_own else weight
-            )
-        down, up = (self.trained(f"{owner}.lora_{half}.default.weight") for half in "AB")
+            if layer.lora_B["default"].bias is None:
+                return weight
+            return weight + layer.scaling["default"] * self.trained(f"{owner}.lora_B.default.bias")
+        down = self.trained(f"{owner}.lora_A.default.weight")  # [rank, in_features]
+        up = self.trained(f"{owner}.lora_B.default.weight")  # [out_features, rank]
+        # GPT-2's Conv1D stores its weight as [in_features, out_features].
         is_transposed = isinstance(self._published.get_submodule(owner), Conv1D)
         merged = torch.addmm((weight.T if is_transposed else weight).float(), up, down, alpha=layer.scaling["default"])
         if layer.use_dora["default"]:

@@ -1,1 +1,1 @@
-"""Asking a checkpoint and its base for replies, in one process, with transformers' own `generate`."""
+"""Generating replies from a trained model and from its base, in one process, with transformers' `generate`."""

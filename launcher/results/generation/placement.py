@@ -1,4 +1,4 @@
-"""Dealing a model's layers to as few devices as hold them, for generating."""
+"""Placing a model's decoder layers on as few devices as possible, for generation."""
 
 from collections import UserDict
 from contextlib import AbstractContextManager, nullcontext
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from launcher.errors import Refusal
 from launcher.hardware.devices import Device, Hardware
@@ -15,27 +16,35 @@ from launcher.model.traits import Traits
 from launcher.model.weights.formats.modules import weight_formats
 from launcher.utils.units import counted, format_bytes
 
-# CUDA's context and workspaces.
+# Bytes reserved on each GPU for the CUDA context and library workspaces.
 _GPU_OVERHEAD = 2**30
-# The hidden states' worth that a layer holds while it reads a prompt.
+# A layer's temporary activations during prefill, as a multiple of the size of the hidden states.
 _WORKING_STATES = 16
 
 
-def place_layers(model: Any, traits: Traits, hardware: Hardware, dtype: torch.dtype, tokens: int) -> list[Device]:
-    """Give each layer its device, with room for the keys and values of so many tokens. All else is on the first."""
+def place_layers(
+    model: PreTrainedModel, traits: Traits, hardware: Hardware, dtype: torch.dtype, tokens: int
+) -> list[Device]:
+    """Return the device of each decoder layer, leaving room for a KV cache of `tokens` tokens.
+
+    Devices are filled in turn, starting with the device that has the most memory. That device also holds everything
+    outside the layers, such as the embeddings and the head. Raises `Refusal` if the layers do not fit.
+    """
     layers = model.get_submodule(traits.layers_name)
-    needs = [
-        _bytes(layer) + tokens * sum(2 * site.num_kv_heads * site.head_dim * dtype.itemsize for site in own.attention)
-        for layer, own in zip(layers, traits.layers, strict=True)
-    ]
-    # The largest weight in a format is whole in 16 bits while it is quantized, and at most that while it is used.
-    largest = max((one.shape.numel() for one in weight_formats(model).values()), default=0)
+    needs = []
+    for layer, layer_traits in zip(layers, traits.layers, strict=True):
+        kv_per_token = sum(2 * site.num_kv_heads * site.head_dim * dtype.itemsize for site in layer_traits.attention)
+        needs.append(_bytes(layer) + tokens * kv_per_token)
+    # A quantized weight exists in full in 16 bits while it is being quantized, and takes no more when it is used.
+    largest = max((weight_format.shape.numel() for weight_format in weight_formats(model).values()), default=0)
     working = tokens * traits.hidden_size * _WORKING_STATES * dtype.itemsize + largest * (dtype.itemsize + 1)
-    working += _GPU_OVERHEAD if hardware.on_gpus else 0
-    devices = sorted(hardware.devices, key=lambda device: -device.memory_bytes)[
-        : 1 if traits.flow.shares_weights else None
-    ]
-    outside, placed = _bytes(model) - _bytes(layers), list[Device]()
+    if hardware.on_gpus:
+        working += _GPU_OVERHEAD
+    devices = sorted(hardware.devices, key=lambda device: -device.memory_bytes)
+    if traits.flow.shares_weights:  # Layers that share weights must be on the same device.
+        devices = devices[:1]
+    outside = _bytes(model) - _bytes(layers)
+    placed: list[Device] = []
     for device in devices:
         room = device.memory_bytes - working - (outside if device is devices[0] else 0)
         while len(placed) < len(needs) and needs[len(placed)] <= room:
@@ -53,12 +62,12 @@ def place_layers(model: Any, traits: Traits, hardware: Hardware, dtype: torch.dt
 
 
 def run_on(layer: nn.Module, device: torch.device, home: torch.device) -> None:
-    """Have a layer take its inputs to its device, and its outputs back. The cache follows each layer by itself."""
+    """Wrap a layer to move its inputs to `device` and its outputs back to `home`. The KV cache needs no moving."""
     wrap_forward(layer, partial(_visiting, device, home))
 
 
 def as_current(device: torch.device) -> AbstractContextManager[Any]:
-    """Make a card the current one within a block, since Triton's kernels run on that, wherever their inputs are."""
+    """Set the current CUDA device inside a block. Triton launches kernels on that device, wherever the inputs are."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
@@ -71,7 +80,7 @@ def _visiting(device: torch.device, home: torch.device, forward: Forward, /, *ar
 def _moved(value: Any, device: torch.device) -> Any:
     if type(value) is tuple:
         return tuple(_moved(part, device) for part in value)
-    # Some layers leave their keys for later ones in a mapping that can be moved.
+    # Some models pass keys and values on to later layers in a `UserDict` that has a `to` method.
     return value.to(device) if isinstance(value, Tensor | UserDict) and hasattr(value, "to") else value
 
 

@@ -1,4 +1,4 @@
-"""Prompts: from a file, and as the tokens that a run's model was trained to go on from."""
+"""Reading prompts from a file or a caller, and tokenizing them in the format that the model was trained on."""
 
 import itertools
 import logging
@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher.data.chat.literals import Literals
 from launcher.data.chat.rendering import Rendering
@@ -28,13 +28,17 @@ from launcher.errors import BadInput
 from launcher.recipe.schema import DataSection, Source
 from launcher.utils.units import counted
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 log = logging.getLogger(__name__)
 
-# A user's words, or the turns so far with their tools.
+# A prompt is a single user message, or a conversation so far with its tools.
 Prompt = str | Conversation
 MAX_PROMPTS = 100_000
-# At first only so many characters are tokenized for each token of the context, so that a huge prompt fails quickly.
+# A prompt is first tokenized only up to this many characters per token of context, so that a huge prompt fails fast.
 _MOST_CHARACTERS_PER_TOKEN = 16
+# A cell with more words than this is taken for a prompt, and not for a column's name.
 _LONGEST_HEADING_WORDS = 3
 
 
@@ -62,22 +66,24 @@ def _prompts_in(file: Path, data: DataSection, sheet: str) -> Iterator[Prompt]:
     source = Source(path=str(file.absolute()), format="auto", columns=columns, split="train")
 
     def score(names: list[str]) -> float:
-        """A row needs no reply here, so a column of prompts is a whole example."""
+        """Score how likely a row is to be the header. Unlike in training, a prompt column alone is enough."""
         return math.inf if names_a_prompt(names, columns) else header_score(source, names)
 
-    found, note = format_of(file, score), partial(log.warning, "%s")
-    if found.kind == "text" or (found.kind == "table" and found.is_unclear):
+    file_format = format_of(file, score)
+    warn = partial(log.warning, "%s")
+    if file_format.kind == "text" or (file_format.kind == "table" and file_format.is_unclear):
         return _from_lines(file)
-    if found.kind in ("table", "workbook"):
-        first_rows = [cells for _, cells in itertools.islice(rows_of(file, found, sheet, score, lambda _: None), 20)]
+    if file_format.kind in ("table", "workbook"):
+        rows = rows_of(file, file_format, sheet, score, lambda _: None)
+        first_rows = [cells for _, cells in itertools.islice(rows, 20)]
         if _has_no_header(first_rows, file, score):
-            return (cells[0].strip() for _, cells in rows_of(file, found, sheet, score, note))
-    records = map(Reshaper(source).apply, file_records(file, found, sheet, score, note))
+            return (cells[0].strip() for _, cells in rows_of(file, file_format, sheet, score, warn))
+    records = map(Reshaper(source).apply, file_records(file, file_format, sheet, score, warn))
     return _from_records(filter(None, records), source)
 
 
 def _has_no_header(rows: list[list[str]], file: Path, score: Score) -> bool:
-    """Say whether a table is one column that begins with a prompt, and not with the column's name."""
+    """Return whether a table has a single column whose first cell is a prompt, and not the column's name."""
     if not rows or any(cell.strip() for cells in rows for cell in cells[1:]) or score(rows[0][:1]):
         return False
     first, *others = (cells[0].strip() for cells in rows)
@@ -97,17 +103,22 @@ def _is_sentence(text: str) -> bool:
 
 
 def _from_records(records: Iterable[Record], source: Source) -> Iterator[Prompt]:
-    columns, empty = source.columns, []
+    empty = []
     for record in records:
-        prompt = _as_in_training(record, source) or _from_one_column(record, columns)
-        empty += [] if prompt else [record.place]
+        prompt = _as_in_training(record, source) or _from_one_column(record, source.columns)
+        if not prompt:
+            empty.append(record.place)
         yield prompt
     if empty:
         log.warning("%s left out for having no prompt; the first is %s.", counted(len(empty), "row"), empty[0])
 
 
 def _as_in_training(record: Record, source: Source) -> Prompt | None:
-    """Read a row that would be a conversation, given a reply: with its context, system prompt, history and tools."""
+    """Parse a row as training would, so that its context, system prompt, history and tools are kept.
+
+    Training's parser needs a reply, so a row without one is tried again with a placeholder. Return None if the row is
+    not a conversation.
+    """
     for columns in (source.columns, {}):
         reply = columns.get("completion") or columns.get("output") or "output"
         for fields in (record.fields, record.fields | {reply: "A reply."}):
@@ -122,7 +133,8 @@ def _as_in_training(record: Record, source: Source) -> Prompt | None:
 
 
 def _from_one_column(record: Record, columns: dict[Any, str]) -> Prompt:
-    if (column := prompt_column(tuple(record.fields), columns)) is None:
+    column = prompt_column(tuple(record.fields), columns)
+    if column is None:
         listed = ", ".join(f"{name!r:.40}" for name in record.fields) or "none"
         raise BadInput(f"{record.place} has no column of prompts, only {listed}. Name that column `prompt`.")
     value = record.fields[column]
@@ -133,11 +145,15 @@ def _from_one_column(record: Record, columns: dict[Any, str]) -> Prompt:
 
 
 def checked_prompts(given: Iterable[Any]) -> list[Prompt]:
-    """Check a caller's prompts. A list of turns is one."""
-    listed = [given] if isinstance(given, str) else list(given)
-    listed = [listed] if listed and isinstance(listed[0], dict) else listed
+    """Validate the prompts passed to the Python API. A bare string or a list of messages counts as a single prompt."""
+    prompts = [given] if isinstance(given, str) else list(given)
+    if prompts and isinstance(prompts[0], dict):
+        prompts = [prompts]
     try:
-        return [one if isinstance(one, str) else _as_prompt(one, f"prompts[{at}]") for at, one in enumerate(listed)]
+        return [
+            prompt if isinstance(prompt, str) else _as_prompt(prompt, f"prompts[{index}]")
+            for index, prompt in enumerate(prompts)
+        ]
     except ValueError as error:
         raise BadInput(f"{error}.") from None
 
@@ -151,7 +167,7 @@ def _as_prompt(value: Any, field: str) -> Prompt:
 
 
 def before_the_reply(conversation: Conversation) -> Prompt:
-    """Leave a conversation's last reply for the model to give. A lone question is just its words."""
+    """Drop a conversation's final assistant turn. If only a user message remains, return its text."""
     messages = conversation.messages[:-1] if conversation.messages[-1]["role"] == "assistant" else conversation.messages
     if not conversation.tools and [message["role"] for message in messages] in ([], ["user"]):
         return messages[0]["content"] if messages and messages[0]["content"].strip() else ""
@@ -163,12 +179,21 @@ def as_plain(prompt: Prompt) -> str | list[Message]:
 
 
 class PromptEncoder:
-    """Puts prompts through the run's chat template, or with `is_raw` leaves them as text to continue."""
+    """Tokenizes prompts with the run's chat template, or with `is_raw` as plain text for the model to continue."""
 
-    def __init__(self, tokenizer: Any, data: DataSection, is_raw: bool, system: str | None, limit: int | None) -> None:
-        """`limit` is the length of the model's context, if it has one."""
-        self.tokenizer, self._template = tokenizer, ChatTemplate(tokenizer, data)
-        self._is_raw, self._system = is_raw, data.system_prompt if system is None else system
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        data: DataSection,
+        is_raw: bool,
+        system: str | None,
+        limit: int | None,
+    ) -> None:
+        """`system` overrides the run's system prompt. `limit` is the model's context length in tokens, if any."""
+        self.tokenizer = tokenizer
+        self._template = ChatTemplate(tokenizer, data)
+        self._is_raw = is_raw
+        self._system = data.system_prompt if system is None else system
         self._limit = limit
 
     def encode(self, prompt: Prompt) -> list[int]:
@@ -190,9 +215,10 @@ class PromptEncoder:
     def _literals(self) -> Literals:
         return Literals(self.tokenizer, find_stops(self._template, (), has_tools=False))
 
-    def _tokenize(self, text: str, tokenizer: Any, add_special_tokens: bool) -> list[int]:
-        """Tokenize a prompt that leaves room for a reply. A far longer one is refused by its beginning."""
-        limit, characters = self._limit, _MOST_CHARACTERS_PER_TOKEN * self._limit if self._limit else len(text)
+    def _tokenize(self, text: str, tokenizer: "PreTrainedTokenizerBase", add_special_tokens: bool) -> list[int]:
+        """Tokenize ever longer prefixes of a prompt, and raise `BadInput` as soon as one fills the model's context."""
+        limit = self._limit
+        characters = _MOST_CHARACTERS_PER_TOKEN * limit if limit else len(text)
         while True:
             ids = tokenizer(text[:characters], add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
             is_whole = characters >= len(text)

@@ -1,4 +1,4 @@
-"""A trained model on some devices. Its trained weights can be swapped for those that the run began with."""
+"""Loading a trained model for generation. The same model answers as its base, by swapping the trained weights."""
 
 import logging
 import math
@@ -7,10 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from types import ModuleType
-from typing import Any
 
 import torch
-from transformers import GenerationConfig, TextStreamer
+from transformers import GenerationConfig, PreTrainedTokenizerBase, TextStreamer
 
 from launcher.engines.base import load_buffers, load_parameter
 from launcher.errors import BadInput, RunFailed, first_line
@@ -31,8 +30,9 @@ from launcher.runs.checkpoints.state import values_of
 
 log = logging.getLogger(__name__)
 
+# The sampling keys of a model's generation_config.json, which are ignored in favour of `Decoding`.
 _OF_SAMPLING = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p")
-# The first would be outranked with a warning, and the second would compile the model.
+# Also ignored: `max_length` would clash with `max_new_tokens`, and `cache_implementation` would compile the model.
 _NOT_KEPT = ("max_length", "cache_implementation", "transformers_version")
 
 
@@ -56,48 +56,56 @@ class Decoding:
 class Reply:
     text: str
     tokens: list[int]
-    # Whether it reached the limit before a stop token.
+    # Whether generation hit the token limit before it produced a stop token.
     is_cut: bool
 
 
 class Responder:
-    """A trained model, loaded with room for a prompt and a reply of so many `tokens`."""
+    """A trained model, loaded on devices that have room for a prompt and its reply of `tokens` tokens in total."""
 
     def __init__(self, trained: TrainedModel, hardware: Hardware, tokens: int) -> None:
         self._source = trained
-        self._spec = spec = trained.spec
+        spec = trained.spec
+        self._spec = spec
         has_only_fp16 = trained.dtype == torch.bfloat16 and choose_precision("auto", hardware) == "fp16"
         if has_only_fp16:
             log.warning("the run was trained in bf16, which these cards lack, so it answers in fp16.")
         dtype = torch.float16 if has_only_fp16 else trained.dtype
-        self._model = model = build_model(spec, dtype, dtype, stock_attention=True).eval()
+        model = build_model(spec, dtype, dtype, stock_attention=True).eval()
+        self._model = model
         for name, parameter in model.named_parameters():
-            if ".default." in name:  # As PEFT holds an adapter.
+            if ".default." in name:  # Keep the adapter's parameters in fp32, as PEFT does.
                 replace_parameter(model, [name], parameter.detach().float(), trainable=True)
         placed = place_layers(model, spec.traits, hardware, dtype, tokens)
-        if (count := len(set(placed))) > 1:
-            log.info("The layers are spread over %d %ss.", count, hardware.noun)
+        device_count = len(set(placed))
+        if device_count > 1:
+            log.info("The layers are spread over %d %ss.", device_count, hardware.noun)
         self._devices = [device.torch_device() for device in placed]
         self._trained = values_of(spec, model, spec.source.weight_files(), trained.checkpoint, 0, self._devices[0])
         self._serving = Serving.of(spec, trained.recipe.data, trained.record.has_conversations)
-        self._saved_settings, self._is_base = self._serving.generation_settings(spec), False
+        self._saved_settings = self._serving.generation_settings()
+        self._is_base = False
         self._plain_sources = _sources_without_fla(model, spec, hardware, dtype, placed[0])
         with _explaining_out_of_memory("loading the model"):
             self._load()
-        for layer, device, own in zip(model.get_submodule(spec.traits.layers_name), placed, self._devices, strict=True):
+        layers = model.get_submodule(spec.traits.layers_name)
+        for layer, device, torch_device in zip(layers, placed, self._devices, strict=True):
             if device is not placed[0]:
-                run_on(layer, own, self._devices[0])
+                run_on(layer, torch_device, home=self._devices[0])
 
     def reply(
         self, prompt: list[int], decoding: Decoding, of_base: bool = False, show: Callable[[str], None] | None = None
     ) -> Reply:
-        """Answer a prompt. `show` gets the text as it comes."""
+        """Generate a reply to a prompt's token ids, with the base's weights if `of_base`. `show` streams the text."""
         self._use(of_base)
-        limit, tokenizer, count = self._spec.traits.position_limit, self._serving.tokenizer, decoding.max_new_tokens
-        if limit and (count := min(count, limit - len(prompt))) < 1:
+        limit = self._spec.traits.position_limit
+        max_new_tokens = min(decoding.max_new_tokens, limit - len(prompt)) if limit else decoding.max_new_tokens
+        if max_new_tokens < 1:
             raise BadInput(f"a prompt has {len(prompt):,} tokens, and this model's positions end at {limit:,}.")
-        self._model.generation_config = self._generation_config(decoding, count)
-        ids, streamer = torch.tensor([prompt], device=self._devices[0]), show and _Streamer(tokenizer, show)
+        self._model.generation_config = self._generation_config(decoding, max_new_tokens)
+        tokenizer = self._serving.tokenizer
+        ids = torch.tensor([prompt], device=self._devices[0])  # [1, prompt_tokens]
+        streamer = _Streamer(tokenizer, show) if show else None
         with (
             _explaining_out_of_memory(f"a prompt of {len(prompt):,} tokens"),
             as_current(ids.device),
@@ -108,9 +116,10 @@ class Responder:
             torch.manual_seed(decoding.seed)
             output = self._model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), streamer=streamer)
         tokens = output[0, len(prompt) :].tolist()
-        return Reply(tokenizer.decode(tokens, skip_special_tokens=True), tokens, tokens[-1] not in self._serving.stops)
+        text = tokenizer.decode(tokens, skip_special_tokens=True)
+        return Reply(text, tokens, is_cut=tokens[-1] not in self._serving.stops)
 
-    def _generation_config(self, decoding: Decoding, count: int) -> Any:
+    def _generation_config(self, decoding: Decoding, max_new_tokens: int) -> GenerationConfig:
         settings = {
             name: value for name, value in self._saved_settings.items() if name not in (*_OF_SAMPLING, *_NOT_KEPT)
         }
@@ -121,8 +130,11 @@ class Responder:
                 "top_p": decoding.top_p,
                 "top_k": 0,
             }
-        padding = next(iter(self._serving.stops), 0)  # One sequence is never padded, and transformers still asks.
-        return GenerationConfig(**settings | {"max_new_tokens": count, "num_beams": 1, "pad_token_id": padding})
+        # A single sequence is never padded, but transformers still wants a padding token.
+        padding = next(iter(self._serving.stops), 0)
+        return GenerationConfig(
+            **settings | {"max_new_tokens": max_new_tokens, "num_beams": 1, "pad_token_id": padding}
+        )
 
     def _device_of(self, name: str) -> torch.device:
         return self._devices[self._spec.traits.layer_of(name)]
@@ -136,28 +148,36 @@ class Responder:
 
     @cached_property
     def _base(self) -> InitialValues:
-        start, seed = self._source.start, self._source.recipe.train.seed
+        start = self._source.start
+        seed = self._source.recipe.train.seed
         return InitialValues(start, self._model, start.source.weight_files(), seed, self._devices[0])
 
     @torch.no_grad()
     def _use(self, base: bool) -> None:
-        if base != self._is_base:
-            self._is_base, values = base, self._base if base else self._trained
-            for name, parameter in self._model.named_parameters():
-                if parameter.requires_grad:
-                    parameter.copy_(values.parameter(name))
+        """Load the trainable parameters with their values before training if `base`, or else after training."""
+        if base == self._is_base:
+            return
+        values = self._base if base else self._trained
+        self._is_base = base
+        for name, parameter in self._model.named_parameters():
+            if parameter.requires_grad:
+                parameter.copy_(values.parameter(name))
 
 
 def _sources_without_fla(
-    model: Any, spec: ModelSpec, hardware: Hardware, dtype: torch.dtype, device: Device
+    model: torch.nn.Module, spec: ModelSpec, hardware: Hardware, dtype: torch.dtype, device: Device
 ) -> list[ModuleType]:
-    """List the model's files whose scans must run in plain PyTorch. transformers would use fla wherever it imports."""
+    """List the transformers modules whose linear-attention scans must fall back to plain PyTorch.
+
+    transformers uses the fla package whenever it is installed, even where its Triton kernels cannot run.
+    """
     if not any(site.operation.package is FLA for site in spec.traits.recurrent_sites):
         return []
     if hardware.is_ampere_or_later and dtype != torch.float32:
         with as_current(device.torch_device()):
-            if not (problem := triton_problem(device, dtype)):
-                return []
+            problem = triton_problem(device, dtype)
+        if not problem:
+            return []
         log.warning("%s\n  The scans run in plain PyTorch, which is slower. %s", problem, TRITON_NEEDS)
     return recurrent_sources(model)
 
@@ -174,7 +194,7 @@ def _explaining_out_of_memory(what: str) -> Iterator[None]:
 
 
 class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: Any, show: Callable[[str], None]) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, show: Callable[[str], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self._show = show
 

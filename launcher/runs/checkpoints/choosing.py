@@ -1,4 +1,8 @@
-"""Choosing the checkpoint that a command reads, and holding on to it, since a live run deletes its old ones."""
+"""Choosing the checkpoint that `export`, `evaluate` or `generate` reads, and keeping it on disk while it is read.
+
+A live run deletes its old checkpoints, and readers take no lock. So a reader hard-links the checkpoint's files into a
+temporary folder and reads those. If the run deletes the checkpoint before it is linked, the reader chooses again.
+"""
 
 import os
 import shutil
@@ -20,7 +24,7 @@ _TRIES = 20
 
 @dataclass(frozen=True)
 class CheckpointChoice:
-    """Which of a run's checkpoints is meant. With none of these it is the best if the run keeps that, or the last."""
+    """The flags --step, --best and --last. With none set, the best checkpoint is used if kept, or else the last."""
 
     step: int | None = None
     best: bool = False
@@ -32,12 +36,12 @@ class CheckpointChoice:
 
 
 class _Deleted(Exception):
-    pass
+    """The run deleted the chosen checkpoint before its files could be linked."""
 
 
 @contextmanager
 def held_checkpoint(run: Path, wanted: CheckpointChoice) -> Iterator[Checkpoint]:
-    """Yield a checkpoint that is whole and stays so. `run` may also be one checkpoint's folder."""
+    """Yield a verified checkpoint that stays readable inside the block. `run` may also be a checkpoint's folder."""
     for _ in range(_TRIES):
         with ExitStack() as holding:
             try:
@@ -50,16 +54,16 @@ def held_checkpoint(run: Path, wanted: CheckpointChoice) -> Iterator[Checkpoint]
 
 
 def _choose(run: Path, wanted: CheckpointChoice, hold: Callable[[Path], Checkpoint]) -> Checkpoint:
-    store, step = CheckpointStore(run), wanted.step
+    store = CheckpointStore(run)
+    step = wanted.step
     if step is None and not (run / NAME).exists():
         newest = _newest(store, hold)
-        step = newest.manifest.step if wanted.last else newest.manifest.best if wanted.best else _result(store, newest)
-        step = _best(store, newest) if wanted.best and step is None else step
+        step = _wanted_step(store, newest, wanted)
         if step in (None, newest.manifest.step):
             return newest
     if step is not None and step not in store.by_step():
         if wanted.step is None and max(store.by_step(), default=0) > newest.manifest.step:
-            raise _Deleted  # There is a better one by now.
+            raise _Deleted  # The run has saved a new best step since, and deleted the old one.
         kept = number_ranges(sorted(store.by_step())) or "none"
         raise BadInput(f"{run} has no checkpoint of step {step}; it has {kept}. Choose with --step.")
     path = run if step is None else store.by_step().get(step, store.of_step(step))
@@ -67,6 +71,17 @@ def _choose(run: Path, wanted: CheckpointChoice, hold: Callable[[Path], Checkpoi
         return hold(path)
     except Damaged as damage:
         raise BadInput(f"{path} cannot be used, because {damage}.") from None
+
+
+def _wanted_step(store: CheckpointStore, newest: Checkpoint, wanted: CheckpointChoice) -> int | None:
+    """Return the step that --last, --best or the default selects. None means the newest."""
+    if wanted.last:
+        return newest.manifest.step
+    if not wanted.best:
+        return _result_step(store, newest)
+    if newest.manifest.best is not None:
+        return newest.manifest.best
+    return _best_evaluated_step(store, newest)
 
 
 def _newest(store: CheckpointStore, hold: Callable[[Path], Checkpoint]) -> Checkpoint:
@@ -77,31 +92,36 @@ def _newest(store: CheckpointStore, hold: Callable[[Path], Checkpoint]) -> Check
     raise BadInput(f"{store.run} has no whole checkpoint. Name a run that has saved one, or a model's folder.")
 
 
-def _result(store: CheckpointStore, newest: Checkpoint) -> int | None:
-    """Give the step that `model/` holds, or will. A run may have been finished again with another `keep_best`."""
+def _result_step(store: CheckpointStore, newest: Checkpoint) -> int | None:
+    """Return the step that `model/` holds or will hold, or None for the newest step."""
+    # run.json outranks the checkpoint, since a run may have been finished again with another `output.keep_best`.
     with suppress(BadInput):
-        if (step := (read_record(store.run) or {}).get("result_step")) in store.by_step():
+        step = (read_record(store.run) or {}).get("result_step")
+        if step in store.by_step():
             return step
     return newest.manifest.best
 
 
-def _best(store: CheckpointStore, newest: Checkpoint) -> int:
-    """Find the best step of a run that did not set out to keep it."""
-    losses, advice = newest.manifest.evaluations, "Train with output.keep_best=true, or choose with --step."
+def _best_evaluated_step(store: CheckpointStore, newest: Checkpoint) -> int:
+    """Return the step with the lowest evaluation loss, for a run that was trained without `output.keep_best`."""
+    losses = newest.manifest.evaluations
+    advice = "Train with output.keep_best=true, or choose with --step."
     if not losses:
         raise BadInput(f"{store.run} has no evaluation on record by which a step would be the best. {advice}")
-    if (best := min(losses, key=losses.__getitem__)) not in store.by_step():
+    best = min(losses, key=losses.__getitem__)
+    if best not in store.by_step():
         raise BadInput(f"the best step of {store.run} was {best}, and its checkpoint was not kept. {advice}")
     return best
 
 
 def _hold(holding: ExitStack, path: Path) -> Checkpoint:
-    """Give a checkpoint's files a second name, which takes no room. In a folder that is read-only, it has none."""
+    """Hard-link a checkpoint into a temporary folder and verify it there. In a read-only run, use it in place."""
     held = path
     with suppress(OSError):
         if path.parent.name == "checkpoints":
             scratch = tempfile.TemporaryDirectory(prefix=HELD, dir=path.parent.parent, ignore_cleanup_errors=True)
-            links = Path(holding.enter_context(scratch)) / path.name  # As deep, for relative paths.
+            # The links lie at the same depth as the checkpoint, so relative paths and `parent.parent` still work.
+            links = Path(holding.enter_context(scratch)) / path.name
             held = shutil.copytree(path, links, copy_function=os.link)
     if not path.exists():
         raise _Deleted

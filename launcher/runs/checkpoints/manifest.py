@@ -1,4 +1,4 @@
-"""checkpoint.json: all of a checkpoint that is not a tensor."""
+"""The manifest, checkpoint.json, which holds everything in a checkpoint except the tensors."""
 
 import json
 from dataclasses import asdict
@@ -17,7 +17,7 @@ MAX_BYTES = 2**26
 
 
 class Damaged(BadInput):
-    """The message reads after "because"."""
+    """A checkpoint is incomplete or corrupt. The message is a clause that follows "cannot be used, because"."""
 
 
 class _Part(BaseModel):
@@ -25,18 +25,21 @@ class _Part(BaseModel):
 
 
 class FileEntry(_Part):
+    """The size and the checksum of one rank's tensor file."""
+
     bytes: int
     crc32: int
 
 
 class DataPlace(_Part):
-    """A place in the data: the next step's epoch and batch, from 0. `tokens` is the digest of the tokenized data."""
+    """Where in the data training resumes: the next step's epoch and batch, both counted from 0."""
 
     epoch: int
     batch: int
+    # The digest of the tokenized data.
     tokens: str
     has_conversations: bool
-    # Whether an earlier release made the tokens, so that the same data may now rightly give others.
+    # Whether an earlier release tokenized the data, in which case a different digest today is not an error.
     may_be_outdated: bool = False
 
 
@@ -49,11 +52,11 @@ def _stored_choice(choice: Choice) -> dict[str, Any]:
 
 
 class Manifest(_Part):
-    """A checkpoint's description. It has no random state, since each step seeds its own."""
+    """The content of checkpoint.json. It holds no RNG state, because every step seeds the generators afresh."""
 
     version: int = FORMAT_VERSION
     step: Annotated[int, Field(ge=1)]
-    # The length of the schedule, and its rate at this step.
+    # The total number of steps in the learning rate schedule, and the learning rate at this step.
     steps: int
     learning_rate: float
     loss_scale: Annotated[float, Field(gt=0)]
@@ -62,17 +65,18 @@ class Manifest(_Part):
     precision: Precision
     choice: Annotated[Choice, BeforeValidator(_read_choice), PlainSerializer(_stored_choice)]
     settings: dict[str, Any]
-    # The loss of the first step, by which the result is judged.
+    # The first step's loss, against which the end of the run checks for divergence.
     first_loss: float | None = None
-    # The evaluation losses so far by their step, and the step that is kept for having the least.
+    # The evaluation loss at each evaluated step so far, and the step whose checkpoint is kept as the best.
     evaluations: dict[int, float] = {}
     best: int | None = None
-    # Of the trainable parameters.
+    # The unsharded shape of each trainable parameter.
     shapes: dict[str, tuple[int, ...]]
     files: Annotated[dict[Annotated[str, Field(pattern=r"^rank\d+\.safetensors$")], FileEntry], Field(min_length=1)]
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read and validate a checkpoint's manifest, upgrading an older format. Raises `Damaged`."""
     file = folder / NAME
     try:
         if file.stat().st_size > MAX_BYTES:

@@ -1,18 +1,23 @@
-"""Between a rank's optimizer shards and a checkpoint's tensors.
+"""Converting a rank's optimizer shards to a checkpoint's tensors, and back.
 
-For each trainable parameter there is `weights/<name>`, `moment1/<name>` and `moment2/<name>` where the optimizer has
-them, and `updates/<name>`. 8-bit state adds `scales1/` and `scales2/` for each shard; only the same shard can use them.
-Weights trained in bf16 add `compensation/<name>`. Every tensor is stored in fp32.
+Each trainable parameter has these keys, all stored flattened and in fp32:
+
+    weights/<name>                  the parameter's values
+    moment1/<name>, moment2/<name>  the optimizer's moments, if it has them
+    updates/<name>                  the number of optimizer steps taken, if it has moments
+    compensation/<name>             the Kahan compensation, for weights that are trained in bf16
+
+8-bit optimizers also store their block scales under `scales1/` and `scales2/`. The blocks depend on the sharding, so
+the scales are reused only by an identical shard; any other shard quantizes the moments again.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from launcher.engines.optim.kinds import OPTIMIZERS
 from launcher.engines.optim.shard import OptimizerShard
@@ -26,21 +31,26 @@ from launcher.recipe.schema import OptimizerSection
 from launcher.runs.checkpoints.storage import Piece, SavedTensors
 from launcher.runs.checkpoints.store import Checkpoint
 
+# Saving copies at most this many elements at a time, which is 64 MiB.
 _PIECE_ELEMENTS = 2**24
 
 
 def _plain(name: str) -> str:
-    """Strip a parameter's name of the parts that PEFT's wrappers add."""
+    """Return a parameter's name in checkpoints, which is without the parts that PEFT's wrappers add."""
     return stock_name(name).replace(".default.", ".")
 
 
-def trainable_shapes(model: Any) -> dict[str, tuple[int, ...]]:
-    """Map each trainable parameter to its shape, in a model that no engine has sharded yet."""
+def trainable_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """Map each trainable parameter to its shape, for a model that has not been sharded."""
     return {_plain(name): tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
 
 
-def check_shapes(checkpoint: Checkpoint, spec: ModelSpec, model: Any) -> None:
-    """Check that a checkpoint fits the model. It may have text-only names, and towers, which text left untrained."""
+def check_shapes(checkpoint: Checkpoint, spec: ModelSpec, model: nn.Module) -> None:
+    """Raise `BadInput` unless a checkpoint has exactly the model's trainable parameters, in the same shapes.
+
+    For an image-text model, the checkpoint may use the text-only class's parameter names. Vision and audio towers are
+    not compared, since training on text does not change them.
+    """
     wanted = trainable_shapes(model)
     published = published_names(wanted)
     saved = {published.get(name, name): shape for name, shape in checkpoint.manifest.shapes.items()}
@@ -53,11 +63,14 @@ def check_shapes(checkpoint: Checkpoint, spec: ModelSpec, model: Any) -> None:
 
 
 def _scales_key(shard: OptimizerShard, number: int) -> str:
+    """Return the key for a moment's 8-bit block scales. It holds the shard's extent, so no other shard finds it."""
     first = shard.segments[0]
     return f"scales{number}/{_plain(first.name)}/{first.start}/{first.offset}/{shard.tensor.numel()}"
 
 
 def pieces_of(shard: OptimizerShard, optimizer: OptimizerSection) -> Iterator[Piece]:
+    """Yield the pieces that save a shard's weights and optimizer state. No tensor is copied until it is fetched."""
+    # Each reader returns the elements [start, stop) of the shard.
     readers: dict[str, Callable[[int, int], Tensor]] = {
         "weights": lambda start, stop: shard.weights(start, stop).float()
     }
@@ -72,19 +85,26 @@ def pieces_of(shard: OptimizerShard, optimizer: OptimizerSection) -> Iterator[Pi
         if OPTIMIZERS[optimizer.name].moments:
             yield Piece(f"updates/{name}", range(1), partial(torch.full, (1,), float(shard.updates)))
         for done in range(0, segment.length, _PIECE_ELEMENTS):
-            length, start, at = min(_PIECE_ELEMENTS, segment.length - done), segment.start + done, segment.offset + done
+            length = min(_PIECE_ELEMENTS, segment.length - done)
+            start_in_parameter = segment.start + done
+            start_in_shard = segment.offset + done
+            elements = range(start_in_parameter, start_in_parameter + length)
             for kind, read in readers.items():
-                elements = range(start, start + length)
-                yield Piece(f"{kind}/{name}", elements, partial(read, at, at + length))
+                yield Piece(f"{kind}/{name}", elements, partial(read, start_in_shard, start_in_shard + length))
 
 
 def restore(
     shard: OptimizerShard, saved: SavedTensors, optimizer: OptimizerSection, on_progress: Callable[[], None]
 ) -> None:
-    """Restore a shard's state. The model has its own weights from `TrainedValues`."""
-    for band in shard.bands() if shard.is_finer else []:
-        shard.weights(band.start, band.stop).copy_(_read_band(shard, saved, "weights", band))
-        on_progress()
+    """Load a shard's optimizer state from a checkpoint, a bounded range of elements at a time.
+
+    The model's parameters were already loaded through `TrainedValues`. Weights are read here only for a shard that
+    keeps them in a higher precision than the model does.
+    """
+    if shard.is_finer:
+        for band in shard.bands():
+            shard.weights(band.start, band.stop).copy_(_read_band(shard, saved, "weights", band))
+            on_progress()
     if (compensation := shard.compensation) is not None:
         for band in shard.bands():
             compensation[band.start : band.stop] = _read_band(shard, saved, "compensation", band)
@@ -96,17 +116,20 @@ def restore(
         return
     shard.start_state(optimizer, updates)
     for number in OPTIMIZERS[optimizer.name].moments:
-        key, own = _scales_key(shard, number), shard.scales(number)
-        scales = saved.read(key, range(len(own))) if own is not None and key in saved else None
+        key = _scales_key(shard, number)
+        shard_scales = shard.scales(number)
+        scales = saved.read(key, range(len(shard_scales))) if shard_scales is not None and key in saved else None
         for band in shard.bands():
             shard.set_moment(number, band.start, _read_band(shard, saved, f"moment{number}", band), scales)
             on_progress()
 
 
 def _read_band(shard: OptimizerShard, saved: SavedTensors, kind: str, band: range) -> Tensor:
-    values = torch.zeros(len(band))  # What lies between segments is padding.
+    """Read the elements `band` of a shard, which may span several parameters, from the saved tensors of one kind."""
+    values = torch.zeros(len(band))  # Elements between the shard's segments are padding, and stay zero.
     for segment in shard.segments:
-        first, stop = max(band.start, segment.offset), min(band.stop, segment.offset + segment.length)
+        first = max(band.start, segment.offset)
+        stop = min(band.stop, segment.offset + segment.length)
         if first < stop:
             elements = range(segment.start + first - segment.offset, segment.start + stop - segment.offset)
             values[first - band.start : stop - band.start] = saved.read(f"{kind}/{_plain(segment.name)}", elements)
@@ -114,10 +137,10 @@ def _read_band(shard: OptimizerShard, saved: SavedTensors, kind: str, band: rang
 
 
 class TrainedValues(InitialValues):
-    """The trainable weights of a checkpoint, and the published ones for the rest."""
+    """Reads a model's trainable parameters from a checkpoint, and its frozen parameters from the pretrained files."""
 
     def __init__(
-        self, spec: ModelSpec, model: Any, files: list[Path], checkpoint: Checkpoint, device: torch.device
+        self, spec: ModelSpec, model: nn.Module, files: list[Path], checkpoint: Checkpoint, device: torch.device
     ) -> None:
         super().__init__(spec, model, files, 0, device)
         check_shapes(checkpoint, spec, model)
@@ -129,15 +152,17 @@ class TrainedValues(InitialValues):
         shape = self._trained.get(_plain(name))
         if shape is None:
             return super().parameter(name, rows)
-        chosen, width = range(shape[0] if shape else 1)[rows], math.prod(shape[1:])
-        flat = self.saved.read(f"weights/{_plain(name)}", range(chosen.start * width, chosen.stop * width))
-        return flat.view(len(chosen), *shape[1:]) if shape else flat[0]
+        wanted_rows = range(shape[0] if shape else 1)[rows]
+        row_size = math.prod(shape[1:])
+        elements = range(wanted_rows.start * row_size, wanted_rows.stop * row_size)
+        flat = self.saved.read(f"weights/{_plain(name)}", elements)
+        return flat.view(len(wanted_rows), *shape[1:]) if shape else flat[0]
 
 
 def values_of(
-    spec: ModelSpec, model: Any, files: list[Path], checkpoint: Checkpoint | None, seed: int, device: torch.device
+    spec: ModelSpec, model: nn.Module, files: list[Path], checkpoint: Checkpoint | None, seed: int, device: torch.device
 ) -> InitialValues:
-    """Read a model's tensors as they are in a checkpoint, or without one as a run begins with them."""
+    """Return the reader of a model's tensors: from the checkpoint if there is one, or else as a new run starts."""
     if checkpoint:
         return TrainedValues(spec, model, files, checkpoint, device)
     return InitialValues(spec, model, files, seed, device)

@@ -1,7 +1,9 @@
-"""Flat fp32 tensors, in pieces, as a safetensors file per rank.
+"""Writing and reading a checkpoint's tensors: one safetensors file per rank, readable under any other layout.
 
-The index is the files' headers, where a piece's name is `<key>@<first element>`. So any layout can read any range of
-a tensor, however the ranks that saved it had it cut.
+Every tensor is flattened and stored in fp32 as *pieces*, which are contiguous ranges of its elements. A piece is named
+`<key>@<first element>`, so the files' headers are the whole index. Saving moves no tensor between ranks: they exchange
+only their pieces' names and sizes, to agree on one writer for each replicated piece. Loading assembles any range of a
+tensor from the pieces that overlap it.
 """
 
 import math
@@ -26,7 +28,7 @@ from launcher.utils.disk import sync
 
 @dataclass(frozen=True)
 class Piece:
-    """Some elements of the flat tensor `key`. They are fetched only when it is their turn to be written."""
+    """A range of the flattened tensor `key`. `fetch` is called just before writing, to keep memory bounded."""
 
     key: str
     elements: range
@@ -38,14 +40,18 @@ class Piece:
 
 
 def save_pieces(pieces: Iterable[Piece], folder: Path, on_progress: Callable[[], None]) -> dict[str, FileEntry]:
-    """Write every rank's pieces, each only once however many hold it. If one rank cannot, all raise its error."""
+    """Write this rank's share of the pieces, and return the sizes and checksums of all ranks' files.
+
+    Every rank must call this. A piece that several ranks hold is written once. If any rank fails to write, every rank
+    raises that rank's `OSError`.
+    """
     held = {piece.name: piece for piece in pieces}
-    sizes = gather_from_ranks({name: len(piece.elements) for name, piece in held.items()})
-    writers = _choose_writers(sizes)
-    own = [piece for name, piece in held.items() if writers[name] == dist.get_rank()]
+    sizes_by_rank = gather_from_ranks({name: len(piece.elements) for name, piece in held.items()})
+    writers = _choose_writers(sizes_by_rank)
+    to_write = [piece for name, piece in held.items() if writers[name] == dist.get_rank()]
     written: dict[str, FileEntry] | OSError
     try:
-        written = _write(own, folder / f"rank{dist.get_rank()}.safetensors", on_progress) if own else {}
+        written = _write(to_write, folder / f"rank{dist.get_rank()}.safetensors", on_progress) if to_write else {}
     except OSError as error:
         written = error
     files: dict[str, FileEntry] = {}
@@ -57,14 +63,16 @@ def save_pieces(pieces: Iterable[Piece], folder: Path, on_progress: Callable[[],
 
 
 def _choose_writers(sizes_by_rank: list[dict[str, int]]) -> dict[str, int]:
-    """Give each piece to the least loaded of the ranks that hold it, starting with those that leave no choice."""
+    """Map each piece to the least loaded rank that holds it. Pieces with the fewest holders are assigned first."""
     holders = defaultdict(list)
     for rank, sizes in enumerate(sizes_by_rank):
         for name in sizes:
             holders[name].append(rank)
-    loads, writers = [0] * len(sizes_by_rank), {}
+    loads = [0] * len(sizes_by_rank)
+    writers = {}
     for name in sorted(holders, key=lambda name: len(holders[name])):
-        writers[name] = rank = min(holders[name], key=loads.__getitem__)
+        rank = min(holders[name], key=loads.__getitem__)
+        writers[name] = rank
         loads[rank] += sizes_by_rank[rank][name]
     return writers
 
@@ -72,33 +80,37 @@ def _choose_writers(sizes_by_rank: list[dict[str, int]]) -> dict[str, int]:
 def _write(pieces: list[Piece], file: Path, on_progress: Callable[[], None]) -> dict[str, FileEntry]:
     file.parent.mkdir(exist_ok=True)
     writer = TensorWriter(file.parent, file.stem, math.inf, header_room(piece.name for piece in pieces))
-    running = 0
+    data_crc = 0
     for piece in pieces:
         tensor = piece.fetch().cpu()
         writer.add(piece.name, tensor)
-        running = zlib.crc32(raw_bytes(tensor), running)
+        data_crc = zlib.crc32(raw_bytes(tensor), data_crc)
         on_progress()
     writer.finish()
     sync(file)
-    return {file.name: FileEntry(bytes=file.stat().st_size, crc32=checksum(file, running))}
+    return {file.name: FileEntry(bytes=file.stat().st_size, crc32=checksum(file, data_crc))}
 
 
-def checksum(file: Path, of_data: int | None = None, on_progress: Callable[[], None] = lambda: None) -> int:
-    """Compute the CRC-32 of a safetensors file's data and then its header, the order that they are written in."""
+def checksum(file: Path, data_crc: int | None = None, on_progress: Callable[[], None] = lambda: None) -> int:
+    """Compute a safetensors file's CRC-32 over its data and then its header, which is the order they are written in.
+
+    A writer passes the `data_crc` that it computed along the way, so that only the header is read back.
+    """
     with file.open("rb") as stream:
-        length = stream.read(8)
-        header = stream.read(min(int.from_bytes(length, "little"), 2**27))
-        running = of_data or 0
-        while of_data is None and (block := stream.read(2**24)):
-            running = zlib.crc32(block, running)
-            on_progress()
-            if number := signals.received():  # This may be a thread, which a signal does not interrupt.
-                raise Stopped(number.name)
-    return zlib.crc32(length + header, running)
+        header_length = stream.read(8)
+        header = stream.read(min(int.from_bytes(header_length, "little"), 2**27))
+        if data_crc is None:
+            data_crc = 0
+            while block := stream.read(2**24):
+                data_crc = zlib.crc32(block, data_crc)
+                on_progress()
+                if number := signals.received():  # Signals do not interrupt worker threads, so poll for them.
+                    raise Stopped(number.name)
+    return zlib.crc32(header_length + header, data_crc)
 
 
 class SavedTensors:
-    """Reads any range of any tensor. `stored_key` gives the name that a key has in the files."""
+    """Reads ranges of a checkpoint's flattened tensors. `stored_key` maps a caller's key to the key in the files."""
 
     def __init__(self, files: Iterable[Path], stored_key: Callable[[str], str]) -> None:
         self._stored_key = stored_key
@@ -114,16 +126,20 @@ class SavedTensors:
         return self._stored_key(key) in self._pieces
 
     def read(self, key: str, elements: range) -> Tensor:
+        """Return these elements of the flattened tensor `key`, as an fp32 CPU tensor of shape [len(elements)]."""
         key = self._stored_key(key)
-        values, found = torch.empty(len(elements)), 0
+        values = torch.empty(len(elements))
+        filled = 0
         for piece, file in self._pieces.get(key, []):
-            first, stop = max(piece.start, elements.start), min(piece.stop, elements.stop)
+            first = max(piece.start, elements.start)
+            stop = min(piece.stop, elements.stop)
             if first >= stop:
                 continue
-            with safe_open(file, "pt") as opened:  # Afresh, so that its pages leave memory.
+            # Reopen the file for each read, so that its memory-mapped pages do not stay resident.
+            with safe_open(file, "pt") as opened:
                 part = opened.get_slice(f"{key}@{piece.start}")[first - piece.start : stop - piece.start]
                 values[first - elements.start : stop - elements.start] = part
-            found += stop - first
-        if found != len(elements):
+            filled += stop - first
+        if filled != len(elements):
             raise ValueError(f"the checkpoint lacks part of {key}")
         return values

@@ -1,4 +1,8 @@
-"""A run's checkpoints. A folder gets its name there only once it is whole, and loses it before it is deleted."""
+"""Listing, verifying, adding and deleting the checkpoints of a run.
+
+`checkpoints/step-N` is never half written or half deleted. A new checkpoint is written in a hidden draft folder and
+renamed into place when complete, and an old checkpoint is renamed away before its files are deleted.
+"""
 
 import logging
 import re
@@ -20,20 +24,23 @@ from launcher.utils.disk import replace_file, sync
 log = logging.getLogger(__name__)
 
 _READERS = 16
-# How the folders begin in which `choosing.py` holds a checkpoint while it is read.
+# The prefix of the temporary folders into which `choosing.py` hard-links a checkpoint while it is being read.
 HELD = ".reading-"
 _LONGEST_READ_SECONDS = 24 * 3600
+# The names that shardfit writes in a checkpoint's folder. Anything else there belongs to the user.
 _OF_A_CHECKPOINT = re.compile(r"rank\d+\.safetensors|checkpoint\.json|recipe\.yaml|start")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder and its manifest."""
+
     path: Path
     manifest: Manifest
 
     @classmethod
     def verified(cls, path: Path, on_progress: Callable[[], None] = lambda: None) -> "Checkpoint":
-        """Open a checkpoint and check every file of it. Raises `Damaged`."""
+        """Open a checkpoint, and check the size and the CRC-32 of each tensor file. Raises `Damaged`."""
         checkpoint = cls(path, read_manifest(path))
         with ThreadPoolExecutor(_READERS) as pool:
             list(pool.map(partial(checkpoint._verify, on_progress=on_progress), checkpoint.manifest.files))
@@ -44,9 +51,11 @@ class Checkpoint:
             self._verify(name, only_size=True)
 
     def _verify(self, name: str, only_size: bool = False, on_progress: Callable[[], None] = lambda: None) -> None:
-        file, entry = self.path / name, self.manifest.files[name]
+        file = self.path / name
+        entry = self.manifest.files[name]
         try:
-            if (size := file.stat().st_size) != entry.bytes:
+            size = file.stat().st_size
+            if size != entry.bytes:
                 raise Damaged(f"{name} has {size:,} of its {entry.bytes:,} bytes")
             if not only_size and checksum(file, on_progress=on_progress) != entry.crc32:
                 raise Damaged(f"{name} has changed since it was written")
@@ -61,6 +70,8 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class CheckpointStore:
+    """The checkpoints of the run in the folder `run`."""
+
     run: Path
 
     @property
@@ -71,21 +82,22 @@ class CheckpointStore:
         return self.path / f"step-{step:08}"
 
     def best_kept(self, evaluations: dict[int, float]) -> int | None:
-        """Find the step with the least of these losses that still has its checkpoint."""
+        """Return the step with the lowest evaluation loss, among the steps that still have a checkpoint."""
         return min(sorted(evaluations.keys() & self.by_step().keys()), key=evaluations.__getitem__, default=None)
 
     def draft(self, step: int, token: str) -> Path:
-        """Name a new folder to save into. To an NFS client, a name used before may still mean the renamed folder."""
+        """Return the path of the draft folder into which the ranks save a step. `token` is the run lock's token."""
+        # The name is never reused, because an NFS client may still resolve an old name to the renamed folder.
         return self._same_disk / f".checkpoint-{step}-{token}.new"
 
     @property
     def is_on_another_disk(self) -> bool:
-        """Whether checkpoints/ is a link or a mount point, and so may be."""
+        """Whether checkpoints/ is a symlink or a mount point, and so may be on another file system than the run."""
         return self.path.is_symlink() or self.path.is_mount()
 
     @property
     def _same_disk(self) -> Path:
-        """The folder for what is renamed into checkpoints/ or out of it."""
+        """The folder for drafts and deleted checkpoints. Renaming needs it on the file system of checkpoints/."""
         return self.path if self.is_on_another_disk else self.run
 
     @property
@@ -97,14 +109,14 @@ class CheckpointStore:
         return self._same_disk / "damaged"
 
     def by_step(self) -> dict[int, Path]:
-        """List the checkpoints by their step, the newest first."""
+        """Map each saved step to its checkpoint's folder, newest first."""
         named = [path for path in self.path.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
         return dict(sorted(((int(path.name.removeprefix("step-")), path) for path in named), reverse=True))
 
     def newest_whole(
         self, set_aside: bool, verified: Callable[[Path], Checkpoint] = Checkpoint.verified
     ) -> Checkpoint | None:
-        """Find the newest whole checkpoint. A damaged one gets a warning, and with `set_aside` is moved away."""
+        """Return the newest intact checkpoint. Warn of damaged ones, and with `set_aside` move them to damaged/."""
         for step, path in self.by_step().items():
             try:
                 checkpoint = verified(path)
@@ -121,10 +133,14 @@ class CheckpointStore:
         return path.rename(Path(tempfile.mkdtemp(prefix=f"{path.name}-", dir=self.damaged)))
 
     def held_bytes(self) -> int:
+        """Return the total size of the tensor files in all checkpoints."""
         return sum(file.stat().st_size for file in self.path.glob("step-*/rank*.safetensors"))
 
     def adopt(self, draft: Path, manifest: Manifest, keep: int) -> None:
-        """Make a checkpoint of `draft`, where each rank has written its file. Delete the oldest, but not the best."""
+        """Complete a draft folder in which every rank has written its file, and rename it into checkpoints/.
+
+        Then delete all checkpoints except the newest `keep` and the best.
+        """
         try:
             Checkpoint(draft, manifest).check_sizes()
         except Damaged as damage:
@@ -144,7 +160,7 @@ class CheckpointStore:
                 self.delete(old)
 
     def clear_up(self) -> None:
-        """Delete what a save that was cut off has left, and what a reader that was killed long ago held on to."""
+        """Delete the leftovers of interrupted saves, and the hard links of readers that were killed long ago."""
         held = [
             path for path in self.run.glob(f"{HELD}*") if time.time() - path.stat().st_mtime > _LONGEST_READ_SECONDS
         ]
@@ -156,17 +172,18 @@ class CheckpointStore:
             self.delete(path)
 
     def own_files(self, path: Path) -> list[Path]:
+        """List the files that shardfit wrote in a checkpoint's folder."""
         files = (file for file in path.rglob("*") if file.is_file())
         return [file for file in files if _OF_A_CHECKPOINT.fullmatch(file.relative_to(path).parts[0])]
 
     def delete(self, path: Path) -> None:
-        """Delete a checkpoint. Whatever the user has put into its folder moves to one beside it."""
+        """Delete a checkpoint. Any files that the user added to it are moved to a new folder in checkpoints/."""
         if others := [entry for entry in path.iterdir() if not _OF_A_CHECKPOINT.fullmatch(entry.name)]:
             kept = Path(tempfile.mkdtemp(prefix=f"from-{path.name}-", dir=self.path))
             for entry in others:
                 entry.rename(kept / entry.name)
             log.info("The files that were added to %s are now in %s.", path, kept)
-        # Under a name of its own, since NFS cannot remove a file that `export` still has open.
+        # Use a unique name in the bin. NFS cannot remove a file that a reader has open, so earlier ones may remain.
         self._bin.mkdir(exist_ok=True)
         path.rename(tempfile.mkdtemp(dir=self._bin))
         shutil.rmtree(self._bin, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Writing safetensors files one tensor at a time. The library wants a whole file's tensors in memory at once."""
+"""Writing safetensors files one tensor at a time. The safetensors library needs them all in memory at once."""
 
 import json
 from collections.abc import Iterable
@@ -18,12 +18,13 @@ _TYPE_CODES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-# The header comes first but is known last, so room is kept for it; the format allows padding with spaces.
+# The header starts the file but is complete only after the last tensor. So this much room is reserved for it, and
+# the unused part is filled with spaces, as the format allows.
 _HEADER_BYTES = 2**18 - 8
 
 
 def header_room(keys: Iterable[str]) -> int:
-    """Give a header size that is enough for these keys to share one file."""
+    """Return a header size, in bytes, that is large enough for all these keys to fit in one file."""
     return 8 * (16 + sum(len(json.dumps(key)) // 8 + 16 for key in keys))
 
 
@@ -39,6 +40,7 @@ class TensorWriter:
         self._stem = stem
         self._max_file_bytes = max_file_bytes
         self._header_bytes = header_bytes
+        # The header of each file so far, which maps a tensor's key to its dtype, shape and offsets.
         self._headers: list[dict[str, Any]] = []
         self._total_bytes = 0
         self._file = self._open()
@@ -57,11 +59,13 @@ class TensorWriter:
         self._total_bytes += tensor.nbytes
 
     def finish(self) -> None:
+        """Close the last file, and give every file its final name, which depends on how many there are."""
         self._close()
         count = len(self._headers)
         weight_map: dict[str, str] = {}
         for number, header in enumerate(self._headers, 1):
-            name = f"{self._stem}{f'-{number:05}-of-{count:05}' if count > 1 else ''}.safetensors"
+            numbering = f"-{number:05}-of-{count:05}" if count > 1 else ""
+            name = f"{self._stem}{numbering}.safetensors"
             self._part(number).rename(self._folder / name)
             weight_map |= dict.fromkeys(header, name)
         if count > 1:
@@ -73,7 +77,8 @@ class TensorWriter:
 
     def _open(self) -> BinaryIO:
         self._headers.append({})
-        self._data_bytes, self._header_room = 0, self._header_bytes - 64
+        self._data_bytes = 0
+        self._header_room = self._header_bytes - 64
         file = self._part(len(self._headers)).open("wb")
         file.seek(8 + self._header_bytes)
         return file
