@@ -1,15 +1,13 @@
 """Tokenized documents, cached by content and memory-mapped by every rank."""
 
-import fcntl
 import hashlib
 import json
 import logging
 import shutil
-import tempfile
 from array import array
 from collections import Counter
-from collections.abc import Collection
-from contextlib import ExitStack, suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +23,7 @@ from launcher.data.survey import Places, Survey
 from launcher.data.tokenizing import write_corpus
 from launcher.errors import BadInput
 from launcher.recipe.objectives import SINGLE, ExampleKind
+from launcher.utils.disk import drafted_folder
 from launcher.utils.places import cache_folder
 from launcher.utils.units import counted
 
@@ -149,14 +148,12 @@ def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Surve
     folder = cache_folder() / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
         if not _is_whole(folder):
-            with ExitStack() as held:
-                _wait_for_turn(folder, held)
+            with _tokenizing_lock(folder):
                 if not _is_whole(folder):
                     shutil.rmtree(folder, ignore_errors=True)
-                    scratch = held.enter_context(tempfile.TemporaryDirectory(dir=folder.parent, prefix="."))
-                    (draft := Path(scratch) / "corpus").mkdir()
-                    write_corpus(draft, reader, survey, encoder, vocabulary)
-                    draft.rename(folder)
+                    # A folder that appears meanwhile is another host's finished work. It stays, and the rename fails.
+                    with drafted_folder(folder, make_way=lambda: None, is_shared=True) as draft:
+                        write_corpus(draft, reader, survey, encoder, vocabulary)
     except OSError as error:
         if not _is_whole(folder):  # Otherwise a job on another host finished the same work first.
             message = f"cannot write to {folder.parent}: {error.strerror}. Set SHARDFIT_CACHE to another folder."
@@ -184,16 +181,24 @@ def _is_whole(folder: Path) -> bool:
     return False
 
 
-def _wait_for_turn(folder: Path, held: ExitStack) -> None:
-    """Wait for any other job that tokenizes the same data. Where the file system has no locks, each does the work."""
+@contextmanager
+def _tokenizing_lock(folder: Path) -> Iterator[None]:
+    """Wait for any other job that tokenizes the same data. On a file system without locks, every job does the work."""
+    from filelock import FileLock, Timeout  # Slow to import, and needed only on a cache miss.
+
     folder.parent.mkdir(parents=True, exist_ok=True)
+    # A soft lock would outlive a killed job, and hold up all later jobs.
+    lock = FileLock(folder.with_suffix(".lock"), fallback_to_soft=False)
     with suppress(OSError):
-        lock = held.enter_context(folder.with_suffix(".lock").open("a"))
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            lock.acquire(blocking=False)
+        except Timeout:
             log.info("Another job is tokenizing the same data, so this one waits for it.")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            lock.acquire(poll_interval=0.5)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _report(corpus: Corpus, name: str) -> None:

@@ -1,7 +1,8 @@
-"""Examples that a Python caller holds, written into the cache, from where ranks and later jobs read them."""
+"""Examples that a Python caller passes in memory. They are written to the cache, where ranks can read them."""
 
 import hashlib
 import json
+import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,24 +10,30 @@ from typing import Any
 
 from launcher.data.messages import as_json_value, without_nulls
 from launcher.errors import BadInput
+from launcher.utils.disk import drafted_file
 from launcher.utils.places import cache_folder
 
 
 def stored_examples(examples: Any, argument: str) -> Path:
     """Write a `datasets.Dataset`, or a list of dicts or texts, to a file that is named after its content."""
-    folder, digest = cache_folder() / "examples", hashlib.sha256()
+    folder = cache_folder() / "examples"
+    digest = hashlib.sha256()
     rows = _rows(examples, argument)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
-            with (draft := Path(scratch) / "rows").open("wb") as file:
-                file.write(b"[")  # An array, since one object alone might be read as a whole table.
-                for number, row in enumerate(rows):
-                    line = _line(row, f"{argument}[{number}]")
-                    file.write(b",\n" + line if number else line)
-                    digest.update(line)
-                file.write(b"]\n")
-            return draft.replace(folder / f"{argument}-{digest.hexdigest()[:16]}.json")
+        # The rows are spooled first, because the file's name is known only after the last row.
+        with tempfile.TemporaryFile(dir=folder) as spool:
+            spool.write(b"[")  # An array, since a lone object might be read as a whole table.
+            for number, row in enumerate(rows):
+                line = _line(row, f"{argument}[{number}]")
+                spool.write(b",\n" + line if number else line)
+                digest.update(line)
+            spool.write(b"]\n")
+            spool.seek(0)
+            path = folder / f"{argument}-{digest.hexdigest()[:16]}.json"
+            with drafted_file(path) as draft, draft.open("wb") as file:
+                shutil.copyfileobj(spool, file)
+        return path
     except OSError as error:
         raise BadInput(f"cannot write to {folder}: {error.strerror}. Set SHARDFIT_CACHE to another folder.") from None
 

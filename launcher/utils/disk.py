@@ -67,12 +67,13 @@ def replace_json(path: Path, content: Any) -> None:
 
 
 @contextmanager
-def drafted_folder(path: Path, make_way: Callable[[], object]) -> Iterator[Path]:
-    """Yield an empty folder to fill, and rename it to `path` if the block raises no error.
+def drafted_folder(path: Path, make_way: Callable[[], object], is_shared: bool = False) -> Iterator[Path]:
+    """Yield an empty folder, which is renamed to `path` if the block does not raise.
 
-    If `path` exists by then, `make_way` is called first and must move it aside.
+    `make_way` is called first if `path` exists. Set `is_shared` if other processes may write `path` at the same time:
+    the draft then gets a unique name. Otherwise it replaces any draft that a killed process left.
     """
-    draft = path.with_name(f".{path.name}.new")
+    draft = _draft_of(path) if is_shared else path.with_name(f".{path.name}.new")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     try:

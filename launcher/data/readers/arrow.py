@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from launcher.data.messages import as_json_value, without_nulls
 from launcher.data.readers.record import Record
 from launcher.errors import BadInput, ShardfitError, did_you_mean, first_line
 from launcher.recipe.schema import Source
+from launcher.utils.disk import drafted_file
 from launcher.utils.places import cache_folder
 
 _BATCH_ROWS = 256
@@ -71,11 +71,9 @@ def _first_rows(name: str, options: dict[str, Any], limit: int) -> Path:
 
         rows = datasets.load_dataset(name, **options | {"revision": commit}, streaming=True)
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
-            with (draft := Path(scratch) / "rows").open("w", encoding="utf-8") as lines:
-                for row in itertools.islice(rows, limit):
-                    lines.write(json.dumps(row, default=as_json_value) + "\n")
-            draft.replace(file)
+        with drafted_file(file) as draft, draft.open("w", encoding="utf-8") as lines:
+            for row in itertools.islice(rows, limit):
+                lines.write(json.dumps(row, default=as_json_value) + "\n")
     with suppress(OSError):  # The cache may be another user's.
         file.touch()
     return file
