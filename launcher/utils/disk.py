@@ -73,7 +73,8 @@ def drafted_folder(path: Path, make_way: Callable[[], object], is_shared: bool =
     `make_way` is called first if `path` exists. Set `is_shared` if other processes may write `path` at the same time:
     the draft then gets a unique name. Otherwise it replaces any draft that a killed process left.
     """
-    draft = _draft_of(path) if is_shared else path.with_name(f".{path.name}.new")
+    suffix = f".{uuid.uuid4().hex[:8]}.new" if is_shared else ".new"
+    draft = path.with_name(f".{path.name}{suffix}")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     try:
