@@ -46,7 +46,7 @@ def test_bf16_on_a_card_that_would_emulate_it_is_refused():
     ("overrides", "code"),
     [
         ("strategy=ddp train.batch_size=2 data.packing=false", "idle-gpu"),
-        ("strategy=fsdp", "idle-gpu"),  # All the data packs into one row.
+        ("strategy=fsdp train.batch_size=16", "idle-gpu"),  # All the data packs into one row.
         ("strategy=ring strategy.context_parallel=2", "idle-gpu"),
     ],
 )
@@ -57,7 +57,7 @@ def test_a_layout_that_would_idle_a_device_is_refused(chat_model, data, override
 
 
 def test_auto_splits_rows_when_there_are_too_few(chat_model, data):
-    assert prepare(chat_model, data, ranks=3).plan.layout.context == 3
+    assert prepare(chat_model, data, "train.batch_size=16", ranks=3).plan.layout.context == 3
 
 
 def test_rows_past_a_learned_position_table_are_refused(tmp_path, data):

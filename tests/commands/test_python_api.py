@@ -93,7 +93,7 @@ def test_other_data_is_refused_by_name(chat_model, data, complaint):
 
 
 def test_submit_takes_the_sites_settings_and_leaves_the_environment_as_it_was(chat_model, tmp_path):
-    before, overrides = dict(os.environ), [f"model.name={chat_model}"]
+    before, overrides = dict(os.environ), [f"model.name={chat_model}", "train.batch_size=16"]
     made = launcher.submit(None, overrides, data=CHATS, gpus="1xH100", time="1:00:00", runs=str(tmp_path), dry_run=True)
     assert "#SBATCH --time=1:00:00" in made.script and "#SBATCH --gpus-per-node=1" in made.script
     assert (made.run.parent, made.job, made.plan.steps, dict(os.environ)) == (tmp_path, None, 1, before)

@@ -20,8 +20,8 @@ MODELS = {
 
 
 @pytest.fixture(autouse=True)
-def needs_torch_for_cuda():
-    if not machine.is_available():
+def needs_torch_for_cuda(request):
+    if request.node.get_closest_marker("slow") and not machine.is_available():
         pytest.skip("needs torch's CUDA build, which `scripts/setup-versions cuda` installs")
 
 

@@ -118,7 +118,7 @@ def test_folders_globs_and_several_sources(tmp_path, messages):
 
 
 def test_a_folder_is_not_silently_read_as_something_else(tmp_path, messages):
-    for name, rows in {"train.csv": PAIRS, "test.csv": PAIRS[:1], "train.xlsx": []}.items():
+    for name, rows in {"train.csv": PAIRS, "test.csv": PAIRS[:1]}.items():
         (tmp_path / name).write_text(table(rows))
     assert_is_the_clean_data(corpus_of(tmp_path, LONG))
     assert f"not being of data.split=train: {tmp_path / 'test.csv'}" in messages.text

@@ -49,7 +49,7 @@ def test_only_the_signing_module_and_readers_of_local_files_can_unpickle():
         if isinstance(node, ast.Attribute) and node.attr in unpickling
         if ast.unparse(node.value) in ("pickle", "dist", "dcp", "torch")
     }
-    assert found == {"signing.py", "rank_main.py", "weight_files.py"}
+    assert found == {"signing.py", "rank_main.py", "files.py"}
 
 
 def test_a_key_is_taken_only_from_a_private_file_that_is_named_as_one(tmp_path, monkeypatch):

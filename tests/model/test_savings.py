@@ -222,7 +222,7 @@ def test_where_one_would_not_be_exact_it_is_refused(tmp_path, architecture, over
 def test_rows_of_equal_length_are_dealt_by_what_their_attention_costs(tmp_path):
     """Rows 0 and 2 are one long document each. By tokens alone they would go to the same rank."""
     file = tiny.write_jsonl(tmp_path / "data.jsonl", tiny.documents(64, *[8] * 8, 64, *[8] * 8))
-    overrides = ("data.max_length=64", "data.shuffle=false")
+    overrides = ("data.max_length=64", "data.shuffle=false", "train.batch_size=4")
     rows, _ = make_sequences(corpus_of(file, *overrides), None, recipe_with(*overrides))
     assert assign_micro_batches(rows.sizes(), 2, 1, 2) == [[[0, 2]], [[1, 3]]]
     assert assign_micro_batches([rows.cost(row, hidden_size=8) for row in rows.sequences], 2, 1, 2) == [

@@ -30,7 +30,7 @@ def shardfit(*words, **options):
 
 def test_data_marks_the_targets_and_its_json_is_input(chat_model, tmp_path):
     file = tiny.write_jsonl(tmp_path / "a.jsonl", [chat("[red]hi", "x" * n) for n in (5, 40, 40, 70)])
-    words = ["data", f"model.name={chat_model}", f"data.path={file}", "data.max_length=128"]
+    words = ["data", f"model.name={chat_model}", f"data.path={file}", "data.max_length=128", "train.batch_size=16"]
     shown = shardfit(*words, "--rows", 1).stdout
     assert shown.startswith(f"{file}:1: 36 tokens, 6 targets\n<s>[user]\n[red]hi</s>\n[assistant]\n⟦xxxxx</s>⟧\n")
     assert [line.split()[1::2] for line in shown.splitlines() if "█" in line] == [["64", "1"], ["128", "3"]]

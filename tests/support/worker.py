@@ -12,36 +12,13 @@ import torch
 import torch.distributed as dist
 
 import launcher
-from launcher.model import spec
-from launcher.planning import planner
 from tests.support import faults, probes, resuming
+from tests.support.caching import cached_analysis
 from tests.support.durations import cpu_seconds
 
 if os.environ.get("TRITON_INTERPRET") == "1":
     import tests.support.triton_interpreter  # noqa: F401
 
-probe_model, traits_found = spec.find_traits, {}
-make_profile, profiles = planner.ModelProfile, {}
-
-
-def probe_once(config, trust_remote_code):
-    if (key := config.to_json_string()) not in traits_found:
-        traits_found[key] = probe_model(config, trust_remote_code)
-    return traits_found[key]
-
-
-def profile_once(model, *options):
-    """Cases of one model and method would trace the same tensors. A probe may change those, so its case traces anew."""
-    adapter = model.adapter and model.adapter.config.to_dict()
-    key = repr((model.config().to_json_string(), adapter, model.trains_embeddings, model.quantization, options))
-    if case["probe"]:
-        return make_profile(model, *options)
-    if key not in profiles:
-        profiles[key] = make_profile(model, *options)
-    return profiles[key]
-
-
-spec.find_traits, planner.ModelProfile = probe_once, profile_once
 device, all_probes = sys.argv[2], vars(probes) | vars(faults) | vars(resuming)
 if device == "simulated":
     from tests.support.simulated import probes as simulated_probes
@@ -54,7 +31,9 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
     error, began, cpu_before = None, time.monotonic(), cpu_seconds()
     gc.collect()
     gc.freeze()  # Or every later collection would go through what earlier cases have left.
-    with all_probes[case["probe"]]() if case["probe"] else nullcontext() as probed:
+    probe = all_probes[case["probe"]] if case["probe"] else nullcontext
+    # Most probes may change the tensors that the planner traces. Those that only stop and restart a run do not.
+    with cached_analysis(traces=probe.__module__ in ("contextlib", resuming.__name__)), probe() as probed:
         try:
             launcher.train(case["recipe"], case["overrides"], cpu_ranks=cpu_ranks, stall_timeout=600)
         except launcher.ShardfitError as failure:

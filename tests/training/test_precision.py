@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import tiny
-from tests.support.cases import sampled_cases, slow_cases
+from tests.support.cases import WHOLE_MATRIX, sampled_cases, slow_cases
 from tests.support.outcomes import Case
 
 BF16 = "train.precision=bf16"
@@ -22,7 +22,9 @@ REPEATS = (
 # These have no reference. PEFT does not read back its own adapter for Laguna, transformers leaves Falcon's
 # linear modules unquantized, and FSDP refuses Zamba.
 LEFT_OUT = {("laguna", "lora"), ("laguna", "qlora"), ("falcon", "qlora"), ("zamba", "lora")}
-ARCHITECTURES = [name for name in tiny.ARCHITECTURES if name not in REPEATS]
+# The matrix trains these in fp32, and when tiny they differ from `llama` only in their counts of heads.
+LLAMAS = () if WHOLE_MATRIX else ("llama-13b", "llama-30b", "llama-2-70b", "llama-3.1-70b")
+ARCHITECTURES = [name for name in tiny.ARCHITECTURES if name not in (*REPEATS, *LLAMAS)]
 # Trained weights are fp32 under ddp, and only autocast narrows them; fsdp gathers them in bf16.
 ENGINES = {"full": "ddp", "lora": "fsdp", "qlora": "ddp"}
 
