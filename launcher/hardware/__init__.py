@@ -1,1 +1,1 @@
-"""The devices, and measurements of them."""
+"""Finding, describing and measuring the GPUs and the host."""

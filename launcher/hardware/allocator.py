@@ -1,4 +1,4 @@
-"""PyTorch's CUDA allocator, which reads its settings once, when CUDA starts."""
+"""PyTorch's CUDA and pinned-memory allocators. The CUDA allocator reads its settings once, when CUDA starts."""
 
 import os
 import platform
@@ -10,13 +10,13 @@ def is_wsl() -> bool:
 
 
 def prefer_expandable_segments() -> None:
-    """Ask for expandable segments, as the plan counts on. Sequences of varying length would else fragment memory."""
-    if "PYTORCH_ALLOC_CONF" not in os.environ and not is_wsl():  # Some of its drivers fail on them.
+    """Turn on expandable segments, which the plan assumes. Without them, varying sequence lengths fragment memory."""
+    if "PYTORCH_ALLOC_CONF" not in os.environ and not is_wsl():  # Some WSL drivers fail with expandable segments.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
 def pinned_bytes(size: float) -> int:
-    """Round a size up to the power of two that pinning it takes."""
+    """Return the bytes that a pinned buffer really takes: PyTorch rounds its size up to a power of two."""
     return 1 << max(0, int(size) - 1).bit_length()
 
 

@@ -1,4 +1,4 @@
-"""Known cards, for planning without them."""
+"""A catalogue of known GPUs, so that a job can be planned for hardware that is not present."""
 
 import re
 from dataclasses import dataclass, replace
@@ -8,14 +8,14 @@ from launcher.hardware.devices import Speed
 
 @dataclass(frozen=True)
 class Card:
-    """A known card. Memory is the least that PyTorch has been seen to report; speeds are dense peaks, rounded."""
+    """A known GPU model. Its memory is the least that PyTorch has reported, and its speeds are rounded dense peaks."""
 
     capability: tuple[int, int]
     gibibytes: float
     half_teraflops: float
     single_teraflops: float
     gigabytes_per_second: float
-    # Between all the cards of a node, and not only those under one bridge.
+    # Whether NVLink joins all the GPUs of a node. Bridges between pairs do not count.
     has_nvlink: bool = False
 
     @property
@@ -52,39 +52,41 @@ CARDS = {
     "H200": Card((9, 0), 139.72, 990, 67, 4800, True),
     "B200": Card((10, 0), 178.35, 2250, 75, 8000, True),
 }
-# For a card that is given only by its size.
+# The figures assumed for a GPU that is given only by its memory size, as in `--gpus 4x24GiB`.
 UNNAMED = Card((8, 0), 0, 150, 30, 900)
 CPU_RANK = Speed(1.2e11, 1.2e11, 1e10)
 
 
 def _key(name: str) -> str:
-    """Reduce a card's name to what tells it from others, whether a driver or a user spelt it."""
+    """Normalize a GPU's name, so that the driver's spelling and a user's spelling compare equal."""
     plain = re.sub(r"NVIDIA|GEFORCE|TESLA|SXM\d?|HBM\dE?|GENERATION|BLACKWELL.*|PCI-?E|[\s_-]", "", name.upper())
     plain = re.sub(r"^RTX(?=A\d|PRO|\d)|(?<=H[12]00)(80|9[46]|141|480|120)GB", "", plain)
     return plain + ("PCIE" if re.search("PCI-?E", name.upper()) else "")
 
 
 def card_named(name: str) -> tuple[str, Card] | None:
-    """Find a card and its name in the catalogue. One that is called PCIe has no NVLink, whatever its kin have."""
-    known = {_key(known): known for known in CARDS}
-    if found := known.get(key := _key(name)):
-        return found, CARDS[found]
-    if found := known.get(key.removesuffix("PCIE")):
-        return found, replace(CARDS[found], has_nvlink=False)
+    """Return a GPU's catalogue name and entry, or None. A name with "PCIe" in it never gets NVLink."""
+    names_by_key = {_key(known): known for known in CARDS}
+    key = _key(name)
+    if known := names_by_key.get(key):
+        return known, CARDS[known]
+    if known := names_by_key.get(key.removesuffix("PCIE")):
+        return known, replace(CARDS[known], has_nvlink=False)
     return None
 
 
 def sizes_of(name: str) -> list[str]:
-    """List the cards of a model that comes in several sizes."""
-    model, is_pcie = _key(name).removesuffix("PCIE"), _key(name).endswith("PCIE")
+    """List the catalogue's names for a GPU model that comes in several memory sizes, such as the A100."""
+    model = _key(name).removesuffix("PCIE")
+    is_pcie = _key(name).endswith("PCIE")
     sized = [known for known in CARDS if re.match(rf"{re.escape(model)}-\d+GB", known)]
     return [known for known in sized if known.endswith("PCIe") == is_pcie] or sized
 
 
 def speed_of(name: str, capability: tuple[int, int]) -> Speed:
-    """Give a live card's speed: by its name, or else that of the slowest known card of the nearest generation."""
-    if found := card_named(name):
-        return found[1].speed
+    """Return a GPU's speed from the catalogue. An unknown GPU gets that of the slowest of the nearest generation."""
+    if entry := card_named(name):
+        return entry[1].speed
     words = set(re.split(r"[\s-]+", name.upper().replace("RTX ", "RTX").replace("RTXA", "A")))
     named = [card for known, card in CARDS.items() if known.partition("-")[0] in words]
 

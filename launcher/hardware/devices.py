@@ -1,4 +1,4 @@
-"""What a plan knows of the hardware."""
+"""The description of a job's devices that the planner works from, and the dtypes of each precision."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,19 +17,19 @@ DTYPES: dict[Precision, torch.dtype] = {
 
 
 def trainable_dtype(precision: Precision) -> torch.dtype:
-    """Give the type of the weights that are trained, their gradients and their optimizer state."""
+    """Return the dtype of the trainable weights, their gradients and their optimizer state."""
     return torch.bfloat16 if precision == "bf16-pure" else torch.float32
 
 
 def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
-    """Give the type in which a matmul would take this tensor: autocast's if that is on, and otherwise its own."""
+    """Return the dtype that a matmul would cast `tensor` to: autocast's if that is on, and otherwise the tensor's."""
     device = tensor.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
 
 
 @dataclass(frozen=True)
 class Speed:
-    """A device's rates per second: arithmetic in 16 bits and in 32, and bytes to and from its own memory."""
+    """A device's peak FLOP/s in 16 bits and in 32 bits, and its memory bandwidth in bytes per second."""
 
     half_flops: float
     single_flops: float
@@ -42,7 +42,7 @@ class Device:
     index: int
     name: str
     host: str
-    # What this job may use.
+    # The device memory that this job may use, which can be less than the device has.
     memory_bytes: int
     speed: Speed
     capability: tuple[int, int] | None = None
@@ -58,13 +58,13 @@ class Device:
 
 @dataclass(frozen=True)
 class Hardware:
-    """A job's devices, in the order of the ranks. `link` joins those of a node; a network joins the nodes."""
+    """A job's devices, in rank order. `link` is the interconnect within a node: "nvlink", "pcie" or "cpu"."""
 
     devices: tuple[Device, ...]
     link: str
-    # Per node; None if nobody has said.
+    # The host memory of each node, or None if it is unknown.
     host_bytes: int | None
-    # Whether this is the machine at hand, and not a description of another.
+    # True for the machine that this process runs on, and False for hardware that flags describe.
     is_real: bool
     notes: tuple[str, ...] = ()
 
@@ -90,12 +90,12 @@ class Hardware:
 
     @property
     def is_ampere_or_later(self) -> bool:
-        """Whether every device is such a GPU. Triton's kernels and the makers' scans need that."""
+        """Whether every device is an Ampere or later GPU, as the Triton kernels and the fused scans need."""
         return (self.oldest_capability or (0, 0)) >= (8, 0)
 
 
 def join_nodes(nodes: list[Hardware]) -> Hardware:
-    """Join several machines as one job's hardware, with the least of their links and host memories."""
+    """Combine several nodes into one job's hardware, with the slowest link and the smallest host memory among them."""
     host_bytes = min((node.host_bytes for node in nodes if node.host_bytes is not None), default=None)
     link = "pcie" if any(node.link == "pcie" for node in nodes) else nodes[0].link
     notes = tuple(dict.fromkeys(note for node in nodes for note in node.notes))
@@ -103,11 +103,16 @@ def join_nodes(nodes: list[Hardware]) -> Hardware:
 
 
 def choose_precision(asked: str, hardware: Hardware) -> Precision:
-    """Choose the precision by the oldest card. `is_bf16_supported` also says yes where bf16 is only emulated."""
+    """Resolve `train.precision` for the oldest GPU.
+
+    This goes by compute capability, because torch's `is_bf16_supported` is also true where bf16 is only emulated.
+    """
     oldest = hardware.oldest_capability
     has_bf16 = oldest is None or oldest >= (8, 0)
     if asked == "auto":
-        return "fp32" if oldest is None else "bf16" if has_bf16 else "fp16"
+        if oldest is None:
+            return "fp32"
+        return "bf16" if has_bf16 else "fp16"
     if asked.startswith("bf16") and not has_bf16:
         card = next(device for device in hardware.devices if device.capability == oldest)
         raise Refusal("unsupported", f"{card.name} ({card.label}) has no bf16 arithmetic. Use train.precision=fp16.")

@@ -1,4 +1,4 @@
-"""The C heap, which is where a CPU rank's tensors live. These calls are glibc's, and do nothing elsewhere."""
+"""The C heap, which holds a CPU rank's tensors. These functions call glibc, and do little or nothing without it."""
 
 import ctypes
 import gc
@@ -7,7 +7,9 @@ import os
 import psutil
 
 _LIBC = ctypes.CDLL(None)
-_MMAP_THRESHOLD, _TRIM_THRESHOLD = -3, -1
+# glibc's numbers for two parameters of `mallopt`.
+_MMAP_THRESHOLD = -3
+_TRIM_THRESHOLD = -1
 _LITTLE_MEMORY = 2 * 2**30
 
 
@@ -17,7 +19,7 @@ class _Statistics(ctypes.Structure):
 
 
 def bytes_in_use() -> int:
-    """Measure the heap's bytes that are allocated and not yet freed; without glibc, the resident memory."""
+    """Return the bytes allocated on the heap and not yet freed. Without glibc, return the resident memory."""
     if not hasattr(_LIBC, "mallinfo2"):
         return psutil.Process().memory_info().rss
     _LIBC.mallinfo2.restype = _Statistics
@@ -26,7 +28,7 @@ def bytes_in_use() -> int:
 
 
 def release_freed_memory(enabled: bool) -> None:
-    """Set whether freed memory leaves the process. Keeping it is quicker, and can take several times as much."""
+    """Set whether malloc returns freed memory to the system. Keeping it is faster, but can use several times more."""
     if hasattr(_LIBC, "mallopt") and not any(name.startswith("MALLOC_") for name in os.environ):
         _LIBC.mallopt(_MMAP_THRESHOLD, 2**17 if enabled else 2**25)
         _LIBC.mallopt(_TRIM_THRESHOLD, 2**17 if enabled else 2**30)
@@ -40,5 +42,8 @@ def return_garbage() -> None:
 
 
 def heap_environment(capacity_bytes: int) -> dict[str, str]:
-    """Give a new CPU rank's variables. On Intel processors, MKL would keep 20 MB of workspaces that no plan counts."""
+    """Return environment variables for a new CPU rank.
+
+    On Intel processors MKL keeps 20 MB of workspaces that no plan counts, so a rank with little memory turns that off.
+    """
     return {"MKL_DISABLE_FAST_MM": "1"} if capacity_bytes < _LITTLE_MEMORY else {}

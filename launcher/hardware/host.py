@@ -1,4 +1,4 @@
-"""How much of the host this job may use."""
+"""How much of the host's CPU, memory and disk this job may use."""
 
 import os
 import shutil
@@ -10,17 +10,18 @@ import psutil
 
 
 def usable_cores(root: Path = Path("/")) -> frozenset[int]:
-    """List the cores that this process may run on, and no more of them than its control group's quota keeps busy."""
+    """Return the cores that this process may run on, cut down to as many as its cgroup's CPU quota allows."""
     cores = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
     quotas = _cgroup_values(root, "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"])
-    return frozenset(cores[: min((-(-quota // period) for quota, period in quotas if quota > 0), default=len(cores))])
+    limits = [-(-quota // period) for quota, period in quotas if quota > 0]
+    return frozenset(cores[: min(limits, default=len(cores))])
 
 
 def usable_host_bytes(root: Path = Path("/")) -> tuple[int, str]:
-    """Find the tightest limit on host memory, and what sets it."""
+    """Return the tightest limit on host memory in bytes, and a phrase that says where the limit comes from."""
     limits = [(psutil.virtual_memory().available, "available on this machine")]
-    of_groups = _cgroup_values(root, "memory", ["memory.limit_in_bytes"], ["memory.max"])
-    limits += [(limit, "this job's or container's limit") for (limit,) in of_groups]
+    cgroup_limits = _cgroup_values(root, "memory", ["memory.limit_in_bytes"], ["memory.max"])
+    limits += [(limit, "this job's or container's limit") for (limit,) in cgroup_limits]
     per_node, per_cpu, cpus = (
         os.environ.get(f"SLURM_{name}", "") for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
     )
@@ -32,7 +33,10 @@ def usable_host_bytes(root: Path = Path("/")) -> tuple[int, str]:
 
 
 def _cgroup_values(root: Path, controller: str, in_v1: list[str], in_v2: list[str]) -> Iterator[list[int]]:
-    """Read the numbers in some files of this process's control group, and of each one above it."""
+    """Yield the numbers in the named files, for this process's cgroup and for each of its ancestors.
+
+    `in_v1` and `in_v2` are the files' names under cgroup v1 and v2.
+    """
     try:
         memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
     except OSError:
@@ -40,12 +44,12 @@ def _cgroup_values(root: Path, controller: str, in_v1: list[str], in_v2: list[st
     for _, controllers, group in memberships:
         if controllers == "" or controller in controllers.split(","):
             base, names = (f"sys/fs/cgroup/{controller}", in_v1) if controllers else ("sys/fs/cgroup", in_v2)
-            own = Path(group.lstrip("/"))
-            for folder in (own, *own.parents):
-                with suppress(OSError, ValueError):  # No such level in this container, or "max".
+            cgroup = Path(group.lstrip("/"))
+            for folder in (cgroup, *cgroup.parents):
+                with suppress(OSError, ValueError):  # A container may hide this level, and a limit may read "max".
                     yield [int(word) for name in names for word in (root / base / folder / name).read_text().split()]
 
 
 def free_bytes(path: Path) -> int:
-    """Measure the free space on the file system that has, or would have, this path."""
+    """Return the free bytes on the file system that holds `path`, or would hold it once it is created."""
     return shutil.disk_usage(next(place for place in (path, *path.parents) if os.path.exists(place))).free  # noqa: PTH110

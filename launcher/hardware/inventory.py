@@ -1,4 +1,4 @@
-"""The hardware of a job: this machine's, or the one that flags describe."""
+"""Finds a job's hardware: either this machine's devices, or the devices that flags such as `--gpus` describe."""
 
 import itertools
 import logging
@@ -23,8 +23,9 @@ log = logging.getLogger(__name__)
 
 MAX_PER_NODE = 128
 MAX_DEVICES = 4096
-# A desktop takes more memory whenever a window opens.
+# Memory left free on a GPU that drives a display, since a desktop takes more whenever a window opens.
 DISPLAY_RESERVE = 2**30
+# Where the GPU and the host share unified memory, the host is left at most this much.
 UNIFIED_HOST_BYTES = 16 * 2**30
 
 
@@ -41,7 +42,10 @@ class HardwareFlags:
 
 
 def find_hardware(flags: HardwareFlags, to_run: bool) -> Hardware:
-    """Find this machine's hardware, or make the one described. Only `to_run` needs torch to be able to use the GPUs."""
+    """Return this machine's hardware, or the hardware that `flags` describe.
+
+    With `to_run`, torch must be able to use the GPUs. For planning, it is enough that the driver lists them.
+    """
     if flags.gpus and flags.cpu_ranks is not None:
         raise BadInput("--gpus and --cpu-ranks describe different hardware. Give one of them.")
     if flags.link not in (None, "nvlink", "pcie"):
@@ -67,7 +71,7 @@ def find_hardware(flags: HardwareFlags, to_run: bool) -> Hardware:
 
 
 def on_the_cpu_without_gpus(flags: HardwareFlags) -> HardwareFlags:
-    """Return the flags for a command that only reads a model, and so is of use on a machine with no GPU."""
+    """Return `flags`, changed to a single CPU rank if there is no GPU. For commands that do not train."""
     if flags.cpu_ranks is not None or misspelling() or "SLURM_JOB_ID" in os.environ:
         return flags
     gpus, problem = _usable_gpus()
@@ -78,7 +82,7 @@ def on_the_cpu_without_gpus(flags: HardwareFlags) -> HardwareFlags:
 
 
 def parse_bytes(written: str, flag: str) -> int:
-    """Read a size. Memory is sold in powers of two, so 24GB and 24G mean 24GiB. A bare number is bytes."""
+    """Parse a size into bytes. Memory is sold in powers of two, so 24GB and 24G mean 24GiB. A bare number is bytes."""
     match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d{1,18})?)\s*(?:([kmgt])i?)?b?\s*", written.lower())
     size = int(float(match[1]) * 1024 ** (" kmgt".index(match[2] or " "))) if match else 0
     if not 1024 <= size < 2**60:
@@ -87,6 +91,7 @@ def parse_bytes(written: str, flag: str) -> int:
 
 
 def _limited(node: Hardware, written: str) -> Hardware:
+    """Apply `--memory-limit`, which has either one size for all devices or a size for each."""
     limits = [parse_bytes(part, "--memory-limit") for part in written.strip("[]").split(",")]
     if len(limits) not in (1, len(node.devices)):
         raise BadInput(f"--memory-limit has {len(limits)} sizes for {counted(len(node.devices), 'device')}.")
@@ -107,7 +112,7 @@ def _cpu_ranks(count: int) -> Hardware:
 
 
 def parse_gpus(written: str) -> list[tuple[int, str, Card]]:
-    """Read `--gpus` as each group's count, name and card."""
+    """Parse `--gpus`, such as "2xA100-40GB,1xT4", into a (count, name, card) for each comma-separated part."""
     groups = []
     for part in written.split(","):
         match = re.fullmatch(r"\s*(?:(\d{1,6})\s*[x×*]\s*)?(\S.*?)\s*", part, re.IGNORECASE)
@@ -131,13 +136,15 @@ def parse_gpus(written: str) -> list[tuple[int, str, Card]]:
 
 
 def describe_gpus(devices: Sequence[Device]) -> str:
-    """Write devices as `--gpus` takes them: by name if the catalogue has that card at that size, or else by size."""
+    """Format devices as a `--gpus` value: by name if the catalogue has that GPU at that size, and otherwise by size."""
 
     def name(device: Device) -> str:
         gibibytes = device.memory_bytes / 2**30
         alike = {name: card for name, card in CARDS.items() if card.speed == device.speed}
         known = [name for name, card in alike.items() if abs(card.gibibytes - gibibytes) < 0.5]
-        return device.name if device.name in CARDS else known[0] if known else f"{gibibytes:.4g}GiB"
+        if device.name in CARDS:
+            return device.name
+        return known[0] if known else f"{gibibytes:.4g}GiB"
 
     return ",".join(f"{len(list(same))}x{card}" for card, same in itertools.groupby(devices, name))
 
@@ -161,28 +168,35 @@ def _this_machine(to_run: bool) -> Hardware:
     support.check_platform()
     gpus, problem = _usable_gpus()
     if to_run and gpus and not torch.cuda.is_available():
-        gpus, problem = [], "CUDA does not start, though the driver lists cards; it may be too old for this torch"
+        gpus = []
+        problem = "CUDA does not start, though the driver lists cards; it may be too old for this torch"
     if not gpus:
         if not torch.backends.cuda.is_built():
             cpu_build = f"torch {torch.__version__} is a CPU build, so install a CUDA build"
             problem = cpu_build if problem.startswith("CUDA does not") else f"{problem}; also, {cpu_build}"
         problem += support.other_accelerator()
-        other = "" if to_run else "\n  To plan for another machine, add --gpus, as in --gpus 2xA100-80GB."
+        more_advice = "" if to_run else "\n  To plan for another machine, add --gpus, as in --gpus 2xA100-80GB."
         if "SLURM_JOB_ID" in os.environ:
-            other += "\n  In a SLURM job, ask for them with `#SBATCH --gpus-per-node=N`."
-        raise Refusal("devices", f"no GPU can be used: {problem}.\n  To use the CPU, add --cpu-ranks 2.{other}")
+            more_advice += "\n  In a SLURM job, ask for them with `#SBATCH --gpus-per-node=N`."
+        raise Refusal("devices", f"no GPU can be used: {problem}.\n  To use the CPU, add --cpu-ranks 2.{more_advice}")
     host_bytes, source = usable_host_bytes()
-    devices, notes = [], [f"Host memory is {source}."] if "limit" in source else []
+    devices = []
+    notes = [f"Host memory is {source}."] if "limit" in source else []
     if not all(gpu.total_bytes for gpu in gpus):
         for_host = min(host_bytes // 3, UNIFIED_HOST_BYTES)
-        gpus, host_bytes = [replace(gpu, total_bytes=(host_bytes - for_host) // len(gpus)) for gpu in gpus], for_host
+        gpus = [replace(gpu, total_bytes=(host_bytes - for_host) // len(gpus)) for gpu in gpus]
+        host_bytes = for_host
         notes.append(f"The GPU and the host share unified memory, of which the host is left {format_bytes(for_host)}.")
     for index, gpu in enumerate(gpus):
         support.check_kernels_exist(gpu.name, gpu.capability)
         reserve = DISPLAY_RESERVE if gpu.has_display else 0
-        taken = [f"others use {format_bytes(gpu.used_bytes)}"] if gpu.used_bytes > 2**28 else []
-        taken += [f"{format_bytes(reserve)} is left for its display"] if reserve else []
-        notes += [f"On GPU {index}, {' and '.join(taken)}."] if taken else []
+        taken = []
+        if gpu.used_bytes > 2**28:
+            taken.append(f"others use {format_bytes(gpu.used_bytes)}")
+        if reserve:
+            taken.append(f"{format_bytes(reserve)} is left for its display")
+        if taken:
+            notes.append(f"On GPU {index}, {' and '.join(taken)}.")
         memory = max(0, gpu.total_bytes - gpu.used_bytes - reserve)
         speed = speed_of(gpu.name, gpu.capability)
         devices.append(Device("cuda", index, gpu.name, socket.gethostname(), memory, speed, gpu.capability, gpu.uuid))
@@ -203,41 +217,55 @@ def _link_between(gpus: list[nvml.Gpu]) -> str:
 
 
 def _usable_gpus() -> tuple[list[nvml.Gpu], str]:
-    """List the usable GPUs in CUDA's order; or none, and why."""
+    """Return the usable GPUs in CUDA's order, and the reason to report if there are none."""
     try:
         listed = nvml.list_gpus()
     except nvml.NoDriver as error:
-        # Some systems have CUDA without NVML. What others use of the memory is then unknown.
+        # Some systems have CUDA without NVML. The memory that other processes use is then unknown.
         return _cuda_gpus(), f"there is no working NVIDIA driver ({error})"
     visible = visible_gpus(listed) if listed else []
     if not visible:
         return [], f"{VARIABLE}={os.environ[VARIABLE]!r} hides them all" if listed else "the driver lists no card"
-    return (in_cudas_order(visible, listed, _cuda_gpus()) if torch.cuda.is_available() else visible), ""
+    if torch.cuda.is_available():
+        visible = in_cudas_order(visible, listed, _cuda_gpus())
+    return visible, ""
 
 
 def _cuda_gpus() -> list[nvml.Gpu]:
-    """List the GPUs that CUDA reports. Reading a card's properties takes none of its memory."""
+    """List the GPUs that CUDA reports. Reading their properties creates no CUDA context, so it takes no GPU memory."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     cards = [torch.cuda.get_device_properties(index) for index in range(count)]
-    sizes = [0 if card.is_integrated else card.total_memory for card in cards]
     return [
-        nvml.Gpu(index, f"GPU-{card.uuid}", card.name, (card.major, card.minor), sizes[index], 0, False, False)
+        nvml.Gpu(
+            index=index,
+            uuid=f"GPU-{card.uuid}",
+            name=card.name,
+            capability=(card.major, card.minor),
+            total_bytes=0 if card.is_integrated else card.total_memory,
+            used_bytes=0,
+            has_display=False,
+            has_nvlink=False,
+        )
         for index, card in enumerate(cards)
     ]
 
 
 def in_cudas_order(visible: list[nvml.Gpu], listed: list[nvml.Gpu], seen: list[nvml.Gpu]) -> list[nvml.Gpu]:
-    """Sort cards as CUDA has `seen` them. Unless told otherwise it numbers the fastest 0, and nvidia-smi does not."""
+    """Return the visible GPUs in CUDA's order, or refuse if CUDA would use other GPUs than the user meant.
+
+    By default CUDA numbers the fastest GPU 0, and nvidia-smi does not. `listed` is every GPU that NVML reports,
+    `visible` is CUDA_VISIBLE_DEVICES read by nvidia-smi's numbers, and `seen` is what CUDA reports.
+    """
     if len(seen) == len(visible) == 1 and visible[0].uuid.startswith("MIG-"):
         return visible
     by_uuid = {gpu.uuid: gpu for gpu in listed}
-    found = [by_uuid.get(gpu.uuid, gpu) for gpu in seen]
-    is_deliberate = os.environ.get("CUDA_DEVICE_ORDER") == "FASTEST_FIRST" and len(found) == len(visible)
-    if set(found) != set(visible) and not is_deliberate:
-        meant, used = (", ".join(f"{gpu.index} ({gpu.name})" for gpu in gpus) for gpus in (visible, found))
+    ordered = [by_uuid.get(gpu.uuid, gpu) for gpu in seen]
+    is_deliberate = os.environ.get("CUDA_DEVICE_ORDER") == "FASTEST_FIRST" and len(ordered) == len(visible)
+    if set(ordered) != set(visible) and not is_deliberate:
+        meant, used = (", ".join(f"{gpu.index} ({gpu.name})" for gpu in gpus) for gpus in (visible, ordered))
         raise Refusal(
             "devices",
             f"by nvidia-smi's numbers the visible cards are {meant}, but CUDA will use {used}.\n"
             f"  Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or put UUIDs in {VARIABLE}.",
         )
-    return found
+    return ordered

@@ -14,7 +14,7 @@ from launcher.hardware.heap import bytes_in_use
 
 
 class MemoryMeter:
-    """Measures peak bytes since entering: exactly on a GPU, and on a CPU rank by sampling the heap's growth."""
+    """Measures peak memory inside its `with` block: exactly on a GPU, and on a CPU rank by sampling the heap."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -38,14 +38,15 @@ class MemoryMeter:
 
     def _sample(self) -> None:
         cost = 0.0
-        while not self._done.wait(max(0.005, 200 * cost)):  # Counting takes longer as the heap fragments.
+        # Sample less often when sampling is slow, as it becomes once the heap is fragmented.
+        while not self._done.wait(max(0.005, 200 * cost)):
             started = time.thread_time()
             self._highest = max(self._highest, bytes_in_use())
             cost = time.thread_time() - started
 
 
 class _HostEvent:
-    """A CUDA timing event's interface, on the host's clock."""
+    """Stands in for `torch.cuda.Event` on a CPU rank, using the host's clock."""
 
     def record(self) -> None:
         self._at = time.perf_counter()
@@ -58,7 +59,7 @@ class _HostEvent:
 
 
 class Activity:
-    """Times a rank's computing by events on its stream, and counts signs of progress for the watchdog."""
+    """Times how long a rank computes, using CUDA events, and counts heartbeats that show the watchdog its progress."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
@@ -68,6 +69,7 @@ class Activity:
         self.doing = "starting"
 
     def beat(self, doing: str | None = None) -> None:
+        """Tell the watchdog that this rank has made progress, and optionally what it is doing now."""
         self.beats += 1
         self.doing = doing or self.doing
 
@@ -83,7 +85,7 @@ class Activity:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Leave a wait for another rank out of the span that is being timed."""
+        """Pause the timing of computation while this rank waits for another."""
         was_running = self._started is not None
         self.stop()
         yield
@@ -93,7 +95,8 @@ class Activity:
     def take_busy_seconds(self) -> float:
         """Return the time spent computing since the last call."""
         self.stop()
-        spans, self._spans = self._spans, []
+        spans = self._spans
+        self._spans = []
         if spans:
             spans[-1][1].synchronize()
         return sum(start.elapsed_time(end) for start, end in spans) / 1000
@@ -105,7 +108,7 @@ class Activity:
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Say whether an error is for lack of memory, or wraps one that is, as a pipeline's schedule does."""
+    """Say whether an exception, or its cause, is an out-of-memory error. A pipeline schedule wraps such errors."""
     if error is None:
         return False
     is_direct = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
@@ -113,7 +116,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def release_tensors(device: torch.device) -> None:
-    """Give back the memory of a model that is no longer used. The engines' hooks make cycles."""
+    """Free the memory of a model that is no longer used. The engines' hooks form reference cycles, so this runs gc."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()

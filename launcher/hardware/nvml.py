@@ -1,4 +1,4 @@
-"""The machine's cards as the driver reports them, whatever CUDA_VISIBLE_DEVICES says. Nothing here starts CUDA."""
+"""The machine's GPUs as NVML reports them, whatever CUDA_VISIBLE_DEVICES says. Nothing here initializes CUDA."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -18,13 +18,13 @@ class NoDriver(Exception):
 
 @dataclass(frozen=True)
 class Gpu:
-    """A card, or one MIG slice of it. `index` is the card's number in nvidia-smi."""
+    """A GPU, or a MIG slice of a GPU. `index` is the GPU's number in nvidia-smi."""
 
     index: int
     uuid: str
     name: str
     capability: tuple[int, int]
-    # Less what the driver keeps for itself; 0 if the card has no memory but the host's.
+    # The GPU's memory, not counting what the driver reserves. 0 if the GPU shares the host's memory.
     total_bytes: int
     used_bytes: int
     has_display: bool
@@ -57,7 +57,7 @@ def driver_version() -> str:
 
 
 def all_joined_by_nvlink(gpus: list[Gpu]) -> bool | None:
-    """Say whether NVLink joins every pair of some cards, as bridges do not. None if the driver cannot say."""
+    """Say whether NVLink joins every pair of `gpus`, which bridges may not. None if the driver cannot tell."""
     with suppress(NoDriver), session():
         pairs = itertools.combinations([pynvml.nvmlDeviceGetHandleByIndex(gpu.index) for gpu in gpus], 2)
         statuses = [pynvml.nvmlDeviceGetP2PStatus(*pair, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) for pair in pairs]
@@ -66,13 +66,13 @@ def all_joined_by_nvlink(gpus: list[Gpu]) -> bool | None:
 
 
 def sample(uuid: str) -> tuple[int, int | None]:
-    """Read a card's bytes in use and percent load, within a `session`. A MIG slice has no load to report."""
+    """Return a GPU's bytes in use and its percent utilization, which is None for a MIG slice. Needs a `session`."""
     handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
     return _memory(handle)[1], _optional(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu, None)
 
 
 def _optional(ask: Callable[[], T], otherwise: T) -> T:
-    """Ask NVML something that has no answer on some cards, or with older drivers."""
+    """Run an NVML query that some GPUs or older drivers do not support, and return `otherwise` if it fails."""
     try:
         return ask()
     except pynvml.NVMLError:
@@ -80,6 +80,7 @@ def _optional(ask: Callable[[], T], otherwise: T) -> T:
 
 
 def _memory(handle: Any) -> tuple[int, int]:
+    """Return a GPU's total bytes and its bytes in use."""
     memory = _optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2), None)
     try:
         memory = memory or pynvml.nvmlDeviceGetMemoryInfo(handle)
@@ -95,13 +96,13 @@ def _describe(index: int) -> Gpu:
     has_nvlink = any(_optional(partial(pynvml.nvmlDeviceGetNvLinkState, card, link), 0) for link in range(4))
 
     def describe(handle: Any, slices: tuple[Gpu, ...] = ()) -> Gpu:
-        uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+        uuid = pynvml.nvmlDeviceGetUUID(handle)
+        name = pynvml.nvmlDeviceGetName(handle)
         return Gpu(index, uuid, name, (major, minor), *_memory(handle), has_display, has_nvlink, slices)
 
-    places = (
-        pynvml.nvmlDeviceGetMaxMigDeviceCount(card) if _optional(lambda: pynvml.nvmlDeviceGetMigMode(card)[0], 0) else 0
-    )
+    uses_mig = _optional(lambda: pynvml.nvmlDeviceGetMigMode(card)[0], 0)
+    slots = pynvml.nvmlDeviceGetMaxMigDeviceCount(card) if uses_mig else 0
     handles = [
-        _optional(partial(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, place), None) for place in range(places)
+        _optional(partial(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, slot), None) for slot in range(slots)
     ]
     return describe(card, tuple(describe(handle) for handle in handles if handle))

@@ -1,4 +1,4 @@
-"""How the kernel schedules a CPU rank beside its own gloo threads."""
+"""How Linux schedules a CPU rank's main thread beside gloo's communication threads."""
 
 import os
 from collections.abc import Iterator
@@ -7,20 +7,21 @@ from contextlib import contextmanager, suppress
 
 @contextmanager
 def yielding_to_transfers(device_type: str) -> Iterator[None]:
-    """Keep a rank that a finished transfer wakes from pushing that thread aside, before it has freed its buffer.
+    """Run a CPU rank under Linux's SCHED_BATCH policy, so that gloo frees its buffers promptly.
 
-    Linux's batch policy never does so. Without it, a step's peak is at times a gathered layer higher.
+    Under the default policy, a finished collective wakes the main thread, which may preempt gloo's thread before that
+    has freed its buffer. A step's peak memory is then sometimes higher by one all-gathered layer.
     """
-    is_usual = device_type == "cpu" and hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
-    if is_usual:
+    changes_policy = device_type == "cpu" and hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
+    if changes_policy:
         _set_policy(os.SCHED_BATCH)
     try:
         yield
     finally:
-        if is_usual:
+        if changes_policy:
             _set_policy(os.SCHED_OTHER)
 
 
 def _set_policy(policy: int) -> None:
-    with suppress(OSError):  # Some sandboxes forbid it, and only that margin of memory depends on it.
+    with suppress(OSError):  # Some sandboxes forbid this, which costs only a slightly higher memory peak.
         os.sched_setscheduler(0, policy, os.sched_param(0))

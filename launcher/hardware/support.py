@@ -1,4 +1,4 @@
-"""Cards and platforms that torch, or shardfit, cannot use."""
+"""Refusals and warnings for GPUs and platforms that torch or shardfit cannot use."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ import torch
 
 from launcher.errors import Refusal
 
-# From 2.11 on, the torch on PyPI is built for CUDA 13, which has dropped the generations before this.
+# From 2.11 on, PyPI's torch is built for CUDA 13, which does not support GPUs below this compute capability.
 _OLDEST_IN_PYPI_TORCH = (7, 5)
 _OTHER_BUILD = "Install a build of torch for CUDA 12.6, as its site describes."
 
@@ -22,21 +22,23 @@ def check_platform() -> None:
 
 
 def other_accelerator() -> str:
-    """Give a clause about an accelerator here that is not NVIDIA's, if there is one."""
+    """Return a clause to add to the "no GPU" message if this machine has an AMD GPU, and otherwise an empty string."""
     return "; this machine's AMD GPU would need ROCm, which is not supported" if Path("/dev/kfd").exists() else ""
 
 
 def check_kernels_exist(name: str, capability: tuple[int, int]) -> None:
-    """Refuse a card here for which this build of torch has no code, as a binary or as PTX."""
+    """Refuse a GPU for which this build of torch has neither compiled kernels nor PTX."""
     built = [re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", name) for name in torch.cuda.get_arch_list()]
-    targets = [(found[1], (int(found[2]), int(found[3]))) for found in built if found]
-    if targets and not any(at <= capability and (kind == "compute" or at[0] == capability[0]) for kind, at in targets):
+    targets = [(match[1], (int(match[2]), int(match[3]))) for match in built if match]
+    if targets and not any(
+        target <= capability and (kind == "compute" or target[0] == capability[0]) for kind, target in targets
+    ):
         advice = _OTHER_BUILD if capability < _OLDEST_IN_PYPI_TORCH else "Install a build of torch for a newer CUDA."
         card = f"{name} (capability {capability[0]}.{capability[1]})"
         raise Refusal("devices", f"torch {torch.__version__} has no kernels for {card}.\n  {advice}")
 
 
 def old_card_warnings(cards: list[tuple[str, tuple[int, int]]]) -> list[str]:
-    """Warn of cards that need another build than PyPI's, where the torch that will drive them is not known."""
+    """Return warnings for GPUs too old for PyPI's torch. Used when the torch that will run the job is unknown."""
     old = dict.fromkeys(name for name, capability in cards if capability < _OLDEST_IN_PYPI_TORCH)
     return [f"Warning: from 2.11 on, PyPI's torch has no kernels for {name}. {_OTHER_BUILD}" for name in old]

@@ -1,4 +1,4 @@
-"""CUDA_VISIBLE_DEVICES. CUDA stops reading at the first entry that it dislikes, and says nothing."""
+"""Validates CUDA_VISIBLE_DEVICES, because CUDA silently ignores everything from the first invalid entry on."""
 
 import difflib
 import os
@@ -11,19 +11,19 @@ VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 def misspelling() -> str | None:
-    """Write a sentence about a variable that was meant to be ours, and that has no effect."""
+    """Return a message if an environment variable looks like a misspelling of CUDA_VISIBLE_DEVICES, else None."""
     for name, value in os.environ.items():
         is_close = difflib.SequenceMatcher(None, name.upper(), VARIABLE).ratio() >= 0.85
-        # Such as HIP_VISIBLE_DEVICES, or a script's OLD_CUDA_VISIBLE_DEVICES.
-        is_anothers = name.endswith("_VISIBLE_DEVICES") and not name.startswith("C")
-        is_ours = name == VARIABLE or name.startswith(f"{VARIABLE}_")
-        if is_close and not is_anothers and not is_ours and os.environ.get(VARIABLE) != value:
+        # Names such as HIP_VISIBLE_DEVICES or a script's OLD_CUDA_VISIBLE_DEVICES are deliberate.
+        is_other_variable = name.endswith("_VISIBLE_DEVICES") and not name.startswith("C")
+        is_spelt_right = name == VARIABLE or name.startswith(f"{VARIABLE}_")
+        if is_close and not is_other_variable and not is_spelt_right and os.environ.get(VARIABLE) != value:
             return f"{name}={value} has no effect. Did you mean {VARIABLE}?"
     return None
 
 
 def visible_gpus(gpus: list[Gpu]) -> list[Gpu]:
-    """List the visible GPUs in the order written. A card that is split with MIG stands for its slices."""
+    """List the GPUs in CUDA_VISIBLE_DEVICES, in its order. A GPU that is split with MIG is replaced by its slices."""
     written = os.environ.get(VARIABLE)
     chosen = gpus if written is None else _choose(written, gpus)
     visible = [part for gpu in chosen for part in gpu.slices or [gpu]]
@@ -38,6 +38,7 @@ def visible_gpus(gpus: list[Gpu]) -> list[Gpu]:
 
 
 def _choose(written: str, gpus: list[Gpu]) -> list[Gpu]:
+    """Parse CUDA_VISIBLE_DEVICES into GPUs. An invalid entry is refused, with the GPUs that CUDA would have used."""
     if written.strip() in ("", "-1"):
         return []
     chosen: list[Gpu] = []
@@ -52,14 +53,15 @@ def _choose(written: str, gpus: list[Gpu]) -> list[Gpu]:
             chosen += matches
             continue
         if len(matches) == 1 and matches[0] in chosen:
-            problem, chosen = "is there twice", []
+            problem = "is there twice"
+            chosen = []
         elif matches:
             problem = "is the start of several UUIDs" if len(matches) > 1 else "mixes UUIDs with numbers"
         elif is_number or entry.startswith(("GPU-", "MIG-")):
             problem = f"is not among this machine's {len(gpus)} cards"
         else:
             problem = "is neither a card's number nor its UUID"
-            digits = re.match(r"[0-9]{1,9}", entry)  # CUDA takes these, and ignores what follows them.
+            digits = re.match(r"[0-9]{1,9}", entry)  # CUDA reads an entry's leading digits and ignores the rest.
             chosen += [gpu for gpu in gpus if digits and gpu.index == int(digits[0]) and gpu not in chosen]
         used = f"only GPU {', '.join(str(gpu.index) for gpu in chosen)}" if chosen else "no GPU"
         example = ",".join(str(gpu.index) for gpu in gpus[:2])

@@ -1,4 +1,4 @@
-"""What any program does with the visible GPUs, as NVML sees it."""
+"""Samples through NVML how any program uses the visible GPUs, for `shardfit watch`."""
 
 from dataclasses import dataclass, field
 from statistics import mean
@@ -6,20 +6,20 @@ from statistics import mean
 from launcher.hardware import nvml
 
 _WORKING_PERCENT = 10
-# More than a CUDA context alone, which a program may open on a card that it never uses.
+# A GPU counts as holding data from this many bytes. A bare CUDA context, on a GPU that is never used, takes less.
 _HOLDING_BYTES = 2**30
 
 
 @dataclass
 class Usage:
     gpu: nvml.Gpu
-    # Above what was in use before the program started.
+    # The most GPU memory in use, beyond what was in use before the program started.
     peak_bytes: int = 0
     loads: list[int] = field(default_factory=list)
 
     @property
     def is_idle(self) -> bool:
-        """One blip of load, as when a context is opened, is not work. A MIG slice is judged by its memory."""
+        """Whether the GPU did no work. A blip of load does not count, and a MIG slice is judged by its memory."""
         if not self.loads:
             return self.peak_bytes < _HOLDING_BYTES
         working = sum(load >= _WORKING_PERCENT for load in self.loads)
@@ -43,12 +43,13 @@ class Watcher:
 
     @property
     def takes_turns(self) -> bool:
-        """Whether the cards that work add up to about one card, while any of them is working."""
+        """Whether the GPUs work one at a time: their loads add up to about 100% whenever any is working."""
         loads = [usage.loads for usage in self.usages if not usage.is_idle]
         totals = [sum(moment) for moment in zip(*loads, strict=False) if max(moment) >= _WORKING_PERCENT]
         return len(loads) > 1 and bool(totals) and mean(totals) <= 115
 
     @property
     def looks_copied(self) -> bool:
+        """Whether the working GPUs peak at nearly equal memory, which suggests that each holds a copy of the model."""
         peaks = [usage.peak_bytes for usage in self.usages if not usage.is_idle]
         return len(peaks) > 1 and min(peaks) >= max(_HOLDING_BYTES, 0.95 * max(peaks))

@@ -1,4 +1,4 @@
-"""Comparing a kernel with plain arithmetic on a small input, forward and backward."""
+"""Comparing a kernel with a plain PyTorch reference on a small input, forward and backward."""
 
 from collections.abc import Callable
 
@@ -8,18 +8,19 @@ from torch import Tensor
 from launcher.errors import first_line
 from launcher.hardware.devices import Device
 
+# The end of the advice after a kernel fails its check: "Try <a setting>, another driver...".
 OTHER_SETUP = "another driver or torch, or another card."
 
 
-def kernel_problem(name: str, measure_error: Callable[[], float], own: Device, dtype: torch.dtype) -> str | None:
-    """Say how a kernel fails, if it does not run or its relative error is more than rounding."""
+def kernel_problem(name: str, measure_error: Callable[[], float], device: Device, dtype: torch.dtype) -> str | None:
+    """Run `measure_error`. Return a message if it raises or if the error is more than rounding, and otherwise None."""
     torch.manual_seed(0)
     try:
         error = measure_error()
-    except Exception as failure:  # Triton and the compilers behind it raise kinds of their own.
-        return f"the {name} kernel does not run on {own.label} ({own.name}): {first_line(failure)}"
+    except Exception as failure:  # Triton and the compilers that it calls raise many types of exception.
+        return f"the {name} kernel does not run on {device.label} ({device.name}): {first_line(failure)}"
     if not is_rounding(error, dtype):
-        return f"the {name} kernel is off by {error:.1%} from plain arithmetic on {own.label} ({own.name})."
+        return f"the {name} kernel is off by {error:.1%} from plain arithmetic on {device.label} ({device.name})."
     return None
 
 
@@ -28,33 +29,42 @@ def is_rounding(error: float, dtype: torch.dtype) -> bool:
 
 
 def error_limit(dtype: torch.dtype) -> float:
-    """Give the error allowed for rounding. fp32 has room for the TF32 products that some kernels use."""
+    """Return the relative error that counts as rounding. The limit for fp32 allows for TF32 matmuls."""
     return max(4 * torch.finfo(dtype).eps, 4e-3)
 
 
 def worst(errors: list[float]) -> float:
-    return float(torch.tensor(errors).max())  # Unlike Python's, this maximum keeps a NaN.
+    return float(torch.tensor(errors).max())  # Unlike Python's `max`, torch's never drops a NaN.
 
 
-def relative_error(found: Tensor, inputs: list[Tensor], expected: Tensor, exact: list[Tensor]) -> float:
-    """Measure the worst error of the output and of each gradient. `expected` is on the CPU, in fp64."""
-    push = torch.randn(expected.shape).to(found.dtype)
-    founds = [found, *torch.autograd.grad(found, inputs, push.to(found.device))]
-    expecteds = [expected, *torch.autograd.grad(expected, exact, push.double())]
-    return worst_distance(founds, expecteds)
+def relative_error(actual: Tensor, inputs: list[Tensor], expected: Tensor, reference_inputs: list[Tensor]) -> float:
+    """Return the worst relative error of a kernel's output and of its input gradients, for a random output gradient.
+
+    `actual` was computed from `inputs`, and `expected` from `reference_inputs`, on the CPU and in fp64.
+    """
+    out_grad = torch.randn(expected.shape).to(actual.dtype)
+    actuals = [actual, *torch.autograd.grad(actual, inputs, out_grad.to(actual.device))]
+    references = [expected, *torch.autograd.grad(expected, reference_inputs, out_grad.double())]
+    return worst_distance(actuals, references)
 
 
-def worst_distance(founds: list[Tensor], expecteds: list[Tensor]) -> float:
+def worst_distance(actuals: list[Tensor], references: list[Tensor]) -> float:
+    """Return the largest relative L2 distance between a tensor and its reference, which must be on the CPU."""
     errors = [
-        (one.detach().cpu() - right.detach()).norm() / right.detach().norm()
-        for one, right in zip(founds, expecteds, strict=True)
+        (actual.detach().cpu() - reference.detach()).norm() / reference.detach().norm()
+        for actual, reference in zip(actuals, references, strict=True)
     ]
     return float(torch.stack(errors).max())
 
 
-def twins(shapes: list[tuple[int, ...]], dtype: torch.dtype, device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
+def random_inputs(
+    shapes: list[tuple[int, ...]], dtype: torch.dtype, device: torch.device
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Draw inputs for a kernel on `device`, and return them with fp64 copies on the CPU for the reference."""
     values = [torch.randn(shape).to(dtype) for shape in shapes]
-    return [v.to(device, copy=True).requires_grad_() for v in values], [v.double().requires_grad_() for v in values]
+    inputs = [value.to(device, copy=True).requires_grad_() for value in values]
+    reference_inputs = [value.double().requires_grad_() for value in values]
+    return inputs, reference_inputs
 
 
 def function_error(
@@ -64,6 +74,8 @@ def function_error(
     device: torch.device,
     *shapes: tuple[int, ...],
 ) -> float:
-    inputs, exact = twins(list(shapes), dtype, device)
-    # Copies, because a fused kernel may write its gradients over its inputs.
-    return relative_error(function(*(tensor.clone() for tensor in inputs)), inputs, plain(*exact), exact)
+    """Return the worst relative error of `function` against `plain`, on random inputs of the given shapes."""
+    inputs, reference_inputs = random_inputs(list(shapes), dtype, device)
+    # Pass clones, because a fused kernel may overwrite its inputs with their gradients.
+    actual = function(*(tensor.clone() for tensor in inputs))
+    return relative_error(actual, inputs, plain(*reference_inputs), reference_inputs)

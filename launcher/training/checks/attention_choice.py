@@ -1,4 +1,4 @@
-"""The start-up check of attention kernels: drop those that fail on any rank, and take the fastest of the rest."""
+"""The start-up check of attention kernels: drop any that fails on any rank, and choose the fastest of the rest."""
 
 import logging
 import time
@@ -25,16 +25,17 @@ from launcher.training.checks.kernel_checks import attention_error
 
 log = logging.getLogger(__name__)
 
-# A kernel that the plan expected to be slower has to win by this much, so that noise does not decide.
+# A kernel replaces one that the plan ranked higher only if it takes under this fraction of the time, so that timing
+# noise does not decide.
 _WORTH_SWITCHING = 0.95
-# Past this many tokens on a rank, a kernel's speed no longer changes, and timing it would only take longer.
+# Kernels are timed on at most this many tokens per rank. Their throughput does not change beyond that.
 _MOST_TIMED_TOKENS = 32768
 _REPEATS = 3
 
 
 @dataclass(frozen=True)
 class AttentionTrial:
-    """Kernels to choose among, in the plan's order, and one micro-batch's attention to time them on."""
+    """The candidate attention kernels, in the plan's order, and a typical micro-batch to time them on."""
 
     kernels: tuple[str, ...]
     precision: Precision
@@ -44,36 +45,47 @@ class AttentionTrial:
 
     @classmethod
     def of(cls, plan: Plan, choice: KernelChoice, traits: Traits, document_lengths: np.ndarray) -> "AttentionTrial":
-        """Fill a micro-batch with documents as long as the one that the data's median token is in."""
+        """Build a trial whose documents all have the dataset's median length, weighted by tokens."""
         sites = tuple(site for name, site in traits.attention.items() if traits.layer_of(name) in choice.layers)
-        ranks, lengths = plan.layout.context, np.sort(document_lengths).astype(np.int64)
+        ranks = plan.layout.context
         ring_ranks = 1 if plan.choice.uses_ulysses else ranks
         tokens = min(plan.micro_batch_tokens * ranks, _MOST_TIMED_TOKENS * ring_ranks)
-        length = min(int(lengths[lengths.cumsum().searchsorted(lengths.sum() / 2)]), tokens)
+        lengths = np.sort(document_lengths).astype(np.int64)
+        median_length = int(lengths[lengths.cumsum().searchsorted(lengths.sum() / 2)])
+        length = min(median_length, tokens)
         if plan.choice.uses_ulysses:
-            own = [(site, kv_heads_per_rank(site.heads, site.num_kv_heads, ranks)) for site in sites]
-            sites = tuple(
-                replace(site, heads=site.heads // ranks, num_kv_heads=num_kv_heads) for site, num_kv_heads in own
-            )
-        return cls(choice.candidates, plan.precision, sites, (length,) * (tokens // length), ring_ranks)
+            sites = tuple(_head_shard(site, ranks) for site in sites)
+        return cls(
+            kernels=choice.candidates,
+            precision=plan.precision,
+            sites=sites,
+            lengths=(length,) * (tokens // length),
+            ring_ranks=ring_ranks,
+        )
 
 
-def choose_attention_kernel(own: Device, trial: AttentionTrial, beat: Callable[[], None]) -> str:
+def _head_shard(site: AttentionSite, ranks: int) -> AttentionSite:
+    """Return an attention layer's shape as a single rank sees it under Ulysses."""
+    num_kv_heads = kv_heads_per_rank(site.heads, site.num_kv_heads, ranks)
+    return replace(site, heads=site.heads // ranks, num_kv_heads=num_kv_heads)
+
+
+def choose_attention_kernel(device: Device, trial: AttentionTrial, beat: Callable[[], None]) -> str:
     """Pick the fastest kernel that works. Every rank calls this, and all get the same kernel or refusal."""
     seconds: dict[str, float] = {}
     problems = []
-    is_race = sum(not KERNELS[name].is_reserve for name in trial.kernels) > 1
+    is_timed = sum(not KERNELS[name].is_reserve for name in trial.kernels) > 1
     for name in trial.kernels:
         if seconds and KERNELS[name].is_reserve:
             break
         beat()
-        reports = gather_from_ranks(_try_kernel(own, trial, name, is_race))
+        reports = gather_from_ranks(_try_kernel(device, trial, name, is_timed))
         if problem := next((problem for problem, _ in reports if problem), None):
             problems.append(problem)
         else:
             seconds[name] = max(taken for _, taken in reports)
     if not seconds:
-        # Where all fail, the first may have left the device unusable for the others.
+        # Report the first failure: it may have left the device unusable, and so caused the others.
         other = "torch" if len(trial.kernels) > 1 else "auto"
         raise Refusal("devices", f"{problems[0]}\n  Try model.attention={other}, {OTHER_SETUP}")
     chosen = next(iter(seconds))
@@ -88,33 +100,36 @@ def choose_attention_kernel(own: Device, trial: AttentionTrial, beat: Callable[[
     return chosen
 
 
-def _try_kernel(own: Device, trial: AttentionTrial, name: str, is_timed: bool) -> tuple[str | None, float]:
-    """Return what is wrong with a kernel on this rank, and its time."""
-    dtype, device, seconds = DTYPES[trial.precision], own.torch_device(), 0.0
+def _try_kernel(device: Device, trial: AttentionTrial, name: str, is_timed: bool) -> tuple[str | None, float]:
+    """Check an attention kernel on this rank. Returns its problem or None, and its time in seconds if `is_timed`."""
+    dtype = DTYPES[trial.precision]
+    torch_device = device.torch_device()
+    seconds = 0.0
 
     def check_and_time() -> float:
         nonlocal seconds
         hardest = max(trial.sites, key=lambda site: (site.softcap, site.head_dim))
-        error = attention_error(name, hardest, dtype, device)
+        error = attention_error(name, hardest, dtype, torch_device)
         if is_timed:
-            seconds = attention_seconds(make_kernel(name, device.type), trial, device)
+            seconds = attention_seconds(make_kernel(name, torch_device.type), trial, torch_device)
         return error
 
-    return kernel_problem(f"{name} attention", check_and_time, own, dtype), seconds
+    return kernel_problem(f"{name} attention", check_and_time, device, dtype), seconds
 
 
 def attention_seconds(kernel: Kernel, trial: AttentionTrial, device: torch.device) -> float:
-    """Time one rank's attention in all layers, forward and backward, without its transfers."""
-    shares, total = zigzag_shards(trial.lengths, trial.ring_ranks), 0.0
-    # Past a ring's first round, all are alike.
+    """Time one rank's attention over all layers, forward and backward, without the communication."""
+    shards = zigzag_shards(trial.lengths, trial.ring_ranks)
+    total = 0.0
+    # Each ring round to time, and how many rounds it stands for. All rounds after the first cost the same.
     rounds = {0: 1, 1: trial.ring_ranks - 1} if trial.ring_ranks > 1 else {0: 1}
     for site, layers in Counter(trial.sites).items():
         make = partial(torch.randn, dtype=DTYPES[trial.precision], device=device)
-        q, k = (make(max(map(shard_length, shares)), heads, site.head_dim) for heads in (site.heads, site.num_kv_heads))
+        q, k = (make(max(map(shard_length, shards)), heads, site.head_dim) for heads in (site.heads, site.num_kv_heads))
         scoring = Scoring(site.head_dim**-0.5, 30.0 if site.softcap else None, 0.1 if site.dropout else 0.0)
         for turn, count in rounds.items():
-            calls = find_blocks(shares[0], shares[-turn], site.window, device, kernel.has_window)
-            # The first time also compiles, or builds cuDNN's plans.
+            calls = find_blocks(shards[0], shards[-turn], site.window, device, kernel.has_window)
+            # Take the fastest repeat, since the first also compiles the kernel or builds cuDNN's plans.
             total += layers * count * min(_time_calls(kernel, calls, q, k, scoring) for _ in range(_REPEATS))
     return total
 

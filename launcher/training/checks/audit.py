@@ -1,4 +1,8 @@
-"""Proof of use: what each rank really held and did, against what the plan gave it."""
+"""The audit, which proves that every device is in use: what each rank really held and computed, against the plan.
+
+Ranks report the bytes of their weights and the document positions that entered their model. The run fails if a rank
+holds too much of a sharded model, or if any position of the step was computed twice or not at all.
+"""
 
 import logging
 from collections import Counter, defaultdict
@@ -24,9 +28,14 @@ from launcher.utils.units import format_bytes
 
 log = logging.getLogger(__name__)
 
+# The number of steps between audits.
 INTERVAL = 50
+# A rank that computes for this many times as long as the others gets a warning.
 _STRAGGLING = 1.5
+# With less computing time than this, the comparison between ranks is too noisy for a warning.
 _SECONDS_TO_JUDGE_BY = 2.0
+# Positions of a document that a rank computed, as (start, stop, rank).
+_Work = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -39,33 +48,36 @@ class RankAudit:
     busy: float
     planned_weights_bytes: int
     planned_peak_bytes: int
-    # That its experts computed: a token counts once for each layer and each expert that it goes to.
+    # The tokens that this rank's experts computed. A token counts once for each layer and each expert that it goes to.
     routed_tokens: int
 
 
 @dataclass(frozen=True)
 class _Report:
     audit: RankAudit
-    # Of the last step.
+    # The document positions that the rank computed in the last step.
     token_ranges: list[DocumentRange]
-    # Since the last audit.
+    # The rank's computing time and tokens since the previous audit.
     busy_seconds: float
     tokens: int
-    # The tokens that it has sent to each expert, by layer.
+    # The number of tokens that the rank has routed to each expert, by layer.
     routed: dict[int, list[int]]
 
 
 def bytes_held(tensors: Iterable[torch.Tensor], device_type: str) -> int:
-    """Sum the tensors' storages, so that a shard which is a view of a whole tensor counts as whole."""
+    """Sum the bytes of the tensors' storages, so that a shard which is a view of a full tensor counts in full."""
     storages = [tensor.untyped_storage() for tensor in tensors if tensor.device.type == device_type]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 class Auditor:
-    """Checks each rank's share of the weights and tokens. It sees the micro-batches as they enter the model."""
+    """Checks each rank's weights and tokens against the plan. A forward hook records the micro-batches that ran."""
 
     def __init__(self, engine: Engine, device: Device, memory: MemoryMeter, folder: RunFolder) -> None:
-        self._engine, self._device, self._memory, self._folder = engine, device, memory, folder
+        self._engine = engine
+        self._device = device
+        self._memory = memory
+        self._folder = folder
         self._plan: Plan = engine.setup.plan
         self._entered: list[MicroBatch] = []
         self._token_ranges: list[DocumentRange] = []
@@ -74,25 +86,27 @@ class Auditor:
         self._reports: list[_Report] = []
         self._has_warned = False
         self._load = ExpertLoad(engine.training_model)
-        engine.training_model.register_forward_pre_hook(self._note)
+        engine.training_model.register_forward_pre_hook(self._record_micro_batch)
 
-    def _note(self, training_model: torch.nn.Module, args: tuple[Any, ...]) -> None:
+    def _record_micro_batch(self, training_model: torch.nn.Module, args: tuple[Any, ...]) -> None:
         if torch.is_grad_enabled():
             self._entered.append(args[0])
 
     def count_step(self, seconds: float, busy_seconds: float) -> None:
-        self._token_ranges = [stretch for batch in self._entered for stretch in batch.token_ranges]
+        self._token_ranges = [token_range for batch in self._entered for token_range in batch.token_ranges]
         self._tokens += sum(batch.tokens for batch in self._entered)
         self._entered.clear()
         self._seconds += seconds
         self._busy_seconds += busy_seconds
 
     def check(self, step: int, sequences: SequenceSet, batch: Batch) -> None:
-        """Audit the step just counted. Every rank raises the same failure."""
+        """Audit the step that `count_step` last recorded. If the audit fails, every rank raises the same error."""
         self._collect()
         corpus = sequences.corpus
         positions = {
-            one: range(corpus.shared_prefix_lengths[one], corpus.lengths[one]) for sequence in batch for one in sequence
+            document: range(corpus.shared_prefix_lengths[document], corpus.lengths[document])
+            for sequence in batch
+            for document in sequence
         }
         problem = self._wrong_weights() or self._wrong_work(positions, batch, sequences) or self._lost_tokens()
         self._write(problem)
@@ -101,28 +115,42 @@ class Auditor:
         self._warn_of_stragglers()
 
     def finish(self) -> None:
-        """Write the last audit, whose peak includes saving."""
+        """Write the final audit, whose peak memory includes saving the model."""
         self._collect()
         self._write(None)
 
     def _collect(self) -> None:
+        """Measure this rank, and gather every rank's report."""
         rank = dist.get_rank()
-        held, planned = bytes_held(self._engine.resident_weights(), self._device.type), self._plan.devices[rank]
-        busy = self._busy_seconds / self._seconds
-        measured = held, self._memory.peak_bytes(), self._tokens, busy
+        planned = self._plan.devices[rank]
         audit = RankAudit(
-            rank, self._device.label, *measured, planned.weights_bytes, planned.peak_bytes, self._load.computed
+            rank=rank,
+            device=self._device.label,
+            weights_bytes=bytes_held(self._engine.resident_weights(), self._device.type),
+            peak_bytes=self._memory.peak_bytes(),
+            tokens=self._tokens,
+            busy=self._busy_seconds / self._seconds,
+            planned_weights_bytes=planned.weights_bytes,
+            planned_peak_bytes=planned.peak_bytes,
+            routed_tokens=self._load.computed,
         )
-        since_last = self._busy_seconds - self._audited_busy_seconds, self._tokens - self._audited_tokens
-        self._reports = gather_from_ranks(_Report(audit, self._token_ranges, *since_last, self._load.routed()))
-        self._audited_busy_seconds, self._audited_tokens = self._busy_seconds, self._tokens
+        report = _Report(
+            audit=audit,
+            token_ranges=self._token_ranges,
+            busy_seconds=self._busy_seconds - self._audited_busy_seconds,
+            tokens=self._tokens - self._audited_tokens,
+            routed=self._load.routed(),
+        )
+        self._reports = gather_from_ranks(report)
+        self._audited_busy_seconds = self._busy_seconds
+        self._audited_tokens = self._tokens
 
     def _write(self, problem: str | None) -> None:
         if dist.get_rank() == 0:
             ranks = [asdict(report.audit) for report in self._reports]
             audit = {"ok": problem is None, "problem": problem, "ranks": ranks, "expert_load": self._expert_load()}
             self._folder.write_json("audit.json", audit)
-        barrier()  # A rank that failed first would have this one ended before it has written.
+        barrier()  # Otherwise another rank could fail first, and rank 0 be killed before it has written the file.
 
     def _expert_load(self) -> dict[int, list[int]]:
         by_layer = defaultdict(list)
@@ -134,37 +162,40 @@ class Auditor:
     def _lost_tokens(self) -> str | None:
         routed = sum(map(sum, self._expert_load().values()))
         computed = sum(report.audit.routed_tokens for report in self._reports)
-        return (
-            f"the routers chose {routed:,} tokens for experts, which computed {computed:,}"
-            if routed != computed
-            else None
-        )
+        if routed != computed:
+            return f"the routers chose {routed:,} tokens for experts, which computed {computed:,}"
+        return None
 
     def _wrong_weights(self) -> str | None:
         layout = self._plan.layout
-        for audit in (report.audit for report in self._reports if layout.shard * layout.pipeline > 1):
-            if audit.weights_bytes > 1.25 * audit.planned_weights_bytes + self._kept_gathered():
-                held, share = format_bytes(audit.weights_bytes), format_bytes(audit.planned_weights_bytes)
-                found = f"Rank {audit.rank} holds {held} of weights, and its share is {share}"
-                return f"the model is not sharded as planned. {found}"
+        if layout.shard * layout.pipeline == 1:
+            return None
+        for report in self._reports:
+            audit = report.audit
+            if audit.weights_bytes > 1.25 * audit.planned_weights_bytes + self._unsharded_bytes():
+                held = format_bytes(audit.weights_bytes)
+                planned = format_bytes(audit.planned_weights_bytes)
+                detail = f"Rank {audit.rank} holds {held} of weights, and its share is {planned}"
+                return f"the model is not sharded as planned. {detail}"
         return None
 
-    def _kept_gathered(self) -> int:
-        """Bound the bytes of small weights that a user's DeepSpeed file asks to keep whole."""
-        threshold = (
-            (self._plan.deepspeed or {}).get("zero_optimization", {}).get("stage3_param_persistence_threshold", 0)
-        )
+    def _unsharded_bytes(self) -> int:
+        """Return an upper bound on the bytes of small weights that a user's DeepSpeed config keeps unsharded."""
+        zero_config = (self._plan.deepspeed or {}).get("zero_optimization", {})
+        threshold = zero_config.get("stage3_param_persistence_threshold", 0)
         return int(4 * threshold * sum(1 for _ in self._engine.model.parameters()))
 
     def _wrong_work(self, positions: dict[int, range], batch: Batch, sequences: SequenceSet) -> str | None:
-        layout, copies = self._plan.layout, Counter(document for sequence in batch for document in sequence)
+        """Check that every rank worked, and that each pipeline stage computed each of the step's positions once."""
+        layout = self._plan.layout
+        copies = Counter(document for sequence in batch for document in sequence)
         # A short last step, or a sequence of fewer tokens than ranks, need not reach every rank.
         reaches_all = len(batch) >= layout.data and min(map(len, positions.values())) >= layout.context**2
         for report in self._reports:
             if (reaches_all and not report.token_ranges) or (report.token_ranges and not report.busy_seconds):
                 return f"rank {report.audit.rank} ({report.audit.device}) did none of its planned work"
         for stage in range(layout.pipeline):
-            done: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
+            done: dict[int, list[_Work]] = defaultdict(list)
             for report in self._reports[stage :: layout.pipeline]:
                 for document, start, stop in report.token_ranges:
                     done[document].append((start, stop, report.audit.rank))
@@ -180,7 +211,7 @@ class Auditor:
         others = [report for report in self._reports if report is not slowest and report.tokens]
         if self._has_warned or not others or slowest.busy_seconds < _SECONDS_TO_JUDGE_BY:
             return
-        # Longer sequences take longer, and that is no fault of the device.
+        # Allow for the slowest rank having had more tokens, which is no fault of its device.
         usual = median(other.busy_seconds * max(1, slowest.tokens / other.tokens) for other in others)
         if slowest.busy_seconds < _STRAGGLING * usual:
             return
@@ -203,17 +234,20 @@ class Auditor:
         return "\n".join(lines)
 
 
-def _by_copy(token_ranges: list[tuple[int, int, int]], copies: int, start: int) -> list[list[tuple[int, int, int]]]:
-    """Deal sorted ranges to the copies of a document, of which a source with a weight can put several in a step."""
-    dealt: list[list[tuple[int, int, int]]] = [[] for _ in range(copies)]
+def _by_copy(token_ranges: list[_Work], copies: int, start: int) -> list[list[_Work]]:
+    """Distribute a document's sorted ranges among its copies. A weighted data source can repeat it in a step."""
+    by_copy: list[list[_Work]] = [[] for _ in range(copies)]
     for token_range in token_ranges:
-        min(dealt, key=lambda one: one[-1][1] if one else start).append(token_range)
-    return dealt
+        furthest_behind = min(by_copy, key=lambda ranges: ranges[-1][1] if ranges else start)
+        furthest_behind.append(token_range)
+    return by_copy
 
 
-def _gap_or_overlap(token_ranges: list[tuple[int, int, int]], positions: range) -> str | None:
-    """Find positions that no rank or two ranks worked on. `token_ranges` is sorted, and gives each one's rank last."""
-    reached, length, last_rank = positions.start, positions.stop, None
+def _gap_or_overlap(token_ranges: list[_Work], positions: range) -> str | None:
+    """Describe the first positions that no rank or two ranks computed, if any. `token_ranges` must be sorted."""
+    reached = positions.start
+    length = positions.stop
+    last_rank = None
     for start, stop, rank in token_ranges:
         if start < reached:
             repeated = f"positions {start} to {min(stop, reached) - 1}"
@@ -222,5 +256,6 @@ def _gap_or_overlap(token_ranges: list[tuple[int, int, int]], positions: range) 
             return f"rank {rank} did work that is not in this step, on positions {start} to {stop - 1}"
         if start > reached:
             return f"no rank worked on positions {reached} to {start - 1}"
-        reached, last_rank = stop, rank
+        reached = stop
+        last_rank = rank
     return f"no rank worked on positions {reached} to {length - 1}" if reached < length else None

@@ -1,4 +1,4 @@
-"""What a report of a fault needs: the versions, the devices and the links between them."""
+"""What `shardfit doctor` prints for a bug report: package versions, the devices, and the links between them."""
 
 import platform
 from contextlib import suppress
@@ -15,17 +15,17 @@ _FLASH_PACKAGES = ("flash-attn", "flash-attn-3", "flash-attn-4")
 
 
 def versions() -> dict[str, str | None]:
-    found: dict[str, str | None] = {"python": platform.python_version()}
+    installed: dict[str, str | None] = {"python": platform.python_version()}
     for package in (*_PACKAGES, *_FLASH_PACKAGES):
-        found[package] = None
+        installed[package] = None
         with suppress(PackageNotFoundError):
-            found[package] = version(package)
-    found |= {"cuda": torch.version.cuda, "nccl": None, "driver": None}
+            installed[package] = version(package)
+    installed |= {"cuda": torch.version.cuda, "nccl": None, "driver": None}
     if torch.distributed.is_nccl_available():
-        found["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+        installed["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     with suppress(nvml.NoDriver):
-        found["driver"] = nvml.driver_version()
-    return found
+        installed["driver"] = nvml.driver_version()
+    return installed
 
 
 def topology(hardware: Hardware) -> dict[str, Any]:
@@ -38,6 +38,6 @@ def topology(hardware: Hardware) -> dict[str, Any]:
 
 
 def _peers(index: int, hardware: Hardware) -> list[int]:
-    """List the cards that this one copies to directly."""
+    """List the GPUs that GPU `index` has peer-to-peer access to."""
     others = [other for other in range(len(hardware.devices)) if other != index and hardware.on_gpus]
     return [other for other in others if torch.cuda.can_device_access_peer(index, other)]

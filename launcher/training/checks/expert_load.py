@@ -1,4 +1,4 @@
-"""Counting the tokens that a rank routes to each expert, and those that it computes."""
+"""Counts the tokens that a rank routes to each expert, and the tokens that the rank's experts compute."""
 
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from launcher.model.forward.training_model import TrainingModel
 
 
 class ExpertLoad:
-    """Counts in training's forward passes, and not when they are run again or evaluate. It never waits for a device."""
+    """Counts routed tokens in training forward passes, but not in recomputation or evaluation, without a GPU sync."""
 
     def __init__(self, model: TrainingModel) -> None:
         self.computed = 0
@@ -25,7 +25,7 @@ class ExpertLoad:
         model.after_forward.append(partial(setattr, self, "_is_counting", False))
 
     def routed(self) -> dict[int, list[int]]:
-        """Give the tokens that this rank has sent to each expert, by layer."""
+        """Return the number of tokens that this rank has routed to each expert, by layer."""
         return {layer: counts.tolist() for layer, counts in self._counts.items()}
 
     def _start(self, *call: Any) -> None:

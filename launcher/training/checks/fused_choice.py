@@ -1,4 +1,4 @@
-"""The start-up check of the fused kernels. One that cannot be built, or is wrong on any rank, gives way to the next."""
+"""The start-up check of the fused kernels. A kernel that fails on any rank is replaced by the next candidate."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -29,19 +29,24 @@ from launcher.training.checks.kernel_checks import (
 
 log = logging.getLogger(__name__)
 
-# Each expert's rows. One has none, one has several tiles, and none ends with a tile.
+# Rows per expert in the grouped matmul's check. They cover no rows and several tiles, and none fills its last tile.
 _EXPERT_ROWS = (5, 0, 139, 1)
 
 
 def choose_fused_kernels(
-    own: Device, choices: Sequence[KernelChoice], used: KernelsInUse, beat: Callable[[], None]
+    device: Device, choices: Sequence[KernelChoice], used: KernelsInUse, beat: Callable[[], None]
 ) -> dict[str, str]:
-    """Map each fused operation to its first kernel that works. Every rank gets the same answer or refusal."""
-    chosen, replaced, problems = {}, [], []
-    for choice in (one for one in choices if one.operation in kernels.FUSED_OPERATIONS):
+    """Map each fused operation to its first candidate kernel that works. All ranks get the same answer or refusal."""
+    chosen = {}
+    replaced = []
+    problems = []
+    for choice in choices:
+        if choice.operation not in kernels.FUSED_OPERATIONS:
+            continue
         for name in choice.candidates:
             beat()
-            if not (problem := _problem_on_any_rank(own, choice.operation, name, used)):
+            problem = _problem_on_any_rank(device, choice.operation, name, used)
+            if not problem:
                 chosen[choice.operation] = name
                 break
             problems.append(problem)
@@ -51,22 +56,24 @@ def choose_fused_kernels(
         if name != choice.candidates[0]:
             replaced.append(f"{choice.operation} by {name}")
     if replaced:
-        if common := triton_problem(own, DTYPES[used.precision]):  # They then all fail for that one reason.
+        # If Triton cannot run at all, report that single cause instead of each kernel's failure.
+        if common := triton_problem(device, DTYPES[used.precision]):
             problems = [common, TRITON_NEEDS]
         log.warning("%s\n  Slower kernels are used instead: %s.", "\n  ".join(problems), ", ".join(replaced))
     return chosen
 
 
-def _problem_on_any_rank(own: Device, operation: str, name: str, used: KernelsInUse) -> str | None:
-    if name == PLAIN and operation != kernels.GROUPED_MATMUL:  # The model's own code, or checked with every job.
+def _problem_on_any_rank(device: Device, operation: str, name: str, used: KernelsInUse) -> str | None:
+    # A plain form is either the model's own code, or is already covered by `check_kernels`.
+    if name == PLAIN and operation != kernels.GROUPED_MATMUL:
         return None
-    measure = partial(fused_error, operation, name, used, own.torch_device())
-    found = gather_from_ranks(kernel_problem(f"{name} {operation}", measure, own, DTYPES[used.precision]))
-    return next(filter(None, found), None)
+    measure = partial(fused_error, operation, name, used, device.torch_device())
+    problems = gather_from_ranks(kernel_problem(f"{name} {operation}", measure, device, DTYPES[used.precision]))
+    return next(filter(None, problems), None)
 
 
 def fused_error(operation: str, name: str, used: KernelsInUse, device: torch.device) -> float:
-    """Measure the worst relative error of a kernel's outputs and gradients, against plain arithmetic."""
+    """Return the worst relative error of a fused kernel's outputs and gradients, against plain PyTorch."""
     dtype = DTYPES[used.precision]
     measures: dict[str, Callable[[torch.dtype, torch.device], float]] = {
         kernels.OFFSET_NORM: partial(norm_error, triton_offset_norm, 1.0),
@@ -89,14 +96,16 @@ def _gate_error(dtype: torch.dtype, device: torch.device) -> float:
 
 
 def _grouped_errors(name: str, dtype: torch.dtype, device: torch.device) -> float:
-    """Measure matrices that take several of the largest tiles, and LoRA's narrow ones, which take the smallest."""
+    """Check a grouped matmul on matrices that span several large tiles, and on narrow LoRA matrices."""
     return worst([_grouped_error(name, *shape, dtype, device) for shape in ((144, 208), (8, 80))])
 
 
 def _grouped_error(name: str, height: int, width: int, dtype: torch.dtype, device: torch.device) -> float:
-    """Measure the matmuls of both passes. An expert with no rows must get a gradient of zeros, whatever memory held."""
-    matmul, counts = GROUPED_MATMULS[name], torch.tensor(_EXPERT_ROWS)
-    experts, ends = torch.arange(len(counts)).repeat_interleave(counts), counts.cumsum(0, dtype=torch.int32)
+    """Check the forward and backward matmuls. An expert with no rows must get a zero gradient, not stale memory."""
+    matmul = GROUPED_MATMULS[name]
+    counts = torch.tensor(_EXPERT_ROWS)
+    experts = torch.arange(len(counts)).repeat_interleave(counts)
+    ends = counts.cumsum(0, dtype=torch.int32)
     grouping = Grouping(experts.to(device), ends.to(device))
     grouping.bounds = [0, *ends.tolist()]
     shapes = (len(experts), width), (len(counts), height, width), (len(experts), height)
@@ -106,23 +115,25 @@ def _grouped_error(name: str, height: int, width: int, dtype: torch.dtype, devic
     matrices_grad = torch.zeros_like(matrices).index_add_(0, experts, torch.einsum("ro,ri->roi", grad, rows))
 
     def in_dirty_memory(multiply: Callable[..., Tensor], left: Tensor, right: Tensor, like: Tensor) -> Tensor:
-        torch.full(like.shape, torch.nan, dtype=dtype, device=device)  # The allocator hands this block out next.
+        # Fill a block with NaN and free it, so that the allocator reuses it for the matmul's output.
+        torch.full(like.shape, torch.nan, dtype=dtype, device=device)
         return multiply(left, right, grouping)
 
     rows, matrices, grad = (tensor.to(device, dtype) for tensor in on_host)
-    found = [
+    actuals = [
         in_dirty_memory(matmul.outer, grad, rows, matrices),
         in_dirty_memory(matmul.multiply, rows, matrices.mT, grad),
         in_dirty_memory(matmul.multiply, grad, matrices, rows),
     ]
-    return worst_distance(found, [matrices_grad, outputs, rows_grad])
+    return worst_distance(actuals, [matrices_grad, outputs, rows_grad])
 
 
 def _dequantization_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
-    """Measure the last two of three experts, against the plain code on the host."""
+    """Dequantize the last two of three experts on the fused kernel, and compare with plain PyTorch on the CPU."""
     assert used.make_format
-    whole = used.make_format(torch.Size([3, 192, 200]), dtype)
-    joined, by_expert = arbitrary_weight(whole), ByExpert(whole, 3)
-    expected = replace(whole, dtype=torch.float32).dequantize(joined)[1:]
-    found = by_expert.matrices(by_expert.regrouped(joined).view(3, -1).to(device)[1:], in_one_pass=True)
-    return worst_distance([found], [expected])
+    weight_format = used.make_format(torch.Size([3, 192, 200]), dtype)
+    joined = arbitrary_weight(weight_format)
+    by_expert = ByExpert(weight_format, 3)
+    expected = replace(weight_format, dtype=torch.float32).dequantize(joined)[1:]
+    actual = by_expert.matrices(by_expert.regrouped(joined).view(3, -1).to(device)[1:], in_one_pass=True)
+    return worst_distance([actual], [expected])

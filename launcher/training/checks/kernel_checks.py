@@ -1,4 +1,4 @@
-"""Each kernel that a job will use, against plain arithmetic on a small input. A broken one gives wrong numbers."""
+"""Compares each kernel that a job will use with plain PyTorch. A broken kernel may silently give wrong numbers."""
 
 import itertools
 from collections.abc import Callable, Collection
@@ -18,8 +18,8 @@ from launcher.kernels.comparing import (
     OTHER_SETUP,
     function_error,
     kernel_problem,
+    random_inputs,
     relative_error,
-    twins,
     worst,
     worst_distance,
 )
@@ -42,14 +42,16 @@ from launcher.parallel.sequence_shards import EARLY, LATE, TokenRange, shard_len
 from launcher.recipe.schema import OptimizerSection
 from launcher.utils.libraries import load_bitsandbytes
 
-# Half of the first document that attention is checked on. On a GPU that is several tiles, and enough for cuDNN.
-_PIECE_ON_CPU, _PIECE_ON_GPU = 23, 1024
+# The length of each of the two token ranges of the attention check's first document. On a GPU it spans several tiles,
+# and is long enough to reach cuDNN.
+_RANGE_LENGTH_ON_CPU = 23
+_RANGE_LENGTH_ON_GPU = 1024
 _SHORT_DOCUMENTS = (1, 27)
 
 
 @dataclass(frozen=True)
 class KernelsInUse:
-    """The kernels that a job will use, apart from those that the plan chooses among."""
+    """The job's settings that decide which kernels to check, other than the kernels that the plan chooses by name."""
 
     precision: Precision
     logits: LogitRule
@@ -57,15 +59,17 @@ class KernelsInUse:
     compiles: bool = False
     offloads_activations: bool = False
     quantizes: bool = False
-    # The checkpoint's format, if weights are held in that.
+    # The checkpoint's quantized format, such as FP8, if the weights stay in that format during training.
     storage: Storage | None = None
-    # Takes a shape and a type, and gives the format of any quantized weight.
+    # Builds the format of a quantized weight from its shape and dtype. None if no weight is quantized.
     make_format: Callable[..., WeightFormat] | None = None
 
 
-def check_kernels(own: Device, used: KernelsInUse) -> str | None:
-    """Check the kernels in use, and say what is wrong and what to try, if anything is."""
-    dtype, device = DTYPES[used.precision], own.torch_device()
+def check_kernels(device: Device, used: KernelsInUse) -> str | None:
+    """Check the kernels in use. Returns a message with the first failure and what to try, or None if all pass."""
+    dtype = DTYPES[used.precision]
+    torch_device = device.torch_device()
+    # Each check's name, the function that measures its error, whether this job needs it, and a setting to try.
     checks: list[tuple[str, Callable[..., float], object, str]] = [
         ("loss", loss_error, True, ""),
         ("optimizer", optimizer_error, used.optimizer, "another optimizer.name, "),
@@ -76,76 +80,86 @@ def check_kernels(own: Device, used: KernelsInUse) -> str | None:
         ("compiled", _compiled_error, used.compiles, "train.compile=false, "),
         ("host offload", _offload_error, used.offloads_activations, "strategy.offload=none, "),
     ]
-    for name, measure, is_used, other in checks:
-        if is_used and (problem := kernel_problem(name, partial(measure, used, dtype, device), own, dtype)):
-            return f"{problem}\n  Try {other}{OTHER_SETUP}"
+    for name, measure, is_used, advice in checks:
+        if not is_used:
+            continue
+        if problem := kernel_problem(name, partial(measure, used, dtype, torch_device), device, dtype):
+            return f"{problem}\n  Try {advice}{OTHER_SETUP}"
     return None
 
 
 def attention_error(kernel: str, site: AttentionSite, dtype: torch.dtype, device: torch.device) -> float:
-    """Measure a kernel's error. The first document is in two pieces, so that every kind of block takes part."""
-    piece = _PIECE_ON_CPU if device.type == "cpu" else _PIECE_ON_GPU
-    share = [TokenRange(0, 0, piece, 0, EARLY), TokenRange(0, piece, 2 * piece, piece, LATE)]
+    """Return an attention kernel's worst relative error, with and without a sliding window.
+
+    The first document is split into two token ranges, so that every kind of attention block takes part.
+    """
+    half = _RANGE_LENGTH_ON_CPU if device.type == "cpu" else _RANGE_LENGTH_ON_GPU
+    shard = [
+        TokenRange(document=0, start=0, stop=half, offset=0, part=EARLY),
+        TokenRange(document=0, start=half, stop=2 * half, offset=half, part=LATE),
+    ]
     for document, length in enumerate(_SHORT_DOCUMENTS, 1):
-        share.append(TokenRange(document, 0, length, shard_length(share), LATE))
-    attention = RingAttention([share], ContextGroup(), make_kernel(kernel, device.type))
-    heads, scoring = (
-        2 * min(2, site.heads // site.num_kv_heads),
-        Scoring(site.head_dim**-0.5, 2.0 if site.softcap else None),
-    )
+        shard.append(TokenRange(document=document, start=0, stop=length, offset=shard_length(shard), part=LATE))
+    lengths = (2 * half, *_SHORT_DOCUMENTS)
+    attention = RingAttention([shard], ContextGroup(), make_kernel(kernel, device.type))
+    heads = 2 * min(2, site.heads // site.num_kv_heads)
+    scoring = Scoring(scale=site.head_dim**-0.5, softcap=2.0 if site.softcap else None)
     errors = []
-    for window in (None, piece - 3):
-        values, push, expected = _plain_attention(
-            (2 * piece, *_SHORT_DOCUMENTS), heads, site.head_dim, scoring, window, dtype
-        )
+    for window in (None, half - 3):
+        values, out_grad, expected = _plain_attention(lengths, heads, site.head_dim, scoring, window, dtype)
         q, k, v = inputs = [value.to(device, copy=True).requires_grad_() for value in values]
         out = attention(q, k, v, scoring, window)
-        errors.append(worst_distance([out, *torch.autograd.grad(out, inputs, push.to(device))], expected))
+        errors.append(worst_distance([out, *torch.autograd.grad(out, inputs, out_grad.to(device))], expected))
     return worst(errors)
 
 
-@lru_cache(maxsize=2)  # The same for every kernel that is tried.
+@lru_cache(maxsize=2)  # Every candidate kernel is compared with the same reference.
 def _plain_attention(
-    lengths: tuple[int, ...], heads: int, width: int, scoring: Scoring, window: int | None, dtype: torch.dtype
+    lengths: tuple[int, ...], heads: int, head_dim: int, scoring: Scoring, window: int | None, dtype: torch.dtype
 ) -> tuple[list[Tensor], Tensor, list[Tensor]]:
-    """Make inputs with two key heads, a gradient for the output, and from those the right output and gradients."""
+    """Draw q, k, v (with two KV heads) and an output gradient. Returns those and the reference [out, dq, dk, dv]."""
     tokens = sum(lengths)
-    *values, push = (torch.randn(tokens, count, width).to(dtype) for count in (heads, 2, 2, heads))
-    exact = [value.float().clone().requires_grad_() for value in values]
-    q, k, v = (tensor.repeat_interleave(heads // tensor.shape[1], 1).transpose(0, 1) for tensor in exact)
+    *values, out_grad = (torch.randn(tokens, count, head_dim).to(dtype) for count in (heads, 2, 2, heads))
+    reference_inputs = [value.float().clone().requires_grad_() for value in values]
+    q, k, v = (tensor.repeat_interleave(heads // tensor.shape[1], 1).transpose(0, 1) for tensor in reference_inputs)
     scores = q @ k.mT * scoring.scale
     scores = scoring.softcap * torch.tanh(scores / scoring.softcap) if scoring.softcap else scores
     document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     distance = torch.arange(tokens)[:, None] - torch.arange(tokens)
     is_seen = (document[:, None] == document) & (distance >= 0) & (distance < (window or tokens))
     out = (scores.masked_fill(~is_seen, -torch.inf).softmax(-1) @ v).transpose(0, 1)
-    return values, push, [out.detach(), *torch.autograd.grad(out, exact, push.float())]
+    return values, out_grad, [out.detach(), *torch.autograd.grad(out, reference_inputs, out_grad.float())]
 
 
 def loss_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device, is_fused: bool = False) -> float:
+    """Return the chunked loss's worst relative error: with a frozen or a trained head, and summed or per token."""
     cases = itertools.product((False, True), repeat=2)
     return worst([_head_error(used, dtype, device, is_fused, *case) for case in cases])
 
 
 def _head_error(
-    used: KernelsInUse, dtype: torch.dtype, device: torch.device, is_fused: bool, is_trained: bool, is_weighed: bool
+    used: KernelsInUse, dtype: torch.dtype, device: torch.device, is_fused: bool, is_trained: bool, is_per_token: bool
 ) -> float:
-    rule, targets = used.logits, torch.randint(203, (50,))
-    inputs, exact = twins([(50, 16), (203, 16)], dtype, device)
+    rule = used.logits
+    targets = torch.randint(203, (50,))
+    inputs, reference_inputs = random_inputs([(50, 16), (203, 16)], dtype, device)
     head = nn.Linear(16, 203, bias=False, device="meta")
     head.weight = inputs[1] = nn.Parameter(inputs[1].detach(), is_trained)
-    logits = exact[0] / 4 @ exact[1].T * rule.scale
+    logits = reference_inputs[0] / 4 @ reference_inputs[1].T * rule.scale
     logits = rule.cap * torch.tanh(logits / rule.cap) if rule.cap else logits
-    each, count = nn.functional.cross_entropy(logits, targets, reduction="none"), 2 if is_trained else 1
-    found = (target_log_probs if is_weighed else summed_loss)(
-        inputs[0] / 4, head, targets.to(device), rule, 16, is_fused
-    )
-    expected = -each if is_weighed else each.sum()
-    return relative_error(found, inputs[:count], expected, exact[:count])
+    token_losses = nn.functional.cross_entropy(logits, targets, reduction="none")
+    chunked_loss = target_log_probs if is_per_token else summed_loss
+    actual = chunked_loss(inputs[0] / 4, head, targets.to(device), rule, 16, is_fused)
+    expected = -token_losses if is_per_token else token_losses.sum()
+    count = 2 if is_trained else 1  # A frozen head has no gradient to compare.
+    return relative_error(actual, inputs[:count], expected, reference_inputs[:count])
 
 
 def optimizer_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device, fused: Collection[str] = ()) -> float:
-    """Measure a step that must be skipped and then a first one, which but for SGD moves each weight by the rate."""
+    """Return the optimizer's relative error after a non-finite step, which it must skip, and then a real first step.
+
+    Every optimizer but SGD moves each weight by the learning rate in its first step.
+    """
     assert used.optimizer
     settings = used.optimizer.model_copy(update={"eps": 1e-8})
     gradient = (1 + torch.rand(64, 64)) * torch.randn(64, 64).sign()
@@ -160,13 +174,14 @@ def optimizer_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device
 
 
 def _quantized_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
-    """Measure products with weights that 4 bits hold exactly, in rows of whole blocks and rows that share them."""
+    """Check 4-bit matmuls on weights that NF4 holds exactly, with rows that do and do not end at a block's end."""
     errors = []
     for shape in (torch.Size([30, 128]), torch.Size([80, 48])):
         levels = load_bitsandbytes().functional.get_4bit_type("nf4", device="cpu")[torch.randint(16, (60, 64))]
-        levels[:, 0] = 1  # So that each block's scale is the one below.
+        levels[:, 0] = 1  # Each block's largest value is then 1, so its scale is exactly the power of two drawn below.
         weight = (levels * 2.0 ** torch.randint(-3, 1, (60, 1))).view(shape)
-        linear = QuantizedLinear(four_bit := FourBit(shape, dtype, nested=False), None)
+        four_bit = FourBit(shape, dtype, nested=False)
+        linear = QuantizedLinear(four_bit, None)
         linear.weight = nn.Parameter(four_bit.quantize(weight, device), requires_grad=False)
         plain = partial(nn.functional.linear, weight=weight.double())
         errors.append(function_error(linear, plain, dtype, device, (1, 9, shape[1])))
@@ -174,24 +189,24 @@ def _quantized_error(used: KernelsInUse, dtype: torch.dtype, device: torch.devic
 
 
 def arbitrary_weight(weight_format: WeightFormat) -> Tensor:
-    """Draw the bytes of a finite weight, on the host."""
+    """Draw the bytes of a random quantized weight with no NaN or infinity, on the CPU."""
     if isinstance(weight_format, FourBit):
         return weight_format.quantize(torch.randn(weight_format.shape), torch.device("cpu"))
     values, scales = weight_format.part_bytes
     is_fp8 = isinstance(weight_format, Fp8)
     return weight_format.join(
-        torch.randint(256, (values,), dtype=torch.uint8) & (0xBF if is_fp8 else 0xFF),  # Without FP8's NaN.
+        torch.randint(256, (values,), dtype=torch.uint8) & (0xBF if is_fp8 else 0xFF),  # The mask avoids FP8's NaN.
         torch.rand(scales // 4) if is_fp8 else torch.randint(120, 130, (scales,), dtype=torch.uint8),
     )
 
 
 def _dequantizing_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
-    """Measure a weight of arbitrary bytes, dequantized on the device, against the same on the host."""
+    """Dequantize a random weight on the device, and compare with the same weight dequantized on the CPU."""
     assert used.storage
     weight_format = used.storage.make_format(torch.Size([2, 64, 200]), dtype)
     joined = arbitrary_weight(weight_format)
-    exact = replace(weight_format, dtype=torch.float32).dequantize(joined)
-    return worst_distance([weight_format.dequantize(joined.to(device))], [exact])
+    expected = replace(weight_format, dtype=torch.float32).dequantize(joined)
+    return worst_distance([weight_format.dequantize(joined.to(device))], [expected])
 
 
 def norm_error(norm: Callable[..., Tensor], offset: float, dtype: torch.dtype, device: torch.device) -> float:

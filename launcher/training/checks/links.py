@@ -1,4 +1,4 @@
-"""Checks before the first step. A broken link or kernel gives wrong numbers, not errors."""
+"""Checks across all ranks before the first step. A broken GPU link or kernel gives wrong numbers, not errors."""
 
 import os
 from typing import cast
@@ -12,7 +12,7 @@ from launcher.hardware.devices import Device, Hardware
 from launcher.parallel.collectives import barrier, gather_from_ranks
 from launcher.training.checks.kernel_checks import KernelsInUse, check_kernels
 
-# Tells the watchdog that a rank which is stuck here is waiting for another.
+# Tells the watchdog that a rank which is stuck in this module is waiting for another rank.
 WAITS_FOR_OTHER_RANKS = True
 
 LINK_ADVICE = (
@@ -24,35 +24,36 @@ _COPY_ELEMENTS = 2**18
 
 def check_links(hardware: Hardware) -> None:
     """Check that the devices are distinct and exchange data correctly. Every rank raises the same refusal."""
-    own = hardware.devices[dist.get_rank()]
-    _check_distinct(own, hardware)
-    device = own.torch_device()
-    for check in (lambda: _check_copies(hardware, device), lambda: _check_sum(own, device)):
+    device = hardware.devices[dist.get_rank()]
+    _check_distinct(device, hardware)
+    torch_device = device.torch_device()
+    for check in (lambda: _check_copies(hardware, torch_device), lambda: _check_sum(device, torch_device)):
         problem = check()
         _raise_first(problem and f"{problem}\n  {LINK_ADVICE}")
 
 
-def check_arithmetic(own: Device, used: KernelsInUse) -> None:
+def check_arithmetic(device: Device, used: KernelsInUse) -> None:
     """Check the kernels on every rank, and raise the same refusal on all."""
-    _raise_first(check_kernels(own, used))
+    _raise_first(check_kernels(device, used))
 
 
 def _raise_first(problem: str | None) -> None:
-    problems = [found for found in gather_from_ranks(problem) if found]
+    """Gather every rank's problem, and raise the first as a refusal on all ranks."""
+    problems = [reported for reported in gather_from_ranks(problem) if reported]
     if problems:
         others = f"\n  {len(problems) - 1} other ranks failed their checks too." if len(problems) > 1 else ""
         raise Refusal("devices", f"{problems[0]}{others}")
 
 
 def identity(device: Device) -> str:
-    """Name the device that this process really has."""
+    """Return a name for the physical device that this process is using: a GPU's UUID, or a CPU rank's process id."""
     if device.type == "cuda":
         return f"GPU-{torch.cuda.get_device_properties(torch.cuda.current_device()).uuid}"
     return f"{device.host} process {os.getpid()}"
 
 
-def _check_distinct(own: Device, hardware: Hardware) -> None:
-    identities = gather_from_ranks(identity(own))
+def _check_distinct(device: Device, hardware: Hardware) -> None:
+    identities = gather_from_ranks(identity(device))
     for rank, name in enumerate(identities):
         if (first := identities.index(name)) != rank:
             advice = f"Start one launcher per node, with one rank per {hardware.noun}."
@@ -60,6 +61,7 @@ def _check_distinct(own: Device, hardware: Hardware) -> None:
 
 
 def _pattern(sender: int, receiver: int, device: torch.device) -> Tensor:
+    """Return test data that differs for each pair of sender and receiver."""
     return (torch.arange(_COPY_ELEMENTS, device=device, dtype=torch.int32) * 7 + 4099 * sender + receiver + 1) % 65521
 
 
@@ -72,28 +74,31 @@ def exchange(sent: Tensor, to: int, source: int, group: dist.ProcessGroup) -> Te
 
 
 def _check_copies(hardware: Hardware, device: torch.device) -> str | None:
-    """Try a copy between every pair within a node, and from each rank to its like on the next node.
+    """Send test data between every pair of ranks in a node, and between matching ranks of neighbouring nodes.
 
-    NCCL keeps buffers for each peer as long as their group lives, up to 384 MiB each, so this has a group of its own.
+    This uses a temporary process group, because NCCL keeps up to 384 MiB of buffers per peer while a group lives.
     """
-    rank, size, problem = dist.get_rank(), dist.get_world_size(), None
+    rank = dist.get_rank()
+    size = dist.get_world_size()
+    problem = None
     if size == 1:
         return None
     group = cast(dist.ProcessGroup, dist.new_group())
     for shift in sorted({*range(1, min(hardware.per_node + 1, size)), *range(max(1, size - hardware.per_node), size)}):
-        to, source = (rank + shift) % size, (rank - shift) % size
+        to = (rank + shift) % size
+        source = (rank - shift) % size
         wrong = exchange(_pattern(rank, to, device), to, source, group) != _pattern(source, rank, device)
         if wrong.any() and not problem:
             pair = f"from {hardware.devices[source].label} to {hardware.devices[rank].label}"
             problem = f"a copy {pair} arrived with {int(wrong.sum()):,} of {len(wrong):,} values wrong."
-    barrier()  # No rank may close its end while another still reads from it.
+    barrier()  # No rank may destroy the group while another is still receiving from it.
     dist.destroy_process_group(group)
     return problem
 
 
-def _check_sum(own: Device, device: torch.device) -> str | None:
+def _check_sum(device: Device, torch_device: torch.device) -> str | None:
     size = dist.get_world_size()
-    total = _pattern(0, 0, device) + dist.get_rank()
+    total = _pattern(0, 0, torch_device) + dist.get_rank()
     dist.all_reduce(total)
-    is_right = torch.equal(total, _pattern(0, 0, device) * size + size * (size - 1) // 2)
-    return None if is_right else f"a sum over all ranks came out wrong on {own.label}."
+    is_right = torch.equal(total, _pattern(0, 0, torch_device) * size + size * (size - 1) // 2)
+    return None if is_right else f"a sum over all ranks came out wrong on {device.label}."

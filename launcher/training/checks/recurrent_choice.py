@@ -1,4 +1,4 @@
-"""The start-up check of a hybrid's kernels, against transformers' plain code on packed documents."""
+"""The start-up check of a hybrid model's scan and convolution kernels, against plain PyTorch on packed documents."""
 
 import logging
 from collections.abc import Callable
@@ -20,22 +20,28 @@ from launcher.parallel.sequence_shards import contiguous_shards
 
 log = logging.getLogger(__name__)
 
-# Documents end within the kernels' chunks, and the first spans several.
+# The lengths of the test documents. They end partway through the kernels' chunks, and the first spans several chunks.
 _LENGTHS = (300, 1, 83)
 
 
 def choose_recurrent_kernel(
-    own: Device, choice: KernelChoice, traits: Traits, precision: Precision, beat: Callable[[], None]
+    device: Device, choice: KernelChoice, traits: Traits, precision: Precision, beat: Callable[[], None]
 ) -> str:
-    """Keep a kernel if it works on every rank. Every rank calls this, and all get the same answer or refusal."""
+    """Return the planned kernel's name if it works on every rank, and otherwise fall back to plain PyTorch or refuse.
+
+    Every rank calls this, and all get the same answer or refusal.
+    """
+    if choice.name == PLAIN:
+        return PLAIN
     dtype = DTYPES[precision]
-    for site in traits.recurrent_sites if choice.name != PLAIN else []:
+    for site in traits.recurrent_sites:
         if site.operation.title != choice.operation:
             continue
         beat()
-        measure = partial(recurrent_error, site, dtype, own.torch_device())
-        found = gather_from_ranks(kernel_problem(f"{choice.name} {choice.operation}", measure, own, dtype))
-        if (problem := next(filter(None, found), None)) and PLAIN not in choice.candidates:
+        measure = partial(recurrent_error, site, dtype, device.torch_device())
+        problems = gather_from_ranks(kernel_problem(f"{choice.name} {choice.operation}", measure, device, dtype))
+        problem = next(filter(None, problems), None)
+        if problem and PLAIN not in choice.candidates:
             raise Refusal("devices", f"{problem}\n  Try train.scan_kernels=auto, {OTHER_SETUP}")
         if problem:
             log.warning("%s\n  Plain PyTorch is used in its place, which is slower.", problem)
@@ -44,14 +50,15 @@ def choose_recurrent_kernel(
 
 
 def recurrent_error(site: RecurrentSite, dtype: torch.dtype, device: torch.device) -> float:
-    """Measure the worst error of a kernel's output and gradients, against the plain code in fp32."""
+    """Return the worst relative error of a scan or convolution kernel and its gradients, against plain fp32 code."""
     operation = site.operation
     stream = TokenStream(_LENGTHS, contiguous_shards(_LENGTHS, 1), ContextGroup(), device)
     values = operation.example(site, sum(_LENGTHS), dtype)
     inputs = [value.to(device, copy=True).requires_grad_() for value in values]
-    exact = [value.to(device, torch.float32, copy=True).requires_grad_() for value in values]
-    found, expected = Recurrence(stream, [operation.title])(site, inputs), Recurrence(stream)(site, exact)
-    push = torch.randn(expected.shape).to(device, dtype)
-    founds = [found, *torch.autograd.grad(found, inputs, push)]
-    expecteds = [expected, *torch.autograd.grad(expected, exact, push.float())]
-    return worst_distance(founds, [tensor.cpu() for tensor in expecteds])
+    reference_inputs = [value.to(device, torch.float32, copy=True).requires_grad_() for value in values]
+    actual = Recurrence(stream, fused=[operation.title])(site, inputs)
+    expected = Recurrence(stream)(site, reference_inputs)
+    out_grad = torch.randn(expected.shape).to(device, dtype)
+    actuals = [actual, *torch.autograd.grad(actual, inputs, out_grad)]
+    references = [expected, *torch.autograd.grad(expected, reference_inputs, out_grad.float())]
+    return worst_distance(actuals, [tensor.cpu() for tensor in references])

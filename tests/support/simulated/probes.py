@@ -34,7 +34,7 @@ Device.torch_device = lambda device: backend.DEVICE
 aten._ROUND, aten._CUT = 7, 3
 # Triton does not know this device.
 fused_kernels._runs_triton = lambda hardware: False
-kernel_checks._PIECE_ON_GPU = kernel_checks._PIECE_ON_CPU
+kernel_checks._RANGE_LENGTH_ON_GPU = kernel_checks._RANGE_LENGTH_ON_CPU
 recurrent_choice._LENGTHS = (9, 1, 5)
 
 
