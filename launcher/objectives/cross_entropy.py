@@ -1,4 +1,12 @@
-"""Cross-entropy summed over targets, a chunk of logits at a time, so that tokens × vocabulary never exists."""
+"""Cross-entropy summed over the targets, without ever materializing the logits, [targets, vocabulary].
+
+At long context the logits would be the largest tensor of a step. So the targets are processed in chunks. The loss is a
+plain sum, so its gradient is known, up to a scalar, as soon as a chunk's logits exist. The forward pass therefore
+computes the gradients of the hidden states and of the head right away, and frees the chunk's logits. The backward pass
+only multiplies these gradients by the incoming scalar, and nothing is recomputed.
+
+`log_probs.py` handles the losses in which each target's weight is known only in the backward pass.
+"""
 
 from typing import Any
 
@@ -7,13 +15,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from launcher.model.forward.logits import LogitRule
-from launcher.objectives.head import Head, in_compute_type
+from launcher.objectives.head import Head, HeadGradients, chunks, in_compute_type
 
 
 def chunk_rows(tokens: int, hidden_size: int, vocabulary: int, trains_head_on_gpu: bool) -> int:
-    """Size a chunk of logits: about four times the hidden states, but with rows enough for efficient products.
+    """Return the targets per chunk: logits about four times the size of the hidden states, but from 128 to 4,096 rows.
 
-    Each chunk rewrites the whole gradient of a trained head, which on a GPU takes longer than a small chunk's products.
+    A trained head on a GPU gets at least 1,024 rows, because each chunk reads and writes the head's whole gradient,
+    which would take longer than a small chunk's matmuls.
     """
     return min(max(4 * tokens * hidden_size // vocabulary, 1024 if trains_head_on_gpu else 128), 4096)
 
@@ -21,10 +30,14 @@ def chunk_rows(tokens: int, hidden_size: int, vocabulary: int, trains_head_on_gp
 def summed_loss(
     hidden: Tensor, head: nn.Linear, targets: Tensor, rule: LogitRule, rows: int, is_fused: bool = False
 ) -> Tensor:
-    """Sum the cross-entropy of `hidden`, a row per target. With none it is zero, and still has gradients."""
+    """Return the summed cross-entropy as an fp32 scalar, computing `rows` targets at a time.
+
+    hidden: [targets, hidden_size]; targets: [targets], token ids. With no targets, the result is a zero that still
+    has gradients.
+    """
     is_fp32 = hidden.dtype == torch.float32 and not torch.is_autocast_enabled(hidden.device.type)
-    # PyTorch's own chunked loss has no cap, and returns its sum in the inputs' type: too coarse in 16 bits.
-    # With a trained head it also holds a second copy of that gradient until the pass ends.
+    # PyTorch's chunked loss is used only in fp32 with a frozen head. It has no soft-capping, returns its sum in the
+    # input dtype (too coarse in 16 bits), and holds a second copy of a trained head's gradient until the pass ends.
     is_plain = is_fp32 and rule == LogitRule() and not head.weight.requires_grad and not is_fused
     if hasattr(nn, "LinearCrossEntropyOptions") and is_plain and len(targets):
         options = nn.LinearCrossEntropyOptions(batch_chunk_size=min(rows, len(targets)), chunking_method=None)
@@ -37,13 +50,14 @@ def summed_loss(
 def chunked_loss(
     hidden: Tensor, head: nn.Linear, targets: Tensor, rule: LogitRule, rows: int, is_fused: bool
 ) -> Tensor:
+    """Compute `summed_loss` with our chunk loop, which supports every dtype, logit rule and a trained head."""
     inputs = in_compute_type(hidden, head)
     with torch.autocast(hidden.device.type, enabled=False):
         return _ChunkedLoss.apply(*inputs, targets, rule, rows, is_fused, torch.is_grad_enabled())
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Works out the gradients while each chunk's logits are at hand; the backward pass only scales them."""
+    """Computes the gradients in the forward pass, while each chunk's logits exist. The backward pass scales them."""
 
     @staticmethod
     def forward(
@@ -58,28 +72,23 @@ class _ChunkedLoss(torch.autograd.Function):
         training: bool,
     ) -> Tensor:
         head = Head(weight, bias, rule, is_fused)
-        wants = [training and needed for needed in ctx.needs_input_grad[:3]]
-        hidden_grad = torch.empty_like(hidden) if wants[0] else None
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if wants[1] else None
-        bias_grad = weight.new_zeros(len(weight), dtype=torch.float32) if wants[2] else None
+        needs_hidden, needs_weight, needs_bias = (training and needed for needed in ctx.needs_input_grad[:3])
+        hidden_grad = torch.empty_like(hidden) if needs_hidden else None
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if needs_weight else None
+        bias_grad = weight.new_zeros(len(weight), dtype=torch.float32) if needs_bias else None
+        gradients = HeadGradients(hidden_grad, weight_grad, bias_grad)
         total = hidden.new_zeros((), dtype=torch.float32)
-        for start in range(0, len(targets), rows):
-            chunk = slice(start, start + rows)
+        for chunk in chunks(len(targets), rows):
             losses, logit_grads = head.losses_and_gradient(hidden[chunk], targets[chunk])
             total += losses.sum()
-            if bias_grad is not None:
-                bias_grad += logit_grads.sum(0, dtype=torch.float32)
-            if hidden_grad is not None:
-                head.write_hidden_gradient(hidden_grad[chunk], logit_grads)
-            if weight_grad is not None:
-                head.add_weight_gradient(weight_grad, logit_grads, hidden[chunk])
-            del logit_grads
-        ctx.gradients = [hidden_grad, weight_grad, bias_grad]
+            head.backpropagate(logit_grads, hidden, chunk, into=gradients)
+            del logit_grads  # Free this chunk's logits before the next chunk's are allocated.
+        ctx.gradients = gradients
         return total
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        if not factor.is_cpu:  # On a GPU, a factor of no dimensions would first be rounded to a gradient's 16 bits.
+        if not factor.is_cpu:  # On a GPU, `mul_` would first round a 0-dimensional factor to the gradient's 16 bits.
             factor = factor.reshape(1)
         return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), *[None] * 5

@@ -1,6 +1,7 @@
-"""The output head, a chunk of targets at a time: its logits, their loss, and the gradients that follow from those."""
+"""The output head's arithmetic on one chunk of targets: logits, cross-entropy and gradients, all without autograd."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,36 +11,51 @@ from launcher.hardware.devices import compute_dtype
 from launcher.kernels import operators
 from launcher.model.forward.logits import LogitRule
 
-# cuBLAS's fast kernels need sizes and strides at multiples of 8 in 16 bits, and do best at multiples of this.
+# In 16 bits, cuBLAS's fast kernels need sizes and strides that are multiples of 8, and do best at multiples of 64.
 _ALIGNMENT = 64
 
 
 def padded_vocabulary(vocabulary: int) -> int:
-    """Give the width of the buffer that holds 16-bit logits."""
+    """Return the row stride for 16-bit logits: the vocabulary size, padded if it is not a multiple of 8."""
     return vocabulary + -vocabulary % _ALIGNMENT if vocabulary % 8 else vocabulary
 
 
 def in_compute_type(hidden: Tensor, head: nn.Linear) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Cast the hidden states, and the head's weight and bias, as autocast would for their product."""
+    """Return the hidden states and the head's weight and bias, cast as autocast would cast them for a matmul."""
     dtype = compute_dtype(head.weight)
     return hidden.to(dtype), head.weight.to(dtype), None if head.bias is None else head.bias.to(dtype)
 
 
+def chunks(targets: int, rows: int) -> list[slice]:
+    """Split a number of targets into consecutive slices of at most `rows`."""
+    return [slice(start, start + rows) for start in range(0, targets, rows)]
+
+
+class HeadGradients(NamedTuple):
+    """The buffers in which the chunks' gradients are collected. A gradient that is not needed is None."""
+
+    hidden: Tensor | None  # [targets, hidden_size], in the compute dtype.
+    weight: Tensor | None = None  # [vocabulary, hidden_size], in fp32.
+    bias: Tensor | None = None  # [vocabulary], in fp32.
+
+
 @dataclass(frozen=True)
 class Head:
-    """weight: [vocabulary, hidden_size]. It works without autograd. With `is_fused`, the loss is one Triton kernel.
+    """An output head with explicit forward and backward computations, for use inside an autograd Function.
 
-    An odd vocabulary, as added tokens leave it, would send all three matmuls to a slow cuBLAS kernel. So the logits go
-    in a padded buffer, and each matmul is made in two parts: an aligned one, and the few tokens that are left.
+    A vocabulary size that is not a multiple of 8, as added tokens often cause, would send all three matmuls to a slow
+    cuBLAS kernel. So the logits get a padded buffer, and each matmul is split in two along the vocabulary: a large
+    aligned part, and the few remaining tokens.
     """
 
-    weight: Tensor
-    bias: Tensor | None
+    weight: Tensor  # [vocabulary, hidden_size]
+    bias: Tensor | None  # [vocabulary]
     rule: LogitRule
-    is_fused: bool = False
+    is_fused: bool = False  # Whether one Triton kernel computes the cross-entropy and its gradient.
 
     @property
     def _parts(self) -> list[slice]:
+        """The slices of the vocabulary that each get a separate matmul."""
         vocabulary = len(self.weight)
         aligned = vocabulary - vocabulary % _ALIGNMENT
         if vocabulary % 8 == 0 or self.weight.itemsize > 2 or not aligned:
@@ -47,7 +63,7 @@ class Head:
         return [slice(aligned), slice(aligned, None)]
 
     def outputs(self, hidden: Tensor) -> Tensor:
-        """Turn [rows, hidden_size] into [rows, vocabulary], before the model's scale and cap."""
+        """Return the head's output before scaling and soft-capping: [rows, hidden_size] to [rows, vocabulary]."""
         if len(self._parts) == 1:
             return functional.linear(hidden, self.weight, self.bias)
         vocabulary = len(self.weight)
@@ -62,9 +78,10 @@ class Head:
     def losses_and_gradient(
         self, hidden: Tensor, targets: Tensor, factors: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Give each row's cross-entropy in fp32, and its gradient by the head's outputs, times the row's factor.
+        """Return each row's cross-entropy, [rows] in fp32, and its gradient with respect to the head's output.
 
-        hidden: [rows, hidden_size]; targets, factors: [rows]. The gradient is [rows, vocabulary].
+        hidden: [rows, hidden_size]; targets: [rows]. The gradient, [rows, vocabulary], overwrites the output's buffer.
+        If `factors`, [rows], is given, each row of the gradient is multiplied by its factor.
         """
         outputs = self.outputs(hidden)
         if self.is_fused:
@@ -77,20 +94,35 @@ class Head:
             logits *= factors[:, None]
         return losses, logits if logits is outputs else outputs.copy_(logits)
 
-    def write_hidden_gradient(self, out: Tensor, output_grads: Tensor) -> None:
+    def backpropagate(self, output_grads: Tensor, hidden: Tensor, chunk: slice, into: HeadGradients) -> None:
+        """Turn one chunk's output gradient, [rows, vocabulary], into gradients of the hidden states and the head.
+
+        hidden: [targets, hidden_size], of which `chunk` selects the rows. The chunk's rows of `into.hidden` are
+        overwritten, and its contribution is added to `into.weight` and `into.bias`.
+        """
+        if into.bias is not None:
+            into.bias.add_(output_grads.sum(0, dtype=torch.float32))
+        if into.hidden is not None:
+            self._write_hidden_gradient(into.hidden[chunk], output_grads)
+        if into.weight is not None:
+            self._add_weight_gradient(into.weight, output_grads, hidden[chunk])
+
+    def _write_hidden_gradient(self, out: Tensor, output_grads: Tensor) -> None:
         aligned, *rest = self._parts
         torch.mm(output_grads[:, aligned], self.weight[aligned], out=out)
         for part in rest:
             out.addmm_(output_grads[:, part], self.weight[part])
 
-    def add_weight_gradient(self, total: Tensor, output_grads: Tensor, hidden: Tensor) -> None:
-        """Add to `total`, which has the weight's shape, in fp32."""
+    def _add_weight_gradient(self, total: Tensor, output_grads: Tensor, hidden: Tensor) -> None:
         for part in self._parts:
-            _accumulate_product(total[part], output_grads[:, part].T, hidden)
+            _accumulate_matmul(total[part], output_grads[:, part].T, hidden)
 
 
 def _plain_losses(logits: Tensor, targets: Tensor, rule: LogitRule) -> Tensor:
-    """Give each row's loss, and overwrite `logits` with the gradient by the head's output."""
+    """Return each row's cross-entropy, and overwrite `logits` with the gradient with respect to the head's output.
+
+    logits: [rows, vocabulary]; targets: [rows, 1]. The gradient is softmax minus one-hot, times `rule`'s derivative.
+    """
     slope = (logits / rule.cap).square_().neg_().add_(1) if rule.cap else None
     logits -= logits.amax(1, keepdim=True)
     chosen = logits.gather(1, targets)
@@ -103,11 +135,13 @@ def _plain_losses(logits: Tensor, targets: Tensor, rule: LogitRule) -> Tensor:
     return (sums.log() - chosen)[:, 0]
 
 
-def _accumulate_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _accumulate_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `left @ right` to the fp32 `total` in place. The operands may be in 16 bits."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     elif not total.is_cpu:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:  # The CPU has no such product. In bands, the 16-bit one is never a second matrix of the head's size.
+    else:
+        # The CPU has no matmul from 16 bits into fp32. Working in bands avoids a temporary as large as the head.
         for band, rows in zip(total.chunk(16), left.chunk(16), strict=True):
             band += rows @ right

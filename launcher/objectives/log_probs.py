@@ -1,4 +1,12 @@
-"""Each target's log-probability, a chunk of logits at a time, for losses that weigh their targets unequally."""
+"""Each target's log-probability, computed a chunk of logits at a time, for losses such as DPO's.
+
+Unlike in `cross_entropy.py`, each target's weight in the loss is known only in the backward pass.
+
+- With a frozen head, a target's weight just scales its row of the hidden states' gradient. So the forward pass stores
+  the unscaled gradient, [targets, hidden_size], and the logits are computed once.
+- With a trained head, the head's gradient is a weighted sum over the targets. So the backward pass computes each
+  chunk's logits a second time.
+"""
 
 from typing import Any
 
@@ -6,23 +14,23 @@ import torch
 from torch import Tensor, nn
 
 from launcher.model.forward.logits import LogitRule
-from launcher.objectives.head import Head, in_compute_type
+from launcher.objectives.head import Head, HeadGradients, chunks, in_compute_type
 
 
 def target_log_probs(
     hidden: Tensor, head: nn.Linear, targets: Tensor, rule: LogitRule, rows: int, is_fused: bool = False
 ) -> Tensor:
-    """Give a log-probability for each row of `hidden`. With no rows, the result still has gradients."""
+    """Return each target's log-probability, [targets] in fp32, computing `rows` targets at a time.
+
+    hidden: [targets, hidden_size]; targets: [targets], token ids. With no targets, the result still has gradients.
+    """
     inputs = in_compute_type(hidden, head)
     with torch.autocast(hidden.device.type, enabled=False):
         return _LogProbs.apply(*inputs, targets, rule, rows, is_fused, torch.is_grad_enabled())
 
 
 class _LogProbs(torch.autograd.Function):
-    """A row's gradient by its hidden state only has to be scaled, so a frozen head's logits are made once.
-
-    A trained head's gradient mixes the rows by their weights, so its logits are made again once those are known.
-    """
+    """Computes the targets' log-probabilities in chunks. Only a trained head's logits are recomputed in backward."""
 
     @staticmethod
     def forward(
@@ -37,38 +45,40 @@ class _LogProbs(torch.autograd.Function):
         training: bool,
     ) -> Tensor:
         trains_head = any(ctx.needs_input_grad[1:3])
-        ctx.slopes = torch.empty_like(hidden) if training and ctx.needs_input_grad[0] and not trains_head else None
-        ctx.rule, ctx.rows, ctx.is_fused = rule, rows, is_fused
+        stores_gradient = training and ctx.needs_input_grad[0] and not trains_head
+        # [targets, hidden_size]: the gradient of each target's cross-entropy with respect to its hidden state.
+        ctx.slopes = torch.empty_like(hidden) if stores_gradient else None
+        ctx.rule = rule
+        ctx.rows = rows
+        ctx.is_fused = is_fused
         head = Head(weight, bias, rule, is_fused)
         if trains_head:
             ctx.save_for_backward(hidden, weight, bias, targets)
         log_probs = hidden.new_empty(len(targets), dtype=torch.float32)
-        for start in range(0, len(targets), rows):
-            chunk = slice(start, start + rows)
+        for chunk in chunks(len(targets), rows):
             losses, logit_grads = head.losses_and_gradient(hidden[chunk], targets[chunk])
             log_probs[chunk] = -losses
-            if ctx.slopes is not None:
-                head.write_hidden_gradient(ctx.slopes[chunk], logit_grads)
-            del logit_grads
+            head.backpropagate(logit_grads, hidden, chunk, into=HeadGradients(hidden=ctx.slopes))
+            del logit_grads  # Free this chunk's logits before the next chunk's are allocated.
         return log_probs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        factors, unused = -grad, (None,) * 5
+        factors = -grad  # [targets]: each target's weight on its cross-entropy, which is minus its log-probability.
+        unused = (None,) * 5
         if ctx.slopes is not None:
             slopes, ctx.slopes = ctx.slopes, None
             return slopes.mul_(factors[:, None]), None, None, *unused
         hidden, weight, bias, targets = ctx.saved_tensors
         head = Head(weight, bias, ctx.rule, ctx.is_fused)
-        hidden_grad, weight_grad = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
-        bias_grad = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        gradients = HeadGradients(
+            hidden=torch.empty_like(hidden),
+            weight=torch.zeros_like(weight, dtype=torch.float32),
+            bias=None if bias is None else torch.zeros_like(bias, dtype=torch.float32),
+        )
         with torch.autocast(hidden.device.type, enabled=False):
-            for start in range(0, len(targets), ctx.rows):
-                chunk = slice(start, start + ctx.rows)
+            for chunk in chunks(len(targets), ctx.rows):
                 logit_grads = head.losses_and_gradient(hidden[chunk], targets[chunk], factors[chunk])[1]
-                if bias_grad is not None:
-                    bias_grad += logit_grads.sum(0, dtype=torch.float32)
-                head.write_hidden_gradient(hidden_grad[chunk], logit_grads)
-                head.add_weight_gradient(weight_grad, logit_grads, hidden[chunk])
+                head.backpropagate(logit_grads, hidden, chunk, into=gradients)
                 del logit_grads
-        return hidden_grad, weight_grad, bias_grad, *unused
+        return *gradients, *unused
