@@ -1,4 +1,4 @@
-"""A model's config, with the recipe's changes."""
+"""Loading a model's config with the recipe's changes: dropout, RoPE scaling and added tokens."""
 
 import json
 import re
@@ -16,18 +16,19 @@ from launcher.recipe.schema import ModelSection
 _DROPOUT_SETTING = re.compile(r".*(dropout|pdrop)(_prob|_rate)?")
 
 
-def configure(source: ModelSource, settings: ModelSection, vocabulary: int | None = None) -> Any:
+def configure(source: ModelSource, settings: ModelSection, vocabulary: int | None = None) -> PreTrainedConfig:
     """Load a model's config with the recipe's changes. `vocabulary` is the size after tokens were added."""
     config = source.config()
     text = config.get_text_config()
     if is_image_text(config) and "tie_word_embeddings" not in written_config(source):
-        # Before transformers 5 the language model's config decided, and Mistral 3's wrapper now has another default.
+        # Before transformers 5, the text config decided whether weights are tied. Mistral 3's outer config now has a
+        # different default, so take the text config's value.
         config.tie_word_embeddings = getattr(text, "tie_word_embeddings", getattr(config, "tie_word_embeddings", False))
     for part in _nested(config):
-        vars(part).pop("quantization_config", None)  # We hold and write the weights ourselves.
+        vars(part).pop("quantization_config", None)  # We load and save quantized weights ourselves.
         for name, value in list(vars(part).items()):
             if settings.dropout is not None and _DROPOUT_SETTING.fullmatch(name) and type(value) in (int, float):
-                setattr(part, name, settings.dropout)  # Every model spells its rates differently.
+                setattr(part, name, settings.dropout)  # Each model family names its dropout rates differently.
             elif name == "output_router_logits":
                 part.output_router_logits = False
     if base := overlooked_rotary_base(source, text):
@@ -42,18 +43,20 @@ def configure(source: ModelSource, settings: ModelSection, vocabulary: int | Non
 
 
 def written_config(source: ModelSource) -> dict[str, Any]:
+    """Return config.json as it is written, without the defaults that transformers fills in."""
     return json.loads(source.repository.require("config.json").read_bytes())
 
 
-def _nested(config: Any) -> Iterator[Any]:
+def _nested(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
+    """Yield a config and all of its sub-configs."""
     yield config
     for value in vars(config).values():
         if isinstance(value, PreTrainedConfig):
             yield from _nested(value)
 
 
-def overlooked_rotary_base(source: ModelSource, config: Any) -> float | None:
-    """Find a rotary base that the file gives only in a sub-config, as DBRX's does, where transformers misses it."""
+def overlooked_rotary_base(source: ModelSource, config: PreTrainedConfig) -> float | None:
+    """Return a `rope_theta` that transformers misses because config.json has it only in a sub-config, as in DBRX."""
     written = written_config(source)
     is_given_outright = written.keys() & {"rope_theta", "rope_parameters", "text_config"}
     if is_given_outright or "rope_theta" not in (getattr(config, "rope_parameters", None) or {}):
@@ -63,13 +66,14 @@ def overlooked_rotary_base(source: ModelSource, config: Any) -> float | None:
     )
 
 
-def _rotary_settings(config: Any) -> dict[str, Any]:
-    """Return the rotary settings of the layers that see the whole sequence."""
+def _rotary_settings(config: PreTrainedConfig) -> dict[str, Any]:
+    """Return the config's RoPE settings. Where they differ by layer type, return those for full attention."""
     settings = getattr(config, "rope_parameters", None) or {}
     return settings.get("full_attention") or settings
 
 
-def _scale_rotary(config: Any, scaling: dict[str, Any]) -> None:
+def _scale_rotary(config: PreTrainedConfig, scaling: dict[str, Any]) -> None:
+    """Apply the recipe's `model.rope_scaling` to a text config, in place."""
     current = _rotary_settings(config)
     if "rope_theta" not in current:
         raise BadInput(f"model.rope_scaling needs rotary positions, which {config.model_type} does not have.")
@@ -80,73 +84,80 @@ def _scale_rotary(config: Any, scaling: dict[str, Any]) -> None:
     if not isinstance(factor, int | float) or factor < 1:
         raise BadInput("model.rope_scaling needs a factor of at least 1, as in {rope_type: yarn, factor: 4}.")
     replaces_all = "original_max_position_embeddings" in scaling
-    trained = scaling.pop("original_max_position_embeddings", None) or _unscaled_length(config, kind, factor)
-    if trained is None:
+    original_length = scaling.pop("original_max_position_embeddings", None) or _unscaled_length(config, kind, factor)
+    if original_length is None:
         current |= scaling
         return
     if kind not in ("linear", "dynamic"):
-        scaling["original_max_position_embeddings"] = trained
+        scaling["original_max_position_embeddings"] = original_length
     if current.get("rope_type") == kind and not replaces_all:  # Only the factor changes.
         scaling = {name: value for name, value in current.items() if name != "attention_factor"} | scaling
     for name in current.keys() - {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}:
         del current[name]
     current |= scaling | {"rope_type": kind, "factor": float(factor)}
-    if kind != "dynamic":  # Which takes this as the length where scaling begins.
-        config.max_position_embeddings = int(trained * factor)
+    if kind != "dynamic":  # Dynamic scaling reads `max_position_embeddings` as the length at which it starts to scale.
+        config.max_position_embeddings = int(original_length * factor)
     try:
         config.validate_rope()
     except (KeyError, TypeError, ValueError) as error:
         raise BadInput(f"model.rope_scaling is incomplete: {first_line(error)}") from None
 
 
-def _unscaled_length(config: Any, kind: str, factor: float) -> int | None:
-    """Give the length that the model had before any scaling, or None if it is already scaled just so."""
-    own, length = _rotary_settings(config), config.max_position_embeddings
-    own_kind = own.get("rope_type", "default")
-    if own_kind == "default":
+def _unscaled_length(config: PreTrainedConfig, kind: str, factor: float) -> int | None:
+    """Return the model's context length before any RoPE scaling, or None if it already has this kind and factor."""
+    current = _rotary_settings(config)
+    length = config.max_position_embeddings
+    current_kind = current.get("rope_type", "default")
+    if current_kind == "default":
         return length
-    if (own_kind, own.get("factor")) == (kind, factor):
+    if (current_kind, current.get("factor")) == (kind, factor):
         return None
-    if own_kind == kind == "dynamic":
+    if current_kind == kind == "dynamic":
         return length
-    length = own.get("original_max_position_embeddings", length)
-    if own_kind == kind and "original_max_position_embeddings" in own:
+    length = current.get("original_max_position_embeddings", length)
+    if current_kind == kind and "original_max_position_embeddings" in current:
         return length
     raise BadInput(
-        f"this model's positions are already scaled, with rope_type {own_kind}, and model.rope_scaling would undo "
+        f"this model's positions are already scaled, with rope_type {current_kind}, and model.rope_scaling would undo "
         "that. Leave it out; or, to replace the model's own scaling, add the length to stretch from, as in "
         f"{{rope_type: {kind}, factor: {factor:g}, original_max_position_embeddings: {length}}}."
     )
 
 
 def has_own_scaling(source: ModelSource) -> bool:
+    """Return whether the published config already uses RoPE scaling."""
     return _rotary_settings(source.config().get_text_config()).get("rope_type", "default") != "default"
 
 
-def rotary_reach(config: Any) -> int | None:
-    """Give the longest sequence that a rotary model was trained or scaled for."""
+def rotary_reach(config: PreTrainedConfig) -> int | None:
+    """Return the longest sequence that a model with RoPE was trained or scaled for, or None without RoPE."""
     config = config.get_text_config()
-    settings, length = _rotary_settings(config), getattr(config, "max_position_embeddings", None)
+    settings = _rotary_settings(config)
+    length = getattr(config, "max_position_embeddings", None)
     if not settings or not length:
         return None
     return int(length * settings["factor"]) if settings.get("rope_type") == "dynamic" else length
 
 
-def scaling_to_reach(config: Any, times: int) -> str:
-    """Write the `model.rope_scaling` that makes a model reach so many times as far, by its own kind if it has one."""
+def scaling_to_reach(config: PreTrainedConfig, times: int) -> str:
+    """Return the `model.rope_scaling` override that multiplies the model's context length by `times`.
+
+    It keeps the model's kind of scaling where that can be stretched, and otherwise uses YaRN.
+    """
     config = config.get_text_config()
-    own = _rotary_settings(config)
-    kind = own.get("rope_type", "default")
+    current = _rotary_settings(config)
+    kind = current.get("rope_type", "default")
     if kind in ("yarn", "llama3", "dynamic"):
-        return f"{{rope_type:{kind},factor:{own['factor'] * times:g}}}"
+        return f"{{rope_type:{kind},factor:{current['factor'] * times:g}}}"
     if kind == "default":
         return f"{{rope_type:yarn,factor:{times}}}"
-    length = own.get("original_max_position_embeddings") or round(config.max_position_embeddings / own["factor"])
+    length = current.get("original_max_position_embeddings")
+    length = length or round(config.max_position_embeddings / current["factor"])
     factor = config.max_position_embeddings * times / length
     kind = "linear" if kind == "linear" else "yarn"
     return f"{{rope_type:{kind},factor:{factor:g},original_max_position_embeddings:{length}}}"
 
 
-def rotary_follows_length(config: Any) -> bool:
-    """Say whether the rotary frequencies depend on the longest position in a micro-batch."""
+def rotary_follows_length(config: PreTrainedConfig) -> bool:
+    """Return whether the RoPE frequencies depend on the largest position in a micro-batch."""
     return _rotary_settings(config.get_text_config()).get("rope_type") in ("dynamic", "longrope")

@@ -1,8 +1,14 @@
-"""Device maps in Accelerate's form, to and from the cuts between pipeline stages."""
+"""Converting between Accelerate's device maps and pipeline stage boundaries.
+
+Stage boundaries are each stage's first layer, followed by the number of layers. With (0, 16, 32), stage 0 runs layers
+0 to 15 and stage 1 runs layers 16 to 31.
+"""
 
 import re
 from pathlib import Path
 from typing import Any
+
+from transformers import PreTrainedModel
 
 from launcher.errors import BadInput, Refusal, did_you_mean
 from launcher.model.skeleton import decoder_layers, parameter_aliases
@@ -12,6 +18,7 @@ from launcher.recipe.files import read_mapping
 
 
 def read_device_map(written: str | dict[str, Any]) -> dict[str, int]:
+    """Parse `strategy.device_map`, which is a mapping or a file's path, into module names and GPU numbers."""
     entries = read_mapping(Path(written)) if isinstance(written, str) else written
     devices = {}
     for name, device in entries.items():
@@ -26,8 +33,8 @@ def _wrong(name: str, device: Any, problem: str) -> BadInput:
     return BadInput(f'in strategy.device_map, "{name}": {device} {problem}.')
 
 
-def stage_boundaries_of(device_map: dict[str, int], model: Any, flow: Flow) -> tuple[int, ...]:
-    """Turn a device map of the stock model into cuts. A device that the map passes over gets an empty stage."""
+def stage_boundaries_of(device_map: dict[str, int], model: PreTrainedModel, flow: Flow) -> tuple[int, ...]:
+    """Check a device map, and convert it to stage boundaries. A device that the map skips gets an empty stage."""
     prefix, layers = decoder_layers(model)
     aliases = parameter_aliases(model)
     known = {name for name, _ in model.named_modules()} | model.state_dict().keys()
@@ -39,7 +46,7 @@ def stage_boundaries_of(device_map: dict[str, int], model: Any, flow: Flow) -> t
             raise _wrong(name, device, f"is no part of {type(model).__name__}. {hint.removesuffix('.')}")
 
     def entry(parameter: str) -> str:
-        """Find the most specific entry that covers the parameter, under the first of its names that has one."""
+        """Return the device map's most specific key that covers a parameter. A tied parameter's names go in order."""
         for alias in aliases[parameter]:
             if covering := [name for name in device_map if not name or f"{alias}.".startswith(f"{name}.")]:
                 return max(covering, key=len)
@@ -50,7 +57,7 @@ def stage_boundaries_of(device_map: dict[str, int], model: Any, flow: Flow) -> t
         if not is_right:
             raise _wrong(name, device_map[name], problem)
 
-    placed: list[int] = []
+    placed: list[int] = []  # The device of each layer.
     for index in range(len(layers)):
         first, *others = (entry(name) for name in aliases if name.startswith(f"{prefix}.{index}."))
         for other in others:
@@ -63,7 +70,7 @@ def stage_boundaries_of(device_map: dict[str, int], model: Any, flow: Flow) -> t
         placed.append(device_map[first])
     for name in sorted(flow.before):
         check(entry(name), device_map[entry(name)] == 0, "is out of order: it runs before the layers, on device 0")
-    # A tied head is listed with its embedding, and runs on the last stage as a copy.
+    # A tied output head is listed with the embeddings, on device 0. The last stage runs a copy of it.
     after = [entry(name) for name in sorted(flow.after - flow.before)]
     last = max([placed[-1], *(device_map[name] for name in after)])
     for name in after:
@@ -75,12 +82,14 @@ def stage_boundaries_of(device_map: dict[str, int], model: Any, flow: Flow) -> t
 
 
 def shared_layers(flow: Flow) -> str:
+    """Explain, for a refusal, why no pipeline stage can begin after `flow.last_cut`."""
     return (
         f"this model's layers from {flow.last_cut} on pass each other more than the hidden states, and form one stage"
     )
 
 
 def check_stages_used(stage_boundaries: tuple[int, ...], stages: int) -> None:
+    """Refuse a device map that names more devices than the pipeline has stages, or leaves a stage without work."""
     named = len(stage_boundaries) - 1
     if named > stages:
         raise Refusal(
@@ -99,7 +108,8 @@ def check_stages_used(stage_boundaries: tuple[int, ...], stages: int) -> None:
         )
 
 
-def map_of(stage_boundaries: tuple[int, ...], model: Any, flow: Flow) -> dict[str, int]:
+def map_of(stage_boundaries: tuple[int, ...], model: PreTrainedModel, flow: Flow) -> dict[str, int]:
+    """Convert stage boundaries to a device map in Accelerate's form."""
     prefix, _ = decoder_layers(model)
     last = len(stage_boundaries) - 2
     outer = [name for name in parameter_aliases(model) if not name.startswith(f"{prefix}.")]

@@ -1,4 +1,4 @@
-"""shardfit.json: what a result was trained from and with. A result's folder has one, and so does each checkpoint."""
+"""shardfit.json, which records a trained model's base and settings. Each result and each checkpoint has this file."""
 
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -9,7 +9,7 @@ from launcher.errors import BadInput
 from launcher.utils.places import RESULT_RECORD
 
 VERSION = 2
-# Those of a run's settings that say how its result is to be asked, judged and trained further.
+# The run's settings that are recorded because generating, evaluating and continued training need them.
 KEPT_SETTINGS = (
     "model.rope_scaling",
     "model.dropout",
@@ -27,7 +27,7 @@ class _Part(BaseModel):
 
 
 class Base(_Part):
-    """A whole model on the Hub or in a folder. `digest` is `digests.base_digest`, and None where that is not known."""
+    """The base model, on the Hub or in a local folder. `digest` is its `digests.base_digest`, or None if unknown."""
 
     name: str
     revision: str | None = None
@@ -41,41 +41,46 @@ class Base(_Part):
 
     @property
     def is_on_the_hub(self) -> bool:
-        """A push cuts a local base's path to its last name, which must not pass for the Hub's model of that name."""
+        """Whether `name` is a Hub model's name.
+
+        Pushing a result shortens a local base's path to its last part. Such a name has a digest but no revision.
+        """
         return not self.is_local and bool(self.revision or not self.digest)
 
 
 class ResultRecord(_Part):
+    """The contents of shardfit.json."""
+
     FILE: ClassVar[str] = RESULT_RECORD
 
     version: int = VERSION
     base: Base
-    # `KEPT_SETTINGS`, and all keys of `method` and `objective` that name no file. `method.name` gives the quantization.
+    # `KEPT_SETTINGS`, and the `method` and `objective` keys except file paths. `method.name` implies the quantization.
     settings: dict[str, Any] = {}
     precision: Literal["bf16", "fp16", "fp32", "bf16-pure"] | None = None
-    # The number of embeddings, if added tokens made it grow.
+    # The number of embedding rows, if added tokens enlarged the vocabulary.
     vocabulary: int | None = None
     stop_tokens: list[int] = []
-    # The texts of those at which the base does not stop.
+    # The text of each stop token that the base model does not stop at.
     added_stops: list[str] = []
-    # The ids of the start, end and padding tokens, where they are not the base's.
+    # The ids of the BOS, EOS and padding tokens, where they differ from the base model's.
     token_ids: dict[str, int] = {}
-    # Whether the chat template is another than the base's.
+    # Whether the chat template differs from the base model's.
     changes_template: bool = False
     has_conversations: bool = False
     # The `digests.adapter_digest` of the adapter that the run began from.
     starting_adapter: str | None = None
-    # That adapter's name, if it is on the Hub.
+    # The starting adapter's name, if it is on the Hub.
     starting_adapter_name: str | None = None
-    # The name on the Hub, or the digest, of an `objective.reference`.
+    # The Hub name, or else the digest, of the model given as `objective.reference`.
     reference: str | None = None
-    # The identity of the run that made it.
+    # The identity of the run that produced this result.
     run: str | None = None
     step: int | None = None
     steps: int | None = None
-    # The size of each file that was written with it. Any other file in its folder is the user's.
+    # The size of each file that shardfit wrote with this result. Any other file in the folder is the user's.
     files: dict[str, int] = {}
-    # How the SHA-256 begins of each of those that holds no weights, so that an edit shows.
+    # A SHA-256 prefix for each of `files` that holds no weights, to detect edits.
     digests: dict[str, str] = {}
 
     def with_base_at(self, name: str, revision: str | None) -> "ResultRecord":
@@ -86,7 +91,7 @@ class ResultRecord(_Part):
 
 
 def read_result_record(folder: Path) -> ResultRecord | None:
-    """Read a folder's record, or return None if it has none."""
+    """Read a folder's shardfit.json, or return None if it has none."""
     file = folder / ResultRecord.FILE
     try:
         record = ResultRecord.model_validate_json(file.read_bytes().decode("utf-8-sig"))

@@ -1,4 +1,4 @@
-"""A stock model without weights, and its parts."""
+"""Building a stock model on the meta device, and finding its decoder layers, experts, routers and embeddings."""
 
 import copy
 from typing import Any
@@ -13,6 +13,8 @@ from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
 )
 
 from launcher.errors import Refusal
@@ -24,60 +26,64 @@ _RANDOM_FILLS = ("normal_", "uniform_", "kaiming_uniform_")
 
 
 class WithoutValues(TorchFunctionMode):
-    """Makes huge tensors on the meta device at once. Accelerate moves a parameter there only once it exists."""
+    """Creates huge tensors directly on the meta device. Accelerate alone would first allocate them on the CPU."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _RANDOM_FILLS and (filled := args[0] if args else kwargs["tensor"]).is_meta:
-            return filled  # On the meta device these run in Python, and would be half of the time that a build takes.
+        if getattr(func, "__name__", "") in _RANDOM_FILLS:
+            filled = args[0] if args else kwargs["tensor"]
+            if filled.is_meta:
+                return filled  # On the meta device, random fills run in Python and would take half of the build time.
         if func in (torch.empty, torch.zeros, torch.randn):
             empty = func(*args, **(kwargs or {}) | {"device": "meta"})
             if empty.numel() > _LARGER_THAN_ANY_BUFFER:
                 return empty
-            if (
-                func is torch.zeros
-                and empty.numel() > _LARGE_BUFFER
-                and not {"device", "requires_grad"} & {*(kwargs or ())}
-            ):
-                # NumPy's zeros touch no memory until they are read, and a parameter's never are.
+            has_plain_options = not {"device", "requires_grad"} & {*(kwargs or ())}
+            if func is torch.zeros and empty.numel() > _LARGE_BUFFER and has_plain_options:
+                # This may be a buffer, so it needs real zeros. NumPy's take no memory until they are touched, which
+                # never happens if the tensor becomes a parameter.
                 return torch.from_numpy(np.zeros(empty.nbytes, np.uint8)).view(empty.dtype).view(empty.shape)
         return func(*args, **(kwargs or {}))
 
 
-def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool, **implementations: str | None) -> Any:
-    """Build a stock model on the meta device. Buffers are real, because no checkpoint holds the rotary ones."""
+def build_skeleton(
+    config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool, **implementations: str | None
+) -> PreTrainedModel:
+    """Build a stock model with parameters on the meta device. Buffers are real: checkpoints omit the RoPE buffers."""
     options: dict[str, Any] = dict(implementations)
-    if (attention := options.get("attn_implementation")) and is_image_text(config):
-        # A tower may know only the kinds of attention that transformers has.
+    attention = options.get("attn_implementation")
+    if attention and is_image_text(config):
+        # A vision or audio tower may accept only transformers' built-in attention implementations.
         towers = (name for name in config.sub_configs if not _holds_text(getattr(config, name, None), config))
-        options["attn_implementation"] = dict.fromkeys(["", *config.sub_configs], attention) | dict.fromkeys(
-            towers, "eager"
-        )
+        everywhere = dict.fromkeys(["", *config.sub_configs], attention)
+        options["attn_implementation"] = everywhere | dict.fromkeys(towers, "eager")
     with init_empty_weights(include_buffers=False), WithoutValues():
         model = auto_class_of(config).from_config(
             copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **options
         )
     model.tie_weights()
     inner = getattr(model, "language_model", None)
-    if model.get_output_embeddings() is None and hasattr(inner, "get_output_embeddings"):  # It wraps a whole causal LM.
+    if model.get_output_embeddings() is None and hasattr(inner, "get_output_embeddings"):
+        # The model wraps a complete causal LM, which holds the output head.
         model.get_output_embeddings = model.language_model.get_output_embeddings
     return model
 
 
-def auto_class_of(config: Any) -> Any:
-    """Give the class of transformers that loads a checkpoint as it was published."""
-    has_only_that = (
+def auto_class_of(config: PreTrainedConfig) -> Any:
+    """Return the transformers auto class that loads this checkpoint as its published architecture."""
+    has_no_causal_class = (
         type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
     )
-    return AutoModelForImageTextToText if has_only_that or is_image_text(config) else AutoModelForCausalLM
+    return AutoModelForImageTextToText if has_no_causal_class or is_image_text(config) else AutoModelForCausalLM
 
 
-def _holds_text(part: Any, config: Any) -> bool:
+def _holds_text(part: PreTrainedConfig | None, config: PreTrainedConfig) -> bool:
     return part is not None and part.get_text_config() is config.get_text_config()
 
 
-def decoder_layers(model: Any) -> tuple[str, nn.ModuleList]:
-    """Find the list of decoder layers and its name, as the list of modules with the most parameters."""
-    inside, text = set(model.get_decoder().modules()), model.config.get_text_config()
+def decoder_layers(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
+    """Return the name and the list of the decoder layers: the language model's `ModuleList` with most parameters."""
+    inside = set(model.get_decoder().modules())
+    text = model.config.get_text_config()
     towers = {
         type(getattr(text, name, None)) for name in text.sub_configs if name.startswith(("vision", "audio", "vq"))
     }
@@ -91,17 +97,18 @@ def decoder_layers(model: Any) -> tuple[str, nn.ModuleList]:
 
 
 def expert_modules(model: nn.Module) -> list[nn.Module]:
+    """Return the submodules that are named `experts`."""
     return [module for name, module in model.named_modules() if name.rpartition(".")[2] == "experts"]
 
 
 def expert_blocks(layer: nn.Module) -> list[nn.Module]:
-    """List the modules of a layer that route tokens to experts, or the experts where the layer itself routes."""
+    """Return a layer's mixture-of-experts blocks. If the layer does its own routing, return its experts module."""
     blocks = [module for module in layer.modules() if isinstance(getattr(module, "experts", None), nn.Module)]
     return [block.get_submodule("experts") if block is layer else block for block in blocks]
 
 
 def expert_weights(model: nn.Module) -> list[str]:
-    """Name the matrices of fused experts, which are bare parameters and no linear module's."""
+    """Return the names of the fused experts' matrices, which are bare parameters outside any linear module."""
     owners = {owner for experts in expert_modules(model) for owner in experts.modules()}
     return [
         f"{name}.{attribute}"
@@ -112,12 +119,12 @@ def expert_weights(model: nn.Module) -> list[str]:
     ]
 
 
-def embedding_names(model: Any) -> list[str]:
-    """Name the parameters with a row per token. A tied pair has its first name only."""
+def embedding_names(model: PreTrainedModel) -> list[str]:
+    """Return the names of the parameters with a row per vocabulary token. Tied parameters are named once."""
     modules = [model.get_input_embeddings(), model.get_output_embeddings()]
     modules += [module for name, module in model.named_modules() if name.endswith(".embed_tokens_per_layer")]
-    own = {id(p) for module in modules for p in module.parameters()}
-    return [name for name, parameter in model.named_parameters() if id(parameter) in own]
+    ids = {id(parameter) for module in modules for parameter in module.parameters()}
+    return [name for name, parameter in model.named_parameters() if id(parameter) in ids]
 
 
 def module_name(model: nn.Module, module: nn.Module) -> str:
@@ -125,7 +132,7 @@ def module_name(model: nn.Module, module: nn.Module) -> str:
 
 
 def parameter_aliases(model: nn.Module) -> dict[str, list[str]]:
-    """Map each parameter's first name to all its names. Tied ones have several."""
+    """Map each parameter's first name to all of its names. A tied parameter has several."""
     names: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(name)
@@ -133,6 +140,7 @@ def parameter_aliases(model: nn.Module) -> dict[str, list[str]]:
 
 
 def replace_parameter(model: nn.Module, aliases: list[str], value: torch.Tensor, trainable: bool) -> nn.Parameter:
+    """Register `value` as one new parameter under every name in `aliases`, and return that parameter."""
     parameter = nn.Parameter(value, requires_grad=trainable)
     for name in aliases:
         owner, _, attribute = name.rpartition(".")
@@ -145,16 +153,17 @@ def hidden_of(output: Any) -> torch.Tensor:
     return output if isinstance(output, torch.Tensor) else output[0]
 
 
-def expert_counts(model: Any) -> tuple[int, int]:
-    """Give the experts of a layer and of a token, or zeros if transformers has no load-balancing loss for the model."""
+def expert_counts(model: PreTrainedModel) -> tuple[int, int]:
+    """Return the experts per layer and per token, or zeros if transformers has no load-balancing loss for the model."""
     owner = model.config.get_text_config() if is_image_text(model.config) else model
     return getattr(owner, "num_experts", 0), getattr(owner, "num_experts_per_tok", 0)
 
 
-def find_routers(model: Any) -> list[tuple[nn.Module, int]]:
-    """Find each router, and where its logits are in what it returns."""
+def find_routers(model: PreTrainedModel) -> list[tuple[nn.Module, int]]:
+    """Return each router module, with the index of the logits in its output tuple. Refuse a model without any."""
     recorder = model.get_decoder().can_record_outputs.get("router_logits")
-    kind, part = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None) or ""
+    kind = getattr(recorder, "target_class", recorder)
+    part = getattr(recorder, "layer_name", None) or ""
     routers: list[Any] = [
         (module, getattr(recorder, "index", 0))
         for name, module in model.named_modules()
@@ -166,8 +175,8 @@ def find_routers(model: Any) -> list[tuple[nn.Module, int]]:
     return routers
 
 
-def drop_unused_masks(model: Any, unused: frozenset[str]) -> None:
-    """Delete the length × length masks that some models carry and never read."""
+def drop_unused_masks(model: PreTrainedModel, unused: frozenset[str]) -> None:
+    """Delete the [length, length] mask buffers that some models allocate but never read."""
     stored = model.state_dict()
     for name, buffer in list(model.named_buffers()):
         if name in unused and name not in stored and buffer.numel() > _LARGE_BUFFER:

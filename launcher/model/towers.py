@@ -1,32 +1,37 @@
-"""Image-text models, trained on text: the published class, with no weights in the parts that text never reaches.
+"""Training an image-text model on text alone.
 
-Its names are then the published ones. Format 1 trained some such models as their text-only class, under other names.
+We build the published class, and remove the weights of its "towers": the vision or audio encoders and projectors that
+text never reaches. Parameters therefore keep their published names, such as `model.language_model.layers.0`. Adapters,
+device maps and format-1 checkpoints may use the names of the text-only class instead, such as `model.layers.0`.
 """
 
 import re
 from collections.abc import Collection, Iterable
-from typing import Any
 
 import torch
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
-# What a processor reads, beside the tokenizer's files.
+# The files that an image-text processor reads, in addition to the tokenizer's files.
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
-def is_image_text(config: Any) -> bool:
-    """Say whether a checkpoint holds a language model inside a larger one."""
+def is_image_text(config: PreTrainedConfig) -> bool:
+    """Return whether the checkpoint is a multimodal model with a language model inside it."""
     if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.get_text_config() is config:
         return False
-    whole, text = (
-        each.get(type(config), None) for each in (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING)
-    )
-    return text in (None, whole) or text.__name__ not in (config.architectures or ())
+    image_text_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    causal_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    return causal_class in (None, image_text_class) or causal_class.__name__ not in (config.architectures or ())
 
 
-def find_towers(model: Any, unused: Collection[str]) -> dict[str, int]:
-    """Find the modules and parameters beside the language model that text never reads, and count their elements."""
+def find_towers(model: PreTrainedModel, unused: Collection[str]) -> dict[str, int]:
+    """Return the parts outside the language model whose parameters are all `unused`, with their parameter counts."""
     if not is_image_text(model.config):
         return {}
     inside = next(name for name, module in model.named_modules() if module is model.get_decoder()).split(".")
@@ -40,26 +45,28 @@ def find_towers(model: Any, unused: Collection[str]) -> dict[str, int]:
 
 
 def is_within(name: str, parts: Iterable[str]) -> bool:
+    """Return whether a dotted name is one of `parts`, or lies inside one of them."""
     return any(f"{name}.".startswith(f"{part}.") for part in parts)
 
 
 def empty_towers(model: nn.Module, towers: Collection[str]) -> None:
-    """Take the towers' tensors away. Their modules stay, for the model's code to find."""
+    """Remove the towers' parameters and buffers. Their modules stay, because the model's code refers to them."""
     if not towers:
         return
     tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
     for name, _ in tensors:
         if is_within(name, towers):
             owner, _, attribute = name.rpartition(".")
-            delattr(module := model.get_submodule(owner), attribute)
-            setattr(module, attribute, torch.empty(0))  # A plain attribute, which engines overlook and repr can show.
+            module = model.get_submodule(owner)
+            delattr(module, attribute)
+            setattr(module, attribute, torch.empty(0))  # A plain tensor: engines ignore it, and `repr` still works.
 
 
 def text_only_name(name: str) -> str:
-    """Give the name that a tensor or module of the language model has in the text-only class."""
+    """Return the name that a language model's tensor or module has in the text-only class."""
     return re.sub(r"\b(language|text)_model\.", "", name, count=1)
 
 
 def published_names(names: Collection[str]) -> dict[str, str]:
-    """Map each of a model's names, and its name in the text-only class, to the former."""
+    """Map both spellings of each name, the published and the text-only spelling, to the published name."""
     return {text_only_name(name): name for name in names} | {name: name for name in names}

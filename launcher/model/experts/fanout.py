@@ -1,5 +1,6 @@
-"""Copying each token to several rows, and summing rows back into their tokens. Each is the other's backward pass."""
+"""Copying each token to several rows, and summing rows back into their tokens. Each is the gradient of the other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,10 @@ from torch.nn import functional
 
 
 def sort_small(numbers: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-    """Sort int64 numbers below `limit`, stably. A GPU's radix sort takes two launches for each byte of their type."""
+    """Stably sort int64 numbers below `limit`, and return the sorted numbers and their original indices.
+
+    They are sorted in a narrower dtype, because a GPU's radix sort launches two kernels for each byte of the dtype.
+    """
     dtype = torch.int16 if limit < 2**15 else torch.int32
     order = numbers.to(dtype).argsort(stable=True)
     return numbers[order], order
@@ -17,15 +21,11 @@ def sort_small(numbers: Tensor, limit: int) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Fanout:
-    """Which rows belong to which token. A token may have any number of rows.
+    """A mapping from rows to the tokens that they are copies of. A token may have any number of rows."""
 
-    tokens: [rows], each row's token. rows_by_token: [rows], the rows sorted by their token.
-    offsets: [tokens], where each token's rows begin in `rows_by_token`.
-    """
-
-    tokens: Tensor
-    rows_by_token: Tensor
-    offsets: Tensor
+    tokens: Tensor  # [rows]: each row's token.
+    rows_by_token: Tensor  # [rows]: the row indices, sorted by token.
+    offsets: Tensor  # [tokens]: where each token's rows begin in `rows_by_token`.
 
     @classmethod
     def of(cls, tokens: Tensor, token_count: int) -> "Fanout":
@@ -34,11 +34,11 @@ class Fanout:
         return cls(tokens, rows_by_token, offsets)
 
     def copy(self, by_token: Tensor) -> Tensor:
-        """Turn [tokens, width] into [rows, width]."""
+        """Copy each token to its rows: [tokens, width] to [rows, width]."""
         return _LinearMap.apply(by_token, self._copy, self._sum)
 
     def sum(self, by_row: Tensor) -> Tensor:
-        """Turn [rows, width] into [tokens, width]."""
+        """Sum each token's rows: [rows, width] to [tokens, width]."""
         return _LinearMap.apply(by_row, self._sum, self._copy)
 
     def _copy(self, by_token: Tensor) -> Tensor:
@@ -47,15 +47,18 @@ class Fanout:
     def _sum(self, by_row: Tensor) -> Tensor:
         if not len(by_row):
             return by_row.new_zeros(len(self.offsets), by_row.shape[1])
-        # One pass, in fp32 and in a fixed order. `index_add_` would add in 16 bits, in whatever order a GPU gets to.
+        # `embedding_bag` sums in fp32, in one kernel and a fixed order. `index_add_` would sum in 16 bits, and on a GPU
+        # in a nondeterministic order.
         return functional.embedding_bag(self.rows_by_token, by_row.detach(), self.offsets, mode="sum")
 
 
 class _LinearMap(torch.autograd.Function):
-    """A linear map whose transpose is known. It saves no activation."""
+    """Applies a linear function whose transpose is given, so that the backward pass needs no saved activation."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, function: Any, transpose: Any) -> Tensor:
+    def forward(
+        ctx: Any, values: Tensor, function: Callable[[Tensor], Tensor], transpose: Callable[[Tensor], Tensor]
+    ) -> Tensor:
         ctx.transpose = transpose
         return function(values)
 

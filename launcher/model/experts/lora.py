@@ -1,31 +1,44 @@
-"""LoRA on fused experts. PEFT says what is adapted and how; the factors are then held expert by expert.
+"""LoRA on fused experts. PEFT decides which parameters are adapted, and we then hold the factors expert by expert.
 
-PEFT's B has each expert's columns scattered. Here it is (experts × outputs, rank), so an owner's part is one range.
+PEFT stores B as [outputs, rank × experts], with the experts' columns interleaved. We hold it as
+[experts × outputs, rank], so that under expert parallelism a rank's experts are one contiguous range of rows.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from launcher.errors import Refusal
 from launcher.model.experts.sites import Experts, Factors, Projection, experts_in, named_projections
 
 
-def adopt_factors(model: Any, found: list[Experts]) -> None:
-    """Replace the wrappers that PEFT has put on the experts' parameters by empty factors of our own."""
-    projections = {(one.owner, one.attribute): one for experts in found for one in experts.projections}
-    wrappers: dict[str, Any] = {name: one for name, one in model.named_modules() if isinstance(one, ParamWrapper)}
+def adopt_factors(model: PreTrainedModel, all_experts: list[Experts]) -> None:
+    """Replace PEFT's wrappers around the experts' parameters with LoRA factors in our layout, on the meta device."""
+    projections = {
+        (projection.owner, projection.attribute): projection
+        for experts in all_experts
+        for projection in experts.projections
+    }
+    wrappers = {name: module for name, module in model.named_modules() if isinstance(module, ParamWrapper)}
     for name, wrapper in reversed(wrappers.items()):
-        owner, attribute = wrapper.get_base_layer(), wrapper.parameter_name
+        owner = wrapper.get_base_layer()
+        attribute = wrapper.parameter_name
         if (owner, attribute) not in projections:
             message = f"target_parameters can name only the matrices of fused experts, and not {name}.{attribute}."
             raise Refusal("unsupported", message)
-        rank, shares_a = wrapper.r["default"], getattr(owner, attribute).ndim == 2
+        rank = wrapper.r["default"]
+        shares_a = getattr(owner, attribute).ndim == 2
         is_transposed = not shares_a and getattr(owner, "is_transposed", False)
-        projections[owner, attribute].factors = Factors(name, rank, wrapper.scaling["default"], is_transposed, shares_a)
+        projections[owner, attribute].factors = Factors(
+            peft_name=name,
+            rank=rank,
+            scaling=wrapper.scaling["default"],
+            is_transposed=is_transposed,
+            shares_a=shares_a,
+        )
         a, b = wrapper.lora_A["default"].weight, wrapper.lora_B["default"].weight
         for half, shape in (("lora_A", a.shape), ("lora_B", (b.numel() // rank, rank))):
             if not hasattr(owner, half):
@@ -36,11 +49,11 @@ def adopt_factors(model: Any, found: list[Experts]) -> None:
 
 @dataclass(frozen=True)
 class FactorInPeft:
-    """Where and how PEFT's files have one of our factors."""
+    """The key and layout that one of the experts' LoRA factors has in PEFT's files."""
 
     module: str
-    half: str
-    # The experts whose columns are interleaved there.
+    half: str  # "lora_A" or "lora_B".
+    # The number of experts whose columns PEFT interleaves, or 1 if its layout is the same as ours.
     interleaved: int = 1
 
     @property
@@ -48,6 +61,7 @@ class FactorInPeft:
         return f"{self.module}.{self.half}.weight"
 
     def shape(self, ours: torch.Size) -> tuple[int, int]:
+        """Return the factor's shape in PEFT's files, given its shape in our layout."""
         return ours[0] // self.interleaved, ours[1] * self.interleaved
 
     def to_peft(self, ours: Tensor) -> Tensor:
@@ -58,18 +72,19 @@ class FactorInPeft:
 
 
 def adapted_projections(model: nn.Module) -> dict[str, tuple[Experts, Projection]]:
-    """List the projections that have factors, by the name of their weight in the stock model."""
+    """Return the experts' projections that have LoRA factors, keyed by their weight's name in the stock model."""
     named = named_projections(model, experts_in(model))
-    return {name: (experts, one) for name, (experts, one) in named.items() if one.factors}
+    return {name: (experts, projection) for name, (experts, projection) in named.items() if projection.factors}
 
 
 def factor_name(weight: str, half: str) -> str:
+    """Return our name for the `lora_A` or `lora_B` factor of the experts' parameter named `weight`."""
     owner, _, attribute = weight.rpartition(".")
     return f"{owner}.{half}.{attribute}"
 
 
 def factors_in_peft(model: nn.Module) -> dict[str, FactorInPeft]:
-    """Say how PEFT stores each factor, by our name for it."""
+    """Map our name for each of the experts' LoRA factors to the way that PEFT stores it."""
     stored = {}
     for weight, (experts, projection) in adapted_projections(model).items():
         factors = projection.factors
@@ -80,7 +95,7 @@ def factors_in_peft(model: nn.Module) -> dict[str, FactorInPeft]:
 
 
 def merged_weight(weight: Tensor, a: Tensor, b: Tensor, factors: Factors) -> Tensor:
-    """Add the update to the experts' matrices, in fp32."""
+    """Return the experts' weight with the LoRA update `scaling × B A` added, in fp32."""
     if factors.shares_a:
         return torch.addmm(weight.float(), b, a, alpha=factors.scaling)
     a, b = (factor.unflatten(0, (len(weight), -1)) for factor in (a, b))

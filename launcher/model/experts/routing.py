@@ -1,10 +1,16 @@
-"""Taking each token to the experts that its router chose, on whichever rank they are, and the results back."""
+"""Our replacement for the forward pass of a model's fused experts.
+
+The model's router still chooses `top_k` experts and their weights for each token. We copy each token into one row per
+choice, sort the rows by expert, run every projection as one grouped matmul, and sum each token's weighted rows. No
+token is dropped. Under expert parallelism, `dispatch.py` puts all-to-alls around these steps.
+"""
 
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
 from launcher.hardware.devices import compute_dtype
@@ -18,30 +24,37 @@ from launcher.model.forward.wrapping import replace_forward
 IMPLEMENTATION = "shardfit"
 
 
-def take_over_experts(model: Any) -> None:
-    """Have a stock model run its fused experts through `routed`."""
-    found = find_experts(model)
-    blocks = {getattr(block, "experts", None): block for block in model.modules()} if found else {}
-    for experts in found:
-        setattr(module := experts.module, ATTRIBUTE, experts)
+def take_over_experts(model: PreTrainedModel) -> None:
+    """Make a stock model run its fused experts through `routed`."""
+    all_experts = find_experts(model)
+    # The mixture-of-experts block around each experts module.
+    blocks = {getattr(block, "experts", None): block for block in model.modules()} if all_experts else {}
+    for experts in all_experts:
+        module = experts.module
+        setattr(module, ATTRIBUTE, experts)
         if not has_interface(module):
             replace_forward(module, partial(routed, module))
         if takes_every_token(module):
             replace_forward(blocks[module], partial(_with_scaled_inputs, blocks[module]))
-    if any(has_interface(experts.module) for experts in found):
+    if any(has_interface(experts.module) for experts in all_experts):
         ExpertsInterface.register(IMPLEMENTATION, routed)
         model.set_experts_implementation(IMPLEMENTATION)
 
 
 def routed(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """Give each token the weighted sum of its experts' outputs. They compute in the run's precision."""
-    experts, dtype = getattr(module, ATTRIBUTE), compute_dtype(hidden_states)
+    """Return each token's weighted sum of its experts' outputs. The experts compute in the run's precision.
+
+    hidden_states and the result: [..., hidden_size]. top_k_index, top_k_weights: [..., top_k].
+    """
+    experts = getattr(module, ATTRIBUTE)
+    dtype = compute_dtype(hidden_states)
     tokens = hidden_states.flatten(0, -2).to(dtype)
     ids, weights = (choices.flatten(0, -2) for choices in (top_k_index.long(), top_k_weights))
-    # Everything below already has its type, and autocast would widen some activations to fp32.
+    # The code below sets its dtypes explicitly, and autocast would widen some activations to fp32.
     with torch.autocast(tokens.device.type, enabled=False):
         if experts.group.size == 1:
-            summed, computed = _run_here(experts, tokens, ids, weights), ids.numel()
+            summed = _run_locally(experts, tokens, ids, weights)
+            computed = ids.numel()
         else:
             summed, computed = run_on_owners(experts, tokens, ids, weights)
     if experts.observe:
@@ -49,19 +62,28 @@ def routed(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_
     return summed.view(hidden_states.shape).to(hidden_states.dtype)
 
 
-def _run_here(experts: Experts, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """Run experts that are all on this rank. tokens: [tokens, hidden_size]; ids, weights: [tokens, top_k]."""
-    top_k, device = ids.shape[1], tokens.device
+def _run_locally(experts: Experts, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """Run the experts without expert parallelism. tokens: [tokens, hidden_size]; ids, weights: [tokens, top_k]."""
+    top_k = ids.shape[1]
+    device = tokens.device
     sorted_ids, order = sort_small(ids.flatten(), experts.count)
     ends = torch.searchsorted(sorted_ids, torch.arange(experts.count, device=device), right=True, out_int32=True)
-    each = torch.arange(len(order), device=device)
-    fanout = Fanout(order // top_k, torch.empty_like(order).scatter_(0, order, each), each[::top_k].contiguous())
+    row_indices = torch.arange(len(order), device=device)
+    # Every token has exactly `top_k` rows, so inverting `order` sorts the rows by token without a second sort.
+    fanout = Fanout(
+        tokens=order // top_k,
+        rows_by_token=torch.empty_like(order).scatter_(0, order, row_indices),
+        offsets=row_indices[::top_k].contiguous(),
+    )
     sorted_weights = weights.reshape(-1, 1).index_select(0, order).to(tokens.dtype)
     return fanout.sum(run_experts(experts, fanout.copy(tokens), sorted_weights, Grouping(sorted_ids, ends)))
 
 
 def _with_scaled_inputs(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-    """Run a block whose router scales each expert's input, and spare the experts the tokens that it scales by zero."""
+    """Run Llama 4's kind of mixture-of-experts block, whose router scales the experts' inputs and not their outputs.
+
+    The stock block sends every token to every expert, mostly scaled by zero. We send a token only to its top-k experts.
+    """
     tokens = hidden_states.flatten(0, -2)
     scores, logits = block.router(tokens)
     scales, chosen = scores.topk(block.top_k)

@@ -1,4 +1,4 @@
-"""The fused experts of a model, each described in one form however its family stores them."""
+"""Finding a model's fused experts, and describing them in one form whichever way the model family stores them."""
 
 import inspect
 from collections.abc import Callable
@@ -6,63 +6,68 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from launcher.kernels.selection import FusedKernels
 from launcher.model.skeleton import decoder_layers, replace_parameter
 from launcher.model.weights.formats.by_expert import ByExpert
 from launcher.parallel.expert_group import ExpertGroup
 
+# The attribute of an experts module that holds its `Experts` description.
 ATTRIBUTE = "shardfit_experts"
 
 
 @dataclass(frozen=True)
 class Factors:
-    """LoRA's two factors on a projection. Its owner has them as `lora_A.<attribute>` and `lora_B.<attribute>`."""
+    """Describes LoRA on a `Projection`. The tensors are `lora_A.<attribute>` and `lora_B.<attribute>` of its owner."""
 
-    # The module that has them in PEFT's files.
+    # The name of the module that holds the factors in PEFT's files.
     peft_name: str
     rank: int
     scaling: float
-    # Whether the update of a stored matrix is (B A) transposed.
+    # Whether a stored matrix's update is the transpose of B A.
     is_transposed: bool
-    # Whether all experts have the same A, as they do where their matrices are stored as one.
+    # Whether all experts share one A, as they do when their matrices are stacked in one 2-D parameter.
     shares_a: bool
 
 
 @dataclass(eq=False)
 class Projection:
-    """A matrix for each expert, in one parameter of `owner`, expert after expert along its first dimension."""
+    """One linear projection of all experts: the parameter `owner.<attribute>`, with the experts along dimension 0."""
 
     owner: Any
     attribute: str
-    # Whether each is (inputs, outputs), and not the other way round as a linear module's is.
+    # Whether each expert's matrix is [inputs, outputs], and not [outputs, inputs] as in `nn.Linear`.
     is_transposed: bool
-    bias: str | None = None
+    bias: str | None = None  # The name of the bias parameter on `owner`.
     weight_format: ByExpert | None = None
     factors: Factors | None = None
 
     def places(self) -> list[tuple[nn.Module, str]]:
-        """List the module and the name of each parameter of which every expert has its own part."""
+        """Return (module, attribute) for each of this projection's parameters that has a separate part per expert."""
         places = [(self.owner, name) for name in (self.attribute, self.bias) if name]
         if self.factors:
-            places += [] if self.factors.shares_a else [(self.owner.lora_A, self.attribute)]
+            if not self.factors.shares_a:
+                places.append((self.owner.lora_A, self.attribute))
             places.append((self.owner.lora_B, self.attribute))
         return places
 
 
 @dataclass(eq=False)
 class Experts:
+    """The fused experts of one layer. Each expert computes `down(activate(*(up(x) for up in ups)))`."""
+
     module: Any
-    count: int
-    # `activate` takes what these give, and `down` takes what that gives.
+    count: int  # The number of experts in the layer, on all ranks together.
+    # The gate and up projections: either two, or one whose output holds both.
     ups: tuple[Projection, ...]
     activate: Callable[..., Tensor]
     down: Projection
-    # Takes the output, and each row's expert.
+    # A norm after the down projection. It takes that output, [rows, hidden_size], and each row's expert, [rows].
     normalize: Callable[[Tensor, Tensor], Tensor] | None = None
     group: ExpertGroup = field(default_factory=ExpertGroup)
     kernels: FusedKernels = field(default_factory=FusedKernels)
-    # Told at each call the experts that this rank's tokens chose, and how many rows this rank computed.
+    # Called in each forward pass with the chosen expert ids, [tokens, top_k], and how many rows this rank computed.
     observe: Callable[[Tensor, int], None] | None = None
 
     @property
@@ -70,80 +75,88 @@ class Experts:
         return *self.ups, self.down
 
     @property
-    def own_count(self) -> int:
+    def local_count(self) -> int:
+        """The number of experts on this rank."""
         return self.count // self.group.size
 
     def places(self) -> list[tuple[nn.Module, str]]:
+        """Return (module, attribute) for each parameter that expert parallelism splits."""
         return [place for projection in self.projections for place in projection.places()]
 
     def divide_among(self, group: ExpertGroup) -> None:
-        """Keep room for only this rank's experts. They have no values yet."""
+        """Shrink the parameters to this rank's experts, for expert parallelism. Call this before loading weights."""
         self.group = group
         for owner, name in self.places():
             whole = getattr(owner, name)
-            replace_parameter(
-                owner, [name], whole.new_empty(len(whole) // group.size, *whole.shape[1:]), whole.requires_grad
-            )
+            local = whole.new_empty(len(whole) // group.size, *whole.shape[1:])
+            replace_parameter(owner, [name], local, trainable=whole.requires_grad)
 
 
-def find_experts(model: Any) -> list[Experts]:
+def find_experts(model: PreTrainedModel) -> list[Experts]:
     """Describe the fused experts in the layers of a stock model."""
-    return [experts for module in decoder_layers(model)[1].modules() if (experts := _described(module))]
+    described = map(_describe, decoder_layers(model)[1].modules())
+    return [experts for experts in described if experts]
 
 
 def experts_in(module: nn.Module) -> list[Experts]:
-    """List the experts that we run, in a model that is built or in a part of one."""
-    return [vars(one)[ATTRIBUTE] for one in module.modules() if ATTRIBUTE in vars(one)]
+    """Return the experts that `take_over_experts` has set up in a model, or in a part of a model."""
+    return [vars(submodule)[ATTRIBUTE] for submodule in module.modules() if ATTRIBUTE in vars(submodule)]
 
 
-def named_projections(model: nn.Module, found: list[Experts]) -> dict[str, tuple[Experts, Projection]]:
-    """List these experts' projections by the name of their weight in `model`."""
+def named_projections(model: nn.Module, all_experts: list[Experts]) -> dict[str, tuple[Experts, Projection]]:
+    """Return the projections of `all_experts`, keyed by their weight's name in `model`."""
     names = {module: name for name, module in model.named_modules()}
-    return {f"{names[one.owner]}.{one.attribute}": (experts, one) for experts in found for one in experts.projections}
+    return {
+        f"{names[projection.owner]}.{projection.attribute}": (experts, projection)
+        for experts in all_experts
+        for projection in experts.projections
+    }
 
 
 def own_parameters(module: nn.Module) -> set[nn.Parameter]:
-    """Collect the parameters that are divided with the experts."""
+    """Return the parameters in `module` that expert parallelism splits among the ranks."""
     return {getattr(owner, name) for experts in experts_in(module) for owner, name in experts.places()}
 
 
 def has_interface(module: nn.Module) -> bool:
-    """Say whether a module calls the function that transformers' `ExpertsInterface` gives it."""
+    """Return whether an experts module takes its forward function from transformers' `ExpertsInterface`."""
     return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
 
 
 def takes_every_token(module: nn.Module) -> bool:
-    """Say whether the stock model gives each of these experts all tokens, those of others as zeros."""
+    """Return whether the stock model sends all tokens to every expert, zeroed where not chosen, as Llama 4 does."""
     return len(inspect.signature(type(module).forward).parameters) == 2 and not has_interface(module)
 
 
-def _described(module: Any) -> Experts | None:
+def _describe(module: Any) -> Experts | None:
+    """Describe `module` if it holds fused experts in a form that we can run, and otherwise return None."""
     if has_interface(module):
         names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
         up, down = (
             Projection(module, name, module.is_transposed, f"{name}_bias" if module.has_bias else None)
             for name in names
         )
-        # The interface's own functions call these two private methods as well.
+        # These two methods are private, but transformers' implementations of the interface call them too.
         activate = module._apply_gate if module.has_gate else module.act_fn
         normalize = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
-        return Experts(module, len(module.down_proj), (up,), activate, down, normalize)
-    # Two forms that are not on the interface: DBRX's, and Llama 4's.
+        return Experts(module, len(module.down_proj), ups=(up,), activate=activate, down=down, normalize=normalize)
+    # DBRX does not use the interface. Its experts' matrices are in a child module.
     inner = getattr(module, "mlp", None)
     if isinstance(inner, nn.Module) and _parameter_names(inner) == {"w1", "v1", "w2"}:
-        ups, act = (
-            (Projection(inner, "w1", False), Projection(inner, "v1", False)),
-            inner.get_submodule("activation_fn"),
-        )
-        return Experts(module, module.num_experts, ups, lambda gate, up: act(gate) * up, Projection(inner, "w2", True))
+        ups = Projection(inner, "w1", is_transposed=False), Projection(inner, "v1", is_transposed=False)
+        down = Projection(inner, "w2", is_transposed=True)
+        activation = inner.get_submodule("activation_fn")
+        return Experts(module, module.num_experts, ups=ups, activate=lambda gate, up: activation(gate) * up, down=down)
+    # Llama 4 does not use the interface either.
     if _parameter_names(module) == {"gate_up_proj", "down_proj"} and takes_every_token(module):
 
         def gated(both: Tensor) -> Tensor:
             gate, up = both.chunk(2, -1)
             return module.act_fn(gate) * up
 
-        up, down = Projection(module, "gate_up_proj", True), Projection(module, "down_proj", True)
-        return Experts(module, len(module.down_proj), (up,), gated, down)
+        up = Projection(module, "gate_up_proj", is_transposed=True)
+        down = Projection(module, "down_proj", is_transposed=True)
+        return Experts(module, len(module.down_proj), ups=(up,), activate=gated, down=down)
     return None
 
 

@@ -1,4 +1,4 @@
-"""What a model does to the output of its head."""
+"""The scaling and soft-capping that a model applies to its output head's result to get logits."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class LogitRule:
-    """What a model does to its head's output x: `cap * tanh(scale * x / cap)`, or `scale * x` with no cap."""
+    """The logits for an output head's result x: `cap * tanh(scale * x / cap)`, or `scale * x` without a cap."""
 
     scale: float = 1.0
     cap: float | None = None
@@ -23,11 +23,17 @@ class LogitRule:
 
 
 def fit_logit_rule(logits_from: Callable[[Tensor], Tensor], vocabulary: int) -> LogitRule | None:
-    """Find the rule that gives the model's logits for any output of its head, if there is one."""
+    """Fit a `LogitRule` to `logits_from`, which maps the head's output, [vocabulary], to the model's logits.
+
+    A tiny output reveals the scale, a huge output reveals the cap, and a range of others checks the fit. Returns None
+    if no rule fits.
+    """
     tiny, huge = 2.0**-30, 2.0**30
     outputs = torch.linspace(-200, 200, vocabulary, dtype=torch.float64)
     outputs[:2] = torch.tensor([tiny, huge])
     logits = logits_from(outputs).double()
-    scale, ceiling = float(logits[0]) / tiny, float(logits[1])
+    scale = float(logits[0]) / tiny
+    ceiling = float(logits[1])
     rule = LogitRule(scale, None if math.isclose(ceiling, scale * huge, rel_tol=1e-6) else ceiling)
-    return rule if logits.shape == outputs.shape and torch.allclose(rule.apply(outputs), logits, 1e-5, 1e-6) else None
+    fits = logits.shape == outputs.shape and torch.allclose(rule.apply(outputs), logits, rtol=1e-5, atol=1e-6)
+    return rule if fits else None

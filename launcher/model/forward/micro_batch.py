@@ -1,4 +1,12 @@
-"""A rank's micro-batches: its share of some documents."""
+"""Turning a list of documents into the tensors for one forward pass on this rank.
+
+Documents are normally packed end to end into a single row, [1, tokens], with positions that restart at each document.
+There is no attention mask: the micro-batch's `TokenMixer` knows the document boundaries. Under context parallelism,
+the row holds only this rank's sequence shard, padded to the length of the longest shard. A model that cannot be packed
+gets one row per document, [documents, longest], padded at the end.
+
+Labels are shifted here, before the sequence is sharded, so the loss needs nothing from a neighbouring rank.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,22 +37,25 @@ from launcher.parallel.sequence_shards import (
     zigzag_shards,
 )
 
-DocumentRange = tuple[int, int, int]  # A document's number, and positions from and to.
+DocumentRange = tuple[int, int, int]  # A document's index in the corpus, and a start and stop position in it.
 
 
 class Replies:
-    """The documents of a micro-batch of pairs, chosen and rejected in turn, of which a rank may hold only parts."""
+    """Maps a preference micro-batch's targets to its documents, which alternate between chosen and rejected replies."""
 
     def __init__(self, documents: Sequence[int], of_targets: Tensor, counts: Tensor, group: ContextGroup) -> None:
-        self.documents, self.group = documents, group
-        # The place in `documents` of each of this rank's targets, and how many each document has on all ranks.
-        self.of_targets, self.counts = of_targets, counts
+        self.documents = documents
+        self.group = group
+        # [targets]: for each target token on this rank, its document's index in `documents`.
+        self.of_targets = of_targets
+        # [documents]: each document's number of target tokens, on all ranks of `group` together.
+        self.counts = counts
         # [documents]: each document's summed log-probability under the reference model, if the objective has one.
         self.reference: Tensor | None = None
 
 
 class MicroBatch:
-    """A rank's inputs for one forward pass. It is no dataclass, because FSDP copies those at every layer."""
+    """A rank's inputs for one forward pass. It is not a dataclass, because FSDP would copy that at every layer."""
 
     def __init__(
         self,
@@ -54,91 +65,102 @@ class MicroBatch:
         token_mixer: TokenMixer,
         device: torch.device,
     ) -> None:
-        """`columns` holds token ids, positions, the label that each predicts, and whether it is real, each in rows."""
+        """`columns`, [4, rows, width], holds token ids, positions, next-token labels, and a mask of real tokens."""
         ids, positions, labels, self._is_real = torch.from_numpy(columns)
         target_positions = (labels.flatten() != NO_TARGET).nonzero()[:, 0]
-        self.input_ids = to_device(ids, device)
-        self.position_ids = to_device(positions, device)
+        self.input_ids = to_device(ids, device)  # [rows, width]
+        self.position_ids = to_device(positions, device)  # [rows, width]
+        # [targets]: the indices, in the flattened rows, of the tokens that predict a target.
         self.target_positions = to_device(target_positions, device)
-        self.targets = to_device(labels.flatten()[target_positions], device)
+        self.targets = to_device(labels.flatten()[target_positions], device)  # [targets]: token ids.
         self.token_ranges = token_ranges
-        self.tokens = sum(stop - start for _, start, stop in token_ranges)  # Without padding.
-        self.longest = longest  # Of the whole documents, wherever their tokens lie.
+        self.tokens = sum(stop - start for _, start, stop in token_ranges)  # Padding is not counted.
+        self.longest = longest  # The length of the longest document, including its tokens on other ranks.
         self.token_mixer = token_mixer
         self.replies: Replies | None = None
 
     @cached_property
     def token_weights(self) -> torch.Tensor:
-        """One for each token, and zero for padding and filler."""
+        """[rows × width]: 1.0 for each real token, and 0.0 for padding and for a filler micro-batch's tokens."""
         return to_device(self._is_real.flatten().float(), self.input_ids.device)
 
 
 @dataclass(frozen=True)
 class MicroBatchMaker:
-    """Makes a rank's micro-batches: one row of documents end to end, or if the model cannot `pack`, a row for each."""
+    """Makes this rank's micro-batches: one packed row if `packs`, and otherwise one padded row per document."""
 
     group: ContextGroup
-    # That of most layers, if the model has attention and takes ours.
+    # The default attention kernel, or None if the model has no attention or runs its stock attention code.
     kernel: Kernel | None
     device: torch.device
     uses_ulysses: bool = False
     packs: bool = True
-    # The titles of the scans and convolutions that run on their kernels.
+    # The names of the SSM scans and convolutions that run on fused kernels, and not in plain PyTorch.
     fused: frozenset[str] = frozenset()
 
     def make(self, corpus: Corpus, documents: Sequence[int]) -> MicroBatch:
-        """Make a micro-batch. With no documents it is filler, which weighs nothing and keeps the rank in step."""
+        """Make a micro-batch of these documents of the corpus.
+
+        With no documents, make a filler micro-batch. It has no targets, and lets a rank without work take part in the
+        other ranks' collectives.
+        """
         contents = [corpus.document(number) for number in documents] or [self._filler()]
         lengths = [len(content) for content in contents]
         if self.packs:
-            shared_prefix_lengths = (
-                corpus.shared_prefix_lengths[list(documents)].tolist()
-                if corpus.shares_prompts and documents
-                else [0] * len(lengths)
-            )
-            sizes = [
-                length - shared_prefix_length
-                for length, shared_prefix_length in zip(lengths, shared_prefix_lengths, strict=True)
-            ]
-            shares = with_shared_prefixes(self.shares(sizes), shared_prefix_lengths)
-            rows = [shares[self.group.rank]]
-            width, token_mixer = max(map(shard_length, shares)), self._mixing(sizes, shared_prefix_lengths, shares)
-        else:  # No token sees a later one, so padding at the end needs no mask.
+            shared_prefix_lengths = [0] * len(lengths)
+            if corpus.shares_prompts and documents:
+                shared_prefix_lengths = corpus.shared_prefix_lengths[list(documents)].tolist()
+            # A prefix that a document shares with the previous document is computed only once.
+            computed_lengths = [length - shared for length, shared in zip(lengths, shared_prefix_lengths, strict=True)]
+            shards = with_shared_prefixes(self.shares(computed_lengths), shared_prefix_lengths)
+            rows = [shards[self.group.rank]]
+            width = max(map(shard_length, shards))
+            token_mixer = self._token_mixer(computed_lengths, shared_prefix_lengths, shards)
+        else:  # The model is causal, so padding at the end of a row needs no mask.
             rows = [[TokenRange(document, 0, length, 0, RUN)] for document, length in enumerate(lengths)]
-            width, token_mixer = max(lengths), TokenMixer()
-        owners = np.zeros((len(rows), width), dtype=np.int64)
+            width = max(lengths)
+            token_mixer = TokenMixer()
+        document_of_token = np.zeros((len(rows), width), dtype=np.int64)
         columns = np.zeros((4, len(rows), width), dtype=np.int64)
         columns[2] = NO_TARGET
-        for row, pieces in enumerate(rows):
+        for row, shard in enumerate(rows):
             ids, positions, labels, is_real = columns[:, row]
-            for piece in pieces:
-                content, start, stop, at = contents[piece.document], piece.start, piece.stop, piece.offset
-                ids[at : at + stop - start] = content[start:stop, 0]
-                positions[at : at + stop - start] = np.arange(start, stop)
-                is_real[at : at + stop - start] = bool(documents)
-                owners[row, at : at + stop - start] = piece.document
-                # Shifted within the whole document, so that no label is lost at a cut and none crosses into the next.
-                shifted = content[start + 1 : stop + 1, 1]
-                labels[at : at + len(shifted)] = shifted
-        token_ranges = [(documents[one.document], one.start, one.stop) for row in rows for one in row if documents]
+            for span in shard:
+                content = contents[span.document]  # [length, 2]: each token's id and label.
+                in_row = slice(span.offset, span.offset + span.stop - span.start)
+                ids[in_row] = content[span.start : span.stop, 0]
+                positions[in_row] = np.arange(span.start, span.stop)
+                is_real[in_row] = bool(documents)
+                document_of_token[row, in_row] = span.document
+                # Shift the labels within the whole document, so that none is lost at a shard boundary or taken from
+                # the next document.
+                shifted = content[span.start + 1 : span.stop + 1, 1]
+                labels[span.offset : span.offset + len(shifted)] = shifted
+        token_ranges = []
+        if documents:
+            token_ranges = [(documents[span.document], span.start, span.stop) for shard in rows for span in shard]
         batch = MicroBatch(columns, token_ranges, max(lengths), token_mixer, self.device)
         if corpus.group_size > 1:
-            arrays = owners[columns[2] != NO_TARGET], corpus.targets[list(documents)]
+            arrays = document_of_token[columns[2] != NO_TARGET], corpus.targets[list(documents)]
             of_targets, counts = (to_device(torch.from_numpy(np.array(array)), self.device) for array in arrays)
             batch.replies = Replies(documents, of_targets, counts, self.group)
         return batch
 
     def shares(self, lengths: list[int]) -> list[SequenceShard]:
+        """Return every rank's sequence shard: zigzag for ring attention, and otherwise contiguous."""
         has_ring = self.kernel and not self.uses_ulysses
         return (zigzag_shards if has_ring else contiguous_shards)(lengths, self.group.size)
 
-    def _mixing(self, lengths: list[int], shared_prefix_lengths: list[int], shares: list[SequenceShard]) -> TokenMixer:
+    def _token_mixer(
+        self, lengths: list[int], shared_prefix_lengths: list[int], shards: list[SequenceShard]
+    ) -> TokenMixer:
         attention: Attention | None = None
         if self.kernel and self.uses_ulysses:
             attention = UlyssesAttention(lengths, self.group, self.kernel, shared_prefix_lengths)
         elif self.kernel:
-            attention = RingAttention(shares, self.group, self.kernel)
-        return TokenMixer(attention, Recurrence(TokenStream(lengths, shares, self.group, self.device), self.fused))
+            attention = RingAttention(shards, self.group, self.kernel)
+        return TokenMixer(attention, Recurrence(TokenStream(lengths, shards, self.group, self.device), self.fused))
 
     def _filler(self) -> np.ndarray:
+        """Return a dummy document without targets, long enough to give each rank two tokens."""
         return np.tile([0, NO_TARGET], (2 * self.group.size, 1))

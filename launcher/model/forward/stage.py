@@ -1,10 +1,15 @@
-"""Running only some layers of a stock model, through the model's own forward pass."""
+"""Running only one pipeline stage's layers of a stock model, through the model's unchanged forward pass.
+
+The layers before the stage are replaced by a function that returns the hidden states received from the previous
+stage. After the stage's last layer, an exception carries the hidden states out of the forward pass.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from launcher.model.adapters.names import stock_name
 from launcher.model.forward.wrapping import replace_forward, restoring_forwards
@@ -14,16 +19,16 @@ from launcher.parallel.plans import Plan
 
 
 class StageFinished(Exception):
-    """Ends the model's forward pass after a stage's last layer."""
+    """Raised after a pipeline stage's last layer, to leave the model's forward pass with that layer's output."""
 
     def __init__(self, hidden: Tensor) -> None:
         self.hidden = hidden
 
 
 class Stage:
-    """The first stage starts at layer 0, and also embeds. The last may hold no layer, only the head."""
+    """A pipeline stage. The first stage also runs the embeddings. The last runs the head, and may have no layers."""
 
-    def __init__(self, model: Any, flow: Flow, layers: range, is_last: bool) -> None:
+    def __init__(self, model: PreTrainedModel, flow: Flow, layers: range, is_last: bool) -> None:
         self._all_layers = decoder_layers(model)[1]
         self._embedding_width = model.get_input_embeddings().weight.shape[1]
         self._flow = flow
@@ -32,7 +37,11 @@ class Stage:
 
     @contextmanager
     def receiving(self, hidden: Tensor | None) -> Iterator[dict[str, Tensor]]:
-        """Skip other stages' layers, and yield what to pass in place of `input_ids`: nothing, if this one embeds."""
+        """Within this block, the model runs only this stage's layers, starting from the received `hidden` states.
+
+        hidden: [rows, tokens, ...], or None on the first stage. Yields the model inputs to pass in place of
+        `input_ids`, or an empty dict if this stage needs the real token ids.
+        """
 
         def skip(*args: Any, **kwargs: Any) -> Any:
             return self._flow.as_layer_output(hidden)
@@ -44,7 +53,7 @@ class Stage:
                 undo.enter_context(self._all_layers[self._layers.stop - 1].register_forward_hook(_finish))
             if hidden is None or self._flow.feeds_layers:
                 yield {}
-            else:  # The model takes only its length, type and device from this.
+            else:  # A placeholder, from which the model takes only the sequence length, dtype and device.
                 yield {"inputs_embeds": hidden.new_zeros(*hidden.shape[:2], self._embedding_width)}
 
 
@@ -52,9 +61,10 @@ def _finish(layer: nn.Module, inputs: Any, output: Any) -> None:
     raise StageFinished(hidden_of(output))
 
 
-def stages_holding(model: Any, flow: Flow, plan: Plan) -> dict[str, tuple[int, ...]]:
-    """Map each parameter to the stages that need it: as a rule one, and both ends for a tied embedding."""
-    prefix, last = decoder_layers(model)[0] + ".", plan.layout.pipeline - 1
+def stages_holding(model: PreTrainedModel, flow: Flow, plan: Plan) -> dict[str, tuple[int, ...]]:
+    """Map each parameter to the pipeline stages that hold it: usually one, but the first and last if it is tied."""
+    prefix = decoder_layers(model)[0] + "."
+    last = plan.layout.pipeline - 1
 
     def holders(name: str) -> tuple[int, ...]:
         if name.startswith(prefix):
@@ -63,6 +73,8 @@ def stages_holding(model: Any, flow: Flow, plan: Plan) -> dict[str, tuple[int, .
         is_before, is_after = (bool(names & {stock, f"{stock}.weight"}) for names in (flow.before, flow.after))
         if is_before and flow.feeds_layers:
             return tuple(range(last + 1))
-        return tuple(sorted({0} if not is_after else {0, last} if is_before else {last}))
+        if is_before and is_after:
+            return tuple(sorted({0, last}))
+        return (last,) if is_after else (0,)
 
     return {name: holders(name) for name, _ in model.named_parameters()}

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from launcher.hardware.devices import DTYPES
 from launcher.kernels.recurrent.interface import recurrent_sources
@@ -21,32 +22,33 @@ class Loss(NamedTuple):
     """What an objective returns for one micro-batch."""
 
     total: Tensor  # A scalar: the sum over this rank's part of the micro-batch.
-    # Values without gradients, from which the objective's metrics are made.
+    # Detached values, from which the objective computes its metrics.
     measured: Tensor | None = None
 
 
-# Takes the hidden states that reach the head, the head, and their micro-batch.
+# Computes the loss from the output head's input, [rows, tokens, hidden_size], the head itself, and the micro-batch.
 HeadLoss = Callable[[Tensor, nn.Linear, MicroBatch], Loss]
 
 
 class TrainingModel(nn.Module):
-    """Runs a stock model's own forward pass, in which the head gives the loss in place of logits.
+    """Wraps a stock model so that its output head returns the loss, and the full logits are never materialized.
 
-    The head is still called as a module, once, so an engine that shards it gathers its weights as usual.
+    The model still calls the head once, as a module, so an engine that shards the head all-gathers it as usual.
     """
 
-    batch: MicroBatch  # The one that last went forward.
+    batch: MicroBatch  # The micro-batch of the current or most recent forward pass.
 
-    def __init__(self, model: Any, traits: Traits, precision: Precision, head_loss: HeadLoss) -> None:
+    def __init__(self, model: PreTrainedModel, traits: Traits, precision: Precision, head_loss: HeadLoss) -> None:
         super().__init__()
         self.model = model
         self.traits = traits
         self.compute_dtype = DTYPES[precision]
         self.recurrent_sources = recurrent_sources(model)
-        # For memory savings that keep something from one layer to the next.
+        # Callbacks after each forward pass, with which memory optimizations drop the state they keep between layers.
         self.after_forward: list[Callable[[], None]] = []
-        for experts in expert_modules(self.layers) if self.compute_dtype != torch.float32 else []:
-            experts.register_forward_pre_hook(_with_one_float_type)
+        if self.compute_dtype != torch.float32:
+            for experts in expert_modules(self.layers):
+                experts.register_forward_pre_hook(_with_one_float_type)
         self.layers[0].register_forward_pre_hook(_with_gradient)
         self._head_loss = head_loss
         self._measured: dict[MicroBatch, Tensor] = {}
@@ -65,7 +67,7 @@ class TrainingModel(nn.Module):
     def take_measured(self) -> dict[MicroBatch, Tensor]:
         """Return what the objective measured in each micro-batch since the last call.
 
-        Engines pass on only the loss tensor, so the rest waits here. Only a pipeline's last stage has any.
+        Engines pass on only the loss tensor, so these values are kept here. In a pipeline, only the last stage has any.
         """
         measured, self._measured = self._measured, {}
         return measured
@@ -77,12 +79,12 @@ class TrainingModel(nn.Module):
         return loss.total
 
     def forward(self, batch: MicroBatch, embedded: dict[str, Tensor] | None = None) -> Tensor:
-        """Return the loss. `embedded` stands in for the token ids on a later stage of a pipeline."""
+        """Return the micro-batch's summed loss. On a later pipeline stage, `embedded` replaces the token ids."""
         losses: list[Tensor] = []
 
         def take_loss(head: nn.Linear, inputs: Any, loss: Tensor) -> Tensor:
             losses.append(loss)
-            return loss.new_zeros(1, 1, head.out_features)  # For the model to scale and cap to no effect.
+            return loss.new_zeros(1, 1, head.out_features)  # Dummy logits, which the model may go on to scale and cap.
 
         inputs: dict[str, Any] = dict(embedded or {"input_ids": batch.input_ids})
         inputs |= {name: torch.zeros_like(batch.input_ids) for name in self.traits.zero_inputs}
@@ -91,7 +93,7 @@ class TrainingModel(nn.Module):
         is_mixed = self.compute_dtype != torch.float32
         autocast = torch.autocast(batch.input_ids.device.type, self.compute_dtype, is_mixed, cache_enabled=False)
         self.batch = batch
-        # Registered last, so that the loss has passed through the hooks of whatever shards the head.
+        # `take_loss` is registered last, so that it sees the loss after the hooks of an engine that shards the head.
         try:
             with (
                 autocast,
@@ -99,26 +101,26 @@ class TrainingModel(nn.Module):
                 self.head.register_forward_hook(take_loss),
             ):
                 self.model(**inputs, use_cache=False)
-        finally:  # A stage of a pipeline ends by an exception.
+        finally:  # A pipeline stage leaves the forward pass by raising `StageFinished`.
             for forget in self.after_forward:
                 forget()
         return losses.pop()
 
 
 def _with_one_float_type(experts: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Give the router's weights the hidden states' type. Autocast leaves them in another, which some experts refuse."""
+    """Cast the router weights to the hidden states' dtype. Autocast leaves a mismatch that some experts reject."""
     return tuple(arg.to(args[0].dtype) if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args)
 
 
 def _with_gradient(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """Give the first layer's input a gradient, by which ZeRO-3 knows that the layer's weights can be freed."""
+    """Make the first layer's input require a gradient. ZeRO-3 frees the layer's weights when that gradient arrives."""
     if torch.is_grad_enabled() and not args[0].requires_grad:
         return _Tracked.apply(args[0], torch.empty(0, requires_grad=True)), *args[1:]
     return None
 
 
 class _Tracked(torch.autograd.Function):
-    """Makes a tensor need a gradient without making it a leaf, which autograd would keep to the end of the pass."""
+    """Makes a tensor require a gradient without making it a leaf, which autograd would keep until backward ends."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, leaf: Tensor) -> Tensor:

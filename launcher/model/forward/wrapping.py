@@ -1,4 +1,4 @@
-"""The only code that changes a module's `forward`. `builder.py` says in which order it is used."""
+"""The only code that replaces a module's `forward`. `builder.py` lists the order in which the wrappers are applied."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,15 +14,15 @@ def replace_forward(module: nn.Module, forward: Forward) -> None:
 
 
 def wrap_forward(module: nn.Module, wrapper: Forward) -> None:
-    """Have a module call `wrapper` with its present `forward`, and then its own arguments."""
+    """Make calls to `module` run `wrapper(previous_forward, *args, **kwargs)`."""
     inner = module.forward
-    # Layers can share compiled code through a closure, which the compiler knows by its code, but not through a partial.
+    # A closure, not a `partial`: Dynamo identifies a closure by its code, so the layers can share one compilation.
     replace_forward(module, lambda *args, **kwargs: wrapper(inner, *args, **kwargs))
 
 
 @contextmanager
 def restoring_forwards(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Undo, at the end of the block, whatever it does to these modules' `forward`."""
+    """Restore each of these modules' `forward` at the end of the block."""
     before = {module: vars(module).get("forward") for module in modules}
     try:
         yield

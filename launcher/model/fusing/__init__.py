@@ -1,9 +1,9 @@
-"""Putting fused kernels into a stock model, in place of the code that is found to compute the same."""
+"""Replacing a stock model's modules with fused kernels, where a trial shows that both compute the same function."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from launcher.kernels.selection import FusedKernels
 from launcher.model.experts.sites import experts_in
@@ -16,8 +16,11 @@ from launcher.model.skeleton import decoder_layers
 from launcher.model.weights.formats.modules import QuantizedLinear
 
 
-def fuse(model: Any, kernels: FusedKernels, compiles: bool = False) -> None:
-    """Give a built model its kernels. A compiler fuses the dense modules itself, and is not given the others."""
+def fuse(model: PreTrainedModel, kernels: FusedKernels, compiles: bool = False) -> None:
+    """Install the fused kernels in a built model. With `compiles`, only experts and quantized linears get them.
+
+    torch.compile fuses the other modules itself.
+    """
     for experts in experts_in(model):
         experts.kernels = kernels
     for module in model.modules():
@@ -28,12 +31,15 @@ def fuse(model: Any, kernels: FusedKernels, compiles: bool = False) -> None:
             fusion.apply(kernels)
 
 
-def find_fusions(model: Any) -> Iterator[tuple[nn.Module, Fusion]]:
-    """Yield each module that a kernel could serve. The model needs no weights."""
+def find_fusions(model: PreTrainedModel) -> Iterator[tuple[nn.Module, Fusion]]:
+    """Yield each module that a fused kernel can replace, with that replacement. The model needs no weights."""
     in_layers = set(decoder_layers(model)[1].modules())
     for module in model.modules():
-        # A fused module reads its children's weights without calling them. Engines gather a layer's all at once.
+        # A fused module reads its children's weights without calling them, so their all-gather hooks never run. That is
+        # safe only inside a decoder layer, whose weights an engine gathers all at once.
         finders = (as_norm, as_gate, as_rotary, as_lora) if module in in_layers else (as_norm,)
-        if fusion := next(filter(None, (find(module) for find in finders)), None):
-            yield module, fusion
+        for find in finders:
+            if fusion := find(module):
+                yield module, fusion
+                break
     yield from expert_gates(model)

@@ -1,7 +1,7 @@
-"""How a module is tried against a kernel's formula.
+"""Testing whether a module computes the same function as a fused kernel.
 
-Names say little: `RMSNorm` subtracts the mean in one family and adds 1 to its weight in another. So a copy of the
-module is run on noise, with noise for weights, and is fused only if it gives what the formula does.
+A class name is not enough: `RMSNorm` subtracts the mean in one model family and adds 1 to its weight in another. So we
+run a copy of the module on random inputs with random weights, and fuse it only if it matches the kernel's formula.
 """
 
 import copy
@@ -19,8 +19,9 @@ from launcher.model.forward.wrapping import replace_forward
 
 @dataclass(frozen=True)
 class Fusion:
-    """`operation` is the name under which a plan chooses its kernel, or None if PyTorch's own operators do."""
+    """A way to replace one module's computation with a fused kernel. `apply` installs the kernel."""
 
+    # The operation for which the plan chooses a kernel, or None if PyTorch's built-in operators are enough.
     operation: str | None
     apply: Callable[[FusedKernels], None]
 
@@ -30,7 +31,7 @@ def seeded_randn(*shape: int) -> Tensor:
 
 
 def replace_one_input_forward(module: nn.Module, forward: Callable[[Tensor], Tensor]) -> None:
-    """Replace a forward pass of one tensor, which a model may pass by whatever name its own code gave that."""
+    """Replace a `forward` that takes one tensor. The model may pass that tensor by position or by any keyword."""
     replace_forward(module, lambda *args, **kwargs: forward(*args, *kwargs.values()))
 
 
@@ -39,19 +40,19 @@ def takes_one_tensor(module: nn.Module) -> bool:
 
 
 def forward_with_overrides(module: nn.Module, **attributes: Any) -> Callable[[Tensor], Tensor]:
-    """Give the stock forward pass of a copy of a module, in which these attributes hide its parameters and children."""
+    """Return the stock `forward` of a shallow copy of `module`, with `attributes` as its parameters and children."""
     twin = copy.copy(module)
     vars(twin).update(attributes, training=True)
     return lambda hidden: type(twin).forward(twin, hidden.clone())
 
 
 def matches(function: Callable[[Tensor], Any], hidden: Tensor, expected: Tensor) -> bool:
-    """Say whether `function(hidden)` runs, and equals `expected` in every row up to fp32's rounding."""
+    """Return whether `function(hidden)` runs and equals `expected` in every row, up to fp32 rounding."""
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            found = function(hidden)
-            is_close = (found - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)
-            return found.shape == expected.shape and bool(is_close.all())
+            actual = function(hidden)
+            is_close = (actual - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)
+            return actual.shape == expected.shape and bool(is_close.all())
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-        # It reads its children's weights, takes other shapes, or gives more than a tensor.
+        # The module reads its children's weights directly, takes other shapes, or returns more than a tensor.
         return False

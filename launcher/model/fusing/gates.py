@@ -1,4 +1,4 @@
-"""Finding gated activations: in feed-forward blocks, and between the projections of experts."""
+"""Finding and fusing gated activations such as SwiGLU, in feed-forward blocks and in experts."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import PreTrainedModel
 
 from launcher.kernels import GATE
 from launcher.kernels.gates import ACTIVATIONS, WIDEST_ROW, plain_gate, plain_packed_gate
@@ -21,18 +22,22 @@ from launcher.model.fusing.base import (
     takes_one_tensor,
 )
 
-_SEPARATE, _PACKED = ("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj")
+# The projections of a gated feed-forward block, with the gate and up projections separate or packed into one.
+_SEPARATE = ("gate_proj", "up_proj", "down_proj")
+_PACKED = ("gate_up_proj", "down_proj")
 _WIDTH = 64
 
 
 def _trial_input(width: int) -> Tensor:
-    return seeded_randn(1, 3, width) * torch.tensor([[0.1], [1], [30]])  # Large enough to meet any clamp.
+    return seeded_randn(1, 3, width) * torch.tensor([[0.1], [1], [30]])  # The last token is large, to expose a clamp.
 
 
 def as_gate(module: nn.Module) -> Fusion | None:
+    """Return a fusion if `module` is a gated feed-forward block with an activation that our kernels support."""
     if not hasattr(module, "down_proj") or not takes_one_tensor(module):
         return None
-    hidden, matrices = _trial_input(_WIDTH), seeded_randn(3, _WIDTH, _WIDTH) / 8
+    hidden = _trial_input(_WIDTH)
+    matrices = seeded_randn(3, _WIDTH, _WIDTH) / 8
     gate, up, down = (partial(functional.linear, weight=matrix) for matrix in matrices)
     if _has_only(module, _SEPARATE):
         stock = forward_with_overrides(module, gate_proj=gate, up_proj=up, down_proj=down)
@@ -48,6 +53,7 @@ def as_gate(module: nn.Module) -> Fusion | None:
 
 
 def _has_only(module: nn.Module, projections: tuple[str, ...]) -> bool:
+    """Return whether all of the module's parameters are in these projections, and none is too wide for the kernel."""
     widths = (getattr(getattr(module, name, None), "out_features", WIDEST_ROW + 1) for name in projections)
     return max(widths) <= WIDEST_ROW and all(name.startswith(projections) for name, _ in module.named_parameters())
 
@@ -64,8 +70,8 @@ def _fuse_packed(module: Any, kernels: FusedKernels) -> None:
         replace_one_input_forward(module, lambda hidden: module.down_proj(gate(module.gate_up_proj(hidden))))
 
 
-def expert_gates(model: Any) -> Iterator[tuple[nn.Module, Fusion]]:
-    """Yield the experts whose activation is SwiGLU, on one projection or on two."""
+def expert_gates(model: PreTrainedModel) -> Iterator[tuple[nn.Module, Fusion]]:
+    """Yield a fusion for each experts module that uses SwiGLU, with packed or separate gate and up projections."""
     gate_and_up = _trial_input(2 * _WIDTH)[0]
     for experts in experts_in(model) or find_experts(model):
 

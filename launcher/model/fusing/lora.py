@@ -1,8 +1,7 @@
-"""Finding the LoRA layers whose frozen module is a plain matmul."""
+"""Fusing the LoRA layers whose frozen module is a plain matmul into one autograd function."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -18,7 +17,8 @@ from launcher.model.fusing.base import Fusion
 from launcher.model.weights.formats.modules import QuantizedLinear
 
 
-def as_lora(layer: Any) -> Fusion | None:
+def as_lora(layer: LoraLayer | nn.Module) -> Fusion | None:
+    """Return a fusion if `layer` is plain LoRA, without DoRA or a LoRA bias, on a plain or quantized linear module."""
     if not isinstance(layer, LoraLayer) or layer.use_dora["default"] or layer.lora_B["default"].bias is not None:
         return None
     matrix = _matrix_of(layer.base_layer)
@@ -26,17 +26,18 @@ def as_lora(layer: Any) -> Fusion | None:
 
 
 def _matrix_of(base: nn.Module) -> Callable[[Tensor], Tensor] | None:
-    """Give the function from a module's weight to its [outputs, inputs] matrix, unless it has a forward of its own."""
+    """Return a function from `base.weight` to its [outputs, inputs] matrix, or None if `base` has a custom forward."""
     if isinstance(base, QuantizedLinear):
         return base.matrix
     return {nn.Linear.forward: torch.detach, Conv1D.forward: torch.t}.get(type(base).forward)
 
 
-def _fuse(layer: Any, matrix: Callable[[Tensor], Tensor], kernels: FusedKernels) -> None:
+def _fuse(layer: LoraLayer, matrix: Callable[[Tensor], Tensor], kernels: FusedKernels) -> None:
     def fused(unfused: Forward, inputs: Tensor) -> Tensor:
         if not is_adapter_on(layer):
             return unfused(inputs)
-        base, a, b = layer.base_layer, layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        base = layer.base_layer
+        a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
         inputs = inputs.to(compute_dtype(inputs))
         dropped = layer.lora_dropout["default"](inputs)
         frozen = FrozenLinear(base.weight, base.bias, matrix)

@@ -1,4 +1,4 @@
-"""Finding RMS norms."""
+"""Finding and fusing RMS norms."""
 
 from functools import partial
 from typing import Any
@@ -20,14 +20,17 @@ from launcher.model.fusing.base import (
 
 
 def as_norm(module: nn.Module) -> Fusion | None:
+    """Return a fusion if `module` is an RMS norm that scales by `weight`, or by `1 + weight` as Gemma's does."""
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if not isinstance(eps, float) or not takes_one_tensor(module):
         return None
-    own = dict(module.named_parameters())
-    if list(own) != ["weight"] or own["weight"].ndim != 1 or len(own["weight"]) > WIDEST_ROW:
+    parameters = dict(module.named_parameters())
+    if list(parameters) != ["weight"] or parameters["weight"].ndim != 1 or len(parameters["weight"]) > WIDEST_ROW:
         return None
-    weight, hidden = seeded_randn(len(own["weight"])), seeded_randn(1, 3, len(own["weight"])) + 1
-    hidden[0, 0] *= eps**0.5  # Where it matters how eps comes in.
+    width = len(parameters["weight"])
+    weight = seeded_randn(width)
+    hidden = seeded_randn(1, 3, width) + 1
+    hidden[0, 0] *= eps**0.5  # One token is tiny, to expose a norm that adds eps in a different place.
     stock = forward_with_overrides(module, weight=nn.Parameter(weight))
     for offset in (0.0, 1.0):
         if matches(stock, hidden, plain_norm(hidden, weight, eps, offset)):

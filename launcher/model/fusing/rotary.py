@@ -1,7 +1,7 @@
-"""Finding rotary embeddings.
+"""Finding and fusing rotary position embeddings (RoPE).
 
-Attention modules call a function of their own file, and transformers has no registry for it. So its name is bound to
-ours while such a module runs, and to the file's own again afterwards.
+An attention module calls `apply_rotary_pos_emb`, a global of its modeling file, and transformers has no registry for
+that function. So we rebind the global to our kernel while the module runs, and restore it afterwards.
 """
 
 import inspect
@@ -23,15 +23,19 @@ _NAME = "apply_rotary_pos_emb"
 
 
 def as_rotary(module: nn.Module) -> Fusion | None:
+    """Return a fusion if `module` calls a RoPE function that matches our kernel's formula."""
     namespace = _namespace_of_caller(type(module).forward)
-    if namespace is None or not (convention := _convention_of(namespace[_NAME])):
+    if namespace is None:
+        return None
+    convention = _convention_of(namespace[_NAME])
+    if convention is None:
         return None
     return Fusion(ROTARY, partial(_fuse, module, namespace, convention))
 
 
 @cache
 def _namespace_of_caller(forward: Forward) -> dict[str, Any] | None:
-    """Give the globals of a `forward` that calls the rotary function."""
+    """Return the globals of `forward` if it calls `apply_rotary_pos_emb`, and otherwise None."""
     forward = inspect.unwrap(forward)
     is_caller = inspect.isfunction(forward) and _NAME in forward.__code__.co_names and _NAME in forward.__globals__
     return forward.__globals__ if is_caller else None
@@ -41,15 +45,15 @@ def _namespace_of_caller(forward: Forward) -> dict[str, Any] | None:
 class _Convention:
     """How a model's rotary function reads its tables of cosines and sines."""
 
-    # 1 where a table has an entry for each rotated channel, and 2 where it has one for each pair.
+    # 1 if the cos and sin tables have an entry per rotated channel, and 2 if they have an entry per pair of channels.
     channels_per_angle: int
-    # Whether narrower tables rotate the first part of each head.
+    # Whether the function accepts tables narrower than head_dim, and then rotates only the first channels of a head.
     allows_partial: bool
 
 
 @cache
 def _convention_of(stock: Callable[..., Any]) -> _Convention | None:
-    """Try a rotary function against our formula. None if it does something else, such as rotating neighbours."""
+    """Test a model's RoPE function against our formula. Return None if it differs, as interleaved RoPE does."""
     query, key = seeded_randn(2, 5, 3, 16).split([3, 2], 1)
 
     def is_plain(width: int, channels: int) -> bool:
@@ -69,7 +73,9 @@ def _fuse(module: nn.Module, namespace: dict[str, Any], convention: _Convention,
     stock = namespace[_NAME]
 
     def fused(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
-        width, head_dim = convention.channels_per_angle * cos.shape[-1], query.shape[-1]
+        # query, key: [rows, heads, tokens, head_dim]. A call unlike the trial's goes to the stock function.
+        width = convention.channels_per_angle * cos.shape[-1]
+        head_dim = query.shape[-1]
         has_tried_shapes = query.ndim == key.ndim == 4 and cos.ndim == 3 and query.shape[2] == cos.shape[1]
         has_tried_width = width == head_dim or (width < head_dim and convention.allows_partial)
         if args or kwargs or not has_tried_shapes or not has_tried_width or cos.requires_grad:
@@ -77,7 +83,8 @@ def _fuse(module: nn.Module, namespace: dict[str, Any], convention: _Convention,
         return rotary(query, cos, sin, width), rotary(key, cos, sin, width)
 
     def with_fused_rotary(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        before, namespace[_NAME] = namespace[_NAME], fused
+        before = namespace[_NAME]
+        namespace[_NAME] = fused
         try:
             return forward(*args, **kwargs)
         finally:

@@ -1,4 +1,4 @@
-"""Memory savings. Each has a file that says what it does to a layer, what it costs, and when it applies."""
+"""Memory optimizations. Each has a file that says what it does to a layer, what it costs, and when it applies."""
 
 from launcher.model.memory.base import MemoryOptimization
 from launcher.model.memory.checkpointing import Checkpointing
@@ -8,7 +8,7 @@ from launcher.model.memory.pairing import Pairing
 from launcher.model.memory.tiling import Tiling
 from launcher.parallel.plans import Choice
 
-# In the order in which they wrap a layer, from the inside out.
+# The order is the order of wrapping: the first optimization is closest to the layer.
 MEMORY_OPTIMIZATIONS: tuple[MemoryOptimization, ...] = (
     KeptAttention(),
     Tiling(),
@@ -16,9 +16,9 @@ MEMORY_OPTIMIZATIONS: tuple[MemoryOptimization, ...] = (
     Pairing(),
     ActivationOffload(),
 )
-# Those that a key of `train` turns on and off, by that key.
-OPTIMIZATIONS_BY_KEY = {saving.key: saving for saving in MEMORY_OPTIMIZATIONS if saving.key}
+# The optimizations that a key in the recipe's `train` section turns on and off, indexed by that key.
+OPTIMIZATIONS_BY_KEY = {optimization.key: optimization for optimization in MEMORY_OPTIMIZATIONS if optimization.key}
 
 
 def optimizations_of(choice: Choice) -> list[MemoryOptimization]:
-    return [saving for saving in MEMORY_OPTIMIZATIONS if saving.is_used(choice)]
+    return [optimization for optimization in MEMORY_OPTIMIZATIONS if optimization.is_used(choice)]

@@ -1,4 +1,4 @@
-"""What a memory saving provides, and what it is given."""
+"""The interface of a memory optimization: how it changes the layers, and how the planner estimates its effect."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -17,17 +17,18 @@ from launcher.recipe.schema import Recipe
 
 @dataclass
 class Layers:
-    """The decoder layers that savings are applied to, and what one saving leaves for a later one."""
+    """The decoder layers to optimize, and the settings that one memory optimization leaves for a later one."""
 
     model: TrainingModel
-    # How many of them have activation checkpointing.
+    # How many layers, counted from the first, use activation checkpointing.
     recompute: int
     device: torch.device
     micro_batch_tokens: int = 0
-    # Gives the contexts of a checkpointed layer's first run and of its second.
+    # `checkpoint`'s `context_fn`: returns a context manager for a layer's forward pass and one for its recomputation.
     checkpoint_contexts: Callable[[], Any] = noop_context_fn
+    # Whether the feed-forward blocks are already checkpointed individually, as they are under tiling.
     are_blocks_checkpointed: bool = False
-    # The numbers of the layers that will run, if a trace skips the others.
+    # The indices of the layers that run, when the planner's trace skips the others.
     only: Sequence[int] | None = None
 
     @property
@@ -41,11 +42,11 @@ class Layers:
 
 @dataclass(frozen=True)
 class MemorySpan:
-    """The bytes in use over part of a micro-batch, from its start: at most, at its end, and in gradients."""
+    """Memory use during part of a micro-batch, such as one layer's forward pass, in bytes above the starting level."""
 
     peak: float
-    end: float
-    gradients: float
+    end: float  # What is still allocated when the span ends.
+    gradients: float  # What the span allocates for parameter gradients.
 
     def shifted(self, peak: float, end: float) -> "MemorySpan":
         return MemorySpan(self.peak + peak, self.end + end, self.gradients)
@@ -53,7 +54,7 @@ class MemorySpan:
 
 @dataclass(frozen=True)
 class LayerPass:
-    """One layer's forward or backward pass over a micro-batch, as a saving prices it."""
+    """One layer's forward or backward pass, described for `MemoryOptimization.memory`."""
 
     layer: int
     is_backward: bool
@@ -61,63 +62,67 @@ class LayerPass:
     checkpointed: range
     input_bytes: int
     attention_output_bytes: int
-    # Gives the memory of another layer's forward pass.
+    # Returns the memory use of the forward pass of the layer with a given index.
     forward_of: Callable[[int], MemorySpan]
 
 
 @dataclass(frozen=True)
 class Slowdown:
-    """Factors on a layer's arithmetic and kernel launches, and how many more times its attention runs forward."""
+    """The time cost of a memory optimization: factors on a layer's FLOPs and kernel launches."""
 
     forward_work: float = 1
     forward_launches: float = 1
     backward_launches: float = 1
-    attention_forwards: float = 0
+    attention_forwards: float = 0  # Not a factor: the number of extra forward passes of the layer's attention.
 
 
 class MemoryOptimization(ABC):
-    """A trade between a layer's memory and its time, which leaves the result as it is."""
+    """A way to trade a layer's memory against its time, without changing the result."""
 
-    # Its key in `train`, which takes auto, true or false. Without one, `is_used` says when it is on.
+    # The key in the recipe's `train` section that sets it to auto, true or false. With no key, override `is_used`.
     key = ""
-    # When `auto` tries it: once a job fits, if it is faster; when it does not fit, before offload; or after that.
+    # When the planner tries it under `auto`: "for speed" once the job fits, "before offload" as soon as the job does
+    # not fit, and "last" only if offloading is not enough.
     tried: Literal["for speed", "before offload", "last"] = "before offload"
 
     @abstractmethod
     def apply(self, layers: Layers) -> None:
-        """Change the layers, through `wrap_forward`."""
+        """Apply the optimization to the layers, using `wrap_forward`."""
 
     def is_used(self, choice: Choice) -> bool:
         return self.key in choice.optimizations
 
     def obstacle(self, recipe: Recipe, traits: Traits) -> str | None:
-        """Say why it would not be exact for this job, in words that follow "because"."""
+        """Return why this job cannot use the optimization, as a clause to follow "because", or None if it can."""
         return None
 
     def suits(self, choice: Choice) -> bool:
-        """Say whether it can be combined with the rest of a choice."""
+        """Return whether this optimization can be combined with the other settings in `choice`."""
         return True
 
     def in_trace(self) -> "MemoryOptimization | None":
-        """Return what the planner applies to a traced model to measure this saving, or None if `memory` says it."""
+        """Return the optimization to apply while the planner traces the model, or None if `memory` accounts for it."""
         return None
 
     def memory(self, traced: MemorySpan, run: LayerPass) -> MemorySpan:
-        """Correct a layer's traced memory. Like layers share an answer, but for the first and last checkpointed."""
+        """Adjust the traced memory use of a layer's pass for an optimization that the trace does not include.
+
+        The planner reuses the answer for identical layers, except for the first and the last checkpointed layer.
+        """
         return traced
 
     def slowdown(self, is_checkpointed: bool) -> Slowdown:
         return Slowdown()
 
     def rebuilt_layers(self, checkpointed: range) -> range:
-        """List the layers whose input is made again in the backward pass, by running the layer before."""
+        """Return the layers whose input is not kept, but recomputed in the backward pass from the previous layer."""
         return range(0)
 
     def offloaded_layers(self, checkpointed: range) -> range:
-        """List the layers whose input waits in host memory."""
+        """Return the layers whose input is kept in CPU memory until the backward pass."""
         return range(0)
 
 
 def router_loss_obstacle(recipe: Recipe) -> str | None:
-    """Give the obstacle to any saving that runs a router on part of the tokens, or runs it again without gradients."""
+    """Return the `obstacle` for optimizations that run a router on part of the tokens, or rerun it without grad."""
     return "train.router_loss counts a micro-batch's tokens together" if recipe.train.router_loss else None

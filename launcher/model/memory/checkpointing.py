@@ -1,4 +1,8 @@
-"""Activation checkpointing: a layer saves only its input, and runs forward again for its backward pass."""
+"""Activation checkpointing: a layer saves only its input, and reruns its forward pass during the backward pass.
+
+A checkpointed layer keeps [tokens, hidden_size] in place of all its activations, for the time of a second forward
+pass. The planner chooses how many layers are checkpointed, as `choice.recompute`.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,21 +20,26 @@ from launcher.parallel.plans import Choice
 
 class Checkpointing(MemoryOptimization):
     def is_used(self, choice: Choice) -> bool:
-        return True  # On `choice.recompute` layers, which may be none.
+        return True  # It applies to the first `choice.recompute` layers, and that number may be zero.
 
     def apply(self, layers: Layers) -> None:
         for layer in layers.checkpointed:
             wrap_forward(layer, partial(_checkpointed, layers.checkpoint_contexts))
-        # Such experts are always checkpointed somehow, or they would stay dequantized until the backward pass.
-        for layer in [] if layers.are_blocks_checkpointed else layers.all[layers.recompute :]:
-            for experts in expert_modules(layer) if dequantizes_all_experts(layer) else []:
-                wrap_forward(experts, partial(_checkpointed, noop_context_fn))
+        if layers.are_blocks_checkpointed:
+            return
+        # Experts that are dequantized all at once are checkpointed even in the other layers. Otherwise their
+        # dequantized weights would stay in memory until the backward pass.
+        for layer in layers.all[layers.recompute :]:
+            if dequantizes_all_experts(layer):
+                for experts in expert_modules(layer):
+                    wrap_forward(experts, partial(_checkpointed, noop_context_fn))
 
     def in_trace(self) -> MemoryOptimization:
         return self
 
     def slowdown(self, is_checkpointed: bool) -> Slowdown:
-        return Slowdown(attention_forwards=1 if is_checkpointed else 0)  # The trace has all of a layer but attention.
+        # The trace already counts the recomputation of everything but attention.
+        return Slowdown(attention_forwards=1 if is_checkpointed else 0)
 
 
 def _checkpointed(contexts: Callable[[], Any], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,8 @@
-"""Keeping attention's output in a checkpointed layer. It is small beside the rest, and slow to compute again."""
+"""Keeping the attention output of a checkpointed layer, so that recomputation skips attention.
+
+The output, [tokens, heads, head_dim], and its log-sum-exp grow linearly with the sequence, while the time to recompute
+them grows quadratically. So this spends a little memory for speed, and the planner tries it only once a job fits.
+"""
 
 from launcher.kernels.attention.keeping import keeping_contexts
 from launcher.model.memory.base import LayerPass, Layers, MemoryOptimization, MemorySpan, Slowdown
@@ -7,7 +11,8 @@ from launcher.recipe.schema import Recipe
 
 
 class KeptAttention(MemoryOptimization):
-    key, tried = "keep_attention", "for speed"
+    key = "keep_attention"
+    tried = "for speed"
 
     def apply(self, layers: Layers) -> None:
         layers.checkpoint_contexts = keeping_contexts
@@ -19,7 +24,7 @@ class KeptAttention(MemoryOptimization):
         return "its attention has dropout" if has_dropout else None
 
     def memory(self, traced: MemorySpan, run: LayerPass) -> MemorySpan:
-        # The trace has it made in the backward pass, where it is now already there.
+        # The trace allocates the output in the backward pass. When it is kept, the forward pass allocates it instead.
         kept = -run.attention_output_bytes if run.is_backward else run.attention_output_bytes
         return traced.shifted(kept, kept) if run.layer in run.checkpointed else traced
 

@@ -1,4 +1,9 @@
-"""Keeping checkpointed layers' inputs in host memory, with the copies on a stream beside the computing."""
+"""Activation offloading: keeping the inputs of checkpointed layers in CPU memory until the backward pass.
+
+A checkpointed layer saves only its input, [tokens, hidden_size]. That input is copied to pinned CPU memory while the
+layer runs forward, and freed on the device. In the backward pass, each layer prefetches the previous layer's input.
+The copies run on a side stream, so they overlap with compute.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -38,35 +43,37 @@ class ActivationOffload(MemoryOptimization):
             return traced
         if not run.is_backward:
             return traced.shifted(0, -run.input_bytes)
-        # The layer before's input returns now, and this one's too if no later layer fetched it.
+        # The previous layer's input is prefetched now. The last checkpointed layer also has to fetch its own input.
         arriving = run.input_bytes * sum([run.layer != run.checkpointed[0], run.layer == run.checkpointed[-1]])
         return traced.shifted(arriving, arriving)
 
 
 class HostOffload:
-    """Moves a layer's input to the host while the layer runs forward, and back while the next one runs backward.
+    """The side stream and the pool of CPU buffers with which the layers' inputs are offloaded.
 
-    The CPU has streams too, which do everything at once.
+    CPU ranks run the same code, because PyTorch gives the CPU dummy streams that work synchronously.
     """
 
     def __init__(self, device: torch.device, largest_input: int = 0) -> None:
-        """`largest_input` counts elements. Every buffer has that size, so that any later input can reuse it."""
+        """Buffers get at least `largest_input` elements, so that any later input can reuse any buffer."""
         self.device = device
         self._largest_input = largest_input
-        # One stream does every copy, so a buffer is free again as soon as the copy out of it is queued.
+        # All copies run in order on one stream, so a buffer can be reused as soon as the copy out of it is queued.
         self.spare_buffers: list[Tensor] = []
         self.backend: Any = torch.get_device_module(device)
         self.stream = self.backend.Stream()
         self._latest: ref[_OffloadedTensor] | None = None
 
     def forget(self) -> None:
+        """End a forward pass, so that the next micro-batch's first layer does not prefetch this one's last input."""
         self._latest = None
 
     def take_buffer(self, tensor: Tensor) -> Tensor:
+        """Return a flat CPU buffer that can hold `tensor`, from the pool if possible."""
         for index, buffer in enumerate(self.spare_buffers):
             if buffer.dtype == tensor.dtype and len(buffer) >= tensor.numel():
                 return self.spare_buffers.pop(index)
-        del self.spare_buffers[:1]  # Replace one that is of no use.
+        del self.spare_buffers[:1]  # No spare buffer fits, so free one to keep the pool from growing.
         return host_buffer([max(self._largest_input, tensor.numel())], tensor.dtype, self.device)
 
     @contextmanager
@@ -76,26 +83,31 @@ class HostOffload:
         self._latest = ref(offloaded)
         with saved_as(hidden, offloaded):
             yield
-        offloaded.leave()
+        offloaded.release_device_copy()
 
 
 class _OffloadedTensor:
-    """A layer's input on its way. Its device memory is taken and freed only on the computing stream."""
+    """An activation being copied to or from CPU memory.
+
+    Its device memory is allocated and freed only on the compute stream, never on the side stream.
+    """
 
     def __init__(self, offload: HostOffload, tensor: Tensor, earlier: "_OffloadedTensor | None") -> None:
-        self._offload, self._earlier = offload, earlier
+        self._offload = offload
+        self._earlier = earlier  # The previous layer's input, which the backward pass needs next.
         self._buffer = offload.take_buffer(tensor)
         self._on_host = self._buffer[: tensor.numel()].view(tensor.shape)
         self._on_device: Tensor | None = tensor
         self._copy(self._on_host, tensor)
 
-    def leave(self) -> None:
-        self._computing().wait_event(self._copied)
+    def release_device_copy(self) -> None:
+        self._compute_stream().wait_event(self._copied)
         self._on_device = None
 
     def take(self) -> Tensor:
+        """Return the tensor on the device, and start prefetching the previous layer's input."""
         tensor = self._fetch()
-        self._computing().wait_event(self._copied)
+        self._compute_stream().wait_event(self._copied)
         if self._earlier:
             self._earlier._fetch()
         return tensor
@@ -109,10 +121,10 @@ class _OffloadedTensor:
 
     def _copy(self, target: Tensor, source: Tensor) -> None:
         side = self._offload.stream
-        side.wait_stream(self._computing())
+        side.wait_stream(self._compute_stream())
         with self._offload.backend.stream(side):
             target.copy_(source, non_blocking=True)
         self._copied = side.record_event()
 
-    def _computing(self) -> Any:
+    def _compute_stream(self) -> Any:
         return self._offload.backend.current_stream(self._offload.device)

@@ -1,10 +1,14 @@
-"""Checkpointed layers in pairs that keep one input: the second's is made again by running the first once more."""
+"""Layer pairing: of each two consecutive checkpointed layers, only the first keeps its input.
+
+When the backward pass reaches the second layer, its input, [tokens, hidden_size], is rebuilt by running the first
+layer again without gradients. That halves the saved inputs, and costs one more forward pass for every two layers.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +25,8 @@ from launcher.recipe.schema import Recipe
 
 
 class Pairing(MemoryOptimization):
-    key, tried = "pair_layers", "last"
+    key = "pair_layers"
+    tried = "last"
 
     def apply(self, layers: Layers) -> None:
         pairs = _Pairs()
@@ -47,14 +52,24 @@ class Pairing(MemoryOptimization):
         return replace(rebuilt, peak=max(rebuilt.peak, run.forward_of(run.layer - 1).peak))
 
     def slowdown(self, is_checkpointed: bool) -> Slowdown:
-        return Slowdown(1.5, 1.5, attention_forwards=0.5) if is_checkpointed else Slowdown()
+        if not is_checkpointed:
+            return Slowdown()
+        return Slowdown(forward_work=1.5, forward_launches=1.5, attention_forwards=0.5)
+
+
+class _FirstOfPair(NamedTuple):
+    """A layer that has run forward and is waiting for the second layer of its pair."""
+
+    replay: "_Replay"
+    output: Tensor
+    version: int  # The output's version counter, which shows whether it has since been modified in place.
 
 
 class _Pairs:
-    """Pairs up the layers as they run."""
+    """Groups the checkpointed layers into pairs as the forward pass reaches them."""
 
     def __init__(self) -> None:
-        self._first: tuple[_Replay, Tensor, int] | None = None
+        self._first: _FirstOfPair | None = None
 
     def forget(self) -> None:
         self._first = None
@@ -63,28 +78,38 @@ class _Pairs:
         if not torch.is_grad_enabled():
             return forward(hidden, *args, **kwargs)
         first, self._first = self._first, None
-        # A model may do something between two layers. Then this input has to be kept, and begins a pair itself.
-        if first and hidden.is_set_to(first[1]) and first[1]._version == first[2]:
-            with saved_as(hidden, first[0]):
+        # Some models change the hidden states between two layers. Replaying the previous layer would then give the
+        # wrong input, so this layer keeps its input and starts a new pair.
+        if first and hidden.is_set_to(first.output) and first.output._version == first.version:
+            with saved_as(hidden, first.replay):
                 return forward(hidden, *args, **kwargs)
         replay = _Replay(layer, lambda again: forward(again, *args, **kwargs), hidden)
         output = forward(hidden, *args, **kwargs)
-        self._first = replay, hidden_of(output), hidden_of(output)._version
+        self._first = _FirstOfPair(replay, hidden_of(output), hidden_of(output)._version)
         return output
 
 
 class _Replay:
-    """A layer's forward pass, with the random state and the precision that it first had."""
+    """Reruns a layer's forward pass without gradients, with the original RNG state and autocast settings."""
 
     def __init__(self, layer: nn.Module, forward: Callable[..., Any], hidden: Tensor) -> None:
-        self._layer, self._forward, self._hidden = layer, forward, hidden.detach()
-        kind = hidden.device.type
-        self._autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
-        self._host_state, self._device_states = torch.get_rng_state(), get_device_states(hidden)
+        self._layer = layer
+        self._forward = forward
+        self._hidden = hidden.detach()
+        device_type = hidden.device.type
+        self._autocast = torch.autocast(
+            device_type,
+            dtype=torch.get_autocast_dtype(device_type),
+            enabled=torch.is_autocast_enabled(device_type),
+            cache_enabled=False,
+        )
+        self._host_state = torch.get_rng_state()
+        self._device_states = get_device_states(hidden)
 
     def take(self) -> Tensor:
         for unit in self._layer.modules():
-            if isinstance(unit, FSDPModule):  # It is on its way already, since its backward pass comes next.
+            # This adds no all-gather: FSDP is already prefetching the layer, whose backward pass comes next.
+            if isinstance(unit, FSDPModule):
                 unit.unshard()
         with torch.no_grad(), self._autocast, self._same_random_numbers():
             return hidden_of(self._forward(self._hidden))

@@ -1,4 +1,4 @@
-"""Giving autograd something to save in place of a tensor."""
+"""Making autograd save a stand-in for a tensor, from which the backward pass gets the tensor back."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,9 @@ class Retrievable(Protocol):
 
 @contextmanager
 def saved_as(tensor: Tensor, stand_in: Retrievable) -> Iterator[None]:
-    # Autograd keeps its hooks for the whole pass, so they must not hold either of the two.
+    """Within this block, autograd saves `stand_in` in place of `tensor`. Unpacking calls `stand_in.take()`."""
+    # Autograd keeps the hooks until the backward pass ends. They refer to `stand_in` only through this dict, which is
+    # cleared below, and to `tensor` only by id, so they keep neither alive.
     stand_ins = {id(tensor): stand_in}
 
     def pack(saved: Tensor) -> Tensor | Retrievable:

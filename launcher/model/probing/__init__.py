@@ -1,14 +1,19 @@
-"""Finding a model's traits by running it, from its config alone."""
+"""Finding out what a model needs and allows, by running experiments on it. Only its config is needed.
+
+There is no list of supported architectures. Instead, the real transformers class runs a document of a few tokens on
+the CPU, with cheap stand-ins for its weights (`weightless.py`). Its hidden states are the reference. Each probe then
+runs the model as training would, and allows a feature only if the hidden states stay the same: `flow.py` for pipeline
+stages, and `token_mixing.py` for packing and context parallelism. The findings are returned as `Traits`.
+"""
 
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from launcher.errors import Refusal, first_line
 from launcher.model.forward.logits import LogitRule, fit_logit_rule
@@ -19,7 +24,8 @@ from launcher.model.towers import find_towers
 from launcher.model.traits import LayerTraits, Traits
 
 
-def find_traits(config: Any, trust_remote_code: bool) -> Traits:
+def find_traits(config: PreTrainedConfig, trust_remote_code: bool) -> Traits:
+    """Probe the model that `config` describes. Refuse a model that is not a causal language model with a plain head."""
     if getattr(config, "is_encoder_decoder", False) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise Refusal("unsupported", f"{config.model_type} is an encoder-decoder. Name a decoder-only model.")
     with torch.no_grad(), torch.random.fork_rng(devices=[]), _one_thread():
@@ -27,8 +33,8 @@ def find_traits(config: Any, trust_remote_code: bool) -> Traits:
             stock = ProbeModel(config, trust_remote_code, "eager")
             flow, cannot_stage = probe_flow(stock)
             if not cannot_stage and flow.is_chain:
-                stock.thin(flow)
-            expected = stock.hidden(DOCUMENT)
+                stock.skip_repeated_layers(flow)
+            expected = stock.hidden(DOCUMENT)  # [tokens, hidden_size]
             if len(expected) != len(DOCUMENT):
                 raise Refusal(
                     "unsupported", f"{stock.name} predicts several tokens at each position, not just the next."
@@ -60,7 +66,7 @@ def find_traits(config: Any, trust_remote_code: bool) -> Traits:
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """Run on one thread. The tensors are small, and on a busy machine threads would mostly wait for each other."""
+    """Limit PyTorch to one thread. The tensors are small, so on a busy machine threads would mostly wait."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -70,6 +76,8 @@ def _one_thread() -> Iterator[None]:
 
 
 def _logit_rule(stock: ProbeModel) -> LogitRule:
+    """Find how the model scales and caps its logits, by substituting chosen values for its head's output."""
+
     def logits_from(head_output: Tensor) -> Tensor:
         with stock.head.register_forward_hook(lambda _, args, output: head_output.expand_as(output).clone()):
             return stock.run(SHORT).logits[0, 0]
@@ -81,7 +89,7 @@ def _logit_rule(stock: ProbeModel) -> LogitRule:
 
 
 def _zero_inputs(stock: ProbeModel) -> tuple[str, ...]:
-    """Name the types of its tokens, if in training the model has to be told that none belongs to an image."""
+    """Return the `token_type_ids` inputs that the model insists on in training. All zeros means that all is text."""
     names = tuple(name for name in inspect.signature(stock.model.forward).parameters if name.endswith("token_type_ids"))
     if not names:
         return ()
@@ -96,6 +104,7 @@ def _zero_inputs(stock: ProbeModel) -> tuple[str, ...]:
 
 
 def _position_limit(stock: ProbeModel) -> int | None:
+    """Return the number of positions if the model has a fixed table of them, and None if any position works."""
     config = stock.model.config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
     if not limit or limit < 0 or getattr(config, "rope_parameters", None):

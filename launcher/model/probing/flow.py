@@ -1,4 +1,10 @@
-"""Can the model be cut between layers, so that only the hidden states cross?"""
+"""Probing whether a model can be split into pipeline stages, with only the hidden states passing between them.
+
+One forward pass, with hooks on every decoder layer, records which parameters are read before, in and after each layer,
+and which other tensors the layers receive. The split is then tried: the later layers are run from the recorded hidden
+states alone, and must give the same result. If they do not, as when layers reuse earlier layers' keys and values, a
+search finds the last layer at which a stage can begin.
+"""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -18,10 +24,11 @@ from launcher.model.traits import Flow
 
 
 def probe_flow(stock: ProbeModel) -> tuple[Flow, str | None]:
-    """Find the flow, and why the model cannot be cut if it cannot."""
-    phases: list[set[str]] = []  # What was read before each layer, within it, and after the last.
-    outputs: list[Any] = []
-    side_inputs: list[Tensor] = []
+    """Return the model's `Flow`, and the reason why it cannot be split into pipeline stages, or None if it can."""
+    # The parameters read in each phase: before layer 0, in layer 0, between layers 0 and 1, ..., after the last layer.
+    phases: list[set[str]] = []
+    outputs: list[Any] = []  # What each layer returned.
+    side_inputs: list[Tensor] = []  # The layers' other inputs that depend on parameters.
 
     def entering(layer: nn.Module, args: Any, kwargs: Any) -> None:
         if not args:
@@ -46,9 +53,11 @@ def probe_flow(stock: ProbeModel) -> tuple[Flow, str | None]:
 
     aliases = parameter_aliases(stock.model)
     phases = [phase & aliases.keys() for phase in phases]
-    last = hidden_of(outputs[-1]).detach()
+    last = hidden_of(outputs[-1]).detach()  # [1, tokens, ...]
     arity = 0 if isinstance(outputs[-1], Tensor) else len(outputs[-1])
-    in_layers, reached = set().union(*phases[1::2]), _reached([hidden_of(outputs[-1])])
+    read_in_layers = set().union(*phases[1::2])
+    reached = _reached([hidden_of(outputs[-1])])
+    parameters_with_repeats = sum(len(list(layer.parameters())) for layer in stock.layers)
     flow = Flow(
         before=frozenset(phases[0]),
         after=frozenset(phases[-1]),
@@ -56,9 +65,8 @@ def probe_flow(stock: ProbeModel) -> tuple[Flow, str | None]:
         layer_outputs=arity,
         uncalled=frozenset(name for name in linears.uncalled if any(f"{name}.weight" in phase for phase in phases)),
         cast_to_weight=frozenset(linears.cast_to_weight),
-        gradientless=frozenset(name for name in in_layers if id(stock.model.get_parameter(name)) not in reached),
-        shares_weights=sum(len(list(layer.parameters())) for layer in stock.layers)
-        > len(list(stock.layers.parameters())),
+        gradientless=frozenset(name for name in read_in_layers if id(stock.model.get_parameter(name)) not in reached),
+        shares_weights=parameters_with_repeats > len(list(stock.layers.parameters())),
         feeds_layers=bool(side_inputs),
     )
 
@@ -70,7 +78,8 @@ def probe_flow(stock: ProbeModel) -> tuple[Flow, str | None]:
     )
     if len(outputs) != len(stock.layers) or not in_own_layer or any(phases[2:-1:2]):
         return flow, "its layers share weights, or do not each run once"
-    obstacle, count = "its layers pass each other more than the hidden states", len(stock.layers)
+    obstacle = "its layers pass each other more than the hidden states"
+    count = len(stock.layers)
     if last.shape[:2] != (1, len(SHORT)) or _reached(side_inputs) & set(map(id, stock.layers.parameters())):
         return flow, obstacle
     survives = partial(_survives_a_cut, stock, flow, outputs, expected)
@@ -81,20 +90,23 @@ def probe_flow(stock: ProbeModel) -> tuple[Flow, str | None]:
 
 
 def _reached(tensors: list[Tensor]) -> set[int]:
-    """Give the `id` of each parameter that a gradient of these tensors would reach."""
-    seen, nodes = set(), [tensor.grad_fn for tensor in tensors]
+    """Return the `id` of every parameter that these tensors depend on in the autograd graph."""
+    seen = set()
+    nodes = [tensor.grad_fn for tensor in tensors]
     while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
+        node = nodes.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             nodes += [earlier for earlier, _ in node.next_functions]
     return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
 def _survives_a_cut(stock: ProbeModel, flow: Flow, outputs: list[Any], expected: Tensor, cut: int) -> bool:
+    """Return whether the layers from `cut` on give the `expected` result from the previous layer's output alone."""
     count = len(stock.layers)
     stage = Stage(stock.model, flow, range(cut, count), is_last=True)
     try:
         with stage.receiving(hidden_of(outputs[cut - 1]).detach()) as inputs:
             return agree(stock.hidden(None if inputs else SHORT, **inputs), expected)
-    except Exception:  # The model needs something of the layers that were skipped.
+    except Exception:  # The later layers need more from the skipped layers than their hidden states.
         return False

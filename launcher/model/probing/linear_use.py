@@ -1,4 +1,4 @@
-"""Does the model use each linear module only by calling it? Adapters and quantized weights depend on that."""
+"""Probing whether a model uses each linear module only by calling it, as adapters and quantized weights require."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -9,14 +9,15 @@ from torch.overrides import TorchFunctionMode
 
 
 class LinearUse(TorchFunctionMode):
-    """Watches a forward pass with gradients, within its `with` block."""
+    """Records how the linear modules are used in a forward pass that runs, with gradients, inside its `with` block."""
 
     def __init__(self, model: nn.Module, hooks: ExitStack) -> None:
         super().__init__()
         self._names = {module: name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-        self._asked_for_type: Tensor | None = None
-        # Those that were never called, with gradients, as a plain product.
+        self._asked_for_type: Tensor | None = None  # The parameter whose `dtype` was read most recently.
+        # The linear modules that have not been called with gradients enabled to compute a plain matmul.
         self.uncalled = set(self._names.values())
+        # The linear modules whose weight's dtype the model reads before a call, presumably to cast the input to it.
         self.cast_to_weight: set[str] = set()
         for linear in self._names:
             hooks.enter_context(linear.register_forward_pre_hook(self._entering))

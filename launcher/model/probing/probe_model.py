@@ -1,9 +1,10 @@
-"""A model without weights, to experiment on."""
+"""A stock model with stand-in weights, on which the probes run their experiments."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from launcher.errors import Refusal
 from launcher.kernels.recurrent.interface import recurrent_sources
@@ -13,16 +14,20 @@ from launcher.model.probing.weightless import Weightless
 from launcher.model.skeleton import build_skeleton, decoder_layers
 from launcher.model.traits import Flow
 
-Ids = list[int] | list[list[int]]  # One row, or a batch.
+Ids = list[int] | list[list[int]]  # The token ids of one row, or of a batch of rows.
 DOCUMENT = [11, 5, 17, 3, 8, 14, 6]
-# Enough where only the way through the model matters.
+# Two tokens suffice for probes that check only control flow.
 SHORT = DOCUMENT[:2]
-# Rounding stays below 1e-5 of the hidden states' size; tokens that mix wrongly change them by over 1e-2.
+# The relative error allowed in hidden states. Rounding stays below 1e-5, and wrong token mixing exceeds 1e-2.
 _TOLERANCE = 5e-4
 
 
 class ProbeModel:
-    def __init__(self, config: Any, trust_remote_code: bool, attention: str, zero_inputs: tuple[str, ...] = ()) -> None:
+    """A stock model in fp32 on the CPU, with `Weightless` parameters and the attention implementation `attention`."""
+
+    def __init__(
+        self, config: PreTrainedConfig, trust_remote_code: bool, attention: str, zero_inputs: tuple[str, ...] = ()
+    ) -> None:
         self.model = build_skeleton(
             config, torch.float32, trust_remote_code, attn_implementation=attention, experts_implementation="eager"
         ).eval()
@@ -36,14 +41,15 @@ class ProbeModel:
             raise Refusal("unsupported", f"{self.name} does not end in a linear head over its tokens.")
 
     def _has_linear_head(self) -> bool:
+        """Return whether the output head is `nn.Linear`, or a subclass that computes the same function."""
         if type(self.head) is nn.Linear or not isinstance(self.head, nn.Linear):
             return isinstance(self.head, nn.Linear)
-        hidden = 100 * torch.randn(1, 2, self.head.in_features)  # Large enough to meet any cap.
+        hidden = 100 * torch.randn(1, 2, self.head.in_features)  # Large, to expose any soft-capping in the head.
         with self.weightless:
             return agree(self.head(hidden), nn.Linear.forward(self.head, hidden))
 
-    def thin(self, flow: Flow) -> None:
-        """Skip each layer that is like an earlier one, since it would show nothing new."""
+    def skip_repeated_layers(self, flow: Flow) -> None:
+        """Speed up later probes by making each layer an identity if an earlier layer has the same structure."""
         kinds = getattr(self.model.config.get_text_config(), "layer_types", None) or [None] * len(self.layers)
         seen = set()
         for layer, kind in zip(self.layers, kinds, strict=False):
@@ -59,7 +65,7 @@ class ProbeModel:
             return self.model(input_ids=rows, use_cache=False, **inputs)
 
     def hidden(self, ids: Ids | None, **inputs: Any) -> Tensor:
-        """Run the model, and return what its head is given for each token."""
+        """Run the model, and return the input of its output head: [rows × tokens, hidden_size]."""
         seen: list[Tensor] = []
         with self.head.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
             self.run(ids, **inputs)
@@ -68,11 +74,13 @@ class ProbeModel:
 
 
 def _likeness(module: nn.Module) -> tuple[Any, ...]:
+    """Return a module's type, parameter shapes and settings, leaving out those that only identify its layer."""
     settings = [(name, value) for name, value in vars(module).items() if isinstance(value, int | float | str)]
     shapes = [parameter.shape for parameter in module.parameters(recurse=False)]
     shared = [(name, value) for name, value in settings if not name.startswith(("layer_", "shardfit_"))]
     return type(module), *shapes, *shared
 
 
-def agree(found: Tensor, expected: Tensor) -> bool:
-    return bool((found - expected).norm() <= _TOLERANCE * expected.norm())
+def agree(actual: Tensor, expected: Tensor) -> bool:
+    """Return whether two tensors are equal up to rounding."""
+    return bool((actual - expected).norm() <= _TOLERANCE * expected.norm())

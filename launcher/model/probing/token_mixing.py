@@ -1,4 +1,14 @@
-"""Do our attention, scans and convolutions give the model's own result: alone, packed, and with sequences split?"""
+"""Probing whether our attention, scans and convolutions reproduce a model's results when packed and when sharded.
+
+A first run records each attention, scan and convolution call. Then two documents are packed into one row and run
+through our implementations, and the second document's hidden states must equal the stock model's for it alone.
+
+- To test packing, the first document's embeddings are NaN, so that any leak across the boundary shows.
+- To test context parallelism, the tokens are also shuffled, and only our implementations know their true order. Any
+  other code that relies on neighbouring tokens then gives a wrong result, as it would on a sequence shard.
+
+A model that fails the first test runs its stock code, on one padded row per document.
+"""
 
 import random
 from collections.abc import Callable, Sequence
@@ -9,7 +19,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from launcher.kernels.attention.backends.tiled import TiledKernel
 from launcher.kernels.attention.interface import WINDOW_ATTRIBUTE, attention_forward, padded_head_dim
@@ -26,17 +36,20 @@ from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.sequence_shards import RUN, TokenRange, contiguous_shards
 
 _PROBE = "shardfit_probe"
-_OTHER = [9, 4, 13, 7, 12]
+_OTHER = [9, 4, 13, 7, 12]  # The document that is packed or batched with `DOCUMENT`.
 _UNDERSTOOD_TENSORS = ("s_aux", "position_ids", "cache_position")
 _recorded: ContextVar[dict[nn.Module, AttentionSite] | None] = ContextVar("recorded", default=None)
 
 
 class _Inexact(Exception):
-    """Says, to follow "because", how the model differs from plain causal attention."""
+    """Raised when our token mixer would not reproduce the model. The message is a clause to follow "because"."""
 
 
-def probe_mixing(traits: Traits, config: Any, trust_remote_code: bool, expected: Tensor) -> Traits:
-    """Add to `traits` how each layer mixes tokens. `expected` is the stock model's hidden states for `DOCUMENT`."""
+def probe_mixing(traits: Traits, config: PreTrainedConfig, trust_remote_code: bool, expected: Tensor) -> Traits:
+    """Add to `traits` how each layer mixes tokens, and whether the model allows packing and context parallelism.
+
+    expected: [tokens, hidden_size], the stock model's final hidden states for `DOCUMENT`.
+    """
     AttentionInterface.register(_PROBE, _probe_attention)
     AttentionMaskInterface.register(_PROBE, _probe_mask)
     try:
@@ -45,15 +58,15 @@ def probe_mixing(traits: Traits, config: Any, trust_remote_code: bool, expected:
         if not attention and not recurrent:
             raise _Inexact("its layers mix tokens by code of their own")
         if not traits.cannot_run_apart:
-            probe.thin(traits.flow)
+            probe.skip_repeated_layers(traits.flow)
         cannot_split = _obstacle_to_splitting(probe, expected)
-    except Exception as error:  # Whatever stops our code, the model's own still works.
+    except Exception as error:  # After any failure, fall back on the model's stock code, which is known to work.
         reason = str(error) if isinstance(error, _Inexact) else "it cannot take another attention function"
         return replace(traits, cannot_pack=reason, cannot_split=reason)
     layers = [
         LayerTraits(
-            tuple(site for name, site in attention.items() if is_within(name, [layer])),
-            tuple(site for name, sites in recurrent.items() if is_within(name, [layer]) for site in sites),
+            attention=tuple(site for name, site in attention.items() if is_within(name, [layer])),
+            recurrent=tuple(site for name, sites in recurrent.items() if is_within(name, [layer]) for site in sites),
         )
         for layer in (f"{probe.prefix}.{index}" for index in range(len(traits.layers)))
     ]
@@ -61,44 +74,48 @@ def probe_mixing(traits: Traits, config: Any, trust_remote_code: bool, expected:
 
 
 def obstacle_to_padding(stock: ProbeModel, expected: Tensor) -> str | None:
-    """Say why documents cannot lie in the rows of one batch, each padded at its end, if they cannot."""
+    """Return why documents cannot be batched as right-padded rows, or None if they can."""
     if rotary_follows_length(stock.model.config):
         return "it scales its positions by each document's length"
     width = len(_OTHER + DOCUMENT)
     try:
-        found = stock.hidden([_OTHER + DOCUMENT, DOCUMENT + [0] * len(_OTHER)])[width : width + len(DOCUMENT)]
-        return None if agree(found, expected) else "its result depends on the rest of a batch"
+        padded = stock.hidden([_OTHER + DOCUMENT, DOCUMENT + [0] * len(_OTHER)])[width : width + len(DOCUMENT)]
+        return None if agree(padded, expected) else "its result depends on the rest of a batch"
     except Exception:
         return "it cannot take a batch of documents"
 
 
 def _obstacle_to_splitting(probe: ProbeModel, expected: Tensor) -> str | None:
-    """Say why sequences cannot be split, if they cannot. Raises `_Inexact` if they cannot even be packed."""
-    if agree(_hidden(probe, [_OTHER, DOCUMENT], is_shuffled=True), expected):
+    """Return why context parallelism would be wrong, or None. Raise `_Inexact` if even packing would be wrong."""
+    if agree(_run_packed(probe, [_OTHER, DOCUMENT], is_shuffled=True), expected):
         return None
-    if agree(_hidden(probe, [_OTHER, DOCUMENT]), expected):
+    if agree(_run_packed(probe, [_OTHER, DOCUMENT]), expected):
         return "some of its layers need a sequence's tokens side by side"
-    if agree(_hidden(probe, [DOCUMENT]), expected):
+    if agree(_run_packed(probe, [DOCUMENT]), expected):
         raise _Inexact("its tokens meet, or get their positions, in code of its own")
     raise _Inexact("its attention is more than a softmax over earlier tokens")
 
 
-def _hidden(
+def _run_packed(
     probe: ProbeModel,
     documents: list[list[int]],
     is_shuffled: bool = False,
     note: Callable[[RecurrentSite], None] | None = None,
 ) -> Tensor:
-    """Run documents packed, perhaps in any order as under context parallelism. Returns the last one's hidden states."""
+    """Run packed documents through our token mixer, and return the last document's states: [tokens, hidden_size].
+
+    `is_shuffled` gives the model the tokens in a random order. `note` is called for each scan and convolution.
+    """
     lengths = [len(document) for document in documents]
     tokens = [(number, position) for number, length in enumerate(lengths) for position in range(length)]
     if is_shuffled:
         random.Random(0).shuffle(tokens)
+    # Indexing by `undo` puts the model's tokens in document order, and indexing by `order` shuffles them again.
     undo = torch.tensor(sorted(range(len(tokens)), key=tokens.__getitem__))
     order = undo.argsort()
     in_order = RingAttention(contiguous_shards(lengths, 1), ContextGroup(), TiledKernel(64))
-    share = [TokenRange(number, position, position + 1, row, RUN) for row, (number, position) in enumerate(tokens)]
-    recurrence = Recurrence(TokenStream(lengths, [share], ContextGroup(), torch.device("cpu")))
+    shard = [TokenRange(number, position, position + 1, row, RUN) for row, (number, position) in enumerate(tokens)]
+    recurrence = Recurrence(TokenStream(lengths, [shard], ContextGroup(), torch.device("cpu")))
 
     results: dict[RecurrentSite, Tensor] = {}
 
@@ -108,18 +125,19 @@ def _hidden(
     def recurrent(site: RecurrentSite, inputs: Sequence[Tensor]) -> Tensor:
         if not note:
             return recurrence(site, inputs)
-        note(site)  # Only the calls are of interest then, so one result does for all that are alike.
+        note(site)  # This run only records the calls, so calls with the same shapes can reuse one result.
         if site not in results:
             results[site] = recurrence(site, inputs)
         return results[site].clone()
 
-    ids, positions = [documents[number][position] for number, position in tokens], [position for _, position in tokens]
-    # Any leak from an earlier document, however faint, then makes the last one's states NaN.
+    ids = [documents[number][position] for number, position in tokens]
+    positions = [position for _, position in tokens]
+    # Earlier documents get NaN embeddings, so that even the faintest leak makes the last document's states NaN.
     is_earlier = torch.tensor([[[number < len(documents) - 1] for number, _ in tokens]])
     embeddings = probe.model.get_input_embeddings()
     with embeddings.register_forward_hook(lambda _, args, output: _poisoned(output, is_earlier)):
-        found = probe.hidden(ids, token_mixer=TokenMixer(attention, recurrent), position_ids=torch.tensor([positions]))
-    return found[undo][-lengths[-1] :]
+        hidden = probe.hidden(ids, token_mixer=TokenMixer(attention, recurrent), position_ids=torch.tensor([positions]))
+    return hidden[undo][-lengths[-1] :]
 
 
 def _poisoned(embedded: Tensor, where: Tensor) -> Tensor:
@@ -127,7 +145,7 @@ def _poisoned(embedded: Tensor, where: Tensor) -> Tensor:
 
 
 def _find_sites(probe: ProbeModel) -> tuple[dict[str, AttentionSite], dict[str, tuple[RecurrentSite, ...]]]:
-    """Find the calls of attention, and of scans and convolutions, by the name of the module that makes them."""
+    """Return the model's attention calls, and its scan and convolution calls, keyed by the calling module's name."""
     attention: dict[nn.Module, AttentionSite] = {}
     recurrent: dict[str, tuple[RecurrentSite, ...]] = {}
     callers: list[str] = []
@@ -139,19 +157,21 @@ def _find_sites(probe: ProbeModel) -> tuple[dict[str, AttentionSite], dict[str, 
         recurrent[callers[-1]] = (*recurrent.get(callers[-1], ()), site)
 
     with ExitStack() as undo:
-        for name, module in probe.model.named_modules() if probe.recurrent_sources else []:
-            undo.enter_context(module.register_forward_pre_hook(lambda *_, name=name: callers.append(name)))
-            undo.enter_context(module.register_forward_hook(leave))
+        if probe.recurrent_sources:
+            for name, module in probe.model.named_modules():
+                undo.enter_context(module.register_forward_pre_hook(lambda *_, name=name: callers.append(name)))
+                undo.enter_context(module.register_forward_hook(leave))
         undo.callback(_recorded.reset, _recorded.set(attention))
         undo.callback(probe.model.eval)
-        probe.model.train()  # Only then is attention told its dropout rate.
-        _hidden(probe, [SHORT], note=note)
+        probe.model.train()  # Models pass the dropout rate to attention only in training mode.
+        _run_packed(probe, [SHORT], note=note)
     return {name: attention[module] for name, module in probe.model.named_modules() if module in attention}, recurrent
 
 
 def _probe_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
+    """Run our attention, and during `_find_sites` record the call. query, key, value: [1, heads, tokens, head_dim]."""
     sites = _recorded.get()
     if sites is not None:
         extras = [name for name in options if isinstance(options[name], Tensor) and name not in _UNDERSTOOD_TENSORS]
@@ -159,23 +179,28 @@ def _probe_attention(
             raise _Inexact(f"its attention takes {extras[0] if extras else 'a mask of its own making'}")
         window = int(attention_mask) or None
         setattr(module, WINDOW_ATTRIBUTE, window)
-        softcap, dropout = bool(options.get("softcap")), bool(options.get("dropout"))
         sites[module] = AttentionSite(
-            query.shape[1], key.shape[1], padded_head_dim(query, value), window, softcap, dropout
+            heads=query.shape[1],
+            num_kv_heads=key.shape[1],
+            head_dim=padded_head_dim(query, value),
+            window=window,
+            softcap=bool(options.get("softcap")),
+            dropout=bool(options.get("dropout")),
         )
     return attention_forward(module, query, key, value, None, **options)
 
 
 def _probe_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Tensor:
-    """Return one number in place of a mask: the size of its sliding window, or 0."""
+    """Return a one-element stand-in for the attention mask, which holds the sliding window's size, or 0 for none."""
     window = _window(mask_function, local_size) if _recorded.get() is not None and local_size else 0
     return torch.full((1, 1, 1, 1), float(window))
 
 
 def _window(mask_function: Callable[..., Tensor], size: int) -> int:
+    """Return `size` if the mask is a sliding window, or 0 if it is causal, by asking what position `size` can see."""
     try:
         sees_first, sees_second = (bool(mask_function(*map(torch.tensor, (0, 0, size, key)))) for key in (0, 1))
-    except IndexError:  # It also looks up which tokens belong to an image, which only a window's mask does.
+    except IndexError:  # The mask also looks up which tokens belong to an image. Only sliding-window masks do that.
         return size
     if not sees_second:
         raise _Inexact("it attends within fixed chunks")

@@ -1,7 +1,10 @@
-"""Running a model of any size on real numbers, without its weights.
+"""Running a model of any size on real numbers, without allocating its weights.
 
-Each matrix is one number broadcast to the matrix's shape, and a product with it is replaced by a cheap random map of
-the same shape. Tokens mix exactly where the real model mixes them, and nowhere else.
+Meta tensors have no values, so they cannot show which tokens influence which. Here activations are real, and only the
+large weights are fake. Each weight matrix is a single number expanded to [outputs, inputs], which takes no memory. A
+dispatch mode recognizes these by their storage, and replaces a matmul with one by a fixed random map of rank 8:
+[tokens, inputs] @ [inputs, 8] @ [8, outputs]. Embeddings come from a small pool of random numbers. All other operators
+run as usual, so tokens mix exactly where the real model mixes them, and nowhere else.
 """
 
 import math
@@ -19,20 +22,21 @@ _POOL = 2**16
 
 
 class Weightless(TorchDispatchMode):
-    """Gives `model` stand-in parameters. They act as weights only inside the `with` block."""
+    """Replaces `model`'s parameters with stand-ins, which act as random weights only inside the `with` block."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._pool = torch.randn(_POOL, generator=torch.Generator().manual_seed(0))
         self._maps: dict[tuple[int, int], Tensor] = {}
-        self._seeds: dict[int, int] = {}
-        self._names: dict[int, str] = {}
+        self._seeds: dict[int, int] = {}  # The random seed of each fake matrix, keyed by its storage's address.
+        self._names: dict[int, str] = {}  # The name of each parameter and buffer, keyed by its storage's address.
         for seed, (name, aliases) in enumerate(parameter_aliases(model).items()):
             old = model.get_parameter(name)
             if old.ndim == 2 or (old.ndim > 2 and old.numel() > _POOL):
                 value = torch.full((), 0.01, dtype=old.dtype).expand(old.shape)
                 self._seeds[_storage(value)] = seed
-            elif old.ndim > 2:  # Small experts and convolutions. Larger values would drown what other layers add.
+            elif old.ndim > 2:
+                # Small experts and convolutions get real values, scaled down so as not to drown out the other layers.
                 value = (self._random(seed, old.numel()) / math.sqrt(old.shape[-1])).view(old.shape).to(old.dtype)
             else:
                 value = (0.5 + 0.1 * self._random(seed, old.numel())).view(old.shape).to(old.dtype)
@@ -49,17 +53,17 @@ class Weightless(TorchDispatchMode):
                     self.unused.discard(name)
                     self._reads.add(name)
         if func._schema.is_mutable and isinstance(args[0], Tensor) and _storage(args[0]) in self._seeds:
-            return args[0]  # A model may clamp or rescale its own weights.
+            return args[0]  # Ignore in-place changes to a fake matrix: some models clamp or rescale their weights.
         if func is aten.embedding.default and _storage(args[0]) in self._seeds:
             return self._look_up(*args[:2])
-        if func is aten.clone.default and _storage(args[0]) in self._seeds:  # As a batched product does first.
+        if func is aten.clone.default and _storage(args[0]) in self._seeds:  # A batched matmul may clone its weight.
             return args[0].as_strided(args[0].shape, [0] * args[0].ndim)
         if func in (aten.mm.default, aten.bmm.default) and _storage(args[1]) in self._seeds:
-            return self._product(*args)
+            return self._fake_matmul(*args)
         if func in (aten.mm.default, aten.bmm.default) and _storage(args[0]) in self._seeds:
-            return self._product(args[1].mT, args[0].mT).mT.contiguous()
+            return self._fake_matmul(args[1].mT, args[0].mT).mT.contiguous()
         if func is aten.addmm.default and _storage(args[2]) in self._seeds:
-            return self._product(*args[1:]) + args[0]
+            return self._fake_matmul(*args[1:]) + args[0]
         return func(*args, **(kwargs or {}))
 
     def take_reads(self) -> set[str]:
@@ -68,21 +72,26 @@ class Weightless(TorchDispatchMode):
         return reads
 
     def _random(self, seed: int, count: int) -> Tensor:
+        """Return `count` consecutive numbers from the random pool, starting at an offset that depends on `seed`."""
         start = seed * 7919 % _POOL
         return torch.cat([self._pool[start : start + count], *[self._pool] * ((start + count - 1) // _POOL)])[:count]
 
     def _map(self, seed: int, size: int) -> Tensor:
+        """Return a cached random matrix, [size, _RANK]."""
         key = (seed % 16, size)
         if key not in self._maps:
             self._maps[key] = self._random(key[0], size * _RANK).view(size, _RANK)
         return self._maps[key]
 
-    def _product(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        seed, (fan_in, fan_out) = self._seeds[_storage(weight)], weight.shape[-2:]
+    def _fake_matmul(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        """Stand in for `inputs @ weight` with a low-rank random map: [..., fan_in] to [..., fan_out]."""
+        seed = self._seeds[_storage(weight)]
+        fan_in, fan_out = weight.shape[-2:]
         narrow = inputs.float() @ self._map(seed, fan_in) / math.sqrt(fan_in * _RANK * 4)
         return (narrow @ self._map(seed + 5, fan_out).T).to(inputs.dtype)
 
     def _look_up(self, table: Tensor, indices: Tensor) -> Tensor:
+        """Stand in for an embedding lookup, with a different random vector for each index."""
         if indices.numel() and int(indices.max()) >= len(table):
             raise IndexError("index out of range in self")
         offsets = indices[..., None] * 4099 + torch.arange(table.shape[1]) + self._seeds[_storage(table)] * 7919

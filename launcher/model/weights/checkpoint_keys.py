@@ -1,33 +1,39 @@
-"""transformers' translation between a checkpoint's keys and a model's. It is not public, so it is used only here."""
+"""Translating between a checkpoint's keys and a model's names. Only this file uses transformers' private API for it."""
 
 import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 
 @dataclass
 class Origin:
-    """The checkpoint keys behind some of a model's tensors. With no converter, one key gives one tensor unchanged."""
+    """The checkpoint keys from which some model tensors are made. Without a converter, one key is one tensor as is."""
 
-    names: list[str]
-    converter: Any = None
-    keys: list[tuple[str, str]] = field(default_factory=list)  # Each with the converter's pattern that it matched.
+    names: list[str]  # The tensors' names in the model.
+    converter: loading.WeightConverter | None = None
+    # Each checkpoint key, with the converter's source pattern that it matched.
+    keys: list[tuple[str, str]] = field(default_factory=list)
 
     @property
     def moves_whole_matrices(self) -> bool:
-        """Whether one key's matrices are at most transposed, or several keys' are stacked and joined by their rows."""
+        """Whether the converter only transposes matrices, or stacks them and concatenates their rows.
+
+        Quantized values and their scales can go through such a conversion without being dequantized.
+        """
         steps = self.converter.operations if self.converter else []
         if len(steps) == 1 and isinstance(steps[0], loading.Transpose):
             return {steps[0].dim0, steps[0].dim1} == {1, 2}
         stacking = [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]
         return [(type(step), getattr(step, "dim", None)) for step in steps] == stacking[: len(steps)]
 
-    def convert(self, model: Any, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+    def convert(self, model: PreTrainedModel, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """Read the checkpoint keys with `read`, and return the model's tensors by name."""
+        assert self.converter is not None
         converter = copy.deepcopy(self.converter)
         for key, pattern in self.keys:
             converter.add_tensor(self.names[0], key, pattern, read(key))
@@ -35,13 +41,14 @@ class Origin:
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
 
-def find_origins(model: Any, keys: Iterable[str]) -> dict[str, Origin]:
-    """Find the checkpoint keys behind each of the model's tensors. Keys that it has no use for are left out."""
+def find_origins(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, Origin]:
+    """Map each of the model's tensor names to its checkpoint keys. Keys that the model does not use are ignored."""
     transforms = get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, loading.WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    wanted, prefix = model.state_dict(), model.base_model_prefix
+    wanted = model.state_dict()
+    prefix = model.base_model_prefix
     origins: dict[str, Origin] = {}
     for key in sorted(keys, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
@@ -58,13 +65,19 @@ def find_origins(model: Any, keys: Iterable[str]) -> dict[str, Origin]:
     return origins
 
 
-def other_spellings(model: Any, keys: Iterable[str]) -> list[str]:
-    """List what the keys become when any one of the model's renamings is undone."""
+def other_spellings(model: PreTrainedModel, keys: Iterable[str]) -> list[str]:
+    """Return the spellings that `keys` could have in a checkpoint, by undoing each of the model's renamings in turn."""
     transforms = get_model_conversion_mapping(model)
-    undoings = [one.reverse_transform() for one in transforms if isinstance(one, loading.WeightRenaming)]
-    return [spelling for key in keys for one in undoings if (spelling := one.rename_source_key(key)[0]) != key]
+    inverses = [renaming.reverse_transform() for renaming in transforms if isinstance(renaming, loading.WeightRenaming)]
+    spellings = []
+    for key in keys:
+        for inverse in inverses:
+            spelling = inverse.rename_source_key(key)[0]
+            if spelling != key:
+                spellings.append(spelling)
+    return spellings
 
 
-def to_checkpoint_keys(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Name and shape tensors as `save_pretrained` would, which is what other tools read."""
+def to_checkpoint_keys(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rename and reshape the model's tensors as `save_pretrained` would, which is the form that other tools read."""
     return loading.revert_weight_conversion(model, tensors)

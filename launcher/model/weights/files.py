@@ -1,4 +1,4 @@
-"""Reading pretrained weights a tensor at a time, or only some rows of one."""
+"""Reading weight files one tensor at a time, or only some rows of a tensor."""
 
 import pickle
 from pathlib import Path
@@ -13,12 +13,12 @@ ALL = slice(None)
 
 
 class TensorFiles:
-    """Files of tensors. Each is mapped afresh for each read, so that its pages leave memory with the tensor."""
+    """Safetensors or PyTorch weight files. Each read maps its file anew, so freeing the tensor frees its pages."""
 
     def __init__(self, files: list[Path]) -> None:
         self.folder = files[0].parent
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self.dtypes: dict[str, str] = {}  # As safetensors names them.
+        self.dtypes: dict[str, str] = {}  # In safetensors' spelling, such as "BF16". Empty for PyTorch files.
         self._file_of: dict[str, Path] = {}
         for file in files:
             try:
@@ -48,5 +48,5 @@ class TensorFiles:
 
 def _unpickle(file: Path) -> dict[str, Tensor]:
     with file.open("rb") as stream:
-        is_zip = stream.read(2) == b"PK"  # The older format cannot be mapped.
+        is_zip = stream.read(2) == b"PK"  # PyTorch's older, non-zip format cannot be memory-mapped.
     return torch.load(file, map_location="cpu", weights_only=True, mmap=is_zip)

@@ -1,10 +1,10 @@
-"""The value that each tensor of the model starts with."""
+"""The initial value of each tensor: from the base checkpoint, from a starting adapter, or newly initialized."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from launcher.errors import BadInput
@@ -25,9 +25,11 @@ _BAND_ROWS = 1024
 
 
 class InitialValues:
-    """Reads each tensor's first value. Construction checks the files against `model`; `device` does the quantizing."""
+    """Reads each tensor's initial value. The constructor checks the files against `model`. Quantizing uses `device`."""
 
-    def __init__(self, spec: ModelSpec, model: Any, files: list[Path], seed: int, device: torch.device) -> None:
+    def __init__(
+        self, spec: ModelSpec, model: PreTrainedModel, files: list[Path], seed: int, device: torch.device
+    ) -> None:
         self._published = spec.published_weights(files)
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         self._dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
@@ -43,13 +45,9 @@ class InitialValues:
             self._match_adapter(model, {read: key for key, read in spec.adapter.respelt.items()})
 
     def parameter(self, name: str, rows: slice = ALL) -> Tensor:
-        """Read some rows of a parameter, on any device and in whatever type it is stored."""
-        if name in self._adapter_keys and name in self._factors:
-            return self._factors[name].from_peft(self._adapter.read(self._adapter_keys[name]))[rows]
-        if name in self._adapter_keys and self._adapter.shapes[self._adapter_keys[name]] != self._shapes[name]:
-            return _grown(self._adapter.read(self._adapter_keys[name]), range(self._shapes[name][0])[rows])
+        """Return some rows of a parameter's initial value. The caller must move it to the right device and dtype."""
         if name in self._adapter_keys:
-            return self._adapter.read(self._adapter_keys[name], rows)
+            return self._from_adapter(name, rows)
         if f".{MAGNITUDE}." in name:
             return row_norms(self._frozen_weight(name.partition(f".{MAGNITUDE}.")[0]))[rows]
         if is_adapter(name):
@@ -60,20 +58,31 @@ class InitialValues:
             return _grown(self._published.read(name), range(self._shapes[name][0])[rows])
         return self._published.read(stock_name(name), rows)
 
+    def _from_adapter(self, name: str, rows: slice) -> Tensor:
+        key = self._adapter_keys[name]
+        if name in self._factors:
+            return self._factors[name].from_peft(self._adapter.read(key))[rows]
+        if self._adapter.shapes[key] != self._shapes[name]:
+            return _grown(self._adapter.read(key), range(self._shapes[name][0])[rows])
+        return self._adapter.read(key, rows)
+
     def buffer(self, name: str, built: Tensor) -> Tensor:
+        """Return a buffer's value from the checkpoint, or the value that the model `built` if it is not stored."""
         if name not in self._published:
             return built
         stored = self._published.read(name)
         return stored.to(torch.promote_types(stored.dtype, built.dtype), copy=True)
 
     def _frozen_weight(self, module: str) -> Tensor:
-        """Read an adapted module's weight as it is computed with, a row for each output."""
-        weight = self.parameter(name := f"{module}.base_layer.weight")
+        """Return an adapted module's base weight, [outputs, inputs], rounded or quantized as training will see it."""
+        name = f"{module}.base_layer.weight"
+        weight = self.parameter(name)
         if name in self._formats:
             return self._formats[name].dequantize(weight)
         return (weight.T if f"{module}.base_layer" in self._transposed else weight).to(self._dtypes[name])
 
     def _quantized(self, name: str, weight_format: WeightFormat | ByExpert) -> Tensor:
+        """Return a weight's flat bytes: copied if the checkpoint has this format, and otherwise quantized now."""
         if isinstance(weight_format, ByExpert):
             return weight_format.regrouped(self._quantized(name, weight_format.whole))
         if stored := self._published.read_quantized(name, weight_format.stored_as):
@@ -82,16 +91,21 @@ class InitialValues:
             raise BadInput(f"{name} is not quantized, though the model's config.json says so. Check that file.")
         return weight_format.quantize(self._published.read(name, dtype=weight_format.dtype), self._device)
 
-    def _match_adapter(self, model: Any, spellings: dict[str, str]) -> None:
-        files, aliases, saved_name = self._adapter, parameter_aliases(model), peft_keys(model)
+    def _match_adapter(self, model: PreTrainedModel, spellings: dict[str, str]) -> None:
+        """Find each parameter's key in the adapter's file. Refuse missing keys, extra keys and wrong shapes."""
+        files = self._adapter
+        aliases = parameter_aliases(model)
+        saved_name = peft_keys(model)
         allowed = [name for name in aliases if is_adapter(name) or name in embedding_names(model)]
-        left = dict(files.shapes)
+        unmatched = dict(files.shapes)
         for name in allowed:
-            keys = [spellings.get(key := saved_name(alias), key) for alias in aliases[name]]
-            keys = [key for key in dict.fromkeys([*keys, *map(text_only_name, keys)]) if key in left]
-            shapes: list[Any] = [left.pop(key) for key in keys] or ([()] if is_adapter(name) else [])
+            keys = [spellings.get(key, key) for key in map(saved_name, aliases[name])]
+            keys = [key for key in dict.fromkeys([*keys, *map(text_only_name, keys)]) if key in unmatched]
+            shapes: list[tuple[int, ...]] = [unmatched.pop(key) for key in keys]
+            if not shapes and is_adapter(name):  # The file may omit the embeddings, but not a LoRA factor.
+                shapes = [()]
             wanted = self._factors[name].shape(self._shapes[name]) if name in self._factors else self._shapes[name]
-            if self._has_added_tokens and not is_adapter(name):  # Its embeddings grow as the base's would.
+            if self._has_added_tokens and not is_adapter(name):  # The adapter's embeddings grow for new tokens too.
                 shapes = [(max(shape[0], wanted[0]), *shape[1:]) for shape in shapes]
             if any(shape != wanted for shape in shapes):
                 advice = "" if is_adapter(name) else " Give the model.special_tokens that it was trained with."
@@ -103,12 +117,12 @@ class InitialValues:
                 raise BadInput(f"the adapter in {files.folder} unties {' and '.join(aliases[name])}. Merge it first.")
             if keys:
                 self._adapter_keys[name] = keys[0]
-        if left:
-            raise BadInput(f"the adapter in {files.folder} has {min(left)}, for which this model has no place.")
+        if unmatched:
+            raise BadInput(f"the adapter in {files.folder} has {min(unmatched)}, for which this model has no place.")
 
 
 def _grown(stored: Tensor, rows: range) -> Tensor:
-    """Give rows of embeddings, with the added tokens at the mean of the others, which barely changes predictions."""
+    """Return `rows` of an enlarged embedding table. New rows are the stored rows' mean, which barely changes logits."""
     mean = sum(band.sum(0, dtype=torch.float64) for band in stored.split(_BAND_ROWS)) / len(stored)
     old = stored[rows.start : rows.stop]
     return torch.cat([old, torch.as_tensor(mean).to(old.dtype).expand(len(rows) - len(old), *old.shape[1:])])

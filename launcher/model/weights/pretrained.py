@@ -1,4 +1,4 @@
-"""A stock model's pretrained tensors by its own names, however its checkpoint stores them."""
+"""Reading a base model's tensors by their names in the model, whatever keys and format its checkpoint uses."""
 
 import math
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from launcher.errors import BadInput
 from launcher.model.skeleton import parameter_aliases
@@ -22,14 +23,16 @@ from launcher.utils.libraries import load_bitsandbytes
 
 
 class PublishedWeights:
-    """A stock model's tensors by the model's own names. Construction checks that none is missing."""
+    """A base checkpoint, read by the model's tensor names. The constructor checks that no parameter is missing."""
 
-    def __init__(self, model: Any, files: list[Path], storage: Storage | None = None) -> None:
-        self._model, self._storage = model, storage
+    def __init__(self, model: PreTrainedModel, files: list[Path], storage: Storage | None = None) -> None:
+        self._model = model
+        self._storage = storage
         self._files = TensorFiles(files)
         stored_shapes = self._files.shapes
+        # The plain keys of the tensors that are stored in FP8 or MXFP4.
         self._scaled = storage.quantized_keys(stored_shapes) if storage else set()
-        # By key, as the files would be if they were dequantized.
+        # The keys and shapes that the files would have if they were dequantized.
         self._stored_shapes = stored_shapes
         if storage:
             self._stored_shapes = {
@@ -68,8 +71,12 @@ class PublishedWeights:
         return self._read_scaled(name) if self._storage and self._storage.method == stored_as else None
 
     def _read_scaled(self, name: str) -> ScaledRows | PackedBlocks | None:
-        """Read an FP8 or MXFP4 weight without dequantizing it, unless transformers rearranges it within its rows."""
-        origin, storage = self._origins[name], self._storage
+        """Read an FP8 or MXFP4 weight without dequantizing it.
+
+        Returns None if the weight is not stored so, or if transformers' conversion would part values from their scales.
+        """
+        origin = self._origins[name]
+        storage = self._storage
         keys = [key for key, _ in origin.keys]
         if not storage or not self._scaled.issuperset(keys):
             return None
@@ -88,7 +95,7 @@ class PublishedWeights:
         return ScaledRows(values.view(torch.float8_e4m3fn), scales, pieces[keys[0]].columns)
 
     def keeps_fp32(self, name: str) -> bool:
-        """Say whether a tensor is stored in fp32 among others in 16 bits, as those that rounding would harm are."""
+        """Return whether a tensor is stored in fp32 in a 16-bit checkpoint, which marks it as sensitive to rounding."""
         origin = self._origins.get(name)
         return bool(origin and self._files.dtypes.get(origin.keys[0][0]) == "F32" and self._has_16_bits)
 
@@ -97,17 +104,17 @@ class PublishedWeights:
         return any(self._files.dtypes.get(key) in ("BF16", "F16") for key in self._used - self._scaled)
 
     def as_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Give some of the model's tensors the keys and layout that they have in these files."""
+        """Convert some of the model's tensors to the keys and layout that they have in the checkpoint."""
         plain = {name: self._origins[name] for name in tensors if name in self._origins}
         keys = {name: origin.keys[0][0] for name, origin in plain.items() if origin.converter is None}
         converted = to_checkpoint_keys(self._model, {name: tensors[name] for name in tensors if name not in keys})
-        for key, tensor in converted.items():  # transformers transposes some only when it loads them.
+        for key, tensor in converted.items():  # transformers transposes some tensors on loading, but not on saving.
             if tensor.ndim > 1 and tensor.shape != self._stored_shapes.get(key) == tensor.mT.shape:
                 converted[key] = tensor.mT
         return {key: tensors[name] for name, key in keys.items()} | converted
 
     def others(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """Read the files' tensors that the model has no place for: as they are stored, unless that is quantized."""
+        """Yield the checkpoint's tensors that the model does not load, such as towers. Quantized ones are expanded."""
         packed = [key for key in self._files.shapes if self._is_4bit(key)]
         for key in self._stored_shapes:
             if key in packed and key not in self._used:
@@ -116,7 +123,7 @@ class PublishedWeights:
                 yield key, self._read_key(key, dtype)
 
     def other_bytes(self, dtype: torch.dtype) -> int:
-        """Give the size of `others`, taking each to be in 16 bits unless it is in fp32 or is dequantized."""
+        """Estimate the bytes that `others` yields, assuming 16 bits for every tensor that is not in fp32 or FP8."""
         sizes = {"F32": 4, "F8_E4M3": dtype.itemsize}
         others = (key for key in self._stored_shapes if key not in self._used)
         return sum(
@@ -136,7 +143,7 @@ class PublishedWeights:
         return f"{key}.absmax" in self._files.shapes
 
     def read(self, name: str, rows: slice = ALL, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Read some rows of a tensor, in the type that it is stored in, or from FP8 and MXFP4 in `dtype`."""
+        """Read some rows of a tensor in its stored dtype. FP8 and MXFP4 tensors are dequantized to `dtype`."""
         origin = self._origins[name]
         if scaled := self._read_scaled(name):
             return scaled.rows(rows).dequantize(dtype)
@@ -164,6 +171,7 @@ class PublishedWeights:
                 )
 
     def _check_stored(self, aliases: list[str]) -> None:
+        """Check a parameter's stored shape, and that the stored copies of a tied parameter start with equal rows."""
         origin = self._origins[aliases[0]]
         if origin.converter is None and not self._is_4bit(origin.keys[0][0]):
             self._check_shape(aliases[0], self._stored_shapes[origin.keys[0][0]])
@@ -173,8 +181,8 @@ class PublishedWeights:
                 'Set "tie_word_embeddings": false there.'
             )
 
-    def _check_shape(self, name: str, found: tuple[int, ...]) -> None:
-        if found != self._shapes[name]:
+    def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        if shape != self._shapes[name]:
             raise BadInput(
-                f"{name} in {self._files.folder} has shape {found}, but its config.json calls for {self._shapes[name]}."
+                f"{name} in {self._files.folder} has shape {shape}, but its config.json calls for {self._shapes[name]}."
             )

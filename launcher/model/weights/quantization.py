@@ -1,4 +1,4 @@
-"""Which of a model's weights are held in a weight format, by the method and by how its checkpoint is stored."""
+"""Deciding which weights are quantized on the device, from the training method and the checkpoint's format."""
 
 import re
 from collections.abc import Collection
@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from launcher.errors import BadInput, Refusal
 from launcher.model.adapters.targets import layer_linears
@@ -18,7 +19,7 @@ from launcher.model.weights.formats.storage import Fp8Storage, Storage, storage_
 
 
 def stored_settings(source: ModelSource) -> dict[str, Any]:
-    """Return the checkpoint's `quantization_config`, which an image-text model may keep with its language model's."""
+    """Return the checkpoint's `quantization_config`. An image-text model may keep it in its text config."""
     config = source.config()
     return dict(
         getattr(config, "quantization_config", None)
@@ -27,10 +28,14 @@ def stored_settings(source: ModelSource) -> dict[str, Any]:
     )
 
 
-def quantization_of(source: ModelSource, method: str, model: Any, kept: Collection[str]) -> Quantization | None:
-    """Decide for the published `model`. The `kept` linear modules stay as they are: it looks at their weights."""
-    stored, name = stored_settings(source), source.repository.name
-    storage, experts = storage_of(stored), tuple(expert_weights(model))
+def quantization_of(
+    source: ModelSource, method: str, model: PreTrainedModel, kept: Collection[str]
+) -> Quantization | None:
+    """Decide which weights to quantize, or return None for none. The linear modules in `kept` stay unquantized."""
+    stored = stored_settings(source)
+    name = source.repository.name
+    storage = storage_of(stored)
+    experts = tuple(expert_weights(model))
     if storage and "fp4" in (stored.get("expert_dtype"), getattr(model.config, "expert_dtype", None)):
         raise Refusal("unsupported", f"{name} has FP4 experts among its FP8 weights. Name a model in one format.")
     if storage or not stored:
@@ -47,12 +52,13 @@ def quantization_of(source: ModelSource, method: str, model: Any, kept: Collecti
         raise BadInput(f"{name} is stored in 4 bits, so it needs method=qlora.")
     skipped = stored.get("llm_int8_skip_modules") or []
     linears = [linear for linear in layer_linears(model) if not any(f".{part}." in f".{linear}." for part in skipped)]
-    kind, nested = stored.get("bnb_4bit_quant_type", "fp4"), bool(stored.get("bnb_4bit_use_double_quant"))
+    kind = stored.get("bnb_4bit_quant_type", "fp4")
+    nested = bool(stored.get("bnb_4bit_use_double_quant"))
     return Quantization(tuple(linears), experts, partial(FourBit, kind=kind, nested=nested))
 
 
 def _check_not_otherwise_quantized(source: ModelSource, storage: Storage | None) -> None:
-    """Refuse, before any download, the formats that config.json does not tell apart from those that we read."""
+    """Refuse ModelOpt and AutoFP8 checkpoints before downloading them. Their config.json looks like a supported one."""
     repository = source.repository
     if (file := repository.find("hf_quant_config.json")) and b"quant_algo" in file.read_bytes():
         kind = "by ModelOpt"
@@ -64,24 +70,31 @@ def _check_not_otherwise_quantized(source: ModelSource, storage: Storage | None)
 
 
 def _as_stored(
-    source: ModelSource, storage: Storage, model: Any, linears: tuple[str, ...], experts: tuple[str, ...]
+    source: ModelSource, storage: Storage, model: PreTrainedModel, linears: tuple[str, ...], experts: tuple[str, ...]
 ) -> Quantization:
-    """Keep in the checkpoint's format the weights that are stored in it. Any others of it are read dequantized."""
+    """Select the weights that stay in the checkpoint's FP8 or MXFP4. Other quantized weights are expanded on load."""
     linears = tuple(name for name in linears if type(model.get_submodule(name)) is nn.Linear)
     weights = [*(f"{name}.weight" for name in linears), *experts]
-    if (keys := source.weight_keys()) is None:  # As when planning from a config alone.
+    keys = source.weight_keys()
+    if keys is None:  # Without the weight files, as when planning offline, rely on the config.
         stored = stored_settings(source)
         skipped = stored.get("modules_to_not_convert") or stored.get("ignored_layers") or []
         patterns = [re.escape(part).replace(r"\*", ".*") for part in skipped]
         quantized = weights if isinstance(storage, Fp8Storage) else experts
-        held = {name for name in quantized if not any(re.search(rf"\.{one}\.", f".{name}.") for one in patterns)}
+        held = {name for name in quantized if not any(re.search(rf"\.{skip}\.", f".{name}.") for skip in patterns)}
     else:
-        scaled, origins = storage.quantized_keys(keys), find_origins(model, storage.plain_keys(keys))
-        held = {
-            name
-            for name in weights
-            if (origin := origins.get(name)) and all(key in scaled for key, _ in origin.keys)
-            if origin.converter is None or (name in experts and origin.moves_whole_matrices)
-        }
-    kept = tuple(name for name in linears if f"{name}.weight" in held), tuple(name for name in experts if name in held)
-    return Quantization(*kept, storage.make_format, is_qlora=False)
+        scaled = storage.quantized_keys(keys)
+        origins = find_origins(model, storage.plain_keys(keys))
+        held = set()
+        for name in weights:
+            origin = origins.get(name)
+            if not origin or not all(key in scaled for key, _ in origin.keys):
+                continue
+            if origin.converter is None or (name in experts and origin.moves_whole_matrices):
+                held.add(name)
+    return Quantization(
+        linears=tuple(name for name in linears if f"{name}.weight" in held),
+        experts=tuple(name for name in experts if name in held),
+        make_format=storage.make_format,
+        is_qlora=False,
+    )

@@ -1,1 +1,1 @@
-"""Weight formats: how a frozen weight is read, held and multiplied."""
+"""Quantized weight formats: how a frozen weight is read, stored on the device, and used in a matmul."""

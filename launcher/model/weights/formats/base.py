@@ -1,4 +1,9 @@
-"""What a weight format provides. A weight and its scales are one flat parameter of bytes, for any engine."""
+"""The interface of a quantized weight format.
+
+A quantized weight has several "parts": its packed values, and one or more tensors of scales. We concatenate their
+bytes, each aligned to 16, into one flat uint8 parameter, called `joined`: [nbytes]. Every engine can shard, gather and
+offload that like any other parameter, and the scales always travel with their values.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,30 +18,32 @@ _ALIGNMENT = 16
 
 @dataclass(frozen=True)
 class WeightFormat(ABC):
-    """How one frozen weight of this shape is held as bytes. `dtype` is the type that it is computed in."""
+    """The byte layout of one frozen weight with this `shape`. It is dequantized to `dtype` for computing."""
 
-    # The `quant_method` of the checkpoints that are stored in it.
+    # The `quant_method` in the config of checkpoints that are stored in this format.
     stored_as: ClassVar[str]
 
     shape: torch.Size
     dtype: torch.dtype
-    # Conv1D stores (inputs, outputs), and is held as the Linear that it stands for.
+    # Whether the checkpoint stores [inputs, outputs], as Conv1D does. We always hold a linear as [outputs, inputs].
     transposed: bool = False
 
     @property
     @abstractmethod
     def part_bytes(self) -> list[int]:
-        """The sizes of the packed values, and of each tensor of scales after them."""
+        """The size in bytes of each part: first the packed values, then each tensor of scales."""
 
     @property
     def nbytes(self) -> int:
         return sum(map(_aligned, self.part_bytes))
 
     def parts(self, joined: Tensor) -> list[Tensor]:
+        """Split the flat parameter into a uint8 view of each part."""
         padded = joined.detach().split([_aligned(size) for size in self.part_bytes])
         return [part[:size] for part, size in zip(padded, self.part_bytes, strict=True)]
 
     def join(self, *parts: Tensor) -> Tensor:
+        """Copy the parts' bytes into one flat uint8 tensor, [nbytes]."""
         joined = torch.zeros(self.nbytes, dtype=torch.uint8, device=parts[0].device)
         for target, part in zip(self.parts(joined), parts, strict=True):
             target.copy_(part.contiguous().view(-1).view(torch.uint8))
@@ -44,36 +51,37 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def adopt(self, name: str, stored: Any) -> Tensor:
-        """Turn a weight that is stored in this format, as `PublishedWeights.read_quantized` gives it, into bytes."""
+        """Return the flat bytes of a weight that `PublishedWeights.read_quantized` read, already in this format."""
 
     @abstractmethod
     def dequantize_parts(self, *parts: Tensor) -> Tensor: ...
 
     def dequantize(self, joined: Tensor, in_one_pass: bool = False) -> Tensor:
-        """Give the weight. `in_one_pass` asks for a Triton kernel, unless the format's own library has a kernel."""
+        """Return the dequantized weight. `in_one_pass` uses a Triton kernel, unless the format's library has one."""
         return self.dequantize_parts(*self.parts(joined))
 
     def divides_among(self, experts: int) -> bool:
-        """Say whether no block of values with one scale reaches from one expert into the next."""
-        one = replace(self, shape=torch.Size([self.shape[0] // experts, *self.shape[1:]]))
-        return [experts * size for size in one.part_bytes] == self.part_bytes
+        """Return whether the bytes can be split by expert, which requires that no scale is shared by two experts."""
+        one_expert = replace(self, shape=torch.Size([self.shape[0] // experts, *self.shape[1:]]))
+        return [experts * size for size in one_expert.part_bytes] == self.part_bytes
 
     def bytes_per_expert(self, experts: int) -> list[int]:
         return [size // experts for size in self.part_bytes]
 
     def parts_by_expert(self, joined: Tensor, experts: int) -> list[Tensor]:
-        """Give each part a row for every expert."""
+        """Return each part as [experts, bytes per expert]."""
         return [part.view(experts, -1) for part in self.parts(joined)]
 
     def dequantize_experts(self, parts: list[Tensor], shape: torch.Size) -> Tensor:
-        """Dequantize some rows of `parts_by_expert`, which together have this shape."""
+        """Dequantize some experts, given their rows of `parts_by_expert`, into a tensor of this `shape`."""
         return replace(self, shape=shape).dequantize_parts(*(part.flatten() for part in parts))
 
     @abstractmethod
     def dequantize_experts_in_one_pass(self, parts: list[Tensor], shape: torch.Size) -> Tensor:
-        """Do as `dequantize_experts` does, in one Triton kernel."""
+        """Return the same as `dequantize_experts`, using a single Triton kernel."""
 
     def multiply(self, inputs: Tensor, joined: Tensor, in_one_pass: bool = False) -> Tensor:
+        """Multiply by the quantized weight: [..., inputs] to [..., outputs]."""
         return inputs @ self.dequantize(joined, in_one_pass).T
 
     def check_size(self, what: str) -> None:  # noqa: B027
@@ -86,12 +94,12 @@ def _aligned(size: int) -> int:
 
 @dataclass(frozen=True)
 class Quantization:
-    """Which weights of a model are held in which format."""
+    """Which of a model's weights are quantized on the device, and in which format."""
 
     linears: tuple[str, ...]
     # The names of fused experts' parameters.
     experts: tuple[str, ...]
-    # Takes a `WeightFormat`'s fields.
+    # Makes the `WeightFormat` of one weight, from its `shape`, `dtype` and `transposed`.
     make_format: Callable[..., WeightFormat]
-    # Whether that is QLoRA's 4 bits, and not a format that only comes with a checkpoint.
+    # True for QLoRA's 4 bits. False for FP8 and MXFP4, which are used only if the checkpoint is stored in them.
     is_qlora: bool = True

@@ -1,4 +1,9 @@
-"""Fused experts in any weight format, laid out so that each expert's values and scales lie together."""
+"""Quantized fused experts, laid out so that each expert's values and scales are contiguous.
+
+A `WeightFormat` stores all values and then all scales. Here the same bytes are regrouped as [experts, bytes per
+expert]. Expert parallelism can then give each rank one contiguous range, and a matmul can dequantize a few experts at
+a time.
+"""
 
 from dataclasses import dataclass
 
@@ -7,14 +12,15 @@ from torch import Tensor
 
 from launcher.model.weights.formats.base import WeightFormat
 
-# A layer's experts are dequantized a run at a time. More runs save memory, and cost launches.
-_FEWEST_RUNS, _MOST_RUNS = 4, 16
-_WEIGHTS_PER_RUN = 2**26
+# A layer's experts are dequantized in chunks. More chunks need less memory, but more kernel launches.
+_MIN_CHUNKS = 4
+_MAX_CHUNKS = 16
+_WEIGHTS_PER_CHUNK = 2**26
 
 
 @dataclass(frozen=True)
 class ByExpert:
-    """The same values as `whole` holds, as `count` equal runs of bytes."""
+    """The layout of `count` experts whose fused weight has the format `whole`: [count, bytes per expert], flattened."""
 
     whole: WeightFormat
     count: int
@@ -31,8 +37,9 @@ class ByExpert:
 
     @property
     def at_once(self) -> int:
-        fitting = _WEIGHTS_PER_RUN * self.count // self.shape.numel()
-        return max(1, self.count // _MOST_RUNS, min(fitting, self.count // _FEWEST_RUNS))
+        """The number of experts to dequantize at a time."""
+        fitting = _WEIGHTS_PER_CHUNK * self.count // self.shape.numel()
+        return max(1, self.count // _MAX_CHUNKS, min(fitting, self.count // _MIN_CHUNKS))
 
     @property
     def nbytes(self) -> int:
@@ -40,25 +47,25 @@ class ByExpert:
 
     @property
     def _widths(self) -> list[int]:
-        """Each part's bytes for one expert. Scales are read as fp32, and so begin at multiples of four."""
+        """The bytes of each part for one expert, padded to a multiple of 4 so that scales can be viewed as fp32."""
         return [size + -size % 4 for size in self.whole.bytes_per_expert(self.count)]
 
     def regrouped(self, joined: Tensor) -> Tensor:
-        """Turn the bytes of `whole` into these."""
-        each = joined.new_zeros(self.count, sum(self._widths))
-        for target, part in zip(self._parts(each), self.whole.parts_by_expert(joined, self.count), strict=True):
+        """Convert flat bytes in the layout of `whole` to this per-expert layout."""
+        by_expert = joined.new_zeros(self.count, sum(self._widths))
+        for target, part in zip(self._parts(by_expert), self.whole.parts_by_expert(joined, self.count), strict=True):
             target.copy_(part)
-        return each.view(-1)
+        return by_expert.view(-1)
 
-    def matrices(self, some: Tensor, in_one_pass: bool = False) -> Tensor:
-        """Dequantize the experts whose bytes are the rows of `some`."""
-        shape = torch.Size([len(some) * self.shape[0] // self.count, *self.shape[1:]])
+    def matrices(self, chunk: Tensor, in_one_pass: bool = False) -> Tensor:
+        """Dequantize a chunk of experts: [experts, bytes per expert] to [experts, *matrix_shape]."""
+        shape = torch.Size([len(chunk) * self.shape[0] // self.count, *self.shape[1:]])
         dequantize = self.whole.dequantize_experts_in_one_pass if in_one_pass else self.whole.dequantize_experts
-        return dequantize(self._parts(some), shape).view(len(some), *self.matrix_shape)
+        return dequantize(self._parts(chunk), shape).view(len(chunk), *self.matrix_shape)
 
     def dequantize(self, joined: Tensor) -> Tensor:
         return self.matrices(joined.view(self.count, -1)).view(self.shape)
 
-    def _parts(self, each: Tensor) -> list[Tensor]:
+    def _parts(self, by_expert: Tensor) -> list[Tensor]:
         sizes = self.whole.bytes_per_expert(self.count)
-        return [part[:, :size] for part, size in zip(each.split(self._widths, 1), sizes, strict=True)]
+        return [part[:, :size] for part, size in zip(by_expert.split(self._widths, 1), sizes, strict=True)]

@@ -1,4 +1,13 @@
-"""Frozen weights in bitsandbytes' 4 bits."""
+"""bitsandbytes' 4-bit formats, NF4 and FP4, as QLoRA uses them.
+
+The flattened weight is cut into blocks of 64 values that share a scale. Each value is a 4-bit index into a table of 16
+numbers. With double quantization, the scales are themselves stored as 8-bit codes, in blocks of 256. The parts are:
+
+    packed values        [numel / 2] uint8
+    scales               [blocks] fp32, or with double quantization [blocks] uint8
+    second-level scales  [blocks / 256] fp32, only with double quantization
+    offset               [1] fp32, added to every scale, only with double quantization
+"""
 
 import copy
 import math
@@ -20,7 +29,7 @@ _SCALE_BLOCK = 256
 
 @dataclass(frozen=True)
 class FourBit(WeightFormat):
-    """A weight's packed values, and after them its scales. `nested` is double quantization."""
+    """A weight in 4 bits. `kind` is "nf4" or "fp4", and `nested` turns on double quantization."""
 
     stored_as = "bitsandbytes"
 
@@ -34,15 +43,15 @@ class FourBit(WeightFormat):
         return [-(-self.shape.numel() // 2), *scales]
 
     def quantize(self, weight: Tensor, device: torch.device) -> Tensor:
-        """Turn a weight that is stored in floating point into bytes."""
+        """Quantize a floating-point weight on `device`, and return its flat bytes."""
         weight = (weight.T if self.transposed else weight).to(device, self.dtype).contiguous()
         quantize = load_bitsandbytes().functional.quantize_4bit
         return self._join(*quantize(weight, blocksize=_BLOCK, compress_statistics=self.nested, quant_type=self.kind))
 
     def adopt(self, name: str, stored: Any) -> Tensor:
         packed, state = stored
-        found = state.shape, state.quant_type, state.nested, state.blocksize
-        if found != (self.shape, self.kind, self.nested, _BLOCK):
+        stored_form = state.shape, state.quant_type, state.nested, state.blocksize
+        if stored_form != (self.shape, self.kind, self.nested, _BLOCK):
             raise BadInput(f"{name} is not stored in the 4-bit form that the model's config.json describes.")
         return self._join(packed, state)
 
@@ -50,6 +59,7 @@ class FourBit(WeightFormat):
         return self.join(packed, state.absmax, *([state.state2.absmax, state.offset] if self.nested else []))
 
     def _with_state(self, packed: Tensor, *scales: Tensor) -> tuple[Tensor, Any]:
+        """Return the packed values and the `QuantState` that bitsandbytes expects, as views of the parts."""
         code, scale_code = _codes(self.kind, packed.device)
         make = load_bitsandbytes().functional.QuantState
         state = partial(make, shape=self.shape, code=code, blocksize=_BLOCK, quant_type=self.kind, dtype=self.dtype)
@@ -71,15 +81,20 @@ class FourBit(WeightFormat):
         return [blocks * _BLOCK // 2, blocks, 4 * (-(-blocks // _SCALE_BLOCK) + 1), 4, 4]
 
     def parts_by_expert(self, joined: Tensor, experts: int) -> list[Tensor]:
-        """Give each expert the scales' own scales that it touches, and where it begins within the first of them."""
+        """Return each part as [experts, bytes per expert].
+
+        With double quantization, a block of 256 scales may span two experts. So each expert gets a copy of the
+        second-level scales that it touches, and an extra part: its first scale's index within the first such block.
+        """
         if not self.nested:
             return super().parts_by_expert(joined, experts)
         packed, codes, second, offset = self.parts(joined)
-        second, touched = second.view(torch.float32), self.bytes_per_expert(experts)[2] // 4
+        second = second.view(torch.float32)
+        touched = self.bytes_per_expert(experts)[2] // 4
         starts = torch.arange(0, len(codes), len(codes) // experts, dtype=torch.int32, device=joined.device)[:, None]
         places = (starts // _SCALE_BLOCK + torch.arange(touched, device=joined.device)).clamp(max=len(second) - 1)
-        own = [part.view(torch.uint8) for part in (second[places], starts % _SCALE_BLOCK)]
-        return [packed.view(experts, -1), codes.view(experts, -1), *own, offset.expand(experts, -1)]
+        second_level = [part.view(torch.uint8) for part in (second[places], starts % _SCALE_BLOCK)]
+        return [packed.view(experts, -1), codes.view(experts, -1), *second_level, offset.expand(experts, -1)]
 
     def dequantize_experts(self, parts: list[Tensor], shape: torch.Size) -> Tensor:
         if not self.nested:
@@ -96,7 +111,7 @@ class FourBit(WeightFormat):
         return out
 
     def multiply(self, inputs: Tensor, joined: Tensor, in_one_pass: bool = False) -> Tensor:
-        if self.shape[-1] % _BLOCK:  # The fused product has the fault that `dequantized` avoids.
+        if self.shape[-1] % _BLOCK:  # `matmul_4bit` mishandles blocks that span two rows; see `dequantized`.
             return super().multiply(inputs, joined)
         return load_bitsandbytes().matmul_4bit(inputs, *self._with_state(*self.parts(joined)))
 
@@ -106,7 +121,11 @@ class FourBit(WeightFormat):
 
 
 def dequantized(packed: Tensor, state: Any) -> Tensor:
-    """Dequantize a weight. With AVX-512, bitsandbytes scales a block wrongly if it runs from one row into the next."""
+    """Dequantize a 4-bit weight.
+
+    On CPUs with AVX-512, bitsandbytes scales a block wrongly if it spans two rows. Such a weight is dequantized as a
+    single row.
+    """
     dequantize_4bit = load_bitsandbytes().functional.dequantize_4bit
     if state.shape[-1] % state.blocksize == 0:
         return dequantize_4bit(packed, state)
@@ -117,5 +136,6 @@ def dequantized(packed: Tensor, state: Any) -> Tensor:
 
 @cache
 def _codes(kind: str, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the lookup tables for the 4-bit values, [16], and for the 8-bit scales, [256]."""
     functions = load_bitsandbytes().functional
     return functions.get_4bit_type(kind, device=device), functions.create_dynamic_map().to(device)

@@ -1,4 +1,10 @@
-"""Frozen weights in FP8 with a scale for each block, as DeepSeek and Qwen publish them."""
+"""Block-scaled FP8, as DeepSeek and Qwen publish it.
+
+Each value is one e4m3 byte, and each block of the matrix, usually 128 × 128, shares a scale. The parts are:
+
+    values  [..., rows, columns] float8_e4m3fn
+    scales  [..., rows / block rows, columns / block columns] fp32, with both sizes rounded up
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,23 +19,24 @@ from launcher.kernels import operators
 from launcher.model.weights.formats.base import WeightFormat
 
 Block = tuple[int, int]
-_BAND_ELEMENTS = 2**26  # Scaled at once. The CPU takes two fp32 copies of them.
+_BAND_ELEMENTS = 2**26  # How many values are scaled at a time. On the CPU, scaling makes two fp32 copies of them.
 
 
 def blocks_of(shape: Sequence[int], block: Block) -> tuple[int, ...]:
+    """Return the shape of the scales for a weight of this `shape`: one scale per block, counting partial blocks."""
     return *shape[:-2], *(-(-size // side) for size, side in zip(shape[-2:], block, strict=True))
 
 
 class ScaledRows(NamedTuple):
-    """FP8 values, and for each of their rows the fp32 scales of its runs of `columns`. Rows can be cut and joined."""
+    """FP8 values with their scales repeated for every row, so that rows can be sliced and concatenated freely."""
 
-    values: Tensor
-    scales: Tensor
-    columns: int
+    values: Tensor  # [..., rows, width]
+    scales: Tensor  # [..., rows, width / columns], rounded up, in fp32.
+    columns: int  # How many consecutive values in a row share a scale.
 
     @classmethod
     def of(cls, values: Tensor, scales: Tensor, block: Block | None) -> "ScaledRows":
-        """Take a tensor as a checkpoint has it. With no `block`, each matrix or each row has one scale."""
+        """Expand a checkpoint's scales, which may be per block, per row or per matrix. uint8 scales are exponents."""
         *matrices, rows, columns = values.shape
         scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
         if block and scales.shape == blocks_of(values.shape, block):
@@ -41,19 +48,21 @@ class ScaledRows(NamedTuple):
         return ScaledRows(self.values[rows], self.scales[rows], self.columns)
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        """Multiply in fp32 and round once. Every FP8 value is exact in 16 bits."""
+        """Return values × scales in `dtype`, rounded once: FP8 is exact in 16 bits, and the multiply is in fp32."""
         weight = self.values.to(dtype, memory_format=torch.contiguous_format)
-        runs, band = weight.shape[-1] // self.columns, max(1, _BAND_ELEMENTS // weight.shape[-1])
-        for rows, scales in zip(*(one.flatten(0, -2).split(band) for one in (weight, self.scales)), strict=True):
-            rows[:, : runs * self.columns].unflatten(1, (runs, self.columns)).mul_(scales[:, :runs, None])
-            if runs < scales.shape[1]:
-                rows[:, runs * self.columns :].mul_(scales[:, runs:])
+        full_blocks = weight.shape[-1] // self.columns
+        band = max(1, _BAND_ELEMENTS // weight.shape[-1])
+        for rows, scales in zip(*(tensor.flatten(0, -2).split(band) for tensor in (weight, self.scales)), strict=True):
+            in_full_blocks = full_blocks * self.columns
+            rows[:, :in_full_blocks].unflatten(1, (full_blocks, self.columns)).mul_(scales[:, :full_blocks, None])
+            if full_blocks < scales.shape[1]:
+                rows[:, in_full_blocks:].mul_(scales[:, full_blocks:])
         return weight
 
 
 @dataclass(frozen=True)
 class Fp8(WeightFormat):
-    """A weight's values in e4m3, and after them an fp32 scale for each `block`, or without one for each row."""
+    """A weight in FP8 e4m3, with an fp32 scale for each `block`, or for each row if `block` is None."""
 
     stored_as = "fp8"
 
@@ -63,7 +72,8 @@ class Fp8(WeightFormat):
     def _block(self) -> Block:
         if not self.block:
             return 1, self.shape[-1]
-        # Fused experts may be two stored matrices, one above the other, each with a last block that is not full.
+        # Fused experts may stack two stored matrices (gate and up), each ending in a partial block. Use a block height
+        # that divides the half, so that no block spans both matrices.
         halves = self.shape[-2] // 2 if len(self.shape) > 2 and self.shape[-2] % 2 == 0 else 0
         return math.gcd(self.block[0], halves), self.block[1]
 
@@ -85,9 +95,8 @@ class Fp8(WeightFormat):
     def dequantize_parts(self, *parts: Tensor) -> Tensor:
         values, scales = parts
         by_row = self._by_row(scales.view(torch.float32).view(self._scales_shape))
-        return ScaledRows(values.view(torch.float8_e4m3fn).view(self.shape), by_row, self._block[1]).dequantize(
-            self.dtype
-        )
+        scaled = ScaledRows(values.view(torch.float8_e4m3fn).view(self.shape), by_row, self._block[1])
+        return scaled.dequantize(self.dtype)
 
     def dequantize(self, joined: Tensor, in_one_pass: bool = False) -> Tensor:
         if not in_one_pass:

@@ -1,4 +1,4 @@
-"""Linear modules and experts whose frozen weights are held in a weight format."""
+"""Replacing a model's linear modules and fused experts with versions that hold quantized, frozen weights."""
 
 import math
 from collections.abc import Callable
@@ -22,6 +22,8 @@ def _empty(weight_format: WeightFormat | ByExpert) -> nn.Parameter:
 
 
 class QuantizedLinear(nn.Module):
+    """A frozen linear module whose `weight` is a flat uint8 parameter in `weight_format`."""
+
     def __init__(self, weight_format: WeightFormat, bias: nn.Parameter | None) -> None:
         super().__init__()
         self.weight_format = weight_format
@@ -35,12 +37,12 @@ class QuantizedLinear(nn.Module):
         return self.weight_format.dequantize(weight, self.dequantizes_in_one_pass)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        out = _Product.apply(inputs.to(self.weight_format.dtype), self.weight, self)
+        out = _QuantizedMatmul.apply(inputs.to(self.weight_format.dtype), self.weight, self)
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
 
-class _Product(torch.autograd.Function):
-    """The product with a quantized weight. It saves no view of the weight, which ZeRO-3 could then not free."""
+class _QuantizedMatmul(torch.autograd.Function):
+    """A matmul with a quantized weight. It saves the parameter itself, because ZeRO-3 cannot free a saved view."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, linear: QuantizedLinear) -> Tensor:
@@ -54,7 +56,10 @@ class _Product(torch.autograd.Function):
 
 
 class _Dequantized(nn.Module):
-    """Gives a layer's experts all at once: those that the model runs itself, or whose scales do not divide."""
+    """A parametrization that dequantizes all of a layer's experts at once.
+
+    It is the fallback for experts that run the model's stock code, and for weights that cannot be split by expert.
+    """
 
     def __init__(self, weight_format: WeightFormat) -> None:
         super().__init__()
@@ -65,19 +70,24 @@ class _Dequantized(nn.Module):
 
 
 def quantize_skeleton(model: nn.Module, quantization: Quantization, dtype: torch.dtype) -> None:
-    """Make room for quantized weights, in a model that has no weights yet and may already have its adapter."""
+    """Replace the weights to quantize with uint8 parameters on the meta device. Call this after adding any adapter."""
     format_of = partial(quantization.make_format, dtype=dtype)
     for name in quantization.linears:
         name = f"{name}.base_layer" if hasattr(model.get_submodule(name), "base_layer") else name
         old: Any = model.get_submodule(name)
         shape = old.weight.T.shape if isinstance(old, Conv1D) else old.weight.shape
         model.set_submodule(name, QuantizedLinear(format_of(shape, transposed=isinstance(old, Conv1D)), old.bias))
-    ours = {(one.owner, one.attribute): (one, site.count) for site in experts_in(model) for one in site.projections}
+    projections = {
+        (projection.owner, projection.attribute): (projection, experts.count)
+        for experts in experts_in(model)
+        for projection in experts.projections
+    }
     for name in quantization.experts:
         owner, _, attribute = name.rpartition(".")
-        module, weight_format = model.get_submodule(owner), format_of(model.get_parameter(name).shape)
+        module = model.get_submodule(owner)
+        weight_format = format_of(model.get_parameter(name).shape)
         weight_format.check_size(f"the experts' {attribute}")
-        projection, count = ours.get((module, attribute), (None, 1))
+        projection, count = projections.get((module, attribute), (None, 1))
         if projection and weight_format.divides_among(count):
             projection.weight_format = ByExpert(weight_format, count)
             setattr(module, attribute, _empty(projection.weight_format))
@@ -94,11 +104,12 @@ def _dequantizing_once(forward: Callable[..., Tensor], *args: Any, **kwargs: Any
 
 
 def dequantizes_all_experts(module: nn.Module) -> bool:
+    """Return whether `module` contains experts that are dequantized all at once, and not a few at a time."""
     return any(isinstance(part, _Dequantized) for part in module.modules())
 
 
 def quantized_linears(layer: nn.Module) -> list[nn.Module]:
-    """List a layer's quantized linears, with their adapters."""
+    """Return a layer's quantized linear modules, and the LoRA layers that wrap them."""
     return [module for module in layer.modules() if isinstance(getattr(module, "base_layer", module), QuantizedLinear)]
 
 

@@ -1,4 +1,12 @@
-"""Frozen experts in MXFP4, as GPT-OSS publishes them: 4-bit floats, and a power of two for every 32."""
+"""MXFP4, as GPT-OSS publishes its experts.
+
+Each value is a 4-bit float (e2m1), and each block of 32 inputs shares a power-of-two scale. The parts are:
+
+    blocks     [experts, outputs, inputs / 32, 16] uint8, two values per byte, low nibble first
+    exponents  [experts, outputs, inputs / 32] uint8, biased by 127
+
+The model takes the transpose, [experts, inputs, outputs].
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,14 +19,11 @@ from launcher.kernels import operators
 from launcher.model.weights.formats.base import WeightFormat
 
 BLOCK = 32
-_BAND_BLOCKS = 2**22  # Dequantized at once, which takes 200 MiB beside the result.
+_BAND_BLOCKS = 2**22  # How many blocks are dequantized at a time. That takes 200 MiB of temporary memory.
 
 
 class PackedBlocks(NamedTuple):
-    """Two values in each byte of `blocks`, the low half first, and each block's biased exponent.
-
-    They are stored as (experts, outputs, blocks of inputs), and the model takes (experts, inputs, outputs).
-    """
+    """An MXFP4 weight as a checkpoint stores it: the packed 4-bit values, and a biased exponent for each block."""
 
     blocks: Tensor
     exponents: Tensor
@@ -27,11 +32,15 @@ class PackedBlocks(NamedTuple):
         return PackedBlocks(self.blocks[experts], self.exponents[experts])
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        pairs, exponents = self.blocks.reshape(-1, BLOCK // 2), self.exponents.reshape(-1, 1)
+        """Return the weight as [experts, inputs, outputs]."""
+        pairs = self.blocks.reshape(-1, BLOCK // 2)
+        exponents = self.exponents.reshape(-1, 1)
         weight = pairs.new_empty(len(pairs), BLOCK, dtype=dtype)
-        for band, some, powers in zip(*(one.split(_BAND_BLOCKS) for one in (weight, pairs, exponents)), strict=True):
-            # Its sign, exponent and mantissa, placed as s00eem00, are the FP8 number that is a 64th of the value.
-            bits = torch.stack([some << 4, some], -1).view(torch.int8).bitwise_right_shift_(2).bitwise_and_(~0b01100011)
+        bands = (tensor.split(_BAND_BLOCKS) for tensor in (weight, pairs, exponents))
+        for band, byte, powers in zip(*bands, strict=True):
+            # Spread each 4-bit value's sign, exponent and mantissa over a byte as s00eem00. Read as FP8 e4m3, that byte
+            # is the value divided by 64, so 6 is added to the exponent below.
+            bits = torch.stack([byte << 4, byte], -1).view(torch.int8).bitwise_right_shift_(2).bitwise_and_(~0b01100011)
             band.copy_(bits.view(torch.float8_e4m3fn).flatten(1))
             band.mul_(powers.float().sub_(127 - 6).exp2_())
         return weight.view(*self.exponents.shape[:-1], self.exponents.shape[-1] * BLOCK).mT
@@ -39,6 +48,8 @@ class PackedBlocks(NamedTuple):
 
 @dataclass(frozen=True)
 class Mxfp4(WeightFormat):
+    """Fused experts in MXFP4. `shape` is the model's: [experts, inputs, outputs]."""
+
     stored_as = "mxfp4"
 
     @property

@@ -1,4 +1,4 @@
-"""How an FP8 or MXFP4 checkpoint stores a tensor under several keys."""
+"""How FP8 and MXFP4 checkpoints store each quantized tensor: one key for its values, and another for its scales."""
 
 import math
 from abc import ABC, abstractmethod
@@ -19,14 +19,16 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Storage(ABC):
+    """Reads the quantized tensors of a checkpoint format. A `key` is the one that the tensor would have unquantized."""
+
     title: ClassVar[str]
     # The config's `quant_method`.
     method: ClassVar[str]
-    # What follows a tensor's key in those of its values, and of its scales.
+    # The suffixes that turn a tensor's plain key into the key of its values, and into the key of its scales.
     suffixes: ClassVar[tuple[str, str]]
 
     def quantized_keys(self, keys: Collection[str]) -> set[str]:
-        """List the tensors that are stored quantized, by the keys that they would have if they were not."""
+        """Return the plain keys, without suffixes, of the tensors that are stored quantized."""
         values, scales = self.suffixes
         stems = {key.removesuffix(scales) for key in keys if key.endswith(scales)}
         return {stem for stem in stems if stem + values in keys}
@@ -54,7 +56,9 @@ class Storage(ABC):
 
 @dataclass(frozen=True)
 class Fp8Storage(Storage):
-    title, method, suffixes = "FP8", Fp8.stored_as, ("", "_scale_inv")
+    title = "FP8"
+    method = Fp8.stored_as
+    suffixes = ("", "_scale_inv")
 
     block: Block | None
 
@@ -85,7 +89,9 @@ class Fp8Storage(Storage):
 
 @dataclass(frozen=True)
 class Mxfp4Storage(Storage):
-    title, method, suffixes = "MXFP4", Mxfp4.stored_as, ("_blocks", "_scales")
+    title = "MXFP4"
+    method = Mxfp4.stored_as
+    suffixes = ("_blocks", "_scales")
 
     def shape(self, key: str, stored: Mapping[str, Shape]) -> Shape:
         blocks, exponents = (stored[key + suffix] for suffix in self.suffixes)
@@ -101,7 +107,7 @@ class Mxfp4Storage(Storage):
 
 
 def storage_of(settings: Mapping[str, Any]) -> Storage | None:
-    """Read a config's `quantization_config`, if that is of one of these formats."""
+    """Return the `Storage` that a `quantization_config` describes, or None if that is neither FP8 nor MXFP4."""
     if settings.get("quant_method") == Mxfp4Storage.method:
         return Mxfp4Storage()
     if settings.get("quant_method") != Fp8Storage.method:
