@@ -1,24 +1,35 @@
-"""The commands, for Python callers. Each checks what it can before it imports torch, which takes seconds."""
+"""The one way into every command, for Python callers and for the command line.
+
+Each function checks what it can before it imports its command, since importing torch takes seconds. The package
+exports the functions that the manual promises. The rest serve the command line, and may change.
+"""
 
 import os
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.commands import recipes as recipes
 from launcher.data.first_rows import check_first_rows
 from launcher.data.in_memory import stored_examples
-from launcher.errors import BadInput, Stopped
+from launcher.errors import BadInput
 from launcher.events import Callback, Listener
-from launcher.launch.origin import is_leader, started_by_torchrun
+from launcher.hardware.allocator import prefer_expandable_segments as prefer_expandable_segments
+from launcher.hardware.heap import return_garbage as return_garbage
+from launcher.launch.origin import is_leader, sees_all_files
+from launcher.launch.origin import started_by_torchrun as started_by_torchrun
 from launcher.recipe.compose import amended, load_recipe
 from launcher.recipe.interpolation import escape
 from launcher.recipe.schema import Recipe
 from launcher.utils.terminal import show_messages
 
 if TYPE_CHECKING:
+    from launcher.commands.data import DataPreview
+    from launcher.commands.export import Exported
     from launcher.commands.submit import Submission
+    from launcher.commands.watch import Watched
     from launcher.parallel.plans import Plan
+    from launcher.reporting.replies import ReplyPrinter
 
 PathLike = str | os.PathLike[str]
 RecipeLike = Recipe | PathLike | None
@@ -41,12 +52,12 @@ def plan(
 ) -> "Plan":
     """Say how `train` would run the job, on this machine or on the one described. Raises `Refusal` if it would not."""
     loaded = _loaded(recipe, overrides, data, eval_data, needs_data=False)
-    from launcher.commands.plan import make_plan
-    from launcher.hardware.inventory import HardwareFlags, find_hardware
+    from launcher.commands.plan import plan as make_plan
+    from launcher.hardware.inventory import HardwareFlags
     from launcher.preparation.request import Request
 
     flags = HardwareFlags(cpu_ranks, memory_limit, host_memory, gpus, nodes, link)
-    return make_plan(Request(loaded, flags, trust_remote_code, force), find_hardware(flags, to_run=False))
+    return make_plan(Request(loaded, flags, trust_remote_code, force))
 
 
 def train(
@@ -72,18 +83,20 @@ def train(
     `data` and `eval_data` are each a list or a `datasets.Dataset`. The callbacks get an `Event`, in this process.
     """
     loaded = _loaded(recipe, overrides, data, eval_data)
+    from launcher.commands import train as command
     from launcher.hardware.inventory import HardwareFlags
-    from launcher.launch.start import start_job
-    from launcher.preparation.request import Request
 
-    flags = HardwareFlags(cpu_ranks, memory_limit, host_memory)
     callbacks = {"step": on_step, "evaluation": on_evaluation, "save": on_save}
-    listener = Listener(callbacks) if any(callbacks.values()) else None
-    request = Request(loaded, flags, trust_remote_code, force, restart, stall_timeout, profile=profile)
-    run: Path = start_job(request, listener)
-    if listener and listener.error:
-        raise listener.error
-    return run
+    request = command.TrainingRequest(
+        recipe=loaded,
+        hardware=HardwareFlags(cpu_ranks, memory_limit, host_memory),
+        trust_remote_code=trust_remote_code,
+        force=force,
+        restart=restart,
+        stall_timeout=stall_timeout,
+        profile=profile,
+    )
+    return command.train(request, Listener(callbacks) if any(callbacks.values()) else None)
 
 
 def prepare(
@@ -97,7 +110,7 @@ def prepare(
 ) -> dict[str, Any]:
     """Download, check and tokenize, so that the job then needs no network. Returns what `--json` prints."""
     loaded = _loaded(recipe, overrides, data, eval_data)
-    from launcher.commands.prepare import prepare_inputs
+    from launcher.commands.prepare import prepare as prepare_inputs
     from launcher.hardware.inventory import HardwareFlags
     from launcher.preparation.request import Request
 
@@ -125,18 +138,60 @@ def submit(
     **settings: Any,
 ) -> "Submission":
     """Plan a job and hand it to SLURM. `settings` are the site file's, such as `gpus`, `nodes` and `time`."""
+    (submission,) = submit_many(
+        lambda: [_composed(recipe, overrides, data, eval_data)],
+        site=site,
+        directives=directives,
+        setup=setup,
+        cpu_ranks=cpu_ranks,
+        memory_limit=memory_limit,
+        tokenize=tokenize,
+        dry_run=dry_run,
+        force=force,
+        restart=restart,
+        stall_timeout=stall_timeout,
+        profile=False,
+        trust_remote_code=trust_remote_code,
+        **settings,
+    )
+    return submission
+
+
+def submit_many(
+    compose: Callable[[], list[Recipe]],
+    *,
+    site: PathLike | None,
+    directives: Iterable[str],
+    setup: Iterable[str],
+    cpu_ranks: int | None,
+    memory_limit: str | None,
+    tokenize: bool,
+    dry_run: bool,
+    force: bool,
+    restart: bool,
+    stall_timeout: float,
+    profile: bool,
+    trust_remote_code: bool,
+    **settings: Any,
+) -> list["Submission"]:
+    """Submit the runs of a sweep as one array. `compose` is called once the site file's folders are in effect."""
     from launcher.launch.slurm.site import load_site
 
     cluster = load_site(_path(site) if site else None, settings, list(directives), list(setup))
-    with cluster.using_its_folders():
-        loaded = _loaded(recipe, overrides, data, eval_data)
+    with cluster.using_its_folders():  # Before the Hub's library is imported, which reads HF_HOME only once.
+        composed = compose()
+        for recipe in composed:
+            check_first_rows(recipe, must_exist=sees_all_files())
         from launcher.commands.submit import hardware_flags, submit_jobs
         from launcher.preparation.request import Request
 
         show_messages()
-        flags = hardware_flags(cluster, cpu_ranks, memory_limit, has_gpus_flag=settings.get("gpus") is not None)
-        request = Request(loaded, flags, trust_remote_code, force, restart, stall_timeout)
-        return submit_jobs([request], cluster, tokenize, dry_run)[0]
+        hardware = hardware_flags(cluster, cpu_ranks, memory_limit, has_gpus_flag=settings.get("gpus") is not None)
+        requests = [
+            Request(recipe, hardware, trust_remote_code, force, restart, stall_timeout, profile=profile)
+            for recipe in composed
+        ]
+        return submit_jobs(requests, cluster, tokenize, dry_run)
 
 
 def list_runs(*folders: PathLike) -> list[dict[str, Any]]:
@@ -165,18 +220,21 @@ def generate(
     cpu_ranks: int | None = None,
     memory_limit: str | int | None = None,
     trust_remote_code: bool = False,
+    printer: "ReplyPrinter | None" = None,
 ) -> list[dict[str, Any]]:
     """Answer a prompt, several texts or lists of turns, or a `Path` of them. Returns the `replies` of `--json`."""
-    from launcher.commands.generate import PromptOptions, generate_from
+    from launcher.commands.generate import generate as generate_from
     from launcher.hardware.inventory import HardwareFlags
+    from launcher.results.generation.answering import PromptOptions
     from launcher.results.generation.responder import Decoding
     from launcher.results.locating import as_place
     from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages()
     options = PromptOptions(Decoding(max_new_tokens, temperature, top_p, seed), base, raw, system)
-    source = as_place(run), CheckpointChoice(step, best, last), overrides, trust_remote_code
-    return generate_from(*source, HardwareFlags(cpu_ranks, memory_limit), prompts, options)
+    wanted = CheckpointChoice(step, best, last)
+    hardware = HardwareFlags(cpu_ranks, memory_limit)
+    return generate_from(as_place(run), wanted, overrides, trust_remote_code, hardware, prompts, options, printer)
 
 
 def evaluate(
@@ -195,25 +253,21 @@ def evaluate(
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
     """Score a run and its base on its held-out examples, or on others. Returns what `--json` prints."""
-    from launcher.hardware.inventory import HardwareFlags, on_the_cpu_without_gpus
-    from launcher.launch.start import start_job
-    from launcher.preparation.evaluation_recipe import evaluation_recipe
-    from launcher.preparation.request import Request
-    from launcher.results.locating import as_place, held_place
-    from launcher.results.opening import recipe_of
+    from launcher.commands import evaluate as command
+    from launcher.hardware.inventory import HardwareFlags
+    from launcher.results.locating import as_place
     from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages(enabled=is_leader())
-    with held_place(place := as_place(run), CheckpointChoice(step, best, last)) as held:
-        given = [*_listed(overrides), *_as_overrides(data, None)]
-        recipe = evaluation_recipe(partial(recipe_of, held), given, _sees_all_files())
-        flags = on_the_cpu_without_gpus(HardwareFlags(cpu_ranks, memory_limit, host_memory))
-        request = Request(recipe, flags, trust_remote_code, force, False, stall_timeout, evaluated=held)
-        try:
-            return {"version": 1, "ok": True, "run": place, **start_job(request)}
-        except Stopped as stop:
-            stop.progress = "The evaluation was not finished."
-            raise
+    return command.evaluate(
+        as_place(run),
+        CheckpointChoice(step, best, last),
+        [*_listed(overrides), *_as_overrides(data, None)],
+        HardwareFlags(cpu_ranks, memory_limit, host_memory),
+        trust_remote_code=trust_remote_code,
+        force=force,
+        stall_timeout=stall_timeout,
+    )
 
 
 def export(
@@ -233,14 +287,51 @@ def export(
     replace: bool = False,
 ) -> Path:
     """Write a run's result, or another checkpoint, as a Hugging Face folder, and return that. `gguf` is a type."""
-    from launcher.commands.export import ExportOptions, export_run
+    export_model(
+        run,
+        to,
+        overrides,
+        merge=merge,
+        step=step,
+        best=best,
+        last=last,
+        precision=precision,
+        gguf=gguf,
+        push=push,
+        public=public,
+        replace=replace,
+        trust_remote_code=trust_remote_code,
+    )
+    return _path(to)
+
+
+def export_model(
+    run: PathLike,
+    to: PathLike | None,
+    overrides: Iterable[str],
+    *,
+    merge: bool,
+    step: int | None,
+    best: bool,
+    last: bool,
+    precision: str | None,
+    gguf: str | None,
+    push: str | None,
+    public: bool,
+    replace: bool,
+    trust_remote_code: bool,
+) -> "Exported":
+    """Do as `export` does, and return all that was made. Without `to`, the model is only pushed."""
+    from launcher.commands import export as command
     from launcher.results.locating import as_place
     from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages()
-    options = ExportOptions(merge, precision, gguf, push, public, replace)
-    export_run(as_place(run), _path(to), overrides, CheckpointChoice(step, best, last), options, trust_remote_code)
-    return _path(to)
+    options = command.ExportOptions(merge, precision, gguf, push, public, replace)
+    folder = _path(to) if to else None
+    return command.export(
+        as_place(run), folder, overrides, CheckpointChoice(step, best, last), options, trust_remote_code
+    )
 
 
 def clean(run: PathLike, *, dry_run: bool = False) -> dict[str, Any]:
@@ -251,13 +342,39 @@ def clean(run: PathLike, *, dry_run: bool = False) -> dict[str, Any]:
     return clean_run(_path(run), dry_run)
 
 
+def preview_data(recipe: Recipe, *, trust_remote_code: bool) -> "DataPreview":
+    """Read and tokenize a recipe's examples, to show them as the model will see them."""
+    check_first_rows(recipe, must_exist=True)
+    from launcher.commands import data as command
+    from launcher.hardware.inventory import HardwareFlags
+    from launcher.preparation.request import Request
+
+    return command.preview_data(Request(recipe, HardwareFlags(), trust_remote_code))
+
+
+def report(*runs: PathLike, to: PathLike | None = None) -> Path:
+    """Write one HTML page of plots for some runs, and return its path."""
+    from launcher.commands import report as command
+
+    return command.report([Path(run) for run in runs], Path(to) if to else None)
+
+
+def doctor(findings: dict[str, Any], say: Callable[[str], None], *, cpu_ranks: int | None) -> None:
+    """Check this machine's devices, links and kernels. `findings` is filled in, and `say` gets each line to print."""
+    from launcher.commands import doctor as command
+
+    command.doctor(cpu_ranks, findings, say)
+
+
+def watch(program: list[str], *, interval: float, keeps_stdout_free: bool) -> "Watched":
+    """Run any program, and sample the GPUs every `interval` seconds until it ends."""
+    from launcher.commands import watch as command
+
+    return command.watch(program, interval, keeps_stdout_free)
+
+
 def _path(path: PathLike) -> Path:
     return Path(path).expanduser().resolve()
-
-
-def _sees_all_files() -> bool:
-    """Say whether a file that is missing here is missing for the job. A node of a cluster may have its own."""
-    return not started_by_torchrun() and "SLURM_JOB_ID" not in os.environ
 
 
 def _listed(overrides: Iterable[str]) -> list[str]:
@@ -272,11 +389,15 @@ def _as_overrides(data: Any, eval_data: Any) -> list[str]:
     return paths if eval_data is None else [*paths, "~data.eval_fraction"]
 
 
-def _loaded(recipe: RecipeLike, overrides: Iterable[str], data: Any, eval_data: Any, needs_data: bool = True) -> Recipe:
+def _composed(recipe: RecipeLike, overrides: Iterable[str], data: Any, eval_data: Any) -> Recipe:
     overrides = [*_listed(overrides), *_as_overrides(data, eval_data)]
     if not isinstance(recipe, Recipe):
-        recipe = load_recipe(recipe, overrides)
-    elif overrides:
-        recipe = amended(recipe, overrides)
-    check_first_rows(recipe, must_exist=needs_data and _sees_all_files())
-    return recipe
+        return load_recipe(recipe, overrides)
+    return amended(recipe, overrides) if overrides else recipe
+
+
+def _loaded(recipe: RecipeLike, overrides: Iterable[str], data: Any, eval_data: Any, needs_data: bool = True) -> Recipe:
+    """Compose a caller's recipe, and check the first rows of its data."""
+    composed = _composed(recipe, overrides, data, eval_data)
+    check_first_rows(composed, must_exist=needs_data and sees_all_files())
+    return composed

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import launcher
 
 PACKAGE = Path(launcher.__file__).parent
@@ -39,15 +41,51 @@ def printed_by(program):
     return subprocess.check_output([sys.executable, "-c", program], text=True).split()
 
 
+def imported_by(tree):
+    """The top-level parts of the package that a module imports, in any of the ways of writing that."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "relative imports would escape this test"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            continue
+        for package, _, rest in (name.partition(".") for name in names):
+            if package == "launcher":  # The package itself hands out the API's functions.
+                part = rest.partition(".")[0]
+                yield part if part in ORDER else "api"
+
+
+@pytest.mark.parametrize(
+    ("line", "part"),
+    [
+        ("from launcher import api", "api"),
+        ("from launcher import train", "api"),
+        ("import launcher", "api"),
+        ("import launcher.commands.plan", "commands"),
+        ("def f():\n from launcher.runs.lock import RunLock", "runs"),
+    ],
+)
+def test_every_form_of_import_is_seen(line, part):
+    assert list(imported_by(ast.parse(line))) == [part]
+
+
 def test_each_folder_imports_only_from_those_below_it():
     for file, tree in TREES.items():
         own = file.parts[0].removesuffix(".py")
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("launcher.") and not own.startswith("__"):
-                if own == "errors":  # Its messages have sizes.
-                    assert node.module == "launcher.utils.units"
-                    continue
-                assert ORDER.index(node.module.split(".")[1]) >= ORDER.index(own), f"{file} imports {node.module}"
+        if own.startswith("__"):
+            continue
+        # Errors write sizes with utils/units.py.
+        allowed = {*ORDER[ORDER.index(own) :], *(["utils"] if own == "errors" else [])}
+        assert set(imported_by(tree)) <= allowed, file
+
+
+def test_the_command_line_does_its_work_only_through_the_api():
+    for file, tree in TREES.items():
+        if file.parts[0] == "cli":
+            at_run_time = ast.Module([node for node in tree.body if not isinstance(node, ast.If)], [])
+            assert set(imported_by(at_run_time)) <= {"cli", "api", "errors", "reporting", "utils"}, file
 
 
 def test_planning_imports_nothing_that_reads_or_writes_a_run_folder():

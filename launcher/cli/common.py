@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import shlex
 import sys
 import time
@@ -16,10 +15,8 @@ import typer
 
 from launcher.cli.completion import complete
 from launcher.errors import BadInput, Refusal, ShardfitError, Stopped
-from launcher.launch.origin import is_leader, started_by_torchrun
 
 if TYPE_CHECKING:
-    from launcher.recipe.layers import Setting
     from launcher.recipe.schema import Recipe
 
 RecipeAndOverrides = Annotated[
@@ -59,52 +56,50 @@ Last = Annotated[bool, typer.Option("--last", help="Take the newest checkpoint, 
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 
-def _read(words: list[str] | None, folders: list[Path] | None) -> tuple[str, list["Setting"], list[str]]:
-    from launcher.recipe.compose import read_recipe
-    from launcher.utils.terminal import show_messages
+# The API is imported inside each function, here and in the commands, so that `--help` need not wait for it.
+def is_leader() -> bool:
+    """Return whether this process does the printing, among all that torchrun or srun started with this command."""
+    from launcher import api
 
-    show_messages(enabled=is_leader())
-    words = words or []
-    if words and (Path(words[0][:255]).exists() or not re.match(r"~[\w.]+$|\+*[\w.]+=", words[0])):
-        return *read_recipe(words[0], folders or []), words[1:]
-    return *read_recipe(None, folders or []), words
+    return api.is_leader()
 
 
 def recipe_from(words: list[str] | None, folders: list[Path] | None, is_check: bool = False) -> "Recipe":
-    from launcher.recipe.compose import compose_recipe
+    from launcher import api
 
-    return compose_recipe(*_read(words, folders), is_check)
+    api.show_messages(enabled=is_leader())
+    return api.recipes.from_words(words or [], folders or [], is_check)
 
 
-def recipes_from(
-    words: list[str] | None, folders: list[Path] | None, multirun: bool
-) -> list[tuple[list[str], "Recipe"]]:
-    """Compose the recipe, or those of a sweep, each with the overrides that set it apart."""
-    from launcher.recipe.sweep import sweep
-    from launcher.runs.sweeps import in_their_own_folders
+def recipes_from(words: list[str] | None, folders: list[Path] | None, multirun: bool) -> list["Recipe"]:
+    """Compose the command line's recipe, or with `multirun` the recipe of each run of its sweep."""
+    from launcher import api
 
     if not multirun:
-        return [([], recipe_from(words, folders))]
-    return [(list(recipe.variant), recipe) for recipe in in_their_own_folders(sweep(*_read(words, folders)))]
+        return [recipe_from(words, folders)]
+    api.show_messages(enabled=is_leader())
+    return api.recipes.sweep_from_words(words or [], folders or [])
 
 
-def run_each(runs: list[tuple[list[str], "Recipe"]], act: Callable[["Recipe"], dict[str, Any]], as_json: bool) -> None:
+def run_each(runs: list["Recipe"], act: Callable[["Recipe"], dict[str, Any]], as_json: bool) -> None:
     """Run a sweep. A run that fails does not keep the later ones from their turn, unless it was stopped."""
-    from launcher.hardware.heap import return_garbage
+    from launcher import api
 
-    results, code = [], 0
-    for number, (overrides, recipe) in enumerate(runs, 1):
+    results = []
+    code = 0
+    for number, recipe in enumerate(runs, 1):
+        overrides = list(recipe.variant)
         logging.getLogger("launcher").info("\nRun %d of %d: %s", number, len(runs), shlex.join(overrides))
         try:
             results.append({"overrides": overrides} | act(recipe))
         except ShardfitError as error:
-            if isinstance(error, Stopped) or started_by_torchrun():
+            if isinstance(error, Stopped) or api.started_by_torchrun():
                 raise
             if not error.is_delivered and is_leader():
                 print(error.describe(), file=sys.stderr, flush=True)
             results.append({"overrides": overrides} | error.as_json())
             code = code or error.exit_code
-        return_garbage()
+        api.return_garbage()
     if as_json:
         print_json({"version": 1, "ok": not code, "runs": results})
     if failed := [shlex.join(result["overrides"]) for result in results if not result["ok"]]:
@@ -123,12 +118,14 @@ def exiting_on_error(as_json: bool, found_so_far: dict[str, Any] | None = None) 
     try:
         yield
     except ShardfitError as error:
+        from launcher import api
+
         if as_json:
             print_json(error.as_json() | (found_so_far or {}))
         if not error.is_delivered:
             if not is_leader():
                 time.sleep(5)  # The leader has most likely met the same error, and torchrun then ends this rank.
-            if is_leader() or started_by_torchrun() or not isinstance(error, BadInput | Refusal):
+            if is_leader() or api.started_by_torchrun() or not isinstance(error, BadInput | Refusal):
                 with suppress(OSError):
                     print(error.describe(), file=sys.stderr, flush=True)
         # An orderly exit would wait for the collectives in flight, or fail over output that nobody reads any more.

@@ -2,10 +2,8 @@ from typing import Annotated, Any
 
 import typer
 
-import launcher
 from launcher.cli import common
 from launcher.cli.completion import complete
-from launcher.hardware.allocator import prefer_expandable_segments
 from launcher.reporting.tables import describe_scores
 from launcher.utils import signals
 
@@ -28,11 +26,13 @@ def evaluate(
     as_json: common.Json = False,
 ) -> None:
     """Compare a run with its base model, on its held-out examples or on others."""
+    from launcher import api
+
     flags: dict[str, Any] = {"cpu_ranks": cpu_ranks, "memory_limit": memory_limit, "host_memory": host_memory}
     flags |= {"force": force, "stall_timeout": stall_timeout, "trust_remote_code": trust_remote_code}
-    prefer_expandable_segments()
+    api.prefer_expandable_segments()
     with signals.listening(), common.exiting_on_error(as_json):
-        scores = launcher.evaluate(run, overrides or [], step=step, best=best, last=last, **flags)
+        scores = api.evaluate(run, overrides or [], step=step, best=best, last=last, **flags)
     if as_json:
         common.print_json(scores)
     elif common.is_leader():

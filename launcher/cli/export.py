@@ -30,19 +30,26 @@ def export(
     as_json: common.Json = False,
 ) -> None:
     """Write a trained model as a Hugging Face folder or as GGUF, or push it to the Hub. It needs no GPU."""
-    from launcher.commands.export import ExportOptions, export_run
-    from launcher.results.locating import as_place
-    from launcher.runs.checkpoints.choosing import CheckpointChoice
-    from launcher.utils.terminal import show_messages
+    from launcher import api
 
-    show_messages()
-    options = ExportOptions(
-        merge, precision, gguf_type.lower() if gguf_type else "q8_0" if gguf else None, push, public, replace
-    )
-    source, target = as_place(run), to.expanduser().resolve() if to else None
+    file_type = gguf_type.lower() if gguf_type else None
+    if gguf and not file_type:
+        file_type = "q8_0"
     with common.exiting_on_error(as_json):
-        made = export_run(
-            source, target, overrides or [], CheckpointChoice(step, best, last), options, trust_remote_code
+        made = api.export_model(
+            run,
+            to,
+            overrides or [],
+            merge=merge,
+            step=step,
+            best=best,
+            last=last,
+            precision=precision,
+            gguf=file_type,
+            push=push,
+            public=public,
+            replace=replace,
+            trust_remote_code=trust_remote_code,
         )
     places = {name: str(place) for name in ("model", "gguf", "url") if (place := getattr(made, name))}
     if as_json:

@@ -42,28 +42,39 @@ def generate(
     as_json: common.Json = False,
 ) -> None:
     """Ask a run's model, also while it trains. Replies are streamed, and greedy unless asked otherwise."""
-    from launcher.commands.generate import PromptOptions, generate_from
-    from launcher.hardware.inventory import HardwareFlags
-    from launcher.results.generation.responder import Decoding
-    from launcher.results.locating import as_place
-    from launcher.runs.checkpoints.choosing import CheckpointChoice
-    from launcher.utils.terminal import show_messages
+    from launcher import api
 
-    show_messages()
+    api.show_messages()
     overrides = [word for word in words or [] if _OVERRIDE.match(word)]
     given = [word for word in words or [] if word not in overrides]
     with common.exiting_on_error(as_json):
-        source = as_place(run), CheckpointChoice(step, best, last), overrides, trust_remote_code
         if file and given:
             raise BadInput("give prompts as arguments or with --file, not both.")
         for word in filter(os.path.isfile, given):
             log.warning("%r is taken as a prompt. For the prompts in that file, put --file before it.", word)
-        options = PromptOptions(Decoding(max_new_tokens, temperature, top_p, seed), base, raw, system)
         prompts = file or given or (_typed() if sys.stdin.isatty() else _piped())
         has_several = bool(file) or (isinstance(prompts, list) and len(prompts) > 1)
         printer = None if as_json else ReplyPrinter(repeats_prompts=has_several)
         try:
-            replies = generate_from(*source, HardwareFlags(cpu_ranks, memory_limit), prompts, options, printer)
+            replies = api.generate(
+                run,
+                prompts,
+                overrides,
+                max_new_tokens=max_new_tokens,
+                base=base,
+                temperature=temperature,
+                top_p=top_p,
+                seed=seed,
+                system=system,
+                raw=raw,
+                step=step,
+                best=best,
+                last=last,
+                cpu_ranks=cpu_ranks,
+                memory_limit=memory_limit,
+                trust_remote_code=trust_remote_code,
+                printer=printer,
+            )
         except BrokenPipeError:  # As after `| head`.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             return

@@ -34,6 +34,6 @@ def plan(
         runs = common.recipes_from(words, recipe_dir, multirun)
         if multirun:
             common.run_each(runs, show, as_json)
-        result = show(runs[0][1])
+        result = show(runs[0])
     if as_json:
         common.print_json(result)

@@ -6,7 +6,7 @@ import typer
 
 from launcher.cli import common
 from launcher.cli.completion import complete
-from launcher.errors import BadInput, ShardfitError, did_you_mean
+from launcher.errors import BadInput, ShardfitError
 
 recipes = typer.Typer(no_args_is_help=True, help="Find, start from, check and convert recipes.", rich_markup_mode=None)
 Name = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe's name, file or URL.", autocompletion=complete)]
@@ -15,21 +15,17 @@ Name = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe's name, fi
 @recipes.command("list")
 def list_recipes(recipe_dir: common.RecipeDirs = None, as_json: common.Json = False) -> None:
     """List your team's recipes and the bundled ones."""
-    from launcher.recipe.finding import recipe_folders, recipes_in
-    from launcher.utils.places import bundled_folder
+    from launcher import api
 
     with common.exiting_on_error(as_json):
-        files: dict[str, Path] = {}
-        for folder in (*recipe_folders(recipe_dir or []), bundled_folder()):
-            files |= {name: file for name, file in recipes_in(folder).items() if name not in files}
-        listed = [{"name": name, "file": str(file), "about": " ".join(_comments(file))} for name, file in files.items()]
+        listed = api.recipes.available(recipe_dir or [])
     if as_json:
         common.print_json({"version": 1, "ok": True, "recipes": listed})
         return
+    width = max(len(entry["name"]) for entry in listed)
     for entry in listed:
-        print(
-            f"{entry['name']:<{max(map(len, files))}}  {entry['about'].partition('. ')[0].removesuffix('.')}".rstrip()
-        )
+        first_sentence = entry["about"].partition(". ")[0].removesuffix(".")
+        print(f"{entry['name']:<{width}}  {first_sentence}".rstrip())
 
 
 @recipes.command()
@@ -37,14 +33,14 @@ def show(
     words: common.RecipeAndOverrides = None, recipe_dir: common.RecipeDirs = None, as_json: common.Json = False
 ) -> None:
     """Print a recipe as it is composed, with every key."""
-    from launcher.recipe.saved import recipe_yaml
+    from launcher import api
 
     with common.exiting_on_error(as_json):
         recipe = common.recipe_from(words, recipe_dir, is_check=True)
     if as_json:
         common.print_json(recipe.model_dump(mode="json", exclude_unset=True))
     else:
-        print(recipe_yaml(recipe), end="")
+        print(api.recipes.as_yaml(recipe), end="")
 
 
 @recipes.command()
@@ -54,16 +50,10 @@ def copy(
     recipe_dir: common.RecipeDirs = None,
 ) -> None:
     """Write a recipe, with every key, into a file of your own."""
-    from launcher.recipe.compose import compose_recipe, read_recipe
-    from launcher.recipe.finding import find_recipe, recipe_folders
-    from launcher.recipe.saved import recipe_yaml
+    from launcher import api
 
     with common.exiting_on_error(False):
-        stem, settings = read_recipe(name, recipe_dir or [])
-        recipe = compose_recipe(stem, settings, [], is_check=True)
-        heading = "".join(f"# {line}\n" for line in _comments(find_recipe(name, recipe_folders(recipe_dir or [])).path))
-        file = to if to and not to.is_dir() else (to or Path()) / f"{recipe.name}.yaml"
-        _write_new(file, heading + recipe_yaml(recipe, as_written=True))
+        file = api.recipes.copy(name, to, recipe_dir or [])
     print(file)
 
 
@@ -72,13 +62,10 @@ def sample(
     name: Annotated[str, typer.Argument(metavar="FILE", help="tickets.csv, chat.jsonl or pairs.jsonl.")],
 ) -> None:
     """Copy a small file of model-written examples into the working folder."""
-    from launcher.utils.places import bundled_folder
+    from launcher import api
 
-    samples = {file.name: file for file in (bundled_folder() / "samples").iterdir()}
     with common.exiting_on_error(False):
-        if name not in samples:
-            raise BadInput(f"there is no sample {name}. {did_you_mean(name, samples)}")
-        _write_new(Path(name), samples[name].read_text(encoding="utf-8"))
+        api.recipes.copy_sample(name)
     print(name)
 
 
@@ -96,29 +83,15 @@ def check(
     as_json: common.Json = False,
 ) -> None:
     """Check recipes, and with --gpus that they fit. It needs no data and no GPU."""
-    from launcher.recipe.compose import NO_MODEL, compose_recipe, read_recipe
+    from launcher import api
 
-    def examine(name: str) -> str:
-        recipe = compose_recipe(*read_recipe(name, recipe_dir or []), [], is_check=True)
-        if recipe.model.name == NO_MODEL:
-            return "valid; it names no model, so it is one to extend"
-        if not gpus:
-            return "valid"
-        from launcher.commands.plan import plan_without_data
-        from launcher.hardware.inventory import HardwareFlags
-        from launcher.preparation.request import Request
-        from launcher.utils.units import format_bytes
-
-        plan = plan_without_data(
-            Request(recipe, HardwareFlags(None, None, host_memory, gpus, nodes, link), trust_remote_code)
-        )
-        return f"fits with strategy={plan.strategy}, in {format_bytes(plan.tightest.needed_bytes)} per GPU"
-
+    hardware = {"gpus": gpus, "nodes": nodes, "link": link, "host_memory": host_memory}
     results: list[dict[str, Any]] = []
     codes = set()
     for name in names:
         try:
-            results.append({"recipe": name, "ok": True, "summary": examine(name)})
+            summary = api.recipes.check(name, recipe_dir or [], trust_remote_code, **hardware)
+            results.append({"recipe": name, "ok": True, "summary": summary})
         except ShardfitError as error:
             results.append({"recipe": name, **error.as_json(), "summary": error.describe()})
             codes.add(error.exit_code)
@@ -141,7 +114,7 @@ def import_recipe(
     ] = None,
 ) -> None:
     """Convert another tool's settings, keeping the global batch. List what is dropped, and refuse other jobs."""
-    from launcher.recipe.importing import import_settings
+    from launcher import api
 
     def count_gpus() -> int:
         why = "its batch is per GPU and ours is global"
@@ -153,26 +126,7 @@ def import_recipe(
         return count
 
     with common.exiting_on_error(False):
-        text = import_settings(words, count_gpus).yaml(to.parent if to else None)
+        text = api.recipes.convert(words, to, count_gpus)
         if to:
-            _write_new(to, text)
-            print("\n".join(_comments(to)), file=sys.stderr)
+            print("\n".join(api.recipes.opening_comments(to)), file=sys.stderr)
     print(f"{to}\n" if to else text, end="")
-
-
-def _comments(file: Path) -> list[str]:
-    """Return the comment lines that a recipe begins with."""
-    from itertools import takewhile
-
-    from launcher.recipe.files import read_settings_text
-
-    lines = takewhile(lambda line: line.startswith("#"), read_settings_text(file).splitlines())
-    return ["".join(filter(str.isprintable, line.removeprefix("#").removeprefix(" "))) for line in lines]
-
-
-def _write_new(file: Path, text: str) -> None:
-    try:
-        with file.open("x", encoding="utf-8") as stream:
-            stream.write(text)
-    except OSError as error:
-        raise BadInput(f"cannot write {file}: {error.strerror}. Name a new file.") from None

@@ -1,10 +1,12 @@
-import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from launcher.cli import common
+
+if TYPE_CHECKING:
+    from launcher.recipe.schema import Recipe
 
 
 def submit(
@@ -42,36 +44,48 @@ def submit(
     as_json: common.Json = False,
 ) -> None:
     """Plan a job, prepare it, and submit it to SLURM. Prints the run folder."""
-    from launcher.data.first_rows import check_first_rows
-    from launcher.launch.slurm.site import load_site
+    from launcher import api
+
+    recipes: list[Recipe] = []
+
+    def compose() -> list["Recipe"]:
+        recipes.extend(common.recipes_from(words, recipe_dir, multirun))
+        return recipes
 
     with common.exiting_on_error(as_json):
-        flags = {"gpus": gpus, "nodes": nodes, "link": link, "host_memory": host_memory, "partition": partition}
-        flags |= {"account": account, "qos": qos, "time": time, "gpu_type": gpu_type, "cpus_per_gpu": cpus_per_gpu}
-        settings = load_site(site, flags, directive or [], setup or [])
-        os.environ.update(settings.folders())  # Before the hub's library is imported, which reads HF_HOME once.
-
-        runs = common.recipes_from(words, recipe_dir, multirun)
-        for _, recipe in runs:
-            check_first_rows(recipe, must_exist=True)
-        from launcher.commands.submit import hardware_flags, submit_jobs
-        from launcher.preparation.request import Request
-
-        hardware = hardware_flags(settings, cpu_ranks, memory_limit, has_gpus_flag=gpus is not None)
-        requests = [
-            Request(recipe, hardware, trust_remote_code, force, restart, stall_timeout, profile=profile)
-            for _, recipe in runs
-        ]
-        submissions = submit_jobs(requests, settings, tokenize, dry_run)
-    script = next((one.script for one in submissions if one.script), None)
+        submissions = api.submit_many(
+            compose,
+            site=site,
+            directives=directive or [],
+            setup=setup or [],
+            cpu_ranks=cpu_ranks,
+            memory_limit=memory_limit,
+            tokenize=tokenize,
+            dry_run=dry_run,
+            force=force,
+            restart=restart,
+            stall_timeout=stall_timeout,
+            profile=profile,
+            trust_remote_code=trust_remote_code,
+            gpus=gpus,
+            nodes=nodes,
+            link=link,
+            host_memory=host_memory,
+            partition=partition,
+            account=account,
+            qos=qos,
+            time=time,
+            gpu_type=gpu_type,
+            cpus_per_gpu=cpus_per_gpu,
+        )
+    script = next((submission.script for submission in submissions if submission.script), None)
     if as_json and multirun:
-        listed = [
-            {"overrides": overrides} | one.as_json() for (overrides, _), one in zip(runs, submissions, strict=True)
-        ]
+        pairs = zip(recipes, submissions, strict=True)
+        listed = [{"overrides": list(recipe.variant)} | submission.as_json() for recipe, submission in pairs]
         common.print_json({"version": 1, "ok": True, "runs": listed})
     elif as_json:
         common.print_json(submissions[0].as_json())
     elif dry_run and script:
         print(script, end="")
     else:
-        print(*(one.run for one in submissions), sep="\n")
+        print(*(submission.run for submission in submissions), sep="\n")

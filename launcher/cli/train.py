@@ -1,8 +1,6 @@
 from typing import Any
 
-import launcher
 from launcher.cli import common
-from launcher.hardware.allocator import prefer_expandable_segments
 from launcher.utils import signals
 
 
@@ -21,22 +19,24 @@ def train(
     as_json: common.Json = False,
 ) -> None:
     """Fine-tune a model on every visible GPU, and print the run folder. Run again, it resumes."""
+    from launcher import api
+
     flags: dict[str, Any] = {"cpu_ranks": cpu_ranks, "memory_limit": memory_limit, "host_memory": host_memory}
     flags |= {"force": force, "restart": restart, "stall_timeout": stall_timeout, "profile": profile}
 
     def run(recipe: Any) -> dict[str, Any]:
-        folder = launcher.train(recipe, **flags, trust_remote_code=trust_remote_code)
+        folder = api.train(recipe, **flags, trust_remote_code=trust_remote_code)
         if common.is_leader() and not as_json:
             print(folder, flush=True)
         return {"version": 1, "ok": True, "run": str(folder), "model": str(folder / "model")}
 
-    prefer_expandable_segments()  # Under torchrun this process is a rank, and importing the libraries starts CUDA.
+    api.prefer_expandable_segments()  # Under torchrun this process is a rank, and importing the libraries starts CUDA.
     with signals.listening(), common.exiting_on_error(as_json):
         try:
             runs = common.recipes_from(words, recipe_dir, multirun)
             if multirun:
                 common.run_each(runs, run, as_json)
-            result = run(runs[0][1])
+            result = run(runs[0])
         finally:
             signals.ignore_from_now()
     if as_json:

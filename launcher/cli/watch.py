@@ -1,16 +1,10 @@
-import os
-import signal
-import subprocess
 import sys
-from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 from launcher.cli import common
-from launcher.errors import BadInput, Refusal
-
-_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+from launcher.errors import Refusal
 
 
 def watch(
@@ -22,56 +16,12 @@ def watch(
     as_json: common.Json = False,
 ) -> None:
     """Run a command, and say which GPUs it leaves idle."""
-    from launcher.hardware import nvml
-    from launcher.hardware.visibility import misspelling, visible_gpus
-    from launcher.hardware.watching import Watcher
-    from launcher.reporting.watching import describe_watch, watch_json
+    from launcher import api
 
     with common.exiting_on_error(as_json):
-        try:
-            watcher = Watcher(visible_gpus(nvml.list_gpus()))
-        except nvml.NoDriver as error:
-            raise Refusal(
-                "devices", f"there is no working NVIDIA driver ({error}), so there is nothing to watch."
-            ) from None
-        if not watcher.usages:
-            raise Refusal("devices", "no GPU is visible, so there is nothing to watch. Check CUDA_VISIBLE_DEVICES.")
-        child = _start(command, as_json)
-    try:
-        with nvml.session():
-            while child.poll() is None:
-                watcher.sample()
-                with suppress(subprocess.TimeoutExpired):
-                    child.wait(interval)
-    except nvml.NoDriver as error:  # The command's work matters more than our report of it.
-        print(f"Warning: watching stopped early, because the driver failed: {error}", file=sys.stderr)
-    code = child.wait()
-    code = 128 - code if code < 0 else code
+        watched = api.watch(command, interval=interval, keeps_stdout_free=as_json)
     if as_json:
-        common.print_json(watch_json(watcher) | {"exit_code": code})
+        common.print_json(watched.as_json())
     else:
-        print("\n".join(filter(None, [describe_watch(watcher), misspelling()])), file=sys.stderr)
-    raise typer.Exit(code or (Refusal.exit_code if strict and watcher.idle else 0))
-
-
-def _start(command: list[str], as_json: bool) -> subprocess.Popen[bytes]:
-    try:
-        child = subprocess.Popen(command, stdout=sys.stderr if as_json else None)
-    except OSError as error:
-        raise BadInput(f"cannot run {command[0]}: {error.strerror}.") from None
-
-    def pass_on(number: int, frame: object) -> None:
-        # Ctrl-C at a terminal has already reached the command, and a second one often means "do not clean up".
-        if number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_foreground():
-            child.send_signal(number)
-
-    for number in _PASSED_ON:
-        signal.signal(number, pass_on)
-    return child
-
-
-def _is_in_foreground() -> bool:
-    for stream in (0, 1, 2):
-        with suppress(OSError):
-            return os.tcgetpgrp(stream) == os.getpgrp()
-    return False
+        print(watched.describe(), file=sys.stderr)
+    raise typer.Exit(watched.exit_code or (Refusal.exit_code if strict and watched.watcher.idle else 0))

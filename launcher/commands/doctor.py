@@ -2,12 +2,15 @@
 
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
 from launcher.hardware.devices import Device, Hardware, choose_precision
+from launcher.hardware.inventory import HardwareFlags, find_hardware
 from launcher.hardware.meters import Activity
 from launcher.kernels.attention.backends import KernelNeeds
 from launcher.launch.local import launch_here
@@ -20,12 +23,39 @@ from launcher.planning.fused_kernels import every_fused_kernel
 from launcher.planning.kernels import usable_kernels
 from launcher.recipe.compose import load_recipe
 from launcher.training.checks.attention_choice import AttentionTrial, choose_attention_kernel
+from launcher.training.checks.doctor import topology, versions
 from launcher.training.checks.fused_choice import choose_fused_kernels
 from launcher.training.checks.kernel_checks import KernelsInUse
 from launcher.training.checks.links import check_arithmetic
+from launcher.utils.units import format_bytes, number_ranges
 
 # Some kernels are compiled at their first use.
 _KERNEL_SECONDS = 600
+
+
+def doctor(cpu_ranks: int | None, findings: dict[str, Any], say: Callable[[str], None]) -> None:
+    """Check this machine. `findings` is filled in and `say` is called as it goes, since a later check may fail."""
+    findings["versions"] = versions()
+    say(", ".join(f"{name} {number or 'absent'}" for name, number in findings["versions"].items()))
+
+    hardware = find_hardware(HardwareFlags(cpu_ranks), to_run=True)
+    findings |= topology(hardware)
+    for device in findings["devices"]:
+        say(_describe_device(device, hardware.on_gpus))
+    link = f"Link: {hardware.link}. Host memory: {format_bytes(hardware.host_bytes or 0)}."
+    say("\n".join([link, *hardware.notes]))
+
+    kernels = findings["kernels"] = run_checks(hardware)
+    say(f"Passed: distinct devices, copies between each pair, a sum over all, the loss, {', '.join(kernels)}.")
+
+
+def _describe_device(device: dict[str, Any], is_gpu: bool) -> str:
+    details = [f"{format_bytes(device['usable_bytes'])} usable"]
+    if is_gpu:
+        peers = number_ranges(device["peers"]) or "no card"
+        major, minor = device["capability"]
+        details += [f"capability {major}.{minor}", f"copies directly to {peers}", device["uuid"]]
+    return f"{device['index']}: {device['name']}, {', '.join(details)}"
 
 
 def run_checks(hardware: Hardware) -> list[str]:

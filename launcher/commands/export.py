@@ -7,24 +7,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.errors import BadInput, RunFailed, did_you_mean
+from launcher.errors import BadInput, did_you_mean
 from launcher.hardware.devices import DTYPES
-from launcher.hardware.heap import release_freed_memory
-from launcher.hardware.host import free_bytes
 from launcher.model.result_record import ResultRecord
 from launcher.results.exporting import destination, gguf
-from launcher.results.exporting.adapter_notes import adapter_notes
-from launcher.results.exporting.description import describe, write_record
 from launcher.results.exporting.hub import PushTarget
-from launcher.results.exporting.model_card import write_model_card
-from launcher.results.exporting.model_folder import ModelFolderWriter, NotFinite
-from launcher.results.exporting.trained_weights import TrainedWeights
+from launcher.results.exporting.writing import write_model
 from launcher.results.locating import held_place
 from launcher.results.opening import open_trained, recipe_of
 from launcher.results.trained_model import TrainedModel
 from launcher.runs.checkpoints.choosing import CheckpointChoice
-from launcher.utils.disk import explaining_no_room
-from launcher.utils.units import format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +42,7 @@ class Exported:
     url: str | None
 
 
-def export_run(
+def export(
     place: str, to: Path | None, overrides: Iterable[str], wanted: CheckpointChoice, options: ExportOptions, trust: bool
 ) -> Exported:
     """Write a model to the folder `to`, convert it and push it. `overrides` says where a local base is."""
@@ -63,7 +55,7 @@ def export_run(
             if target:
                 _check_push(target, trained, held)
             stack.enter_context(destination.locked(folder))
-            record = _write(trained, folder, options)
+            record = write_model(trained, folder, options.merge, options.precision, options.gguf)
         file = gguf.write_gguf(folder, options.gguf) if options.gguf else None
         names = [*record.files, ResultRecord.FILE, *([file.name] if file else [])]
         message = f"Step {record.step}, exported by shardfit" if record.step else "Exported by shardfit"
@@ -97,38 +89,3 @@ def _check_push(target: PushTarget, trained: TrainedModel, place: str) -> None:
     target.check_nothing_is_lost(inputs)
     if target.is_public and trained.recipe.data.system_prompt:
         log.warning("data.system_prompt becomes public too, in the chat template and the model card.")
-
-
-def _write(trained: TrainedModel, to: Path, options: ExportOptions) -> ResultRecord:
-    spec, record, checkpoint = trained.spec, trained.record, trained.checkpoint
-    merges = bool(spec.adapter) and (options.merge or bool(options.gguf))
-    if options.merge and not spec.adapter:
-        log.info("This is a whole model, so there is no adapter to merge.")
-    release_freed_memory(True)
-    trained_dtype = trained.dtype
-    dtype = next((DTYPES[name] for name in DTYPES if name == options.precision), trained_dtype)
-    weights = TrainedWeights(spec, checkpoint, trained_dtype)
-    # A whole model in its training precision is rounded as training rounded it, and so is the model that was trained.
-    is_coarser = dtype != trained_dtype and spec.stored_item_bytes == 2
-    written = spec.merged() if merges else spec
-    writer = ModelFolderWriter(written, dtype, lambda name: (merges or is_coarser) and weights.is_changed(name))
-    needed = writer.bytes + (gguf.needed_bytes(options.gguf, writer.bytes // dtype.itemsize) if options.gguf else 0)
-    if (free := free_bytes(to)) < needed:
-        raise BadInput(f"the export needs {format_bytes(needed)} in {to}, which has {format_bytes(free)} free.")
-    try:
-        with explaining_no_room(to, "Make room there, or choose another --to."), destination.filling(to) as draft:
-            record = describe(draft, spec, trained.recipe.data, record)
-            writer.write(weights.merged if merges else weights.trained, draft, record)
-            write_model_card(draft, written, record, trained.recipe_file)
-            record = write_record(draft, record)
-    except NotFinite as error:
-        raise RunFailed(f"{error} Export an earlier --step, or with --precision bf16.") from None
-    except OSError as error:
-        if checkpoint and not checkpoint.path.exists():
-            raise RunFailed(f"the run deleted {checkpoint.path} while it was being read. Export again.") from None
-        raise BadInput(f"cannot write to {to}: {error.strerror}. Choose another --to.") from None
-    for note in adapter_notes(written, record, str(to)):
-        log.warning("%s", note)
-    is_best = checkpoint and checkpoint.manifest.best == record.step
-    log.info("Exported %s%s%s.", trained.title, ", the best" if is_best else "", ", merged" if merges else "")
-    return record

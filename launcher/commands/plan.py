@@ -1,21 +1,10 @@
-"""`shardfit plan`: from a request to a plan or a refusal, with no weights."""
+"""`shardfit plan`: from a request to a plan or a refusal, with no weights and no change on the disk but the cache."""
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
-from launcher.commands.prepare import (
-    check_surveyed,
-    check_tokenized,
-    for_unlearnt_targets,
-    load_data,
-    set_workload,
-    survey_data,
-)
-from launcher.data.holding_out import split_documents
 from launcher.data.readers import is_at_hand
 from launcher.errors import BadInput
-from launcher.hardware.devices import Hardware
 from launcher.hardware.inventory import find_hardware
 from launcher.model.source import ModelSource, NoTokenizer, shipped_shape
 from launcher.model.spec import ModelSpec
@@ -23,57 +12,81 @@ from launcher.parallel.plans import Plan
 from launcher.planning.decision import Decision
 from launcher.planning.planner import Planner
 from launcher.preparation.continuing import check_adapter_suits, continued
+from launcher.preparation.data import TokenizedData, survey_data, tokenize_data
+from launcher.preparation.data_checks import check_surveyed, check_tokenized
+from launcher.preparation.model import OpenedModel, open_source, with_unlearnt_targets
+from launcher.preparation.plan import check_layouts
 from launcher.preparation.request import Request
+from launcher.recipe.schema import Recipe
 
 
-def make_plan(request: Request, hardware: Hardware) -> Plan:
-    """Plan from the model's config, and for the real sequences if the data and a tokenizer are at hand."""
-    recipe = continued(request.recipe, request.trust_remote_code)
-    data = recipe.data
-    has_data = is_at_hand(data.sources(data.path)) and (not data.eval_path or is_at_hand(data.sources(data.eval_path)))
-    source = shipped_shape(recipe.model.name) if recipe.model.revision is None else None
-    if source is None or has_data:
-        try:
-            source = ModelSource.open(recipe.model.name, recipe.model.revision, request.trust_remote_code)
-        except BadInput:
-            if source is None:
-                raise
+def plan(request: Request) -> Plan:
+    """Plan from the model's config. If the data and a tokenizer are at hand, plan for the real sequences."""
+    hardware = find_hardware(request.hardware, to_run=False)
+    has_data = _has_data(request.recipe)
+    recipe, source = _open(request, has_data)
     if not source.is_shape:
         check_adapter_suits(request.recipe, recipe, source)
-    planner, steps = Planner(ModelSpec.of(recipe, source)), None
-    decision = Decision(planner, recipe, hardware, request.hardware)
-    decision.compare_layouts()
-    each = "reply of a pair" if recipe.objective.needs.examples.group_size > 1 else "sequence"
-    length = recipe.data.packed_length(planner.spec.trained_length)
-    notes = [f"Assumed: every {each} has {length:,} tokens, since the data is not at hand."]
-    if has_data:
-        examples = survey_data(recipe, planner.spec)
-        checks = [partial(check_surveyed, examples)]
-        try:
-            corpus, eval_corpus = load_data(recipe, planner.spec, examples)
-            steps, notes = set_workload(planner, recipe, corpus, eval_corpus), []
-        except NoTokenizer:
-            notes = [notes[0].replace("the data", "the tokenizer")]
-        else:
-            split = split_documents(corpus, eval_corpus, recipe)
-            checks.append(partial(check_tokenized, recipe, planner.spec, examples[0][0], corpus, split))
-            with suppress(BadInput):  # A plan needs no weights, so it is for `train` to find fault with them.
-                if source.has_weights_here():
-                    planner.spec, note = for_unlearnt_targets(planner.spec, recipe, corpus)
-                    notes += [f"Warning: {note}"] if note else []
-        try:
-            for check in checks:
-                check()
-        except BadInput as error:  # The plan may be for a run that has begun.
-            notes.append(f"Warning: a new run is refused, since {error}")
-    plan = decision.with_advice(decision.plan(steps, request.force))
-    return replace(plan, notes=(*plan.notes, *notes))
+    model = OpenedModel(recipe, ModelSpec.of(recipe, source))
+    check_layouts(request, hardware, model)
+
+    data, notes = _read_data(model) if has_data else (None, [_assumption(model, "the data")])
+    if data:
+        with suppress(BadInput):  # A plan needs no weights, so a fault in them is left for `train` to report.
+            if source.has_weights_here():
+                model, warning = with_unlearnt_targets(model, data.corpus)
+                notes = [f"Warning: {warning}", *notes] if warning else notes
+
+    decision = Decision(Planner(model.spec, data.workload if data else None), recipe, hardware, request.hardware)
+    planned = decision.with_advice(decision.plan(data.steps if data else None, request.force))
+    return replace(planned, notes=(*planned.notes, *notes))
 
 
 def plan_without_data(request: Request) -> Plan:
     """Make a plan that is the same on every machine, whatever data that has."""
-    recipe, trust = continued(request.recipe, request.trust_remote_code), request.trust_remote_code
-    shape = shipped_shape(recipe.model.name) if recipe.model.revision is None else None
-    source = shape or ModelSource.open(recipe.model.name, recipe.model.revision, trust)
+    recipe, source = _open(request, has_data=False)
     hardware = find_hardware(request.hardware, to_run=False)
     return Decision(Planner(ModelSpec.of(recipe, source)), recipe, hardware, request.hardware).plan()
+
+
+def _has_data(recipe: Recipe) -> bool:
+    data = recipe.data
+    return is_at_hand(data.sources(data.path)) and (not data.eval_path or is_at_hand(data.sources(data.eval_path)))
+
+
+def _open(request: Request, has_data: bool) -> tuple[Recipe, ModelSource]:
+    """Open the model as `train` would. A bundled config stands in if there is no data, or no access to the model."""
+    recipe = continued(request.recipe, request.trust_remote_code)
+    shape = shipped_shape(recipe.model.name) if recipe.model.revision is None else None
+    if not has_data:
+        return recipe, shape or ModelSource.open(recipe.model.name, recipe.model.revision, request.trust_remote_code)
+    try:
+        return open_source(request)
+    except BadInput:
+        if shape is None:
+            raise
+        return recipe, shape
+
+
+def _read_data(model: OpenedModel) -> tuple[TokenizedData | None, list[str]]:
+    """Tokenize the data if the tokenizer can be had. What `train` would refuse in it becomes a note."""
+    examples = survey_data(model.recipe, model.spec.traits.vocabulary)
+    data, notes = None, []
+    try:
+        data = tokenize_data(model.recipe, model.spec, examples)
+    except NoTokenizer:
+        notes.append(_assumption(model, "the tokenizer"))
+    try:
+        check_surveyed(examples)
+        if data:
+            check_tokenized(model.recipe, model.spec, examples, data)
+    except BadInput as error:  # The plan may be for a run that has begun, which is not refused.
+        notes.append(f"Warning: a new run is refused, since {error}")
+    return data, notes
+
+
+def _assumption(model: OpenedModel, missing: str) -> str:
+    examples = model.recipe.objective.needs.examples
+    unit = "sequence" if examples.group_size == 1 else f"reply of a {examples.noun}"
+    length = model.recipe.data.packed_length(model.spec.trained_length)
+    return f"Assumed: every {unit} has {length:,} tokens, since {missing} is not at hand."

@@ -5,10 +5,10 @@ import logging
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from launcher.commands.prepare import JobInputs
 from launcher.errors import BadInput, Refusal, RunFailed
 from launcher.hardware.devices import Hardware
 from launcher.hardware.inventory import HardwareFlags, find_hardware
@@ -18,7 +18,11 @@ from launcher.launch.slurm.script import Entry, job_script, log_pattern
 from launcher.launch.slurm.site import Site
 from launcher.parallel.plans import Plan
 from launcher.preparation.disk_space import check_room
+from launcher.preparation.inputs import Inputs, read_inputs
+from launcher.preparation.model import fetch_model
+from launcher.preparation.plan import check_layouts, plan_job, revised_for_the_weights
 from launcher.preparation.request import Request
+from launcher.preparation.stored_run import claim
 from launcher.recipe.interpolation import escape
 from launcher.recipe.saved import command_line_layout, portable_yaml
 from launcher.recipe.schema import Recipe
@@ -59,7 +63,7 @@ def hardware_flags(site: Site, cpu_ranks: int | None, memory_limit: str | None, 
 @dataclass(frozen=True)
 class _Planned:
     entry: Entry
-    inputs: JobInputs
+    inputs: Inputs
     files: dict[Path, bytes]
 
 
@@ -81,20 +85,19 @@ def submit_jobs(requests: list[Request], site: Site, tokenize: bool, is_dry_run:
 def _plan(request: Request, hardware: Hardware, tokenize: bool, is_dry_run: bool) -> _Planned | Path:
     """Plan a job, or return just its folder if that run is already finished."""
     check_installed(request.recipe.output.trackers)
-    inputs = JobInputs(request)
-    decision = inputs.decision(hardware)
-    corpus = inputs.read_data(tokenize)
-    folder = inputs.folder()
-    folder.check_inputs_are_safe(inputs.recipe)
-    if not request.restart and folder.is_finished(inputs.settings, inputs.steps, inputs.recipe):
+    inputs = read_inputs(request, tokenize, check_model=partial(check_layouts, request, hardware))
+    recipe = inputs.model.recipe
+    folder = inputs.run.folder
+    folder.check_inputs_are_safe(recipe)
+    if not request.restart and folder.is_finished(inputs.run.settings, inputs.steps, recipe):
         log.info("%s is already finished. To train it again, add --restart.", folder.path)
         return folder.path
-    plan = decision.plan(inputs.steps, request.force)
-    if corpus and not is_dry_run and inputs.check_targets(corpus):
-        plan = decision.plan(inputs.steps, request.force)
+    plan = plan_job(request, hardware, inputs)
+    if not is_dry_run:
+        inputs, plan = revised_for_the_weights(request, hardware, inputs, plan)
     log.info("%s", describe_plan(plan))
-    files, arguments = _frozen(inputs.recipe, folder.path)
-    return _Planned(Entry(request, plan, folder.path, arguments, inputs.spec.published_bytes()), inputs, files)
+    files, arguments = _frozen(recipe, folder.path)
+    return _Planned(Entry(request, plan, folder.path, arguments, inputs.model.spec.published_bytes()), inputs, files)
 
 
 def _submit(pending: list[_Planned], script: str) -> dict[Path, str]:
@@ -121,12 +124,12 @@ def _set_up_folder(planned: _Planned, script: str) -> None:
     request, inputs, folder = planned.entry.request, planned.inputs, RunFolder(planned.entry.run)
     is_new, saved_step = folder.record() is None, max(folder.checkpoints.by_step(), default=0)
     check_room(planned.entry.plan, request.recipe, folder, 0 if request.restart else saved_step, request.restart)
-    inputs.fetch_model()
+    fetch_model(inputs.model)
     with RunLock() as lock, explaining_no_room(folder.path, "Make room there, or choose another output.dir."):
         lock.acquire(folder.path)
         _check_not_queued(folder.path / ".job")
         if is_new:  # So that the job stops if the data changes while it waits.
-            inputs.claim(folder)
+            claim(inputs.run, request, inputs.model.recipe, inputs.steps)
         for file, content in planned.files.items():
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)

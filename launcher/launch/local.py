@@ -24,9 +24,9 @@ from launcher.hardware.allocator import prefer_expandable_segments
 from launcher.hardware.devices import Device, Hardware
 from launcher.hardware.heap import heap_environment
 from launcher.hardware.host import usable_cores
+from launcher.launch.job_request import JobRequest
 from launcher.launch.relay import PAUSE_SECONDS, answer_event
 from launcher.parallel.signing import KEY_VARIABLE, job_key, verified
-from launcher.preparation.request import Request
 from launcher.utils import signals
 
 # The store's keys for the job's first error: as a rank reported it, and as a launcher saw a rank die.
@@ -55,7 +55,7 @@ class Seats:
 class Assignment:
     """A request and its hardware, for ranks that have yet to plan their job."""
 
-    request: Request
+    request: JobRequest
     hardware: Hardware
 
 

@@ -13,6 +13,11 @@ def started_by_torchrun() -> bool:
     return is_described and ("LOCAL_WORLD_SIZE" in os.environ or Allocation.here() is None)
 
 
+def sees_all_files() -> bool:
+    """Return whether a file that this process lacks is missing for the whole job. Another node may have its own."""
+    return not started_by_torchrun() and "SLURM_JOB_ID" not in os.environ
+
+
 def is_leader() -> bool:
     """Say whether this process speaks for all those that run the command under torchrun or srun."""
     if started_by_torchrun():

@@ -3,13 +3,15 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 import torch.distributed as dist
 
 from launcher.errors import Refusal, RunFailed, first_line
+from launcher.events import Notify
 from launcher.hardware.devices import Device
 from launcher.hardware.meters import Activity, is_out_of_memory
 from launcher.launch.rank_task import RankTask
@@ -17,7 +19,6 @@ from launcher.parallel.collectives import gather_from_ranks
 from launcher.parallel.plans import ATTENTION, KernelChoice, Plan
 from launcher.planning.decision import Decision
 from launcher.planning.planner import Planner
-from launcher.planning.workload import Workload
 from launcher.preparation.request import Request
 from launcher.reporting.plan import describe_plan
 from launcher.training.checks.attention_choice import AttentionTrial, choose_attention_kernel
@@ -35,10 +36,20 @@ log = logging.getLogger(__name__)
 class PlannedTask(RankTask):
     job: PlannedModel
     request: Request
+    # The Python caller's callbacks, if they live in this rank's process.
+    notify: Notify | None = None
 
     @abstractmethod
-    def workload(self) -> Workload:
-        """Describe the sequences that the plan was made for."""
+    def planner(self) -> Planner:
+        """Rebuild the planner that the job's plan was made with."""
+
+    @abstractmethod
+    def on_this_node(self, node: str) -> Self:
+        """Return the task with its tokens and weights in the caches of another node than the one that prepared it."""
+
+    def recording_an_early_end(self) -> AbstractContextManager[None]:
+        """Return a context that notes, in the job's run folder if it has one, why it was stopped or failed."""
+        return nullcontext()
 
     @torch.random.fork_rng(devices=[])
     def checked_plan(self, device: Device, activity: Activity) -> Plan:
@@ -106,5 +117,5 @@ class PlannedTask(RankTask):
         return plan
 
     def _decision(self, kernels: tuple[KernelChoice, ...]) -> Decision:
-        planner = Planner(self.job.spec, self.workload(), kernels)
+        planner = replace(self.planner(), kernels=kernels)
         return Decision(planner, self.job.recipe, self.hardware, self.request.hardware)

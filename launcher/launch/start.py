@@ -6,24 +6,28 @@ from typing import Any
 
 from launcher.errors import BadInput, ShardfitError, Stopped
 from launcher.events import Notify
-from launcher.launch.local import Deliver
+from launcher.hardware.inventory import find_hardware
+from launcher.launch.job_request import AlreadyDone, JobRequest
+from launcher.launch.joined import join_torchrun
+from launcher.launch.local import Deliver, launch_here
 from launcher.launch.origin import started_by_torchrun
 from launcher.launch.slurm.allocation import Allocation, number
 from launcher.launch.slurm.queue import requeue_if_due
 from launcher.launch.slurm.srun import run_through_srun
 from launcher.launch.slurm.task import run_as_task
-from launcher.preparation.request import Attempt, Request
+from launcher.preparation.request import Attempt
+from launcher.runs.lock import RunLock
 from launcher.utils import signals
-from launcher.utils.terminal import print_error
+from launcher.utils.terminal import print_error, show_messages
 
 
-def start_job(request: Request, notify: Notify | None = None) -> Any:
+def start_job(request: JobRequest, notify: Notify | None = None) -> Any:
     """Run a job, and return its run folder, or the scores if it is an evaluation."""
     allocation = Allocation.here()
     request = replace(request, attempt=_attempt(allocation), has_callbacks=notify is not None)
 
     def conclude(error: ShardfitError) -> None:
-        if allocation and isinstance(error, Stopped) and not request.evaluated:
+        if allocation and isinstance(error, Stopped) and request.is_resumable:
             requeue_if_due(error, allocation)
 
     def deliver(error: ShardfitError) -> None:
@@ -32,8 +36,6 @@ def start_job(request: Request, notify: Notify | None = None) -> Any:
 
     with signals.listening():
         if started_by_torchrun():
-            from launcher.launch.joined import join_torchrun
-
             return join_torchrun(request, allocation, deliver, notify)
         try:
             if allocation and allocation.needs_srun:
@@ -48,18 +50,26 @@ def start_job(request: Request, notify: Notify | None = None) -> Any:
 
 
 def run_on_nodes(
-    request: Request, allocation: Allocation | None, deliver: Deliver | None = None, notify: Notify | None = None
+    request: JobRequest, allocation: Allocation | None, deliver: Deliver | None = None, notify: Notify | None = None
 ) -> Any:
     """Run a job from a process that is where the devices are."""
     if allocation and (step := allocation.step):
         allocation.check_every_node_works(len(step.nodes), "this srun")
         if step.tasks > 1:
             return run_as_task(request, allocation, step, deliver, notify)
-    # Imported only here: a process that just starts others has no use for transformers, which takes seconds.
-    from launcher.commands.evaluate import evaluate_on_this_machine
-    from launcher.commands.train import train_on_this_machine
+    return _run_on_this_machine(request, notify)
 
-    return evaluate_on_this_machine(request) if request.evaluated else train_on_this_machine(request, notify)
+
+def _run_on_this_machine(request: JobRequest, notify: Notify | None) -> Any:
+    """Prepare the job in this process, and then start a rank for each device."""
+    show_messages()
+    with RunLock() as lock:
+        with signals.interruptible():
+            task = request.prepare(find_hardware(request.hardware, to_run=True), lock)
+        if isinstance(task, AlreadyDone):
+            return task.outcome
+        with task.recording_an_early_end():
+            return launch_here(task, task.hardware.devices, notify)
 
 
 def _attempt(allocation: Allocation | None) -> Attempt:

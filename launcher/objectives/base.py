@@ -90,6 +90,10 @@ class Objective(ABC):
         """Turn what `loss` measured into a sum for each of `metrics`. Return None if another rank reports these."""
         return measured
 
+    def remarks(self, means: dict[str, float]) -> list[str]:
+        """Return phrases about an evaluation's metrics, to print after its loss."""
+        return []
+
     def for_evaluation(self) -> "Objective":
         """Return the objective that `shardfit evaluate` runs, which may report metrics that training cannot afford."""
         return self

@@ -81,6 +81,9 @@ class Preference(Objective):
         margins = _chosen_minus_rejected(self.rewards(scores))
         return torch.column_stack([margins, margins > 0, scores.sums]).sum(0)
 
+    def remarks(self, means: dict[str, float]) -> list[str]:
+        return [f"{means['reward_accuracy']:.0%} of pairs rank right"]
+
 
 class DirectPreference(Preference):
     """DPO: -log sigmoid(margin), where a reply's reward is beta × its log-probability ratio to the reference."""

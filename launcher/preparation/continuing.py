@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from launcher.commands.export import ExportOptions, export_run
 from launcher.errors import BadInput
 from launcher.model.adapters.config import read_adapter_config
 from launcher.model.repository import adapter_repository
@@ -15,7 +14,10 @@ from launcher.recipe.layers import RESET
 from launcher.recipe.saved import default_settings, flat_settings
 from launcher.recipe.schema import ADAPTER_KEYS, Recipe
 from launcher.results.bases import adapter_record, is_same_base, local_base, recorded_base
+from launcher.results.exporting import destination
+from launcher.results.exporting.writing import write_model
 from launcher.results.locating import finished_model, held_place, is_checkpoint, is_run
+from launcher.results.opening import open_trained, recipe_of
 from launcher.runs.checkpoints.choosing import CheckpointChoice
 from launcher.runs.checkpoints.manifest import read_manifest
 from launcher.runs.record import earlier_results, place_for_result, read_record
@@ -63,7 +65,9 @@ def _model_folder(name: str, trust: bool) -> str:
                 return str(folder)
         folder = place_for_result(run, step)
         log.info("Writing step %d out as %s, to start from.", step, folder)
-        export_run(held, folder, [], CheckpointChoice(), ExportOptions(), trust)
+        trained = open_trained(held, recipe_of(held, []), trust)
+        with destination.locked(folder):
+            write_model(trained, folder)
         return str(folder)
 
 

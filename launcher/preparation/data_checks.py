@@ -17,17 +17,20 @@ from launcher.data.examples import Example, parse_example
 from launcher.data.holding_out import Split
 from launcher.data.notes import fate_of
 from launcher.data.readers import Reader
+from launcher.data.source_weights import repeats_for, source_names
 from launcher.errors import BadInput
 from launcher.model.configuration import rotary_reach, scaling_to_reach
 from launcher.model.spec import ModelSpec
+from launcher.preparation.data import Examples, TokenizedData
 from launcher.recipe.schema import DataSection, Recipe
 from launcher.utils.places import named_templates
 from launcher.utils.units import counted
 
 log = logging.getLogger(__name__)
 
-# A loss is refused if more than this share of the examples have it, and more than this many.
-_TOLERATED_SHARE, _TOLERATED_COUNT = 0.05, 2
+# The data is refused if more than this share of its examples would lose something, and more than this many.
+_TOLERATED_SHARE = 0.05
+_TOLERATED_COUNT = 2
 _TEMPLATE_LOSSES = ("shortened", "reasoning", "call left out", "rendered otherwise")
 
 
@@ -35,7 +38,39 @@ def _are_many(count: int, examples: int) -> bool:
     return count > max(_TOLERATED_COUNT, _TOLERATED_SHARE * examples)
 
 
-def check_dropped_columns(readers: list[Reader]) -> None:
+def check_surveyed(examples: Examples) -> None:
+    """Raise the refusals that need no tokens."""
+    _check_dropped_columns([reader for reader, _ in examples])
+    check_unread_columns(examples)
+
+
+def check_tokenized(recipe: Recipe, spec: ModelSpec, examples: Examples, data: TokenizedData) -> None:
+    training_reader, _ = examples[0]
+    _check_lengths(data.corpus, recipe.data, spec)
+    _check_template(data.corpus, training_reader, recipe.data, spec)
+    _check_split(data.split, recipe)
+
+
+def check_unread_columns(examples: Examples) -> None:
+    """Refuse a column that is not read and that changes what its rows mean, such as a good-or-bad label."""
+    for _, survey in examples:
+        if survey.problem:
+            raise BadInput(survey.problem)
+
+
+def describe_data(recipe: Recipe, data: TokenizedData) -> None:
+    """Tell the user what is held out, how the sources are mixed, and if the data has changed since a recipe's run."""
+    corpus = data.corpus
+    _describe_split(data.split, corpus)
+    if weights := recipe.data.weights:
+        mix = zip(source_names(corpus), weights, repeats_for(corpus, data.split.training, weights), strict=True)
+        shares = [f"{name} {share:.0%} ({times:.3g} × its examples)" for name, share, times in mix]
+        log.info("An epoch is %s.", ", ".join(shares))
+    if recipe.provenance and recipe.provenance.data not in (None, corpus.fingerprint):
+        log.warning("these examples are not the ones that this recipe's run had, so the losses will differ.")
+
+
+def _check_dropped_columns(readers: list[Reader]) -> None:
     """Refuse a column in `data.drop_rows` that no row has, since a misspelt one would drop nothing."""
     seen = set().union(*(reader.columns_seen for reader in readers))
     for name in (
@@ -47,9 +82,10 @@ def check_dropped_columns(readers: list[Reader]) -> None:
             )
 
 
-def check_lengths(corpus: Corpus, data: DataSection, spec: ModelSpec) -> None:
+def _check_lengths(corpus: Corpus, data: DataSection, spec: ModelSpec) -> None:
     """With `data.max_length=auto`, refuse data in which many examples are longer than the model was trained for."""
-    limit, examples = corpus.max_length, corpus.summary["counts"]["examples"]
+    limit = corpus.max_length
+    examples = corpus.summary["counts"]["examples"]
     count = sum(count for length, count in corpus.example_lengths if length > limit)
     if data.max_length != "auto" or not (_are_many(count, examples) or count == examples):
         return
@@ -63,9 +99,10 @@ def check_lengths(corpus: Corpus, data: DataSection, spec: ModelSpec) -> None:
     )
 
 
-def check_template(corpus: Corpus, reader: Reader, data: DataSection, spec: ModelSpec) -> None:
+def _check_template(corpus: Corpus, reader: Reader, data: DataSection, spec: ModelSpec) -> None:
     """Refuse a template that leaves part of many replies out, and name the settings under which it would not."""
-    counts, examples = _losses(corpus.summary["counts"]), corpus.summary["counts"]["examples"]
+    counts = _losses(corpus.summary["counts"])
+    examples = corpus.summary["counts"]["examples"]
     if data.lossy_template or not counts:
         return
     kind, count = counts.most_common(1)[0]
@@ -87,16 +124,19 @@ def _losses(counts: dict[str, int]) -> Counter[str]:
 
 
 def _lossless_settings(example: Example, data: DataSection, spec: ModelSpec) -> Iterator[str]:
+    """Yield the overrides under which this example loses nothing."""
     changes = [*(("chat_template", name) for name in named_templates()), ("train_on", "last")]
     for key, value in changes:
-        changed, tally = data.model_copy(update={key: value}), Tally()
+        changed = data.model_copy(update={key: value})
+        tally = Tally()
         encoder = Encoder(changed, cache(partial(spec.tokenizer, changed.chat_template)), spec.source.stop_tokens)
         with suppress(ValueError):
             if encoder.documents(example, tally) and not _losses(tally.counts):
                 yield f"data.{key}={value}"
 
 
-def check_split(split: Split, recipe: Recipe) -> None:
+def _check_split(split: Split, recipe: Recipe) -> None:
+    """Refuse to stop early or pick a best step by the loss on training rows."""
     if (
         split.evaluates_on_training_rows
         and recipe.data.hold_out == "by_content"
@@ -109,7 +149,7 @@ def check_split(split: Split, recipe: Recipe) -> None:
         )
 
 
-def describe_split(split: Split, corpus: Corpus) -> None:
+def _describe_split(split: Split, corpus: Corpus) -> None:
     if split.evaluates_on_training_rows:
         log.warning(
             "data.eval_path has %s, so the evaluation loss is that of training rows, and is not held out. For another "

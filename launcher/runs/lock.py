@@ -45,6 +45,15 @@ class RunLock:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._release()
+
+    def abandon(self) -> None:
+        """Release the lock on a folder in which no run has begun, and delete the lock's files."""
+        if self.folder and is_held_by(self.folder, self.token):
+            (self.folder / _LOCK_FILE).unlink()
+        self._release()
+
+    def _release(self) -> None:
         self._released.set()
         if self._heartbeat.is_alive():
             self._heartbeat.join()
@@ -53,6 +62,8 @@ class RunLock:
                 (self.folder / _OWNER_FILE).unlink()
         if self._descriptor is not None:
             os.close(self._descriptor)
+        self.folder = None
+        self._descriptor = None
 
     def acquire(self, folder: Path) -> None:
         """Create and lock a folder. Raises `Refusal` if a live run holds it."""

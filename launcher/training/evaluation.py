@@ -1,58 +1,77 @@
-"""Evaluating a checkpoint and its base on every rank. One model is on the devices at a time."""
+"""`shardfit evaluate` on the ranks: the trained model, and then its base. Only one is on the devices at a time."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from launcher.data.batches import SequenceSet
 from launcher.hardware.meters import Activity, release_tensors
+from launcher.model.spec import ModelSpec
 from launcher.objectives import objective_of
-from launcher.training.job import PlannedModel
-from launcher.training.loading import load_engine
-from launcher.training.loop import running
+from launcher.training.job import Evaluation, PlannedModel
+from launcher.training.run import load_model
 from launcher.training.trainer import Trainer
 
-Means = dict[str, float]
+# Beyond this, exp() overflows a float.
+_LARGEST_EXPONENT = 700
 
 
-def score_models(
-    models: list[PlannedModel],
-    reference: PlannedModel | None,
-    sequences: SequenceSet,
-    device: torch.device,
-    activity: Activity,
-) -> list[Means]:
-    """Evaluate each model. `reference` is the one that their objective compares with."""
-    if reference:
-        sequences = replace(sequences, reference=_reference_scores(reference, sequences, device, activity))
-    means = []
-    for model in models:
+def run_evaluation(job: Evaluation, sequences: SequenceSet, device: torch.device, activity: Activity) -> dict[str, Any]:
+    """Return the scores that `--json` prints. Those of the base model begin with `base_`."""
+    if job.reference:
+        scores = _reference_scores(_untrained(job, job.reference), sequences, device, activity)
+        sequences = replace(sequences, reference=scores)
+    documents = [document for sequence in sequences.sequences for document in sequence]
+    result: dict[str, Any] = {
+        "step": job.step,
+        "strategy": job.plan.strategy,
+        "examples": len(np.unique(job.corpus.example_numbers[documents])),
+        "targets": sequences.targets(sequences.sequences),
+        "sources": {},
+    }
+    for prefix, model in (("", job), ("base_", _untrained(job, job.base))):
         release_tensors(device)
-        with _loaded(model, device, activity) as trainer:
-            activity.beat("the evaluation")
-            means.append(trainer.evaluate(model.resumed.manifest.step if model.resumed else 0, sequences))
-        del trainer
-    return means
+        means = _means(model, sequences, device, activity)
+        for key, mean in means.items():
+            name, _, source = key.partition("/")
+            section = result["sources"].setdefault(source, {}) if source else result
+            section[prefix + name] = mean
+        if "token_accuracy" in means:  # Then the loss is a cross-entropy.
+            result[f"{prefix}perplexity"] = math.exp(min(means["loss"], _LARGEST_EXPONENT))
+    return result
+
+
+def _untrained(job: PlannedModel, spec: ModelSpec) -> PlannedModel:
+    """Return another model to run on the same plan and data, with its pretrained weights."""
+    return replace(job, spec=spec, weight_files=spec.source.weight_files(), resumed=None)
+
+
+def _means(model: PlannedModel, sequences: SequenceSet, device: torch.device, activity: Activity) -> dict[str, float]:
+    with _loaded(model, device, activity) as trainer:
+        activity.beat("the evaluation")
+        return trainer.evaluate(model.resumed.manifest.step if model.resumed else 0, sequences)
 
 
 def _reference_scores(
     reference: PlannedModel, sequences: SequenceSet, device: torch.device, activity: Activity
 ) -> np.ndarray:
+    """Return each document's summed log-probability under the reference model: [documents], NaN if not evaluated."""
     scores = np.full(len(sequences.corpus.lengths), np.nan)
     with _loaded(reference, device, activity) as trainer:
         for batch in sequences.batches(shuffle_seed=None):
-            found = trainer.score(sequences, batch)
-            scores[list(found)] = list(found.values())
+            batch_scores = trainer.score(sequences, batch)
+            scores[list(batch_scores)] = list(batch_scores.values())
     return scores
 
 
 @contextmanager
 def _loaded(job: PlannedModel, device: torch.device, activity: Activity) -> Iterator[Trainer]:
-    objective = objective_of(job.recipe).for_evaluation()
-    engine, maker = load_engine(job, objective, device, activity)
-    with running(job):
-        yield Trainer(engine, objective, maker, job.recipe.train)
-    engine.close()
+    trainer = load_model(job, objective_of(job.recipe).for_evaluation(), device, activity)
+    with trainer.running():
+        yield trainer
+    trainer.engine.close()

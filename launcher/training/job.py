@@ -35,6 +35,18 @@ class PlannedModel:
 
 
 @dataclass(frozen=True)
+class Evaluation(PlannedModel):
+    """A trained model to evaluate, with the models that it is compared with."""
+
+    # The model as its run began.
+    base: ModelSpec
+    # The reference model, if the objective needs one.
+    reference: ModelSpec | None
+    # The training step that the model is from, if that is known.
+    step: int | None
+
+
+@dataclass(frozen=True)
 class Job(PlannedModel):
     """A run that is planned, and whose folder is begun."""
 

@@ -1,8 +1,13 @@
-"""Scoring the pairs with the reference model, once, before the first step. No second model is ever on the devices."""
+"""Scoring the pairs with DPO's reference model, once, before the first step.
 
+The reference is frozen, so its log-probability of each reply never changes. Storing those scores means that the
+reference is never on the devices together with the model that is trained.
+"""
+
+import itertools
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,8 +15,10 @@ import torch.distributed as dist
 
 from launcher.data.batches import Batch, SequenceSet
 from launcher.errors import Stopped
+from launcher.hardware.meters import release_tensors
 from launcher.parallel.collectives import barrier, from_first_rank
 from launcher.runs.reference_scores import ReferenceScores
+from launcher.training.batch_source import EpochBatches
 from launcher.training.job import Job
 from launcher.training.save_policy import MARGIN_SECONDS, EndsWithin, agreed_stop
 from launcher.training.trainer import Trainer
@@ -20,39 +27,78 @@ from launcher.utils.units import counted, format_seconds
 
 log = logging.getLogger(__name__)
 
+# How often the scores so far are written, so that a killed job loses little.
 _SAVE_SECONDS = 300
+
+
+def load_with_reference_scores(
+    job: Job,
+    load: Callable[[Job], Trainer],
+    batches: EpochBatches,
+    held_out: SequenceSet | None,
+    ends_within: EndsWithin,
+) -> tuple[Trainer, SequenceSet | None]:
+    """Load the job's model, and attach the reference's scores to `batches`. Returns `held_out` with its scores too."""
+    assert job.reference
+    scoring = ReferencePass(job, ends_within)
+    # Two epochs' worth of steps cover every sequence, wherever in an epoch they start.
+    upcoming = itertools.islice(batches.remaining(), 2 * batches.sequences.steps_per_epoch)
+    for_the_final_check = batches.first_and_last(job.steps_done or 1)
+    batches.sequences = scoring.attach(batches.sequences, itertools.chain(upcoming, for_the_final_check))
+    if held_out:
+        held_out = scoring.attach(held_out, [held_out.sequences])
+
+    # By default the reference is the model as the run begins, so a new run needs to load only one model.
+    is_its_own_reference = not job.reference.spec and not job.resumed
+    if scoring.is_needed and not is_its_own_reference:
+        spec = job.reference.spec or job.spec
+        reference = load(replace(job, spec=spec, weight_files=spec.source.weight_files(), resumed=None))
+        scoring.run(reference)
+        device = reference.engine.setup.mesh.device
+        reference.engine.close()
+        del reference
+        release_tensors(device)
+    trainer = load(job)
+    if scoring.is_needed and is_its_own_reference:
+        scoring.run(trainer)
+    scoring.save()
+    return trainer, held_out
 
 
 @dataclass
 class _Table:
-    """The scores of one corpus, and which of them this start of the run has computed."""
+    """The reference's scores of one corpus."""
 
     store: ReferenceScores
-    scores: np.ndarray
-    computed: np.ndarray
+    scores: np.ndarray  # [documents]: NaN where a document has not been scored.
+    is_new: np.ndarray  # [documents]: whether this process computed the score, and did not load it.
 
 
 class ReferencePass:
-    """Finds the scores that a run still lacks, and computes them. Every rank holds them all."""
+    """Finds the scores that a run still lacks, and computes them. Every rank holds all scores."""
 
     def __init__(self, job: Job, ends_within: EndsWithin) -> None:
-        self._job, self._ends_within = job, ends_within
-        self._tables: dict[str, _Table] = {}
+        self._job = job
+        self._ends_within = ends_within
+        self._tables: dict[str, _Table] = {}  # By the corpus's digest.
         self._pending: list[tuple[SequenceSet, Batch]] = []
 
     def attach(self, sequences: SequenceSet, batches: Iterable[Batch]) -> SequenceSet:
-        """Give the sequences their scores. Those of `batches` are all there once `run` has returned."""
-        job, corpus = self._job, sequences.corpus
+        """Return `sequences` with an array of scores, which `run` fills in for any document of `batches`."""
+        job = self._job
+        corpus = sequences.corpus
         assert job.reference
         if corpus.digest not in self._tables:
             store = ReferenceScores.of(job.folder, job.reference.identity, job.plan.precision, corpus)
             scores = from_first_rank(store.load() if dist.get_rank() == 0 else None)
             self._tables[corpus.digest] = _Table(store, scores, np.zeros(len(scores), bool))
         scores = self._tables[corpus.digest].scores
-        lacking = (tuple(sequence) for batch in batches for sequence in batch if np.isnan(scores[list(sequence)]).any())
-        listed: Batch = list(dict.fromkeys(lacking))
+        unscored = (
+            tuple(sequence) for batch in batches for sequence in batch if np.isnan(scores[list(sequence)]).any()
+        )
+        distinct: Batch = list(dict.fromkeys(unscored))
         size = job.plan.batch_size
-        self._pending += [(sequences, listed[start : start + size]) for start in range(0, len(listed), size)]
+        self._pending += [(sequences, distinct[start : start + size]) for start in range(0, len(distinct), size)]
         return replace(sequences, reference=scores)
 
     @property
@@ -60,33 +106,39 @@ class ReferencePass:
         return bool(self._pending)
 
     def run(self, trainer: Trainer) -> None:
-        """Score what is lacking with the trainer's model. Raises `Stopped`, once what has been scored is saved."""
-        job, activity = self._job, trainer.engine.setup.activity
+        """Compute the missing scores with the trainer's model. If asked to stop, it saves them and raises `Stopped`."""
+        activity = trainer.engine.setup.activity
         pairs = sum(len(sequence) for _, batch in self._pending for sequence in batch) // 2
         started = saved_at = time.monotonic()
-        with Counting("Scoring pairs with the reference", pairs) as progress:
+        with trainer.running(), Counting("Scoring pairs with the reference", pairs) as progress:
             for sequences, batch in self._pending:
                 activity.beat("scoring with the reference")
-                before, table = time.monotonic(), self._tables[sequences.corpus.digest]
+                batch_started = time.monotonic()
                 scores = trainer.score(replace(sequences, reference=None), batch)
-                table.scores[list(scores)], table.computed[list(scores)] = list(scores.values()), True
+                table = self._tables[sequences.corpus.digest]
+                table.scores[list(scores)] = list(scores.values())
+                table.is_new[list(scores)] = True
                 progress.add(len(scores) // 2)
                 now = time.monotonic()
-                is_late = dist.get_rank() == 0 and self._ends_within(1.5 * (now - before) + MARGIN_SECONDS)
-                if cause := agreed_stop(Stopped.TIME_LIMIT if is_late else None):
-                    self.save()
-                    trainer.engine.close()
-                    raise Stopped(cause, job.folder.path, job.steps_done, has_advanced=True)
+                self._stop_if_due(trainer, batch_seconds=now - batch_started)
                 if now - saved_at > _SAVE_SECONDS:
                     self._write()
                     saved_at = now
-        activity.take_busy_seconds()  # This is no part of the first step.
+        activity.take_busy_seconds()  # This does not count as the first step's time.
         log.info("The reference scored %s in %s.", counted(pairs, "pair"), format_seconds(time.monotonic() - started))
 
     def save(self) -> None:
         self._write()
         barrier()
 
+    def _stop_if_due(self, trainer: Trainer, batch_seconds: float) -> None:
+        is_out_of_time = dist.get_rank() == 0 and self._ends_within(1.5 * batch_seconds + MARGIN_SECONDS)
+        if cause := agreed_stop(Stopped.TIME_LIMIT if is_out_of_time else None):
+            self.save()
+            trainer.engine.close()
+            raise Stopped(cause, self._job.folder.path, self._job.steps_done, has_advanced=True)
+
     def _write(self) -> None:
-        for table in self._tables.values() if dist.get_rank() == 0 else ():
-            table.store.save(table.scores, table.computed)
+        if dist.get_rank() == 0:
+            for table in self._tables.values():
+                table.store.save(table.scores, table.is_new)

@@ -18,12 +18,13 @@ from launcher.results.exporting.description import write_record
 from launcher.results.exporting.model_card import write_model_card
 from launcher.results.exporting.model_folder import ModelFolderWriter, NotFinite, Read
 from launcher.results.exporting.trained_weights import TrainedWeights
-from launcher.runs.checkpoints.manifest import Damaged, DataPlace, Manifest
+from launcher.runs.checkpoints.manifest import Damaged, Manifest
 from launcher.runs.checkpoints.state import pieces_of
 from launcher.runs.checkpoints.storage import save_pieces
 from launcher.runs.checkpoints.store import Checkpoint
 from launcher.runs.lock import check_still_held
 from launcher.training import verdict
+from launcher.training.batch_source import BatchSource
 from launcher.training.job import Job
 from launcher.training.loss_history import LossHistory
 
@@ -31,8 +32,10 @@ log = logging.getLogger(__name__)
 
 
 class Saver:
-    def __init__(self, job: Job, steps_per_epoch: int, evaluations: LossHistory) -> None:
-        self._job, self._steps_per_epoch, self._evaluations = job, steps_per_epoch, evaluations
+    def __init__(self, job: Job, batches: BatchSource, history: LossHistory) -> None:
+        self._job = job
+        self._batches = batches
+        self._history = history
         self._export = ModelFolderWriter(job.spec, DTYPES[job.plan.precision])
 
     def save_checkpoint(self, step: int, engine: Engine, loss_scale: LossScale) -> None:
@@ -50,23 +53,19 @@ class Saver:
             barrier()
             raise
         if dist.get_rank() == 0:
-            (epoch, batch), corpus = divmod(step, self._steps_per_epoch), job.corpus
-            place = DataPlace(
-                epoch=epoch, batch=batch, tokens=corpus.digest, has_conversations=corpus.has_conversations
-            )
             manifest = Manifest(
                 step=step,
                 steps=job.steps,
                 learning_rate=learning_rate(job.recipe, step, job.steps),
                 loss_scale=loss_scale.value,
                 steps_at_loss_scale=loss_scale.good_steps,
-                data=place,
+                data=self._batches.place(),
                 precision=job.plan.precision,
                 choice=job.plan.choice,
                 settings=job.settings,
-                first_loss=self._evaluations.first_loss,
-                evaluations=self._evaluations.losses,
-                best=self._evaluations.best,
+                first_loss=self._history.first_loss,
+                evaluations=self._history.losses,
+                best=self._history.best,
                 shapes=shapes,
                 files=files,
             )

@@ -1,19 +1,43 @@
-"""Whether a run has ruined its model. One batch's loss can be high by chance, so two measurements have to agree."""
+"""Checking that a run has not ruined its model, before that is written as its result."""
 
 import math
 from collections.abc import Iterable
 
+import torch.distributed as dist
+
 from launcher.errors import RunFailed
+from launcher.parallel.collectives import from_first_rank
+from launcher.reporting.run_files import read_lines
+from launcher.training.batch_source import EpochBatches
+from launcher.training.job import Job
+from launcher.training.loss_history import LossHistory
+from launcher.training.trainer import Trainer
 
 ADVICE = "No model was written, and the checkpoints are kept. Lower optimizer.lr, or export an earlier --step."
 
 
-def _is_far_worse(loss: float, first_loss: float) -> bool:
-    return not math.isfinite(loss) or loss > max(2 * first_loss, first_loss + 1)
+def check_result(
+    job: Job, trainer: Trainer, batches: EpochBatches, history: LossHistory, step: int, is_loaded: bool
+) -> None:
+    """Fail the run if the weights of `step` have a far higher loss than the run began with.
+
+    One batch's loss can be high by chance, so two measurements have to agree. If those weights are still loaded, they
+    are measured on the run's first and last batches. An earlier best step is judged by its evaluation loss, and by the
+    training loss of the step after it, which was computed with its weights.
+    """
+    if is_loaded:
+        trainer.engine.setup.activity.beat("checking the result")
+        losses = (trainer.mean_loss(batches.sequences, batch) for batch in batches.first_and_last(step))
+        with trainer.running():
+            check_not_ruined(step, history.first_loss, losses)
+        return
+    lines = from_first_rank(read_lines(job.folder.path) if dist.get_rank() == 0 else None)
+    next_losses = [line.loss for line in lines if line.step == step + 1]
+    check_not_ruined(step, history.first_loss, [history.losses[step], *next_losses])
 
 
 def check_not_ruined(step: int, first_loss: float | None, losses: Iterable[float]) -> None:
-    """Raise an error if every one of a step's `losses` is far above the run's first. They may be measured lazily."""
+    """Raise an error if all of `losses` are far above the run's first loss. It reads no more of them than it needs."""
     measured = []
     for loss in losses:
         if first_loss is None or not _is_far_worse(loss, first_loss):
@@ -24,3 +48,7 @@ def check_not_ruined(step: int, first_loss: float | None, losses: Iterable[float
             f"the model of step {step} is far worse than it began: its loss went from {first_loss:.4g} to "
             f"{min(measured):.4g}.\n  {ADVICE}"
         )
+
+
+def _is_far_worse(loss: float, first_loss: float) -> bool:
+    return not math.isfinite(loss) or loss > max(2 * first_loss, first_loss + 1)

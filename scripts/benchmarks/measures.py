@@ -15,12 +15,12 @@ from torch.distributed.pipelining import ScheduleGPipe
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from launcher.commands import train
 from launcher.engines import pipeline
 from launcher.engines.fsdp import FsdpEngine
 from launcher.engines.zero3 import Zero3Engine
 from launcher.hardware import meters
 from launcher.hardware.meters import Activity, MemoryMeter
+from launcher.launch import training_task
 from launcher.model.memory import offloading
 from launcher.planning.costs.profile import ModelProfile
 from launcher.training.checks.audit import Auditor
@@ -88,14 +88,14 @@ def loading_memory(device_type: str) -> Iterator[list[int]]:
 @contextmanager
 def peak_of_tensors(device_type: str) -> Iterator[list[int]]:
     """Over a whole run, from loading to saving."""
-    run_job, growths = train.run_job, []
+    run_job, growths = training_task.run_job, []
 
     def measured(*args: Any) -> None:
         peak = start_counting(device_type)
         run_job(*args)
         growths.append(peak())
 
-    with patch.object(train, "run_job", measured):
+    with patch.object(training_task, "run_job", measured):
         yield growths
 
 

@@ -6,10 +6,10 @@ import shlex
 import pytest
 
 from launcher import BadInput, load_recipe
-from launcher.commands.prepare import check_surveyed
 from launcher.data.examples import parse_example
 from launcher.data.readers import readers_of
 from launcher.data.survey import Survey
+from launcher.preparation.data_checks import check_surveyed
 from tests.support import tiny
 from tests.support.corpora import corpus_of, recipe_with, settings, targets
 

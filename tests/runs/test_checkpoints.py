@@ -12,9 +12,9 @@ import pytest
 
 import launcher
 from launcher import BadInput
-from launcher.commands.train import prepare_job
 from launcher.hardware.inventory import HardwareFlags, find_hardware
-from launcher.launch.joined import on_this_node
+from launcher.launch.training_task import on_this_node
+from launcher.preparation.job import prepare_job
 from launcher.preparation.request import Attempt, Request
 from launcher.runs.checkpoints.choosing import CheckpointChoice, held_checkpoint
 from launcher.runs.checkpoints.manifest import read_manifest
@@ -197,7 +197,7 @@ def test_too_little_disk_is_refused_before_training_and_leaves_no_folder(run):
 
 
 def test_another_node_has_to_see_the_same_folder_and_data(run, monkeypatch):
-    monkeypatch.setattr("launcher.launch.joined.VISIBLE_SECONDS", 0)
+    monkeypatch.setattr("launcher.launch.training_task.VISIBLE_SECONDS", 0)
     data = run.parent / "data.jsonl"
     with RunLock() as lock:
         job = prepare(run, f"data.path={data}", lock=lock)

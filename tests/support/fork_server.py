@@ -19,7 +19,13 @@ import time
 from contextlib import contextmanager
 from unittest.mock import patch
 
-_PRELOADED = ("launcher.cli.main", "launcher.launch.joined", "transformers.models.llama.modeling_llama")
+_PRELOADED = (
+    "launcher.cli.main",
+    "launcher.launch.training_task",
+    "launcher.preparation.job",
+    "launcher.commands.train",
+    "transformers.models.llama.modeling_llama",
+)
 # The programs that start ranks.
 _LAUNCHERS = ("launcher", "torch.distributed.run")
 # No library reads these while it is imported. Any other difference in the environment takes another server.

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import torch
 
 from launcher import load_recipe
-from launcher.commands.train import prepare_job
 from launcher.engines.base import load_whole
 from launcher.hardware.inventory import HardwareFlags, find_hardware
 from launcher.hardware.meters import Activity
@@ -19,6 +18,7 @@ from launcher.model.memory.base import Layers
 from launcher.model.weights.initial import InitialValues
 from launcher.objectives import objective_of
 from launcher.parallel.context_group import ContextGroup
+from launcher.preparation.job import prepare_job
 from launcher.preparation.request import Request
 from launcher.runs.lock import RunLock
 from tests.support import tiny

@@ -28,14 +28,14 @@ from launcher.objectives.supervised import SupervisedFineTuning
 from launcher.parallel.plans import KernelChoice
 from launcher.planning.costs.tracing.footprints import footprints_of
 from launcher.runs.checkpoints.tensor_writer import TensorWriter
-from launcher.training import loop
+from launcher.training import run as training_run
 from launcher.training.saving import Saver
 from launcher.training.trainer import Trainer
 
 
 @contextmanager
 def after_loading(act):
-    load = loop.load_trainer
+    load = training_run.load_trainer
 
     def load_and_act(*args):
         trainer = load(*args)
@@ -43,7 +43,7 @@ def after_loading(act):
         return trainer
 
     # Probes watch the steps. The check of the result would add passes of its own, without gradients.
-    with patch.object(loop, "load_trainer", load_and_act), patch.object(loop._Loop, "check_result"):
+    with patch.object(training_run, "load_trainer", load_and_act), patch.object(training_run, "check_result"):
         yield
 
 
@@ -329,7 +329,7 @@ def peak_meter():
 
 @contextmanager
 def loading_peak():
-    growth, load = [], loop.load_trainer
+    growth, load = [], training_run.load_trainer
 
     def measured(job, device, activity):
         if job.plan.strategy == "zero3":
@@ -341,7 +341,7 @@ def loading_peak():
         growth.append(meter())
         return loaded
 
-    with patch.object(loop, "load_trainer", measured):
+    with patch.object(training_run, "load_trainer", measured):
         yield growth
 
 

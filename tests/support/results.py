@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 import launcher
-from launcher.commands.train import prepare_job
 from launcher.hardware.inventory import HardwareFlags, find_hardware
+from launcher.preparation.job import prepare_job
 from launcher.preparation.request import Request
 from launcher.runs.lock import RunLock
 from tests.support import reference, tiny

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import launcher
 from launcher.reporting import trackers
-from launcher.training import loop
+from launcher.training import run as training_run
 from launcher.training.trainer import Trainer
 from tests.support import reference, tiny
 
@@ -206,7 +206,7 @@ def from_an_adapter_on_the_tower_too():
 @contextmanager
 def _counting_scores():
     """Yields the pairs that each call scored, and how many earlier models were alive at each load."""
-    seen, score, load, models = {"scored": [], "alive": []}, Trainer.score, loop.load_trainer, []
+    seen, score, load, models = {"scored": [], "alive": []}, Trainer.score, training_run.load_trainer, []
 
     def counted_score(trainer, sequences, batch):
         seen["scored"][-1] += sum(map(len, batch)) // 2
@@ -222,7 +222,7 @@ def _counting_scores():
         seen["scored"].append(0)
         models.clear()
 
-    with patch.object(Trainer, "score", counted_score), patch.object(loop, "load_trainer", counted_load):
+    with patch.object(Trainer, "score", counted_score), patch.object(training_run, "load_trainer", counted_load):
         yield seen, start
 
 

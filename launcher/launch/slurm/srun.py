@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from launcher.errors import Refusal, RunFailed, ShardfitError, Stopped
+from launcher.launch.job_request import JobRequest
 from launcher.launch.slurm import environment
 from launcher.launch.slurm.allocation import Allocation, gpus_per_task, sbatch_lines
 from launcher.parallel.signing import KEY_VARIABLE, job_key, signed, verified
-from launcher.preparation.request import Request
 from launcher.utils import signals
 
 MARK = b"shardfit-outcome:"
@@ -29,7 +29,7 @@ _PER_TASK = (
 )
 
 
-def run_through_srun(request: Request, allocation: Allocation) -> Any:
+def run_through_srun(request: JobRequest, allocation: Allocation) -> Any:
     if not shutil.which("srun"):
         raise Refusal(
             "idle-gpu",

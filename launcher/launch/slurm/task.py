@@ -18,11 +18,11 @@ from launcher.events import Notify
 from launcher.hardware.host import usable_cores
 from launcher.hardware.inventory import find_hardware
 from launcher.launch.job_key import share_job_key
+from launcher.launch.job_request import JobRequest
 from launcher.launch.local import Assignment, Deliver, Rendezvous, host_store, launch
 from launcher.launch.slurm.allocation import Allocation, Step, gpus_per_task, number
 from launcher.launch.slurm.seating import Task, seat
 from launcher.parallel.signing import signed, verified
-from launcher.preparation.request import Request
 from launcher.utils import signals
 from launcher.utils.units import number_ranges
 
@@ -34,7 +34,7 @@ _runs = itertools.count()
 
 
 def run_as_task(
-    request: Request, allocation: Allocation, step: Step, deliver: Deliver | None, notify: Notify | None
+    request: JobRequest, allocation: Allocation, step: Step, deliver: Deliver | None, notify: Notify | None
 ) -> Any:
     """Run this task's ranks. All tasks raise the same error, which the first delivers before srun can kill it."""
     host, port = allocation.meeting_point()
@@ -88,7 +88,7 @@ def _wait(condition: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
-def _own_task(request: Request, step: Step) -> Task | ShardfitError:
+def _own_task(request: JobRequest, step: Step) -> Task | ShardfitError:
     try:
         node = find_hardware(request.hardware, to_run=True)
     except ShardfitError as error:

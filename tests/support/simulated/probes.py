@@ -14,7 +14,7 @@ from launcher.hardware.catalogue import CARDS
 from launcher.hardware.devices import Device
 from launcher.kernels.attention.backends import aten
 from launcher.planning import fused_kernels
-from launcher.training import loop
+from launcher.training import run as training_run
 from launcher.training.checks import attention_choice, kernel_checks, recurrent_choice
 from launcher.training.trainer import Trainer
 from tests.support import scan_kernels
@@ -69,7 +69,7 @@ def watched(**seconds):
     with (
         _kernel_speeds(**seconds or {"CudnnKernel": 1.0, "CudaFlashKernel": 2.0}),
         changing(Trainer, "train", train),
-        changing(loop, "load_trainer", load),
+        changing(training_run, "load_trainer", load),
         warnings_of("launcher.training.checks.attention_choice") as seen["warnings"],
     ):
         yield seen

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from launcher.commands.generate import PromptOptions, answer
 from launcher.data.examples import Conversation, Pair, parse_example
 from launcher.data.holding_out import split_documents
 from launcher.data.readers import Reader
 from launcher.errors import BadInput, Stopped, first_line
-from launcher.preparation.request import Request
+from launcher.hardware.inventory import HardwareFlags
 from launcher.reporting.replies import last_words
+from launcher.results.generation.answering import PromptOptions, answer
 from launcher.results.generation.prompts import before_the_reply
 from launcher.results.generation.responder import Decoding
 from launcher.results.locating import held_place
@@ -27,12 +27,12 @@ log = logging.getLogger(__name__)
 _NEW_TOKENS = 128
 
 
-def write_samples(job: Job, request: Request) -> None:
+def write_samples(job: Job, hardware: HardwareFlags, trust_remote_code: bool) -> None:
     """Write samples.json. The run is done by now, so whatever goes wrong here is only a warning."""
     log.info("Answering output.prompts before and after; `shardfit report` shows the replies.")
     try:
         with signals.interruptible(), silenced():
-            content: dict[str, Any] = {"samples": _samples(job, request)}
+            content: dict[str, Any] = {"samples": _samples(job, hardware, trust_remote_code)}
     except Stopped:
         return
     except Exception as error:
@@ -41,14 +41,14 @@ def write_samples(job: Job, request: Request) -> None:
     job.folder.write_json(job.folder.samples.name, content)
 
 
-def _samples(job: Job, request: Request) -> list[dict[str, Any]]:
+def _samples(job: Job, hardware: HardwareFlags, trust_remote_code: bool) -> list[dict[str, Any]]:
     asked = job.recipe.output.prompts
     examples = _some_examples(job, asked) if isinstance(asked, int) else []
     prompts: list[Any] = asked if isinstance(asked, list) else list(map(before_the_reply, examples))
     options = PromptOptions(Decoding(_NEW_TOKENS), with_base=True)
     with held_place(str(job.folder.path), CheckpointChoice()) as held:
-        trained = open_trained(held, recipe_of(held, []), request.trust_remote_code)
-        replies = answer(trained, request.hardware, prompts, options)
+        trained = open_trained(held, recipe_of(held, []), trust_remote_code)
+        replies = answer(trained, hardware, prompts, options)
     expected = [one.messages[-1]["content"] for one in examples]
     return [
         {"prompt": last_words(one["prompt"]), "before": one["base_reply"], "after": one["reply"], "expected": right}

@@ -1,0 +1,69 @@
+"""`shardfit data`: the examples as the model will see them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from rich.text import Text
+
+from launcher.data.batches import make_sequences
+from launcher.data.corpus import Corpus
+from launcher.preparation.inputs import read_inputs
+from launcher.preparation.request import Request
+from launcher.recipe.schema import Recipe
+from launcher.reporting.data import describe_document, describe_lengths, describe_packing
+
+
+@dataclass(frozen=True)
+class DataPreview:
+    recipe: Recipe
+    corpus: Corpus
+    eval_corpus: Corpus | None
+    decode: Callable[[list[int]], str]
+
+    def as_token_ids(self) -> Iterator[dict[str, list[int]]]:
+        """Yield every example as `input_ids` and `labels`. A pair has both, with `chosen_` and `rejected_` before."""
+        sides = self.corpus.kind.sides
+        for first in range(0, len(self.corpus.lengths), len(sides)):
+            row = {}
+            for number, side in enumerate(sides, first):
+                prefix = f"{side}_" if side else ""
+                row[f"{prefix}input_ids"], row[f"{prefix}labels"] = self.corpus.document(number).T.tolist()
+            yield row
+
+    def first_documents(self, examples: int, in_colour: bool) -> Iterator[tuple[str, Text]]:
+        """Yield a heading and the text, with its targets marked, of each document of the first examples."""
+        corpus = self.corpus
+        sides = corpus.kind.sides
+        for number in range(min(examples * len(sides), len(corpus.lengths))):
+            place = ", ".join(filter(None, [corpus.place(number), sides[number % len(sides)]]))
+            sizes = f"{corpus.lengths[number]:,} tokens, {corpus.targets[number]:,} targets"
+            heading = f"{place}: {sizes}{' in green' if in_colour else ''}"
+            yield heading, describe_document(corpus.document(number), self.decode, in_colour)
+
+    def summary(self) -> str:
+        """Describe the examples' lengths, and how they pack into steps."""
+        corpus = self.corpus
+        recipe = self.recipe
+        training, held_out = make_sequences(corpus, self.eval_corpus, recipe)
+        sizes = training.sizes()
+        capacity = max(sizes) if recipe.train.batch_size == "auto" else corpus.packed_length
+        lengths = describe_lengths(corpus.lengths, int(corpus.targets.sum()), corpus.longest_example)
+        steps = training.total_steps(recipe.train)
+        packing = describe_packing(sizes, capacity, recipe.data.packing, training.batch_size, steps)
+        evaluation = f" Sequences for evaluation: {len(held_out):,}." if held_out else ""
+        return f"{lengths}\n{packing}{evaluation}"
+
+
+def preview_data(request: Request) -> DataPreview:
+    inputs = read_inputs(request)
+    assert inputs.data
+    spec = inputs.model.spec
+    decode: Callable[[list[int]], str] = _as_numbers
+    if spec.source.has_tokenizer():
+        decode = partial(spec.tokenizer(None).decode, clean_up_tokenization_spaces=False)
+    return DataPreview(inputs.model.recipe, inputs.data.corpus, inputs.data.eval_corpus, decode)
+
+
+def _as_numbers(ids: list[int]) -> str:
+    return "".join(f" {token}" for token in ids)

@@ -1,0 +1,108 @@
+"""Checking and tokenizing a job's data, and describing its sequences to the planner."""
+
+import json
+import logging
+import re
+import shlex
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from launcher.data.batches import SequenceSet, make_sequences
+from launcher.data.corpus import Corpus, load_corpus
+from launcher.data.encoding import Encoder
+from launcher.data.holding_out import Split, split_documents
+from launcher.data.readers import Reader, readers_of
+from launcher.data.survey import Survey
+from launcher.model.spec import ModelSpec
+from launcher.planning.workload import Workload
+from launcher.recipe.schema import Recipe
+from launcher.utils.places import named_templates
+
+log = logging.getLogger(__name__)
+
+# The training data, and then the evaluation data if `data.eval_path` names any. Each has been read once and checked.
+Examples = list[tuple[Reader, Survey]]
+
+
+@dataclass(frozen=True)
+class TokenizedData:
+    corpus: Corpus
+    eval_corpus: Corpus | None
+    split: Split
+    # The packed sequences as the planner sees them, and the number of optimizer steps that they give the run.
+    workload: Workload
+    steps: int
+
+
+def survey_data(recipe: Recipe, vocabulary: int) -> Examples:
+    """Read and check every example, without a tokenizer. `vocabulary` is the model's number of token ids."""
+    return [(reader, Survey.of(reader, vocabulary)) for reader in readers_of(recipe)]
+
+
+def tokenize_data(recipe: Recipe, spec: ModelSpec, examples: Examples) -> TokenizedData:
+    """Tokenize the examples, unless the cache has them, and pack them as the ranks will."""
+    corpus, eval_corpus = load_corpora(recipe, spec, examples)
+    training, held_out = make_sequences(corpus, eval_corpus, recipe)
+    return TokenizedData(
+        corpus=corpus,
+        eval_corpus=eval_corpus,
+        split=split_documents(corpus, eval_corpus, recipe),
+        workload=workload_of(training, held_out),
+        steps=training.total_steps(recipe.train),
+    )
+
+
+def load_corpora(recipe: Recipe, spec: ModelSpec, examples: Examples) -> tuple[Corpus, Corpus | None]:
+    """Return the tokens of the training data, and those of `data.eval_path` if it is set."""
+    tokenizer = cache(partial(spec.tokenizer, recipe.data.chat_template))
+    encoder = Encoder(recipe.data, tokenizer, cache(spec.source.stop_tokens), spec.trained_length)
+    corpora = []
+    for reader, survey in examples:
+        corpus = load_corpus(reader, encoder, spec.traits.vocabulary, survey)
+        corpora.append(replace(corpus, shares_prompts=corpus.group_size > 1 and spec.traits.can_share_prompts))
+    if corpora[0].has_conversations:
+        _explain_template(str(recipe.data.chat_template).lower(), tokenizer())
+    elif recipe.data.system_prompt and not spec.source.has_other_tokenizer:
+        log.warning("data.system_prompt has no effect, since the data holds no conversations.")
+    return corpora[0], corpora[1] if len(corpora) > 1 else None
+
+
+def workload_of(sequences: SequenceSet, held_out: SequenceSet | None = None) -> Workload:
+    """Describe a job's sequences. `sequences` decide its time, and `held_out` only has to fit in memory too."""
+    sets = [sequences, held_out] if held_out else [sequences]
+    sizes = [sequence_set.sizes() for sequence_set in sets]
+    longest_first = sorted((size for set_sizes in sizes for size in set_sizes), reverse=True)
+    corpus = sequences.corpus
+    lengths = corpus.lengths.astype(float)
+    shared = corpus.shared_prefix_lengths.astype(float)
+    return Workload(
+        longest=tuple(longest_first[: sequences.batch_size]),
+        mean_tokens=float(np.mean(sizes[0])),
+        document_tokens=float((lengths @ lengths - shared @ shared) / corpus.sizes.sum()),
+        longest_document=max(int(sequence_set.corpus.lengths.max()) for sequence_set in sets),
+        sequences=len(sequences),
+        documents_per_sequence=max(len(sequence) for sequence_set in sets for sequence in sequence_set.sequences),
+        batch_size=sequences.batch_size,
+        example_lengths=corpus.example_lengths,
+    )
+
+
+def _explain_template(name: str, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Tell the user if the model has no chat template, or lacks the special tokens of the built-in one in use."""
+    if not tokenizer.chat_template:
+        log.info("This model has no chat template, so turns are written under `User:` and `Assistant:` headings.")
+    if name not in named_templates():
+        return
+    markers = dict.fromkeys(re.findall(r"<\|\w+\|>", tokenizer.chat_template))
+    if missing := [marker for marker in markers if marker not in tokenizer.get_added_vocab()]:
+        override = f"model.special_tokens.additional_special_tokens={json.dumps(missing, separators=(',', ':'))}"
+        log.warning(
+            "this tokenizer lacks %s of the %s template, so they are spelt out, and replies end with its own stop "
+            "token. To add them, which trains the embeddings too: %s",
+            ", ".join(missing),
+            name,
+            shlex.quote(override),
+        )

@@ -1,0 +1,126 @@
+"""Preparing an evaluation, in one process: open the trained model, read the data, and plan forward passes only."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from launcher.data.batches import SequenceSet, for_evaluation
+from launcher.data.corpus import Corpus
+from launcher.data.holding_out import split_documents
+from launcher.errors import BadInput
+from launcher.hardware.devices import Hardware
+from launcher.model.spec import ModelSpec
+from launcher.planning.decision import Decision
+from launcher.planning.planner import Planner
+from launcher.preparation.data import load_corpora, survey_data, workload_of
+from launcher.preparation.data_checks import check_unread_columns
+from launcher.preparation.evaluation_recipe import without_training_data
+from launcher.preparation.reference_model import fetch_reference, reference_as_trained
+from launcher.preparation.request import Request
+from launcher.recipe.compose import amended
+from launcher.recipe.saved import flat_settings
+from launcher.recipe.schema import USUAL_BATCH_SIZE, Recipe
+from launcher.reporting.plan import describe_layout
+from launcher.results.locating import is_checkpoint
+from launcher.results.opening import open_trained, recipe_of
+from launcher.runs.checkpoints.manifest import read_manifest
+from launcher.training.job import Evaluation
+
+log = logging.getLogger(__name__)
+
+# Under `data.hold_out=by_seed`, these keys decide which rows are drawn: the last four by which examples they drop.
+_DECIDE_THE_DRAW = ("train.seed", "data.max_length", "data.chat_template", "data.system_prompt", "data.train_on")
+
+
+def prepare_evaluation(request: Request, place: str, hardware: Hardware) -> Evaluation:
+    """`place` is the checkpoint, the folder or the Hub repository of the model to evaluate."""
+    # The batch size changes no mean. It only has to give every device some work.
+    batch_size = max(USUAL_BATCH_SIZE, len(hardware.devices))
+    trained = open_trained(
+        place, amended(request.recipe, [f"train.batch_size={batch_size}"]), request.trust_remote_code
+    )
+    recipe = trained.recipe
+
+    corpus = evaluation_corpus(recipe, trained.spec)
+    _check_not_trained_on(recipe, corpus, place)
+
+    planner = evaluation_planner(recipe, trained.spec, corpus)
+    plan = Decision(planner, recipe, hardware, request.hardware).plan(force=request.force)
+    log.info("Evaluating %s and its base: %s", trained.title, describe_layout(plan))
+
+    reference = reference_as_trained(trained) if recipe.objective.needs.reference_scores else None
+    fetch_reference(reference or trained.start)
+    return Evaluation(
+        recipe=recipe,
+        spec=trained.spec,
+        plan=plan,
+        corpus=corpus,
+        eval_corpus=None,
+        weight_files=trained.spec.source.weight_files(),
+        resumed=trained.checkpoint,
+        base=trained.start,
+        reference=reference,
+        step=trained.record.step,
+    )
+
+
+def evaluation_corpus(recipe: Recipe, spec: ModelSpec) -> Corpus:
+    recipe = without_training_data(recipe)
+    examples = survey_data(recipe, spec.traits.vocabulary)
+    check_unread_columns(examples)
+    return load_corpora(recipe, spec, examples)[0]
+
+
+def evaluation_sequences(recipe: Recipe, corpus: Corpus) -> SequenceSet:
+    """Pack the rows that `data.eval_fraction` holds out, or else all rows, loosely enough to fill a batch."""
+    split = split_documents(corpus, None, recipe)
+    documents = split.training if split.held_out is None else split.held_out
+    batch_size = int(recipe.train.batch_size)
+    capacity = min(corpus.packed_length, int(corpus.sizes[documents].sum()) // batch_size)
+    return for_evaluation(corpus, documents, recipe.data, batch_size, capacity)
+
+
+def evaluation_planner(recipe: Recipe, spec: ModelSpec, corpus: Corpus) -> Planner:
+    # Without the number of sequences, since a device that gets none of very few is no reason to refuse.
+    workload = replace(workload_of(evaluation_sequences(recipe, corpus)), sequences=None)
+    return Planner(spec, workload, is_forward_only=True)
+
+
+def _check_not_trained_on(recipe: Recipe, corpus: Corpus, place: str) -> None:
+    """Refuse to pass off rows as held out if the run may have trained on them."""
+    trained_on = recipe.provenance and recipe.provenance.data
+    if is_checkpoint(Path(place)):
+        trained_on = read_manifest(Path(place)).settings.get("data content")
+    is_the_runs_data = trained_on == corpus.fingerprint
+    if not recipe.data.eval_fraction:
+        if is_the_runs_data:
+            log.warning("the run was trained on these examples, so they flatter it.")
+    elif is_the_runs_data:
+        if _may_be_another_split(recipe, corpus, place):
+            raise BadInput(
+                "this could hold out other examples than the run did, and so some that it was trained on. Leave "
+                "its data.* and train.seed as they were, or add data.path=<other examples>."
+            )
+    elif recipe.data.hold_out == "by_seed" and not recipe.is_overridden("data.path"):
+        raise BadInput(
+            "the run drew its held-out rows by their places, and data.path has changed since, so it is not known which "
+            "they were. Put the data back as it was, or add data.path=<examples that it was not trained on>."
+        )
+
+
+def _may_be_another_split(recipe: Recipe, corpus: Corpus, place: str) -> bool:
+    trained = flat_settings(recipe_of(place, []))
+    now = flat_settings(recipe)
+    is_drawn = recipe.data.hold_out == "by_seed"
+    keys = ["data.hold_out", "data.eval_fraction"]
+    if is_drawn:
+        keys += _DECIDE_THE_DRAW
+    if any(recipe.is_overridden(key) and trained[key] != now[key] for key in keys):
+        return True
+    # An earlier release may have kept examples that are dropped now, and so have drawn from a longer list.
+    has_dropped_examples = len(np.unique(corpus.example_numbers)) < corpus.summary["counts"]["examples"]
+    if not (is_drawn and has_dropped_examples and is_checkpoint(Path(place))):
+        return False
+    return read_manifest(Path(place)).data.tokens != corpus.digest

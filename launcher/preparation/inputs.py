@@ -1,0 +1,57 @@
+"""The first half of preparing a job: its model, its run folder and its data, with everything that they refuse.
+
+`train`, `submit`, `prepare` and `data` all begin with `read_inputs`. It needs no weights.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from launcher.errors import BadInput
+from launcher.preparation.continuing import check_adapter_suits
+from launcher.preparation.data import TokenizedData, survey_data, tokenize_data
+from launcher.preparation.data_checks import check_surveyed, check_tokenized, describe_data
+from launcher.preparation.model import OpenedModel, open_model, open_source
+from launcher.preparation.request import Request
+from launcher.preparation.stored_run import StoredRun, find_run
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    model: OpenedModel
+    run: StoredRun
+    # None if the caller asked for the examples to be checked, and not tokenized.
+    data: TokenizedData | None
+
+    @property
+    def steps(self) -> int | None:
+        return self.data.steps if self.data else self.model.recipe.train.steps
+
+
+def read_inputs(
+    request: Request, tokenize: bool = True, check_model: Callable[[OpenedModel], object] = lambda model: None
+) -> Inputs:
+    """Open the model and read the data. `check_model` can refuse the job in between, before the slow part."""
+    if not request.recipe.data.path:
+        raise BadInput("no data is named. Add data.path=<a file, a folder or a hub data set>.")
+    recipe, source = open_source(request)
+    model = open_model(recipe, source)
+    check_model(model)
+
+    examples = survey_data(recipe, model.spec.traits.vocabulary)
+    run = find_run(request, model, examples)
+    if run.is_new:  # A run that has begun must be able to finish, even if it would be refused today.
+        check_adapter_suits(request.recipe, recipe, model.spec.source)
+        check_surveyed(examples)
+    if run.keeps_base_tokenizer:
+        model = open_model(recipe, source.with_tokenizer_of(source.repository))
+    if not tokenize:
+        return Inputs(model, run, data=None)
+
+    data = tokenize_data(recipe, model.spec, examples)
+    if run.is_new:
+        check_tokenized(recipe, model.spec, examples, data)
+    describe_data(recipe, data)
+    return Inputs(model, run, data)

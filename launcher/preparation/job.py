@@ -1,0 +1,138 @@
+"""Preparing a training job, in one process: read the inputs, plan, fetch the weights, and begin the run folder."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+from launcher.hardware.devices import Hardware
+from launcher.parallel.plans import Plan
+from launcher.preparation.disk_space import check_room
+from launcher.preparation.inputs import Inputs, read_inputs
+from launcher.preparation.model import fetch_model
+from launcher.preparation.plan import check_layouts, plan_job, revised_for_the_weights
+from launcher.preparation.reference_model import reference_of
+from launcher.preparation.request import Request
+from launcher.preparation.resuming import find_checkpoint, resumption_notes
+from launcher.preparation.run_start import write_start
+from launcher.preparation.stored_run import claim, locking
+from launcher.recipe.saved import portable_yaml
+from launcher.reporting.plan import describe_plan
+from launcher.reporting.trackers import check_installed
+from launcher.runs.checkpoints.state import check_shapes
+from launcher.runs.checkpoints.store import Checkpoint
+from launcher.runs.dependents import runs_that_need
+from launcher.runs.folder import RunFolder
+from launcher.runs.lock import RunLock, check_still_held
+from launcher.training.job import Job
+from launcher.utils.disk import explaining_no_room
+from launcher.utils.model_files import CONFIG
+from launcher.utils.units import counted
+
+log = logging.getLogger(__name__)
+
+_FEW_STEPS = 20
+
+
+def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | RunFolder:
+    """Return the job, with its run folder locked and begun. If the run is already finished, return just its folder.
+
+    The cheap checks come first, so that a refusal costs no download.
+    """
+    check_installed(request.recipe.output.trackers)
+    inputs = read_inputs(request, check_model=partial(check_layouts, request, hardware))
+    recipe = inputs.model.recipe
+    run = inputs.run
+    data = inputs.data
+    assert data
+
+    run.folder.check_inputs_are_safe(recipe)
+    if not run.restarts and run.folder.is_finished(run.settings, data.steps, recipe):
+        log.info("This run is already finished. To train it again, add --restart.")
+        return run.folder
+
+    with locking(run, lock):
+        resumed = find_checkpoint(inputs)
+        steps_done = resumed.manifest.step if resumed else 0
+        if resumed:
+            inputs = _as_trained(inputs, resumed)
+        run.folder.checkpoints.clear_up()
+
+        plan = plan_job(request, hardware, inputs, last_choice=resumed.manifest.choice if resumed else None)
+        check_room(plan, recipe, run.folder, steps_done, run.restarts)
+        if not resumed:
+            inputs, plan = revised_for_the_weights(request, hardware, inputs, plan)
+            check_room(plan, recipe, run.folder, steps_done, run.restarts)
+        _announce(plan, inputs)
+
+        weight_files, meta_model = fetch_model(inputs.model)
+        spec = inputs.model.spec
+        if resumed:
+            check_shapes(resumed, spec, meta_model)
+            log.info("%s", "\n".join(resumption_notes(resumed, recipe, plan, spec, meta_model)))
+        identity = _begin_folder(request, inputs, plan, lock, steps_done)
+
+    best_step = None
+    if resumed and recipe.keeps_best:
+        best_step = run.folder.checkpoints.best_kept(resumed.manifest.evaluations)
+    needs_reference = recipe.objective.needs.reference_scores
+    return Job(
+        recipe=recipe,
+        spec=spec.with_adapter_in(run.folder.start.adapter) if recipe.model.adapter else spec,
+        plan=plan,
+        corpus=data.corpus,
+        eval_corpus=data.eval_corpus,
+        weight_files=weight_files,
+        resumed=resumed,
+        folder=run.folder,
+        steps=data.steps,
+        settings=run.settings,
+        lock_token=lock.token,
+        identity=identity,
+        reference=reference_of(inputs.model.reference, spec, run.settings) if needs_reference else None,
+        best_step=best_step,
+        model_step=(run.folder.record() or {})["model_step"],
+        has_callbacks=request.has_callbacks,
+        profiles=request.profile,
+    )
+
+
+def _as_trained(inputs: Inputs, checkpoint: Checkpoint) -> Inputs:
+    """Train the same parameters as the checkpoint did, whatever `auto` and `all-linear` would choose now."""
+    model = inputs.model
+    spec = model.spec.as_trained(checkpoint.manifest.shapes, model.recipe)
+    return replace(inputs, model=replace(model, spec=spec))
+
+
+def _announce(plan: Plan, inputs: Inputs) -> None:
+    """Show the plan, and warn of a run that is very short, or that will move another run's base model."""
+    log.info("%s", describe_plan(plan))
+    if inputs.steps and inputs.steps < _FEW_STEPS:
+        is_auto = inputs.model.recipe.train.batch_size == "auto"
+        advice = "Raise train.epochs." if is_auto else "Use train.batch_size=auto, or raise train.epochs."
+        log.warning("%s will teach the model little. %s", counted(inputs.steps, "step"), advice)
+    folder = inputs.run.folder
+    if not (folder.model / CONFIG).is_file():
+        return
+    for dependent in runs_that_need(folder.model, but_for=folder.path):
+        log.warning(
+            "%s was trained on %s, which this run will move aside. shardfit finds it there. For any other program, "
+            "export that run again afterwards.",
+            dependent,
+            folder.model,
+        )
+
+
+def _begin_folder(request: Request, inputs: Inputs, plan: Plan, lock: RunLock, steps_done: int) -> str:
+    """Write run.json, the recipe, the plan and start/, and drop anything after `steps_done`. Returns the run's id."""
+    assert inputs.data
+    folder = inputs.run.folder
+    recipe = inputs.model.recipe
+    corpus = inputs.data.corpus
+    with explaining_no_room(folder.path, "Make room there, or choose another output.dir."):
+        check_still_held(folder.path, lock.token)
+        if inputs.run.restarts:
+            folder.checkpoints.empty()
+        identity = claim(inputs.run, request, recipe, inputs.steps, steps_done)
+        folder.rewind(steps_done, portable_yaml(recipe, corpus.fingerprint), plan.as_json())
+        write_start(folder, inputs.model.spec, recipe, corpus.has_conversations, identity)
+    return identity

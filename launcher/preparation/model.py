@@ -1,0 +1,94 @@
+"""Opening the model that a job starts from, and fetching its weights."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from launcher.data.corpus import Corpus
+from launcher.errors import printable
+from launcher.model.builder import build_model
+from launcher.model.source import ModelSource
+from launcher.model.spec import ModelSpec
+from launcher.model.weights.initial import InitialValues
+from launcher.model.weights.unlearnt import unlearnt_among
+from launcher.preparation.continuing import continued
+from launcher.preparation.reference_model import fetch_reference, open_reference
+from launcher.preparation.request import Request
+from launcher.preparation.stored_settings import as_it_began
+from launcher.recipe.compose import with_values
+from launcher.recipe.schema import Recipe
+from launcher.results.exporting.carried_files import carried_files, licence_of
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    """A job's model as its config describes it. No weights have been read."""
+
+    # The user's recipe, completed by the model's commit, a starting adapter's settings and a begun run's defaults.
+    recipe: Recipe
+    spec: ModelSpec
+    # The model that `objective.reference` names, if any, and its commit on the Hub.
+    reference: ModelSpec | None = None
+    reference_revision: str | None = None
+
+
+def open_source(request: Request) -> tuple[Recipe, ModelSource]:
+    """Find the model's files, and complete the recipe. A run that has begun keeps the defaults that it began with."""
+    return as_it_began(request, partial(_open_pinned, trust=request.trust_remote_code))
+
+
+def _open_pinned(recipe: Recipe, trust: bool) -> tuple[Recipe, ModelSource]:
+    recipe = continued(recipe, trust)
+    source = ModelSource.open(recipe.model.name, recipe.model.revision, trust)
+    return with_values(recipe, {"model.revision": source.repository.revision}, "the Hub"), source
+
+
+def open_model(recipe: Recipe, source: ModelSource) -> OpenedModel:
+    """Probe the model's architecture, and open its reference."""
+    spec = ModelSpec.of(recipe, source)
+    return OpenedModel(recipe, spec, *open_reference(recipe, spec))
+
+
+def with_unlearnt_targets(model: OpenedModel, corpus: Corpus) -> tuple[OpenedModel, str | None]:
+    """Also train the embeddings and the head if the data teaches a special token that the model never learnt.
+
+    An adapter alone cannot make a model write such a token. Finding one reads the head's weights, and so downloads
+    them. Returns the model to train, and a warning for the user.
+    """
+    spec = model.spec
+    if not spec.adapter or spec.trains_embeddings or not spec.source.has_tokenizer():
+        return model, None
+    added_tokens = {token: str(text) for token, text in spec.tokenizer(None).added_tokens_decoder.items()}
+    targets = corpus.targets_among(added_tokens)
+    unlearnt = unlearnt_among(spec, spec.source.weight_files(), targets) if targets else []
+    if not unlearnt:
+        return model, None
+    names = printable(", ".join(added_tokens[token] for token in unlearnt[:5]))
+    problem = f"the data teaches {names}, which this model never learnt to write, and an adapter alone cannot."
+    if model.recipe.method.embeddings != "auto":
+        return model, f"{problem} Replies may then never end. Add method.embeddings=true."
+    remedy = "So the embeddings and the head are trained too. To keep them frozen, add method.embeddings=false."
+    return replace(model, spec=spec.with_unlearnt_targets(model.recipe)), f"{problem} {remedy}"
+
+
+def fetch_model(model: OpenedModel) -> tuple[list[Path], nn.Module]:
+    """Download and check every file that the job will need. Returns the weight files, and the model on `meta`."""
+    spec = model.spec
+    source = spec.source
+    meta_model = build_model(spec, torch.float32)
+    weight_files = source.weight_files()
+    # The constructor compares the files' tensors with the model's.
+    InitialValues(spec, meta_model, weight_files, model.recipe.train.seed, torch.device("cpu"))
+    # The result needs these too, and a compute node may have no network.
+    source.generation_settings()
+    carried_files(source, spec.tokenizer(model.recipe.data.chat_template) if source.has_tokenizer() else None)
+    licence_of(source.repository)
+    if model.reference:
+        fetch_reference(model.reference)
+    return weight_files, meta_model

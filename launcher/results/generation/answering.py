@@ -1,0 +1,71 @@
+"""Answering prompts with a trained model, and with its base."""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.errors import BadInput
+from launcher.hardware.inventory import HardwareFlags, find_hardware
+from launcher.reporting.replies import ReplyPrinter
+from launcher.results.generation.prompts import Prompt, PromptEncoder, as_plain
+from launcher.results.generation.responder import Decoding, Reply, Responder
+from launcher.results.trained_model import TrainedModel
+
+log = logging.getLogger(__name__)
+
+# The room that is kept for prompts that have yet to be typed.
+_TYPED_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class PromptOptions:
+    """How prompts are templated and replies decoded, and whether the base model answers them too."""
+
+    decoding: Decoding
+    with_base: bool = False
+    is_raw: bool = False
+    system: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.is_raw and self.system:
+            raise BadInput("--raw leaves a prompt as it is, so it takes no --system.")
+
+
+def answer(
+    trained: TrainedModel,
+    flags: HardwareFlags,
+    prompts: Iterable[Prompt],
+    options: PromptOptions,
+    printer: ReplyPrinter | None = None,
+) -> list[dict[str, Any]]:
+    """Answer a list of prompts, or each of an iterator's as it comes."""
+    spec, recipe = trained.spec, trained.recipe
+    tokenizer = spec.tokenizer(recipe.data.chat_template)
+    is_chat = trained.record.has_conversations or tokenizer.chat_template or options.system
+    # A run may have trained the model past the length in its config.
+    limit = spec.trained_length and max(spec.trained_length, recipe.data.length_limit(spec.trained_length))
+    encoder = PromptEncoder(tokenizer, recipe.data, options.is_raw or not is_chat, options.system, limit)
+    encoded = list(map(encoder.encode, prompts)) if isinstance(prompts, list) else []
+    room = max(map(len, encoded), default=_TYPED_TOKENS) + options.decoding.max_new_tokens
+    responder = Responder(trained, find_hardware(flags, to_run=True), room)
+    log.info("Answering with %s.", trained.title)
+    # All at once, since swapping the weights of a whole model takes as long as loading it.
+    of_base = [responder.reply(ids, options.decoding, of_base=True) for ids in encoded if options.with_base]
+    results = []
+    for number, prompt in enumerate(prompts):
+        ids, base = encoded[number] if encoded else encoder.encode(prompt), None
+        if options.with_base:
+            base = of_base[number] if of_base else responder.reply(ids, options.decoding, of_base=True)
+        show: Callable[[str], None] | None = (
+            printer.begin(as_plain(prompt), base.text if base else None) if printer else None
+        )
+        reply = responder.reply(ids, options.decoding, show=show)
+        if printer:
+            printer.end(reply.is_cut)
+        results.append({"prompt": as_plain(prompt)} | _fields("", reply) | (_fields("base_", base) if base else {}))
+    return results
+
+
+def _fields(prefix: str, reply: Reply) -> dict[str, Any]:
+    return {f"{prefix}reply": reply.text, f"{prefix}tokens": reply.tokens, f"{prefix}is_cut": reply.is_cut}

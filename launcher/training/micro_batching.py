@@ -1,0 +1,69 @@
+"""Dealing a step's sequences out to the data-parallel ranks, as micro-batches."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from launcher.data.batches import Batch, PackedSequence, SequenceSet, assign_micro_batches, padded_batches
+from launcher.engines.base import Engine
+from launcher.hardware.meters import Activity
+from launcher.hardware.transfers import to_device
+from launcher.kernels.attention.backends import make_kernel
+from launcher.model.forward.micro_batch import MicroBatch, MicroBatchMaker
+from launcher.objectives.base import Objective
+from launcher.parallel.context_group import ContextGroup
+from launcher.parallel.mesh import Mesh
+from launcher.parallel.plans import fused_operations
+from launcher.training.job import PlannedModel
+
+
+@dataclass(frozen=True)
+class LocalBatch:
+    """This rank's part of a step: its micro-batches, and the numbers of the documents in each."""
+
+    documents: list[PackedSequence]
+    micro_batches: list[MicroBatch]
+
+
+def micro_batch_maker(job: PlannedModel, mesh: Mesh, activity: Activity) -> MicroBatchMaker:
+    traits = job.spec.traits
+    uses_ulysses = job.plan.choice.uses_ulysses
+    uses_all_to_all = uses_ulysses or bool(traits.recurrent)
+    uses_ring = bool(traits.attention) and not uses_ulysses
+    group = ContextGroup(mesh.context_group(), activity.waiting)
+    group.connect(mesh.device, uses_all_to_all, uses_ring)
+    kernel = make_kernel(job.plan.attention, mesh.device.type) if traits.attention else None
+    fused = fused_operations(job.plan.kernels)
+    return MicroBatchMaker(group, kernel, mesh.device, uses_ulysses, not traits.cannot_pack, fused)
+
+
+def local_batch(
+    sequences: SequenceSet, batch: Batch, engine: Engine, objective: Objective, maker: MicroBatchMaker
+) -> LocalBatch:
+    """Make this rank's micro-batches. Every rank works out the same assignment, so none has to be sent."""
+    plan = engine.setup.plan
+    layout = plan.layout
+    traits = engine.training_model.traits
+    sequences_per_micro_batch = plan.micro_batch_size
+    if traits.cannot_pack:
+        # Such a model takes padded rows. Its documents are regrouped by length, and each group is a micro-batch.
+        examples = [example for sequence in batch for example in objective.groups(sequence)]
+        token_limit = 0 if traits.cannot_pad else plan.micro_batch_tokens
+        fewest = layout.data * layout.micro_batches(len(batch), sequences_per_micro_batch)
+        batch = padded_batches(examples, sequences.corpus.lengths, token_limit, fewest, layout.data)
+        sequences_per_micro_batch = 1
+
+    costs = [sequences.cost(sequence, traits.hidden_size) for sequence in batch]
+    micro_batches_per_rank = layout.micro_batches(len(batch), sequences_per_micro_batch)
+    by_rank = assign_micro_batches(costs, layout.data, micro_batches_per_rank, sequences_per_micro_batch)
+    documents: list[PackedSequence] = [
+        [document for index in indices for document in batch[index]]
+        for indices in by_rank[layout.data_index(dist.get_rank())]
+    ]
+    micro_batches = [maker.make(sequences.corpus, numbers) for numbers in documents]
+    for numbers, micro_batch in zip(documents, micro_batches, strict=True):
+        if micro_batch.replies and sequences.reference is not None:
+            scores = torch.from_numpy(sequences.reference[list(numbers)])
+            micro_batch.replies.reference = to_device(scores, maker.device)
+    return LocalBatch(documents, micro_batches)
