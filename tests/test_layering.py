@@ -96,16 +96,16 @@ def test_planning_imports_nothing_that_reads_or_writes_a_run_folder():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("launcher."):
                 path = Path(*node.module.split(".")[1:])
                 pending += {path.with_suffix(".py"), path / "__init__.py"} & TREES.keys() - reached
-    assert Path("engines/fsdp.py") in reached
-    assert not {file.parts[0] for file in reached} & {"runs", "exporting", "checks", "training", "jobs", "disk.py"}
-    assert {file.name for file in reached if file.parts[0] == "reporting"} == {"terminal.py"}
+    assert Path("model/builder.py") in reached
+    assert not {file.parts[0] for file in reached} & {"runs", "results", "training", "reporting"}
 
 
 def test_one_file_assigns_to_forward():
     def assigns(node):
         return isinstance(node, ast.Attribute) and node.attr == "forward" and isinstance(node.ctx, ast.Store)
 
-    assert [str(file) for file, tree in TREES.items() if any(map(assigns, ast.walk(tree)))] == ["model/forwards.py"]
+    assigning = [str(file) for file, tree in TREES.items() if any(map(assigns, ast.walk(tree)))]
+    assert assigning == ["model/forward/wrapping.py"]
 
 
 def test_importing_changes_nothing_in_another_library():
