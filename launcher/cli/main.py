@@ -48,7 +48,8 @@ def main() -> None:
     # Importing the libraries makes a million objects that stay, and Python would keep going through them all.
     # The youngest are collected as often as ever, so that no cycle keeps a tensor for longer.
     gc.set_threshold(gc.get_threshold()[0], 10, 1000)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job's locale may be ASCII, and examples are not.
+    # A batch job's locale may be ASCII, and examples and replies are not.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="shardfit")

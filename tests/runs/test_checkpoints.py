@@ -171,10 +171,11 @@ def test_it_says_what_another_layout_cannot_repeat(run, messages):
 
 def test_restart_in_a_job_script_acts_once_however_often_the_job_is_requeued(run):
     shutil.copytree(run / "checkpoints", run.with_name("saved"))
-    assert prepare(run, restart=True, attempt=Attempt("41", is_repeat=True)).steps_done == 0
+    as_stored = "data.hold_out=by_seed", "data.start_each_piece=false"
+    assert prepare(run, *as_stored, restart=True, attempt=Attempt("41", is_repeat=True)).steps_done == 0
     assert not list(run.glob("checkpoints/*"))
     run.with_name("saved").rename(run / "checkpoints")
-    assert prepare(run, restart=True, attempt=Attempt("41", is_repeat=True)).steps_done == 2
+    assert prepare(run, *as_stored, restart=True, attempt=Attempt("41", is_repeat=True)).steps_done == 2
     assert prepare(run, restart=True, attempt=Attempt("42")).steps_done == 0
 
 
