@@ -1,4 +1,8 @@
-"""Which sequences make up each step, and how they are dealt out. Only the dealing depends on the layout."""
+"""Which sequences make up each step, and which rank gets each sequence.
+
+Documents are packed into sequences, and sequences are grouped into one batch per optimizer step. Both depend only on
+the data and the recipe. Only the last stage, dealing a batch out as micro-batches, depends on the parallel layout.
+"""
 
 import heapq
 import itertools
@@ -14,17 +18,20 @@ from launcher.data.packing import pack_in_order, pack_tightly
 from launcher.data.source_weights import mixed, source_names
 from launcher.recipe.schema import USUAL_BATCH_SIZE, DataSection, Recipe, TrainSection
 
-PackedSequence = Sequence[int]  # The numbers of its documents in the corpus.
+PackedSequence = Sequence[int]  # The corpus indices of the documents in one sequence.
 Batch = list[PackedSequence]  # The sequences of one step.
-# What `train.batch_size=auto` aims for, and the fewest sequences that it gives a step.
-_STEPS_PER_EPOCH, _SMALLEST_BATCH = 32, 4
+# `train.batch_size=auto` aims for this many steps an epoch, but never goes below this many sequences a step.
+_STEPS_PER_EPOCH = 32
+_SMALLEST_BATCH = 4
 
 
 @dataclass(frozen=True)
 class SequenceSet:
+    """The packed sequences of the training data or of the evaluation data."""
+
     corpus: Corpus
     sequences: list[PackedSequence]
-    # How many of them make a step.
+    # Sequences per step.
     batch_size: int
     # The summed log-probability of each document's targets under the reference model, if the objective has one.
     reference: np.ndarray | None = None
@@ -36,14 +43,14 @@ class SequenceSet:
         return int(self.corpus.sizes[list(sequence)].sum())
 
     def cost(self, sequence: PackedSequence, hidden_size: int) -> float:
-        """Estimate a sequence's work in tokens. Attention equals the rest of a layer at 8 tokens per hidden unit."""
-        lengths, shared_prefix_lengths = (
-            one[list(sequence)].astype(float) for one in (self.corpus.lengths, self.corpus.shared_prefix_lengths)
-        )
-        return float(
-            (lengths - shared_prefix_lengths).sum()
-            + (lengths @ lengths - shared_prefix_lengths @ shared_prefix_lengths) / (8 * hidden_size)
-        )
+        """Estimate a sequence's compute, in units of tokens.
+
+        Attention is quadratic in a document's length, and costs as much as the rest of a layer when that length is
+        `8 * hidden_size`. A prefix that is shared with the previous document is not computed again.
+        """
+        lengths = self.corpus.lengths[list(sequence)].astype(float)
+        shared = self.corpus.shared_prefix_lengths[list(sequence)].astype(float)
+        return float((lengths - shared).sum() + (lengths @ lengths - shared @ shared) / (8 * hidden_size))
 
     def sizes(self) -> list[int]:
         return [self.tokens(sequence) for sequence in self.sequences]
@@ -52,10 +59,11 @@ class SequenceSet:
         return int(self.corpus.targets[[document for sequence in sequences for document in sequence]].sum())
 
     def by_source(self) -> dict[str, "SequenceSet"]:
-        """Divide the sequences of evaluation, none of which mixes sources."""
-        names, numbers = source_names(self.corpus), self.corpus.source_numbers
+        """Group evaluation sequences by their data source. `for_evaluation` never mixes sources in a sequence."""
+        names = source_names(self.corpus)
+        numbers = self.corpus.source_numbers
         groups = itertools.groupby(self.sequences, lambda sequence: numbers[sequence[0]])
-        return {names[number]: replace(self, sequences=list(own)) for number, own in groups}
+        return {names[number]: replace(self, sequences=list(sequences)) for number, sequences in groups}
 
     @property
     def steps_per_epoch(self) -> int:
@@ -77,38 +85,45 @@ class SequenceSet:
 def make_sequences(
     corpus: Corpus, eval_corpus: Corpus | None, recipe: Recipe
 ) -> tuple[SequenceSet, SequenceSet | None]:
-    """Pack the sequences for training, and those for evaluation if there are any."""
-    data, split = recipe.data, split_documents(corpus, eval_corpus, recipe)
-    documents, held_out = split.training, split.held_out
+    """Return the packed training sequences, and the evaluation sequences if any data is held out."""
+    data = recipe.data
+    split = split_documents(corpus, eval_corpus, recipe)
+    documents = split.training
     if data.weights:
         documents = mixed(corpus, documents, data.weights, recipe.train.seed)
-    batch_size, capacity = recipe.train.batch_size, corpus.packed_length
+    batch_size = recipe.train.batch_size
+    capacity = corpus.packed_length
     if batch_size == "auto":
         batch_size, capacity = _automatic_batch(corpus, documents, capacity)
     training = SequenceSet(corpus, _pack(corpus, documents, data, capacity), batch_size)
-    if held_out is None:
+    if split.held_out is None:
         return training, None
-    return training, for_evaluation(eval_corpus or corpus, held_out, data, batch_size, capacity)
+    return training, for_evaluation(eval_corpus or corpus, split.held_out, data, batch_size, capacity)
 
 
 def for_evaluation(
     corpus: Corpus, documents: np.ndarray, data: DataSection, batch_size: int, capacity: int
 ) -> SequenceSet:
-    """Pack each source's documents apart, so that each gets a loss of its own."""
+    """Pack each source's documents separately, so that the evaluation loss can be reported per source."""
     sources = corpus.source_numbers[documents]
     packed = (_pack(corpus, documents[sources == number], data, capacity) for number in np.unique(sources))
     return SequenceSet(corpus, list(itertools.chain(*packed)), batch_size)
 
 
 def _automatic_batch(corpus: Corpus, documents: np.ndarray, max_length: int) -> tuple[int, int]:
-    """Choose the sequences of a step and the tokens to pack into each, from the data alone: no layout may change it."""
-    per_step = len(documents) // corpus.group_size // _STEPS_PER_EPOCH
-    batch_size = min(max(2 ** per_step.bit_length() // 2, _SMALLEST_BATCH), USUAL_BATCH_SIZE)
-    return batch_size, min(max_length, int(corpus.sizes[documents].sum()) // (_STEPS_PER_EPOCH * batch_size))
+    """Return the sequences per step and the tokens per sequence for `train.batch_size=auto`.
+
+    Both shrink for small data, so that an epoch has enough steps. Neither may depend on the parallel layout.
+    """
+    examples_per_step = len(documents) // corpus.group_size // _STEPS_PER_EPOCH
+    power_of_two = 2 ** examples_per_step.bit_length() // 2  # Rounded down.
+    batch_size = min(max(power_of_two, _SMALLEST_BATCH), USUAL_BATCH_SIZE)
+    tokens_per_sequence = int(corpus.sizes[documents].sum()) // (_STEPS_PER_EPOCH * batch_size)
+    return batch_size, min(max_length, tokens_per_sequence)
 
 
 def _pack(corpus: Corpus, documents: np.ndarray, data: DataSection, capacity: int) -> list[PackedSequence]:
-    """Pack documents, or whole pairs. One that is longer than `capacity` has a sequence to itself."""
+    """Pack documents, keeping both sides of a pair together. Anything longer than `capacity` gets its own sequence."""
     groups = documents.reshape(-1, corpus.group_size)
     numbers = groups.tolist()
     if not data.packing:
@@ -119,9 +134,11 @@ def _pack(corpus: Corpus, documents: np.ndarray, data: DataSection, capacity: in
 
 
 def padded_batches(groups: Batch, lengths: np.ndarray, room: int, least: int, ranks: int) -> Batch:
-    """Put groups of documents of like length together, so that padded to their longest they take `room` tokens at most.
+    """Form padded micro-batches, for models that cannot run packed sequences. Return each one's document indices.
 
-    Where there are groups enough, this makes `least` batches or more, and as many for each of the `ranks`.
+    Each of `groups` is a document, or a pair that must stay together. Groups of similar length share a micro-batch,
+    which holds at most `room` tokens once padded to its longest document. The largest micro-batches are then halved,
+    while that is possible, until there are at least `least` and their number is a multiple of `ranks`.
     """
 
     def longest(group: PackedSequence) -> int:
@@ -137,7 +154,8 @@ def padded_batches(groups: Batch, lengths: np.ndarray, room: int, least: int, ra
         batches[-1].append(group)
         rows += len(group)
     while len(batches) < len(groups) and (len(batches) < least or len(batches) % ranks):
-        largest = max((one for one in batches if len(one) > 1), key=lambda one: len(one) * longest(one[0]))
+        divisible = (batch for batch in batches if len(batch) > 1)
+        largest = max(divisible, key=lambda batch: len(batch) * longest(batch[0]))
         batches.append(largest[len(largest) // 2 :])
         del largest[len(largest) // 2 :]
     return [[document for group in batch for document in group] for batch in batches]
@@ -146,9 +164,13 @@ def padded_batches(groups: Batch, lengths: np.ndarray, room: int, least: int, ra
 def assign_micro_batches(
     sizes: Sequence[float], ranks: int, micro_batches: int, micro_batch_size: int
 ) -> list[list[list[int]]]:
-    """Give each rank its micro-batches, as indices into `sizes`, with their sums as even as they can be.
+    """Deal a step's sequences out to the ranks. The result is indexed [rank][micro-batch] and holds indices of `sizes`.
 
-    Every rank gets `micro_batches` of them, so some may be empty.
+    Every rank gets exactly `micro_batches` micro-batches, so that all issue the same collectives; some may be empty.
+    The work is balanced in two greedy passes. First each sequence, largest first, goes to the lightest micro-batch
+    that has fewer than `micro_batch_size`. Then the micro-batches are sorted by size and handed out in rounds of one
+    per rank. Ranks with sharded weights wait for each other at every micro-batch, so a round should hold similar
+    sizes. Other ranks wait only at the end of the step, so a round's largest goes to the least loaded rank.
     """
     slots: list[list[int]] = [[] for _ in range(ranks * micro_batches)]
     lightest = [(0.0, slot) for slot in range(len(slots))]
@@ -157,13 +179,12 @@ def assign_micro_batches(
         slots[slot].append(index)
         if len(slots[slot]) < micro_batch_size:
             heapq.heappush(lightest, (load + sizes[index], slot))
-    # Sharded ranks wait for each other at every micro-batch, so micro-batches of like size run side by side.
-    # Others wait only at the end, so of each such set the largest goes to the rank that has had least.
     slots.sort(key=lambda slot: -sum(sizes[index] for index in slot))
-    shares: list[list[list[int]]] = [[] for _ in range(ranks)]
+    by_rank: list[list[list[int]]] = [[] for _ in range(ranks)]
     loads = [0.0] * ranks
     for start in range(0, len(slots), ranks):
-        for rank, indices in zip(sorted(range(ranks), key=loads.__getitem__), slots[start:], strict=False):
-            shares[rank].append(sorted(indices))
+        least_loaded_first = sorted(range(ranks), key=loads.__getitem__)
+        for rank, indices in zip(least_loaded_first, slots[start:], strict=False):
+            by_rank[rank].append(sorted(indices))
             loads[rank] += sum(sizes[index] for index in indices)
-    return shares
+    return by_rank

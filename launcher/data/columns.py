@@ -1,4 +1,8 @@
-"""Which shape an example has, and which of its columns plays each part."""
+"""Recognising a row's format from its column names.
+
+A *shape* is a data format, such as `alpaca` or `messages`. Its *parts* are the roles that columns play in it, such as
+`instruction` and `output`. A column is matched to a part by `data.columns`, by the part's name, or by a common alias.
+"""
 
 import difflib
 import math
@@ -10,7 +14,7 @@ from typing import Any
 from launcher.data.guessing import Rows, likely_columns
 from launcher.recipe.schema import Source
 
-# For each shape, its parts and the names that they go by. A part that ends in ? may be absent.
+# Each shape's parts, with their aliases. A part that ends in ? is optional.
 _SHAPES: dict[str, dict[str, tuple[str, ...]]] = {
     "tokens": {"input_ids": (), "labels?": (), "attention_mask?": ()},
     "messages": {
@@ -46,24 +50,29 @@ _SHAPES: dict[str, dict[str, tuple[str, ...]]] = {
         ("chosen_input_ids", "chosen_labels", "rejected_input_ids", "rejected_labels"), ()
     ),
 }
-# Both go by data.format=preference.
+# `data.format=preference` selects either of these shapes.
 PAIR_SHAPES = ("preference", "preference_tokens")
-# Where only the rejected reply is named so, as in ms-swift's layout, the chosen one is in one of these.
+# In ms-swift's layout only the rejected reply is labelled. The chosen reply is then in the first of these columns.
 _UNMARKED_CHOSEN = ("response", "completion", "answer", "output", "messages", "conversations", "conversation")
-# A name in braces, in a text that is made of several columns. Double braces stand for the braces themselves.
+# A placeholder in a `data.columns` template, such as {Subject}. Double braces stand for literal braces.
 TEMPLATE_NAME = re.compile(r"\{(?P<escaped>\{[^{}]*\})\}|\{(?P<name>[^{}]+)\}")
 _LIKE_A_COLUMN = re.compile(r"[^\W\d][\w -]*")
 _KNOWN = {name.rstrip("?") for parts in _SHAPES.values() for part, others in parts.items() for name in (part, *others)}
 
+# For each part of a shape that was found, the columns that could play it.
+_Assignment = dict[str, list[str]]
+
 
 class MissingColumns(ValueError):
-    """An example lacks parts that other columns may hold. What to suggest depends on what is in those."""
+    """A row lacks required parts. `explain` suggests which of the row's unused columns may hold them."""
 
     def __init__(self, problem: str, parts: list[str], free: list[str]) -> None:
         super().__init__(problem)
-        self._parts, self._free = parts, free
+        self._parts = parts
+        self._free = free
 
     def explain(self, rows: Rows) -> str:
+        """Return the problem, followed by `data.columns` overrides that are guessed from the values in `rows`."""
         likely = likely_columns(rows, self._free, self._parts or ["prompt", "completion"])
         if self._parts:
             return f"{self} If another holds it, add {_overrides(self._parts, likely)}"
@@ -84,128 +93,170 @@ def _overrides(parts: list[str], columns: dict[str, str]) -> str:
 
 @lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
+    """Normalise a column name, so that case, spaces and hyphens do not matter."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 def template_names(template: str) -> list[str]:
-    """List what has to be a column. Anything else in braces, such as JSON, is text unless a column has that name."""
+    """List the column names that a template requires. Other text in braces, such as JSON, is not required."""
     names = (match["name"] or "" for match in TEMPLATE_NAME.finditer(template))
     return [name for name in names if _LIKE_A_COLUMN.fullmatch(name)]
 
 
 def header_score(source: Source, names: list[str]) -> float:
-    """Score a line as a header: by how many cells are known names, and above all if they make a whole shape."""
+    """Score a table's line as its header: the number of known column names, or infinity if they form a whole shape."""
     mapped: dict[Any, str] = source.columns
     plain = set(map(plain_name, names))
-    templates = {
+    placeholders = {
         text: {plain_name(match["name"] or "") for match in TEMPLATE_NAME.finditer(text)} for text in mapped.values()
     }
-    present = (*names, *(text for text, used in templates.items() if used & plain))
+    # A template counts as a column once any of its placeholders is among the names.
+    present = (*names, *(template for template, used in placeholders.items() if used & plain))
     if any(not _missing(shape, _assign(shape, present, mapped)) for shape in _SHAPES):
         return math.inf
-    return len(plain & _KNOWN.union(map(plain_name, mapped.values()), *templates.values()) - {""})
+    known = _KNOWN.union(map(plain_name, mapped.values()), *placeholders.values()) - {""}
+    return len(plain & known)
 
 
 @lru_cache(maxsize=256)
 def find_shape(present: tuple[str, ...], asked: str, mapped: tuple[tuple[str, str], ...]) -> tuple[str, dict[str, str]]:
-    """Find the shape, and each part's column. `mapped` is data.columns. A ValueError lacks only the place."""
-    listed = f"Its columns are {', '.join(f'{name!r:.40}' for name in present[:30]) or 'none'}."
-    for part, column in mapped:
-        is_needed = any(part in parts for parts in _SHAPES.values())
-        if is_needed and not _named(present, (plain_name(column),)):
-            hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(column, present, 1))
-            raise ValueError(f"has no value for {column!r}, which data.columns.{part} names. {listed}{hint}")
+    """Return the shape of a row that has the columns `present`, and the column of each of the shape's parts.
+
+    `asked` is `data.format`, and `mapped` holds the items of `data.columns`. Unless exactly one reading fits, this
+    raises a ValueError whose text is meant to follow the row's file and line.
+    """
+    user_columns = dict(mapped)
+    _check_columns_exist(user_columns, present)
     shapes = [shape for shape in _SHAPES if asked in ("auto", shape.removesuffix("_tokens"))]
-    candidates = {shape: _assign(shape, present, dict(mapped)) for shape in shapes}
-    whole = {shape: found for shape, found in candidates.items() if not _missing(shape, found)}
-    # Some data sets have a pair's chosen reply in `messages` too. Token ids outrank the text that they were made of.
-    whole = {shape: whole[shape] for shape in whole if shape not in PAIR_SHAPES} or dict(list(whole.items())[-1:])
-    if "alpaca" in whole and list(map(plain_name, whole.get("prompt_completion", {}).get("prompt", []))) == ["input"]:
-        del whole["prompt_completion"]
-    # A shape that uses the columns which the user has named is the one meant.
-    whole = {shape: found for shape, found in whole.items() if found.keys() & dict(mapped).keys() - {"system"}} or whole
-    if len(whole) > 1:
-        raise ValueError(f"could be read in several ways. {listed} Choose with data.format={'|'.join(whole)}")
-    if not whole:
-        raise ValueError(_no_pair(present, listed)) if asked == "preference" else _no_shape(candidates, present, listed)
-    ((shape, found),) = whole.items()
-    for part, columns in found.items():
+    candidates = {shape: _assign(shape, present, user_columns) for shape in shapes}
+    complete = {shape: parts for shape, parts in candidates.items() if not _missing(shape, parts)}
+    if not complete and asked == "preference":
+        raise ValueError(_no_pair(present))
+    if not complete:
+        raise _no_shape(candidates, present)
+
+    likeliest = _likeliest_shapes(complete, user_columns)
+    if len(likeliest) > 1:
+        formats = "|".join(likeliest)
+        raise ValueError(f"could be read in several ways. {_listed(present)} Choose with data.format={formats}")
+    shape = likeliest[0]
+    for part, columns in complete[shape].items():
         if len(columns) > 1:
             choices = " or ".join(shlex.quote(f"data.columns.{part}={column}") for column in columns)
-            raise ValueError(f"has several columns that could be the {part}. {listed} Choose with {choices}")
-    return shape, {part: columns[0] for part, columns in found.items()}
+            raise ValueError(f"has several columns that could be the {part}. {_listed(present)} Choose with {choices}")
+    return shape, {part: columns[0] for part, columns in complete[shape].items()}
+
+
+def _check_columns_exist(user_columns: dict[str, str], present: tuple[str, ...]) -> None:
+    """Check that a row has each column that `data.columns` names for a required part."""
+    for part, column in user_columns.items():
+        is_required = any(part in parts for parts in _SHAPES.values())
+        if is_required and not _named(present, (plain_name(column),)):
+            hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(column, present, 1))
+            raise ValueError(f"has no value for {column!r}, which data.columns.{part} names. {_listed(present)}{hint}")
+
+
+def _likeliest_shapes(complete: dict[str, _Assignment], user_columns: dict[str, str]) -> list[str]:
+    """Narrow down the shapes whose required parts a row has. If several remain, the row is ambiguous."""
+    # Some data sets of pairs repeat the chosen reply in `messages`, which is then the shape to read.
+    shapes = [shape for shape in complete if shape not in PAIR_SHAPES]
+    if not shapes:
+        # A pair's token ids outrank the text that they were made from.
+        return ["preference_tokens" if "preference_tokens" in complete else "preference"]
+    # Beside an instruction, `input` is Alpaca's context and not a prompt.
+    prompts = complete.get("prompt_completion", {}).get("prompt", [])
+    if "alpaca" in shapes and list(map(plain_name, prompts)) == ["input"]:
+        shapes.remove("prompt_completion")
+    # Prefer a shape that uses the parts which the user named. Most shapes have `system`, so that part decides nothing.
+    named_parts = user_columns.keys() - {"system"}
+    return [shape for shape in shapes if complete[shape].keys() & named_parts] or shapes
+
+
+def _listed(present: tuple[str, ...]) -> str:
+    return f"Its columns are {', '.join(f'{name!r:.40}' for name in present[:30]) or 'none'}."
 
 
 def _prompt_names(mapped: dict[Any, str]) -> tuple[str, ...]:
-    own = [plain_name(mapped[part]) for part in ("messages", "prompt", "instruction", "text") if part in mapped]
-    return (*own, "messages", "conversations", "conversation", "prompt", "question", "instruction", "input", "text")
+    """List the names that a column of prompts may have, those from `data.columns` first."""
+    named = [plain_name(mapped[part]) for part in ("messages", "prompt", "instruction", "text") if part in mapped]
+    return (*named, "messages", "conversations", "conversation", "prompt", "question", "instruction", "input", "text")
 
 
 def names_a_prompt(names: list[str], mapped: dict[Any, str]) -> bool:
-    """Say whether some names are those of a table of prompts: the run's own, or usual ones."""
+    """Return whether `names` includes a column of prompts, by a common name or by one in `data.columns`."""
     in_templates = [plain_name(name) for template in mapped.values() for name in template_names(template)]
     return bool(_named(tuple(names), (*_prompt_names(mapped), *in_templates)))
 
 
 def prompt_column(present: tuple[str, ...], mapped: dict[Any, str]) -> str | None:
-    """Find the column of prompts in a row that need have no reply: by a run's own name for it, or by a usual one."""
-    found = next((columns for name in _prompt_names(mapped) if (columns := _named(present, (name,)))), present)
-    return found[0] if len(found) == 1 else None
+    """Return the prompt's column in a row that may have no reply, or None if that is unclear."""
+    for name in _prompt_names(mapped):
+        if columns := _named(present, (name,)):
+            return columns[0] if len(columns) == 1 else None
+    return present[0] if len(present) == 1 else None
 
 
 def _named(present: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
     return [column for column in present if plain_name(column) in names]
 
 
-def _assign(shape: str, present: tuple[str, ...], mapped: dict[str, str]) -> dict[str, list[str]]:
-    """Find the columns that could be each part of a shape. A part's own name outranks its others."""
+def _assign(shape: str, present: tuple[str, ...], mapped: dict[str, str]) -> _Assignment:
+    """Match columns to a shape's parts: by `data.columns`, else by the part's name, else by its aliases."""
     free = tuple(column for column in present if plain_name(column) not in map(plain_name, mapped.values()))
-    found = {}
-    for written, others in _SHAPES[shape].items():
+    assignment = {}
+    for written, aliases in _SHAPES[shape].items():
         part = written.rstrip("?")
         if part in mapped:
-            columns = [column for column in present if column == mapped[part]] or _named(
-                present, (plain_name(mapped[part]),)
-            )
+            exact = [column for column in present if column == mapped[part]]
+            columns = exact or _named(present, (plain_name(mapped[part]),))
         else:
-            columns = _named(free, (part,)) or _named(free, others)
+            columns = _named(free, (part,)) or _named(free, aliases)
             free = tuple(column for column in free if column not in columns)
         if columns:
-            found[part] = columns
-    if shape == "preference" and "rejected" in found and "chosen" not in found:
-        _find_unmarked_chosen(found, present)
-    return found
+            assignment[part] = columns
+    if shape == "preference" and "rejected" in assignment and "chosen" not in assignment:
+        _assign_unmarked_chosen(assignment, present)
+    return assignment
 
 
-def _find_unmarked_chosen(found: dict[str, list[str]], present: tuple[str, ...]) -> None:
-    if chosen := next(filter(None, (_named(present, (name,)) for name in _UNMARKED_CHOSEN)), None):
-        found["chosen"] = chosen
-        if found.get("prompt") == chosen:
-            del found["prompt"]
-        elif "prompt" not in found and (query := _named(present, ("query",))):
-            found["prompt"] = query
+def _assign_unmarked_chosen(assignment: _Assignment, present: tuple[str, ...]) -> None:
+    """Add the chosen reply's column for ms-swift's layout, which labels only the rejected reply."""
+    chosen = next(filter(None, (_named(present, (name,)) for name in _UNMARKED_CHOSEN)), None)
+    if not chosen:
+        return
+    assignment["chosen"] = chosen
+    if assignment.get("prompt") == chosen:
+        del assignment["prompt"]
+    elif "prompt" not in assignment and (query := _named(present, ("query",))):
+        assignment["prompt"] = query
 
 
-def _missing(shape: str, found: dict[str, list[str]]) -> list[str]:
-    return [part for part in _SHAPES[shape] if not part.endswith("?") and part not in found]
+def _missing(shape: str, assignment: _Assignment) -> list[str]:
+    """List the shape's required parts that have no column."""
+    return [part for part in _SHAPES[shape] if not part.endswith("?") and part not in assignment]
 
 
-def _no_pair(present: tuple[str, ...], listed: str) -> str:
-    is_single = any(not _missing(shape, _assign(shape, present, {})) for shape in _SHAPES)
+def _no_pair(present: tuple[str, ...]) -> str:
+    """Explain why a row is not a preference pair, and what to do about it."""
+    listed = _listed(present)
     tokens = _assign("preference_tokens", present, {})
     if tokens:
         return f"has no value for {' or '.join(_missing('preference_tokens', tokens))}. {listed} A pair needs all four"
     missing = _missing("preference", _assign("preference", present, {}))
     overrides = " ".join(f"data.columns.{part}=<column>" for part in missing)
+    is_single = any(not _missing(shape, _assign(shape, present, {})) for shape in _SHAPES)
     has_verdict = _named(present, ("label", "desirable"))
-    other = "For single examples such as this, add objective=sft. " if is_single and not has_verdict else ""
-    return f"is no pair of a chosen and a rejected reply. {listed} {other}If other columns hold them, add {overrides}"
+    advice = "For single examples such as this, add objective=sft. " if is_single and not has_verdict else ""
+    return f"is no pair of a chosen and a rejected reply. {listed} {advice}If other columns hold them, add {overrides}"
 
 
-def _no_shape(candidates: dict[str, dict[str, list[str]]], present: tuple[str, ...], listed: str) -> MissingColumns:
-    for shape, found in sorted(candidates.items(), key=lambda pair: (-len(pair[1]), pair[0] == "alpaca")):
-        missing = _missing(shape, found)
-        if len(candidates) == 1 or len(missing) < len(_missing(shape, {})):
-            free = [column for column in present if not any(column in taken for taken in found.values())]
-            return MissingColumns(f"has no value for {' or '.join(missing)}. {listed}", missing, free)
-    return MissingColumns(f"has no column that is known. {listed}", [], list(present))
+def _no_shape(candidates: dict[str, _Assignment], present: tuple[str, ...]) -> MissingColumns:
+    """Return the error for a row that fits no shape. It names what the closest shape lacks."""
+    closest_first = sorted(candidates, key=lambda shape: (-len(candidates[shape]), shape == "alpaca"))
+    for shape in closest_first:
+        missing = _missing(shape, candidates[shape])
+        has_a_required_part = len(missing) < len(_missing(shape, {}))
+        if len(candidates) == 1 or has_a_required_part:
+            free = [column for column in present if not any(column in taken for taken in candidates[shape].values())]
+            return MissingColumns(f"has no value for {' or '.join(missing)}. {_listed(present)}", missing, free)
+    return MissingColumns(f"has no column that is known. {_listed(present)}", [], list(present))

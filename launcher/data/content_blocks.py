@@ -1,4 +1,4 @@
-"""Anthropic's form of a tool trace, in which calls, results and reasoning are blocks of a turn's content."""
+"""Converting Anthropic-style tool traces, whose calls, results and reasoning are content blocks, to OpenAI's form."""
 
 from typing import Any
 
@@ -6,7 +6,10 @@ _BLOCK_TYPES = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 
 def as_openai_turns(turn: Any, earlier: list[dict[str, Any]]) -> list[Any]:
-    """Rewrite a turn that has such blocks. Each result becomes a tool's turn, named for its call among `earlier`."""
+    """Convert one turn to OpenAI's form. Each `tool_result` block becomes a separate turn with the role `tool`.
+
+    `earlier` holds the messages before this turn, in which a result's call is looked up for the function's name.
+    """
     content = turn.get("content") if isinstance(turn, dict) else None
     if not isinstance(content, list) or not any(_type_of(block) in _BLOCK_TYPES for block in content):
         return [turn]
@@ -24,7 +27,7 @@ def as_openai_turns(turn: Any, earlier: list[dict[str, Any]]) -> list[Any]:
 
 
 def as_openai_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """Describe a tool as chat templates expect it, whether it is wrapped, bare, or has an `input_schema`."""
+    """Return a tool's description in OpenAI's form. The input may be in that form, a bare function, or Anthropic's."""
     if "function" in tool:
         return tool
     if "input_schema" in tool:

@@ -36,22 +36,29 @@ _BLOCK_TOKENS = 2**22
 
 @dataclass(frozen=True)
 class Corpus:
+    """A tokenized data set in the cache.
+
+    A *document* is a run of tokens that attends only to itself. An example usually gives one document, but a
+    preference pair gives two, and a long text gives one for each piece.
+    """
+
     folder: Path
     fingerprint: str
     has_conversations: bool
     places: Places
-    # Two hashes for each example in turn, as the survey found them.
+    # Two hashes per example, interleaved: of its prompt, and of the whole example.
     keys: "array[int]"
-    # The length at which a conversation was cut, and that to which examples are packed.
+    # Conversations were cut at `max_length`. Sequences are packed to `packed_length`.
     max_length: int
     packed_length: int
     # An example's documents are consecutive, in the order of the kind's `sides`.
     kind: ExampleKind = SINGLE
-    # Whether the model can take a rejected reply on top of the chosen one's prompt.
+    # Whether a pair's prompt is computed once, as a shared prefix of both replies.
     shares_prompts: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Corpus, tuple(getattr(self, field.name) for field in fields(self))  # Not the mapped arrays.
+        """Pickle the fields only, and not the cached memory-mapped arrays."""
+        return Corpus, tuple(getattr(self, field.name) for field in fields(self))
 
     @property
     def group_size(self) -> int:
@@ -59,11 +66,12 @@ class Corpus:
 
     @cached_property
     def _tokens(self) -> np.ndarray:
+        """[tokens, 2]: the token id and the label of every token in the corpus."""
         return np.memmap(self.folder / "tokens.bin", dtype=np.int32, mode="r").reshape(-1, 2)
 
     @cached_property
     def _index(self) -> np.ndarray:
-        """Each document's first token, length, example number, count of targets and fork."""
+        """[documents, 5]: offset into `_tokens`, length, example number, count of targets, shared prefix length."""
         return np.memmap(self.folder / "index.bin", dtype=np.int64, mode="r").reshape(-1, 5)
 
     @cached_property
@@ -81,12 +89,12 @@ class Corpus:
 
     @cached_property
     def shared_prefix_lengths(self) -> np.ndarray:
-        """The position from which each document is computed. What comes before it is the previous document's."""
+        """How many leading tokens each document shares with the previous document, and so does not compute."""
         return self._index[:, 4] if self.shares_prompts else np.zeros(len(self._index), np.int64)
 
     @cached_property
     def sizes(self) -> np.ndarray:
-        """The tokens that are computed for each document."""
+        """The number of tokens that are computed for each document: its length less any shared prefix."""
         return np.asarray(self.lengths - self.shared_prefix_lengths)
 
     @property
@@ -105,7 +113,7 @@ class Corpus:
 
     @property
     def example_lengths(self) -> tuple[tuple[int, int], ...]:
-        """Each length that an example has before it is cut, rising, with how many have it. Raw text is not counted."""
+        """A histogram of the examples' uncut lengths, as sorted (length, count) pairs. Raw text is not counted."""
         return tuple((length, count) for length, count in self.summary["lengths"])
 
     @property
@@ -118,7 +126,7 @@ class Corpus:
 
     @cached_property
     def source_numbers(self) -> np.ndarray:
-        """The place of each document's source in the list of sources."""
+        """The index of each document's data source."""
         return np.searchsorted([first for _, first in self.places.sources], self.example_numbers, "right") - 1
 
     def document(self, number: int) -> np.ndarray:
@@ -127,23 +135,25 @@ class Corpus:
         return self._tokens[start : start + length]
 
     def targets_among(self, tokens: Collection[int]) -> list[int]:
-        """List those of some tokens that are a label anywhere."""
-        found: set[int] = set()
+        """Return the token ids from `tokens` that are a training target anywhere in the corpus."""
+        targets: set[int] = set()
         for start in range(0, len(self._tokens), _BLOCK_TOKENS):
             labels = self._tokens[start : start + _BLOCK_TOKENS, 1].copy()
+            # Nothing predicts a document's first token.
             firsts = self._index[:, 0]
             labels[firsts[(start <= firsts) & (firsts < start + len(labels))] - start] = NO_TARGET
-            found.update(np.unique(labels[np.isin(labels, list(tokens))]).tolist())
-        return sorted(found)
+            targets.update(np.unique(labels[np.isin(labels, list(tokens))]).tolist())
+        return sorted(targets)
 
     def place(self, number: int) -> str:
+        """Return the `file:line` that a document came from."""
         return self.places.of(int(self.example_numbers[number]))
 
 
 def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Survey | None = None) -> Corpus:
-    """Check every example unless `survey` has, then tokenize them unless the cache already has the result."""
+    """Return the reader's examples as a corpus, from the cache if it is there. Pass `survey` if one has been made."""
     survey = survey or Survey.of(reader, vocabulary)
-    signature = encoder.signature(survey.shapes - {Pair} != {Tokens})
+    signature = encoder.signature(with_tokenizer=survey.shapes - {Pair} != {Tokens})
     key = f"{_CACHE_FORMAT} {survey.fingerprint} {survey.spelling} {signature} {vocabulary} {Pair in survey.shapes}"
     folder = cache_folder() / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
@@ -173,7 +183,7 @@ def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Surve
 
 
 def _is_whole(folder: Path) -> bool:
-    """Say whether the cache still has all of a corpus. A purge of scratch space deletes files and leaves folders."""
+    """Return whether all of a cached corpus is there. A purge of scratch space deletes files and leaves folders."""
     with suppress(OSError, ValueError, KeyError):
         tokens = json.loads((folder / "summary.json").read_text())["counts"].get("tokens", 0)
         index_bytes = (folder / "index.bin").stat().st_size
@@ -202,8 +212,9 @@ def _tokenizing_lock(folder: Path) -> Iterator[None]:
 
 
 def _report(corpus: Corpus, name: str) -> None:
-    max_length = corpus.max_length
-    counts, within = Counter(corpus.summary["counts"]), f"data.max_length={max_length}"
+    """Log the corpus's size and warn of examples that were cut or dropped. Raise BadInput if none is left."""
+    counts = Counter(corpus.summary["counts"])
+    within = f"data.max_length={corpus.max_length}"
     if not counts["tokens"] and (identical := counts["identical"] + counts["identical when cut"]):
         where = f" within {within}" if counts["identical when cut"] else ""
         raise BadInput(f"no pair in {name} is left: in {identical:,}, the two replies are the same{where}.")
@@ -218,7 +229,8 @@ def _report(corpus: Corpus, name: str) -> None:
     if corpus.example_lengths:
         sizes.append(f"the longest of {counted(corpus.example_lengths[-1][0], 'token')}")
     log.info("Data: %s (%s)", ", ".join(sizes), name)
-    fates = [(kind, fate) for kind in sorted(counts) if counts[kind] and (fate := fate_of(kind, max_length))]
+    fates = [(kind, fate_of(kind, corpus.max_length)) for kind in sorted(counts) if counts[kind]]
+    fates = [(kind, fate) for kind, fate in fates if fate]
     for kind, fate in fates[:_MOST_WARNINGS]:
         first = corpus.places.of(corpus.summary["firsts"][kind])
         log.warning("%s %s; the first is %s.", counted(counts[kind], "example"), fate, first)

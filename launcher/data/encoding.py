@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher.data.chat.encoder import ChatEncoder
 from launcher.data.chat.stops import control_tokens
@@ -17,24 +17,26 @@ from launcher.data.examples import NO_TARGET, Conversation, Example, Pair, Text,
 from launcher.data.windows import WINDOW_CHARACTERS, added_around, tokenize_in_windows
 from launcher.recipe.schema import DataSection
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 # Token ids, and their unshifted labels.
 Document = tuple[Sequence[int], Sequence[int]]
 
 
 @dataclass
 class Tally:
-    """`counts` has the kinds that `notes.py` describes. `lengths` counts the examples of each length, before any cut.
+    """Statistics on the examples that have been encoded."""
 
-    Raw text is not among those, since it is split and loses nothing.
-    """
-
+    # Examples by what happened to them, under the keys that `notes.py` describes.
     counts: Counter[str] = field(default_factory=Counter)
+    # Examples by their length before any cut. Raw text is not counted, since it is split and loses nothing.
     lengths: Counter[int] = field(default_factory=Counter)
 
 
 def _pieces(ids: Sequence[int], length: int) -> list[Sequence[int]]:
     starts = list(range(0, len(ids), length))
-    # A lone last token would be no target, so it takes its predecessor along.
+    # A piece of one token would have no target, so the last piece then overlaps the piece before it.
     starts[-1] = min(starts[-1], len(ids) - 2)
     return [ids[start : start + length] for start in starts]
 
@@ -48,22 +50,24 @@ class Encoder:
     def __init__(
         self,
         data: DataSection,
-        tokenizer: Callable[[], Any],
+        tokenizer: Callable[[], "PreTrainedTokenizerBase"],
         declared_stops: Callable[[], Sequence[int]] = tuple,
         trained_length: int | None = None,
     ) -> None:
         self._data = data
-        self._tokenizer, self._declared_stops = tokenizer, declared_stops
-        # A conversation is cut at the first, and raw text is split at the second.
+        self._tokenizer = tokenizer
+        self._declared_stops = declared_stops
+        # A conversation is cut at `max_length`, and raw text is split at `packed_length`.
         self.max_length = data.length_limit(trained_length)
         self.packed_length = data.packed_length(trained_length)
 
     def signature(self, with_tokenizer: bool) -> str:
-        """Hash all that decides which documents the same examples give."""
+        """Hash every setting that affects how examples are tokenized, for the cache key."""
         data = self._data
         parts: list[Any] = [self.max_length, self.packed_length, data.train_on, data.template_args, data.date]
-        parts += [data.start_each_piece]
-        parts += [data.system_prompt] if data.system_prompt else []
+        parts.append(data.start_each_piece)
+        if data.system_prompt:
+            parts.append(data.system_prompt)
         if with_tokenizer:
             tokenizer = self._tokenizer()
             backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -73,8 +77,9 @@ class Encoder:
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def documents(self, example: Example, tally: Tally) -> list[Document]:
-        """Give an example's documents, and count in `tally` what became of it."""
-        first, counts = example.chosen if isinstance(example, Pair) else example, tally.counts
+        """Return an example's documents, and record in `tally` whether it was cut, split or dropped."""
+        counts = tally.counts
+        first = example.chosen if isinstance(example, Pair) else example
         if isinstance(first, Conversation) and first.asks_nothing:
             counts["unasked"] += 1
             return []
@@ -83,7 +88,8 @@ class Encoder:
         notes: set[str] = set()
         tokens = self._tokenize(example, notes)
         counts.update(notes)
-        ids, limit = tokens.input_ids, self.max_length
+        ids = tokens.input_ids
+        limit = self.max_length
         if tokens.labels is None and len(ids) > 1:
             pieces = self._text_pieces(ids, example) if isinstance(example, Text) else _pieces(ids, self.packed_length)
             counts["split"] += len(pieces) > 1
@@ -97,7 +103,7 @@ class Encoder:
         return []
 
     def _text_pieces(self, ids: Sequence[int], text: Text) -> list[Sequence[int]]:
-        """Split a text. Each piece is a document of its own, so each begins as the tokenizer begins any text."""
+        """Split a text's ids into pieces. Each piece starts at position 0, so each gets the tokenizer's start token."""
         start = self._start_tokens[: self.packed_length - 1]
         if not start or not self._data.start_each_piece or (text.begins and len(ids) <= self.packed_length):
             return _pieces(ids, self.packed_length)
@@ -110,9 +116,10 @@ class Encoder:
         return array("i", added_around(self._tokenizer())[0])
 
     def _pair(self, pair: Pair, tally: Tally) -> list[Document]:
-        """Give a pair's two documents, the chosen first, or none. `max_length` bounds each by itself."""
+        """Return a pair's two documents, chosen first, or none if it is dropped. Each is cut at `max_length`."""
         notes: set[str] = set()
-        sides, limit = [self._tokenize(side, notes) for side in (pair.chosen, pair.rejected)], self.max_length
+        sides = [self._tokenize(side, notes) for side in (pair.chosen, pair.rejected)]
+        limit = self.max_length
         counts = tally.counts
         counts.update(notes)
         tally.lengths[max(len(side.input_ids) for side in sides)] += 1
@@ -145,7 +152,8 @@ class Encoder:
         return written - set(added_around(tokenizer)[0])
 
     def _encode_text(self, example: Text, notes: set[str]) -> Tokens:
-        text, tokenizer = example.text, self._tokenizer()
+        text = example.text
+        tokenizer = self._tokenizer()
         if not text or text.isspace():
             return Tokens([])
         if tokenizer.eos_token and text[-64:].rstrip().endswith(tokenizer.eos_token):
@@ -155,7 +163,7 @@ class Encoder:
         else:
             before, after = added_around(tokenizer) if example.begins else ([], [])
             ids = array("i", before) + array("i", tokenize_in_windows(tokenizer, text)[0].tobytes()) + array("i", after)
-        if list(ids[:2]) == [tokenizer.bos_token_id] * 2:
+        if list(ids[:2]) == [tokenizer.bos_token_id] * 2:  # The text had a start token, and the tokenizer added one.
             del ids[0]
         if example.begins and self._heading_tokens.intersection(ids[:2]):
             notes.add("chat as text")

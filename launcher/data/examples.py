@@ -1,4 +1,4 @@
-"""From a record of any shape to one of three: text, a conversation, or token ids; or to a pair of those."""
+"""Parsing a row of any format into an `Example`: a text, a conversation, token ids, or a preference pair."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,11 +16,13 @@ from launcher.recipe.objectives import SINGLE, ExampleKind
 from launcher.recipe.schema import Source
 
 NO_TARGET = -100
+# The parts that hold the question, any context for it, and the reply.
+_PROMPT_PARTS = {"alpaca": ("instruction", "input", "output"), "prompt_completion": ("prompt", "context", "completion")}
 
 
 @dataclass(frozen=True)
 class Text:
-    """A part of a long file has a start token only if it `begins` it, and an end token only if it `ends` it."""
+    """Raw text. A long file is read in parts: only the first `begins` with a start token, and only the last `ends`."""
 
     text: str
     begins: bool = True
@@ -29,20 +31,22 @@ class Text:
 
 @dataclass(frozen=True)
 class Conversation:
-    """An example made of turns. `replies` lists those that are targets."""
+    """A chat example. `replies` holds the indices of the messages that are trained on."""
 
     messages: list[Message]
     tools: list[Any] | None
     replies: list[int]
-    # For each call in turn, its arguments as the file spelt them, if that was text.
+    # Each tool call's arguments as the file spelt them, or None where the file had an object and not text.
     written_arguments: Sequence[str | None] = field(default=(), compare=False)
+    # Whether some turn has a weight other than 0 or 1, which cannot be honoured.
     has_weights: bool = field(default=False, compare=False)
 
     @property
     def asks_nothing(self) -> bool:
-        """Whether it has a user's turn, and nothing but replies has any text."""
+        """Whether the conversation has a user's turn, but only the assistant's turns have any text."""
         others = [message for message in self.messages if message["role"] != "assistant"]
-        return any(one["role"] == "user" for one in others) and not any(one["content"].strip() for one in others)
+        has_user_turn = any(message["role"] == "user" for message in others)
+        return has_user_turn and not any(message["content"].strip() for message in others)
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ Example = Text | Conversation | Tokens | Pair
 
 
 def _format_for(asked: str, kind: ExampleKind, path: str) -> str:
-    """Return the `data.format` in which to read a source. Rows of pairs may hold single examples too."""
+    """Return the `data.format` in which to read a source: the objective's if it needs one, and else the user's."""
     if kind.format is None:
         return asked
     if asked not in ("auto", kind.format):
@@ -77,7 +81,7 @@ def _format_for(asked: str, kind: ExampleKind, path: str) -> str:
 
 
 def shape_of(record: Record, source: Source, kind: ExampleKind, rows: Rows = ()) -> tuple[str, dict[str, str]]:
-    """Find a record's shape, and the column of each of its parts. More `rows` make an error's suggestion better."""
+    """Return a record's shape and the column of each part. Sample `rows` improve the suggestion in an error."""
     present = tuple(name for name, value in record.fields.items() if value is not None)
     try:
         return find_shape(present, _format_for(str(source.format), kind, source.path), tuple(source.columns.items()))
@@ -91,6 +95,7 @@ def parse_example(record: Record, source: Source, vocabulary: int, kind: Example
 
 
 def parse_shape(record: Record, shape: str, columns: dict[str, str], vocabulary: int) -> Example:
+    """Parse a record whose shape and columns are known. `vocabulary` is the model's vocabulary size."""
     values = {part: record.fields[column] for part, column in columns.items()}
     try:
         if shape == "text":
@@ -99,14 +104,18 @@ def parse_shape(record: Record, shape: str, columns: dict[str, str], vocabulary:
             return Pair(_tokens(values, vocabulary, "chosen_"), _tokens(values, vocabulary, "rejected_"))
         if shape == "preference":
             return _pair(values, columns)
-        return _tokens(values, vocabulary) if shape == "tokens" else _conversation(shape, values, columns)
+        if shape == "tokens":
+            return _tokens(values, vocabulary)
+        return _conversation(shape, values, columns)
     except ValueError as error:
         raise BadInput(f"{record.place}: {error}.") from None
 
 
 def _conversation(shape: str, values: dict[str, Any], columns: dict[str, str]) -> Conversation:
+    """Build a conversation from a row's `values`. `columns` gives each part's column name, for error messages."""
+
     def text(part: str) -> str:
-        if part in ("completion", "output") and isinstance(values.get(part), bool):  # A class, as the reply.
+        if part in ("completion", "output") and isinstance(values.get(part), bool):  # A true-or-false class label.
             return str(values[part]).lower()
         read = text_of_parts if part == "system" else as_text
         return read(values[part], columns[part]) if part in values else ""
@@ -115,16 +124,18 @@ def _conversation(shape: str, values: dict[str, Any], columns: dict[str, str]) -
         is_chat = part == "messages" or are_turns(values[part])
         return parse_messages(values[part], columns[part]) if is_chat else [{"role": role, "content": text(part)}]
 
+    # The assistant's turns are targets in `answered`, but not in `context`.
+    context: list[Message] = []
     if shape == "messages":
-        context, answered = [], turns("messages", "")
+        answered = turns("messages", "")
     else:
-        asking, given, reply = (
-            ("instruction", "input", "output") if shape == "alpaca" else ("prompt", "context", "completion")
-        )
+        asking, given, reply = _PROMPT_PARTS[shape]
         if awaits_a_reply(values[asking]):
             values = values | {asking: transcript_turns(values[asking], is_prompt=True)}
-            values[reply] = values[reply].removeprefix(" ") if isinstance(values[reply], str) else values[reply]
-        context, answered = turns(asking, "user"), turns(reply, "assistant")
+            if isinstance(values[reply], str):
+                values[reply] = values[reply].removeprefix(" ")
+        context = turns(asking, "user")
+        answered = turns(reply, "assistant")
         if text(given).strip():
             context[-1]["content"] += f"\n\n{text(given)}"
     if values.get("history"):
@@ -142,9 +153,13 @@ def _conversation(shape: str, values: dict[str, Any], columns: dict[str, str]) -
     tools = structured(values["tools"], columns["tools"]) if values.get("tools") else None
     if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise ValueError(f"{columns['tools']} should be a list of objects that describe functions")
-    wrapped = [as_openai_tool(tool) for tool in tools or []]
-    written = [call.pop("written") for message in messages for call in message.get("tool_calls", ())]
-    return Conversation(messages, wrapped or None, replies, written, any(weight not in (0, 1) for weight in weights))
+    return Conversation(
+        messages=messages,
+        tools=[as_openai_tool(tool) for tool in tools] if tools else None,
+        replies=replies,
+        written_arguments=[call.pop("written") for message in messages for call in message.get("tool_calls", ())],
+        has_weights=any(weight not in (0, 1) for weight in weights),
+    )
 
 
 def _is_masking(weight: Any) -> bool:
@@ -152,7 +167,7 @@ def _is_masking(weight: Any) -> bool:
 
 
 def _pair(values: dict[str, Any], columns: dict[str, str]) -> Pair:
-    """Read a pair as two prompts with completions."""
+    """Parse a preference pair as two conversations with the same prompt."""
     pair = split_pair(values, columns)
     chosen, rejected = (
         _conversation(
@@ -171,6 +186,7 @@ def _earlier_turns(pairs: Any, column: str) -> list[dict[str, Any]]:
 
 
 def _tokens(values: dict[str, Any], vocabulary: int, side: str = "") -> Tokens:
+    """Check a row of token ids, and remove its padding. `side` is the prefix of a pair's columns, such as `chosen_`."""
     names = (f"{side}input_ids", f"{side}labels", "attention_mask")
     ids, labels, mask = (structured(values[name], name) if values.get(name, "") != "" else None for name in names)
     for name, numbers in zip(names, (ids, labels, mask), strict=True):

@@ -1,4 +1,4 @@
-"""A look at the first rows of each local source, so that a wrong column is reported before any library is imported."""
+"""A quick check of each local source's first rows, to report a wrong column before the slow libraries are imported."""
 
 import itertools
 import time
@@ -15,8 +15,10 @@ _SECONDS = 0.2
 
 
 def check_first_rows(recipe: Recipe, must_exist: bool) -> None:
-    """Raise what the whole survey would of these rows' columns. Without `must_exist`, absent files are passed over."""
-    data, parts, saw_every_shape = recipe.data, set[str](), True
+    """Raise BadInput if the first rows have wrong columns. Missing files are skipped unless `must_exist`."""
+    data = recipe.data
+    parts: set[str] = set()
+    saw_every_shape = True
     # Past data.limit, a later source may never be read.
     sources = [*data.sources(data.path)[: 1 if data.limit else None], *data.sources(data.eval_path)]
     for source in sources:
@@ -27,14 +29,17 @@ def check_first_rows(recipe: Recipe, must_exist: bool) -> None:
         rows = [record.fields for record in records]
         for record in records:
             parts.update(shape_of(record, source, recipe.objective.needs.examples, rows)[1])
-        saw_every_shape &= is_whole or (source.path.lower().endswith((".csv", ".tsv")) and Path(source.path).is_file())
+        # Every row of a table has the same columns.
+        is_table = source.path.lower().endswith((".csv", ".tsv")) and Path(source.path).is_file()
+        saw_every_shape &= is_whole or is_table
     if saw_every_shape and not data.limit:
         check_columns_used(sources, parts)
 
 
 def _first_records(source: Source, count: int) -> tuple[list[Record], bool]:
-    """Read a source's first records, and say whether that is all of them."""
-    records, deadline = [], time.monotonic() + _SECONDS
+    """Return a source's first records, and whether the source has no more."""
+    records = []
+    deadline = time.monotonic() + _SECONDS
     for _, record in itertools.islice(Reader([source]), count):
         records.append(record)
         if time.monotonic() > deadline:

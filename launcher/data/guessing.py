@@ -1,4 +1,4 @@
-"""Guessing from some rows which columns hold the questions and the replies. The guess is only ever suggested."""
+"""Guessing which columns hold the questions and the replies. A guess is only suggested in an error, never acted on."""
 
 import re
 from collections.abc import Sequence
@@ -10,39 +10,43 @@ _ASKING = re.compile(r"question|prompt|query|instruction|input|request|customer|
 _ANSWERING = re.compile(r"answer|reply|response|completion|output|agent|assistant|solution|resolution|label|target")
 # Numbers, dates, codes such as T-1042, and addresses.
 _IDENTIFIER = re.compile(r"[\d\W_TZ]+(\s*[ap]m)?|\S*[\d@]\S*|\w+://\S+", re.IGNORECASE)
-_NAME_OF_ONE = re.compile(r"(^|[\W_])(id|no|number|name|date|time|email)$|[a-z]Id$", re.IGNORECASE)
+_METADATA_NAME = re.compile(r"(^|[\W_])(id|no|number|name|date|time|email)$|[a-z]Id$", re.IGNORECASE)
 
 
 def likely_columns(rows: Rows, free: Sequence[str], parts: Sequence[str]) -> dict[str, str]:
-    """Pick among the `free` columns one for each part: a question, a reply, or a whole text. Some may get none."""
-    cells = {name: [str(row[name]).strip()[:2000] for row in rows if row.get(name) not in (None, "")] for name in free}
-    left = {name: own for name, own in cells.items() if own and (not _identifies(own) or _is_named(name))}
-    found: dict[str, str] = {}
+    """Guess a column from `free` for each of `parts`, such as the prompt and the completion. A part may get none."""
+    candidates = {}
+    for name in free:
+        cells = [str(row[name]).strip()[:2000] for row in rows if row.get(name) not in (None, "")]
+        if cells and (not _are_identifiers(cells) or _has_telling_name(name)):
+            candidates[name] = cells
+    guesses: dict[str, str] = {}
     for part in parts:
-        if left:
-            found[part] = max(left, key=lambda name: _likelihood(part, name, left[name]))
-            del left[found[part]]
-    return found
+        if candidates:
+            guesses[part] = max(candidates, key=lambda name: _likelihood(part, name, candidates[name]))
+            del candidates[guesses[part]]
+    return guesses
 
 
 def is_named_as_asking(name: str) -> bool:
     return bool(_ASKING.search(name.lower()))
 
 
-def _identifies(cells: list[str]) -> bool:
+def _are_identifiers(cells: list[str]) -> bool:
     return fmean(bool(_IDENTIFIER.fullmatch(cell)) for cell in cells) > 0.8
 
 
-def _is_named(name: str) -> bool:
-    """Say whether a column's name speaks for it, as it has to for sums and their answers."""
-    return bool(_ASKING.search(name.lower()) or _ANSWERING.search(name.lower())) and not _NAME_OF_ONE.search(name)
+def _has_telling_name(name: str) -> bool:
+    """Return whether a column is named like a question or an answer. Arithmetic data would otherwise pass for ids."""
+    return bool(_ASKING.search(name.lower()) or _ANSWERING.search(name.lower())) and not _METADATA_NAME.search(name)
 
 
 def _likelihood(part: str, name: str, cells: list[str]) -> float:
+    """Score a column as the holder of `part`, by its name and by how much its cells look like prose or questions."""
     words = fmean(max(len(cell.split()), len(cell) / 8) for cell in cells)
     if part in ("text", "messages"):
         return words
     prose = min(words, 4) / 2 + len(set(cells)) / len(cells)
     asks = bool(_ASKING.search(name.lower())) + fmean(cell.endswith(("?", "\uff1f")) for cell in cells)
     asks -= 1.5 * bool(_ANSWERING.search(name.lower()))
-    return prose + (asks if part in ("prompt", "instruction") else -asks) - 2 * bool(_NAME_OF_ONE.search(name))
+    return prose + (asks if part in ("prompt", "instruction") else -asks) - 2 * bool(_METADATA_NAME.search(name))

@@ -1,4 +1,4 @@
-"""Dividing documents into those that are trained on and those that are evaluated."""
+"""Splitting documents into a training set and an evaluation set."""
 
 from dataclasses import dataclass
 
@@ -11,17 +11,18 @@ from launcher.recipe.schema import Recipe
 
 @dataclass(frozen=True)
 class Split:
-    """The numbers of documents. Those in `held_out` are the evaluation corpus's, if there is one."""
+    """Document indices for training and for evaluation. `held_out` indexes the evaluation corpus, if there is one."""
 
     training: np.ndarray
     held_out: np.ndarray | None
-    # How many training examples `data.eval_path` has too. They are left out, unless that would leave nothing.
+    # How many training examples are also in `data.eval_path`. They are left out of training, unless none would remain.
     repeated: int = 0
     evaluates_on_training_rows: bool = False
 
 
 def split_documents(corpus: Corpus, eval_corpus: Corpus | None, recipe: Recipe) -> Split:
-    documents, data = np.arange(len(corpus.lengths)), recipe.data
+    data = recipe.data
+    documents = np.arange(len(corpus.lengths))
     if eval_corpus:
         held_out = np.arange(len(eval_corpus.lengths))
         is_repeated = np.isin(corpus.example_keys, eval_corpus.example_keys)
@@ -39,10 +40,10 @@ def split_documents(corpus: Corpus, eval_corpus: Corpus | None, recipe: Recipe) 
 
 
 def _chosen_by_prompt(corpus: Corpus, fraction: float) -> np.ndarray:
-    """Hold out the prompts whose hashes are in the lowest `fraction` of all possible ones.
+    """Return a mask of the held-out documents: those whose prompt's hash is in the lowest `fraction` of its range.
 
-    So an example's side depends on nothing but its prompt. Only where that would leave one side of very little data
-    empty does the prompt that is nearest to it move over.
+    Whether an example is held out thus depends only on its prompt. So that neither side is empty with very little
+    data, the lowest hash is always held out and the highest never is.
     """
     keys = corpus.prompt_keys
     lowest, highest = keys.min(), keys.max()
@@ -55,6 +56,7 @@ def _chosen_by_prompt(corpus: Corpus, fraction: float) -> np.ndarray:
 
 
 def _drawn_by_seed(corpus: Corpus, fraction: float, seed: int) -> np.ndarray:
+    """Return a mask of the held-out documents, drawing whole examples at random."""
     examples = np.unique(corpus.example_numbers)
     count = max(1, round(len(examples) * fraction))
     if count >= len(examples):

@@ -1,16 +1,20 @@
-"""Hashes of an example's prompt and of all of it, by which held-out data is kept apart. No tokenizer changes them."""
+"""Hashes of examples, used to keep held-out data out of training. They do not depend on the tokenizer."""
 
 import hashlib
 from array import array
 
 from launcher.data.examples import NO_TARGET, Conversation, Example, Pair, Text, Tokens
 
-# A conversation's prompt goes on to a later turn while the user has said less than this, as in "Hello!".
+# A prompt extends past the first reply until the user has written this many characters. Otherwise all conversations
+# that open with "Hello!" would have the same prompt.
 _LONGEST_GREETING = 24
 
 
 def example_keys(example: Example) -> tuple[int, int]:
-    """Hash the prompt, and the whole example. A pair counts as its prompt, since its replies come again in others."""
+    """Return the hashes of an example's prompt and of the whole example.
+
+    For a pair both are the prompt's hash, because pairs with the same prompt often share replies.
+    """
     if isinstance(example, Pair):
         prompt = example_keys(example.chosen)[0]
         return prompt, prompt
@@ -21,7 +25,9 @@ def example_keys(example: Example) -> tuple[int, int]:
 
 
 def _conversation_keys(conversation: Conversation) -> tuple[int, int]:
-    turns, prompt, asked, is_prompt_over = [], [], 0, False
+    turns, prompt = [], []
+    asked = 0  # Characters that the user has written in the prompt.
+    is_prompt_over = False
     for index, message in enumerate(conversation.messages):
         turn = f"{message['role']}\0{message['content'].strip()}"
         if "tool_calls" in message:
@@ -39,7 +45,8 @@ def _token_keys(tokens: Tokens) -> tuple[int, int]:
     ids = array("i", tokens.input_ids)
     first_target = next((index for index, label in enumerate(tokens.labels or ()) if label != NO_TARGET), 0)
     whole = _hash(ids.tobytes())
-    return _hash(ids[:first_target].tobytes()) if first_target > 1 else whole, whole
+    prompt = _hash(ids[:first_target].tobytes()) if first_target > 1 else whole
+    return prompt, whole
 
 
 def _encoded(turns: list[str]) -> bytes:

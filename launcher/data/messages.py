@@ -1,4 +1,4 @@
-"""Turns in OpenAI's and ShareGPT's forms, as chat templates take them. A wrong one raises ValueError."""
+"""Parsing chat turns in OpenAI's and ShareGPT's forms into messages for a chat template. Bad input is a ValueError."""
 
 import ast
 import json
@@ -31,11 +31,12 @@ class WrittenNumber(float):
 
 
 def media_fields(fields: dict[str, Any]) -> list[str]:
-    """Name the fields that hold an image, a video or a sound."""
+    """List the non-empty fields whose names say that they hold an image, a video or audio."""
     return [name for name, value in fields.items() if MEDIA_NAME.fullmatch(str(name)) and value]
 
 
 def as_text(value: Any, field: str) -> str:
+    """Return a string or a number as text. `field` names the value in an error."""
     if isinstance(value, WrittenNumber):
         return value.text
     if type(value) is int or (type(value) is float and math.isfinite(value)):
@@ -50,20 +51,24 @@ def as_text(value: Any, field: str) -> str:
 
 
 def structured(value: Any, field: str) -> Any:
-    """Parse a list or an object that a table holds as text, in JSON or as Python prints it."""
+    """Parse a list or an object that a table's cell holds as JSON or as a Python literal. Other values pass through."""
     if not isinstance(value, str):
         return value
     with suppress(ValueError, RecursionError):
         return json.loads(value)
-    # pandas writes a list from Parquet as NumPy prints it, with no commas between the objects.
-    for text in (value, re.sub(r"\}\n \{", "},{", value)) if len(value) <= _LONGEST_LITERAL else ():
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return json.loads(json.dumps(ast.literal_eval(text.strip())))
+    if len(value) <= _LONGEST_LITERAL:
+        # pandas writes a list from Parquet as NumPy prints it, with no commas between the objects.
+        for text in (value, re.sub(r"\}\n \{", "},{", value)):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return json.loads(json.dumps(ast.literal_eval(text.strip())))
     raise ValueError(f"{field} should be JSON, not {value!r:.40}")
 
 
 def as_json_value(value: Any) -> Any:
-    """Stand in for what JSON cannot hold. An image, say, is named in an object, which no part takes as text."""
+    """Convert a value for `json.dumps`: an array to a list, and anything else, such as an image, to its class name.
+
+    The name is wrapped in an object so that it can never be trained on as text.
+    """
     return value.tolist() if hasattr(value, "tolist") else {"python": type(value).__name__}
 
 
@@ -72,7 +77,7 @@ def is_nan(value: Any) -> bool:
 
 
 def without_nulls(value: Any) -> Any:
-    """Drop the nulls with which Arrow gives every object all the keys that any has."""
+    """Remove null and NaN fields, recursively. Arrow pads every object with nulls for the keys that others have."""
     if isinstance(value, dict):
         return {key: without_nulls(child) for key, child in value.items() if child is not None and not is_nan(child)}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
@@ -81,7 +86,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def are_turns(value: Any) -> bool:
-    """Say whether a value is a list, or a table's cell that holds a list of turns. Any other JSON is text."""
+    """Return whether a value is a list, or a string that parses as a list of turns. Any other JSON counts as text."""
     if not isinstance(value, str) or not _TURNS_AS_TEXT.match(value):
         return isinstance(value, list)
     try:
@@ -91,7 +96,7 @@ def are_turns(value: Any) -> bool:
 
 
 def reply_turns(value: Any, field: str) -> Any:
-    """Give one side of a pair as a list of unparsed turns, unless it is plain text."""
+    """Return a pair's chosen or rejected value as a list of unparsed turns. Plain text is returned unchanged."""
     if isinstance(value, dict):
         return [value]
     if are_turns(value):
@@ -102,12 +107,13 @@ def reply_turns(value: Any, field: str) -> Any:
 
 
 def opens_with_a_question(turns: list[Any]) -> bool:
+    """Return whether the first turn has a known role other than the assistant's."""
     first = turns[0] if turns and isinstance(turns[0], dict) else {}
     return _ROLES.get(str(first.get("role") or first.get("from")).strip().lower(), "assistant") != "assistant"
 
 
 def parse_messages(value: Any, field: str) -> list[Message]:
-    """Read turns. Each call has a further key, `written`: its arguments as the file spelt them, if that was text."""
+    """Parse a list of turns. Each tool call gets an extra key, `written`: the text of its arguments, or None."""
     turns = structured(value, field)
     if not isinstance(turns, list) or not turns:
         raise ValueError(f'{field} should be a list such as [{{"role": "user", "content": "..."}}]')
@@ -131,7 +137,8 @@ def text_of_parts(value: Any, field: str) -> str:
 def _message(turn: Any, field: str) -> dict[str, Any]:
     message = {key: value for key, value in turn.items() if value is not None} if isinstance(turn, dict) else {}
     role_key, content_key = ("from", "value") if "from" in message and "role" not in message else ("role", "content")
-    written, content = str(message.pop(role_key, "")).strip().lower(), message.pop(content_key, None)
+    written = str(message.pop(role_key, "")).strip().lower()
+    content = message.pop(content_key, None)
     if written not in _ROLES:
         raise ValueError(f"{field} needs a role, such as system, user, assistant or tool; it is {turn!r:.60}")
     if media := media_fields(message):
@@ -162,7 +169,7 @@ def _call(call: Any, field: str) -> dict[str, Any]:
     arguments = written = function.get("arguments") or {}
     try:
         arguments = structured(written, field)
-    except ValueError:  # Code, perhaps, which some templates take as it is.
+    except ValueError:  # The arguments may be code, which some templates take as text.
         as_text(written, f"the arguments in {field}")
     identity = {"id": call["id"]} if call.get("id") else {}
     parsed = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -1,4 +1,4 @@
-"""What the user is told of examples that were not trained on as they stand. The encoder counts them by kind."""
+"""The warnings about examples that were cut, dropped or altered. The encoder counts examples under these keys."""
 
 _FATES = {
     "cut": "cut short at data.max_length={max_length}",
@@ -25,6 +25,6 @@ _FATES = {
 
 
 def fate_of(kind: str, max_length: int) -> str | None:
-    """Describe a kind, such as `cut` or `unread:score`, to follow "3 examples". None if it needs no warning."""
+    """Return the words that follow "3 examples" for a key such as `cut` or `unread:score`, or None for no warning."""
     name, _, detail = kind.partition(":")
     return _FATES[name].format(max_length=max_length, detail=detail) if name in _FATES else None

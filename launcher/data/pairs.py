@@ -1,6 +1,6 @@
-"""The layouts in which people keep a preference pair, brought to one: a prompt, and each side's reply.
+"""Splitting a preference pair, in any of its common layouts, into a prompt and two replies.
 
-Turns stay as the file has them, and are parsed only to be compared. A wrong pair raises ValueError.
+Turns keep the form that the file has, and are parsed here only to be compared. A bad pair raises ValueError.
 """
 
 import itertools
@@ -19,7 +19,10 @@ Turns = list[Any]
 
 @dataclass(frozen=True)
 class SplitPair:
-    """`shared` has the prompt and what goes with it, by part. `columns` names each part for an error."""
+    """A pair as the parts that both sides share (prompt, system, tools), and the chosen and rejected replies.
+
+    `columns` gives each part's column name, for error messages.
+    """
 
     shared: dict[str, Any]
     replies: list[Any]
@@ -27,11 +30,19 @@ class SplitPair:
 
 
 def split_pair(values: dict[str, Any], columns: dict[str, str]) -> SplitPair:
+    """Split a row's `values` into the prompt and the two replies.
+
+    `Human:` transcripts are first converted to turns. If a side is then a whole conversation, the prompt is the turns
+    that both sides open with, preceded by whatever the prompt column adds to them. Otherwise the prompt column is
+    used, less any reply at its end.
+    """
     shared, columns = _prompt_parts(values, columns)
-    prompt, replies = shared.get("prompt"), [values[side] for side in SIDES]
+    prompt = shared.get("prompt")
+    replies = [values[side] for side in SIDES]
     if is_transcript(prompt) and all(isinstance(reply, str) for reply in replies):
         replies = [reply if is_transcript(reply) else joined_transcript(str(prompt), reply) for reply in replies]
-        replies, prompt = [transcript_turns(reply) for reply in replies], None
+        replies = [transcript_turns(reply) for reply in replies]
+        prompt = None
     elif is_transcript(prompt):
         prompt = transcript_turns(str(prompt), is_prompt=True)
     replies = [reply_turns(reply, columns[side]) for side, reply in zip(SIDES, replies, strict=True)]
@@ -50,14 +61,18 @@ def split_pair(values: dict[str, Any], columns: dict[str, str]) -> SplitPair:
 
 
 def _prompt_parts(values: dict[str, Any], columns: dict[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the parts that both sides share, and the updated column names. A lone context becomes the prompt."""
     shared = {part: value for part, value in values.items() if part not in SIDES}
     if "context" in shared and "prompt" not in shared:
-        shared["prompt"], columns = shared.pop("context"), columns | {"prompt": columns["context"]}
-    if isinstance(request := shared.get("prompt"), str) and _REQUEST_AS_TEXT.match(request):
+        shared["prompt"] = shared.pop("context")
+        columns = columns | {"prompt": columns["context"]}
+    request = shared.get("prompt")
+    if isinstance(request, str) and _REQUEST_AS_TEXT.match(request):
         request = structured(request, columns["prompt"])
     if isinstance(request, dict) and "messages" in request:  # OpenAI's form.
         shared["prompt"] = request["messages"]
-        shared |= {"tools": request["tools"]} if request.get("tools") else {}
+        if request.get("tools"):
+            shared["tools"] = request["tools"]
         columns = columns | {"tools": f"{columns['prompt']}.tools"}
     return shared, columns
 
@@ -75,14 +90,14 @@ def _as_turns(value: Any, role: str, field: str) -> Turns:
 
 
 def _gist(turn: Any, field: str) -> tuple[str, str, str]:
-    """Reduce a turn to what makes it the same as another, whatever its form."""
+    """Reduce a turn to its role, text and tool calls, so that turns in different forms can be compared."""
     messages = parse_messages([turn], field)
     calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
     return messages[0]["role"], "".join(message["content"].strip() for message in messages), str(calls)
 
 
 def _shared_opening(sides: list[Any], columns: dict[str, str]) -> tuple[Turns, list[Any]]:
-    """Split the turns that both sides begin with from their replies. One side may be just a reply to the other's."""
+    """Return the turns that both sides begin with, and the rest of each side. One side may be a bare reply."""
     whole = [side for side in sides if _is_whole_conversation(side)]
     if len(whole) == 1:
         if len(whole[0]) < 2 or opens_with_a_question(whole[0][-1:]):
@@ -102,35 +117,37 @@ def _shared_opening(sides: list[Any], columns: dict[str, str]) -> tuple[Turns, l
 
 
 def _with_unrepeated(prompt: Any, opening: Turns, field: str) -> Turns:
-    """Put before the sides' opening turns those of the prompt that they do not repeat."""
+    """Return `opening`, the turns that both sides begin with, preceded by any turns of `prompt` that it lacks."""
     if prompt is None or prompt in ("", []):
         return opening
     said = [_gist(turn, field) for turn in opening]
     if not are_turns(prompt):
-        # As text it may be one of the turns, a part of one, or all of them written out.
-        text, questions = as_text(prompt, field).strip(), [words for role, words, _ in said if role == "user"]
+        # A text prompt may repeat one of the turns, part of a turn, or all of them written out.
+        text = as_text(prompt, field).strip()
+        questions = [words for role, words, _ in said if role == "user"]
         if any(text in words for _, words, _ in said) or (questions and all(words in text for words in questions)):
             return opening
     turns = _as_turns(prompt, "user", field)
     gists = [_gist(turn, field) for turn in turns]
-    # The prompt may go on to one side's reply, as `messages` does in many data sets.
+    # The prompt column may continue with one side's reply, as `messages` does in many data sets.
     if gists[: len(said)] == said or set(gists) <= set(said):
         return opening
     has_system_turn = said[0][0] == "system"
     if has_system_turn and gists[0] == said[0]:
         turns, gists = turns[1:], gists[1:]
-    system, opening, said = opening[:has_system_turn], opening[has_system_turn:], said[has_system_turn:]
+    system = opening[:has_system_turn]
+    opening, said = opening[has_system_turn:], said[has_system_turn:]
     start = next(index for index in range(len(gists) + 1) if _overlap(gists[index:], said))
     return [*system, *turns[:start], *opening]
 
 
 def _overlap(first: list[Any], second: list[Any]) -> bool:
-    """Say whether one list begins the other."""
+    """Return whether either list is a prefix of the other."""
     return all(one == other for one, other in zip(first, second, strict=False))
 
 
 def _without_a_reply(prompt: Any, replies: list[Any], columns: dict[str, str]) -> Any:
-    """Take a side's reply off the end of the prompt, where that is the whole conversation."""
+    """Remove the chosen or rejected reply from the end of a prompt that holds the whole conversation."""
     field = columns["prompt"]
     if not isinstance(prompt, list) or not prompt or opens_with_a_question(prompt[-1:]):
         return prompt
@@ -139,7 +156,7 @@ def _without_a_reply(prompt: Any, replies: list[Any], columns: dict[str, str]) -
         ending = [_gist(turn, field) for turn in prompt[-len(turns) :]]
         if len(turns) < len(prompt) and ending == [_gist(turn, columns[side]) for turn in turns]:
             return prompt[: -len(turns)]
-    if not _gist(prompt[-1], field)[1] and len(prompt) > 1:  # An empty turn that stands for the reply.
+    if not _gist(prompt[-1], field)[1] and len(prompt) > 1:  # An empty placeholder for the reply.
         return prompt[:-1]
     raise ValueError(
         f"{field} ends with a reply that is neither {columns['chosen']} nor {columns['rejected']}, so it is not clear "

@@ -1,4 +1,4 @@
-"""Several sources in one run: their names in the metrics, and how often each example is repeated for its weight."""
+"""Mixing several data sources by weight, and naming them in the metrics."""
 
 import re
 from pathlib import PurePath
@@ -12,18 +12,16 @@ MOST_REPEATS = 1000
 
 
 def source_names(corpus: Corpus) -> list[str]:
-    """Name each source by its file, in the characters that every tracker takes, and by its number if two are alike."""
+    """Return a name for each source that trackers accept: its file name, with its number added if names collide."""
     names = [re.sub(r"[^\w.-]", "_", PurePath(path).name)[:100] for path, _ in corpus.places.sources]
     return [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, 1)]
 
 
 def repeats_for(corpus: Corpus, documents: np.ndarray, weights: list[float]) -> np.ndarray:
-    """Say how often an epoch passes over each source. The one that is largest for its weight is seen once."""
-    examples = np.unique(corpus.example_numbers[documents], return_index=True)[1]
-    counts, names = (
-        np.bincount(corpus.source_numbers[documents[examples]], minlength=len(weights)),
-        source_names(corpus),
-    )
+    """Return the passes over each source in an epoch. The source that is largest relative to its weight gets one."""
+    first_documents = np.unique(corpus.example_numbers[documents], return_index=True)[1]
+    counts = np.bincount(corpus.source_numbers[documents[first_documents]], minlength=len(weights))
+    names = source_names(corpus)
     if not counts.all():
         raise BadInput(f"{names[counts.argmin()]} has a weight, and no example of it is left to train on. Take it out.")
     repeats = (counts / np.maximum(weights, 1e-12)).max() * np.array(weights) / counts
@@ -36,17 +34,21 @@ def repeats_for(corpus: Corpus, documents: np.ndarray, weights: list[float]) -> 
 
 
 def mixed(corpus: Corpus, documents: np.ndarray, weights: list[float], seed: int) -> np.ndarray:
-    """Repeat whole examples until each source has its share of them, and spread each source evenly over the epoch."""
-    random, chosen, places = np.random.RandomState(seed % 2**32), [], []
+    """Return an epoch's document indices, with whole examples repeated until each source has its share of them.
+
+    A source is repeated a whole number of times, and a random sample of it makes up the remainder. Its examples then
+    get evenly spaced positions between 0 and 1, so sorting by position interleaves the sources.
+    """
+    random = np.random.RandomState(seed % 2**32)
+    chosen, positions = [], []
     for number, repeats in enumerate(repeats_for(corpus, documents, weights)):
-        own = documents[corpus.source_numbers[documents] == number]
-        examples, starts, sizes = np.unique(corpus.example_numbers[own], return_index=True, return_counts=True)
-        passes, rest = divmod(round(repeats * len(examples)), len(examples))
-        order = np.concatenate(
-            [*[np.arange(len(examples))] * passes, np.sort(random.permutation(len(examples))[:rest])]
-        )
-        # An example's documents are next to each other, and stay so.
+        of_source = documents[corpus.source_numbers[documents] == number]
+        examples, starts, sizes = np.unique(corpus.example_numbers[of_source], return_index=True, return_counts=True)
+        passes, remainder = divmod(round(repeats * len(examples)), len(examples))
+        sample = np.sort(random.permutation(len(examples))[:remainder])
+        order = np.concatenate([*[np.arange(len(examples))] * passes, sample])
+        # Expand each example to its documents, which must stay adjacent.
         within = np.arange(sizes[order].sum()) - np.repeat(sizes[order].cumsum() - sizes[order], sizes[order])
-        chosen.append(own[np.repeat(starts[order], sizes[order]) + within])
-        places.append(np.repeat((np.arange(len(order)) + 0.5) / len(order), sizes[order]))
-    return np.concatenate(chosen)[np.argsort(np.concatenate(places), kind="stable")]
+        chosen.append(of_source[np.repeat(starts[order], sizes[order]) + within])
+        positions.append(np.repeat((np.arange(len(order)) + 0.5) / len(order), sizes[order]))
+    return np.concatenate(chosen)[np.argsort(np.concatenate(positions), kind="stable")]

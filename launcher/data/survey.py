@@ -33,7 +33,7 @@ _AS_JSON = json.JSONEncoder(sort_keys=True, default=str).encode
 
 @dataclass
 class Places:
-    """Where each example is. It is not cached with the tokens, which a copy of the data elsewhere shares."""
+    """Each example's file and line. This is not cached with the tokens, which copies of the data elsewhere share."""
 
     files: list[str] = field(default_factory=list)
     first_examples: list[int] = field(default_factory=list)
@@ -54,23 +54,28 @@ class Places:
 
 @dataclass(frozen=True)
 class Survey:
-    # Of the examples alone: the same for a copy elsewhere, or in another format or encoding.
+    """What a pass over the data found, before any tokenizing."""
+
+    # A hash of the examples' content. It is the same for a copy elsewhere, or in another format or encoding.
     fingerprint: str
-    # Of what the fingerprint leaves out, and some templates show.
+    # A hash of how tool calls' arguments were spelt. The fingerprint ignores that, but some templates print it.
     spelling: str
     shapes: frozenset[type]
     places: Places
     characters: int
-    # Two hashes for each example in turn; see `example_keys`.
+    # Two hashes per example, interleaved: of its prompt, and of the whole example.
     keys: "array[int]"
-    # About the first unread column that changes what its rows mean. It stops a new run.
+    # The error message for the first unread column that changes its rows' meaning. It stops a new run.
     problem: str | None
 
     @classmethod
     def of(cls, reader: Reader, vocabulary: int) -> "Survey":
-        """Check every example, which has to be of the reader's kind."""
-        content, spelling, characters = hashlib.sha256(), hashlib.sha256(), 0
-        places, keys, remarks = Places(), array("Q"), _Remarks()
+        """Read, check and hash every example. Raises BadInput for the first that is broken."""
+        content, spelling = hashlib.sha256(), hashlib.sha256()
+        characters = 0
+        places = Places()
+        keys = array("Q")
+        remarks = _Remarks()
         shapes: set[type] = set()
         last_source = None
         with Counting("Checking examples", None) as progress:
@@ -83,14 +88,16 @@ class Survey:
                 if isinstance(example, Pair) and reader.kind != PAIR:
                     raise BadInput(_not_for_pairs(record, source))
                 shapes.add(type(example))
-                for side in (example.chosen, example.rejected) if isinstance(example, Pair) else (example,):
+                sides = (example.chosen, example.rejected) if isinstance(example, Pair) else (example,)
+                for side in sides:
                     written = _AS_JSON({name: getattr(side, name) for name in _STATED[type(side)]}).encode()
                     content.update(written)
                     characters += len(written)
                     shapes.add(type(side))
                     if isinstance(side, Conversation):
                         spelling.update(_AS_JSON(side.written_arguments).encode() if side.written_arguments else b"[]")
-                        remarks.first_weighted = remarks.first_weighted or (record.place if side.has_weights else None)
+                        if side.has_weights and not remarks.first_weighted:
+                            remarks.first_weighted = record.place
                 keys.extend(example_keys(example))
                 remarks.add(source, record, shape, columns)
                 places.add(record.file, record.line)
@@ -99,11 +106,19 @@ class Survey:
             check_columns_used(reader.sources, remarks.parts)
         problem = remarks.problem()
         remarks.tell(reader.notes, lists_unread=not problem)
-        return cls(content.hexdigest(), spelling.hexdigest(), frozenset(shapes), places, characters, keys, problem)
+        return cls(
+            fingerprint=content.hexdigest(),
+            spelling=spelling.hexdigest(),
+            shapes=frozenset(shapes),
+            places=places,
+            characters=characters,
+            keys=keys,
+            problem=problem,
+        )
 
 
 class _Remarks:
-    """What the user should hear about the rows' columns."""
+    """Collects the warnings about unread columns, missing instructions and turn weights during a survey."""
 
     def __init__(self) -> None:
         self.parts: set[str] = set()
@@ -118,9 +133,11 @@ class _Remarks:
             self._with_instructions.add(record.file)
         elif columns.get("prompt", "").casefold() == "input":
             lines = self._without_instruction.setdefault(record.file, [])
-            lines += [record.line] if len(lines) < _MOST_LINES else []
+            if len(lines) < _MOST_LINES:
+                lines.append(record.line)
         if len(record.fields) > len(columns):
-            if (key := (id(source), shape)) not in self._unread:
+            key = id(source), shape
+            if key not in self._unread:
                 self._unread[key] = UnreadColumns(source, shape, columns)
             self._unread[key].add(record, columns)
 
@@ -143,7 +160,7 @@ class _Remarks:
 
 
 def check_columns_used(sources: Sequence[Source], parts: set[str]) -> None:
-    """Check that every part that `data.columns` names is among those that some example had."""
+    """Refuse a `data.columns` entry that had no effect. `parts` holds every part that some example had."""
     for part, column in (pair for source in sources for pair in source.columns.items()):
         if part not in parts:
             raise BadInput(
@@ -153,6 +170,7 @@ def check_columns_used(sources: Sequence[Source], parts: set[str]) -> None:
 
 
 def _not_for_pairs(record: Record, source: Source) -> str:
+    """Return the error message for a preference pair under an objective that takes single examples."""
     columns = shape_of(record, source, SINGLE)[1]
     advice = f"{record.place} is a pair of a chosen and a rejected reply, so add objective=dpo (or simpo, or orpo)."
     if "chosen" not in columns:

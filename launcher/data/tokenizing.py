@@ -1,4 +1,4 @@
-"""Writing a corpus's files, with a process per core. Only a few chunks are in memory at a time."""
+"""Tokenizing examples into a corpus's files, with one process per core. Only a few chunks are in memory at a time."""
 
 import hashlib
 import json
@@ -32,10 +32,13 @@ _Chunk = list[tuple[Source, Record]]
 
 @dataclass
 class _Encoded:
+    """The result of tokenizing one chunk of examples."""
+
     examples: int
-    # Each one's tokens and labels as bytes, its length, its example's number in the chunk, its targets and its fork.
+    # Per document: tokens and labels as bytes, length, example's index in the chunk, targets, shared prefix length.
     documents: list[tuple[bytes, int, int, int, int]] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
+    # For each key of `tally.counts`, the index of the first example that it counted.
     firsts: dict[str, int] = field(default_factory=dict)
 
 
@@ -53,9 +56,10 @@ class _Work:
                 documents = self.encoder.documents(example, encoded.tally)
             except ValueError as error:
                 raise BadInput(f"{record.place}: {error}.") from None
-            contents = [np.array(document, dtype=np.int32).T for document in documents]
+            contents = [np.array(document, dtype=np.int32).T for document in documents]  # Each is [length, 2].
             for at, content in enumerate(contents):
-                if (token := content[:, 0].max()) >= self.vocabulary:
+                token = content[:, 0].max()
+                if token >= self.vocabulary:
                     raise BadInput(f"{record.place} gives token {token}, but the model has only {self.vocabulary}.")
                 targets = int(np.count_nonzero(content[1:, 1] != NO_TARGET))
                 shared_prefix_length = _shared_prefix_length(*contents) if isinstance(example, Pair) and at == 1 else 0
@@ -67,18 +71,24 @@ class _Work:
 
 
 def _shared_prefix_length(chosen: np.ndarray, rejected: np.ndarray) -> int:
-    """Count the tokens that two documents begin with alike, and after which neither has a target."""
+    """Count the leading tokens that a pair's documents share and that predict no target in either.
+
+    chosen, rejected: [length, 2], token ids and labels.
+    """
     length = min(len(chosen), len(rejected))
-    one, other = chosen[:length], rejected[:length]
-    is_shared = (one[:-1, 0] == other[:-1, 0]) & (one[1:, 1] == NO_TARGET) & (other[1:, 1] == NO_TARGET)
+    chosen, rejected = chosen[:length], rejected[:length]
+    is_same_token = chosen[:-1, 0] == rejected[:-1, 0]
+    is_shared = is_same_token & (chosen[1:, 1] == NO_TARGET) & (rejected[1:, 1] == NO_TARGET)
     return int(np.argmin(np.append(is_shared, False)))
 
 
 def write_corpus(folder: Path, reader: Reader, survey: Survey, encoder: Encoder, vocabulary: int) -> None:
+    """Tokenize every example into the files that `Corpus` reads: tokens.bin, index.bin and summary.json."""
     counts: Counter[str] = Counter()
     lengths: Counter[int] = Counter()
     firsts: dict[str, int] = {}
-    digest, total = hashlib.sha256(), len(survey.places.lines)
+    digest = hashlib.sha256()
+    total = len(survey.places.lines)
     workers = min(len(usable_cores()), MOST_WORKERS, survey.characters // (4 * CHUNK_CHARACTERS))
     with (
         (folder / "tokens.bin").open("wb") as tokens,
@@ -108,21 +118,24 @@ def write_corpus(folder: Path, reader: Reader, survey: Survey, encoder: Encoder,
 
 
 def _chunks(reader: Reader) -> Iterator[_Chunk]:
-    chunk, size = [], 0
+    chunk: _Chunk = []
+    size = 0
     for source, record in reader:
         chunk.append((source, record))
         size += sum(len(value if isinstance(value, str) else str(value)) for value in record.fields.values()) + 64
         if size >= CHUNK_CHARACTERS:
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            size = 0
     yield chunk
 
 
 def _encode_all(chunks: Iterator[_Chunk], work: _Work, workers: int) -> Iterator[_Encoded]:
+    """Yield the encoded chunks in order, with at most about two per worker in flight."""
     if workers < 2:
         yield from map(work.encode, chunks)
         return
-    # Forked, because a fresh process would take seconds to import what this one has.
+    # Fork the workers, because a fresh process would take seconds to import transformers.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
     pending: deque[Future[_Encoded]] = deque()
     try:

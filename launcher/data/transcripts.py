@@ -8,18 +8,19 @@ _REPLY_HEADING = re.compile(r"\nAssistant:")
 
 
 def is_transcript(value: Any) -> bool:
-    """Say whether a value is such a text. A lone `Human:` counts only after the blank line that HH-RLHF has."""
+    """Return whether a value is a transcript. Without an `Assistant:` turn, it must open exactly as HH-RLHF's do."""
     if not isinstance(value, str) or not _OPENING.match(value):
         return False
     return value.startswith("\n\nHuman:") or bool(_REPLY_HEADING.search(value))
 
 
 def awaits_a_reply(value: Any) -> bool:
+    """Return whether a value is a transcript that ends with an empty `Assistant:` turn."""
     return is_transcript(value) and value.rstrip().endswith("\nAssistant:")
 
 
 def transcript_turns(text: str, is_prompt: bool = False) -> list[dict[str, str]]:
-    """Split a transcript. A prompt's last heading only asks for the reply, and is left out."""
+    """Split a transcript into turns. With `is_prompt`, a final empty `Assistant:` turn is left out."""
     text = text.lstrip()
     asker = text.partition(":")[0]
     gap = "\n" if "\n\nAssistant:" not in text and "\nAssistant:" in text else "\n\n"
@@ -29,7 +30,7 @@ def transcript_turns(text: str, is_prompt: bool = False) -> list[dict[str, str]]
 
 
 def joined_transcript(prompt: str, reply: str) -> str:
-    """Join a transcript that was cut in two: before the reply's heading, after it, or within the reply."""
+    """Join a transcript's prompt and reply. The cut may be before the `Assistant:` heading, after it, or mid-reply."""
     gap = "\n" if "\n\nAssistant:" not in prompt and "\nAssistant:" in prompt else "\n\n"
     if reply.lstrip().startswith("Assistant:"):
         return prompt.rstrip().removesuffix("Assistant:").rstrip() + gap + reply.lstrip()

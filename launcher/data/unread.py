@@ -1,7 +1,8 @@
-"""Columns that no part of an example takes. Most are harmless, but some change what their row means.
+"""Detecting unread columns that change what their row means, so that the run can stop and ask.
 
-Those are a verdict on the reply, a tie between a pair's replies, a class beside a text, and media. Each is told by its
-values. Its name is asked only where the same values could be harmless, as 0 and 1 are in a column of ids.
+Most unread columns are harmless. The four kinds that are not: a good-or-bad verdict on the reply, a tie between a
+pair's replies, a class label beside a text, and media. Each is recognised by its values. A column's name matters only
+where the same values could be harmless, as 0 and 1 are in a column of ids.
 """
 
 import re
@@ -16,7 +17,10 @@ from launcher.data.readers.record import Record
 from launcher.data.readers.reshaping import plain_value
 from launcher.recipe.schema import Source
 
-_MOST_COLUMNS, _MOST_VALUES, _LONGEST_VALUE = 200, 1000, 60
+_MOST_COLUMNS = 200
+# A column with more distinct values than this, or with a longer value, is not a label.
+_MOST_VALUES = 1000
+_LONGEST_VALUE = 60
 
 
 def _words(text: str) -> frozenset[str]:
@@ -27,7 +31,7 @@ _BAD = _words(
     "bad down thumbs_down thumbsdown thumb_down 👎 dislike disliked downvote downvoted rejected reject incorrect wrong "
     "unhelpful not_helpful undesirable fail failed poor unsafe harmful"
 )
-# These are bad only beside other verdicts, or under a verdict's name.
+# These values mean "bad" only beside other verdicts, or in a column that is named like a verdict.
 _NO = _words("false no n 0 -1 negative")
 _YES = _words("true yes y 1 +1 positive")
 _GOOD = _words(
@@ -61,7 +65,7 @@ _SIDE = re.compile(r"chosen|rejected")
 
 @dataclass
 class _Column:
-    """What one column has held. `values` counts them as text, until they are too many or too long for a label."""
+    """The values seen in one unread column. `values` becomes None once they are too many or too long for a label."""
 
     name: str
     values: Counter[str] | None = field(default_factory=Counter)
@@ -71,6 +75,7 @@ class _Column:
 
     @property
     def words(self) -> str:
+        """The column's name as lower-case words, whether it was in camelCase or snake_case."""
         return plain_name(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", self.name)).replace("_", " ")
 
     def add(self, value: Any, record: Record) -> None:
@@ -89,13 +94,15 @@ class _Column:
 
 
 class UnreadColumns:
-    """Watches the unread columns of one source's rows of one shape."""
+    """Collects the values of the unread columns in one source, for rows of one shape."""
 
     def __init__(self, source: Source, shape: str, columns: dict[str, str]) -> None:
-        self._source, self._shape, self._parts = source, shape, columns
+        self._source = source
+        self._shape = shape
+        self._parts = columns
         self._columns: dict[str, _Column] = {}
         self._settled = set(map(plain_name, source.drop_rows))
-        # The two columns of a pair's scores, and the first row in which they are equal.
+        # The chosen and rejected scores' columns, and the place of the first row in which the scores are equal.
         self._equal_scores: tuple[str, str, str] | None = None
 
     @property
@@ -115,7 +122,7 @@ class UnreadColumns:
                 self._compare_scores(name, record)
 
     def problem(self) -> str | None:
-        """Describe the first column that changes its rows' meaning, with the overrides that settle it."""
+        """Return an error message for the first column that changes its rows' meaning, with overrides that fix it."""
         if self._equal_scores:
             chosen, rejected, place = self._equal_scores
             dropping = _override(f"data.drop_rows.{chosen}", f"{{{rejected}}}")
@@ -183,33 +190,30 @@ def _spelling(value: str) -> str:
 
 
 def _bad_verdicts(column: _Column) -> list[str]:
-    """List the column's values that call a reply bad."""
+    """List the column's values that mark a reply as bad, or none if the column is not a verdict."""
     values = {value: _spelling(value) for value in column.values or ()}
-    spellings, words = set(values.values()), column.words
+    spellings = set(values.values())
+    words = column.words
     is_named = bool(_NAMES_A_VERDICT.search(words))
     if spellings & _BAD and (is_named or spellings <= _BAD | _NO | _YES | _GOOD):
         return [value for value, spelling in values.items() if spelling in _BAD | _NO]
     if spellings <= _NO | _YES | _GOOD and not _NAMES_A_NUMBER.search(words):
         if _NAMES_A_FAULT.search(words):
             return [value for value, spelling in values.items() if spelling in _YES]
-        if "-1" in spellings:  # Then 0 is no vote.
+        if "-1" in spellings:  # With votes of -1, 0 and 1, only -1 is bad.
             return ["-1"]
         is_sentiment = "negative" in spellings and "sentiment" in words
         if (is_named or len(spellings) > 1) and not is_sentiment:
             return [value for value, spelling in values.items() if spelling in _NO]
-    if (
-        is_named
-        and "label" not in words
-        and len(values) > 1
-        and all(re.fullmatch(r"-?\d|10", value) for value in values)
-    ):
+    is_scale = len(values) > 1 and all(re.fullmatch(r"-?\d|10", value) for value in values)
+    if is_named and is_scale and "label" not in words:
         top = 10 if max(map(int, values)) > 5 else 5
         return [value for value in values if int(value) < top / 2]  # The lower half of a scale.
     return []
 
 
 def _ties(column: _Column) -> list[str]:
-    """List the column's values that say that a pair is a tie, or the wrong way round."""
+    """List the column's values that mark a pair as a tie, or as having its replies the wrong way round."""
     values = list(column.values or ())
     if _NAMES_A_TIE.search(column.words):
         return [value for value in values if value in _YES]
@@ -219,7 +223,9 @@ def _ties(column: _Column) -> list[str]:
 
 
 def _is_class(column: _Column) -> bool:
-    values, words = column.values or Counter[str](), column.words
+    """Return whether a column beside a text looks like a class label, by its name or by its repeated values."""
+    values = column.values or Counter[str]()
+    words = column.words
     if _NAMES_A_CLASS.search(words):
         return True
     is_repeated = 2 <= len(values) <= values.total() / 2
@@ -227,6 +233,7 @@ def _is_class(column: _Column) -> bool:
 
 
 def _unwanted(column: _Column, values: list[str], meaning: str) -> str | None:
+    """Return the error message for a column's unwanted `values`, or None if there are none."""
     if not values or not column.values:
         return None
     count = sum(column.values[value] for value in values)

@@ -1,4 +1,13 @@
-"""Composing a recipe. Later wins: the defaults, a file's `defaults:` list, the file, the command line."""
+"""Composing a recipe from its defaults, its files and the command line.
+
+Every file and override is first reduced to a flat list of `Setting`s, each a key, a value and where it was written
+(see `layers.py`). The settings are applied in order to a copy of the bundled defaults, so the later wins: the files in
+a `defaults:` list, then the file itself, then the command line. Choosing a *group's* option, such as `method=qlora`,
+swaps in that option's keys and keeps the user's values for those that still exist. Finally `${...}` references are
+resolved, local paths are made absolute, and pydantic validates the result.
+
+A recipe keeps the settings that it was composed from, so that `amended` can compose it again with more overrides.
+"""
 
 import copy
 import difflib
@@ -56,14 +65,15 @@ def read_recipe(
     try:
         found = find_recipe(os.fspath(recipe), folders)
     except BadInput:
-        if not os.path.isfile(os.path.join(run := os.path.expanduser(recipe), "run.json")):  # noqa: PTH111, PTH113, PTH118
+        run = os.path.expanduser(recipe)  # noqa: PTH111
+        if not os.path.isfile(os.path.join(run, "run.json")):  # noqa: PTH113, PTH118
             raise
         return _settings_of_run(Path(run).resolve())
     return found.name, file_settings(found, folders)
 
 
 def _settings_of_run(run: Path) -> tuple[str, list[Setting]]:
-    """Read a run folder as the recipe that goes on with it, from its own copies of its template and first adapter."""
+    """Return the name and settings that resume a run. They use the run's copies of its template and initial adapter."""
     if not (run / "recipe.yaml").is_file():
         raise BadInput(f"the run in {run} has not taken a step. Start it by its own command.")
     settings = file_settings(find_recipe(str(run / "recipe.yaml"), []), [])
@@ -81,12 +91,13 @@ def compose_recipe(
     is_check: bool = False,
     is_quiet: bool = False,
 ) -> Recipe:
-    """Compose and validate a recipe. For a check, it need not name a model, nor the environment have what it reads."""
+    """Compose and validate a recipe. With `is_check`, the model's name and environment variables may be missing."""
     draft = _Draft(is_check, is_quiet)
     for setting in settings:
         draft.apply(setting)
     for key in ("strategy.config", "strategy.device_map"):
         draft.anchor(key)
+    # Record the layout before the command line changes it: only the files' layout is saved for other hardware.
     portable = {key: copy.deepcopy(draft.get(key)) for key in ("strategy", *LAYOUT_KEYS)}
     overrides = list(overrides)
     pending = override_settings(overrides)
@@ -95,7 +106,7 @@ def compose_recipe(
         group, _, inner = setting.key.partition(".")
         choices = [at for at, later in enumerate(pending) if later.key == f"{group}.name"]
         if group in GROUPS and choices and inner.partition(".")[0] not in draft.tree[group]:
-            pending.insert(choices[0] + 1, setting)  # It was written before the choice that it belongs to.
+            pending.insert(choices[0] + 1, setting)  # Apply a key such as method.rank after the later method=lora.
         else:
             draft.apply(setting)
     return draft.validate(
@@ -110,7 +121,7 @@ def amended(recipe: Recipe, overrides: Iterable[str | Setting]) -> Recipe:
 
 
 def with_values(recipe: Recipe, values: dict[str, Any], origin: str) -> Recipe:
-    """Set some keys to values that came from `origin`, and not from the user."""
+    """Return the recipe with some keys set by shardfit. Error messages name `origin` as the values' source."""
     return amended(recipe, as_settings(values, origin)) if values else recipe
 
 
@@ -120,7 +131,7 @@ def as_settings(values: dict[str, Any], origin: str) -> list[Setting]:
 
 @cache
 def _hydra_defaults(*choices: str) -> dict[str, Any]:
-    # The caller may itself be a Hydra application, whose state must survive ours.
+    # The caller may itself be a Hydra application, so restore its global state afterwards.
     callers = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
@@ -141,7 +152,8 @@ class _Draft:
     """A recipe being composed, and where each of its values came from."""
 
     def __init__(self, is_check: bool, is_quiet: bool) -> None:
-        self._is_check, self._is_quiet = is_check, is_quiet
+        self._is_check = is_check
+        self._is_quiet = is_quiet
         self._provenance: Any = None
         self.tree = copy.deepcopy(_hydra_defaults())
         self.sources: dict[str, Setting] = {}
@@ -172,13 +184,14 @@ class _Draft:
         current = self.tree[section][name]
         if inner:
             value = {inner: value}
-        # A device map or a rotary scaling is one value: half of each of two would be neither.
+        # Mappings are merged, except a device map or a RoPE scaling: a mix of two of those would be meaningless.
         if isinstance(current, dict) and isinstance(value, dict) and value and (inner or name not in _WHOLE_MAPPINGS):
             value = current | value
         self.tree[section][name] = value
         self.sources[f"{section}.{name}"] = setting
 
     def _locate(self, setting: Setting) -> tuple[str, str, str]:
+        """Split a key into its section, name and any nested key. An unknown key raises BadInput, with a suggestion."""
         section, name, inner = [*setting.key.split(".", 2), "", ""][:3]
         if isinstance(self.tree.get(section), dict) and name in self.tree[section]:
             return section, name, inner
@@ -201,6 +214,7 @@ class _Draft:
         raise BadInput(f"{problem} is not a recipe key. {did_you_mean(setting.key, same_name or keys)}")
 
     def _switch(self, group: str, option: str, setting: Setting) -> None:
+        """Switch a group to another option, keeping the user's settings for the keys that the new option has too."""
         if option not in group_options(group):
             hint = did_you_mean(option, group_options(group))
             raise BadInput(f"{group}={option} (in {setting.origin}) does not exist. {hint}")
@@ -230,7 +244,7 @@ class _Draft:
             raise BadInput(self._explain(error)) from None
 
     def anchor(self, key: str, from_environment: bool = False) -> None:
-        """Make a local path absolute."""
+        """Make the local paths in a key's value absolute."""
         section, name = key.split(".")
 
         def anchored(value: Any) -> Any:
@@ -245,7 +259,8 @@ class _Draft:
 
     def _absolute(self, key: str, value: str, from_environment: bool) -> str:
         is_auto = value == "auto" and key not in (*MAYBE_PATH_KEYS, *SOURCE_KEYS)
-        if is_auto or key not in self.sources or value.startswith("${"):  # The last is not resolved yet.
+        is_unresolved = value.startswith("${")
+        if is_auto or key not in self.sources or is_unresolved:
             return value
         if key in SOURCE_KEYS and is_url(value):
             raise BadInput(
@@ -253,10 +268,11 @@ class _Draft:
             )
         base = (key != "output.dir" and self.sources[key].folder) or Path.cwd()
         path = os.path.normpath(base / os.path.expanduser(value))  # noqa: PTH111 (Path raises for an unknown user)
-        # Nothing from the environment may reach the hub.
+        # An environment variable's value must never be sent to the Hub as a name.
         looks_like_hub_name = _HUB_DATA.fullmatch(value) and not _FILE_LIKE.fullmatch(value)
         is_hub_data = key in SOURCE_KEYS and not from_environment and looks_like_hub_name
-        if os.path.exists(path) or (key in LOCAL_PATH_KEYS and not is_hub_data):  # noqa: PTH110 (as for a long text)
+        # Path.exists would raise for a long text, such as a chat template.
+        if os.path.exists(path) or (key in LOCAL_PATH_KEYS and not is_hub_data):  # noqa: PTH110
             return path
         if from_environment and not self._is_check:
             raise BadInput(f"{key} reads the environment, so it must name a local path, and that path does not exist.")
@@ -267,25 +283,28 @@ class _Draft:
         for problem in error.errors():
             problems.setdefault(".".join(map(str, problem["loc"][:2])), []).append(problem)
         lines = []
-        for key, found in problems.items():
-            where = f"{key}={self.get(key)!r:.200} (in {self.sources[key].origin}): " if key in self.sources else ""
-            where = where or (f"{key}: " if key.startswith("provenance") else "")
-            lines.append(f"{where}{_reason(found)}")
+        for key, of_key in problems.items():
+            where = ""
+            if key in self.sources:
+                where = f"{key}={self.get(key)!r:.200} (in {self.sources[key].origin}): "
+            elif key.startswith("provenance"):
+                where = f"{key}: "
+            lines.append(f"{where}{_reason(of_key)}")
         return "\n  ".join(lines)
 
 
 def _reason(problems: list[Any]) -> str:
-    """Make one reason of pydantic's errors, of which there is one for each form that a value may take."""
+    """Merge pydantic's errors for one key into a sentence. It gives one error for each type that the key accepts."""
     for problem in problems:
         if problem["type"] == "extra_forbidden":
-            return (
-                f"{problem['loc'][-1]} is not a key there. {did_you_mean(str(problem['loc'][-1]), Source.model_fields)}"
-            )
+            name = str(problem["loc"][-1])
+            return f"{name} is not a key there. {did_you_mean(name, Source.model_fields)}"
     reasons = [
         problem["msg"].removeprefix("Value error, ").replace("Input should", "should", 1) for problem in problems
     ]
     nearest = []
-    for problem in (problem for problem in problems if problem["type"] == "literal_error"):
-        choices = re.findall("'(.*?)'", problem["ctx"]["expected"])
-        nearest += difflib.get_close_matches(str(problem["input"]), choices, 1)
+    for problem in problems:
+        if problem["type"] == "literal_error":
+            choices = re.findall("'(.*?)'", problem["ctx"]["expected"])
+            nearest += difflib.get_close_matches(str(problem["input"]), choices, 1)
     return f"{', or '.join(dict.fromkeys(reasons))}." + (f" Did you mean {nearest[0]}?" if nearest else "")

@@ -20,7 +20,7 @@ class _Loader(yaml.SafeLoader):
     _merged = 0
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        """Merge keys within a limit. They can double a mapping at every level, before any value is built."""
+        """Apply YAML's `<<` merge keys, within a limit. Nested merges can double a mapping's size at every level."""
         super().flatten_mapping(node)
         self._merged += len(node.value)
         if self._merged > 10 * MAX_YAML_VALUES:
@@ -41,7 +41,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class Dumper(yaml.SafeDumper):
-    """Quotes the text that `_Loader` would take for a number."""
+    """A YAML dumper that quotes strings such as `2e-4`, which `_Loader` would read back as numbers."""
 
 
 for _side in (_Loader, Dumper):
@@ -50,7 +50,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node
 
 
 class _TextLoader(_Loader):
-    pass
+    """A loader that keeps numbers as the text that was written."""
 
 
 for _kind in ("int", "float"):
@@ -76,7 +76,7 @@ def read_mapping(path: Path, numbers_as_text: bool = False) -> dict[str, Any]:
 
 
 def key_lines(text: str) -> dict[str, int]:
-    """Find the line of each key of the first two levels, in text that `parse_mapping` has accepted."""
+    """Return the line number of each section and each `section.key`, in text that `parse_mapping` has accepted."""
 
     def entries(node: yaml.Node | None) -> list[tuple[yaml.Node, yaml.Node]]:
         return node.value if isinstance(node, yaml.MappingNode) else []
@@ -89,7 +89,7 @@ def key_lines(text: str) -> dict[str, int]:
 
 
 def _without_tabs(text: str) -> str:
-    """Rewrite JSON without the tabs that may indent it, for which YAML has no place."""
+    """Replace the tabs in JSON text with spaces, because YAML does not allow tabs as indentation."""
     return text.expandtabs() if text.lstrip().startswith("{") else text
 
 
@@ -111,7 +111,7 @@ def parse_mapping(text: str, path: str, numbers_as_text: bool = False) -> dict[s
 
 
 def _check_expansion(content: Any, path: str) -> None:
-    """Refuse a file whose aliases make it stand for a huge or endless one."""
+    """Refuse YAML whose aliases expand to a huge or infinite structure."""
     pending = [(content, 1)]
     for _ in range(MAX_YAML_VALUES):
         if not pending:

@@ -16,17 +16,18 @@ SUFFIXES = (".yaml", ".yml")
 
 @dataclass(frozen=True)
 class Found:
-    """A recipe file at `path` on this machine. One from git has its `root`, and one from the web its `url`."""
+    """A recipe file on this machine. `root` is its git checkout and `url` its web address, if it is remote."""
 
     path: Path
     name: str
+    # How messages name the file.
     shown: str
     root: Path | None = None
     url: str | None = None
 
     @property
     def folder(self) -> Path | None:
-        """What its relative paths start from; None is the working folder."""
+        """The folder that the recipe's relative paths start from, or None for the working folder."""
         return None if self.url else self.path.parent
 
 
@@ -53,7 +54,11 @@ def bundled_names() -> list[str]:
 
 
 def find_recipe(reference: str, folders: Sequence[Path], parents: Sequence[Found] = ()) -> Found:
-    """Find a recipe. `parents` are the files that extend it, nearest last; one may extend a later folder's namesake."""
+    """Find a recipe by name, path or URL.
+
+    `parents` is the chain of files whose `defaults:` led here, nearest last. A file never finds itself, so it can
+    extend a recipe of the same name in a folder that is searched later.
+    """
     near = parents[-1] if parents else None
     if is_url(reference):
         is_from_afar = near and (near.url or near.root) and not near.shown.startswith("git+file:")
@@ -62,13 +67,15 @@ def find_recipe(reference: str, folders: Sequence[Path], parents: Sequence[Found
         return _remote(reference)
     if near and near.url:
         for name in _file_names(reference):
-            if (url := urljoin(near.url, name)) != near.url and (path := download(url, may_be_absent=True)):
+            url = urljoin(near.url, name)
+            if url != near.url and (path := download(url, may_be_absent=True)):
                 return Found(path, Path(name).stem, shown_url(url), url=url)
-    beside = [folder] if (folder := near.folder if near else Path.cwd()) else []
-    own_names = {parent.path for parent in parents if parent.name == Path(reference).stem}
+    nearest_folder = near.folder if near else Path.cwd()
+    beside = [nearest_folder] if nearest_folder else []
+    namesakes = {parent.path for parent in parents if parent.name == Path(reference).stem}
     for base in (*beside, *folders, bundled_folder()):
         for path in ((base / os.path.expanduser(name)).resolve() for name in _file_names(reference)):  # noqa: PTH111
-            if os.path.isfile(path) and path not in own_names:  # noqa: PTH113 (Path raises for too long a name)
+            if os.path.isfile(path) and path not in namesakes:  # noqa: PTH113 (Path raises for too long a name)
                 return _local(path, near, [*folders, bundled_folder()])
     searched = ", ".join(map(str, [*beside, *folders])) or "the web folder"
     names = {name for base in (*beside, *folders, bundled_folder()) for name in recipes_in(base)}

@@ -1,4 +1,4 @@
-"""`${a.b}` and `${oc.env:NAME}`. OmegaConf would run any resolver that the process has registered; this runs none."""
+"""Resolving `${a.b}` and `${oc.env:NAME}` in a recipe. OmegaConf is not used: it would run any registered resolver."""
 
 import os
 import re
@@ -48,7 +48,7 @@ class References:
         return text
 
     def _is_text(self, reference: str, key: str) -> bool:
-        """Say whether a `${...}` is part of a prompt's wording, as in "Write prices as ${price}"."""
+        """Return whether a `${...}` is part of a prompt's wording, as in "Write prices as ${price}"."""
         is_in_a_prompt = key.startswith(PROMPT_KEYS) or (key.startswith(SOURCE_KEYS) and ".columns." in key)
         section, _, name = reference.strip().partition(".")
         keys = self._tree.get(section)
@@ -75,7 +75,8 @@ class References:
         return self._resolve(value, (*chain, reference))
 
     def _environment(self, arguments: str, key: str) -> str:
-        key = key.removesuffix(".path") if key.count(".") == 2 else key  # An entry in a list of sources.
+        if key.count(".") == 2:  # An entry in a list of sources, such as data.path.path.
+            key = key.removesuffix(".path")
         if key not in (*LOCAL_PATH_KEYS, *MAYBE_PATH_KEYS):
             raise BadInput(f"{key} reads the environment, which only a local path may do. Write the value out.")
         name, comma, default = (part.strip() for part in arguments.partition(","))
@@ -90,7 +91,7 @@ class References:
 
 
 def escape(value: Any) -> Any:
-    """Rewrite `value` so that loading it again finds no reference in its text."""
+    """Escape every `${...}` in a value, so that it loads as literal text."""
     if isinstance(value, dict):
         return {name: escape(child) for name, child in value.items()}
     if isinstance(value, list):

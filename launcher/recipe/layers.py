@@ -1,4 +1,4 @@
-"""Files and command-line overrides, each reduced to one form: a flat list of settings in the order they apply."""
+"""Reducing recipe files and command-line overrides to one form: a flat list of settings, in the order they apply."""
 
 import os
 import re
@@ -19,12 +19,13 @@ from launcher.recipe.values import is_regex
 
 GROUPS = ("objective", "method", "strategy")
 MAX_FILES = 32
+# The value of a `~key` override, which restores the key's default.
 RESET = object()
 
 
 @dataclass(frozen=True)
 class Setting:
-    """One key's value and origin. `folder` is what a relative path in it starts from; None is the working folder."""
+    """One key's value, and where it was written. A relative path starts from `folder`, or else the working folder."""
 
     key: str
     value: Any
@@ -39,27 +40,33 @@ def file_settings(found: Found, folders: Sequence[Path]) -> list[Setting]:
 
 
 def _expand(chain: tuple[Found, ...], folders: Sequence[Path], opened: list[Found]) -> Iterator[Setting]:
+    """Yield the settings of the last file in `chain`, and recursively of the files that it extends."""
     found = chain[-1]
     if found.path in [parent.path for parent in chain[:-1]]:
-        raise BadInput(f"recipes extend each other in a circle: {' -> '.join(one.shown for one in chain)}.")
+        raise BadInput(f"recipes extend each other in a circle: {' -> '.join(file.shown for file in chain)}.")
     opened.append(found)
     if len(opened) > MAX_FILES:
         raise BadInput(f"{opened[0].shown} extends more than the limit of {MAX_FILES} files.")
     text = read_settings_text(found.path)
-    content, lines = parse_mapping(text, found.shown), key_lines(text)
+    content = parse_mapping(text, found.shown)
+    lines = key_lines(text)
 
     def placed(key: str, value: Any, written_at: str) -> Setting:
         line = lines.get(written_at) or lines.get(written_at.partition(".")[0])
-        return Setting(key, value, f"{found.shown}, line {line}" if line else found.shown, found.folder, True)
+        origin = f"{found.shown}, line {line}" if line else found.shown
+        return Setting(key, value, origin, folder=found.folder, is_from_a_file=True)
 
     entries = content.pop("defaults", None) or []
     if not isinstance(entries, list):
         raise BadInput(f"{found.shown}: defaults should be a list, such as `defaults: [base]`.")
     flat = [pair for name, whole in content.items() for pair in _flatten(str(name), whole, found.shown)]
-    own = [placed(key, value, key) for key, value in flat]
-    for entry in entries if "_self_" in entries else [*entries, "_self_"]:
+    settings = [placed(key, value, key) for key, value in flat]
+    # As in Hydra, `_self_` says where the file's own settings go. By default they come last.
+    if "_self_" not in entries:
+        entries = [*entries, "_self_"]
+    for entry in entries:
         if entry == "_self_":
-            yield from own
+            yield from settings
         elif isinstance(entry, str):
             yield from _expand((*chain, find_recipe(entry, folders, chain)), folders, opened)
         else:
@@ -105,6 +112,7 @@ def override_settings(overrides: Sequence[str | Setting]) -> list[Setting]:
 
 
 def _parse_override(text: str) -> tuple[str, Any]:
+    """Parse `key=value`. Text keys take their value literally, and most others go through Hydra's grammar."""
     written_key, equals, raw = text.partition("=")
     key = written_key.lstrip("+")
     if key.startswith("~"):
@@ -118,17 +126,11 @@ def _parse_override(text: str) -> tuple[str, Any]:
         return key, parse_mapping(re.sub(r":(?=\d+[,}])(?<!cuda:)", ": ", raw.replace(":cuda", ": cuda")), key)
     if key in SOURCE_KEYS and raw.startswith("[") and raw.endswith("]"):
         if "{" in raw or raw[1:2] in "'\"":
-            spaced = re.sub(r"([{,] ?[a-z_]+):", r"\1: ", raw)  # Hydra's grammar needs no space there, and YAML does.
+            spaced = re.sub(r"([{,] ?[a-z_]+):", r"\1: ", raw)  # YAML needs a space after a colon, and Hydra does not.
             return key, parse_mapping(f"sources: {spaced}", key)["sources"]
         return key, [part.strip() for part in raw[1:-1].split(",")]
     is_quoted = len(raw) > 1 and raw[0] == raw[-1] and raw[0] in "'\""
-    is_list = raw.startswith("[") and raw.endswith("]")
-    is_text = key in STRING_KEYS or key.startswith("data.columns.")
-    is_text |= not is_list and (
-        key.startswith(("model.special_tokens.", "data.drop_rows.")) or key == "data.ignore_columns"
-    )
-    is_text |= not is_list and key == "method.targets" and is_regex(raw) and not raw.startswith("${")
-    if is_text and not is_quoted:
+    if _takes_literal_text(key, raw) and not is_quoted:
         return key, None if raw == "null" else raw
     try:
         override = OverridesParser.create().parse_override(f"key={raw}")
@@ -139,3 +141,14 @@ def _parse_override(text: str) -> tuple[str, Any]:
             f"{text!r} gives several values. For a list, write '{key}=[{raw}]'; for a sweep, add --multirun."
         )
     return key, override.value()
+
+
+def _takes_literal_text(key: str, raw: str) -> bool:
+    """Return whether an override's value is taken as written, without Hydra's grammar."""
+    if key in STRING_KEYS or key.startswith("data.columns."):
+        return True
+    if raw.startswith("[") and raw.endswith("]"):
+        return False
+    if key == "method.targets":
+        return is_regex(raw) and not raw.startswith("${")
+    return key == "data.ignore_columns" or key.startswith(("model.special_tokens.", "data.drop_rows."))

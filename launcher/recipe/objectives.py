@@ -1,4 +1,4 @@
-"""What each objective needs, and its keys' defaults. Its loss is in `launcher/objectives/`.
+"""What each objective needs, and the defaults of its recipe keys. The losses are in `launcher/objectives/`.
 
 This table imports no torch, so that a recipe and the first rows of its data can be checked at once.
 """
@@ -43,7 +43,7 @@ class ObjectiveKind:
     # What `optimizer.lr=auto` means under `method=full`, and for an adapter.
     full_learning_rate: float
     adapter_learning_rate: float
-    # The keys of the recipe's `objective` section that it has.
+    # The objective's keys in the recipe's `objective` section, with their defaults.
     defaults: dict[str, Any] = field(default_factory=dict)
 
 

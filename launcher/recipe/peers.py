@@ -1,6 +1,6 @@
 """What other tools call our keys. The importers read settings by these names, and errors suggest keys by them."""
 
-# A setting that means the same, value for value, in every tool that has it.
+# For each of our keys, other tools' settings whose values carry over unchanged.
 OPTIMIZATIONS_BY_KEY = {
     "method.dora": ("use_dora", "peft_use_dora"),
     "method.rslora": ("use_rslora", "peft_use_rslora"),

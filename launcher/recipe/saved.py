@@ -1,4 +1,4 @@
-"""The recipe as a run folder keeps it."""
+"""Writing a recipe as YAML for a run folder, and listing the settings that identify a run."""
 
 import json
 from importlib.metadata import version
@@ -13,7 +13,7 @@ from launcher.recipe.interpolation import escape
 from launcher.recipe.schema import ADAPTER_KEYS, LAYOUT_KEYS, LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe
 from launcher.utils.digests import adapter_digest, content_digest
 
-# What these do shows in the fingerprint of the examples.
+# These keys affect a run only through the examples, which have their own fingerprint.
 _READING_KEYS = tuple(
     f"data.{name}" for name in ("format", "columns", "drop_rows", "ignore_columns", "split", "subset", "limit")
 )
@@ -30,9 +30,12 @@ def _resolved(recipe: Recipe) -> dict[str, Any]:
 
 
 def recipe_yaml(recipe: Recipe, as_written: bool = False) -> str:
-    """Write every key, as composed. `as_written` keeps references, and an output.dir that is relative."""
+    """Return the composed recipe as YAML. `as_written` keeps `${...}` references and a relative `output.dir`."""
     tree = escape(recipe.model_dump(mode="json", exclude_unset=True))
-    for key, value in {setting.key: setting.value for setting in recipe.source[0] if as_written}.items():
+    if not as_written:
+        return _dump(tree)
+    written = {setting.key: setting.value for setting in recipe.source[0]}
+    for key, value in written.items():
         section, _, name = key.partition(".")
         if ("${" in str(value) or key == "output.dir") and name in tree.get(section, {}):
             tree[section][name] = value
@@ -40,20 +43,20 @@ def recipe_yaml(recipe: Recipe, as_written: bool = False) -> str:
 
 
 def portable_yaml(recipe: Recipe, data_fingerprint: str | None = None) -> str:
-    """Write the recipe ready to run on other hardware: no layout from the command line, and no run folder."""
+    """Return the recipe as YAML to run on other hardware, without the command line's layout or the run folder."""
     tree = escape(_resolved(recipe))
     for key, value in recipe.portable_layout.items():
         section, _, name = key.partition(".")
         tree[section] = tree[section] | {name: value} if name else value
     tree["output"]["dir"] = "auto"
-    # Without a build's suffix, such as +cu130, which tells of the hardware.
+    # Drop a build suffix such as +cu130, which depends on the hardware.
     versions = {package: version(package).partition("+")[0] for package in _PACKAGES}
     tree["provenance"] = {"versions": versions, "data": data_fingerprint}
     return _dump(tree)
 
 
 def without_local_paths(text: str) -> str:
-    """Cut each path in a run's recipe down to its last name, for a model card that others will read."""
+    """Shorten each local path in a recipe's YAML to its file name, for a model card that others will read."""
 
     def shortened(value: Any) -> Any:
         if isinstance(value, dict) and "path" in value:
@@ -75,7 +78,8 @@ def _dump(tree: dict[str, Any]) -> str:
 
 def command_line_layout(recipe: Recipe) -> list[str]:
     """List the overrides that turn `portable_yaml` back into this recipe."""
-    tree, before = recipe.model_dump(mode="json", exclude_unset=True), dict(recipe.portable_layout)
+    tree = recipe.model_dump(mode="json", exclude_unset=True)
+    before = dict(recipe.portable_layout)
     before |= {f"strategy.{name}": value for name, value in before.pop("strategy").items()}
     now = {f"strategy.{name}": value for name, value in tree["strategy"].items()}
     now |= {key: tree[key.split(".")[0]][key.split(".")[1]] for key in LAYOUT_KEYS}
@@ -95,7 +99,7 @@ def is_decisive(key: str) -> bool:
 
 
 def decisive_settings(recipe: Recipe) -> dict[str, Any]:
-    """List the keys that decide the result, less the run's length. Local files count by content, wherever they lie."""
+    """Return the settings that decide a run's result, apart from its length. A local file is given as its hash."""
     left_out = (*_NOT_DECISIVE, *(ADAPTER_KEYS if recipe.model.adapter else ()))
     settings = {key: value for key, value in flat_settings(recipe).items() if key not in left_out}
     for key in MAYBE_PATH_KEYS:
@@ -107,7 +111,7 @@ def decisive_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def default_settings(recipe: Recipe) -> dict[str, Any]:
-    """Give each key's default, under the recipe's method and objective."""
+    """Return each key's default, under the recipe's method and objective."""
     choices = [f"method={recipe.method.name}", f"objective={recipe.objective.name}"]
     return flat_settings(load_recipe(None, ["model.name=none", *choices]))
 

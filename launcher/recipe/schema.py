@@ -1,6 +1,6 @@
 """Every recipe key's type, limits and meaning. The defaults are in recipes/defaults.yaml and the group files.
 
-`scripts/write-keys` makes docs/keys.md of the text below each key.
+`python -m scripts.key_reference` generates docs/keys.md from the docstring below each key.
 """
 
 from typing import Annotated, Any, Literal, Self
@@ -29,14 +29,14 @@ from launcher.recipe.values import (
 COMMAND_LINE = "the command line"
 MAX_LENGTH_LIMIT = 2**24
 MAX_PROMPTS = 20
-# What `train.batch_size=auto` gives data of any size but small.
+# The batch size that `train.batch_size=auto` chooses, unless the data is small.
 USUAL_BATCH_SIZE = 16
 # With `data.max_length=auto`, raw text is split at this length and examples are packed to it.
 USUAL_LENGTH = 2048
-# These hold a source or a list of them: a local path, or a data set on the hub.
+# The keys that hold a data source or a list of sources: local paths, or data sets on the Hub.
 SOURCE_KEYS = ("data.path", "data.eval_path")
 LOCAL_PATH_KEYS = (*SOURCE_KEYS, "output.dir", "strategy.config", "strategy.device_map")
-# These name a local path if one exists, and otherwise something else: a hub repository, or a template's text.
+# The keys that name a local path if it exists, and otherwise a Hub repository or a template's text.
 MAYBE_PATH_KEYS = ("model.name", "model.adapter", "data.chat_template", "objective.reference")
 STRING_KEYS = (
     *LOCAL_PATH_KEYS,
@@ -47,7 +47,7 @@ STRING_KEYS = (
     "data.date",
     "data.system_prompt",
 )
-# These hold text for the model, in which a `${...}` that names no recipe key is text too.
+# The keys that hold text for the model. In them, a `${...}` that names no recipe key is literal text.
 PROMPT_KEYS = ("data.system_prompt", "data.columns", "data.chat_template", "data.template_args", "output.prompts")
 # Keys outside `strategy` that change how a job is laid out, but not its result.
 _LAYOUT_IN_TRAIN = (
@@ -62,7 +62,7 @@ _LAYOUT_IN_TRAIN = (
     "compile",
 )
 LAYOUT_KEYS = (*(f"train.{name}" for name in _LAYOUT_IN_TRAIN), "model.attention")
-# A starting adapter decides these.
+# The keys whose values come from `model.adapter`, when that is set.
 ADAPTER_KEYS = tuple(f"method.{name}" for name in ("rank", "alpha", "dropout", "targets", "experts", "rslora", "dora"))
 # How often `output.save_every=auto` saves.
 AUTO_SAVE_SECONDS = 30 * 60
@@ -101,14 +101,14 @@ class ModelSection(Section):
     adapter: Text | None
     """A LoRA or DoRA adapter [to continue](continuing.md): a run, a checkpoint, a folder, or `org/name[@revision]`."""
     other_base: bool
-    """Put `model.adapter`, or an adapter that is `objective.reference`, on a model that it was not trained on."""
+    """Allow `model.adapter`, or an adapter in `objective.reference`, on a base model that it was not trained on."""
     special_tokens: dict[TokenRole, Text | list[Text]]
     """[Tokens to add](models.md#added-tokens): `bos_token`, `eos_token`, `pad_token`, `unk_token`, and the lists
     `additional_special_tokens` and `added_tokens`."""
 
 
 class Source(Section):
-    """One entry of a list of sources. What it leaves out comes from the keys of `data`."""
+    """One entry in a list of data sources. A key that it leaves out takes its value from the `data` section."""
 
     path: Text
     format: Format | None = None
@@ -133,15 +133,15 @@ class DataSection(Section):
     """A file, folder, glob or Hub data set, or a list of [sources](data.md#sources), which may have
     [weights](data.md#mixing-sources)."""
     format: Format
-    """The examples' [shape](data.md#shapes). `auto` goes by the columns."""
+    """The examples' [format](data.md#shapes). `auto` detects it from the column names."""
     columns: Columns
-    """Your own names for a shape's columns, as in `{prompt: Question}`, or a text made of
-    [several](data.md#a-prompt-from-several-columns)."""
+    """Which of your columns holds each part of an example, as in `{prompt: Question}`. A template may
+    [combine columns](data.md#a-prompt-from-several-columns)."""
     drop_rows: dict[Text, Texts]
     """Leave out the rows in which a column has one of these values, as in `{label: false}`; see
     [other columns](data.md#other-columns)."""
     ignore_columns: Texts
-    """Columns that do not change what a row means, though they look as if they did."""
+    """Columns to leave unread, even if they look like a rating, a class or media."""
     split: Text
     """The split of a Hub data set or a folder, or the sheet of a workbook."""
     subset: Text | None
@@ -153,9 +153,9 @@ class DataSection(Section):
     start_each_piece: bool
     """Begin each piece of a long text with the tokenizer's start token, and not only the first."""
     packing: bool
-    """Put several examples in a sequence. They never see each other."""
+    """Put several examples in a sequence. They never attend to each other."""
     shuffle: bool
-    """A new order each epoch."""
+    """Shuffle the sequences each epoch."""
     chat_template: Text | None
     """`chatml`, `llama3`, a Jinja file or Jinja text, in place of the model's [template](data.md#chat-templates)."""
     lossy_template: bool
@@ -167,29 +167,31 @@ class DataSection(Section):
     train_on: Annotated[Literal["replies", "last", "all"], Caseless]
     """What the loss counts in a conversation: each reply, only the last, or every token."""
     date: Annotated[str, AfterValidator(iso_date)]
-    """What a template is told that today is."""
+    """The date that a chat template gets as today's."""
     eval_path: Sources | None
     """Data for evaluation, in the same forms as `data.path`."""
     eval_fraction: Fraction
-    """Or hold out this share of the examples."""
+    """The share of the examples to hold out for evaluation, in place of `data.eval_path`."""
     hold_out: Annotated[Literal["by_content", "by_seed"], Caseless]
     """How [evaluation data is kept apart](data.md#held-out-data). `by_seed` draws rows at random, and trains on those
     that `data.eval_path` repeats."""
 
     def sources(self, written: "Sources | None") -> list[Source]:
-        """List the sources of `path` or `eval_path`, each complete."""
+        """List the sources in `path` or `eval_path`, each filled in with this section's settings."""
         names = ("format", "columns", "drop_rows", "ignore_columns", "split", "subset")
         shared = {name: getattr(self, name) for name in names}
         entries = [written] if isinstance(written, str) else written or []
-        own = [{"path": entry} if isinstance(entry, str) else entry.model_dump(exclude_unset=True) for entry in entries]
-        return [Source(**shared | entry) for entry in own]
+        given = [
+            {"path": entry} if isinstance(entry, str) else entry.model_dump(exclude_unset=True) for entry in entries
+        ]
+        return [Source(**shared | entry) for entry in given]
 
     def length_limit(self, trained_length: int | None) -> int:
-        """Give the length at which a conversation is cut, for a model that was trained on so many tokens."""
+        """Return the length at which a conversation is cut. `trained_length` is the model's context length."""
         return (trained_length or MAX_LENGTH_LIMIT) if self.max_length == "auto" else self.max_length
 
     def packed_length(self, trained_length: int | None) -> int:
-        """Give the length to which examples are packed, and at which raw text is split."""
+        """Return the length to which examples are packed, and at which raw text is split."""
         return min(USUAL_LENGTH, self.length_limit(trained_length)) if self.max_length == "auto" else self.max_length
 
     @model_validator(mode="after")
@@ -202,14 +204,14 @@ class DataSection(Section):
 
     @property
     def weights(self) -> list[float]:
-        """Each source's share of an epoch's examples. It is empty unless one of several has a weight."""
+        """Each source's share of an epoch's examples. Empty unless there are several sources and one has a weight."""
         written = [source.weight for source in self.sources(self.path)]
         total = sum(weight or 1 for weight in written)
         return [round((weight or 1) / total, 12) for weight in written] if any(written) and len(written) > 1 else []
 
 
 class ObjectiveSection(Section):
-    """The defaults here stand in for the keys that the chosen group does not have."""
+    """The `objective` section. A field's default here is only a placeholder, for objectives that lack the key."""
 
     name: Annotated[str, Field(json_schema_extra={"enum": [*OBJECTIVES]})]
     """Supervised fine-tuning, or a kind of [preference tuning](preference.md#objectives)."""
@@ -218,11 +220,11 @@ class ObjectiveSection(Section):
     loss: Annotated[Literal["sigmoid", "hinge", "ipo"], Caseless] = "sigmoid"
     """DPO's loss, as in TRL."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5), Numeric] = 0
-    """The chance that a pair is the wrong way round."""
+    """The assumed probability that a pair's chosen and rejected replies are swapped."""
     sft_weight: Amount = 0
-    """Adds this multiple of each chosen reply's cross-entropy."""
+    """The weight of an added cross-entropy loss on the chosen reply."""
     reference: Text | None = None
-    """A model or an adapter to compare with, in place of the model as the run begins."""
+    """The reference model or adapter. The default is the model as it is before the first step."""
     margin: Amount = 0
     """The margin of rewards that SimPO aims for."""
 
@@ -238,28 +240,28 @@ class ObjectiveSection(Section):
 
 
 class MethodSection(Section):
-    """The defaults here stand in for the keys that the chosen group does not have."""
+    """The `method` section. A field's default here is only a placeholder, for methods that lack the key."""
 
     name: Literal["full", "lora", "qlora"]
     """Train every weight, an adapter, or an adapter on a base [in 4 bits](models.md#qlora)."""
     rank: Count = 1
     """LoRA's rank."""
     alpha: Positive = 1
-    """The update is scaled by this over the rank."""
+    """LoRA's update is scaled by `alpha / rank`."""
     dropout: Fraction = 0
-    """On the adapter's input."""
+    """The dropout rate on the adapter's input."""
     targets: Annotated[Text | Annotated[list[Text], Field(min_length=1)], BeforeValidator(lora_targets)] = "all-linear"
-    """`all-linear` is the layers' linear modules, less routers. Or a list of module names, or a regular expression
-    that matches their whole names, as in PEFT."""
+    """The modules to adapt: a list of names, or a regular expression for their whole names, as in PEFT. `all-linear` is
+    every linear module in the layers, except routers."""
     embeddings: Auto | bool = False
-    """Train the embeddings and the head too. `auto` does so for any added token but padding, and for a target that the
-    model [never learnt](models.md#added-tokens)."""
+    """Also train the embeddings and the output head. `auto` does so if a token other than padding is added, or if the
+    data trains on a token that the model [never learnt](models.md#added-tokens)."""
     experts: bool = False
     """Also adapt a [mixture's](mixtures.md#adapting-the-experts) routed experts."""
     rslora: bool = False
     """Scale by `alpha` over the rank's square root; see [rsLoRA and DoRA](models.md#rslora-and-dora)."""
     dora: bool = False
-    """Also train the length of each adapted row."""
+    """Use DoRA, which also trains the magnitude of each row of an adapted weight."""
 
     @model_validator(mode="after")
     def _no_dropout_on_experts(self) -> Self:
@@ -271,7 +273,7 @@ class MethodSection(Section):
 
 
 class StrategySection(Section):
-    """The defaults here stand in for the keys that the chosen group does not have."""
+    """The `strategy` section. A field's default here is only a placeholder, for strategies that lack the key."""
 
     name: Literal["auto", "ddp", "pipeline", "fsdp", "zero3", "ring", "ulysses"]
     """How the devices [divide the work](concepts.md#strategies)."""
@@ -284,9 +286,9 @@ class StrategySection(Section):
     shard: Auto | Count = "auto"
     """Shard the weights within groups of this many devices."""
     keep_gathered: Annotated[Literal["auto", "none", "weights", "all"], Caseless] = "auto"
-    """What stays whole [through a step](strategies.md#gradient-accumulation)."""
+    """What stays unsharded [between a step's micro-batches](strategies.md#gradient-accumulation)."""
     stages: Auto | Count = "auto"
-    """The stages of a pipeline."""
+    """The number of pipeline stages."""
     device_map: Auto | Text | dict[str, int | str] = "auto"
     """Each layer's device: [a map](strategies.md#pipelines), or a file of one."""
     config: Text | None = None
@@ -309,9 +311,9 @@ class TrainSection(Section):
     micro_batch_size: Auto | Count
     """Sequences per micro-batch on a device."""
     epochs: Positive
-    """An epoch's last step may be short; no sequence is dropped or repeated."""
+    """Passes over the data. An epoch's last step may be short; no sequence is dropped or repeated."""
     steps: Count | None
-    """Replaces `train.epochs`."""
+    """The number of optimizer steps, in place of `train.epochs`."""
     eval_every: Auto | Count
     """Steps between evaluations. `auto` goes by `train.evals_per_epoch`. The last step is always evaluated."""
     evals_per_epoch: Count
@@ -319,7 +321,7 @@ class TrainSection(Section):
     patience: Count | None
     """[Stop early](judging.md#keep-the-best-step) after this many evaluations in a row without a lower loss."""
     seed: Natural
-    """For the order of sequences, a new adapter and dropout."""
+    """Seeds the order of sequences, a new adapter's weights, and dropout."""
     precision: Annotated[Literal["auto", "bf16", "fp16", "fp32", "bf16-pure"], Caseless]
     """`auto` is `bf16` from compute capability 8.0, `fp16` with loss scaling below it, and `fp32` on the CPU. The
     oldest card decides. Trainable weights and optimizer state stay in fp32, except under
@@ -337,7 +339,7 @@ class TrainSection(Section):
     triton: Auto | bool
     """Use shardfit's own [Triton kernels](speed.md#fused-kernels)."""
     scan_kernels: Auto | bool
-    """Run a [hybrid](models.md#hybrids) on its makers' kernels."""
+    """Run a [hybrid model's](models.md#hybrids) recurrent layers on their authors' fused kernels."""
     compile: bool
     """Run the layers through `torch.compile`."""
     clip: Positive | None
@@ -362,13 +364,15 @@ class OptimizerSection(Section):
     schedule: Annotated[Literal["cosine", "linear", "constant"], Caseless]
     """How the learning rate falls after the warm-up."""
     warmup: Amount
-    """A fraction of the run, or from 1 up a number of steps."""
+    """The learning rate's warm-up: a fraction of the run if below 1, and otherwise a number of steps."""
     min_lr: Amount
-    """Where the schedule ends."""
+    """The learning rate at the end of the schedule."""
 
     @property
     def resolved_betas(self) -> tuple[float, float]:
-        return self.betas if self.betas != "auto" else (0.9, 0.99) if self.name == "lion" else (0.9, 0.999)
+        if self.betas != "auto":
+            return self.betas
+        return (0.9, 0.99) if self.name == "lion" else (0.9, 0.999)
 
     @model_validator(mode="after")
     def _whole_warmup_steps(self) -> Self:
@@ -385,8 +389,8 @@ class OutputSection(Section):
     keep: Count
     """How many of the newest checkpoints to keep."""
     keep_best: Auto | bool
-    """Also keep the step with the least evaluation loss, and make that the result. `auto` does so with
-    `train.patience`."""
+    """Also keep the checkpoint with the lowest evaluation loss, and make it the result. `auto` does so if
+    `train.patience` is set."""
     prompts: Annotated[int, Field(ge=0, le=MAX_PROMPTS), Numeric] | Annotated[list[Text], Field(max_length=MAX_PROMPTS)]
     """Up to 20 prompts to [answer before and after](judging.md#replies-in-the-report): a list, or how many to take from
     the data."""
@@ -395,7 +399,7 @@ class OutputSection(Section):
 
 
 class Provenance(BaseModel):
-    """What a run adds to its recipe: the versions that made it, and the fingerprint of its examples."""
+    """What a run records in its recipe: the library versions, and the fingerprint of its examples."""
 
     versions: dict[str, str] = {}
     data: str | None = None
@@ -415,17 +419,17 @@ class Recipe(Section):
     output: OutputSection
     provenance: Provenance | None = Field(exclude=True)
     name: str = Field(exclude=True)
-    # The files' settings and the overrides that it was composed from.
+    # The files' settings and the command line's overrides that the recipe was composed from.
     source: tuple[tuple[Any, ...], tuple[Any, ...]] = Field(exclude=True)
     # The `Setting` of each key that is not left to the defaults.
     written: dict[str, Any] = Field(exclude=True)
-    # The layout keys as the recipe's files had them, before the command line: what travels to other hardware.
+    # The layout keys as the recipe's files set them, before any override. Only these are saved for other hardware.
     portable_layout: dict[str, Any] = Field(exclude=True)
-    # The overrides that set it apart in a sweep.
+    # The overrides that distinguish this run from the others in a sweep.
     variant: tuple[str, ...] = Field((), exclude=True)
 
     def is_overridden(self, key: str) -> bool:
-        """Say whether the command line set a key."""
+        """Return whether the command line set a key."""
         return key in self.written and self.written[key].origin == COMMAND_LINE
 
     @property
@@ -446,7 +450,7 @@ class Recipe(Section):
 
     @property
     def resolved_optimizer(self) -> OptimizerSection:
-        """A second moment in bf16 cannot decay by a thousandth: that is less than its rounding."""
+        """The optimizer's settings, with beta2 = 0.99 under pure bf16, where a decay by 0.999 would be rounded away."""
         if self.train.precision == "bf16-pure" and self.optimizer.betas == "auto":
             return self.optimizer.model_copy(update={"betas": (0.9, 0.99)})
         return self.optimizer
@@ -480,8 +484,9 @@ class Recipe(Section):
     def _can_judge_its_steps(self) -> Self:
         if self.train.eval_every != "auto" and self.train.evals_per_epoch > 1:
             raise ValueError("set train.eval_every or train.evals_per_epoch, not both")
-        asks = "train.patience" if self.train.patience else "output.keep_best" if self.keeps_best else None
-        if asks and self.data.path and not (self.data.eval_path or self.data.eval_fraction):
+        has_evaluation = self.data.eval_path or self.data.eval_fraction
+        if (self.train.patience or self.keeps_best) and self.data.path and not has_evaluation:
+            asks = "train.patience" if self.train.patience else "output.keep_best"
             raise ValueError(f"{asks} goes by the evaluation loss; add data.eval_fraction=0.1 or data.eval_path")
         return self
 

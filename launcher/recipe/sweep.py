@@ -17,7 +17,7 @@ MAX_RUNS = 1000
 
 
 def sweep(name: str, settings: Sequence[Setting], overrides: Sequence[str]) -> list[Recipe]:
-    """List the runs' recipes, each with its own overrides as its `variant`. The last key varies fastest."""
+    """Return one recipe per combination, with its swept overrides as its `variant`. The last key varies fastest."""
     choices = [_choices(override) for override in overrides]
     combinations = list(itertools.islice(itertools.product(*choices), MAX_RUNS + 1))
     if len(combinations) > MAX_RUNS:
@@ -31,15 +31,16 @@ def sweep(name: str, settings: Sequence[Setting], overrides: Sequence[str]) -> l
 
 
 def _choices(text: str) -> list[str]:
+    """Expand one override into an override for each value that it sweeps over."""
     key, _, raw = text.partition("=")
     if key.lstrip("+") == "data.system_prompt" and not raw.startswith(("choice(", "'", '"')):
-        return [text]  # Its commas are a sentence's.
+        return [text]  # Commas in a system prompt are punctuation.
     if key.lstrip("+") in STRING_KEYS and not any(mark in raw for mark in "[{'\"") and not raw.startswith("choice("):
         return [f"{key}={part}" for part in dict.fromkeys(raw.split(","))]
     try:
         override = OverridesParser.create().parse_override(f"key={raw}")
     except HydraException:
-        return [text]  # It is taken literally, or else refused, when the recipe is composed.
+        return [text]  # Composing the recipe will take the value literally, or refuse it.
     if not override.is_sweep_override():
         return [text]
     if override.is_interval_sweep() or (hasattr(override.value(), "filter") and key not in GROUPS):
@@ -48,7 +49,7 @@ def _choices(text: str) -> list[str]:
         values = override.value().filter([option for option in group_options(key) if option != "auto"])  # type: ignore[union-attr]
     else:
         values = []
-        with suppress(ValueError, TypeError):  # As for a range with a step of 0.
+        with suppress(ValueError, TypeError):  # For example, a range with a step of 0.
             values = list(itertools.islice(override.sweep_string_iterator(), MAX_RUNS + 1))
     if not values:
         raise BadInput(f"{text!r} gives no value.")

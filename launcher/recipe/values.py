@@ -40,7 +40,7 @@ def lora_targets(value: Any) -> Any:
 
 
 def as_texts(value: Any) -> Any:
-    """Take one value for a list of one, and numbers and truth values for their text."""
+    """Convert a value or a list to a list of strings, with numbers and booleans written as text."""
     values = value if isinstance(value, list) else [value]
     return [str(entry).lower() if isinstance(entry, bool | int | float) else entry for entry in values]
 

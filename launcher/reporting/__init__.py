@@ -1,1 +1,1 @@
-"""What the user sees."""
+"""Formatting for the user: terminal output, the HTML report, and experiment trackers."""

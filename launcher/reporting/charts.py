@@ -13,7 +13,7 @@ Point = tuple[float, float]
 
 @dataclass(frozen=True)
 class Series:
-    """One line of a chart. `style` is a class in the page: line, dots or dashes."""
+    """One line of a chart. `run` is the run's index, and `style` is a CSS class: line, dots or dashes."""
 
     run: int
     label: str
@@ -23,6 +23,8 @@ class Series:
 
 @dataclass(frozen=True)
 class Mark:
+    """A point or an axis tick in the chart's pixel coordinates, with its label."""
+
     x: float
     y: float
     text: str
@@ -30,10 +32,13 @@ class Mark:
 
 class Chart:
     def __init__(self, title: str, caption: str, series: list[Series], from_zero: bool) -> None:
-        self.title, self.caption = title, caption
-        self.series = [one for one in series if one.points]
-        self._thinned = {id(one): _thinned(one.points) for one in self.series}
-        xs, ys = ([point[axis] for points in self._thinned.values() for point in points] or [0] for axis in (0, 1))
+        self.title = title
+        self.caption = caption
+        self.series = [line for line in series if line.points]
+        self._thinned = {id(line): _thinned(line.points) for line in self.series}
+        points = [point for thinned in self._thinned.values() for point in thinned]
+        xs = [x for x, _ in points] or [0]
+        ys = [y for _, y in points] or [0]
         self._x_ticks = _ticks(0, max(xs), least_gap=1)
         self._y_ticks = _ticks(0 if from_zero else min(ys), max(ys))
 
@@ -66,7 +71,7 @@ def _thinned(points: Sequence[Point]) -> list[Point]:
 
 
 def _ticks(low: float, high: float, least_gap: float = 0) -> list[float]:
-    """Choose round numbers that enclose the range."""
+    """Return evenly spaced round numbers that enclose the range, for an axis's ticks."""
     span = max(high - low, abs(high) * 1e-3) or 1
     power = 10.0 ** math.floor(math.log10(span / 5))
     gap = max(least_gap, next(power * factor for factor in (1, 2, 5, 10) if power * factor * 6 >= span))

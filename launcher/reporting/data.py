@@ -1,4 +1,4 @@
-"""Documents as the model sees them, and how long they are."""
+"""What `shardfit data` prints: documents as the model sees them, their lengths, and how well they pack."""
 
 import itertools
 import re
@@ -15,21 +15,23 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def describe_document(document: np.ndarray, decode: Callable[[list[int]], str], in_colour: bool) -> Text:
-    """Show a document with its targets in green, or between ⟦ and ⟧. Nothing predicts the first token."""
+    """Return a document's text with its targets in green, or between ⟦ and ⟧. document: [length, 2], ids and labels."""
+    # Nothing predicts the first token.
     is_target = [at > 0 and label >= 0 for at, label in enumerate(document[:, 1].tolist())]
-    # Where the model is to stop though the text goes on, the label is shown in place of the token.
+    # Show a target's label and not its token. They differ where the model should stop although the text goes on.
     tokens = np.where(is_target, document[:, 1], document[:, 0])
     shown = Text()
     for are_targets, pairs in itertools.groupby(zip(tokens.tolist(), is_target, strict=True), lambda pair: pair[1]):
         text = _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", decode([token for token, _ in pairs]))
-        if (extra := len(text) - _LONGEST_STRETCH) > 50:
+        extra = len(text) - _LONGEST_STRETCH
+        if extra > 50:
             text = f"{text[: _LONGEST_STRETCH // 2]} [{extra:,} characters more] {text[-_LONGEST_STRETCH // 2 :]}"
         shown.append(f"⟦{text}⟧" if are_targets and not in_colour else text, "bold green" if are_targets else "dim")
     return shown
 
 
 def describe_lengths(lengths: np.ndarray, targets: int, longest: int) -> str:
-    """Draw a histogram of lengths, by powers of two. `longest` is that of an example before it was cut."""
+    """Return a histogram of document lengths, by powers of two. `longest` is the longest example's uncut length."""
     cut = f", cut to {lengths.max():,} or dropped" if longest > lengths.max() else ""
     powers = np.bincount(np.ceil(np.log2(lengths)).astype(int))
     median, most = np.percentile(lengths, [50, 95])
@@ -44,7 +46,8 @@ def describe_lengths(lengths: np.ndarray, targets: int, longest: int) -> str:
 
 
 def describe_packing(sizes: Sequence[int], max_length: int, is_packed: bool, batch_size: int, steps: int) -> str:
-    sequences, fullness = counted(len(sizes), "sequence"), np.minimum(sizes, max_length).mean() / max_length
+    sequences = counted(len(sizes), "sequence")
+    fullness = np.minimum(sizes, max_length).mean() / max_length
     max_length = max(max_length, *sizes)  # A pair may be longer.
     packed = f"Packed into {sequences} of up to {max_length:,} tokens, {fullness:.1%} full"
     packing = packed if is_packed else f"Not packed: {sequences}"

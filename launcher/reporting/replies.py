@@ -1,4 +1,4 @@
-"""Replies on standard output, as they come."""
+"""Streaming generated replies to standard output."""
 
 import logging
 import sys
@@ -15,15 +15,17 @@ def last_words(prompt: str | list[dict[str, Any]]) -> str:
 
 
 class ReplyPrinter:
-    """Prints a lone reply by itself, for a pipe. Where there are several, each comes after its prompt."""
+    """Prints a single reply bare, so that it can be piped. With several replies, it prints each prompt first."""
 
     def __init__(self, repeats_prompts: bool) -> None:
-        self._repeats_prompts, self._has_printed = repeats_prompts, False
+        self._repeats_prompts = repeats_prompts
+        self._has_printed = False
 
     def begin(self, prompt: str | list[dict[str, Any]], base_reply: str | None) -> Callable[[str], None]:
-        """Print what stands before a reply, and return what takes its text."""
+        """Print the prompt and the base model's reply, if wanted. Return the function that prints the reply's text."""
         if self._repeats_prompts:
-            self._write(f"{chr(10) if self._has_printed else ''}> {last_words(prompt)}\n")
+            gap = "\n" if self._has_printed else ""
+            self._write(f"{gap}> {last_words(prompt)}\n")
         if base_reply is not None:
             self._write(f"Base:  {base_reply}\nTuned: ")
         self._has_printed = True

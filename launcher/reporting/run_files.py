@@ -1,4 +1,4 @@
-"""A run folder, read for a report. The run may still be going."""
+"""Reading and validating a run folder's files for a report. The run may still be in progress."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class Evaluated(BaseModel):
-    """What an evaluation measured after a step, if there was one."""
+    """The evaluation metrics in a line of metrics.jsonl. They are None for a step that was not evaluated."""
 
     step: Amount
     eval_loss: Amount | None = None
@@ -44,7 +44,7 @@ class StepLine(Evaluated):
     reward_accuracy: Number | None = None
     chosen_logp: Number | None = None
     rejected_logp: Number | None = None
-    # The first step's line also has the evaluation before it.
+    # The evaluation before training, which only the first step's line has.
     baseline: Evaluated | None = None
 
 
@@ -121,18 +121,22 @@ class RunFiles:
         def optional(model: type[M], name: str) -> M:
             return _parse(model, _text(path / name) or "{}", str(path / name))
 
-        audit, samples, record = (
-            optional(Audit, "audit.json"),
-            optional(Samples, "samples.json"),
-            optional(RunRecord, "run.json"),
+        return cls(
+            path=path,
+            plan=plan,
+            audit=optional(Audit, "audit.json"),
+            samples=optional(Samples, "samples.json"),
+            record=optional(RunRecord, "run.json"),
+            lines=read_lines(path),
+            recipe=_text(path / "recipe.yaml"),
         )
-        return cls(path, read_lines(path), plan, audit, _text(path / "recipe.yaml"), samples, record)
 
 
 def read_lines(run: Path) -> list[StepLine]:
     # What follows the last newline is a line that is still being written.
-    written, place = _text(run / "metrics.jsonl").split("\n")[:-1], f"{run / 'metrics.jsonl'}, line"
-    return [_parse(StepLine, line, f"{place} {at}") for at, line in enumerate(written, 1) if line.strip()]
+    file = run / "metrics.jsonl"
+    written = _text(file).split("\n")[:-1]
+    return [_parse(StepLine, line, f"{file}, line {at}") for at, line in enumerate(written, 1) if line.strip()]
 
 
 def _text(file: Path) -> str:

@@ -1,4 +1,4 @@
-"""What `runs` and `evaluate` print."""
+"""The tables that `shardfit runs` and `shardfit evaluate` print."""
 
 import os
 from typing import Any
@@ -20,7 +20,8 @@ def describe_runs(runs: list[dict[str, Any]]) -> str:
     for run in runs:
         losses = ["-" if run[key] is None else f"{run[key]:.4f}" for key in ("loss", "eval_loss")]
         left = format_seconds(run["seconds_left"]) if run["seconds_left"] else "-"
-        step, folder = f"{run['step']}/{run['steps'] or '?'}", min(run["run"], os.path.relpath(run["run"]), key=len)
+        step = f"{run['step']}/{run['steps'] or '?'}"
+        folder = min(run["run"], os.path.relpath(run["run"]), key=len)
         rows.append([run["name"], run["state"], step, *losses, left, run["job"] or "-", folder, run["reason"] or ""])
     return _table(rows)
 
@@ -28,10 +29,10 @@ def describe_runs(runs: list[dict[str, Any]]) -> str:
 def describe_scores(scores: dict[str, Any]) -> str:
     rows = [["", "Base", f"Step {scores['step']}"]]
     for key, (title, form) in _MEASURES.items():
-        rows += [[title, format(scores[f"base_{key}"], form), format(scores[key], form)]] if key in scores else []
-    rows += [
-        [f"Loss on {name}", f"{own['base_loss']:.4f}", f"{own['loss']:.4f}"] for name, own in scores["sources"].items()
-    ]
+        if key in scores:
+            rows.append([title, format(scores[f"base_{key}"], form), format(scores[key], form)])
+    for name, source in scores["sources"].items():
+        rows.append([f"Loss on {name}", f"{source['base_loss']:.4f}", f"{source['loss']:.4f}"])
     verdict = "beats" if scores["loss"] < scores["base_loss"] else "does not beat"
     size = f"{counted(scores['examples'], 'example')}, with {counted(scores['targets'], 'target token')}"
     return f"{_table(rows)}\nBy its loss, the run {verdict} its base on {size}."

@@ -1,4 +1,4 @@
-"""TensorBoard, W&B and MLflow, each fed by a thread of its own, so that none can hold up a step.
+"""Sending metrics to TensorBoard, W&B and MLflow. Each tracker has its own thread, so that none can delay a step.
 
 A tracker that fails or hangs is dropped with a warning: metrics.jsonl has everything.
 """
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 # How long the end of a run waits for its trackers. A stopped job has less time left.
 PATIENCE_SECONDS = {"finished": 30.0, "stopped": 10.0}
-# Steps in one request, which MLflow limits to 1,000 values.
+# The most steps to send in one request. MLflow limits a request to 1,000 values.
 _MOST_AT_ONCE = 50
 _Values = dict[int, dict[str, float]]
 Ending = Literal["finished", "stopped", "failed"]
@@ -31,7 +31,7 @@ Ending = Literal["finished", "stopped", "failed"]
 
 @dataclass(frozen=True)
 class TrackedRun:
-    """A run as trackers know it. `identity` stays the same when the run resumes, and changes when it restarts."""
+    """A run as the trackers see it. `identity` stays the same when the run resumes, and changes when it restarts."""
 
     folder: Path
     identity: str
@@ -85,7 +85,7 @@ class _WeightsAndBiases(_Tracker):
             config=run.settings,
             settings=wandb.Settings(console="off", quiet=True),
         )
-        # Its own step may not go back, and a resumed run's does.
+        # W&B's built-in step cannot go backwards, but a resumed run's step does, so log the step as a metric.
         self._run.define_metric("*", step_metric="step")
 
     def add(self, steps: _Values) -> None:
@@ -110,16 +110,15 @@ class _MLflow(_Tracker):
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "shardfit")
         known = client.get_experiment_by_name(name)
         experiment = known.experiment_id if known else client.create_experiment(name)
-        if earlier := client.search_runs([experiment], f"tags.shardfit = '{run.identity}'"):
+        earlier = client.search_runs([experiment], f"tags.shardfit = '{run.identity}'")
+        if earlier:
             self._id = earlier[0].info.run_id
             client.update_run(self._id, status="RUNNING")
         else:
-            self._id = client.create_run(
-                experiment, tags={"shardfit": run.identity}, run_name=run.folder.name
-            ).info.run_id
-            client.log_batch(
-                self._id, params=[mlflow.entities.Param(key, str(value)[:500]) for key, value in run.settings.items()]
-            )
+            created = client.create_run(experiment, tags={"shardfit": run.identity}, run_name=run.folder.name)
+            self._id = created.info.run_id
+            params = [mlflow.entities.Param(key, str(value)[:500]) for key, value in run.settings.items()]
+            client.log_batch(self._id, params=params)
 
     def add(self, steps: _Values) -> None:
         from mlflow.entities import Metric
@@ -138,23 +137,26 @@ _TRACKERS: dict[str, type[_Tracker]] = {"tensorboard": _TensorBoard, "wandb": _W
 def check_installed(names: Iterable[str]) -> None:
     for name in names:
         spec = find_spec(name)
-        if spec is None or spec.origin is None:  # A folder of logs with that name passes for a package.
+        if spec is None or spec.origin is None:  # A log folder named `wandb` would import as a namespace package.
             raise BadInput(f"output.trackers has {name}, which is not installed: pip install {name}")
 
 
 class _Feeder(threading.Thread):
-    """Starts one tracker and gives it the steps as they come. The queue ends with how the run did."""
+    """A thread that starts one tracker and passes it metrics from `queue`. The last item says how the run ended."""
 
     def __init__(self, name: str, run: TrackedRun) -> None:
         super().__init__(name=name, daemon=True)
-        self._tracked, self.queue = run, SimpleQueue[_Values | Ending]()
-        with suppress(Exception):  # Imports in two threads can deadlock. If this fails, `run` says why.
+        self._tracked = run
+        self.queue = SimpleQueue[_Values | Ending]()
+        # Import in the main thread, since imports in two threads can deadlock. If this fails, `run` reports the error.
+        with suppress(Exception):
             import_module(_TRACKERS[name].module)
         self.start()
 
     def run(self) -> None:
         try:
-            tracker, steps = _TRACKERS[self.name](self._tracked), _Values()
+            tracker = _TRACKERS[self.name](self._tracked)
+            steps: _Values = {}
             while not isinstance(item := self.queue.get(), str):
                 steps |= item
                 if self.queue.empty() or len(steps) >= _MOST_AT_ONCE:
@@ -171,7 +173,10 @@ class _Feeder(threading.Thread):
 def tracking(
     names: Iterable[str], run: TrackedRun, beat: Callable[[], None] = lambda: None
 ) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Start the trackers, and yield what takes each line of metrics. `beat` is called while the end waits for them."""
+    """Start the trackers, and yield a function that sends them a line of metrics.
+
+    On exit this waits a limited time for the trackers to finish, and calls the heartbeat `beat` meanwhile.
+    """
     feeders = [_Feeder(name, run) for name in dict.fromkeys(names)]
 
     def add(line: dict[str, Any]) -> None:

@@ -13,7 +13,12 @@ def watch_json(watcher: Watcher) -> dict[str, Any]:
         | {"load": mean(usage.loads) / 100 if usage.loads else None, "idle": usage.is_idle}
         for usage in watcher.usages
     ]
-    verdict = "idle" if watcher.idle else "taking-turns" if watcher.takes_turns else "busy"
+    if watcher.idle:
+        verdict = "idle"
+    elif watcher.takes_turns:
+        verdict = "taking-turns"
+    else:
+        verdict = "busy"
     return {"version": 1, "verdict": verdict, "possible_copy": watcher.looks_copied, "gpus": gpus}
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,7 +18,10 @@ from launcher.data.examples import NO_TARGET, Conversation, Tokens
 from launcher.data.windows import tokenize_in_windows
 from launcher.recipe.schema import DataSection
 
-# How a turn begins in the common families' templates.
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# How a rendered prompt begins and ends in the common model families' templates.
 _HEADING = re.compile(r"\s*(<s>|<bos>)?\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_turn>)")
 _ASKS_FOR_A_REPLY = re.compile(r"(\[/INST\]|[>|\uff5c](assistant|model)\W*(end_header_id\W*)?)\s*\Z", re.IGNORECASE)
 
@@ -26,16 +29,21 @@ _ASKS_FOR_A_REPLY = re.compile(r"(\[/INST\]|[>|\uff5c](assistant|model)\W*(end_h
 class ChatEncoder:
     """Tokenizes conversations. Raises ValueError for one that the template cannot express."""
 
-    def __init__(self, tokenizer: Any, data: DataSection, declared_stops: Collection[int]) -> None:
-        self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer, data)
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", data: DataSection, declared_stops: Collection[int]
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._template = ChatTemplate(tokenizer, data)
         self._train_on = data.train_on
         self._stops = cache(lambda has_tools: find_stops(self._template, declared_stops, has_tools))
         self._literals = cache(lambda has_tools: Literals(tokenizer, self._stops(has_tools)))
 
     def encode(self, conversation: Conversation, notes: set[str]) -> Tokens:
-        """Tokenize and label a conversation. `notes` gains the kinds of thing that the user should hear of."""
-        stops, literals = self._stops(bool(conversation.tools)), self._literals(bool(conversation.tools))
-        conversation = _without_own_stops(as_meant(conversation, notes), stops)
+        """Tokenize and label a conversation. Adds to `notes` the key of any warning that applies (see `notes.py`)."""
+        has_tools = bool(conversation.tools)
+        stops = self._stops(has_tools)
+        literals = self._literals(has_tools)
+        conversation = _without_trailing_stops(as_meant(conversation, notes), stops)
         if self._train_on == "last":
             conversation = replace(conversation, replies=conversation.replies[-1:])
         if _is_rendered(conversation, stops):
@@ -49,23 +57,26 @@ class ChatEncoder:
                 notes.add("markers")
             rendering = Rendering.of(self._template, hidden, notes)
             notes.update(rendering.losses())
-            conversation, text = rendering.conversation, rendering.text
+            conversation = rendering.conversation
+            text = rendering.text
             spans = list(target_spans(conversation, text, rendering.located, stops, rendering.generation_prompt))
         last = spans[-1] if spans else None
         if last and last.missing_stop is not None and last.turn == len(conversation.messages) - 1:
+            # The template ends the last reply without a stop token, so append it.
             text = text[: last.end] + self._tokenizer.convert_ids_to_tokens(last.missing_stop)
             spans[-1] = Span(last.turn, last.start, len(text))
         return self._labelled(text, spans, literals.tokenizer_for(text))
 
     def _joined(self, conversation: Conversation, stops: Stops, literals: Literals) -> tuple[str, list[Span]]:
-        """Take a prompt that has been through the template as it is, and put the reply after it."""
+        """Return the text and target span for a prompt that is already rendered: the reply is simply appended."""
         prompt, reply = (message["content"] for message in conversation.messages)
         if stops.has_start_token and not prompt.startswith(self._tokenizer.bos_token):
             prompt = self._tokenizer.bos_token + prompt
         text = prompt + literals.hidden_text(reply.removesuffix(stops.closing)) + stops.closing
         return text, [Span(1, len(prompt), len(text), stops.after_reply)]
 
-    def _labelled(self, text: str, spans: list[Span], tokenizer: Any) -> Tokens:
+    def _labelled(self, text: str, spans: list[Span], tokenizer: "PreTrainedTokenizerBase") -> Tokens:
+        """Tokenize the text, and label the tokens that overlap the character spans."""
         # The template writes its own start token, and the tokens are those of the whole text, as at inference.
         ids, offsets = tokenize_in_windows(tokenizer, text)
         if self._train_on == "all":
@@ -75,7 +86,8 @@ class ChatEncoder:
         starts, ends = np.ascontiguousarray(offsets.T)
         labels = np.full_like(ids, NO_TARGET)
         for span in spans:
-            first, stop = ends.searchsorted(span.start, "right"), starts.searchsorted(span.end)
+            first = ends.searchsorted(span.start, "right")
+            stop = starts.searchsorted(span.end)
             if stop > first and text[span.end : ends[stop - 1]].strip():
                 # One token holds the reply's end and the next heading, which the model must not learn to write.
                 labels[first : stop - 1] = ids[first : stop - 1]
@@ -86,25 +98,26 @@ class ChatEncoder:
         return Tokens(ids.tolist(), labels.tolist())
 
 
-def _without_own_stops(conversation: Conversation, stops: Stops) -> Conversation:
-    """Take a stop token off the end of a reply, since the template writes one."""
+def _without_trailing_stops(conversation: Conversation, stops: Stops) -> Conversation:
+    """Remove a stop token from the end of each reply, since the template writes it again."""
     messages = list(conversation.messages)
     for turn in conversation.replies:
         content = messages[turn]["content"].rstrip()
-        found = list(stops.pattern.finditer(content, max(0, len(content) - 64)))
-        if found and found[-1].end() == len(content) and content[: found[-1].start()].strip():
-            messages[turn] = messages[turn] | {"content": content[: found[-1].start()]}
+        matches = list(stops.pattern.finditer(content, max(0, len(content) - 64)))
+        if matches and matches[-1].end() == len(content) and content[: matches[-1].start()].strip():
+            messages[turn] = messages[turn] | {"content": content[: matches[-1].start()]}
     return replace(conversation, messages=messages)
 
 
 def _is_rendered(conversation: Conversation, stops: Stops) -> bool:
-    """Say whether it is one prompt that ends with the template's generation prompt, and its reply."""
-    first, ending = conversation.messages[0], stops.generation_prompt.strip()
+    """Return whether the conversation is one reply to a prompt that already ends with the generation prompt."""
+    first = conversation.messages[0]
+    ending = stops.generation_prompt.strip()
     is_pair = len(conversation.messages) == 2 and conversation.replies == [1] and not conversation.tools
     is_plain = is_pair and first["role"] == "user" and len(conversation.messages[1]) == 2
     return is_plain and bool(re.search(r"<[^<>\s]+>|\[/INST\]", ending)) and first["content"].rstrip().endswith(ending)
 
 
 def _is_rendered_otherwise(content: str) -> bool:
-    """Say whether a turn is a whole prompt that went through some other template."""
+    """Return whether a message's text is a whole prompt that some other chat template has rendered."""
     return bool(_HEADING.match(content) and _ASKS_FOR_A_REPLY.search(content[-64:]))

@@ -1,4 +1,4 @@
-"""What a row's author meant, where its turns say more than role and content."""
+"""Applying the per-turn flags that mask a reply, and removing the nulls that Arrow adds to tools and tool calls."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,20 +7,21 @@ from typing import Any
 from launcher.data.examples import Conversation
 from launcher.data.messages import Message, without_nulls
 
-# Keys with which other trainers' data leaves a turn out, and the truth value that does so.
+# The keys that other trainers use to keep a turn out of the loss, each with the value that does so.
 _MASKING = dict.fromkeys(("loss", "train", "training", "step_loss_mask", "weight", "label"), False) | {"masked": True}
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-# Where a JSON schema may mean a null.
+# The keys of a JSON schema whose value may really be null.
 _MAY_BE_NULL = ("default", "const", "example")
 
 
 def as_meant(conversation: Conversation, notes: set[str]) -> Conversation:
-    """Leave out masked replies and Arrow's nulls. `notes` gains the kinds of thing that the user should hear of."""
-    masked, messages = set(), []
+    """Return the conversation with masked replies as context only, and without Arrow's nulls. May add to `notes`."""
+    masked = set()
+    messages = []
     for turn, message in enumerate(conversation.messages):
         flags = {key: _TRUTH.get(str(message[key]).lower()) for key in _MASKING if key in message}
         is_reply = message["role"] == "assistant"
-        # A wish to train on another role's turn stays, and is reported as a key that is not read.
+        # A flag that asks to train on a user's or tool's turn is kept, so that it is reported as an unread key.
         understood = [key for key, flag in flags.items() if flag == _MASKING[key] or (is_reply and flag is not None)]
         if any(flags[key] == _MASKING[key] for key in understood):
             masked.add(turn)
@@ -30,7 +31,7 @@ def as_meant(conversation: Conversation, notes: set[str]) -> Conversation:
 
 
 def _unpadded(conversation: Conversation, notes: set[str]) -> Conversation:
-    """Drop every null, as from Parquet, if one of them is a null that no author would write."""
+    """Remove all nulls from tools and calls, if any null is one that only Arrow's padding would have put there."""
     calls = [call["function"] for message in conversation.messages for call in message.get("tool_calls", ())]
     written = conversation.written_arguments or [None] * len(calls)
     objects = [call for call, text in zip(calls, written, strict=True) if text is None]
@@ -61,8 +62,11 @@ def _unpadded(conversation: Conversation, notes: set[str]) -> Conversation:
 def _null_keys(value: Any) -> Iterator[str]:
     if isinstance(value, dict):
         yield from (key for key, child in value.items() if child is None)
-    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _null_keys(child)
+        for child in value.values():
+            yield from _null_keys(child)
+    elif isinstance(value, list):
+        for child in value:
+            yield from _null_keys(child)
 
 
 def _properties(tool: dict[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,8 @@
-"""Keeping a turn marker such as <|im_end|> as text, where a message mentions it.
+"""Keeping a turn marker such as <|im_end|> as plain text when a message mentions it.
 
-A tokenizer finds its special tokens before anything else, wherever they stand. So each mention gets a noncharacter
-after its first letter, which hides it from that search and from ours for stop tokens. A copy of the tokenizer takes
-the noncharacter out again when it normalizes, and then spells the marker like any other word in that place.
+A tokenizer matches its special tokens before anything else, wherever they are. So a Unicode noncharacter is inserted
+after the first character of each mention, which hides it from the tokenizer and from our search for stop tokens. A copy
+of the tokenizer removes the noncharacter when it normalizes, and then tokenizes the marker like any other word.
 """
 
 import copy
@@ -10,12 +10,15 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import AddedToken, normalizers
 
 from launcher.data.chat.stops import Stops, control_tokens
 from launcher.data.examples import Conversation
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _HIDER = "\ufdd0"
 _NAMES_A_BOUNDARY = re.compile(
@@ -23,12 +26,14 @@ _NAMES_A_BOUNDARY = re.compile(
     r"|^\W*(system|developer|user|assistant|tool|observation|eo[stm](_id)?|bos|start|end|return|call|/?inst)\W*$",
     re.IGNORECASE,
 )
-# A template may write these around a reply, but they are the reply's own.
+# Tokens such as <think> may stand between turns in a template, but they belong to the reply and stay tokens.
 _NAMES_A_PART_OF_A_REPLY = re.compile("think|thought|reason|channel", re.IGNORECASE)
 
 
 class Literals:
-    def __init__(self, tokenizer: Any, stops: Stops) -> None:
+    """Hides the turn markers in messages, and provides the tokenizer that spells hidden markers out."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", stops: Stops) -> None:
         self._tokenizer = tokenizer
         controls = set(control_tokens(tokenizer).values()) | ({tokenizer.unk_token} - {None})
         self._markers = {
@@ -42,12 +47,13 @@ class Literals:
         self._pattern = _any_of(self._markers)
 
     def hidden(self, conversation: Conversation) -> Conversation:
-        """Hide the markers in all of a conversation's text. If there are none, it is returned itself."""
+        """Hide the markers in all of a conversation's text. If there are none, return the same object."""
         has_only_words = not conversation.tools and all(len(message) == 2 for message in conversation.messages)
         if has_only_words and not any(self._pattern.search(message["content"]) for message in conversation.messages):
             return conversation
         parts = [conversation.messages, conversation.tools, list(conversation.written_arguments)]
-        if (hidden := self._hidden_within(parts)) == parts:
+        hidden = self._hidden_within(parts)
+        if hidden == parts:
             return conversation
         return replace(conversation, messages=hidden[0], tools=hidden[1], written_arguments=hidden[2])
 
@@ -61,22 +67,22 @@ class Literals:
             return list(map(self._hidden_within, value))
         return self.hidden_text(value) if isinstance(value, str) else value
 
-    def tokenizer_for(self, text: str) -> Any:
+    def tokenizer_for(self, text: str) -> "PreTrainedTokenizerBase":
         return self._spelling_tokenizer if _HIDER in text else self._tokenizer
 
     @cached_property
-    def _spelling_tokenizer(self) -> Any:
+    def _spelling_tokenizer(self) -> "PreTrainedTokenizerBase":
         if not self._tokenizer.is_fast:
             raise ValueError("a message mentions one of the template's markers, which this tokenizer cannot spell out")
         tokenizer = copy.deepcopy(self._tokenizer)
         backend = tokenizer.backend_tokenizer
-        # A token that is looked for after normalizing would be found all the same.
+        # A marker that is matched after normalization would be found again, so have it matched before.
         for token in backend.get_added_tokens_decoder().values():
             if token.normalized and token.content in self._markers:
                 edges = {"lstrip": token.lstrip, "rstrip": token.rstrip, "single_word": token.single_word}
                 backend.add_tokens([AddedToken(token.content, normalized=False, special=token.special, **edges)])
-        own = [backend.normalizer] if backend.normalizer else []
-        backend.normalizer = normalizers.Sequence([normalizers.Replace(_HIDER, ""), *own])
+        existing = [backend.normalizer] if backend.normalizer else []
+        backend.normalizer = normalizers.Sequence([normalizers.Replace(_HIDER, ""), *existing])
         return tokenizer
 
 

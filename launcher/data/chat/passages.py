@@ -1,6 +1,10 @@
-"""Where each turn's own words lie in a rendered conversation.
+"""Locating each message's text in a rendered conversation.
 
-The conversation is rendered once more with marks around those words, so the work does not grow with the turns.
+A *passage* is a piece of text that a message supplies: its content, its reasoning, or a tool call's name. A template
+may trim, escape, reorder or drop passages, so searching for them is unreliable. Instead the conversation is rendered
+once more with a numbered mark before and after each passage. If removing the marks gives the original text, their
+positions are the passages' positions. That takes one extra rendering, however many turns there are. Only for a template
+whose output the marks change are the passages searched for by their words.
 """
 
 import json
@@ -13,7 +17,7 @@ from dataclasses import dataclass
 from launcher.data.messages import REASONING_KEYS, Message
 
 CALL = "tool_calls"
-# Digits, which no filter or escaping changes.
+# Marks are made of digits, which no Jinja filter or escaping changes.
 _MARK_PREFIX = "7391046528"
 _MARK = re.compile(rf"{_MARK_PREFIX}(\d{{7}})[01]")
 # Templates look for tags and switches at the ends of a text, such as <think> and /no_think. Marks go inside them.
@@ -21,14 +25,16 @@ _TRIMMING = r"(?:\s|<[^<>\s]{1,40}>|/\w{1,20}\b)*"
 _LEADING, _TRAILING = re.compile(_TRIMMING), re.compile(rf"{_TRIMMING}\Z")
 _LONGEST_TRAILING = 80
 
+# Renders messages, with the generation prompt if the flag is set.
 Render = Callable[[list[Message], bool], str]
 
 
 @dataclass(frozen=True)
 class Passage:
-    """A turn's content or reasoning, or the name in one of its calls, as `before + core + after`."""
+    """A turn's content, reasoning or call name, as `before + core + after`. The marks go around `core`."""
 
     turn: int
+    # The message's key that holds the text, and the call's index if that key is `tool_calls`.
     key: str
     call: int
     before: str
@@ -38,7 +44,7 @@ class Passage:
 
 @dataclass(frozen=True)
 class Located:
-    """A passage's place in the text: that of its core, and of all of it. Without `passage`, only the turn's order."""
+    """A passage's offsets in the rendered text. For a reply with no text to be found, `passage` is None."""
 
     turn: int
     passage: Passage | None
@@ -49,19 +55,24 @@ class Located:
 
 
 class Passages:
-    """The passages of one conversation. `located` has those of `sought` that were found, in the text's order."""
+    """The passages of one conversation.
+
+    `all` lists every passage, `sought` those that were looked for, and `located` those that were found, in text order.
+    """
 
     def __init__(self, messages: list[Message], text: str, render: Render) -> None:
-        self._messages, self._text, self._render = messages, text, render
+        self._messages = messages
+        self._text = text
+        self._render = render
         self.all = [passage for turn, message in enumerate(messages) for passage in _passages_of(turn, message)]
-        self._marked, self.sought = messages, self.all
-        cores = self._find_cores()
-        self.located = sorted(
-            (self._locate(self.all[number], *span) for number, span in cores), key=lambda one: one.core_start
-        )
+        # `_find_cores` may replace both of these.
+        self._marked = messages
+        self.sought = self.all
+        located = [self._locate(self.all[number], *span) for number, span in self._find_cores()]
+        self.located = sorted(located, key=lambda place: place.core_start)
 
     def generation_prompt(self, role: str) -> str | None:
-        """Give the text between the last turn of a role and the reply that a server would then ask for."""
+        """Return the text that the template puts between `role`'s last turn and the next reply, or None if unknown."""
         numbers = [
             number
             for number, passage in enumerate(self.all)
@@ -74,17 +85,21 @@ class Passages:
             asked = self._render(self._marked[: last.turn + 1], True)
         except ValueError:
             return None
-        _, found, rest = asked.rpartition(mark(numbers[-1], is_end=True))
+        _, end_mark, rest = asked.rpartition(mark(numbers[-1], is_end=True))
+        if not end_mark:
+            return None
         pieces = _MARK.split(rest.removeprefix(last.after.rstrip()))
-        if len(pieces) == 1 or not found:
-            return pieces[0] if found else None
-        # A template may write the caller's text after a tool's result.
-        first, final = self.all[int(pieces[1])], self.all[int(pieces[-2])]
+        if len(pieces) == 1:
+            return pieces[0]
+        # Some templates write the calling turn's text after the tool's result. Leave that text out.
+        first = self.all[int(pieces[1])]
+        final = self.all[int(pieces[-2])]
         return pieces[0].removesuffix(first.before.lstrip()) + pieces[-1].removeprefix(final.after.rstrip())
 
     def _find_cores(self) -> list[tuple[int, tuple[int, int]]]:
+        """Return the index in `all` and the (start, end) offsets of each passage that is in the text."""
         everything = dict(enumerate(self.all))
-        # A template may look a call's name up, or read switches from the system turn.
+        # A template may look up a call's name, or read switches from the system turn. If so, leave those unmarked.
         harmless = {
             number: passage
             for number, passage in everything.items()
@@ -101,36 +116,41 @@ class Passages:
         return self._searched_for()
 
     def _between_marks(self, pieces: list[str]) -> list[tuple[int, tuple[int, int]]]:
+        """Return the passages' offsets. `pieces` alternates between text and a mark's passage number."""
         cores: list[tuple[int, tuple[int, int]]] = []
-        position, marks = 0, Counter[int]()
+        position = 0
+        marks: Counter[int] = Counter()
         for text, digits in zip(pieces[::2], pieces[1::2], strict=False):
-            position, number = position + len(text), int(digits)
+            position += len(text)
+            number = int(digits)
             marks[number] += 1
-            if self.all[number].key == CALL and marks[number] > 2:  # A name comes again, above the call's result.
+            if self.all[number].key == CALL and marks[number] > 2:  # The function's name is repeated above its result.
                 continue
             start = cores.pop()[1][0] if cores and cores[-1][0] == number else position
             cores.append((number, (start, position)))
         return cores
 
     def _searched_for(self) -> list[tuple[int, tuple[int, int]]]:
-        """Find the passages in order, by their words, for a template that the marks would disturb."""
-        cores, position = [], 0
+        """Find the passages by searching for their words in order. This is for a template that marks disturb."""
+        cores = []
+        position = 0
         for number, passage in enumerate(self.all):
             spellings = passage.core, json.dumps(passage.core, ensure_ascii=False)[1:-1]
             pattern = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, spellings))})(?!\w)")
-            if found := pattern.search(self._text, position):
-                cores.append((number, found.span()))
+            if match := pattern.search(self._text, position):
+                cores.append((number, match.span()))
                 message = self._messages[passage.turn]
-                # The system turn may be written late, and a caller's text after its result.
+                # The system turn and a calling turn's text may be written late, so they do not advance the search.
                 if message["role"] != "system" and (passage.key == CALL or CALL not in message):
-                    position = found.end()
+                    position = match.end()
         return cores
 
     def _locate(self, passage: Passage, start: int, end: int) -> Located:
-        before = next(
-            one for one in (passage.before, passage.before.lstrip(), "") if self._text.endswith(one, 0, start)
-        )
-        after = next(one for one in (passage.after, passage.after.rstrip(), "") if self._text.startswith(one, end))
+        """Extend a core's offsets over the text before and after it, as far as the template kept that text."""
+        befores = passage.before, passage.before.lstrip(), ""
+        afters = passage.after, passage.after.rstrip(), ""
+        before = next(text for text in befores if self._text.endswith(text, 0, start))
+        after = next(text for text in afters if self._text.startswith(text, end))
         return Located(passage.turn, passage, start, end, start - len(before), end + len(after))
 
 
@@ -139,11 +159,13 @@ def mark(number: int, is_end: bool = False) -> str:
 
 
 def _passages_of(turn: int, message: Message) -> Iterator[Passage]:
-    for key in (*REASONING_KEYS, "content") if message["role"] == "assistant" else ("content",):
-        if isinstance(text := message.get(key), str) and text.strip():
+    keys = (*REASONING_KEYS, "content") if message["role"] == "assistant" else ("content",)
+    for key in keys:
+        text = message.get(key)
+        if isinstance(text, str) and text.strip():
             start = _LEADING.match(text).end()  # type: ignore[union-attr]
             end = _TRAILING.search(text, max(start, len(text) - _LONGEST_TRAILING)).start()  # type: ignore[union-attr]
-            if start == end:
+            if start == end:  # The text is nothing but tags, so they are its core.
                 start, end = len(text) - len(text.lstrip()), len(text.rstrip())
             yield Passage(turn, key, 0, text[:start], text[start:end], text[end:])
     for index, call in enumerate(message.get(CALL, ())):

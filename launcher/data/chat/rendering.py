@@ -1,4 +1,4 @@
-"""A conversation as text, in the form that its template takes, and what the template leaves out of it."""
+"""Rendering a conversation with a chat template, and detecting what the template leaves out."""
 
 import re
 from collections.abc import Iterator
@@ -12,15 +12,20 @@ from launcher.data.chat.template import DIALECTS, ChatTemplate, Dialect
 from launcher.data.examples import Conversation
 from launcher.data.messages import REASONING_KEYS, Message
 
-# They identify a turn, and hold nothing to learn.
+# A message's keys that are never reported as unread: they are checked separately, or only identify the turn.
 _BOOKKEEPING = ("role", "content", CALL, "tool_call_id", "id", "name", "type", *REASONING_KEYS)
 
 
 class Rendering:
-    """Raises ValueError if the template rejects the conversation, or leaves a whole kind of thing out."""
+    """A conversation's text, and where each message lies in it.
+
+    Raises ValueError if the template rejects the conversation, or omits its tools, all its calls, or a prompt's turn.
+    """
 
     def __init__(self, template: ChatTemplate, conversation: Conversation, dialect: Dialect) -> None:
-        self._template, self.conversation, self._dialect = template, conversation, dialect
+        self._template = template
+        self.conversation = conversation
+        self._dialect = dialect
         self.text = self._render(conversation.messages)
         self._passages = Passages(conversation.messages, self.text, self._render)
         self.located = self._passages.located
@@ -29,11 +34,12 @@ class Rendering:
 
     @classmethod
     def of(cls, template: ChatTemplate, conversation: Conversation, notes: set[str]) -> "Rendering":
-        """Render in the first dialect that the template takes; failing that, with the system turn in a user's."""
+        """Render in the first dialect that the template accepts. If none, merge the system turn into a user's turn."""
         try:
             return cls._in_any_dialect(template, conversation)
         except ValueError:
-            if not (moved := with_system_as_user(template, conversation)):
+            moved = with_system_as_user(template, conversation)
+            if not moved:
                 raise
         notes.add("moved")
         return cls._in_any_dialect(template, moved)
@@ -43,26 +49,29 @@ class Rendering:
         has_calls = any(CALL in message for message in conversation.messages)
         errors, with_reprs = [], []
         for dialect in DIALECTS:
-            if has_calls or not (dialect.arguments_as_text or dialect.null_beside_calls):
-                try:
-                    rendering = cls(template, conversation, dialect)
-                except ValueError as error:
-                    errors.append(error)
-                    continue
-                if not rendering._prints_python():
-                    return rendering
-                with_reprs += [] if dialect.content_as_parts else [rendering]
-        if with_reprs:  # The template means to write calls as Python does.
+            if not has_calls and (dialect.arguments_as_text or dialect.null_beside_calls):
+                continue
+            try:
+                rendering = cls(template, conversation, dialect)
+            except ValueError as error:
+                errors.append(error)
+                continue
+            if not rendering._prints_python():
+                return rendering
+            if not dialect.content_as_parts:
+                with_reprs.append(rendering)
+        if with_reprs:  # No dialect avoids Python's repr, so the template means to write calls that way.
             return with_reprs[0]
         raise errors[0]
 
     def asking(self) -> str:
-        """Give the text with the generation prompt after it."""
+        """Return the text followed by the generation prompt."""
         return self._render(self.conversation.messages, is_asking=True)
 
     def losses(self) -> Iterator[str]:
-        """Name the kinds of thing in the row that do not reach the text."""
-        messages, replies = self.conversation.messages, set(self.conversation.replies)
+        """Yield a warning's key (see `notes.py`) for each part of the conversation that is missing from the text."""
+        messages = self.conversation.messages
+        replies = set(self.conversation.replies)
         shown = {place.passage: self.text[place.core_start : place.core_end] for place in self.located}
         shows_names = any(passage and passage.key == CALL for passage in shown)
         for passage in self._passages.sought:
@@ -94,24 +103,31 @@ class Rendering:
         return self._dialect.translate(messages, self.conversation.written_arguments)
 
     def _check_whole(self) -> None:
-        messages, tools = self.conversation.messages, self.conversation.tools
-        found = {place.passage for place in self.located}
+        """Raise ValueError if the text omits a turn that is not the assistant's, all tool calls, or the tools."""
+        messages = self.conversation.messages
+        tools = self.conversation.tools
+        located = {place.passage for place in self.located}
         lost: list[str] = []
         for passage in self._passages.all:
             role = messages[passage.turn]["role"]
-            if passage not in found and role != "assistant" and not lost and not self._depends_on(passage.turn):
+            if passage not in located and role != "assistant" and not lost and not self._depends_on(passage.turn):
                 lost.append(f"the {role} turn")
-        if any(CALL in message for message in messages) and not any(one and one.key == CALL for one in found):
-            bare = [{key: value for key, value in one.items() if key != CALL} for one in self._translated(messages)]
-            lost += [] if self._differs(bare, tools) else ["the tool calls"]
+        has_calls = any(CALL in message for message in messages)
+        if has_calls and not any(passage and passage.key == CALL for passage in located):
+            without_calls = [
+                {key: value for key, value in message.items() if key != CALL} for message in self._translated(messages)
+            ]
+            if not self._differs(without_calls, tools):
+                lost.append("the tool calls")
         self._lacks_tools = bool(tools) and not self._differs(self._translated(messages), None)
-        # One that writes calls, as DeepSeek's does, expects the tools to be described in the system turn.
+        # A template that writes calls but not tools, as DeepSeek's does, expects the system turn to describe them.
         if self._lacks_tools and CALL not in self._template.source(tools):
             lost.append("the tools")
         if lost:
             raise ValueError(f"the chat template leaves out {lost[0]}; set data.chat_template to one that has it")
 
     def _depends_on(self, turn: int) -> bool:
+        """Return whether changing a turn's content changes the rendered text."""
         messages = list(self.conversation.messages)
         messages[turn] = messages[turn] | {"content": mark(0)}
         return self._differs(self._translated(messages), self.conversation.tools)
@@ -123,7 +139,7 @@ class Rendering:
             return True
 
     def _prints_python(self) -> bool:
-        """Say whether the template printed an object where it expected text."""
+        """Return whether the text holds a Python repr, a sign that the template got an object and expected text."""
         messages = self.conversation.messages
         if self._dialect.content_as_parts and "[{'type': 'text', 'text': " in self.text:
             return True
@@ -133,23 +149,25 @@ class Rendering:
 
 
 def with_system_as_user(template: ChatTemplate, conversation: Conversation) -> Conversation | None:
-    """Move the system turn into a user's: the first, or the last where the template puts it there when asking."""
+    """Merge the system turn into a user's turn, or return None if the conversation lacks either.
+
+    The first user's turn gets it, unless the template shows the system turn when it asks for the last reply.
+    """
     system, *messages = conversation.messages
     asking = [turn for turn, message in enumerate(messages) if message["role"] == "user"]
     if system["role"] != "system" or not asking:
         return None
     turn = asking[0]
     with suppress(ValueError):
-        if system["content"].strip() in template.render(
-            [system, *messages[: asking[-1] + 1]], conversation.tools, True
-        ):
+        last_prompt = template.render([system, *messages[: asking[-1] + 1]], conversation.tools, is_asking=True)
+        if system["content"].strip() in last_prompt:
             turn = asking[-1]
     messages[turn] = messages[turn] | {"content": f"{system['content']}\n\n{messages[turn]['content']}"}
     return replace(conversation, messages=messages, replies=[reply - 1 for reply in conversation.replies])
 
 
 def _letters(text: str) -> int:
-    """Count what is not space or a tag, which a template may write anew."""
+    """Count a text's characters, less whitespace and tags, which a template may rewrite."""
     return len(re.sub(r"\s+|<[^<>\s]{1,40}>", "", text))
 
 

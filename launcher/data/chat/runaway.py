@@ -1,4 +1,4 @@
-"""Ending a template that never would. A recipe from someone else may bring one, and Jinja's sandbox has no limit."""
+"""Time and memory limits on a chat template. A shared recipe may bring any template, and Jinja's sandbox has none."""
 
 import signal
 import threading
@@ -15,7 +15,7 @@ _MOST_GROWTH = 2**31
 
 @contextmanager
 def limited_to(seconds: float, complaint: str) -> Iterator[None]:
-    """End the block once it has taken so much processor time, or 2 GiB. Only the main thread can be interrupted."""
+    """Raise BadInput in the block once it has used `seconds` of CPU time or 2 GiB. Works only in the main thread."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

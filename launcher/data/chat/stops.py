@@ -1,6 +1,9 @@
-"""The tokens with which a template ends a reply and a call, found by rendering two small conversations.
+"""Finding the tokens with which a chat template ends a reply and a tool call.
 
-Training and the saved generation config both take them from here.
+Two small probe conversations are rendered, one plain and one with calls, with a unique mark as each message's text. The
+special tokens between a reply and the next turn are split in two: the *closing*, which also follows the last turn of a
+conversation, and the *heading*, which opens the next turn. The stop token is chosen among those, preferably one that
+the model declares. Training labels and the saved generation config both use this result, so they agree.
 """
 
 import itertools
@@ -8,11 +11,14 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher.data.chat.passages import mark
 from launcher.data.chat.template import DIALECTS, ChatTemplate
 from launcher.data.messages import Message
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _QUESTION, _REPLY, _NEXT_QUESTION, _LAST_REPLY, _ARGUMENT, _RESULT = (mark(number) for number in range(6))
 _TOOL = {
@@ -27,33 +33,39 @@ _TOOL = {
 
 @dataclass(frozen=True)
 class Stops:
+    """How a chat template ends and separates turns."""
+
     # Matches the text of any token at which generation stops.
     pattern: re.Pattern[str]
-    # Those that the template ends replies and calls with.
+    # The token ids with which the template ends replies and calls.
     of_template: tuple[int, ...]
-    # What a reply, and a call, must be ended with where the template writes no stop token.
+    # The token id that must follow a reply, or a call, where the template writes no stop token.
     after_reply: int | None
     after_call: int | None
-    # What the model writes between its reply and the stop token.
+    # The text that the model writes between its reply and the stop token.
     closing: str
-    # By role, what the template writes before a turn that follows the model's.
+    # By role, the header that the template writes before a turn that follows the assistant's.
     headings: dict[str, str]
-    # The text from a question's end to the reply, and whether a start token opens the conversation.
+    # The text between the end of a question and the start of the reply.
     generation_prompt: str
+    # Whether the template opens a conversation with the tokenizer's start token.
     has_start_token: bool
     # The special tokens between one turn and the next, as text.
     separators: tuple[str, ...]
 
 
 def find_stops(template: ChatTemplate, declared: Collection[int], has_tools: bool) -> Stops:
-    """Probe a template. `declared` are the stop tokens in the model's generation config."""
+    """Probe a template for its stop tokens. `declared` holds the stop tokens in the model's generation config."""
     tokenizer = template.tokenizer
     probe = _Probe(template, [_TOOL] if has_tools else None)
     known = {*declared, tokenizer.eos_token_id} & probe.controls.keys()
     text, prompt = probe.replies()
-    between, final = _between(text, _REPLY, _NEXT_QUESTION), _between(text, _LAST_REPLY, None)
+    between = _between(text, _REPLY, _NEXT_QUESTION)
+    final = _between(text, _LAST_REPLY, None)
     closing, heading = probe.closing_and_heading(between, final)
-    in_final, of_user = probe.controls_in(final), probe.controls_in(_between(text, _QUESTION, _REPLY))[:1]
+    in_final = probe.controls_in(final)
+    of_user = probe.controls_in(_between(text, _QUESTION, _REPLY))[:1]  # The first special token after a question.
+    # The candidates, from the surest to the least sure.
     reply_stop = _first(
         [token for token in closing + heading if token in known],
         [token for token in closing if token in of_user],
@@ -69,10 +81,11 @@ def find_stops(template: ChatTemplate, declared: Collection[int], has_tools: boo
 
     to_result, after_last_call, between_calls = probe.calls()
     call_closing, call_heading = probe.closing_and_heading(to_result, after_last_call)
-    own = [token for token in call_closing if token not in probe.controls_in(between_calls + wrapper)]
+    # A token that also stands between two calls closes a single call, and cannot end the turn.
+    after_all_calls = [token for token in call_closing if token not in probe.controls_in(between_calls + wrapper)]
     call_stop = _first(
         [token for token in call_closing + call_heading if token in {*known, reply_stop}],
-        [] if reply_stop in heading else own[-1:],
+        [] if reply_stop in heading else after_all_calls[-1:],
         call_heading,
     )
     of_template = tuple(dict.fromkeys(token for token in (reply_stop, call_stop) if token is not None))
@@ -90,35 +103,38 @@ def find_stops(template: ChatTemplate, declared: Collection[int], has_tools: boo
     )
 
 
-def control_tokens(tokenizer: Any) -> dict[int, str]:
-    """Give the special tokens' texts by id. Some tokenizers leave the flag off their `<|headings|>`."""
+def control_tokens(tokenizer: "PreTrainedTokenizerBase") -> dict[int, str]:
+    """Return the special tokens' texts by id. Added tokens such as `<|user|>` count even if not flagged as special."""
     added = tokenizer.added_tokens_decoder.items()
-    found = {index: token.content for index, token in added if token.special or re.search("[|\uff5c]", token.content)}
-    found |= dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=True))
+    texts = {index: token.content for index, token in added if token.special or re.search("[|\uff5c]", token.content)}
+    texts |= dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=True))
     is_unknown_only = tokenizer.unk_token_id != tokenizer.eos_token_id
-    return {index: text for index, text in found.items() if not (is_unknown_only and index == tokenizer.unk_token_id)}
+    return {index: text for index, text in texts.items() if not (is_unknown_only and index == tokenizer.unk_token_id)}
 
 
 class _Probe:
+    """Renders small conversations of marks, to see what a template writes around them."""
+
     def __init__(self, template: ChatTemplate, tools: list[Any] | None) -> None:
-        self._template, self._tools = template, tools
+        self._template = template
+        self._tools = tools
         self.controls: dict[Any, str] = control_tokens(template.tokenizer)
 
     def replies(self) -> tuple[str, str]:
-        """Render two questions with their replies, and give the generation prompt."""
+        """Return the text of two questions with their replies, and the generation prompt."""
         texts = _QUESTION, _REPLY, _NEXT_QUESTION, _LAST_REPLY
         turns = [_turn(role, text) for role, text in zip(("user", "assistant") * 2, texts, strict=True)]
         text = self._render(turns, texts) or self._render([turns[0], turns[-1]], [_LAST_REPLY])
         return text, _between(self._render(turns[:1], [_QUESTION], is_asking=True), _QUESTION, None)
 
     def calls(self) -> tuple[str, str, str]:
-        """Give the text from a call's arguments to its result, to the conversation's end, and to a second call's."""
+        """Return the text after a call's arguments: up to its result, up to the end, and up to a second call's."""
         for count in (2, 1):
             ids = [f"call0000{number}" for number in range(count)]
             function = {"name": "probe", "arguments": {"key": _ARGUMENT}}
-            calls = [{"id": one, "type": "function", "function": function} for one in ids]
+            calls = [{"id": call_id, "type": "function", "function": function} for call_id in ids]
             asked = [_turn("user", _QUESTION), _turn("assistant", "", tool_calls=calls)]
-            results = [_turn("tool", _RESULT, name="probe", tool_call_id=one) for one in ids]
+            results = [_turn("tool", _RESULT, name="probe", tool_call_id=call_id) for call_id in ids]
             if text := self._render([*asked, *results, _turn("assistant", _REPLY)], [_ARGUMENT, _RESULT]):
                 *earlier, to_result = text.partition(_RESULT)[0].split(_ARGUMENT)
                 final = self._render(asked, [_ARGUMENT]).rpartition(_ARGUMENT)[2]
@@ -130,17 +146,17 @@ class _Probe:
         return [token for token in ids if token in self.controls]
 
     def closing_and_heading(self, between: str, final: str) -> tuple[list[int], list[int]]:
-        """Split the special tokens between two turns into those that the last turn is followed by too, and the rest."""
+        """Split the special tokens between two turns into the closing, which `final` has too, and the next heading."""
         tokens = self.controls_in(between)
-        count = _shared(tokens, self.controls_in(final))
+        count = _common_prefix_length(tokens, self.controls_in(final))
         return tokens[:count], tokens[count:]
 
     def _render(self, turns: list[Message], wanted: Collection[str], is_asking: bool = False) -> str:
-        """Render turns in the first way that shows all that is wanted, or give nothing."""
+        """Render turns in the first dialect whose text holds all of `wanted`. If none does, return an empty string."""
         for opening, dialect in itertools.product(([], [_turn("system", "Be brief.")]), DIALECTS):
             with suppress(ValueError):
                 text = self._template.render(dialect.translate([*opening, *turns]), self._tools, is_asking)
-                if all(one in text for one in wanted):
+                if all(piece in text for piece in wanted):
                     return text
         return ""
 
@@ -154,14 +170,14 @@ def _between(text: str, first: str, second: str | None) -> str:
     return rest.partition(second)[0] if second else rest
 
 
-def _shared(one: Collection[Any], other: Collection[Any]) -> int:
-    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+def _common_prefix_length(first: Collection[Any], second: Collection[Any]) -> int:
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
 
 def _beyond(between: str, final: str) -> str:
-    """Give the words between two turns that do not follow a last turn."""
+    """Return the next turn's header: the text `between` two turns, less the start that it shares with `final`."""
     words = [re.findall(r"<[^<>\s]+>|\w+|\W", text) for text in (between, final)]
-    return "".join(words[0][_shared(*words) :])
+    return "".join(words[0][_common_prefix_length(*words) :])
 
 
 def _first(*candidates: list[int]) -> int | None:

@@ -1,6 +1,6 @@
-"""`data.system_prompt` and `data.template_args`: in training, and as the defaults of the template that is saved.
+"""Applying `data.system_prompt` and `data.template_args` in training, and building them into the saved chat template.
 
-What is added to a template uses only literals, `if` and `set`, so that llama.cpp's Jinja runs it too.
+The Jinja that is added to a template uses only literals, `if` and `set`, so that llama.cpp can run it too.
 """
 
 import copy
@@ -8,19 +8,22 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher.data.chat.rendering import Rendering
 from launcher.data.chat.template import DIALECTS, ChatTemplate
 from launcher.data.examples import Conversation
 from launcher.recipe.schema import DataSection
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 # Some models have several templates, by name.
 Template = str | dict[str, str]
 
 _WHERE_ABSENT = "{%- if messages and messages[0]['role'] not in ['system', 'developer'] %}{%- set messages = "
 _END = " %}{%- endif %}"
-# What the turns become, with the prompt for PROMPT. The last is for a template that has no system turn.
+# Jinja expressions that add the system prompt, PROMPT, to the messages. The last is for a template with no system role.
 _REWRITES = (
     "[{'role': 'system', 'content': PROMPT}] + messages",
     "[{'role': 'system', 'content': [{'type': 'text', 'text': PROMPT}]}] + messages",
@@ -38,9 +41,12 @@ def with_system_prompt(conversation: Conversation, prompt: str | None) -> Conver
     return replace(conversation, messages=messages, replies=[turn + 1 for turn in conversation.replies])
 
 
-def template_with_system_prompt(tokenizer: Any, template: Template, data: DataSection) -> Template | None:
-    """Make a template that adds the prompt itself, as training did. None if this one cannot be made to."""
-    trial, plain = copy.copy(tokenizer), without_system_prompt(template)
+def template_with_system_prompt(
+    tokenizer: "PreTrainedTokenizerBase", template: Template, data: DataSection
+) -> Template | None:
+    """Return a template that adds the system prompt by itself, exactly as training did, or None if no rewrite does."""
+    trial = copy.copy(tokenizer)
+    plain = without_system_prompt(template)
     trial.chat_template = plain
     conversation = with_system_prompt(Conversation([*_TURNS, _TURNS[1]], None, [1, 3]), data.system_prompt)
     try:
@@ -58,12 +64,13 @@ def template_with_system_prompt(tokenizer: Any, template: Template, data: DataSe
 
 
 def template_with_arguments(template: Template, arguments: dict[str, Any]) -> Template:
-    """Make a template that has these values for the variables which a request does not set."""
+    """Return a template that uses `arguments` as the defaults of variables which a request does not set."""
     if isinstance(template, dict):
         return {name: str(template_with_arguments(text, arguments)) for name, text in template.items()}
     preludes = {}
     while earlier := _ARGUMENT.match(template):
-        preludes[earlier[1]], template = earlier[0], template[earlier.end() :]
+        preludes[earlier[1]] = earlier[0]
+        template = template[earlier.end() :]
     for name, value in arguments.items():
         if name.isidentifier() and name in template:
             preludes[name] = f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)}{_END}"
@@ -82,7 +89,7 @@ def without_system_prompt(template: Template) -> Template:
 
 
 def _split(template: str) -> tuple[str | None, str]:
-    """Give the prompt that a template was made to add, and the template without that."""
+    """Return the system prompt that was built into a template, if any, and the template without it."""
     if template.startswith(_WHERE_ABSENT.partition("[0]")[0]) and _END in template:
         opening, quote, rest = template.partition('"')
         if "{%- set messages = [" in opening and _END not in opening:
@@ -103,7 +110,7 @@ def _beginning_with(prelude: str, template: Template) -> Template:
 
 
 def _literal(value: Any) -> str:
-    """Write a value in Jinja. A text stays text, so nothing in it is run."""
+    """Return a value as a Jinja literal. Strings are escaped, so that nothing in them is executed."""
     if isinstance(value, str):
         return f'"{value.translate(_ESCAPES)}"'
     if isinstance(value, list | tuple):

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
@@ -14,6 +14,9 @@ from launcher.data.messages import Message
 from launcher.errors import first_line
 from launcher.recipe.schema import DataSection
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 DEFAULT_TEMPLATE = (
     "{{ bos_token or '' }}{% if tools %}{{ 'Tools:\\n' + (tools | tojson) + '\\n' }}{% endif %}"
     "{% for message in messages %}{{ message.role | capitalize }}:{{ '\\n' + message.content }}"
@@ -21,22 +24,22 @@ DEFAULT_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
     "{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
 )
-# Some templates write today's date, and the same data must give the same tokens tomorrow. transformers gives a
-# template only plain data, so its function is replaced in the template's own language.
+# Some templates write today's date, but the same data must give the same tokens tomorrow. transformers passes only
+# plain data to a template, so `strftime_now` is replaced by a Jinja macro.
 _FROZEN_CLOCK = (
     "{% macro strftime_now(form) %}{% set ns = namespace(text=form) %}{% for code, value in frozen_date.items() %}"
     "{% set ns.text = ns.text.replace(code, value) %}{% endfor %}{{ ns.text }}{% endmacro %}{{ '' }}"
 )
 _DATE_CODES = "aAbBcdDeFHIjmMpSTuwxXyYzZ"
 _SECONDS = 5
-# Some published templates look at every later turn from each turn.
+# The time limit grows quadratically, because some published templates scan all later turns at each turn.
 _SECONDS_PER_PAIR_OF_TURNS = 2e-5
 _MOST_ADDED_CHARACTERS = 2**24
 _FAILURES = (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError, MemoryError)
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, data: DataSection) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", data: DataSection) -> None:
         self.tokenizer = tokenizer
         day = datetime.fromisoformat(data.date)
         codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in _DATE_CODES]
@@ -46,11 +49,11 @@ class ChatTemplate:
         self._name = f"data.chat_template={given:.200}" if given else "the model's chat template"
 
     def source(self, tools: list[Any] | None) -> str:
-        """Give the template's Jinja text. Some models have another for conversations with tools."""
+        """Return the template's Jinja text. Some models have a separate template for conversations with tools."""
         return self.tokenizer.get_chat_template(None, tools) if self.tokenizer.chat_template else DEFAULT_TEMPLATE
 
     def render(self, messages: list[Message], tools: list[Any] | None, is_asking: bool = False) -> str:
-        """Write the turns out, with the generation prompt if `is_asking`. Raises ValueError if they are rejected."""
+        """Render messages, with the generation prompt if `is_asking`. Raises ValueError if the template fails."""
         template = self.source(tools)
         options: dict[str, Any] = {"chat_template": template, "tools": tools}
         if "strftime_now" in template:
@@ -71,14 +74,14 @@ class ChatTemplate:
 
 @dataclass(frozen=True)
 class Dialect:
-    """One of the ways in which templates expect the same turns."""
+    """One form in which a template may expect messages, such as content as a list of parts and not as a string."""
 
     content_as_parts: bool = False
     null_beside_calls: bool = False
     arguments_as_text: bool = False
 
     def translate(self, messages: list[Message], written_arguments: Iterable[str | None] = ()) -> list[Message]:
-        """Rewrite turns. `written_arguments` has each call's arguments as its file spelt them, if that was text."""
+        """Convert messages to this dialect. `written_arguments` holds each call's arguments as the file spelt them."""
         if self == DIALECTS[0]:
             return messages
         spellings = iter(written_arguments)
@@ -93,7 +96,7 @@ class Dialect:
         return translated
 
 
-# The first is the one that transformers documents.
+# Every dialect, starting with the form that transformers documents.
 DIALECTS = [Dialect(*choices) for choices in itertools.product((False, True), repeat=3)]
 
 

@@ -1,4 +1,4 @@
-"""Reading users' data as records, each with the place that it came from."""
+"""Reading the user's data as records, each with the file and line that it came from."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,7 +27,7 @@ _FORMATS_READ = "The formats are JSON Lines, JSON, CSV, TSV, Excel, Parquet and 
 
 
 class Reader:
-    """The records of several sources in turn. After a pass, `notes` says what was passed over."""
+    """Iterates over the records of several sources in turn. After a pass, `notes` lists anything that was skipped."""
 
     def __init__(self, sources: Sequence[Source], limit: int | None = None, kind: ExampleKind = SINGLE) -> None:
         self.sources = sources
@@ -36,7 +36,7 @@ class Reader:
         self.kind = kind
         self.name = ", ".join(source.path for source in sources)
         self.notes: list[str] = []
-        # The plain names of the columns that were met in sources which reshape their rows.
+        # The normalised column names that were seen, but only in sources that drop, ignore or combine columns.
         self.columns_seen: set[str] = set()
 
     def __iter__(self) -> Iterator[tuple[Source, Record]]:
@@ -47,8 +47,9 @@ class Reader:
         left = self.limit
         for source in self.sources:
             limit = min(filter(None, (source.limit, left)), default=None)
-            reshaper, count = Reshaper(source), 0
-            # How many rows have to be read for so many examples is not known where some are dropped.
+            reshaper = Reshaper(source)
+            count = 0
+            # When rows may be dropped, it is not known how many must be read to reach the limit.
             records = self._records(source, None if source.drop_rows else limit)
             for record in itertools.islice(filter(None, map(reshaper.apply, records)), limit):
                 count += 1
@@ -59,11 +60,15 @@ class Reader:
                 self.notes.append(f"data.drop_rows left out {counted(reshaper.dropped, 'row')} of {source.path}.")
             if not count:
                 raise BadInput(" ".join([f"{source.path} holds no examples.", *self.notes]))
-            if left is not None and not (left := left - count):
-                return
+            if left is not None:
+                left -= count
+                if not left:
+                    return
 
     def _records(self, source: Source, limit: int | None) -> Iterator[Record]:
-        path, score, note = Path(source.path), partial(header_score, source), self.notes.append
+        path = Path(source.path)
+        score = partial(header_score, source)
+        note = self.notes.append
         try:
             if not source.is_local:
                 yield from hub_records(source, limit)
@@ -75,14 +80,14 @@ class Reader:
                 files = {path: format_of(path, score)}
             else:
                 files = choose_files(files_named_by(path), source, score, note)
-            for file, found in files.items():
-                yield from file_records(file, _as_asked(file, found, source), str(source.split), score, note)
+            for file, detected in files.items():
+                yield from file_records(file, _as_asked(file, detected, source), str(source.split), score, note)
         except OSError as error:
             raise BadInput(f"cannot read {error.filename or path}: {error.strerror}.") from None
 
 
 def readers_of(recipe: Recipe) -> list[Reader]:
-    """Make the reader of the training data, and that of the evaluation data if it is apart."""
+    """Return a reader for the training data, followed by a reader for `data.eval_path` if that is set."""
     data = recipe.data
     kind = recipe.objective.needs.examples
     training = Reader(data.sources(data.path), data.limit, kind)
@@ -90,7 +95,7 @@ def readers_of(recipe: Recipe) -> list[Reader]:
 
 
 def _as_asked(file: Path, found: Format, source: Source) -> Format:
-    """Settle by `data.format` and `data.columns` whether a file that could be either is rows or plain text."""
+    """Use `data.format` and `data.columns` to decide whether an ambiguous file holds rows or plain text."""
     if source.format == "text" and found.kind in ("json", "table") and (found.is_unclear or suffix_of(file) == ".txt"):
         return found if found.has_known_columns and source.columns else Format("text")
     if found.is_unclear and source.format == "auto" and not source.columns:
@@ -103,14 +108,17 @@ def _as_asked(file: Path, found: Format, source: Source) -> Format:
 
 
 def file_records(file: Path, found: Format, split: str, score: Score, note: Note) -> Iterator[Record]:
+    """Read one file's records in the format that was detected. `split` chooses a workbook's sheet."""
     if found.kind == "pointer":
         raise BadInput(f"{file} is a Git LFS pointer, and not the data. Clone its repository, and `git lfs pull`.")
     if found.kind == "binary":
         raise BadInput(f"{file} is not text. {_ADVICE_BY_SUFFIX.get(suffix_of(file), _FORMATS_READ)}")
     if found.kind == "parquet":
         return parquet_records(file)
-    if found.kind != "workbook" and not (encoding := encoding_of(file)).startswith("utf"):
-        note(f"{file} is not Unicode, and is read in Windows' code page {encoding.removeprefix('cp')}.")
+    if found.kind != "workbook":
+        encoding = encoding_of(file)
+        if not encoding.startswith("utf"):
+            note(f"{file} is not Unicode, and is read in Windows' code page {encoding.removeprefix('cp')}.")
     if found.kind in ("table", "workbook"):
         return table_records(file, rows_of(file, found, split, score, note), note, has_lines=found.kind == "table")
     return json_records(file, score) if found.kind == "json" else text_records(file)
@@ -126,7 +134,7 @@ def rows_of(file: Path, found: Format, split: str, score: Score, note: Note) -> 
 
 
 def is_at_hand(sources: Sequence[Source]) -> bool:
-    """Say whether reading the sources would need no download, and find something."""
+    """Return whether every source is local and exists, so that reading them needs no download."""
     return bool(sources) and all(
         source.is_local and (Path(source.path).exists() or glob_matches(Path(source.path))) for source in sources
     )

@@ -1,4 +1,4 @@
-"""Parquet files, and data sets from `save_to_disk` or the hub. Their libraries are slow to import, so that waits."""
+"""Reading Parquet files, `save_to_disk` folders and Hub data sets. The libraries are slow to import, so do it late."""
 
 import hashlib
 import itertools
@@ -57,12 +57,13 @@ def hub_records(source: Source, limit: int | None) -> Iterator[Record]:
 
 
 def _first_rows(name: str, options: dict[str, Any], limit: int) -> Path:
-    """Stream a data set's first rows into the cache, by its commit. Without a network, give the last that were read."""
+    """Return a cached file of a Hub data set's first rows at its current commit. Offline, return the last one used."""
     key = hashlib.sha256(repr((name, options, limit)).encode()).hexdigest()[:32]
     folder = cache_folder() / "rows" / key
     commit = _commit_of(name, options["revision"])
     if commit is None:
-        if not (earlier := sorted(folder.glob("*.jsonl"), key=lambda file: file.stat().st_mtime_ns)):
+        earlier = sorted(folder.glob("*.jsonl"), key=lambda file: file.stat().st_mtime_ns)
+        if not earlier:
             raise BadInput(f"the Hub cannot be reached, and the cache has no rows of {name}. Run `shardfit prepare`.")
         return earlier[-1]
     file = folder / f"{commit}.jsonl"
@@ -80,7 +81,7 @@ def _first_rows(name: str, options: dict[str, Any], limit: int) -> Path:
 
 
 def _commit_of(name: str, revision: str | None) -> str | None:
-    """Ask the Hub which commit a revision is now. Returns None if it cannot be reached."""
+    """Return the commit that a revision points to, or None if the Hub cannot be reached."""
     from huggingface_hub import HfApi
     from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
@@ -102,7 +103,7 @@ def _reading(name: str, context: str = "") -> Iterator[None]:
         yield
     except ShardfitError:
         raise
-    except Exception as error:  # The libraries raise many kinds for what they cannot use.
+    except Exception as error:  # pyarrow and datasets raise many classes of error for bad input.
         reason = " ".join(str(error).split())[:400] or first_line(error)
         hint = " Set data.subset." if "Config name" in reason else ""
         hint += " Set data.split." if "split" in reason.lower() else ""

@@ -1,4 +1,4 @@
-"""Choosing what to read among a folder's or a glob's files. If some hold examples, the others are left out."""
+"""Choosing which files of a folder or a glob to read. If any file holds rows of examples, only such files are read."""
 
 import re
 import shlex
@@ -17,13 +17,13 @@ _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validat
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|notice|citation)\b.*|dataset_infos?\.json|desktop\.ini|thumbs\.db|~\$.*", re.IGNORECASE
 )
-# A file with one of these is plain text, or else data. Aligned cells under any other suffix are source code.
+# Only a file with one of these suffixes may be an ambiguous table. Under any other, aligned cells are source code.
 _DATA_SUFFIXES = ("", ".txt", ".dat", ".data", ".tab", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _TEXT = Format("text")
 
 
 def choose_files(files: list[Path], source: Source, score: Score, note: Note) -> dict[Path, Format]:
-    """Give the files to read, in order, each with its format."""
+    """Return the files to read, in order, each with its format."""
     formats = {file: _format_in_a_folder(file, score) for file in files}
     about = {file for file in files if _ABOUT_THE_DATA.fullmatch(file.name)}
     with_rows = [file for file in files if file not in about and _holds_rows(file, formats[file], source, score)]
@@ -36,7 +36,8 @@ def choose_files(files: list[Path], source: Source, score: Score, note: Note) ->
     held_out = _of_other_splits(with_rows, source)
     if held_out:
         note(_left_out(held_out, f"not being of data.split={source.split}"))
-    if beside := [file for file in files if file not in with_rows]:
+    beside = [file for file in files if file not in with_rows]
+    if beside:
         note(_left_out(beside, "being no file of examples"))
     return {file: formats[file] for file in with_rows if file not in held_out}
 
@@ -45,7 +46,7 @@ def _format_in_a_folder(file: Path, score: Score) -> Format:
     suffix = suffix_of(file)
     try:
         found = format_of(file, score)
-    except BadInput:  # It is damaged, which matters only if it may be data.
+    except BadInput:  # A damaged file matters only if its suffix says that it may be data.
         if suffix in _DATA_SUFFIXES[1:]:
             raise
         return Format("binary")
@@ -55,7 +56,7 @@ def _format_in_a_folder(file: Path, score: Score) -> Format:
 
 
 def _holds_rows(file: Path, found: Format, source: Source, score: Score) -> bool:
-    if found.kind == "pointer":  # Reading it says what is wrong.
+    if found.kind == "pointer":  # Keep a Git LFS pointer to data, so that reading it gives a clear error.
         return suffix_of(file) not in ("", ".txt", ".md")
     if source.format == "text":
         return found.has_known_columns and suffix_of(file) != ".txt"
@@ -80,15 +81,16 @@ def _rows_or_text(source: Source, with_rows: Path, text: Path) -> str:
 
 
 def _of_other_splits(files: list[Path], source: Source) -> list[Path]:
-    """Find a folder's files of other splits than the wanted one, as test.csv. A glob's files are all wanted."""
+    """List a folder's files that are named for another split, such as test.csv. A glob's files are all wanted."""
     wanted = split_named(str(source.split))
     if not Path(source.path).is_dir() or wanted is None:
         return []
     others = [file for file in files if split_named(str(file.relative_to(source.path))) not in (wanted, None)]
-    return others if len(others) < len(files) else []  # A folder of nothing else is named for those.
+    return others if len(others) < len(files) else []  # If the folder has nothing else, the user meant these files.
 
 
 def split_named(name: str) -> str | None:
+    """Return `train`, `test` or `validation` if a word in a file's or sheet's name stands for that split."""
     return next((_SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLITS), None)
 
 

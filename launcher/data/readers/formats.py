@@ -1,4 +1,4 @@
-"""Telling a file's format from what it holds. Its suffix only settles what the content leaves open."""
+"""Detecting a file's format from its content. The suffix decides only what the content leaves open."""
 
 import csv
 import itertools
@@ -24,7 +24,8 @@ _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/v1"
 _OLD_OFFICE_FILE = b"\xd0\xcf\x11\xe0"
 _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin"}
-_SAMPLE_LINES, _LONGEST_LINE = 30, 2**22
+_SAMPLE_LINES = 30
+_LONGEST_LINE = 2**22
 _OPENS_AN_OBJECT = re.compile(r"""[\s\ufeff]*(\[\s*)?\{\s*\"""")
 # Control characters, and bytes that did not decode.
 _NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a\udc80-\udcff]")
@@ -36,7 +37,7 @@ class Format:
     kind: Kind
     # Whether the file's first row has the columns of an example.
     has_known_columns: bool = False
-    # Whether it only looks like rows, and might as well be text.
+    # Whether the file looks like rows, but could just as well be plain text.
     is_unclear: bool = False
 
     @property
@@ -45,7 +46,9 @@ class Format:
 
 
 def format_of(file: Path, score: Score) -> Format:
-    head, suffix = first_bytes(file, len(_LFS_POINTER)), suffix_of(file)
+    """Detect a file's format: by magic bytes, then by JSON or a known header, then by suffix, and last by its looks."""
+    head = first_bytes(file, len(_LFS_POINTER))
+    suffix = suffix_of(file)
     if head == _LFS_POINTER:
         return Format("pointer")
     if head.startswith(b"PAR1\x15") or suffix == ".parquet":
@@ -57,14 +60,15 @@ def format_of(file: Path, score: Score) -> Format:
     if _is_binary("".join(lines)[:4096]):
         return Format("binary")
     lines = [line for line in lines if line.strip()]
-    if _OPENS_AN_OBJECT.match("".join(lines)[:4096]) and (names := _first_json_names(file, score)):
+    names = _first_json_names(file, score) if _OPENS_AN_OBJECT.match("".join(lines)[:4096]) else []
+    if names:
         is_known = score(names) == math.inf
-        return Format("json", is_known, is_unclear=not is_known and suffix not in _JSON_SUFFIXES)
+        return Format("json", has_known_columns=is_known, is_unclear=not is_known and suffix not in _JSON_SUFFIXES)
     if _has_known_header(lines, score):
         return Format("table", has_known_columns=True)
     if suffix in (*_JSON_SUFFIXES, *_TABLE_SUFFIXES):
         return Format("json" if suffix in _JSON_SUFFIXES else "table")
-    if suffix in _WORKBOOK_SUFFIXES:  # Reading it says what is wrong.
+    if suffix in _WORKBOOK_SUFFIXES:  # It is damaged, and the workbook reader will give the error.
         return Format("workbook")
     if _is_list_of_texts(lines):
         return Format("json", is_unclear=True)
@@ -72,14 +76,14 @@ def format_of(file: Path, score: Score) -> Format:
 
 
 def is_one_json_object(file: Path, score: Score) -> bool:
-    """Say whether a JSON file is one object, as a file of settings is, and no list of rows."""
+    """Return whether a JSON file is a single object, like a config file, and not a list of rows."""
     with suppress(BadInput):
         return len(list(itertools.islice(json_records(file, score), 2))) < 2
     return suffix_of(file) == ".json"
 
 
 def _is_binary(sample: str) -> bool:
-    """A stray NUL, as a fixed-width export leaves, does not make a text binary."""
+    """Return whether a sample has a NUL and over 5% control characters. Fixed-width exports leave stray NULs."""
     return "\0" in sample and 20 * len(_NOT_TEXT.findall(sample)) > len(sample)
 
 
@@ -110,12 +114,12 @@ def _cells(lines: list[str], delimiter: str) -> list[list[str]]:
 
 
 def _has_known_header(lines: list[str], score: Score) -> bool:
-    """Say whether one of the first lines names an example's columns. There may be a title above it."""
+    """Return whether one of the first five lines names an example's columns. There may be a title above it."""
     for (index, line), delimiter in itertools.product(enumerate(lines[:-1][:5]), "\t,;|"):
         if delimiter not in line or len(line) > 4096:
             continue
         names = [cell.strip() for row in _cells([line], delimiter) for cell in row]
-        # One known word between commas could be prose, and so could a line below the first that has spaces.
+        # Prose can have a known word between commas, but it puts a space after each comma.
         is_sure = sum(score([name]) > 0 for name in names) > 1 or delimiter == "\t" or f"{delimiter} " not in line
         is_header = index == 0 or (line[0].strip() and f"{delimiter} " not in line and delimiter in lines[index + 1])
         if len(names) > 1 and is_sure and is_header and score(names) == math.inf:
@@ -124,7 +128,7 @@ def _has_known_header(lines: list[str], score: Score) -> bool:
 
 
 def _has_aligned_cells(lines: list[str]) -> bool:
-    """Say whether the lines look like a table: as many cells in each, and for commas, names in the first."""
+    """Return whether the lines look like a table: equal numbers of cells and, unless split by tabs, a header."""
     if len(lines) > 2 and "\t" in lines[0].strip() and len({line.strip().count("\t") for line in lines[:5]}) == 1:
         return True
     for delimiter in ",;":

@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays, whatever the file's suffix, a value at a time."""
+"""A streaming reader for JSON Lines and JSON arrays, which keeps track of line numbers."""
 
 import json
 import re
@@ -19,7 +19,7 @@ _DECODER = json.JSONDecoder(parse_float=WrittenNumber)
 
 
 def json_records(file: Path, score: Score) -> Iterator[Record]:
-    """Read a file's examples. `score` says how much some names mean, which tells an example from a whole table."""
+    """Yield a JSON file's rows. If the file is one object, `score` decides whether that is a row or a whole table."""
     with open_text(file) as stream:
         values = _Values(stream, file)
         if values.peek() == "{":
@@ -49,13 +49,17 @@ def _checked(record: Record) -> Record:
 
 
 class _Values:
+    """A cursor over a stream of JSON values, which buffers only as much text as the next value needs."""
+
     def __init__(self, stream: TextIO, file: Path) -> None:
-        self._stream, self._file = stream, file
-        self._text, self._at = "", 0
+        self._stream = stream
+        self._file = file
+        self._text = ""
+        self._at = 0
         self.line = 1
 
     def peek(self) -> str:
-        """Return the next character that is not space, or nothing at the end."""
+        """Return the next character that is not whitespace, or an empty string at the end of the file."""
         while True:
             self._move_to(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._read_more():
@@ -81,7 +85,7 @@ class _Values:
             try:
                 return _DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
-                # No token spans lines, so a fault on a whole line is not just the end of what has been read.
+                # No JSON token spans lines, so an error on a complete line cannot be due to the buffer's end.
                 if self._text.find("\n", error.pos) >= 0 or not self._read_more():
                     raise self._broken(error) from None
             except (RecursionError, ValueError):
@@ -103,7 +107,8 @@ class _Values:
                 f"{self._file}, line {self.line} runs past the limit of {MAX_RECORD_CHARACTERS:,} characters."
             )
         if more := self._stream.read(max(_BLOCK, kept)):
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._text = self._text[self._at :] + more
+            self._at = 0
         return bool(more)
 
     def _move_to(self, position: int) -> None:

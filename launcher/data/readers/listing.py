@@ -13,18 +13,19 @@ from launcher.errors import BadInput, did_you_mean
 from launcher.utils.places import RESULT_RECORD, RUN_FILES, cache_folder, is_report
 
 _LEVELS_IN_A_RUN = 5
-# These lie in a run folder or beside it.
+# Files that SLURM and MLflow write in or beside a run folder.
 _LOG_OR_REPORT = re.compile(r"slurm-[\d_]+\.(log|out)|mlflow\.db(-\w+)?")
 
 
 def files_named_by(path: Path) -> list[Path]:
-    """List a folder's files or a glob's in name order, less those that shardfit wrote itself."""
+    """List the files of a folder or a glob in name order, leaving out any that shardfit wrote."""
     files = list(_files_under(path)) if path.is_dir() else [file for file in glob_matches(path) if file.is_file()]
     if not files and not path.is_dir():
         beside = [other.name for other in itertools.islice(path.parent.glob("*"), 1000)]
         hint = did_you_mean(path.name, beside)
         raise BadInput(f"there is no data at {path}. {hint if hint.endswith('?') else 'Name a file or a folder.'}")
-    is_run, is_result = cache(_is_run), cache(lambda folder: (folder / RESULT_RECORD).is_file())
+    is_run = cache(_is_run)
+    is_result = cache(lambda folder: (folder / RESULT_RECORD).is_file())
     own_cache = cache_folder()
 
     def is_ours(file: Path) -> bool:
@@ -43,7 +44,7 @@ def files_named_by(path: Path) -> list[Path]:
 
 
 def glob_matches(pattern: Path) -> list[Path]:
-    """Match a glob. The folders in it that exist are taken as written, since their names may have brackets."""
+    """List a glob's matches. Its leading folders that exist are taken literally, as their names may have brackets."""
     root = next(folder for folder in pattern.parents if _is_folder(folder))
     names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
     return [root / name for name in sorted(names)]

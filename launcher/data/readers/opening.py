@@ -13,12 +13,12 @@ from launcher.errors import BadInput, first_line
 from launcher.utils.decoding import text_encoding
 
 _COMPRESSED_SUFFIXES = (".gz", ".zst", ".bz2", ".xz")
-# The encoding is judged by this much of a file.
+# How much of a file is read to detect its encoding.
 _SAMPLE_BYTES = 2**24
 
 
 def suffix_of(file: Path) -> str:
-    """Give a file's suffix in lower case, under any such as .gz."""
+    """Return a file's suffix in lower case, ignoring a compression suffix such as .gz."""
     name = Path(file.name.lower())
     return name.with_suffix("").suffix if name.suffix in _COMPRESSED_SUFFIXES else name.suffix
 
@@ -52,12 +52,13 @@ def encoding_of(file: Path) -> str:
 
 @lru_cache(maxsize=16)
 def _encoding_of(file: Path, size: int, changed: int) -> str:
+    """Detect a file's encoding. `size` and `changed` are only part of the cache key."""
     return text_encoding(first_bytes(file, _SAMPLE_BYTES))
 
 
 @contextmanager
 def open_text(file: Path) -> Iterator[TextIO]:
-    """Open a file with every line end read as a newline. Bytes that do not decode are left for `check_decoded`."""
+    """Open a file as text, with universal newlines. Bytes that do not decode are kept for `check_decoded` to report."""
     encoding = encoding_of(file)
     with open_bytes(file) as stream:
         try:
@@ -67,6 +68,7 @@ def open_text(file: Path) -> Iterator[TextIO]:
 
 
 def check_decoded(text: str, file: Path, first_line: int) -> str:
+    """Return `text`, or raise BadInput with the line number if it holds bytes that did not decode."""
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError as error:

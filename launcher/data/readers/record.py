@@ -1,21 +1,24 @@
-"""One example as it was read, and where it came from."""
+"""One row of data as it was read, and where it came from."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-# Of one line, row or array element, so that a stray quote cannot swallow a whole file.
+# The limit on one line, row or array element, so that a stray quote cannot swallow a whole file.
 MAX_RECORD_CHARACTERS = 2**28
 
-# Says how many of some names are known columns. It is infinite if they make up a whole example.
+# Scores a list of column names: how many are known, or infinity if they make up a whole example.
 Score = Callable[[list[str]], float]
-# Takes a sentence for the user, about something that was passed over.
+# Receives a warning for the user about something that was skipped.
 Note = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Record:
-    """One example. Without `has_lines`, `line` counts rows. A long text is several, of which one `begins` it."""
+    """One row's fields and origin. For formats without lines, such as Parquet, `line` is a row number.
+
+    A long text file is several records: the first has `begins` set, and the last has `ends` set.
+    """
 
     fields: dict[str, Any]
     file: str

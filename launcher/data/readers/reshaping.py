@@ -1,4 +1,4 @@
-"""What a source's settings do to each row: `data.drop_rows`, `data.ignore_columns`, and templates in `data.columns`."""
+"""Applying `data.drop_rows`, `data.ignore_columns` and the templates in `data.columns` to each row."""
 
 import difflib
 import json
@@ -14,12 +14,12 @@ from launcher.recipe.schema import Source
 
 
 def plain_value(value: Any) -> str:
-    """Write a value so that true equals "TRUE", and 1 equals "1.0", as the same cell is spelt in several formats."""
+    """Normalise a value for comparison, so that true equals "TRUE" and 1 equals "1.0" across file formats."""
     return re.sub(r"^(-?\d+)\.0*$", r"\1", str(value).strip().casefold())
 
 
 class Reshaper:
-    """Applies one source's settings to its rows in turn, and counts those that it drops."""
+    """Applies one source's settings to its rows, and counts the rows that it drops."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -47,14 +47,16 @@ class Reshaper:
                 filled[template] = self._filled(template, record, columns)
                 used |= names
                 self._has_filled_a_template = True
-        # A column that a template took must not also be found as some other part, such as the context.
+        # A column that a template used must not also be read as another part, such as the context.
         left_out = self._ignored | (used - self._mapped)
         kept = {name: value for name, value in record.fields.items() if plain_name(name) not in left_out}
         return replace(record, fields=kept | filled)
 
     def check_templates(self) -> None:
-        """After the last row, refuse a template's name that no row had. One row may just lack a value."""
-        for template in self._templates if self._has_filled_a_template else []:
+        """After the last row, refuse a template's placeholder that names no column of any row."""
+        if not self._has_filled_a_template:
+            return
+        for template in self._templates:
             for name in template_names(template):
                 if plain_name(name) not in self.columns_seen:
                     near = difflib.get_close_matches(name, self.columns_seen.values(), 1)
@@ -72,7 +74,7 @@ class Reshaper:
         return False
 
     def _filled(self, template: str, record: Record, columns: dict[str, str]) -> str:
-        """Put the row's values in place of their names. If they are all empty, so is the result."""
+        """Fill a template's placeholders with the row's values. If all the values are empty, return an empty string."""
         values = []
 
         def substitute(match: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them. Every cell stays text, so 007, NA and null are what they say."""
+"""Reading CSV and TSV as spreadsheets save them. Every cell stays text, so 007, NA and null are kept as written."""
 
 import csv
 import itertools
@@ -14,7 +14,7 @@ from launcher.data.readers.record import MAX_RECORD_CHARACTERS, Note, Record, Sc
 from launcher.errors import BadInput
 
 _DELIMITERS = ",;\t|"
-# For a table of one column, whose cells then keep any commas.
+# A delimiter that never occurs, for reading a table of one column whose cells may hold commas.
 _NO_DELIMITER = "\x1f"
 _LINES_FOR_THE_HEADER = 30
 
@@ -23,7 +23,7 @@ Row = tuple[int, list[str]]
 
 
 def table_rows(file: Path, score: Score, note: Note) -> Iterator[Row]:
-    """Read the rows that are not blank, from the header on. `score` tells the header from a title above it."""
+    """Yield a table's non-blank rows, starting with the header. `score` tells the header from a title above it."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     with open_text(file) as stream:
         lines = (check_decoded(line, file, number).lstrip("\ufeff") for number, line in enumerate(stream, 1))
@@ -31,17 +31,25 @@ def table_rows(file: Path, score: Score, note: Note) -> Iterator[Row]:
         above, delimiter = _find_header(head, f"\t{_DELIMITERS}" if suffix_of(file) == ".tsv" else _DELIMITERS, score)
         if any(line.strip(f'{delimiter}" \n') and not re.match(r'"?sep=', line) for line in head[:above]):
             note(f"{file}: the header is on line {above + 1}, and what is above it is not read.")
-        # If the header has a space after each delimiter, so have the rows, and it is no part of their cells.
+        # If the header has a space after each delimiter, the rows do too, and that space is not part of a cell.
         is_spaced = any(line.count(f"{delimiter} ") == line.count(delimiter) > 0 for line in head[above : above + 1])
         is_bare = delimiter == "\t" and _has_no_quoting(file, above)
         if is_bare:
             note(f"{file} has quotation marks that enclose no cell, so each line is read as one row, with its marks.")
-        yield from _rows(itertools.chain(head[above:], lines), delimiter, is_spaced, is_bare, file, above)
+        yield from _rows(
+            itertools.chain(head[above:], lines),
+            delimiter,
+            is_spaced=is_spaced,
+            is_bare=is_bare,
+            file=file,
+            above=above,
+        )
 
 
 def table_records(file: Path, rows: Iterable[Row], note: Note, has_lines: bool) -> Iterator[Record]:
-    """Name each row's cells by the first row's. A workbook has no lines, and its cells need no quotes."""
-    rows, unit = iter(rows), "line" if has_lines else "row"
+    """Yield a record for each row after the first, which is the header. `has_lines` is false for a workbook."""
+    rows = iter(rows)
+    unit = "line" if has_lines else "row"
     header = _header(next(rows, (0, []))[1], file)
     for line, cells in rows:
         if [cell.strip() for cell in cells[: len(header)]] == header:
@@ -60,7 +68,7 @@ def table_records(file: Path, rows: Iterable[Row], note: Note, has_lines: bool) 
 
 
 def header_among(rows: list[list[str]], score: Score) -> int:
-    """Find the header's index among a sheet's rows: by known names, or else as the first of the fullest rows."""
+    """Return the index of a sheet's header: the row with most known names, or else the first row of the usual width."""
     head = [[cell.strip() for cell in cells] for cells in rows[:_LINES_FOR_THE_HEADER]]
     scores = list(map(score, head))
     if any(scores):
@@ -71,7 +79,10 @@ def header_among(rows: list[list[str]], score: Score) -> int:
 
 
 def _header_above(rows: list[list[str]], best: int, score: Score) -> int:
-    """Check the row with the best score. One known word may be a value, such as `text`, below a header of others."""
+    """Return `best`, the best-scoring row, unless it looks like data below a header of unknown names.
+
+    A row with only one known word, such as `text`, may hold that word as a value. A full row above it is then taken.
+    """
     cells = rows[best]
     is_lone = len(cells) > 1 and sum(score([cell]) > 0 for cell in cells) == 1
     full = (index for index in range(best) if len(rows[index]) == len(cells) and all(rows[index]))
@@ -79,31 +90,47 @@ def _header_above(rows: list[list[str]], best: int, score: Score) -> int:
 
 
 def _find_header(head: list[str], delimiters: str, score: Score) -> tuple[int, str]:
-    """Find the header's index and the delimiter, by the first line with the best score."""
+    """Return the index of the header among a file's first lines, and the delimiter.
+
+    Each line is split by each delimiter, and also left whole. The first split with the most known column names wins,
+    which finds the header and the delimiter together, even below a title. With no known name, the looks decide.
+    """
+    if not head:
+        return 0, ","
     split = {delimiter: [_cells(line, delimiter) for line in head] for delimiter in (_NO_DELIMITER, *delimiters)}
     scored = [
-        (score(cells), index, delimiter)
+        (score(lines[index]), index, delimiter)
         for index in range(len(head))
         for delimiter, lines in split.items()
-        if len(cells := lines[index]) > 1 or delimiter == _NO_DELIMITER
+        if len(lines[index]) > 1 or delimiter == _NO_DELIMITER
     ]
-    known, index, delimiter = max(scored, key=lambda one: one[0], default=(1, 0, ","))
-    if known:
-        return _header_above(split[delimiter], index, score) if head else 0, delimiter
-    # With none, it is the first full line of the width that most lines have. Its names can then be shown.
+    best_score, index, delimiter = max(scored, key=lambda entry: entry[0])
+    if best_score:
+        return _header_above(split[delimiter], index, score), delimiter
+    return _guess_header(split, delimiters)
+
+
+def _guess_header(split: dict[str, list[list[str]]], delimiters: str) -> tuple[int, str]:
+    """Guess the header's index and the delimiter of a table with no known column, so that an error can list its names.
+
+    `split` holds the first lines as split by each delimiter. The header is the first full line of the commonest width.
+    """
     widths = Counter(
         (delimiter, len(cells)) for delimiter in delimiters for cells in split[delimiter] if len(cells) > 1
     )
     (delimiter, width), count = (widths.most_common(1) or [((_NO_DELIMITER, 1), 0)])[0]
-    if 2 * count <= sum(any(cells) for cells in split[delimiter]):
+    if 2 * count <= sum(any(cells) for cells in split[delimiter]):  # No width has a majority, so it is one column.
         delimiter, width = _NO_DELIMITER, 1
+    # The first cell may be empty, as it is above the index that pandas writes.
     is_full = [len(cells) == width and bool(cells[-1]) and all(cells[1:]) for cells in split[delimiter]]
-    return is_full.index(True) if any(is_full) else 0, delimiter
+    index = is_full.index(True) if any(is_full) else 0
+    return index, delimiter
 
 
 def _has_no_quoting(file: Path, above: int) -> bool:
-    """Say whether each line of a TSV is a whole row as it stands, and some would not be if quotes enclosed cells."""
-    tabs, is_misquoted = None, False
+    """Return whether a TSV's quotes are plain text: every line has the same tabs, and CSV quoting would break some."""
+    tabs = None
+    is_misquoted = False
     with open_text(file) as stream:
         for line in filter(str.strip, itertools.islice(stream, above, None)):
             tabs = tabs or line.count("\t")
@@ -125,7 +152,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _header(cells: list[str], file: Path) -> list[str]:
     names = [cell.strip() for cell in cells]
-    while names and not names[-1]:  # A cell out there is the rest of one that lacks its quotes.
+    while names and not names[-1]:  # So a cell beyond the last name is reported: it usually means missing quotes.
         names.pop()
     for name in filter(None, names):
         if names.count(name) > 1:
@@ -136,7 +163,7 @@ def _header(cells: list[str], file: Path) -> list[str]:
 def _rows(
     lines: Iterable[str], delimiter: str, is_spaced: bool, is_bare: bool, file: Path, above: int
 ) -> Iterator[Row]:
-    """Yield the rows that are not blank, each with the line that it starts on."""
+    """Yield the non-blank rows with their line numbers. `above` counts the file's lines before `lines`."""
     quoting: Any = csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced, quoting=quoting)
     line = above + 1

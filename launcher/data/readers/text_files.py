@@ -11,7 +11,7 @@ PART_CHARACTERS = 2**19
 
 
 def is_text(file: Path) -> bool:
-    """Say whether a file is text, by its first part, so that a large binary file is not read."""
+    """Return whether a file is non-empty text. Only its start is read, since it may be a large binary file."""
     try:
         with open_text(file) as stream:
             head = check_decoded(stream.read(PART_CHARACTERS), file, 1)
@@ -22,16 +22,20 @@ def is_text(file: Path) -> bool:
 
 def text_records(file: Path) -> Iterator[Record]:
     with open_text(file) as stream:
-        text, line, begins = stream.read(PART_CHARACTERS), 1, True
+        text = stream.read(PART_CHARACTERS)
+        line = 1
+        begins = True
         while text:
             following = stream.read(PART_CHARACTERS)
             cut = _cut(text) if following else len(text)
             part = check_decoded(text[:cut], file, line)
             yield Record({"text": part}, str(file), line, begins=begins, ends=not following)
-            text, line, begins = text[cut:] + following, line + part.count("\n"), False
+            text = text[cut:] + following
+            line += part.count("\n")
+            begins = False
 
 
 def _cut(text: str) -> int:
-    """Find where to cut a long text: after a line, or else before a word, where tokens end anyway."""
+    """Return where to cut a long text so that no token is split: after a line, or else before a word."""
     half = len(text) // 2
     return text.rfind("\n", half) + 1 or max(text.rfind(" ", half), 0) or len(text)

@@ -16,7 +16,7 @@ _DEFAULT_SPLIT = "train"
 
 
 def sheet_rows(file: Path, split: str, score: Score, note: Note) -> list[Row]:
-    """Read the rows of the sheet that `split` names, from its header on, without those that are blank."""
+    """Return the non-blank rows of the sheet that `split` names, starting with the header."""
     try:
         with file.open("rb") as stream:
             workbook = CalamineWorkbook.from_filelike(stream)
@@ -30,8 +30,10 @@ def sheet_rows(file: Path, split: str, score: Score, note: Note) -> list[Row]:
     return rows[above:]
 
 
-def _chosen_sheet(workbook: Any, file: Path, split: str, score: Score, note: Note) -> tuple[str, list[Row]]:
-    """Take the sheet of that name. For the default split, failing that, take the only one that has examples."""
+def _chosen_sheet(
+    workbook: CalamineWorkbook, file: Path, split: str, score: Score, note: Note
+) -> tuple[str, list[Row]]:
+    """Return the name and rows of the sheet called `split`. By default, fall back on the only sheet with examples."""
     sheets = [sheet for sheet in workbook.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
     for sheet in sheets:
         if sheet.name.strip().casefold() == split.strip().casefold():
@@ -56,7 +58,7 @@ def _has_examples(rows: list[Row], score: Score) -> bool:
     return score([name.strip() for name in header]) == math.inf
 
 
-def _rows_of(workbook: Any, name: str) -> list[Row]:
+def _rows_of(workbook: CalamineWorkbook, name: str) -> list[Row]:
     sheet = workbook.get_sheet_by_name(name)
     first_row = sheet.start[0] + 1 if sheet.start else 1
     rows = ((number, list(map(_as_text, cells))) for number, cells in enumerate(sheet.to_python(), first_row))
@@ -64,7 +66,7 @@ def _rows_of(workbook: Any, name: str) -> list[Row]:
 
 
 def _as_text(cell: Any) -> str:
-    """Write a cell as Excel's General format shows it, and a date in ISO's form."""
+    """Return a cell as the text that Excel's General format shows, or a date in ISO format."""
     if isinstance(cell, bool):
         return str(cell).upper()
     if isinstance(cell, float):

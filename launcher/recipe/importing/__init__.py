@@ -1,4 +1,4 @@
-"""Other tools' configurations as recipes. A job that shardfit cannot do is refused, and what is dropped is listed."""
+"""Importing other tools' configs as recipes. Jobs that shardfit cannot do are refused, and dropped settings listed."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +18,7 @@ from launcher.recipe.importing.trainer import from_flags
 
 _LLAMA_FACTORY_KEYS = {"stage", "finetuning_type", "template", "cutoff_len", "export_dir", "adapter_name_or_path"}
 _FOUNDRY_KEYS = {"train_loader", "eval_loader", "icl_tasks", "eval_gauntlet"}
-# Without the value of one of these, the job or its batch is not known.
+# The settings that must have a known value, because the kind of job or its batch size depends on them.
 _DECISIVE_FOR_THE_JOB = {"stage", "trainer", "rl", "rlhf_type", "finetuning_type", "use_peft", "use_lora", "lora_r"}
 _DECISIVE = {"per_device_train_batch_size", "gradient_accumulation_steps", *_DECISIVE_FOR_THE_JOB}
 
@@ -39,7 +39,7 @@ def import_settings(words: Sequence[str], count_gpus: CountGpus) -> Conversion:
 
 
 def _from_config(config: dict[str, Any], trainer: str | None, count_gpus: CountGpus) -> Conversion | None:
-    """Convert settings whose keys show which tool they are for. `trainer` is the one that a command names."""
+    """Convert a config if its keys show which tool it is for. `trainer` is the trainer that the command names."""
     if "merge_method" in config and config.keys() & {"models", "slices", "modules"}:
         raise jobs.refusal(jobs.MERGING, "they are mergekit's")
     if {"task", "params"} <= config.keys():
@@ -75,7 +75,7 @@ def _not_a_config(content: dict[str, Any], file: Path) -> BadInput:
 
 
 def _from_script(text: str, file: Path, count_gpus: CountGpus) -> Conversion:
-    if file.suffix == ".py":  # Its docstring may show how to run it.
+    if file.suffix == ".py":  # A script's docstring may show how to run it.
         jobs.refuse_by_name(parse_command([str(file)]))
     command, others = training_command(text, str(file))
     unset = {name: value for name, value in command.flags.items() if has_unset_variable(value)}
@@ -111,7 +111,7 @@ def _is_llama_factorys(command: Command) -> bool:
 
 
 def _overridden(config: dict[Any, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    """Put a command's flags over its config. A dotted name reaches into a section."""
+    """Return a config with a command's flags applied over it. A dotted flag sets a key inside a section."""
     settings = {str(name): value for name, value in config.items()}
     for name, value in flags.items():
         section, dot, rest = name.partition(".")

@@ -1,4 +1,4 @@
-"""The settings of PEFT's LoraConfig, which every tool passes on under names of its own."""
+"""Importing the settings of PEFT's LoraConfig, which every tool passes on under different names."""
 
 import re
 from typing import Any
@@ -8,7 +8,7 @@ from launcher.recipe.importing.conversion import Conversion
 from launcher.recipe.values import is_regex
 
 EMBEDDINGS = {"embed_tokens", "lm_head"}
-# As some scripts take a list in one flag: '[q_proj,v_proj]'.
+# A list of names in a single flag, as some scripts take it: '[q_proj,v_proj]'.
 _BRACKETED_NAMES = re.compile(r"""\[[\w.,'"\s]+\]""")
 _ADAPTER_ONLY = r"(lora|peft|loraplus)_\w+|use_(dora|rslora)|additional_target|create_new_adapter"
 _QUANTIZATION_ONLY = r"bnb_\w+(\.\w+)?|use_bnb_nested_quant|double_quant(ization)?|quant(ization)?_(type|method)"
@@ -26,7 +26,7 @@ def carry_targets(made: Conversion, name: str, targets: Any) -> None:
     elif not isinstance(targets, str) or (is_regex(targets) and not _BRACKETED_NAMES.fullmatch(targets)):
         made.set("method.targets", targets, name)
     elif "." in targets and re.fullmatch(r"[\w.]+", targets):
-        made.set("method.targets", f"({targets})", name)  # Without the brackets, it would be read as a name.
+        made.set("method.targets", f"({targets})", name)  # The brackets make it a regular expression, not a name.
     else:
         made.set("method.targets", _names(targets), name)
 
@@ -45,7 +45,7 @@ def carry_experts(made: Conversion, name: str) -> None:
 
 
 def carry_saved_modules(made: Conversion, name: str) -> None:
-    """Carry over `modules_to_save`, the modules that are trained whole."""
+    """Carry over `modules_to_save`, the modules that are fully trained beside the adapter."""
     saved = _names(made.peek(name))
     if EMBEDDINGS.isdisjoint(saved):
         return
@@ -56,7 +56,7 @@ def carry_saved_modules(made: Conversion, name: str) -> None:
 
 
 def settle_unused(made: Conversion) -> None:
-    """Account for the options that had no effect under the method that was chosen."""
+    """Mark as handled the adapter options that had no effect under the chosen method."""
     if made.get("method.name") == "full":
         made.ignore_matching(_ADAPTER_ONLY, "no adapter is trained")
     if made.get("method.name") != "qlora":

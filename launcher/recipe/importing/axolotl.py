@@ -1,4 +1,4 @@
-"""An Axolotl config. The defaults here are Axolotl's."""
+"""Importing an Axolotl config. The defaults in this module are Axolotl's."""
 
 from typing import Any
 
@@ -54,7 +54,7 @@ def _refuse_other_jobs(made: Conversion) -> None:
             raise jobs.refusal(jobs.MEDIA, f"{name} is set", f"If the data is only text, remove {name}.")
     if made.is_on("quantization") and not made.peek("datasets", "pretraining_dataset"):
         raise jobs.refusal(jobs.MERGING, "quantization is set, and there are no datasets")
-    # An image-text class may be tuned on text, so it is no sign of images.
+    # An image-text model class may be tuned on text alone, so it does not show that the job uses images.
     model_class = str(made.peek("model_type", "type_of_model", default=""))
     for job in (jobs.CLASSIFIER, jobs.ENCODER, jobs.REWARD_MODEL):
         if jobs.has_word(model_class, job.words):
@@ -80,7 +80,7 @@ def _plugins(made: Conversion) -> None:
 
 
 def _tokens(made: Conversion) -> None:
-    """`tokens` lists words to add. Some configs give it roles, as `special_tokens` has."""
+    """Carry over added tokens. `tokens` is normally a list, but some configs map roles as `special_tokens` does."""
     tokens = {role: made.take(f"special_tokens.{role}", f"tokens.{role}") for role in _TOKEN_ROLES}
     if isinstance(others := made.take("tokens"), dict):
         made.leave("tokens", others)
@@ -163,7 +163,7 @@ def _training(made: Conversion, count_gpus: CountGpus) -> None:
     if made.peek("warmup_steps", "warmup_ratio") is None:
         made.notes.append("Axolotl ends its warm-up of 3% after 100 steps. For a longer run, set optimizer.warmup=100.")
     warmup = made.number("warmup_steps", "warmup_ratio", default=0.03)
-    warmup = 2 if warmup == 1 else warmup  # As Axolotl makes it.
+    warmup = 2 if warmup == 1 else warmup  # Axolotl raises one warm-up step to two.
     made.carry_schedule("lr_scheduler", str(made.take("lr_scheduler", default="cosine")), warmup)
     if made.get("optimizer.schedule") == "cosine":
         floor = made.number("cosine_min_lr_ratio", default=0) * made.get("optimizer.lr", 0)
@@ -176,7 +176,7 @@ def _training(made: Conversion, count_gpus: CountGpus) -> None:
         ("output.save_every", "save_steps"),
         ("output.keep", "save_total_limit"),
     ):
-        if isinstance(made.peek(name), int) and made.peek(name) > 0:  # A fraction of the run is left over.
+        if isinstance(made.peek(name), int) and made.peek(name) > 0:  # A fraction of the run is not carried over.
             made.carry(key, name)
     if not made.get("train.eval_every"):
         made.set("train.evals_per_epoch", made.number("evals_per_epoch") or None, "evals_per_epoch")

@@ -1,4 +1,4 @@
-"""The data sets of an Axolotl config, and how it reads them."""
+"""Importing the data sets of an Axolotl config, and the options for reading them."""
 
 from pathlib import PurePath
 from typing import Any
@@ -15,7 +15,7 @@ _FORMATS = {
     "pretrain": "text",
 }
 _PAIR_TYPES: tuple[Any, ...] = (None, {}, "chat_template", "chat_template.default", "chat_template.argilla_chat")
-# A data set's options, each with the values that ask for what is done here anyway.
+# A data set's options, each with the values that match what shardfit does anyway.
 _USUAL = {
     "roles_to_train": (["assistant"], ["gpt"], ["gpt", "assistant"], ["assistant", "gpt"]),
     "train_on_eos": ("turn",),
@@ -118,10 +118,11 @@ def _pair_columns(made: Conversion, name: str, entry: dict[str, Any], kind: Any)
 
 
 def _unusual(entry: dict[str, Any]) -> dict[str, Any]:
-    """Keep the options of a data set that ask for something other than what is done here."""
+    """Return the options of a data set that differ from what shardfit does anyway."""
     options = {key: value for key, value in entry.items() if value not in _USUAL.get(key, ())}
-    options.pop("ds_type", None)  # The file's suffix says it.
-    if options.get("field_thinking") == options.get("template_thinking_key"):  # A turn's keys reach the template.
+    options.pop("ds_type", None)  # shardfit detects the file's format.
+    # shardfit passes a turn's keys to the template unchanged, so only a renamed key matters.
+    if options.get("field_thinking") == options.get("template_thinking_key"):
         options.pop("field_thinking", None)
         options.pop("template_thinking_key", None)
     if isinstance(roles := options.get("roles"), dict):

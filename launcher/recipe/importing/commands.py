@@ -1,4 +1,4 @@
-"""A command line as its program and its settings."""
+"""Parsing a training command line into its program, flags and config file."""
 
 import itertools
 import json
@@ -58,7 +58,7 @@ def parse_command(words: Sequence[str], script: str = "") -> Command:
     pairs = [word.split("=", 1) for word in arguments if "=" in word]
     has_subcommand = arguments and not program[0].endswith(".py") and re.fullmatch(r"[a-z][\w-]*", arguments[0])
     launcher_flags = _flags(words[:start])
-    if "num_processes" in flags:  # `trl` hands this one to accelerate.
+    if "num_processes" in flags:  # The `trl` command passes this flag on to accelerate.
         launcher_flags["num_processes"] = flags.pop("num_processes")
     return Command(
         program=" ".join(program[: 2 if has_subcommand else 1]),

@@ -1,4 +1,4 @@
-"""A recipe being made from another tool's settings, and which of those it has used."""
+"""The recipe that an import is building, and the record of which of the other tool's settings it has used."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from launcher.recipe.layers import Setting
 from launcher.recipe.schema import MAYBE_PATH_KEYS, SOURCE_KEYS
 from launcher.utils.places import named_templates
 
-# Gives the number of GPUs that the original ran on.
+# Returns the number of GPUs that the original job ran on.
 CountGpus = Callable[[], int]
 _ABSENT = object()
 _OPTIMIZERS = [("lion", "lion"), (r"adamw?.*8bit", "adamw8bit"), ("adamw", "adamw"), ("sgd", "sgd")]
@@ -29,7 +29,7 @@ _SAME_OPTIMIZER = re.compile(
 
 
 def replicas(count_gpus: CountGpus, sharing: int) -> int:
-    """Count the groups of GPUs that each took a batch of their own, when `sharing` GPUs work on each sequence."""
+    """Return the original job's data-parallel size, given that `sharing` GPUs worked on each sequence."""
     gpus = count_gpus()
     if gpus % max(sharing, 1):
         raise BadInput(f"the config shares each sequence among {sharing} GPUs, so it cannot have run on {gpus}.")
@@ -43,7 +43,7 @@ class Conversion:
         self._values: dict[str, Any] = {}
         self._origins: dict[str, str] = {}
         self._explained: dict[str, Dropped] = {}
-        # How the result differs from the original's, where no one setting is the cause.
+        # Differences from the original job that no single setting causes.
         self.notes: list[str] = []
 
     def peek(self, *names: str, default: Any = None) -> Any:
@@ -62,7 +62,7 @@ class Conversion:
         return default
 
     def take_if(self, name: str, *values: Any) -> bool:
-        """Take a setting if it has one of these values, which ask for what is done here anyway."""
+        """Mark a setting as used if it has one of `values`, which match what shardfit does anyway."""
         if self.peek(name) not in values:
             return False
         self.take(name)
@@ -98,7 +98,7 @@ class Conversion:
         self.set(key, self.number(*names, default=default), names[0])
 
     def lose(self, name: str, value: Any, reason: str) -> None:
-        """List a setting as one that changes the trained model. `reason` says what happens here instead."""
+        """List a setting as dropped, with an effect on the trained model. `reason` says what shardfit does instead."""
         self._explained[name] = Dropped(name, value, Effect.CHANGES, reason)
         self.take(name)
 
@@ -113,7 +113,7 @@ class Conversion:
                 self.ignore(name, value, reason)
 
     def leave(self, section: str, settings: dict[str, Any]) -> None:
-        """Put back the unread part of a setting that was taken, to be judged by name like the rest."""
+        """Put back the unused keys of a section that was taken, so that they are listed like other unused settings."""
         self._left.update(_flat(settings, f"{section}."))
 
     def carry_optimizer(self, *names: str, default: str) -> str:
@@ -146,7 +146,7 @@ class Conversion:
             self.lose(name, template, "the model's own is used; data.chat_template takes another")
 
     def carry_best_step(self) -> None:
-        """Carry over early stopping and keeping the best step, once the data is, if they go by the evaluation loss."""
+        """Carry over early stopping and keeping the best step, if they use the evaluation loss. Call after the data."""
         is_by_loss = self.peek("metric_for_best_model") in (None, "loss", "eval_loss")
         if is_by_loss and (self.get("data.eval_path") or self.get("data.eval_fraction")):
             self.set("train.patience", self.number(*peers.PATIENCE) or None, peers.PATIENCE[0])
@@ -162,7 +162,7 @@ class Conversion:
             self.ignore(name, others, "the trackers are tensorboard, wandb and mlflow")
 
     def comments(self) -> list[str]:
-        """Say what differs from the original, with what changes the trained model first."""
+        """Return the comments that list differences from the original, starting with any that change the model."""
         dropped = [*self._explained.values(), *classify(self._left)]
         groups = {effect: [str(one) for one in dropped if one.effect is effect] for effect in Effect}
         missing = [key for key in ("model.name", "data.path") if not self.get(key)]
@@ -179,7 +179,7 @@ class Conversion:
         return lines
 
     def yaml(self, folder: Path | None) -> str:
-        """Write the recipe. With `folder`, paths that exist from the working folder are rewritten to start there."""
+        """Return the recipe as YAML. With `folder`, existing relative paths are rewritten to start from there."""
         values = {key: _rebased(value, folder) if _is_path(key) else value for key, value in self._values.items()}
         settings = [
             Setting(key, escape(value), f"{self._origins[key]} of {self.tool}") for key, value in values.items()

@@ -10,7 +10,7 @@ from typing import Any
 
 
 class Effect(Enum):
-    """Each value is the heading of its group."""
+    """What dropping a setting does. Each value is the heading under which such settings are listed."""
 
     CHANGES = "Not carried over, and changes the trained model:"
     UNKNOWN = "Not carried over, and unknown to the importer, so it may change the trained model:"
@@ -175,7 +175,7 @@ def is_harmless(name: str) -> bool:
 
 
 def classify(settings: dict[str, Any]) -> list[Dropped]:
-    """Judge settings by their dotted names. Those that are off are left out."""
+    """Classify unused settings by their dotted names. Settings that are switched off are left out."""
     idle = tuple(prefix for prefix, switch in _SWITCHED_OPTIONS.items() if is_off(settings.get(switch)))
     judged = [_classify(name, value) for name, value in settings.items() if not name.startswith(idle)]
     return [dropped for dropped in judged if dropped]

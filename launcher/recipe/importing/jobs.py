@@ -109,7 +109,7 @@ PREPARATION = Job(
 )
 
 _NO_TRAINING = (MERGING, EVALUATION, INFERENCE, PREPARATION)
-# The first that matches gives the reason. Distillation and online RL may name a reward model, and so come before it.
+# The first job that matches is reported. Distillation and online RL may name a reward model, so they come before it.
 _TRAINING = (
     DISTILLATION,
     ONLINE_RL,
@@ -133,12 +133,12 @@ _MEDIA_DATA = "multimodal|mllm|llava instruct|vqa"
 
 
 def refusal(job: Job, evidence: str, otherwise: str = "") -> BadInput:
-    """`otherwise` says what to do if the evidence misleads."""
+    """Return the error that refuses a job. `otherwise` says what the user can do if the evidence is misleading."""
     return BadInput(f"these settings are for {job.what} ({evidence:.120}). {job.instead} {otherwise}".rstrip())
 
 
 def has_word(name: str, words: str) -> bool:
-    """Say whether a name such as `run_grpo-7b` or `GRPOTrainer` has one of these words."""
+    """Return whether a name such as `run_grpo-7b` or `GRPOTrainer` has a word that matches the pattern `words`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[\W_]+", " ", name).lower()
     return bool(words and re.search(rf"\b({words})\d*\b", spaced))
 
@@ -148,7 +148,7 @@ def says_training(name: str) -> bool:
 
 
 def objective_named(name: str) -> str | None:
-    """Find one of the trainers that can be imported in a name."""
+    """Return the importable objective, such as `dpo`, that a program's or trainer's name mentions."""
     return next((kind for kind in ("simpo", "orpo", "cpo", "dpo", "sft") if has_word(name, kind)), None)
 
 
@@ -162,14 +162,14 @@ def job_named(name: str) -> Job | None:
 
 
 def refuse_by_name(command: Command) -> None:
-    # A program for all kinds of RLHF has a flag that tells them apart.
+    # A program that does every kind of RLHF is judged by its `rlhf_type` flag, and not by its name.
     if (job := job_named(command.name)) and "rlhf_type" not in command.flags:
         otherwise = "If the name misleads, leave the program out and give only its flags, after --."
         raise refusal(job, f"the program is {command.program.rpartition('/')[2]}", otherwise)
 
 
 def refuse_by_surroundings(command: Command) -> None:
-    """Refuse a program such as train.py, whose own name does not say what it trains, by the names around it."""
+    """Refuse a program with a generic name, such as train.py, if its folder or config names an unsupported job."""
     for name in command.surroundings:
         # A cluster's scratch folder says nothing about the job.
         if (job := job_named(name)) in _TRAINING and name != "scratch":
@@ -177,7 +177,7 @@ def refuse_by_surroundings(command: Command) -> None:
 
 
 def refuse_by_flags(flags: dict[str, Any]) -> None:
-    """Refuse a Trainer-style program by a flag that only another kind of job takes, or by one that names the job."""
+    """Refuse a Trainer-style program if a flag names an unsupported job, or is one that only such a job takes."""
     given = {name: value for name, value in flags.items() if not is_off(value)}
     for name, value in given.items():
         if _SELECTORS.fullmatch(name) and isinstance(value, str) and (job := job_named(value)):
@@ -189,7 +189,7 @@ def refuse_by_flags(flags: dict[str, Any]) -> None:
 
 
 def refuse_media_data(names: Iterable[Any]) -> None:
-    """Refuse by the names of data sets, where nothing else tells what they hold."""
+    """Refuse data sets whose names suggest images, video or audio. This is for data that nothing else describes."""
     for name in map(str, names):
         if has_word(PurePath(name).name, _MEDIA_DATA):
             otherwise = "If it holds only text, import the settings without it, and then set data.path."

@@ -1,4 +1,4 @@
-"""A LLaMA-Factory YAML. The defaults here are its own, and those of transformers' Trainer."""
+"""Importing a LLaMA-Factory YAML. This module's defaults are LLaMA-Factory's and transformers' Trainer's."""
 
 import json
 import math
@@ -12,11 +12,11 @@ from launcher.recipe.importing.sources import carry_held_out, load_dataset_sourc
 from launcher.recipe.importing.training_arguments import carry_training
 
 _DEFAULTS = {"learning_rate": 5e-5, "num_train_epochs": 3}
-# Its names for a data set's columns, and ours: for pairs, and for single examples.
+# LLaMA-Factory's names for a data set's columns, mapped to ours: first for pairs, then for single examples.
 _PAIR_PARTS = {"messages": "prompt", "prompt": "prompt", "query": "context", "chosen": "chosen", "rejected": "rejected"}
 _SINGLE_PARTS = {"messages": "messages", "prompt": "instruction", "query": "input", "response": "output"}
 _MEDIA_TEMPLATES = r"vl|omni|audio|video|llava|mllama|paligemma|pixtral|minicpm [vo]"
-# ShareGPT's and OpenAI's names for a turn's parts and roles, which are read without being told.
+# ShareGPT's and OpenAI's names for a turn's keys and roles, which shardfit reads without any setting.
 _USUAL_TAGS = {
     "role_tag": ("from", "role"),
     "content_tag": ("value", "content"),
@@ -26,7 +26,7 @@ _USUAL_TAGS = {
     "function_tag": ("function_call",),
     "system_tag": ("system",),
 }
-# Under Megatron, these many GPUs share one batch.
+# Under Megatron, the product of these settings is the number of GPUs that share one batch.
 _MODEL_PARALLEL = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
 _CUTTING_NOTE = (
     "LLaMA-Factory shortens a long prompt to keep the reply. Here an example is cut at its end, and dropped if no "
@@ -77,7 +77,7 @@ def _refuse_other_jobs(made: Conversion) -> None:
 
 
 def _refuse_signs_of_media(made: Conversion, names: list[str], index: Path) -> None:
-    """Judge data sets that `index` does not describe by the settings around them."""
+    """Refuse a job whose settings suggest media, for data sets that dataset_info.json (`index`) does not describe."""
     otherwise = f"If the data is only text, describe it in {index}, or run this where that file is."
     for name in ("image_max_pixels", "video_max_pixels", "video_fps", "media_dir", "audio_sampling_rate"):
         if made.is_on(name):
@@ -131,7 +131,7 @@ def carry_objective(made: Conversion) -> None:
     if made.peek("ref_model_adapters") and made.peek("ref_model") == made.get("model.name"):
         made.take("ref_model")
         made.carry("objective.reference", "ref_model_adapters")
-    else:  # It compares an adapter with the base model, though that adapter has been trained before.
+    else:  # LLaMA-Factory uses the base model as the reference, even for an adapter that was trained before.
         made.carry("objective.reference", "ref_model", default=made.get("model.adapter") and made.get("model.name"))
 
 
@@ -204,7 +204,7 @@ def _sources(made: Conversion, name: str, entry: dict[str, Any], folder: Path, s
         subset=entry.pop("subset", None),
         columns={parts[theirs]: column for theirs, column in written.items() if theirs in parts and column},
     )
-    for key in ("ranking", "formatting", "ms_hub_url", "om_hub_url"):  # The columns say the first two.
+    for key in ("ranking", "formatting", "ms_hub_url", "om_hub_url"):  # shardfit infers the first two from columns.
         entry.pop(key, None)
     entry["columns"] = {theirs: column for theirs, column in written.items() if theirs not in parts}
     entry["tags"] = {tag: value for tag, value in tags.items() if value not in _USUAL_TAGS.get(tag, ())}

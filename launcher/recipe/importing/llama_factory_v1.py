@@ -1,4 +1,4 @@
-"""A YAML for the v1 trainer of LLaMA-Factory, which has keys and defaults of its own."""
+"""Importing a YAML for LLaMA-Factory's v1 trainer, whose keys and defaults differ from the classic trainer's."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ KEYS = {"train_dataset", "peft_config", "model_class", "dist_config", "kernel_co
 
 
 def from_llama_factory_v1(config: dict[str, Any], trainer: str | None, count_gpus: CountGpus) -> Conversion:
-    """`trainer` is `sft` or `dpo` if the command says. The YAML itself never does."""
+    """Convert a v1 YAML. `trainer` is `sft` or `dpo` if the command names it; the YAML itself never does."""
     made = Conversion("LLaMA-Factory v1", config)
     _refuse_other_jobs(made)
     made.carry("model.name", "model")
@@ -48,7 +48,7 @@ def _refuse_other_jobs(made: Conversion) -> None:
 
 
 def _data(made: Conversion, key: str, name: str) -> bool:
-    """Carry over a data set, or a YAML that lists several. Say whether any holds pairs."""
+    """Carry over a data set, or a YAML that lists several. Return whether any of them holds preference pairs."""
     if not (path := str(made.take(name, default=""))):
         return False
     jobs.refuse_media_data([path])
@@ -119,7 +119,7 @@ def _training(made: Conversion, count_gpus: CountGpus) -> None:
     made.carry_number("train.seed", "seed", default=42)
     made.carry_number("train.clip", "max_grad_norm", default=1)
     made.carry_number("optimizer.lr", "learning_rate", default=1e-4)
-    # It builds torch's AdamW with that class's defaults, and keeps the learning rate constant.
+    # The v1 trainer uses torch's AdamW with its default settings, and keeps the learning rate constant.
     made.set("optimizer.weight_decay", 0.01)
     made.carry_schedule("lr_scheduler_config", "constant", 0)
     made.carry("output.dir", "output_dir")

@@ -1,4 +1,4 @@
-"""What the tools' preference settings have in common, since most of them pass those on to TRL."""
+"""Importing preference-tuning settings. The tools share most of them, since they pass them on to TRL."""
 
 from typing import Any
 
@@ -10,13 +10,13 @@ _DPO_LOSSES = ("sigmoid", "hinge", "ipo")
 
 
 def unsupported(setting: str, kind: Any) -> BadInput:
-    """Refuse the objective that a setting names."""
+    """Return the error that refuses a preference objective which shardfit does not have."""
     job = jobs.job_named(str(kind)) or jobs.OTHER_OBJECTIVE
     return jobs.refusal(job, f"{setting} is {kind}")
 
 
 def carry_dpo(made: Conversion, beta: float, losses: Any, weights: Any = None, sft_weight: float = 0) -> None:
-    """Carry over DPO with one of its losses, which TRL may list beside `sft`, each with a weight."""
+    """Carry over DPO. `losses` is one loss, or a TRL list of one loss and `sft`, with `weights` for each."""
     names = [str(name) for name in _listed(losses)]
     try:
         weighted = dict(zip(names, map(float, _listed(weights or [1] * len(names))), strict=True))
@@ -55,13 +55,13 @@ def note_unused_smoothing(made: Conversion, name: str) -> None:
 
 
 def suit_to_pairs(made: Conversion) -> None:
-    """Take out what has no meaning for pairs."""
+    """Remove the settings that have no meaning for preference pairs."""
     if dropout := made.get("method.dropout"):
         made.ignore("lora_dropout", dropout, "dropout is off for pairs, as TRL turns it off")
         made.set("method.dropout", 0)
     made.take_if("disable_dropout", True)
     made.unset("data.train_on")
-    made.set("data.packing", False)  # Their batch counts pairs.
+    made.set("data.packing", False)  # The other tools' batch size counts pairs, and not packed sequences.
 
 
 def _listed(value: Any) -> list[Any]:

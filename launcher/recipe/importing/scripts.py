@@ -10,7 +10,7 @@ from launcher.recipe.importing import jobs
 from launcher.recipe.importing.commands import Command, parse_command
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::?-([^{}]*))?\}|\$(\w+)")
-# What a config file counts as, when commands are compared.
+# When commands are ranked by their number of settings, a config file counts as this many.
 _SETTINGS_IN_A_YAML = 10
 _HOUSEKEEPING = re.compile(r"(cd|cp|mv|rm|ls|cat|echo|mkdir|git|pip3?|conda|source|wandb|hf|huggingface-cli)( |$)")
 
@@ -43,7 +43,7 @@ def training_command(script: str, name: str) -> tuple[Command, list[Command]]:
 
 
 def _runs_a_config(command: Command) -> bool:
-    """Tell `axolotl train a.yml` from `touch a.yml`."""
+    """Return whether a command runs its config file, as `axolotl train a.yml` does and `touch a.yml` does not."""
     name = command.name
     is_named = jobs.says_training(name) or jobs.objective_named(name) or jobs.job_named(name)
     return bool(command.config and (is_named or command.program.endswith(".py")))
@@ -59,7 +59,7 @@ def _holds_flags(word: str, value: str) -> bool:
 
 
 def _split_commands(script: str, name: str) -> list[list[str]]:
-    """Give each command's words, with the variables that the script itself sets filled in."""
+    """Return each command's words, with the variables that the script itself sets filled in."""
     variables: dict[str, str] = {}
 
     def filled(word: str) -> str:

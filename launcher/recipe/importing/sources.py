@@ -26,7 +26,7 @@ def load_dataset_sources(
     revision: Any = None,
     **options: Any,
 ) -> list[dict[str, Any]]:
-    """Give the sources for one data set. `files` is its `data_files` or `data_dir`; `options` go into each source."""
+    """Return the `data.path` entries for a data set. `files` is its `data_files` or `data_dir`; all get `options`."""
     if files and path not in _BUILDERS and not is_local(path):
         raise BadInput(
             f"{name} in the {made.tool} settings reads only {files!r:.120} of {path} on the Hub, and data.path would "
@@ -48,7 +48,7 @@ def load_dataset_sources(
 
 
 def entries_of(made: Conversion, name: str, path_key: str = "path") -> dict[str, dict[str, Any]]:
-    """Take a list of data sets. Each entry comes under a name such as `datasets[0]`."""
+    """Take a list of data sets from the settings, and return its entries under names such as `datasets[0]`."""
     entries = made.take(name, default=[])
     if not isinstance(entries, list) or not all(isinstance(entry, dict) and entry.get(path_key) for entry in entries):
         raise BadInput(f"{name} in the {made.tool} settings should be a list of entries, each with a {path_key}.")
@@ -56,7 +56,7 @@ def entries_of(made: Conversion, name: str, path_key: str = "path") -> dict[str,
 
 
 def carry_held_out(made: Conversion, name: str) -> None:
-    """Carry over how much of the training data is held out: a fraction, or from 1 up a number of examples."""
+    """Carry over how much training data is held out: a fraction if below 1, and otherwise a number of examples."""
     held_out = made.number(name, default=0)
     if held_out and made.get("data.eval_path"):
         made.ignore(name, held_out, "data.eval_path is evaluated")

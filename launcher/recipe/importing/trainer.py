@@ -44,7 +44,7 @@ _TRAINING_FLAGS = {"do_train", "max_steps", "gradient_accumulation_steps", "lora
 
 
 def from_flags(command: Command, settings: dict[str, Any], count_gpus: CountGpus) -> Conversion:
-    """`settings` are the command's flags, with those of its config file."""
+    """Convert a Trainer-style command. `settings` holds its flags, merged with its config file."""
     jobs.refuse_by_flags(settings)
     flags = _respelled(settings)
     tool = _tool(command, settings)
@@ -76,7 +76,7 @@ def from_flags(command: Command, settings: dict[str, Any], count_gpus: CountGpus
     _method(made, number, is_lora_script="lora" in command.name)
     adapters.settle_unused(made)
     per_process = number("per_device_train_batch_size") * number("gradient_accumulation_steps", 1)
-    if made.peek("micro_batch_size") and made.peek("batch_size"):  # As in alpaca-lora, where the latter is global.
+    if made.peek("micro_batch_size") and made.peek("batch_size"):  # As in alpaca-lora, where batch_size is global.
         made.carry_number("train.batch_size", "batch_size")
     else:
         processes = _processes(command, tool) or count_gpus()
@@ -89,7 +89,7 @@ def from_flags(command: Command, settings: dict[str, Any], count_gpus: CountGpus
 
 
 def _respelled(settings: dict[str, Any]) -> dict[str, Any]:
-    """Give each flag the name that Trainer has for it."""
+    """Rename each flag to the name that transformers' Trainer has for it."""
     flags = dict(settings)
     for name, others in SPELLINGS.items():
         for other in others:
@@ -112,7 +112,7 @@ def _tool(command: Command, flags: dict[str, Any]) -> str:
 
 
 def _refuse_without_training(made: Conversion, command: Command, flags: dict[str, Any]) -> None:
-    # transformers' example scripts train only with do_train. The other tools' always do.
+    # transformers' example scripts train only with --do_train. The other tools' scripts always train.
     only_judges = made.tool == "Trainer" and "do_train" not in flags and any(map(made.is_on, ("do_eval", "do_predict")))
     if only_judges or flags.get("do_train") is False:
         job = jobs.INFERENCE if made.is_on("do_predict") else jobs.EVALUATION
@@ -153,7 +153,7 @@ def _objective(made: Conversion, kind: Any) -> None:
 
 
 def _refuse_unnamed_preference(made: Conversion, command: Command) -> None:
-    """Stop at a sign of preference tuning in a command that names no objective."""
+    """Refuse a command that names no objective but has settings for preference tuning."""
     signs = [name for name in _PREFERENCE_FLAGS if made.is_on(name)]
     signs += [name for name in command.surroundings if jobs.objective_named(name) not in (None, "sft")]
     if signs:
@@ -164,7 +164,7 @@ def _refuse_unnamed_preference(made: Conversion, command: Command) -> None:
 
 
 def _processes(command: Command, tool: str) -> int | None:
-    """Count the processes that each took a batch of their own, if the command says."""
+    """Return the original job's number of data-parallel processes, or None if the command does not say."""
     launcher = command.launcher_flags
 
     def count(*names: str) -> int | None:
@@ -172,7 +172,7 @@ def _processes(command: Command, tool: str) -> int | None:
         return int(written) if written.isdecimal() else None
 
     if tool == "qlora.py" and not command.has_launcher:
-        return 1  # It spreads one copy of the model over the GPUs.
+        return 1  # This tool spreads a single copy of the model over the GPUs.
     if "num_processes" in launcher:
         return count("num_processes")
     if not launcher.keys() & {"nproc_per_node", "num_gpus"}:
@@ -233,7 +233,7 @@ def _method(made: Conversion, number: Any, is_lora_script: bool) -> None:
     adapters.carry_variants(made)
     targets = made.take("lora_target_modules", default=_DEFAULTS[made.tool].get("lora_target_modules"))
     if made.tool == "TRL" and isinstance(targets, list) and len(targets) == 1:
-        (targets,) = targets  # TRL unwraps it, and so PEFT takes it as a regular expression.
+        (targets,) = targets  # TRL unwraps a list of one, so PEFT takes the string as a regular expression.
     adapters.carry_targets(made, "lora_target_modules", targets)
     adapters.carry_experts(made, "lora_target_parameters")
     adapters.carry_saved_modules(made, "lora_modules_to_save")

@@ -10,7 +10,7 @@ EVAL_STRATEGY = ("eval_strategy", "evaluation_strategy")
 
 
 def carry_training(made: Conversion, number: Any, usual_schedule: str) -> None:
-    """Carry over what transformers' Trainer takes. `number` gives a setting, or else the tool's default for it."""
+    """Carry over Trainer's TrainingArguments. `number` returns a setting's value, or else the tool's default."""
     epochs, steps = number("num_train_epochs"), number("max_steps", 0)
     made.set(*(("train.steps", steps) if steps > 0 else ("train.epochs", epochs)))
     made.set("train.seed", number("seed", 42))

@@ -9,7 +9,7 @@ from launcher.recipe.importing.dropped import is_off
 from launcher.recipe.importing.sources import carry_held_out, entries_of, is_local, load_dataset_sources
 from launcher.recipe.importing.training_arguments import EVAL_STRATEGY
 
-# A mixture keeps only the columns that it lists, and so they give the shape.
+# A TRL mixture keeps only the columns that it lists, so those columns decide the data format.
 _SHAPES = {
     "preference": {"chosen", "rejected"},
     "prompt_completion": {"prompt", "completion"},
@@ -19,7 +19,7 @@ _SHAPES = {
 
 
 def carry_data(made: Conversion) -> None:
-    """Add to the data settings that every Trainer-style script has."""
+    """Carry over the data settings that TRL and the alignment handbook have beyond those of other Trainer scripts."""
     if made.is_on("dataset_mixture"):
         _handbook_mixture(made)
     elif made.is_on("dataset_mixer"):
@@ -127,7 +127,7 @@ def _share(made: Conversion, name: str, written: Any) -> float:
 
 
 def _part_of_split(made: Conversion, name: str, path: str, split: str, share: float) -> str:
-    """The handbook's weight is the fraction of a data set that is used. It is not a share of the mixture."""
+    """Return a slice of a split. The handbook's weight is the fraction of a data set to use, not a mixture's share."""
     if share == 1:
         return split
     percent = round(share * 100, 6)
