@@ -32,7 +32,7 @@ class Base(_Part):
     name: str
     revision: str | None = None
     digest: str | None = None
-    # The `license` keys of its model card.
+    # The `license` keys of the base model's model card.
     licence: dict[str, Any] = {}
 
     @property

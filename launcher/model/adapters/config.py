@@ -88,7 +88,7 @@ def existing_adapter(name: str, model: PreTrainedModel) -> Adapter:
     weights = repository.find("adapter_model.safetensors") or repository.find("adapter_model.bin")
     weights = weights or repository.require("adapter_model.safetensors")
 
-    # The weights say which modules are adapted. The config's shortened names can match more than those.
+    # Take the adapted modules from the file's keys, because the config's shortened names may match other modules too.
     keys = list(filter(is_adapter, TensorFiles([weights]).shapes))
     published = published_names(dict(model.named_modules()))
     unknown = [key for key in keys if module_of_key(key) not in published]

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from launcher.hardware.transfers import to_device
 from launcher.kernels.grouped import Grouping
 from launcher.model.experts.fanout import Fanout, sort_small
-from launcher.model.experts.products import run_experts
+from launcher.model.experts.matmuls import run_experts
 from launcher.model.experts.sites import Experts
 from launcher.parallel.expert_group import IMBALANCE
 

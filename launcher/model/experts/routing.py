@@ -17,7 +17,7 @@ from launcher.hardware.devices import compute_dtype
 from launcher.kernels.grouped import Grouping
 from launcher.model.experts.dispatch import run_on_owners
 from launcher.model.experts.fanout import Fanout, sort_small
-from launcher.model.experts.products import run_experts
+from launcher.model.experts.matmuls import run_experts
 from launcher.model.experts.sites import ATTRIBUTE, Experts, find_experts, has_interface, takes_every_token
 from launcher.model.forward.wrapping import replace_forward
 

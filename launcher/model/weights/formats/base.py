@@ -96,6 +96,7 @@ def _aligned(size: int) -> int:
 class Quantization:
     """Which of a model's weights are quantized on the device, and in which format."""
 
+    # The names of linear modules.
     linears: tuple[str, ...]
     # The names of fused experts' parameters.
     experts: tuple[str, ...]
