@@ -88,8 +88,5 @@ def test_every_link_leads_somewhere():
 
 def test_every_file_that_the_architecture_names_exists():
     named = re.findall(r"`((?:\w+/)+(?:\w+\.py)?)`", PAGES["architecture.md"])
-    examples = {"engines/summed.py", "model/savings/blocks.py", "objectives/focal.py", "slurm/"}
     assert len(named) > 40
-    assert [name for name in named if not (ROOT / "launcher" / name).exists() and not (ROOT / name).exists()] == [
-        name for name in named if name in examples
-    ]
+    assert [name for name in named if not (ROOT / "launcher" / name).exists() and not (ROOT / name).exists()] == []
