@@ -11,6 +11,8 @@ from launcher.parallel.rank_group import AllToAll, RankGroup
 # The routing imbalance that the planner leaves memory for: the most routed tokens that a rank computes at once, as a
 # multiple of the most that any rank sends.
 IMBALANCE = 1.25
+# Tells the watchdog that a rank which is stuck here is waiting for another.
+WAITS_FOR_OTHER_RANKS = True
 
 
 @dataclass(frozen=True)
