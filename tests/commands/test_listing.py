@@ -76,6 +76,7 @@ def test_a_sweeps_runs_are_named_by_their_values_in_the_list_and_in_the_report(f
         return listed
 
     assert names() == ["optimizer.lr=0.002", "optimizer.lr=0.5"]  # As for runs that do not know their sweep.
+    settings = folder.record()["settings"]  # As this release stores them.
     for one, recipe in zip((folder, other), sweep("train", [], ["model.name=a", "strategy=ddp,fsdp"]), strict=True):
         one.claim(recipe, settings, {}, 5)
         one.claim(launcher.load_recipe(None, ["model.name=a"]), settings, {}, 5)  # As the job that was submitted does.

@@ -78,9 +78,7 @@ def test_a_new_adapter_fits_the_published_class_and_leaves_the_tower_alone(outco
 def test_data_that_holds_images_is_refused(tmp_path, chat_model):
     turns = [{"from": "human", "value": "<image>\nWhat is this?"}, {"from": "gpt", "value": "A cat."}]
     beside = tiny.write_jsonl(tmp_path / "beside.jsonl", [{"conversations": turns, "image": "cat.png"}])
-    with pytest.raises(
-        BadInput, match=r"line 1 has image, and only text can be trained on.*data\.ignore_columns=image"
-    ):
+    with pytest.raises(BadInput, match=r"line 1 has image, .*only text can be.*data\.ignore_columns=image"):
         prepare(chat_model, beside)
     assert len(prepare(chat_model, beside, "data.ignore_columns=image").corpus.lengths) == 1
     asking = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is this?"}]}

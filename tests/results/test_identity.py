@@ -14,8 +14,9 @@ from launcher.cli.common import recipes_from
 from launcher.recipe import compose
 from launcher.runs.sweeps import folder_name
 from launcher.utils import digests
-from tests.support import results
+from tests.support import results, tiny
 from tests.support.results import on_chats, on_pairs, prepare, train
+from tests.support.tokenizer import chat
 
 
 def test_two_models_that_differ_in_one_value_are_two_with_two_references(here):
@@ -120,7 +121,8 @@ def test_values_that_no_folder_can_be_named_for_still_get_one_each():
 
 @pytest.mark.slow
 def test_a_run_that_ruins_its_model_fails_and_keeps_its_checkpoints(here):
-    wild = ["model.name=base", "method=full", "optimizer.schedule=constant"]
+    tiny.write_jsonl(here / "other.jsonl", [chat("g h", "five")])
+    wild = ["model.name=base", "method=full", "optimizer.schedule=constant", "data.eval_path=other.jsonl"]
     for name, overrides, complaint in [
         ("last", ["optimizer.lr=5", "train.steps=1"], "far worse than it began"),
         ("best", ["optimizer.lr=5", "train.steps=4", "train.patience=1", "train.eval_every=1"], "far worse"),
