@@ -10,14 +10,13 @@ import subprocess
 import tempfile
 import urllib.error
 import urllib.request
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from launcher.errors import BadInput
 from launcher.recipe.files import MAX_YAML_BYTES
-from launcher.utils.disk import drafted_file
+from launcher.utils.disk import drafted_file, drafted_folder
 from launcher.utils.places import cache_folder
 
 log = logging.getLogger(__name__)
@@ -160,11 +159,11 @@ def _fetch(url: str, revision: str, cache: Path) -> str:
         commit = git("rev-parse", "--verify", f"{revision}^{{commit}}")
         if not _is_complete(cache / commit):
             shutil.rmtree(cache / commit, ignore_errors=True)
-            files = Path(scratch) / "files"
-            files.mkdir()
-            git(f"--work-tree={files}", "checkout", "--quiet", commit, "--", ".")
-            _write_to_cache(cache / f"{commit}.count", b"%d" % _file_count(files))
-            # `drafted_folder` needs a lock. Here several ranks may race, and the first rename wins.
-            with suppress(OSError):
-                files.rename(cache / commit)
+            try:
+                with drafted_folder(cache / commit, make_way=lambda: None, is_shared=True) as files:
+                    git(f"--work-tree={files}", "checkout", "--quiet", commit, "--", ".")
+                    _write_to_cache(cache / f"{commit}.count", b"%d" % _file_count(files))
+            except OSError:
+                if not _is_complete(cache / commit):  # Otherwise another rank checked out the same commit first.
+                    raise
     return commit

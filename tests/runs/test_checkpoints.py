@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 from collections import namedtuple
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -170,13 +171,14 @@ def test_it_says_what_another_layout_cannot_repeat(run, messages):
 
 
 def test_restart_in_a_job_script_acts_once_however_often_the_job_is_requeued(run):
+    # A restart takes today's defaults, so name the stored run's: its checkpoints stand in for the restarted run's.
+    restart = partial(prepare, run, "data.hold_out=by_seed", "data.start_each_piece=false", restart=True)
     shutil.copytree(run / "checkpoints", run.with_name("saved"))
-    as_stored = "data.hold_out=by_seed", "data.start_each_piece=false"
-    assert prepare(run, *as_stored, restart=True, attempt=Attempt("41", is_repeat=True)).steps_done == 0
+    assert restart(attempt=Attempt("41", is_repeat=True)).steps_done == 0
     assert not list(run.glob("checkpoints/*"))
     run.with_name("saved").rename(run / "checkpoints")
-    assert prepare(run, *as_stored, restart=True, attempt=Attempt("41", is_repeat=True)).steps_done == 2
-    assert prepare(run, restart=True, attempt=Attempt("42")).steps_done == 0
+    assert restart(attempt=Attempt("41", is_repeat=True)).steps_done == 2
+    assert restart(attempt=Attempt("42")).steps_done == 0
 
 
 def test_a_finished_run_without_checkpoints_is_not_silently_trained_again(run):
