@@ -70,8 +70,17 @@ class _Column:
     name: str
     values: Counter[str] | None = field(default_factory=Counter)
     first_places: dict[str, str] = field(default_factory=dict)
-    place_of_media: str | None = None
-    is_filled: bool = False
+    # How many rows have a value.
+    filled: int = 0
+    _first_media: str | None = None
+    # Values of several words that end like a media file's name. Each may be a file name with spaces, or a sentence.
+    _wordy_names: int = 0
+    _first_wordy_name: str | None = None
+
+    @property
+    def place_of_media(self) -> str | None:
+        """The first row in which the column holds media. Values that may be sentences count only if most rows agree."""
+        return self._first_media or (self._first_wordy_name if 2 * self._wordy_names > self.filled else None)
 
     @property
     def words(self) -> str:
@@ -79,9 +88,13 @@ class _Column:
         return plain_name(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", self.name)).replace("_", " ")
 
     def add(self, value: Any, record: Record) -> None:
-        self.is_filled = True
-        if self.place_of_media is None and _is_media(value, self.name):
-            self.place_of_media = record.place
+        self.filled += 1
+        if self._first_media is None and _is_media(value, self.name):
+            if _may_be_a_sentence(value) and not MEDIA_NAME.fullmatch(self.name):
+                self._wordy_names += 1
+                self._first_wordy_name = self._first_wordy_name or record.place
+            else:
+                self._first_media = record.place
         if self.values is None:
             return
         text = plain_value(value) if not isinstance(value, str) or len(value) <= _LONGEST_VALUE else None
@@ -107,7 +120,7 @@ class UnreadColumns:
 
     @property
     def names(self) -> list[str]:
-        return [name for name, column in self._columns.items() if column.is_filled]
+        return [name for name, column in self._columns.items() if column.filled]
 
     def add(self, record: Record, columns: dict[str, str]) -> None:
         read = columns.values()
@@ -179,6 +192,12 @@ def _is_media(value: Any, name: str) -> bool:
         is_stored = "bytes" in value or "sampling_rate" in value or _is_media_class(str(value.get("python")))
         return is_stored or bool(MEDIA_NAME.fullmatch(name)) or _is_media(value.get("path") or "", name)
     return bool(MEDIA_NAME.fullmatch(name)) or _is_media_class(type(value).__name__)
+
+
+def _may_be_a_sentence(value: Any) -> bool:
+    """Return whether a value is three words or more, and does not begin as a path or a printed list does."""
+    words = value.split(maxsplit=2) if isinstance(value, str) else []
+    return len(words) > 2 and not re.search(r"[/\\\[]", words[0])
 
 
 def _is_media_class(name: str) -> bool:

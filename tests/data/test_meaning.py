@@ -235,3 +235,10 @@ def test_a_turn_that_is_marked_as_bad_is_no_target(tmp_path, verdict):
     messages = said("Rye?", "No.", "Sure?", "Yes.")
     messages[1] |= verdict
     assert targets(corpus_of(tiny.write_jsonl(tmp_path / "a.jsonl", [{"messages": messages}]))) == ["Yes.</s>"]
+
+
+def test_a_sentence_that_ends_in_a_file_name_is_not_media(read):
+    questions = ["Write a script that resizes photo.jpg", "What is rye?", "Why?"]
+    assert len(read([{"messages": said(question, "a"), "prompt": question} for question in questions])) == 3
+    with pytest.raises(BadInput, match="line 1 has file, which holds media"):
+        read([REPLY | {"file": f"Screenshot 2025-03-0{day} at 10.15.png"} for day in (1, 2, 3)])
