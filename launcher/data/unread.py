@@ -189,7 +189,8 @@ def _is_media(value: Any, name: str) -> bool:
     if isinstance(value, list):
         return bool(value) and (bool(MEDIA_NAME.fullmatch(name)) or _is_media(value[0], name))
     if isinstance(value, dict):  # As `datasets` stores a picture or a sound, or as `as_json_value` names one.
-        is_stored = "bytes" in value or "sampling_rate" in value or _is_media_class(str(value.get("python")))
+        has_bytes = "bytes" in value and not isinstance(value["bytes"], int | float)  # A number is only a size.
+        is_stored = has_bytes or "sampling_rate" in value or _is_media_class(str(value.get("python")))
         return is_stored or bool(MEDIA_NAME.fullmatch(name)) or _is_media(value.get("path") or "", name)
     return bool(MEDIA_NAME.fullmatch(name)) or _is_media_class(type(value).__name__)
 

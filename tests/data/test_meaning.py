@@ -242,3 +242,7 @@ def test_a_sentence_that_ends_in_a_file_name_is_not_media(read):
     assert len(read([{"messages": said(question, "a"), "prompt": question} for question in questions])) == 3
     with pytest.raises(BadInput, match="line 1 has file, which holds media"):
         read([REPLY | {"file": f"Screenshot 2025-03-0{day} at 10.15.png"} for day in (1, 2, 3)])
+
+
+def test_a_size_in_bytes_is_not_media(read):
+    assert read([TEXT | {"meta": {"path": "src/a.py", "bytes": 120}}])
