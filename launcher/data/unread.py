@@ -41,10 +41,15 @@ _GOOD = _words(
 _TIE = re.compile(r"(tie|tied|draw|equal|same|both|neither|no_preference)(_.*)?|both_?(bad|good)")
 _NAMES_A_VERDICT = re.compile(
     r"label|good|correct|helpful|thumb|feedback|approv|accept|desir|verdict|vote|liked?\b|rating|stars|score|grade"
-    r"|quality|reward|prefer|\bok\b|valid|pass|success|keep"
+    r"|quality|reward|prefer|\bok\b|valid(?!ation)|\bpass(e[sd])?\b|success|keep"
 )
 _NAMES_A_FAULT = re.compile(
-    r"bad|wrong|incorrect|unhelpful|undesir|reject|flagged|toxic|unsafe|harmful|spam|down|invalid"
+    r"bad|wrong|incorrect|unhelpful|undesir|reject|flagged|toxic|unsafe|harmful|spam|down(vote|\b(?<!markdown))|invalid"
+)
+# Flags and scales that describe an example, and say nothing of whether its reply is good.
+_NAMES_A_DESCRIPTION = re.compile(
+    r"\b(difficulty|complexity|level|synthetic|translated|redacted|multi ?turn|skip prompt|markdown)\b"
+    r"|^(has|contains|uses|needs|requires) (code|tools?|math|context|system|reasoning|input)\b"
 )
 _NAMES_A_TIE = re.compile(r"\b(tie|tied|draw)\b")
 _NAMES_A_CLASS = re.compile(r"label|class|categor|intent|sentiment|emotion|target|\btags?\b|polarity|topic")
@@ -217,16 +222,18 @@ def _bad_verdicts(column: _Column) -> list[str]:
     is_named = bool(_NAMES_A_VERDICT.search(words))
     if spellings & _BAD and (is_named or spellings <= _BAD | _NO | _YES | _GOOD):
         return [value for value, spelling in values.items() if spelling in _BAD | _NO]
+    if _NAMES_A_DESCRIPTION.search(words):
+        return []
     if spellings <= _NO | _YES | _GOOD and not _NAMES_A_NUMBER.search(words):
         if _NAMES_A_FAULT.search(words):
             return [value for value, spelling in values.items() if spelling in _YES]
-        if "-1" in spellings:  # With votes of -1, 0 and 1, only -1 is bad.
+        if "-1" in spellings and (is_named or len(spellings) > 1):  # With votes of -1, 0 and 1, only -1 is bad.
             return ["-1"]
         is_sentiment = "negative" in spellings and "sentiment" in words
         if (is_named or len(spellings) > 1) and not is_sentiment:
             return [value for value, spelling in values.items() if spelling in _NO]
     is_scale = len(values) > 1 and all(re.fullmatch(r"-?\d|10", value) for value in values)
-    if is_named and is_scale and "label" not in words:
+    if is_named and is_scale and not re.search(r"label|\b(id|idx|index|count|num|n)\b", words):
         top = 10 if max(map(int, values)) > 5 else 5
         return [value for value in values if int(value) < top / 2]  # The lower half of a scale.
     return []

@@ -246,3 +246,21 @@ def test_a_sentence_that_ends_in_a_file_name_is_not_media(read):
 
 def test_a_size_in_bytes_is_not_media(read):
     assert read([TEXT | {"meta": {"path": "src/a.py", "bytes": 120}}])
+
+
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [
+        ("passage", [1, 2, 7]),
+        ("grade_level", [1, 3, 8]),
+        ("difficulty_score", [1, 2, 5]),
+        ("vote_count", [0, 2, 7]),
+        ("cluster", [-1, -1]),
+        ("is_markdown", [True, False]),
+        ("has_code", [True, False]),
+        ("redacted", [True, False]),
+        ("skip_prompt_formatting", [True, False]),
+    ],
+)
+def test_a_count_or_a_description_is_no_verdict(read, column, values):
+    assert len(read([REPLY | {column: value} for value in values])) == len(values)
