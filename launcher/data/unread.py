@@ -45,12 +45,14 @@ _NAMES_A_VERDICT = re.compile(
 )
 _NAMES_A_FAULT = re.compile(
     r"bad|wrong|incorrect|unhelpful|undesir|reject|flagged|toxic|unsafe|harmful|spam|down(vote|\b(?<!markdown))|invalid"
+    r"|error|hallucinat|\bfail"
 )
 # Flags and scales that describe an example, and say nothing of whether its reply is good.
 _NAMES_A_DESCRIPTION = re.compile(
     r"\b(difficulty|complexity|level|synthetic|translated|redacted|multi ?turn|skip prompt|markdown)\b"
     r"|^(has|contains|uses|needs|requires) (code|tools?|math|context|system|reasoning|input)\b"
 )
+_NEGATION = re.compile(r"\b(not|non|no|free)\b")
 _NAMES_A_TIE = re.compile(r"\b(tie|tied|draw)\b")
 _NAMES_A_CLASS = re.compile(r"label|class|categor|intent|sentiment|emotion|target|\btags?\b|polarity|topic")
 _NAMES_A_NUMBER = re.compile(r"^$|\b(id|idx|index|no|number|row|turns?|fold|count|len|length|n|num|unnamed)\b")
@@ -220,12 +222,14 @@ def _bad_verdicts(column: _Column) -> list[str]:
     spellings = set(values.values())
     words = column.words
     is_named = bool(_NAMES_A_VERDICT.search(words))
+    # In a column such as `toxic`, true or a high score is bad. In `non_toxic` or `error_free` it is good again.
+    is_inverted = bool(_NAMES_A_FAULT.search(words)) != bool(_NEGATION.search(words))
     if spellings & _BAD and (is_named or spellings <= _BAD | _NO | _YES | _GOOD):
         return [value for value, spelling in values.items() if spelling in _BAD | _NO]
     if _NAMES_A_DESCRIPTION.search(words):
         return []
     if spellings <= _NO | _YES | _GOOD and not _NAMES_A_NUMBER.search(words):
-        if _NAMES_A_FAULT.search(words):
+        if is_inverted:
             return [value for value, spelling in values.items() if spelling in _YES]
         if "-1" in spellings and (is_named or len(spellings) > 1):  # With votes of -1, 0 and 1, only -1 is bad.
             return ["-1"]
@@ -235,7 +239,9 @@ def _bad_verdicts(column: _Column) -> list[str]:
     is_scale = len(values) > 1 and all(re.fullmatch(r"-?\d|10", value) for value in values)
     if is_named and is_scale and not re.search(r"label|\b(id|idx|index|count|num|n)\b", words):
         top = 10 if max(map(int, values)) > 5 else 5
-        return [value for value in values if int(value) < top / 2]  # The lower half of a scale.
+        if is_inverted:
+            return [value for value in values if int(value) > (top + 1) / 2]
+        return [value for value in values if int(value) < top / 2]
     return []
 
 

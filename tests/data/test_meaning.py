@@ -264,3 +264,12 @@ def test_a_size_in_bytes_is_not_media(read):
 )
 def test_a_count_or_a_description_is_no_verdict(read, column, values):
     assert len(read([REPLY | {column: value} for value in values])) == len(values)
+
+
+@pytest.mark.parametrize(
+    ("column", "good", "bad"),
+    [("has_error", False, True), ("not_helpful", False, True), ("non_toxic", True, False), ("toxicity_score", 1, 5)],
+)
+def test_the_advice_drops_the_bad_end_of_a_column(read, column, good, bad):
+    with pytest.raises(BadInput, match=f"data.drop_rows.{column}={str(bad).lower()}"):
+        read([REPLY | {column: good}, REPLY | {column: bad}])
