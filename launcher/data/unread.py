@@ -236,12 +236,12 @@ def _bad_verdicts(column: _Column) -> list[str]:
         is_sentiment = "negative" in spellings and "sentiment" in words
         if (is_named or len(spellings) > 1) and not is_sentiment:
             return [value for value, spelling in values.items() if spelling in _NO]
-    is_scale = len(values) > 1 and all(re.fullmatch(r"-?\d|10", value) for value in values)
+    is_scale = len(values) > 1 and all(re.fullmatch(r"-?\d|10|[1-9]\.5", value) for value in values)
     if is_named and is_scale and not re.search(r"label|\b(id|idx|index|count|num|n)\b", words):
-        top = 10 if max(map(int, values)) > 5 else 5
+        top = 10 if max(map(float, values)) > 5 else 5
         if is_inverted:
-            return [value for value in values if int(value) > (top + 1) / 2]
-        return [value for value in values if int(value) < top / 2]
+            return [value for value in values if float(value) > (top + 1) / 2]
+        return [value for value in values if float(value) < top / 2]
     return []
 
 

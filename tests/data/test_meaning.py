@@ -273,3 +273,8 @@ def test_a_count_or_a_description_is_no_verdict(read, column, values):
 def test_the_advice_drops_the_bad_end_of_a_column(read, column, good, bad):
     with pytest.raises(BadInput, match=f"data.drop_rows.{column}={str(bad).lower()}"):
         read([REPLY | {column: good}, REPLY | {column: bad}])
+
+
+def test_a_rating_may_have_half_stars(read):
+    with pytest.raises(BadInput, match=r"data\.drop_rows\.rating=1\."):
+        read([REPLY | {"rating": rating} for rating in (4.5, 1, 5)])
