@@ -138,7 +138,7 @@ class UnreadColumns:
                 self._columns[name] = _Column(name)
             if name in self._columns:
                 self._columns[name].add(value, record)
-            if self._shape in PAIR_SHAPES and "chosen" in name and not self._equal_scores:
+            if self._shape in PAIR_SHAPES and "chosen" in name.lower() and not self._equal_scores:
                 self._compare_scores(name, record)
 
     def problem(self) -> str | None:
@@ -155,7 +155,8 @@ class UnreadColumns:
         return None
 
     def _compare_scores(self, name: str, record: Record) -> None:
-        other = name.replace("chosen", "rejected")
+        wanted = name.lower().replace("chosen", "rejected")
+        other = next((column for column in record.fields if column.lower() == wanted), wanted)
         if _NAMES_A_VERDICT.search(_SIDE.sub("", name.lower())) and plain_name(name) not in self._settled:
             score = plain_value(record.fields[name])
             if re.fullmatch(r"-?[\d.]+", score) and score == plain_value(record.fields.get(other)):

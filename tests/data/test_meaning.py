@@ -278,3 +278,10 @@ def test_the_advice_drops_the_bad_end_of_a_column(read, column, good, bad):
 def test_a_rating_may_have_half_stars(read):
     with pytest.raises(BadInput, match=r"data\.drop_rows\.rating=1\."):
         read([REPLY | {"rating": rating} for rating in (4.5, 1, 5)])
+
+
+def test_tied_scores_are_found_in_any_case(read):
+    rows = [PAIR | {"Chosen Score": score, "Rejected Score": 4} for score in (5, 4)]
+    with pytest.raises(BadInput, match="line 2 is a tie"):
+        read(rows, as_pairs=True)
+    assert len(read(rows, "data.drop_rows.Chosen Score={Rejected Score}", as_pairs=True)) == 1
