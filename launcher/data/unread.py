@@ -59,7 +59,7 @@ _NAMES_A_NUMBER = re.compile(r"^$|\b(id|idx|index|no|number|row|turns?|fold|coun
 _NAMES_AN_ORIGIN = re.compile(
     r"\b(source|src|origin|lang|language|locale|url|uri|title|dump|split|subset|set|dataset|corpus|licen[cs]e|domain"
     r"|author|date|time|timestamp|year|created|file|filename|path|meta|metadata|score|version|model|tokens|words|page"
-    r"|chapter|book|repo|ext|format|name)\b"
+    r"|chapter|book|repo|ext|format|name|chunk|section|doc|document|part|shard|size)\b"
 )
 _MEDIA_VALUE = re.compile(
     r"data:(image|audio|video)/.*|[^\n]*\.(png|jpe?g|gif|webp|bmp|tiff?|heic|avif|wav|mp3|flac|ogg|m4a|opus|aac|mp4|mov"

@@ -285,3 +285,8 @@ def test_tied_scores_are_found_in_any_case(read):
     with pytest.raises(BadInput, match="line 2 is a tie"):
         read(rows, as_pairs=True)
     assert len(read(rows, "data.drop_rows.Chosen Score={Rejected Score}", as_pairs=True)) == 1
+
+
+@pytest.mark.parametrize(("column", "values"), [("chunk", [0, 1, 0, 1]), ("document", ["a.pdf", "b.pdf"] * 2)])
+def test_the_place_of_a_chunk_of_text_is_no_class(read, column, values):
+    assert len(read([TEXT | {column: value} for value in values])) == 4
