@@ -48,7 +48,7 @@ def split_pair(values: dict[str, Any], columns: dict[str, str]) -> SplitPair:
     replies = [reply_turns(reply, columns[side]) for side, reply in zip(SIDES, replies, strict=True)]
     if prompt is None:
         replies = [transcript_turns(reply) if _begins_a_transcript(reply) else reply for reply in replies]
-    else:
+    elif _repeat_the_prompt(replies, prompt):
         replies = [transcript_turns(reply) if is_transcript(reply) else reply for reply in replies]
     if any(map(_is_whole_conversation, replies)) or prompt is None:
         opening, replies = _shared_opening(replies, columns)
@@ -79,6 +79,22 @@ def _prompt_parts(values: dict[str, Any], columns: dict[str, str]) -> tuple[dict
 
 def _begins_a_transcript(value: Any) -> bool:
     return isinstance(value, str) and value.lstrip().startswith("Human:")
+
+
+def _repeat_the_prompt(replies: list[Any], prompt: Any) -> bool:
+    """Return whether the replies that are transcripts hold the whole conversation, prompt included.
+
+    They do if both open alike or if one asks the prompt. Otherwise a transcript is the answer itself, as it is to
+    "Write a dialogue between a user and an assistant".
+    """
+    transcripts = [transcript_turns(reply) for reply in replies if is_transcript(reply)]
+    if not transcripts:
+        return False
+    if len(transcripts) == 2 and transcripts[0][0] == transcripts[1][0]:
+        return True
+    asked = [message["content"] for message in parse_messages(_as_turns(prompt, "user", "prompt"), "prompt")]
+    questions = [turn["content"] for turns in transcripts for turn in turns if turn["role"] != "Assistant"]
+    return any(text.strip() in question for text in asked for question in questions)
 
 
 def _is_whole_conversation(side: Any) -> bool:

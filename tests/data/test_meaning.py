@@ -290,3 +290,10 @@ def test_tied_scores_are_found_in_any_case(read):
 @pytest.mark.parametrize(("column", "values"), [("chunk", [0, 1, 0, 1]), ("document", ["a.pdf", "b.pdf"] * 2)])
 def test_the_place_of_a_chunk_of_text_is_no_class(read, column, values):
     assert len(read([TEXT | {column: value} for value in values])) == 4
+
+
+@pytest.mark.parametrize("rejected", ["I cannot.", "User: Hello.\nAssistant: Go away."])
+def test_a_dialogue_that_was_asked_for_stays_a_reply(read, rejected):
+    prompt, chosen = "Write a short support dialogue.", "User: My bell is loose.\nAssistant: Tighten it."
+    (pair,) = read([{"prompt": prompt, "chosen": chosen, "rejected": rejected}], as_pairs=True)
+    assert (pair.chosen.messages, pair.rejected.messages) == (said(prompt, chosen), said(prompt, rejected))
