@@ -16,7 +16,7 @@ def as_openai_turns(turn: Any, earlier: list[dict[str, Any]]) -> list[Any]:
     blocks = {kind: [block for block in content if _type_of(block) == kind] for kind in _BLOCK_TYPES}
     rest = turn | {"content": [block for block in content if _type_of(block) not in _BLOCK_TYPES]}
     if blocks["thinking"]:
-        rest["reasoning_content"] = "\n\n".join(str(block.get("thinking") or "") for block in blocks["thinking"])
+        rest["reasoning_content"] = "\n\n".join(map(_reasoning, blocks["thinking"]))
     if blocks["tool_use"]:
         rest["tool_calls"] = [
             {"id": block.get("id"), "name": block.get("name"), "arguments": block.get("input")}
@@ -38,6 +38,14 @@ def as_openai_tool(tool: dict[str, Any]) -> dict[str, Any]:
 
 def _type_of(block: Any) -> Any:
     return block.get("type") if isinstance(block, dict) else None
+
+
+def _reasoning(block: dict[str, Any]) -> str:
+    """Return a thinking block's text. Mistral's form nests a list of text parts in it, and some use the key `text`."""
+    thinking = block.get("thinking") or block.get("text") or ""
+    if isinstance(thinking, list):
+        return "".join(_reasoning(part) if isinstance(part, dict) else str(part) for part in thinking)
+    return str(thinking)
 
 
 def _result(block: dict[str, Any], earlier: list[dict[str, Any]]) -> dict[str, Any]:

@@ -297,3 +297,9 @@ def test_a_dialogue_that_was_asked_for_stays_a_reply(read, rejected):
     prompt, chosen = "Write a short support dialogue.", "User: My bell is loose.\nAssistant: Tighten it."
     (pair,) = read([{"prompt": prompt, "chosen": chosen, "rejected": rejected}], as_pairs=True)
     assert (pair.chosen.messages, pair.rejected.messages) == (said(prompt, chosen), said(prompt, rejected))
+
+
+@pytest.mark.parametrize("thinking", [{"thinking": [{"type": "text", "text": "Hm."}]}, {"text": "Hm."}])
+def test_a_thinking_block_gives_its_text_in_any_form(read, thinking):
+    (example,) = read([{"messages": said("Rye?", [{"type": "thinking"} | thinking, {"type": "text", "text": "Yes."}])}])
+    assert example.messages[1] == {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."}
