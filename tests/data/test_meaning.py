@@ -303,3 +303,8 @@ def test_a_dialogue_that_was_asked_for_stays_a_reply(read, rejected):
 def test_a_thinking_block_gives_its_text_in_any_form(read, thinking):
     (example,) = read([{"messages": said("Rye?", [{"type": "thinking"} | thinking, {"type": "text", "text": "Yes."}])}])
     assert example.messages[1] == {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."}
+
+
+def test_a_template_takes_the_headings_of_a_form(read):
+    row = {"Ticket #": 7, "What went wrong?": "The bell.", "answer": "a"}
+    assert turns(read([row], "data.columns.prompt={Ticket #}: {What went wrong?}")[0])[0] == ("u", "7: The bell.")

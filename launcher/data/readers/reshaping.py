@@ -42,7 +42,8 @@ class Reshaper:
             return None
         filled, used = {}, set()
         for template in self._templates:
-            names = columns.keys() & set(map(plain_name, template_names(template)))
+            placeholders = {plain_name(match["name"]) for match in TEMPLATE_NAME.finditer(template) if match["name"]}
+            names = columns.keys() & placeholders
             if names and template not in record.fields:
                 filled[template] = self._filled(template, record, columns)
                 used |= names
