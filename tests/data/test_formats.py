@@ -202,3 +202,9 @@ def test_prompts_from_a_workbook_and_by_the_runs_template(tmp_path):
     assert read_prompts(tmp_path / "plain.csv", data) == ["Hello"]
     with pytest.raises(BadInput, match="could be a prompt or the column's name"):
         read_prompts(written(tmp_path, {"words.csv": "bell\nchain\ntyre\n"}) / "words.csv", data)
+
+
+@pytest.mark.parametrize("name", ["license-questions.jsonl", "citation.csv"])
+def test_examples_about_licences_are_still_examples(tmp_path, name):
+    files = {name: LINES if name.endswith("jsonl") else TABLE, "LICENSE": "Do as you like.", "README.md": "About."}
+    assert rows_in(written(tmp_path, files)) == ROWS

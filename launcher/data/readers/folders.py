@@ -25,7 +25,7 @@ _TEXT = Format("text")
 def choose_files(files: list[Path], source: Source, score: Score, note: Note) -> dict[Path, Format]:
     """Return the files to read, in order, each with its format."""
     formats = {file: _format_in_a_folder(file, score) for file in files}
-    about = {file for file in files if _ABOUT_THE_DATA.fullmatch(file.name)}
+    about = {file for file in files if _is_about_the_data(file, formats[file])}
     with_rows = [file for file in files if file not in about and _holds_rows(file, formats[file], source, score)]
     others = [file for file in files if file not in about and file not in with_rows] if with_rows else files
     texts = [file for file in others if formats[file].kind not in ("binary", "workbook", "parquet")]
@@ -40,6 +40,16 @@ def choose_files(files: list[Path], source: Source, score: Score, note: Note) ->
     if beside:
         note(_left_out(beside, "being no file of examples"))
     return {file: formats[file] for file in with_rows if file not in held_out}
+
+
+def _is_about_the_data(file: Path, found: Format) -> bool:
+    """Return whether a file is a README, a licence or the like. license-questions.jsonl may well be examples."""
+    if not _ABOUT_THE_DATA.fullmatch(file.name):
+        return False
+    if found.kind == "workbook":  # Excel keeps a lock file, ~$name.xlsx, beside a workbook that is open.
+        return file.name.lower().startswith(("~$", "readme"))
+    has_data_suffix = suffix_of(file) in _DATA_SUFFIXES and suffix_of(file) not in ("", ".txt")
+    return not (found.has_known_columns and has_data_suffix)
 
 
 def _format_in_a_folder(file: Path, score: Score) -> Format:
