@@ -208,3 +208,9 @@ def test_prompts_from_a_workbook_and_by_the_runs_template(tmp_path):
 def test_examples_about_licences_are_still_examples(tmp_path, name):
     files = {name: LINES if name.endswith("jsonl") else TABLE, "LICENSE": "Do as you like.", "README.md": "About."}
     assert rows_in(written(tmp_path, files)) == ROWS
+
+
+@pytest.mark.parametrize("name", ["testing.jsonl", "Evaluation data.jsonl", "testset/part-1.jsonl", "held_out.jsonl"])
+def test_a_folders_test_split_is_not_trained_on_under_a_longer_name(tmp_path, name):
+    written(tmp_path, {"training_data.jsonl": LINES, "unit-testing-faq.jsonl": LINES, name: '{"text": "Unseen."}'})
+    assert rows_in(tmp_path) == 2 * ROWS

@@ -14,6 +14,10 @@ from launcher.utils.units import counted
 
 _SPLITS = {"train": "train", "test": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation")
+# These are common words in the names of topics too, so they count only in a name that says nothing else.
+_LONG_SPLITS = {"training": "train", "testing": "test", "holdout": "test", "heldout": "test"}
+_LONG_SPLITS |= {"evaluation": "validation"} | {f"{word}set": split for word, split in _SPLITS.items()}
+_FILLER_WORDS = {"data", "dataset", "set", "split", "examples", "part", "of"}
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|notice|citation)\b.*|dataset_infos?\.json|desktop\.ini|thumbs\.db|~\$.*", re.IGNORECASE
 )
@@ -101,7 +105,14 @@ def _of_other_splits(files: list[Path], source: Source) -> list[Path]:
 
 def split_named(name: str) -> str | None:
     """Return `train`, `test` or `validation` if a word in a file's or sheet's name stands for that split."""
-    return next((_SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLITS), None)
+    for word in re.findall("[a-z]+", name.lower()):
+        if word in _SPLITS:
+            return _SPLITS[word]
+    for part in Path(name.lower()).parts:
+        words = [word for word in re.findall("[a-z]+", part.partition(".")[0]) if word not in _FILLER_WORDS]
+        if split := _LONG_SPLITS.get("".join(words)):
+            return split
+    return None
 
 
 def _left_out(files: list[Path], reason: str) -> str:
