@@ -214,3 +214,11 @@ def test_examples_about_licences_are_still_examples(tmp_path, name):
 def test_a_folders_test_split_is_not_trained_on_under_a_longer_name(tmp_path, name):
     written(tmp_path, {"training_data.jsonl": LINES, "unit-testing-faq.jsonl": LINES, name: '{"text": "Unseen."}'})
     assert rows_in(tmp_path) == 2 * ROWS
+
+
+@pytest.mark.parametrize("content", [json.dumps(["A text."] * 50, indent=2), '{"prompt": "a 5" nail"}\n' + LINES])
+def test_json_under_another_suffix_is_never_silently_plain_text(tmp_path, content):
+    file = written(tmp_path, {"export.txt": content}) / "export.txt"
+    with pytest.raises(BadInput, match=r"looks like JSON.*data\.format=text"):
+        rows_in(file)
+    assert rows_in(file, "data.format=text") == [{"text": content}]

@@ -70,7 +70,8 @@ def format_of(file: Path, score: Score) -> Format:
         return Format("json" if suffix in _JSON_SUFFIXES else "table")
     if suffix in _WORKBOOK_SUFFIXES:  # It is damaged, and the workbook reader will give the error.
         return Format("workbook")
-    if _is_list_of_texts(lines):
+    # The first record of a file that opens like JSON did not parse. Training on its raw text would be a guess.
+    if _OPENS_AN_OBJECT.match("".join(lines)[:4096]) or _is_list_of_texts(lines):
         return Format("json", is_unclear=True)
     return Format("table", is_unclear=True) if _has_aligned_cells(lines) else Format("text")
 
@@ -101,8 +102,12 @@ def _first_json_names(file: Path, score: Score) -> list[str]:
 
 
 def _is_list_of_texts(lines: list[str]) -> bool:
+    """Return whether a file's first lines are a JSON array of strings, or the start of a longer one."""
+    text = "".join(lines).rstrip()
+    if text.endswith('",'):
+        text = text.removesuffix(",") + "]"
     with suppress(ValueError, RecursionError):
-        value = json.loads("".join(lines))
+        value = json.loads(text)
         return isinstance(value, list) and bool(value) and all(isinstance(entry, str) for entry in value)
     return False
 
