@@ -222,3 +222,8 @@ def test_json_under_another_suffix_is_never_silently_plain_text(tmp_path, conten
     with pytest.raises(BadInput, match=r"looks like JSON.*data\.format=text"):
         rows_in(file)
     assert rows_in(file, "data.format=text") == [{"text": content}]
+
+
+def test_the_rule_of_a_markdown_table_is_no_example(tmp_path):
+    file = written(tmp_path, {"faq.md": "| Question | Answer |\n|---|:---:|\n| Rye? | Yes. |\n"}) / "faq.md"
+    assert [row["Answer"].strip() for row in rows_in(file)] == ["Yes."]

@@ -17,6 +17,8 @@ _DELIMITERS = ",;\t|"
 # A delimiter that never occurs, for reading a table of one column whose cells may hold commas.
 _NO_DELIMITER = "\x1f"
 _LINES_FOR_THE_HEADER = 30
+# A cell of the line that Markdown has under a table's header, as in |---|:---:|.
+_MARKDOWN_RULE = re.compile(r"\s*(:?-{3,}:?)?\s*")
 
 # The number of the line on which a row starts, and its cells.
 Row = tuple[int, list[str]]
@@ -50,10 +52,13 @@ def table_records(file: Path, rows: Iterable[Row], note: Note, has_lines: bool) 
     """Yield a record for each row after the first, which is the header. `has_lines` is false for a workbook."""
     rows = iter(rows)
     unit = "line" if has_lines else "row"
-    header = _header(next(rows, (0, []))[1], file)
+    header_line, names = next(rows, (0, []))
+    header = _header(names, file)
     for line, cells in rows:
         if [cell.strip() for cell in cells[: len(header)]] == header:
             note(f"{file}, {unit} {line} repeats the header, and is not read.")
+            continue
+        if line == header_line + 1 and all(map(_MARKDOWN_RULE.fullmatch, cells)):
             continue
         named = {name: cell for name, cell in zip(header, cells, strict=False) if name}
         has_more_cells = any(cell.strip() for cell in cells[len(header) :])
