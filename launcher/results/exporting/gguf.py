@@ -86,7 +86,7 @@ def _installed(program: str) -> str | None:
 
 
 def _interpreter_of(converter: str) -> list[str]:
-    """Return the command prefix for the converter: our Python for a clone's script, nothing for an installed one."""
+    """Return the converter's command prefix: our Python for a clone's script, or none for an installed script."""
     # A clone's script needs torch and transformers, which our Python has. An installed script has a shebang line.
     return [sys.executable] if Path(converter).resolve().with_name("gguf-py").is_dir() else []
 
