@@ -63,7 +63,12 @@ def outcomes(tmp_path_factory):
     prepared = {name: inputs.prepare(case, copy / name) for name, case in cases.items()}
     (copy / "train_each.py").write_text(TRAIN_EACH)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    arguments = ["--nproc-per-node=2", "train_each.py", str(copy), json.dumps([words for _, words in prepared.values()])]
+    arguments = [
+        "--nproc-per-node=2",
+        "train_each.py",
+        str(copy),
+        json.dumps([words for _, words in prepared.values()]),
+    ]
     environment = os.environ | {"PYTHONPATH": str(copy)}
     finished = subprocess.run([*torchrun, *arguments], cwd=copy, env=environment, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr[-6000:]

@@ -20,7 +20,8 @@ from launcher.model.weights.formats import four_bit
 from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.mesh import Layout
 from launcher.runs.checkpoints.tensor_writer import TensorWriter
-from launcher.training import loading
+from launcher.training import micro_batching
+from launcher.training import run as training_run
 from launcher.training.checks import kernel_checks, links
 from tests.support.probes import after_loading
 
@@ -96,11 +97,11 @@ def same_rows():
 
 
 def unsplit_rows():
-    return changing(loading, "ContextGroup", lambda *_: ContextGroup())
+    return changing(micro_batching, "ContextGroup", lambda *_: ContextGroup())
 
 
 def unsharded():
-    return changing(loading, "engine_for", lambda *_: DdpEngine)
+    return changing(training_run, "engine_for", lambda *_: DdpEngine)
 
 
 def zeroed_copies():

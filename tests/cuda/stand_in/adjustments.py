@@ -11,10 +11,11 @@ from torch.distributed.pipelining import PipelineStage
 from triton.runtime.autotuner import Autotuner
 
 from launcher.engines import zero3
+from launcher.kernels import comparing
 from launcher.kernels.grouped import Grouping
 from launcher.parallel.expert_group import IMBALANCE, ExpertGroup
 from launcher.results.generation.responder import Responder
-from launcher.training.checks import attention_choice, audit, comparing, links
+from launcher.training.checks import attention_choice, audit, links
 from launcher.training.saving import Saver
 
 
