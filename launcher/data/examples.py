@@ -59,7 +59,7 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Pair:
-    """One prompt with the reply that is preferred, and with the one that is not."""
+    """A preference pair: the same prompt with the chosen reply, and with the rejected reply."""
 
     chosen: Conversation | Tokens
     rejected: Conversation | Tokens

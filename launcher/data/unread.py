@@ -39,17 +39,18 @@ _GOOD = _words(
     "helpful desirable pass passed ok okay great excellent safe harmless neutral pending unrated none unknown"
 )
 _TIE = re.compile(r"(tie|tied|draw|equal|same|both|neither|no_preference)(_.*)?|both_?(bad|good)")
+# The _NAMES_ patterns match words in a column's name.
 _NAMES_A_VERDICT = re.compile(
     r"label|good|correct|helpful|thumb|feedback|approv|accept|desir|verdict|vote|liked?\b|rating|stars|score|grade"
     r"|quality|reward|prefer|\bok\b|valid(?!ation)|\bpass(e[sd])?\b|success|keep"
 )
 _NAMES_A_FAULT = re.compile(
-    r"bad|wrong|incorrect|unhelpful|undesir|reject|flagged|toxic|unsafe|harmful|spam|down(vote|\b(?<!markdown))|invalid"
-    r"|error|hallucinat|\bfail"
+    r"bad|wrong|incorrect|unhelpful|undesir|reject|flagged|toxic|unsafe|harmful|spam|invalid"
+    r"|(\b|thumbs?)down\b|downvote|error|hallucinat|\bfail"
 )
 # Flags and scales that describe an example, and say nothing of whether its reply is good.
 _NAMES_A_DESCRIPTION = re.compile(
-    r"\b(difficulty|complexity|level|synthetic|translated|redacted|multi ?turn|skip prompt|markdown)\b"
+    r"\b(difficulty|complexity|grade level|synthetic|translated|redacted|multi ?turn|skip prompt|markdown)\b"
     r"|^(has|contains|uses|needs|requires) (code|tools?|math|context|system|reasoning|input)\b"
 )
 _NEGATION = re.compile(r"\b(not|non|no|free)\b")

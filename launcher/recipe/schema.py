@@ -329,11 +329,12 @@ class TrainSection(Section):
     recompute: Annotated[Literal["auto", "none", "full"], Caseless] | Natural
     """Activation checkpointing. A number is how many of the first layers get it."""
     keep_attention: Auto | bool
-    """Keep attention's output under checkpointing; see [long context](long-context.md)."""
+    """Keep attention's output under activation checkpointing, so that it is not recomputed; see
+    [long context](long-context.md)."""
     tile: Auto | bool
-    """Run feed-forward blocks on part of the tokens at a time."""
+    """Run feed-forward blocks on a slice of the tokens at a time, to save memory."""
     pair_layers: Auto | bool
-    """Checkpoint layers two at a time."""
+    """Apply activation checkpointing to pairs of layers, so that only every second layer's input is kept."""
     liger: Auto | bool
     """Use Liger's [fused kernels](speed.md#fused-kernels)."""
     triton: Auto | bool

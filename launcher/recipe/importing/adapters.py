@@ -38,7 +38,7 @@ def carry_variants(made: Conversion, section: str = "") -> None:
 
 def carry_experts(made: Conversion, name: str) -> None:
     """Carry over `target_parameters` if they are both matrices of every layer's experts, and nothing else."""
-    names = sorted(one.removeprefix("mlp.") for one in _names(made.peek(name)))
+    names = sorted(target.removeprefix("mlp.") for target in _names(made.peek(name)))
     if names == ["experts.down_proj", "experts.gate_up_proj"]:
         made.take(name)
         made.set("method.experts", True, name)

@@ -164,7 +164,7 @@ class Conversion:
     def comments(self) -> list[str]:
         """Return the comments that list differences from the original, starting with any that change the model."""
         dropped = [*self._explained.values(), *classify(self._left)]
-        groups = {effect: [str(one) for one in dropped if one.effect is effect] for effect in Effect}
+        groups = {effect: [str(setting) for setting in dropped if setting.effect is effect] for effect in Effect}
         missing = [key for key in ("model.name", "data.path") if not self.get(key)]
         notes = [*(f"The recipe has no {key}. Add it." for key in missing), *dict.fromkeys(self.notes)]
         lines = [f"Imported from {self.tool}."]

@@ -145,11 +145,11 @@ def _data(made: Conversion, stage: str) -> None:
     limit = made.number("max_samples")
     for key, name in (("data.path", "dataset"), ("data.eval_path", "eval_dataset")):
         names = _names(made.take(name, default=""))
-        if unknown := [one for one in names if not isinstance(known.get(one), dict)]:
+        if unknown := [entry for entry in names if not isinstance(known.get(entry), dict)]:
             _refuse_signs_of_media(made, unknown, index)
             made.lose(name, unknown, f"not in {index}; add {key}")
-        described = [one for one in names if one not in unknown]
-        sources = [source for one in described for source in _sources(made, one, dict(known[one]), folder, stage)]
+        described = [entry for entry in names if entry not in unknown]
+        sources = [source for entry in described for source in _sources(made, entry, dict(known[entry]), folder, stage)]
         made.set(key, [source | ({"limit": limit} if limit else {}) for source in sources] or None, name)
     made.carry_number("data.max_length", "cutoff_len", default=2048)
     if stage != "pt":

@@ -39,7 +39,7 @@ def training_command(script: str, name: str) -> tuple[Command, list[Command]]:
                 jobs.refuse_by_surroundings(command)
         raise BadInput(f"{name} has no command with flags such as --learning_rate.")
     chosen = max(commands, key=lambda one: (not jobs.trains_nothing(one.name), _count_settings(one)))
-    return chosen, [one for one in commands if one is not chosen]
+    return chosen, [other for other in commands if other is not chosen]
 
 
 def _runs_a_config(command: Command) -> bool:

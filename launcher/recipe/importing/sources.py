@@ -44,7 +44,7 @@ def load_dataset_sources(
     if revision and not files and not is_local(path):
         path = f"{path}@{revision}"
     given = {key: value for key, value in ({"split": split} | options).items() if value}
-    return [{"path": one} | given for one in (files if isinstance(files, list) else [files or path])]
+    return [{"path": file} | given for file in (files if isinstance(files, list) else [files or path])]
 
 
 def entries_of(made: Conversion, name: str, path_key: str = "path") -> dict[str, dict[str, Any]]:
