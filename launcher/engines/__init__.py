@@ -1,4 +1,7 @@
-"""Engines: what holds the weights. `planning/engines/` has the layouts and the memory model of each."""
+"""Engines hold a model's weights across the ranks, and run its forward pass, backward pass and optimizer step.
+
+`planning/engines/` describes each engine to the planner.
+"""
 
 from launcher.engines.base import Engine
 from launcher.engines.ddp import DdpEngine

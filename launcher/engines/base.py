@@ -1,4 +1,4 @@
-"""What the trainer asks of an engine. Every rank calls each method, in the same order."""
+"""The interface between the trainer and an engine. Every rank calls each method, in the same order."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ from launcher.recipe.schema import OptimizerSection
 
 @dataclass(frozen=True)
 class EngineInputs:
-    """What an engine starts from. The model has no weights yet: the engine loads those that its rank holds."""
+    """What an engine starts from. The model has no weights yet: the engine loads its rank's share of them."""
 
     training_model: TrainingModel
     initial: InitialValues
@@ -38,7 +38,10 @@ class EngineInputs:
 
 
 class Engine(ABC):
-    """Holds a rank's weights, and runs micro-batches and updates on them. Its constructor loads the weights."""
+    """Holds a rank's weights, and runs micro-batches and optimizer steps on them. The constructor loads the weights.
+
+    If `setup.plan.is_forward_only`, the engine builds no optimizer and no gradient buffers, and only `losses` is run.
+    """
 
     def __init__(self, setup: EngineInputs) -> None:
         self.setup = setup
@@ -47,28 +50,32 @@ class Engine(ABC):
 
     @abstractmethod
     def accumulate(self, batches: Sequence[MicroBatch], weight: float, loss_scale: float) -> Tensor:
-        """Accumulate the gradient of `weight` times all ranks' summed loss. Returns each micro-batch's own loss."""
+        """Run a step's micro-batches forward and backward, and return this rank's loss for each: [micro_batches].
+
+        The accumulated gradient is that of `weight * loss_scale` times the sum of all ranks' losses.
+        """
 
     @abstractmethod
     def update(self, learning_rate: float, loss_scale: float, losses: Tensor) -> Tensor:
-        """Clip, step, and clear the gradients. Returns their norm before clipping, perhaps before the device has it.
+        """Clip the gradients, step the optimizer, clear the gradients, and return their norm before clipping.
 
-        If that norm or any rank's `losses` are not finite, it skips the update and returns a norm that is not.
+        The norm may still be being computed on the device. If the norm or any rank's `losses` are not finite, the
+        update is skipped and the returned norm is not finite.
         """
 
     @abstractmethod
     def gather_parameter(self, name: str) -> Tensor:
-        """Gather one whole parameter of the model. Only rank 0's result is meaningful."""
+        """Return one of the model's parameters, unsharded. Only rank 0's result is meaningful."""
 
     @abstractmethod
     def optimizer_shards(self) -> list[OptimizerShard]:
         """List the trainable weights that this rank updates, with their optimizer state."""
 
     def warm_up(self, filler: MicroBatch) -> None:  # noqa: B027
-        """Get past whatever makes an engine's first steps unlike its later ones, or resuming would not be exact."""
+        """Run dummy passes if the engine's first step differs from later steps, so that a resumed run is exact."""
 
     def losses(self, batches: Sequence[MicroBatch]) -> Tensor:
-        """Return this rank's loss per micro-batch, for a caller that has turned gradients off."""
+        """Run micro-batches forward, and return this rank's loss for each. Call this only under `no_grad`."""
         return torch.stack([self.training_model(batch) for batch in batches])
 
     def resident_weights(self) -> Iterable[Tensor]:
@@ -77,20 +84,21 @@ class Engine(ABC):
 
     @property
     def gradient_divisor(self) -> int:
-        """What the engine divides the sum of the ranks' gradients by. The loss is multiplied by it."""
+        """The number by which the engine divides the ranks' summed gradients. Losses are scaled up to undo that."""
         return dist.get_world_size()
 
     def close(self) -> None:  # noqa: B027
-        """Release what would outlive the run."""
+        """Release buffers and hooks that would otherwise outlive the run."""
 
 
 def local_part(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a tensor, detached. A tensor that is not sharded is returned whole."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def load_whole(setup: EngineInputs, names: Iterable[str]) -> None:
-    """Load these parameters unsharded, one at a time, and every buffer."""
+    """Load the named parameters unsharded, one at a time, and then all of the model's buffers."""
     model = setup.training_model.model
     aliases = parameter_aliases(model)
     for name in names:
@@ -109,6 +117,7 @@ def load_parameter(
 
 
 def load_buffers(model: nn.Module, built: dict[str, Tensor], initial: InitialValues, device: torch.device) -> None:
+    """Give the model its buffers on `device`. `built` has their values from when the model was constructed."""
     for name, buffer in built.items():
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, initial.buffer(name, buffer).to(device, copy=True))

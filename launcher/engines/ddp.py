@@ -16,12 +16,13 @@ from launcher.model.adapters.names import stock_name
 from launcher.model.forward.micro_batch import MicroBatch
 from launcher.model.skeleton import parameter_aliases
 
-_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # In torch 2.13.
-_NO_BUFFER_SYNC: dict[str, Any] = {"forward_sync_buffers" if _RENAMED else "broadcast_buffers": False}
+# torch 2.13 renamed this option.
+_HAS_NEW_NAME = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+_NO_BUFFER_SYNC: dict[str, Any] = {"forward_sync_buffers" if _HAS_NEW_NAME else "broadcast_buffers": False}
 
 
 def _sum_bucket(started: list[dist.Work], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """Sum a bucket over the ranks. DDP's own mean would divide each parameter's gradient in a launch of its own."""
+    """All-reduce a bucket of gradients as a sum. DDP's default mean costs a kernel launch per parameter to divide."""
     started.append(dist.all_reduce(bucket.buffer(), async_op=True))
     return started[-1].get_future().then(lambda done: done.value()[0])
 
@@ -31,19 +32,26 @@ class DdpEngine(LocalUpdateEngine):
 
     def load(self) -> None:
         load_whole(self.setup, parameter_aliases(self.model))
-        trainable = [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
-        traits = self.training_model.traits
-        idle_modules = {name.rpartition(".")[0] for name in traits.unused} | traits.flow.uncalled
-        owners = {stock_name(name).split(".lora_")[0] for name in trainable}
+        if self.setup.plan.is_forward_only:  # DDP's wrapper would allocate the gradient buckets.
+            return
         self._wrapped = DistributedDataParallel(
             self.training_model,
             init_sync=False,  # Every rank has loaded the same values.
             gradient_as_bucket_view=True,
-            find_unused_parameters=bool(owners & (traits.unused | traits.flow.gradientless | idle_modules)),
+            find_unused_parameters=self._has_unused_parameters(),
             **_NO_BUFFER_SYNC,
         )
-        self._sums: list[dist.Work] = []
-        self._wrapped.register_comm_hook(self._sums, _sum_bucket)
+        self._all_reduces: list[dist.Work] = []
+        self._wrapped.register_comm_hook(self._all_reduces, _sum_bucket)
+
+    def _has_unused_parameters(self) -> bool:
+        """Say whether any trainable parameter may get no gradient in a backward pass."""
+        traits = self.training_model.traits
+        trainable = [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
+        # An adapter's weight goes by the name of the module that it adapts.
+        trained = {stock_name(name).split(".lora_")[0] for name in trainable}
+        idle_modules = {name.rpartition(".")[0] for name in traits.unused} | traits.flow.uncalled
+        return bool(trained & (traits.unused | traits.flow.gradientless | idle_modules))
 
     def accumulate(self, batches: Sequence[MicroBatch], weight: float, loss_scale: float) -> Tensor:
         losses = []
@@ -52,17 +60,19 @@ class DdpEngine(LocalUpdateEngine):
                 loss = self._wrapped(batch)
                 (loss * (weight * loss_scale)).backward()
             losses.append(loss.detach())
-        # They are done, but NCCL holds a bucket until it is waited for: after warming up, a second set of gradients.
-        while self._sums:
-            self._sums.pop().wait()
+        # The all-reduces are done, but NCCL keeps each bucket alive until it is waited for. After DDP has rebuilt its
+        # buckets in `warm_up`, that would be a second set of gradients.
+        while self._all_reduces:
+            self._all_reduces.pop().wait()
         return torch.stack(losses)
 
     def clear_gradients(self) -> None:
         gradients = [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
-        torch._foreach_zero_(gradients)  # In a few launches. They stay as views of DDP's buckets.
+        # Zeroing keeps the gradients as views of DDP's buckets, and `foreach` does it in a few kernel launches.
+        torch._foreach_zero_(gradients)
 
     def warm_up(self, filler: MicroBatch) -> None:
-        """Run past DDP's first micro-batch, after which it rearranges its buckets and so the order of its sums."""
+        """Make DDP rebuild its buckets now. It does so after its first pass, which changes the order of its sums."""
         self.accumulate([filler], 1, 1)
         self.model.zero_grad()
         self.accumulate([filler], 1, 1)

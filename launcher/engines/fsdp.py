@@ -1,7 +1,7 @@
 """FSDP: weights, gradients and optimizer state sharded over the devices; a layer is gathered only while it runs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -22,7 +22,7 @@ from launcher.model.weights.formats.modules import weight_formats
 from launcher.parallel.expert_group import ExpertGroup
 from launcher.parallel.plans import Choice
 
-# Earlier versions fail on a parameter of integers, and would cast it to the compute type. 4-bit weights are bytes.
+# Quantized weights are uint8. Before torch 2.13, FSDP fails on such parameters, and would cast them.
 _SHARDS_BYTES = torch.__version__ >= "2.13"
 
 
@@ -32,112 +32,142 @@ def holds_whole_experts(choice: Choice) -> bool:
 
 
 class FsdpEngine(LocalUpdateEngine):
+    """Shards each parameter by rows with FSDP2. Each decoder layer, the embedding and the head are separate units.
+
+    Under expert parallelism, a rank first keeps only its share of each layer's experts. Those form a further unit,
+    which is sharded over the ranks that hold the same experts.
+    """
+
     def load(self) -> None:
-        setup, model = self.setup, self.model
-        mesh, on_host = setup.mesh.shard_mesh(), setup.plan.offload == "all"
+        setup = self.setup
+        model = self.model
+        mesh = setup.mesh.shard_mesh()
+        on_host = setup.plan.offload == "all"
         buffers = dict(model.named_buffers(remove_duplicate=False))
         offload = CPUOffloadPolicy(pin_memory=setup.device.type != "cpu") if on_host else OffloadPolicy()
-        self._spread = self._spread_experts()
+        self._expert_parameters = self._divide_experts()
         self._shard_units(mesh, offload)
         self.training_model.to_empty(device="cpu" if on_host else setup.device)
         load_buffers(model, buffers, setup.initial, setup.device)
-        self._place = mesh.get_local_rank("shard")
+        self._shard_rank = mesh.get_local_rank("shard")
         for name, parameter in model.named_parameters():
-            piece, start = local_part(parameter), self._first_row(name)
-            piece.copy_(setup.initial.parameter(name, slice(start, start + len(piece))))
+            shard = local_part(parameter)
+            start = self._first_row(name)
+            shard.copy_(setup.initial.parameter(name, slice(start, start + len(shard))))
             setup.activity.beat()
 
-    def _spread_experts(self) -> set[str]:
-        """Cut the experts' parameters down to this rank's experts, and name them."""
+    def _divide_experts(self) -> set[str]:
+        """Under expert parallelism, keep only this rank's experts. Return the names of the parameters that were cut."""
         setup = self.setup
         if setup.plan.layout.expert == 1:
             return set()
-        self._experts = ExpertGroup(setup.mesh.expert_group(), setup.activity.waiting)
-        self._experts.connect(setup.device)
+        self._expert_group = ExpertGroup(setup.mesh.expert_group(), setup.activity.waiting)
+        self._expert_group.connect(setup.device)
         for experts in experts_in(self.model):
-            experts.divide_among(self._experts)
-        own = own_parameters(self.model)
-        return {name for name, parameter in self.model.named_parameters() if parameter in own}
+            experts.divide_among(self._expert_group)
+        by_expert = own_parameters(self.model)
+        return {name for name, parameter in self.model.named_parameters() if parameter in by_expert}
 
     def _first_row(self, name: str) -> int:
-        layout, rows = self.setup.plan.layout, len(self.model.get_parameter(name))
-        owners = layout.expert if name in self._spread else 1
-        place, owner = divmod(self._place, owners)
-        return owner * rows + -(-rows // (layout.shard // owners)) * place
+        """Return the row at which this rank's shard starts in the full parameter, which has all experts."""
+        layout = self.setup.plan.layout
+        rows = len(self.model.get_parameter(name))
+        expert_parallel_size = layout.expert if name in self._expert_parameters else 1
+        shard_index, expert_rank = divmod(self._shard_rank, expert_parallel_size)
+        rows_per_shard = -(-rows // (layout.shard // expert_parallel_size))
+        return expert_rank * rows + shard_index * rows_per_shard
 
     def first_element(self, name: str) -> int:
         return self._first_row(name) * self.model.get_parameter(name).shape[1:].numel()
 
     def _shard_units(self, mesh: DeviceMesh, offload: OffloadPolicy) -> None:
-        policy = MixedPrecisionPolicy(self.training_model.compute_dtype, torch.float32, cast_forward_inputs=False)
-        reshards = False if self.setup.plan.keep_gathered != "none" else None
-        shard = partial(
-            fully_shard, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=reshards
+        """Apply `fully_shard` to each layer, then to the embedding and the head, and last to the whole model."""
+        plan = self.setup.plan
+        policy = MixedPrecisionPolicy(
+            param_dtype=self.training_model.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
         )
-        owners = self.setup.plan.layout.expert
-        expert_mesh = self.setup.mesh.shard_mesh(owners)
+        shard = partial(
+            fully_shard,
+            mesh=mesh,
+            mp_policy=policy,
+            offload_policy=offload,
+            reshard_after_forward=None if plan.keep_gathered == "none" else False,
+        )
+        expert_mesh = self.setup.mesh.shard_mesh(plan.layout.expert)
         for layer in self.training_model.layers:
-            # With no cast, autocast does that for the adapter.
-            is_retyped = not _SHARDS_BYTES and bool(weight_formats(layer))
-            shard_layer = partial(shard, mp_policy=replace(policy, param_dtype=None)) if is_retyped else shard
-            with _bytes_as_floats(layer) if is_retyped else nullcontext():
-                own = own_parameters(layer) if owners > 1 else set()
-                shard_layer(layer, ignored_params=own)
-                if own:
-                    layer.own_experts = unit = _OwnExperts(experts_in(layer))
-                    # Gathering what no other rank shares would only copy it. Trained weights still need their cast.
-                    managed = (
-                        {p for p in own if p.requires_grad} if holds_whole_experts(self.setup.plan.choice) else own
-                    )
-                    shard_layer(unit, mesh=expert_mesh, ignored_params=set(unit.parameters()) - managed)
-                    wrap_forward(layer, unit)
-        embedding, head = self.model.get_input_embeddings(), self.training_model.head
-        if embedding.weight is not head.weight:  # A tied pair has to share a unit, and stays with the root.
+            if _SHARDS_BYTES or not weight_formats(layer):
+                self._shard_layer(layer, shard, expert_mesh)
+            else:  # FSDP must not cast the quantized bytes. Autocast still casts the adapter's weights.
+                with _bytes_as_floats(layer):
+                    self._shard_layer(layer, partial(shard, mp_policy=replace(policy, param_dtype=None)), expert_mesh)
+        embedding = self.model.get_input_embeddings()
+        head = self.training_model.head
+        if embedding.weight is not head.weight:  # Tied weights have to share a unit, so they stay in the root's.
             shard(embedding)
             shard(head, reshard_after_forward=False)
-        left_whole = {p for p in own_parameters(self.model) if not isinstance(p, DTensor)}
-        shard(self.training_model, ignored_params=left_whole)
+        unsharded_experts = {weight for weight in own_parameters(self.model) if not isinstance(weight, DTensor)}
+        shard(self.training_model, ignored_params=unsharded_experts)
+
+    def _shard_layer(self, layer: nn.Module, shard: Callable[..., Any], expert_mesh: DeviceMesh) -> None:
+        plan = self.setup.plan
+        by_expert = own_parameters(layer) if plan.layout.expert > 1 else set()
+        shard(layer, ignored_params=by_expert)
+        if not by_expert:
+            return
+        unit = _LocalExperts(experts_in(layer))
+        layer.own_experts = unit
+        managed = by_expert
+        if holds_whole_experts(plan.choice):
+            # All-gathering over one rank would only copy the weights. Trainable weights still need FSDP to cast them.
+            managed = {parameter for parameter in by_expert if parameter.requires_grad}
+        shard(unit, mesh=expert_mesh, ignored_params=set(unit.parameters()) - managed)
+        wrap_forward(layer, unit)
 
     def accumulate(self, batches: Sequence[MicroBatch], weight: float, loss_scale: float) -> Tensor:
         losses = []
         for number, batch in enumerate(batches, 1):
             if number in (1, len(batches)):
-                self._set_traffic(is_last=number == len(batches))
+                self._set_communication(is_last=number == len(batches))
             loss = self.training_model(batch)
             (loss * (weight * loss_scale * self.gradient_divisor)).backward()
             losses.append(loss.detach())
-        # FSDP took their mean over the ranks that hold the same experts, and not over all.
-        for gradient in (self.model.get_parameter(name).grad for name in self._spread):
+        # FSDP averaged the experts' gradients only over the ranks that hold the same experts, not over all ranks.
+        for name in self._expert_parameters:
+            gradient = self.model.get_parameter(name).grad
             if gradient is not None:
-                local_part(gradient).div_(self._experts.size)
+                local_part(gradient).div_(self._expert_group.size)
         return torch.stack(losses)
 
-    def _set_traffic(self, is_last: bool) -> None:
-        """Send what the plan has room to keep only in a step's last micro-batch."""
-        root, plan = cast(FSDPModule, self.training_model), self.setup.plan
-        sums = is_last or plan.keep_gathered != "all"
+    def _set_communication(self, is_last: bool) -> None:
+        """Defer resharding and gradient reduction to a step's last micro-batch, as far as the plan has memory for."""
+        root = cast(FSDPModule, self.training_model)
+        plan = self.setup.plan
+        reduce_scatters = is_last or plan.keep_gathered != "all"
         root.set_reshard_after_backward(is_last or plan.keep_gathered == "none")
-        root.set_requires_gradient_sync(sums)
-        # A sum that waits for the other groups would wait on the device, and not on the host.
-        is_grouped = plan.layout.shard < plan.layout.devices and plan.offload != "all"
-        root.set_requires_all_reduce(is_last if is_grouped else sums)
+        root.set_requires_gradient_sync(reduce_scatters)
+        # Deferring the replicas' all-reduce keeps partial gradients on the device, which would defeat offload=all.
+        defers_all_reduce = plan.layout.shard < plan.layout.devices and plan.offload != "all"
+        root.set_requires_all_reduce(is_last if defers_all_reduce else reduce_scatters)
 
     def losses(self, batches: Sequence[MicroBatch]) -> Tensor:
         losses = super().losses(batches)
-        # The last units stay gathered for a backward pass that is not coming.
+        # FSDP keeps the head and the root gathered for a backward pass, which is not coming.
         for module in self.training_model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
         return losses
 
     def gather_parameter(self, name: str) -> Tensor:
-        own = self.model.get_parameter(name).detach()
-        whole = own.full_tensor() if isinstance(own, DTensor) else own
-        return self._experts.all_gather(whole) if name in self._spread else whole
+        parameter = self.model.get_parameter(name).detach()
+        unsharded = parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
+        return self._expert_group.all_gather(unsharded) if name in self._expert_parameters else unsharded
 
 
-class _OwnExperts(nn.Module):
-    """FSDP's unit for a rank's experts of a layer. It runs the whole layer, which may call them once for each tile."""
+class _LocalExperts(nn.Module):
+    """The FSDP unit for this rank's experts in one layer.
+
+    Its forward pass wraps the whole layer's, so that the experts are gathered once even if tiling calls them often.
+    """
 
     def __init__(self, held: list[Experts]) -> None:
         super().__init__()
@@ -149,7 +179,7 @@ class _OwnExperts(nn.Module):
 
 @contextmanager
 def _bytes_as_floats(layer: nn.Module) -> Iterator[None]:
-    """Give a layer's 4-bit weights a floating type while it is sharded. They have no values yet."""
+    """Give a layer's quantized weights a float dtype while `fully_shard` runs. They are on the meta device."""
 
     def retype(dtype: torch.dtype) -> None:
         for name in weight_formats(layer):

@@ -1,4 +1,4 @@
-"""The update, for engines whose gradients end up beside the weights that a rank holds."""
+"""The optimizer step shared by DDP, FSDP and the pipeline, where each rank updates the shards that it holds."""
 
 from abc import abstractmethod
 
@@ -18,41 +18,51 @@ WAITS_FOR_OTHER_RANKS = True
 
 
 class LocalUpdateEngine(Engine):
+    """An engine whose `accumulate` leaves the reduced gradients in `.grad` of this rank's parameters."""
+
     def __init__(self, setup: EngineInputs) -> None:
         super().__init__(setup)
         self.load()
-        # Plain views of the shards: bitsandbytes cannot take DTensors, and torch is quicker without them.
-        trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad and local_part(p).numel()}
-        self._parameters = trainable
-        self._pieces = {name: local_part(parameter) for name, parameter in trainable.items()}
-        # Where the host takes the step, it has buffers for the gradients, and the pieces are its own copies.
+        if not setup.plan.is_forward_only:
+            self._build_optimizer()
+
+    def _build_optimizer(self) -> None:
+        setup = self.setup
+        self._parameters = {
+            name: parameter
+            for name, parameter in self.model.named_parameters()
+            if parameter.requires_grad and local_part(parameter).numel()
+        }
+        # The optimizer gets plain views of the shards: bitsandbytes cannot take DTensors, and torch is slower on them.
+        self._shards = {name: local_part(parameter) for name, parameter in self._parameters.items()}
+        # With optimizer offload, keep CPU copies of the parameter shards, and CPU buffers for their gradients.
         self._host_gradients: dict[str, Tensor] = {}
         if setup.plan.offload == "optimizer":
-            for name, piece in self._pieces.items():
-                self._pieces[name] = host_buffer(piece.shape, piece.dtype, setup.device).copy_(piece)
-                self._host_gradients[name] = host_buffer(piece.shape, piece.dtype, setup.device)
-        groups = parameter_groups(self._pieces, setup.optimizer, decoder_layers(self.model)[0])
+            for name, shard in self._shards.items():
+                self._shards[name] = host_buffer(shard.shape, shard.dtype, setup.device).copy_(shard)
+                self._host_gradients[name] = host_buffer(shard.shape, shard.dtype, setup.device)
+        groups = parameter_groups(self._shards, setup.optimizer, decoder_layers(self.model)[0])
         fused = fused_operations(setup.plan.kernels)
         self._optimizer = make_optimizer(groups or [{"params": []}], setup.optimizer, setup.plan.precision, fused)
 
     @abstractmethod
     def load(self) -> None:
-        """Give the model this rank's weights, and wrap it."""
+        """Load this rank's share of the weights into the model, and apply the engine's parallelism."""
 
     def copies(self, name: str) -> int:
-        """Count the ranks that hold each element of a parameter."""
+        """Count the ranks that hold a replica of each element of a parameter."""
         layout = self.setup.plan.layout
         return layout.devices // layout.shard
 
     def first_element(self, name: str) -> int:
-        """Say where this rank's piece of a parameter starts, when both are flattened."""
+        """Return the offset of this rank's shard within the flattened parameter."""
         return 0
 
     def optimizer_shards(self) -> list[OptimizerShard]:
         return [
-            OptimizerShard(piece, [Segment(name, self.first_element(name), 0, piece.numel())], self._optimizer, group)
+            OptimizerShard(shard, [Segment(name, self.first_element(name), 0, shard.numel())], self._optimizer, group)
             for group in self._optimizer.param_groups
-            for name, piece in zip(group.get("names", []), group["params"], strict=True)
+            for name, shard in zip(group.get("names", []), group["params"], strict=True)
         ]
 
     def clear_gradients(self) -> None:
@@ -60,7 +70,11 @@ class LocalUpdateEngine(Engine):
 
     @torch.no_grad()
     def update(self, learning_rate: float, loss_scale: float, losses: Tensor) -> Tensor:
-        gradients = {name: local_part(p.grad) for name, p in self._parameters.items() if p.grad is not None}
+        gradients = {
+            name: local_part(parameter.grad)
+            for name, parameter in self._parameters.items()
+            if parameter.grad is not None
+        }
         norm = global_norm(gradients, self.copies, losses) / loss_scale
         self.setup.activity.start()
         self._step(gradients, learning_rate, clipping_divisor(norm, self.setup.clip) * loss_scale)
@@ -73,12 +87,12 @@ class LocalUpdateEngine(Engine):
             gradients = {
                 name: self._host_gradients[name].copy_(gradients[name], non_blocking=True) for name in gradients
             }
-            divisor = divisor.cpu()  # The one wait: it is queued behind those copies.
+            divisor = divisor.cpu()  # The only host-device sync. It also waits for the gradient copies above.
         for name, gradient in gradients.items():
-            self._pieces[name].grad = gradient
+            self._shards[name].grad = gradient
         set_learning_rate(self._optimizer, learning_rate)
         step_if_finite(self._optimizer, divisor)
         self._optimizer.zero_grad()
         if self._host_gradients:
             for name in gradients:
-                local_part(self._parameters[name]).copy_(self._pieces[name], non_blocking=True)
+                local_part(self._parameters[name]).copy_(self._shards[name], non_blocking=True)

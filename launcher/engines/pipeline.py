@@ -1,4 +1,4 @@
-"""Layers split into stages, a process each, with micro-batches flowing through them in a 1F1B schedule."""
+"""Pipeline parallelism: each rank holds one stage of the layers, and micro-batches pass through in 1F1B order."""
 
 import itertools
 import math
@@ -22,12 +22,16 @@ MICRO_BATCHES_PER_STAGE = 8
 
 
 def round_sizes(micro_batches: int, stages: int) -> list[int]:
+    """Divide a step's micro-batches into rounds of nearly equal size, and return the sizes."""
     rounds = math.ceil(micro_batches / (MICRO_BATCHES_PER_STAGE * stages))
     return [len(range(start, micro_batches, rounds)) for start in range(rounds)]
 
 
 class _StageModule(nn.Module):
-    """One stage, as the schedule calls it. That needs one shape, so hidden states are padded while they travel."""
+    """Adapts one stage to torch's pipeline schedule.
+
+    The schedule needs a fixed shape, so hidden states travel padded to `example`: [1, most tokens, hidden_size].
+    """
 
     def __init__(self, training_model: TrainingModel, stage: Stage, is_first: bool, example: Tensor) -> None:
         super().__init__()
@@ -35,14 +39,17 @@ class _StageModule(nn.Module):
         self._stage = stage
         self._is_first = is_first
         self._example = example
-        # Of the round that is running.
+        # The micro-batches of the current round, and their losses so far.
         self.batches: Sequence[MicroBatch] = []
         self.losses: list[Tensor] = []
 
     def forward(self, received: Tensor, index: Tensor) -> Tensor:
+        """Run micro-batch `index`. Return its padded hidden states, or on the last stage its loss: [1]."""
         batch = self.batches[int(index)]
-        length, rows = batch.input_ids.numel(), batch.input_ids.shape
-        hidden = None if self._is_first else received[:, :length].reshape(*rows, *received.shape[2:]).clone()
+        length = batch.input_ids.numel()
+        hidden = None
+        if not self._is_first:
+            hidden = received[:, :length].reshape(*batch.input_ids.shape, *received.shape[2:]).clone()
         try:
             with self._stage.receiving(hidden) as embedded:
                 loss = self.training_model(batch, embedded)
@@ -56,7 +63,7 @@ class _StageModule(nn.Module):
 
 @dataclass(frozen=True)
 class _Schedule:
-    """A schedule for rounds of `count` micro-batches of at most `length` tokens. Making one waits for the device."""
+    """A schedule for rounds of `count` micro-batches of up to `length` tokens. Cached, as building it syncs the GPU."""
 
     schedule: Schedule1F1B
     module: _StageModule
@@ -70,53 +77,58 @@ class _Schedule:
 
 class PipelineEngine(LocalUpdateEngine):
     def load(self) -> None:
-        plan, model, device = self.setup.plan, self.model, self.setup.device
-        stages = plan.layout.pipeline
-        self._index = plan.layout.stage(dist.get_rank())
-        self._stage = Stage(
-            model, self.training_model.traits.flow, plan.layers_of(self._index), self._index == stages - 1
-        )
-        self._holders = stages_holding(model, self.training_model.traits.flow, plan)
-        # Hidden states keep the embeddings' type: fp32 if those are trained.
+        plan = self.setup.plan
+        model = self.model
+        device = self.setup.device
+        flow = self.training_model.traits.flow
+        self._stage_index = plan.layout.stage(dist.get_rank())
+        self._is_first = self._stage_index == 0
+        self._is_last = self._stage_index == plan.layout.pipeline - 1
+        self._stage = Stage(model, flow, plan.layers_of(self._stage_index), self._is_last)
+        # For each parameter, the stages that hold it. A tied embedding has two.
+        self._holders = stages_holding(model, flow, plan)
+        # Hidden states have the embedding's dtype, which is fp32 if the embedding is trained.
         self._hidden_dtype = model.get_input_embeddings().weight.dtype
-        self._own = [name for name, holders in self._holders.items() if self._index in holders]
+        self._held_names = [name for name, holders in self._holders.items() if self._stage_index in holders]
         for name, aliases in parameter_aliases(model).items():
-            if name not in self._own:  # One zero in the parameter's shape, for the code that runs before the layers.
+            if name not in self._held_names:
+                # Model code may still read another stage's parameter, so expand a single zero to its shape.
                 empty = model.get_parameter(name)
                 replace_parameter(model, aliases, empty.new_zeros((), device=device).expand(empty.shape), False)
         self._group = self.setup.mesh.pipeline_group()
-        self._peers = {
+        self._replica_groups = {
             holders: self.setup.mesh.replica_group(holders) for holders in sorted(set(self._holders.values()))
         }
-        self._kept: _Schedule | None = None
+        self._schedule: _Schedule | None = None
         self._loss_weight = 0.0
-        load_whole(self.setup, self._own)
+        load_whole(self.setup, self._held_names)
 
     def copies(self, name: str) -> int:
         return self.setup.plan.layout.data * len(self._holders[name])
 
     def resident_weights(self) -> Iterable[Tensor]:
-        return map(self.model.get_parameter, self._own)
+        return map(self.model.get_parameter, self._held_names)
 
     def accumulate(self, batches: Sequence[MicroBatch], weight: float, loss_scale: float) -> Tensor:
         losses = self._run(batches, weight * loss_scale)
-        for name in self._own:  # A stage may have no use for its copy, and still has to take part in the sum.
-            if (
-                len(self._holders[name]) > 1
-                and (own := self.model.get_parameter(name)).requires_grad
-                and own.grad is None
-            ):
-                own.grad = torch.zeros_like(own)
-        # Replicas of a stage, and the two ends of a tied embedding, each have part of the gradient.
-        sums = [
-            dist.all_reduce(gradient, group=peers, async_op=True)
-            for name in sorted(self._own, key=lambda name: self._holders[name])
-            if (peers := self._peers[self._holders[name]])
-            and (gradient := self.model.get_parameter(name).grad) is not None
-        ]
-        for pending in sums:
-            pending.wait()
+        self._all_reduce_gradients()
         return losses
+
+    def _all_reduce_gradients(self) -> None:
+        """Sum each gradient over the ranks that hold its parameter: a stage's replicas, and stages with tied copies."""
+        for name in self._held_names:
+            parameter = self.model.get_parameter(name)
+            # A stage may never use its copy of a shared parameter, and still has to join the all-reduce.
+            if len(self._holders[name]) > 1 and parameter.requires_grad and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        all_reduces = []
+        for name in sorted(self._held_names, key=lambda name: self._holders[name]):
+            group = self._replica_groups[self._holders[name]]
+            gradient = self.model.get_parameter(name).grad
+            if group and gradient is not None:
+                all_reduces.append(dist.all_reduce(gradient, group=group, async_op=True))
+        for pending in all_reduces:
+            pending.wait()
 
     def losses(self, batches: Sequence[MicroBatch]) -> Tensor:
         return self._run(batches, None)
@@ -126,43 +138,53 @@ class PipelineEngine(LocalUpdateEngine):
         return 1
 
     def _run(self, batches: Sequence[MicroBatch], weight: float | None) -> Tensor:
+        """Run micro-batches in rounds: forward and backward with this loss `weight`, or only forward if it is None."""
         remaining = iter(batches)
         sizes = round_sizes(len(batches), self.setup.plan.layout.pipeline)
         losses = [loss for size in sizes for loss in self._round(list(itertools.islice(remaining, size)), weight)]
         return torch.stack(losses) if losses else torch.zeros(len(batches), device=self.setup.device)
 
     def _round(self, batches: list[MicroBatch], weight: float | None) -> list[Tensor]:
-        count, length = len(batches), max(batch.input_ids.numel() for batch in batches)
-        if not (self._kept and self._kept.serves(count, length, weight is not None)):
-            self._kept = None  # Its buffers go before the next one's come.
-            self._kept = self._make_schedule(count, length, weight is not None)
-        schedule, module = self._kept.schedule, self._kept.module
-        module.batches, module.losses, self._loss_weight = batches, [], weight or 0.0
+        count = len(batches)
+        length = max(batch.input_ids.numel() for batch in batches)
+        trains = weight is not None
+        if not (self._schedule and self._schedule.serves(count, length, trains)):
+            self._schedule = None  # Free the old schedule's buffers before the new one allocates.
+            self._schedule = self._make_schedule(count, length, trains)
+        schedule = self._schedule.schedule
+        module = self._schedule.module
+        module.batches = batches
+        module.losses = []
+        self._loss_weight = weight or 0.0
+        # The stage finds its micro-batch by index, so the schedule's inputs and targets are only placeholders.
         placeholder = torch.zeros(count, device=self.setup.device)
-        inputs = [placeholder] if self._index == 0 else []
-        target = placeholder if self._index == self.setup.plan.layout.pipeline - 1 else None
-        run = schedule.eval if weight is None else schedule.step
+        inputs = [placeholder] if self._is_first else []
+        target = placeholder if self._is_last else None
+        run = schedule.step if trains else schedule.eval
         run(*inputs, index=torch.arange(count), target=target, return_outputs=False)
         return module.losses
 
     def _make_schedule(self, count: int, length: int, trains: bool) -> _Schedule:
         stages = self.setup.plan.layout.pipeline
-        is_first, is_last = self._index == 0, self._index == stages - 1
         shape = (1, length, *self.training_model.traits.flow.hidden_shape)
         hidden = torch.empty(shape, dtype=self._hidden_dtype, device="meta", requires_grad=True)
         number = torch.empty(1, device="meta")
-        module = _StageModule(self.training_model, self._stage, is_first, hidden)
-        examples = (number if is_first else hidden, number.clone().requires_grad_() if is_last else hidden)
-        stage = PipelineStage(module, self._index, stages, self.setup.device, *examples, group=self._group)
+        module = _StageModule(self.training_model, self._stage, self._is_first, hidden)
+        example_input = number if self._is_first else hidden
+        example_output = number.clone().requires_grad_() if self._is_last else hidden
+        stage = PipelineStage(
+            module, self._stage_index, stages, self.setup.device, example_input, example_output, group=self._group
+        )
         # The loss is already weighted by the step's targets; the schedule must not average it again.
         schedule = Schedule1F1B(stage, count, lambda loss, _: loss.sum() * self._loss_weight, scale_grads=False)
         return _Schedule(schedule, module, count, length, trains)
 
     def close(self) -> None:
-        self._kept = None
+        self._schedule = None
 
     def gather_parameter(self, name: str) -> Tensor:
-        holder, parameter = self._holders[name][0], self.model.get_parameter(name).detach()
+        holder = self._holders[name][0]  # In the first pipeline, a stage's index is also its rank.
+        parameter = self.model.get_parameter(name).detach()
         if holder == 0 or dist.get_rank() not in (0, holder):
             return parameter
         if dist.get_rank() == holder:

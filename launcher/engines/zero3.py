@@ -26,12 +26,12 @@ from launcher.parallel.plans import fused_operations
 
 def _start_deepspeed(device_type: str) -> Any:
     os.environ["DS_ACCELERATOR"] = device_type
-    with redirect_stdout(sys.stderr):  # Its log goes to whatever is standard output at import.
+    with redirect_stdout(sys.stderr):  # DeepSpeed logs to whichever stream is standard output when it is imported.
         import deepspeed
-    # About how DeepSpeed calls torch, which its users can do nothing about.
+    # These warnings are about how DeepSpeed calls torch, which a user cannot change.
     warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated|Full backward hook is firing")
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    if device_type == "cpu":  # It would otherwise compile a shared-memory backend, which works on one host only.
+    if device_type == "cpu":  # DeepSpeed would compile a shared-memory backend, which works on one host only.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("nccl" if device_type == "cuda" else "gloo", auto_mpi_discovery=False, verbose=False)
     return deepspeed
@@ -45,28 +45,29 @@ class Zero3Engine(Engine):
         self._deepspeed = _start_deepspeed(setup.device.type)
         config = setup.plan.deepspeed or {}
         trainable = {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
-        # While the parameters still have their shapes.
+        # Grouping needs the parameters' shapes, which partitioning takes away.
         groups = parameter_groups(trainable, setup.optimizer, decoder_layers(self.model)[0])
         self._load(config)
-        for group in groups:
-            group["params"] = [self.model.get_parameter(name) for name in group["names"]]
-            del group["names"]
         # A layer is gathered whole. Otherwise ranks whose tokens take different experts would gather different weights.
         self._deepspeed.utils.set_z3_leaf_modules(
             self.training_model, list({type(layer) for layer in self.training_model.layers})
         )
         for layer in self.training_model.layers:
             wrap_forward(layer, partial(_without_keeping_weights, layer))
-        fused = fused_operations(setup.plan.kernels)
-        self._optimizer = make_optimizer(groups, setup.optimizer, setup.plan.precision, fused)
+        optimizer = None  # Without an optimizer, DeepSpeed only gathers and releases the weights.
+        if not setup.plan.is_forward_only:
+            for group in groups:  # Loading has replaced the parameters.
+                group["params"] = [self.model.get_parameter(name) for name in group.pop("names")]
+            fused = fused_operations(setup.plan.kernels)
+            self._optimizer = make_optimizer(groups, setup.optimizer, setup.plan.precision, fused)
+            optimizer = self._optimizer
         with redirect_stdout(sys.stderr):
-            self._engine = self._deepspeed.initialize(
-                model=self.training_model, optimizer=self._optimizer, config=config
-            )[0]
+            self._engine = self._deepspeed.initialize(model=self.training_model, optimizer=optimizer, config=config)[0]
 
     def _load(self, config: dict[str, Any]) -> None:
         """Partition each parameter as it is read. DeepSpeed sends rank 0's value to the others."""
-        setup, first = self.setup, None
+        setup = self.setup
+        first = None  # `zero.Init` partitions the first parameter, and gives it a method that partitions the others.
         for name, aliases in parameter_aliases(self.model).items():
             empty = self.model.get_parameter(name)
             # In its bf16 mode DeepSpeed keeps the fp32 weights itself.
@@ -98,11 +99,11 @@ class Zero3Engine(Engine):
         return torch.stack([self._engine(batch) for batch in batches])
 
     def update(self, learning_rate: float, loss_scale: float, losses: Tensor) -> Tensor:
-        if not math.isfinite(sum_over_ranks([float(losses.sum())])[0]):  # DeepSpeed waits for the device too.
+        if not math.isfinite(sum_over_ranks([float(losses.sum())])[0]):  # A sync, but DeepSpeed's step has one anyway.
             return torch.tensor(math.nan)
         set_learning_rate(self._optimizer, learning_rate)
         self.setup.activity.start()
-        self._engine.step()  # It clips, and skips the update if the norm is not finite.
+        self._engine.step()  # This clips, and skips the update if the norm is not finite.
         self.setup.activity.stop()
         return torch.as_tensor(math.inf if self._engine.optimizer.overflow else self._engine.get_global_grad_norm())
 
@@ -112,18 +113,21 @@ class Zero3Engine(Engine):
             return parameter.detach().to("cpu", copy=True)
 
     def optimizer_shards(self) -> list[OptimizerShard]:
-        """List DeepSpeed's flat groups, where partitions lie end to end, padded to one length on every rank."""
+        """List DeepSpeed's flat fp32 groups. Each concatenates this rank's padded partitions of some parameters."""
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
-        zero, optimizer_shards = self._engine.optimizer, []
+        zero = self._engine.optimizer
+        optimizer_shards = []
         for index, (flat, parameters) in enumerate(
             zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True)
         ):
-            segments, offset = [], 0
+            segments = []
+            offset = 0
             for parameter in parameters:
                 size = parameter.partition_numel()
                 start = size * dist.get_rank()
                 if start < parameter.ds_numel:
-                    segments.append(Segment(names[id(parameter)], start, offset, min(size, parameter.ds_numel - start)))
+                    length = min(size, parameter.ds_numel - start)
+                    segments.append(Segment(names[id(parameter)], start=start, offset=offset, length=length))
                 offset += size
             if segments:
                 group = self._optimizer.param_groups[zero.sub_group_to_group_id[index]]
@@ -142,19 +146,19 @@ class Zero3Engine(Engine):
 
 def _without_keeping_weights(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run a layer so that autograd saves no view of its weights, which would keep them gathered."""
-    owners = {parameter.untyped_storage().data_ptr(): parameter for parameter in layer.parameters()}
+    by_storage = {parameter.untyped_storage().data_ptr(): parameter for parameter in layer.parameters()}
 
     def pack(tensor: Tensor) -> Any:
-        owner = owners.get(tensor.untyped_storage().data_ptr())
-        if owner is None or owner.dtype != tensor.dtype:
+        weight = by_storage.get(tensor.untyped_storage().data_ptr())
+        if weight is None or weight.dtype != tensor.dtype:
             return tensor.detach()
-        return owner, tensor.shape, tensor.stride(), tensor.storage_offset() - owner.storage_offset()
+        return weight, tensor.shape, tensor.stride(), tensor.storage_offset() - weight.storage_offset()
 
     def unpack(saved: Any) -> Tensor:
         if isinstance(saved, Tensor):
             return saved
-        owner, shape, stride, offset = saved
-        return owner.detach().as_strided(shape, stride, owner.storage_offset() + offset)
+        weight, shape, stride, offset = saved
+        return weight.detach().as_strided(shape, stride, weight.storage_offset() + offset)
 
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
         return forward(*args, **kwargs)

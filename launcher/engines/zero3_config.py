@@ -1,4 +1,4 @@
-"""DeepSpeed's settings: ours, and a user's own file on top where it does not contradict the recipe."""
+"""DeepSpeed's config: shardfit's settings, merged with a user's file where that does not contradict the recipe."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,22 +9,23 @@ from launcher.parallel.plans import Plan
 from launcher.recipe.files import read_mapping
 from launcher.recipe.schema import Recipe
 
-# The most elements that are reduced, or stepped, at once.
+# The most elements that DeepSpeed reduce-scatters, or updates, at once.
 BUCKET_ELEMENTS = 10**8
 _ZERO = "zero_optimization"
-# Sections that would change the result or take over the loop, and what to use instead.
-_NOT_OURS = {
+# DeepSpeed sections that would change the result or take over the loop, with the recipe keys to use instead.
+_REPLACED_SECTIONS = {
     "scheduler": "optimizer.schedule and optimizer.warmup",
     "optimizer": "the recipe's optimizer keys",
     "amp": "train.precision",
     "torch_autocast": "train.precision",
 }
+# DeepSpeed options that would change the result.
 _INEXACT = ("zero_quantized_weights", "zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zenflow")
 _ALIASES = {"bfloat16": "bf16"}
 
 
 def read_user_config(recipe: Recipe) -> dict[str, Any]:
-    """Read the user's DeepSpeed file by dotted key, less the settings left to "auto"."""
+    """Read the user's DeepSpeed file into a dict with dotted keys, leaving out the settings that are "auto"."""
     if not recipe.strategy.config:
         return {}
     path = Path(recipe.strategy.config)
@@ -33,37 +34,42 @@ def read_user_config(recipe: Recipe) -> dict[str, Any]:
 
 
 def asked_offload(settings: dict[str, Any]) -> str | None:
-    """Name the `strategy.offload` that a user's file amounts to, if it says anything of offloading."""
-    optimizer, parameters = (settings.get(f"{_ZERO}.offload_{what}.device") for what in ("optimizer", "param"))
-    return "all" if parameters == "cpu" else "optimizer" if optimizer == "cpu" else "none" if optimizer else None
+    """Return the `strategy.offload` that a user's DeepSpeed settings amount to, or None if they do not say."""
+    if settings.get(f"{_ZERO}.offload_param.device") == "cpu":
+        return "all"
+    optimizer_device = settings.get(f"{_ZERO}.offload_optimizer.device")
+    if optimizer_device == "cpu":
+        return "optimizer"
+    return "none" if optimizer_device else None
 
 
 def deepspeed_config(recipe: Recipe, plan: Plan, user: dict[str, Any], largest_layer: int) -> dict[str, Any]:
-    """Make DeepSpeed's config for a plan. `largest_layer` counts parameters."""
+    """Make DeepSpeed's config for a plan. `largest_layer` is the parameter count of the largest layer."""
     on_host = {"optimizer": plan.choice.offloads_optimizer, "param": plan.offload == "all"}
     _check_conflicts(recipe, plan, user, on_host)
     is_pure = plan.precision == "bf16-pure"
-    # Trained weights move to a buffer that is always pinned. Pinned one by one too, torch's cache would keep both.
     on_gpus = plan.device_type == "cuda"
+    # DeepSpeed moves trainable weights into a flat buffer that is always pinned. If each weight were also pinned when
+    # it is loaded, torch's cache of pinned memory would keep both copies.
     pins = {"optimizer": on_gpus, "param": on_gpus and recipe.method.name != "full"}
-    tunable = {
+    tunable = {  # The user's file may override these.
         "steps_per_print": 2**31,
         f"{_ZERO}.reduce_bucket_size": min(largest_layer, BUCKET_ELEMENTS, plan.trainable_parameters),
         f"{_ZERO}.sub_group_size": BUCKET_ELEMENTS,
-        # On a GPU one layer ahead, and nothing kept gathered: the memory that the plan counts on.
-        f"{_ZERO}.stage3_prefetch_bucket_size": largest_layer if plan.device_type == "cuda" else 0,
+        # Prefetch one layer on a GPU, and keep nothing gathered. The plan's memory figures assume this.
+        f"{_ZERO}.stage3_prefetch_bucket_size": largest_layer if on_gpus else 0,
         f"{_ZERO}.stage3_max_live_parameters": 2 * largest_layer,
         f"{_ZERO}.stage3_max_reuse_distance": 0,
         f"{_ZERO}.stage3_param_persistence_threshold": 0,
         **{f"{_ZERO}.offload_{what}.pin_memory": pins[what] for what in on_host if on_host[what]},
     }
     fixed: dict[str, Any] = {
-        # The loop sums micro-batches of any size, and scales the loss itself.
+        # shardfit's loop accumulates micro-batches of any size, and scales the loss itself.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": False,
         "gradient_clipping": recipe.train.clip or 0.0,
-        # Its 16-bit modes would round an adapter too, so they serve only full training.
+        # DeepSpeed's 16-bit modes would round an adapter's weights too, so only method=full uses them.
         "bf16.enabled": plan.precision.startswith("bf16") and recipe.method.name == "full",
         **dict.fromkeys(["bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states"] if is_pure else [], True),
         "data_types.grad_accum_dtype": "bf16" if is_pure else "fp32",
@@ -73,12 +79,18 @@ def deepspeed_config(recipe: Recipe, plan: Plan, user: dict[str, Any], largest_l
         "zero_force_ds_cpu_optimizer": False,
         f"{_ZERO}.stage": 3,
         f"{_ZERO}.overlap_comm": False,
-        f"{_ZERO}.memory_efficient_linear": False,  # It replaces torch's linear function for the whole process.
+        f"{_ZERO}.memory_efficient_linear": False,  # This would replace torch's linear function in the whole process.
         **{f"{_ZERO}.offload_{what}.device": "cpu" for what in on_host if on_host[what]},
     }
-    consumed = ("train_batch_size", "fp16", "bf16", *_NOT_OURS)
+    consumed = ("train_batch_size", "fp16", "bf16", *_REPLACED_SECTIONS)
+    passed_on = {key: value for key, value in user.items() if key.split(".")[0] not in consumed}
+    return _nested(tunable | passed_on | fixed)
+
+
+def _nested(settings: dict[str, Any]) -> dict[str, Any]:
+    """Turn dotted keys into nested dicts."""
     config: dict[str, Any] = {}
-    for key, value in (tunable | {k: v for k, v in user.items() if k.split(".")[0] not in consumed} | fixed).items():
+    for key, value in settings.items():
         *sections, name = key.split(".")
         place = config
         for section in sections:
@@ -88,7 +100,9 @@ def deepspeed_config(recipe: Recipe, plan: Plan, user: dict[str, Any], largest_l
 
 
 def _check_conflicts(recipe: Recipe, plan: Plan, user: dict[str, Any], on_host: dict[str, bool]) -> None:
+    """Raise an error that lists each of the user's DeepSpeed settings that contradicts the recipe or the plan."""
     optimizer = recipe.resolved_optimizer
+    # For each DeepSpeed key, the value that it has to have, and the recipe key that sets that value.
     decided: dict[str, tuple[Any, str]] = {
         "train_batch_size": (plan.batch_size, "train.batch_size"),
         "train_micro_batch_size_per_gpu": (plan.micro_batch_size, "train.micro_batch_size"),
@@ -109,11 +123,11 @@ def _check_conflicts(recipe: Recipe, plan: Plan, user: dict[str, Any], on_host: 
     conflicts = []
     for key, value in user.items():
         if key in decided:
-            ours, source = decided[key]
-            if (value.lower() if isinstance(value, str) else value) != ours:
-                conflicts.append(f"{key} is {value!r}, but {source} makes it {ours!r}")
-        elif value and key.split(".")[0] in _NOT_OURS:
-            conflicts.append(f"{key} is set, but this comes from {_NOT_OURS[key.split('.')[0]]}")
+            required, source = decided[key]
+            if (value.lower() if isinstance(value, str) else value) != required:
+                conflicts.append(f"{key} is {value!r}, but {source} makes it {required!r}")
+        elif value and key.split(".")[0] in _REPLACED_SECTIONS:
+            conflicts.append(f"{key} is set, but this comes from {_REPLACED_SECTIONS[key.split('.')[0]]}")
         elif value and set(key.split(".")) & set(_INEXACT):
             conflicts.append(f"{key} is set, which would change the result")
     if conflicts:

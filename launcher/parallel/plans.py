@@ -1,46 +1,59 @@
-"""What was decided for a job. Ranks carry a plan out, unless their checks pick other kernels."""
+"""What the planner decided for a job, and what it predicts. Every rank receives the same plan and follows it."""
 
 import bisect
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields, replace
+from copy import deepcopy
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from launcher.parallel.mesh import Layout
 
 Precision = Literal["bf16", "fp16", "fp32", "bf16-pure"]
-# The strategies that are FSDP with context parallelism. Every other one is named after its engine.
+# The strategies that are FSDP with context parallelism. Every other strategy is named after its engine.
 CONTEXT_STRATEGIES = ("ring", "ulysses")
+# The `operation` of an attention kernel.
 ATTENTION = "attention"
-# The kernel of an operation that runs in plain PyTorch.
+# The kernel name of an operation that runs in plain PyTorch.
 PLAIN = "torch"
 
 
 def engine_of(strategy: str) -> str:
-    """Name the engine that holds the weights under a strategy."""
+    """Return the name of the engine that holds the weights under a strategy."""
     return "fsdp" if strategy in CONTEXT_STRATEGIES else strategy
 
 
 @dataclass(frozen=True)
 class Choice:
-    """One way to run a job. Checkpoints store it, so its fields keep their names."""
+    """One way to run a job: a point in the planner's search. Checkpoints store it, so its fields keep their names."""
 
     strategy: str
     layout: Layout
     offload: str
     micro_batch_size: int
-    # How many layers have activation checkpointing: the first ones, since what they save is held longest.
+    # How many layers use activation checkpointing. They are the first layers, whose activations would live longest.
     recompute: int
-    # The first layer of each pipeline stage, then the number of layers.
+    # The first layer of each pipeline stage, followed by the number of layers.
     stage_boundaries: tuple[int, ...]
-    # The keys of `train` whose memory savings are on, sorted.
+    # The memory optimizations that are on, by their keys in the recipe's `train` section, sorted.
     optimizations: tuple[str, ...] = ()
-    # What stays whole on each device through a step: none, weights, or all, which adds their gradients.
+    # What FSDP keeps unsharded through a step: "none", "weights", or "all" for weights and gradients.
     keep_gathered: str = "none"
 
-    engine = property(lambda self: engine_of(self.strategy))
-    keep_attention = property(lambda self: "keep_attention" in self.optimizations)
-    tile = property(lambda self: "tile" in self.optimizations)
-    pair_layers = property(lambda self: "pair_layers" in self.optimizations)
+    @property
+    def engine(self) -> str:
+        return engine_of(self.strategy)
+
+    @property
+    def keep_attention(self) -> bool:
+        return "keep_attention" in self.optimizations
+
+    @property
+    def tile(self) -> bool:
+        return "tile" in self.optimizations
+
+    @property
+    def pair_layers(self) -> bool:
+        return "pair_layers" in self.optimizations
 
     @property
     def uses_ulysses(self) -> bool:
@@ -60,55 +73,47 @@ class Choice:
     def with_optimizations(self, *keys: str) -> "Choice":
         return replace(self, optimizations=tuple(sorted({*self.optimizations, *keys})))
 
-    def as_fields(self) -> dict[str, Any]:
-        """Return the fields, and the three flags that plans and checkpoints have even when those savings are off."""
-        return vars(self) | {"keep_attention": self.keep_attention, "tile": self.tile, "pair_layers": self.pair_layers}
 
-
-# Checkpoints and a plan's JSON have these fields under other names.
+# The fields of `Choice` that a checkpoint stores under other names.
 _STORED_NAMES = {"stage_boundaries": "cuts", "optimizations": "savings"}
 
 
 def with_stored_names(values: dict[str, Any]) -> dict[str, Any]:
+    """Rename a choice's fields to the names that a checkpoint stores."""
     return {_STORED_NAMES.get(name, name): value for name, value in values.items()}
 
 
 def with_field_names(stored: dict[str, Any]) -> dict[str, Any]:
+    """Rename the keys of a checkpoint's stored choice to the fields of `Choice`."""
     field_names = {stored_name: name for name, stored_name in _STORED_NAMES.items()}
     return {field_names.get(name, name): value for name, value in stored.items()}
 
 
-def with_savings_as_flags(values: dict[str, Any]) -> dict[str, Any]:
-    """Put a choice's or a plan's fields as JSON has them, where each saving is a field of its own."""
-    stored = with_stored_names(values)
-    flags = dict.fromkeys(stored.pop("savings"), True)
-    return stored | flags
-
-
 @dataclass(frozen=True)
 class KernelChoice:
-    """The kernel on which some layers run an operation: attention, a hybrid's scan, or a fused operation."""
+    """The kernel that `layers` use for an operation: attention, a hybrid model's scan, or a fused operation."""
 
     operation: str
     layers: tuple[int, ...]
-    # Until the start-up check has chosen, this is the first of the candidates.
+    # The first of the candidates, until the ranks' start-up check has tested them and picked one.
     name: str
     candidates: tuple[str, ...]
 
 
 def fused_operations(kernels: Iterable[KernelChoice]) -> frozenset[str]:
-    """Name the operations, other than attention, that run on a kernel and not in plain PyTorch."""
-    return frozenset(one.operation for one in kernels if one.operation != ATTENTION and one.name != PLAIN)
+    """Return the operations, other than attention, that run on a fused kernel and not in plain PyTorch."""
+    return frozenset(kernel.operation for kernel in kernels if kernel.operation != ATTENTION and kernel.name != PLAIN)
 
 
 def attention_kernel_of(kernels: Iterable[KernelChoice], layer: int) -> str:
-    return next(one.name for one in kernels if one.operation == ATTENTION and layer in one.layers)
+    return next(kernel.name for kernel in kernels if kernel.operation == ATTENTION and layer in kernel.layers)
 
 
 def main_attention(kernels: Iterable[KernelChoice]) -> KernelChoice:
-    """Pick the attention kernel of most layers. A model that takes none of ours has `stock`."""
-    choices = (one for one in kernels if one.operation == ATTENTION)
-    return max(choices, key=lambda one: len(one.layers), default=KernelChoice(ATTENTION, (), "stock", ("stock",)))
+    """Return the attention kernel that most layers use, or "stock" for a model that keeps its own attention code."""
+    attention_kernels = (kernel for kernel in kernels if kernel.operation == ATTENTION)
+    stock = KernelChoice(ATTENTION, layers=(), name="stock", candidates=("stock",))
+    return max(attention_kernels, key=lambda kernel: len(kernel.layers), default=stock)
 
 
 @dataclass(frozen=True)
@@ -124,7 +129,7 @@ class DevicePlan:
     optimizer_bytes: int
     activations_bytes: int
     overhead_bytes: int
-    # What the allocator's cache also takes if there is room. The job fits without it, and is then a little slower.
+    # Extra bytes that the CUDA allocator caches if there is room. The job fits without them, but is a little slower.
     cached_bytes: int = 0
 
     @property
@@ -134,7 +139,7 @@ class DevicePlan:
 
 @dataclass(frozen=True)
 class Alternative:
-    """A layout that was not chosen."""
+    """A layout that was not chosen: the overrides that would ask for it, and why it lost."""
 
     overrides: tuple[str, ...]
     reason: str
@@ -147,59 +152,132 @@ class DiskUse:
     bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A job's choice, with what it is predicted to take. docs/planning.md explains the fields."""
+    """How a job will run, and what it is predicted to take. docs/planning.md explains its JSON."""
 
-    strategy: str
-    layout: Layout
+    # What the ranks follow.
+
+    choice: Choice
     device_type: str
     precision: Precision
-    attention: str
-    recompute: int
-    keep_attention: bool
-    tile: bool
-    pair_layers: bool
-    keep_gathered: str
-    liger: bool
+    kernels: tuple[KernelChoice, ...]
     compile: bool
-    offload: str
     batch_size: int
-    micro_batch_size: int
-    # How many each rank runs in a full step.
+    # The most tokens of one micro-batch that a rank holds.
+    micro_batch_tokens: int
+    # True for an evaluation. The plan leaves no room for a backward pass, and engines build no optimizer.
+    is_forward_only: bool = False
+    # The config for DeepSpeed, under `strategy=zero3`.
+    deepspeed: dict[str, Any] | None = None
+
+    # What the user is told.
+
+    objective: str
+    steps: int | None
+    # How many micro-batches each rank runs in a full step.
     micro_batches: int
+    # The tokens in the longest sequence.
     longest_row: int
+    # The tokens in the longest sequence that would fit, or None if the planner was not asked to search for that.
+    max_context: int | None = None
     parameters: int
     trainable_parameters: int
-    stage_boundaries: tuple[int, ...]
+    # The share of the base model's weights that are trained, either directly or through an adapter.
+    reached_share: float
+    # The pipeline's stages, in Accelerate's form.
+    device_map: dict[str, int] | None = None
     devices: tuple[DevicePlan, ...]
-    # Per node.
+    # The host memory that each node needs, and has.
     host_bytes: int
     host_capacity_bytes: int | None
-    step_seconds: float
-    steps: int | None = None
-    max_context: int = 0
-    device_map: dict[str, int] | None = None
-    deepspeed: dict[str, Any] | None = None
     disk: tuple[DiskUse, ...] = ()
-    alternatives: tuple[Alternative, ...] = ()
-    notes: tuple[str, ...] = ()
-    # The kernels that the start-up check chooses among. Until it has, `attention` is the first.
-    attention_candidates: tuple[str, ...] = ()
-    # The most that one rank holds of a micro-batch.
-    micro_batch_tokens: int = 0
-    optimizations: tuple[str, ...] = ()
-    # Every layer's. `attention` and `attention_candidates` are those of most.
-    kernels: tuple[KernelChoice, ...] = ()
-    objective: str = "sft"
-    # Of scoring the pairs with the reference model, once, unless that has been done.
-    reference_seconds: float = 0
-    # Of the stock model's weights, those that are trained themselves or through an adapter.
-    reached_share: float = 1
-    # The kernels that the busiest rank launches in a step, outside its optimizer and its transfers.
-    launches: int = 0
-    # Of the layers' matmuls, forward and backward, without attention's scores and without recomputation.
-    flops_per_token: float = 0
+    step_seconds: float
+    # The time to score all pairs with the reference model, which happens once, before the first step.
+    reference_seconds: float
+    # The kernel launches of the busiest rank in a step, excluding the optimizer and communication.
+    launches: int
+    # The FLOPs of the layers' matmuls, forward and backward, excluding attention scores and recomputation.
+    flops_per_token: float
+    alternatives: tuple[Alternative, ...]
+    notes: tuple[str, ...]
+
+    # Shorthands for the choice.
+
+    @property
+    def strategy(self) -> str:
+        return self.choice.strategy
+
+    @property
+    def engine(self) -> str:
+        return self.choice.engine
+
+    @property
+    def layout(self) -> Layout:
+        return self.choice.layout
+
+    @property
+    def offload(self) -> str:
+        return self.choice.offload
+
+    @property
+    def offloads_activations(self) -> bool:
+        return self.choice.offloads_activations
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self.choice.micro_batch_size
+
+    @property
+    def recompute(self) -> int:
+        return self.choice.recompute
+
+    @property
+    def stage_boundaries(self) -> tuple[int, ...]:
+        return self.choice.stage_boundaries
+
+    @property
+    def optimizations(self) -> tuple[str, ...]:
+        return self.choice.optimizations
+
+    @property
+    def keep_attention(self) -> bool:
+        return self.choice.keep_attention
+
+    @property
+    def tile(self) -> bool:
+        return self.choice.tile
+
+    @property
+    def pair_layers(self) -> bool:
+        return self.choice.pair_layers
+
+    @property
+    def keep_gathered(self) -> str:
+        return self.choice.keep_gathered
+
+    def layers_of(self, stage: int) -> range:
+        return self.choice.layers_of(stage)
+
+    def stage_of(self, layer: int) -> int:
+        return bisect.bisect_right(self.stage_boundaries, layer) - 1
+
+    # Summaries.
+
+    @property
+    def attention(self) -> str:
+        """The attention kernel that most layers use."""
+        return main_attention(self.kernels).name
+
+    @property
+    def attention_candidates(self) -> tuple[str, ...]:
+        """The attention kernels that the ranks' start-up check chooses among, for most layers."""
+        return main_attention(self.kernels).candidates
+
+    @property
+    def liger(self) -> bool:
+        """Whether any operation uses a Liger kernel."""
+        return any(kernel.name == "liger" for kernel in self.kernels)
 
     @property
     def total_seconds(self) -> float | None:
@@ -211,26 +289,56 @@ class Plan:
 
     @property
     def tightest(self) -> DevicePlan:
+        """The device that needs the largest share of its memory."""
         return max(self.devices, key=lambda device: device.needed_bytes / max(1, device.capacity_bytes))
 
-    @property
-    def engine(self) -> str:
-        return engine_of(self.strategy)
-
-    @property
-    def choice(self) -> Choice:
-        return Choice(**{field.name: getattr(self, field.name) for field in fields(Choice)})
-
-    def layers_of(self, stage: int) -> range:
-        return self.choice.layers_of(stage)
-
-    def stage_of(self, layer: int) -> int:
-        return bisect.bisect_right(self.stage_boundaries, layer) - 1
-
-    @property
-    def offloads_activations(self) -> bool:
-        return self.choice.offloads_activations
-
     def as_json(self) -> dict[str, Any]:
-        totals = {"total_seconds": self.total_seconds, "disk_bytes": self.disk_bytes}
-        return {"version": 1, "ok": True, **with_savings_as_flags(asdict(self)), **totals, "refusal": None}
+        """Return the plan as `plan --json` prints it and a run keeps it in plan.json."""
+        return {
+            "version": 1,
+            "ok": True,
+            "strategy": self.strategy,
+            "layout": asdict(self.layout),
+            "device_type": self.device_type,
+            "precision": self.precision,
+            "attention": self.attention,
+            "recompute": self.recompute,
+            # These three memory optimizations are always listed, and any other only while it is on.
+            "keep_attention": self.keep_attention,
+            "tile": self.tile,
+            "pair_layers": self.pair_layers,
+            **dict.fromkeys(self.optimizations, True),
+            "keep_gathered": self.keep_gathered,
+            "liger": self.liger,
+            "compile": self.compile,
+            "offload": self.offload,
+            "batch_size": self.batch_size,
+            "micro_batch_size": self.micro_batch_size,
+            "micro_batches": self.micro_batches,
+            "longest_row": self.longest_row,
+            "parameters": self.parameters,
+            "trainable_parameters": self.trainable_parameters,
+            "cuts": self.stage_boundaries,
+            "devices": tuple(map(asdict, self.devices)),
+            "host_bytes": self.host_bytes,
+            "host_capacity_bytes": self.host_capacity_bytes,
+            "step_seconds": self.step_seconds,
+            "steps": self.steps,
+            "max_context": self.max_context,
+            "device_map": deepcopy(self.device_map),
+            "deepspeed": deepcopy(self.deepspeed),
+            "disk": tuple(map(asdict, self.disk)),
+            "alternatives": tuple(map(asdict, self.alternatives)),
+            "notes": self.notes,
+            "attention_candidates": self.attention_candidates,
+            "micro_batch_tokens": self.micro_batch_tokens,
+            "kernels": tuple(map(asdict, self.kernels)),
+            "objective": self.objective,
+            "reference_seconds": self.reference_seconds,
+            "reached_share": self.reached_share,
+            "launches": self.launches,
+            "flops_per_token": self.flops_per_token,
+            "total_seconds": self.total_seconds,
+            "disk_bytes": self.disk_bytes,
+            "refusal": None,
+        }

@@ -1,4 +1,4 @@
-"""What a recipe fixes and what it leaves to the search, with every refusal that does not depend on memory."""
+"""What a recipe fixes and what it leaves to the search, and the refusals that do not depend on memory."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -21,17 +21,18 @@ from launcher.recipe.schema import Recipe
 
 @dataclass(frozen=True)
 class SearchSpace:
-    """The values that the search may try, the plainer first. None leaves it any."""
+    """The values that the search may try for each part of a choice, with the simplest first. None allows any value."""
 
     offloads: tuple[str, ...]
     micro_batch_size: int | None
     recompute: int | None
     stage_boundaries: tuple[int, ...] | None
-    # By each saving's key: whether it may be off, on, or either.
+    # For each memory optimization's key: (False,) if it must be off, (True,) if it must be on, or (False, True).
     optimizations: dict[str, tuple[bool, ...]]
     keep_gathered: tuple[str, ...]
 
     def optional_optimizations(self, tried: str) -> list[str]:
+        """List the keys of the memory optimizations that may be on or off, and that are `tried` in this phase."""
         return [
             key
             for key, values in self.optimizations.items()
@@ -40,10 +41,19 @@ class SearchSpace:
 
 
 class Constraints:
-    """A recipe resolved against a model and hardware. Construction raises the first refusal, if there is any."""
+    """A recipe resolved against a model and hardware: the precision, the kernels and the allowed layouts.
 
-    def __init__(self, spec: ModelSpec, recipe: Recipe, hardware: Hardware, workload: Workload) -> None:
-        self.spec, self.recipe, self.hardware, self.workload = spec, recipe, hardware, workload
+    The constructor raises any refusal that does not depend on memory. Of several, it raises the most basic.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, recipe: Recipe, hardware: Hardware, workload: Workload, is_forward_only: bool = False
+    ) -> None:
+        self.spec = spec
+        self.recipe = recipe
+        self.hardware = hardware
+        self.workload = workload
+        self.is_forward_only = is_forward_only
         self.config = spec.config()
         self.batch_size = workload.batch_size if recipe.train.batch_size == "auto" else recipe.train.batch_size
         self.sequences_per_step = min(self.batch_size, workload.sequences or self.batch_size)
@@ -63,15 +73,19 @@ class Constraints:
             raise min(refusals, key=Refusal.precedence)
 
     def _check_model(self) -> None:
-        recipe, train, traits = self.recipe, self.recipe.train, self.spec.traits
+        """Choose the precision and the kernels, and refuse settings that this model cannot run with."""
+        recipe = self.recipe
+        train = recipe.train
+        traits = self.spec.traits
         self.precision = choose_precision(train.precision, self.hardware)
         attention, attention_notes = choose_attention(recipe.model.attention, traits, self.hardware, self.precision)
         recurrent, recurrent_notes = choose_recurrent(train.scan_kernels, traits, self.hardware, self.precision)
-        fused, fused_notes = choose_fused(recipe, self.spec, self.hardware, self.precision)
+        fused, fused_notes = choose_fused(recipe, self.spec, self.hardware, self.precision, self.is_forward_only)
         self.kernels = (*attention, *recurrent, *fused)
         self.kernel_notes = (*attention_notes, *recurrent_notes, *fused_notes)
         self._rules.check_precision(recipe)
-        limit, length = traits.position_limit, recipe.data.max_length
+        limit = traits.position_limit
+        length = recipe.data.max_length
         if limit and length != "auto" and length > limit:
             message = f"this model's position table ends at {limit:,}, below data.max_length={length}."
             raise Refusal("unsupported", message)
@@ -83,41 +97,61 @@ class Constraints:
         if rotary_follows_length(self.config) and train.micro_batch_size not in ("auto", 1):
             message = "this model scales its positions by each sequence's length, so none can share a micro-batch."
             raise Refusal("unsupported", message)
-        self._savings = {key: self._values_of(saving) for key, saving in OPTIMIZATIONS_BY_KEY.items()}
+        self._optimizations = {key: self._allowed_values(OPTIMIZATIONS_BY_KEY[key]) for key in OPTIMIZATIONS_BY_KEY}
         if isinstance(train.recompute, int) and train.recompute > len(traits.layers):
             raise BadInput(f"train.recompute={train.recompute} is more than the model's {len(traits.layers)} layers.")
         if recipe.strategy.offload == "activations" and train.recompute in ("none", 0):
             message = "strategy.offload=activations moves the inputs of checkpointed layers. Use train.recompute=auto."
             raise BadInput(message)
 
-    def _values_of(self, saving: MemoryOptimization) -> tuple[bool, ...]:
-        asked, inexact = getattr(self.recipe.train, saving.key), saving.obstacle(self.recipe, self.spec.traits)
-        obstacle = self._rules.refused_optimizations.get(saving.key)
-        obstacle = obstacle or (inexact and f"cannot be exact for this model, because {inexact}")
+    def _allowed_values(self, optimization: MemoryOptimization) -> tuple[bool, ...]:
+        """Return whether a memory optimization may be off, on or either. Refuse if it is asked for but cannot run."""
+        asked = getattr(self.recipe.train, optimization.key)
+        obstacle = self._rules.refused_optimizations.get(optimization.key)
+        why_inexact = optimization.obstacle(self.recipe, self.spec.traits)
+        if why_inexact and not obstacle:
+            obstacle = f"cannot be exact for this model, because {why_inexact}"
         if asked is True and obstacle:
-            raise Refusal("unsupported", f"train.{saving.key}=true {obstacle}.")
-        return (asked,) if asked != "auto" else (False,) if obstacle else (False, True)
+            raise Refusal("unsupported", f"train.{optimization.key}=true {obstacle}.")
+        if asked != "auto":
+            return (asked,)
+        return (False,) if obstacle else (False, True)
 
     def _read_device_map(self) -> None:
-        settings, self._cuts = self.recipe.strategy, None
-        if settings.device_map != "auto":
-            self._cuts = stage_boundaries_of(
-                read_device_map(settings.device_map), self.spec.meta_model(), self.spec.traits.flow
-            )
-            check_stages_used(self._cuts, len(self.hardware.devices) if settings.stages == "auto" else settings.stages)
+        settings = self.recipe.strategy
+        self._stage_boundaries = None
+        if settings.device_map == "auto":
+            return
+        device_map = read_device_map(settings.device_map)
+        self._stage_boundaries = stage_boundaries_of(device_map, self.spec.meta_model(), self.spec.traits.flow)
+        stages = len(self.hardware.devices) if settings.stages == "auto" else settings.stages
+        check_stages_used(self._stage_boundaries, stages)
 
     def search_space(self) -> SearchSpace:
-        strategy, train, traits = self.recipe.strategy, self.recipe.train, self.spec.traits
-        # A CPU rank's memory is the host's already.
+        strategy = self.recipe.strategy
+        # Offloading frees nothing on a CPU rank, whose memory is host memory already.
         has_room_on_host = self.hardware.on_gpus and self.hardware.host_bytes is not None
-        automatic = self._rules.automatic_offloads(self.recipe, has_room_on_host)
-        size = 1 if rotary_follows_length(self.config) or traits.cannot_pad else train.micro_batch_size
-        named_counts = {"auto": None, "none": 0, "full": len(traits.layers)}
+        automatic_offloads = self._rules.automatic_offloads(self.recipe, has_room_on_host)
         return SearchSpace(
-            offloads=automatic if strategy.offload == "auto" else (strategy.offload,),
-            micro_batch_size=None if size == "auto" else int(size),
-            recompute=named_counts[train.recompute] if isinstance(train.recompute, str) else train.recompute,
-            stage_boundaries=self._cuts,
-            optimizations=self._savings,
+            offloads=automatic_offloads if strategy.offload == "auto" else (strategy.offload,),
+            micro_batch_size=self._fixed_micro_batch_size(),
+            recompute=self._fixed_recompute(),
+            stage_boundaries=self._stage_boundaries,
+            optimizations=self._optimizations,
             keep_gathered=("none", "weights", "all") if strategy.keep_gathered == "auto" else (strategy.keep_gathered,),
         )
+
+    def _fixed_micro_batch_size(self) -> int | None:
+        if rotary_follows_length(self.config) or self.spec.traits.cannot_pad:
+            return 1
+        size = self.recipe.train.micro_batch_size
+        return None if size == "auto" else int(size)
+
+    def _fixed_recompute(self) -> int | None:
+        """Return how many layers must be checkpointed, or None if the search decides."""
+        recompute = self.recipe.train.recompute
+        if recompute == "auto":
+            return 0 if self.is_forward_only else None
+        if isinstance(recompute, str):
+            return len(self.spec.traits.layers) if recompute == "full" else 0
+        return recompute

@@ -1,10 +1,10 @@
-"""The answer that `plan` and `train` give: a plan with its advice, or a refusal with its fixes."""
+"""The planner's entry point. It answers with a plan and advice, or raises a refusal with its fixes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from launcher.errors import Refusal
+from launcher.errors import Fix, Refusal
 from launcher.hardware.devices import Hardware
 from launcher.hardware.inventory import HardwareFlags
 from launcher.parallel.plans import Choice, Plan
@@ -17,72 +17,98 @@ from launcher.recipe.schema import Recipe
 from launcher.utils.terminal import silenced
 from launcher.utils.units import format_bytes, format_seconds
 
+# After running out of memory, look for a plan that needs at most this share of what the failed plan predicted.
+_SHARE_AFTER_RUNNING_OUT = 0.85
+# Suggest `strategy.device_map=auto` only if it cuts the step time of the user's own map to this share.
+_WORTH_ANOTHER_MAP = 0.98
+
 
 class Decision:
-    """The planner's way in, for one recipe on one machine."""
+    """Plans one recipe on one machine."""
 
     def __init__(self, planner: Planner, recipe: Recipe, hardware: Hardware, flags: HardwareFlags) -> None:
-        self._planner, self._recipe, self._hardware, self._flags = planner, recipe, hardware, flags
+        self._planner = planner
+        self._recipe = recipe
+        self._hardware = hardware
+        self._flags = flags
 
     def compare_layouts(self) -> Comparison:
         """Set up the comparison of layouts. This raises the refusals that do not depend on memory."""
         with self._adding_fixes():
             return self._planner.compare(self._recipe, self._hardware)
 
-    def plan(self, steps: int | None = None, force: bool = False, last: Choice | None = None) -> Plan:
-        """Make the plan, or raise a refusal with its fixes. `last` is the choice of the checkpoint that is resumed."""
+    def plan(
+        self,
+        steps: int | None = None,
+        force: bool = False,
+        last: Choice | None = None,
+        finds_longest_context: bool = True,
+    ) -> Plan:
+        """Make the plan, or raise a refusal with its fixes.
+
+        `force` returns the nearest plan even if it does not fit. `last` is an earlier choice to keep if it still fits,
+        such as a resumed checkpoint's. `finds_longest_context` fills in `max_context`, which takes a second search;
+        an evaluation never does that.
+        """
+        is_forward_only = self._planner.is_forward_only
+        finds_longest_context = finds_longest_context and not is_forward_only
         comparison = self.compare_layouts()
         if last:
             comparison.keep(last)
-        if not comparison.best.fits and not force:
-            with self._adding_fixes():
-                raise memory_refusal(comparison)
-        plan = plan_of(comparison, steps)
-        notes = (
-            [] if comparison.best.fits else ["Warning: this is predicted not to fit, and runs only because of --force."]
-        )
+        notes = []
+        if not comparison.best.fits:
+            if not force:
+                with self._adding_fixes():
+                    raise memory_refusal(comparison, finds_longest_context)
+            notes.append("Warning: this is predicted not to fit, and runs only because of --force.")
+        plan = plan_of(comparison, steps, finds_longest_context)
         with silenced():
             notes += self._better_split(plan)
+        notes += plan.notes
         disk = disk_uses(plan, self._recipe, self._planner.spec)
-        return replace(
-            plan, disk=disk, notes=(*notes, *plan.notes, *disk_warnings(disk if self._hardware.is_real else ()))
-        )
+        if self._hardware.is_real:
+            notes += disk_warnings(disk)
+        return replace(plan, disk=disk, notes=tuple(notes))
 
     def with_advice(self, plan: Plan) -> Plan:
-        """Add what an adapter costs, and whether one device would do. This takes longer than the plan itself."""
-        adapter, notes = self._planner.spec.adapter, []
-        if adapter:
-            layout = plan.layout
-            copies = layout.devices // layout.shard // layout.pipeline
-            state = sum(device.gradients_bytes + device.optimizer_bytes for device in plan.devices) / copies
-            cost = format_bytes(4 * plan.trainable_parameters + state)
-            notes.append(f"An adapter of rank {adapter.config.r} costs {cost}, with its gradients and optimizer state.")
-        if adapter and self._hardware.nodes == 1 < len(plan.devices):
-            one = replace(self._hardware, devices=self._hardware.devices[:1], host_bytes=None)
-            finder = FixFinder(self._planner, self._recipe, one, self._flags)
-            with silenced():
-                fix = finder.on_this_hardware()
-            if fix:
-                notes.append(f"One {one.noun} would fit it {f'with {fix.words}' if fix.overrides else 'as it is'}.")
+        """Add notes on the memory that an adapter takes, and on whether one device would do. This plans again."""
+        adapter = self._planner.spec.adapter
+        if not adapter:
+            return plan
+        layout = plan.layout
+        replicas = layout.devices // layout.shard // layout.pipeline
+        state_bytes = sum(device.gradients_bytes + device.optimizer_bytes for device in plan.devices) / replicas
+        cost = format_bytes(4 * plan.trainable_parameters + state_bytes)
+        notes = [f"An adapter of rank {adapter.config.r} costs {cost}, with its gradients and optimizer state."]
+        if self._hardware.nodes == 1 and len(plan.devices) > 1:
+            one_device = replace(self._hardware, devices=self._hardware.devices[:1], host_bytes=None)
+            if fix := self._fix_on(one_device):
+                how = f"with {fix.words}" if fix.overrides else "as it is"
+                notes.append(f"One {one_device.noun} would fit it {how}.")
         return replace(plan, notes=(*notes, *plan.notes))
 
     def after_running_out(self, plan: Plan) -> str:
-        """Say what to try next, when a device ran out of memory though the plan said that it would not."""
-        devices = [
-            replace(device, memory_bytes=min(device.memory_bytes, int(0.85 * planned.needed_bytes)))
-            for device, planned in zip(self._hardware.devices, plan.devices, strict=True)
-        ]
-        smaller = replace(self._hardware, devices=tuple(devices))
-        limit = f"--memory-limit {min(device.memory_bytes for device in devices) // 2**10}KiB"
-        with silenced():
-            fix = FixFinder(self._planner, self._recipe, smaller, self._flags).on_this_hardware()
+        """Return advice on what to try next, after a device ran out of memory although the plan predicted a fit."""
+        devices = []
+        for device, planned in zip(self._hardware.devices, plan.devices, strict=True):
+            limit = int(_SHARE_AFTER_RUNNING_OUT * planned.needed_bytes)
+            devices.append(replace(device, memory_bytes=min(device.memory_bytes, limit)))
+        fix = self._fix_on(replace(self._hardware, devices=tuple(devices)))
         if not fix:
             return "No layout on these devices needs much less. Use more devices, or a smaller model."
+        limit_flag = f"--memory-limit {min(device.memory_bytes for device in devices) // 2**10}KiB"
+        words = f"{fix.words} {limit_flag}".strip()
         result = "which changes the result" if fix.changes_result else "with the same result"
-        return f"Next, add: {f'{fix.words} {limit}'.strip()}  (needs {format_bytes(fix.needed_bytes)}, {result})"
+        return f"Next, add: {words}  (needs {format_bytes(fix.needed_bytes)}, {result})"
+
+    def _fix_on(self, hardware: Hardware) -> Fix | None:
+        """Return the smallest change that fits the job on `hardware`, which may be no change at all."""
+        with silenced():
+            return FixFinder(self._planner, self._recipe, hardware, self._flags).on_this_hardware()
 
     @contextmanager
     def _adding_fixes(self) -> Iterator[None]:
+        """Attach fixes to any refusal that is raised within the block."""
         try:
             yield
         except Refusal as refusal:
@@ -91,11 +117,12 @@ class Decision:
             raise
 
     def _better_split(self, plan: Plan) -> list[str]:
+        """Return a note if the planner's pipeline stages would be faster than the user's device map."""
         if self._recipe.strategy.device_map == "auto":
             return []
-        free = amended(self._recipe, ["strategy.device_map=auto", f"strategy.stages={plan.layout.pipeline}"])
-        best = self._planner.compare(free, self._hardware).best
-        if best.seconds >= 0.98 * plan.step_seconds:
+        automatic = amended(self._recipe, ["strategy.device_map=auto", f"strategy.stages={plan.layout.pipeline}"])
+        best = self._planner.compare(automatic, self._hardware).best
+        if best.seconds >= _WORTH_ANOTHER_MAP * plan.step_seconds:
             return []
         sizes = ", ".join(str(len(best.choice.layers_of(stage))) for stage in range(plan.layout.pipeline))
         times = f"{format_seconds(best.seconds)} a step against {format_seconds(plan.step_seconds)}"

@@ -1,4 +1,4 @@
-"""The disk that a job needs, and where."""
+"""The disk space that a job needs for its download, its checkpoints and its result."""
 
 import math
 from collections.abc import Iterator
@@ -23,20 +23,24 @@ def disk_uses(plan: Plan, recipe: Recipe, spec: ModelSpec) -> tuple[DiskUse, ...
     uses = []
     if not spec.source.has_weights_here():
         uses.append(DiskUse("the download", constants.HF_HUB_CACHE, spec.published_bytes()))
+    if plan.is_forward_only:
+        return tuple(uses)
     folder = str(runs_folder()) if recipe.output.dir == "auto" else recipe.output.dir
-    copies = min(recipe.checkpoints_kept + 1, saves_left(plan, recipe, 0))
+    copies = min(recipe.checkpoints_kept + 1, saves_left(plan, recipe, steps_done=0))
     uses.append(DiskUse(counted(copies, "checkpoint"), folder, copies * checkpoint_bytes(plan, recipe)))
     return *uses, DiskUse(RESULT, folder, _result_bytes(plan, spec))
 
 
 def disk_warnings(uses: tuple[DiskUse, ...]) -> Iterator[str]:
     for path in dict.fromkeys(use.path for use in uses):
-        needed, free = sum(use.bytes for use in uses if use.path == path), free_bytes(Path(path))
+        needed = sum(use.bytes for use in uses if use.path == path)
+        free = free_bytes(Path(path))
         if free < needed:
             yield f"Warning: the job needs {format_bytes(needed)} in {path}, which has {format_bytes(free)} free."
 
 
 def checkpoint_bytes(plan: Plan, recipe: Recipe) -> int:
+    """Return the size of a checkpoint: fp32 weights, the optimizer's moments, and any Kahan compensation."""
     tensors = len(OPTIMIZERS[recipe.optimizer.name].moments) + (2 if plan.precision == "bf16-pure" else 1)
     return 4 * plan.trainable_parameters * tensors
 
@@ -44,19 +48,23 @@ def checkpoint_bytes(plan: Plan, recipe: Recipe) -> int:
 def _result_bytes(plan: Plan, spec: ModelSpec) -> int:
     if not spec.adapter:
         return plan.trainable_parameters * DTYPES[plan.precision].itemsize + spec.tower_bytes()
-    # An adapter also holds the embeddings that grew and were not trained.
+    # An adapter's folder also holds any embedding table that grew for new tokens but was not trained.
     model = spec.meta_model()
-    ends = (model.get_input_embeddings().weight, model.get_output_embeddings().weight) if spec.trains_embeddings else ()
-    grown = map(model.get_parameter, embedding_names(model) if spec.grown_vocabulary else [])
-    frozen = sum(table.numel() for table in grown if not any(table is end for end in ends))
-    return 4 * plan.trainable_parameters + frozen * DTYPES[plan.precision].itemsize
+    grown = [model.get_parameter(name) for name in embedding_names(model)] if spec.grown_vocabulary else []
+    trained = set()
+    if spec.trains_embeddings:
+        trained = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    frozen_elements = sum(table.numel() for table in grown if table not in trained)
+    return 4 * plan.trainable_parameters + frozen_elements * DTYPES[plan.precision].itemsize
 
 
 def saves_left(plan: Plan, recipe: Recipe, steps_done: int) -> int:
-    every = recipe.output.save_every
+    """Estimate how many more checkpoints the run will write."""
     if plan.steps is None:
         return recipe.checkpoints_kept + 1
-    left = plan.steps - steps_done
-    if recipe.keeps_best:  # Any evaluation may bring a save.
-        return left
-    return min(left, math.ceil(left * plan.step_seconds / AUTO_SAVE_SECONDS if every == "auto" else left / every))
+    steps_left = plan.steps - steps_done
+    if recipe.keeps_best:  # Any evaluation may find a new best, which is then saved.
+        return steps_left
+    every = recipe.output.save_every
+    saves = steps_left * plan.step_seconds / AUTO_SAVE_SECONDS if every == "auto" else steps_left / every
+    return min(steps_left, math.ceil(saves))

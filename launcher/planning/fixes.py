@@ -1,10 +1,16 @@
-"""What to append to a refused command. Each candidate is planned as the user would type it, and kept if it fits."""
+"""Finding the overrides and flags that would make a refused job fit.
+
+No fix is guessed. Each possible change is applied to the recipe as the user would type it, planned again, and offered
+only if it fits. A change that does not fit by itself is tried once more with the recipe's layout settings reset to
+`auto`, and then with as few of those resets as it needs.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 from launcher.errors import BadInput, Fix, Refusal
 from launcher.hardware.devices import Hardware
@@ -16,171 +22,261 @@ from launcher.recipe.compose import amended
 from launcher.recipe.schema import Recipe
 
 _UNLIMITED = 2**59
-_PER_NODE = 8
+# The largest machines to suggest.
+_MOST_GPUS_PER_NODE = 8
+_MOST_NODES = 64
+_MOST_CPU_RANKS = 32
+# In tokens, for a fix that shortens the sequences.
 _SHORTEST_WORTH_OFFERING = 128
+# For each method, the methods that need less memory.
+_SMALLER_METHODS = {"full": ["lora", "qlora"], "lora": ["qlora"], "qlora": []}
 
 
-def _length_in(overrides: Iterable[str]) -> int | None:
-    return next((int(word.partition("=")[2]) for word in overrides if word.startswith("data.max_length=")), None)
+class _Machine(NamedTuple):
+    """A larger machine to try, and the command-line flags that describe it."""
+
+    make_hardware: Callable[[], Hardware]
+    flags: list[str]
 
 
 class FixFinder:
+    """Finds fixes for one recipe on one machine."""
+
     def __init__(self, planner: Planner, recipe: Recipe, hardware: Hardware, flags: HardwareFlags) -> None:
-        self._planner, self._recipe, self._hardware, self._flags = planner, recipe, hardware, flags
+        self._planner = planner
+        self._recipe = recipe
+        self._hardware = hardware
+        self._flags = flags
 
     def fixes(self) -> tuple[Fix, ...]:
-        """List the best fix that keeps the result, then those that change it, then more hardware."""
-        keeping = self._fix([], changes_result=False) or self._with_offload()
-        method, size = self._first(self._smaller_methods()), self._first(self._other_sizes())
-        return tuple(fix for fix in (keeping, method, size, *self._shorter_than(size), self._more_hardware()) if fix)
-
-    def _shorter_than(self, fix: Fix | None) -> list[Fix | None]:
-        """Where the length came from the data, offer the next two powers of two below the longest that fits."""
-        if not fix or not fix.examples_cut or self._recipe.data.max_length != "auto":
-            return []
-        power = 2 ** ((_length_in(fix.overrides) or 1) - 1).bit_length()
-        lengths = [length for length in (power // 2, power // 4) if length >= _SHORTEST_WORTH_OFFERING]
-        return [self._fix([f"data.max_length={length}"], changes_result=True) for length in lengths]
+        """List fixes in this order: the same result, a smaller method, other sizes, and more hardware."""
+        same_result = self._fix([], changes_result=False) or self._with_offload()
+        smaller_method = self._first_that_fits(self._smaller_methods())
+        other_size = self._first_that_fits(self._other_sizes())
+        fixes = (same_result, smaller_method, other_size, *self._shorter_than(other_size), self._more_hardware())
+        return tuple(fix for fix in fixes if fix)
 
     def on_this_hardware(self) -> Fix | None:
-        """Find the fix that gives up least, without more hardware."""
-        return self._fix([], changes_result=False) or self._first(chain(self._smaller_methods(), self._other_sizes()))
+        """Return the fix that changes the result least, without asking for more hardware."""
+        same_result = self._fix([], changes_result=False)
+        return same_result or self._first_that_fits(chain(self._smaller_methods(), self._other_sizes()))
 
-    def _ask(self, overrides: Iterable[str], hardware: Hardware | None = None) -> Comparison | None:
-        try:
-            comparison = self._planner.compare(amended(self._recipe, overrides), hardware or self._hardware)
-            return comparison if comparison.search else None  # Building the model for its search may be refused too.
-        except (Refusal, BadInput):
+    # Trying a change.
+
+    def _fix(
+        self, change: list[str], changes_result: bool, hardware: Hardware | None = None, flags: Iterable[str] = ()
+    ) -> Fix | None:
+        """Turn the overrides in `change` into a fix, adding as few others as it needs. Return None if it cannot fit."""
+        fitting = self._fewest_overrides(change, hardware)
+        if fitting is None:
+            return None
+        overrides, comparison = fitting
+        need = comparison.best.largest_need
+        length = _max_length_in(change)
+        workload = self._planner.workload
+        return Fix(
+            overrides=tuple(overrides),
+            flags=tuple(flags),
+            changes_result=changes_result,
+            peak_bytes=need.peak,
+            needed_bytes=need.total,
+            examples_cut=workload.examples_past(length) if length and workload else None,
+        )
+
+    def _fewest_overrides(self, change: list[str], hardware: Hardware | None) -> tuple[list[str], Comparison] | None:
+        """Return `change` plus the fewest overrides of the layout that make it fit, and the comparison for those."""
+        if comparison := self._fitting(change, hardware):
+            return change, comparison
+        resets = self._resets_to_auto()
+        with_all_resets = self._fitting([*change, *resets], hardware) if resets else None
+        if with_all_resets is None:
             return None
 
+        settings = self._recipe.strategy
+        strategy_keys = ("shard", "keep_gathered", "stages", "device_map")
+        strategy_resets = [f"strategy.{key}=auto" for key in strategy_keys if getattr(settings, key) != "auto"]
+        other_resets = [override for override in resets if override != "strategy=auto"]
+        choice = with_all_resets.best.choice
+        best_layout = list(layout_overrides(choice.strategy, choice.layout))
+        # A single reset is the plainest fix. Failing that, naming the best layout tells the user more than `auto`.
+        attempts = [[reset] for reset in strategy_resets + other_resets]
+        attempts += [best_layout, [*other_resets, *best_layout]]
+        for attempt in attempts:
+            if comparison := self._fitting([*change, *attempt], hardware):
+                return [*change, *attempt], comparison
+        return [*change, *resets], with_all_resets
+
+    def _first_that_fits(self, changes: Iterable[list[str]]) -> Fix | None:
+        for change in changes:
+            if fix := self._fix(change, changes_result=True):
+                return fix
+        return None
+
+    def _compare(self, overrides: Iterable[str], hardware: Hardware | None = None) -> Comparison | None:
+        """Set up the comparison for the recipe with `overrides`. Return None if it is refused whatever the memory."""
+        try:
+            comparison = self._planner.compare(amended(self._recipe, overrides), hardware or self._hardware)
+            _ = comparison.search  # This builds the model, which may be refused too.
+        except (Refusal, BadInput):
+            return None
+        return comparison
+
     def _fitting(self, overrides: Iterable[str], hardware: Hardware | None = None) -> Comparison | None:
-        comparison = self._ask(overrides, hardware)
+        """Return the comparison for the recipe with `overrides`, or None if no layout fits."""
+        comparison = self._compare(overrides, hardware)
         return comparison if comparison and comparison.any_fit() else None
 
-    def _freeing(self) -> list[str]:
-        """List the overrides that hand every choice of layout back to the planner."""
-        strategy, train = self._recipe.strategy, self._recipe.train
+    def _resets_to_auto(self) -> list[str]:
+        """List the overrides that hand every choice of layout and kernel back to the planner."""
+        strategy = self._recipe.strategy
+        train = self._recipe.train
         values = {
+            "strategy": strategy.name,
             "strategy.context_parallel": strategy.context_parallel,
             "strategy.offload": strategy.offload,
             "train.micro_batch_size": train.micro_batch_size,
             "train.recompute": train.recompute,
             **{f"train.{key}": getattr(train, key) for key in OPTIMIZATIONS_BY_KEY},
+            # A kernel that the user turned off stays off.
             "train.liger": train.liger or "auto",
             "train.triton": train.triton or "auto",
             "train.scan_kernels": train.scan_kernels or "auto",
             "model.attention": self._recipe.model.attention,
         }
-        return [f"{key}=auto" for key, value in {"strategy": strategy.name, **values}.items() if value != "auto"]
+        return [f"{key}=auto" for key, value in values.items() if value != "auto"]
 
-    def _fix(
-        self, change: list[str], changes_result: bool, hardware: Hardware | None = None, flags: Iterable[str] = ()
-    ) -> Fix | None:
-        """Make a fix of `change`, with as little else as makes it fit."""
-        freeing, overrides = self._freeing(), change
-        comparison = self._fitting(change, hardware)
-        if not comparison and freeing and (comparison := self._fitting([*change, *freeing], hardware)):
-            choice, overrides = comparison.best.choice, [*change, *freeing]
-            named = list(layout_overrides(choice.strategy, choice.layout))
-            others = [override for override in freeing if override != "strategy=auto"]
-            keys, settings = ("shard", "keep_gathered", "stages", "device_map"), self._recipe.strategy
-            own_keys = [f"strategy.{key}=auto" for key in keys if getattr(settings, key) != "auto"]
-            # Naming the layout says more than `auto` does, if the rest of the recipe lets it fit.
-            for shorter in (*([one] for one in own_keys + others), named, [*others, *named]):
-                if found := self._fitting([*change, *shorter], hardware):
-                    comparison, overrides = found, [*change, *shorter]
-                    break
-        if not comparison:
-            return None
-        need = max(comparison.best.needs, key=lambda need: need.total)
-        length, workload = _length_in(change), self._planner.workload
-        examples_cut = workload.examples_past(length) if length and workload else None
-        return Fix(tuple(overrides), tuple(flags), changes_result, need.peak, need.total, examples_cut)
-
-    def _first(self, changes: Iterable[list[str]]) -> Fix | None:
-        return next(filter(None, (self._fix(change, changes_result=True) for change in changes)), None)
+    # The changes to try.
 
     def _with_offload(self) -> Fix | None:
+        """Return a fix that offloads to the host, with the `--host-memory` that it needs."""
         hardware = self._hardware
-        roomy = hardware.on_gpus and self._fitting(self._freeing(), replace(hardware, host_bytes=_UNLIMITED))
-        if not roomy:
+        if not hardware.on_gpus:
             return None
-        # The least offload that fits, even if more would be faster.
-        candidate = min(
-            (candidate for candidate in roomy.candidates if candidate.fits), key=lambda candidate: candidate.host_bytes
-        )
-        gibibytes = math.ceil(candidate.host_bytes / 2**30)
         if hardware.is_real and self._flags.host_memory is None:
-            return None  # This machine has less, and saying otherwise would not give it more.
-        larger = replace(hardware, host_bytes=gibibytes * 2**30)
-        offload = [f"strategy.offload={candidate.choice.offload}"]
-        flags = ["--host-memory", f"{gibibytes}GiB"]
-        return self._fix([*self._freeing(), *offload], False, larger, flags)
+            return None  # The plan has already used all of this machine's host memory, and a flag would add none.
+        unlimited = self._fitting(self._resets_to_auto(), replace(hardware, host_bytes=_UNLIMITED))
+        if not unlimited:
+            return None
+        # Offer the least offload that fits, even if more would be faster.
+        fitting = [candidate for candidate in unlimited.candidates if candidate.fits]
+        least = min(fitting, key=lambda candidate: candidate.host_bytes)
+        gibibytes = math.ceil(least.host_bytes / 2**30)
+        return self._fix(
+            [*self._resets_to_auto(), f"strategy.offload={least.choice.offload}"],
+            changes_result=False,
+            hardware=replace(hardware, host_bytes=gibibytes * 2**30),
+            flags=["--host-memory", f"{gibibytes}GiB"],
+        )
 
     def _smaller_methods(self) -> Iterator[list[str]]:
+        """Yield changes to a method that needs less memory, and then to a lower adapter rank."""
+        with_resets = self._compare(self._resets_to_auto())
+        if with_resets is None or (self._compare([]) is None and with_resets.any_fit()):
+            return  # The refusal is not about memory.
         method = self._recipe.method
-        free = self._ask(self._freeing())
-        if free is None or (self._ask([]) is None and free.any_fit()):
-            return  # Memory is not the trouble.
-        yield from (
-            [f"method={name}"] for name in {"full": ["lora", "qlora"], "lora": ["qlora"], "qlora": []}[method.name]
-        )
-        if method.name != "full" and not self._recipe.model.adapter:
-            for rank in (rank for rank in (64, 16) if rank < method.rank):
-                yield [*(["method=qlora"] if method.name == "lora" else []), f"method.rank={rank}"]
+        for name in _SMALLER_METHODS[method.name]:
+            yield [f"method={name}"]
+        if method.name == "full" or self._recipe.model.adapter:
+            return
+        to_qlora = ["method=qlora"] if method.name == "lora" else []
+        for rank in (64, 16):
+            if rank < method.rank:
+                yield [*to_qlora, f"method.rank={rank}"]
 
     def _other_sizes(self) -> Iterator[list[str]]:
-        recipe, count = self._recipe, len(self._hardware.devices)
-        limit = self._planner.spec.traits.position_limit
-        length, workload = recipe.data.packed_length(self._planner.spec.trained_length), self._planner.workload
+        """Yield changes to the sequence length, the batch size or the precision."""
+        recipe = self._recipe
+        spec = self._planner.spec
+        workload = self._planner.workload
+        length = recipe.data.packed_length(spec.trained_length)
         if recipe.data.max_length == "auto" and workload:
             length = max(length, workload.longest_document)
-        if limit and length > limit:
-            yield [f"data.max_length={limit}"]
-        is_refused = self._ask([]) is None
-        if is_refused and recipe.train.batch_size == "auto":  # Packed in full, small data would have fewer sequences.
-            yield [f"train.batch_size={count}", "data.packing=false"]
-        elif is_refused and int(recipe.train.batch_size) < count:
-            yield [f"train.batch_size={count}"]
-        if is_refused and recipe.train.precision != "auto":
-            yield ["train.precision=auto"]
-        shortest = min(_SHORTEST_WORTH_OFFERING, length // 4)
-        if free := self._ask([*self._freeing(), f"data.max_length={min(length, limit or _UNLIMITED)}"]):
-            longest = free.search.longest_sequence(free.layouts)
-            if max(2, shortest) <= longest < min(free.search.workload.longest[0], length):
-                step = 2 ** max(0, longest.bit_length() - 4)  # A round number, within an eighth of the longest.
-                yield [f"data.max_length={longest // step * step}"]
+        position_limit = spec.traits.position_limit
+        if position_limit and length > position_limit:
+            yield [f"data.max_length={position_limit}"]
+
+        if self._compare([]) is None:  # The refusal is not about memory.
+            device_count = len(self._hardware.devices)
+            if recipe.train.batch_size == "auto":
+                # Packing would leave a small data set with fewer sequences than there are devices.
+                yield [f"train.batch_size={device_count}", "data.packing=false"]
+            elif int(recipe.train.batch_size) < device_count:
+                yield [f"train.batch_size={device_count}"]
+            if recipe.train.precision != "auto":
+                yield ["train.precision=auto"]
+
+        allowed_length = min(length, position_limit or _UNLIMITED)
+        with_resets = self._compare([*self._resets_to_auto(), f"data.max_length={allowed_length}"])
+        if with_resets is None:
+            return
+        longest = with_resets.search.longest_sequence(with_resets.layouts)
+        shortest = max(2, min(_SHORTEST_WORTH_OFFERING, length // 4))
+        if shortest <= longest < min(with_resets.search.workload.longest[0], length):
+            step = 2 ** max(0, longest.bit_length() - 4)  # Round down, by at most an eighth.
+            yield [f"data.max_length={longest // step * step}"]
+
+    def _shorter_than(self, fix: Fix | None) -> list[Fix | None]:
+        """If `fix` truncates examples whose length was left to the data, also offer the two powers of two below it."""
+        if not fix or not fix.examples_cut or self._recipe.data.max_length != "auto":
+            return []
+        length = _max_length_in(fix.overrides) or 1
+        rounded_up = 2 ** (length - 1).bit_length()
+        return [
+            self._fix([f"data.max_length={shorter}"], changes_result=True)
+            for shorter in (rounded_up // 2, rounded_up // 4)
+            if shorter >= _SHORTEST_WORTH_OFFERING
+        ]
 
     def _more_hardware(self) -> Fix | None:
-        if self._ask(self._freeing()) is None or self._fitting(self._freeing()):
-            return None  # Either no hardware would help, or this is enough.
-        candidates = list(self._larger_machines())
-        # Doubling finds a size that fits, and the sizes just below it are then tried in turn.
-        low, high = 0, 0
-        while high < len(candidates) and not self._fitting(self._freeing(), candidates[high][0]()):
-            low, high = high + 1, 2 * high + 1 if high < len(candidates) - 1 else len(candidates)
-            high = min(high, len(candidates) - 1) if low < len(candidates) else high
-        for hardware, flags in candidates[low : high + 1]:
-            if fix := self._fix([], False, hardware(), flags):
+        """Return a fix with the smallest larger machine on which the job fits."""
+        resets = self._resets_to_auto()
+        with_resets = self._compare(resets)
+        if with_resets is None or with_resets.any_fit():
+            return None  # Either no hardware would help, or this hardware is enough.
+        machines = list(self._larger_machines())
+        # Double the position in the list until a machine fits, and then try each machine that was jumped over.
+        low = 0
+        high = 0
+        while low < len(machines) and not self._fitting(resets, machines[high].make_hardware()):
+            low = high + 1
+            high = min(2 * high + 1, len(machines) - 1)
+        for machine in machines[low : high + 1]:
+            if fix := self._fix([], changes_result=False, hardware=machine.make_hardware(), flags=machine.flags):
                 return fix
         return None
 
-    def _larger_machines(self) -> Iterator[tuple[Callable[[], Hardware], list[str]]]:
-        hardware, flags = self._hardware, self._flags
+    def _larger_machines(self) -> Iterator[_Machine]:
+        """Yield machines in increasing size: first more devices in the one node, and then more nodes."""
+        hardware = self._hardware
+        flags = self._flags
         if "," in str(flags.memory_limit):
-            return  # A limit for each device says nothing of further ones.
+            return  # A list of limits, one for each device, says nothing about additional devices.
+
+        def machine(larger: HardwareFlags, *words: str) -> _Machine:
+            return _Machine(partial(find_hardware, larger, to_run=False), list(words))
+
         per_node = hardware.per_node
         if not hardware.on_gpus:
-            for count in range(per_node + 1, 4 * _PER_NODE + 1) if flags.memory_limit else []:
-                yield partial(find_hardware, replace(flags, cpu_ranks=count), False), ["--cpu-ranks", str(count)]
+            if flags.memory_limit:  # Without a limit for each rank, more CPU ranks would share the same memory.
+                for count in range(per_node + 1, _MOST_CPU_RANKS + 1):
+                    yield machine(replace(flags, cpu_ranks=count), "--cpu-ranks", str(count))
             return
         gpus = flags.gpus or describe_gpus(hardware.devices[:per_node])
         if hardware.nodes == 1 and "," not in gpus:
-            name = describe_gpus(hardware.devices[:1]).partition("x")[2]
-            for count in range(per_node + 1, _PER_NODE + 1):
-                gpus, per_node = f"{count}x{name}", count
-                yield partial(find_hardware, replace(flags, gpus=gpus), False), ["--gpus", gpus]
-        described = ["--gpus", gpus] if gpus != flags.gpus else []
-        for nodes in range(hardware.nodes + 1, min(64, MAX_DEVICES // per_node) + 1):
-            larger = replace(flags, gpus=gpus, nodes=nodes)
-            yield partial(find_hardware, larger, False), [*described, "--nodes", str(nodes)]
+            card = describe_gpus(hardware.devices[:1]).partition("x")[2]
+            while per_node < _MOST_GPUS_PER_NODE:
+                per_node += 1
+                gpus = f"{per_node}x{card}"
+                yield machine(replace(flags, gpus=gpus), "--gpus", gpus)
+        gpus_flag = ["--gpus", gpus] if gpus != flags.gpus else []
+        for nodes in range(hardware.nodes + 1, min(_MOST_NODES, MAX_DEVICES // per_node) + 1):
+            yield machine(replace(flags, gpus=gpus, nodes=nodes), *gpus_flag, "--nodes", str(nodes))
+
+
+def _max_length_in(overrides: Iterable[str]) -> int | None:
+    """Return the value that the overrides give `data.max_length`, if they set it."""
+    for override in overrides:
+        key, _, value = override.partition("=")
+        if key == "data.max_length":
+            return int(value)
+    return None

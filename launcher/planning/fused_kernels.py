@@ -1,4 +1,4 @@
-"""Which fused kernels a job gets on its hardware. Each comes with those to fall back on if it fails its check."""
+"""Choosing a job's fused kernels. Each choice lists fallbacks, in case a kernel fails the ranks' start-up check."""
 
 import os
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ from launcher.recipe.schema import Recipe
 
 @dataclass(frozen=True)
 class _Source:
-    """Who makes some kernels. `name` is also its key in the recipe's `train` section."""
+    """A library that provides fused kernels. `name` is also its key in the recipe's `train` section."""
 
     name: str
     module: str
@@ -28,62 +28,73 @@ class _Source:
 
 
 _SOURCES = (
-    _Source(kernels.LIGER, "liger_kernel", "liger-kernel", (kernels.GATE,)),
+    _Source(kernels.LIGER, module="liger_kernel", package="liger-kernel", operations=(kernels.GATE,)),
     _Source(
         kernels.TRITON,
-        "triton",
-        "triton",
-        tuple(one for one in kernels.FUSED_OPERATIONS if one != kernels.GATE),
+        module="triton",
+        package="triton",
+        operations=tuple(operation for operation in kernels.FUSED_OPERATIONS if operation != kernels.GATE),
     ),
 )
+# Under `train.compile`, torch.compile fuses these operations itself.
 _LEFT_TO_THE_COMPILER = (kernels.OFFSET_NORM, kernels.GATE, kernels.ROTARY)
 
 
-def choose_fused(recipe: Recipe, spec: ModelSpec, hardware: Hardware, precision: Precision) -> Chosen:
-    """List the kernels for each operation that the job has, fastest first. `true` in the recipe leaves no fallback."""
-    choices, notes = [], []
+def choose_fused(
+    recipe: Recipe, spec: ModelSpec, hardware: Hardware, precision: Precision, is_forward_only: bool = False
+) -> Chosen:
+    """List the kernels for each of the job's operations, fastest first. A library set to `true` gets no fallback."""
     if not hardware.on_gpus and True not in (recipe.train.liger, recipe.train.triton):
         return [], []
     layers = _operations_of(recipe, spec, precision)
+    if is_forward_only:
+        layers.pop(kernels.KAHAN_UPDATE, None)
+    has_quantized_experts = bool(spec.quantization and spec.quantization.experts)
+    choices = []
+    notes = []
     for source in _SOURCES:
-        asked, operations = getattr(recipe.train, source.name), [one for one in source.operations if one in layers]
+        asked = getattr(recipe.train, source.name)
+        operations = [operation for operation in source.operations if operation in layers]
         is_installed = not hardware.is_real or find_spec(source.module) is not None
+        candidates = [PLAIN]
         if asked is True:
             _check_asked(source, hardware, is_installed)
+            candidates = [source.name]
             if not operations:
                 notes.append(f"train.{source.name}=true finds no {' or '.join(source.operations)} in this model.")
-        is_wanted = asked == "auto" and _runs_triton(hardware) and hardware.on_gpus and bool(operations)
-        if is_wanted and not is_installed:
-            notes.append(
-                f"Warning: {source.package} is not installed, so steps are slower: pip install {source.package}"
-            )
+        elif asked == "auto" and operations and hardware.on_gpus and _runs_triton(hardware):
+            if is_installed:
+                candidates = [source.name, PLAIN]
+            else:
+                install = f"pip install {source.package}"
+                notes.append(f"Warning: {source.package} is not installed, so steps are slower: {install}")
         for operation in operations:
-            names = [source.name] if asked is True else [source.name, PLAIN] if is_wanted and is_installed else [PLAIN]
+            names = candidates
             if operation == kernels.GROUPED_MATMUL and asked is not True:
-                names = _with_grouped_mm(
-                    names, hardware, precision, bool(spec.quantization and spec.quantization.experts)
-                )
+                names = _with_grouped_mm(candidates, hardware, precision, has_quantized_experts)
             elif names == [PLAIN]:
                 continue
-            choices.append(KernelChoice(operation, layers[operation], names[0], tuple(names)))
+            choices.append(KernelChoice(operation, layers[operation], name=names[0], candidates=tuple(names)))
     return choices, notes
 
 
 def every_fused_kernel(hardware: Hardware, precision: Precision) -> list[KernelChoice]:
     """List the kernels that a job with default settings could get on this machine, whatever its model."""
+    if not hardware.on_gpus or not _runs_triton(hardware):
+        return []
     choices = []
-    for source in _SOURCES if hardware.on_gpus and _runs_triton(hardware) else ():
+    for source in _SOURCES:
         for operation in source.operations:
             names = [source.name, PLAIN]
             if operation == kernels.GROUPED_MATMUL:
                 names = _with_grouped_mm(names, hardware, precision, is_quantized=False)
             if operation != kernels.KAHAN_UPDATE:
-                choices.append(KernelChoice(operation, (), names[0], tuple(names)))
+                choices.append(KernelChoice(operation, layers=(), name=names[0], candidates=tuple(names)))
     return choices
 
 
 def _runs_triton(hardware: Hardware) -> bool:
-    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # Triton's own way to run its kernels on the CPU.
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # Triton's interpreter runs its kernels on the CPU.
     return hardware.is_ampere_or_later or is_interpreted
 
 
@@ -96,25 +107,25 @@ def _check_asked(source: _Source, hardware: Hardware, is_installed: bool) -> Non
 
 
 def _with_grouped_mm(names: list[str], hardware: Hardware, precision: Precision, is_quantized: bool) -> list[str]:
-    """Add PyTorch's operator, where that is one kernel and no loop."""
+    """Add PyTorch's `grouped_mm` to the candidates for the experts' matmul, on GPUs where it is a single kernel."""
     if not hardware.on_gpus:
         return [kernels.GROUPED_MM]
     generations = {device.capability and device.capability[0] for device in hardware.devices}
     if not generations <= {9, 10} or not precision.startswith("bf16"):
         return names
-    # Quantized experts go a few at a time, for which that operator has to wait for their bounds.
+    # Quantized experts run a few at a time, and `grouped_mm` then needs a host sync, so it comes just before the last.
     place = len(names) - 1 if is_quantized else 0
     return [*names[:place], kernels.GROUPED_MM, *names[place:]]
 
 
 def _operations_of(recipe: Recipe, spec: ModelSpec, precision: Precision) -> dict[str, tuple[int, ...]]:
-    """Map each operation that the job has to its layers. The loss and the optimizer have none."""
+    """Map each fusable operation of the job to the layers that have it. The loss and the optimizer have no layers."""
     operations = _in_model(spec) | {kernels.CROSS_ENTROPY: ()}
-    if recipe.train.compile:  # The compiler fuses these itself.
+    if recipe.train.compile:
         operations = {name: layers for name, layers in operations.items() if name not in _LEFT_TO_THE_COMPILER}
-    if held := spec.quantization:
-        # bitsandbytes has a kernel for a linear module's 4 bits, and none for experts that are stored together.
-        weights = held.experts if held.is_qlora else (*held.linears, *held.experts)
+    if quantization := spec.quantization:
+        # bitsandbytes already has a kernel for 4-bit linear modules, but none for experts that share one tensor.
+        weights = quantization.experts if quantization.is_qlora else (*quantization.linears, *quantization.experts)
         if weights:
             operations[kernels.DEQUANTIZATION] = _layers_of(weights, spec)
     if precision == "bf16-pure" and recipe.optimizer.name != "sgd":
@@ -124,6 +135,7 @@ def _operations_of(recipe: Recipe, spec: ModelSpec, precision: Precision) -> dic
 
 @lru_cache(maxsize=1)
 def _in_model(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    """Map each fusable operation in the model's modules to the layers that have it."""
     model = spec.meta_model()
     names = {module: name for name, module in model.named_modules()}
     modules: dict[str, list[str]] = {}
@@ -132,7 +144,7 @@ def _in_model(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
             modules.setdefault(fusion.operation, []).append(names[module])
     for experts in find_experts(model):
         modules.setdefault(kernels.GROUPED_MATMUL, []).append(names[experts.module])
-    return {operation: _layers_of(found, spec) for operation, found in modules.items()}
+    return {operation: _layers_of(module_names, spec) for operation, module_names in modules.items()}
 
 
 def _layers_of(names: Iterable[str], spec: ModelSpec) -> tuple[int, ...]:

@@ -14,67 +14,90 @@ from launcher.planning.engines import rules_for
 from launcher.recipe.schema import StrategySection
 from launcher.utils.units import counted
 
-# ZeRO-3 does what FSDP does and needs an extra, so it is used only when asked for. Earlier ones win ties.
+# The strategies that `strategy=auto` tries; an earlier strategy wins a tie. ZeRO-3 is left out, because it does what
+# FSDP does and needs DeepSpeed installed.
 _AUTOMATIC = ("ddp", "fsdp", "pipeline", "ring", "ulysses")
 
 
 def allowed_layouts(
     settings: StrategySection, traits: Traits, hardware: Hardware, sequences: int, experts: set[int]
 ) -> tuple[list[tuple[str, Layout]], dict[str, Refusal]]:
-    """List the layouts for steps of so many sequences, and why each strategy that has no layout has none.
+    """Return the allowed (strategy, layout) pairs, and the refusal of each strategy that has no allowed layout.
 
-    `experts` are the counts of a layer's experts that devices could divide among them.
+    `sequences` is the number of sequences in a step. `experts` has the numbers of experts in the layers that expert
+    parallelism could divide.
     """
     allowed = []
     refused: dict[str, Refusal] = {}
     for strategy, layout in _candidates(settings, traits, hardware, experts):
-        refusals = _obstacle(strategy, layout, traits, hardware, sequences), _expert_obstacle(layout, experts, hardware)
-        if refusal := min(filter(None, refusals), key=Refusal.precedence, default=None):
-            refused.setdefault(strategy, refusal)
+        obstacles = (
+            _obstacle(strategy, layout, traits, hardware, sequences),
+            _expert_obstacle(layout, experts, hardware),
+        )
+        refusals = [refusal for refusal in obstacles if refusal]
+        if refusals:
+            refused.setdefault(strategy, min(refusals, key=Refusal.precedence))
         else:
             allowed.append((strategy, layout))
-    return allowed, {strategy: why for strategy, why in refused.items() if strategy not in dict(allowed)}
+    usable = {strategy for strategy, _ in allowed}
+    return allowed, {strategy: refusal for strategy, refusal in refused.items() if strategy not in usable}
 
 
 def _candidates(
     settings: StrategySection, traits: Traits, hardware: Hardware, experts: set[int]
 ) -> Iterator[tuple[str, Layout]]:
+    """Yield every (strategy, layout) pair that the settings ask for, whether or not it can run."""
     is_auto = settings.name == "auto"
-    for strategy in _AUTOMATIC if is_auto else [settings.name]:
-        rules, contexts = rules_for(strategy), _contexts(strategy, settings, traits, len(hardware.devices))
-        if is_auto and engine_of(strategy) == "fsdp":  # Each of these layouts goes by one name.
-            contexts = [context for context in contexts if (context > 1) == (strategy in CONTEXT_STRATEGIES)]
+    strategies = _AUTOMATIC if is_auto else (settings.name,)
+    for strategy in strategies:
+        rules = rules_for(strategy)
         if settings.expert_parallel not in ("auto", 1) and not rules.supports_expert_parallel:
             continue
-        if settings.offload in ("auto", *rules.offloads):
-            for layout in rules.layouts(settings, hardware, contexts):
-                degrees = (
-                    _expert_degrees(settings, layout, hardware, experts) if rules.supports_expert_parallel else [1]
-                )
-                yield from ((strategy, replace(layout, expert=degree)) for degree in degrees)
-        elif not is_auto:
+        if settings.offload not in ("auto", *rules.offloads):
+            if is_auto:
+                continue
             raise BadInput(f"strategy={strategy} takes only strategy.offload={'|'.join(rules.offloads)}.")
+        context_sizes = _context_parallel_sizes(strategy, settings, traits, len(hardware.devices))
+        if is_auto and engine_of(strategy) == "fsdp":
+            # Try each FSDP layout under one name only: "ring" or "ulysses" if it splits sequences, and else "fsdp".
+            context_sizes = [size for size in context_sizes if (size > 1) == (strategy in CONTEXT_STRATEGIES)]
+        for layout in rules.layouts(settings, hardware, context_sizes):
+            if not rules.supports_expert_parallel:
+                yield strategy, layout
+                continue
+            for size in _expert_parallel_sizes(settings, layout, hardware, experts):
+                yield strategy, replace(layout, expert=size)
 
 
-def _contexts(strategy: str, settings: StrategySection, traits: Traits, count: int) -> list[int]:
+def _context_parallel_sizes(strategy: str, settings: StrategySection, traits: Traits, device_count: int) -> list[int]:
     if settings.context_parallel != "auto":
         return [settings.context_parallel]
     if settings.name == "auto":
-        return divisors(count)
-    heads = math.gcd(count, *(site.heads for site in traits.attention.values()))
-    return [{"ring": count, "ulysses": heads if heads > 1 else count}.get(strategy, 1)]
+        return divisors(device_count)
+    if strategy == "ulysses":
+        # The largest group that divides the heads. If there is none, ask for all devices, to be refused with a reason.
+        largest = math.gcd(device_count, *(site.heads for site in traits.attention.values()))
+        return [largest if largest > 1 else device_count]
+    return [device_count if strategy == "ring" else 1]
 
 
-def _expert_degrees(settings: StrategySection, layout: Layout, hardware: Hardware, experts: set[int]) -> list[int]:
-    """List none, the most whose tokens stay within a node, and the most of all. Those between send both ways."""
+def _expert_parallel_sizes(
+    settings: StrategySection, layout: Layout, hardware: Hardware, experts: set[int]
+) -> list[int]:
+    """List the expert-parallel sizes to try: 1, the largest within a node, and the largest overall.
+
+    A size between the last two would send both tokens and weights over the network.
+    """
     if settings.expert_parallel != "auto":
         return [settings.expert_parallel]
-    most = math.gcd(layout.shard, *experts) if experts else 1
-    return sorted({1, math.gcd(most, hardware.per_node), most})
+    largest = math.gcd(layout.shard, *experts) if experts else 1
+    return sorted({1, math.gcd(largest, hardware.per_node), largest})
 
 
 def _expert_obstacle(layout: Layout, experts: set[int], hardware: Hardware) -> Refusal | None:
-    count, asked = len(hardware.devices), f"strategy.expert_parallel={layout.expert}"
+    """Return the refusal of a layout's expert-parallel size, or None if it can be used."""
+    count = len(hardware.devices)
+    asked = f"strategy.expert_parallel={layout.expert}"
     if layout.expert == 1:
         return None
     if not experts:
@@ -91,8 +114,9 @@ def _expert_obstacle(layout: Layout, experts: set[int], hardware: Hardware) -> R
 
 
 def _obstacle(strategy: str, layout: Layout, traits: Traits, hardware: Hardware, sequences: int) -> Refusal | None:
-    """Find why a layout cannot be used. Of several reasons, this gives the first in the order of refusal codes."""
-    count, noun = len(hardware.devices), hardware.noun
+    """Return the refusal of a layout, or None if it can be used. The checks go in the order of the refusal codes."""
+    count = len(hardware.devices)
+    noun = hardware.noun
     groups = {"context_parallel": layout.context, "stages": layout.pipeline, "shard": layout.shard}
     for key, size in groups.items():
         if size > count:
@@ -107,8 +131,8 @@ def _obstacle(strategy: str, layout: Layout, traits: Traits, hardware: Hardware,
         return Refusal(
             "unsupported", f"{shared_layers(traits.flow)}, which leaves too few for {layout.pipeline} stages."
         )
-    for site in traits.attention.values() if strategy == "ulysses" else []:
-        if site.heads % layout.context:
+    for site in traits.attention.values():
+        if strategy == "ulysses" and site.heads % layout.context:
             message = f"{site.heads} heads do not divide among {layout.context} ranks; strategy=ring has no such limit."
             return Refusal("unsupported", message)
     for key, size in groups.items():
@@ -130,7 +154,13 @@ def _obstacle(strategy: str, layout: Layout, traits: Traits, hardware: Hardware,
 def layout_overrides(strategy: str, layout: Layout) -> tuple[str, ...]:
     """List the overrides that ask for a layout, leaving out what `auto` gives under that strategy."""
     usual_context = layout.devices if strategy in CONTEXT_STRATEGIES else 1
-    degrees = {"context_parallel": layout.context} if layout.context != usual_context else {}
-    degrees |= {key: n for key, n in (("stages", layout.pipeline), ("shard", layout.shard)) if 1 < n < layout.devices}
-    degrees |= {"expert_parallel": layout.expert} if layout.expert > 1 else {}
-    return f"strategy={strategy}", *(f"strategy.{key}={n}" for key, n in degrees.items())
+    overrides = [f"strategy={strategy}"]
+    if layout.context != usual_context:
+        overrides.append(f"strategy.context_parallel={layout.context}")
+    if 1 < layout.pipeline < layout.devices:
+        overrides.append(f"strategy.stages={layout.pipeline}")
+    if 1 < layout.shard < layout.devices:
+        overrides.append(f"strategy.shard={layout.shard}")
+    if layout.expert > 1:
+        overrides.append(f"strategy.expert_parallel={layout.expert}")
+    return tuple(overrides)

@@ -1,4 +1,8 @@
-"""Choosing where a pipeline is cut into stages."""
+"""Choosing where a pipeline's stages begin.
+
+Stage boundaries are the first layer of each stage, followed by the number of layers. Where a model's last layers have
+to stay together, `last_boundary` is the last layer at which a stage may begin.
+"""
 
 import bisect
 import itertools
@@ -6,50 +10,59 @@ from collections.abc import Callable
 from functools import cache
 
 
-def even_cuts(layers: int, stages: int, last_cut: int | None) -> tuple[int, ...]:
-    """Cut into equal stages, or if none may begin after `last_cut`, as nearly so as that allows."""
+def even_boundaries(layers: int, stages: int, last_boundary: int | None) -> tuple[int, ...]:
+    """Divide the layers into stages that are as equal in number as `last_boundary` allows."""
     starts = [stage * layers // stages for stage in range(stages)]
-    if last_cut is not None and starts[-1] > last_cut:
-        starts = [stage * last_cut // (stages - 1) for stage in range(stages)]
+    if last_boundary is not None and starts[-1] > last_boundary:
+        starts = [stage * last_boundary // (stages - 1) for stage in range(stages)]
     return (*starts, layers)
 
 
 def fill(
-    layers: int, stages: int, allows: Callable[[int, range], bool], last_cut: int | None = None
+    layers: int, stages: int, allows: Callable[[int, range], bool], last_boundary: int | None = None
 ) -> tuple[int, ...] | None:
-    """Find cuts that give each stage at least a layer and no more than it `allows`, if there are any."""
-    stage_boundaries = [0]
+    """Give each stage in turn as many layers as `allows(stage, layers)` accepts, leaving one for each later stage.
+
+    Returns the stage boundaries, or None if the layers cannot all be placed.
+    """
+    boundaries = [0]
     for stage in range(stages):
-        start, most = stage_boundaries[-1], layers - (stages - 1 - stage)
-        if last_cut is not None and stage < stages - 1:
-            most = min(most, last_cut - (stages - 2 - stage))
-        stops = range(most if stage == stages - 1 else start + 1, most + 1)
-        allowed = bisect.bisect(stops, False, key=lambda stop: not allows(stage, range(start, stop)))
-        if not allowed:
+        start = boundaries[-1]
+        later_stages = stages - 1 - stage
+        furthest = layers - later_stages
+        if last_boundary is not None and later_stages:
+            furthest = min(furthest, last_boundary - (later_stages - 1))
+        nearest = start + 1 if later_stages else furthest  # The last stage has to take all remaining layers.
+        stops = range(nearest, furthest + 1)
+        allowed_count = bisect.bisect(stops, False, key=lambda stop: not allows(stage, range(start, stop)))
+        if not allowed_count:
             return None
-        stage_boundaries.append(stops[allowed - 1])
-    return tuple(stage_boundaries)
+        boundaries.append(stops[allowed_count - 1])
+    return tuple(boundaries)
 
 
 def balance(
-    stage_boundaries: tuple[int, ...], cost: Callable[[int, range], float], last_cut: int | None = None
+    boundaries: tuple[int, ...], cost: Callable[[int, range], float], last_boundary: int | None = None
 ) -> tuple[int, ...]:
-    """Move the boundaries until the costliest stage is as cheap as it can be. `cost` rises with more layers."""
-    cost = cache(cost)
+    """Move stage boundaries to minimise the highest `cost(stage, layers)`, which must rise with more layers.
 
-    def highest(stage_boundaries: tuple[int, ...]) -> float:
-        return max(cost(stage, range(*ends)) for stage, ends in enumerate(itertools.pairwise(stage_boundaries)))
+    This bisects on a limit for every stage's cost, to within 0.5%, and asks `fill` whether the layers fit under it.
+    """
+    cost = cache(cost)
+    layers = boundaries[-1]
+    stages = len(boundaries) - 1
+
+    def highest_cost(boundaries: tuple[int, ...]) -> float:
+        return max(cost(stage, range(*ends)) for stage, ends in enumerate(itertools.pairwise(boundaries)))
+
+    def within(limit: float) -> tuple[int, ...] | None:
+        return fill(layers, stages, lambda stage, held: cost(stage, held) <= limit, last_boundary)
 
     unreachable = 0.0
-    while unreachable < 0.995 * highest(stage_boundaries):
-        limit = (unreachable + highest(stage_boundaries)) / 2
-        if better := fill(
-            stage_boundaries[-1],
-            len(stage_boundaries) - 1,
-            lambda stage, layers: cost(stage, layers) <= limit,  # noqa: B023
-            last_cut,
-        ):
-            stage_boundaries = better
+    while unreachable < 0.995 * highest_cost(boundaries):
+        limit = (unreachable + highest_cost(boundaries)) / 2
+        if better := within(limit):
+            boundaries = better
         else:
             unreachable = limit
-    return stage_boundaries
+    return boundaries

@@ -1,4 +1,4 @@
-"""Comparing the layouts that a recipe allows on some hardware, and picking one."""
+"""Comparing the layouts that a recipe allows on some hardware, and picking the best."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from launcher.planning.search import TIGHTNESS_PENALTY, Candidate, Search
 from launcher.planning.workload import Workload
 from launcher.recipe.schema import Recipe
 
-# A simpler strategy is kept unless a later one is estimated to be this much faster.
+# Layouts are tried from the simplest. A later layout wins only if it cuts the step time to this share.
 _WORTH_SWITCHING = 0.97
 
 
@@ -24,49 +24,62 @@ class Planner:
     """Plans for one model. A copy made with `dataclasses.replace` shares its traces, so trying variants is quick."""
 
     spec: ModelSpec
-    # The data's own sequences, once it has been read.
+    # The lengths of the data's sequences. Without them, every sequence is taken to have `data.max_length` tokens.
     workload: Workload | None = None
-    # The kernels that the ranks have chosen, once they have.
+    # The kernels that the ranks' start-up check has chosen. Without them, the planner chooses.
     kernels: tuple[KernelChoice, ...] | None = None
-    # Whether the job only evaluates, and so needs no room for a backward pass.
+    # Whether the job only evaluates, and so needs no room for gradients, optimizer state or saved activations.
     is_forward_only: bool = False
     _profiles: Callable[..., ModelProfile] = field(default_factory=lambda: cache(ModelProfile), repr=False)
 
     def compare(self, recipe: Recipe, hardware: Hardware) -> "Comparison":
-        """Set up a comparison, which is priced only when asked. Raises every refusal that does not depend on memory."""
+        """Set up a lazy comparison of layouts. This raises the refusals that do not depend on memory."""
         objective = objective_of(recipe)
+        if self.is_forward_only:
+            objective = objective.for_evaluation()
         workload = self._workload_for(recipe, objective.needs.examples.group_size)
-        constraints = Constraints(self.spec.for_method(recipe), recipe, hardware, workload)
-        kernels = constraints.precision, self.kernels or constraints.kernels, hardware.on_gpus
-        make_profile = partial(self._profiles, constraints.spec, objective, *kernels, recipe.train.compile)
+        constraints = Constraints(self.spec.for_method(recipe), recipe, hardware, workload, self.is_forward_only)
+        make_profile = partial(
+            self._profiles,
+            constraints.spec,
+            objective,
+            constraints.precision,
+            self.kernels or constraints.kernels,
+            hardware.on_gpus,
+            recipe.train.compile,
+            self.is_forward_only,
+        )
         return Comparison(constraints, make_profile)
 
     def _workload_for(self, recipe: Recipe, group_size: int) -> Workload:
-        """Give the data's own sequences, unless there is no data or the recipe tries a shorter length."""
-        workload, length = self.workload, recipe.data.packed_length(self.spec.trained_length)
+        """Return the data's workload, unless there is no data or the recipe, as in a fix, sets a shorter length."""
+        workload = self.workload
+        length = recipe.data.packed_length(self.spec.trained_length)
         if workload is None:
-            return Workload.of_length(length, None, group_size)
-        is_within = workload.longest_document <= length and workload.longest[0] <= length * group_size
-        if is_within or recipe.data.max_length == "auto":
+            return Workload.of_length(length, documents=group_size)
+        is_within_length = workload.longest_document <= length and workload.longest[0] <= length * group_size
+        if is_within_length or recipe.data.max_length == "auto":
             return workload
         return replace(Workload.of_length(length, workload.sequences, group_size), batch_size=workload.batch_size)
 
 
 class Comparison:
-    """The best candidate of each allowed layout, and the best of those."""
+    """The best candidate of each allowed layout, and the best of them all. Each is computed on first use."""
 
     def __init__(self, constraints: Constraints, make_profile: Callable[[], ModelProfile]) -> None:
-        self.constraints, self.layouts, self._make_profile = constraints, constraints.layouts, make_profile
+        self.constraints = constraints
+        self.layouts = constraints.layouts
+        self._make_profile = make_profile
 
     @cached_property
     def search(self) -> Search:
-        return Search(
-            self.constraints, self._make_profile(), self.constraints.search_space(), self.constraints.workload
-        )
+        constraints = self.constraints
+        return Search(constraints, self._make_profile(), constraints.search_space(), constraints.workload)
 
     @cached_property
     def candidates(self) -> list[Candidate]:
         candidates: list[Candidate] = []
+        # Expert-parallel layouts go last, because the results of the others rule many of them out.
         for strategy, layout in sorted(self.layouts, key=lambda pair: pair[1].expert > 1):
             if not _is_needless(strategy, layout, candidates):
                 candidates.append(self.search.best(strategy, layout))
@@ -74,19 +87,21 @@ class Comparison:
 
     @cached_property
     def best(self) -> Candidate:
-        """The fastest candidate that fits, or else the nearest miss. The first use of this runs the search."""
-        best = min(self.candidates, key=lambda candidate: max(candidate.fullness, candidate.host_fullness))
-        if not best.fits:
-            return best
+        """The fastest candidate that fits, or else the nearest miss."""
+        emptiest = min(self.candidates, key=lambda candidate: candidate.worst_fullness)
+        if not emptiest.fits:
+            return emptiest
         best = self.candidates[0]
         for candidate in self.candidates:
-            if _weighed(candidate) < _WORTH_SWITCHING * _weighed(best):
+            if _penalized_seconds(candidate) < _WORTH_SWITCHING * _penalized_seconds(best):
                 best = candidate
         return best
 
     def keep(self, choice: Choice) -> None:
-        """Make an earlier choice the best if it is allowed and fits, since only that one resumes bit for bit."""
-        if (choice.strategy, choice.layout) in self.layouts and (candidate := self.search.again(choice)):
+        """Make an earlier choice the best, if it is allowed and fits. Only the same choice resumes bit for bit."""
+        if (choice.strategy, choice.layout) not in self.layouts:
+            return
+        if candidate := self.search.again(choice):
             self.best = candidate
 
     def any_fit(self) -> bool:
@@ -94,22 +109,26 @@ class Comparison:
         return any(self.search.can_fit(strategy, layout) for strategy, layout in self.layouts)
 
 
-def _is_needless(strategy: str, layout: Layout, priced: list[Candidate]) -> bool:
-    fitting = [one for one in priced if one.fits and one.choice.engine == engine_of(strategy)]
-    gathering = min((one for one in fitting if one.choice.layout.expert == 1), key=_weighed, default=None)
-    # Spread experts are no reason to split sequences further, or in another way, than is best without them.
-    if layout.expert > 1 and layout.context > 1 and gathering:
-        return strategy != gathering.choice.strategy or layout.context > gathering.choice.layout.context
-    # More context parallelism only adds transfers, once a strategy fits comfortably with far less.
-    return any(
-        (one.choice.strategy, one.choice.layout.shard, one.choice.layout.expert)
-        == (strategy, layout.shard, layout.expert)
-        and one.is_comfortable
-        and 1 < one.choice.layout.context <= layout.context // 4
-        for one in fitting
-    )
+def _is_needless(strategy: str, layout: Layout, searched: list[Candidate]) -> bool:
+    """Say whether the candidates that have been `searched` so far show that a layout cannot be the best."""
+    engine = engine_of(strategy)
+    fitting = [candidate for candidate in searched if candidate.fits and candidate.choice.engine == engine]
+    without_expert_parallel = [candidate for candidate in fitting if candidate.choice.layout.expert == 1]
+    if layout.expert > 1 and layout.context > 1 and without_expert_parallel:
+        # Expert parallelism is no reason to split sequences further, or in another way, than is best without it.
+        best = min(without_expert_parallel, key=_penalized_seconds).choice
+        return strategy != best.strategy or layout.context > best.layout.context
+    # More context parallelism only adds communication, if the layout fits comfortably with a quarter as much.
+    for candidate in fitting:
+        other = candidate.choice.layout
+        is_alike = (
+            candidate.choice.strategy == strategy and other.shard == layout.shard and other.expert == layout.expert
+        )
+        if is_alike and candidate.is_comfortable and 1 < other.context <= layout.context // 4:
+            return True
+    return False
 
 
-def _weighed(candidate: Candidate) -> float:
-    """Give a candidate's time, with a penalty if it barely fits."""
+def _penalized_seconds(candidate: Candidate) -> float:
+    """Return a candidate's step time, with a penalty if it barely fits."""
     return candidate.seconds * (1 if candidate.is_comfortable else TIGHTNESS_PENALTY)

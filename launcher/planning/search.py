@@ -1,9 +1,18 @@
-"""The fastest way to run each allowed layout within the devices' memory."""
+"""Finding the fastest way to run a layout within the devices' memory.
+
+The search for one layout has two phases. The first asks whether the layout fits at all. It starts from the leanest
+choice (one sequence per micro-batch, every layer checkpointed), and adds memory optimizations and offload one at a
+time, the cheapest first, until a choice fits. If none does, the nearest miss explains the refusal.
+
+The second phase spends the memory that is left on speed. It tries larger micro-batches, and for each size it
+checkpoints as few layers as memory allows and evens out the pipeline's stages. Last, it tries keeping FSDP's weights
+gathered through a step. Memory is spent only up to `COMFORTABLE`, and only for a gain that is worth the risk.
+"""
 
 import bisect
 import math
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from launcher.model.memory import OPTIMIZATIONS_BY_KEY, optimizations_of
 from launcher.parallel.mesh import Layout
@@ -12,36 +21,44 @@ from launcher.planning.constraints import Constraints, SearchSpace
 from launcher.planning.costs.profile import ModelProfile
 from launcher.planning.costs.stage import StageLoad
 from launcher.planning.engines import rules_for
-from launcher.planning.engines.memory import MemoryNeed
-from launcher.planning.pipeline_stages import balance, even_cuts, fill
+from launcher.planning.engines.memory import EngineMemory, MemoryNeed
+from launcher.planning.pipeline_stages import balance, even_boundaries, fill
 from launcher.planning.timing import StepTime
 from launcher.planning.workload import Workload
 from launcher.recipe.schema import MAX_LENGTH_LIMIT
 
-# Memory is traded for speed only up to this share of a device, so that a prediction a little low does no harm.
+# Memory is traded for speed only up to this share of a device, so that a slightly low prediction does no harm.
 COMFORTABLE = 0.92
-# A fuller choice has to be this much faster, and must still leave room for the 3% by which a prediction may be low.
-TIGHTNESS_PENALTY, _TIGHTEST = 1.1, 0.97
-# From so many tokens on a device, each further saving takes less memory than it adds.
+# A choice that fills a device beyond COMFORTABLE has to be faster by this factor.
+TIGHTNESS_PENALTY = 1.1
+# Even such a choice must leave room for the 3% by which a prediction may be low.
+_TIGHTEST = 0.97
+# From this many tokens on a device, every memory optimization frees more memory than it adds.
 _LONG = 2**15
+# A larger micro-batch is taken only if it cuts the step time to this share.
 _WORTH_MORE_MEMORY = 0.99
+# FSDP's weights are kept gathered only if that cuts the step time to this share.
 _WORTH_A_WHOLE_COPY = 0.95
-# An allowance for each rank's Python, libraries and CUDA's own host memory.
+# An allowance of host memory for each rank's Python, libraries and CUDA runtime.
 _PROCESS_BYTES = {"gpu": 3 * 2**30, "cpu": 2**29}
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A choice and what it needs, by stage. `seconds` is infinite if it does not fit."""
+    """A choice with its predicted memory and step time."""
 
     choice: Choice
+    # By pipeline stage.
     needs: tuple[MemoryNeed, ...]
+    # Per node.
     host_bytes: int
-    # The largest share of any device's memory, and the share of the host's.
+    # The share of its memory that the fullest device needs. Above 1, the choice does not fit.
     fullness: float
+    # The share of a node's host memory that the choice needs.
     host_fullness: float
-    # The same as `fullness`, with all that the allocator would like to cache.
+    # `fullness`, plus the memory that the CUDA allocator would cache if there were room.
     fullness_with_cache: float
+    # The step time. It stays infinite for a choice that does not fit.
     seconds: float = math.inf
 
     @property
@@ -52,31 +69,47 @@ class Candidate:
     def fits(self) -> bool:
         return self.fullness <= 1 and self.host_fullness <= 1
 
+    @property
+    def worst_fullness(self) -> float:
+        return max(self.fullness, self.host_fullness)
+
+    @property
+    def largest_need(self) -> MemoryNeed:
+        return max(self.needs, key=lambda need: need.total)
+
 
 class Search:
-    """Prices the choices that a search space allows, for one model, machine and workload."""
+    """Predicts the memory and time of the choices in a search space, for one model, machine and workload."""
 
     def __init__(self, constraints: Constraints, profile: ModelProfile, space: SearchSpace, workload: Workload) -> None:
-        self.constraints, self.profile, self.space, self.workload = constraints, profile, space, workload
-        self.hardware, self._sequences = constraints.hardware, constraints.sequences_per_step
-        self._layers, self._last_cut = len(profile.traits.layers), profile.traits.flow.last_cut
-        self._need = cache(self._stage_need)
+        self.constraints = constraints
+        self.profile = profile
+        self.space = space
+        self.workload = workload
+        self.hardware = constraints.hardware
+        self._sequences = constraints.sequences_per_step
+        self._layers = len(profile.traits.layers)
+        self._last_boundary = profile.traits.flow.last_cut
+        self._cached_need = cache(lambda *stage: self._memory_model(*stage).need())
         self._capacities = cache(self._stage_capacities)
 
     def best(self, strategy: str, layout: Layout) -> Candidate:
-        """Find a layout's fastest choice that fits, with no more savings than it takes, or else its nearest miss."""
+        """Return a layout's fastest choice with the fewest memory optimizations that fit, or else its nearest miss."""
         misses: list[Candidate] = []
         for choice in self._lean_choices(strategy, layout):
             if any(miss.choice.offload == choice.offload and self._is_model_state_too_large(miss) for miss in misses):
-                continue
-            leanest = self._leanest(choice)
+                continue  # Only more offload can help, because memory optimizations shrink only activations.
+            leanest = self._fitted(choice) or self._nearest_miss(choice)
             if leanest.fits:
                 return self._with_less_traffic(leanest, self._fastest(leanest))
             misses.append(leanest)
-        return min(misses, key=lambda candidate: max(candidate.fullness, candidate.host_fullness))
+        return min(misses, key=lambda miss: miss.worst_fullness)
+
+    def can_fit(self, strategy: str, layout: Layout) -> bool:
+        return any(self._fitted(choice) for choice in reversed(self._lean_choices(strategy, layout)))
 
     def again(self, choice: Choice) -> Candidate | None:
-        """Price an earlier choice, if the recipe leaves room for it and it still fits."""
+        """Return the candidate for an earlier choice, or None if the recipe forbids it or it no longer fits."""
         space = self.space
         is_allowed = (
             choice.offload in space.offloads
@@ -87,152 +120,171 @@ class Search:
             and set(choice.optimizations) <= space.optimizations.keys()
             and choice.keep_gathered in rules_for(choice.strategy).keep_gathered(space.keep_gathered, choice.layout)
         )
-        return self.timed(candidate) if is_allowed and (candidate := self._candidate(choice)).fits else None
-
-    def can_fit(self, strategy: str, layout: Layout) -> bool:
-        return any(map(self._fitted, reversed(self._lean_choices(strategy, layout))))
-
-    def _fits_with_most_savings(self, strategy: str, layout: Layout) -> bool:
-        """Try only the last choice with each offload. Any other would need a trace of its own."""
-        by_offload = {choice.offload: choice for choice in self._lean_choices(strategy, layout)}
-        return any(map(self._fitted, by_offload.values()))
+        if not is_allowed:
+            return None
+        candidate = self._candidate(choice)
+        return self.timed(candidate) if candidate.fits else None
 
     def longest_sequence(self, layouts: list[tuple[str, Layout]]) -> int:
-        """Find the longest sequence that fits under any of these layouts."""
-        longest, most = 0, self.profile.traits.position_limit or MAX_LENGTH_LIMIT
+        """Return the length of the longest sequence that fits under any of these layouts, by bisection."""
+        limit = self.profile.traits.position_limit or MAX_LENGTH_LIMIT
         ordered = sorted(layouts, key=lambda pair: (-pair[1].context, -pair[1].shard, -pair[1].expert))
         widest = ordered[0][1]
+        divides_everything = widest.context == widest.shard == widest.devices
+        longest = 0
         for strategy, layout in ordered:
-            # Once tokens are most of the memory, no layout beats those that divide tokens and weights the most ways.
-            is_settled = widest.context == widest.shard == widest.devices and longest > _LONG * widest.context
+            # Once activations dominate, no layout beats one that splits both tokens and weights over all devices.
+            is_settled = divides_everything and longest > _LONG * widest.context
             if is_settled and layout not in (widest, replace(widest, expert=1)):
                 continue
-
-            def fits(length: int, strategy: str = strategy, layout: Layout = layout) -> bool:
-                workload = Workload.of_length(
-                    length, self.workload.sequences, self.profile.objective.needs.examples.group_size
-                )
-                search = Search(self.constraints, self.profile, self.space, workload)
-                is_long = length > _LONG * layout.context
-                return (search._fits_with_most_savings if is_long else search.can_fit)(strategy, layout)
-
-            if longest < most and fits(max(2, longest + 1)):
-                lengths = range(max(2, longest + 1), most + 1)
-                longest = lengths[bisect.bisect(lengths, False, key=lambda length: not fits(length)) - 1]
+            fits = partial(self._fits_length, strategy, layout)
+            lengths = range(max(2, longest + 1), limit + 1)
+            if longest < limit and fits(lengths.start):
+                first_too_long = bisect.bisect(lengths, False, key=lambda length: not fits(length))
+                longest = lengths[first_too_long - 1]
         return longest
-
-    def _leanest(self, choice: Choice) -> Candidate:
-        if fitting := self._fitted(choice):
-            return fitting
-        if choice.layout.pipeline > 1 and not self.space.stage_boundaries:
-            choice = replace(
-                choice,
-                stage_boundaries=balance(
-                    choice.stage_boundaries, lambda stage, held: self._fullness(choice, stage, held), self._last_cut
-                ),
-            )
-        return self._candidate(choice)
 
     def timed(self, candidate: Candidate) -> Candidate:
         return replace(candidate, seconds=self.timer(candidate.choice).step_seconds())
+
+    def timer(self, choice: Choice) -> StepTime:
+        return StepTime(self.profile, self.hardware, self.workload, self._sequences, choice)
 
     def micro_batches(self, choice: Choice) -> int:
         return choice.layout.micro_batches(self._sequences, choice.micro_batch_size)
 
     def tokens_per_rank(self, choice: Choice) -> int:
-        """Give the most tokens that one rank holds of a micro-batch."""
-        if self.profile.traits.cannot_pad:  # A document at a time.
+        """Return the most tokens of one micro-batch that a rank holds."""
+        if self.profile.traits.cannot_pad:  # Such a model runs one document at a time.
             return self.workload.longest_document
         return math.ceil(self.workload.most_tokens(self._sequences_per_micro_batch(choice)) / choice.layout.context)
 
-    def _sequences_per_micro_batch(self, choice: Choice) -> int:
-        micro_batches = choice.layout.data * self.micro_batches(choice)
-        return min(choice.micro_batch_size, self._sequences - min(self._sequences, micro_batches) + 1)
+    # Phase one: finding a choice that fits.
 
     def _lean_choices(self, strategy: str, layout: Layout) -> list[Choice]:
-        """List the choices that need least memory, in the order to try them: each offload with ever more savings."""
-        space, rules, stages = self.space, rules_for(strategy), layout.pipeline
-        stage_boundaries = space.stage_boundaries or even_cuts(self._layers, stages, self._last_cut)
-        recompute = self._layers if space.recompute is None else space.recompute
-        kept = rules.keep_gathered(space.keep_gathered, layout)[0]
+        """List a layout's lowest-memory choices, in the order to try them.
+
+        Each level of offload is tried with more and more of the "before offload" memory optimizations. Only then are
+        the "last" memory optimizations added, again at each level of offload.
+        """
+        space = self.space
+        rules = rules_for(strategy)
+        always_on = [key for key, values in space.optimizations.items() if values[0]]
         plain = Choice(
-            strategy, layout, "none", space.micro_batch_size or 1, recompute, stage_boundaries, keep_gathered=kept
-        )
-        plain = plain.with_optimizations(*(key for key, values in space.optimizations.items() if values[0]))
-        early, late = space.optional_optimizations("before offload"), space.optional_optimizations("last")
-        rounds = [[early[:count] for count in range(len(early) + 1)]]
-        rounds += [[early + late[:count]] for count in range(1, len(late) + 1)]
-        choices = [
-            replace(plain, offload=offload).with_optimizations(*keys)
-            for optimizations in rounds
-            for offload in space.offloads
-            if offload in rules.offloads
-            for keys in optimizations
+            strategy=strategy,
+            layout=layout,
+            offload="none",
+            micro_batch_size=space.micro_batch_size or 1,
+            recompute=self._layers if space.recompute is None else space.recompute,
+            stage_boundaries=space.stage_boundaries
+            or even_boundaries(self._layers, layout.pipeline, self._last_boundary),
+            keep_gathered=rules.keep_gathered(space.keep_gathered, layout)[0],
+        ).with_optimizations(*always_on)
+        offloaded = [replace(plain, offload=offload) for offload in space.offloads if offload in rules.offloads]
+
+        early = space.optional_optimizations("before offload")
+        late = space.optional_optimizations("last")
+        choices = []
+        for choice in offloaded:
+            choices += [choice.with_optimizations(*early[:count]) for count in range(len(early) + 1)]
+        for count in range(1, len(late) + 1):
+            choices += [choice.with_optimizations(*early, *late[:count]) for choice in offloaded]
+        return [
+            choice for choice in choices if all(optimization.suits(choice) for optimization in optimizations_of(choice))
         ]
-        return [choice for choice in choices if all(saving.suits(choice) for saving in optimizations_of(choice))]
-
-    def _is_model_state_too_large(self, miss: Candidate) -> bool:
-        """Say whether the weights and their state alone are too much for the devices, however they are cut."""
-        held = sum(need.weights + need.gradients + need.optimizer for need in miss.needs)
-        return held > sum(self._capacities(miss.choice.layout.pipeline))
-
-    def _with_less_traffic(self, leanest: Candidate, fastest: Candidate) -> Candidate:
-        """Try keeping weights and gradients whole between the micro-batches of a step that has several."""
-        best, choice = fastest, leanest.choice
-        is_tight = choice.offload != "none" or any(
-            OPTIMIZATIONS_BY_KEY[key].tried != "for speed" for key in choice.optimizations
-        )
-        if self.micro_batches(fastest.choice) == 1 or is_tight:
-            return best
-        for kept in rules_for(choice.strategy).keep_gathered(self.space.keep_gathered, choice.layout)[1:]:
-            keeping = self._fitted(replace(choice, keep_gathered=kept), comfortably=True)
-            if keeping and (candidate := self._fastest(keeping)).seconds < _WORTH_A_WHOLE_COPY * best.seconds:
-                best = candidate
-        return best
 
     def _fitted(self, choice: Choice, comfortably: bool = False) -> Candidate | None:
-        """Price a choice if it fits, with its cuts moved if that is what it takes."""
-        stages, limit = choice.layout.pipeline, COMFORTABLE if comfortably else 1
-        if stages > 1 and not self.space.stage_boundaries:
+        """Return the candidate for a choice, or None if it does not fit. A pipeline's boundaries are moved to fit."""
+        if self._can_move_boundaries(choice):
+            limit = COMFORTABLE if comfortably else 1
             stage_boundaries = fill(
-                self._layers, stages, lambda stage, held: self._fullness(choice, stage, held) <= limit, self._last_cut
+                self._layers,
+                choice.layout.pipeline,
+                allows=lambda stage, layers: self._fullness(choice, stage, layers) <= limit,
+                last_boundary=self._last_boundary,
             )
             if stage_boundaries is None:
                 return None
             choice = replace(choice, stage_boundaries=stage_boundaries)
+        elif self._memory_model(choice, 0, choice.layers_of(0)).resident_bytes() > self._capacity(choice, stage=0):
+            return None  # This shortcut may save a trace of the model.
         candidate = self._candidate(choice)
-        return candidate if candidate.fits and (candidate.is_comfortable or not comfortably) else None
+        if not candidate.fits or (comfortably and not candidate.is_comfortable):
+            return None
+        return candidate
+
+    def _nearest_miss(self, choice: Choice) -> Candidate:
+        """Return the candidate for a choice that did not fit, with a pipeline's memory spread as evenly as possible."""
+        if self._can_move_boundaries(choice):
+            stage_boundaries = balance(choice.stage_boundaries, partial(self._fullness, choice), self._last_boundary)
+            choice = replace(choice, stage_boundaries=stage_boundaries)
+        return self._candidate(choice)
+
+    def _is_model_state_too_large(self, miss: Candidate) -> bool:
+        """Say whether weights, gradients and optimizer state alone overflow the devices, wherever stages begin."""
+        model_state = sum(need.weights + need.gradients + need.optimizer for need in miss.needs)
+        return model_state > sum(self._capacities(miss.choice.layout.pipeline))
+
+    def _fits_length(self, strategy: str, layout: Layout, length: int) -> bool:
+        """Say whether a layout would fit if every document had `length` tokens."""
+        workload = Workload.of_length(length, self.workload.sequences, self.profile.objective.needs.examples.group_size)
+        search = Search(self.constraints, self.profile, self.space, workload)
+        if length <= _LONG * layout.context:
+            return search.can_fit(strategy, layout)
+        # For long sequences, the choice with the most memory optimizations needs least. The others would cost traces.
+        leanest_by_offload = {choice.offload: choice for choice in search._lean_choices(strategy, layout)}
+        return any(search._fitted(choice) for choice in leanest_by_offload.values())
+
+    # Phase two: spending the remaining memory on speed.
 
     def _fastest(self, leanest: Candidate) -> Candidate:
-        layout = leanest.choice.layout
+        """Speed up a lean candidate that fits, with larger micro-batches and less activation checkpointing."""
+        sizes = self._micro_batch_sizes(leanest.choice.layout)
         best: Candidate | None = None
-        most = math.ceil(self._sequences / layout.data / layout.pipeline)
-        # For each number of micro-batches worth trying, the smallest size that gives it.
-        counts = [math.ceil(most / size) for size in (*(2**power for power in range(most.bit_length())), most)]
-        sizes = sorted({math.ceil(most / count) for count in counts})
-        for size in [self.space.micro_batch_size] if self.space.micro_batch_size else sizes:
-            candidate = self._fitted(replace(leanest.choice, micro_batch_size=size), comfortably=True)
+        tight_sizes: list[int] = []
+        for index, size in enumerate(sizes):
+            candidate = self._fastest_at_size(replace(leanest.choice, micro_batch_size=size))
             if candidate is None:
-                return self._tight_if_faster(best or self.timed(self._balanced(leanest)), leanest.choice, size, sizes)
-            candidate = self._with_least_time(candidate)
-            for key in self.space.optional_optimizations("for speed") if candidate.choice.recompute else []:
-                if other := self._fitted(
-                    replace(leanest.choice, micro_batch_size=size).with_optimizations(key), comfortably=True
-                ):
-                    candidate = min(candidate, self._with_least_time(other), key=lambda one: one.seconds)
+                tight_sizes = [] if self.space.micro_batch_size else sizes[index:]
+                break
             if best is None or candidate.seconds < _WORTH_MORE_MEMORY * best.seconds:
                 best = candidate
             elif candidate.choice.recompute > best.choice.recompute:
-                break  # A still larger one would only checkpoint more layers.
-        return best or self.timed(self._balanced(leanest))
+                break  # A still larger micro-batch would only checkpoint more layers.
+        best = best or self.timed(self._balanced(leanest))
+        return self._tight_if_faster(best, leanest.choice, tight_sizes)
 
-    def _tight_if_faster(self, best: Candidate, leanest: Choice, first: int, sizes: list[int]) -> Candidate:
-        """Try the micro-batches that fit, but not comfortably. They repay it where the host's launches are slowest."""
-        for size in [] if self.space.micro_batch_size else sizes[sizes.index(first) :]:
-            candidate = self._fitted(replace(leanest, micro_batch_size=size))
+    def _micro_batch_sizes(self, layout: Layout) -> list[int]:
+        """List the micro-batch sizes to try, in increasing order."""
+        if self.space.micro_batch_size:
+            return [self.space.micro_batch_size]
+        largest = math.ceil(self._sequences / layout.data / layout.pipeline)
+        powers_of_two = [2**power for power in range(largest.bit_length())]
+        # Shrink each size to the smallest that gives the same number of micro-batches.
+        counts = [math.ceil(largest / size) for size in (*powers_of_two, largest)]
+        return sorted({math.ceil(largest / count) for count in counts})
+
+    def _fastest_at_size(self, lean: Choice) -> Candidate | None:
+        """Return the fastest candidate at a lean choice's micro-batch size, or None if it does not fit comfortably."""
+        fitting = self._fitted(lean, comfortably=True)
+        if fitting is None:
+            return None
+        fastest = self._with_least_time(fitting)
+        if not fastest.choice.recompute:  # The "for speed" memory optimizations only make recomputation cheaper.
+            return fastest
+        for key in self.space.optional_optimizations("for speed"):
+            if fitting := self._fitted(lean.with_optimizations(key), comfortably=True):
+                fastest = min(fastest, self._with_least_time(fitting), key=lambda candidate: candidate.seconds)
+        return fastest
+
+    def _tight_if_faster(self, best: Candidate, lean: Choice, sizes: list[int]) -> Candidate:
+        """Try micro-batch sizes that do not fit comfortably. They can pay off when kernel launches set the pace."""
+        for size in sizes:
+            candidate = self._fitted(replace(lean, micro_batch_size=size))
             if candidate is None or candidate.fullness_with_cache > _TIGHTEST:
                 break
-            if (candidate := self.timed(self._balanced(candidate))).seconds * TIGHTNESS_PENALTY < best.seconds:
+            candidate = self.timed(self._balanced(candidate))
+            if candidate.seconds * TIGHTNESS_PENALTY < best.seconds:
                 best = candidate
         return best
 
@@ -242,68 +294,111 @@ class Search:
         return self.timed(self._balanced(candidate))
 
     def _with_least_checkpointing(self, candidate: Candidate) -> Candidate:
-        if none := self._fitted(replace(candidate.choice, recompute=0), comfortably=True):
-            return none
+        """Checkpoint the fewest layers with which the candidate still fits comfortably, by bisection."""
+        if without := self._fitted(replace(candidate.choice, recompute=0), comfortably=True):
+            return without
         choice = self._balanced(candidate).choice
 
         def checkpointing(layers: int) -> Candidate:
             return self._candidate(replace(choice, recompute=layers))
 
-        return checkpointing(
-            bisect.bisect(range(self._layers), False, key=lambda layers: checkpointing(layers).is_comfortable)
-        )
+        fewest = bisect.bisect(range(self._layers), False, key=lambda layers: checkpointing(layers).is_comfortable)
+        return checkpointing(fewest)
 
     def _balanced(self, candidate: Candidate) -> Candidate:
+        """Move a pipeline's stage boundaries to even out the stages' times, as far as memory allows."""
         choice = candidate.choice
-        if choice.layout.pipeline == 1 or self.space.stage_boundaries:
+        if not self._can_move_boundaries(choice):
             return candidate
-        timer, limit = self.timer(choice), max(COMFORTABLE, candidate.fullness)
+        timer = self.timer(choice)
+        limit = max(COMFORTABLE, candidate.fullness)
 
-        def cost(stage: int, held: range) -> float:
-            return timer.stage_seconds(stage, held) if self._fullness(choice, stage, held) <= limit else math.inf
+        def cost(stage: int, layers: range) -> float:
+            return timer.stage_seconds(stage, layers) if self._fullness(choice, stage, layers) <= limit else math.inf
 
-        balanced = self._candidate(
-            replace(choice, stage_boundaries=balance(choice.stage_boundaries, cost, self._last_cut))
-        )
+        stage_boundaries = balance(choice.stage_boundaries, cost, self._last_boundary)
+        balanced = self._candidate(replace(choice, stage_boundaries=stage_boundaries))
         return balanced if balanced.fits else candidate
 
-    def timer(self, choice: Choice) -> StepTime:
-        return StepTime(self.profile, self.hardware, self.workload, self._sequences, choice)
-
-    def _stage_capacities(self, stages: int) -> list[int]:
-        by_stage = [self.hardware.devices[stage::stages] for stage in range(stages)]
-        return [max(1, min(device.memory_bytes for device in devices)) for devices in by_stage]
-
-    def _fullness(self, choice: Choice, stage: int, layers: range) -> float:
-        return (
-            self._need(replace(choice, stage_boundaries=()), stage, layers).total
-            / self._capacities(choice.layout.pipeline)[stage]
+    def _with_less_traffic(self, leanest: Candidate, fastest: Candidate) -> Candidate:
+        """Try keeping weights, and then gradients too, unsharded between the micro-batches of a step."""
+        lean = leanest.choice
+        is_short_of_memory = lean.offload != "none" or any(
+            OPTIMIZATIONS_BY_KEY[key].tried != "for speed" for key in lean.optimizations
         )
+        if is_short_of_memory or self.micro_batches(fastest.choice) == 1:
+            return fastest
+        best = fastest
+        for keep_gathered in rules_for(lean.strategy).keep_gathered(self.space.keep_gathered, lean.layout)[1:]:
+            if fitting := self._fitted(replace(lean, keep_gathered=keep_gathered), comfortably=True):
+                candidate = self._fastest(fitting)
+                if candidate.seconds < _WORTH_A_WHOLE_COPY * best.seconds:
+                    best = candidate
+        return best
 
-    def _stage_need(self, choice: Choice, stage: int, layers: range) -> MemoryNeed:
-        # Documents that cannot be packed may take more micro-batches than their sequences would.
-        count = max(2 if self.profile.traits.cannot_pack else 1, self.micro_batches(choice))
-        documents = self._sequences_per_micro_batch(choice) * self.workload.documents_per_sequence
-        nvlink_ranks = self.hardware.per_node if self.hardware.link == "nvlink" else 1
-        load = StageLoad(count, self.tokens_per_rank(choice), documents, self.workload.longest_document, nvlink_ranks)
-        optimizer = self.constraints.recipe.optimizer.name
-        return rules_for(choice.strategy).memory(self.profile, choice, optimizer, stage, layers, load).need()
+    # Predicting a choice's memory.
 
     def _candidate(self, choice: Choice) -> Candidate:
-        hardware, stages = self.hardware, choice.layout.pipeline
-        needs = tuple(
-            self._need(replace(choice, stage_boundaries=()), stage, choice.layers_of(stage)) for stage in range(stages)
-        )
+        stages = choice.layout.pipeline
+        needs = tuple(self._need(choice, stage, choice.layers_of(stage)) for stage in range(stages))
         by_stage = list(zip(needs, self._capacities(stages), strict=True))
-        fullness = max(need.total / capacity for need, capacity in by_stage)
-        with_cache = max((need.total + need.cached) / capacity for need, capacity in by_stage)
-        # A rank reads one tensor at a time, and the first one collects a layer at a time to save.
-        passing = 2 * self.profile.counts.largest_bytes + 2 * self.profile.counts.largest_quantized
-        per_rank = [_PROCESS_BYTES["gpu" if hardware.on_gpus else "cpu"] + passing + need.host for need in needs]
-        host_bytes = max(
-            sum(per_rank[rank % stages] for rank in range(first, first + hardware.per_node))
-            for first in range(0, max(stages, hardware.per_node), hardware.per_node)
-        )
+        host_bytes = self._host_bytes(needs)
         return Candidate(
-            choice, needs, host_bytes, fullness, host_bytes / (hardware.host_bytes or math.inf), with_cache
+            choice=choice,
+            needs=needs,
+            host_bytes=host_bytes,
+            fullness=max(need.total / capacity for need, capacity in by_stage),
+            host_fullness=host_bytes / (self.hardware.host_bytes or math.inf),
+            fullness_with_cache=max((need.total + need.cached) / capacity for need, capacity in by_stage),
         )
+
+    def _host_bytes(self, needs: tuple[MemoryNeed, ...]) -> int:
+        """Return the host memory that the fullest node needs, given the needs of each pipeline stage."""
+        counts = self.profile.counts
+        per_node = self.hardware.per_node
+        stages = len(needs)
+        process_bytes = _PROCESS_BYTES["gpu" if self.hardware.on_gpus else "cpu"]
+        # Tensors pass through host memory: a rank loads one at a time, and rank 0 collects a layer at a time to save.
+        in_transit = 2 * counts.largest_bytes + 2 * counts.largest_quantized
+        by_stage = [process_bytes + in_transit + need.host for need in needs]
+        return max(
+            sum(by_stage[rank % stages] for rank in range(first_rank, first_rank + per_node))
+            for first_rank in range(0, max(stages, per_node), per_node)
+        )
+
+    def _fullness(self, choice: Choice, stage: int, layers: range) -> float:
+        """Return the share of its device's memory that a pipeline stage would need if it held `layers`."""
+        return self._need(choice, stage, layers).total / self._capacity(choice, stage)
+
+    def _need(self, choice: Choice, stage: int, layers: range) -> MemoryNeed:
+        # A stage's need does not depend on the other stages' boundaries, so leave them out of the cache's key.
+        return self._cached_need(replace(choice, stage_boundaries=()), stage, layers)
+
+    def _memory_model(self, choice: Choice, stage: int, layers: range) -> EngineMemory:
+        # Documents that cannot be packed may take more micro-batches than their sequences would.
+        fewest_micro_batches = 2 if self.profile.traits.cannot_pack else 1
+        load = StageLoad(
+            micro_batches=max(fewest_micro_batches, self.micro_batches(choice)),
+            tokens=self.tokens_per_rank(choice),
+            documents=self._sequences_per_micro_batch(choice) * self.workload.documents_per_sequence,
+            longest_document=self.workload.longest_document,
+            nvlink_ranks=self.hardware.per_node if self.hardware.link == "nvlink" else 1,
+        )
+        optimizer = self.constraints.recipe.optimizer.name
+        return rules_for(choice.strategy).memory(self.profile, choice, optimizer, stage, layers, load)
+
+    def _sequences_per_micro_batch(self, choice: Choice) -> int:
+        """Return the most sequences in one micro-batch, given that every other micro-batch gets at least one."""
+        micro_batches = choice.layout.data * self.micro_batches(choice)
+        return min(choice.micro_batch_size, self._sequences - min(self._sequences, micro_batches) + 1)
+
+    def _can_move_boundaries(self, choice: Choice) -> bool:
+        return choice.layout.pipeline > 1 and not self.space.stage_boundaries
+
+    def _capacity(self, choice: Choice, stage: int) -> int:
+        return self._capacities(choice.layout.pipeline)[stage]
+
+    def _stage_capacities(self, stages: int) -> list[int]:
+        """Return, for each pipeline stage, the memory of the smallest device that runs it."""
+        by_stage = [self.hardware.devices[stage::stages] for stage in range(stages)]
+        return [max(1, min(device.memory_bytes for device in devices)) for devices in by_stage]

@@ -1,4 +1,12 @@
-"""How long a step takes: an estimate from peak speeds, good for comparing layouts and rough beyond that."""
+"""Estimating a step's time from the devices' peak speeds. This ranks layouts well, but is rough as a prediction.
+
+The trace gives each part of the model's FLOPs, memory traffic and kernel launches. A part takes the device its FLOPs at
+a share of peak speed, plus its traffic at the memory's bandwidth, plus attention and scans, which have formulas here.
+Meanwhile the host launches the kernels, and the slower of the two sets the pace. Each transfer between devices takes
+its bytes over the link's bandwidth, plus a latency per message. Where the engine overlaps a transfer with computing,
+the longer of the two counts in full, and a little of the shorter. A pipeline runs at the pace of its slowest stage, and
+pays once per round for filling and draining.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -18,238 +26,333 @@ from launcher.planning.costs.tracing.scans import scan_passes
 from launcher.planning.engines import rules_for
 from launcher.planning.workload import Workload
 
-# Assumed: the bytes per second that a device gets from each kind of link, and the seconds to start a transfer.
+# Assumed for each kind of link: the bytes per second that a device gets, and the seconds to start a transfer.
 LINKS = {"nvlink": (150e9, 2e-5), "pcie": (12e9, 3e-5), "network": (10e9, 5e-5), "cpu": (1e9, 3e-4)}
+# Bytes per second between a GPU and host memory.
 _HOST_LINK = 12e9
-_HOST_PARAMETERS_PER_SECOND = 2e9  # Of a node's optimizer.
-# The host's time for each launch: to a GPU, as measured on the stand-in CUDA, and for a CPU rank's own operators.
-GPU_LAUNCH_SECONDS, _CPU_LAUNCH_SECONDS = 3.5e-5, 1.2e-5
-# Of one call of a fused attention kernel, forward and backward, and how many times that a plain tile takes.
-_ATTENTION_LAUNCHES, _LAUNCHES_PER_TILE = (1, 4), 7
+# The parameters per second that an offloaded optimizer updates, for a whole node.
+_HOST_PARAMETERS_PER_SECOND = 2e9
+# The host's time to launch one GPU kernel, as measured on the stand-in CUDA.
+GPU_LAUNCH_SECONDS = 3.5e-5
+# A CPU rank's time to dispatch one operator.
+_CPU_LAUNCH_SECONDS = 1.2e-5
+# The launches in one call of a fused attention kernel.
+_ATTENTION_FORWARD_LAUNCHES = 1
+_ATTENTION_BACKWARD_LAUNCHES = 4
+# One tile of the plain PyTorch attention kernel launches as much as this many fused calls.
+_LAUNCHES_PER_TILE = 7
+# The share of a device's peak FLOP/s that matmuls reach.
 _SHARE_OF_PEAK = 0.65
 _CPU_ATTENTION_SHARE_OF_PEAK = 0.5
 
 
 @dataclass
 class _Work:
-    """A part of the model, forward and backward, for one micro-batch. The host launches while the device computes."""
+    """What one part of the model costs for one micro-batch, forward and backward."""
 
     device_seconds: float = 0
     launches: float = 0
-    # Of sending tokens to their experts, which nothing hides.
-    trade_seconds: float = 0
+    # The all-to-alls that send tokens to their experts. They overlap with nothing.
+    all_to_all_seconds: float = 0
 
 
 class StepTime:
-    """Estimates the time of a step of so many sequences, under one choice."""
+    """Estimates the time of a step of `sequences` sequences, under one choice."""
 
     def __init__(
         self, profile: ModelProfile, hardware: Hardware, workload: Workload, sequences: int, choice: Choice
     ) -> None:
-        self._profile, self._hardware, self._workload, self._choice = profile, hardware, workload, choice
-        layout, self._engine, self._savings = choice.layout, rules_for(choice.strategy), optimizations_of(choice)
-        self._item_bytes = self._engine.memory.weight_item_bytes(profile)
-        # Savings state their own slowdown, since a trace of one may skip work.
+        layout = choice.layout
+        self._profile = profile
+        self._hardware = hardware
+        self._workload = workload
+        self._choice = choice
+        self._rules = rules_for(choice.strategy)
+        # 1 in training, and 0 in an evaluation.
+        self._backwards = 0 if profile.is_forward_only else 1
+        # Without a backward pass nothing is recomputed or offloaded, so memory optimizations cost almost no time.
+        self._optimizations = [] if profile.is_forward_only else optimizations_of(choice)
+        self._item_bytes = self._rules.memory.weight_item_bytes(profile)
+        # A trace with a memory optimization may skip work, so trace without them and apply each one's `slowdown`.
         self._variant = profile.variant(replace(choice, optimizations=()), self._item_bytes, workload.longest_document)
         self._micro_batches = layout.micro_batches(sequences, choice.micro_batch_size)
-        # On the rank with the most sequences, which the others wait for.
+        # The mean tokens in a micro-batch on the rank with the most sequences, which the other ranks wait for.
         self._tokens = math.ceil(sequences / layout.data) * workload.mean_tokens / self._micro_batches / layout.context
-        self._works: dict[tuple[object, ...], _Work] = {}
+        self._works: dict[tuple[Speed, ModelPart, bool], _Work] = {}
         self._launch_seconds = GPU_LAUNCH_SECONDS if hardware.on_gpus else _CPU_LAUNCH_SECONDS
-        speeds, stages = [device.speed for device in hardware.devices], layout.pipeline
-        self._speeds = [min(speeds[stage::stages], key=lambda speed: speed.half_flops) for stage in range(stages)]
-
-    def stage_seconds(self, stage: int, layers: range) -> float:
-        """Give a stage's time of computing for one micro-batch, forward and backward."""
-        works = [self._work(stage, part) for part in self._parts(stage, layers)]
-        return sum(
-            _overlapping(work.device_seconds, work.launches * self._launch_seconds) + work.trade_seconds
-            for work in works
-        )
+        # For each pipeline stage, the speed of the slowest device that runs it.
+        self._speeds = [
+            min((device.speed for device in hardware.devices[stage :: layout.pipeline]), key=lambda s: s.half_flops)
+            for stage in range(layout.pipeline)
+        ]
 
     def step_seconds(self) -> float:
-        choice, layout, counts = self._choice, self._choice.layout, self._profile.counts
-        stages = [self.stage_seconds(stage, choice.layers_of(stage)) for stage in range(layout.pipeline)]
-        hidden = self._tokens * self._profile.hidden_bytes(self._item_bytes)
-        computing = max(stages)
-        each = self._with_sharding(computing) + self._splitting_seconds()
-        if layout.pipeline > 1:
-            each += 2 * self._transfer(hidden, layout.pipeline, 1)
-        offloaded = sum(len(saving.offloaded_layers(range(choice.recompute))) for saving in self._savings)
-        each = _overlapping(each, 2 * hidden * offloaded / layout.pipeline / _HOST_LINK)
-        step = self._micro_batches * each + math.ceil(
-            self._micro_batches / (MICRO_BATCHES_PER_STAGE * layout.pipeline)
-        ) * (sum(stages) - computing)
+        choice = self._choice
+        stages = choice.layout.pipeline
+        stage_seconds = [self.stage_seconds(stage, choice.layers_of(stage)) for stage in range(stages)]
+        slowest_stage = max(stage_seconds)
+        rounds = math.ceil(self._micro_batches / (MICRO_BATCHES_PER_STAGE * stages))
+        bubble = sum(stage_seconds) - slowest_stage
+        seconds = self._micro_batches * self._micro_batch_seconds(slowest_stage) + rounds * bubble
+        if self._profile.is_forward_only:
+            return seconds
 
-        copies = layout.data * layout.context // layout.shard
-        gradients = self._profile.trained_item_bytes * counts.trainable / layout.shard / layout.pipeline
-        summing = self._transfer(
-            2 * gradients * (copies - 1) / copies, layout.devices, 2 * (copies - 1), copies == layout.devices
+        # The all-reduce among replicas overlaps with the last micro-batch's backward pass.
+        gradient_bytes = (
+            self._profile.trained_item_bytes * self._profile.counts.trainable / choice.layout.shard / stages
         )
-        summing *= self._engine.all_reduces_per_step(choice, self._micro_batches)
-        step += _overlapping(computing / 2, summing) - computing / 2
+        seconds += _overlapping(slowest_stage / 2, self._all_reduce_seconds(gradient_bytes)) - slowest_stage / 2
         if choice.offloads_optimizer:
-            on_node = gradients / self._profile.trained_item_bytes * self._hardware.per_node
-            return step + 2 * gradients / _HOST_LINK + on_node / _HOST_PARAMETERS_PER_SECOND
-        return step + 8 * gradients / self._speeds[0].memory_bytes
+            parameters_on_node = gradient_bytes / self._profile.trained_item_bytes * self._hardware.per_node
+            return seconds + 2 * gradient_bytes / _HOST_LINK + parameters_on_node / _HOST_PARAMETERS_PER_SECOND
+        return seconds + 8 * gradient_bytes / self._speeds[0].memory_bytes
+
+    def stage_seconds(self, stage: int, layers: range) -> float:
+        """Return the time that a pipeline stage with `layers` computes for one micro-batch, forward and backward."""
+        return sum(
+            _overlapping(work.device_seconds, work.launches * self._launch_seconds) + work.all_to_all_seconds
+            for work in self._stage_works(stage, layers)
+        )
 
     def launches(self) -> int:
-        """Count the kernels that the busiest stage launches for a step's micro-batches."""
-        stages = range(self._choice.layout.pipeline)
+        """Count the kernels that the busiest pipeline stage launches for a step's micro-batches."""
         by_stage = [
-            [self._work(stage, part) for part in self._parts(stage, self._choice.layers_of(stage))] for stage in stages
+            sum(work.launches for work in self._stage_works(stage, self._choice.layers_of(stage)))
+            for stage in range(self._choice.layout.pipeline)
         ]
-        return round(self._micro_batches * max(sum(work.launches for work in parts) for parts in by_stage))
+        return round(self._micro_batches * max(by_stage))
 
     def flops_per_token(self) -> float:
-        """Count the arithmetic of the layers' matmuls for one token, forward and backward, with no recomputation."""
-        profile, variant = self._profile, replace(self._variant, owners=1)  # Spread experts are traced unevenly loaded.
-        forward = sum(profile.segment(variant, kind, False, True).flops_per_token for kind in profile.counts.kinds)
-        return forward * (3 if profile.trains_all else 2)  # A frozen weight has no gradient of its own.
+        """Count the FLOPs of the layers' matmuls for one token, forward and backward, without recomputation."""
+        profile = self._profile
+        variant = replace(self._variant, expert_parallel_size=1)  # Expert parallelism is traced with an uneven load.
+        forward = sum(
+            profile.segment(variant, kind, is_backward=False, is_checkpointed=True).flops_per_token
+            for kind in profile.counts.kinds
+        )
+        return forward * profile.matmul_passes
 
-    def _parts(self, stage: int, layers: range) -> list[ModelPart]:
-        return parts_of(layers, stage == 0 or self._profile.traits.flow.feeds_layers, stage == len(self._speeds) - 1)
+    # Computing.
 
-    def _work(self, stage: int, part: ModelPart) -> _Work:
-        speed, is_checkpointed = self._speeds[stage], isinstance(part, int) and part < self._choice.recompute
-        key = (speed, self._profile.counts.kinds[part] if isinstance(part, int) else part, is_checkpointed)
+    def _stage_works(self, stage: int, layers: range) -> list[_Work]:
+        runs_embedding = stage == 0 or self._profile.traits.flow.feeds_layers
+        is_last = stage == self._choice.layout.pipeline - 1
+        return [self._work(self._speeds[stage], part) for part in parts_of(layers, runs_embedding, is_last)]
+
+    def _work(self, speed: Speed, part: ModelPart) -> _Work:
+        is_checkpointed = False
+        if isinstance(part, int):
+            is_checkpointed = part < self._choice.recompute and not self._profile.is_forward_only
+            part = self._profile.counts.kinds[part]  # Layers of one kind cost the same.
+        key = (speed, part, is_checkpointed)
         if key not in self._works:
             self._works[key] = self._traced_work(*key)
         return self._works[key]
 
     def _traced_work(self, speed: Speed, part: ModelPart, is_checkpointed: bool) -> _Work:
-        profile, work = self._profile, _Work()
+        profile = self._profile
         flops = speed.single_flops if profile.precision == "fp32" else speed.half_flops
-        slowdowns = [saving.slowdown(is_checkpointed) for saving in self._savings if isinstance(part, int)]
-        chunks = math.ceil(self._tokens / profile.chunk_rows(math.ceil(self._tokens)))
-        for is_backward in (False, True):
+        slowdowns = []
+        if isinstance(part, int):
+            slowdowns = [optimization.slowdown(is_checkpointed) for optimization in self._optimizations]
+        logit_chunks = math.ceil(self._tokens / profile.chunk_rows(math.ceil(self._tokens)))
+
+        work = _Work()
+        for is_backward in (False, True):  # In a forward-only trace, the backward segment is empty.
             segment = profile.segment(self._variant, part, is_backward, is_checkpointed)
-            traffic = segment.traffic[0] + segment.traffic[1] * self._tokens + segment.chunk_traffic * chunks
+            traffic = segment.fixed_traffic + segment.traffic_per_token * self._tokens
+            traffic += segment.chunk_traffic * logit_chunks
             seconds = segment.flops_per_token * self._tokens / flops / _SHARE_OF_PEAK + traffic / speed.memory_bytes
-            launches: float = segment.launches + segment.chunk_launches * chunks
+            launches: float = segment.launches + segment.chunk_launches * logit_chunks
             for slowdown in slowdowns:
                 seconds *= 1 if is_backward else slowdown.forward_work
                 launches *= slowdown.backward_launches if is_backward else slowdown.forward_launches
             work.device_seconds += seconds
             work.launches += launches
-            if segment.trades:
-                owners = self._choice.layout.expert
-                traded = segment.traded_bytes * self._tokens * (owners - 1) / owners
-                work.trade_seconds += self._transfer(traded, owners, segment.trades * min(owners - 1, 16))
-        if isinstance(part, int):
-            # An engine that hands the layer 16-bit weights casts each one and its gradient, which the trace leaves out.
-            if self._item_bytes < profile.trained_item_bytes:
-                work.launches += 2 * sum(entry.is_trainable for entry in profile.counts.layers[part].parameters)
-            forwards = 1 + sum(one.attention_forwards for one in slowdowns)
-            for site in profile.traits.layers[part].attention:
-                work.device_seconds += self._attention_seconds(part, site, forwards, flops)
-                work.launches += self._attention_launches(part, site, forwards)
-            for scan in self._scans(part):
-                self._add_scan(work, scan, 2 if is_checkpointed else 1, speed)
+            if segment.all_to_alls:
+                ranks = self._choice.layout.expert
+                size = segment.all_to_all_bytes * self._tokens * (ranks - 1) / ranks
+                work.all_to_all_seconds += self._transfer(size, ranks, segment.all_to_alls * min(ranks - 1, 16))
+        if not isinstance(part, int):
+            return work
+
+        # The rest is what a layer's trace leaves out.
+        if self._item_bytes < profile.trained_item_bytes:  # The engine casts each trainable weight and its gradient.
+            trainable_tensors = sum(parameter.is_trainable for parameter in profile.counts.layers[part].parameters)
+            work.launches += (1 + self._backwards) * trainable_tensors
+        forwards = 1 + sum(slowdown.attention_forwards for slowdown in slowdowns)
+        for site in profile.traits.layers[part].attention:
+            work.device_seconds += self._attention_seconds(part, site, forwards, flops)
+            work.launches += self._attention_launches(part, site, forwards)
+        for scan in self._scans(part):
+            self._add_scan(work, scan, forwards=2 if is_checkpointed else 1, speed=speed)
         return work
 
     def _scans(self, layer: int) -> list[RecurrentSite]:
         return [site for site in self._profile.traits.layers[layer].recurrent if isinstance(site.operation, Scan)]
 
     def _add_scan(self, work: _Work, site: RecurrentSite, forwards: int, speed: Speed) -> None:
-        """More ranks share a scan's work, but in plain PyTorch each still launches for every token."""
+        """Add a scan's time and launches to `work`, when its forward pass runs `forwards` times."""
         is_fused = site.operation.title in fused_operations(self._profile.kernels)
         passes = scan_passes(site, is_fused, DTYPES[self._profile.precision])
-        for count, one in zip((forwards, 1), passes, strict=True):
-            seconds = one.fp32_flops / speed.single_flops / _SHARE_OF_PEAK + one.traffic_bytes / speed.memory_bytes
+        for count, cost in zip((forwards, self._backwards), passes, strict=True):
+            seconds = cost.fp32_flops / speed.single_flops / _SHARE_OF_PEAK + cost.traffic_bytes / speed.memory_bytes
             work.device_seconds += count * self._tokens * seconds
-            work.launches += count * (one.launches * self._tokens * self._choice.layout.context + one.launches_per_call)
+            # Context parallelism divides a scan by heads, so each rank still loops over the whole sequence.
+            launches = cost.launches * self._tokens * self._choice.layout.context + cost.launches_per_call
+            work.launches += count * launches
 
     def _attention_launches(self, layer: int, site: AttentionSite, forwards: float) -> float:
-        """Count one layer's launches for attention. Some kernels are called for each document, or for each tile."""
-        kernel, length, calls = self._attention_kernel(layer, site), self._workload.document_tokens, 1.0
+        """Count one layer's attention launches. Some kernels are called once per document, or once per tile."""
+        kernel = self._attention_kernel(layer, site)
+        length = self._workload.document_tokens
+        calls = 1.0
         if kernel in ("cudnn", "torch-efficient", "tiled"):
             calls = max(1, self._tokens * self._choice.layout.context / length)
         if kernel == "tiled":
             tiles = math.ceil(length / tile_size(self._hardware.devices[0].type))
             calls *= _LAUNCHES_PER_TILE * tiles * (tiles + 1) / 2
-        return calls * (_ATTENTION_LAUNCHES[0] * forwards + _ATTENTION_LAUNCHES[1])
+        return calls * (_ATTENTION_FORWARD_LAUNCHES * forwards + _ATTENTION_BACKWARD_LAUNCHES * self._backwards)
 
     def _attention_seconds(self, layer: int, site: AttentionSite, forwards: float, flops: float) -> float:
-        """Give the time of one layer's attention on its kernel, run forward so often and backward once."""
-        seen = min(self._workload.document_tokens / 2, site.window or math.inf)
-        capability, kernel = self._hardware.oldest_capability, self._attention_kernel(layer, site)
+        """Return the time of one layer's attention, run forward `forwards` times and then backward."""
+        keys_per_query = min(self._workload.document_tokens / 2, site.window or math.inf)
+        capability = self._hardware.oldest_capability
+        kernel = self._attention_kernel(layer, site)
         share = share_of_peak(kernel, capability) if capability else _CPU_ATTENTION_SHARE_OF_PEAK
-        return 4 * self._tokens * seen * site.heads * site.head_dim * (forwards + 2.5) / flops / share
+        forward_flops = 4 * self._tokens * keys_per_query * site.heads * site.head_dim
+        return forward_flops * (forwards + 2.5 * self._backwards) / flops / share
 
     def _attention_kernel(self, layer: int, site: AttentionSite) -> str:
-        """Name the kernel that does most of a layer's work. cuDNN leaves some blocks to flash."""
+        """Name the kernel that does most of a layer's attention. The cuDNN backend leaves some blocks to flash."""
         kernel = attention_kernel_of(self._profile.kernels, layer)
-        ranks, length = self._choice.layout.context, round(self._workload.document_tokens)
+        ranks = self._choice.layout.context
+        length = round(self._workload.document_tokens)
         block = length if ranks == 1 or self._choice.uses_ulysses else length // (2 * ranks)
         is_left_to_flash = (site.window or length) < length or not cudnn_part(block, block)
         return "torch-flash" if kernel == "cudnn" and is_left_to_flash else kernel
 
-    def _transfer(self, size: float, span: int, messages: int, is_pooled: bool = False) -> float:
-        """Give the time of a transfer whose group reaches over `span` neighbouring ranks.
+    # Communication.
 
-        A collective among all of a node's devices crosses the network once, and pools their links to it.
+    def _micro_batch_seconds(self, computing: float) -> float:
+        """Return a micro-batch's mean time with all its transfers, given the time of `computing` alone."""
+        stages = self._choice.layout.pipeline
+        hidden_bytes = self._tokens * self._profile.hidden_bytes(self._item_bytes)
+        seconds = self._with_weight_transfers(computing) + self._context_parallel_seconds()
+        if stages > 1:
+            seconds += (1 + self._backwards) * self._transfer(hidden_bytes, stages, messages=1)
+        checkpointed = range(self._choice.recompute)
+        offloaded_layers = sum(len(optimization.offloaded_layers(checkpointed)) for optimization in self._optimizations)
+        return _overlapping(seconds, 2 * hidden_bytes * offloaded_layers / stages / _HOST_LINK)
+
+    def _transfer(self, size: float, span: int, messages: int, is_pooled: bool = False) -> float:
+        """Return the time to send `size` bytes within a group that reaches over `span` neighbouring ranks.
+
+        `is_pooled` is for a collective among all of a node's devices, which can use all of their network links at once.
         """
         speed, latency = LINKS[self._hardware.link]
         if self._hardware.nodes > 1 and self._hardware.per_node % span:
-            speed = min(speed, LINKS["network"][0] * (self._hardware.per_node if is_pooled else 1))
-            latency = max(latency, LINKS["network"][1])
+            network_speed, network_latency = LINKS["network"]
+            speed = min(speed, network_speed * (self._hardware.per_node if is_pooled else 1))
+            latency = max(latency, network_latency)
         return size / speed + messages * latency
 
-    def _with_sharding(self, computing: float) -> float:
-        """Give the mean time of a step's micro-batches, with the transfers of weights beside the computing."""
+    def _all_reduce_seconds(self, gradient_bytes: float) -> float:
+        """Return a step's time for all-reducing a rank's gradients with the replicas that hold the same weights."""
+        layout = self._choice.layout
+        replicas = layout.data * layout.context // layout.shard
+        seconds = self._transfer(
+            2 * gradient_bytes * (replicas - 1) / replicas,
+            span=layout.devices,
+            messages=2 * (replicas - 1),
+            is_pooled=replicas == layout.devices,
+        )
+        return seconds * self._rules.all_reduces_per_step(self._choice, self._micro_batches)
 
-        def one(is_first: bool, is_last: bool) -> float:
-            transfers = self._engine.weight_transfers(self._choice, is_first, is_last)
-            return _overlapping(computing, self._sharding_seconds(*transfers))
+    def _with_weight_transfers(self, computing: float) -> float:
+        """Return a micro-batch's mean time, when all-gathers and reduce-scatters overlap with `computing`."""
+
+        def seconds(is_first: bool, is_last: bool) -> float:
+            all_gathers, reduce_scatters = self._rules.weight_transfers(self._choice, is_first, is_last)
+            if self._profile.is_forward_only:
+                all_gathers = min(all_gathers, 1)
+                reduce_scatters = 0
+            return _overlapping(computing, self._sharding_seconds(all_gathers, reduce_scatters))
 
         if self._choice.keep_gathered == "none" or self._micro_batches == 1:
-            return one(True, True)
-        return (
-            one(True, False) + (self._micro_batches - 2) * one(False, False) + one(False, True)
-        ) / self._micro_batches
+            return seconds(is_first=True, is_last=True)
+        first = seconds(is_first=True, is_last=False)
+        middle = seconds(is_first=False, is_last=False)
+        last = seconds(is_first=False, is_last=True)
+        return (first + (self._micro_batches - 2) * middle + last) / self._micro_batches
 
-    def _sharding_seconds(self, gathers: int, reductions: int) -> float:
-        layout, seconds = self._choice.layout, 0.0
-        for unit, count in self._profile.counts.distinct.items():
-            for part in unit.split_off_experts(layout.expert):
-                shard = layout.shard // part.expert_parallel_size
-                size = part.size(self._engine.memory.row_multiple(layout) // part.expert_parallel_size)
-                moved = gathers * size.bytes(self._item_bytes) + reductions * 4 * size.trainable
-                messages = (gathers + reductions) * min(shard - 1, 16)
-                # Where each owner's experts are sharded apart, their transfers share a node's links.
-                each = self._transfer(
-                    moved * (shard - 1) / shard, layout.shard, messages, part.expert_parallel_size == 1
+    def _sharding_seconds(self, all_gathers: int, reduce_scatters: int) -> float:
+        """Return the time to all-gather all weights, and to reduce-scatter all gradients, so many times each."""
+        layout = self._choice.layout
+        total = 0.0
+        for whole_unit, count in self._profile.counts.distinct.items():
+            for unit in whole_unit.split_off_experts(layout.expert):
+                shard_size = layout.shard // unit.expert_parallel_size
+                size = unit.size(self._rules.memory.row_multiple(layout) // unit.expert_parallel_size)
+                moved = all_gathers * size.bytes(self._item_bytes) + reduce_scatters * 4 * size.trainable
+                seconds = self._transfer(
+                    moved * (shard_size - 1) / shard_size,
+                    span=layout.shard,
+                    messages=(all_gathers + reduce_scatters) * min(shard_size - 1, 16),
+                    # Under expert parallelism, a node's ranks gather different experts, so they cannot pool links.
+                    is_pooled=unit.expert_parallel_size == 1,
                 )
-                seconds += count * (each + (moved / shard / _HOST_LINK if self._choice.offload == "all" else 0))
-        return seconds
+                if self._choice.offload == "all":
+                    seconds += moved / shard_size / _HOST_LINK
+                total += count * seconds
+        return total
 
-    def _splitting_seconds(self) -> float:
-        """Give the time that context parallelism's transfers add to a micro-batch."""
-        choice, profile, ranks = self._choice, self._profile, self._choice.layout.context
+    def _context_parallel_seconds(self) -> float:
+        """Return the time that context parallelism's communication adds to a micro-batch."""
+        choice = self._choice
+        ranks = choice.layout.context
+        if ranks == 1:
+            return 0.0
+        item_bytes = self._profile.item_bytes
+        # A ring that keeps its attention output does not communicate again when a layer is recomputed.
+        recomputing_communicates = choice.uses_ulysses or not choice.keep_attention
         seconds = 0.0
-        sends_again = choice.uses_ulysses or not choice.keep_attention
-        for layer, traits in enumerate(profile.traits.layers if ranks > 1 else []):
-            forwards = 2 if layer < choice.recompute and sends_again else 1
+        for layer, traits in enumerate(self._profile.traits.layers):
+            is_recomputed = layer < choice.recompute and not self._profile.is_forward_only
             for scan in self._scans(layer):
-                traded = self._tokens * all_to_all_elements(scan, ranks) * profile.item_bytes * (ranks - 1) / ranks
+                size = self._tokens * all_to_all_elements(scan, ranks) * item_bytes * (ranks - 1) / ranks
                 messages = (scan.operation.token_inputs + 1) * (ranks - 1)
-                seconds += (3 if layer < choice.recompute else 2) * self._transfer(traded, ranks, messages)
+                passes = (2 if is_recomputed else 1) + self._backwards
+                seconds += passes * self._transfer(size, ranks, messages)
+            forwards = 2 if is_recomputed and recomputing_communicates else 1
             for site in traits.attention:
-                per_head = self._tokens * site.head_dim * profile.item_bytes
                 if choice.uses_ulysses:
-                    traded = 2 * per_head * (site.heads + max(site.num_kv_heads, ranks)) * (ranks - 1) / ranks
-                    seconds += (forwards + 1) * self._transfer(traded, ranks, 2 * (ranks - 1))
-                    continue
-                # Keys and values in each direction, and their fp32 gradients. Attention hides most of that.
-                passed = 2 * per_head * site.num_kv_heads * (ranks - 1) * (forwards + 1 + 4 / profile.item_bytes)
-                sending = self._transfer(passed, ranks, (forwards + 2) * ranks)
-                attending = self._attention_seconds(layer, site, forwards, self._speeds[0].half_flops)
-                merging = 30 * (forwards + 1) * ranks * self._launch_seconds
-                seconds += _overlapping(attending, sending + merging) - attending
+                    seconds += self._ulysses_seconds(site, forwards)
+                else:
+                    seconds += self._ring_seconds(layer, site, forwards)
         return seconds
 
+    def _ulysses_seconds(self, site: AttentionSite, forwards: int) -> float:
+        """Return the time of one layer's all-to-alls: of queries, keys and values, and then of the output."""
+        ranks = self._choice.layout.context
+        bytes_per_head = self._tokens * site.head_dim * self._profile.item_bytes
+        size = 2 * bytes_per_head * (site.heads + max(site.num_kv_heads, ranks)) * (ranks - 1) / ranks
+        return (forwards + self._backwards) * self._transfer(size, ranks, messages=2 * (ranks - 1))
 
-def _overlapping(one: float, other: float) -> float:
-    """Give the time of two things at once, which never hide each other completely."""
-    return max(one, other) + 0.15 * min(one, other)
+    def _ring_seconds(self, layer: int, site: AttentionSite, forwards: int) -> float:
+        """Return the time of one layer's ring transfers and merges that attention itself does not hide."""
+        ranks = self._choice.layout.context
+        item_bytes = self._profile.item_bytes
+        bytes_per_head = self._tokens * site.head_dim * item_bytes
+        passes = forwards + self._backwards
+        # Keys and values go round the ring in each pass, and their fp32 gradients go round in the backward pass.
+        size = 2 * bytes_per_head * site.num_kv_heads * (ranks - 1) * (passes + self._backwards * 4 / item_bytes)
+        sending = self._transfer(size, ranks, messages=(passes + self._backwards) * ranks)
+        attending = self._attention_seconds(layer, site, forwards, self._speeds[0].half_flops)
+        merging = 30 * passes * ranks * self._launch_seconds
+        return _overlapping(attending, sending + merging) - attending
+
+
+def _overlapping(first: float, second: float) -> float:
+    """Return the time of two activities that run at once. The longer never hides the shorter completely."""
+    return max(first, second) + 0.15 * min(first, second)

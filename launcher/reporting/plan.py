@@ -1,45 +1,63 @@
-"""A plan, for reading."""
+"""A plan as text, as `shardfit plan` and `shardfit train` print it."""
 
 import itertools
 import textwrap
 from dataclasses import replace
 
 from launcher.parallel.plans import ATTENTION, DevicePlan, Plan, main_attention
+from launcher.recipe.objectives import OBJECTIVES
 from launcher.utils.units import counted, format_bytes, format_seconds, number_ranges
 
 _BAR_WIDTH = 40
-_SAVINGS = {"keep_attention": "attention kept", "pair_layers": "in pairs", "tile": "in tiles"}
-_KINDS = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "A", "overhead": "+"}
+# Each kind of memory, and its letter in a device's bar.
+_LETTERS = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "A", "overhead": "+"}
+# The words for each memory optimization. Any other is shown by its key.
+_OPTIMIZATION_WORDS = {"keep_attention": "attention kept", "pair_layers": "in pairs", "tile": "in tiles"}
+# These memory optimizations do nothing, and are not shown, unless some layers are checkpointed.
+_NEED_CHECKPOINTING = ("keep_attention", "pair_layers")
 
 
 def describe_plan(plan: Plan) -> str:
-    lines = [f"Plan: {describe_layout(plan)}", *_memory(plan), *(f"  {label:<9}{text}" for label, text in _facts(plan))]
-    for index, other in enumerate(plan.alternatives):
-        lines.append(f"  {'' if index else 'Not used':<9}{' '.join(other.overrides)}: {other.reason}")
-    return "\n".join([*lines, *(f"  {note}" for note in plan.notes)])
+    rows = [("Model", _model(plan)), ("Layers", _layers(plan))]
+    if kernels := _other_kernels(plan):
+        rows.append(("Kernels", kernels))
+    rows += [("Batch", _batch(plan)), ("Context", _context(plan)), ("Time", _time(plan)), ("Host", _host(plan))]
+    rows += [("Disk", f"{format_bytes(use.bytes)} for {use.what}, in {use.path}") for use in plan.disk]
+    for index, alternative in enumerate(plan.alternatives):
+        rows.append(("" if index else "Not used", f"{' '.join(alternative.overrides)}: {alternative.reason}"))
+    lines = [f"Plan: {describe_layout(plan)}", *_memory(plan)]
+    lines += [f"  {label:<9}{text}" for label, text in rows]
+    lines += [f"  {note}" for note in plan.notes]
+    return "\n".join(lines)
 
 
 def describe_layout(plan: Plan) -> str:
     layout = plan.layout
-    weights = f"sharded {layout.shard} ways" if layout.shard > 1 else "whole on each" if layout.devices > 1 else "whole"
     if layout.pipeline > 1:
-        weights = (
-            f"in stages of {', '.join(str(len(plan.layers_of(stage))) for stage in range(layout.pipeline))} layers"
-        )
-    split = f", each sequence split {layout.context} ways" if layout.context > 1 else ""
-    split += f", experts spread over {layout.expert}" if layout.expert > 1 else ""
-    names = itertools.groupby(sorted(device.name for device in plan.devices))
-    devices = ", ".join(f"{len(list(same))} × {name}" for name, same in names)
-    return f"strategy={plan.strategy} on {devices}; weights {weights}{split}"
+        sizes = ", ".join(str(len(plan.layers_of(stage))) for stage in range(layout.pipeline))
+        weights = f"in stages of {sizes} layers"
+    elif layout.shard > 1:
+        weights = f"sharded {layout.shard} ways"
+    else:
+        weights = "whole on each" if layout.devices > 1 else "whole"
+    by_name = itertools.groupby(sorted(device.name for device in plan.devices))
+    devices = ", ".join(f"{len(list(same))} × {name}" for name, same in by_name)
+    text = f"strategy={plan.strategy} on {devices}; weights {weights}"
+    if layout.context > 1:
+        text += f", each sequence split {layout.context} ways"
+    if layout.expert > 1:
+        text += f", experts spread over {layout.expert}"
+    return text
 
 
 def _memory(plan: Plan) -> list[str]:
-    """Draw a bar for each group of devices that are alike."""
-    noun, stages = "GPU" if plan.device_type == "cuda" else "Rank", plan.layout.pipeline
+    """Return a line with a memory bar for each group of identical devices, and then the bars' legend."""
+    noun = "GPU" if plan.device_type == "cuda" else "Rank"
+    stages = plan.layout.pipeline
     devices = list(plan.devices)
-    if 1 < stages < len(devices):  # Of each stage's replicas, the one with the least memory.
+    if 1 < stages < len(devices):  # With several pipelines, show each stage on its smallest device.
         noun = "Stage"
-        devices = [min(devices[stage::stages], key=lambda one: one.capacity_bytes) for stage in range(stages)]
+        devices = [min(devices[stage::stages], key=lambda device: device.capacity_bytes) for stage in range(stages)]
     groups: dict[DevicePlan, list[int]] = {}
     for number, device in enumerate(devices):
         groups.setdefault(replace(device, rank=0), []).append(number)
@@ -47,73 +65,91 @@ def _memory(plan: Plan) -> list[str]:
         f"{noun} {textwrap.shorten(number_ranges(numbers), 24, placeholder=' ...')}" for numbers in groups.values()
     ]
     width = max(map(len, labels))
-    lines = [
-        f"  {label:<{width}} [{_bar(device)}] {format_bytes(device.needed_bytes)} of "
-        f"{format_bytes(device.capacity_bytes)}"
-        for label, device in zip(labels, groups, strict=True)
-    ]
-    sizes = {kind: getattr(plan.tightest, f"{kind}_bytes") for kind in _KINDS}
-    legend = ", ".join(f"{_KINDS[kind]} {kind} {format_bytes(size)}" for kind, size in sizes.items() if size)
+    lines = []
+    for label, device in zip(labels, groups, strict=True):
+        figures = f"{format_bytes(device.needed_bytes)} of {format_bytes(device.capacity_bytes)}"
+        lines.append(f"  {label:<{width}} [{_bar(device)}] {figures}")
+    sizes = {kind: getattr(plan.tightest, f"{kind}_bytes") for kind in _LETTERS}
+    legend = ", ".join(f"{_LETTERS[kind]} {kind} {format_bytes(size)}" for kind, size in sizes.items() if size)
     return [*lines, f"  {'Fullest' if len(groups) > 1 else 'Each':<9}{legend}"]
 
 
 def _bar(device: DevicePlan) -> str:
     scale = _BAR_WIDTH / max(device.capacity_bytes, device.needed_bytes, 1)
-    bar, total = "", 0
-    for kind, letter in _KINDS.items():
+    bar = ""
+    total = 0
+    for kind, letter in _LETTERS.items():
         total += getattr(device, f"{kind}_bytes")
         bar += letter * (min(_BAR_WIDTH, round(total * scale)) - len(bar))
     return bar.ljust(_BAR_WIDTH, ".")
 
 
-def _kernels(plan: Plan) -> list[str]:
+def _model(plan: Plan) -> str:
+    text = f"{plan.trainable_parameters:,} of {plan.parameters:,} parameters train, in {plan.precision}"
+    if plan.reached_share < 1:
+        text += f"; the adapted weights are {plan.reached_share:.0%} of the model"
+    return text
+
+
+def _layers(plan: Plan) -> str:
+    parts = []
     main = main_attention(plan.kernels)
-    described = [f"{plan.attention} attention"] if main.layers or not plan.kernels else []
-    for one in plan.kernels:
-        if one.operation == ATTENTION and one.name != main.name:
-            described.append(f"{one.name} attention in {counted(len(one.layers), 'layer')}")
-    return described
+    if main.layers or not plan.kernels:
+        parts.append(f"{main.name} attention")
+    for kernel in plan.kernels:
+        if kernel.operation == ATTENTION and kernel.name != main.name:
+            parts.append(f"{kernel.name} attention in {counted(len(kernel.layers), 'layer')}")
+    if plan.compile:
+        parts.append("compiled layers")
+    parts.append(f"{counted(plan.recompute, 'layer')} checkpointed")
+    for key in plan.optimizations:
+        if plan.recompute or key not in _NEED_CHECKPOINTING:
+            parts.append(_OPTIMIZATION_WORDS.get(key, key))
+    parts.append(f"offload={plan.offload}")
+    return ", ".join(parts)
 
 
 def _other_kernels(plan: Plan) -> str:
+    """Describe the kernels for all operations but attention."""
     by_kernel: dict[str, list[str]] = {}
-    for one in plan.kernels:
-        if one.operation != ATTENTION:
-            by_kernel.setdefault(one.name, []).append(one.operation)
-    return "; ".join(f"{', '.join(operations)} by {kernel}" for kernel, operations in by_kernel.items())
+    for kernel in plan.kernels:
+        if kernel.operation != ATTENTION:
+            by_kernel.setdefault(kernel.name, []).append(kernel.operation)
+    return "; ".join(f"{', '.join(operations)} by {name}" for name, operations in by_kernel.items())
 
 
-def _facts(plan: Plan) -> list[tuple[str, str]]:
-    layout = plan.layout
-    slots = layout.data * plan.micro_batches * plan.micro_batch_size
-    sign, bound = ("=", "") if slots == plan.batch_size else ("in", "up to ")
-    batch = f"{counted(plan.batch_size, 'sequence')} per step {sign} {layout.data} data-parallel"
-    batch += f" × {counted(plan.micro_batches, 'micro-batch')} × {bound}{counted(plan.micro_batch_size, 'sequence')}"
-    context = f"sequences of up to {plan.longest_row:,} tokens; the longest that would fit is {plan.max_context:,}"
-    if plan.objective != "sft":
-        fitting = f"the longest prompt and reply that would fit have {plan.max_context:,}"
-        context = f"sequences of pairs, of up to {plan.longest_row:,} tokens; {fitting}"
-    time = f"about {format_seconds(plan.step_seconds)} a step"
+def _batch(plan: Plan) -> str:
+    step = f"{counted(plan.batch_size, 'sequence')} per step"
+    micro_batches = f"{plan.layout.data} data-parallel × {counted(plan.micro_batches, 'micro-batch')}"
+    size = counted(plan.micro_batch_size, "sequence")
+    if plan.layout.data * plan.micro_batches * plan.micro_batch_size == plan.batch_size:
+        text = f"{step} = {micro_batches} × {size}"
+    else:
+        text = f"{step} in {micro_batches} × up to {size}"
+    if gathered := {"weights": "weights", "all": "weights and gradients"}.get(plan.keep_gathered):
+        text += f"; {gathered} stay gathered through a step"
+    return text
+
+
+def _context(plan: Plan) -> str:
+    if OBJECTIVES[plan.objective].needs.examples.group_size == 1:
+        text = f"sequences of up to {plan.longest_row:,} tokens"
+        longest = "the longest that would fit is"
+    else:
+        text = f"sequences of pairs, of up to {plan.longest_row:,} tokens"
+        longest = "the longest prompt and reply that would fit have"
+    return text if plan.max_context is None else f"{text}; {longest} {plan.max_context:,}"
+
+
+def _time(plan: Plan) -> str:
+    text = f"about {format_seconds(plan.step_seconds)} a step"
     if plan.steps and plan.total_seconds:
-        time += f", {format_seconds(plan.total_seconds)} for {counted(plan.steps, 'step')}"
-        time += f", {format_seconds(plan.reference_seconds)} of it for the reference" if plan.reference_seconds else ""
-    host = f"{format_bytes(plan.host_bytes)} per node"
-    host += f", of {format_bytes(plan.host_capacity_bytes)}" if plan.host_capacity_bytes else ""
-    optimizations = [
-        key for key in plan.optimizations if plan.recompute or key not in ("keep_attention", "pair_layers")
-    ]
-    memory = [f"{counted(plan.recompute, 'layer')} checkpointed", *(_SAVINGS.get(key, key) for key in optimizations)]
-    compiled, kernels = ["compiled layers"] if plan.compile else [], _other_kernels(plan)
-    whole = {"weights": "weights", "all": "weights and gradients"}.get(plan.keep_gathered)
-    batch += f"; {whole} stay gathered through a step" if whole else ""
-    reach = f"; the adapted weights are {plan.reached_share:.0%} of the model" if plan.reached_share < 1 else ""
-    return [
-        ("Model", f"{plan.trainable_parameters:,} of {plan.parameters:,} parameters train, in {plan.precision}{reach}"),
-        ("Layers", ", ".join([*_kernels(plan), *compiled, *memory, f"offload={plan.offload}"])),
-        *([("Kernels", kernels)] if kernels else []),
-        ("Batch", batch),
-        ("Context", context),
-        ("Time", f"{time} (an estimate)"),
-        ("Host", host),
-        *(("Disk", f"{format_bytes(use.bytes)} for {use.what}, in {use.path}") for use in plan.disk),
-    ]
+        text += f", {format_seconds(plan.total_seconds)} for {counted(plan.steps, 'step')}"
+        if plan.reference_seconds:
+            text += f", {format_seconds(plan.reference_seconds)} of it for the reference"
+    return f"{text} (an estimate)"
+
+
+def _host(plan: Plan) -> str:
+    text = f"{format_bytes(plan.host_bytes)} per node"
+    return f"{text}, of {format_bytes(plan.host_capacity_bytes)}" if plan.host_capacity_bytes else text

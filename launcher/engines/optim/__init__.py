@@ -1,1 +1,1 @@
-"""Optimizers that run on a rank's own shards, learning-rate schedules, and gradient clipping."""
+"""Optimizers that run on each rank's parameter shards, learning-rate schedules, and gradient clipping."""

@@ -1,4 +1,4 @@
-"""The norm of gradients that are spread over ranks, and clipping by it without waiting for the device."""
+"""The global norm of sharded gradients, and clipping by that norm without a host-device sync."""
 
 from collections.abc import Callable
 
@@ -11,19 +11,22 @@ WAITS_FOR_OTHER_RANKS = True
 
 
 def global_norm(gradients: dict[str, Tensor], copies: Callable[[str], int], losses: Tensor) -> Tensor:
-    """Compute the norm of all ranks' gradients, each held by `copies` ranks. It is NaN if a loss is not finite."""
+    """Return the L2 norm of all ranks' gradients, or NaN if any rank's `losses` are not finite.
+
+    `copies(name)` is the number of ranks that hold a replica of that gradient, which must count only once.
+    """
     by_copies: dict[int, list[Tensor]] = {}
     for name, gradient in gradients.items():
-        is_coarse = gradient.dtype != torch.float32
-        part = torch.linalg.vector_norm(gradient, dtype=torch.float32) if is_coarse else gradient
+        is_16_bit = gradient.dtype != torch.float32
+        part = torch.linalg.vector_norm(gradient, dtype=torch.float32) if is_16_bit else gradient
         by_copies.setdefault(copies(name), []).append(part)
-    squares = (losses.double() * 0).sum()
-    for count, some in by_copies.items():
-        squares += nn.utils.get_total_norm(some).double() ** 2 / count
+    squares = (losses.double() * 0).sum()  # Zero, or NaN if a loss is not finite.
+    for count, parts in by_copies.items():
+        squares += nn.utils.get_total_norm(parts).double() ** 2 / count
     dist.all_reduce(squares)
     return squares.sqrt()
 
 
 def clipping_divisor(norm: Tensor, clip: float | None) -> Tensor:
-    """Return what to divide the gradients by. It is not finite if their norm is not."""
+    """Return the number to divide the gradients by in order to clip them. It is not finite if `norm` is not finite."""
     return ((norm + 1e-6) / clip).clamp(min=1) if clip else torch.where(norm.isfinite(), 1, norm)

@@ -1,4 +1,4 @@
-"""Updating bf16 weights with Kahan summation: what rounding takes from one update is added to the next."""
+"""Updating bf16 weights with Kahan summation: the rounding error of each update is added to the next."""
 
 from typing import Any
 
@@ -11,7 +11,11 @@ from launcher.recipe.schema import OptimizerSection
 
 
 class KahanOptimizer(torch.optim.Optimizer):
-    """optimi's compensated updates. Its own classes count steps by group, which DeepSpeed splits, and lose decay."""
+    """Runs optimi's Kahan-compensated update functions.
+
+    optimi's optimizer classes do not suit: they count steps per parameter group, which DeepSpeed splits up, and they
+    lose the weight decay to rounding.
+    """
 
     def __init__(self, groups: list[dict[str, Any]], settings: OptimizerSection, uses_triton: bool) -> None:
         super().__init__(groups, {"lr": 0.0, "weight_decay": 0.0})
@@ -20,6 +24,7 @@ class KahanOptimizer(torch.optim.Optimizer):
         self._moment_names = [MOMENT_NAMES[number] for number in OPTIMIZERS[settings.name].moments]
 
     def state_of(self, tensor: Tensor) -> dict[str, Tensor]:
+        """Return a tensor's optimizer state, creating it on first use."""
         state = self.state[tensor]
         if not state:
             state |= {name: torch.zeros_like(tensor) for name in (*self._moment_names, "compensation")}
@@ -34,12 +39,14 @@ class KahanOptimizer(torch.optim.Optimizer):
                     self._update(tensor, group["lr"], group["weight_decay"])
 
     def _update(self, tensor: Tensor, rate: float, decay: float) -> None:
-        settings, state = self._settings, self.state_of(tensor)
-        if decay:  # Multiplied into a bf16 weight, it would round to nothing.
+        settings = self._settings
+        state = self.state_of(tensor)
+        if decay:  # Applied directly to a bf16 weight, the decay would round to nothing.
             state["compensation"].add_(tensor, alpha=-rate * decay)
         moments: list[Any] = [[state[name]] for name in self._moment_names] or [[None]]
         tensors = [tensor], [tensor.grad], *moments, [state["compensation"]]
-        is_fused = tensor.is_cuda and self._uses_triton and tensor.numel() < 2**31  # Its kernels index in 32 bits.
+        # optimi's Triton kernels use 32-bit indices.
+        is_fused = tensor.is_cuda and self._uses_triton and tensor.numel() < 2**31
         options = {"lr": rate, "weight_decay": 0, "kahan_sum": True, "triton": is_fused}
         betas = dict(zip(("beta1", "beta2"), settings.resolved_betas, strict=True))
         if settings.name == "adamw":

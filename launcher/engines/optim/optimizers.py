@@ -1,4 +1,4 @@
-"""The optimizers. Each is elementwise, so it can run on a rank's own pieces of the weights."""
+"""The optimizers. Each is elementwise, so it can run on a rank's shards of the weights."""
 
 import math
 from collections.abc import Collection
@@ -14,7 +14,7 @@ from launcher.utils.libraries import load_bitsandbytes
 
 
 def grouped_names(tensors: dict[str, Tensor], optimizer: str, layers: str) -> dict[tuple[bool, bool], list[str]]:
-    """Group the names by whether they are of matrices, and whether they lie outside `layers` and need fp32 state."""
+    """Group parameter names by (is a matrix, keeps fp32 state under adamw8bit). `layers` is the layers' name prefix."""
     names: dict[tuple[bool, bool], list[str]] = {}
     for name, tensor in tensors.items():
         is_outer = optimizer == "adamw8bit" and not name.startswith(f"{layers}.")
@@ -23,7 +23,7 @@ def grouped_names(tensors: dict[str, Tensor], optimizer: str, layers: str) -> di
 
 
 def parameter_groups(tensors: dict[str, Tensor], settings: OptimizerSection, layers: str) -> list[dict[str, Any]]:
-    """Group tensors for an optimizer: weight decay is for matrices, and 8-bit state for what lies in `layers`."""
+    """Make an optimizer's parameter groups. Only matrices decay, and only decoder layers get 8-bit state."""
     groups = []
     for (is_matrix, is_outer), names in grouped_names(tensors, settings.name, layers).items():
         options = {"weight_decay": settings.weight_decay if is_matrix else 0.0, "is_outer": is_outer}
@@ -34,14 +34,14 @@ def parameter_groups(tensors: dict[str, Tensor], settings: OptimizerSection, lay
 def make_optimizer(
     groups: list[dict[str, Any]], settings: OptimizerSection, precision: str, fused: Collection[str] = ()
 ) -> torch.optim.Optimizer:
-    """Make the recipe's optimizer. Its learning rate is set before each step. `fused` is the plan's."""
+    """Make the recipe's optimizer, with no learning rate yet. `fused` names the operations that have fused kernels."""
     if precision == "bf16-pure":
         return KahanOptimizer(groups, settings, uses_triton=KAHAN_UPDATE in fused)
     if settings.name == "sgd":
         return torch.optim.SGD(groups, lr=0.0, fused=True)
     betas = settings.resolved_betas
     if settings.name == "adamw":
-        # Fused, because the other forms make temporary copies of the state.
+        # Fused, because torch's other implementations make temporary copies of the state.
         return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=settings.eps, fused=True)
     if settings.name == "lion":
         return load_bitsandbytes().optim.Lion(groups, lr=0.0, betas=betas)
@@ -56,9 +56,10 @@ def make_optimizer(
 
 
 def step_if_finite(optimizer: torch.optim.Optimizer, divisor: Tensor) -> None:
-    """Step on the gradients over `divisor`, unless that is not finite.
+    """Divide the gradients by `divisor` and step, or skip the step if `divisor` is not finite.
 
-    Fused optimizers decide on the device, by the two attributes that torch's GradScaler gives them. Others wait for it.
+    A fused optimizer decides on the device, from the two attributes that torch's GradScaler would set on it. Any other
+    optimizer needs a host-device sync.
     """
     tensors = [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.grad is not None]
     if not tensors:
@@ -67,10 +68,14 @@ def step_if_finite(optimizer: torch.optim.Optimizer, divisor: Tensor) -> None:
         divisor = divisor.to(tensors[0].device, torch.float32)
         vars(optimizer).update(grad_scale=divisor, found_inf=(~divisor.isfinite()).float())
         optimizer.step()
-    elif math.isfinite(by := float(divisor)):
-        for tensor in tensors if by != 1 else []:
-            tensor.grad.div_(by)
-        optimizer.step()
+        return
+    host_divisor = float(divisor)
+    if not math.isfinite(host_divisor):
+        return
+    if host_divisor != 1:
+        for tensor in tensors:
+            tensor.grad.div_(host_divisor)
+    optimizer.step()
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:

@@ -7,8 +7,9 @@ from launcher.recipe.schema import Recipe
 
 
 def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
-    """Give the learning rate of a step, counted from 1. None has a rate of zero, which would waste its batch."""
-    settings, peak = recipe.optimizer, recipe.learning_rate
+    """Return the learning rate of `step`, counted from 1. No step gets a rate of zero, which would waste its batch."""
+    settings = recipe.optimizer
+    peak = recipe.learning_rate
     warmup = int(settings.warmup) if settings.warmup >= 1 else math.ceil(round(settings.warmup * steps, 6))
     if step <= warmup:
         return peak * step / warmup
@@ -29,16 +30,18 @@ class LossScale:
 
     @classmethod
     def for_precision(cls, precision: str) -> "LossScale":
-        return cls(2.0**16, True) if precision == "fp16" else cls(1.0, False)
+        return cls(2.0**16, is_dynamic=True) if precision == "fp16" else cls(1.0, is_dynamic=False)
 
     def back_off(self) -> bool:
-        """Halve the scale after an overflow. Returns False if scaling cannot have been its cause."""
+        """Halve the scale after an overflow. Returns False if loss scaling cannot have caused the overflow."""
         if not self.is_dynamic or self.value <= 1:
             return False
-        self.value, self.good_steps = self.value / 2, 0
+        self.value /= 2
+        self.good_steps = 0
         return True
 
     def count_good_step(self) -> None:
         self.good_steps += 1
         if self.is_dynamic and self.good_steps == self.GROWTH_INTERVAL:
-            self.value, self.good_steps = self.value * 2, 0
+            self.value *= 2
+            self.good_steps = 0

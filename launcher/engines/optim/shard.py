@@ -1,4 +1,4 @@
-"""A tensor that a rank's optimizer updates, and its state in a form that does not depend on the layout."""
+"""Reading and writing a rank's optimizer state for checkpoints, in a form that does not depend on the layout."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +13,13 @@ from launcher.recipe.schema import OptimizerSection
 
 # bitsandbytes' 8-bit state has a scale for each block of this many elements.
 _BLOCK = 256
+# The most elements that are saved or restored at a time.
 _BAND = 2**22
 
 
 @dataclass(frozen=True)
 class Segment:
-    """A run of `length` elements of a flattened parameter from `start`, which lie in the shard from `offset`."""
+    """Maps `length` elements at `start` in the flattened parameter `name` to `offset` in an optimizer shard."""
 
     name: str
     start: int
@@ -28,12 +29,13 @@ class Segment:
 
 @dataclass(frozen=True)
 class OptimizerShard:
-    """A tensor that this rank's optimizer updates. `is_finer` says that the model has its weights only in 16 bits."""
+    """A tensor that this rank's optimizer updates. Its `segments` say which parameters' elements it holds."""
 
     tensor: Tensor
     segments: list[Segment]
     optimizer: torch.optim.Optimizer
     group: dict[str, Any]
+    # Whether `tensor` is an fp32 master copy of weights that the model holds in 16 bits.
     is_finer: bool = False
 
     @property
@@ -49,16 +51,17 @@ class OptimizerShard:
 
     @property
     def compensation(self) -> Tensor | None:
-        """What rounding has kept from weights that are trained in bf16."""
+        """The Kahan compensation of weights that are trained in pure bf16, or None."""
         if isinstance(self.optimizer, KahanOptimizer):
             return self.optimizer.state_of(self.tensor)["compensation"].view(-1)
         return None
 
     def moment(self, number: int, start: int, stop: int) -> Tensor:
-        """Read part of one of the optimizer's moments, in fp32."""
+        """Return elements `start` to `stop` of the optimizer's first or second moment, dequantized to fp32."""
         if not self._state:
             return torch.zeros(stop - start)
-        stored, scales = self._stored(number)[start:stop], self.scales(number)
+        stored = self._stored(number)[start:stop]
+        scales = self.scales(number)
         if scales is None:
             return stored.float()
         blocks = scales[start // _BLOCK : -(-stop // _BLOCK)].cpu().repeat_interleave(_BLOCK)
@@ -66,7 +69,7 @@ class OptimizerShard:
         return values.mul_(blocks[start % _BLOCK :][: stop - start])
 
     def scales(self, number: int) -> Tensor | None:
-        """Return the scales of a moment, if it is kept in 8 bits."""
+        """Return the per-block scales of an 8-bit moment, or None if the moment is not quantized."""
         return self._state.get(f"absmax{number}")
 
     def start_state(self, settings: OptimizerSection, updates: int) -> None:
@@ -78,28 +81,30 @@ class OptimizerShard:
         elif settings.name == "adamw":
             state = {name: torch.zeros_like(self.tensor) for name in MOMENT_NAMES.values()}
             state["step"] = torch.tensor(updates, dtype=torch.float32, device=self.tensor.device)
-        else:  # DeepSpeed empties the real optimizer's groups between steps, and bitsandbytes would look there.
+        else:
+            # bitsandbytes looks for the tensor in its groups, which DeepSpeed empties between steps, so use a stand-in.
             scratch: Any = make_optimizer([self.group | {"params": [self.tensor]}], settings, "fp32")
             scratch.init_state(scratch.param_groups[0], self.tensor, 0, 0)
             state = scratch.state[self.tensor] | {"step": updates}
         self.optimizer.state[self.tensor] = state
 
     def set_moment(self, number: int, start: int, values: Tensor, saved_scales: Tensor | None) -> None:
-        """Restore a moment from the `start` of a band. With its saved scales, 8-bit state returns exactly."""
-        stored, scales = self._stored(number)[start : start + len(values)], self.scales(number)
+        """Write `values` into a moment at `start`, a block boundary. With `saved_scales`, 8-bit state is exact."""
+        stored = self._stored(number)[start : start + len(values)]
+        scales = self.scales(number)
         if scales is None:
             stored.copy_(values)
             return
         blocks = torch.nn.functional.pad(values, (0, -len(values) % _BLOCK)).view(-1, _BLOCK)
         places = slice(start // _BLOCK, start // _BLOCK + len(blocks))
-        own = blocks.abs().amax(1) if saved_scales is None else saved_scales[places]
+        block_scales = blocks.abs().amax(1) if saved_scales is None else saved_scales[places]
         levels = self._state[f"qmap{number}"].cpu()
-        ratios = (blocks / own[:, None]).nan_to_num_(0.0).view(-1)[: len(values)]
+        ratios = (blocks / block_scales[:, None]).nan_to_num_(0.0).view(-1)[: len(values)]
         stored.copy_(torch.bucketize(ratios, (levels[1:] + levels[:-1]) / 2, out_int32=True).to(torch.uint8))
-        scales[places].copy_(own)
+        scales[places].copy_(block_scales)
 
     def bands(self) -> list[range]:
-        """Divide the shard into parts of whole blocks, small enough to pass through host memory."""
+        """Divide the shard into ranges of whole quantization blocks, each small enough to copy through host memory."""
         return [range(start, min(start + _BAND, self.tensor.numel())) for start in range(0, self.tensor.numel(), _BAND)]
 
     def _stored(self, number: int) -> Tensor:

@@ -1,1 +1,1 @@
-"""What a model costs in memory and arithmetic, whichever engine holds it."""
+"""A model's parameter counts, activation memory and FLOPs, which are the same under every engine."""

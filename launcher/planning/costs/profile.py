@@ -1,4 +1,4 @@
-"""One model's parameter counts and traces, from which the planner prices any layout."""
+"""One model's parameter counts and traces, from which the planner predicts any layout's memory and time."""
 
 from functools import cache, cached_property
 
@@ -14,17 +14,20 @@ from launcher.model.memory.base import MemorySpan
 from launcher.model.spec import ModelSpec
 from launcher.objectives.base import Objective
 from launcher.objectives.cross_entropy import chunk_rows
+from launcher.parallel.mesh import divisors
 from launcher.parallel.plans import Choice, KernelChoice, Precision
 from launcher.planning.costs.parameter_counts import ParameterCounts
 from launcher.planning.costs.tracing.footprints import footprints_of
 from launcher.planning.costs.tracing.recorder import FIXED, GRADIENTS, LINEAR, Extent, TraceSegment
 from launcher.planning.costs.tracing.tracer import AFTER, BEFORE, Tracer, TraceVariant
 
-# For a model that cannot be traced: the hidden states' worth that a layer keeps. Llama's keeps about 20.
-_ROUGHLY_KEPT = 40
+# For a model that cannot be traced: a layer's activations, in multiples of its input. A Llama layer has about 20.
+_ROUGH_ACTIVATIONS = 40
 
 
 class ModelProfile:
+    """Builds a model on the meta device, counts its parameters, and traces it on demand for each `TraceVariant`."""
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -33,88 +36,108 @@ class ModelProfile:
         kernels: tuple[KernelChoice, ...],
         on_gpus: bool,
         compiles: bool,
+        is_forward_only: bool = False,
     ) -> None:
-        self.traits, self.precision, self.kernels, self.on_gpus = spec.traits, precision, kernels, on_gpus
+        self.traits = spec.traits
+        self.objective = objective
+        self.precision = precision
+        self.kernels = kernels
+        self.on_gpus = on_gpus
+        self.is_forward_only = is_forward_only
         self.trains_all = spec.adapter is None
+        # The bytes per element of the compute dtype, and of the dtype in which trainable weights are stored.
         self.item_bytes = DTYPES[precision].itemsize
         self.trained_item_bytes = trainable_dtype(precision).itemsize
-        self.objective = objective
         head_loss = objective.head_loss(spec.traits.logits)
         self._model = build_training_model(spec, precision, head_loss, footprints_of(kernels, on_gpus), compiles)
         self.counts = ParameterCounts(self._model.model, self.traits)
         self._embedding_item_bytes = self._model.model.get_input_embeddings().weight.element_size()
         self._trains_head_on_gpu = on_gpus and self._model.head.weight.requires_grad
+        # The error of a trace that failed. From then on, activations are only estimated roughly.
         self.trace_failure: str | None = None
-        self.span, self.scan_ranks = cache(self._span), cache(self._scan_ranks)
+        self.span = cache(self._span)
+        self._cached_scan_ranks = cache(self._scan_ranks)
 
     @property
     def has_host_apart(self) -> bool:
-        """Whether offloading frees memory. A CPU rank's memory is the host's already."""
+        """Whether host memory is separate from a rank's memory, so that offloading frees some. False for CPU ranks."""
         return self.on_gpus
+
+    @property
+    def matmul_passes(self) -> int:
+        """The matmul FLOPs of a micro-batch, as a multiple of its forward pass. Frozen weights need no gradient."""
+        if self.is_forward_only:
+            return 1
+        return 3 if self.trains_all else 2
 
     @cached_property
     def _tracer(self) -> Tracer:
-        return Tracer(self._model, self.objective, self.kernels, self.counts.kinds, self.on_gpus)
+        return Tracer(self._model, self.objective, self.kernels, self.counts.kinds, self.on_gpus, self.is_forward_only)
 
     def hidden_bytes(self, weight_item_bytes: int) -> int:
-        """Give the size of one token's hidden state, when trainable weights are used in elements of that size."""
+        """Return the bytes of one token's hidden state, if layers get trainable weights of `weight_item_bytes` each."""
         return self.traits.hidden_size * min(self._embedding_item_bytes, weight_item_bytes)
 
-    def variant(self, choice: Choice, weight_item_bytes: int, longest_document: int) -> TraceVariant:
-        """Describe the trace for a choice. Layouts whose micro-batches hold the same tensors share one."""
-        ranks = min(choice.layout.context, 3)
-        if choice.uses_ulysses:
-            most = choice.layout.context
-            ranks = next(
-                n for n in range(2, most + 1) if most % n == 0 and self.num_kv_heads(n) == self.num_kv_heads(most)
-            )
-        window = min((site.window for site in self.traits.attention.values() if site.window), default=longest_document)
-        windows = next((count for count in (1, 2) if longest_document <= count * window), 8)
-        optimizations = tuple(traced for saving in optimizations_of(choice) if (traced := saving.in_trace()))
-        return TraceVariant(
-            weight_item_bytes < 4,
-            optimizations,
-            ranks,
-            choice.uses_ulysses,
-            windows,
-            self.scan_ranks(choice.layout.context),
-            choice.layout.expert,
-        )
-
-    def _scan_ranks(self, ranks: int) -> int:
-        """Find the fewest ranks whose scans take as much memory per token as those of so many do."""
-        sites = self.traits.recurrent_sites
-
-        def traded(count: int) -> list[int]:
-            return [all_to_all_elements(site, count) for site in sites]
-
-        return (
-            next(count for count in range(min(2, ranks), ranks + 1) if traded(count) == traded(ranks)) if sites else 1
-        )
-
     def attention_output_bytes(self, layer: int) -> int:
-        """Give the size of a layer's attention output for one token, with its log-sum-exp."""
+        """Return the bytes of a layer's attention output for one token, with its fp32 log-sum-exp."""
         return sum(site.heads * (site.head_dim * self.item_bytes + 4) for site in self.traits.layers[layer].attention)
 
-    def num_kv_heads(self, ranks: int) -> int:
-        """Count the key heads on all ranks of a Ulysses group, repeats included."""
+    def chunk_rows(self, tokens: int) -> int:
+        """Return how many rows of logits the loss computes at once, if every token of a micro-batch is a target."""
+        traits = self.traits
+        return min(tokens, chunk_rows(tokens, traits.hidden_size, traits.vocabulary, self._trains_head_on_gpu))
+
+    def variant(self, choice: Choice, weight_item_bytes: int, longest_document: int) -> TraceVariant:
+        """Describe the trace that a choice needs. Choices that allocate the same tensors per token share a trace."""
+        window = min((site.window for site in self.traits.attention.values() if site.window), default=longest_document)
+        in_trace = (optimization.in_trace() for optimization in optimizations_of(choice))
+        return TraceVariant(
+            gathers_cast=weight_item_bytes < 4,
+            optimizations=tuple(optimization for optimization in in_trace if optimization),
+            ranks=self._attention_ranks(choice),
+            uses_ulysses=choice.uses_ulysses,
+            windows=next((count for count in (1, 2) if longest_document <= count * window), 8),
+            scan_ranks=self._cached_scan_ranks(choice.layout.context),
+            expert_parallel_size=choice.layout.expert,
+        )
+
+    def _attention_ranks(self, choice: Choice) -> int:
+        """Return the smallest context-parallel size whose attention takes the same memory per token as the choice's."""
+        ranks = choice.layout.context
+        if not choice.uses_ulysses:
+            return min(ranks, 3)  # A larger ring takes more steps, with the same buffers.
+        kv_heads = self._ulysses_kv_heads(ranks)
+        return next(size for size in divisors(ranks) if size > 1 and self._ulysses_kv_heads(size) == kv_heads)
+
+    def _ulysses_kv_heads(self, ranks: int) -> int:
+        """Count the key-value heads on all ranks of a Ulysses group, including heads that are repeated."""
         sites = self.traits.attention.values()
         return ranks * max((kv_heads_per_rank(site.heads, site.num_kv_heads, ranks) for site in sites), default=0)
 
+    def _scan_ranks(self, ranks: int) -> int:
+        """Return the smallest context-parallel size whose scans take the same memory per token as with `ranks`."""
+        sites = self.traits.recurrent_sites
+        if not sites or ranks == 1:
+            return 1
+
+        def exchanged(size: int) -> list[int]:
+            return [all_to_all_elements(site, size) for site in sites]
+
+        return next(size for size in range(2, ranks + 1) if exchanged(size) == exchanged(ranks))
+
     def segment(self, variant: TraceVariant, part: int | str, is_backward: bool, is_checkpointed: bool) -> TraceSegment:
+        """Return the trace of one part of the model in one direction, tracing the model first if need be."""
+        if self.is_forward_only and is_backward:
+            return TraceSegment()
+        # Checkpointing changes nothing outside the layers, or without a backward pass, so one trace serves for those.
+        is_checkpointed = is_checkpointed or self.is_forward_only
         if not self.trace_failure:
             try:
-                # What lies outside the layers is the same either way, and so never calls for a trace of its own.
                 trace = self._tracer.trace(variant, is_checkpointed or isinstance(part, str))
                 return trace.get((part, is_backward), TraceSegment())
-            except Exception as error:  # The plan says so. A rough plan is better than refusing to train.
+            except Exception as error:  # A rough plan, with a warning, is better than refusing to train.
                 self.trace_failure = first_line(error)
         return self._rough_segment(part, is_backward, is_checkpointed)
-
-    def chunk_rows(self, tokens: int) -> int:
-        """Give the rows of logits that the loss makes at once, in a micro-batch whose every token is a target."""
-        traits = self.traits
-        return min(tokens, chunk_rows(tokens, traits.hidden_size, traits.vocabulary, self._trains_head_on_gpu))
 
     def _span(
         self,
@@ -125,24 +148,44 @@ class ModelProfile:
         keeps_gradients: bool,
         size: tuple[int, int, int, int],
     ) -> MemorySpan:
-        """Scale a part's trace to a micro-batch of that `size`: its tokens, documents, longest document and ranks."""
-        tokens, documents, longest, ranks = size
-        rows = self.chunk_rows(tokens)
-        # A ring's blocks are half of a rank's tokens, and Ulysses attends over all ranks'.
-        block = tokens * variant.ranks if variant.uses_ulysses else tokens if variant.ranks == 1 else tokens // 2
-        tile = min(block, tile_size("cuda" if self.on_gpus else "cpu"))
-        segment = self.segment(variant, part, is_backward, is_checkpointed)
-        scan_rows = min(longest, segment_tokens(not self.on_gpus)) / ranks
-        return segment.span(Extent(tokens, longest, documents, rows, tile, scan_rows), keeps_gradients)
+        """Scale a part's trace to a micro-batch. `size` is (tokens, documents, longest document, context ranks)."""
+        tokens, documents, longest_document, ranks = size
+        if variant.uses_ulysses:  # Each rank attends over the tokens of all ranks.
+            attention_block = tokens * variant.ranks
+        elif variant.ranks > 1:  # A ring attends in blocks of half of a rank's tokens.
+            attention_block = tokens // 2
+        else:
+            attention_block = tokens
+        extent = Extent(
+            tokens=tokens,
+            longest_document=longest_document,
+            documents=documents,
+            chunk_rows=self.chunk_rows(tokens),
+            tile=min(attention_block, tile_size("cuda" if self.on_gpus else "cpu")),
+            scan_rows=min(longest_document, segment_tokens(not self.on_gpus)) / ranks,
+        )
+        span = self.segment(variant, part, is_backward, is_checkpointed).span(extent, keeps_gradients)
+        if self.is_forward_only and part == AFTER and extent.chunk_rows < tokens:
+            # The trace has one chunk of logits. An evaluation still holds its fp32 logits while it computes the next.
+            return span.shifted(peak=4 * extent.chunk_rows * self.traits.vocabulary, end=0)
+        return span
 
     def _rough_segment(self, part: int | str, is_backward: bool, is_checkpointed: bool) -> TraceSegment:
-        counts, hidden = self.counts, self.traits.hidden_size * 4
-        ends = {BEFORE: counts.first_stage, AFTER: counts.last_stage}
-        unit = counts.layers[part] if isinstance(part, int) else ends[part]
-        working, gradients = hidden * (2 if part == BEFORE else _ROUGHLY_KEPT), 4 * unit.size().trainable
-        kept = hidden if is_checkpointed else working
-        changes = [(LINEAR, working), (LINEAR, kept - working)]
+        """Estimate a trace segment from the part's parameter count and the hidden size alone."""
+        counts = self.counts
+        outside_layers = {BEFORE: counts.first_stage, AFTER: counts.last_stage}
+        unit = counts.layers[part] if isinstance(part, int) else outside_layers[part]
+        hidden = self.traits.hidden_size * 4
+        working = hidden * (2 if part == BEFORE else _ROUGH_ACTIVATIONS)
+        saved = hidden if is_checkpointed else working
+        if self.is_forward_only and isinstance(part, int):
+            saved = 0
+        changes: list[tuple[int, float]]
         if is_backward:
-            changes = [(LINEAR, working), (FIXED, gradients), (GRADIENTS, gradients), (LINEAR, -working - kept)]
-        products = 1 if not is_backward else 3 if is_checkpointed else 2
-        return TraceSegment(list(changes), launches=100, flops_per_token=2.0 * unit.elements * products)
+            gradients = 4 * unit.size().trainable
+            changes = [(LINEAR, working), (FIXED, gradients), (GRADIENTS, gradients), (LINEAR, -working - saved)]
+            matmuls = 3 if is_checkpointed else 2
+        else:
+            changes = [(LINEAR, working), (LINEAR, saved - working)]
+            matmuls = 1
+        return TraceSegment(changes, launches=100, flops_per_token=2.0 * unit.elements * matmuls)

@@ -1,4 +1,4 @@
-"""What a micro-batch takes on one pipeline stage: the traced memory, corrected for the savings in use."""
+"""A micro-batch's activation memory on one pipeline stage: the trace, corrected for memory optimizations."""
 
 from dataclasses import dataclass
 
@@ -8,63 +8,83 @@ from launcher.parallel.plans import Choice
 from launcher.planning.costs.profile import ModelProfile
 from launcher.planning.costs.tracing.tracer import AFTER, BEFORE
 
-ModelPart = int | str  # A layer's number, BEFORE or AFTER.
+# A decoder layer's index, or BEFORE for what precedes the layers, or AFTER for what follows them.
+ModelPart = int | str
 
 
 @dataclass(frozen=True)
 class StageLoad:
-    """A rank's work in a step: so many micro-batches, each of at most so many tokens and documents."""
+    """A rank's work in a step. `tokens` and `documents` are the most in any one of its micro-batches."""
 
     micro_batches: int
     tokens: int
     documents: int
     longest_document: int
-    # How many ranks NVLink joins, this one included.
+    # How many ranks are connected by NVLink, including this rank.
     nvlink_ranks: int = 1
 
 
 class Timeline:
-    """The bytes in use, and the most there have been."""
+    """Tracks the live bytes, and their peak, while a memory model replays allocations."""
 
     def __init__(self, live: float = 0) -> None:
-        self.live = self.peak = live
+        self.live = live
+        self.peak = live
 
     def add(self, size: float) -> None:
+        """Allocate `size` bytes, or free them if it is negative."""
         self.live += size
         self.peak = max(self.peak, self.live)
 
     def spike(self, size: float) -> None:
+        """Allocate `size` bytes and free them again."""
         self.peak = max(self.peak, self.live + size)
 
     def run(self, span: MemorySpan) -> None:
+        """Replay one part of the model."""
         self.spike(span.peak)
         self.live += span.end
 
 
-def parts_of(layers: range, is_first: bool, is_last: bool) -> list[ModelPart]:
-    return [*([BEFORE] if is_first else []), *layers, *([AFTER] if is_last else [])]
+def parts_of(layers: range, runs_embedding: bool, runs_head: bool) -> list[ModelPart]:
+    """List the parts of the model that a pipeline stage runs, in forward order."""
+    before = [BEFORE] if runs_embedding else []
+    after = [AFTER] if runs_head else []
+    return [*before, *layers, *after]
 
 
 class StageActivations:
     """The activations of the stage that holds `layers`. Without a pipeline, the one stage is the whole model."""
 
     def __init__(self, profile: ModelProfile, choice: Choice, layers: range, load: StageLoad, item_bytes: int) -> None:
-        """`item_bytes` is the size of an element of a trainable weight, as the engine hands it to a layer."""
-        self._profile, self._load, self._savings = profile, load, optimizations_of(choice)
+        """`item_bytes` is the bytes per element of a trainable weight, as the engine hands it to a layer."""
+        self._profile = profile
+        self._load = load
+        self._optimizations = optimizations_of(choice)
         self._variant = profile.variant(choice, item_bytes, load.longest_document)
-        self._checkpointed = range(layers.start, min(layers.stop, choice.recompute))
-        self._size = load.tokens, load.documents, load.longest_document, choice.layout.context
+        recompute = 0 if profile.is_forward_only else choice.recompute
+        self._checkpointed = range(layers.start, min(layers.stop, recompute))
+        self._size = (load.tokens, load.documents, load.longest_document, choice.layout.context)
         self._spans: dict[tuple[int, ...], MemorySpan] = {}
+        # The bytes of a micro-batch's hidden states between two layers.
         self.hidden_bytes = load.tokens * profile.hidden_bytes(item_bytes)
-        self.rebuilt = {layer for saving in self._savings for layer in saving.rebuilt_layers(self._checkpointed)}
-        self.offloaded = {layer for saving in self._savings for layer in saving.offloaded_layers(self._checkpointed)}
+        # The layers whose input is recomputed in the backward pass, and the layers whose input is offloaded.
+        self.rebuilt: set[int] = set()
+        self.offloaded: set[int] = set()
+        for optimization in self._optimizations:
+            self.rebuilt.update(optimization.rebuilt_layers(self._checkpointed))
+            self.offloaded.update(optimization.offloaded_layers(self._checkpointed))
 
     def span(self, part: ModelPart, is_backward: bool = False, keeps_gradients: bool = True) -> MemorySpan:
-        """Give a part's memory in one direction. A gradient that is not kept is added to an earlier one, and freed."""
+        """Return the memory of a part's forward or backward pass.
+
+        If not `keeps_gradients`, each new weight gradient is added to an existing gradient, and then freed.
+        """
         if isinstance(part, str):
             return self._profile.span(self._variant, part, is_backward, False, keeps_gradients, self._size)
-        # Layers differ only by their kind and by where they lie among the checkpointed ones.
-        first, last = self._checkpointed.start, self._checkpointed.stop - 1
+        # Layers differ only by their kind, and by their place relative to the checkpointed layers.
+        first = self._checkpointed.start
+        last = self._checkpointed.stop - 1
         place = (part == first, part == last, part > last, part in self.rebuilt)
         key = (self._profile.counts.kinds[part], is_backward, keeps_gradients, *place)
         if key not in self._spans:
@@ -72,10 +92,11 @@ class StageActivations:
         return self._spans[key]
 
     def _layer_span(self, layer: int, is_backward: bool, keeps_gradients: bool) -> MemorySpan:
-        profile, load, kind = self._profile, self._load, self._profile.counts.kinds[layer]
+        profile = self._profile
+        kind = profile.counts.kinds[layer]
         span = profile.span(self._variant, kind, is_backward, layer in self._checkpointed, keeps_gradients, self._size)
-        attention_bytes = load.tokens * profile.attention_output_bytes(layer)
-        run = LayerPass(layer, is_backward, self._checkpointed, self.hidden_bytes, attention_bytes, self.span)
-        for saving in self._savings:
-            span = saving.memory(span, run)
+        attention_bytes = self._load.tokens * profile.attention_output_bytes(layer)
+        layer_pass = LayerPass(layer, is_backward, self._checkpointed, self.hidden_bytes, attention_bytes, self.span)
+        for optimization in self._optimizations:
+            span = optimization.memory(span, layer_pass)
         return span

@@ -52,11 +52,14 @@ class FsdpMemory(EngineMemory):
         """
         units = [part for unit in self.counts.distinct for part in unit.split_off_experts(self.choice.layout.expert)]
         gathers = [self.gathered_bytes(unit) for unit in units if self.shard_size > unit.expert_parallel_size]
+        gathering_cache = _CACHED_GATHERS * max(gathers, default=0)
+        if self.profile.is_forward_only:
+            return gathering_cache
         largest_reduced = max(
             4 * self.size(unit).trainable * unit.expert_parallel_size / self.shard_size for unit in units
         )
         reducing_cache = gradient_bytes if self.micro_batches == 1 else largest_reduced
-        return _CACHED_GATHERS * max(gathers, default=0) + reducing_cache
+        return gathering_cache + reducing_cache
 
     def training_peak(self, gradient_bytes: float) -> float:
         """Replay a step's first micro-batch, a middle micro-batch and its last, and return the highest peak."""
@@ -85,12 +88,28 @@ class FsdpMemory(EngineMemory):
             timeline.live = self._between_micro_batches(gradient_item_bytes)
         return timeline.peak
 
+    def forward_peak(self) -> float:
+        """Replay the forward pass of a first micro-batch, and of a later one that finds some units still gathered."""
+        timeline = Timeline()
+        _MicroBatchReplay(self, timeline, is_first=True, is_last=False, gradient_item_bytes=0).run_forward()
+        if self.micro_batches > 1:
+            if self.choice.keep_gathered == "none":  # Only a backward pass would reshard the head.
+                timeline.live = self.gathered_bytes(self.counts.head)
+            else:
+                timeline.live = sum(map(self.gathered_bytes, self._units()))
+            later = _MicroBatchReplay(self, timeline, is_first=False, is_last=True, gradient_item_bytes=0)
+            later.run_forward(is_head_gathered=True)
+        return timeline.peak
+
+    def _units(self) -> list[Unit]:
+        return [part for unit in self.counts.whole for part in unit.split_off_experts(self.choice.layout.expert)]
+
     def _between_micro_batches(self, gradient_item_bytes: int) -> float:
         """Return the bytes of gathered weights and of gradients that live from one micro-batch to the next."""
         gradient_shards = self.trainable * gradient_item_bytes
         if self.choice.keep_gathered == "none":
             return gradient_shards
-        units = [part for unit in self.counts.whole for part in unit.split_off_experts(self.choice.layout.expert)]
+        units = self._units()
         gathered = sum(map(self.gathered_bytes, units))
         if self.choice.keep_gathered == "all":
             return gathered + sum(4 * self.size(unit).trainable for unit in units)
@@ -169,7 +188,7 @@ class _MicroBatchReplay:
         self.run_forward()
         self._run_backward()
 
-    def run_forward(self) -> None:
+    def run_forward(self, is_head_gathered: bool = False) -> None:
         memory = self._memory
         counts = memory.counts
         self._gather(counts.rest)
@@ -179,7 +198,8 @@ class _MicroBatchReplay:
                 self._gather(unit)
             self._timeline.run(memory.activations.span(part))
             self._timeline.add(-sum(map(self._resharded_bytes, units)))
-        self._gather(counts.head)
+        if not is_head_gathered:
+            self._gather(counts.head)
         self._timeline.run(memory.activations.span(AFTER))
         self._timeline.add(-self._gather_buffer)
 

@@ -4,6 +4,8 @@ A rank always holds its resident tensors: its share of the weights and of the op
 highest of four phases: loading the weights, running micro-batches, the optimizer's step, and saving a checkpoint. Each
 engine's subclass works out the micro-batches' phase, by replaying the traced activations on a `Timeline` together with
 whatever the engine gathers, sends and reduces. On a GPU, allowances for CUDA, NCCL and fragmentation are added last.
+
+A forward-only job has no gradients and no optimizer state, and only two phases: loading, and forward passes.
 """
 
 from abc import ABC, abstractmethod
@@ -107,6 +109,12 @@ class EngineMemory(ABC):
     def training_peak(self, gradient_bytes: float) -> float:
         """Return the peak bytes of a step's micro-batches, gradients included, above weights and optimizer state."""
 
+    def forward_peak(self) -> float:
+        """Return the peak bytes of forward passes under `no_grad`, above the weights."""
+        timeline = Timeline()
+        self._run_forward(timeline)
+        return timeline.peak
+
     def update_peak(self, gradient_bytes: float) -> float:
         """Return the peak bytes of the optimizer's step, gradients included, above weights and optimizer state."""
         if self.profile.on_gpus:
@@ -135,6 +143,15 @@ class EngineMemory(ABC):
             state += 2 * self.trained_item_bytes * self.trainable
         return {"weights": weights, "gradients": self.trained_item_bytes * self.trainable, "optimizer": state}
 
+    def resident_bytes(self) -> float:
+        """Return the bytes of resident tensors on the device. This lower bound on the peak needs no trace."""
+        offloaded = self.offloaded() if self.profile.on_gpus else []
+        return sum(size for kind, size in self._resident_in_this_job().items() if kind not in offloaded)
+
+    def _resident_in_this_job(self) -> dict[str, float]:
+        resident = self.resident()
+        return resident | {"gradients": 0, "optimizer": 0} if self.profile.is_forward_only else resident
+
     def offloaded(self) -> list[str]:
         """List the keys of `resident()` whose tensors are in host memory."""
         if self.choice.offload == "all":
@@ -152,7 +169,7 @@ class EngineMemory(ABC):
     def need(self) -> MemoryNeed:
         """Predict the rank's memory, on its device and on the host."""
         profile = self.profile
-        resident = self.resident()
+        resident = self._resident_in_this_job()
         offloaded = self.offloaded()
         hidden_bytes = self.activations.hidden_bytes
         in_flight = min(self.choice.layout.pipeline - self.stage, self.micro_batches)
@@ -183,6 +200,8 @@ class EngineMemory(ABC):
 
     def _running_peak(self, gradient_bytes: float) -> float:
         """Return the highest peak of the phases that follow loading, above weights and optimizer state."""
+        if self.profile.is_forward_only:
+            return self.forward_peak()
         # Saving a sharded model gathers one tensor at a time, which exists twice while it is put together.
         saving_peak = 2 * self.largest_trainable * self.shard_size * self.item_bytes if self.shard_size > 1 else 0
         return max(self.training_peak(gradient_bytes), self.update_peak(gradient_bytes), saving_peak)

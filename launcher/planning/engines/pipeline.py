@@ -43,6 +43,12 @@ class PipelineMemory(EngineMemory):
         being_sent = hidden_bytes if stages > 1 else 0
         return self._buffer_bytes(for_previous_stage=1) + peak + being_sent
 
+    def forward_peak(self) -> float:
+        """Add the schedule's buffers. With no backward pass to free them, a round's outputs all stay until its end."""
+        hidden_bytes = self.activations.hidden_bytes
+        received = 0 if self.is_first else hidden_bytes
+        return self._buffer_bytes(for_previous_stage=1) + received + super().forward_peak()
+
     def update_peak(self, gradient_bytes: float) -> float:
         """Add the schedule's buffers, and the gradients that it has sent back, which both stay until the next step."""
         return super().update_peak(gradient_bytes) + self._buffer_bytes(for_previous_stage=2)

@@ -84,6 +84,18 @@ class Zero3Memory(EngineMemory):
         timeline.spike(max(oversized, bucket) * reducing)
         return timeline.peak
 
+    def forward_peak(self) -> float:
+        is_sharded = self.shard_size > 1
+        gathers = _gathers(self.counts, self.item_bytes, prefetches=is_sharded and self.profile.on_gpus)
+        timeline = Timeline()
+        for part, gathered in zip(_units(self.counts), gathers, strict=False):  # The backward passes come last.
+            span = self.activations.span(part)
+            if is_sharded:
+                timeline.spike(gathered.arriving)
+            timeline.spike(gathered.running + span.peak)
+            timeline.live += span.end
+        return timeline.peak
+
     def update_peak(self, gradient_bytes: float) -> float:
         """Return the peak of DeepSpeed's step, which updates one sub-group of parameters at a time.
 

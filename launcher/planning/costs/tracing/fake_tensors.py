@@ -1,12 +1,12 @@
 """Tensors with a shape and no data, and a mode that runs real code on them.
 
-Unlike meta tensors they claim to be on the CPU, so autocast applies. Unlike under FakeTensorMode, whole numbers stay
-real, so code that routes tokens by their values still runs.
+Unlike meta tensors, they claim to be on the CPU, so autocast applies. Unlike under torch's FakeTensorMode, integer
+tensors stay real, so code that routes tokens by index still runs.
 """
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,17 +14,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
 _META = torch.device("meta")
+_CPU = torch.device("cpu")
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
 
 
 class FakeTensor(Tensor):
+    """A CPU tensor in appearance, whose shape, strides and storage size are those of the meta tensor `meta`."""
+
     meta: Tensor
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     @staticmethod
     def __new__(cls: Any, meta: Tensor) -> "FakeTensor":
         fake: Any = Tensor._make_wrapper_subclass(
-            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=torch.device("cpu")
+            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=_CPU
         )
         fake.meta = meta
         return fake
@@ -43,12 +46,20 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage:
 
 
 class FakeExecution(TorchDispatchMode):
-    """Calls `observe` with each operation that is not a view, its input tensors and its new outputs.
+    """Runs operators on fake tensors, and calls `observe(operator, inputs, new outputs)` for each that is not a view.
 
-    A router sends nearly all tokens to the same experts, the worst case, and a run of `block` tokens to each other one.
+    A router's `topk` gets made-up indices. They send `block` tokens to each of the experts, and all remaining tokens to
+    the first experts, which is the worst case for memory.
     """
 
-    _shapes: dict[Any, Any] = {}  # noqa: RUF012 (shared, because working a shape out takes far longer than the rest)
+    # Operators' results on the meta device, by their arguments' shapes. All traces share this cache, because meta
+    # kernels are by far the slowest part of a trace.
+    _shapes: ClassVar[dict[Any, Any]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Stop torch from wrapping every dispatch to hide it from the compiler. A trace never compiles."""
+        return False
 
     def __init__(self, block: int, observe: Callable[[Any, list[Tensor], list[Tensor]], None]) -> None:
         super().__init__()
@@ -58,11 +69,15 @@ class FakeExecution(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_view, is_in_place = _nature(func)
-        if is_view and not is_in_place and isinstance(args[0], FakeTensor):  # Most operations, so first.
+        if is_view and not is_in_place and isinstance(args[0], FakeTensor):  # The most common case, so it goes first.
             return _each(FakeTensor, func(args[0].meta, *args[1:], **kwargs))
         leaves = _leaves([*args, *kwargs.values()])
         inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        if not any(isinstance(tensor, FakeTensor) for tensor in inputs) and (inputs or not _makes_floats(args, kwargs)):
+        if inputs:
+            is_real = not any(isinstance(tensor, FakeTensor) for tensor in inputs)
+        else:
+            is_real = not _makes_floats(args, kwargs)
+        if is_real:
             result = func(*args, **kwargs)
         elif is_view:
             viewed = func(_meta(args[0]), *args[1:], **kwargs)
@@ -70,7 +85,7 @@ class FakeExecution(TorchDispatchMode):
                 return _each(FakeTensor, viewed)
             with torch._C._DisableTorchDispatch():
                 return args[0].as_strided_(viewed.shape, viewed.stride(), viewed.storage_offset())
-        elif func is aten._local_scalar_dense.default:
+        elif func is aten._local_scalar_dense.default:  # `.item()` on a fake tensor.
             return 1.0
         else:
             result = _written(func, args, kwargs) if is_in_place else self._fresh(func, args, kwargs, leaves)
@@ -80,6 +95,7 @@ class FakeExecution(TorchDispatchMode):
         return result
 
     def _fresh(self, func: Any, args: Any, kwargs: dict[str, Any], leaves: list[Any]) -> Any:
+        """Make an operator's new outputs: fake for floats and quantized bytes, and real for indices and masks."""
         described = ((x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else (type(x), x) for x in leaves)
         key = (func, *kwargs, *described)
         depends_on_values = func in _INDEXING and any(getattr(leaf, "dtype", None) == torch.bool for leaf in leaves)
@@ -96,20 +112,24 @@ class FakeExecution(TorchDispatchMode):
         return _each(make, self._shapes[key])
 
     def _routing(self, shape: torch.Size, experts: int) -> Tensor:
-        chosen, blocks = shape[-1], torch.arange(shape[:-1].numel()) // self._block
-        first = torch.where(blocks < min(-(-experts // chosen), int(blocks[-1]) // 2), blocks * chosen, 0)
-        return ((first[:, None] + torch.arange(chosen)) % experts).view(shape)
+        """Make up the indices of each token's experts: [..., top_k]."""
+        top_k = shape[-1]
+        token_blocks = torch.arange(shape[:-1].numel()) // self._block
+        # Enough blocks to reach every expert, but at most half of the tokens, go to experts other than the first.
+        spread_blocks = min(-(-experts // top_k), int(token_blocks[-1]) // 2)
+        first_expert = torch.where(token_blocks < spread_blocks, token_blocks * top_k, 0)
+        return ((first_expert[:, None] + torch.arange(top_k)) % experts).view(shape)
 
 
 @cache
 def _nature(func: Any) -> tuple[bool, bool]:
-    """Say whether an operation gives a view, and whether it works in place."""
+    """Return whether an operator returns a view, and whether it works in place."""
     is_view = func.is_view or func is aten._unsafe_view.default or torch.Tag.inplace_view in func.tags
     return is_view, func._schema.is_mutable
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Give what an operation that works in place returns."""
+    """Return the result of an in-place operator: the tensor that it writes to, if it returns anything."""
     return kwargs.get("out", args[0]) if func._schema.returns else None
 
 
@@ -119,7 +139,7 @@ def _makes_floats(args: Any, kwargs: dict[str, Any]) -> bool:
     return has_shape and (kwargs.get("dtype") or torch.float32).is_floating_point
 
 
-# An operation's arguments and results nest one level at most, and torch's tree functions would be most of the cost.
+# An operator's arguments and results nest at most one level deep. torch's pytree functions would dominate a trace.
 def _leaves(values: list[Any]) -> list[Any]:
     return [leaf for value in values for leaf in (value if isinstance(value, list | tuple) else (value,))]
 
@@ -136,11 +156,13 @@ def _meta(tensor: Tensor) -> Tensor:
 
 
 def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if func is aten._grouped_mm.default:  # Its own shape function takes only bf16.
+    """Run an operator on the meta device, to find its outputs' shapes and dtypes."""
+    if func is aten._grouped_mm.default:  # torch's meta kernel for this accepts only bf16.
         left, right, offsets = [*args, *kwargs.values()][:3]
         groups = [len(offsets)] if right.ndim == 2 else []
         return torch.empty(*groups, left.shape[-2], right.shape[-1], dtype=left.dtype, device=_META)
-    on_meta, options = _each(_meta, list(args)), {name: _each(_meta, value) for name, value in kwargs.items()}
-    if func in _INDEXING:
+    on_meta = _each(_meta, list(args))
+    options = {name: _each(_meta, value) for name, value in kwargs.items()}
+    if func in _INDEXING:  # The indices stay real, because a boolean mask's values decide the output's shape.
         on_meta[1] = args[1]
     return func(*on_meta, **options | ({"device": _META} if "device" in options else {}))

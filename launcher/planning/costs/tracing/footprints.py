@@ -1,4 +1,4 @@
-"""What a trace has in place of other libraries' fused kernels. Each allocates, saves and moves what they do."""
+"""Stand-ins for other libraries' fused kernels in a trace. Each allocates, saves and reads what the real one does."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,9 +15,9 @@ from launcher.parallel.plans import KernelChoice
 
 
 def footprints_of(choices: Sequence[KernelChoice], on_gpus: bool) -> FusedKernels:
-    """Give the kernels to trace. shardfit's own are operators, which a trace takes as they are."""
+    """Return the fused kernels for a trace. shardfit's Triton kernels are torch operators, and need no stand-ins."""
     kernels = FusedKernels.of(choices)
-    if on_gpus:  # On the CPU, PyTorch's norm is a series of other operators.
+    if on_gpus:  # PyTorch's RMS norm is one kernel on a GPU, but the CPU's version would trace as several operators.
         offset_norm = _torch_norm if kernels.offset_norm is torch_norm else kernels.offset_norm
         kernels = replace(kernels, norm=_torch_norm, offset_norm=offset_norm)
     if kernels.gate:
@@ -36,7 +36,7 @@ def _packed_gate(gate_and_up: Tensor) -> Tensor:
 
 
 class _Norm(torch.autograd.Function):
-    """A fused norm saves its input, and a number for each token."""
+    """Stands in for a fused RMS norm, which saves its input and one fp32 statistic per token."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
@@ -50,7 +50,8 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, _ = ctx.saved_tensors
         grad = grad.contiguous()
-        hidden_grad, weight_grad = torch.empty_like(grad), None
+        hidden_grad = torch.empty_like(grad)
+        weight_grad = None
         foreign_kernel(hidden_grad, [grad, hidden])
         if ctx.needs_input_grad[1]:
             weight_grad = torch.empty_like(weight)
@@ -59,7 +60,10 @@ class _Norm(torch.autograd.Function):
 
 
 class _Gate(torch.autograd.Function):
-    """Liger's gates save their inputs, and write the gradients over them. An input holds so many `halves`."""
+    """Stands in for Liger's gated activations, which save their inputs and overwrite them with the gradients.
+
+    `halves` is 2 if the gate and up projections come packed in one tensor, and 1 if they are separate.
+    """
 
     @staticmethod
     def forward(ctx: Any, halves: int, *inputs: Tensor) -> Tensor:
@@ -76,7 +80,7 @@ class _Gate(torch.autograd.Function):
 
 
 class LoopFootprint(TritonMatmul):
-    """Does the work of `LoopedMatmul` as one operator, and has the other experts' launches counted."""
+    """Stands in for `LoopedMatmul`. It traces as one grouped matmul, and records a launch for each further expert."""
 
     def __init__(self, note_launches: Callable[[int], None]) -> None:
         self._note_launches = note_launches

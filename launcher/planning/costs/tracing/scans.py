@@ -1,4 +1,4 @@
-"""What a trace has in place of a hybrid's scans, whose loops would take long to trace and do not scale by the token."""
+"""Stand-ins for a hybrid model's scans. Their loops are slow to trace, and their memory is not linear in tokens."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -16,36 +16,37 @@ from launcher.kernels.recurrent.stream import TokenStream
 from launcher.planning.costs.tracing.fake_tensors import FakeExecution, fake_like
 from launcher.planning.costs.tracing.recorder import LINEAR, SCAN_ROW, Extent, MemoryRecorder
 
-# Four of the plain scans' chunks.
+# The tokens on which a plain PyTorch scan is traced: four of its chunks.
 _MEASURED_TOKENS = 256
-# Assumed: how often a kernel reads or writes its workspace.
+# An assumption: how often a fused scan kernel reads or writes its workspace.
 _KERNEL_PASSES = 4
-# Forward and backward, as counted for flash-linear-attention's delta rule on the stand-in CUDA.
+# A fused scan's forward and backward launches, counted for flash-linear-attention's delta rule on the stand-in CUDA.
 _KERNEL_LAUNCHES = (10, 18)
 
 
 @dataclass(frozen=True)
 class ScanPass:
-    """What one token takes, with all its heads, in a scan's forward or backward pass."""
+    """The cost per token, over all heads, of a scan's forward or backward pass."""
 
     workspace_bytes: float
     traffic_bytes: float
     fp32_flops: float = 0
     launches: float = 0
-    # Those that a kernel makes in each call, however many tokens it gets.
+    # A fused kernel's launches in each call, which do not depend on the number of tokens.
     launches_per_call: int = 0
 
 
 @cache
 def scan_passes(site: RecurrentSite, is_fused: bool, dtype: torch.dtype) -> tuple[ScanPass, ScanPass]:
-    """Price a scan's two passes: a kernel's from its known workspace, and a plain one's by tracing a segment."""
+    """Return the cost of a scan's forward and backward pass: by formula for a fused kernel, and else by tracing it."""
     scan = site.operation
     assert isinstance(scan, Scan)
     with torch.random.fork_rng(devices=[]):
         example = scan.example(site, 1, dtype)
     if is_fused:
         memory = scan.kernel_memory
-        output, states = example[scan.value].nbytes, 4 * scan.state_elements(example) / memory.chunk
+        output = example[scan.value].nbytes
+        states = 4 * scan.state_elements(example) / memory.chunk
         sizes = [outputs * output + copies * states for outputs, copies in (memory.forward, memory.backward)]
         forward, backward = (
             ScanPass(size, _KERNEL_PASSES * (size + output), launches_per_call=launches)
@@ -54,8 +55,8 @@ def scan_passes(site: RecurrentSite, is_fused: bool, dtype: torch.dtype) -> tupl
         return forward, backward
     by_token = [tensor.expand(_MEASURED_TOKENS, *tensor.shape[1:]) for tensor in example[: scan.token_inputs]]
     inputs = [fake_like(tensor, tensor.dtype) for tensor in (*by_token, *example[scan.token_inputs :])]
-    recorder = MemoryRecorder(1, _MEASURED_TOKENS, 0)
-    recorder.in_mixing = True  # So that every tensor is taken to grow with the tokens.
+    recorder = MemoryRecorder(prime=1, tokens=_MEASURED_TOKENS, vocabulary=0)
+    recorder.in_token_mixer = True  # The recorder then takes every tensor to grow with the tokens.
     with FakeExecution(1, recorder.observe), torch.no_grad():
         recorder.begin(False)
         state = scan.plain(site, inputs, None)[1].clone()
@@ -63,20 +64,27 @@ def scan_passes(site: RecurrentSite, is_fused: bool, dtype: torch.dtype) -> tupl
         segment_gradients(site, inputs, state, inputs[scan.value], state)
     recorder.close()
     forward, backward = (
-        ScanPass(one.span(Extent(1), True).peak, one.traffic[1], one.flops_per_token, one.launches / _MEASURED_TOKENS)
-        for one in recorder.segments.values()
+        ScanPass(
+            workspace_bytes=segment.span(Extent(tokens=1), keeps_gradients=True).peak,
+            traffic_bytes=segment.traffic_per_token,
+            fp32_flops=segment.flops_per_token,
+            launches=segment.launches / _MEASURED_TOKENS,
+        )
+        for segment in recorder.segments.values()
     )
     return forward, backward
 
 
 class RecurrenceFootprint(Recurrence):
-    """Trades and reorders tokens as a real micro-batch does, and allocates what its scans and kernels would."""
+    """Runs a micro-batch's real all-to-alls and reordering, with stand-ins for its scans and fused convolutions."""
 
     def __init__(
         self, stream: TokenStream, fused: Collection[str], recorder: MemoryRecorder, dtype: torch.dtype, on_gpus: bool
     ) -> None:
         super().__init__(stream, fused)
-        self._recorder, self._dtype, self._segment = recorder, dtype, segment_tokens(not on_gpus)
+        self._recorder = recorder
+        self._dtype = dtype
+        self._segment = segment_tokens(not on_gpus)
 
     def convolve(self, site: RecurrentSite, inputs: Sequence[Tensor]) -> Tensor:
         if site.operation.title not in self.fused:
@@ -84,12 +92,14 @@ class RecurrenceFootprint(Recurrence):
         return _Footprint.apply(0, 0, lambda is_backward: None, inputs[0].contiguous(), *inputs[1:])
 
     def scan(self, operation: Scan, site: RecurrentSite, inputs: Sequence[Tensor]) -> Tensor:
-        is_fused, value = operation.title in self.fused, inputs[operation.value]
-        passes, share = scan_passes(site, is_fused, self._dtype), value.shape[1] / site.shapes[operation.value][0]
+        is_fused = operation.title in self.fused
+        value = inputs[operation.value]
+        passes = scan_passes(site, is_fused, self._dtype)
+        share_of_heads = value.shape[1] / site.shapes[operation.value][0]
 
         def work(is_backward: bool) -> None:
-            size = passes[is_backward].workspace_bytes * share * self.stream.group.size
-            self._recorder.workspace_passed({LINEAR if is_fused else SCAN_ROW: size})
+            size = passes[is_backward].workspace_bytes * share_of_heads * self.stream.group.size
+            self._recorder.note_workspace({LINEAR if is_fused else SCAN_ROW: size})
 
         states = 4 * operation.state_elements(inputs) / self._segment
         saved = operation.kernel_memory.saved * value[0].numel() * value.element_size() if is_fused else states
@@ -97,7 +107,10 @@ class RecurrenceFootprint(Recurrence):
 
 
 class _Footprint(torch.autograd.Function):
-    """Saves its inputs and so many more bytes a token, and gives an output like the input at `value`."""
+    """Saves its inputs and `saved_bytes` per token, and returns a tensor shaped like `inputs[value]`.
+
+    Each pass calls `work(is_backward)`, which records the kernel's workspace.
+    """
 
     @staticmethod
     def forward(ctx: Any, value: int, saved_bytes: int, work: Any, *inputs: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a trace has in place of attention's kernels, the other ranks and the data."""
+"""Stand-ins for the attention kernels, the other ranks and the data in a trace."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -16,15 +16,15 @@ from launcher.parallel.context_group import ContextGroup, Transfer
 from launcher.parallel.expert_group import IMBALANCE, ExpertGroup
 from launcher.planning.costs.tracing.recorder import DOCUMENT, TILE, TILE_ROW
 
-# Flash kernels add this many rows for each document to their fp32 sum of the queries' gradient.
+# Flash kernels pad their fp32 accumulator for the queries' gradient with this many rows per document.
 _FLASH_PADDING_ROWS = 128
 
 
 class KernelFootprint(Kernel):
-    """Allocates what the named kernel does, the workspace inside its C++ included."""
+    """Stands in for the named attention kernel. It allocates the same outputs, and the same internal workspace."""
 
     def __init__(self, name: str, note_workspace: Callable[[dict[int, int]], None]) -> None:
-        """`note_workspace` takes the bytes that do not grow with the tokens, by the recorder's columns."""
+        """`note_workspace` receives workspace that does not grow with the tokens, as bytes by the recorder's column."""
         self._name = name
         self._note_workspace = note_workspace
         self.has_window = has_own_window(name)
@@ -33,7 +33,7 @@ class KernelFootprint(Kernel):
         workspace: list[Tensor | None] = []
         if self._name == "torch-efficient":
             workspace = [_per_query_head(q, k) for _ in range(2)]
-        elif self._name == "flex":  # It works on padded copies.
+        elif self._name == "flex":  # The flex backend works on padded copies of its inputs.
             workspace = [torch.empty_like(tensor) for tensor in (q, k, v)]
         result = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32), None
         if self._name == "tiled":
@@ -47,7 +47,8 @@ class KernelFootprint(Kernel):
         workspace = self._backward_workspace(q, k)
         gradients = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
         if self._name == "tiled":
-            # Queries, outputs and their gradients; then scores and theirs, a cap's slope, and what dropout kept.
+            # Per row: queries, outputs and their gradients. Per pair: scores, their gradient, the soft cap's derivative
+            # and the dropout mask.
             per_pair = (2 + sum(map(bool, (scoring.softcap, scoring.dropout)))) * 4 * q.shape[1]
             self._note_workspace({TILE_ROW: 4 * 4 * q.shape[1:].numel(), TILE: per_pair})
         elif self._name not in ("torch-cpu", "torch-efficient", "flex"):
@@ -63,20 +64,23 @@ class KernelFootprint(Kernel):
             return []
         if self._name == "tiled":
             return [] if k.dtype == torch.float32 else in_fp32(k, k)
-        if self._name == "flex":  # The padded copies; the output again, its gradient, and that padded.
+        if self._name == "flex":  # Padded q, k and v, the recomputed output, its gradient, and that gradient padded.
             return [torch.empty_like(tensor) for tensor in (q, k, k, q, q, q)]
-        if self._name in ("flash3", "flash4"):  # Gradients are summed in fp32, those of keys if heads share them.
+        if self._name in ("flash3", "flash4"):  # fp32 accumulators for q, and under grouped heads for k and v too.
             return in_fp32(q, k, k) if q.shape[1] > k.shape[1] else in_fp32(q)
-        # The queries' gradient is summed in fp32, and those of keys and values are first found per query head.
+        # An fp32 accumulator for q's gradient, and the gradients of k and v per query head, before they are summed.
         return [*in_fp32(q), *(_per_query_head(q, k) for _ in range(4 if self._name == "torch-efficient" else 2))]
 
 
 def _per_query_head(q: Tensor, k: Tensor) -> Tensor | None:
+    """Allocate a copy of `k` with as many heads as `q`, if `k` has fewer."""
     return k.new_empty(len(k), *q.shape[1:]) if q.shape[1] > k.shape[1] else None
 
 
 @dataclass(frozen=True)
 class FakeGroup(ContextGroup):
+    """Stands in for a context-parallel group, as seen from its middle rank. It allocates, and sends nothing."""
+
     ranks: int = 1
 
     @property
@@ -95,51 +99,57 @@ class FakeGroup(ContextGroup):
 
 
 @dataclass
-class _UsualTrade:
-    """The rows that the busiest rank really trades in the call that is running."""
+class _TypicalRows:
+    """The rows that the busiest rank would send under random routing, in the layer that is running."""
 
     rows: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class FakeExpertGroup(ExpertGroup):
-    """Gives this rank as many rows as it ever takes at once, over all its experts, in multiples of `block`.
+    """Stands in for an expert-parallel group. This rank receives the most rows that it ever takes in one round.
 
-    Memory is traced for the worst case, in which a token's experts are on as many ranks as they can be. The trades are
-    timed for the busiest rank under random routing.
+    The rows are spread over all of its experts, in multiples of `block`. Memory is traced for the worst case, in which
+    each token's experts are on as many ranks as possible. The all-to-alls are timed for the busiest rank under random
+    routing.
     """
 
     ranks: int
     block: int
-    note_trade: Callable[[float], None]
-    usual: _UsualTrade = field(default_factory=_UsualTrade)
+    note_all_to_all: Callable[[float], None]
+    typical: _TypicalRows = field(default_factory=_TypicalRows)
 
     @property
     def size(self) -> int:
         return self.ranks
 
     def exchange_counts(self, rows: Tensor, goes_to: Tensor) -> tuple[Tensor, Tensor]:
-        """Have the second rank send all its rows here, and this one keep enough of its own to make the rest."""
-        total, tokens, own = int(rows.sum()), goes_to.shape[1], len(rows) // self.ranks
-        extra, top_k = int((IMBALANCE - 1) * total) // self.block, total // tokens
+        """Make up the ranks' counts: rank 1 sends all its rows here, and this rank keeps enough to reach its limit."""
+        total = int(rows.sum())
+        tokens = goes_to.shape[1]
+        top_k = total // tokens
+        local_experts = len(rows) // self.ranks
+        extra = int((IMBALANCE - 1) * total) // self.block
+        # The blocks of rows that ranks 0 and 1 send to ranks 0 and 1.
         blocks = [[extra, total // self.block - extra], [total // self.block, 0]]
-        row_counts = torch.zeros(self.ranks, self.ranks, own, dtype=torch.int64)
-        row_counts[:2, :2] = (torch.tensor(blocks)[..., None] * torch.arange(own + 1) // own).diff() * self.block
+        row_counts = torch.zeros(self.ranks, self.ranks, local_experts, dtype=torch.int64)
+        cumulative_blocks = torch.tensor(blocks)[..., None] * torch.arange(local_experts + 1) // local_experts
+        row_counts[:2, :2] = cumulative_blocks.diff() * self.block
         token_counts = torch.zeros(self.ranks, self.ranks, dtype=torch.int64)
         token_counts[0, 1] = tokens * min(top_k, self.ranks)
         token_counts[1, 0] = min(tokens * self.ranks, total + extra * self.block)
-        self.note_trade(0)  # This exchange itself.
-        self.usual.rows = tokens * self.ranks * (1 - (1 - IMBALANCE / self.ranks) ** top_k)
+        self.note_all_to_all(0)  # The exchange of counts is a small collective too.
+        self.typical.rows = tokens * self.ranks * (1 - (1 - IMBALANCE / self.ranks) ** top_k)
         return row_counts.flatten(1), token_counts
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        self.note_trade(self.usual.rows * rows.shape[1] * rows.element_size())
+        self.note_all_to_all(self.typical.rows * rows.shape[1] * rows.element_size())
         return rows.new_empty(sum(received), *rows.shape[1:])
 
 
 @dataclass(frozen=True)
 class OneRunOfExperts(ByExpert):
-    """Dequantizes the first run of a layer's experts, counts that work once for each run, and has all tokens use it."""
+    """Stands in for experts that are dequantized a few at a time: traces the first few, and counts the work of all."""
 
     repeating: Callable[[int], AbstractContextManager[None]]
 
@@ -154,7 +164,7 @@ class OneRunOfExperts(ByExpert):
 
 @dataclass(frozen=True)
 class FakeCorpus:
-    """Documents whose every token is a target."""
+    """Stands in for the tokenized data: documents in which every token is a target."""
 
     lengths: list[int]
     shared_prefix_lengths: np.ndarray
@@ -163,9 +173,9 @@ class FakeCorpus:
     shares_prompts = True
 
     @classmethod
-    def of(cls, tokens: int, takes_pairs: bool, traits: Traits) -> "FakeCorpus":
-        """Make one document; or a pair whose prompt and replies are a third each, where that changes attention."""
-        if takes_pairs and traits.can_share_prompts:
+    def of(cls, tokens: int, has_pairs: bool, traits: Traits) -> "FakeCorpus":
+        """Make one document of `tokens` tokens, or a pair whose shared prompt and two replies are a third each."""
+        if has_pairs and traits.can_share_prompts:
             return cls([2 * tokens // 3] * 2, np.array([0, tokens // 3]))
         return cls([tokens], np.array([0]))
 

@@ -1,12 +1,12 @@
-"""What one traced operator does on a GPU: its launches, its arithmetic, and the memory that it moves."""
+"""What one traced operator costs on a GPU: its kernel launches, its FLOPs and its memory traffic."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
-# Operators that are several kernels, as counted on the stand-in CUDA. bitsandbytes' matmul first dequantizes.
+# The launches of operators that run several kernels, as counted on the stand-in CUDA. `gemm_4bit` first dequantizes.
 _LAUNCHES = {"gemm_4bit": 4, "_grouped_mm": 2, "sort": 8, "topk": 2, "_embedding_bag_forward_only": 2}
-# How often a kernel reads or writes its first tensor, where that is not once.
+# How often these operators read or write their first input. Any other tensor counts once.
 _PASSES_OVER_FIRST = {"cross_entropy": 3, "embedding": 0}
 
 
@@ -14,14 +14,15 @@ _PASSES_OVER_FIRST = {"cross_entropy": 3, "embedding": 0}
 class OperatorWork:
     launches: int
     flops: float
-    # Tensors, and how often each is read or written.
+    # Each tensor that the operator touches, with how many times it is read or written.
     moved: list[tuple[Tensor, float]]
 
 
 def work_of(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> OperatorWork:
     if name.startswith(("empty", "new_empty")):
         return OperatorWork(0, 0, [])
-    if name == "grouped_matmul":  # It may be for some of the experts, which are taken to have their share of the rows.
+    if name == "grouped_matmul":
+        # A call may cover only some of the experts, which are assumed to have a proportional share of the rows.
         out, rows, matrices, ends = inputs
         share = len(matrices) / len(ends)
         return OperatorWork(1, 2 * share * rows.numel() * out.shape[1], [(out, share), (rows, share), (matrices, 1)])
