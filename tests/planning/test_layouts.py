@@ -82,15 +82,11 @@ def test_balancing_evens_out_time_and_respects_a_stages_limit():
     def cost(stage, layers):  # The last stage also has a head worth three layers.
         return len(layers) + 3 * (stage == 2)
 
+    def cost_with_small_first_stage(stage, layers):
+        return 1e9 if stage == 0 and len(layers) > 1 else cost(stage, layers)
+
     assert balance((0, 1, 2, 12), cost) == (0, 5, 10, 12)
-    assert balance(
-        (0, 1, 2, 12), lambda stage, layers: 1e9 if stage == 0 and len(layers) > 1 else cost(stage, layers)
-    ) == (
-        0,
-        1,
-        8,
-        12,
-    )
+    assert balance((0, 1, 2, 12), cost_with_small_first_stage) == (0, 1, 8, 12)
 
 
 @pytest.fixture

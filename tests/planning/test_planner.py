@@ -1,3 +1,5 @@
+"""The planner's choices, refusals and fixes, on machines that are only described."""
+
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -50,18 +52,18 @@ def gpus(sizes):
 @given(jobs, machines, hosts)
 def test_a_plan_is_sound_and_every_fix_of_a_refusal_is_accepted(model, job, sizes, host):
     asked = {"recipe_name": None, "overrides": [model, *job], "gpus": gpus(sizes), "host_memory": host}
-    found = answer(**asked)
-    if isinstance(found, Refusal):
-        for fix in found.fixes:
+    outcome = answer(**asked)
+    if isinstance(outcome, Refusal):
+        for fix in outcome.fixes:
             assert_sound(applying(fix, **asked))
         return
-    assert_sound(found)
+    assert_sound(outcome)
     explicit = dict(override.split("=") for override in job)
-    assert found.batch_size == int(explicit["train.batch_size"])
-    assert explicit["strategy"] in ("auto", found.strategy)
-    assert found.micro_batch_size == int(explicit.get("train.micro_batch_size", found.micro_batch_size))
-    assert found.recompute == 0 or explicit.get("train.recompute") != "none"
-    assert found.offload == "none" or host
+    assert outcome.batch_size == int(explicit["train.batch_size"])
+    assert explicit["strategy"] in ("auto", outcome.strategy)
+    assert outcome.micro_batch_size == int(explicit.get("train.micro_batch_size", outcome.micro_batch_size))
+    assert outcome.recompute == 0 or explicit.get("train.recompute") != "none"
+    assert outcome.offload == "none" or host
 
 
 @given(jobs, machines, st.data())
@@ -112,7 +114,7 @@ def test_a_slower_smaller_card_gets_fewer_layers_and_sets_the_precision():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in SHAPES if "DeepSeek" not in name])  # That one takes two nodes.
+@pytest.mark.parametrize("name", [name for name in SHAPES if "DeepSeek" not in name])  # DeepSeek takes two nodes.
 def test_every_shape_is_placed_on_two_to_eight_cards_equal_or_not(name):
     job = [f"model.name={name}", "strategy=pipeline", "method=qlora", "data.max_length=1024", "train.recompute=full"]
     for machine in ("2xH200", "3xH100", "2xA100-80GB,3xA100-40GB", "8xA100-40GB"):
