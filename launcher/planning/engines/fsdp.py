@@ -99,7 +99,11 @@ class FsdpMemory(EngineMemory):
                 timeline.live = sum(map(self.gathered_bytes, self._units()))
             later = _MicroBatchReplay(self, timeline, is_first=False, is_last=True, gradient_item_bytes=0)
             later.run_forward(is_head_gathered=True)
-        return timeline.peak
+        if self.item_bytes == self.trained_item_bytes:
+            return timeline.peak
+        # Before an all-gather, FSDP casts the rank's shard of the unit's trainable weights to the compute dtype.
+        most_trainable = max(self.size(unit).trainable for unit in self.counts.distinct)
+        return timeline.peak + most_trainable * self.item_bytes / self.shard_size
 
     def _units(self) -> list[Unit]:
         return [part for unit in self.counts.whole for part in unit.split_off_experts(self.choice.layout.expert)]

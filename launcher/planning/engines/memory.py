@@ -199,9 +199,11 @@ class EngineMemory(ABC):
         )
 
     def _running_peak(self, gradient_bytes: float) -> float:
-        """Return the highest peak of the phases that follow loading, above weights and optimizer state."""
+        """Return the highest peak of the phases other than loading the base weights, above weights and optimizer state."""
         if self.profile.is_forward_only:
-            return self.forward_peak()
+            # A CPU rank reads each trained tensor from the checkpoint into its own memory, in fp32.
+            reading_peak = 0 if self.profile.on_gpus else 4 * self.largest_trainable * self.shard_size
+            return max(self.forward_peak(), reading_peak)
         # Saving a sharded model gathers one tensor at a time, which exists twice while it is put together.
         saving_peak = 2 * self.largest_trainable * self.shard_size * self.item_bytes if self.shard_size > 1 else 0
         return max(self.training_peak(gradient_bytes), self.update_peak(gradient_bytes), saving_peak)

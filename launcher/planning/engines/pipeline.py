@@ -45,8 +45,8 @@ class PipelineMemory(EngineMemory):
 
     def forward_peak(self) -> float:
         """Add the schedule's buffers. With no backward pass to free them, a round's outputs all stay until its end."""
-        hidden_bytes = self.activations.hidden_bytes
-        received = 0 if self.is_first else hidden_bytes
+        # A later stage holds its unpadded input until it ends, beside the input of the layer that is running.
+        received = 0 if self.is_first else 2 * self.activations.hidden_bytes
         return self._buffer_bytes(for_previous_stage=1) + received + super().forward_peak()
 
     def update_peak(self, gradient_bytes: float) -> float:

@@ -88,11 +88,13 @@ class Zero3Memory(EngineMemory):
         is_sharded = self.shard_size > 1
         gathers = _gathers(self.counts, self.item_bytes, prefetches=is_sharded and self.profile.on_gpus)
         timeline = Timeline()
-        for part, gathered in zip(_units(self.counts), gathers, strict=False):  # The backward passes come last.
+        for (part, unit), gathered in zip(_units(self.counts).items(), gathers, strict=False):  # Forward comes first.
             span = self.activations.span(part)
+            # gloo frees its copy of an all-gather on another thread, perhaps only after the part has begun to run.
+            gloo_copy = self.transfer_copies * self.gathered_bytes(unit)
             if is_sharded:
-                timeline.spike(gathered.arriving)
-            timeline.spike(gathered.running + span.peak)
+                timeline.spike(gathered.arriving + gloo_copy)
+            timeline.spike(gathered.running + gloo_copy + span.peak)
             timeline.live += span.end
         return timeline.peak
 
