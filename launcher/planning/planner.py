@@ -19,7 +19,7 @@ from launcher.recipe.schema import Recipe
 _WORTH_SWITCHING = 0.97
 
 
-@dataclass
+@dataclass(frozen=True)
 class Planner:
     """Plans for one model. A copy made with `dataclasses.replace` shares its traces, so trying variants is quick."""
 

@@ -199,7 +199,7 @@ class EngineMemory(ABC):
         )
 
     def _running_peak(self, gradient_bytes: float) -> float:
-        """Return the highest peak of the phases other than loading the base weights, above weights and optimizer state."""
+        """Return the peak of the phases after the base weights are loaded, above weights and optimizer state."""
         if self.profile.is_forward_only:
             # A CPU rank reads each trained tensor from the checkpoint into its own memory, in fp32.
             reading_peak = 0 if self.profile.on_gpus else 4 * self.largest_trainable * self.shard_size
