@@ -8,6 +8,9 @@ from launcher.data.corpus import Corpus
 from launcher.errors import BadInput
 from launcher.recipe.schema import Recipe
 
+# Among so few examples, chance alone may hold out most of them.
+_FEW_EXAMPLES = 5
+
 
 @dataclass(frozen=True)
 class Split:
@@ -52,7 +55,15 @@ def _chosen_by_prompt(corpus: Corpus, fraction: float) -> np.ndarray:
             f"data.eval_fraction={fraction} holds out whole prompts, and this data has only one. Add data.eval_path, "
             "or data.hold_out=by_seed to draw rows at random."
         )
-    return ((keys < np.uint64(fraction * 2**64)) | (keys == lowest)) & (keys != highest)
+    is_held_out = ((keys < np.uint64(fraction * 2**64)) | (keys == lowest)) & (keys != highest)
+    count = len(np.unique(corpus.example_numbers[is_held_out]))
+    total = len(np.unique(corpus.example_numbers))
+    if count > max(_FEW_EXAMPLES, total / 2, 2 * fraction * total):
+        raise BadInput(
+            f"data.eval_fraction={fraction} holds out whole prompts, and so many rows share them that it would hold "
+            f"out {count:,} of {total:,}. Add data.eval_path, or data.hold_out=by_seed to draw rows at random."
+        )
+    return is_held_out
 
 
 def _drawn_by_seed(corpus: Corpus, fraction: float, seed: int) -> np.ndarray:

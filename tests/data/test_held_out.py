@@ -83,3 +83,9 @@ def test_evaluating_on_all_the_training_rows_is_said_and_cannot_stop_a_run(tmp_p
     for key in ("train.patience=2", "output.keep_best=true"):
         with pytest.raises(BadInput, match=f"{key.partition('=')[0]} goes by the evaluation loss"):
             prepare(chat_model, file, f"data.eval_path={file}", key)
+
+
+def test_a_prompt_that_most_rows_share_does_not_take_them_all_out_of_training(tmp_path):
+    common = held_out_of(tmp_path, ROWS[:20])[0]
+    with pytest.raises(BadInput, match=r"would hold out 10\d of 120"):
+        held_out_of(tmp_path, ROWS[:20] + [common | {"completion": str(n)} for n in range(100)])
