@@ -10,7 +10,7 @@ import transformers
 from hypothesis import settings
 
 from tests.support import gpus, suite, tiny
-from tests.support.cases import Launches
+from tests.support.cases import WHOLE_MATRIX, Launches
 from tests.support.tokenizer import make_tokenizer
 
 # The trackers' clients stay on this machine.
@@ -33,6 +33,7 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if WHOLE_MATRIX or not item.get_closest_marker("whole_matrix")]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
@@ -47,13 +48,13 @@ def private_folders(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def launches(request, tmp_path_factory):
-    selected = [item.callspec.params["case"] for item in request.session.items if "outcome" in item.fixturenames]
+    selected = filter(None, map(suite.case_of, request.session.items))
     return Launches(tmp_path_factory.mktemp("launches"), selected)
 
 
 @pytest.fixture
-def outcome(launches, case):
-    return launches.outcome(case)
+def outcome(request, launches, case):
+    return launches.outcome(case, beside=request.node.stash.get(suite.BATCH_CASES, None))
 
 
 @pytest.fixture(scope="session")

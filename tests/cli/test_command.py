@@ -131,6 +131,7 @@ def test_a_row_of_65536_tokens_trains_on_two_ranks(tmp_path):
     assert all(rank["peak_bytes"] < 32768**2 for rank in ranks)  # Less than a mask of one byte per pair.
 
 
+@pytest.mark.whole_matrix  # The tutorial trains from an installed wheel.
 def test_installed_from_git_it_trains_elsewhere_with_its_bundled_recipe(chat_model, tmp_path):
     source, target, elsewhere = tmp_path / "source", tmp_path / "installed", tmp_path / "elsewhere"
     for name in ("launcher", "recipes"):

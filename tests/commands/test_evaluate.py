@@ -12,7 +12,7 @@ import launcher
 from launcher import BadInput
 from launcher.preparation.evaluation_recipe import evaluation_recipe
 from tests.support import command, pairs, reference, tiny
-from tests.support.cases import slow_cases
+from tests.support.cases import in_whole_matrix, slow_cases
 from tests.support.outcomes import Case
 from tests.support.resuming import FIXTURES, OTHER_DATA
 
@@ -38,11 +38,10 @@ def accuracy(model, documents):
         )
         for layout, architecture, method in [
             ("strategy=ddp", "llama", "lora"),
-            ("strategy=fsdp", "llama", "full"),
+            *in_whole_matrix(("strategy=fsdp", "llama", "full"), ("strategy=ulysses", "llama", "full")),
             ("strategy=zero3", "llama", "full"),
             ("strategy=pipeline", "gpt2", "full"),
             ("strategy=ring", "gemma2", "qlora"),
-            ("strategy=ulysses", "llama", "full"),
             ("strategy=fsdp strategy.expert_parallel=2", "mixtral", "full"),
         ]
     )

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.data.batches import assign_micro_batches
-from tests.support.cases import slow_cases
+from tests.support.cases import in_whole_matrix, slow_cases
 from tests.support.outcomes import Case
 from tests.support.planning import answer
 
@@ -71,7 +71,7 @@ def test_the_planner_keeps_weights_gathered_where_links_are_slow_and_there_is_ro
 @slow_cases(
     *(
         Case(2, f"strategy={strategy} optimizer.name=adamw train.clip=1", packing=True, probe="order_of_a_step")
-        for strategy in ("ddp", "fsdp", "ring", "ulysses", "pipeline")
+        for strategy in ("ddp", "ring", "ulysses", "pipeline", *in_whole_matrix("fsdp"))
     )
 )
 def test_a_step_reads_no_value_until_it_is_queued_and_the_next_is_ready(outcome):

@@ -18,7 +18,7 @@ from tests.support import command, tiny
 from tests.support.cases import slow_cases
 from tests.support.outcomes import Case
 
-pytestmark = [pytest.mark.slow, pytest.mark.timed]
+pytestmark = pytest.mark.slow
 
 # A model with code of its own is how a user's bug gets into a rank.
 FAULTY_MODEL = """
@@ -76,18 +76,21 @@ def ending(job, ranks, within):
     return errors[errors.index("Failed:") :]
 
 
+@pytest.mark.timed
 def test_an_error_in_one_rank_is_shown_once(running):
     message = ending(*running(fault="time.sleep(1); raise KeyError('a ' + 'bug')"), within=15)
     assert message.startswith("Failed: rank 1 stopped with an error")
     assert (message.count("a bug"), message.count("Traceback")) == (1, 1)
 
 
+@pytest.mark.timed
 def test_a_rank_that_hangs_is_named_with_its_stack(running):
     message = ending(*running("--stall-timeout", 4, fault="time.sleep(1000)"), within=20)
     assert message.startswith("Failed: rank 1 made no progress for 4 s during step 3")
     assert "time.sleep(1000)" in message
 
 
+@pytest.mark.timed
 def test_a_frozen_rank_is_named_with_its_stack(running):
     job, ranks = running("--stall-timeout", 4)
     ranks[0].send_signal(signal.SIGSTOP)
@@ -109,6 +112,7 @@ with runpy.run_path(sys.argv[1])["dumping_on_signal"]() as contact:
 """
 
 
+@pytest.mark.timed
 def test_the_stack_is_whole_whichever_thread_wakes_first():
     for _ in range(10):
         process = command.start("-c", BUSY_AMONG_THREADS, frozen.__file__, program=[sys.executable])
@@ -122,6 +126,7 @@ def test_the_stack_is_whole_whichever_thread_wakes_first():
         assert all(frame.endswith("in churn") for frame in inner)
 
 
+@pytest.mark.timed
 def test_ctrl_c_waits_for_a_slow_step_and_saves_while_the_folder_stays_locked(running, tmp_path):
     job, ranks = running("--json", fault="time.sleep(3)")
     run = tmp_path / "run"
@@ -146,6 +151,7 @@ def test_a_run_saves_though_ctrl_c_has_ended_the_program_that_reads_its_output(r
     assert saved == len(tiny.read_jsonl(tmp_path / "run" / "metrics.jsonl"))
 
 
+@pytest.mark.timed
 def test_a_second_ctrl_c_does_not_wait(running):
     job, ranks = running(fault="time.sleep(1000)")
     for _ in range(2):
@@ -175,6 +181,7 @@ def test_after_kills_a_full_disk_and_a_truncated_checkpoint_the_rerun_ends_as_if
         assert "cannot be used, because rank1.safetensors has" in job.finish("fsdp", run)
 
 
+@pytest.mark.timed
 @slow_cases(Case(2, "strategy=fsdp", probe="slow_files"))
 def test_loading_and_saving_count_as_progress(outcome):
     outcome.assert_equals_one_process()

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from tests.support import reference, tiny
-from tests.support.cases import sampled_cases, slow_cases
+from tests.support.cases import in_whole_matrix, sampled_cases, slow_cases
 from tests.support.outcomes import LEARNING_RATE, Case
 
 IDS = torch.arange(3, 30)[None]
@@ -27,7 +27,7 @@ def assert_same_logits(found, expected):
 @sampled_cases(
     *(
         Case(2, f"strategy={strategy} method.embeddings=true", architecture, "lora")
-        for strategy in ("ddp", "pipeline", "fsdp", "zero3", "ring", "ulysses")
+        for strategy in ("ddp", "pipeline", "fsdp", "zero3", *in_whole_matrix("ring", "ulysses"))
         for architecture in ("bigcode", "gemma2")
     ),
     Case(2, "strategy=zero3 method.embeddings=true", "qwen", "lora"),
@@ -120,7 +120,7 @@ def with_dropout(strategy, recompute):
 )
 def test_attention_dropout_trains_and_is_replayed_exactly_when_recomputing(outcome, launches):
     """Llama has no other dropout."""
-    kept = launches.outcome(with_dropout(outcome.json("plan.json")["strategy"], "none"))
+    kept = launches.outcome(with_dropout(outcome.json("plan.json")["strategy"], "none"), beside=())
     torch.testing.assert_close(
         reference.trainable(outcome.result()), reference.trainable(kept.result()), atol=1e-6, rtol=0
     )
@@ -128,7 +128,7 @@ def test_attention_dropout_trains_and_is_replayed_exactly_when_recomputing(outco
     assert 1e-4 < abs(outcome.metrics[0]["loss"] - without) < 0.1
 
 
-@slow_cases(
+@sampled_cases(
     *(
         Case(2, f"strategy={s} train.router_loss=0.5", "mixtral", packing=True)
         for s in ("ddp", "pipeline", "zero3", "ulysses")

@@ -143,6 +143,7 @@ def test_dpo_equals_trls_trainer(outcome, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.whole_matrix
 def test_a_published_model_learns_the_samples_preference_and_its_replies_show_it(tmp_path):
     name = launcher.load_recipe("quickstart-dpo").model.name
     try:

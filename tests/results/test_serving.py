@@ -136,6 +136,7 @@ def test_a_run_resumes_with_its_embeddings_and_its_results_have_the_base_models_
 
 
 @pytest.mark.slow
+@pytest.mark.whole_matrix
 def test_a_published_base_model_tuned_on_chat_ends_its_reply(tmp_path):
     name, inputs = "HuggingFaceTB/SmolLM2-135M", FIXTURES / "faults" / "base-model-on-chat"
     try:

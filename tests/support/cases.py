@@ -78,15 +78,16 @@ class Launches:
         self._outcomes = {}
         self._inputs = Inputs(folder)
 
-    def outcome(self, case, alone=False):
-        """With `alone`, a case that has not run yet gets a launch to itself."""
+    def outcome(self, case, beside=None):
+        """If the case has not run yet, launch it with those `beside` it, which are by default all that are selected."""
         if case not in self._selected:
             self._selected.append(case)
+        group = [one for one in self._selected if beside is None or one == case or one in beside]
         # A crash ends a launch; the cases after it then get another.
         while case not in self._outcomes:
-            waiting = [one for one in self._selected if one.launch == case.launch and one not in self._outcomes]
+            waiting = [one for one in group if one.launch == case.launch and one not in self._outcomes]
             began, cpu_before = time.monotonic(), durations.cpu_seconds()
-            self._launch([case] if alone else waiting)
+            self._launch(waiting)
             durations.launched.update(seconds=time.monotonic() - began, cpu=durations.cpu_seconds() - cpu_before)
         return self._outcomes[case]
 

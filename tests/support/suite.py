@@ -3,30 +3,49 @@
 import os
 import re
 import time
+import zlib
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
 
 from tests.support import durations
 
-# These take minutes, so they start first, after the shared launches.
-_LONG_FILES = ("test_tutorial.py", "test_slurm_jobs.py", "test_training.py", "test_commands.py", "test_benchmarks.py")
-_EXPECTED_SKIPS = re.compile(r"needs a CUDA device|needs \d+ GPUs|the real NVML is in use here")
+# The cases of the batch that a test is in. They are trained together.
+BATCH_CASES = pytest.StashKey[list]()
+# These take minutes, so they start first, in this order.
+_LONG_FILES = ["test_slurm_jobs.py", "test_training.py", "test_tutorial.py", "test_benchmarks.py", "test_commands.py"]
+_MOST_CASES_IN_A_LAUNCH = 150
+_EXPECTED_SKIPS = re.compile(r"needs a CUDA device|the real NVML is in use here")
 
 
-def _batch_of(item):
-    """Name the tests that one process runs together: the cases that share a launch, or else a file's tests."""
-    if "outcome" in item.fixturenames:
-        return "launch-" + "-".join(map(str, item.callspec.params["case"].launch))
-    if item.get_closest_marker("timed"):  # These mostly wait, and share nothing.
-        return item.name
-    return item.nodeid.partition("::")[0].replace("/", "-")
+def case_of(item):
+    return item.callspec.params["case"] if "outcome" in item.fixturenames else None
 
 
-def _urgency(batch):
-    if "outcome" in batch[0].fixturenames and len(batch) > 10:
-        return 0, -len(batch)
-    return (1, 0) if batch[0].path.name in _LONG_FILES else (2, 0)
+def _batches(items):
+    """Divide the tests into those that one process runs together: cases that share a launch, or else a file's tests."""
+    launch_sizes = Counter(case.launch for case in map(case_of, items) if case)
+    batches = defaultdict(list)
+    for item in items:
+        if case := case_of(item):
+            name = "launch-" + "-".join(map(str, case.launch))
+            if launch_sizes[case.launch] > _MOST_CASES_IN_A_LAUNCH:
+                # Split by architecture, since its cases share their traces. Llama has about a third of the cases.
+                name += "-llama" if case.architecture == "llama" else f"-{zlib.crc32(case.architecture.encode()) % 2}"
+        elif item.get_closest_marker("timed"):  # These mostly wait, and share nothing.
+            name = item.name
+        else:
+            name = item.nodeid.partition("::")[0]
+        batches[name.replace("/", "-")].append(item)
+    return batches
+
+
+def _place_in_line(batch):
+    if case_of(batch[0]):
+        return 1, -len(batch)
+    file = batch[0].path.name
+    return (0, _LONG_FILES.index(file)) if file in _LONG_FILES else (2, 0)
 
 
 class SharedQueue:
@@ -36,10 +55,8 @@ class SharedQueue:
         self._folder = Path(folder)
 
     def _claimed(self, items):
-        batches = {}
-        for item in items:
-            batches.setdefault(_batch_of(item), []).append(item)
-        for name in sorted(batches, key=lambda name: _urgency(batches[name])):
+        batches = _batches(items)
+        for name in sorted(batches, key=lambda name: _place_in_line(batches[name])):
             try:
                 (self._folder / name).touch(exist_ok=False)
             except FileExistsError:
@@ -50,8 +67,10 @@ class SharedQueue:
         if session.testsfailed:
             raise session.Interrupted(f"{session.testsfailed} errors during collection")
         for batch in self._claimed(session.items):
+            cases = list(filter(None, map(case_of, batch)))
             # pytest keeps the fixtures that the next test shares. A batch's end keeps only the session's.
             for item, following in zip(batch, [*batch[1:], session], strict=True):
+                item.stash[BATCH_CASES] = cases
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
         return True
 

@@ -101,8 +101,8 @@ def test_a_rank_that_never_joins_the_first_collective_fails_the_checks_with_advi
     data = tiny.write_jsonl(tmp_path / "data.jsonl", tiny.documents(20))
     script = tmp_path / "script.py"
     script.write_text(NEVER_JOINS.format(overrides=[f"model.name={chat_model}", f"data.path={data}"]))
-    arguments = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", script)
-    finished = command.run(*arguments, program=command.TORCHRUN)
+    arguments = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", script.stem)
+    finished = command.run(*arguments, program=command.TORCHRUN, cwd=tmp_path)
     assert finished.stderr.count("Refused (devices): rank 1 made no progress for 3 s during the start-up checks") == 1
     assert "NCCL_P2P_DISABLE=1" in finished.stderr
 

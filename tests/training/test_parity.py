@@ -204,9 +204,12 @@ def test_a_sharded_load_has_a_unit_per_layer_and_an_ordinary_loads_buffers(outco
 NEW_ADAPTER = Case(1, "strategy=ddp model.adapter=null optimizer.lr=0", method="lora", steps=1)
 
 
-@slow_cases(NEW_ADAPTER, *(Case(3, f"strategy={s} model.adapter=null", method="lora") for s in STRATEGIES))
+@slow_cases(
+    NEW_ADAPTER,
+    *(Case(3, f"strategy={s} model.adapter=null", method="lora") for s in ("ddp", "fsdp", *in_whole_matrix("ring"))),
+)
 def test_a_new_adapter_starts_the_same_on_every_layout(outcome, launches):
-    outcome.adapter = launches.outcome(NEW_ADAPTER, alone=True).run / "model"
+    outcome.adapter = launches.outcome(NEW_ADAPTER, beside=()).run / "model"
     if outcome.case != NEW_ADAPTER:
         outcome.assert_equals_one_process()
     start = reference.trainable(outcome.start())

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import reference
-from tests.support.cases import slow_cases
+from tests.support.cases import sampled_cases, slow_cases
 from tests.support.outcomes import Case
 from tests.support.resuming import OTHER_DATA
 
@@ -16,7 +16,7 @@ def simulated(overrides, architecture="llama", method="full", probe="watched", *
     return Case(2, overrides, architecture, method, probe=probe, device="simulated", **options)
 
 
-@slow_cases(
+@sampled_cases(
     simulated("strategy=ddp", "gpt2"),
     simulated("strategy=fsdp strategy.expert_parallel=1 method.experts=true", "mixtral", "lora"),
     simulated("strategy=pipeline", "qwen"),
