@@ -19,7 +19,7 @@ GIB = 2**30
 
 
 def test_starcoder_fits_its_whole_context_on_six_cards_and_no_more():
-    plan = assert_sound(answer("starcoder-qlora-8k", [], gpus="6xA100-40GB"))
+    plan = assert_sound(answer("starcoder-qlora-8k", [], longest=True, gpus="6xA100-40GB"))
     assert (plan.longest_row, plan.max_context, len(plan.devices)) == (8192, 8192, 6)
     refusal = answer("starcoder-qlora-8k", ["data.max_length=16384"], gpus="6xA100-40GB")
     assert (refusal.code, refusal.fixes[0].overrides) == ("unsupported", ("data.max_length=8192",))
@@ -70,7 +70,8 @@ def test_copies_of_vicuna_are_refused_alike_on_any_number_of_cards():
 def test_65000_tokens_fit_one_large_card_or_two_small_and_a_second_card_doubles_the_context():
     overrides = ["data.max_length=65000", "strategy.offload=none", "train.micro_batch_size=1"]
     one, halves, two = (
-        answer("long-context-64k", overrides, gpus=gpus) for gpus in ("1xA100-80GB", "2xA100-40GB", "2xA100-80GB")
+        answer("long-context-64k", overrides, longest=True, gpus=gpus)
+        for gpus in ("1xA100-80GB", "2xA100-40GB", "2xA100-80GB")
     )
     assert [assert_sound(plan).layout.context for plan in (one, halves)] == [1, 2]
     assert 1.9 < two.max_context / one.max_context < 2.6

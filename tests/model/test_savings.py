@@ -136,8 +136,10 @@ def test_the_second_of_a_pair_keeps_no_input_and_dropout_is_drawn_as_before(tmp_
 
 
 def test_layers_are_paired_only_when_nothing_else_fits():
-    unpaired = answer("long-context-64k", ["train.pair_layers=false"], gpus="1xH100").max_context
-    fitting, longer = (answer("long-context-64k", [f"data.max_length={unpaired + n}"], gpus="1xH100") for n in (0, 1))
+    unpaired = answer("long-context-64k", ["train.pair_layers=false"], longest=True, gpus="1xH100").max_context
+    fitting, longer = (
+        answer("long-context-64k", [f"data.max_length={unpaired + n}"], longest=True, gpus="1xH100") for n in (0, 1)
+    )
     assert (fitting.pair_layers, longer.pair_layers) == (False, True)
     assert longer.max_context > 1.3 * unpaired
     offloaded = answer("long-context-64k", [f"data.max_length={unpaired + 1}"], gpus="1xH100", host_memory="512GiB")
@@ -186,20 +188,23 @@ def test_device_memory_is_reused_only_after_the_side_stream_is_done_with_it():
     ],
 )
 def test_the_longest_context_planned_for_llama_8b(overrides, gpus, host_memory, at_least):
-    plan = answer(None, ["model.name=meta-llama/Llama-3.1-8B", *overrides], gpus=gpus, host_memory=host_memory)
+    plan = answer(
+        None, ["model.name=meta-llama/Llama-3.1-8B", *overrides], longest=True, gpus=gpus, host_memory=host_memory
+    )
     assert plan.max_context >= at_least
 
 
 def test_the_planner_keeps_attention_where_there_is_room_and_tiles_only_to_fit():
     roomy, tight = (
-        answer("long-context-64k", [f"data.max_length={length}"], gpus="1xH100") for length in ("32k", "96k")
+        answer("long-context-64k", [f"data.max_length={length}"], longest=True, gpus="1xH100")
+        for length in ("32k", "96k")
     )
     assert (roomy.keep_attention, roomy.tile) == (True, False)
     assert (
         roomy.step_seconds
         < answer("long-context-64k", ["data.max_length=32k", "train.keep_attention=false"], gpus="1xH100").step_seconds
     )
-    untiled = answer("long-context-64k", ["train.tile=false"], gpus="1xH100").max_context
+    untiled = answer("long-context-64k", ["train.tile=false"], longest=True, gpus="1xH100").max_context
     assert tight.max_context > untiled
     assert answer("long-context-64k", [f"data.max_length={untiled + 1}"], gpus="1xH100").tile
 

@@ -79,7 +79,7 @@ def test_more_memory_never_turns_an_acceptance_into_a_refusal(model, job, sizes,
 
 
 def test_the_longest_context_fits_and_one_token_more_does_not(model):
-    longest = answer(None, [model, "train.batch_size=1"], gpus="2x10GiB").max_context
+    longest = answer(None, [model, "train.batch_size=1"], longest=True, gpus="2x10GiB").max_context
     fits = [
         comparison(None, [model, "train.batch_size=1", f"data.max_length={n}"], gpus="2x10GiB").best.fits
         for n in (longest, longest + 1)

@@ -23,13 +23,13 @@ def comparison(recipe_name, overrides, **flags):
     return _planner(recipe_name, recipe.model.name).compare(recipe, find_hardware(HardwareFlags(**flags), False))
 
 
-def answer(recipe_name, overrides, **flags):
-    """The plan, or the refusal."""
+def answer(recipe_name, overrides, longest=WHOLE_MATRIX, **flags):
+    """The plan, or the refusal. Only with `longest` has it a `max_context`, which takes a second search."""
     recipe, hardware = load_recipe(recipe_name, overrides), HardwareFlags(**flags)
     try:
         return Decision(
             _planner(recipe_name, recipe.model.name), recipe, find_hardware(hardware, False), hardware
-        ).plan()
+        ).plan(finds_longest_context=longest)
     except Refusal as refusal:
         return refusal
 
@@ -52,6 +52,5 @@ def assert_sound(plan):
     assert layout.data * layout.context * layout.pipeline == len(plan.devices)
     assert layout.data * layout.pipeline <= plan.batch_size <= layout.data * plan.micro_batches * plan.micro_batch_size
     assert all(len(plan.layers_of(stage)) for stage in range(layout.pipeline))
-    if WHOLE_MATRIX:  # Finding the longest context costs more than the plan, and has tests of its own.
-        assert plan.max_context >= plan.longest_row
+    assert plan.max_context is None or plan.max_context >= plan.longest_row
     return plan
