@@ -57,7 +57,7 @@ def test_callbacks_run_in_the_callers_process_and_an_error_in_one_loses_nothing(
         None, overrides, **options, on_step=on_step, on_save=lambda event: saves.append(event.checkpoint)
     )
     assert seen == [(os.getpid(), line["loss"]) for line in tiny.read_jsonl(run / "metrics.jsonl")]
-    assert (len(seen), saves) == (4, [run / "checkpoints" / "step-00000004"])
+    assert (len(seen), saves) == (3, [run / "checkpoints" / "step-00000003"])  # Five rows are not held out.
 
     replies = launcher.generate(run, ["say 1", "say 2"], max_new_tokens=128, base=True, cpu_ranks=1)
     assert json.loads((run / "samples.json").read_text())["samples"] == [

@@ -65,7 +65,9 @@ def test_weights_that_cannot_be_met_are_refused(tmp_path):
 
 @slow_cases(
     *(
-        Case(2, f"strategy={s}", batch_size=10, eval_sizes=(30, 12), probe="with_a_weighted_source")
+        Case(
+            2, f"strategy={s} data.hold_out=by_seed", batch_size=10, eval_sizes=(30, 12), probe="with_a_weighted_source"
+        )
         for s in ("ring", "ddp")
     )
 )

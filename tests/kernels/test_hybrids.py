@@ -118,6 +118,7 @@ def test_a_run_of_format_1_goes_on_from_its_weights_with_the_right_template(outc
     assert any("dt_proj" in key for key in load_file(stored / "run" / "model" / "adapter_model.safetensors"))
 
 
+@pytest.mark.slow
 def test_qwen_3_5_plans_a_million_tokens_on_one_node_and_names_the_kernels_that_would_help():
     job = ["model.name=Qwen/Qwen3.5-9B", "method=lora", "data.max_length=1048576", "train.batch_size=1"]
     plain, default, fused = (
