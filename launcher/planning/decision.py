@@ -15,6 +15,7 @@ from launcher.planning.planner import Comparison, Planner
 from launcher.recipe.compose import amended
 from launcher.recipe.schema import Recipe
 from launcher.utils.terminal import silenced
+from launcher.utils.threads import on_one_thread
 from launcher.utils.units import format_bytes, format_seconds
 
 # After running out of memory, look for a plan that needs at most this share of what the failed plan predicted.
@@ -32,11 +33,13 @@ class Decision:
         self._hardware = hardware
         self._flags = flags
 
+    @on_one_thread()
     def compare_layouts(self) -> Comparison:
         """Set up the comparison of layouts. This raises the refusals that do not depend on memory."""
         with self._adding_fixes():
             return self._planner.compare(self._recipe, self._hardware)
 
+    @on_one_thread()
     def plan(
         self,
         steps: int | None = None,
@@ -101,6 +104,7 @@ class Decision:
         result = "which changes the result" if fix.changes_result else "with the same result"
         return f"Next, add: {words}  (needs {format_bytes(fix.needed_bytes)}, {result})"
 
+    @on_one_thread()
     def _fix_on(self, hardware: Hardware) -> Fix | None:
         """Return the smallest change that fits the job on `hardware`, which may be no change at all."""
         with silenced():

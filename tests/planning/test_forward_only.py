@@ -48,7 +48,7 @@ def test_a_model_too_large_to_train_can_be_evaluated(plan, strategy):
 
 
 def test_neither_the_optimizer_nor_checkpointing_changes_an_evaluation(plan):
-    job = ["strategy=fsdp", "train.micro_batch_size=1"]
+    job = ["strategy=fsdp", "strategy.keep_gathered=none", "train.micro_batch_size=1"]
     plain = plan(*job, "optimizer.name=sgd", is_forward_only=True)
     other = plan(*job, "optimizer.name=adamw", "train.recompute=full", "train.pair_layers=true", is_forward_only=True)
     assert (plain.devices, plain.step_seconds) == (other.devices, other.step_seconds)

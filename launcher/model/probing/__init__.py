@@ -7,8 +7,6 @@ stages, and `token_mixing.py` for packing and context parallelism. The findings 
 """
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -22,13 +20,14 @@ from launcher.model.probing.probe_model import DOCUMENT, SHORT, ProbeModel, agre
 from launcher.model.probing.token_mixing import obstacle_to_padding, probe_mixing
 from launcher.model.towers import find_towers
 from launcher.model.traits import LayerTraits, Traits
+from launcher.utils.threads import on_one_thread
 
 
 def find_traits(config: PreTrainedConfig, trust_remote_code: bool) -> Traits:
     """Probe the model that `config` describes. Refuse a model that is not a causal language model with a plain head."""
     if getattr(config, "is_encoder_decoder", False) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise Refusal("unsupported", f"{config.model_type} is an encoder-decoder. Name a decoder-only model.")
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), _one_thread():
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), on_one_thread():
         try:
             stock = ProbeModel(config, trust_remote_code, "eager")
             flow, cannot_stage = probe_flow(stock)
@@ -62,17 +61,6 @@ def find_traits(config: PreTrainedConfig, trust_remote_code: bool) -> Traits:
             raise Refusal("unsupported", message) from error
         traits = probe_mixing(traits, config, trust_remote_code, expected)
         return replace(traits, cannot_pad=traits.cannot_pack and obstacle_to_padding(stock, expected))
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """Limit PyTorch to one thread. The tensors are small, so on a busy machine threads would mostly wait."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _logit_rule(stock: ProbeModel) -> LogitRule:

@@ -129,7 +129,7 @@ class ModelProfile:
         """Return the trace of one part of the model in one direction, tracing the model first if need be."""
         if self.is_forward_only and is_backward:
             return TraceSegment()
-        # Checkpointing changes nothing outside the layers, or without a backward pass, so one trace serves for those.
+        # Checkpointing changes nothing outside the layers, or without a backward pass, so both cases share one trace.
         is_checkpointed = is_checkpointed or self.is_forward_only
         if not self.trace_failure:
             try:
