@@ -16,7 +16,7 @@ BATCH_CASES = pytest.StashKey[list]()
 # These take minutes, so they start first, in this order.
 _LONG_FILES = ["test_slurm_jobs.py", "test_training.py", "test_tutorial.py", "test_benchmarks.py", "test_commands.py"]
 _MOST_CASES_IN_A_LAUNCH = 150
-_EXPECTED_SKIPS = re.compile(r"needs a CUDA device|the real NVML is in use here")
+_EXPECTED_SKIPS = re.compile(r"needs a CUDA device|needs Ampere or later|the real NVML is in use here")
 
 
 def case_of(item):
