@@ -181,7 +181,7 @@ def submit_many(
     with cluster.using_its_folders():  # Before the Hub's library is imported, which reads HF_HOME only once.
         composed = compose()
         for recipe in composed:
-            check_first_rows(recipe, must_exist=sees_all_files())
+            check_first_rows(recipe, must_exist=True)
         from launcher.commands.submit import hardware_flags, submit_jobs
         from launcher.preparation.request import Request
 

@@ -26,12 +26,12 @@ def evaluate(
     as_json: common.Json = False,
 ) -> None:
     """Compare a run with its base model, on its held-out examples or on others."""
-    from launcher import api
-
     flags: dict[str, Any] = {"cpu_ranks": cpu_ranks, "memory_limit": memory_limit, "host_memory": host_memory}
     flags |= {"force": force, "stall_timeout": stall_timeout, "trust_remote_code": trust_remote_code}
-    api.prefer_expandable_segments()
     with signals.listening(), common.exiting_on_error(as_json):
+        from launcher import api  # After `listening`, so that a signal during the import stops the job cleanly.
+
+        api.prefer_expandable_segments()
         scores = api.evaluate(run, overrides or [], step=step, best=best, last=last, **flags)
     if as_json:
         common.print_json(scores)

@@ -1,5 +1,6 @@
 from typing import Any
 
+import launcher
 from launcher.cli import common
 from launcher.utils import signals
 
@@ -19,19 +20,20 @@ def train(
     as_json: common.Json = False,
 ) -> None:
     """Fine-tune a model on every visible GPU, and print the run folder. Run again, it resumes."""
-    from launcher import api
-
     flags: dict[str, Any] = {"cpu_ranks": cpu_ranks, "memory_limit": memory_limit, "host_memory": host_memory}
     flags |= {"force": force, "restart": restart, "stall_timeout": stall_timeout, "profile": profile}
 
     def run(recipe: Any) -> dict[str, Any]:
-        folder = api.train(recipe, **flags, trust_remote_code=trust_remote_code)
+        folder = launcher.train(recipe, **flags, trust_remote_code=trust_remote_code)
         if common.is_leader() and not as_json:
             print(folder, flush=True)
         return {"version": 1, "ok": True, "run": str(folder), "model": str(folder / "model")}
 
-    api.prefer_expandable_segments()  # Under torchrun this process is a rank, and importing the libraries starts CUDA.
     with signals.listening(), common.exiting_on_error(as_json):
+        from launcher import api  # After `listening`, so that a signal during the import stops the run cleanly.
+
+        # Under torchrun this process is a rank, and importing the libraries starts CUDA.
+        api.prefer_expandable_segments()
         try:
             runs = common.recipes_from(words, recipe_dir, multirun)
             if multirun:

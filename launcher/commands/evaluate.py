@@ -1,31 +1,34 @@
 """`shardfit evaluate`: score a trained model and its base on some data, on all devices.
 
 One process prepares the job (`preparation/evaluation.py`), and each rank runs it (`training/evaluation.py`).
+Modules that import transformers are imported late: srun's tasks unpickle the request, and only start ranks for it.
 """
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher.errors import Stopped
 from launcher.hardware.devices import Hardware
 from launcher.hardware.inventory import HardwareFlags, on_the_cpu_without_gpus
-from launcher.launch.evaluation_task import EvaluationTask
 from launcher.launch.job_request import JobRequest
 from launcher.launch.origin import sees_all_files
 from launcher.launch.start import start_job
-from launcher.preparation.evaluation import prepare_evaluation
 from launcher.preparation.evaluation_recipe import evaluation_recipe
-from launcher.results.locating import held_place
-from launcher.results.opening import recipe_of
 from launcher.runs.checkpoints.choosing import CheckpointChoice
 from launcher.runs.lock import RunLock
+
+if TYPE_CHECKING:
+    from launcher.launch.evaluation_task import EvaluationTask
 
 
 def evaluate(
     place: str, wanted: CheckpointChoice, overrides: list[str], hardware: HardwareFlags, **flags: Any
 ) -> dict[str, Any]:
     """Return what `--json` prints. `place` names a run or a model, and `flags` are fields of `Request`."""
+    from launcher.results.locating import held_place
+    from launcher.results.opening import recipe_of
+
     with held_place(place, wanted) as model:
         recipe = evaluation_recipe(partial(recipe_of, model), overrides, must_exist=sees_all_files())
         request = EvaluationRequest(recipe, on_the_cpu_without_gpus(hardware), model=model, **flags)
@@ -43,5 +46,8 @@ class EvaluationRequest(JobRequest):
 
     is_resumable = False
 
-    def prepare(self, hardware: Hardware, lock: RunLock) -> EvaluationTask:
+    def prepare(self, hardware: Hardware, lock: RunLock) -> "EvaluationTask":
+        from launcher.launch.evaluation_task import EvaluationTask
+        from launcher.preparation.evaluation import prepare_evaluation
+
         return EvaluationTask(hardware, self.stall_timeout, prepare_evaluation(self, self.model, hardware), self)

@@ -18,6 +18,7 @@ from launcher.preparation.model import OpenedModel, open_source, with_unlearnt_t
 from launcher.preparation.plan import check_layouts
 from launcher.preparation.request import Request
 from launcher.recipe.schema import Recipe
+from launcher.utils.terminal import silenced
 
 
 def plan(request: Request) -> Plan:
@@ -56,16 +57,22 @@ def _has_data(recipe: Recipe) -> bool:
 
 def _open(request: Request, has_data: bool) -> tuple[Recipe, ModelSource]:
     """Open the model as `train` would. A bundled config stands in if there is no data, or no access to the model."""
-    recipe = continued(request.recipe, request.trust_remote_code)
-    shape = shipped_shape(recipe.model.name) if recipe.model.revision is None else None
     if not has_data:
+        recipe = continued(request.recipe, request.trust_remote_code)
+        shape = _bundled_config(recipe)
         return recipe, shape or ModelSource.open(recipe.model.name, recipe.model.revision, request.trust_remote_code)
     try:
         return open_source(request)
     except BadInput:
-        if shape is None:
-            raise
-        return recipe, shape
+        with silenced():  # `open_source` has already shown this call's warnings.
+            recipe = continued(request.recipe, request.trust_remote_code)
+        if shape := _bundled_config(recipe):
+            return recipe, shape
+        raise
+
+
+def _bundled_config(recipe: Recipe) -> ModelSource | None:
+    return shipped_shape(recipe.model.name) if recipe.model.revision is None else None
 
 
 def _read_data(model: OpenedModel) -> tuple[TokenizedData | None, list[str]]:

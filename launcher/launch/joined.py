@@ -8,8 +8,10 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+# Every rank imports the training code now, so that none has to do it after waiting for rank 0 to prepare the job.
+import launcher.launch.training_task  # noqa: F401
 from launcher.errors import Refusal
 from launcher.events import Notify
 from launcher.hardware.devices import Hardware, join_nodes
@@ -18,14 +20,12 @@ from launcher.launch.job_key import share_job_key
 from launcher.launch.job_request import AlreadyDone, JobRequest
 from launcher.launch.local import Deliver
 from launcher.launch.membership import Membership
+from launcher.launch.planned_task import PlannedTask
 from launcher.launch.slurm.allocation import Allocation, number
 from launcher.parallel.signing import signed, verified
 from launcher.runs.lock import RunLock
 from launcher.utils import signals
 from launcher.utils.units import counted
-
-if TYPE_CHECKING:
-    from launcher.launch.planned_task import PlannedTask
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ def carry_out(
     """Take this rank's part in a job. `notify` is given if the caller's callbacks live in this process."""
     with RunLock() as lock:
 
-        def prepare() -> "PlannedTask | AlreadyDone":
+        def prepare() -> PlannedTask | AlreadyDone:
             with signals.interruptible():
                 return request.prepare(find_all(), lock)
 

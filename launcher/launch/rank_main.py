@@ -13,7 +13,6 @@ def main(task_file: Path) -> None:
     gc.disable()  # The libraries make a million objects that stay, and Python would keep going through them all.
     import transformers
 
-    import launcher.launch.training_task  # noqa: F401 (It imports all that a rank runs, while collection is off.)
     from launcher.errors import ShardfitError
     from launcher.launch.joined import carry_out
     from launcher.launch.local import OUTCOME, Assignment

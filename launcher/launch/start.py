@@ -8,7 +8,6 @@ from launcher.errors import BadInput, ShardfitError, Stopped
 from launcher.events import Notify
 from launcher.hardware.inventory import find_hardware
 from launcher.launch.job_request import AlreadyDone, JobRequest
-from launcher.launch.joined import join_torchrun
 from launcher.launch.local import Deliver, launch_here
 from launcher.launch.origin import started_by_torchrun
 from launcher.launch.slurm.allocation import Allocation, number
@@ -36,6 +35,9 @@ def start_job(request: JobRequest, notify: Notify | None = None) -> Any:
 
     with signals.listening():
         if started_by_torchrun():
+            # This imports transformers, which takes seconds. A process that only starts ranks does not need it.
+            from launcher.launch.joined import join_torchrun
+
             return join_torchrun(request, allocation, deliver, notify)
         try:
             if allocation and allocation.needs_srun:

@@ -150,6 +150,10 @@ class Repository:
         path = repository.require(filename)
         return replace(repository, revision=None if self.is_local else path.parent.name)
 
+    def holds_an_adapter(self) -> bool:
+        """Return whether this is an adapter. A repository that has both configs counts as a whole model."""
+        return not self.find(CONFIG) and bool(self.find(ADAPTER_CONFIG))
+
     def _or_its_cache(self, filename: str) -> "Repository":
         """Return this repository, switched to the cache if that has the file and the Hub is unreachable or refuses.
 

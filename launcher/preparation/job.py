@@ -55,7 +55,8 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
         steps_done = resumed.manifest.step if resumed else 0
         if resumed:
             inputs = _as_trained(inputs, resumed)
-        run.folder.checkpoints.clear_up()
+        if run.record:  # A folder in which no run has begun holds only the user's files.
+            run.folder.checkpoints.clear_up()
 
         plan = plan_job(request, hardware, inputs, last_choice=resumed.manifest.choice if resumed else None)
         check_room(plan, recipe, run.folder, steps_done, run.restarts)

@@ -21,10 +21,10 @@ from launcher.results.bases import adapter_record, is_same_base
 from launcher.results.exporting.description import reference_identity
 from launcher.results.trained_model import TrainedModel
 from launcher.training.job import Reference
+from launcher.utils.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, CONFIG
 
 # The setting that holds the commit of a reference on the hub.
 REVISION_KEY = "reference content"
-_ADAPTER_CONFIG = "adapter_config.json"
 
 
 def open_reference(recipe: Recipe, own: ModelSpec) -> tuple[ModelSpec | None, str | None]:
@@ -32,13 +32,13 @@ def open_reference(recipe: Recipe, own: ModelSpec) -> tuple[ModelSpec | None, st
     if not (name := recipe.objective.reference):
         return None, None
     repository = Repository("objective.reference", name)
-    is_adapter = not repository.find("config.json") and repository.find(_ADAPTER_CONFIG)
-    repository = repository.pinned(_ADAPTER_CONFIG if is_adapter else "config.json")
+    is_adapter = repository.holds_an_adapter()
+    repository = repository.pinned(ADAPTER_CONFIG if is_adapter else CONFIG)
     if is_adapter:
-        folder = repository.require(_ADAPTER_CONFIG).parent
+        folder = repository.require(ADAPTER_CONFIG).parent
         _check_is_for_this_base(name, adapter_record(repository), recipe, own)
-        for weights in ("adapter_model.safetensors", "adapter_model.bin"):
-            repository.find(weights)
+        for weights in ADAPTER_WEIGHT_FILES:
+            repository.find(weights)  # This downloads the file, if the adapter has it.
         method = ["method=lora"] if recipe.method.name == "full" else []
         spec = ModelSpec.of(amended(recipe, [*method, f"model.adapter={escape(str(folder))}"]), own.source)
         if spec.grown_vocabulary != own.grown_vocabulary:

@@ -78,8 +78,7 @@ def _repository(place: str) -> Repository:
     if not Path(place).is_absolute():
         name, _, revision = place.partition("@")
     repository = Repository("RUN", name, revision or None)
-    is_adapter = not repository.find(CONFIG) and repository.find(ADAPTER_CONFIG)
-    return repository.pinned(ADAPTER_CONFIG if is_adapter else CONFIG)
+    return repository.pinned(ADAPTER_CONFIG if repository.holds_an_adapter() else CONFIG)
 
 
 def _run_of(folder: Path) -> dict[str, Any] | None:

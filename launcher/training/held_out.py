@@ -57,6 +57,8 @@ class HeldOutEvaluator:
         self._seconds = time.perf_counter() - started
 
         remarks = self._trainer.objective.remarks(means)
-        remarks += [f"{name.removeprefix('loss/')} {mean:.4f}" for name, mean in means.items() if "loss/" in name]
+        for name, mean in means.items():
+            if name.startswith("loss/"):
+                remarks.append(f"{name.removeprefix('loss/')} {mean:.4f}")
         log.info("Evaluation loss %s: %s", when, "; ".join([f"{means['loss']:.4f}", *remarks]))
         return {f"eval_{name}": mean for name, mean in means.items()}
