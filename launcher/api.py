@@ -50,13 +50,13 @@ def plan(
     data: Any = None,
     eval_data: Any = None,
 ) -> "Plan":
-    """Say how `train` would run the job, on this machine or on the one described. Raises `Refusal` if it would not."""
+    """Return the plan that `train` would follow, here or on the hardware described. Raises `Refusal` if none fits."""
     loaded = _loaded(recipe, overrides, data, eval_data, needs_data=False)
     from launcher.commands.plan import plan as make_plan
     from launcher.hardware.inventory import HardwareFlags
     from launcher.preparation.request import Request
 
-    flags = HardwareFlags(cpu_ranks, memory_limit, host_memory, gpus, nodes, link)
+    flags = HardwareFlags(cpu_ranks, memory_limit, host_memory, gpus=gpus, nodes=nodes, link=link)
     return make_plan(Request(loaded, flags, trust_remote_code, force))
 
 
@@ -188,14 +188,22 @@ def submit_many(
         show_messages()
         hardware = hardware_flags(cluster, cpu_ranks, memory_limit, has_gpus_flag=settings.get("gpus") is not None)
         requests = [
-            Request(recipe, hardware, trust_remote_code, force, restart, stall_timeout, profile=profile)
+            Request(
+                recipe,
+                hardware,
+                trust_remote_code=trust_remote_code,
+                force=force,
+                restart=restart,
+                stall_timeout=stall_timeout,
+                profile=profile,
+            )
             for recipe in composed
         ]
         return submit_jobs(requests, cluster, tokenize, dry_run)
 
 
 def list_runs(*folders: PathLike) -> list[dict[str, Any]]:
-    """Describe the runs in or under these folders, or in the usual one. Returns the `runs` that `--json` prints."""
+    """Describe the runs in or under `folders`, by default the runs folder. Returns the `runs` that `--json` prints."""
     from launcher.commands import runs as listing
 
     show_messages()
@@ -222,7 +230,7 @@ def generate(
     trust_remote_code: bool = False,
     printer: "ReplyPrinter | None" = None,
 ) -> list[dict[str, Any]]:
-    """Answer a prompt, several texts or lists of turns, or a `Path` of them. Returns the `replies` of `--json`."""
+    """Answer one prompt, a list of texts or conversations, or a `Path` of prompts. Returns `--json`'s `replies`."""
     from launcher.commands.generate import generate as generate_from
     from launcher.hardware.inventory import HardwareFlags
     from launcher.results.generation.answering import PromptOptions
@@ -231,7 +239,9 @@ def generate(
     from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages()
-    options = PromptOptions(Decoding(max_new_tokens, temperature, top_p, seed), base, raw, system)
+    options = PromptOptions(
+        Decoding(max_new_tokens, temperature, top_p, seed), with_base=base, is_raw=raw, system=system
+    )
     wanted = CheckpointChoice(step, best, last)
     hardware = HardwareFlags(cpu_ranks, memory_limit)
     return generate_from(as_place(run), wanted, overrides, trust_remote_code, hardware, prompts, options, printer)
@@ -252,7 +262,7 @@ def evaluate(
     stall_timeout: float = 600,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Score a run and its base on its held-out examples, or on others. Returns what `--json` prints."""
+    """Score a run and its base model on the run's held-out examples, or on `data`. Returns what `--json` prints."""
     from launcher.commands import evaluate as command
     from launcher.hardware.inventory import HardwareFlags
     from launcher.results.locating import as_place
@@ -286,7 +296,10 @@ def export(
     public: bool = False,
     replace: bool = False,
 ) -> Path:
-    """Write a run's result, or another checkpoint, as a Hugging Face folder, and return that. `gguf` is a type."""
+    """Write a run's result or one of its checkpoints as a Hugging Face folder, and return the folder's path.
+
+    `gguf` is a GGUF type such as "q8_0", and `push` is a repository on the Hub.
+    """
     export_model(
         run,
         to,
@@ -321,13 +334,15 @@ def export_model(
     replace: bool,
     trust_remote_code: bool,
 ) -> "Exported":
-    """Do as `export` does, and return all that was made. Without `to`, the model is only pushed."""
+    """Export as `export` does, and return the folder, GGUF file and URL. Without `to`, the model is only pushed."""
     from launcher.commands import export as command
     from launcher.results.locating import as_place
     from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages()
-    options = command.ExportOptions(merge, precision, gguf, push, public, replace)
+    options = command.ExportOptions(
+        merge=merge, precision=precision, gguf=gguf, push=push, is_public=public, may_replace=replace
+    )
     folder = _path(to) if to else None
     return command.export(
         as_place(run), folder, overrides, CheckpointChoice(step, best, last), options, trust_remote_code
@@ -384,9 +399,14 @@ def _listed(overrides: Iterable[str]) -> list[str]:
 
 
 def _as_overrides(data: Any, eval_data: Any) -> list[str]:
-    given = [("data.path", "data", data), ("data.eval_path", "eval_data", eval_data)]
-    paths = [f"{key}={escape(str(stored_examples(rows, name)))}" for key, name, rows in given if rows is not None]
-    return paths if eval_data is None else [*paths, "~data.eval_fraction"]
+    """Write in-memory examples to the cache, and return the overrides that point the recipe at those files."""
+    overrides = []
+    if data is not None:
+        overrides.append(f"data.path={escape(str(stored_examples(data, 'data')))}")
+    if eval_data is not None:
+        overrides.append(f"data.eval_path={escape(str(stored_examples(eval_data, 'eval_data')))}")
+        overrides.append("~data.eval_fraction")
+    return overrides
 
 
 def _composed(recipe: RecipeLike, overrides: Iterable[str], data: Any, eval_data: Any) -> Recipe:

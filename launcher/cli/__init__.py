@@ -1,1 +1,1 @@
-"""One thin module per command."""
+"""The command line: one module per command, which declares its arguments, calls `launcher.api` and prints."""

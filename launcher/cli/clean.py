@@ -10,7 +10,7 @@ from launcher.utils.units import format_bytes
 
 def clean(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would be deleted.")] = False,
     as_json: common.Json = False,
 ) -> None:
     """Delete a finished run's checkpoints and earlier results. Its model/ stays, and can still be merged."""

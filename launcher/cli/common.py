@@ -1,4 +1,4 @@
-"""What the commands share: their arguments, and how they end."""
+"""What the commands share: common arguments, running a sweep, printing JSON, and exiting on an error."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ RecipeAndOverrides = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[RECIPE] [KEY=VALUE]...",
-        help="A recipe's name, file or URL, or a run folder; then overrides.",
+        help="A recipe's name, file or URL, or a run folder, followed by settings to override.",
         autocompletion=complete,
     ),
 ]
@@ -31,28 +31,39 @@ RecipeDirs = Annotated[
     list[Path] | None, typer.Option("--recipe-dir", metavar="DIR", help="A folder of recipes to look in; repeatable.")
 ]
 Multirun = Annotated[bool, typer.Option("--multirun", "-m", help="Sweep over values, as in optimizer.lr=1e-4,3e-4.")]
-Nodes = Annotated[int, typer.Option(metavar="N", help="Plan for this many such nodes.")]
+Nodes = Annotated[int, typer.Option(metavar="N", help="Plan for this many nodes, each with the GPUs of --gpus.")]
 CpuRanks = Annotated[int | None, typer.Option(metavar="N", help="Use N processes on the CPU in place of GPUs.")]
-TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Allow a model to run code of its own.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Allow running the Python code that comes with a model.")
+]
 MemoryLimit = Annotated[
-    str | None, typer.Option(metavar="SIZE", help="Usable memory per device, such as 20GiB; or a list with commas.")
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help="Usable memory per device, such as 20GiB. A list with commas gives one size for each device.",
+    ),
 ]
 HostMemory = Annotated[str | None, typer.Option(metavar="SIZE", help="Usable host memory per node, such as 512GiB.")]
 Gpus = Annotated[
-    str | None, typer.Option(metavar="CARDS", help="The cards of each node: 6xA100-40GB, 1xRTX3090,1xT4, 4x24GiB.")
+    str | None,
+    typer.Option(metavar="CARDS", help="The GPUs of each node, such as 6xA100-40GB, or 1xRTX3090,1xT4, or 4x24GiB."),
 ]
-Link = Annotated[str | None, typer.Option(metavar="nvlink|pcie", help="What joins the cards of a node.")]
-Restart = Annotated[bool, typer.Option("--restart", help="Begin afresh in the run's folder. Its result is kept.")]
+Link = Annotated[str | None, typer.Option(metavar="nvlink|pcie", help="How the GPUs of a node are connected.")]
+Restart = Annotated[
+    bool, typer.Option("--restart", help="Train again from step 1 in the same run folder. Any earlier result is kept.")
+]
 Profile = Annotated[bool, typer.Option("--profile", help="Write a PyTorch trace of one step into the run folder.")]
 StallTimeout = Annotated[
     float, typer.Option(metavar="SECONDS", help="End the job when no rank has made progress for this long.")
 ]
 Tokenize = Annotated[bool, typer.Option(help="Tokenize the data now, or only check it and leave that to the job.")]
-Force = Annotated[bool, typer.Option("--force", help="Go on though the job is predicted not to fit.")]
+Force = Annotated[bool, typer.Option("--force", help="Go on even if the job is predicted not to fit in memory.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run, a checkpoint, a model's folder or a name on the Hub.")]
-Step = Annotated[int | None, typer.Option(metavar="N", help="Take this step's checkpoint.")]
-Best = Annotated[bool, typer.Option("--best", help="Take the step with the least evaluation loss.")]
-Last = Annotated[bool, typer.Option("--last", help="Take the newest checkpoint, though the run keeps its best.")]
+Step = Annotated[int | None, typer.Option(metavar="N", help="Use the checkpoint of this step.")]
+Best = Annotated[bool, typer.Option("--best", help="Use the step with the lowest evaluation loss.")]
+Last = Annotated[
+    bool, typer.Option("--last", help="Use the newest checkpoint, even if the run's result is its best step.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 
@@ -65,6 +76,7 @@ def is_leader() -> bool:
 
 
 def recipe_from(words: list[str] | None, folders: list[Path] | None, is_check: bool = False) -> "Recipe":
+    """Compose the recipe that a command line names. With `is_check`, the recipe need not name a model."""
     from launcher import api
 
     api.show_messages(enabled=is_leader())
@@ -82,7 +94,7 @@ def recipes_from(words: list[str] | None, folders: list[Path] | None, multirun: 
 
 
 def run_each(runs: list["Recipe"], act: Callable[["Recipe"], dict[str, Any]], as_json: bool) -> None:
-    """Run a sweep. A run that fails does not keep the later ones from their turn, unless it was stopped."""
+    """Call `act` on each recipe of a sweep, and exit. A failed run does not end the sweep, but a stopped one does."""
     from launcher import api
 
     results = []
@@ -115,6 +127,7 @@ def print_json(content: Any) -> None:
 
 @contextmanager
 def exiting_on_error(as_json: bool, found_so_far: dict[str, Any] | None = None) -> Iterator[None]:
+    """Print a `ShardfitError` once and exit with its code. `found_so_far` is added to the error's JSON."""
     try:
         yield
     except ShardfitError as error:
@@ -128,7 +141,7 @@ def exiting_on_error(as_json: bool, found_so_far: dict[str, Any] | None = None) 
             if is_leader() or api.started_by_torchrun() or not isinstance(error, BadInput | Refusal):
                 with suppress(OSError):
                     print(error.describe(), file=sys.stderr, flush=True)
-        # An orderly exit would wait for the collectives in flight, or fail over output that nobody reads any more.
+        # Skip Python's shutdown, which would wait for unfinished collectives, or fail on a closed output pipe.
         if error.is_delivered or isinstance(error, Stopped):
             os._exit(error.exit_code)
         raise typer.Exit(error.exit_code) from None

@@ -1,4 +1,4 @@
-"""What the shell offers for a recipe or an override."""
+"""Shell completion for recipe names, recipe files and override keys."""
 
 from pathlib import Path
 

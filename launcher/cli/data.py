@@ -10,10 +10,12 @@ from launcher.cli import common
 
 def data(
     words: common.RecipeAndOverrides = None,
-    rows: Annotated[int, typer.Option(metavar="N", min=0, help="How many to show.")] = 3,
+    rows: Annotated[int, typer.Option(metavar="N", min=0, help="How many examples to show.")] = 3,
     recipe_dir: common.RecipeDirs = None,
     trust_remote_code: common.TrustRemoteCode = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print every example as a line of ids and labels.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print every example as a JSON line of token ids and labels.")
+    ] = False,
 ) -> None:
     """Show examples as the model sees them, with their lengths and how well they pack."""
     from rich.console import Console

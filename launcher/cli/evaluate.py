@@ -12,7 +12,11 @@ def evaluate(
     run: common.Run,
     overrides: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Other data, as in data.path=test.csv.", autocompletion=complete),
+        typer.Argument(
+            metavar="[KEY=VALUE]...",
+            help="Overrides that name other data, as in data.path=test.csv.",
+            autocompletion=complete,
+        ),
     ] = None,
     step: common.Step = None,
     best: common.Best = False,
@@ -25,7 +29,7 @@ def evaluate(
     trust_remote_code: common.TrustRemoteCode = False,
     as_json: common.Json = False,
 ) -> None:
-    """Compare a run with its base model, on its held-out examples or on others."""
+    """Compare a run with its base model, on the held-out examples or on other data."""
     flags: dict[str, Any] = {"cpu_ranks": cpu_ranks, "memory_limit": memory_limit, "host_memory": host_memory}
     flags |= {"force": force, "stall_timeout": stall_timeout, "trust_remote_code": trust_remote_code}
     with signals.listening(), common.exiting_on_error(as_json):

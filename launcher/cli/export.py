@@ -9,23 +9,35 @@ from launcher.cli import common
 def export(
     run: common.Run,
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Where a local model has moved: model.name=...")
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...", help="If a local base model has moved, its new place: model.name=PATH."
+        ),
     ] = None,
-    to: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to make.")] = None,
-    merge: Annotated[bool, typer.Option("--merge", help="Fold the adapter into the model.")] = False,
+    to: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write the model into.")] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Merge the adapter into the base model's weights.")] = False,
     step: common.Step = None,
     best: common.Best = False,
     last: common.Last = False,
     precision: Annotated[
-        str | None, typer.Option(metavar="bf16|fp16|fp32", help="Of a whole model; by default, that of training.")
+        str | None,
+        typer.Option(
+            metavar="bf16|fp16|fp32",
+            help="The precision of a whole model's weights. By default, the one it was trained in.",
+        ),
     ] = None,
-    gguf: Annotated[bool, typer.Option("--gguf", help="Merge, and convert with llama.cpp too.")] = False,
+    gguf: Annotated[bool, typer.Option("--gguf", help="Merge, and also write a GGUF file with llama.cpp.")] = False,
     gguf_type: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="As --gguf, in this type and not q8_0: bf16, q4_k_m, ...")
+        str | None,
+        typer.Option(metavar="TYPE", help="Like --gguf, but in this type instead of q8_0, such as bf16 or q4_k_m."),
     ] = None,
-    push: Annotated[str | None, typer.Option(metavar="ORG/NAME", help="Upload it to the Hub, privately.")] = None,
+    push: Annotated[
+        str | None, typer.Option(metavar="ORG/NAME", help="Upload the model to a private repository on the Hub.")
+    ] = None,
     public: Annotated[bool, typer.Option("--public", help="Push to a repository that anyone can see.")] = False,
-    replace: Annotated[bool, typer.Option("--replace", help="Push in place of the model that is there.")] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Let --push replace the model that the repository already holds.")
+    ] = False,
     trust_remote_code: common.TrustRemoteCode = False,
     as_json: common.Json = False,
 ) -> None:

@@ -21,17 +21,24 @@ def generate(
     run: common.Run,
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PROMPT]...", help="With none, each line of standard input is a prompt."),
+        typer.Argument(metavar="[PROMPT]...", help="The prompts. Without any, each line of standard input is one."),
     ] = None,
     file: Annotated[
-        Path | None, typer.Option("--file", metavar="FILE", help="A prompt on each line, or in each row of a table.")
+        Path | None,
+        typer.Option(
+            "--file", metavar="FILE", help="Read prompts from a file: one per line, or one per row of a table."
+        ),
     ] = None,
-    max_new_tokens: Annotated[int, typer.Option(metavar="N", help="The longest reply.")] = 256,
+    max_new_tokens: Annotated[int, typer.Option(metavar="N", help="The most tokens in a reply.")] = 256,
     base: Annotated[bool, typer.Option("--base", help="Show the base model's reply too.")] = False,
     temperature: Annotated[float, typer.Option(metavar="T", help="Sample at this temperature; 0 is greedy.")] = 0,
-    top_p: Annotated[float, typer.Option(metavar="P", help="Sample among the likeliest tokens up to this sum.")] = 1,
-    seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**32, help="For sampling.")] = 0,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="In place of the run's system prompt.")] = None,
+    top_p: Annotated[
+        float, typer.Option(metavar="P", help="Sample only among the likeliest tokens whose probabilities add up to P.")
+    ] = 1,
+    seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**32, help="The random seed for sampling.")] = 0,
+    system: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Use this system prompt instead of the run's.")
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     step: common.Step = None,
     best: common.Best = False,
@@ -41,7 +48,7 @@ def generate(
     trust_remote_code: common.TrustRemoteCode = False,
     as_json: common.Json = False,
 ) -> None:
-    """Ask a run's model, also while it trains. Replies are streamed, and greedy unless asked otherwise."""
+    """Prompt a run's model, even while it trains. Replies are streamed, and greedy by default."""
     from launcher import api
 
     api.show_messages()
@@ -52,7 +59,7 @@ def generate(
             raise BadInput("give prompts as arguments or with --file, not both.")
         for word in filter(os.path.isfile, given):
             log.warning("%r is taken as a prompt. For the prompts in that file, put --file before it.", word)
-        prompts = file or given or (_typed() if sys.stdin.isatty() else _piped())
+        prompts = file or given or (_typed_prompts() if sys.stdin.isatty() else _piped_prompts())
         has_several = bool(file) or (isinstance(prompts, list) and len(prompts) > 1)
         printer = None if as_json else ReplyPrinter(repeats_prompts=has_several)
         try:
@@ -75,14 +82,14 @@ def generate(
                 trust_remote_code=trust_remote_code,
                 printer=printer,
             )
-        except BrokenPipeError:  # As after `| head`.
+        except BrokenPipeError:  # The reader has stopped, as `| head` does.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             return
     if as_json:
         common.print_json({"version": 1, "ok": True, "replies": replies})
 
 
-def _typed() -> Iterator[str]:
+def _typed_prompts() -> Iterator[str]:
     print("Type a prompt on each line. Ctrl-D ends.", file=sys.stderr)
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
@@ -92,11 +99,12 @@ def _typed() -> Iterator[str]:
             yield line.strip()
 
 
-def _piped() -> list[str]:
+def _piped_prompts() -> list[str]:
     try:
         lines = sys.stdin.buffer.read().decode("utf-8-sig").split("\n")
     except UnicodeError:
         raise BadInput("standard input is not UTF-8. Name the file with --file.") from None
-    if not (prompts := list(filter(None, map(str.strip, lines)))):
+    prompts = [line.strip() for line in lines if line.strip()]
+    if not prompts:
         raise BadInput('there is no prompt. Give one, as in `shardfit generate RUN "Hello"`.')
     return prompts

@@ -45,13 +45,13 @@ def _shardfit(
 
 
 def main() -> None:
-    # Importing the libraries makes a million objects that stay, and Python would keep going through them all.
-    # The youngest are collected as often as ever, so that no cycle keeps a tensor for longer.
+    # The imports create a million long-lived objects, so make the garbage collector's full scans rare. Young objects
+    # are collected as often as usual, so that a reference cycle keeps no tensor alive for longer.
     gc.set_threshold(gc.get_threshold()[0], 10, 1000)
-    # A batch job's locale may be ASCII, and examples and replies are not.
+    # A batch job's locale may be ASCII, and printing an example or a reply must not fail there.
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="shardfit")
     finally:
-        gc.freeze()  # Nor need it on the way out.
+        gc.freeze()  # This skips the garbage collection at exit.

@@ -18,7 +18,7 @@ def plan(
     trust_remote_code: common.TrustRemoteCode = False,
     as_json: common.Json = False,
 ) -> None:
-    """Say whether a job fits and how, from the model's config alone."""
+    """Predict whether a job fits in memory, and with which strategy, from the model's config alone."""
     flags: dict[str, Any] = {"gpus": gpus, "nodes": nodes, "link": link, "cpu_ranks": cpu_ranks, "force": force}
     flags |= {"memory_limit": memory_limit, "host_memory": host_memory, "trust_remote_code": trust_remote_code}
 

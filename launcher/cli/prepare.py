@@ -9,7 +9,7 @@ def prepare(
     trust_remote_code: common.TrustRemoteCode = False,
     as_json: common.Json = False,
 ) -> None:
-    """Download, check and tokenize, so that the job then needs no network."""
+    """Download the model, and check and tokenize the data, so that the job needs no network."""
     with common.exiting_on_error(as_json):
         ready = launcher.prepare(
             common.recipe_from(words, recipe_dir), tokenize=tokenize, trust_remote_code=trust_remote_code

@@ -8,7 +8,7 @@ from launcher.cli import common
 from launcher.cli.completion import complete
 from launcher.errors import BadInput, ShardfitError
 
-recipes = typer.Typer(no_args_is_help=True, help="Find, start from, check and convert recipes.", rich_markup_mode=None)
+recipes = typer.Typer(no_args_is_help=True, help="List, copy, check and convert recipes.", rich_markup_mode=None)
 Name = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe's name, file or URL.", autocompletion=complete)]
 
 
@@ -32,7 +32,7 @@ def list_recipes(recipe_dir: common.RecipeDirs = None, as_json: common.Json = Fa
 def show(
     words: common.RecipeAndOverrides = None, recipe_dir: common.RecipeDirs = None, as_json: common.Json = False
 ) -> None:
-    """Print a recipe as it is composed, with every key."""
+    """Print a recipe with its defaults and overrides applied."""
     from launcher import api
 
     with common.exiting_on_error(as_json):
@@ -72,7 +72,7 @@ def sample(
 @recipes.command()
 def check(
     names: Annotated[
-        list[str], typer.Argument(metavar="RECIPE...", help="Names, files or URLs.", autocompletion=complete)
+        list[str], typer.Argument(metavar="RECIPE...", help="Recipes' names, files or URLs.", autocompletion=complete)
     ],
     gpus: common.Gpus = None,
     nodes: common.Nodes = 1,
@@ -108,12 +108,14 @@ def import_recipe(
         list[str],
         typer.Argument(metavar="FILE | -- COMMAND...", help="Another tool's YAML, a script, or a command."),
     ],
-    to: Annotated[Path | None, typer.Option(metavar="FILE", help="A new file, in place of standard output.")] = None,
+    to: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the recipe to this new file instead of printing it.")
+    ] = None,
     gpu_count: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="How many GPUs the original ran on.")
     ] = None,
 ) -> None:
-    """Convert another tool's settings, keeping the global batch. List what is dropped, and refuse other jobs."""
+    """Convert another tool's settings to a recipe with the same global batch size, and list what is dropped."""
     from launcher import api
 
     def count_gpus() -> int:

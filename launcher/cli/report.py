@@ -7,10 +7,15 @@ from launcher.cli import common
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders; several are overlaid.")],
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Run folders. Several runs are drawn on the same plots.")
+    ],
     to: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="By default report.html, in the run folder if there is only one."),
+        typer.Option(
+            metavar="FILE",
+            help="The file to write. By default report.html: in the run folder, or here for several runs.",
+        ),
     ] = None,
     as_json: common.Json = False,
 ) -> None:

@@ -12,27 +12,36 @@ if TYPE_CHECKING:
 def submit(
     words: common.RecipeAndOverrides = None,
     site: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The cluster's settings; flags override it.")
+        Path | None, typer.Option(metavar="FILE", help="A file of the cluster's settings. Flags override them.")
     ] = None,
     gpus: common.Gpus = None,
-    nodes: Annotated[int | None, typer.Option(metavar="N", help="How many such nodes.")] = None,
+    nodes: Annotated[int | None, typer.Option(metavar="N", help="How many nodes to ask for.")] = None,
     link: common.Link = None,
     cpu_ranks: common.CpuRanks = None,
     memory_limit: common.MemoryLimit = None,
     host_memory: common.HostMemory = None,
-    partition: Annotated[str | None, typer.Option(metavar="NAME")] = None,
-    account: Annotated[str | None, typer.Option(metavar="NAME")] = None,
-    qos: Annotated[str | None, typer.Option(metavar="NAME")] = None,
-    time: Annotated[str | None, typer.Option(metavar="LIMIT", help="Of each start, as in 4:00:00.")] = None,
-    gpu_type: Annotated[str | None, typer.Option(metavar="NAME", help="SLURM's name for the cards.")] = None,
-    cpus_per_gpu: Annotated[int | None, typer.Option(metavar="N")] = None,
-    directive: Annotated[
-        list[str] | None, typer.Option(metavar="FLAG", help="One more for sbatch, as in --directive=--exclusive.")
+    partition: Annotated[str | None, typer.Option(metavar="NAME", help="The SLURM partition.")] = None,
+    account: Annotated[str | None, typer.Option(metavar="NAME", help="The SLURM account to charge.")] = None,
+    qos: Annotated[str | None, typer.Option(metavar="NAME", help="The SLURM quality of service.")] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="LIMIT", help="The time limit of each start of the job, as in 4:00:00.")
     ] = None,
-    setup: Annotated[list[str] | None, typer.Option(metavar="LINE", help="One more shell line to run first.")] = None,
+    gpu_type: Annotated[
+        str | None, typer.Option(metavar="NAME", help="SLURM's name for the type of GPU, as in a100.")
+    ] = None,
+    cpus_per_gpu: Annotated[
+        int | None, typer.Option(metavar="N", help="CPU cores to ask for per GPU; 4 by default.")
+    ] = None,
+    directive: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FLAG", help="An extra flag for sbatch, as in --directive=--exclusive; repeatable."),
+    ] = None,
+    setup: Annotated[
+        list[str] | None, typer.Option(metavar="LINE", help="A shell line to run before training; repeatable.")
+    ] = None,
     tokenize: common.Tokenize = True,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the script; fetch no weights, submit nothing.")
+        bool, typer.Option("--dry-run", help="Only print the script. Download no weights, and submit nothing.")
     ] = False,
     force: common.Force = False,
     restart: common.Restart = False,

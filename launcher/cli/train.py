@@ -19,7 +19,7 @@ def train(
     trust_remote_code: common.TrustRemoteCode = False,
     as_json: common.Json = False,
 ) -> None:
-    """Fine-tune a model on every visible GPU, and print the run folder. Run again, it resumes."""
+    """Fine-tune a model on every visible GPU, and print the run folder. Repeat the command to resume."""
     flags: dict[str, Any] = {"cpu_ranks": cpu_ranks, "memory_limit": memory_limit, "host_memory": host_memory}
     flags |= {"force": force, "restart": restart, "stall_timeout": stall_timeout, "profile": profile}
 

@@ -1,4 +1,4 @@
-"""`shardfit clean`: freeing what a finished run needs only to be trained on: its checkpoints and earlier results."""
+"""`shardfit clean`: deleting a finished run's checkpoints and earlier results, which only further training needs."""
 
 import logging
 from collections import Counter
@@ -30,23 +30,24 @@ def clean_run(path: Path, is_dry_run: bool) -> dict[str, Any]:
         checkpoints = list(store.by_step().values())
         damaged = sorted(store.damaged.glob("step-*"))
         results = {
-            result: _own_files(result)
+            result: _files_we_wrote(result)
             for result in earlier_results(path)
             if not result.is_symlink() and not _is_in_use(result)
         }
         files = [file for checkpoint in (*checkpoints, *damaged) for file in store.own_files(checkpoint)]
-        freed = _freed_bytes([*files, *(file for own in results.values() for file in own)])
+        freed = _freed_bytes([*files, *(file for written in results.values() for file in written)])
         if not is_dry_run:
             store.clear_up()
             for checkpoint in (*checkpoints, *damaged):
                 store.delete(checkpoint)
-            for result, own in results.items():
-                _delete_result(result, own)
-    removed = [*checkpoints, *damaged, *(result for result, own in results.items() if own)]
+            for result, written in results.items():
+                _delete_result(result, written)
+    removed = [*checkpoints, *damaged, *(result for result, written in results.items() if written)]
     return {"version": 1, "ok": True, "run": str(path), "freed_bytes": freed, "removed": list(map(str, removed))}
 
 
 def _check_result_is_whole(folder: RunFolder) -> None:
+    """Refuse to clean unless the run is finished and its model/ is complete, so that no result can be lost."""
     run = folder.record() or {}
     if not run["finished"]:
         raise BadInput(
@@ -72,8 +73,8 @@ def _is_in_use(result: Path) -> bool:
     return bool(runs)
 
 
-def _own_files(result: Path) -> list[Path]:
-    """List the files that shardfit wrote there, less any that have been edited."""
+def _files_we_wrote(result: Path) -> list[Path]:
+    """List the files that shardfit wrote in a result's folder, except those that the user has edited since."""
     if record := read_result_record(result):
         files = [file for file in result.rglob("*") if file.is_file() and not file.is_symlink()]
         return [*(file for file in files if _is_as_written(file, result, record)), result / ResultRecord.FILE]
@@ -100,8 +101,12 @@ def _delete_result(result: Path, files: list[Path]) -> None:
 
 
 def _freed_bytes(files: Iterable[Path]) -> int:
-    """Add up the sizes of the files whose every hard link is among these."""
+    """Add up the bytes that deleting `files` frees. A file with a hard link elsewhere frees nothing."""
     statuses = [file.lstat() for file in files]
     links = Counter((status.st_dev, status.st_ino) for status in statuses)
-    sizes = {(one.st_dev, one.st_ino): one.st_size for one in statuses if links[one.st_dev, one.st_ino] == one.st_nlink}
-    return sum(sizes.values())
+    freed = {}
+    for status in statuses:
+        inode = status.st_dev, status.st_ino
+        if links[inode] == status.st_nlink:
+            freed[inode] = status.st_size
+    return sum(freed.values())

@@ -22,7 +22,7 @@ class DataPreview:
     decode: Callable[[list[int]], str]
 
     def as_token_ids(self) -> Iterator[dict[str, list[int]]]:
-        """Yield every example as `input_ids` and `labels`. A pair has both, with `chosen_` and `rejected_` before."""
+        """Yield each example's `input_ids` and `labels`. A pair has each twice, prefixed `chosen_` and `rejected_`."""
         sides = self.corpus.kind.sides
         for first in range(0, len(self.corpus.lengths), len(sides)):
             row = {}
@@ -32,7 +32,7 @@ class DataPreview:
             yield row
 
     def first_documents(self, examples: int, in_colour: bool) -> Iterator[tuple[str, Text]]:
-        """Yield a heading and the text, with its targets marked, of each document of the first examples."""
+        """Yield a heading and the text, with target tokens marked, for each document of the first `examples` rows."""
         corpus = self.corpus
         sides = corpus.kind.sides
         for number in range(min(examples * len(sides), len(corpus.lengths))):

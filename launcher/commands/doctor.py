@@ -1,4 +1,4 @@
-"""`shardfit doctor`: the start-up checks alone, on ranks of their own."""
+"""`shardfit doctor`: starting ranks only to run the start-up checks of devices, links and kernels."""
 
 import sys
 import tempfile
@@ -29,12 +29,12 @@ from launcher.training.checks.kernel_checks import KernelsInUse
 from launcher.training.checks.links import check_arithmetic
 from launcher.utils.units import format_bytes, number_ranges
 
-# Some kernels are compiled at their first use.
+# The stall timeout. It is long because some kernels are compiled at their first use.
 _KERNEL_SECONDS = 600
 
 
 def doctor(cpu_ranks: int | None, findings: dict[str, Any], say: Callable[[str], None]) -> None:
-    """Check this machine. `findings` is filled in and `say` is called as it goes, since a later check may fail."""
+    """Check this machine. Results go into `findings` and to `say` as they come, since a later check may fail."""
     findings["versions"] = versions()
     say(", ".join(f"{name} {number or 'absent'}" for name, number in findings["versions"].items()))
 
@@ -59,10 +59,12 @@ def _describe_device(device: dict[str, Any], is_gpu: bool) -> str:
 
 
 def run_checks(hardware: Hardware) -> list[str]:
-    """Check the devices, and list the kernels used: that of most models here, and that for soft-capped scores."""
+    """Run the checks on every device, and list the kernels that passed. Attention is tried with and without softcap."""
     precision = choose_precision("auto", hardware)
     optimizer = load_recipe(None, ["model.name=none"]).optimizer
-    arithmetic, trials, notes = [], [], []
+    arithmetic = []
+    trials = []
+    notes = []
     for softcap in (False, True):
         logits = LogitRule(cap=30.0 if softcap else None)
         arithmetic.append(
@@ -86,7 +88,7 @@ def run_checks(hardware: Hardware) -> list[str]:
 
 @dataclass(frozen=True)
 class DoctorTask(RankTask):
-    """Checks the kernels, and writes to `report` the one that each choice ends with."""
+    """Checks the kernels on each rank. Rank 0 writes the names of the chosen kernels to the file `report`."""
 
     arithmetic: list[KernelsInUse]
     trials: list[AttentionTrial]

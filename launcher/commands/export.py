@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """How a model is exported. `gguf` is a type of that format, and `push` a repository on the Hub."""
+    """How a model is exported. `gguf` is a GGUF type such as q8_0, and `push` is a repository on the Hub."""
 
     merge: bool = False
     precision: str | None = None
@@ -45,7 +45,7 @@ class Exported:
 def export(
     place: str, to: Path | None, overrides: Iterable[str], wanted: CheckpointChoice, options: ExportOptions, trust: bool
 ) -> Exported:
-    """Write a model to the folder `to`, convert it and push it. `overrides` says where a local base is."""
+    """Write a model to the folder `to`, and convert or push it if asked. `overrides` can locate a moved base model."""
     _check(to, options)
     target = PushTarget.checked(options.push, options.is_public, options.may_replace) if options.push else None
     with ExitStack() as stack:
@@ -79,7 +79,9 @@ def _check(to: Path | None, options: ExportOptions) -> None:
 
 
 def _check_push(target: PushTarget, trained: TrainedModel, place: str) -> None:
-    run, record = recipe_of(place, []), trained.record
+    """Refuse to push over a repository that the model depends on, and warn if a system prompt becomes public."""
+    run = recipe_of(place, [])
+    record = trained.record
     inputs = {
         "base": record.base.name,
         "starting adapter": record.starting_adapter_name or run.model.adapter,

@@ -1,4 +1,4 @@
-"""`shardfit generate`: a trained model's replies to some prompts, and its base's."""
+"""`shardfit generate`: a trained model's replies to some prompts, and optionally its base model's."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path

@@ -44,7 +44,7 @@ def plan(request: Request) -> Plan:
 
 
 def plan_without_data(request: Request) -> Plan:
-    """Make a plan that is the same on every machine, whatever data that has."""
+    """Plan without looking at the data, so that the plan is the same on every machine."""
     recipe, source = _open(request, has_data=False)
     hardware = find_hardware(request.hardware, to_run=False)
     return Decision(Planner(ModelSpec.of(recipe, source)), recipe, hardware, request.hardware).plan()

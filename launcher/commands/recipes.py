@@ -74,7 +74,7 @@ def copy_sample(name: str) -> None:
 
 
 def check(name: str, folders: Sequence[Path], trust_remote_code: bool, **hardware: Any) -> str:
-    """Validate a recipe, and plan it if `hardware`, which holds `HardwareFlags`, names GPUs. Returns a summary."""
+    """Validate a recipe, and return a summary. `hardware` has `HardwareFlags` fields; with GPUs, it is planned too."""
     recipe = compose_recipe(*read_recipe(name, folders), [], is_check=True)
     if recipe.model.name == NO_MODEL:
         return "valid; it names no model, so it is one to extend"

@@ -26,17 +26,18 @@ _RECENT_STEPS = 20
 
 @dataclass(frozen=True)
 class _FolderState:
-    """A run's folder at one moment. `submitted` is the job that `shardfit submit` made for it."""
+    """What a run's folder shows at one moment."""
 
-    is_alive: bool
-    record: dict[str, Any]
-    submitted: str | None
-    has_log: bool
-    has_begun: bool
+    is_alive: bool  # Whether a live process holds the folder's lock.
+    record: dict[str, Any]  # The content of run.json.
+    submitted: str | None  # The SLURM job that `shardfit submit` made for the run.
+    has_log: bool  # Whether that job has written its log.
+    has_begun: bool  # Whether any job has got as far as writing plan.json.
 
     @property
     def jobs(self) -> list[str]:
-        named = (self.submitted, self.record.get("job"))  # Under torchrun, the second is not SLURM's.
+        # Under torchrun, run.json's job is torchrun's run id, which SLURM does not know.
+        named = (self.submitted, self.record.get("job"))
         return [job for job in named if isinstance(job, str) and re.fullmatch(r"\d+(_\d+)?", job)]
 
 
@@ -44,15 +45,16 @@ def list_runs(places: Iterable[Path]) -> list[dict[str, Any]]:
     """Describe the runs in or under some folders, the most recently changed last."""
     seen = {folder: _look_at(folder) for folder in _run_folders(list(places))}
     states: dict[str, str] | None = {}
-    if any(one.jobs for one in seen.values()):
+    if any(snapshot.jobs for snapshot in seen.values()):
         try:
             states = job_states()
         except SlurmFailed as failure:
             log.warning("SLURM cannot be asked (%s), so a run that waits in its queue may show as stopped.", failure)
             states = None
-    names = run_names({folder: one.record for folder, one in seen.items()})
+    names = run_names({folder: snapshot.record for folder, snapshot in seen.items()})
     return [
-        {"run": str(folder), "name": names[folder]} | _describe(folder, one, states) for folder, one in seen.items()
+        {"run": str(folder), "name": names[folder]} | _describe(folder, snapshot, states)
+        for folder, snapshot in seen.items()
     ]
 
 
@@ -60,7 +62,7 @@ def _run_folders(places: list[Path]) -> list[Path]:
     for place in places:
         if not place.exists():
             raise BadInput(f"there is no folder {place}.")
-    if not places:  # A run with an output.dir is often beside the user.
+    if not places:  # A run with its own output.dir is often in the working folder.
         places = [runs_folder(), *(file.parent for file in Path.cwd().glob("*/run.json"))]
     patterns = ("run.json", "*/run.json", "*/*/run.json")  # A sweep's runs may lie within one output.dir.
     files = {file.resolve() for place in places for pattern in patterns for file in place.glob(pattern)}
@@ -68,32 +70,38 @@ def _run_folders(places: list[Path]) -> list[Path]:
 
 
 def _look_at(folder: Path) -> _FolderState:
-    # The lock first: a run that ends meanwhile has by then written how.
-    is_alive, submitted = is_in_use(folder), None
+    # Check the lock before reading run.json: a run that ends in between has by then recorded how it ended.
+    is_alive = is_in_use(folder)
     try:
         record = read_record(folder) or {}
     except BadInput as error:
         record = {"failed": str(error)}
+    submitted = None
     with suppress(OSError, UnicodeError):
-        job, age = (
-            (folder / ".job").read_text().strip(),
-            [(folder / name).stat().st_mtime for name in (".job", "run.json")],
-        )
-        submitted = job if job == record.get("job") or age[0] >= age[1] else None  # Or it was run otherwise since.
+        job = (folder / ".job").read_text().strip()
+        # If another job has written run.json since the submission, the submitted job is out of date.
+        is_newest = (folder / ".job").stat().st_mtime >= (folder / "run.json").stat().st_mtime
+        if job == record.get("job") or is_newest:
+            submitted = job
     has_log = any((place / f"slurm-{submitted}.log").exists() for place in (folder, folder.parent))
-    return _FolderState(is_alive, record, submitted, has_log, (folder / "plan.json").exists())
+    return _FolderState(is_alive, record, submitted, has_log, has_begun=(folder / "plan.json").exists())
 
 
 def _describe(folder: Path, seen: _FolderState, states: dict[str, str] | None) -> dict[str, Any]:
+    """Return a run's row of the listing. `states` maps SLURM's jobs to their states, and is None if squeue failed."""
     known = states or {}
     waiting = [job for job in seen.jobs if known.get(job) in _WAITING]
-    job = next(iter(waiting or (seen.jobs[::-1] if seen.is_alive else seen.jobs)), None)
-    state, reason = _state(seen, known.get(job or ""), states is not None)
+    # Show a waiting job first. Otherwise a live run shows the job in run.json, and any other run the submitted job.
+    candidates = waiting or (seen.jobs[::-1] if seen.is_alive else seen.jobs)
+    job = candidates[0] if candidates else None
+    state, reason = _state(seen, in_slurm=known.get(job or ""), has_asked=states is not None)
     try:
         lines = read_lines(folder)
     except BadInput as error:
-        lines, reason = [], str(error)
-    step, steps = int(lines[-1].step) if lines else 0, seen.record.get("steps")
+        lines = []
+        reason = str(error)
+    step = int(lines[-1].step) if lines else 0
+    steps = seen.record.get("steps")
     losses = {int(line.step): line.eval_loss for line in lines if line.eval_loss is not None}
     left = steps - step if lines and isinstance(steps, int) and state != "done" else None
     best = min(losses, key=losses.__getitem__, default=None)
@@ -112,10 +120,11 @@ def _describe(folder: Path, seen: _FolderState, states: dict[str, str] | None) -
 
 
 def _state(seen: _FolderState, in_slurm: str | None, has_asked: bool) -> tuple[str, str | None]:
+    """Return a run's state and the reason for it. `in_slurm` is its job's state, and `has_asked` whether squeue ran."""
     record = seen.record
-    # Whether a submitted job has yet to take the folder over, so that the record is not of that job.
+    # Whether a submitted job has not yet taken over the folder, so that run.json describes an earlier job.
     is_to_come = seen.submitted is not None and record.get("job") != seen.submitted
-    # Any other job, such as a shell's, may well outlast its run.
+    # Whether a running SLURM job is about to start the run. An interactive job, by contrast, may outlast its run.
     may_start = is_to_come or (seen.submitted and not record.get("finished")) or record.get("stopped") in REQUEUED_AFTER
     if seen.is_alive or (in_slurm == "RUNNING" and may_start):
         return "running", None
@@ -128,7 +137,8 @@ def _state(seen: _FolderState, in_slurm: str | None, has_asked: bool) -> tuple[s
         return "stopped", "cancelled before its first step"
     if record.get("finished"):
         return "done", None
-    for state in ("stopped", "failed"):
-        if state in record:
-            return state, f"by {record[state]}" if state == "stopped" else str(record[state])
+    if "stopped" in record:
+        return "stopped", f"by {record['stopped']}"
+    if "failed" in record:
+        return "failed", str(record["failed"])
     return "failed", "killed" + (f"; SLURM says {in_slurm}" if in_slurm in (*_FAILED, "CANCELLED") else "")

@@ -34,14 +34,14 @@ from launcher.utils.disk import explaining_no_room, replace_file
 
 log = logging.getLogger(__name__)
 
-# Small files of settings that a recipe may name.
+# Recipe keys that may name a small file. That file is copied into the run folder along with the recipe.
 _FROZEN_TOO = ("data.chat_template", "strategy.config", "strategy.device_map")
 _QUEUED = ("PENDING", "CONFIGURING", "RUNNING", "REQUEUED", "EXPEDITING", "SUSPENDED")
 
 
 @dataclass(frozen=True)
 class Submission:
-    """What came of submitting a run. With no script, it is already finished; with no job, nothing was submitted."""
+    """The outcome of submitting a run. `script` is None if the run was already finished; `job` also in a dry run."""
 
     run: Path
     plan: Plan | None = None
@@ -54,6 +54,7 @@ class Submission:
 
 
 def hardware_flags(site: Site, cpu_ranks: int | None, memory_limit: str | None, has_gpus_flag: bool) -> HardwareFlags:
+    """Describe the hardware to plan for. --cpu-ranks overrides the site file's GPUs, but not an explicit --gpus."""
     if not site.gpus and cpu_ranks is None:
         raise BadInput("the cards are not named. Add --gpus, as in --gpus 4xA100-80GB, or set gpus in the site file.")
     gpus = site.gpus if cpu_ranks is None or has_gpus_flag else None
@@ -62,6 +63,8 @@ def hardware_flags(site: Site, cpu_ranks: int | None, memory_limit: str | None, 
 
 @dataclass(frozen=True)
 class _Planned:
+    """A run that is ready to submit. `files` maps each path to write in its folder to the content."""
+
     entry: Entry
     inputs: Inputs
     files: dict[Path, bytes]
@@ -72,14 +75,16 @@ def submit_jobs(requests: list[Request], site: Site, tokenize: bool, is_dry_run:
     if not is_dry_run and not shutil.which("sbatch"):
         raise BadInput("sbatch is not on PATH. Run this on the cluster's login node, or add --dry-run.")
     hardware = find_hardware(requests[0].hardware, to_run=False)
-    found = [_plan(request, hardware, tokenize, is_dry_run) for request in requests]
-    # Values that are written differently may come to the same run.
-    pending = list({one.entry.run: one for one in found if isinstance(one, _Planned)}.values())
-    entries = [one.entry for one in pending]
+    outcomes = [_plan(request, hardware, tokenize, is_dry_run) for request in requests]
+    # Two values of a sweep, such as 1e-4 and 0.0001, may name the same run. It is submitted once.
+    pending = list({outcome.entry.run: outcome for outcome in outcomes if isinstance(outcome, _Planned)}.values())
+    entries = [planned.entry for planned in pending]
     script = job_script(entries, site, hardware) if entries else ""
     jobs = _submit(pending, script) if pending and not is_dry_run else {}
-    submitted = {one.run: Submission(one.run, one.plan, script, jobs.get(one.run)) for one in entries}
-    return [submitted[one.entry.run] if isinstance(one, _Planned) else Submission(one) for one in found]
+    submitted = {entry.run: Submission(entry.run, entry.plan, script, jobs.get(entry.run)) for entry in entries}
+    return [
+        submitted[outcome.entry.run] if isinstance(outcome, _Planned) else Submission(outcome) for outcome in outcomes
+    ]
 
 
 def _plan(request: Request, hardware: Hardware, tokenize: bool, is_dry_run: bool) -> _Planned | Path:
@@ -97,14 +102,15 @@ def _plan(request: Request, hardware: Hardware, tokenize: bool, is_dry_run: bool
         inputs, plan = revised_for_the_weights(request, hardware, inputs, plan)
     log.info("%s", describe_plan(plan))
     files, arguments = _frozen(recipe, folder.path)
-    return _Planned(Entry(request, plan, folder.path, arguments, inputs.model.spec.published_bytes()), inputs, files)
+    entry = Entry(request, plan, folder.path, arguments, checkpoint_bytes=inputs.model.spec.published_bytes())
+    return _Planned(entry, inputs, files)
 
 
 def _submit(pending: list[_Planned], script: str) -> dict[Path, str]:
     """Hand the script to sbatch, and return each run's job."""
-    for one in pending:
-        _set_up_folder(one, script)
-    entries = [one.entry for one in pending]
+    for planned in pending:
+        _set_up_folder(planned, script)
+    entries = [planned.entry for planned in pending]
     file = entries[0].run / "job.sbatch"
     variables, overriding = environment.for_sbatch(script)
     if overriding:
@@ -113,7 +119,7 @@ def _submit(pending: list[_Planned], script: str) -> dict[Path, str]:
         job = ask("sbatch", "--parsable", str(file), variables=variables).splitlines()[-1].partition(";")[0]
     except SlurmFailed as failure:
         raise RunFailed(f"{failure}\n  The script is in {file}. Check the site's settings.") from None
-    jobs = {entry.run: f"{job}_{at}" if len(entries) > 1 else job for at, entry in enumerate(entries)}
+    jobs = {entry.run: f"{job}_{index}" if len(entries) > 1 else job for index, entry in enumerate(entries)}
     for run, name in jobs.items():
         (run / ".job").write_text(name)
     log.info("Submitted job %s. Its log will be %s.", job, log_pattern(entries, job))
@@ -121,14 +127,18 @@ def _submit(pending: list[_Planned], script: str) -> dict[Path, str]:
 
 
 def _set_up_folder(planned: _Planned, script: str) -> None:
-    request, inputs, folder = planned.entry.request, planned.inputs, RunFolder(planned.entry.run)
-    is_new, saved_step = folder.record() is None, max(folder.checkpoints.by_step(), default=0)
+    """Download the model, and write the frozen recipe and the script into the run folder."""
+    request = planned.entry.request
+    inputs = planned.inputs
+    folder = RunFolder(planned.entry.run)
+    is_new = folder.record() is None
+    saved_step = max(folder.checkpoints.by_step(), default=0)
     check_room(planned.entry.plan, request.recipe, folder, 0 if request.restart else saved_step, request.restart)
     fetch_model(inputs.model)
     with RunLock() as lock, explaining_no_room(folder.path, "Make room there, or choose another output.dir."):
         lock.acquire(folder.path)
         _check_not_queued(folder.path / ".job")
-        if is_new:  # So that the job stops if the data changes while it waits.
+        if is_new:  # Record the data's fingerprint now, so that the job stops if the data changes while it waits.
             claim(inputs.run, request, inputs.model.recipe, inputs.steps)
         for file, content in planned.files.items():
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -137,19 +147,24 @@ def _set_up_folder(planned: _Planned, script: str) -> None:
 
 
 def _frozen(recipe: Recipe, run: Path) -> tuple[dict[Path, bytes], list[str]]:
-    """Give the files to write, named by content so that no later job changes them, and the arguments for `train`."""
+    """Return copies of the recipe and the files that it names, by path, and the `train` arguments that use them.
+
+    Each copy is named by a hash of its content, so a later submission cannot change what a waiting job will read.
+    """
 
     def place(content: bytes, suffix: str) -> Path:
         return run / "submitted" / f"{hashlib.sha256(content).hexdigest()[:12]}{suffix}"
 
     text = portable_yaml(recipe).encode()
-    files, moved = {place(text, ".yaml"): text}, []
+    files = {place(text, ".yaml"): text}
+    moved = []
     for key in _FROZEN_TOO:
         section, name = key.split(".")
         value = getattr(getattr(recipe, section), name)
         if isinstance(value, str) and value.startswith("/"):
             content = Path(value).read_bytes()
-            files[copy := place(content, Path(value).suffix)] = content
+            copy = place(content, Path(value).suffix)
+            files[copy] = content
             moved.append(f"{key}={escape(str(copy))}")
     overrides = {override.partition("=")[0]: override for override in [*command_line_layout(recipe), *moved]}
     return files, [str(place(text, ".yaml")), f"output.dir={escape(str(run))}", *overrides.values()]

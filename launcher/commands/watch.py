@@ -20,7 +20,7 @@ _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, sign
 @dataclass(frozen=True)
 class Watched:
     watcher: Watcher
-    # The program's, as a shell would give it.
+    # The program's exit code, or 128 plus the signal's number if a signal killed it.
     exit_code: int
 
     def as_json(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""Sharing a job's key among processes that srun or torchrun started, which inherit no secret.
+"""Sharing the key that signs a job's pickles, among processes that the user's srun or torchrun started.
 
-The first process writes its key to files that only this user can read, and names those in the job's store. The store
-is open to anyone, so the others take a file only if it is this user's own and private.
+Such processes inherit no secret. So the first one writes the key to files that only this user can read, and puts their
+paths in the job's store. Anyone can write to the store, so the others accept a file only if this user owns it and
+nobody else can read it.
 """
 
 import json
@@ -23,13 +24,14 @@ from launcher.preparation.request import Request
 from launcher.utils.places import runs_folder
 
 _NAME = re.compile(r"\.shardfit-key-[0-9a-f]{32}")
-_FILES, _ALL_HAVE_READ = "key/files", "key/all have read"
+_FILES = "key/files"
+_ALL_HAVE_READ = "key/all have read"
 # How long a network file system may take to show one node what another has written.
 VISIBLE_SECONDS = 15
 
 
 def share_job_key(store: Any, request: Request, is_first: bool, count: int, wait_for: Callable[[str], None]) -> None:
-    """Give `count` processes one key. `wait_for` waits until the store has a key of that name."""
+    """Give all `count` processes the same signing key. `wait_for(name)` blocks until the store has that entry."""
     if count == 1 or os.environ.get(KEY_VARIABLE):
         return
     with ExitStack() as written:
@@ -53,7 +55,7 @@ def share_job_key(store: Any, request: Request, is_first: bool, count: int, wait
 
 
 def _shared_folders(request: Request) -> list[Path]:
-    """List folders that the other processes may see. All of them must see the run's."""
+    """List the folders in which other nodes may see the key file, beginning with the one nearest the run folder."""
     named = request.recipe.output.dir
     run = runs_folder() if named == "auto" else Path(named)
     existing = next(folder for folder in (run, *run.parents) if folder.is_dir())
@@ -61,6 +63,7 @@ def _shared_folders(request: Request) -> list[Path]:
 
 
 def _write_key(folders: list[Path], written: ExitStack) -> list[str]:
+    """Write the key to a private file in each folder that allows it. The files are deleted when `written` closes."""
     files = []
     for folder in folders:
         file = folder / f".shardfit-key-{secrets.token_hex(16)}"
@@ -81,6 +84,7 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def _read_key(files: list[str]) -> str | None:
+    """Return the key from the first private file that becomes visible here, or None if none does in time."""
     deadline = time.monotonic() + VISIBLE_SECONDS
     while time.monotonic() < deadline:
         for file in files:

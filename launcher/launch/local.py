@@ -1,4 +1,10 @@
-"""Starting ranks on this machine with torch's launcher, and seeing them to their end."""
+"""Starting ranks on this machine with torch's launcher, and supervising them until they end.
+
+`launch` pickles the task to a private file, and starts one process of `rank_main.py` per device. It then polls: it
+forwards the first stop signal to the ranks, runs the caller's callbacks for rank 0, and records in the job's store any
+rank that dies without reporting an error. Once the store holds an error from any node, the ranks get a few seconds to
+exit and are then killed, with their child processes. Every launcher raises that same first error.
+"""
 
 import logging
 import os
@@ -29,31 +35,35 @@ from launcher.launch.relay import PAUSE_SECONDS, answer_event
 from launcher.parallel.signing import KEY_VARIABLE, job_key, verified
 from launcher.utils import signals
 
-# The store's keys for the job's first error: as a rank reported it, and as a launcher saw a rank die.
-REPORTED, DIED = "reported", "died"
-# Its key for what the first rank returned.
+# The store's key for the first error that a rank reported.
+REPORTED = "reported"
+# The store's key for the first death of a rank that a launcher saw.
+DIED = "died"
+# The store's key for the value that rank 0 returned.
 OUTCOME = "outcome"
 LOOPBACK = "127.0.0.1"
 PREFIX_VARIABLE = "SHARDFIT_STORE_PREFIX"
+# How long the ranks get to exit by themselves once the job has failed.
 _GRACE_SECONDS = 3
+# A launcher counts as dead when it has sent no heartbeat for this long.
 _SILENT_SECONDS = 60
-# Takes the job's first error to the user.
+# A function that shows the job's first error to the user.
 Deliver = Callable[[ShardfitError], None]
 
 
 @dataclass(frozen=True)
 class Seats:
-    """The ranks that one launcher starts, from `first_rank` on, of `size` in all."""
+    """The ranks that one launcher starts: one per device, numbered from `first_rank`."""
 
     first_rank: int
     devices: tuple[Device, ...]
-    size: int
-    threads: int
+    size: int  # The world size of the whole job.
+    threads: int  # CPU threads per rank.
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """A request and its hardware, for ranks that have yet to plan their job."""
+    """A job that is not prepared yet. Ranks under srun get this in place of a `RankTask`, and rank 0 prepares it."""
 
     request: JobRequest
     hardware: Hardware
@@ -61,7 +71,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """The store that all of a job's launchers and ranks share."""
+    """The key-value store that all of a job's launchers and ranks share, and its address."""
 
     store: dist.Store
     host: str
@@ -70,10 +80,11 @@ class Rendezvous:
 
     @cached_property
     def keys(self) -> dist.Store:
+        """The store under this job's prefix, so that consecutive jobs can share a server."""
         return dist.PrefixStore(self.prefix, self.store)
 
     def outcome(self) -> Any:
-        """Wait for what the first rank returns. It may work on after the others have ended."""
+        """Wait for the value that rank 0 returns. Rank 0 may keep working after the other ranks have ended."""
         while not self.keys.check([OUTCOME]):
             if error := _first_error(self.keys):
                 raise error
@@ -82,7 +93,7 @@ class Rendezvous:
 
 
 def host_store(host: str, port: int) -> dist.TCPStore:
-    """Start the job's store. On one node it takes no connection from outside. Port 0 is any that is free."""
+    """Start the store's server. On loopback it accepts no connection from outside. Port 0 picks a free port."""
     if host != LOOPBACK:
         return dist.TCPStore(host, port, is_master=True, wait_for_workers=False)
     listener = socket.create_server((host, port))
@@ -91,7 +102,7 @@ def host_store(host: str, port: int) -> dist.TCPStore:
 
 
 def launch_here(task: object, devices: tuple[Device, ...], notify: Notify | None = None) -> Any:
-    """Run a `RankTask` on ranks of this machine alone. Each is a new process of `launch/rank_main.py`."""
+    """Run a `RankTask` on one new rank per device of this machine, and return rank 0's result."""
     store = host_store(LOOPBACK, 0)
     seats = Seats(0, devices, len(devices), max(1, len(usable_cores()) // len(devices)))
     rendezvous = Rendezvous(store, store.host, store.port, "shardfit")
@@ -100,28 +111,21 @@ def launch_here(task: object, devices: tuple[Device, ...], notify: Notify | None
 
 
 def launch(task: object, seats: Seats, rendezvous: Rendezvous, notify: Notify | None = None) -> None:
-    """Run a `RankTask` or an `Assignment` on new ranks. Raises the job's first error, wherever that was."""
-    shared = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(seats.threads))}
-    shared |= {"MASTER_ADDR": rendezvous.host, "MASTER_PORT": str(rendezvous.port), PREFIX_VARIABLE: rendezvous.prefix}
-    shared |= {"WORLD_SIZE": str(seats.size), "LOCAL_WORLD_SIZE": str(len(seats.devices))}
-    shared["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-    shared[KEY_VARIABLE] = job_key()
-    environments = {}
-    for at, device in enumerate(seats.devices):
-        own = {"RANK": str(seats.first_rank + at), "LOCAL_RANK": str(device.index)}
-        environments[at] = shared | own | (heap_environment(device.memory_bytes) if device.type == "cpu" else {})
+    """Start ranks for a `RankTask` or an `Assignment`, and wait for them. Raises the first error of any node."""
+    environments = {index: _rank_environment(index, seats, rendezvous) for index in range(len(seats.devices))}
     with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch, signals.listening():
-        file = Path(scratch) / "task.pickle"  # Readable by this user alone, so it can be trusted.
+        file = Path(scratch) / "task.pickle"  # Only this user can reach it, so it is safe to unpickle.
         file.write_bytes(pickle.dumps(task))
         # -P keeps the working folder off the path, where a user's launcher.py would hide this package.
         arguments = dict.fromkeys(environments, ("-P", "-m", "launcher.launch.rank_main", str(file), str(os.getpid())))
         with _undisturbed(), signals.held_back():
             ranks = start_processes("rank", sys.executable, arguments, environments, DefaultLogsSpecs(scratch))
-        pids = {seats.first_rank + at: pid for at, pid in ranks.pids().items()}
+        pids = {seats.first_rank + index: pid for index, pid in ranks.pids().items()}
         try:
             _supervise(pids, seats, rendezvous.keys, notify if seats.first_rank == 0 else None)
         finally:
-            for pid in pids.values():  # With whatever they started. They take SIGTERM for a request to save.
+            # Kill each rank's whole process group. SIGTERM would not do: a rank takes it as a request to save.
+            for pid in pids.values():
                 with suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)
                 os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
@@ -130,51 +134,83 @@ def launch(task: object, seats: Seats, rendezvous: Rendezvous, notify: Notify | 
             raise error
 
 
-def _supervise(running: dict[int, int], seats: Seats, keys: dist.Store, notify: Notify | None) -> None:
-    """Wait until the ranks have ended, or the job has failed and they have had a moment to say why."""
-    running, deadline, has_passed_on = dict(running), float("inf"), False
-    pulse = _Pulse(seats, keys)
+def _rank_environment(index: int, seats: Seats, rendezvous: Rendezvous) -> dict[str, str]:
+    """Return the environment variables of the rank on `seats.devices[index]`: torchrun's usual ones, and ours."""
+    device = seats.devices[index]
+    variables = {
+        "RANK": str(seats.first_rank + index),
+        "LOCAL_RANK": str(device.index),
+        "WORLD_SIZE": str(seats.size),
+        "LOCAL_WORLD_SIZE": str(len(seats.devices)),
+        "MASTER_ADDR": rendezvous.host,
+        "MASTER_PORT": str(rendezvous.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(seats.threads)),
+        PREFIX_VARIABLE: rendezvous.prefix,
+        KEY_VARIABLE: job_key(),
+    }
+    if device.type == "cpu":
+        variables |= heap_environment(device.memory_bytes)
+    return variables
+
+
+def _supervise(pids: dict[int, int], seats: Seats, keys: dist.Store, notify: Notify | None) -> None:
+    """Wait until the ranks have ended, or the job has failed and the grace period is over. `pids` is by rank."""
+    running = dict(pids)
+    deadline = float("inf")
+    has_forwarded_signal = False
+    heartbeat = _Heartbeat(seats, keys)
     while running and time.monotonic() < deadline:
         time.sleep(PAUSE_SECONDS if notify else 0.1)
         if notify:
             answer_event(keys, notify)
-        pulse.beat()
+        heartbeat.beat()
         if signals.is_urgent():
             raise RunFailed("ended at once by a second Ctrl-C. The last whole checkpoint is kept.")
-        if (number := signals.received()) and not has_passed_on:
-            has_passed_on = True
+        number = signals.received()
+        if number and not has_forwarded_signal:
+            has_forwarded_signal = True
             for pid in running.values():
                 os.kill(pid, number)
         for rank, pid in list(running.items()):
-            # Without reaping it, so that its number stays ours.
+            # WNOWAIT leaves the process unreaped, so that no other process can take its pid before we kill its group.
             if ended := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 del running[rank]
                 if ended.si_code != os.CLD_EXITED or (ended.si_status and not keys.check([REPORTED])):
-                    keys.compare_set(DIED, "", _death(rank, ended))
+                    keys.compare_set(DIED, "", _describe_death(rank, ended))
         if keys.check([REPORTED]) or keys.check([DIED]):
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
     keys.set(f"ended/{seats.first_rank}", "")
 
 
-class _Pulse:
-    """One launcher's watch on the next. One that is killed takes its ranks along, and nobody would report them."""
+class _Heartbeat:
+    """Detects a dead launcher, whose ranks die with it and so would go unreported.
+
+    The launchers form a ring. Each one increments its counter in the store once a second, and watches the next one's.
+    """
 
     def __init__(self, seats: Seats, keys: dist.Store) -> None:
-        self._keys, self._own, self._next = keys, seats.first_rank, (seats.first_rank + len(seats.devices)) % seats.size
-        self._seen, self._silent_beats, self._last = 0, 0, 0.0
+        self._keys = keys
+        # A launcher is identified by its first rank.
+        self._launcher = seats.first_rank
+        self._next = (seats.first_rank + len(seats.devices)) % seats.size
+        self._count_of_next = 0
+        self._silent_beats = 0
+        self._last_beat_at = 0.0
 
     def beat(self) -> None:
-        if time.monotonic() - self._last < 1:
+        if time.monotonic() - self._last_beat_at < 1:
             return
-        self._last = time.monotonic()
-        self._keys.add(f"pulse/{self._own}", 1)
-        seen = self._keys.add(f"pulse/{self._next}", 0)
-        self._seen, self._silent_beats = seen, self._silent_beats + 1 if seen == self._seen else 0
+        self._last_beat_at = time.monotonic()
+        self._keys.add(f"pulse/{self._launcher}", 1)
+        count = self._keys.add(f"pulse/{self._next}", 0)
+        self._silent_beats = self._silent_beats + 1 if count == self._count_of_next else 0
+        self._count_of_next = count
         if self._silent_beats > _SILENT_SECONDS and not self._keys.check([f"ended/{self._next}"]):
             self._keys.compare_set(DIED, "", f"the task that runs rank {self._next} was killed, or its node is down.")
 
 
-def _death(rank: int, ended: os.waitid_result) -> str:
+def _describe_death(rank: int, ended: os.waitid_result) -> str:
     if ended.si_code == os.CLD_EXITED:
         return f"rank {rank} exited with code {ended.si_status}."
     is_forced = ended.si_status == signal.SIGKILL
@@ -183,8 +219,9 @@ def _death(rank: int, ended: os.waitid_result) -> str:
 
 
 def _first_error(keys: dist.Store) -> ShardfitError | None:
+    """Return the error that ended the job, or None if the store has none."""
     reported = verified(keys.get(REPORTED)) if keys.check([REPORTED]) else None
-    # A rank that is killed cannot report, and what the others report is only that it has gone.
+    # A killed rank cannot report, and the others then crash on their broken connections. So its death comes first.
     if keys.check([DIED]) and (reported is None or reported.is_crash):
         return RunFailed(keys.get(DIED).decode())
     if isinstance(reported, Stopped) and (number := signals.received()):
@@ -194,7 +231,10 @@ def _first_error(keys: dist.Store) -> ShardfitError | None:
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Keep torch's launcher from taking the stop signals, on which it would kill the ranks in the middle of a save."""
+    """Set up the environment in which ranks are started, and restore it afterwards.
+
+    torch's launcher must not install its signal handlers, which would kill the ranks in the middle of a save.
+    """
     logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
     environment = dict(os.environ)
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ""

@@ -1,4 +1,9 @@
-"""A rank's place in its job, as torch's launcher describes it."""
+"""A rank's membership of its job: its rank number, the job's store, the process group, and reporting a failure.
+
+When one rank fails, the others soon fail too, with broken connections or the same exception. To show the error only
+once, each failing rank increments a counter in the store. The rank that gets 1 delivers its error to the user and puts
+it in the store. The others wait until it is there, and then exit silently.
+"""
 
 import atexit
 import itertools
@@ -27,6 +32,8 @@ from launcher.parallel.signing import signed, verified
 from launcher.utils import signals
 from launcher.utils.terminal import show_messages
 
+_LONGEST_PAUSE_SECONDS = 0.2
+# Numbers the jobs of this process, so that each job of a sweep gets its local_address prefix in the store.
 _runs = itertools.count()
 
 
@@ -36,20 +43,20 @@ def _shared_store() -> Any:
 
 
 def _address_towards(host: str) -> str:
-    """Find this machine's own address on the route to `host`, or nothing."""
+    """Return the local IP address through which this machine reaches `host`, or "" if there is no route."""
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
         route.connect((host, 1))  # This only looks the route up; nothing is sent.
         return route.getsockname()[0]
     return ""
 
 
-def _leave() -> None:
+def _destroy_process_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 class Membership:
-    """One run's view of the job. `deliver` takes the job's first error to the user."""
+    """This rank's place in one job, from torchrun's variables. `deliver` shows the job's first error to the user."""
 
     def __init__(self, deliver: Deliver) -> None:
         self.rank = int(os.environ["RANK"])
@@ -66,26 +73,29 @@ class Membership:
             warnings.simplefilter("ignore")
 
     def connect(self) -> dist.Store:
-        """Open a connection of the caller's own, since a blocked call holds up all others on the same one."""
+        """Open a new connection to the store. Each thread needs one, since a blocking call holds up its connection."""
         store = dist.PrefixStore(self._prefix, _shared_store().clone())
         store.set_timeout(NO_TIMEOUT)
         return store
 
     def meet(self, name: str) -> None:
-        """Wait for every rank, without a process group."""
+        """Wait until every rank has called this with `name`. This barrier needs no process group."""
         if self.store.add(f"arrived/{name}", 1) == self.size:
             self.store.set(f"met/{name}", "")
         self.wait_for(f"met/{name}")
 
     def wait_for(self, key: str) -> None:
-        """Wait for a key of the store. Raises the job's error, if one comes first."""
+        """Wait until the store has `key`. If any rank reports an error first, raise that error."""
         pause = 0.002
         while not self.store.check([key]):
             if self.store.check([REPORTED]):
                 raise verified(self.store.get(REPORTED))
-            if (number := signals.received()) in (signal.SIGTERM, signal.SIGINT) and pause == 0.2:
-                raise Stopped(number.name)  # It is before training, and the rank that is awaited may be gone.
-            time.sleep(pause := min(0.2, 1.2 * pause))
+            number = signals.received()
+            if number in (signal.SIGTERM, signal.SIGINT) and pause == _LONGEST_PAUSE_SECONDS:
+                # Training has not begun, so nothing needs saving, and the awaited rank may already be gone.
+                raise Stopped(number.name)
+            pause = min(_LONGEST_PAUSE_SECONDS, 1.2 * pause)
+            time.sleep(pause)
 
     @contextmanager
     def process_group(self, device: Device) -> Iterator[None]:
@@ -97,51 +107,57 @@ class Membership:
         if not dist.is_initialized():
             self._choose_interface()
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, None, NO_TIMEOUT, self.size, self.rank, self.connect())
-            atexit.register(_leave)
+            dist.init_process_group(
+                backend, timeout=NO_TIMEOUT, world_size=self.size, rank=self.rank, store=self.connect()
+            )
+            atexit.register(_destroy_process_group)
         try:
             yield
         except BaseException:
-            atexit.unregister(_leave)  # The other ranks may be inside a collective, and leaving would wait for them.
+            # The other ranks may be inside a collective, and destroying the group would wait for them.
+            atexit.unregister(_destroy_process_group)
             raise
 
     def _choose_interface(self) -> None:
-        """Point gloo at an interface that other nodes reach. On Debian and Ubuntu the host's own name leads to none.
+        """Choose the network interface that gloo and NCCL listen on.
 
-        A job on one node listens only on loopback, whatever interface the site names for jobs on several.
+        A job on one node uses only loopback, whatever the site has configured. On several nodes, gloo takes the address
+        of the host's name, which on Debian and Ubuntu is a loopback address. In that case, use the interface that
+        routes to the first node, or on the first node the one that routes to the last.
         """
         is_launched_on_one_node = PREFIX_VARIABLE in os.environ and os.environ["MASTER_ADDR"] == LOOPBACK
         if self.size == self.local_size or is_launched_on_one_node:
             os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="=lo")
             return
-        own = _address_towards(os.environ["MASTER_ADDR"])
+        local_address = _address_towards(os.environ["MASTER_ADDR"])
         if self.rank == self.size - 1:
-            self.store.set("last address", own)
+            self.store.set("last address", local_address)
         with suppress(OSError):
             if "GLOO_SOCKET_IFNAME" in os.environ or not socket.gethostbyname(socket.gethostname()).startswith("127."):
                 return
-        if own.startswith("127."):  # This is the first node.
+        if local_address.startswith("127."):  # This is the first node.
             self.wait_for("last address")
-            own = _address_towards(self.store.get("last address").decode())
+            local_address = _address_towards(self.store.get("last address").decode())
         for name, addresses in psutil.net_if_addrs().items():
-            if any(address.address == own for address in addresses):
+            if any(address.address == local_address for address in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
     def is_first_to_fail(self, store: dist.Store) -> bool:
+        """Count a failure of this rank, and return whether it is the job's first."""
         try:
             return store.add("failures", 1) == 1
-        except dist.DistError:  # The store went with a rank or launcher that died without a word.
+        except dist.DistError:  # The process that hosted the store has died, so each node reports for itself.
             return self.local_rank == 0
 
     def report(self, error: ShardfitError, store: Any) -> None:
-        """Deliver and record the error of the rank that is first to fail."""
+        """Show the job's first error to the user, and put it in the store for the other ranks."""
         self.deliver(error)
         with suppress(dist.DistError):
             store.set(REPORTED, signed(error))
 
     @contextmanager
     def reporting_failure(self) -> Iterator[None]:
-        """Deliver the job's first error, once. Later ones are only its echoes in the other ranks."""
+        """Report an exception in the block if it is the job's first, and re-raise it marked as delivered."""
         try:
             yield
         except Exception as cause:
@@ -150,7 +166,7 @@ class Membership:
                 self.report(error, self.store)
             else:
                 with suppress(dist.DistError):
-                    # Exiting now would have torchrun end the first rank before it has spoken.
+                    # If this rank exited now, torchrun would kill the reporting rank before it has printed the error.
                     self.store.wait([REPORTED], timedelta(seconds=15))
                     error = verified(self.store.get(REPORTED)) if error.is_crash else error
             error.is_delivered = True

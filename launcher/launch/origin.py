@@ -1,4 +1,4 @@
-"""What started this process."""
+"""Finding out whether torchrun or srun started this process."""
 
 import os
 
@@ -6,7 +6,7 @@ from launcher.launch.slurm.allocation import Allocation
 
 
 def started_by_torchrun() -> bool:
-    """Say whether torchrun started this process. Job scripts often export RANK by hand, so that alone is no proof."""
+    """Return whether torchrun started this process. SLURM scripts often export RANK, so that alone is no proof."""
     is_described = all(
         name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
     )
@@ -14,12 +14,12 @@ def started_by_torchrun() -> bool:
 
 
 def sees_all_files() -> bool:
-    """Return whether a file that this process lacks is missing for the whole job. Another node may have its own."""
+    """Return whether a file that is missing here is missing for the whole job. On a cluster, nodes may differ."""
     return not started_by_torchrun() and "SLURM_JOB_ID" not in os.environ
 
 
 def is_leader() -> bool:
-    """Say whether this process speaks for all those that run the command under torchrun or srun."""
+    """Return whether this process prints the output. Under torchrun or srun, only the first process does."""
     if started_by_torchrun():
         return os.environ["RANK"] == "0"
     allocation = Allocation.here()

@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PlannedTask(RankTask):
+    """The work of each rank on a job that has a model and a plan."""
+
     job: PlannedModel
     request: Request
     # The Python caller's callbacks, if they live in this rank's process.
@@ -45,16 +47,18 @@ class PlannedTask(RankTask):
 
     @abstractmethod
     def on_this_node(self, node: str) -> Self:
-        """Return the task with its tokens and weights in the caches of another node than the one that prepared it."""
+        """Return the task with its paths pointing into this node's caches. The job was prepared on another node."""
 
     def recording_an_early_end(self) -> AbstractContextManager[None]:
-        """Return a context that notes, in the job's run folder if it has one, why it was stopped or failed."""
+        """Return a context that records a stop or a failure in the job's run folder, if the job has one."""
         return nullcontext()
 
     @torch.random.fork_rng(devices=[])
     def checked_plan(self, device: Device, activity: Activity) -> Plan:
-        """Check the job's kernels. If any layer gets another than the plan's, the first rank plans for that one."""
-        job, plan, traits = self.job, self.job.plan, self.job.spec.traits
+        """Test the plan's kernels on this device. If any has to be replaced, rank 0 plans again for all ranks."""
+        job = self.job
+        plan = job.plan
+        traits = job.spec.traits
         used = KernelsInUse(
             precision=plan.precision,
             logits=traits.logits,
@@ -80,21 +84,23 @@ class PlannedTask(RankTask):
         if kernels == plan.kernels:
             return plan
         activity.beat("planning for other kernels")
-        own = self._plan_for(kernels) if dist.get_rank() == 0 else plan
-        if isinstance(outcome := gather_from_ranks(own)[0], Refusal):
+        local_outcome = self._plan_for(kernels) if dist.get_rank() == 0 else plan
+        outcome = gather_from_ranks(local_outcome)[0]
+        if isinstance(outcome, Refusal):
             raise outcome
         return outcome
 
     @contextmanager
     def explaining_out_of_memory(self, plan: Plan, activity: Activity) -> Iterator[None]:
-        """Say what happened on this rank, what the plan had predicted, and what to try next."""
+        """Turn an out-of-memory error into a message with the plan's prediction and the settings to try next."""
         try:
             yield
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             activity.beat()
-            device, planned = self.hardware.devices[dist.get_rank()], plan.devices[dist.get_rank()]
+            device = self.hardware.devices[dist.get_rank()]
+            planned = plan.devices[dist.get_rank()]
             advice = self._decision(plan.kernels).after_running_out(plan)
             raise RunFailed(
                 f"{device.label} ran out of memory during {activity.doing}: {first_line(error)[:200]}\n"
@@ -109,7 +115,7 @@ class PlannedTask(RankTask):
             plan = self._decision(kernels).plan(before.steps, self.request.force, before.choice)
         except Refusal as refusal:
             return refusal
-        kernel = " and ".join(dict.fromkeys(one.name for one in kernels if one not in before.kernels))
+        kernel = " and ".join(dict.fromkeys(choice.name for choice in kernels if choice not in before.kernels))
         if plan.choice == before.choice:
             log.info("With the %s kernel, a step should take about %s.", kernel, format_seconds(plan.step_seconds))
         else:

@@ -1,4 +1,4 @@
-"""The program of a rank that `launch` started: TASK_FILE LAUNCHER_PID."""
+"""The entry point of each rank that `local.launch` starts. Its arguments are TASK_FILE and LAUNCHER_PID."""
 
 import gc
 import os
@@ -10,7 +10,8 @@ from launcher.utils import signals
 
 
 def main(task_file: Path) -> None:
-    gc.disable()  # The libraries make a million objects that stay, and Python would keep going through them all.
+    # The imports create a million long-lived objects, which the garbage collector would scan again and again.
+    gc.disable()
     import transformers
 
     from launcher.errors import ShardfitError
@@ -21,7 +22,7 @@ def main(task_file: Path) -> None:
 
     gc.freeze()
     gc.enable()
-    membership = Membership(deliver=lambda error: None)  # The launcher finds it in the store.
+    membership = Membership(deliver=lambda error: None)  # The launcher reads the error from the store.
     try:
         with membership.reporting_failure():
             task = pickle.loads(task_file.read_bytes())
@@ -38,7 +39,7 @@ def main(task_file: Path) -> None:
 
 if __name__ == "__main__":
     signals.die_with_parent()
-    if os.getppid() != int(sys.argv[2]):
+    if os.getppid() != int(sys.argv[2]):  # The launcher died before `die_with_parent` took effect.
         sys.exit(1)
     with signals.listening():
         main(Path(sys.argv[1]))

@@ -16,22 +16,26 @@ CHECK_SECONDS = 120
 
 @dataclass(frozen=True)
 class RankTask(ABC):
+    """The work that a launcher sends to each of its ranks, as a pickle."""
+
     hardware: Hardware
     stall_timeout: float
 
     def perform(self, membership: Membership) -> Any:
+        """Join the process group, check the links between devices, and return the result of `work`."""
         device = self.hardware.devices[membership.rank]
         activity = Activity(device.torch_device())
-        membership.meet("ready")  # Watching starts only now, since importing or downloading may take any time.
+        # The watchdog starts only after this, since importing or downloading may take any time.
+        membership.meet("ready")
         with Watchdog(membership, activity, self.stall_timeout) as watchdog:
             watchdog.begin_checks(min(CHECK_SECONDS, self.stall_timeout), LINK_ADVICE)
             with membership.process_group(device), without_hidden_compiles():
                 activity.beat("the start-up checks")
                 check_links(self.hardware)
-                watchdog.end_checks()  # A kernel may first have to be compiled, which can take minutes.
+                watchdog.end_checks()  # Kernels get the usual timeout, since compiling one can take minutes.
                 activity.beat("the checks of the kernels")
                 return self.work(device, activity)
 
     @abstractmethod
     def work(self, device: Device, activity: Activity) -> Any:
-        """Check the kernels, and do whatever follows."""
+        """Do this rank's part of the job, with the process group ready and the watchdog running."""

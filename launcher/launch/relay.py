@@ -1,4 +1,4 @@
-"""Taking events from the first rank to callbacks in the process that started it, through the job's store."""
+"""Relaying events from rank 0 to the Python caller's callbacks in the launcher, through the job's store."""
 
 import time
 from collections.abc import Callable
@@ -8,11 +8,15 @@ from launcher.events import Event, Notify
 from launcher.parallel.signing import signed, verified
 
 PAUSE_SECONDS = 0.003
-_EVENT, _ANSWER = "event", "answer"
+_EVENT = "event"
+_ANSWER = "answer"
 
 
 def send_event(store: Any, beat: Callable[[], None], event: Event) -> bool:
-    """Wait for the callbacks' answer, so that a run stops at the very step at which they ask it to."""
+    """Send an event from rank 0, and return whether a callback asks to stop.
+
+    Waiting for the answer lets the run stop at exactly that step.
+    """
     store.set(_EVENT, signed(event))
     while not store.check([_ANSWER]):
         beat()
@@ -21,6 +25,7 @@ def send_event(store: Any, beat: Callable[[], None], event: Event) -> bool:
 
 
 def answer_event(store: Any, notify: Notify) -> None:
+    """In the launcher, run the callbacks on a pending event, if there is one, and send back their answer."""
     if store.check([_EVENT]):
         store.set(_ANSWER, signed(notify(_take(store, _EVENT))))
 

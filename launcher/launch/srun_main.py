@@ -1,4 +1,8 @@
-"""The program of a task that `run_through_srun` started."""
+"""The entry point of each task that `run_through_srun` starts.
+
+The signed request arrives on standard input. Task 0 writes the outcome, or the error, to standard output. All other
+output is redirected to standard error.
+"""
 
 import base64
 import os
@@ -27,7 +31,8 @@ def main() -> None:
         if allocation.step.task == 0:
             answers.write(MARK + base64.b64encode(signed(outcome)) + b"\n")
             answers.flush()
-        os._exit(0)  # While still listening, so that a late signal cannot make this look like a failure.
+        # Exit inside `listening`, so that a late signal cannot kill the task and make srun report a failure.
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -21,16 +21,19 @@ from launcher.utils.terminal import print_error, show_messages
 
 
 def start_job(request: JobRequest, notify: Notify | None = None) -> Any:
-    """Run a job, and return its run folder, or the scores if it is an evaluation."""
+    """Run a job, and return its run folder, or the scores if it is an evaluation.
+
+    `notify` runs the Python caller's callbacks.
+    """
     allocation = Allocation.here()
     request = replace(request, attempt=_attempt(allocation), has_callbacks=notify is not None)
 
-    def conclude(error: ShardfitError) -> None:
+    def requeue_if_stopped(error: ShardfitError) -> None:
         if allocation and isinstance(error, Stopped) and request.is_resumable:
             requeue_if_due(error, allocation)
 
     def deliver(error: ShardfitError) -> None:
-        conclude(error)
+        requeue_if_stopped(error)
         print_error(error)
 
     with signals.listening():
@@ -47,14 +50,14 @@ def start_job(request: JobRequest, notify: Notify | None = None) -> Any:
             return run_on_nodes(request, allocation, deliver, notify)
         except ShardfitError as error:
             if not error.is_delivered:
-                conclude(error)
+                requeue_if_stopped(error)
             raise
 
 
 def run_on_nodes(
     request: JobRequest, allocation: Allocation | None, deliver: Deliver | None = None, notify: Notify | None = None
 ) -> Any:
-    """Run a job from a process that is where the devices are."""
+    """Run a job from a process on one of its compute nodes: as one of srun's tasks, or alone."""
     if allocation and (step := allocation.step):
         allocation.check_every_node_works(len(step.nodes), "this srun")
         if step.tasks > 1:
@@ -75,6 +78,7 @@ def _run_on_this_machine(request: JobRequest, notify: Notify | None) -> Any:
 
 
 def _attempt(allocation: Allocation | None) -> Attempt:
+    """Identify this start of the job, from the variables that SLURM and torchrun set."""
     is_repeat = number("TORCHELASTIC_RESTART_COUNT") > 0
     if allocation:
         return Attempt(allocation.name, is_repeat or allocation.restarts > 0, allocation.array_task)

@@ -1,4 +1,12 @@
-"""Ending a job that has stopped making progress, and naming the rank that the others wait for."""
+"""Ending a job that has stopped making progress, and naming the rank that the others wait for.
+
+A rank records a *beat* on its `Activity` for each small piece of work, such as a layer run or a tensor loaded. About
+once a second, a thread on each rank increments a shared counter in the job's store if that rank has new beats. The job
+has stalled when the counter stands still for the whole timeout, so one slow rank that still works is no stall.
+
+Each thread then publishes its rank's stack, and the first to notice names the culprit: a rank that does not answer at
+all, or else one that is not waiting for other ranks, with ties going to the fewest beats. Every rank then exits.
+"""
 
 import json
 import os
@@ -18,15 +26,16 @@ from launcher.launch.frozen import dumping_on_signal, end_frozen
 from launcher.launch.local import REPORTED
 from launcher.launch.membership import Membership
 
+# How long the ranks get to publish their stacks after a stall.
 _ANSWER_SECONDS = 3
-# How long a rank has to meet by itself the error that another has reported.
+# Once any rank has reported an error, how long the others get to exit before their watchdogs end them.
 _LINGERING_SECONDS = 10
 _STACK_DEPTH = 12
 _WAITING_PACKAGES = ("torch.distributed", "torch.cuda", __package__)
 
 
 def is_waiting(frame: FrameType) -> bool:
-    """Say whether a rank whose innermost frame is this one is waiting for another rank.
+    """Return whether a rank with this innermost stack frame is waiting for another rank.
 
     On a GPU a collective returns at once, and the wait shows where its result is next read. Each of our modules in
     which that happens sets `WAITS_FOR_OTHER_RANKS`.
@@ -50,7 +59,7 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, name="shardfit-watchdog", daemon=True)
 
     def __enter__(self) -> Self:
-        # A rank that is frozen cannot run this thread either, but a signal still gets its stack.
+        # A frozen rank cannot run the watchdog thread, so publish how another rank can get its stack by a signal.
         self._exits = ExitStack()
         contact = self._exits.enter_context(dumping_on_signal())
         self._store.set(f"contact/{self._membership.rank}", json.dumps(contact))
@@ -63,36 +72,45 @@ class Watchdog:
         self._exits.close()
 
     def begin_checks(self, seconds: float, advice: str) -> None:
-        """Take a hang from here on for a fault of the devices, and give it less time."""
-        self._timeout, self._check_advice = seconds, advice
+        """Until `end_checks`, time out after `seconds`, and report a hang as a fault of the devices, with `advice`."""
+        self._timeout = seconds
+        self._check_advice = advice
 
     def end_checks(self) -> None:
         self._activity.beat()
-        self._timeout, self._check_advice = self._usual_timeout, None
+        self._timeout = self._usual_timeout
+        self._check_advice = None
 
     def _watch(self) -> None:
-        beats, job_beats, last_progress = -1, -1, time.monotonic()
-        troubled_seconds, pause = 0.0, min(1.0, self._timeout / 4)
+        rank_beats = -1
+        job_progress = -1
+        last_progress_at = time.monotonic()
+        seconds_since_error = 0.0
+        pause = min(1.0, self._timeout / 4)
         while not self._done.wait(pause):
             if os.getppid() != self._parent:  # The launcher was killed, and nobody else would end this rank.
                 os._exit(1)
-            if (
-                troubled_seconds := troubled_seconds + pause
-            ) > _LINGERING_SECONDS:  # torchrun's SIGTERM only asks for a save.
-                os._exit(1)
+            # This is reset below for as long as the store is reachable and holds no error.
+            seconds_since_error += pause
+            if seconds_since_error > _LINGERING_SECONDS:
+                os._exit(1)  # torchrun cannot be relied on for this, since a rank takes SIGTERM as a request to save.
             with suppress(dist.DistError):  # The main thread will meet the same error, and report it.
-                has_moved, beats = self._activity.beats != beats, self._activity.beats
-                seen = self._store.add("progress", int(has_moved))
-                if seen != job_beats:
-                    job_beats, last_progress = seen, time.monotonic()
-                if time.monotonic() - last_progress > self._timeout or self._store.check(["stalled"]):
+                beats = self._activity.beats
+                has_moved = beats != rank_beats
+                rank_beats = beats
+                progress = self._store.add("progress", int(has_moved))
+                if progress != job_progress:
+                    job_progress = progress
+                    last_progress_at = time.monotonic()
+                if time.monotonic() - last_progress_at > self._timeout or self._store.check(["stalled"]):
                     self._end_job()
                 if not self._store.check([REPORTED]):
-                    troubled_seconds = 0.0
+                    seconds_since_error = 0.0
 
     def _end_job(self) -> None:
+        """Publish this rank's stack, see that the stall is reported once, and exit the process."""
         self._store.set("stalled", "")
-        self._store.set(f"state/{self._membership.rank}", json.dumps(self._own_state()))
+        self._store.set(f"state/{self._membership.rank}", json.dumps(self._main_thread_state()))
         if self._membership.is_first_to_fail(self._store):
             self._membership.report(self._diagnose(), self._store)
         else:
@@ -104,7 +122,7 @@ class Watchdog:
         while not self._store.check(keys) and time.monotonic() < deadline:
             time.sleep(0.05)
 
-    def _own_state(self) -> dict[str, Any]:
+    def _main_thread_state(self) -> dict[str, Any]:
         innermost = sys._current_frames()[self._watched]
         frames = traceback.extract_stack(innermost)
         return {
@@ -115,16 +133,20 @@ class Watchdog:
         }
 
     def _diagnose(self) -> ShardfitError:
+        """Collect the ranks' states, and return an error that names the rank most likely to have caused the stall."""
         keys = [f"state/{rank}" for rank in range(self._membership.size)]
         self._await(keys, _ANSWER_SECONDS)
         states = {rank: json.loads(self._store.get(key)) for rank, key in enumerate(keys) if self._store.check([key])}
         silent = [rank for rank in range(len(keys)) if rank not in states]
         if silent:
             stacks = [self._end_frozen(rank) for rank in silent]
-            culprit, where, stack = silent[0], "and does not answer", stacks[0]
+            culprit = silent[0]
+            where = "and does not answer"
+            stack = stacks[0]
         else:
             culprit = min(states, key=lambda rank: (states[rank]["is_waiting"], states[rank]["beats"]))
-            where, stack = f"during {states[culprit]['doing']}", states[culprit]["stack"]
+            where = f"during {states[culprit]['doing']}"
+            stack = states[culprit]["stack"]
         stalled = f"rank {culprit} made no progress for {self._timeout:g} s {where}.\n{stack.rstrip()}"
         if self._check_advice:
             return Refusal("devices", f"{stalled}\n  {self._check_advice}")

@@ -1,6 +1,7 @@
-"""A recipe that starts from an earlier result. The result supplies whatever the user has not written."""
+"""Completing a recipe that starts from an earlier result, which supplies the settings that the user left out."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -26,19 +27,22 @@ from launcher.utils.model_files import ADAPTER_CONFIG, CONFIG, is_adapter_folder
 log = logging.getLogger(__name__)
 
 _ORIGIN = "model.adapter"
+# Besides its own shape, a starting adapter supplies these settings from the run that trained it.
 _SUPPLIED = ("method.name", "model.rope_scaling", "data.system_prompt", "data.template_args", "data.date")
 
 
 def continued(recipe: Recipe, trust: bool) -> Recipe:
-    """Put the folder of each run that a recipe names in its place, and fill in what a starting adapter supplies."""
+    """Replace each run that a recipe names as a model by its result's folder, and add a starting adapter's settings."""
     named = {"model.name": recipe.model.name, "model.adapter": recipe.model.adapter}
     named["objective.reference"] = recipe.objective.reference
     values: dict[str, Any] = {key: _model_folder(name, trust) for key, name in named.items() if name}
-    name, adapter = values["model.name"], values.get("model.adapter")
+    name = values["model.name"]
+    adapter = values.get("model.adapter")
     if Path(name).is_absolute() and is_adapter_folder(Path(name)):
         if adapter:
             raise BadInput(f"model.name={name} is an adapter too. Merge it first, with `shardfit export --merge`.")
-        name, adapter = NO_MODEL, name
+        adapter = name
+        name = NO_MODEL
     if adapter:
         values |= _from_adapter(recipe, adapter, name)
     now = flat_settings(recipe)
@@ -46,7 +50,10 @@ def continued(recipe: Recipe, trust: bool) -> Recipe:
 
 
 def _model_folder(name: str, trust: bool) -> str:
-    """Give the folder that holds a run's result. A checkpoint is first written out as one, beside its run's."""
+    """Return the model folder of a run or a checkpoint. Any other name is returned unchanged.
+
+    A checkpoint is first exported to a folder in its run, such as model-step-100/, unless that has been done before.
+    """
     path = Path(name)
     if not path.is_absolute() or not (is_run(path) or is_checkpoint(path)):
         return name
@@ -61,7 +68,8 @@ def _model_folder(name: str, trust: bool) -> str:
             raise BadInput(f"{name} is a checkpoint outside its run. Write it out first, with `shardfit export`.")
         identity = (read_record(run) or {}).get("identity")
         for folder in earlier_results(run):
-            if (record := read_result_record(folder)) and (record.run, record.step) == (identity, step):
+            record = read_result_record(folder)
+            if record and (record.run, record.step) == (identity, step):
                 return str(folder)
         folder = place_for_result(run, step)
         log.info("Writing step %d out as %s, to start from.", step, folder)
@@ -72,25 +80,32 @@ def _model_folder(name: str, trust: bool) -> str:
 
 
 def _from_adapter(recipe: Recipe, adapter: str, name: str) -> dict[str, Any]:
+    """Return the recipe values that a starting adapter supplies: its base model, its shape and its prompt settings."""
     path = Path(adapter)
     if path.is_absolute() and (path / CONFIG).is_file() and not (path / ADAPTER_CONFIG).is_file():
         raise BadInput(f"model.adapter={adapter} is a whole model. Give it as model.name.")
     repository = adapter_repository(adapter)
     record = adapter_record(repository)
-    base, chosen = record.base, _chosen_keys(recipe)
+    base = record.base
+    chosen = _chosen_keys(recipe)
     values: dict[str, Any] = {
         "model.adapter": adapter if repository.is_local else f"{repository.name}@{repository.revision}"
     }
+    run = Path(recipe.model.name)
     if name == NO_MODEL:
         values |= recorded_base(base, path, f"model.adapter={adapter}")
     elif name == base.name and base.is_on_the_hub and "model.revision" not in chosen:
         values["model.revision"] = base.revision
-    elif base.digest and is_run(run := Path(recipe.model.name)) and (folder := local_base(base, run)):
-        values["model.name"] = str(folder)
+    elif base.digest and is_run(run):
+        # That run may have trained on since, so look among its results for the weights that the adapter had.
+        folder = local_base(base, run)
+        if folder:
+            values["model.name"] = str(folder)
     if "model.revision" in chosen:
         values.pop("model.revision", None)
     supplied = {key: record.settings[key] for key in (*_SUPPLIED, *ADAPTER_KEYS) if key in record.settings}
-    supplied |= {"method.embeddings": True} if record.settings.get("method.embeddings") is True else {}
+    if record.settings.get("method.embeddings") is True:
+        supplied["method.embeddings"] = True
     if recipe.objective.needs.compares_replies:
         supplied.pop("method.dropout", None)
     if "method.name" in chosen and supplied.get("method.name", recipe.method.name) != recipe.method.name:
@@ -100,22 +115,24 @@ def _from_adapter(recipe: Recipe, adapter: str, name: str) -> dict[str, Any]:
             supplied["method.name"],
             recipe.method.name,
         )
-    if recipe.method.name == "full":  # Composing that says what is wrong.
+    # An adapter with method=full is an error, which the recipe's validation then reports.
+    if recipe.method.name == "full":
         return values
     return values | {key: value for key, value in supplied.items() if key not in chosen or key in ADAPTER_KEYS}
 
 
 def _repeats_a_run(recipe: Recipe) -> bool:
-    """Say whether the adapter is named by the recipe that a run saved, in which every value is meant as it stands."""
+    """Return whether model.adapter comes from a run's saved recipe.yaml, where every value counts as chosen."""
     setting = recipe.written.get("model.adapter")
     return bool(recipe.provenance and setting and setting.is_from_a_file and setting.value)
 
 
 def _chosen_keys(recipe: Recipe) -> set[str]:
-    """List the keys that the user chose. A file that spells out a default, as a copied recipe does, has not."""
+    """Return the keys that the user chose. A default value spelled out in a file, as in a copied recipe, is not one."""
     if _repeats_a_run(recipe):
         return {key for key, setting in recipe.written.items() if setting.value is not RESET}
-    values, defaults = flat_settings(recipe), default_settings(recipe)
+    values = flat_settings(recipe)
+    defaults = default_settings(recipe)
     return {
         key
         for key, setting in recipe.written.items()
@@ -125,7 +142,10 @@ def _chosen_keys(recipe: Recipe) -> set[str]:
 
 
 def check_adapter_suits(asked: Recipe, recipe: Recipe, source: ModelSource) -> None:
-    """Refuse a new run on another base than its adapter's, or with settings that the adapter would outrank."""
+    """Refuse a new run whose base model is not its starting adapter's, or whose settings that adapter would override.
+
+    `asked` is the recipe as the user wrote it, and `recipe` is the same after `continued`.
+    """
     if not (adapter := recipe.model.adapter):
         return
     repository = adapter_repository(adapter)
@@ -137,13 +157,13 @@ def check_adapter_suits(asked: Recipe, recipe: Recipe, source: ModelSource) -> N
             f"model.adapter={adapter} was trained on {theirs}, and model.name is {_title(source)}. Leave model.name "
             "out to use the adapter's own base, or add model.other_base=true."
         )
-    wanted, used = flat_settings(asked), flat_settings(recipe)
+    wanted = flat_settings(asked)
+    used = flat_settings(recipe)
     if isinstance(targets := wanted.get("method.targets"), list):
-        own = read_adapter_config(repository).target_modules
-        endings = [own] if isinstance(own, str) else sorted({name.rpartition(".")[2] for name in own})
-        used["method.targets"] = (
-            targets if sorted({name.rpartition(".")[2] for name in targets}) == endings else endings
-        )
+        # The same modules can be named in full or by their last part, so compare the last parts.
+        modules = read_adapter_config(repository).target_modules
+        endings = [modules] if isinstance(modules, str) else _last_parts(modules)
+        used["method.targets"] = targets if _last_parts(targets) == endings else endings
     for key in sorted(_chosen_keys(asked).intersection(ADAPTER_KEYS)):
         is_of_a_saved_run = _repeats_a_run(asked) and asked.written[key].is_from_a_file
         if wanted[key] != used[key] and not is_of_a_saved_run:
@@ -152,6 +172,10 @@ def check_adapter_suits(asked: Recipe, recipe: Recipe, source: ModelSource) -> N
                 f"{key}={used[key]}, and goes on with that. Leave it out or add '~{key}'; or merge the adapter with "
                 "`shardfit export --merge`, and train a new one on the result."
             )
+
+
+def _last_parts(module_names: Iterable[str]) -> list[str]:
+    return sorted({name.rpartition(".")[2] for name in module_names})
 
 
 def _title(source: ModelSource) -> str:

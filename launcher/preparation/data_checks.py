@@ -1,4 +1,4 @@
-"""The refusals for data that would be trained on otherwise than its user meant. A run that has begun is spared them."""
+"""Refusing data that would not be trained on as its user meant. These checks apply only to a new run."""
 
 import itertools
 import logging
@@ -28,7 +28,7 @@ from launcher.utils.units import counted
 
 log = logging.getLogger(__name__)
 
-# The data is refused if more than this share of its examples would lose something, and more than this many.
+# Data is refused if the examples that would lose some text exceed both this share and this count.
 _TOLERATED_SHARE = 0.05
 _TOLERATED_COUNT = 2
 _TEMPLATE_LOSSES = ("shortened", "reasoning", "call left out", "rendered otherwise")
@@ -39,12 +39,13 @@ def _are_many(count: int, examples: int) -> bool:
 
 
 def check_surveyed(examples: Examples) -> None:
-    """Raise the refusals that need no tokens."""
+    """Run the checks that need no tokenizer: those of the data's columns."""
     _check_dropped_columns([reader for reader, _ in examples])
     check_unread_columns(examples)
 
 
 def check_tokenized(recipe: Recipe, spec: ModelSpec, examples: Examples, data: TokenizedData) -> None:
+    """Run the checks that need the tokens: of the lengths, the chat template and the held-out split."""
     training_reader, _ = examples[0]
     _check_lengths(data.corpus, recipe.data, spec)
     _check_template(data.corpus, training_reader, recipe.data, spec)
@@ -59,7 +60,7 @@ def check_unread_columns(examples: Examples) -> None:
 
 
 def describe_data(recipe: Recipe, data: TokenizedData) -> None:
-    """Tell the user what is held out, how the sources are mixed, and if the data has changed since a recipe's run."""
+    """Tell the user what is held out and how sources are mixed. Warn if a saved recipe's data has changed."""
     corpus = data.corpus
     _describe_split(data.split, corpus)
     if weights := recipe.data.weights:
@@ -73,13 +74,14 @@ def describe_data(recipe: Recipe, data: TokenizedData) -> None:
 def _check_dropped_columns(readers: list[Reader]) -> None:
     """Refuse a column in `data.drop_rows` that no row has, since a misspelt one would drop nothing."""
     seen = set().union(*(reader.columns_seen for reader in readers))
-    for name in (
-        name for reader in readers if not reader.limit for source in reader.sources for name in source.drop_rows
-    ):
-        if plain_name(name) not in seen:
-            raise BadInput(
-                f"data.drop_rows names {name!r}, which no row has. The columns are {', '.join(sorted(seen))}."
-            )
+    for reader in readers:
+        if reader.limit:  # A row past the limit may have the column.
+            continue
+        for source in reader.sources:
+            for name in source.drop_rows:
+                if plain_name(name) not in seen:
+                    columns = ", ".join(sorted(seen))
+                    raise BadInput(f"data.drop_rows names {name!r}, which no row has. The columns are {columns}.")
 
 
 def _check_lengths(corpus: Corpus, data: DataSection, spec: ModelSpec) -> None:
@@ -100,7 +102,7 @@ def _check_lengths(corpus: Corpus, data: DataSection, spec: ModelSpec) -> None:
 
 
 def _check_template(corpus: Corpus, reader: Reader, data: DataSection, spec: ModelSpec) -> None:
-    """Refuse a template that leaves part of many replies out, and name the settings under which it would not."""
+    """Refuse a chat template that drops part of many replies, and name the settings that would keep them whole."""
     counts = _losses(corpus.summary["counts"])
     examples = corpus.summary["counts"]["examples"]
     if data.lossy_template or not counts:
@@ -120,6 +122,7 @@ def _check_template(corpus: Corpus, reader: Reader, data: DataSection, spec: Mod
 
 
 def _losses(counts: dict[str, int]) -> Counter[str]:
+    """Select the nonzero counts of examples that lost text to the chat template, by the kind of loss."""
     return +Counter({kind: count for kind, count in counts.items() if kind.partition(":")[0] in _TEMPLATE_LOSSES})
 
 

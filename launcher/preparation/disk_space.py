@@ -10,17 +10,25 @@ from launcher.utils.units import format_bytes
 
 
 def check_room(plan: Plan, recipe: Recipe, folder: RunFolder, steps_done: int, restart: bool) -> None:
-    """Check that there is room for one more checkpoint than is kept: the oldest goes only once a new one is whole."""
-    size, keep, saves = checkpoint_bytes(plan, recipe), recipe.checkpoints_kept, saves_left(plan, recipe, steps_done)
+    """Refuse a run whose peak disk use would exceed the free space.
+
+    The peak comes either during a save, with one more checkpoint than is kept, since the oldest is deleted only once
+    the new one is complete; or at the end, with the kept checkpoints and the result.
+    """
+    size = checkpoint_bytes(plan, recipe)
+    keep = recipe.checkpoints_kept
+    saves = saves_left(plan, recipe, steps_done)
     store = folder.checkpoints
     held = 0 if restart else len(store.by_step())
     result = next(use.bytes for use in plan.disk if use.what == RESULT)
     while_saving = max(min(held + saves, keep + 1) - held, min(saves, 1)) * size
-    needed = max(while_saving, (min(held + saves, keep) - held) * size + result)
+    at_the_end = (min(held + saves, keep) - held) * size + result
+    needed = max(while_saving, at_the_end)
     place = folder.path
     if store.is_on_another_disk:
         _check_room_for_result(folder, result)
-        place, needed = store.path.resolve(), while_saving
+        place = store.path.resolve()
+        needed = while_saving
     free = free_bytes(place) + (store.held_bytes() if restart else 0)
     if free < needed:
         fewer = ", keep fewer with output.keep=1," if recipe.output.keep > 1 and saves > 2 else ""

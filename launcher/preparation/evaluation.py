@@ -30,13 +30,14 @@ from launcher.training.job import Evaluation
 
 log = logging.getLogger(__name__)
 
-# Under `data.hold_out=by_seed`, these keys decide which rows are drawn: the last four by which examples they drop.
+# Under `data.hold_out=by_seed`, these keys decide which rows are held out. All but the seed do so by changing which
+# examples are dropped.
 _DECIDE_THE_DRAW = ("train.seed", "data.max_length", "data.chat_template", "data.system_prompt", "data.train_on")
 
 
 def prepare_evaluation(request: Request, place: str, hardware: Hardware) -> Evaluation:
-    """`place` is the checkpoint, the folder or the Hub repository of the model to evaluate."""
-    # The batch size changes no mean. It only has to give every device some work.
+    """Prepare to evaluate the model at `place`, which is a checkpoint, a folder or a repository on the Hub."""
+    # The scores do not depend on the batch size. It only has to give every device some work.
     batch_size = max(USUAL_BATCH_SIZE, len(hardware.devices))
     trained = open_trained(
         place, amended(request.recipe, [f"train.batch_size={batch_size}"]), request.trust_remote_code
@@ -83,7 +84,7 @@ def evaluation_sequences(recipe: Recipe, corpus: Corpus) -> SequenceSet:
 
 
 def evaluation_planner(recipe: Recipe, spec: ModelSpec, corpus: Corpus) -> Planner:
-    # Without the number of sequences, since a device that gets none of very few is no reason to refuse.
+    # Leave out the number of sequences, so that the planner does not refuse a small data set for idling a device.
     workload = replace(workload_of(evaluation_sequences(recipe, corpus)), sequences=None)
     return Planner(spec, workload, is_forward_only=True)
 
@@ -111,6 +112,7 @@ def _check_not_trained_on(recipe: Recipe, corpus: Corpus, place: str) -> None:
 
 
 def _may_be_another_split(recipe: Recipe, corpus: Corpus, place: str) -> bool:
+    """Return whether the rows held out now may differ from those that the run held out."""
     trained = flat_settings(recipe_of(place, []))
     now = flat_settings(recipe)
     is_drawn = recipe.data.hold_out == "by_seed"

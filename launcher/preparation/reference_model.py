@@ -1,4 +1,4 @@
-"""Opening the model that DPO compares with, and checking that it can take the job's own layout."""
+"""Opening DPO's reference model, and checking that it can run on the layout planned for the trained model."""
 
 import hashlib
 import json
@@ -23,12 +23,15 @@ from launcher.results.trained_model import TrainedModel
 from launcher.training.job import Reference
 from launcher.utils.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, CONFIG
 
-# The setting that holds the commit of a reference on the hub.
+# The key, among a run's stored settings, of the reference's commit on the Hub.
 REVISION_KEY = "reference content"
 
 
-def open_reference(recipe: Recipe, own: ModelSpec) -> tuple[ModelSpec | None, str | None]:
-    """Open `objective.reference`: a whole model, or an adapter on the job's base. Returns it and its commit."""
+def open_reference(recipe: Recipe, policy: ModelSpec) -> tuple[ModelSpec | None, str | None]:
+    """Open `objective.reference`, and return its spec and its commit, or None for both if it is not set.
+
+    The reference is a whole model, or an adapter on the same base as `policy`, the model that the job trains.
+    """
     if not (name := recipe.objective.reference):
         return None, None
     repository = Repository("objective.reference", name)
@@ -36,26 +39,27 @@ def open_reference(recipe: Recipe, own: ModelSpec) -> tuple[ModelSpec | None, st
     repository = repository.pinned(ADAPTER_CONFIG if is_adapter else CONFIG)
     if is_adapter:
         folder = repository.require(ADAPTER_CONFIG).parent
-        _check_is_for_this_base(name, adapter_record(repository), recipe, own)
+        _check_is_for_this_base(name, adapter_record(repository), recipe, policy)
         for weights in ADAPTER_WEIGHT_FILES:
             repository.find(weights)  # This downloads the file, if the adapter has it.
         method = ["method=lora"] if recipe.method.name == "full" else []
-        spec = ModelSpec.of(amended(recipe, [*method, f"model.adapter={escape(str(folder))}"]), own.source)
-        if spec.grown_vocabulary != own.grown_vocabulary:
+        spec = ModelSpec.of(amended(recipe, [*method, f"model.adapter={escape(str(folder))}"]), policy.source)
+        if spec.grown_vocabulary != policy.grown_vocabulary:
             raise BadInput(
                 f"objective.reference={name} has other tokens than model.name, so it cannot score its pairs."
             )
     else:
-        tokenizer_from = own.source.tokenizer_from if own.source.has_other_tokenizer else None
-        source = replace(own.source, repository=repository, is_shape=False, tokenizer_from=tokenizer_from)
+        tokenizer_from = policy.source.tokenizer_from if policy.source.has_other_tokenizer else None
+        source = replace(policy.source, repository=repository, is_shape=False, tokenizer_from=tokenizer_from)
         spec = ModelSpec.of(amended(recipe, ["model.adapter=null"]), source)
-        _check_alike(name, spec, own)
+        _check_alike(name, spec, policy)
     return spec, repository.revision
 
 
 def reference_as_trained(trained: TrainedModel) -> ModelSpec:
-    """Open the model that a run compared with, unless the user names another."""
-    recipe, recorded = trained.recipe, trained.record.reference
+    """Open the reference that a trained model's run used, unless the user names another."""
+    recipe = trained.recipe
+    recorded = trained.record.reference
     if recorded and not recipe.is_overridden("objective.reference") and recorded != reference_identity(recipe):
         fate = "has changed or moved" if recipe.objective.reference else "is not at hand"
         raise BadInput(
@@ -69,37 +73,41 @@ def fetch_reference(spec: ModelSpec) -> None:
     InitialValues(spec, build_model(spec, torch.float32), spec.source.weight_files(), 0, torch.device("cpu"))
 
 
-def reference_of(spec: ModelSpec | None, own: ModelSpec, settings: dict[str, Any]) -> Reference:
-    """Identify a job's reference by those of its settings that decide what that model computes."""
+def reference_of(spec: ModelSpec | None, policy: ModelSpec, settings: dict[str, Any]) -> Reference:
+    """Pair a reference with a hash of the settings that determine its scores, under which those are stored."""
     keys = [key for key in settings if key.startswith("model.") or key in ("objective.reference", REVISION_KEY)]
-    deciding = {key: settings[key] for key in keys} | {"4 bits": own.is_qlora}
+    deciding = {key: settings[key] for key in keys} | {"4 bits": policy.is_qlora}
     return Reference(spec, hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16])
 
 
-def _check_is_for_this_base(name: str, record: ResultRecord, recipe: Recipe, own: ModelSpec) -> None:
+def _check_is_for_this_base(name: str, record: ResultRecord, recipe: Recipe, policy: ModelSpec) -> None:
+    """Refuse a reference adapter that was trained on another base model, or with other RoPE scaling."""
     if recipe.model.other_base:
         return
     advice = "Merge it with `shardfit export --merge`, and name that; or add model.other_base=true."
-    if not is_same_base(record.base, own.source):
+    if not is_same_base(record.base, policy.source):
         raise BadInput(f"objective.reference={name} is an adapter for {record.base.name}, not for model.name. {advice}")
-    scaled = own.settings.model_copy(update={"rope_scaling": record.settings.get("model.rope_scaling")})
-    theirs, ours = (
-        getattr(config.get_text_config(), "rope_parameters", None)
-        for config in (configure(own.source, scaled), own.config())
-    )
-    if theirs != ours:
+    scaled = policy.settings.model_copy(update={"rope_scaling": record.settings.get("model.rope_scaling")})
+    reference_rope = getattr(configure(policy.source, scaled).get_text_config(), "rope_parameters", None)
+    policy_rope = getattr(policy.config().get_text_config(), "rope_parameters", None)
+    if reference_rope != policy_rope:
         raise BadInput(f"objective.reference={name} was trained with another model.rope_scaling than this run has.")
 
 
-def _check_alike(name: str, spec: ModelSpec, own: ModelSpec) -> None:
-    shapes, own_shapes = ({key: p.shape for key, p in one.meta_model().named_parameters()} for one in (spec, own))
-    if differing := [key for key in shapes | own_shapes if shapes.get(key) != own_shapes.get(key)]:
+def _check_alike(name: str, spec: ModelSpec, policy: ModelSpec) -> None:
+    """Refuse a whole reference model whose parameter shapes or token ids differ from those of the trained model."""
+    shapes = {key: parameter.shape for key, parameter in spec.meta_model().named_parameters()}
+    policy_shapes = {key: parameter.shape for key, parameter in policy.meta_model().named_parameters()}
+    if differing := [key for key in shapes | policy_shapes if shapes.get(key) != policy_shapes.get(key)]:
         raise Refusal(
             "unsupported",
             f"objective.reference={name} runs on the job's own layout, so it needs the shapes of model.name, and "
             f"differs in {differing[0]}.",
         )
     published = spec.source.as_published()
-    have_tokenizers = published.has_tokenizer() and own.source.has_tokenizer()
-    if have_tokenizers and not published.tokenizer(None).get_vocab().items() <= own.tokenizer(None).get_vocab().items():
+    have_tokenizers = published.has_tokenizer() and policy.source.has_tokenizer()
+    if (
+        have_tokenizers
+        and not published.tokenizer(None).get_vocab().items() <= policy.tokenizer(None).get_vocab().items()
+    ):
         raise BadInput(f"objective.reference={name} has other tokens than model.name, so it cannot score its pairs.")

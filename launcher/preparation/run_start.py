@@ -1,4 +1,4 @@
-"""Writing a run's start/ folder, from which its checkpoints and its result take all but their weights."""
+"""Writing a run's start/ folder: the config, tokenizer and starting adapter that its checkpoints and result share."""
 
 import shutil
 from pathlib import Path
@@ -15,7 +15,7 @@ from launcher.utils.disk import replace_json
 
 
 def write_start(folder: RunFolder, spec: ModelSpec, recipe: Recipe, has_conversations: bool, identity: str) -> None:
-    """Write it, unless this very run has. A run that goes on has the same inputs, since its settings are the same."""
+    """Write start/. A resumed run keeps the one that it has, and only updates the place of a base model that moved."""
     before = read_result_record(folder.start.result)
     if before and before.run == identity:
         moved = before.with_base_at(spec.source.repository.name, spec.source.repository.revision)
@@ -27,17 +27,20 @@ def write_start(folder: RunFolder, spec: ModelSpec, recipe: Recipe, has_conversa
         if recipe.model.adapter:
             _copy_adapter(adapter_repository(recipe.model.adapter), start.adapter)
             record = record.model_copy(update={"starting_adapter": adapter_digest(start.adapter)})
-        if (template := recipe.data.chat_template or "").startswith("/") and Path(template).is_file():
+        template = recipe.data.chat_template or ""
+        if template.startswith("/") and Path(template).is_file():
             shutil.copyfile(template, start.template)
         start.result.mkdir()
         describe(start.result, spec, recipe.data, record)
 
 
 def _copy_adapter(repository: Repository, copy: Path) -> None:
+    """Copy a starting adapter's weights, tokenizer and records into the run, so that the original may change."""
     folder = repository.require(model_files.ADAPTER_CONFIG).parent
-    others = [file for name in (ResultRecord.FILE, "README.md") if (file := repository.find(name))]
-    record = repository.record()
-    others += [file for name in (record.files if record else ()) if "/" not in name and (file := repository.find(name))]
+    names = [ResultRecord.FILE, model_files.MODEL_CARD]
+    if record := repository.record():
+        names += [name for name in record.files if "/" not in name]
+    others = [file for name in names if (file := repository.find(name))]
     for file in {*model_files.adapter_files(folder), *model_files.text_files(folder), *others}:
         target = copy / file.relative_to(folder)
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -30,17 +30,18 @@ class StoredRun:
     record: dict[str, Any] | None
     # Whether the user asked to begin afresh.
     restarts: bool
-    # Whether the job is anything but the continuation of the run in the folder.
+    # False if the job continues the run that is in the folder, and otherwise True.
     is_new: bool
 
     @property
     def keeps_base_tokenizer(self) -> bool:
-        """Whether the run began when a starting adapter did not yet bring its own tokenizer."""
+        """Whether an older release began this run with the base model's tokenizer, not its starting adapter's."""
         is_marked = not self.is_new and self.record and self.record.get("keeps_base_tokenizer")
         return bool(is_marked and self.folder.checkpoints.by_step())
 
 
 def find_run(request: Request, model: OpenedModel, examples: Examples) -> StoredRun:
+    """Work out the job's settings, find the run folder that they lead to, and read its run.json. Nothing is written."""
     settings = decisive_settings(model.recipe) | data_settings(survey for _, survey in examples)
     if model.reference_revision:
         settings[REVISION_KEY] = model.reference_revision
@@ -63,7 +64,7 @@ def locking(run: StoredRun, lock: RunLock) -> Iterator[None]:
         yield
     except BaseException:
         if not (path / "run.json").exists():
-            with suppress(OSError):  # Another job may have put its own folder into one of these.
+            with suppress(OSError):  # rmdir fails if another job has meanwhile put its run into one of these folders.
                 lock.abandon()
                 for folder in new_folders:
                     folder.rmdir()

@@ -23,7 +23,7 @@ Opened = tuple[Recipe, ModelSource]
 
 
 def as_it_began(request: Request, open_source: Callable[[Recipe], Opened]) -> Opened:
-    """Open a recipe's model. If the recipe's run has begun, each key that the user left out keeps its value of then."""
+    """Open a recipe's model. If its run has begun, each key that the user left out keeps the value it had then."""
     asked = request.recipe
     recipe, source = open_source(_with_moved_base(asked))
     for folder, record in RunFolder.begun(recipe, request.attempt.array_task):
@@ -64,7 +64,7 @@ def _agrees_with_the_user(stored: dict[str, Any], asked: Recipe, recipe: Recipe)
 
 
 def _has_same_data(stored: dict[str, Any], recipe: Recipe) -> bool:
-    """Return whether a stored run also has the recipe's examples. Runs of one recipe may differ in only those."""
+    """Return whether a stored run has the recipe's examples. Two runs of one recipe may differ only in their data."""
     with silenced():  # The job surveys its data again, and prints the warnings then.
         surveys = [Survey.of(reader, _ANY_VOCABULARY) for reader in readers_of(recipe)]
     now = decisive_settings(recipe) | data_settings(surveys)

@@ -20,7 +20,7 @@ class BatchSource(ABC):
 
     @abstractmethod
     def peek(self) -> Batch:
-        """Return what `next_batch` will, so that it can be copied to the device early. It is empty if not yet known."""
+        """Return the next batch without consuming it, to prefetch it to the device. It is empty if none is known."""
 
     @abstractmethod
     def place(self) -> DataPlace:

@@ -42,7 +42,7 @@ class HeldOutEvaluator:
         return self._seconds if self.is_due(step) else 0
 
     def baseline(self) -> dict[str, float]:
-        """Evaluate the model before the first step. A resumed run has done that already, and gets nothing."""
+        """Evaluate the model before its first step. Returns {} for a resumed run, or without held-out data."""
         return self.evaluate(0) if self._held_out and not self._job.steps_done else {}
 
     def evaluate(self, step: int) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""All that a rank is told."""
+"""The description of a prepared job, which is pickled and sent to every rank."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,16 +14,16 @@ from launcher.runs.folder import RunFolder
 
 @dataclass(frozen=True)
 class Reference:
-    """The model that an objective compares with. Without `spec`, it is the job's own as the run begins."""
+    """The frozen model that DPO compares with. If `spec` is None, it is the job's model before its first step."""
 
     spec: ModelSpec | None
-    # A hash of all that decides its log-probabilities, but the tokens and the precision.
+    # A hash of everything that determines the reference's scores, except the tokens and the precision.
     identity: str
 
 
 @dataclass(frozen=True)
 class PlannedModel:
-    """A model with its plan, its tokenized data and its weights at hand. `resumed` has its trained weights."""
+    """A model with its plan, tokenized data and weight files. `resumed` is a checkpoint of its trained weights."""
 
     recipe: Recipe
     spec: ModelSpec
@@ -38,7 +38,7 @@ class PlannedModel:
 class Evaluation(PlannedModel):
     """A trained model to evaluate, with the models that it is compared with."""
 
-    # The model as its run began.
+    # The model before its run's first step.
     base: ModelSpec
     # The reference model, if the objective needs one.
     reference: ModelSpec | None
@@ -48,21 +48,21 @@ class Evaluation(PlannedModel):
 
 @dataclass(frozen=True)
 class Job(PlannedModel):
-    """A run that is planned, and whose folder is begun."""
+    """A training job that is planned, and whose run folder is locked and set up."""
 
     folder: RunFolder
     steps: int
-    # Everything that decides the result.
+    # Every setting that decides the result, with the data's fingerprints. Checkpoints store them.
     settings: dict[str, Any]
     lock_token: str
-    # What trackers know the run by.
+    # The run's id, which experiment trackers use too.
     identity: str
     reference: Reference | None = None
     # The step whose checkpoint is kept for having the least evaluation loss so far.
     best_step: int | None = None
     # The step that the run's model/ already holds.
     model_step: int | None = None
-    # Whether the first process has any. Every rank goes by this, whatever its own caller gave.
+    # Whether rank 0's Python caller gave callbacks. All ranks go by this, since callbacks add a collective.
     has_callbacks: bool = False
     # Whether to write a trace of one step.
     profiles: bool = False

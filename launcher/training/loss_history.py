@@ -1,14 +1,16 @@
-"""A run's first loss and its evaluation losses, by which its steps are judged. Checkpoints store them."""
+"""A run's first training loss and its evaluation losses, for early stopping and the best step."""
 
 from launcher.training.job import Job
 
 
 class LossHistory:
     def __init__(self, job: Job) -> None:
-        self._patience, self._keeps_best = job.recipe.train.patience, job.recipe.keeps_best
+        self._patience = job.recipe.train.patience
+        self._keeps_best = job.recipe.keeps_best
+        # The evaluation loss, by step.
         self.losses = dict(job.resumed.manifest.evaluations) if job.resumed else {}
         self.first_loss = job.resumed.manifest.first_loss if job.resumed else None
-        # None unless the run keeps its best step.
+        # The step with the lowest evaluation loss, or None unless the run keeps its best step.
         self.best = job.best_step
 
     def add(self, step: int, loss: float) -> None:
@@ -18,5 +20,6 @@ class LossHistory:
 
     @property
     def is_out_of_patience(self) -> bool:
-        least = min(self.losses, key=self.losses.__getitem__, default=0)
-        return self._patience is not None and sum(step > least for step in self.losses) >= self._patience
+        """Whether `train.patience` evaluations in a row have not lowered the loss."""
+        best_step = min(self.losses, key=self.losses.__getitem__, default=0)
+        return self._patience is not None and sum(step > best_step for step in self.losses) >= self._patience

@@ -11,17 +11,19 @@ from launcher.training.job import Job
 
 log = logging.getLogger(__name__)
 
-# The steps before it compile kernels, and fill the allocator's cache.
+# Earlier steps are not typical: they compile kernels and fill the allocator's cache.
 _PROFILED_STEP = 3
 
 
 @contextmanager
 def profiling_if_due(job: Job, step: int) -> Iterator[None]:
-    """Trace the block if it is this start's third step, or the last of fewer."""
+    """With --profile, trace the third step since the job started or resumed, or the last step if there are fewer."""
     if not job.profiles or step != min(job.steps_done + _PROFILED_STEP, job.steps):
         yield
         return
-    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if job.plan.device_type == "cuda" else [])]
+    activities = [ProfilerActivity.CPU]
+    if job.plan.device_type == "cuda":
+        activities.append(ProfilerActivity.CUDA)
     with profile(activities=activities, record_shapes=True) as profiler:
         yield
     folder = job.folder.path / "profile"

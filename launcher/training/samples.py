@@ -1,4 +1,4 @@
-"""`output.prompts`: the base's and the result's replies to a few prompts, for the report."""
+"""`output.prompts`: the replies of the base model and of the trained model to a few prompts, for the report."""
 
 import itertools
 import logging
@@ -42,6 +42,7 @@ def write_samples(job: Job, hardware: HardwareFlags, trust_remote_code: bool) ->
 
 
 def _samples(job: Job, hardware: HardwareFlags, trust_remote_code: bool) -> list[dict[str, Any]]:
+    """Answer `output.prompts`, which is either a list of prompts or the number of them to take from the data."""
     asked = job.recipe.output.prompts
     examples = _some_examples(job, asked) if isinstance(asked, int) else []
     prompts: list[Any] = asked if isinstance(asked, list) else list(map(before_the_reply, examples))
@@ -49,27 +50,37 @@ def _samples(job: Job, hardware: HardwareFlags, trust_remote_code: bool) -> list
     with held_place(str(job.folder.path), CheckpointChoice()) as held:
         trained = open_trained(held, recipe_of(held, []), trust_remote_code)
         replies = answer(trained, hardware, prompts, options)
-    expected = [one.messages[-1]["content"] for one in examples]
+    expected_replies = [example.messages[-1]["content"] for example in examples]
     return [
-        {"prompt": last_words(one["prompt"]), "before": one["base_reply"], "after": one["reply"], "expected": right}
-        for one, right in itertools.zip_longest(replies, expected)
+        {
+            "prompt": last_words(reply["prompt"]),
+            "before": reply["base_reply"],
+            "after": reply["reply"],
+            "expected": expected,
+        }
+        for reply, expected in itertools.zip_longest(replies, expected_replies)
     ]
 
 
 def _some_examples(job: Job, count: int) -> list[Conversation]:
-    """Read the first conversations that are held out, or if none is, the first that were trained on."""
-    data, split = job.recipe.data, split_documents(job.corpus, job.eval_corpus, job.recipe)
+    """Read the first `count` held-out conversations, or training conversations if nothing is held out."""
+    data = job.recipe.data
+    split = split_documents(job.corpus, job.eval_corpus, job.recipe)
     documents = split.training if split.held_out is None else split.held_out
     numbers = np.unique((job.eval_corpus or job.corpus).example_numbers[documents])
-    wanted, found = set(numbers.tolist()), list[Conversation]()
+    wanted = set(numbers.tolist())
+    conversations: list[Conversation] = []
     for number, (source, record) in enumerate(Reader(data.sources(data.eval_path or data.path))):
-        if len(found) == count or number > numbers[-1]:
+        if len(conversations) == count or number > numbers[-1]:
             break
         if number in wanted:
             example = parse_example(record, source, job.spec.traits.vocabulary, job.corpus.kind)
             example = example.chosen if isinstance(example, Pair) else example
-            if isinstance(example, Conversation) and len(example.messages) - 1 in example.replies:
-                found += [example] if before_the_reply(example) else []
-    if not found:
+            if not isinstance(example, Conversation):
+                continue
+            ends_with_a_reply = len(example.messages) - 1 in example.replies
+            if ends_with_a_reply and before_the_reply(example):
+                conversations.append(example)
+    if not conversations:
         raise BadInput("the data has no conversation to take prompts from. Write them out, as a list.")
-    return found
+    return conversations

@@ -1,4 +1,10 @@
-"""When to save and when to stop. Any rank may have a reason, and all act on it after the same step."""
+"""Deciding when to save a checkpoint and when to stop, with all ranks acting after the same step.
+
+Signals reach the ranks at different moments, and their clocks differ, so no rank may act alone. After every step each
+rank votes, and one all-reduce (MAX) gives them all the same decision. Any rank votes to stop if it has had a signal.
+Only rank 0 looks at the clock: it votes to save when `output.save_every` is due or the run is over, and to stop when
+SLURM's time limit leaves too little for another step and a save. A stop always includes a save.
+"""
 
 import time
 from collections import deque
@@ -13,11 +19,11 @@ from launcher.errors import Stopped
 from launcher.recipe.schema import AUTO_SAVE_SECONDS
 from launcher.utils import signals
 
-# For ending the ranks and requeueing the job.
+# Time kept in reserve before SLURM's limit, for ending the ranks and requeueing the job.
 MARGIN_SECONDS = 20
-# The later ones outrank the earlier.
+# The causes of a stop, in rising priority. A rank votes with an index into this.
 _CAUSES = (None, Stopped.TIME_LIMIT, *(number.name for number in signals.STOP_SIGNALS))
-# Says whether the job's time limit comes within so many seconds.
+# A function that returns whether the job's time limit is less than the given seconds away.
 EndsWithin = Callable[[float], bool]
 
 
@@ -27,31 +33,35 @@ class SaveDecision:
     stop_cause: str | None
 
 
-def agreed_stop(own_cause: str | None) -> str | None:
-    """Give every rank the same cause to stop, if any has one or has had a signal."""
-    return _agreed(own_cause, False).stop_cause
+def agreed_stop(local_cause: str | None) -> str | None:
+    """Return the same cause to stop on every rank, or None if no rank has a cause or has had a signal."""
+    return _vote(local_cause, saves=False).stop_cause
 
 
-def _agreed(cause: str | None, saves: bool) -> SaveDecision:
+def _vote(cause: str | None, saves: bool) -> SaveDecision:
+    """All-reduce each rank's cause to stop and wish to save. A signal replaces this rank's `cause`."""
     number = signals.received()
     votes = torch.tensor([_CAUSES.index(number.name if number else cause), saves])
     dist.all_reduce(votes, dist.ReduceOp.MAX)
-    return SaveDecision(bool(votes.any()), _CAUSES[int(votes[0])])
+    return SaveDecision(saves=bool(votes.any()), stop_cause=_CAUSES[int(votes[0])])
 
 
 class SavePolicy:
     def __init__(self, save_every: int | str, steps: int, ends_within: EndsWithin) -> None:
-        self._save_every, self._steps, self._ends_within = save_every, steps, ends_within
+        self._save_every = save_every
+        self._steps = steps
+        self._ends_within = ends_within
         self._step_seconds: deque[float] = deque(maxlen=20)
+        # The longest save so far, or None before the first.
         self._save_seconds: float | None = None
         self._saved_at = time.monotonic()
 
     def after_step(self, step: int, seconds: float, evaluation_seconds: float, must_save: bool) -> SaveDecision:
-        """Agree on whether to save and to stop. `evaluation_seconds` is what the next step's evaluation should take."""
+        """Agree on whether to save and to stop. `evaluation_seconds` is for any evaluation after the next step."""
         self._step_seconds.append(seconds)
         if dist.get_rank() > 0:
-            return _agreed(None, False)
-        return _agreed(self._time_cause(step, evaluation_seconds), must_save or self._is_time_to_save(step))
+            return _vote(None, saves=False)
+        return _vote(self._time_cause(step, evaluation_seconds), must_save or self._is_time_to_save(step))
 
     @contextmanager
     def timing_save(self) -> Iterator[None]:
@@ -61,20 +71,19 @@ class SavePolicy:
         self._save_seconds = max(self._saved_at - started, self._save_seconds or 0)
 
     def has_time_for_the_model(self) -> bool:
-        """Say whether there is time for one rank to write the model, half a checkpoint's size or less."""
+        """Return whether rank 0 can write model/ before the time limit. Every rank must call this."""
+        # All ranks wrote a checkpoint together. Rank 0 alone writes the model, which is at most half as large.
         seconds = (self._save_seconds or 0) * dist.get_world_size() / 2
-        is_short = torch.tensor(
-            [dist.get_rank() == 0 and self._ends_within(seconds + MARGIN_SECONDS / 2)], dtype=torch.int64
-        )
-        dist.all_reduce(is_short)
-        return not is_short
+        is_short = dist.get_rank() == 0 and self._ends_within(seconds + MARGIN_SECONDS / 2)
+        vote = torch.tensor([is_short], dtype=torch.int64)
+        dist.all_reduce(vote)
+        return not vote
 
     def _time_cause(self, step: int, evaluation_seconds: float) -> str | None:
-        """Say whether the time limit is too near for another step. Room is kept for two saves, as disks can be slow."""
-        needed = 2 * (self._save_seconds or 0) + MARGIN_SECONDS
-        is_short = step < self._steps and self._ends_within(
-            1.5 * (max(self._step_seconds) + evaluation_seconds) + needed
-        )
+        """Return `Stopped.TIME_LIMIT` if the time limit is too near for another step and a save, or else None."""
+        for_the_step = 1.5 * (max(self._step_seconds) + evaluation_seconds)
+        for_stopping = 2 * (self._save_seconds or 0) + MARGIN_SECONDS  # Twice a save, since shared disks vary.
+        is_short = step < self._steps and self._ends_within(for_the_step + for_stopping)
         return Stopped.TIME_LIMIT if is_short else None
 
     def _is_time_to_save(self, step: int) -> bool:
@@ -84,5 +93,5 @@ class SavePolicy:
             is_due = time.monotonic() - self._saved_at >= AUTO_SAVE_SECONDS
         if is_due or step == self._steps:
             return True
-        # A run that may meet its time limit has to learn how long a save takes.
+        # A run that may reach its time limit saves once early, to measure how long a save takes.
         return self._save_seconds is None and self._ends_within(2 * max(self._step_seconds) * (self._steps - step))

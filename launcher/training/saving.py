@@ -39,15 +39,20 @@ class Saver:
         self._export = ModelFolderWriter(job.spec, DTYPES[job.plan.precision])
 
     def save_checkpoint(self, step: int, engine: Engine, loss_scale: LossScale) -> None:
-        job, store, activity = self._job, self._job.folder.checkpoints, engine.setup.activity
+        """Have each rank write its shards into a draft folder. Rank 0 then adds the manifest and renames the draft."""
+        job = self._job
+        store = job.folder.checkpoints
+        activity = engine.setup.activity
         activity.beat(f"saving step {step}")
         if dist.get_rank() == 0:
             check_still_held(job.folder.path, job.lock_token)
-        shapes, draft = self._export.trainable_shapes, store.draft(step, job.lock_token)
+        shapes = self._export.trainable_shapes
+        draft = store.draft(step, job.lock_token)
         pieces = (piece for shard in engine.optimizer_shards() for piece in pieces_of(shard, job.recipe.optimizer))
         try:
             files = save_pieces(pieces, draft, activity.beat)
-        except OSError:  # Every rank has the same error, and none may end the job before the room is given back.
+        # Every rank gets this error. None may exit before rank 0 has deleted the draft and so freed its disk space.
+        except OSError:
             if dist.get_rank() == 0:
                 store.clear_up()
             barrier()
@@ -73,8 +78,13 @@ class Saver:
         barrier()  # No rank reports the step as saved before it is.
 
     def save_model(self, engine: Engine, step: int, is_loaded: bool) -> None:
-        """Write a step's model: from the devices if that one `is_loaded`, and otherwise from its checkpoint."""
-        buffers, beat = dict(engine.model.named_buffers()), engine.setup.activity.beat
+        """Write the weights of `step` as the run's model/. Every rank must call this.
+
+        If `is_loaded`, the weights are on the devices, and the other ranks help rank 0 gather them one tensor at a
+        time. Otherwise rank 0 reads them from that step's checkpoint.
+        """
+        buffers = dict(engine.model.named_buffers())
+        beat = engine.setup.activity.beat
         stored = self._stored_weights(step, beat) if dist.get_rank() == 0 and not is_loaded else None
 
         def read(name: str) -> torch.Tensor:
@@ -95,7 +105,8 @@ class Saver:
             raise RunFailed(f"after step {step}, {problem}\n  {verdict.ADVICE}")
 
     def _write_model(self, read: Read, step: int) -> None:
-        job, folder = self._job, self._job.folder
+        job = self._job
+        folder = job.folder
         check_still_held(folder.path, job.lock_token)
         if not (record := read_result_record(folder.start.result)):
             raise RunFailed(f"{folder.start.path} was deleted during the run. The same command writes it again.")

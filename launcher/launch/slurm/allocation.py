@@ -1,4 +1,4 @@
-"""Where this process stands in a SLURM job, from its environment alone."""
+"""This process's SLURM job and step, read from its environment without asking SLURM."""
 
 import itertools
 import os
@@ -10,9 +10,9 @@ from launcher.errors import BadInput, Refusal
 from launcher.launch.slurm.lineage import has_terminal, is_in_batch_script
 from launcher.utils.units import counted
 
-# Higher numbers stand for the batch script and for salloc's shell.
+# Step ids from this one up are reserved, for the batch script and for salloc's shell.
 _LAST_REAL_STEP = 0xFFFFFFF0
-# Below the ports that Linux hands out by itself, and apart from torchrun's.
+# The store's possible ports: below Linux's ephemeral range, and apart from torchrun's default.
 _PORTS = range(19000, 29000)
 
 
@@ -24,17 +24,19 @@ def host_names(written: str) -> Iterator[str]:
 
 
 def _numbers(ranges: str) -> list[str]:
+    """Expand `08-10,15` to 08, 09, 10 and 15, keeping the leading zeros."""
     ends = [(part.split("-")[0], part.split("-")[-1]) for part in ranges.split(",")]
     return [f"{number:0{len(first)}}" for first, last in ends for number in range(int(first), int(last) + 1)]
 
 
 def number(name: str, default: int = 0) -> int:
+    """Read an environment variable as a whole number, or return `default` if it is not one."""
     value = os.environ.get(name, "")
     return int(value) if value.isdecimal() else default
 
 
 def gpu_count(written: str) -> int:
-    """Add up a request such as `4`, `a100:2,v100:1` or `gres/gpu:a100=2`."""
+    """Count the GPUs in a SLURM request such as `4`, `a100:2,v100:1` or `gres/gpu:a100=2`."""
     return sum(int(count) for count in re.findall(r"(?:^|[:=,])(\d+)(?=,|$)", written))
 
 
@@ -45,42 +47,50 @@ def gpus_per_task() -> int:
 
 
 def sbatch_lines(nodes: int, devices: int | None = None) -> str:
+    """Return the #SBATCH lines that a refusal recommends: one task on each node."""
     lines = [f"--nodes={nodes}", "--ntasks-per-node=1", *([f"--gpus-per-node={devices}"] if devices else [])]
     return "".join(f"\n    #SBATCH {line}" for line in lines)
 
 
 @dataclass(frozen=True)
 class Step:
-    """One task's view of the srun that started it."""
+    """The srun that started this task, and the task's place in it."""
 
     id: int
     nodes: tuple[str, ...]
     tasks: int
-    task: int
-    node: int
-    local_task: int
+    task: int  # This task's index among all tasks.
+    node: int  # This task's index into `nodes`.
+    local_task: int  # This task's index on its node.
 
 
 @dataclass(frozen=True)
 class Allocation:
+    """The SLURM job that this process runs in."""
+
     id: int
-    # What squeue and scontrol take. The last task of an array has the number of the whole array.
+    # The job's name for squeue and scontrol: 12, or 12_3 in an array. `id` would not do, since the last task of an
+    # array has the id of the whole array.
     name: str
     array_task: str | None
     nodes: int
     restarts: int
-    # Not so in salloc's shell on a login node.
+    # False in salloc's shell, which runs on a login node.
     is_on_a_node: bool
     # Whether this runs in the shell of an `srun --pty`, whose step holds the job's resources.
     is_shell: bool
+    # None unless this process is a task of an srun.
     step: Step | None
 
     @classmethod
     def here(cls) -> "Allocation | None":
+        """Describe this process's job, or return None outside SLURM."""
         if not (job := number("SLURM_JOB_ID")):
             return None
-        array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
-        # SLURM_NTASKS and SLURM_PROCID are set in a bare batch script too, and one may inherit a step's variables.
+        array = os.environ.get("SLURM_ARRAY_JOB_ID")
+        task = os.environ.get("SLURM_ARRAY_TASK_ID")
+        # The variables alone cannot tell: a batch script has SLURM_NTASKS and SLURM_PROCID too, and may inherit
+        # SLURM_STEP_ID from the step that submitted it.
         in_step = number("SLURM_STEP_ID", _LAST_REAL_STEP) < _LAST_REAL_STEP and not is_in_batch_script()
         is_shell = in_step and _is_shell_of_a_step()
         return cls(
@@ -96,12 +106,15 @@ class Allocation:
 
     @property
     def needs_srun(self) -> bool:
-        """Whether some of the job's devices can be reached only by starting tasks."""
+        """Whether this process has to run srun to reach some of the job's devices."""
         is_bound = self.is_shell and gpus_per_task() > 0 and number("SLURM_NTASKS") > 1
         return not self.step and (self.nodes > 1 or not self.is_on_a_node or is_bound)
 
     def meeting_point(self) -> tuple[str, int]:
-        """Give a host and port that all nodes agree on, apart from those of jobs that start near this one."""
+        """Return the host and port of the job's store, which every task works out alike.
+
+        The port depends on the job, the step and the restart count, so that jobs which share a node rarely collide.
+        """
         assert self.step
         nodes = self.step.nodes
         host = (os.environ.get("MASTER_ADDR") or nodes[0]) if len(nodes) > 1 else "127.0.0.1"
@@ -113,6 +126,7 @@ class Allocation:
         return host, port
 
     def check_every_node_works(self, working: int, launcher: str) -> None:
+        """Refuse if `launcher`, which runs on `working` nodes, would leave some of the job's nodes idle."""
         if working < self.nodes:
             raise Refusal(
                 "idle-gpu",
@@ -121,7 +135,7 @@ class Allocation:
             )
 
     def check_torchrun(self, launchers: int) -> None:
-        """Refuse unless the `launchers` torchruns that have met make one job on all the nodes."""
+        """Refuse unless all of srun's torchruns form one job on all nodes. `launchers` is how many joined this job."""
         if self.step and self.step.tasks > launchers:
             raise Refusal(
                 "duplicate-job",
@@ -133,7 +147,7 @@ class Allocation:
 
 
 def _is_shell_of_a_step() -> bool:
-    """Tell the shell of an `srun --pty` from the tasks and jobs that it starts, which inherit its variables."""
+    """Return whether this is the shell of an `srun --pty`, and not a task or job that inherited its variables."""
     could_be_a_task = os.environ.get("ENVIRONMENT") == "BATCH" or number("SLURM_STEP_NUM_TASKS") > 1
     return "SLURM_PTY_PORT" in os.environ and (has_terminal() or not could_be_a_task)
 

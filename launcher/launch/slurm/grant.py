@@ -20,7 +20,8 @@ def check_every_gpu_works(hardware: Hardware, allocation: Allocation | None) -> 
         return
     if len(list(host_names(os.environ.get("SLURM_JOB_NODELIST", "")))) > allocation.nodes:
         return  # SLURM_JOB_NUM_NODES was lowered, to give this run a part of the job.
-    granted, used = granted_gpus(allocation), len(hardware.devices)
+    granted = granted_gpus(allocation)
+    used = len(hardware.devices)
     if used >= granted:
         return
     shortfall = f"job {allocation.name} was granted {granted} GPUs, and this run would use {counted(used, 'GPU')}."
@@ -32,7 +33,10 @@ def check_every_gpu_works(hardware: Hardware, allocation: Allocation | None) -> 
 
 
 def granted_gpus(allocation: Allocation) -> int:
-    """Count the job's GPUs. Each way of asking sets other variables, and a step replaces some with its own."""
+    """Count the GPUs that the job was granted, as the largest count that any source gives.
+
+    Each way of asking for GPUs sets different variables, and inside a step some of them describe only that step.
+    """
     tasks = number("SLURM_NTASKS", number("SLURM_NTASKS_PER_NODE", 1) * allocation.nodes)
     on_first_node = len(list(filter(None, os.environ.get("SLURM_JOB_GPUS", "").split(","))))
     counts = [
@@ -48,7 +52,7 @@ def granted_gpus(allocation: Allocation) -> int:
 
 
 def _may_be_one_of_several(allocation: Allocation) -> bool:
-    """Say whether the user chose this run's cards, or it is one task among a job's other steps."""
+    """Return whether the idle GPUs may be for other runs: the user chose the GPUs, or the job has other steps."""
     if allocation.nodes > 1 or (allocation.step and allocation.step.tasks > 1):
         return False
     if not allocation.step or allocation.step.id > 0:

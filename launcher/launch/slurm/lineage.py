@@ -1,4 +1,7 @@
-"""What a job runs this process for, from the processes above it. Variables cannot tell, since jobs inherit them."""
+"""Finding out from this process's ancestors whether it is the purpose of its SLURM job, or just one thing run in it.
+
+Only in the first case may the job be requeued. Environment variables cannot tell, because jobs inherit them.
+"""
 
 import os
 import re
@@ -10,7 +13,7 @@ import psutil
 
 REQUEUE_VARIABLE = "SHARDFIT_REQUEUE"
 _STEP_DAEMON = re.compile(r"slurmstepd: \[\d+\.(\w+)")
-# Programs that only run a command for their caller, and what Python may run to the same end.
+# Programs, and then Python scripts and modules, that do nothing but run the command that they are given.
 _WRAPPERS = re.compile(
     r"(ba|da|z|k|t?c|fi)?sh|env|time(out)?|nice|nohup|stdbuf|taskset|numactl|make|srun|uv|pixi|(micro)?mamba"
     r"|apptainer|singularity|starter(-suid)?|enroot|s?init|tini"
@@ -26,13 +29,15 @@ def has_terminal() -> bool:
 
 
 def is_in_batch_script() -> bool:
+    """Return whether the job's batch script started this process directly, and not through srun."""
     return _lineage(psutil.Process())[1] == "batch"
 
 
 def is_what_the_job_runs(job: int) -> bool:
-    """Say whether the job's script leads here through nothing but wrappers, and not through a notebook's server."""
-    if (said := os.environ.get(REQUEUE_VARIABLE)) in (str(job), "0"):
-        return said != "0"
+    """Return whether only wrappers lie between the batch script and this process. A notebook's server is not one."""
+    override = os.environ.get(REQUEUE_VARIABLE)
+    if override in (str(job), "0"):
+        return override != "0"
     between, step = _lineage(psutil.Process())
     if "ipykernel" in sys.modules or os.environ.get("JPY_PARENT_PID") in {str(process.pid) for process in between}:
         return False
@@ -44,7 +49,7 @@ def is_what_the_job_runs(job: int) -> bool:
 
 
 def _lineage(process: psutil.Process) -> tuple[list[psutil.Process], str | None]:
-    """List the processes between one and SLURM's daemon, and name that daemon's step, if there is one."""
+    """Return a process's ancestors up to slurmstepd, and that daemon's step, such as "batch" or "0", or None."""
     between: list[psutil.Process] = []
     with suppress(psutil.Error):
         for parent in process.parents():
@@ -61,10 +66,11 @@ def _is_wrapper(process: psutil.Process) -> bool:
             return bool(_WRAPPERS.fullmatch(program))
         script = next((word for word in process.cmdline()[1:] if not word.startswith("-")), "")
         return bool(_PYTHON_WRAPPERS.fullmatch(Path(script).name))
-    return True  # It has ended, or is root's, as a container's starter is.
+    return True  # The process cannot be inspected: it has ended, or belongs to root, as a container's starter does.
 
 
 def _is_srun_of_the_script(process: psutil.Process, job: int) -> bool:
+    """Return whether a process is an srun that the job's batch script started, through nothing but wrappers."""
     with suppress(psutil.Error):
         if process.name() == "srun" and process.environ().get("SLURM_JOB_ID") == str(job):
             between, step = _lineage(process)

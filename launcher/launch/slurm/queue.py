@@ -1,4 +1,10 @@
-"""Asking SLURM about a job: its time limit, and whether to requeue it."""
+"""Asking SLURM for a job's state and time limit, and requeueing the job.
+
+A run that nears its time limit, or gets a warning signal, saves a checkpoint and raises `Stopped`. One process then
+calls `requeue_if_due`. It runs `scontrol requeue`, and SLURM later runs the same script again, which resumes the run. A
+job is not requeued if it was cancelled, is interactive, or runs more than shardfit. Nor is it after several starts in a
+row that saved no step, since it would then go round for ever.
+"""
 
 import json
 import logging
@@ -20,14 +26,16 @@ from launcher.utils.places import cache_folder
 log = logging.getLogger(__name__)
 
 MAX_FRUITLESS_RESTARTS = 3
+# The causes of a stop that lead to a requeue.
 REQUEUED_AFTER = (Stopped.TIME_LIMIT, "SIGUSR1", "SIGUSR2")
 
 
 class SlurmFailed(Exception):
-    pass
+    """A SLURM command is missing, timed out or failed."""
 
 
 def ask(*command: str, variables: dict[str, str] | None = None) -> str:
+    """Run a SLURM command, and return its output. `variables` replaces its environment."""
     try:
         done = subprocess.run(
             command,
@@ -61,17 +69,23 @@ class JobStatus:
         fields = ask("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={columns}").split()
         if len(fields) < 5:
             raise SlurmFailed(f"squeue does not list job {job}")
-        return cls(fields[0], fields[1] != "0", fields[2] != "0", parse_time_left(fields[3]), fields[4])
+        return cls(
+            state=fields[0],
+            is_batch=fields[1] != "0",
+            may_requeue=fields[2] != "0",
+            seconds_left=parse_time_left(fields[3]),
+            reason=fields[4],
+        )
 
 
 def job_states() -> dict[str, str]:
-    """Give the state of every job that SLURM still knows, by its name: 12, or 12_3 for an array's task."""
+    """Return the state of every job that SLURM still knows, by its name: 12, or 12_3 for an array's task."""
     listed = ask("squeue", "--noheader", "--all", "--array", "--states=all", "--format=%i %T")
     return {job: state for job, _, state in (line.strip().partition(" ") for line in listed.splitlines())}
 
 
 def parse_time_left(written: str) -> float | None:
-    """Read squeue's time left. INVALID stands both for a limit that has passed and for one over a year away."""
+    """Convert squeue's TimeLeft to seconds. INVALID gives None: the limit has either passed or is over a year away."""
     match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", written)
     if not match:
         return None if written == "INVALID" else math.inf
@@ -79,22 +93,30 @@ def parse_time_left(written: str) -> float | None:
 
 
 class TimeLimit:
-    """The job's time limit. It is looked up now and then, and before it is acted on, since it can be moved."""
+    """The job's time limit.
+
+    An administrator can move it, so it is looked up every 5 minutes, and every 10 s when it is near.
+    """
 
     def __init__(self, allocation: Allocation | None) -> None:
         self._allocation = allocation
-        self._end, self._asked_at = math.inf, -math.inf
+        # Both are on the clock of `time.monotonic`.
+        self._end = math.inf
+        self._asked_at = -math.inf
 
     def ends_within(self, seconds: float) -> bool:
         now = time.monotonic()
-        if self._allocation and now - self._asked_at > (10 if self._end - now < seconds else 300):
+        interval = 10 if self._end - now < seconds else 300
+        if self._allocation and now - self._asked_at > interval:
             self._look_up(self._allocation)
         return self._end - time.monotonic() < seconds
 
     def _look_up(self, allocation: Allocation) -> None:
-        is_first, self._asked_at = self._asked_at == -math.inf, time.monotonic()
+        is_first = self._asked_at == -math.inf
+        self._asked_at = time.monotonic()
         try:
-            if (left := JobStatus.of(allocation.name).seconds_left) is not None:
+            left = JobStatus.of(allocation.name).seconds_left
+            if left is not None:
                 self._end = self._asked_at + left
         except SlurmFailed as failure:
             if is_first and (end := number("SLURM_JOB_END_TIME")):
@@ -104,9 +126,10 @@ class TimeLimit:
 
 
 def requeue_if_due(stop: Stopped, allocation: Allocation) -> None:
-    """Requeue a stopped job if that is due, and say so in `stop.outlook`. SLURM ends the job at once."""
+    """Requeue a stopped job if it should be, and tell the user in `stop.outlook`. SLURM then ends the job at once."""
     is_hopeless = _count_fruitless(stop, allocation) >= MAX_FRUITLESS_RESTARTS
-    for tries_left in reversed(range(3 if stop.cause in REQUEUED_AFTER else 1)):  # A busy controller drops some calls.
+    tries = 3 if stop.cause in REQUEUED_AFTER else 1  # A busy SLURM controller drops some calls.
+    for tries_left in reversed(range(tries)):
         try:
             stop.outlook = _requeue(stop, allocation, is_hopeless) or stop.outlook
             return
@@ -118,10 +141,13 @@ def requeue_if_due(stop: Stopped, allocation: Allocation) -> None:
 
 
 def _requeue(stop: Stopped, allocation: Allocation, is_hopeless: bool) -> str | None:
-    status, latest = JobStatus.of(allocation.name), signals.received()
+    """Requeue the job, or say why not. Returns the sentence for the user, or None if requeueing does not apply."""
+    status = JobStatus.of(allocation.name)
+    latest = signals.received()
     is_warning = stop.cause in REQUEUED_AFTER and (latest is None or latest.name in REQUEUED_AFTER)
     # scancel and the time limit both send SIGTERM, and requeueing would bring a cancelled job back.
-    if not status.is_batch or not ((is_warning and status.state == "RUNNING") or status.reason == "TimeLimit"):
+    is_due = (is_warning and status.state == "RUNNING") or status.reason == "TimeLimit"
+    if not (status.is_batch and is_due):
         return None
     if not is_what_the_job_runs(allocation.id):
         return (
@@ -138,10 +164,11 @@ def _requeue(stop: Stopped, allocation: Allocation, is_hopeless: bool) -> str | 
 
 
 def _count_fruitless(stop: Stopped, allocation: Allocation) -> int:
-    """Count this job's starts in a row, up to this one, that saved no step."""
-    # One that is stopped before it knows its folder has only the cache to count in.
+    """Record this start of the job, and return how many starts in a row have now saved no step."""
+    # A job that is stopped before it knows its run folder keeps the count in the cache.
     early = cache_folder() / "requeues" / f"{allocation.name}.json"
-    file, count = stop.run / ".requeues.json" if stop.run else early, 0 if stop.has_advanced else 1
+    file = stop.run / ".requeues.json" if stop.run else early
+    count = 0 if stop.has_advanced else 1
     with suppress(OSError, ValueError, KeyError, TypeError):
         last = json.loads(file.read_bytes())
         if (last["job"], last["step"]) == (allocation.name, stop.step):

@@ -16,19 +16,20 @@ from launcher.launch.slurm.site import Site
 from launcher.parallel.plans import Plan
 from launcher.preparation.request import Request
 
-# For the page cache and what the plan's allowances miss.
+# The job asks for this multiple of its predicted host memory, for the page cache and for errors in the prediction.
 _SPARE_MEMORY = 1.25
-# The process that reads the data, plans and watches the ranks. A CUDA build of torch makes it larger.
+# Memory for the launcher, which reads the data, plans and supervises. A CUDA build of torch needs more.
 _LAUNCHER_BYTES = {"gpu": 3 * 2**30, "cpu": 2**30}
 _TOKENIZING_BYTES_PER_CORE = 2**28
-# A file of weights is mapped while it is read, and one stays in the job's page cache until it is written.
+# The job's memory limit also counts a weight file that is mapped for reading, and one that is waiting to be written.
 _LARGEST_FILE_BYTES = 5 * 10**9
+# Variables that the script exports, so that the job finds what `submit` has downloaded and tokenized.
 _PASSED_ON = ("SHARDFIT_CACHE", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One run of a script. `arguments` is its frozen recipe and overrides."""
+    """One run in an sbatch script. `arguments` are for `shardfit train`: the frozen recipe's path, and overrides."""
 
     request: Request
     plan: Plan
@@ -38,7 +39,10 @@ class Entry:
 
 
 def log_pattern(entries: list[Entry], job: str | None = None) -> str:
-    """Name the log: in the run folder, or for an array beside those. Without `job`, as sbatch takes it."""
+    """Return the path of the job's log, which is in the run folder, or for an array beside the run folders.
+
+    With `job`, the path is for showing to the user. Without, it is the pattern for sbatch's --output.
+    """
     folder = str(entries[0].run if len(entries) == 1 else entries[0].run.parent)
     if job:
         return f"{folder}/slurm-{job}{'_*' if len(entries) > 1 else ''}.log"
@@ -48,8 +52,25 @@ def log_pattern(entries: list[Entry], job: str | None = None) -> str:
 
 
 def job_script(entries: list[Entry], site: Site, hardware: Hardware) -> str:
-    """Write the script for sbatch. Several entries make an array."""
-    request, is_array = entries[0].request, len(entries) > 1
+    """Return the text of the sbatch script. Several entries make a job array."""
+    flags = _sbatch_flags(entries, site, hardware)
+    lines = ["#!/bin/bash", *(f"#SBATCH {_quoted(flag)}" for flag in flags), ""]
+    lines += ["# Written by `shardfit submit`. Submitted again with sbatch, it resumes.", *site.setup]
+    lines += _environment_lines(flags)
+    if entries[0].request.restart:
+        lines.append("# --restart discards the earlier run; take it out before submitting this file again.")
+
+    commands = [_command(entry) for entry in entries]
+    if len(entries) > 1:
+        cases = [f"{index}) {command} ;;" for index, command in enumerate(commands)]
+        commands = ["case $SLURM_ARRAY_TASK_ID in", *cases, "esac"]
+    return "\n".join([*lines, "", *commands, ""])
+
+
+def _sbatch_flags(entries: list[Entry], site: Site, hardware: Hardware) -> list[str]:
+    """List the script's #SBATCH flags. A directive of the site replaces our flag of the same name."""
+    request = entries[0].request
+    is_array = len(entries) > 1
     cores = hardware.per_node * (site.cpus_per_gpu if hardware.on_gpus else 1)
     needs = max(_host_bytes(entry, hardware, cores) for entry in entries)
     memory = hardware.host_bytes if site.host_memory else _SPARE_MEMORY * needs
@@ -69,29 +90,36 @@ def job_script(entries: list[Entry], site: Site, hardware: Hardware) -> str:
         "output": log_pattern(entries),
         "open-mode": "append",
     }
-    own = {flag.partition("=")[0].removeprefix("--") for flag in site.directives}
-    own |= {"mem"} if own & {"mem-per-gpu", "mem-per-cpu"} else set()  # sbatch takes only one of these.
-    flags = [f"--{name}={value}" for name, value in directives.items() if value is not None and name not in own]
-    flags += site.directives if own & {"requeue", "no-requeue"} else ["--requeue", *site.directives]
-    variables = {
-        name: str(Path(os.environ[name]).expanduser().absolute()) for name in _PASSED_ON if os.environ.get(name)
-    }
-    commands = [_command(entry) for entry in entries]
-    if is_array:
-        commands = ["case $SLURM_ARRAY_TASK_ID in", *(f"{at}) {one} ;;" for at, one in enumerate(commands)), "esac"]
-    lines = ["#!/bin/bash", *(f"#SBATCH {_quoted(flag)}" for flag in flags), ""]
-    lines += ["# Written by `shardfit submit`. Submitted again with sbatch, it resumes.", *site.setup]
-    lines += [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+    site_names = _flag_names(site.directives)
+    if site_names & {"mem-per-gpu", "mem-per-cpu"}:  # sbatch takes only one way of asking for memory.
+        site_names.add("mem")
+    flags = [f"--{name}={value}" for name, value in directives.items() if value is not None and name not in site_names]
+    if not site_names & {"requeue", "no-requeue"}:
+        flags.append("--requeue")
+    return flags + site.directives
+
+
+def _flag_names(flags: list[str]) -> set[str]:
+    return {flag.partition("=")[0].removeprefix("--") for flag in flags}
+
+
+def _environment_lines(flags: list[str]) -> list[str]:
+    """Return the script's `export` and `unset` lines, given its #SBATCH flags."""
+    lines = []
+    for name in _PASSED_ON:
+        if os.environ.get(name):
+            folder = Path(os.environ[name]).expanduser().absolute()
+            lines.append(f"export {name}={shlex.quote(str(folder))}")
     lines.append("export HF_HUB_OFFLINE=1  # The model is in the cache, and a compute node may have no network.")
     lines.append(f"export {REQUEUE_VARIABLE}=$SLURM_JOB_ID")
-    asked = {flag.partition("=")[0].removeprefix("--") for flag in flags}
-    inherited = [*(f"${{!{prefix}*}}" for prefix in OF_A_STEP), *(MEMORY[way] for way in MEMORY if way not in asked)]
+    inherited = [f"${{!{prefix}*}}" for prefix in OF_A_STEP]
+    inherited += [variable for flag, variable in MEMORY.items() if flag not in _flag_names(flags)]
     lines.append(f"unset {' '.join(inherited)}  # What an interactive job passes on.")
-    return "\n".join([*lines, *_restart_once(request), "", *commands, ""])
+    return lines
 
 
 def _host_bytes(entry: Entry, hardware: Hardware, cores: int) -> int:
-    """Add up what a node needs for its ranks, and beside them for tokenizing, loading and saving."""
+    """Add up the host memory that a node needs for its ranks, its launcher, tokenizing, and weight files."""
     # A CPU rank's tensors are in host memory too.
     ranks = entry.plan.host_bytes + (0 if hardware.on_gpus else hardware.per_node * entry.plan.tightest.needed_bytes)
     tokenizing = min(cores, MOST_WORKERS) * _TOKENIZING_BYTES_PER_CORE
@@ -103,11 +131,6 @@ def _command(entry: Entry) -> str:
     program = shlex.join([sys.executable, "-P", "-m", "launcher", "train"])
     srun = 'exec srun --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK"'
     return " \\\n    ".join([srun, program, *map(shlex.quote, entry.arguments), *_flags(entry.request)])
-
-
-def _restart_once(request: Request) -> list[str]:
-    advice = "# --restart discards the earlier run; take it out before submitting this file again."
-    return [advice] if request.restart else []
 
 
 def _quoted(flag: str) -> str:

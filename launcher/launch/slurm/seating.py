@@ -1,6 +1,5 @@
-"""Which of srun's tasks drives which devices."""
+"""Dividing a job's devices among srun's tasks, and numbering their ranks."""
 
-import itertools
 from dataclasses import dataclass, replace
 
 from launcher.errors import Refusal
@@ -17,39 +16,52 @@ _BOUND = (
 
 @dataclass(frozen=True)
 class Task:
+    """What one of srun's tasks can use, as it reports to the others."""
+
     node: int
-    # What this task sees.
+    # The devices that are visible to this task.
     hardware: Hardware
     cores: frozenset[int]
-    # The node's GPUs that the step holds, if tasks are bound to some of them.
+    # How many GPUs the step has on this node, if each task is bound to only some of them; otherwise 0.
     held_gpus: int = 0
 
 
 def seat(tasks: list[Task]) -> tuple[Hardware, list[Seats]]:
-    """Share out the devices: give the job's hardware, with a node's ranks side by side, and each task's ranks."""
-    by_node = itertools.groupby(sorted(range(len(tasks)), key=lambda at: tasks[at].node), lambda at: tasks[at].node)
-    groups = [list(numbers) for _, numbers in by_node]
-    shares: dict[int, tuple[Device, ...]] = {}
-    for numbers in groups:
-        shares |= zip(numbers, _share_node([tasks[at] for at in numbers], len(groups)), strict=True)
-    hardware = join_nodes([replace(tasks[at].hardware, devices=share) for at, share in shares.items()])
-    if any(len({_names(tasks[at]) for at in numbers}) > 1 for numbers in groups):
+    """Return the whole job's hardware, and the ranks that each task starts. A node's ranks are consecutive."""
+    nodes = sorted({task.node for task in tasks})
+    # The indices of the tasks on each node.
+    groups = [[index for index, task in enumerate(tasks) if task.node == node] for node in nodes]
+    devices_of: dict[int, tuple[Device, ...]] = {}
+    for group in groups:
+        devices_of |= zip(group, _share_node([tasks[index] for index in group], len(nodes)), strict=True)
+    hardware = join_nodes([replace(tasks[index].hardware, devices=devices) for index, devices in devices_of.items()])
+    if any(len({_visible_devices(tasks[index]) for index in group}) > 1 for group in groups):
         hardware = replace(hardware, notes=(*hardware.notes, _BOUND))
-    seats, first = {}, 0
-    for numbers in groups:
-        for at in numbers:
-            sharing = sum(len(shares[other]) for other in numbers if tasks[other].cores == tasks[at].cores)
-            seats[at] = Seats(first, shares[at], len(hardware.devices), max(1, len(tasks[at].cores) // sharing))
-            first += len(shares[at])
-    return hardware, [seats[at] for at in range(len(tasks))]
+
+    seats = {}
+    first_rank = 0
+    for group in groups:
+        for index in group:
+            cores = tasks[index].cores
+            ranks_on_these_cores = sum(len(devices_of[other]) for other in group if tasks[other].cores == cores)
+            threads = max(1, len(cores) // ranks_on_these_cores)
+            seats[index] = Seats(first_rank, devices_of[index], size=len(hardware.devices), threads=threads)
+            first_rank += len(devices_of[index])
+    return hardware, [seats[index] for index in range(len(tasks))]
 
 
-def _names(task: Task) -> frozenset[str | int]:
+def _visible_devices(task: Task) -> frozenset[str | int]:
     return frozenset(device.uuid or device.index for device in task.hardware.devices)
 
 
 def _share_node(tasks: list[Task], nodes: int) -> list[tuple[Device, ...]]:
-    first, seen = tasks[0].hardware, [_names(task) for task in tasks]
+    """Return the devices of each task on one node, or refuse if a device would be idle or used twice.
+
+    Two arrangements work. Either no two tasks see the same device, and each takes all that it sees; or all tasks see
+    all devices, and there is exactly one task per device.
+    """
+    first = tasks[0].hardware
+    seen = [_visible_devices(task) for task in tasks]
     count = len(frozenset().union(*seen))
     held = max(count, tasks[0].held_gpus)
     if count == held and sum(map(len, seen)) == count:

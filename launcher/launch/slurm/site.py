@@ -1,4 +1,4 @@
-"""The site file: what a cluster wants said in every job. It stays apart from recipes, which travel between clusters."""
+"""The site file: a cluster's settings for every job. They are kept out of recipes, which move between clusters."""
 
 import os
 import re
@@ -15,11 +15,13 @@ from launcher.recipe.files import read_mapping
 from launcher.recipe.values import Count
 
 _FOLDERS = {"runs": "SHARDFIT_RUNS", "cache": "SHARDFIT_CACHE", "hf_home": "HF_HOME"}
-# They would make the job another than the one that was planned.
+# sbatch flags that `directives` may not set, because the job would then differ from its plan.
 _PLANNED = ("nodes", "ntasks", "ntasks-per-node", "gpus", "gpus-per-node", "gpus-per-task", "array", "wrap")
 
 
 def _like(pattern: str, wanted: str) -> AfterValidator:
+    """Make a validator that matches a regular expression. `wanted` describes a valid value to the user."""
+
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value, re.ASCII):
             raise ValueError(f"should be {wanted}")
@@ -29,7 +31,9 @@ def _like(pattern: str, wanted: str) -> AfterValidator:
 
 
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else [] if value is None else value
+    if value is None:
+        return []
+    return [value] if isinstance(value, str) else value
 
 
 def _directive(written: str) -> str:
@@ -80,8 +84,9 @@ class Site(BaseModel):
 
     @contextmanager
     def using_its_folders(self) -> Iterator[None]:
-        """Set `folders` within the block. The hub's library reads HF_HOME only once, as it is imported."""
-        hub, before = sys.modules.get("huggingface_hub.constants"), dict(os.environ)
+        """Export the site's folders within the block. huggingface_hub reads HF_HOME only once, on import."""
+        hub = sys.modules.get("huggingface_hub.constants")
+        before = dict(os.environ)
         if self.hf_home and hub and Path(hub.HF_HOME) != Path(self.hf_home):
             raise BadInput(f"the site keeps models in {self.hf_home}. Set HF_HOME to that before Python starts.")
         os.environ.update(self.folders())
@@ -92,7 +97,10 @@ class Site(BaseModel):
             os.environ.update(before)
 
     def folders(self) -> dict[str, str]:
-        """Give the site's folders as environment variables. The user's token stays where `hf auth login` put it."""
+        """Return the site's folders as environment variables.
+
+        The user's Hub token stays where `hf auth login` put it.
+        """
         variables = {variable: folder for key, variable in _FOLDERS.items() if (folder := getattr(self, key))}
         cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
         token = Path(os.environ.get("HF_HOME") or cache / "huggingface").expanduser() / "token"
@@ -101,7 +109,10 @@ class Site(BaseModel):
 
 
 def load_site(named: Path | None, flags: dict[str, Any], directives: list[str], setup: list[str]) -> Site:
-    """Read the site file. Its `setup` lines are code, so it never comes from the working folder or a recipe unasked."""
+    """Read the site file, and apply the command line's flags to it.
+
+    Its `setup` lines are shell code, so the file is never picked up from the working folder or from a recipe.
+    """
     usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "shardfit" / "site.yaml"
     file = named or (Path(os.environ["SHARDFIT_SITE"]) if os.environ.get("SHARDFIT_SITE") else None)
     file = file or (usual if usual.is_file() else None)

@@ -1,4 +1,8 @@
-"""Reaching a job's nodes from its script or shell. The request goes to srun's input, and the outcome comes back."""
+"""Running srun from a job's script or shell, in order to reach all of the job's nodes.
+
+The signed request goes to each task's standard input (`launch/srun_main.py`), and the outcome comes back on task 0's
+standard output.
+"""
 
 import base64
 import os
@@ -17,8 +21,9 @@ from launcher.launch.slurm.allocation import Allocation, gpus_per_task, sbatch_l
 from launcher.parallel.signing import KEY_VARIABLE, job_key, signed, verified
 from launcher.utils import signals
 
+# Marks the outcome's line among anything else that the tasks print.
 MARK = b"shardfit-outcome:"
-# They would contradict one task for each node.
+# Per-task variables to drop, because they would contradict running one task per node.
 _PER_TASK = (
     "SLURM_CPUS_PER_TASK",
     "SLURM_TRES_PER_TASK",
@@ -52,8 +57,9 @@ def run_through_srun(request: JobRequest, allocation: Allocation) -> Any:
 
 
 def _geometry(allocation: Allocation) -> tuple[list[str], tuple[str, ...]]:
-    """List srun's flags, and the variables that it must not see."""
-    if gpus_per_task() or "SLURM_NTASKS_PER_GPU" in os.environ:  # Fewer tasks than the job's would get fewer GPUs.
+    """Return srun's flags for the number of tasks and their cores, and the variables to hide from srun."""
+    # The GPUs were granted per task, so keep the job's own tasks: fewer tasks would get fewer GPUs.
+    if gpus_per_task() or "SLURM_NTASKS_PER_GPU" in os.environ:
         cores = os.environ.get("SLURM_CPUS_PER_TASK")
         return [f"--cpus-per-task={cores}"] if cores else [], ()
     per_node = re.sub(r"\(x\d+\)", "", os.environ.get("SLURM_JOB_CPUS_PER_NODE", "1"))
@@ -62,18 +68,22 @@ def _geometry(allocation: Allocation) -> tuple[list[str], tuple[str, ...]]:
 
 
 def _supervise(srun: subprocess.Popen[bytes], request: bytes) -> bytes:
+    """Send the request, forward any stop signal, and return srun's standard output once it ends."""
     with ThreadPoolExecutor(1) as pool:
-        talking, has_passed_on = pool.submit(srun.communicate, request), False
+        talking = pool.submit(srun.communicate, request)
+        has_forwarded_signal = False
         while not wait([talking], 0.1).done:
             if signals.is_urgent():
                 srun.terminate()
-            elif signals.received() and not has_passed_on:
-                srun.send_signal(signal.SIGUSR1)  # The only kind that it passes on without ending the step.
-                has_passed_on = True
+            elif signals.received() and not has_forwarded_signal:
+                # srun forwards SIGUSR1 to its tasks. SIGTERM or SIGINT would make it kill them.
+                srun.send_signal(signal.SIGUSR1)
+                has_forwarded_signal = True
         return talking.result()[0]
 
 
 def _outcome(printed: bytes, code: int) -> Any:
+    """Return the outcome in srun's output, or raise it if it is an error. The other output goes to standard error."""
     others, mark, rest = printed.partition(MARK)
     encoded, ending, later = rest.partition(b"\n")
     sys.stderr.write((others + later).decode(errors="replace"))

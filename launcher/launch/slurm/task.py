@@ -1,4 +1,4 @@
-"""One task of an srun: it meets the others, and starts the ranks of its own devices."""
+"""One of srun's tasks: it meets the other tasks in the job's store, and then starts the ranks for its devices."""
 
 import itertools
 import os
@@ -36,17 +36,22 @@ _runs = itertools.count()
 def run_as_task(
     request: JobRequest, allocation: Allocation, step: Step, deliver: Deliver | None, notify: Notify | None
 ) -> Any:
-    """Run this task's ranks. All tasks raise the same error, which the first delivers before srun can kill it."""
+    """Start and supervise this task's ranks, and return the job's outcome.
+
+    After a failure every task raises the same error. Task 0 prints it before any task exits, since srun may then kill
+    the rest.
+    """
     host, port = allocation.meeting_point()
     patience = min(_MEETING_SECONDS, request.stall_timeout)
     with signals.interruptible():
-        store = _store(host, port, step.node == step.local_task == 0, patience)
+        store = _store(host, port, is_host=step.node == step.local_task == 0, patience=patience)
     rendezvous = Rendezvous(store, host, port, f"shardfit/{allocation.id}.{step.id}/{next(_runs)}")
     try:
         with signals.interruptible():
             wait_for = partial(_wait_for_tasks, rendezvous.keys, step, patience)
             share_job_key(rendezvous.keys, request, step.task == 0, step.tasks, wait_for)
-        hardware, seats = seat(_everyones(_own_task(request, step), rendezvous, step, patience))
+        tasks = _exchange_tasks(_this_task(request, step), rendezvous, step, patience)
+        hardware, seats = seat(tasks)
         launch(Assignment(request, hardware), seats[step.task], rendezvous, notify)
         return rendezvous.outcome()
     except dist.DistError as error:
@@ -58,11 +63,13 @@ def run_as_task(
             error.is_delivered = True
         raise
     finally:
-        _part(rendezvous, step)
+        _leave(rendezvous, step)
 
 
 @cache
 def _store(host: str, port: int, is_host: bool, patience: float) -> dist.Store:
+    """Host the job's store or connect to it. It is cached, so that the runs of a sweep share one server."""
+
     def answers() -> bool:
         with suppress(OSError), socket.create_connection((host, port), timeout=5):
             return True
@@ -80,6 +87,7 @@ def _store(host: str, port: int, is_host: bool, patience: float) -> dist.Store:
 
 
 def _wait(condition: Callable[[], bool], seconds: float) -> bool:
+    """Poll `condition` for up to `seconds`, and return whether it came true."""
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
@@ -88,7 +96,8 @@ def _wait(condition: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
-def _own_task(request: JobRequest, step: Step) -> Task | ShardfitError:
+def _this_task(request: JobRequest, step: Step) -> Task | ShardfitError:
+    """Describe this task's devices and cores. An error is returned and not raised, so that it reaches every task."""
     try:
         node = find_hardware(request.hardware, to_run=True)
     except ShardfitError as error:
@@ -100,7 +109,7 @@ def _own_task(request: JobRequest, step: Step) -> Task | ShardfitError:
 
 
 def _wait_for_tasks(store: dist.Store, step: Step, patience: float, *keys: str) -> None:
-    """Wait for keys of the store, which come only if every task has joined."""
+    """Wait for `keys` in the store. On a timeout, name the tasks that never joined."""
     store.set(f"joined/{step.task}", "")
     if not _wait(partial(store.check, list(keys)), patience):
         missing = [task for task in range(step.tasks) if not store.check([f"joined/{task}"])]
@@ -110,9 +119,10 @@ def _wait_for_tasks(store: dist.Store, step: Step, patience: float, *keys: str) 
         )
 
 
-def _everyones(own: Task | ShardfitError, rendezvous: Rendezvous, step: Step, patience: float) -> list[Task]:
+def _exchange_tasks(this: Task | ShardfitError, rendezvous: Rendezvous, step: Step, patience: float) -> list[Task]:
+    """Publish this task's description and return all tasks', or raise the first error among them."""
     keys = [f"task/{task}" for task in range(step.tasks)]
-    rendezvous.keys.set(keys[step.task], signed(own))  # type: ignore[arg-type]
+    rendezvous.keys.set(keys[step.task], signed(this))  # type: ignore[arg-type]
     with signals.interruptible():
         _wait_for_tasks(rendezvous.keys, step, patience, *keys)
     tasks = [verified(value) for value in rendezvous.keys.multi_get(keys)]
@@ -122,14 +132,17 @@ def _everyones(own: Task | ShardfitError, rendezvous: Rendezvous, step: Step, pa
     return tasks
 
 
-def _part(rendezvous: Rendezvous, step: Step) -> None:
-    """Leave the job. The first task goes last, since it holds the store, and may be waiting for SLURM's answers."""
+def _leave(rendezvous: Rendezvous, step: Step) -> None:
+    """Wait for the other tasks before exiting.
+
+    Task 0 leaves last: it hosts the store, and may be requeueing the job.
+    """
     with suppress(dist.DistError):
         if rendezvous.keys.add("parted", 1) == step.tasks:
             rendezvous.keys.set("all parted", "")
         patience = _PARTING_SECONDS * (10 if step.task else 1)
         _wait(lambda: rendezvous.keys.check(["all parted"]) or signals.is_urgent(), patience)
-        # A store that closes under a task's question has torch print a stack trace.
+        # If the store closed during another task's request, torch would print a stack trace there.
         rendezvous.keys.add("gone", 1)
         if step.task == 0:
             _wait(lambda: rendezvous.keys.add("gone", 0) == step.tasks, 1)
