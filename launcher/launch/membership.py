@@ -33,7 +33,7 @@ from launcher.utils import signals
 from launcher.utils.terminal import show_messages
 
 _LONGEST_PAUSE_SECONDS = 0.2
-# Numbers the jobs of this process, so that each job of a sweep gets its local_address prefix in the store.
+# Numbers the jobs of this process, so that each job of a sweep gets its own prefix in the store.
 _runs = itertools.count()
 
 

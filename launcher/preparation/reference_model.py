@@ -105,9 +105,7 @@ def _check_alike(name: str, spec: ModelSpec, policy: ModelSpec) -> None:
             f"differs in {differing[0]}.",
         )
     published = spec.source.as_published()
-    have_tokenizers = published.has_tokenizer() and policy.source.has_tokenizer()
-    if (
-        have_tokenizers
-        and not published.tokenizer(None).get_vocab().items() <= policy.tokenizer(None).get_vocab().items()
-    ):
+    if not (published.has_tokenizer() and policy.source.has_tokenizer()):
+        return
+    if not published.tokenizer(None).get_vocab().items() <= policy.tokenizer(None).get_vocab().items():
         raise BadInput(f"objective.reference={name} has other tokens than model.name, so it cannot score its pairs.")
