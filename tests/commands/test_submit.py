@@ -151,7 +151,9 @@ def test_the_command_prints_only_the_script_and_uses_the_sites_folders(chat_mode
         f"gpus: 1xL4\nruns: {tmp_path}/runs\ncache: {tmp_path}/cache\nhf_home: {tmp_path}/hub"
     )
     words = ["quickstart", f"model.name={chat_model}", "--dry-run", "--partition", "debug"]
-    finished = command.run("submit", *words, env={"SHARDFIT_SITE": str(tmp_path / "site.yaml")})
+    # In a fresh process, since the fork server has imported huggingface_hub, which has then read HF_HOME.
+    site = {"SHARDFIT_SITE": str(tmp_path / "site.yaml")}
+    finished = command.run("submit", *words, program=[command.SHARDFIT], env=site)
     assert finished.stdout.startswith("#!/bin/bash\n#SBATCH --job-name=quickstart-"), finished.stderr
     assert all(
         part in finished.stdout
