@@ -167,7 +167,7 @@ def test_force_overrides_only_a_memory_prediction(chat_model):
 
 
 def test_a_plan_is_for_the_rows_that_the_data_has(chat_model, tmp_path):
-    job = [f"model.name={chat_model}", "data.max_length=64k", "data.packing=false"]
+    job = [f"model.name={chat_model}", "data.max_length=64k", "data.packing=false", "train.batch_size=16"]
     with pytest.raises(Refusal):
         launcher.plan(None, job, cpu_ranks=1, memory_limit="20MiB")
     data = tiny.write_jsonl(tmp_path / "data.jsonl", tiny.documents(*[30] * 40, 90))
