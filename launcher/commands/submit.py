@@ -97,7 +97,7 @@ def _plan(request: Request, hardware: Hardware, tokenize: bool, is_dry_run: bool
     if not request.restart and folder.is_finished(inputs.run.settings, inputs.steps, recipe):
         log.info("%s is already finished. To train it again, add --restart.", folder.path)
         return folder.path
-    plan = plan_job(request, hardware, inputs, finds_longest_context=False)
+    plan = plan_job(request, hardware, inputs)
     if not is_dry_run:
         inputs, plan = revised_for_the_weights(request, hardware, inputs, plan)
     log.info("%s", describe_plan(plan))

@@ -62,7 +62,7 @@ def check_unread_columns(examples: Examples) -> None:
 def describe_data(recipe: Recipe, data: TokenizedData) -> None:
     """Tell the user what is held out and how sources are mixed. Warn if a saved recipe's data has changed."""
     corpus = data.corpus
-    _describe_split(data.split, corpus)
+    _describe_split(data)
     if weights := recipe.data.weights:
         mix = zip(source_names(corpus), weights, repeats_for(corpus, data.split.training, weights), strict=True)
         shares = [f"{name} {share:.0%} ({times:.3g} × its examples)" for name, share, times in mix]
@@ -152,15 +152,18 @@ def _check_split(split: Split, recipe: Recipe) -> None:
         )
 
 
-def _describe_split(split: Split, corpus: Corpus) -> None:
+def _describe_split(data: TokenizedData) -> None:
+    split = data.split
+    if split.held_out is None:
+        return
     if split.evaluates_on_training_rows:
         log.warning(
             "data.eval_path has %s, so the evaluation loss is that of training rows, and is not held out. For another "
             "split, write [{path: ..., split: test}].",
             counted(split.repeated, "training example"),
         )
-    elif split.repeated:
+        return
+    held_out = len(np.unique((data.eval_corpus or data.corpus).example_numbers[split.held_out]))
+    log.info("%s held out for evaluation, and not trained on.", counted(held_out, "example"))
+    if split.repeated:
         log.info("%s left out of training for being in data.eval_path too.", counted(split.repeated, "example"))
-    elif len(split.training) < len(corpus.lengths):
-        held_out = len(np.unique(corpus.example_numbers)) - len(np.unique(corpus.example_numbers[split.training]))
-        log.info("%s held out for evaluation.", counted(held_out, "example"))

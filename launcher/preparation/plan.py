@@ -19,17 +19,11 @@ def check_layouts(request: Request, hardware: Hardware, model: OpenedModel) -> N
     Decision(Planner(model.spec), model.recipe, hardware, request.hardware).compare_layouts()
 
 
-def plan_job(
-    request: Request,
-    hardware: Hardware,
-    inputs: Inputs,
-    last_choice: Choice | None = None,
-    finds_longest_context: bool = True,
-) -> Plan:
+def plan_job(request: Request, hardware: Hardware, inputs: Inputs, last_choice: Choice | None = None) -> Plan:
     """Choose the layout, or raise a refusal with its fixes. `last_choice` is that of the checkpoint to resume."""
     planner = Planner(inputs.model.spec, workload=inputs.data.workload if inputs.data else None)
     decision = Decision(planner, inputs.model.recipe, hardware, request.hardware)
-    return decision.plan(inputs.steps, request.force, last_choice, finds_longest_context)
+    return decision.plan(inputs.steps, request.force, last_choice)
 
 
 def revised_for_the_weights(request: Request, hardware: Hardware, inputs: Inputs, plan: Plan) -> tuple[Inputs, Plan]:
@@ -45,4 +39,4 @@ def revised_for_the_weights(request: Request, hardware: Hardware, inputs: Inputs
     if model is inputs.model:
         return inputs, plan
     inputs = replace(inputs, model=model)
-    return inputs, plan_job(request, hardware, inputs, finds_longest_context=plan.max_context is not None)
+    return inputs, plan_job(request, hardware, inputs)

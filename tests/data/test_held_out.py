@@ -66,7 +66,7 @@ def test_pairs_of_token_ids_with_one_prompt_are_held_out_together(tmp_path, chat
 def test_rows_of_the_evaluation_file_are_left_out_of_training_and_counted(tmp_path, chat_model, messages):
     (tmp_path / "data").mkdir()
     tiny.write_jsonl(tmp_path / "data/questions.jsonl", [*ROWS[3:8], chat("Question 0?", "Answer 0. ")])
-    held_out = tiny.write_jsonl(tmp_path / "data/holdout.jsonl", ROWS[:4])
+    held_out = tiny.write_jsonl(tmp_path / "data/checked.jsonl", ROWS[:4])
     job = prepare(chat_model, tmp_path / "data", f"data.eval_path={held_out}")
     trained = [
         texts(job.corpus)[number] for number in split_documents(job.corpus, job.eval_corpus, job.recipe).training
