@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -74,6 +76,24 @@ def test_a_model_with_no_layers_to_shard_is_an_error():
 def test_a_misspelt_lora_target_is_an_error_even_beside_a_right_one(chat_model, data):
     with pytest.raises(BadInput, match=r"v_prj.*Did you mean v_proj"):
         prepare(chat_model, data, "method.targets=[q_proj,v_prj]")
+
+
+def test_a_refused_job_leaves_the_disk_as_it_was(chat_model, data, tmp_path):
+    damaged = shutil.copytree(chat_model, tmp_path / "model")
+    (damaged / "model.safetensors").write_bytes(b"")
+    users_folder = tmp_path / "mine"
+    (users_folder / ".checkpoint.old").mkdir(parents=True)
+    for folder in (tmp_path / "new" / "run", users_folder):
+        with pytest.raises(BadInput, match="weights"):
+            prepare(damaged, data, f"output.dir={folder}")
+    assert not (tmp_path / "new").exists()
+    assert [path.name for path in users_folder.iterdir()] == [".checkpoint.old"]
+
+
+@pytest.mark.slow
+def test_a_process_that_only_starts_ranks_does_not_import_transformers():
+    code = "import sys, launcher.commands.evaluate, launcher.commands.train; sys.exit('transformers' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_damaged_weights_are_named(chat_model, data, tmp_path):
