@@ -64,7 +64,7 @@ def build_model(
 
 
 def _build_stock_model(spec: ModelSpec, dtype: torch.dtype, stock_attention: bool) -> PreTrainedModel:
-    """Instantiate the transformers class. It calls our attention function where probing showed that to be exact."""
+    """Instantiate the transformers class, with our attention function if probing showed that it gives equal results."""
     AttentionInterface.register(IMPLEMENTATION, attention_forward)
     attention = IMPLEMENTATION if spec.traits.attention and not stock_attention else None
     model = build_skeleton(spec.config(), dtype, spec.source.trust_remote_code, attn_implementation=attention)
@@ -107,9 +107,10 @@ def wrap_layers(
 ) -> None:
     """Wrap each decoder layer's forward pass. The first wrapper applied is the innermost.
 
-    Activation checkpointing may rerun a layer after other micro-batches have gone forward, and the rerun needs the
-    token mixer of its original micro-batch. So a wrapper outside the memory optimizations adds the token mixer to the
-    layer's arguments, which checkpointing saves, and a wrapper inside them takes it out and activates it.
+    Activation checkpointing may rerun a layer after other micro-batches have gone forward. The rerun needs the token
+    mixer (the attention and SSM functions) of its original micro-batch. So one wrapper, outside the memory
+    optimizations, adds the token mixer to the layer's arguments, which checkpointing saves. Another wrapper, inside the
+    optimizations, removes that argument and activates the token mixer.
     """
     if compiles:
         for layer in layers.all:
@@ -126,7 +127,8 @@ def wrap_layers(
 
 
 def _compile(layer: nn.Module) -> None:
-    # Quantized linears and experts stay eager: each of their shapes would be a recompilation, and Dynamo allows eight.
+    # Do not compile quantized linears or experts. Each distinct shape among them would cause a recompilation, and
+    # Dynamo allows only eight recompilations.
     for module in (*quantized_linears(layer), *expert_blocks(layer)):
         replace_forward(module, torch.compiler.disable(module.forward))
     replace_forward(layer, torch.compile(layer.forward, dynamic=True))
@@ -142,7 +144,10 @@ def _pass_token_mixer(model: TrainingModel, forward: Forward, /, *args: Any, **k
 
 
 def _timed(activity: Activity, forward: Forward, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """Time a module's forward and backward passes. This runs inside its hooks, so waits for all-gathers don't count."""
+    """Run a module's `forward`, and time its forward and backward passes on `activity`.
+
+    The timer runs inside the module's hooks, so it excludes the time that those hooks spend waiting for all-gathers.
+    """
     if hidden.requires_grad:
         hidden.register_hook(lambda _: activity.stop())
     activity.start()

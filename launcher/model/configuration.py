@@ -17,18 +17,19 @@ _DROPOUT_SETTING = re.compile(r".*(dropout|pdrop)(_prob|_rate)?")
 
 
 def configure(source: ModelSource, settings: ModelSection, vocabulary: int | None = None) -> PreTrainedConfig:
-    """Load a model's config with the recipe's changes. `vocabulary` is the size after tokens were added."""
+    """Load a model's config with the recipe's changes. `vocabulary` is the vocabulary size including added tokens."""
     config = source.config()
     text = config.get_text_config()
     if is_image_text(config) and "tie_word_embeddings" not in written_config(source):
-        # Before transformers 5, the text config decided whether weights are tied. Mistral 3's outer config now has a
-        # different default, so take the text config's value.
+        # Before transformers 5, the text config decided whether the embeddings and the head are tied. Now the outer
+        # config decides, and Mistral 3's has a different default. So copy the text config's value.
         config.tie_word_embeddings = getattr(text, "tie_word_embeddings", getattr(config, "tie_word_embeddings", False))
     for part in _nested(config):
         vars(part).pop("quantization_config", None)  # We load and save quantized weights ourselves.
         for name, value in list(vars(part).items()):
             if settings.dropout is not None and _DROPOUT_SETTING.fullmatch(name) and type(value) in (int, float):
-                setattr(part, name, settings.dropout)  # Each model family names its dropout rates differently.
+                # Model families name their dropout rates differently, so set every setting whose name looks like one.
+                setattr(part, name, settings.dropout)
             elif name == "output_router_logits":
                 part.output_router_logits = False
     if base := overlooked_rotary_base(source, text):
@@ -56,7 +57,10 @@ def _nested(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
 
 
 def overlooked_rotary_base(source: ModelSource, config: PreTrainedConfig) -> float | None:
-    """Return a `rope_theta` that transformers misses because config.json has it only in a sub-config, as in DBRX."""
+    """Return the `rope_theta` from config.json if transformers would overlook it, and otherwise None.
+
+    transformers overlooks the value if config.json has it only in a nested section, as DBRX's does.
+    """
     written = written_config(source)
     is_given_outright = written.keys() & {"rope_theta", "rope_parameters", "text_config"}
     if is_given_outright or "rope_theta" not in (getattr(config, "rope_parameters", None) or {}):
@@ -90,12 +94,14 @@ def _scale_rotary(config: PreTrainedConfig, scaling: dict[str, Any]) -> None:
         return
     if kind not in ("linear", "dynamic"):
         scaling["original_max_position_embeddings"] = original_length
-    if current.get("rope_type") == kind and not replaces_all:  # Only the factor changes.
+    # If the model already has this type of scaling, keep its other RoPE settings and change the factor.
+    if current.get("rope_type") == kind and not replaces_all:
         scaling = {name: value for name, value in current.items() if name != "attention_factor"} | scaling
     for name in current.keys() - {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}:
         del current[name]
     current |= scaling | {"rope_type": kind, "factor": float(factor)}
-    if kind != "dynamic":  # Dynamic scaling reads `max_position_embeddings` as the length at which it starts to scale.
+    # Dynamic scaling starts at `max_position_embeddings`, so for that type the value must stay unchanged.
+    if kind != "dynamic":
         config.max_position_embeddings = int(original_length * factor)
     try:
         config.validate_rope()
@@ -104,7 +110,10 @@ def _scale_rotary(config: PreTrainedConfig, scaling: dict[str, Any]) -> None:
 
 
 def _unscaled_length(config: PreTrainedConfig, kind: str, factor: float) -> int | None:
-    """Return the model's context length before any RoPE scaling, or None if it already has this kind and factor."""
+    """Return the model's context length in tokens before any RoPE scaling.
+
+    Return None if the config already uses RoPE scaling of the requested `kind` and `factor`.
+    """
     current = _rotary_settings(config)
     length = config.max_position_embeddings
     current_kind = current.get("rope_type", "default")
@@ -130,7 +139,7 @@ def has_own_scaling(source: ModelSource) -> bool:
 
 
 def rotary_reach(config: PreTrainedConfig) -> int | None:
-    """Return the longest sequence that a model with RoPE was trained or scaled for, or None without RoPE."""
+    """Return the longest sequence, in tokens, that the model was trained or scaled for, or None if it has no RoPE."""
     config = config.get_text_config()
     settings = _rotary_settings(config)
     length = getattr(config, "max_position_embeddings", None)
@@ -142,7 +151,7 @@ def rotary_reach(config: PreTrainedConfig) -> int | None:
 def scaling_to_reach(config: PreTrainedConfig, times: int) -> str:
     """Return the `model.rope_scaling` override that multiplies the model's context length by `times`.
 
-    It keeps the model's kind of scaling where that can be stretched, and otherwise uses YaRN.
+    The override keeps the model's current `rope_type` if that type's factor can be raised. Otherwise it uses YaRN.
     """
     config = config.get_text_config()
     current = _rotary_settings(config)

@@ -1,7 +1,7 @@
 """Converting between Accelerate's device maps and pipeline stage boundaries.
 
-Stage boundaries are each stage's first layer, followed by the number of layers. With (0, 16, 32), stage 0 runs layers
-0 to 15 and stage 1 runs layers 16 to 31.
+Stage boundaries are the index of each stage's first layer, followed by the total number of layers. With (0, 16, 32),
+stage 0 runs layers 0 to 15 and stage 1 runs layers 16 to 31.
 """
 
 import re
@@ -34,7 +34,10 @@ def _wrong(name: str, device: Any, problem: str) -> BadInput:
 
 
 def stage_boundaries_of(device_map: dict[str, int], model: PreTrainedModel, flow: Flow) -> tuple[int, ...]:
-    """Check a device map, and convert it to stage boundaries. A device that the map skips gets an empty stage."""
+    """Check a device map, and return the index of each pipeline stage's first layer, followed by the layer count.
+
+    A device number that the map skips becomes a stage with no layers.
+    """
     prefix, layers = decoder_layers(model)
     aliases = parameter_aliases(model)
     known = {name for name, _ in model.named_modules()} | model.state_dict().keys()
@@ -46,7 +49,10 @@ def stage_boundaries_of(device_map: dict[str, int], model: PreTrainedModel, flow
             raise _wrong(name, device, f"is no part of {type(model).__name__}. {hint.removesuffix('.')}")
 
     def entry(parameter: str) -> str:
-        """Return the device map's most specific key that covers a parameter. A tied parameter's names go in order."""
+        """Return the device map's most specific key that covers a parameter.
+
+        A tied parameter has several names. The first name that any key covers is used.
+        """
         for alias in aliases[parameter]:
             if covering := [name for name in device_map if not name or f"{alias}.".startswith(f"{name}.")]:
                 return max(covering, key=len)
@@ -70,7 +76,8 @@ def stage_boundaries_of(device_map: dict[str, int], model: PreTrainedModel, flow
         placed.append(device_map[first])
     for name in sorted(flow.before):
         check(entry(name), device_map[entry(name)] == 0, "is out of order: it runs before the layers, on device 0")
-    # A tied output head is listed with the embeddings, on device 0. The last stage runs a copy of it.
+    # A tied output head need not be mapped to the last device. A device map lists it with the embeddings, on device 0,
+    # and the last stage runs a copy of it.
     after = [entry(name) for name in sorted(flow.after - flow.before)]
     last = max([placed[-1], *(device_map[name] for name in after)])
     for name in after:
@@ -82,7 +89,7 @@ def stage_boundaries_of(device_map: dict[str, int], model: PreTrainedModel, flow
 
 
 def shared_layers(flow: Flow) -> str:
-    """Explain, for a refusal, why no pipeline stage can begin after `flow.last_cut`."""
+    """Return the text of an error message that explains why no pipeline stage can begin after layer `flow.last_cut`."""
     return (
         f"this model's layers from {flow.last_cut} on pass each other more than the hidden states, and form one stage"
     )

@@ -86,9 +86,10 @@ class Repository:
         return f"{self.name} is gated, and your token's account has no access. {accept}."
 
     def find(self, filename: str, must_know: bool = False) -> Path | None:
-        """Return a file's path, downloading the file if necessary, or None if the Hub answers 404.
+        """Return a file's local path, downloading the file if necessary. Return None if the repository lacks the file.
 
-        Offline, a file that is not cached also gives None, unless `must_know` makes that an error.
+        When offline, we may not know whether an uncached file exists. The result is then None, or an error if
+        `must_know`.
         """
         if self.is_local:
             path = Path(self.name) / filename
@@ -101,7 +102,8 @@ class Repository:
                     hub.hf_hub_download(self.name, filename, revision=self.revision, local_files_only=self.is_offline)
                 )
             except hub_errors.EntryNotFoundError as error:
-                # huggingface_hub raises LocalEntryNotFoundError both for an outage and for a mirror's plain 404.
+                # huggingface_hub raises LocalEntryNotFoundError both when the Hub is down and when a mirror answers
+                # 404. Only the 404 means that the file does not exist, so check the HTTP status too.
                 is_local_kind = isinstance(error, hub_errors.LocalEntryNotFoundError)
                 if not is_local_kind or _status(error.__cause__) == 404:
                     _absent.add((self, filename))
@@ -117,7 +119,10 @@ class Repository:
         return (self, filename) in _absent or not (cached is None or isinstance(cached, str))
 
     def top_files(self) -> list[str]:
-        """List the files in a pinned repository's top folder. Offline, list only the cached files."""
+        """List the files in the repository's top folder. Offline, list only the cached files.
+
+        The repository must already be fixed to one commit, by `pinned`.
+        """
         if self.is_local:
             folder = Path(self.name)
         elif self.uses_only_the_cache:
@@ -145,19 +150,20 @@ class Repository:
         return any(map(self.find, TOKENIZER_MARKS))
 
     def pinned(self, filename: str) -> "Repository":
-        """Return this repository fixed to the commit that `filename` comes from."""
+        """Return a copy of this repository whose `revision` is the hash of the commit that `filename` comes from."""
         repository = self if self.is_local else self._or_its_cache(filename)
         path = repository.require(filename)
         return replace(repository, revision=None if self.is_local else path.parent.name)
 
     def holds_an_adapter(self) -> bool:
-        """Return whether this is an adapter. A repository that has both configs counts as a whole model."""
+        """Return whether the repository holds an adapter: it has adapter_config.json, and no config.json."""
         return not self.find(CONFIG) and bool(self.find(ADAPTER_CONFIG))
 
     def _or_its_cache(self, filename: str) -> "Repository":
-        """Return this repository, switched to the cache if that has the file and the Hub is unreachable or refuses.
+        """Return this repository, or an offline copy of it if the Hub is unreachable or denies access.
 
-        Without a network, huggingface_hub would retry for minutes before it used the cache.
+        The offline copy is returned only if `filename` is in the local cache. Without this check, huggingface_hub would
+        retry for minutes before it used the cache.
         """
         with self.reading(filename):
             is_cached = isinstance(hub.try_to_load_from_cache(self.name, filename, revision=self.revision), str)
@@ -165,7 +171,8 @@ class Repository:
             return self
         try:
             hub.get_hf_file_metadata(hub.hf_hub_url(self.name, filename, revision=self.revision))
-        except Exception as error:  # The exception types depend on huggingface_hub's HTTP client.
+        except Exception as error:
+            # Catch everything, because the exception types depend on which HTTP client huggingface_hub uses.
             status = _status(error)
             if status in (None, 401, 403):
                 reason = "denies access" if status else "cannot be reached"

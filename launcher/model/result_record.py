@@ -1,4 +1,7 @@
-"""shardfit.json, which records a trained model's base and settings. Each result and each checkpoint has this file."""
+"""Reading and writing shardfit.json, which records a trained model's base model and training settings.
+
+Every exported model or adapter, and every checkpoint, has this file.
+"""
 
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -9,7 +12,7 @@ from launcher.errors import BadInput
 from launcher.utils.places import RESULT_RECORD
 
 VERSION = 2
-# The run's settings that are recorded because generating, evaluating and continued training need them.
+# The recipe settings to record in shardfit.json, because generation, evaluation and continued training need them.
 KEPT_SETTINGS = (
     "model.rope_scaling",
     "model.dropout",
@@ -27,7 +30,10 @@ class _Part(BaseModel):
 
 
 class Base(_Part):
-    """The base model, on the Hub or in a local folder. `digest` is its `digests.base_digest`, or None if unknown."""
+    """Identifies the base model, on the Hub or in a local folder.
+
+    `digest` is the model's fingerprint, as computed by `digests.base_digest`, or None if it is unknown.
+    """
 
     name: str
     revision: str | None = None
@@ -41,9 +47,10 @@ class Base(_Part):
 
     @property
     def is_on_the_hub(self) -> bool:
-        """Whether `name` is a Hub model's name.
+        """Whether `name` is the name of a model on the Hub.
 
-        Pushing a result shortens a local base's path to its last part. Such a name has a digest but no revision.
+        When a trained model is pushed to the Hub, the path of a local base model is shortened to its last part. That
+        looks like a Hub name, but we recognize it because it has a digest and no revision.
         """
         return not self.is_local and bool(self.revision or not self.digest)
 
@@ -55,7 +62,8 @@ class ResultRecord(_Part):
 
     version: int = VERSION
     base: Base
-    # `KEPT_SETTINGS`, and the `method` and `objective` keys except file paths. `method.name` implies the quantization.
+    # The recipe's values for `KEPT_SETTINGS`, and for all `method` and `objective` keys that are not file paths. The
+    # quantization is not recorded, because it follows from `method.name`.
     settings: dict[str, Any] = {}
     precision: Literal["bf16", "fp16", "fp32", "bf16-pure"] | None = None
     # The number of embedding rows, if added tokens enlarged the vocabulary.
@@ -68,19 +76,19 @@ class ResultRecord(_Part):
     # Whether the chat template differs from the base model's.
     changes_template: bool = False
     has_conversations: bool = False
-    # The `digests.adapter_digest` of the adapter that the run began from.
+    # The fingerprint of the adapter that the run began from, as computed by `digests.adapter_digest`.
     starting_adapter: str | None = None
     # The starting adapter's name, if it is on the Hub.
     starting_adapter_name: str | None = None
-    # The Hub name, or else the digest, of the model given as `objective.reference`.
+    # Identifies the model given as `objective.reference`: its Hub name, or its digest if it is not on the Hub.
     reference: str | None = None
-    # The identity of the run that produced this result.
+    # The identifier of the training run that produced this model.
     run: str | None = None
     step: int | None = None
     steps: int | None = None
-    # The size of each file that shardfit wrote with this result. Any other file in the folder is the user's.
+    # The size in bytes of each file that shardfit wrote to this folder, by name. Any other file there is the user's.
     files: dict[str, int] = {}
-    # A SHA-256 prefix for each of `files` that holds no weights, to detect edits.
+    # The start of the SHA-256 hash of each file in `files`, except the weight files. It reveals later edits.
     digests: dict[str, str] = {}
 
     def with_base_at(self, name: str, revision: str | None) -> "ResultRecord":

@@ -26,21 +26,25 @@ _RANDOM_FILLS = ("normal_", "uniform_", "kaiming_uniform_")
 
 
 class WithoutValues(TorchFunctionMode):
-    """Creates huge tensors directly on the meta device. Accelerate alone would first allocate them on the CPU."""
+    """A torch function mode that creates huge tensors directly on the meta device.
+
+    Accelerate's `init_empty_weights` alone would allocate each parameter on the CPU before moving it there.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in _RANDOM_FILLS:
             filled = args[0] if args else kwargs["tensor"]
             if filled.is_meta:
-                return filled  # On the meta device, random fills run in Python and would take half of the build time.
+                # Skip random initialization of meta tensors. It runs in Python, and would take half of the build time.
+                return filled
         if func in (torch.empty, torch.zeros, torch.randn):
             empty = func(*args, **(kwargs or {}) | {"device": "meta"})
             if empty.numel() > _LARGER_THAN_ANY_BUFFER:
                 return empty
             has_plain_options = not {"device", "requires_grad"} & {*(kwargs or ())}
             if func is torch.zeros and empty.numel() > _LARGE_BUFFER and has_plain_options:
-                # This may be a buffer, so it needs real zeros. NumPy's take no memory until they are touched, which
-                # never happens if the tensor becomes a parameter.
+                # This tensor may become a buffer, so it needs real zeros. NumPy's zeros take no memory until they are
+                # accessed. If the tensor becomes a parameter instead, it is never accessed.
                 return torch.from_numpy(np.zeros(empty.nbytes, np.uint8)).view(empty.dtype).view(empty.shape)
         return func(*args, **(kwargs or {}))
 
@@ -48,11 +52,14 @@ class WithoutValues(TorchFunctionMode):
 def build_skeleton(
     config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool, **implementations: str | None
 ) -> PreTrainedModel:
-    """Build a stock model with parameters on the meta device. Buffers are real: checkpoints omit the RoPE buffers."""
+    """Build a stock model with its parameters on the meta device.
+
+    The buffers get real values, because some of them, such as RoPE's frequencies, cannot be loaded from a checkpoint.
+    """
     options: dict[str, Any] = dict(implementations)
     attention = options.get("attn_implementation")
     if attention and is_image_text(config):
-        # A vision or audio tower may accept only transformers' built-in attention implementations.
+        # Give vision and audio towers eager attention, because they may accept only transformers' own implementations.
         towers = (name for name in config.sub_configs if not _holds_text(getattr(config, name, None), config))
         everywhere = dict.fromkeys(["", *config.sub_configs], attention)
         options["attn_implementation"] = everywhere | dict.fromkeys(towers, "eager")
@@ -81,7 +88,10 @@ def _holds_text(part: PreTrainedConfig | None, config: PreTrainedConfig) -> bool
 
 
 def decoder_layers(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
-    """Return the name and the list of the decoder layers: the language model's `ModuleList` with most parameters."""
+    """Return the module name and the `ModuleList` of the decoder layers.
+
+    We take that to be the `ModuleList` in the language model that has the most parameters.
+    """
     inside = set(model.get_decoder().modules())
     text = model.config.get_text_config()
     towers = {
@@ -102,7 +112,10 @@ def expert_modules(model: nn.Module) -> list[nn.Module]:
 
 
 def expert_blocks(layer: nn.Module) -> list[nn.Module]:
-    """Return a layer's mixture-of-experts blocks. If the layer does its own routing, return its experts module."""
+    """Return a decoder layer's mixture-of-experts blocks, which are the modules that have an `experts` child.
+
+    If `experts` is a direct child of the layer, that child is returned instead of the whole layer.
+    """
     blocks = [module for module in layer.modules() if isinstance(getattr(module, "experts", None), nn.Module)]
     return [block.get_submodule("experts") if block is layer else block for block in blocks]
 
@@ -132,7 +145,7 @@ def module_name(model: nn.Module, module: nn.Module) -> str:
 
 
 def parameter_aliases(model: nn.Module) -> dict[str, list[str]]:
-    """Map each parameter's first name to all of its names. A tied parameter has several."""
+    """Map each parameter's name in `named_parameters()` to all of its names. A tied parameter has several names."""
     names: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(name)
@@ -154,13 +167,19 @@ def hidden_of(output: Any) -> torch.Tensor:
 
 
 def expert_counts(model: PreTrainedModel) -> tuple[int, int]:
-    """Return the experts per layer and per token, or zeros if transformers has no load-balancing loss for the model."""
+    """Return the number of experts in a layer, and the number that each token is routed to.
+
+    Both are 0 if transformers has no load-balancing loss for the model.
+    """
     owner = model.config.get_text_config() if is_image_text(model.config) else model
     return getattr(owner, "num_experts", 0), getattr(owner, "num_experts_per_tok", 0)
 
 
 def find_routers(model: PreTrainedModel) -> list[tuple[nn.Module, int]]:
-    """Return each router module, with the index of the logits in its output tuple. Refuse a model without any."""
+    """Return each router module, paired with the index of the router logits in that module's output tuple.
+
+    Refuse a model for which transformers has no load-balancing loss.
+    """
     recorder = model.get_decoder().can_record_outputs.get("router_logits")
     kind = getattr(recorder, "target_class", recorder)
     part = getattr(recorder, "layer_name", None) or ""

@@ -17,7 +17,8 @@ from launcher.utils.decoding import text_encoding
 from launcher.utils.model_files import GENERATION_CONFIG, PROCESSOR_TEMPLATE_FILES, WEIGHT_FILES
 from launcher.utils.places import bundled_folder, named_templates
 
-# transformers mistakes a Hub error for the absence of these files, so we download them before it looks.
+# Download these files before transformers loads a tokenizer. If transformers fetched them itself, it would take a Hub
+# error to mean that the file does not exist.
 _OPTIONAL_TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
@@ -37,9 +38,10 @@ class ModelSource:
 
     repository: Repository
     trust_remote_code: bool
-    # Whether `repository` is a config that is bundled with shardfit for planning, and has no weights.
+    # True if `repository` holds only a config that ships with shardfit for offline planning, and no weights.
     is_shape: bool = False
-    # A starting adapter or a trained result, whose tokenizer, chat template and stop tokens override the model's.
+    # The repository of an adapter or of a model that we trained. If it is set, its tokenizer, chat template and stop
+    # tokens are used instead of the base model's.
     tokenizer_from: Repository | None = None
 
     @classmethod
@@ -71,15 +73,17 @@ class ModelSource:
             raise NoTokenizer(f"{repository.name} has no tokenizer. Add one, or give the data as input_ids.")
         for name in _OPTIONAL_TOKENIZER_FILES:
             repository.find(name)
-        # The model's type decides the tokenizer's class, and an adapter has no config.json to give it.
+        # AutoTokenizer chooses its class from the model's config. An adapter has no config.json, so pass the base's.
         options = {"config": self.config()} if self.has_other_tokenizer else {}
         return self._load(repository, AutoTokenizer, "tokenizer", **options)
 
     def tokenizer(self, chat_template: str | None) -> PreTrainedTokenizerBase:
-        """Load the tokenizer with the first chat template that exists.
+        """Load the tokenizer, and give it the first of these chat templates that exists.
 
-        The order is: `chat_template` (Jinja text, a file or a bundled template's name), the template of
-        `tokenizer_from`, the model's template, and its processor's template.
+        1. `chat_template`, which is Jinja text, a file's path or a bundled template's name.
+        2. The template in the `tokenizer_from` repository.
+        3. The template of the model's tokenizer.
+        4. The template of the model's processor.
         """
         tokenizer = self.stored_tokenizer()
         if chat_template:
@@ -87,8 +91,9 @@ class ModelSource:
         elif self.has_other_tokenizer and tokenizer.chat_template:
             record = self.tokenizer_repository.record()
             if not record or record.settings.get("data.system_prompt"):
-                # Remove the system prompt that export built into the template: the recipe now supplies it, so the
-                # user can change it. A system prompt that came with a merged base model stays.
+                # Export builds the recipe's system prompt into the chat template. Remove it here, because the current
+                # recipe supplies the prompt and the user may have changed it. If the run that was exported set no
+                # system prompt, then any prompt in the template came from its base model, and stays.
                 tokenizer.chat_template = without_system_prompt(tokenizer.chat_template)
         elif self.has_other_tokenizer and self.repository.has_tokenizer():
             tokenizer.chat_template = self.as_published().stored_tokenizer().chat_template
@@ -96,7 +101,7 @@ class ModelSource:
         return tokenizer
 
     def or_processor_template(self, template: Template | None) -> Template | None:
-        """Return a tokenizer's chat template, or if it has none, the template of the model's processor."""
+        """Return `template` if it is set, and otherwise the chat template of the model's multimodal processor."""
         for name in PROCESSOR_TEMPLATE_FILES:
             if not template and (file := self.repository.find(name)):
                 with self.repository.reading(name):
@@ -160,7 +165,10 @@ class ModelSource:
 
 
 def shipped_shape(name: str) -> ModelSource | None:
-    """Return the bundled config of the Hub model `name`, for planning offline, or None if none is bundled."""
+    """Return a source for the copy of a Hub model's config that ships with shardfit, or None if there is no copy.
+
+    Such a source has no weights. It allows planning without a network.
+    """
     shapes = bundled_folder() / "shapes"
     folder = read_mapping(shapes / "names.yaml").get(name)
     if not folder:
@@ -169,7 +177,10 @@ def shipped_shape(name: str) -> ModelSource | None:
 
 
 def _template_text(template: str) -> str:
-    """Return the Jinja text of `data.chat_template`, which is that text, a bundled template's name or a path."""
+    """Return the Jinja text for the `data.chat_template` setting.
+
+    The setting may be the Jinja text itself, the name of a bundled template, or a file's path.
+    """
     if "{{" in template or "{%" in template:
         return template
     try:

@@ -29,28 +29,32 @@ from launcher.recipe.schema import MethodSection, ModelSection, Recipe
 
 @dataclass(frozen=True, eq=False)
 class ModelSpec:
-    """A model's source and probed traits, and how the recipe adapts it. `builder.py` builds the model from this."""
+    """Describes a job's model: where its files are, what probing found out, and its adapter and quantization.
+
+    `builder.py` builds the model from this description.
+    """
 
     source: ModelSource
     settings: ModelSection
     traits: Traits
     # The number of embedding rows, if added tokens enlarged the vocabulary.
     grown_vocabulary: int | None
-    # The keys of `model.special_tokens`, such as `pad_token`, that added a token which the tokenizer lacked.
+    # The keys of `model.special_tokens`, such as `pad_token`, whose token was new to the tokenizer.
     new_tokens: frozenset[str]
     adapter: Adapter | None = None
     trains_embeddings: bool = False
     quantization: Quantization | None = None
-    # When loading a checkpoint, the names of its trained parameters. They override what `auto` and `all-linear` choose.
+    # The names of the parameters that a checkpoint trained, if one is being loaded. They override what
+    # `method.embeddings=auto` and `method.targets=all-linear` would choose.
     trained_names: frozenset[str] | None = None
     # Whether the data's targets include a special token that the base model never learnt to predict.
     has_unlearnt_targets: bool = False
-    # The cache of `for_method`.
+    # The specs that `for_method` has returned, keyed by the recipe's `method` section as JSON.
     _variants: dict[str, "ModelSpec"] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, recipe: Recipe, source: ModelSource) -> "ModelSpec":
-        """Probe the recipe's model. This needs its config, and no weights."""
+        """Make the spec for a recipe by probing its model. Probing needs only the model's config, not its weights."""
         if recipe.model.adapter and not source.tokenizer_from:
             source = source.with_tokenizer_of(adapter_repository(recipe.model.adapter))
         vocabulary, new_tokens = _vocabulary(source, recipe.model)
@@ -60,7 +64,8 @@ class ModelSpec:
         traits = find_traits(configure(source, settings, vocabulary), source.trust_remote_code)
         spec = cls(source, settings, traits, grown_vocabulary=vocabulary, new_tokens=frozenset(new_tokens))
         if recipe.train.router_loss:
-            find_routers(spec.meta_model())  # Refuses a model without a load-balancing loss.
+            # Called only as a check: it raises an error if the model has no load-balancing loss.
+            find_routers(spec.meta_model())
         return spec.for_method(recipe)
 
     def for_method(self, recipe: Recipe) -> "ModelSpec":
@@ -93,19 +98,26 @@ class ModelSpec:
             return not all(map(is_adapter, self.trained_names))
         if method.embeddings != "auto":
             return method.embeddings
-        # A new token means nothing until its embedding is trained. A new padding token needs no meaning.
+        # A new token means nothing until its embedding is trained, so new tokens turn embedding training on. A new
+        # padding token does not, because padding needs no meaning.
         has_new_tokens = bool(self.new_tokens - {"pad_token"})
         return has_new_tokens or bool(adapter and adapter.trained_embeddings) or self.has_unlearnt_targets
 
     def _excluded_linears(self, model: PreTrainedModel) -> frozenset[str]:
-        """Return the linear modules that `all-linear` skips, because an adapter there would not run or not load."""
+        """Return the names of the linear modules that `method.targets=all-linear` skips.
+
+        An adapter on one of these modules would never run, or PEFT could not load it.
+        """
         adapted = {text_only_name(name.partition(".lora_")[0]) for name in self.trained_names or ()}
         unusable = self.traits.flow.uncalled | unloadable_targets(model)
         return frozenset(name for name in unusable if text_only_name(name) not in adapted)
 
     @property
     def towers(self) -> tuple[str, ...]:
-        """The vision and audio towers that are not loaded. A tower that the starting adapter adapts is loaded."""
+        """The names of the vision and audio towers whose weights we do not load.
+
+        If training starts from an adapter that adapts a tower, that tower is loaded, and so is not listed.
+        """
         adapted = self.adapter.modules if self.adapter else ()
         return tuple(tower for tower in self.traits.towers if not any(is_within(name, [tower]) for name in adapted))
 
@@ -115,15 +127,21 @@ class ModelSpec:
         return replace(self, adapter=None, quantization=None, traits=replace(self.traits, towers=towers))
 
     def with_unlearnt_targets(self, recipe: Recipe) -> "ModelSpec":
-        """Return the spec for data with targets that the base never learnt. `auto` then trains the embeddings."""
+        """Return this spec, adjusted for training data with target tokens that the base model never learnt to predict.
+
+        With `method.embeddings=auto`, the new spec trains the embeddings and the output head.
+        """
         return replace(self, has_unlearnt_targets=True, _variants={}).for_method(recipe)
 
     def as_trained(self, trained: Iterable[str], recipe: Recipe) -> "ModelSpec":
-        """Return the spec that matches a checkpoint's `trained` parameter names, whatever `auto` would choose now."""
+        """Return the spec that trains the parameters named in `trained`, which come from a checkpoint.
+
+        Those names override what `method.embeddings=auto` would choose now.
+        """
         return replace(self, trained_names=frozenset(trained), _variants={}).for_method(recipe)
 
     def with_adapter_in(self, folder: Path) -> "ModelSpec":
-        """Return this spec, reading its starting adapter from the copy in `folder`."""
+        """Return a copy of this spec that loads the initial adapter weights from `folder`, not from `model.adapter`."""
         assert self.adapter and self.adapter.weights
         source = self.source
         if source.tokenizer_from != source.repository:
@@ -137,7 +155,10 @@ class ModelSpec:
         )
 
     def without_adapter_weights(self) -> "ModelSpec":
-        """Return this spec with a freshly initialized adapter of the same shape, so that it computes the base model."""
+        """Return this spec with a freshly initialized adapter of the same shape.
+
+        A fresh adapter changes nothing, so the model then gives the base model's outputs.
+        """
         assert self.adapter
         return replace(self, adapter=replace(self.adapter, weights=None), _variants={})
 
@@ -148,7 +169,7 @@ class ModelSpec:
 
     @cached_property
     def trained_length(self) -> int | None:
-        """The longest sequence that the model was trained or scaled for, if its config says."""
+        """The longest sequence, in tokens, that the model was trained or scaled for, or None if that is unknown."""
         config = self.config().get_text_config()
         stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
         return self.traits.position_limit or rotary_reach(config) or (stated if stated and stated > 1 else None)
@@ -160,7 +181,7 @@ class ModelSpec:
 
     @cached_property
     def expert_counts(self) -> set[int]:
-        """The distinct numbers of experts per layer. The set is empty if expert parallelism is impossible."""
+        """The set of expert counts that the model's layers have. It is empty if expert parallelism is impossible."""
         model = self.meta_model()
         quantization = self.quantization
         all_experts = find_experts(model)
@@ -202,7 +223,7 @@ class ModelSpec:
         return configure(self.source, self.settings, self.grown_vocabulary)
 
     def changes_config(self) -> bool:
-        """Return whether training uses other RoPE settings than transformers would read from the published config."""
+        """Return whether our RoPE settings differ from those that transformers would read from the published config."""
         is_corrected = overlooked_rotary_base(self.source, self.source.config().get_text_config())
         return bool(self.settings.rope_scaling or is_corrected)
 
@@ -226,14 +247,18 @@ def _meta_model(source: ModelSource, settings: str, unused: frozenset[str], towe
 
 
 def _add_tokens(tokenizer: PreTrainedTokenizerBase, settings: ModelSection) -> set[str]:
-    """Add `model.special_tokens` to the tokenizer, and return the keys that added a token which it lacked."""
+    """Add the tokens in `model.special_tokens` to the tokenizer.
+
+    Return the keys of that setting, such as `pad_token`, that introduced a token which the tokenizer did not have.
+    """
     added: set[str] = set()
     for role, tokens in settings.special_tokens.items():
         count = len(tokenizer)
         listed = [tokens] if isinstance(tokens, str) else tokens
         if role == "additional_special_tokens":
             tokenizer.add_tokens(listed, special_tokens=True)
-        elif role == "added_tokens":  # Ordinary words, which decoding keeps even when it skips special tokens.
+        elif role == "added_tokens":
+            # Add these as ordinary tokens, not special ones, so that decoding with `skip_special_tokens` keeps them.
             tokenizer.add_tokens([AddedToken(token, normalized=False) for token in listed])
         elif isinstance(tokens, str):
             tokenizer.add_special_tokens({role: tokens})
@@ -245,7 +270,10 @@ def _add_tokens(tokenizer: PreTrainedTokenizerBase, settings: ModelSection) -> s
 
 
 def _vocabulary(source: ModelSource, settings: ModelSection) -> tuple[int | None, set[str]]:
-    """Return the enlarged vocabulary size (None if unchanged), and the `special_tokens` keys that add new tokens."""
+    """Return the vocabulary size after adding tokens, and the keys of `model.special_tokens` that add a new token.
+
+    The size is None if the model's embedding table is already large enough.
+    """
     inherited = _inherited_vocabulary(source)
     if not settings.special_tokens and not inherited:
         return None, set()
@@ -263,7 +291,10 @@ def _vocabulary(source: ModelSource, settings: ModelSection) -> tuple[int | None
 
 
 def _inherited_vocabulary(source: ModelSource) -> int | None:
-    """Return the vocabulary size of the starting adapter or result, if its added tokens enlarged the base model's."""
+    """Return the vocabulary size of the adapter or trained model in `source.tokenizer_from`.
+
+    Return None unless tokens were added to it that made its vocabulary larger than the base model's.
+    """
     if source.tokenizer_from and (record := source.tokenizer_from.record()):
         return record.vocabulary
     if not source.has_other_tokenizer:

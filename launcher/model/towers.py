@@ -2,7 +2,8 @@
 
 We build the published class, and remove the weights of its "towers": the vision or audio encoders and projectors that
 text never reaches. Parameters therefore keep their published names, such as `model.language_model.layers.0`. Adapters,
-device maps and format-1 checkpoints may use the names of the text-only class instead, such as `model.layers.0`.
+device maps and checkpoints in version 1 of our format may instead use the names of the text-only class, such as
+`model.layers.0`.
 """
 
 import re
@@ -31,7 +32,10 @@ def is_image_text(config: PreTrainedConfig) -> bool:
 
 
 def find_towers(model: PreTrainedModel, unused: Collection[str]) -> dict[str, int]:
-    """Return the parts outside the language model whose parameters are all `unused`, with their parameter counts."""
+    """Find an image-text model's vision and audio towers, and map each tower's name to its number of parameters.
+
+    A tower is a module outside the language model whose parameters are all named in `unused`.
+    """
     if not is_image_text(model.config):
         return {}
     inside = next(name for name, module in model.named_modules() if module is model.get_decoder()).split(".")
@@ -59,14 +63,16 @@ def empty_towers(model: nn.Module, towers: Collection[str]) -> None:
             owner, _, attribute = name.rpartition(".")
             module = model.get_submodule(owner)
             delattr(module, attribute)
-            setattr(module, attribute, torch.empty(0))  # A plain tensor: engines ignore it, and `repr` still works.
+            # Leave an empty plain tensor. The engines ignore it because it is not a parameter, and the module's `repr`
+            # can still read the attribute.
+            setattr(module, attribute, torch.empty(0))
 
 
 def text_only_name(name: str) -> str:
-    """Return the name that a language model's tensor or module has in the text-only class."""
+    """Convert a tensor's or module's name to its text-only form, by removing `language_model.` or `text_model.`."""
     return re.sub(r"\b(language|text)_model\.", "", name, count=1)
 
 
 def published_names(names: Collection[str]) -> dict[str, str]:
-    """Map both spellings of each name, the published and the text-only spelling, to the published name."""
+    """Map each of `names` to itself, and map its text-only form (without `language_model.`) to the full name."""
     return {text_only_name(name): name for name in names} | {name: name for name in names}

@@ -1,4 +1,4 @@
-"""What a model needs and allows, as found by `launcher.model.probing`. There is no list of architectures."""
+"""What a model needs and which training features it supports, as found by running it in `launcher.model.probing`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,29 +21,32 @@ class AttentionSite:
 
 @dataclass(frozen=True)
 class Flow:
-    """How data flows through the model's layers, which decides how it can be split into pipeline stages."""
+    """How data flows through the model's layers. This determines how the model can be split into pipeline stages."""
 
-    # The parameters outside the decoder layers that are read before the first layer, and after the last layer.
+    # The names of the parameters that the model reads `before` its first decoder layer, and `after` its last one.
     before: frozenset[str]
     after: frozenset[str]
     # The shape of one token's hidden state between layers.
     hidden_shape: tuple[int, ...]
     # The length of the tuple that a layer returns, or 0 if it returns a bare tensor.
     layer_outputs: int
-    # The linear modules that an adapter cannot wrap: the model reads their weight without calling them, they compute
-    # more than one matmul, or they get no gradient.
+    # The names of the linear modules on which an adapter would not work. A module is listed if the model reads its
+    # weight without calling it, if it computes more than one matmul, or if it gets no gradient.
     uncalled: frozenset[str]
-    # The linear modules whose input the model casts to the weight's dtype, which would be uint8 if they were quantized.
+    # The names of the linear modules whose input the model casts to `weight.dtype`. We do not quantize these, because
+    # the model would then cast their input to uint8.
     cast_to_weight: frozenset[str] = frozenset()
-    # The parameters that are read but get no gradient, such as those of sparse attention's key selector.
+    # The names of the parameters that the forward pass reads, but that get no gradient. An example is the module that
+    # selects the keys in sparse attention.
     gradientless: frozenset[str] = frozenset()
     # Whether two layers have a parameter in common.
     shares_weights: bool = False
     # Whether the layers take a second input computed before the first layer, such as Gemma 4's per-layer embeddings.
     # Every pipeline stage then computes that input for itself.
     feeds_layers: bool = False
-    # The last layer at which a pipeline stage can begin, if later layers reuse earlier layers' results, such as their
-    # keys and values. None if a stage can begin at any layer.
+    # In some models, the final layers reuse earlier layers' results, such as keys and values, and so must share a
+    # pipeline stage with them. This is then the index of the last layer at which a stage can begin. It is None if a
+    # stage can begin at any layer.
     last_cut: int | None = None
 
     @property
@@ -61,7 +64,10 @@ class Flow:
 
 @dataclass(frozen=True)
 class LayerTraits:
-    """The attention, scan and convolution calls that we replace in one layer. Empty if it runs its stock code."""
+    """The attention, SSM scan and convolution calls in one layer that we replace with our own implementations.
+
+    Both fields are empty if the layer runs its stock code.
+    """
 
     attention: tuple[AttentionSite, ...] = ()
     recurrent: tuple[RecurrentSite, ...] = ()
@@ -69,7 +75,10 @@ class LayerTraits:
 
 @dataclass(frozen=True)
 class Traits:
-    """What probing found out about a model. Each `cannot_` field is None, or a reason that follows "because"."""
+    """What probing found out about a model.
+
+    Each `cannot_` field is None if the feature works. Otherwise it is the reason, worded to follow "because".
+    """
 
     layers: tuple[LayerTraits, ...]
     vocabulary: int
@@ -77,11 +86,12 @@ class Traits:
     logits: LogitRule
     # The size of the model's table of position embeddings, or None if it can compute any position.
     position_limit: int | None
-    # The parameters and buffers that a forward pass never reads.
+    # The names of the parameters and buffers that a forward pass never reads.
     unused: frozenset[str]
     flow: Flow
     cannot_stage: str | None  # Why the model cannot be split into pipeline stages.
-    # The parts of an image-text model that text never reaches, with their parameter counts.
+    # The name and parameter count of each module of an image-text model that text never reaches, such as its vision
+    # encoder.
     towers: dict[str, int]
     # The module name of the list of decoder layers, such as `model.layers`.
     layers_name: str
@@ -89,19 +99,23 @@ class Traits:
     zero_inputs: tuple[str, ...] = ()
     cannot_pack: str | None = None  # Why documents cannot be packed end to end in one row.
     cannot_split: str | None = None  # Why a sequence cannot be sharded for context parallelism.
-    cannot_pad: str | None = None  # Why documents that cannot be packed cannot be batched as padded rows either.
+    # Why documents cannot be batched as padded rows. This is checked only if they cannot be packed.
+    cannot_pad: str | None = None
     # The attention calls and the scan and convolution calls that we replace, keyed by the calling module's name.
     attention: dict[str, AttentionSite] = field(default_factory=dict)
     recurrent: dict[str, tuple[RecurrentSite, ...]] = field(default_factory=dict)
 
     @property
     def cannot_run_apart(self) -> str | None:
-        """Why a layer cannot be skipped or rerun from its input hidden states alone, or None if it can."""
+        """The reason why a layer cannot be skipped, or rerun from its input hidden states alone. None if it can be."""
         return self.cannot_stage or (None if self.flow.is_chain else "its layers take more than the hidden states")
 
     @property
     def can_share_prompts(self) -> bool:
-        """Whether two replies can share one copy of their prompt, which needs all token mixing to be our attention."""
+        """Whether two replies to one prompt can share a single copy of that prompt in a micro-batch.
+
+        This works only if tokens interact solely through our attention function.
+        """
         return bool(self.attention) and not self.recurrent and not self.cannot_split
 
     def layer_of(self, module: str) -> int:

@@ -26,14 +26,14 @@ from launcher.model.weights.files import TensorFiles
 from launcher.recipe.schema import MethodSection
 from launcher.utils.model_files import ADAPTER_CONFIG
 
-# The values of these `LoraConfig` options with which an existing adapter can be trained further.
+# An existing adapter can be trained further only if each of these `LoraConfig` options has one of the listed values.
 _SUPPORTED_VALUES = {"bias": ("none",), "init_lora_weights": (True, False, "gaussian")}
 _UNSUPPORTED_OPTIONS = ("trainable_token_indices", "layer_replication", "use_qalora", "megatron_config")
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """A LoRA config. The other fields are set only when training starts from an existing adapter."""
+    """Describes a LoRA adapter. The fields after `config` are set only when an existing adapter is trained further."""
 
     config: LoraConfig
     # The existing adapter's weights file.
@@ -42,7 +42,8 @@ class Adapter:
     trained_embeddings: bool = False
     # The full names of the modules that the existing adapter adapts.
     modules: tuple[str, ...] = ()
-    # The keys that its file spells as the base checkpoint does (see `keys.py`), mapped to their usual spelling.
+    # Some keys in the adapter's file use the base checkpoint's module names, so that PEFT loads them correctly (see
+    # `keys.py`). This maps each such key to the key with the model's own module names.
     respelt: dict[str, str] = field(default_factory=dict)
 
     def targets(self, module: str) -> bool:
@@ -50,7 +51,10 @@ class Adapter:
 
 
 def new_adapter(model: PreTrainedModel, method: MethodSection, excluded: Collection[str]) -> Adapter:
-    """Describe the adapter that the recipe's `method` asks for. `all-linear` skips the modules in `excluded`."""
+    """Describe the new adapter that the recipe's `method` section asks for.
+
+    With `method.targets=all-linear`, the modules named in `excluded` get no adapter.
+    """
     linears = linear_modules(model)
     chosen = choose_linears(model, method, excluded)
     config = LoraConfig(
@@ -82,13 +86,14 @@ def existing_adapter(name: str, model: PreTrainedModel) -> Adapter:
     _check_can_be_continued(name, config, model)
     trained_embeddings = bool(config.modules_to_save)
     config.inference_mode = False
-    # We train the embeddings in place, so PEFT must not copy them.
+    # We train the model's own embeddings. PEFT would train a copy of any module listed in `modules_to_save`.
     config.modules_to_save = None
     config.ensure_weight_tying = False
     weights = repository.find("adapter_model.safetensors") or repository.find("adapter_model.bin")
     weights = weights or repository.require("adapter_model.safetensors")
 
-    # Take the adapted modules from the file's keys, because the config's shortened names may match other modules too.
+    # Work out which modules are adapted from the keys of the weights file. The config lists only short names, such as
+    # `q_proj`, which may also match modules that have no adapter.
     keys = list(filter(is_adapter, TensorFiles([weights]).shapes))
     published = published_names(dict(model.named_modules()))
     unknown = [key for key in keys if module_of_key(key) not in published]
@@ -105,7 +110,10 @@ def existing_adapter(name: str, model: PreTrainedModel) -> Adapter:
 
 
 def _check_can_be_continued(name: str, config: LoraConfig, model: PreTrainedModel) -> None:
-    """Refuse an adapter that is more than LoRA, rsLoRA or DoRA with, optionally, trained embeddings and head."""
+    """Refuse an existing adapter that we cannot train further.
+
+    We support LoRA, rsLoRA and DoRA. The adapter may also include trained embeddings and a trained output head.
+    """
     variants = [
         option.name for option in fields(config) if option.metadata.get("is_lora_variant") and option.name != "use_dora"
     ]

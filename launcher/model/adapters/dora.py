@@ -17,8 +17,9 @@ def row_norms(weight: Tensor) -> Tensor:
 def dora_forward(layer: LoraLayer, inputs: Tensor, dropped: Tensor, update: Tensor) -> Tensor:
     """Return the output of a DoRA layer, as PEFT defines it: [..., out_features].
 
-    inputs: [..., in_features]. dropped: the inputs after LoRA's dropout.
-    update: [..., out_features], LoRA's scaled B(A(dropped)).
+    inputs: the layer's input, [..., in_features].
+    dropped: `inputs` after LoRA's dropout.
+    update: the LoRA branch's output, scaling × B(A(dropped)), [..., out_features].
     """
     base = layer.base_layer
     scale = getattr(layer, MAGNITUDE)["default"].weight / _adapted_norms(layer)
@@ -31,10 +32,10 @@ def dora_forward(layer: LoraLayer, inputs: Tensor, dropped: Tensor, update: Tens
 
 @torch.no_grad()
 def _adapted_norms(layer: LoraLayer) -> Tensor:
-    """Return the row norms of W + BA, [out_features], without materializing that matrix.
+    """Return the norm of each row of the adapted weight W + BA, as [out_features], without materializing W + BA.
 
-    For a row w of W and b of B, |w + bA|² = |w|² + b·(2 w Aᵀ + b A Aᵀ). As in the DoRA paper, the norms are
-    constants to autograd.
+    For a row w of W and the matching row b of B, |w + bA|² = |w|² + b·(2 w Aᵀ + b A Aᵀ). As in the DoRA paper, no
+    gradient flows through the norms.
     """
     base = layer.base_layer
     down = layer.lora_A["default"].weight.float()

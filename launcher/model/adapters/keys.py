@@ -1,8 +1,8 @@
 """Choosing the keys of an adapter's file so that PEFT loads each tensor into the right module.
 
-When PEFT loads an adapter, it applies the model's renaming of checkpoint keys to the adapter's keys. For a few model
-families that corrupts a key which was already right, and PEFT then leaves that module untrained. We write such a key
-as the base checkpoint would spell it, so that the renaming produces the right name.
+For some model families, transformers renames a checkpoint's keys while loading it. PEFT applies the same renaming to an
+adapter's keys. In a few families this corrupts a key that was already right, so PEFT never loads that tensor. We write
+such a key as the base checkpoint would spell it, so that the renaming produces the right name.
 """
 
 import re
@@ -17,8 +17,11 @@ from launcher.model.weights.checkpoint_keys import other_spellings
 
 
 def as_peft_reads(model: PreTrainedModel, config: LoraConfig, keys: Collection[str]) -> dict[str, str]:
-    """Map each key of an adapter's file to the key that PEFT renames it to. Keys that PEFT would fuse are omitted."""
-    # Each key gets a distinct tensor, whose identity shows where the key ended up.
+    """Map each key of an adapter's file to the key that PEFT renames it to while loading the file.
+
+    A key is omitted if PEFT would combine its tensor with other tensors.
+    """
+    # Give each key its own dummy tensor. Finding that tensor after PEFT's conversion reveals the key's new name.
     markers = {key: torch.empty(1, 1, device="meta") for key in keys}
     converted = convert_peft_adapter_state_dict_for_transformers(model, config, markers)
     by_marker = {id(marker): key for key, marker in converted.items()}
@@ -26,10 +29,15 @@ def as_peft_reads(model: PreTrainedModel, config: LoraConfig, keys: Collection[s
 
 
 def keys_for_peft(model: PreTrainedModel, config: LoraConfig, keys: Collection[str]) -> dict[str, str]:
-    """Map each key to the spelling to write: the key itself, unless only another spelling survives PEFT's renaming."""
+    """Map each of an adapter's keys to the key to write in the file, so that PEFT loads the tensor correctly.
+
+    PEFT renames some keys while loading. If that would corrupt a key, we write another key that PEFT renames to the
+    right one. All other keys are written unchanged.
+    """
     corrupted = [key for key, read in as_peft_reads(model, config, keys).items() if read != key]
     spellings = other_spellings(model, corrupted) if corrupted else []
-    # If the renaming inserts a module above `experts`, drop that module from the key, or it would appear twice.
+    # In some models, PEFT inserts a parent module's name before `.experts.` while loading. So also try each key without
+    # the parent's name, which would otherwise appear twice.
     spellings += [re.sub(r"\.\w+\.experts\.", ".experts.", key) for key in corrupted if ".experts." in key]
     spelling_of = {read: spelling for spelling, read in as_peft_reads(model, config, spellings).items()}
     return {key: spelling_of.get(key, key) if key in corrupted else key for key in keys}

@@ -25,11 +25,13 @@ from launcher.utils.libraries import load_bitsandbytes
 
 def add_adapter(model: PreTrainedModel, adapter: Adapter) -> None:
     """Add the adapter's parameters on the meta device, and freeze all other parameters."""
-    load_bitsandbytes()  # Before PEFT imports it, which would also load the compiler.
+    # Import bitsandbytes before PEFT does, because a plain import would also load PyTorch's compiler.
+    load_bitsandbytes()
     experts = experts_in(model)
     seen_by_peft = model
     if peft_would_misread(model, adapter):
-        # Show PEFT the same modules under a blank config, for which it renames no targets.
+        # PEFT would mistake some dense target modules for fused experts, and rename them. It decides that from the
+        # model's config, so give it a shallow copy of the model with a blank config.
         seen_by_peft = copy.copy(model)
         seen_by_peft.config = PreTrainedConfig()
     try:
@@ -57,7 +59,8 @@ def is_adapter_on(layer: LoraLayer) -> bool:
 def use_lean_forward(layer: LoraLayer) -> None:
     """Replace PEFT's forward pass of a LoRA layer with a cheaper equivalent.
 
-    It makes no fp32 copy of the input, and it scales the [tokens, rank] tensor in place of the full-width output.
+    Our version makes no fp32 copy of the input. It also applies LoRA's scaling to the small [tokens, rank]
+    intermediate, where PEFT scales the full-width output.
     """
 
     def lean(forward_of_peft: Forward, inputs: Tensor) -> Tensor:
@@ -65,14 +68,15 @@ def use_lean_forward(layer: LoraLayer) -> None:
             return forward_of_peft(inputs)
         down = layer.lora_A["default"]
         dropped = layer.lora_dropout["default"](inputs)
-        is_cast = torch.is_autocast_enabled(inputs.device.type)  # Autocast is off during generation.
+        # Generation runs without autocast, so there the input has to be cast explicitly below.
+        is_cast = torch.is_autocast_enabled(inputs.device.type)
         update = layer.lora_B["default"](
             down(dropped if is_cast else dropped.to(down.weight.dtype)) * layer.scaling["default"]
         )
         if layer.use_dora["default"]:
             return dora_forward(layer, inputs, dropped, update)
-        # The frozen matmul runs last. Activation checkpointing stops recomputing once it has every saved tensor,
-        # so it then skips this matmul at the end of a block.
+        # Run the frozen matmul last. Activation checkpointing stops recomputing once it has every saved tensor. So if
+        # this layer ends a checkpointed block, the recomputation skips this matmul.
         frozen = layer.base_layer(inputs)
         return (frozen + update).to(frozen.dtype)
 

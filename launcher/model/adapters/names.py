@@ -32,11 +32,14 @@ def saved_name(name: str) -> str:
 
 
 def peft_keys(model: PreTrainedModel) -> Callable[[str], str]:
-    """Return a function like `saved_name` that also knows the keys of this model's LoRA factors on experts."""
+    """Return a function that maps a parameter's name to its key in PEFT's files.
+
+    Unlike `saved_name`, that function also handles the LoRA A and B matrices of this model's fused experts.
+    """
     factors = factors_in_peft(model)
     return lambda name: _SAVED_PREFIX + factors[name].name if name in factors else saved_name(name)
 
 
 def module_of_key(key: str) -> str:
-    """Return the name of the module that a key of PEFT's files adapts."""
+    """Given the key of a LoRA tensor in PEFT's files, return the name of the module that the tensor adapts."""
     return key.removeprefix(_SAVED_PREFIX).partition(".lora_")[0].replace(".base_layer", "")

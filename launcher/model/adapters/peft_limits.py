@@ -19,7 +19,10 @@ from launcher.utils.libraries import load_bitsandbytes
 
 @lru_cache(maxsize=1)
 def unloadable_targets(model: PreTrainedModel) -> frozenset[str]:
-    """Return the layers' linear modules on which PEFT would refuse an adapter, or fail to find it in the file."""
+    """Return the names of the decoder layers' linear modules for which PEFT could not load an adapter.
+
+    Either PEFT refuses to adapt the module, or it would not find the module's tensors in the adapter's file.
+    """
     is_accepted = cache(partial(_peft_accepts, model.config))
     config = LoraConfig(target_modules=layer_linears(model))
     keys = {name: saved_name(f"{name}.lora_A.weight") for name in layer_linears(model)}
@@ -34,7 +37,8 @@ def unloadable_targets(model: PreTrainedModel) -> frozenset[str]:
 
 def _peft_accepts(config: PreTrainedConfig, target: str) -> bool:
     """Return whether PEFT accepts an adapter on modules named `target`. It refuses `out_proj` in some Mamba models."""
-    load_bitsandbytes()  # Before PEFT imports it, which would also load the compiler.
+    # Import bitsandbytes before PEFT does, because a plain import would also load PyTorch's compiler.
+    load_bitsandbytes()
     holder: Any = nn.ModuleDict({target: nn.Linear(1, 1, device="meta")})
     holder.config = config
     try:
@@ -45,7 +49,10 @@ def _peft_accepts(config: PreTrainedConfig, target: str) -> bool:
 
 
 def peft_would_misread(model: PreTrainedModel, adapter: Adapter) -> bool:
-    """Return whether the installed PEFT (before 0.22) would mistake a mixture's dense projections for fused experts."""
+    """Return whether the installed PEFT would mistake some of the adapter's target modules for fused experts.
+
+    In a mixture-of-experts model, PEFT before 0.22 does that to dense `gate_proj`, `up_proj` and `down_proj` modules.
+    """
     is_old = tuple(map(int, peft.__version__.split(".")[:2])) < (0, 22)
     is_ambiguous = any(
         target.endswith(("gate_proj", "up_proj", "down_proj")) for target in adapter.config.target_modules
@@ -54,9 +61,10 @@ def peft_would_misread(model: PreTrainedModel, adapter: Adapter) -> bool:
 
 
 def peft_can_only_merge(model: PreTrainedModel, adapter: Adapter) -> bool:
-    """Return whether PEFT can run this adapter only after merging it.
+    """Return whether PEFT can run this adapter only after merging it into the base weights.
 
-    That is so if the experts read their matrices from a child module, as DBRX's do, and so bypass PEFT's wrapper.
+    That happens if the adapter is on experts that keep their matrices in a child module, as DBRX's do. Such experts
+    read the matrices directly, so PEFT's wrapper around the child module never runs.
     """
     if not adapter.config.target_parameters:
         return False

@@ -18,7 +18,10 @@ _REGEX_SECONDS = 5
 
 
 def choose_linears(model: PreTrainedModel, method: MethodSection, excluded: Collection[str]) -> list[str]:
-    """Return the full names of the modules that `method.targets` selects. `all-linear` skips those in `excluded`."""
+    """Return the full names of the linear modules that the recipe's `method.targets` selects.
+
+    With `method.targets=all-linear`, the modules named in `excluded` are left out.
+    """
     linears = list(linear_modules(model))
     if method.targets == "all-linear":
         chosen = [name for name in layer_linears(model) if name not in excluded]
@@ -50,13 +53,13 @@ def linear_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
     return {
         name: module
         for name, module in model.named_modules()
-        # The weights of a vision or audio tower have been emptied, and are no longer parameters.
+        # Skip vision and audio towers that are not loaded. Their weights are empty tensors, not parameters.
         if isinstance(module, nn.Linear | Conv1D) and module is not head and isinstance(module.weight, nn.Parameter)
     }
 
 
 def matches_target(name: str, target: str) -> bool:
-    """Return whether the last dot-separated parts of `name` are `target`, which is how PEFT matches a list."""
+    """Return whether the dotted `name` ends in `target`, comparing whole parts, as PEFT does for `target_modules`."""
     return f".{name}".endswith(f".{target}")
 
 
@@ -72,7 +75,10 @@ def _matching(target: str, model: PreTrainedModel, linears: list[str]) -> list[s
 
 
 def _matching_regex(pattern: str, model: PreTrainedModel, linears: list[str]) -> list[str]:
-    """Return the linear modules whose whole name matches, as in PEFT. A module's text-only name counts too."""
+    """Return the names in `linears` that the regular expression matches in full. Raise an error if there are none.
+
+    In an image-text model, the pattern may instead match the name without its `language_model.` part.
+    """
     with limited_to(
         _REGEX_SECONDS, f"method.targets={pattern:.200} takes over {_REGEX_SECONDS} s to match. Simplify it."
     ):
@@ -90,7 +96,8 @@ def _matching_regex(pattern: str, model: PreTrainedModel, linears: list[str]) ->
 def shortest_names(chosen: list[str], model: PreTrainedModel) -> list[str]:
     """Shorten module names to their last part, such as `q_proj`, if PEFT would then match no other module."""
     endings = {name.rpartition(".")[2] for name in chosen}
-    # Parameters count too: PEFT takes `down_proj` to mean the fused experts' parameter of that name as well.
+    # Check parameter names as well as module names, because PEFT also matches a target such as `down_proj` against the
+    # fused experts' parameter of that name.
     matched = {
         name for name, _ in [*model.named_modules(), *model.named_parameters()] if name.rpartition(".")[2] in endings
     }
@@ -98,13 +105,17 @@ def shortest_names(chosen: list[str], model: PreTrainedModel) -> list[str]:
 
 
 def expert_targets(model: PreTrainedModel) -> list[str]:
-    """Return PEFT's `target_parameters` for all fused experts, without layer numbers where that matches no more."""
+    """Return the value of PEFT's `target_parameters` option that selects all fused experts' weights.
+
+    Each name is shortened to the part after its layer number, unless the short names could match other parameters.
+    """
     matrices = expert_matrices(model)
     if not matrices:
         raise BadInput(f"{type(model).__name__} has no fused experts to adapt. Use method.experts=false.")
     endings = {re.sub(r"^.*\.\d+\.", "", name) for name in matrices}
     matched = {name for name, _ in model.named_parameters() if any(matches_target(name, end) for end in endings)}
-    # The endings might also match experts in a vision tower. We cannot tell, since its parameters have been removed.
+    # In an image-text model, short names might also match experts in the vision tower. We cannot check, because the
+    # tower's parameters have been removed. So such a model always gets the full names.
     return sorted(endings if matched == set(matrices) and not is_image_text(model.config) else matrices)
 
 

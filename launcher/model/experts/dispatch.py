@@ -1,13 +1,14 @@
 """Expert parallelism: an all-to-all sends tokens to the ranks that own their experts, and another returns the results.
 
 A token is sent once to each rank that owns any of its experts, together with its expert ids and router weights. That
-rank copies the token for each of its local experts that was chosen, and sends back the weighted sum of their outputs.
-With top-8 routing, that sends about 5.3 copies of a token on 8 ranks and 2 on 2 ranks, where a copy per expert would
-always send 8.
+rank runs the token through each chosen expert that it owns, and sends back the weighted sum of the outputs. With top-8
+routing, this sends about 5.3 copies of each token if there are 8 ranks, and 2 copies if there are 2 ranks. Sending one
+copy per expert would always take 8.
 
-An all-to-all needs its split sizes on the host, so the ranks first exchange their counts, which is a host-device sync.
-If uneven routing would give a rank more rows than the plan has memory for, the tokens are sent in several rounds. All
-rounds but the last use activation checkpointing, so no rank ever holds more than one round's activations.
+An all-to-all needs its split sizes on the host, so the ranks first exchange their token counts, which is a host-device
+sync. If uneven routing would give a rank more rows (token-expert pairs) than the plan has memory for, the tokens are
+sent in several rounds. All rounds but the last use activation checkpointing, so no rank ever holds more than one
+round's activations.
 """
 
 import math
@@ -28,22 +29,25 @@ from launcher.parallel.expert_group import IMBALANCE
 
 @dataclass(frozen=True)
 class _Round:
-    """A subset of every rank's tokens that is dispatched by one all-to-all."""
+    """One round of dispatch: the tokens that the ranks send to the experts' owners in a single all-to-all."""
 
-    # [round's tokens]: the indices of this rank's tokens in the round, or None if the round has all of them.
+    # The indices of this rank's tokens that are sent in this round, or None if the round sends all of them.
     token_indices: Tensor | None
-    # [ranks, round's tokens], bool: whether each of this rank's tokens is sent to each rank.
+    # A bool tensor of shape [ranks, tokens in the round]: whether each of this rank's tokens is sent to each rank.
     goes_to: Tensor
-    # [sending rank, receiving rank, local experts], on the host: how many rows each expert gets from each rank.
+    # A CPU tensor of shape [sending rank, receiving rank, local experts]: the number of tokens that each expert
+    # receives from each rank.
     rows: Tensor
-    # [sending rank, receiving rank], on the host: how many tokens are sent.
+    # A CPU tensor of shape [sending rank, receiving rank]: the number of tokens sent between each pair of ranks.
     tokens: Tensor
 
 
 def run_on_owners(experts: Experts, tokens: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, int]:
-    """Return each token's weighted sum of its experts' outputs, and how many rows this rank computed.
+    """Send the tokens to the ranks that own their experts, run the experts there, and collect the results.
 
     tokens: [tokens, hidden_size]. ids, weights: [tokens, top_k], the router's chosen experts and their weights.
+    Returns each token's weighted sum of its experts' outputs, and the number of token-expert pairs that this rank
+    computed.
     """
     whole = _count_round(experts, ids, None)
     max_rows = IMBALANCE * int(whole.rows.sum((1, 2)).max())
@@ -61,7 +65,10 @@ def run_on_owners(experts: Experts, tokens: Tensor, ids: Tensor, weights: Tensor
 
 
 def _count_round(experts: Experts, ids: Tensor, token_indices: Tensor | None) -> _Round:
-    """Exchange the row and token counts of a round with the other ranks. This is a host-device sync."""
+    """Tell the other ranks how many tokens this rank will send to each rank and each expert, and learn their counts.
+
+    Only the tokens at `token_indices` are counted, or all tokens if it is None. This is a host-device sync.
+    """
     ranks = experts.group.size
     if token_indices is not None:
         ids = ids[token_indices]
@@ -76,9 +83,10 @@ def count_rows(ids: Tensor, experts: int) -> Tensor:
 
 
 def _split_to_fit(experts: Experts, ids: Tensor, round_: _Round, max_rows: float) -> list[_Round]:
-    """Split a round until no rank receives more than `max_rows`, or until each rank sends only one token.
+    """Split one round of token dispatch into smaller rounds, so that no rank receives more than `max_rows` in any.
 
-    Every rank has the same counts, so every rank makes the same splits and issues the same collectives.
+    A row is a token-expert pair. A round in which each rank sends only one token is not split further. Every rank knows
+    all ranks' counts, so every rank makes the same splits and issues the same collectives.
     """
     parts = math.ceil(int(round_.rows.sum((0, 2)).max()) / max_rows)
     max_tokens = int(round_.rows.sum((1, 2)).max()) // ids.shape[1]
@@ -91,7 +99,10 @@ def _split_to_fit(experts: Experts, ids: Tensor, round_: _Round, max_rows: float
 
 
 def _run_round(experts: Experts, round_: _Round, ids: Tensor, tokens: Tensor, weights: Tensor) -> Tensor:
-    """Dispatch a round's tokens, run the local experts, and combine the results: [round's tokens, hidden_size]."""
+    """Send one round's tokens to their experts' ranks, run this rank's experts, and send the results back.
+
+    Returns each token's weighted sum of its experts' outputs, with shape [tokens in the round, hidden_size].
+    """
     group = experts.group
     top_k = ids.shape[1]
     if round_.token_indices is not None:
@@ -99,17 +110,17 @@ def _run_round(experts: Experts, round_: _Round, ids: Tensor, tokens: Tensor, we
     sent = round_.tokens[group.rank].tolist()
     received = round_.tokens[:, group.rank].tolist()
 
-    # Dispatch: copy each token once for every rank that it goes to, sorted by that rank.
+    # Dispatch: copy each token once for every rank that it goes to. The copies are sorted by destination rank.
     to_owners = Fanout.of(torch.nonzero_static(round_.goes_to, size=sum(sent))[:, 1], len(tokens))
-    # One all-to-all carries [copies, hidden_size + 2 × top_k]: the token, its router weights, and its expert ids,
-    # whose bits are viewed as the token's dtype.
+    # To need only one all-to-all, each token is concatenated with its router weights and its expert ids, giving
+    # [copies, hidden_size + 2 × top_k]. The integer ids are reinterpreted, bit for bit, as the token's dtype.
     integer = torch.int32 if tokens.itemsize == 4 else torch.int16
     parts = [tokens, weights.to(tokens.dtype), ids.to(integer).view(tokens.dtype)]
     arrived = group.all_to_all_with_grad(to_owners.copy(torch.cat(parts, 1)), sent, received)
     arrived, arrived_weights, arrived_ids = arrived.split([part.shape[1] for part in parts], 1)
 
-    # Compute: make a row for each choice of a local expert, sorted by expert. Choices of other ranks' experts get ids
-    # beyond the local ones, so they sort to the end and are cut off.
+    # Compute: make a row for each pair of a received token and a local expert that it chose, sorted by expert. The
+    # modulo gives other ranks' experts higher ids than the local ones, so they sort last and are cut off.
     local_ids = (arrived_ids.detach().view(integer).long().flatten() - group.rank * experts.local_count) % experts.count
     ends = round_.rows[:, group.rank].sum(0).cumsum(0, dtype=torch.int32)
     sorted_ids, order = (tensor[: int(ends[-1])] for tensor in sort_small(local_ids, experts.count))

@@ -1,4 +1,7 @@
-"""Copying each token to several rows, and summing rows back into their tokens. Each is the gradient of the other."""
+"""Copying each token to one row per destination, such as each of its experts, and summing those rows per token.
+
+Each of the two operations is the backward pass of the other.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,9 +24,9 @@ def sort_small(numbers: Tensor, limit: int) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Fanout:
-    """A mapping from rows to the tokens that they are copies of. A token may have any number of rows."""
+    """Records which token each row of an expanded tensor is a copy of. A token may have any number of copies."""
 
-    tokens: Tensor  # [rows]: each row's token.
+    tokens: Tensor  # Shape [rows]: the index of the token that each row is a copy of.
     rows_by_token: Tensor  # [rows]: the row indices, sorted by token.
     offsets: Tensor  # [tokens]: where each token's rows begin in `rows_by_token`.
 
@@ -47,13 +50,13 @@ class Fanout:
     def _sum(self, by_row: Tensor) -> Tensor:
         if not len(by_row):
             return by_row.new_zeros(len(self.offsets), by_row.shape[1])
-        # `embedding_bag` sums in fp32, in one kernel and a fixed order. `index_add_` would sum in 16 bits, and on a GPU
-        # in a nondeterministic order.
+        # Use `embedding_bag` because it sums in fp32, in one kernel and in a fixed order. `index_add_` would sum in 16
+        # bits, and on a GPU its order would be nondeterministic.
         return functional.embedding_bag(self.rows_by_token, by_row.detach(), self.offsets, mode="sum")
 
 
 class _LinearMap(torch.autograd.Function):
-    """Applies a linear function whose transpose is given, so that the backward pass needs no saved activation."""
+    """Applies a linear `function`. The backward pass applies the given `transpose`, so no activation is saved."""
 
     @staticmethod
     def forward(

@@ -1,7 +1,7 @@
-"""LoRA on fused experts. PEFT decides which parameters are adapted, and we then hold the factors expert by expert.
+"""LoRA on fused experts. PEFT decides which parameters are adapted, and we store the A and B factors in our own layout.
 
-PEFT stores B as [outputs, rank × experts], with the experts' columns interleaved. We hold it as
-[experts × outputs, rank], so that under expert parallelism a rank's experts are one contiguous range of rows.
+PEFT stores B as [outputs, LoRA rank × experts], with the experts' columns interleaved. We store B as
+[experts × outputs, LoRA rank]. Under expert parallelism, each GPU's experts are then one contiguous range of rows.
 """
 
 from dataclasses import dataclass
@@ -16,7 +16,10 @@ from launcher.model.experts.sites import Experts, Factors, Projection, experts_i
 
 
 def adopt_factors(model: PreTrainedModel, all_experts: list[Experts]) -> None:
-    """Replace PEFT's wrappers around the experts' parameters with LoRA factors in our layout, on the meta device."""
+    """Replace PEFT's LoRA wrappers on the experts with plain A and B parameters, on the meta device.
+
+    The new parameters keep each expert's rows contiguous, so that expert parallelism can split them.
+    """
     projections = {
         (projection.owner, projection.attribute): projection
         for experts in all_experts
@@ -49,11 +52,12 @@ def adopt_factors(model: PreTrainedModel, all_experts: list[Experts]) -> None:
 
 @dataclass(frozen=True)
 class FactorInPeft:
-    """The key and layout that one of the experts' LoRA factors has in PEFT's files."""
+    """How PEFT's files store one LoRA matrix (A or B) of the fused experts: its key and its layout."""
 
     module: str
     half: str  # "lora_A" or "lora_B".
-    # The number of experts whose columns PEFT interleaves, or 1 if its layout is the same as ours.
+    # The number of experts whose columns are interleaved in PEFT's copy of this matrix. It is 1 if PEFT lays the matrix
+    # out as we do.
     interleaved: int = 1
 
     @property
@@ -78,13 +82,13 @@ def adapted_projections(model: nn.Module) -> dict[str, tuple[Experts, Projection
 
 
 def factor_name(weight: str, half: str) -> str:
-    """Return our name for the `lora_A` or `lora_B` factor of the experts' parameter named `weight`."""
+    """Return our parameter name for a LoRA matrix on the experts' `weight`. `half` is "lora_A" or "lora_B"."""
     owner, _, attribute = weight.rpartition(".")
     return f"{owner}.{half}.{attribute}"
 
 
 def factors_in_peft(model: nn.Module) -> dict[str, FactorInPeft]:
-    """Map our name for each of the experts' LoRA factors to the way that PEFT stores it."""
+    """Map the name of each LoRA matrix on the fused experts to that matrix's key and layout in PEFT's files."""
     stored = {}
     for weight, (experts, projection) in adapted_projections(model).items():
         factors = projection.factors

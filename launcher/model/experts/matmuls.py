@@ -1,4 +1,4 @@
-"""Running a rank's experts as grouped matmuls, on rows that are sorted by expert."""
+"""Running a rank's experts as grouped matmuls. The input has a row per token-expert pair, sorted by expert."""
 
 from typing import Any
 
@@ -21,8 +21,8 @@ def run_experts(experts: Experts, rows: Tensor, weights: Tensor, grouping: Group
     down = experts.down
     inner = experts.activate(*(_project(up, rows, grouping, kernels) for up in experts.ups)).to(rows.dtype)
     if not down.bias and not experts.normalize and inner.shape[1] <= rows.shape[1]:
-        # The down projection is linear, so the router weights can scale its narrower input. Autograd then has no need
-        # to save its output.
+        # The down projection is linear, so the router weights can multiply its input instead of its output. The input
+        # is narrower, and autograd then does not have to save the output.
         return _project(down, inner * weights, grouping, kernels)
     out = _project(down, inner, grouping, kernels)
     if experts.normalize:
@@ -31,7 +31,7 @@ def run_experts(experts: Experts, rows: Tensor, weights: Tensor, grouping: Group
 
 
 def _project(projection: Projection, rows: Tensor, grouping: Grouping, kernels: FusedKernels) -> Tensor:
-    """Apply each row's expert's matrix, bias and LoRA update: [rows, inputs] to [rows, outputs]."""
+    """Project each row with its own expert's weight, bias and LoRA update: [rows, inputs] to [rows, outputs]."""
     weight = getattr(projection.owner, projection.attribute)
     matmul = kernels.grouped_matmul
     update = _low_rank(projection, projection.factors, rows, grouping, matmul) if projection.factors else None
@@ -42,7 +42,8 @@ def _project(projection: Projection, rows: Tensor, grouping: Grouping, kernels: 
         out = _matmul(rows, weight, grouping, matmul, projection.is_transposed)
     if projection.bias:
         bias = getattr(projection.owner, projection.bias)
-        # A trained bias is looked up in fp32: its gradient is a sum over many rows, for which 16 bits are too coarse.
+        # Convert a trained bias to fp32 before the lookup. Its gradient is a sum over many rows, which would be too
+        # imprecise in 16 bits.
         out += functional.embedding(grouping.experts, bias.float() if bias.requires_grad else bias)
     return out if update is None else out.add_(update)
 
@@ -50,7 +51,7 @@ def _project(projection: Projection, rows: Tensor, grouping: Grouping, kernels: 
 def _low_rank(
     projection: Projection, factors: Factors, rows: Tensor, grouping: Grouping, matmul: GroupedMatmul
 ) -> Tensor:
-    """Return the LoRA update, [rows, outputs], as two matmuls through [rows, rank]."""
+    """Return the LoRA update, [rows, outputs], computed as two matmuls with a [rows, LoRA rank] intermediate."""
     a, b = (getattr(holder, projection.attribute) for holder in (projection.owner.lora_A, projection.owner.lora_B))
     b_is_first = factors.is_transposed != projection.is_transposed
 
@@ -70,10 +71,11 @@ def _matmul(rows: Tensor, weight: Tensor, grouping: Grouping, matmul: GroupedMat
 
 
 class _SaveEarly(torch.autograd.Function):
-    """An identity on `rows` that saves tensors for the matmul after it, which finds them through `rows.grad_fn`.
+    """Returns `rows` unchanged, and saves the tensors that the following matmul needs for its backward pass.
 
-    Autograd saves a Function's tensors only after its forward has run. Activation checkpointing stops recomputing as
-    soon as it has every saved tensor, so saving them before the matmul lets it skip the experts' last matmul.
+    The matmul finds those tensors through `rows.grad_fn`. If it saved them itself, autograd would record them only
+    after the matmul had run. Activation checkpointing stops recomputing as soon as it has every saved tensor, so saving
+    them early lets the recomputation skip the experts' last matmul.
     """
 
     @staticmethod
@@ -93,7 +95,8 @@ class _Matmul(torch.autograd.Function):
     def forward(
         ctx: Any, rows: Tensor, matrices: Tensor, grouping: Grouping, matmul: GroupedMatmul, is_transposed: bool
     ) -> Tensor:
-        ctx.saver = rows.grad_fn  # The node of `_SaveEarly`.
+        # `rows` came from `_SaveEarly`, whose autograd node holds the tensors that `backward` needs.
+        ctx.saver = rows.grad_fn
         ctx.settings = grouping, matmul, is_transposed
         return matmul.multiply(rows, matrices if is_transposed else matrices.mT, grouping)
 
@@ -109,13 +112,14 @@ class _Matmul(torch.autograd.Function):
 
 
 class _QuantizedMatmul(torch.autograd.Function):
-    """A grouped matmul with frozen, quantized matrices. Both passes dequantize a few experts at a time."""
+    """A grouped matmul with frozen, quantized matrices. Forward and backward dequantize a few experts at a time."""
 
     @staticmethod
     def forward(
         ctx: Any, rows: Tensor, joined: Tensor, settings: tuple[ByExpert, Grouping, FusedKernels], is_transposed: bool
     ) -> Tensor:
-        ctx.saver = rows.grad_fn  # The node of `_SaveEarly`.
+        # `rows` came from `_SaveEarly`, whose autograd node holds the weight that `backward` needs.
+        ctx.saver = rows.grad_fn
         ctx.settings = settings
         ctx.is_transposed = is_transposed
         return _matmul_in_chunks(rows, joined, *settings, is_transposed)

@@ -25,9 +25,9 @@ IMPLEMENTATION = "shardfit"
 
 
 def take_over_experts(model: PreTrainedModel) -> None:
-    """Make a stock model run its fused experts through `routed`."""
+    """Replace the forward pass of a stock model's fused experts with our implementation, `routed`."""
     all_experts = find_experts(model)
-    # The mixture-of-experts block around each experts module.
+    # Map each experts module to the mixture-of-experts block that contains it.
     blocks = {getattr(block, "experts", None): block for block in model.modules()} if all_experts else {}
     for experts in all_experts:
         module = experts.module
@@ -50,7 +50,7 @@ def routed(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_
     dtype = compute_dtype(hidden_states)
     tokens = hidden_states.flatten(0, -2).to(dtype)
     ids, weights = (choices.flatten(0, -2) for choices in (top_k_index.long(), top_k_weights))
-    # The code below sets its dtypes explicitly, and autocast would widen some activations to fp32.
+    # Turn autocast off, because it would widen some activations to fp32. The code below sets its own dtypes.
     with torch.autocast(tokens.device.type, enabled=False):
         if experts.group.size == 1:
             summed = _run_locally(experts, tokens, ids, weights)
@@ -69,7 +69,8 @@ def _run_locally(experts: Experts, tokens: Tensor, ids: Tensor, weights: Tensor)
     sorted_ids, order = sort_small(ids.flatten(), experts.count)
     ends = torch.searchsorted(sorted_ids, torch.arange(experts.count, device=device), right=True, out_int32=True)
     row_indices = torch.arange(len(order), device=device)
-    # Every token has exactly `top_k` rows, so inverting `order` sorts the rows by token without a second sort.
+    # `order` sorts the token-expert pairs by expert. Its inverse permutation groups them by token again, with exactly
+    # `top_k` pairs per token, so no second sort is needed.
     fanout = Fanout(
         tokens=order // top_k,
         rows_by_token=torch.empty_like(order).scatter_(0, order, row_indices),
@@ -82,7 +83,8 @@ def _run_locally(experts: Experts, tokens: Tensor, ids: Tensor, weights: Tensor)
 def _with_scaled_inputs(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     """Run Llama 4's kind of mixture-of-experts block, whose router scales the experts' inputs and not their outputs.
 
-    The stock block sends every token to every expert, mostly scaled by zero. We send a token only to its top-k experts.
+    The stock block sends every token to every expert, and multiplies the token by zero for the experts that were not
+    chosen. We send a token only to its top-k experts.
     """
     tokens = hidden_states.flatten(0, -2)
     scores, logits = block.router(tokens)

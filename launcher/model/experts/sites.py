@@ -19,15 +19,19 @@ ATTRIBUTE = "shardfit_experts"
 
 @dataclass(frozen=True)
 class Factors:
-    """Describes LoRA on a `Projection`. The tensors are `lora_A.<attribute>` and `lora_B.<attribute>` of its owner."""
+    """The LoRA settings of one projection of the fused experts.
 
-    # The name of the module that holds the factors in PEFT's files.
+    The A and B matrices are not held here. They are the parameters `lora_A.<attribute>` and `lora_B.<attribute>` of the
+    module `Projection.owner`.
+    """
+
+    # The module name under which PEFT's files store the A and B matrices.
     peft_name: str
     rank: int
     scaling: float
-    # Whether a stored matrix's update is the transpose of B A.
+    # Whether the LoRA update B A has to be transposed before it is added to an expert's stored weight.
     is_transposed: bool
-    # Whether all experts share one A, as they do when their matrices are stacked in one 2-D parameter.
+    # Whether all experts share one LoRA A matrix. They do if the experts' weights are stacked in one 2-D parameter.
     shares_a: bool
 
 
@@ -44,7 +48,7 @@ class Projection:
     factors: Factors | None = None
 
     def places(self) -> list[tuple[nn.Module, str]]:
-        """Return (module, attribute) for each of this projection's parameters that has a separate part per expert."""
+        """Return (module, attribute name) for each parameter of this projection that can be split by expert."""
         places = [(self.owner, name) for name in (self.attribute, self.bias) if name]
         if self.factors:
             if not self.factors.shares_a:
@@ -59,15 +63,17 @@ class Experts:
 
     module: Any
     count: int  # The number of experts in the layer, on all ranks together.
-    # The gate and up projections: either two, or one whose output holds both.
+    # The gate and up projections. This is either two projections, or a single one that computes both outputs.
     ups: tuple[Projection, ...]
     activate: Callable[..., Tensor]
     down: Projection
-    # A norm after the down projection. It takes that output, [rows, hidden_size], and each row's expert, [rows].
+    # An optional norm after the down projection. Its arguments are the projection's output, [rows, hidden_size], and
+    # each row's expert id, [rows].
     normalize: Callable[[Tensor, Tensor], Tensor] | None = None
     group: ExpertGroup = field(default_factory=ExpertGroup)
     kernels: FusedKernels = field(default_factory=FusedKernels)
-    # Called in each forward pass with the chosen expert ids, [tokens, top_k], and how many rows this rank computed.
+    # An optional callback for each forward pass. Its arguments are the chosen expert ids, [tokens, top_k], and the
+    # number of token-expert pairs that this rank computed.
     observe: Callable[[Tensor, int], None] | None = None
 
     @property
@@ -99,7 +105,7 @@ def find_experts(model: PreTrainedModel) -> list[Experts]:
 
 
 def experts_in(module: nn.Module) -> list[Experts]:
-    """Return the experts that `take_over_experts` has set up in a model, or in a part of a model."""
+    """Return the description of each fused experts module inside `module`, as attached by `take_over_experts`."""
     return [vars(submodule)[ATTRIBUTE] for submodule in module.modules() if ATTRIBUTE in vars(submodule)]
 
 
@@ -124,7 +130,10 @@ def has_interface(module: nn.Module) -> bool:
 
 
 def takes_every_token(module: nn.Module) -> bool:
-    """Return whether the stock model sends all tokens to every expert, zeroed where not chosen, as Llama 4 does."""
+    """Return whether this stock experts module runs every token through every expert, as Llama 4's does.
+
+    Such a model zeroes a token's input to the experts that the router did not choose.
+    """
     return len(inspect.signature(type(module).forward).parameters) == 2 and not has_interface(module)
 
 
@@ -136,18 +145,19 @@ def _describe(module: Any) -> Experts | None:
             Projection(module, name, module.is_transposed, f"{name}_bias" if module.has_bias else None)
             for name in names
         )
-        # These two methods are private, but transformers' implementations of the interface call them too.
+        # `_apply_gate` and `_apply_post_expert_norm` are private, but transformers' own implementations of
+        # `ExpertsInterface` call them too.
         activate = module._apply_gate if module.has_gate else module.act_fn
         normalize = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
         return Experts(module, len(module.down_proj), ups=(up,), activate=activate, down=down, normalize=normalize)
-    # DBRX does not use the interface. Its experts' matrices are in a child module.
+    # DBRX does not use transformers' `ExpertsInterface`. Its experts' matrices are in a child module, `mlp`.
     inner = getattr(module, "mlp", None)
     if isinstance(inner, nn.Module) and _parameter_names(inner) == {"w1", "v1", "w2"}:
         ups = Projection(inner, "w1", is_transposed=False), Projection(inner, "v1", is_transposed=False)
         down = Projection(inner, "w2", is_transposed=True)
         activation = inner.get_submodule("activation_fn")
         return Experts(module, module.num_experts, ups=ups, activate=lambda gate, up: activation(gate) * up, down=down)
-    # Llama 4 does not use the interface either.
+    # Llama 4 does not use transformers' `ExpertsInterface`, so recognize its experts by their parameter names.
     if _parameter_names(module) == {"gate_up_proj", "down_proj"} and takes_every_token(module):
 
         def gated(both: Tensor) -> Tensor:

@@ -25,8 +25,8 @@ class LogitRule:
 def fit_logit_rule(logits_from: Callable[[Tensor], Tensor], vocabulary: int) -> LogitRule | None:
     """Fit a `LogitRule` to `logits_from`, which maps the head's output, [vocabulary], to the model's logits.
 
-    A tiny output reveals the scale, a huge output reveals the cap, and a range of others checks the fit. Returns None
-    if no rule fits.
+    The logit for a tiny head output reveals the scale, and the logit for a huge one reveals the cap. A range of values
+    in between checks the fit. Returns None if no rule fits.
     """
     tiny, huge = 2.0**-30, 2.0**30
     outputs = torch.linspace(-200, 200, vocabulary, dtype=torch.float64)

@@ -41,21 +41,28 @@ DocumentRange = tuple[int, int, int]  # A document's index in the corpus, and a 
 
 
 class Replies:
-    """Maps a preference micro-batch's targets to its documents, which alternate between chosen and rejected replies."""
+    """Records which document each target token belongs to, in a micro-batch for preference training.
+
+    The documents alternate between chosen and rejected replies.
+    """
 
     def __init__(self, documents: Sequence[int], of_targets: Tensor, counts: Tensor, group: ContextGroup) -> None:
         self.documents = documents
         self.group = group
-        # [targets]: for each target token on this rank, its document's index in `documents`.
+        # Shape [targets]: for each target token on this rank, the index in `documents` of the token's document.
         self.of_targets = of_targets
         # [documents]: each document's number of target tokens, on all ranks of `group` together.
         self.counts = counts
-        # [documents]: each document's summed log-probability under the reference model, if the objective has one.
+        # Shape [documents]: each document's summed log-probability under the reference model. None if the objective
+        # uses no reference model.
         self.reference: Tensor | None = None
 
 
 class MicroBatch:
-    """A rank's inputs for one forward pass. It is not a dataclass, because FSDP would copy that at every layer."""
+    """A rank's inputs for one forward pass.
+
+    This is not a dataclass, because FSDP would copy a dataclass argument at every layer.
+    """
 
     def __init__(
         self,
@@ -65,23 +72,31 @@ class MicroBatch:
         token_mixer: TokenMixer,
         device: torch.device,
     ) -> None:
-        """`columns`, [4, rows, width], holds token ids, positions, next-token labels, and a mask of real tokens."""
+        """Copy a micro-batch's arrays to `device`.
+
+        `columns` has shape [4, rows, width]. It stacks the token ids, the positions, the next-token labels, and a mask
+        that is 1 for real tokens and 0 for padding.
+        """
         ids, positions, labels, self._is_real = torch.from_numpy(columns)
         target_positions = (labels.flatten() != NO_TARGET).nonzero()[:, 0]
         self.input_ids = to_device(ids, device)  # [rows, width]
         self.position_ids = to_device(positions, device)  # [rows, width]
-        # [targets]: the indices, in the flattened rows, of the tokens that predict a target.
+        # Shape [targets]: the index in `input_ids.flatten()` of each token whose next-token prediction is trained.
         self.target_positions = to_device(target_positions, device)
         self.targets = to_device(labels.flatten()[target_positions], device)  # [targets]: token ids.
         self.token_ranges = token_ranges
-        self.tokens = sum(stop - start for _, start, stop in token_ranges)  # Padding is not counted.
+        # The number of tokens on this rank, without padding.
+        self.tokens = sum(stop - start for _, start, stop in token_ranges)
         self.longest = longest  # The length of the longest document, including its tokens on other ranks.
         self.token_mixer = token_mixer
         self.replies: Replies | None = None
 
     @cached_property
     def token_weights(self) -> torch.Tensor:
-        """[rows × width]: 1.0 for each real token, and 0.0 for padding and for a filler micro-batch's tokens."""
+        """A flat mask of shape [rows × width], which is 1.0 for real tokens and 0.0 for padding.
+
+        It is all zeros in the dummy micro-batch that a rank runs when it has no documents.
+        """
         return to_device(self._is_real.flatten().float(), self.input_ids.device)
 
 
@@ -99,10 +114,10 @@ class MicroBatchMaker:
     fused: frozenset[str] = frozenset()
 
     def make(self, corpus: Corpus, documents: Sequence[int]) -> MicroBatch:
-        """Make a micro-batch of these documents of the corpus.
+        """Make a micro-batch from the corpus's documents with the indices `documents`.
 
-        With no documents, make a filler micro-batch. It has no targets, and lets a rank without work take part in the
-        other ranks' collectives.
+        If `documents` is empty, make a dummy micro-batch without targets. A rank that has no work runs the dummy so
+        that it still takes part in the other ranks' collectives.
         """
         contents = [corpus.document(number) for number in documents] or [self._filler()]
         lengths = [len(content) for content in contents]
@@ -132,8 +147,8 @@ class MicroBatchMaker:
                 positions[in_row] = np.arange(span.start, span.stop)
                 is_real[in_row] = bool(documents)
                 document_of_token[row, in_row] = span.document
-                # Shift the labels within the whole document, so that none is lost at a shard boundary or taken from
-                # the next document.
+                # Shift the labels by one within the whole document, not within the row. That way no label is lost at a
+                # shard boundary, and no token gets a label from the next document.
                 shifted = content[span.start + 1 : span.stop + 1, 1]
                 labels[span.offset : span.offset + len(shifted)] = shifted
         token_ranges = []
@@ -147,7 +162,10 @@ class MicroBatchMaker:
         return batch
 
     def shares(self, lengths: list[int]) -> list[SequenceShard]:
-        """Return every rank's sequence shard: zigzag for ring attention, and otherwise contiguous."""
+        """Split documents of these `lengths` among the context-parallel ranks, and return each rank's shard.
+
+        Ring attention gets zigzag shards, which balance its work. In all other cases the shards are contiguous.
+        """
         has_ring = self.kernel and not self.uses_ulysses
         return (zigzag_shards if has_ring else contiguous_shards)(lengths, self.group.size)
 

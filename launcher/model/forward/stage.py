@@ -26,7 +26,10 @@ class StageFinished(Exception):
 
 
 class Stage:
-    """A pipeline stage. The first stage also runs the embeddings. The last runs the head, and may have no layers."""
+    """One pipeline stage's part of a model: a range of decoder layers.
+
+    The first stage also runs the embeddings. The last stage also runs the output head, and may have no layers.
+    """
 
     def __init__(self, model: PreTrainedModel, flow: Flow, layers: range, is_last: bool) -> None:
         self._all_layers = decoder_layers(model)[1]
@@ -53,7 +56,7 @@ class Stage:
                 undo.enter_context(self._all_layers[self._layers.stop - 1].register_forward_hook(_finish))
             if hidden is None or self._flow.feeds_layers:
                 yield {}
-            else:  # A placeholder, from which the model takes only the sequence length, dtype and device.
+            else:  # Pass dummy embeddings. The model takes only the sequence length, dtype and device from them.
                 yield {"inputs_embeds": hidden.new_zeros(*hidden.shape[:2], self._embedding_width)}
 
 
@@ -62,7 +65,10 @@ def _finish(layer: nn.Module, inputs: Any, output: Any) -> None:
 
 
 def stages_holding(model: PreTrainedModel, flow: Flow, plan: Plan) -> dict[str, tuple[int, ...]]:
-    """Map each parameter to the pipeline stages that hold it: usually one, but the first and last if it is tied."""
+    """Map each parameter's name to the pipeline stages that hold the parameter.
+
+    That is usually one stage. A weight tied between the embeddings and the head is on both the first and last stage.
+    """
     prefix = decoder_layers(model)[0] + "."
     last = plan.layout.pipeline - 1
 

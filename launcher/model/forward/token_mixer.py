@@ -1,4 +1,7 @@
-"""The token mixer: a micro-batch's attention and SSM functions, which know its document boundaries and sharding."""
+"""The token mixer: the attention and state-space (SSM) functions that a model runs for one micro-batch.
+
+These functions know the micro-batch's document boundaries, and how its tokens are sharded among the ranks.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +18,8 @@ KEYWORD = "shardfit_mixing"
 class TokenMixer:
     """A micro-batch's attention function and its function for SSM scans and convolutions.
 
-    Where one is None, the model runs its stock code. This is not a dataclass, because FSDP would copy that.
+    If either function is None, the model runs its stock code for that operation. This is not a dataclass, because FSDP
+    would copy a dataclass argument.
     """
 
     def __init__(self, attention: Attention | None = None, recurrent: Recurrent | None = None) -> None:

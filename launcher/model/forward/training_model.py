@@ -21,12 +21,13 @@ from launcher.parallel.plans import Precision
 class Loss(NamedTuple):
     """What an objective returns for one micro-batch."""
 
-    total: Tensor  # A scalar: the sum over this rank's part of the micro-batch.
+    total: Tensor  # A scalar: the loss, summed over this rank's part of the micro-batch.
     # Detached values, from which the objective computes its metrics.
     measured: Tensor | None = None
 
 
-# Computes the loss from the output head's input, [rows, tokens, hidden_size], the head itself, and the micro-batch.
+# A function that computes the loss. Its arguments are the output head's input, [rows, tokens, hidden_size], the head
+# module, and the micro-batch.
 HeadLoss = Callable[[Tensor, nn.Linear, MicroBatch], Loss]
 
 
@@ -44,7 +45,7 @@ class TrainingModel(nn.Module):
         self.traits = traits
         self.compute_dtype = DTYPES[precision]
         self.recurrent_sources = recurrent_sources(model)
-        # Callbacks after each forward pass, with which memory optimizations drop the state they keep between layers.
+        # Callbacks that run after each forward pass. Memory optimizations use them to reset their state.
         self.after_forward: list[Callable[[], None]] = []
         if self.compute_dtype != torch.float32:
             for experts in expert_modules(self.layers):
@@ -65,9 +66,10 @@ class TrainingModel(nn.Module):
         return self.model.get_output_embeddings()
 
     def take_measured(self) -> dict[MicroBatch, Tensor]:
-        """Return what the objective measured in each micro-batch since the last call.
+        """Return and clear each micro-batch's `Loss.measured`, from which the objective computes its metrics.
 
-        Engines pass on only the loss tensor, so these values are kept here. In a pipeline, only the last stage has any.
+        The training engines return only the loss tensor, so the model collects these values itself. In a pipeline, only
+        the last stage has any.
         """
         measured, self._measured = self._measured, {}
         return measured
@@ -79,7 +81,10 @@ class TrainingModel(nn.Module):
         return loss.total
 
     def forward(self, batch: MicroBatch, embedded: dict[str, Tensor] | None = None) -> Tensor:
-        """Return the micro-batch's summed loss. On a later pipeline stage, `embedded` replaces the token ids."""
+        """Return the micro-batch's summed loss.
+
+        On pipeline stages after the first, `embedded` holds the model inputs to pass in place of the token ids.
+        """
         losses: list[Tensor] = []
 
         def take_loss(head: nn.Linear, inputs: Any, loss: Tensor) -> Tensor:
@@ -93,7 +98,8 @@ class TrainingModel(nn.Module):
         is_mixed = self.compute_dtype != torch.float32
         autocast = torch.autocast(batch.input_ids.device.type, self.compute_dtype, is_mixed, cache_enabled=False)
         self.batch = batch
-        # `take_loss` is registered last, so that it sees the loss after the hooks of an engine that shards the head.
+        # Register the `take_loss` hook only now, so that it runs after any hooks that an engine has put on the head to
+        # shard it, and so captures the loss that those hooks return.
         try:
             with (
                 autocast,
@@ -101,26 +107,37 @@ class TrainingModel(nn.Module):
                 self.head.register_forward_hook(take_loss),
             ):
                 self.model(**inputs, use_cache=False)
-        finally:  # A pipeline stage leaves the forward pass by raising `StageFinished`.
+        finally:
+            # Run the callbacks even after an exception: a pipeline stage ends its forward pass with `StageFinished`.
             for forget in self.after_forward:
                 forget()
         return losses.pop()
 
 
 def _with_one_float_type(experts: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Cast the router weights to the hidden states' dtype. Autocast leaves a mismatch that some experts reject."""
+    """A forward pre-hook that casts the router weights to the hidden states' dtype.
+
+    Under autocast the two dtypes can differ, which some experts modules reject.
+    """
     return tuple(arg.to(args[0].dtype) if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args)
 
 
 def _with_gradient(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """Make the first layer's input require a gradient. ZeRO-3 frees the layer's weights when that gradient arrives."""
+    """A forward pre-hook that makes the first decoder layer's input require a gradient.
+
+    ZeRO-3 frees a layer's gathered weights when the gradient of the layer's input arrives. Without that gradient, the
+    first layer's weights would stay gathered.
+    """
     if torch.is_grad_enabled() and not args[0].requires_grad:
         return _Tracked.apply(args[0], torch.empty(0, requires_grad=True)), *args[1:]
     return None
 
 
 class _Tracked(torch.autograd.Function):
-    """Makes a tensor require a gradient without making it a leaf, which autograd would keep until backward ends."""
+    """Makes a tensor require a gradient without making it a leaf.
+
+    Autograd would keep a leaf tensor in memory until the backward pass ends.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, leaf: Tensor) -> Tensor:

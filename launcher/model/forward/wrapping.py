@@ -1,4 +1,7 @@
-"""The only code that replaces a module's `forward`. `builder.py` lists the order in which the wrappers are applied."""
+"""Helpers through which all of shardfit replaces or wraps a module's `forward`.
+
+`builder.py` lists the order in which the wrappers are applied.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -16,13 +19,14 @@ def replace_forward(module: nn.Module, forward: Forward) -> None:
 def wrap_forward(module: nn.Module, wrapper: Forward) -> None:
     """Make calls to `module` run `wrapper(previous_forward, *args, **kwargs)`."""
     inner = module.forward
-    # A closure, not a `partial`: Dynamo identifies a closure by its code, so the layers can share one compilation.
+    # Use a closure rather than a `partial`. Dynamo identifies a closure by its code, so all layers can share one
+    # compilation.
     replace_forward(module, lambda *args, **kwargs: wrapper(inner, *args, **kwargs))
 
 
 @contextmanager
 def restoring_forwards(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Restore each of these modules' `forward` at the end of the block."""
+    """A context manager that, on exit, gives each module back the `forward` that it had on entry."""
     before = {module: vars(module).get("forward") for module in modules}
     try:
         yield

@@ -17,9 +17,10 @@ from launcher.model.weights.formats.modules import QuantizedLinear
 
 
 def fuse(model: PreTrainedModel, kernels: FusedKernels, compiles: bool = False) -> None:
-    """Install the fused kernels in a built model. With `compiles`, only experts and quantized linears get them.
+    """Install the fused kernels in a built model.
 
-    torch.compile fuses the other modules itself.
+    If `compiles` is true, only experts and quantized linears get fused kernels, because torch.compile fuses the other
+    modules itself.
     """
     for experts in experts_in(model):
         experts.kernels = kernels
@@ -32,11 +33,15 @@ def fuse(model: PreTrainedModel, kernels: FusedKernels, compiles: bool = False) 
 
 
 def find_fusions(model: PreTrainedModel) -> Iterator[tuple[nn.Module, Fusion]]:
-    """Yield each module that a fused kernel can replace, with that replacement. The model needs no weights."""
+    """Yield each module that a fused kernel can replace, with the `Fusion` that installs the kernel.
+
+    This also works on a model on the meta device.
+    """
     in_layers = set(decoder_layers(model)[1].modules())
     for module in model.modules():
-        # A fused module reads its children's weights without calling them, so their all-gather hooks never run. That is
-        # safe only inside a decoder layer, whose weights an engine gathers all at once.
+        # Outside the decoder layers, fuse only norms. The other fusions may read a child module's weights without
+        # calling the child, so its all-gather hook never runs. That is safe inside a decoder layer, because the engine
+        # gathers all of the layer's weights at once.
         finders = (as_norm, as_gate, as_rotary, as_lora) if module in in_layers else (as_norm,)
         for find in finders:
             if fusion := find(module):

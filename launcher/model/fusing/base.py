@@ -21,7 +21,8 @@ from launcher.model.forward.wrapping import replace_forward
 class Fusion:
     """A way to replace one module's computation with a fused kernel. `apply` installs the kernel."""
 
-    # The operation for which the plan chooses a kernel, or None if PyTorch's built-in operators are enough.
+    # The name of the operation, which the planner uses to choose a kernel for it. None if the fusion needs only
+    # PyTorch's built-in operators.
     operation: str | None
     apply: Callable[[FusedKernels], None]
 
@@ -40,7 +41,10 @@ def takes_one_tensor(module: nn.Module) -> bool:
 
 
 def forward_with_overrides(module: nn.Module, **attributes: Any) -> Callable[[Tensor], Tensor]:
-    """Return the stock `forward` of a shallow copy of `module`, with `attributes` as its parameters and children."""
+    """Return a function that runs the stock `forward` on a shallow copy of `module`.
+
+    In the copy, `attributes` replace the parameters and child modules of the same names.
+    """
     twin = copy.copy(module)
     vars(twin).update(attributes, training=True)
     return lambda hidden: type(twin).forward(twin, hidden.clone())
@@ -54,5 +58,6 @@ def matches(function: Callable[[Tensor], Any], hidden: Tensor, expected: Tensor)
             is_close = (actual - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)
             return actual.shape == expected.shape and bool(is_close.all())
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-        # The module reads its children's weights directly, takes other shapes, or returns more than a tensor.
+        # A module that fails on the trial input does not match. For example, it may read its children's weights
+        # directly, expect other shapes, or return a tuple.
         return False

@@ -22,14 +22,16 @@ from launcher.model.fusing.base import (
     takes_one_tensor,
 )
 
-# The projections of a gated feed-forward block, with the gate and up projections separate or packed into one.
+# The names of a gated feed-forward block's child modules. In `_SEPARATE`, the gate and up projections are two modules.
+# In `_PACKED`, they are one.
 _SEPARATE = ("gate_proj", "up_proj", "down_proj")
 _PACKED = ("gate_up_proj", "down_proj")
 _WIDTH = 64
 
 
 def _trial_input(width: int) -> Tensor:
-    return seeded_randn(1, 3, width) * torch.tensor([[0.1], [1], [30]])  # The last token is large, to expose a clamp.
+    # The last token's values are large, so that a module which clamps its activations fails the comparison.
+    return seeded_randn(1, 3, width) * torch.tensor([[0.1], [1], [30]])
 
 
 def as_gate(module: nn.Module) -> Fusion | None:
@@ -53,7 +55,10 @@ def as_gate(module: nn.Module) -> Fusion | None:
 
 
 def _has_only(module: nn.Module, projections: tuple[str, ...]) -> bool:
-    """Return whether all of the module's parameters are in these projections, and none is too wide for the kernel."""
+    """Return whether the child modules named in `projections` hold all of `module`'s parameters.
+
+    Also return False if any of those children has more output features than the fused kernel supports.
+    """
     widths = (getattr(getattr(module, name, None), "out_features", WIDEST_ROW + 1) for name in projections)
     return max(widths) <= WIDEST_ROW and all(name.startswith(projections) for name, _ in module.named_parameters())
 

@@ -1,4 +1,4 @@
-"""Fusing the LoRA layers whose frozen module is a plain matmul into one autograd function."""
+"""Fusing a LoRA layer's frozen matmul and its low-rank update into one autograd function."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,7 +26,10 @@ def as_lora(layer: LoraLayer | nn.Module) -> Fusion | None:
 
 
 def _matrix_of(base: nn.Module) -> Callable[[Tensor], Tensor] | None:
-    """Return a function from `base.weight` to its [outputs, inputs] matrix, or None if `base` has a custom forward."""
+    """Return a function that turns `base.weight` into an [outputs, inputs] matrix.
+
+    Return None if `base` has a custom forward pass, which may be more than a matmul.
+    """
     if isinstance(base, QuantizedLinear):
         return base.matrix
     return {nn.Linear.forward: torch.detach, Conv1D.forward: torch.t}.get(type(base).forward)

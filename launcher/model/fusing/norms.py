@@ -30,7 +30,8 @@ def as_norm(module: nn.Module) -> Fusion | None:
     width = len(parameters["weight"])
     weight = seeded_randn(width)
     hidden = seeded_randn(1, 3, width) + 1
-    hidden[0, 0] *= eps**0.5  # One token is tiny, to expose a norm that adds eps in a different place.
+    # Make one token's values tiny, so that a norm which adds eps in a different place fails the comparison.
+    hidden[0, 0] *= eps**0.5
     stock = forward_with_overrides(module, weight=nn.Parameter(weight))
     for offset in (0.0, 1.0):
         if matches(stock, hidden, plain_norm(hidden, weight, eps, offset)):

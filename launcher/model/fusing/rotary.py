@@ -53,7 +53,10 @@ class _Convention:
 
 @cache
 def _convention_of(stock: Callable[..., Any]) -> _Convention | None:
-    """Test a model's RoPE function against our formula. Return None if it differs, as interleaved RoPE does."""
+    """Return how a model's RoPE function reads its cos and sin tables, found by testing it against our formula.
+
+    Return None if the function computes something else, as interleaved RoPE does.
+    """
     query, key = seeded_randn(2, 5, 3, 16).split([3, 2], 1)
 
     def is_plain(width: int, channels: int) -> bool:
@@ -73,7 +76,8 @@ def _fuse(module: nn.Module, namespace: dict[str, Any], convention: _Convention,
     stock = namespace[_NAME]
 
     def fused(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
-        # query, key: [rows, heads, tokens, head_dim]. A call unlike the trial's goes to the stock function.
+        # query, key: [rows, heads, tokens, head_dim]. Fall back on the stock function if the call has arguments or
+        # shapes that `_convention_of` did not test.
         width = convention.channels_per_angle * cos.shape[-1]
         head_dim = query.shape[-1]
         has_tried_shapes = query.ndim == key.ndim == 4 and cos.ndim == 3 and query.shape[2] == cos.shape[1]

@@ -8,7 +8,7 @@ from launcher.model.memory.pairing import Pairing
 from launcher.model.memory.tiling import Tiling
 from launcher.parallel.plans import Choice
 
-# The order is the order of wrapping: the first optimization is closest to the layer.
+# All memory optimizations, in the order in which they wrap a layer. The first is the innermost wrapper.
 MEMORY_OPTIMIZATIONS: tuple[MemoryOptimization, ...] = (
     KeptAttention(),
     Tiling(),
@@ -16,7 +16,7 @@ MEMORY_OPTIMIZATIONS: tuple[MemoryOptimization, ...] = (
     Pairing(),
     ActivationOffload(),
 )
-# The optimizations that a key in the recipe's `train` section turns on and off, indexed by that key.
+# Maps a key of the recipe's `train` section to the optimization that the key turns on or off.
 OPTIMIZATIONS_BY_KEY = {optimization.key: optimization for optimization in MEMORY_OPTIMIZATIONS if optimization.key}
 
 

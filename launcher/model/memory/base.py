@@ -17,18 +17,22 @@ from launcher.recipe.schema import Recipe
 
 @dataclass
 class Layers:
-    """The decoder layers to optimize, and the settings that one memory optimization leaves for a later one."""
+    """The decoder layers that the memory optimizations are applied to.
+
+    The optimizations also share settings through this object: an earlier one sets a field that a later one reads.
+    """
 
     model: TrainingModel
     # How many layers, counted from the first, use activation checkpointing.
     recompute: int
     device: torch.device
     micro_batch_tokens: int = 0
-    # `checkpoint`'s `context_fn`: returns a context manager for a layer's forward pass and one for its recomputation.
+    # The `context_fn` argument of `torch.utils.checkpoint`. It returns two context managers: one for a layer's forward
+    # pass, and one for its recomputation.
     checkpoint_contexts: Callable[[], Any] = noop_context_fn
     # Whether the feed-forward blocks are already checkpointed individually, as they are under tiling.
     are_blocks_checkpointed: bool = False
-    # The indices of the layers that run, when the planner's trace skips the others.
+    # The planner's trace runs only some layers, and these are their indices. None means all layers.
     only: Sequence[int] | None = None
 
     @property
@@ -42,11 +46,14 @@ class Layers:
 
 @dataclass(frozen=True)
 class MemorySpan:
-    """Memory use during part of a micro-batch, such as one layer's forward pass, in bytes above the starting level."""
+    """The memory used during part of a micro-batch, such as one layer's forward pass.
+
+    All values are in bytes, relative to what was allocated when that part began.
+    """
 
     peak: float
-    end: float  # What is still allocated when the span ends.
-    gradients: float  # What the span allocates for parameter gradients.
+    end: float  # The bytes that are still allocated when the span ends.
+    gradients: float  # The bytes that the span allocates for parameter gradients.
 
     def shifted(self, peak: float, end: float) -> "MemorySpan":
         return MemorySpan(self.peak + peak, self.end + end, self.gradients)
@@ -54,7 +61,7 @@ class MemorySpan:
 
 @dataclass(frozen=True)
 class LayerPass:
-    """One layer's forward or backward pass, described for `MemoryOptimization.memory`."""
+    """Describes one layer's forward or backward pass, so that `MemoryOptimization.memory` can estimate its memory."""
 
     layer: int
     is_backward: bool
@@ -68,21 +75,24 @@ class LayerPass:
 
 @dataclass(frozen=True)
 class Slowdown:
-    """The time cost of a memory optimization: factors on a layer's FLOPs and kernel launches."""
+    """The time cost of a memory optimization, as multipliers of a layer's FLOPs and of its kernel launch count."""
 
     forward_work: float = 1
     forward_launches: float = 1
     backward_launches: float = 1
-    attention_forwards: float = 0  # Not a factor: the number of extra forward passes of the layer's attention.
+    # The number of extra forward passes of the layer's attention. This is a count, not a multiplier.
+    attention_forwards: float = 0
 
 
 class MemoryOptimization(ABC):
     """A way to trade a layer's memory against its time, without changing the result."""
 
-    # The key in the recipe's `train` section that sets it to auto, true or false. With no key, override `is_used`.
+    # The key in the recipe's `train` section that sets this optimization to auto, true or false. A subclass that has no
+    # key must override `is_used`.
     key = ""
-    # When the planner tries it under `auto`: "for speed" once the job fits, "before offload" as soon as the job does
-    # not fit, and "last" only if offloading is not enough.
+    # When the planner tries this optimization, if the recipe says `auto`. "for speed" means after the job already fits
+    # in memory. "before offload" means as soon as the job does not fit. "last" means only if the job does not fit even
+    # with offloading.
     tried: Literal["for speed", "before offload", "last"] = "before offload"
 
     @abstractmethod
@@ -93,7 +103,10 @@ class MemoryOptimization(ABC):
         return self.key in choice.optimizations
 
     def obstacle(self, recipe: Recipe, traits: Traits) -> str | None:
-        """Return why this job cannot use the optimization, as a clause to follow "because", or None if it can."""
+        """Return the reason why this job cannot use the optimization, or None if it can.
+
+        The reason is worded to follow "because" in a message to the user.
+        """
         return None
 
     def suits(self, choice: Choice) -> bool:
@@ -101,13 +114,17 @@ class MemoryOptimization(ABC):
         return True
 
     def in_trace(self) -> "MemoryOptimization | None":
-        """Return the optimization to apply while the planner traces the model, or None if `memory` accounts for it."""
+        """Return the version of this optimization to apply while the planner traces the model.
+
+        Return None to leave the optimization out of the trace. The `memory` method then estimates its effect.
+        """
         return None
 
     def memory(self, traced: MemorySpan, run: LayerPass) -> MemorySpan:
-        """Adjust the traced memory use of a layer's pass for an optimization that the trace does not include.
+        """Return the memory use of one layer's pass with this optimization, given the use `traced` without it.
 
-        The planner reuses the answer for identical layers, except for the first and the last checkpointed layer.
+        The planner reuses one result for all identical layers. Only the first and the last checkpointed layer are
+        always computed separately.
         """
         return traced
 
@@ -115,14 +132,20 @@ class MemoryOptimization(ABC):
         return Slowdown()
 
     def rebuilt_layers(self, checkpointed: range) -> range:
-        """Return the layers whose input is not kept, but recomputed in the backward pass from the previous layer."""
+        """Return the indices of the layers whose input this optimization frees and later recomputes.
+
+        The backward pass recomputes such an input by rerunning the previous layer.
+        """
         return range(0)
 
     def offloaded_layers(self, checkpointed: range) -> range:
-        """Return the layers whose input is kept in CPU memory until the backward pass."""
+        """Return the indices of the layers whose input this optimization keeps on the CPU until the backward pass."""
         return range(0)
 
 
 def router_loss_obstacle(recipe: Recipe) -> str | None:
-    """Return the `obstacle` for optimizations that run a router on part of the tokens, or rerun it without grad."""
+    """Return the reason why `train.router_loss` rules out an optimization, or None if that loss is off.
+
+    This applies to optimizations that run a router on only some tokens at a time, or rerun it without gradients.
+    """
     return "train.router_loss counts a micro-batch's tokens together" if recipe.train.router_loss else None

@@ -1,7 +1,7 @@
 """Activation checkpointing: a layer saves only its input, and reruns its forward pass during the backward pass.
 
-A checkpointed layer keeps [tokens, hidden_size] in place of all its activations, for the time of a second forward
-pass. The planner chooses how many layers are checkpointed, as `choice.recompute`.
+A checkpointed layer keeps one [tokens, hidden_size] tensor instead of all its activations. The cost is a second forward
+pass. The planner chooses how many layers are checkpointed, and stores that number in `choice.recompute`.
 """
 
 from collections.abc import Callable
@@ -20,15 +20,15 @@ from launcher.parallel.plans import Choice
 
 class Checkpointing(MemoryOptimization):
     def is_used(self, choice: Choice) -> bool:
-        return True  # It applies to the first `choice.recompute` layers, and that number may be zero.
+        return True  # Checkpointing is always applied, to the first `choice.recompute` layers. That number may be zero.
 
     def apply(self, layers: Layers) -> None:
         for layer in layers.checkpointed:
             wrap_forward(layer, partial(_checkpointed, layers.checkpoint_contexts))
         if layers.are_blocks_checkpointed:
             return
-        # Experts that are dequantized all at once are checkpointed even in the other layers. Otherwise their
-        # dequantized weights would stay in memory until the backward pass.
+        # In the layers that are not checkpointed, still checkpoint any experts that are dequantized all at once.
+        # Otherwise their dequantized weights would stay in memory until the backward pass.
         for layer in layers.all[layers.recompute :]:
             if dequantizes_all_experts(layer):
                 for experts in expert_modules(layer):
@@ -38,7 +38,7 @@ class Checkpointing(MemoryOptimization):
         return self
 
     def slowdown(self, is_checkpointed: bool) -> Slowdown:
-        # The trace already counts the recomputation of everything but attention.
+        # The planner's trace already counts a layer's recomputation, except for attention. So add only attention.
         return Slowdown(attention_forwards=1 if is_checkpointed else 0)
 
 

@@ -1,7 +1,8 @@
 """Keeping the attention output of a checkpointed layer, so that recomputation skips attention.
 
-The output, [tokens, heads, head_dim], and its log-sum-exp grow linearly with the sequence, while the time to recompute
-them grows quadratically. So this spends a little memory for speed, and the planner tries it only once a job fits.
+The memory for the attention output, [tokens, heads, head_dim], and its log-sum-exp grows linearly with the sequence
+length. The time to recompute them grows quadratically. So this optimization spends a little memory to gain speed, and
+the planner tries it only if the job already fits in memory.
 """
 
 from launcher.kernels.attention.keeping import keeping_contexts
@@ -24,7 +25,8 @@ class KeptAttention(MemoryOptimization):
         return "its attention has dropout" if has_dropout else None
 
     def memory(self, traced: MemorySpan, run: LayerPass) -> MemorySpan:
-        # The trace allocates the output in the backward pass. When it is kept, the forward pass allocates it instead.
+        # The planner's trace recomputes the attention output in the backward pass. Keeping the output moves that
+        # allocation from the backward pass to the forward pass.
         kept = -run.attention_output_bytes if run.is_backward else run.attention_output_bytes
         return traced.shifted(kept, kept) if run.layer in run.checkpointed else traced
 

@@ -43,7 +43,8 @@ class ActivationOffload(MemoryOptimization):
             return traced
         if not run.is_backward:
             return traced.shifted(0, -run.input_bytes)
-        # The previous layer's input is prefetched now. The last checkpointed layer also has to fetch its own input.
+        # During a layer's backward pass, the previous layer's input is prefetched to the device. The last checkpointed
+        # layer also fetches its own input, because no later layer has prefetched it.
         arriving = run.input_bytes * sum([run.layer != run.checkpointed[0], run.layer == run.checkpointed[-1]])
         return traced.shifted(arriving, arriving)
 
@@ -51,21 +52,29 @@ class ActivationOffload(MemoryOptimization):
 class HostOffload:
     """The side stream and the pool of CPU buffers with which the layers' inputs are offloaded.
 
-    CPU ranks run the same code, because PyTorch gives the CPU dummy streams that work synchronously.
+    Ranks that train on the CPU run the same code, because PyTorch provides dummy CPU streams that work synchronously.
     """
 
     def __init__(self, device: torch.device, largest_input: int = 0) -> None:
-        """Buffers get at least `largest_input` elements, so that any later input can reuse any buffer."""
+        """`largest_input` is the number of elements in the largest layer input that will be offloaded.
+
+        Every CPU buffer is allocated with at least that many elements, so that any input can reuse any buffer.
+        """
         self.device = device
         self._largest_input = largest_input
-        # All copies run in order on one stream, so a buffer can be reused as soon as the copy out of it is queued.
+        # The CPU buffers that are free for reuse. All copies run in order on one stream, so a buffer is free as soon as
+        # the copy from it to the device has been queued.
         self.spare_buffers: list[Tensor] = []
         self.backend: Any = torch.get_device_module(device)
         self.stream = self.backend.Stream()
         self._latest: ref[_OffloadedTensor] | None = None
 
     def forget(self) -> None:
-        """End a forward pass, so that the next micro-batch's first layer does not prefetch this one's last input."""
+        """Forget the most recently offloaded tensor. Call this at the end of each forward pass.
+
+        Otherwise the next micro-batch's first layer would prefetch that tensor, as if it were the previous layer's
+        input.
+        """
         self._latest = None
 
     def take_buffer(self, tensor: Tensor) -> Tensor:
@@ -78,7 +87,7 @@ class HostOffload:
 
     @contextmanager
     def offloading(self, hidden: Tensor) -> Iterator[None]:
-        """Offload `hidden`, which the layer that runs inside this block saves for its backward pass."""
+        """A context manager around one layer's forward pass. It moves the layer's saved input, `hidden`, to the CPU."""
         offloaded = _OffloadedTensor(self, hidden.detach(), self._latest() if self._latest else None)
         self._latest = ref(offloaded)
         with saved_as(hidden, offloaded):
@@ -89,7 +98,7 @@ class HostOffload:
 class _OffloadedTensor:
     """An activation being copied to or from CPU memory.
 
-    Its device memory is allocated and freed only on the compute stream, never on the side stream.
+    The tensor's device memory is allocated and freed only on the compute stream, never on the stream that copies it.
     """
 
     def __init__(self, offload: HostOffload, tensor: Tensor, earlier: "_OffloadedTensor | None") -> None:

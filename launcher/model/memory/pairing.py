@@ -1,7 +1,7 @@
-"""Layer pairing: of each two consecutive checkpointed layers, only the first keeps its input.
+"""Layer pairing: checkpointed layers are grouped in consecutive pairs, and only the first of a pair saves its input.
 
-When the backward pass reaches the second layer, its input, [tokens, hidden_size], is rebuilt by running the first
-layer again without gradients. That halves the saved inputs, and costs one more forward pass for every two layers.
+When the backward pass reaches the second layer, that layer's input, [tokens, hidden_size], is rebuilt by running the
+first layer again without gradients. That halves the saved inputs, and costs one more forward pass for every two layers.
 """
 
 from collections.abc import Callable, Iterator
@@ -58,7 +58,7 @@ class Pairing(MemoryOptimization):
 
 
 class _FirstOfPair(NamedTuple):
-    """A layer that has run forward and is waiting for the second layer of its pair."""
+    """What is remembered about the first layer of a pair, so that the second layer's input can be recomputed."""
 
     replay: "_Replay"
     output: Tensor
@@ -66,7 +66,7 @@ class _FirstOfPair(NamedTuple):
 
 
 class _Pairs:
-    """Groups the checkpointed layers into pairs as the forward pass reaches them."""
+    """Pairs up consecutive checkpointed layers during the forward pass. Only the first of a pair saves its input."""
 
     def __init__(self) -> None:
         self._first: _FirstOfPair | None = None
@@ -78,8 +78,8 @@ class _Pairs:
         if not torch.is_grad_enabled():
             return forward(hidden, *args, **kwargs)
         first, self._first = self._first, None
-        # Some models change the hidden states between two layers. Replaying the previous layer would then give the
-        # wrong input, so this layer keeps its input and starts a new pair.
+        # Drop this layer's input only if it is the previous layer's unmodified output, which a rerun can rebuild. Some
+        # models change the hidden states between layers. In that case this layer starts a new pair.
         if first and hidden.is_set_to(first.output) and first.output._version == first.version:
             with saved_as(hidden, first.replay):
                 return forward(hidden, *args, **kwargs)
@@ -108,7 +108,8 @@ class _Replay:
 
     def take(self) -> Tensor:
         for unit in self._layer.modules():
-            # This adds no all-gather: FSDP is already prefetching the layer, whose backward pass comes next.
+            # Unsharding here costs no extra all-gather. This layer's backward pass comes next, so FSDP is already
+            # prefetching its weights.
             if isinstance(unit, FSDPModule):
                 unit.unshard()
         with torch.no_grad(), self._autocast, self._same_random_numbers():

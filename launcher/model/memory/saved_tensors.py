@@ -1,4 +1,4 @@
-"""Making autograd save a stand-in for a tensor, from which the backward pass gets the tensor back."""
+"""Making autograd save a substitute object instead of a tensor. The backward pass asks that object for the tensor."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,8 +15,9 @@ class Retrievable(Protocol):
 @contextmanager
 def saved_as(tensor: Tensor, stand_in: Retrievable) -> Iterator[None]:
     """Within this block, autograd saves `stand_in` in place of `tensor`. Unpacking calls `stand_in.take()`."""
-    # Autograd keeps the hooks until the backward pass ends. They refer to `stand_in` only through this dict, which is
-    # cleared below, and to `tensor` only by id, so they keep neither alive.
+    # Autograd keeps the pack and unpack hooks until the backward pass ends, so they must not keep `tensor` or
+    # `stand_in` alive. The hooks know `tensor` only by its id. They reach `stand_in` only through this dict, which is
+    # cleared on exit.
     stand_ins = {id(tensor): stand_in}
 
     def pack(saved: Tensor) -> Tensor | Retrievable:

@@ -1,8 +1,9 @@
 """Tiling: running a layer's feed-forward block and norms on one slice of the sequence at a time.
 
-These modules treat each token independently, so their input, [rows, tokens, hidden_size], can be split along the
-tokens. Each tile is checkpointed separately. Both passes then hold only one tile's intermediate activations,
-[tokens / TILES, intermediate_size], at the cost of another forward pass and more kernel launches.
+These modules treat each token independently, so their input, [rows, tokens, hidden_size], can be split along the tokens
+into slices, called tiles. Each tile is checkpointed separately. The forward and backward passes then hold only one
+tile's intermediate activations, [tokens / TILES, intermediate_size]. The cost is another forward pass and more kernel
+launches.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -21,10 +22,11 @@ from launcher.model.memory.base import Layers, MemoryOptimization, Slowdown, rou
 from launcher.model.traits import Traits
 from launcher.recipe.schema import Recipe
 
-# More tiles would save little: with eight, attention's tensors already make up most of a layer's memory.
+# The number of slices that a sequence is cut into. More would save little memory, because with eight, attention's
+# tensors already make up most of a layer's memory.
 TILES = 8
-# The fractions of a layer's FLOPs (without the attention kernel) and of its kernel launches that are in tiled modules.
-# They were counted on the CUDA stand-in that the tests use.
+# `_TILED_SHARE` is the fraction of a layer's FLOPs that is in the tiled modules, not counting the attention kernel.
+# `_TILED_LAUNCHES` is the same fraction for kernel launches. Both were counted on the tests' simulated CUDA device.
 _TILED_SHARE = 0.75
 _TILED_LAUNCHES = 0.4
 
@@ -35,7 +37,8 @@ class Tiling(MemoryOptimization):
     only_end_tiles: bool = False  # For the planner's trace: run only the first and the last tile.
 
     def apply(self, layers: Layers) -> None:
-        # torch.compile could reorder the tiles' work, and so hold all of their activations at once.
+        # Keep torch.compile away from the loop over the tiles. It could reorder their work, and so hold all of their
+        # activations at once.
         run_tiles = torch.compiler.disable(_in_end_tiles if self.only_end_tiles else _in_tiles)
 
         def tiled(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +56,7 @@ class Tiling(MemoryOptimization):
         return Tiling(only_end_tiles=True)
 
     def slowdown(self, is_checkpointed: bool) -> Slowdown:
-        """Account for the extra forward pass of the tiled modules, and for launching their kernels once per tile."""
+        """Return the time cost of tiling: the tiled modules run forward twice, and launch kernels for every tile."""
         return Slowdown(
             forward_work=1 + _TILED_SHARE,
             forward_launches=1 + _TILED_LAUNCHES * (2 * TILES - 1),
@@ -70,9 +73,10 @@ def tokenwise_modules(model: TrainingModel, layers: Iterable[nn.Module]) -> list
 
 
 def _modules_without(mixers: Collection[nn.Module], parent: nn.Module) -> Iterator[nn.Module]:
-    """Yield the outermost submodules that have parameters and contain no token mixer.
+    """Yield the outermost submodules of `parent` that have parameters and contain none of `mixers`.
 
-    A lone linear module is skipped, because it saves only its input anyway.
+    `mixers` are the attention and SSM modules. A bare linear module is skipped too: it saves only its input, so tiling
+    it would free no memory.
     """
     for child in parent.children():
         if child in mixers:
@@ -84,41 +88,50 @@ def _modules_without(mixers: Collection[nn.Module], parent: nn.Module) -> Iterat
 
 
 def _in_tiles(forward: Callable[..., Any], module: nn.Module, hidden: Tensor) -> Any:
-    """Run a module one tile at a time. Autograd sums the tiles' weight gradients before an engine's hook sees them."""
+    """Run a module on one tile (a slice of the sequence) at a time, and concatenate the outputs.
+
+    Autograd sums the weight gradients of all tiles first, so an engine's gradient hook sees only the total.
+    """
     outputs = [_run_tile(forward, tile) for tile in hidden.chunk(TILES, dim=1)]
     if any(experts.group.size > 1 for experts in experts_in(module)):
-        # Every rank must issue the same number of all-to-alls, so a rank with few tokens runs dummy tiles.
+        # Under expert parallelism each tile runs all-to-alls, and every rank must run the same number of them. So a
+        # rank with too few tokens for `TILES` tiles makes up the number with dummy tiles.
         outputs += [_emptied(_run_tile(forward, hidden[:, :1])) for _ in range(TILES - len(outputs))]
     return _joined(outputs)
 
 
 def _emptied(output: Any) -> Any:
-    """Cut a tile's output down to zero tokens, but keep it in the autograd graph."""
+    """Slice a module's output down to zero tokens, while keeping the output in the autograd graph."""
     if isinstance(output, tuple):
         return tuple(map(_emptied, output))
     return output.narrow(output.ndim - 2, 0, 0) if isinstance(output, Tensor) else output
 
 
 def _run_tile(forward: Callable[..., Any], tile: Tensor) -> Any:
-    """Run one tile, saving only its input."""
+    """Run `forward` on one slice of the sequence under activation checkpointing, so that only the input is saved."""
 
     def run(tile: Tensor) -> Any:
-        return forward(tile.clone())  # Some routers scale their input in place, which recomputation would repeat.
+        # Clone the input because some routers scale it in place. The recomputation would scale it a second time.
+        return forward(tile.clone())
 
     return checkpoint(run, tile, use_reentrant=False) if torch.is_grad_enabled() else run(tile)
 
 
 def _joined(outputs: Sequence[Any]) -> Any:
-    """Concatenate the tiles' outputs along the tokens. A tuple may include router scores, [tokens, experts]."""
+    """Concatenate a module's outputs for consecutive slices of the sequence, along the token dimension.
+
+    Tuples are concatenated element by element. They may include router scores of shape [tokens, experts].
+    """
     if isinstance(outputs[0], tuple):
         return tuple(map(_joined, zip(*outputs, strict=True)))
     return torch.cat(list(outputs), dim=outputs[0].ndim - 2) if isinstance(outputs[0], Tensor) else outputs[0]
 
 
 def _in_end_tiles(forward: Callable[..., Any], module: nn.Module, hidden: Tensor) -> Any:
-    """A quicker `_in_tiles` for the planner's trace, which only allocates outputs for the middle tiles.
+    """A quicker version of `_in_tiles` for the planner's memory trace, which runs only the first and the last tile.
 
-    The peak memory is the same, because it occurs in the first or the last tile.
+    The tiles in between just get uninitialized outputs. The peak memory is the same as with `_in_tiles`, because it
+    occurs in the first or the last tile.
     """
     first, *between, last = hidden.chunk(TILES, dim=1)
     outputs = [_run_tile(forward, first)]
@@ -131,7 +144,10 @@ def _in_end_tiles(forward: Callable[..., Any], module: nn.Module, hidden: Tensor
 
 
 class _Alike(torch.autograd.Function):
-    """Allocates an output like `example`, and in the backward pass a gradient like `tile`, without computing either."""
+    """Imitates the memory use of running a module on `tile`, without computing anything.
+
+    The forward pass allocates an output shaped like `example`. The backward pass allocates a gradient for `tile`.
+    """
 
     @staticmethod
     def forward(ctx: Any, tile: Tensor, example: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
-"""Finding out what a model needs and allows, by running experiments on it. Only its config is needed.
+"""Finding out what a model needs and allows, by running experiments on it. Only the model's config is needed.
 
-There is no list of supported architectures. Instead, the real transformers class runs a document of a few tokens on
-the CPU, with cheap stand-ins for its weights (`weightless.py`). Its hidden states are the reference. Each probe then
-runs the model as training would, and allows a feature only if the hidden states stay the same: `flow.py` for pipeline
-stages, and `token_mixing.py` for packing and context parallelism. The findings are returned as `Traits`.
+There is no list of supported architectures. Instead, the real transformers class runs a document of a few tokens on the
+CPU, with cheap stand-ins for its weights (`weightless.py`). The resulting hidden states are the reference. Each probe
+then runs the model as training would with one feature, and allows that feature only if the hidden states match the
+reference. `flow.py` probes pipeline stages, and `token_mixing.py` probes packing and context parallelism. The findings
+are returned as `Traits`.
 """
 
 import inspect
@@ -24,7 +25,7 @@ from launcher.utils.threads import on_one_thread
 
 
 def find_traits(config: PreTrainedConfig, trust_remote_code: bool) -> Traits:
-    """Probe the model that `config` describes. Refuse a model that is not a causal language model with a plain head."""
+    """Probe the model that `config` describes. Refuse it unless it is a causal language model with a linear head."""
     if getattr(config, "is_encoder_decoder", False) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise Refusal("unsupported", f"{config.model_type} is an encoder-decoder. Name a decoder-only model.")
     with torch.no_grad(), torch.random.fork_rng(devices=[]), on_one_thread():
@@ -33,7 +34,7 @@ def find_traits(config: PreTrainedConfig, trust_remote_code: bool) -> Traits:
             flow, cannot_stage = probe_flow(stock)
             if not cannot_stage and flow.is_chain:
                 stock.skip_repeated_layers(flow)
-            expected = stock.hidden(DOCUMENT)  # [tokens, hidden_size]
+            expected = stock.hidden(DOCUMENT)  # The reference hidden states, [tokens, hidden_size].
             if len(expected) != len(DOCUMENT):
                 raise Refusal(
                     "unsupported", f"{stock.name} predicts several tokens at each position, not just the next."
@@ -77,7 +78,10 @@ def _logit_rule(stock: ProbeModel) -> LogitRule:
 
 
 def _zero_inputs(stock: ProbeModel) -> tuple[str, ...]:
-    """Return the `token_type_ids` inputs that the model insists on in training. All zeros means that all is text."""
+    """Return the names of the `token_type_ids` arguments that the model requires in training mode.
+
+    We pass zeros for these arguments, which marks every token as text.
+    """
     names = tuple(name for name in inspect.signature(stock.model.forward).parameters if name.endswith("token_type_ids"))
     if not names:
         return ()
@@ -92,7 +96,7 @@ def _zero_inputs(stock: ProbeModel) -> tuple[str, ...]:
 
 
 def _position_limit(stock: ProbeModel) -> int | None:
-    """Return the number of positions if the model has a fixed table of them, and None if any position works."""
+    """Return the number of positions in the model's fixed table of position embeddings, or None if it has no limit."""
     config = stock.model.config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
     if not limit or limit < 0 or getattr(config, "rope_parameters", None):

@@ -24,11 +24,16 @@ from launcher.model.traits import Flow
 
 
 def probe_flow(stock: ProbeModel) -> tuple[Flow, str | None]:
-    """Return the model's `Flow`, and the reason why it cannot be split into pipeline stages, or None if it can."""
-    # The parameters read in each phase: before layer 0, in layer 0, between layers 0 and 1, ..., after the last layer.
+    """Trace how data flows through the model's layers, and test whether it can be split into pipeline stages.
+
+    Returns the `Flow` and a reason why the model cannot be split. The reason is None if the model can be split.
+    """
+    # The names of the parameters read in each phase of the forward pass. The phases are: before layer 0, in layer 0,
+    # between layers 0 and 1, ..., after the last layer.
     phases: list[set[str]] = []
     outputs: list[Any] = []  # What each layer returned.
-    side_inputs: list[Tensor] = []  # The layers' other inputs that depend on parameters.
+    # The tensors that the layers receive besides the hidden states, if those tensors depend on parameters.
+    side_inputs: list[Tensor] = []
 
     def entering(layer: nn.Module, args: Any, kwargs: Any) -> None:
         if not args:
@@ -53,7 +58,7 @@ def probe_flow(stock: ProbeModel) -> tuple[Flow, str | None]:
 
     aliases = parameter_aliases(stock.model)
     phases = [phase & aliases.keys() for phase in phases]
-    last = hidden_of(outputs[-1]).detach()  # [1, tokens, ...]
+    last = hidden_of(outputs[-1]).detach()  # The last layer's hidden states, [1, tokens, ...].
     arity = 0 if isinstance(outputs[-1], Tensor) else len(outputs[-1])
     read_in_layers = set().union(*phases[1::2])
     reached = _reached([hidden_of(outputs[-1])])
@@ -102,11 +107,14 @@ def _reached(tensors: list[Tensor]) -> set[int]:
 
 
 def _survives_a_cut(stock: ProbeModel, flow: Flow, outputs: list[Any], expected: Tensor, cut: int) -> bool:
-    """Return whether the layers from `cut` on give the `expected` result from the previous layer's output alone."""
+    """Return whether a pipeline stage can begin at layer `cut`.
+
+    The layers from `cut` on are run from the previous layer's recorded output alone, and must reproduce `expected`.
+    """
     count = len(stock.layers)
     stage = Stage(stock.model, flow, range(cut, count), is_last=True)
     try:
         with stage.receiving(hidden_of(outputs[cut - 1]).detach()) as inputs:
             return agree(stock.hidden(None if inputs else SHORT, **inputs), expected)
-    except Exception:  # The later layers need more from the skipped layers than their hidden states.
+    except Exception:  # The layers from `cut` on need more than hidden states from the skipped layers.
         return False

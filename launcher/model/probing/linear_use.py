@@ -1,4 +1,7 @@
-"""Probing whether a model uses each linear module only by calling it, as adapters and quantized weights require."""
+"""Probing whether a model only calls its linear modules, or also accesses their weights directly.
+
+Adapters and quantized weights work only in modules that are simply called.
+"""
 
 from contextlib import ExitStack
 from typing import Any
@@ -9,15 +12,17 @@ from torch.overrides import TorchFunctionMode
 
 
 class LinearUse(TorchFunctionMode):
-    """Records how the linear modules are used in a forward pass that runs, with gradients, inside its `with` block."""
+    """A context manager that records how a forward pass uses a model's linear modules. Gradients must be enabled."""
 
     def __init__(self, model: nn.Module, hooks: ExitStack) -> None:
         super().__init__()
         self._names = {module: name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
         self._asked_for_type: Tensor | None = None  # The parameter whose `dtype` was read most recently.
-        # The linear modules that have not been called with gradients enabled to compute a plain matmul.
+        # The names of the linear modules that have not yet had an ordinary call. An ordinary call has gradients
+        # enabled, and returns an output of width `out_features`.
         self.uncalled = set(self._names.values())
-        # The linear modules whose weight's dtype the model reads before a call, presumably to cast the input to it.
+        # The names of the linear modules for which the model reads `weight.dtype` just before calling them. The model
+        # presumably casts the input to that dtype.
         self.cast_to_weight: set[str] = set()
         for linear in self._names:
             hooks.enter_context(linear.register_forward_pre_hook(self._entering))

@@ -1,4 +1,4 @@
-"""A stock model with stand-in weights, on which the probes run their experiments."""
+"""A stock model with cheap fake weights, which is run to find out which training features the model supports."""
 
 from typing import Any
 
@@ -16,14 +16,18 @@ from launcher.model.traits import Flow
 
 Ids = list[int] | list[list[int]]  # The token ids of one row, or of a batch of rows.
 DOCUMENT = [11, 5, 17, 3, 8, 14, 6]
-# Two tokens suffice for probes that check only control flow.
+# A two-token document, for the probes that check only which code runs.
 SHORT = DOCUMENT[:2]
-# The relative error allowed in hidden states. Rounding stays below 1e-5, and wrong token mixing exceeds 1e-2.
+# The relative error allowed when comparing hidden states. Rounding errors stay below 1e-5, and the errors from
+# attending to the wrong tokens exceed 1e-2.
 _TOLERANCE = 5e-4
 
 
 class ProbeModel:
-    """A stock model in fp32 on the CPU, with `Weightless` parameters and the attention implementation `attention`."""
+    """A stock model in fp32 on the CPU, with fake weights that take almost no memory (see `Weightless`).
+
+    `attention` names the attention implementation that the model uses.
+    """
 
     def __init__(
         self, config: PreTrainedConfig, trust_remote_code: bool, attention: str, zero_inputs: tuple[str, ...] = ()
@@ -44,12 +48,13 @@ class ProbeModel:
         """Return whether the output head is `nn.Linear`, or a subclass that computes the same function."""
         if type(self.head) is nn.Linear or not isinstance(self.head, nn.Linear):
             return isinstance(self.head, nn.Linear)
-        hidden = 100 * torch.randn(1, 2, self.head.in_features)  # Large, to expose any soft-capping in the head.
+        # Use large inputs, so that a head which soft-caps its output fails the comparison.
+        hidden = 100 * torch.randn(1, 2, self.head.in_features)
         with self.weightless:
             return agree(self.head(hidden), nn.Linear.forward(self.head, hidden))
 
     def skip_repeated_layers(self, flow: Flow) -> None:
-        """Speed up later probes by making each layer an identity if an earlier layer has the same structure."""
+        """Speed up later probes by replacing each layer with an identity if an earlier layer has the same structure."""
         kinds = getattr(self.model.config.get_text_config(), "layer_types", None) or [None] * len(self.layers)
         seen = set()
         for layer, kind in zip(self.layers, kinds, strict=False):
@@ -74,7 +79,10 @@ class ProbeModel:
 
 
 def _likeness(module: nn.Module) -> tuple[Any, ...]:
-    """Return a module's type, parameter shapes and settings, leaving out those that only identify its layer."""
+    """Return a signature of a module's structure: its type, its parameter shapes and its scalar attributes.
+
+    Attributes such as `layer_idx` are left out, so that the same module in two layers has the same signature.
+    """
     settings = [(name, value) for name, value in vars(module).items() if isinstance(value, int | float | str)]
     shapes = [parameter.shape for parameter in module.parameters(recurse=False)]
     shared = [(name, value) for name, value in settings if not name.startswith(("layer_", "shardfit_"))]

@@ -1,13 +1,14 @@
-"""Probing whether our attention, scans and convolutions reproduce a model's results when packed and when sharded.
+"""Probing whether our attention, SSM scans and convolutions reproduce a model's results on packed and sharded input.
 
 A first run records each attention, scan and convolution call. Then two documents are packed into one row and run
-through our implementations, and the second document's hidden states must equal the stock model's for it alone.
+through our implementations. The second document's hidden states must equal those that the stock model computes for that
+document alone.
 
-- To test packing, the first document's embeddings are NaN, so that any leak across the boundary shows.
-- To test context parallelism, the tokens are also shuffled, and only our implementations know their true order. Any
-  other code that relies on neighbouring tokens then gives a wrong result, as it would on a sequence shard.
+To test packing, the first document's embeddings are NaN, so that any leak across the boundary shows. A model that fails
+this test is trained with its stock code, on one padded row per document.
 
-A model that fails the first test runs its stock code, on one padded row per document.
+To test context parallelism, the tokens are also shuffled, and only our implementations know their true order. Any other
+code that relies on neighbouring tokens then gives a wrong result, as it would on a sequence shard.
 """
 
 import random
@@ -36,17 +37,20 @@ from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.sequence_shards import RUN, TokenRange, contiguous_shards
 
 _PROBE = "shardfit_probe"
-_OTHER = [9, 4, 13, 7, 12]  # The document that is packed or batched with `DOCUMENT`.
+_OTHER = [9, 4, 13, 7, 12]  # The token ids of a second test document, which is packed or batched with `DOCUMENT`.
 _UNDERSTOOD_TENSORS = ("s_aux", "position_ids", "cache_position")
 _recorded: ContextVar[dict[nn.Module, AttentionSite] | None] = ContextVar("recorded", default=None)
 
 
 class _Inexact(Exception):
-    """Raised when our token mixer would not reproduce the model. The message is a clause to follow "because"."""
+    """Raised when our attention and SSM functions would not reproduce the stock model's results.
+
+    The exception's message is worded to follow "because" in a message to the user.
+    """
 
 
 def probe_mixing(traits: Traits, config: PreTrainedConfig, trust_remote_code: bool, expected: Tensor) -> Traits:
-    """Add to `traits` how each layer mixes tokens, and whether the model allows packing and context parallelism.
+    """Return `traits` with each layer's attention and SSM calls, and whether packing and context parallelism work.
 
     expected: [tokens, hidden_size], the stock model's final hidden states for `DOCUMENT`.
     """
@@ -74,7 +78,7 @@ def probe_mixing(traits: Traits, config: PreTrainedConfig, trust_remote_code: bo
 
 
 def obstacle_to_padding(stock: ProbeModel, expected: Tensor) -> str | None:
-    """Return why documents cannot be batched as right-padded rows, or None if they can."""
+    """Return the reason why documents cannot be batched as right-padded rows, or None if they can."""
     if rotary_follows_length(stock.model.config):
         return "it scales its positions by each document's length"
     width = len(_OTHER + DOCUMENT)
@@ -86,7 +90,10 @@ def obstacle_to_padding(stock: ProbeModel, expected: Tensor) -> str | None:
 
 
 def _obstacle_to_splitting(probe: ProbeModel, expected: Tensor) -> str | None:
-    """Return why context parallelism would be wrong, or None. Raise `_Inexact` if even packing would be wrong."""
+    """Return the reason why context parallelism would give wrong results, or None if it works.
+
+    Raise `_Inexact` if packing documents gives wrong results even without context parallelism.
+    """
     if agree(_run_packed(probe, [_OTHER, DOCUMENT], is_shuffled=True), expected):
         return None
     if agree(_run_packed(probe, [_OTHER, DOCUMENT]), expected):
@@ -102,15 +109,16 @@ def _run_packed(
     is_shuffled: bool = False,
     note: Callable[[RecurrentSite], None] | None = None,
 ) -> Tensor:
-    """Run packed documents through our token mixer, and return the last document's states: [tokens, hidden_size].
+    """Pack documents into one row, and run the model on it with our attention and SSM functions.
 
-    `is_shuffled` gives the model the tokens in a random order. `note` is called for each scan and convolution.
+    Returns the last document's final hidden states, [tokens, hidden_size]. `is_shuffled` gives the model the tokens in
+    a random order. `note` is called for each scan and convolution.
     """
     lengths = [len(document) for document in documents]
     tokens = [(number, position) for number, length in enumerate(lengths) for position in range(length)]
     if is_shuffled:
         random.Random(0).shuffle(tokens)
-    # Indexing by `undo` puts the model's tokens in document order, and indexing by `order` shuffles them again.
+    # The tokens may be shuffled. Indexing by `undo` restores document order, and indexing by `order` reshuffles them.
     undo = torch.tensor(sorted(range(len(tokens)), key=tokens.__getitem__))
     order = undo.argsort()
     in_order = RingAttention(contiguous_shards(lengths, 1), ContextGroup(), TiledKernel(64))
@@ -125,14 +133,15 @@ def _run_packed(
     def recurrent(site: RecurrentSite, inputs: Sequence[Tensor]) -> Tensor:
         if not note:
             return recurrence(site, inputs)
-        note(site)  # This run only records the calls, so calls with the same shapes can reuse one result.
+        # This run only records the calls, and its values do not matter. So identical calls can reuse one result.
+        note(site)
         if site not in results:
             results[site] = recurrence(site, inputs)
         return results[site].clone()
 
     ids = [documents[number][position] for number, position in tokens]
     positions = [position for _, position in tokens]
-    # Earlier documents get NaN embeddings, so that even the faintest leak makes the last document's states NaN.
+    # All documents but the last get NaN embeddings, so that any leak from them makes the last document's states NaN.
     is_earlier = torch.tensor([[[number < len(documents) - 1] for number, _ in tokens]])
     embeddings = probe.model.get_input_embeddings()
     with embeddings.register_forward_hook(lambda _, args, output: _poisoned(output, is_earlier)):
@@ -171,7 +180,10 @@ def _find_sites(probe: ProbeModel) -> tuple[dict[str, AttentionSite], dict[str, 
 def _probe_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """Run our attention, and during `_find_sites` record the call. query, key, value: [1, heads, tokens, head_dim]."""
+    """Run our attention function. While `_find_sites` is running, also record the call's shapes and options.
+
+    query, key, value: [1, heads, tokens, head_dim].
+    """
     sites = _recorded.get()
     if sites is not None:
         extras = [name for name in options if isinstance(options[name], Tensor) and name not in _UNDERSTOOD_TENSORS]
@@ -191,17 +203,23 @@ def _probe_attention(
 
 
 def _probe_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Tensor:
-    """Return a one-element stand-in for the attention mask, which holds the sliding window's size, or 0 for none."""
+    """Return a one-element tensor in place of the attention mask. It holds the sliding window's size, or 0 if none."""
     window = _window(mask_function, local_size) if _recorded.get() is not None and local_size else 0
     return torch.full((1, 1, 1, 1), float(window))
 
 
 def _window(mask_function: Callable[..., Tensor], size: int) -> int:
-    """Return `size` if the mask is a sliding window, or 0 if it is causal, by asking what position `size` can see."""
+    """Return `size` if `mask_function` describes a sliding window of that size, or 0 if it is a plain causal mask.
+
+    The test is whether the token at position `size` can attend to positions 0 and 1.
+    """
     try:
         sees_first, sees_second = (bool(mask_function(*map(torch.tensor, (0, 0, size, key)))) for key in (0, 1))
-    except IndexError:  # The mask also looks up which tokens belong to an image. Only sliding-window masks do that.
+    except IndexError:
+        # The mask function failed while looking up which tokens belong to an image. Only sliding-window masks do that
+        # lookup, so this is a sliding window.
         return size
     if not sees_second:
         raise _Inexact("it attends within fixed chunks")
-    return 0 if sees_first else size  # Some windows apply only to tokens that are being generated.
+    # Some models apply their window only to generated tokens. Position 0 is then visible, and training uses no window.
+    return 0 if sees_first else size

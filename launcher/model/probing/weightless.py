@@ -1,10 +1,11 @@
 """Running a model of any size on real numbers, without allocating its weights.
 
 Meta tensors have no values, so they cannot show which tokens influence which. Here activations are real, and only the
-large weights are fake. Each weight matrix is a single number expanded to [outputs, inputs], which takes no memory. A
-dispatch mode recognizes these by their storage, and replaces a matmul with one by a fixed random map of rank 8:
-[tokens, inputs] @ [inputs, 8] @ [8, outputs]. Embeddings come from a small pool of random numbers. All other operators
-run as usual, so tokens mix exactly where the real model mixes them, and nowhere else.
+large weights are fake. Each fake matrix is a single number expanded to [outputs, inputs], which takes no memory.
+
+A dispatch mode recognizes a fake matrix by its storage. It replaces any matmul with such a matrix by a fixed random map
+of rank 8: [tokens, inputs] @ [inputs, 8] @ [8, outputs]. Embeddings come from a small pool of random numbers. All other
+operators run as usual, so tokens mix exactly where the real model mixes them, and nowhere else.
 """
 
 import math
@@ -22,7 +23,10 @@ _POOL = 2**16
 
 
 class Weightless(TorchDispatchMode):
-    """Replaces `model`'s parameters with stand-ins, which act as random weights only inside the `with` block."""
+    """Replaces `model`'s parameters with fakes that take almost no memory.
+
+    The fakes behave like random weights, but only while this object is active as a context manager.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -36,14 +40,15 @@ class Weightless(TorchDispatchMode):
                 value = torch.full((), 0.01, dtype=old.dtype).expand(old.shape)
                 self._seeds[_storage(value)] = seed
             elif old.ndim > 2:
-                # Small experts and convolutions get real values, scaled down so as not to drown out the other layers.
+                # Small expert and convolution weights get real random values. They are scaled down so that their
+                # outputs do not dominate the hidden states.
                 value = (self._random(seed, old.numel()) / math.sqrt(old.shape[-1])).view(old.shape).to(old.dtype)
             else:
                 value = (0.5 + 0.1 * self._random(seed, old.numel())).view(old.shape).to(old.dtype)
             self._names[_storage(replace_parameter(model, aliases, value, old.requires_grad))] = name
         self._names |= {_storage(buffer): name for name, buffer in model.named_buffers()}
         self._reads: set[str] = set()
-        # The parameters and buffers that no operation has read so far.
+        # The names of the parameters and buffers that no operation has read so far.
         self.unused = set(self._names.values())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -56,7 +61,8 @@ class Weightless(TorchDispatchMode):
             return args[0]  # Ignore in-place changes to a fake matrix: some models clamp or rescale their weights.
         if func is aten.embedding.default and _storage(args[0]) in self._seeds:
             return self._look_up(*args[:2])
-        if func is aten.clone.default and _storage(args[0]) in self._seeds:  # A batched matmul may clone its weight.
+        # A batched matmul may clone its weight. Return a view instead, so that a fake matrix is not materialized.
+        if func is aten.clone.default and _storage(args[0]) in self._seeds:
             return args[0].as_strided(args[0].shape, [0] * args[0].ndim)
         if func in (aten.mm.default, aten.bmm.default) and _storage(args[1]) in self._seeds:
             return self._fake_matmul(*args)
@@ -67,7 +73,7 @@ class Weightless(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
     def take_reads(self) -> set[str]:
-        """Return the parameters and buffers read since the last call."""
+        """Return the names of the parameters and buffers that the model has read since the last call to this method."""
         reads, self._reads = self._reads, set()
         return reads
 

@@ -1,4 +1,7 @@
-"""Translating between a checkpoint's keys and a model's names. Only this file uses transformers' private API for it."""
+"""Translating between the keys in a checkpoint and the tensor names in a model.
+
+This relies on transformers' private weight-conversion API, which no other file uses.
+"""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -12,11 +15,14 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 @dataclass
 class Origin:
-    """The checkpoint keys from which some model tensors are made. Without a converter, one key is one tensor as is."""
+    """The checkpoint keys from which one or more of the model's tensors are made.
+
+    `converter` turns the stored tensors into the model's. If it is None, a single stored tensor is used unchanged.
+    """
 
     names: list[str]  # The tensors' names in the model.
     converter: loading.WeightConverter | None = None
-    # Each checkpoint key, with the converter's source pattern that it matched.
+    # Pairs of a checkpoint key and the pattern in `converter.source_patterns` that the key matched.
     keys: list[tuple[str, str]] = field(default_factory=list)
 
     @property
@@ -66,7 +72,10 @@ def find_origins(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, Origi
 
 
 def other_spellings(model: PreTrainedModel, keys: Iterable[str]) -> list[str]:
-    """Return the spellings that `keys` could have in a checkpoint, by undoing each of the model's renamings in turn."""
+    """Return other spellings that `keys` might have in a checkpoint.
+
+    transformers has rules that rename a checkpoint's keys while loading. Each spelling undoes one of those rules.
+    """
     transforms = get_model_conversion_mapping(model)
     inverses = [renaming.reverse_transform() for renaming in transforms if isinstance(renaming, loading.WeightRenaming)]
     spellings = []

@@ -13,12 +13,16 @@ ALL = slice(None)
 
 
 class TensorFiles:
-    """Safetensors or PyTorch weight files. Each read maps its file anew, so freeing the tensor frees its pages."""
+    """Reads tensors from safetensors or PyTorch weight files.
+
+    Each read memory-maps the file afresh, so the mapped pages are released when the returned tensor is freed.
+    """
 
     def __init__(self, files: list[Path]) -> None:
         self.folder = files[0].parent
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self.dtypes: dict[str, str] = {}  # In safetensors' spelling, such as "BF16". Empty for PyTorch files.
+        # Each tensor's dtype as safetensors names it, such as "BF16". This stays empty for PyTorch files.
+        self.dtypes: dict[str, str] = {}
         self._file_of: dict[str, Path] = {}
         for file in files:
             try:

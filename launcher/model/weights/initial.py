@@ -25,7 +25,10 @@ _BAND_ROWS = 1024
 
 
 class InitialValues:
-    """Reads each tensor's initial value. The constructor checks the files against `model`. Quantizing uses `device`."""
+    """Provides the value that each of `model`'s tensors has at the start of training.
+
+    The constructor checks that the weight files fit `model`. Weights that need quantizing are quantized on `device`.
+    """
 
     def __init__(
         self, spec: ModelSpec, model: PreTrainedModel, files: list[Path], seed: int, device: torch.device
@@ -67,7 +70,7 @@ class InitialValues:
         return self._adapter.read(key, rows)
 
     def buffer(self, name: str, built: Tensor) -> Tensor:
-        """Return a buffer's value from the checkpoint, or the value that the model `built` if it is not stored."""
+        """Return a buffer's value from the checkpoint, or else `built`, the value that the model's constructor set."""
         if name not in self._published:
             return built
         stored = self._published.read(name)
@@ -82,7 +85,10 @@ class InitialValues:
         return (weight.T if f"{module}.base_layer" in self._transposed else weight).to(self._dtypes[name])
 
     def _quantized(self, name: str, weight_format: WeightFormat | ByExpert) -> Tensor:
-        """Return a weight's flat bytes: copied if the checkpoint has this format, and otherwise quantized now."""
+        """Return a quantized weight as a flat uint8 tensor.
+
+        If the checkpoint already stores the weight in `weight_format`, it is copied. Otherwise it is quantized now.
+        """
         if isinstance(weight_format, ByExpert):
             return weight_format.regrouped(self._quantized(name, weight_format.whole))
         if stored := self._published.read_quantized(name, weight_format.stored_as):
@@ -102,10 +108,12 @@ class InitialValues:
             keys = [spellings.get(key, key) for key in map(saved_name, aliases[name])]
             keys = [key for key in dict.fromkeys([*keys, *map(text_only_name, keys)]) if key in unmatched]
             shapes: list[tuple[int, ...]] = [unmatched.pop(key) for key in keys]
-            if not shapes and is_adapter(name):  # The file may omit the embeddings, but not a LoRA factor.
+            # The adapter's file may omit the embeddings, but a missing LoRA tensor must fail the shape check below.
+            if not shapes and is_adapter(name):
                 shapes = [()]
             wanted = self._factors[name].shape(self._shapes[name]) if name in self._factors else self._shapes[name]
-            if self._has_added_tokens and not is_adapter(name):  # The adapter's embeddings grow for new tokens too.
+            # The adapter's embeddings may have too few rows, because they will be enlarged for the added tokens.
+            if self._has_added_tokens and not is_adapter(name):
                 shapes = [(max(shape[0], wanted[0]), *shape[1:]) for shape in shapes]
             if any(shape != wanted for shape in shapes):
                 advice = "" if is_adapter(name) else " Give the model.special_tokens that it was trained with."
@@ -122,7 +130,10 @@ class InitialValues:
 
 
 def _grown(stored: Tensor, rows: range) -> Tensor:
-    """Return `rows` of an enlarged embedding table. New rows are the stored rows' mean, which barely changes logits."""
+    """Return the given `rows` of the embedding table `stored`, after enlarging it for added tokens.
+
+    Each new row is the mean of the stored rows, so that the added tokens barely change the model's predictions.
+    """
     mean = sum(band.sum(0, dtype=torch.float64) for band in stored.split(_BAND_ROWS)) / len(stored)
     old = stored[rows.start : rows.stop]
     return torch.cat([old, torch.as_tensor(mean).to(old.dtype).expand(len(rows) - len(old), *old.shape[1:])])

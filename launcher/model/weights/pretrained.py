@@ -23,16 +23,19 @@ from launcher.utils.libraries import load_bitsandbytes
 
 
 class PublishedWeights:
-    """A base checkpoint, read by the model's tensor names. The constructor checks that no parameter is missing."""
+    """Reads tensors from a base model's checkpoint, given their names in the model.
+
+    The constructor checks that the checkpoint has every parameter of the model.
+    """
 
     def __init__(self, model: PreTrainedModel, files: list[Path], storage: Storage | None = None) -> None:
         self._model = model
         self._storage = storage
         self._files = TensorFiles(files)
         stored_shapes = self._files.shapes
-        # The plain keys of the tensors that are stored in FP8 or MXFP4.
+        # The keys of the tensors that are stored in FP8 or MXFP4, without the suffixes for their values and scales.
         self._scaled = storage.quantized_keys(stored_shapes) if storage else set()
-        # The keys and shapes that the files would have if they were dequantized.
+        # Each tensor's key and shape, as they would be if the checkpoint were dequantized.
         self._stored_shapes = stored_shapes
         if storage:
             self._stored_shapes = {
@@ -64,7 +67,7 @@ class PublishedWeights:
         return self._shapes[name]
 
     def read_quantized(self, name: str, stored_as: str) -> Any:
-        """Read a weight's packed values and their scales, or return None if it is not stored in that format."""
+        """Read a weight's packed values and scales, or return None if its quantization format is not `stored_as`."""
         key = self._origins[name].keys[0][0]
         if stored_as == FourBit.stored_as:
             return self._read_4bit(key) if self._is_4bit(key) else None
@@ -73,7 +76,8 @@ class PublishedWeights:
     def _read_scaled(self, name: str) -> ScaledRows | PackedBlocks | None:
         """Read an FP8 or MXFP4 weight without dequantizing it.
 
-        Returns None if the weight is not stored so, or if transformers' conversion would part values from their scales.
+        Returns None if the weight is stored in another format. Also returns None if transformers rearranges the weight
+        on loading in a way that would separate the values from their scales.
         """
         origin = self._origins[name]
         storage = self._storage
@@ -95,7 +99,10 @@ class PublishedWeights:
         return ScaledRows(values.view(torch.float8_e4m3fn), scales, pieces[keys[0]].columns)
 
     def keeps_fp32(self, name: str) -> bool:
-        """Return whether a tensor is stored in fp32 in a 16-bit checkpoint, which marks it as sensitive to rounding."""
+        """Return whether a tensor is stored in fp32 although the checkpoint is otherwise in 16 bits.
+
+        We take that as a sign that the tensor is sensitive to rounding, and should stay in fp32.
+        """
         origin = self._origins.get(name)
         return bool(origin and self._files.dtypes.get(origin.keys[0][0]) == "F32" and self._has_16_bits)
 
@@ -108,13 +115,17 @@ class PublishedWeights:
         plain = {name: self._origins[name] for name in tensors if name in self._origins}
         keys = {name: origin.keys[0][0] for name, origin in plain.items() if origin.converter is None}
         converted = to_checkpoint_keys(self._model, {name: tensors[name] for name in tensors if name not in keys})
-        for key, tensor in converted.items():  # transformers transposes some tensors on loading, but not on saving.
+        # transformers transposes some tensors on loading but not on saving, so transpose those back here.
+        for key, tensor in converted.items():
             if tensor.ndim > 1 and tensor.shape != self._stored_shapes.get(key) == tensor.mT.shape:
                 converted[key] = tensor.mT
         return {key: tensors[name] for name, key in keys.items()} | converted
 
     def others(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """Yield the checkpoint's tensors that the model does not load, such as towers. Quantized ones are expanded."""
+        """Yield the key and value of each checkpoint tensor that the model does not load, such as a vision tower's.
+
+        Quantized tensors are dequantized.
+        """
         packed = [key for key in self._files.shapes if self._is_4bit(key)]
         for key in self._stored_shapes:
             if key in packed and key not in self._used:
@@ -123,7 +134,10 @@ class PublishedWeights:
                 yield key, self._read_key(key, dtype)
 
     def other_bytes(self, dtype: torch.dtype) -> int:
-        """Estimate the bytes that `others` yields, assuming 16 bits for every tensor that is not in fp32 or FP8."""
+        """Estimate the total size in bytes of the checkpoint's tensors that the model does not load.
+
+        An FP8 tensor is counted in `dtype`, an fp32 tensor in fp32, and every other tensor in 16 bits.
+        """
         sizes = {"F32": 4, "F8_E4M3": dtype.itemsize}
         others = (key for key in self._stored_shapes if key not in self._used)
         return sum(
@@ -171,7 +185,10 @@ class PublishedWeights:
                 )
 
     def _check_stored(self, aliases: list[str]) -> None:
-        """Check a parameter's stored shape, and that the stored copies of a tied parameter start with equal rows."""
+        """Check that a parameter has the right shape in the checkpoint.
+
+        If a tied parameter is stored under several of its `aliases`, also check that the copies' first rows are equal.
+        """
         origin = self._origins[aliases[0]]
         if origin.converter is None and not self._is_4bit(origin.keys[0][0]):
             self._check_shape(aliases[0], self._stored_shapes[origin.keys[0][0]])

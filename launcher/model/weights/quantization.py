@@ -31,7 +31,10 @@ def stored_settings(source: ModelSource) -> dict[str, Any]:
 def quantization_of(
     source: ModelSource, method: str, model: PreTrainedModel, kept: Collection[str]
 ) -> Quantization | None:
-    """Decide which weights to quantize, or return None for none. The linear modules in `kept` stay unquantized."""
+    """Decide which weights to quantize and in which format, or return None if no weight is quantized.
+
+    The linear modules named in `kept` stay unquantized, unless the checkpoint is stored in 4 bits.
+    """
     stored = stored_settings(source)
     name = source.repository.name
     storage = storage_of(stored)
@@ -58,7 +61,10 @@ def quantization_of(
 
 
 def _check_not_otherwise_quantized(source: ModelSource, storage: Storage | None) -> None:
-    """Refuse ModelOpt and AutoFP8 checkpoints before downloading them. Their config.json looks like a supported one."""
+    """Refuse checkpoints quantized by ModelOpt or AutoFP8, before their weights are downloaded.
+
+    They need a check of their own, because their config.json looks like that of a supported checkpoint.
+    """
     repository = source.repository
     if (file := repository.find("hf_quant_config.json")) and b"quant_algo" in file.read_bytes():
         kind = "by ModelOpt"
@@ -72,7 +78,10 @@ def _check_not_otherwise_quantized(source: ModelSource, storage: Storage | None)
 def _as_stored(
     source: ModelSource, storage: Storage, model: PreTrainedModel, linears: tuple[str, ...], experts: tuple[str, ...]
 ) -> Quantization:
-    """Select the weights that stay in the checkpoint's FP8 or MXFP4. Other quantized weights are expanded on load."""
+    """Select the weights that stay on the device in the checkpoint's own FP8 or MXFP4 format.
+
+    The checkpoint's other quantized weights are dequantized while loading.
+    """
     linears = tuple(name for name in linears if type(model.get_submodule(name)) is nn.Linear)
     weights = [*(f"{name}.weight" for name in linears), *experts]
     keys = source.weight_keys()

@@ -1,7 +1,8 @@
 """Finding reserved tokens that a base model never learnt to predict.
 
-Tokens that were never a target all got the same gradients, so their rows in the output head are nearly equal. No
-adapter below the head can make the model prefer one of them to the others: the head itself has to be trained.
+Tokens that were never a target in pretraining all got the same gradients, so their rows in the output head are nearly
+equal. An adapter on the decoder layers cannot make the model prefer one such token to the others. The head itself has
+to be trained.
 """
 
 from collections.abc import Sequence
@@ -13,14 +14,19 @@ from launcher.model.skeleton import module_name
 from launcher.model.spec import ModelSpec
 
 _BAND_ROWS = 4096
-# A token is unlearnt if another row of the head is closer to its row than this fraction of the median row norm.
+# A token counts as never learnt if its row in the output head is very close to another row. This is the largest such
+# distance, as a fraction of the median row norm.
 _NEAREST = 0.05
-# A stricter bound for the model's stop tokens, which it has probably learnt even if their rows moved little.
+# A stricter version of `_NEAREST` for the model's stop tokens. The model has probably learnt those tokens, even if
+# their rows are close to other rows.
 _NEAREST_OF_A_STOP = 0.01
 
 
 def unlearnt_among(spec: ModelSpec, files: list[Path], tokens: Sequence[int]) -> list[int]:
-    """Return the `tokens` whose row in the base model's output head is nearly equal to another token's row."""
+    """Return those of `tokens` that the base model never learnt to predict.
+
+    The sign of such a token is that its row in the output head is nearly equal to another token's row.
+    """
     model = spec.meta_model()
     weights = spec.published_weights(files)
     head = f"{module_name(model, model.get_output_embeddings())}.weight"
@@ -29,7 +35,8 @@ def unlearnt_among(spec: ModelSpec, files: list[Path], tokens: Sequence[int]) ->
     if not tokens:
         return []
     rows = torch.cat([weights.read(head, slice(token, token + 1)).float() for token in tokens])
-    nearest = torch.full([len(tokens)], torch.inf)  # Each token's distance to the closest other row.
+    # For each token, the distance from its row of the output head to the closest other row.
+    nearest = torch.full([len(tokens)], torch.inf)
     lengths = []
     for start in range(0, count, _BAND_ROWS):
         band = weights.read(head, slice(start, start + _BAND_ROWS)).float()

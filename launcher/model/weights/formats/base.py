@@ -1,8 +1,8 @@
 """The interface of a quantized weight format.
 
-A quantized weight has several "parts": its packed values, and one or more tensors of scales. We concatenate their
-bytes, each aligned to 16, into one flat uint8 parameter, called `joined`: [nbytes]. Every engine can shard, gather and
-offload that like any other parameter, and the scales always travel with their values.
+A quantized weight has several "parts": its packed values, and one or more tensors of scales. We concatenate the parts
+into one flat uint8 parameter called `joined`, with each part aligned to 16 bytes. Every engine can shard, gather and
+offload `joined` like any other parameter, and the scales always travel with their values.
 """
 
 from abc import ABC, abstractmethod
@@ -18,32 +18,33 @@ _ALIGNMENT = 16
 
 @dataclass(frozen=True)
 class WeightFormat(ABC):
-    """The byte layout of one frozen weight with this `shape`. It is dequantized to `dtype` for computing."""
+    """The byte layout of one frozen, quantized weight of shape `shape`. Matmuls dequantize the weight to `dtype`."""
 
     # The `quant_method` in the config of checkpoints that are stored in this format.
     stored_as: ClassVar[str]
 
     shape: torch.Size
     dtype: torch.dtype
-    # Whether the checkpoint stores [inputs, outputs], as Conv1D does. We always hold a linear as [outputs, inputs].
+    # Whether the checkpoint stores the weight as [inputs, outputs], as Conv1D does. Once quantized, a linear module's
+    # weight is always [outputs, inputs].
     transposed: bool = False
 
     @property
     @abstractmethod
     def part_bytes(self) -> list[int]:
-        """The size in bytes of each part: first the packed values, then each tensor of scales."""
+        """The size in bytes of the weight's packed values, followed by the size of each of its tensors of scales."""
 
     @property
     def nbytes(self) -> int:
         return sum(map(_aligned, self.part_bytes))
 
     def parts(self, joined: Tensor) -> list[Tensor]:
-        """Split the flat parameter into a uint8 view of each part."""
+        """Split the flat parameter `joined` into uint8 views: first the packed values, then each tensor of scales."""
         padded = joined.detach().split([_aligned(size) for size in self.part_bytes])
         return [part[:size] for part, size in zip(padded, self.part_bytes, strict=True)]
 
     def join(self, *parts: Tensor) -> Tensor:
-        """Copy the parts' bytes into one flat uint8 tensor, [nbytes]."""
+        """Concatenate a weight's packed values and scales into one flat uint8 tensor of length `nbytes`."""
         joined = torch.zeros(self.nbytes, dtype=torch.uint8, device=parts[0].device)
         for target, part in zip(self.parts(joined), parts, strict=True):
             target.copy_(part.contiguous().view(-1).view(torch.uint8))
@@ -51,17 +52,23 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def adopt(self, name: str, stored: Any) -> Tensor:
-        """Return the flat bytes of a weight that `PublishedWeights.read_quantized` read, already in this format."""
+        """Convert a weight that the checkpoint already stores in this format to our flat uint8 tensor.
+
+        `stored` is the result of `PublishedWeights.read_quantized`.
+        """
 
     @abstractmethod
     def dequantize_parts(self, *parts: Tensor) -> Tensor: ...
 
     def dequantize(self, joined: Tensor, in_one_pass: bool = False) -> Tensor:
-        """Return the dequantized weight. `in_one_pass` uses a Triton kernel, unless the format's library has one."""
+        """Return the dequantized weight.
+
+        `in_one_pass` asks for our single Triton kernel. A format whose own library has such a kernel ignores the flag.
+        """
         return self.dequantize_parts(*self.parts(joined))
 
     def divides_among(self, experts: int) -> bool:
-        """Return whether the bytes can be split by expert, which requires that no scale is shared by two experts."""
+        """Return whether this fused weight can be split by expert, which requires that no two experts share a scale."""
         one_expert = replace(self, shape=torch.Size([self.shape[0] // experts, *self.shape[1:]]))
         return [experts * size for size in one_expert.part_bytes] == self.part_bytes
 
@@ -69,11 +76,14 @@ class WeightFormat(ABC):
         return [size // experts for size in self.part_bytes]
 
     def parts_by_expert(self, joined: Tensor, experts: int) -> list[Tensor]:
-        """Return each part as [experts, bytes per expert]."""
+        """Split `joined` into its packed values and its scales, each with the shape [experts, bytes per expert]."""
         return [part.view(experts, -1) for part in self.parts(joined)]
 
     def dequantize_experts(self, parts: list[Tensor], shape: torch.Size) -> Tensor:
-        """Dequantize some experts, given their rows of `parts_by_expert`, into a tensor of this `shape`."""
+        """Dequantize some of the experts into a tensor of this `shape`.
+
+        `parts` holds those experts' rows from each tensor that `parts_by_expert` returns.
+        """
         return replace(self, shape=shape).dequantize_parts(*(part.flatten() for part in parts))
 
     @abstractmethod
@@ -96,9 +106,9 @@ def _aligned(size: int) -> int:
 class Quantization:
     """Which of a model's weights are quantized on the device, and in which format."""
 
-    # The names of linear modules.
+    # The names of the linear modules whose weights are quantized.
     linears: tuple[str, ...]
-    # The names of fused experts' parameters.
+    # The names of the fused experts' parameters that are quantized.
     experts: tuple[str, ...]
     # Makes the `WeightFormat` of one weight, from its `shape`, `dtype` and `transposed`.
     make_format: Callable[..., WeightFormat]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from launcher.model.weights.formats.base import WeightFormat
 
-# A layer's experts are dequantized in chunks. More chunks need less memory, but more kernel launches.
+# Limits on how many chunks a layer's experts are dequantized in. More chunks need less memory, but more launches.
 _MIN_CHUNKS = 4
 _MAX_CHUNKS = 16
 _WEIGHTS_PER_CHUNK = 2**26
@@ -20,7 +20,10 @@ _WEIGHTS_PER_CHUNK = 2**26
 
 @dataclass(frozen=True)
 class ByExpert:
-    """The layout of `count` experts whose fused weight has the format `whole`: [count, bytes per expert], flattened."""
+    """The byte layout of a quantized fused weight in which each of the `count` experts' bytes are contiguous.
+
+    The bytes are [count, bytes per expert], flattened. `whole` is the weight's format before this regrouping.
+    """
 
     whole: WeightFormat
     count: int
@@ -47,11 +50,14 @@ class ByExpert:
 
     @property
     def _widths(self) -> list[int]:
-        """The bytes of each part for one expert, padded to a multiple of 4 so that scales can be viewed as fp32."""
+        """The size in bytes of one expert's packed values, and of each of its tensors of scales.
+
+        Each size is rounded up to a multiple of 4, so that the scales can be viewed as fp32.
+        """
         return [size + -size % 4 for size in self.whole.bytes_per_expert(self.count)]
 
     def regrouped(self, joined: Tensor) -> Tensor:
-        """Convert flat bytes in the layout of `whole` to this per-expert layout."""
+        """Reorder a weight's flat bytes from all values followed by all scales to one contiguous range per expert."""
         by_expert = joined.new_zeros(self.count, sum(self._widths))
         for target, part in zip(self._parts(by_expert), self.whole.parts_by_expert(joined, self.count), strict=True):
             target.copy_(part)

@@ -59,7 +59,7 @@ class FourBit(WeightFormat):
         return self.join(packed, state.absmax, *([state.state2.absmax, state.offset] if self.nested else []))
 
     def _with_state(self, packed: Tensor, *scales: Tensor) -> tuple[Tensor, Any]:
-        """Return the packed values and the `QuantState` that bitsandbytes expects, as views of the parts."""
+        """Return the packed values and a `QuantState` of the scales, as bitsandbytes expects them, without copying."""
         code, scale_code = _codes(self.kind, packed.device)
         make = load_bitsandbytes().functional.QuantState
         state = partial(make, shape=self.shape, code=code, blocksize=_BLOCK, quant_type=self.kind, dtype=self.dtype)
@@ -81,10 +81,11 @@ class FourBit(WeightFormat):
         return [blocks * _BLOCK // 2, blocks, 4 * (-(-blocks // _SCALE_BLOCK) + 1), 4, 4]
 
     def parts_by_expert(self, joined: Tensor, experts: int) -> list[Tensor]:
-        """Return each part as [experts, bytes per expert].
+        """Split `joined` into its packed values and its scales, each with the shape [experts, bytes per expert].
 
-        With double quantization, a block of 256 scales may span two experts. So each expert gets a copy of the
-        second-level scales that it touches, and an extra part: its first scale's index within the first such block.
+        With double quantization, 256 consecutive scales share one second-level scale, and such a group may span two
+        experts. So each expert gets its own copy of the second-level scales that it needs. It also gets an extra
+        tensor, which says at which index in a group of 256 its scales begin.
         """
         if not self.nested:
             return super().parts_by_expert(joined, experts)
@@ -111,7 +112,8 @@ class FourBit(WeightFormat):
         return out
 
     def multiply(self, inputs: Tensor, joined: Tensor, in_one_pass: bool = False) -> Tensor:
-        if self.shape[-1] % _BLOCK:  # `matmul_4bit` mishandles blocks that span two rows; see `dequantized`.
+        # bitsandbytes' `matmul_4bit` mishandles quantization blocks that span two rows, so dequantize first.
+        if self.shape[-1] % _BLOCK:
             return super().multiply(inputs, joined)
         return load_bitsandbytes().matmul_4bit(inputs, *self._with_state(*self.parts(joined)))
 
@@ -123,8 +125,8 @@ class FourBit(WeightFormat):
 def dequantized(packed: Tensor, state: Any) -> Tensor:
     """Dequantize a 4-bit weight.
 
-    On CPUs with AVX-512, bitsandbytes scales a block wrongly if it spans two rows. Such a weight is dequantized as a
-    single row.
+    On CPUs with AVX-512, bitsandbytes scales a quantization block wrongly if the block spans two rows. So a weight that
+    has such blocks is dequantized as a single long row, and then reshaped.
     """
     dequantize_4bit = load_bitsandbytes().functional.dequantize_4bit
     if state.shape[-1] % state.blocksize == 0:

@@ -19,7 +19,8 @@ from launcher.kernels import operators
 from launcher.model.weights.formats.base import WeightFormat
 
 Block = tuple[int, int]
-_BAND_ELEMENTS = 2**26  # How many values are scaled at a time. On the CPU, scaling makes two fp32 copies of them.
+# The number of FP8 values to dequantize at a time. This limits memory: on the CPU, scaling makes two fp32 copies.
+_BAND_ELEMENTS = 2**26
 
 
 def blocks_of(shape: Sequence[int], block: Block) -> tuple[int, ...]:
@@ -31,12 +32,15 @@ class ScaledRows(NamedTuple):
     """FP8 values with their scales repeated for every row, so that rows can be sliced and concatenated freely."""
 
     values: Tensor  # [..., rows, width]
-    scales: Tensor  # [..., rows, width / columns], rounded up, in fp32.
+    scales: Tensor  # fp32, with the shape [..., rows, ceil(width / columns)].
     columns: int  # How many consecutive values in a row share a scale.
 
     @classmethod
     def of(cls, values: Tensor, scales: Tensor, block: Block | None) -> "ScaledRows":
-        """Expand a checkpoint's scales, which may be per block, per row or per matrix. uint8 scales are exponents."""
+        """Make `ScaledRows` from a checkpoint's values and scales, repeating the scales so that each row has its own.
+
+        The stored scales may be per block, per row or per matrix. A uint8 scale `e` stands for 2 ** (e - 127).
+        """
         *matrices, rows, columns = values.shape
         scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
         if block and scales.shape == blocks_of(values.shape, block):
@@ -48,7 +52,10 @@ class ScaledRows(NamedTuple):
         return ScaledRows(self.values[rows], self.scales[rows], self.columns)
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        """Return values × scales in `dtype`, rounded once: FP8 is exact in 16 bits, and the multiply is in fp32."""
+        """Return values × scales in `dtype`.
+
+        The result is rounded only once, because FP8 converts exactly to 16 bits and the multiplication runs in fp32.
+        """
         weight = self.values.to(dtype, memory_format=torch.contiguous_format)
         full_blocks = weight.shape[-1] // self.columns
         band = max(1, _BAND_ELEMENTS // weight.shape[-1])
@@ -72,8 +79,8 @@ class Fp8(WeightFormat):
     def _block(self) -> Block:
         if not self.block:
             return 1, self.shape[-1]
-        # Fused experts may stack two stored matrices (gate and up), each ending in a partial block. Use a block height
-        # that divides the half, so that no block spans both matrices.
+        # A fused experts' weight may stack the gate matrix on the up matrix, and each may end in a partial block. So
+        # use a block height that divides half the number of rows, which keeps any block from spanning both matrices.
         halves = self.shape[-2] // 2 if len(self.shape) > 2 and self.shape[-2] % 2 == 0 else 0
         return math.gcd(self.block[0], halves), self.block[1]
 

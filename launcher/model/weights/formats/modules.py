@@ -42,7 +42,10 @@ class QuantizedLinear(nn.Module):
 
 
 class _QuantizedMatmul(torch.autograd.Function):
-    """A matmul with a quantized weight. It saves the parameter itself, because ZeRO-3 cannot free a saved view."""
+    """A matmul with a quantized weight.
+
+    It saves the weight parameter itself for the backward pass, not a view, because ZeRO-3 cannot free a saved view.
+    """
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, linear: QuantizedLinear) -> Tensor:
@@ -70,7 +73,10 @@ class _Dequantized(nn.Module):
 
 
 def quantize_skeleton(model: nn.Module, quantization: Quantization, dtype: torch.dtype) -> None:
-    """Replace the weights to quantize with uint8 parameters on the meta device. Call this after adding any adapter."""
+    """Replace each weight that `quantization` lists with a flat uint8 parameter on the meta device.
+
+    If the model gets an adapter, add the adapter before calling this.
+    """
     format_of = partial(quantization.make_format, dtype=dtype)
     for name in quantization.linears:
         name = f"{name}.base_layer" if hasattr(model.get_submodule(name), "base_layer") else name
@@ -128,6 +134,6 @@ def weight_formats(model: nn.Module) -> dict[str, WeightFormat | ByExpert]:
 
 
 def count_parameters(model: nn.Module) -> int:
-    """Count the parameters as the model had them before it was quantized."""
+    """Return the model's number of parameters. A quantized weight counts with its original number of elements."""
     packed = weight_formats(model)
     return sum(math.prod(packed[name].shape if name in packed else p.shape) for name, p in model.named_parameters())

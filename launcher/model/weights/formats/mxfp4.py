@@ -19,7 +19,7 @@ from launcher.kernels import operators
 from launcher.model.weights.formats.base import WeightFormat
 
 BLOCK = 32
-_BAND_BLOCKS = 2**22  # How many blocks are dequantized at a time. That takes 200 MiB of temporary memory.
+_BAND_BLOCKS = 2**22  # The number of blocks to dequantize at a time. That many take 200 MiB of temporary memory.
 
 
 class PackedBlocks(NamedTuple):
@@ -38,8 +38,8 @@ class PackedBlocks(NamedTuple):
         weight = pairs.new_empty(len(pairs), BLOCK, dtype=dtype)
         bands = (tensor.split(_BAND_BLOCKS) for tensor in (weight, pairs, exponents))
         for band, byte, powers in zip(*bands, strict=True):
-            # Spread each 4-bit value's sign, exponent and mantissa over a byte as s00eem00. Read as FP8 e4m3, that byte
-            # is the value divided by 64, so 6 is added to the exponent below.
+            # Move each 4-bit value's sign (s), exponent (ee) and mantissa (m) into a byte with the bits s00eem00. Read
+            # as FP8 e4m3, that byte equals the value divided by 64. Adding 6 to the block's exponent below undoes this.
             bits = torch.stack([byte << 4, byte], -1).view(torch.int8).bitwise_right_shift_(2).bitwise_and_(~0b01100011)
             band.copy_(bits.view(torch.float8_e4m3fn).flatten(1))
             band.mul_(powers.float().sub_(127 - 6).exp2_())
@@ -48,7 +48,7 @@ class PackedBlocks(NamedTuple):
 
 @dataclass(frozen=True)
 class Mxfp4(WeightFormat):
-    """Fused experts in MXFP4. `shape` is the model's: [experts, inputs, outputs]."""
+    """Fused experts in MXFP4. `shape` is the dequantized weight's shape in the model: [experts, inputs, outputs]."""
 
     stored_as = "mxfp4"
 

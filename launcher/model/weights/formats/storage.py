@@ -19,28 +19,32 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Storage(ABC):
-    """Reads the quantized tensors of a checkpoint format. A `key` is the one that the tensor would have unquantized."""
+    """Reads the quantized tensors of an FP8 or MXFP4 checkpoint.
+
+    The methods identify a tensor by its plain `key`, which is the key that it would have in an unquantized checkpoint.
+    """
 
     title: ClassVar[str]
-    # The config's `quant_method`.
+    # The `quant_method` in the config of checkpoints that are stored in this format.
     method: ClassVar[str]
-    # The suffixes that turn a tensor's plain key into the key of its values, and into the key of its scales.
+    # A quantized tensor is stored under two keys, which are its unquantized key plus these suffixes. The first key
+    # holds the values, and the second holds the scales.
     suffixes: ClassVar[tuple[str, str]]
 
     def quantized_keys(self, keys: Collection[str]) -> set[str]:
-        """Return the plain keys, without suffixes, of the tensors that are stored quantized."""
+        """Return the key that each quantized tensor among `keys` would have in an unquantized checkpoint."""
         values, scales = self.suffixes
         stems = {key.removesuffix(scales) for key in keys if key.endswith(scales)}
         return {stem for stem in stems if stem + values in keys}
 
     def plain_keys(self, keys: Collection[str]) -> list[str]:
-        """List the keys that a checkpoint would have if it were dequantized."""
+        """List the keys that a checkpoint with these `keys` would have after being dequantized."""
         stems = {stem + suffix: stem for stem in self.quantized_keys(keys) for suffix in self.suffixes}
         kept = (key for key in keys if not key.endswith(("activation_scale", "input_scale")))
         return list(dict.fromkeys(stems.get(key, key) for key in kept))
 
     def check(self, key: str, stored: Mapping[str, Shape], dtypes: Mapping[str, str]) -> None:  # noqa: B027
-        """Raise an error if a tensor's values and scales do not belong together."""
+        """Raise an error if the stored values and scales of the tensor `key` have dtypes or shapes that do not fit."""
 
     @abstractmethod
     def shape(self, key: str, stored: Mapping[str, Shape]) -> Shape: ...
