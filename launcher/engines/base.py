@@ -22,7 +22,10 @@ from launcher.recipe.schema import OptimizerSection
 
 @dataclass(frozen=True)
 class EngineInputs:
-    """What an engine starts from. The model has no weights yet: the engine loads its rank's share of them."""
+    """The arguments of an engine's constructor.
+
+    The model has no weights yet. The engine loads this rank's share of the weights.
+    """
 
     training_model: TrainingModel
     initial: InitialValues
@@ -50,17 +53,17 @@ class Engine(ABC):
 
     @abstractmethod
     def accumulate(self, batches: Sequence[MicroBatch], weight: float, loss_scale: float) -> Tensor:
-        """Run a step's micro-batches forward and backward, and return this rank's loss for each: [micro_batches].
+        """Run a step's micro-batches forward and backward, and return this rank's losses, one per micro-batch.
 
-        The accumulated gradient is that of `weight * loss_scale` times the sum of all ranks' losses.
+        The gradients that accumulate are those of `weight * loss_scale * (the sum of all ranks' losses)`.
         """
 
     @abstractmethod
     def update(self, learning_rate: float, loss_scale: float, losses: Tensor) -> Tensor:
-        """Clip the gradients, step the optimizer, clear the gradients, and return their norm before clipping.
+        """Clip the gradients, step the optimizer, clear the gradients, and return the gradient norm before clipping.
 
-        The norm may still be being computed on the device. If the norm or any rank's `losses` are not finite, the
-        update is skipped and the returned norm is not finite.
+        The norm is returned as a tensor, which the device may not have finished computing. If the norm or any rank's
+        `losses` are not finite, the update is skipped and the returned norm is not finite.
         """
 
     @abstractmethod
@@ -72,7 +75,10 @@ class Engine(ABC):
         """List the trainable weights that this rank updates, with their optimizer state."""
 
     def warm_up(self, filler: MicroBatch) -> None:  # noqa: B027
-        """Run dummy passes if the engine's first step differs from later steps, so that a resumed run is exact."""
+        """Run dummy passes on the `filler` batch, if this engine computes its first step differently from later steps.
+
+        Without them, the first step after resuming would not exactly match the same step of an uninterrupted run.
+        """
 
     def losses(self, batches: Sequence[MicroBatch]) -> Tensor:
         """Run micro-batches forward, and return this rank's loss for each. Call this only under `no_grad`."""
@@ -84,7 +90,10 @@ class Engine(ABC):
 
     @property
     def gradient_divisor(self) -> int:
-        """The number by which the engine divides the ranks' summed gradients. Losses are scaled up to undo that."""
+        """The number by which the engine's gradient reduction divides the sum of all ranks' gradients.
+
+        `accumulate` multiplies each loss by this number, so that the gradients end up summed and not averaged.
+        """
         return dist.get_world_size()
 
     def close(self) -> None:  # noqa: B027
@@ -110,14 +119,14 @@ def load_whole(setup: EngineInputs, names: Iterable[str]) -> None:
 def load_parameter(
     model: nn.Module, name: str, aliases: list[str], initial: InitialValues, device: torch.device
 ) -> None:
-    """Load one parameter unsharded onto a device, under each of the names that are tied to it."""
+    """Load one parameter unsharded onto `device`, and assign it to every name in `aliases`, so ties are kept."""
     empty = model.get_parameter(name)
     value = torch.empty_like(empty, device=device).copy_(initial.parameter(name))
     replace_parameter(model, aliases, value, empty.requires_grad)
 
 
 def load_buffers(model: nn.Module, built: dict[str, Tensor], initial: InitialValues, device: torch.device) -> None:
-    """Give the model its buffers on `device`. `built` has their values from when the model was constructed."""
+    """Load the model's buffers onto `device`. `built` maps each buffer's name to its value at model construction."""
     for name, buffer in built.items():
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, initial.buffer(name, buffer).to(device, copy=True))

@@ -1,4 +1,7 @@
-"""FSDP: weights, gradients and optimizer state sharded over the devices; a layer is gathered only while it runs."""
+"""The FSDP engine, which shards the weights, gradients and optimizer state over the devices.
+
+By default, a layer's weights are gathered only while the layer runs.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,12 +25,16 @@ from launcher.model.weights.formats.modules import weight_formats
 from launcher.parallel.expert_group import ExpertGroup
 from launcher.parallel.plans import Choice
 
-# Quantized weights are uint8. Before torch 2.13, FSDP fails on such parameters, and would cast them.
+# Whether FSDP can shard uint8 parameters, which is how quantized weights are stored. Before torch 2.13, FSDP fails on
+# them, and its mixed precision would cast them to floats.
 _SHARDS_BYTES = torch.__version__ >= "2.13"
 
 
 def holds_whole_experts(choice: Choice) -> bool:
-    """Say whether expert parallelism leaves each rank's experts unsharded. FSDP then ignores their frozen weights."""
+    """Say whether expert parallelism leaves each rank's experts unsharded.
+
+    In that case the experts' frozen weights are passed to FSDP as `ignored_params`, and are never all-gathered.
+    """
     return choice.layout.expert == choice.layout.shard > 1 and choice.offload != "all"
 
 
@@ -57,7 +64,7 @@ class FsdpEngine(LocalUpdateEngine):
             setup.activity.beat()
 
     def _divide_experts(self) -> set[str]:
-        """Under expert parallelism, keep only this rank's experts. Return the names of the parameters that were cut."""
+        """Under expert parallelism, drop the other ranks' experts, and return the names of the expert parameters."""
         setup = self.setup
         if setup.plan.layout.expert == 1:
             return set()
@@ -69,7 +76,10 @@ class FsdpEngine(LocalUpdateEngine):
         return {name for name, parameter in self.model.named_parameters() if parameter in by_expert}
 
     def _first_row(self, name: str) -> int:
-        """Return the row at which this rank's shard starts in the full parameter, which has all experts."""
+        """Return the row of the full parameter `name` at which this rank's shard starts.
+
+        For an expert parameter, rows are counted over all experts, including those that other ranks hold.
+        """
         layout = self.setup.plan.layout
         rows = len(self.model.get_parameter(name))
         expert_parallel_size = layout.expert if name in self._expert_parameters else 1
@@ -97,12 +107,15 @@ class FsdpEngine(LocalUpdateEngine):
         for layer in self.training_model.layers:
             if _SHARDS_BYTES or not weight_formats(layer):
                 self._shard_layer(layer, shard, expert_mesh)
-            else:  # FSDP must not cast the quantized bytes. Autocast still casts the adapter's weights.
+            else:
+                # Turn off FSDP's mixed-precision cast for this layer, because it would corrupt the quantized weights.
+                # Autocast still casts the adapter's weights.
                 with _bytes_as_floats(layer):
                     self._shard_layer(layer, partial(shard, mp_policy=replace(policy, param_dtype=None)), expert_mesh)
         embedding = self.model.get_input_embeddings()
         head = self.training_model.head
-        if embedding.weight is not head.weight:  # Tied weights have to share a unit, so they stay in the root's.
+        # A tied embedding and head must be in the same FSDP unit, so they are left in the root module's unit.
+        if embedding.weight is not head.weight:
             shard(embedding)
             shard(head, reshard_after_forward=False)
         unsharded_experts = {weight for weight in own_parameters(self.model) if not isinstance(weight, DTensor)}
@@ -118,7 +131,8 @@ class FsdpEngine(LocalUpdateEngine):
         layer.own_experts = unit
         managed = by_expert
         if holds_whole_experts(plan.choice):
-            # All-gathering over one rank would only copy the weights. Trainable weights still need FSDP to cast them.
+            # No other rank shares these experts, so an all-gather would only copy them, and FSDP is told to ignore the
+            # frozen weights. FSDP still manages the trainable weights, in order to cast them to the compute dtype.
             managed = {parameter for parameter in by_expert if parameter.requires_grad}
         shard(unit, mesh=expert_mesh, ignored_params=set(unit.parameters()) - managed)
         wrap_forward(layer, unit)
@@ -131,7 +145,8 @@ class FsdpEngine(LocalUpdateEngine):
             loss = self.training_model(batch)
             (loss * (weight * loss_scale * self.gradient_divisor)).backward()
             losses.append(loss.detach())
-        # FSDP averaged the experts' gradients only over the ranks that hold the same experts, not over all ranks.
+        # FSDP averaged the experts' gradients only over the ranks that hold the same experts. Dividing by the
+        # expert-parallel size makes that an average over all ranks, as for every other gradient.
         for name in self._expert_parameters:
             gradient = self.model.get_parameter(name).grad
             if gradient is not None:
@@ -139,19 +154,25 @@ class FsdpEngine(LocalUpdateEngine):
         return torch.stack(losses)
 
     def _set_communication(self, is_last: bool) -> None:
-        """Defer resharding and gradient reduction to a step's last micro-batch, as far as the plan has memory for."""
+        """Tell FSDP whether to reshard weights and reduce gradients after the next micro-batch.
+
+        Both always happen after a step's last micro-batch. Earlier micro-batches skip them if the plan has set memory
+        aside for that.
+        """
         root = cast(FSDPModule, self.training_model)
         plan = self.setup.plan
         reduce_scatters = is_last or plan.keep_gathered != "all"
         root.set_reshard_after_backward(is_last or plan.keep_gathered == "none")
         root.set_requires_gradient_sync(reduce_scatters)
-        # Deferring the replicas' all-reduce keeps partial gradients on the device, which would defeat offload=all.
+        # With replicas, all-reduce the gradients only after the last micro-batch. offload=all is the exception, because
+        # the partial gradients would have to wait on the device.
         defers_all_reduce = plan.layout.shard < plan.layout.devices and plan.offload != "all"
         root.set_requires_all_reduce(is_last if defers_all_reduce else reduce_scatters)
 
     def losses(self, batches: Sequence[MicroBatch]) -> Tensor:
         losses = super().losses(batches)
-        # FSDP keeps the head and the root gathered for a backward pass, which is not coming.
+        # FSDP leaves the LM head and the root module gathered, expecting a backward pass. Evaluation has no backward
+        # pass, so reshard them here.
         for module in self.training_model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
@@ -166,7 +187,8 @@ class FsdpEngine(LocalUpdateEngine):
 class _LocalExperts(nn.Module):
     """The FSDP unit for this rank's experts in one layer.
 
-    Its forward pass wraps the whole layer's, so that the experts are gathered once even if tiling calls them often.
+    This module's `forward` wraps the forward pass of the whole decoder layer. FSDP therefore gathers the experts once
+    per layer, even if the layer calls them many times, on one tile of tokens at a time.
     """
 
     def __init__(self, held: list[Experts]) -> None:
@@ -179,7 +201,10 @@ class _LocalExperts(nn.Module):
 
 @contextmanager
 def _bytes_as_floats(layer: nn.Module) -> Iterator[None]:
-    """Give a layer's quantized weights a float dtype while `fully_shard` runs. They are on the meta device."""
+    """Disguise a layer's quantized uint8 weights as bf16 within the block, because older FSDP rejects uint8.
+
+    The weights are still on the meta device, so no values are converted.
+    """
 
     def retype(dtype: torch.dtype) -> None:
         for name in weight_formats(layer):

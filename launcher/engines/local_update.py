@@ -13,7 +13,8 @@ from launcher.hardware.transfers import host_buffer
 from launcher.model.skeleton import decoder_layers
 from launcher.parallel.plans import fused_operations
 
-# Tells the watchdog that a rank which is stuck here is waiting for another.
+# The hang watchdog reads this flag. It means that a rank which is stuck in this module is waiting for another rank, and
+# is not itself the cause of the hang.
 WAITS_FOR_OTHER_RANKS = True
 
 
@@ -33,7 +34,8 @@ class LocalUpdateEngine(Engine):
             for name, parameter in self.model.named_parameters()
             if parameter.requires_grad and local_part(parameter).numel()
         }
-        # The optimizer gets plain views of the shards: bitsandbytes cannot take DTensors, and torch is slower on them.
+        # Give the optimizer plain tensor views of the shards. bitsandbytes' optimizers do not accept DTensors, and
+        # torch's optimizers are slower on DTensors.
         self._shards = {name: local_part(parameter) for name, parameter in self._parameters.items()}
         # With optimizer offload, keep CPU copies of the parameter shards, and CPU buffers for their gradients.
         self._host_gradients: dict[str, Tensor] = {}
@@ -50,7 +52,7 @@ class LocalUpdateEngine(Engine):
         """Load this rank's share of the weights into the model, and apply the engine's parallelism."""
 
     def copies(self, name: str) -> int:
-        """Count the ranks that hold a replica of each element of a parameter."""
+        """Return the number of ranks that hold a copy of any one element of the parameter `name`."""
         layout = self.setup.plan.layout
         return layout.devices // layout.shard
 
@@ -87,7 +89,8 @@ class LocalUpdateEngine(Engine):
             gradients = {
                 name: self._host_gradients[name].copy_(gradients[name], non_blocking=True) for name in gradients
             }
-            divisor = divisor.cpu()  # The only host-device sync. It also waits for the gradient copies above.
+            # This is the update's only host-device sync. It also waits for the non-blocking gradient copies above.
+            divisor = divisor.cpu()
         for name, gradient in gradients.items():
             self._shards[name].grad = gradient
         set_learning_rate(self._optimizer, learning_rate)

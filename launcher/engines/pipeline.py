@@ -17,20 +17,25 @@ from launcher.model.forward.stage import Stage, StageFinished, stages_holding
 from launcher.model.forward.training_model import TrainingModel
 from launcher.model.skeleton import parameter_aliases, replace_parameter
 
-# The schedule allocates a buffer for every micro-batch at once, so a long step is run in several rounds.
+# One run of the pipeline schedule (a round) takes at most this many micro-batches per stage. The schedule allocates
+# buffers for all of its micro-batches at once, so a step with more is split into several rounds.
 MICRO_BATCHES_PER_STAGE = 8
 
 
 def round_sizes(micro_batches: int, stages: int) -> list[int]:
-    """Divide a step's micro-batches into rounds of nearly equal size, and return the sizes."""
+    """Split a step's micro-batches into nearly equal rounds, and return the number of micro-batches in each round.
+
+    A round is one run of the pipeline schedule.
+    """
     rounds = math.ceil(micro_batches / (MICRO_BATCHES_PER_STAGE * stages))
     return [len(range(start, micro_batches, rounds)) for start in range(rounds)]
 
 
 class _StageModule(nn.Module):
-    """Adapts one stage to torch's pipeline schedule.
+    """Wraps one pipeline stage as the module that torch's pipeline schedule calls.
 
-    The schedule needs a fixed shape, so hidden states travel padded to `example`: [1, most tokens, hidden_size].
+    The schedule sends tensors of one fixed shape between stages. So hidden states are padded to the shape of `example`,
+    which is [1, tokens in the longest micro-batch, hidden_size].
     """
 
     def __init__(self, training_model: TrainingModel, stage: Stage, is_first: bool, example: Tensor) -> None:
@@ -44,7 +49,10 @@ class _StageModule(nn.Module):
         self.losses: list[Tensor] = []
 
     def forward(self, received: Tensor, index: Tensor) -> Tensor:
-        """Run micro-batch `index`. Return its padded hidden states, or on the last stage its loss: [1]."""
+        """Run this stage on micro-batch number `index`, and return the padded hidden states for the next stage.
+
+        The last stage returns the loss instead, as a tensor of shape [1].
+        """
         batch = self.batches[int(index)]
         length = batch.input_ids.numel()
         hidden = None
@@ -63,7 +71,10 @@ class _StageModule(nn.Module):
 
 @dataclass(frozen=True)
 class _Schedule:
-    """A schedule for rounds of `count` micro-batches of up to `length` tokens. Cached, as building it syncs the GPU."""
+    """A pipeline schedule that runs `count` micro-batches of up to `length` tokens each.
+
+    The engine reuses a schedule for as long as it can, because building one causes a host-device sync.
+    """
 
     schedule: Schedule1F1B
     module: _StageModule
@@ -85,14 +96,15 @@ class PipelineEngine(LocalUpdateEngine):
         self._is_first = self._stage_index == 0
         self._is_last = self._stage_index == plan.layout.pipeline - 1
         self._stage = Stage(model, flow, plan.layers_of(self._stage_index), self._is_last)
-        # For each parameter, the stages that hold it. A tied embedding has two.
+        # For each parameter name, the pipeline stages that hold the parameter. A tied embedding is held by two stages.
         self._holders = stages_holding(model, flow, plan)
         # Hidden states have the embedding's dtype, which is fp32 if the embedding is trained.
         self._hidden_dtype = model.get_input_embeddings().weight.dtype
         self._held_names = [name for name, holders in self._holders.items() if self._stage_index in holders]
         for name, aliases in parameter_aliases(model).items():
             if name not in self._held_names:
-                # Model code may still read another stage's parameter, so expand a single zero to its shape.
+                # This parameter belongs to another stage, but the model's code may still read it. Replace it with a
+                # single zero that is expanded to the parameter's shape, which takes no memory.
                 empty = model.get_parameter(name)
                 replace_parameter(model, aliases, empty.new_zeros((), device=device).expand(empty.shape), False)
         self._group = self.setup.mesh.pipeline_group()
@@ -115,10 +127,14 @@ class PipelineEngine(LocalUpdateEngine):
         return losses
 
     def _all_reduce_gradients(self) -> None:
-        """Sum each gradient over the ranks that hold its parameter: a stage's replicas, and stages with tied copies."""
+        """Sum each gradient over all ranks that hold its parameter.
+
+        Those are the data-parallel replicas of this stage, and of any other stage that has a tied copy.
+        """
         for name in self._held_names:
             parameter = self.model.get_parameter(name)
-            # A stage may never use its copy of a shared parameter, and still has to join the all-reduce.
+            # A stage that did not use its copy of a shared parameter has no gradient for it. Give it a gradient of
+            # zeros, because the stage still has to join the all-reduce.
             if len(self._holders[name]) > 1 and parameter.requires_grad and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         all_reduces = []
@@ -138,7 +154,10 @@ class PipelineEngine(LocalUpdateEngine):
         return 1
 
     def _run(self, batches: Sequence[MicroBatch], weight: float | None) -> Tensor:
-        """Run micro-batches in rounds: forward and backward with this loss `weight`, or only forward if it is None."""
+        """Run the micro-batches through the pipeline, and return their losses. Only the last stage's are not zero.
+
+        Each loss is multiplied by `weight` for the backward pass. If `weight` is None, no backward pass runs.
+        """
         remaining = iter(batches)
         sizes = round_sizes(len(batches), self.setup.plan.layout.pipeline)
         losses = [loss for size in sizes for loss in self._round(list(itertools.islice(remaining, size)), weight)]
@@ -175,7 +194,8 @@ class PipelineEngine(LocalUpdateEngine):
         stage = PipelineStage(
             module, self._stage_index, stages, self.setup.device, example_input, example_output, group=self._group
         )
-        # The loss is already weighted by the step's targets; the schedule must not average it again.
+        # `_loss_weight` already normalizes the loss over the whole step. `scale_grads=False` stops the schedule from
+        # also dividing the gradients by the number of micro-batches.
         schedule = Schedule1F1B(stage, count, lambda loss, _: loss.sum() * self._loss_weight, scale_grads=False)
         return _Schedule(schedule, module, count, length, trains)
 
@@ -183,7 +203,8 @@ class PipelineEngine(LocalUpdateEngine):
         self._schedule = None
 
     def gather_parameter(self, name: str) -> Tensor:
-        holder = self._holders[name][0]  # In the first pipeline, a stage's index is also its rank.
+        # Fetch the parameter from the first data-parallel replica, in which a stage's index equals its rank.
+        holder = self._holders[name][0]
         parameter = self.model.get_parameter(name).detach()
         if holder == 0 or dist.get_rank() not in (0, holder):
             return parameter

@@ -26,29 +26,33 @@ from launcher.parallel.plans import fused_operations
 
 def _start_deepspeed(device_type: str) -> Any:
     os.environ["DS_ACCELERATOR"] = device_type
-    with redirect_stdout(sys.stderr):  # DeepSpeed logs to whichever stream is standard output when it is imported.
+    # DeepSpeed binds its logger to `sys.stdout` on import, so redirecting here sends its logs to standard error.
+    with redirect_stdout(sys.stderr):
         import deepspeed
-    # These warnings are about how DeepSpeed calls torch, which a user cannot change.
+    # Silence warnings about how DeepSpeed calls torch, because a user can do nothing about them.
     warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated|Full backward hook is firing")
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    if device_type == "cpu":  # DeepSpeed would compile a shared-memory backend, which works on one host only.
+    if device_type == "cpu":
+        # Stop DeepSpeed from compiling its shared-memory communication backend, which works only within one host.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("nccl" if device_type == "cuda" else "gloo", auto_mpi_discovery=False, verbose=False)
     return deepspeed
 
 
 class Zero3Engine(Engine):
-    """Runs the model inside a DeepSpeed engine, whose private attributes are used only in this file."""
+    """Runs the model inside a DeepSpeed engine. All use of DeepSpeed's private attributes is kept in this file."""
 
     def __init__(self, setup: EngineInputs) -> None:
         super().__init__(setup)
         self._deepspeed = _start_deepspeed(setup.device.type)
         config = setup.plan.deepspeed or {}
         trainable = {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
-        # Grouping needs the parameters' shapes, which partitioning takes away.
+        # Make the optimizer's groups before loading. They depend on the parameters' shapes, which are lost when
+        # DeepSpeed partitions the parameters.
         groups = parameter_groups(trainable, setup.optimizer, decoder_layers(self.model)[0])
         self._load(config)
-        # A layer is gathered whole. Otherwise ranks whose tokens take different experts would gather different weights.
+        # Make DeepSpeed gather each decoder layer's weights all at once. Otherwise, ranks that route their tokens to
+        # different experts would issue mismatched all-gathers.
         self._deepspeed.utils.set_z3_leaf_modules(
             self.training_model, list({type(layer) for layer in self.training_model.layers})
         )
@@ -56,7 +60,7 @@ class Zero3Engine(Engine):
             wrap_forward(layer, partial(_without_keeping_weights, layer))
         optimizer = None  # Without an optimizer, DeepSpeed only gathers and releases the weights.
         if not setup.plan.is_forward_only:
-            for group in groups:  # Loading has replaced the parameters.
+            for group in groups:  # `_load` created new parameter objects, so look each parameter up again by its name.
                 group["params"] = [self.model.get_parameter(name) for name in group.pop("names")]
             fused = fused_operations(setup.plan.kernels)
             self._optimizer = make_optimizer(groups, setup.optimizer, setup.plan.precision, fused)
@@ -65,12 +69,18 @@ class Zero3Engine(Engine):
             self._engine = self._deepspeed.initialize(model=self.training_model, optimizer=optimizer, config=config)[0]
 
     def _load(self, config: dict[str, Any]) -> None:
-        """Partition each parameter as it is read. DeepSpeed sends rank 0's value to the others."""
+        """Load the parameters one at a time, and partition each over the ranks.
+
+        Only rank 0 reads the values. DeepSpeed sends them to the other ranks.
+        """
         setup = self.setup
-        first = None  # `zero.Init` partitions the first parameter, and gives it a method that partitions the others.
+        # `zero.Init` partitions the first parameter, and adds a `convert_to_zero_parameters` method to it. That method
+        # then partitions all the other parameters.
+        first = None
         for name, aliases in parameter_aliases(self.model).items():
             empty = self.model.get_parameter(name)
-            # In its bf16 mode DeepSpeed keeps the fp32 weights itself.
+            # In its bf16 mode, DeepSpeed keeps its own fp32 master weights, so the model's parameters are created in
+            # bf16.
             dtype = torch.bfloat16 if config["bf16"]["enabled"] else empty.dtype
             value = torch.empty_like(empty, dtype=dtype, device=setup.device)
             if dist.get_rank() == 0:
@@ -99,11 +109,12 @@ class Zero3Engine(Engine):
         return torch.stack([self._engine(batch) for batch in batches])
 
     def update(self, learning_rate: float, loss_scale: float, losses: Tensor) -> Tensor:
-        if not math.isfinite(sum_over_ranks([float(losses.sum())])[0]):  # A sync, but DeepSpeed's step has one anyway.
+        # Reading the losses causes a host-device sync. That costs little, because DeepSpeed's step syncs anyway.
+        if not math.isfinite(sum_over_ranks([float(losses.sum())])[0]):
             return torch.tensor(math.nan)
         set_learning_rate(self._optimizer, learning_rate)
         self.setup.activity.start()
-        self._engine.step()  # This clips, and skips the update if the norm is not finite.
+        self._engine.step()  # DeepSpeed clips the gradients, and skips the update if their norm is not finite.
         self.setup.activity.stop()
         return torch.as_tensor(math.inf if self._engine.optimizer.overflow else self._engine.get_global_grad_norm())
 
@@ -113,7 +124,10 @@ class Zero3Engine(Engine):
             return parameter.detach().to("cpu", copy=True)
 
     def optimizer_shards(self) -> list[OptimizerShard]:
-        """List DeepSpeed's flat fp32 groups. Each concatenates this rank's padded partitions of some parameters."""
+        """List this rank's optimizer shards, which are DeepSpeed's flat fp32 tensors.
+
+        Each tensor concatenates this rank's padded partitions of several parameters.
+        """
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         zero = self._engine.optimizer
         optimizer_shards = []
@@ -145,7 +159,10 @@ class Zero3Engine(Engine):
 
 
 def _without_keeping_weights(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Run a layer so that autograd saves no view of its weights, which would keep them gathered."""
+    """Run a layer without letting autograd save views of the layer's weights for the backward pass.
+
+    A saved view would keep the gathered weight in memory after DeepSpeed has released it.
+    """
     by_storage = {parameter.untyped_storage().data_ptr(): parameter for parameter in layer.parameters()}
 
     def pack(tensor: Tensor) -> Any:

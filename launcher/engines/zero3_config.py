@@ -1,4 +1,7 @@
-"""DeepSpeed's config: shardfit's settings, merged with a user's file where that does not contradict the recipe."""
+"""Building DeepSpeed's config from shardfit's settings and the user's own DeepSpeed file, if there is one.
+
+A setting in the user's file that contradicts the recipe is an error.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,14 +15,15 @@ from launcher.recipe.schema import Recipe
 # The most elements that DeepSpeed reduce-scatters, or updates, at once.
 BUCKET_ELEMENTS = 10**8
 _ZERO = "zero_optimization"
-# DeepSpeed sections that would change the result or take over the loop, with the recipe keys to use instead.
+# Sections of a DeepSpeed config that a user may not set, because they would change the training result or take over the
+# training loop. Each maps to the recipe keys to use instead.
 _REPLACED_SECTIONS = {
     "scheduler": "optimizer.schedule and optimizer.warmup",
     "optimizer": "the recipe's optimizer keys",
     "amp": "train.precision",
     "torch_autocast": "train.precision",
 }
-# DeepSpeed options that would change the result.
+# DeepSpeed options that are rejected in a user's config, because they would change the training result.
 _INEXACT = ("zero_quantized_weights", "zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zenflow")
 _ALIASES = {"bfloat16": "bf16"}
 
@@ -49,14 +53,16 @@ def deepspeed_config(recipe: Recipe, plan: Plan, user: dict[str, Any], largest_l
     _check_conflicts(recipe, plan, user, on_host)
     is_pure = plan.precision == "bf16-pure"
     on_gpus = plan.device_type == "cuda"
-    # DeepSpeed moves trainable weights into a flat buffer that is always pinned. If each weight were also pinned when
-    # it is loaded, torch's cache of pinned memory would keep both copies.
+    # Whether to pin offloaded tensors. Under method=full the parameters are not pinned, because DeepSpeed later moves
+    # trainable weights into a flat buffer that is always pinned. If the weights were also pinned while loading, torch's
+    # cache of pinned memory would keep both copies.
     pins = {"optimizer": on_gpus, "param": on_gpus and recipe.method.name != "full"}
-    tunable = {  # The user's file may override these.
+    tunable = {  # The user's DeepSpeed file may override these defaults.
         "steps_per_print": 2**31,
         f"{_ZERO}.reduce_bucket_size": min(largest_layer, BUCKET_ELEMENTS, plan.trainable_parameters),
         f"{_ZERO}.sub_group_size": BUCKET_ELEMENTS,
-        # Prefetch one layer on a GPU, and keep nothing gathered. The plan's memory figures assume this.
+        # On a GPU, prefetch one layer's weights ahead, and release every weight right after use. The planner's memory
+        # prediction assumes these settings.
         f"{_ZERO}.stage3_prefetch_bucket_size": largest_layer if on_gpus else 0,
         f"{_ZERO}.stage3_max_live_parameters": 2 * largest_layer,
         f"{_ZERO}.stage3_max_reuse_distance": 0,
@@ -64,12 +70,13 @@ def deepspeed_config(recipe: Recipe, plan: Plan, user: dict[str, Any], largest_l
         **{f"{_ZERO}.offload_{what}.pin_memory": pins[what] for what in on_host if on_host[what]},
     }
     fixed: dict[str, Any] = {
-        # shardfit's loop accumulates micro-batches of any size, and scales the loss itself.
+        # shardfit's training loop does its own gradient accumulation and loss scaling, so DeepSpeed's batch settings
+        # are only placeholders.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": False,
         "gradient_clipping": recipe.train.clip or 0.0,
-        # DeepSpeed's 16-bit modes would round an adapter's weights too, so only method=full uses them.
+        # Use DeepSpeed's bf16 mode only for full fine-tuning. It would round an adapter's fp32 weights to 16 bits.
         "bf16.enabled": plan.precision.startswith("bf16") and recipe.method.name == "full",
         **dict.fromkeys(["bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states"] if is_pure else [], True),
         "data_types.grad_accum_dtype": "bf16" if is_pure else "fp32",
@@ -79,7 +86,8 @@ def deepspeed_config(recipe: Recipe, plan: Plan, user: dict[str, Any], largest_l
         "zero_force_ds_cpu_optimizer": False,
         f"{_ZERO}.stage": 3,
         f"{_ZERO}.overlap_comm": False,
-        f"{_ZERO}.memory_efficient_linear": False,  # This would replace torch's linear function in the whole process.
+        # Keep this option off, because it replaces torch's linear function for the whole process.
+        f"{_ZERO}.memory_efficient_linear": False,
         **{f"{_ZERO}.offload_{what}.device": "cpu" for what in on_host if on_host[what]},
     }
     consumed = ("train_batch_size", "fp16", "bf16", *_REPLACED_SECTIONS)

@@ -1,6 +1,9 @@
-"""From a recipe and the hardware to a plan, or to a refusal with its fixes.
+"""Turns a recipe and the hardware into a plan, or into a refusal that suggests how to make the job fit.
 
-`decision.py` is the way in. `constraints.py` and `layouts.py` list what the recipe allows, `search.py` finds each
-layout's fastest choice that fits, `planner.py` picks among the layouts, and `assembling.py` writes the plan. The search
-gets memory from `engines/` and time from `timing.py`, which both build on the model's traces in `costs/`.
+`decision.py` is the entry point. `constraints.py` and `layouts.py` list the settings and parallel layouts that the
+recipe allows. `search.py` finds the fastest settings that fit for each layout, `planner.py` picks among the layouts,
+and `assembling.py` builds the plan.
+
+The search gets its memory predictions from `engines/`, and its time estimates from `timing.py`. Both rely on `costs/`,
+which traces the model on fake tensors.
 """

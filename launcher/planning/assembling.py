@@ -81,19 +81,24 @@ def _device_plans(candidate: Candidate, hardware: Hardware) -> Iterator[DevicePl
 
 
 def _reference_seconds(search: Search, best: Candidate, steps: int | None) -> float:
-    """Estimate the time of the reference model's one forward pass over all the examples that the run will see."""
+    """Estimate the seconds that the reference model takes to score, once, all the examples that the run will see."""
     profile = search.profile
     if not profile.objective.needs.reference_scores or not steps:
         return 0
     forward_passes_per_step = profile.matmul_passes + best.choice.recompute / len(profile.traits.layers)
     batches = steps
-    if sequences := search.workload.sequences:  # Later epochs reuse the first epoch's scores.
+    # The reference model scores each example only once, so count at most one epoch of batches.
+    if sequences := search.workload.sequences:
         batches = min(steps, math.ceil(sequences / search.constraints.sequences_per_step))
     return batches * best.seconds / forward_passes_per_step
 
 
 def _alternatives(comparison: Comparison) -> tuple[Alternative, ...]:
-    """List the best layout of each strategy that was not chosen. If the recipe names a strategy, list its runner-up."""
+    """List the options that the planner did not choose, each with its step time or the reason that it cannot run.
+
+    Under `strategy=auto`, these are the best layouts of the other strategies. If the recipe names a strategy, the list
+    has that strategy's second-best layout.
+    """
     constraints = comparison.constraints
     chosen = comparison.best.choice
     is_auto = constraints.recipe.strategy.name == "auto"
@@ -170,7 +175,7 @@ def _target_warnings(spec: ModelSpec, adapter: Adapter) -> Iterator[str]:
 
 
 def memory_refusal(comparison: Comparison, finds_longest_context: bool = True) -> Refusal:
-    """Make the refusal that says why the best candidate does not fit. It carries that candidate's plan."""
+    """Make the refusal that says why even the best candidate does not fit, and attach that candidate's plan to it."""
     candidate = comparison.best
     hardware = comparison.constraints.hardware
     strategy = comparison.constraints.recipe.strategy.name

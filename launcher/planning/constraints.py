@@ -1,4 +1,7 @@
-"""What a recipe fixes and what it leaves to the search, and the refusals that do not depend on memory."""
+"""Which settings a recipe fixes, and which it leaves for the planner to search.
+
+This module also refuses jobs that could not run with any amount of memory.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +24,10 @@ from launcher.recipe.schema import Recipe
 
 @dataclass(frozen=True)
 class SearchSpace:
-    """The values that the search may try for each part of a choice, with the simplest first. None allows any value."""
+    """The values that the planner may try for each field of a `Choice`.
+
+    A tuple of alternatives lists the simplest first. A field that is None may take any value.
+    """
 
     offloads: tuple[str, ...]
     micro_batch_size: int | None
@@ -32,7 +38,10 @@ class SearchSpace:
     keep_gathered: tuple[str, ...]
 
     def optional_optimizations(self, tried: str) -> list[str]:
-        """List the keys of the memory optimizations that may be on or off, and that are `tried` in this phase."""
+        """List the keys of the memory optimizations that the search may turn on or off in one of its phases.
+
+        `tried` names the phase: "before offload", "last" or "for speed".
+        """
         return [
             key
             for key, values in self.optimizations.items()
@@ -43,7 +52,8 @@ class SearchSpace:
 class Constraints:
     """A recipe resolved against a model and hardware: the precision, the kernels and the allowed layouts.
 
-    The constructor raises any refusal that does not depend on memory. Of several, it raises the most basic.
+    The constructor raises a `Refusal` if the job could not run with any amount of memory. If there are several reasons,
+    it raises the one that comes first by `Refusal.precedence`.
     """
 
     def __init__(
@@ -105,7 +115,10 @@ class Constraints:
             raise BadInput(message)
 
     def _allowed_values(self, optimization: MemoryOptimization) -> tuple[bool, ...]:
-        """Return whether a memory optimization may be off, on or either. Refuse if it is asked for but cannot run."""
+        """Return the values that the search may try for a memory optimization: (False,), (True,) or (False, True).
+
+        Raise a refusal if the recipe turns the optimization on and it cannot run.
+        """
         asked = getattr(self.recipe.train, optimization.key)
         obstacle = self._rules.refused_optimizations.get(optimization.key)
         why_inexact = optimization.obstacle(self.recipe, self.spec.traits)

@@ -1,4 +1,4 @@
-"""The planner's entry point. It answers with a plan and advice, or raises a refusal with its fixes."""
+"""The planner's entry point. It returns a plan, or raises a `Refusal` that lists changes that make the job fit."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,9 +18,10 @@ from launcher.utils.terminal import silenced
 from launcher.utils.threads import on_one_thread
 from launcher.utils.units import format_bytes, format_seconds
 
-# After running out of memory, look for a plan that needs at most this share of what the failed plan predicted.
+# After an out-of-memory error, the suggested plan may need at most this fraction of the memory that was predicted for
+# the failed plan.
 _SHARE_AFTER_RUNNING_OUT = 0.85
-# Suggest `strategy.device_map=auto` only if it cuts the step time of the user's own map to this share.
+# Suggest `strategy.device_map=auto` only if its step time is below this fraction of that of the user's device map.
 _WORTH_ANOTHER_MAP = 0.98
 
 
@@ -35,7 +36,7 @@ class Decision:
 
     @on_one_thread()
     def compare_layouts(self) -> Comparison:
-        """Set up the comparison of layouts. This raises the refusals that do not depend on memory."""
+        """Return a lazy comparison of the allowed layouts. Raise a refusal if no amount of memory would run the job."""
         with self._adding_fixes():
             return self._planner.compare(self._recipe, self._hardware)
 
@@ -47,11 +48,13 @@ class Decision:
         last: Choice | None = None,
         finds_longest_context: bool = True,
     ) -> Plan:
-        """Make the plan, or raise a refusal with its fixes.
+        """Make the plan, or raise a refusal that lists changes that would make the job fit.
 
-        `force` returns the nearest plan even if it does not fit. `last` is an earlier choice to keep if it still fits,
-        such as a resumed checkpoint's. `finds_longest_context` fills in `max_context`, which takes a second search;
-        an evaluation never does that.
+        With `force`, a job that does not fit gets the plan that comes closest to fitting. `last` is an earlier
+        `Choice`, such as that of a resumed checkpoint, which is kept if it still fits.
+
+        With `finds_longest_context`, a second search finds the longest sequence that would fit, for the plan's
+        `max_context`. That search is always skipped for an evaluation.
         """
         is_forward_only = self._planner.is_forward_only
         finds_longest_context = finds_longest_context and not is_forward_only
@@ -74,7 +77,10 @@ class Decision:
         return replace(plan, disk=disk, notes=tuple(notes))
 
     def with_advice(self, plan: Plan) -> Plan:
-        """Add notes on the memory that an adapter takes, and on whether one device would do. This plans again."""
+        """For a job with an adapter, add notes to the plan: the adapter's memory, and whether one device would suffice.
+
+        The second note runs the planner again, for a single device.
+        """
         adapter = self._planner.spec.adapter
         if not adapter:
             return plan
@@ -106,13 +112,16 @@ class Decision:
 
     @on_one_thread()
     def _fix_on(self, hardware: Hardware) -> Fix | None:
-        """Return the smallest change that fits the job on `hardware`, which may be no change at all."""
+        """Return the smallest change to the recipe that makes the job fit on `hardware`, or None if there is none.
+
+        If the job already fits, the returned `Fix` has no overrides.
+        """
         with silenced():
             return FixFinder(self._planner, self._recipe, hardware, self._flags).on_this_hardware()
 
     @contextmanager
     def _adding_fixes(self) -> Iterator[None]:
-        """Attach fixes to any refusal that is raised within the block."""
+        """Catch a `Refusal` in the `with` block, attach the changes that would make the job fit, and re-raise it."""
         try:
             yield
         except Refusal as refusal:

@@ -40,7 +40,7 @@ def disk_warnings(uses: tuple[DiskUse, ...]) -> Iterator[str]:
 
 
 def checkpoint_bytes(plan: Plan, recipe: Recipe) -> int:
-    """Return the size of a checkpoint: fp32 weights, the optimizer's moments, and any Kahan compensation."""
+    """Return a checkpoint's size in bytes: fp32 weights, the optimizer's moments, and any Kahan compensation."""
     tensors = len(OPTIMIZERS[recipe.optimizer.name].moments) + (2 if plan.precision == "bf16-pure" else 1)
     return 4 * plan.trainable_parameters * tensors
 
@@ -48,7 +48,7 @@ def checkpoint_bytes(plan: Plan, recipe: Recipe) -> int:
 def _result_bytes(plan: Plan, spec: ModelSpec) -> int:
     if not spec.adapter:
         return plan.trainable_parameters * DTYPES[plan.precision].itemsize + spec.tower_bytes()
-    # An adapter's folder also holds any embedding table that grew for new tokens but was not trained.
+    # A saved adapter also includes any frozen embedding table that was enlarged for new tokens, so count those tables.
     model = spec.meta_model()
     grown = [model.get_parameter(name) for name in embedding_names(model)] if spec.grown_vocabulary else []
     trained = set()
@@ -63,7 +63,7 @@ def saves_left(plan: Plan, recipe: Recipe, steps_done: int) -> int:
     if plan.steps is None:
         return recipe.checkpoints_kept + 1
     steps_left = plan.steps - steps_done
-    if recipe.keeps_best:  # Any evaluation may find a new best, which is then saved.
+    if recipe.keeps_best:  # Assume the worst case, in which every step gives a new best model that has to be saved.
         return steps_left
     every = recipe.output.save_every
     saves = steps_left * plan.step_seconds / AUTO_SAVE_SECONDS if every == "auto" else steps_left / every

@@ -1,8 +1,8 @@
 """Finding the overrides and flags that would make a refused job fit.
 
-No fix is guessed. Each possible change is applied to the recipe as the user would type it, planned again, and offered
-only if it fits. A change that does not fit by itself is tried once more with the recipe's layout settings reset to
-`auto`, and then with as few of those resets as it needs.
+Every suggestion is checked. Each possible change is applied to the recipe as the user would type it, the job is planned
+again, and the change is offered only if the job then fits. If a change is not enough, it is tried again with all of the
+recipe's layout settings reset to `auto`. If that fits, the finder looks for a smaller set of resets that also fits.
 """
 
 import math
@@ -22,11 +22,11 @@ from launcher.recipe.compose import amended
 from launcher.recipe.schema import Recipe
 
 _UNLIMITED = 2**59
-# The largest machines to suggest.
+# Upper limits on the hardware that is suggested when a job does not fit.
 _MOST_GPUS_PER_NODE = 8
 _MOST_NODES = 64
 _MOST_CPU_RANKS = 32
-# In tokens, for a fix that shortens the sequences.
+# When suggesting a shorter `data.max_length`, do not normally go below this many tokens.
 _SHORTEST_WORTH_OFFERING = 128
 # For each method, the methods that need less memory.
 _SMALLER_METHODS = {"full": ["lora", "qlora"], "lora": ["qlora"], "qlora": []}
@@ -40,7 +40,7 @@ class _Machine(NamedTuple):
 
 
 class FixFinder:
-    """Finds fixes for one recipe on one machine."""
+    """Finds changes to a recipe or to the hardware flags that would make a refused job fit."""
 
     def __init__(self, planner: Planner, recipe: Recipe, hardware: Hardware, flags: HardwareFlags) -> None:
         self._planner = planner
@@ -49,7 +49,11 @@ class FixFinder:
         self._flags = flags
 
     def fixes(self) -> tuple[Fix, ...]:
-        """List fixes in this order: the same result, a smaller method, other sizes, and more hardware."""
+        """List the changes that would make the job fit.
+
+        The order is: settings that do not affect the training result, a method that needs less memory, a different
+        sequence length, batch size or precision, and more hardware.
+        """
         same_result = self._fix([], changes_result=False) or self._with_offload()
         smaller_method = self._first_that_fits(self._smaller_methods())
         other_size = self._first_that_fits(self._other_sizes())
@@ -57,16 +61,19 @@ class FixFinder:
         return tuple(fix for fix in fixes if fix)
 
     def on_this_hardware(self) -> Fix | None:
-        """Return the fix that changes the result least, without asking for more hardware."""
+        """Return the fix that makes the job fit this hardware with the least effect on the result, or None."""
         same_result = self._fix([], changes_result=False)
         return same_result or self._first_that_fits(chain(self._smaller_methods(), self._other_sizes()))
 
-    # Trying a change.
+    # The methods below test whether a change to the recipe makes the job fit.
 
     def _fix(
         self, change: list[str], changes_result: bool, hardware: Hardware | None = None, flags: Iterable[str] = ()
     ) -> Fix | None:
-        """Turn the overrides in `change` into a fix, adding as few others as it needs. Return None if it cannot fit."""
+        """Return a `Fix` with the overrides in `change`, plus as few other overrides as the job needs in order to fit.
+
+        Return None if no other overrides make the job fit.
+        """
         fitting = self._fewest_overrides(change, hardware)
         if fitting is None:
             return None
@@ -84,7 +91,10 @@ class FixFinder:
         )
 
     def _fewest_overrides(self, change: list[str], hardware: Hardware | None) -> tuple[list[str], Comparison] | None:
-        """Return `change` plus the fewest overrides of the layout that make it fit, and the comparison for those."""
+        """Add to `change` the fewest layout overrides that make the job fit.
+
+        Return all of the overrides and the layout comparison that they give, or None if the job cannot fit.
+        """
         if comparison := self._fitting(change, hardware):
             return change, comparison
         resets = self._resets_to_auto()
@@ -98,7 +108,8 @@ class FixFinder:
         other_resets = [override for override in resets if override != "strategy=auto"]
         choice = with_all_resets.best.choice
         best_layout = list(layout_overrides(choice.strategy, choice.layout))
-        # A single reset is the plainest fix. Failing that, naming the best layout tells the user more than `auto`.
+        # First try resetting one setting at a time to `auto`, which is the simplest fix. Then try overrides that name
+        # the best layout, because they tell the user more than `strategy=auto` does.
         attempts = [[reset] for reset in strategy_resets + other_resets]
         attempts += [best_layout, [*other_resets, *best_layout]]
         for attempt in attempts:
@@ -113,10 +124,10 @@ class FixFinder:
         return None
 
     def _compare(self, overrides: Iterable[str], hardware: Hardware | None = None) -> Comparison | None:
-        """Set up the comparison for the recipe with `overrides`. Return None if it is refused whatever the memory."""
+        """Return the layout comparison for the recipe with `overrides`, or None if no amount of memory would run it."""
         try:
             comparison = self._planner.compare(amended(self._recipe, overrides), hardware or self._hardware)
-            _ = comparison.search  # This builds the model, which may be refused too.
+            _ = comparison.search  # Reading `search` builds the model, which can also raise a refusal.
         except (Refusal, BadInput):
             return None
         return comparison
@@ -137,7 +148,7 @@ class FixFinder:
             "train.micro_batch_size": train.micro_batch_size,
             "train.recompute": train.recompute,
             **{f"train.{key}": getattr(train, key) for key in OPTIMIZATIONS_BY_KEY},
-            # A kernel that the user turned off stays off.
+            # Treat False as "auto" here, so that a kernel that the user turned off is not reset.
             "train.liger": train.liger or "auto",
             "train.triton": train.triton or "auto",
             "train.scan_kernels": train.scan_kernels or "auto",
@@ -145,7 +156,7 @@ class FixFinder:
         }
         return [f"{key}=auto" for key, value in values.items() if value != "auto"]
 
-    # The changes to try.
+    # The methods below propose changes to the recipe or the hardware.
 
     def _with_offload(self) -> Fix | None:
         """Return a fix that offloads to the host, with the `--host-memory` that it needs."""
@@ -153,11 +164,12 @@ class FixFinder:
         if not hardware.on_gpus:
             return None
         if hardware.is_real and self._flags.host_memory is None:
-            return None  # The plan has already used all of this machine's host memory, and a flag would add none.
+            # The planner already counted on all of this machine's host memory, so `--host-memory` cannot offer more.
+            return None
         unlimited = self._fitting(self._resets_to_auto(), replace(hardware, host_bytes=_UNLIMITED))
         if not unlimited:
             return None
-        # Offer the least offload that fits, even if more would be faster.
+        # Of the layouts that fit, offer the one that takes the least host memory, even if another would be faster.
         fitting = [candidate for candidate in unlimited.candidates if candidate.fits]
         least = min(fitting, key=lambda candidate: candidate.host_bytes)
         gibibytes = math.ceil(least.host_bytes / 2**30)
@@ -169,10 +181,10 @@ class FixFinder:
         )
 
     def _smaller_methods(self) -> Iterator[list[str]]:
-        """Yield changes to a method that needs less memory, and then to a lower adapter rank."""
+        """Yield lists of overrides to try: first methods that need less memory, such as LoRA, then lower LoRA ranks."""
         with_resets = self._compare(self._resets_to_auto())
         if with_resets is None or (self._compare([]) is None and with_resets.any_fit()):
-            return  # The refusal is not about memory.
+            return  # The job was refused for a reason other than memory, so a smaller method would not help.
         method = self._recipe.method
         for name in _SMALLER_METHODS[method.name]:
             yield [f"method={name}"]
@@ -184,7 +196,7 @@ class FixFinder:
                 yield [*to_qlora, f"method.rank={rank}"]
 
     def _other_sizes(self) -> Iterator[list[str]]:
-        """Yield changes to the sequence length, the batch size or the precision."""
+        """Yield lists of overrides to try. Each changes the sequence length, the batch size or the precision."""
         recipe = self._recipe
         spec = self._planner.spec
         workload = self._planner.workload
@@ -195,10 +207,11 @@ class FixFinder:
         if position_limit and length > position_limit:
             yield [f"data.max_length={position_limit}"]
 
-        if self._compare([]) is None:  # The refusal is not about memory.
+        # The job was refused for a reason other than memory, so try another batch size or precision.
+        if self._compare([]) is None:
             device_count = len(self._hardware.devices)
             if recipe.train.batch_size == "auto":
-                # Packing would leave a small data set with fewer sequences than there are devices.
+                # Also turn packing off, because it could leave a small data set with fewer sequences than devices.
                 yield [f"train.batch_size={device_count}", "data.packing=false"]
             elif int(recipe.train.batch_size) < device_count:
                 yield [f"train.batch_size={device_count}"]
@@ -212,11 +225,15 @@ class FixFinder:
         longest = with_resets.search.longest_sequence(with_resets.layouts)
         shortest = max(2, min(_SHORTEST_WORTH_OFFERING, length // 4))
         if shortest <= longest < min(with_resets.search.workload.longest[0], length):
-            step = 2 ** max(0, longest.bit_length() - 4)  # Round down, by at most an eighth.
+            # Round the suggested length down to a multiple of `step`, which shortens it by at most an eighth.
+            step = 2 ** max(0, longest.bit_length() - 4)
             yield [f"data.max_length={longest // step * step}"]
 
     def _shorter_than(self, fix: Fix | None) -> list[Fix | None]:
-        """If `fix` truncates examples whose length was left to the data, also offer the two powers of two below it."""
+        """Return further fixes that set `data.max_length` to the two powers of two below the length in `fix`.
+
+        They are offered only if `fix` truncates examples and the recipe has `data.max_length=auto`.
+        """
         if not fix or not fix.examples_cut or self._recipe.data.max_length != "auto":
             return []
         length = _max_length_in(fix.overrides) or 1
@@ -228,13 +245,14 @@ class FixFinder:
         ]
 
     def _more_hardware(self) -> Fix | None:
-        """Return a fix with the smallest larger machine on which the job fits."""
+        """Return a fix that adds the fewest devices or nodes with which the job fits, or None."""
         resets = self._resets_to_auto()
         with_resets = self._compare(resets)
         if with_resets is None or with_resets.any_fit():
             return None  # Either no hardware would help, or this hardware is enough.
         machines = list(self._larger_machines())
-        # Double the position in the list until a machine fits, and then try each machine that was jumped over.
+        # Find the smallest machine that fits without planning for every one. Double the index into `machines` until a
+        # machine fits, and then try the skipped machines in order.
         low = 0
         high = 0
         while low < len(machines) and not self._fitting(resets, machines[high].make_hardware()):
@@ -250,14 +268,15 @@ class FixFinder:
         hardware = self._hardware
         flags = self._flags
         if "," in str(flags.memory_limit):
-            return  # A list of limits, one for each device, says nothing about additional devices.
+            return  # `--memory-limit` has one value per existing device, so the memory of any added device is unknown.
 
         def machine(larger: HardwareFlags, *words: str) -> _Machine:
             return _Machine(partial(find_hardware, larger, to_run=False), list(words))
 
         per_node = hardware.per_node
         if not hardware.on_gpus:
-            if flags.memory_limit:  # Without a limit for each rank, more CPU ranks would share the same memory.
+            # More CPU ranks help only under a per-rank `--memory-limit`. Without one, they share the same host memory.
+            if flags.memory_limit:
                 for count in range(per_node + 1, _MOST_CPU_RANKS + 1):
                     yield machine(replace(flags, cpu_ranks=count), "--cpu-ranks", str(count))
             return

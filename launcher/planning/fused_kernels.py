@@ -43,7 +43,10 @@ _LEFT_TO_THE_COMPILER = (kernels.OFFSET_NORM, kernels.GATE, kernels.ROTARY)
 def choose_fused(
     recipe: Recipe, spec: ModelSpec, hardware: Hardware, precision: Precision, is_forward_only: bool = False
 ) -> Chosen:
-    """List the kernels for each of the job's operations, fastest first. A library set to `true` gets no fallback."""
+    """Choose the candidate kernels for each of the job's fusable operations, fastest first.
+
+    If the recipe requires a library, as in `train.liger=true`, that library's kernels get no fallback.
+    """
     if not hardware.on_gpus and True not in (recipe.train.liger, recipe.train.triton):
         return [], []
     layers = _operations_of(recipe, spec, precision)
@@ -94,7 +97,8 @@ def every_fused_kernel(hardware: Hardware, precision: Precision) -> list[KernelC
 
 
 def _runs_triton(hardware: Hardware) -> bool:
-    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # Triton's interpreter runs its kernels on the CPU.
+    # Triton's interpreter runs kernels on the CPU, so it needs no particular GPU.
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     return hardware.is_ampere_or_later or is_interpreted
 
 
@@ -113,18 +117,23 @@ def _with_grouped_mm(names: list[str], hardware: Hardware, precision: Precision,
     generations = {device.capability and device.capability[0] for device in hardware.devices}
     if not generations <= {9, 10} or not precision.startswith("bf16"):
         return names
-    # Quantized experts run a few at a time, and `grouped_mm` then needs a host sync, so it comes just before the last.
+    # `grouped_mm` normally goes first. Quantized experts run a few at a time, which makes `grouped_mm` need a host
+    # sync, so for them it goes just before the last fallback.
     place = len(names) - 1 if is_quantized else 0
     return [*names[:place], kernels.GROUPED_MM, *names[place:]]
 
 
 def _operations_of(recipe: Recipe, spec: ModelSpec, precision: Precision) -> dict[str, tuple[int, ...]]:
-    """Map each fusable operation of the job to the layers that have it. The loss and the optimizer have no layers."""
+    """Map each operation of the job that has a fused kernel to the indices of the layers that use it.
+
+    The loss and the optimizer's update belong to no layer, so they map to an empty tuple.
+    """
     operations = _in_model(spec) | {kernels.CROSS_ENTROPY: ()}
     if recipe.train.compile:
         operations = {name: layers for name, layers in operations.items() if name not in _LEFT_TO_THE_COMPILER}
     if quantization := spec.quantization:
-        # bitsandbytes already has a kernel for 4-bit linear modules, but none for experts that share one tensor.
+        # Under QLoRA, only the experts need shardfit's dequantization kernel. bitsandbytes has its own kernel for 4-bit
+        # linear modules, but none for experts that are stacked in one tensor.
         weights = quantization.experts if quantization.is_qlora else (*quantization.linears, *quantization.experts)
         if weights:
             operations[kernels.DEQUANTIZATION] = _layers_of(weights, spec)

@@ -16,7 +16,10 @@ Chosen = tuple[list[KernelChoice], list[str]]
 
 
 def choose_attention(asked: str, traits: Traits, hardware: Hardware, precision: Precision) -> Chosen:
-    """List the attention kernels that can run each layer, fastest first. Layers with the same list share a choice."""
+    """Choose the candidate attention kernels for each layer, fastest first.
+
+    Layers that have the same candidates are grouped into one `KernelChoice`.
+    """
     if not traits.attention and asked != "auto":
         why = f"must use its own attention, because {traits.cannot_pack}" if traits.cannot_pack else "has no attention"
         raise Refusal("unsupported", f"this model {why}.")
@@ -25,7 +28,8 @@ def choose_attention(asked: str, traits: Traits, hardware: Hardware, precision: 
     def kernels_for(needs: KernelNeeds) -> tuple[list[str], list[str]]:
         if hardware.is_real:
             return usable_kernels(asked, needs)
-        # On a machine that is only described, assume that no package is installed except one that the recipe names.
+        # When planning for hardware other than this machine, the installed packages are unknown. Assume that the only
+        # attention package is the one that the recipe names, if any.
         return candidate_kernels(asked, needs, [asked]), []
 
     by_layer: dict[int, list[AttentionSite]] = {}
@@ -50,7 +54,10 @@ def choose_attention(asked: str, traits: Traits, hardware: Hardware, precision: 
 
 
 def choose_recurrent(asked: str | bool, traits: Traits, hardware: Hardware, precision: Precision) -> Chosen:
-    """Choose a kernel for each kind of scan and convolution: its package's fused kernel, or else plain PyTorch."""
+    """Choose a kernel for each kind of recurrent scan and convolution in the model.
+
+    Each gets the fused kernel of a third-party package if that can run, and plain PyTorch otherwise.
+    """
     choices = []
     notes = []
     missing = {}
@@ -84,7 +91,7 @@ def choose_recurrent(asked: str | bool, traits: Traits, hardware: Hardware, prec
         }
         choices.append(KernelChoice(operation.title, tuple(sorted(layers)), names[0], names))
     how_to_plan = "" if hardware.is_real else " To plan for that, add train.scan_kernels=true."
-    # Each package gets a separate install command, because one failed build would stop a combined command.
+    # Write one note per missing package. In a combined install command, one failed build would stop the others.
     for package in missing.values():
         plain = " and ".join(f"the {operation.title}" for operation in operations if operation.package is package)
         notes.append(
@@ -95,7 +102,10 @@ def choose_recurrent(asked: str | bool, traits: Traits, hardware: Hardware, prec
 
 
 def _recurrent_obstacle(operation: Operation, traits: Traits, hardware: Hardware, precision: Precision) -> str | None:
-    """Return why an operation's fused kernel cannot run, in words that follow its package's name, or None."""
+    """Return the reason why the fused kernel for `operation` cannot run, or None if it can.
+
+    The reason is worded to follow the package's name in a message, as in "needs 16-bit precision".
+    """
     if not hardware.is_ampere_or_later or precision == "fp32":
         return "needs 16-bit precision on an Ampere card or later"
     obstacles = (operation.kernel_obstacle(site) for site in traits.recurrent_sites if site.operation is operation)
@@ -105,7 +115,7 @@ def _recurrent_obstacle(operation: Operation, traits: Traits, hardware: Hardware
 def _recurrent_import_problem(operation: Operation) -> str | None:
     try:
         operation.kernel()
-    except Exception as error:  # Compiled extensions fail in many ways.
+    except Exception as error:  # Catch everything, because importing a compiled extension can raise any exception.
         return f"{operation.package.title} is installed but cannot be imported ({first_line(error)})"
     return None
 

@@ -1,4 +1,4 @@
-"""The layouts that a recipe allows on some devices, whatever their memory."""
+"""Listing the parallel layouts that a recipe allows on given devices, before memory is taken into account."""
 
 import math
 from collections.abc import Iterator
@@ -59,7 +59,8 @@ def _candidates(
             raise BadInput(f"strategy={strategy} takes only strategy.offload={'|'.join(rules.offloads)}.")
         context_sizes = _context_parallel_sizes(strategy, settings, traits, len(hardware.devices))
         if is_auto and engine_of(strategy) == "fsdp":
-            # Try each FSDP layout under one name only: "ring" or "ulysses" if it splits sequences, and else "fsdp".
+            # The "fsdp", "ring" and "ulysses" strategies all run on FSDP. To avoid trying a layout twice, give layouts
+            # with context parallelism only to "ring" and "ulysses", and the others only to "fsdp".
             context_sizes = [size for size in context_sizes if (size > 1) == (strategy in CONTEXT_STRATEGIES)]
         for layout in rules.layouts(settings, hardware, context_sizes):
             if not rules.supports_expert_parallel:
@@ -75,7 +76,8 @@ def _context_parallel_sizes(strategy: str, settings: StrategySection, traits: Tr
     if settings.name == "auto":
         return divisors(device_count)
     if strategy == "ulysses":
-        # The largest group that divides the heads. If there is none, ask for all devices, to be refused with a reason.
+        # Use the largest context-parallel size that divides both the device count and the number of attention heads. If
+        # that is 1, return the device count, so that `_obstacle` refuses the layout and explains why.
         largest = math.gcd(device_count, *(site.heads for site in traits.attention.values()))
         return [largest if largest > 1 else device_count]
     return [device_count if strategy == "ring" else 1]
@@ -86,7 +88,7 @@ def _expert_parallel_sizes(
 ) -> list[int]:
     """List the expert-parallel sizes to try: 1, the largest within a node, and the largest overall.
 
-    A size between the last two would send both tokens and weights over the network.
+    Sizes between the last two are not tried, because they would send both tokens and weights between nodes.
     """
     if settings.expert_parallel != "auto":
         return [settings.expert_parallel]
@@ -95,7 +97,7 @@ def _expert_parallel_sizes(
 
 
 def _expert_obstacle(layout: Layout, experts: set[int], hardware: Hardware) -> Refusal | None:
-    """Return the refusal of a layout's expert-parallel size, or None if it can be used."""
+    """Return a `Refusal` that says why the layout's expert-parallel size cannot be used, or None if it can."""
     count = len(hardware.devices)
     asked = f"strategy.expert_parallel={layout.expert}"
     if layout.expert == 1:
@@ -114,7 +116,10 @@ def _expert_obstacle(layout: Layout, experts: set[int], hardware: Hardware) -> R
 
 
 def _obstacle(strategy: str, layout: Layout, traits: Traits, hardware: Hardware, sequences: int) -> Refusal | None:
-    """Return the refusal of a layout, or None if it can be used. The checks go in the order of the refusal codes."""
+    """Return a `Refusal` that says why `layout` cannot be used, or None if it can.
+
+    The checks run in the order of `Refusal.precedence`, so the most basic problem is the one reported.
+    """
     count = len(hardware.devices)
     noun = hardware.noun
     groups = {"context_parallel": layout.context, "stages": layout.pipeline, "shard": layout.shard}
@@ -152,7 +157,7 @@ def _obstacle(strategy: str, layout: Layout, traits: Traits, hardware: Hardware,
 
 
 def layout_overrides(strategy: str, layout: Layout) -> tuple[str, ...]:
-    """List the overrides that ask for a layout, leaving out what `auto` gives under that strategy."""
+    """List the command-line overrides that select `layout`, omitting values that are the default for `strategy`."""
     usual_context = layout.devices if strategy in CONTEXT_STRATEGIES else 1
     overrides = [f"strategy={strategy}"]
     if layout.context != usual_context:

@@ -1,7 +1,7 @@
 """Choosing where a pipeline's stages begin.
 
-Stage boundaries are the first layer of each stage, followed by the number of layers. Where a model's last layers have
-to stay together, `last_boundary` is the last layer at which a stage may begin.
+A tuple of stage boundaries has the index of each stage's first layer, followed by the total number of layers. Some
+models' last layers must stay on one stage. For those, `last_boundary` is the last layer at which a stage may begin.
 """
 
 import bisect
@@ -11,7 +11,10 @@ from functools import cache
 
 
 def even_boundaries(layers: int, stages: int, last_boundary: int | None) -> tuple[int, ...]:
-    """Divide the layers into stages that are as equal in number as `last_boundary` allows."""
+    """Return stage boundaries that give each stage nearly the same number of layers.
+
+    No stage begins after layer `last_boundary`, if that is given.
+    """
     starts = [stage * layers // stages for stage in range(stages)]
     if last_boundary is not None and starts[-1] > last_boundary:
         starts = [stage * last_boundary // (stages - 1) for stage in range(stages)]
@@ -21,9 +24,9 @@ def even_boundaries(layers: int, stages: int, last_boundary: int | None) -> tupl
 def fill(
     layers: int, stages: int, allows: Callable[[int, range], bool], last_boundary: int | None = None
 ) -> tuple[int, ...] | None:
-    """Give each stage in turn as many layers as `allows(stage, layers)` accepts, leaving one for each later stage.
+    """Assign layers to pipeline stages greedily: each stage takes as many as `allows(stage, layers)` accepts.
 
-    Returns the stage boundaries, or None if the layers cannot all be placed.
+    At least one layer is left for each later stage. Returns the stage boundaries, or None if some layers do not fit.
     """
     boundaries = [0]
     for stage in range(stages):
@@ -44,9 +47,10 @@ def fill(
 def balance(
     boundaries: tuple[int, ...], cost: Callable[[int, range], float], last_boundary: int | None = None
 ) -> tuple[int, ...]:
-    """Move stage boundaries to minimise the highest `cost(stage, layers)`, which must rise with more layers.
+    """Move the pipeline's stage boundaries to minimise the highest `cost(stage, layers)` of any stage.
 
-    This bisects on a limit for every stage's cost, to within 0.5%, and asks `fill` whether the layers fit under it.
+    `cost` must increase when a stage gets more layers. This function bisects, to within 0.5%, for the lowest cost limit
+    under which `fill` can still place all layers.
     """
     cost = cache(cost)
     layers = boundaries[-1]

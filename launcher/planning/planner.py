@@ -15,25 +15,29 @@ from launcher.planning.search import TIGHTNESS_PENALTY, Candidate, Search
 from launcher.planning.workload import Workload
 from launcher.recipe.schema import Recipe
 
-# Layouts are tried from the simplest. A later layout wins only if it cuts the step time to this share.
+# Layouts are compared in order, simplest first. A later layout wins only if its step time is below this fraction of the
+# best step time so far.
 _WORTH_SWITCHING = 0.97
 
 
 @dataclass(frozen=True)
 class Planner:
-    """Plans for one model. A copy made with `dataclasses.replace` shares its traces, so trying variants is quick."""
+    """Makes plans for one model.
+
+    A copy made with `dataclasses.replace` shares the original's cached model traces, so planning with it is quick.
+    """
 
     spec: ModelSpec
     # The lengths of the data's sequences. Without them, every sequence is taken to have `data.max_length` tokens.
     workload: Workload | None = None
-    # The kernels that the ranks' start-up check has chosen. Without them, the planner chooses.
+    # The kernels that the ranks chose after testing them at start-up. If this is None, the planner chooses the kernels.
     kernels: tuple[KernelChoice, ...] | None = None
     # Whether the job only evaluates, and so needs no room for gradients, optimizer state or saved activations.
     is_forward_only: bool = False
     _profiles: Callable[..., ModelProfile] = field(default_factory=lambda: cache(ModelProfile), repr=False)
 
     def compare(self, recipe: Recipe, hardware: Hardware) -> "Comparison":
-        """Set up a lazy comparison of layouts. This raises the refusals that do not depend on memory."""
+        """Return a lazy comparison of the allowed layouts. Raise a refusal if no amount of memory would run the job."""
         objective = objective_of(recipe)
         if self.is_forward_only:
             objective = objective.for_evaluation()
@@ -52,7 +56,11 @@ class Planner:
         return Comparison(constraints, make_profile)
 
     def _workload_for(self, recipe: Recipe, group_size: int) -> Workload:
-        """Return the data's workload, unless there is no data or the recipe, as in a fix, sets a shorter length."""
+        """Return the sequence lengths to plan for, which are normally those measured in the data.
+
+        Every document is assumed to have the recipe's maximum length in two cases: if no data was measured, or if
+        `data.max_length` is now shorter than the measured lengths, as when a suggested fix is being tested.
+        """
         workload = self.workload
         length = recipe.data.packed_length(self.spec.trained_length)
         if workload is None:
@@ -64,7 +72,7 @@ class Planner:
 
 
 class Comparison:
-    """The best candidate of each allowed layout, and the best of them all. Each is computed on first use."""
+    """Finds the best settings for each allowed layout, and the best layout overall. Both are computed on first use."""
 
     def __init__(self, constraints: Constraints, make_profile: Callable[[], ModelProfile]) -> None:
         self.constraints = constraints
@@ -79,7 +87,8 @@ class Comparison:
     @cached_property
     def candidates(self) -> list[Candidate]:
         candidates: list[Candidate] = []
-        # Expert-parallel layouts go last, because the results of the others rule many of them out.
+        # Search expert-parallel layouts last, so that `_is_needless` can skip many of them from the other layouts'
+        # results.
         for strategy, layout in sorted(self.layouts, key=lambda pair: pair[1].expert > 1):
             if not _is_needless(strategy, layout, candidates):
                 candidates.append(self.search.best(strategy, layout))
@@ -87,7 +96,7 @@ class Comparison:
 
     @cached_property
     def best(self) -> Candidate:
-        """The fastest candidate that fits, or else the nearest miss."""
+        """The fastest candidate that fits in memory or, if none fits, the candidate that comes closest to fitting."""
         emptiest = min(self.candidates, key=lambda candidate: candidate.worst_fullness)
         if not emptiest.fits:
             return emptiest
@@ -98,7 +107,10 @@ class Comparison:
         return best
 
     def keep(self, choice: Choice) -> None:
-        """Make an earlier choice the best, if it is allowed and fits. Only the same choice resumes bit for bit."""
+        """Set `best` to an earlier run's `choice`, if the recipe still allows that choice and it still fits.
+
+        A resumed run matches an uninterrupted run bit for bit only if it uses the same choice.
+        """
         if (choice.strategy, choice.layout) not in self.layouts:
             return
         if candidate := self.search.again(choice):
@@ -115,10 +127,12 @@ def _is_needless(strategy: str, layout: Layout, searched: list[Candidate]) -> bo
     fitting = [candidate for candidate in searched if candidate.fits and candidate.choice.engine == engine]
     without_expert_parallel = [candidate for candidate in fitting if candidate.choice.layout.expert == 1]
     if layout.expert > 1 and layout.context > 1 and without_expert_parallel:
-        # Expert parallelism is no reason to split sequences further, or in another way, than is best without it.
+        # Find the best layout without expert parallelism. Skip this expert-parallel layout if it uses a different
+        # strategy from that one, or a larger context-parallel size.
         best = min(without_expert_parallel, key=_penalized_seconds).choice
         return strategy != best.strategy or layout.context > best.layout.context
-    # More context parallelism only adds communication, if the layout fits comfortably with a quarter as much.
+    # Skip this layout if a similar one already fits comfortably with at most a quarter of its context-parallel size.
+    # The larger size would only add communication.
     for candidate in fitting:
         other = candidate.choice.layout
         is_alike = (
@@ -130,5 +144,5 @@ def _is_needless(strategy: str, layout: Layout, searched: list[Candidate]) -> bo
 
 
 def _penalized_seconds(candidate: Candidate) -> float:
-    """Return a candidate's step time, with a penalty if it barely fits."""
+    """Return a candidate's step time in seconds, multiplied by a penalty if the candidate barely fits in memory."""
     return candidate.seconds * (1 if candidate.is_comfortable else TIGHTNESS_PENALTY)

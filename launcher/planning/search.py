@@ -27,17 +27,18 @@ from launcher.planning.timing import StepTime
 from launcher.planning.workload import Workload
 from launcher.recipe.schema import MAX_LENGTH_LIMIT
 
-# Memory is traded for speed only up to this share of a device, so that a slightly low prediction does no harm.
+# The search spends memory on speed only up to this fraction of a device's memory. The rest is a margin, in case the
+# prediction is slightly too low.
 COMFORTABLE = 0.92
-# A choice that fills a device beyond COMFORTABLE has to be faster by this factor.
+# A choice that fills more than the COMFORTABLE fraction of a device is taken only if it is faster by this factor.
 TIGHTNESS_PENALTY = 1.1
-# Even such a choice must leave room for the 3% by which a prediction may be low.
+# No gain in speed justifies filling more than this fraction of a device, because a prediction may be 3% too low.
 _TIGHTEST = 0.97
-# From this many tokens on a device, every memory optimization frees more memory than it adds.
+# With at least this many tokens on a device, every memory optimization frees more memory than it adds.
 _LONG = 2**15
-# A larger micro-batch is taken only if it cuts the step time to this share.
+# A larger micro-batch size is taken only if its step time is below this fraction of the best step time so far.
 _WORTH_MORE_MEMORY = 0.99
-# FSDP's weights are kept gathered only if that cuts the step time to this share.
+# FSDP keeps its weights gathered only if the step time then falls below this fraction of the best step time so far.
 _WORTH_A_WHOLE_COPY = 0.95
 # An allowance of host memory for each rank's Python, libraries and CUDA runtime.
 _PROCESS_BYTES = {"gpu": 3 * 2**30, "cpu": 2**29}
@@ -45,18 +46,18 @@ _PROCESS_BYTES = {"gpu": 3 * 2**30, "cpu": 2**29}
 
 @dataclass(frozen=True)
 class Candidate:
-    """A choice with its predicted memory and step time."""
+    """One way to run the job (a `Choice`), with its predicted memory and step time."""
 
     choice: Choice
-    # By pipeline stage.
+    # The memory that one rank needs, for each pipeline stage.
     needs: tuple[MemoryNeed, ...]
-    # Per node.
+    # The bytes of host memory that the fullest node needs.
     host_bytes: int
-    # The share of its memory that the fullest device needs. Above 1, the choice does not fit.
+    # The memory needed divided by the memory available, on the fullest device. Above 1, the choice does not fit.
     fullness: float
     # The share of a node's host memory that the choice needs.
     host_fullness: float
-    # `fullness`, plus the memory that the CUDA allocator would cache if there were room.
+    # Like `fullness`, but also counting the memory that the CUDA allocator would cache if there were room.
     fullness_with_cache: float
     # The step time. It stays infinite for a choice that does not fit.
     seconds: float = math.inf
@@ -94,11 +95,16 @@ class Search:
         self._capacities = cache(self._stage_capacities)
 
     def best(self, strategy: str, layout: Layout) -> Candidate:
-        """Return a layout's fastest choice with the fewest memory optimizations that fit, or else its nearest miss."""
+        """Return the fastest way to run `layout`, using no more offload or memory optimizations than it needs to fit.
+
+        If nothing fits, return the candidate that comes closest to fitting.
+        """
         misses: list[Candidate] = []
         for choice in self._lean_choices(strategy, layout):
             if any(miss.choice.offload == choice.offload and self._is_model_state_too_large(miss) for miss in misses):
-                continue  # Only more offload can help, because memory optimizations shrink only activations.
+                # This offload level already failed on weights, gradients and optimizer state alone. Memory
+                # optimizations shrink only activations, so skip to the next offload level.
+                continue
             leanest = self._fitted(choice) or self._nearest_miss(choice)
             if leanest.fits:
                 return self._with_less_traffic(leanest, self._fastest(leanest))
@@ -109,7 +115,7 @@ class Search:
         return any(self._fitted(choice) for choice in reversed(self._lean_choices(strategy, layout)))
 
     def again(self, choice: Choice) -> Candidate | None:
-        """Return the candidate for an earlier choice, or None if the recipe forbids it or it no longer fits."""
+        """Predict memory and time for an earlier run's `choice`. Return None if it is now forbidden or does not fit."""
         space = self.space
         is_allowed = (
             choice.offload in space.offloads
@@ -133,7 +139,8 @@ class Search:
         divides_everything = widest.context == widest.shard == widest.devices
         longest = 0
         for strategy, layout in ordered:
-            # Once activations dominate, no layout beats one that splits both tokens and weights over all devices.
+            # At very long lengths, activations take most of the memory. No layout then fits longer sequences than one
+            # that splits both tokens and weights over all devices, so the other layouts are skipped.
             is_settled = divides_everything and longest > _LONG * widest.context
             if is_settled and layout not in (widest, replace(widest, expert=1)):
                 continue
@@ -154,18 +161,18 @@ class Search:
         return choice.layout.micro_batches(self._sequences, choice.micro_batch_size)
 
     def tokens_per_rank(self, choice: Choice) -> int:
-        """Return the most tokens of one micro-batch that a rank holds."""
-        if self.profile.traits.cannot_pad:  # Such a model runs one document at a time.
+        """Return the largest number of tokens that one rank holds for one micro-batch."""
+        if self.profile.traits.cannot_pad:  # A model that cannot take padded batches runs one document at a time.
             return self.workload.longest_document
         return math.ceil(self.workload.most_tokens(self._sequences_per_micro_batch(choice)) / choice.layout.context)
 
-    # Phase one: finding a choice that fits.
+    # Phase one of the search: finding settings with which a layout fits in memory.
 
     def _lean_choices(self, strategy: str, layout: Layout) -> list[Choice]:
-        """List a layout's lowest-memory choices, in the order to try them.
+        """List the low-memory choices for a layout, in the order in which to try them.
 
-        Each level of offload is tried with more and more of the "before offload" memory optimizations. Only then are
-        the "last" memory optimizations added, again at each level of offload.
+        For each level of offload, the memory optimizations marked `tried="before offload"` are added one by one. After
+        that, those marked `tried="last"` are added one by one, and each is tried at every level of offload.
         """
         space = self.space
         rules = rules_for(strategy)
@@ -194,7 +201,10 @@ class Search:
         ]
 
     def _fitted(self, choice: Choice, comfortably: bool = False) -> Candidate | None:
-        """Return the candidate for a choice, or None if it does not fit. A pipeline's boundaries are moved to fit."""
+        """Return `choice` with its predicted memory, or None if it does not fit.
+
+        For a pipeline, layers are moved between stages to make it fit, unless the user has fixed the stages.
+        """
         if self._can_move_boundaries(choice):
             limit = COMFORTABLE if comfortably else 1
             stage_boundaries = fill(
@@ -207,21 +217,25 @@ class Search:
                 return None
             choice = replace(choice, stage_boundaries=stage_boundaries)
         elif self._memory_model(choice, 0, choice.layers_of(0)).resident_bytes() > self._capacity(choice, stage=0):
-            return None  # This shortcut may save a trace of the model.
+            # Weights, gradients and optimizer state alone do not fit. Returning now avoids tracing the model.
+            return None
         candidate = self._candidate(choice)
         if not candidate.fits or (comfortably and not candidate.is_comfortable):
             return None
         return candidate
 
     def _nearest_miss(self, choice: Choice) -> Candidate:
-        """Return the candidate for a choice that did not fit, with a pipeline's memory spread as evenly as possible."""
+        """Return the predicted memory of a `choice` that does not fit, for reporting by how much it misses.
+
+        For a pipeline, layers are first moved between stages to spread the memory as evenly as possible.
+        """
         if self._can_move_boundaries(choice):
             stage_boundaries = balance(choice.stage_boundaries, partial(self._fullness, choice), self._last_boundary)
             choice = replace(choice, stage_boundaries=stage_boundaries)
         return self._candidate(choice)
 
     def _is_model_state_too_large(self, miss: Candidate) -> bool:
-        """Say whether weights, gradients and optimizer state alone overflow the devices, wherever stages begin."""
+        """Say whether weights, gradients and optimizer state alone exceed the total memory of all pipeline stages."""
         model_state = sum(need.weights + need.gradients + need.optimizer for need in miss.needs)
         return model_state > sum(self._capacities(miss.choice.layout.pipeline))
 
@@ -231,14 +245,15 @@ class Search:
         search = Search(self.constraints, self.profile, self.space, workload)
         if length <= _LONG * layout.context:
             return search.can_fit(strategy, layout)
-        # For long sequences, the choice with the most memory optimizations needs least. The others would cost traces.
+        # For long sequences, the choice with the most memory optimizations needs the least memory. Test only that
+        # choice at each offload level, because each of the others could need another trace of the model.
         leanest_by_offload = {choice.offload: choice for choice in search._lean_choices(strategy, layout)}
         return any(search._fitted(choice) for choice in leanest_by_offload.values())
 
-    # Phase two: spending the remaining memory on speed.
+    # Phase two of the search: using the memory that is left over to make steps faster.
 
     def _fastest(self, leanest: Candidate) -> Candidate:
-        """Speed up a lean candidate that fits, with larger micro-batches and less activation checkpointing."""
+        """Speed up `leanest`, a low-memory candidate that fits, with larger micro-batches and less checkpointing."""
         sizes = self._micro_batch_sizes(leanest.choice.layout)
         best: Candidate | None = None
         tight_sizes: list[int] = []
@@ -250,7 +265,7 @@ class Search:
             if best is None or candidate.seconds < _WORTH_MORE_MEMORY * best.seconds:
                 best = candidate
             elif candidate.choice.recompute > best.choice.recompute:
-                break  # A still larger micro-batch would only checkpoint more layers.
+                break  # This size is no faster and checkpoints more layers, so larger sizes would not help either.
         best = best or self.timed(self._balanced(leanest))
         return self._tight_if_faster(best, leanest.choice, tight_sizes)
 
@@ -265,12 +280,17 @@ class Search:
         return sorted({math.ceil(largest / count) for count in counts})
 
     def _fastest_at_size(self, lean: Choice) -> Candidate | None:
-        """Return the fastest candidate at a lean choice's micro-batch size, or None if it does not fit comfortably."""
+        """Return the fastest candidate with the micro-batch size of `lean`.
+
+        Return None if even the low-memory choice `lean` would fill a device beyond `COMFORTABLE`.
+        """
         fitting = self._fitted(lean, comfortably=True)
         if fitting is None:
             return None
         fastest = self._with_least_time(fitting)
-        if not fastest.choice.recompute:  # The "for speed" memory optimizations only make recomputation cheaper.
+        # The optimizations marked "for speed" only make recomputation cheaper, so they cannot help if no layer is
+        # checkpointed.
+        if not fastest.choice.recompute:
             return fastest
         for key in self.space.optional_optimizations("for speed"):
             if fitting := self._fitted(lean.with_optimizations(key), comfortably=True):
@@ -278,7 +298,10 @@ class Search:
         return fastest
 
     def _tight_if_faster(self, best: Candidate, lean: Choice, sizes: list[int]) -> Candidate:
-        """Try micro-batch sizes that do not fit comfortably. They can pay off when kernel launches set the pace."""
+        """Return `best`, or a clearly faster candidate with one of the micro-batch `sizes` that nearly fill the device.
+
+        Such large micro-batches can be worth the risk when the step time is limited by kernel launches.
+        """
         for size in sizes:
             candidate = self._fitted(replace(lean, micro_batch_size=size))
             if candidate is None or candidate.fullness_with_cache > _TIGHTEST:
@@ -294,7 +317,7 @@ class Search:
         return self.timed(self._balanced(candidate))
 
     def _with_least_checkpointing(self, candidate: Candidate) -> Candidate:
-        """Checkpoint the fewest layers with which the candidate still fits comfortably, by bisection."""
+        """Return the candidate with as few checkpointed layers as keep its memory within `COMFORTABLE`."""
         if without := self._fitted(replace(candidate.choice, recompute=0), comfortably=True):
             return without
         choice = self._balanced(candidate).choice
@@ -321,7 +344,10 @@ class Search:
         return balanced if balanced.fits else candidate
 
     def _with_less_traffic(self, leanest: Candidate, fastest: Candidate) -> Candidate:
-        """Try keeping weights, and then gradients too, unsharded between the micro-batches of a step."""
+        """Return `fastest`, or a faster candidate that communicates less by not resharding between micro-batches.
+
+        This tries keeping the weights gathered through a step, and then keeping the gradients unsharded too.
+        """
         lean = leanest.choice
         is_short_of_memory = lean.offload != "none" or any(
             OPTIMIZATIONS_BY_KEY[key].tried != "for speed" for key in lean.optimizations
@@ -358,7 +384,8 @@ class Search:
         per_node = self.hardware.per_node
         stages = len(needs)
         process_bytes = _PROCESS_BYTES["gpu" if self.hardware.on_gpus else "cpu"]
-        # Tensors pass through host memory: a rank loads one at a time, and rank 0 collects a layer at a time to save.
+        # Allow host memory for tensors in transit. Each rank loads one tensor at a time, and rank 0 collects one layer
+        # at a time when saving.
         in_transit = 2 * counts.largest_bytes + 2 * counts.largest_quantized
         by_stage = [process_bytes + in_transit + need.host for need in needs]
         return max(
@@ -375,7 +402,8 @@ class Search:
         return self._cached_need(replace(choice, stage_boundaries=()), stage, layers)
 
     def _memory_model(self, choice: Choice, stage: int, layers: range) -> EngineMemory:
-        # Documents that cannot be packed may take more micro-batches than their sequences would.
+        # If the model cannot pack documents together, one planned micro-batch may be split into several. So assume at
+        # least two, which counts the memory of accumulating gradients.
         fewest_micro_batches = 2 if self.profile.traits.cannot_pack else 1
         load = StageLoad(
             micro_batches=max(fewest_micro_batches, self.micro_batches(choice)),
@@ -388,7 +416,7 @@ class Search:
         return rules_for(choice.strategy).memory(self.profile, choice, optimizer, stage, layers, load)
 
     def _sequences_per_micro_batch(self, choice: Choice) -> int:
-        """Return the most sequences in one micro-batch, given that every other micro-batch gets at least one."""
+        """Return the largest number of sequences that one micro-batch can have, if no micro-batch is left empty."""
         micro_batches = choice.layout.data * self.micro_batches(choice)
         return min(choice.micro_batch_size, self._sequences - min(self._sequences, micro_batches) + 1)
 

@@ -1,11 +1,13 @@
-"""Estimating a step's time from the devices' peak speeds. This ranks layouts well, but is rough as a prediction.
+"""Estimating a step's time from the devices' peak speeds. The estimate ranks layouts well, but is otherwise rough.
 
-The trace gives each part of the model's FLOPs, memory traffic and kernel launches. A part takes the device its FLOPs at
-a share of peak speed, plus its traffic at the memory's bandwidth, plus attention and scans, which have formulas here.
-Meanwhile the host launches the kernels, and the slower of the two sets the pace. Each transfer between devices takes
-its bytes over the link's bandwidth, plus a latency per message. Where the engine overlaps a transfer with computing,
-the longer of the two counts in full, and a little of the shorter. A pipeline runs at the pace of its slowest stage, and
-pays once per round for filling and draining.
+The model's trace gives the FLOPs, memory traffic and kernel launches of each part of the model. A part's time on the
+device is its FLOPs divided by a fraction of peak speed, plus its traffic divided by the memory bandwidth. Attention and
+recurrent scans are added from formulas in this module. The host launches kernels at the same time, and whichever of
+host and device is slower sets the pace.
+
+A transfer between devices takes its bytes divided by the link's bandwidth, plus a latency per message. If a transfer
+overlaps with computation, the longer of the two counts in full, and a small fraction of the shorter is added. A
+pipeline runs at the pace of its slowest stage, plus the time to fill and drain it in each run of its schedule.
 """
 
 import math
@@ -26,20 +28,20 @@ from launcher.planning.costs.tracing.scans import scan_passes
 from launcher.planning.engines import rules_for
 from launcher.planning.workload import Workload
 
-# Assumed for each kind of link: the bytes per second that a device gets, and the seconds to start a transfer.
+# The assumed (bandwidth in bytes per second per device, latency in seconds) of each kind of link between devices.
 LINKS = {"nvlink": (150e9, 2e-5), "pcie": (12e9, 3e-5), "network": (10e9, 5e-5), "cpu": (1e9, 3e-4)}
 # Bytes per second between a GPU and host memory.
 _HOST_LINK = 12e9
 # The parameters per second that an offloaded optimizer updates, for a whole node.
 _HOST_PARAMETERS_PER_SECOND = 2e9
-# The host's time to launch one GPU kernel, as measured on the stand-in CUDA.
+# The host's time to launch one GPU kernel, as measured on the CUDA simulator that the tests use.
 GPU_LAUNCH_SECONDS = 3.5e-5
 # A CPU rank's time to dispatch one operator.
 _CPU_LAUNCH_SECONDS = 1.2e-5
-# The launches in one call of a fused attention kernel.
+# The number of kernel launches in one forward call, and in one backward call, of fused attention.
 _ATTENTION_FORWARD_LAUNCHES = 1
 _ATTENTION_BACKWARD_LAUNCHES = 4
-# One tile of the plain PyTorch attention kernel launches as much as this many fused calls.
+# Each tile of the plain PyTorch attention launches this many times as many kernels as one call of fused attention.
 _LAUNCHES_PER_TILE = 7
 # The share of a device's peak FLOP/s that matmuls reach.
 _SHARE_OF_PEAK = 0.65
@@ -52,12 +54,12 @@ class _Work:
 
     device_seconds: float = 0
     launches: float = 0
-    # The all-to-alls that send tokens to their experts. They overlap with nothing.
+    # The time of the all-to-alls that send tokens to their experts. It does not overlap with computation.
     all_to_all_seconds: float = 0
 
 
 class StepTime:
-    """Estimates the time of a step of `sequences` sequences, under one choice."""
+    """Estimates the time of one step over `sequences` sequences, when the job is run with the settings in `choice`."""
 
     def __init__(
         self, profile: ModelProfile, hardware: Hardware, workload: Workload, sequences: int, choice: Choice
@@ -68,15 +70,16 @@ class StepTime:
         self._workload = workload
         self._choice = choice
         self._rules = rules_for(choice.strategy)
-        # 1 in training, and 0 in an evaluation.
+        # The number of backward passes per micro-batch: 1 in training, and 0 in an evaluation.
         self._backwards = 0 if profile.is_forward_only else 1
         # Without a backward pass nothing is recomputed or offloaded, so memory optimizations cost almost no time.
         self._optimizations = [] if profile.is_forward_only else optimizations_of(choice)
         self._item_bytes = self._rules.memory.weight_item_bytes(profile)
-        # A trace with a memory optimization may skip work, so trace without them and apply each one's `slowdown`.
+        # Take the timing from a trace without memory optimizations, because a trace with them may skip some of the
+        # work. Each optimization's `slowdown` is applied to that timing later.
         self._variant = profile.variant(replace(choice, optimizations=()), self._item_bytes, workload.longest_document)
         self._micro_batches = layout.micro_batches(sequences, choice.micro_batch_size)
-        # The mean tokens in a micro-batch on the rank with the most sequences, which the other ranks wait for.
+        # The mean number of tokens per micro-batch on the rank with the most sequences. That rank sets the step time.
         self._tokens = math.ceil(sequences / layout.data) * workload.mean_tokens / self._micro_batches / layout.context
         self._works: dict[tuple[Speed, ModelPart, bool], _Work] = {}
         self._launch_seconds = GPU_LAUNCH_SECONDS if hardware.on_gpus else _CPU_LAUNCH_SECONDS
@@ -108,7 +111,7 @@ class StepTime:
         return seconds + 8 * gradient_bytes / self._speeds[0].memory_bytes
 
     def stage_seconds(self, stage: int, layers: range) -> float:
-        """Return the time that a pipeline stage with `layers` computes for one micro-batch, forward and backward."""
+        """Return the seconds that a pipeline stage with `layers` takes for one micro-batch, forward and backward."""
         return sum(
             _overlapping(work.device_seconds, work.launches * self._launch_seconds) + work.all_to_all_seconds
             for work in self._stage_works(stage, layers)
@@ -125,14 +128,16 @@ class StepTime:
     def flops_per_token(self) -> float:
         """Count the FLOPs of the layers' matmuls for one token, forward and backward, without recomputation."""
         profile = self._profile
-        variant = replace(self._variant, expert_parallel_size=1)  # Expert parallelism is traced with an uneven load.
+        # Use the trace without expert parallelism. The trace with it gives this rank extra tokens, and so too many
+        # FLOPs.
+        variant = replace(self._variant, expert_parallel_size=1)
         forward = sum(
             profile.segment(variant, kind, is_backward=False, is_checkpointed=True).flops_per_token
             for kind in profile.counts.kinds
         )
         return forward * profile.matmul_passes
 
-    # Computing.
+    # The methods below estimate the time of computation.
 
     def _stage_works(self, stage: int, layers: range) -> list[_Work]:
         runs_embedding = stage == 0 or self._profile.traits.flow.feeds_layers
@@ -176,8 +181,9 @@ class StepTime:
         if not isinstance(part, int):
             return work
 
-        # The rest is what a layer's trace leaves out.
-        if self._item_bytes < profile.trained_item_bytes:  # The engine casts each trainable weight and its gradient.
+        # Add the costs that a layer's trace leaves out: the engine's casts, attention and recurrent scans.
+        if self._item_bytes < profile.trained_item_bytes:
+            # The engine launches a kernel to cast each trainable weight, and another to cast its gradient.
             trainable_tensors = sum(parameter.is_trainable for parameter in profile.counts.layers[part].parameters)
             work.launches += (1 + self._backwards) * trainable_tensors
         forwards = 1 + sum(slowdown.attention_forwards for slowdown in slowdowns)
@@ -192,18 +198,19 @@ class StepTime:
         return [site for site in self._profile.traits.layers[layer].recurrent if isinstance(site.operation, Scan)]
 
     def _add_scan(self, work: _Work, site: RecurrentSite, forwards: int, speed: Speed) -> None:
-        """Add a scan's time and launches to `work`, when its forward pass runs `forwards` times."""
+        """Add a recurrent scan's time and kernel launches to `work`. Its forward pass is counted `forwards` times."""
         is_fused = site.operation.title in fused_operations(self._profile.kernels)
         passes = scan_passes(site, is_fused, DTYPES[self._profile.precision])
         for count, cost in zip((forwards, self._backwards), passes, strict=True):
             seconds = cost.fp32_flops / speed.single_flops / _SHARE_OF_PEAK + cost.traffic_bytes / speed.memory_bytes
             work.device_seconds += count * self._tokens * seconds
-            # Context parallelism divides a scan by heads, so each rank still loops over the whole sequence.
+            # Context parallelism divides a scan by heads, so each rank still loops over the whole sequence. The
+            # launches therefore grow with the tokens of all ranks together.
             launches = cost.launches * self._tokens * self._choice.layout.context + cost.launches_per_call
             work.launches += count * launches
 
     def _attention_launches(self, layer: int, site: AttentionSite, forwards: float) -> float:
-        """Count one layer's attention launches. Some kernels are called once per document, or once per tile."""
+        """Count the kernel launches of one layer's attention. Some backends launch once per document, or per tile."""
         kernel = self._attention_kernel(layer, site)
         length = self._workload.document_tokens
         calls = 1.0
@@ -224,7 +231,10 @@ class StepTime:
         return forward_flops * (forwards + 2.5 * self._backwards) / flops / share
 
     def _attention_kernel(self, layer: int, site: AttentionSite) -> str:
-        """Name the kernel that does most of a layer's attention. The cuDNN backend leaves some blocks to flash."""
+        """Return the name of the kernel that does most of a layer's attention.
+
+        The cuDNN backend falls back to torch's flash attention for sliding windows and for some block sizes.
+        """
         kernel = attention_kernel_of(self._profile.kernels, layer)
         ranks = self._choice.layout.context
         length = round(self._workload.document_tokens)
@@ -232,10 +242,10 @@ class StepTime:
         is_left_to_flash = (site.window or length) < length or not cudnn_part(block, block)
         return "torch-flash" if kernel == "cudnn" and is_left_to_flash else kernel
 
-    # Communication.
+    # The methods below estimate the time of communication.
 
     def _micro_batch_seconds(self, computing: float) -> float:
-        """Return a micro-batch's mean time with all its transfers, given the time of `computing` alone."""
+        """Return the mean seconds per micro-batch, communication included. `computing` is the seconds without it."""
         stages = self._choice.layout.pipeline
         hidden_bytes = self._tokens * self._profile.hidden_bytes(self._item_bytes)
         seconds = self._with_weight_transfers(computing) + self._context_parallel_seconds()
@@ -246,9 +256,9 @@ class StepTime:
         return _overlapping(seconds, 2 * hidden_bytes * offloaded_layers / stages / _HOST_LINK)
 
     def _transfer(self, size: float, span: int, messages: int, is_pooled: bool = False) -> float:
-        """Return the time to send `size` bytes within a group that reaches over `span` neighbouring ranks.
+        """Return the seconds to send `size` bytes within a group that is spread over `span` consecutive ranks.
 
-        `is_pooled` is for a collective among all of a node's devices, which can use all of their network links at once.
+        Set `is_pooled` if all of a node's devices take part, so that the collective uses all of their network links.
         """
         speed, latency = LINKS[self._hardware.link]
         if self._hardware.nodes > 1 and self._hardware.per_node % span:
@@ -270,7 +280,10 @@ class StepTime:
         return seconds * self._rules.all_reduces_per_step(self._choice, self._micro_batches)
 
     def _with_weight_transfers(self, computing: float) -> float:
-        """Return a micro-batch's mean time, when all-gathers and reduce-scatters overlap with `computing`."""
+        """Return the mean seconds per micro-batch, including the all-gathers and reduce-scatters of sharded weights.
+
+        `computing` is the seconds of computation, with which these collectives overlap.
+        """
 
         def seconds(is_first: bool, is_last: bool) -> float:
             all_gathers, reduce_scatters = self._rules.weight_transfers(self._choice, is_first, is_last)
@@ -287,7 +300,7 @@ class StepTime:
         return (first + (self._micro_batches - 2) * middle + last) / self._micro_batches
 
     def _sharding_seconds(self, all_gathers: int, reduce_scatters: int) -> float:
-        """Return the time to all-gather all weights, and to reduce-scatter all gradients, so many times each."""
+        """Return the seconds for `all_gathers` gathers of all weights and `reduce_scatters` reductions of gradients."""
         layout = self._choice.layout
         total = 0.0
         for whole_unit, count in self._profile.counts.distinct.items():
@@ -299,7 +312,8 @@ class StepTime:
                     moved * (shard_size - 1) / shard_size,
                     span=layout.shard,
                     messages=(all_gathers + reduce_scatters) * min(shard_size - 1, 16),
-                    # Under expert parallelism, a node's ranks gather different experts, so they cannot pool links.
+                    # Under expert parallelism, a node's ranks gather different experts, so one all-gather cannot use
+                    # all of the node's network links.
                     is_pooled=unit.expert_parallel_size == 1,
                 )
                 if self._choice.offload == "all":
@@ -314,7 +328,7 @@ class StepTime:
         if ranks == 1:
             return 0.0
         item_bytes = self._profile.item_bytes
-        # A ring that keeps its attention output does not communicate again when a layer is recomputed.
+        # With `keep_attention`, ring attention saves its output, so recomputing a layer needs no communication.
         recomputing_communicates = choice.uses_ulysses or not choice.keep_attention
         seconds = 0.0
         for layer, traits in enumerate(self._profile.traits.layers):
@@ -333,14 +347,17 @@ class StepTime:
         return seconds
 
     def _ulysses_seconds(self, site: AttentionSite, forwards: int) -> float:
-        """Return the time of one layer's all-to-alls: of queries, keys and values, and then of the output."""
+        """Return the seconds of one layer's Ulysses all-to-alls, which exchange queries, keys, values and outputs."""
         ranks = self._choice.layout.context
         bytes_per_head = self._tokens * site.head_dim * self._profile.item_bytes
         size = 2 * bytes_per_head * (site.heads + max(site.num_kv_heads, ranks)) * (ranks - 1) / ranks
         return (forwards + self._backwards) * self._transfer(size, ranks, messages=2 * (ranks - 1))
 
     def _ring_seconds(self, layer: int, site: AttentionSite, forwards: int) -> float:
-        """Return the time of one layer's ring transfers and merges that attention itself does not hide."""
+        """Return the seconds that ring attention adds to one layer, beyond the attention computation itself.
+
+        The ring passes keys and values on and merges partial outputs. Both partly overlap with that computation.
+        """
         ranks = self._choice.layout.context
         item_bytes = self._profile.item_bytes
         bytes_per_head = self._tokens * site.head_dim * item_bytes
@@ -354,5 +371,5 @@ class StepTime:
 
 
 def _overlapping(first: float, second: float) -> float:
-    """Return the time of two activities that run at once. The longer never hides the shorter completely."""
+    """Return the total time of two overlapping activities: the longer time, plus a small fraction of the shorter."""
     return max(first, second) + 0.15 * min(first, second)

@@ -1,4 +1,7 @@
-"""The sequences that a plan is made for: those in the data, or else the longest that the recipe allows."""
+"""The sequence lengths that the planner plans for.
+
+They are measured in the data if it is available. Otherwise every sequence is assumed to have the maximum length.
+"""
 
 from dataclasses import dataclass, field
 
@@ -9,17 +12,18 @@ from launcher.recipe.schema import USUAL_BATCH_SIZE
 class Workload:
     """The lengths, in tokens, of a job's sequences. A sequence is one or more documents that are packed together."""
 
-    # The lengths of the longest sequences, in decreasing order. All other sequences are taken to equal the last.
+    # The lengths of the longest sequences, in decreasing order. Any other sequence is assumed to be as long as the last
+    # one listed.
     longest: tuple[int, ...]
     mean_tokens: float
-    # The length of the document that an average token is in, which decides the cost of attention.
+    # The mean document length, weighted by tokens. The cost of attention per token is proportional to it.
     document_tokens: float
     longest_document: int
     # How many sequences the data has, if that is known.
     sequences: int | None = None
     # The most documents in any sequence.
     documents_per_sequence: int = 1
-    # The sequences in a step under `train.batch_size=auto`, which depends on the data.
+    # The number of sequences per step if `train.batch_size` is `auto`. It is chosen from the data.
     batch_size: int = USUAL_BATCH_SIZE
     # A histogram of the examples' lengths before truncation, as (length, count) pairs.
     example_lengths: tuple[tuple[int, int], ...] = field(default=(), compare=False)
@@ -41,5 +45,5 @@ class Workload:
         return sum(count for example_length, count in self.example_lengths if example_length > length)
 
     def most_tokens(self, sequences: int) -> int:
-        """Return the most tokens that any `sequences` sequences can have together."""
+        """Return the largest total number of tokens that a batch of `sequences` sequences can have."""
         return sum(self.longest[:sequences]) + self.longest[-1] * max(0, sequences - len(self.longest))

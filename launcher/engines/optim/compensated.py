@@ -1,4 +1,4 @@
-"""Updating bf16 weights with Kahan summation: the rounding error of each update is added to the next."""
+"""Updating bf16 weights with Kahan summation, which adds each update's rounding error to the next update."""
 
 from typing import Any
 
@@ -11,10 +11,10 @@ from launcher.recipe.schema import OptimizerSection
 
 
 class KahanOptimizer(torch.optim.Optimizer):
-    """Runs optimi's Kahan-compensated update functions.
+    """An optimizer that calls the Kahan-compensated update functions of the `optimi` library.
 
-    optimi's optimizer classes do not suit: they count steps per parameter group, which DeepSpeed splits up, and they
-    lose the weight decay to rounding.
+    optimi's own optimizer classes are not used, for two reasons. They count steps per parameter group, which goes wrong
+    when DeepSpeed steps a group in several parts. They also lose the weight decay to bf16 rounding.
     """
 
     def __init__(self, groups: list[dict[str, Any]], settings: OptimizerSection, uses_triton: bool) -> None:
@@ -41,11 +41,12 @@ class KahanOptimizer(torch.optim.Optimizer):
     def _update(self, tensor: Tensor, rate: float, decay: float) -> None:
         settings = self._settings
         state = self.state_of(tensor)
-        if decay:  # Applied directly to a bf16 weight, the decay would round to nothing.
+        if decay:
+            # Add the weight decay to the Kahan compensation. Applied directly to a bf16 weight, it would round to zero.
             state["compensation"].add_(tensor, alpha=-rate * decay)
         moments: list[Any] = [[state[name]] for name in self._moment_names] or [[None]]
         tensors = [tensor], [tensor.grad], *moments, [state["compensation"]]
-        # optimi's Triton kernels use 32-bit indices.
+        # optimi's Triton kernels use 32-bit indices, so a tensor of 2**31 elements or more cannot use them.
         is_fused = tensor.is_cuda and self._uses_triton and tensor.numel() < 2**31
         options = {"lr": rate, "weight_decay": 0, "kahan_sum": True, "triton": is_fused}
         betas = dict(zip(("beta1", "beta2"), settings.resolved_betas, strict=True))

@@ -8,9 +8,9 @@ MOMENT_NAMES = {1: "exp_avg", 2: "exp_avg_sq"}
 
 @dataclass(frozen=True)
 class OptimizerMemory:
-    # Per trainable parameter.
+    # The bytes of optimizer state for each element of the trainable weights.
     state_bytes: float
-    # How many temporary fp32 copies of one tensor a step makes on the CPU.
+    # The temporary memory of an optimizer step on the CPU, counted in fp32 copies of the tensor being updated.
     step_copies: float = 0
 
 
@@ -19,7 +19,8 @@ class OptimizerKind:
     # The moments that the optimizer keeps and a checkpoint stores: 1 for the first, 2 for the second.
     moments: tuple[int, ...]
     memory: OptimizerMemory
-    # Under `train.precision=bf16-pure`, including each weight's Kahan compensation. None if that is not supported.
+    # The optimizer's memory under `train.precision=bf16-pure`, including each weight's Kahan compensation. None if the
+    # optimizer does not support that precision.
     pure_bf16_memory: OptimizerMemory | None
 
     def memory_in(self, precision: str) -> OptimizerMemory:
@@ -29,7 +30,7 @@ class OptimizerKind:
         return self.pure_bf16_memory
 
 
-# By `optimizer.name`.
+# The supported optimizers, keyed by the recipe's `optimizer.name`.
 OPTIMIZERS = {
     "adamw": OptimizerKind(
         moments=(1, 2),

@@ -14,7 +14,10 @@ from launcher.utils.libraries import load_bitsandbytes
 
 
 def grouped_names(tensors: dict[str, Tensor], optimizer: str, layers: str) -> dict[tuple[bool, bool], list[str]]:
-    """Group parameter names by (is a matrix, keeps fp32 state under adamw8bit). `layers` is the layers' name prefix."""
+    """Group the parameters' names by the key (is a matrix, keeps fp32 state under adamw8bit).
+
+    `layers` is the name prefix of the decoder layers. Under adamw8bit, parameters outside them keep fp32 state.
+    """
     names: dict[tuple[bool, bool], list[str]] = {}
     for name, tensor in tensors.items():
         is_outer = optimizer == "adamw8bit" and not name.startswith(f"{layers}.")
@@ -23,7 +26,10 @@ def grouped_names(tensors: dict[str, Tensor], optimizer: str, layers: str) -> di
 
 
 def parameter_groups(tensors: dict[str, Tensor], settings: OptimizerSection, layers: str) -> list[dict[str, Any]]:
-    """Make an optimizer's parameter groups. Only matrices decay, and only decoder layers get 8-bit state."""
+    """Make an optimizer's parameter groups.
+
+    Weight decay applies only to matrices. Under adamw8bit, only the decoder layers' parameters get 8-bit state.
+    """
     groups = []
     for (is_matrix, is_outer), names in grouped_names(tensors, settings.name, layers).items():
         options = {"weight_decay": settings.weight_decay if is_matrix else 0.0, "is_outer": is_outer}
@@ -34,20 +40,26 @@ def parameter_groups(tensors: dict[str, Tensor], settings: OptimizerSection, lay
 def make_optimizer(
     groups: list[dict[str, Any]], settings: OptimizerSection, precision: str, fused: Collection[str] = ()
 ) -> torch.optim.Optimizer:
-    """Make the recipe's optimizer, with no learning rate yet. `fused` names the operations that have fused kernels."""
+    """Make the recipe's optimizer with a learning rate of 0, which the caller sets before each step.
+
+    `fused` holds the names of the operations for which the plan chose a fused kernel.
+    """
     if precision == "bf16-pure":
         return KahanOptimizer(groups, settings, uses_triton=KAHAN_UPDATE in fused)
     if settings.name == "sgd":
         return torch.optim.SGD(groups, lr=0.0, fused=True)
     betas = settings.resolved_betas
     if settings.name == "adamw":
-        # Fused, because torch's other implementations make temporary copies of the state.
+        # Use the fused AdamW, because torch's other implementations make temporary copies of the optimizer state.
         return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=settings.eps, fused=True)
     if settings.name == "lion":
         return load_bitsandbytes().optim.Lion(groups, lr=0.0, betas=betas)
 
     class AdamW8bit(load_bitsandbytes().optim.AdamW8bit):  # type: ignore[misc]
-        """Keeps fp32 state outside the layers, where a rare token's second moment would round to zero in 8 bits."""
+        """8-bit AdamW that keeps fp32 state for parameters outside the decoder layers, such as the embedding.
+
+        In 8 bits, the second moment of a rare token's embedding would round to zero.
+        """
 
         def get_config(self, gindex: int, pindex: int, group: dict[str, Any]) -> dict[str, Any]:
             return super().get_config(gindex, pindex, group) | {"optim_bits": 32 if group.get("is_outer") else 8}
@@ -58,8 +70,8 @@ def make_optimizer(
 def step_if_finite(optimizer: torch.optim.Optimizer, divisor: Tensor) -> None:
     """Divide the gradients by `divisor` and step, or skip the step if `divisor` is not finite.
 
-    A fused optimizer decides on the device, from the two attributes that torch's GradScaler would set on it. Any other
-    optimizer needs a host-device sync.
+    A fused optimizer divides and skips on the device, through the `grad_scale` and `found_inf` attributes that torch's
+    GradScaler would set. For any other optimizer, `divisor` is read on the host, which costs a sync.
     """
     tensors = [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.grad is not None]
     if not tensors:

@@ -20,7 +20,10 @@ def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
 
 @dataclass
 class LossScale:
-    """Dynamic loss scaling. It follows the whole model's gradient norm, so all ranks skip the same steps."""
+    """The dynamic loss scale for fp16 training.
+
+    Overflow is detected from the global gradient norm, which is the same on all ranks, so all skip the same steps.
+    """
 
     value: float
     is_dynamic: bool
@@ -33,7 +36,10 @@ class LossScale:
         return cls(2.0**16, is_dynamic=True) if precision == "fp16" else cls(1.0, is_dynamic=False)
 
     def back_off(self) -> bool:
-        """Halve the scale after an overflow. Returns False if loss scaling cannot have caused the overflow."""
+        """Halve the loss scale after a gradient overflow, and return True.
+
+        Return False and change nothing if the scale is fixed or already 1, since scaling did not cause the overflow.
+        """
         if not self.is_dynamic or self.value <= 1:
             return False
         self.value /= 2

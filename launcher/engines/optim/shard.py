@@ -19,7 +19,11 @@ _BAND = 2**22
 
 @dataclass(frozen=True)
 class Segment:
-    """Maps `length` elements at `start` in the flattened parameter `name` to `offset` in an optimizer shard."""
+    """A contiguous piece of one parameter inside an optimizer shard.
+
+    The piece has `length` elements. It begins at index `start` of the flattened parameter `name`, and at index `offset`
+    of the shard.
+    """
 
     name: str
     start: int
@@ -73,7 +77,7 @@ class OptimizerShard:
         return self._state.get(f"absmax{number}")
 
     def start_state(self, settings: OptimizerSection, updates: int) -> None:
-        """Make the optimizer's state as its first step would, with the moments at zero."""
+        """Create this shard's optimizer state, with the moments at zero and the step count at `updates`."""
         state: dict[str, Any]
         if isinstance(self.optimizer, KahanOptimizer):
             state = self.optimizer.state_of(self.tensor)
@@ -82,14 +86,19 @@ class OptimizerShard:
             state = {name: torch.zeros_like(self.tensor) for name in MOMENT_NAMES.values()}
             state["step"] = torch.tensor(updates, dtype=torch.float32, device=self.tensor.device)
         else:
-            # bitsandbytes looks for the tensor in its groups, which DeepSpeed empties between steps, so use a stand-in.
+            # bitsandbytes' `init_state` looks the tensor up in the optimizer's parameter groups, and DeepSpeed empties
+            # those groups between steps. So create the state with a temporary optimizer.
             scratch: Any = make_optimizer([self.group | {"params": [self.tensor]}], settings, "fp32")
             scratch.init_state(scratch.param_groups[0], self.tensor, 0, 0)
             state = scratch.state[self.tensor] | {"step": updates}
         self.optimizer.state[self.tensor] = state
 
     def set_moment(self, number: int, start: int, values: Tensor, saved_scales: Tensor | None) -> None:
-        """Write `values` into a moment at `start`, a block boundary. With `saved_scales`, 8-bit state is exact."""
+        """Write `values` into the first or second moment (`number` is 1 or 2), beginning at element `start`.
+
+        `start` must be on the boundary of a quantization block. For an 8-bit moment, passing the checkpoint's per-block
+        scales as `saved_scales` restores the state exactly. Without them, the scales are computed again.
+        """
         stored = self._stored(number)[start : start + len(values)]
         scales = self.scales(number)
         if scales is None:

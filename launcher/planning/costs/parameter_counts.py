@@ -1,4 +1,4 @@
-"""A model's parameters, counted by the units in which engines place and gather them."""
+"""Counting a model's parameters by unit: a group, such as one layer, that an engine places or gathers together."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -16,7 +16,8 @@ from launcher.model.traits import Traits
 from launcher.model.weights.formats.four_bit import FourBit
 from launcher.model.weights.formats.modules import count_parameters, weight_formats
 
-# The size of the caches on `Unit`: enough for one plan, and bounded so that a long sweep does not keep growing.
+# The number of entries in each `lru_cache` on `Unit`. It is enough for making one plan, and stops the caches from
+# growing without limit when a process makes many plans.
 _REMEMBERED_UNITS = 2048
 
 
@@ -28,7 +29,7 @@ class ParameterShape:
     row_elements: int
     item_bytes: int
     is_trainable: bool
-    # Whether the rows belong to a mixture's experts, so that expert parallelism divides them among ranks.
+    # Whether this parameter holds a mixture of experts' weights. Expert parallelism divides its rows among ranks.
     is_by_expert: bool = False
 
     @property
@@ -38,7 +39,10 @@ class ParameterShape:
 
 @dataclass(frozen=True)
 class UnitSize:
-    """The size of an unsharded unit, with the padding that sharding adds. Trainable parameters count in elements."""
+    """The size of a unit of parameters when it is gathered, including the padding that sharding adds.
+
+    `frozen_bytes` is in bytes. `trainable` and `largest_trainable` are numbers of elements.
+    """
 
     frozen_bytes: int
     trainable: int
@@ -50,10 +54,11 @@ class UnitSize:
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """Parameters that an engine places or gathers together, such as a decoder layer's."""
+    """A group of parameters that an engine places or gathers together, such as those of one decoder layer."""
 
     parameters: tuple[ParameterShape, ...]
-    # Above 1, the unit holds one rank's share of a layer's experts, and is sharded only over ranks with the same share.
+    # If this size is above 1, the unit holds one rank's share of a layer's experts. FSDP then shards the unit only over
+    # the ranks that hold the same experts.
     expert_parallel_size: int = 1
 
     @classmethod
@@ -72,7 +77,10 @@ class Unit:
 
     @lru_cache(maxsize=_REMEMBERED_UNITS)  # noqa: B019
     def split_off_experts(self, expert_parallel_size: int) -> tuple["Unit", ...]:
-        """Return a layer's FSDP units: under expert parallelism, one rank's experts form a second unit."""
+        """Return the FSDP units of this layer: one unit, or two under expert parallelism.
+
+        The second unit holds one rank's share of the experts, and the first holds the layer's other parameters.
+        """
         experts = [shape for shape in self.parameters if shape.is_by_expert]
         if expert_parallel_size == 1 or not experts:
             return (self,)
@@ -99,7 +107,7 @@ class Unit:
 
 
 class ParameterCounts:
-    """The sizes of a meta-device model's parameters, in total and by unit."""
+    """The sizes of a meta-device model's parameters: in total, and for each layer, the embedding and the head."""
 
     def __init__(self, model: PreTrainedModel, traits: Traits) -> None:
         self.layers_name, layers = decoder_layers(model)
@@ -112,21 +120,24 @@ class ParameterCounts:
         self.buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
         self.largest_bytes = max(parameter.nbytes for parameter in parameters.values())
 
-        # Only 4-bit weights are quantized as they are loaded. The other formats are already quantized on disk.
+        # The number of elements in each weight that is quantized while loading. Those are the 4-bit weights, because
+        # the other formats are already quantized on disk.
         quantized = {
             name: weight_format.shape.numel()
             for name, weight_format in weight_formats(model).items()
             if isinstance(getattr(weight_format, "whole", weight_format), FourBit)
         }
         self.largest_quantized = max(quantized.values(), default=0)
-        # The bytes of the parameters that are loaded after the last quantized weight of that largest size.
+        # The bytes of the parameters that are not yet loaded when the largest weight is quantized. If several weights
+        # have that size, the last one counts.
         self.bytes_loaded_later = 0
         for name, parameter in reversed(parameters.items()):
             if quantized.get(name, 0) == self.largest_quantized:
                 break
             self.bytes_loaded_later += parameter.nbytes
 
-        # Layers with the same shapes, traits and modules are of one kind, which is the index of the first such layer.
+        # Layers with the same parameter shapes, traits and module classes are of the same kind, and cost the same.
+        # `kinds[i]` is the index of the first layer that is of the same kind as layer i.
         units = [Unit.of(layer.parameters(), own_parameters(layer)) for layer in layers]
         signatures = zip((unit.parameters for unit in units), traits.layers, map(_module_classes, layers), strict=True)
         first_with: dict[object, int] = {}
@@ -134,7 +145,8 @@ class ParameterCounts:
         self.layers = [units[kind] for kind in self.kinds]
         self.largest_layer = max(layer.elements for layer in self.layers)
 
-        # The units outside the layers, as FSDP and ZeRO-3 gather them. With tied weights, the first two are empty.
+        # Group the parameters outside the decoder layers as FSDP and ZeRO-3 gather them. If the embedding and the head
+        # are tied, `self.embedding` and `self.head` are empty, and `self.tied` has their weight.
         outer = {name: value for name, value in parameters.items() if not name.startswith(f"{self.layers_name}.")}
         embedding = model.get_input_embeddings()
         head = model.get_output_embeddings()
@@ -144,11 +156,13 @@ class ParameterCounts:
         self.embedding = Unit.of(embedding_parameters)
         self.head = Unit.of(head_parameters)
         self.tied = Unit.of(head.parameters() if self.is_tied else [])
-        # All other parameters outside the layers, including a tied embedding.
+        # `self.rest` has the remaining parameters outside the decoder layers, such as the final norm or a tied
+        # embedding.
         in_units = {*embedding_parameters, *head_parameters}
         self.rest = Unit.of(parameter for parameter in outer.values() if parameter not in in_units)
 
-        # The parameters outside the layers again, as a pipeline places them.
+        # Group the parameters outside the decoder layers a second way, by whether a pipeline's first or last stage
+        # holds them.
         after_layers = {name for name in outer if stock_name(name) in traits.flow.after}
         self.first_stage = Unit.of(
             parameter for name, parameter in outer.items() if name not in after_layers or name in traits.flow.before
@@ -162,7 +176,7 @@ class ParameterCounts:
 
     @cached_property
     def distinct(self) -> Counter[Unit]:
-        """Each distinct unit, with the number of times that the model has it."""
+        """Each distinct unit of parameters, with the number of times that it occurs in the model."""
         return Counter(self.whole)
 
     def on_stage(self, layers: range, is_first: bool, is_last: bool) -> list[Unit]:
@@ -194,5 +208,8 @@ def _reached_share(model: PreTrainedModel) -> float:
 
 
 def _module_classes(layer: nn.Module) -> tuple[str, ...]:
-    """List a layer's module classes by name, because each module with quantized experts gets a new class object."""
+    """List the class names of a layer's modules, for comparing one layer with another.
+
+    The classes themselves would not compare equal, because each module with quantized experts gets its own class.
+    """
     return tuple(type(module).__name__ for module in layer.modules())

@@ -21,7 +21,8 @@ from launcher.planning.costs.tracing.footprints import footprints_of
 from launcher.planning.costs.tracing.recorder import FIXED, GRADIENTS, LINEAR, Extent, TraceSegment
 from launcher.planning.costs.tracing.tracer import AFTER, BEFORE, Tracer, TraceVariant
 
-# For a model that cannot be traced: a layer's activations, in multiples of its input. A Llama layer has about 20.
+# If a model cannot be traced, a layer's activations are assumed to be this many times the size of the layer's input.
+# This is on the safe side: for a Llama layer, the factor is about 20.
 _ROUGH_ACTIVATIONS = 40
 
 
@@ -53,19 +54,22 @@ class ModelProfile:
         self.counts = ParameterCounts(self._model.model, self.traits)
         self._embedding_item_bytes = self._model.model.get_input_embeddings().weight.element_size()
         self._trains_head_on_gpu = on_gpus and self._model.head.weight.requires_grad
-        # The error of a trace that failed. From then on, activations are only estimated roughly.
+        # The error message, if tracing the model has failed. Once it is set, activations are only estimated roughly.
         self.trace_failure: str | None = None
         self.span = cache(self._span)
         self._cached_scan_ranks = cache(self._scan_ranks)
 
     @property
     def has_host_apart(self) -> bool:
-        """Whether host memory is separate from a rank's memory, so that offloading frees some. False for CPU ranks."""
+        """Whether host memory is separate from device memory, so that offloading helps. This is False for CPU ranks."""
         return self.on_gpus
 
     @property
     def matmul_passes(self) -> int:
-        """The matmul FLOPs of a micro-batch, as a multiple of its forward pass. Frozen weights need no gradient."""
+        """A micro-batch's matmul FLOPs, as a multiple of the FLOPs of its forward pass.
+
+        This is 3 for full fine-tuning, 2 for an adapter (frozen weights need no gradient), and 1 for evaluation.
+        """
         if self.is_forward_only:
             return 1
         return 3 if self.trains_all else 2
@@ -75,7 +79,10 @@ class ModelProfile:
         return Tracer(self._model, self.objective, self.kernels, self.counts.kinds, self.on_gpus, self.is_forward_only)
 
     def hidden_bytes(self, weight_item_bytes: int) -> int:
-        """Return the bytes of one token's hidden state, if layers get trainable weights of `weight_item_bytes` each."""
+        """Return the size in bytes of one token's hidden state.
+
+        `weight_item_bytes` is the element size of the trainable weights, as the engine passes them to a layer.
+        """
         return self.traits.hidden_size * min(self._embedding_item_bytes, weight_item_bytes)
 
     def attention_output_bytes(self, layer: int) -> int:
@@ -88,7 +95,10 @@ class ModelProfile:
         return min(tokens, chunk_rows(tokens, traits.hidden_size, traits.vocabulary, self._trains_head_on_gpu))
 
     def variant(self, choice: Choice, weight_item_bytes: int, longest_document: int) -> TraceVariant:
-        """Describe the trace that a choice needs. Choices that allocate the same tensors per token share a trace."""
+        """Return the `TraceVariant` that identifies which trace of the model predicts the memory of `choice`.
+
+        Choices that allocate the same tensors per token get the same variant, so the model is traced once for them.
+        """
         window = min((site.window for site in self.traits.attention.values() if site.window), default=longest_document)
         in_trace = (optimization.in_trace() for optimization in optimizations_of(choice))
         return TraceVariant(
@@ -102,10 +112,13 @@ class ModelProfile:
         )
 
     def _attention_ranks(self, choice: Choice) -> int:
-        """Return the smallest context-parallel size whose attention takes the same memory per token as the choice's."""
+        """Return the context-parallel size at which to trace attention for `choice`.
+
+        This is the smallest size that takes the same memory per token as the real size, so that sizes share traces.
+        """
         ranks = choice.layout.context
         if not choice.uses_ulysses:
-            return min(ranks, 3)  # A larger ring takes more steps, with the same buffers.
+            return min(ranks, 3)  # A ring of more than 3 ranks allocates the same buffers as a ring of 3.
         kv_heads = self._ulysses_kv_heads(ranks)
         return next(size for size in divisors(ranks) if size > 1 and self._ulysses_kv_heads(size) == kv_heads)
 
@@ -115,7 +128,10 @@ class ModelProfile:
         return ranks * max((kv_heads_per_rank(site.heads, site.num_kv_heads, ranks) for site in sites), default=0)
 
     def _scan_ranks(self, ranks: int) -> int:
-        """Return the smallest context-parallel size whose scans take the same memory per token as with `ranks`."""
+        """Return the context-parallel size at which to trace recurrent scans, such as those of Mamba layers.
+
+        This is the smallest size that takes the same memory per token as `ranks`, so that sizes share traces.
+        """
         sites = self.traits.recurrent_sites
         if not sites or ranks == 1:
             return 1
@@ -126,10 +142,14 @@ class ModelProfile:
         return next(size for size in range(2, ranks + 1) if exchanged(size) == exchanged(ranks))
 
     def segment(self, variant: TraceVariant, part: int | str, is_backward: bool, is_checkpointed: bool) -> TraceSegment:
-        """Return the trace of one part of the model in one direction, tracing the model first if need be."""
+        """Return the trace of the forward or backward pass of one part of the model, such as a layer.
+
+        The model is traced on first use. If tracing fails, a rough estimate is returned.
+        """
         if self.is_forward_only and is_backward:
             return TraceSegment()
-        # Checkpointing changes nothing outside the layers, or without a backward pass, so both cases share one trace.
+        # Activation checkpointing makes no difference to a forward-only job, or to the parts outside the decoder
+        # layers. Both always use the checkpointed trace, which avoids tracing the model a second time.
         is_checkpointed = is_checkpointed or self.is_forward_only
         if not self.trace_failure:
             try:
@@ -148,11 +168,14 @@ class ModelProfile:
         keeps_gradients: bool,
         size: tuple[int, int, int, int],
     ) -> MemorySpan:
-        """Scale a part's trace to a micro-batch. `size` is (tokens, documents, longest document, context ranks)."""
+        """Return the memory that one part of the model takes in one pass, by scaling its trace to a real micro-batch.
+
+        `size` describes the micro-batch: (tokens, documents, length of the longest document, context-parallel size).
+        """
         tokens, documents, longest_document, ranks = size
         if variant.uses_ulysses:  # Each rank attends over the tokens of all ranks.
             attention_block = tokens * variant.ranks
-        elif variant.ranks > 1:  # A ring attends in blocks of half of a rank's tokens.
+        elif variant.ranks > 1:  # Ring attention works on blocks of half of a rank's tokens.
             attention_block = tokens // 2
         else:
             attention_block = tokens
@@ -166,12 +189,13 @@ class ModelProfile:
         )
         span = self.segment(variant, part, is_backward, is_checkpointed).span(extent, keeps_gradients)
         if self.is_forward_only and part == AFTER and extent.chunk_rows < tokens:
-            # The trace has one chunk of logits. An evaluation still holds its fp32 logits while it computes the next.
+            # The trace computes only one chunk of logits. With several chunks, an evaluation still holds one chunk's
+            # fp32 logits while it computes the next chunk, so add those logits to the peak.
             return span.shifted(peak=4 * extent.chunk_rows * self.traits.vocabulary, end=0)
         return span
 
     def _rough_segment(self, part: int | str, is_backward: bool, is_checkpointed: bool) -> TraceSegment:
-        """Estimate a trace segment from the part's parameter count and the hidden size alone."""
+        """Estimate the memory and FLOPs of a part of the model from its parameter count and the hidden size alone."""
         counts = self.counts
         outside_layers = {BEFORE: counts.first_stage, AFTER: counts.last_stage}
         unit = counts.layers[part] if isinstance(part, int) else outside_layers[part]

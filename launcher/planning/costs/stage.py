@@ -1,4 +1,7 @@
-"""A micro-batch's activation memory on one pipeline stage: the trace, corrected for memory optimizations."""
+"""Predicting a micro-batch's activation memory on one pipeline stage.
+
+The prediction starts from the model's trace, and then applies the effect of each memory optimization.
+"""
 
 from dataclasses import dataclass
 
@@ -8,13 +11,14 @@ from launcher.parallel.plans import Choice
 from launcher.planning.costs.profile import ModelProfile
 from launcher.planning.costs.tracing.tracer import AFTER, BEFORE
 
-# A decoder layer's index, or BEFORE for what precedes the layers, or AFTER for what follows them.
+# Identifies a part of the model: a decoder layer's index, BEFORE for the modules before the layers (the embedding), or
+# AFTER for those after the layers (the final norm, the head and the loss).
 ModelPart = int | str
 
 
 @dataclass(frozen=True)
 class StageLoad:
-    """A rank's work in a step. `tokens` and `documents` are the most in any one of its micro-batches."""
+    """How much data one rank processes in a step. `tokens` and `documents` are maximums over its micro-batches."""
 
     micro_batches: int
     tokens: int
@@ -41,7 +45,7 @@ class Timeline:
         self.peak = max(self.peak, self.live + size)
 
     def run(self, span: MemorySpan) -> None:
-        """Replay one part of the model."""
+        """Apply the memory use of one part of the model: reach the span's peak, and keep the bytes left at its end."""
         self.spike(span.peak)
         self.live += span.end
 
@@ -54,10 +58,13 @@ def parts_of(layers: range, runs_embedding: bool, runs_head: bool) -> list[Model
 
 
 class StageActivations:
-    """The activations of the stage that holds `layers`. Without a pipeline, the one stage is the whole model."""
+    """Predicts the activation memory of the pipeline stage that holds `layers`.
+
+    Without pipeline parallelism, the whole model counts as one stage.
+    """
 
     def __init__(self, profile: ModelProfile, choice: Choice, layers: range, load: StageLoad, item_bytes: int) -> None:
-        """`item_bytes` is the bytes per element of a trainable weight, as the engine hands it to a layer."""
+        """`item_bytes` is the element size of the trainable weights, in the dtype in which layers receive them."""
         self._profile = profile
         self._load = load
         self._optimizations = optimizations_of(choice)
@@ -68,7 +75,8 @@ class StageActivations:
         self._spans: dict[tuple[int, ...], MemorySpan] = {}
         # The bytes of a micro-batch's hidden states between two layers.
         self.hidden_bytes = load.tokens * profile.hidden_bytes(item_bytes)
-        # The layers whose input is recomputed in the backward pass, and the layers whose input is offloaded.
+        # `rebuilt` has the layers whose input is recomputed in the backward pass instead of being saved. `offloaded`
+        # has the layers whose saved input is moved to host memory.
         self.rebuilt: set[int] = set()
         self.offloaded: set[int] = set()
         for optimization in self._optimizations:
@@ -76,13 +84,14 @@ class StageActivations:
             self.offloaded.update(optimization.offloaded_layers(self._checkpointed))
 
     def span(self, part: ModelPart, is_backward: bool = False, keeps_gradients: bool = True) -> MemorySpan:
-        """Return the memory of a part's forward or backward pass.
+        """Return the memory that one part of the model, such as a layer, takes in its forward or backward pass.
 
         If not `keeps_gradients`, each new weight gradient is added to an existing gradient, and then freed.
         """
         if isinstance(part, str):
             return self._profile.span(self._variant, part, is_backward, False, keeps_gradients, self._size)
-        # Layers differ only by their kind, and by their place relative to the checkpointed layers.
+        # Layers of the same kind take the same memory, unless their position relative to the checkpointed layers
+        # differs. So the result is cached by kind and position.
         first = self._checkpointed.start
         last = self._checkpointed.stop - 1
         place = (part == first, part == last, part > last, part in self.rebuilt)

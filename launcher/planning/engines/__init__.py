@@ -7,7 +7,7 @@ from launcher.planning.engines.pipeline import PipelineRules
 from launcher.planning.engines.rules import EngineRules
 from launcher.planning.engines.zero3 import Zero3Rules
 
-# By the same names as `launcher.engines.ENGINES`.
+# The planner's description of each engine. The keys are the same as those of `launcher.engines.ENGINES`.
 ENGINE_RULES: dict[str, EngineRules] = {
     "ddp": DdpRules(),
     "fsdp": FsdpRules(),

@@ -1,4 +1,7 @@
-"""Planning for DDP. Every rank holds the whole model, and adds each new gradient into buckets that always exist."""
+"""The planner's memory model for DDP.
+
+Every rank holds the whole model. DDP's gradient buckets stay allocated, and each new gradient is added into them.
+"""
 
 from launcher.planning.costs.stage import Timeline
 from launcher.planning.engines.memory import EngineMemory
@@ -7,7 +10,7 @@ from launcher.planning.engines.rules import EngineRules
 
 class DdpMemory(EngineMemory):
     def loading_peak(self) -> float:
-        """Discount the weights that have not been loaded yet when the largest weight is quantized."""
+        """Return the peak bytes of loading, less the weights that are not yet loaded when the largest is quantized."""
         return super().loading_peak() - self.counts.bytes_loaded_later
 
     def training_peak(self, gradient_bytes: float) -> float:

@@ -22,15 +22,16 @@ from launcher.planning.engines.memory import EngineMemory
 from launcher.planning.engines.rules import OFFLOADS, EngineRules
 from launcher.recipe.schema import StrategySection
 
-# The all-gather stream's cache, in multiples of the largest all-gather. Two buffers are in use at a time, and the
-# stand-in CUDA shows up to this much in all.
+# The memory that the CUDA allocator caches for FSDP's all-gather stream, as a multiple of the largest all-gather. Only
+# two buffers are in use at a time, but the cache grew to this size on the CUDA simulator that the tests use.
 _CACHED_GATHERS = 3.5
 
 
 class FsdpMemory(EngineMemory):
     def gathered_bytes(self, unit: Unit) -> int:
         size = self.size(unit)
-        if unit.expert_parallel_size > 1 and holds_whole_experts(self.choice):  # Frozen experts are then not gathered.
+        if unit.expert_parallel_size > 1 and holds_whole_experts(self.choice):
+            # This rank holds its experts unsharded, so their frozen weights are never gathered.
             return size.bytes(self.item_bytes) - size.frozen_bytes
         return size.bytes(self.item_bytes)
 
@@ -46,9 +47,10 @@ class FsdpMemory(EngineMemory):
         return _pinning_waste(self.counts, self.choice.offload, self.shard_size)
 
     def cached_on_side_streams(self, gradient_bytes: float) -> float:
-        """Return the caches of FSDP's all-gather stream and its reduce-scatter stream.
+        """Return the bytes that the CUDA allocator caches for FSDP's all-gather stream and its reduce-scatter stream.
 
-        The gradients are allocated on the second. They are free during the peak only in a step of one micro-batch.
+        Gradient shards are allocated on the reduce-scatter stream. If a step has only one micro-batch, the shards are
+        not in use at the memory peak, so all of their memory counts as cache.
         """
         units = [part for unit in self.counts.distinct for part in unit.split_off_experts(self.choice.layout.expert)]
         gathers = [self.gathered_bytes(unit) for unit in units if self.shard_size > unit.expert_parallel_size]
@@ -62,11 +64,11 @@ class FsdpMemory(EngineMemory):
         return gathering_cache + reducing_cache
 
     def training_peak(self, gradient_bytes: float) -> float:
-        """Replay a step's first micro-batch, a middle micro-batch and its last, and return the highest peak."""
+        """Simulate a step's first, middle and last micro-batches, and return the highest peak in bytes."""
         layout = self.choice.layout
         keep_gathered = self.choice.keep_gathered
         defers_all_reduce = layout.shard < layout.devices and self.choice.offload != "all" and self.micro_batches > 1
-        if not gradient_bytes:  # They are offloaded.
+        if not gradient_bytes:  # The gradients are offloaded to the host, so they take no device memory.
             gradient_item_bytes = 0
         elif defers_all_reduce:  # Gradient shards stay in fp32 until the replicas have all-reduced them.
             gradient_item_bytes = 4
@@ -76,7 +78,7 @@ class FsdpMemory(EngineMemory):
         timeline = Timeline()
         count = min(self.micro_batches, 2 if keep_gathered == "none" else 3)
         for number in range(1, count + 1):
-            # If nothing stays gathered, the last micro-batch has the highest peak, and the others need no replay.
+            # With keep_gathered="none", the last micro-batch has the highest peak, so only that one is simulated.
             if keep_gathered != "none" or number == count:
                 _MicroBatchReplay(
                     self,
@@ -89,11 +91,15 @@ class FsdpMemory(EngineMemory):
         return timeline.peak
 
     def forward_peak(self) -> float:
-        """Replay the forward pass of a first micro-batch, and of a later one that finds some units still gathered."""
+        """Return the peak bytes of forward-only micro-batches.
+
+        This simulates the first micro-batch, and then a later one, which starts with some weights still gathered.
+        """
         timeline = Timeline()
         _MicroBatchReplay(self, timeline, is_first=True, is_last=False, gradient_item_bytes=0).run_forward()
         if self.micro_batches > 1:
-            if self.choice.keep_gathered == "none":  # Only a backward pass would reshard the head.
+            if self.choice.keep_gathered == "none":
+                # FSDP reshards the LM head only in a backward pass. There is none here, so the head stays gathered.
                 timeline.live = self.gathered_bytes(self.counts.head)
             else:
                 timeline.live = sum(map(self.gathered_bytes, self._units()))
@@ -130,7 +136,8 @@ class FsdpRules(EngineRules):
             return [settings.shard]
         device_count = len(hardware.devices)
         per_node = hardware.per_node
-        # Sharding within a few nodes keeps the weights' traffic off most of the network.
+        # Also try sharding within groups of whole nodes, with a replica in each group. Weights are then all-gathered
+        # only within a group, which reduces network traffic.
         within_nodes = [size for size in divisors(device_count)[:-1] if size % per_node == 0 and per_node > 1]
         return [device_count, *within_nodes]
 
@@ -156,7 +163,10 @@ class FsdpRules(EngineRules):
 
 @lru_cache(maxsize=8)
 def _pinning_waste(counts: ParameterCounts, offload: str, shard_size: int) -> int:
-    """Return the bytes that rounding adds to FSDP's pinned buffers: one for each offloaded weight or gradient."""
+    """Return the host bytes that are wasted because torch rounds up the size of each pinned buffer.
+
+    FSDP pins one buffer for each offloaded weight, and one for each offloaded gradient.
+    """
     buffers = []
     for unit in counts.whole:
         for parameter in unit.parameters:
@@ -169,12 +179,12 @@ def _pinning_waste(counts: ParameterCounts, offload: str, shard_size: int) -> in
 
 
 class _MicroBatchReplay:
-    """Replays one micro-batch on a timeline, with FSDP's all-gathers and reduce-scatters in their real order."""
+    """Simulates one micro-batch's allocations on a `Timeline`, with FSDP's collectives in their real order."""
 
     def __init__(
         self, memory: FsdpMemory, timeline: Timeline, is_first: bool, is_last: bool, gradient_item_bytes: int
     ) -> None:
-        """`is_first` and `is_last` give the micro-batch's place in its step."""
+        """`is_first` and `is_last` say whether this is the first or the last micro-batch of its step."""
         self._memory = memory
         self._timeline = timeline
         self._is_first = is_first
@@ -182,10 +192,11 @@ class _MicroBatchReplay:
         self._gradient_item_bytes = gradient_item_bytes
         self._reshards = memory.choice.keep_gathered == "none"
         self._keeps_whole_gradients = memory.choice.keep_gathered == "all"
-        # FSDP keeps the buffer of its latest all-gather, and of its latest reduce-scatter, until the next one.
+        # The sizes in bytes of the buffers of the latest all-gather and the latest reduce-scatter. FSDP keeps each
+        # buffer until the next collective of the same kind.
         self._gather_buffer = 0
         self._reduce_buffer = 0
-        # Each layer has one unit, and a second for its experts under expert parallelism.
+        # The FSDP units of each layer. Under expert parallelism, a layer's experts form a second unit.
         self._layer_units = [layer.split_off_experts(memory.choice.layout.expert) for layer in memory.counts.layers]
 
     def run(self) -> None:
@@ -211,11 +222,14 @@ class _MicroBatchReplay:
         memory = self._memory
         counts = memory.counts
         rebuilt = memory.activations.rebuilt
-        units_before = [(counts.embedding,), *self._layer_units]  # Item `n` runs just before layer `n`.
+        # `units_before[n]` holds the FSDP units that run just before layer n in the forward pass.
+        units_before = [(counts.embedding,), *self._layer_units]
         self._prefetch(units_before[-1][0])
         self._reduce_scatter(counts.head, self._backward(AFTER))
         for layer in reversed(memory.layers):
-            if layer + 1 not in rebuilt:  # Otherwise this layer was gathered already, to rebuild the next one's input.
+            # If the next layer's input was recomputed, this layer was already gathered for that, so do not gather it
+            # again.
+            if layer + 1 not in rebuilt:
                 self._regather(*self._layer_units[layer])
             self._prefetch(units_before[layer][0])
             if layer in rebuilt:
@@ -232,7 +246,7 @@ class _MicroBatchReplay:
         self._reduce_scatter(counts.rest if counts.is_tied else counts.embedding, self._backward(BEFORE))
 
     def _resharded_bytes(self, unit: Unit) -> int:
-        """Return the bytes that a unit frees after its forward pass, and gathers again for its backward pass."""
+        """Return the bytes of a unit's weights that FSDP frees after forward and gathers again for backward."""
         return self._memory.gathered_bytes(unit) if self._reshards else 0
 
     def _shard_size(self, unit: Unit) -> int:
@@ -242,7 +256,7 @@ class _MicroBatchReplay:
         return self._memory.transfer_copies if self._shard_size(unit) > 1 else 0
 
     def _gather(self, unit: Unit) -> None:
-        """All-gather a unit for its forward pass: into a flat buffer, from which its parameters are copied out."""
+        """Simulate a unit's forward all-gather, which fills a flat buffer and then copies the parameters out of it."""
         size = self._memory.gathered_bytes(unit)
         if size and (self._reshards or self._is_first):
             buffer = size if self._shard_size(unit) > 1 else 0
@@ -252,36 +266,45 @@ class _MicroBatchReplay:
             self._gather_buffer = buffer
 
     def _prefetch(self, unit: Unit) -> None:
-        """Start the all-gather for a unit's backward pass, which allocates the flat buffer."""
+        """Simulate the start of a unit's backward all-gather, which allocates a flat buffer to receive the weights."""
         size = self._resharded_bytes(unit) if self._shard_size(unit) > 1 else 0
         self._timeline.add(size)
         self._timeline.spike(size * self._transfer_copies(unit))
 
     def _regather(self, unit: Unit, experts: Unit | None = None) -> None:
-        """Copy a prefetched unit's parameters out of its flat buffer, and then all-gather the layer's `experts`."""
+        """Simulate the end of a unit's prefetch, which copies the parameters out of the all-gather's flat buffer.
+
+        If the layer has a separate unit of `experts`, that unit is all-gathered afterwards.
+        """
         self._timeline.spike(self._resharded_bytes(unit))
-        if self._shard_size(unit) == 1:  # There was no flat buffer to free.
+        if self._shard_size(unit) == 1:
+            # With a single shard there is no flat buffer whose release offsets the parameters, so live memory grows.
             self._timeline.add(self._resharded_bytes(unit))
         if experts:
             self._prefetch(experts)
             self._regather(experts)
 
     def _backward(self, part: ModelPart) -> float:
-        """Run a part of the model backward, and return the bytes of its gradients that wait to be reduced."""
-        # A kept unsharded gradient absorbs a new fp32 gradient at once, but a 16-bit one only when the unit is done.
+        """Simulate the backward pass of a part of the model, and return the bytes of its gradients not yet reduced."""
+        # With keep_gathered="all", unsharded gradients accumulate across micro-batches. A new fp32 gradient is added to
+        # the accumulated one and freed at once. A new 16-bit gradient lives until the unit's backward pass ends.
         adds_at_once = self._keeps_whole_gradients and not self._is_first and self._memory.item_bytes == 4
         span = self._memory.activations.span(part, is_backward=True, keeps_gradients=not adds_at_once)
         self._timeline.run(span)
         return 0 if adds_at_once else span.gradients
 
     def _reduce_scatter(self, unit: Unit, pending: float) -> None:
-        """Reshard a unit after its backward pass, and reduce-scatter its `pending` bytes of unsharded gradients."""
+        """Simulate the end of a unit's backward pass: free its gathered weights, and reduce-scatter its gradients.
+
+        `pending` is the size in bytes of the unit's unsharded gradients.
+        """
         memory = self._memory
         timeline = self._timeline
         size = memory.size(unit)
         shard_size = self._shard_size(unit)
         buffer = 4 * size.trainable
-        if self._keeps_whole_gradients and memory.micro_batches > 1:  # They accumulate in fp32, unsharded.
+        if self._keeps_whole_gradients and memory.micro_batches > 1:
+            # The gradients accumulate unsharded in fp32, and are reduce-scattered only after the last micro-batch.
             if self._is_first and memory.item_bytes < 4:
                 timeline.spike(4 * size.largest_trainable)
             timeline.add((buffer if self._is_first else 0) - pending)

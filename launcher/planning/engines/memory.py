@@ -20,21 +20,23 @@ from launcher.planning.costs.profile import ModelProfile
 from launcher.planning.costs.stage import StageActivations, StageLoad, Timeline, parts_of
 from launcher.planning.costs.tracing.tracer import AFTER, BEFORE
 
-# A factor on the peak, for the small tensors and kernel workspaces that a trace cannot see.
+# The predicted peak is multiplied by this margin, for small tensors and kernel workspaces that a trace cannot see.
 _MARGIN = 1.01
-# Allowances for GPU memory that holds no tensors. None is measured here; docs/planning.md gives their sources.
+# Allowances for GPU memory that holds no tensors: the CUDA context, NCCL's buffers and fragmentation. shardfit does not
+# measure these figures. docs/planning.md gives their sources.
 CONTEXT_BYTES = 2**29
 NCCL_GROUP_BYTES = 700 * 2**20
-# Over NVLink, NCCL connects all 32 channels to each peer of an all-to-all, at 12 MiB each.
+# NCCL's buffer memory for each NVLink peer in an all-to-all group: 32 channels of 12 MiB each.
 NCCL_PEER_BYTES = 384 * 2**20
 FRAGMENTATION = 0.12
-# The share of the peak, out of FRAGMENTATION, that the main CUDA stream leaves free for other streams' caches.
+# The part of the FRAGMENTATION allowance that the main CUDA stream does not use, as a fraction of the peak. The caches
+# of side streams count as extra memory only where they exceed this part.
 _SPARE_FRAGMENTATION = 0.08
 
 
 @dataclass(frozen=True)
 class MemoryNeed:
-    """The bytes that one rank needs on its device, and (`host`) in host memory."""
+    """A rank's predicted memory in bytes. `host` is host memory, and all other fields are device memory."""
 
     peak: int
     weights: int
@@ -52,12 +54,15 @@ class MemoryNeed:
 
     @property
     def activations(self) -> int:
-        """The rest of the peak: activations, gathered weights and every other short-lived tensor."""
+        """The peak bytes besides weights, gradients and optimizer state: activations, gathered weights and the like."""
         return max(0, self.peak - self.weights - self.gradients - self.optimizer)
 
 
 class EngineMemory(ABC):
-    """Predicts the memory of a rank that holds `layers` as pipeline stage `stage`. Other engines have one stage."""
+    """Predicts the memory of one rank, which holds `layers` as pipeline stage number `stage`.
+
+    An engine without pipeline parallelism is treated as a single stage that holds all layers.
+    """
 
     # How many process groups the engine makes, besides the groups for the layout's parallel dimensions.
     extra_groups = 0
@@ -77,14 +82,15 @@ class EngineMemory(ABC):
         self.is_first = stage == 0
         self.is_last = stage == choice.layout.pipeline - 1
         self.shard_size = choice.layout.shard
-        # The bytes per element of a trainable weight: as it is stored, and as a layer computes with it.
+        # Element sizes of the trainable weights: `trained_item_bytes` as stored, and `item_bytes` as a layer receives
+        # them.
         self.trained_item_bytes = profile.trained_item_bytes
         self.item_bytes = self.weight_item_bytes(profile)
         self.activations = StageActivations(profile, choice, layers, load, self.item_bytes)
-        # gloo makes a temporary copy of whatever it gathers or reduces. NCCL makes none.
+        # The number of temporary copies that a collective makes of its data: one with gloo, and none with NCCL.
         self.transfer_copies = 1 if self.shard_size > 1 and not profile.on_gpus else 0
         self._unit_sizes = [self.size(unit) for unit in self.counts.on_stage(layers, self.is_first, self.is_last)]
-        # This rank's elements of all trainable parameters, and of the largest trainable parameter.
+        # The number of trainable elements on this rank: in total, and in this rank's shard of the largest parameter.
         self.trainable = sum(size.trainable for size in self._unit_sizes) / self.shard_size
         self.largest_trainable = max(size.largest_trainable for size in self._unit_sizes) / self.shard_size
 
@@ -107,26 +113,27 @@ class EngineMemory(ABC):
 
     @abstractmethod
     def training_peak(self, gradient_bytes: float) -> float:
-        """Return the peak bytes of a step's micro-batches, gradients included, above weights and optimizer state."""
+        """Return the peak bytes while micro-batches run, including gradients but not weights or optimizer state."""
 
     def forward_peak(self) -> float:
-        """Return the peak bytes of forward passes under `no_grad`, above the weights."""
+        """Return the peak bytes of forward passes under `no_grad`, not counting the weights."""
         timeline = Timeline()
         self._run_forward(timeline)
         return timeline.peak
 
     def update_peak(self, gradient_bytes: float) -> float:
-        """Return the peak bytes of the optimizer's step, gradients included, above weights and optimizer state."""
+        """Return the peak bytes of the optimizer's step, including gradients but not weights or optimizer state."""
         if self.profile.on_gpus:
             return gradient_bytes
-        norm_copies = 1 if self.trained_item_bytes < 4 else 0  # The CPU takes a bf16 gradient's norm from an fp32 copy.
+        # On the CPU, computing the norm of a bf16 gradient makes a temporary fp32 copy of the gradient.
+        norm_copies = 1 if self.trained_item_bytes < 4 else 0
         copies = max(self.optimizer_memory.step_copies, norm_copies)
         return gradient_bytes + copies * 4 * self.largest_trainable
 
     def loading_peak(self) -> float:
-        """Return the peak bytes of loading, above the weights.
+        """Return the peak temporary bytes while the weights are loaded, not counting the loaded weights.
 
-        Quantizing a tensor needs a copy of it in the compute dtype, and a CPU rank also holds it as it was read.
+        Quantizing a weight needs a copy of it in the compute dtype. A CPU rank also holds the copy read from disk.
         """
         copies = 1 if self.profile.on_gpus else 2
         return self.counts.largest_quantized * (copies * self.profile.item_bytes + 1)
@@ -144,7 +151,10 @@ class EngineMemory(ABC):
         return {"weights": weights, "gradients": self.trained_item_bytes * self.trainable, "optimizer": state}
 
     def resident_bytes(self) -> float:
-        """Return the bytes of resident tensors on the device. This lower bound on the peak needs no trace."""
+        """Return the bytes of the weights, gradients and optimizer state that stay on the device.
+
+        This is a lower bound on the peak, and can be computed without tracing the model.
+        """
         offloaded = self.offloaded() if self.profile.on_gpus else []
         return sum(size for kind, size in self._resident_in_this_job().items() if kind not in offloaded)
 
@@ -159,11 +169,11 @@ class EngineMemory(ABC):
         return ["optimizer"] if self.choice.offload == "optimizer" else []
 
     def host_extras(self, gradient_bytes: float) -> float:
-        """Return the host memory that offloading the optimizer takes beyond the tensors themselves."""
+        """Return the extra host bytes, such as the padding of pinned buffers, that offloading the optimizer takes."""
         return 0
 
     def cached_on_side_streams(self, gradient_bytes: float) -> float:
-        """Return the freed memory that side CUDA streams keep in their caches, where activations cannot use it."""
+        """Return the bytes that the CUDA allocator caches for side streams. Activations cannot reuse that memory."""
         return 0
 
     def need(self) -> MemoryNeed:
@@ -199,21 +209,25 @@ class EngineMemory(ABC):
         )
 
     def _running_peak(self, gradient_bytes: float) -> float:
-        """Return the peak of the phases after the base weights are loaded, above weights and optimizer state."""
+        """Return the peak bytes of everything after loading the base model, not counting weights or optimizer state."""
         if self.profile.is_forward_only:
             # A CPU rank reads each trained tensor from the checkpoint into its own memory, in fp32.
             reading_peak = 0 if self.profile.on_gpus else 4 * self.largest_trainable * self.shard_size
             return max(self.forward_peak(), reading_peak)
-        # Saving a sharded model gathers one tensor at a time, which exists twice while it is put together.
+        # Saving a sharded model gathers one tensor at a time, and gathering briefly holds two full copies of the
+        # tensor.
         saving_peak = 2 * self.largest_trainable * self.shard_size * self.item_bytes if self.shard_size > 1 else 0
         return max(self.training_peak(gradient_bytes), self.update_peak(gradient_bytes), saving_peak)
 
     def _overhead(self, peak: float) -> int:
         """Return the GPU memory that holds no tensors: the CUDA context, NCCL's buffers and fragmentation."""
         layout = self.choice.layout
-        # The world group counts even on one device, so that a replica needs the same on any number of devices.
+        # Count the NCCL process groups. The world group is counted even on a single device, so that the prediction for
+        # a data-parallel replica does not depend on the number of devices.
         groups = 1 + sum([layout.context > 1, 1 < layout.shard < layout.devices]) + self.extra_groups
-        if layout.expert > 1:  # A group for the all-to-all, and groups that shard and replicate each rank's experts.
+        if layout.expert > 1:
+            # Expert parallelism adds a process group for its all-to-alls. It adds one more if the experts are also
+            # sharded, and one more if they are replicated.
             groups += 1 + sum([layout.expert < layout.shard, layout.shard < layout.devices])
         peers = self._all_to_all_peers()
         return int(CONTEXT_BYTES + NCCL_GROUP_BYTES * groups + NCCL_PEER_BYTES * peers + FRAGMENTATION * peak)
@@ -233,16 +247,20 @@ class EngineMemory(ABC):
         hidden_bytes = self.activations.hidden_bytes
         start = timeline.live
         self._run_forward(timeline)
-        if not self.is_last:  # The trace frees the embeddings in its last part, which this stage does not run.
+        if not self.is_last:
+            # The trace frees the embedding's output in the part after the decoder layers. Only the last stage runs that
+            # part, so subtract those bytes here.
             timeline.live -= hidden_bytes
         saved = timeline.live - start
 
-        if not self.is_last:  # The gradient from the next stage is copied out of its padded buffer.
+        # The gradient that arrives from the next stage is copied out of a padded receive buffer, so add that copy.
+        if not self.is_last:
             timeline.add(hidden_bytes)
         for part in reversed(parts_of(self.layers, self._runs_embedding, self.is_last)):
             timeline.run(self.activations.span(part, is_backward=True, keeps_gradients=keeps_gradients))
             if part == AFTER and not self._runs_embedding and not keeps_gradients:
-                # In the trace, a tied head's gradient lives until it is added to the embedding's. Here it is freed.
+                # The trace keeps a tied head's gradient until the embedding's backward pass. This stage does not run
+                # the embedding, and frees that gradient now.
                 timeline.live -= self.trained_item_bytes * self.size(self.counts.tied).trainable
         return saved
 
@@ -251,7 +269,9 @@ class EngineMemory(ABC):
         return self.is_first or self.profile.traits.flow.feeds_layers
 
     def _run_forward(self, timeline: Timeline) -> None:
-        if not self._runs_embedding:  # A later stage still makes positions, and zeros in place of the embeddings.
+        if not self._runs_embedding:
+            # A stage that does not run the embedding still allocates the position inputs, and zeros in place of the
+            # embedding's output.
             hidden_bytes = self.activations.hidden_bytes
             timeline.add(max(hidden_bytes, self.activations.span(BEFORE).end - hidden_bytes))
         for part in parts_of(self.layers, self._runs_embedding, self.is_last):

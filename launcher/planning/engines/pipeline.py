@@ -29,7 +29,8 @@ class PipelineMemory(EngineMemory):
         received = 0 if self.is_first else hidden_bytes
         in_flight = min(stages - self.stage, self._largest_round)
 
-        # A step's first backward pass creates the gradients, and later passes add to them.
+        # Simulate a step's first micro-batch apart from later ones, because only its backward pass allocates the
+        # gradients.
         first = Timeline(received)
         saved = self.run_micro_batch(first, keeps_gradients=True) + received
         peak = first.peak + saved * (in_flight - 1)
@@ -39,18 +40,25 @@ class PipelineMemory(EngineMemory):
             others_in_flight = in_flight - 1 if self.micro_batches > in_flight else in_flight - 2
             peak = max(peak, later.peak + saved * others_in_flight)
 
-        # An output on its way to the next stage, or a gradient on its way to the previous stage.
+        # Allow for one tensor that is being sent: an output to the next stage, or a gradient to the previous stage.
         being_sent = hidden_bytes if stages > 1 else 0
         return self._buffer_bytes(for_previous_stage=1) + peak + being_sent
 
     def forward_peak(self) -> float:
-        """Add the schedule's buffers. With no backward pass to free them, a round's outputs all stay until its end."""
-        # A later stage holds its unpadded input until it ends, beside the input of the layer that is running.
+        """Return the peak bytes of forward passes, including the pipeline schedule's send and receive buffers.
+
+        No backward pass frees the stage's outputs, so all of them stay allocated until the schedule's run ends.
+        """
+        # Every stage but the first holds two extra hidden states: the unpadded copy of what it received, which lives
+        # until its forward pass ends, and the input of the layer that is running.
         received = 0 if self.is_first else 2 * self.activations.hidden_bytes
         return self._buffer_bytes(for_previous_stage=1) + received + super().forward_peak()
 
     def update_peak(self, gradient_bytes: float) -> float:
-        """Add the schedule's buffers, and the gradients that it has sent back, which both stay until the next step."""
+        """Return the peak bytes of the optimizer's step, including the pipeline schedule's buffers.
+
+        Those buffers, and the gradients that were sent to the previous stage, stay allocated until the next step.
+        """
         return super().update_peak(gradient_bytes) + self._buffer_bytes(for_previous_stage=2)
 
     @property
@@ -60,7 +68,8 @@ class PipelineMemory(EngineMemory):
     def _buffer_bytes(self, for_previous_stage: int) -> int:
         """Return the bytes of the schedule's send and receive buffers on this stage.
 
-        Each micro-batch of a round has `for_previous_stage` buffers for the previous stage, and one for the next.
+        Each micro-batch in one run of the schedule has `for_previous_stage` buffers for exchanges with the previous
+        stage, and one buffer for exchanges with the next stage.
         """
         buffers = (0 if self.is_first else for_previous_stage) + (0 if self.is_last else 1)
         return self._largest_round * self.activations.hidden_bytes * buffers
@@ -77,7 +86,7 @@ class PipelineRules(EngineRules):
             stage_counts = [settings.stages]
         elif settings.device_map == "auto" and device_count > 1:
             stage_counts = [stages for stages in reversed(divisors(device_count)) if stages > 1]
-        else:  # A user's device map covers every device, unless strategy.stages says that there are replicas.
+        else:  # Use one stage per device. A user's device map must cover every device, unless `strategy.stages` is set.
             stage_counts = [device_count]
         return [Layout(data=device_count // stages, pipeline=stages) for stages in stage_counts]
 

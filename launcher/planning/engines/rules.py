@@ -22,7 +22,8 @@ class EngineRules:
     memory: type[EngineMemory]
     # The values of `strategy.offload` that the engine supports.
     offloads: tuple[str, ...] = ("none", "activations")
-    # The memory optimizations that the engine cannot run, by key. Each reason follows "train.<key>=true" in a refusal.
+    # Maps the key of each memory optimization that this engine cannot run to the reason. The reason is worded to
+    # complete an error message that begins "train.<key>=true".
     refused_optimizations: ClassVar[dict[str, str]] = {}
     copies_the_model = False
     supports_expert_parallel = False
@@ -41,7 +42,7 @@ class EngineRules:
         return [1]
 
     def obstacle(self, layout: Layout, hardware: Hardware) -> Refusal | None:
-        """Return the refusal of a layout that the engine cannot use, or None."""
+        """Return a `Refusal` that says why this engine cannot use `layout`, or None if it can."""
         return None
 
     def keep_gathered(self, allowed: tuple[str, ...], layout: Layout) -> tuple[str, ...]:
@@ -49,9 +50,9 @@ class EngineRules:
         return ("none",)
 
     def weight_transfers(self, choice: Choice, is_first: bool, is_last: bool) -> tuple[int, int]:
-        """Count a micro-batch's all-gathers of the weights, and its reduce-scatters of their gradients.
+        """Return how many times a micro-batch all-gathers the weights, and how often it reduce-scatters gradients.
 
-        `is_first` and `is_last` give the micro-batch's place in its step.
+        `is_first` and `is_last` say whether it is the first or the last micro-batch of its step.
         """
         return 0, 0
 

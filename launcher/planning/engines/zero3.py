@@ -38,7 +38,8 @@ class Zero3Memory(EngineMemory):
         resident = super().resident()
         # In DeepSpeed's bf16 mode, the fp32 master weights count as optimizer state.
         resident["weights"] -= self.trainable * (self.trained_item_bytes - self.item_bytes)
-        if self.choice.offload == "all":  # As with offload=optimizer, the step uses copies of weights and gradients.
+        if self.choice.offload == "all":
+            # The host keeps its own copies of the trainable weights and their gradients, as under offload=optimizer.
             resident["optimizer"] += 2 * self.trained_item_bytes * self.trainable
         elif self.choice.offload != "optimizer" and self.item_bytes < self.trained_item_bytes:
             resident["optimizer"] += self.trained_item_bytes * self.trainable
@@ -49,7 +50,8 @@ class Zero3Memory(EngineMemory):
 
     def host_extras(self, gradient_bytes: float) -> float:
         waste = _pinning_waste(self.profile, self.choice.offload, self.shard_size, self.optimizer)
-        # DeepSpeed's flat gradient exists twice while it is being pinned, which is before any optimizer state exists.
+        # DeepSpeed briefly holds its flat gradient buffer twice while pinning it. The optimizer state does not exist
+        # yet at that time, so only the amount by which the second copy exceeds that state raises the peak.
         return waste + max(0, gradient_bytes - self.optimizer_memory.state_bytes * self.trainable)
 
     def loading_peak(self) -> float:
@@ -65,11 +67,14 @@ class Zero3Memory(EngineMemory):
         units = _units(self.counts)
         passes = [(part, False) for part in units] + [(part, True) for part in reversed(units)]
         gathers = _gathers(self.counts, self.item_bytes, prefetches=is_sharded and self.profile.on_gpus)
-        # Per byte of gradients, a reduce-scatter takes its input, this rank's share as output, and on gloo a copy.
+        # The bytes that a reduce-scatter allocates per byte of gradients: its input, this rank's share of the output,
+        # and with gloo a temporary copy.
         reducing = 1 + (1 / self.shard_size + self.transfer_copies)
 
         timeline = Timeline(gradient_bytes + bucket)
-        oversized = 0.0  # The bytes of a gradient that is too large for the bucket, and stays until the next arrives.
+        # The size in bytes of a gradient that is too large for DeepSpeed's reduction bucket. Such a gradient stays in
+        # memory until the next gradient is computed.
+        oversized = 0.0
         for (part, is_backward), gathered in zip(passes, gathers, strict=True):
             span = self.activations.span(part, is_backward, keeps_gradients=False)
             is_layer = isinstance(part, int)
@@ -88,9 +93,11 @@ class Zero3Memory(EngineMemory):
         is_sharded = self.shard_size > 1
         gathers = _gathers(self.counts, self.item_bytes, prefetches=is_sharded and self.profile.on_gpus)
         timeline = Timeline()
-        for (part, unit), gathered in zip(_units(self.counts).items(), gathers, strict=False):  # Forward comes first.
+        # `gathers` lists the forward passes before the backward passes, so `zip` takes only the forward entries.
+        for (part, unit), gathered in zip(_units(self.counts).items(), gathers, strict=False):
             span = self.activations.span(part)
-            # gloo frees its copy of an all-gather on another thread, perhaps only after the part has begun to run.
+            # gloo frees its temporary copy of an all-gather on another thread, so the copy may still exist while this
+            # part of the model runs. Count the copy in both peaks below.
             gloo_copy = self.transfer_copies * self.gathered_bytes(unit)
             if is_sharded:
                 timeline.spike(gathered.arriving + gloo_copy)
@@ -99,9 +106,10 @@ class Zero3Memory(EngineMemory):
         return timeline.peak
 
     def update_peak(self, gradient_bytes: float) -> float:
-        """Return the peak of DeepSpeed's step, which updates one sub-group of parameters at a time.
+        """Return the peak bytes of DeepSpeed's optimizer step, which updates one sub-group of parameters at a time.
 
-        It makes a flat copy of the sub-group's gradients, unless the optimizer is offloaded and the host has that copy.
+        DeepSpeed makes a flat copy of the sub-group's gradients. If the optimizer is offloaded, that copy is on the
+        host and is not counted here.
         """
         sub_group_elements = min(self.trainable, BUCKET_ELEMENTS + self.largest_trainable) if gradient_bytes else 0
         flat_copies = 0 if self.choice.offloads_optimizer else 1
@@ -144,7 +152,7 @@ class Zero3Rules(EngineRules):
         if asked := asked_offload(read_user_config(recipe)):
             return (asked,)
         offloads = super().automatic_offloads(recipe, has_room_on_host)
-        if recipe.train.precision == "bf16-pure":  # The optimizer has to stay on the device.
+        if recipe.train.precision == "bf16-pure":  # In pure bf16, DeepSpeed cannot offload the optimizer.
             return tuple(offload for offload in offloads if offload in ("none", "activations"))
         return offloads
 
@@ -158,7 +166,7 @@ def _units(counts: ParameterCounts) -> dict[ModelPart, Unit]:
 
 @lru_cache(maxsize=8)
 def _gathers(counts: ParameterCounts, trained_item_bytes: int, prefetches: bool) -> list[Gathered]:
-    """Return the bytes that are gathered while each part of the model runs, forward and then backward."""
+    """Return the bytes of gathered weights for each part of the model: all forward passes, then all backward passes."""
     units = _units(counts)
     forward = []
     for part, unit in units.items():
@@ -169,7 +177,8 @@ def _gathers(counts: ParameterCounts, trained_item_bytes: int, prefetches: bool)
             module.append(Parameter((owner, index), parameter.elements, parameter.elements * item_bytes))
         forward.append(module)
     backward = forward[::-1]
-    if prefetches and not units[BEFORE].size().trainable:  # A frozen embedding has no backward pass.
+    if prefetches and not units[BEFORE].size().trainable:
+        # A frozen embedding has no backward pass, so DeepSpeed does not prefetch its weights for one.
         backward[-1] = []
     return replay_gathers(
         forward + backward,
@@ -187,7 +196,7 @@ def pinned_buffers(profile: ModelProfile, offload: str, shard_size: int, optimiz
     """Yield the size in bytes of each buffer that DeepSpeed pins on a rank."""
     counts = profile.counts
     item_bytes = profile.trained_item_bytes
-    # For each of the optimizer's parameter groups, the elements of this rank's partition of each parameter.
+    # For each optimizer parameter group, the number of elements in this rank's partition of each parameter.
     groups = [
         [-(-counts.trained_tensors[name].numel() // shard_size) for name in names]
         for names in grouped_names(counts.trained_tensors, optimizer, counts.layers_name).values()
@@ -195,8 +204,9 @@ def pinned_buffers(profile: ModelProfile, offload: str, shard_size: int, optimiz
     yield item_bytes * sum(map(sum, groups))  # The buffer in which all gradients accumulate.
     for partitions in groups:
         for elements in _sub_groups(partitions):
-            yield item_bytes * elements  # The weights that the optimizer updates.
-            yield item_bytes * elements  # A second copy of their gradients.
+            yield item_bytes * elements  # The host's copy of this sub-group's weights, which the optimizer updates.
+            # The sub-group's own copy of its gradients, apart from the accumulation buffer.
+            yield item_bytes * elements
     if offload == "all":
         for partitions in groups:
             yield Zero3Memory.weight_item_bytes(profile) * sum(partitions)
@@ -207,7 +217,10 @@ def pinned_buffers(profile: ModelProfile, offload: str, shard_size: int, optimiz
 
 
 def _sub_groups(partitions: list[int]) -> Iterator[int]:
-    """Yield the elements in each of DeepSpeed's sub-groups. A sub-group ends with the parameter that fills it."""
+    """Yield the number of elements in each sub-group, which is a run of parameters that DeepSpeed updates together.
+
+    A sub-group ends with the parameter that brings its size to `BUCKET_ELEMENTS` or more.
+    """
     elements = 0
     for size in partitions:
         elements += size

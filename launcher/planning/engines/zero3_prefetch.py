@@ -1,9 +1,11 @@
-"""What DeepSpeed has gathered at each moment of a micro-batch.
+"""Simulating DeepSpeed's prefetching, to find which weights are gathered at each moment of a micro-batch.
 
-DeepSpeed prefetches by parameter, and not by layer: after a module's parameters have arrived, it gathers the next
-parameters in one flat buffer, until a budget is spent. Waiting for any parameter of a buffer copies all of them out,
-and the buffer lives until the last has been used. So a buffer that reaches from the head into a layer is held twice
-for a while. This replays that with the budgets of `engines/zero3_config.py`.
+DeepSpeed prefetches by parameter, and not by layer. After a module's parameters have arrived, it gathers the next
+parameters into one flat buffer, up to a limit on the number of elements. `engines/zero3_config.py` sets the limits.
+
+When a module waits for any parameter in a buffer, all of the buffer's parameters are copied out. The buffer is freed
+only when its last parameter has been used. So if a buffer spans two modules, such as the head and a layer, its
+parameters are in memory twice for a while.
 """
 
 from collections import deque
@@ -20,7 +22,10 @@ class Parameter(NamedTuple):
 
 @dataclass(frozen=True)
 class Gathered:
-    """Bytes of unsharded parameters and flat buffers: while a module's parameters are copied out, and while it runs."""
+    """The bytes of gathered parameters and all-gather buffers that DeepSpeed holds at two moments for one module.
+
+    `arriving` is while the module's parameters are copied out of their buffers. `running` is while the module runs.
+    """
 
     arriving: int
     running: int
@@ -29,12 +34,17 @@ class Gathered:
 def replay_gathers(
     modules: Sequence[Sequence[Parameter]], prefetch_elements: int, live_elements: int
 ) -> list[Gathered]:
-    """Return the bytes gathered for each of `modules`, which lists parameters by module, forward and then backward."""
+    """Simulate DeepSpeed's prefetching, and return the bytes that are gathered at each entry of `modules`.
+
+    Each entry is one module's parameters. The entries are in execution order: the forward pass, then the backward pass.
+    """
     queue = deque((turn, parameter) for turn, module in enumerate(modules) for parameter in module)
     whole: set[Parameter] = set()
-    # The flat buffer in which each parameter arrives, until a module has waited for that parameter.
+    # Maps each parameter to the all-gather buffer that carries it, represented as the set of parameters in that buffer.
+    # An entry is removed when a module waits for the parameter.
     buffers: dict[Parameter, frozenset[Parameter]] = {}
-    # For each prefetched parameter, the index of the last module that it was prefetched for. It stays until then.
+    # For each prefetched parameter, the index of the last module that it was prefetched for. The parameter stays
+    # gathered until that module has run.
     needed_until: dict[Parameter, int] = {}
 
     def gathered_bytes() -> int:

@@ -1,7 +1,7 @@
-"""Tensors with a shape and no data, and a mode that runs real code on them.
+"""Fake tensors, which have a shape and no data, and a dispatch mode that runs real model code on them.
 
-Unlike meta tensors, they claim to be on the CPU, so autocast applies. Unlike under torch's FakeTensorMode, integer
-tensors stay real, so code that routes tokens by index still runs.
+Unlike meta tensors, fake tensors report the CPU as their device, so autocast applies to them. Unlike torch's
+FakeTensorMode, this mode keeps real values in integer tensors, so code that routes tokens by index still runs.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default,
 
 
 class FakeTensor(Tensor):
-    """A CPU tensor in appearance, whose shape, strides and storage size are those of the meta tensor `meta`."""
+    """A tensor without data that reports the CPU as its device. The meta tensor `meta` gives its shape and storage."""
 
     meta: Tensor
     __torch_function__: Any = torch._C._disabled_torch_function_impl
@@ -46,19 +46,19 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage:
 
 
 class FakeExecution(TorchDispatchMode):
-    """Runs operators on fake tensors, and calls `observe(operator, inputs, new outputs)` for each that is not a view.
+    """Runs operators on fake tensors, and calls `observe(operator, inputs, new outputs)` for every non-view operator.
 
-    A router's `topk` gets made-up indices. They send `block` tokens to each of the experts, and all remaining tokens to
-    the first experts, which is the worst case for memory.
+    The `topk` of a mixture's router returns made-up expert indices. These indices send `block` tokens to each expert,
+    and all remaining tokens to the first few experts, which is the worst case for memory.
     """
 
-    # Operators' results on the meta device, by their arguments' shapes. All traces share this cache, because meta
-    # kernels are by far the slowest part of a trace.
+    # Caches each operator's outputs on the meta device, keyed by the shapes of its arguments. All traces share this
+    # cache, because meta kernels are by far the slowest part of a trace.
     _shapes: ClassVar[dict[Any, Any]] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Stop torch from wrapping every dispatch to hide it from the compiler. A trace never compiles."""
+        """Tell torch not to wrap each dispatch in a guard that disables Dynamo. Nothing is compiled during a trace."""
         return False
 
     def __init__(self, block: int, observe: Callable[[Any, list[Tensor], list[Tensor]], None]) -> None:
@@ -69,7 +69,8 @@ class FakeExecution(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_view, is_in_place = _nature(func)
-        if is_view and not is_in_place and isinstance(args[0], FakeTensor):  # The most common case, so it goes first.
+        # Handle a view of a fake tensor first, for speed, because it is the most common operation.
+        if is_view and not is_in_place and isinstance(args[0], FakeTensor):
             return _each(FakeTensor, func(args[0].meta, *args[1:], **kwargs))
         leaves = _leaves([*args, *kwargs.values()])
         inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
@@ -85,7 +86,8 @@ class FakeExecution(TorchDispatchMode):
                 return _each(FakeTensor, viewed)
             with torch._C._DisableTorchDispatch():
                 return args[0].as_strided_(viewed.shape, viewed.stride(), viewed.storage_offset())
-        elif func is aten._local_scalar_dense.default:  # `.item()` on a fake tensor.
+        elif func is aten._local_scalar_dense.default:
+            # This is `.item()` on a fake tensor, which has no value to return.
             return 1.0
         else:
             result = _written(func, args, kwargs) if is_in_place else self._fresh(func, args, kwargs, leaves)
@@ -95,7 +97,10 @@ class FakeExecution(TorchDispatchMode):
         return result
 
     def _fresh(self, func: Any, args: Any, kwargs: dict[str, Any], leaves: list[Any]) -> Any:
-        """Make an operator's new outputs: fake for floats and quantized bytes, and real for indices and masks."""
+        """Make the outputs of an out-of-place operator.
+
+        Float and uint8 (quantized) outputs are fake tensors. Other integer and boolean outputs are real tensors.
+        """
         described = ((x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else (type(x), x) for x in leaves)
         key = (func, *kwargs, *described)
         depends_on_values = func in _INDEXING and any(getattr(leaf, "dtype", None) == torch.bool for leaf in leaves)
@@ -112,10 +117,11 @@ class FakeExecution(TorchDispatchMode):
         return _each(make, self._shapes[key])
 
     def _routing(self, shape: torch.Size, experts: int) -> Tensor:
-        """Make up the indices of each token's experts: [..., top_k]."""
+        """Return made-up router output: the indices of each token's experts, in a tensor of shape [..., top_k]."""
         top_k = shape[-1]
         token_blocks = torch.arange(shape[:-1].numel()) // self._block
-        # Enough blocks to reach every expert, but at most half of the tokens, go to experts other than the first.
+        # Spread the first blocks of tokens over the experts, until every expert has one block or half of the tokens are
+        # used. All later blocks go to the first `top_k` experts.
         spread_blocks = min(-(-experts // top_k), int(token_blocks[-1]) // 2)
         first_expert = torch.where(token_blocks < spread_blocks, token_blocks * top_k, 0)
         return ((first_expert[:, None] + torch.arange(top_k)) % experts).view(shape)
@@ -134,12 +140,13 @@ def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _makes_floats(args: Any, kwargs: dict[str, Any]) -> bool:
-    """Say whether a call makes a matrix of floats from nothing, as `torch.zeros((rows, columns))` does."""
+    """Say whether a factory call, such as `torch.zeros((rows, columns))`, makes floats in two or more dimensions."""
     has_shape = bool(args) and isinstance(args[0], list | tuple) and len(args[0]) > 1
     return has_shape and (kwargs.get("dtype") or torch.float32).is_floating_point
 
 
-# An operator's arguments and results nest at most one level deep. torch's pytree functions would dominate a trace.
+# Flatten one level of lists and tuples, which is as deep as an operator's arguments and results nest. torch's pytree
+# functions do the same, but would take most of a trace's time.
 def _leaves(values: list[Any]) -> list[Any]:
     return [leaf for value in values for leaf in (value if isinstance(value, list | tuple) else (value,))]
 
@@ -157,7 +164,8 @@ def _meta(tensor: Tensor) -> Tensor:
 
 def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run an operator on the meta device, to find its outputs' shapes and dtypes."""
-    if func is aten._grouped_mm.default:  # torch's meta kernel for this accepts only bf16.
+    # Work out the output's shape by hand, because torch's meta kernel for `_grouped_mm` accepts only bf16.
+    if func is aten._grouped_mm.default:
         left, right, offsets = [*args, *kwargs.values()][:3]
         groups = [len(offsets)] if right.ndim == 2 else []
         return torch.empty(*groups, left.shape[-2], right.shape[-1], dtype=left.dtype, device=_META)

@@ -1,4 +1,7 @@
-"""Stand-ins for other libraries' fused kernels in a trace. Each allocates, saves and reads what the real one does."""
+"""Stand-ins that replace other libraries' fused kernels while the planner traces a model on fake tensors.
+
+Each stand-in allocates, saves for backward and reads the same tensors as the real kernel.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,9 +18,14 @@ from launcher.parallel.plans import KernelChoice
 
 
 def footprints_of(choices: Sequence[KernelChoice], on_gpus: bool) -> FusedKernels:
-    """Return the fused kernels for a trace. shardfit's Triton kernels are torch operators, and need no stand-ins."""
+    """Return the fused kernels to use while tracing, with other libraries' kernels replaced by stand-ins.
+
+    shardfit's own Triton kernels need no stand-ins, because they are registered as torch operators.
+    """
     kernels = FusedKernels.of(choices)
-    if on_gpus:  # PyTorch's RMS norm is one kernel on a GPU, but the CPU's version would trace as several operators.
+    if on_gpus:
+        # A GPU runs PyTorch's RMS norm as one kernel, but the trace runs on the CPU, where the norm is several
+        # operators. So use a stand-in that allocates what the GPU kernel does.
         offset_norm = _torch_norm if kernels.offset_norm is torch_norm else kernels.offset_norm
         kernels = replace(kernels, norm=_torch_norm, offset_norm=offset_norm)
     if kernels.gate:
@@ -80,7 +88,10 @@ class _Gate(torch.autograd.Function):
 
 
 class LoopFootprint(TritonMatmul):
-    """Stands in for `LoopedMatmul`. It traces as one grouped matmul, and records a launch for each further expert."""
+    """Stands in for `LoopedMatmul`, which runs one matmul per expert.
+
+    The trace runs a single grouped matmul instead, and records the extra kernel launches that the loop would make.
+    """
 
     def __init__(self, note_launches: Callable[[int], None]) -> None:
         self._note_launches = note_launches

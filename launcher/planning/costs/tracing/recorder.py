@@ -1,9 +1,11 @@
 """Recording a traced micro-batch's allocations and work, in a form that scales to any number of tokens.
 
-The trace runs on a multiple of a prime that divides none of the model's dimensions. So if that prime divides a tensor's
-size, the tensor grows with the tokens, and if the prime's square does, it grows with their square. Each allocation and
-release is recorded under a column that says what it grows with. Multiplying the columns by a real micro-batch's sizes
-gives the live bytes after every operation, and so the peak.
+The number of traced tokens is a multiple of a prime that divides none of the model's dimensions. So if that prime
+divides a tensor's size, the tensor grows linearly with the tokens. If the prime's square divides the size, the tensor
+grows quadratically.
+
+Each allocation and release is recorded in a table, with one column for each quantity that tensors can grow with.
+Multiplying the columns by a real micro-batch's quantities gives the live bytes after every operation, and so the peak.
 """
 
 import weakref
@@ -21,44 +23,46 @@ from launcher.objectives.head import padded_vocabulary
 from launcher.planning.costs.tracing.fake_tensors import storage_of
 from launcher.planning.costs.tracing.work import work_of
 
-# The columns. Each holds bytes per unit of something:
-FIXED = 0  # Bytes that do not grow.
-LINEAR = 1  # Per token.
-SQUARE = 2  # Per pair of tokens in a document.
-CHUNK = 3  # Per row in a chunk of logits.
-TILE_ROW = 4  # Per token in a tile of the tiled attention kernel.
-TILE = 5  # Per pair of tokens in such a tile.
-DOCUMENT = 6  # Per document.
-SCAN_ROW = 7  # Per token in a segment of a plain PyTorch scan.
-GRADIENTS = 8  # The FIXED bytes that are finished weight gradients, noted a second time.
+# The columns under which allocations are recorded. Each column is for tensors that grow with a different quantity.
+FIXED = 0  # Bytes that do not depend on the size of the micro-batch.
+LINEAR = 1  # Bytes per token.
+SQUARE = 2  # Bytes per pair of tokens in a document.
+CHUNK = 3  # Bytes per row in one chunk of the logits, which the loss computes a chunk at a time.
+TILE_ROW = 4  # Bytes per token in one tile of the tiled attention kernel.
+TILE = 5  # Bytes per (query, key) pair in one tile of the tiled attention kernel.
+DOCUMENT = 6  # Bytes per document.
+SCAN_ROW = 7  # Bytes per token in the stretch of a sequence that an unfused recurrent scan processes at once.
+GRADIENTS = 8  # Bytes of finished weight gradients. They are also in FIXED, and this column lets `span` subtract them.
 _COLUMN_COUNT = 9
 
 
 @dataclass(frozen=True)
 class Extent:
-    """The sizes of a micro-batch that a trace is scaled to."""
+    """The dimensions of a real micro-batch. A trace's bytes per token, per document and so on are scaled by them."""
 
     tokens: int
     longest_document: int = 0
     documents: int = 1
     chunk_rows: int = 0
     tile: int = 0
-    # The tokens in a plain scan's segment, divided by the number of ranks that split its heads.
+    # The number of tokens that an unfused recurrent scan processes at once, divided by the context-parallel size,
+    # because the ranks split the scan's heads.
     scan_rows: float = 0
 
 
 @dataclass
 class TraceSegment:
-    """The forward or backward pass of one part of the model: each change in live bytes, and the work done."""
+    """The allocations, releases, kernel launches, FLOPs and memory traffic of one part of the model in one pass."""
 
-    # (column, bytes), in order. A release is negative.
+    # Each allocation and release in order, as (column, bytes per unit of that column). A release has negative bytes.
     changes: list[tuple[int, float]] = field(default_factory=list)
     launches: int = 0
     flops_per_token: float = 0
     # Bytes read from and written to device memory.
     fixed_traffic: float = 0
     traffic_per_token: float = 0
-    # What the loss repeats for each chunk of logits: its launches, and its traffic on the head's weight and gradient.
+    # The kernel launches and bytes of traffic that the loss repeats for every chunk of logits. The traffic is that of
+    # the LM head's weight and gradient.
     chunk_launches: int = 0
     chunk_traffic: float = 0
     # Expert parallelism's all-to-alls, and their total bytes per token.
@@ -67,14 +71,20 @@ class TraceSegment:
 
     @cached_property
     def _levels(self) -> np.ndarray:
-        """The live bytes in each column, at the start and after each change: [1 + changes, columns]."""
+        """The running totals of `changes`, as an array of shape [1 + number of changes, number of columns].
+
+        Row 0 is all zeros, and row i has each column's live bytes after the first i allocations and releases.
+        """
         steps = np.zeros((len(self.changes) + 1, _COLUMN_COUNT))
         for row, (column, size) in enumerate(self.changes, 1):
             steps[row, column] = size
         return steps.cumsum(0)
 
     def span(self, extent: Extent, keeps_gradients: bool) -> MemorySpan:
-        """Scale the segment to a micro-batch. Unless `keeps_gradients`, each weight gradient is freed once finished."""
+        """Return this segment's peak and final bytes for a micro-batch of the size `extent`.
+
+        If `keeps_gradients` is false, each weight gradient counts as freed as soon as it has been computed.
+        """
         multipliers = np.empty(_COLUMN_COUNT)
         multipliers[FIXED] = 1
         multipliers[LINEAR] = extent.tokens
@@ -90,10 +100,13 @@ class TraceSegment:
 
 
 class MemoryRecorder:
-    """Receives every operation of a trace, and fills in `segments`."""
+    """Records the memory and work of every traced operator, in one `TraceSegment` per part of the model and pass."""
 
     def __init__(self, prime: int, tokens: int, vocabulary: int, fixed_sizes: set[int] | None = None) -> None:
-        """For a model that loops over tokens, `fixed_sizes` has its parameters' sizes. All other tensors then grow."""
+        """`fixed_sizes` is given only for a model that loops over tokens, and holds each parameter's element count.
+
+        A tensor with any other element count is then assumed to grow with the number of tokens.
+        """
         self._prime = prime
         self._tokens = tokens
         self._logit_widths = {vocabulary, padded_vocabulary(vocabulary)}
@@ -103,26 +116,32 @@ class MemoryRecorder:
         self._next: Any = None
         self.operations = 0
         self._repeats = 1
-        # The tracer sets these while the loss runs, and while attention or a convolution runs.
+        # The tracer sets `in_loss` while the loss runs, and `in_token_mixer` while attention or a convolution runs.
         self.in_loss = False
         self.in_token_mixer = False
 
     def begin(self, name: Any) -> None:
-        """Begin a new segment at the next operation. Tensors freed before then count for the previous segment."""
+        """Start recording into a new segment called `name` when the next operator runs.
+
+        Tensors that are freed before that operator still count towards the previous segment.
+        """
         self.segments[name] = TraceSegment()
         self._next = name
 
     def close(self) -> None:
-        """Stop recording, so that tensors freed later count for no segment."""
+        """Stop recording, so that tensors that are freed later are not recorded in any segment."""
         self._current = TraceSegment()
 
     def note_workspace(self, sizes: Mapping[int, float]) -> None:
-        """Record memory that a kernel allocates and frees within one call. `sizes` maps columns to bytes."""
+        """Record memory that a kernel allocates and frees within one call.
+
+        `sizes` maps a column, such as LINEAR, to the bytes per unit of that column, such as bytes per token.
+        """
         self._current.changes += [*sizes.items(), *((column, -size) for column, size in sizes.items())]
 
     @contextmanager
     def repeating(self, times: int) -> Iterator[None]:
-        """Multiply the launches and the traffic that are recorded within the block by `times`."""
+        """Multiply by `times` the kernel launches and memory traffic that are recorded inside this `with` block."""
         self._repeats = times
         yield
         self._repeats = 1
@@ -139,7 +158,7 @@ class MemoryRecorder:
         self._current.changes.append((GRADIENTS, size))
 
     def observe(self, func: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        """Record one operator's work, and its newly allocated `outputs`."""
+        """Record one operator's kernel launches, FLOPs and memory traffic, and the allocation of its `outputs`."""
         if self._next is not None:
             self._current = self.segments[self._next]
             self._next = None
@@ -165,21 +184,25 @@ class MemoryRecorder:
             column, size = self._classify(tensor)
             segment.changes.append((column, size))
             weakref.finalize(storage_of(tensor), self._freed, column, size).atexit = False
-        if name == "gemm_4bit":  # bitsandbytes dequantizes the weight inside this operator, unseen by the trace.
+        if name == "gemm_4bit":
+            # bitsandbytes dequantizes the weight inside this operator, where the trace cannot see it. So record that
+            # temporary copy by hand.
             weight = inputs[0].shape[-1] * outputs[0].shape[-1] * inputs[0].element_size()
             segment.changes += [(FIXED, weight), (FIXED, -weight)]
 
     def _classify(self, tensor: Tensor) -> tuple[int, float]:
-        """Return the column that says what a new tensor grows with, and its bytes per unit of that."""
+        """Return how a new tensor's size scales, as (column, bytes per unit), such as (LINEAR, bytes per token)."""
         size = storage_of(tensor).nbytes()
         count = tensor.numel()
         if self.in_token_mixer:
-            # The prime says nothing here: a sliding window cuts blocks of any size, and a convolution adds padding.
+            # Assume that every tensor in attention or a convolution grows linearly with the tokens. Testing for the
+            # prime factor does not work here, because sliding windows and padding give tensors arbitrary sizes.
             return LINEAR, size / self._tokens
         if count % self._prime:
             is_fixed = self._fixed_sizes is None or count in self._fixed_sizes
             return (FIXED, size) if is_fixed else (LINEAR, size / self._tokens)
-        # A matrix of routed tokens may have such a number of rows by chance, so a matrix's columns must grow too.
+        # An element count that is divisible by the prime's square usually means quadratic growth. A matrix of tokens
+        # routed to experts can have such a row count by chance, so for a matrix the prime must also divide the width.
         if count % self._prime**2 == 0 and (tensor.ndim != 2 or tensor.shape[1] % self._prime == 0):
             return SQUARE, size / self._tokens**2
         is_logits = self.in_loss and tensor.shape[-1] in self._logit_widths

@@ -1,4 +1,7 @@
-"""Stand-ins for a hybrid model's scans. Their loops are slow to trace, and their memory is not linear in tokens."""
+"""Stand-ins that replace recurrent scans, such as those of Mamba layers, while the planner traces a model.
+
+The real scans' loops are slow to trace, and their memory does not grow linearly with the number of tokens.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -16,11 +19,12 @@ from launcher.kernels.recurrent.stream import TokenStream
 from launcher.planning.costs.tracing.fake_tensors import FakeExecution, fake_like
 from launcher.planning.costs.tracing.recorder import LINEAR, SCAN_ROW, Extent, MemoryRecorder
 
-# The tokens on which a plain PyTorch scan is traced: four of its chunks.
+# The number of tokens on which a plain PyTorch scan is traced to measure its cost. This is four of the scan's chunks.
 _MEASURED_TOKENS = 256
-# An assumption: how often a fused scan kernel reads or writes its workspace.
+# The assumed number of times that a fused scan kernel reads or writes its workspace, for estimating memory traffic.
 _KERNEL_PASSES = 4
-# A fused scan's forward and backward launches, counted for flash-linear-attention's delta rule on the stand-in CUDA.
+# The number of kernel launches in a fused scan's (forward, backward) pass. They were counted for
+# flash-linear-attention's delta rule, on the CUDA simulator that the tests use.
 _KERNEL_LAUNCHES = (10, 18)
 
 
@@ -38,7 +42,10 @@ class ScanPass:
 
 @cache
 def scan_passes(site: RecurrentSite, is_fused: bool, dtype: torch.dtype) -> tuple[ScanPass, ScanPass]:
-    """Return the cost of a scan's forward and backward pass: by formula for a fused kernel, and else by tracing it."""
+    """Return the costs of a recurrent scan's forward pass and backward pass.
+
+    A fused kernel's costs come from a formula. A plain PyTorch scan is traced to measure them.
+    """
     scan = site.operation
     assert isinstance(scan, Scan)
     with torch.random.fork_rng(devices=[]):
@@ -56,7 +63,8 @@ def scan_passes(site: RecurrentSite, is_fused: bool, dtype: torch.dtype) -> tupl
     by_token = [tensor.expand(_MEASURED_TOKENS, *tensor.shape[1:]) for tensor in example[: scan.token_inputs]]
     inputs = [fake_like(tensor, tensor.dtype) for tensor in (*by_token, *example[scan.token_inputs :])]
     recorder = MemoryRecorder(prime=1, tokens=_MEASURED_TOKENS, vocabulary=0)
-    recorder.in_token_mixer = True  # The recorder then takes every tensor to grow with the tokens.
+    # This flag makes the recorder assume that every tensor grows linearly with the number of tokens.
+    recorder.in_token_mixer = True
     with FakeExecution(1, recorder.observe), torch.no_grad():
         recorder.begin(False)
         state = scan.plain(site, inputs, None)[1].clone()
@@ -76,7 +84,10 @@ def scan_passes(site: RecurrentSite, is_fused: bool, dtype: torch.dtype) -> tupl
 
 
 class RecurrenceFootprint(Recurrence):
-    """Runs a micro-batch's real all-to-alls and reordering, with stand-ins for its scans and fused convolutions."""
+    """Stands in for `Recurrence` in a trace.
+
+    It runs the real code that exchanges and reorders tokens, but replaces scans and fused convolutions with stand-ins.
+    """
 
     def __init__(
         self, stream: TokenStream, fused: Collection[str], recorder: MemoryRecorder, dtype: torch.dtype, on_gpus: bool
@@ -107,9 +118,10 @@ class RecurrenceFootprint(Recurrence):
 
 
 class _Footprint(torch.autograd.Function):
-    """Saves its inputs and `saved_bytes` per token, and returns a tensor shaped like `inputs[value]`.
+    """Imitates the memory use of a scan or convolution kernel, without computing anything.
 
-    Each pass calls `work(is_backward)`, which records the kernel's workspace.
+    The forward pass saves the inputs and a further `saved_bytes` per token, and returns a tensor shaped like
+    `inputs[value]`. Both passes call `work(is_backward)`, which records the kernel's temporary memory.
     """
 
     @staticmethod

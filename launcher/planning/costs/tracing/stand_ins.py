@@ -24,7 +24,10 @@ class KernelFootprint(Kernel):
     """Stands in for the named attention kernel. It allocates the same outputs, and the same internal workspace."""
 
     def __init__(self, name: str, note_workspace: Callable[[dict[int, int]], None]) -> None:
-        """`note_workspace` receives workspace that does not grow with the tokens, as bytes by the recorder's column."""
+        """`note_workspace` is called to record temporary memory that does not scale with the number of tokens.
+
+        Its argument maps a column of the `MemoryRecorder`, such as TILE, to the bytes per unit of that column.
+        """
         self._name = name
         self._note_workspace = note_workspace
         self.has_window = has_own_window(name)
@@ -47,8 +50,9 @@ class KernelFootprint(Kernel):
         workspace = self._backward_workspace(q, k)
         gradients = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
         if self._name == "tiled":
-            # Per row: queries, outputs and their gradients. Per pair: scores, their gradient, the soft cap's derivative
-            # and the dropout mask.
+            # `per_pair` is the bytes for each (query, key) pair of a tile: the score, its gradient and, if used, the
+            # soft cap's derivative and the dropout mask. TILE_ROW covers each token's query, output and their
+            # gradients.
             per_pair = (2 + sum(map(bool, (scoring.softcap, scoring.dropout)))) * 4 * q.shape[1]
             self._note_workspace({TILE_ROW: 4 * 4 * q.shape[1:].numel(), TILE: per_pair})
         elif self._name not in ("torch-cpu", "torch-efficient", "flex"):
@@ -64,11 +68,15 @@ class KernelFootprint(Kernel):
             return []
         if self._name == "tiled":
             return [] if k.dtype == torch.float32 else in_fp32(k, k)
-        if self._name == "flex":  # Padded q, k and v, the recomputed output, its gradient, and that gradient padded.
+        if self._name == "flex":
+            # FlexAttention's backward pass allocates padded copies of q, k and v, the recomputed output, the output's
+            # gradient, and a padded copy of that gradient.
             return [torch.empty_like(tensor) for tensor in (q, k, k, q, q, q)]
-        if self._name in ("flash3", "flash4"):  # fp32 accumulators for q, and under grouped heads for k and v too.
+        if self._name in ("flash3", "flash4"):
+            # These kernels accumulate q's gradient in fp32. With grouped-query attention, they do so for k and v too.
             return in_fp32(q, k, k) if q.shape[1] > k.shape[1] else in_fp32(q)
-        # An fp32 accumulator for q's gradient, and the gradients of k and v per query head, before they are summed.
+        # The remaining kernels accumulate q's gradient in fp32. They also hold the gradients of k and v separately for
+        # each query head, before summing them over the heads that share a key.
         return [*in_fp32(q), *(_per_query_head(q, k) for _ in range(4 if self._name == "torch-efficient" else 2))]
 
 
@@ -79,7 +87,10 @@ def _per_query_head(q: Tensor, k: Tensor) -> Tensor | None:
 
 @dataclass(frozen=True)
 class FakeGroup(ContextGroup):
-    """Stands in for a context-parallel group, as seen from its middle rank. It allocates, and sends nothing."""
+    """Stands in for a context-parallel group, as seen from its middle rank.
+
+    Its methods allocate the same receive buffers as the real ones, but do not communicate.
+    """
 
     ranks: int = 1
 
@@ -100,18 +111,19 @@ class FakeGroup(ContextGroup):
 
 @dataclass
 class _TypicalRows:
-    """The rows that the busiest rank would send under random routing, in the layer that is running."""
+    """The number of token rows that the busiest rank would send in the current layer, if routing were random."""
 
     rows: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class FakeExpertGroup(ExpertGroup):
-    """Stands in for an expert-parallel group. This rank receives the most rows that it ever takes in one round.
+    """Stands in for an expert-parallel group while the planner traces a model.
 
-    The rows are spread over all of its experts, in multiples of `block`. Memory is traced for the worst case, in which
-    each token's experts are on as many ranks as possible. The all-to-alls are timed for the busiest rank under random
-    routing.
+    Memory is traced for the worst case. This rank receives as many token rows as one round of exchange allows, spread
+    over all of its experts in multiples of `block`. Each token's experts are on as many different ranks as possible.
+
+    Time is estimated for a typical case: the all-to-alls are recorded at the busiest rank's size under random routing.
     """
 
     ranks: int
@@ -124,13 +136,18 @@ class FakeExpertGroup(ExpertGroup):
         return self.ranks
 
     def exchange_counts(self, rows: Tensor, goes_to: Tensor) -> tuple[Tensor, Tensor]:
-        """Make up the ranks' counts: rank 1 sends all its rows here, and this rank keeps enough to reach its limit."""
+        """Make up the numbers of rows and of tokens that the ranks send each other, as the worst case for this rank.
+
+        Rank 1 sends all of its rows to this rank. This rank also keeps enough of its own rows to reach the most that it
+        can take in one round.
+        """
         total = int(rows.sum())
         tokens = goes_to.shape[1]
         top_k = total // tokens
         local_experts = len(rows) // self.ranks
         extra = int((IMBALANCE - 1) * total) // self.block
-        # The blocks of rows that ranks 0 and 1 send to ranks 0 and 1.
+        # `blocks[i][j]` is the number of blocks of token rows that rank i sends to rank j. Only ranks 0 and 1 take
+        # part.
         blocks = [[extra, total // self.block - extra], [total // self.block, 0]]
         row_counts = torch.zeros(self.ranks, self.ranks, local_experts, dtype=torch.int64)
         cumulative_blocks = torch.tensor(blocks)[..., None] * torch.arange(local_experts + 1) // local_experts
@@ -138,7 +155,7 @@ class FakeExpertGroup(ExpertGroup):
         token_counts = torch.zeros(self.ranks, self.ranks, dtype=torch.int64)
         token_counts[0, 1] = tokens * min(top_k, self.ranks)
         token_counts[1, 0] = min(tokens * self.ranks, total + extra * self.block)
-        self.note_all_to_all(0)  # The exchange of counts is a small collective too.
+        self.note_all_to_all(0)  # Record the exchange of the counts themselves as an all-to-all of negligible size.
         self.typical.rows = tokens * self.ranks * (1 - (1 - IMBALANCE / self.ranks) ** top_k)
         return row_counts.flatten(1), token_counts
 
@@ -149,7 +166,10 @@ class FakeExpertGroup(ExpertGroup):
 
 @dataclass(frozen=True)
 class OneRunOfExperts(ByExpert):
-    """Stands in for experts that are dequantized a few at a time: traces the first few, and counts the work of all."""
+    """Stands in for quantized experts that are dequantized in batches of a few experts.
+
+    The trace dequantizes only the first batch, and multiplies the recorded work by the number of batches.
+    """
 
     repeating: Callable[[int], AbstractContextManager[None]]
 
@@ -174,7 +194,10 @@ class FakeCorpus:
 
     @classmethod
     def of(cls, tokens: int, has_pairs: bool, traits: Traits) -> "FakeCorpus":
-        """Make one document of `tokens` tokens, or a pair whose shared prompt and two replies are a third each."""
+        """Make a corpus of `tokens` tokens: one document, or one preference pair.
+
+        In a pair, the shared prompt and each of the two replies take a third of the tokens.
+        """
         if has_pairs and traits.can_share_prompts:
             return cls([2 * tokens // 3] * 2, np.array([0, tokens // 3]))
         return cls([tokens], np.array([0]))

@@ -65,7 +65,10 @@ AFTER = "after"
 
 @dataclass(frozen=True)
 class TraceVariant:
-    """Everything that changes a micro-batch's tensors, other than its number of tokens."""
+    """The settings, other than the number of tokens, that change which tensors a micro-batch allocates.
+
+    The model is traced once for each distinct variant.
+    """
 
     # Whether the engine hands layers their trainable weights in the compute dtype, so that autocast need not cast them.
     gathers_cast: bool
@@ -73,23 +76,27 @@ class TraceVariant:
     # The context-parallel size for attention.
     ranks: int
     uses_ulysses: bool
-    # How many sliding windows a document spans. With more than one, attention is merged from several blocks.
+    # The number of sliding-attention windows that the longest document spans. If there are several, attention is
+    # computed in blocks that are then merged, which allocates different tensors.
     windows: int
     # The context-parallel size for a hybrid model's scans.
     scan_ranks: int = 1
     expert_parallel_size: int = 1
 
 
-# A trace's segments, keyed by (BEFORE, AFTER or a layer's index; whether it is the backward pass).
+# A trace maps (part, is_backward) to the record of that pass. A part is BEFORE, AFTER or a decoder layer's index.
 Trace = dict[tuple[int | str, bool], TraceSegment]
 
 
 class _LoopsOverTokens(Exception):
-    """Ends a trace of a model that loops over its tokens, so that it can be traced again on only a few."""
+    """Aborts the trace of a model that loops over tokens in Python. The tracer then retries with far fewer tokens."""
 
 
 class Tracer:
-    """Traces a meta-device `model`, which it modifies. `kinds` has, for each layer, the index of the layer to trace."""
+    """Traces the meta-device `model` on fake tensors, and modifies the model in place to do so.
+
+    `kinds[i]` is the index of the layer that is traced to represent layer i. Identical layers share one index.
+    """
 
     # The recorder for the trace that is running.
     _recorder: MemoryRecorder
@@ -119,7 +126,8 @@ class Tracer:
         dimensions |= {traits.hidden_size, padded_vocabulary(model.head.out_features)}
         self._prime = next(prime for prime in _PRIMES if all(size % prime for size in dimensions))
         self._traces: dict[tuple[TraceVariant, bool], Trace] = {}
-        # What the model's current fake parameters were made for. See `_set_fake_parameters`.
+        # The settings that the current fake parameters were built for. `_set_fake_parameters` rebuilds the parameters
+        # only when these settings change.
         self._fake_parameters_key: tuple[bool, int, int] | None = None
         self._trainable: dict[str, Tensor] = {}
         self._loops_over_tokens = False
@@ -130,10 +138,13 @@ class Tracer:
             self._kernel = KernelFootprint(kernel, lambda sizes: self._recorder.note_workspace(sizes))
             setattr(model.model.get_submodule(name), KERNEL_ATTRIBUTE, self._kernel)
         for site in traits.recurrent_sites:
-            if isinstance(site.operation, Scan):  # Fill this cache now, because traces cannot be nested.
+            if isinstance(site.operation, Scan):
+                # Call `scan_passes` now to cache its result. It may run a trace of its own, and traces cannot be
+                # nested.
                 scan_passes(site, site.operation.title in self._fused, model.compute_dtype)
         if on_gpus and model.compute_dtype != torch.float32:
-            # This wrapper goes inside those of the memory optimizations, so that recomputation runs through it too.
+            # Wrap the modules before any memory optimization does, so that this wrapper is innermost. It then also
+            # applies when activation checkpointing recomputes a module.
             autocast = _CudaAutocast()
             for module in (*model.layers, *tokenwise_modules(model, model.layers)):
                 wrap_forward(module, autocast.run)
@@ -144,7 +155,8 @@ class Tracer:
     def trace(self, variant: TraceVariant, is_checkpointed: bool) -> Trace:
         """Return the trace for a variant, with activation checkpointing on all layers or on none. Traces are cached."""
         key = (variant, is_checkpointed)
-        # Retry outside the handler: while an exception is alive, torch 2.11 keeps a failed checkpoint's hooks active.
+        # Retry in this loop, and not inside an `except` block. While the exception is alive, torch 2.11 keeps the hooks
+        # of the failed activation checkpoint active, and they would affect the retry.
         while key not in self._traces:
             try:
                 self._traces[key] = self._run(variant, is_checkpointed)
@@ -154,7 +166,9 @@ class Tracer:
                 every_layer = list(range(len(self._traits.layers)))
                 if self._traced_layers == every_layer:
                     raise
-                self._traced_layers = every_layer  # A layer may have needed the output of a layer that was skipped.
+                # Retry with no layer skipped, in case the trace failed because a layer needed the output of a skipped
+                # layer.
+                self._traced_layers = every_layer
         return self._traces[key]
 
     def _run(self, variant: TraceVariant, is_checkpointed: bool) -> Trace:
@@ -194,14 +208,21 @@ class Tracer:
         return recorder.segments
 
     def _token_count(self) -> int:
-        """Return the number of tokens to trace: a multiple of the prime."""
+        """Return the number of tokens to trace.
+
+        It is a multiple of `_prime`, which is how the recorder recognizes the tensors that grow with the tokens.
+        """
         if self._loops_over_tokens:
             return self._prime
-        # 96 divides evenly into sequence shards and among experts. A model's own attention may pad to chunks of 256.
+        # A multiple of 96 tokens divides evenly into sequence shards and among experts. A model that runs its own
+        # attention may pad to chunks of 256 tokens, so it gets a multiple of 256, which needs no padding.
         return self._prime * (256 if self._traits.cannot_pack else 96)
 
     def _micro_batch(self, variant: TraceVariant, tokens: int) -> MicroBatch:
-        """Make a micro-batch with `tokens` tokens on this rank, all of them targets, and scale windows to match."""
+        """Make the micro-batch to trace, with `tokens` tokens on this rank, all of which count in the loss.
+
+        This also resizes the model's sliding windows, so that the traced sequence spans `variant.windows` of them.
+        """
         traits = self._traits
         packs = not traits.cannot_pack
         has_pairs = self._objective.needs.examples.group_size > 1
@@ -258,22 +279,25 @@ class Tracer:
             parameter = replace_parameter(self._training_model.model, self._aliases[name], fake, meta.requires_grad)
             if meta.requires_grad:
                 self._trainable[name] = parameter
-                # Python cannot collect a reference cycle through this hook, so the hook holds the tracer weakly.
+                # The hook holds only a weak reference to the tracer. A strong one would form a reference cycle that
+                # Python's garbage collector cannot free.
                 parameter.register_post_accumulate_grad_hook(partial(Tracer._note_gradient, weakref.proxy(self)))
 
     def _note_gradient(self, parameter: Tensor) -> None:
         self._recorder.note_gradient(parameter.numel() * parameter.element_size())
 
     def _drop_gradients(self) -> None:
-        for parameter in self._trainable.values():  # `zero_grad` would walk every module of a deep model.
+        # This is faster than `zero_grad`, which would visit every module of the model.
+        for parameter in self._trainable.values():
             parameter.grad = None
 
     def _traced_layer(self, index: int, forward: Forward, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        """Run a layer, and start a new segment where its forward pass begins and where its backward pass begins."""
+        """Run a layer, and start a new segment of the trace for its forward pass and another for its backward pass."""
         recorder = self._recorder
         has_backward = not self._is_forward_only
         if index == 0:
-            # The model keeps the embeddings alive. Given a copy, the first layer frees its input as the others do.
+            # The model holds a reference to the embedding's output, so the first layer could never free its input. Pass
+            # a copy, so that the first layer frees its input as every other layer does.
             hidden = hidden.clone()
             if has_backward:
                 hidden.register_hook(lambda _: recorder.begin((BEFORE, True)))
@@ -303,12 +327,14 @@ class Tracer:
         return recurrent
 
     def _run_token_mixer(self, mixer: Callable[..., Tensor], first_input: Tensor, *others: Any) -> Tensor:
-        """Run attention or a convolution, with the recorder's `in_token_mixer` set during both of its passes."""
+        """Run attention or a convolution, with `recorder.in_token_mixer` set during its forward and backward passes."""
         set_in_token_mixer = partial(setattr, self._recorder, "in_token_mixer")
         set_in_token_mixer(True)
         try:
             output = mixer(first_input, *others)
-        finally:  # torch ends a checkpoint's recomputation early, by raising an exception.
+        finally:
+            # Reset the flag even after an exception, because torch raises one to end a checkpoint's recomputation
+            # early.
             set_in_token_mixer(False)
         if first_input.requires_grad:
             output.register_hook(lambda _: set_in_token_mixer(True))
@@ -316,26 +342,32 @@ class Tracer:
         return output
 
     def _loss(self, hidden: Tensor) -> Tensor:
-        """Run the real objective on one chunk of all targets. The recorder later scales that to the real chunk size."""
+        """Compute the real loss, with the logits of all target tokens in a single chunk.
+
+        Training computes the logits in smaller chunks. The recorded memory is later scaled to that chunk size.
+        """
         model = self._training_model
         set_in_loss = partial(setattr, self._recorder, "in_loss")
         set_in_loss(True)
         is_fused = CROSS_ENTROPY in self._fused
         log_probs = TargetLogProbs.of(self._traits.logits, hidden, model.head, model.batch, is_fused)
         in_one_chunk = replace(log_probs, chunk=len(log_probs.targets), summed=chunked_loss)
-        # What the objective measured stays alive through the backward pass, as it does on a rank.
+        # Keep the objective's metrics in `_measured`, so that they stay allocated through the backward pass, as in
+        # training.
         loss, self._measured = self._objective.loss(in_one_chunk, model.batch)
         set_in_loss(False)
-        if hidden.requires_grad:  # With a trained head, the backward pass may compute the logits again.
+        if hidden.requires_grad:
+            # Set `in_loss` during the loss's backward pass too, which may recompute the logits if the head is trained.
             loss.register_hook(lambda _: set_in_loss(True))
             hidden.register_hook(lambda _: set_in_loss(False))
         return loss
 
 
 class _CudaAutocast(TorchFunctionMode):
-    """Makes CPU autocast allocate what CUDA autocast does, by running in fp32 the functions that CUDA would.
+    """Makes autocast on the CPU allocate the same tensors as autocast on CUDA.
 
-    Dropout also takes CUDA's form, which saves a one-byte mask where the CPU's form saves the scaled noise.
+    The functions that CUDA autocast runs in fp32 are run in fp32 here too. Dropout is replaced by CUDA's version, which
+    saves a one-byte mask for the backward pass. The CPU's version would save a tensor of floats.
     """
 
     _IN_FP32 = frozenset(("layer_norm", "pow", "__pow__", "exp", "rsqrt", "softplus", "softmax", "log_softmax", "sum"))

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-# The launches of operators that run several kernels, as counted on the stand-in CUDA. `gemm_4bit` first dequantizes.
+# The number of kernel launches for each operator that launches more than one, as counted on the CUDA simulator that the
+# tests use. The count for `gemm_4bit` includes dequantizing the weight.
 _LAUNCHES = {"gemm_4bit": 4, "_grouped_mm": 2, "sort": 8, "topk": 2, "_embedding_bag_forward_only": 2}
-# How often these operators read or write their first input. Any other tensor counts once.
+# The number of times that each of these operators reads or writes its first input, for estimating memory traffic. Every
+# other input and output is assumed to be read or written once.
 _PASSES_OVER_FIRST = {"cross_entropy": 3, "embedding": 0}
 
 
@@ -22,7 +24,7 @@ def work_of(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> OperatorW
     if name.startswith(("empty", "new_empty")):
         return OperatorWork(0, 0, [])
     if name == "grouped_matmul":
-        # A call may cover only some of the experts, which are assumed to have a proportional share of the rows.
+        # One call may process only some of the experts. Assume that those experts get a proportional share of the rows.
         out, rows, matrices, ends = inputs
         share = len(matrices) / len(ends)
         return OperatorWork(1, 2 * share * rows.numel() * out.shape[1], [(out, share), (rows, share), (matrices, 1)])
