@@ -10,7 +10,10 @@ def is_wsl() -> bool:
 
 
 def prefer_expandable_segments() -> None:
-    """Turn on expandable segments, which the plan assumes. Without them, varying sequence lengths fragment memory."""
+    """Turn on the CUDA allocator's expandable segments, which the planner's memory predictions assume.
+
+    Without expandable segments, varying sequence lengths fragment GPU memory.
+    """
     if "PYTORCH_ALLOC_CONF" not in os.environ and not is_wsl():  # Some WSL drivers fail with expandable segments.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 

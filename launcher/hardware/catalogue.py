@@ -8,14 +8,18 @@ from launcher.hardware.devices import Speed
 
 @dataclass(frozen=True)
 class Card:
-    """A known GPU model. Its memory is the least that PyTorch has reported, and its speeds are rounded dense peaks."""
+    """A known GPU model's specifications.
+
+    `gibibytes` is the smallest total memory that PyTorch has reported for the model. The teraflops are the peak rates
+    without sparsity, rounded.
+    """
 
     capability: tuple[int, int]
     gibibytes: float
     half_teraflops: float
     single_teraflops: float
     gigabytes_per_second: float
-    # Whether NVLink joins all the GPUs of a node. Bridges between pairs do not count.
+    # Whether NVLink joins all the GPUs of a node. False for a GPU whose NVLink bridges join only pairs of GPUs.
     has_nvlink: bool = False
 
     @property
@@ -65,7 +69,10 @@ def _key(name: str) -> str:
 
 
 def card_named(name: str) -> tuple[str, Card] | None:
-    """Return a GPU's catalogue name and entry, or None. A name with "PCIe" in it never gets NVLink."""
+    """Look up a GPU by name, and return its catalogue name and entry, or None if the GPU is unknown.
+
+    If `name` contains "PCIe", the returned entry always has `has_nvlink` off.
+    """
     names_by_key = {_key(known): known for known in CARDS}
     key = _key(name)
     if known := names_by_key.get(key):
@@ -84,7 +91,11 @@ def sizes_of(name: str) -> list[str]:
 
 
 def speed_of(name: str, capability: tuple[int, int]) -> Speed:
-    """Return a GPU's speed from the catalogue. An unknown GPU gets that of the slowest of the nearest generation."""
+    """Return a GPU's speed from the catalogue.
+
+    An unknown GPU is given the speed of the catalogue's GPU with the nearest compute capability. If several are equally
+    near, the slowest is used.
+    """
     if entry := card_named(name):
         return entry[1].speed
     words = set(re.split(r"[\s-]+", name.upper().replace("RTX ", "RTX").replace("RTXA", "A")))

@@ -22,7 +22,7 @@ def trainable_dtype(precision: Precision) -> torch.dtype:
 
 
 def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
-    """Return the dtype that a matmul would cast `tensor` to: autocast's if that is on, and otherwise the tensor's."""
+    """Return the dtype that a matmul would cast `tensor` to: the autocast dtype under autocast, else `tensor.dtype`."""
     device = tensor.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
 
@@ -64,7 +64,8 @@ class Hardware:
     link: str
     # The host memory of each node, or None if it is unknown.
     host_bytes: int | None
-    # True for the machine that this process runs on, and False for hardware that flags describe.
+    # True if these are the devices of the machine that this process runs on. False if they are only described by
+    # command-line flags such as `--gpus`.
     is_real: bool
     notes: tuple[str, ...] = ()
 
@@ -103,9 +104,10 @@ def join_nodes(nodes: list[Hardware]) -> Hardware:
 
 
 def choose_precision(asked: str, hardware: Hardware) -> Precision:
-    """Resolve `train.precision` for the oldest GPU.
+    """Turn the `train.precision` setting, which may be "auto", into a precision that the job's oldest GPU supports.
 
-    This goes by compute capability, because torch's `is_bf16_supported` is also true where bf16 is only emulated.
+    Support for bf16 is judged by compute capability. torch's `is_bf16_supported` is not used, because it is also true
+    where bf16 is only emulated.
     """
     oldest = hardware.oldest_capability
     has_bf16 = oldest is None or oldest >= (8, 0)

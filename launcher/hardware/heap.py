@@ -1,4 +1,7 @@
-"""The C heap, which holds a CPU rank's tensors. These functions call glibc, and do little or nothing without it."""
+"""Measures and tunes the C heap, which holds the tensors of a rank that trains on the CPU.
+
+These functions call glibc, and do little or nothing on a system without glibc.
+"""
 
 import ctypes
 import gc
@@ -7,7 +10,7 @@ import os
 import psutil
 
 _LIBC = ctypes.CDLL(None)
-# glibc's numbers for two parameters of `mallopt`.
+# The values of glibc's constants M_MMAP_THRESHOLD and M_TRIM_THRESHOLD, which say what a `mallopt` call sets.
 _MMAP_THRESHOLD = -3
 _TRIM_THRESHOLD = -1
 _LITTLE_MEMORY = 2 * 2**30
@@ -28,7 +31,10 @@ def bytes_in_use() -> int:
 
 
 def release_freed_memory(enabled: bool) -> None:
-    """Set whether malloc returns freed memory to the system. Keeping it is faster, but can use several times more."""
+    """Set whether malloc returns freed memory to the operating system.
+
+    If malloc keeps freed memory, allocation is faster, but the process can use several times as much memory.
+    """
     if hasattr(_LIBC, "mallopt") and not any(name.startswith("MALLOC_") for name in os.environ):
         _LIBC.mallopt(_MMAP_THRESHOLD, 2**17 if enabled else 2**25)
         _LIBC.mallopt(_TRIM_THRESHOLD, 2**17 if enabled else 2**30)
@@ -42,8 +48,9 @@ def return_garbage() -> None:
 
 
 def heap_environment(capacity_bytes: int) -> dict[str, str]:
-    """Return environment variables for a new CPU rank.
+    """Return the environment variables with which to start a CPU rank that may use `capacity_bytes` of memory.
 
-    On Intel processors MKL keeps 20 MB of workspaces that no plan counts, so a rank with little memory turns that off.
+    On Intel processors, MKL caches 20 MB of workspace buffers that the planner does not count. For a rank with little
+    memory, the variables turn that cache off.
     """
     return {"MKL_DISABLE_FAST_MM": "1"} if capacity_bytes < _LITTLE_MEMORY else {}

@@ -46,7 +46,8 @@ def _cgroup_values(root: Path, controller: str, in_v1: list[str], in_v2: list[st
             base, names = (f"sys/fs/cgroup/{controller}", in_v1) if controllers else ("sys/fs/cgroup", in_v2)
             cgroup = Path(group.lstrip("/"))
             for folder in (cgroup, *cgroup.parents):
-                with suppress(OSError, ValueError):  # A container may hide this level, and a limit may read "max".
+                # Skip this cgroup if a container hides its files, or if its limit reads "max", which means no limit.
+                with suppress(OSError, ValueError):
                     yield [int(word) for name in names for word in (root / base / folder / name).read_text().split()]
 
 

@@ -23,15 +23,16 @@ log = logging.getLogger(__name__)
 
 MAX_PER_NODE = 128
 MAX_DEVICES = 4096
-# Memory left free on a GPU that drives a display, since a desktop takes more whenever a window opens.
+# The bytes left free on a GPU that drives a display, since the desktop takes more GPU memory whenever a window opens.
 DISPLAY_RESERVE = 2**30
-# Where the GPU and the host share unified memory, the host is left at most this much.
+# On a machine whose GPU and host share unified memory, at most this many bytes are set aside for the host. The rest
+# counts as GPU memory.
 UNIFIED_HOST_BYTES = 16 * 2**30
 
 
 @dataclass(frozen=True)
 class HardwareFlags:
-    """The hardware flags of the command line. Sizes are text such as "20GiB", or bytes."""
+    """The command-line flags that describe hardware. A size is text such as "20GiB", or a number of bytes."""
 
     cpu_ranks: int | None = None
     memory_limit: str | int | None = None
@@ -44,7 +45,8 @@ class HardwareFlags:
 def find_hardware(flags: HardwareFlags, to_run: bool) -> Hardware:
     """Return this machine's hardware, or the hardware that `flags` describe.
 
-    With `to_run`, torch must be able to use the GPUs. For planning, it is enough that the driver lists them.
+    `to_run` is true if the job is about to run, and torch must then be able to use the GPUs. If the job is only being
+    planned, it is enough that the NVIDIA driver lists the GPUs.
     """
     if flags.gpus and flags.cpu_ranks is not None:
         raise BadInput("--gpus and --cpu-ranks describe different hardware. Give one of them.")
@@ -71,7 +73,10 @@ def find_hardware(flags: HardwareFlags, to_run: bool) -> Hardware:
 
 
 def on_the_cpu_without_gpus(flags: HardwareFlags) -> HardwareFlags:
-    """Return `flags`, changed to a single CPU rank if there is no GPU. For commands that do not train."""
+    """Return `flags`, changed to ask for a single CPU rank if the machine has no usable GPU.
+
+    Only commands that do not train use this fallback.
+    """
     if flags.cpu_ranks is not None or misspelling() or "SLURM_JOB_ID" in os.environ:
         return flags
     gpus, problem = _usable_gpus()
@@ -95,7 +100,7 @@ def _limited(node: Hardware, written: str) -> Hardware:
     limits = [parse_bytes(part, "--memory-limit") for part in written.strip("[]").split(",")]
     if len(limits) not in (1, len(node.devices)):
         raise BadInput(f"--memory-limit has {len(limits)} sizes for {counted(len(node.devices), 'device')}.")
-    # A limit cannot give a real card more than it has.
+    # On real GPUs, a limit above a GPU's memory is lowered to that memory.
     devices = [
         replace(device, memory_bytes=min(limit, device.memory_bytes) if node.is_real and node.on_gpus else limit)
         for device, limit in zip(node.devices, limits * len(node.devices), strict=False)
@@ -136,7 +141,11 @@ def parse_gpus(written: str) -> list[tuple[int, str, Card]]:
 
 
 def describe_gpus(devices: Sequence[Device]) -> str:
-    """Format devices as a `--gpus` value: by name if the catalogue has that GPU at that size, and otherwise by size."""
+    """Format devices as a `--gpus` value, such as "2xA100-40GB".
+
+    A GPU is written by name if the catalogue has that model with that much memory. Any other GPU is written as its
+    memory size, such as "24GiB".
+    """
 
     def name(device: Device) -> str:
         gibibytes = device.memory_bytes / 2**30
@@ -251,10 +260,11 @@ def _cuda_gpus() -> list[nvml.Gpu]:
 
 
 def in_cudas_order(visible: list[nvml.Gpu], listed: list[nvml.Gpu], seen: list[nvml.Gpu]) -> list[nvml.Gpu]:
-    """Return the visible GPUs in CUDA's order, or refuse if CUDA would use other GPUs than the user meant.
+    """Return the visible GPUs in CUDA's order. Raise a `Refusal` if CUDA would use other GPUs than the user meant.
 
-    By default CUDA numbers the fastest GPU 0, and nvidia-smi does not. `listed` is every GPU that NVML reports,
-    `visible` is CUDA_VISIBLE_DEVICES read by nvidia-smi's numbers, and `seen` is what CUDA reports.
+    CUDA and nvidia-smi can number the GPUs differently, because by default CUDA gives index 0 to the fastest GPU.
+    `listed` is every GPU that NVML reports. `visible` is the GPUs that CUDA_VISIBLE_DEVICES selects if its entries are
+    read as nvidia-smi's indices. `seen` is the GPUs that CUDA reports.
     """
     if len(seen) == len(visible) == 1 and visible[0].uuid.startswith("MIG-"):
         return visible

@@ -38,7 +38,7 @@ class MemoryMeter:
 
     def _sample(self) -> None:
         cost = 0.0
-        # Sample less often when sampling is slow, as it becomes once the heap is fragmented.
+        # Wait longer between samples if reading the heap's size is slow, which happens once the heap is fragmented.
         while not self._done.wait(max(0.005, 200 * cost)):
             started = time.thread_time()
             self._highest = max(self._highest, bytes_in_use())
@@ -59,7 +59,10 @@ class _HostEvent:
 
 
 class Activity:
-    """Times how long a rank computes, using CUDA events, and counts heartbeats that show the watchdog its progress."""
+    """Measures the time that a rank spends computing, with CUDA events, and counts the rank's heartbeats.
+
+    The watchdog, which ends stalled jobs, reads the heartbeat count to see that the rank is making progress.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
@@ -69,7 +72,10 @@ class Activity:
         self.doing = "starting"
 
     def beat(self, doing: str | None = None) -> None:
-        """Tell the watchdog that this rank has made progress, and optionally what it is doing now."""
+        """Tell the watchdog that this rank has made progress.
+
+        `doing`, if given, describes the rank's current activity.
+        """
         self.beats += 1
         self.doing = doing or self.doing
 
@@ -93,7 +99,7 @@ class Activity:
             self.start()
 
     def take_busy_seconds(self) -> float:
-        """Return the time spent computing since the last call."""
+        """Return the number of seconds that this rank has spent computing since the previous call of this method."""
         self.stop()
         spans = self._spans
         self._spans = []
@@ -108,7 +114,10 @@ class Activity:
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Say whether an exception, or its cause, is an out-of-memory error. A pipeline schedule wraps such errors."""
+    """Say whether an exception, or its cause, is an out-of-memory error.
+
+    The cause is checked because PyTorch's pipeline schedules wrap out-of-memory errors in another exception.
+    """
     if error is None:
         return False
     is_direct = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
@@ -116,7 +125,10 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def release_tensors(device: torch.device) -> None:
-    """Free the memory of a model that is no longer used. The engines' hooks form reference cycles, so this runs gc."""
+    """Free the memory of a model that is no longer used.
+
+    The training engines' hooks form reference cycles, so the garbage collector must run before the tensors are freed.
+    """
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()

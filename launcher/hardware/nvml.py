@@ -57,7 +57,10 @@ def driver_version() -> str:
 
 
 def all_joined_by_nvlink(gpus: list[Gpu]) -> bool | None:
-    """Say whether NVLink joins every pair of `gpus`, which bridges may not. None if the driver cannot tell."""
+    """Say whether NVLink joins every pair of `gpus`, or return None if the driver cannot tell.
+
+    Having NVLink on every GPU is not enough, because NVLink bridges may join only some of the pairs.
+    """
     with suppress(NoDriver), session():
         pairs = itertools.combinations([pynvml.nvmlDeviceGetHandleByIndex(gpu.index) for gpu in gpus], 2)
         statuses = [pynvml.nvmlDeviceGetP2PStatus(*pair, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) for pair in pairs]
@@ -66,7 +69,10 @@ def all_joined_by_nvlink(gpus: list[Gpu]) -> bool | None:
 
 
 def sample(uuid: str) -> tuple[int, int | None]:
-    """Return a GPU's bytes in use and its percent utilization, which is None for a MIG slice. Needs a `session`."""
+    """Return the bytes of memory in use on a GPU, and the GPU's utilization in percent.
+
+    The utilization is None for a MIG slice. Call this inside `with session()`, which initializes NVML.
+    """
     handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
     return _memory(handle)[1], _optional(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu, None)
 

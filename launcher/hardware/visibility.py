@@ -14,7 +14,8 @@ def misspelling() -> str | None:
     """Return a message if an environment variable looks like a misspelling of CUDA_VISIBLE_DEVICES, else None."""
     for name, value in os.environ.items():
         is_close = difflib.SequenceMatcher(None, name.upper(), VARIABLE).ratio() >= 0.85
-        # Names such as HIP_VISIBLE_DEVICES or a script's OLD_CUDA_VISIBLE_DEVICES are deliberate.
+        # A name such as HIP_VISIBLE_DEVICES or a script's OLD_CUDA_VISIBLE_DEVICES is a different variable, and is not
+        # reported as a misspelling.
         is_other_variable = name.endswith("_VISIBLE_DEVICES") and not name.startswith("C")
         is_spelt_right = name == VARIABLE or name.startswith(f"{VARIABLE}_")
         if is_close and not is_other_variable and not is_spelt_right and os.environ.get(VARIABLE) != value:
@@ -38,7 +39,10 @@ def visible_gpus(gpus: list[Gpu]) -> list[Gpu]:
 
 
 def _choose(written: str, gpus: list[Gpu]) -> list[Gpu]:
-    """Parse CUDA_VISIBLE_DEVICES into GPUs. An invalid entry is refused, with the GPUs that CUDA would have used."""
+    """Return the GPUs that `written`, a value of CUDA_VISIBLE_DEVICES, selects.
+
+    An invalid entry raises a `Refusal`, whose message names the GPUs that CUDA would have used.
+    """
     if written.strip() in ("", "-1"):
         return []
     chosen: list[Gpu] = []

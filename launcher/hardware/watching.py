@@ -1,4 +1,4 @@
-"""Samples through NVML how any program uses the visible GPUs, for `shardfit watch`."""
+"""Samples the visible GPUs' memory use and utilization through NVML while any program runs, for `shardfit watch`."""
 
 from dataclasses import dataclass, field
 from statistics import mean
@@ -6,7 +6,7 @@ from statistics import mean
 from launcher.hardware import nvml
 
 _WORKING_PERCENT = 10
-# A GPU counts as holding data from this many bytes. A bare CUDA context, on a GPU that is never used, takes less.
+# A GPU counts as holding data if at least this many bytes are in use. A CUDA context alone takes less than this.
 _HOLDING_BYTES = 2**30
 
 
@@ -19,7 +19,11 @@ class Usage:
 
     @property
     def is_idle(self) -> bool:
-        """Whether the GPU did no work. A blip of load does not count, and a MIG slice is judged by its memory."""
+        """Whether the GPU did no work while it was watched.
+
+        A brief spike of utilization does not count as work if the GPU held little memory. A MIG slice reports no
+        utilization, so it counts as idle if it held little memory.
+        """
         if not self.loads:
             return self.peak_bytes < _HOLDING_BYTES
         working = sum(load >= _WORKING_PERCENT for load in self.loads)
@@ -43,7 +47,10 @@ class Watcher:
 
     @property
     def takes_turns(self) -> bool:
-        """Whether the GPUs work one at a time: their loads add up to about 100% whenever any is working."""
+        """Whether the GPUs work one at a time instead of in parallel.
+
+        The sign is that their utilizations add up to only about 100%, on average, while any GPU is working.
+        """
         loads = [usage.loads for usage in self.usages if not usage.is_idle]
         totals = [sum(moment) for moment in zip(*loads, strict=False) if max(moment) >= _WORKING_PERCENT]
         return len(loads) > 1 and bool(totals) and mean(totals) <= 115

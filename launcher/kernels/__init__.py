@@ -1,7 +1,7 @@
 """Kernels that work on plain tensors: attention, recurrent scans and fused operations.
 
 `model/fusing/` puts the fused operations into a model, and `planning/` chooses their kernels. Each fused operation also
-has a plain PyTorch form. The constants below are the names by which a plan lists them.
+has a plain PyTorch form. The constants below are the names by which a plan lists the fused operations.
 """
 
 OFFSET_NORM = "zero-centred RMS norm"

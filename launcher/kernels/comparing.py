@@ -13,7 +13,10 @@ OTHER_SETUP = "another driver or torch, or another card."
 
 
 def kernel_problem(name: str, measure_error: Callable[[], float], device: Device, dtype: torch.dtype) -> str | None:
-    """Run `measure_error`. Return a message if it raises or if the error is more than rounding, and otherwise None."""
+    """Check a kernel by calling `measure_error`, which returns the kernel's relative error.
+
+    Return a message if the call raises, or if the error is too large to be rounding error. Otherwise return None.
+    """
     torch.manual_seed(0)
     try:
         error = measure_error()
@@ -29,18 +32,20 @@ def is_rounding(error: float, dtype: torch.dtype) -> bool:
 
 
 def error_limit(dtype: torch.dtype) -> float:
-    """Return the relative error that counts as rounding. The limit for fp32 allows for TF32 matmuls."""
+    """Return the largest relative error that is accepted as rounding error. The fp32 limit allows for TF32 matmuls."""
     return max(4 * torch.finfo(dtype).eps, 4e-3)
 
 
 def worst(errors: list[float]) -> float:
-    return float(torch.tensor(errors).max())  # Unlike Python's `max`, torch's never drops a NaN.
+    # Use torch's `max`, which returns NaN if any error is NaN. Python's `max` could hide a NaN.
+    return float(torch.tensor(errors).max())
 
 
 def relative_error(actual: Tensor, inputs: list[Tensor], expected: Tensor, reference_inputs: list[Tensor]) -> float:
     """Return the worst relative error of a kernel's output and of its input gradients, for a random output gradient.
 
-    `actual` was computed from `inputs`, and `expected` from `reference_inputs`, on the CPU and in fp64.
+    `actual` is the kernel's output for `inputs`. `expected` is the reference output, computed from `reference_inputs`
+    on the CPU in fp64.
     """
     out_grad = torch.randn(expected.shape).to(actual.dtype)
     actuals = [actual, *torch.autograd.grad(actual, inputs, out_grad.to(actual.device))]
@@ -49,7 +54,10 @@ def relative_error(actual: Tensor, inputs: list[Tensor], expected: Tensor, refer
 
 
 def worst_distance(actuals: list[Tensor], references: list[Tensor]) -> float:
-    """Return the largest relative L2 distance between a tensor and its reference, which must be on the CPU."""
+    """Return the largest relative L2 distance between a tensor in `actuals` and its counterpart in `references`.
+
+    The references must be on the CPU.
+    """
     errors = [
         (actual.detach().cpu() - reference.detach()).norm() / reference.detach().norm()
         for actual, reference in zip(actuals, references, strict=True)

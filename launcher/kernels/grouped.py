@@ -27,13 +27,16 @@ class Grouping:
 
     @cached_property
     def bounds(self) -> list[int]:
-        """`[0, *ends]` as a list: expert i has rows `bounds[i]` to `bounds[i + 1]`. The first use is a GPU sync."""
+        """The experts' row boundaries as a Python list: expert i has the rows from `bounds[i]` to `bounds[i + 1]`.
+
+        The first access copies `ends` from the GPU, which is a host-device sync.
+        """
         return [0, *self.ends.tolist()]
 
 
 class GroupedMatmul(ABC):
     def can_skip(self, grouping: Grouping, first: int, count: int) -> bool:
-        """Say whether `count` experts, from number `first` on, are known to have no rows."""
+        """Say whether the experts from index `first` to `first + count` are known to have no rows to multiply."""
         return grouping.bounds[first] == grouping.bounds[first + count]
 
     def multiply(self, rows: Tensor, matrices: Tensor, grouping: Grouping) -> Tensor:
@@ -47,7 +50,10 @@ class GroupedMatmul(ABC):
 
     @abstractmethod
     def multiply_into(self, out: Tensor, rows: Tensor, matrices: Tensor, grouping: Grouping, first: int) -> None:
-        """Multiply the rows of experts `first` to `first + len(matrices)` by `matrices`, into their rows of `out`."""
+        """Multiply the rows of experts `first` to `first + len(matrices)`, each row by its expert's matrix.
+
+        The results are written to the same rows of `out`.
+        """
 
     @abstractmethod
     def outer(self, left: Tensor, right: Tensor, grouping: Grouping) -> Tensor:
@@ -61,7 +67,7 @@ class TritonMatmul(GroupedMatmul):
     """A grouped matmul in one Triton launch, with no host-device sync. It needs an Ampere GPU or later."""
 
     def can_skip(self, grouping: Grouping, first: int, count: int) -> bool:
-        return False  # Reading the row counts would be a host-device sync.
+        return False  # Never skip experts: finding out which experts have no rows would need a host-device sync.
 
     def multiply_into(self, out: Tensor, rows: Tensor, matrices: Tensor, grouping: Grouping, first: int) -> None:
         operators.grouped_matmul(out, rows, matrices, grouping.ends, first)
@@ -73,7 +79,10 @@ class TritonMatmul(GroupedMatmul):
 
 
 class LoopedMatmul(GroupedMatmul):
-    """One matmul per expert that has rows, on any device. Reading the row counts is one host-device sync per layer."""
+    """A grouped matmul that loops over the experts, and runs one matmul for each expert that has rows.
+
+    It works on any device. Reading the experts' row counts costs one host-device sync per layer.
+    """
 
     def multiply_into(self, out: Tensor, rows: Tensor, matrices: Tensor, grouping: Grouping, first: int) -> None:
         for expert, matrix in enumerate(matrices, first):
@@ -91,9 +100,10 @@ class LoopedMatmul(GroupedMatmul):
 
 
 class TorchGroupedMm(GroupedMatmul):
-    """PyTorch's `grouped_mm`: a single kernel in bf16 on an H100 or a B200, and a loop in C++ on the CPU.
+    """A grouped matmul that calls PyTorch's `grouped_mm`.
 
-    On other GPUs it loops too, with a host-device sync in every call.
+    In bf16 on an H100 or a B200, `grouped_mm` is a single kernel. Elsewhere it loops over the experts in C++. On other
+    GPUs, that loop causes a host-device sync in every call.
     """
 
     def multiply(self, rows: Tensor, matrices: Tensor, grouping: Grouping) -> Tensor:

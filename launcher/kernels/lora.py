@@ -1,8 +1,8 @@
 """A frozen linear module and its LoRA update as one operation: `x W.T + bias + scaling * (x A.T) B.T`.
 
-Run as separate modules, the LoRA update and the frozen matmul's result are each written to memory and then added, and
-so are their gradients. Here the update is written first, and the frozen matmul accumulates into it, which takes no
-extra time. The backward pass does the same for the input's gradient.
+With separate modules, the LoRA update and the frozen matmul's result would each be written to memory and then added.
+Here the update is written first, and the frozen matmul accumulates into that buffer, so the addition takes no extra
+time. The backward pass does the same for the input's gradient.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,11 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class FrozenLinear:
-    """A frozen linear module's parameters. `matrix(weight)` returns [out_features, in_features], dequantized."""
+    """A frozen linear module's parameters.
+
+    `weight` may be quantized. Calling `matrix(weight)` returns the dequantized weight, of shape [out_features,
+    in_features].
+    """
 
     weight: Tensor
     bias: Tensor | None
@@ -33,9 +37,9 @@ def lora_linear(
     """
     with torch.autocast(inputs.device.type, enabled=False):
         out = _Update.apply(inputs, dropped, a, b, frozen, scaling)
-        # `_Update.backward` computes the frozen matmul's gradient too, so autograd need not record it. It runs last
-        # because activation checkpointing stops recomputing once it has every saved tensor back, and so skips this
-        # large matmul at the end of a block.
+        # Add the frozen matmul without autograd, since `_Update.backward` already computes its gradient. The matmul
+        # runs last on purpose. Activation checkpointing stops recomputing as soon as every saved tensor is restored, so
+        # it skips this large matmul if this module is the last in a checkpointed block.
         with torch.no_grad():
             _rows(out).addmm_(_rows(inputs), frozen.matrix(frozen.weight).to(inputs.dtype).T)
     return out
@@ -46,7 +50,11 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 class _Update(torch.autograd.Function):
-    """Forward computes the bias and the LoRA update. Backward also covers the frozen matmul that is added to them."""
+    """The autograd function of `lora_linear`.
+
+    The forward pass computes only the bias plus the LoRA update, and the caller adds the frozen matmul to that result.
+    The backward pass computes the gradients of the whole sum, including the frozen matmul.
+    """
 
     @staticmethod
     def forward(

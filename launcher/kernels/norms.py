@@ -10,7 +10,8 @@ from launcher.kernels import operators
 
 # Up to torch 2.12, the CUDA `rms_norm` kernel uses 32-bit indices, and silently writes zeros past this many elements.
 _MOST_ELEMENTS = 2**31 - 1
-# The norm weight's gradient is summed in this many parts, one per Triton program, which is enough to fill any GPU.
+# The norm weight's gradient is computed as this many partial sums, one per Triton program. That is enough programs to
+# keep any GPU busy.
 _PARTIAL_SUMS = 256
 
 
@@ -23,13 +24,15 @@ def torch_norm(hidden: Tensor, weight: Tensor, eps: float, offset: float) -> Ten
     if hidden.numel() > _MOST_ELEMENTS:
         parts = hidden.flatten(0, -2).split(_MOST_ELEMENTS // len(weight))
         return torch.cat([torch_norm(part, weight, eps, offset) for part in parts]).view(hidden.shape)
-    # Autocast would first copy the input to fp32, and `rms_norm` is fused only if the input and weight share a dtype.
+    # Turn autocast off, because it would copy the input to fp32. Cast the weight to the input's dtype, because
+    # `rms_norm` uses its fused kernel only if the two dtypes match.
     with torch.autocast(hidden.device.type, enabled=False):
         weight = weight.to(hidden.dtype)
         if not offset:
             return functional.rms_norm(hidden, weight.shape, weight, eps)
         normalized = functional.rms_norm(hidden, weight.shape, None, eps)
-        # Not `normalized * (1 + weight)`: in 16 bits, adding 1 would round a small weight away.
+        # This computes `normalized * (1 + weight)` without forming `1 + weight`, which in 16 bits would round a small
+        # weight away.
         return torch.addcmul(normalized, normalized, weight)
 
 

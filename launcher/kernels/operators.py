@@ -1,7 +1,7 @@
 """shardfit's Triton kernels, registered as PyTorch operators that write into their first arguments.
 
-Being operators, they show in a profile, and the planner's trace can count them without running them. Triton is imported
-at the first real call, so planning does not need it.
+As operators, the kernels show in a profile, and the planner can count their calls when it traces a model on fake
+tensors. Triton is imported at the first call on real tensors, so planning does not need Triton.
 """
 
 from collections.abc import Callable
@@ -49,8 +49,8 @@ dequantize_4bit = _define(
 dequantize_mxfp4 = _define("dequantize", "dequantize_mxfp4", "Tensor(a!) out, Tensor packed, Tensor exponents")
 dequantize_fp8 = _define("dequantize", "dequantize_fp8", "Tensor(a!) out, Tensor values, Tensor scales, int[] block")
 
-# A stand-in for another library's kernel, used only in the planner's trace. It computes nothing, and is counted as
-# reading or writing each of its tensors once.
+# An operator that stands in for another library's kernel while the planner traces a model on fake tensors. It computes
+# nothing. The planner counts it as reading or writing each of its tensors once.
 _library.define("foreign_kernel(Tensor(a!) out, Tensor[] others) -> ()")
 _library.impl("foreign_kernel", lambda out, others: None, "CompositeExplicitAutograd")
 foreign_kernel = torch.ops.shardfit.foreign_kernel.default

@@ -1,4 +1,4 @@
-"""The rotary embedding of Llama and most models since, which pairs channel i with channel i + rotary_dim / 2."""
+"""The rotary embedding that Llama and most later models use. Channel i is paired with channel i + rotary_dim / 2."""
 
 from typing import Any
 

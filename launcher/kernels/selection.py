@@ -17,7 +17,10 @@ Norm = Callable[[Tensor, Tensor, float, float], Tensor]
 
 @dataclass(frozen=True)
 class FusedKernels:
-    """The function for each fused operation. The defaults need only PyTorch. None keeps the model's own code."""
+    """The function that the model calls for each operation that can be fused.
+
+    The defaults need only PyTorch. If a field is None, the model runs its own code for that operation.
+    """
 
     norm: Norm = torch_norm
     offset_norm: Norm = torch_norm

@@ -1,11 +1,12 @@
-"""What is minimised: the log-probabilities of a micro-batch's targets go in, and a loss comes out."""
+"""The training objectives, which compute a loss from the log-probabilities of a micro-batch's target tokens."""
 
 from launcher.objectives.base import Objective
 from launcher.objectives.preference import DirectPreference, OddsRatioPreference, SimplePreference
 from launcher.objectives.supervised import SupervisedFineTuning
 from launcher.recipe.schema import Recipe
 
-# By the same names as the table of their needs, in `recipe/objectives.py`.
+# The class for each value of the recipe's `objective.name`. `recipe/objectives.py` lists each objective's requirements
+# under the same names.
 LOSSES: dict[str, type[Objective]] = {
     "sft": SupervisedFineTuning,
     "dpo": DirectPreference,

@@ -1,4 +1,4 @@
-"""What the trainer and the planner ask of an objective."""
+"""The interface of a training objective, which the trainer and the planner use."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -22,7 +22,8 @@ from launcher.recipe.schema import ObjectiveSection
 class TargetLogProbs:
     """The log-probabilities of this rank's target tokens in a micro-batch, computed on demand.
 
-    The logits of all targets, [targets, vocabulary], are never held at once. They are made `chunk` rows at a time.
+    The logits of all targets, [targets, vocabulary], are never held at once. The logits are computed for `chunk`
+    targets at a time.
     """
 
     hidden: Tensor  # [targets, hidden_size]: the head's input at each position that predicts a target.
@@ -32,21 +33,28 @@ class TargetLogProbs:
     chunk: int
     # Whether one Triton kernel computes the cross-entropy and its gradient.
     is_fused: bool = False
-    # The function that sums the cross-entropy. The planner's trace swaps it for one that runs on fake tensors.
+    # The function that computes the summed cross-entropy. When the planner traces a step on fake tensors, it
+    # substitutes a version that works on fake tensors.
     summed: Callable[..., Tensor] = summed_loss
 
     @classmethod
     def of(
         cls, rule: LogitRule, hidden: Tensor, head: nn.Linear, batch: MicroBatch, is_fused: bool
     ) -> "TargetLogProbs":
-        """Select the targets' rows from the head's input, `hidden`: [rows, tokens, hidden_size]."""
+        """Build a `TargetLogProbs` from the hidden states at the positions that predict a target token.
+
+        `hidden` is the output head's input, of shape [rows, tokens, hidden_size].
+        """
         hidden = hidden.flatten(0, -2)
         trains_head_on_gpu = head.weight.requires_grad and not hidden.is_cpu
         chunk = chunk_rows(len(hidden), head.in_features, head.out_features, trains_head_on_gpu)
         return cls(hidden.index_select(0, batch.target_positions), head, batch.targets, rule, chunk, is_fused)
 
     def cross_entropy(self) -> Tensor:
-        """Return the summed negative log-likelihood. This is the fast path: it computes each chunk's logits once."""
+        """Return the targets' summed negative log-likelihood.
+
+        This is faster than summing `per_target()`, which may have to recompute the logits in the backward pass.
+        """
         return self.summed(self.hidden, self.head, self.targets, self.rule, self.chunk, self.is_fused)
 
     def logits(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -63,15 +71,16 @@ class TargetLogProbs:
 
 @dataclass(frozen=True)
 class Objective(ABC):
-    """What training minimises.
+    """A training objective: the loss that training minimises.
 
-    A step's loss is the sum of `loss` over every rank's micro-batches, divided by `count`. Because it is a sum
-    over the whole step, it does not depend on how the sequences are dealt out to ranks and micro-batches.
+    A step's loss is the sum of `loss()` over every rank's micro-batches, divided by `count()`. The division is done
+    once for the whole step, so the result does not depend on how sequences are assigned to ranks and micro-batches.
     """
 
     settings: ObjectiveSection
 
-    # The names of the metrics that it reports beside the loss. Each is summed and divided as the loss is.
+    # The names of the metrics that this objective reports beside the loss. Like the loss, each metric is summed over
+    # the step and divided by `count()`.
     metrics: ClassVar[tuple[str, ...]] = ()
 
     @property
@@ -84,22 +93,32 @@ class Objective(ABC):
 
     @abstractmethod
     def count(self, sequences: SequenceSet, batch: Batch) -> int:
-        """Count what a whole step's loss is a mean over, such as its target tokens."""
+        """Return the number that a whole step's summed loss is divided by, such as the number of target tokens."""
 
     def sum_metrics(self, measured: Tensor, micro_batch: MicroBatch) -> Tensor | None:
-        """Turn what `loss` measured into a sum for each of `metrics`. Return None if another rank reports these."""
+        """Return one micro-batch's sum for each metric named in `metrics`.
+
+        `measured` is the `Loss.measured` tensor that `loss` returned for the micro-batch. Return None if another rank
+        reports this micro-batch's metrics.
+        """
         return measured
 
     def remarks(self, means: dict[str, float]) -> list[str]:
-        """Return phrases about an evaluation's metrics, to print after its loss."""
+        """Return short phrases that describe an evaluation's mean metrics.
+
+        They are printed after the evaluation loss.
+        """
         return []
 
     def for_evaluation(self) -> "Objective":
-        """Return the objective that `shardfit evaluate` runs, which may report metrics that training cannot afford."""
+        """Return the objective that `shardfit evaluate` runs.
+
+        It may add metrics that are too costly during training.
+        """
         return self
 
     def groups(self, sequence: PackedSequence) -> list[PackedSequence]:
-        """Split a packed sequence's documents into its examples."""
+        """Split a packed sequence into its examples. An example is one document, or the two of a preference pair."""
         size = self.needs.examples.group_size
         return [sequence[start : start + size] for start in range(0, len(sequence), size)]
 

@@ -19,10 +19,11 @@ from launcher.objectives.head import Head, HeadGradients, chunks, in_compute_typ
 
 
 def chunk_rows(tokens: int, hidden_size: int, vocabulary: int, trains_head_on_gpu: bool) -> int:
-    """Return the targets per chunk: logits about four times the size of the hidden states, but from 128 to 4,096 rows.
+    """Return the number of targets whose logits are computed at a time.
 
-    A trained head on a GPU gets at least 1,024 rows, because each chunk reads and writes the head's whole gradient,
-    which would take longer than a small chunk's matmuls.
+    The number is chosen so that a chunk's logits have about four times as many elements as the hidden states, and is
+    clamped to between 128 and 4,096. If the head is trained on a GPU, the minimum is 1,024. Each chunk then reads and
+    writes the head's whole gradient, which would take longer than a small chunk's matmuls.
     """
     return min(max(4 * tokens * hidden_size // vocabulary, 1024 if trains_head_on_gpu else 128), 4096)
 
@@ -32,12 +33,13 @@ def summed_loss(
 ) -> Tensor:
     """Return the summed cross-entropy as an fp32 scalar, computing `rows` targets at a time.
 
-    hidden: [targets, hidden_size]; targets: [targets], token ids. With no targets, the result is a zero that still
-    has gradients.
+    hidden: [targets, hidden_size]; targets: [targets], token ids. If there are no targets, the result is zero but is
+    still attached to the autograd graph.
     """
     is_fp32 = hidden.dtype == torch.float32 and not torch.is_autocast_enabled(hidden.device.type)
-    # PyTorch's chunked loss is used only in fp32 with a frozen head. It has no soft-capping, returns its sum in the
-    # input dtype (too coarse in 16 bits), and holds a second copy of a trained head's gradient until the pass ends.
+    # PyTorch's `linear_cross_entropy` is used only in fp32, with a frozen head and unmodified logits. It has no
+    # soft-capping. It returns its sum in the input dtype, which is too coarse in 16 bits. It also holds a second copy
+    # of a trained head's gradient until the pass ends.
     is_plain = is_fp32 and rule == LogitRule() and not head.weight.requires_grad and not is_fused
     if hasattr(nn, "LinearCrossEntropyOptions") and is_plain and len(targets):
         options = nn.LinearCrossEntropyOptions(batch_chunk_size=min(rows, len(targets)), chunking_method=None)
@@ -50,14 +52,20 @@ def summed_loss(
 def chunked_loss(
     hidden: Tensor, head: nn.Linear, targets: Tensor, rule: LogitRule, rows: int, is_fused: bool
 ) -> Tensor:
-    """Compute `summed_loss` with our chunk loop, which supports every dtype, logit rule and a trained head."""
+    """Compute `summed_loss` with shardfit's own loop over chunks of targets.
+
+    Unlike PyTorch's chunked loss, this loop suits every dtype, scaled or soft-capped logits, and a trained head.
+    """
     inputs = in_compute_type(hidden, head)
     with torch.autocast(hidden.device.type, enabled=False):
         return _ChunkedLoss.apply(*inputs, targets, rule, rows, is_fused, torch.is_grad_enabled())
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Computes the gradients in the forward pass, while each chunk's logits exist. The backward pass scales them."""
+    """The chunked cross-entropy, which computes its gradients in the forward pass, while each chunk's logits exist.
+
+    The backward pass only multiplies the stored gradients by the incoming scalar gradient.
+    """
 
     @staticmethod
     def forward(
@@ -89,6 +97,8 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        if not factor.is_cpu:  # On a GPU, `mul_` would first round a 0-dimensional factor to the gradient's 16 bits.
+        # Make `factor` 1-dimensional. On a GPU, `mul_` would round a 0-dimensional factor to the gradient's 16-bit
+        # dtype before multiplying.
+        if not factor.is_cpu:
             factor = factor.reshape(1)
         return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), *[None] * 5

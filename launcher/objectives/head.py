@@ -16,7 +16,10 @@ _ALIGNMENT = 64
 
 
 def padded_vocabulary(vocabulary: int) -> int:
-    """Return the row stride for 16-bit logits: the vocabulary size, padded if it is not a multiple of 8."""
+    """Return the row stride for a buffer of 16-bit logits.
+
+    This is the vocabulary size if that is a multiple of 8. Any other size is rounded up to a multiple of 64.
+    """
     return vocabulary + -vocabulary % _ALIGNMENT if vocabulary % 8 else vocabulary
 
 
@@ -43,9 +46,9 @@ class HeadGradients(NamedTuple):
 class Head:
     """An output head with explicit forward and backward computations, for use inside an autograd Function.
 
-    A vocabulary size that is not a multiple of 8, as added tokens often cause, would send all three matmuls to a slow
-    cuBLAS kernel. So the logits get a padded buffer, and each matmul is split in two along the vocabulary: a large
-    aligned part, and the few remaining tokens.
+    A vocabulary size that is not a multiple of 8, as added tokens often cause, would send the forward matmul and both
+    backward matmuls to a slow cuBLAS kernel. So the logits get a padded buffer, and each matmul is split in two along
+    the vocabulary: a large aligned part, and the few remaining tokens.
     """
 
     weight: Tensor  # [vocabulary, hidden_size]
@@ -63,7 +66,10 @@ class Head:
         return [slice(aligned), slice(aligned, None)]
 
     def outputs(self, hidden: Tensor) -> Tensor:
-        """Return the head's output before scaling and soft-capping: [rows, hidden_size] to [rows, vocabulary]."""
+        """Apply the head to `hidden`, [rows, hidden_size], without scaling or soft-capping.
+
+        Returns [rows, vocabulary].
+        """
         if len(self._parts) == 1:
             return functional.linear(hidden, self.weight, self.bias)
         vocabulary = len(self.weight)
@@ -121,7 +127,8 @@ class Head:
 def _plain_losses(logits: Tensor, targets: Tensor, rule: LogitRule) -> Tensor:
     """Return each row's cross-entropy, and overwrite `logits` with the gradient with respect to the head's output.
 
-    logits: [rows, vocabulary]; targets: [rows, 1]. The gradient is softmax minus one-hot, times `rule`'s derivative.
+    logits: [rows, vocabulary]; targets: [rows, 1]. The gradient is softmax minus one-hot, times the derivative of the
+    scaling and soft-capping that `rule` applies.
     """
     slope = (logits / rule.cap).square_().neg_().add_(1) if rule.cap else None
     logits -= logits.amax(1, keepdim=True)
@@ -142,6 +149,7 @@ def _accumulate_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     elif not total.is_cpu:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
-        # The CPU has no matmul from 16 bits into fp32. Working in bands avoids a temporary as large as the head.
+        # The CPU has no matmul with 16-bit inputs and an fp32 output, so the product needs a temporary tensor. Multiply
+        # a sixteenth of the rows at a time, so that the temporary is much smaller than the head's weight.
         for band, rows in zip(total.chunk(16), left.chunk(16), strict=True):
             band += rows @ right

@@ -2,8 +2,9 @@
 
 The loss is experts × Σ f·P, summed over the experts. f, [experts], is the fraction of the step's tokens routed to each
 expert, and P, [experts], is each expert's mean router probability. f has no gradient, so once f is known the loss is
-linear in P, and each router can add its share of the gradient in the backward pass. A step with one micro-batch counts
-f during its forward pass. Any other step first needs an extra forward pass without gradients.
+linear in P, and each router can add its share of the gradient in the backward pass. A step with one micro-batch
+measures f during its ordinary forward pass. Any other step first runs an extra forward pass, without gradients, to
+measure f.
 """
 
 from collections.abc import Callable
@@ -21,16 +22,18 @@ from launcher.model.skeleton import expert_counts, find_routers
 class RouterBalance:
     """Hooks on a model's routers that count their choices and inject the load-balancing loss's gradient."""
 
-    loss: Tensor  # The load-balancing loss of the most recently counted step.
-    _slopes: Tensor  # [experts]: the weighted loss's derivative with respect to one token's router probabilities.
+    loss: Tensor  # The load-balancing loss that `finish_counting` last computed.
+    # The derivative of the weighted load-balancing loss with respect to one token's router probabilities. Its shape is
+    # [experts].
+    _slopes: Tensor
 
     def __init__(self, model: PreTrainedModel, token_weights: Callable[[], Tensor], device: torch.device) -> None:
         """`token_weights` returns the current micro-batch's mask, [tokens]: 1 for real tokens, and 0 for padding."""
         self._experts, self._top_k = expert_counts(model)
         self._token_weights = token_weights
         self._device = device
-        # While counting, [2 × experts + 1]: each expert's token count, each expert's summed probability, and the total
-        # number of routed tokens.
+        # The running totals between `start_counting` and `finish_counting`, and None at other times. The tensor holds
+        # each expert's token count, then each expert's summed probability, then the total number of routed tokens.
         self._tally: Tensor | None = None
         for router, index in find_routers(model):
             router.register_forward_hook(partial(self._routed, index))
@@ -39,7 +42,10 @@ class RouterBalance:
         self._tally = torch.zeros(2 * self._experts + 1, dtype=torch.float64, device=self._device)
 
     def finish_counting(self, weight: float) -> None:
-        """All-reduce the counts, and make the following backward passes add the gradient of `weight` × the loss."""
+        """All-reduce the per-expert routing counts, and compute the load-balancing loss from them.
+
+        Later backward passes then add the gradient of that loss, multiplied by `weight`.
+        """
         tally, self._tally = self._tally, None
         assert tally is not None
         dist.all_reduce(tally)
@@ -48,7 +54,10 @@ class RouterBalance:
         self.loss = self._experts * (shares * probabilities).sum()
 
     def _routed(self, index: int, router: nn.Module, inputs: Any, output: Any) -> Any:
-        """The forward hook on a router, whose logits, [tokens, experts], are at `index` in its output."""
+        """Count a router's choices of experts, and attach the load-balancing gradient to the router's output.
+
+        This is a forward hook. `output[index]` is the router's logits, of shape [tokens, experts].
+        """
         parts = [output] if isinstance(output, Tensor) else list(output)
         logits = parts[min(index, len(parts) - 1)]
         weights = self._token_weights()[:, None]
@@ -58,15 +67,19 @@ class RouterBalance:
             self._tally += torch.cat([(picked * weights).sum(0), (probabilities * weights).sum(0), weights.sum(0)])
         if not logits.requires_grad:
             return None
-        # The model may discard the logits, and no gradient would then reach them. So attach their gradient to the last
-        # output that requires one, which is the experts' weights.
+        # The model may discard the router's logits, and the backward pass would then never reach them. So attach the
+        # load-balancing gradient to the router's last output that requires a gradient. That output holds the routing
+        # weights of the chosen experts.
         carrier = max(at for at, part in enumerate(parts) if isinstance(part, Tensor) and part.requires_grad)
         parts[carrier] = _AddGradient.apply(parts[carrier], logits, lambda: self._slopes, weights)
         return parts[0] if isinstance(output, Tensor) else tuple(parts)
 
 
 class _AddGradient(torch.autograd.Function):
-    """An identity on `carrier` whose backward pass also gives the router's `logits` the load-balancing gradient."""
+    """Passes `carrier`, one of a router's outputs, through unchanged.
+
+    The backward pass also gives the router's `logits` the gradient of the load-balancing loss.
+    """
 
     @staticmethod
     def forward(ctx: Any, carrier: Tensor, logits: Tensor, slopes: Callable[[], Tensor], weights: Tensor) -> Tensor:
@@ -80,6 +93,6 @@ class _AddGradient(torch.autograd.Function):
         (logits,) = ctx.saved_tensors
         slopes = ctx.slopes()
         probabilities = logits.flatten(0, -2).float().softmax(-1)
-        # The softmax's backward pass, applied to `slopes`.
+        # Backpropagate `slopes`, the gradient with respect to the probabilities, through the softmax to the logits.
         added = probabilities * (slopes - (probabilities * slopes).sum(-1, keepdim=True))
         return grad, (added * ctx.weights).view_as(logits), None, None

@@ -22,7 +22,8 @@ def target_log_probs(
 ) -> Tensor:
     """Return each target's log-probability, [targets] in fp32, computing `rows` targets at a time.
 
-    hidden: [targets, hidden_size]; targets: [targets], token ids. With no targets, the result still has gradients.
+    hidden: [targets, hidden_size]; targets: [targets], token ids. If there are no targets, the result is empty but is
+    still attached to the autograd graph.
     """
     inputs = in_compute_type(hidden, head)
     with torch.autocast(hidden.device.type, enabled=False):
@@ -30,7 +31,10 @@ def target_log_probs(
 
 
 class _LogProbs(torch.autograd.Function):
-    """Computes the targets' log-probabilities in chunks. Only a trained head's logits are recomputed in backward."""
+    """Computes the targets' log-probabilities in chunks.
+
+    The backward pass recomputes the logits only if the output head is being trained.
+    """
 
     @staticmethod
     def forward(
@@ -64,7 +68,9 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        factors = -grad  # [targets]: each target's weight on its cross-entropy, which is minus its log-probability.
+        # The gradient with respect to each target's cross-entropy, of shape [targets]. The sign flips because the
+        # cross-entropy is minus the log-probability.
+        factors = -grad
         unused = (None,) * 5
         if ctx.slopes is not None:
             slopes, ctx.slopes = ctx.slopes, None

@@ -1,4 +1,7 @@
-"""Preference tuning: the mean over a step's pairs of a loss on their two replies' log-probabilities."""
+"""Preference-tuning objectives, which train on pairs of a chosen reply and a rejected reply.
+
+Each pair's loss is computed from the two replies' log-probabilities. A step's loss is the mean over its pairs.
+"""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -18,11 +21,14 @@ _HIGHEST_LOG_PROB = -1e-12
 
 @dataclass(frozen=True)
 class Scores:
-    """The log-probabilities of a micro-batch's pairs. Each tensor is [pairs, 2], with the chosen reply first."""
+    """The log-probabilities of the replies in a micro-batch's preference pairs.
 
-    sums: Tensor  # Summed over each reply's target tokens.
-    counts: Tensor  # The number of those tokens.
-    reference: Tensor  # The same sums under the reference model.
+    Each tensor has shape [pairs, 2], with the chosen reply first and the rejected reply second.
+    """
+
+    sums: Tensor  # Each reply's log-probability, summed over the reply's target tokens.
+    counts: Tensor  # The number of target tokens in each reply.
+    reference: Tensor  # Each reply's summed log-probability under the reference model.
 
     @classmethod
     def of(cls, micro_batch: MicroBatch, sums: Tensor) -> "Scores":
@@ -41,33 +47,38 @@ def _chosen_minus_rejected(values: Tensor) -> Tensor:
 
 
 class Preference(Objective):
-    """What DPO, SimPO and ORPO share: summing each reply's log-probabilities, wherever its tokens lie.
+    """The base class of DPO, SimPO and ORPO, which sums the log-probabilities of each reply's tokens.
 
     Under context parallelism a rank holds only some of a reply's tokens. The ranks all-reduce their partial sums, so
-    each computes the pair's whole loss. Its gradient reaches only that rank's own tokens.
+    every rank computes the pair's whole loss. On each rank, the loss's gradient flows only to that rank's own tokens.
     """
 
     metrics = ("reward_margin", "reward_accuracy", "chosen_logp", "rejected_logp")
 
     @abstractmethod
     def pair_losses(self, scores: Scores) -> Tensor:
-        """Return each pair's loss: [pairs]."""
+        """Return the loss of each preference pair, as a tensor of shape [pairs]."""
 
     def rewards(self, scores: Scores) -> Tensor:
-        """Return each reply's implicit reward: [pairs, 2]."""
+        """Return the implicit reward of each pair's chosen and rejected reply, as a tensor of shape [pairs, 2]."""
         return self.settings.beta * scores.means
 
     def loss(self, log_probs: TargetLogProbs, micro_batch: MicroBatch) -> Loss:
-        """Also measure each reply's summed log-probability: [documents]."""
+        """Return this rank's part of the summed loss of the micro-batch's preference pairs.
+
+        The result's `measured` tensor holds each reply's summed log-probability, from which the metrics are computed.
+        """
         replies = micro_batch.replies
         assert replies
-        # In fp64, since the loss turns on small differences between sums of up to a million terms.
+        # Sum in fp64, since the loss depends on small differences between sums of up to a million terms.
         per_target = log_probs.per_target().double()
         local_sums = per_target.new_zeros(len(replies.counts)).index_add(0, replies.of_targets, per_target)
         sums = replies.group.all_reduce(local_sums) if len(local_sums) else local_sums
         measured = sums.detach()
         total = self.pair_losses(Scores.of(micro_batch, sums)).sum()
-        # The ranks' values will be added up, so each reports an equal part. The gradient must stay whole.
+        # Every context-parallel rank has the same `total`, and the ranks' losses are added up later. So divide the
+        # value by the number of ranks. Do not divide the gradient, since each rank's gradient covers only its own
+        # tokens.
         return Loss((total.detach() / replies.group.size + (total - total.detach())).float(), measured)
 
     def count(self, sequences: SequenceSet, batch: Batch) -> int:
@@ -75,7 +86,8 @@ class Preference(Objective):
 
     def sum_metrics(self, measured: Tensor, micro_batch: MicroBatch) -> Tensor | None:
         assert micro_batch.replies
-        if micro_batch.replies.group.rank > 0:  # Every rank of a context group has the same sums.
+        # Every context-parallel rank has the same sums, so only the group's first rank reports them.
+        if micro_batch.replies.group.rank > 0:
             return None
         scores = Scores.of(micro_batch, measured)
         margins = _chosen_minus_rejected(self.rewards(scores))
@@ -86,7 +98,10 @@ class Preference(Objective):
 
 
 class DirectPreference(Preference):
-    """DPO: -log sigmoid(margin), where a reply's reward is beta × its log-probability ratio to the reference."""
+    """The DPO loss: -log sigmoid(chosen reply's reward - rejected reply's reward).
+
+    A reply's reward is beta × (its log-probability - its log-probability under the reference model).
+    """
 
     def rewards(self, scores: Scores) -> Tensor:
         return self.settings.beta * (scores.sums - scores.reference)
@@ -106,7 +121,10 @@ class DirectPreference(Preference):
 
 
 class SimplePreference(Preference):
-    """SimPO: -log sigmoid(margin - target margin), where a reply's reward is beta × its mean log-probability."""
+    """The SimPO loss: -log sigmoid(chosen reply's reward - rejected reply's reward - `settings.margin`).
+
+    A reply's reward is beta × the mean log-probability of its tokens.
+    """
 
     def pair_losses(self, scores: Scores) -> Tensor:
         return -logsigmoid(_chosen_minus_rejected(self.rewards(scores)) - self.settings.margin)

@@ -21,7 +21,10 @@ class SupervisedFineTuning(Objective):
 
 
 class SupervisedEvaluation(SupervisedFineTuning):
-    """The cross-entropy without gradients, and how often the target is the model's likeliest token."""
+    """The supervised objective for evaluation, which computes the cross-entropy without gradients.
+
+    It also reports token accuracy: how often the target is the model's likeliest token.
+    """
 
     metrics = ("token_accuracy",)
 

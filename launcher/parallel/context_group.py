@@ -15,25 +15,31 @@ WAITS_FOR_OTHER_RANKS = True
 
 @dataclass(frozen=True)
 class ContextGroup(RankGroup):
-    """The ranks that split each sequence among them. Without a process group, sequences are not split."""
+    """The group of ranks that each hold a part of the same sequences.
+
+    If `process_group` is None, this rank holds whole sequences.
+    """
 
     def connect(self, device: torch.device, uses_all_to_all: bool, uses_ring: bool) -> None:
-        """Run each collective in use once, so that NCCL allocates its buffers while there is still free memory."""
+        """Run each collective that the job uses once, so that NCCL allocates its buffers while memory is still free."""
         if self.process_group and uses_all_to_all:
             self.all_to_all(torch.zeros(self.size, device=device))
         if self.process_group and uses_ring:
             connect_neighbours(self.process_group, device)
 
     def send_to_next(self, *tensors: torch.Tensor, into: Sequence[torch.Tensor] = ()) -> "Transfer":
-        """Start sending `tensors` to the next rank of the ring, and receiving the previous rank's.
+        """Start sending `tensors` to the next rank of the ring, and receiving the previous rank's tensors.
 
-        `into` gives buffers to receive into. Without it, new ones are allocated.
+        The tensors are received into the buffers `into`. If `into` is empty, new buffers are allocated.
         """
         received = list(into) or [torch.empty_like(tensor) for tensor in tensors]
         return Transfer(self, _shift(self.process_group, tensors, received), list(tensors), received)
 
     def all_to_all(self, parts: torch.Tensor) -> torch.Tensor:
-        """Send `parts[r]` to rank r. Row r of the result is what rank r sent here. Both are [ranks, ...]."""
+        """Send `parts[r]` to rank r, and return a tensor whose row r is what rank r sent to this rank.
+
+        `parts` and the result both have shape [ranks, ...].
+        """
         parts = parts.contiguous()
         received = torch.empty_like(parts)
         with self.waiting():
@@ -56,7 +62,7 @@ class ContextGroup(RankGroup):
 
 @dataclass
 class Transfer:
-    """A send to the ring's next rank and a receive from its previous rank, both in progress."""
+    """A step of ring communication in progress: a send to the next rank and a receive from the previous rank."""
 
     group: ContextGroup
     requests: list[dist.Work]
@@ -69,7 +75,8 @@ class Transfer:
             for request in self.requests:
                 request.wait()
         received = self.received
-        # Drop every reference to the buffers, so that they can be freed. The requests refer to the sent tensors too.
+        # Drop every reference to the buffers, so that they can be freed. The requests are dropped too, because they
+        # hold references to the sent tensors.
         self.requests = []
         self.sent = []
         self.received = []

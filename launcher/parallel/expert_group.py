@@ -1,4 +1,4 @@
-"""The expert-parallel group: the ranks that divide a mixture's experts, and the collectives that route tokens."""
+"""The expert-parallel group, whose ranks each hold some of a model's experts, and the collectives that route tokens."""
 
 from dataclasses import dataclass
 
@@ -8,16 +8,19 @@ from torch import Tensor
 
 from launcher.parallel.rank_group import AllToAll, RankGroup
 
-# The routing imbalance that the planner leaves memory for: the most routed tokens that a rank computes at once, as a
-# multiple of the most that any rank sends.
+# The routing imbalance that the planner leaves memory for. A rank receives at most IMBALANCE × N routed tokens at
+# once, where N is the most that any rank sends. If more tokens are routed to a rank, they are sent in several rounds.
 IMBALANCE = 1.25
-# Tells the watchdog that a rank which is stuck here is waiting for another.
+# Tells the watchdog that a rank which is stuck in this module is waiting for another rank.
 WAITS_FOR_OTHER_RANKS = True
 
 
 @dataclass(frozen=True)
 class ExpertGroup(RankGroup):
-    """Rank r holds the r-th contiguous slice of each layer's experts. Without a process group, this rank holds all."""
+    """The expert-parallel group. Rank r holds the r-th contiguous slice of each layer's experts.
+
+    If `process_group` is None, this rank holds all the experts.
+    """
 
     def connect(self, device: torch.device) -> None:
         """Run a small all-to-all, so that NCCL allocates its buffers while there is still free memory."""
@@ -36,7 +39,8 @@ class ExpertGroup(RankGroup):
         rows: [experts], how many of this rank's tokens chose each expert.
         goes_to: [ranks, tokens], whether each of this rank's tokens is sent to each rank.
 
-        Returns the rows per expert as [senders, experts], and the tokens sent as [senders, receivers].
+        Returns two tensors of counts. The first, [senders, experts], is how many of each rank's tokens chose each
+        expert. The second, [senders, receivers], is how many tokens each rank sends to each rank.
         """
         counts = self.all_gather(torch.cat([rows, goes_to.sum(1)])[None]).cpu()
         return counts[:, : len(rows)].contiguous(), counts[:, len(rows) :]

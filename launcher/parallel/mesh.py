@@ -13,9 +13,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from launcher.parallel.context_group import connect_neighbours
 
 T = TypeVar("T")
-# Collectives get no real timeout. The watchdog ends a stalled job instead, because it can tell a slow save from a hang.
+# The timeout for collectives, set so long that it never expires. Stalled jobs are ended by shardfit's watchdog instead,
+# because the watchdog can tell a slow checkpoint save from a hang.
 NO_TIMEOUT = timedelta(days=7)
-# Process groups, cached for the life of the process. Each has threads and buffers, and a program may train many runs.
+# Process groups, cached for the life of the process. Each group holds threads and buffers, which would pile up if a
+# program that trains many runs made new groups for every run.
 _groups: dict[tuple[Any, Hashable], Any] = {}
 
 
@@ -39,14 +41,20 @@ class Layout:
         return self.data * self.context * self.pipeline
 
     def data_index(self, rank: int) -> int:
-        """Return the data-parallel index of `rank`, which decides the sequences of a step that it trains on."""
+        """Return the data-parallel index of `rank`.
+
+        The index decides which of a step's sequences the rank trains on.
+        """
         return rank // (self.context * self.pipeline)
 
     def stage(self, rank: int) -> int:
         return rank % self.pipeline
 
     def micro_batches(self, sequences: int, micro_batch_size: int) -> int:
-        """Count each rank's micro-batches in a step. A pipeline's 1F1B schedule needs at least one per stage."""
+        """Return the number of micro-batches that each rank runs in a step of `sequences` sequences.
+
+        The result is at least the number of pipeline stages, as the 1F1B schedule requires.
+        """
         return max(-(-sequences // (self.data * micro_batch_size)), self.pipeline)
 
 
@@ -58,18 +66,24 @@ class Mesh:
     device: torch.device
 
     def context_group(self) -> dist.ProcessGroup | None:
-        """Return the context-parallel group. It is separate from FSDP's, so it never queues behind an all-gather."""
+        """Return the context-parallel process group, or None without context parallelism.
+
+        The group is separate from FSDP's process group, so its collectives never queue behind FSDP's all-gathers.
+        """
         return self._adjacent_ranks("context", self.layout.context) if self.layout.context > 1 else None
 
     def pipeline_group(self) -> dist.ProcessGroup:
-        """Return the group of this rank's pipeline stages, with their point-to-point connections already set up."""
+        """Return the process group of this rank's pipeline, with the stages' point-to-point connections set up."""
         group = self._adjacent_ranks("pipeline", self.layout.pipeline)
         connect_neighbours(group, self.device)
         _connect_stages(group, self.device)
         return group
 
     def replica_group(self, stages: Collection[int]) -> dist.ProcessGroup | None:
-        """Return the group of all ranks that run any of `stages`, or None if this rank is not in it or is alone."""
+        """Return the process group of all ranks that run any of the pipeline stages `stages`.
+
+        Return None if this rank runs none of those stages, or if the group would have only one rank.
+        """
         ranks = [rank for rank in range(self.layout.devices) if self.layout.stage(rank) in stages]
         if len(ranks) <= 1:
             return None
@@ -109,7 +123,10 @@ class Mesh:
 
 
 def _connect_stages(group: dist.ProcessGroup, device: torch.device) -> None:
-    """Send a number up the pipeline and back. NCCL sets up a communicator for each pair that uses unbatched sends."""
+    """Send a dummy tensor through the pipeline stages and back, so that NCCL connects the stages now.
+
+    NCCL creates a communicator for a pair of ranks at their first unbatched send.
+    """
     number = torch.zeros(1, device=device)
     stage = group.rank()
     for step in (1, -1):

@@ -11,30 +11,34 @@ from launcher.parallel.mesh import Layout
 Precision = Literal["bf16", "fp16", "fp32", "bf16-pure"]
 # The strategies that are FSDP with context parallelism. Every other strategy is named after its engine.
 CONTEXT_STRATEGIES = ("ring", "ulysses")
-# The `operation` of an attention kernel.
+# The value of `KernelChoice.operation` for attention kernels.
 ATTENTION = "attention"
 # The kernel name of an operation that runs in plain PyTorch.
 PLAIN = "torch"
 
 
 def engine_of(strategy: str) -> str:
-    """Return the name of the engine that holds the weights under a strategy."""
+    """Return the name of the training engine that implements a strategy, such as "fsdp" for the "ring" strategy."""
     return "fsdp" if strategy in CONTEXT_STRATEGIES else strategy
 
 
 @dataclass(frozen=True)
 class Choice:
-    """One way to run a job: a point in the planner's search. Checkpoints store it, so its fields keep their names."""
+    """One candidate way to run a job, of the many that the planner compares.
+
+    Checkpoints store these fields by name, so renaming a field would break existing checkpoints.
+    """
 
     strategy: str
     layout: Layout
     offload: str
     micro_batch_size: int
-    # How many layers use activation checkpointing. They are the first layers, whose activations would live longest.
+    # The number of layers that use activation checkpointing. The model's first layers are the ones checkpointed,
+    # because their activations would stay in memory longest.
     recompute: int
-    # The first layer of each pipeline stage, followed by the number of layers.
+    # The index of each pipeline stage's first layer, followed by the model's total number of layers.
     stage_boundaries: tuple[int, ...]
-    # The memory optimizations that are on, by their keys in the recipe's `train` section, sorted.
+    # The sorted names of the enabled memory optimizations. Each name is a key of the recipe's `train` section.
     optimizations: tuple[str, ...] = ()
     # What FSDP keeps unsharded through a step: "none", "weights", or "all" for weights and gradients.
     keep_gathered: str = "none"
@@ -79,12 +83,12 @@ _STORED_NAMES = {"stage_boundaries": "cuts", "optimizations": "savings"}
 
 
 def with_stored_names(values: dict[str, Any]) -> dict[str, Any]:
-    """Rename a choice's fields to the names that a checkpoint stores."""
+    """Return `values`, which is keyed by the field names of `Choice`, with the keys that checkpoints use instead."""
     return {_STORED_NAMES.get(name, name): value for name, value in values.items()}
 
 
 def with_field_names(stored: dict[str, Any]) -> dict[str, Any]:
-    """Rename the keys of a checkpoint's stored choice to the fields of `Choice`."""
+    """Return `stored`, a `Choice` as a checkpoint stores it, with its keys renamed to the field names of `Choice`."""
     field_names = {stored_name: name for name, stored_name in _STORED_NAMES.items()}
     return {field_names.get(name, name): value for name, value in stored.items()}
 
@@ -95,7 +99,8 @@ class KernelChoice:
 
     operation: str
     layers: tuple[int, ...]
-    # The first of the candidates, until the ranks' start-up check has tested them and picked one.
+    # The name of the kernel in use. It is `candidates[0]` until the ranks have tested the candidates at start-up and
+    # picked one.
     name: str
     candidates: tuple[str, ...]
 
@@ -118,7 +123,10 @@ def main_attention(kernels: Iterable[KernelChoice]) -> KernelChoice:
 
 @dataclass(frozen=True)
 class DevicePlan:
-    """One device's predicted memory. `peak_bytes` is the peak of live tensors; `overhead_bytes` comes on top."""
+    """One device's predicted memory use.
+
+    `peak_bytes` is the peak size of the live tensors. The device needs `overhead_bytes` in addition to that peak.
+    """
 
     rank: int
     name: str
@@ -129,7 +137,8 @@ class DevicePlan:
     optimizer_bytes: int
     activations_bytes: int
     overhead_bytes: int
-    # Extra bytes that the CUDA allocator caches if there is room. The job fits without them, but is a little slower.
+    # Extra bytes that the CUDA allocator caches if there is room. Without that room the job still fits, but runs a
+    # little slower.
     cached_bytes: int = 0
 
     @property
@@ -139,7 +148,7 @@ class DevicePlan:
 
 @dataclass(frozen=True)
 class Alternative:
-    """A layout that was not chosen: the overrides that would ask for it, and why it lost."""
+    """A parallel layout that the planner rejected, with the reason and the recipe overrides that would select it."""
 
     overrides: tuple[str, ...]
     reason: str
@@ -154,9 +163,9 @@ class DiskUse:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """How a job will run, and what it is predicted to take. docs/planning.md explains its JSON."""
+    """How a job will run, and the memory and time it is predicted to need. docs/planning.md explains its JSON form."""
 
-    # What the ranks follow.
+    # The fields in this section tell the ranks how to run the job.
 
     choice: Choice
     device_type: str
@@ -164,45 +173,47 @@ class Plan:
     kernels: tuple[KernelChoice, ...]
     compile: bool
     batch_size: int
-    # The most tokens of one micro-batch that a rank holds.
+    # The largest number of tokens that a rank holds of any one micro-batch.
     micro_batch_tokens: int
-    # True for an evaluation. The plan leaves no room for a backward pass, and engines build no optimizer.
+    # True if the plan is for an evaluation. No memory is then reserved for a backward pass, and no optimizer is built.
     is_forward_only: bool = False
     # The config for DeepSpeed, under `strategy=zero3`.
     deepspeed: dict[str, Any] | None = None
 
-    # What the user is told.
+    # The fields in this section are the figures and predictions that are reported to the user.
 
     objective: str
     steps: int | None
     # How many micro-batches each rank runs in a full step.
     micro_batches: int
-    # The tokens in the longest sequence.
+    # The number of tokens in the longest sequence.
     longest_row: int
-    # The tokens in the longest sequence that would fit, or None if the planner was not asked to search for that.
+    # The length, in tokens, of the longest sequence that would fit in memory. None if the planner was not asked to
+    # search for that length.
     max_context: int | None = None
     parameters: int
     trainable_parameters: int
     # The share of the base model's weights that are trained, either directly or through an adapter.
     reached_share: float
-    # The pipeline's stages, in Accelerate's form.
+    # The pipeline stage of each module, written as an Accelerate `device_map`.
     device_map: dict[str, int] | None = None
     devices: tuple[DevicePlan, ...]
-    # The host memory that each node needs, and has.
+    # The bytes of host memory that each node needs (`host_bytes`) and that each node has (`host_capacity_bytes`).
     host_bytes: int
     host_capacity_bytes: int | None
     disk: tuple[DiskUse, ...] = ()
     step_seconds: float
-    # The time to score all pairs with the reference model, which happens once, before the first step.
+    # The seconds needed to compute the reference model's log-probabilities for all preference pairs. This is done once,
+    # before the first step.
     reference_seconds: float
-    # The kernel launches of the busiest rank in a step, excluding the optimizer and communication.
+    # The number of kernel launches per step on the busiest rank, excluding the optimizer and communication.
     launches: int
-    # The FLOPs of the layers' matmuls, forward and backward, excluding attention scores and recomputation.
+    # The FLOPs per token of the layers' matmuls, forward and backward, excluding attention scores and recomputation.
     flops_per_token: float
     alternatives: tuple[Alternative, ...]
     notes: tuple[str, ...]
 
-    # Shorthands for the choice.
+    # The properties in this section are shortcuts to the attributes of `self.choice`.
 
     @property
     def strategy(self) -> str:
@@ -262,7 +273,7 @@ class Plan:
     def stage_of(self, layer: int) -> int:
         return bisect.bisect_right(self.stage_boundaries, layer) - 1
 
-    # Summaries.
+    # The properties in this section summarise the plan's kernels and devices.
 
     @property
     def attention(self) -> str:
@@ -271,7 +282,7 @@ class Plan:
 
     @property
     def attention_candidates(self) -> tuple[str, ...]:
-        """The attention kernels that the ranks' start-up check chooses among, for most layers."""
+        """The candidate attention kernels for most of the layers. The ranks test them at start-up and pick one."""
         return main_attention(self.kernels).candidates
 
     @property
@@ -289,11 +300,11 @@ class Plan:
 
     @property
     def tightest(self) -> DevicePlan:
-        """The device that needs the largest share of its memory."""
+        """The `DevicePlan` of the device that needs the largest fraction of its memory."""
         return max(self.devices, key=lambda device: device.needed_bytes / max(1, device.capacity_bytes))
 
     def as_json(self) -> dict[str, Any]:
-        """Return the plan as `plan --json` prints it and a run keeps it in plan.json."""
+        """Return the plan as the JSON object that `plan --json` prints and that a run saves in plan.json."""
         return {
             "version": 1,
             "ok": True,
@@ -303,7 +314,8 @@ class Plan:
             "precision": self.precision,
             "attention": self.attention,
             "recompute": self.recompute,
-            # These three memory optimizations are always listed, and any other only while it is on.
+            # The JSON always has a key for each of the next three memory optimizations. Any other optimization gets a
+            # key only if it is enabled.
             "keep_attention": self.keep_attention,
             "tile": self.tile,
             "pair_layers": self.pair_layers,

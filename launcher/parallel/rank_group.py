@@ -1,4 +1,4 @@
-"""What the context-parallel and expert-parallel groups have in common."""
+"""The base class and the differentiable all-to-all that the context-parallel and expert-parallel groups share."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,8 +16,8 @@ Collective = Callable[[Tensor], Tensor]
 class RankGroup:
     """A process group, or this rank alone if `process_group` is None.
 
-    `waiting` makes a context that is entered around each wait for the other ranks, so that the wait is not timed as
-    computing.
+    `waiting` returns a context manager that wraps every wait for the other ranks. It keeps the wait out of this rank's
+    measured compute time.
     """
 
     process_group: dist.ProcessGroup | None = None
@@ -33,7 +33,11 @@ class RankGroup:
 
 
 class AllToAll(torch.autograd.Function):
-    """An all-to-all with autograd. `send` moves the tensor, and `send_back` returns its gradient by the same routes."""
+    """An all-to-all with autograd.
+
+    The forward pass calls `send` on the tensor. The backward pass calls `send_back` on the gradient, which returns each
+    row's gradient to the rank that sent the row.
+    """
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, send: Collective, send_back: Collective) -> Tensor:

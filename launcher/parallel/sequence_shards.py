@@ -7,24 +7,30 @@ end, in the order of the list.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-# The values of `TokenRange.part`: a zigzag's chunk from the front of a document, its chunk from the back, and a range
-# of documents that were laid end to end.
+# The values of `TokenRange.part`. `zigzag_shards` gives each rank an EARLY chunk from the front of a long document and
+# a LATE chunk from the back. RUN marks a range cut from documents that were simply concatenated.
 EARLY, LATE, RUN = 0, 1, 2
-# Below this many tokens per rank, a document's attention costs too little to be worth balancing.
+# `zigzag_shards` may leave a document whole if it has at most this many tokens per rank. Such a document's attention
+# costs too little to be worth balancing across the ranks.
 _SHORT_PER_RANK = 256
 
 
 @dataclass(frozen=True)
 class TokenRange:
-    """Positions `start` to `stop` of a document, stored from index `offset` on among a rank's tokens."""
+    """The tokens at positions `start` to `stop` of one document.
+
+    `offset` is the index of the first of these tokens among all the tokens that the rank holds.
+    """
 
     document: int
     start: int
     stop: int
     offset: int
-    # EARLY, LATE or RUN. A shard has at most one range with a given document and part.
+    # How this range was cut from its document: EARLY, LATE or RUN. A shard has at most one range with a given
+    # `document` and `part`.
     part: int
-    # The document's first tokens, up to this position, are not computed again: it reuses the previous document's.
+    # The number of opening tokens that this document shares with the previous document. Those tokens are computed only
+    # once, as part of the previous document.
     shared_prefix_length: int = 0
 
     def local(self, start: int, stop: int) -> range:
@@ -40,7 +46,11 @@ def shard_length(shard: SequenceShard) -> int:
 
 
 def with_shared_prefixes(shards: list[SequenceShard], shared_prefix_lengths: Sequence[int]) -> list[SequenceShard]:
-    """Shift each token range past its document's shared prefix, for shards that were cut without the prefixes."""
+    """Add the length of each document's shared prefix to the positions of that document's token ranges.
+
+    A shared prefix is the opening tokens that a document reuses from the previous document. `shards` must have been cut
+    from document lengths that exclude those prefixes.
+    """
 
     def shifted(token_range: TokenRange) -> TokenRange:
         prefix_length = shared_prefix_lengths[token_range.document]
@@ -57,7 +67,10 @@ def with_shared_prefixes(shards: list[SequenceShard], shared_prefix_lengths: Seq
 
 
 def contiguous_shards(lengths: Sequence[int], ranks: int) -> list[SequenceShard]:
-    """Lay the documents end to end, and cut them into a shard of equal length per rank. The last may be shorter."""
+    """Concatenate the documents, and cut the result into one shard per rank.
+
+    The shards have equal lengths, except that the last may be shorter.
+    """
     shards: list[SequenceShard] = [[] for _ in range(ranks)]
     _fill_in_order(shards, list(enumerate(lengths)), -(-sum(lengths) // ranks))
     return shards
@@ -78,7 +91,9 @@ def zigzag_shards(lengths: Sequence[int], ranks: int) -> list[SequenceShard]:
     short_limit = min(_SHORT_PER_RANK * ranks, sum(lengths) // (4 * ranks))
     # Each rank's chunks, as (part, document, start, stop).
     chunks: list[list[tuple[int, int, int, int]]] = [[] for _ in range(ranks)]
-    leftovers = 0  # Tokens left over by dividing a document among the ranks go to each rank in turn.
+    # If a document does not divide evenly among the ranks, its leftover tokens are dealt to the ranks in turn. This
+    # counts the leftover tokens dealt so far.
+    leftovers = 0
     for document, length in enumerate(lengths):
         if length <= short_limit:
             continue

@@ -1,8 +1,8 @@
 """Signed pickles, for messages between processes.
 
 Unpickling runs code, so every pickle that crosses a socket is signed with a key that only this job's processes have.
-The launcher hands the key to the ranks that it starts. Processes that srun or torchrun started read it from a file: see
-`launch/job_key.py`.
+The launcher hands the key to the ranks that it starts. Processes started by srun or torchrun read the key from a file:
+see `launch/job_key.py`.
 """
 
 import hmac
@@ -33,7 +33,10 @@ def signed(value: Any) -> bytes:
 
 
 def verified(message: bytes) -> Any:
-    """Check the signature of a message that `signed` made in any process of this job, and then unpickle it."""
+    """Verify a message's signature, and then unpickle the message.
+
+    `message` must be the result of `signed`, called in any process of this job.
+    """
     signature, content = message[:_SIGNATURE_BYTES], message[_SIGNATURE_BYTES:]
     if not hmac.compare_digest(signature, _signature(content)):
         raise RunFailed(

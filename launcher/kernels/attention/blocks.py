@@ -49,11 +49,14 @@ class Selection:
         return isinstance(self._index, slice) and self._index == slice(0, tokens)
 
     def take(self, source: torch.Tensor) -> torch.Tensor:
-        """Select these tokens from `source`: as a view if they are contiguous, and otherwise as a copy."""
+        """Return the selected tokens' rows of `source`: a view if the rows are contiguous, and otherwise a copy."""
         return source[self._index]
 
     def put_back(self, target: torch.Tensor, taken: torch.Tensor) -> None:
-        """Write in-place changes to the result of `take` back to `target`. A view needs no writing back."""
+        """Write `taken`, which `take` returned and the caller has since changed in place, back into `target`.
+
+        If `taken` is a view, `target` already has the changes, and nothing is written.
+        """
         if isinstance(self._index, torch.Tensor):
             target[self._index] = taken
 
@@ -65,7 +68,10 @@ class Selection:
 
 
 class Blocks:
-    """Blocks of the same kind that have no query in common, and so can run in a single kernel call."""
+    """Attention blocks that run together in one kernel call.
+
+    The blocks are all of one kind, such as "diagonal", and no query belongs to more than one of them.
+    """
 
     def __init__(self, pairs: list[tuple[range, range]], kind: str, window: int | None, device: torch.device) -> None:
         queries, keys = map(list, zip(*pairs, strict=True))
@@ -87,15 +93,16 @@ def find_blocks(
     device: torch.device,
     kernel_has_window: bool = False,
 ) -> list[Blocks]:
-    """List the kernel calls by which the shard `queries` attends to the shard `keys`.
+    """List the kernel calls that compute attention from the sequence shard `queries` to the sequence shard `keys`.
 
-    With a `window`, a query sees that many tokens, itself included.
+    `window` is the size of the sliding window, if any: the number of tokens that a query attends to, itself included.
     """
     keys_by_document: dict[int, list[TokenRange]] = defaultdict(list)
     for key in keys:
         keys_by_document[key.document].append(key)
-    # Blocks share a call if they agree in kind, in the parts of their queries and keys, and in whether the keys are a
-    # shared prefix. A shard has one range per document and part, so no query is in a call twice.
+    # The attention blocks, grouped into kernel calls. The dictionary's key is the block's kind, the `TokenRange.part`
+    # of its queries and of its keys, and whether both are in the same document. A shard has at most one token range for
+    # each document and `part`, so no query appears twice in a call.
     calls: dict[tuple[str, int, int, bool], list[tuple[range, range]]] = defaultdict(list)
     uses_kernel_window = kernel_has_window and window and any(query.stop - query.start > window for query in queries)
     for query in queries:
@@ -118,15 +125,18 @@ def find_blocks(
 
 
 def _blocks_between(query: TokenRange, key: TokenRange, window: int) -> Iterator[tuple[str, range, range]]:
-    """Yield the kind, query indices and key indices of each block between two token ranges. Some may be empty."""
+    """Yield the attention blocks from the token range `query` to the token range `key`.
+
+    Each block is (kind, query indices, key indices). A block may be empty.
+    """
     for start in range(query.start, query.stop, window):
         stop = min(start + window, query.stop)
         rows = query.local(start, stop)
         if key.start == query.start:
             yield "diagonal", rows, rows
         yield "inside", rows, key.local(max(key.start, stop - window), min(key.stop, start))
-        # These keys leave the window as the queries advance. Queries up to `turning` see them all, and each later query
-        # sees one fewer.
+        # The keys from `first` to `last` drop out of the sliding window as the queries advance. Queries up to position
+        # `turning` attend to all of these keys, and each later query attends to one fewer.
         first = max(key.start, start - window + 1)
         last = min(key.stop, stop - window)
         if first < last:

@@ -12,15 +12,18 @@ from launcher.hardware.devices import compute_dtype
 from launcher.kernels.attention.backends.base import Kernel, Scoring
 
 IMPLEMENTATION = "shardfit"
-# The attribute that holds an attention module's sliding window. Not every model passes its window as an argument.
+# The name of the attribute in which shardfit stores an attention module's sliding-window size. It is stored on the
+# module because not every model passes its window to the attention function.
 WINDOW_ATTRIBUTE = "shardfit_window"
-# The attribute that holds an attention module's kernel, where that differs from the rest of the model's.
+# The name of the attribute that holds an attention module's own kernel. It is set only on modules that use a different
+# kernel from the rest of the model.
 KERNEL_ATTRIBUTE = "shardfit_kernel"
 
-# Takes q, k, v, the scoring, the window, the attention sinks and the kernel, as `RingAttention` does.
+# An attention function, such as a `RingAttention`. Its arguments are q, k, v, a `Scoring`, the sliding window's size,
+# the attention sinks' logits and the kernel.
 Attention = Callable[[Tensor, Tensor, Tensor, Scoring, int | None, Tensor | None, Kernel | None], Tensor]
-# The running micro-batch's attention. It is a context variable because not every model passes keyword arguments down to
-# its attention function.
+# The attention function for the micro-batch that is now running. It is passed in a context variable because not every
+# model forwards keyword arguments to its attention function.
 running_attention: ContextVar[Attention | None] = ContextVar("attention", default=None)
 
 
@@ -29,7 +32,8 @@ def padded_head_dim(query: Tensor, value: Tensor) -> int:
     return -(-max(query.shape[-1], value.shape[-1]) // 8) * 8
 
 
-@torch.compiler.disable  # The attention blocks differ between micro-batches, so this would be recompiled for each.
+# Not compiled: the document lengths differ between micro-batches, so torch would recompile this for each one.
+@torch.compiler.disable
 def attention_forward(
     module: nn.Module,
     query: Tensor,

@@ -12,7 +12,11 @@ _kept: ContextVar[tuple[deque[Result], bool] | None] = ContextVar("kept", defaul
 
 
 def keeping_contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    """Return the contexts for a layer's forward pass and its recomputation, as `checkpoint`'s `context_fn` does."""
+    """Return two context managers: one for a layer's forward pass, and one for the layer's recomputation.
+
+    The first stores attention's results, and the second reuses them. Pass this function as the `context_fn` of
+    PyTorch's activation `checkpoint`.
+    """
     results: deque[Result] = deque()
     return _running(results, is_recomputing=False), _running(results, is_recomputing=True)
 
@@ -27,9 +31,10 @@ def _running(results: deque[Result], is_recomputing: bool) -> Iterator[None]:
 
 
 def attend_or_reuse(attend: Callable[[], Result]) -> Result:
-    """Call `attend`, or during a recomputation return the result that the forward pass kept.
+    """Call `attend`. If a checkpointed layer is being recomputed, return the forward pass's stored result instead.
 
-    Results must not be kept with attention dropout: skipping its random draws would change the layer's later masks.
+    Do not store results for a model with attention dropout. The recomputation would skip attention's random draws, so
+    any later dropout in the layer would get different masks than in the forward pass.
     """
     if (state := _kept.get()) is None:
         return attend()

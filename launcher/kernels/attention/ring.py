@@ -33,13 +33,14 @@ from launcher.parallel.sequence_shards import SequenceShard
 
 
 class RingAttention:
-    """Ring attention for one micro-batch. Tokens past the end of a rank's shard are padding, and get zeros."""
+    """Ring attention for one micro-batch. Tokens past the end of a rank's shard are padding, whose output is zero."""
 
     def __init__(self, shards: list[SequenceShard], group: ContextGroup, kernel: Kernel) -> None:
         self._shards = shards
         self._group = group
         self._kernel = kernel
-        # Each round's kernel calls, cached by the window and by whether the kernel has built-in windows.
+        # A cache of the kernel calls for each round of the ring. The key is the sliding window's size and whether the
+        # kernel has built-in support for sliding windows.
         self._rounds: dict[tuple[int | None, bool], list[list[Blocks]]] = {}
 
     def __call__(
@@ -69,7 +70,10 @@ class RingAttention:
 
 @dataclass(frozen=True)
 class _Task:
-    """Everything but the tensors that one layer's ring attention needs. `rounds` has each round's kernel calls."""
+    """The arguments of one layer's ring attention that are not tensors.
+
+    `rounds` lists the kernel calls for each round, that is, for each step of the keys and values round the ring.
+    """
 
     rounds: list[list[Blocks]]
     group: ContextGroup
@@ -77,7 +81,10 @@ class _Task:
     scoring: Scoring
 
     def single_call(self, tokens: int) -> Blocks | None:
-        """Return the only kernel call, if it covers all `tokens` queries and so leaves nothing to merge."""
+        """Return the kernel call if there is only one and it covers all `tokens` queries, and otherwise None.
+
+        Such a call's result is already final, so the caller can skip merging.
+        """
         if len(self.rounds) == 1 and len(self.rounds[0]) == 1 and self.rounds[0][0].queries.is_all_of(tokens):
             return self.rounds[0][0]
         return None
@@ -85,14 +92,16 @@ class _Task:
     def circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[list[Blocks], Tensor, Tensor]]:
         """Yield each round's kernel calls, keys and values, while the next round's keys and values are being received.
 
-        Keys that this rank does not need are still passed on. Two pairs of buffers are reused in turn, because a buffer
-        that NCCL has used is freed only when the device gets that far, and the host runs far ahead of the device.
+        Keys that this rank does not need are still passed on. Two pairs of key and value buffers are reused in turn.
+        New buffers for each round would pile up: a buffer that NCCL has used is freed only once the GPU has finished
+        the transfer, and the CPU queues work far ahead of the GPU.
         """
         spare: list[Tensor] = []
         for turn, calls in enumerate(self.rounds[:-1]):
             transfer = self.group.send_to_next(k.contiguous(), v.contiguous(), into=spare)
             yield calls, k, v
-            # Round 0's tensors are this rank's inputs, which must not be overwritten. The last round receives nothing.
+            # Reuse this round's k and v as the next round's receive buffers. Round 0's k and v are not reused, because
+            # they are this rank's inputs. The last round receives nothing, so it needs no buffers.
             spare = [k, v] if 0 < turn < len(self.rounds) - 2 else []
             k, v = transfer.wait()
         yield self.rounds[-1], k, v
@@ -120,7 +129,8 @@ class _Ring(torch.autograd.Function):
                 dq, dk, dv = _backward(grad, q, k, v, (out, lse, ctx.random_states), task)
         sink_grad = None
         if ctx.needs_input_grad[3]:
-            # A sink's softmax weight, exp(sink - lse), is taken away from the output.
+            # An attention sink takes the share exp(sink - lse) of the softmax but has no value vector. Raising the
+            # sink's logit therefore shrinks the output, which is why the gradient has a minus sign.
             sink_grad = -((sinks - lse).exp() * (grad * out).sum(-1, dtype=torch.float32)).sum(0)
         return dq, dk, dv, sink_grad, None
 
@@ -134,7 +144,8 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, task: _Task)
     out = q.new_zeros(q.shape, dtype=torch.float32)
     lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
     if sinks is not None:
-        lse[:] = sinks  # A sink acts as a first block, whose output is zero.
+        # Start the running log-sum-exp from the attention sinks' logits. A sink adds nothing to the output.
+        lse[:] = sinks
     random_states = []
     for calls, keys, values in task.circulate(k, v):
         for blocks in calls:
@@ -161,7 +172,9 @@ def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, tas
     out, lse, random_states = result
     states = iter(random_states)
     dq = q.new_zeros(q.shape, dtype=torch.float32)
-    transfer = None  # Carries the running sum of dk and dv, which follows its keys round the ring a round behind.
+    # The transfer in progress that carries the running sum of dk and dv to the next rank. The sum arrives one round
+    # later than the keys and values that it belongs to.
+    transfer = None
     spare: list[Tensor] = []  # Three dkv buffers are reused in turn: for accumulating, for sending and for receiving.
     for calls, keys, values in task.circulate(k, v):
         dkv = spare.pop().zero_() if spare else k.new_zeros((2, *k.shape), dtype=torch.float32)
@@ -176,7 +189,7 @@ def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, tas
             del inputs, final_result, gradients
         if transfer:
             spare = [*transfer.sent, *transfer.wait()]
-            dkv += spare[-1]  # What the earlier ranks have summed for the same keys.
+            dkv += spare[-1]  # Add the dk and dv that earlier ranks in the ring computed for these same keys.
         if task.group.size > 1:
             transfer = task.group.send_to_next(dkv, into=[spare.pop()] if spare else [])
     spare.clear()

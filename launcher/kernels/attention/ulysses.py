@@ -20,7 +20,10 @@ from launcher.parallel.sequence_shards import contiguous_shards, with_shared_pre
 
 
 def kv_heads_per_rank(heads: int, num_kv_heads: int, ranks: int) -> int:
-    """Count a rank's KV heads, repeated just enough that each serves equally many of the rank's query heads."""
+    """Return the number of KV heads that each rank holds under Ulysses attention.
+
+    KV heads are repeated if necessary, so that every KV head on a rank serves the same number of query heads.
+    """
     return heads // ranks // math.gcd(heads // num_kv_heads, heads // ranks)
 
 
@@ -31,7 +34,8 @@ class UlyssesAttention:
         self, lengths: list[int], group: ContextGroup, kernel: Kernel, shared_prefix_lengths: Sequence[int] = ()
     ) -> None:
         padding = -sum(lengths) % group.size
-        unsharded = contiguous_shards([*lengths, padding], ranks=1)  # The padding counts as a last document.
+        # The padding tokens are treated as one extra document at the end.
+        unsharded = contiguous_shards([*lengths, padding], ranks=1)
         if shared_prefix_lengths:
             unsharded = with_shared_prefixes(unsharded, [*shared_prefix_lengths, 0])
         self._local_attention = RingAttention(unsharded, ContextGroup(), kernel)
@@ -51,7 +55,7 @@ class UlyssesAttention:
         repeats = kv_heads_per_rank(q.shape[1], k.shape[1], ranks) * ranks // k.shape[1]
         if repeats > 1:
             k, v = k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
-        # Each is [ranks, tokens, heads / ranks, head_dim], and row r goes to rank r.
+        # Reshape q, k and v to [ranks, tokens, heads / ranks, head_dim]. The all-to-all sends row r to rank r.
         by_rank = [tensor.unflatten(1, (ranks, -1)).transpose(0, 1) for tensor in (q, k, v)]
         qkv = self._group.all_to_all_with_grad(torch.cat(by_rank, dim=2)).flatten(0, 1)
         q, k, v = qkv.split([tensor.shape[2] for tensor in by_rank], dim=1)

@@ -1,7 +1,8 @@
 """Redirects a transformers model's scan and convolution calls to shardfit's versions.
 
-transformers has a registry for attention, but none for these functions: each model's Python module defines them under
-common names. So those names are rebound while a model runs, and restored afterwards.
+transformers has a registry for attention functions, but none for scans and convolutions. Each model's Python module
+defines its own, under the same function names. So those names are monkey-patched while a model runs, and restored
+afterwards.
 """
 
 import math
@@ -20,7 +21,8 @@ from torch.nn import functional
 from launcher.kernels.recurrent.operations import OPERATIONS, Function, RecurrentSite, plain_function
 
 Recurrent = Callable[[RecurrentSite, Sequence[Tensor]], Tensor]
-# Runs one scan or convolution. It takes the input tensors, and a convolution's activation and dilation as keywords.
+# A function that runs one scan or convolution. Its positional arguments are the input tensors. For a convolution, it
+# also takes `activation` and `dilation` as keywords.
 _Run = Callable[..., Tensor]
 
 # Kernels that run a whole Mamba layer. They read the projections' weights directly, and so would skip a LoRA adapter.
@@ -35,7 +37,7 @@ _running: ContextVar[Recurrent | None] = ContextVar("recurrent", default=None)
 
 
 def recurrent_sources(model: nn.Module) -> list[ModuleType]:
-    """List the transformers source modules that this model's layers come from and that define a scan or convolution."""
+    """List the Python modules of transformers that define both a layer of `model` and a scan or convolution."""
     names = sorted({type(module).__module__ for module in model.modules()})
     sources = [sys.modules[name] for name in names if name.startswith("transformers.models.")]
     return [source for source in sources if vars(source).keys() & OPERATIONS.keys()]
@@ -43,9 +45,10 @@ def recurrent_sources(model: nn.Module) -> list[ModuleType]:
 
 @contextmanager
 def running_recurrent(sources: Sequence[ModuleType], recurrent: Recurrent | None) -> Iterator[None]:
-    """Route the scans and convolutions of the Python modules `sources` to `recurrent`, and disable whole-layer kernels.
+    """Within this context, send the scan and convolution calls of the Python modules `sources` to `recurrent`.
 
-    If `recurrent` is None, the scans and convolutions run on transformers' code.
+    If `recurrent` is None, the scans and convolutions run on transformers' code. In either case, kernels that run a
+    whole Mamba layer at once are disabled, because they would bypass LoRA adapters.
     """
     token = _running.set(recurrent)
     try:
@@ -78,14 +81,19 @@ def _binding(functions: dict[ModuleType, dict[str, Function]]) -> Iterator[None]
             vars(source).update(by_name)
 
 
-@cache  # New function objects would make torch.compile recompile the layers that call them.
+# Cached so that the replacements are always the same function objects. New function objects would make torch.compile
+# recompile the layers that call them.
+@cache
 def _replacements(source: ModuleType) -> dict[str, Function]:
     ours = {name: _replacement(source, name) for name in OPERATIONS if name in vars(source)}
     return ours | {name: _kernel_not_installed for name in _WHOLE_LAYER_KERNELS if name in vars(source)}
 
 
 def _kernel_not_installed(*args: Any, **kwargs: Any) -> None:
-    """Return None, as transformers' stand-in for a whole-layer kernel does when the kernel is not installed."""
+    """Return None. This stub is patched in for each kernel that runs a whole Mamba layer.
+
+    A transformers model takes None to mean that the kernel is not installed, and runs the layer's steps separately.
+    """
 
 
 def _replacement(source: ModuleType, name: str) -> Function:
@@ -103,15 +111,18 @@ def _replacement(source: ModuleType, name: str) -> Function:
     def replacement(first: Tensor, *args: Any, **kwargs: Any) -> Any:
         if recurrent := _running.get():
             return _SIGNATURES[name](partial(run, recurrent), first, *args, **kwargs)
-        # Older versions of transformers would pass CPU tensors to a CUDA kernel.
+        # Use the plain PyTorch function for CPU tensors. Older versions of transformers would pass them to a CUDA
+        # kernel.
         return (plain if first.is_cpu else stock)(first, *args, **kwargs)
 
-    # Document lengths differ between micro-batches, so the replacement would be recompiled for each.
+    # Exclude the replacement from torch.compile. Document lengths differ between micro-batches, so it would be
+    # recompiled for every micro-batch.
     return torch.compiler.disable(replacement)
 
 
-# Each function below takes the arguments of transformers' function, for a batch of one, and converts them to the layout
-# of `operations.py`. If an ignored keyword matters to a model, its output changes, and probing the model detects that.
+# Each function below has the signature of one of transformers' scan or convolution functions. It converts a batch of
+# one sequence to the tensor layout of `operations.py`, and ignores unknown keywords. If a model depends on an ignored
+# keyword, the model's output changes, and shardfit detects the change when it probes the model.
 def _convolution(
     run: _Run,
     hidden: Tensor,

@@ -28,7 +28,8 @@ _OFFSET_LIMIT = 2**31
 class RecurrentSite:
     """A place where a model calls a scan or a convolution, with the shapes and settings of that call."""
 
-    # The name of transformers' function, and the Python module whose copy of it the model calls.
+    # `function` is the name of the transformers function that the model calls. `source` is the name of the Python
+    # module that defines that function.
     function: str
     source: str
     # Each input's shape, without the token dimension.
@@ -58,7 +59,7 @@ def plain_function(source: ModuleType, name: str) -> Function:
 @dataclass(frozen=True)
 class KernelPackage:
     title: str
-    # The optional extra of shardfit that installs the package, or None if the package is a required dependency.
+    # The name of shardfit's pip extra that installs this package, or None if the package is a required dependency.
     extra: str | None
     how_to_install: str
 
@@ -126,11 +127,12 @@ class Convolution(Operation):
 
 @dataclass(frozen=True)
 class KernelMemory:
-    """The memory that a fused scan kernel allocates. docs/planning.md gives the basis of the figures."""
+    """How much memory a fused scan kernel allocates. The source of the figures is given in docs/planning.md."""
 
     # The number of tokens in each of the kernel's chunks.
     chunk: int
-    # Each pass's workspace, as (multiples of the output's size, multiples of the size of an fp32 state per chunk).
+    # The temporary memory of the forward pass and of the backward pass. A pair (a, b) means a times the size of the
+    # output, plus b times the size of the states, counting one fp32 state for each chunk of tokens.
     forward: tuple[float, float]
     backward: tuple[float, float]
     # What the kernel saves for the backward pass besides its inputs, in multiples of the output's size.
@@ -138,9 +140,12 @@ class KernelMemory:
 
 
 class Scan(Operation):
-    """A recurrence along the tokens whose state is a matrix per head. The output has the shape of the values."""
+    """A recurrence along the tokens, with one matrix of state per head.
 
-    # The positions of the values and of the keys among the inputs.
+    The output has the same shape as the input that holds the values.
+    """
+
+    # The indices of the value tensor and of the key tensor in the scan's list of inputs.
     value: ClassVar[int]
     key: ClassVar[int]
     kernel_memory: ClassVar[KernelMemory]
@@ -150,7 +155,10 @@ class Scan(Operation):
 
     @abstractmethod
     def plain(self, site: RecurrentSite, inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Scan part of one document from `state`, or from zeros if that is None. Returns the output and last state."""
+        """Scan part of one document in plain PyTorch, and return the output and the final state.
+
+        The scan starts from `state`, or from zeros if `state` is None.
+        """
 
     @abstractmethod
     def fused(self, inputs: Sequence[Tensor], stream: TokenStream) -> Tensor:
@@ -187,10 +195,13 @@ class GatedDeltaRule(Scan):
 
     def fused(self, inputs: Sequence[Tensor], stream: TokenStream) -> Tensor:
         q, k, v, decay, rate = (tensor[None] for tensor in inputs)
-        # Pass cu_seqlens even for a single document. Without it, other kernels would be compiled and tuned mid-run.
+        # Pass cu_seqlens even for a single document. Without cu_seqlens, flash-linear-attention uses different kernels,
+        # which would have to be compiled and autotuned in the middle of the run.
         on_host, on_device = stream.boundaries
         options = {"use_qk_l2norm_in_kernel": True, "cu_seqlens": on_device, "cu_seqlens_cpu": on_host}
-        if self.takes_chunk_indices:  # Otherwise fla copies them to the GPU itself, with a host-device sync.
+        # Pass the chunk indices if the kernel accepts them. Otherwise flash-linear-attention builds them and copies
+        # them to the GPU itself, which is a host-device sync.
+        if self.takes_chunk_indices:
             options["chunk_indices"] = stream.chunk_indices(self.kernel_memory.chunk)
         return self.kernel()(q.to(v.dtype), k.to(v.dtype), v, g=decay, beta=rate, **options)[0][0]
 
@@ -214,7 +225,8 @@ class Mamba2(Scan):
     value = 0
     kernel_path = "mamba_ssm.ops.triton.ssd_combined", "mamba_chunk_scan_combined"
     kernel_memory = KernelMemory(128, forward=(0, 1.3), backward=(1.1, 2.8), saved=0)
-    # The plain scan's chunk size. It does not change the result, and is small because short documents are padded to it.
+    # The number of tokens per chunk in the plain PyTorch scan. The size does not change the result. It is small because
+    # each short document is padded to a whole chunk.
     _PLAIN_CHUNK = 64
 
     def example(self, site: RecurrentSite, tokens: int, dtype: torch.dtype) -> list[Tensor]:
@@ -235,8 +247,9 @@ class Mamba2(Scan):
             chunk = self.kernel_memory.chunk
             return self.kernel()(x[None], step[None], a, b[None], c[None], chunk, D=d, seq_idx=documents)[0]
 
-        # The kernel's 32-bit indices would silently wrap on a large input. Heads are independent, so split by head.
-        # Elements per token and head, in the values or in the chunks' states, whichever are larger.
+        # The kernel's 32-bit indices would silently overflow on a large input, so a large input is scanned a few heads
+        # at a time. `per_head` is the number of elements per token and head, in the values or in the per-chunk states,
+        # whichever is larger.
         per_head = x.shape[2] * max(1, b.shape[2] // self.kernel_memory.chunk)
         if len(x) * max(x.stride(0), b.stride(0), x.shape[1] * per_head) < _OFFSET_LIMIT:
             return scan(x, step, b, c, a, d)

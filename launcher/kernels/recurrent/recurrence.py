@@ -24,10 +24,12 @@ from launcher.kernels.recurrent.stream import TokenStream
 
 
 def assign_head_groups(heads: int, groups: int, ranks: int) -> list[int]:
-    """For an input that `heads` heads share in `groups` groups, list the groups that each rank needs, rank after rank.
+    """List the groups of a grouped scan input that each rank needs, with the ranks' lists concatenated.
 
-    Every rank gets equally many entries. A group whose heads are on several ranks is listed for each: 8 heads in 2
-    groups on 4 ranks give [0, 0, 1, 1]. If `ranks` does not divide `heads`, the last head is repeated as padding.
+    As with KV heads in grouped-query attention, the input has `groups` groups, each shared by several of the `heads`
+    heads. The heads are divided among the ranks, and every rank's list has the same length. A group whose heads are on
+    several ranks is listed for each of those ranks: 8 heads in 2 groups on 4 ranks give [0, 0, 1, 1]. If `ranks` does
+    not divide `heads`, the last head is repeated as padding.
     """
     heads_per_rank = -(-heads // ranks)
     step = heads_per_rank if groups == 1 else math.gcd(heads // groups, heads_per_rank)
@@ -36,7 +38,10 @@ def assign_head_groups(heads: int, groups: int, ranks: int) -> list[int]:
 
 @cache
 def all_to_all_elements(site: RecurrentSite, ranks: int) -> int:
-    """Count the elements per token in a scan's all-to-alls, for its inputs and its output. A convolution has none."""
+    """Return the number of elements per token that a scan sends by all-to-all, over its inputs and its output.
+
+    For a convolution, return 0.
+    """
     scan = site.operation
     if not isinstance(scan, Scan):
         return 0
@@ -47,7 +52,10 @@ def all_to_all_elements(site: RecurrentSite, ranks: int) -> int:
 
 
 class Recurrence:
-    """Runs a micro-batch's scans and convolutions: on kernels if their titles are in `fused`, else in plain PyTorch."""
+    """Runs a micro-batch's scans and convolutions.
+
+    An operation runs on its fused kernel if its `title` is in `fused`, and otherwise in plain PyTorch.
+    """
 
     def __init__(self, stream: TokenStream, fused: Collection[str] = ()) -> None:
         self.stream = stream
@@ -79,7 +87,7 @@ class Recurrence:
         heads = inputs[operation.value].shape[1]
 
         def by_rank(tensor: Tensor, dim: int) -> Tensor:
-            """Repeat heads or groups along `dim` as needed, so that it splits evenly among the ranks."""
+            """Repeat heads, or groups of heads, along `dim` until that dimension divides evenly among the ranks."""
             index = _head_index(heads, tensor.shape[dim], group.size, tensor.device)
             return tensor if index is None else tensor.index_select(dim, index)
 

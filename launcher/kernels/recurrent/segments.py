@@ -1,9 +1,10 @@
 """A plain PyTorch scan, run one segment of a document at a time to save memory.
 
-Under autograd, a whole scan would save some thirty fp32 copies of its output, and its backward pass would take
-quadratic time. So this checkpoints it along the tokens. The forward pass saves only the inputs and the state at the
-start of each segment. The backward pass goes through the segments in reverse: it recomputes each from its saved state,
-differentiates it, and hands the state's gradient on to the segment before.
+Under autograd, a whole scan would store activations about thirty times the size of its output in fp32, and its backward
+pass would take quadratic time. So this module applies activation checkpointing to each segment of tokens. The forward
+pass saves only the inputs and the state at the start of each segment. The backward pass goes through the segments in
+reverse: it recomputes each from its saved state, differentiates it, and hands the state's gradient on to the segment
+before.
 """
 
 import itertools
@@ -48,7 +49,8 @@ class _SegmentedScan(torch.autograd.Function):
         states: list[Tensor | None] = []
         with torch.autocast(out.device.type, enabled=False):
             for rows, continues in segments:
-                # Clone the state: it may be a view that would keep all of the last segment's states alive.
+                # Clone the state, which may be a view into a tensor of all the previous segment's states. Saving the
+                # view would keep that whole tensor in memory.
                 states.append(state.clone() if continues and state is not None else None)
                 out[rows], state = scan.plain(site, _rows_of(inputs, scan.token_inputs, rows), states[-1])
         ctx.site = site

@@ -29,7 +29,8 @@ class TokenStream:
         self._rows = max(map(shard_length, shards))
         self._starts = [0, *itertools.accumulate(lengths)]
         padding = self._rows * len(shards) - self._starts[-1]
-        # The lengths of the documents that `gather` returns. All ranks' padding together counts as a last document.
+        # The lengths of the documents in the tensor that `gather` returns. The padding rows of all ranks are treated as
+        # one extra document at the end.
         self.lengths = (*lengths, padding) if padding else tuple(lengths)
         self._histories: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         self._chunk_indices: dict[int, Tensor] = {}
@@ -41,7 +42,10 @@ class TokenStream:
         return on_host, to_device(on_host, self._device)
 
     def chunk_indices(self, size: int) -> Tensor:
-        """Cut the documents into chunks of `size` tokens. Returns [chunks, 2]: the document, and the chunk in it."""
+        """Cut the documents into chunks of `size` tokens, and return a tensor of shape [chunks, 2].
+
+        Each row holds the index of the chunk's document, and the chunk's index within that document.
+        """
         if size not in self._chunk_indices:
             chunks = [
                 (document, chunk) for document, length in enumerate(self.lengths) for chunk in range(-(-length // size))
@@ -51,11 +55,13 @@ class TokenStream:
 
     @cached_property
     def document_numbers(self) -> Tensor:
-        """The index of each token's document, as [tokens], which mamba-ssm calls seq_idx."""
+        """The index of each token's document, as a tensor of shape [tokens]. mamba-ssm calls this tensor `seq_idx`."""
         return self._on_device(np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths))
 
     def gather(self, tensor: Tensor) -> Tensor:
-        """All-to-all from this rank's sequence shard to its head shard, with the tokens in document order.
+        """Exchange this rank's tokens of all heads for all tokens of this rank's heads, by an all-to-all.
+
+        The result has the tokens in document order.
 
         [tokens, heads, ...] -> [ranks * tokens, heads / ranks, ...]
         """
@@ -79,7 +85,8 @@ class TokenStream:
 
         hidden: [tokens, channels].
 
-        Returns the extended rows, and the index of each original row among them, or None if nothing was inserted.
+        Returns `hidden` with the extra rows inserted, and the index of each original row in that longer tensor. The
+        index is None if nothing was inserted.
         """
         if self.group.size == 1 and len(self._shards[0]) == 1:
             return hidden, None
@@ -92,20 +99,26 @@ class TokenStream:
         return torch.cat(parts).index_select(0, sources), token_rows
 
     def _from_all_ranks(self, rows: Tensor) -> Tensor:
-        """All-gather with autograd, as an all-to-all of copies: [rows, channels] -> [ranks * rows, channels]."""
+        """All-gather with autograd: [rows, channels] -> [ranks * rows, channels].
+
+        It is implemented as an all-to-all in which this rank sends the same rows to every rank.
+        """
         return self.group.all_to_all_with_grad(rows.expand(self.group.size, -1, -1)).flatten(0, 1)
 
     def _find_history(self, reach: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Compute the three index tensors that `with_history` uses.
+        """Compute the three index tensors with which `with_history` inserts the preceding tokens before each range.
 
-        The first picks the rows that this rank sends. The second builds the extended rows from a table that has this
-        rank's rows, a row of zeros, and then what each rank sent. The third finds the original rows in the result.
+        The first index selects the rows that this rank sends to the other ranks. `with_history` then concatenates this
+        rank's rows, one row of zeros, and the rows received from each rank. The second index selects the convolution's
+        input from that concatenation. The third index gives the position of each of this rank's own rows in the
+        convolution's input.
         """
         rank = self.group.rank
         zero_row = self._rows
         tails = [self._tail_rows(shard, reach) for shard in self._shards]
         rows_per_sender = max(1, *map(len, tails))
-        # For each token of the micro-batch, the row of the table that holds it.
+        # For each token of the micro-batch, its row in the tensor that `with_history` concatenates from this rank's
+        # rows, a row of zeros and the received rows.
         row_of = np.full(self._starts[-1], zero_row)
         for sender, rows in enumerate(tails):
             row_of[self._positions[sender][rows]] = zero_row + 1 + sender * rows_per_sender + np.arange(len(rows))
@@ -119,11 +132,15 @@ class TokenStream:
             local = np.arange(token_range.offset, token_range.offset + token_range.stop - token_range.start)
             token_rows[local] = local + number * reach
         sent = np.pad(tails[rank], (0, rows_per_sender - len(tails[rank])))
-        taken = np.concatenate(sources or [np.array([zero_row])])  # A rank may hold nothing but padding.
+        # If this rank holds only padding, `sources` is empty, so select just the row of zeros.
+        taken = np.concatenate(sources or [np.array([zero_row])])
         return self._on_device(sent), self._on_device(taken), self._on_device(token_rows)
 
     def _tail_rows(self, shard: SequenceShard, reach: int) -> np.ndarray:
-        """List the last `reach` rows of each of a shard's token ranges, unless the range ends its document."""
+        """Return the indices of the last `reach` rows of each token range in `shard`.
+
+        The convolution over the next part of the document needs those rows. A range that ends its document is skipped.
+        """
         rows: list[int] = []
         for token_range in shard:
             if token_range.stop < self.lengths[token_range.document]:
@@ -132,17 +149,20 @@ class TokenStream:
 
     @cached_property
     def _positions(self) -> list[np.ndarray]:
-        """For each rank, the index of each of its tokens in the micro-batch's documents laid end to end."""
+        """For each rank, the positions of that rank's tokens in the concatenation of the micro-batch's documents."""
 
         def positions(token_range: TokenRange) -> np.ndarray:
             return self._starts[token_range.document] + np.arange(token_range.start, token_range.stop)
 
-        empty = np.arange(0)  # A shard may have no token ranges.
+        empty = np.arange(0)  # `np.concatenate` needs at least one array, and a shard may have no token ranges.
         return [np.concatenate([empty, *map(positions, shard)]) for shard in self._shards]
 
     @cached_property
     def _order(self) -> tuple[Tensor, ...]:
-        """The permutation that sorts all ranks' rows into document order, and its inverse. Empty if already sorted."""
+        """The permutation that sorts all ranks' rows into document order, and the inverse permutation.
+
+        The tuple is empty if the rows are already in document order.
+        """
         end = self._starts[-1]  # Padding gets this position, so that it sorts after every token.
         padded = [np.pad(shard, (0, self._rows - len(shard)), constant_values=end) for shard in self._positions]
         positions = np.concatenate(padded)
@@ -156,7 +176,10 @@ class TokenStream:
 
 
 class _Permuted(torch.autograd.Function):
-    """Permutes rows. The backward pass applies the inverse permutation, where `index_select` would add into zeros."""
+    """Permutes a tensor's rows, with a cheap backward pass that applies the inverse permutation.
+
+    The backward pass of a plain `index_select` would instead allocate zeros and add the gradient into them.
+    """
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:

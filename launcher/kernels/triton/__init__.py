@@ -1,4 +1,4 @@
-"""Triton kernels for what neither PyTorch nor Liger has. Call them through `kernels/operators.py`.
+"""Triton kernels for operations that neither PyTorch nor Liger provides. Call them through `kernels/operators.py`.
 
 Indices that grow with the number of tokens are 64-bit. No kernel is autotuned or specialized on the number of tokens,
 so each is compiled once and every rank runs the same code.

@@ -1,8 +1,9 @@
 """Cross-entropy and its gradient in one kernel. Liger's version has a host-device sync in every call.
 
-Each program takes one token's row of logits and reads it twice, a block at a time. The first pass finds the log-sum-exp
-by an online softmax, and so the loss. The second overwrites the logits with their gradient, `softmax -
-one_hot(target)`, taken back through the soft cap and the scale. So no second [rows, vocabulary] tensor is needed.
+Each program takes one token's row of logits and reads it twice, a block at a time. The first pass computes the
+log-sum-exp by an online softmax, which gives the loss. The second pass overwrites the logits with their gradient,
+`softmax - one_hot(target)`, backpropagated through the soft cap and the scale. So no second [rows, vocabulary] tensor
+is needed.
 """
 
 import triton
@@ -45,7 +46,8 @@ def _scaled_and_capped(raw, SCALE: tl.constexpr, CAP: tl.constexpr):
     return scaled
 
 
-# These tensors may be slices that start at any address. Specializing on their alignment would compile the kernel again.
+# `losses`, `targets` and `factors` may be slices that start at any address. If Triton specialized on their alignment,
+# it would compile the kernel again whenever the alignment changed.
 @triton.jit(do_not_specialize_on_alignment=["losses", "targets", "factors"])
 def _cross_entropy(
     logits,
@@ -62,7 +64,8 @@ def _cross_entropy(
     logits += row * row_stride
     target = tl.load(targets + row)
 
-    # The first pass keeps a running maximum, and a sum of exponentials relative to it.
+    # The first pass over the logits is an online softmax: it keeps their running maximum, and the running sum of
+    # exp(logit - maximum).
     maximum = -float("inf")
     total = 0.0
     target_logit = 0.0
@@ -76,7 +79,7 @@ def _cross_entropy(
         target_logit += tl.sum(tl.where(token == target, values, 0.0))
     tl.store(losses + row, tl.log(total) - (target_logit - maximum))
 
-    # The second pass writes the gradient over the logits.
+    # The second pass over the logits overwrites them with their gradient.
     for start in range(0, VOCABULARY, BLOCK):
         token = start + tl.arange(0, BLOCK)
         values = _scaled_and_capped(tl.load(logits + token, token < VOCABULARY, 0.0), SCALE, CAP)

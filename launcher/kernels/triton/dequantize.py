@@ -44,7 +44,7 @@ def _dequantize_4bit(
     expert = tl.program_id(1).to(tl.int64)
     block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
     inside = block < blocks
-    # Where this expert's row starts, in a tensor of bytes and in a tensor of 4-byte elements.
+    # The offset of this expert's data, counted in bytes (`in_bytes`) and in 4-byte elements (`in_words`).
     in_bytes = expert * expert_bytes
     in_words = expert * (expert_bytes // 4)
     if second_scales is None:
@@ -54,7 +54,7 @@ def _dequantize_4bit(
         second = tl.load(second_scales + in_words + (tl.load(start + in_words) + block) // 256, inside, 0.0)
         scale = level * second + tl.load(offset + in_words)
 
-    # A block is 64 weights, two to a byte, the high half first.
+    # A quantization block has 64 weights. Each byte packs two weights, with the first in the high 4 bits.
     pairs = tl.load(packed + in_bytes + block[:, None] * 32 + tl.arange(0, 32), inside[:, None], 0).to(tl.int32)
     weights = tl.interleave(tl.load(levels + (pairs >> 4)), tl.load(levels + (pairs & 15))) * scale[:, None]
     tl.store(out + (expert * blocks + block[:, None]) * 64 + tl.arange(0, 64), weights, inside[:, None])
@@ -76,12 +76,14 @@ def _dequantize_mxfp4(out, packed, exponents, packed_stride, exponent_stride, bl
     expert = tl.program_id(1).to(tl.int64)
     block = (tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS))[:, None]
     inside = block < blocks
-    # A block is 32 weights, two to a byte, the low half first.
+    # A quantization block has 32 weights. Each byte packs two weights, with the first in the low 4 bits.
     pairs = tl.load(packed + expert * packed_stride + block * 16 + tl.arange(0, 16), inside, 0).to(tl.int32)
     codes = tl.interleave(pairs & 15, pairs >> 4)
-    # Moving a code's sign, exponent and mantissa bits into an fp16 number gives 2**-14 times the code's value.
+    # Decode each 4-bit float by moving its sign, exponent and mantissa bits into an fp16 number. The result is 2**-14
+    # times the true value, which is corrected when the weights are stored.
     values = (((codes & 8) << 12) | ((codes & 7) << 9)).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-    # A block's exponent has the same bias as fp32's, so shifting it into place gives the scale. 0 needs a subnormal.
+    # A block's exponent has the same bias as an fp32 exponent, so shifting it into fp32's exponent bits gives the
+    # scale. An exponent of 0 means 2**-127, which is subnormal in fp32 and so needs its own bit pattern.
     exponent = tl.load(exponents + expert * exponent_stride + block, inside, 0).to(tl.int32)
     scale = tl.where(exponent == 0, 1 << 22, exponent << 23).to(tl.float32, bitcast=True)
     tl.store(out + (expert * blocks + block) * 32 + tl.arange(0, 32), values * 16384.0 * scale, inside)
@@ -117,8 +119,8 @@ def _dequantize_fp8(
     expert = tl.program_id(2).to(tl.int64)
     inside = (row < ROWS) & (column < COLUMNS)
     bits = tl.load(values + expert * value_stride + row * COLUMNS + column, inside, 0).to(tl.int32)
-    # Ampere has no FP8 type. Moving the sign, exponent and mantissa bits into an fp16 number gives 2**-8 times the
-    # value.
+    # Ampere has no FP8 type, so decode by moving the sign, exponent and mantissa bits into an fp16 number. The result
+    # is 2**-8 times the true value, which the next line corrects.
     value = (((bits & 128) << 8) | ((bits & 127) << 7)).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
     value = tl.where((bits & 127) == 127, float("nan"), value * 256.0)
     block = row // BLOCK_ROWS * ((COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS) + column // BLOCK_COLUMNS

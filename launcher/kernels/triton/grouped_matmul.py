@@ -11,14 +11,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Large tiles need more shared memory than this. On GeForce and workstation cards, their three stages would use it all.
+# Large tiles are used only on GPUs with more than this many bytes of shared memory per block. On GeForce and
+# workstation GPUs, the kernel's three pipeline stages of large tiles would use all the shared memory.
 _ROOM_FOR_LARGE_TILES = 128 * 1024
 
 
 @cache
 def _tile_rows(device: torch.device) -> int:
     if device.type != "cuda":
-        return 16  # Triton's interpreter is running the kernel on the CPU, for a tiny model.
+        return 16  # Without a GPU, Triton's interpreter runs the kernel, and only for tiny models, so use a small tile.
     card = torch.cuda.get_device_properties(device)
     return 128 if card.shared_memory_per_block_optin > _ROOM_FOR_LARGE_TILES else 64  # type: ignore[attr-defined]
 
@@ -28,7 +29,9 @@ def _block(size: int, largest: int) -> int:
 
 
 def grouped_matmul(out: Tensor, rows: Tensor, matrices: Tensor, ends: Tensor, first: int) -> None:
-    """Multiply the rows of experts `first` to `first + len(matrices)` by `matrices`. Other rows of `out` are kept.
+    """Multiply the rows of experts `first` to `first + len(matrices)`, each row by its expert's matrix.
+
+    The results are written to the same rows of `out`. The other rows of `out` are left unchanged.
 
     This is a tiled matmul in which each program computes one tile of the output. Each expert's rows start a new tile,
     so a tile needs only one matrix. A program finds its expert from the cumulative sum of the experts' tile counts.
@@ -38,7 +41,8 @@ def grouped_matmul(out: Tensor, rows: Tensor, matrices: Tensor, ends: Tensor, fi
     experts, inputs, outputs = matrices.shape
     block_rows = _tile_rows(rows.device)
     block_outputs = _block(outputs, 128)
-    # The host does not know each expert's row count, so launch enough tiles for any. Surplus programs return at once.
+    # The CPU does not know each expert's row count, so launch enough programs for the worst case. A program that has no
+    # tile to compute returns at once.
     most_row_tiles = len(rows) // block_rows + experts
     _grouped_matmul[(most_row_tiles * triton.cdiv(outputs, block_outputs),)](
         out,
@@ -80,7 +84,8 @@ def _grouped_matmul(
     BLOCK_INPUTS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
 ):
-    # Consecutive programs use the same input rows and the same expert's matrix, and so find both in the L2 cache.
+    # Order the programs so that consecutive ones read the same input rows and the same expert's matrix, which are then
+    # still in the L2 cache.
     output_tiles = (OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
     row_tile = tl.program_id(0) // output_tiles
     output = tl.program_id(0) % output_tiles * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
@@ -115,7 +120,9 @@ def _grouped_matmul(
 
 
 def grouped_outer(out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
-    """Compute `left.T @ right` over each expert's rows: the gradient of its matrix. An expert with no rows gets zeros.
+    """For each expert, compute `left.T @ right` over that expert's rows, which gives its matrix's gradient.
+
+    An expert with no rows gets zeros.
 
     Each program computes one tile of one expert's result, by looping over that expert's rows. No atomic adds are
     needed.

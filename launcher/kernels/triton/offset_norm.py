@@ -92,7 +92,8 @@ def _offset_norm_backward(
         normalized = tl.load(hidden + index, inside, 0.0).to(tl.float32) * inverse
         out_grad = tl.load(grad + index, inside, 0.0).to(tl.float32)
         normalized_grad = out_grad * scale
-        # The gradient's component along the row itself, which normalizing cancels.
+        # The component of the gradient that is parallel to the normalized row. It is subtracted below, because
+        # rescaling a row does not change the norm's output.
         along = tl.sum(normalized_grad * normalized, 1)[:, None] / WIDTH
         tl.store(hidden_grad + index, (normalized_grad - normalized * along) * inverse, inside)
         if weight_grads is not None:

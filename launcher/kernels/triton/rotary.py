@@ -5,7 +5,8 @@ stores `first * cos - second * sin` and `second * cos + first * sin`. The backwa
 to the gradient.
 
 Liger has such a kernel too, but it overwrites its inputs, reads only half of `cos` and `sin`, and is compiled again for
-some lengths. A model's rotary function does not show whether the first two are safe for that model.
+some lengths. shardfit cannot tell from a model's rotary function whether it is safe to overwrite the inputs or to
+ignore half of `cos` and `sin`.
 """
 
 import triton

@@ -25,8 +25,8 @@ from launcher.training.checks.kernel_checks import attention_error
 
 log = logging.getLogger(__name__)
 
-# A kernel replaces one that the plan ranked higher only if it takes under this fraction of the time, so that timing
-# noise does not decide.
+# A kernel replaces one that the plan ranked higher only if it takes less than this fraction of that kernel's time. The
+# margin keeps timing noise from deciding the choice.
 _WORTH_SWITCHING = 0.95
 # Kernels are timed on at most this many tokens per rank. Their throughput does not change beyond that.
 _MOST_TIMED_TOKENS = 32768
@@ -45,7 +45,10 @@ class AttentionTrial:
 
     @classmethod
     def of(cls, plan: Plan, choice: KernelChoice, traits: Traits, document_lengths: np.ndarray) -> "AttentionTrial":
-        """Build a trial whose documents all have the dataset's median length, weighted by tokens."""
+        """Build a trial whose documents all have the dataset's token-weighted median length.
+
+        Half of the dataset's tokens are in documents of at most that length.
+        """
         sites = tuple(site for name, site in traits.attention.items() if traits.layer_of(name) in choice.layers)
         ranks = plan.layout.context
         ring_ranks = 1 if plan.choice.uses_ulysses else ranks
@@ -71,7 +74,10 @@ def _head_shard(site: AttentionSite, ranks: int) -> AttentionSite:
 
 
 def choose_attention_kernel(device: Device, trial: AttentionTrial, beat: Callable[[], None]) -> str:
-    """Pick the fastest kernel that works. Every rank calls this, and all get the same kernel or refusal."""
+    """Return the name of the fastest attention kernel that works on every rank.
+
+    Every rank must call this. All ranks return the same name, or raise the same `Refusal` if no kernel works.
+    """
     seconds: dict[str, float] = {}
     problems = []
     is_timed = sum(not KERNELS[name].is_reserve for name in trial.kernels) > 1
@@ -85,7 +91,8 @@ def choose_attention_kernel(device: Device, trial: AttentionTrial, beat: Callabl
         else:
             seconds[name] = max(taken for _, taken in reports)
     if not seconds:
-        # Report the first failure: it may have left the device unusable, and so caused the others.
+        # Report only the first kernel's failure. That failure may have left the device unusable, and so caused the
+        # later failures.
         other = "torch" if len(trial.kernels) > 1 else "auto"
         raise Refusal("devices", f"{problems[0]}\n  Try model.attention={other}, {OTHER_SETUP}")
     chosen = next(iter(seconds))
@@ -101,7 +108,10 @@ def choose_attention_kernel(device: Device, trial: AttentionTrial, beat: Callabl
 
 
 def _try_kernel(device: Device, trial: AttentionTrial, name: str, is_timed: bool) -> tuple[str | None, float]:
-    """Check an attention kernel on this rank. Returns its problem or None, and its time in seconds if `is_timed`."""
+    """Check an attention kernel on this rank, and return (error message, seconds taken).
+
+    The message is None if the kernel works. The seconds are 0 unless `is_timed` is true.
+    """
     dtype = DTYPES[trial.precision]
     torch_device = device.torch_device()
     seconds = 0.0
@@ -121,7 +131,8 @@ def attention_seconds(kernel: Kernel, trial: AttentionTrial, device: torch.devic
     """Time one rank's attention over all layers, forward and backward, without the communication."""
     shards = zigzag_shards(trial.lengths, trial.ring_ranks)
     total = 0.0
-    # Each ring round to time, and how many rounds it stands for. All rounds after the first cost the same.
+    # Maps each round of ring attention that is timed to the number of rounds that it represents. All rounds after the
+    # first cost the same, so only one of them is timed.
     rounds = {0: 1, 1: trial.ring_ranks - 1} if trial.ring_ranks > 1 else {0: 1}
     for site, layers in Counter(trial.sites).items():
         make = partial(torch.randn, dtype=DTYPES[trial.precision], device=device)
@@ -129,7 +140,8 @@ def attention_seconds(kernel: Kernel, trial: AttentionTrial, device: torch.devic
         scoring = Scoring(site.head_dim**-0.5, 30.0 if site.softcap else None, 0.1 if site.dropout else 0.0)
         for turn, count in rounds.items():
             calls = find_blocks(shards[0], shards[-turn], site.window, device, kernel.has_window)
-            # Take the fastest repeat, since the first also compiles the kernel or builds cuDNN's plans.
+            # Take the fastest of several runs, since the first run also compiles the kernel or builds cuDNN's execution
+            # plans.
             total += layers * count * min(_time_calls(kernel, calls, q, k, scoring) for _ in range(_REPEATS))
     return total
 

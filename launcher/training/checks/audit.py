@@ -1,4 +1,4 @@
-"""The audit, which proves that every device is in use: what each rank really held and computed, against the plan.
+"""The audit, which proves that every device is in use by comparing each rank's weights and work with the plan.
 
 Ranks report the bytes of their weights and the document positions that entered their model. The run fails if a rank
 holds too much of a sharded model, or if any position of the step was computed twice or not at all.
@@ -30,9 +30,10 @@ log = logging.getLogger(__name__)
 
 # The number of steps between audits.
 INTERVAL = 50
-# A rank that computes for this many times as long as the others gets a warning.
+# A warning is logged if one rank's compute time is at least this many times the median of the other ranks.
 _STRAGGLING = 1.5
-# With less computing time than this, the comparison between ranks is too noisy for a warning.
+# No warning about a slow rank is logged if that rank computed for fewer seconds than this. Shorter timings are too
+# noisy to compare.
 _SECONDS_TO_JUDGE_BY = 2.0
 # Positions of a document that a rank computed, as (start, stop, rank).
 _Work = tuple[int, int, int]
@@ -48,7 +49,8 @@ class RankAudit:
     busy: float
     planned_weights_bytes: int
     planned_peak_bytes: int
-    # The tokens that this rank's experts computed. A token counts once for each layer and each expert that it goes to.
+    # The number of tokens that this rank's experts processed. A token is counted once for every expert that it is
+    # routed to, in every layer.
     routed_tokens: int
 
 
@@ -57,7 +59,7 @@ class _Report:
     audit: RankAudit
     # The document positions that the rank computed in the last step.
     token_ranges: list[DocumentRange]
-    # The rank's computing time and tokens since the previous audit.
+    # The seconds that the rank spent computing, and the number of tokens that it processed, since the previous audit.
     busy_seconds: float
     tokens: int
     # The number of tokens that the rank has routed to each expert, by layer.
@@ -65,7 +67,10 @@ class _Report:
 
 
 def bytes_held(tensors: Iterable[torch.Tensor], device_type: str) -> int:
-    """Sum the bytes of the tensors' storages, so that a shard which is a view of a full tensor counts in full."""
+    """Return the total bytes of the storages behind the tensors that are on `device_type`.
+
+    Storages are measured so that a shard which is only a view of a full tensor is counted at the full tensor's size.
+    """
     storages = [tensor.untyped_storage() for tensor in tensors if tensor.device.type == device_type]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
@@ -115,7 +120,10 @@ class Auditor:
         self._warn_of_stragglers()
 
     def finish(self) -> None:
-        """Write the final audit, whose peak memory includes saving the model."""
+        """Write audit.json for the last time.
+
+        The peak memory that it reports includes the memory used to save the model.
+        """
         self._collect()
         self._write(None)
 
@@ -150,7 +158,9 @@ class Auditor:
             ranks = [asdict(report.audit) for report in self._reports]
             audit = {"ok": problem is None, "problem": problem, "ranks": ranks, "expert_load": self._expert_load()}
             self._folder.write_json("audit.json", audit)
-        barrier()  # Otherwise another rank could fail first, and rank 0 be killed before it has written the file.
+        # Wait until rank 0 has written the file. Otherwise another rank could raise the audit's error first, and rank 0
+        # could be killed before the file exists.
+        barrier()
 
     def _expert_load(self) -> dict[int, list[int]]:
         by_layer = defaultdict(list)
@@ -186,10 +196,14 @@ class Auditor:
         return int(4 * threshold * sum(1 for _ in self._engine.model.parameters()))
 
     def _wrong_work(self, positions: dict[int, range], batch: Batch, sequences: SequenceSet) -> str | None:
-        """Check that every rank worked, and that each pipeline stage computed each of the step's positions once."""
+        """Return a message if a rank did no work or the step's tokens were not all computed once, and otherwise None.
+
+        Every pipeline stage must have computed each position of each of the step's documents exactly once.
+        """
         layout = self._plan.layout
         copies = Counter(document for sequence in batch for document in sequence)
-        # A short last step, or a sequence of fewer tokens than ranks, need not reach every rank.
+        # Whether every rank should have had tokens in this step. A rank may rightly have none if the step has fewer
+        # sequences than data-parallel ranks, or if a document is too short to split among the context-parallel ranks.
         reaches_all = len(batch) >= layout.data and min(map(len, positions.values())) >= layout.context**2
         for report in self._reports:
             if (reaches_all and not report.token_ranges) or (report.token_ranges and not report.busy_seconds):
@@ -211,7 +225,8 @@ class Auditor:
         others = [report for report in self._reports if report is not slowest and report.tokens]
         if self._has_warned or not others or slowest.busy_seconds < _SECONDS_TO_JUDGE_BY:
             return
-        # Allow for the slowest rank having had more tokens, which is no fault of its device.
+        # If the slowest rank had more tokens than another rank, scale up the other rank's time to match. Extra tokens
+        # are no sign of a slow device.
         usual = median(other.busy_seconds * max(1, slowest.tokens / other.tokens) for other in others)
         if slowest.busy_seconds < _STRAGGLING * usual:
             return
@@ -235,7 +250,10 @@ class Auditor:
 
 
 def _by_copy(token_ranges: list[_Work], copies: int, start: int) -> list[list[_Work]]:
-    """Distribute a document's sorted ranges among its copies. A weighted data source can repeat it in a step."""
+    """Divide the sorted token ranges that were computed for a document into one list for each copy of the document.
+
+    A step can contain several copies of a document, because a weighted data source may repeat documents.
+    """
     by_copy: list[list[_Work]] = [[] for _ in range(copies)]
     for token_range in token_ranges:
         furthest_behind = min(by_copy, key=lambda ranges: ranges[-1][1] if ranges else start)
@@ -244,7 +262,10 @@ def _by_copy(token_ranges: list[_Work], copies: int, start: int) -> list[list[_W
 
 
 def _gap_or_overlap(token_ranges: list[_Work], positions: range) -> str | None:
-    """Describe the first positions that no rank or two ranks computed, if any. `token_ranges` must be sorted."""
+    """Return a message about the first positions that were skipped or computed twice, or None if there are none.
+
+    `token_ranges` must be sorted.
+    """
     reached = positions.start
     length = positions.stop
     last_rank = None

@@ -12,7 +12,10 @@ from launcher.model.forward.training_model import TrainingModel
 
 
 class ExpertLoad:
-    """Counts routed tokens in training forward passes, but not in recomputation or evaluation, without a GPU sync."""
+    """Counts the tokens routed to each expert during training's forward passes.
+
+    Recomputation and evaluation are not counted. Counting causes no host-device sync.
+    """
 
     def __init__(self, model: TrainingModel) -> None:
         self.computed = 0

@@ -29,14 +29,18 @@ from launcher.training.checks.kernel_checks import (
 
 log = logging.getLogger(__name__)
 
-# Rows per expert in the grouped matmul's check. They cover no rows and several tiles, and none fills its last tile.
+# The number of rows for each expert in the test input of the grouped matmul. One expert has no rows, and one has enough
+# for several tiles. Every expert with rows has a partly filled last tile.
 _EXPERT_ROWS = (5, 0, 139, 1)
 
 
 def choose_fused_kernels(
     device: Device, choices: Sequence[KernelChoice], used: KernelsInUse, beat: Callable[[], None]
 ) -> dict[str, str]:
-    """Map each fused operation to its first candidate kernel that works. All ranks get the same answer or refusal."""
+    """Map each fused operation to the first of its candidate kernels that works on every rank.
+
+    All ranks return the same mapping, or raise the same `Refusal` if an operation has no working kernel.
+    """
     chosen = {}
     replaced = []
     problems = []
@@ -64,7 +68,8 @@ def choose_fused_kernels(
 
 
 def _problem_on_any_rank(device: Device, operation: str, name: str, used: KernelsInUse) -> str | None:
-    # A plain form is either the model's own code, or is already covered by `check_kernels`.
+    # A plain PyTorch implementation needs no check here. It is either the model's own code, or is tested by
+    # `check_kernels`. The grouped matmul is the exception.
     if name == PLAIN and operation != kernels.GROUPED_MATMUL:
         return None
     measure = partial(fused_error, operation, name, used, device.torch_device())
@@ -96,12 +101,19 @@ def _gate_error(dtype: torch.dtype, device: torch.device) -> float:
 
 
 def _grouped_errors(name: str, dtype: torch.dtype, device: torch.device) -> float:
-    """Check a grouped matmul on matrices that span several large tiles, and on narrow LoRA matrices."""
+    """Return a grouped matmul kernel's worst relative error on two shapes of matrix.
+
+    One shape spans several of the kernel's large tiles, and the other is narrow, like a LoRA matrix.
+    """
     return worst([_grouped_error(name, *shape, dtype, device) for shape in ((144, 208), (8, 80))])
 
 
 def _grouped_error(name: str, height: int, width: int, dtype: torch.dtype, device: torch.device) -> float:
-    """Check the forward and backward matmuls. An expert with no rows must get a zero gradient, not stale memory."""
+    """Return the worst relative error of a grouped matmul kernel's forward and backward matmuls.
+
+    The check also catches a kernel that leaves stale memory, instead of zeros, in the gradient of an expert with no
+    rows.
+    """
     matmul = GROUPED_MATMULS[name]
     counts = torch.tensor(_EXPERT_ROWS)
     experts = torch.arange(len(counts)).repeat_interleave(counts)
@@ -115,7 +127,8 @@ def _grouped_error(name: str, height: int, width: int, dtype: torch.dtype, devic
     matrices_grad = torch.zeros_like(matrices).index_add_(0, experts, torch.einsum("ro,ri->roi", grad, rows))
 
     def in_dirty_memory(multiply: Callable[..., Tensor], left: Tensor, right: Tensor, like: Tensor) -> Tensor:
-        # Fill a block with NaN and free it, so that the allocator reuses it for the matmul's output.
+        # Allocate a tensor of NaN and free it at once, so that the allocator reuses its memory for the matmul's output.
+        # Any element that the kernel fails to write then shows as NaN.
         torch.full(like.shape, torch.nan, dtype=dtype, device=device)
         return multiply(left, right, grouping)
 
@@ -129,7 +142,10 @@ def _grouped_error(name: str, height: int, width: int, dtype: torch.dtype, devic
 
 
 def _dequantization_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
-    """Dequantize the last two of three experts on the fused kernel, and compare with plain PyTorch on the CPU."""
+    """Return the fused dequantization kernel's relative error against plain PyTorch on the CPU.
+
+    The test weight has three experts, of which the kernel dequantizes the last two.
+    """
     assert used.make_format
     weight_format = used.make_format(torch.Size([3, 192, 200]), dtype)
     joined = arbitrary_weight(weight_format)

@@ -42,8 +42,8 @@ from launcher.parallel.sequence_shards import EARLY, LATE, TokenRange, shard_len
 from launcher.recipe.schema import OptimizerSection
 from launcher.utils.libraries import load_bitsandbytes
 
-# The length of each of the two token ranges of the attention check's first document. On a GPU it spans several tiles,
-# and is long enough to reach cuDNN.
+# The attention check splits its first test document into two token ranges, each with this many tokens. The length for
+# GPUs spans several kernel tiles, and is long enough for the cuDNN kernel to be used.
 _RANGE_LENGTH_ON_CPU = 23
 _RANGE_LENGTH_ON_GPU = 1024
 _SHORT_DOCUMENTS = (1, 27)
@@ -51,7 +51,10 @@ _SHORT_DOCUMENTS = (1, 27)
 
 @dataclass(frozen=True)
 class KernelsInUse:
-    """The job's settings that decide which kernels to check, other than the kernels that the plan chooses by name."""
+    """The job's settings that decide which kernels are checked at start-up, and with what inputs.
+
+    Kernels that the plan picks by name, such as the attention kernel, are listed in the plan instead.
+    """
 
     precision: Precision
     logits: LogitRule
@@ -91,7 +94,8 @@ def check_kernels(device: Device, used: KernelsInUse) -> str | None:
 def attention_error(kernel: str, site: AttentionSite, dtype: torch.dtype, device: torch.device) -> float:
     """Return an attention kernel's worst relative error, with and without a sliding window.
 
-    The first document is split into two token ranges, so that every kind of attention block takes part.
+    The test input's first document is split into two token ranges, so that the test covers every kind of attention
+    block that `find_blocks` makes.
     """
     half = _RANGE_LENGTH_ON_CPU if device.type == "cpu" else _RANGE_LENGTH_ON_GPU
     shard = [
@@ -113,11 +117,14 @@ def attention_error(kernel: str, site: AttentionSite, dtype: torch.dtype, device
     return worst(errors)
 
 
-@lru_cache(maxsize=2)  # Every candidate kernel is compared with the same reference.
+@lru_cache(maxsize=2)  # Cached because every candidate attention kernel is compared with the same reference results.
 def _plain_attention(
     lengths: tuple[int, ...], heads: int, head_dim: int, scoring: Scoring, window: int | None, dtype: torch.dtype
 ) -> tuple[list[Tensor], Tensor, list[Tensor]]:
-    """Draw q, k, v (with two KV heads) and an output gradient. Returns those and the reference [out, dq, dk, dv]."""
+    """Draw random attention inputs, and compute the reference results in plain PyTorch.
+
+    Returns [q, k, v], the output's gradient, and the reference [out, dq, dk, dv]. k and v have two heads.
+    """
     tokens = sum(lengths)
     *values, out_grad = (torch.randn(tokens, count, head_dim).to(dtype) for count in (heads, 2, 2, heads))
     reference_inputs = [value.float().clone().requires_grad_() for value in values]
@@ -132,7 +139,10 @@ def _plain_attention(
 
 
 def loss_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device, is_fused: bool = False) -> float:
-    """Return the chunked loss's worst relative error: with a frozen or a trained head, and summed or per token."""
+    """Return the worst relative error of the chunked cross-entropy over four cases.
+
+    The output head is either frozen or trained, and the loss is either summed or per token.
+    """
     cases = itertools.product((False, True), repeat=2)
     return worst([_head_error(used, dtype, device, is_fused, *case) for case in cases])
 
@@ -156,9 +166,10 @@ def _head_error(
 
 
 def optimizer_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device, fused: Collection[str] = ()) -> float:
-    """Return the optimizer's relative error after a non-finite step, which it must skip, and then a real first step.
+    """Run two optimizer steps, and return the relative error of the resulting weights.
 
-    Every optimizer but SGD moves each weight by the learning rate in its first step.
+    In the first step the gradient divisor is inf, so the optimizer must skip that step. The second step is then the
+    first real update, whose result is known: every optimizer except SGD moves each weight by the learning rate.
     """
     assert used.optimizer
     settings = used.optimizer.model_copy(update={"eps": 1e-8})
@@ -174,11 +185,16 @@ def optimizer_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device
 
 
 def _quantized_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device) -> float:
-    """Check 4-bit matmuls on weights that NF4 holds exactly, with rows that do and do not end at a block's end."""
+    """Return the worst relative error of a 4-bit linear layer, on weights that NF4 represents exactly.
+
+    Two shapes are tested. The row length is a multiple of the quantization block size in one, and not in the other.
+    """
     errors = []
     for shape in (torch.Size([30, 128]), torch.Size([80, 48])):
         levels = load_bitsandbytes().functional.get_4bit_type("nf4", device="cpu")[torch.randint(16, (60, 64))]
-        levels[:, 0] = 1  # Each block's largest value is then 1, so its scale is exactly the power of two drawn below.
+        # Make 1 the largest value of each quantization block. The block's scale is then exactly the power of two that
+        # the next line draws.
+        levels[:, 0] = 1
         weight = (levels * 2.0 ** torch.randint(-3, 1, (60, 1))).view(shape)
         four_bit = FourBit(shape, dtype, nested=False)
         linear = QuantizedLinear(four_bit, None)
@@ -195,7 +211,8 @@ def arbitrary_weight(weight_format: WeightFormat) -> Tensor:
     values, scales = weight_format.part_bytes
     is_fp8 = isinstance(weight_format, Fp8)
     return weight_format.join(
-        torch.randint(256, (values,), dtype=torch.uint8) & (0xBF if is_fp8 else 0xFF),  # The mask avoids FP8's NaN.
+        # For FP8, clear one exponent bit, so that no random byte encodes NaN.
+        torch.randint(256, (values,), dtype=torch.uint8) & (0xBF if is_fp8 else 0xFF),
         torch.rand(scales // 4) if is_fp8 else torch.randint(120, 130, (scales,), dtype=torch.uint8),
     )
 

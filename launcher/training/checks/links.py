@@ -1,4 +1,7 @@
-"""Checks across all ranks before the first step. A broken GPU link or kernel gives wrong numbers, not errors."""
+"""Checks that run on all ranks before the first step.
+
+They are needed because a broken GPU link or kernel gives wrong numbers without raising an error.
+"""
 
 import os
 from typing import cast
@@ -23,7 +26,10 @@ _COPY_ELEMENTS = 2**18
 
 
 def check_links(hardware: Hardware) -> None:
-    """Check that the devices are distinct and exchange data correctly. Every rank raises the same refusal."""
+    """Check that each rank has its own device, and that the devices exchange data correctly.
+
+    If a check fails, every rank raises the same `Refusal`.
+    """
     device = hardware.devices[dist.get_rank()]
     _check_distinct(device, hardware)
     torch_device = device.torch_device()
@@ -33,12 +39,12 @@ def check_links(hardware: Hardware) -> None:
 
 
 def check_arithmetic(device: Device, used: KernelsInUse) -> None:
-    """Check the kernels on every rank, and raise the same refusal on all."""
+    """Check the kernels on every rank. If a kernel fails on any rank, all ranks raise the same `Refusal`."""
     _raise_first(check_kernels(device, used))
 
 
 def _raise_first(problem: str | None) -> None:
-    """Gather every rank's problem, and raise the first as a refusal on all ranks."""
+    """Gather every rank's error message, if it has one, and raise the first message as a `Refusal` on all ranks."""
     problems = [reported for reported in gather_from_ranks(problem) if reported]
     if problems:
         others = f"\n  {len(problems) - 1} other ranks failed their checks too." if len(problems) > 1 else ""
@@ -74,7 +80,10 @@ def exchange(sent: Tensor, to: int, source: int, group: dist.ProcessGroup) -> Te
 
 
 def _check_copies(hardware: Hardware, device: torch.device) -> str | None:
-    """Send test data between every pair of ranks in a node, and between matching ranks of neighbouring nodes.
+    """Check that test data arrives intact when sent between ranks. Returns an error message, or None.
+
+    Data is sent between every pair of ranks in a node, and between ranks with the same local index on neighbouring
+    nodes.
 
     This uses a temporary process group, because NCCL keeps up to 384 MiB of buffers per peer while a group lives.
     """

@@ -20,16 +20,18 @@ from launcher.parallel.sequence_shards import contiguous_shards
 
 log = logging.getLogger(__name__)
 
-# The lengths of the test documents. They end partway through the kernels' chunks, and the first spans several chunks.
+# The lengths of the test documents. No length is a multiple of a kernel's chunk size, and the first document spans
+# several chunks.
 _LENGTHS = (300, 1, 83)
 
 
 def choose_recurrent_kernel(
     device: Device, choice: KernelChoice, traits: Traits, precision: Precision, beat: Callable[[], None]
 ) -> str:
-    """Return the planned kernel's name if it works on every rank, and otherwise fall back to plain PyTorch or refuse.
+    """Return the name of the planned scan or convolution kernel if that kernel works on every rank.
 
-    Every rank calls this, and all get the same answer or refusal.
+    If the kernel fails, fall back to plain PyTorch, or raise a `Refusal` if that fallback is not a candidate. Every
+    rank must call this, and all ranks get the same outcome.
     """
     if choice.name == PLAIN:
         return PLAIN

@@ -14,16 +14,22 @@ Capability = tuple[int, int]
 
 @dataclass(frozen=True)
 class KernelFacts:
-    """What an attention kernel supports, and its assumed speed. docs/planning.md gives the basis of the speeds."""
+    """The features that an attention kernel supports, and the speed that the planner assumes for the kernel.
 
-    # The fraction of a GPU's 16-bit peak FLOP/s that the kernel reaches, forward and backward. The three figures are
-    # for Ada, older and workstation cards; for Hopper; and for Blackwell.
+    The source of the speed figures is given in docs/planning.md.
+    """
+
+    # The fraction of a GPU's 16-bit peak FLOP/s that the kernel reaches over the forward and backward passes. The
+    # second figure is for Hopper GPUs, and the third is for data-centre Blackwell GPUs. The first is for all other
+    # GPUs.
     shares_of_peak: tuple[float, float, float]
     softcap: bool = False
     dropout: bool = False
-    # A reserve kernel is far slower than the others, and is used only if every kernel before it fails.
+    # Whether the kernel is only a fallback. A fallback is far slower than the other kernels, and is used only if every
+    # kernel ranked above it fails.
     is_reserve: bool = False
-    # The major compute capabilities that can run the kernel, and their name in messages. None means Ampere and later.
+    # The major compute capabilities that can run the kernel, and a phrase that names those GPUs in error messages. None
+    # means that any Ampere or later GPU can run the kernel.
     cards: tuple[tuple[int, ...], str] | None = None
 
 
@@ -43,7 +49,10 @@ KERNELS = {
 
 @dataclass(frozen=True)
 class KernelNeeds:
-    """What a job needs from an attention kernel. `capability` is the oldest GPU's, or None on the CPU."""
+    """What a job needs from an attention kernel.
+
+    `capability` is the compute capability of the job's oldest GPU, or None if the job runs on the CPU.
+    """
 
     capability: Capability | None
     is_16_bit: bool
@@ -83,7 +92,7 @@ def _supports_head_dim(name: str, capability: Capability, needs: KernelNeeds) ->
     head_dim = needs.head_dim
     if name in ("cudnn", "flash4"):
         return head_dim <= (256 if capability == (9, 0) else 128)
-    # Only the A100 and H100 always have enough shared memory for the backward pass at the largest head_dim.
+    # Only the A100 and H100 always have enough shared memory for the backward pass with a head_dim above 192.
     has_room = capability in ((8, 0), (9, 0)) or (head_dim == 256 and not needs.dropout)
     return head_dim <= (256 if has_room else 192)
 
@@ -120,7 +129,7 @@ def make_kernel(name: str, device_type: str) -> Kernel:
 
 
 def _kernel_class(name: str) -> type[Kernel]:
-    if name == "flex":  # Imported only when needed, because it loads torch's compiler.
+    if name == "flex":  # The flex kernel is imported only when needed, because importing it loads torch's compiler.
         from launcher.kernels.attention.backends.flex import FlexKernel
 
         return FlexKernel

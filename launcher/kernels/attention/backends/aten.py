@@ -1,4 +1,8 @@
-"""PyTorch's fused attention kernels. Only its private operators return the log-sum-exp; all calls to them are here."""
+"""Wrappers for PyTorch's fused attention kernels.
+
+Ring attention needs the log-sum-exp of the scores, which only PyTorch's private operators return. All calls to those
+private operators are in this module.
+"""
 
 import itertools
 from dataclasses import replace
@@ -20,11 +24,13 @@ from launcher.kernels.attention.backends.base import (
 )
 
 aten = torch.ops.aten
-# cuDNN takes an attention block whole if its lengths are multiples of this.
+# cuDNN computes a whole attention block only if the block's query and key lengths are multiples of this.
 _ROUND = 512
-# Any other long block is cut, and cuDNN takes a part whose lengths are multiples of this.
+# If cuDNN cannot compute all of a long attention block, it computes the largest part whose query and key lengths are
+# multiples of this.
 _CUT = 4096
-# A kernel, the blocks that it runs, and their slices of the queries and of the keys.
+# One kernel call: the kernel, the lengths of the attention blocks to compute, the slice of the queries, and the slice
+# of the keys.
 _Call = tuple[Kernel, Sequences, slice, slice]
 
 
@@ -56,7 +62,7 @@ class CpuKernel(SequenceKernel):
 
 
 class CudaFlashKernel(Kernel):
-    """PyTorch's copy of FlashAttention 2: Ampere and later, in 16 bits."""
+    """PyTorch's built-in FlashAttention 2 kernel. It needs an Ampere or later GPU, and 16-bit inputs."""
 
     has_window = True
 
@@ -79,11 +85,11 @@ class CudaFlashKernel(Kernel):
 
 
 def cudnn_part(queries: int, keys: int) -> tuple[int, int] | None:
-    """Return how many of a block's first queries and keys cuDNN should compute, or None if it should compute none.
+    """Return how many leading queries and keys of an attention block cuDNN should compute, or None to skip cuDNN.
 
-    cuDNN builds three execution plans for each new shape, which takes about a second, and its backward pass has given
-    NaN on ragged lengths. So it gets only round shapes, which recur: a whole block with round lengths, or most of a
-    long block.
+    cuDNN builds three execution plans for each new shape, which takes about a second. Its backward pass has also given
+    NaN on irregular lengths. So cuDNN gets only shapes that recur. It gets a whole block if both lengths are multiples
+    of `_ROUND`. Of any other long block, it gets the largest part whose lengths are multiples of `_CUT`.
     """
     if queries % _ROUND == keys % _ROUND == 0 and min(queries, keys) >= 2 * _ROUND:
         return queries, keys
@@ -93,7 +99,10 @@ def cudnn_part(queries: int, keys: int) -> tuple[int, int] | None:
 
 
 class CudnnKernel(Kernel):
-    """cuDNN for blocks with round or long lengths, and PyTorch's flash kernel for the rest and for sliding windows."""
+    """An attention kernel that uses cuDNN for blocks that are long, or whose lengths are multiples of `_ROUND`.
+
+    PyTorch's flash kernel computes all other blocks, and every block that has a sliding window.
+    """
 
     has_window = True
 
@@ -112,7 +121,8 @@ class CudnnKernel(Kernel):
         return join_gradients(parts)
 
 
-@lru_cache(maxsize=32)  # Every layer makes the same calls, whose offsets should be copied to the GPU once.
+# Cached because every layer makes the same kernel calls, so their cu_seqlens need copying to the GPU only once.
+@lru_cache(maxsize=32)
 def _cudnn_runs(sequences: Sequences) -> list[_Call]:
     """Group consecutive blocks into kernel calls, by whether cuDNN can compute them."""
     blocks = zip(sequences.query_lengths, sequences.key_lengths, strict=True)
@@ -133,7 +143,10 @@ def _cudnn_runs(sequences: Sequences) -> list[_Call]:
 
 
 class _CutBlocks(SequenceKernel):
-    """Runs the round part of each block on cuDNN, and the leftover queries and keys on PyTorch's flash kernel."""
+    """Splits each attention block between cuDNN and PyTorch's flash kernel, and merges their results.
+
+    The leading queries and keys that `cudnn_part` picks run on cuDNN. The remaining ones run on the flash kernel.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -174,7 +187,11 @@ class _CutBlocks(SequenceKernel):
 
 @lru_cache(maxsize=64)
 def _cut(queries: int, keys: int, causal: bool, device: torch.device) -> list[_Call]:
-    """Cut a block into four at the end of cuDNN's part, which is listed first. Empty and masked parts are left out."""
+    """Split an attention block into up to four kernel calls, with the cuDNN call first.
+
+    The queries and the keys are each cut in two at the lengths that `cudnn_part` returns, which gives four quadrants. A
+    quadrant is left out if it is empty or if the causal mask hides all of it.
+    """
     round_queries, round_keys = cudnn_part(queries, keys) or (queries, keys)
     parts: list[_Call] = []
     for row, i in enumerate([slice(0, round_queries), slice(round_queries, queries)]):
@@ -186,7 +203,11 @@ def _cut(queries: int, keys: int, causal: bool, device: torch.device) -> list[_C
 
 
 class _CudnnBlocks(SequenceKernel):
-    """cuDNN's kernel. Inputs are made contiguous, because PyTorch reuses a cuDNN plan even if the strides differ."""
+    """cuDNN's attention kernel.
+
+    The inputs are made contiguous, because PyTorch would reuse a cached cuDNN execution plan for inputs whose strides
+    differ from those that the plan was built for.
+    """
 
     def forward_one(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scoring: Scoring) -> Result:
         out, lse, *_, seed, offset, _ = aten._scaled_dot_product_cudnn_attention(
@@ -209,7 +230,10 @@ class _CudnnBlocks(SequenceKernel):
 
 
 class CudaEfficientKernel(SequenceKernel):
-    """PyTorch's memory-efficient kernel, for any GPU and for fp32. It needs a KV head per query head."""
+    """PyTorch's memory-efficient attention kernel, which runs on any GPU and supports fp32.
+
+    The kernel has no grouped-query attention, so the KV heads are repeated to match the query heads.
+    """
 
     def forward_one(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scoring: Scoring) -> Result:
         out, lse, seed, offset = aten._scaled_dot_product_efficient_attention(
@@ -221,7 +245,8 @@ class CudaEfficientKernel(SequenceKernel):
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, causal: bool, scoring: Scoring
     ) -> Gradients:
         out, lse, random_state = result
-        # The backward kernel reads the log-sum-exp 32 tokens at a time, and expects infinity as the padding.
+        # The backward kernel reads the log-sum-exp 32 tokens at a time, so pad the tokens to a multiple of 32. The
+        # kernel expects the padding to be infinity.
         lse = pad(_batched(lse), (0, -len(q) % 32), value=torch.inf).contiguous()
         tensors = (_batched(grad.contiguous()), *self._inputs(q, k, v), None, _batched(out.contiguous()), lse)
         dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(

@@ -1,4 +1,7 @@
-"""The interface of an attention kernel, which computes independent blocks laid end to end.
+"""The interface of an attention kernel, which computes several independent attention blocks in one call.
+
+A block is a run of queries and the run of keys that they attend to. The blocks are concatenated along the token
+dimension:
 
     q, out, grad: [query_tokens, heads, head_dim]
     k, v:         [key_tokens, num_kv_heads, head_dim]
@@ -21,7 +24,8 @@ from torch import Tensor
 from launcher.hardware.transfers import to_device
 
 Gradients = tuple[Tensor, Tensor, Tensor]
-# The output, the log-sum-exp, and whatever lets `backward` draw the same dropout mask.
+# What an attention kernel's forward pass returns: the output, the log-sum-exp, and the random state with which
+# `backward` draws the same dropout mask.
 Result = tuple[Tensor, Tensor, Any]
 
 
@@ -38,7 +42,8 @@ class Scoring:
 class Sequences:
     """The lengths of independent attention blocks, laid end to end as in a variable-length flash attention call.
 
-    Causal blocks are square, and in them a query sees at most `window` keys.
+    If `causal` is set, each block has as many queries as keys. If `window` is set too, a query attends to at most that
+    many keys.
     """
 
     query_lengths: tuple[int, ...]
@@ -62,11 +67,15 @@ class Sequences:
             to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), self.device)
             for lengths in (self.query_lengths, self.key_lengths)
         )
-        # A max_seqlen_q of 1 would select flash attention's decoding path, which rearranges grouped-query heads.
+        # Keep max_seqlen_q at 2 or more. A value of 1 would select flash attention's decoding path, which rearranges
+        # grouped-query heads.
         return queries, keys, max(2, *self.query_lengths), max(self.key_lengths)
 
     def window_sides(self, no_limit: int | None) -> dict[str, int | None]:
-        """Return flash attention's window keywords. `no_limit` is the value by which the kernel means no window."""
+        """Return flash attention's sliding-window keyword arguments.
+
+        `no_limit` is the value, -1 or None, that this version of flash attention takes to mean that there is no window.
+        """
         left, right = (self.window - 1, 0) if self.window else (no_limit, no_limit)
         return {"window_size_left": left, "window_size_right": right}
 

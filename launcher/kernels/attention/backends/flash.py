@@ -1,7 +1,8 @@
 """Attention kernels from the optional FlashAttention 2, 3 and 4 packages.
 
-Their public functions hide the backward pass, which ring attention must call with the output merged over all blocks. So
-each package's private forward and backward functions are called here, and nowhere else.
+Ring attention must call a kernel's backward pass directly, with the output merged over all attention blocks. The
+packages' public functions do not allow that. So each package's private forward and backward functions are called here,
+and nowhere else.
 """
 
 from importlib import import_module
@@ -14,7 +15,7 @@ from launcher.kernels.attention.backends.base import Gradients, Kernel, Result, 
 
 
 class PackagedKernel(Kernel):
-    """A kernel from an optional package, which is imported when the kernel is constructed."""
+    """An attention kernel from an optional package. The package is imported when the kernel is constructed."""
 
     has_window = True
     # The package's Python module, and the names of its forward and backward functions.

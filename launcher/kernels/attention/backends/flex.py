@@ -1,4 +1,7 @@
-"""PyTorch's `flex_attention`, for soft-capped scores, which its other kernels lack. It is compiled at first use."""
+"""An attention kernel built on PyTorch's `flex_attention`, and compiled at first use.
+
+It is for models that soft-cap their attention scores, which PyTorch's other attention kernels cannot do.
+"""
 
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -15,8 +18,8 @@ from launcher.kernels.attention.backends.base import Gradients, Kernel, Result, 
 _TILE = 128
 _MIN_HEAD_DIM = 16
 _HASH_LIMIT = 2**31 - 1
-# Each combination of head counts and head_dim is compiled a few times. At torch's default limit of 8, the run would
-# stop.
+# How often torch may recompile flex_attention. Each combination of head counts and head_dim is compiled a few times, so
+# a run would exceed torch's default limit of 8 and fail.
 _RECOMPILE_LIMIT = 64
 # About how many vectors of head_dim elements the kernel keeps in shared memory, with default tiles and with small
 # tiles.
@@ -41,8 +44,8 @@ class FlexKernel(Kernel):
         q, k, v = leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
         with torch.enable_grad():
             block_out, block_lse = _attend(q, k, v, sequences, scoring, seed)
-        # The final output sums each call's output times its `weight` in the softmax. So the gradient reaches this call
-        # both through its output and through its log-sum-exp.
+        # The final output is a weighted sum of the kernel calls' outputs. This call's `weight` is its share of the
+        # whole softmax, which depends on its log-sum-exp. So both its output and its log-sum-exp get a gradient.
         weight = (block_lse.detach() - lse).exp()
         lse_grad = weight * (grad * (block_out.detach() - out)).sum(-1, dtype=torch.float32)
         out_grad = torch.mul(grad, weight[..., None], out=torch.empty_like(grad))
@@ -62,15 +65,18 @@ def _attend(
     with torch.compiler.config.patch(recompile_limit=_RECOMPILE_LIMIT):  # type: ignore[attr-defined]
         out, lse = _compiled()(*inputs, None, _kernel_options(q))
         if seed is not None:
-            # flex has no dropout. So take a softmax over only the scores that dropout keeps, and scale it by their
-            # fraction of the full softmax.
+            # flex_attention has no dropout. So run it again with the dropped scores masked out. Then multiply that
+            # output by the fraction of the full softmax that falls on the kept scores.
             kept_out, kept_lse = _compiled()(*inputs, seed, _kernel_options(q))
             out = (kept_out * ((kept_lse - lse).exp() / (1 - scoring.dropout))[..., None]).to(out.dtype)
     return out[0].transpose(0, 1)[: len(q), :, : q.shape[-1]].contiguous(), lse[0].T[: len(q)]
 
 
 def _padded_length(tokens: int) -> int:
-    """Round up to whole tiles, and to at least two. A partial or single tile would cause another compilation."""
+    """Round a number of tokens up to a multiple of the tile size, and to at least two tiles.
+
+    A partial tile, or a single tile, would make torch compile the kernel again.
+    """
     return max(2, -(-tokens // _TILE)) * _TILE
 
 
@@ -104,7 +110,10 @@ def _flex(
 
 
 def _hash(bits: Tensor) -> Tensor:
-    """Scramble 31 bits. The result is the same whether the multiplication wraps at 32 bits or is done in 64."""
+    """Hash 31-bit integers, to make dropout's pseudo-random numbers.
+
+    The result is the same whether the multiplication overflows in 32 bits or is done in 64 bits.
+    """
     for _ in range(2):
         bits = ((bits ^ (bits >> 15)) * 0x2C1B3C6D) & _HASH_LIMIT
     return bits
@@ -126,19 +135,23 @@ def _kernel_options(q: Tensor) -> dict[str, int] | None:
     is_too_wide = _DEFAULT_TILE_ROWS * q.shape[-1] * q.element_size() > card.shared_memory_per_block_optin
     if not is_too_wide:
         return None
-    # The tiles must leave a little shared memory free, which on a T4 with a head_dim of 256 even the small tiles do
-    # not.
+    # The tiles must leave a little shared memory free. Even `_SMALL_TILES` would leave none on a T4 with a head_dim of
+    # 256, so in such a case the tiles are made smaller still.
     is_still_too_wide = _SMALL_TILE_ROWS * q.shape[-1] * q.element_size() >= card.shared_memory_per_block_optin
     return (dict.fromkeys(_SMALL_TILES, 16) if is_still_too_wide else _SMALL_TILES) | {"num_stages": 1}
 
 
 @lru_cache(maxsize=32)
 def block_mask(sequences: Sequences) -> BlockMask:
-    """Build flex's list of the key tiles that each query tile sees, from the lengths alone, with no dense mask."""
+    """Build flex_attention's `BlockMask`, which lists the key tiles that each query tile attends to.
+
+    The mask is computed from the lengths in `sequences`, without building a dense [queries, keys] mask.
+    """
     first, stop = _visible_keys(sequences)
     starts = torch.arange(0, _padded_length(sum(sequences.key_lengths)), _TILE)
     firsts, stops = first.view(-1, _TILE, 1), stop.view(-1, _TILE, 1)
-    # Both are [query_tiles, key_tiles]: whether any query of a tile sees a key tile, and whether all see all of it.
+    # Both masks are [query_tiles, key_tiles]. `is_touched` says whether any query of the query tile attends to any key
+    # of the key tile. `is_whole` says whether every query attends to every key.
     is_touched = (starts + _TILE > firsts.amin(1)) & (starts < stops.amax(1))
     is_whole = (starts >= firsts.amax(1)) & (starts + _TILE <= stops.amin(1))
 
@@ -156,7 +169,10 @@ def block_mask(sequences: Sequences) -> BlockMask:
 
 
 def _visible_keys(sequences: Sequences) -> tuple[Tensor, Tensor]:
-    """Return the start and stop of each query's keys. Padding copies the last query's, so every query has a key."""
+    """For each query, return the start index and the stop index of the keys that it attends to.
+
+    Padding queries get the same keys as the last real query, so that no query is left without a key.
+    """
     first, stop = torch.empty(2, _padded_length(sum(sequences.query_lengths)), dtype=torch.int32)
     for queries, keys in sequences.slices():
         stop[queries] = torch.arange(keys.start, keys.stop) + 1 if sequences.causal else keys.stop

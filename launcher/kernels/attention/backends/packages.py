@@ -23,7 +23,10 @@ PACKAGES = {
 
 
 def is_installed(name: str) -> bool:
-    """Say whether a kernel's package is installed. FlashAttention 2 and 4 both import as `flash_attn`."""
+    """Say whether the package of the attention kernel `name` is installed.
+
+    FlashAttention 2 and 4 both import as `flash_attn`, so they are told apart by their distribution names.
+    """
     if name == "flash3":
         return find_spec(FlashAttention3.module) is not None
     has_version_4 = any(distributions(name="flash-attn-4"))

@@ -47,7 +47,8 @@ class TiledKernel(SequenceKernel):
         dk, dv = (tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (k, v))
         for rows in self._tiles(len(q)):
             queries, grads, outs, lses = (_by_kv_head(x[rows], k.shape[1]) for x in (q, grad, out, lse[..., None]))
-            # The softmax's backward pass subtracts this weighted mean from the gradient of each attention weight.
+            # For each query, the mean of its attention weights' gradients, weighted by the attention weights. The
+            # softmax's backward pass subtracts this mean from each of those gradients.
             mean_weight_grad = (grads * outs).sum(-1, keepdim=True)
             query_grads = torch.zeros_like(queries)
             for columns in self._tiles(rows.stop if causal else len(k)):
@@ -89,7 +90,10 @@ def _heads_first(tensor: Tensor) -> Tensor:
 
 
 def _by_kv_head(tensor: Tensor, num_kv_heads: int) -> Tensor:
-    """Reshape [tokens, heads, head_dim] to [num_kv_heads, group_size × tokens, head_dim], so keys need no repeating."""
+    """Reshape [tokens, heads, head_dim] to [num_kv_heads, group_size × tokens, head_dim].
+
+    The query heads that share a KV head are then stacked in one matrix, so the keys need not be repeated for each head.
+    """
     return _heads_first(tensor).reshape(num_kv_heads, -1, tensor.shape[-1])
 
 
