@@ -29,7 +29,8 @@ __all__ = [
     "train",
 ]
 
-# Imported on first use, so that the command line starts without torch.
+# Maps each public name to its module. The module is imported when the name is first used, so that the command line
+# starts without importing torch.
 _LAZY = {"load_recipe": "launcher.recipe.compose"} | dict.fromkeys(
     ("clean", "evaluate", "export", "generate", "list_runs", "plan", "prepare", "submit", "train"), "launcher.api"
 )

@@ -1,7 +1,8 @@
-"""The one way into every command, for Python callers and for the command line.
+"""The functions behind every command. Python callers and the command line both use them.
 
-Each function checks what it can before it imports its command, since importing torch takes seconds. The package
-exports the functions that the manual promises. The rest serve the command line, and may change.
+Each function validates what it can before it imports the module that does the work, because importing torch takes
+seconds. The `launcher` package re-exports the functions that are documented in the manual. The other functions here
+exist for the command line, and may change.
 """
 
 import os
@@ -50,7 +51,10 @@ def plan(
     data: Any = None,
     eval_data: Any = None,
 ) -> "Plan":
-    """Return the plan that `train` would follow, here or on the hardware described. Raises `Refusal` if none fits."""
+    """Return the plan that `train` would follow on this machine, or on the hardware that the arguments describe.
+
+    Raises `Refusal` if no plan fits that hardware.
+    """
     loaded = _loaded(recipe, overrides, data, eval_data, needs_data=False)
     from launcher.commands.plan import plan as make_plan
     from launcher.hardware.inventory import HardwareFlags
@@ -80,7 +84,8 @@ def train(
 ) -> Path:
     """Train on every visible GPU and return the run folder. Under torchrun or srun, every process calls this.
 
-    `data` and `eval_data` are each a list or a `datasets.Dataset`. The callbacks get an `Event`, in this process.
+    `data` and `eval_data` are each a list or a `datasets.Dataset`. The `on_*` callbacks run in the calling process, and
+    each receives an `Event`.
     """
     loaded = _loaded(recipe, overrides, data, eval_data)
     from launcher.commands import train as command
@@ -108,7 +113,10 @@ def prepare(
     data: Any = None,
     eval_data: Any = None,
 ) -> dict[str, Any]:
-    """Download, check and tokenize, so that the job then needs no network. Returns what `--json` prints."""
+    """Download the model, and check and tokenize the data, so that training then needs no network.
+
+    Returns the dict that `shardfit prepare --json` prints.
+    """
     loaded = _loaded(recipe, overrides, data, eval_data)
     from launcher.commands.prepare import prepare as prepare_inputs
     from launcher.hardware.inventory import HardwareFlags
@@ -137,7 +145,10 @@ def submit(
     eval_data: Any = None,
     **settings: Any,
 ) -> "Submission":
-    """Plan a job and hand it to SLURM. `settings` are the site file's, such as `gpus`, `nodes` and `time`."""
+    """Plan a training job and submit it to SLURM.
+
+    `settings` override keys of the site file (the file of cluster settings), such as `gpus`, `nodes` and `time`.
+    """
     (submission,) = submit_many(
         lambda: [_composed(recipe, overrides, data, eval_data)],
         site=site,
@@ -174,11 +185,16 @@ def submit_many(
     trust_remote_code: bool,
     **settings: Any,
 ) -> list["Submission"]:
-    """Submit the runs of a sweep as one array. `compose` is called once the site file's folders are in effect."""
+    """Submit the runs of a sweep as one SLURM job array.
+
+    `compose` returns the recipes of the runs. It is called only after the cache and run folders from the site file (the
+    file of cluster settings) have been set in the environment.
+    """
     from launcher.launch.slurm.site import load_site
 
     cluster = load_site(_path(site) if site else None, settings, list(directives), list(setup))
-    with cluster.using_its_folders():  # Before the Hub's library is imported, which reads HF_HOME only once.
+    # The site's HF_HOME must be set before huggingface_hub is imported, because that library reads it only on import.
+    with cluster.using_its_folders():
         composed = compose()
         for recipe in composed:
             check_first_rows(recipe, must_exist=True)
@@ -203,7 +219,10 @@ def submit_many(
 
 
 def list_runs(*folders: PathLike) -> list[dict[str, Any]]:
-    """Describe the runs in or under `folders`, by default the runs folder. Returns the `runs` that `--json` prints."""
+    """Describe each run in or under `folders`, which default to the runs folder and the working folder.
+
+    Returns the `runs` list that `shardfit runs --json` prints.
+    """
     from launcher.commands import runs as listing
 
     show_messages()
@@ -230,7 +249,10 @@ def generate(
     trust_remote_code: bool = False,
     printer: "ReplyPrinter | None" = None,
 ) -> list[dict[str, Any]]:
-    """Answer one prompt, a list of texts or conversations, or a `Path` of prompts. Returns `--json`'s `replies`."""
+    """Generate replies with a run's model, and return the `replies` list that `shardfit generate --json` prints.
+
+    `prompts` is one prompt, a list of texts or conversations, or the `Path` of a file of prompts.
+    """
     from launcher.commands.generate import generate as generate_from
     from launcher.hardware.inventory import HardwareFlags
     from launcher.results.generation.answering import PromptOptions
@@ -262,7 +284,10 @@ def evaluate(
     stall_timeout: float = 600,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Score a run and its base model on the run's held-out examples, or on `data`. Returns what `--json` prints."""
+    """Evaluate a run's model and its base model on the run's held-out examples, or on `data` if that is given.
+
+    Returns the dict that `shardfit evaluate --json` prints.
+    """
     from launcher.commands import evaluate as command
     from launcher.hardware.inventory import HardwareFlags
     from launcher.results.locating import as_place
@@ -296,9 +321,9 @@ def export(
     public: bool = False,
     replace: bool = False,
 ) -> Path:
-    """Write a run's result or one of its checkpoints as a Hugging Face folder, and return the folder's path.
+    """Write a run's final model, or one of its checkpoints, as a Hugging Face folder. Returns the folder's path.
 
-    `gguf` is a GGUF type such as "q8_0", and `push` is a repository on the Hub.
+    `gguf` is the type of a GGUF file to write as well, such as "q8_0". `push` names a Hub repository to upload to.
     """
     export_model(
         run,
@@ -334,7 +359,10 @@ def export_model(
     replace: bool,
     trust_remote_code: bool,
 ) -> "Exported":
-    """Export as `export` does, and return the folder, GGUF file and URL. Without `to`, the model is only pushed."""
+    """Export a model as `export` does, but return the GGUF file and the Hub URL as well as the folder.
+
+    If `to` is None, the model is pushed to the Hub and no local folder is kept.
+    """
     from launcher.commands import export as command
     from launcher.results.locating import as_place
     from launcher.runs.checkpoints.choosing import CheckpointChoice
@@ -350,7 +378,10 @@ def export_model(
 
 
 def clean(run: PathLike, *, dry_run: bool = False) -> dict[str, Any]:
-    """Delete a finished run's checkpoints and earlier results. Returns what `--json` prints."""
+    """Delete a finished run's checkpoints, and the older models that it kept beside its final model.
+
+    Returns the dict that `shardfit clean --json` prints.
+    """
     from launcher.commands.clean import clean_run
 
     show_messages()
@@ -375,7 +406,10 @@ def report(*runs: PathLike, to: PathLike | None = None) -> Path:
 
 
 def doctor(findings: dict[str, Any], say: Callable[[str], None], *, cpu_ranks: int | None) -> None:
-    """Check this machine's devices, links and kernels. `findings` is filled in, and `say` gets each line to print."""
+    """Check this machine's devices, the links between them, and the kernels.
+
+    The results are added to the `findings` dict. `say` is called with each line to print.
+    """
     from launcher.commands import doctor as command
 
     command.doctor(cpu_ranks, findings, say)
@@ -417,7 +451,7 @@ def _composed(recipe: RecipeLike, overrides: Iterable[str], data: Any, eval_data
 
 
 def _loaded(recipe: RecipeLike, overrides: Iterable[str], data: Any, eval_data: Any, needs_data: bool = True) -> Recipe:
-    """Compose a caller's recipe, and check the first rows of its data."""
+    """Build the `Recipe` from the caller's recipe, overrides and in-memory data, and validate the first data rows."""
     composed = _composed(recipe, overrides, data, eval_data)
     check_first_rows(composed, must_exist=needs_data and sees_all_files())
     return composed

@@ -67,9 +67,10 @@ Last = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 
-# The API is imported inside each function, here and in the commands, so that `--help` need not wait for it.
+# `launcher.api` is slow to import. The functions here and the command functions each import it in their body, so that
+# `--help` stays fast.
 def is_leader() -> bool:
-    """Return whether this process does the printing, among all that torchrun or srun started with this command."""
+    """Return whether this process should print. Under torchrun or srun, only the first process does."""
     from launcher import api
 
     return api.is_leader()
@@ -84,7 +85,7 @@ def recipe_from(words: list[str] | None, folders: list[Path] | None, is_check: b
 
 
 def recipes_from(words: list[str] | None, folders: list[Path] | None, multirun: bool) -> list["Recipe"]:
-    """Compose the command line's recipe, or with `multirun` the recipe of each run of its sweep."""
+    """Return a list of the command line's one recipe or, with `multirun`, one recipe for each run of the sweep."""
     from launcher import api
 
     if not multirun:
@@ -94,7 +95,11 @@ def recipes_from(words: list[str] | None, folders: list[Path] | None, multirun: 
 
 
 def run_each(runs: list["Recipe"], act: Callable[["Recipe"], dict[str, Any]], as_json: bool) -> None:
-    """Call `act` on each recipe of a sweep, and exit. A failed run does not end the sweep, but a stopped one does."""
+    """Call `act` on each recipe of a sweep, and then exit.
+
+    If a run fails, the sweep continues with the next run, except under torchrun. If a run is stopped by a signal or a
+    time limit, the whole sweep ends.
+    """
     from launcher import api
 
     results = []
@@ -127,7 +132,10 @@ def print_json(content: Any) -> None:
 
 @contextmanager
 def exiting_on_error(as_json: bool, found_so_far: dict[str, Any] | None = None) -> Iterator[None]:
-    """Print a `ShardfitError` once and exit with its code. `found_so_far` is added to the error's JSON."""
+    """Catch a `ShardfitError` from the block, print it unless it was already shown, and exit with its exit code.
+
+    With `as_json`, the error is also printed as JSON, together with the partial results in `found_so_far`.
+    """
     try:
         yield
     except ShardfitError as error:
@@ -137,7 +145,9 @@ def exiting_on_error(as_json: bool, found_so_far: dict[str, Any] | None = None) 
             print_json(error.as_json() | (found_so_far or {}))
         if not error.is_delivered:
             if not is_leader():
-                time.sleep(5)  # The leader has most likely met the same error, and torchrun then ends this rank.
+                # The printing process has most likely hit the same error. Wait for it to print and exit: torchrun then
+                # kills this rank, so the error is shown only once.
+                time.sleep(5)
             if is_leader() or api.started_by_torchrun() or not isinstance(error, BadInput | Refusal):
                 with suppress(OSError):
                     print(error.describe(), file=sys.stderr, flush=True)

@@ -29,7 +29,7 @@ def data(
             for row in preview.as_token_ids():
                 print(json.dumps(row))
             sys.stdout.flush()
-        except BrokenPipeError:  # The reader has stopped, as `| head` does.
+        except BrokenPipeError:  # The program that reads our output has closed the pipe, as `| head` does.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return
 

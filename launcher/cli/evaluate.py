@@ -33,7 +33,9 @@ def evaluate(
     flags: dict[str, Any] = {"cpu_ranks": cpu_ranks, "memory_limit": memory_limit, "host_memory": host_memory}
     flags |= {"force": force, "stall_timeout": stall_timeout, "trust_remote_code": trust_remote_code}
     with signals.listening(), common.exiting_on_error(as_json):
-        from launcher import api  # After `listening`, so that a signal during the import stops the job cleanly.
+        # Import only after the signal handlers are installed, so that a signal during the slow import stops the job
+        # cleanly.
+        from launcher import api
 
         api.prefer_expandable_segments()
         scores = api.evaluate(run, overrides or [], step=step, best=best, last=last, **flags)

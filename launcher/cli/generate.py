@@ -82,7 +82,7 @@ def generate(
                 trust_remote_code=trust_remote_code,
                 printer=printer,
             )
-        except BrokenPipeError:  # The reader has stopped, as `| head` does.
+        except BrokenPipeError:  # The program that reads our output has closed the pipe, as `| head` does.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             return
     if as_json:

@@ -54,4 +54,4 @@ def main() -> None:
     try:
         app(prog_name="shardfit")
     finally:
-        gc.freeze()  # This skips the garbage collection at exit.
+        gc.freeze()  # Frozen objects are left out of the garbage collection at exit, so the process exits sooner.

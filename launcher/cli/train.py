@@ -30,9 +30,12 @@ def train(
         return {"version": 1, "ok": True, "run": str(folder), "model": str(folder / "model")}
 
     with signals.listening(), common.exiting_on_error(as_json):
-        from launcher import api  # After `listening`, so that a signal during the import stops the run cleanly.
+        # Import only after the signal handlers are installed, so that a signal during the slow import stops the run
+        # cleanly.
+        from launcher import api
 
-        # Under torchrun this process is a rank, and importing the libraries starts CUDA.
+        # Configure the CUDA allocator now, before CUDA starts. Under torchrun this process is itself a rank, and the
+        # libraries that it imports next start CUDA.
         api.prefer_expandable_segments()
         try:
             runs = common.recipes_from(words, recipe_dir, multirun)

@@ -1,1 +1,1 @@
-"""The main line of each command, to be read from top to bottom."""
+"""The top-level logic of the commands, with one module for each command."""

@@ -1,4 +1,4 @@
-"""`shardfit clean`: deleting a finished run's checkpoints and earlier results, which only further training needs."""
+"""`shardfit clean`: deleting a finished run's checkpoints, and the older models kept beside its final model."""
 
 import logging
 from collections import Counter
@@ -47,7 +47,10 @@ def clean_run(path: Path, is_dry_run: bool) -> dict[str, Any]:
 
 
 def _check_result_is_whole(folder: RunFolder) -> None:
-    """Refuse to clean unless the run is finished and its model/ is complete, so that no result can be lost."""
+    """Raise an error unless the run is finished and its model/ folder is complete.
+
+    Otherwise the checkpoints that `clean` deletes could be the only copy of the trained weights.
+    """
     run = folder.record() or {}
     if not run["finished"]:
         raise BadInput(
@@ -74,7 +77,7 @@ def _is_in_use(result: Path) -> bool:
 
 
 def _files_we_wrote(result: Path) -> list[Path]:
-    """List the files that shardfit wrote in a result's folder, except those that the user has edited since."""
+    """List the files that shardfit wrote in the model folder `result`, except those that the user has since edited."""
     if record := read_result_record(result):
         files = [file for file in result.rglob("*") if file.is_file() and not file.is_symlink()]
         return [*(file for file in files if _is_as_written(file, result, record)), result / ResultRecord.FILE]

@@ -22,7 +22,11 @@ class DataPreview:
     decode: Callable[[list[int]], str]
 
     def as_token_ids(self) -> Iterator[dict[str, list[int]]]:
-        """Yield each example's `input_ids` and `labels`. A pair has each twice, prefixed `chosen_` and `rejected_`."""
+        """Yield a dict of `input_ids` and `labels` for each example.
+
+        For a preference pair, the keys are `chosen_input_ids`, `chosen_labels`, `rejected_input_ids` and
+        `rejected_labels`.
+        """
         sides = self.corpus.kind.sides
         for first in range(0, len(self.corpus.lengths), len(sides)):
             row = {}
@@ -32,7 +36,10 @@ class DataPreview:
             yield row
 
     def first_documents(self, examples: int, in_colour: bool) -> Iterator[tuple[str, Text]]:
-        """Yield a heading and the text, with target tokens marked, for each document of the first `examples` rows."""
+        """Yield a heading and the decoded text for each of the first `examples` examples.
+
+        The tokens that count in the loss are highlighted. A preference pair yields two items, one for each reply.
+        """
         corpus = self.corpus
         sides = corpus.kind.sides
         for number in range(min(examples * len(sides), len(corpus.lengths))):
@@ -42,7 +49,7 @@ class DataPreview:
             yield heading, describe_document(corpus.document(number), self.decode, in_colour)
 
     def summary(self) -> str:
-        """Describe the examples' lengths, and how they pack into steps."""
+        """Return a text that describes the examples' lengths, and how the examples are packed into training steps."""
         corpus = self.corpus
         recipe = self.recipe
         training, held_out = make_sequences(corpus, self.eval_corpus, recipe)

@@ -29,12 +29,16 @@ from launcher.training.checks.kernel_checks import KernelsInUse
 from launcher.training.checks.links import check_arithmetic
 from launcher.utils.units import format_bytes, number_ranges
 
-# The stall timeout. It is long because some kernels are compiled at their first use.
+# The job is ended if no rank makes progress for this many seconds. The timeout is long because some kernels are
+# compiled when they are first used.
 _KERNEL_SECONDS = 600
 
 
 def doctor(cpu_ranks: int | None, findings: dict[str, Any], say: Callable[[str], None]) -> None:
-    """Check this machine. Results go into `findings` and to `say` as they come, since a later check may fail."""
+    """Check this machine's devices, links and kernels.
+
+    Each result is added to `findings` and printed through `say` at once, so that it is not lost if a later check fails.
+    """
     findings["versions"] = versions()
     say(", ".join(f"{name} {number or 'absent'}" for name, number in findings["versions"].items()))
 
@@ -59,7 +63,10 @@ def _describe_device(device: dict[str, Any], is_gpu: bool) -> str:
 
 
 def run_checks(hardware: Hardware) -> list[str]:
-    """Run the checks on every device, and list the kernels that passed. Attention is tried with and without softcap."""
+    """Run the start-up checks on every device, and return the names of the kernels that passed.
+
+    The attention kernels are tested both with and without logit soft-capping.
+    """
     precision = choose_precision("auto", hardware)
     optimizer = load_recipe(None, ["model.name=none"]).optimizer
     arithmetic = []

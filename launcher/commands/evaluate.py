@@ -1,7 +1,9 @@
-"""`shardfit evaluate`: score a trained model and its base on some data, on all devices.
+"""`shardfit evaluate`: score a trained model and its base model on some data, using all devices.
 
 One process prepares the job (`preparation/evaluation.py`), and each rank runs it (`training/evaluation.py`).
-Modules that import transformers are imported late: srun's tasks unpickle the request, and only start ranks for it.
+
+Modules that import transformers are imported inside the functions. Each srun task imports this module to unpickle the
+request, but only starts ranks, and so should not have to wait for transformers to import.
 """
 
 from dataclasses import dataclass
@@ -25,7 +27,10 @@ if TYPE_CHECKING:
 def evaluate(
     place: str, wanted: CheckpointChoice, overrides: list[str], hardware: HardwareFlags, **flags: Any
 ) -> dict[str, Any]:
-    """Return what `--json` prints. `place` names a run or a model, and `flags` are fields of `Request`."""
+    """Evaluate the run or model that `place` names, and return the dict that `shardfit evaluate --json` prints.
+
+    `flags` are passed on as fields of `Request`.
+    """
     from launcher.results.locating import held_place
     from launcher.results.opening import recipe_of
 

@@ -1,4 +1,7 @@
-"""`shardfit export`: a trained model as a Hugging Face folder. It takes one process, no GPU, and a layer's memory."""
+"""`shardfit export`: writing a trained model as a Hugging Face folder.
+
+An export runs in one process without a GPU, and needs only enough memory to hold about one layer.
+"""
 
 import logging
 import tempfile
@@ -23,7 +26,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """How a model is exported. `gguf` is a GGUF type such as q8_0, and `push` is a repository on the Hub."""
+    """The options of an export. `gguf` is a GGUF type such as q8_0, and `push` names a Hub repository to upload to."""
 
     merge: bool = False
     precision: str | None = None
@@ -36,7 +39,7 @@ class ExportOptions:
 @dataclass(frozen=True)
 class Exported:
     step: int | None
-    # None if the model was only pushed.
+    # The folder that the model was written to, or None if the model was only pushed to the Hub.
     model: Path | None
     gguf: Path | None
     url: str | None
@@ -45,7 +48,10 @@ class Exported:
 def export(
     place: str, to: Path | None, overrides: Iterable[str], wanted: CheckpointChoice, options: ExportOptions, trust: bool
 ) -> Exported:
-    """Write a model to the folder `to`, and convert or push it if asked. `overrides` can locate a moved base model."""
+    """Write the model at `place` to the folder `to`. Also convert it to GGUF or push it to the Hub, if `options` ask.
+
+    If the base model has moved, `overrides` can give its new location.
+    """
     _check(to, options)
     target = PushTarget.checked(options.push, options.is_public, options.may_replace) if options.push else None
     with ExitStack() as stack:
@@ -79,7 +85,10 @@ def _check(to: Path | None, options: ExportOptions) -> None:
 
 
 def _check_push(target: PushTarget, trained: TrainedModel, place: str) -> None:
-    """Refuse to push over a repository that the model depends on, and warn if a system prompt becomes public."""
+    """Refuse to overwrite a Hub repository that the model depends on, such as its base model.
+
+    Also warn if pushing to a public repository would publish the run's system prompt.
+    """
     run = recipe_of(place, [])
     record = trained.record
     inputs = {

@@ -1,4 +1,7 @@
-"""`shardfit plan`: from a request to a plan or a refusal, with no weights and no change on the disk but the cache."""
+"""`shardfit plan`: make a plan for a job, or refuse the job.
+
+Planning downloads no weights, and writes nothing to disk outside the cache.
+"""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -22,7 +25,10 @@ from launcher.utils.terminal import silenced
 
 
 def plan(request: Request) -> Plan:
-    """Plan from the model's config. If the data and a tokenizer are at hand, plan for the real sequences."""
+    """Make a plan from the model's config.
+
+    If the data and a tokenizer are available, the plan uses the data's real sequence lengths.
+    """
     hardware = find_hardware(request.hardware, to_run=False)
     has_data = _has_data(request.recipe)
     recipe, source = _open(request, has_data)
@@ -33,7 +39,8 @@ def plan(request: Request) -> Plan:
 
     data, notes = _read_data(model) if has_data else (None, [_assumption(model, "the data")])
     if data:
-        with suppress(BadInput):  # A plan needs no weights, so a fault in them is left for `train` to report.
+        # Planning does not need the weights, so ignore a problem with the weight files. `train` will report it.
+        with suppress(BadInput):
             if source.has_weights_here():
                 model, warning = with_unlearnt_targets(model, data.corpus)
                 notes = [f"Warning: {warning}", *notes] if warning else notes
@@ -56,7 +63,11 @@ def _has_data(recipe: Recipe) -> bool:
 
 
 def _open(request: Request, has_data: bool) -> tuple[Recipe, ModelSource]:
-    """Open the model as `train` would. A bundled config stands in if there is no data, or no access to the model."""
+    """Open the model's config as `train` would, and return it with the completed recipe.
+
+    shardfit ships copies of some models' configs. Such a copy is used instead if there is no data, or if the model
+    cannot be accessed.
+    """
     if not has_data:
         recipe = continued(request.recipe, request.trust_remote_code)
         shape = _bundled_config(recipe)
@@ -64,7 +75,7 @@ def _open(request: Request, has_data: bool) -> tuple[Recipe, ModelSource]:
     try:
         return open_source(request)
     except BadInput:
-        with silenced():  # `open_source` has already shown this call's warnings.
+        with silenced():  # `open_source` has already called `continued` and shown its warnings, so do not repeat them.
             recipe = continued(request.recipe, request.trust_remote_code)
         if shape := _bundled_config(recipe):
             return recipe, shape
@@ -76,7 +87,11 @@ def _bundled_config(recipe: Recipe) -> ModelSource | None:
 
 
 def _read_data(model: OpenedModel) -> tuple[TokenizedData | None, list[str]]:
-    """Tokenize the data if the tokenizer can be had. What `train` would refuse in it becomes a note."""
+    """Return the tokenized data, or None if no tokenizer is available, and a list of notes for the user.
+
+    If the data fails one of the checks that `train` runs on a new run, the failure is returned as a note and not
+    raised.
+    """
     examples = survey_data(model.recipe, model.spec.traits.vocabulary)
     data, notes = None, []
     try:
@@ -87,7 +102,8 @@ def _read_data(model: OpenedModel) -> tuple[TokenizedData | None, list[str]]:
         check_surveyed(examples)
         if data:
             check_tokenized(model.recipe, model.spec, examples, data)
-    except BadInput as error:  # The plan may be for a run that has begun, which is not refused.
+    except BadInput as error:
+        # Only warn: the plan may be for a run that has already begun, and `train` skips these checks for such a run.
         notes.append(f"Warning: a new run is refused, since {error}")
     return data, notes
 

@@ -1,4 +1,4 @@
-"""`shardfit prepare`: download, check and tokenize, so that the job then needs no network."""
+"""`shardfit prepare`: download the model, and check and tokenize the data, so that training needs no network."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from launcher.preparation.request import Request
 
 
 def prepare(request: Request, tokenize: bool) -> dict[str, Any]:
-    """Return what `--json` prints."""
+    """Download the model and read the data. Returns the dict that `shardfit prepare --json` prints."""
     inputs = read_inputs(request, tokenize)
     weight_files, _ = fetch_model(inputs.model)
     return {

@@ -1,4 +1,7 @@
-"""`shardfit recipes`, and composing the recipe that a command line names. Only `check --gpus` imports torch."""
+"""The `shardfit recipes` subcommands, and building a `Recipe` from command-line arguments.
+
+Nothing here imports torch, except `shardfit recipes check --gpus`.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -23,7 +26,10 @@ _LONGEST_FILE_NAME = 255
 
 
 def from_words(words: list[str], folders: Sequence[Path], is_check: bool = False) -> Recipe:
-    """Compose a command line's recipe. With `is_check`, it need not name a model."""
+    """Build the `Recipe` that the command-line arguments describe.
+
+    With `is_check`, the recipe need not name a model.
+    """
     return compose_recipe(*_read(words, folders), is_check)
 
 
@@ -36,14 +42,17 @@ def sweep_from_words(words: list[str], folders: Sequence[Path]) -> list[Recipe]:
 
 
 def _read(words: list[str], folders: Sequence[Path]) -> tuple[str, list[Setting], list[str]]:
-    """Split a command line into its recipe's name, that recipe's settings, and the overrides."""
+    """Return the name of the recipe that `words` select, the settings read from that recipe, and the overrides."""
     if words and (Path(words[0][:_LONGEST_FILE_NAME]).exists() or not _OVERRIDE.match(words[0])):
         return *read_recipe(words[0], folders), words[1:]
     return *read_recipe(None, folders), words
 
 
 def available(folders: Sequence[Path]) -> list[dict[str, str]]:
-    """List the team's recipes and the bundled ones. An earlier folder's recipe hides a later one of the same name."""
+    """List the recipes in the user's recipe folders, followed by those that ship with shardfit.
+
+    If two recipes have the same name, only the one in the earlier folder is listed.
+    """
     files: dict[str, Path] = {}
     for folder in (*recipe_folders(folders), bundled_folder()):
         files |= {name: file for name, file in recipes_in(folder).items() if name not in files}
@@ -57,7 +66,10 @@ def as_yaml(recipe: Recipe) -> str:
 
 
 def copy(name: str, to: Path | None, folders: Sequence[Path]) -> Path:
-    """Write a recipe, with every key, into a new file. `to` is that file, or a folder for it."""
+    """Write the recipe `name` to a new file, with every key spelled out, and return the file's path.
+
+    `to` is either the new file or the folder to create it in.
+    """
     recipe = compose_recipe(*read_recipe(name, folders), [], is_check=True)
     comments = opening_comments(find_recipe(name, recipe_folders(folders)).path)
     file = to if to and not to.is_dir() else (to or Path()) / f"{recipe.name}.yaml"
@@ -74,7 +86,10 @@ def copy_sample(name: str) -> None:
 
 
 def check(name: str, folders: Sequence[Path], trust_remote_code: bool, **hardware: Any) -> str:
-    """Validate a recipe, and return a summary. `hardware` has `HardwareFlags` fields; with GPUs, it is planned too."""
+    """Validate the recipe `name`, and return a one-line summary.
+
+    `hardware` holds keyword arguments for `HardwareFlags`. If it names GPUs, also check that the recipe fits on them.
+    """
     recipe = compose_recipe(*read_recipe(name, folders), [], is_check=True)
     if recipe.model.name == NO_MODEL:
         return "valid; it names no model, so it is one to extend"
@@ -89,7 +104,10 @@ def check(name: str, folders: Sequence[Path], trust_remote_code: bool, **hardwar
 
 
 def convert(words: list[str], to: Path | None, count_gpus: Callable[[], int]) -> str:
-    """Turn another tool's config or command into a recipe, and return its text. With `to`, also write it there."""
+    """Convert another tool's config or command to a recipe, and return the recipe as YAML.
+
+    If `to` is given, the YAML is also written to that file.
+    """
     from launcher.recipe.importing import import_settings
 
     text = import_settings(words, count_gpus).yaml(to.parent if to else None)
@@ -99,7 +117,7 @@ def convert(words: list[str], to: Path | None, count_gpus: Callable[[], int]) ->
 
 
 def completions() -> list[str]:
-    """List the recipes' names, the groups' choices and the keys, for a shell to complete."""
+    """List the words for shell completion: recipe names, choices such as `method=lora`, and override keys."""
     bundled = bundled_folder()
     words = [name for folder in (*recipe_folders(), bundled) for name in recipes_in(folder)]
     sections = yaml.safe_load((bundled / "defaults.yaml").read_text())

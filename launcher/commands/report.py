@@ -9,8 +9,11 @@ from launcher.utils.places import is_report
 
 
 def report(runs: list[Path], to: Path | None) -> Path:
-    """Write the page, and return its path. By default it goes into the run's folder, or for several runs here."""
-    # A pattern such as runs/* may also match logs and databases.
+    """Write an HTML report on `runs`, and return its path.
+
+    Without `to`, a report on one run goes into that run's folder, and a report on several goes into the working folder.
+    """
+    # Skip plain files, because a shell pattern such as runs/* may match logs and databases as well as run folders.
     folders = list(dict.fromkeys(run.resolve() for run in runs if len(runs) == 1 or not run.is_file()))
     page = render_report([RunFiles.read(folder) for folder in folders or runs])
     default_folder = folders[0] if len(folders) == 1 else Path()

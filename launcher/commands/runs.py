@@ -1,4 +1,4 @@
-"""`shardfit runs`: the state of each run, from its folder, its lock and SLURM's queue."""
+"""`shardfit runs`: working out each run's state from its folder, the lock on that folder, and SLURM's queue."""
 
 import logging
 import re
@@ -30,19 +30,23 @@ class _FolderState:
 
     is_alive: bool  # Whether a live process holds the folder's lock.
     record: dict[str, Any]  # The content of run.json.
-    submitted: str | None  # The SLURM job that `shardfit submit` made for the run.
-    has_log: bool  # Whether that job has written its log.
+    submitted: str | None  # The id of the SLURM job that `shardfit submit` created for the run.
+    has_log: bool  # Whether the log file of the submitted SLURM job exists.
     has_begun: bool  # Whether any job has got as far as writing plan.json.
 
     @property
     def jobs(self) -> list[str]:
-        # Under torchrun, run.json's job is torchrun's run id, which SLURM does not know.
+        # Keep only SLURM job ids. Under torchrun, the "job" in run.json is torchrun's run id, which SLURM does not
+        # know.
         named = (self.submitted, self.record.get("job"))
         return [job for job in named if isinstance(job, str) and re.fullmatch(r"\d+(_\d+)?", job)]
 
 
 def list_runs(places: Iterable[Path]) -> list[dict[str, Any]]:
-    """Describe the runs in or under some folders, the most recently changed last."""
+    """Describe each run in or under the folders `places`.
+
+    The list is sorted with the most recently changed run last.
+    """
     seen = {folder: _look_at(folder) for folder in _run_folders(list(places))}
     states: dict[str, str] | None = {}
     if any(snapshot.jobs for snapshot in seen.values()):
@@ -62,15 +66,17 @@ def _run_folders(places: list[Path]) -> list[Path]:
     for place in places:
         if not place.exists():
             raise BadInput(f"there is no folder {place}.")
-    if not places:  # A run with its own output.dir is often in the working folder.
+    if not places:  # By default, search the working folder too, because a run that sets output.dir is often there.
         places = [runs_folder(), *(file.parent for file in Path.cwd().glob("*/run.json"))]
-    patterns = ("run.json", "*/run.json", "*/*/run.json")  # A sweep's runs may lie within one output.dir.
+    # Search two levels deep, because the runs of a sweep may be subfolders of one output.dir.
+    patterns = ("run.json", "*/run.json", "*/*/run.json")
     files = {file.resolve() for place in places for pattern in patterns for file in place.glob(pattern)}
     return [file.parent for file in sorted(files, key=lambda file: (file.stat().st_mtime, file))]
 
 
 def _look_at(folder: Path) -> _FolderState:
-    # Check the lock before reading run.json: a run that ends in between has by then recorded how it ended.
+    # Check the lock before reading run.json. In the other order, a run that ended between the two reads would have no
+    # lock and no recorded outcome, and so would look as if it had been killed.
     is_alive = is_in_use(folder)
     try:
         record = read_record(folder) or {}
@@ -79,7 +85,7 @@ def _look_at(folder: Path) -> _FolderState:
     submitted = None
     with suppress(OSError, UnicodeError):
         job = (folder / ".job").read_text().strip()
-        # If another job has written run.json since the submission, the submitted job is out of date.
+        # The .job file holds the id of the submitted job. Ignore that id if a different job has written run.json since.
         is_newest = (folder / ".job").stat().st_mtime >= (folder / "run.json").stat().st_mtime
         if job == record.get("job") or is_newest:
             submitted = job
@@ -88,10 +94,14 @@ def _look_at(folder: Path) -> _FolderState:
 
 
 def _describe(folder: Path, seen: _FolderState, states: dict[str, str] | None) -> dict[str, Any]:
-    """Return a run's row of the listing. `states` maps SLURM's jobs to their states, and is None if squeue failed."""
+    """Return one run's row in the output of `shardfit runs`.
+
+    `states` maps each SLURM job id to that job's state. It is None if squeue failed.
+    """
     known = states or {}
     waiting = [job for job in seen.jobs if known.get(job) in _WAITING]
-    # Show a waiting job first. Otherwise a live run shows the job in run.json, and any other run the submitted job.
+    # Choose the job id to show. A job that is waiting in the queue comes first. If none is waiting, a live run shows
+    # the job named in run.json, and any other run shows the job that was submitted.
     candidates = waiting or (seen.jobs[::-1] if seen.is_alive else seen.jobs)
     job = candidates[0] if candidates else None
     state, reason = _state(seen, in_slurm=known.get(job or ""), has_asked=states is not None)
@@ -120,11 +130,15 @@ def _describe(folder: Path, seen: _FolderState, states: dict[str, str] | None) -
 
 
 def _state(seen: _FolderState, in_slurm: str | None, has_asked: bool) -> tuple[str, str | None]:
-    """Return a run's state and the reason for it. `in_slurm` is its job's state, and `has_asked` whether squeue ran."""
+    """Return a run's state, such as "running" or "failed", and the reason if the run stopped or failed.
+
+    `in_slurm` is the state that SLURM reports for the run's job. `has_asked` is False if SLURM could not be queried.
+    """
     record = seen.record
-    # Whether a submitted job has not yet taken over the folder, so that run.json describes an earlier job.
+    # True if a job was submitted but has not yet written run.json. In that case run.json predates that job.
     is_to_come = seen.submitted is not None and record.get("job") != seen.submitted
-    # Whether a running SLURM job is about to start the run. An interactive job, by contrast, may outlast its run.
+    # True if the run's SLURM job, should it be running, is expected to start or resume the run. A running job alone
+    # does not mean a running run, because an interactive job can continue after the run has ended.
     may_start = is_to_come or (seen.submitted and not record.get("finished")) or record.get("stopped") in REQUEUED_AFTER
     if seen.is_alive or (in_slurm == "RUNNING" and may_start):
         return "running", None

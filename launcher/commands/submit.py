@@ -1,4 +1,4 @@
-"""`shardfit submit`: plan, prepare, freeze the recipe, and hand a script to sbatch."""
+"""`shardfit submit`: plan and prepare a job, copy its recipe into the run folder, and submit a script with sbatch."""
 
 import hashlib
 import logging
@@ -41,7 +41,10 @@ _QUEUED = ("PENDING", "CONFIGURING", "RUNNING", "REQUEUED", "EXPEDITING", "SUSPE
 
 @dataclass(frozen=True)
 class Submission:
-    """The outcome of submitting a run. `script` is None if the run was already finished; `job` also in a dry run."""
+    """The outcome of submitting a run.
+
+    If the run was already finished, `plan`, `script` and `job` are None. In a dry run, only `job` is None.
+    """
 
     run: Path
     plan: Plan | None = None
@@ -54,7 +57,10 @@ class Submission:
 
 
 def hardware_flags(site: Site, cpu_ranks: int | None, memory_limit: str | None, has_gpus_flag: bool) -> HardwareFlags:
-    """Describe the hardware to plan for. --cpu-ranks overrides the site file's GPUs, but not an explicit --gpus."""
+    """Return the hardware to plan for.
+
+    --cpu-ranks replaces GPUs that are set in the site file. It does not replace GPUs that are given with --gpus.
+    """
     if not site.gpus and cpu_ranks is None:
         raise BadInput("the cards are not named. Add --gpus, as in --gpus 4xA100-80GB, or set gpus in the site file.")
     gpus = site.gpus if cpu_ranks is None or has_gpus_flag else None
@@ -63,7 +69,7 @@ def hardware_flags(site: Site, cpu_ranks: int | None, memory_limit: str | None, 
 
 @dataclass(frozen=True)
 class _Planned:
-    """A run that is ready to submit. `files` maps each path to write in its folder to the content."""
+    """A run that is ready to submit. `files` maps the path of each file to write in the run folder to its bytes."""
 
     entry: Entry
     inputs: Inputs
@@ -71,12 +77,12 @@ class _Planned:
 
 
 def submit_jobs(requests: list[Request], site: Site, tokenize: bool, is_dry_run: bool) -> list[Submission]:
-    """Submit one job, or several as an array. Nothing is submitted unless every one of them fits."""
+    """Submit one job, or several as a SLURM job array. If any of the jobs is refused, none is submitted."""
     if not is_dry_run and not shutil.which("sbatch"):
         raise BadInput("sbatch is not on PATH. Run this on the cluster's login node, or add --dry-run.")
     hardware = find_hardware(requests[0].hardware, to_run=False)
     outcomes = [_plan(request, hardware, tokenize, is_dry_run) for request in requests]
-    # Two values of a sweep, such as 1e-4 and 0.0001, may name the same run. It is submitted once.
+    # Two values in a sweep, such as 1e-4 and 0.0001, may lead to the same run folder. Submit such a run only once.
     pending = list({outcome.entry.run: outcome for outcome in outcomes if isinstance(outcome, _Planned)}.values())
     entries = [planned.entry for planned in pending]
     script = job_script(entries, site, hardware) if entries else ""
@@ -107,7 +113,7 @@ def _plan(request: Request, hardware: Hardware, tokenize: bool, is_dry_run: bool
 
 
 def _submit(pending: list[_Planned], script: str) -> dict[Path, str]:
-    """Hand the script to sbatch, and return each run's job."""
+    """Set up the run folders, submit the script with sbatch, and return the SLURM job id for each run folder."""
     for planned in pending:
         _set_up_folder(planned, script)
     entries = [planned.entry for planned in pending]
@@ -127,7 +133,7 @@ def _submit(pending: list[_Planned], script: str) -> dict[Path, str]:
 
 
 def _set_up_folder(planned: _Planned, script: str) -> None:
-    """Download the model, and write the frozen recipe and the script into the run folder."""
+    """Download the model, and write a copy of the recipe and the sbatch script into the run folder."""
     request = planned.entry.request
     inputs = planned.inputs
     folder = RunFolder(planned.entry.run)
@@ -147,9 +153,10 @@ def _set_up_folder(planned: _Planned, script: str) -> None:
 
 
 def _frozen(recipe: Recipe, run: Path) -> tuple[dict[Path, bytes], list[str]]:
-    """Return copies of the recipe and the files that it names, by path, and the `train` arguments that use them.
+    """Snapshot the recipe and the small files that it names, for a job that will start later.
 
-    Each copy is named by a hash of its content, so a later submission cannot change what a waiting job will read.
+    Returns a dict from each copy's path to its content, and the `shardfit train` arguments that use those copies. Each
+    copy is named by a hash of its content, so a later submission cannot change what a waiting job will read.
     """
 
     def place(content: bytes, suffix: str) -> Path:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def train(request: "TrainingRequest", listener: Listener | None) -> Path:
-    """Train, and return the run folder. If a callback raised an error, it is raised here once the run is saved."""
+    """Train, and return the run folder. An error from a callback is re-raised here, after the run has been saved."""
     run: Path = start_job(request, listener)
     if listener and listener.error:
         raise listener.error
@@ -27,7 +27,8 @@ class TrainingRequest(JobRequest):
     is_resumable = True
 
     def prepare(self, hardware: Hardware, lock: RunLock) -> "PlannedTask | AlreadyDone":
-        # These import transformers, which takes seconds, and which a process that only starts others does not need.
+        # Import these late, because they import transformers, which takes seconds. A process that only starts other
+        # processes never calls this method, and so avoids that wait.
         from launcher.launch.training_task import TrainingTask
         from launcher.preparation.job import prepare_job
         from launcher.training.job import Job

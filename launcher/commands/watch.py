@@ -1,4 +1,4 @@
-"""`shardfit watch`: run any program, and sample what it does with the visible GPUs."""
+"""`shardfit watch`: run any program, and sample the usage of the visible GPUs while it runs."""
 
 import os
 import signal
@@ -31,7 +31,10 @@ class Watched:
 
 
 def watch(command: list[str], interval: float, keeps_stdout_free: bool) -> Watched:
-    """Run a program to its end. With `keeps_stdout_free`, its standard output goes to standard error."""
+    """Run `command` until it exits, and sample the GPUs' usage every `interval` seconds.
+
+    With `keeps_stdout_free`, the command's standard output is redirected to standard error.
+    """
     try:
         watcher = Watcher(visible_gpus(nvml.list_gpus()))
     except nvml.NoDriver as error:
@@ -47,7 +50,7 @@ def watch(command: list[str], interval: float, keeps_stdout_free: bool) -> Watch
                 watcher.sample()
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(interval)
-    except nvml.NoDriver as error:  # The command's work matters more than our report of it.
+    except nvml.NoDriver as error:  # Stop sampling, but let the command run on: its work matters more than our report.
         print(f"Warning: watching stopped early, because the driver failed: {error}", file=sys.stderr)
     code = child.wait()
     return Watched(watcher, 128 - code if code < 0 else code)
@@ -60,7 +63,8 @@ def _start(command: list[str], keeps_stdout_free: bool) -> subprocess.Popen[byte
         raise BadInput(f"cannot run {command[0]}: {error.strerror}.") from None
 
     def pass_on(number: int, frame: object) -> None:
-        # Ctrl-C at a terminal has already reached the command, and a second one often means "do not clean up".
+        # Do not forward Ctrl-C or Ctrl-\ in the foreground, because the terminal has already sent the signal to the
+        # command. Many programs take a second Ctrl-C to mean "exit without cleaning up".
         if number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_foreground():
             child.send_signal(number)
 

@@ -1,4 +1,4 @@
-"""What each rank does with an evaluation."""
+"""The work that each rank does in an evaluation job."""
 
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,8 +1,8 @@
-"""Getting the stack of a frozen rank, and then killing that rank.
+"""Getting the stack trace of a frozen rank, and then killing that rank.
 
-A rank that is stopped, or stuck in C code that holds the GIL, cannot run its watchdog thread. But faulthandler's signal
-handler needs no GIL. So each rank registers one that writes its stack to a temporary file, and another rank on the same
-host sends the signal and reads that file through /proc.
+A rank that is suspended, or stuck in C code that holds the GIL, cannot run its watchdog thread. But faulthandler's
+signal handler needs no GIL. So each rank registers such a handler, which writes the rank's stack to a temporary file.
+Another rank on the same host sends the signal, and reads that file through /proc.
 """
 
 import ctypes
@@ -20,13 +20,18 @@ from pathlib import Path
 from typing import IO, Any
 
 _SIGNAL = signal.SIGVTALRM
-_TGKILL = {"x86_64": 234, "aarch64": 131}  # System call numbers: glibc wraps tgkill only since 2.30.
+# The number of the tgkill system call, which signals one thread, on each architecture. It is called by number because
+# glibc has no wrapper for it before version 2.30.
+_TGKILL = {"x86_64": 234, "aarch64": 131}
 _DUMP_SECONDS = 3
 
 
 @contextmanager
 def dumping_on_signal() -> Iterator[dict[str, Any]]:
-    """Dump the calling thread's stack on a signal. Yields the ids that `end_frozen` needs to ask for the dump."""
+    """Within the block, make a signal write the calling thread's stack trace to a temporary file.
+
+    Yields the host, process id, thread id and file descriptor, which another rank passes to `end_frozen`.
+    """
     with tempfile.TemporaryFile() as dump:
         faulthandler.register(_SIGNAL, dump, all_threads=False)
         try:
@@ -39,7 +44,7 @@ def dumping_on_signal() -> Iterator[dict[str, Any]]:
 def end_frozen(contact: dict[str, Any]) -> list[str]:
     """Kill a frozen rank with SIGKILL, and return its stack, outermost frame first.
 
-    A rank on another host is left alone, and its stack is empty.
+    If the rank is on another host, it is not killed and an empty list is returned.
     """
     if contact["host"] != socket.gethostname():
         return []
@@ -47,7 +52,8 @@ def end_frozen(contact: dict[str, Any]) -> list[str]:
     stack = ""
     with suppress(OSError), Path(f"/proc/{pid}/fd/{contact['dump']}").open() as dump:
         if call := _TGKILL.get(platform.machine()):
-            # Signal the stuck thread itself. Another thread would read the frames while they change, and could crash.
+            # Send the signal to the stuck thread itself. If another thread handled the signal, it could read the stuck
+            # thread's frames while they change, and crash.
             ctypes.CDLL(None).syscall(call, pid, contact["thread"], _SIGNAL)
             os.kill(pid, signal.SIGCONT)
             stack = _read_once_written(dump)
@@ -56,7 +62,7 @@ def end_frozen(contact: dict[str, Any]) -> list[str]:
 
 
 def _read_once_written(dump: IO[str]) -> str:
-    """Read the stack dump until it stops growing, or the time is up."""
+    """Read the stack dump until it stops growing, for at most `_DUMP_SECONDS`."""
     text = ""
     deadline = time.monotonic() + _DUMP_SECONDS
     while time.monotonic() < deadline:

@@ -1,8 +1,8 @@
 """Sharing the key that signs a job's pickles, among processes that the user's srun or torchrun started.
 
-Such processes inherit no secret. So the first one writes the key to files that only this user can read, and puts their
-paths in the job's store. Anyone can write to the store, so the others accept a file only if this user owns it and
-nobody else can read it.
+Such processes inherit no shared secret. So the first process writes the key to files that only this user can read, and
+puts the paths of those files in the job's key-value store. Anyone can write to that store, so the other processes
+accept a file only if this user owns it and nobody else can read it.
 """
 
 import json
@@ -26,12 +26,15 @@ from launcher.utils.places import runs_folder
 _NAME = re.compile(r"\.shardfit-key-[0-9a-f]{32}")
 _FILES = "key/files"
 _ALL_HAVE_READ = "key/all have read"
-# How long a network file system may take to show one node what another has written.
+# The longest that we wait for a file written on one node to appear on another, on a network file system.
 VISIBLE_SECONDS = 15
 
 
 def share_job_key(store: Any, request: Request, is_first: bool, count: int, wait_for: Callable[[str], None]) -> None:
-    """Give all `count` processes the same signing key. `wait_for(name)` blocks until the store has that entry."""
+    """Give all `count` processes of the job the same key for signing pickles.
+
+    `wait_for(name)` must block until `store` has an entry called `name`.
+    """
     if count == 1 or os.environ.get(KEY_VARIABLE):
         return
     with ExitStack() as written:
@@ -55,7 +58,10 @@ def share_job_key(store: Any, request: Request, is_first: bool, count: int, wait
 
 
 def _shared_folders(request: Request) -> list[Path]:
-    """List the folders in which other nodes may see the key file, beginning with the one nearest the run folder."""
+    """List the folders to write the signing key to, in the hope that other nodes share at least one of them.
+
+    The first is the nearest existing folder on the run folder's path. The home and temporary folders follow.
+    """
     named = request.recipe.output.dir
     run = runs_folder() if named == "auto" else Path(named)
     existing = next(folder for folder in (run, *run.parents) if folder.is_dir())
@@ -63,7 +69,10 @@ def _shared_folders(request: Request) -> list[Path]:
 
 
 def _write_key(folders: list[Path], written: ExitStack) -> list[str]:
-    """Write the key to a private file in each folder that allows it. The files are deleted when `written` closes."""
+    """Write the signing key to an owner-only file in each of `folders` where that is possible. Returns the paths.
+
+    The files are deleted when the `written` stack closes.
+    """
     files = []
     for folder in folders:
         file = folder / f".shardfit-key-{secrets.token_hex(16)}"
@@ -84,7 +93,10 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def _read_key(files: list[str]) -> str | None:
-    """Return the key from the first private file that becomes visible here, or None if none does in time."""
+    """Return the signing key from the first of `files` that appears on this node and is private to this user.
+
+    Returns None if no such file appears within `VISIBLE_SECONDS`.
+    """
     deadline = time.monotonic() + VISIBLE_SECONDS
     while time.monotonic() < deadline:
         for file in files:

@@ -1,4 +1,4 @@
-"""What a launcher needs to know of a job, whether that trains a model or evaluates one."""
+"""The interface that training and evaluation requests share, so that the same code can launch both."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ from launcher.hardware.devices import Hardware
 from launcher.preparation.request import Request
 from launcher.runs.lock import RunLock
 
-if TYPE_CHECKING:  # A process that only starts others must not wait for transformers to import.
+# `planned_task` imports transformers, which is slow. A process that only starts other processes does not need it.
+if TYPE_CHECKING:
     from launcher.launch.planned_task import PlannedTask
 
 
@@ -20,11 +21,14 @@ class AlreadyDone:
 
 
 class JobRequest(Request, ABC):
-    """A request for work on every device. It is pickled on its way to other nodes."""
+    """A request for a job that runs on all devices. The request is pickled and sent to the other nodes."""
 
-    # Whether a job that was stopped can go on where it left off, so that SLURM should requeue it.
+    # Whether a stopped job of this kind can resume where it left off. Only such jobs are requeued in SLURM.
     is_resumable: ClassVar[bool]
 
     @abstractmethod
     def prepare(self, hardware: Hardware, lock: RunLock) -> "PlannedTask | AlreadyDone":
-        """Read the inputs and make the plan, in one process. `lock` is held until the ranks have ended."""
+        """Read the job's model config and data, and make its plan. Only one process of the job calls this.
+
+        `lock` is for locking the run folder. The caller keeps that lock until the ranks have ended.
+        """

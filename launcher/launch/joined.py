@@ -1,7 +1,7 @@
-"""A rank that was started before its job had a plan, as torchrun's and srun's are.
+"""Running a job on ranks that were started before the job was planned, as happens under torchrun and srun.
 
-Rank 0 prepares the job, and sends it to the others through the job's key-value store. The first rank of each further
-node then makes sure that its node has the same tokens and weights.
+Rank 0 prepares the job, and sends it to the other ranks through the job's key-value store. On every other node, the
+first rank then makes sure that the node has the same tokenized data and weights as rank 0's node.
 """
 
 from collections.abc import Callable
@@ -44,7 +44,10 @@ def join_torchrun(request: JobRequest, allocation: Allocation | None, deliver: D
 def carry_out(
     request: JobRequest, membership: Membership, find_all: Callable[[], Hardware], notify: Notify | None = None
 ) -> Any:
-    """Take this rank's part in a job. `notify` is given if the caller's callbacks live in this process."""
+    """Run this rank's part of a job: rank 0 prepares the job, and then every rank performs it.
+
+    `notify` runs the user's callbacks. It is None unless those callbacks were given in this process.
+    """
     with RunLock() as lock:
 
         def prepare() -> PlannedTask | AlreadyDone:
@@ -79,12 +82,12 @@ def _this_node(membership: Membership, flags: HardwareFlags, allocation: Allocat
 
 
 def _all_nodes(membership: Membership) -> Hardware:
-    """Collect the hardware that each node's first rank has put into the store."""
+    """Return the whole job's hardware, from the description that each node's first rank put in the key-value store."""
     nodes: list[Hardware] = []
     first_rank = 0
     while first_rank < membership.size:
         node: Hardware = _wait_for_value(membership, f"hardware/{first_rank}")
-        # Containers on different machines may have the same host name.
+        # Containers on different machines may have the same host name. Add a suffix to tell such nodes apart.
         if any(other.devices[0].host == node.devices[0].host for other in nodes):
             renamed = (replace(device, host=f"{device.host}#{len(nodes)}") for device in node.devices)
             node = replace(node, devices=tuple(renamed))
@@ -94,7 +97,10 @@ def _all_nodes(membership: Membership) -> Hardware:
 
 
 def _computed_by(membership: Membership, rank: int, topic: str, compute: Callable[[], T]) -> T:
-    """Run `compute` on one rank, and return its result on every rank that calls this. Its error reaches them too."""
+    """Run `compute` on rank `rank` only, and return its result on every rank that calls this function.
+
+    If `compute` fails, the waiting ranks raise the same error once it has been reported.
+    """
     if membership.rank == rank:
         membership.store.set(f"{topic}/{rank}", signed(compute()))
     return _wait_for_value(membership, f"{topic}/{rank}")

@@ -1,9 +1,11 @@
 """Starting ranks on this machine with torch's launcher, and supervising them until they end.
 
-`launch` pickles the task to a private file, and starts one process of `rank_main.py` per device. It then polls: it
-forwards the first stop signal to the ranks, runs the caller's callbacks for rank 0, and records in the job's store any
-rank that dies without reporting an error. Once the store holds an error from any node, the ranks get a few seconds to
-exit and are then killed, with their child processes. Every launcher raises that same first error.
+`launch` pickles the task to a private file, and starts one process of `rank_main.py` per device. `launch` then polls in
+a loop. The loop forwards the first stop signal to the ranks, and runs the user's callbacks on events from rank 0. If a
+rank dies without reporting an error, the loop records the death in the job's key-value store.
+
+Once the store holds an error from any node, the ranks get a few seconds to exit and are then killed, with their child
+processes. The supervising process on every node then raises that same error.
 """
 
 import logging
@@ -37,7 +39,7 @@ from launcher.utils import signals
 
 # The store's key for the first error that a rank reported.
 REPORTED = "reported"
-# The store's key for the first death of a rank that a launcher saw.
+# The store's key for a message about the first rank that died without reporting an error.
 DIED = "died"
 # The store's key for the value that rank 0 returned.
 OUTCOME = "outcome"
@@ -45,7 +47,7 @@ LOOPBACK = "127.0.0.1"
 PREFIX_VARIABLE = "SHARDFIT_STORE_PREFIX"
 # How long the ranks get to exit by themselves once the job has failed.
 _GRACE_SECONDS = 3
-# A launcher counts as dead when it has sent no heartbeat for this long.
+# A launcher (a process that supervises ranks) is taken for dead after this many seconds without a heartbeat.
 _SILENT_SECONDS = 60
 # A function that shows the job's first error to the user.
 Deliver = Callable[[ShardfitError], None]
@@ -53,7 +55,7 @@ Deliver = Callable[[ShardfitError], None]
 
 @dataclass(frozen=True)
 class Seats:
-    """The ranks that one launcher starts: one per device, numbered from `first_rank`."""
+    """The ranks that one supervising process starts: one for each of `devices`, numbered upwards from `first_rank`."""
 
     first_rank: int
     devices: tuple[Device, ...]
@@ -63,7 +65,7 @@ class Seats:
 
 @dataclass(frozen=True)
 class Assignment:
-    """A job that is not prepared yet. Ranks under srun get this in place of a `RankTask`, and rank 0 prepares it."""
+    """A job that has not been planned yet. Under srun, the ranks receive this, and rank 0 then plans the job."""
 
     request: JobRequest
     hardware: Hardware
@@ -80,11 +82,14 @@ class Rendezvous:
 
     @cached_property
     def keys(self) -> dist.Store:
-        """The store under this job's prefix, so that consecutive jobs can share a server."""
+        """A view of the store that adds this job's prefix to every key, so that several jobs can share a server."""
         return dist.PrefixStore(self.prefix, self.store)
 
     def outcome(self) -> Any:
-        """Wait for the value that rank 0 returns. Rank 0 may keep working after the other ranks have ended."""
+        """Wait for rank 0's result and return it, or raise the job's first error.
+
+        The wait is needed because rank 0 may keep working after the other ranks have ended.
+        """
         while not self.keys.check([OUTCOME]):
             if error := _first_error(self.keys):
                 raise error
@@ -93,7 +98,10 @@ class Rendezvous:
 
 
 def host_store(host: str, port: int) -> dist.TCPStore:
-    """Start the store's server. On loopback it accepts no connection from outside. Port 0 picks a free port."""
+    """Start a TCPStore server.
+
+    If `host` is the loopback address, the server accepts no connections from other machines. Port 0 picks a free port.
+    """
     if host != LOOPBACK:
         return dist.TCPStore(host, port, is_master=True, wait_for_workers=False)
     listener = socket.create_server((host, port))
@@ -102,7 +110,7 @@ def host_store(host: str, port: int) -> dist.TCPStore:
 
 
 def launch_here(task: object, devices: tuple[Device, ...], notify: Notify | None = None) -> Any:
-    """Run a `RankTask` on one new rank per device of this machine, and return rank 0's result."""
+    """Start one rank for each of this machine's `devices`, run the `RankTask` on them, and return rank 0's result."""
     store = host_store(LOOPBACK, 0)
     seats = Seats(0, devices, len(devices), max(1, len(usable_cores()) // len(devices)))
     rendezvous = Rendezvous(store, store.host, store.port, "shardfit")
@@ -111,12 +119,17 @@ def launch_here(task: object, devices: tuple[Device, ...], notify: Notify | None
 
 
 def launch(task: object, seats: Seats, rendezvous: Rendezvous, notify: Notify | None = None) -> None:
-    """Start ranks for a `RankTask` or an `Assignment`, and wait for them. Raises the first error of any node."""
+    """Start ranks to run `task`, which is a `RankTask` or an `Assignment`, and wait for them to end.
+
+    If the job fails on any node, the job's first error is raised.
+    """
     environments = {index: _rank_environment(index, seats, rendezvous) for index in range(len(seats.devices))}
     with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch, signals.listening():
-        file = Path(scratch) / "task.pickle"  # Only this user can reach it, so it is safe to unpickle.
+        # Only this user can access the temporary folder, so the ranks can safely unpickle this file.
+        file = Path(scratch) / "task.pickle"
         file.write_bytes(pickle.dumps(task))
-        # -P keeps the working folder off the path, where a user's launcher.py would hide this package.
+        # Python's -P flag keeps the working folder off sys.path. Otherwise a user's own launcher.py would shadow this
+        # package.
         arguments = dict.fromkeys(environments, ("-P", "-m", "launcher.launch.rank_main", str(file), str(os.getpid())))
         with _undisturbed(), signals.held_back():
             ranks = start_processes("rank", sys.executable, arguments, environments, DefaultLogsSpecs(scratch))
@@ -124,7 +137,8 @@ def launch(task: object, seats: Seats, rendezvous: Rendezvous, notify: Notify | 
         try:
             _supervise(pids, seats, rendezvous.keys, notify if seats.first_rank == 0 else None)
         finally:
-            # Kill each rank's whole process group. SIGTERM would not do: a rank takes it as a request to save.
+            # Kill each rank's whole process group with SIGKILL. A rank would treat SIGTERM as a request to save a
+            # checkpoint.
             for pid in pids.values():
                 with suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)
@@ -135,7 +149,7 @@ def launch(task: object, seats: Seats, rendezvous: Rendezvous, notify: Notify | 
 
 
 def _rank_environment(index: int, seats: Seats, rendezvous: Rendezvous) -> dict[str, str]:
-    """Return the environment variables of the rank on `seats.devices[index]`: torchrun's usual ones, and ours."""
+    """Return torchrun's usual environment variables, plus shardfit's own, for the rank on `seats.devices[index]`."""
     device = seats.devices[index]
     variables = {
         "RANK": str(seats.first_rank + index),
@@ -155,7 +169,10 @@ def _rank_environment(index: int, seats: Seats, rendezvous: Rendezvous) -> dict[
 
 
 def _supervise(pids: dict[int, int], seats: Seats, keys: dist.Store, notify: Notify | None) -> None:
-    """Wait until the ranks have ended, or the job has failed and the grace period is over. `pids` is by rank."""
+    """Wait until the ranks have ended. If the job fails, wait at most `_GRACE_SECONDS` longer.
+
+    `pids` maps each rank to its process id.
+    """
     running = dict(pids)
     deadline = float("inf")
     has_forwarded_signal = False
@@ -184,14 +201,15 @@ def _supervise(pids: dict[int, int], seats: Seats, keys: dist.Store, notify: Not
 
 
 class _Heartbeat:
-    """Detects a dead launcher, whose ranks die with it and so would go unreported.
+    """Detects the death of another launcher, which is a process that starts and supervises some of the job's ranks.
 
-    The launchers form a ring. Each one increments its counter in the store once a second, and watches the next one's.
+    A launcher's ranks die with it, so nothing else would report the death. The launchers form a ring. Each launcher
+    increments its own counter in the key-value store once a second, and watches the counter of the next launcher.
     """
 
     def __init__(self, seats: Seats, keys: dist.Store) -> None:
         self._keys = keys
-        # A launcher is identified by its first rank.
+        # In the store's keys, each launcher process is identified by the number of the first rank that it starts.
         self._launcher = seats.first_rank
         self._next = (seats.first_rank + len(seats.devices)) % seats.size
         self._count_of_next = 0
@@ -221,7 +239,8 @@ def _describe_death(rank: int, ended: os.waitid_result) -> str:
 def _first_error(keys: dist.Store) -> ShardfitError | None:
     """Return the error that ended the job, or None if the store has none."""
     reported = verified(keys.get(REPORTED)) if keys.check([REPORTED]) else None
-    # A killed rank cannot report, and the others then crash on their broken connections. So its death comes first.
+    # A killed rank cannot report an error, and the other ranks then crash on their broken connections. The death is the
+    # real cause, so it takes priority over a reported crash.
     if keys.check([DIED]) and (reported is None or reported.is_crash):
         return RunFailed(keys.get(DIED).decode())
     if isinstance(reported, Stopped) and (number := signals.received()):
@@ -231,9 +250,10 @@ def _first_error(keys: dist.Store) -> ShardfitError | None:
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Set up the environment in which ranks are started, and restore it afterwards.
+    """Set the environment variables needed for starting ranks, and restore the environment after the block.
 
-    torch's launcher must not install its signal handlers, which would kill the ranks in the middle of a save.
+    One variable stops torch's launcher from installing its signal handlers, which would kill the ranks in the middle of
+    saving a checkpoint.
     """
     logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
     environment = dict(os.environ)

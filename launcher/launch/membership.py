@@ -1,8 +1,8 @@
-"""A rank's membership of its job: its rank number, the job's store, the process group, and reporting a failure.
+"""One rank's connection to its job: its rank number, the key-value store, the process group, and error reporting.
 
 When one rank fails, the others soon fail too, with broken connections or the same exception. To show the error only
-once, each failing rank increments a counter in the store. The rank that gets 1 delivers its error to the user and puts
-it in the store. The others wait until it is there, and then exit silently.
+once, each failing rank increments a counter in the store. The rank that brings the counter to 1 shows its error to the
+user and puts the error in the store. The other ranks wait until the error is there, and then exit silently.
 """
 
 import atexit
@@ -33,7 +33,7 @@ from launcher.utils import signals
 from launcher.utils.terminal import show_messages
 
 _LONGEST_PAUSE_SECONDS = 0.2
-# Numbers the jobs of this process, so that each job of a sweep gets its own prefix in the store.
+# Counts the jobs that this process has run, so that each job of a sweep gets its own key prefix in the store.
 _runs = itertools.count()
 
 
@@ -45,7 +45,7 @@ def _shared_store() -> Any:
 def _address_towards(host: str) -> str:
     """Return the local IP address through which this machine reaches `host`, or "" if there is no route."""
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
-        route.connect((host, 1))  # This only looks the route up; nothing is sent.
+        route.connect((host, 1))  # Connecting a UDP socket only looks up the route. Nothing is sent.
         return route.getsockname()[0]
     return ""
 
@@ -56,7 +56,10 @@ def _destroy_process_group() -> None:
 
 
 class Membership:
-    """This rank's place in one job, from torchrun's variables. `deliver` shows the job's first error to the user."""
+    """This process's rank in a job and its connection to the job's store, set up from torchrun's variables.
+
+    `deliver` is the function that shows the job's first error to the user.
+    """
 
     def __init__(self, deliver: Deliver) -> None:
         self.rank = int(os.environ["RANK"])
@@ -73,7 +76,10 @@ class Membership:
             warnings.simplefilter("ignore")
 
     def connect(self) -> dist.Store:
-        """Open a new connection to the store. Each thread needs one, since a blocking call holds up its connection."""
+        """Open a new connection to the job's key-value store.
+
+        Each thread needs its own connection, because a blocking call holds up every other call on the same connection.
+        """
         store = dist.PrefixStore(self._prefix, _shared_store().clone())
         store.set_timeout(NO_TIMEOUT)
         return store
@@ -92,14 +98,18 @@ class Membership:
                 raise verified(self.store.get(REPORTED))
             number = signals.received()
             if number in (signal.SIGTERM, signal.SIGINT) and pause == _LONGEST_PAUSE_SECONDS:
-                # Training has not begun, so nothing needs saving, and the awaited rank may already be gone.
+                # Stop at once. Training has not begun, so there is nothing to save, and the rank that we are waiting
+                # for may already have exited.
                 raise Stopped(number.name)
             pause = min(_LONGEST_PAUSE_SECONDS, 1.2 * pause)
             time.sleep(pause)
 
     @contextmanager
     def process_group(self, device: Device) -> Iterator[None]:
-        """Make the default process group if there is none. It lasts until exit, because DeepSpeed holds on to it."""
+        """Initialize the default process group, unless it already exists.
+
+        The group outlives the block and is destroyed only at process exit, because DeepSpeed keeps a reference to it.
+        """
         if device.type == "cuda":
             torch.cuda.set_device(device.index)
         if "OMP_NUM_THREADS" not in os.environ:
@@ -114,16 +124,19 @@ class Membership:
         try:
             yield
         except BaseException:
-            # The other ranks may be inside a collective, and destroying the group would wait for them.
+            # Do not destroy the group at exit. The other ranks may be inside a collective, and destroying the group
+            # would wait for them.
             atexit.unregister(_destroy_process_group)
             raise
 
     def _choose_interface(self) -> None:
         """Choose the network interface that gloo and NCCL listen on.
 
-        A job on one node uses only loopback, whatever the site has configured. On several nodes, gloo takes the address
-        of the host's name, which on Debian and Ubuntu is a loopback address. In that case, use the interface that
-        routes to the first node, or on the first node the one that routes to the last.
+        A job on one node uses only loopback, whatever the environment says.
+
+        On several nodes, gloo listens by default on the address that the host name resolves to. On Debian and Ubuntu
+        that is a loopback address, which other nodes cannot reach. In that case gloo is given the interface that routes
+        to the first node. The first node itself uses the interface that routes to the last node.
         """
         is_launched_on_one_node = PREFIX_VARIABLE in os.environ and os.environ["MASTER_ADDR"] == LOOPBACK
         if self.size == self.local_size or is_launched_on_one_node:
@@ -135,7 +148,7 @@ class Membership:
         with suppress(OSError):
             if "GLOO_SOCKET_IFNAME" in os.environ or not socket.gethostbyname(socket.gethostname()).startswith("127."):
                 return
-        if local_address.startswith("127."):  # This is the first node.
+        if local_address.startswith("127."):  # The route to MASTER_ADDR is loopback, so this is the first node.
             self.wait_for("last address")
             local_address = _address_towards(self.store.get("last address").decode())
         for name, addresses in psutil.net_if_addrs().items():
@@ -143,10 +156,12 @@ class Membership:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
     def is_first_to_fail(self, store: dist.Store) -> bool:
-        """Count a failure of this rank, and return whether it is the job's first."""
+        """Add this rank's failure to the job's failure counter, and return whether it is the job's first failure."""
         try:
             return store.add("failures", 1) == 1
-        except dist.DistError:  # The process that hosted the store has died, so each node reports for itself.
+        except dist.DistError:
+            # The process that hosted the store has died, so the ranks cannot agree. The first rank of each node reports
+            # its own error.
             return self.local_rank == 0
 
     def report(self, error: ShardfitError, store: Any) -> None:
@@ -157,7 +172,10 @@ class Membership:
 
     @contextmanager
     def reporting_failure(self) -> Iterator[None]:
-        """Report an exception in the block if it is the job's first, and re-raise it marked as delivered."""
+        """Catch an exception from the block, and report it to the user if this rank is the first in the job to fail.
+
+        The exception is then re-raised as a `ShardfitError` with `is_delivered` set, so that it is not printed again.
+        """
         try:
             yield
         except Exception as cause:
@@ -166,7 +184,8 @@ class Membership:
                 self.report(error, self.store)
             else:
                 with suppress(dist.DistError):
-                    # If this rank exited now, torchrun would kill the reporting rank before it has printed the error.
+                    # Wait until the first rank to fail has reported its error. If this rank exited now, torchrun would
+                    # kill that rank before it had printed the error.
                     self.store.wait([REPORTED], timedelta(seconds=15))
                     error = verified(self.store.get(REPORTED)) if error.is_crash else error
             error.is_delivered = True

@@ -6,7 +6,10 @@ from launcher.launch.slurm.allocation import Allocation
 
 
 def started_by_torchrun() -> bool:
-    """Return whether torchrun started this process. SLURM scripts often export RANK, so that alone is no proof."""
+    """Return whether torchrun started this process.
+
+    SLURM scripts often export RANK themselves, so that variable alone does not prove it.
+    """
     is_described = all(
         name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
     )
@@ -14,7 +17,10 @@ def started_by_torchrun() -> bool:
 
 
 def sees_all_files() -> bool:
-    """Return whether a file that is missing here is missing for the whole job. On a cluster, nodes may differ."""
+    """Return whether this process can be sure to see the same files as the rest of the job.
+
+    This is False under torchrun or SLURM, where a file that is missing on this node may exist on another.
+    """
     return not started_by_torchrun() and "SLURM_JOB_ID" not in os.environ
 
 

@@ -1,4 +1,4 @@
-"""What training and evaluating share on each rank: checking the plan's kernels, and planning again if need be."""
+"""The per-rank code that training and evaluation share: testing the plan's kernels, and replanning if one fails."""
 
 import logging
 from abc import abstractmethod
@@ -34,11 +34,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PlannedTask(RankTask):
-    """The work of each rank on a job that has a model and a plan."""
+    """Base class for the work that each rank does in a training or evaluation job that has already been planned."""
 
     job: PlannedModel
     request: Request
-    # The Python caller's callbacks, if they live in this rank's process.
+    # Runs the callbacks that the user passed to the Python API. None unless they were passed in this rank's own
+    # process.
     notify: Notify | None = None
 
     @abstractmethod
@@ -47,15 +48,24 @@ class PlannedTask(RankTask):
 
     @abstractmethod
     def on_this_node(self, node: str) -> Self:
-        """Return the task with its paths pointing into this node's caches. The job was prepared on another node."""
+        """Return a copy of the task whose file paths point into this node's caches.
+
+        This is needed on every node except the one that prepared the job.
+        """
 
     def recording_an_early_end(self) -> AbstractContextManager[None]:
-        """Return a context that records a stop or a failure in the job's run folder, if the job has one."""
+        """Return a context manager that records in the run folder if the job is stopped or fails.
+
+        By default it does nothing, which suits jobs that have no run folder.
+        """
         return nullcontext()
 
     @torch.random.fork_rng(devices=[])
     def checked_plan(self, device: Device, activity: Activity) -> Plan:
-        """Test the plan's kernels on this device. If any has to be replaced, rank 0 plans again for all ranks."""
+        """Test the plan's kernels on this device, and return the plan to use.
+
+        If a kernel has to be replaced by another, rank 0 makes a new plan and sends it to all ranks.
+        """
         job = self.job
         plan = job.plan
         traits = job.spec.traits
@@ -92,7 +102,7 @@ class PlannedTask(RankTask):
 
     @contextmanager
     def explaining_out_of_memory(self, plan: Plan, activity: Activity) -> Iterator[None]:
-        """Turn an out-of-memory error into a message with the plan's prediction and the settings to try next."""
+        """Turn an out-of-memory error into one that shows the predicted memory use and suggests settings to try."""
         try:
             yield
         except (RuntimeError, MemoryError) as error:
@@ -109,7 +119,7 @@ class PlannedTask(RankTask):
             ) from None
 
     def _plan_for(self, kernels: tuple[KernelChoice, ...]) -> Plan | Refusal:
-        """Plan again for other kernels, on the same layout if that still fits."""
+        """Make a new plan that uses `kernels`, keeping the current parallel layout if it still fits in memory."""
         before = self.job.plan
         try:
             plan = self._decision(kernels).plan(before.steps, self.request.force, before.choice)

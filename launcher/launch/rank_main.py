@@ -10,7 +10,8 @@ from launcher.utils import signals
 
 
 def main(task_file: Path) -> None:
-    # The imports create a million long-lived objects, which the garbage collector would scan again and again.
+    # Pause garbage collection during the imports. They create a million long-lived objects, which the collector would
+    # scan again and again.
     gc.disable()
     import transformers
 
@@ -22,24 +23,27 @@ def main(task_file: Path) -> None:
 
     gc.freeze()
     gc.enable()
-    membership = Membership(deliver=lambda error: None)  # The launcher reads the error from the store.
+    # A rank prints no error itself. Its parent process reads the error from the key-value store and prints it.
+    membership = Membership(deliver=lambda error: None)
     try:
         with membership.reporting_failure():
             task = pickle.loads(task_file.read_bytes())
             if isinstance(task, Assignment):
                 outcome = carry_out(task.request, membership, lambda: task.hardware)
             else:
-                transformers.logging.set_verbosity_error()  # The launcher has already shown this model's warnings.
+                # The parent process has already shown the warnings that transformers gives for this model.
+                transformers.logging.set_verbosity_error()
                 outcome = task.perform(membership)
             if membership.rank == 0:
                 membership.store.set(OUTCOME, signed(outcome))
     except ShardfitError as error:
-        os._exit(error.exit_code)  # An orderly exit would wait for the collectives in flight.
+        os._exit(error.exit_code)  # Skip Python's normal shutdown, which would wait for unfinished collectives.
 
 
 if __name__ == "__main__":
     signals.die_with_parent()
-    if os.getppid() != int(sys.argv[2]):  # The launcher died before `die_with_parent` took effect.
+    # If the parent pid has changed, the parent died before `die_with_parent` took effect, so exit now.
+    if os.getppid() != int(sys.argv[2]):
         sys.exit(1)
     with signals.listening():
         main(Path(sys.argv[1]))

@@ -1,4 +1,7 @@
-"""What every rank does once it has started: meet the others, check the links, and work under the watchdog."""
+"""What every rank does once started: wait for the other ranks, check the device links, and run its work.
+
+A watchdog thread ends the job if the checks or the work hang.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -16,7 +19,7 @@ CHECK_SECONDS = 120
 
 @dataclass(frozen=True)
 class RankTask(ABC):
-    """The work that a launcher sends to each of its ranks, as a pickle."""
+    """Base class for the work that every rank runs. The parent process pickles the task and sends it to each rank."""
 
     hardware: Hardware
     stall_timeout: float
@@ -25,14 +28,17 @@ class RankTask(ABC):
         """Join the process group, check the links between devices, and return the result of `work`."""
         device = self.hardware.devices[membership.rank]
         activity = Activity(device.torch_device())
-        # The watchdog starts only after this, since importing or downloading may take any time.
+        # Wait for all ranks before starting the watchdog. A rank that is still importing or downloading may take
+        # arbitrarily long, and must not be taken for hung.
         membership.meet("ready")
         with Watchdog(membership, activity, self.stall_timeout) as watchdog:
             watchdog.begin_checks(min(CHECK_SECONDS, self.stall_timeout), LINK_ADVICE)
             with membership.process_group(device), without_hidden_compiles():
                 activity.beat("the start-up checks")
                 check_links(self.hardware)
-                watchdog.end_checks()  # Kernels get the usual timeout, since compiling one can take minutes.
+                # Switch from the short timeout of the link checks to the normal one. The kernel checks come next, and
+                # compiling a kernel can take minutes.
+                watchdog.end_checks()
                 activity.beat("the checks of the kernels")
                 return self.work(device, activity)
 

@@ -1,4 +1,4 @@
-"""Relaying events from rank 0 to the Python caller's callbacks in the launcher, through the job's store."""
+"""Relaying events from rank 0 to the user's callbacks in the parent process, through the job's key-value store."""
 
 import time
 from collections.abc import Callable
@@ -13,9 +13,9 @@ _ANSWER = "answer"
 
 
 def send_event(store: Any, beat: Callable[[], None], event: Event) -> bool:
-    """Send an event from rank 0, and return whether a callback asks to stop.
+    """Send an event from rank 0 to the user's callbacks, and return whether a callback asks to stop training.
 
-    Waiting for the answer lets the run stop at exactly that step.
+    This blocks until the callbacks have answered, so that training can stop at exactly the step of the event.
     """
     store.set(_EVENT, signed(event))
     while not store.check([_ANSWER]):
@@ -25,7 +25,10 @@ def send_event(store: Any, beat: Callable[[], None], event: Event) -> bool:
 
 
 def answer_event(store: Any, notify: Notify) -> None:
-    """In the launcher, run the callbacks on a pending event, if there is one, and send back their answer."""
+    """If rank 0 has sent an event, run the user's callbacks on it and send back whether they ask to stop.
+
+    This runs in the parent process of the ranks.
+    """
     if store.check([_EVENT]):
         store.set(_ANSWER, signed(notify(_take(store, _EVENT))))
 

@@ -1,7 +1,7 @@
 """The entry point of each task that `run_through_srun` starts.
 
-The signed request arrives on standard input. Task 0 writes the outcome, or the error, to standard output. All other
-output is redirected to standard error.
+The pickled and signed job request arrives on standard input. Task 0 writes the job's result, or its error, to standard
+output. All other output is redirected to standard error.
 """
 
 import base64
@@ -31,7 +31,8 @@ def main() -> None:
         if allocation.step.task == 0:
             answers.write(MARK + base64.b64encode(signed(outcome)) + b"\n")
             answers.flush()
-        # Exit inside `listening`, so that a late signal cannot kill the task and make srun report a failure.
+        # Exit while our signal handlers are still installed. Otherwise a late signal could kill this task, and srun
+        # would report a failure.
         os._exit(0)
 
 

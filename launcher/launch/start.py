@@ -21,9 +21,9 @@ from launcher.utils.terminal import print_error, show_messages
 
 
 def start_job(request: JobRequest, notify: Notify | None = None) -> Any:
-    """Run a job, and return its run folder, or the scores if it is an evaluation.
+    """Run a job. Returns the run folder for a training job, or the scores for an evaluation.
 
-    `notify` runs the Python caller's callbacks.
+    `notify` runs the callbacks that the user passed to the Python API.
     """
     allocation = Allocation.here()
     request = replace(request, attempt=_attempt(allocation), has_callbacks=notify is not None)
@@ -38,7 +38,8 @@ def start_job(request: JobRequest, notify: Notify | None = None) -> Any:
 
     with signals.listening():
         if started_by_torchrun():
-            # This imports transformers, which takes seconds. A process that only starts ranks does not need it.
+            # Import this only under torchrun, because it imports transformers, which takes seconds. A process that only
+            # starts ranks does not need transformers.
             from launcher.launch.joined import join_torchrun
 
             return join_torchrun(request, allocation, deliver, notify)
@@ -57,7 +58,7 @@ def start_job(request: JobRequest, notify: Notify | None = None) -> Any:
 def run_on_nodes(
     request: JobRequest, allocation: Allocation | None, deliver: Deliver | None = None, notify: Notify | None = None
 ) -> Any:
-    """Run a job from a process on one of its compute nodes: as one of srun's tasks, or alone."""
+    """Run a job from a process that is already on a compute node, either as one of srun's tasks or on its own."""
     if allocation and (step := allocation.step):
         allocation.check_every_node_works(len(step.nodes), "this srun")
         if step.tasks > 1:
@@ -78,7 +79,7 @@ def _run_on_this_machine(request: JobRequest, notify: Notify | None) -> Any:
 
 
 def _attempt(allocation: Allocation | None) -> Attempt:
-    """Identify this start of the job, from the variables that SLURM and torchrun set."""
+    """Return the job's id and whether the job has been restarted, from the variables that SLURM and torchrun set."""
     is_repeat = number("TORCHELASTIC_RESTART_COUNT") > 0
     if allocation:
         return Attempt(allocation.name, is_repeat or allocation.restarts > 0, allocation.array_task)

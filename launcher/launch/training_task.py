@@ -1,4 +1,4 @@
-"""What each rank does with a training job."""
+"""The work that each rank does in a training job."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -32,7 +32,7 @@ from launcher.utils import signals
 @dataclass(frozen=True)
 class TrainingTask(PlannedTask):
     job: Job
-    # The job's key-value store. Through it, rank 0 reaches callbacks in the process that started the ranks.
+    # The job's key-value store. Rank 0 uses it to send events to the user's callbacks, which run in the parent process.
     store: dist.Store | None = None
 
     def perform(self, membership: Membership) -> Path:
@@ -48,7 +48,9 @@ class TrainingTask(PlannedTask):
         ends_within = TimeLimit(Allocation.here()).ends_within
         with self.explaining_out_of_memory(job.plan, activity):
             run_job(job, self.hardware, activity, ends_within, self._callbacks(activity))
-        if job.recipe.output.prompts:  # Rank 0 answers these prompts next, and may need every device's memory.
+        # Rank 0 next generates replies to these prompts, and may need the memory of every device. So every rank frees
+        # its tensors first.
+        if job.recipe.output.prompts:
             release_tensors(device.torch_device())
             barrier()
 
@@ -70,7 +72,11 @@ class TrainingTask(PlannedTask):
 
 
 def on_this_node(job: Job, node: str) -> Job:
-    """Return the job with its tokens and weights in this node's caches. They must equal those of the first node."""
+    """Return a copy of the job whose tokenized data and weight files are in this node's own caches.
+
+    Raises `BadInput` if this node cannot see the run folder, or if its data or input files differ from the first
+    node's.
+    """
     if not is_held_by(job.folder.path, job.lock_token, VISIBLE_SECONDS):
         raise BadInput(
             f"{node} does not see the run folder {job.folder.path} that the first node made. "

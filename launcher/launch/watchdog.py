@@ -1,11 +1,13 @@
-"""Ending a job that has stopped making progress, and naming the rank that the others wait for.
+"""Ending a job that has stopped making progress, and naming the rank that the other ranks are waiting for.
 
-A rank records a *beat* on its `Activity` for each small piece of work, such as a layer run or a tensor loaded. About
-once a second, a thread on each rank increments a shared counter in the job's store if that rank has new beats. The job
-has stalled when the counter stands still for the whole timeout, so one slow rank that still works is no stall.
+A rank records a *beat* on its `Activity` for each small piece of work, such as running a layer or loading a tensor.
+About once a second, a thread on each rank increments a shared counter in the job's key-value store if that rank has new
+beats. The job has stalled when the counter stays unchanged for the whole timeout. So a rank that is slow but still
+working does not count as a stall.
 
-Each thread then publishes its rank's stack, and the first to notice names the culprit: a rank that does not answer at
-all, or else one that is not waiting for other ranks, with ties going to the fewest beats. Every rank then exits.
+After a stall, each thread puts its rank's stack trace in the store. The first thread to notice the stall decides which
+rank to blame. It blames a rank that does not answer at all, if there is one. Otherwise it blames a rank that is not
+waiting for other ranks, and breaks ties by the fewest beats. Every rank then exits.
 """
 
 import json
@@ -35,17 +37,17 @@ _WAITING_PACKAGES = ("torch.distributed", "torch.cuda", __package__)
 
 
 def is_waiting(frame: FrameType) -> bool:
-    """Return whether a rank with this innermost stack frame is waiting for another rank.
+    """Return whether a rank is waiting for another rank, judging by `frame`, the innermost frame of its stack.
 
-    On a GPU a collective returns at once, and the wait shows where its result is next read. Each of our modules in
-    which that happens sets `WAITS_FOR_OTHER_RANKS`.
+    On a GPU a collective returns at once, and the rank blocks later, in the code that reads the result. Each shardfit
+    module with such code sets `WAITS_FOR_OTHER_RANKS`, so that a frame in that module counts as waiting.
     """
     module = str(frame.f_globals.get("__name__"))
     return module.startswith(_WAITING_PACKAGES) or frame.f_globals.get("WAITS_FOR_OTHER_RANKS", False)
 
 
 class Watchdog:
-    """A thread on each rank. The job has stalled when no rank at all has made progress for `timeout` seconds."""
+    """A thread on each rank that ends the job when no rank has made progress for `timeout` seconds."""
 
     def __init__(self, membership: Membership, activity: Activity, timeout: float) -> None:
         self._membership = membership
@@ -59,7 +61,8 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, name="shardfit-watchdog", daemon=True)
 
     def __enter__(self) -> Self:
-        # A frozen rank cannot run the watchdog thread, so publish how another rank can get its stack by a signal.
+        # A frozen rank cannot run its watchdog thread. So put this rank's process and thread ids in the store, which
+        # lets another rank get its stack trace by sending a signal.
         self._exits = ExitStack()
         contact = self._exits.enter_context(dumping_on_signal())
         self._store.set(f"contact/{self._membership.rank}", json.dumps(contact))
@@ -72,7 +75,10 @@ class Watchdog:
         self._exits.close()
 
     def begin_checks(self, seconds: float, advice: str) -> None:
-        """Until `end_checks`, time out after `seconds`, and report a hang as a fault of the devices, with `advice`."""
+        """Use a timeout of `seconds` for the start-up checks, until `end_checks` is called.
+
+        A hang during those checks is reported as a problem with the devices, and `advice` is added to the message.
+        """
         self._timeout = seconds
         self._check_advice = advice
 
@@ -88,13 +94,18 @@ class Watchdog:
         seconds_since_error = 0.0
         pause = min(1.0, self._timeout / 4)
         while not self._done.wait(pause):
-            if os.getppid() != self._parent:  # The launcher was killed, and nobody else would end this rank.
+            # If the parent process was killed, exit, because nothing else would end this rank.
+            if os.getppid() != self._parent:
                 os._exit(1)
-            # This is reset below for as long as the store is reachable and holds no error.
+            # This timer is reset at the end of each pass in which the store is reachable and holds no error. So it
+            # measures the time since the job failed.
             seconds_since_error += pause
             if seconds_since_error > _LINGERING_SECONDS:
-                os._exit(1)  # torchrun cannot be relied on for this, since a rank takes SIGTERM as a request to save.
-            with suppress(dist.DistError):  # The main thread will meet the same error, and report it.
+                # The job failed a while ago, so exit. torchrun's SIGTERM would not end this rank, which treats SIGTERM
+                # as a request to save a checkpoint.
+                os._exit(1)
+            # Ignore a lost connection to the store. The main thread will hit the same error, and report it.
+            with suppress(dist.DistError):
                 beats = self._activity.beats
                 has_moved = beats != rank_beats
                 rank_beats = beats
@@ -108,7 +119,7 @@ class Watchdog:
                     seconds_since_error = 0.0
 
     def _end_job(self) -> None:
-        """Publish this rank's stack, see that the stall is reported once, and exit the process."""
+        """On a stall, put this rank's stack trace in the store, let one rank report the stall, and exit."""
         self._store.set("stalled", "")
         self._store.set(f"state/{self._membership.rank}", json.dumps(self._main_thread_state()))
         if self._membership.is_first_to_fail(self._store):

@@ -1,1 +1,1 @@
-"""From a request to a job that ranks can run: the stored run, the model, the data, and the plan."""
+"""Turning a user's request into a job that ranks can run: finding the run folder, model and data, and planning."""

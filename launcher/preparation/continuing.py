@@ -1,4 +1,7 @@
-"""Completing a recipe that starts from an earlier result, which supplies the settings that the user left out."""
+"""Completing a recipe that starts from a model or adapter that an earlier run trained.
+
+The earlier run supplies the settings that the user left out.
+"""
 
 import logging
 from collections.abc import Iterable
@@ -27,12 +30,17 @@ from launcher.utils.model_files import ADAPTER_CONFIG, CONFIG, is_adapter_folder
 log = logging.getLogger(__name__)
 
 _ORIGIN = "model.adapter"
-# Besides its own shape, a starting adapter supplies these settings from the run that trained it.
+# When training starts from an existing adapter, these settings are inherited from the run that trained the adapter, in
+# addition to the LoRA settings in `ADAPTER_KEYS`.
 _SUPPLIED = ("method.name", "model.rope_scaling", "data.system_prompt", "data.template_args", "data.date")
 
 
 def continued(recipe: Recipe, trust: bool) -> Recipe:
-    """Replace each run that a recipe names as a model by its result's folder, and add a starting adapter's settings."""
+    """Return the recipe, completed for training on from an earlier run.
+
+    Where the recipe names a run folder as a model, that name is replaced by the folder of the run's trained model. If
+    training starts from an existing adapter, the adapter's settings are added to the recipe.
+    """
     named = {"model.name": recipe.model.name, "model.adapter": recipe.model.adapter}
     named["objective.reference"] = recipe.objective.reference
     values: dict[str, Any] = {key: _model_folder(name, trust) for key, name in named.items() if name}
@@ -50,9 +58,10 @@ def continued(recipe: Recipe, trust: bool) -> Recipe:
 
 
 def _model_folder(name: str, trust: bool) -> str:
-    """Return the model folder of a run or a checkpoint. Any other name is returned unchanged.
+    """If `name` is the path of a run or a checkpoint, return a folder with its model. Otherwise return `name`.
 
-    A checkpoint is first exported to a folder in its run, such as model-step-100/, unless that has been done before.
+    A checkpoint is first exported to a folder inside its run folder, such as model-step-100/, unless that export
+    already exists.
     """
     path = Path(name)
     if not path.is_absolute() or not (is_run(path) or is_checkpoint(path)):
@@ -80,7 +89,11 @@ def _model_folder(name: str, trust: bool) -> str:
 
 
 def _from_adapter(recipe: Recipe, adapter: str, name: str) -> dict[str, Any]:
-    """Return the recipe values that a starting adapter supplies: its base model, its shape and its prompt settings."""
+    """Return the recipe values to take from `adapter`, the existing adapter that training starts from.
+
+    These are the adapter's base model, its LoRA settings such as the rank, and the prompt settings that it was trained
+    with.
+    """
     path = Path(adapter)
     if path.is_absolute() and (path / CONFIG).is_file() and not (path / ADAPTER_CONFIG).is_file():
         raise BadInput(f"model.adapter={adapter} is a whole model. Give it as model.name.")
@@ -97,7 +110,8 @@ def _from_adapter(recipe: Recipe, adapter: str, name: str) -> dict[str, Any]:
     elif name == base.name and base.is_on_the_hub and "model.revision" not in chosen:
         values["model.revision"] = base.revision
     elif base.digest and is_run(run):
-        # That run may have trained on since, so look among its results for the weights that the adapter had.
+        # `model.name` is a run folder, and that run may have trained further since the adapter was made. So search the
+        # run's saved models for the exact base weights that the adapter was trained on.
         folder = local_base(base, run)
         if folder:
             values["model.name"] = str(folder)
@@ -115,20 +129,28 @@ def _from_adapter(recipe: Recipe, adapter: str, name: str) -> dict[str, Any]:
             supplied["method.name"],
             recipe.method.name,
         )
-    # An adapter with method=full is an error, which the recipe's validation then reports.
+    # An adapter cannot be used with method=full. Keep the user's method, so that the recipe's validation reports the
+    # conflict.
     if recipe.method.name == "full":
         return values
     return values | {key: value for key, value in supplied.items() if key not in chosen or key in ADAPTER_KEYS}
 
 
 def _repeats_a_run(recipe: Recipe) -> bool:
-    """Return whether model.adapter comes from a run's saved recipe.yaml, where every value counts as chosen."""
+    """Return whether `model.adapter` was read from the recipe.yaml that an earlier run saved.
+
+    Every value in such a file is treated as the user's explicit choice, even if it equals the default.
+    """
     setting = recipe.written.get("model.adapter")
     return bool(recipe.provenance and setting and setting.is_from_a_file and setting.value)
 
 
 def _chosen_keys(recipe: Recipe) -> set[str]:
-    """Return the keys that the user chose. A default value spelled out in a file, as in a copied recipe, is not one."""
+    """Return the recipe keys that the user set on purpose.
+
+    A key that a file merely sets to its default value is usually left out, because a copied recipe spells out every
+    default.
+    """
     if _repeats_a_run(recipe):
         return {key for key, setting in recipe.written.items() if setting.value is not RESET}
     values = flat_settings(recipe)
@@ -142,9 +164,12 @@ def _chosen_keys(recipe: Recipe) -> set[str]:
 
 
 def check_adapter_suits(asked: Recipe, recipe: Recipe, source: ModelSource) -> None:
-    """Refuse a new run whose base model is not its starting adapter's, or whose settings that adapter would override.
+    """Check that a new run is compatible with the existing adapter that it starts from, if there is one.
 
-    `asked` is the recipe as the user wrote it, and `recipe` is the same after `continued`.
+    Raises `BadInput` if the adapter was trained on a different base model, or if the user set a value, such as the LoRA
+    rank, that the adapter's own value would override.
+
+    `asked` is the recipe as the user wrote it, and `recipe` is that recipe after `continued` has completed it.
     """
     if not (adapter := recipe.model.adapter):
         return
@@ -160,7 +185,8 @@ def check_adapter_suits(asked: Recipe, recipe: Recipe, source: ModelSource) -> N
     wanted = flat_settings(asked)
     used = flat_settings(recipe)
     if isinstance(targets := wanted.get("method.targets"), list):
-        # The same modules can be named in full or by their last part, so compare the last parts.
+        # A target module can be named by its full path or by its last component, such as q_proj. So compare only the
+        # last components.
         modules = read_adapter_config(repository).target_modules
         endings = [modules] if isinstance(modules, str) else _last_parts(modules)
         used["method.targets"] = targets if _last_parts(targets) == endings else endings

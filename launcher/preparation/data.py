@@ -23,7 +23,8 @@ from launcher.utils.places import named_templates
 
 log = logging.getLogger(__name__)
 
-# The training data, and then the evaluation data if `data.eval_path` names any. Each has been read once and checked.
+# A reader and the results of checking its examples, first for the training data, and then for the evaluation data if
+# `data.eval_path` is set.
 Examples = list[tuple[Reader, Survey]]
 
 
@@ -32,18 +33,18 @@ class TokenizedData:
     corpus: Corpus
     eval_corpus: Corpus | None
     split: Split
-    # The packed sequences as the planner sees them, and the number of optimizer steps that they give the run.
+    # `workload` summarises the packed sequences for the planner. `steps` is the run's total number of optimizer steps.
     workload: Workload
     steps: int
 
 
 def survey_data(recipe: Recipe, vocabulary: int) -> Examples:
-    """Read and check every example, without a tokenizer. `vocabulary` is the model's number of token ids."""
+    """Read and check every example, without a tokenizer. `vocabulary` is the size of the model's vocabulary."""
     return [(reader, Survey.of(reader, vocabulary)) for reader in readers_of(recipe)]
 
 
 def tokenize_data(recipe: Recipe, spec: ModelSpec, examples: Examples) -> TokenizedData:
-    """Tokenize the examples, unless the cache has them, and pack them as the ranks will."""
+    """Tokenize the examples, or load their tokens from the cache, and pack them into sequences as the ranks will."""
     corpus, eval_corpus = load_corpora(recipe, spec, examples)
     training, held_out = make_sequences(corpus, eval_corpus, recipe)
     return TokenizedData(
@@ -56,7 +57,7 @@ def tokenize_data(recipe: Recipe, spec: ModelSpec, examples: Examples) -> Tokeni
 
 
 def load_corpora(recipe: Recipe, spec: ModelSpec, examples: Examples) -> tuple[Corpus, Corpus | None]:
-    """Return the tokens of the training data, and those of `data.eval_path` if it is set."""
+    """Return the tokenized training data, and the tokenized `data.eval_path` data or None if that key is not set."""
     tokenizer = cache(partial(spec.tokenizer, recipe.data.chat_template))
     encoder = Encoder(recipe.data, tokenizer, cache(spec.source.stop_tokens), spec.trained_length)
     corpora = []
@@ -71,7 +72,10 @@ def load_corpora(recipe: Recipe, spec: ModelSpec, examples: Examples) -> tuple[C
 
 
 def workload_of(sequences: SequenceSet, held_out: SequenceSet | None = None) -> Workload:
-    """Describe a job's sequences. `sequences` decide its time, and `held_out` only has to fit in memory too."""
+    """Summarise the sizes of a job's packed sequences for the planner.
+
+    The time estimate uses only `sequences`. The memory estimate covers both `sequences` and `held_out`.
+    """
     sets = [sequences, held_out] if held_out else [sequences]
     sizes = [sequence_set.sizes() for sequence_set in sets]
     longest_first = sorted((size for set_sizes in sizes for size in set_sizes), reverse=True)
@@ -91,7 +95,11 @@ def workload_of(sequences: SequenceSet, held_out: SequenceSet | None = None) -> 
 
 
 def _explain_template(name: str, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Tell the user if the model has no chat template, or lacks the special tokens of the built-in one in use."""
+    """Tell the user if the model has no chat template.
+
+    If `name` is one of shardfit's built-in templates, also warn if the tokenizer lacks special tokens that the template
+    uses.
+    """
     if not tokenizer.chat_template:
         log.info("This model has no chat template, so turns are written under `User:` and `Assistant:` headings.")
     if name not in named_templates():

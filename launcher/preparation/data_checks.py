@@ -1,4 +1,7 @@
-"""Refusing data that would not be trained on as its user meant. These checks apply only to a new run."""
+"""Checks that reject data which would not be trained on in the way that the user meant.
+
+The checks apply only to a new run, and are skipped when a run resumes.
+"""
 
 import itertools
 import logging
@@ -28,7 +31,8 @@ from launcher.utils.units import counted
 
 log = logging.getLogger(__name__)
 
-# Data is refused if the examples that would lose some text exceed both this share and this count.
+# Data is rejected if too many examples would lose some text. Too many means more than this fraction of all examples,
+# and also more than `_TOLERATED_COUNT` examples.
 _TOLERATED_SHARE = 0.05
 _TOLERATED_COUNT = 2
 _TEMPLATE_LOSSES = ("shortened", "reasoning", "call left out", "rendered otherwise")
@@ -39,13 +43,13 @@ def _are_many(count: int, examples: int) -> bool:
 
 
 def check_surveyed(examples: Examples) -> None:
-    """Run the checks that need no tokenizer: those of the data's columns."""
+    """Run the checks on the data's columns, which need no tokenizer."""
     _check_dropped_columns([reader for reader, _ in examples])
     check_unread_columns(examples)
 
 
 def check_tokenized(recipe: Recipe, spec: ModelSpec, examples: Examples, data: TokenizedData) -> None:
-    """Run the checks that need the tokens: of the lengths, the chat template and the held-out split."""
+    """Run the checks that need tokenized data. They cover example lengths, the chat template and the held-out split."""
     training_reader, _ = examples[0]
     _check_lengths(data.corpus, recipe.data, spec)
     _check_template(data.corpus, training_reader, recipe.data, spec)
@@ -53,14 +57,17 @@ def check_tokenized(recipe: Recipe, spec: ModelSpec, examples: Examples, data: T
 
 
 def check_unread_columns(examples: Examples) -> None:
-    """Refuse a column that is not read and that changes what its rows mean, such as a good-or-bad label."""
+    """Raise `BadInput` if training would ignore a column that changes a row's meaning, such as a quality label."""
     for _, survey in examples:
         if survey.problem:
             raise BadInput(survey.problem)
 
 
 def describe_data(recipe: Recipe, data: TokenizedData) -> None:
-    """Tell the user what is held out and how sources are mixed. Warn if a saved recipe's data has changed."""
+    """Log how many examples are held out, and the share of each data source in an epoch.
+
+    If the recipe was saved by an earlier run, warn if the data differs from the data that run used.
+    """
     corpus = data.corpus
     _describe_split(data)
     if weights := recipe.data.weights:
@@ -72,10 +79,13 @@ def describe_data(recipe: Recipe, data: TokenizedData) -> None:
 
 
 def _check_dropped_columns(readers: list[Reader]) -> None:
-    """Refuse a column in `data.drop_rows` that no row has, since a misspelt one would drop nothing."""
+    """Raise `BadInput` if `data.drop_rows` names a column that no row has.
+
+    A misspelt name would silently drop nothing.
+    """
     seen = set().union(*(reader.columns_seen for reader in readers))
     for reader in readers:
-        if reader.limit:  # A row past the limit may have the column.
+        if reader.limit:  # This reader reads only its first rows. A later row may have the column, so skip the check.
             continue
         for source in reader.sources:
             for name in source.drop_rows:
@@ -102,7 +112,10 @@ def _check_lengths(corpus: Corpus, data: DataSection, spec: ModelSpec) -> None:
 
 
 def _check_template(corpus: Corpus, reader: Reader, data: DataSection, spec: ModelSpec) -> None:
-    """Refuse a chat template that drops part of many replies, and name the settings that would keep them whole."""
+    """Raise `BadInput` if the chat template drops part of the reply in many examples.
+
+    The message suggests settings that would keep the replies whole.
+    """
     counts = _losses(corpus.summary["counts"])
     examples = corpus.summary["counts"]["examples"]
     if data.lossy_template or not counts:
@@ -122,12 +135,15 @@ def _check_template(corpus: Corpus, reader: Reader, data: DataSection, spec: Mod
 
 
 def _losses(counts: dict[str, int]) -> Counter[str]:
-    """Select the nonzero counts of examples that lost text to the chat template, by the kind of loss."""
+    """Return only those entries of `counts` that count examples which lost text to the chat template.
+
+    Each key names one way of losing text. Counts of zero are left out.
+    """
     return +Counter({kind: count for kind, count in counts.items() if kind.partition(":")[0] in _TEMPLATE_LOSSES})
 
 
 def _lossless_settings(example: Example, data: DataSection, spec: ModelSpec) -> Iterator[str]:
-    """Yield the overrides under which this example loses nothing."""
+    """Yield each recipe override, such as another chat template, with which no text of `example` would be dropped."""
     changes = [*(("chat_template", name) for name in named_templates()), ("train_on", "last")]
     for key, value in changes:
         changed = data.model_copy(update={key: value})
@@ -139,7 +155,7 @@ def _lossless_settings(example: Example, data: DataSection, spec: ModelSpec) -> 
 
 
 def _check_split(split: Split, recipe: Recipe) -> None:
-    """Refuse to stop early or pick a best step by the loss on training rows."""
+    """Raise `BadInput` if early stopping or `output.keep_best` would rely on a loss measured on the training rows."""
     if (
         split.evaluates_on_training_rows
         and recipe.data.hold_out == "by_content"

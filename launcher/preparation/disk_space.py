@@ -1,4 +1,4 @@
-"""Refusing a run whose checkpoints and result would not fit on the disk."""
+"""Refusing a run whose checkpoints and final model would not fit on the disk."""
 
 from launcher.errors import BadInput
 from launcher.hardware.host import free_bytes
@@ -12,8 +12,9 @@ from launcher.utils.units import format_bytes
 def check_room(plan: Plan, recipe: Recipe, folder: RunFolder, steps_done: int, restart: bool) -> None:
     """Refuse a run whose peak disk use would exceed the free space.
 
-    The peak comes either during a save, with one more checkpoint than is kept, since the oldest is deleted only once
-    the new one is complete; or at the end, with the kept checkpoints and the result.
+    Disk use peaks at one of two moments. During a save there is one more checkpoint than the run keeps, because the
+    oldest is deleted only once the new one is complete. At the end of the run there are the kept checkpoints and the
+    final model.
     """
     size = checkpoint_bytes(plan, recipe)
     keep = recipe.checkpoints_kept

@@ -30,14 +30,15 @@ from launcher.training.job import Evaluation
 
 log = logging.getLogger(__name__)
 
-# Under `data.hold_out=by_seed`, these keys decide which rows are held out. All but the seed do so by changing which
-# examples are dropped.
+# With `data.hold_out=by_seed`, the held-out rows are drawn at random, and changing any of these keys can change the
+# draw. The keys other than the seed affect which examples are dropped before the draw.
 _DECIDE_THE_DRAW = ("train.seed", "data.max_length", "data.chat_template", "data.system_prompt", "data.train_on")
 
 
 def prepare_evaluation(request: Request, place: str, hardware: Hardware) -> Evaluation:
     """Prepare to evaluate the model at `place`, which is a checkpoint, a folder or a repository on the Hub."""
-    # The scores do not depend on the batch size. It only has to give every device some work.
+    # The evaluation's scores do not depend on the batch size, so the batch only has to be large enough to give every
+    # device some work.
     batch_size = max(USUAL_BATCH_SIZE, len(hardware.devices))
     trained = open_trained(
         place, amended(request.recipe, [f"train.batch_size={batch_size}"]), request.trust_remote_code
@@ -75,7 +76,11 @@ def evaluation_corpus(recipe: Recipe, spec: ModelSpec) -> Corpus:
 
 
 def evaluation_sequences(recipe: Recipe, corpus: Corpus) -> SequenceSet:
-    """Pack the rows that `data.eval_fraction` holds out, or else all rows, loosely enough to fill a batch."""
+    """Pack the examples to evaluate into sequences.
+
+    These are the examples that `data.eval_fraction` holds out, or all examples if none is held out. For a small data
+    set the sequences are made shorter, so that there are enough of them to fill a batch.
+    """
     split = split_documents(corpus, None, recipe)
     documents = split.training if split.held_out is None else split.held_out
     batch_size = int(recipe.train.batch_size)
@@ -84,13 +89,14 @@ def evaluation_sequences(recipe: Recipe, corpus: Corpus) -> SequenceSet:
 
 
 def evaluation_planner(recipe: Recipe, spec: ModelSpec, corpus: Corpus) -> Planner:
-    # Leave out the number of sequences, so that the planner does not refuse a small data set for idling a device.
+    # Hide the number of sequences from the planner. Otherwise it would refuse a data set that is too small to keep
+    # every device busy.
     workload = replace(workload_of(evaluation_sequences(recipe, corpus)), sequences=None)
     return Planner(spec, workload, is_forward_only=True)
 
 
 def _check_not_trained_on(recipe: Recipe, corpus: Corpus, place: str) -> None:
-    """Refuse to pass off rows as held out if the run may have trained on them."""
+    """Raise `BadInput` if rows would be evaluated as held-out data although the run may have trained on them."""
     trained_on = recipe.provenance and recipe.provenance.data
     if is_checkpoint(Path(place)):
         trained_on = read_manifest(Path(place)).settings.get("data content")
@@ -112,7 +118,7 @@ def _check_not_trained_on(recipe: Recipe, corpus: Corpus, place: str) -> None:
 
 
 def _may_be_another_split(recipe: Recipe, corpus: Corpus, place: str) -> bool:
-    """Return whether the rows held out now may differ from those that the run held out."""
+    """Return whether the rows held out for this evaluation may differ from the rows held out during training."""
     trained = flat_settings(recipe_of(place, []))
     now = flat_settings(recipe)
     is_drawn = recipe.data.hold_out == "by_seed"
@@ -121,7 +127,8 @@ def _may_be_another_split(recipe: Recipe, corpus: Corpus, place: str) -> bool:
         keys += _DECIDE_THE_DRAW
     if any(recipe.is_overridden(key) and trained[key] != now[key] for key in keys):
         return True
-    # An earlier release may have kept examples that are dropped now, and so have drawn from a longer list.
+    # An earlier shardfit release may have kept examples that this release drops. The run would then have drawn its
+    # held-out rows from a longer list, and so have held out different rows.
     has_dropped_examples = len(np.unique(corpus.example_numbers)) < corpus.summary["counts"]["examples"]
     if not (is_drawn and has_dropped_examples and is_checkpoint(Path(place))):
         return False

@@ -1,4 +1,7 @@
-"""The recipe of `shardfit evaluate`: the run's own, with other data and without what only training needs."""
+"""Building the recipe for `shardfit evaluate` from the recipe of the run that is evaluated.
+
+The training data is replaced by the evaluation data, and settings that only training needs are reset.
+"""
 
 from collections.abc import Callable
 
@@ -7,15 +10,19 @@ from launcher.errors import BadInput
 from launcher.recipe.compose import amended
 from launcher.recipe.schema import SOURCE_KEYS, Recipe
 
-# A leading ~ resets a key to its default. These keys matter only while training.
+# Overrides that reset the settings which matter only during training. A leading ~ resets a key to its default.
 _NOT_TRAINING = ("~train.router_loss", "~train.compile", "~train.patience", "~output.keep_best")
-# These describe the run's data, and so do not apply to data that the user names now.
+# Overrides that reset the settings which describe the run's original data. They are applied when the user names other
+# data to evaluate on.
 _OF_THE_RUNS_DATA = ("~data.eval_path", "~data.eval_fraction", "~data.limit", "~data.split", "~data.subset")
 _OF_ITS_COLUMNS = ("~data.columns", "~data.format")
 
 
 def evaluation_recipe(load: Callable[[list[str]], Recipe], overrides: list[str], must_exist: bool) -> Recipe:
-    """Load a run's recipe, set to evaluate the run's held-out examples, or all of the data that `overrides` name."""
+    """Load a run's recipe, and adjust it for evaluation.
+
+    If `overrides` name a data set, all of that data is evaluated. Otherwise the run's held-out examples are evaluated.
+    """
     names_data = any(override.partition("=")[0].lstrip("+") in SOURCE_KEYS for override in overrides)
     common = [*_NOT_TRAINING, *(_OF_THE_RUNS_DATA if names_data else ())]
     recipe = load([*common, *overrides])
@@ -26,15 +33,20 @@ def evaluation_recipe(load: Callable[[list[str]], Recipe], overrides: list[str],
     except BadInput:
         if not names_data:
             raise
-        # The new file lacks the columns that the run's recipe names, so look for the usual names.
+        # The data that the user named may lack the columns that the run's recipe names. Try again with the default
+        # column names.
         recipe = load([*common, *_OF_ITS_COLUMNS, *overrides])
         check_first_rows(without_training_data(recipe), must_exist)
-    # A DeepSpeed file's optimizer and batch sizes are training's, and would be taken for conflicts.
+    # Drop the DeepSpeed config file. Its optimizer and batch sizes are meant for training, and would be reported as
+    # conflicting with the evaluation's settings.
     return amended(recipe, ["~strategy.config"]) if recipe.strategy.config else recipe
 
 
 def without_training_data(recipe: Recipe) -> Recipe:
-    """Put `data.eval_path` in place of `data.path`, so that the training data is not read. It may be large, or gone."""
+    """If `data.eval_path` is set, return a recipe that has it as `data.path`.
+
+    This avoids reading the training data, which may be large or may no longer exist.
+    """
     if not recipe.data.eval_path:
         return recipe
     data = recipe.data.model_copy(update={"path": recipe.data.eval_path, "eval_path": None, "limit": None})

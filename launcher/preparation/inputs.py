@@ -1,6 +1,6 @@
-"""The first half of preparing a job: its model, its run folder and its data, with everything that they refuse.
+"""The first stage of preparing a job: opening and validating its model's config, its run folder and its data.
 
-`train`, `submit`, `prepare` and `data` all begin with `read_inputs`. It needs no weights.
+The `train`, `submit`, `prepare` and `data` commands all begin with `read_inputs`, which reads no model weights.
 """
 
 import logging
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 class Inputs:
     model: OpenedModel
     run: StoredRun
-    # None if the caller asked for the examples to be checked, and not tokenized.
+    # The tokenized data. It is None if `read_inputs` was called with `tokenize=False`.
     data: TokenizedData | None
 
     @property
@@ -33,7 +33,11 @@ class Inputs:
 def read_inputs(
     request: Request, tokenize: bool = True, check_model: Callable[[OpenedModel], object] = lambda model: None
 ) -> Inputs:
-    """Open the model and read the data. `check_model` can refuse the job in between, before the slow part."""
+    """Open the model's config, find the run folder, and read the data.
+
+    `check_model` is called as soon as the model is open. It can raise an error to reject the job before the slow work
+    of reading the data.
+    """
     if not request.recipe.data.path:
         raise BadInput("no data is named. Add data.path=<a file, a folder or a hub data set>.")
     recipe, source = open_source(request)
@@ -42,7 +46,9 @@ def read_inputs(
 
     examples = survey_data(recipe, model.spec.traits.vocabulary)
     run = find_run(request, model, examples)
-    if run.is_new:  # A run that has begun must be able to finish, even if it would be refused today.
+    # Check only new runs. A run that has already begun must be able to finish, even if it fails a check that was added
+    # since.
+    if run.is_new:
         check_adapter_suits(request.recipe, recipe, model.spec.source)
         check_surveyed(examples)
     if run.keeps_base_tokenizer:

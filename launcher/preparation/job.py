@@ -1,4 +1,4 @@
-"""Preparing a training job, in one process: read the inputs, plan, fetch the weights, and begin the run folder."""
+"""Preparing a training job, in one process: read the inputs, plan, fetch the weights, and set up the run folder."""
 
 import logging
 from dataclasses import replace
@@ -34,9 +34,10 @@ _FEW_STEPS = 20
 
 
 def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | RunFolder:
-    """Return the job, with its run folder locked and begun. If the run is already finished, return just its folder.
+    """Prepare a training job, lock and set up its run folder, and return the job.
 
-    The cheap checks come first, so that a refusal costs no download.
+    If the run is already finished, only its folder is returned. The cheap checks come first, so that a job is refused
+    before any weights are downloaded.
     """
     check_installed(request.recipe.output.trackers)
     inputs = read_inputs(request, check_model=partial(check_layouts, request, hardware))
@@ -55,7 +56,8 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
         steps_done = resumed.manifest.step if resumed else 0
         if resumed:
             inputs = _as_trained(inputs, resumed)
-        if run.record:  # A folder in which no run has begun holds only the user's files.
+        # Clean up only if a run has begun in this folder. Otherwise every file in the folder is the user's own.
+        if run.record:
             run.folder.checkpoints.clear_up()
 
         plan = plan_job(request, hardware, inputs, last_choice=resumed.manifest.choice if resumed else None)
@@ -98,14 +100,21 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
 
 
 def _as_trained(inputs: Inputs, checkpoint: Checkpoint) -> Inputs:
-    """Train the same parameters as the checkpoint did, whatever `auto` and `all-linear` would choose now."""
+    """Return `inputs` with the same trainable parameters as `checkpoint` has.
+
+    Settings such as `auto` and `all-linear` might select other parameters now than they did when the run began.
+    """
     model = inputs.model
     spec = model.spec.as_trained(checkpoint.manifest.shapes, model.recipe)
     return replace(inputs, model=replace(model, spec=spec))
 
 
 def _announce(plan: Plan, inputs: Inputs) -> None:
-    """Show the plan, and warn of a run that is very short, or that will move another run's base model."""
+    """Log the plan, and warn if the run has very few steps.
+
+    Also warn if another run uses this run's existing model/ folder as its base model, because this run will move that
+    folder.
+    """
     log.info("%s", describe_plan(plan))
     if inputs.steps and inputs.steps < _FEW_STEPS:
         is_auto = inputs.model.recipe.train.batch_size == "auto"
@@ -124,7 +133,11 @@ def _announce(plan: Plan, inputs: Inputs) -> None:
 
 
 def _begin_folder(request: Request, inputs: Inputs, plan: Plan, lock: RunLock, steps_done: int) -> str:
-    """Write run.json, the recipe, the plan and start/, and drop anything after `steps_done`. Returns the run's id."""
+    """Set up the run folder for training, and return the run's id.
+
+    This writes run.json, the recipe, the plan and the start/ folder. Anything that an earlier job recorded for steps
+    after `steps_done` is discarded.
+    """
     assert inputs.data
     folder = inputs.run.folder
     recipe = inputs.model.recipe

@@ -30,16 +30,20 @@ log = logging.getLogger(__name__)
 class OpenedModel:
     """A job's model as its config describes it. No weights have been read."""
 
-    # The user's recipe, completed by the model's commit, a starting adapter's settings and a begun run's defaults.
+    # The user's recipe with these values filled in: the model's commit on the Hub, the settings of any adapter that
+    # training starts from, and, if the run has already begun, the defaults that it began with.
     recipe: Recipe
     spec: ModelSpec
-    # The model that `objective.reference` names, if any, and its commit on the Hub.
+    # The DPO reference model that `objective.reference` names, if any. `reference_revision` is its commit on the Hub.
     reference: ModelSpec | None = None
     reference_revision: str | None = None
 
 
 def open_source(request: Request) -> tuple[Recipe, ModelSource]:
-    """Find the model's files, and complete the recipe. A run that has begun keeps the defaults that it began with."""
+    """Find the model's files, and return them with the recipe, whose omitted settings are now filled in.
+
+    If the run has already begun, omitted settings keep the default values that they had when it began.
+    """
     return as_it_began(request, partial(_open_pinned, trust=request.trust_remote_code))
 
 
@@ -50,16 +54,18 @@ def _open_pinned(recipe: Recipe, trust: bool) -> tuple[Recipe, ModelSource]:
 
 
 def open_model(recipe: Recipe, source: ModelSource) -> OpenedModel:
-    """Probe the model's architecture, and open its reference."""
+    """Inspect the model's architecture. If the recipe names a DPO reference model, open that too."""
     spec = ModelSpec.of(recipe, source)
     return OpenedModel(recipe, spec, *open_reference(recipe, spec))
 
 
 def with_unlearnt_targets(model: OpenedModel, corpus: Corpus) -> tuple[OpenedModel, str | None]:
-    """Also train the embeddings and the head if the data teaches a special token that the model never learnt.
+    """Make the embeddings and the head trainable if the data's labels include a special token that is untrained.
 
-    An adapter alone cannot make a model write such a token. Finding one reads the head's weights, and so downloads
-    them. Returns the model to train, and a warning for the user.
+    An adapter alone cannot teach a model to generate a token that the base model never learnt. Detecting such a token
+    requires the head's weights, so this may download them.
+
+    Returns the model to train, and a warning for the user or None.
     """
     spec = model.spec
     if not spec.adapter or spec.trains_embeddings or not spec.source.has_tokenizer():
@@ -78,14 +84,19 @@ def with_unlearnt_targets(model: OpenedModel, corpus: Corpus) -> tuple[OpenedMod
 
 
 def fetch_model(model: OpenedModel) -> tuple[list[Path], nn.Module]:
-    """Download and check every file that the job will need. Returns the weight files, and the model on `meta`."""
+    """Download and check every model file that the job will need.
+
+    Returns the paths of the weight files, and the model built on the meta device.
+    """
     spec = model.spec
     source = spec.source
     meta_model = build_model(spec, torch.float32)
     weight_files = source.weight_files()
-    # The constructor compares the files' tensors with the model's.
+    # This object is built only as a check: its constructor compares the tensors in the weight files with the model's
+    # parameters.
     InitialValues(spec, meta_model, weight_files, model.recipe.train.seed, torch.device("cpu"))
-    # The result needs these too, and a compute node may have no network.
+    # Download the generation config, tokenizer files and licence now. Saving the final model needs them, and a compute
+    # node may have no network.
     source.generation_settings()
     carried_files(source, spec.tokenizer(model.recipe.data.chat_template) if source.has_tokenizer() else None)
     licence_of(source.repository)

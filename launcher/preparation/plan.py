@@ -1,4 +1,4 @@
-"""Planning a job whose inputs have been read."""
+"""Making a job's plan, once its model config and its data have been read."""
 
 import logging
 from dataclasses import replace
@@ -15,21 +15,28 @@ log = logging.getLogger(__name__)
 
 
 def check_layouts(request: Request, hardware: Hardware, model: OpenedModel) -> None:
-    """Raise the refusals that need neither the data nor a memory estimate, such as a strategy that the model lacks."""
+    """Raise `Refusal` for problems that show without the data or a memory estimate.
+
+    An example is a strategy that the model does not support.
+    """
     Decision(Planner(model.spec), model.recipe, hardware, request.hardware).compare_layouts()
 
 
 def plan_job(request: Request, hardware: Hardware, inputs: Inputs, last_choice: Choice | None = None) -> Plan:
-    """Choose the layout, or raise a refusal with its fixes. `last_choice` is that of the checkpoint to resume."""
+    """Choose a parallel layout and return the plan. If no layout fits, raise a `Refusal` that suggests fixes.
+
+    When a run resumes, `last_choice` is the layout that its checkpoint was trained with.
+    """
     planner = Planner(inputs.model.spec, workload=inputs.data.workload if inputs.data else None)
     decision = Decision(planner, inputs.model.recipe, hardware, request.hardware)
     return decision.plan(inputs.steps, request.force, last_choice)
 
 
 def revised_for_the_weights(request: Request, hardware: Hardware, inputs: Inputs, plan: Plan) -> tuple[Inputs, Plan]:
-    """Look at the weights, which may show that the embeddings have to be trained too. That needs a new plan.
+    """Check whether the model's weights show that the embeddings have to be trained too, and if so make a new plan.
 
-    This comes after the first plan so that a job which does not fit is refused before anything is downloaded.
+    The check downloads the weights. It comes after the first plan, so that a job which does not fit in memory is
+    refused before that download.
     """
     if not inputs.data:
         return inputs, plan

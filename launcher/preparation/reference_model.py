@@ -23,14 +23,15 @@ from launcher.results.trained_model import TrainedModel
 from launcher.training.job import Reference
 from launcher.utils.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, CONFIG
 
-# The key, among a run's stored settings, of the reference's commit on the Hub.
+# The key under which a run's stored settings record the Hub commit of the DPO reference model.
 REVISION_KEY = "reference content"
 
 
 def open_reference(recipe: Recipe, policy: ModelSpec) -> tuple[ModelSpec | None, str | None]:
-    """Open `objective.reference`, and return its spec and its commit, or None for both if it is not set.
+    """Open the DPO reference model that `objective.reference` names, and return its spec and its Hub commit.
 
-    The reference is a whole model, or an adapter on the same base as `policy`, the model that the job trains.
+    Returns (None, None) if that key is not set. The reference is either a full model, or an adapter on the same base
+    model as `policy`. `policy` is the model that the job trains.
     """
     if not (name := recipe.objective.reference):
         return None, None
@@ -57,7 +58,7 @@ def open_reference(recipe: Recipe, policy: ModelSpec) -> tuple[ModelSpec | None,
 
 
 def reference_as_trained(trained: TrainedModel) -> ModelSpec:
-    """Open the reference that a trained model's run used, unless the user names another."""
+    """Open the DPO reference model that `trained` was trained against, unless the user has named another one."""
     recipe = trained.recipe
     recorded = trained.record.reference
     if recorded and not recipe.is_overridden("objective.reference") and recorded != reference_identity(recipe):
@@ -69,12 +70,15 @@ def reference_as_trained(trained: TrainedModel) -> ModelSpec:
 
 
 def fetch_reference(spec: ModelSpec) -> None:
-    """Fetch the reference's weights, and check them against its config."""
+    """Download the DPO reference model's weights, and check that they match its config."""
     InitialValues(spec, build_model(spec, torch.float32), spec.source.weight_files(), 0, torch.device("cpu"))
 
 
 def reference_of(spec: ModelSpec | None, policy: ModelSpec, settings: dict[str, Any]) -> Reference:
-    """Pair a reference with a hash of the settings that determine its scores, under which those are stored."""
+    """Return a `Reference` made of `spec` and a hash of the settings that affect the reference's log-probabilities.
+
+    The hash is the key under which those log-probabilities are cached.
+    """
     keys = [key for key in settings if key.startswith("model.") or key in ("objective.reference", REVISION_KEY)]
     deciding = {key: settings[key] for key in keys} | {"4 bits": policy.is_qlora}
     return Reference(spec, hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16])
@@ -95,7 +99,7 @@ def _check_is_for_this_base(name: str, record: ResultRecord, recipe: Recipe, pol
 
 
 def _check_alike(name: str, spec: ModelSpec, policy: ModelSpec) -> None:
-    """Refuse a whole reference model whose parameter shapes or token ids differ from those of the trained model."""
+    """Raise an error if the reference model `spec` differs from `policy` in its parameter shapes or token ids."""
     shapes = {key: parameter.shape for key, parameter in spec.meta_model().named_parameters()}
     policy_shapes = {key: parameter.shape for key, parameter in policy.meta_model().named_parameters()}
     if differing := [key for key in shapes | policy_shapes if shapes.get(key) != policy_shapes.get(key)]:

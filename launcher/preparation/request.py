@@ -1,4 +1,7 @@
-"""What a user asked for. It is passed between processes, so this module imports nothing slow but torch."""
+"""`Request`, which holds what the user asked for.
+
+Every process that receives a request has to import this module, so torch is the only slow import that is allowed here.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +15,7 @@ from launcher.recipe.schema import Recipe
 class Attempt:
     """One start of a job. SLURM or torchrun may start the same job several times."""
 
-    # The scheduler's id of the job, which stays the same when it is requeued.
+    # The job id from SLURM or torchrun. The id stays the same when the job is requeued.
     job: str | None = None
     is_repeat: bool = False
     array_task: str | None = None
@@ -20,7 +23,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Request:
-    """A recipe, and the flags that are not part of it."""
+    """A recipe, together with the command-line flags that are not recipe settings."""
 
     recipe: Recipe
     hardware: HardwareFlags
@@ -29,7 +32,7 @@ class Request:
     restart: bool = False
     stall_timeout: float = 600
     attempt: Attempt = Attempt()
-    # Whether the Python caller of the first process gave any callbacks.
+    # Whether the user passed any callbacks to the Python API, in the job's first process.
     has_callbacks: bool = False
     profile: bool = False
 
@@ -38,9 +41,10 @@ class Request:
             raise BadInput(f"--stall-timeout {self.stall_timeout} should be a number of seconds above 0.")
 
     def restarts(self, record: dict[str, Any] | None) -> bool:
-        """Return whether to begin afresh in a folder with this run.json.
+        """Return whether to train again from step 1. `record` is the run folder's existing run.json, or None.
 
-        A job with --restart in its script restarts the run once, and resumes it each time that it is requeued.
+        A job with --restart in its script starts from step 1 only the first time. Each time that the job is requeued,
+        it resumes instead.
         """
         is_requeued = self.attempt.is_repeat and record is not None and record.get("job") == self.attempt.job
         return self.restart and not is_requeued

@@ -1,4 +1,4 @@
-"""Finding the checkpoint that a job resumes, and telling the user what then changes."""
+"""Finding the checkpoint that a job resumes from, and telling the user how resuming will affect the run."""
 
 import logging
 from collections.abc import Iterator
@@ -22,7 +22,10 @@ _RESTART = "add --restart to begin afresh"
 
 
 def find_checkpoint(inputs: Inputs) -> Checkpoint | None:
-    """Find the checkpoint to resume, and check that the job can go on from it. The run folder must be locked."""
+    """Return the checkpoint to resume from, or None, after checking that the job is compatible with it.
+
+    The caller must hold the run folder's lock.
+    """
     if inputs.run.record is None or inputs.run.restarts:
         return None
     assert inputs.data
@@ -57,7 +60,10 @@ def find_checkpoint(inputs: Inputs) -> Checkpoint | None:
 
 
 def _check_can_start_again(folder: RunFolder, steps: int) -> None:
-    """A run without a usable checkpoint starts again from its first step, unless it has finished."""
+    """Check that a run with no usable checkpoint may start again from step 1.
+
+    Raises `BadInput` if the run has already finished and either has its final model or is now given another step count.
+    """
     record = folder.record()
     if record and record["finished"] and record["steps"] != steps:
         raise BadInput(

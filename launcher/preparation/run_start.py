@@ -1,4 +1,7 @@
-"""Writing a run's start/ folder: the config, tokenizer and starting adapter that its checkpoints and result share."""
+"""Writing a run's start/ folder, which holds the files that all its checkpoints and its final model share.
+
+These are the model config, the tokenizer, and the adapter that training started from, if any.
+"""
 
 import shutil
 from pathlib import Path
@@ -15,7 +18,11 @@ from launcher.utils.disk import replace_json
 
 
 def write_start(folder: RunFolder, spec: ModelSpec, recipe: Recipe, has_conversations: bool, identity: str) -> None:
-    """Write start/. A resumed run keeps the one that it has, and only updates the place of a base model that moved."""
+    """Write the run's start/ folder, which holds the model config, the tokenizer and any initial adapter.
+
+    A resumed run keeps its existing start/ folder. Only the recorded path of the base model is updated, if that model
+    has moved.
+    """
     before = read_result_record(folder.start.result)
     if before and before.run == identity:
         moved = before.with_base_at(spec.source.repository.name, spec.source.repository.revision)
@@ -35,7 +42,10 @@ def write_start(folder: RunFolder, spec: ModelSpec, recipe: Recipe, has_conversa
 
 
 def _copy_adapter(repository: Repository, copy: Path) -> None:
-    """Copy a starting adapter's weights, tokenizer and records into the run, so that the original may change."""
+    """Copy the adapter that training starts from into the folder `copy`, with its tokenizer and metadata files.
+
+    The run then does not depend on the original adapter, which may later be changed or deleted.
+    """
     folder = repository.require(model_files.ADAPTER_CONFIG).parent
     names = [ResultRecord.FILE, model_files.MODEL_CARD]
     if record := repository.record():

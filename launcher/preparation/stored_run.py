@@ -21,27 +21,33 @@ from launcher.runs.settings import defaulted_values, differences
 
 @dataclass(frozen=True)
 class StoredRun:
-    """A job's run folder, as it was found. The folder need not exist yet."""
+    """A job's run folder, and what the folder held before this job changed anything. The folder may not exist yet."""
 
     folder: RunFolder
-    # Everything that decides the job's result, fingerprints of its data included.
+    # Every setting that affects the trained model, including hashes of the data.
     settings: dict[str, Any]
-    # The folder's run.json, if a run has begun there.
+    # The content of the folder's run.json, or None if no run has begun there.
     record: dict[str, Any] | None
-    # Whether the user asked to begin afresh.
+    # Whether this job trains again from step 1, because the user passed --restart.
     restarts: bool
-    # False if the job continues the run that is in the folder, and otherwise True.
+    # True if the job starts a new run. False if it continues the run that is already in the folder.
     is_new: bool
 
     @property
     def keeps_base_tokenizer(self) -> bool:
-        """Whether an older release began this run with the base model's tokenizer, not its starting adapter's."""
+        """Whether the run must go on using the base model's tokenizer instead of the tokenizer of its initial adapter.
+
+        This is true for runs that an older shardfit release began with the base model's tokenizer.
+        """
         is_marked = not self.is_new and self.record and self.record.get("keeps_base_tokenizer")
         return bool(is_marked and self.folder.checkpoints.by_step())
 
 
 def find_run(request: Request, model: OpenedModel, examples: Examples) -> StoredRun:
-    """Work out the job's settings, find the run folder that they lead to, and read its run.json. Nothing is written."""
+    """Find the job's run folder, and read its run.json if there is one. Nothing is written.
+
+    Unless `output.dir` is set, the folder is derived from the job's settings and data.
+    """
     settings = decisive_settings(model.recipe) | data_settings(survey for _, survey in examples)
     if model.reference_revision:
         settings[REVISION_KEY] = model.reference_revision
@@ -54,7 +60,10 @@ def find_run(request: Request, model: OpenedModel, examples: Examples) -> Stored
 
 @contextmanager
 def locking(run: StoredRun, lock: RunLock) -> Iterator[None]:
-    """Lock the run folder. If the block fails before a run is recorded there, the job leaves nothing behind."""
+    """Lock the run folder, creating it if necessary.
+
+    If the block raises before run.json exists, the lock and any folders that were just created are removed.
+    """
     path = run.folder.path
     new_folders = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
     lock.acquire(path)
@@ -64,7 +73,9 @@ def locking(run: StoredRun, lock: RunLock) -> Iterator[None]:
         yield
     except BaseException:
         if not (path / "run.json").exists():
-            with suppress(OSError):  # rmdir fails if another job has meanwhile put its run into one of these folders.
+            # rmdir fails if another job has meanwhile put its run into one of these folders. That folder then has to
+            # stay, so ignore the error.
+            with suppress(OSError):
                 lock.abandon()
                 for folder in new_folders:
                     folder.rmdir()
@@ -72,7 +83,10 @@ def locking(run: StoredRun, lock: RunLock) -> Iterator[None]:
 
 
 def claim(run: StoredRun, request: Request, recipe: Recipe, steps: int | None, steps_done: int = 0) -> str:
-    """Write run.json in the locked folder, and return the run's id. `recipe` is the request's, as completed."""
+    """Write run.json in the locked run folder, and return the run's id.
+
+    `recipe` is `request.recipe` with its omitted settings filled in.
+    """
     defaulted_before = run.record["defaulted"] if run.record and not run.restarts else {}
     defaulted = defaulted_values(request.recipe, recipe, defaulted_before)
     return run.folder.claim(recipe, run.settings, defaulted, steps, request.attempt.job, steps_done)

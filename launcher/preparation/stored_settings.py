@@ -1,4 +1,4 @@
-"""Giving a run that has begun the defaults that it began with, even if a later release has changed them."""
+"""Making a resumed run keep its original default settings, even if a later shardfit release has changed them."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -23,7 +23,10 @@ Opened = tuple[Recipe, ModelSource]
 
 
 def as_it_began(request: Request, open_source: Callable[[Recipe], Opened]) -> Opened:
-    """Open a recipe's model. If its run has begun, each key that the user left out keeps the value it had then."""
+    """Open the model of `request.recipe`, and return the completed recipe and the model's files.
+
+    If the run has already begun, each key that the user left out keeps the value that it had when the run began.
+    """
     asked = request.recipe
     recipe, source = open_source(_with_moved_base(asked))
     for folder, record in RunFolder.begun(recipe, request.attempt.array_task):
@@ -47,7 +50,10 @@ def data_settings(surveys: Iterable[Survey]) -> dict[str, str]:
 
 
 def _with_moved_base(recipe: Recipe) -> Recipe:
-    """For `shardfit train RUN`, find the run's local base model again if it was moved since."""
+    """Return the recipe with the current path of the run's local base model, which may have moved since the run began.
+
+    This applies only to a recipe that was read from its own run folder, as in `shardfit train RUN`.
+    """
     setting = recipe.written.get("model.name")
     if not setting or str(setting.folder) != recipe.output.dir:
         return recipe
@@ -58,14 +64,17 @@ def _with_moved_base(recipe: Recipe) -> Recipe:
 
 
 def _agrees_with_the_user(stored: dict[str, Any], asked: Recipe, recipe: Recipe) -> bool:
-    """Return whether a stored run has the model and every other setting that the user wrote."""
+    """Return whether an existing run's settings, `stored`, match the model and every setting that the user wrote."""
     differing = differences(stored, decisive_settings(recipe), recipe).keys() - {"model.adapter", "model.rope_scaling"}
     return not differing & {"model.name", *asked.written}
 
 
 def _has_same_data(stored: dict[str, Any], recipe: Recipe) -> bool:
-    """Return whether a stored run has the recipe's examples. Two runs of one recipe may differ only in their data."""
-    with silenced():  # The job surveys its data again, and prints the warnings then.
+    """Return whether an existing run, whose settings are `stored`, was trained on the same examples as `recipe` names.
+
+    Comparing recipes is not enough, because the content of a data file can change between two runs of the same recipe.
+    """
+    with silenced():  # Hide the warnings about the data. The job reads the data again later, and prints them then.
         surveys = [Survey.of(reader, _ANY_VOCABULARY) for reader in readers_of(recipe)]
     now = decisive_settings(recipe) | data_settings(surveys)
     return not differences(stored, now, recipe).keys() & now.keys()

@@ -1,1 +1,1 @@
-"""What each rank runs to train or evaluate a model. `run.py` shows a whole run on one page."""
+"""The code that each rank runs to train or evaluate a model. Start with `run.py`, which outlines a whole run."""

@@ -1,4 +1,4 @@
-"""Where each step's batch comes from, and the position that a checkpoint stores in order to resume."""
+"""Supplying each step's batch, and tracking the position in the data, which a checkpoint stores for resuming."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -10,7 +10,7 @@ from launcher.training.job import Job
 
 
 class BatchSource(ABC):
-    """What the training loop knows of its data. Every rank has one, and all of them give the same batches."""
+    """The training loop's interface to its data. Every rank has its own instance, and all yield the same batches."""
 
     sequences: SequenceSet
 
@@ -20,20 +20,23 @@ class BatchSource(ABC):
 
     @abstractmethod
     def peek(self) -> Batch:
-        """Return the next batch without consuming it, to prefetch it to the device. It is empty if none is known."""
+        """Return the next batch without consuming it, so that the caller can prefetch it to the device.
+
+        Returns an empty batch if the next batch is not known.
+        """
 
     @abstractmethod
     def place(self) -> DataPlace:
-        """Return the position of the next batch, for a checkpoint."""
+        """Return the position of the next batch in the data. A checkpoint stores this position for resuming."""
 
 
 class EpochBatches(BatchSource):
-    """The packed sequences of a corpus, epoch after epoch, from where the job's checkpoint left off."""
+    """Yields batches of packed sequences, epoch after epoch. A resumed job starts where its checkpoint left off."""
 
     def __init__(self, sequences: SequenceSet, job: Job) -> None:
         self.sequences = sequences
         self._shuffle_seed = job.recipe.train.seed if job.recipe.data.shuffle else None
-        # Positions count batches from the start of the first epoch.
+        # The index of the next batch, counted across all epochs from the start of the first.
         self._position = 0
         if job.resumed:
             place = job.resumed.manifest.data
@@ -61,7 +64,10 @@ class EpochBatches(BatchSource):
         return itertools.islice(self._starting_at(self._position), self._end - self._position)
 
     def first_and_last(self, last_step: int) -> list[Batch]:
-        """Return the batches of step 1 and of `last_step`, on which a run's result is checked."""
+        """Return the batches of step 1 and of `last_step`.
+
+        The final check of the trained model measures its loss on them.
+        """
         return [next(self._starting_at(step - 1)) for step in sorted({1, last_step})]
 
     def _starting_at(self, position: int) -> Iterator[Batch]:

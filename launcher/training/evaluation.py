@@ -1,4 +1,7 @@
-"""`shardfit evaluate` on the ranks: the trained model, and then its base. Only one is on the devices at a time."""
+"""The part of `shardfit evaluate` that runs on the ranks.
+
+The trained model is evaluated first, and then its base model. Only one model is on the devices at a time.
+"""
 
 import math
 from collections.abc import Iterator
@@ -17,12 +20,15 @@ from launcher.training.job import Evaluation, PlannedModel
 from launcher.training.run import load_model
 from launcher.training.trainer import Trainer
 
-# Beyond this, exp() overflows a float.
+# The loss is capped at this value when computing perplexity, because exp() of a much larger number overflows.
 _LARGEST_EXPONENT = 700
 
 
 def run_evaluation(job: Evaluation, sequences: SequenceSet, device: torch.device, activity: Activity) -> dict[str, Any]:
-    """Return the scores that `--json` prints. Those of the base model begin with `base_`."""
+    """Evaluate the trained model and its base model, and return the metrics that `shardfit evaluate --json` prints.
+
+    The names of the base model's metrics begin with `base_`.
+    """
     if job.reference:
         scores = _reference_scores(_untrained(job, job.reference), sequences, device, activity)
         sequences = replace(sequences, reference=scores)
@@ -41,13 +47,15 @@ def run_evaluation(job: Evaluation, sequences: SequenceSet, device: torch.device
             name, _, source = key.partition("/")
             section = result["sources"].setdefault(source, {}) if source else result
             section[prefix + name] = mean
-        if "token_accuracy" in means:  # Then the loss is a cross-entropy.
+        # Perplexity makes sense only for a cross-entropy loss, and only objectives with such a loss report token
+        # accuracy.
+        if "token_accuracy" in means:
             result[f"{prefix}perplexity"] = math.exp(min(means["loss"], _LARGEST_EXPONENT))
     return result
 
 
 def _untrained(job: PlannedModel, spec: ModelSpec) -> PlannedModel:
-    """Return another model to run on the same plan and data, with its pretrained weights."""
+    """Return a copy of `job` with the same plan and data, but with the model `spec` and that model's own weights."""
     return replace(job, spec=spec, weight_files=spec.source.weight_files(), resumed=None)
 
 
@@ -60,7 +68,10 @@ def _means(model: PlannedModel, sequences: SequenceSet, device: torch.device, ac
 def _reference_scores(
     reference: PlannedModel, sequences: SequenceSet, device: torch.device, activity: Activity
 ) -> np.ndarray:
-    """Return each document's summed log-probability under the reference model: [documents], NaN if not evaluated."""
+    """Return each document's summed log-probability under the reference model.
+
+    The array has one entry for each document in the corpus. The entry is NaN for a document that is not in `sequences`.
+    """
     scores = np.full(len(sequences.corpus.lengths), np.nan)
     with _loaded(reference, device, activity) as trainer:
         for batch in sequences.batches(shuffle_seed=None):

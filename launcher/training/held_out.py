@@ -11,14 +11,18 @@ log = logging.getLogger(__name__)
 
 
 class HeldOutEvaluator:
-    """Evaluates `held_out` on the run's schedule. Without held-out data, no evaluation is ever due."""
+    """Evaluates the model on `held_out` at the steps that the recipe asks for.
+
+    It does nothing if `held_out` is None.
+    """
 
     def __init__(self, job: Job, trainer: Trainer, held_out: SequenceSet | None, steps_per_epoch: int) -> None:
         self._job = job
         self._trainer = trainer
         self._held_out = held_out
         self._steps_per_epoch = steps_per_epoch
-        # How long an evaluation takes, so that a job does not start one which SLURM's time limit would cut off.
+        # The expected duration of one evaluation. It lets the job stop in time if the next evaluation would overrun
+        # SLURM's time limit.
         self._seconds = 0.0
 
     def is_due(self, step: int) -> bool:
@@ -33,27 +37,32 @@ class HeldOutEvaluator:
         return step * train.evals_per_epoch // self._steps_per_epoch > evaluations_before
 
     def estimate_duration(self, seconds_per_sequence: float) -> None:
-        """Until an evaluation has been timed, assume that it takes half as long as training on as many sequences."""
+        """Estimate the duration of an evaluation, if there is no measurement or estimate yet.
+
+        `seconds_per_sequence` is the training time of one sequence. Evaluating a sequence is assumed to take half as
+        long.
+        """
         if self._held_out and not self._seconds:
             self._seconds = seconds_per_sequence / 2 * len(self._held_out)
 
     def seconds_at(self, step: int) -> float:
-        """Return how long the evaluation after a step will take, which is zero if none is due."""
+        """Return the expected seconds of the evaluation after `step`, or 0 if no evaluation is due then."""
         return self._seconds if self.is_due(step) else 0
 
     def baseline(self) -> dict[str, float]:
-        """Evaluate the model before its first step. Returns {} for a resumed run, or without held-out data."""
+        """Evaluate the model before any training. Returns {} if the run is resumed or has no held-out data."""
         return self.evaluate(0) if self._held_out and not self._job.steps_done else {}
 
     def evaluate(self, step: int) -> dict[str, float]:
-        """Return the loss and the objective's metrics, each with `eval_` before its name."""
+        """Evaluate on the held-out data, and return the loss and other metrics under names that begin with `eval_`."""
         assert self._held_out
         activity = self._trainer.engine.setup.activity
         when = f"after step {step}" if step else "before training"
         activity.beat(f"evaluation {when}")
         started = time.perf_counter()
         means = self._trainer.evaluate(step, self._held_out)
-        activity.take_busy_seconds()  # This does not count as the next step's time.
+        # Reset the device's busy-time counter, so that the evaluation is not counted as part of the next step.
+        activity.take_busy_seconds()
         self._seconds = time.perf_counter() - started
 
         remarks = self._trainer.objective.remarks(means)

@@ -14,16 +14,20 @@ from launcher.runs.folder import RunFolder
 
 @dataclass(frozen=True)
 class Reference:
-    """The frozen model that DPO compares with. If `spec` is None, it is the job's model before its first step."""
+    """The frozen reference model for DPO. If `spec` is None, the reference is the job's own model before training."""
 
     spec: ModelSpec | None
-    # A hash of everything that determines the reference's scores, except the tokens and the precision.
+    # A hash of the settings that determine the reference model's log-probabilities. It does not cover the tokenized
+    # data or the precision.
     identity: str
 
 
 @dataclass(frozen=True)
 class PlannedModel:
-    """A model with its plan, tokenized data and weight files. `resumed` is a checkpoint of its trained weights."""
+    """A model with its plan, tokenized data and weight files.
+
+    `resumed` is the checkpoint to load trained weights from, or None if there is no checkpoint to load.
+    """
 
     recipe: Recipe
     spec: ModelSpec
@@ -38,11 +42,11 @@ class PlannedModel:
 class Evaluation(PlannedModel):
     """A trained model to evaluate, with the models that it is compared with."""
 
-    # The model before its run's first step.
+    # The model as it was before fine-tuning.
     base: ModelSpec
     # The reference model, if the objective needs one.
     reference: ModelSpec | None
-    # The training step that the model is from, if that is known.
+    # The training step at which the evaluated weights were saved, or None if that is unknown.
     step: int | None
 
 
@@ -52,19 +56,20 @@ class Job(PlannedModel):
 
     folder: RunFolder
     steps: int
-    # Every setting that decides the result, with the data's fingerprints. Checkpoints store them.
+    # Every setting that affects the trained model, including hashes of the data. Each checkpoint stores this dict.
     settings: dict[str, Any]
     lock_token: str
     # The run's id, which experiment trackers use too.
     identity: str
     reference: Reference | None = None
-    # The step whose checkpoint is kept for having the least evaluation loss so far.
+    # The step with the lowest evaluation loss so far, if the run keeps that step's checkpoint.
     best_step: int | None = None
-    # The step that the run's model/ already holds.
+    # The step whose weights are already saved in the run's model/ folder, if any.
     model_step: int | None = None
-    # Whether rank 0's Python caller gave callbacks. All ranks go by this, since callbacks add a collective.
+    # Whether the user passed callbacks to the Python API on rank 0. Callbacks add a collective, so every rank has to
+    # use this same value.
     has_callbacks: bool = False
-    # Whether to write a trace of one step.
+    # Whether to write a PyTorch profiler trace of one step.
     profiles: bool = False
 
     @property

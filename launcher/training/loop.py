@@ -31,12 +31,15 @@ from launcher.utils.units import counted
 
 log = logging.getLogger(__name__)
 
-# One step's line of metrics.jsonl.
+# The metrics of one step, which are written as one line of metrics.jsonl.
 Metrics = dict[str, Any]
 
 
 class TrainingLoop:
-    """Takes the steps that a job has left. Every rank runs it, and all of them save and stop after the same step."""
+    """Runs a job's remaining training steps.
+
+    Every rank runs this loop, and all ranks save and stop at the same step.
+    """
 
     def __init__(
         self,
@@ -105,12 +108,15 @@ class TrainingLoop:
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether a callback stopped the run while it had more to do, so that the same command can resume it."""
+        """Whether a callback stopped the run before it was finished.
+
+        Running the same command again resumes such a run.
+        """
         has_steps_left = self.steps_done < self._job.steps and not self.history.is_out_of_patience
         return self._has_callback_asked_to_stop and has_steps_left
 
     def explain_end(self) -> None:
-        """Tell the user why the run ended early, if it did, and which step is its result."""
+        """Tell the user why the run ended early, if it did, and which step's weights were chosen as the final model."""
         job = self._job
         if self.steps_done < job.steps:
             if self.is_cut_short:
@@ -128,7 +134,7 @@ class TrainingLoop:
         return self._has_callback_asked_to_stop or self.history.is_out_of_patience
 
     def _train(self, step: int, batch: Batch) -> Metrics:
-        """Take one optimizer step, audit it if that is due, and return its metrics."""
+        """Take one optimizer step, and return its metrics. On some steps, also run the `Auditor`'s checks."""
         job = self._job
         sequences = self._batches.sequences
         self._activity.beat(f"step {step}")
@@ -151,7 +157,10 @@ class TrainingLoop:
         self._call_back("save", line, self._job.folder.checkpoints.of_step(step))
 
     def _stop_if_due(self, cause: str | None) -> None:
-        """Raise `Stopped` on a signal, or if SLURM's time limit leaves no time for another step or for the result."""
+        """Raise `Stopped` if the ranks have agreed on a `cause` to stop, which is a signal or SLURM's time limit.
+
+        After the last step, also raise `Stopped` if too little time is left to write the final model.
+        """
         has_ended = self.steps_done == self._job.steps or self._is_over
         is_too_late_for_the_result = has_ended and not self._policy.has_time_for_the_model()
         if cause or is_too_late_for_the_result:
@@ -159,7 +168,7 @@ class TrainingLoop:
             raise Stopped(cause or Stopped.TIME_LIMIT, self._job.folder.path, self.steps_done, has_advanced=True)
 
     def _call_back(self, kind: Kind, line: Metrics, checkpoint: Path | None = None) -> None:
-        """Run the Python caller's callbacks on rank 0, and tell every rank if one of them asks to stop."""
+        """Run the user's callbacks on rank 0, and broadcast to all ranks whether a callback asked to stop training."""
         if self._notify:
             event = Event(kind, self._job.folder.path, line["step"], self._job.steps, dict(line), checkpoint)
             self._has_callback_asked_to_stop |= from_first_rank(dist.get_rank() == 0 and self._notify(event))

@@ -1,4 +1,4 @@
-"""A run's first training loss and its evaluation losses, for early stopping and the best step."""
+"""Recording a run's first training loss and its evaluation losses, for early stopping and choosing the best step."""
 
 from launcher.training.job import Job
 
@@ -10,7 +10,7 @@ class LossHistory:
         # The evaluation loss, by step.
         self.losses = dict(job.resumed.manifest.evaluations) if job.resumed else {}
         self.first_loss = job.resumed.manifest.first_loss if job.resumed else None
-        # The step with the lowest evaluation loss, or None unless the run keeps its best step.
+        # The step with the lowest evaluation loss so far. It stays None if the run does not keep its best checkpoint.
         self.best = job.best_step
 
     def add(self, step: int, loss: float) -> None:

@@ -20,7 +20,7 @@ from launcher.training.job import PlannedModel
 
 @dataclass(frozen=True)
 class LocalBatch:
-    """This rank's part of a step: its micro-batches, and the numbers of the documents in each."""
+    """This rank's share of one step's batch: its micro-batches, and the corpus indices of the documents in each."""
 
     documents: list[PackedSequence]
     micro_batches: list[MicroBatch]
@@ -41,13 +41,17 @@ def micro_batch_maker(job: PlannedModel, mesh: Mesh, activity: Activity) -> Micr
 def local_batch(
     sequences: SequenceSet, batch: Batch, engine: Engine, objective: Objective, maker: MicroBatchMaker
 ) -> LocalBatch:
-    """Make this rank's micro-batches. Every rank works out the same assignment, so none has to be sent."""
+    """Split `batch` among the data-parallel ranks, and return this rank's micro-batches.
+
+    Every rank computes the same split on its own, so no communication is needed.
+    """
     plan = engine.setup.plan
     layout = plan.layout
     traits = engine.training_model.traits
     sequences_per_micro_batch = plan.micro_batch_size
     if traits.cannot_pack:
-        # Such a model takes padded rows. Its documents are regrouped by length, and each group is a micro-batch.
+        # This model cannot take packed sequences, so it gets padded rows. Regroup the batch's documents by length, and
+        # make each group one micro-batch.
         examples = [example for sequence in batch for example in objective.groups(sequence)]
         token_limit = 0 if traits.cannot_pad else plan.micro_batch_tokens
         fewest = layout.data * layout.micro_batches(len(batch), sequences_per_micro_batch)

@@ -11,7 +11,8 @@ from launcher.training.job import Job
 
 log = logging.getLogger(__name__)
 
-# Earlier steps are not typical: they compile kernels and fill the allocator's cache.
+# The step to profile, counted from where the job starts or resumes. Earlier steps are not typical, because they compile
+# kernels and fill the allocator's cache.
 _PROFILED_STEP = 3
 
 

@@ -1,7 +1,7 @@
-"""Scoring the pairs with DPO's reference model, once, before the first step.
+"""Computing the DPO reference model's log-probabilities for the preference pairs, once, before training.
 
-The reference is frozen, so its log-probability of each reply never changes. Storing those scores means that the
-reference is never on the devices together with the model that is trained.
+The reference model is frozen, so its log-probability of each reply, called the reply's *score*, never changes. The
+scores are stored, so the reference model never has to be on the devices at the same time as the model being trained.
 """
 
 import itertools
@@ -27,7 +27,7 @@ from launcher.utils.units import counted, format_seconds
 
 log = logging.getLogger(__name__)
 
-# How often the scores so far are written, so that a killed job loses little.
+# The reference log-probabilities computed so far are saved at this interval, so that a killed job loses little work.
 _SAVE_SECONDS = 300
 
 
@@ -38,17 +38,23 @@ def load_with_reference_scores(
     held_out: SequenceSet | None,
     ends_within: EndsWithin,
 ) -> tuple[Trainer, SequenceSet | None]:
-    """Load the job's model, and attach the reference's scores to `batches`. Returns `held_out` with its scores too."""
+    """Load the model to train, and compute any of the DPO reference model's log-probabilities that are not cached.
+
+    The log-probabilities for the training data are attached to `batches` in place. Returns the trainer, and a copy of
+    `held_out` with its log-probabilities attached.
+    """
     assert job.reference
     scoring = ReferencePass(job, ends_within)
-    # Two epochs' worth of steps cover every sequence, wherever in an epoch they start.
+    # Any two epochs' worth of consecutive steps include one whole epoch, and so every sequence. Later batches need not
+    # be looked at.
     upcoming = itertools.islice(batches.remaining(), 2 * batches.sequences.steps_per_epoch)
     for_the_final_check = batches.first_and_last(job.steps_done or 1)
     batches.sequences = scoring.attach(batches.sequences, itertools.chain(upcoming, for_the_final_check))
     if held_out:
         held_out = scoring.attach(held_out, [held_out.sequences])
 
-    # By default the reference is the model as the run begins, so a new run needs to load only one model.
+    # By default the reference is the model before training. A new run can then compute the reference's
+    # log-probabilities with the model that it is about to train, and need not load a second model.
     is_its_own_reference = not job.reference.spec and not job.resumed
     if scoring.is_needed and not is_its_own_reference:
         spec = job.reference.spec or job.spec
@@ -67,24 +73,30 @@ def load_with_reference_scores(
 
 @dataclass
 class _Table:
-    """The reference's scores of one corpus."""
+    """The DPO reference model's log-probabilities for the documents of one corpus."""
 
     store: ReferenceScores
-    scores: np.ndarray  # [documents]: NaN where a document has not been scored.
-    is_new: np.ndarray  # [documents]: whether this process computed the score, and did not load it.
+    scores: np.ndarray  # The log-probability of each document, or NaN if it has not been computed.
+    is_new: np.ndarray  # For each document, True if this job computed its value, and did not load it from the cache.
 
 
 class ReferencePass:
-    """Finds the scores that a run still lacks, and computes them. Every rank holds all scores."""
+    """Computes those log-probabilities of the DPO reference model that the run needs and has not cached yet.
+
+    Every rank holds a full copy of the log-probabilities.
+    """
 
     def __init__(self, job: Job, ends_within: EndsWithin) -> None:
         self._job = job
         self._ends_within = ends_within
-        self._tables: dict[str, _Table] = {}  # By the corpus's digest.
+        self._tables: dict[str, _Table] = {}  # Maps the hash of each corpus to the log-probabilities for that corpus.
         self._pending: list[tuple[SequenceSet, Batch]] = []
 
     def attach(self, sequences: SequenceSet, batches: Iterable[Batch]) -> SequenceSet:
-        """Return `sequences` with an array of scores, which `run` fills in for any document of `batches`."""
+        """Return a copy of `sequences` that holds an array of the reference model's log-probabilities.
+
+        Documents in `batches` that have no cached value are queued, and a later call of `run` fills in their entries.
+        """
         job = self._job
         corpus = sequences.corpus
         assert job.reference
@@ -106,7 +118,10 @@ class ReferencePass:
         return bool(self._pending)
 
     def run(self, trainer: Trainer) -> None:
-        """Compute the missing scores with the trainer's model. If asked to stop, it saves them and raises `Stopped`."""
+        """Compute the missing reference log-probabilities, using the model in `trainer`.
+
+        On a stop signal or near the time limit, save the values computed so far and raise `Stopped`.
+        """
         activity = trainer.engine.setup.activity
         pairs = sum(len(sequence) for _, batch in self._pending for sequence in batch) // 2
         started = saved_at = time.monotonic()
@@ -124,7 +139,8 @@ class ReferencePass:
                 if now - saved_at > _SAVE_SECONDS:
                     self._write()
                     saved_at = now
-        activity.take_busy_seconds()  # This does not count as the first step's time.
+        # Reset the device's busy-time counter, so that this pass is not counted as part of the first step.
+        activity.take_busy_seconds()
         log.info("The reference scored %s in %s.", counted(pairs, "pair"), format_seconds(time.monotonic() - started))
 
     def save(self) -> None:

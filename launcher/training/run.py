@@ -1,4 +1,4 @@
-"""A training run on one page: build the model, shard it, load its weights, loop over the steps, and save the result.
+"""The outline of a training run: build the model, shard it, load its weights, train, and save the final model.
 
 Every rank runs all of this. Rank 0 also writes the run folder and reports progress.
 """
@@ -47,7 +47,7 @@ _WHEN_FULL = "The last checkpoint is kept. Make room there, and the same command
 
 
 def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsWithin, notify: Notify | None) -> None:
-    """Train a job to its end. If it is asked to stop, it saves a checkpoint and raises `Stopped` on every rank."""
+    """Train a job to its end. On a stop signal or near the time limit, save and raise `Stopped` on every rank."""
     device = hardware.devices[dist.get_rank()]
     planned = job.plan.devices[dist.get_rank()]
     sequences, held_out = make_sequences(job.corpus, job.eval_corpus, job.recipe)
@@ -57,23 +57,25 @@ def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsW
         release_freed_memory(True)
         with signals.interruptible(job.folder.path, job.steps_done):
             trainer = load_trainer(job, device.torch_device(), activity)
-        # Returning freed memory to the system is slow, so only a CPU rank that may run short goes on doing it.
+        # Returning freed memory to the operating system is slow. After loading, keep doing it only on a CPU rank that
+        # may run short of memory.
         release_freed_memory(device.type == "cpu" and planned.peak_bytes > planned.capacity_bytes / 8)
         return trainer
 
     with MemoryMeter(device.torch_device()) as memory, _explaining_disk_errors(job):
-        # Build, shard and load.
+        # Build the model, shard it, and load its weights.
         if job.reference:
             trainer, held_out = load_with_reference_scores(job, load, batches, held_out, ends_within)
         else:
             trainer = load(job)
 
-        # Loop.
+        # Run the training steps.
         auditor = Auditor(trainer.engine, device, memory, job.folder)
         loop = TrainingLoop(job, trainer, batches, held_out, auditor, hardware, ends_within, notify)
         loop.run(memory)
 
-        # Save.
+        # Check and save the final model: that of the best step if the run keeps one, and otherwise that of the last
+        # step.
         result_step = loop.history.best or loop.steps_done
         if result_step != job.model_step:
             is_loaded = result_step == loop.steps_done
@@ -103,12 +105,13 @@ def load_model(job: PlannedModel, objective: Objective, device: torch.device, ac
     plan = job.plan
     recipe = job.recipe
 
-    # Build the stock transformers model on the meta device, with its adapter, its kernels, and the loss as its head.
+    # Build the standard transformers model on the meta device. Add the adapter and the chosen kernels, and replace the
+    # output head with a module that computes the loss.
     head_loss = objective.head_loss(job.spec.traits.logits, is_fused=CROSS_ENTROPY in fused_operations(plan.kernels))
     model = build_training_model(job.spec, plan.precision, head_loss, FusedKernels.of(plan.kernels), plan.compile)
     assign_kernels(model, plan, device)
 
-    # Wrap its layers in activation checkpointing and the plan's other memory optimizations.
+    # Wrap the model's layers in activation checkpointing and the plan's other memory optimizations.
     layers = Layers(model, plan.recompute, device, plan.micro_batch_tokens)
     wrap_layers(layers, optimizations_of(plan.choice), plan.compile, activity)
 

@@ -1,4 +1,4 @@
-"""`output.prompts`: the replies of the base model and of the trained model to a few prompts, for the report."""
+"""Generating sample replies to `output.prompts` with the base model and the trained model, for the run's report."""
 
 import itertools
 import logging
@@ -28,7 +28,10 @@ _NEW_TOKENS = 128
 
 
 def write_samples(job: Job, hardware: HardwareFlags, trust_remote_code: bool) -> None:
-    """Write samples.json. The run is done by now, so whatever goes wrong here is only a warning."""
+    """Generate replies to `output.prompts`, and write them to samples.json.
+
+    Training has already finished, so an error in generating is only logged as a warning.
+    """
     log.info("Answering output.prompts before and after; `shardfit report` shows the replies.")
     try:
         with signals.interruptible(), silenced():
@@ -42,7 +45,10 @@ def write_samples(job: Job, hardware: HardwareFlags, trust_remote_code: bool) ->
 
 
 def _samples(job: Job, hardware: HardwareFlags, trust_remote_code: bool) -> list[dict[str, Any]]:
-    """Answer `output.prompts`, which is either a list of prompts or the number of them to take from the data."""
+    """Return the base model's and the trained model's reply to each prompt of `output.prompts`.
+
+    That setting is either a list of prompts, or the number of prompts to take from the data.
+    """
     asked = job.recipe.output.prompts
     examples = _some_examples(job, asked) if isinstance(asked, int) else []
     prompts: list[Any] = asked if isinstance(asked, list) else list(map(before_the_reply, examples))

@@ -1,9 +1,11 @@
 """Deciding when to save a checkpoint and when to stop, with all ranks acting after the same step.
 
-Signals reach the ranks at different moments, and their clocks differ, so no rank may act alone. After every step each
-rank votes, and one all-reduce (MAX) gives them all the same decision. Any rank votes to stop if it has had a signal.
-Only rank 0 looks at the clock: it votes to save when `output.save_every` is due or the run is over, and to stop when
-SLURM's time limit leaves too little for another step and a save. A stop always includes a save.
+Signals reach the ranks at different moments, and the ranks' clocks differ, so no rank may decide alone. After every
+step each rank votes, and one all-reduce (MAX) gives all ranks the same decision.
+
+Any rank that has received a signal votes to stop. Only rank 0 looks at the clock. Rank 0 votes to save when
+`output.save_every` is due or the run is over. It votes to stop when SLURM's time limit leaves too little time for
+another step and a save. A stop always includes a save.
 """
 
 import time
@@ -21,7 +23,8 @@ from launcher.utils import signals
 
 # Time kept in reserve before SLURM's limit, for ending the ranks and requeueing the job.
 MARGIN_SECONDS = 20
-# The causes of a stop, in rising priority. A rank votes with an index into this.
+# The possible reasons to stop, from lowest to highest priority. The ranks all-reduce an index into this tuple with MAX,
+# so the highest priority wins.
 _CAUSES = (None, Stopped.TIME_LIMIT, *(number.name for number in signals.STOP_SIGNALS))
 # A function that returns whether the job's time limit is less than the given seconds away.
 EndsWithin = Callable[[float], bool]
@@ -34,12 +37,18 @@ class SaveDecision:
 
 
 def agreed_stop(local_cause: str | None) -> str | None:
-    """Return the same cause to stop on every rank, or None if no rank has a cause or has had a signal."""
+    """Agree across all ranks on whether to stop, and return the reason, or None to continue.
+
+    The ranks stop if any of them passes a `local_cause` or has received a stop signal.
+    """
     return _vote(local_cause, saves=False).stop_cause
 
 
 def _vote(cause: str | None, saves: bool) -> SaveDecision:
-    """All-reduce each rank's cause to stop and wish to save. A signal replaces this rank's `cause`."""
+    """Combine every rank's reason to stop and request to save into one decision, with an all-reduce.
+
+    If this rank has received a stop signal, the signal's name is used instead of `cause`.
+    """
     number = signals.received()
     votes = torch.tensor([_CAUSES.index(number.name if number else cause), saves])
     dist.all_reduce(votes, dist.ReduceOp.MAX)
@@ -52,12 +61,16 @@ class SavePolicy:
         self._steps = steps
         self._ends_within = ends_within
         self._step_seconds: deque[float] = deque(maxlen=20)
-        # The longest save so far, or None before the first.
+        # The duration of the slowest checkpoint save so far, or None before the first save.
         self._save_seconds: float | None = None
         self._saved_at = time.monotonic()
 
     def after_step(self, step: int, seconds: float, evaluation_seconds: float, must_save: bool) -> SaveDecision:
-        """Agree on whether to save and to stop. `evaluation_seconds` is for any evaluation after the next step."""
+        """Agree across all ranks on whether to save a checkpoint and whether to stop.
+
+        `seconds` is how long this step took. `evaluation_seconds` is the expected duration of the evaluation after the
+        next step, or 0 if none is due then.
+        """
         self._step_seconds.append(seconds)
         if dist.get_rank() > 0:
             return _vote(None, saves=False)
@@ -71,8 +84,12 @@ class SavePolicy:
         self._save_seconds = max(self._saved_at - started, self._save_seconds or 0)
 
     def has_time_for_the_model(self) -> bool:
-        """Return whether rank 0 can write model/ before the time limit. Every rank must call this."""
-        # All ranks wrote a checkpoint together. Rank 0 alone writes the model, which is at most half as large.
+        """Return whether rank 0 has time to write the final model before SLURM's time limit.
+
+        Every rank must call this.
+        """
+        # Estimate the time to write the final model from the time of a checkpoint save. All ranks shared the writing of
+        # a checkpoint, whereas rank 0 writes the model alone. The model is at most half the size of a checkpoint.
         seconds = (self._save_seconds or 0) * dist.get_world_size() / 2
         is_short = dist.get_rank() == 0 and self._ends_within(seconds + MARGIN_SECONDS / 2)
         vote = torch.tensor([is_short], dtype=torch.int64)
@@ -82,7 +99,8 @@ class SavePolicy:
     def _time_cause(self, step: int, evaluation_seconds: float) -> str | None:
         """Return `Stopped.TIME_LIMIT` if the time limit is too near for another step and a save, or else None."""
         for_the_step = 1.5 * (max(self._step_seconds) + evaluation_seconds)
-        for_stopping = 2 * (self._save_seconds or 0) + MARGIN_SECONDS  # Twice a save, since shared disks vary.
+        # Allow twice the time of the slowest save so far, because the speed of a shared disk varies.
+        for_stopping = 2 * (self._save_seconds or 0) + MARGIN_SECONDS
         is_short = step < self._steps and self._ends_within(for_the_step + for_stopping)
         return Stopped.TIME_LIMIT if is_short else None
 

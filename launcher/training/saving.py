@@ -1,4 +1,4 @@
-"""Writing a running job's checkpoints and its result. Every rank takes part."""
+"""Writing checkpoints and the final model during a training job. Every rank takes part."""
 
 import logging
 import shutil
@@ -39,7 +39,10 @@ class Saver:
         self._export = ModelFolderWriter(job.spec, DTYPES[job.plan.precision])
 
     def save_checkpoint(self, step: int, engine: Engine, loss_scale: LossScale) -> None:
-        """Have each rank write its shards into a draft folder. Rank 0 then adds the manifest and renames the draft."""
+        """Save a checkpoint of `step`.
+
+        Each rank writes its shards into a temporary folder. Rank 0 then adds the manifest and renames the folder.
+        """
         job = self._job
         store = job.folder.checkpoints
         activity = engine.setup.activity
@@ -51,7 +54,8 @@ class Saver:
         pieces = (piece for shard in engine.optimizer_shards() for piece in pieces_of(shard, job.recipe.optimizer))
         try:
             files = save_pieces(pieces, draft, activity.beat)
-        # Every rank gets this error. None may exit before rank 0 has deleted the draft and so freed its disk space.
+        # A write error on any rank is raised on every rank. No rank may exit until rank 0 has deleted the partial
+        # checkpoint, to free its disk space.
         except OSError:
             if dist.get_rank() == 0:
                 store.clear_up()
@@ -75,13 +79,13 @@ class Saver:
                 files=files,
             )
             store.adopt(draft, manifest, job.recipe.output.keep)
-        barrier()  # No rank reports the step as saved before it is.
+        barrier()  # Wait for rank 0, so that no rank reports the checkpoint as saved before it is complete.
 
     def save_model(self, engine: Engine, step: int, is_loaded: bool) -> None:
-        """Write the weights of `step` as the run's model/. Every rank must call this.
+        """Write the weights of `step` to the run's model/ folder. Every rank must call this.
 
-        If `is_loaded`, the weights are on the devices, and the other ranks help rank 0 gather them one tensor at a
-        time. Otherwise rank 0 reads them from that step's checkpoint.
+        If `is_loaded`, those weights are on the devices, and the other ranks help rank 0 gather them one tensor at a
+        time. Otherwise rank 0 reads the weights from that step's checkpoint.
         """
         buffers = dict(engine.model.named_buffers())
         beat = engine.setup.activity.beat

@@ -1,4 +1,4 @@
-"""One optimizer step or one evaluation, the same for every engine."""
+"""Running one optimizer step or one evaluation. The same code serves every parallelism engine."""
 
 import math
 import zlib
@@ -25,7 +25,8 @@ from launcher.runs.checkpoints.manifest import Manifest
 from launcher.runs.checkpoints.state import TrainedValues, restore
 from launcher.training.micro_batching import LocalBatch, local_batch
 
-# Tells the watchdog that a rank which is stuck here is waiting for another.
+# The watchdog reads this flag. It means that a rank which is blocked in this module is waiting for another rank, and so
+# did not cause the stall.
 WAITS_FOR_OTHER_RANKS = True
 _MOST_EXAMPLES_LISTED = 20
 
@@ -58,12 +59,13 @@ class Trainer:
             self._routers = RouterBalance(engine.model, lambda: engine.training_model.batch.token_weights, maker.device)
 
     def warm_up(self, corpus: Corpus) -> None:
-        """Let the engine run a micro-batch without documents, so that it allocates its buffers before step 1."""
+        """Run a dummy micro-batch with no real tokens, so that the engine allocates its buffers before step 1."""
         self.engine.warm_up(self._maker.make(corpus, []))
-        self.engine.setup.activity.take_busy_seconds()  # This does not count as the first step's time.
+        # Reset the device's busy-time counter, so that the warm-up is not counted as part of the first step.
+        self.engine.setup.activity.take_busy_seconds()
 
     def restore(self, manifest: Manifest, optimizer: OptimizerSection) -> None:
-        """Load the optimizer state and the loss scale of the checkpoint that the engine took its weights from."""
+        """Restore the optimizer state and the loss scale from the checkpoint that the weights were loaded from."""
         weights = self.engine.setup.initial
         assert isinstance(weights, TrainedValues)
         for shard in self.engine.optimizer_shards():
@@ -73,7 +75,10 @@ class Trainer:
             self.loss_scale.good_steps = manifest.steps_at_loss_scale
 
     def running(self) -> AbstractContextManager[None]:
-        """Return the context in which to take steps. On a CPU rank, it lets gloo's threads run first."""
+        """Return the context manager to run steps in.
+
+        When training on the CPU, it gives gloo's communication threads priority over the computation.
+        """
         return yielding_to_transfers(self._plan.device_type)
 
     def train(
@@ -98,7 +103,8 @@ class Trainer:
         pending_metrics = self._local_metrics(local.micro_batches)
         self._prefetched = (upcoming, self._local_batch(sequences, upcoming)) if upcoming else None
 
-        # From here on, the host waits for the device.
+        # Reading the loss is this step's first synchronisation: the host now waits for the device to finish the queued
+        # work.
         loss = self._finite_sum("loss", step, sequences, local, losses) / count
         norm = float(pending_norm)
         if math.isfinite(norm):
@@ -118,7 +124,7 @@ class Trainer:
     def evaluate(self, step: int, sequences: SequenceSet) -> dict[str, float]:
         """Return the mean loss over all of `sequences` and the objective's metrics.
 
-        If the data has several sources, each source's loss is there too, as `loss/<source>`.
+        If the data comes from several sources, the result also has each source's loss, under the key `loss/<source>`.
         """
         totals: dict[str, float] = defaultdict(float)
         source_losses = {}
@@ -143,7 +149,10 @@ class Trainer:
         return sum_over_ranks([sum(losses.tolist())])[0] / self.objective.count(sequences, batch)
 
     def score(self, sequences: SequenceSet, batch: Batch) -> dict[int, float]:
-        """Return, on every rank, the summed log-probability of each document in a batch of pairs, by its number."""
+        """Return the summed log-probability of each document in a batch of preference pairs.
+
+        The dict is keyed by the document's index in the corpus. Every rank gets the whole dict.
+        """
         self._forward_only(self._local_batch(sequences, batch).micro_batches)
         local_scores: dict[int, float] = {}
         for micro_batch, log_probs in self.engine.training_model.take_measured().items():
@@ -162,7 +171,8 @@ class Trainer:
 
     def _forward_only(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
         model = self.engine.training_model
-        model.take_measured()  # Drop what an earlier pass left.
+        # Discard any per-micro-batch measurements that an earlier forward pass left on the model.
+        model.take_measured()
         model.eval()
         with torch.no_grad():
             losses = self.engine.losses(micro_batches)
@@ -170,15 +180,16 @@ class Trainer:
         return losses
 
     def _seed(self, step: int) -> None:
-        """Seed dropout from the step and the rank, so that a checkpoint needs no random state."""
+        """Seed dropout from the step and the rank, so that checkpoints do not need to store the RNG state."""
         torch.manual_seed(zlib.crc32(f"{self._settings.seed} {step} {dist.get_rank()}".encode()))
 
     @contextmanager
     def _balancing_experts(self, step: int, micro_batches: list[MicroBatch]) -> Iterator[None]:
-        """With `train.router_loss`, count how the whole step's tokens are routed before its first backward pass.
+        """If `train.router_loss` is set, count the step's tokens per MoE expert before the first backward pass.
 
-        The load-balancing gradient depends on those counts. A single micro-batch yields them in its forward pass.
-        Several need an extra forward pass first.
+        The gradient of the load-balancing loss depends on the counts over the whole step. With one micro-batch, the
+        normal forward pass gives those counts. With several micro-batches, or with pipeline parallelism, an extra
+        forward pass has to run first.
         """
         routers = self._routers
         if routers is None:
@@ -197,7 +208,10 @@ class Trainer:
         yield
 
     def _local_metrics(self, micro_batches: list[MicroBatch]) -> torch.Tensor | None:
-        """Sum the objective's metrics over this rank's micro-batches, without leaving the device: [metrics]."""
+        """Sum the objective's metrics over this rank's micro-batches.
+
+        Returns a tensor on the device with one element per metric, or None if this rank measured none.
+        """
         measured = self.engine.training_model.take_measured()
         sums = [self.objective.sum_metrics(measured[batch], batch) for batch in micro_batches if batch in measured]
         reported = [values for values in sums if values is not None]
@@ -213,7 +227,7 @@ class Trainer:
     def _finite_sum(
         self, what: str, step: int, sequences: SequenceSet, local: LocalBatch, losses: torch.Tensor
     ) -> float:
-        """Sum the micro-batches' losses over all ranks. If that is not finite, every rank raises the same error."""
+        """Sum the micro-batches' losses over all ranks. If the sum is not finite, every rank raises the same error."""
         local_losses = losses.tolist()
         total = sum_over_ranks([sum(local_losses)])[0]
         if math.isfinite(total):

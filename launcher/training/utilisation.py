@@ -1,7 +1,8 @@
-"""Model FLOPs utilisation (MFU): the arithmetic that a step needs, over what the devices could do in its time.
+"""Model FLOPs utilisation (MFU): the FLOPs that a step needs, divided by the devices' peak FLOPs in the same time.
 
-Only what the model itself needs counts: no recomputation, no padding, and no gradient of a frozen weight. Attention
-counts the pairs of tokens that see each other, and the head counts only the targets.
+Only the FLOPs that the model itself needs are counted. Recomputation, padding and gradients of frozen weights are left
+out. Attention is counted only for the query-key pairs that are not masked. The output head is counted only for the
+tokens that contribute to the loss.
 """
 
 from collections import Counter
@@ -13,7 +14,8 @@ from launcher.data.batches import Batch, SequenceSet
 from launcher.hardware.devices import Device
 from launcher.training.job import PlannedModel
 
-# Matmuls of equal size per layer: one forward, and one backward for each operand that needs a gradient.
+# The number of equal-sized matmuls that a linear layer runs in one step. There is one in the forward pass, one for the
+# input's gradient, and one for the weight's gradient unless the weight is frozen.
 _PASSES_IF_TRAINED = 3
 _PASSES_IF_FROZEN = 2
 
@@ -28,8 +30,9 @@ class Utilisation:
         self._per_token = plan.flops_per_token
         head_passes = _PASSES_IF_TRAINED if spec.adapter is None or spec.trains_embeddings else _PASSES_IF_FROZEN
         self._per_target = head_passes * 2 * traits.hidden_size * traits.vocabulary
-        # Attention FLOPs per query-key pair, summed over the layers with each sliding window. A pair takes part in two
-        # matmuls, for the score and for the value.
+        # Maps each sliding-window size (None for full attention) to the attention FLOPs per query-key pair, summed over
+        # the layers with that window. Each pair takes part in two matmuls: one for the attention score, and one for
+        # weighting the value.
         self._per_pair: Counter[int | None] = Counter()
         for site in traits.attention.values():
             self._per_pair[site.window] += _PASSES_IF_TRAINED * 2 * 2 * site.heads * site.head_dim
@@ -49,6 +52,9 @@ class Utilisation:
 
 
 def _causal_pairs(lengths: np.ndarray, window: int | None) -> float:
-    """Count the query-key pairs of causal attention, within a sliding window if any, in documents of `lengths`."""
+    """Return the number of unmasked query-key pairs in causal attention over documents with the given `lengths`.
+
+    `window` is the size of the sliding attention window, or None for full attention.
+    """
     within = np.minimum(lengths, window or np.inf)
     return float((within * (within + 1) / 2 + (lengths - within) * within).sum())

@@ -1,4 +1,4 @@
-"""Checking that a run has not ruined its model, before that is written as its result."""
+"""Checking that training has not made the model far worse, before the final model is written."""
 
 import math
 from collections.abc import Iterable
@@ -19,11 +19,13 @@ ADVICE = "No model was written, and the checkpoints are kept. Lower optimizer.lr
 def check_result(
     job: Job, trainer: Trainer, batches: EpochBatches, history: LossHistory, step: int, is_loaded: bool
 ) -> None:
-    """Fail the run if the weights of `step` have a far higher loss than the run began with.
+    """Raise `RunFailed` if the weights of `step` have a far higher loss than the model had at the start of the run.
 
-    One batch's loss can be high by chance, so two measurements have to agree. If those weights are still loaded, they
-    are measured on the run's first and last batches. An earlier best step is judged by its evaluation loss, and by the
-    training loss of the step after it, which was computed with its weights.
+    One batch's loss can be high by chance, so two measurements must both be high. If `is_loaded`, the weights are still
+    on the devices, and their loss is measured on the run's first and last batches.
+
+    Otherwise `step` is an earlier step that was chosen as the best, and two recorded losses are used. One is that
+    step's evaluation loss. The other is the next step's training loss, which was computed with the weights of `step`.
     """
     if is_loaded:
         trainer.engine.setup.activity.beat("checking the result")
@@ -37,7 +39,10 @@ def check_result(
 
 
 def check_not_ruined(step: int, first_loss: float | None, losses: Iterable[float]) -> None:
-    """Raise an error if all of `losses` are far above the run's first loss. It reads no more of them than it needs."""
+    """Raise `RunFailed` if every value in `losses` is far above `first_loss`, the loss of the run's first step.
+
+    `losses` is consumed lazily, and only up to the first acceptable value.
+    """
     measured = []
     for loss in losses:
         if first_loss is None or not _is_far_worse(loss, first_loss):

@@ -12,7 +12,8 @@ from launcher.utils.units import counted
 
 # Step ids from this one up are reserved, for the batch script and for salloc's shell.
 _LAST_REAL_STEP = 0xFFFFFFF0
-# The store's possible ports: below Linux's ephemeral range, and apart from torchrun's default.
+# The ports that the job's key-value store may use. They are below Linux's ephemeral range, and exclude torchrun's
+# default port.
 _PORTS = range(19000, 29000)
 
 
@@ -47,21 +48,21 @@ def gpus_per_task() -> int:
 
 
 def sbatch_lines(nodes: int, devices: int | None = None) -> str:
-    """Return the #SBATCH lines that a refusal recommends: one task on each node."""
+    """Return #SBATCH lines that ask for one task on each node, for use as advice in an error message."""
     lines = [f"--nodes={nodes}", "--ntasks-per-node=1", *([f"--gpus-per-node={devices}"] if devices else [])]
     return "".join(f"\n    #SBATCH {line}" for line in lines)
 
 
 @dataclass(frozen=True)
 class Step:
-    """The srun that started this task, and the task's place in it."""
+    """A SLURM job step (one srun call), and this task's position within that step."""
 
     id: int
     nodes: tuple[str, ...]
     tasks: int
     task: int  # This task's index among all tasks.
-    node: int  # This task's index into `nodes`.
-    local_task: int  # This task's index on its node.
+    node: int  # The index in `nodes` of the node that this task runs on.
+    local_task: int  # This task's index among the tasks on the same node.
 
 
 @dataclass(frozen=True)
@@ -69,17 +70,19 @@ class Allocation:
     """The SLURM job that this process runs in."""
 
     id: int
-    # The job's name for squeue and scontrol: 12, or 12_3 in an array. `id` would not do, since the last task of an
-    # array has the id of the whole array.
+    # The id to pass to squeue and scontrol, such as "12", or "12_3" for task 3 of a job array. The `id` field is not
+    # safe for this, because the last task of an array has the same id as the whole array.
     name: str
     array_task: str | None
     nodes: int
     restarts: int
-    # False in salloc's shell, which runs on a login node.
+    # Whether this process runs on one of the job's compute nodes. It is False in salloc's shell, which runs on a login
+    # node.
     is_on_a_node: bool
-    # Whether this runs in the shell of an `srun --pty`, whose step holds the job's resources.
+    # Whether this process runs in the interactive shell of an `srun --pty`. That shell's job step already holds the
+    # job's resources.
     is_shell: bool
-    # None unless this process is a task of an srun.
+    # The job step of the srun that started this process as a task, or None if this process is not such a task.
     step: Step | None
 
     @classmethod
@@ -89,8 +92,8 @@ class Allocation:
             return None
         array = os.environ.get("SLURM_ARRAY_JOB_ID")
         task = os.environ.get("SLURM_ARRAY_TASK_ID")
-        # The variables alone cannot tell: a batch script has SLURM_NTASKS and SLURM_PROCID too, and may inherit
-        # SLURM_STEP_ID from the step that submitted it.
+        # Work out whether srun started this process. Environment variables alone cannot tell: a batch script has
+        # SLURM_NTASKS and SLURM_PROCID too, and may inherit SLURM_STEP_ID from the job step that submitted it.
         in_step = number("SLURM_STEP_ID", _LAST_REAL_STEP) < _LAST_REAL_STEP and not is_in_batch_script()
         is_shell = in_step and _is_shell_of_a_step()
         return cls(
@@ -111,9 +114,10 @@ class Allocation:
         return not self.step and (self.nodes > 1 or not self.is_on_a_node or is_bound)
 
     def meeting_point(self) -> tuple[str, int]:
-        """Return the host and port of the job's store, which every task works out alike.
+        """Return the host and port of the job's key-value store. Every task computes the same values on its own.
 
-        The port depends on the job, the step and the restart count, so that jobs which share a node rarely collide.
+        Unless MASTER_PORT is set, the port is derived from the job id, the step id and the restart count, so that jobs
+        which share a node rarely pick the same port.
         """
         assert self.step
         nodes = self.step.nodes
@@ -126,7 +130,10 @@ class Allocation:
         return host, port
 
     def check_every_node_works(self, working: int, launcher: str) -> None:
-        """Refuse if `launcher`, which runs on `working` nodes, would leave some of the job's nodes idle."""
+        """Raise `Refusal` if the job runs on fewer nodes than SLURM allocated.
+
+        `working` is the number of nodes in use. `launcher` names the program that started the job, for the message.
+        """
         if working < self.nodes:
             raise Refusal(
                 "idle-gpu",
@@ -135,7 +142,10 @@ class Allocation:
             )
 
     def check_torchrun(self, launchers: int) -> None:
-        """Refuse unless all of srun's torchruns form one job on all nodes. `launchers` is how many joined this job."""
+        """Raise `Refusal` unless the torchrun processes that srun started form a single job that covers all nodes.
+
+        `launchers` is the number of torchrun processes that have joined this process's job.
+        """
         if self.step and self.step.tasks > launchers:
             raise Refusal(
                 "duplicate-job",
@@ -147,7 +157,10 @@ class Allocation:
 
 
 def _is_shell_of_a_step() -> bool:
-    """Return whether this is the shell of an `srun --pty`, and not a task or job that inherited its variables."""
+    """Return whether this process runs in the interactive shell of an `srun --pty`.
+
+    Tasks and batch jobs that are started from such a shell inherit its variables, but must not count as that shell.
+    """
     could_be_a_task = os.environ.get("ENVIRONMENT") == "BATCH" or number("SLURM_STEP_NUM_TASKS") > 1
     return "SLURM_PTY_PORT" in os.environ and (has_terminal() or not could_be_a_task)
 

@@ -1,4 +1,4 @@
-"""Comparing the GPUs that a run would use with those that its job was granted."""
+"""Comparing the number of GPUs that a run would use with the number that SLURM allocated to the job."""
 
 import logging
 import os
@@ -15,11 +15,16 @@ log = logging.getLogger(__name__)
 
 
 def check_every_gpu_works(hardware: Hardware, allocation: Allocation | None) -> None:
-    """Refuse a run that would leave some of its job's GPUs idle; or warn, if they may be meant for other runs."""
+    """Raise `Refusal` if the run would leave some of the SLURM job's GPUs idle.
+
+    If the idle GPUs may be meant for other runs in the same job, only log a warning.
+    """
     if not allocation or not hardware.on_gpus:
         return
     if len(list(host_names(os.environ.get("SLURM_JOB_NODELIST", "")))) > allocation.nodes:
-        return  # SLURM_JOB_NUM_NODES was lowered, to give this run a part of the job.
+        # The job has more nodes than SLURM_JOB_NUM_NODES says. The user lowered that variable on purpose, to give this
+        # run only part of the job.
+        return
     granted = granted_gpus(allocation)
     used = len(hardware.devices)
     if used >= granted:
@@ -33,9 +38,10 @@ def check_every_gpu_works(hardware: Hardware, allocation: Allocation | None) -> 
 
 
 def granted_gpus(allocation: Allocation) -> int:
-    """Count the GPUs that the job was granted, as the largest count that any source gives.
+    """Return the number of GPUs that SLURM allocated to the job.
 
-    Each way of asking for GPUs sets different variables, and inside a step some of them describe only that step.
+    Each way of requesting GPUs sets different environment variables, and under srun some of them count only the GPUs of
+    that srun. So the result is the largest count that any variable, or scontrol, gives.
     """
     tasks = number("SLURM_NTASKS", number("SLURM_NTASKS_PER_NODE", 1) * allocation.nodes)
     on_first_node = len(list(filter(None, os.environ.get("SLURM_JOB_GPUS", "").split(","))))
@@ -52,7 +58,10 @@ def granted_gpus(allocation: Allocation) -> int:
 
 
 def _may_be_one_of_several(allocation: Allocation) -> bool:
-    """Return whether the idle GPUs may be for other runs: the user chose the GPUs, or the job has other steps."""
+    """Return whether this run may be one of several in its SLURM job, so that the idle GPUs may be for the others.
+
+    That is assumed for a single task on one node, unless that task is the job's only srun step.
+    """
     if allocation.nodes > 1 or (allocation.step and allocation.step.tasks > 1):
         return False
     if not allocation.step or allocation.step.id > 0:

@@ -1,6 +1,7 @@
-"""Finding out from this process's ancestors whether it is the purpose of its SLURM job, or just one thing run in it.
+"""Finding out, from this process's ancestors, whether the SLURM job exists only to run shardfit.
 
-Only in the first case may the job be requeued. Environment variables cannot tell, because jobs inherit them.
+If so, the job may be requeued. A job that also runs something else, such as a notebook, must not be requeued.
+Environment variables cannot tell the two apart, because jobs inherit them.
 """
 
 import os
@@ -13,7 +14,8 @@ import psutil
 
 REQUEUE_VARIABLE = "SHARDFIT_REQUEUE"
 _STEP_DAEMON = re.compile(r"slurmstepd: \[\d+\.(\w+)")
-# Programs, and then Python scripts and modules, that do nothing but run the command that they are given.
+# These two patterns match wrappers, which do nothing but run the command that they are given. `_WRAPPERS` matches
+# programs, and `_PYTHON_WRAPPERS` matches Python scripts and modules.
 _WRAPPERS = re.compile(
     r"(ba|da|z|k|t?c|fi)?sh|env|time(out)?|nice|nohup|stdbuf|taskset|numactl|make|srun|uv|pixi|(micro)?mamba"
     r"|apptainer|singularity|starter(-suid)?|enroot|s?init|tini"
@@ -34,14 +36,19 @@ def is_in_batch_script() -> bool:
 
 
 def is_what_the_job_runs(job: int) -> bool:
-    """Return whether only wrappers lie between the batch script and this process. A notebook's server is not one."""
+    """Return whether the job's batch script started this process, directly or through wrappers such as bash or srun.
+
+    A process that was started through any other program, such as a notebook server, gives False.
+    """
     override = os.environ.get(REQUEUE_VARIABLE)
     if override in (str(job), "0"):
         return override != "0"
     between, step = _lineage(psutil.Process())
     if "ipykernel" in sys.modules or os.environ.get("JPY_PARENT_PID") in {str(process.pid) for process in between}:
         return False
-    if step is None:  # A container hides the processes above it.
+    # No slurmstepd is visible, as happens inside a container. The ancestors then prove nothing, so only rule out
+    # Jupyter.
+    if step is None:
         return "JPY_PARENT_PID" not in os.environ
     if has_terminal() or not all(map(_is_wrapper, between)):
         return False
@@ -49,7 +56,10 @@ def is_what_the_job_runs(job: int) -> bool:
 
 
 def _lineage(process: psutil.Process) -> tuple[list[psutil.Process], str | None]:
-    """Return a process's ancestors up to slurmstepd, and that daemon's step, such as "batch" or "0", or None."""
+    """Return the ancestors of `process` below SLURM's slurmstepd daemon, and the name of that daemon's job step.
+
+    The step name is a string such as "batch" or "0". It is None if no slurmstepd is among the ancestors.
+    """
     between: list[psutil.Process] = []
     with suppress(psutil.Error):
         for parent in process.parents():
@@ -66,11 +76,16 @@ def _is_wrapper(process: psutil.Process) -> bool:
             return bool(_WRAPPERS.fullmatch(program))
         script = next((word for word in process.cmdline()[1:] if not word.startswith("-")), "")
         return bool(_PYTHON_WRAPPERS.fullmatch(Path(script).name))
-    return True  # The process cannot be inspected: it has ended, or belongs to root, as a container's starter does.
+    # Treat a process that cannot be inspected as a wrapper. It has either ended, or belongs to root, like the program
+    # that starts a container.
+    return True
 
 
 def _is_srun_of_the_script(process: psutil.Process, job: int) -> bool:
-    """Return whether a process is an srun that the job's batch script started, through nothing but wrappers."""
+    """Return whether `process` is an srun that the batch script of `job` started.
+
+    Only wrapper programs, such as a shell or `env`, may lie between the script and the srun.
+    """
     with suppress(psutil.Error):
         if process.name() == "srun" and process.environ().get("SLURM_JOB_ID") == str(job):
             between, step = _lineage(process)

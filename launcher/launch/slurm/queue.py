@@ -1,9 +1,10 @@
 """Asking SLURM for a job's state and time limit, and requeueing the job.
 
 A run that nears its time limit, or gets a warning signal, saves a checkpoint and raises `Stopped`. One process then
-calls `requeue_if_due`. It runs `scontrol requeue`, and SLURM later runs the same script again, which resumes the run. A
-job is not requeued if it was cancelled, is interactive, or runs more than shardfit. Nor is it after several starts in a
-row that saved no step, since it would then go round for ever.
+calls `requeue_if_due`, which runs `scontrol requeue`. SLURM later runs the same script again, and the run resumes.
+
+A job is not requeued if it was cancelled, is interactive, or runs other programs besides shardfit. A job is also not
+requeued after several starts in a row that saved no progress, since it would otherwise be requeued for ever.
 """
 
 import json
@@ -26,7 +27,7 @@ from launcher.utils.places import cache_folder
 log = logging.getLogger(__name__)
 
 MAX_FRUITLESS_RESTARTS = 3
-# The causes of a stop that lead to a requeue.
+# A job is requeued if it stopped for one of these reasons.
 REQUEUED_AFTER = (Stopped.TIME_LIMIT, "SIGUSR1", "SIGUSR2")
 
 
@@ -35,7 +36,7 @@ class SlurmFailed(Exception):
 
 
 def ask(*command: str, variables: dict[str, str] | None = None) -> str:
-    """Run a SLURM command, and return its output. `variables` replaces its environment."""
+    """Run a SLURM command, and return its output. If `variables` is given, it is the command's whole environment."""
     try:
         done = subprocess.run(
             command,
@@ -79,13 +80,16 @@ class JobStatus:
 
 
 def job_states() -> dict[str, str]:
-    """Return the state of every job that SLURM still knows, by its name: 12, or 12_3 for an array's task."""
+    """Return the state of every job that squeue still lists, keyed by job id: "12", or "12_3" for an array task."""
     listed = ask("squeue", "--noheader", "--all", "--array", "--states=all", "--format=%i %T")
     return {job: state for job, _, state in (line.strip().partition(" ") for line in listed.splitlines())}
 
 
 def parse_time_left(written: str) -> float | None:
-    """Convert squeue's TimeLeft to seconds. INVALID gives None: the limit has either passed or is over a year away."""
+    """Convert squeue's TimeLeft field to seconds. A job without a limit gives infinity.
+
+    Returns None for "INVALID", which squeue prints both when the limit has passed and when it is over a year away.
+    """
     match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", written)
     if not match:
         return None if written == "INVALID" else math.inf
@@ -93,14 +97,15 @@ def parse_time_left(written: str) -> float | None:
 
 
 class TimeLimit:
-    """The job's time limit.
+    """Tracks how much time the SLURM job has left.
 
-    An administrator can move it, so it is looked up every 5 minutes, and every 10 s when it is near.
+    An administrator can change the limit while the job runs. So the limit is looked up again every 5 minutes, and every
+    10 seconds when the end is near.
     """
 
     def __init__(self, allocation: Allocation | None) -> None:
         self._allocation = allocation
-        # Both are on the clock of `time.monotonic`.
+        # When the job's time runs out, and when SLURM was last asked about that. Both are `time.monotonic` values.
         self._end = math.inf
         self._asked_at = -math.inf
 
@@ -126,9 +131,13 @@ class TimeLimit:
 
 
 def requeue_if_due(stop: Stopped, allocation: Allocation) -> None:
-    """Requeue a stopped job if it should be, and tell the user in `stop.outlook`. SLURM then ends the job at once."""
+    """Requeue a stopped job if it qualifies, and put a sentence for the user about what happens next in `stop.outlook`.
+
+    Once the job is requeued, SLURM ends its current processes at once.
+    """
     is_hopeless = _count_fruitless(stop, allocation) >= MAX_FRUITLESS_RESTARTS
-    tries = 3 if stop.cause in REQUEUED_AFTER else 1  # A busy SLURM controller drops some calls.
+    # Retry when a requeue is expected, because a busy SLURM controller drops some calls.
+    tries = 3 if stop.cause in REQUEUED_AFTER else 1
     for tries_left in reversed(range(tries)):
         try:
             stop.outlook = _requeue(stop, allocation, is_hopeless) or stop.outlook
@@ -141,11 +150,15 @@ def requeue_if_due(stop: Stopped, allocation: Allocation) -> None:
 
 
 def _requeue(stop: Stopped, allocation: Allocation, is_hopeless: bool) -> str | None:
-    """Requeue the job, or say why not. Returns the sentence for the user, or None if requeueing does not apply."""
+    """Requeue the job if that is allowed, and return a sentence that tells the user whether it was requeued.
+
+    Returns None if requeueing does not apply at all, as for an interactive or a cancelled job.
+    """
     status = JobStatus.of(allocation.name)
     latest = signals.received()
     is_warning = stop.cause in REQUEUED_AFTER and (latest is None or latest.name in REQUEUED_AFTER)
-    # scancel and the time limit both send SIGTERM, and requeueing would bring a cancelled job back.
+    # scancel and the time limit both send SIGTERM, so use SLURM's status to tell them apart. A cancelled job must not
+    # be requeued.
     is_due = (is_warning and status.state == "RUNNING") or status.reason == "TimeLimit"
     if not (status.is_batch and is_due):
         return None
@@ -164,8 +177,12 @@ def _requeue(stop: Stopped, allocation: Allocation, is_hopeless: bool) -> str | 
 
 
 def _count_fruitless(stop: Stopped, allocation: Allocation) -> int:
-    """Record this start of the job, and return how many starts in a row have now saved no step."""
-    # A job that is stopped before it knows its run folder keeps the count in the cache.
+    """Record whether this start of the job saved any progress.
+
+    Returns the number of starts in a row that saved none.
+    """
+    # The count of starts without progress is kept in the run folder. A job that was stopped before it knew its run
+    # folder keeps the count in the cache instead.
     early = cache_folder() / "requeues" / f"{allocation.name}.json"
     file = stop.run / ".requeues.json" if stop.run else early
     count = 0 if stop.has_advanced else 1

@@ -1,4 +1,7 @@
-"""The sbatch script of a job. Every value in it is quoted; only the site's `setup` lines are code."""
+"""Writing a job's sbatch script.
+
+Every value in the script is quoted. Only the `setup` lines from the cluster's site file are inserted as shell code.
+"""
 
 import os
 import re
@@ -18,10 +21,12 @@ from launcher.preparation.request import Request
 
 # The job asks for this multiple of its predicted host memory, for the page cache and for errors in the prediction.
 _SPARE_MEMORY = 1.25
-# Memory for the launcher, which reads the data, plans and supervises. A CUDA build of torch needs more.
+# Bytes of host memory for the ranks' parent process, which reads the data, plans and supervises. A GPU job needs more,
+# because a CUDA build of torch is larger.
 _LAUNCHER_BYTES = {"gpu": 3 * 2**30, "cpu": 2**30}
 _TOKENIZING_BYTES_PER_CORE = 2**28
-# The job's memory limit also counts a weight file that is mapped for reading, and one that is waiting to be written.
+# The assumed size of the largest weight file. Room for two such files is requested, because SLURM's memory limit also
+# counts a file that is memory-mapped for reading, and a file that has not yet been flushed to disk.
 _LARGEST_FILE_BYTES = 5 * 10**9
 # Variables that the script exports, so that the job finds what `submit` has downloaded and tokenized.
 _PASSED_ON = ("SHARDFIT_CACHE", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
@@ -29,7 +34,10 @@ _PASSED_ON = ("SHARDFIT_CACHE", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
 
 @dataclass(frozen=True)
 class Entry:
-    """One run in an sbatch script. `arguments` are for `shardfit train`: the frozen recipe's path, and overrides."""
+    """One run in an sbatch script.
+
+    `arguments` are passed to `shardfit train`. They are the path of the run's copy of the recipe, and then overrides.
+    """
 
     request: Request
     plan: Plan
@@ -39,9 +47,12 @@ class Entry:
 
 
 def log_pattern(entries: list[Entry], job: str | None = None) -> str:
-    """Return the path of the job's log, which is in the run folder, or for an array beside the run folders.
+    """Return the path of the job's log file.
 
-    With `job`, the path is for showing to the user. Without, it is the pattern for sbatch's --output.
+    A single job logs into its run folder. A job array logs into the parent of its run folders.
+
+    If the job id `job` is given, the path contains that id, for showing to the user. Otherwise the path contains
+    sbatch's placeholders, for passing to --output.
     """
     folder = str(entries[0].run if len(entries) == 1 else entries[0].run.parent)
     if job:
@@ -68,7 +79,7 @@ def job_script(entries: list[Entry], site: Site, hardware: Hardware) -> str:
 
 
 def _sbatch_flags(entries: list[Entry], site: Site, hardware: Hardware) -> list[str]:
-    """List the script's #SBATCH flags. A directive of the site replaces our flag of the same name."""
+    """List the script's #SBATCH flags. A flag in `site.directives` replaces a generated flag of the same name."""
     request = entries[0].request
     is_array = len(entries) > 1
     cores = hardware.per_node * (site.cpus_per_gpu if hardware.on_gpus else 1)
@@ -91,7 +102,8 @@ def _sbatch_flags(entries: list[Entry], site: Site, hardware: Hardware) -> list[
         "open-mode": "append",
     }
     site_names = _flag_names(site.directives)
-    if site_names & {"mem-per-gpu", "mem-per-cpu"}:  # sbatch takes only one way of asking for memory.
+    # sbatch accepts only one memory flag, so leave out our --mem if the site's directives have another.
+    if site_names & {"mem-per-gpu", "mem-per-cpu"}:
         site_names.add("mem")
     flags = [f"--{name}={value}" for name, value in directives.items() if value is not None and name not in site_names]
     if not site_names & {"requeue", "no-requeue"}:
@@ -119,8 +131,11 @@ def _environment_lines(flags: list[str]) -> list[str]:
 
 
 def _host_bytes(entry: Entry, hardware: Hardware, cores: int) -> int:
-    """Add up the host memory that a node needs for its ranks, its launcher, tokenizing, and weight files."""
-    # A CPU rank's tensors are in host memory too.
+    """Return the bytes of host memory that one node needs.
+
+    This covers the node's ranks, their parent process, the tokenizing workers, and weight files being read or written.
+    """
+    # When the ranks run on the CPU, their tensors take host memory too, so add those.
     ranks = entry.plan.host_bytes + (0 if hardware.on_gpus else hardware.per_node * entry.plan.tightest.needed_bytes)
     tokenizing = min(cores, MOST_WORKERS) * _TOKENIZING_BYTES_PER_CORE
     files = 2 * min(entry.checkpoint_bytes, _LARGEST_FILE_BYTES)
@@ -139,7 +154,7 @@ def _quoted(flag: str) -> str:
 
 
 def _flags(request: Request) -> list[str]:
-    """List the flags for `shardfit train`. The job finds its own hardware."""
+    """List the flags to pass to `shardfit train`. The GPUs are not listed, because the job detects them itself."""
     values = {
         "--cpu-ranks": request.hardware.cpu_ranks,
         "--memory-limit": request.hardware.memory_limit,

@@ -16,20 +16,24 @@ _BOUND = (
 
 @dataclass(frozen=True)
 class Task:
-    """What one of srun's tasks can use, as it reports to the others."""
+    """The devices and CPU cores that one srun task can use. Each task sends this to all the other tasks."""
 
     node: int
     # The devices that are visible to this task.
     hardware: Hardware
     cores: frozenset[int]
-    # How many GPUs the step has on this node, if each task is bound to only some of them; otherwise 0.
+    # The total number of GPUs that srun holds on this node. It is set only if SLURM binds each task to a subset of
+    # those GPUs, and is 0 otherwise.
     held_gpus: int = 0
 
 
 def seat(tasks: list[Task]) -> tuple[Hardware, list[Seats]]:
-    """Return the whole job's hardware, and the ranks that each task starts. A node's ranks are consecutive."""
+    """Divide the devices among srun's tasks. Returns the whole job's hardware, and the ranks that each task starts.
+
+    The ranks on one node get consecutive numbers.
+    """
     nodes = sorted({task.node for task in tasks})
-    # The indices of the tasks on each node.
+    # For each node, the indices in `tasks` of the tasks that run there.
     groups = [[index for index, task in enumerate(tasks) if task.node == node] for node in nodes]
     devices_of: dict[int, tuple[Device, ...]] = {}
     for group in groups:
@@ -55,10 +59,10 @@ def _visible_devices(task: Task) -> frozenset[str | int]:
 
 
 def _share_node(tasks: list[Task], nodes: int) -> list[tuple[Device, ...]]:
-    """Return the devices of each task on one node, or refuse if a device would be idle or used twice.
+    """Return the devices that each task on one node should use. Raises `Refusal` if one would be idle or used twice.
 
-    Two arrangements work. Either no two tasks see the same device, and each takes all that it sees; or all tasks see
-    all devices, and there is exactly one task per device.
+    Two arrangements work. In the first, no two tasks see the same device, and each task takes all the devices that it
+    sees. In the second, every task sees all devices, and there is exactly one task per device.
     """
     first = tasks[0].hardware
     seen = [_visible_devices(task) for task in tasks]

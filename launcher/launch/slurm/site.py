@@ -1,4 +1,7 @@
-"""The site file: a cluster's settings for every job. They are kept out of recipes, which move between clusters."""
+"""The site file, which holds the settings that all jobs on one cluster share, such as the partition and account.
+
+These settings are kept out of recipes, so that a recipe can be used on any cluster.
+"""
 
 import os
 import re
@@ -20,7 +23,7 @@ _PLANNED = ("nodes", "ntasks", "ntasks-per-node", "gpus", "gpus-per-node", "gpus
 
 
 def _like(pattern: str, wanted: str) -> AfterValidator:
-    """Make a validator that matches a regular expression. `wanted` describes a valid value to the user."""
+    """Make a validator that requires a value to match `pattern`. `wanted` describes a valid value, for the error."""
 
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value, re.ASCII):
@@ -84,7 +87,11 @@ class Site(BaseModel):
 
     @contextmanager
     def using_its_folders(self) -> Iterator[None]:
-        """Export the site's folders within the block. huggingface_hub reads HF_HOME only once, on import."""
+        """Within the block, set the environment variables for the site file's run, cache and Hugging Face folders.
+
+        huggingface_hub reads HF_HOME only on import. If it was already imported with another HF_HOME, this raises
+        `BadInput`.
+        """
         hub = sys.modules.get("huggingface_hub.constants")
         before = dict(os.environ)
         if self.hf_home and hub and Path(hub.HF_HOME) != Path(self.hf_home):
@@ -97,9 +104,9 @@ class Site(BaseModel):
             os.environ.update(before)
 
     def folders(self) -> dict[str, str]:
-        """Return the site's folders as environment variables.
+        """Return the environment variables that select the site file's run, cache and Hugging Face folders.
 
-        The user's Hub token stays where `hf auth login` put it.
+        Changing HF_HOME would hide the token that `hf auth login` saved, so HF_TOKEN_PATH is then set to point to it.
         """
         variables = {variable: folder for key, variable in _FOLDERS.items() if (folder := getattr(self, key))}
         cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
@@ -109,14 +116,16 @@ class Site(BaseModel):
 
 
 def load_site(named: Path | None, flags: dict[str, Any], directives: list[str], setup: list[str]) -> Site:
-    """Read the site file, and apply the command line's flags to it.
+    """Read the site file of cluster settings, and override its values with the command line's flags.
 
-    Its `setup` lines are shell code, so the file is never picked up from the working folder or from a recipe.
+    The file's `setup` lines are run as shell code. For safety, the file is therefore never picked up automatically from
+    the working folder or from a recipe.
     """
     usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "shardfit" / "site.yaml"
     file = named or (Path(os.environ["SHARDFIT_SITE"]) if os.environ.get("SHARDFIT_SITE") else None)
     file = file or (usual if usual.is_file() else None)
-    # YAML would read 4:00:00 and the account 0123 as numbers.
+    # Read numbers as text. Otherwise YAML would turn a time such as 4:00:00, or an account such as 0123, into an
+    # integer.
     content = read_mapping(file, numbers_as_text=True) if file else {}
     written = _validated({key: value for key, value in content.items() if value is not None}, f"in {file}")
     given = {key: value for key, value in flags.items() if value is not None}

@@ -1,7 +1,7 @@
 """Running srun from a job's script or shell, in order to reach all of the job's nodes.
 
-The signed request goes to each task's standard input (`launch/srun_main.py`), and the outcome comes back on task 0's
-standard output.
+The job request is pickled, signed and written to each task's standard input, where `launch/srun_main.py` reads it. The
+job's result or error comes back on task 0's standard output.
 """
 
 import base64
@@ -21,9 +21,11 @@ from launcher.launch.slurm.allocation import Allocation, gpus_per_task, sbatch_l
 from launcher.parallel.signing import KEY_VARIABLE, job_key, signed, verified
 from launcher.utils import signals
 
-# Marks the outcome's line among anything else that the tasks print.
+# The prefix of the output line that carries the job's result, to tell that line from anything else that the tasks
+# print.
 MARK = b"shardfit-outcome:"
-# Per-task variables to drop, because they would contradict running one task per node.
+# These variables are removed from srun's environment when we start one task per node. They describe the resources of
+# each task as the job first requested them, and would conflict with our flags.
 _PER_TASK = (
     "SLURM_CPUS_PER_TASK",
     "SLURM_TRES_PER_TASK",
@@ -43,14 +45,15 @@ def run_through_srun(request: JobRequest, allocation: Allocation) -> Any:
         )
     flags, dropped = _geometry(allocation)
     flags += ["--overlap"] if allocation.is_shell else []
-    # -P keeps the working folder off the path, where a user's launcher.py would hide this package.
+    # Python's -P flag keeps the working folder off sys.path. Otherwise a user's own launcher.py would shadow this
+    # package.
     program = [sys.executable, "-P", "-m", "launcher.launch.srun_main"]
     srun = subprocess.Popen(
         ["srun", *flags, "--export=ALL", "--input=all", "--kill-on-bad-exit=1", *program],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=environment.for_srun(dropped) | {KEY_VARIABLE: job_key()},
-        start_new_session=True,  # Ctrl-C would make srun kill its tasks.
+        start_new_session=True,  # Keep the terminal's Ctrl-C from reaching srun, which would kill its tasks.
         preexec_fn=signals.die_with_parent,
     )
     return _outcome(_supervise(srun, signed(request)), srun.returncode)
@@ -58,7 +61,7 @@ def run_through_srun(request: JobRequest, allocation: Allocation) -> Any:
 
 def _geometry(allocation: Allocation) -> tuple[list[str], tuple[str, ...]]:
     """Return srun's flags for the number of tasks and their cores, and the variables to hide from srun."""
-    # The GPUs were granted per task, so keep the job's own tasks: fewer tasks would get fewer GPUs.
+    # If GPUs were allocated per task, keep the job's own task count. Starting fewer tasks would leave some GPUs unused.
     if gpus_per_task() or "SLURM_NTASKS_PER_GPU" in os.environ:
         cores = os.environ.get("SLURM_CPUS_PER_TASK")
         return [f"--cpus-per-task={cores}"] if cores else [], ()
@@ -68,7 +71,10 @@ def _geometry(allocation: Allocation) -> tuple[list[str], tuple[str, ...]]:
 
 
 def _supervise(srun: subprocess.Popen[bytes], request: bytes) -> bytes:
-    """Send the request, forward any stop signal, and return srun's standard output once it ends."""
+    """Write `request` to srun's standard input, and return srun's standard output once srun has ended.
+
+    A stop signal that this process receives meanwhile is forwarded to srun's tasks.
+    """
     with ThreadPoolExecutor(1) as pool:
         talking = pool.submit(srun.communicate, request)
         has_forwarded_signal = False
@@ -76,14 +82,18 @@ def _supervise(srun: subprocess.Popen[bytes], request: bytes) -> bytes:
             if signals.is_urgent():
                 srun.terminate()
             elif signals.received() and not has_forwarded_signal:
-                # srun forwards SIGUSR1 to its tasks. SIGTERM or SIGINT would make it kill them.
+                # Ask the tasks to stop with SIGUSR1, which srun forwards to them. On SIGTERM or SIGINT, srun would kill
+                # the tasks instead.
                 srun.send_signal(signal.SIGUSR1)
                 has_forwarded_signal = True
         return talking.result()[0]
 
 
 def _outcome(printed: bytes, code: int) -> Any:
-    """Return the outcome in srun's output, or raise it if it is an error. The other output goes to standard error."""
+    """Extract the job's outcome from srun's output `printed`. Return the outcome, or raise it if it is an error.
+
+    Everything else that the tasks printed is copied to standard error.
+    """
     others, mark, rest = printed.partition(MARK)
     encoded, ending, later = rest.partition(b"\n")
     sys.stderr.write((others + later).decode(errors="replace"))

@@ -1,4 +1,4 @@
-"""One of srun's tasks: it meets the other tasks in the job's store, and then starts the ranks for its devices."""
+"""What each srun task does: connect to the other tasks through a key-value store, then start one rank per device."""
 
 import itertools
 import os
@@ -26,7 +26,7 @@ from launcher.parallel.signing import signed, verified
 from launcher.utils import signals
 from launcher.utils.units import number_ranges
 
-# Nodes may take minutes to import from a busy shared disk.
+# The longest that a task waits for the other tasks to start. Python's imports can take minutes on a busy shared disk.
 _MEETING_SECONDS = 600
 _PARTING_SECONDS = 30
 _BINDINGS = ("SLURM_GPU_BIND", "SLURM_TRES_BIND")
@@ -38,8 +38,8 @@ def run_as_task(
 ) -> Any:
     """Start and supervise this task's ranks, and return the job's outcome.
 
-    After a failure every task raises the same error. Task 0 prints it before any task exits, since srun may then kill
-    the rest.
+    After a failure, every task raises the same error. Task 0 prints that error before any task exits, because srun may
+    kill the remaining tasks as soon as one has exited.
     """
     host, port = allocation.meeting_point()
     patience = min(_MEETING_SECONDS, request.stall_timeout)
@@ -68,7 +68,10 @@ def run_as_task(
 
 @cache
 def _store(host: str, port: int, is_host: bool, patience: float) -> dist.Store:
-    """Host the job's store or connect to it. It is cached, so that the runs of a sweep share one server."""
+    """Start the server of the job's key-value store if `is_host`, and otherwise connect to that server.
+
+    The result is cached, so that the runs of a sweep share one server.
+    """
 
     def answers() -> bool:
         with suppress(OSError), socket.create_connection((host, port), timeout=5):
@@ -97,12 +100,15 @@ def _wait(condition: Callable[[], bool], seconds: float) -> bool:
 
 
 def _this_task(request: JobRequest, step: Step) -> Task | ShardfitError:
-    """Describe this task's devices and cores. An error is returned and not raised, so that it reaches every task."""
+    """Describe this task's devices and CPU cores.
+
+    An error is returned instead of raised, so that the caller can send the error to all the other tasks.
+    """
     try:
         node = find_hardware(request.hardware, to_run=True)
     except ShardfitError as error:
         return error
-    # Containers on different nodes may share a host name.
+    # Use SLURM's name for the node, because containers on different nodes may have the same host name.
     node = replace(node, devices=tuple(replace(device, host=step.nodes[step.node]) for device in node.devices))
     is_bound = node.on_gpus and (gpus_per_task() > 0 or any(name in os.environ for name in _BINDINGS))
     return Task(step.node, node, usable_cores(), number("SLURM_GPUS_ON_NODE") if is_bound else 0)
@@ -120,7 +126,10 @@ def _wait_for_tasks(store: dist.Store, step: Step, patience: float, *keys: str) 
 
 
 def _exchange_tasks(this: Task | ShardfitError, rendezvous: Rendezvous, step: Step, patience: float) -> list[Task]:
-    """Publish this task's description and return all tasks', or raise the first error among them."""
+    """Put this task's description in the store, and return the descriptions of all tasks.
+
+    If any task stored an error instead of a description, the first such error is raised.
+    """
     keys = [f"task/{task}" for task in range(step.tasks)]
     rendezvous.keys.set(keys[step.task], signed(this))  # type: ignore[arg-type]
     with signals.interruptible():
@@ -135,14 +144,16 @@ def _exchange_tasks(this: Task | ShardfitError, rendezvous: Rendezvous, step: St
 def _leave(rendezvous: Rendezvous, step: Step) -> None:
     """Wait for the other tasks before exiting.
 
-    Task 0 leaves last: it hosts the store, and may be requeueing the job.
+    Task 0 exits last, because it hosts the key-value store. The other tasks also wait for task 0, which may still be
+    requeueing the job.
     """
     with suppress(dist.DistError):
         if rendezvous.keys.add("parted", 1) == step.tasks:
             rendezvous.keys.set("all parted", "")
         patience = _PARTING_SECONDS * (10 if step.task else 1)
         _wait(lambda: rendezvous.keys.check(["all parted"]) or signals.is_urgent(), patience)
-        # If the store closed during another task's request, torch would print a stack trace there.
+        # Count the tasks that are done with the store, so that task 0 can keep it open until all are. If the store
+        # closed during a task's request, torch would print a stack trace in that task.
         rendezvous.keys.add("gone", 1)
         if step.task == 0:
             _wait(lambda: rendezvous.keys.add("gone", 0) == step.tasks, 1)
