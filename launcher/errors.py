@@ -16,13 +16,13 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class ShardfitError(Exception):
-    """An error whose message is complete without a traceback."""
+    """An error that is shown to the user as a message alone, without a traceback."""
 
     exit_code = 1
     heading = "Failed"
     # Whether one of the job's ranks has already printed this error.
     is_delivered = False
-    # Whether this wraps an unexpected exception, whose traceback is in the message.
+    # Whether this error wraps an unexpected exception. If so, the message includes that exception's traceback.
     is_crash = False
 
     def describe(self) -> str:
@@ -80,15 +80,16 @@ class BadInput(ShardfitError):
 
 @dataclass(frozen=True)
 class Fix:
-    """Overrides and flags that turn a refused command into a command that the planner has found to fit."""
+    """A change to a refused command, as recipe overrides and flags, with which the job is predicted to fit."""
 
     overrides: tuple[str, ...]
     flags: tuple[str, ...]
     changes_result: bool
-    # The predicted memory on the fullest device with this fix: the peak, and the peak plus the overhead.
+    # The predicted memory use of the fullest device once this fix is applied. `peak_bytes` is the peak, and
+    # `needed_bytes` adds the overhead, such as the CUDA context.
     peak_bytes: int
     needed_bytes: int
-    # For a shorter `data.max_length`, how many of the examples would be cut or dropped.
+    # If this fix shortens `data.max_length`, the number of training examples that would be truncated or dropped.
     examples_cut: int | None = None
 
     @property
@@ -107,11 +108,11 @@ class Refusal(ShardfitError):
         self.message = message
         self.heading = f"Refused ({code})"
         self.fixes: tuple[Fix, ...] = ()
-        # The plan that came nearest to fitting, if memory was the cause.
+        # If the job was refused for lack of memory, the plan that came nearest to fitting.
         self.plan: Any = None
 
     def precedence(self) -> int:
-        """Return this refusal's sort key. When several refusals apply, the user sees the first in this order."""
+        """Return this refusal's sort key. Of several refusals, the user is shown the one with the lowest key."""
         return get_args(RefusalCode).index(self.code)
 
     def __str__(self) -> str:

@@ -10,14 +10,17 @@ Kind = Literal["step", "evaluation", "save"]
 
 @dataclass
 class Event:
-    """A finished step, evaluation or save. `metrics` holds the fields of that step's line in metrics.jsonl so far."""
+    """Tells a callback that a training step, an evaluation or a checkpoint save has finished.
+
+    `metrics` holds the values recorded for this step so far, under the same names as in metrics.jsonl.
+    """
 
     kind: Kind
     run: Path
     step: int
     steps: int
     metrics: dict[str, Any]
-    # For a save, the new checkpoint's folder.
+    # The new checkpoint's folder, if `kind` is "save".
     checkpoint: Path | None = None
     is_stop_asked: bool = False
 

@@ -1,4 +1,4 @@
-"""Finding the base model of an adapter or a result again, and checking that a given model is that base."""
+"""Locating the base model that a model or adapter was fine-tuned from, and checking that a given model is that base."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,13 +22,14 @@ if TYPE_CHECKING:
 
 
 def adapter_record(repository: Repository) -> ResultRecord:
-    """Read an adapter's shardfit.json. If it has none, build the record from the adapter's other files."""
+    """Return the `ResultRecord` in an adapter's shardfit.json. Without that file, infer it from the other files."""
     if record := repository.record():
         return record
     config = read_adapter_config(repository)
     folder = repository.require(ADAPTER_CONFIG).parent
     for name in (MODEL_CARD, BASE_CONFIG):
-        repository.find(name)  # For an adapter on the Hub, this downloads the file into `folder`.
+        # The call is for its side effect: if the adapter is on the Hub, the file is downloaded into `folder`.
+        repository.find(name)
     record = record_of_an_adapter(folder, Base(name=_named_base(config, folder), revision=config.revision))
     template = repository.find(CHAT_TEMPLATE)
     prompt = system_prompt_in(template.read_text(encoding="utf-8", errors="replace")) if template else None
@@ -47,14 +48,16 @@ def adapter_record(repository: Repository) -> ResultRecord:
 def _named_base(config: "LoraConfig", folder: Path) -> str:
     """Return the base model that an adapter's config names, as an absolute path if it is a local folder."""
     name = str(config.base_model_name_or_path or NO_MODEL)
-    # PEFT stores a path as it was typed, so it may be relative to the working folder or to the adapter's parent.
+    # PEFT stores the base model's path as the user typed it. So a relative path may start from the working folder, or
+    # from the parent of the adapter's folder.
     return next((str(path.resolve()) for path in (Path(name), folder.parent / name) if is_model(path)), name)
 
 
 def local_base(base: Base, named: Path) -> Path | None:
-    """Return the folder at `named` that has the base's digest, or None.
+    """Return the folder that holds the base model `base`, looking at the path `named`. Return None if there is none.
 
-    If `named` is a run or its model/, also search the run's earlier results, since resuming a run moves model/ aside.
+    A folder matches if its model has the digest recorded in `base`. If `named` is a run folder or a run's model/, also
+    search that run's model-step-N/ folders, because a run that trains further renames its old model/.
     """
     if is_run(named):
         folders = [named / "model", *earlier_results(named)]
@@ -67,7 +70,10 @@ def local_base(base: Base, named: Path) -> Path | None:
 
 
 def recorded_base(base: Base, result: Path, owner: str) -> dict[str, Any]:
-    """Return `model.name` and `model.revision` for the base of `result`. Errors refer to the result as `owner`."""
+    """Return the `model.name` and `model.revision` with which to load the base model of the trained model at `result`.
+
+    `owner` is how error messages refer to the trained model, such as "this model".
+    """
     if base.name == NO_MODEL:
         raise BadInput(f"{owner} does not say which model it is for. Add model.name=<that model>.")
     if base.is_on_the_hub:
@@ -83,7 +89,10 @@ def recorded_base(base: Base, result: Path, owner: str) -> dict[str, Any]:
 
 
 def is_same_base(base: Base, source: ModelSource) -> bool:
-    """Return whether `source` is this base model: by digest if the weights are available, and otherwise by name."""
+    """Return whether `source` is the model that `base` records.
+
+    Compare the digests of the weights if the weights are available. Otherwise compare the models' names.
+    """
     repository = source.repository
     if base.name == NO_MODEL:
         return True

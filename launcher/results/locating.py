@@ -1,4 +1,4 @@
-"""Resolving a name that the user typed, and --step, --best or --last, to the checkpoint or folder with that model.
+"""Finding the checkpoint or model folder that the user means by a name and by the flags --step, --best or --last.
 
 A *place* is either an absolute local path or a name on the Hub.
 """
@@ -22,7 +22,10 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
 
 
 def as_place(name: str | os.PathLike[str]) -> str:
-    """Return an absolute path or a Hub name. `org/name` means the Hub, unless `org` exists in the working folder."""
+    """Turn a name that the user typed into an absolute path or a Hub name.
+
+    A name of the form `org/name` is a Hub name, unless `org` exists in the working folder.
+    """
     path = Path(name).expanduser()
     is_on_the_hub = isinstance(name, str) and _HUB_NAME.fullmatch(name) and not Path(name.partition("/")[0]).exists()
     return str(name) if is_on_the_hub else str(path.resolve())
@@ -42,7 +45,10 @@ def is_model(path: Path) -> bool:
 
 @contextmanager
 def held_place(place: str, wanted: CheckpointChoice) -> Iterator[str]:
-    """Yield where the wanted model is: a checkpoint kept readable inside the block, a model folder, or a Hub name."""
+    """Yield the location of the model that `place` and `wanted` select: a checkpoint, a model folder or a Hub name.
+
+    A checkpoint stays readable inside the block, even if its run deletes it meanwhile.
+    """
     path = Path(place)
     if not path.is_absolute() or (is_model(path) and not (path / "run.json").is_file()):
         if wanted != CheckpointChoice():
@@ -63,10 +69,14 @@ def finished_model(run: Path) -> Path | None:
 
 
 def _without_checkpoint(run: Path, wanted: CheckpointChoice) -> Path | None:
-    """Return the run's model/ or model-step-N/ that holds the wanted step, if that step has no checkpoint left."""
+    """If the wanted step has no checkpoint any more, return the run's model/ or model-step-N/ folder for that step.
+
+    Return None if the step has a checkpoint, or if no such folder holds the step.
+    """
     if not (run / "run.json").is_file():
         return None
-    with suppress(BadInput):  # Even if run.json or a result is damaged, the checkpoints may be usable.
+    # If run.json or a model folder is damaged, return None, so that the caller tries the checkpoints instead.
+    with suppress(BadInput):
         record = read_record(run) or {}
         checkpoints = CheckpointStore(run).by_step()
         results = _results_by_step(run, record)
@@ -78,7 +88,10 @@ def _without_checkpoint(run: Path, wanted: CheckpointChoice) -> Path | None:
 
 
 def _results_by_step(run: Path, record: dict[str, Any]) -> dict[int, Path]:
-    """Map each step that this run has written out as a result to its folder. Skip results from before a restart."""
+    """Map each step at which this run wrote a finished model to its folder, model/ or model-step-N/.
+
+    Folders that were written before the run was begun afresh with --restart are left out.
+    """
     results = {}
     for folder in earlier_results(run):
         earlier = read_result_record(folder)
@@ -90,7 +103,7 @@ def _results_by_step(run: Path, record: dict[str, Any]) -> dict[int, Path]:
 
 
 def _model_step_if_wanted(record: dict[str, Any], wanted: CheckpointChoice) -> int | None:
-    """Return the step that model/ holds, or None if --best or --last asks for a different step."""
+    """Return the step whose weights are in the run's model/, or None if --best or --last asks for a different step."""
     model_step: int | None = record.get("model_step")
     is_best = bool(record.get("ending", {}).get("keeps_best"))
     is_last = model_step == record.get("steps") or not is_best

@@ -1,7 +1,9 @@
-"""Opening a trained model from a checkpoint, a folder or the Hub. `locating.py` first resolves a run to one of these.
+"""Opening a trained model from a checkpoint, a model folder or the Hub.
 
-Everything that the model was trained with is read from the result's files: its record, tokenizer, chat template and
-stop tokens. Only the base model's weights are stored elsewhere, and they are checked against the recorded digest.
+If the user names a run, `locating.py` first resolves it to one of its checkpoints or model folders.
+
+The training settings, the tokenizer, the chat template and the stop tokens are all read from the trained model's own
+files. Only the base model's weights are stored elsewhere, and they are checked against the digest in shardfit.json.
 """
 
 import logging
@@ -34,12 +36,17 @@ from launcher.utils.model_files import ADAPTER_CONFIG, CONFIG
 log = logging.getLogger(__name__)
 
 _ORIGIN = "the trained model"
-# The user may override these keys: they only say where an input is now, or do not change the model's output.
+# The `model` keys that the user may override for a trained model. The first three only say where the base model
+# or the adapter is now, and `model.attention` does not change the model's output.
 _MAY_BE_OVERRIDDEN = ("model.name", "model.revision", "model.adapter", "model.attention")
 
 
 def recipe_of(place: str, overrides: Iterable[str]) -> Recipe:
-    """Return the recipe that trained a model: its run's recipe.yaml, or else what the model's record has of it."""
+    """Return the recipe with which the model at `place` was trained, with `overrides` applied.
+
+    Use the run's recipe.yaml if it is available. Otherwise build a partial recipe from the settings that are saved with
+    the model.
+    """
     if file := _recipe_file(Path(place)):
         return upgrade.upgraded_recipe(load_recipe(file, overrides))
     repository = _repository(place)
@@ -49,7 +56,7 @@ def recipe_of(place: str, overrides: Iterable[str]) -> Recipe:
         settings = {key: stored[key] for key in stored if not key.startswith("method.")} | {"method.name": "full"}
     else:
         settings = adapter_record(repository).settings | {"method.dropout": 0}
-    # Keys such as `method.name` go first, because they decide which other keys their section has.
+    # Apply keys such as `method.name` first, because a section's `name` decides which other keys that section accepts.
     settings = dict(sorted(settings.items(), key=lambda setting: not setting[0].endswith(".name")))
     return compose_recipe("model", as_settings(settings | {"model.name": place}, _ORIGIN), overrides)
 
@@ -57,7 +64,11 @@ def recipe_of(place: str, overrides: Iterable[str]) -> Recipe:
 def open_trained(
     place: str, recipe: Recipe, trust: bool, fixed: tuple[str, ...] = ("model.", "method.")
 ) -> TrainedModel:
-    """Open a trained model. `recipe` is from `recipe_of`, and must not override keys with a prefix in `fixed`."""
+    """Open the trained model at `place`, which is a local path or a Hub name. `recipe` comes from `recipe_of`.
+
+    `fixed` holds the prefixes of the recipe keys that must keep their values from training. Raises `BadInput` if the
+    user has overridden such a key with another value.
+    """
     _check_is_as_trained(place, recipe, fixed)
     path = Path(place)
     if path.is_absolute() and is_checkpoint(path):
@@ -72,7 +83,7 @@ def open_trained(
 
 
 def _repository(place: str) -> Repository:
-    """Open a folder or `org/name[@revision]`, pinned to one commit."""
+    """Open a local folder, or the Hub repository `org/name[@revision]`. A Hub repository is pinned to one commit."""
     name = place
     revision = None
     if not Path(place).is_absolute():
@@ -82,7 +93,7 @@ def _repository(place: str) -> Repository:
 
 
 def _run_of(folder: Path) -> dict[str, Any] | None:
-    """Return the content of the parent folder's run.json if `folder` is a result of that run, and otherwise None."""
+    """If `folder` is a model folder inside the run that wrote it, return that run's run.json. Otherwise return None."""
     with suppress(BadInput):
         is_in_a_run = folder.is_absolute() and (folder.parent / "run.json").is_file()
         run = read_record(folder.parent) if is_in_a_run else None
@@ -97,7 +108,7 @@ def _run_of(folder: Path) -> dict[str, Any] | None:
 
 
 def _recipe_file(path: Path) -> Path | None:
-    """Return the recipe.yaml of a checkpoint, or of the run that a result belongs to, if there is one."""
+    """Return the path of the recipe.yaml for a checkpoint or for a run's model folder, or None if there is none."""
     if path.is_absolute() and is_checkpoint(path):
         file = path / "recipe.yaml"
     elif _run_of(path):
@@ -108,7 +119,10 @@ def _recipe_file(path: Path) -> Path | None:
 
 
 def _check_is_as_trained(place: str, recipe: Recipe, fixed: tuple[str, ...]) -> None:
-    """Raise `BadInput` if an override changes a key with a prefix in `fixed` from the value it had in training."""
+    """Raise `BadInput` if the user overrides a recipe key with a different value than the model was trained with.
+
+    Only the keys that start with one of the prefixes in `fixed` are checked.
+    """
     now = flat_settings(recipe)
     keys = [key for key in now if key.startswith(fixed) and key not in _MAY_BE_OVERRIDDEN and recipe.is_overridden(key)]
     trained = flat_settings(recipe_of(place, [])) if keys else {}
@@ -126,7 +140,11 @@ def _is_same_template(place: str, name: str | None) -> bool:
 
 
 def _base_settings(base: Base, recipe: Recipe, result: Path, trust: bool) -> dict[str, Any]:
-    """Return `model.name` and `model.revision` for a result's base: as recorded, or as overridden if it matches."""
+    """Return the `model.name` and `model.revision` with which to load a trained model's base model.
+
+    They come from the recorded `base`, unless the user overrides `model.name`. Raises `BadInput` if the override names
+    a model with different weights.
+    """
     if not recipe.is_overridden("model.name"):
         return recorded_base(base, result, "this model")
     name = recipe.model.name
@@ -143,8 +161,9 @@ def _base_settings(base: Base, recipe: Recipe, result: Path, trust: bool) -> dic
 def _with_tokenizer_of(
     repository: Repository, recipe: Recipe, values: dict[str, Any], trust: bool
 ) -> tuple[Recipe, ModelSpec]:
-    """Apply `values` to the recipe, and return it with a model spec that uses the tokenizer in `repository`."""
-    # A result's tokenizer files already have the added tokens and the chat template, so do not apply them again.
+    """Apply `values` to the recipe. Return the new recipe, and a `ModelSpec` with the tokenizer in `repository`."""
+    # A trained model's tokenizer files already have the run's added tokens and chat template. So clear the recipe keys
+    # that would apply them a second time.
     baked: dict[str, Any] = {}
     if repository.has_tokenizer():
         baked["model.special_tokens"] = {}
@@ -165,7 +184,8 @@ def _from_checkpoint(checkpoint: Checkpoint, recipe: Recipe, trust: bool) -> Tra
     try:
         values = _base_settings(record.base, recipe, checkpoint.path, trust)
     except BadInput:
-        # The base model cannot be found. If the run's model/ is a full model of this step, it needs no base.
+        # The base model cannot be found. But if the run's model/ folder holds full weights from this same step, open
+        # that folder instead, since it needs no base model.
         model = checkpoint.path.parent.parent / "model"
         holds_this_step = (_run_of(model) or {}).get("model_step") == manifest.step
         if holds_this_step and (model / CONFIG).is_file() and not recipe.is_overridden("model.name"):
@@ -186,7 +206,7 @@ def _from_checkpoint(checkpoint: Checkpoint, recipe: Recipe, trust: bool) -> Tra
 
 
 def _facts_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Return the fields of a result's record that come from the checkpoint's manifest."""
+    """Return the `ResultRecord` fields that come from a checkpoint's manifest."""
     manifest = checkpoint.manifest
     return {"step": manifest.step, "steps": manifest.steps, "precision": manifest.precision}
 
@@ -206,7 +226,10 @@ def _from_adapter(repository: Repository, recipe: Recipe, trust: bool) -> Traine
         record = record.model_copy(update={"base": new_record(spec, recipe, has_conversations=False).base})
 
     def open_start() -> ModelSpec:
-        """Return the base with the run's starting adapter: the copy in start/, or else the unchanged original."""
+        """Return the spec of the model before this training: the base model, plus any adapter that the run began from.
+
+        That adapter is read from the run's copy in start/, or else from its original place if it is unchanged there.
+        """
         copy = Start.within(folder.parent).adapter
         if record.starting_adapter and copy.is_dir() and adapter_digest(copy) == record.starting_adapter:
             return _with_tokenizer_of(repository, recipe, {"model.adapter": str(copy)}, trust)[1]
@@ -227,7 +250,7 @@ def _from_adapter(repository: Repository, recipe: Recipe, trust: bool) -> Traine
 
 
 def _from_whole_model(repository: Repository, recipe: Recipe, trust: bool) -> TrainedModel:
-    """Open a fully trained or merged model. Its recipe is rewritten to name the model itself, instead of its base."""
+    """Open a fully trained or merged model. In the returned recipe, `model.name` is this model and not its base."""
     folder = Path(repository.name)
     asked = recipe
     record = repository.record()
@@ -259,7 +282,10 @@ def _from_whole_model(repository: Repository, recipe: Recipe, trust: bool) -> Tr
 
 
 def _from_format_1(checkpoint: Checkpoint, recipe: Recipe, trust: bool) -> TrainedModel:
-    """Open a checkpoint that has no start/ folder, building its record from the inputs that `upgrade` finds."""
+    """Open a checkpoint in the old format 1, which holds no copy of the run's tokenizer or chat template.
+
+    The `upgrade` module locates the run's original input files, and the model's `ResultRecord` is built from those.
+    """
     manifest = checkpoint.manifest
     result = finished_model(checkpoint.path.parent.parent)
     source, values = upgrade.inputs_as_trained(checkpoint.path, recipe, trust, result)

@@ -1,4 +1,7 @@
-"""The description of a trained model that `export`, `evaluate` and `generate` share. `opening.py` creates it."""
+"""`TrainedModel`, the description of a trained model that `export`, `evaluate` and `generate` all work from.
+
+`opening.py` creates it.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,12 +31,13 @@ class TrainedModel:
     checkpoint: Checkpoint | None
     # The recipe.yaml of the run that trained the model, if it is available.
     recipe_file: Path | None
-    # Computes `start`, which is lazy because the base model may be slow to find or no longer exist.
+    # A function that computes the `start` property. It is called only when needed, because the base model may be slow
+    # to find or may no longer exist.
     open_start: Callable[[], ModelSpec]
 
     @cached_property
     def start(self) -> ModelSpec:
-        """The spec of the model before this training, with the same parameter shapes as `spec`."""
+        """The spec of the model as it was before this run trained it. It has the same parameter shapes as `spec`."""
         return self.open_start()
 
     @property

@@ -1,1 +1,1 @@
-"""The run folder: its record, its lock, its metrics and its checkpoints."""
+"""The folder that a training run writes to, which holds run.json, a lock, the metrics and the checkpoints."""

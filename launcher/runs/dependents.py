@@ -14,10 +14,10 @@ from launcher.utils.places import runs_folder
 
 
 def runs_that_need(result: Path, but_for: Path | None = None) -> list[Path]:
-    """List the nearby runs, other than `but_for`, that were trained on the model in `result`.
+    """List the runs, other than `but_for`, that use the model in the folder `result` as their base or reference.
 
-    Search two levels deep beside the result's run, in the working folder and in the default runs folder. Models are
-    matched by their digests, and not by their paths.
+    Only three folders are searched, each two levels deep: the parent of the run that produced `result`, the working
+    folder and the default runs folder. Models are matched by their content digests, and not by their paths.
     """
     places = (result.parent.parent, Path.cwd(), runs_folder())
     files = {file for place in places for pattern in ("*/run.json", "*/*/run.json") for file in place.glob(pattern)}

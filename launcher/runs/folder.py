@@ -31,7 +31,7 @@ _DRAFTED_FILES = ("run.json", "plan.json", "recipe.yaml", "audit.json", "samples
 
 
 def _ending(recipe: Recipe) -> dict[str, Any]:
-    """Return the settings that affect when a run stops or what it writes at the end, but no training step."""
+    """Return the settings that affect when a run stops or what it writes at the end, but not what a step computes."""
     settings = {"patience": recipe.train.patience, "keeps_best": recipe.keeps_best, "prompts": recipe.output.prompts}
     return {name: value for name, value in settings.items() if value}
 
@@ -50,16 +50,22 @@ def _inputs(recipe: Recipe) -> list[tuple[str, Any]]:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """The folder of one run. docs/runs.md lists its files. Methods that write expect the caller to hold the lock."""
+    """The folder of one run. The files in it are described in docs/runs.md.
+
+    The caller must hold the folder's `RunLock` before calling a method that writes.
+    """
 
     path: Path
 
     @classmethod
     def of(cls, recipe: Recipe, settings: dict[str, Any], array_task: str | None = None) -> "RunFolder":
-        """Return `output.dir`; or for `auto`, an existing run with the same settings, or a new folder named by them.
+        """Return the run folder for a recipe, which is `output.dir` unless that is `auto`.
 
-        `settings` are the values that determine the result. `array_task` separates the tasks of a SLURM job array,
-        which may have equal settings.
+        For `auto`, return the folder of an existing run with the same `settings`. If there is no such run, return a new
+        folder whose name includes a hash of `settings`.
+
+        `settings` are the values that determine the trained model. `array_task` is added to the folder's name, so that
+        the tasks of a SLURM job array get separate folders even if their settings are equal.
         """
         if recipe.output.dir != "auto":
             return cls(Path(recipe.output.dir))
@@ -78,7 +84,8 @@ class RunFolder:
         else:
             paths = [Path(recipe.output.dir)]
         for path in paths:
-            with suppress(BadInput):  # A damaged run.json is reported later, if its folder turns out to be needed.
+            # Skip a folder whose run.json is damaged. If the run does use that folder, the damage is reported later.
+            with suppress(BadInput):
                 if record := read_record(path):
                     yield cls(path), record
 
@@ -110,7 +117,7 @@ class RunFolder:
         return read_record(self.path)
 
     def check_inputs_are_safe(self, recipe: Recipe) -> None:
-        """Raise `BadInput` if this run would overwrite one of its inputs, or a file that no run wrote."""
+        """Raise `BadInput` if this run would overwrite one of its own inputs, or a file that shardfit did not write."""
         has_begun = bool(self.record())
         for (key, value), name in itertools.product(_inputs(recipe), REPLACED):
             is_local = isinstance(value, str) and value.startswith("/")
@@ -130,7 +137,10 @@ class RunFolder:
         return False
 
     def is_finished(self, settings: dict[str, Any], steps: int | None, recipe: Recipe) -> bool:
-        """Return whether the folder holds this run, finished. Raises `BadInput` if its run has other settings."""
+        """Return whether this folder already holds a finished run with these settings and this number of steps.
+
+        Raises `BadInput` if the folder holds a run with different settings.
+        """
         record = self.record()
         if record is None:
             return False
@@ -168,10 +178,12 @@ class RunFolder:
             "finished": False,
             "job": job,
             "identity": identity,
-            # The step that model/ holds, or None if model/ is not from a step that this run keeps.
+            # The step whose weights are in model/. It is None if there is no model/, or if training now restarts or
+            # resumes from before that step.
             "model_step": model_step if model_step and model_step <= steps_done and self.model.is_dir() else None,
         }
-        # A submitted job's recipe lacks its sweep overrides, so keep the variant that `submit` recorded.
+        # The "variant" is the list of overrides that tells this run from the others in a sweep. The recipe of a job
+        # submitted to SLURM does not carry that list, so keep the list that `submit` wrote to run.json.
         is_same_run = steps_done or before.get("settings") == settings
         variant = list(recipe.variant) or (before.get("variant") if is_same_run else None)
         optional = {"variant": variant, "ending": _ending(recipe)}
@@ -180,7 +192,10 @@ class RunFolder:
         return str(identity)
 
     def rewind(self, step: int, recipe_yaml: str, plan: dict[str, Any]) -> None:
-        """Drop the metrics and samples written after `step`, and store the recipe and the plan. model/ is kept."""
+        """Prepare the folder for training to continue from `step`.
+
+        Delete samples.json and the metrics of later steps, and write recipe.yaml and plan.json. Leave model/ as it is.
+        """
         self.checkpoints.clear_up()
         self._delete_drafts()
         if self._has_own_samples():
@@ -198,11 +213,12 @@ class RunFolder:
         for name in _DRAFTED_FILES:
             delete_drafts(self.path / name)
         delete_drafts(self.reference / "*.npz")
-        # This folder is copied whole into each checkpoint and into model/, so a leftover there would be published.
+        # start/result/ is copied whole into each checkpoint and into model/, so a temporary file left in it would be
+        # published with the model.
         delete_drafts(self.start.result / ResultRecord.FILE)
 
     def _metrics_bytes(self, step: int) -> int:
-        """Return how many bytes of metrics.jsonl cover the steps up to `step`, ignoring a truncated last line."""
+        """Return the length in bytes of the lines of metrics.jsonl up to `step`. A truncated last line is left out."""
         kept = 0
         with self.metrics.open("rb") as file:
             for line in file:
@@ -216,7 +232,10 @@ class RunFolder:
 
     @contextmanager
     def new_start(self) -> Iterator[Start]:
-        """Yield an empty folder to fill, which replaces start/ if the block raises no error."""
+        """Yield an empty folder for the snapshot of the run's starting files, such as its tokenizer and chat template.
+
+        The folder replaces start/ if the block raises no error.
+        """
         old = self.path / ".start.old"
         shutil.rmtree(old, ignore_errors=True)
         with drafted_folder(self.start.path, make_way=lambda: self.start.path.rename(old)) as draft:
@@ -238,19 +257,26 @@ class RunFolder:
         log.info("The earlier result is now %s.", kept)
 
     def finish(self, result_step: int, stop_cause: str | None = None) -> None:
-        """Record the step that model/ holds. With a `stop_cause`, mark the run as stopped instead of finished."""
+        """Record in run.json that the run has finished, and that model/ holds the weights of step `result_step`.
+
+        If `stop_cause` is given, record the run as stopped for that reason, instead of as finished.
+        """
         end = {"stopped": stop_cause} if stop_cause else {"finished": True}
         self._amend(end | {"result_step": result_step, "model_step": result_step})
 
     @contextmanager
     def recording_an_early_end(self) -> Iterator[None]:
-        """If the block is stopped or fails, record the cause in run.json. A killed process records nothing."""
+        """If the block raises `Stopped` or another exception, record the cause in run.json and re-raise the exception.
+
+        Nothing is recorded if the process is killed.
+        """
         identity = (self.record() or {}).get("identity")
         try:
             yield
         except Exception as error:
             end = {"stopped": error.cause} if isinstance(error, Stopped) else {"failed": first_line(error)}
-            with suppress(OSError, BadInput):  # The run may have failed because the disk is full.
+            # This write may fail too, for example on a full disk. That must not hide the original error.
+            with suppress(OSError, BadInput):
                 if (self.record() or {}).get("identity") == identity:
                     self._amend(end)
             raise

@@ -1,11 +1,13 @@
 """The lock that allows only one live run in a folder.
 
-There are two mechanisms. `flock` on `.lock` ends with its process, so a killed run can be replaced at once. But some
-shared file systems have no `flock`, or enforce it only within a host. So the owner also rewrites `.owner` every few
-seconds as a heartbeat, and a run on another host takes over only after it has watched that file stand still.
+There are two mechanisms. The first is an `flock` on the file `.lock`. It is released when its process dies, so a killed
+run can be replaced at once. But some shared file systems have no `flock`, or enforce it only within a host. So the run
+that holds the lock also rewrites the file `.owner` every few seconds, as a heartbeat. A run on another host takes the
+lock only after it has seen `.owner` stay unchanged for several heartbeats.
 
-`.owner` also holds a random token. Any rank on any node can read it, to check that its job still owns the folder.
-Every release must use these two files in this way, or runs of different releases would not exclude each other.
+`.owner` also holds a random token. Any rank on any node can read the token, to check that its job still owns the
+folder. Every version of shardfit must use these two files in this way, or runs of different versions would not exclude
+each other.
 """
 
 import fcntl
@@ -25,7 +27,7 @@ from launcher.errors import BadInput, Refusal, RunFailed
 from launcher.utils.disk import delete_drafts, drafted_file
 
 BEAT_SECONDS = 2.0
-# An owner counts as dead after missing this many heartbeats.
+# The process that holds the lock counts as dead after missing this many heartbeats.
 _BEATS_TO_MISS = 6
 _LOCK_FILE = ".lock"
 _OWNER_FILE = ".owner"
@@ -90,7 +92,8 @@ class RunLock:
         if job := os.environ.get("SLURM_JOB_ID"):
             who += f", SLURM job {job}"
         owner = {"token": self.token, "kernel": _kernel(), "who": who, "beat": count}
-        # An fsync could wait behind a checkpoint's writes for so long that this run would look dead.
+        # Write the heartbeat without fsync. An fsync could wait behind a checkpoint's writes for so long that other
+        # hosts would think this run had died.
         with drafted_file(self.folder / _OWNER_FILE, is_durable=False) as draft:
             draft.write_text(json.dumps(owner))
 
@@ -102,12 +105,16 @@ class RunLock:
             was_taken_over = _read_owner(self.folder).get("token", self.token) != self.token
             if was_taken_over:
                 return
-            with suppress(OSError):  # Training reports a full disk when it next writes.
+            # Ignore a failed heartbeat. If the disk is full, training reports that when it next writes a file.
+            with suppress(OSError):
                 self._beat(count)
 
 
 def is_held_by(folder: Path, token: str, patience: float = 0) -> bool:
-    """Return whether the lock with this token holds the folder, waiting up to `patience` seconds to see that."""
+    """Return whether the `RunLock` whose id is `token` holds the lock on `folder`.
+
+    If it does not appear to, keep checking for up to `patience` seconds before returning False.
+    """
     deadline = time.monotonic() + patience
     while _read_owner(folder).get("token") != token:
         if time.monotonic() >= deadline:
@@ -117,13 +124,19 @@ def is_held_by(folder: Path, token: str, patience: float = 0) -> bool:
 
 
 def check_still_held(folder: Path, token: str) -> None:
-    """Raise `RunFailed` if the lock with this token has lost the folder, as it can while its process is frozen."""
+    """Raise `RunFailed` if the `RunLock` whose id is `token` no longer holds the lock on `folder`.
+
+    Another run can take the lock if this job's process is suspended for long enough to miss its heartbeats.
+    """
     if not is_held_by(folder, token, patience=BEAT_SECONDS):
         raise RunFailed(f"another run has taken over {folder}, or the folder is gone, so this one wrote nothing more.")
 
 
 def is_in_use(folder: Path) -> bool:
-    """Return at once whether a live run holds a folder: by `flock` on this host, otherwise by the heartbeat's age."""
+    """Return whether a live run holds the lock on a folder, without waiting.
+
+    If the lock's owner is on this host, test its `flock`. Otherwise go by the age of the heartbeat file.
+    """
     try:
         heartbeat_age = time.time() - (folder / _OWNER_FILE).stat().st_mtime
         with (folder / _LOCK_FILE).open("rb") as lock, suppress(OSError):  # Some file systems have no flock.
@@ -139,16 +152,20 @@ def _take_over(folder: Path, descriptor: int) -> bool:
     last_owner = _read_owner(folder)
     with suppress(OSError):  # Some file systems have no flock.
         if not _try_flock(descriptor, fcntl.LOCK_EX):
-            time.sleep(0.2)  # `is_in_use` in another process holds the flock for a moment.
+            time.sleep(0.2)  # Wait and retry, since another process may hold the flock only briefly, in `is_in_use`.
             if not _try_flock(descriptor, fcntl.LOCK_EX):
                 return False
         if last_owner.get("kernel") == _kernel():
-            return True  # A live owner on this host would have kept the flock.
+            return True  # The last owner ran on this host and no longer holds the flock, so it is dead.
     return not last_owner or not _is_still_beating(folder, last_owner)
 
 
 def _is_still_beating(folder: Path, last_owner: dict[str, Any]) -> bool:
-    """Watch the heartbeat file until it changes or has missed too many beats. The hosts' clocks need not agree."""
+    """Return whether the lock's owner is alive, by watching for its heartbeat file to differ from `last_owner`.
+
+    Return False after `_BEATS_TO_MISS` heartbeats without a change. No timestamps are compared, so the hosts' clocks
+    need not agree.
+    """
     for _ in range(2 * _BEATS_TO_MISS):
         time.sleep(BEAT_SECONDS / 2)
         owner = _read_owner(folder)
@@ -167,7 +184,8 @@ def _try_flock(descriptor: int, kind: int) -> bool:
 
 def _read_owner(folder: Path) -> dict[str, Any]:
     """Read the heartbeat file, or return {} if there is none."""
-    # On NFS a read can fail while the file is being replaced, which must not be mistaken for an unowned folder.
+    # Retry, because on NFS a read can fail while the file is being replaced. A single failed read would make a locked
+    # folder look unlocked.
     for _ in range(3):
         with suppress(OSError, ValueError, TypeError):
             return dict(json.loads((folder / _OWNER_FILE).read_bytes()))
@@ -176,7 +194,10 @@ def _read_owner(folder: Path) -> dict[str, Any]:
 
 
 def _kernel() -> str:
-    """Identify the running OS kernel. Processes with the same id see each other's `flock`s, even across containers."""
+    """Return an id of the running OS kernel.
+
+    Processes that get the same id see each other's `flock`s, even if they are in different containers.
+    """
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:

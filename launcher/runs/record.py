@@ -1,4 +1,7 @@
-"""Reading run.json, and the file names that a run uses. This imports no torch, so that `shardfit runs` is quick."""
+"""Reading run.json, and the names of the files in a run folder.
+
+This module does not import torch, so that `shardfit runs` starts quickly.
+"""
 
 import itertools
 import json
@@ -28,14 +31,14 @@ _EARLIER_RESULT = re.compile(r"model-(step-\d+|earlier)(\.\d+)?")
 
 
 def earlier_results(run: Path) -> list[Path]:
-    """List the folders, such as model-step-100/, to which a run has moved its earlier results."""
+    """List the folders, such as model-step-100/, that hold earlier versions of a run's model/ folder."""
     return sorted(
         folder for folder in run.glob("model-*") if _EARLIER_RESULT.fullmatch(folder.name) and folder.is_dir()
     )
 
 
 def place_for_result(run: Path, step: int | None) -> Path:
-    """Return an unused path beside model/ for the result of a step, such as model-step-100/."""
+    """Return an unused path in the run folder, such as model-step-100/, for keeping the model written at `step`."""
     name = f"model-step-{step}" if step else "model-earlier"
     names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
     return next(run / name for name in names if not os.path.lexists(run / name))

@@ -1,7 +1,8 @@
-"""Storing the reference model's log-probability of each reply, in the run folder and in the cache.
+"""Storing the *scores* for preference tuning, which are the reference model's log-probabilities of the replies.
 
-The copy in the run folder lets the run resume with the same scores on any layout and in any precision. The copy in the
-cache saves other runs on the same pairs from scoring them again.
+One copy is in the run folder, so that the run resumes with the same scores even on other devices or in another
+precision. A second copy is in shardfit's cache, so that other runs on the same preference data need not compute the
+scores again.
 """
 
 import logging
@@ -22,7 +23,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ReferenceScores:
-    """Loads and saves an array of shape [documents], with NaN for each document that has not been scored yet."""
+    """Loads and saves the reference model's log-probability of each document, as an array of shape [documents].
+
+    A document is one reply with its prompt. Its entry is NaN if the log-probability has not been computed yet.
+    """
 
     run_file: Path
     cache_file: Path
@@ -38,18 +42,19 @@ class ReferenceScores:
         )
 
     def load(self) -> np.ndarray:
-        """Return the run's scores, with any gaps filled from the cache."""
+        """Return the log-probabilities stored in the run folder, taking any missing (NaN) entries from the cache."""
         scores = self._read(self.run_file)
         return np.where(np.isnan(scores), self._read(self.cache_file), scores)
 
     def save(self, scores: np.ndarray, computed: np.ndarray) -> None:
-        """Save all scores in the run folder, and the scores that the mask `computed` marks as new in the cache too.
+        """Save all of `scores` in the run folder, and add the newly computed scores to the cache.
 
-        Older scores stay out of the cache, because they may have been computed in another precision.
+        `computed` is a boolean mask of the new scores. Older scores stay out of the cache, because they may have been
+        computed in another precision.
         """
         _write(self.run_file, scores)
         if computed.any():
-            with suppress(OSError):  # The cache is optional, since the run folder has the scores.
+            with suppress(OSError):  # A failed write to the cache is harmless, since the run folder has the scores.
                 _write(self.cache_file, np.where(computed, scores, self._read(self.cache_file)))
 
     def _read(self, file: Path) -> np.ndarray:
@@ -65,6 +70,6 @@ class ReferenceScores:
 
 def _write(file: Path, scores: np.ndarray) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
-    # Given a path and not a stream, numpy would add ".npz" to the draft's name.
+    # Pass numpy an open stream. If it were given the temporary file's path, it would add ".npz" to the name.
     with drafted_file(file) as draft, draft.open("wb") as stream:
         np.savez(stream, log_probs=scores)

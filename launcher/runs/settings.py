@@ -12,10 +12,10 @@ _NEVER_DEFAULTED = ("model.name", "model.adapter", *SOURCE_KEYS, *LAYOUT_KEYS)
 
 
 def differences(stored: dict[str, Any], now: dict[str, Any], recipe: Recipe) -> dict[str, tuple[Any, Any]]:
-    """Map each setting that differs to its stored value and its value now.
+    """Compare a run's `stored` settings with those in `now`. Map each key that differs to (stored value, value now).
 
-    A key that did not exist when the run began is taken to have had its default value. The keys without a dot are
-    not recipe keys, but digests of the data.
+    A key that did not exist when the run began is taken to have had its default value. A key without a dot is not a
+    recipe key: its value is a digest of the data.
     """
     values = flat_settings(recipe)
     stored = upgraded_settings(stored, now, {key: values[key] for key in MAYBE_PATH_KEYS if values.get(key)})
@@ -34,10 +34,11 @@ def check_same_settings(place: Path, stored: dict[str, Any], now: dict[str, Any]
 
 
 def defaulted_values(asked: Recipe, resolved: Recipe, before: dict[str, Any]) -> dict[str, Any]:
-    """Return the resolved value of each key that the user left to its default.
+    """Return the recipe keys that the user left to their defaults, each with its value in the `resolved` recipe.
 
-    `asked` is the recipe as the user wrote it. `before` holds the defaulted values from the run's start; such a key
-    stays defaulted even if it is now written out with the same value, as in the run's saved recipe.
+    `asked` is the recipe as the user wrote it. `before` is what this function returned when the run began. A key in
+    `before` still counts as left to its default if `asked` now sets it to the same value. That happens when a run is
+    resumed from its saved recipe.yaml, which lists every key.
     """
     return {
         key: value
@@ -47,7 +48,10 @@ def defaulted_values(asked: Recipe, resolved: Recipe, before: dict[str, Any]) ->
 
 
 def values_to_keep(record: dict[str, Any], asked: Recipe, resolved: Recipe) -> dict[str, Any]:
-    """Return the defaults that a stored run began with, for unwritten keys whose default is different today."""
+    """Return the values that a resumed run must keep, because their defaults have changed since the run began.
+
+    `record` is the content of the run's run.json. Keys that the user set in the recipe `asked` are left out.
+    """
     now = flat_settings(resolved)
     kept = {
         key: value

@@ -1,6 +1,7 @@
 """The folder start/, a snapshot of the tokenizer, chat template and adapter that a run began with.
 
-Each checkpoint has hard links to it, so later edits to the original files cannot change the run's result.
+Each checkpoint has hard links to the snapshot's files. So later edits to the original files cannot change the model
+that the run produces.
 """
 
 import os
@@ -15,7 +16,7 @@ NAME = "start"
 
 @dataclass(frozen=True)
 class Start:
-    """The paths within a start/ folder."""
+    """The paths within a start/ folder, which is a snapshot of the files that a run began with."""
 
     path: Path
 
@@ -25,7 +26,7 @@ class Start:
 
     @property
     def result(self) -> Path:
-        """The folder with the files of model/ that training does not change, such as the tokenizer's."""
+        """The folder with those files of the final model that training does not change, such as the tokenizer files."""
         return self.path / "result"
 
     @property
@@ -39,7 +40,7 @@ class Start:
         return self.path / "chat_template.jinja"
 
     def link_into(self, checkpoint: Path) -> None:
-        """Recreate start/ inside a checkpoint's folder, with hard links where possible."""
+        """Copy this start/ folder into a checkpoint's folder, using hard links where possible."""
         copy = shutil.copytree(self.path, checkpoint / NAME, copy_function=_link)
         for written in [*copy.rglob("*"), copy]:
             sync(written)

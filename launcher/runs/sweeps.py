@@ -25,7 +25,7 @@ _LONGEST_NAME = 100
 
 
 def in_their_own_folders(recipes: list[Recipe]) -> list[Recipe]:
-    """Return a sweep's recipes, with `output.dir` or the name changed so that no two runs share a folder."""
+    """Return a sweep's recipes, each with its `output.dir` or its `name` changed so that no two runs share a folder."""
     explicit_dirs = [recipe.output.dir for recipe in recipes if recipe.output.dir != "auto"]
     share_a_folder = len(set(explicit_dirs)) < len(explicit_dirs)
     runs_in = cache(_runs_in)
@@ -43,7 +43,11 @@ def in_their_own_folders(recipes: list[Recipe]) -> list[Recipe]:
 
 
 def _named(recipe: Recipe, number: int) -> Recipe:
-    """Add to a recipe's name any swept values, such as the strategy, that an `auto` folder's hash does not cover."""
+    """Append swept values to a recipe's name where needed, so that each run gets its own `output.dir=auto` folder.
+
+    Such a folder is named by the recipe's name and a hash of the settings that determine the trained model. Runs that
+    differ only in other settings, such as the strategy, would get the same hash, so those values go into the name.
+    """
     unhashed = [override for override in recipe.variant if not is_decisive(_key(override))]
     if not unhashed:
         return recipe
@@ -54,14 +58,18 @@ def _named(recipe: Recipe, number: int) -> Recipe:
 
 
 def _key(override: str) -> str:
-    """Return the recipe key that an override sets. `method=lora` sets `method.name`."""
+    """Return the recipe key that an override sets. For example, return `method.name` for the override `method=lora`."""
     key = override.partition("=")[0].lstrip("+")
     return f"{key}.name" if key in GROUPS else key
 
 
 @dataclass(frozen=True)
 class _Run:
-    """An existing run. `swept` maps each swept key to its override, and `values` is the run's flattened recipe."""
+    """A run that already exists in a sweep's folder.
+
+    `swept` maps each key that the sweep varied to this run's `key=value` override. `values` maps every key of the run's
+    recipe to its value.
+    """
 
     folder: Path
     swept: dict[str, str]
@@ -79,7 +87,11 @@ def _runs_in(sweep: Path) -> list[_Run]:
 
 
 def _begun(recipe: Recipe, number: int, runs: list[_Run]) -> Path | None:
-    """Find the existing run that matches a recipe on every key that is swept now or was swept when that run began."""
+    """Return the folder of the existing run that one recipe of a sweep should resume, or None.
+
+    The run and the recipe must agree on every key that the sweep varies now, and on every key that it varied when the
+    run began. `number` is the recipe's index in the sweep, by which older releases named the folders.
+    """
     sweep = Path(recipe.output.dir)
     values = flat_settings(recipe)
     swept = {_key(override): override for override in recipe.variant}

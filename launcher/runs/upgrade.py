@@ -1,4 +1,6 @@
-"""Support for runs, checkpoints and adapters stored in format 1. They are upgraded in memory when they are opened.
+"""Support for runs, checkpoints and adapters in *format 1*, the on-disk format of shardfit's early releases.
+
+They are upgraded in memory when they are opened.
 
 Format 1 differs from the current format in these ways:
 
@@ -22,18 +24,23 @@ from launcher.utils import model_files
 from launcher.utils.digests import base_digest
 from launcher.utils.places import moved_along
 
-if TYPE_CHECKING:  # `shardfit runs` imports this module, and must not import transformers.
+# These imports are for type checking only. They would load transformers, and slow down `shardfit runs`, which imports
+# this module.
+if TYPE_CHECKING:
     from launcher.model.source import ModelSource
     from launcher.recipe.schema import Recipe
 
-# This key is added to settings from format 1, to mark that their digests are sampled digests.
+# This key is added to settings that were read in the old format 1. It marks that their file digests are of the old
+# kind, which hashes only samples of each file.
 _MARK = "format"
 _SAMPLE_BYTES = 2**16
 _SAMPLED = re.compile("content [0-9a-f]{16}")
 _SAMPLED_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".jinja")
-# Keys that later releases added, each with the value that reproduces how a run without the key was trained.
+# Recipe keys that were added after the first release. A run that began before a key existed was trained as if the key
+# had the value given here.
 _ADDED_KEYS = {"data.hold_out": "by_seed", "data.start_each_piece": False}
-# The defaults of format 1. Never change these, even when the current defaults change.
+# The recipe defaults of the releases that wrote format 1, for the keys that determine the trained model. Stored runs
+# rely on these values, so never change them, even when the current defaults change.
 _DECISIVE_DEFAULTS: dict[str, Any] = {
     "model.revision": None,
     "model.rope_scaling": None,
@@ -81,7 +88,7 @@ _OBJECTIVE_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def _defaults_of(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return format 1's defaults for a run with this method, objective and optimizer."""
+    """Return the recipe defaults that applied in the old format 1, for the method, objective and optimizer given."""
     objective = _OBJECTIVE_DEFAULTS.get(str(settings.get("objective.name")), {})
     method = {} if settings.get("method.name") == "full" else _ADAPTER_DEFAULTS
     has_lower_beta2 = settings.get("optimizer.name") == "lion" or settings.get("train.precision") == "bf16-pure"
@@ -90,10 +97,11 @@ def _defaults_of(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_run(record: dict[str, Any]) -> dict[str, Any]:
-    """Upgrade the content of a run.json from format 1."""
+    """Convert the content of a run.json from the old format 1 to the current format."""
     stored = dict(record["settings"])
     defaulted = {key: value for key, value in _defaults_of(stored).items() if key not in stored}
-    # Format 1 stored these two keys even when the user had not written them.
+    # Format 1 stored `method.name` and `model.revision` even when the user had not set them. So count the default
+    # method, LoRA, and any stored revision as left to their defaults.
     if stored.get("method.name") == "lora":
         defaulted["method.name"] = "lora"
     if "model.revision" in stored:
@@ -109,14 +117,17 @@ def upgraded_run(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_added_keys(stored: dict[str, Any]) -> dict[str, Any]:
-    """Fill in the settings that an older run.json or checkpoint.json lacks because they were added later."""
+    """Return the content of a run.json or checkpoint.json, with values for settings added since it was written."""
     if _ADDED_KEYS.keys() <= stored["settings"].keys():
         return stored
     return stored | {part: _ADDED_KEYS | stored[part] for part in ("settings", "defaulted") if part in stored}
 
 
 def upgraded_recipe(recipe: "Recipe") -> "Recipe":
-    """Fill in the keys that an older run's saved recipe.yaml lacks. A current run saves every key."""
+    """Fill in the recipe keys that were added to shardfit after an older run saved its recipe.yaml.
+
+    A recipe.yaml from the current release lists every key, so nothing is filled in for it.
+    """
     from launcher.recipe.compose import with_values
 
     missing = {key: value for key, value in _ADDED_KEYS.items() if key not in recipe.written}
@@ -128,7 +139,10 @@ def _upgraded(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_manifest(manifest: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
-    """Upgrade the content of a checkpoint.json from format 1, which stored each memory optimization as a flag."""
+    """Convert the content of a checkpoint.json from the old format 1 to the current format.
+
+    Format 1 stored a boolean for each memory optimization. The current format lists the names of those in use.
+    """
     settings = dict(manifest["settings"])
     choice = dict(manifest["choice"])
     return manifest | {
@@ -147,10 +161,11 @@ def _first_loss(metrics: Path) -> float | None:
 
 
 def upgraded_settings(stored: dict[str, Any], now: dict[str, Any], named: dict[str, Any]) -> dict[str, Any]:
-    """Make stored settings from format 1 comparable with the current settings `now`.
+    """Make settings that were stored in the old format 1 comparable with the current settings `now`.
 
-    Replace each sampled digest by the full digest in `now`, if the file is unchanged. `named` maps each key to the
-    path or the Hub name that it has now.
+    Format 1 identified a local input by hashing only samples of its files. If the input is unchanged, replace that
+    digest by the full digest in `now`. `named` maps each recipe key that names an input to its current path or Hub
+    name.
     """
     settings = dict(stored)
     if not settings.pop(_MARK, None):
@@ -164,23 +179,33 @@ def upgraded_settings(stored: dict[str, Any], now: dict[str, Any], named: dict[s
 
 
 def is_sampled(digest: str | None) -> bool:
-    """Return whether a digest is a sampled digest from format 1."""
+    """Return whether a digest is of the kind that the old format 1 used, which hashes only samples of each file."""
     return bool(_SAMPLED.fullmatch(str(digest)))
 
 
 def has_base_digest(folder: Path, digest: str) -> bool:
-    """Return whether the model in a folder has this digest, which may be a `base_digest` or a sampled digest."""
+    """Return whether the model in a folder has this digest.
+
+    The digest may come from `base_digest`, or from the old format 1, which hashed only samples of each file.
+    """
     return is_unchanged(str(folder), digest) if is_sampled(digest) else base_digest(folder) == digest
 
 
 def names_as_an_input(settings: dict[str, Any], folder: Path) -> bool:
-    """Return whether a format-1 run uses a folder as its base, reference or starting adapter, which it never copied."""
+    """Return whether a run in the old format 1 uses `folder` as its base model, reference model or starting adapter.
+
+    `settings` are the run's stored settings. Such a run kept no copy of these inputs, so it still needs the folder.
+    """
     stored = [settings.get(key) for key in ("model.name", "model.adapter", "objective.reference")]
     return any(is_sampled(digest) and is_unchanged(str(folder), digest) for digest in stored)
 
 
 def is_unchanged(name: str, stored: str | None) -> bool:
-    """Return whether a Hub name, a file or a model folder matches the name or sampled digest that format 1 stored."""
+    """Return whether the input `name` is still the same input that a run in the old format 1 recorded as `stored`.
+
+    For a model on the Hub, the names are compared. For a local file or model folder, `stored` is a digest of samples of
+    the files, which is computed again.
+    """
     if not is_sampled(stored):
         return stored in (name, name.partition("@")[0])
     path = Path(name)
@@ -189,7 +214,8 @@ def is_unchanged(name: str, stored: str | None) -> bool:
     if not path.is_dir():
         return stored == _sampled([path])
     files = [file for file in sorted(path.iterdir()) if file.suffix in _SAMPLED_SUFFIXES and file.is_file()]
-    # Stray files may have been added to the folder since, so also try the digest of just the model's files.
+    # Unrelated files may have been added to the folder since the digest was stored. So also try the digest of only the
+    # files that belong to the model.
     text_files = model_files.text_files(path)
     without_strays = [
         file for file in files if file in text_files or model_files.WEIGHTS_OR_CONFIG.fullmatch(file.name)
@@ -198,7 +224,7 @@ def is_unchanged(name: str, stored: str | None) -> bool:
 
 
 def _sampled(files: Iterable[Path]) -> str:
-    """Compute format 1's sampled digest, over about 16 evenly spaced blocks of each file."""
+    """Compute the digest that the old format 1 used, which hashes only about 16 evenly spaced blocks of each file."""
     digest = hashlib.sha256()
     for file in files:
         size = file.stat().st_size
@@ -210,11 +236,16 @@ def _sampled(files: Iterable[Path]) -> str:
 
 
 def _find_input(key: str, recipe: "Recipe", settings: dict[str, Any], result: Path) -> str:
-    """Find the unchanged file or folder that a recipe key named: at its old path, or moved along with `result`."""
+    """Return the current path of the input that the recipe key `key` named, such as the base model.
+
+    Look at the original path first, and then near the folder `result`, in case both were moved together. The input must
+    match its digest in the run's stored `settings`. Raises `BadInput` if no such input is found.
+    """
     section, _, field = key.partition(".")
     name = getattr(getattr(recipe, section), field)
     nearby = moved_along(Path(name), result) if name.startswith("/") and not recipe.is_overridden(key) else []
-    # If the input was another run's model/, resuming that run has renamed it to model-step-N/.
+    # The input may have been another run's model/ folder. If that run has trained further since, the folder is now
+    # called model-step-N/, so search those folders too.
     aside = [other for path in (Path(name), *nearby) if path.name == "model" for other in path.parent.glob("model-*")]
     for place in (name, *map(str, [*nearby, *aside])):
         if is_unchanged(place, settings.get(key)):
@@ -225,11 +256,11 @@ def _find_input(key: str, recipe: "Recipe", settings: dict[str, Any], result: Pa
 def inputs_as_trained(
     checkpoint: Path, recipe: "Recipe", trust_remote_code: bool, result: Path | None
 ) -> tuple["ModelSource", dict[str, Any]]:
-    """Return a format-1 checkpoint's base model, and the recipe values that rebuild the model as it was trained.
+    """Return the base model of a checkpoint in the old format 1, and the recipe values that rebuild the trained model.
 
-    Such a checkpoint holds only weights, so everything else comes from the files that its recipe names. If the
-    starting adapter or the template file has changed, the run's finished `result` stands in for it: the result has
-    the same template, and an adapter with the same shapes.
+    Such a checkpoint holds only weights, so everything else comes from the files that its recipe names. If the adapter
+    that the run started from or the chat template file has changed, the run's finished model folder, `result`, is used
+    instead. That folder has the same chat template, and an adapter with the same shapes.
     """
     from launcher.data.chat.template import DEFAULT_TEMPLATE
     from launcher.model.source import ModelSource
@@ -238,7 +269,8 @@ def inputs_as_trained(
     settings = manifest["settings"]
     base = _find_input("model.name", recipe, settings, checkpoint)
     source = ModelSource.open(base, recipe.model.revision, trust_remote_code)
-    source = source.with_tokenizer_of(source.repository)  # Format 1 never used a starting adapter's tokenizer.
+    # Use the base model's tokenizer. Runs in format 1 did so even if they started from an adapter with a tokenizer.
+    source = source.with_tokenizer_of(source.repository)
 
     values = rope_scaling_as_trained(recipe, source)
     inputs = [
@@ -262,9 +294,10 @@ def inputs_as_trained(
 
 
 def rope_scaling_as_trained(recipe: "Recipe", source: "ModelSource") -> dict[str, Any]:
-    """Return the override that reproduces format 1's rope scaling, for a model that was published with scaling.
+    """Return the `model.rope_scaling` override that reproduces how a run in the old format 1 was trained.
 
-    Format 1 replaced the published scaling, and took the already extended context length as the original length.
+    An override is needed only if the recipe sets rope scaling and the base model was published with its own. Format 1
+    replaced the published scaling, and treated the already extended context length as the original length.
     """
     from launcher.model.configuration import has_own_scaling
 
@@ -279,7 +312,11 @@ def _stretching_from(length: int, scaling: dict[str, Any] | None) -> dict[str, A
 
 
 def record_of_an_adapter(folder: Path, base: Base) -> ResultRecord:
-    """Build a record for an adapter without shardfit.json, from its model card, its run and its base's config."""
+    """Build the `ResultRecord` for an adapter whose folder has no shardfit.json to read the record from.
+
+    The settings are inferred from the adapter's model card, from the run.json beside its folder, and from the base
+    model config that is saved with it.
+    """
     settings: dict[str, Any] = {}
     with suppress(OSError, UnicodeError):
         card = (folder / model_files.MODEL_CARD).read_text(encoding="utf-8")
@@ -312,9 +349,11 @@ def _scaling_in(config: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def numbered_run(runs: Iterable[Path], variant: Iterable[str], number: int, pattern: str) -> re.Match[str] | None:
-    """Find a sweep's run among the numbered folders that format 1 used, and return the match of its folder's name.
+    """Find a sweep's run among folders that are named by their index in the sweep, as in the old format 1.
 
-    The first group of `pattern` captures the number. A run matches by its stored variant, or failing that by `number`.
+    Return the match of `pattern` on that folder's name, or None. The first group of `pattern` captures the index. A
+    folder is chosen if its run.json lists the same sweep overrides as `variant`. If its run.json lists no overrides,
+    the folder is chosen if its index equals `number`.
     """
     for run in sorted(runs):
         with suppress(OSError, ValueError, AttributeError):

@@ -1,1 +1,1 @@
-"""Helpers that depend on no other folder: files and their digests, signals, the terminal and units."""
+"""Helpers for files, digests, signals, the terminal and units. They import none of shardfit's other subpackages."""

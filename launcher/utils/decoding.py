@@ -2,11 +2,13 @@
 
 import chardet
 
-# The candidates are Unicode and the code pages in which Windows saves a CSV or "ANSI" text.
+# The encodings that detection chooses from are the three groups below: the Unicode encodings, and the Latin and
+# non-Latin code pages in which Windows saves a CSV file or "ANSI" text.
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _LATIN = ("cp1252", "cp1250", "cp1254", "cp1257")
 _OTHER_SCRIPTS = ("cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "gb18030", "cp949", "big5hkscs")
-# Below this confidence chardet had too little evidence, such as a single £ in English text, and cp1252 is assumed.
+# If chardet's confidence in its guess is below this value, the file is read as cp1252. A low confidence means too
+# little evidence, such as a single £ in English text.
 _LEAST_CONFIDENCE = 0.15
 _ASCII_BYTES = bytes(range(128))
 
@@ -20,7 +22,8 @@ def text_encoding(head: bytes) -> str:
         return "utf-8-sig"
     if encoding in _UNICODE:
         return encoding
-    # Mostly valid UTF-8 stays UTF-8, so that a damaged byte raises an error. A code page would garble the whole text.
+    # If most of the non-ASCII bytes are valid UTF-8, treat the file as damaged UTF-8, so that reading a bad byte raises
+    # an error. Decoding such a file with a Windows code page would silently garble all of its non-ASCII text.
     beyond_ascii = head.translate(None, _ASCII_BYTES)
     valid_as_utf8 = head.decode(errors="ignore").encode().translate(None, _ASCII_BYTES)
     if 2 * len(valid_as_utf8) >= len(beyond_ascii):

@@ -16,9 +16,10 @@ from launcher.utils.places import cache_folder
 _SHA256 = re.compile("[0-9a-f]{64}")
 _READERS = 8
 _BLOCK_BYTES = 2**22
-# A file below this size is hashed as quickly as its cached digest could be read.
+# The digest of a file below this size in bytes is not cached, because hashing it is as quick as reading the cache.
 _MIN_CACHED_BYTES = 2**20
-# Some file systems round timestamps to 2 s, so a file younger than this could change again under the same timestamp.
+# The digest of a file that changed within this many seconds is not cached. Some file systems round timestamps to 2 s,
+# so such a file could change again and keep the same timestamp.
 _SETTLED_SECONDS = 2
 
 
@@ -28,7 +29,10 @@ def base_digest(folder: Path) -> str:
 
 
 def content_digest(path: Path) -> str:
-    """Return the digest of a file, or of the model or adapter and its tokenizer in a folder, ignoring stray files."""
+    """Return a digest of the content of a file, or of a folder that holds a model or an adapter.
+
+    For a folder, the digest covers the weights, the config and the tokenizer. Unrelated files are ignored.
+    """
     if not path.is_dir():
         return file_digest(path)[:32]
     if model_files.is_adapter_folder(path):
@@ -53,7 +57,8 @@ def _digest_of_all(folder: Path, files: Iterable[Path]) -> str:
 def file_digest(file: Path) -> str:
     """Return a file's SHA-256, from the cache if the file is large and unchanged."""
     real = file.resolve()
-    if real.parent.name == "blobs" and _SHA256.fullmatch(real.name):  # The Hub's cache names blobs by SHA-256.
+    # The Hugging Face cache names each large file by its SHA-256, so such a file need not be hashed.
+    if real.parent.name == "blobs" and _SHA256.fullmatch(real.name):
         return real.name
     try:
         status = real.stat()
@@ -85,7 +90,7 @@ def _sha256(file: Path) -> str:
 
 
 def _write_cache_entry(entry: Path, text: str) -> None:
-    with suppress(OSError):  # Without a cache entry, the file is just hashed again next time.
+    with suppress(OSError):  # Ignore a failed write. The file will just be hashed again next time.
         entry.parent.mkdir(parents=True, exist_ok=True)
         with drafted_file(entry, is_durable=False) as draft:
             draft.write_text(text)

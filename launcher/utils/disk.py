@@ -19,7 +19,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def sync(path: Path) -> None:
-    """Call fsync on a file or a folder. An exceeded quota may raise its error only at this point."""
+    """Call fsync on a file or a folder. Some file systems report an exceeded quota only here, and not on write."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -48,9 +48,10 @@ def drafted_file(path: Path, is_durable: bool = True) -> Iterator[Path]:
 
 
 def delete_drafts(path: Path) -> None:
-    """Delete the temporary files that killed writers of `path` left behind. The name in `path` may be a glob.
+    """Delete the temporary files that `drafted_file(path)` left behind in processes that were killed.
 
-    Call this only under a lock that keeps out other writers of `path`.
+    The last component of `path` may be a glob pattern. Call this only under a lock that keeps out other writers of
+    `path`.
     """
     for draft in path.parent.glob(f".{path.name}.{'[0-9a-f]' * 8}.new"):
         with suppress(OSError):
@@ -68,10 +69,12 @@ def replace_json(path: Path, content: Any) -> None:
 
 @contextmanager
 def drafted_folder(path: Path, make_way: Callable[[], object], is_shared: bool = False) -> Iterator[Path]:
-    """Yield an empty folder, which is renamed to `path` if the block does not raise.
+    """Yield an empty temporary folder, which is renamed to `path` if the block does not raise.
 
-    `make_way` is called first if `path` exists. Set `is_shared` if other processes may write `path` at the same time:
-    the draft then gets a unique name. Otherwise it replaces any draft that a killed process left.
+    If `path` already exists, `make_way` is called just before the rename, to move or delete it.
+
+    Set `is_shared` if other processes may write `path` at the same time, so that the temporary folder gets a unique
+    name. Otherwise the name is fixed, and any temporary folder that a killed process left under that name is deleted.
     """
     suffix = f".{uuid.uuid4().hex[:8]}.new" if is_shared else ".new"
     draft = path.with_name(f".{path.name}{suffix}")
@@ -95,7 +98,7 @@ def explaining_no_room(path: Path, advice: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # Libraries written in Rust give the errno only in the error's text.
+        # Check the error's text as well as its `errno`, because libraries written in Rust give the number only there.
         for number in _NO_ROOM:
             if getattr(error, "errno", None) == number or f"(os error {number})" in str(error):
                 raise RunFailed(f"cannot write to {path}: {os.strerror(number)}. {advice}") from None

@@ -12,11 +12,15 @@ import torch
 
 @cache
 def load_bitsandbytes() -> Any:
-    """Import bitsandbytes without loading torch's compiler or fetching a Hub kernel that training never runs."""
+    """Import and return bitsandbytes, while avoiding two slow side effects of that import.
+
+    A plain import would load torch's compiler, and would download a kernel from the Hub that training never uses.
+    """
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     hub_kernels = sys.modules.get("kernels")
     compile_now = torch.compile
-    # None in `sys.modules` makes `import kernels` fail, so bitsandbytes skips the Hub.
+    # With None in `sys.modules`, `import kernels` fails. bitsandbytes then does not try to download a kernel from the
+    # Hub.
     sys.modules["kernels"] = None  # type: ignore[assignment]
     torch.compile = partial(_compile_when_called, compile_now)
     try:
@@ -29,7 +33,10 @@ def load_bitsandbytes() -> Any:
 
 
 def _compile_when_called(compile_now: Any, function: Any = None, /, **options: Any) -> Callable[..., Any]:
-    """Stand in for `torch.compile`, and call the real `compile_now` only when the function is first used."""
+    """A lazy replacement for `torch.compile`, which compiles `function` only when `function` is first called.
+
+    `compile_now` is the real `torch.compile`.
+    """
     if function is None:
         return partial(_compile_when_called, compile_now, **options)
     compiled = cache(partial(compile_now, function, **options))

@@ -1,4 +1,7 @@
-"""The names of the files that make up a model. Any other file in its folder may be private, and is left alone."""
+"""The names of the files that make up a model.
+
+Any other file in a model's folder may be private, so shardfit leaves it alone.
+"""
 
 import json
 import re
@@ -11,10 +14,11 @@ GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 MODEL_CARD = "README.md"
-# The config with which an adapter's base model must be loaded. It is in a subfolder, because transformers takes any
-# folder with a config.json for a full model.
+# Where an adapter's folder keeps the config with which its base model must be loaded. The file is in a subfolder,
+# because transformers assumes that any folder with a config.json holds a full model.
 BASE_CONFIG = "base_config/config.json"
-# Weight files, in the order that loaders prefer. A sharded model has `<name>.index.json` instead.
+# The names of a model's weight file, in the order that loaders prefer. If the weights are split over several files, the
+# folder has `<name>.index.json` instead.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # A folder has a tokenizer if it has any of these files.
@@ -31,7 +35,7 @@ TOKENIZER_FILE = re.compile(
 PROCESSOR_FILE = re.compile(r"(processor|(video_)?preprocessor)_config\.json|chat_template\.json")
 CODE_FILE = re.compile(r"(modeling|configuration|tokenization)_\w+\.py")
 LICENCE_FILE = re.compile(r"(?i)(model[-_])?(licen[cs]e|notice|use_policy)([-_](model|code))?(\.(md|txt))?")
-# A folder or a Hub repository holds a model if any of its files matches this.
+# Matches the name of a weight file or a config file. A folder or a Hub repository with such a file holds a model.
 WEIGHTS_OR_CONFIG = re.compile(
     r"(adapter_|base_config/)?config\.json|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|model-\w+\.gguf"
@@ -43,13 +47,13 @@ def is_adapter_folder(folder: Path) -> bool:
 
 
 def weights_and_config(folder: Path) -> list[Path]:
-    """List a full model's config and weight files, which determine its output for given token ids."""
+    """List a full model's config and weight files. Together they determine the model's output for given token ids."""
     files = [folder / CONFIG]
     for name in WEIGHT_FILES:
         if (folder / name).is_file():
             files.append(folder / name)
             break
-        # A damaged index is reported later, when the model is loaded.
+        # Ignore a missing or damaged index file here. A damaged index is reported later, when the model is loaded.
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             parts = json.loads((folder / f"{name}.index.json").read_bytes())["weight_map"].values()
             files += [folder / part for part in sorted(set(parts))]

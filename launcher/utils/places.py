@@ -4,11 +4,12 @@ import os
 import re
 from pathlib import Path
 
-# A moved input is looked for under this many of a result's parent folders, by this many trailing parts of its path.
+# Limits on the search in `moved_along`. It looks in `_LEVELS_UP` ancestor folders of a trained model. In each, it tries
+# up to `_LEVELS_DOWN` trailing components of the missing input's old path.
 _LEVELS_UP = 5
 _LEVELS_DOWN = 3
 RESULT_RECORD = "shardfit.json"
-# Matches the name of anything that shardfit, a tracker or SLURM writes into a run folder.
+# Matches the name of anything that shardfit, an experiment tracker or SLURM writes into a run folder.
 RUN_FILES = re.compile(
     r"(run|plan|audit|samples)\.json|metrics\.jsonl|recipe\.yaml|job\.sbatch|report\.html"
     r"|model(-step-[\d.]+|-earlier[\d.]*)?|checkpoints|reference|profile|start|damaged|submitted|tensorboard|wandb"
@@ -16,7 +17,10 @@ RUN_FILES = re.compile(
 
 
 def bundled_folder() -> Path:
-    """Return the folder of bundled recipes: inside the package when installed, or beside it in a checkout."""
+    """Return the folder of the recipes that ship with shardfit.
+
+    The folder is inside the package in an installed copy, and beside the package in a git checkout.
+    """
     package = Path(__file__).resolve().parent.parent
     return package / "bundled" if (package / "bundled").is_dir() else package.parent / "recipes"
 
@@ -42,6 +46,10 @@ def is_report(file: Path) -> bool:
 
 
 def moved_along(path: Path, result: Path) -> list[Path]:
-    """List where an input that was at `path` might be now, if it was moved in the same project folder as `result`."""
+    """List the paths at which a run's input, once at `path`, might be now if the whole project folder has been moved.
+
+    `result` is the current path of the trained model. Each candidate joins one of its ancestor folders with the last
+    few components of `path`.
+    """
     endings = [path.parts[-count:] for count in range(1, min(len(path.parts), _LEVELS_DOWN + 1))]
     return [folder.joinpath(*ending) for folder in result.parents[:_LEVELS_UP] for ending in endings]

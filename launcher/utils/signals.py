@@ -1,7 +1,7 @@
 """Handling the signals that ask a run to stop.
 
-A signal is normally only recorded, and training acts on it between steps, after saving. Inside `interruptible`, where
-no work can be lost, a signal raises `Stopped` at once.
+Normally the handler only records a signal. Training checks for it between steps, saves a checkpoint and then stops.
+Code that has no work to lose runs inside `interruptible`, where a signal raises `Stopped` at once.
 """
 
 import ctypes
@@ -13,7 +13,8 @@ from pathlib import Path
 
 from launcher.errors import Stopped
 
-# In rising priority: a scheduler's warnings come first, and cancellation last.
+# The signals that stop a run, from the lowest priority to the highest. A job scheduler sends the first two as advance
+# warnings, and the last to cancel the job.
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 _SET_PARENT_DEATH_SIGNAL = 1
 _received: list[signal.Signals] = []
@@ -33,7 +34,10 @@ def _note(number: int, frame: object) -> None:
 
 
 def received() -> signal.Signals | None:
-    """Return the highest-priority stop signal received so far, or None. A cancellation outranks a warning."""
+    """Return the highest-priority stop signal received so far, or None.
+
+    A signal that cancels the job, such as SIGTERM, takes priority over a scheduler's advance warning, such as SIGUSR1.
+    """
     return max(_received, key=STOP_SIGNALS.index, default=None)
 
 
@@ -44,7 +48,10 @@ def is_urgent() -> bool:
 
 @contextmanager
 def listening() -> Iterator[None]:
-    """Record stop signals inside the block. This does nothing off the main thread, or when nested."""
+    """Install handlers, for the duration of the block, that record stop signals for `received` to report.
+
+    This does nothing outside the main thread, or inside another `listening` block.
+    """
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) is _note:
         yield
         return
@@ -63,7 +70,10 @@ def listening() -> Iterator[None]:
 
 @contextmanager
 def interruptible(run: Path | None = None, step: int = 0) -> Iterator[None]:
-    """Let a stop signal end the block at once, by raising `Stopped`. `step` is the last step saved in `run`."""
+    """Make a stop signal raise `Stopped` at once inside the block.
+
+    `run` is the run's folder and `step` is its last saved step. The error's message reports both.
+    """
     global _interrupts
     try:
         _interrupts = threading.current_thread() is threading.main_thread()
@@ -81,7 +91,11 @@ def interruptible(run: Path | None = None, step: int = 0) -> Iterator[None]:
 
 @contextmanager
 def held_back() -> Iterator[None]:
-    """Block stop signals. A child process started in the block gets them only once it enters `listening`."""
+    """Mask the stop signals inside the block, so that their delivery is delayed.
+
+    A child process started in the block inherits the mask. It receives these signals only once it has installed its
+    handlers with `listening`.
+    """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield

@@ -21,7 +21,11 @@ log = logging.getLogger(__name__)
 
 
 class _SafeStderr:
-    """Standard error that ignores write failures. Ctrl-C kills a `tee` at once, and the run must still save."""
+    """A wrapper of standard error that ignores failed writes.
+
+    If the output is piped to `tee`, Ctrl-C kills `tee` at once. The broken pipe must not stop the run from saving a
+    checkpoint.
+    """
 
     def write(self, text: str) -> int:
         with suppress(OSError):
@@ -55,8 +59,9 @@ class _Handler(logging.Handler):
 
 
 def show_messages(enabled: bool = True) -> None:
-    """Print shardfit's log messages, unless the calling program has already attached a handler to its logger."""
-    # The fla package warns on import on any machine without a GPU, where it is never called.
+    """Print shardfit's log messages, unless the calling program has already attached a handler to shardfit's logger."""
+    # The fla (flash-linear-attention) package gives this warning when it is imported on a machine without a GPU. Hide
+    # the warning, since fla is never called on such a machine.
     warnings.filterwarnings("ignore", "Triton is not supported on current platform")
     logger = logging.getLogger("launcher")
     if not logger.handlers:
@@ -67,7 +72,7 @@ def show_messages(enabled: bool = True) -> None:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """Hide log messages below errors, for example while planning variants that the user did not ask for."""
+    """Hide all log messages except errors inside the block, such as while trying plans the user did not ask for."""
     logger = logging.getLogger("launcher")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -78,7 +83,10 @@ def silenced() -> Iterator[None]:
 
 
 class Counting:
-    """Shows a long task's progress: a bar on a terminal after 1 s, or else a log line after 10 s and every 30 s."""
+    """Shows the progress of a long task.
+
+    On a terminal, a progress bar appears after 1 s. Otherwise a line is logged after 10 s, and then every 30 s.
+    """
 
     def __init__(self, what: str, total: int | None) -> None:
         self._what = what

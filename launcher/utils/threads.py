@@ -1,4 +1,4 @@
-"""Keeping torch on one thread while a model is probed and traced."""
+"""Limiting torch to one CPU thread while the planner inspects a model and traces its operators."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +10,8 @@ import torch
 def on_one_thread() -> Iterator[None]:
     """Run torch's CPU operators on one thread within the block.
 
-    Probing and planning compute only on tiny tensors. Waking a thread pool for each costs more than the work itself,
-    and on a busy machine the threads' spinning can double the time.
+    Inspecting a model and planning a run compute only on tiny tensors. Waking a thread pool for each operator costs
+    more than the operator itself. On a busy machine, the pool's busy-waiting threads can double the total time.
     """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

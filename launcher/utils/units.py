@@ -28,7 +28,7 @@ def counted(count: int, noun: str) -> str:
 def number_ranges(numbers: list[int]) -> str:
     """Format a list of numbers with consecutive ones shortened: [0, 2, 3, 4] becomes "0, 2 to 4"."""
     parts = []
-    # Consecutive numbers all differ from their index by the same amount.
+    # Group the consecutive numbers. Within such a group, a number minus its index in the list is constant.
     for _, group in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
         consecutive = [number for _, number in group]
         if len(consecutive) > 2:

@@ -1,1 +1,1 @@
-"""Writing a result as a Hugging Face folder: weights, merging and the model card."""
+"""Writing a trained model as a Hugging Face folder, with its weights, an optionally merged adapter and a model card."""

@@ -1,4 +1,7 @@
-"""Advice on serving an adapter so that it behaves as it did in training, by the rules of vLLM 0.36 and SGLang 1.0."""
+"""Advice for the user on serving an adapter so that it behaves as it did in training.
+
+The advice describes vLLM 0.36 and SGLang 1.0.
+"""
 
 import copy
 import math
@@ -34,13 +37,13 @@ def config_for_servers(config: "LoraConfig") -> "LoraConfig":
 
 
 def has_whole_embeddings(spec: ModelSpec) -> bool:
-    """Return whether the adapter's file holds a full copy of the embeddings or the head."""
+    """Return whether the adapter's weight file holds a full copy of the input embeddings or of the LM head."""
     is_inherited = spec.adapter and spec.adapter.weights and holds_embeddings(spec.adapter.weights)
     return bool(spec.trains_embeddings or spec.grown_vocabulary or is_inherited)
 
 
 def adapter_notes(spec: ModelSpec, record: ResultRecord, folder: str) -> list[str]:
-    """Return notes for the user on the flags that a server needs for this adapter, or on why it must be merged."""
+    """Return notes that tell the user which inference server flags this adapter needs, or why it must be merged."""
     if not spec.adapter:
         return []
     model_type = spec.meta_model().config.model_type
@@ -102,7 +105,10 @@ def _why_it_must_be_merged(spec: ModelSpec) -> str | None:
 
 
 def _renames_its_experts(model: "PreTrainedModel") -> bool:
-    """Return whether transformers names the MoE block differently from the weight files, whose names vLLM uses."""
+    """Return whether the MoE block has a different module name in transformers than in the model's weight files.
+
+    vLLM uses the name in the weight files. If the names differ, vLLM silently skips the adapter on the experts.
+    """
     matrix = expert_matrices(model)[0]
     block = matrix.rpartition(".experts.")[0].rpartition(".")[2]
     return any(f".{block}.experts." not in spelling for spelling in other_spellings(model, [matrix]))

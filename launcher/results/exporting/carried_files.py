@@ -1,6 +1,7 @@
-"""The files that are copied from the base model into a result: its tokenizer, processor, custom code and licence.
+"""The files that are copied from the base model to a trained model: tokenizer, processor, custom code and licence.
 
-No other file is copied. The base's folder may also hold a team's data or notes, and results get published.
+No other file is copied. The base model's folder may also hold a team's private data or notes, and the trained model may
+be published.
 """
 
 import json
@@ -20,9 +21,14 @@ _LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
 def carried_files(source: ModelSource, tokenizer: PreTrainedTokenizerBase | None) -> dict[str, Path]:
-    """Map the name of each file to copy to its local path. A starting adapter's or a result's files take priority."""
+    """Return the files to copy into an exported model, as a map from each file's name to its local path.
+
+    The files come from the base model. But if the tokenizer is taken from an adapter or from an earlier trained model,
+    the files in that folder take priority.
+    """
     preferred = source.tokenizer_from
-    if preferred and preferred.record():  # A result of shardfit already has every file that it needs from its base.
+    # A model that shardfit wrote already has every file that it needs from its base, so copy only from that model.
+    if preferred and preferred.record():
         repositories = [preferred]
     elif preferred and preferred != source.repository:
         repositories = [source.repository, preferred]
@@ -40,14 +46,19 @@ def carried_files(source: ModelSource, tokenizer: PreTrainedTokenizerBase | None
 
 
 def _code_in_use(repository: Repository, names: list[str], listed: list[str]) -> list[str]:
-    """List the Python files that are in `names` or in a config's `auto_map`, and the files that they import."""
+    """List the Python files of a model's custom code. `listed` names all the files in the repository.
+
+    These are the Python files in `names`, the files that a config's `auto_map` refers to, and every file that any of
+    them imports from the repository.
+    """
     pending = [name for name in names if name.endswith(".py")]
     settings = [name for name in (CONFIG, *names) if name.endswith("config.json")]
     for file in filter(None, map(repository.find, settings)):
         with suppress(ValueError, AttributeError):
             pointers = json.dumps(json.loads(file.read_bytes()).get("auto_map"))
             pending += [f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', pointers)]
-    if record := repository.record():  # An adapter has no config.json to point to the code that it carries.
+    # An adapter has no config.json whose `auto_map` would name its code files, so take their names from shardfit.json.
+    if record := repository.record():
         pending += [name for name in record.files if name.endswith(".py")]
     used: list[str] = []
     while pending:

@@ -1,6 +1,6 @@
-"""Writing a result's config.json, by editing the base model's file in only the keys that the run changed.
+"""Writing a trained model's config.json, by copying the base model's and editing only the keys that the run changed.
 
-The file keeps the base's layout, so any program that can read the base's config can read the result's.
+The file keeps its original structure, so any program that can read the base model's config can read the new config.
 """
 
 import json
@@ -14,19 +14,20 @@ from launcher.model.configuration import configure, written_config
 from launcher.model.result_record import ResultRecord
 from launcher.model.spec import ModelSpec
 
-# shardfit sets these config keys only for training, so they are not written to the result.
+# shardfit sets these config keys only for training, so their values are not written to the exported config.json.
 _NOT_OF_THE_RESULT = ("quantization_config", "output_router_logits")
 
 
 def write_base_config(file: Path, spec: ModelSpec) -> None:
-    """Write the config with which an adapter's base is to be loaded."""
+    """Write the config.json that must be used to load the base model underneath this adapter."""
     file.parent.mkdir(exist_ok=True)
     _write(file, _edited(spec, configure(spec.source, spec.settings.model_copy(update={"dropout": None}))))
 
 
 def write_model_config(file: Path, spec: ModelSpec, record: ResultRecord, dtype: torch.dtype, class_name: str) -> None:
     """Write the config of a fully trained or merged model."""
-    # Preference tuning turns dropout off only while it trains, so write the dropout that the recipe asked for.
+    # Preference tuning turns dropout off in `spec`, but only for training. The exported config gets the dropout that
+    # the recipe asked for.
     settings = spec.settings.model_copy(update={"dropout": record.settings.get("model.dropout")})
     config = configure(spec.source, settings, spec.grown_vocabulary)
     for part in (config, config.get_text_config()):
@@ -52,7 +53,10 @@ def _edited(spec: ModelSpec, config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def _edit(written: dict[str, Any], before: Any, after: PreTrainedConfig) -> None:
-    """Update `written`, which is the JSON of the config `before`, with every value that differs in `after`."""
+    """Copy into `written` every config value that differs between `before` and `after`.
+
+    `written` is the content of the config.json from which the config object `before` was loaded.
+    """
     for key, value in vars(after).items():
         old = vars(before).get(key)
         if key.startswith("_") or key in _NOT_OF_THE_RESULT:
@@ -60,11 +64,12 @@ def _edit(written: dict[str, Any], before: Any, after: PreTrainedConfig) -> None
         if isinstance(value, PreTrainedConfig):
             if isinstance(written.get(key), dict):
                 _edit(written[key], old, value)
-                # Some files repeat the language model's settings at the top.
+                # Some config.json files repeat the keys of `text_config` at the top level. Update those copies too.
                 changes: dict[str, Any] = {}
                 _edit(changes, old, value)
                 written |= {name: changes[name] for name in changes if name in written and key == "text_config"}
-            elif value is after.get_text_config():  # Older files have the text config only at the top level.
+            elif value is after.get_text_config():
+                # Older config.json files have no nested text config. They keep its keys at the top level.
                 _edit(written, old, value)
         elif value != old and key == "rope_parameters":
             _edit_rotary(written, value)
@@ -74,7 +79,7 @@ def _edit(written: dict[str, Any], before: Any, after: PreTrainedConfig) -> None
 
 
 def _edit_rotary(written: dict[str, Any], parameters: dict[str, Any]) -> None:
-    """Write the rotary settings in both the old and the new spelling."""
+    """Write the rotary embedding settings into a config's JSON, under the keys of both transformers 4 and 5."""
     # transformers 4 and most servers read `rope_theta` and `rope_scaling`. transformers 5 reads `rope_parameters`.
     if "rope_parameters" not in written or written.keys() & {"rope_theta", "rope_scaling"}:
         scaling = dict(parameters.get("full_attention") or parameters)

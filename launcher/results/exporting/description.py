@@ -1,4 +1,7 @@
-"""Writing the parts of a result that training does not change: its tokenizer, template, stop tokens and record."""
+"""Writing the files of an exported model other than its weights.
+
+These hold the tokenizer, the chat template, the stop tokens and shardfit's record of how the model was made.
+"""
 
 import json
 import logging
@@ -26,7 +29,10 @@ log = logging.getLogger(__name__)
 
 
 def new_record(spec: ModelSpec, recipe: Recipe, has_conversations: bool) -> ResultRecord:
-    """Create a result's record, with its base model and settings. `describe` adds the fields about tokens."""
+    """Create the content of a trained model's shardfit.json, with the base model and the training settings.
+
+    The fields about the tokenizer and the stop tokens are filled in later, by `describe`.
+    """
     repository = spec.source.repository
     digest = base_digest(spec.source.weight_files()[0].parent)
     settings = {
@@ -46,13 +52,16 @@ def new_record(spec: ModelSpec, recipe: Recipe, has_conversations: bool) -> Resu
 
 
 def reference_identity(recipe: Recipe) -> str | None:
-    """Identify `objective.reference`: by its digest if it is local, or else by its name on the Hub."""
+    """Identify the reference model (`objective.reference`): by its digest if it is local, or else by its Hub name."""
     name = recipe.objective.reference
     return content_digest(Path(name)) if name and name.startswith("/") and Path(name).exists() else name
 
 
 def describe(folder: Path, spec: ModelSpec, data: DataSection, record: ResultRecord) -> ResultRecord:
-    """Write the tokenizer, processor, generation config and record into `folder`. Return the completed record."""
+    """Write a model's tokenizer, processor, generation config and shardfit.json into `folder`.
+
+    Return the content of shardfit.json, which is `record` with its fields about tokens and files filled in.
+    """
     source = spec.source
     serving = Serving.of(spec, data, record.has_conversations)
     tokenizer = serving.tokenizer
@@ -79,7 +88,11 @@ def describe(folder: Path, spec: ModelSpec, data: DataSection, record: ResultRec
 
 
 def _base_template(serving: Serving, stored: Template | None) -> Template | None:
-    """Return the base model's chat template. `stored` is the template in the tokenizer files that this model uses."""
+    """Return the base model's chat template.
+
+    `stored` is the template in the tokenizer files that the run loaded. Those files may belong to an adapter instead of
+    the base model, and then `stored` is ignored.
+    """
     source = serving.spec.source
     if not source.has_other_tokenizer:
         return source.or_processor_template(stored)
@@ -88,7 +101,10 @@ def _base_template(serving: Serving, stored: Template | None) -> Template | None
 
 
 def write_record(folder: Path, record: ResultRecord) -> ResultRecord:
-    """Write shardfit.json, listing the size of every file now in `folder` and the digest of all but the weights."""
+    """Write `record` to shardfit.json in `folder`, after adding a list of the files that are now in the folder.
+
+    The list has the size of every file, and the digest of every file except the weight files.
+    """
     files = {str(file.relative_to(folder)): file.stat().st_size for file in sorted(folder.rglob("*")) if file.is_file()}
     files.pop(ResultRecord.FILE, None)
     digests = {name: file_digest(folder / name)[:16] for name in files if not name.endswith(".safetensors")}

@@ -1,7 +1,7 @@
 """Locking and filling the folder that `export --to` names.
 
-That folder may be the working folder or a mount point, so it cannot be replaced by a rename as `drafted_folder` does.
-The export is written to a hidden subfolder instead, and its files are moved up when it is complete.
+That folder may be the working folder or a mount point, so it cannot be replaced by renaming a temporary folder. The
+export is written to a hidden subfolder instead, and the files are moved up one level when the export is complete.
 """
 
 import os
@@ -16,7 +16,7 @@ from launcher.utils.disk import sync
 from launcher.utils.model_files import ADAPTER_CONFIG, CONFIG
 
 _SCRATCH = ".shardfit-export"
-# A folder with only these entries counts as empty. A new ext4 volume has lost+found.
+# A destination folder with only these entries counts as empty. lost+found is here because every new ext4 volume has it.
 _NOT_CONTENT = (_SCRATCH, "lost+found")
 
 
@@ -27,7 +27,10 @@ def check_is_empty(folder: Path) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Lock an empty folder against other exports. If this creates the folder and it stays empty, it is removed."""
+    """Lock an empty folder inside the block, so that no other export writes to it.
+
+    A missing folder is created, and is removed again if it is still empty when the block ends.
+    """
     is_new = not folder.exists()
     scratch = folder / _SCRATCH
     with RunLock() as lock:
@@ -49,12 +52,15 @@ def locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def filling(folder: Path) -> Iterator[Path]:
-    """Yield an empty subfolder of a `locked` folder. If the block raises no error, its files move into `folder`."""
+    """Yield an empty temporary subfolder of `folder`. If the block raises no error, move its files up into `folder`.
+
+    The caller must have locked `folder` with `locked`.
+    """
     draft = folder / _SCRATCH / "draft"
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     yield draft
-    # Move the config files last, because loaders take any folder that has a config for a complete model.
+    # Move the config files last, because loaders assume that a folder with a config file holds a complete model.
     entries = sorted(draft.iterdir(), key=lambda entry: entry.name in (CONFIG, ADAPTER_CONFIG))
     for written in draft.rglob("*"):
         sync(written)

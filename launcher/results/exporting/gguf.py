@@ -51,7 +51,10 @@ def check_can_write(kind: str) -> None:
 
 
 def needed_bytes(kind: str, elements: int) -> int:
-    """Return an upper bound on the disk space for converting, including the bf16 file that the quantizer reads."""
+    """Return an upper bound on the bytes of disk needed to convert a model of `elements` parameters to GGUF.
+
+    If the GGUF type `kind` needs llama.cpp's quantizer, this includes the intermediate bf16 file.
+    """
     return round(elements * {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 1.1}.get(kind, 2.9))
 
 
@@ -78,7 +81,10 @@ def _conversion(folder: Path, kind: str) -> list[str]:
 
 
 def _installed(program: str) -> str | None:
-    """Return the path of a llama.cpp program: in the clone that LLAMA_CPP names, or else on PATH."""
+    """Return the path of a llama.cpp program, or None if it is not installed.
+
+    Look first in the git clone that the environment variable LLAMA_CPP names, and then on PATH.
+    """
     clone = os.environ.get("LLAMA_CPP")
     within = [Path(clone).expanduser() / place / program for place in ("", "build/bin")] if clone else []
     on_path = shutil.which(program) or shutil.which(program.removesuffix(".py"))
@@ -86,13 +92,17 @@ def _installed(program: str) -> str | None:
 
 
 def _interpreter_of(converter: str) -> list[str]:
-    """Return the converter's command prefix: our Python for a clone's script, or none for an installed script."""
-    # A clone's script needs torch and transformers, which our Python has. An installed script has a shebang line.
+    """Return the interpreter to put before llama.cpp's converter script on a command line, as a list.
+
+    A script in a git clone of llama.cpp is run with shardfit's own Python. For an installed script the list is empty.
+    """
+    # The script in a git clone, which has gguf-py/ beside it, needs torch and transformers, and shardfit's Python has
+    # both. An installed script names its own interpreter in its shebang line.
     return [sys.executable] if Path(converter).resolve().with_name("gguf-py").is_dir() else []
 
 
 def _run(command: list[str], made: Path) -> None:
-    """Run a command that should create the file `made`. If it fails, raise `RunFailed` with its last lines."""
+    """Run a command that should create the file `made`. On failure, raise `RunFailed` with the end of its output."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
         said = None if done.returncode == 0 and made.is_file() else (done.stderr or done.stdout).strip()

@@ -30,7 +30,8 @@ from launcher.utils.model_files import (
 
 log = logging.getLogger(__name__)
 
-# The files that a loader reads as part of a model. A push deletes any such file that it does not overwrite.
+# Patterns for the names of the files that loaders read as part of a model. A push deletes every matching file in the
+# Hub repository that it does not overwrite, so that nothing of an earlier model remains.
 _OF_A_MODEL = (WEIGHTS_OR_CONFIG, TOKENIZER_FILE, PROCESSOR_FILE, re.compile(rf"{NAMED_TEMPLATES}/.*\.jinja"))
 
 
@@ -44,7 +45,11 @@ class PushTarget:
 
     @classmethod
     def checked(cls, name: str, is_public: bool, may_replace: bool) -> "PushTarget":
-        """Validate the repository's name, the user's token and the visibility, before anything is exported."""
+        """Check that a push can succeed, before anything is exported, and return the target.
+
+        The repository's name must be valid, the user must be logged in, and the repository's visibility must match
+        `is_public`.
+        """
         if hub.get_token() is None:
             raise BadInput("--push needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
         with _talking(BadInput, f"cannot push to {name}"):
@@ -60,9 +65,10 @@ class PushTarget:
         return cls(name, is_public, may_replace)
 
     def check_nothing_is_lost(self, inputs: dict[str, str | None]) -> None:
-        """Raise `BadInput` if the repository is an input of the run, or holds a model and --replace is not set.
+        """Raise `BadInput` if pushing to this repository would overwrite a model that must be kept.
 
-        `inputs` maps a role, such as "base", to the name of that model.
+        A model that the run used as an input is never overwritten. Any other model is overwritten only with --replace.
+        `inputs` maps each input's role, such as "base", to that model's name.
         """
         for role, name in inputs.items():
             if name and name.partition("@")[0].lower() == self.name.lower():
@@ -76,7 +82,10 @@ class PushTarget:
             raise BadInput(f"{self.name} holds a model. To replace it, add --replace; or name a new repository.")
 
     def push(self, files: dict[str, Path], message: str) -> str:
-        """Upload `files`, keyed by their names in the repository, in place of any model there. Return the URL."""
+        """Upload `files`, replacing any model in the repository, and return the repository's URL.
+
+        `files` maps each file's name in the repository to its local path.
+        """
         with _talking(RunFailed, f"the push to {self.name} did not go through"):
             api = hub.HfApi()
             url = api.create_repo(self.name, private=not self.is_public, exist_ok=True)
@@ -107,7 +116,10 @@ def _is_of_a_model(name: str) -> bool:
 
 
 def _content(name: str, file: Path) -> Path | bytes:
-    """Return what to upload for a file. In config files, local paths are reduced to their last component."""
+    """Return what to upload for a file: its path, or its edited content if it is a config that mentions local paths.
+
+    Each such local path is shortened to its last component, so that the user's folder names are not published.
+    """
     if name not in (ADAPTER_CONFIG, CONFIG, BASE_CONFIG, ResultRecord.FILE, TOKENIZER_CONFIG):
         return file
     content = json.loads(file.read_bytes())
@@ -133,12 +145,13 @@ def _without_paths(content: Any) -> Any:
 
 @contextmanager
 def _talking(kind: type[ShardfitError], problem: str) -> Iterator[None]:
-    """Turn any error from the Hub inside the block into an error of this `kind`, which starts with `problem`."""
+    """Re-raise any Hub error inside the block as the exception class `kind`, with `problem` prefixed to its message."""
     try:
         yield
     except ShardfitError:
         raise
-    except Exception as error:  # The exception types depend on which HTTP client huggingface_hub uses.
+    except Exception as error:
+        # Catch everything, since the exception types depend on which HTTP client huggingface_hub uses.
         is_denied = getattr(getattr(error, "response", None), "status_code", None) in (401, 403)
         advice = " Check that your token may write there, with `hf auth whoami`." if is_denied else ""
         reason = getattr(error, "server_message", None) or " ".join(str(error).split())[:300]

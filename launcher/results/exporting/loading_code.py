@@ -1,4 +1,4 @@
-"""Generating the model card's Python snippet, which loads a result as trained using only transformers and PEFT."""
+"""Generating the model card's Python snippet, which loads the trained model using only transformers and PEFT."""
 
 import json
 import re
@@ -26,12 +26,16 @@ record = next(file for file in records if json.loads(file.read_bytes()).items() 
 
 
 def can_be_loaded(spec: ModelSpec) -> bool:
-    """Return whether transformers can load the base as it was trained. It cannot requantize an FP8 model to 4 bits."""
+    """Return whether plain transformers can load the base model in the form that it had during training.
+
+    This is false for a QLoRA adapter whose base model is stored quantized, as in FP8, because transformers cannot
+    quantize such a model again to 4 bits.
+    """
     return not (spec.adapter and spec.quantizes_its_base and spec.storage)
 
 
 def loading_code(spec: ModelSpec, dtype: torch.dtype) -> str:
-    """Return Python source that defines `model`, and `tokenizer` if the result has a tokenizer."""
+    """Return Python source that loads the trained model as `model`, and any tokenizer that it has as `tokenizer`."""
     loader = auto_class_of(spec.config()).__name__
     trust = ", trust_remote_code=True" if spec.source.trust_remote_code else ""
     lines = ['folder = "path/to/this/folder"']
@@ -75,7 +79,7 @@ def loading_code(spec: ModelSpec, dtype: torch.dtype) -> str:
 
 
 def _run_and_step_of_base(spec: ModelSpec) -> dict[str, str | int] | None:
-    """If the base model is another run's model/ folder, return that run's identity and the step that it holds."""
+    """If the base model is another run's model/ folder, return that run's id and the step at which it was saved."""
     base = spec.source.repository
     folder = Path(base.name)
     if not base.is_local or folder.name != "model" or not (folder.parent / "run.json").is_file():
@@ -94,12 +98,13 @@ def _call(function: str, arguments: list[str]) -> str:
 
 
 def _quantization_arguments(spec: ModelSpec, dtype: torch.dtype) -> list[str]:
-    """Return the arguments of a `BitsAndBytesConfig` that quantizes exactly the modules that training did."""
+    """Return the arguments, as source code, of a `BitsAndBytesConfig` that quantizes the same modules as training."""
     assert spec.quantization
     linears = [name for name, module in spec.meta_model().named_modules() if isinstance(module, nn.Linear | Conv1D)]
     quantized = set(spec.quantization.linears)
     kept = [name for name in linears if name not in quantized and not is_within(name, spec.towers)]
-    # transformers matches each entry of `llm_int8_skip_modules` as a regular expression, from the start of a name.
+    # transformers treats each entry of `llm_int8_skip_modules` as a regular expression, matched from the start of a
+    # module's name. So one pattern can skip a module in every layer, unless some layer has that module quantized.
     of_quantized = set(map(_for_any_layer, quantized))
     patterns = {_for_any_layer(name) if _for_any_layer(name) not in of_quantized else name for name in kept}
     skipped = sorted([*spec.towers, *(name if name == "lm_head" else f"{name}$" for name in patterns)])

@@ -1,4 +1,4 @@
-"""Writing a result's model card, README.md: what the model is, how to load it, and the recipe that made it."""
+"""Writing a trained model's card, README.md: what the model is, how to load it, and the recipe that made it."""
 
 import hashlib
 import re
@@ -50,7 +50,10 @@ def write_model_card(folder: Path, spec: ModelSpec, record: ResultRecord, recipe
 
 
 def is_our_card(content: bytes) -> bool:
-    """Return whether shardfit wrote this model card and nobody has edited it, by the checksum in its comment."""
+    """Return whether shardfit wrote this model card and nobody has edited it since.
+
+    shardfit puts a checksum of the card in an HTML comment inside the card, and any edit makes that checksum wrong.
+    """
     line = re.search(rb"<!-- shardfit \w+ -->\n", content)
     return bool(line and line[0] == _checksum_line(content.replace(line[0], b"", 1)))
 

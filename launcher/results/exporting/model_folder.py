@@ -1,4 +1,4 @@
-"""Writing a result's weights in the format that transformers or PEFT loads.
+"""Writing a trained model's weights in the format that transformers or PEFT loads.
 
 Tensors are read and written a layer at a time, so no process holds the whole model. At the end of training, reading a
 tensor is an all-gather: one rank calls `write` while all other ranks call `assist`, which reads in the same order.
@@ -40,13 +40,14 @@ Read = Callable[[str], Tensor]
 
 
 class NotFinite(RunFailed):
-    """A weight of the result has NaN or infinite values."""
+    """A weight of the model that is being written has NaN or infinite values."""
 
 
 class ModelFolderWriter:
-    """Writes the adapter if `spec` has one, and otherwise the full model in `dtype`.
+    """Writes a model's weights to a folder: only the adapter if `spec` has one, or else the full model in `dtype`.
 
-    `rounds_without_bias` selects, by name, the parameters that are rounded stochastically instead of to the nearest.
+    `rounds_without_bias` is called with each parameter's name. If it returns True, that parameter is cast to `dtype`
+    with stochastic rounding instead of round-to-nearest.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class ModelFolderWriter:
 
     @property
     def bytes(self) -> int:
-        """The size of the weights that `write` will write. An adapter is stored in fp32."""
+        """The size in bytes of the weights that `write` will write. An adapter's weights are counted in fp32."""
         count = sum(self._parameters[name].numel() for name in self._names if name in self._parameters)
         if self._spec.adapter:
             return count * 4
@@ -81,7 +82,11 @@ class ModelFolderWriter:
             read(name)
 
     def write(self, read: Read, folder: Path, record: ResultRecord) -> None:
-        """Write the weights and their config. `NotFinite` is raised only at the end, so no rank is left waiting."""
+        """Write the weights and their config into `folder`.
+
+        If a weight has NaN or infinite values, raise `NotFinite`, but only after reading every tensor. Raising earlier
+        would leave the other ranks waiting in an all-gather.
+        """
         self._not_finite.clear()
         if self._spec.adapter:
             self._write_adapter(read, folder, self._spec.adapter.config)
@@ -91,7 +96,7 @@ class ModelFolderWriter:
             raise NotFinite(f"{self._not_finite[0]} has values that are not finite in {self._dtype}.")
 
     def _checked(self, name: str, tensor: Tensor) -> Tensor:
-        """Return the tensor unchanged, and note its name if it is a parameter with values that are not finite."""
+        """Return `tensor` unchanged. If it is a parameter with NaN or infinite values, add `name` to `_not_finite`."""
         if name in self._parameters and tensor.numel():
             extremes = torch.stack(torch.aminmax(tensor)).to(self._dtype if self._spec.adapter else tensor.dtype)
             if not extremes.isfinite().all():
@@ -102,7 +107,7 @@ class ModelFolderWriter:
         factors = factors_in_peft(self._model)
         saved_name = peft_keys(self._model)
         keys = keys_for_peft(self._spec.meta_model(), config, [saved_name(name) for name in self._names])
-        # PEFT cannot read a sharded adapter, so the file size is unlimited.
+        # PEFT cannot read an adapter that is split over several files, so set no limit on the file's size.
         writer = TensorWriter(folder, "adapter_model", math.inf, header_room(keys.values()))
         for name in self._names:
             tensor = self._checked(name, read(name).cpu())
@@ -124,21 +129,29 @@ class ModelFolderWriter:
         write_model_config(folder / CONFIG, self._spec, record, self._dtype, type(self._model).__name__)
 
     def _stored_tensors(self, read: Read) -> Iterator[tuple[str, Tensor]]:
-        """Yield each tensor with its key in the files, and then the base's tensors that transformers never loads."""
+        """Yield (key, tensor) for each tensor to write to the weight files.
+
+        The model's own tensors come first. Then come the tensors in the base model's files that transformers never
+        loads, which are copied over.
+        """
         published = self._spec.published_weights(self._spec.source.weight_files())
         has_towers = is_image_text(self._model.config)
         for tensors in self._by_layer(read, published):
             stored = published.as_stored(tensors) if has_towers else to_checkpoint_keys(self._model, tensors)
             yield from stored.items()
-            del stored  # Free this layer before the next is read.
-        # Skip unloaded tensors inside a text model's layers: they are masks and tables that transformers now computes.
+            del stored  # Free this layer's tensors before the next layer is read.
+        # Copy the tensors in the base model's files that transformers does not load. For a text-only model, leave out
+        # those inside the decoder layers: they are old attention masks and tables that transformers now computes.
         prefix, layers = decoder_layers(self._model)
         prefixes = (prefix, prefix.partition(".")[2])
         loaded = [] if has_towers else [f"{stem}.{index}" for stem in prefixes for index in range(len(layers))]
         yield from ((key, tensor) for key, tensor in published.others(self._dtype) if not is_within(key, loaded))
 
     def _by_layer(self, read: Read, published: PublishedWeights) -> Iterator[dict[str, Tensor]]:
-        """Yield the tensors grouped by layer, because the file format may fuse several tensors of a layer."""
+        """Yield the tensors one layer at a time, as a dict by name.
+
+        A layer's tensors are needed together, because the weight files may store several of them fused into one.
+        """
 
         def layer_of(name: str) -> str:
             return next((part for part in name.split(".") if part.isdigit()), name)

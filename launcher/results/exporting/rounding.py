@@ -1,8 +1,9 @@
 """Stochastic rounding of weights to 16 bits.
 
-A published model's weights lie exactly on the grid of their 16-bit type. Rounding to nearest would undo every update
-smaller than half the grid's spacing, which after preference tuning is most updates. So each weight is rounded up or
-down at random, with probabilities that make its expected value equal to the exact value.
+A published model's weights are exactly representable in their 16-bit dtype. Rounding a trained weight to the nearest
+16-bit value would therefore undo any update smaller than half the gap between two such values. After preference tuning,
+most updates are that small. So each weight is rounded up or down at random, with probabilities that make its expected
+value equal to the exact value.
 """
 
 import zlib

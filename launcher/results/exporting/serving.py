@@ -33,7 +33,7 @@ class Serving:
     tokenizer: Any
     # The stop tokens in the model's generation config.
     declared_stops: list[int]
-    # Any other tokens with which training ended a text or a reply.
+    # The tokens that ended a text or a reply in training, but are not among `declared_stops`.
     added_stops: list[int]
 
     @classmethod
@@ -47,7 +47,8 @@ class Serving:
             tokenizer.chat_template = tokenizer.chat_template or DEFAULT_TEMPLATE
             for has_tools in (False, True):
                 trained += find_stops(ChatTemplate(tokenizer, data), declared, has_tools).of_template
-        # A chat model that is trained further on plain text keeps its template's system prompt and arguments.
+        # The template may already have a default system prompt and default arguments, from an earlier run on
+        # conversations. Keep those defaults even if this run trains on plain text.
         has_defaults = spec.source.has_other_tokenizer or system_prompt_in(tokenizer.chat_template)
         if tokenizer.chat_template and (has_conversations or has_defaults):
             tokenizer.chat_template = with_defaults(tokenizer, tokenizer.chat_template, data)
@@ -60,12 +61,15 @@ class Serving:
 
     @cached_property
     def replaced_tokenizer(self) -> PreTrainedTokenizerBase | None:
-        """The base model's tokenizer, if the base has one and this model uses an adapter's or a result's instead."""
+        """The base model's own tokenizer, if it was replaced by the tokenizer of an adapter or of a trained model.
+
+        None if the tokenizer was not replaced, or if the base model has no tokenizer.
+        """
         base = self.spec.source.as_published()
         return base.tokenizer(None) if self.spec.source.has_other_tokenizer and base.has_tokenizer() else None
 
     def new_token_ids(self) -> dict[str, int]:
-        """Return the BOS, EOS and padding token ids that differ from the base model's, by their config keys."""
+        """Return the BOS, EOS and padding ids that differ from the base model's, under keys like `eos_token_id`."""
         if self.tokenizer is None:
             return {}
         roles: list[str] = [role for role in _ROLES if role in self.spec.settings.special_tokens]
@@ -75,9 +79,9 @@ class Serving:
         return {f"{role}_id": getattr(self.tokenizer, f"{role}_id") for role in roles}
 
     def generation_settings(self) -> dict[str, Any]:
-        """Return the content of the result's generation_config.json."""
+        """Return the content of the trained model's generation_config.json."""
         settings = self.spec.source.generation_settings()
-        # With this key, transformers would let config.json override generation_config.json.
+        # Remove this key, because it would make transformers let config.json override generation_config.json.
         settings.pop("_from_model_config", None)
         stops = self.stops if self.added_stops else settings.get("eos_token_id")
         return settings | self.new_token_ids() | {"eos_token_id": stops}

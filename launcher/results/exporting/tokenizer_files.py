@@ -1,6 +1,7 @@
-"""Editing a result's copies of the base's tokenizer and processor files, in only the parts that the run changed.
+"""Editing the tokenizer and processor files that were copied from the base model into an exported model.
 
-`save_pretrained` would write them in today's layout, which older readers and llama.cpp's converter misread.
+Only the parts that the run changed are edited. `save_pretrained` would rewrite the files in the format of the newest
+transformers, which older versions and llama.cpp's converter misread.
 """
 
 import json
@@ -17,14 +18,18 @@ from launcher.results.exporting.serving import with_defaults
 from launcher.utils.model_files import CHAT_TEMPLATE, NAMED_TEMPLATES, PROCESSOR_TEMPLATE_FILES, TOKENIZER_CONFIG
 
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
-# The generic tokenizer class: its name in transformers 4, which version 5 also reads, and its name in version 5.
+# The two names of transformers' generic tokenizer class. The first is from transformers 4, and both versions accept it.
+# The second is from transformers 5.
 _GENERIC_CLASS = ("PreTrainedTokenizerFast", "TokenizersBackend")
 _TOKEN_FIELDS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
 
 
 @contextmanager
 def _editing(file: Path) -> Iterator[dict[str, Any]]:
-    """Yield a JSON file's content to edit, or {} if it is missing. The file is written only if the content changes."""
+    """Yield a JSON file's content for the block to edit in place, and write the file afterwards if the content changed.
+
+    A missing file is read as {}.
+    """
     raw = file.read_bytes() if file.exists() else b"{}"
     content = json.loads(raw)
     yield content
@@ -33,12 +38,16 @@ def _editing(file: Path) -> Iterator[dict[str, Any]]:
 
 
 def write_tokens(folder: Path, trained: PreTrainedTokenizerBase, stored: PreTrainedTokenizerBase) -> None:
-    """Write the special and added tokens in which the `trained` tokenizer differs from the `stored` original."""
+    """Update the tokenizer files in `folder` with the special tokens and added tokens that the run changed.
+
+    `trained` is the tokenizer that the run used, and `stored` is the unchanged tokenizer that the files describe.
+    """
     roles = {role: getattr(trained, role) for role in _ROLES if getattr(trained, role) != getattr(stored, role)}
     added = _added_tokens(trained)
     stored_added = _added_tokens(stored)
     is_changed = bool(roles) or added != stored_added
-    # A SentencePiece model always needs `added_tokens_decoder`, from which llama.cpp's converter reads special tokens.
+    # If no token changed there is nothing to write, except for a SentencePiece tokenizer (tokenizer.model). Its config
+    # must always have `added_tokens_decoder`, from which llama.cpp's converter reads the special tokens.
     if not is_changed and not (folder / "tokenizer.model").exists():
         return
     with _editing(folder / TOKENIZER_CONFIG) as settings:
@@ -58,7 +67,8 @@ def write_tokens(folder: Path, trained: PreTrainedTokenizerBase, stored: PreTrai
         with _editing(folder / "tokenizer.json") as rules:
             is_new = not rules
             rules |= {part: value for part, value in after.items() if is_new or value != before.get(part)}
-    # tekken.json cannot hold the new tokens, and Mistral's loaders would prefer it to tokenizer.json.
+    # Delete tekken.json, Mistral's tokenizer file. It cannot hold the new tokens, and Mistral's loaders would use it
+    # instead of the updated tokenizer.json.
     (folder / "tekken.json").unlink(missing_ok=True)
 
 
@@ -68,7 +78,10 @@ def _added_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[int, dict[str, Any
 
 
 def write_tokenizer_class(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Write `tokenizer_class` for an adapter, whose folder has no config.json from which to infer the class."""
+    """Set `tokenizer_class` in an adapter's tokenizer_config.json.
+
+    transformers would otherwise infer the class from config.json, which an adapter's folder does not have.
+    """
     name = type(tokenizer).__name__
     spellings = _GENERIC_CLASS if name in _GENERIC_CLASS else (name, f"{name}Fast")
     with _editing(folder / TOKENIZER_CONFIG) as settings:
@@ -77,7 +90,11 @@ def write_tokenizer_class(folder: Path, tokenizer: PreTrainedTokenizerBase) -> N
 
 
 def write_template(folder: Path, trained: Template | None, stored: Template | None) -> None:
-    """Write the `trained` chat template to the .jinja files, and to tokenizer_config.json if that has a template."""
+    """Write the chat template that the run used, `trained`, to the .jinja files in `folder`.
+
+    If tokenizer_config.json holds a template, update that copy too. `stored` is the template that the folder's files
+    already have, which need not be written again.
+    """
     if not trained or (trained == stored and isinstance(trained, str)):
         return
     named = trained if isinstance(trained, dict) else {"default": trained}
@@ -94,10 +111,10 @@ def write_template(folder: Path, trained: Template | None, stored: Template | No
 
 
 def write_processor_template(folder: Path, tokenizer: PreTrainedTokenizerBase, data: DataSection) -> None:
-    """Update the processor's separate chat template, if it has one.
+    """Update the chat template of a multimodal model's processor, if the processor has a template of its own.
 
-    That template places images, so it is replaced only if the recipe sets `data.chat_template`. Otherwise it just gets
-    the run's system prompt and template arguments as its defaults.
+    The processor's template inserts the image tokens, so it is replaced only if the recipe sets `data.chat_template`.
+    Otherwise it is only edited to default to the run's system prompt and template arguments.
     """
     for name in PROCESSOR_TEMPLATE_FILES:
         with _editing(folder / name) as settings:

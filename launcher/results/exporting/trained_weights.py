@@ -18,7 +18,10 @@ from launcher.runs.checkpoints.store import Checkpoint
 
 
 class TrainedWeights:
-    """Reads weights from a checkpoint, or if there is none, from `spec`'s files. `dtype` is training's precision."""
+    """Reads a trained model's weights from a checkpoint or, without one, from the weight files that `spec` names.
+
+    `dtype` is the dtype that training computed in.
+    """
 
     def __init__(self, spec: ModelSpec, checkpoint: Checkpoint | None, dtype: torch.dtype) -> None:
         self._published = spec.meta_model()
@@ -31,7 +34,7 @@ class TrainedWeights:
         self._wrapped = {stock_name(name): name for name, _ in self._model.named_parameters()}
 
     def is_changed(self, name: str) -> bool:
-        """Return whether a tensor, by its name in the plain model, is changed by training or by merging."""
+        """Return whether training or merging the adapter changes the tensor `name`, named without PEFT's wrappers."""
         if name not in self._wrapped:
             return False
         owner = self._model.get_submodule(name.rpartition(".")[0])
@@ -39,11 +42,11 @@ class TrainedWeights:
         return is_adapted or self._model.get_parameter(self._wrapped[name]).requires_grad
 
     def trained(self, name: str) -> Tensor:
-        """Read a parameter or a buffer as it was trained, by its name in the model with the adapter."""
+        """Read a trained parameter or buffer, without merging the adapter. `name` is its name in the PEFT model."""
         return self._values.buffer(name, self._buffers[name]) if name in self._buffers else self._values.parameter(name)
 
     def merged(self, name: str) -> Tensor:
-        """Read a tensor, by its name in the plain model, with the adapter merged in: W + scaling * B @ A.
+        """Read a tensor with the adapter merged in: W + scaling * B @ A. `name` is its name without PEFT's wrappers.
 
         Under QLoRA, W is the dequantized 4-bit weight that the adapter was trained with, and not the original weight.
         """

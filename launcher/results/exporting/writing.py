@@ -24,7 +24,11 @@ log = logging.getLogger(__name__)
 def write_model(
     trained: TrainedModel, to: Path, merge: bool = False, precision: str | None = None, gguf_type: str | None = None
 ) -> ResultRecord:
-    """Fill the empty folder `to`. With `gguf_type`, the adapter is merged and the disk must have room for that file."""
+    """Export a trained model into the empty folder `to`, and return the content of its shardfit.json.
+
+    Pass `gguf_type` if the export will be converted to GGUF afterwards. Any adapter is then merged, and the check for
+    free disk space includes the GGUF file.
+    """
     spec = trained.spec
     record = trained.record
     checkpoint = trained.checkpoint
@@ -34,7 +38,8 @@ def write_model(
     release_freed_memory(True)
     dtype = next((DTYPES[name] for name in DTYPES if name == precision), trained.dtype)
     weights = TrainedWeights(spec, checkpoint, trained.dtype)
-    # Changed weights are rounded stochastically if they are merged, or stored more coarsely than they were trained.
+    # Rounding to nearest could erase small updates. So the weights that training changed are rounded stochastically if
+    # an adapter is merged into them, or if a 16-bit model is exported in another dtype than it was trained in.
     is_coarser = dtype != trained.dtype and spec.stored_item_bytes == 2
     written = spec.merged() if merges else spec
     writer = ModelFolderWriter(written, dtype, lambda name: (merges or is_coarser) and weights.is_changed(name))

@@ -1,4 +1,4 @@
-"""Answering prompts with a trained model, and with its base."""
+"""Generating replies to prompts with a trained model, and optionally with its base model for comparison."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -14,13 +14,17 @@ from launcher.results.trained_model import TrainedModel
 
 log = logging.getLogger(__name__)
 
-# The room that is kept for prompts that have yet to be typed.
+# The prompt length, in tokens, for which memory is reserved when prompts are typed interactively and so are not known
+# in advance.
 _TYPED_TOKENS = 2048
 
 
 @dataclass(frozen=True)
 class PromptOptions:
-    """How prompts are templated and replies decoded, and whether the base model answers them too."""
+    """The options for answering prompts.
+
+    They say how a prompt is formatted, how a reply's tokens are chosen, and whether the base model also answers.
+    """
 
     decoding: Decoding
     with_base: bool = False
@@ -39,18 +43,22 @@ def answer(
     options: PromptOptions,
     printer: ReplyPrinter | None = None,
 ) -> list[dict[str, Any]]:
-    """Answer a list of prompts, or each of an iterator's as it comes."""
+    """Generate a reply to each prompt, and return one dict per prompt, with the prompt and its reply.
+
+    If `prompts` is an iterator and not a list, as with interactive input, each prompt is answered when it arrives.
+    """
     spec, recipe = trained.spec, trained.recipe
     tokenizer = spec.tokenizer(recipe.data.chat_template)
     is_chat = trained.record.has_conversations or tokenizer.chat_template or options.system
-    # A run may have trained the model past the length in its config.
+    # The context limit in tokens is the length in the model's config, or the run's sequence length if that is longer.
     limit = spec.trained_length and max(spec.trained_length, recipe.data.length_limit(spec.trained_length))
     encoder = PromptEncoder(tokenizer, recipe.data, options.is_raw or not is_chat, options.system, limit)
     encoded = list(map(encoder.encode, prompts)) if isinstance(prompts, list) else []
     room = max(map(len, encoded), default=_TYPED_TOKENS) + options.decoding.max_new_tokens
     responder = Responder(trained, find_hardware(flags, to_run=True), room)
     log.info("Answering with %s.", trained.title)
-    # All at once, since swapping the weights of a whole model takes as long as loading it.
+    # Generate all the base model's replies first, so that the weights are not swapped for every prompt. For a fully
+    # fine-tuned model, each swap between base and trained weights takes as long as loading the model.
     of_base = [responder.reply(ids, options.decoding, of_base=True) for ids in encoded if options.with_base]
     results = []
     for number, prompt in enumerate(prompts):

@@ -18,7 +18,8 @@ from launcher.utils.units import counted, format_bytes
 
 # Bytes reserved on each GPU for the CUDA context and library workspaces.
 _GPU_OVERHEAD = 2**30
-# A layer's temporary activations during prefill, as a multiple of the size of the hidden states.
+# An estimate of the memory for a layer's temporary activations during prefill, as a multiple of the size of the hidden
+# states.
 _WORKING_STATES = 16
 
 
@@ -35,7 +36,8 @@ def place_layers(
     for layer, layer_traits in zip(layers, traits.layers, strict=True):
         kv_per_token = sum(2 * site.num_kv_heads * site.head_dim * dtype.itemsize for site in layer_traits.attention)
         needs.append(_bytes(layer) + tokens * kv_per_token)
-    # A quantized weight exists in full in 16 bits while it is being quantized, and takes no more when it is used.
+    # Reserve memory for one unquantized copy of the largest quantized weight. Such a copy exists while the weight is
+    # being quantized at load time, and a forward pass needs no more than that.
     largest = max((weight_format.shape.numel() for weight_format in weight_formats(model).values()), default=0)
     working = tokens * traits.hidden_size * _WORKING_STATES * dtype.itemsize + largest * (dtype.itemsize + 1)
     if hardware.on_gpus:
@@ -62,12 +64,18 @@ def place_layers(
 
 
 def run_on(layer: nn.Module, device: torch.device, home: torch.device) -> None:
-    """Wrap a layer to move its inputs to `device` and its outputs back to `home`. The KV cache needs no moving."""
+    """Make a layer run on `device`: wrap its forward to move the inputs there, and the outputs back to `home`.
+
+    The KV cache is not moved, since each layer's entries are created on that layer's device.
+    """
     wrap_forward(layer, partial(_visiting, device, home))
 
 
 def as_current(device: torch.device) -> AbstractContextManager[Any]:
-    """Set the current CUDA device inside a block. Triton launches kernels on that device, wherever the inputs are."""
+    """Return a context manager that makes `device` the current CUDA device. It does nothing for the CPU.
+
+    Triton launches kernels on the current device, regardless of which device holds the inputs.
+    """
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
@@ -80,7 +88,7 @@ def _visiting(device: torch.device, home: torch.device, forward: Forward, /, *ar
 def _moved(value: Any, device: torch.device) -> Any:
     if type(value) is tuple:
         return tuple(_moved(part, device) for part in value)
-    # Some models pass keys and values on to later layers in a `UserDict` that has a `to` method.
+    # Move a `UserDict` too, if it has a `to` method. Some models use one to pass keys and values to later layers.
     return value.to(device) if isinstance(value, Tensor | UserDict) and hasattr(value, "to") else value
 
 

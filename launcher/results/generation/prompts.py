@@ -33,17 +33,21 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# A prompt is a single user message, or a conversation so far with its tools.
+# A prompt is either the text of one user message, or a conversation (with any tool definitions) to be continued.
 Prompt = str | Conversation
 MAX_PROMPTS = 100_000
-# A prompt is first tokenized only up to this many characters per token of context, so that a huge prompt fails fast.
+# At first only a prefix of a prompt is tokenized, of this many characters for each token of the context length. A huge
+# prompt is then rejected quickly, without tokenizing all of it.
 _MOST_CHARACTERS_PER_TOKEN = 16
-# A cell with more words than this is taken for a prompt, and not for a column's name.
+# If the first cell of a one-column table has more words than this, it is treated as a prompt and not as a header.
 _LONGEST_HEADING_WORDS = 3
 
 
 def read_prompts(file: Path, data: DataSection, sheet: str = "train") -> list[Prompt]:
-    """Read a prompt from each line of a text file, or from each row of a table, a workbook's sheet or JSON."""
+    """Read prompts from a file: one from each line of plain text, or one from each row of a table or of JSON data.
+
+    If the file is a spreadsheet workbook, `sheet` selects the sheet.
+    """
     try:
         prompts = list(itertools.islice(filter(None, _prompts_in(file, data, sheet)), MAX_PROMPTS + 1))
     except (OSError, EOFError) as error:
@@ -66,7 +70,10 @@ def _prompts_in(file: Path, data: DataSection, sheet: str) -> Iterator[Prompt]:
     source = Source(path=str(file.absolute()), format="auto", columns=columns, split="train")
 
     def score(names: list[str]) -> float:
-        """Score how likely a row is to be the header. Unlike in training, a prompt column alone is enough."""
+        """Score how likely the row `names` is to be the table's header.
+
+        A row that names a prompt column gets the top score. Unlike training data, it needs no column of replies.
+        """
         return math.inf if names_a_prompt(names, columns) else header_score(source, names)
 
     file_format = format_of(file, score)
@@ -114,10 +121,10 @@ def _from_records(records: Iterable[Record], source: Source) -> Iterator[Prompt]
 
 
 def _as_in_training(record: Record, source: Source) -> Prompt | None:
-    """Parse a row as training would, so that its context, system prompt, history and tools are kept.
+    """Parse a row of a prompts file as training would, to keep its context, system prompt, history and tools.
 
-    Training's parser needs a reply, so a row without one is tried again with a placeholder. Return None if the row is
-    not a conversation.
+    The parser for training data requires a reply, so a row without one is parsed again with a placeholder reply. Return
+    None if the row is not a conversation.
     """
     for columns in (source.columns, {}):
         reply = columns.get("completion") or columns.get("output") or "output"
@@ -167,7 +174,10 @@ def _as_prompt(value: Any, field: str) -> Prompt:
 
 
 def before_the_reply(conversation: Conversation) -> Prompt:
-    """Drop a conversation's final assistant turn. If only a user message remains, return its text."""
+    """Turn a conversation into a prompt, by dropping its last message if that is from the assistant.
+
+    If only a single user message remains and there are no tools, return that message's text as a string.
+    """
     messages = conversation.messages[:-1] if conversation.messages[-1]["role"] == "assistant" else conversation.messages
     if not conversation.tools and [message["role"] for message in messages] in ([], ["user"]):
         return messages[0]["content"] if messages and messages[0]["content"].strip() else ""
@@ -179,7 +189,7 @@ def as_plain(prompt: Prompt) -> str | list[Message]:
 
 
 class PromptEncoder:
-    """Tokenizes prompts with the run's chat template, or with `is_raw` as plain text for the model to continue."""
+    """Tokenizes prompts with the run's chat template. With `is_raw`, a text prompt is tokenized with no template."""
 
     def __init__(
         self,
@@ -216,7 +226,10 @@ class PromptEncoder:
         return Literals(self.tokenizer, find_stops(self._template, (), has_tools=False))
 
     def _tokenize(self, text: str, tokenizer: "PreTrainedTokenizerBase", add_special_tokens: bool) -> list[int]:
-        """Tokenize ever longer prefixes of a prompt, and raise `BadInput` as soon as one fills the model's context."""
+        """Return a prompt's token ids. Raises `BadInput` if the prompt fills the model's whole context length.
+
+        Longer and longer prefixes are tokenized, so that a huge prompt is rejected without tokenizing all of it.
+        """
         limit = self._limit
         characters = _MOST_CHARACTERS_PER_TOKEN * limit if limit else len(text)
         while True:

@@ -1,4 +1,8 @@
-"""Loading a trained model for generation. The same model answers as its base, by swapping the trained weights."""
+"""Loading a trained model for generation.
+
+The same loaded model also generates the base model's replies: its trainable parameters are temporarily given their
+values from before training.
+"""
 
 import logging
 import math
@@ -30,15 +34,17 @@ from launcher.runs.checkpoints.state import values_of
 
 log = logging.getLogger(__name__)
 
-# The sampling keys of a model's generation_config.json, which are ignored in favour of `Decoding`.
+# The sampling keys of a model's generation_config.json. They are ignored, because the user's `Decoding` options decide
+# how to sample.
 _OF_SAMPLING = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p")
-# Also ignored: `max_length` would clash with `max_new_tokens`, and `cache_implementation` would compile the model.
+# Other keys of generation_config.json that are ignored. `max_length` would conflict with `max_new_tokens`, and
+# `cache_implementation` would make transformers compile the model.
 _NOT_KEPT = ("max_length", "cache_implementation", "transformers_version")
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """How to choose tokens: greedily, unless there is a temperature."""
+    """The options for generating a reply. Decoding is greedy if `temperature` is 0, and otherwise samples."""
 
     max_new_tokens: int = 256
     temperature: float = 0
@@ -61,7 +67,10 @@ class Reply:
 
 
 class Responder:
-    """A trained model, loaded on devices that have room for a prompt and its reply of `tokens` tokens in total."""
+    """Loads a trained model and generates replies with it.
+
+    `tokens` is the greatest length of a prompt and its reply together. The devices keep enough memory free for it.
+    """
 
     def __init__(self, trained: TrainedModel, hardware: Hardware, tokens: int) -> None:
         self._source = trained
@@ -96,7 +105,10 @@ class Responder:
     def reply(
         self, prompt: list[int], decoding: Decoding, of_base: bool = False, show: Callable[[str], None] | None = None
     ) -> Reply:
-        """Generate a reply to a prompt's token ids, with the base's weights if `of_base`. `show` streams the text."""
+        """Generate a reply to a prompt's token ids. If `of_base` is true, use the weights from before training.
+
+        `show`, if given, is called with each new piece of the reply's text as it is generated.
+        """
         self._use(of_base)
         limit = self._spec.traits.position_limit
         max_new_tokens = min(decoding.max_new_tokens, limit - len(prompt)) if limit else decoding.max_new_tokens
@@ -104,7 +116,7 @@ class Responder:
             raise BadInput(f"a prompt has {len(prompt):,} tokens, and this model's positions end at {limit:,}.")
         self._model.generation_config = self._generation_config(decoding, max_new_tokens)
         tokenizer = self._serving.tokenizer
-        ids = torch.tensor([prompt], device=self._devices[0])  # [1, prompt_tokens]
+        ids = torch.tensor([prompt], device=self._devices[0])  # Shape: [1, number of prompt tokens]
         streamer = _Streamer(tokenizer, show) if show else None
         with (
             _explaining_out_of_memory(f"a prompt of {len(prompt):,} tokens"),
@@ -154,7 +166,7 @@ class Responder:
 
     @torch.no_grad()
     def _use(self, base: bool) -> None:
-        """Load the trainable parameters with their values before training if `base`, or else after training."""
+        """Set the trainable parameters to their values from before training if `base`, or else to the trained ones."""
         if base == self._is_base:
             return
         values = self._base if base else self._trained
@@ -167,9 +179,10 @@ class Responder:
 def _sources_without_fla(
     model: torch.nn.Module, spec: ModelSpec, hardware: Hardware, dtype: torch.dtype, device: Device
 ) -> list[ModuleType]:
-    """List the transformers modules whose linear-attention scans must fall back to plain PyTorch.
+    """List the Python modules of transformers in which to disable the fla (flash-linear-attention) package.
 
-    transformers uses the fla package whenever it is installed, even where its Triton kernels cannot run.
+    transformers runs linear attention with fla whenever fla is installed, even where its Triton kernels cannot run.
+    With fla disabled, transformers falls back to plain PyTorch. The list is empty if the kernels can run here.
     """
     if not any(site.operation.package is FLA for site in spec.traits.recurrent_sites):
         return []

@@ -1,1 +1,1 @@
-"""Checkpoints, in one format for every strategy and device count."""
+"""Saving and loading checkpoints. The format is the same for every parallelism strategy and number of devices."""

@@ -24,7 +24,10 @@ _TRIES = 20
 
 @dataclass(frozen=True)
 class CheckpointChoice:
-    """The flags --step, --best and --last. With none set, the best checkpoint is used if kept, or else the last."""
+    """Which checkpoint the user asked for with --step, --best or --last.
+
+    If no flag is set, the best checkpoint is used if the run keeps one. Otherwise the last checkpoint is used.
+    """
 
     step: int | None = None
     best: bool = False
@@ -41,7 +44,10 @@ class _Deleted(Exception):
 
 @contextmanager
 def held_checkpoint(run: Path, wanted: CheckpointChoice) -> Iterator[Checkpoint]:
-    """Yield a verified checkpoint that stays readable inside the block. `run` may also be a checkpoint's folder."""
+    """Yield the `wanted` checkpoint after verifying it. It stays readable in the block, even if the run deletes it.
+
+    `run` is a run's folder, or the folder of a single checkpoint.
+    """
     for _ in range(_TRIES):
         with ExitStack() as holding:
             try:
@@ -63,7 +69,9 @@ def _choose(run: Path, wanted: CheckpointChoice, hold: Callable[[Path], Checkpoi
             return newest
     if step is not None and step not in store.by_step():
         if wanted.step is None and max(store.by_step(), default=0) > newest.manifest.step:
-            raise _Deleted  # The run has saved a new best step since, and deleted the old one.
+            # Since `newest` was read, the run has saved a better step and deleted the checkpoint of the previous best
+            # step. This exception makes the caller choose again.
+            raise _Deleted
         kept = number_ranges(sorted(store.by_step())) or "none"
         raise BadInput(f"{run} has no checkpoint of step {step}; it has {kept}. Choose with --step.")
     path = run if step is None else store.by_step().get(step, store.of_step(step))
@@ -74,7 +82,10 @@ def _choose(run: Path, wanted: CheckpointChoice, hold: Callable[[Path], Checkpoi
 
 
 def _wanted_step(store: CheckpointStore, newest: Checkpoint, wanted: CheckpointChoice) -> int | None:
-    """Return the step that --last, --best or the default selects. None means the newest."""
+    """Return the step that --last or --best selects, or the default step if neither flag is set.
+
+    None means that the newest checkpoint is to be used.
+    """
     if wanted.last:
         return newest.manifest.step
     if not wanted.best:
@@ -93,8 +104,9 @@ def _newest(store: CheckpointStore, hold: Callable[[Path], Checkpoint]) -> Check
 
 
 def _result_step(store: CheckpointStore, newest: Checkpoint) -> int | None:
-    """Return the step that `model/` holds or will hold, or None for the newest step."""
-    # run.json outranks the checkpoint, since a run may have been finished again with another `output.keep_best`.
+    """Return the step whose weights are, or will be, in the run's final `model/` folder. None means the newest step."""
+    # Prefer the step in run.json to the best step in the checkpoint's manifest. The manifest is out of date if the user
+    # reran the finished run with a different `output.keep_best`.
     with suppress(BadInput):
         step = (read_record(store.run) or {}).get("result_step")
         if step in store.by_step():
@@ -115,12 +127,16 @@ def _best_evaluated_step(store: CheckpointStore, newest: Checkpoint) -> int:
 
 
 def _hold(holding: ExitStack, path: Path) -> Checkpoint:
-    """Hard-link a checkpoint into a temporary folder and verify it there. In a read-only run, use it in place."""
+    """Hard-link a checkpoint's files into a temporary folder, so that they survive deletion, and verify them there.
+
+    If the links cannot be made, as in a read-only run folder, verify and return the original checkpoint.
+    """
     held = path
     with suppress(OSError):
         if path.parent.name == "checkpoints":
             scratch = tempfile.TemporaryDirectory(prefix=HELD, dir=path.parent.parent, ignore_cleanup_errors=True)
-            # The links lie at the same depth as the checkpoint, so relative paths and `parent.parent` still work.
+            # The temporary folder is a sibling of checkpoints/. So `parent.parent` of the linked copy is still the run
+            # folder, and relative paths resolve as they do from the original checkpoint.
             links = Path(holding.enter_context(scratch)) / path.name
             held = shutil.copytree(path, links, copy_function=os.link)
     if not path.exists():

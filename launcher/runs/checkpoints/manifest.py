@@ -17,7 +17,11 @@ MAX_BYTES = 2**26
 
 
 class Damaged(BadInput):
-    """A checkpoint is incomplete or corrupt. The message is a clause that follows "cannot be used, because"."""
+    """A checkpoint is incomplete or corrupt.
+
+    The message is only the reason, such as "checkpoint.json is missing". Callers print it after "<path> cannot be used,
+    because".
+    """
 
 
 class _Part(BaseModel):
@@ -32,14 +36,15 @@ class FileEntry(_Part):
 
 
 class DataPlace(_Part):
-    """Where in the data training resumes: the next step's epoch and batch, both counted from 0."""
+    """The position in the training data at which to resume: the next step's epoch and batch, both counted from 0."""
 
     epoch: int
     batch: int
     # The digest of the tokenized data.
     tokens: str
     has_conversations: bool
-    # Whether an earlier release tokenized the data, in which case a different digest today is not an error.
+    # Whether an earlier release of shardfit tokenized the data. If so, tokenizing the same data today may give a digest
+    # that differs from `tokens`, and that is not an error.
     may_be_outdated: bool = False
 
 
@@ -56,7 +61,7 @@ class Manifest(_Part):
 
     version: int = FORMAT_VERSION
     step: Annotated[int, Field(ge=1)]
-    # The total number of steps in the learning rate schedule, and the learning rate at this step.
+    # `steps` is the total number of steps in the learning rate schedule. `learning_rate` is the rate at the saved step.
     steps: int
     learning_rate: float
     loss_scale: Annotated[float, Field(gt=0)]
@@ -65,9 +70,10 @@ class Manifest(_Part):
     precision: Precision
     choice: Annotated[Choice, BeforeValidator(_read_choice), PlainSerializer(_stored_choice)]
     settings: dict[str, Any]
-    # The first step's loss, against which the end of the run checks for divergence.
+    # The loss of the first training step. The final loss is compared with this value to detect divergence.
     first_loss: float | None = None
-    # The evaluation loss at each evaluated step so far, and the step whose checkpoint is kept as the best.
+    # `evaluations` maps each step evaluated so far to its evaluation loss. `best` is the step whose checkpoint is kept
+    # because its evaluation loss is the lowest.
     evaluations: dict[int, float] = {}
     best: int | None = None
     # The unsharded shape of each trainable parameter.

@@ -31,17 +31,17 @@ from launcher.recipe.schema import OptimizerSection
 from launcher.runs.checkpoints.storage import Piece, SavedTensors
 from launcher.runs.checkpoints.store import Checkpoint
 
-# Saving copies at most this many elements at a time, which is 64 MiB.
+# The most elements that are copied at a time while a checkpoint is saved. In fp32 they take 64 MiB.
 _PIECE_ELEMENTS = 2**24
 
 
 def _plain(name: str) -> str:
-    """Return a parameter's name in checkpoints, which is without the parts that PEFT's wrappers add."""
+    """Return the name under which checkpoints store a parameter: `name` without the parts that PEFT's wrappers add."""
     return stock_name(name).replace(".default.", ".")
 
 
 def trainable_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
-    """Map each trainable parameter to its shape, for a model that has not been sharded."""
+    """Map the name of each trainable parameter to its shape. `model` must not have been sharded yet."""
     return {_plain(name): tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
 
 
@@ -63,14 +63,21 @@ def check_shapes(checkpoint: Checkpoint, spec: ModelSpec, model: nn.Module) -> N
 
 
 def _scales_key(shard: OptimizerShard, number: int) -> str:
-    """Return the key for a moment's 8-bit block scales. It holds the shard's extent, so no other shard finds it."""
+    """Return the checkpoint key for the block scales of an 8-bit optimizer's first or second moment (`number`).
+
+    The key includes the shard's position and length. The scales are valid only for an identical shard, and a run that
+    is sharded differently will not find them under its own keys.
+    """
     first = shard.segments[0]
     return f"scales{number}/{_plain(first.name)}/{first.start}/{first.offset}/{shard.tensor.numel()}"
 
 
 def pieces_of(shard: OptimizerShard, optimizer: OptimizerSection) -> Iterator[Piece]:
-    """Yield the pieces that save a shard's weights and optimizer state. No tensor is copied until it is fetched."""
-    # Each reader returns the elements [start, stop) of the shard.
+    """Yield a shard's weights and optimizer state as `Piece`s, which are the ranges that a checkpoint file stores.
+
+    No tensor is copied until its piece's `fetch` is called.
+    """
+    # Maps each kind of saved tensor, such as "weights", to a function that returns the shard's elements [start, stop).
     readers: dict[str, Callable[[int, int], Tensor]] = {
         "weights": lambda start, stop: shard.weights(start, stop).float()
     }
@@ -96,10 +103,10 @@ def pieces_of(shard: OptimizerShard, optimizer: OptimizerSection) -> Iterator[Pi
 def restore(
     shard: OptimizerShard, saved: SavedTensors, optimizer: OptimizerSection, on_progress: Callable[[], None]
 ) -> None:
-    """Load a shard's optimizer state from a checkpoint, a bounded range of elements at a time.
+    """Load a shard's optimizer state from a checkpoint, in chunks so that little extra memory is needed.
 
-    The model's parameters were already loaded through `TrainedValues`. Weights are read here only for a shard that
-    keeps them in a higher precision than the model does.
+    The model's parameters were already loaded through `TrainedValues`. So weights are read here only if the shard keeps
+    its own copy of them, in a higher precision than the model's.
     """
     if shard.is_finer:
         for band in shard.bands():
@@ -125,8 +132,11 @@ def restore(
 
 
 def _read_band(shard: OptimizerShard, saved: SavedTensors, kind: str, band: range) -> Tensor:
-    """Read the elements `band` of a shard, which may span several parameters, from the saved tensors of one kind."""
-    values = torch.zeros(len(band))  # Elements between the shard's segments are padding, and stay zero.
+    """Read a range of a flat shard's elements from a checkpoint. The range, `band`, may span several parameters.
+
+    `kind` says which saved tensors to read, such as "weights" or "moment1".
+    """
+    values = torch.zeros(len(band))  # An element of the shard that belongs to no parameter is padding, and stays zero.
     for segment in shard.segments:
         first = max(band.start, segment.offset)
         stop = min(band.stop, segment.offset + segment.length)
@@ -162,7 +172,10 @@ class TrainedValues(InitialValues):
 def values_of(
     spec: ModelSpec, model: nn.Module, files: list[Path], checkpoint: Checkpoint | None, seed: int, device: torch.device
 ) -> InitialValues:
-    """Return the reader of a model's tensors: from the checkpoint if there is one, or else as a new run starts."""
+    """Return the object that supplies the values with which to load a model's tensors.
+
+    With a checkpoint, it supplies the trained values. Without one, it supplies the initial values of a new run.
+    """
     if checkpoint:
         return TrainedValues(spec, model, files, checkpoint, device)
     return InitialValues(spec, model, files, seed, device)

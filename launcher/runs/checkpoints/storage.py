@@ -1,9 +1,10 @@
-"""Writing and reading a checkpoint's tensors: one safetensors file per rank, readable under any other layout.
+"""Writing and reading a checkpoint's tensors. Each rank writes one safetensors file, and any sharding can read them.
 
 Every tensor is flattened and stored in fp32 as *pieces*, which are contiguous ranges of its elements. A piece is named
-`<key>@<first element>`, so the files' headers are the whole index. Saving moves no tensor between ranks: they exchange
-only their pieces' names and sizes, to agree on one writer for each replicated piece. Loading assembles any range of a
-tensor from the pieces that overlap it.
+`<key>@<first element>`, so the safetensors headers say where every element is, and no separate index is needed.
+
+Saving moves no tensor between ranks. The ranks exchange only their pieces' names and sizes, to agree on one writer for
+each replicated piece. Loading assembles any range of a tensor from the pieces that overlap that range.
 """
 
 import math
@@ -28,7 +29,11 @@ from launcher.utils.disk import sync
 
 @dataclass(frozen=True)
 class Piece:
-    """A range of the flattened tensor `key`. `fetch` is called just before writing, to keep memory bounded."""
+    """A contiguous range of the elements of the flattened tensor `key`, to be saved in a checkpoint.
+
+    `fetch` returns those elements. It is called just before the piece is written, so that the pieces are never all in
+    memory at once.
+    """
 
     key: str
     elements: range
@@ -63,7 +68,11 @@ def save_pieces(pieces: Iterable[Piece], folder: Path, on_progress: Callable[[],
 
 
 def _choose_writers(sizes_by_rank: list[dict[str, int]]) -> dict[str, int]:
-    """Map each piece to the least loaded rank that holds it. Pieces with the fewest holders are assigned first."""
+    """Map each piece's name to the rank that will write it, so that all ranks write about the same amount.
+
+    `sizes_by_rank[r]` gives the size of each piece that rank r holds. A piece goes to whichever of its holders has the
+    least to write so far. Pieces with the fewest holders are assigned first.
+    """
     holders = defaultdict(list)
     for rank, sizes in enumerate(sizes_by_rank):
         for name in sizes:
@@ -92,9 +101,10 @@ def _write(pieces: list[Piece], file: Path, on_progress: Callable[[], None]) -> 
 
 
 def checksum(file: Path, data_crc: int | None = None, on_progress: Callable[[], None] = lambda: None) -> int:
-    """Compute a safetensors file's CRC-32 over its data and then its header, which is the order they are written in.
+    """Compute the CRC-32 of a safetensors file, over the tensor data first and then the header, as they are written.
 
-    A writer passes the `data_crc` that it computed along the way, so that only the header is read back.
+    A caller that has just written the file passes the CRC-32 of the tensor data as `data_crc`. Then only the header is
+    read from disk.
     """
     with file.open("rb") as stream:
         header_length = stream.read(8)

@@ -24,7 +24,8 @@ from launcher.utils.disk import replace_file, sync
 log = logging.getLogger(__name__)
 
 _READERS = 16
-# The prefix of the temporary folders into which `choosing.py` hard-links a checkpoint while it is being read.
+# The name prefix of the temporary folders into which `choosing.py` hard-links a checkpoint's files. The links keep the
+# files readable if the run deletes the checkpoint.
 HELD = ".reading-"
 _LONGEST_READ_SECONDS = 24 * 3600
 # The names that shardfit writes in a checkpoint's folder. Anything else there belongs to the user.
@@ -86,8 +87,12 @@ class CheckpointStore:
         return min(sorted(evaluations.keys() & self.by_step().keys()), key=evaluations.__getitem__, default=None)
 
     def draft(self, step: int, token: str) -> Path:
-        """Return the path of the draft folder into which the ranks save a step. `token` is the run lock's token."""
-        # The name is never reused, because an NFS client may still resolve an old name to the renamed folder.
+        """Return the path of the temporary folder in which the ranks write a step's checkpoint until it is complete.
+
+        `token` is the random id of this job's `RunLock`, and makes the folder's name unique.
+        """
+        # No later job may reuse this name. The folder is renamed once it is complete, and an NFS client could still
+        # resolve the old name to the renamed folder.
         return self._same_disk / f".checkpoint-{step}-{token}.new"
 
     @property
@@ -97,7 +102,10 @@ class CheckpointStore:
 
     @property
     def _same_disk(self) -> Path:
-        """The folder for drafts and deleted checkpoints. Renaming needs it on the file system of checkpoints/."""
+        """The folder that holds checkpoints while they are being written or deleted.
+
+        They are renamed into or out of checkpoints/, so this folder must be on the same file system as checkpoints/.
+        """
         return self.path if self.is_on_another_disk else self.run
 
     @property
@@ -116,7 +124,10 @@ class CheckpointStore:
     def newest_whole(
         self, set_aside: bool, verified: Callable[[Path], Checkpoint] = Checkpoint.verified
     ) -> Checkpoint | None:
-        """Return the newest intact checkpoint. Warn of damaged ones, and with `set_aside` move them to damaged/."""
+        """Return the newest intact checkpoint, or None.
+
+        Log a warning for each newer checkpoint that is damaged. If `set_aside` is true, also move it to damaged/.
+        """
         for step, path in self.by_step().items():
             try:
                 checkpoint = verified(path)
@@ -133,13 +144,14 @@ class CheckpointStore:
         return path.rename(Path(tempfile.mkdtemp(prefix=f"{path.name}-", dir=self.damaged)))
 
     def held_bytes(self) -> int:
-        """Return the total size of the tensor files in all checkpoints."""
+        """Return the total size in bytes of the tensor files in all checkpoints."""
         return sum(file.stat().st_size for file in self.path.glob("step-*/rank*.safetensors"))
 
     def adopt(self, draft: Path, manifest: Manifest, keep: int) -> None:
-        """Complete a draft folder in which every rank has written its file, and rename it into checkpoints/.
+        """Turn the temporary folder `draft`, in which every rank has written its tensor file, into a checkpoint.
 
-        Then delete all checkpoints except the newest `keep` and the best.
+        Add the recipe, start/ and the manifest to the folder, and rename it into checkpoints/. Then delete all
+        checkpoints except the `keep` newest ones and the best one.
         """
         try:
             Checkpoint(draft, manifest).check_sizes()
@@ -160,7 +172,10 @@ class CheckpointStore:
                 self.delete(old)
 
     def clear_up(self) -> None:
-        """Delete the leftovers of interrupted saves, and the hard links of readers that were killed long ago."""
+        """Delete what interrupted saves left behind, and old hard-linked copies of checkpoints.
+
+        Commands such as `export` make a hard-linked copy while they read a checkpoint, and leave it if they are killed.
+        """
         held = [
             path for path in self.run.glob(f"{HELD}*") if time.time() - path.stat().st_mtime > _LONGEST_READ_SECONDS
         ]
@@ -183,7 +198,8 @@ class CheckpointStore:
             for entry in others:
                 entry.rename(kept / entry.name)
             log.info("The files that were added to %s are now in %s.", path, kept)
-        # Use a unique name in the bin. NFS cannot remove a file that a reader has open, so earlier ones may remain.
+        # Move the checkpoint into a trash folder, under a unique name, and then delete the trash folder. The name must
+        # be unique because NFS cannot remove a file that is open, so earlier checkpoints may still be there.
         self._bin.mkdir(exist_ok=True)
         path.rename(tempfile.mkdtemp(dir=self._bin))
         shutil.rmtree(self._bin, ignore_errors=True)

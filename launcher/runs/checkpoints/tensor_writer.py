@@ -1,4 +1,4 @@
-"""Writing safetensors files one tensor at a time. The safetensors library needs them all in memory at once."""
+"""Writing safetensors files one tensor at a time. The safetensors library would need all tensors in memory at once."""
 
 import json
 from collections.abc import Iterable
@@ -18,13 +18,13 @@ _TYPE_CODES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-# The header starts the file but is complete only after the last tensor. So this much room is reserved for it, and
-# the unused part is filled with spaces, as the format allows.
+# The default number of bytes reserved for a safetensors header. The header comes first in the file, but its content is
+# known only after the last tensor is written. Unused bytes are filled with spaces, as the format allows.
 _HEADER_BYTES = 2**18 - 8
 
 
 def header_room(keys: Iterable[str]) -> int:
-    """Return a header size, in bytes, that is large enough for all these keys to fit in one file."""
+    """Return the number of bytes to reserve for a safetensors header that lists a tensor for each of these keys."""
     return 8 * (16 + sum(len(json.dumps(key)) // 8 + 16 for key in keys))
 
 
@@ -33,7 +33,10 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
 
 
 class TensorWriter:
-    """Writes `<stem>.safetensors`, or numbered files and an index once `max_file_bytes` is passed."""
+    """Writes tensors, one at a time, to `<stem>.safetensors`.
+
+    If the tensors exceed `max_file_bytes`, they are split over several numbered files, and an index file is added.
+    """
 
     def __init__(self, folder: Path, stem: str, max_file_bytes: float, header_bytes: int = _HEADER_BYTES) -> None:
         self._folder = folder
@@ -59,7 +62,7 @@ class TensorWriter:
         self._total_bytes += tensor.nbytes
 
     def finish(self) -> None:
-        """Close the last file, and give every file its final name, which depends on how many there are."""
+        """Close the last file, and give each file its final name, such as model-00001-of-00003.safetensors."""
         self._close()
         count = len(self._headers)
         weight_map: dict[str, str] = {}
