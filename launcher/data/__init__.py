@@ -1,1 +1,1 @@
-"""From users' files to the sequences of each step."""
+"""The data pipeline: reading users' files, tokenizing the examples, and packing them into each step's sequences."""

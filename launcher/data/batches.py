@@ -20,7 +20,8 @@ from launcher.recipe.schema import USUAL_BATCH_SIZE, DataSection, Recipe, TrainS
 
 PackedSequence = Sequence[int]  # The corpus indices of the documents in one sequence.
 Batch = list[PackedSequence]  # The sequences of one step.
-# `train.batch_size=auto` aims for this many steps an epoch, but never goes below this many sequences a step.
+# `train.batch_size=auto` aims for at least `_STEPS_PER_EPOCH` steps in an epoch, but never chooses fewer than
+# `_SMALLEST_BATCH` sequences per step.
 _STEPS_PER_EPOCH = 32
 _SMALLEST_BATCH = 4
 
@@ -33,7 +34,8 @@ class SequenceSet:
     sequences: list[PackedSequence]
     # Sequences per step.
     batch_size: int
-    # The summed log-probability of each document's targets under the reference model, if the objective has one.
+    # For each document, the reference model's summed log-probability of the target tokens. It is None unless the
+    # objective uses a reference model, as DPO does.
     reference: np.ndarray | None = None
 
     def __len__(self) -> int:
@@ -43,7 +45,7 @@ class SequenceSet:
         return int(self.corpus.sizes[list(sequence)].sum())
 
     def cost(self, sequence: PackedSequence, hidden_size: int) -> float:
-        """Estimate a sequence's compute, in units of tokens.
+        """Estimate the compute that a packed sequence needs. The unit is one token's compute outside attention.
 
         Attention is quadratic in a document's length, and costs as much as the rest of a layer when that length is
         `8 * hidden_size`. A prefix that is shared with the previous document is not computed again.
@@ -73,10 +75,10 @@ class SequenceSet:
         return train.steps or max(1, math.ceil(round(train.epochs * self.steps_per_epoch, 6)))
 
     def batches(self, shuffle_seed: int | None, epoch: int = 0) -> Iterator[Batch]:
-        """Yield one epoch's batches: every sequence once, the last batch short if need be."""
+        """Yield one epoch's batches. Every sequence appears once, so the last batch may be smaller than the rest."""
         order = np.arange(len(self.sequences))
         if shuffle_seed is not None:
-            # Unlike Generator, RandomState promises the same stream in every release of NumPy.
+            # Use RandomState because, unlike Generator, it gives the same random order in every release of NumPy.
             np.random.RandomState([shuffle_seed % 2**32, epoch]).shuffle(order)
         for start in range(0, len(order), self.batch_size):
             yield [self.sequences[index] for index in order[start : start + self.batch_size]]
@@ -111,19 +113,25 @@ def for_evaluation(
 
 
 def _automatic_batch(corpus: Corpus, documents: np.ndarray, max_length: int) -> tuple[int, int]:
-    """Return the sequences per step and the tokens per sequence for `train.batch_size=auto`.
+    """Return the number of sequences per step and of tokens per sequence for `train.batch_size=auto`.
 
-    Both shrink for small data, so that an epoch has enough steps. Neither may depend on the parallel layout.
+    Both numbers shrink for a small data set, so that an epoch has enough steps. They must not depend on the parallel
+    layout, so that the batches are the same on any hardware.
     """
     examples_per_step = len(documents) // corpus.group_size // _STEPS_PER_EPOCH
-    power_of_two = 2 ** examples_per_step.bit_length() // 2  # Rounded down.
+    # The largest power of two that does not exceed `examples_per_step`.
+    power_of_two = 2 ** examples_per_step.bit_length() // 2
     batch_size = min(max(power_of_two, _SMALLEST_BATCH), USUAL_BATCH_SIZE)
     tokens_per_sequence = int(corpus.sizes[documents].sum()) // (_STEPS_PER_EPOCH * batch_size)
     return batch_size, min(max_length, tokens_per_sequence)
 
 
 def _pack(corpus: Corpus, documents: np.ndarray, data: DataSection, capacity: int) -> list[PackedSequence]:
-    """Pack documents, keeping both sides of a pair together. Anything longer than `capacity` gets its own sequence."""
+    """Pack documents into sequences of up to `capacity` tokens.
+
+    The two documents of a preference pair stay in one sequence. A document or pair that is longer than `capacity` gets
+    a sequence to itself.
+    """
     groups = documents.reshape(-1, corpus.group_size)
     numbers = groups.tolist()
     if not data.packing:
@@ -134,11 +142,13 @@ def _pack(corpus: Corpus, documents: np.ndarray, data: DataSection, capacity: in
 
 
 def padded_batches(groups: Batch, lengths: np.ndarray, room: int, least: int, ranks: int) -> Batch:
-    """Form padded micro-batches, for models that cannot run packed sequences. Return each one's document indices.
+    """Form padded micro-batches, for models that cannot run packed sequences. Return the document indices of each.
 
-    Each of `groups` is a document, or a pair that must stay together. Groups of similar length share a micro-batch,
-    which holds at most `room` tokens once padded to its longest document. The largest micro-batches are then halved,
-    while that is possible, until there are at least `least` and their number is a multiple of `ranks`.
+    Each item of `groups` is one document, or the two documents of a preference pair, which must stay together. Groups
+    of similar length share a micro-batch, which holds at most `room` tokens, padding included.
+
+    The largest micro-batch is then split in two, repeatedly, until the number of micro-batches is at least `least` and
+    is a multiple of `ranks`, or until none can be split.
     """
 
     def longest(group: PackedSequence) -> int:
@@ -147,7 +157,8 @@ def padded_batches(groups: Batch, lengths: np.ndarray, room: int, least: int, ra
     batches: list[Batch] = []
     rows = width = 0
     for group in sorted(groups, key=longest, reverse=True):
-        # Below half the width, a row would be mostly padding.
+        # Start a new micro-batch if this group does not fit in the current one, or if the group is under half the
+        # padded width, since its rows would then be mostly padding.
         if not batches or (rows + len(group)) * width > room or 2 * longest(group) < width:
             batches.append([])
             rows, width = 0, longest(group)
@@ -164,13 +175,16 @@ def padded_batches(groups: Batch, lengths: np.ndarray, room: int, least: int, ra
 def assign_micro_batches(
     sizes: Sequence[float], ranks: int, micro_batches: int, micro_batch_size: int
 ) -> list[list[list[int]]]:
-    """Deal a step's sequences out to the ranks. The result is indexed [rank][micro-batch] and holds indices of `sizes`.
+    """Assign a step's sequences to ranks. Return indices into `sizes`, nested as [rank][micro-batch][sequence].
 
-    Every rank gets exactly `micro_batches` micro-batches, so that all issue the same collectives; some may be empty.
-    The work is balanced in two greedy passes. First each sequence, largest first, goes to the lightest micro-batch
-    that has fewer than `micro_batch_size`. Then the micro-batches are sorted by size and handed out in rounds of one
-    per rank. Ranks with sharded weights wait for each other at every micro-batch, so a round should hold similar
-    sizes. Other ranks wait only at the end of the step, so a round's largest goes to the least loaded rank.
+    Every rank gets exactly `micro_batches` micro-batches, so that all ranks issue the same collectives. Some
+    micro-batches may be empty.
+
+    The work is balanced in two greedy passes. First each sequence, largest first, goes to the lightest micro-batch that
+    has fewer than `micro_batch_size` sequences. Then the micro-batches are sorted by size and handed out in rounds of
+    one per rank. Sorting makes a round's micro-batches similar in size, which matters with sharded weights, where ranks
+    wait for each other at every micro-batch. The largest micro-batch of a round goes to the least loaded rank, which
+    matters without sharding, where ranks wait only at the end of the step.
     """
     slots: list[list[int]] = [[] for _ in range(ranks * micro_batches)]
     lightest = [(0.0, slot) for slot in range(len(slots))]

@@ -14,7 +14,8 @@ from typing import Any
 from launcher.data.guessing import Rows, likely_columns
 from launcher.recipe.schema import Source
 
-# Each shape's parts, with their aliases. A part that ends in ? is optional.
+# Maps each data format (shape) to its fields (parts), and each field to the other column names that it is known by. A
+# field whose name ends in ? is optional.
 _SHAPES: dict[str, dict[str, tuple[str, ...]]] = {
     "tokens": {"input_ids": (), "labels?": (), "attention_mask?": ()},
     "messages": {
@@ -50,21 +51,22 @@ _SHAPES: dict[str, dict[str, tuple[str, ...]]] = {
         ("chosen_input_ids", "chosen_labels", "rejected_input_ids", "rejected_labels"), ()
     ),
 }
-# `data.format=preference` selects either of these shapes.
+# The two formats for preference pairs: as text and as token ids. `data.format=preference` accepts either.
 PAIR_SHAPES = ("preference", "preference_tokens")
-# In ms-swift's layout only the rejected reply is labelled. The chosen reply is then in the first of these columns.
+# In ms-swift's preference data, only the rejected reply has a column that is named for it. The chosen reply is read
+# from the first of these columns that the row has.
 _UNMARKED_CHOSEN = ("response", "completion", "answer", "output", "messages", "conversations", "conversation")
 # A placeholder in a `data.columns` template, such as {Subject}. Double braces stand for literal braces.
 TEMPLATE_NAME = re.compile(r"\{(?P<escaped>\{[^{}]*\})\}|\{(?P<name>[^{}]+)\}")
 _LIKE_A_COLUMN = re.compile(r"[^\W\d][\w -]*")
 _KNOWN = {name.rstrip("?") for parts in _SHAPES.values() for part, others in parts.items() for name in (part, *others)}
 
-# For each part of a shape that was found, the columns that could play it.
+# Maps each field of a data format, such as `prompt`, to the row's columns that could hold that field.
 _Assignment = dict[str, list[str]]
 
 
 class MissingColumns(ValueError):
-    """A row lacks required parts. `explain` suggests which of the row's unused columns may hold them."""
+    """The error for a row that lacks a required field. `explain` suggests unused columns that may hold the field."""
 
     def __init__(self, problem: str, parts: list[str], free: list[str]) -> None:
         super().__init__(problem)
@@ -72,7 +74,7 @@ class MissingColumns(ValueError):
         self._free = free
 
     def explain(self, rows: Rows) -> str:
-        """Return the problem, followed by `data.columns` overrides that are guessed from the values in `rows`."""
+        """Return the error message, followed by suggested `data.columns` overrides, guessed from the sample `rows`."""
         likely = likely_columns(rows, self._free, self._parts or ["prompt", "completion"])
         if self._parts:
             return f"{self} If another holds it, add {_overrides(self._parts, likely)}"
@@ -98,19 +100,27 @@ def plain_name(name: str) -> str:
 
 
 def template_names(template: str) -> list[str]:
-    """List the column names that a template requires. Other text in braces, such as JSON, is not required."""
+    """List the column names in a `data.columns` template, such as "{Subject}: {Body}".
+
+    Text in braces that does not look like a column name, such as JSON, is ignored.
+    """
     names = (match["name"] or "" for match in TEMPLATE_NAME.finditer(template))
     return [name for name in names if _LIKE_A_COLUMN.fullmatch(name)]
 
 
 def header_score(source: Source, names: list[str]) -> float:
-    """Score a table's line as its header: the number of known column names, or infinity if they form a whole shape."""
+    """Score how likely the cells `names` are to be a table's header.
+
+    The score is the number of known column names, or infinity if the names include every column that some data format
+    requires.
+    """
     mapped: dict[Any, str] = source.columns
     plain = set(map(plain_name, names))
     placeholders = {
         text: {plain_name(match["name"] or "") for match in TEMPLATE_NAME.finditer(text)} for text in mapped.values()
     }
-    # A template counts as a column once any of its placeholders is among the names.
+    # A `data.columns` template such as "{Subject}: {Body}" counts as a column that is present if any of its
+    # placeholders is in `names`.
     present = (*names, *(template for template, used in placeholders.items() if used & plain))
     if any(not _missing(shape, _assign(shape, present, mapped)) for shape in _SHAPES):
         return math.inf
@@ -120,10 +130,10 @@ def header_score(source: Source, names: list[str]) -> float:
 
 @lru_cache(maxsize=256)
 def find_shape(present: tuple[str, ...], asked: str, mapped: tuple[tuple[str, str], ...]) -> tuple[str, dict[str, str]]:
-    """Return the shape of a row that has the columns `present`, and the column of each of the shape's parts.
+    """Detect a row's data format from its columns, `present`. Return the format and the column of each field.
 
-    `asked` is `data.format`, and `mapped` holds the items of `data.columns`. Unless exactly one reading fits, this
-    raises a ValueError whose text is meant to follow the row's file and line.
+    `asked` is `data.format`, and `mapped` holds the items of `data.columns`. Raises ValueError if no format fits or if
+    the row is ambiguous. The caller puts the row's file and line in front of the error's text.
     """
     user_columns = dict(mapped)
     _check_columns_exist(user_columns, present)
@@ -148,7 +158,7 @@ def find_shape(present: tuple[str, ...], asked: str, mapped: tuple[tuple[str, st
 
 
 def _check_columns_exist(user_columns: dict[str, str], present: tuple[str, ...]) -> None:
-    """Check that a row has each column that `data.columns` names for a required part."""
+    """Raise ValueError if `data.columns` maps a required field to a column that the row does not have."""
     for part, column in user_columns.items():
         is_required = any(part in parts for parts in _SHAPES.values())
         if is_required and not _named(present, (plain_name(column),)):
@@ -157,17 +167,19 @@ def _check_columns_exist(user_columns: dict[str, str], present: tuple[str, ...])
 
 
 def _likeliest_shapes(complete: dict[str, _Assignment], user_columns: dict[str, str]) -> list[str]:
-    """Narrow down the shapes whose required parts a row has. If several remain, the row is ambiguous."""
-    # Some data sets of pairs repeat the chosen reply in `messages`, which is then the shape to read.
+    """Return the likeliest of the data formats that a row fits. If several are returned, the row is ambiguous."""
+    # Prefer a single-example format to a preference format. Some preference data sets repeat the chosen reply in a
+    # `messages` column, which can then be read as an ordinary conversation.
     shapes = [shape for shape in complete if shape not in PAIR_SHAPES]
     if not shapes:
-        # A pair's token ids outrank the text that they were made from.
+        # If a row holds a preference pair both as token ids and as text, use the token ids.
         return ["preference_tokens" if "preference_tokens" in complete else "preference"]
-    # Beside an instruction, `input` is Alpaca's context and not a prompt.
+    # In a row that has an `instruction` column, the `input` column is Alpaca's context and not a prompt.
     prompts = complete.get("prompt_completion", {}).get("prompt", [])
     if "alpaca" in shapes and list(map(plain_name, prompts)) == ["input"]:
         shapes.remove("prompt_completion")
-    # Prefer a shape that uses the parts which the user named. Most shapes have `system`, so that part decides nothing.
+    # Prefer a data format that uses the fields which the user named in `data.columns`. The `system` field is ignored
+    # here, because most formats have it.
     named_parts = user_columns.keys() - {"system"}
     return [shape for shape in shapes if complete[shape].keys() & named_parts] or shapes
 
@@ -201,7 +213,10 @@ def _named(present: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
 
 
 def _assign(shape: str, present: tuple[str, ...], mapped: dict[str, str]) -> _Assignment:
-    """Match columns to a shape's parts: by `data.columns`, else by the part's name, else by its aliases."""
+    """Match a row's columns to the fields of the data format `shape`.
+
+    A column that `data.columns` names takes priority, then a column with the field's own name, then one with an alias.
+    """
     free = tuple(column for column in present if plain_name(column) not in map(plain_name, mapped.values()))
     assignment = {}
     for written, aliases in _SHAPES[shape].items():
@@ -220,7 +235,7 @@ def _assign(shape: str, present: tuple[str, ...], mapped: dict[str, str]) -> _As
 
 
 def _assign_unmarked_chosen(assignment: _Assignment, present: tuple[str, ...]) -> None:
-    """Add the chosen reply's column for ms-swift's layout, which labels only the rejected reply."""
+    """Add the chosen reply's column to `assignment` for ms-swift data, which names only the rejected reply's column."""
     chosen = next(filter(None, (_named(present, (name,)) for name in _UNMARKED_CHOSEN)), None)
     if not chosen:
         return
@@ -232,12 +247,12 @@ def _assign_unmarked_chosen(assignment: _Assignment, present: tuple[str, ...]) -
 
 
 def _missing(shape: str, assignment: _Assignment) -> list[str]:
-    """List the shape's required parts that have no column."""
+    """List the required fields of the data format `shape` for which `assignment` has no column."""
     return [part for part in _SHAPES[shape] if not part.endswith("?") and part not in assignment]
 
 
 def _no_pair(present: tuple[str, ...]) -> str:
-    """Explain why a row is not a preference pair, and what to do about it."""
+    """Return an error message that says why a row with these columns is not a preference pair, and how to fix it."""
     listed = _listed(present)
     tokens = _assign("preference_tokens", present, {})
     if tokens:
@@ -251,7 +266,7 @@ def _no_pair(present: tuple[str, ...]) -> str:
 
 
 def _no_shape(candidates: dict[str, _Assignment], present: tuple[str, ...]) -> MissingColumns:
-    """Return the error for a row that fits no shape. It names what the closest shape lacks."""
+    """Return the error for a row that fits no data format. The error names the fields that the closest format lacks."""
     closest_first = sorted(candidates, key=lambda shape: (-len(candidates[shape]), shape == "alpaca"))
     for shape in closest_first:
         missing = _missing(shape, candidates[shape])

@@ -8,7 +8,8 @@ _BLOCK_TYPES = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 def as_openai_turns(turn: Any, earlier: list[dict[str, Any]]) -> list[Any]:
     """Convert one turn to OpenAI's form. Each `tool_result` block becomes a separate turn with the role `tool`.
 
-    `earlier` holds the messages before this turn, in which a result's call is looked up for the function's name.
+    `earlier` holds the preceding messages. They are searched for the tool call that a result answers, to get the
+    function's name.
     """
     content = turn.get("content") if isinstance(turn, dict) else None
     if not isinstance(content, list) or not any(_type_of(block) in _BLOCK_TYPES for block in content):
@@ -27,7 +28,10 @@ def as_openai_turns(turn: Any, earlier: list[dict[str, Any]]) -> list[Any]:
 
 
 def as_openai_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """Return a tool's description in OpenAI's form. The input may be in that form, a bare function, or Anthropic's."""
+    """Convert a tool definition to OpenAI's form.
+
+    The input may already be in OpenAI's form, or be a bare function schema, or be in Anthropic's form.
+    """
     if "function" in tool:
         return tool
     if "input_schema" in tool:
@@ -41,7 +45,10 @@ def _type_of(block: Any) -> Any:
 
 
 def _reasoning(block: dict[str, Any]) -> str:
-    """Return a thinking block's text. Mistral's form nests a list of text parts in it, and some use the key `text`."""
+    """Return the text of a `thinking` content block.
+
+    The text is under the key `thinking` or `text`. In Mistral's format it is a nested list of text parts.
+    """
     thinking = block.get("thinking") or block.get("text") or ""
     if isinstance(thinking, list):
         return "".join(_reasoning(part) if isinstance(part, dict) else str(part) for part in thinking)

@@ -38,22 +38,22 @@ _BLOCK_TOKENS = 2**22
 class Corpus:
     """A tokenized data set in the cache.
 
-    A *document* is a run of tokens that attends only to itself. An example usually gives one document, but a
-    preference pair gives two, and a long text gives one for each piece.
+    A *document* is a run of tokens that attends only to itself. An example usually becomes one document. A preference
+    pair becomes two, and a long text is split into several.
     """
 
     folder: Path
     fingerprint: str
     has_conversations: bool
     places: Places
-    # Two hashes per example, interleaved: of its prompt, and of the whole example.
+    # Two hashes per example, interleaved: the hash of the example's prompt, then the hash of the whole example.
     keys: "array[int]"
-    # Conversations were cut at `max_length`. Sequences are packed to `packed_length`.
+    # Conversations were truncated to `max_length` tokens. Sequences are packed to `packed_length` tokens.
     max_length: int
     packed_length: int
-    # An example's documents are consecutive, in the order of the kind's `sides`.
+    # Whether the examples are single or are preference pairs. A pair's two documents are consecutive, chosen first.
     kind: ExampleKind = SINGLE
-    # Whether a pair's prompt is computed once, as a shared prefix of both replies.
+    # Whether the model computes a preference pair's prompt only once, as a prefix that both replies share.
     shares_prompts: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -66,12 +66,16 @@ class Corpus:
 
     @cached_property
     def _tokens(self) -> np.ndarray:
-        """[tokens, 2]: the token id and the label of every token in the corpus."""
+        """An array of shape [tokens, 2] that holds the id and the label of every token in the corpus."""
         return np.memmap(self.folder / "tokens.bin", dtype=np.int32, mode="r").reshape(-1, 2)
 
     @cached_property
     def _index(self) -> np.ndarray:
-        """[documents, 5]: offset into `_tokens`, length, example number, count of targets, shared prefix length."""
+        """An array of shape [documents, 5] that describes each document.
+
+        The columns are the offset into `_tokens`, the length, the example's index, the number of target tokens, and the
+        length of the prefix that is shared with the previous document.
+        """
         return np.memmap(self.folder / "index.bin", dtype=np.int64, mode="r").reshape(-1, 5)
 
     @cached_property
@@ -89,12 +93,18 @@ class Corpus:
 
     @cached_property
     def shared_prefix_lengths(self) -> np.ndarray:
-        """How many leading tokens each document shares with the previous document, and so does not compute."""
+        """For each document, the number of leading tokens that it shares with the previous document.
+
+        The model computes those tokens only once. This is used for the prompt of a preference pair.
+        """
         return self._index[:, 4] if self.shares_prompts else np.zeros(len(self._index), np.int64)
 
     @cached_property
     def sizes(self) -> np.ndarray:
-        """The number of tokens that are computed for each document: its length less any shared prefix."""
+        """For each document, the number of tokens that the model computes.
+
+        This is the document's length, minus any prefix that it shares with the previous document.
+        """
         return np.asarray(self.lengths - self.shared_prefix_lengths)
 
     @property
@@ -113,7 +123,10 @@ class Corpus:
 
     @property
     def example_lengths(self) -> tuple[tuple[int, int], ...]:
-        """A histogram of the examples' uncut lengths, as sorted (length, count) pairs. Raw text is not counted."""
+        """A histogram of the examples' lengths in tokens before truncation, as sorted (length, count) pairs.
+
+        Raw text examples are not counted.
+        """
         return tuple((length, count) for length, count in self.summary["lengths"])
 
     @property
@@ -139,7 +152,7 @@ class Corpus:
         targets: set[int] = set()
         for start in range(0, len(self._tokens), _BLOCK_TOKENS):
             labels = self._tokens[start : start + _BLOCK_TOKENS, 1].copy()
-            # Nothing predicts a document's first token.
+            # A document's first token is never a target, because no earlier token predicts it.
             firsts = self._index[:, 0]
             labels[firsts[(start <= firsts) & (firsts < start + len(labels))] - start] = NO_TARGET
             targets.update(np.unique(labels[np.isin(labels, list(tokens))]).tolist())
@@ -151,7 +164,10 @@ class Corpus:
 
 
 def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Survey | None = None) -> Corpus:
-    """Return the reader's examples as a corpus, from the cache if it is there. Pass `survey` if one has been made."""
+    """Return the reader's examples as a tokenized corpus, from the cache if possible.
+
+    A caller that has already checked the data with `Survey.of` can pass the result as `survey`, to avoid a second pass.
+    """
     survey = survey or Survey.of(reader, vocabulary)
     signature = encoder.signature(with_tokenizer=survey.shapes - {Pair} != {Tokens})
     key = f"{_CACHE_FORMAT} {survey.fingerprint} {survey.spelling} {signature} {vocabulary} {Pair in survey.shapes}"
@@ -161,11 +177,13 @@ def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Surve
             with _tokenizing_lock(folder):
                 if not _is_whole(folder):
                     shutil.rmtree(folder, ignore_errors=True)
-                    # A folder that appears meanwhile is another host's finished work. It stays, and the rename fails.
+                    # If a job on another host creates `folder` in the meantime, keep that finished folder. Renaming our
+                    # draft to `folder` then raises an OSError, which is handled below.
                     with drafted_folder(folder, make_way=lambda: None, is_shared=True) as draft:
                         write_corpus(draft, reader, survey, encoder, vocabulary)
     except OSError as error:
-        if not _is_whole(folder):  # Otherwise a job on another host finished the same work first.
+        # If the cached corpus is complete, a job on another host wrote it first, and the error is harmless.
+        if not _is_whole(folder):
             message = f"cannot write to {folder.parent}: {error.strerror}. Set SHARDFIT_CACHE to another folder."
             raise BadInput(message) from None
     corpus = Corpus(
@@ -183,7 +201,10 @@ def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Surve
 
 
 def _is_whole(folder: Path) -> bool:
-    """Return whether all of a cached corpus is there. A purge of scratch space deletes files and leaves folders."""
+    """Return whether all the files of a cached corpus exist and are complete.
+
+    The folder's existence is not enough, because clusters purge old files from scratch space but leave the folders.
+    """
     with suppress(OSError, ValueError, KeyError):
         tokens = json.loads((folder / "summary.json").read_text())["counts"].get("tokens", 0)
         index_bytes = (folder / "index.bin").stat().st_size
@@ -193,11 +214,15 @@ def _is_whole(folder: Path) -> bool:
 
 @contextmanager
 def _tokenizing_lock(folder: Path) -> Iterator[None]:
-    """Wait for any other job that tokenizes the same data. On a file system without locks, every job does the work."""
+    """Hold a file lock while tokenizing, so that other jobs with the same data wait instead of repeating the work.
+
+    On a file system that has no locks, every job tokenizes the data itself.
+    """
     from filelock import FileLock, Timeout  # Slow to import, and needed only on a cache miss.
 
     folder.parent.mkdir(parents=True, exist_ok=True)
-    # A soft lock would outlive a killed job, and hold up all later jobs.
+    # Do not fall back on a soft lock (a marker file). A killed job would leave the file behind and block all later
+    # jobs.
     lock = FileLock(folder.with_suffix(".lock"), fallback_to_soft=False)
     with suppress(OSError):
         try:
@@ -212,7 +237,7 @@ def _tokenizing_lock(folder: Path) -> Iterator[None]:
 
 
 def _report(corpus: Corpus, name: str) -> None:
-    """Log the corpus's size and warn of examples that were cut or dropped. Raise BadInput if none is left."""
+    """Log the corpus's size, and warn about truncated or dropped examples. Raise BadInput if no example is left."""
     counts = Counter(corpus.summary["counts"])
     within = f"data.max_length={corpus.max_length}"
     if not counts["tokens"] and (identical := counts["identical"] + counts["identical when cut"]):

@@ -1,4 +1,4 @@
-"""From an example to documents of at most `max_length` tokens."""
+"""Tokenizing an example into documents: runs of at most `max_length` tokens that attend only to themselves."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ from launcher.recipe.schema import DataSection
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Token ids, and their unshifted labels.
+# A tokenized document: its token ids, and its labels. The labels are not shifted, so label i belongs to token i.
 Document = tuple[Sequence[int], Sequence[int]]
 
 
@@ -28,23 +28,25 @@ Document = tuple[Sequence[int], Sequence[int]]
 class Tally:
     """Statistics on the examples that have been encoded."""
 
-    # Examples by what happened to them, under the keys that `notes.py` describes.
+    # The number of examples with each outcome, such as `cut` or `dropped`. `notes.py` describes the outcomes.
     counts: Counter[str] = field(default_factory=Counter)
-    # Examples by their length before any cut. Raw text is not counted, since it is split and loses nothing.
+    # The number of examples of each length in tokens, before truncation. Raw text is not counted, because it is split
+    # and never truncated.
     lengths: Counter[int] = field(default_factory=Counter)
 
 
 def _pieces(ids: Sequence[int], length: int) -> list[Sequence[int]]:
     starts = list(range(0, len(ids), length))
-    # A piece of one token would have no target, so the last piece then overlaps the piece before it.
+    # A final piece of one token would have nothing to predict. In that case, start the final piece one token earlier.
     starts[-1] = min(starts[-1], len(ids) - 2)
     return [ids[start : start + length] for start in starts]
 
 
 class Encoder:
-    """Turns examples into documents.
+    """Tokenizes examples into documents, which are pairs of token ids and labels.
 
-    `tokenizer` and `declared_stops` are called only for text and conversations, so token ids need neither.
+    `tokenizer` and `declared_stops` are functions that are called only when a text or a conversation is met. Data that
+    is already tokenized therefore needs no tokenizer.
     """
 
     def __init__(
@@ -57,7 +59,7 @@ class Encoder:
         self._data = data
         self._tokenizer = tokenizer
         self._declared_stops = declared_stops
-        # A conversation is cut at `max_length`, and raw text is split at `packed_length`.
+        # A conversation is truncated to `max_length` tokens. Raw text is split into pieces of `packed_length` tokens.
         self.max_length = data.length_limit(trained_length)
         self.packed_length = data.packed_length(trained_length)
 
@@ -77,7 +79,7 @@ class Encoder:
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def documents(self, example: Example, tally: Tally) -> list[Document]:
-        """Return an example's documents, and record in `tally` whether it was cut, split or dropped."""
+        """Tokenize an example into documents, and record in `tally` whether it was truncated, split or dropped."""
         counts = tally.counts
         first = example.chosen if isinstance(example, Pair) else example
         if isinstance(first, Conversation) and first.asks_nothing:
@@ -103,7 +105,10 @@ class Encoder:
         return []
 
     def _text_pieces(self, ids: Sequence[int], text: Text) -> list[Sequence[int]]:
-        """Split a text's ids into pieces. Each piece starts at position 0, so each gets the tokenizer's start token."""
+        """Split a text's token ids into pieces of at most `packed_length` tokens.
+
+        The model sees each piece as a new text, so with `data.start_each_piece` each begins with the start token.
+        """
         start = self._start_tokens[: self.packed_length - 1]
         if not start or not self._data.start_each_piece or (text.begins and len(ids) <= self.packed_length):
             return _pieces(ids, self.packed_length)
@@ -116,7 +121,10 @@ class Encoder:
         return array("i", added_around(self._tokenizer())[0])
 
     def _pair(self, pair: Pair, tally: Tally) -> list[Document]:
-        """Return a pair's two documents, chosen first, or none if it is dropped. Each is cut at `max_length`."""
+        """Tokenize a preference pair into two documents, chosen first, each truncated to `max_length` tokens.
+
+        Returns an empty list if the pair is dropped.
+        """
         notes: set[str] = set()
         sides = [self._tokenize(side, notes) for side in (pair.chosen, pair.rejected)]
         limit = self.max_length
@@ -146,7 +154,10 @@ class Encoder:
 
     @cached_property
     def _heading_tokens(self) -> set[int]:
-        """The special tokens that the chat template writes, and that a plain text does not begin with."""
+        """The ids of special tokens that show, at the start of a raw text, that the text is a rendered conversation.
+
+        These are the tokens that the chat template writes, except those that the tokenizer puts before every text.
+        """
         tokenizer = self._tokenizer()
         written = {token for token, text in control_tokens(tokenizer).items() if text in str(tokenizer.chat_template)}
         return written - set(added_around(tokenizer)[0])
@@ -163,7 +174,8 @@ class Encoder:
         else:
             before, after = added_around(tokenizer) if example.begins else ([], [])
             ids = array("i", before) + array("i", tokenize_in_windows(tokenizer, text)[0].tobytes()) + array("i", after)
-        if list(ids[:2]) == [tokenizer.bos_token_id] * 2:  # The text had a start token, and the tokenizer added one.
+        # The text already had a start token and the tokenizer added another, so remove one.
+        if list(ids[:2]) == [tokenizer.bos_token_id] * 2:
             del ids[0]
         if example.begins and self._heading_tokens.intersection(ids[:2]):
             notes.add("chat as text")

@@ -16,13 +16,17 @@ from launcher.recipe.objectives import SINGLE, ExampleKind
 from launcher.recipe.schema import Source
 
 NO_TARGET = -100
-# The parts that hold the question, any context for it, and the reply.
+# For each question-and-reply data format, the names of its fields for the question, the context and the reply.
 _PROMPT_PARTS = {"alpaca": ("instruction", "input", "output"), "prompt_completion": ("prompt", "context", "completion")}
 
 
 @dataclass(frozen=True)
 class Text:
-    """Raw text. A long file is read in parts: only the first `begins` with a start token, and only the last `ends`."""
+    """A raw text example.
+
+    A long file is read as several `Text` parts. `begins` is true only for the first part, which gets a start token.
+    `ends` is true only for the last part, which gets an end token.
+    """
 
     text: str
     begins: bool = True
@@ -36,14 +40,14 @@ class Conversation:
     messages: list[Message]
     tools: list[Any] | None
     replies: list[int]
-    # Each tool call's arguments as the file spelt them, or None where the file had an object and not text.
+    # Each tool call's arguments as the exact string in the data file, or None if the file held them as an object.
     written_arguments: Sequence[str | None] = field(default=(), compare=False)
-    # Whether some turn has a weight other than 0 or 1, which cannot be honoured.
+    # Whether some turn has a loss weight other than 0 or 1. Such weights are not supported, and cause a warning.
     has_weights: bool = field(default=False, compare=False)
 
     @property
     def asks_nothing(self) -> bool:
-        """Whether the conversation has a user's turn, but only the assistant's turns have any text."""
+        """Whether the prompt is empty: there is a user's turn, but every turn other than the assistant's is blank."""
         others = [message for message in self.messages if message["role"] != "assistant"]
         has_user_turn = any(message["role"] == "user" for message in others)
         return has_user_turn and not any(message["content"].strip() for message in others)
@@ -51,7 +55,7 @@ class Conversation:
 
 @dataclass(frozen=True)
 class Tokens:
-    """Token ids, and labels that are unshifted, as in transformers. Without labels every token is a target."""
+    """A tokenized example. As in transformers, the labels are unshifted. With no labels, all tokens are targets."""
 
     input_ids: Sequence[int]
     labels: Sequence[int] | None = None
@@ -69,7 +73,10 @@ Example = Text | Conversation | Tokens | Pair
 
 
 def _format_for(asked: str, kind: ExampleKind, path: str) -> str:
-    """Return the `data.format` in which to read a source: the objective's if it needs one, and else the user's."""
+    """Return the `data.format` in which to read a source.
+
+    This is the format that the objective requires, if it requires one. Otherwise it is the user's setting, `asked`.
+    """
     if kind.format is None:
         return asked
     if asked not in ("auto", kind.format):
@@ -81,7 +88,10 @@ def _format_for(asked: str, kind: ExampleKind, path: str) -> str:
 
 
 def shape_of(record: Record, source: Source, kind: ExampleKind, rows: Rows = ()) -> tuple[str, dict[str, str]]:
-    """Return a record's shape and the column of each part. Sample `rows` improve the suggestion in an error."""
+    """Return a record's data format, such as `alpaca`, and a dict from each of the format's fields to its column.
+
+    If a column is missing, the error message suggests one, which is guessed from the sample `rows`.
+    """
     present = tuple(name for name, value in record.fields.items() if value is not None)
     try:
         return find_shape(present, _format_for(str(source.format), kind, source.path), tuple(source.columns.items()))
@@ -95,7 +105,10 @@ def parse_example(record: Record, source: Source, vocabulary: int, kind: Example
 
 
 def parse_shape(record: Record, shape: str, columns: dict[str, str], vocabulary: int) -> Example:
-    """Parse a record whose shape and columns are known. `vocabulary` is the model's vocabulary size."""
+    """Parse a record into an example, given its data format (`shape`) and the column of each of the format's fields.
+
+    `vocabulary` is the model's vocabulary size.
+    """
     values = {part: record.fields[column] for part, column in columns.items()}
     try:
         if shape == "text":
@@ -112,10 +125,11 @@ def parse_shape(record: Record, shape: str, columns: dict[str, str], vocabulary:
 
 
 def _conversation(shape: str, values: dict[str, Any], columns: dict[str, str]) -> Conversation:
-    """Build a conversation from a row's `values`. `columns` gives each part's column name, for error messages."""
+    """Build a conversation from a row's `values`. `columns` maps each field to its column's name, for errors."""
 
     def text(part: str) -> str:
-        if part in ("completion", "output") and isinstance(values.get(part), bool):  # A true-or-false class label.
+        # A boolean reply is a class label, so train on it as the text "true" or "false".
+        if part in ("completion", "output") and isinstance(values.get(part), bool):
             return str(values[part]).lower()
         read = text_of_parts if part == "system" else as_text
         return read(values[part], columns[part]) if part in values else ""
@@ -124,7 +138,8 @@ def _conversation(shape: str, values: dict[str, Any], columns: dict[str, str]) -
         is_chat = part == "messages" or are_turns(values[part])
         return parse_messages(values[part], columns[part]) if is_chat else [{"role": role, "content": text(part)}]
 
-    # The assistant's turns are targets in `answered`, but not in `context`.
+    # The conversation is built as `context` followed by `answered`. Only the assistant's turns in `answered` are
+    # trained on.
     context: list[Message] = []
     if shape == "messages":
         answered = turns("messages", "")
@@ -186,7 +201,10 @@ def _earlier_turns(pairs: Any, column: str) -> list[dict[str, Any]]:
 
 
 def _tokens(values: dict[str, Any], vocabulary: int, side: str = "") -> Tokens:
-    """Check a row of token ids, and remove its padding. `side` is the prefix of a pair's columns, such as `chosen_`."""
+    """Validate a row that is already tokenized, and remove its padding.
+
+    For a preference pair, `side` is the prefix of the columns to read: `chosen_` or `rejected_`.
+    """
     names = (f"{side}input_ids", f"{side}labels", "attention_mask")
     ids, labels, mask = (structured(values[name], name) if values.get(name, "") != "" else None for name in names)
     for name, numbers in zip(names, (ids, labels, mask), strict=True):

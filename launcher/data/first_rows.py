@@ -19,7 +19,7 @@ def check_first_rows(recipe: Recipe, must_exist: bool) -> None:
     data = recipe.data
     parts: set[str] = set()
     saw_every_shape = True
-    # Past data.limit, a later source may never be read.
+    # With `data.limit`, training sources after the first may never be read, so check only the first.
     sources = [*data.sources(data.path)[: 1 if data.limit else None], *data.sources(data.eval_path)]
     for source in sources:
         if not source.is_local or not (must_exist or is_at_hand([source])):
@@ -29,7 +29,7 @@ def check_first_rows(recipe: Recipe, must_exist: bool) -> None:
         rows = [record.fields for record in records]
         for record in records:
             parts.update(shape_of(record, source, recipe.objective.needs.examples, rows)[1])
-        # Every row of a table has the same columns.
+        # Every row of a CSV or TSV file has the same columns, so the first rows show all the columns that the file has.
         is_table = source.path.lower().endswith((".csv", ".tsv")) and Path(source.path).is_file()
         saw_every_shape &= is_whole or is_table
     if saw_every_shape and not data.limit:
@@ -37,7 +37,7 @@ def check_first_rows(recipe: Recipe, must_exist: bool) -> None:
 
 
 def _first_records(source: Source, count: int) -> tuple[list[Record], bool]:
-    """Return a source's first records, and whether the source has no more."""
+    """Return up to `count` records from the start of a source, and whether those are all of the source's records."""
     records = []
     deadline = time.monotonic() + _SECONDS
     for _, record in itertools.islice(Reader([source]), count):

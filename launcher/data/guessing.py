@@ -8,13 +8,17 @@ from typing import Any
 Rows = Sequence[dict[str, Any]]
 _ASKING = re.compile(r"question|prompt|query|instruction|input|request|customer|user|human|problem|message")
 _ANSWERING = re.compile(r"answer|reply|response|completion|output|agent|assistant|solution|resolution|label|target")
-# Numbers, dates, codes such as T-1042, and addresses.
+# Matches cell values that are not prose: numbers, dates, codes such as T-1042, e-mail addresses and URLs. A column of
+# such values is unlikely to hold questions or replies.
 _IDENTIFIER = re.compile(r"[\d\W_TZ]+(\s*[ap]m)?|\S*[\d@]\S*|\w+://\S+", re.IGNORECASE)
 _METADATA_NAME = re.compile(r"(^|[\W_])(id|no|number|name|date|time|email)$|[a-z]Id$", re.IGNORECASE)
 
 
 def likely_columns(rows: Rows, free: Sequence[str], parts: Sequence[str]) -> dict[str, str]:
-    """Guess a column from `free` for each of `parts`, such as the prompt and the completion. A part may get none."""
+    """Guess which of the unused columns, `free`, holds each field in `parts`, such as `prompt` and `completion`.
+
+    Returns a dict from field to column. A field with no plausible column is left out.
+    """
     candidates = {}
     for name in free:
         cells = [str(row[name]).strip()[:2000] for row in rows if row.get(name) not in (None, "")]
@@ -37,12 +41,15 @@ def _are_identifiers(cells: list[str]) -> bool:
 
 
 def _has_telling_name(name: str) -> bool:
-    """Return whether a column is named like a question or an answer. Arithmetic data would otherwise pass for ids."""
+    """Return whether a column's name suggests a question or an answer.
+
+    Such a column stays a candidate even if its values look like ids, as the answers to arithmetic problems do.
+    """
     return bool(_ASKING.search(name.lower()) or _ANSWERING.search(name.lower())) and not _METADATA_NAME.search(name)
 
 
 def _likelihood(part: str, name: str, cells: list[str]) -> float:
-    """Score a column as the holder of `part`, by its name and by how much its cells look like prose or questions."""
+    """Score how likely a column is to hold the field `part`, judging by the column's name and its sample `cells`."""
     words = fmean(max(len(cell.split()), len(cell) / 8) for cell in cells)
     if part in ("text", "messages"):
         return words

@@ -8,17 +8,22 @@ from launcher.data.corpus import Corpus
 from launcher.errors import BadInput
 from launcher.recipe.schema import Recipe
 
-# Among so few examples, chance alone may hold out most of them.
+# Holding out far more examples than `data.eval_fraction` asks for is an error, but only above this many examples. With
+# a tiny data set, it can happen by chance.
 _FEW_EXAMPLES = 5
 
 
 @dataclass(frozen=True)
 class Split:
-    """Document indices for training and for evaluation. `held_out` indexes the evaluation corpus, if there is one."""
+    """The indices of the documents to train on, and of those that are held out for evaluation.
+
+    If there is a separate evaluation corpus, `held_out` indexes that corpus and not the training corpus.
+    """
 
     training: np.ndarray
     held_out: np.ndarray | None
-    # How many training examples are also in `data.eval_path`. They are left out of training, unless none would remain.
+    # The number of training examples that also appear in `data.eval_path`. They are left out of training, unless
+    # `data.hold_out=by_seed` or no training example would remain.
     repeated: int = 0
     evaluates_on_training_rows: bool = False
 
@@ -43,10 +48,11 @@ def split_documents(corpus: Corpus, eval_corpus: Corpus | None, recipe: Recipe) 
 
 
 def _chosen_by_prompt(corpus: Corpus, fraction: float) -> np.ndarray:
-    """Return a mask of the held-out documents: those whose prompt's hash is in the lowest `fraction` of its range.
+    """Return a boolean mask of the documents to hold out, chosen by the hash of each document's prompt.
 
-    Whether an example is held out thus depends only on its prompt. So that neither side is empty with very little
-    data, the lowest hash is always held out and the highest never is.
+    A document is held out if the hash is in the lowest `fraction` of all 64-bit values, so the choice depends only on
+    the prompt. To keep both sets non-empty with very little data, the prompt with the lowest hash is always held out,
+    and the prompt with the highest hash never is.
     """
     keys = corpus.prompt_keys
     lowest, highest = keys.min(), keys.max()

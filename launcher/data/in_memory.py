@@ -15,15 +15,20 @@ from launcher.utils.places import cache_folder
 
 
 def stored_examples(examples: Any, argument: str) -> Path:
-    """Write a `datasets.Dataset`, or a list of dicts or texts, to a file that is named after its content."""
+    """Write a `datasets.Dataset`, or a list of dicts or strings, to a JSON file in the cache, and return its path.
+
+    The file's name includes a hash of the examples.
+    """
     folder = cache_folder() / "examples"
     digest = hashlib.sha256()
     rows = _rows(examples, argument)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # The rows are spooled first, because the file's name is known only after the last row.
+        # Write the rows to a temporary file first. The final file's name includes a hash of all the rows, so it is not
+        # known yet.
         with tempfile.TemporaryFile(dir=folder) as spool:
-            spool.write(b"[")  # An array, since a lone object might be read as a whole table.
+            # Write a JSON array and not JSON Lines. A file with a single object might be misread as a table of columns.
+            spool.write(b"[")
             for number, row in enumerate(rows):
                 line = _line(row, f"{argument}[{number}]")
                 spool.write(b",\n" + line if number else line)

@@ -5,15 +5,17 @@ from array import array
 
 from launcher.data.examples import NO_TARGET, Conversation, Example, Pair, Text, Tokens
 
-# A prompt extends past the first reply until the user has written this many characters. Otherwise all conversations
-# that open with "Hello!" would have the same prompt.
+# Examples are held out by the hash of their prompt. If the user has written fewer than this many characters before a
+# reply, the user's next turn counts as part of the prompt too. Otherwise all conversations that open with "Hello!"
+# would have the same hash.
 _LONGEST_GREETING = 24
 
 
 def example_keys(example: Example) -> tuple[int, int]:
     """Return the hashes of an example's prompt and of the whole example.
 
-    For a pair both are the prompt's hash, because pairs with the same prompt often share replies.
+    For a preference pair, the prompt's hash is returned twice. Pairs with the same prompt often share replies, so they
+    count as the same example.
     """
     if isinstance(example, Pair):
         prompt = example_keys(example.chosen)[0]
@@ -26,7 +28,7 @@ def example_keys(example: Example) -> tuple[int, int]:
 
 def _conversation_keys(conversation: Conversation) -> tuple[int, int]:
     turns, prompt = [], []
-    asked = 0  # Characters that the user has written in the prompt.
+    asked = 0  # The number of characters in the user's turns that have been added to `prompt`.
     is_prompt_over = False
     for index, message in enumerate(conversation.messages):
         turn = f"{message['role']}\0{message['content'].strip()}"

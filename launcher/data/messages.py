@@ -1,4 +1,7 @@
-"""Parsing chat turns in OpenAI's and ShareGPT's forms into messages for a chat template. Bad input is a ValueError."""
+"""Parsing chat turns in OpenAI's and ShareGPT's formats into messages for a chat template.
+
+The functions here raise ValueError for bad input.
+"""
 
 import ast
 import json
@@ -24,7 +27,7 @@ Message = dict[str, Any]
 
 
 class WrittenNumber(float):
-    """A number from JSON that remembers its digits, so that an answer of 2.50 is not taught as 2.5."""
+    """A float from JSON that keeps its original text, so that an answer of 2.50 is not trained on as 2.5."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -36,7 +39,7 @@ def media_fields(fields: dict[str, Any]) -> list[str]:
 
 
 def as_text(value: Any, field: str) -> str:
-    """Return a string or a number as text. `field` names the value in an error."""
+    """Convert a string or a number to text. Any other value raises a ValueError that refers to the value as `field`."""
     if isinstance(value, WrittenNumber):
         return value.text
     if type(value) is int or (type(value) is float and math.isfinite(value)):
@@ -51,13 +54,17 @@ def as_text(value: Any, field: str) -> str:
 
 
 def structured(value: Any, field: str) -> Any:
-    """Parse a list or an object that a table's cell holds as JSON or as a Python literal. Other values pass through."""
+    """Parse a string that holds a list or a dict, written as JSON or as a Python literal, as a CSV cell may.
+
+    A value that is not a string is returned unchanged.
+    """
     if not isinstance(value, str):
         return value
     with suppress(ValueError, RecursionError):
         return json.loads(value)
     if len(value) <= _LONGEST_LITERAL:
-        # pandas writes a list from Parquet as NumPy prints it, with no commas between the objects.
+        # A CSV file that pandas converted from Parquet holds lists as NumPy prints them, with no commas between the
+        # objects. So also try the text with those commas added.
         for text in (value, re.sub(r"\}\n \{", "},{", value)):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return json.loads(json.dumps(ast.literal_eval(text.strip())))
@@ -65,9 +72,10 @@ def structured(value: Any, field: str) -> Any:
 
 
 def as_json_value(value: Any) -> Any:
-    """Convert a value for `json.dumps`: an array to a list, and anything else, such as an image, to its class name.
+    """Convert a value that `json.dumps` cannot serialise.
 
-    The name is wrapped in an object so that it can never be trained on as text.
+    An array becomes a list. Anything else, such as an image, becomes `{"python": its class name}`. The class name is
+    wrapped in a dict so that it can never be mistaken for text to train on.
     """
     return value.tolist() if hasattr(value, "tolist") else {"python": type(value).__name__}
 
@@ -77,7 +85,10 @@ def is_nan(value: Any) -> bool:
 
 
 def without_nulls(value: Any) -> Any:
-    """Remove null and NaN fields, recursively. Arrow pads every object with nulls for the keys that others have."""
+    """Remove dict entries whose value is None or NaN, recursively.
+
+    Arrow adds such entries to a row's objects for every key that only other rows have.
+    """
     if isinstance(value, dict):
         return {key: without_nulls(child) for key, child in value.items() if child is not None and not is_nan(child)}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
@@ -86,7 +97,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def are_turns(value: Any) -> bool:
-    """Return whether a value is a list, or a string that parses as a list of turns. Any other JSON counts as text."""
+    """Return whether a value holds chat turns, either as a list or as a string that parses as a list of turns."""
     if not isinstance(value, str) or not _TURNS_AS_TEXT.match(value):
         return isinstance(value, list)
     try:
@@ -96,7 +107,10 @@ def are_turns(value: Any) -> bool:
 
 
 def reply_turns(value: Any, field: str) -> Any:
-    """Return a pair's chosen or rejected value as a list of unparsed turns. Plain text is returned unchanged."""
+    """Return the chosen or rejected column of a preference pair as a list of turns, each in the data file's format.
+
+    A value that is plain text is returned unchanged.
+    """
     if isinstance(value, dict):
         return [value]
     if are_turns(value):
@@ -113,7 +127,11 @@ def opens_with_a_question(turns: list[Any]) -> bool:
 
 
 def parse_messages(value: Any, field: str) -> list[Message]:
-    """Parse a list of turns. Each tool call gets an extra key, `written`: the text of its arguments, or None."""
+    """Parse a list of chat turns into messages for a chat template.
+
+    Each tool call gets an extra key, `written`. It holds the call's arguments as the original string, or None if the
+    arguments were not a string.
+    """
     turns = structured(value, field)
     if not isinstance(turns, list) or not turns:
         raise ValueError(f'{field} should be a list such as [{{"role": "user", "content": "..."}}]')
@@ -121,7 +139,7 @@ def parse_messages(value: Any, field: str) -> list[Message]:
     for index, written in enumerate(turns):
         for turn in as_openai_turns(written, messages):
             message = _message(turn, f"{field}[{index}]")
-            # ms-swift writes each call as a turn of its own.
+            # ms-swift writes each tool call as a separate turn, so merge the call into the preceding assistant's turn.
             if turn.get("role") == "tool_call" and messages and messages[-1]["role"] == "assistant":
                 messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message.get("tool_calls", [])
             else:
@@ -130,7 +148,7 @@ def parse_messages(value: Any, field: str) -> list[Message]:
 
 
 def text_of_parts(value: Any, field: str) -> str:
-    """Read text that may be a list of parts, as Anthropic's system prompt is."""
+    """Return the text of a value that is either a string or a list of text parts, as in Anthropic's system prompts."""
     return "".join(_part(part, field) for part in value) if isinstance(value, list) else as_text(value, field)
 
 
@@ -162,14 +180,19 @@ def _part(part: Any, field: str) -> str:
 
 
 def _call(call: Any, field: str) -> dict[str, Any]:
-    """Read a tool call. OpenAI keeps the arguments as JSON text, which a template would quote a second time."""
+    """Convert a tool call to OpenAI's layout, with its arguments parsed into an object.
+
+    OpenAI stores the arguments as a JSON string. Left unparsed, that string would be JSON-encoded again by the
+    template.
+    """
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError(f"{field} has a tool call with no function's name: {call!r:.60}")
     arguments = written = function.get("arguments") or {}
     try:
         arguments = structured(written, field)
-    except ValueError:  # The arguments may be code, which some templates take as text.
+    except ValueError:
+        # The arguments are not JSON. They may be source code, which some templates accept, so keep them as a string.
         as_text(written, f"the arguments in {field}")
     identity = {"id": call["id"]} if call.get("id") else {}
     parsed = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -1,4 +1,7 @@
-"""The warnings about examples that were cut, dropped or altered. The encoder counts examples under these keys."""
+"""The texts of the warnings about examples that were truncated, dropped or altered during tokenization.
+
+The encoder counts the affected examples under the keys of `_FATES`.
+"""
 
 _FATES = {
     "cut": "cut short at data.max_length={max_length}",
@@ -25,6 +28,9 @@ _FATES = {
 
 
 def fate_of(kind: str, max_length: int) -> str | None:
-    """Return the words that follow "3 examples" for a key such as `cut` or `unread:score`, or None for no warning."""
+    """Return the warning text for a key such as `cut` or `unread:score`, or None if the key has no warning.
+
+    The text continues a sentence that starts with a count, such as "3 examples".
+    """
     name, _, detail = kind.partition(":")
     return _FATES[name].format(max_length=max_length, detail=detail) if name in _FATES else None

@@ -29,7 +29,7 @@ def pack_tightly(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     """
     sequences: list[list[int]] = []
     sequences_by_room: dict[int, list[list[int]]] = defaultdict(list)
-    rooms: list[int] = []  # The amounts of free room that some sequence has, sorted.
+    rooms: list[int] = []  # The distinct numbers of free token slots among the sequences, in ascending order.
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         at = bisect.bisect_left(rooms, lengths[index])
         if at == len(rooms):

@@ -1,6 +1,7 @@
 """Splitting a preference pair, in any of its common layouts, into a prompt and two replies.
 
-Turns keep the form that the file has, and are parsed here only to be compared. A bad pair raises ValueError.
+The turns are returned in the data file's own format. They are parsed here only in order to compare them. A malformed
+pair raises ValueError.
 """
 
 import itertools
@@ -19,9 +20,9 @@ Turns = list[Any]
 
 @dataclass(frozen=True)
 class SplitPair:
-    """A pair as the parts that both sides share (prompt, system, tools), and the chosen and rejected replies.
+    """A preference pair, split into the two replies and the fields that they share (prompt, system and tools).
 
-    `columns` gives each part's column name, for error messages.
+    `columns` maps each field to its column's name, for error messages.
     """
 
     shared: dict[str, Any]
@@ -30,11 +31,11 @@ class SplitPair:
 
 
 def split_pair(values: dict[str, Any], columns: dict[str, str]) -> SplitPair:
-    """Split a row's `values` into the prompt and the two replies.
+    """Split the `values` of a preference row into the prompt and the chosen and rejected replies.
 
-    `Human:` transcripts are first converted to turns. If a side is then a whole conversation, the prompt is the turns
-    that both sides open with, preceded by whatever the prompt column adds to them. Otherwise the prompt column is
-    used, less any reply at its end.
+    Text in the `Human: ... Assistant: ...` style is first converted to turns. If the chosen or rejected column holds a
+    whole conversation, the prompt is the opening turns that the two columns share. Any extra turns in the prompt column
+    are put before those. Otherwise the prompt comes from the prompt column, with any reply at its end removed.
     """
     shared, columns = _prompt_parts(values, columns)
     prompt = shared.get("prompt")
@@ -61,7 +62,10 @@ def split_pair(values: dict[str, Any], columns: dict[str, str]) -> SplitPair:
 
 
 def _prompt_parts(values: dict[str, Any], columns: dict[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return the parts that both sides share, and the updated column names. A lone context becomes the prompt."""
+    """Return a preference row's fields other than the two replies, and an updated copy of `columns`.
+
+    If the row has a context but no prompt, the context is used as the prompt.
+    """
     shared = {part: value for part, value in values.items() if part not in SIDES}
     if "context" in shared and "prompt" not in shared:
         shared["prompt"] = shared.pop("context")
@@ -69,7 +73,8 @@ def _prompt_parts(values: dict[str, Any], columns: dict[str, str]) -> tuple[dict
     request = shared.get("prompt")
     if isinstance(request, str) and _REQUEST_AS_TEXT.match(request):
         request = structured(request, columns["prompt"])
-    if isinstance(request, dict) and "messages" in request:  # OpenAI's form.
+    # OpenAI's preference format nests the messages and the tools inside the prompt column.
+    if isinstance(request, dict) and "messages" in request:
         shared["prompt"] = request["messages"]
         if request.get("tools"):
             shared["tools"] = request["tools"]
@@ -82,10 +87,10 @@ def _begins_a_transcript(value: Any) -> bool:
 
 
 def _repeat_the_prompt(replies: list[Any], prompt: Any) -> bool:
-    """Return whether the replies that are transcripts hold the whole conversation, prompt included.
+    """Return whether replies in the `Human: ... Assistant: ...` style are whole conversations that repeat the prompt.
 
-    They do if both open alike or if one asks the prompt. Otherwise a transcript is the answer itself, as it is to
-    "Write a dialogue between a user and an assistant".
+    They are if both replies open with the same turn, or if a `Human:` turn contains the prompt. Otherwise such a reply
+    is itself the answer, for example to the prompt "Write a dialogue between a user and an assistant".
     """
     transcripts = [transcript_turns(reply) for reply in replies if is_transcript(reply)]
     if not transcripts:
@@ -113,7 +118,10 @@ def _gist(turn: Any, field: str) -> tuple[str, str, str]:
 
 
 def _shared_opening(sides: list[Any], columns: dict[str, str]) -> tuple[Turns, list[Any]]:
-    """Return the turns that both sides begin with, and the rest of each side. One side may be a bare reply."""
+    """Split the chosen and rejected conversations, `sides`, into their shared opening turns and the rest of each.
+
+    One of the two may be just a reply. The opening is then all but the last turn of the other.
+    """
     whole = [side for side in sides if _is_whole_conversation(side)]
     if len(whole) == 1:
         if len(whole[0]) < 2 or opens_with_a_question(whole[0][-1:]):
@@ -133,19 +141,24 @@ def _shared_opening(sides: list[Any], columns: dict[str, str]) -> tuple[Turns, l
 
 
 def _with_unrepeated(prompt: Any, opening: Turns, field: str) -> Turns:
-    """Return `opening`, the turns that both sides begin with, preceded by any turns of `prompt` that it lacks."""
+    """Return `opening`, preceded by any turns of the prompt column that are not already in `opening`.
+
+    `opening` holds the turns with which both the chosen and the rejected conversation begin.
+    """
     if prompt is None or prompt in ("", []):
         return opening
     said = [_gist(turn, field) for turn in opening]
     if not are_turns(prompt):
-        # A text prompt may repeat one of the turns, part of a turn, or all of them written out.
+        # A plain-text prompt adds nothing if it is contained in one of the opening turns, or if it contains all of the
+        # user's opening turns.
         text = as_text(prompt, field).strip()
         questions = [words for role, words, _ in said if role == "user"]
         if any(text in words for _, words, _ in said) or (questions and all(words in text for words in questions)):
             return opening
     turns = _as_turns(prompt, "user", field)
     gists = [_gist(turn, field) for turn in turns]
-    # The prompt column may continue with one side's reply, as `messages` does in many data sets.
+    # The prompt column adds nothing if all its turns are in `opening`. The same holds if it is `opening` followed by
+    # one of the replies, as the `messages` column is in many data sets.
     if gists[: len(said)] == said or set(gists) <= set(said):
         return opening
     has_system_turn = said[0][0] == "system"
@@ -172,7 +185,8 @@ def _without_a_reply(prompt: Any, replies: list[Any], columns: dict[str, str]) -
         ending = [_gist(turn, field) for turn in prompt[-len(turns) :]]
         if len(turns) < len(prompt) and ending == [_gist(turn, columns[side]) for turn in turns]:
             return prompt[: -len(turns)]
-    if not _gist(prompt[-1], field)[1] and len(prompt) > 1:  # An empty placeholder for the reply.
+    # The prompt ends with an empty assistant's turn, which is only a placeholder for the reply. Remove it.
+    if not _gist(prompt[-1], field)[1] and len(prompt) > 1:
         return prompt[:-1]
     raise ValueError(
         f"{field} ends with a reply that is neither {columns['chosen']} nor {columns['rejected']}, so it is not clear "

@@ -12,13 +12,20 @@ MOST_REPEATS = 1000
 
 
 def source_names(corpus: Corpus) -> list[str]:
-    """Return a name for each source that trackers accept: its file name, with its number added if names collide."""
+    """Return a name for each data source, for use in metric names.
+
+    The name is the file name, with characters that experiment trackers reject replaced. If several sources have the
+    same name, each gets its number as a suffix.
+    """
     names = [re.sub(r"[^\w.-]", "_", PurePath(path).name)[:100] for path, _ in corpus.places.sources]
     return [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, 1)]
 
 
 def repeats_for(corpus: Corpus, documents: np.ndarray, weights: list[float]) -> np.ndarray:
-    """Return the passes over each source in an epoch. The source that is largest relative to its weight gets one."""
+    """Return how many times each data source is repeated in an epoch, so that the sources match their `weights`.
+
+    The numbers may be fractional. The source with the most examples relative to its weight is used exactly once.
+    """
     first_documents = np.unique(corpus.example_numbers[documents], return_index=True)[1]
     counts = np.bincount(corpus.source_numbers[documents[first_documents]], minlength=len(weights))
     names = source_names(corpus)
@@ -34,10 +41,11 @@ def repeats_for(corpus: Corpus, documents: np.ndarray, weights: list[float]) -> 
 
 
 def mixed(corpus: Corpus, documents: np.ndarray, weights: list[float], seed: int) -> np.ndarray:
-    """Return an epoch's document indices, with whole examples repeated until each source has its share of them.
+    """Return an epoch's document indices, with examples repeated so that each source's share matches its weight.
 
-    A source is repeated a whole number of times, and a random sample of it makes up the remainder. Its examples then
-    get evenly spaced positions between 0 and 1, so sorting by position interleaves the sources.
+    Each source is repeated a whole number of times, and a random sample of its examples makes up the remainder. The
+    examples of each source then get evenly spaced positions between 0 and 1, so sorting by position interleaves the
+    sources.
     """
     random = np.random.RandomState(seed % 2**32)
     chosen, positions = [], []
@@ -47,7 +55,7 @@ def mixed(corpus: Corpus, documents: np.ndarray, weights: list[float], seed: int
         passes, remainder = divmod(round(repeats * len(examples)), len(examples))
         sample = np.sort(random.permutation(len(examples))[:remainder])
         order = np.concatenate([*[np.arange(len(examples))] * passes, sample])
-        # Expand each example to its documents, which must stay adjacent.
+        # Replace each example by the indices of its documents, keeping the documents of one example adjacent.
         within = np.arange(sizes[order].sum()) - np.repeat(sizes[order].cumsum() - sizes[order], sizes[order])
         chosen.append(of_source[np.repeat(starts[order], sizes[order]) + within])
         positions.append(np.repeat((np.arange(len(order)) + 0.5) / len(order), sizes[order]))

@@ -1,4 +1,4 @@
-"""A pass over the examples that checks each one, without tokenizing."""
+"""A first pass over the data, which validates and hashes every example without tokenizing it."""
 
 import bisect
 import hashlib
@@ -26,20 +26,23 @@ log = logging.getLogger(__name__)
 
 _MOST_NOTES = 10
 _MOST_LINES = 1000
-# The fields of each kind of example that its fingerprint takes in.
+# For each class of example, the names of the fields that are hashed into the data's fingerprint.
 _STATED = {kind: [part.name for part in fields(kind) if part.compare] for kind in (Text, Conversation, Tokens)}
 _AS_JSON = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 @dataclass
 class Places:
-    """Each example's file and line. This is not cached with the tokens, which copies of the data elsewhere share."""
+    """The file and line that each example came from.
+
+    This is not stored in the token cache, because copies of the data at other paths share one cache entry.
+    """
 
     files: list[str] = field(default_factory=list)
     first_examples: list[int] = field(default_factory=list)
     lines: "array[int]" = field(default_factory=lambda: array("I"))
 
-    # Each source's path, and the number of its first example.
+    # For each data source, its path and the index of its first example.
     sources: list[tuple[str, int]] = field(default_factory=list)
 
     def add(self, file: str, line: int) -> None:
@@ -54,18 +57,20 @@ class Places:
 
 @dataclass(frozen=True)
 class Survey:
-    """What a pass over the data found, before any tokenizing."""
+    """The results of validating and hashing every example, before any tokenizing."""
 
-    # A hash of the examples' content. It is the same for a copy elsewhere, or in another format or encoding.
+    # A hash of the examples' content. It does not depend on the files' location, format or encoding.
     fingerprint: str
-    # A hash of how tool calls' arguments were spelt. The fingerprint ignores that, but some templates print it.
+    # A hash of the exact text of the tool calls' arguments. `fingerprint` ignores differences such as spacing in that
+    # text, but some chat templates print the text as it is, so the token cache's key needs this hash too.
     spelling: str
     shapes: frozenset[type]
     places: Places
     characters: int
-    # Two hashes per example, interleaved: of its prompt, and of the whole example.
+    # Two hashes per example, interleaved: the hash of the example's prompt, then the hash of the whole example.
     keys: "array[int]"
-    # The error message for the first unread column that changes its rows' meaning. It stops a new run.
+    # An error message about the first unused column that seems to matter, such as a rating that marks replies as bad.
+    # If there is such a message, a new run refuses to start.
     problem: str | None
 
     @classmethod
@@ -118,7 +123,10 @@ class Survey:
 
 
 class _Remarks:
-    """Collects the warnings about unread columns, missing instructions and turn weights during a survey."""
+    """Collects warnings while the examples are checked.
+
+    The warnings are about unused columns, rows that lack an instruction, and per-turn weights other than 0 or 1.
+    """
 
     def __init__(self) -> None:
         self.parts: set[str] = set()
@@ -160,7 +168,10 @@ class _Remarks:
 
 
 def check_columns_used(sources: Sequence[Source], parts: set[str]) -> None:
-    """Refuse a `data.columns` entry that had no effect. `parts` holds every part that some example had."""
+    """Raise BadInput for a `data.columns` entry that no example used.
+
+    `parts` holds the names of all the fields, such as `prompt`, that were read from some example.
+    """
     for part, column in (pair for source in sources for pair in source.columns.items()):
         if part not in parts:
             raise BadInput(

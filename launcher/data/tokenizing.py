@@ -35,10 +35,11 @@ class _Encoded:
     """The result of tokenizing one chunk of examples."""
 
     examples: int
-    # Per document: tokens and labels as bytes, length, example's index in the chunk, targets, shared prefix length.
+    # One tuple per document: its token ids and labels as bytes, its length, the index of its example in the chunk, its
+    # number of target tokens, and the length of the prefix that it shares with the previous document.
     documents: list[tuple[bytes, int, int, int, int]] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
-    # For each key of `tally.counts`, the index of the first example that it counted.
+    # For each outcome in `tally.counts`, such as `cut`, the index of the first example with that outcome.
     firsts: dict[str, int] = field(default_factory=dict)
 
 
@@ -56,7 +57,8 @@ class _Work:
                 documents = self.encoder.documents(example, encoded.tally)
             except ValueError as error:
                 raise BadInput(f"{record.place}: {error}.") from None
-            contents = [np.array(document, dtype=np.int32).T for document in documents]  # Each is [length, 2].
+            # Each array has shape [length, 2], and holds a document's token ids and labels.
+            contents = [np.array(document, dtype=np.int32).T for document in documents]
             for at, content in enumerate(contents):
                 token = content[:, 0].max()
                 if token >= self.vocabulary:
@@ -71,9 +73,10 @@ class _Work:
 
 
 def _shared_prefix_length(chosen: np.ndarray, rejected: np.ndarray) -> int:
-    """Count the leading tokens that a pair's documents share and that predict no target in either.
+    """Return the length of the prefix that can be computed once for both documents of a preference pair.
 
-    chosen, rejected: [length, 2], token ids and labels.
+    The prefix is the leading tokens that are the same in both documents and are not followed by a target token in
+    either. `chosen` and `rejected` have shape [length, 2], and hold token ids and labels.
     """
     length = min(len(chosen), len(rejected))
     chosen, rejected = chosen[:length], rejected[:length]
@@ -131,7 +134,10 @@ def _chunks(reader: Reader) -> Iterator[_Chunk]:
 
 
 def _encode_all(chunks: Iterator[_Chunk], work: _Work, workers: int) -> Iterator[_Encoded]:
-    """Yield the encoded chunks in order, with at most about two per worker in flight."""
+    """Tokenize chunks of examples in worker processes, and yield the results in order.
+
+    To bound memory, only about two chunks per worker are submitted at a time.
+    """
     if workers < 2:
         yield from map(work.encode, chunks)
         return

@@ -8,19 +8,22 @@ _REPLY_HEADING = re.compile(r"\nAssistant:")
 
 
 def is_transcript(value: Any) -> bool:
-    """Return whether a value is a transcript. Without an `Assistant:` turn, it must open exactly as HH-RLHF's do."""
+    """Return whether a value is a conversation written as one string, under `Human:` and `Assistant:` headings.
+
+    A string with no `Assistant:` heading counts only if it starts as HH-RLHF's do, with two newlines and `Human:`.
+    """
     if not isinstance(value, str) or not _OPENING.match(value):
         return False
     return value.startswith("\n\nHuman:") or bool(_REPLY_HEADING.search(value))
 
 
 def awaits_a_reply(value: Any) -> bool:
-    """Return whether a value is a transcript that ends with an empty `Assistant:` turn."""
+    """Return whether a value is a `Human: ... Assistant: ...` transcript whose last `Assistant:` turn is empty."""
     return is_transcript(value) and value.rstrip().endswith("\nAssistant:")
 
 
 def transcript_turns(text: str, is_prompt: bool = False) -> list[dict[str, str]]:
-    """Split a transcript into turns. With `is_prompt`, a final empty `Assistant:` turn is left out."""
+    """Split a `Human: ... Assistant: ...` transcript into turns. With `is_prompt`, drop a final empty reply."""
     text = text.lstrip()
     asker = text.partition(":")[0]
     gap = "\n" if "\n\nAssistant:" not in text and "\nAssistant:" in text else "\n\n"
@@ -30,7 +33,10 @@ def transcript_turns(text: str, is_prompt: bool = False) -> list[dict[str, str]]
 
 
 def joined_transcript(prompt: str, reply: str) -> str:
-    """Join a transcript's prompt and reply. The cut may be before the `Assistant:` heading, after it, or mid-reply."""
+    """Join a prompt and a reply into one `Human: ... Assistant: ...` transcript.
+
+    The prompt may end before the last `Assistant:` heading, just after that heading, or partway through the reply.
+    """
     gap = "\n" if "\n\nAssistant:" not in prompt and "\nAssistant:" in prompt else "\n\n"
     if reply.lstrip().startswith("Assistant:"):
         return prompt.rstrip().removesuffix("Assistant:").rstrip() + gap + reply.lstrip()

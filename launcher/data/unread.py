@@ -1,8 +1,8 @@
-"""Detecting unread columns that change what their row means, so that the run can stop and ask.
+"""Detecting columns that training would ignore although they matter, so that the run can stop and ask the user.
 
-Most unread columns are harmless. The four kinds that are not: a good-or-bad verdict on the reply, a tie between a
-pair's replies, a class label beside a text, and media. Each is recognised by its values. A column's name matters only
-where the same values could be harmless, as 0 and 1 are in a column of ids.
+Most unread columns are harmless. Four kinds are not: a good-or-bad verdict on the reply, a tie between the replies of a
+preference pair, a class label beside a text, and images, audio or video. Each kind is recognised by its values. A
+column's name matters only where the same values could be harmless, as 0 and 1 are in a column of ids.
 """
 
 import re
@@ -18,7 +18,8 @@ from launcher.data.readers.reshaping import plain_value
 from launcher.recipe.schema import Source
 
 _MOST_COLUMNS = 200
-# A column with more distinct values than this, or with a longer value, is not a label.
+# A column is not treated as a label or a rating if it has more than `_MOST_VALUES` distinct values, or a value of more
+# than `_LONGEST_VALUE` characters.
 _MOST_VALUES = 1000
 _LONGEST_VALUE = 60
 
@@ -31,7 +32,8 @@ _BAD = _words(
     "bad down thumbs_down thumbsdown thumb_down 👎 dislike disliked downvote downvoted rejected reject incorrect wrong "
     "unhelpful not_helpful undesirable fail failed poor unsafe harmful"
 )
-# These values mean "bad" only beside other verdicts, or in a column that is named like a verdict.
+# Values that may mark a reply as bad. They count only if the column's other values, or the column's name, also suggest
+# a rating.
 _NO = _words("false no n 0 -1 negative")
 _YES = _words("true yes y 1 +1 positive")
 _GOOD = _words(
@@ -39,7 +41,8 @@ _GOOD = _words(
     "helpful desirable pass passed ok okay great excellent safe harmless neutral pending unrated none unknown"
 )
 _TIE = re.compile(r"(tie|tied|draw|equal|same|both|neither|no_preference)(_.*)?|both_?(bad|good)")
-# The _NAMES_ patterns match words in a column's name.
+# Each `_NAMES_...` pattern matches words in a column's name that suggest what the column holds. This one suggests a
+# rating of the reply.
 _NAMES_A_VERDICT = re.compile(
     r"label|good|correct|helpful|thumb|feedback|approv|accept|desir|verdict|vote|liked?\b|rating|stars|score|grade"
     r"|quality|reward|prefer|\bok\b|valid(?!ation)|\bpass(e[sd])?\b|success|keep"
@@ -48,7 +51,8 @@ _NAMES_A_FAULT = re.compile(
     r"bad|wrong|incorrect|unhelpful|undesir|reject|flagged|toxic|unsafe|harmful|spam|invalid"
     r"|(\b|thumbs?)down\b|downvote|error|hallucinat|\bfail"
 )
-# Flags and scales that describe an example, and say nothing of whether its reply is good.
+# Matches the names of columns that describe an example, such as `difficulty`, and do not rate its reply. A low or false
+# value in such a column does not mark the reply as bad.
 _NAMES_A_DESCRIPTION = re.compile(
     r"\b(difficulty|complexity|grade level|synthetic|translated|redacted|multi ?turn|skip prompt|markdown)\b"
     r"|^(has|contains|uses|needs|requires) (code|tools?|math|context|system|reasoning|input)\b"
@@ -73,7 +77,10 @@ _SIDE = re.compile(r"chosen|rejected")
 
 @dataclass
 class _Column:
-    """The values seen in one unread column. `values` becomes None once they are too many or too long for a label."""
+    """The values seen in one column that training does not read.
+
+    `values` becomes None once the values are too many or too long for the column to be a label or a rating.
+    """
 
     name: str
     values: Counter[str] | None = field(default_factory=Counter)
@@ -81,13 +88,17 @@ class _Column:
     # How many rows have a value.
     filled: int = 0
     _first_media: str | None = None
-    # Values of several words that end like a media file's name. Each may be a file name with spaces, or a sentence.
+    # The number of values that have several words and end with a media suffix such as .png. Such a value may be a file
+    # name with spaces, or just a sentence.
     _wordy_names: int = 0
     _first_wordy_name: str | None = None
 
     @property
     def place_of_media(self) -> str | None:
-        """The first row in which the column holds media. Values that may be sentences count only if most rows agree."""
+        """The file and line of the first row in which this column holds an image, audio or video, or None.
+
+        A value that could be either a file name or a sentence counts only if most of the column's values are like that.
+        """
         return self._first_media or (self._first_wordy_name if 2 * self._wordy_names > self.filled else None)
 
     @property
@@ -115,7 +126,7 @@ class _Column:
 
 
 class UnreadColumns:
-    """Collects the values of the unread columns in one source, for rows of one shape."""
+    """Collects the values of the columns that training does not read, for one data source and one data format."""
 
     def __init__(self, source: Source, shape: str, columns: dict[str, str]) -> None:
         self._source = source
@@ -123,7 +134,8 @@ class UnreadColumns:
         self._parts = columns
         self._columns: dict[str, _Column] = {}
         self._settled = set(map(plain_name, source.drop_rows))
-        # The chosen and rejected scores' columns, and the place of the first row in which the scores are equal.
+        # Set at the first preference pair whose two replies have equal scores. It holds the names of the two score
+        # columns, and that row's file and line.
         self._equal_scores: tuple[str, str, str] | None = None
 
     @property
@@ -143,7 +155,10 @@ class UnreadColumns:
                 self._compare_scores(name, record)
 
     def problem(self) -> str | None:
-        """Return an error message for the first column that changes its rows' meaning, with overrides that fix it."""
+        """Return an error message for the first unread column that seems to matter, such as a rating, or else None.
+
+        The message suggests overrides that resolve the problem.
+        """
         if self._equal_scores:
             chosen, rejected, place = self._equal_scores
             dropping = _override(f"data.drop_rows.{chosen}", f"{{{rejected}}}")
@@ -197,15 +212,17 @@ def _is_media(value: Any, name: str) -> bool:
         return False
     if isinstance(value, list):
         return bool(value) and (bool(MEDIA_NAME.fullmatch(name)) or _is_media(value[0], name))
-    if isinstance(value, dict):  # As `datasets` stores a picture or a sound, or as `as_json_value` names one.
-        has_bytes = "bytes" in value and not isinstance(value["bytes"], int | float)  # A number is only a size.
+    # `datasets` stores an image or a sound as a dict. `as_json_value` also replaces such an object with a dict.
+    if isinstance(value, dict):
+        # A number under the key `bytes` is just a size, and not the content of a media file.
+        has_bytes = "bytes" in value and not isinstance(value["bytes"], int | float)
         is_stored = has_bytes or "sampling_rate" in value or _is_media_class(str(value.get("python")))
         return is_stored or bool(MEDIA_NAME.fullmatch(name)) or _is_media(value.get("path") or "", name)
     return bool(MEDIA_NAME.fullmatch(name)) or _is_media_class(type(value).__name__)
 
 
 def _may_be_a_sentence(value: Any) -> bool:
-    """Return whether a value is three words or more, and does not begin as a path or a printed list does."""
+    """Return whether a value could be a sentence: it has three or more words and starts unlike a path or a list."""
     words = value.split(maxsplit=2) if isinstance(value, str) else []
     return len(words) > 2 and not re.search(r"[/\\\[]", words[0])
 
@@ -219,12 +236,13 @@ def _spelling(value: str) -> str:
 
 
 def _bad_verdicts(column: _Column) -> list[str]:
-    """List the column's values that mark a reply as bad, or none if the column is not a verdict."""
+    """List the column's values that mark a reply as bad. The list is empty if the column does not rate replies."""
     values = {value: _spelling(value) for value in column.values or ()}
     spellings = set(values.values())
     words = column.words
     is_named = bool(_NAMES_A_VERDICT.search(words))
-    # In a column such as `toxic`, true or a high score is bad. In `non_toxic` or `error_free` it is good again.
+    # In a column named for a fault, such as `toxic`, true or a high score means a bad reply. A negation in the name, as
+    # in `non_toxic` or `error_free`, cancels this inversion.
     is_inverted = bool(_NAMES_A_FAULT.search(words)) != bool(_NEGATION.search(words))
     if spellings & _BAD and (is_named or spellings <= _BAD | _NO | _YES | _GOOD):
         return [value for value, spelling in values.items() if spelling in _BAD | _NO]
@@ -233,7 +251,8 @@ def _bad_verdicts(column: _Column) -> list[str]:
     if spellings <= _NO | _YES | _GOOD and not _NAMES_A_NUMBER.search(words):
         if is_inverted:
             return [value for value, spelling in values.items() if spelling in _YES]
-        if "-1" in spellings and (is_named or len(spellings) > 1):  # With votes of -1, 0 and 1, only -1 is bad.
+        # If the column holds votes of -1, 0 and 1, then 0 is neutral and only -1 marks a bad reply.
+        if "-1" in spellings and (is_named or len(spellings) > 1):
             return ["-1"]
         is_sentiment = "negative" in spellings and "sentiment" in words
         if (is_named or len(spellings) > 1) and not is_sentiment:
@@ -248,7 +267,7 @@ def _bad_verdicts(column: _Column) -> list[str]:
 
 
 def _ties(column: _Column) -> list[str]:
-    """List the column's values that mark a pair as a tie, or as having its replies the wrong way round."""
+    """List the column's values that mark a preference pair as a tie, or as having chosen and rejected swapped."""
     values = list(column.values or ())
     if _NAMES_A_TIE.search(column.words):
         return [value for value in values if value in _YES]
@@ -258,7 +277,7 @@ def _ties(column: _Column) -> list[str]:
 
 
 def _is_class(column: _Column) -> bool:
-    """Return whether a column beside a text looks like a class label, by its name or by its repeated values."""
+    """Return whether a column looks like a class label, judging by its name or by how often its values repeat."""
     values = column.values or Counter[str]()
     words = column.words
     if _NAMES_A_CLASS.search(words):
@@ -268,7 +287,10 @@ def _is_class(column: _Column) -> bool:
 
 
 def _unwanted(column: _Column, values: list[str], meaning: str) -> str | None:
-    """Return the error message for a column's unwanted `values`, or None if there are none."""
+    """Return an error message that suggests dropping the rows in which `column` has one of `values`.
+
+    `meaning` says what those values seem to indicate. Returns None if `values` is empty.
+    """
     if not values or not column.values:
         return None
     count = sum(column.values[value] for value in values)

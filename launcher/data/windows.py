@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 WINDOW_CHARACTERS = 2**18
-# The overlap on each side of a window. No token depends on text that is further away than this.
+# The number of characters of overlap on each side of a window of text. Text further away than this is assumed not to
+# affect how the window is tokenized.
 _CONTEXT_CHARACTERS = 2**12
 _IDS_AND_OFFSETS: dict[str, Any] = {
     "add_special_tokens": False,
@@ -21,16 +22,19 @@ _IDS_AND_OFFSETS: dict[str, Any] = {
 
 
 def tokenize_in_windows(tokenizer: "PreTrainedTokenizerBase", text: str) -> tuple[np.ndarray, np.ndarray | None]:
-    """Return a text's token ids [tokens], without start or end tokens, and their character offsets [tokens, 2].
+    """Tokenize a text in windows, to bound memory. Return the token ids and each token's character offsets.
 
-    Each window is tokenized with some overlap on both sides, and only the tokens that start inside it are kept, so the
-    result equals that of tokenizing the whole text. A slow tokenizer gives no offsets, and gets the text in one piece.
+    The ids have shape [tokens] and include no added start or end token. The offsets have shape [tokens, 2].
+
+    Each window is tokenized with some overlap on both sides, and only the tokens that start inside the window are kept,
+    so the result equals that of tokenizing the whole text. A slow (pure Python) tokenizer gets the whole text at once,
+    and the offsets are then None.
     """
     if not tokenizer.is_fast:
         return np.array(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int32), None
     ids, offsets = [], []
-    opening = 0  # Where the window starts, with its overlap.
-    position = 0  # Where it starts without.
+    opening = 0  # The character offset at which the current window starts, including its left overlap.
+    position = 0  # The character offset at which the current window starts, excluding its left overlap.
     while True:
         closing = position + WINDOW_CHARACTERS + _CONTEXT_CHARACTERS
         encoded = tokenizer(text[opening:closing], **_IDS_AND_OFFSETS)
@@ -45,7 +49,8 @@ def tokenize_in_windows(tokenizer: "PreTrainedTokenizerBase", text: str) -> tupl
         if is_last:
             return np.concatenate(ids), np.concatenate(offsets)
         position += WINDOW_CHARACTERS
-        # The next window opens where a token ends, so that a long run of digits or spaces is cut in the same places.
+        # Start the next window's overlap at a token boundary. Otherwise a long run of digits or spaces could be split
+        # into different tokens than in the previous window.
         earlier = places[: starts.searchsorted(position - _CONTEXT_CHARACTERS), 1]
         opening = min(int(earlier[-1]), position - 1) if len(earlier) else opening
 

@@ -1,10 +1,12 @@
 """Composing a recipe from its defaults, its files and the command line.
 
-Every file and override is first reduced to a flat list of `Setting`s, each a key, a value and where it was written
-(see `layers.py`). The settings are applied in order to a copy of the bundled defaults, so the later wins: the files in
-a `defaults:` list, then the file itself, then the command line. Choosing a *group's* option, such as `method=qlora`,
-swaps in that option's keys and keeps the user's values for those that still exist. Finally `${...}` references are
-resolved, local paths are made absolute, and pydantic validates the result.
+Every file and override is first reduced to a flat list of `Setting`s, each a key, a value and where it was written (see
+`layers.py`). The settings are applied in order to a copy of the bundled defaults, so later settings win. The files in a
+`defaults:` list come first, then the recipe file itself, then the command line.
+
+The sections `objective`, `method` and `strategy` are *groups*, whose keys depend on the option that is chosen. Choosing
+an option, such as `method=qlora`, swaps in that option's keys and keeps the user's values for the keys that still
+exist. Finally `${...}` references are resolved, local paths are made absolute, and pydantic validates the result.
 
 A recipe keeps the settings that it was composed from, so that `amended` can compose it again with more overrides.
 """
@@ -58,7 +60,7 @@ def load_recipe(
 def read_recipe(
     recipe: str | os.PathLike[str] | None, recipe_dirs: Sequence[str | os.PathLike[str]] = ()
 ) -> tuple[str, list[Setting]]:
-    """Find a recipe, and return its name and the settings of its files."""
+    """Find a recipe. Return its name, and the settings from its file and from the files that it extends."""
     folders = recipe_folders(recipe_dirs)
     if recipe is None:
         return "train", []
@@ -73,7 +75,10 @@ def read_recipe(
 
 
 def _settings_of_run(run: Path) -> tuple[str, list[Setting]]:
-    """Return the name and settings that resume a run. They use the run's copies of its template and initial adapter."""
+    """Return the recipe name and the settings with which to resume the run in the folder `run`.
+
+    The settings point to the copies of the chat template and the initial adapter that the run folder holds.
+    """
     if not (run / "recipe.yaml").is_file():
         raise BadInput(f"the run in {run} has not taken a step. Start it by its own command.")
     settings = file_settings(find_recipe(str(run / "recipe.yaml"), []), [])
@@ -91,13 +96,17 @@ def compose_recipe(
     is_check: bool = False,
     is_quiet: bool = False,
 ) -> Recipe:
-    """Compose and validate a recipe. With `is_check`, the model's name and environment variables may be missing."""
+    """Compose and validate a recipe.
+
+    With `is_check`, the recipe is only being checked, so an unset `model.name` or environment variable is not an error.
+    """
     draft = _Draft(is_check, is_quiet)
     for setting in settings:
         draft.apply(setting)
     for key in ("strategy.config", "strategy.device_map"):
         draft.anchor(key)
-    # Record the layout before the command line changes it: only the files' layout is saved for other hardware.
+    # Record the strategy and the other layout keys before applying the overrides. The recipe that a run saves for use
+    # on other hardware keeps only the values from the recipe files.
     portable = {key: copy.deepcopy(draft.get(key)) for key in ("strategy", *LAYOUT_KEYS)}
     overrides = list(overrides)
     pending = override_settings(overrides)
@@ -106,7 +115,9 @@ def compose_recipe(
         group, _, inner = setting.key.partition(".")
         choices = [at for at, later in enumerate(pending) if later.key == f"{group}.name"]
         if group in GROUPS and choices and inner.partition(".")[0] not in draft.tree[group]:
-            pending.insert(choices[0] + 1, setting)  # Apply a key such as method.rank after the later method=lora.
+            # The key, such as method.rank, does not exist yet. Postpone it until after the later override that chooses
+            # the option, such as method=lora.
+            pending.insert(choices[0] + 1, setting)
         else:
             draft.apply(setting)
     return draft.validate(
@@ -121,7 +132,7 @@ def amended(recipe: Recipe, overrides: Iterable[str | Setting]) -> Recipe:
 
 
 def with_values(recipe: Recipe, values: dict[str, Any], origin: str) -> Recipe:
-    """Return the recipe with some keys set by shardfit. Error messages name `origin` as the values' source."""
+    """Return a copy of the recipe with `values` set. An error about one of the values names `origin` as its source."""
     return amended(recipe, as_settings(values, origin)) if values else recipe
 
 
@@ -131,7 +142,7 @@ def as_settings(values: dict[str, Any], origin: str) -> list[Setting]:
 
 @cache
 def _hydra_defaults(*choices: str) -> dict[str, Any]:
-    # The caller may itself be a Hydra application, so restore its global state afterwards.
+    # The calling program may use Hydra itself, so save Hydra's global state here and restore it afterwards.
     callers = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
@@ -184,7 +195,8 @@ class _Draft:
         current = self.tree[section][name]
         if inner:
             value = {inner: value}
-        # Mappings are merged, except a device map or a RoPE scaling: a mix of two of those would be meaningless.
+        # Merge a new dict into the key's current dict. A new `device_map` or `rope_scaling` replaces the old one
+        # instead, because a mix of two would be meaningless.
         if isinstance(current, dict) and isinstance(value, dict) and value and (inner or name not in _WHOLE_MAPPINGS):
             value = current | value
         self.tree[section][name] = value
@@ -214,7 +226,10 @@ class _Draft:
         raise BadInput(f"{problem} is not a recipe key. {did_you_mean(setting.key, same_name or keys)}")
 
     def _switch(self, group: str, option: str, setting: Setting) -> None:
-        """Switch a group to another option, keeping the user's settings for the keys that the new option has too."""
+        """Switch `objective`, `method` or `strategy` to another option, such as `method=lora`.
+
+        The user's settings are kept for the keys that the new option also has.
+        """
         if option not in group_options(group):
             hint = did_you_mean(option, group_options(group))
             raise BadInput(f"{group}={option} (in {setting.origin}) does not exist. {hint}")
@@ -268,10 +283,11 @@ class _Draft:
             )
         base = (key != "output.dir" and self.sources[key].folder) or Path.cwd()
         path = os.path.normpath(base / os.path.expanduser(value))  # noqa: PTH111 (Path raises for an unknown user)
-        # An environment variable's value must never be sent to the Hub as a name.
+        # A data source such as org/name is taken for a data set on the Hub, unless it came from an environment
+        # variable. Such a variable may be private, so its value must never be sent to the Hub.
         looks_like_hub_name = _HUB_DATA.fullmatch(value) and not _FILE_LIKE.fullmatch(value)
         is_hub_data = key in SOURCE_KEYS and not from_environment and looks_like_hub_name
-        # Path.exists would raise for a long text, such as a chat template.
+        # Use os.path.exists, because Path.exists raises if the value is too long for a path, as a chat template may be.
         if os.path.exists(path) or (key in LOCAL_PATH_KEYS and not is_hub_data):  # noqa: PTH110
             return path
         if from_environment and not self._is_check:
@@ -294,7 +310,10 @@ class _Draft:
 
 
 def _reason(problems: list[Any]) -> str:
-    """Merge pydantic's errors for one key into a sentence. It gives one error for each type that the key accepts."""
+    """Merge pydantic's errors for one key into a sentence.
+
+    There may be several errors, because pydantic reports one for each type that the key accepts.
+    """
     for problem in problems:
         if problem["type"] == "extra_forbidden":
             name = str(problem["loc"][-1])

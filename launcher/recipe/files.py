@@ -1,4 +1,4 @@
-"""Reading users' files of settings as plain data."""
+"""Reading users' YAML and JSON settings files safely, as plain dicts and lists."""
 
 import re
 from pathlib import Path
@@ -15,12 +15,15 @@ MAX_YAML_DEPTH = 20
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `2e-4` as a number and a date as text, and refuses a key that is written twice."""
+    """A YAML loader that reads `2e-4` as a number, reads a date as a string, and refuses a duplicate key."""
 
     _merged = 0
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        """Apply YAML's `<<` merge keys, within a limit. Nested merges can double a mapping's size at every level."""
+        """Apply YAML's `<<` merge keys, and raise ValueError if they produce too many entries.
+
+        The limit is needed because nested merges can double a mapping's size at every level.
+        """
         super().flatten_mapping(node)
         self._merged += len(node.value)
         if self._merged > 10 * MAX_YAML_VALUES:
@@ -34,7 +37,7 @@ class _Loader(yaml.SafeLoader):
             if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
             seen.add(key.value)
-            # A commit such as 1234e56 or 0123456 is not a number.
+            # Keep `revision` as a string, because YAML would read a commit hash such as 1234e56 or 0123456 as a number.
             if key.value == "revision" and value.tag.endswith((":int", ":float")):
                 value.tag = "tag:yaml.org,2002:str"
         return super().construct_mapping(node, deep)
@@ -50,7 +53,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node
 
 
 class _TextLoader(_Loader):
-    """A loader that keeps numbers as the text that was written."""
+    """A YAML loader that returns each number as a string, exactly as it was written."""
 
 
 for _kind in ("int", "float"):
@@ -71,7 +74,7 @@ def read_settings_text(path: Path) -> str:
 
 
 def read_mapping(path: Path, numbers_as_text: bool = False) -> dict[str, Any]:
-    """Read a YAML or JSON file of keys and values, within the limits on size."""
+    """Read a YAML or JSON file as a dict. Raises BadInput if the file is too large or too deeply nested."""
     return parse_mapping(read_settings_text(path), str(path), numbers_as_text)
 
 
@@ -94,7 +97,7 @@ def _without_tabs(text: str) -> str:
 
 
 def parse_mapping(text: str, path: str, numbers_as_text: bool = False) -> dict[str, Any]:
-    """Parse YAML or JSON keys and values. `path` says where the text came from."""
+    """Parse YAML or JSON text as a dict. `path` names the text's source in error messages."""
     try:
         content = yaml.load(_without_tabs(text), _TextLoader if numbers_as_text else _Loader)
     except yaml.MarkedYAMLError as error:

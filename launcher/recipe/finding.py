@@ -1,4 +1,8 @@
-"""Finding a recipe: beside the file that names it, in a team's folders, among the bundled ones, or at a URL."""
+"""Finding a recipe by name, path or URL.
+
+A name is looked for beside the recipe that refers to it, then in the user's recipe folders, then among the bundled
+recipes.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -16,11 +20,14 @@ SUFFIXES = (".yaml", ".yml")
 
 @dataclass(frozen=True)
 class Found:
-    """A recipe file on this machine. `root` is its git checkout and `url` its web address, if it is remote."""
+    """A recipe file on this machine, which may be the cached copy of a remote recipe.
+
+    For a recipe from git, `root` is the folder of the checkout. For a recipe from the web, `url` is its address.
+    """
 
     path: Path
     name: str
-    # How messages name the file.
+    # The path or URL by which messages to the user refer to this file.
     shown: str
     root: Path | None = None
     url: str | None = None
@@ -32,7 +39,7 @@ class Found:
 
 
 def recipe_folders(named: Sequence[str | os.PathLike[str]] = ()) -> list[Path]:
-    """List the team's recipe folders, in the order that they are searched."""
+    """List the folders to search for recipes, in order: those in `named`, then those in SHARDFIT_RECIPE_PATH."""
     for folder in named:
         if not Path(folder).expanduser().is_dir():
             raise BadInput(f"--recipe-dir {folder} is not a folder.")
@@ -56,8 +63,9 @@ def bundled_names() -> list[str]:
 def find_recipe(reference: str, folders: Sequence[Path], parents: Sequence[Found] = ()) -> Found:
     """Find a recipe by name, path or URL.
 
-    `parents` is the chain of files whose `defaults:` led here, nearest last. A file never finds itself, so it can
-    extend a recipe of the same name in a folder that is searched later.
+    `parents` is the chain of recipe files whose `defaults:` lists led to this reference, with the direct parent last.
+    Those files are skipped in the search, so a recipe can extend another of the same name in a folder that is searched
+    later.
     """
     near = parents[-1] if parents else None
     if is_url(reference):

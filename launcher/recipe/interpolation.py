@@ -1,4 +1,7 @@
-"""Resolving `${a.b}` and `${oc.env:NAME}` in a recipe. OmegaConf is not used: it would run any registered resolver."""
+"""Resolving `${a.b}` and `${oc.env:NAME}` references in a recipe.
+
+OmegaConf is not used for this, because it would let a recipe run the code of any registered resolver.
+"""
 
 import os
 import re
@@ -14,7 +17,7 @@ _REFERENCE = re.compile(r"(\\?)\$\{([^{}]*)\}")
 
 
 class References:
-    """Resolves the references in a tree of recipe values."""
+    """Resolves the `${...}` references in a nested dict of recipe values."""
 
     def __init__(self, tree: dict[str, Any], is_check: bool = False) -> None:
         self._is_check = is_check
@@ -26,7 +29,10 @@ class References:
         return {key: self._resolve(value, (key,)) for key, value in self._tree.items()}
 
     def _resolve(self, value: Any, chain: tuple[str, ...]) -> Any:
-        """Fill in a value's references. `chain` runs from the key being filled to the key that holds `value`."""
+        """Return `value` with its `${...}` references replaced.
+
+        `chain` lists the keys whose references were followed to get here, and ends with the key that holds `value`.
+        """
         if isinstance(value, dict):
             return {name: self._resolve(child, (*chain[:-1], f"{chain[-1]}.{name}")) for name, child in value.items()}
         if isinstance(value, list):
@@ -48,7 +54,7 @@ class References:
         return text
 
     def _is_text(self, reference: str, key: str) -> bool:
-        """Return whether a `${...}` is part of a prompt's wording, as in "Write prices as ${price}"."""
+        """Return whether a `${...}` is literal text in a prompt, as in "Write prices as ${price}"."""
         is_in_a_prompt = key.startswith(PROMPT_KEYS) or (key.startswith(SOURCE_KEYS) and ".columns." in key)
         section, _, name = reference.strip().partition(".")
         keys = self._tree.get(section)
@@ -75,12 +81,15 @@ class References:
         return self._resolve(value, (*chain, reference))
 
     def _environment(self, arguments: str, key: str) -> str:
-        if key.count(".") == 2:  # An entry in a list of sources, such as data.path.path.
+        # The `path` of an entry in a list of sources arrives here as data.path.path. Treat it as data.path.
+        if key.count(".") == 2:
             key = key.removesuffix(".path")
         if key not in (*LOCAL_PATH_KEYS, *MAYBE_PATH_KEYS):
             raise BadInput(f"{key} reads the environment, which only a local path may do. Write the value out.")
         name, comma, default = (part.strip() for part in arguments.partition(","))
-        if _SECRET.search(name):  # A path goes into the run's recipe and its model card, which get shared.
+        # Refuse a variable that looks like a secret. Its value would be written into the run's recipe and model card,
+        # which get shared.
+        if _SECRET.search(name):
             raise BadInput(f"{key} reads the environment variable {name}, which looks like a secret. Use another.")
         if self._is_check and not comma:
             default = name

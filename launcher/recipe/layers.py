@@ -19,13 +19,16 @@ from launcher.recipe.values import is_regex
 
 GROUPS = ("objective", "method", "strategy")
 MAX_FILES = 32
-# The value of a `~key` override, which restores the key's default.
+# A sentinel that stands as the value of a `~key` override. Such an override restores the key's default.
 RESET = object()
 
 
 @dataclass(frozen=True)
 class Setting:
-    """One key's value, and where it was written. A relative path starts from `folder`, or else the working folder."""
+    """One recipe key with its value, and the place (`origin`) where the value was written.
+
+    If the value is a relative path, it is relative to `folder`, or to the working directory if `folder` is None.
+    """
 
     key: str
     value: Any
@@ -35,7 +38,7 @@ class Setting:
 
 
 def file_settings(found: Found, folders: Sequence[Path]) -> list[Setting]:
-    """List the settings of a recipe file, after those of the files in its `defaults:` list."""
+    """List the settings of the files that a recipe's `defaults:` list names, followed by the recipe's own settings."""
     return list(_expand((found,), folders, opened=[]))
 
 
@@ -61,7 +64,8 @@ def _expand(chain: tuple[Found, ...], folders: Sequence[Path], opened: list[Foun
         raise BadInput(f"{found.shown}: defaults should be a list, such as `defaults: [base]`.")
     flat = [pair for name, whole in content.items() for pair in _flatten(str(name), whole, found.shown)]
     settings = [placed(key, value, key) for key, value in flat]
-    # As in Hydra, `_self_` says where the file's own settings go. By default they come last.
+    # As in Hydra, a `_self_` entry in `defaults:` marks where the file's own settings are applied. Without that entry
+    # they are applied last.
     if "_self_" not in entries:
         entries = [*entries, "_self_"]
     for entry in entries:
@@ -88,7 +92,7 @@ def _flatten(key: str, value: Any, file: str) -> Iterator[tuple[str, Any]]:
     if "." in key or key in ("version", "provenance"):
         yield key, value
     elif isinstance(value, dict):
-        # The group's name goes first, because it decides which of the other keys exist.
+        # Yield a section's `name` key first, because a choice such as `method.name` decides which other keys exist.
         for name in sorted(value, key=lambda name: name != "name"):
             yield f"{key}.{name}", value[name]
     elif value is not None:
@@ -112,7 +116,10 @@ def override_settings(overrides: Sequence[str | Setting]) -> list[Setting]:
 
 
 def _parse_override(text: str) -> tuple[str, Any]:
-    """Parse `key=value`. Text keys take their value literally, and most others go through Hydra's grammar."""
+    """Parse a `key=value` override.
+
+    For a key that holds a string, the value is taken literally. Most other values are parsed by Hydra's grammar.
+    """
     written_key, equals, raw = text.partition("=")
     key = written_key.lstrip("+")
     if key.startswith("~"):
@@ -122,11 +129,14 @@ def _parse_override(text: str) -> tuple[str, Any]:
         if os.path.isfile(text) and not text.endswith((".yaml", ".yml")):  # noqa: PTH113 (Path raises on a long text)
             advice = f"If that file is the data, write {shlex.quote(f'data.path={text}')}."
         raise BadInput(f"{text!r} is not an override. {advice}")
-    if key == "strategy.device_map" and raw.startswith("{"):  # Hydra's grammar has no quoted keys, which JSON needs.
+    # Parse a device map as YAML, because it may be JSON with quoted keys, which Hydra's grammar rejects.
+    if key == "strategy.device_map" and raw.startswith("{"):
         return key, parse_mapping(re.sub(r":(?=\d+[,}])(?<!cuda:)", ": ", raw.replace(":cuda", ": cuda")), key)
     if key in SOURCE_KEYS and raw.startswith("[") and raw.endswith("]"):
         if "{" in raw or raw[1:2] in "'\"":
-            spaced = re.sub(r"([{,] ?[a-z_]+):", r"\1: ", raw)  # YAML needs a space after a colon, and Hydra does not.
+            # The list is parsed as YAML, so add the space after each key's colon that YAML needs and Hydra's syntax
+            # omits.
+            spaced = re.sub(r"([{,] ?[a-z_]+):", r"\1: ", raw)
             return key, parse_mapping(f"sources: {spaced}", key)["sources"]
         return key, [part.strip() for part in raw[1:-1].split(",")]
     is_quoted = len(raw) > 1 and raw[0] == raw[-1] and raw[0] in "'\""

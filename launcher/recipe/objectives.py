@@ -1,6 +1,6 @@
-"""What each objective needs, and the defaults of its recipe keys. The losses are in `launcher/objectives/`.
+"""What each training objective needs, and the defaults of its recipe keys. The losses are in `launcher/objectives/`.
 
-This table imports no torch, so that a recipe and the first rows of its data can be checked at once.
+This module does not import torch, so a recipe and the first rows of its data can be checked without that slow import.
 """
 
 from dataclasses import dataclass, field
@@ -9,12 +9,13 @@ from typing import Any
 
 @dataclass(frozen=True)
 class ExampleKind:
-    """What one row of training data has to be."""
+    """The kind of example that an objective trains on: a single example, or a preference pair."""
 
     noun: str
-    # The names of the documents that one example becomes. They always stay together in a micro-batch.
+    # A name for each tokenized document that one example becomes, such as "chosen" and "rejected" for a preference
+    # pair. The documents of one example always stay in the same micro-batch.
     sides: tuple[str, ...] = ("",)
-    # The `data.format` that rows are read in. With None, the user's setting or the columns decide.
+    # The `data.format` in which rows must be read. If it is None, the user's setting or the rows' columns decide.
     format: str | None = None
 
     @property
@@ -28,19 +29,20 @@ PAIR = ExampleKind("pair", sides=("chosen", "rejected"), format="preference")
 
 @dataclass(frozen=True)
 class Needs:
-    """What an objective asks of the data and of the run."""
+    """What a training objective requires of the data and of the run."""
 
     examples: ExampleKind = SINGLE
     # Whether a reference model has to score every document before the first step.
     reference_scores: bool = False
-    # Whether the loss compares replies' log-probabilities. Dropout is then off, and a prompt is never a target.
+    # Whether the loss compares the log-probabilities of two replies. If so, dropout must be off, and prompt tokens
+    # cannot be trained on.
     compares_replies: bool = False
 
 
 @dataclass(frozen=True)
 class ObjectiveKind:
     needs: Needs
-    # What `optimizer.lr=auto` means under `method=full`, and for an adapter.
+    # The learning rates that `optimizer.lr=auto` chooses for full fine-tuning and for training an adapter.
     full_learning_rate: float
     adapter_learning_rate: float
     # The objective's keys in the recipe's `objective` section, with their defaults.

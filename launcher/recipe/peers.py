@@ -1,13 +1,16 @@
-"""What other tools call our keys. The importers read settings by these names, and errors suggest keys by them."""
+"""The names that other fine-tuning tools use for shardfit's recipe keys.
 
-# For each of our keys, other tools' settings whose values carry over unchanged.
+The importers look up settings by these names. Error messages use the names to suggest the matching shardfit key.
+"""
+
+# Maps recipe keys for LoRA variants to other tools' names for the same settings. The values need no conversion.
 OPTIMIZATIONS_BY_KEY = {
     "method.dora": ("use_dora", "peft_use_dora"),
     "method.rslora": ("use_rslora", "peft_use_rslora"),
 }
 SYSTEM_PROMPT = ("default_system_message", "default_system", "system_prompt")
 PATIENCE = ("early_stopping_patience", "early_stopping_steps")
-# Trainer's flags, and what other scripts call them.
+# Maps each flag of a script that uses transformers' Trainer to the names that other scripts use for that flag.
 SPELLINGS = {
     "model_name_or_path": ("model", "model_name", "base_model"),
     "data_path": ("dataset", "dataset_name", "train_file", "train_data_path"),
@@ -93,7 +96,7 @@ _DIFFERENCES = {"train.batch_size": "counts all the sequences of a step, on all 
 
 
 def our_key(name: str) -> str | None:
-    """Find the key for another tool's setting, with or without a section before it."""
+    """Return the recipe key that matches another tool's setting, or None. Any section prefix in `name` is ignored."""
     return _KEYS.get(name.rpartition(".")[2].lower().replace("-", "_"))
 
 

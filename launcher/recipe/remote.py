@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 _WEB_SECONDS = 20
 _GIT_SECONDS = 120
 _FORMS = "Use https://host/file.yaml, or git+https://host/repo.git@REVISION#file.yaml (also git+ssh and git+file)."
-# Nothing in a repository is run or followed: no hooks, filters, links or submodules.
+# The git command, with options that keep an untrusted repository from running hooks, creating symbolic links or
+# fetching submodules.
 _GIT = ["git", "-c", "core.hooksPath=/dev/null", "-c", "core.symlinks=false", "-c", "submodule.recurse=false"]
 
 
@@ -50,7 +51,7 @@ def _cache_of(url: str) -> Path:
 def _write_to_cache(file: Path, content: bytes) -> None:
     """Write a cache file atomically, since several ranks may fetch the same URL at once."""
     with drafted_file(file) as draft:
-        draft.touch(mode=0o600)  # The recipe may be private.
+        draft.touch(mode=0o600)  # Make the file readable only by its owner, because the recipe may be private.
         draft.write_bytes(content)
 
 
@@ -66,7 +67,8 @@ class _OnlyHttps(urllib.request.HTTPRedirectHandler):
 def download(url: str, may_be_absent: bool) -> Path | None:
     """Download a YAML file into the cache and return its path. If the host is unreachable, use the cached copy.
 
-    With `may_be_absent`, return None for a file that the server does not have, and remember that for offline use.
+    With `may_be_absent`, return None if the server does not have the file. The absence is cached too, so that the
+    result is the same offline.
     """
     if not url.startswith("https://"):
         raise BadInput(f"{shown_url(url)} cannot be trusted to be what its author wrote. {_FORMS}")
@@ -127,7 +129,10 @@ def checkout(written: str) -> Path:
 
 
 def _is_complete(files: Path) -> bool:
-    """Return whether a cached checkout still has all its files. Scratch purges delete files but leave folders."""
+    """Return whether a cached git checkout still has all its files.
+
+    The folder's existence is not enough, because clusters purge old files from scratch space but leave the folders.
+    """
     count = files.with_suffix(".count")
     return files.is_dir() and count.exists() and _file_count(files) >= int(count.read_bytes())
 
@@ -138,7 +143,8 @@ def _file_count(folder: Path) -> int:
 
 def _fetch(url: str, revision: str, cache: Path) -> str:
     """Fetch a revision, check its files out into `cache/<commit>`, and return the commit."""
-    # Inside a git hook, as in a team's CI, these two variables would point at the user's own repository.
+    # Remove two variables that git sets when it runs a hook. If shardfit is called from a hook, they would make the
+    # commands below act on the user's own repository.
     inherited = {name: value for name, value in os.environ.items() if name not in ("GIT_WORK_TREE", "GIT_INDEX_FILE")}
     with tempfile.TemporaryDirectory(dir=cache, prefix=".") as scratch:
         environment = inherited | {"GIT_DIR": f"{scratch}/git", "GIT_TERMINAL_PROMPT": "0", "GIT_LFS_SKIP_SMUDGE": "1"}
@@ -164,6 +170,7 @@ def _fetch(url: str, revision: str, cache: Path) -> str:
                     git(f"--work-tree={files}", "checkout", "--quiet", commit, "--", ".")
                     _write_to_cache(cache / f"{commit}.count", b"%d" % _file_count(files))
             except OSError:
-                if not _is_complete(cache / commit):  # Otherwise another rank checked out the same commit first.
+                # If the checkout is complete, another rank finished the same commit first, and the error is harmless.
+                if not _is_complete(cache / commit):
                     raise
     return commit

@@ -13,7 +13,8 @@ from launcher.recipe.interpolation import escape
 from launcher.recipe.schema import ADAPTER_KEYS, LAYOUT_KEYS, LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe
 from launcher.utils.digests import adapter_digest, content_digest
 
-# These keys affect a run only through the examples, which have their own fingerprint.
+# The keys that control how data is read. They are left out of the settings that identify a run, because their only
+# effect is on the examples, which are hashed separately.
 _READING_KEYS = tuple(
     f"data.{name}" for name in ("format", "columns", "drop_rows", "ignore_columns", "split", "subset", "limit")
 )
@@ -30,7 +31,10 @@ def _resolved(recipe: Recipe) -> dict[str, Any]:
 
 
 def recipe_yaml(recipe: Recipe, as_written: bool = False) -> str:
-    """Return the composed recipe as YAML. `as_written` keeps `${...}` references and a relative `output.dir`."""
+    """Return the composed recipe as YAML.
+
+    With `as_written`, `${...}` references stay unresolved and a relative `output.dir` stays relative.
+    """
     tree = escape(recipe.model_dump(mode="json", exclude_unset=True))
     if not as_written:
         return _dump(tree)
@@ -43,13 +47,16 @@ def recipe_yaml(recipe: Recipe, as_written: bool = False) -> str:
 
 
 def portable_yaml(recipe: Recipe, data_fingerprint: str | None = None) -> str:
-    """Return the recipe as YAML to run on other hardware, without the command line's layout or the run folder."""
+    """Return the recipe as YAML that can be run on other hardware.
+
+    Command-line overrides of the strategy and other layout keys are left out, and `output.dir` is reset to `auto`.
+    """
     tree = escape(_resolved(recipe))
     for key, value in recipe.portable_layout.items():
         section, _, name = key.partition(".")
         tree[section] = tree[section] | {name: value} if name else value
     tree["output"]["dir"] = "auto"
-    # Drop a build suffix such as +cu130, which depends on the hardware.
+    # Record each package's version without a build suffix such as +cu130, because the suffix depends on the hardware.
     versions = {package: version(package).partition("+")[0] for package in _PACKAGES}
     tree["provenance"] = {"versions": versions, "data": data_fingerprint}
     return _dump(tree)
@@ -77,7 +84,7 @@ def _dump(tree: dict[str, Any]) -> str:
 
 
 def command_line_layout(recipe: Recipe) -> list[str]:
-    """List the overrides that turn `portable_yaml` back into this recipe."""
+    """List the overrides of the strategy and other layout keys that `portable_yaml` leaves out of this recipe."""
     tree = recipe.model_dump(mode="json", exclude_unset=True)
     before = dict(recipe.portable_layout)
     before |= {f"strategy.{name}": value for name, value in before.pop("strategy").items()}
@@ -99,7 +106,10 @@ def is_decisive(key: str) -> bool:
 
 
 def decisive_settings(recipe: Recipe) -> dict[str, Any]:
-    """Return the settings that decide a run's result, apart from its length. A local file is given as its hash."""
+    """Return the settings that determine a run's result, other than how long it trains.
+
+    A setting that names a local file or folder is replaced by a hash of the content.
+    """
     left_out = (*_NOT_DECISIVE, *(ADAPTER_KEYS if recipe.model.adapter else ()))
     settings = {key: value for key, value in flat_settings(recipe).items() if key not in left_out}
     for key in MAYBE_PATH_KEYS:
@@ -111,7 +121,7 @@ def decisive_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def default_settings(recipe: Recipe) -> dict[str, Any]:
-    """Return each key's default, under the recipe's method and objective."""
+    """Return the default value of each key, given the recipe's choice of method and objective."""
     choices = [f"method={recipe.method.name}", f"objective={recipe.objective.name}"]
     return flat_settings(load_recipe(None, ["model.name=none", *choices]))
 

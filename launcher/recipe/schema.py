@@ -1,4 +1,4 @@
-"""Every recipe key's type, limits and meaning. The defaults are in recipes/defaults.yaml and the group files.
+"""Every recipe key's type, limits and meaning. The defaults are in the YAML files under recipes/.
 
 `python -m scripts.key_reference` generates docs/keys.md from the docstring below each key.
 """
@@ -31,12 +31,14 @@ MAX_LENGTH_LIMIT = 2**24
 MAX_PROMPTS = 20
 # The batch size that `train.batch_size=auto` chooses, unless the data is small.
 USUAL_BATCH_SIZE = 16
-# With `data.max_length=auto`, raw text is split at this length and examples are packed to it.
+# With `data.max_length=auto`, raw text is split into pieces of this many tokens, and examples are packed into sequences
+# of this many tokens.
 USUAL_LENGTH = 2048
 # The keys that hold a data source or a list of sources: local paths, or data sets on the Hub.
 SOURCE_KEYS = ("data.path", "data.eval_path")
 LOCAL_PATH_KEYS = (*SOURCE_KEYS, "output.dir", "strategy.config", "strategy.device_map")
-# The keys that name a local path if it exists, and otherwise a Hub repository or a template's text.
+# Keys whose value is taken as a local path if that path exists. Otherwise the value is a Hub repository or, for
+# `data.chat_template`, the template's name or text.
 MAYBE_PATH_KEYS = ("model.name", "model.adapter", "data.chat_template", "objective.reference")
 STRING_KEYS = (
     *LOCAL_PATH_KEYS,
@@ -47,9 +49,10 @@ STRING_KEYS = (
     "data.date",
     "data.system_prompt",
 )
-# The keys that hold text for the model. In them, a `${...}` that names no recipe key is literal text.
+# Keys whose values are text for the model to read. In these values, a `${...}` that names no recipe key is kept as
+# literal text.
 PROMPT_KEYS = ("data.system_prompt", "data.columns", "data.chat_template", "data.template_args", "output.prompts")
-# Keys outside `strategy` that change how a job is laid out, but not its result.
+# Keys in the `train` section that affect a run's speed and memory use, but not its result.
 _LAYOUT_IN_TRAIN = (
     "micro_batch_size",
     "recompute",
@@ -62,9 +65,9 @@ _LAYOUT_IN_TRAIN = (
     "compile",
 )
 LAYOUT_KEYS = (*(f"train.{name}" for name in _LAYOUT_IN_TRAIN), "model.attention")
-# The keys whose values come from `model.adapter`, when that is set.
+# The LoRA keys that are read from the existing adapter's config when `model.adapter` names an adapter to continue.
 ADAPTER_KEYS = tuple(f"method.{name}" for name in ("rank", "alpha", "dropout", "targets", "experts", "rslora", "dora"))
-# How often `output.save_every=auto` saves.
+# The number of seconds between checkpoints under `output.save_every=auto`.
 AUTO_SAVE_SECONDS = 30 * 60
 
 
@@ -108,7 +111,7 @@ class ModelSection(Section):
 
 
 class Source(Section):
-    """One entry in a list of data sources. A key that it leaves out takes its value from the `data` section."""
+    """One entry in a list of data sources. A key that the entry omits takes its value from the `data` section."""
 
     path: Text
     format: Format | None = None
@@ -177,7 +180,10 @@ class DataSection(Section):
     that `data.eval_path` repeats."""
 
     def sources(self, written: "Sources | None") -> list[Source]:
-        """List the sources in `path` or `eval_path`, each filled in with this section's settings."""
+        """Convert the value of `data.path` or `data.eval_path` to a list of `Source`s.
+
+        An option that a source does not set takes its value from this `data` section.
+        """
         names = ("format", "columns", "drop_rows", "ignore_columns", "split", "subset")
         shared = {name: getattr(self, name) for name in names}
         entries = [written] if isinstance(written, str) else written or []
@@ -187,11 +193,14 @@ class DataSection(Section):
         return [Source(**shared | entry) for entry in given]
 
     def length_limit(self, trained_length: int | None) -> int:
-        """Return the length at which a conversation is cut. `trained_length` is the model's context length."""
+        """Return the number of tokens at which a conversation is truncated.
+
+        `trained_length` is the model's context length.
+        """
         return (trained_length or MAX_LENGTH_LIMIT) if self.max_length == "auto" else self.max_length
 
     def packed_length(self, trained_length: int | None) -> int:
-        """Return the length to which examples are packed, and at which raw text is split."""
+        """Return the length in tokens to which sequences are packed, and into which raw text is split."""
         return min(USUAL_LENGTH, self.length_limit(trained_length)) if self.max_length == "auto" else self.max_length
 
     @model_validator(mode="after")
@@ -204,14 +213,18 @@ class DataSection(Section):
 
     @property
     def weights(self) -> list[float]:
-        """Each source's share of an epoch's examples. Empty unless there are several sources and one has a weight."""
+        """Each data source's fraction of an epoch's examples. Empty if there is one source, or none has a weight."""
         written = [source.weight for source in self.sources(self.path)]
         total = sum(weight or 1 for weight in written)
         return [round((weight or 1) / total, 12) for weight in written] if any(written) and len(written) > 1 else []
 
 
 class ObjectiveSection(Section):
-    """The `objective` section. A field's default here is only a placeholder, for objectives that lack the key."""
+    """The recipe's `objective` section.
+
+    The real defaults are in `OBJECTIVES`. The defaults below only fill the fields that the chosen objective does not
+    use.
+    """
 
     name: Annotated[str, Field(json_schema_extra={"enum": [*OBJECTIVES]})]
     """Supervised fine-tuning, or a kind of [preference tuning](preference.md#objectives)."""
@@ -240,7 +253,11 @@ class ObjectiveSection(Section):
 
 
 class MethodSection(Section):
-    """The `method` section. A field's default here is only a placeholder, for methods that lack the key."""
+    """The recipe's `method` section.
+
+    The real defaults are in recipes/method/. The defaults below only fill the fields that the chosen method does not
+    use.
+    """
 
     name: Literal["full", "lora", "qlora"]
     """Train every weight, an adapter, or an adapter on a base [in 4 bits](models.md#qlora)."""
@@ -273,7 +290,11 @@ class MethodSection(Section):
 
 
 class StrategySection(Section):
-    """The `strategy` section. A field's default here is only a placeholder, for strategies that lack the key."""
+    """The recipe's `strategy` section.
+
+    The real defaults are in recipes/strategy/. The defaults below only fill the fields that the chosen strategy does
+    not use.
+    """
 
     name: Literal["auto", "ddp", "pipeline", "fsdp", "zero3", "ring", "ulysses"]
     """How the devices [divide the work](concepts.md#strategies)."""
@@ -400,7 +421,7 @@ class OutputSection(Section):
 
 
 class Provenance(BaseModel):
-    """What a run records in its recipe: the library versions, and the fingerprint of its examples."""
+    """What a run records in its saved recipe: the library versions, and a hash of the training examples."""
 
     versions: dict[str, str] = {}
     data: str | None = None
@@ -420,11 +441,12 @@ class Recipe(Section):
     output: OutputSection
     provenance: Provenance | None = Field(exclude=True)
     name: str = Field(exclude=True)
-    # The files' settings and the command line's overrides that the recipe was composed from.
+    # What the recipe was composed from: the settings from its files, and the overrides from the command line.
     source: tuple[tuple[Any, ...], tuple[Any, ...]] = Field(exclude=True)
-    # The `Setting` of each key that is not left to the defaults.
+    # Maps each key that was set explicitly to the `Setting` that set it, which records where the value was written.
     written: dict[str, Any] = Field(exclude=True)
-    # The layout keys as the recipe's files set them, before any override. Only these are saved for other hardware.
+    # The strategy and the other layout keys as the recipe's files set them, before any command-line override. A run
+    # saves these values, and not the overridden ones, in the recipe that is meant for other hardware.
     portable_layout: dict[str, Any] = Field(exclude=True)
     # The overrides that distinguish this run from the others in a sweep.
     variant: tuple[str, ...] = Field((), exclude=True)
@@ -451,7 +473,10 @@ class Recipe(Section):
 
     @property
     def resolved_optimizer(self) -> OptimizerSection:
-        """The optimizer's settings, with beta2 = 0.99 under pure bf16, where a decay by 0.999 would be rounded away."""
+        """The optimizer's settings, with the default beta2 lowered to 0.99 under `train.precision=bf16-pure`.
+
+        In bf16, multiplying by 0.999 rounds back to the same value, so Adam's second moment would never decay.
+        """
         if self.train.precision == "bf16-pure" and self.optimizer.betas == "auto":
             return self.optimizer.model_copy(update={"betas": (0.9, 0.99)})
         return self.optimizer

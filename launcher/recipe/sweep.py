@@ -1,4 +1,4 @@
-"""`--multirun`: a recipe for each combination of the values given, in Hydra's syntax."""
+"""Expanding a `--multirun` sweep, written in Hydra's syntax, into one recipe for each combination of values."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,7 +17,10 @@ MAX_RUNS = 1000
 
 
 def sweep(name: str, settings: Sequence[Setting], overrides: Sequence[str]) -> list[Recipe]:
-    """Return one recipe per combination, with its swept overrides as its `variant`. The last key varies fastest."""
+    """Return one recipe for each combination of the values that `overrides` sweep over. The last key varies fastest.
+
+    Each recipe's `variant` holds the overrides that distinguish it from the others.
+    """
     choices = [_choices(override) for override in overrides]
     combinations = list(itertools.islice(itertools.product(*choices), MAX_RUNS + 1))
     if len(combinations) > MAX_RUNS:
@@ -31,16 +34,18 @@ def sweep(name: str, settings: Sequence[Setting], overrides: Sequence[str]) -> l
 
 
 def _choices(text: str) -> list[str]:
-    """Expand one override into an override for each value that it sweeps over."""
+    """Expand an override such as `optimizer.lr=1e-4,2e-4` into one override for each value."""
     key, _, raw = text.partition("=")
     if key.lstrip("+") == "data.system_prompt" and not raw.startswith(("choice(", "'", '"')):
-        return [text]  # Commas in a system prompt are punctuation.
+        return [text]  # Commas in a system prompt are punctuation, and do not separate the values of a sweep.
     if key.lstrip("+") in STRING_KEYS and not any(mark in raw for mark in "[{'\"") and not raw.startswith("choice("):
         return [f"{key}={part}" for part in dict.fromkeys(raw.split(","))]
     try:
         override = OverridesParser.create().parse_override(f"key={raw}")
     except HydraException:
-        return [text]  # Composing the recipe will take the value literally, or refuse it.
+        # Hydra cannot parse the value, so it is not a sweep. Composing the recipe later takes it literally or refuses
+        # it.
+        return [text]
     if not override.is_sweep_override():
         return [text]
     if override.is_interval_sweep() or (hasattr(override.value(), "filter") and key not in GROUPS):
@@ -49,7 +54,8 @@ def _choices(text: str) -> list[str]:
         values = override.value().filter([option for option in group_options(key) if option != "auto"])  # type: ignore[union-attr]
     else:
         values = []
-        with suppress(ValueError, TypeError):  # For example, a range with a step of 0.
+        # An invalid sweep, such as a range with a step of 0, leaves `values` empty, which is reported below.
+        with suppress(ValueError, TypeError):
             values = list(itertools.islice(override.sweep_string_iterator(), MAX_RUNS + 1))
     if not values:
         raise BadInput(f"{text!r} gives no value.")

@@ -1,4 +1,4 @@
-"""The kinds of value that recipe keys take, and the ways in which people write them."""
+"""Pydantic types for recipe values, and validators that accept the various ways in which users write them."""
 
 import re
 from datetime import date
@@ -27,7 +27,7 @@ def is_regex(text: str) -> bool:
 
 
 def lora_targets(value: Any) -> Any:
-    """Split names at commas. `all-linear` and a regular expression stay one string."""
+    """Parse `method.targets`: split comma-separated names into a list, but keep `all-linear` or a regex as a string."""
     if not isinstance(value, str) or value == "all-linear":
         return value
     if not is_regex(value):

@@ -13,7 +13,10 @@ Point = tuple[float, float]
 
 @dataclass(frozen=True)
 class Series:
-    """One line of a chart. `run` is the run's index, and `style` is a CSS class: line, dots or dashes."""
+    """One line of a chart. `run` is the index of the training run that the line belongs to.
+
+    `style` is a CSS class: line, dots or dashes.
+    """
 
     run: int
     label: str
@@ -64,7 +67,10 @@ def _share(value: float, ticks: list[float]) -> float:
 
 
 def _thinned(points: Sequence[Point]) -> list[Point]:
-    """Average neighbouring points, so that a long run makes neither a large page nor a solid band."""
+    """Reduce a series to at most `_MOST_POINTS` points by averaging neighbours.
+
+    Otherwise a long run would make the HTML page large, and its noisy curve would be drawn as a solid band.
+    """
     size = math.ceil(len(points) / _MOST_POINTS)
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]

@@ -15,10 +15,14 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def describe_document(document: np.ndarray, decode: Callable[[list[int]], str], in_colour: bool) -> Text:
-    """Return a document's text with its targets in green, or between ⟦ and ⟧. document: [length, 2], ids and labels."""
-    # Nothing predicts the first token.
+    """Decode a tokenized document for display, with its target tokens in green or, without colour, between ⟦ and ⟧.
+
+    `document` has shape [length, 2], and holds token ids and labels.
+    """
+    # The first token is never a target, because no earlier token predicts it.
     is_target = [at > 0 and label >= 0 for at, label in enumerate(document[:, 1].tolist())]
-    # Show a target's label and not its token. They differ where the model should stop although the text goes on.
+    # At a target position, show the label and not the input token. The two differ where the model is trained to write a
+    # stop token that the chat template omits.
     tokens = np.where(is_target, document[:, 1], document[:, 0])
     shown = Text()
     for are_targets, pairs in itertools.groupby(zip(tokens.tolist(), is_target, strict=True), lambda pair: pair[1]):
@@ -31,7 +35,10 @@ def describe_document(document: np.ndarray, decode: Callable[[list[int]], str], 
 
 
 def describe_lengths(lengths: np.ndarray, targets: int, longest: int) -> str:
-    """Return a histogram of document lengths, by powers of two. `longest` is the longest example's uncut length."""
+    """Return a text histogram of the documents' lengths in tokens, with a bin for each power of two.
+
+    `longest` is the length of the longest example before truncation.
+    """
     cut = f", cut to {lengths.max():,} or dropped" if longest > lengths.max() else ""
     powers = np.bincount(np.ceil(np.log2(lengths)).astype(int))
     median, most = np.percentile(lengths, [50, 95])
@@ -48,7 +55,8 @@ def describe_lengths(lengths: np.ndarray, targets: int, longest: int) -> str:
 def describe_packing(sizes: Sequence[int], max_length: int, is_packed: bool, batch_size: int, steps: int) -> str:
     sequences = counted(len(sizes), "sequence")
     fullness = np.minimum(sizes, max_length).mean() / max_length
-    max_length = max(max_length, *sizes)  # A pair may be longer.
+    # The two documents of a preference pair share a sequence, which can therefore exceed `max_length`.
+    max_length = max(max_length, *sizes)
     packed = f"Packed into {sequences} of up to {max_length:,} tokens, {fullness:.1%} full"
     packing = packed if is_packed else f"Not packed: {sequences}"
     return f"{packing}. At {batch_size} a step, the run has {counted(steps, 'step')}."

@@ -1,4 +1,4 @@
-"""Readable names for runs whose folders are named by a hash, made from the settings in which the runs differ."""
+"""Readable names for runs whose folders are named by a hash. A name lists the settings in which the runs differ."""
 
 import re
 from collections import defaultdict
@@ -6,14 +6,19 @@ from pathlib import Path
 from typing import Any
 
 _MOST_DIFFERENCES = 3
-# An automatic folder name, whose first group is the recipe's name; or a plain number.
+# Matches a run folder's name that was generated automatically: either a recipe's name (group 1) followed by a hash, or
+# a plain number.
 _AUTOMATIC_NAME = re.compile(r"(.*?)(-\d+)?-[0-9a-f]{8}(-\d+)?|\d+")
 
 
 def run_names(records: dict[Path, dict[str, Any]]) -> dict[Path, str]:
-    """Name each run, given its run.json: by its sweep values, else by a few differing settings, else by its folder."""
+    """Return a display name for each run. `records` maps each run's folder to the contents of its run.json.
+
+    A run from a sweep is named by its swept values. A run with an automatic folder name is named by the settings in
+    which it differs from similar runs, if those are few. Any other run is named by its folder.
+    """
     names = {path: path.name for path in records}
-    families = defaultdict(list)  # The runs of one recipe in one parent folder.
+    families = defaultdict(list)  # Groups the runs that have the same parent folder and the same recipe name.
     for path, record in records.items():
         variant = record.get("variant")
         match = _AUTOMATIC_NAME.fullmatch(path.name)
@@ -24,7 +29,8 @@ def run_names(records: dict[Path, dict[str, Any]]) -> dict[Path, str]:
     for family in families.values():
         settings = [records[path]["settings"] for path in family]
         keys = [key for key in sorted(set().union(*settings)) if len({str(run.get(key)) for run in settings}) > 1]
-        # The fingerprint of the data and the hashes of files would make poor names.
+        # Do not name the runs by their differences if one of those is a hash of the data or of a file, which would be
+        # unreadable.
         is_readable = all(
             "." in key and not str(run.get(key)).startswith("content ") for key in keys for run in settings
         )

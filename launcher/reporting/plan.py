@@ -1,4 +1,4 @@
-"""A plan as text, as `shardfit plan` and `shardfit train` print it."""
+"""Formatting a run's plan (its parallel layout, memory and time) as text, for `shardfit plan` and `shardfit train`."""
 
 import itertools
 import textwrap
@@ -9,11 +9,12 @@ from launcher.recipe.objectives import OBJECTIVES
 from launcher.utils.units import counted, format_bytes, format_seconds, number_ranges
 
 _BAR_WIDTH = 40
-# Each kind of memory, and its letter in a device's bar.
+# The letter that represents each kind of memory use in the text bar chart of a device's memory.
 _LETTERS = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "A", "overhead": "+"}
-# The words for each memory optimization. Any other is shown by its key.
+# The phrase that the printed plan uses for each memory optimization. One that is not listed here is shown by its key.
 _OPTIMIZATION_WORDS = {"keep_attention": "attention kept", "pair_layers": "in pairs", "tile": "in tiles"}
-# These memory optimizations do nothing, and are not shown, unless some layers are checkpointed.
+# These memory optimizations work only with activation checkpointing, so the printed plan omits them if no layer is
+# checkpointed.
 _NEED_CHECKPOINTING = ("keep_attention", "pair_layers")
 
 
@@ -51,11 +52,12 @@ def describe_layout(plan: Plan) -> str:
 
 
 def _memory(plan: Plan) -> list[str]:
-    """Return a line with a memory bar for each group of identical devices, and then the bars' legend."""
+    """Return the lines of a text bar chart of memory use: one bar per group of identical devices, then a legend."""
     noun = "GPU" if plan.device_type == "cuda" else "Rank"
     stages = plan.layout.pipeline
     devices = list(plan.devices)
-    if 1 < stages < len(devices):  # With several pipelines, show each stage on its smallest device.
+    # With several replicas of a pipeline, show one bar per stage, for the stage's device that has the least memory.
+    if 1 < stages < len(devices):
         noun = "Stage"
         devices = [min(devices[stage::stages], key=lambda device: device.capacity_bytes) for stage in range(stages)]
     groups: dict[DevicePlan, list[int]] = {}

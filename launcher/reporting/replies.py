@@ -15,14 +15,21 @@ def last_words(prompt: str | list[dict[str, Any]]) -> str:
 
 
 class ReplyPrinter:
-    """Prints a single reply bare, so that it can be piped. With several replies, it prints each prompt first."""
+    """Prints generated replies to standard output.
+
+    With `repeats_prompts`, each reply is preceded by its prompt. Otherwise only the reply is printed, so that it can be
+    piped.
+    """
 
     def __init__(self, repeats_prompts: bool) -> None:
         self._repeats_prompts = repeats_prompts
         self._has_printed = False
 
     def begin(self, prompt: str | list[dict[str, Any]], base_reply: str | None) -> Callable[[str], None]:
-        """Print the prompt and the base model's reply, if wanted. Return the function that prints the reply's text."""
+        """Start printing a reply, and return a function that prints each piece of the reply's text.
+
+        This first prints the prompt if `repeats_prompts` is set, and the base model's reply if `base_reply` is given.
+        """
         if self._repeats_prompts:
             gap = "\n" if self._has_printed else ""
             self._write(f"{gap}> {last_words(prompt)}\n")

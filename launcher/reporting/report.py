@@ -27,7 +27,7 @@ _PREFERENCE_METRICS = {
 class _Device:
     planned: PlannedDevice
     measured: MeasuredDevice | None
-    # The device's fraction of all ranks' tokens, as planned and as measured.
+    # The fraction of the run's tokens that this device processes: `planned_share` as planned, and `share` as measured.
     planned_share: float
     share: float
 
@@ -45,12 +45,12 @@ def render_report(runs: list[RunFiles]) -> str:
 
 def _plots(runs: list[RunFiles], labels: list[str]) -> list[Chart]:
     def series(style: str, value: Callable[[StepLine], float | None]) -> list[Series]:
-        """Return each run's series of a training metric."""
+        """Return one chart line per run, for the training metric that `value` reads from a step's metrics."""
         by_run = [[(line.step, y) for line in run.lines if (y := value(line)) is not None] for run in runs]
         return [Series(at, labels[at], style, points) for at, points in enumerate(by_run)]
 
     def evaluated(style: str, value: Callable[[Evaluated], float | None], suffix: str = "") -> list[Series]:
-        """Return each run's series of an evaluation metric, starting with the baseline before the first step."""
+        """Return one chart line per run for an evaluation metric, starting with the evaluation before training."""
         lines_by_run = [filter(None, [run.baseline, *run.lines]) for run in runs]
         by_run = [[(line.step, y) for line in lines if (y := value(line)) is not None] for lines in lines_by_run]
         return [Series(at, labels[at] + suffix, style, points) for at, points in enumerate(by_run)]

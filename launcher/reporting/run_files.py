@@ -44,7 +44,7 @@ class StepLine(Evaluated):
     reward_accuracy: Number | None = None
     chosen_logp: Number | None = None
     rejected_logp: Number | None = None
-    # The evaluation before training, which only the first step's line has.
+    # The metrics of the evaluation before training. Only the first step's line of metrics.jsonl has them.
     baseline: Evaluated | None = None
 
 
@@ -133,7 +133,7 @@ class RunFiles:
 
 
 def read_lines(run: Path) -> list[StepLine]:
-    # What follows the last newline is a line that is still being written.
+    # Ignore any text after the file's last newline, because the run may still be writing that line.
     file = run / "metrics.jsonl"
     written = _text(file).split("\n")[:-1]
     return [_parse(StepLine, line, f"{file}, line {at}") for at, line in enumerate(written, 1) if line.strip()]

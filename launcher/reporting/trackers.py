@@ -1,6 +1,6 @@
 """Sending metrics to TensorBoard, W&B and MLflow. Each tracker has its own thread, so that none can delay a step.
 
-A tracker that fails or hangs is dropped with a warning: metrics.jsonl has everything.
+A tracker that fails or hangs is dropped with a warning. No data is lost, because metrics.jsonl has every metric.
 """
 
 import logging
@@ -21,9 +21,10 @@ from launcher.errors import BadInput, Stopped, first_line
 
 log = logging.getLogger(__name__)
 
-# How long the end of a run waits for its trackers. A stopped job has less time left.
+# The number of seconds that an ending run waits for its trackers to send their data. A run that was told to stop waits
+# less, because it may soon be killed.
 PATIENCE_SECONDS = {"finished": 30.0, "stopped": 10.0}
-# The most steps to send in one request. MLflow limits a request to 1,000 values.
+# The maximum number of steps whose metrics are sent in one request. MLflow limits a request to 1,000 values.
 _MOST_AT_ONCE = 50
 _Values = dict[int, dict[str, float]]
 Ending = Literal["finished", "stopped", "failed"]
@@ -31,7 +32,11 @@ Ending = Literal["finished", "stopped", "failed"]
 
 @dataclass(frozen=True)
 class TrackedRun:
-    """A run as the trackers see it. `identity` stays the same when the run resumes, and changes when it restarts."""
+    """The details of a run that experiment trackers need.
+
+    `identity` is the run's id in the tracker. It stays the same when the run resumes, and changes when the run starts
+    afresh.
+    """
 
     folder: Path
     identity: str
@@ -85,7 +90,8 @@ class _WeightsAndBiases(_Tracker):
             config=run.settings,
             settings=wandb.Settings(console="off", quiet=True),
         )
-        # W&B's built-in step cannot go backwards, but a resumed run's step does, so log the step as a metric.
+        # A run that resumes from a checkpoint repeats some step numbers, but W&B's built-in step cannot go backwards.
+        # So log the step as an ordinary metric, and use that as the x-axis.
         self._run.define_metric("*", step_metric="step")
 
     def add(self, steps: _Values) -> None:
@@ -94,7 +100,8 @@ class _WeightsAndBiases(_Tracker):
 
     def close(self, ending: Ending) -> None:
         if ending == "stopped":
-            self._run.mark_preempting()  # With a failing exit code, W&B then shows it as preempted.
+            # Together with the non-zero exit code below, this makes W&B show the run as preempted and not as failed.
+            self._run.mark_preempting()
         self._run.finish(exit_code=0 if ending == "finished" else 1)
 
 
@@ -137,18 +144,24 @@ _TRACKERS: dict[str, type[_Tracker]] = {"tensorboard": _TensorBoard, "wandb": _W
 def check_installed(names: Iterable[str]) -> None:
     for name in names:
         spec = find_spec(name)
-        if spec is None or spec.origin is None:  # A log folder named `wandb` would import as a namespace package.
+        # A folder of logs named `wandb` is found as a namespace package, which has no origin. That does not count as
+        # installed.
+        if spec is None or spec.origin is None:
             raise BadInput(f"output.trackers has {name}, which is not installed: pip install {name}")
 
 
 class _Feeder(threading.Thread):
-    """A thread that starts one tracker and passes it metrics from `queue`. The last item says how the run ended."""
+    """A thread that starts one experiment tracker and passes it the metrics from `queue`.
+
+    The queue's last item is a string that says how the run ended.
+    """
 
     def __init__(self, name: str, run: TrackedRun) -> None:
         super().__init__(name=name, daemon=True)
         self._tracked = run
         self.queue = SimpleQueue[_Values | Ending]()
-        # Import in the main thread, since imports in two threads can deadlock. If this fails, `run` reports the error.
+        # Import the tracker's library in the main thread, because imports in two threads can deadlock. If the import
+        # fails, the thread's `run` method meets the same error and reports it.
         with suppress(Exception):
             import_module(_TRACKERS[name].module)
         self.start()
@@ -173,15 +186,16 @@ class _Feeder(threading.Thread):
 def tracking(
     names: Iterable[str], run: TrackedRun, beat: Callable[[], None] = lambda: None
 ) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Start the trackers, and yield a function that sends them a line of metrics.
+    """Start the experiment trackers, and yield a function that sends them one step's metrics.
 
-    On exit this waits a limited time for the trackers to finish, and calls the heartbeat `beat` meanwhile.
+    On exit this waits a limited time for the trackers to finish. While waiting it calls `beat` repeatedly, to show that
+    the process is not hung.
     """
     feeders = [_Feeder(name, run) for name in dict.fromkeys(names)]
 
     def add(line: dict[str, Any]) -> None:
         values = {key: float(value) for key, value in line.items() if value is not None and key != "step"}
-        if "tokens" in line:  # Step 0 has only an evaluation.
+        if "tokens" in line:  # The metrics of step 0 come from an evaluation only, and have no token count.
             values["tokens_per_second"] = line["tokens"] / line["seconds"]
         for feeder in filter(_Feeder.is_alive, feeders):
             feeder.queue.put({line["step"]: values})

@@ -1,4 +1,4 @@
-"""The report of `shardfit watch`."""
+"""Formatting the report on GPU use that `shardfit watch` prints, as text or as JSON."""
 
 from statistics import mean
 from typing import Any

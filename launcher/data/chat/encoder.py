@@ -1,4 +1,4 @@
-"""From a conversation to its tokens and labels."""
+"""Converting a conversation to token ids and training labels."""
 
 import re
 from collections.abc import Collection
@@ -21,13 +21,14 @@ from launcher.recipe.schema import DataSection
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# How a rendered prompt begins and ends in the common model families' templates.
+# These two patterns detect a message whose text was already rendered by a chat template. They match the opening marker
+# and the final assistant header of the common model families' templates.
 _HEADING = re.compile(r"\s*(<s>|<bos>)?\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_turn>)")
 _ASKS_FOR_A_REPLY = re.compile(r"(\[/INST\]|[>|\uff5c](assistant|model)\W*(end_header_id\W*)?)\s*\Z", re.IGNORECASE)
 
 
 class ChatEncoder:
-    """Tokenizes conversations. Raises ValueError for one that the template cannot express."""
+    """Tokenizes conversations. Raises ValueError for a conversation that the chat template cannot render."""
 
     def __init__(
         self, tokenizer: "PreTrainedTokenizerBase", data: DataSection, declared_stops: Collection[int]
@@ -39,7 +40,11 @@ class ChatEncoder:
         self._literals = cache(lambda has_tools: Literals(tokenizer, self._stops(has_tools)))
 
     def encode(self, conversation: Conversation, notes: set[str]) -> Tokens:
-        """Tokenize and label a conversation. Adds to `notes` the key of any warning that applies (see `notes.py`)."""
+        """Tokenize and label a conversation.
+
+        For each warning that applies to the conversation, the warning's key from `notes.py` is added to the set
+        `notes`.
+        """
         has_tools = bool(conversation.tools)
         stops = self._stops(has_tools)
         literals = self._literals(has_tools)
@@ -68,7 +73,7 @@ class ChatEncoder:
         return self._labelled(text, spans, literals.tokenizer_for(text))
 
     def _joined(self, conversation: Conversation, stops: Stops, literals: Literals) -> tuple[str, list[Span]]:
-        """Return the text and target span for a prompt that is already rendered: the reply is simply appended."""
+        """Append the reply to an already rendered prompt. Return the joined text and the reply's character span."""
         prompt, reply = (message["content"] for message in conversation.messages)
         if stops.has_start_token and not prompt.startswith(self._tokenizer.bos_token):
             prompt = self._tokenizer.bos_token + prompt
@@ -77,7 +82,8 @@ class ChatEncoder:
 
     def _labelled(self, text: str, spans: list[Span], tokenizer: "PreTrainedTokenizerBase") -> Tokens:
         """Tokenize the text, and label the tokens that overlap the character spans."""
-        # The template writes its own start token, and the tokens are those of the whole text, as at inference.
+        # Tokenize the text as a whole, so that the tokens are the same as at inference. No start token is added,
+        # because the chat template writes its own.
         ids, offsets = tokenize_in_windows(tokenizer, text)
         if self._train_on == "all":
             return Tokens(ids.tolist(), ids.tolist())
@@ -89,7 +95,8 @@ class ChatEncoder:
             first = ends.searchsorted(span.start, "right")
             stop = starts.searchsorted(span.end)
             if stop > first and text[span.end : ends[stop - 1]].strip():
-                # One token holds the reply's end and the next heading, which the model must not learn to write.
+                # The span's last token also contains the start of the next turn's header. The model must not learn to
+                # write that header, so this token gets no label.
                 labels[first : stop - 1] = ids[first : stop - 1]
                 continue
             labels[first:stop] = ids[first:stop]
@@ -99,7 +106,7 @@ class ChatEncoder:
 
 
 def _without_trailing_stops(conversation: Conversation, stops: Stops) -> Conversation:
-    """Remove a stop token from the end of each reply, since the template writes it again."""
+    """Remove any stop token that a reply's text ends with, since the chat template would add a second one."""
     messages = list(conversation.messages)
     for turn in conversation.replies:
         content = messages[turn]["content"].rstrip()
@@ -110,7 +117,10 @@ def _without_trailing_stops(conversation: Conversation, stops: Stops) -> Convers
 
 
 def _is_rendered(conversation: Conversation, stops: Stops) -> bool:
-    """Return whether the conversation is one reply to a prompt that already ends with the generation prompt."""
+    """Return whether the conversation is a prompt that the chat template has already rendered, and one reply.
+
+    Such a prompt is recognised because it ends with the template's generation prompt.
+    """
     first = conversation.messages[0]
     ending = stops.generation_prompt.strip()
     is_pair = len(conversation.messages) == 2 and conversation.replies == [1] and not conversation.tools

@@ -1,4 +1,4 @@
-"""Applying the per-turn flags that mask a reply, and removing the nulls that Arrow adds to tools and tool calls."""
+"""Applying per-turn flags that exclude a reply from the loss, and removing the nulls that Arrow adds to tool data."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,21 +7,26 @@ from typing import Any
 from launcher.data.examples import Conversation
 from launcher.data.messages import Message, without_nulls
 
-# The keys that other trainers use to keep a turn out of the loss, each with the value that does so.
+# Per-turn keys that other trainers use to exclude a turn from the loss. Each key maps to the value that excludes the
+# turn.
 _MASKING = dict.fromkeys(("loss", "train", "training", "step_loss_mask", "weight", "label"), False) | {"masked": True}
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-# The keys of a JSON schema whose value may really be null.
+# The JSON schema keys for which null is a legitimate value. Under any other key, a null is padding that Arrow added.
 _MAY_BE_NULL = ("default", "const", "example")
 
 
 def as_meant(conversation: Conversation, notes: set[str]) -> Conversation:
-    """Return the conversation with masked replies as context only, and without Arrow's nulls. May add to `notes`."""
+    """Apply per-turn flags that exclude replies from the loss, and remove the nulls that Arrow adds to tool data.
+
+    An excluded reply stays in the conversation as context. The keys of any warnings are added to the set `notes`.
+    """
     masked = set()
     messages = []
     for turn, message in enumerate(conversation.messages):
         flags = {key: _TRUTH.get(str(message[key]).lower()) for key in _MASKING if key in message}
         is_reply = message["role"] == "assistant"
-        # A flag that asks to train on a user's or tool's turn is kept, so that it is reported as an unread key.
+        # `understood` lists the flags that are applied and then removed from the message. A flag that asks to train on
+        # a user's or tool's turn cannot be honoured, so it stays in the message and later causes a warning.
         understood = [key for key, flag in flags.items() if flag == _MASKING[key] or (is_reply and flag is not None)]
         if any(flags[key] == _MASKING[key] for key in understood):
             masked.add(turn)
@@ -31,7 +36,11 @@ def as_meant(conversation: Conversation, notes: set[str]) -> Conversation:
 
 
 def _unpadded(conversation: Conversation, notes: set[str]) -> Conversation:
-    """Remove all nulls from tools and calls, if any null is one that only Arrow's padding would have put there."""
+    """Remove the nulls from a conversation's tool definitions and tool calls, if Arrow seems to have added them.
+
+    Arrow pads each object with nulls for the keys that other objects have. A null where the tool's schema allows none
+    is taken as proof of such padding, and then all nulls are removed.
+    """
     calls = [call["function"] for message in conversation.messages for call in message.get("tool_calls", ())]
     written = conversation.written_arguments or [None] * len(calls)
     objects = [call for call, text in zip(calls, written, strict=True) if text is None]

@@ -1,8 +1,9 @@
 """Keeping a turn marker such as <|im_end|> as plain text when a message mentions it.
 
-A tokenizer matches its special tokens before anything else, wherever they are. So a Unicode noncharacter is inserted
-after the first character of each mention, which hides it from the tokenizer and from our search for stop tokens. A copy
-of the tokenizer removes the noncharacter when it normalizes, and then tokenizes the marker like any other word.
+A tokenizer turns the text of a special token into that token wherever the text appears. To prevent this, a Unicode
+noncharacter is inserted after the first character of each marker that a message mentions. Neither the tokenizer nor our
+search for stop tokens then recognises the marker. A copy of the tokenizer removes the noncharacter during
+normalization, and tokenizes the marker like any other word.
 """
 
 import copy
@@ -26,12 +27,16 @@ _NAMES_A_BOUNDARY = re.compile(
     r"|^\W*(system|developer|user|assistant|tool|observation|eo[stm](_id)?|bos|start|end|return|call|/?inst)\W*$",
     re.IGNORECASE,
 )
-# Tokens such as <think> may stand between turns in a template, but they belong to the reply and stay tokens.
+# Matches special tokens such as <think>, which are part of a reply and do not separate turns. When a message contains
+# such a token, it stays a special token and is not escaped as plain text.
 _NAMES_A_PART_OF_A_REPLY = re.compile("think|thought|reason|channel", re.IGNORECASE)
 
 
 class Literals:
-    """Hides the turn markers in messages, and provides the tokenizer that spells hidden markers out."""
+    """Makes turn markers such as <|im_end|> tokenize as plain text when they occur inside a message.
+
+    `hidden` escapes the markers, and `tokenizer_for` returns a tokenizer that can read the escaped text.
+    """
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", stops: Stops) -> None:
         self._tokenizer = tokenizer
@@ -47,7 +52,10 @@ class Literals:
         self._pattern = _any_of(self._markers)
 
     def hidden(self, conversation: Conversation) -> Conversation:
-        """Hide the markers in all of a conversation's text. If there are none, return the same object."""
+        """Escape every turn marker, such as <|im_end|>, in a conversation, so that it is tokenized as plain text.
+
+        A conversation that contains no marker is returned as the same object.
+        """
         has_only_words = not conversation.tools and all(len(message) == 2 for message in conversation.messages)
         if has_only_words and not any(self._pattern.search(message["content"]) for message in conversation.messages):
             return conversation
@@ -76,7 +84,9 @@ class Literals:
             raise ValueError("a message mentions one of the template's markers, which this tokenizer cannot spell out")
         tokenizer = copy.deepcopy(self._tokenizer)
         backend = tokenizer.backend_tokenizer
-        # A marker that is matched after normalization would be found again, so have it matched before.
+        # Normalization removes the character that escapes a turn marker. If the tokenizer looked for the marker after
+        # normalization, it would emit the special token after all. So register such markers again with
+        # `normalized=False`.
         for token in backend.get_added_tokens_decoder().values():
             if token.normalized and token.content in self._markers:
                 edges = {"lstrip": token.lstrip, "rstrip": token.rstrip, "single_word": token.single_word}

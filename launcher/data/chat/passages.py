@@ -2,9 +2,9 @@
 
 A *passage* is a piece of text that a message supplies: its content, its reasoning, or a tool call's name. A template
 may trim, escape, reorder or drop passages, so searching for them is unreliable. Instead the conversation is rendered
-once more with a numbered mark before and after each passage. If removing the marks gives the original text, their
-positions are the passages' positions. That takes one extra rendering, however many turns there are. Only for a template
-whose output the marks change are the passages searched for by their words.
+once more with a *mark*, a unique string of digits, before and after each passage. If removing the marks gives the
+original text, the marks' positions are the passages' positions. That takes one extra rendering, however many turns
+there are. If the marks change the template's output in any other way, the passages are found by a text search instead.
 """
 
 import json
@@ -17,24 +17,30 @@ from dataclasses import dataclass
 from launcher.data.messages import REASONING_KEYS, Message
 
 CALL = "tool_calls"
-# Marks are made of digits, which no Jinja filter or escaping changes.
+# A mark is a string that is inserted around a message's text to find where the chat template puts that text. Marks
+# consist of digits, because no Jinja filter or escaping changes digits.
 _MARK_PREFIX = "7391046528"
 _MARK = re.compile(rf"{_MARK_PREFIX}(\d{{7}})[01]")
-# Templates look for tags and switches at the ends of a text, such as <think> and /no_think. Marks go inside them.
+# Matches whitespace, tags such as <think> and switches such as /no_think at either end of a message's text. Templates
+# look for these at the very ends of the text, so position marks are inserted only around the remaining middle part.
 _TRIMMING = r"(?:\s|<[^<>\s]{1,40}>|/\w{1,20}\b)*"
 _LEADING, _TRAILING = re.compile(_TRIMMING), re.compile(rf"{_TRIMMING}\Z")
 _LONGEST_TRAILING = 80
 
-# Renders messages, with the generation prompt if the flag is set.
+# A function that renders messages to text. If its second argument is true, it appends the generation prompt.
 Render = Callable[[list[Message], bool], str]
 
 
 @dataclass(frozen=True)
 class Passage:
-    """A turn's content, reasoning or call name, as `before + core + after`. The marks go around `core`."""
+    """A piece of text from one turn: the content, the reasoning, or the name of a tool call.
+
+    The text is `before + core + after`, where `before` and `after` are leading and trailing whitespace and tags. Only
+    `core` is looked for in the rendered conversation.
+    """
 
     turn: int
-    # The message's key that holds the text, and the call's index if that key is `tool_calls`.
+    # `key` is the message field that holds the text. If that field is `tool_calls`, `call` is the tool call's index.
     key: str
     call: int
     before: str
@@ -44,7 +50,10 @@ class Passage:
 
 @dataclass(frozen=True)
 class Located:
-    """A passage's offsets in the rendered text. For a reply with no text to be found, `passage` is None."""
+    """The character offsets at which a piece of a message (a `Passage`) appears in the rendered conversation.
+
+    For an assistant turn none of whose text was found, `passage` is None.
+    """
 
     turn: int
     passage: Passage | None
@@ -55,9 +64,10 @@ class Located:
 
 
 class Passages:
-    """The passages of one conversation.
+    """Finds where each piece of a conversation's messages (each `Passage`) appears in the rendered text.
 
-    `all` lists every passage, `sought` those that were looked for, and `located` those that were found, in text order.
+    `all` lists every passage, `sought` lists those that were looked for, and `located` lists those that were found, in
+    the order of the text.
     """
 
     def __init__(self, messages: list[Message], text: str, render: Render) -> None:
@@ -65,7 +75,7 @@ class Passages:
         self._text = text
         self._render = render
         self.all = [passage for turn, message in enumerate(messages) for passage in _passages_of(turn, message)]
-        # `_find_cores` may replace both of these.
+        # `_find_cores`, which is called below, may overwrite `_marked` and `sought`.
         self._marked = messages
         self.sought = self.all
         located = [self._locate(self.all[number], *span) for number, span in self._find_cores()]
@@ -91,15 +101,20 @@ class Passages:
         pieces = _MARK.split(rest.removeprefix(last.after.rstrip()))
         if len(pieces) == 1:
             return pieces[0]
-        # Some templates write the calling turn's text after the tool's result. Leave that text out.
+        # Some templates write the text of a tool-calling turn after the tool's result. That text is not part of the
+        # generation prompt, so cut it out.
         first = self.all[int(pieces[1])]
         final = self.all[int(pieces[-2])]
         return pieces[0].removesuffix(first.before.lstrip()) + pieces[-1].removeprefix(final.after.rstrip())
 
     def _find_cores(self) -> list[tuple[int, tuple[int, int]]]:
-        """Return the index in `all` and the (start, end) offsets of each passage that is in the text."""
+        """Find each piece of message text (passage) in the rendered conversation.
+
+        Returns (index into `self.all`, (start, end)) for each passage that was found. The offsets are in characters.
+        """
         everything = dict(enumerate(self.all))
-        # A template may look up a call's name, or read switches from the system turn. If so, leave those unmarked.
+        # Inserting position marks can change the output of a template that looks up a tool call's name or reads
+        # switches from the system turn. So if marking every passage fails, try again with those two kinds unmarked.
         harmless = {
             number: passage
             for number, passage in everything.items()
@@ -116,7 +131,10 @@ class Passages:
         return self._searched_for()
 
     def _between_marks(self, pieces: list[str]) -> list[tuple[int, tuple[int, int]]]:
-        """Return the passages' offsets. `pieces` alternates between text and a mark's passage number."""
+        """Compute each passage's character offsets from a rendering that has position marks around the passages.
+
+        `pieces` is that rendering split at the marks, so it alternates between text and the passage number in a mark.
+        """
         cores: list[tuple[int, tuple[int, int]]] = []
         position = 0
         marks: Counter[int] = Counter()
@@ -124,14 +142,19 @@ class Passages:
             position += len(text)
             number = int(digits)
             marks[number] += 1
-            if self.all[number].key == CALL and marks[number] > 2:  # The function's name is repeated above its result.
+            # Some templates repeat a function's name above the tool's result. Only the name's first occurrence is the
+            # call.
+            if self.all[number].key == CALL and marks[number] > 2:
                 continue
             start = cores.pop()[1][0] if cores and cores[-1][0] == number else position
             cores.append((number, (start, position)))
         return cores
 
     def _searched_for(self) -> list[tuple[int, tuple[int, int]]]:
-        """Find the passages by searching for their words in order. This is for a template that marks disturb."""
+        """Find each piece of message text in the rendered conversation by a plain text search, in order.
+
+        This is the fallback for a template whose output changes when position marks are inserted into the messages.
+        """
         cores = []
         position = 0
         for number, passage in enumerate(self.all):
@@ -140,13 +163,17 @@ class Passages:
             if match := pattern.search(self._text, position):
                 cores.append((number, match.span()))
                 message = self._messages[passage.turn]
-                # The system turn and a calling turn's text may be written late, so they do not advance the search.
+                # A template may write the system turn, or the text of a tool-calling turn, later than its place in the
+                # conversation. So finding such text does not move the search position forward.
                 if message["role"] != "system" and (passage.key == CALL or CALL not in message):
                     position = match.end()
         return cores
 
     def _locate(self, passage: Passage, start: int, end: int) -> Located:
-        """Extend a core's offsets over the text before and after it, as far as the template kept that text."""
+        """Return a passage's position in the rendered text, given the offsets of `passage.core`.
+
+        The position also covers the passage's leading and trailing tags and whitespace, if the template kept them.
+        """
         befores = passage.before, passage.before.lstrip(), ""
         afters = passage.after, passage.after.rstrip(), ""
         before = next(text for text in befores if self._text.endswith(text, 0, start))
@@ -165,7 +192,7 @@ def _passages_of(turn: int, message: Message) -> Iterator[Passage]:
         if isinstance(text, str) and text.strip():
             start = _LEADING.match(text).end()  # type: ignore[union-attr]
             end = _TRAILING.search(text, max(start, len(text) - _LONGEST_TRAILING)).start()  # type: ignore[union-attr]
-            if start == end:  # The text is nothing but tags, so they are its core.
+            if start == end:  # If the text consists only of tags, use the tags themselves as the text to locate.
                 start, end = len(text) - len(text.lstrip()), len(text.rstrip())
             yield Passage(turn, key, 0, text[:start], text[start:end], text[end:])
     for index, call in enumerate(message.get(CALL, ())):

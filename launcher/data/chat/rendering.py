@@ -12,14 +12,16 @@ from launcher.data.chat.template import DIALECTS, ChatTemplate, Dialect
 from launcher.data.examples import Conversation
 from launcher.data.messages import REASONING_KEYS, Message
 
-# A message's keys that are never reported as unread: they are checked separately, or only identify the turn.
+# Message keys that are exempt from the warning about keys that the chat template ignores. Each of these keys is either
+# checked separately or only identifies the turn.
 _BOOKKEEPING = ("role", "content", CALL, "tool_call_id", "id", "name", "type", *REASONING_KEYS)
 
 
 class Rendering:
-    """A conversation's text, and where each message lies in it.
+    """A conversation as rendered by a chat template, with the position of each message in the text.
 
-    Raises ValueError if the template rejects the conversation, or omits its tools, all its calls, or a prompt's turn.
+    Raises ValueError if the template rejects the conversation. It also does so if the template omits the tool
+    definitions, all the tool calls, or any turn that is not the assistant's.
     """
 
     def __init__(self, template: ChatTemplate, conversation: Conversation, dialect: Dialect) -> None:
@@ -34,7 +36,10 @@ class Rendering:
 
     @classmethod
     def of(cls, template: ChatTemplate, conversation: Conversation, notes: set[str]) -> "Rendering":
-        """Render in the first dialect that the template accepts. If none, merge the system turn into a user's turn."""
+        """Render a conversation in the first message format (`Dialect`) that the template accepts.
+
+        If the template accepts none, merge the system turn into a user's turn and try again.
+        """
         try:
             return cls._in_any_dialect(template, conversation)
         except ValueError:
@@ -60,16 +65,18 @@ class Rendering:
                 return rendering
             if not dialect.content_as_parts:
                 with_reprs.append(rendering)
-        if with_reprs:  # No dialect avoids Python's repr, so the template means to write calls that way.
+        # Every accepted message format gave text with a Python repr in it, so assume that the template is meant to
+        # write tool calls that way.
+        if with_reprs:
             return with_reprs[0]
         raise errors[0]
 
     def asking(self) -> str:
-        """Return the text followed by the generation prompt."""
+        """Return the rendered conversation with the generation prompt appended."""
         return self._render(self.conversation.messages, is_asking=True)
 
     def losses(self) -> Iterator[str]:
-        """Yield a warning's key (see `notes.py`) for each part of the conversation that is missing from the text."""
+        """Yield a warning key from `notes.py` for each part of the conversation that the chat template left out."""
         messages = self.conversation.messages
         replies = set(self.conversation.replies)
         shown = {place.passage: self.text[place.core_start : place.core_end] for place in self.located}
@@ -103,7 +110,10 @@ class Rendering:
         return self._dialect.translate(messages, self.conversation.written_arguments)
 
     def _check_whole(self) -> None:
-        """Raise ValueError if the text omits a turn that is not the assistant's, all tool calls, or the tools."""
+        """Raise ValueError if the chat template left out an essential part of the conversation.
+
+        That means any turn that is not the assistant's, all of the tool calls, or the tool definitions.
+        """
         messages = self.conversation.messages
         tools = self.conversation.tools
         located = {place.passage for place in self.located}
@@ -120,7 +130,8 @@ class Rendering:
             if not self._differs(without_calls, tools):
                 lost.append("the tool calls")
         self._lacks_tools = bool(tools) and not self._differs(self._translated(messages), None)
-        # A template that writes calls but not tools, as DeepSeek's does, expects the system turn to describe them.
+        # Omitting the tool definitions is an error only if the template does not handle tool calls either. A template
+        # that does, such as DeepSeek's, expects the system turn to describe the tools.
         if self._lacks_tools and CALL not in self._template.source(tools):
             lost.append("the tools")
         if lost:
@@ -139,7 +150,10 @@ class Rendering:
             return True
 
     def _prints_python(self) -> bool:
-        """Return whether the text holds a Python repr, a sign that the template got an object and expected text."""
+        """Return whether the rendered text contains a Python repr.
+
+        A repr suggests that the template was given a list or a dict where it expected a string.
+        """
         messages = self.conversation.messages
         if self._dialect.content_as_parts and "[{'type': 'text', 'text': " in self.text:
             return True
@@ -149,9 +163,10 @@ class Rendering:
 
 
 def with_system_as_user(template: ChatTemplate, conversation: Conversation) -> Conversation | None:
-    """Merge the system turn into a user's turn, or return None if the conversation lacks either.
+    """Merge the system turn into a user's turn. Return None if there is no system turn or no user's turn.
 
-    The first user's turn gets it, unless the template shows the system turn when it asks for the last reply.
+    The system text normally goes into the first user's turn. It goes into the last user's turn instead if the template
+    does render the system text when it prompts for the last reply.
     """
     system, *messages = conversation.messages
     asking = [turn for turn, message in enumerate(messages) if message["role"] == "user"]
@@ -167,11 +182,11 @@ def with_system_as_user(template: ChatTemplate, conversation: Conversation) -> C
 
 
 def _letters(text: str) -> int:
-    """Count a text's characters, less whitespace and tags, which a template may rewrite."""
+    """Count a text's characters, ignoring whitespace and tags such as <think>, because a template may rewrite those."""
     return len(re.sub(r"\s+|<[^<>\s]{1,40}>", "", text))
 
 
 @lru_cache(maxsize=4)
 def _words_in(source: str) -> frozenset[str]:
-    """List the names that a template could read from a turn: as attributes, or as keys in quotes."""
+    """Return the message keys that a Jinja template might read: every attribute name and quoted word in its source."""
     return frozenset(re.findall(r"""(?:\.|['"](?=\w+['"]))(\w+)""", source))

@@ -1,4 +1,7 @@
-"""Time and memory limits on a chat template. A shared recipe may bring any template, and Jinja's sandbox has none."""
+"""Time and memory limits for rendering a chat template.
+
+A shared recipe may contain any template, and Jinja's sandbox limits neither time nor memory.
+"""
 
 import signal
 import threading
@@ -15,7 +18,10 @@ _MOST_GROWTH = 2**31
 
 @contextmanager
 def limited_to(seconds: float, complaint: str) -> Iterator[None]:
-    """Raise BadInput in the block once it has used `seconds` of CPU time or 2 GiB. Works only in the main thread."""
+    """Raise BadInput(complaint) if the `with` block uses over `seconds` of CPU time or 2 GiB of extra memory.
+
+    The limits rely on a signal handler, so they are not enforced outside the main thread.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return

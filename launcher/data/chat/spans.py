@@ -2,7 +2,8 @@
 
 A target is what the model would have to generate: it starts at the end of the generation prompt, ends with a stop
 token, and leaves out any other role's text. `passages.py` gives only the position of a reply's own words. This module
-extends them in both directions over the markup that the model must write too, such as <think> or a call's JSON.
+extends that position in both directions, over the markup that the model must write too, such as <think> or a tool
+call's JSON.
 """
 
 import bisect
@@ -20,7 +21,11 @@ _WORDS = re.compile(r"(?P<tag><[^<>\s]{1,40}>|\[/?[A-Z_]+\])|\w+|\S")
 
 @dataclass(frozen=True)
 class Span:
-    """A range of characters that the model generates in one go. If it has no stop token, `missing_stop` must follow."""
+    """A range of characters in the rendered conversation that the model generates without interruption.
+
+    If the template wrote no stop token at the end of the range, `missing_stop` is the id of the stop token that the
+    model should learn to write there.
+    """
 
     turn: int
     start: int
@@ -31,18 +36,21 @@ class Span:
 def target_spans(
     conversation: Conversation, text: str, located: list[Located], stops: Stops, prompt: Callable[[str], str | None]
 ) -> Iterator[Span]:
-    """Yield the target spans, in text order. `prompt(role)` returns the generation prompt after that role's turn.
+    """Yield the character ranges of `text` that are training targets, in order.
 
-    This walks over the located passages. An assistant's passage opens a span at the end of the generation prompt
-    before it. The span closes at the first stop token before the next passage. If there is none, it continues into the
-    next passage if that is the assistant's too, and otherwise it closes with a `missing_stop`.
+    `located` gives the position of each piece of message text (passage). `prompt(role)` returns the generation prompt
+    that follows a turn of that role.
+
+    An assistant's passage opens a span, which starts at the end of the preceding generation prompt. The span closes at
+    the first stop token before the next passage. Without such a token, the span continues into the next passage if that
+    is also the assistant's. Otherwise the span closes with `missing_stop` set.
     """
     roles = [message["role"] for message in conversation.messages]
     targets = set(conversation.replies)
     places = _with_unseen_replies(roles, located)
     limits = [*(place.core_start for place in located), len(text)]
-    position = 0  # The end of the last span, or of another role's last passage.
-    start = None  # The start of the open span.
+    position = 0  # The character offset at which the last target span, or the last text of another role, ended.
+    start = None  # The character offset at which the current target span starts, or None between spans.
     last_role = "user"
     last_turn = None
     for place, following in itertools.zip_longest(places, places[1:]):
@@ -57,8 +65,8 @@ def target_spans(
                 asked = prompt("user")
             start = _prompt_end(text, position, place.core_start if place.passage else limit, asked)
             if start is None:
-                # No generation prompt was written. Markup after another turn is then the model's to write, but markup
-                # between two parts of the same turn is not.
+                # The template wrote no generation prompt before this text. If the text follows a different turn, the
+                # markup in between is a target too. If it continues the same turn, that markup is not a target.
                 follows_another_turn = asked is not None and position > 0 and place.turn != last_turn
                 start = position if follows_another_turn else max(position, place.start)
         written = max(start, place.core_end)
@@ -87,7 +95,10 @@ def target_spans(
 
 
 def _with_unseen_replies(roles: list[str], located: list[Located]) -> list[Located]:
-    """Add an empty position for each reply that has no located text, such as a call that is written only by its id."""
+    """Add a zero-length entry to `located` for each assistant turn whose text was not found in the rendering.
+
+    This happens, for example, when the template writes only the id of a tool call.
+    """
     ends = {place.turn: place.end for place in located}
     reached = itertools.accumulate((ends.get(turn, 0) for turn in range(len(roles))), max)
     unseen = [
@@ -101,18 +112,20 @@ def _with_unseen_replies(roles: list[str], located: list[Located]) -> list[Locat
 def _prompt_end(text: str, start: int, limit: int, prompt: str | None) -> int | None:
     """Return the offset at which the generation prompt ends within `text[start:limit]`, or None if it is absent.
 
-    Before an earlier reply, a template may write the prompt with another id in it, or write only its first part. So
-    unless it matches exactly, the prompt's words and tags are matched in order, as far as they go.
+    Before a reply that is not the last, a template may write the prompt with a different id in it, or write only the
+    prompt's first part. So if there is no exact match, the prompt's words and tags are matched in order, and the end of
+    the last match is returned.
     """
     if prompt is None:
         return None
     if text.startswith(prompt, start, limit) or not prompt.strip():
         return start + len(prompt) if text.startswith(prompt, start) else start
     words = list(_WORDS.finditer(text, start, limit))
-    at = 0  # The index in `words` after the last match.
-    reached = 0  # The offset in `prompt` after the last match.
+    at = 0  # The index in `words` just after the last word that matched the generation prompt.
+    reached = 0  # The character offset in `prompt` just after the last word that was found in the text.
     for word in _WORDS.finditer(prompt):
-        # Look for an ordinary word only up to the next tag, because an id or a name may recur in the reply.
+        # Search for a word that is not a tag only as far as the text's next tag. Further on, the same word, such as an
+        # id or a name, might be part of the reply.
         reach = words[at:] if word["tag"] else itertools.takewhile(lambda other: not other["tag"], words[at:])
         skipped = next((count for count, other in enumerate(reach) if other[0] == word[0]), None)
         if skipped is not None:
@@ -131,7 +144,7 @@ def _prompt_end(text: str, start: int, limit: int, prompt: str | None) -> int | 
 
 
 def _heading_start(text: str, start: int, limit: int, heading: str) -> int:
-    """Return the offset where a reply ends and the next role header begins.
+    """Return the character offset in `text` at which a reply ends and the next turn's header, `heading`, begins.
 
     Only the first word of `heading` is matched, because the rest may hold a tool's name.
     """

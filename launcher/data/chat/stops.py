@@ -1,9 +1,10 @@
 """Finding the tokens with which a chat template ends a reply and a tool call.
 
-Two small probe conversations are rendered, one plain and one with calls, with a unique mark as each message's text. The
-special tokens between a reply and the next turn are split in two: the *closing*, which also follows the last turn of a
-conversation, and the *heading*, which opens the next turn. The stop token is chosen among those, preferably one that
-the model declares. Training labels and the saved generation config both use this result, so they agree.
+Two small probe conversations are rendered, one plain and one with tool calls. Each message's text is a unique
+placeholder. The special tokens between a reply and the next turn are split in two: the *closing*, which also follows
+the last turn of a conversation, and the *heading*, which opens the next turn. The stop token is chosen among those
+tokens, preferably one that the model's generation config lists. Training labels and the saved generation config both
+use this result, so they agree.
 """
 
 import itertools
@@ -39,14 +40,15 @@ class Stops:
     pattern: re.Pattern[str]
     # The token ids with which the template ends replies and calls.
     of_template: tuple[int, ...]
-    # The token id that must follow a reply, or a call, where the template writes no stop token.
+    # The ids of the stop tokens to train on after a reply and after a tool call, where the template itself writes no
+    # stop token.
     after_reply: int | None
     after_call: int | None
-    # The text that the model writes between its reply and the stop token.
+    # Any fixed text that the template puts between the end of a reply and the stop token.
     closing: str
-    # By role, the header that the template writes before a turn that follows the assistant's.
+    # Maps a role to the header that the template writes when a turn of that role follows an assistant's turn.
     headings: dict[str, str]
-    # The text between the end of a question and the start of the reply.
+    # The text that the template writes between the end of a user's message and the start of the reply.
     generation_prompt: str
     # Whether the template opens a conversation with the tokenizer's start token.
     has_start_token: bool
@@ -64,8 +66,8 @@ def find_stops(template: ChatTemplate, declared: Collection[int], has_tools: boo
     final = _between(text, _LAST_REPLY, None)
     closing, heading = probe.closing_and_heading(between, final)
     in_final = probe.controls_in(final)
-    of_user = probe.controls_in(_between(text, _QUESTION, _REPLY))[:1]  # The first special token after a question.
-    # The candidates, from the surest to the least sure.
+    of_user = probe.controls_in(_between(text, _QUESTION, _REPLY))[:1]
+    # Choose the stop token that ends a reply. The lists of candidates run from the most reliable to the least.
     reply_stop = _first(
         [token for token in closing + heading if token in known],
         [token for token in closing if token in of_user],
@@ -81,7 +83,7 @@ def find_stops(template: ChatTemplate, declared: Collection[int], has_tools: boo
 
     to_result, after_last_call, between_calls = probe.calls()
     call_closing, call_heading = probe.closing_and_heading(to_result, after_last_call)
-    # A token that also stands between two calls closes a single call, and cannot end the turn.
+    # A token that also appears between two tool calls only ends one call, so it cannot be the turn's stop token.
     after_all_calls = [token for token in call_closing if token not in probe.controls_in(between_calls + wrapper)]
     call_stop = _first(
         [token for token in call_closing + call_heading if token in {*known, reply_stop}],
@@ -113,7 +115,7 @@ def control_tokens(tokenizer: "PreTrainedTokenizerBase") -> dict[int, str]:
 
 
 class _Probe:
-    """Renders small conversations of marks, to see what a template writes around them."""
+    """Renders small conversations with placeholder messages, to see what a chat template writes around each message."""
 
     def __init__(self, template: ChatTemplate, tools: list[Any] | None) -> None:
         self._template = template
@@ -121,14 +123,18 @@ class _Probe:
         self.controls: dict[Any, str] = control_tokens(template.tokenizer)
 
     def replies(self) -> tuple[str, str]:
-        """Return the text of two questions with their replies, and the generation prompt."""
+        """Render a probe conversation of two questions and two replies. Return its text and the generation prompt."""
         texts = _QUESTION, _REPLY, _NEXT_QUESTION, _LAST_REPLY
         turns = [_turn(role, text) for role, text in zip(("user", "assistant") * 2, texts, strict=True)]
         text = self._render(turns, texts) or self._render([turns[0], turns[-1]], [_LAST_REPLY])
         return text, _between(self._render(turns[:1], [_QUESTION], is_asking=True), _QUESTION, None)
 
     def calls(self) -> tuple[str, str, str]:
-        """Return the text after a call's arguments: up to its result, up to the end, and up to a second call's."""
+        """Render probe conversations with tool calls, and return three texts that can follow a call's arguments.
+
+        The first runs up to the tool's result. The second runs to the end of a conversation that ends with the call.
+        The third runs up to the arguments of a second call.
+        """
         for count in (2, 1):
             ids = [f"call0000{number}" for number in range(count)]
             function = {"name": "probe", "arguments": {"key": _ARGUMENT}}
@@ -146,13 +152,20 @@ class _Probe:
         return [token for token in ids if token in self.controls]
 
     def closing_and_heading(self, between: str, final: str) -> tuple[list[int], list[int]]:
-        """Split the special tokens between two turns into the closing, which `final` has too, and the next heading."""
+        """Split the special tokens between two turns into those that close the first and those that open the second.
+
+        `between` is the text between the turns, and `final` is the text after a conversation's last turn. The closing
+        tokens are the leading special tokens that both texts have in common.
+        """
         tokens = self.controls_in(between)
         count = _common_prefix_length(tokens, self.controls_in(final))
         return tokens[:count], tokens[count:]
 
     def _render(self, turns: list[Message], wanted: Collection[str], is_asking: bool = False) -> str:
-        """Render turns in the first dialect whose text holds all of `wanted`. If none does, return an empty string."""
+        """Render turns in the first message format (`Dialect`) whose output contains every string in `wanted`.
+
+        Returns an empty string if there is no such format.
+        """
         for opening, dialect in itertools.product(([], [_turn("system", "Be brief.")]), DIALECTS):
             with suppress(ValueError):
                 text = self._template.render(dialect.translate([*opening, *turns]), self._tools, is_asking)
@@ -175,7 +188,10 @@ def _common_prefix_length(first: Collection[Any], second: Collection[Any]) -> in
 
 
 def _beyond(between: str, final: str) -> str:
-    """Return the next turn's header: the text `between` two turns, less the start that it shares with `final`."""
+    """Return the header that opens a turn, by removing from `between` the prefix that it shares with `final`.
+
+    `between` is the text between two turns, and `final` is the text after a conversation's last turn.
+    """
     words = [re.findall(r"<[^<>\s]+>|\w+|\W", text) for text in (between, final)]
     return "".join(words[0][_common_prefix_length(*words) :])
 

@@ -18,12 +18,13 @@ from launcher.recipe.schema import DataSection
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Some models have several templates, by name.
+# A chat template's Jinja text or, for a model that has several templates, a dict from name to Jinja text.
 Template = str | dict[str, str]
 
 _WHERE_ABSENT = "{%- if messages and messages[0]['role'] not in ['system', 'developer'] %}{%- set messages = "
 _END = " %}{%- endif %}"
-# Jinja expressions that add the system prompt, PROMPT, to the messages. The last is for a template with no system role.
+# Alternative Jinja expressions that add the system prompt to the messages. PROMPT is a placeholder for the prompt. The
+# last expression is for a chat template that has no system role.
 _REWRITES = (
     "[{'role': 'system', 'content': PROMPT}] + messages",
     "[{'role': 'system', 'content': [{'type': 'text', 'text': PROMPT}]}] + messages",
@@ -44,7 +45,10 @@ def with_system_prompt(conversation: Conversation, prompt: str | None) -> Conver
 def template_with_system_prompt(
     tokenizer: "PreTrainedTokenizerBase", template: Template, data: DataSection
 ) -> Template | None:
-    """Return a template that adds the system prompt by itself, exactly as training did, or None if no rewrite does."""
+    """Return a copy of a chat template with `data.system_prompt` built in as the default system prompt.
+
+    The copy must render a conversation exactly as training did. Returns None if no such copy can be made.
+    """
     trial = copy.copy(tokenizer)
     plain = without_system_prompt(template)
     trial.chat_template = plain
@@ -64,7 +68,7 @@ def template_with_system_prompt(
 
 
 def template_with_arguments(template: Template, arguments: dict[str, Any]) -> Template:
-    """Return a template that uses `arguments` as the defaults of variables which a request does not set."""
+    """Return a copy of a chat template in which `arguments` are the default values of the template's variables."""
     if isinstance(template, dict):
         return {name: str(template_with_arguments(text, arguments)) for name, text in template.items()}
     preludes = {}
@@ -78,7 +82,7 @@ def template_with_arguments(template: Template, arguments: dict[str, Any]) -> Te
 
 
 def system_prompt_in(template: Template | None) -> str | None:
-    """Read the prompt that `template_with_system_prompt` put into a template."""
+    """Return the system prompt that `template_with_system_prompt` built into a chat template, or None."""
     return _split(_default_of(template))[0] if template else None
 
 
@@ -89,7 +93,7 @@ def without_system_prompt(template: Template) -> Template:
 
 
 def _split(template: str) -> tuple[str | None, str]:
-    """Return the system prompt that was built into a template, if any, and the template without it."""
+    """Return a chat template's built-in system prompt (or None), and the template with that prompt removed."""
     if template.startswith(_WHERE_ABSENT.partition("[0]")[0]) and _END in template:
         opening, quote, rest = template.partition('"')
         if "{%- set messages = [" in opening and _END not in opening:

@@ -24,15 +24,17 @@ DEFAULT_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
     "{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
 )
-# Some templates write today's date, but the same data must give the same tokens tomorrow. transformers passes only
-# plain data to a template, so `strftime_now` is replaced by a Jinja macro.
+# A Jinja macro that overrides `strftime_now` to give a fixed date. Some templates write today's date, which would make
+# the same data give different tokens tomorrow. The override is a macro and not a Python function, because transformers
+# passes only plain data to a template.
 _FROZEN_CLOCK = (
     "{% macro strftime_now(form) %}{% set ns = namespace(text=form) %}{% for code, value in frozen_date.items() %}"
     "{% set ns.text = ns.text.replace(code, value) %}{% endfor %}{{ ns.text }}{% endmacro %}{{ '' }}"
 )
 _DATE_CODES = "aAbBcdDeFHIjmMpSTuwxXyYzZ"
 _SECONDS = 5
-# The time limit grows quadratically, because some published templates scan all later turns at each turn.
+# The time limit for rendering grows with the square of the number of turns, because some published templates scan all
+# later turns at each turn.
 _SECONDS_PER_PAIR_OF_TURNS = 2e-5
 _MOST_ADDED_CHARACTERS = 2**24
 _FAILURES = (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError, MemoryError)
@@ -74,14 +76,20 @@ class ChatTemplate:
 
 @dataclass(frozen=True)
 class Dialect:
-    """One form in which a template may expect messages, such as content as a list of parts and not as a string."""
+    """One format in which a chat template may expect messages.
+
+    For example, some templates expect a message's content as a list of parts, and others as a string.
+    """
 
     content_as_parts: bool = False
     null_beside_calls: bool = False
     arguments_as_text: bool = False
 
     def translate(self, messages: list[Message], written_arguments: Iterable[str | None] = ()) -> list[Message]:
-        """Convert messages to this dialect. `written_arguments` holds each call's arguments as the file spelt them."""
+        """Convert messages to the format that this object describes.
+
+        `written_arguments` holds the arguments of each tool call as the exact text that was in the data file.
+        """
         if self == DIALECTS[0]:
             return messages
         spellings = iter(written_arguments)
@@ -96,7 +104,7 @@ class Dialect:
         return translated
 
 
-# Every dialect, starting with the form that transformers documents.
+# Every message format that a chat template may expect, starting with the one that transformers documents.
 DIALECTS = [Dialect(*choices) for choices in itertools.product((False, True), repeat=3)]
 
 

@@ -27,16 +27,20 @@ _FORMATS_READ = "The formats are JSON Lines, JSON, CSV, TSV, Excel, Parquet and 
 
 
 class Reader:
-    """Iterates over the records of several sources in turn. After a pass, `notes` lists anything that was skipped."""
+    """Iterates over the records of several data sources in turn.
+
+    After an iteration, `notes` holds warnings about any files or rows that were skipped.
+    """
 
     def __init__(self, sources: Sequence[Source], limit: int | None = None, kind: ExampleKind = SINGLE) -> None:
         self.sources = sources
         self.limit = limit
-        # What the objective needs each row to be.
+        # Whether the objective needs each row to be a single example or a preference pair.
         self.kind = kind
         self.name = ", ".join(source.path for source in sources)
         self.notes: list[str] = []
-        # The normalised column names that were seen, but only in sources that drop, ignore or combine columns.
+        # The normalised names of the columns that have been read. They are recorded only for sources that use
+        # `drop_rows`, `ignore_columns` or a template in `columns`.
         self.columns_seen: set[str] = set()
 
     def __iter__(self) -> Iterator[tuple[Source, Record]]:
@@ -49,7 +53,8 @@ class Reader:
             limit = min(filter(None, (source.limit, left)), default=None)
             reshaper = Reshaper(source)
             count = 0
-            # When rows may be dropped, it is not known how many must be read to reach the limit.
+            # With `drop_rows`, more than `limit` rows may have to be read to get `limit` examples, so read without a
+            # limit.
             records = self._records(source, None if source.drop_rows else limit)
             for record in itertools.islice(filter(None, map(reshaper.apply, records)), limit):
                 count += 1
@@ -125,7 +130,7 @@ def file_records(file: Path, found: Format, split: str, score: Score, note: Note
 
 
 def rows_of(file: Path, found: Format, split: str, score: Score, note: Note) -> Iterable[Row]:
-    """Read the rows of a table or a workbook, from its header on."""
+    """Return the rows of a CSV, TSV or spreadsheet file, starting with the header row."""
     if found.kind == "table":
         return table_rows(file, score, note)
     from launcher.data.readers.workbooks import sheet_rows

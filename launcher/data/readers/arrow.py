@@ -1,4 +1,7 @@
-"""Reading Parquet files, `save_to_disk` folders and Hub data sets. The libraries are slow to import, so do it late."""
+"""Reading Parquet files, `save_to_disk` folders and Hub data sets.
+
+pyarrow and datasets are slow to import, so they are imported inside the functions that need them.
+"""
 
 import hashlib
 import itertools
@@ -47,7 +50,9 @@ def hub_records(source: Source, limit: int | None) -> Iterator[Record]:
     name, _, revision = source.path.partition("@")
     options: dict[str, Any] = {"name": source.subset, "split": source.split, "revision": revision or None}
     with _reading(name, "It is no file or folder here, so it was taken for a data set on the hub. "):
-        if limit is None or not str(source.split).isidentifier():  # A slice of a split cannot be streamed.
+        # Download the whole split if there is no row limit, or if the split is a slice such as `train[:10%]`, which
+        # cannot be streamed.
+        if limit is None or not str(source.split).isidentifier():
             import datasets
 
             yield from _numbered(datasets.load_dataset(name, **options), name)
@@ -57,7 +62,11 @@ def hub_records(source: Source, limit: int | None) -> Iterator[Record]:
 
 
 def _first_rows(name: str, options: dict[str, Any], limit: int) -> Path:
-    """Return a cached file of a Hub data set's first rows at its current commit. Offline, return the last one used."""
+    """Return the path of a cached file with the first `limit` rows of a Hub data set, downloading them if needed.
+
+    The rows are those of the data set's current commit. If the Hub is unreachable, the most recently used file is
+    returned.
+    """
     key = hashlib.sha256(repr((name, options, limit)).encode()).hexdigest()[:32]
     folder = cache_folder() / "rows" / key
     commit = _commit_of(name, options["revision"])
@@ -75,7 +84,8 @@ def _first_rows(name: str, options: dict[str, Any], limit: int) -> Path:
         with drafted_file(file) as draft, draft.open("w", encoding="utf-8") as lines:
             for row in itertools.islice(rows, limit):
                 lines.write(json.dumps(row, default=as_json_value) + "\n")
-    with suppress(OSError):  # The cache may be another user's.
+    # Mark the file as the most recently used. This may fail if the cache belongs to another user.
+    with suppress(OSError):
         file.touch()
     return file
 
@@ -89,7 +99,8 @@ def _commit_of(name: str, revision: str | None) -> str | None:
         return str(HfApi().dataset_info(name, revision=revision, timeout=10, expand=["sha"]).sha)
     except (HfHubHTTPError, HFValidationError):
         raise
-    except Exception:  # There was no answer. The class of that error depends on the library's HTTP client.
+    except Exception:
+        # The Hub did not answer. The exception's class depends on the HTTP client that huggingface_hub uses.
         return None
 
 

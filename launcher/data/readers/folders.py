@@ -1,4 +1,7 @@
-"""Choosing which files of a folder or a glob to read. If any file holds rows of examples, only such files are read."""
+"""Choosing which files of a folder or a glob to read.
+
+If any file holds rows of examples, as a CSV or JSON Lines file does, the plain text files beside it are skipped.
+"""
 
 import re
 import shlex
@@ -14,14 +17,16 @@ from launcher.utils.units import counted
 
 _SPLITS = {"train": "train", "test": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation")
-# These are common words in the names of topics too, so they count only in a name that says nothing else.
+# Further words that name a split. They also occur in ordinary file names, such as dog-training.csv, so they count only
+# when they are the name's only meaningful word.
 _LONG_SPLITS = {"training": "train", "testing": "test", "holdout": "test", "heldout": "test"}
 _LONG_SPLITS |= {"evaluation": "validation"} | {f"{word}set": split for word, split in _SPLITS.items()}
 _FILLER_WORDS = {"data", "dataset", "set", "split", "examples", "part", "of"}
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|notice|citation)\b.*|dataset_infos?\.json|desktop\.ini|thumbs\.db|~\$.*", re.IGNORECASE
 )
-# Only a file with one of these suffixes may be an ambiguous table. Under any other, aligned cells are source code.
+# The suffixes of data files. A file with any other suffix is read as plain text even if its lines look like a table,
+# since it is probably source code.
 _DATA_SUFFIXES = ("", ".txt", ".dat", ".data", ".tab", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _TEXT = Format("text")
 
@@ -47,10 +52,15 @@ def choose_files(files: list[Path], source: Source, score: Score, note: Note) ->
 
 
 def _is_about_the_data(file: Path, found: Format) -> bool:
-    """Return whether a file is a README, a licence or the like. license-questions.jsonl may well be examples."""
+    """Return whether a file is a README, a licence or a similar file that holds no examples.
+
+    A data file with known columns, such as license-questions.jsonl, is not excluded by its name.
+    """
     if not _ABOUT_THE_DATA.fullmatch(file.name):
         return False
-    if found.kind == "workbook":  # Excel keeps a lock file, ~$name.xlsx, beside a workbook that is open.
+    # A workbook is skipped only if it is a README, or the lock file (~$name.xlsx) that Excel keeps beside an open
+    # workbook.
+    if found.kind == "workbook":
         return file.name.lower().startswith(("~$", "readme"))
     has_data_suffix = suffix_of(file) in _DATA_SUFFIXES and suffix_of(file) not in ("", ".txt")
     return not (found.has_known_columns and has_data_suffix)
@@ -60,7 +70,8 @@ def _format_in_a_folder(file: Path, score: Score) -> Format:
     suffix = suffix_of(file)
     try:
         found = format_of(file, score)
-    except BadInput:  # A damaged file matters only if its suffix says that it may be data.
+    except BadInput:
+        # An unreadable file is an error only if it has the suffix of a data file. Other unreadable files are skipped.
         if suffix in _DATA_SUFFIXES[1:]:
             raise
         return Format("binary")
@@ -70,7 +81,8 @@ def _format_in_a_folder(file: Path, score: Score) -> Format:
 
 
 def _holds_rows(file: Path, found: Format, source: Source, score: Score) -> bool:
-    if found.kind == "pointer":  # Keep a Git LFS pointer to data, so that reading it gives a clear error.
+    # Treat a Git LFS pointer to a data file as data, so that reading it tells the user to run `git lfs pull`.
+    if found.kind == "pointer":
         return suffix_of(file) not in ("", ".txt", ".md")
     if source.format == "text":
         return found.has_known_columns and suffix_of(file) != ".txt"
@@ -95,12 +107,16 @@ def _rows_or_text(source: Source, with_rows: Path, text: Path) -> str:
 
 
 def _of_other_splits(files: list[Path], source: Source) -> list[Path]:
-    """List a folder's files that are named for another split, such as test.csv. A glob's files are all wanted."""
+    """List the files to skip because they are named for a split other than `source.split`, such as test.csv.
+
+    This applies only to a source that is a folder. No file that matches a glob is skipped.
+    """
     wanted = split_named(str(source.split))
     if not Path(source.path).is_dir() or wanted is None:
         return []
     others = [file for file in files if split_named(str(file.relative_to(source.path))) not in (wanted, None)]
-    return others if len(others) < len(files) else []  # If the folder has nothing else, the user meant these files.
+    # If every file is named for another split, the user must have meant these files, so skip none.
+    return others if len(others) < len(files) else []
 
 
 def split_named(name: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Detecting a file's format from its content. The suffix decides only what the content leaves open."""
+"""Detecting a file's format from its content. The file's suffix is used only when the content is ambiguous."""
 
 import csv
 import itertools
@@ -27,7 +27,7 @@ _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin"}
 _SAMPLE_LINES = 30
 _LONGEST_LINE = 2**22
 _OPENS_AN_OBJECT = re.compile(r"""[\s\ufeff]*(\[\s*)?\{\s*\"""")
-# Control characters, and bytes that did not decode.
+# Matches control characters and bytes that could not be decoded. A large share of these marks a file as binary.
 _NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a\udc80-\udcff]")
 _COLUMN_NAME = re.compile(r"[^\W\d][\w ./()#-]{0,40}|")
 
@@ -35,7 +35,7 @@ _COLUMN_NAME = re.compile(r"[^\W\d][\w ./()#-]{0,40}|")
 @dataclass(frozen=True)
 class Format:
     kind: Kind
-    # Whether the file's first row has the columns of an example.
+    # Whether the file's first row has all the columns that some data format requires.
     has_known_columns: bool = False
     # Whether the file looks like rows, but could just as well be plain text.
     is_unclear: bool = False
@@ -46,7 +46,11 @@ class Format:
 
 
 def format_of(file: Path, score: Score) -> Format:
-    """Detect a file's format: by magic bytes, then by JSON or a known header, then by suffix, and last by its looks."""
+    """Detect a file's format.
+
+    The tests, in order, are: magic bytes, valid JSON or a header of known column names, the file's suffix, and finally
+    whether the lines look like JSON or a table.
+    """
     head = first_bytes(file, len(_LFS_POINTER))
     suffix = suffix_of(file)
     if head == _LFS_POINTER:
@@ -68,9 +72,11 @@ def format_of(file: Path, score: Score) -> Format:
         return Format("table", has_known_columns=True)
     if suffix in (*_JSON_SUFFIXES, *_TABLE_SUFFIXES):
         return Format("json" if suffix in _JSON_SUFFIXES else "table")
-    if suffix in _WORKBOOK_SUFFIXES:  # It is damaged, and the workbook reader will give the error.
+    # The file has a workbook's suffix but not a workbook's content. Let the workbook reader report it as damaged.
+    if suffix in _WORKBOOK_SUFFIXES:
         return Format("workbook")
-    # The first record of a file that opens like JSON did not parse. Training on its raw text would be a guess.
+    # The file starts like JSON, but no row could be read from it. Mark it as unclear, so that the user is asked before
+    # it is trained on as plain text.
     if _OPENS_AN_OBJECT.match("".join(lines)[:4096]) or _is_list_of_texts(lines):
         return Format("json", is_unclear=True)
     return Format("table", is_unclear=True) if _has_aligned_cells(lines) else Format("text")
@@ -84,7 +90,10 @@ def is_one_json_object(file: Path, score: Score) -> bool:
 
 
 def _is_binary(sample: str) -> bool:
-    """Return whether a sample has a NUL and over 5% control characters. Fixed-width exports leave stray NULs."""
+    """Return whether a text sample is binary data: it contains a NUL, and over 5% of it is control characters.
+
+    A NUL alone is not enough, because text exported from fixed-width fields can contain stray NULs.
+    """
     return "\0" in sample and 20 * len(_NOT_TEXT.findall(sample)) > len(sample)
 
 
@@ -119,12 +128,16 @@ def _cells(lines: list[str], delimiter: str) -> list[list[str]]:
 
 
 def _has_known_header(lines: list[str], score: Score) -> bool:
-    """Return whether one of the first five lines names an example's columns. There may be a title above it."""
+    """Return whether one of a file's first five lines is a table header with all the columns that an example needs.
+
+    Several lines are tried because there may be a title above the header.
+    """
     for (index, line), delimiter in itertools.product(enumerate(lines[:-1][:5]), "\t,;|"):
         if delimiter not in line or len(line) > 4096:
             continue
         names = [cell.strip() for row in _cells([line], delimiter) for cell in row]
-        # Prose can have a known word between commas, but it puts a space after each comma.
+        # A line of prose may also have a known column name between commas. So require two known names, or tabs as the
+        # delimiter, or no space after the delimiter.
         is_sure = sum(score([name]) > 0 for name in names) > 1 or delimiter == "\t" or f"{delimiter} " not in line
         is_header = index == 0 or (line[0].strip() and f"{delimiter} " not in line and delimiter in lines[index + 1])
         if len(names) > 1 and is_sure and is_header and score(names) == math.inf:
@@ -133,7 +146,10 @@ def _has_known_header(lines: list[str], score: Score) -> bool:
 
 
 def _has_aligned_cells(lines: list[str]) -> bool:
-    """Return whether the lines look like a table: equal numbers of cells and, unless split by tabs, a header."""
+    """Return whether the lines look like a table, because they split into equal numbers of cells.
+
+    With commas or semicolons as the delimiter, the first line must also look like a header.
+    """
     if len(lines) > 2 and "\t" in lines[0].strip() and len({line.strip().count("\t") for line in lines[:5]}) == 1:
         return True
     for delimiter in ",;":

@@ -13,13 +13,17 @@ from launcher.data.readers.record import MAX_RECORD_CHARACTERS, Record, Score
 from launcher.errors import BadInput
 
 _BLOCK = 2**20
-# Files that were joined end to end have a byte-order mark at each seam.
+# Matches the whitespace between JSON values. It includes the byte-order mark, which occurs in the middle of a file that
+# was made by concatenating others.
 _SPACE = re.compile(r"[ \t\n\ufeff]*")
 _DECODER = json.JSONDecoder(parse_float=WrittenNumber)
 
 
 def json_records(file: Path, score: Score) -> Iterator[Record]:
-    """Yield a JSON file's rows. If the file is one object, `score` decides whether that is a row or a whole table."""
+    """Yield the rows of a JSON or JSON Lines file.
+
+    A file that is a single object may be one row or a whole table. `score`, which rates column names, helps to decide.
+    """
     with open_text(file) as stream:
         values = _Values(stream, file)
         if values.peek() == "{":
@@ -40,7 +44,7 @@ def json_records(file: Path, score: Score) -> Iterator[Record]:
 
 
 def _checked(record: Record) -> Record:
-    """Check that a record is an object, and drop the NaN that pandas writes for an empty cell."""
+    """Check that a record is a JSON object, and remove its NaN fields, which pandas writes for empty cells."""
     if not isinstance(record.fields, dict):
         raise BadInput(f'{record.place} should be an object such as {{"text": "..."}}, not {record.fields!r:.40}.')
     for name in [name for name, value in record.fields.items() if is_nan(value)]:
@@ -71,7 +75,7 @@ class _Values:
         return is_next
 
     def record(self, may_be_text: bool = False) -> Record:
-        """Read the next value. In an array, a string stands for an object with that `text`."""
+        """Read the next JSON value as a record. With `may_be_text`, a bare string is read as `{"text": string}`."""
         self.peek()
         value, end = self._decode()
         check_decoded(self._text[self._at : end], self._file, self.line)
@@ -85,7 +89,9 @@ class _Values:
             try:
                 return _DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
-                # No JSON token spans lines, so an error on a complete line cannot be due to the buffer's end.
+                # Parsing may have failed only because the buffer ends in the middle of a value, so read more and retry.
+                # But no JSON token spans lines, so if a newline follows the error's position, the JSON is really
+                # invalid.
                 if self._text.find("\n", error.pos) >= 0 or not self._read_more():
                     raise self._broken(error) from None
             except (RecursionError, ValueError):

@@ -13,7 +13,7 @@ from launcher.errors import BadInput, did_you_mean
 from launcher.utils.places import RESULT_RECORD, RUN_FILES, cache_folder, is_report
 
 _LEVELS_IN_A_RUN = 5
-# Files that SLURM and MLflow write in or beside a run folder.
+# Matches the names of files that SLURM and MLflow write in or beside a run folder. They are never read as data.
 _LOG_OR_REPORT = re.compile(r"slurm-[\d_]+\.(log|out)|mlflow\.db(-\w+)?")
 
 
@@ -44,7 +44,10 @@ def files_named_by(path: Path) -> list[Path]:
 
 
 def glob_matches(pattern: Path) -> list[Path]:
-    """List a glob's matches. Its leading folders that exist are taken literally, as their names may have brackets."""
+    """List the paths that match a glob.
+
+    Leading folders of the pattern that exist are not treated as patterns, because their names may contain brackets.
+    """
     root = next(folder for folder in pattern.parents if _is_folder(folder))
     names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
     return [root / name for name in sorted(names)]

@@ -13,7 +13,7 @@ from launcher.errors import BadInput, first_line
 from launcher.utils.decoding import text_encoding
 
 _COMPRESSED_SUFFIXES = (".gz", ".zst", ".bz2", ".xz")
-# How much of a file is read to detect its encoding.
+# The number of bytes that are read from the start of a file to detect its encoding.
 _SAMPLE_BYTES = 2**24
 
 
@@ -30,7 +30,8 @@ def open_bytes(file: Path) -> Iterator[BinaryIO]:
             with xopen(raw, "rb", threads=0) as stream:
                 yield stream
         except Exception as error:
-            # Each codec has its own class of error, which is named for it or defined in its module.
+            # Recognise a decompression error by the name of its class or module, because each compression library
+            # raises its own class of exception.
             origin = f"{type(error).__module__} {type(error).__name__}".lower()
             is_of_bz2 = type(error) is OSError and error.errno is None
             if is_of_bz2 or any(word in origin for word in ("eoferror", "zlib", "isal", "gzip", "lzma", "zstd")):
@@ -52,7 +53,10 @@ def encoding_of(file: Path) -> str:
 
 @lru_cache(maxsize=16)
 def _encoding_of(file: Path, size: int, changed: int) -> str:
-    """Detect a file's encoding. `size` and `changed` are only part of the cache key."""
+    """Detect a file's text encoding.
+
+    `size` and `changed` are unused here. They are arguments so that `lru_cache` misses once the file has changed.
+    """
     return text_encoding(first_bytes(file, _SAMPLE_BYTES))
 
 

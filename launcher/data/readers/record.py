@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-# The limit on one line, row or array element, so that a stray quote cannot swallow a whole file.
+# The maximum number of characters in one line, row or array element. Without a limit, an unclosed quote would make the
+# reader load the rest of the file as one value.
 MAX_RECORD_CHARACTERS = 2**28
 
-# Scores a list of column names: how many are known, or infinity if they make up a whole example.
+# A function that scores how much a list of names looks like a header. It returns the number of known column names, or
+# infinity if the names include every column that an example needs.
 Score = Callable[[list[str]], float]
-# Receives a warning for the user about something that was skipped.
+# A function that takes a warning for the user, such as that a file or a row was skipped.
 Note = Callable[[str], None]
 
 

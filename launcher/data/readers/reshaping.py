@@ -19,7 +19,7 @@ def plain_value(value: Any) -> str:
 
 
 class Reshaper:
-    """Applies one source's settings to its rows, and counts the rows that it drops."""
+    """Applies one source's `drop_rows`, `ignore_columns` and column templates to its rows, and counts dropped rows."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -32,7 +32,7 @@ class Reshaper:
         self.dropped = 0
 
     def apply(self, record: Record) -> Record | None:
-        """Return the row as it is to be read, or None if it is dropped."""
+        """Return the row with ignored columns removed and templates filled in, or None if `drop_rows` drops it."""
         if not (self._ignored or self._unwanted or self._templates):
             return record
         columns = {plain_name(name): name for name in record.fields}
@@ -48,13 +48,14 @@ class Reshaper:
                 filled[template] = self._filled(template, record, columns)
                 used |= names
                 self._has_filled_a_template = True
-        # A column that a template used must not also be read as another part, such as the context.
+        # Remove the columns that were inserted into a `data.columns` template. Otherwise such a column might be read a
+        # second time, for example as the context.
         left_out = self._ignored | (used - self._mapped)
         kept = {name: value for name, value in record.fields.items() if plain_name(name) not in left_out}
         return replace(record, fields=kept | filled)
 
     def check_templates(self) -> None:
-        """After the last row, refuse a template's placeholder that names no column of any row."""
+        """Raise BadInput if a `data.columns` template names a column that no row had. Call this after the last row."""
         if not self._has_filled_a_template:
             return
         for template in self._templates:
@@ -75,7 +76,10 @@ class Reshaper:
         return False
 
     def _filled(self, template: str, record: Record, columns: dict[str, str]) -> str:
-        """Fill a template's placeholders with the row's values. If all the values are empty, return an empty string."""
+        """Fill the placeholders of a `data.columns` template with the row's values.
+
+        If all of those values are empty, return an empty string.
+        """
         values = []
 
         def substitute(match: re.Match[str]) -> str:

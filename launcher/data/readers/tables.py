@@ -17,15 +17,18 @@ _DELIMITERS = ",;\t|"
 # A delimiter that never occurs, for reading a table of one column whose cells may hold commas.
 _NO_DELIMITER = "\x1f"
 _LINES_FOR_THE_HEADER = 30
-# A cell of the line that Markdown has under a table's header, as in |---|:---:|.
+# Matches one cell of the separator line under a Markdown table's header, as in |---|:---:|. That line is skipped.
 _MARKDOWN_RULE = re.compile(r"\s*(:?-{3,}:?)?\s*")
 
-# The number of the line on which a row starts, and its cells.
+# A table row: the number of the line on which the row starts, and the row's cells.
 Row = tuple[int, list[str]]
 
 
 def table_rows(file: Path, score: Score, note: Note) -> Iterator[Row]:
-    """Yield a table's non-blank rows, starting with the header. `score` tells the header from a title above it."""
+    """Yield the non-blank rows of a CSV or TSV file, starting with the header.
+
+    `score` rates a list of column names, and is used to distinguish the header from any title lines above it.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     with open_text(file) as stream:
         lines = (check_decoded(line, file, number).lstrip("\ufeff") for number, line in enumerate(stream, 1))
@@ -33,7 +36,8 @@ def table_rows(file: Path, score: Score, note: Note) -> Iterator[Row]:
         above, delimiter = _find_header(head, f"\t{_DELIMITERS}" if suffix_of(file) == ".tsv" else _DELIMITERS, score)
         if any(line.strip(f'{delimiter}" \n') and not re.match(r'"?sep=', line) for line in head[:above]):
             note(f"{file}: the header is on line {above + 1}, and what is above it is not read.")
-        # If the header has a space after each delimiter, the rows do too, and that space is not part of a cell.
+        # If the header has a space after each delimiter, assume that the rows do too, and strip that space from the
+        # cells.
         is_spaced = any(line.count(f"{delimiter} ") == line.count(delimiter) > 0 for line in head[above : above + 1])
         is_bare = delimiter == "\t" and _has_no_quoting(file, above)
         if is_bare:
@@ -49,7 +53,10 @@ def table_rows(file: Path, score: Score, note: Note) -> Iterator[Row]:
 
 
 def table_records(file: Path, rows: Iterable[Row], note: Note, has_lines: bool) -> Iterator[Record]:
-    """Yield a record for each row after the first, which is the header. `has_lines` is false for a workbook."""
+    """Yield a record for each row after the header, which is the first row.
+
+    `has_lines` is false for a spreadsheet, whose positions are reported as row numbers and not line numbers.
+    """
     rows = iter(rows)
     unit = "line" if has_lines else "row"
     header_line, names = next(rows, (0, []))
@@ -73,7 +80,11 @@ def table_records(file: Path, rows: Iterable[Row], note: Note, has_lines: bool) 
 
 
 def header_among(rows: list[list[str]], score: Score) -> int:
-    """Return the index of a sheet's header: the row with most known names, or else the first row of the usual width."""
+    """Return the index of a spreadsheet's header row.
+
+    The header is the row with the most known column names. If no row has any, it is the first row that has at least the
+    commonest number of filled cells.
+    """
     head = [[cell.strip() for cell in cells] for cells in rows[:_LINES_FOR_THE_HEADER]]
     scores = list(map(score, head))
     if any(scores):
@@ -84,9 +95,10 @@ def header_among(rows: list[list[str]], score: Score) -> int:
 
 
 def _header_above(rows: list[list[str]], best: int, score: Score) -> int:
-    """Return `best`, the best-scoring row, unless it looks like data below a header of unknown names.
+    """Return the index of the header row, given `best`, the index of the row with the most known column names.
 
-    A row with only one known word, such as `text`, may hold that word as a value. A full row above it is then taken.
+    If only one cell of that row is a known name, such as `text`, the row may be data that happens to contain the word.
+    In that case the first earlier row with the same width and no empty cell is the header, if there is such a row.
     """
     cells = rows[best]
     is_lone = len(cells) > 1 and sum(score([cell]) > 0 for cell in cells) == 1
@@ -97,8 +109,9 @@ def _header_above(rows: list[list[str]], best: int, score: Score) -> int:
 def _find_header(head: list[str], delimiters: str, score: Score) -> tuple[int, str]:
     """Return the index of the header among a file's first lines, and the delimiter.
 
-    Each line is split by each delimiter, and also left whole. The first split with the most known column names wins,
-    which finds the header and the delimiter together, even below a title. With no known name, the looks decide.
+    Each line is split by each delimiter, and is also tried unsplit. The first combination with the most known column
+    names wins. This finds the header and the delimiter together, even below a title. If no line has a known name,
+    `_guess_header` decides by the number of cells in each line.
     """
     if not head:
         return 0, ","
@@ -116,30 +129,38 @@ def _find_header(head: list[str], delimiters: str, score: Score) -> tuple[int, s
 
 
 def _guess_header(split: dict[str, list[list[str]]], delimiters: str) -> tuple[int, str]:
-    """Guess the header's index and the delimiter of a table with no known column, so that an error can list its names.
+    """Guess the header's index and the delimiter for a table that has no known column name.
 
-    `split` holds the first lines as split by each delimiter. The header is the first full line of the commonest width.
+    The guess lets an error message list the table's columns. `split` maps each delimiter to the first lines as split by
+    that delimiter. The header is the first line that has the commonest number of cells and no empty cell after the
+    first.
     """
     widths = Counter(
         (delimiter, len(cells)) for delimiter in delimiters for cells in split[delimiter] if len(cells) > 1
     )
     (delimiter, width), count = (widths.most_common(1) or [((_NO_DELIMITER, 1), 0)])[0]
-    if 2 * count <= sum(any(cells) for cells in split[delimiter]):  # No width has a majority, so it is one column.
+    # If no cell count is shared by most of the lines, treat the file as a table of one column.
+    if 2 * count <= sum(any(cells) for cells in split[delimiter]):
         delimiter, width = _NO_DELIMITER, 1
-    # The first cell may be empty, as it is above the index that pandas writes.
+    # A header's first cell may be empty, because pandas writes no name for its index column.
     is_full = [len(cells) == width and bool(cells[-1]) and all(cells[1:]) for cells in split[delimiter]]
     index = is_full.index(True) if any(is_full) else 0
     return index, delimiter
 
 
 def _has_no_quoting(file: Path, above: int) -> bool:
-    """Return whether a TSV's quotes are plain text: every line has the same tabs, and CSV quoting would break some."""
+    """Return whether the quotation marks in a TSV file are ordinary text, and not CSV-style quoting.
+
+    They are ordinary text if every line has the same number of tabs, and some line would be misread under CSV quoting.
+    """
     tabs = None
     is_misquoted = False
     with open_text(file) as stream:
         for line in filter(str.strip, itertools.islice(stream, above, None)):
             tabs = tabs or line.count("\t")
-            if line.count("\t") != tabs or (is_misquoted and line.startswith("\t")):  # Indented text within quotes.
+            # A different number of tabs, or a leading tab after a stray quote, suggests a quoted cell that spans
+            # several lines. So the file does use quoting.
+            if line.count("\t") != tabs or (is_misquoted and line.startswith("\t")):
                 return False
             if '"' in line and not is_misquoted:
                 try:
@@ -157,7 +178,9 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _header(cells: list[str], file: Path) -> list[str]:
     names = [cell.strip() for cell in cells]
-    while names and not names[-1]:  # So a cell beyond the last name is reported: it usually means missing quotes.
+    # Drop trailing empty names, so that a data cell beyond the last named column is reported as an error. Such a cell
+    # usually means that quotes are missing.
+    while names and not names[-1]:
         names.pop()
     for name in filter(None, names):
         if names.count(name) > 1:
@@ -168,7 +191,10 @@ def _header(cells: list[str], file: Path) -> list[str]:
 def _rows(
     lines: Iterable[str], delimiter: str, is_spaced: bool, is_bare: bool, file: Path, above: int
 ) -> Iterator[Row]:
-    """Yield the non-blank rows with their line numbers. `above` counts the file's lines before `lines`."""
+    """Parse `lines` and yield the non-blank rows with their line numbers.
+
+    `above` is the number of lines in the file that come before `lines`.
+    """
     quoting: Any = csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced, quoting=quoting)
     line = above + 1

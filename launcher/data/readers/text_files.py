@@ -1,4 +1,4 @@
-"""Plain text. A file is one text, read in parts so that its size does not matter."""
+"""Reading plain text files. Each file is one text, and is read in parts so that it need not fit in memory."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,6 +36,6 @@ def text_records(file: Path) -> Iterator[Record]:
 
 
 def _cut(text: str) -> int:
-    """Return where to cut a long text so that no token is split: after a line, or else before a word."""
+    """Return an offset at which a long text can be split between tokens: after a newline, or else before a space."""
     half = len(text) // 2
     return text.rfind("\n", half) + 1 or max(text.rfind(" ", half), 0) or len(text)

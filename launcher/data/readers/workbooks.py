@@ -33,7 +33,10 @@ def sheet_rows(file: Path, split: str, score: Score, note: Note) -> list[Row]:
 def _chosen_sheet(
     workbook: CalamineWorkbook, file: Path, split: str, score: Score, note: Note
 ) -> tuple[str, list[Row]]:
-    """Return the name and rows of the sheet called `split`. By default, fall back on the only sheet with examples."""
+    """Return the name and rows of the sheet whose name is `split`.
+
+    If there is no such sheet and `split` is the default, `train`, use the only sheet that holds examples.
+    """
     sheets = [sheet for sheet in workbook.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
     for sheet in sheets:
         if sheet.name.strip().casefold() == split.strip().casefold():

@@ -1,4 +1,7 @@
-"""Importing other tools' configs as recipes. Jobs that shardfit cannot do are refused, and dropped settings listed."""
+"""Converting other fine-tuning tools' configs to recipes.
+
+A config for a job that shardfit cannot do is refused. Settings that are not carried over are listed for the user.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,13 +21,14 @@ from launcher.recipe.importing.trainer import from_flags
 
 _LLAMA_FACTORY_KEYS = {"stage", "finetuning_type", "template", "cutoff_len", "export_dir", "adapter_name_or_path"}
 _FOUNDRY_KEYS = {"train_loader", "eval_loader", "icl_tasks", "eval_gauntlet"}
-# The settings that must have a known value, because the kind of job or its batch size depends on them.
+# An imported shell script must not take these settings from an unset variable, because the kind of job or its batch
+# size depends on them.
 _DECISIVE_FOR_THE_JOB = {"stage", "trainer", "rl", "rlhf_type", "finetuning_type", "use_peft", "use_lora", "lora_r"}
 _DECISIVE = {"per_device_train_batch_size", "gradient_accumulation_steps", *_DECISIVE_FOR_THE_JOB}
 
 
 def import_settings(words: Sequence[str], count_gpus: CountGpus) -> Conversion:
-    """Read another tool's settings from `words`, which is one file, or else a command with its flags."""
+    """Convert another tool's settings to a recipe. `words` is either one file's path, or a command and its flags."""
     if len(words) > 1 or words[0].startswith("--"):
         command = parse_command(words)
         return _from_command(command, command.flags, count_gpus)
@@ -39,7 +43,10 @@ def import_settings(words: Sequence[str], count_gpus: CountGpus) -> Conversion:
 
 
 def _from_config(config: dict[str, Any], trainer: str | None, count_gpus: CountGpus) -> Conversion | None:
-    """Convert a config if its keys show which tool it is for. `trainer` is the trainer that the command names."""
+    """Convert a config whose keys identify the tool that it is for. Return None if they identify no tool.
+
+    `trainer` is the objective, such as `dpo`, that the tool's command line names, if any.
+    """
     if "merge_method" in config and config.keys() & {"models", "slices", "modules"}:
         raise jobs.refusal(jobs.MERGING, "they are mergekit's")
     if {"task", "params"} <= config.keys():
@@ -75,7 +82,9 @@ def _not_a_config(content: dict[str, Any], file: Path) -> BadInput:
 
 
 def _from_script(text: str, file: Path, count_gpus: CountGpus) -> Conversion:
-    if file.suffix == ".py":  # A script's docstring may show how to run it.
+    # A Python file is searched for a command too, since its docstring may show one. But first refuse the file if its
+    # name shows an unsupported job.
+    if file.suffix == ".py":
         jobs.refuse_by_name(parse_command([str(file)]))
     command, others = training_command(text, str(file))
     unset = {name: value for name, value in command.flags.items() if has_unset_variable(value)}

@@ -1,4 +1,4 @@
-"""Importing the settings of PEFT's LoraConfig, which every tool passes on under different names."""
+"""Importing LoRA settings. Every tool passes these to PEFT's LoraConfig, but each tool has its own names for them."""
 
 import re
 from typing import Any
@@ -8,14 +8,17 @@ from launcher.recipe.importing.conversion import Conversion
 from launcher.recipe.values import is_regex
 
 EMBEDDINGS = {"embed_tokens", "lm_head"}
-# A list of names in a single flag, as some scripts take it: '[q_proj,v_proj]'.
+# Matches a list of module names that is written as one flag's value, such as '[q_proj,v_proj]'.
 _BRACKETED_NAMES = re.compile(r"""\[[\w.,'"\s]+\]""")
 _ADAPTER_ONLY = r"(lora|peft|loraplus)_\w+|use_(dora|rslora)|additional_target|create_new_adapter"
 _QUANTIZATION_ONLY = r"bnb_\w+(\.\w+)?|use_bnb_nested_quant|double_quant(ization)?|quant(ization)?_(type|method)"
 
 
 def carry_targets(made: Conversion, name: str, targets: Any) -> None:
-    """Carry over `target_modules`. To PEFT, a list holds names and one string is a regular expression."""
+    """Convert PEFT's `target_modules` to `method.targets`.
+
+    PEFT reads a list as module names, and a single string as a regular expression.
+    """
     if not targets:
         made.notes.append(
             "It names no modules to adapt, so PEFT chose some, usually q_proj and v_proj. Here all-linear is "
@@ -26,7 +29,9 @@ def carry_targets(made: Conversion, name: str, targets: Any) -> None:
     elif not isinstance(targets, str) or (is_regex(targets) and not _BRACKETED_NAMES.fullmatch(targets)):
         made.set("method.targets", targets, name)
     elif "." in targets and re.fullmatch(r"[\w.]+", targets):
-        made.set("method.targets", f"({targets})", name)  # The brackets make it a regular expression, not a name.
+        # Add parentheses, so that shardfit reads the string as a regular expression, as PEFT does, and not as a module
+        # name.
+        made.set("method.targets", f"({targets})", name)
     else:
         made.set("method.targets", _names(targets), name)
 
@@ -37,7 +42,7 @@ def carry_variants(made: Conversion, section: str = "") -> None:
 
 
 def carry_experts(made: Conversion, name: str) -> None:
-    """Carry over `target_parameters` if they are both matrices of every layer's experts, and nothing else."""
+    """Convert PEFT's `target_parameters` to `method.experts=true`, if it lists exactly the two MoE expert matrices."""
     names = sorted(target.removeprefix("mlp.") for target in _names(made.peek(name)))
     if names == ["experts.down_proj", "experts.gate_up_proj"]:
         made.take(name)
@@ -45,7 +50,7 @@ def carry_experts(made: Conversion, name: str) -> None:
 
 
 def carry_saved_modules(made: Conversion, name: str) -> None:
-    """Carry over `modules_to_save`, the modules that are fully trained beside the adapter."""
+    """Convert PEFT's `modules_to_save` to `method.embeddings=true`, if it lists the embeddings or the output head."""
     saved = _names(made.peek(name))
     if EMBEDDINGS.isdisjoint(saved):
         return
@@ -56,7 +61,7 @@ def carry_saved_modules(made: Conversion, name: str) -> None:
 
 
 def settle_unused(made: Conversion) -> None:
-    """Mark as handled the adapter options that had no effect under the chosen method."""
+    """Mark LoRA and quantization settings as harmless if the chosen method ignores them or behaves that way anyway."""
     if made.get("method.name") == "full":
         made.ignore_matching(_ADAPTER_ONLY, "no adapter is trained")
     if made.get("method.name") != "qlora":

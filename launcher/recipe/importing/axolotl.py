@@ -1,4 +1,4 @@
-"""Importing an Axolotl config. The defaults in this module are Axolotl's."""
+"""Importing an Axolotl config. Where the config omits a setting, this module uses Axolotl's default value."""
 
 from typing import Any
 
@@ -19,7 +19,8 @@ _OTHER_JOBS = {
     "inference": jobs.INFERENCE,
 }
 _MEDIA_KEYS = ("processor_type", "is_multimodal", "image_size", "image_resize_algorithm")
-# Plugins that only make a run faster, or log it, or test the result.
+# Matches the Axolotl plugins that can be dropped without changing the trained model. They only speed up a run, log it,
+# or evaluate the result.
 _HARMLESS_PLUGINS = "liger|cut cross entropy|kernels|expert parallel|swanlab|lm eval"
 _TOKEN_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
@@ -54,7 +55,7 @@ def _refuse_other_jobs(made: Conversion) -> None:
             raise jobs.refusal(jobs.MEDIA, f"{name} is set", f"If the data is only text, remove {name}.")
     if made.is_on("quantization") and not made.peek("datasets", "pretraining_dataset"):
         raise jobs.refusal(jobs.MERGING, "quantization is set, and there are no datasets")
-    # An image-text model class may be tuned on text alone, so it does not show that the job uses images.
+    # Refuse some model classes, but not an image-text class, because such a model may be fine-tuned on text alone.
     model_class = str(made.peek("model_type", "type_of_model", default=""))
     for job in (jobs.CLASSIFIER, jobs.ENCODER, jobs.REWARD_MODEL):
         if jobs.has_word(model_class, job.words):
@@ -80,7 +81,10 @@ def _plugins(made: Conversion) -> None:
 
 
 def _tokens(made: Conversion) -> None:
-    """Carry over added tokens. `tokens` is normally a list, but some configs map roles as `special_tokens` does."""
+    """Convert Axolotl's `tokens` and `special_tokens` to `model.special_tokens`.
+
+    `tokens` is normally a list of tokens to add, but some configs write it as a dict with keys such as `eos_token`.
+    """
     tokens = {role: made.take(f"special_tokens.{role}", f"tokens.{role}") for role in _TOKEN_ROLES}
     if isinstance(others := made.take("tokens"), dict):
         made.leave("tokens", others)
@@ -163,7 +167,7 @@ def _training(made: Conversion, count_gpus: CountGpus) -> None:
     if made.peek("warmup_steps", "warmup_ratio") is None:
         made.notes.append("Axolotl ends its warm-up of 3% after 100 steps. For a longer run, set optimizer.warmup=100.")
     warmup = made.number("warmup_steps", "warmup_ratio", default=0.03)
-    warmup = 2 if warmup == 1 else warmup  # Axolotl raises one warm-up step to two.
+    warmup = 2 if warmup == 1 else warmup  # Axolotl turns a warm-up of one step into two steps, so do the same.
     made.carry_schedule("lr_scheduler", str(made.take("lr_scheduler", default="cosine")), warmup)
     if made.get("optimizer.schedule") == "cosine":
         floor = made.number("cosine_min_lr_ratio", default=0) * made.get("optimizer.lr", 0)
@@ -176,7 +180,8 @@ def _training(made: Conversion, count_gpus: CountGpus) -> None:
         ("output.save_every", "save_steps"),
         ("output.keep", "save_total_limit"),
     ):
-        if isinstance(made.peek(name), int) and made.peek(name) > 0:  # A fraction of the run is not carried over.
+        # Axolotl also accepts a fraction of the run here, but only whole numbers are imported.
+        if isinstance(made.peek(name), int) and made.peek(name) > 0:
             made.carry(key, name)
     if not made.get("train.eval_every"):
         made.set("train.evals_per_epoch", made.number("evals_per_epoch") or None, "evals_per_epoch")

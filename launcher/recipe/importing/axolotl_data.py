@@ -15,7 +15,8 @@ _FORMATS = {
     "pretrain": "text",
 }
 _PAIR_TYPES: tuple[Any, ...] = (None, {}, "chat_template", "chat_template.default", "chat_template.argilla_chat")
-# A data set's options, each with the values that match what shardfit does anyway.
+# Maps each option of an Axolotl data set to the values that match shardfit's own behaviour. An option with such a value
+# need not be reported as dropped.
 _USUAL = {
     "roles_to_train": (["assistant"], ["gpt"], ["gpt", "assistant"], ["assistant", "gpt"]),
     "train_on_eos": ("turn",),
@@ -58,7 +59,10 @@ def _carry_sources(made: Conversion, key: str, name: str) -> None:
 
 
 def _carry_pretraining_data(made: Conversion) -> None:
-    """Carry over text for continued pre-training. Axolotl then reads no `datasets`, and only the first entry."""
+    """Convert Axolotl's `pretraining_dataset` to `data.path`.
+
+    When that setting is present, Axolotl ignores `datasets` and reads only the first entry of `pretraining_dataset`.
+    """
     name = "pretraining_dataset"
     if not made.is_on(name):
         return
@@ -118,10 +122,11 @@ def _pair_columns(made: Conversion, name: str, entry: dict[str, Any], kind: Any)
 
 
 def _unusual(entry: dict[str, Any]) -> dict[str, Any]:
-    """Return the options of a data set that differ from what shardfit does anyway."""
+    """Return the options of an Axolotl data set that differ from shardfit's own behaviour."""
     options = {key: value for key, value in entry.items() if value not in _USUAL.get(key, ())}
-    options.pop("ds_type", None)  # shardfit detects the file's format.
-    # shardfit passes a turn's keys to the template unchanged, so only a renamed key matters.
+    options.pop("ds_type", None)  # `ds_type` is not needed, because shardfit detects a file's format itself.
+    # These two options rename a turn's reasoning key for the chat template. If they are equal, nothing is renamed,
+    # which matches shardfit's behaviour, so they need not be reported.
     if options.get("field_thinking") == options.get("template_thinking_key"):
         options.pop("field_thinking", None)
         options.pop("template_thinking_key", None)

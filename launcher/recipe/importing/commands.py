@@ -17,26 +17,31 @@ _SWITCHES = {"": True, "true": True, "false": False, "none": None, "null": None}
 
 @dataclass(frozen=True)
 class Command:
-    # A script's path, a module, or a tool with its subcommand, as in `trl sft`. It is empty for bare flags.
+    # The program that the command runs: a script's path, a module, or a tool and its subcommand, such as `trl sft`. It
+    # is empty if the command consists only of flags.
     program: str
     # The flags of torchrun, accelerate or deepspeed.
     launcher_flags: dict[str, Any]
     has_launcher: bool
-    # The program's flags and its `key=value` arguments. They outrank `config`.
+    # The program's flags and `key=value` arguments. They override the settings in the `config` file.
     flags: dict[str, Any]
-    # The file of settings that the program is given.
+    # The path of the config file that the command passes to the program, if any.
     config: str | None
     # The name of the file that the command was found in.
     script: str = ""
 
     @property
     def name(self) -> str:
-        """The program without its folder, package or suffix."""
+        """The program's name, without its folder, package or file suffix."""
         return self._path[-1]
 
     @property
     def surroundings(self) -> list[str]:
-        """The names of the config and its folder, the program's folder or package, and the script."""
+        """Names other than the program's own that may reveal the kind of job.
+
+        They are the names of the config file, the config's folder, the program's folder or package, and the shell
+        script.
+        """
         config = PurePath(self.config or "")
         return [config.name, config.parent.name, *self._path[-2:-1], PurePath(self.script).name]
 
@@ -58,7 +63,8 @@ def parse_command(words: Sequence[str], script: str = "") -> Command:
     pairs = [word.split("=", 1) for word in arguments if "=" in word]
     has_subcommand = arguments and not program[0].endswith(".py") and re.fullmatch(r"[a-z][\w-]*", arguments[0])
     launcher_flags = _flags(words[:start])
-    if "num_processes" in flags:  # The `trl` command passes this flag on to accelerate.
+    # The `trl` command passes --num_processes on to accelerate, so treat it as a launcher flag.
+    if "num_processes" in flags:
         launcher_flags["num_processes"] = flags.pop("num_processes")
     return Command(
         program=" ".join(program[: 2 if has_subcommand else 1]),
@@ -71,7 +77,7 @@ def parse_command(words: Sequence[str], script: str = "") -> Command:
 
 
 def _program_index(words: Sequence[str]) -> int:
-    """Find the program, after any interpreter or launcher and its flags."""
+    """Return the index of the training program in `words`, skipping any interpreter or launcher and its flags."""
     for at, (before, word) in enumerate(itertools.pairwise(["", *words])):
         is_module = before in ("-m", "--module") and word.partition(".")[0] not in ("torch", *_LAUNCHERS)
         is_tool = PurePath(word).name in _TOOLS and not before.startswith("-")

@@ -1,4 +1,4 @@
-"""The recipe that an import is building, and the record of which of the other tool's settings it has used."""
+"""The state of an import: the recipe being built, and which of the other tool's settings have been used so far."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from launcher.recipe.layers import Setting
 from launcher.recipe.schema import MAYBE_PATH_KEYS, SOURCE_KEYS
 from launcher.utils.places import named_templates
 
-# Returns the number of GPUs that the original job ran on.
+# A function that returns the number of GPUs that the imported job ran on.
 CountGpus = Callable[[], int]
 _ABSENT = object()
 _OPTIMIZERS = [("lion", "lion"), (r"adamw?.*8bit", "adamw8bit"), ("adamw", "adamw"), ("sgd", "sgd")]
@@ -43,11 +43,15 @@ class Conversion:
         self._values: dict[str, Any] = {}
         self._origins: dict[str, str] = {}
         self._explained: dict[str, Dropped] = {}
-        # Differences from the original job that no single setting causes.
+        # Messages for the user about ways in which the recipe differs from the imported job, other than dropped
+        # settings.
         self.notes: list[str] = []
 
     def peek(self, *names: str, default: Any = None) -> Any:
-        """Return the value of the first of these names that is set. A name may stand for a whole section."""
+        """Return the value of the first of `names` that the imported config sets, without marking the setting as used.
+
+        If a name is that of a whole section, the section's settings are returned as a dict.
+        """
         for name in names:
             inside = {key[len(name) + 1 :]: value for key, value in self._left.items() if key.startswith(f"{name}.")}
             if (value := self._left.get(name, inside or _ABSENT)) is not _ABSENT:
@@ -62,7 +66,10 @@ class Conversion:
         return default
 
     def take_if(self, name: str, *values: Any) -> bool:
-        """Mark a setting as used if it has one of `values`, which match what shardfit does anyway."""
+        """Mark an imported setting as used if its value is one of `values`, and return whether it is.
+
+        Callers pass the values that match shardfit's own behaviour, and so need no recipe key.
+        """
         if self.peek(name) not in values:
             return False
         self.take(name)
@@ -98,12 +105,15 @@ class Conversion:
         self.set(key, self.number(*names, default=default), names[0])
 
     def lose(self, name: str, value: Any, reason: str) -> None:
-        """List a setting as dropped, with an effect on the trained model. `reason` says what shardfit does instead."""
+        """Record that an imported setting is dropped, and that this changes the trained model.
+
+        `reason` says what shardfit does instead.
+        """
         self._explained[name] = Dropped(name, value, Effect.CHANGES, reason)
         self.take(name)
 
     def ignore(self, name: str, value: Any, reason: str) -> None:
-        """List a setting as harmless."""
+        """Record that an imported setting is dropped, and that this does not change the trained model."""
         self._explained[name] = Dropped(name, value, Effect.HARMLESS, reason)
         self.take(name)
 
@@ -113,7 +123,7 @@ class Conversion:
                 self.ignore(name, value, reason)
 
     def leave(self, section: str, settings: dict[str, Any]) -> None:
-        """Put back the unused keys of a section that was taken, so that they are listed like other unused settings."""
+        """Mark `settings`, the leftover keys of an imported section, as unused, so that they are reported."""
         self._left.update(_flat(settings, f"{section}."))
 
     def carry_optimizer(self, *names: str, default: str) -> str:
@@ -125,7 +135,10 @@ class Conversion:
         return written
 
     def carry_schedule(self, name: str, written: str, warmup: float | None) -> None:
-        """Carry over the schedule. In transformers, plain `constant` has no warm-up whatever is asked."""
+        """Set the recipe's learning-rate schedule and warm-up from the imported scheduler name, `written`.
+
+        The `constant` scheduler of transformers ignores any warm-up, so the warm-up is then set to 0.
+        """
         kind = re.match("cosine|linear|constant", written)
         self.set("optimizer.schedule", kind and kind[0])
         self.set("optimizer.warmup", 0 if written == "constant" else warmup or 0)
@@ -146,7 +159,10 @@ class Conversion:
             self.lose(name, template, "the model's own is used; data.chat_template takes another")
 
     def carry_best_step(self) -> None:
-        """Carry over early stopping and keeping the best step, if they use the evaluation loss. Call after the data."""
+        """Import the settings for early stopping and for keeping the best checkpoint, if they use the evaluation loss.
+
+        Call this after importing the data settings, because it checks whether the recipe has evaluation data.
+        """
         is_by_loss = self.peek("metric_for_best_model") in (None, "loss", "eval_loss")
         if is_by_loss and (self.get("data.eval_path") or self.get("data.eval_fraction")):
             self.set("train.patience", self.number(*peers.PATIENCE) or None, peers.PATIENCE[0])
@@ -162,7 +178,10 @@ class Conversion:
             self.ignore(name, others, "the trackers are tensorboard, wandb and mlflow")
 
     def comments(self) -> list[str]:
-        """Return the comments that list differences from the original, starting with any that change the model."""
+        """Return the comment lines for the top of the recipe, which list how it differs from the imported config.
+
+        Differences that change the trained model come first.
+        """
         dropped = [*self._explained.values(), *classify(self._left)]
         groups = {effect: [str(setting) for setting in dropped if setting.effect is effect] for effect in Effect}
         missing = [key for key in ("model.name", "data.path") if not self.get(key)]
@@ -179,7 +198,7 @@ class Conversion:
         return lines
 
     def yaml(self, folder: Path | None) -> str:
-        """Return the recipe as YAML. With `folder`, existing relative paths are rewritten to start from there."""
+        """Return the recipe as YAML. If `folder` is given, relative paths that exist are rewritten relative to it."""
         values = {key: _rebased(value, folder) if _is_path(key) else value for key, value in self._values.items()}
         settings = [
             Setting(key, escape(value), f"{self._origins[key]} of {self.tool}") for key, value in values.items()
@@ -206,7 +225,7 @@ def _one_line(text: str) -> str:
 
 
 def _flat(tree: dict[Any, Any], prefix: str) -> list[tuple[str, Any]]:
-    """Flatten settings to dotted keys. A key with no value was not set."""
+    """Flatten nested settings into (dotted key, value) pairs, leaving out any whose value is None."""
     pairs: list[tuple[str, Any]] = []
     for key, value in tree.items():
         if value is not None:

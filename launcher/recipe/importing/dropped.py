@@ -1,6 +1,7 @@
-"""The settings that an import leaves behind, sorted by whether they change the trained model.
+"""Classifying the settings that an import does not carry over, by whether dropping them changes the trained model.
 
-A setting is harmless only if it is known to be. One that is in neither table is listed as unknown.
+A setting is called harmless only if it is known to be. A setting that matches none of this module's tables is listed as
+unknown.
 """
 
 import re
@@ -10,7 +11,10 @@ from typing import Any
 
 
 class Effect(Enum):
-    """What dropping a setting does. Each value is the heading under which such settings are listed."""
+    """How dropping an imported setting affects the trained model.
+
+    Each member's value is the heading under which such settings are listed for the user.
+    """
 
     CHANGES = "Not carried over, and changes the trained model:"
     UNKNOWN = "Not carried over, and unknown to the importer, so it may change the trained model:"
@@ -31,9 +35,10 @@ class Dropped:
         return f"{self.name}: {shown} ({self.reason})" if self.reason else f"{self.name}: {shown}"
 
 
-# In the tables below, a pattern matches a whole part of a dotted name, or several parts.
+# Each table below maps a regular expression for a setting's name to the explanation that the user is shown. The
+# expression must match one or more whole components of the dotted name.
 
-# Settings that change the model even when they are false, zero or `none`.
+# Settings that change the trained model when they are dropped, even if their value is false, zero or `none`.
 _CHANGES_WHEN_OFF = {
     r"double_quant(ization)?|bnb_4bit_use_double_quant|use_bnb_nested_quant": "qlora always quantizes the scales too",
     r"disable_dropout": "dropout is off for pairs",
@@ -147,10 +152,12 @@ _SECRET = re.compile(
     r"passw(or)?d|secret|credential|webhook|^env\.",
     re.IGNORECASE,
 )
-# A URL's user and password, or its query, and a Hugging Face token.
+# Matches secrets to hide when a dropped setting is printed: a URL's user and password, a URL's query, and a Hugging
+# Face token.
 _SECRET_IN_TEXT = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)\w+=\S+|\bhf_[A-Za-z0-9]{20,}")
 _HIDDEN = "(hidden)"
-# Features whose options do nothing unless the switch is on.
+# Maps the prefix of a feature's options to the setting that turns the feature on. While the feature is off, its options
+# have no effect and are not reported.
 _SWITCHED_OPTIONS = {
     "galore_": "use_galore",
     "apollo_": "use_apollo",
@@ -175,7 +182,10 @@ def is_harmless(name: str) -> bool:
 
 
 def classify(settings: dict[str, Any]) -> list[Dropped]:
-    """Classify unused settings by their dotted names. Settings that are switched off are left out."""
+    """Classify the settings that an import did not use, by whether dropping each one changes the trained model.
+
+    A setting that is switched off is left out of the result, unless being off itself changes the model.
+    """
     idle = tuple(prefix for prefix, switch in _SWITCHED_OPTIONS.items() if is_off(settings.get(switch)))
     judged = [_classify(name, value) for name, value in settings.items() if not name.startswith(idle)]
     return [dropped for dropped in judged if dropped]
@@ -185,7 +195,8 @@ def _classify(name: str, value: Any) -> Dropped | None:
     is_for_evaluation = name.startswith(("eval_loader.", "test_datasets["))
     if reason := _reason(_CHANGES_WHEN_OFF, name):
         return Dropped(name, value, Effect.HARMLESS if is_for_evaluation else Effect.CHANGES, reason)
-    # In a model's config, false and zero are values like any other.
+    # An override of the model's config matters even if its value is false or zero, so handle it before settings that
+    # are switched off are skipped.
     is_config = _has_part(_MODEL_CONFIG, name) and value != {}
     if is_config and not re.search("attn_impl|attn_uses|use_cache|router", name):
         return Dropped(name, value, Effect.CHANGES, "the model's config is used as published")

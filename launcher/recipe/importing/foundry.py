@@ -1,4 +1,4 @@
-"""Importing an LLM Foundry YAML. Its batch size is already global, so the number of GPUs does not matter."""
+"""Importing an LLM Foundry config. The config gives a global batch size, so the number of GPUs is not needed."""
 
 import re
 from typing import Any
@@ -8,7 +8,7 @@ from launcher.recipe.importing import adapters, jobs
 from launcher.recipe.importing.conversion import Conversion
 from launcher.recipe.importing.sources import load_dataset_sources
 
-# The defaults of LLM Foundry's optimizers, all of which use decoupled weight decay.
+# The default settings of LLM Foundry's AdamW and Lion optimizers. Both use decoupled weight decay.
 _ADAMW: dict[str, Any] = {"lr": 1e-3, "betas": [0.9, 0.95], "weight_decay": 1e-5}
 _LION: dict[str, Any] = {"lr": 1e-4, "betas": [0.9, 0.99], "weight_decay": 0}
 _DEEPEST = 3
@@ -35,7 +35,8 @@ def from_foundry(config: dict[str, Any]) -> Conversion:
         made.take("model.peft_config.peft_type")
     _data(made)
     _training(made)
-    for name in used:  # These variables' values are accounted for in the settings that refer to them.
+    # A variable that `${...}` referred to has already been substituted, so do not report it as a dropped setting.
+    for name in used:
         made.take(name)
     return made
 
@@ -59,7 +60,10 @@ def _refuse_other_jobs(made: Conversion) -> None:
 
 
 def _resolved(value: Any, root: dict[str, Any], used: set[str], depth: int) -> Any:
-    """Replace `${...}` references to plain values, also inside text. No OmegaConf resolver is run."""
+    """Replace each `${a.b}` reference in `value` with the scalar at that key of `root`, and add the key to `used`.
+
+    References inside longer strings are replaced too. OmegaConf resolvers are never run.
+    """
     if isinstance(value, dict):
         return {key: _resolved(child, root, used, depth) for key, child in value.items()}
     if isinstance(value, list):
@@ -154,7 +158,10 @@ def _training(made: Conversion) -> None:
 
 
 def _carry_time(made: Conversion, name: str, keys: dict[str, str]) -> None:
-    """Carry over a Composer duration, such as `2ep`, to the key in `keys` for its unit. Other units stay unused."""
+    """Import a Composer duration, such as `2ep` (two epochs). `keys` maps each unit to the recipe key to set.
+
+    A duration in any other unit is not imported.
+    """
     match = re.fullmatch(r"(\d+(?:\.\d+)?)(\D*)", str(made.peek(name)))
     if match and match[2] in keys:
         made.take(name)

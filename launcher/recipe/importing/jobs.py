@@ -1,4 +1,4 @@
-"""The jobs that shardfit cannot do, and how they show in a program's name or in its settings."""
+"""The kinds of job that shardfit cannot do, and how to recognise them from an imported program's name or settings."""
 
 import re
 from collections.abc import Iterable
@@ -18,7 +18,8 @@ _CAUSAL = "shardfit trains decoder-only language models to predict the next toke
 class Job:
     what: str
     instead: str
-    # Regular expressions for whole words of a program's name, and for the whole name of a flag.
+    # Regular expressions that recognise this kind of job. `words` matches whole words in a program's name, and `flags`
+    # matches the whole name of a flag.
     words: str = ""
     flags: str = ""
 
@@ -36,7 +37,7 @@ GENERATING = Job("training on text that the model generates as it goes", _OBJECT
 DISTILLATION = Job(
     "distillation",
     f"{_OBJECTIVES} To learn from a teacher's replies, save them as data and fine-tune on that.",
-    # R1-Distill is the name of a family of models.
+    # "Distill" after "R1" does not indicate distillation, because R1-Distill is the name of a family of models.
     words=r"(?<!r1 )distil+(ation|er|ing)?|kd|gkd|gold|minillm|opd|sdft|ssd",
     flags=r"teacher\w*|(use_|seq_)?(kd|distil+(ation)?)(_\w+)?|student_model\w*",
 )
@@ -109,7 +110,8 @@ PREPARATION = Job(
 )
 
 _NO_TRAINING = (MERGING, EVALUATION, INFERENCE, PREPARATION)
-# The first job that matches is reported. Distillation and online RL may name a reward model, so they come before it.
+# The unsupported kinds of training, in the order in which they are tried. The first match is reported. Distillation and
+# online RL come before REWARD_MODEL, because their commands may also mention a reward model.
 _TRAINING = (
     DISTILLATION,
     ONLINE_RL,
@@ -124,7 +126,7 @@ _TRAINING = (
     FROM_SCRATCH,
     GENERATING,
 )
-# Flags whose value names the job.
+# Matches the names of flags whose value says what kind of job this is, as in `--stage ppo`.
 _SELECTORS = re.compile(
     r"trainer(_type|_cls)?|stage|rl|rlhf_type|(lora_)?task(_type)?|algo(rithm)?|objective|loss_type|"
     r"(train(ing)?_)?(type|mode|method)"
@@ -133,7 +135,10 @@ _MEDIA_DATA = "multimodal|mllm|llava instruct|vqa"
 
 
 def refusal(job: Job, evidence: str, otherwise: str = "") -> BadInput:
-    """Return the error that refuses a job. `otherwise` says what the user can do if the evidence is misleading."""
+    """Return the error that refuses to import an unsupported kind of job.
+
+    `evidence` says how the job was recognised. `otherwise` says what the user can do if it was recognised wrongly.
+    """
     return BadInput(f"these settings are for {job.what} ({evidence:.120}). {job.instead} {otherwise}".rstrip())
 
 
@@ -162,22 +167,29 @@ def job_named(name: str) -> Job | None:
 
 
 def refuse_by_name(command: Command) -> None:
-    # A program that does every kind of RLHF is judged by its `rlhf_type` flag, and not by its name.
+    # A program that has an `rlhf_type` flag can run several kinds of job, so do not refuse it for its name. The flag's
+    # value is checked elsewhere.
     if (job := job_named(command.name)) and "rlhf_type" not in command.flags:
         otherwise = "If the name misleads, leave the program out and give only its flags, after --."
         raise refusal(job, f"the program is {command.program.rpartition('/')[2]}", otherwise)
 
 
 def refuse_by_surroundings(command: Command) -> None:
-    """Refuse a program with a generic name, such as train.py, if its folder or config names an unsupported job."""
+    """Raise BadInput if the name of the command's folder, config file or shell script suggests an unsupported job.
+
+    This is for programs with a generic name, such as train.py.
+    """
     for name in command.surroundings:
-        # A cluster's scratch folder says nothing about the job.
+        # A folder that is named just "scratch" is a cluster's scratch space, and does not mean training from scratch.
         if (job := job_named(name)) in _TRAINING and name != "scratch":
             raise refusal(job, f"by the name {name}", "If the name misleads, add --trainer sft, dpo, simpo or orpo.")
 
 
 def refuse_by_flags(flags: dict[str, Any]) -> None:
-    """Refuse a Trainer-style program if a flag names an unsupported job, or is one that only such a job takes."""
+    """Raise BadInput if a command's flags show a job that shardfit cannot do.
+
+    Either a flag's value names such a job, as in `--stage ppo`, or the flag exists only for such a job.
+    """
     given = {name: value for name, value in flags.items() if not is_off(value)}
     for name, value in given.items():
         if _SELECTORS.fullmatch(name) and isinstance(value, str) and (job := job_named(value)):
@@ -189,7 +201,10 @@ def refuse_by_flags(flags: dict[str, Any]) -> None:
 
 
 def refuse_media_data(names: Iterable[Any]) -> None:
-    """Refuse data sets whose names suggest images, video or audio. This is for data that nothing else describes."""
+    """Raise BadInput if a data set's name suggests images, video or audio.
+
+    This is for imported data sets of which only the name is known.
+    """
     for name in map(str, names):
         if has_word(PurePath(name).name, _MEDIA_DATA):
             otherwise = "If it holds only text, import the settings without it, and then set data.path."

@@ -1,4 +1,4 @@
-"""Importing a LLaMA-Factory YAML. This module's defaults are LLaMA-Factory's and transformers' Trainer's."""
+"""Importing a LLaMA-Factory YAML. An omitted setting gets the default of LLaMA-Factory or of transformers' Trainer."""
 
 import json
 import math
@@ -12,11 +12,13 @@ from launcher.recipe.importing.sources import carry_held_out, load_dataset_sourc
 from launcher.recipe.importing.training_arguments import carry_training
 
 _DEFAULTS = {"learning_rate": 5e-5, "num_train_epochs": 3}
-# LLaMA-Factory's names for a data set's columns, mapped to ours: first for pairs, then for single examples.
+# These map LLaMA-Factory's names for a data set's columns to the keys of `data.columns`. `_PAIR_PARTS` is for
+# preference pairs, and `_SINGLE_PARTS` is for single examples.
 _PAIR_PARTS = {"messages": "prompt", "prompt": "prompt", "query": "context", "chosen": "chosen", "rejected": "rejected"}
 _SINGLE_PARTS = {"messages": "messages", "prompt": "instruction", "query": "input", "response": "output"}
 _MEDIA_TEMPLATES = r"vl|omni|audio|video|llava|mllama|paligemma|pixtral|minicpm [vo]"
-# ShareGPT's and OpenAI's names for a turn's keys and roles, which shardfit reads without any setting.
+# The values of LLaMA-Factory's `tags` options that need no conversion. They are ShareGPT's and OpenAI's names for a
+# turn's keys and roles, which shardfit already understands.
 _USUAL_TAGS = {
     "role_tag": ("from", "role"),
     "content_tag": ("value", "content"),
@@ -77,7 +79,10 @@ def _refuse_other_jobs(made: Conversion) -> None:
 
 
 def _refuse_signs_of_media(made: Conversion, names: list[str], index: Path) -> None:
-    """Refuse a job whose settings suggest media, for data sets that dataset_info.json (`index`) does not describe."""
+    """Raise BadInput if the settings suggest training on images, video or audio.
+
+    This is used when the data sets `names` are missing from dataset_info.json (`index`), so their columns are unknown.
+    """
     otherwise = f"If the data is only text, describe it in {index}, or run this where that file is."
     for name in ("image_max_pixels", "video_max_pixels", "video_fps", "media_dir", "audio_sampling_rate"):
         if made.is_on(name):
@@ -131,7 +136,9 @@ def carry_objective(made: Conversion) -> None:
     if made.peek("ref_model_adapters") and made.peek("ref_model") == made.get("model.name"):
         made.take("ref_model")
         made.carry("objective.reference", "ref_model_adapters")
-    else:  # LLaMA-Factory uses the base model as the reference, even for an adapter that was trained before.
+    else:
+        # LLaMA-Factory uses the base model as DPO's reference even when it continues an adapter, so in that case name
+        # the base model explicitly.
         made.carry("objective.reference", "ref_model", default=made.get("model.adapter") and made.get("model.name"))
 
 
@@ -204,7 +211,9 @@ def _sources(made: Conversion, name: str, entry: dict[str, Any], folder: Path, s
         subset=entry.pop("subset", None),
         columns={parts[theirs]: column for theirs, column in written.items() if theirs in parts and column},
     )
-    for key in ("ranking", "formatting", "ms_hub_url", "om_hub_url"):  # shardfit infers the first two from columns.
+    # These keys need no conversion. shardfit infers `ranking` and `formatting` from the columns, and does not use the
+    # other hubs' addresses.
+    for key in ("ranking", "formatting", "ms_hub_url", "om_hub_url"):
         entry.pop(key, None)
     entry["columns"] = {theirs: column for theirs, column in written.items() if theirs not in parts}
     entry["tags"] = {tag: value for tag, value in tags.items() if value not in _USUAL_TAGS.get(tag, ())}

@@ -13,7 +13,10 @@ KEYS = {"train_dataset", "peft_config", "model_class", "dist_config", "kernel_co
 
 
 def from_llama_factory_v1(config: dict[str, Any], trainer: str | None, count_gpus: CountGpus) -> Conversion:
-    """Convert a v1 YAML. `trainer` is `sft` or `dpo` if the command names it; the YAML itself never does."""
+    """Convert a config for LLaMA-Factory's v1 trainer.
+
+    The config does not name the trainer, so `trainer` gives the one that the command line names, such as `dpo`, if any.
+    """
     made = Conversion("LLaMA-Factory v1", config)
     _refuse_other_jobs(made)
     made.carry("model.name", "model")
@@ -48,7 +51,10 @@ def _refuse_other_jobs(made: Conversion) -> None:
 
 
 def _data(made: Conversion, key: str, name: str) -> bool:
-    """Carry over a data set, or a YAML that lists several. Return whether any of them holds preference pairs."""
+    """Import the setting `name`, which names a data set or a YAML list of data sets, as the recipe key `key`.
+
+    Returns whether any of the data sets is declared to hold preference pairs.
+    """
     if not (path := str(made.take(name, default=""))):
         return False
     jobs.refuse_media_data([path])

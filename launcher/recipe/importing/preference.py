@@ -1,4 +1,4 @@
-"""Importing preference-tuning settings. The tools share most of them, since they pass them on to TRL."""
+"""Importing preference-tuning settings. Most are the same in every tool, because the tools pass them on to TRL."""
 
 from typing import Any
 
@@ -16,7 +16,11 @@ def unsupported(setting: str, kind: Any) -> BadInput:
 
 
 def carry_dpo(made: Conversion, beta: float, losses: Any, weights: Any = None, sft_weight: float = 0) -> None:
-    """Carry over DPO. `losses` is one loss, or a TRL list of one loss and `sft`, with `weights` for each."""
+    """Set the recipe's objective to DPO, with the imported loss settings.
+
+    `losses` is the name of one DPO loss, or a list of that name and `sft`, as TRL allows. `weights` gives the weight of
+    each loss in the list.
+    """
     names = [str(name) for name in _listed(losses)]
     try:
         weighted = dict(zip(names, map(float, _listed(weights or [1] * len(names))), strict=True))
@@ -43,7 +47,11 @@ def carry_orpo(made: Conversion, beta: float) -> None:
 
 
 def carry_trls_simpo(made: Conversion, beta: float) -> None:
-    """Carry over TRL's CPOTrainer with the SimPO loss. It adds a supervised term unless told not to."""
+    """Import the settings of TRL's CPOTrainer with the SimPO loss.
+
+    That trainer adds a supervised loss term unless `cpo_alpha` is 0. shardfit has no such term, and reports the
+    difference.
+    """
     carry_simpo(made, beta, made.number("simpo_gamma", default=0.5))
     if weight := made.number("cpo_alpha", default=1):
         made.lose("cpo_alpha", weight, "SimPO here has no supervised term")
@@ -55,13 +63,14 @@ def note_unused_smoothing(made: Conversion, name: str) -> None:
 
 
 def suit_to_pairs(made: Conversion) -> None:
-    """Remove the settings that have no meaning for preference pairs."""
+    """Adjust an imported recipe for preference pairs: turn off dropout and packing, and unset `data.train_on`."""
     if dropout := made.get("method.dropout"):
         made.ignore("lora_dropout", dropout, "dropout is off for pairs, as TRL turns it off")
         made.set("method.dropout", 0)
     made.take_if("disable_dropout", True)
     made.unset("data.train_on")
-    made.set("data.packing", False)  # The other tools' batch size counts pairs, and not packed sequences.
+    # Turn packing off, so that the batch size counts pairs, as it does in the other tools.
+    made.set("data.packing", False)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The commands in a shell script, read as text. Nothing is run, and the environment is not read."""
+"""Finding the training command in a shell script. The script is never run, and the environment is not read."""
 
 import itertools
 import re
@@ -10,7 +10,8 @@ from launcher.recipe.importing import jobs
 from launcher.recipe.importing.commands import Command, parse_command
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::?-([^{}]*))?\}|\$(\w+)")
-# When commands are ranked by their number of settings, a config file counts as this many.
+# The command with the most settings is taken for a script's training command. A YAML config file counts as this many
+# settings.
 _SETTINGS_IN_A_YAML = 10
 _HOUSEKEEPING = re.compile(r"(cd|cp|mv|rm|ls|cat|echo|mkdir|git|pip3?|conda|source|wandb|hf|huggingface-cli)( |$)")
 
@@ -20,9 +21,10 @@ def has_unset_variable(value: object) -> bool:
 
 
 def training_command(script: str, name: str) -> tuple[Command, list[Command]]:
-    """Find the command to import, and the script's other programs.
+    """Return a shell script's training command, and a list of the script's other commands that have settings.
 
-    That is the one with the most settings. One that only evaluates, merges or serves is chosen if there is no other.
+    The training command is the command with the most settings. A command that only evaluates, merges or serves is
+    chosen only if there is no other.
     """
     parsed = []
     commands = []
@@ -43,14 +45,18 @@ def training_command(script: str, name: str) -> tuple[Command, list[Command]]:
 
 
 def _runs_a_config(command: Command) -> bool:
-    """Return whether a command runs its config file, as `axolotl train a.yml` does and `touch a.yml` does not."""
+    """Return whether a command runs a job from its config file.
+
+    `axolotl train a.yml` does, and `touch a.yml` does not.
+    """
     name = command.name
     is_named = jobs.says_training(name) or jobs.objective_named(name) or jobs.job_named(name)
     return bool(command.config and (is_named or command.program.endswith(".py")))
 
 
 def _count_settings(command: Command) -> int:
-    has_yaml = str(command.config).endswith((".yaml", ".yml"))  # A JSON file is as likely to be data.
+    # Only a YAML file counts as a config here, because a JSON file is just as likely to be data.
+    has_yaml = str(command.config).endswith((".yaml", ".yml"))
     return len(command.flags) + (_SETTINGS_IN_A_YAML if has_yaml else 0)
 
 
@@ -59,7 +65,7 @@ def _holds_flags(word: str, value: str) -> bool:
 
 
 def _split_commands(script: str, name: str) -> list[list[str]]:
-    """Return each command's words, with the variables that the script itself sets filled in."""
+    """Split a shell script into commands, each a list of words. Variables that the script sets are substituted."""
     variables: dict[str, str] = {}
 
     def filled(word: str) -> str:
@@ -78,7 +84,8 @@ def _split_commands(script: str, name: str) -> list[list[str]]:
                 raise BadInput(f"{name} has a quote that is not closed, in: {line[:60]}") from None
             continue
         for is_operator, group in itertools.groupby(words, lambda word: word in ("&&", "||", "|", ";", "&")):
-            # A variable that holds flags is written without quotes, and so is several words.
+            # Split the value of a variable that holds flags into separate words, as the shell does for an unquoted
+            # variable.
             part = []
             for word in group:
                 part += filled(word).split() if _holds_flags(word, filled(word)) else [filled(word)]

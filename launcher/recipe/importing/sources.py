@@ -1,4 +1,4 @@
-"""The arguments of `datasets.load_dataset`, which the other tools pass on, as entries of `data.path`."""
+"""Converting the arguments that other tools pass to `datasets.load_dataset` into entries of `data.path`."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from typing import Any
 from launcher.errors import BadInput
 from launcher.recipe.importing.conversion import Conversion
 
-# In place of a data set's name, these say that the data is in local files.
+# When `load_dataset` gets one of these format names in place of a data set's name, it reads local files.
 _BUILDERS = ("json", "csv", "parquet", "text", "arrow")
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|txt|arrow|xlsx|gz|zst)$")
 
@@ -26,7 +26,10 @@ def load_dataset_sources(
     revision: Any = None,
     **options: Any,
 ) -> list[dict[str, Any]]:
-    """Return the `data.path` entries for a data set. `files` is its `data_files` or `data_dir`; all get `options`."""
+    """Convert the arguments of one `load_dataset` call to entries of `data.path`.
+
+    `files` is the call's `data_files` or `data_dir`. `options` are added to every entry.
+    """
     if files and path not in _BUILDERS and not is_local(path):
         raise BadInput(
             f"{name} in the {made.tool} settings reads only {files!r:.120} of {path} on the Hub, and data.path would "
@@ -48,7 +51,10 @@ def load_dataset_sources(
 
 
 def entries_of(made: Conversion, name: str, path_key: str = "path") -> dict[str, dict[str, Any]]:
-    """Take a list of data sets from the settings, and return its entries under names such as `datasets[0]`."""
+    """Return the data sets that the imported setting `name` lists, keyed by labels such as `datasets[0]`.
+
+    The setting is marked as used.
+    """
     entries = made.take(name, default=[])
     if not isinstance(entries, list) or not all(isinstance(entry, dict) and entry.get(path_key) for entry in entries):
         raise BadInput(f"{name} in the {made.tool} settings should be a list of entries, each with a {path_key}.")
@@ -56,7 +62,11 @@ def entries_of(made: Conversion, name: str, path_key: str = "path") -> dict[str,
 
 
 def carry_held_out(made: Conversion, name: str) -> None:
-    """Carry over how much training data is held out: a fraction if below 1, and otherwise a number of examples."""
+    """Import the size of the validation split as `data.eval_fraction`.
+
+    A value of 1 or more is a number of examples. shardfit takes only a fraction, so such a value is reported as
+    dropped.
+    """
     held_out = made.number(name, default=0)
     if held_out and made.get("data.eval_path"):
         made.ignore(name, held_out, "data.eval_path is evaluated")

@@ -1,4 +1,7 @@
-"""Trainer-style flags, as TRL, FastChat, qlora.py and AutoTrain take them, each with its own defaults."""
+"""Importing command-line flags in the style of transformers' Trainer.
+
+TRL, FastChat, qlora.py and AutoTrain all take such flags, but each tool has its own defaults.
+"""
 
 from typing import Any
 
@@ -44,7 +47,10 @@ _TRAINING_FLAGS = {"do_train", "max_steps", "gradient_accumulation_steps", "lora
 
 
 def from_flags(command: Command, settings: dict[str, Any], count_gpus: CountGpus) -> Conversion:
-    """Convert a Trainer-style command. `settings` holds its flags, merged with its config file."""
+    """Convert a command with flags in the style of transformers' Trainer to a recipe.
+
+    `settings` holds the command's flags, merged with the contents of its config file.
+    """
     jobs.refuse_by_flags(settings)
     flags = _respelled(settings)
     tool = _tool(command, settings)
@@ -71,12 +77,14 @@ def from_flags(command: Command, settings: dict[str, Any], count_gpus: CountGpus
     _data(made, number)
     if tool == "TRL":
         trl_data.carry_data(made)
-        if flags.get("max_length", 0) is None:  # TRL then cuts nothing.
+        # In TRL, `max_length=None` turns truncation off, so leave `data.max_length` at its default.
+        if flags.get("max_length", 0) is None:
             made.unset("data.max_length")
     _method(made, number, is_lora_script="lora" in command.name)
     adapters.settle_unused(made)
     per_process = number("per_device_train_batch_size") * number("gradient_accumulation_steps", 1)
-    if made.peek("micro_batch_size") and made.peek("batch_size"):  # As in alpaca-lora, where batch_size is global.
+    # A script that has both flags, such as alpaca-lora, uses `batch_size` for the global batch size.
+    if made.peek("micro_batch_size") and made.peek("batch_size"):
         made.carry_number("train.batch_size", "batch_size")
     else:
         processes = _processes(command, tool) or count_gpus()
@@ -102,7 +110,7 @@ def _tool(command: Command, flags: dict[str, Any]) -> str:
     if "autotrain" in command.program:
         return "AutoTrain"
     named = jobs.objective_named(command.name)
-    # Many scripts that are not TRL's have sft in their names.
+    # "sft" in a program's name does not prove that the program is TRL's, so look for a second sign of TRL.
     is_trls_sft = jobs.has_word(command.program, "trl") or command.config or "dataset_name" in flags
     if (named and (named != "sft" or is_trls_sft)) or flags.keys() & _TRLS_FLAGS:
         return "TRL"
@@ -112,7 +120,8 @@ def _tool(command: Command, flags: dict[str, Any]) -> str:
 
 
 def _refuse_without_training(made: Conversion, command: Command, flags: dict[str, Any]) -> None:
-    # transformers' example scripts train only with --do_train. The other tools' scripts always train.
+    # The example scripts of transformers train only with --do_train, so --do_eval or --do_predict alone means no
+    # training. The other tools' scripts train without that flag.
     only_judges = made.tool == "Trainer" and "do_train" not in flags and any(map(made.is_on, ("do_eval", "do_predict")))
     if only_judges or flags.get("do_train") is False:
         job = jobs.INFERENCE if made.is_on("do_predict") else jobs.EVALUATION
@@ -172,7 +181,8 @@ def _processes(command: Command, tool: str) -> int | None:
         return int(written) if written.isdecimal() else None
 
     if tool == "qlora.py" and not command.has_launcher:
-        return 1  # This tool spreads a single copy of the model over the GPUs.
+        # Without a launcher, qlora.py runs one process, which spreads a single copy of the model over the GPUs.
+        return 1
     if "num_processes" in launcher:
         return count("num_processes")
     if not launcher.keys() & {"nproc_per_node", "num_gpus"}:
@@ -233,7 +243,8 @@ def _method(made: Conversion, number: Any, is_lora_script: bool) -> None:
     adapters.carry_variants(made)
     targets = made.take("lora_target_modules", default=_DEFAULTS[made.tool].get("lora_target_modules"))
     if made.tool == "TRL" and isinstance(targets, list) and len(targets) == 1:
-        (targets,) = targets  # TRL unwraps a list of one, so PEFT takes the string as a regular expression.
+        # TRL turns a one-item list into a string, which PEFT reads as a regular expression. Do the same.
+        (targets,) = targets
     adapters.carry_targets(made, "lora_target_modules", targets)
     adapters.carry_experts(made, "lora_target_parameters")
     adapters.carry_saved_modules(made, "lora_modules_to_save")

@@ -1,4 +1,4 @@
-"""The TrainingArguments of transformers, which TRL, LLaMA-Factory and most scripts take."""
+"""Importing transformers' TrainingArguments, which TRL, LLaMA-Factory and most training scripts accept."""
 
 import re
 from typing import Any
@@ -10,7 +10,10 @@ EVAL_STRATEGY = ("eval_strategy", "evaluation_strategy")
 
 
 def carry_training(made: Conversion, number: Any, usual_schedule: str) -> None:
-    """Carry over Trainer's TrainingArguments. `number` returns a setting's value, or else the tool's default."""
+    """Import the TrainingArguments of transformers into the recipe.
+
+    `number(name)` returns the value of a numeric setting, or the source tool's default if the setting is absent.
+    """
     epochs, steps = number("num_train_epochs"), number("max_steps", 0)
     made.set(*(("train.steps", steps) if steps > 0 else ("train.epochs", epochs)))
     made.set("train.seed", number("seed", 42))

@@ -1,4 +1,7 @@
-"""The data of TRL's scripts and the alignment handbook's: mixtures, the test split, and which tokens are targets."""
+"""Importing the data settings of TRL's scripts and of Hugging Face's alignment handbook.
+
+These settings cover mixtures of data sets, the test split, and which tokens are trained on.
+"""
 
 from typing import Any
 
@@ -9,7 +12,8 @@ from launcher.recipe.importing.dropped import is_off
 from launcher.recipe.importing.sources import carry_held_out, entries_of, is_local, load_dataset_sources
 from launcher.recipe.importing.training_arguments import EVAL_STRATEGY
 
-# A TRL mixture keeps only the columns that it lists, so those columns decide the data format.
+# Maps each `data.format` to the columns that it requires. A data set in a TRL mixture keeps only the columns that its
+# entry lists, so that list decides the format.
 _SHAPES = {
     "preference": {"chosen", "rejected"},
     "prompt_completion": {"prompt", "completion"},
@@ -19,7 +23,7 @@ _SHAPES = {
 
 
 def carry_data(made: Conversion) -> None:
-    """Carry over the data settings that TRL and the alignment handbook have beyond those of other Trainer scripts."""
+    """Import the data settings that are specific to TRL's scripts and to Hugging Face's alignment handbook."""
     if made.is_on("dataset_mixture"):
         _handbook_mixture(made)
     elif made.is_on("dataset_mixer"):
@@ -64,7 +68,11 @@ def _handbook_mixture(made: Conversion) -> None:
 
 
 def _handbook_mixer(made: Conversion) -> None:
-    """Read the handbook's shorter form: each data set with its share, and the splits that all of them have."""
+    """Import the alignment handbook's `dataset_mixer` and `dataset_splits` settings.
+
+    `dataset_mixer` maps each data set to the fraction of it to use. `dataset_splits` lists the splits to read from
+    each.
+    """
     shares = made.take("dataset_mixer")
     splits = made.take("dataset_splits", default=["train", "test"])
     if not isinstance(shares, dict) or not isinstance(splits, list):
@@ -127,7 +135,11 @@ def _share(made: Conversion, name: str, written: Any) -> float:
 
 
 def _part_of_split(made: Conversion, name: str, path: str, split: str, share: float) -> str:
-    """Return a slice of a split. The handbook's weight is the fraction of a data set to use, not a mixture's share."""
+    """Return a split expression, such as `train[:25%]`, that selects the fraction `share` of a split.
+
+    In the alignment handbook, a data set's weight is the fraction of that data set to use, and not its share of the
+    mixture.
+    """
     if share == 1:
         return split
     percent = round(share * 100, 6)
