@@ -102,7 +102,8 @@ class InitialValues:
         files = self._adapter
         aliases = parameter_aliases(model)
         saved_name = peft_keys(model)
-        allowed = [name for name in aliases if is_adapter(name) or name in embedding_names(model)]
+        embeddings = embedding_names(model)
+        allowed = [name for name in aliases if is_adapter(name) or name in embeddings]
         unmatched = dict(files.shapes)
         for name in allowed:
             keys = [spellings.get(key, key) for key in map(saved_name, aliases[name])]
