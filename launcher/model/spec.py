@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from transformers import AddedToken, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from launcher.errors import BadInput
+from launcher.errors import BadInput, Refusal
 from launcher.model.adapters.config import Adapter, existing_adapter, new_adapter
 from launcher.model.adapters.names import is_adapter
 from launcher.model.adapters.peft_limits import unloadable_targets
@@ -75,14 +75,25 @@ class ModelSpec:
         if key not in self._variants:
             model = self.meta_model()
             adapter = None if method.name == "full" else self._adapter_for(recipe, model)
-            flow = self.traits.flow
             self._variants[key] = replace(
                 self,
                 adapter=adapter,
                 trains_embeddings=self._should_train_embeddings(method, adapter),
-                quantization=quantization_of(self.source, method.name, model, flow.uncalled | flow.cast_to_weight),
+                quantization=self._quantization_for(method, model),
             )
         return self._variants[key]
+
+    def _quantization_for(self, method: MethodSection, model: PreTrainedModel) -> Quantization | None:
+        """Decide which weights are quantized. Refuse a 4-bit checkpoint that would make the model compute in uint8."""
+        flow = self.traits.flow
+        quantization = quantization_of(self.source, method.name, model, flow.uncalled | flow.cast_to_weight)
+        if quantization and (broken := flow.cast_to_weight.intersection(quantization.linears)):
+            raise Refusal(
+                "unsupported",
+                f"{self.source.repository.name} stores {min(broken)} in 4 bits, but the model casts that module's "
+                "input to the dtype of its weight, which is then uint8. Name the model that it was made from.",
+            )
+        return quantization
 
     def _adapter_for(self, recipe: Recipe, model: PreTrainedModel) -> Adapter:
         if self.settings.adapter:

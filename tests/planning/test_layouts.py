@@ -144,6 +144,19 @@ def test_checkpoints_in_other_quantizations_are_refused_early(tmp_path):
             launcher.plan(None, [f"model.name={tmp_path}"], cpu_ranks=1)
 
 
+def test_a_4_bit_checkpoint_is_refused_if_the_model_would_cast_an_input_to_uint8(tmp_path):
+    config = tiny.tiny_config("deepseek_v32")
+    config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    config.save_pretrained(tmp_path / "whole")
+    with pytest.raises(Refusal, match=r"indexer\.weights_proj in 4 bits"):
+        launcher.plan(None, [f"model.name={tmp_path / 'whole'}", "method=qlora", "data.max_length=32"], cpu_ranks=1)
+
+    config.quantization_config["llm_int8_skip_modules"] = ["weights_proj"]
+    config.save_pretrained(tmp_path / "skipped")
+    overrides = [f"model.name={tmp_path / 'skipped'}", "method=qlora", "data.max_length=32"]
+    assert launcher.plan(None, overrides, cpu_ranks=1).strategy == "ddp"
+
+
 def test_the_rotary_base_of_dbrx_as_published_is_not_lost(tmp_path):
     written = json.loads(tiny.tiny_config("dbrx").to_json_string())
     del written["rope_parameters"]
