@@ -86,7 +86,7 @@ def test_a_value_that_the_user_wrote_is_not_taken_for_a_default(here):
 
 def sweep_folders(*words):
     runs = recipes_from(["model.name=base", *words], None, multirun=True)
-    return {" ".join(sorted(own)): (recipe.name, recipe.output.dir) for own, recipe in runs}
+    return {" ".join(sorted(recipe.variant)): (recipe.name, recipe.output.dir) for recipe in runs}
 
 
 @pytest.mark.parametrize("folder", ["sweep", "auto"])
@@ -99,7 +99,7 @@ def test_a_sweep_that_is_widened_or_reordered_keeps_its_folders(here, folder):
 def test_a_sweep_finds_its_runs_again_when_another_key_is_swept_or_only_one_value_was(here):
     def begin(*words):
         runs = recipes_from([*on_chats(), "model.name=base", "output.dir=sweep", *words], None, multirun=True)
-        return [results.begin(recipe).folder.path.name for _, recipe in runs]
+        return [results.begin(recipe).folder.path.name for recipe in runs]
 
     assert begin("train.seed=1") == ["sweep"]
     assert begin("train.seed=1,2") == ["sweep", "train.seed=2"]
