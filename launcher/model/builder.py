@@ -93,7 +93,7 @@ def build_training_model(
 
 
 def assign_kernels(model: TrainingModel, plan: Plan, device: torch.device) -> None:
-    """Set the attention kernel of each layer for which the plan chose a kernel other than its default."""
+    """Give each layer the attention kernel that the plan chose for it, where that differs from `plan.attention`."""
     for choice in plan.kernels:
         if choice.operation == ATTENTION and choice.name != plan.attention:
             kernel = make_kernel(choice.name, device.type)
@@ -127,8 +127,8 @@ def wrap_layers(
 
 
 def _compile(layer: nn.Module) -> None:
-    # Do not compile quantized linears or experts. Each distinct shape among them would cause a recompilation, and
-    # Dynamo allows only eight recompilations.
+    # Do not compile quantized linears or experts. Dynamo would recompile for each distinct shape of these modules, and
+    # it allows only eight recompilations.
     for module in (*quantized_linears(layer), *expert_blocks(layer)):
         replace_forward(module, torch.compiler.disable(module.forward))
     replace_forward(layer, torch.compile(layer.forward, dynamic=True))
@@ -144,9 +144,9 @@ def _pass_token_mixer(model: TrainingModel, forward: Forward, /, *args: Any, **k
 
 
 def _timed(activity: Activity, forward: Forward, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """Run a module's `forward`, and time its forward and backward passes on `activity`.
+    """Run a module's `forward`, and use the timer `activity` to time the module's forward and backward passes.
 
-    The timer runs inside the module's hooks, so it excludes the time that those hooks spend waiting for all-gathers.
+    The timing starts after the module's hooks have run, so it excludes their wait for the all-gather of the weights.
     """
     if hidden.requires_grad:
         hidden.register_hook(lambda _: activity.stop())

@@ -21,8 +21,9 @@ def configure(source: ModelSource, settings: ModelSection, vocabulary: int | Non
     config = source.config()
     text = config.get_text_config()
     if is_image_text(config) and "tie_word_embeddings" not in written_config(source):
-        # Before transformers 5, the text config decided whether the embeddings and the head are tied. Now the outer
-        # config decides, and Mistral 3's has a different default. So copy the text config's value.
+        # config.json does not say at its top level whether the embeddings and the head are tied. transformers 5 would
+        # then use the outer config's default, which for Mistral 3 differs from the text config's value. Copy the text
+        # config's value, which is what earlier versions of transformers used.
         config.tie_word_embeddings = getattr(text, "tie_word_embeddings", getattr(config, "tie_word_embeddings", False))
     for part in _nested(config):
         vars(part).pop("quantization_config", None)  # We load and save quantized weights ourselves.
@@ -57,9 +58,9 @@ def _nested(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
 
 
 def overlooked_rotary_base(source: ModelSource, config: PreTrainedConfig) -> float | None:
-    """Return the `rope_theta` from config.json if transformers would overlook it, and otherwise None.
+    """Return the `rope_theta` in config.json if transformers would fail to read it, and otherwise None.
 
-    transformers overlooks the value if config.json has it only in a nested section, as DBRX's does.
+    transformers misses the value if config.json has it only in a nested section, as DBRX's config.json does.
     """
     written = written_config(source)
     is_given_outright = written.keys() & {"rope_theta", "rope_parameters", "text_config"}
@@ -100,7 +101,8 @@ def _scale_rotary(config: PreTrainedConfig, scaling: dict[str, Any]) -> None:
     for name in current.keys() - {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}:
         del current[name]
     current |= scaling | {"rope_type": kind, "factor": float(factor)}
-    # Dynamic scaling starts at `max_position_embeddings`, so for that type the value must stay unchanged.
+    # Raise `max_position_embeddings` to the scaled length, except for dynamic RoPE scaling. That type scales only
+    # sequences longer than `max_position_embeddings`, so it needs the original value.
     if kind != "dynamic":
         config.max_position_embeddings = int(original_length * factor)
     try:

@@ -49,9 +49,9 @@ def stage_boundaries_of(device_map: dict[str, int], model: PreTrainedModel, flow
             raise _wrong(name, device, f"is no part of {type(model).__name__}. {hint.removesuffix('.')}")
 
     def entry(parameter: str) -> str:
-        """Return the device map's most specific key that covers a parameter.
+        """Return the longest key of the device map that names this parameter or a module that contains it.
 
-        A tied parameter has several names. The first name that any key covers is used.
+        A tied parameter has several names. They are tried in order, and the first name that matches a key is used.
         """
         for alias in aliases[parameter]:
             if covering := [name for name in device_map if not name or f"{alias}.".startswith(f"{name}.")]:
@@ -76,8 +76,8 @@ def stage_boundaries_of(device_map: dict[str, int], model: PreTrainedModel, flow
         placed.append(device_map[first])
     for name in sorted(flow.before):
         check(entry(name), device_map[entry(name)] == 0, "is out of order: it runs before the layers, on device 0")
-    # A tied output head need not be mapped to the last device. A device map lists it with the embeddings, on device 0,
-    # and the last stage runs a copy of it.
+    # Collect the map's keys for the parameters used after the last layer, which must be on the last device. A tied
+    # output head is exempt: the map puts it on device 0 with the embeddings, and the last stage runs a copy of it.
     after = [entry(name) for name in sorted(flow.after - flow.before)]
     last = max([placed[-1], *(device_map[name] for name in after)])
     for name in after:

@@ -160,10 +160,10 @@ class Repository:
         return not self.find(CONFIG) and bool(self.find(ADAPTER_CONFIG))
 
     def _or_its_cache(self, filename: str) -> "Repository":
-        """Return this repository, or an offline copy of it if the Hub is unreachable or denies access.
+        """Return this repository, or a copy that reads only the local cache if the Hub is down or denies access.
 
-        The offline copy is returned only if `filename` is in the local cache. Without this check, huggingface_hub would
-        retry for minutes before it used the cache.
+        Such a copy is returned only if `filename` is already cached. We test the connection ourselves, because
+        huggingface_hub would retry for minutes before falling back on the cache.
         """
         with self.reading(filename):
             is_cached = isinstance(hub.try_to_load_from_cache(self.name, filename, revision=self.revision), str)

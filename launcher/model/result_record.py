@@ -49,8 +49,9 @@ class Base(_Part):
     def is_on_the_hub(self) -> bool:
         """Whether `name` is the name of a model on the Hub.
 
-        When a trained model is pushed to the Hub, the path of a local base model is shortened to its last part. That
-        looks like a Hub name, but we recognize it because it has a digest and no revision.
+        A local base model usually has an absolute path as its name. But when a trained model is pushed to the Hub, that
+        path is shortened, for example from `/models/llama` to `llama`. Such a base model is still recognizable as
+        local, because it has a `digest` but no `revision`.
         """
         return not self.is_local and bool(self.revision or not self.digest)
 

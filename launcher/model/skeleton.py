@@ -43,8 +43,8 @@ class WithoutValues(TorchFunctionMode):
                 return empty
             has_plain_options = not {"device", "requires_grad"} & {*(kwargs or ())}
             if func is torch.zeros and empty.numel() > _LARGE_BUFFER and has_plain_options:
-                # This tensor may become a buffer, so it needs real zeros. NumPy's zeros take no memory until they are
-                # accessed. If the tensor becomes a parameter instead, it is never accessed.
+                # We cannot tell yet whether this large tensor will be a buffer, which needs real zeros, or a parameter,
+                # which needs no values. NumPy's zeros suit both, because they take no memory until they are accessed.
                 return torch.from_numpy(np.zeros(empty.nbytes, np.uint8)).view(empty.dtype).view(empty.shape)
         return func(*args, **(kwargs or {}))
 
@@ -114,7 +114,7 @@ def expert_modules(model: nn.Module) -> list[nn.Module]:
 def expert_blocks(layer: nn.Module) -> list[nn.Module]:
     """Return a decoder layer's mixture-of-experts blocks, which are the modules that have an `experts` child.
 
-    If `experts` is a direct child of the layer, that child is returned instead of the whole layer.
+    If the layer itself has the `experts` child, with no block around it, the `experts` module is returned instead.
     """
     blocks = [module for module in layer.modules() if isinstance(getattr(module, "experts", None), nn.Module)]
     return [block.get_submodule("experts") if block is layer else block for block in blocks]

@@ -17,8 +17,8 @@ from launcher.utils.decoding import text_encoding
 from launcher.utils.model_files import GENERATION_CONFIG, PROCESSOR_TEMPLATE_FILES, WEIGHT_FILES
 from launcher.utils.places import bundled_folder, named_templates
 
-# Download these files before transformers loads a tokenizer. If transformers fetched them itself, it would take a Hub
-# error to mean that the file does not exist.
+# We download these files ourselves before transformers loads a tokenizer. If transformers downloaded them, it would
+# treat a Hub failure as a missing optional file, and load the tokenizer without that file.
 _OPTIONAL_TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
@@ -91,9 +91,8 @@ class ModelSource:
         elif self.has_other_tokenizer and tokenizer.chat_template:
             record = self.tokenizer_repository.record()
             if not record or record.settings.get("data.system_prompt"):
-                # Export builds the recipe's system prompt into the chat template. Remove it here, because the current
-                # recipe supplies the prompt and the user may have changed it. If the run that was exported set no
-                # system prompt, then any prompt in the template came from its base model, and stays.
+                # The run that exported this tokenizer may have built its `data.system_prompt` into the chat template.
+                # Remove that prompt, because the current recipe's system prompt applies now, and may differ.
                 tokenizer.chat_template = without_system_prompt(tokenizer.chat_template)
         elif self.has_other_tokenizer and self.repository.has_tokenizer():
             tokenizer.chat_template = self.as_published().stored_tokenizer().chat_template

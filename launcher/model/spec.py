@@ -44,8 +44,8 @@ class ModelSpec:
     adapter: Adapter | None = None
     trains_embeddings: bool = False
     quantization: Quantization | None = None
-    # The names of the parameters that a checkpoint trained, if one is being loaded. They override what
-    # `method.embeddings=auto` and `method.targets=all-linear` would choose.
+    # When a checkpoint is being loaded, these are the names of its trained parameters. The model is then built to train
+    # the same parameters, even if `method.embeddings=auto` or `method.targets=all-linear` would now choose others.
     trained_names: frozenset[str] | None = None
     # Whether the data's targets include a special token that the base model never learnt to predict.
     has_unlearnt_targets: bool = False
@@ -109,8 +109,8 @@ class ModelSpec:
             return not all(map(is_adapter, self.trained_names))
         if method.embeddings != "auto":
             return method.embeddings
-        # A new token means nothing until its embedding is trained, so new tokens turn embedding training on. A new
-        # padding token does not, because padding needs no meaning.
+        # A token added to the vocabulary has an untrained embedding, so adding one turns embedding training on. A new
+        # padding token is the exception, because its embedding does not affect the loss.
         has_new_tokens = bool(self.new_tokens - {"pad_token"})
         return has_new_tokens or bool(adapter and adapter.trained_embeddings) or self.has_unlearnt_targets
 
@@ -145,9 +145,10 @@ class ModelSpec:
         return replace(self, has_unlearnt_targets=True, _variants={}).for_method(recipe)
 
     def as_trained(self, trained: Iterable[str], recipe: Recipe) -> "ModelSpec":
-        """Return the spec that trains the parameters named in `trained`, which come from a checkpoint.
+        """Return the spec that matches a checkpoint, given the names `trained` of the parameters that it trained.
 
-        Those names override what `method.embeddings=auto` would choose now.
+        The embeddings are then trained only if the checkpoint trained them, whatever `method.embeddings=auto` would
+        choose for a new run.
         """
         return replace(self, trained_names=frozenset(trained), _variants={}).for_method(recipe)
 
@@ -192,7 +193,7 @@ class ModelSpec:
 
     @cached_property
     def expert_counts(self) -> set[int]:
-        """The set of expert counts that the model's layers have. It is empty if expert parallelism is impossible."""
+        """The distinct numbers of experts per layer, such as {64}. It is empty if expert parallelism is impossible."""
         model = self.meta_model()
         quantization = self.quantization
         all_experts = find_experts(model)
@@ -260,7 +261,7 @@ def _meta_model(source: ModelSource, settings: str, unused: frozenset[str], towe
 def _add_tokens(tokenizer: PreTrainedTokenizerBase, settings: ModelSection) -> set[str]:
     """Add the tokens in `model.special_tokens` to the tokenizer.
 
-    Return the keys of that setting, such as `pad_token`, that introduced a token which the tokenizer did not have.
+    That setting maps keys such as `pad_token` to tokens. Return the keys whose tokens were new to the tokenizer.
     """
     added: set[str] = set()
     for role, tokens in settings.special_tokens.items():
@@ -304,7 +305,7 @@ def _vocabulary(source: ModelSource, settings: ModelSection) -> tuple[int | None
 def _inherited_vocabulary(source: ModelSource) -> int | None:
     """Return the vocabulary size of the adapter or trained model in `source.tokenizer_from`.
 
-    Return None unless tokens were added to it that made its vocabulary larger than the base model's.
+    Return None if that vocabulary is no larger than the base model's.
     """
     if source.tokenizer_from and (record := source.tokenizer_from.record()):
         return record.vocabulary

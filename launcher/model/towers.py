@@ -34,7 +34,8 @@ def is_image_text(config: PreTrainedConfig) -> bool:
 def find_towers(model: PreTrainedModel, unused: Collection[str]) -> dict[str, int]:
     """Find an image-text model's vision and audio towers, and map each tower's name to its number of parameters.
 
-    A tower is a module outside the language model whose parameters are all named in `unused`.
+    `unused` names the parameters that a forward pass on text never reads. A module counts as a tower if it lies outside
+    the language model and all of its parameters are in `unused`.
     """
     if not is_image_text(model.config):
         return {}
@@ -63,8 +64,8 @@ def empty_towers(model: nn.Module, towers: Collection[str]) -> None:
             owner, _, attribute = name.rpartition(".")
             module = model.get_submodule(owner)
             delattr(module, attribute)
-            # Leave an empty plain tensor. The engines ignore it because it is not a parameter, and the module's `repr`
-            # can still read the attribute.
+            # Replace the weight with an empty plain tensor, so that the module's `repr` can still read the attribute.
+            # The training engines ignore this tensor, because it is not a parameter.
             setattr(module, attribute, torch.empty(0))
 
 

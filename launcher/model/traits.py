@@ -44,9 +44,9 @@ class Flow:
     # Whether the layers take a second input computed before the first layer, such as Gemma 4's per-layer embeddings.
     # Every pipeline stage then computes that input for itself.
     feeds_layers: bool = False
-    # In some models, the final layers reuse earlier layers' results, such as keys and values, and so must share a
-    # pipeline stage with them. This is then the index of the last layer at which a stage can begin. It is None if a
-    # stage can begin at any layer.
+    # The index of the last layer at which a pipeline stage can begin, or None if a stage can begin at any layer. There
+    # is such a limit if the model's final layers reuse earlier layers' results, such as keys and values, because all of
+    # those layers must then be on one stage.
     last_cut: int | None = None
 
     @property
@@ -90,8 +90,8 @@ class Traits:
     unused: frozenset[str]
     flow: Flow
     cannot_stage: str | None  # Why the model cannot be split into pipeline stages.
-    # The name and parameter count of each module of an image-text model that text never reaches, such as its vision
-    # encoder.
+    # An image-text model has modules that do not run on text input, such as its vision encoder. This maps each such
+    # module's name to its number of parameters.
     towers: dict[str, int]
     # The module name of the list of decoder layers, such as `model.layers`.
     layers_name: str

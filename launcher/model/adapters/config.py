@@ -42,8 +42,8 @@ class Adapter:
     trained_embeddings: bool = False
     # The full names of the modules that the existing adapter adapts.
     modules: tuple[str, ...] = ()
-    # Some keys in the adapter's file use the base checkpoint's module names, so that PEFT loads them correctly (see
-    # `keys.py`). This maps each such key to the key with the model's own module names.
+    # An adapter's file may name a module as the base checkpoint does, and not as the loaded model does (`keys.py`
+    # explains why). This dict maps each such key in the file to the same key with the loaded model's module name.
     respelt: dict[str, str] = field(default_factory=dict)
 
     def targets(self, module: str) -> bool:
@@ -86,14 +86,15 @@ def existing_adapter(name: str, model: PreTrainedModel) -> Adapter:
     _check_can_be_continued(name, config, model)
     trained_embeddings = bool(config.modules_to_save)
     config.inference_mode = False
-    # We train the model's own embeddings. PEFT would train a copy of any module listed in `modules_to_save`.
+    # Clear `modules_to_save`, or PEFT would make trainable copies of the embeddings and head that it lists. We train
+    # those modules in place instead.
     config.modules_to_save = None
     config.ensure_weight_tying = False
     weights = repository.find("adapter_model.safetensors") or repository.find("adapter_model.bin")
     weights = weights or repository.require("adapter_model.safetensors")
 
-    # Work out which modules are adapted from the keys of the weights file. The config lists only short names, such as
-    # `q_proj`, which may also match modules that have no adapter.
+    # Read the names of the adapted modules from the keys of the weights file. The adapter's config cannot tell us: it
+    # lists only short names, such as `q_proj`, which may also match modules that have no adapter.
     keys = list(filter(is_adapter, TensorFiles([weights]).shapes))
     published = published_names(dict(model.named_modules()))
     unknown = [key for key in keys if module_of_key(key) not in published]

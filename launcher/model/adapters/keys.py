@@ -31,13 +31,13 @@ def as_peft_reads(model: PreTrainedModel, config: LoraConfig, keys: Collection[s
 def keys_for_peft(model: PreTrainedModel, config: LoraConfig, keys: Collection[str]) -> dict[str, str]:
     """Map each of an adapter's keys to the key to write in the file, so that PEFT loads the tensor correctly.
 
-    PEFT renames some keys while loading. If that would corrupt a key, we write another key that PEFT renames to the
-    right one. All other keys are written unchanged.
+    PEFT renames some keys while loading, even keys that were already right. In place of such a key, we write a
+    different key that PEFT's renaming turns into the right one. All other keys are written unchanged.
     """
     corrupted = [key for key, read in as_peft_reads(model, config, keys).items() if read != key]
     spellings = other_spellings(model, corrupted) if corrupted else []
-    # In some models, PEFT inserts a parent module's name before `.experts.` while loading. So also try each key without
-    # the parent's name, which would otherwise appear twice.
+    # In some models, PEFT's loader inserts the parent module's name before `.experts.`, even if the key already has it.
+    # So also try each key without that name: for example, `0.experts.` in place of `0.mlp.experts.`.
     spellings += [re.sub(r"\.\w+\.experts\.", ".experts.", key) for key in corrupted if ".experts." in key]
     spelling_of = {read: spelling for spelling, read in as_peft_reads(model, config, spellings).items()}
     return {key: spelling_of.get(key, key) if key in corrupted else key for key in keys}

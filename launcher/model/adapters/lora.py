@@ -25,7 +25,8 @@ from launcher.utils.libraries import load_bitsandbytes
 
 def add_adapter(model: PreTrainedModel, adapter: Adapter) -> None:
     """Add the adapter's parameters on the meta device, and freeze all other parameters."""
-    # Import bitsandbytes before PEFT does, because a plain import would also load PyTorch's compiler.
+    # Import bitsandbytes through our helper before PEFT imports it. PEFT's ordinary import of bitsandbytes would also
+    # load PyTorch's compiler, which is slow.
     load_bitsandbytes()
     experts = experts_in(model)
     seen_by_peft = model
@@ -75,8 +76,8 @@ def use_lean_forward(layer: LoraLayer) -> None:
         )
         if layer.use_dora["default"]:
             return dora_forward(layer, inputs, dropped, update)
-        # Run the frozen matmul last. Activation checkpointing stops recomputing once it has every saved tensor. So if
-        # this layer ends a checkpointed block, the recomputation skips this matmul.
+        # Run the frozen matmul last, so that activation checkpointing can skip it when this layer ends a checkpointed
+        # block. Recomputation stops as soon as it has rebuilt every tensor that the backward pass needs.
         frozen = layer.base_layer(inputs)
         return (frozen + update).to(frozen.dtype)
 

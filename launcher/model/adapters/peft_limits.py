@@ -1,4 +1,6 @@
-"""Detecting the adapters that PEFT would refuse, misread, or run only after merging."""
+"""Detecting adapters that the PEFT library cannot use as they are.
+
+PEFT may reject an adapter, apply it to the wrong modules, or run it only once it is merged into the base weights."""
 
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -37,7 +39,8 @@ def unloadable_targets(model: PreTrainedModel) -> frozenset[str]:
 
 def _peft_accepts(config: PreTrainedConfig, target: str) -> bool:
     """Return whether PEFT accepts an adapter on modules named `target`. It refuses `out_proj` in some Mamba models."""
-    # Import bitsandbytes before PEFT does, because a plain import would also load PyTorch's compiler.
+    # Import bitsandbytes through our helper before PEFT imports it. PEFT's ordinary import of bitsandbytes would also
+    # load PyTorch's compiler, which is slow.
     load_bitsandbytes()
     holder: Any = nn.ModuleDict({target: nn.Linear(1, 1, device="meta")})
     holder.config = config

@@ -94,7 +94,10 @@ def _matching_regex(pattern: str, model: PreTrainedModel, linears: list[str]) ->
 
 
 def shortest_names(chosen: list[str], model: PreTrainedModel) -> list[str]:
-    """Shorten module names to their last part, such as `q_proj`, if PEFT would then match no other module."""
+    """Return the `chosen` module names shortened to their last part, such as `q_proj`.
+
+    Return the full names instead if a short name would also match a module or parameter that was not chosen.
+    """
     endings = {name.rpartition(".")[2] for name in chosen}
     # Check parameter names as well as module names, because PEFT also matches a target such as `down_proj` against the
     # fused experts' parameter of that name.
@@ -107,7 +110,8 @@ def shortest_names(chosen: list[str], model: PreTrainedModel) -> list[str]:
 def expert_targets(model: PreTrainedModel) -> list[str]:
     """Return the value of PEFT's `target_parameters` option that selects all fused experts' weights.
 
-    Each name is shortened to the part after its layer number, unless the short names could match other parameters.
+    The names are shortened to the part after the layer number, such as `mlp.experts.down_proj`. The full names are
+    returned instead if the short ones could also match other parameters.
     """
     matrices = expert_matrices(model)
     if not matrices:

@@ -119,8 +119,9 @@ def _run_round(experts: Experts, round_: _Round, ids: Tensor, tokens: Tensor, we
     arrived = group.all_to_all_with_grad(to_owners.copy(torch.cat(parts, 1)), sent, received)
     arrived, arrived_weights, arrived_ids = arrived.split([part.shape[1] for part in parts], 1)
 
-    # Compute: make a row for each pair of a received token and a local expert that it chose, sorted by expert. The
-    # modulo gives other ranks' experts higher ids than the local ones, so they sort last and are cut off.
+    # Compute: make one row for each (received token, chosen expert) pair, and sort the rows by expert. The next line
+    # renumbers the experts so that this rank's come first. Pairs with another rank's expert then sort last, and are
+    # dropped.
     local_ids = (arrived_ids.detach().view(integer).long().flatten() - group.rank * experts.local_count) % experts.count
     ends = round_.rows[:, group.rank].sum(0).cumsum(0, dtype=torch.int32)
     sorted_ids, order = (tensor[: int(ends[-1])] for tensor in sort_small(local_ids, experts.count))

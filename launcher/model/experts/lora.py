@@ -56,8 +56,8 @@ class FactorInPeft:
 
     module: str
     half: str  # "lora_A" or "lora_B".
-    # The number of experts whose columns are interleaved in PEFT's copy of this matrix. It is 1 if PEFT lays the matrix
-    # out as we do.
+    # PEFT may store all experts' LoRA matrices side by side in one matrix, with their columns interleaved. This is the
+    # number of experts interleaved in that way. It is 1 if PEFT's layout is the same as ours.
     interleaved: int = 1
 
     @property
@@ -65,7 +65,7 @@ class FactorInPeft:
         return f"{self.module}.{self.half}.weight"
 
     def shape(self, ours: torch.Size) -> tuple[int, int]:
-        """Return the factor's shape in PEFT's files, given its shape in our layout."""
+        """Return this LoRA matrix's shape in PEFT's files, given the shape in which we store it."""
         return ours[0] // self.interleaved, ours[1] * self.interleaved
 
     def to_peft(self, ours: Tensor) -> Tensor:
@@ -76,13 +76,16 @@ class FactorInPeft:
 
 
 def adapted_projections(model: nn.Module) -> dict[str, tuple[Experts, Projection]]:
-    """Return the experts' projections that have LoRA factors, keyed by their weight's name in the stock model."""
+    """Return the experts' projections that have a LoRA adapter, keyed by their weight's name in the stock model."""
     named = named_projections(model, experts_in(model))
     return {name: (experts, projection) for name, (experts, projection) in named.items() if projection.factors}
 
 
 def factor_name(weight: str, half: str) -> str:
-    """Return our parameter name for a LoRA matrix on the experts' `weight`. `half` is "lora_A" or "lora_B"."""
+    """Return the parameter name of LoRA's A or B matrix for the experts' weight that is named `weight`.
+
+    `half` selects the matrix, and is "lora_A" or "lora_B".
+    """
     owner, _, attribute = weight.rpartition(".")
     return f"{owner}.{half}.{attribute}"
 

@@ -21,8 +21,8 @@ def run_experts(experts: Experts, rows: Tensor, weights: Tensor, grouping: Group
     down = experts.down
     inner = experts.activate(*(_project(up, rows, grouping, kernels) for up in experts.ups)).to(rows.dtype)
     if not down.bias and not experts.normalize and inner.shape[1] <= rows.shape[1]:
-        # The down projection is linear, so the router weights can multiply its input instead of its output. The input
-        # is narrower, and autograd then does not have to save the output.
+        # Multiply the down projection's input by the router weights, not its output. The result is the same, because
+        # the projection is linear. It is cheaper, because the input is narrower and autograd need not save the output.
         return _project(down, inner * weights, grouping, kernels)
     out = _project(down, inner, grouping, kernels)
     if experts.normalize:
@@ -71,11 +71,11 @@ def _matmul(rows: Tensor, weight: Tensor, grouping: Grouping, matmul: GroupedMat
 
 
 class _SaveEarly(torch.autograd.Function):
-    """Returns `rows` unchanged, and saves the tensors that the following matmul needs for its backward pass.
+    """Returns `rows` unchanged, and saves tensors for the backward pass on behalf of the matmul that follows.
 
-    The matmul finds those tensors through `rows.grad_fn`. If it saved them itself, autograd would record them only
-    after the matmul had run. Activation checkpointing stops recomputing as soon as it has every saved tensor, so saving
-    them early lets the recomputation skip the experts' last matmul.
+    This lets activation checkpointing skip the experts' last matmul, because recomputation stops as soon as every saved
+    tensor has been rebuilt. If the matmul saved its own tensors, autograd would record them only after the matmul had
+    run. The matmul finds the saved tensors through `rows.grad_fn`.
     """
 
     @staticmethod

@@ -69,8 +69,8 @@ def _run_locally(experts: Experts, tokens: Tensor, ids: Tensor, weights: Tensor)
     sorted_ids, order = sort_small(ids.flatten(), experts.count)
     ends = torch.searchsorted(sorted_ids, torch.arange(experts.count, device=device), right=True, out_int32=True)
     row_indices = torch.arange(len(order), device=device)
-    # `order` sorts the token-expert pairs by expert. Its inverse permutation groups them by token again, with exactly
-    # `top_k` pairs per token, so no second sort is needed.
+    # Indexing by `order` sorts the token-expert pairs by expert. `Fanout` also needs them grouped by token. The inverse
+    # permutation of `order` gives that grouping, with `top_k` pairs per token, without a second sort.
     fanout = Fanout(
         tokens=order // top_k,
         rows_by_token=torch.empty_like(order).scatter_(0, order, row_indices),

@@ -48,7 +48,7 @@ class Projection:
     factors: Factors | None = None
 
     def places(self) -> list[tuple[nn.Module, str]]:
-        """Return (module, attribute name) for each parameter of this projection that can be split by expert."""
+        """Return (module, attribute name) for each of this projection's parameters that has a slice per expert."""
         places = [(self.owner, name) for name in (self.attribute, self.bias) if name]
         if self.factors:
             if not self.factors.shares_a:

@@ -164,7 +164,8 @@ class MicroBatchMaker:
     def shares(self, lengths: list[int]) -> list[SequenceShard]:
         """Split documents of these `lengths` among the context-parallel ranks, and return each rank's shard.
 
-        Ring attention gets zigzag shards, which balance its work. In all other cases the shards are contiguous.
+        With ring attention, the shards are "zigzag": each rank gets both early and late tokens, so that all ranks have
+        equal work under a causal mask. In all other cases the shards are contiguous.
         """
         has_ring = self.kernel and not self.uses_ulysses
         return (zigzag_shards if has_ring else contiguous_shards)(lengths, self.group.size)

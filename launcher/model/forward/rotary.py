@@ -1,7 +1,7 @@
-"""Making RoPE scaling that depends on the sequence length (dynamic, longrope) use the right length.
+"""Giving the right sequence length to the types of RoPE scaling that depend on it (dynamic and longrope).
 
-All ranks must use the length of the whole sequence, and earlier micro-batches must not affect that length.
-"""
+Every rank must use the whole sequence's length, even if it holds only a shard of that sequence. The lengths of earlier
+micro-batches must have no effect."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,10 @@ from launcher.model.forward.wrapping import Forward, wrap_forward
 
 
 def scale_by_whole_sequence(model: nn.Module, last_position: Callable[[], int]) -> None:
-    """Make length-dependent RoPE scaling use `last_position()` as the largest position, whichever tokens a rank has."""
+    """Make RoPE scaling that depends on the sequence length take its largest position from `last_position()`.
+
+    Otherwise it would use the largest position among this rank's tokens, which may be only part of the sequence.
+    """
     for module in model.modules():
         if hasattr(module, "rope_type") and any(True for _ in module.buffers(recurse=False)):
             wrap_forward(module, partial(_scaled, last_position))
@@ -23,8 +26,8 @@ def scale_by_whole_sequence(model: nn.Module, last_position: Callable[[], int]) 
 def _scaled(
     last_position: Callable[[], int], forward: Forward, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    # transformers keeps the frequencies for the longest sequence that it has seen. Call it with only position 0 to
-    # reset them, so that earlier micro-batches have no effect.
+    # transformers' RoPE module caches the frequencies for the longest sequence that it has seen. Calling the module
+    # with only position 0 resets that cache, so that earlier micro-batches have no effect.
     forward(x, position_ids[..., :1] * 0, *args, **kwargs)
     # transformers scales RoPE by the largest position that it is given. Under context parallelism, the sequence's last
     # position may be on another rank. So append that position to the input, and drop it from the result.

@@ -19,7 +19,7 @@ from launcher.parallel.plans import Precision
 
 
 class Loss(NamedTuple):
-    """What an objective returns for one micro-batch."""
+    """The loss of one micro-batch, together with the values from which its metrics are computed."""
 
     total: Tensor  # A scalar: the loss, summed over this rank's part of the micro-batch.
     # Detached values, from which the objective computes its metrics.
@@ -66,10 +66,10 @@ class TrainingModel(nn.Module):
         return self.model.get_output_embeddings()
 
     def take_measured(self) -> dict[MicroBatch, Tensor]:
-        """Return and clear each micro-batch's `Loss.measured`, from which the objective computes its metrics.
+        """Return the `Loss.measured` tensor of each micro-batch that has run since the last call, and forget them.
 
-        The training engines return only the loss tensor, so the model collects these values itself. In a pipeline, only
-        the last stage has any.
+        The training metrics are computed from these tensors. The model stores them because the training engines pass on
+        only the loss. In a pipeline, the result is empty on every stage but the last.
         """
         measured, self._measured = self._measured, {}
         return measured
@@ -98,8 +98,9 @@ class TrainingModel(nn.Module):
         is_mixed = self.compute_dtype != torch.float32
         autocast = torch.autocast(batch.input_ids.device.type, self.compute_dtype, is_mixed, cache_enabled=False)
         self.batch = batch
-        # Register the `take_loss` hook only now, so that it runs after any hooks that an engine has put on the head to
-        # shard it, and so captures the loss that those hooks return.
+        # The output head returns the loss, and `take_loss` is the forward hook that captures it. Register that hook
+        # only now, so that it runs after the hooks of a sharding engine such as FSDP, which may replace the head's
+        # output.
         try:
             with (
                 autocast,

@@ -19,8 +19,8 @@ def replace_forward(module: nn.Module, forward: Forward) -> None:
 def wrap_forward(module: nn.Module, wrapper: Forward) -> None:
     """Make calls to `module` run `wrapper(previous_forward, *args, **kwargs)`."""
     inner = module.forward
-    # Use a closure rather than a `partial`. Dynamo identifies a closure by its code, so all layers can share one
-    # compilation.
+    # Use a closure rather than a `partial`. Dynamo caches compiled code by a function's code object, which is the same
+    # for every layer's closure. All layers can therefore share one compilation.
     replace_forward(module, lambda *args, **kwargs: wrapper(inner, *args, **kwargs))
 
 

@@ -40,8 +40,8 @@ def find_fusions(model: PreTrainedModel) -> Iterator[tuple[nn.Module, Fusion]]:
     in_layers = set(decoder_layers(model)[1].modules())
     for module in model.modules():
         # Outside the decoder layers, fuse only norms. The other fusions may read a child module's weights without
-        # calling the child, so its all-gather hook never runs. That is safe inside a decoder layer, because the engine
-        # gathers all of the layer's weights at once.
+        # calling that child. Its all-gather hook would not run, so the weights would still be sharded. Inside a decoder
+        # layer this cannot happen, because all of the layer's weights are gathered before the layer runs.
         finders = (as_norm, as_gate, as_rotary, as_lora) if module in in_layers else (as_norm,)
         for find in finders:
             if fusion := find(module):

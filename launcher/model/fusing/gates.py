@@ -76,7 +76,10 @@ def _fuse_packed(module: Any, kernels: FusedKernels) -> None:
 
 
 def expert_gates(model: PreTrainedModel) -> Iterator[tuple[nn.Module, Fusion]]:
-    """Yield a fusion for each experts module that uses SwiGLU, with packed or separate gate and up projections."""
+    """Yield a fusion for each experts module that uses SwiGLU.
+
+    The module's gate and up projections may be two separate weights or one combined weight.
+    """
     gate_and_up = _trial_input(2 * _WIDTH)[0]
     for experts in experts_in(model) or find_experts(model):
 

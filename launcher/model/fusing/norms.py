@@ -30,7 +30,8 @@ def as_norm(module: nn.Module) -> Fusion | None:
     width = len(parameters["weight"])
     weight = seeded_randn(width)
     hidden = seeded_randn(1, 3, width) + 1
-    # Make one token's values tiny, so that a norm which adds eps in a different place fails the comparison.
+    # Make one token's values tiny, so that eps affects the result. A norm that uses eps differently from our kernel,
+    # for example outside the square root, then fails the comparison.
     hidden[0, 0] *= eps**0.5
     stock = forward_with_overrides(module, weight=nn.Parameter(weight))
     for offset in (0.0, 1.0):

@@ -1,4 +1,6 @@
-"""Memory optimizations. Each has a file that says what it does to a layer, what it costs, and when it applies."""
+"""Memory optimizations, such as activation checkpointing and offloading, with one file for each.
+
+Each file says what its optimization does to a layer, what it costs, and when it can be used."""
 
 from launcher.model.memory.base import MemoryOptimization
 from launcher.model.memory.checkpointing import Checkpointing

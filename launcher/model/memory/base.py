@@ -32,7 +32,8 @@ class Layers:
     checkpoint_contexts: Callable[[], Any] = noop_context_fn
     # Whether the feed-forward blocks are already checkpointed individually, as they are under tiling.
     are_blocks_checkpointed: bool = False
-    # The planner's trace runs only some layers, and these are their indices. None means all layers.
+    # The indices of the layers to optimize, or None for all layers. The planner sets this when it measures memory by
+    # running only some of the layers.
     only: Sequence[int] | None = None
 
     @property
@@ -90,9 +91,10 @@ class MemoryOptimization(ABC):
     # The key in the recipe's `train` section that sets this optimization to auto, true or false. A subclass that has no
     # key must override `is_used`.
     key = ""
-    # When the planner tries this optimization, if the recipe says `auto`. "for speed" means after the job already fits
-    # in memory. "before offload" means as soon as the job does not fit. "last" means only if the job does not fit even
-    # with offloading.
+    # The point in its search at which the planner tries this optimization, if the recipe says `auto`:
+    # - "for speed": once the job already fits in memory, to see whether it becomes faster.
+    # - "before offload": if the job does not fit, before resorting to offloading.
+    # - "last": only if the job does not fit even with offloading.
     tried: Literal["for speed", "before offload", "last"] = "before offload"
 
     @abstractmethod
@@ -114,17 +116,18 @@ class MemoryOptimization(ABC):
         return True
 
     def in_trace(self) -> "MemoryOptimization | None":
-        """Return the version of this optimization to apply while the planner traces the model.
+        """Return the version of this optimization to apply during the planner's trace.
 
-        Return None to leave the optimization out of the trace. The `memory` method then estimates its effect.
+        The trace is a simulated forward and backward pass that measures memory use. Return None to leave the
+        optimization out of the trace. The `memory` method must then estimate its effect.
         """
         return None
 
     def memory(self, traced: MemorySpan, run: LayerPass) -> MemorySpan:
         """Return the memory use of one layer's pass with this optimization, given the use `traced` without it.
 
-        The planner reuses one result for all identical layers. Only the first and the last checkpointed layer are
-        always computed separately.
+        The planner reuses one result for all identical layers, except for the first and the last checkpointed layer. So
+        those two are the only layers that an override may treat specially because of their position.
         """
         return traced
 
@@ -144,8 +147,9 @@ class MemoryOptimization(ABC):
 
 
 def router_loss_obstacle(recipe: Recipe) -> str | None:
-    """Return the reason why `train.router_loss` rules out an optimization, or None if that loss is off.
+    """Return the reason why `train.router_loss` rules out an optimization, or None if that setting is off.
 
-    This applies to optimizations that run a router on only some tokens at a time, or rerun it without gradients.
+    The routers' load-balancing loss needs all of a micro-batch's tokens at once. So call this from an optimization that
+    runs a router on part of the tokens at a time, or that reruns a router without gradients.
     """
     return "train.router_loss counts a micro-batch's tokens together" if recipe.train.router_loss else None

@@ -20,15 +20,16 @@ from launcher.parallel.plans import Choice
 
 class Checkpointing(MemoryOptimization):
     def is_used(self, choice: Choice) -> bool:
-        return True  # Checkpointing is always applied, to the first `choice.recompute` layers. That number may be zero.
+        # No on/off setting is needed: `choice.recompute` is the number of layers to checkpoint, and 0 means none.
+        return True
 
     def apply(self, layers: Layers) -> None:
         for layer in layers.checkpointed:
             wrap_forward(layer, partial(_checkpointed, layers.checkpoint_contexts))
         if layers.are_blocks_checkpointed:
             return
-        # In the layers that are not checkpointed, still checkpoint any experts that are dequantized all at once.
-        # Otherwise their dequantized weights would stay in memory until the backward pass.
+        # Some quantized experts are dequantized all at once. Checkpoint those experts modules even if the rest of their
+        # layer is not checkpointed. Otherwise autograd would keep the dequantized weights until the backward pass.
         for layer in layers.all[layers.recompute :]:
             if dequantizes_all_experts(layer):
                 for experts in expert_modules(layer):
@@ -38,7 +39,8 @@ class Checkpointing(MemoryOptimization):
         return self
 
     def slowdown(self, is_checkpointed: bool) -> Slowdown:
-        # The planner's trace already counts a layer's recomputation, except for attention. So add only attention.
+        # The planner times attention separately from the rest of a layer. Its estimate for the rest already includes
+        # the recomputation, so only attention's second forward pass has to be added here.
         return Slowdown(attention_forwards=1 if is_checkpointed else 0)
 
 

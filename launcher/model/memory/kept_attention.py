@@ -25,8 +25,8 @@ class KeptAttention(MemoryOptimization):
         return "its attention has dropout" if has_dropout else None
 
     def memory(self, traced: MemorySpan, run: LayerPass) -> MemorySpan:
-        # The planner's trace recomputes the attention output in the backward pass. Keeping the output moves that
-        # allocation from the backward pass to the forward pass.
+        # `traced` was measured with the attention output being recomputed in the backward pass. Keeping the output
+        # instead adds its bytes to the forward pass, and removes them from the backward pass.
         kept = -run.attention_output_bytes if run.is_backward else run.attention_output_bytes
         return traced.shifted(kept, kept) if run.layer in run.checkpointed else traced
 

@@ -62,8 +62,8 @@ class HostOffload:
         """
         self.device = device
         self._largest_input = largest_input
-        # The CPU buffers that are free for reuse. All copies run in order on one stream, so a buffer is free as soon as
-        # the copy from it to the device has been queued.
+        # The CPU buffers that are free for reuse. A buffer is listed as soon as its copy to the device has been queued.
+        # That is safe even before the copy finishes, because a later copy into the buffer runs on the same stream.
         self.spare_buffers: list[Tensor] = []
         self.backend: Any = torch.get_device_module(device)
         self.stream = self.backend.Stream()
@@ -82,7 +82,8 @@ class HostOffload:
         for index, buffer in enumerate(self.spare_buffers):
             if buffer.dtype == tensor.dtype and len(buffer) >= tensor.numel():
                 return self.spare_buffers.pop(index)
-        del self.spare_buffers[:1]  # No spare buffer fits, so free one to keep the pool from growing.
+        # No spare buffer is suitable, so a new one is needed. Free a spare one first, so that the pool does not grow.
+        del self.spare_buffers[:1]
         return host_buffer([max(self._largest_input, tensor.numel())], tensor.dtype, self.device)
 
     @contextmanager

@@ -78,8 +78,9 @@ class _Pairs:
         if not torch.is_grad_enabled():
             return forward(hidden, *args, **kwargs)
         first, self._first = self._first, None
-        # Drop this layer's input only if it is the previous layer's unmodified output, which a rerun can rebuild. Some
-        # models change the hidden states between layers. In that case this layer starts a new pair.
+        # Avoid saving this layer's input if it is the previous layer's unmodified output, since rerunning that layer
+        # can rebuild it. If the model has changed the hidden states between the two layers, this layer saves its input
+        # and becomes the first of a new pair.
         if first and hidden.is_set_to(first.output) and first.output._version == first.version:
             with saved_as(hidden, first.replay):
                 return forward(hidden, *args, **kwargs)
@@ -108,8 +109,8 @@ class _Replay:
 
     def take(self) -> Tensor:
         for unit in self._layer.modules():
-            # Unsharding here costs no extra all-gather. This layer's backward pass comes next, so FSDP is already
-            # prefetching its weights.
+            # Gather the layer's weights for the rerun. This adds no communication, because FSDP is already prefetching
+            # these weights for the layer's backward pass, which comes next.
             if isinstance(unit, FSDPModule):
                 unit.unshard()
         with torch.no_grad(), self._autocast, self._same_random_numbers():

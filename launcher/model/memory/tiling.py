@@ -22,11 +22,12 @@ from launcher.model.memory.base import Layers, MemoryOptimization, Slowdown, rou
 from launcher.model.traits import Traits
 from launcher.recipe.schema import Recipe
 
-# The number of slices that a sequence is cut into. More would save little memory, because with eight, attention's
-# tensors already make up most of a layer's memory.
+# The number of slices that a sequence is cut into. With eight, most of a layer's remaining memory belongs to attention,
+# which is not sliced. More slices would therefore save little.
 TILES = 8
-# `_TILED_SHARE` is the fraction of a layer's FLOPs that is in the tiled modules, not counting the attention kernel.
-# `_TILED_LAUNCHES` is the same fraction for kernel launches. Both were counted on the tests' simulated CUDA device.
+# `_TILED_SHARE` is the tiled modules' fraction of a layer's FLOPs, where the layer's total excludes the attention
+# kernel. `_TILED_LAUNCHES` is their fraction of the layer's kernel launches. Both were counted on the tests' simulated
+# CUDA device.
 _TILED_SHARE = 0.75
 _TILED_LAUNCHES = 0.4
 
@@ -73,10 +74,10 @@ def tokenwise_modules(model: TrainingModel, layers: Iterable[nn.Module]) -> list
 
 
 def _modules_without(mixers: Collection[nn.Module], parent: nn.Module) -> Iterator[nn.Module]:
-    """Yield the outermost submodules of `parent` that have parameters and contain none of `mixers`.
+    """Yield the outermost submodules of `parent` that have parameters and contain no attention or SSM module.
 
-    `mixers` are the attention and SSM modules. A bare linear module is skipped too: it saves only its input, so tiling
-    it would free no memory.
+    `mixers` lists the attention and SSM modules. A linear module is never yielded on its own: it saves only its input
+    for the backward pass, so tiling it would free no memory.
     """
     for child in parent.children():
         if child in mixers:

@@ -18,8 +18,8 @@ class LinearUse(TorchFunctionMode):
         super().__init__()
         self._names = {module: name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
         self._asked_for_type: Tensor | None = None  # The parameter whose `dtype` was read most recently.
-        # The names of the linear modules that have not yet had an ordinary call. An ordinary call has gradients
-        # enabled, and returns an output of width `out_features`.
+        # The names of the linear modules that have not been called so far. A call counts only if gradients are enabled
+        # and the output has width `out_features`.
         self.uncalled = set(self._names.values())
         # The names of the linear modules for which the model reads `weight.dtype` just before calling them. The model
         # presumably casts the input to that dtype.

@@ -50,7 +50,9 @@ class _Inexact(Exception):
 
 
 def probe_mixing(traits: Traits, config: PreTrainedConfig, trust_remote_code: bool, expected: Tensor) -> Traits:
-    """Return `traits` with each layer's attention and SSM calls, and whether packing and context parallelism work.
+    """Return `traits` with the results of probing the model's attention and SSM layers filled in.
+
+    Those results are each layer's attention and SSM calls, and whether packing and context parallelism work.
 
     expected: [tokens, hidden_size], the stock model's final hidden states for `DOCUMENT`.
     """
@@ -216,10 +218,11 @@ def _window(mask_function: Callable[..., Tensor], size: int) -> int:
     try:
         sees_first, sees_second = (bool(mask_function(*map(torch.tensor, (0, 0, size, key)))) for key in (0, 1))
     except IndexError:
-        # The mask function failed while looking up which tokens belong to an image. Only sliding-window masks do that
-        # lookup, so this is a sliding window.
+        # The mask function tried to look up which tokens belong to an image, and our test positions were out of range.
+        # Only sliding-window masks do that lookup, so the error shows that this is a sliding window.
         return size
     if not sees_second:
         raise _Inexact("it attends within fixed chunks")
-    # Some models apply their window only to generated tokens. Position 0 is then visible, and training uses no window.
+    # If position 0 is visible, the mask has no sliding window in training, so return 0. This happens in models that
+    # apply their window only to generated tokens.
     return 0 if sees_first else size

@@ -72,9 +72,10 @@ def find_origins(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, Origi
 
 
 def other_spellings(model: PreTrainedModel, keys: Iterable[str]) -> list[str]:
-    """Return other spellings that `keys` might have in a checkpoint.
+    """Return the other names under which a checkpoint might store the tensors `keys`.
 
-    transformers has rules that rename a checkpoint's keys while loading. Each spelling undoes one of those rules.
+    transformers has rules that rename a checkpoint's keys while loading. Each returned name is the result of applying
+    one of those rules to one key in reverse.
     """
     transforms = get_model_conversion_mapping(model)
     inverses = [renaming.reverse_transform() for renaming in transforms if isinstance(renaming, loading.WeightRenaming)]

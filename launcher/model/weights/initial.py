@@ -109,7 +109,8 @@ class InitialValues:
             keys = [spellings.get(key, key) for key in map(saved_name, aliases[name])]
             keys = [key for key in dict.fromkeys([*keys, *map(text_only_name, keys)]) if key in unmatched]
             shapes: list[tuple[int, ...]] = [unmatched.pop(key) for key in keys]
-            # The adapter's file may omit the embeddings, but a missing LoRA tensor must fail the shape check below.
+            # The adapter's file may omit the embeddings, but not a LoRA tensor. Give a missing LoRA tensor an empty
+            # shape, so that the shape check below reports it.
             if not shapes and is_adapter(name):
                 shapes = [()]
             wanted = self._factors[name].shape(self._shapes[name]) if name in self._factors else self._shapes[name]

@@ -78,9 +78,9 @@ def _check_not_otherwise_quantized(source: ModelSource, storage: Storage | None)
 def _as_stored(
     source: ModelSource, storage: Storage, model: PreTrainedModel, linears: tuple[str, ...], experts: tuple[str, ...]
 ) -> Quantization:
-    """Select the weights that stay on the device in the checkpoint's own FP8 or MXFP4 format.
+    """Select the weights to keep quantized on the device, in the checkpoint's own FP8 or MXFP4 format.
 
-    The checkpoint's other quantized weights are dequantized while loading.
+    Any quantized weight in the checkpoint that is not selected is dequantized while loading.
     """
     linears = tuple(name for name in linears if type(model.get_submodule(name)) is nn.Linear)
     weights = [*(f"{name}.weight" for name in linears), *experts]

@@ -14,11 +14,11 @@ from launcher.model.skeleton import module_name
 from launcher.model.spec import ModelSpec
 
 _BAND_ROWS = 4096
-# A token counts as never learnt if its row in the output head is very close to another row. This is the largest such
-# distance, as a fraction of the median row norm.
+# A token counts as never learnt if its row in the output head is very close to another token's row. This is the
+# threshold on the distance between the two rows, as a fraction of the median row norm.
 _NEAREST = 0.05
-# A stricter version of `_NEAREST` for the model's stop tokens. The model has probably learnt those tokens, even if
-# their rows are close to other rows.
+# The same distance threshold as `_NEAREST`, but for the model's stop tokens. The model has probably learnt those
+# tokens, so their rows must be even closer to another row before they count as never learnt.
 _NEAREST_OF_A_STOP = 0.01
 
 

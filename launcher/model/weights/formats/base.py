@@ -63,7 +63,8 @@ class WeightFormat(ABC):
     def dequantize(self, joined: Tensor, in_one_pass: bool = False) -> Tensor:
         """Return the dequantized weight.
 
-        `in_one_pass` asks for our single Triton kernel. A format whose own library has such a kernel ignores the flag.
+        If `in_one_pass` is true, the FP8 format dequantizes with a single Triton kernel. The other formats ignore the
+        flag here. The 4-bit format, for example, already has such a kernel in bitsandbytes.
         """
         return self.dequantize_parts(*self.parts(joined))
 
@@ -95,7 +96,7 @@ class WeightFormat(ABC):
         return inputs @ self.dequantize(joined, in_one_pass).T
 
     def check_size(self, what: str) -> None:  # noqa: B027
-        """Raise a refusal if the weight is too large for this format."""
+        """Raise a `Refusal` error if the weight is too large for this format. `what` is the weight's name."""
 
 
 def _aligned(size: int) -> int:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from launcher.model.weights.formats.base import WeightFormat
 
-# Limits on how many chunks a layer's experts are dequantized in. More chunks need less memory, but more launches.
+# A layer's experts are dequantized one chunk of experts at a time, and these constants limit the number of chunks. More
+# chunks need less memory, but more kernel launches.
 _MIN_CHUNKS = 4
 _MAX_CHUNKS = 16
 _WEIGHTS_PER_CHUNK = 2**26
@@ -57,7 +58,10 @@ class ByExpert:
         return [size + -size % 4 for size in self.whole.bytes_per_expert(self.count)]
 
     def regrouped(self, joined: Tensor) -> Tensor:
-        """Reorder a weight's flat bytes from all values followed by all scales to one contiguous range per expert."""
+        """Reorder a quantized weight's flat bytes so that each expert's values and scales are next to each other.
+
+        In `joined`, all experts' values come first, followed by all experts' scales.
+        """
         by_expert = joined.new_zeros(self.count, sum(self._widths))
         for target, part in zip(self._parts(by_expert), self.whole.parts_by_expert(joined, self.count), strict=True):
             target.copy_(part)

@@ -79,8 +79,9 @@ class Fp8(WeightFormat):
     def _block(self) -> Block:
         if not self.block:
             return 1, self.shape[-1]
-        # A fused experts' weight may stack the gate matrix on the up matrix, and each may end in a partial block. So
-        # use a block height that divides half the number of rows, which keeps any block from spanning both matrices.
+        # In fused experts, one weight may hold the gate matrix's rows followed by the up matrix's rows. The two
+        # matrices have separate scales, so no block of values that share a scale may span both. Choose a block height
+        # that divides the height of one matrix, which is half the number of rows.
         halves = self.shape[-2] // 2 if len(self.shape) > 2 and self.shape[-2] % 2 == 0 else 0
         return math.gcd(self.block[0], halves), self.block[1]
 
