@@ -77,7 +77,8 @@ class Engine(ABC):
     def warm_up(self, filler: MicroBatch) -> None:  # noqa: B027
         """Run dummy passes on the `filler` batch, if this engine computes its first step differently from later steps.
 
-        Without them, the first step after resuming would not exactly match the same step of an uninterrupted run.
+        Without the dummy passes, the first step after resuming would not exactly match the same step of an
+        uninterrupted run.
         """
 
     def losses(self, batches: Sequence[MicroBatch]) -> Tensor:

@@ -31,7 +31,7 @@ _SHARDS_BYTES = torch.__version__ >= "2.13"
 
 
 def holds_whole_experts(choice: Choice) -> bool:
-    """Say whether expert parallelism leaves each rank's experts unsharded.
+    """Say whether, under expert parallelism, each rank holds its own experts whole, without FSDP sharding them.
 
     In that case the experts' frozen weights are passed to FSDP as `ignored_params`, and are never all-gathered.
     """
@@ -131,8 +131,9 @@ class FsdpEngine(LocalUpdateEngine):
         layer.own_experts = unit
         managed = by_expert
         if holds_whole_experts(plan.choice):
-            # No other rank shares these experts, so an all-gather would only copy them, and FSDP is told to ignore the
-            # frozen weights. FSDP still manages the trainable weights, in order to cast them to the compute dtype.
+            # No other rank holds these experts, so an all-gather would only make a needless local copy of them. FSDP is
+            # therefore told to ignore their frozen weights. It still manages their trainable weights, in order to cast
+            # those to the compute dtype.
             managed = {parameter for parameter in by_expert if parameter.requires_grad}
         shard(unit, mesh=expert_mesh, ignored_params=set(unit.parameters()) - managed)
         wrap_forward(layer, unit)
@@ -156,16 +157,17 @@ class FsdpEngine(LocalUpdateEngine):
     def _set_communication(self, is_last: bool) -> None:
         """Tell FSDP whether to reshard weights and reduce gradients after the next micro-batch.
 
-        Both always happen after a step's last micro-batch. Earlier micro-batches skip them if the plan has set memory
-        aside for that.
+        After a step's last micro-batch, FSDP does both. After an earlier micro-batch, it skips the resharding if
+        `plan.keep_gathered` is "weights", and skips both if it is "all".
         """
         root = cast(FSDPModule, self.training_model)
         plan = self.setup.plan
         reduce_scatters = is_last or plan.keep_gathered != "all"
         root.set_reshard_after_backward(is_last or plan.keep_gathered == "none")
         root.set_requires_gradient_sync(reduce_scatters)
-        # With replicas, all-reduce the gradients only after the last micro-batch. offload=all is the exception, because
-        # the partial gradients would have to wait on the device.
+        # If the sharded model has several replicas, all-reduce their gradients only once, after the last micro-batch.
+        # Under offload=all, all-reduce after every micro-batch instead. Deferring the all-reduce would keep the
+        # accumulated gradients in device memory, which offloading is meant to free.
         defers_all_reduce = plan.layout.shard < plan.layout.devices and plan.offload != "all"
         root.set_requires_all_reduce(is_last if defers_all_reduce else reduce_scatters)
 

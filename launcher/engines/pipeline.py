@@ -154,7 +154,7 @@ class PipelineEngine(LocalUpdateEngine):
         return 1
 
     def _run(self, batches: Sequence[MicroBatch], weight: float | None) -> Tensor:
-        """Run the micro-batches through the pipeline, and return their losses. Only the last stage's are not zero.
+        """Run the micro-batches through the pipeline, and return their losses. Every stage but the last returns zeros.
 
         Each loss is multiplied by `weight` for the backward pass. If `weight` is None, no backward pass runs.
         """

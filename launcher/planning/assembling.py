@@ -1,4 +1,4 @@
-"""Turning a comparison of layouts into a `Plan`, or into the refusal that says why nothing fits."""
+"""Turning a comparison of parallel layouts into a `Plan`, or into a `Refusal` error that says why nothing fits."""
 
 import math
 from collections.abc import Iterator
@@ -175,7 +175,10 @@ def _target_warnings(spec: ModelSpec, adapter: Adapter) -> Iterator[str]:
 
 
 def memory_refusal(comparison: Comparison, finds_longest_context: bool = True) -> Refusal:
-    """Make the refusal that says why even the best candidate does not fit, and attach that candidate's plan to it."""
+    """Make a `Refusal` error that says why even the best candidate does not fit in memory.
+
+    That candidate's plan is attached to the error.
+    """
     candidate = comparison.best
     hardware = comparison.constraints.hardware
     strategy = comparison.constraints.recipe.strategy.name
@@ -212,7 +215,10 @@ def memory_refusal(comparison: Comparison, finds_longest_context: bool = True) -
 
 
 def _splitting_would_help(search: Search, candidate: Candidate) -> bool:
-    """Say whether the recipe makes each device repeat weights or sequences that the devices could divide instead."""
+    """Say whether the job could benefit from dividing weights and sequences over more devices than the recipe allows.
+
+    For example, `strategy=ddp` keeps all weights and whole sequences on every device.
+    """
     constraints = search.constraints
     settings = constraints.recipe.strategy
     if settings.name == "auto" and settings.context_parallel == "auto":

@@ -38,9 +38,10 @@ class SearchSpace:
     keep_gathered: tuple[str, ...]
 
     def optional_optimizations(self, tried: str) -> list[str]:
-        """List the keys of the memory optimizations that the search may turn on or off in one of its phases.
+        """List the memory optimizations that the recipe leaves to the planner, and that belong to the phase `tried`.
 
-        `tried` names the phase: "before offload", "last" or "for speed".
+        Each is listed by its key, such as "tile". The phases of the search are "before offload" (as soon as the job
+        does not fit), "last" (if it does not fit even with offloading) and "for speed" (once it fits).
         """
         return [
             key
@@ -117,7 +118,7 @@ class Constraints:
     def _allowed_values(self, optimization: MemoryOptimization) -> tuple[bool, ...]:
         """Return the values that the search may try for a memory optimization: (False,), (True,) or (False, True).
 
-        Raise a refusal if the recipe turns the optimization on and it cannot run.
+        Raise `Refusal` if the recipe turns on an optimization that cannot run.
         """
         asked = getattr(self.recipe.train, optimization.key)
         obstacle = self._rules.refused_optimizations.get(optimization.key)

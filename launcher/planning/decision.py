@@ -18,10 +18,10 @@ from launcher.utils.terminal import silenced
 from launcher.utils.threads import on_one_thread
 from launcher.utils.units import format_bytes, format_seconds
 
-# After an out-of-memory error, the suggested plan may need at most this fraction of the memory that was predicted for
-# the failed plan.
+# After an out-of-memory error, shardfit suggests a new plan. The new plan's predicted memory must be at most this
+# fraction of the failed plan's predicted memory.
 _SHARE_AFTER_RUNNING_OUT = 0.85
-# Suggest `strategy.device_map=auto` only if its step time is below this fraction of that of the user's device map.
+# Suggest `strategy.device_map=auto` only if it cuts the step time to below this fraction of the current step time.
 _WORTH_ANOTHER_MAP = 0.98
 
 
@@ -36,7 +36,10 @@ class Decision:
 
     @on_one_thread()
     def compare_layouts(self) -> Comparison:
-        """Return a lazy comparison of the allowed layouts. Raise a refusal if no amount of memory would run the job."""
+        """Return a `Comparison` of the allowed layouts, which is computed on first use.
+
+        Raise `Refusal` if the job could not run with any amount of memory.
+        """
         with self._adding_fixes():
             return self._planner.compare(self._recipe, self._hardware)
 

@@ -1,8 +1,8 @@
-"""Finding the overrides and flags that would make a refused job fit.
+"""Finding the recipe overrides and command-line flags that would make a job fit, after the planner has rejected it.
 
 Every suggestion is checked. Each possible change is applied to the recipe as the user would type it, the job is planned
 again, and the change is offered only if the job then fits. If a change is not enough, it is tried again with all of the
-recipe's layout settings reset to `auto`. If that fits, the finder looks for a smaller set of resets that also fits.
+recipe's layout settings reset to `auto`. If the job then fits, the finder tries resetting fewer of those settings.
 """
 
 import math
@@ -26,7 +26,7 @@ _UNLIMITED = 2**59
 _MOST_GPUS_PER_NODE = 8
 _MOST_NODES = 64
 _MOST_CPU_RANKS = 32
-# When suggesting a shorter `data.max_length`, do not normally go below this many tokens.
+# Do not suggest a `data.max_length` below this many tokens, unless the job's sequences are already short.
 _SHORTEST_WORTH_OFFERING = 128
 # For each method, the methods that need less memory.
 _SMALLER_METHODS = {"full": ["lora", "qlora"], "lora": ["qlora"], "qlora": []}
@@ -51,8 +51,8 @@ class FixFinder:
     def fixes(self) -> tuple[Fix, ...]:
         """List the changes that would make the job fit.
 
-        The order is: settings that do not affect the training result, a method that needs less memory, a different
-        sequence length, batch size or precision, and more hardware.
+        Changes that do not affect the training result come first. Next is a method that needs less memory, such as
+        LoRA. Then comes a different sequence length, batch size or precision, and last, more hardware.
         """
         same_result = self._fix([], changes_result=False) or self._with_offload()
         smaller_method = self._first_that_fits(self._smaller_methods())
@@ -72,7 +72,7 @@ class FixFinder:
     ) -> Fix | None:
         """Return a `Fix` with the overrides in `change`, plus as few other overrides as the job needs in order to fit.
 
-        Return None if no other overrides make the job fit.
+        Return None if the job does not fit with `change`, whichever other overrides are added.
         """
         fitting = self._fewest_overrides(change, hardware)
         if fitting is None:
@@ -108,8 +108,9 @@ class FixFinder:
         other_resets = [override for override in resets if override != "strategy=auto"]
         choice = with_all_resets.best.choice
         best_layout = list(layout_overrides(choice.strategy, choice.layout))
-        # First try resetting one setting at a time to `auto`, which is the simplest fix. Then try overrides that name
-        # the best layout, because they tell the user more than `strategy=auto` does.
+        # First try resetting one setting at a time to `auto`, which is the simplest fix. Then try overrides that spell
+        # out the best layout, such as `strategy=fsdp`. Resetting every setting, including `strategy=auto`, is the last
+        # resort, because it does not show the user which layout will run.
         attempts = [[reset] for reset in strategy_resets + other_resets]
         attempts += [best_layout, [*other_resets, *best_layout]]
         for attempt in attempts:
@@ -138,7 +139,7 @@ class FixFinder:
         return comparison if comparison and comparison.any_fit() else None
 
     def _resets_to_auto(self) -> list[str]:
-        """List the overrides that hand every choice of layout and kernel back to the planner."""
+        """List the overrides, such as "strategy.offload=auto", that let the planner choose the layout and kernels."""
         strategy = self._recipe.strategy
         train = self._recipe.train
         values = {
@@ -148,7 +149,8 @@ class FixFinder:
             "train.micro_batch_size": train.micro_batch_size,
             "train.recompute": train.recompute,
             **{f"train.{key}": getattr(train, key) for key in OPTIMIZATIONS_BY_KEY},
-            # Treat False as "auto" here, so that a kernel that the user turned off is not reset.
+            # `or "auto"` leaves these kernel settings out of the result if they are False. A kernel that the user
+            # turned off therefore stays off.
             "train.liger": train.liger or "auto",
             "train.triton": train.triton or "auto",
             "train.scan_kernels": train.scan_kernels or "auto",
@@ -184,7 +186,8 @@ class FixFinder:
         """Yield lists of overrides to try: first methods that need less memory, such as LoRA, then lower LoRA ranks."""
         with_resets = self._compare(self._resets_to_auto())
         if with_resets is None or (self._compare([]) is None and with_resets.any_fit()):
-            return  # The job was refused for a reason other than memory, so a smaller method would not help.
+            # The job was rejected for a reason other than memory, so saving memory with LoRA or QLoRA would not help.
+            return
         method = self._recipe.method
         for name in _SMALLER_METHODS[method.name]:
             yield [f"method={name}"]
@@ -211,7 +214,8 @@ class FixFinder:
         if self._compare([]) is None:
             device_count = len(self._hardware.devices)
             if recipe.train.batch_size == "auto":
-                # Also turn packing off, because it could leave a small data set with fewer sequences than devices.
+                # Also turn packing off. Packing joins examples into fewer sequences, so a small data set might not have
+                # one sequence for each device.
                 yield [f"train.batch_size={device_count}", "data.packing=false"]
             elif int(recipe.train.batch_size) < device_count:
                 yield [f"train.batch_size={device_count}"]
@@ -232,7 +236,8 @@ class FixFinder:
     def _shorter_than(self, fix: Fix | None) -> list[Fix | None]:
         """Return further fixes that set `data.max_length` to the two powers of two below the length in `fix`.
 
-        They are offered only if `fix` truncates examples and the recipe has `data.max_length=auto`.
+        For example, a length of 3000 gives 2048 and 1024. These fixes are offered only if `fix` truncates examples and
+        the recipe has `data.max_length=auto`.
         """
         if not fix or not fix.examples_cut or self._recipe.data.max_length != "auto":
             return []
@@ -249,10 +254,12 @@ class FixFinder:
         resets = self._resets_to_auto()
         with_resets = self._compare(resets)
         if with_resets is None or with_resets.any_fit():
-            return None  # Either no hardware would help, or this hardware is enough.
+            # More hardware is not the fix: either the job cannot run with any amount of memory, or it fits on this
+            # hardware once its settings are reset to `auto`.
+            return None
         machines = list(self._larger_machines())
-        # Find the smallest machine that fits without planning for every one. Double the index into `machines` until a
-        # machine fits, and then try the skipped machines in order.
+        # Planning for every machine would be slow. So double the index into `machines` until the job fits on a machine,
+        # and then try the skipped machines in order, to find the smallest on which it fits.
         low = 0
         high = 0
         while low < len(machines) and not self._fitting(resets, machines[high].make_hardware()):

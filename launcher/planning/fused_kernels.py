@@ -1,4 +1,7 @@
-"""Choosing a job's fused kernels. Each choice lists fallbacks, in case a kernel fails the ranks' start-up check."""
+"""Choosing a job's fused kernels.
+
+Each operation gets a list of candidates. The ranks test them at start-up, and fall back to the next if one fails.
+"""
 
 import os
 from collections.abc import Iterable
@@ -117,8 +120,9 @@ def _with_grouped_mm(names: list[str], hardware: Hardware, precision: Precision,
     generations = {device.capability and device.capability[0] for device in hardware.devices}
     if not generations <= {9, 10} or not precision.startswith("bf16"):
         return names
-    # `grouped_mm` normally goes first. Quantized experts run a few at a time, which makes `grouped_mm` need a host
-    # sync, so for them it goes just before the last fallback.
+    # `names` is in order of preference, and `grouped_mm` normally goes first. Quantized experts are multiplied a few
+    # experts at a time, and `grouped_mm` then needs a slow host-device sync. So for quantized experts, it goes second
+    # to last.
     place = len(names) - 1 if is_quantized else 0
     return [*names[:place], kernels.GROUPED_MM, *names[place:]]
 

@@ -91,7 +91,8 @@ def choose_recurrent(asked: str | bool, traits: Traits, hardware: Hardware, prec
         }
         choices.append(KernelChoice(operation.title, tuple(sorted(layers)), names[0], names))
     how_to_plan = "" if hardware.is_real else " To plan for that, add train.scan_kernels=true."
-    # Write one note per missing package. In a combined install command, one failed build would stop the others.
+    # Write one note, with its own install command, for each missing package. If a single command installed them all,
+    # one package's failed build would stop the others from being installed.
     for package in missing.values():
         plain = " and ".join(f"the {operation.title}" for operation in operations if operation.package is package)
         notes.append(

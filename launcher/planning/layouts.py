@@ -22,10 +22,10 @@ _AUTOMATIC = ("ddp", "fsdp", "pipeline", "ring", "ulysses")
 def allowed_layouts(
     settings: StrategySection, traits: Traits, hardware: Hardware, sequences: int, experts: set[int]
 ) -> tuple[list[tuple[str, Layout]], dict[str, Refusal]]:
-    """Return the allowed (strategy, layout) pairs, and the refusal of each strategy that has no allowed layout.
+    """Return the allowed (strategy, layout) pairs, and a `Refusal` error for each strategy that has no allowed layout.
 
-    `sequences` is the number of sequences in a step. `experts` has the numbers of experts in the layers that expert
-    parallelism could divide.
+    `sequences` is the number of sequences in a step. `experts` has the expert counts, such as {64}, of the layers whose
+    experts can be divided among ranks.
     """
     allowed = []
     refused: dict[str, Refusal] = {}
@@ -88,7 +88,8 @@ def _expert_parallel_sizes(
 ) -> list[int]:
     """List the expert-parallel sizes to try: 1, the largest within a node, and the largest overall.
 
-    Sizes between the last two are not tried, because they would send both tokens and weights between nodes.
+    On 4 nodes of 8 GPUs, these could be 1, 8 and 32. A size in between, such as 16, is not tried, because both the
+    tokens' all-to-alls and the experts' all-gathers would then cross the network.
     """
     if settings.expert_parallel != "auto":
         return [settings.expert_parallel]

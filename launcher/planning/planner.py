@@ -37,7 +37,10 @@ class Planner:
     _profiles: Callable[..., ModelProfile] = field(default_factory=lambda: cache(ModelProfile), repr=False)
 
     def compare(self, recipe: Recipe, hardware: Hardware) -> "Comparison":
-        """Return a lazy comparison of the allowed layouts. Raise a refusal if no amount of memory would run the job."""
+        """Return a `Comparison` of the allowed layouts, which is computed on first use.
+
+        Raise `Refusal` if the job could not run with any amount of memory.
+        """
         objective = objective_of(recipe)
         if self.is_forward_only:
             objective = objective.for_evaluation()
@@ -87,8 +90,8 @@ class Comparison:
     @cached_property
     def candidates(self) -> list[Candidate]:
         candidates: list[Candidate] = []
-        # Search expert-parallel layouts last, so that `_is_needless` can skip many of them from the other layouts'
-        # results.
+        # Search the expert-parallel layouts last. `_is_needless` can then use the results of the other layouts to skip
+        # many expert-parallel layouts.
         for strategy, layout in sorted(self.layouts, key=lambda pair: pair[1].expert > 1):
             if not _is_needless(strategy, layout, candidates):
                 candidates.append(self.search.best(strategy, layout))
@@ -131,8 +134,8 @@ def _is_needless(strategy: str, layout: Layout, searched: list[Candidate]) -> bo
         # strategy from that one, or a larger context-parallel size.
         best = min(without_expert_parallel, key=_penalized_seconds).choice
         return strategy != best.strategy or layout.context > best.layout.context
-    # Skip this layout if a similar one already fits comfortably with at most a quarter of its context-parallel size.
-    # The larger size would only add communication.
+    # Skip this layout if a similar layout already fits with memory to spare, at a context-parallel size that is a
+    # quarter of this layout's or less. Splitting the sequences further would only add communication.
     for candidate in fitting:
         other = candidate.choice.layout
         is_alike = (

@@ -1,12 +1,13 @@
 """Finding the fastest way to run a layout within the devices' memory.
 
-The search for one layout has two phases. The first asks whether the layout fits at all. It starts from the leanest
-choice (one sequence per micro-batch, every layer checkpointed), and adds memory optimizations and offload one at a
-time, the cheapest first, until a choice fits. If none does, the nearest miss explains the refusal.
+The search for one layout has two phases. The first finds out whether the layout fits at all. It starts with one
+sequence per micro-batch and every layer checkpointed. It then adds memory optimizations and offload one at a time,
+starting with those that cost the least time, until a choice fits. If none does, the choice that came closest is
+reported.
 
-The second phase spends the memory that is left on speed. It tries larger micro-batches, and for each size it
+The second phase uses the remaining memory to make steps faster. It tries larger micro-batches, and for each size it
 checkpoints as few layers as memory allows and evens out the pipeline's stages. Last, it tries keeping FSDP's weights
-gathered through a step. Memory is spent only up to `COMFORTABLE`, and only for a gain that is worth the risk.
+gathered through a step. This phase fills more than the `COMFORTABLE` fraction of a device only for a large speed-up.
 """
 
 import bisect
@@ -27,8 +28,8 @@ from launcher.planning.timing import StepTime
 from launcher.planning.workload import Workload
 from launcher.recipe.schema import MAX_LENGTH_LIMIT
 
-# The search spends memory on speed only up to this fraction of a device's memory. The rest is a margin, in case the
-# prediction is slightly too low.
+# When trading memory for speed, the search normally fills at most this fraction of a device's memory. The rest is a
+# margin, in case the prediction is slightly too low.
 COMFORTABLE = 0.92
 # A choice that fills more than the COMFORTABLE fraction of a device is taken only if it is faster by this factor.
 TIGHTNESS_PENALTY = 1.1
@@ -139,8 +140,8 @@ class Search:
         divides_everything = widest.context == widest.shard == widest.devices
         longest = 0
         for strategy, layout in ordered:
-            # At very long lengths, activations take most of the memory. No layout then fits longer sequences than one
-            # that splits both tokens and weights over all devices, so the other layouts are skipped.
+            # At very long lengths, activations take most of the memory. The longest sequences then fit under `widest`,
+            # the layout that splits both tokens and weights over all devices. So the other layouts can be skipped.
             is_settled = divides_everything and longest > _LONG * widest.context
             if is_settled and layout not in (widest, replace(widest, expert=1)):
                 continue
@@ -171,8 +172,9 @@ class Search:
     def _lean_choices(self, strategy: str, layout: Layout) -> list[Choice]:
         """List the low-memory choices for a layout, in the order in which to try them.
 
-        For each level of offload, the memory optimizations marked `tried="before offload"` are added one by one. After
-        that, those marked `tried="last"` are added one by one, and each is tried at every level of offload.
+        The first pass goes through the values of `strategy.offload`, from "none" to "all". At each value, it turns on
+        the optimizations with `tried="before offload"`, one by one. The second pass also turns on those with
+        `tried="last"`, one by one, and goes through the offload values again after each.
         """
         space = self.space
         rules = rules_for(strategy)
@@ -275,21 +277,22 @@ class Search:
             return [self.space.micro_batch_size]
         largest = math.ceil(self._sequences / layout.data / layout.pipeline)
         powers_of_two = [2**power for power in range(largest.bit_length())]
-        # Shrink each size to the smallest that gives the same number of micro-batches.
+        # Shrink each size to the smallest that gives the same number of micro-batches. For example, 10 sequences make
+        # two micro-batches at size 8 and also at size 5, so 5 is used.
         counts = [math.ceil(largest / size) for size in (*powers_of_two, largest)]
         return sorted({math.ceil(largest / count) for count in counts})
 
     def _fastest_at_size(self, lean: Choice) -> Candidate | None:
-        """Return the fastest candidate with the micro-batch size of `lean`.
+        """Return the fastest candidate with the same micro-batch size as `lean`, which is a low-memory choice.
 
-        Return None if even the low-memory choice `lean` would fill a device beyond `COMFORTABLE`.
+        Return None if even `lean` would fill more than the `COMFORTABLE` fraction of a device's memory.
         """
         fitting = self._fitted(lean, comfortably=True)
         if fitting is None:
             return None
         fastest = self._with_least_time(fitting)
-        # The optimizations marked "for speed" only make recomputation cheaper, so they cannot help if no layer is
-        # checkpointed.
+        # The loop below tries optimizations that make recomputation cheaper, such as `keep_attention`. They cannot help
+        # if no layer is checkpointed.
         if not fastest.choice.recompute:
             return fastest
         for key in self.space.optional_optimizations("for speed"):
@@ -298,9 +301,10 @@ class Search:
         return fastest
 
     def _tight_if_faster(self, best: Candidate, lean: Choice, sizes: list[int]) -> Candidate:
-        """Return `best`, or a clearly faster candidate with one of the micro-batch `sizes` that nearly fill the device.
+        """Try micro-batch `sizes` that nearly fill the device's memory, and return the fastest candidate.
 
-        Such large micro-batches can be worth the risk when the step time is limited by kernel launches.
+        A size replaces `best` only if it is faster by the factor `TIGHTNESS_PENALTY`, because it risks running out of
+        memory. Large micro-batches can gain that much when the step time is limited by kernel launches.
         """
         for size in sizes:
             candidate = self._fitted(replace(lean, micro_batch_size=size))
@@ -317,7 +321,7 @@ class Search:
         return self.timed(self._balanced(candidate))
 
     def _with_least_checkpointing(self, candidate: Candidate) -> Candidate:
-        """Return the candidate with as few checkpointed layers as keep its memory within `COMFORTABLE`."""
+        """Return the candidate with the fewest checkpointed layers that fills at most `COMFORTABLE` of a device."""
         if without := self._fitted(replace(candidate.choice, recompute=0), comfortably=True):
             return without
         choice = self._balanced(candidate).choice
@@ -402,8 +406,8 @@ class Search:
         return self._cached_need(replace(choice, stage_boundaries=()), stage, layers)
 
     def _memory_model(self, choice: Choice, stage: int, layers: range) -> EngineMemory:
-        # If the model cannot pack documents together, one planned micro-batch may be split into several. So assume at
-        # least two, which counts the memory of accumulating gradients.
+        # If the model cannot pack documents into one row, training may split a planned micro-batch into several. So
+        # plan for at least two micro-batches, so that the prediction includes the memory for accumulating gradients.
         fewest_micro_batches = 2 if self.profile.traits.cannot_pack else 1
         load = StageLoad(
             micro_batches=max(fewest_micro_batches, self.micro_batches(choice)),

@@ -75,8 +75,8 @@ class StepTime:
         # Without a backward pass nothing is recomputed or offloaded, so memory optimizations cost almost no time.
         self._optimizations = [] if profile.is_forward_only else optimizations_of(choice)
         self._item_bytes = self._rules.memory.weight_item_bytes(profile)
-        # Take the timing from a trace without memory optimizations, because a trace with them may skip some of the
-        # work. Each optimization's `slowdown` is applied to that timing later.
+        # Take the timing from a trace without memory optimizations, because a trace with them may leave out work that
+        # the real run does. Their cost is added later, through each optimization's `slowdown`.
         self._variant = profile.variant(replace(choice, optimizations=()), self._item_bytes, workload.longest_document)
         self._micro_batches = layout.micro_batches(sequences, choice.micro_batch_size)
         # The mean number of tokens per micro-batch on the rank with the most sequences. That rank sets the step time.
@@ -128,8 +128,8 @@ class StepTime:
     def flops_per_token(self) -> float:
         """Count the FLOPs of the layers' matmuls for one token, forward and backward, without recomputation."""
         profile = self._profile
-        # Use the trace without expert parallelism. The trace with it gives this rank extra tokens, and so too many
-        # FLOPs.
+        # Use the trace without expert parallelism. The expert-parallel trace routes more than an even share of the
+        # tokens to this rank, as the worst case for memory, so it would overstate the FLOPs.
         variant = replace(self._variant, expert_parallel_size=1)
         forward = sum(
             profile.segment(variant, kind, is_backward=False, is_checkpointed=True).flops_per_token

@@ -16,7 +16,8 @@ class Workload:
     # one listed.
     longest: tuple[int, ...]
     mean_tokens: float
-    # The mean document length, weighted by tokens. The cost of attention per token is proportional to it.
+    # The mean, over all tokens, of the length of the document that a token is in. The cost of attention per token is
+    # proportional to this length.
     document_tokens: float
     longest_document: int
     # How many sequences the data has, if that is known.

@@ -14,9 +14,10 @@ from launcher.utils.libraries import load_bitsandbytes
 
 
 def grouped_names(tensors: dict[str, Tensor], optimizer: str, layers: str) -> dict[tuple[bool, bool], list[str]]:
-    """Group the parameters' names by the key (is a matrix, keeps fp32 state under adamw8bit).
+    """Group the parameters' names by a pair of booleans: (is a matrix, must keep fp32 state under adamw8bit).
 
-    `layers` is the name prefix of the decoder layers. Under adamw8bit, parameters outside them keep fp32 state.
+    The second boolean is True only under adamw8bit, for parameters outside the decoder layers. `layers` is the name
+    prefix of the decoder layers, such as "model.layers".
     """
     names: dict[tuple[bool, bool], list[str]] = {}
     for name, tensor in tensors.items():

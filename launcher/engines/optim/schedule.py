@@ -38,7 +38,7 @@ class LossScale:
     def back_off(self) -> bool:
         """Halve the loss scale after a gradient overflow, and return True.
 
-        Return False and change nothing if the scale is fixed or already 1, since scaling did not cause the overflow.
+        If the scale is fixed or is already 1, it cannot be lowered. In that case, change nothing and return False.
         """
         if not self.is_dynamic or self.value <= 1:
             return False

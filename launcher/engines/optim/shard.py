@@ -113,7 +113,10 @@ class OptimizerShard:
         scales[places].copy_(block_scales)
 
     def bands(self) -> list[range]:
-        """Divide the shard into ranges of whole quantization blocks, each small enough to copy through host memory."""
+        """Divide the shard's elements into ranges of at most `_BAND`, to be saved or restored one range at a time.
+
+        Each range starts on a boundary of the 8-bit optimizer's quantization blocks.
+        """
         return [range(start, min(start + _BAND, self.tensor.numel())) for start in range(0, self.tensor.numel(), _BAND)]
 
     def _stored(self, number: int) -> Tensor:

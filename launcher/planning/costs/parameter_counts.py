@@ -57,8 +57,8 @@ class Unit:
     """A group of parameters that an engine places or gathers together, such as those of one decoder layer."""
 
     parameters: tuple[ParameterShape, ...]
-    # If this size is above 1, the unit holds one rank's share of a layer's experts. FSDP then shards the unit only over
-    # the ranks that hold the same experts.
+    # Above 1, this is the number of ranks among which a layer's experts are divided, and the unit holds one rank's
+    # share of those experts. FSDP then shards the unit only over the ranks that hold the same experts.
     expert_parallel_size: int = 1
 
     @classmethod
@@ -128,8 +128,9 @@ class ParameterCounts:
             if isinstance(getattr(weight_format, "whole", weight_format), FourBit)
         }
         self.largest_quantized = max(quantized.values(), default=0)
-        # The bytes of the parameters that are not yet loaded when the largest weight is quantized. If several weights
-        # have that size, the last one counts.
+        # Parameters are loaded one at a time, and the largest weight needs the most temporary memory to quantize.
+        # `bytes_loaded_later` is the total size of the parameters that are loaded after that weight. If several weights
+        # tie for largest, the last of them is used.
         self.bytes_loaded_later = 0
         for name, parameter in reversed(parameters.items()):
             if quantized.get(name, 0) == self.largest_quantized:

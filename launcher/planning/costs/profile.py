@@ -114,7 +114,8 @@ class ModelProfile:
     def _attention_ranks(self, choice: Choice) -> int:
         """Return the context-parallel size at which to trace attention for `choice`.
 
-        This is the smallest size that takes the same memory per token as the real size, so that sizes share traces.
+        Several sizes can take the same memory per token. The smallest of them is returned, so that one trace serves
+        them all. For example, a ring of 8 ranks is traced as a ring of 3.
         """
         ranks = choice.layout.context
         if not choice.uses_ulysses:
@@ -130,7 +131,8 @@ class ModelProfile:
     def _scan_ranks(self, ranks: int) -> int:
         """Return the context-parallel size at which to trace recurrent scans, such as those of Mamba layers.
 
-        This is the smallest size that takes the same memory per token as `ranks`, so that sizes share traces.
+        Several sizes can take the same memory per token as `ranks`. The smallest of them is returned, so that one trace
+        serves them all.
         """
         sites = self.traits.recurrent_sites
         if not sites or ranks == 1:
@@ -149,7 +151,8 @@ class ModelProfile:
         if self.is_forward_only and is_backward:
             return TraceSegment()
         # Activation checkpointing makes no difference to a forward-only job, or to the parts outside the decoder
-        # layers. Both always use the checkpointed trace, which avoids tracing the model a second time.
+        # layers, so either trace would do for those. Always read them from the trace with checkpointing, so that the
+        # trace without it does not have to be made just for them.
         is_checkpointed = is_checkpointed or self.is_forward_only
         if not self.trace_failure:
             try:

@@ -45,7 +45,7 @@ class Timeline:
         self.peak = max(self.peak, self.live + size)
 
     def run(self, span: MemorySpan) -> None:
-        """Apply the memory use of one part of the model: reach the span's peak, and keep the bytes left at its end."""
+        """Replay one part of the model: raise the peak to cover `span`, then add the bytes that it leaves allocated."""
         self.spike(span.peak)
         self.live += span.end
 
@@ -90,8 +90,9 @@ class StageActivations:
         """
         if isinstance(part, str):
             return self._profile.span(self._variant, part, is_backward, False, keeps_gradients, self._size)
-        # Layers of the same kind take the same memory, unless their position relative to the checkpointed layers
-        # differs. So the result is cached by kind and position.
+        # Cache the result, because identical layers mostly take the same memory. A layer can still differ by being the
+        # first or the last checkpointed layer, by not being checkpointed, or by having its input recomputed. `place`
+        # adds those four facts to the cache key.
         first = self._checkpointed.start
         last = self._checkpointed.stop - 1
         place = (part == first, part == last, part > last, part in self.rebuilt)

@@ -10,7 +10,11 @@ from launcher.planning.engines.rules import EngineRules
 
 class DdpMemory(EngineMemory):
     def loading_peak(self) -> float:
-        """Return the peak bytes of loading, less the weights that are not yet loaded when the largest is quantized."""
+        """Return the peak bytes while loading, relative to the size of the fully loaded weights.
+
+        The peak comes while the largest weight is being quantized. The parameters that are loaded after that weight
+        take no memory yet, so their bytes are subtracted.
+        """
         return super().loading_peak() - self.counts.bytes_loaded_later
 
     def training_peak(self, gradient_bytes: float) -> float:

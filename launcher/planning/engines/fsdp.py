@@ -49,8 +49,9 @@ class FsdpMemory(EngineMemory):
     def cached_on_side_streams(self, gradient_bytes: float) -> float:
         """Return the bytes that the CUDA allocator caches for FSDP's all-gather stream and its reduce-scatter stream.
 
-        Gradient shards are allocated on the reduce-scatter stream. If a step has only one micro-batch, the shards are
-        not in use at the memory peak, so all of their memory counts as cache.
+        Gradient shards are allocated on the reduce-scatter stream, and their memory stays cached there once they are
+        freed. If a step has only one micro-batch, the memory peak comes before the shards are allocated again, so all
+        of their memory counts as cache.
         """
         units = [part for unit in self.counts.distinct for part in unit.split_off_experts(self.choice.layout.expert)]
         gathers = [self.gathered_bytes(unit) for unit in units if self.shard_size > unit.expert_parallel_size]
@@ -227,8 +228,8 @@ class _MicroBatchReplay:
         self._prefetch(units_before[-1][0])
         self._reduce_scatter(counts.head, self._backward(AFTER))
         for layer in reversed(memory.layers):
-            # If the next layer's input was recomputed, this layer was already gathered for that, so do not gather it
-            # again.
+            # If the next layer is in `rebuilt`, its input was recomputed by running this layer forward again. This
+            # layer's weights are still gathered from that run, so do not gather them a second time.
             if layer + 1 not in rebuilt:
                 self._regather(*self._layer_units[layer])
             self._prefetch(units_before[layer][0])
@@ -278,7 +279,8 @@ class _MicroBatchReplay:
         """
         self._timeline.spike(self._resharded_bytes(unit))
         if self._shard_size(unit) == 1:
-            # With a single shard there is no flat buffer whose release offsets the parameters, so live memory grows.
+            # Normally the flat buffer is freed as the parameters are copied out, so live memory does not change. A unit
+            # that is held by a single rank has no flat buffer to free, so its parameters add to live memory.
             self._timeline.add(self._resharded_bytes(unit))
         if experts:
             self._prefetch(experts)
@@ -325,6 +327,7 @@ class _MicroBatchReplay:
         if self._is_first or self._keeps_whole_gradients:
             timeline.add(self._gradient_item_bytes * size.trainable / shard_size)
         if self._is_last and memory.shard_size < memory.choice.layout.devices and memory.trained_item_bytes < 4:
-            # Until the backward pass ends, a gradient that replicas all-reduce is held in both bf16 and fp32.
+            # When replicas all-reduce a bf16 gradient, FSDP holds the gradient in both bf16 and fp32 until the backward
+            # pass ends. Add whichever of the two copies has not been counted yet.
             timeline.add((2 if self._gradient_item_bytes == 4 else 4) * size.trainable / shard_size)
         self._reduce_buffer = buffer

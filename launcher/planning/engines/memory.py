@@ -29,8 +29,9 @@ NCCL_GROUP_BYTES = 700 * 2**20
 # NCCL's buffer memory for each NVLink peer in an all-to-all group: 32 channels of 12 MiB each.
 NCCL_PEER_BYTES = 384 * 2**20
 FRAGMENTATION = 0.12
-# The part of the FRAGMENTATION allowance that the main CUDA stream does not use, as a fraction of the peak. The caches
-# of side streams count as extra memory only where they exceed this part.
+# FRAGMENTATION reserves 12% of the peak, of which the main CUDA stream needs only about 4%. This constant is the
+# remaining 8%. Memory that the allocator caches for other streams is taken out of this spare part first, and only the
+# excess is added to the prediction.
 _SPARE_FRAGMENTATION = 0.08
 
 
@@ -248,8 +249,8 @@ class EngineMemory(ABC):
         start = timeline.live
         self._run_forward(timeline)
         if not self.is_last:
-            # The trace frees the embedding's output in the part after the decoder layers. Only the last stage runs that
-            # part, so subtract those bytes here.
+            # The trace records the embedding's output as freed after the last decoder layer, in the part that runs the
+            # head and the loss. This stage does not run that part, so subtract the output's bytes here.
             timeline.live -= hidden_bytes
         saved = timeline.live - start
 
@@ -259,8 +260,8 @@ class EngineMemory(ABC):
         for part in reversed(parts_of(self.layers, self._runs_embedding, self.is_last)):
             timeline.run(self.activations.span(part, is_backward=True, keeps_gradients=keeps_gradients))
             if part == AFTER and not self._runs_embedding and not keeps_gradients:
-                # The trace keeps a tied head's gradient until the embedding's backward pass. This stage does not run
-                # the embedding, and frees that gradient now.
+                # With tied weights, the trace holds the head's weight gradient until the embedding's backward pass.
+                # This stage runs the head but not the embedding, so it frees that gradient straight away.
                 timeline.live -= self.trained_item_bytes * self.size(self.counts.tied).trainable
         return saved
 

@@ -86,7 +86,9 @@ class PipelineRules(EngineRules):
             stage_counts = [settings.stages]
         elif settings.device_map == "auto" and device_count > 1:
             stage_counts = [stages for stages in reversed(divisors(device_count)) if stages > 1]
-        else:  # Use one stage per device. A user's device map must cover every device, unless `strategy.stages` is set.
+        else:
+            # Use one stage per device, because a user's device map is expected to cover every device. A map that covers
+            # fewer needs `strategy.stages` to be set.
             stage_counts = [device_count]
         return [Layout(data=device_count // stages, pipeline=stages) for stages in stage_counts]
 

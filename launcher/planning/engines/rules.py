@@ -1,4 +1,4 @@
-"""The questions that the planner asks about an engine: its layouts, refusals, communication and memory model."""
+"""The interface through which the planner gets an engine's layouts, restrictions, communication and memory model."""
 
 from typing import ClassVar
 
@@ -22,8 +22,8 @@ class EngineRules:
     memory: type[EngineMemory]
     # The values of `strategy.offload` that the engine supports.
     offloads: tuple[str, ...] = ("none", "activations")
-    # Maps the key of each memory optimization that this engine cannot run to the reason. The reason is worded to
-    # complete an error message that begins "train.<key>=true".
+    # The memory optimizations that this engine cannot run, as {key: reason}. The user sees the reason in an error
+    # message, directly after the text "train.<key>=true".
     refused_optimizations: ClassVar[dict[str, str]] = {}
     copies_the_model = False
     supports_expert_parallel = False
@@ -70,7 +70,7 @@ class EngineRules:
         """Raise an error if the engine cannot run this recipe on any layout."""
 
     def check_precision(self, recipe: Recipe) -> None:
-        """Raise a refusal if the engine cannot train in the recipe's precision."""
+        """Raise `Refusal` if the engine cannot train in the recipe's precision."""
 
     def automatic_offloads(self, recipe: Recipe, has_room_on_host: bool) -> tuple[str, ...]:
         """List the values that `strategy.offload=auto` tries, from the least offloaded to the most."""

@@ -50,8 +50,9 @@ class Zero3Memory(EngineMemory):
 
     def host_extras(self, gradient_bytes: float) -> float:
         waste = _pinning_waste(self.profile, self.choice.offload, self.shard_size, self.optimizer)
-        # DeepSpeed briefly holds its flat gradient buffer twice while pinning it. The optimizer state does not exist
-        # yet at that time, so only the amount by which the second copy exceeds that state raises the peak.
+        # DeepSpeed briefly holds two copies of its flat gradient buffer while pinning it. That happens before the
+        # optimizer state is allocated, so the second copy can use the memory that is budgeted for that state. Add only
+        # the part of the copy that does not fit there.
         return waste + max(0, gradient_bytes - self.optimizer_memory.state_bytes * self.trainable)
 
     def loading_peak(self) -> float:

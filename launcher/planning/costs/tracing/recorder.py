@@ -32,7 +32,9 @@ TILE_ROW = 4  # Bytes per token in one tile of the tiled attention kernel.
 TILE = 5  # Bytes per (query, key) pair in one tile of the tiled attention kernel.
 DOCUMENT = 6  # Bytes per document.
 SCAN_ROW = 7  # Bytes per token in the stretch of a sequence that an unfused recurrent scan processes at once.
-GRADIENTS = 8  # Bytes of finished weight gradients. They are also in FIXED, and this column lets `span` subtract them.
+# Bytes of finished weight gradients. The FIXED column counts these bytes too. They are recorded again here so that
+# `span` can subtract them when the gradients are freed at once.
+GRADIENTS = 8
 _COLUMN_COUNT = 9
 
 
@@ -45,8 +47,8 @@ class Extent:
     documents: int = 1
     chunk_rows: int = 0
     tile: int = 0
-    # The number of tokens that an unfused recurrent scan processes at once, divided by the context-parallel size,
-    # because the ranks split the scan's heads.
+    # The number of tokens that an unfused recurrent scan processes at once, divided by the context-parallel size. The
+    # division accounts for each rank running only its share of the scan's heads.
     scan_rows: float = 0
 
 
@@ -195,14 +197,16 @@ class MemoryRecorder:
         size = storage_of(tensor).nbytes()
         count = tensor.numel()
         if self.in_token_mixer:
-            # Assume that every tensor in attention or a convolution grows linearly with the tokens. Testing for the
-            # prime factor does not work here, because sliding windows and padding give tensors arbitrary sizes.
+            # Assume that every tensor in attention or a convolution grows linearly with the tokens. Elsewhere, such a
+            # tensor is recognized by its size being a multiple of `_prime`. That test fails here, because sliding
+            # windows and padding give tensors arbitrary sizes.
             return LINEAR, size / self._tokens
         if count % self._prime:
             is_fixed = self._fixed_sizes is None or count in self._fixed_sizes
             return (FIXED, size) if is_fixed else (LINEAR, size / self._tokens)
-        # An element count that is divisible by the prime's square usually means quadratic growth. A matrix of tokens
-        # routed to experts can have such a row count by chance, so for a matrix the prime must also divide the width.
+        # The token count is a multiple of `_prime`, so a size that is divisible by `_prime**2` usually means a shape of
+        # [tokens, tokens]. But a [routed tokens, hidden] matrix can have such a size by chance. So a 2-D tensor counts
+        # as quadratic only if its second dimension is a multiple of `_prime` too.
         if count % self._prime**2 == 0 and (tensor.ndim != 2 or tensor.shape[1] % self._prime == 0):
             return SQUARE, size / self._tokens**2
         is_logits = self.in_loss and tensor.shape[-1] in self._logit_widths

@@ -19,7 +19,8 @@ from launcher.kernels.recurrent.stream import TokenStream
 from launcher.planning.costs.tracing.fake_tensors import FakeExecution, fake_like
 from launcher.planning.costs.tracing.recorder import LINEAR, SCAN_ROW, Extent, MemoryRecorder
 
-# The number of tokens on which a plain PyTorch scan is traced to measure its cost. This is four of the scan's chunks.
+# The number of tokens on which a plain PyTorch scan is traced to measure its cost. A scan works through its tokens in
+# chunks, and this length covers four chunks.
 _MEASURED_TOKENS = 256
 # The assumed number of times that a fused scan kernel reads or writes its workspace, for estimating memory traffic.
 _KERNEL_PASSES = 4

@@ -50,9 +50,9 @@ class KernelFootprint(Kernel):
         workspace = self._backward_workspace(q, k)
         gradients = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
         if self._name == "tiled":
-            # `per_pair` is the bytes for each (query, key) pair of a tile: the score, its gradient and, if used, the
-            # soft cap's derivative and the dropout mask. TILE_ROW covers each token's query, output and their
-            # gradients.
+            # Record the tiled kernel's fp32 workspace. For each (query, key) pair of a tile, it holds the score and the
+            # score's gradient, plus the soft cap's derivative and the dropout mask if those are used. For each token of
+            # a tile (TILE_ROW), it holds the query, the output and the gradients of both.
             per_pair = (2 + sum(map(bool, (scoring.softcap, scoring.dropout)))) * 4 * q.shape[1]
             self._note_workspace({TILE_ROW: 4 * 4 * q.shape[1:].numel(), TILE: per_pair})
         elif self._name not in ("torch-cpu", "torch-efficient", "flex"):
@@ -120,10 +120,12 @@ class _TypicalRows:
 class FakeExpertGroup(ExpertGroup):
     """Stands in for an expert-parallel group while the planner traces a model.
 
-    Memory is traced for the worst case. This rank receives as many token rows as one round of exchange allows, spread
-    over all of its experts in multiples of `block`. Each token's experts are on as many different ranks as possible.
+    Memory is traced for the worst case. This rank receives the most routed tokens that one all-to-all may bring it.
+    They are spread over all of its experts, in multiples of `block`. Each token's experts are on as many different
+    ranks as possible.
 
-    Time is estimated for a typical case: the all-to-alls are recorded at the busiest rank's size under random routing.
+    Time is estimated for a typical case. Each all-to-all is recorded with the bytes that the busiest rank would send if
+    routing were random.
     """
 
     ranks: int
@@ -136,10 +138,10 @@ class FakeExpertGroup(ExpertGroup):
         return self.ranks
 
     def exchange_counts(self, rows: Tensor, goes_to: Tensor) -> tuple[Tensor, Tensor]:
-        """Make up the numbers of rows and of tokens that the ranks send each other, as the worst case for this rank.
+        """Make up how many rows and tokens the ranks send each other. A row is one token routed to one expert.
 
-        Rank 1 sends all of its rows to this rank. This rank also keeps enough of its own rows to reach the most that it
-        can take in one round.
+        The counts are the worst case for this rank's memory. Rank 1 sends all of its rows to this rank. This rank also
+        keeps some of its own rows, so that it ends up with `IMBALANCE` times as many rows as a rank sends.
         """
         total = int(rows.sum())
         tokens = goes_to.shape[1]

@@ -214,8 +214,9 @@ class Tracer:
         """
         if self._loops_over_tokens:
             return self._prime
-        # A multiple of 96 tokens divides evenly into sequence shards and among experts. A model that runs its own
-        # attention may pad to chunks of 256 tokens, so it gets a multiple of 256, which needs no padding.
+        # Use a multiple of 96 tokens, which divides evenly into sequence shards and among experts. A model that runs
+        # its own attention code may pad its input to a multiple of 256 tokens. Give such a model a multiple of 256
+        # instead, so that it adds no padding.
         return self._prime * (256 if self._traits.cannot_pack else 96)
 
     def _micro_batch(self, variant: TraceVariant, tokens: int) -> MicroBatch:
@@ -296,8 +297,9 @@ class Tracer:
         recorder = self._recorder
         has_backward = not self._is_forward_only
         if index == 0:
-            # The model holds a reference to the embedding's output, so the first layer could never free its input. Pass
-            # a copy, so that the first layer frees its input as every other layer does.
+            # The model keeps a reference to the embedding's output, so the first layer's input would never be freed.
+            # The other layers' inputs are freed, and this layer's trace also stands for those layers. So give the first
+            # layer a copy that can be freed.
             hidden = hidden.clone()
             if has_backward:
                 hidden.register_hook(lambda _: recorder.begin((BEFORE, True)))
