@@ -10,8 +10,8 @@ from launcher.hardware.devices import Speed
 class Card:
     """A known GPU model's specifications.
 
-    `gibibytes` is the smallest total memory that PyTorch has reported for the model. The teraflops are the peak rates
-    without sparsity, rounded.
+    `gibibytes` is the GPU's total memory as PyTorch reports it. Where reports for one model differ, it is the smallest
+    figure. The teraflops are the peak rates without sparsity, rounded.
     """
 
     capability: tuple[int, int]
@@ -83,7 +83,7 @@ def card_named(name: str) -> tuple[str, Card] | None:
 
 
 def sizes_of(name: str) -> list[str]:
-    """List the catalogue's names for a GPU model that comes in several memory sizes, such as the A100."""
+    """List the catalogue's name for each memory size of a GPU model: "A100" gives "A100-40GB" and "A100-80GB"."""
     model = _key(name).removesuffix("PCIE")
     is_pcie = _key(name).endswith("PCIE")
     sized = [known for known in CARDS if re.match(rf"{re.escape(model)}-\d+GB", known)]

@@ -1,4 +1,4 @@
-"""The description of a job's devices that the planner works from, and the dtypes of each precision."""
+"""Classes that describe a job's devices to the planner, and the dtypes that each `train.precision` uses."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -91,7 +91,10 @@ class Hardware:
 
     @property
     def is_ampere_or_later(self) -> bool:
-        """Whether every device is an Ampere or later GPU, as the Triton kernels and the fused scans need."""
+        """Whether every device is an Ampere or later GPU.
+
+        shardfit's Triton kernels need such a GPU, and so do the fused kernels of recurrent layers such as Mamba.
+        """
         return (self.oldest_capability or (0, 0)) >= (8, 0)
 
 

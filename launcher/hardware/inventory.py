@@ -100,7 +100,7 @@ def _limited(node: Hardware, written: str) -> Hardware:
     limits = [parse_bytes(part, "--memory-limit") for part in written.strip("[]").split(",")]
     if len(limits) not in (1, len(node.devices)):
         raise BadInput(f"--memory-limit has {len(limits)} sizes for {counted(len(node.devices), 'device')}.")
-    # On real GPUs, a limit above a GPU's memory is lowered to that memory.
+    # A limit cannot raise a real GPU's memory: on a 24 GiB GPU in this machine, a limit of 40GiB gives 24 GiB.
     devices = [
         replace(device, memory_bytes=min(limit, device.memory_bytes) if node.is_real and node.on_gpus else limit)
         for device, limit in zip(node.devices, limits * len(node.devices), strict=False)
@@ -226,11 +226,12 @@ def _link_between(gpus: list[nvml.Gpu]) -> str:
 
 
 def _usable_gpus() -> tuple[list[nvml.Gpu], str]:
-    """Return the usable GPUs in CUDA's order, and the reason to report if there are none."""
+    """Return the usable GPUs in CUDA's order, and a phrase for the error message in case no GPU is usable."""
     try:
         listed = nvml.list_gpus()
     except nvml.NoDriver as error:
-        # Some systems have CUDA without NVML. The memory that other processes use is then unknown.
+        # Some systems have CUDA without NVML, so ask CUDA for the GPUs. Without NVML, the GPU memory that other
+        # processes use is unknown, and is taken to be 0.
         return _cuda_gpus(), f"there is no working NVIDIA driver ({error})"
     visible = visible_gpus(listed) if listed else []
     if not visible:
@@ -260,11 +261,14 @@ def _cuda_gpus() -> list[nvml.Gpu]:
 
 
 def in_cudas_order(visible: list[nvml.Gpu], listed: list[nvml.Gpu], seen: list[nvml.Gpu]) -> list[nvml.Gpu]:
-    """Return the visible GPUs in CUDA's order. Raise a `Refusal` if CUDA would use other GPUs than the user meant.
+    """Return the visible GPUs in CUDA's order. Raise an error if CUDA would use other GPUs than the user meant.
 
-    CUDA and nvidia-smi can number the GPUs differently, because by default CUDA gives index 0 to the fastest GPU.
-    `listed` is every GPU that NVML reports. `visible` is the GPUs that CUDA_VISIBLE_DEVICES selects if its entries are
-    read as nvidia-smi's indices. `seen` is the GPUs that CUDA reports.
+    CUDA and nvidia-smi can number the GPUs differently, because by default CUDA gives index 0 to the fastest GPU. The
+    user is assumed to have written CUDA_VISIBLE_DEVICES with nvidia-smi's numbers.
+
+    visible: the GPUs that CUDA_VISIBLE_DEVICES selects by nvidia-smi's numbers.
+    listed: every GPU in the machine, from NVML.
+    seen: the GPUs that CUDA really uses.
     """
     if len(seen) == len(visible) == 1 and visible[0].uuid.startswith("MIG-"):
         return visible

@@ -38,7 +38,8 @@ class MemoryMeter:
 
     def _sample(self) -> None:
         cost = 0.0
-        # Wait longer between samples if reading the heap's size is slow, which happens once the heap is fragmented.
+        # `cost` is the number of seconds that the last reading of the heap's size took. Readings get slow once the heap
+        # is fragmented, so wait in proportion to `cost`, to limit the CPU time that sampling uses.
         while not self._done.wait(max(0.005, 200 * cost)):
             started = time.thread_time()
             self._highest = max(self._highest, bytes_in_use())

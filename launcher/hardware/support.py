@@ -1,4 +1,4 @@
-"""Refusals and warnings for GPUs and platforms that torch or shardfit cannot use."""
+"""Checks that raise an error, or warn, if torch or shardfit cannot use a GPU or a platform."""
 
 import re
 from pathlib import Path
@@ -27,7 +27,7 @@ def other_accelerator() -> str:
 
 
 def check_kernels_exist(name: str, capability: tuple[int, int]) -> None:
-    """Refuse a GPU for which this build of torch has neither compiled kernels nor PTX."""
+    """Raise an error if this build of torch has neither compiled kernels nor PTX for the GPU."""
     built = [re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", name) for name in torch.cuda.get_arch_list()]
     targets = [(match[1], (int(match[2]), int(match[3]))) for match in built if match]
     if targets and not any(

@@ -41,7 +41,8 @@ def visible_gpus(gpus: list[Gpu]) -> list[Gpu]:
 def _choose(written: str, gpus: list[Gpu]) -> list[Gpu]:
     """Return the GPUs that `written`, a value of CUDA_VISIBLE_DEVICES, selects.
 
-    An invalid entry raises a `Refusal`, whose message names the GPUs that CUDA would have used.
+    An invalid entry raises an error, because CUDA would silently use fewer GPUs than the user listed. The error message
+    says which GPUs CUDA would have used.
     """
     if written.strip() in ("", "-1"):
         return []

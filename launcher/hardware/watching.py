@@ -49,7 +49,8 @@ class Watcher:
     def takes_turns(self) -> bool:
         """Whether the GPUs work one at a time instead of in parallel.
 
-        The sign is that their utilizations add up to only about 100%, on average, while any GPU is working.
+        This is taken to be so if the GPUs' utilizations add up to about 100% or less on average. Four GPUs that work in
+        parallel would add up to nearly 400%. Samples in which every GPU is idle are left out of the average.
         """
         loads = [usage.loads for usage in self.usages if not usage.is_idle]
         totals = [sum(moment) for moment in zip(*loads, strict=False) if max(moment) >= _WORKING_PERCENT]

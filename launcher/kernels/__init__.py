@@ -1,8 +1,8 @@
 """Kernels that work on plain tensors: attention, recurrent scans and fused operations.
 
-`model/fusing/` puts the fused operations into a model, and `planning/` chooses their kernels. Each fused operation also
-has a plain PyTorch form. The constants below are the names by which a plan lists the fused operations.
-"""
+A fused operation, such as the rotary embedding, runs several PyTorch operators' work as one kernel. Each also has a
+plain PyTorch form. `planning/` chooses a kernel for each operation, and `model/fusing/` puts the chosen kernels into
+the model. The constants below are the names of those operations and kernels in a job's plan."""
 
 OFFSET_NORM = "zero-centred RMS norm"
 GATE = "gated activation"

@@ -8,7 +8,8 @@ from torch import Tensor
 from launcher.errors import first_line
 from launcher.hardware.devices import Device
 
-# The end of the advice after a kernel fails its check: "Try <a setting>, another driver...".
+# The last words of the error message for a kernel that fails its start-up test. The message reads, for example, "Try
+# model.attention=auto, another driver or torch, or another card."
 OTHER_SETUP = "another driver or torch, or another card."
 
 

@@ -37,9 +37,11 @@ def lora_linear(
     """
     with torch.autocast(inputs.device.type, enabled=False):
         out = _Update.apply(inputs, dropped, a, b, frozen, scaling)
-        # Add the frozen matmul without autograd, since `_Update.backward` already computes its gradient. The matmul
-        # runs last on purpose. Activation checkpointing stops recomputing as soon as every saved tensor is restored, so
-        # it skips this large matmul if this module is the last in a checkpointed block.
+        # Add the frozen matmul without autograd, since `_Update.backward` already computes its gradient.
+        #
+        # The matmul deliberately runs after `_Update` has saved its tensors. Activation checkpointing stops recomputing
+        # a block once the last saved tensor is restored. So if this module ends a checkpointed block, the recomputation
+        # stops before this large matmul, which saves time.
         with torch.no_grad():
             _rows(out).addmm_(_rows(inputs), frozen.matrix(frozen.weight).to(inputs.dtype).T)
     return out

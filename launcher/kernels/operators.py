@@ -49,8 +49,9 @@ dequantize_4bit = _define(
 dequantize_mxfp4 = _define("dequantize", "dequantize_mxfp4", "Tensor(a!) out, Tensor packed, Tensor exponents")
 dequantize_fp8 = _define("dequantize", "dequantize_fp8", "Tensor(a!) out, Tensor values, Tensor scales, int[] block")
 
-# An operator that stands in for another library's kernel while the planner traces a model on fake tensors. It computes
-# nothing. The planner counts it as reading or writing each of its tensors once.
+# A placeholder operator that computes nothing. When the planner traces a model on fake tensors, it calls this operator
+# in place of a third-party kernel. To estimate that kernel's memory traffic, the planner assumes that each tensor
+# argument is read or written once.
 _library.define("foreign_kernel(Tensor(a!) out, Tensor[] others) -> ()")
 _library.impl("foreign_kernel", lambda out, others: None, "CompositeExplicitAutograd")
 foreign_kernel = torch.ops.shardfit.foreign_kernel.default

@@ -12,7 +12,8 @@ def plain_rotary(heads: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int) -> Te
     """Rotate the first `rotary_dim` channels of each head.
 
     heads: [batch, num_heads, tokens, head_dim].
-    cos, sin: [batch or 1, tokens, rotary_dim], or rotary_dim / 2 if both channels of a pair use the same values.
+    cos, sin: [batch or 1, tokens, rotary_dim]. The last dimension may instead be rotary_dim / 2, and the values are
+        then repeated for the second half of the rotated channels.
     """
     first, second, rest = heads.split([rotary_dim // 2, rotary_dim // 2, heads.shape[-1] - rotary_dim], -1)
     cos, sin = (table[:, None].tile(rotary_dim // table.shape[-1]) for table in (cos, sin))

@@ -1,4 +1,4 @@
-"""Turns the fused kernels that a plan names into the functions that the model calls."""
+"""Looks up the function for each fused kernel that the planner chose by name, so that the model can call it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -98,8 +98,8 @@ class Objective(ABC):
     def sum_metrics(self, measured: Tensor, micro_batch: MicroBatch) -> Tensor | None:
         """Return one micro-batch's sum for each metric named in `metrics`.
 
-        `measured` is the `Loss.measured` tensor that `loss` returned for the micro-batch. Return None if another rank
-        reports this micro-batch's metrics.
+        `measured` holds the detached values that `loss()` returned beside the micro-batch's loss, such as a count of
+        correctly predicted tokens. Return None if another rank reports this micro-batch's metrics.
         """
         return measured
 
@@ -118,12 +118,19 @@ class Objective(ABC):
         return self
 
     def groups(self, sequence: PackedSequence) -> list[PackedSequence]:
-        """Split a packed sequence into its examples. An example is one document, or the two of a preference pair."""
+        """Split a packed sequence into its training examples.
+
+        An example is usually one document. In preference tuning it is two: one with the chosen reply, and one with the
+        rejected reply.
+        """
         size = self.needs.examples.group_size
         return [sequence[start : start + size] for start in range(0, len(sequence), size)]
 
     def head_loss(self, rule: LogitRule, is_fused: bool = False) -> HeadLoss:
-        """Return the function that replaces the forward pass of the model's output head."""
+        """Return a function that computes this objective's loss from the final hidden states.
+
+        The model calls that function in place of its output head's forward pass, so it never builds the full logits.
+        """
 
         def loss_from_hidden_states(hidden: Tensor, head: nn.Linear, micro_batch: MicroBatch) -> Loss:
             return self.loss(TargetLogProbs.of(rule, hidden, head, micro_batch, is_fused), micro_batch)

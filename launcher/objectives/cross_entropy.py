@@ -22,8 +22,10 @@ def chunk_rows(tokens: int, hidden_size: int, vocabulary: int, trains_head_on_gp
     """Return the number of targets whose logits are computed at a time.
 
     The number is chosen so that a chunk's logits have about four times as many elements as the hidden states, and is
-    clamped to between 128 and 4,096. If the head is trained on a GPU, the minimum is 1,024. Each chunk then reads and
-    writes the head's whole gradient, which would take longer than a small chunk's matmuls.
+    clamped to between 128 and 4,096.
+
+    If the head is trained on a GPU, the minimum is raised to 1,024. Every chunk, however small, adds to the head's
+    whole weight gradient. With smaller chunks, reading and writing that gradient would take longer than the matmuls.
     """
     return min(max(4 * tokens * hidden_size // vocabulary, 1024 if trains_head_on_gpu else 128), 4096)
 
@@ -37,9 +39,10 @@ def summed_loss(
     still attached to the autograd graph.
     """
     is_fp32 = hidden.dtype == torch.float32 and not torch.is_autocast_enabled(hidden.device.type)
-    # PyTorch's `linear_cross_entropy` is used only in fp32, with a frozen head and unmodified logits. It has no
-    # soft-capping. It returns its sum in the input dtype, which is too coarse in 16 bits. It also holds a second copy
-    # of a trained head's gradient until the pass ends.
+    # PyTorch's `linear_cross_entropy` is used only if three conditions hold. The dtype must be fp32, because the
+    # function returns its sum in the input dtype, and 16 bits are too imprecise. The logits must not be scaled or
+    # soft-capped, which the function cannot do. The head must be frozen, because the function would hold a second copy
+    # of a trained head's gradient.
     is_plain = is_fp32 and rule == LogitRule() and not head.weight.requires_grad and not is_fused
     if hasattr(nn, "LinearCrossEntropyOptions") and is_plain and len(targets):
         options = nn.LinearCrossEntropyOptions(batch_chunk_size=min(rows, len(targets)), chunking_method=None)

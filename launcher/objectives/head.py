@@ -58,7 +58,11 @@ class Head:
 
     @property
     def _parts(self) -> list[slice]:
-        """The slices of the vocabulary that each get a separate matmul."""
+        """The slices of the vocabulary that each get a separate matmul.
+
+        Usually there is one slice. In 16 bits, a vocabulary size that is not a multiple of 8 is slow in cuBLAS, so the
+        vocabulary is then split into a multiple of 64 and the remainder.
+        """
         vocabulary = len(self.weight)
         aligned = vocabulary - vocabulary % _ALIGNMENT
         if vocabulary % 8 == 0 or self.weight.itemsize > 2 or not aligned:

@@ -20,7 +20,10 @@ from launcher.model.skeleton import expert_counts, find_routers
 
 
 class RouterBalance:
-    """Hooks on a model's routers that count their choices and inject the load-balancing loss's gradient."""
+    """Adds a mixture of experts' load-balancing loss to training, through forward hooks on the model's routers.
+
+    The hooks count the tokens that are routed to each expert, and add the loss's gradient in the backward pass.
+    """
 
     loss: Tensor  # The load-balancing loss that `finish_counting` last computed.
     # The derivative of the weighted load-balancing loss with respect to one token's router probabilities. Its shape is
@@ -67,9 +70,9 @@ class RouterBalance:
             self._tally += torch.cat([(picked * weights).sum(0), (probabilities * weights).sum(0), weights.sum(0)])
         if not logits.requires_grad:
             return None
-        # The model may discard the router's logits, and the backward pass would then never reach them. So attach the
-        # load-balancing gradient to the router's last output that requires a gradient. That output holds the routing
-        # weights of the chosen experts.
+        # The model may discard the router's logits, and an autograd node on the logits would then never run. So attach
+        # the node that adds the load-balancing gradient to an output that the model does use: the routing weights of
+        # the chosen experts. Of the router's outputs that require a gradient, those come last.
         carrier = max(at for at, part in enumerate(parts) if isinstance(part, Tensor) and part.requires_grad)
         parts[carrier] = _AddGradient.apply(parts[carrier], logits, lambda: self._slopes, weights)
         return parts[0] if isinstance(output, Tensor) else tuple(parts)

@@ -76,9 +76,9 @@ class Preference(Objective):
         sums = replies.group.all_reduce(local_sums) if len(local_sums) else local_sums
         measured = sums.detach()
         total = self.pair_losses(Scores.of(micro_batch, sums)).sum()
-        # Every context-parallel rank has the same `total`, and the ranks' losses are added up later. So divide the
-        # value by the number of ranks. Do not divide the gradient, since each rank's gradient covers only its own
-        # tokens.
+        # Every context-parallel rank has the same `total`, and the ranks' losses are added up later. So the returned
+        # value is `total` divided by the number of ranks. The gradient must stay undivided, since each rank's gradient
+        # covers only its own tokens. The term `total - total.detach()` is zero but carries that gradient.
         return Loss((total.detach() / replies.group.size + (total - total.detach())).float(), measured)
 
     def count(self, sequences: SequenceSet, batch: Batch) -> int:

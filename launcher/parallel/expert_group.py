@@ -8,8 +8,9 @@ from torch import Tensor
 
 from launcher.parallel.rank_group import AllToAll, RankGroup
 
-# The routing imbalance that the planner leaves memory for. A rank receives at most IMBALANCE × N routed tokens at
-# once, where N is the most that any rank sends. If more tokens are routed to a rank, they are sent in several rounds.
+# A router may send one rank more than its even share of tokens. The planner leaves memory for a rank to receive
+# IMBALANCE × N routed tokens at once, where N is the largest number that any rank sends. If a rank would receive more,
+# the all-to-all is split into several smaller ones.
 IMBALANCE = 1.25
 # Tells the watchdog that a rank which is stuck in this module is waiting for another rank.
 WAITS_FOR_OTHER_RANKS = True

@@ -9,7 +9,8 @@ from typing import Any, Literal
 from launcher.parallel.mesh import Layout
 
 Precision = Literal["bf16", "fp16", "fp32", "bf16-pure"]
-# The strategies that are FSDP with context parallelism. Every other strategy is named after its engine.
+# The values of the recipe's `strategy` that use context parallelism. Both run on the "fsdp" training engine. Every
+# other strategy runs on the engine of the same name.
 CONTEXT_STRATEGIES = ("ring", "ulysses")
 # The value of `KernelChoice.operation` for attention kernels.
 ATTENTION = "attention"
@@ -83,12 +84,18 @@ _STORED_NAMES = {"stage_boundaries": "cuts", "optimizations": "savings"}
 
 
 def with_stored_names(values: dict[str, Any]) -> dict[str, Any]:
-    """Return `values`, which is keyed by the field names of `Choice`, with the keys that checkpoints use instead."""
+    """Rename the keys of `values` from `Choice`'s field names to the names that a checkpoint stores.
+
+    For example, "stage_boundaries" becomes "cuts".
+    """
     return {_STORED_NAMES.get(name, name): value for name, value in values.items()}
 
 
 def with_field_names(stored: dict[str, Any]) -> dict[str, Any]:
-    """Return `stored`, a `Choice` as a checkpoint stores it, with its keys renamed to the field names of `Choice`."""
+    """Rename the keys of `stored` from the names that a checkpoint stores to `Choice`'s field names.
+
+    For example, "cuts" becomes "stage_boundaries".
+    """
     field_names = {stored_name: name for name, stored_name in _STORED_NAMES.items()}
     return {field_names.get(name, name): value for name, value in stored.items()}
 
@@ -125,7 +132,8 @@ def main_attention(kernels: Iterable[KernelChoice]) -> KernelChoice:
 class DevicePlan:
     """One device's predicted memory use.
 
-    `peak_bytes` is the peak size of the live tensors. The device needs `overhead_bytes` in addition to that peak.
+    `peak_bytes` is the peak size of the live tensors. The device also needs `overhead_bytes`, for the CUDA context,
+    NCCL's buffers and fragmentation.
     """
 
     rank: int
@@ -137,8 +145,8 @@ class DevicePlan:
     optimizer_bytes: int
     activations_bytes: int
     overhead_bytes: int
-    # Extra bytes that the CUDA allocator caches if there is room. Without that room the job still fits, but runs a
-    # little slower.
+    # Bytes of freed memory that the CUDA allocator keeps cached for reuse, on top of `needed_bytes`. The job does not
+    # depend on this cache: if the device has no memory to spare for it, the job only runs a little slower.
     cached_bytes: int = 0
 
     @property
@@ -148,7 +156,10 @@ class DevicePlan:
 
 @dataclass(frozen=True)
 class Alternative:
-    """A parallel layout that the planner rejected, with the reason and the recipe overrides that would select it."""
+    """A parallel layout that the planner rejected.
+
+    `reason` says why. `overrides` are the command-line settings that ask for this layout, such as "strategy=fsdp".
+    """
 
     overrides: tuple[str, ...]
     reason: str
@@ -184,7 +195,7 @@ class Plan:
 
     objective: str
     steps: int | None
-    # How many micro-batches each rank runs in a full step.
+    # How many micro-batches each rank runs in one optimizer step, if the step has all `batch_size` sequences.
     micro_batches: int
     # The number of tokens in the longest sequence.
     longest_row: int
@@ -193,7 +204,8 @@ class Plan:
     max_context: int | None = None
     parameters: int
     trainable_parameters: int
-    # The share of the base model's weights that are trained, either directly or through an adapter.
+    # The fraction of the base model's parameters that training affects. A weight counts in full if it is trainable, or
+    # if it is frozen but has a LoRA adapter.
     reached_share: float
     # The pipeline stage of each module, written as an Accelerate `device_map`.
     device_map: dict[str, int] | None = None

@@ -16,8 +16,8 @@ Collective = Callable[[Tensor], Tensor]
 class RankGroup:
     """A process group, or this rank alone if `process_group` is None.
 
-    `waiting` returns a context manager that wraps every wait for the other ranks. It keeps the wait out of this rank's
-    measured compute time.
+    Every wait for the other ranks runs inside `with self.waiting():`. That context manager pauses the timer that
+    measures this rank's compute time.
     """
 
     process_group: dist.ProcessGroup | None = None

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 # The values of `TokenRange.part`. `zigzag_shards` gives each rank an EARLY chunk from the front of a long document and
 # a LATE chunk from the back. RUN marks a range cut from documents that were simply concatenated.
 EARLY, LATE, RUN = 0, 1, 2
-# `zigzag_shards` may leave a document whole if it has at most this many tokens per rank. Such a document's attention
-# costs too little to be worth balancing across the ranks.
+# `zigzag_shards` may leave a document unsplit if its length is at most this number times the number of ranks. Such a
+# short document's attention costs too little to be worth balancing across the ranks.
 _SHORT_PER_RANK = 256
 
 
@@ -26,8 +26,8 @@ class TokenRange:
     start: int
     stop: int
     offset: int
-    # How this range was cut from its document: EARLY, LATE or RUN. A shard has at most one range with a given
-    # `document` and `part`.
+    # How this range was cut from its document. EARLY and LATE are a rank's front and back chunks in zigzag sharding,
+    # and RUN is a plain contiguous cut. A shard has at most one range with a given `document` and `part`.
     part: int
     # The number of opening tokens that this document shares with the previous document. Those tokens are computed only
     # once, as part of the previous document.
@@ -46,10 +46,11 @@ def shard_length(shard: SequenceShard) -> int:
 
 
 def with_shared_prefixes(shards: list[SequenceShard], shared_prefix_lengths: Sequence[int]) -> list[SequenceShard]:
-    """Add the length of each document's shared prefix to the positions of that document's token ranges.
+    """Shift each document's token positions forward by the length of its shared prefix.
 
-    A shared prefix is the opening tokens that a document reuses from the previous document. `shards` must have been cut
-    from document lengths that exclude those prefixes.
+    A shared prefix is a run of opening tokens, such as a prompt, that a document has in common with the previous
+    document. It is computed only once, so `shards` must have been cut from document lengths that exclude it. For
+    example, with a prefix of 10 tokens, a range at positions 0 to 5 moves to positions 10 to 15.
     """
 
     def shifted(token_range: TokenRange) -> TokenRange:

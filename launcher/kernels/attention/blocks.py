@@ -100,9 +100,10 @@ def find_blocks(
     keys_by_document: dict[int, list[TokenRange]] = defaultdict(list)
     for key in keys:
         keys_by_document[key.document].append(key)
-    # The attention blocks, grouped into kernel calls. The dictionary's key is the block's kind, the `TokenRange.part`
-    # of its queries and of its keys, and whether both are in the same document. A shard has at most one token range for
-    # each document and `part`, so no query appears twice in a call.
+    # The attention blocks, with one list for each kernel call. A query must not appear twice in one call, so blocks
+    # share a call only if they agree in four things, which form the dictionary's key: the kind of block, such as
+    # "diagonal"; the queries' `TokenRange.part`; the keys' `TokenRange.part`; and whether the queries and keys are in
+    # the same document.
     calls: dict[tuple[str, int, int, bool], list[tuple[range, range]]] = defaultdict(list)
     uses_kernel_window = kernel_has_window and window and any(query.stop - query.start > window for query in queries)
     for query in queries:
@@ -125,9 +126,10 @@ def find_blocks(
 
 
 def _blocks_between(query: TokenRange, key: TokenRange, window: int) -> Iterator[tuple[str, range, range]]:
-    """Yield the attention blocks from the token range `query` to the token range `key`.
+    """Yield the parts of the attention mask in which the tokens of `query` attend to the tokens of `key`.
 
-    Each block is (kind, query indices, key indices). A block may be empty.
+    Each part is a block, given as (kind, query indices, key indices). The kinds, such as "diagonal", are drawn in this
+    module's docstring. A block may be empty.
     """
     for start in range(query.start, query.stop, window):
         stop = min(start + window, query.stop)

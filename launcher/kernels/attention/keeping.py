@@ -7,7 +7,8 @@ from contextvars import ContextVar
 
 from launcher.kernels.attention.backends.base import Result
 
-# The running layer's kept attention results, and whether the layer is being recomputed.
+# State for the checkpointed layer that is now running: the attention outputs stored in its forward pass, and whether
+# the layer is now being recomputed for the backward pass.
 _kept: ContextVar[tuple[deque[Result], bool] | None] = ContextVar("kept", default=None)
 
 
@@ -33,8 +34,9 @@ def _running(results: deque[Result], is_recomputing: bool) -> Iterator[None]:
 def attend_or_reuse(attend: Callable[[], Result]) -> Result:
     """Call `attend`. If a checkpointed layer is being recomputed, return the forward pass's stored result instead.
 
-    Do not store results for a model with attention dropout. The recomputation would skip attention's random draws, so
-    any later dropout in the layer would get different masks than in the forward pass.
+    Results are stored only inside `keeping_contexts`, which must not be used with attention dropout. The recomputation
+    would skip attention's random draws, so any later dropout in the layer would get different masks than in the forward
+    pass.
     """
     if (state := _kept.get()) is None:
         return attend()

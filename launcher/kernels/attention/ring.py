@@ -81,20 +81,21 @@ class _Task:
     scoring: Scoring
 
     def single_call(self, tokens: int) -> Blocks | None:
-        """Return the kernel call if there is only one and it covers all `tokens` queries, and otherwise None.
+        """Return the only kernel call, if a single call computes the attention of all `tokens` queries, or else None.
 
-        Such a call's result is already final, so the caller can skip merging.
+        With a single call, there are no partial results for the caller to merge.
         """
         if len(self.rounds) == 1 and len(self.rounds[0]) == 1 and self.rounds[0][0].queries.is_all_of(tokens):
             return self.rounds[0][0]
         return None
 
     def circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[list[Blocks], Tensor, Tensor]]:
-        """Yield each round's kernel calls, keys and values, while the next round's keys and values are being received.
+        """Pass the keys and values round the ring. At each step, yield the kernel calls to run and the current k and v.
 
-        Keys that this rank does not need are still passed on. Two pairs of key and value buffers are reused in turn.
-        New buffers for each round would pile up: a buffer that NCCL has used is freed only once the GPU has finished
-        the transfer, and the CPU queues work far ahead of the GPU.
+        The next k and v are received while the caller computes. Keys that this rank does not need are still passed on.
+
+        Two pairs of receive buffers are reused in turn. If each step allocated new buffers, many would be alive at
+        once: the CPU runs far ahead of the GPU, and a buffer is not freed until the GPU has finished NCCL's transfer.
         """
         spare: list[Tensor] = []
         for turn, calls in enumerate(self.rounds[:-1]):

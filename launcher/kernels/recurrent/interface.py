@@ -37,7 +37,11 @@ _running: ContextVar[Recurrent | None] = ContextVar("recurrent", default=None)
 
 
 def recurrent_sources(model: nn.Module) -> list[ModuleType]:
-    """List the Python modules of transformers that define both a layer of `model` and a scan or convolution."""
+    """List the transformers source files, such as `modeling_mamba2`, that hold `model`'s scans and convolutions.
+
+    Each is returned as a Python module. A module is listed if it defines the class of one of `model`'s layers, and also
+    has a scan or convolution function that is named in `OPERATIONS`.
+    """
     names = sorted({type(module).__module__ for module in model.modules()})
     sources = [sys.modules[name] for name in names if name.startswith("transformers.models.")]
     return [source for source in sources if vars(source).keys() & OPERATIONS.keys()]
@@ -121,8 +125,8 @@ def _replacement(source: ModuleType, name: str) -> Function:
 
 
 # Each function below has the signature of one of transformers' scan or convolution functions. It converts a batch of
-# one sequence to the tensor layout of `operations.py`, and ignores unknown keywords. If a model depends on an ignored
-# keyword, the model's output changes, and shardfit detects the change when it probes the model.
+# one sequence to the tensor layout of `operations.py`, and ignores unknown keywords. If an ignored keyword matters, the
+# model's output changes. shardfit detects that change in the trial forward passes that it runs before training.
 def _convolution(
     run: _Run,
     hidden: Tensor,

@@ -131,8 +131,9 @@ class KernelMemory:
 
     # The number of tokens in each of the kernel's chunks.
     chunk: int
-    # The temporary memory of the forward pass and of the backward pass. A pair (a, b) means a times the size of the
-    # output, plus b times the size of the states, counting one fp32 state for each chunk of tokens.
+    # The temporary memory of the forward pass and of the backward pass. A pair (a, b) stands for a × output_bytes + b ×
+    # state_bytes. Here output_bytes is the size of the scan's output, and state_bytes is the size of one fp32 recurrent
+    # state times the number of chunks.
     forward: tuple[float, float]
     backward: tuple[float, float]
     # What the kernel saves for the backward pass besides its inputs, in multiples of the output's size.
@@ -162,7 +163,7 @@ class Scan(Operation):
 
     @abstractmethod
     def fused(self, inputs: Sequence[Tensor], stream: TokenStream) -> Tensor:
-        """Scan all the stream's documents on the fused kernel, each starting from a zero state."""
+        """Run the fused scan kernel over all the packed documents in `stream`. Each starts from a zero state."""
 
 
 class GatedDeltaRule(Scan):
@@ -248,8 +249,8 @@ class Mamba2(Scan):
             return self.kernel()(x[None], step[None], a, b[None], c[None], chunk, D=d, seq_idx=documents)[0]
 
         # The kernel's 32-bit indices would silently overflow on a large input, so a large input is scanned a few heads
-        # at a time. `per_head` is the number of elements per token and head, in the values or in the per-chunk states,
-        # whichever is larger.
+        # at a time. The kernel's largest tensor is either `x` or the recurrent states that it stores for each chunk.
+        # `per_head` is that tensor's number of elements, divided by the number of tokens and of heads.
         per_head = x.shape[2] * max(1, b.shape[2] // self.kernel_memory.chunk)
         if len(x) * max(x.stride(0), b.stride(0), x.shape[1] * per_head) < _OFFSET_LIMIT:
             return scan(x, step, b, c, a, d)

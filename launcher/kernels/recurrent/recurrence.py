@@ -24,12 +24,14 @@ from launcher.kernels.recurrent.stream import TokenStream
 
 
 def assign_head_groups(heads: int, groups: int, ranks: int) -> list[int]:
-    """List the groups of a grouped scan input that each rank needs, with the ranks' lists concatenated.
+    """Say which groups of a scan's input to send to each rank, when the scan's heads are divided among the ranks.
 
-    As with KV heads in grouped-query attention, the input has `groups` groups, each shared by several of the `heads`
-    heads. The heads are divided among the ranks, and every rank's list has the same length. A group whose heads are on
-    several ranks is listed for each of those ranks: 8 heads in 2 groups on 4 ranks give [0, 0, 1, 1]. If `ranks` does
-    not divide `heads`, the last head is repeated as padding.
+    Some inputs, such as Mamba-2's B and C, have `groups` groups, each shared by several heads, like KV heads in
+    grouped-query attention. A rank needs the groups that its own heads use.
+
+    The result lists rank 0's group indices, then rank 1's, and so on, with equally many for each rank. For example, 8
+    heads in 2 groups on 4 ranks give [0, 0, 1, 1]: ranks 0 and 1 need group 0, and ranks 2 and 3 need group 1. If
+    `ranks` does not divide `heads`, the last head is repeated as padding.
     """
     heads_per_rank = -(-heads // ranks)
     step = heads_per_rank if groups == 1 else math.gcd(heads // groups, heads_per_rank)
@@ -101,6 +103,9 @@ class Recurrence:
 
 @cache
 def _head_index(heads: int, groups: int, ranks: int, device: torch.device) -> Tensor | None:
-    """Return `assign_head_groups` as an index tensor, or None if no group needs repeating."""
+    """Return the result of `assign_head_groups` as an index tensor.
+
+    Return None if the result is just 0, 1, 2, ..., since indexing with it would change nothing.
+    """
     assigned = assign_head_groups(heads, groups, ranks)
     return None if assigned == list(range(groups)) else to_device(torch.tensor(assigned), device)

@@ -78,12 +78,12 @@ class TokenStream:
         return self.group.all_to_all_with_grad(tensor.unflatten(0, (self.group.size, -1))).transpose(0, 1).flatten(1, 2)
 
     def with_history(self, hidden: Tensor, reach: int) -> tuple[Tensor, Tensor | None]:
-        """Insert before each token range the `reach` tokens that precede it in its document, for a causal convolution.
+        """Prepare the input of a causal convolution, which reads the `reach` tokens before each token.
 
-        Zeros stand in for tokens before a document's start, so nothing leaks between packed documents. Tokens that
-        other ranks hold arrive by an all-to-all, in which every rank sends all others the tails of its token ranges.
-
-        hidden: [tokens, channels].
+        `hidden`, [tokens, channels], holds this rank's token ranges end to end. Each range is a contiguous part of one
+        document. In front of each range, this method inserts the `reach` tokens that precede the range in its document.
+        If other ranks hold those tokens, they arrive by an all-to-all. Before a document's start, zeros are inserted,
+        so nothing leaks between packed documents.
 
         Returns `hidden` with the extra rows inserted, and the index of each original row in that longer tensor. The
         index is None if nothing was inserted.
@@ -117,8 +117,8 @@ class TokenStream:
         zero_row = self._rows
         tails = [self._tail_rows(shard, reach) for shard in self._shards]
         rows_per_sender = max(1, *map(len, tails))
-        # For each token of the micro-batch, its row in the tensor that `with_history` concatenates from this rank's
-        # rows, a row of zeros and the received rows.
+        # `with_history` builds one tensor by concatenating this rank's rows, a row of zeros, and the rows received from
+        # all ranks. `row_of` maps each token of the micro-batch to its row in that tensor.
         row_of = np.full(self._starts[-1], zero_row)
         for sender, rows in enumerate(tails):
             row_of[self._positions[sender][rows]] = zero_row + 1 + sender * rows_per_sender + np.arange(len(rows))
@@ -139,7 +139,8 @@ class TokenStream:
     def _tail_rows(self, shard: SequenceShard, reach: int) -> np.ndarray:
         """Return the indices of the last `reach` rows of each token range in `shard`.
 
-        The convolution over the next part of the document needs those rows. A range that ends its document is skipped.
+        A range is a contiguous part of a document, and the causal convolution over the document's next part reads these
+        rows. A range at the end of its document has no next part, so it is skipped.
         """
         rows: list[int] = []
         for token_range in shard:

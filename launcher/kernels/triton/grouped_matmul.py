@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Large tiles are used only on GPUs with more than this many bytes of shared memory per block. On GeForce and
-# workstation GPUs, the kernel's three pipeline stages of large tiles would use all the shared memory.
+# Large tiles are used only on GPUs with more than this many bytes of shared memory per block. The kernel keeps three
+# tiles of each input in shared memory at once, and large tiles would fill all of it on GeForce and workstation GPUs.
 _ROOM_FOR_LARGE_TILES = 128 * 1024
 
 

@@ -20,7 +20,8 @@ def rotate(out: Tensor, heads: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int
     """Rotate the first `rotary_dim` channels of each head into `out`, and copy the other channels.
 
     heads: [batch, tokens, num_heads, head_dim], with a last stride of 1; out: the same shape, contiguous.
-    cos, sin: [batch, tokens, rotary_dim], contiguous, or rotary_dim / 2 if both channels of a pair use the same values.
+    cos, sin: [batch, tokens, rotary_dim], contiguous. The last dimension may instead be rotary_dim / 2, and the values
+        are then repeated for the second half of the rotated channels.
     """
     batch, tokens, num_heads, head_dim = heads.shape
     _rotate[batch * tokens, triton.cdiv(num_heads, _HEADS_PER_PROGRAM)](

@@ -19,9 +19,8 @@ class KernelFacts:
     The source of the speed figures is given in docs/planning.md.
     """
 
-    # The fraction of a GPU's 16-bit peak FLOP/s that the kernel reaches over the forward and backward passes. The
-    # second figure is for Hopper GPUs, and the third is for data-centre Blackwell GPUs. The first is for all other
-    # GPUs.
+    # The fraction of a GPU's 16-bit peak FLOP/s that the kernel reaches over the forward and backward passes. There is
+    # one figure for each of three kinds of GPU: (any other GPU, Hopper, data-centre Blackwell).
     shares_of_peak: tuple[float, float, float]
     softcap: bool = False
     dropout: bool = False
@@ -92,7 +91,8 @@ def _supports_head_dim(name: str, capability: Capability, needs: KernelNeeds) ->
     head_dim = needs.head_dim
     if name in ("cudnn", "flash4"):
         return head_dim <= (256 if capability == (9, 0) else 128)
-    # Only the A100 and H100 always have enough shared memory for the backward pass with a head_dim above 192.
+    # With a head_dim above 192, the backward pass needs more shared memory than most GPUs have. The A100 and H100 have
+    # enough. Other GPUs have enough only in one special case: a head_dim of exactly 256 without dropout.
     has_room = capability in ((8, 0), (9, 0)) or (head_dim == 256 and not needs.dropout)
     return head_dim <= (256 if has_room else 192)
 

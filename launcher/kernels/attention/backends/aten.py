@@ -26,8 +26,8 @@ from launcher.kernels.attention.backends.base import (
 aten = torch.ops.aten
 # cuDNN computes a whole attention block only if the block's query and key lengths are multiples of this.
 _ROUND = 512
-# If cuDNN cannot compute all of a long attention block, it computes the largest part whose query and key lengths are
-# multiples of this.
+# If a long attention block's query and key lengths are not both multiples of `_ROUND`, they are rounded down to
+# multiples of this. cuDNN computes that part of the block, and PyTorch's flash kernel computes the rest.
 _CUT = 4096
 # One kernel call: the kernel, the lengths of the attention blocks to compute, the slice of the queries, and the slice
 # of the keys.
@@ -87,9 +87,12 @@ class CudaFlashKernel(Kernel):
 def cudnn_part(queries: int, keys: int) -> tuple[int, int] | None:
     """Return how many leading queries and keys of an attention block cuDNN should compute, or None to skip cuDNN.
 
-    cuDNN builds three execution plans for each new shape, which takes about a second. Its backward pass has also given
-    NaN on irregular lengths. So cuDNN gets only shapes that recur. It gets a whole block if both lengths are multiples
-    of `_ROUND`. Of any other long block, it gets the largest part whose lengths are multiples of `_CUT`.
+    cuDNN takes about a second to build its execution plans for each new shape, and its backward pass has given NaN on
+    irregular lengths. So cuDNN is given only round lengths, which repeat often:
+
+    - If the query and key lengths are multiples of `_ROUND` and at least 2 × `_ROUND`, cuDNN computes the whole block.
+    - Otherwise, if both lengths are at least 4 × `_CUT`, each is rounded down to a multiple of `_CUT`. For example,
+      cuDNN computes the first 16,384 of 20,000 tokens.
     """
     if queries % _ROUND == keys % _ROUND == 0 and min(queries, keys) >= 2 * _ROUND:
         return queries, keys
@@ -121,7 +124,7 @@ class CudnnKernel(Kernel):
         return join_gradients(parts)
 
 
-# Cached because every layer makes the same kernel calls, so their cu_seqlens need copying to the GPU only once.
+# Cached so that all layers share the same `Sequences` objects. Each object copies its cu_seqlens to the GPU only once.
 @lru_cache(maxsize=32)
 def _cudnn_runs(sequences: Sequences) -> list[_Call]:
     """Group consecutive blocks into kernel calls, by whether cuDNN can compute them."""
@@ -161,7 +164,8 @@ class _CutBlocks(SequenceKernel):
         states = [result[2]]
         for kernel, blocks, i, j in rest:
             result = kernel.forward(q[i], k[j], v[j], blocks, scoring)
-            # Merge by log-sum-exp. `weight` is the fraction of the softmax so far that falls on this call's keys.
+            # Merge this call's output into `out`, as a weighted average. `weight` is the softmax probability of this
+            # call's keys, when the softmax is taken over the keys of this call and all earlier calls.
             weight = (result[1] - lse[i]).sigmoid_()[..., None]
             out[i].mul_(1 - weight).addcmul_(result[0], weight)
             lse[i] = torch.logaddexp(lse[i], result[1])

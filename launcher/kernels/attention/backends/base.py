@@ -81,7 +81,8 @@ class Sequences:
 
 
 class Kernel(ABC):
-    # Whether the kernel supports `Sequences.window`. If not, `find_blocks` cuts a sliding window into blocks.
+    # Whether the kernel has built-in sliding-window attention. If not, `find_blocks` expresses the sliding-window mask
+    # as rectangles and causal squares, which every kernel can compute.
     has_window = False
 
     @abstractmethod

@@ -21,8 +21,8 @@ _HASH_LIMIT = 2**31 - 1
 # How often torch may recompile flex_attention. Each combination of head counts and head_dim is compiled a few times, so
 # a run would exceed torch's default limit of 8 and fail.
 _RECOMPILE_LIMIT = 64
-# About how many vectors of head_dim elements the kernel keeps in shared memory, with default tiles and with small
-# tiles.
+# Estimates of the kernel's shared memory use, in rows of head_dim elements. The first is for PyTorch's default tile
+# sizes, and the second is for `_SMALL_TILES`.
 _DEFAULT_TILE_ROWS = 300
 _SMALL_TILE_ROWS = 128
 _SMALL_TILES = {"BLOCK_M": 32, "BLOCK_N": 32, "BLOCK_M1": 16, "BLOCK_N1": 32, "BLOCK_M2": 32, "BLOCK_N2": 16}
@@ -39,13 +39,13 @@ class FlexKernel(Kernel):
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, sequences: Sequences, scoring: Scoring
     ) -> Gradients:
-        """Recompute the forward pass and differentiate it, since flex's backward is reachable only by autograd."""
+        """Run the forward pass again under autograd, because flex_attention's backward cannot be called directly."""
         out, lse, seed = result
         q, k, v = leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
         with torch.enable_grad():
             block_out, block_lse = _attend(q, k, v, sequences, scoring, seed)
-        # The final output is a weighted sum of the kernel calls' outputs. This call's `weight` is its share of the
-        # whole softmax, which depends on its log-sum-exp. So both its output and its log-sum-exp get a gradient.
+        # The final output `out` is a weighted sum of several kernel calls' outputs. This call's weight in that sum is
+        # exp(block_lse - lse). `out` therefore depends on both `block_out` and `block_lse`, so both get a gradient.
         weight = (block_lse.detach() - lse).exp()
         lse_grad = weight * (grad * (block_out.detach() - out)).sum(-1, dtype=torch.float32)
         out_grad = torch.mul(grad, weight[..., None], out=torch.empty_like(grad))
@@ -65,8 +65,9 @@ def _attend(
     with torch.compiler.config.patch(recompile_limit=_RECOMPILE_LIMIT):  # type: ignore[attr-defined]
         out, lse = _compiled()(*inputs, None, _kernel_options(q))
         if seed is not None:
-            # flex_attention has no dropout. So run it again with the dropped scores masked out. Then multiply that
-            # output by the fraction of the full softmax that falls on the kept scores.
+            # flex_attention has no dropout, so run it again with the dropped scores masked out. Masking renormalizes
+            # the softmax over the kept scores, which dropout must not do. Multiplying by exp(kept_lse - lse) undoes
+            # that renormalization.
             kept_out, kept_lse = _compiled()(*inputs, seed, _kernel_options(q))
             out = (kept_out * ((kept_lse - lse).exp() / (1 - scoring.dropout))[..., None]).to(out.dtype)
     return out[0].transpose(0, 1)[: len(q), :, : q.shape[-1]].contiguous(), lse[0].T[: len(q)]

@@ -47,8 +47,8 @@ class TiledKernel(SequenceKernel):
         dk, dv = (tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (k, v))
         for rows in self._tiles(len(q)):
             queries, grads, outs, lses = (_by_kv_head(x[rows], k.shape[1]) for x in (q, grad, out, lse[..., None]))
-            # For each query, the mean of its attention weights' gradients, weighted by the attention weights. The
-            # softmax's backward pass subtracts this mean from each of those gradients.
+            # For each query, this equals sum(p * dp) over its keys, where p is the softmax's output and dp is the
+            # gradient of p. The softmax's backward pass needs it: the scores' gradient is p * (dp - sum(p * dp)).
             mean_weight_grad = (grads * outs).sum(-1, keepdim=True)
             query_grads = torch.zeros_like(queries)
             for columns in self._tiles(rows.stop if causal else len(k)):
