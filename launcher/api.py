@@ -187,13 +187,14 @@ def submit_many(
 ) -> list["Submission"]:
     """Submit the runs of a sweep as one SLURM job array.
 
-    `compose` returns the recipes of the runs. It is called only after the cache and run folders from the site file (the
-    file of cluster settings) have been set in the environment.
+    `compose` is a function that returns the recipes of the runs. `site` is a file of cluster settings, which may name
+    the folders for the cache and for runs. Those folders are set as environment variables before `compose` is called.
     """
     from launcher.launch.slurm.site import load_site
 
     cluster = load_site(_path(site) if site else None, settings, list(directives), list(setup))
-    # The site's HF_HOME must be set before huggingface_hub is imported, because that library reads it only on import.
+    # The cluster's settings may set HF_HOME. Apply them before huggingface_hub is imported, because that library reads
+    # HF_HOME only on import.
     with cluster.using_its_folders():
         composed = compose()
         for recipe in composed:

@@ -80,7 +80,7 @@ class BadInput(ShardfitError):
 
 @dataclass(frozen=True)
 class Fix:
-    """A change to a refused command, as recipe overrides and flags, with which the job is predicted to fit."""
+    """Suggested recipe overrides and flags that are predicted to make a rejected job fit in memory."""
 
     overrides: tuple[str, ...]
     flags: tuple[str, ...]
@@ -98,7 +98,10 @@ class Fix:
 
 
 class Refusal(ShardfitError):
-    """A job's input is valid, but the job would not work as asked on this hardware."""
+    """The error with which shardfit declines to start a job whose recipe and files are valid.
+
+    The job would not work as asked on this hardware. For example, it may be predicted to run out of GPU memory.
+    """
 
     exit_code = 3
 
@@ -112,7 +115,10 @@ class Refusal(ShardfitError):
         self.plan: Any = None
 
     def precedence(self) -> int:
-        """Return this refusal's sort key. Of several refusals, the user is shown the one with the lowest key."""
+        """Return this error's sort key, which is the position of its `code` in `RefusalCode`.
+
+        If a job is rejected for several reasons, the user is shown only the error with the lowest key.
+        """
         return get_args(RefusalCode).index(self.code)
 
     def __str__(self) -> str:

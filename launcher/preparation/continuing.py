@@ -36,7 +36,7 @@ _SUPPLIED = ("method.name", "model.rope_scaling", "data.system_prompt", "data.te
 
 
 def continued(recipe: Recipe, trust: bool) -> Recipe:
-    """Return the recipe, completed for training on from an earlier run.
+    """Return the recipe, with the values filled in that it needs to continue training an earlier run's model.
 
     Where the recipe names a run folder as a model, that name is replaced by the folder of the run's trained model. If
     training starts from an existing adapter, the adapter's settings are added to the recipe.
@@ -137,9 +137,10 @@ def _from_adapter(recipe: Recipe, adapter: str, name: str) -> dict[str, Any]:
 
 
 def _repeats_a_run(recipe: Recipe) -> bool:
-    """Return whether `model.adapter` was read from the recipe.yaml that an earlier run saved.
+    """Return whether `model.adapter` was read from a recipe.yaml that an earlier run saved.
 
-    Every value in such a file is treated as the user's explicit choice, even if it equals the default.
+    If so, the user is repeating that run. The caller then treats every value in the file as the user's explicit choice,
+    even a value that equals the default.
     """
     setting = recipe.written.get("model.adapter")
     return bool(recipe.provenance and setting and setting.is_from_a_file and setting.value)
@@ -148,8 +149,9 @@ def _repeats_a_run(recipe: Recipe) -> bool:
 def _chosen_keys(recipe: Recipe) -> set[str]:
     """Return the recipe keys that the user set on purpose.
 
-    A key that a file merely sets to its default value is usually left out, because a copied recipe spells out every
-    default.
+    A key does not count if a recipe file merely sets it to its default value, because a copied recipe lists every
+    default. There are two exceptions: `method.name` counts whenever it is set, and so does every key when the user is
+    repeating an earlier run from its saved recipe.yaml.
     """
     if _repeats_a_run(recipe):
         return {key for key, setting in recipe.written.items() if setting.value is not RESET}
@@ -166,10 +168,10 @@ def _chosen_keys(recipe: Recipe) -> set[str]:
 def check_adapter_suits(asked: Recipe, recipe: Recipe, source: ModelSource) -> None:
     """Check that a new run is compatible with the existing adapter that it starts from, if there is one.
 
-    Raises `BadInput` if the adapter was trained on a different base model, or if the user set a value, such as the LoRA
-    rank, that the adapter's own value would override.
+    Raises `BadInput` if the adapter was trained on a different base model. Also raises it if a user's setting would be
+    ignored, as when the user asks for LoRA rank 32 but the adapter has rank 16.
 
-    `asked` is the recipe as the user wrote it, and `recipe` is that recipe after `continued` has completed it.
+    `asked` is the recipe as the user wrote it. `recipe` is the same recipe with the adapter's settings filled in.
     """
     if not (adapter := recipe.model.adapter):
         return

@@ -23,8 +23,8 @@ from launcher.utils.places import named_templates
 
 log = logging.getLogger(__name__)
 
-# A reader and the results of checking its examples, first for the training data, and then for the evaluation data if
-# `data.eval_path` is set.
+# One (reader, survey) pair for each data set. The survey holds the results of checking the reader's examples. The first
+# pair is for the training data. If `data.eval_path` is set, a second pair is for the evaluation data.
 Examples = list[tuple[Reader, Survey]]
 
 

@@ -1,7 +1,6 @@
-"""Checks that reject data which would not be trained on in the way that the user meant.
+"""Checks that reject data which training would misuse, for example by cutting off many of the replies.
 
-The checks apply only to a new run, and are skipped when a run resumes.
-"""
+The checks apply only to a new run, and are skipped when a run resumes."""
 
 import itertools
 import logging
@@ -135,15 +134,16 @@ def _check_template(corpus: Corpus, reader: Reader, data: DataSection, spec: Mod
 
 
 def _losses(counts: dict[str, int]) -> Counter[str]:
-    """Return only those entries of `counts` that count examples which lost text to the chat template.
+    """Return the number of examples that lost text to the chat template, for each way of losing text.
 
-    Each key names one way of losing text. Counts of zero are left out.
+    `counts` holds all the counters that were recorded during tokenization. Only the non-zero counters for lost text are
+    kept, such as the number of examples whose reasoning the template removed.
     """
     return +Counter({kind: count for kind, count in counts.items() if kind.partition(":")[0] in _TEMPLATE_LOSSES})
 
 
 def _lossless_settings(example: Example, data: DataSection, spec: ModelSpec) -> Iterator[str]:
-    """Yield each recipe override, such as another chat template, with which no text of `example` would be dropped."""
+    """Yield recipe overrides, such as `data.train_on=last`, that would each let `example` keep all of its text."""
     changes = [*(("chat_template", name) for name in named_templates()), ("train_on", "last")]
     for key, value in changes:
         changed = data.model_copy(update={key: value})

@@ -30,8 +30,9 @@ from launcher.training.job import Evaluation
 
 log = logging.getLogger(__name__)
 
-# With `data.hold_out=by_seed`, the held-out rows are drawn at random, and changing any of these keys can change the
-# draw. The keys other than the seed affect which examples are dropped before the draw.
+# With `data.hold_out=by_seed`, the held-out rows are chosen at random. Changing any of these keys can change which rows
+# are chosen. The seed does so directly. The other keys decide which examples are dropped beforehand, for example for
+# being too long.
 _DECIDE_THE_DRAW = ("train.seed", "data.max_length", "data.chat_template", "data.system_prompt", "data.train_on")
 
 
@@ -96,7 +97,7 @@ def evaluation_planner(recipe: Recipe, spec: ModelSpec, corpus: Corpus) -> Plann
 
 
 def _check_not_trained_on(recipe: Recipe, corpus: Corpus, place: str) -> None:
-    """Raise `BadInput` if rows would be evaluated as held-out data although the run may have trained on them."""
+    """Raise `BadInput` if the rows to evaluate are meant to be held out, but the run may have trained on them."""
     trained_on = recipe.provenance and recipe.provenance.data
     if is_checkpoint(Path(place)):
         trained_on = read_manifest(Path(place)).settings.get("data content")
@@ -127,8 +128,8 @@ def _may_be_another_split(recipe: Recipe, corpus: Corpus, place: str) -> bool:
         keys += _DECIDE_THE_DRAW
     if any(recipe.is_overridden(key) and trained[key] != now[key] for key in keys):
         return True
-    # An earlier shardfit release may have kept examples that this release drops. The run would then have drawn its
-    # held-out rows from a longer list, and so have held out different rows.
+    # The run may have been trained by an earlier shardfit release that dropped fewer examples than this release does.
+    # Its held-out rows were then sampled from a different list of examples, so they may not be the rows held out now.
     has_dropped_examples = len(np.unique(corpus.example_numbers)) < corpus.summary["counts"]["examples"]
     if not (is_drawn and has_dropped_examples and is_checkpoint(Path(place))):
         return False

@@ -33,7 +33,7 @@ def evaluation_recipe(load: Callable[[list[str]], Recipe], overrides: list[str],
     except BadInput:
         if not names_data:
             raise
-        # The data that the user named may lack the columns that the run's recipe names. Try again with the default
+        # The run's recipe may name columns that the user's evaluation data does not have. Try again with the default
         # column names.
         recipe = load([*common, *_OF_ITS_COLUMNS, *overrides])
         check_first_rows(without_training_data(recipe), must_exist)

@@ -100,7 +100,7 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
 
 
 def _as_trained(inputs: Inputs, checkpoint: Checkpoint) -> Inputs:
-    """Return `inputs` with the same trainable parameters as `checkpoint` has.
+    """Return `inputs`, changed so that the model trains exactly the parameters that are saved in `checkpoint`.
 
     Settings such as `auto` and `all-linear` might select other parameters now than they did when the run began.
     """
@@ -112,8 +112,8 @@ def _as_trained(inputs: Inputs, checkpoint: Checkpoint) -> Inputs:
 def _announce(plan: Plan, inputs: Inputs) -> None:
     """Log the plan, and warn if the run has very few steps.
 
-    Also warn if another run uses this run's existing model/ folder as its base model, because this run will move that
-    folder.
+    Also warn if some other run was trained on top of the model that is now in this run's model/ folder. That folder
+    will be renamed when this run writes its new model.
     """
     log.info("%s", describe_plan(plan))
     if inputs.steps and inputs.steps < _FEW_STEPS:

@@ -40,9 +40,10 @@ class OpenedModel:
 
 
 def open_source(request: Request) -> tuple[Recipe, ModelSource]:
-    """Find the model's files, and return them with the recipe, whose omitted settings are now filled in.
+    """Find the model's files. Return them with the recipe, after filling in the settings that the user omitted.
 
-    If the run has already begun, omitted settings keep the default values that they had when it began.
+    When a run resumes, an omitted setting gets the value that it had when the run began, even if shardfit's default has
+    changed since.
     """
     return as_it_began(request, partial(_open_pinned, trust=request.trust_remote_code))
 
@@ -60,10 +61,10 @@ def open_model(recipe: Recipe, source: ModelSource) -> OpenedModel:
 
 
 def with_unlearnt_targets(model: OpenedModel, corpus: Corpus) -> tuple[OpenedModel, str | None]:
-    """Make the embeddings and the head trainable if the data's labels include a special token that is untrained.
+    """Make the embeddings and the LM head trainable if the labels include a special token that the base never learnt.
 
-    An adapter alone cannot teach a model to generate a token that the base model never learnt. Detecting such a token
-    requires the head's weights, so this may download them.
+    An adapter alone cannot teach a model to generate such a token. Detecting one requires the head's weights, so this
+    function may download them.
 
     Returns the model to train, and a warning for the user or None.
     """

@@ -15,9 +15,9 @@ log = logging.getLogger(__name__)
 
 
 def check_layouts(request: Request, hardware: Hardware, model: OpenedModel) -> None:
-    """Raise `Refusal` for problems that show without the data or a memory estimate.
+    """Raise `Refusal` if the job can be ruled out before reading the data or estimating memory.
 
-    An example is a strategy that the model does not support.
+    For example, the recipe may ask for a parallelism strategy that the model does not support.
     """
     Decision(Planner(model.spec), model.recipe, hardware, request.hardware).compare_layouts()
 
@@ -33,10 +33,11 @@ def plan_job(request: Request, hardware: Hardware, inputs: Inputs, last_choice: 
 
 
 def revised_for_the_weights(request: Request, hardware: Hardware, inputs: Inputs, plan: Plan) -> tuple[Inputs, Plan]:
-    """Check whether the model's weights show that the embeddings have to be trained too, and if so make a new plan.
+    """Make a new plan if the pretrained weights show that the embeddings have to be trained too.
 
-    The check downloads the weights. It comes after the first plan, so that a job which does not fit in memory is
-    refused before that download.
+    That is the case if the labels include a special token that the base model never learnt. Finding out may mean
+    downloading the weights. So call this only once a first plan exists: a job that does not fit in memory is then
+    rejected without any download.
     """
     if not inputs.data:
         return inputs, plan

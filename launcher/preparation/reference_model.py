@@ -58,7 +58,10 @@ def open_reference(recipe: Recipe, policy: ModelSpec) -> tuple[ModelSpec | None,
 
 
 def reference_as_trained(trained: TrainedModel) -> ModelSpec:
-    """Open the DPO reference model that `trained` was trained against, unless the user has named another one."""
+    """Open the DPO reference model that was used to train `trained`.
+
+    If the user overrides `objective.reference`, open that model instead.
+    """
     recipe = trained.recipe
     recorded = trained.record.reference
     if recorded and not recipe.is_overridden("objective.reference") and recorded != reference_identity(recipe):

@@ -1,7 +1,7 @@
 """`Request`, which holds what the user asked for.
 
-Every process that receives a request has to import this module, so torch is the only slow import that is allowed here.
-"""
+Every process that receives a request has to import this module. To keep those processes quick to start, do not import
+any slow library here other than torch."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -32,7 +32,7 @@ class Request:
     restart: bool = False
     stall_timeout: float = 600
     attempt: Attempt = Attempt()
-    # Whether the user passed any callbacks to the Python API, in the job's first process.
+    # Whether the user passed any callbacks, such as `on_step`, to the Python API.
     has_callbacks: bool = False
     profile: bool = False
 

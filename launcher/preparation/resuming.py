@@ -62,7 +62,8 @@ def find_checkpoint(inputs: Inputs) -> Checkpoint | None:
 def _check_can_start_again(folder: RunFolder, steps: int) -> None:
     """Check that a run with no usable checkpoint may start again from step 1.
 
-    Raises `BadInput` if the run has already finished and either has its final model or is now given another step count.
+    An unfinished run always may. For a finished run, raise `BadInput` if its model/ folder still exists, or if `steps`
+    differs from the number of steps that the run was trained for.
     """
     record = folder.record()
     if record and record["finished"] and record["steps"] != steps:

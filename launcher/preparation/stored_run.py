@@ -35,9 +35,10 @@ class StoredRun:
 
     @property
     def keeps_base_tokenizer(self) -> bool:
-        """Whether the run must go on using the base model's tokenizer instead of the tokenizer of its initial adapter.
+        """Whether to use the base model's tokenizer, although the run started from an adapter that may have its own.
 
-        This is true for runs that an older shardfit release began with the base model's tokenizer.
+        Older shardfit releases ignored the adapter's tokenizer. A run that such a release began must resume with the
+        same tokenizer as before.
         """
         is_marked = not self.is_new and self.record and self.record.get("keeps_base_tokenizer")
         return bool(is_marked and self.folder.checkpoints.by_step())

@@ -1,4 +1,4 @@
-"""Making a resumed run keep its original default settings, even if a later shardfit release has changed them."""
+"""Making a resumed run keep the default values that it began with, even if shardfit's defaults have changed since."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -44,7 +44,7 @@ def as_it_began(request: Request, open_source: Callable[[Recipe], Opened]) -> Op
 
 
 def data_settings(surveys: Iterable[Survey]) -> dict[str, str]:
-    """Return the fingerprints of the training and evaluation data, under the names that run.json has for them."""
+    """Return the hashes of the training data and the evaluation data, as entries for the settings in run.json."""
     fingerprints = (survey.fingerprint for survey in surveys)
     return dict(zip(("data content", "evaluation content"), fingerprints, strict=False))
 
@@ -64,7 +64,11 @@ def _with_moved_base(recipe: Recipe) -> Recipe:
 
 
 def _agrees_with_the_user(stored: dict[str, Any], asked: Recipe, recipe: Recipe) -> bool:
-    """Return whether an existing run's settings, `stored`, match the model and every setting that the user wrote."""
+    """Return whether an existing run has the same model as `asked`, and the same value for each key set in `asked`.
+
+    `stored` holds the existing run's settings. `asked` is the recipe as the user wrote it, and `recipe` is that recipe
+    with its omitted settings filled in.
+    """
     differing = differences(stored, decisive_settings(recipe), recipe).keys() - {"model.adapter", "model.rope_scaling"}
     return not differing & {"model.name", *asked.written}
 

@@ -54,10 +54,11 @@ def _named_base(config: "LoraConfig", folder: Path) -> str:
 
 
 def local_base(base: Base, named: Path) -> Path | None:
-    """Return the folder that holds the base model `base`, looking at the path `named`. Return None if there is none.
+    """Search the path `named` for the base model that `base` describes. Return the model's folder, or None.
 
-    A folder matches if its model has the digest recorded in `base`. If `named` is a run folder or a run's model/, also
-    search that run's model-step-N/ folders, because a run that trains further renames its old model/.
+    A folder matches if its model has the digest recorded in `base`. If `named` is a run folder or a run's model/, that
+    run's model-step-N/ folders are searched too. The reason is that when a finished run is trained for more steps, its
+    old model/ is renamed to model-step-N/.
     """
     if is_run(named):
         folders = [named / "model", *earlier_results(named)]
@@ -70,9 +71,10 @@ def local_base(base: Base, named: Path) -> Path | None:
 
 
 def recorded_base(base: Base, result: Path, owner: str) -> dict[str, Any]:
-    """Return the `model.name` and `model.revision` with which to load the base model of the trained model at `result`.
+    """Return the `model.name` and `model.revision` settings that load the base model described by `base`.
 
-    `owner` is how error messages refer to the trained model, such as "this model".
+    `result` is the path of the model that was fine-tuned from that base. `owner` is what error messages call the
+    fine-tuned model, such as "this model".
     """
     if base.name == NO_MODEL:
         raise BadInput(f"{owner} does not say which model it is for. Add model.name=<that model>.")

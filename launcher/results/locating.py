@@ -69,9 +69,9 @@ def finished_model(run: Path) -> Path | None:
 
 
 def _without_checkpoint(run: Path, wanted: CheckpointChoice) -> Path | None:
-    """If the wanted step has no checkpoint any more, return the run's model/ or model-step-N/ folder for that step.
+    """Return the run's model/ or model-step-N/ folder for the wanted step, as a substitute for a deleted checkpoint.
 
-    Return None if the step has a checkpoint, or if no such folder holds the step.
+    Return None if the step's checkpoint still exists, or if no model folder holds that step's weights.
     """
     if not (run / "run.json").is_file():
         return None
@@ -103,7 +103,11 @@ def _results_by_step(run: Path, record: dict[str, Any]) -> dict[int, Path]:
 
 
 def _model_step_if_wanted(record: dict[str, Any], wanted: CheckpointChoice) -> int | None:
-    """Return the step whose weights are in the run's model/, or None if --best or --last asks for a different step."""
+    """Return the step whose weights are in the run's model/ folder.
+
+    Return None if that is not the step that the user asked for. For example, the user may pass --last when model/ holds
+    an earlier step that had the best evaluation loss.
+    """
     model_step: int | None = record.get("model_step")
     is_best = bool(record.get("ending", {}).get("keeps_best"))
     is_last = model_step == record.get("steps") or not is_best

@@ -132,7 +132,7 @@ def _check_is_as_trained(place: str, recipe: Recipe, fixed: tuple[str, ...]) -> 
 
 
 def _is_same_template(place: str, name: str | None) -> bool:
-    """Return whether the file `name` has the same content as the template that a checkpoint was trained with."""
+    """Return whether the checkpoint at `place` was trained with the chat template that is now in the file `name`."""
     if not name or not name.startswith("/") or not is_checkpoint(Path(place)) or not Path(name).is_file():
         return False
     stored = read_manifest(Path(place)).settings.get("data.chat_template")
@@ -228,7 +228,8 @@ def _from_adapter(repository: Repository, recipe: Recipe, trust: bool) -> Traine
     def open_start() -> ModelSpec:
         """Return the spec of the model before this training: the base model, plus any adapter that the run began from.
 
-        That adapter is read from the run's copy in start/, or else from its original place if it is unchanged there.
+        That adapter is read from the run's copy in start/. If there is no such copy, the adapter is read from its
+        original path, provided that the files there have not changed.
         """
         copy = Start.within(folder.parent).adapter
         if record.starting_adapter and copy.is_dir() and adapter_digest(copy) == record.starting_adapter:

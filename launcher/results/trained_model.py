@@ -31,8 +31,8 @@ class TrainedModel:
     checkpoint: Checkpoint | None
     # The recipe.yaml of the run that trained the model, if it is available.
     recipe_file: Path | None
-    # A function that computes the `start` property. It is called only when needed, because the base model may be slow
-    # to find or may no longer exist.
+    # A function that returns the spec of the model as it was before training. The `start` property calls it on demand,
+    # because the base model may be slow to find or may no longer exist.
     open_start: Callable[[], ModelSpec]
 
     @cached_property

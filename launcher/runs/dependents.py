@@ -1,4 +1,4 @@
-"""Finding the runs that use another run's result as their base model or their reference model."""
+"""Finding the runs that depend on another run's trained model, as their base model or their DPO reference model."""
 
 from contextlib import suppress
 from pathlib import Path

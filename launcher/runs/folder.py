@@ -31,7 +31,11 @@ _DRAFTED_FILES = ("run.json", "plan.json", "recipe.yaml", "audit.json", "samples
 
 
 def _ending(recipe: Recipe) -> dict[str, Any]:
-    """Return the settings that affect when a run stops or what it writes at the end, but not what a step computes."""
+    """Return the settings that affect only how a run ends, and not what its training steps compute.
+
+    These are the early-stopping patience, whether the best step becomes the final model, and the prompts for which
+    sample replies are generated at the end.
+    """
     settings = {"patience": recipe.train.patience, "keeps_best": recipe.keeps_best, "prompts": recipe.output.prompts}
     return {name: value for name, value in settings.items() if value}
 
@@ -182,8 +186,9 @@ class RunFolder:
             # resumes from before that step.
             "model_step": model_step if model_step and model_step <= steps_done and self.model.is_dir() else None,
         }
-        # The "variant" is the list of overrides that tells this run from the others in a sweep. The recipe of a job
-        # submitted to SLURM does not carry that list, so keep the list that `submit` wrote to run.json.
+        # The "variant" is the list of overrides that distinguishes this run from the other runs of a sweep. When a job
+        # runs under SLURM, its recipe lacks that list. In that case, keep the list that `submit` already wrote to
+        # run.json.
         is_same_run = steps_done or before.get("settings") == settings
         variant = list(recipe.variant) or (before.get("variant") if is_same_run else None)
         optional = {"variant": variant, "ending": _ending(recipe)}

@@ -135,7 +135,8 @@ def check_still_held(folder: Path, token: str) -> None:
 def is_in_use(folder: Path) -> bool:
     """Return whether a live run holds the lock on a folder, without waiting.
 
-    If the lock's owner is on this host, test its `flock`. Otherwise go by the age of the heartbeat file.
+    If the lock's owner is on this host, test whether its `flock` is still held. Otherwise the owner counts as alive if
+    it has recently rewritten its heartbeat file.
     """
     try:
         heartbeat_age = time.time() - (folder / _OWNER_FILE).stat().st_mtime
@@ -161,10 +162,10 @@ def _take_over(folder: Path, descriptor: int) -> bool:
 
 
 def _is_still_beating(folder: Path, last_owner: dict[str, Any]) -> bool:
-    """Return whether the lock's owner is alive, by watching for its heartbeat file to differ from `last_owner`.
+    """Return whether the lock's owner is alive, by watching for the owner to rewrite its heartbeat file.
 
-    Return False after `_BEATS_TO_MISS` heartbeats without a change. No timestamps are compared, so the hosts' clocks
-    need not agree.
+    `last_owner` is the file's content when it was last read. Return False if the content stays the same for
+    `_BEATS_TO_MISS` heartbeat intervals. No timestamps are compared, so the hosts' clocks need not agree.
     """
     for _ in range(2 * _BEATS_TO_MISS):
         time.sleep(BEAT_SECONDS / 2)

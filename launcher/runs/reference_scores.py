@@ -47,10 +47,10 @@ class ReferenceScores:
         return np.where(np.isnan(scores), self._read(self.cache_file), scores)
 
     def save(self, scores: np.ndarray, computed: np.ndarray) -> None:
-        """Save all of `scores` in the run folder, and add the newly computed scores to the cache.
+        """Save all of `scores` in the run folder, and add the newly computed scores to the cache that runs share.
 
-        `computed` is a boolean mask of the new scores. Older scores stay out of the cache, because they may have been
-        computed in another precision.
+        `computed` is a boolean mask of the scores that this job computed. The other scores are not added to the cache,
+        because an earlier job may have computed them in a different precision from this job's.
         """
         _write(self.run_file, scores)
         if computed.any():

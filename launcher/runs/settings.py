@@ -14,8 +14,8 @@ _NEVER_DEFAULTED = ("model.name", "model.adapter", *SOURCE_KEYS, *LAYOUT_KEYS)
 def differences(stored: dict[str, Any], now: dict[str, Any], recipe: Recipe) -> dict[str, tuple[Any, Any]]:
     """Compare a run's `stored` settings with those in `now`. Map each key that differs to (stored value, value now).
 
-    A key that did not exist when the run began is taken to have had its default value. A key without a dot is not a
-    recipe key: its value is a digest of the data.
+    If a recipe key was added to shardfit after the run began, its stored value is taken to be its default. Besides
+    recipe keys such as `train.seed`, the settings hold digests of the data, under keys that have no dot.
     """
     values = flat_settings(recipe)
     stored = upgraded_settings(stored, now, {key: values[key] for key in MAYBE_PATH_KEYS if values.get(key)})
@@ -36,9 +36,10 @@ def check_same_settings(place: Path, stored: dict[str, Any], now: dict[str, Any]
 def defaulted_values(asked: Recipe, resolved: Recipe, before: dict[str, Any]) -> dict[str, Any]:
     """Return the recipe keys that the user left to their defaults, each with its value in the `resolved` recipe.
 
-    `asked` is the recipe as the user wrote it. `before` is what this function returned when the run began. A key in
-    `before` still counts as left to its default if `asked` now sets it to the same value. That happens when a run is
-    resumed from its saved recipe.yaml, which lists every key.
+    `asked` is the recipe as the user wrote it. `before` is what this function returned when the run began.
+
+    A run may be resumed from its saved recipe.yaml, which lists every key, even those that the user never set. So if
+    `asked` sets a key to the same value that it has in `before`, the key still counts as left to its default.
     """
     return {
         key: value
@@ -48,9 +49,10 @@ def defaulted_values(asked: Recipe, resolved: Recipe, before: dict[str, Any]) ->
 
 
 def values_to_keep(record: dict[str, Any], asked: Recipe, resolved: Recipe) -> dict[str, Any]:
-    """Return the values that a resumed run must keep, because their defaults have changed since the run began.
+    """Return the original value of each key whose default has changed since the run began.
 
-    `record` is the content of the run's run.json. Keys that the user set in the recipe `asked` are left out.
+    A resumed run must go on using these values. `record` is the content of the run's run.json. Keys that the user set
+    in the recipe `asked` are left out.
     """
     now = flat_settings(resolved)
     kept = {

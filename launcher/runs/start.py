@@ -26,7 +26,7 @@ class Start:
 
     @property
     def result(self) -> Path:
-        """The folder with those files of the final model that training does not change, such as the tokenizer files."""
+        """The subfolder with the files, such as the tokenizer's, that go into the final model unchanged by training."""
         return self.path / "result"
 
     @property

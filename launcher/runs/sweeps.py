@@ -43,10 +43,11 @@ def in_their_own_folders(recipes: list[Recipe]) -> list[Recipe]:
 
 
 def _named(recipe: Recipe, number: int) -> Recipe:
-    """Append swept values to a recipe's name where needed, so that each run gets its own `output.dir=auto` folder.
+    """Append swept values to a recipe's name where needed, so that each run of a sweep gets its own folder.
 
-    Such a folder is named by the recipe's name and a hash of the settings that determine the trained model. Runs that
-    differ only in other settings, such as the strategy, would get the same hash, so those values go into the name.
+    With `output.dir=auto`, a folder's name is the recipe's name plus a hash. The hash covers only the settings that
+    affect the trained weights. A sweep over any other setting, such as the parallelism strategy, would therefore give
+    every run the same folder. So the swept values of those other settings are appended to the name.
     """
     unhashed = [override for override in recipe.variant if not is_decisive(_key(override))]
     if not unhashed:
@@ -89,8 +90,10 @@ def _runs_in(sweep: Path) -> list[_Run]:
 def _begun(recipe: Recipe, number: int, runs: list[_Run]) -> Path | None:
     """Return the folder of the existing run that one recipe of a sweep should resume, or None.
 
-    The run and the recipe must agree on every key that the sweep varies now, and on every key that it varied when the
-    run began. `number` is the recipe's index in the sweep, by which older releases named the folders.
+    The user may have edited the sweep since that run began. So the run and the recipe must have equal values for the
+    keys that are swept now, and also for the keys that were swept then.
+
+    `number` is the recipe's index in the sweep. It is needed because older releases named the folders by index.
     """
     sweep = Path(recipe.output.dir)
     values = flat_settings(recipe)

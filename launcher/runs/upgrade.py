@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from launcher.model.source import ModelSource
     from launcher.recipe.schema import Recipe
 
-# This key is added to settings that were read in the old format 1. It marks that their file digests are of the old
-# kind, which hashes only samples of each file.
+# This key is added to settings that were read in the old format 1. Its presence means that the file digests in those
+# settings were computed from only samples of each file, and not from whole files.
 _MARK = "format"
 _SAMPLE_BYTES = 2**16
 _SAMPLED = re.compile("content [0-9a-f]{16}")
@@ -100,8 +100,9 @@ def upgraded_run(record: dict[str, Any]) -> dict[str, Any]:
     """Convert the content of a run.json from the old format 1 to the current format."""
     stored = dict(record["settings"])
     defaulted = {key: value for key, value in _defaults_of(stored).items() if key not in stored}
-    # Format 1 stored `method.name` and `model.revision` even when the user had not set them. So count the default
-    # method, LoRA, and any stored revision as left to their defaults.
+    # Format 1 stored `method.name` and `model.revision` even when the user had not set them, so there is no telling
+    # whether the user chose them. Assume that the user did not choose the revision. Assume the same of the method if it
+    # is "lora", which was the default.
     if stored.get("method.name") == "lora":
         defaulted["method.name"] = "lora"
     if "model.revision" in stored:
@@ -163,9 +164,11 @@ def _first_loss(metrics: Path) -> float | None:
 def upgraded_settings(stored: dict[str, Any], now: dict[str, Any], named: dict[str, Any]) -> dict[str, Any]:
     """Make settings that were stored in the old format 1 comparable with the current settings `now`.
 
-    Format 1 identified a local input by hashing only samples of its files. If the input is unchanged, replace that
-    digest by the full digest in `now`. `named` maps each recipe key that names an input to its current path or Hub
-    name.
+    Format 1 identified a local input, such as a base model, by a digest of only samples of its files. `now` has a
+    digest of the whole files, so the two digests never match. If the input is unchanged, its stored digest is therefore
+    replaced by the one in `now`.
+
+    `named` maps each input's recipe key, such as `model.name`, to the input's current path or Hub name.
     """
     settings = dict(stored)
     if not settings.pop(_MARK, None):
@@ -201,10 +204,11 @@ def names_as_an_input(settings: dict[str, Any], folder: Path) -> bool:
 
 
 def is_unchanged(name: str, stored: str | None) -> bool:
-    """Return whether the input `name` is still the same input that a run in the old format 1 recorded as `stored`.
+    """Return whether an input, such as a base model, is unchanged since a run in the old format 1 used it.
 
-    For a model on the Hub, the names are compared. For a local file or model folder, `stored` is a digest of samples of
-    the files, which is computed again.
+    `name` is the input's path or Hub name, and `stored` is what the run recorded for it. For a model on the Hub,
+    `stored` is its name. For a local file or folder, `stored` is a digest of samples of the files, so that digest is
+    computed again and compared.
     """
     if not is_sampled(stored):
         return stored in (name, name.partition("@")[0])
@@ -236,10 +240,11 @@ def _sampled(files: Iterable[Path]) -> str:
 
 
 def _find_input(key: str, recipe: "Recipe", settings: dict[str, Any], result: Path) -> str:
-    """Return the current path of the input that the recipe key `key` named, such as the base model.
+    """Return the current path of one of a run's inputs. `key` is the input's recipe key, such as `model.name`.
 
-    Look at the original path first, and then near the folder `result`, in case both were moved together. The input must
-    match its digest in the run's stored `settings`. Raises `BadInput` if no such input is found.
+    Look at the original path first. Then look near `result`, the folder of the trained model, in case the two were
+    moved together. The input must match its digest in the run's stored `settings`. Raises `BadInput` if no such input
+    is found.
     """
     section, _, field = key.partition(".")
     name = getattr(getattr(recipe, section), field)
@@ -258,9 +263,9 @@ def inputs_as_trained(
 ) -> tuple["ModelSource", dict[str, Any]]:
     """Return the base model of a checkpoint in the old format 1, and the recipe values that rebuild the trained model.
 
-    Such a checkpoint holds only weights, so everything else comes from the files that its recipe names. If the adapter
-    that the run started from or the chat template file has changed, the run's finished model folder, `result`, is used
-    instead. That folder has the same chat template, and an adapter with the same shapes.
+    Such a checkpoint holds only weights. The chat template, and any adapter that the run started from, are read from
+    the paths in the run's recipe. If either has changed since training, it is taken from `result` instead, which is the
+    folder of the run's final model. That folder has the same chat template, and an adapter with the same shapes.
     """
     from launcher.data.chat.template import DEFAULT_TEMPLATE
     from launcher.model.source import ModelSource
@@ -296,8 +301,9 @@ def inputs_as_trained(
 def rope_scaling_as_trained(recipe: "Recipe", source: "ModelSource") -> dict[str, Any]:
     """Return the `model.rope_scaling` override that reproduces how a run in the old format 1 was trained.
 
-    An override is needed only if the recipe sets rope scaling and the base model was published with its own. Format 1
-    replaced the published scaling, and treated the already extended context length as the original length.
+    An override is needed only if the recipe sets RoPE scaling and the base model's config already has RoPE scaling. In
+    that case, releases that wrote format 1 discarded the base model's scaling. They applied the recipe's scaling to
+    `max_position_embeddings`, although that length was already an extended one.
     """
     from launcher.model.configuration import has_own_scaling
 

@@ -98,7 +98,8 @@ def explaining_no_room(path: Path, advice: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # Check the error's text as well as its `errno`, because libraries written in Rust give the number only there.
+        # An error from a library written in Rust has no `errno` attribute, and gives the error number only in its
+        # message. So check the message as well.
         for number in _NO_ROOM:
             if getattr(error, "errno", None) == number or f"(os error {number})" in str(error):
                 raise RunFailed(f"cannot write to {path}: {os.strerror(number)}. {advice}") from None

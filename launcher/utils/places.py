@@ -4,8 +4,9 @@ import os
 import re
 from pathlib import Path
 
-# Limits on the search in `moved_along`. It looks in `_LEVELS_UP` ancestor folders of a trained model. In each, it tries
-# up to `_LEVELS_DOWN` trailing components of the missing input's old path.
+# Limits on how far `moved_along` searches for a run's input, such as a base model, that is no longer at its old path.
+# The search tries up to `_LEVELS_UP` ancestor folders of the trained model. To each, it appends up to `_LEVELS_DOWN`
+# trailing components of the old path.
 _LEVELS_UP = 5
 _LEVELS_DOWN = 3
 RESULT_RECORD = "shardfit.json"
@@ -48,8 +49,9 @@ def is_report(file: Path) -> bool:
 def moved_along(path: Path, result: Path) -> list[Path]:
     """List the paths at which a run's input, once at `path`, might be now if the whole project folder has been moved.
 
-    `result` is the current path of the trained model. Each candidate joins one of its ancestor folders with the last
-    few components of `path`.
+    `result` is the current path of the trained model. Each candidate is an ancestor folder of `result`, followed by the
+    last few components of `path`. For example, if `path` is /old/models/base and `result` is /new/runs/a, one candidate
+    is /new/models/base.
     """
     endings = [path.parts[-count:] for count in range(1, min(len(path.parts), _LEVELS_DOWN + 1))]
     return [folder.joinpath(*ending) for folder in result.parents[:_LEVELS_UP] for ending in endings]

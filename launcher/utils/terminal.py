@@ -72,7 +72,10 @@ def show_messages(enabled: bool = True) -> None:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """Hide all log messages except errors inside the block, such as while trying plans the user did not ask for."""
+    """Hide all log messages except errors for the duration of the `with` block.
+
+    This is for internal work whose warnings would confuse the user, such as trying out alternative plans.
+    """
     logger = logging.getLogger("launcher")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -27,7 +27,10 @@ _DROPPED_BY_VLLM = ("dbrx", "jamba", "mamba")
 
 
 def config_for_servers(config: "LoraConfig") -> "LoraConfig":
-    """Rewrite an rsLoRA config as plain LoRA with the same scale, because SGLang always scales by alpha / rank."""
+    """Convert an rsLoRA config to an equivalent plain LoRA config, by multiplying alpha by sqrt(rank).
+
+    rsLoRA scales the update by alpha / sqrt(rank), but SGLang ignores that option and always uses alpha / rank.
+    """
     config = copy.deepcopy(config)
     if config.use_rslora and not config.rank_pattern and not config.alpha_pattern:
         alpha = config.lora_alpha * math.sqrt(config.r)

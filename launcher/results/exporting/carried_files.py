@@ -27,7 +27,8 @@ def carried_files(source: ModelSource, tokenizer: PreTrainedTokenizerBase | None
     the files in that folder take priority.
     """
     preferred = source.tokenizer_from
-    # A model that shardfit wrote already has every file that it needs from its base, so copy only from that model.
+    # `preferred` is the model or adapter that supplies the tokenizer. If shardfit wrote it, it already has all the
+    # files that it needs from the base model, so nothing is copied from the base model.
     if preferred and preferred.record():
         repositories = [preferred]
     elif preferred and preferred != source.repository:

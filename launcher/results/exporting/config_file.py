@@ -19,7 +19,7 @@ _NOT_OF_THE_RESULT = ("quantization_config", "output_router_logits")
 
 
 def write_base_config(file: Path, spec: ModelSpec) -> None:
-    """Write the config.json that must be used to load the base model underneath this adapter."""
+    """Write the base model's config.json for an exported adapter, with the run's changes such as RoPE scaling."""
     file.parent.mkdir(exist_ok=True)
     _write(file, _edited(spec, configure(spec.source, spec.settings.model_copy(update={"dropout": None}))))
 
@@ -55,7 +55,8 @@ def _edited(spec: ModelSpec, config: PreTrainedConfig) -> dict[str, Any]:
 def _edit(written: dict[str, Any], before: Any, after: PreTrainedConfig) -> None:
     """Copy into `written` every config value that differs between `before` and `after`.
 
-    `written` is the content of the config.json from which the config object `before` was loaded.
+    `written` is the base model's config.json as a dict. `before` is the config object that was loaded from that file,
+    and `after` is the trained model's config object.
     """
     for key, value in vars(after).items():
         old = vars(before).get(key)

@@ -90,8 +90,8 @@ def describe(folder: Path, spec: ModelSpec, data: DataSection, record: ResultRec
 def _base_template(serving: Serving, stored: Template | None) -> Template | None:
     """Return the base model's chat template.
 
-    `stored` is the template in the tokenizer files that the run loaded. Those files may belong to an adapter instead of
-    the base model, and then `stored` is ignored.
+    `stored` is the template of the tokenizer that the run loaded. Usually that is the base model's tokenizer. If the
+    run loaded an adapter's tokenizer instead, `stored` is ignored and the base model's tokenizer is consulted.
     """
     source = serving.spec.source
     if not source.has_other_tokenizer:

@@ -27,7 +27,7 @@ def check_is_empty(folder: Path) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Lock an empty folder inside the block, so that no other export writes to it.
+    """Lock the empty `folder` for the duration of the `with` block, so that no other export writes to it.
 
     A missing folder is created, and is removed again if it is still empty when the block ends.
     """

@@ -92,12 +92,14 @@ def _installed(program: str) -> str | None:
 
 
 def _interpreter_of(converter: str) -> list[str]:
-    """Return the interpreter to put before llama.cpp's converter script on a command line, as a list.
+    """Return the command-line prefix that runs llama.cpp's converter script.
 
-    A script in a git clone of llama.cpp is run with shardfit's own Python. For an installed script the list is empty.
+    For a script in a git clone of llama.cpp, the prefix is `[sys.executable]`. An installed script can be run directly,
+    so its prefix is `[]`.
     """
-    # The script in a git clone, which has gguf-py/ beside it, needs torch and transformers, and shardfit's Python has
-    # both. An installed script names its own interpreter in its shebang line.
+    # A gguf-py/ folder beside the script means that the script is in a git clone. Such a script needs torch and
+    # transformers, so run it with shardfit's Python, which has both. An installed script names its own interpreter in
+    # its shebang line.
     return [sys.executable] if Path(converter).resolve().with_name("gguf-py").is_dir() else []
 
 

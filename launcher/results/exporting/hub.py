@@ -30,8 +30,8 @@ from launcher.utils.model_files import (
 
 log = logging.getLogger(__name__)
 
-# Patterns for the names of the files that loaders read as part of a model. A push deletes every matching file in the
-# Hub repository that it does not overwrite, so that nothing of an earlier model remains.
+# Patterns for the file names that loaders read as part of a model. If the Hub repository already has such a file and
+# the new model does not, the push deletes the file. Nothing of an earlier model then remains.
 _OF_A_MODEL = (WEIGHTS_OR_CONFIG, TOKENIZER_FILE, PROCESSOR_FILE, re.compile(rf"{NAMED_TEMPLATES}/.*\.jinja"))
 
 

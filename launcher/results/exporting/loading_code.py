@@ -28,8 +28,8 @@ record = next(file for file in records if json.loads(file.read_bytes()).items() 
 def can_be_loaded(spec: ModelSpec) -> bool:
     """Return whether plain transformers can load the base model in the form that it had during training.
 
-    This is false for a QLoRA adapter whose base model is stored quantized, as in FP8, because transformers cannot
-    quantize such a model again to 4 bits.
+    It cannot if QLoRA was applied to a base model that is published already quantized, for example in FP8. shardfit
+    converts such a model to 4 bits for training, but transformers cannot do that conversion.
     """
     return not (spec.adapter and spec.quantizes_its_base and spec.storage)
 
@@ -104,7 +104,8 @@ def _quantization_arguments(spec: ModelSpec, dtype: torch.dtype) -> list[str]:
     quantized = set(spec.quantization.linears)
     kept = [name for name in linears if name not in quantized and not is_within(name, spec.towers)]
     # transformers treats each entry of `llm_int8_skip_modules` as a regular expression, matched from the start of a
-    # module's name. So one pattern can skip a module in every layer, unless some layer has that module quantized.
+    # module's name. So a module that is unquantized in every layer needs only one pattern for all layers. A module that
+    # is quantized in only some layers is listed by its full name in each of the other layers.
     of_quantized = set(map(_for_any_layer, quantized))
     patterns = {_for_any_layer(name) if _for_any_layer(name) not in of_quantized else name for name in kept}
     skipped = sorted([*spec.towers, *(name if name == "lm_head" else f"{name}$" for name in patterns)])

@@ -113,8 +113,9 @@ def write_template(folder: Path, trained: Template | None, stored: Template | No
 def write_processor_template(folder: Path, tokenizer: PreTrainedTokenizerBase, data: DataSection) -> None:
     """Update the chat template of a multimodal model's processor, if the processor has a template of its own.
 
-    The processor's template inserts the image tokens, so it is replaced only if the recipe sets `data.chat_template`.
-    Otherwise it is only edited to default to the run's system prompt and template arguments.
+    Normally that template is kept, because it is what inserts the image tokens. It is only edited to default to the
+    run's system prompt and template arguments. But if the recipe sets `data.chat_template`, the processor gets that
+    template instead.
     """
     for name in PROCESSOR_TEMPLATE_FILES:
         with _editing(folder / name) as settings:

@@ -36,8 +36,8 @@ def place_layers(
     for layer, layer_traits in zip(layers, traits.layers, strict=True):
         kv_per_token = sum(2 * site.num_kv_heads * site.head_dim * dtype.itemsize for site in layer_traits.attention)
         needs.append(_bytes(layer) + tokens * kv_per_token)
-    # Reserve memory for one unquantized copy of the largest quantized weight. Such a copy exists while the weight is
-    # being quantized at load time, and a forward pass needs no more than that.
+    # Loading a quantized model briefly holds each weight unquantized, and a forward pass dequantizes at most one weight
+    # at a time. So reserve enough memory for an unquantized copy of the largest quantized weight.
     largest = max((weight_format.shape.numel() for weight_format in weight_formats(model).values()), default=0)
     working = tokens * traits.hidden_size * _WORKING_STATES * dtype.itemsize + largest * (dtype.itemsize + 1)
     if hardware.on_gpus:

@@ -36,8 +36,8 @@ log = logging.getLogger(__name__)
 # A prompt is either the text of one user message, or a conversation (with any tool definitions) to be continued.
 Prompt = str | Conversation
 MAX_PROMPTS = 100_000
-# At first only a prefix of a prompt is tokenized, of this many characters for each token of the context length. A huge
-# prompt is then rejected quickly, without tokenizing all of it.
+# To reject a huge prompt quickly, only a prefix of each prompt is tokenized at first. The prefix's length in characters
+# is this number times the model's context length in tokens.
 _MOST_CHARACTERS_PER_TOKEN = 16
 # If the first cell of a one-column table has more words than this, it is treated as a prompt and not as a header.
 _LONGEST_HEADING_WORDS = 3
@@ -72,7 +72,8 @@ def _prompts_in(file: Path, data: DataSection, sheet: str) -> Iterator[Prompt]:
     def score(names: list[str]) -> float:
         """Score how likely the row `names` is to be the table's header.
 
-        A row that names a prompt column gets the top score. Unlike training data, it needs no column of replies.
+        The row gets the top score if one of its cells is the name of a prompt column, such as "prompt". The row need
+        not name a reply column, because a file of prompts has no replies.
         """
         return math.inf if names_a_prompt(names, columns) else header_score(source, names)
 
@@ -121,10 +122,10 @@ def _from_records(records: Iterable[Record], source: Source) -> Iterator[Prompt]
 
 
 def _as_in_training(record: Record, source: Source) -> Prompt | None:
-    """Parse a row of a prompts file as training would, to keep its context, system prompt, history and tools.
+    """Parse a row of a prompts file with the parser for training data. Return None if the row is not a conversation.
 
-    The parser for training data requires a reply, so a row without one is parsed again with a placeholder reply. Return
-    None if the row is not a conversation.
+    Using that parser keeps the row's context, system prompt, earlier messages and tools. The parser requires a reply,
+    so a row without one is parsed again with a placeholder reply.
     """
     for columns in (source.columns, {}):
         reply = columns.get("completion") or columns.get("output") or "output"

@@ -69,7 +69,8 @@ class Reply:
 class Responder:
     """Loads a trained model and generates replies with it.
 
-    `tokens` is the greatest length of a prompt and its reply together. The devices keep enough memory free for it.
+    `tokens` is the maximum number of tokens in a prompt plus its reply. Device memory is reserved for a sequence of
+    that length.
     """
 
     def __init__(self, trained: TrainedModel, hardware: Hardware, tokens: int) -> None:

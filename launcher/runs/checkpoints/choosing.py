@@ -26,7 +26,8 @@ _TRIES = 20
 class CheckpointChoice:
     """Which checkpoint the user asked for with --step, --best or --last.
 
-    If no flag is set, the best checkpoint is used if the run keeps one. Otherwise the last checkpoint is used.
+    With none of these flags, a run that has `output.keep_best` gives its checkpoint with the lowest evaluation loss.
+    Any other run gives its newest checkpoint.
     """
 
     step: int | None = None
@@ -69,8 +70,8 @@ def _choose(run: Path, wanted: CheckpointChoice, hold: Callable[[Path], Checkpoi
             return newest
     if step is not None and step not in store.by_step():
         if wanted.step is None and max(store.by_step(), default=0) > newest.manifest.step:
-            # Since `newest` was read, the run has saved a better step and deleted the checkpoint of the previous best
-            # step. This exception makes the caller choose again.
+            # The manifest in `newest` named a best step whose checkpoint is now gone, because the live run has since
+            # saved a better one. Raising `_Deleted` makes the caller choose a checkpoint again.
             raise _Deleted
         kept = number_ranges(sorted(store.by_step())) or "none"
         raise BadInput(f"{run} has no checkpoint of step {step}; it has {kept}. Choose with --step.")
@@ -82,9 +83,9 @@ def _choose(run: Path, wanted: CheckpointChoice, hold: Callable[[Path], Checkpoi
 
 
 def _wanted_step(store: CheckpointStore, newest: Checkpoint, wanted: CheckpointChoice) -> int | None:
-    """Return the step that --last or --best selects, or the default step if neither flag is set.
+    """Return the step that --last or --best selects. A result of None means the newest checkpoint's step.
 
-    None means that the newest checkpoint is to be used.
+    If neither flag is set, return the step whose weights the run uses for its final model.
     """
     if wanted.last:
         return newest.manifest.step

@@ -48,8 +48,9 @@ def trainable_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
 def check_shapes(checkpoint: Checkpoint, spec: ModelSpec, model: nn.Module) -> None:
     """Raise `BadInput` unless a checkpoint has exactly the model's trainable parameters, in the same shapes.
 
-    For an image-text model, the checkpoint may use the text-only class's parameter names. Vision and audio towers are
-    not compared, since training on text does not change them.
+    The checkpoint of an image-text model may name its parameters as the text-only version of the model does. Such names
+    are translated before the comparison. Vision and audio towers are not compared, since training on text does not
+    change them.
     """
     wanted = trainable_shapes(model)
     published = published_names(wanted)
@@ -63,10 +64,10 @@ def check_shapes(checkpoint: Checkpoint, spec: ModelSpec, model: nn.Module) -> N
 
 
 def _scales_key(shard: OptimizerShard, number: int) -> str:
-    """Return the checkpoint key for the block scales of an 8-bit optimizer's first or second moment (`number`).
+    """Return the checkpoint key for the quantization scales of an 8-bit optimizer's moment. `number` is 1 or 2.
 
-    The key includes the shard's position and length. The scales are valid only for an identical shard, and a run that
-    is sharded differently will not find them under its own keys.
+    The scales are valid only for a shard with the same position and length, so the key includes both. A run that
+    resumes with different sharding then looks up different keys, and cannot load the wrong scales.
     """
     first = shard.segments[0]
     return f"scales{number}/{_plain(first.name)}/{first.start}/{first.offset}/{shard.tensor.numel()}"
@@ -105,8 +106,8 @@ def restore(
 ) -> None:
     """Load a shard's optimizer state from a checkpoint, in chunks so that little extra memory is needed.
 
-    The model's parameters were already loaded through `TrainedValues`. So weights are read here only if the shard keeps
-    its own copy of them, in a higher precision than the model's.
+    This does not load the model's own parameters, which the caller has already loaded. But if the optimizer keeps a
+    higher-precision master copy of the weights, that copy is loaded here.
     """
     if shard.is_finer:
         for band in shard.bands():

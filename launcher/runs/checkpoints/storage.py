@@ -70,8 +70,9 @@ def save_pieces(pieces: Iterable[Piece], folder: Path, on_progress: Callable[[],
 def _choose_writers(sizes_by_rank: list[dict[str, int]]) -> dict[str, int]:
     """Map each piece's name to the rank that will write it, so that all ranks write about the same amount.
 
-    `sizes_by_rank[r]` gives the size of each piece that rank r holds. A piece goes to whichever of its holders has the
-    least to write so far. Pieces with the fewest holders are assigned first.
+    A piece is a range of a tensor's elements, and several ranks may hold the same piece. `sizes_by_rank[r]` gives the
+    size of each piece that rank r holds. Of the ranks that hold a piece, the one with the least to write so far is
+    chosen. Pieces that are held by the fewest ranks are assigned first.
     """
     holders = defaultdict(list)
     for rank, sizes in enumerate(sizes_by_rank):
@@ -101,10 +102,10 @@ def _write(pieces: list[Piece], file: Path, on_progress: Callable[[], None]) -> 
 
 
 def checksum(file: Path, data_crc: int | None = None, on_progress: Callable[[], None] = lambda: None) -> int:
-    """Compute the CRC-32 of a safetensors file, over the tensor data first and then the header, as they are written.
+    """Compute the CRC-32 of a safetensors file, over the tensor data first and then the header.
 
-    A caller that has just written the file passes the CRC-32 of the tensor data as `data_crc`. Then only the header is
-    read from disk.
+    That is the order in which shardfit writes the two parts. So a caller that has just written the file can pass the
+    CRC-32 of the tensor data as `data_crc`, and then only the header is read from disk.
     """
     with file.open("rb") as stream:
         header_length = stream.read(8)

@@ -91,8 +91,9 @@ class CheckpointStore:
 
         `token` is the random id of this job's `RunLock`, and makes the folder's name unique.
         """
-        # No later job may reuse this name. The folder is renamed once it is complete, and an NFS client could still
-        # resolve the old name to the renamed folder.
+        # The token keeps a later job from reusing this folder name. Reuse would be unsafe on NFS: this folder is later
+        # renamed to checkpoints/step-N, and a client with a stale cache could still resolve the old name to that
+        # finished checkpoint.
         return self._same_disk / f".checkpoint-{step}-{token}.new"
 
     @property
@@ -198,8 +199,9 @@ class CheckpointStore:
             for entry in others:
                 entry.rename(kept / entry.name)
             log.info("The files that were added to %s are now in %s.", path, kept)
-        # Move the checkpoint into a trash folder, under a unique name, and then delete the trash folder. The name must
-        # be unique because NFS cannot remove a file that is open, so earlier checkpoints may still be there.
+        # Move the checkpoint into a trash folder, and then delete the trash folder. NFS cannot remove a file that is
+        # still open, so the trash folder may hold the remains of earlier checkpoints. Use a unique name to avoid
+        # colliding with them.
         self._bin.mkdir(exist_ok=True)
         path.rename(tempfile.mkdtemp(dir=self._bin))
         shutil.rmtree(self._bin, ignore_errors=True)
