@@ -77,7 +77,10 @@ def is_leader() -> bool:
 
 
 def recipe_from(words: list[str] | None, folders: list[Path] | None, is_check: bool = False) -> "Recipe":
-    """Compose the recipe that a command line names. With `is_check`, the recipe need not name a model."""
+    """Build the `Recipe` from the command line's positional arguments, `words`.
+
+    With `is_check`, the recipe is only being validated, and need not name a model.
+    """
     from launcher import api
 
     api.show_messages(enabled=is_leader())
@@ -85,7 +88,7 @@ def recipe_from(words: list[str] | None, folders: list[Path] | None, is_check: b
 
 
 def recipes_from(words: list[str] | None, folders: list[Path] | None, multirun: bool) -> list["Recipe"]:
-    """Return a list of the command line's one recipe or, with `multirun`, one recipe for each run of the sweep."""
+    """Return the command line's recipes: one for each run of the sweep if `multirun`, and otherwise just one."""
     from launcher import api
 
     if not multirun:
@@ -145,8 +148,8 @@ def exiting_on_error(as_json: bool, found_so_far: dict[str, Any] | None = None) 
             print_json(error.as_json() | (found_so_far or {}))
         if not error.is_delivered:
             if not is_leader():
-                # The printing process has most likely hit the same error. Wait for it to print and exit: torchrun then
-                # kills this rank, so the error is shown only once.
+                # Only the first process should print the error, and it has most likely hit the same one. So sleep here:
+                # when the first process exits, torchrun kills this rank before it can print a duplicate.
                 time.sleep(5)
             if is_leader() or api.started_by_torchrun() or not isinstance(error, BadInput | Refusal):
                 with suppress(OSError):

@@ -45,8 +45,8 @@ def _shardfit(
 
 
 def main() -> None:
-    # The imports create a million long-lived objects, so make the garbage collector's full scans rare. Young objects
-    # are collected as often as usual, so that a reference cycle keeps no tensor alive for longer.
+    # The imports create a million long-lived objects, so make the garbage collector's full scans rare. The threshold
+    # for young objects is left unchanged, so that tensors in reference cycles are still freed promptly.
     gc.set_threshold(gc.get_threshold()[0], 10, 1000)
     # A batch job's locale may be ASCII, and printing an example or a reply must not fail there.
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":

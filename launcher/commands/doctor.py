@@ -1,4 +1,4 @@
-"""`shardfit doctor`: starting ranks only to run the start-up checks of devices, links and kernels."""
+"""`shardfit doctor`: check this machine's devices, the links between them, and the kernels, without training."""
 
 import sys
 import tempfile

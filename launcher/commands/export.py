@@ -48,9 +48,10 @@ class Exported:
 def export(
     place: str, to: Path | None, overrides: Iterable[str], wanted: CheckpointChoice, options: ExportOptions, trust: bool
 ) -> Exported:
-    """Write the model at `place` to the folder `to`. Also convert it to GGUF or push it to the Hub, if `options` ask.
+    """Export the trained model that `place` names, such as a run folder, to the folder `to`.
 
-    If the base model has moved, `overrides` can give its new location.
+    If `options` ask for it, also convert the model to GGUF or push it to the Hub. If the base model has moved,
+    `overrides` can give its new location, as in `model.name=PATH`.
     """
     _check(to, options)
     target = PushTarget.checked(options.push, options.is_public, options.may_replace) if options.push else None

@@ -1,7 +1,6 @@
-"""`shardfit plan`: make a plan for a job, or refuse the job.
+"""`shardfit plan`: predict a job's memory use and choose its strategy, or explain why the job cannot run.
 
-Planning downloads no weights, and writes nothing to disk outside the cache.
-"""
+Planning downloads no weights, and writes nothing to disk outside the cache."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -63,10 +62,10 @@ def _has_data(recipe: Recipe) -> bool:
 
 
 def _open(request: Request, has_data: bool) -> tuple[Recipe, ModelSource]:
-    """Open the model's config as `train` would, and return it with the completed recipe.
+    """Return the recipe and the model's config. Settings inherited from an earlier run are added to the recipe.
 
-    shardfit ships copies of some models' configs. Such a copy is used instead if there is no data, or if the model
-    cannot be accessed.
+    The config is normally read from the model's folder or from the Hub. shardfit also ships copies of some models'
+    configs. Such a copy is preferred if `has_data` is false, and is the fallback if the model cannot be accessed.
     """
     if not has_data:
         recipe = continued(request.recipe, request.trust_remote_code)
@@ -89,8 +88,7 @@ def _bundled_config(recipe: Recipe) -> ModelSource | None:
 def _read_data(model: OpenedModel) -> tuple[TokenizedData | None, list[str]]:
     """Return the tokenized data, or None if no tokenizer is available, and a list of notes for the user.
 
-    If the data fails one of the checks that `train` runs on a new run, the failure is returned as a note and not
-    raised.
+    This also runs the data checks that `train` runs before a new run. A failed check becomes a note, not an exception.
     """
     examples = survey_data(model.recipe, model.spec.traits.vocabulary)
     data, notes = None, []

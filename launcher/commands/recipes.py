@@ -42,7 +42,10 @@ def sweep_from_words(words: list[str], folders: Sequence[Path]) -> list[Recipe]:
 
 
 def _read(words: list[str], folders: Sequence[Path]) -> tuple[str, list[Setting], list[str]]:
-    """Return the name of the recipe that `words` select, the settings read from that recipe, and the overrides."""
+    """Split the command-line arguments `words` into a recipe and its `key=value` overrides, and read the recipe.
+
+    Returns the recipe's name, the recipe's settings, and the overrides.
+    """
     if words and (Path(words[0][:_LONGEST_FILE_NAME]).exists() or not _OVERRIDE.match(words[0])):
         return *read_recipe(words[0], folders), words[1:]
     return *read_recipe(None, folders), words
@@ -117,7 +120,7 @@ def convert(words: list[str], to: Path | None, count_gpus: Callable[[], int]) ->
 
 
 def completions() -> list[str]:
-    """List the words for shell completion: recipe names, choices such as `method=lora`, and override keys."""
+    """List what shell completion can offer: recipe names, choices such as `method=lora`, and override keys."""
     bundled = bundled_folder()
     words = [name for folder in (*recipe_folders(), bundled) for name in recipes_in(folder)]
     sections = yaml.safe_load((bundled / "defaults.yaml").read_text())

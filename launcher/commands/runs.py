@@ -75,8 +75,9 @@ def _run_folders(places: list[Path]) -> list[Path]:
 
 
 def _look_at(folder: Path) -> _FolderState:
-    # Check the lock before reading run.json. In the other order, a run that ended between the two reads would have no
-    # lock and no recorded outcome, and so would look as if it had been killed.
+    # Check the lock before reading run.json. A run writes its outcome to run.json and then releases the lock. If
+    # run.json were read first, the run could end between the two reads. We would then see no outcome and no lock, and
+    # wrongly report the run as killed.
     is_alive = is_in_use(folder)
     try:
         record = read_record(folder) or {}
@@ -135,10 +136,11 @@ def _state(seen: _FolderState, in_slurm: str | None, has_asked: bool) -> tuple[s
     `in_slurm` is the state that SLURM reports for the run's job. `has_asked` is False if SLURM could not be queried.
     """
     record = seen.record
-    # True if a job was submitted but has not yet written run.json. In that case run.json predates that job.
+    # True if a SLURM job was submitted for this run, but has not yet written run.json. What run.json says is then out
+    # of date.
     is_to_come = seen.submitted is not None and record.get("job") != seen.submitted
-    # True if the run's SLURM job, should it be running, is expected to start or resume the run. A running job alone
-    # does not mean a running run, because an interactive job can continue after the run has ended.
+    # True if the run's SLURM job still has to start or resume training. Only then does SLURM's state RUNNING count as a
+    # running run. An interactive job, for example, stays RUNNING after training has ended.
     may_start = is_to_come or (seen.submitted and not record.get("finished")) or record.get("stopped") in REQUEUED_AFTER
     if seen.is_alive or (in_slurm == "RUNNING" and may_start):
         return "running", None

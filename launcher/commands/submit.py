@@ -34,7 +34,8 @@ from launcher.utils.disk import explaining_no_room, replace_file
 
 log = logging.getLogger(__name__)
 
-# Recipe keys that may name a small file. That file is copied into the run folder along with the recipe.
+# Recipe keys whose value may be the path of a small file. Such a file is copied into the run folder along with the
+# recipe.
 _FROZEN_TOO = ("data.chat_template", "strategy.config", "strategy.device_map")
 _QUEUED = ("PENDING", "CONFIGURING", "RUNNING", "REQUEUED", "EXPEDITING", "SUSPENDED")
 
@@ -59,7 +60,7 @@ class Submission:
 def hardware_flags(site: Site, cpu_ranks: int | None, memory_limit: str | None, has_gpus_flag: bool) -> HardwareFlags:
     """Return the hardware to plan for.
 
-    --cpu-ranks replaces GPUs that are set in the site file. It does not replace GPUs that are given with --gpus.
+    With --cpu-ranks, the `gpus` setting of the cluster's site file is ignored. An explicit --gpus flag is still kept.
     """
     if not site.gpus and cpu_ranks is None:
         raise BadInput("the cards are not named. Add --gpus, as in --gpus 4xA100-80GB, or set gpus in the site file.")
@@ -69,7 +70,10 @@ def hardware_flags(site: Site, cpu_ranks: int | None, memory_limit: str | None, 
 
 @dataclass(frozen=True)
 class _Planned:
-    """A run that is ready to submit. `files` maps the path of each file to write in the run folder to its bytes."""
+    """A run that is ready to submit.
+
+    `files` lists the files to write into the run folder, as a dict from path to content.
+    """
 
     entry: Entry
     inputs: Inputs
@@ -77,7 +81,7 @@ class _Planned:
 
 
 def submit_jobs(requests: list[Request], site: Site, tokenize: bool, is_dry_run: bool) -> list[Submission]:
-    """Submit one job, or several as a SLURM job array. If any of the jobs is refused, none is submitted."""
+    """Submit one job, or several as a SLURM job array. If planning fails for any job, none is submitted."""
     if not is_dry_run and not shutil.which("sbatch"):
         raise BadInput("sbatch is not on PATH. Run this on the cluster's login node, or add --dry-run.")
     hardware = find_hardware(requests[0].hardware, to_run=False)

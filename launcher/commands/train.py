@@ -27,8 +27,8 @@ class TrainingRequest(JobRequest):
     is_resumable = True
 
     def prepare(self, hardware: Hardware, lock: RunLock) -> "PlannedTask | AlreadyDone":
-        # Import these late, because they import transformers, which takes seconds. A process that only starts other
-        # processes never calls this method, and so avoids that wait.
+        # Import these late, because they import transformers, which takes seconds. Some processes only start other
+        # processes. They never call this method, and so skip the slow import.
         from launcher.launch.training_task import TrainingTask
         from launcher.preparation.job import prepare_job
         from launcher.training.job import Job

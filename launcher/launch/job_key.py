@@ -1,9 +1,9 @@
-"""Sharing the key that signs a job's pickles, among processes that the user's srun or torchrun started.
+"""Sharing a secret key among the processes that the user's srun or torchrun started.
 
-Such processes inherit no shared secret. So the first process writes the key to files that only this user can read, and
-puts the paths of those files in the job's key-value store. Anyone can write to that store, so the other processes
-accept a file only if this user owns it and nobody else can read it.
-"""
+The processes send each other pickles, and sign them with this key. They have no common parent to inherit a key from. So
+the first process writes the key to files that only this user can read, and puts the paths of those files in the job's
+key-value store. Anyone can write to that store, so the other processes accept a file only if this user owns it and
+nobody else can read it."""
 
 import json
 import os
@@ -60,7 +60,8 @@ def share_job_key(store: Any, request: Request, is_first: bool, count: int, wait
 def _shared_folders(request: Request) -> list[Path]:
     """List the folders to write the signing key to, in the hope that other nodes share at least one of them.
 
-    The first is the nearest existing folder on the run folder's path. The home and temporary folders follow.
+    The first is the run folder or, if that does not exist yet, its nearest existing parent. The home and temporary
+    folders follow.
     """
     named = request.recipe.output.dir
     run = runs_folder() if named == "auto" else Path(named)
@@ -69,9 +70,10 @@ def _shared_folders(request: Request) -> list[Path]:
 
 
 def _write_key(folders: list[Path], written: ExitStack) -> list[str]:
-    """Write the signing key to an owner-only file in each of `folders` where that is possible. Returns the paths.
+    """Write the signing key to a file in each of `folders`, and return the files' paths.
 
-    The files are deleted when the `written` stack closes.
+    Only this user can read the files. A folder that cannot be written to is skipped. The files are deleted when the
+    ExitStack `written` closes.
     """
     files = []
     for folder in folders:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class AlreadyDone:
-    """The outcome of a job that needs no ranks, such as a run that had finished before."""
+    """The result of preparing a job that has no work left, such as a finished run. No ranks are started for it."""
 
     outcome: Any
 

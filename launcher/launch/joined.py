@@ -82,7 +82,10 @@ def _this_node(membership: Membership, flags: HardwareFlags, allocation: Allocat
 
 
 def _all_nodes(membership: Membership) -> Hardware:
-    """Return the whole job's hardware, from the description that each node's first rank put in the key-value store."""
+    """Return the hardware of all the job's nodes.
+
+    Each node's first rank has already put a description of its node in the job's key-value store.
+    """
     nodes: list[Hardware] = []
     first_rank = 0
     while first_rank < membership.size:

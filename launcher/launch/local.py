@@ -39,7 +39,8 @@ from launcher.utils import signals
 
 # The store's key for the first error that a rank reported.
 REPORTED = "reported"
-# The store's key for a message about the first rank that died without reporting an error.
+# The key under which the job's store records that a rank died without reporting an error. The value is a message about
+# the first such rank.
 DIED = "died"
 # The store's key for the value that rank 0 returned.
 OUTCOME = "outcome"
@@ -55,7 +56,10 @@ Deliver = Callable[[ShardfitError], None]
 
 @dataclass(frozen=True)
 class Seats:
-    """The ranks that one supervising process starts: one for each of `devices`, numbered upwards from `first_rank`."""
+    """Describes the ranks that one supervising process starts.
+
+    There is one rank for each of `devices`, and the ranks are numbered upwards from `first_rank`.
+    """
 
     first_rank: int
     devices: tuple[Device, ...]
@@ -73,7 +77,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """The key-value store that all of a job's launchers and ranks share, and its address."""
+    """The job's key-value store, with its host and port. All ranks and their supervising processes share the store."""
 
     store: dist.Store
     host: str
@@ -201,15 +205,16 @@ def _supervise(pids: dict[int, int], seats: Seats, keys: dist.Store, notify: Not
 
 
 class _Heartbeat:
-    """Detects the death of another launcher, which is a process that starts and supervises some of the job's ranks.
+    """Detects the death of another launcher. A launcher is a process that starts and supervises some of the ranks.
 
-    A launcher's ranks die with it, so nothing else would report the death. The launchers form a ring. Each launcher
-    increments its own counter in the key-value store once a second, and watches the counter of the next launcher.
+    When a launcher dies, its ranks die too, so only another launcher can report the death. The launchers form a ring.
+    Each launcher increments its own counter in the key-value store once a second, and watches the counter of the next
+    launcher.
     """
 
     def __init__(self, seats: Seats, keys: dist.Store) -> None:
         self._keys = keys
-        # In the store's keys, each launcher process is identified by the number of the first rank that it starts.
+        # This supervising process's id in the store's keys. The id is the lowest rank that this process starts.
         self._launcher = seats.first_rank
         self._next = (seats.first_rank + len(seats.devices)) % seats.size
         self._count_of_next = 0
@@ -239,8 +244,8 @@ def _describe_death(rank: int, ended: os.waitid_result) -> str:
 def _first_error(keys: dist.Store) -> ShardfitError | None:
     """Return the error that ended the job, or None if the store has none."""
     reported = verified(keys.get(REPORTED)) if keys.check([REPORTED]) else None
-    # A killed rank cannot report an error, and the other ranks then crash on their broken connections. The death is the
-    # real cause, so it takes priority over a reported crash.
+    # When a rank is killed, the other ranks crash on their broken connections, and report those crashes. The killed
+    # rank is the real cause, so report its death instead.
     if keys.check([DIED]) and (reported is None or reported.is_crash):
         return RunFailed(keys.get(DIED).decode())
     if isinstance(reported, Stopped) and (number := signals.received()):

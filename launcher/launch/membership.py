@@ -160,8 +160,8 @@ class Membership:
         try:
             return store.add("failures", 1) == 1
         except dist.DistError:
-            # The process that hosted the store has died, so the ranks cannot agree. The first rank of each node reports
-            # its own error.
+            # The store is gone, so the ranks cannot find out which of them failed first. Instead, local rank 0 on each
+            # node reports its own error.
             return self.local_rank == 0
 
     def report(self, error: ShardfitError, store: Any) -> None:

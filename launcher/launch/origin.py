@@ -17,7 +17,7 @@ def started_by_torchrun() -> bool:
 
 
 def sees_all_files() -> bool:
-    """Return whether this process can be sure to see the same files as the rest of the job.
+    """Return whether this process is sure to see the same file system as all of the job's other processes.
 
     This is False under torchrun or SLURM, where a file that is missing on this node may exist on another.
     """

@@ -38,8 +38,8 @@ class PlannedTask(RankTask):
 
     job: PlannedModel
     request: Request
-    # Runs the callbacks that the user passed to the Python API. None unless they were passed in this rank's own
-    # process.
+    # A function that runs the user's callbacks from the Python API. It is set only if the user's script is itself this
+    # rank, as under torchrun.
     notify: Notify | None = None
 
     @abstractmethod
@@ -50,7 +50,7 @@ class PlannedTask(RankTask):
     def on_this_node(self, node: str) -> Self:
         """Return a copy of the task whose file paths point into this node's caches.
 
-        This is needed on every node except the one that prepared the job.
+        The original paths are those of the node that prepared the job, so every other node has to call this.
         """
 
     def recording_an_early_end(self) -> AbstractContextManager[None]:

@@ -97,12 +97,12 @@ class Watchdog:
             # If the parent process was killed, exit, because nothing else would end this rank.
             if os.getppid() != self._parent:
                 os._exit(1)
-            # This timer is reset at the end of each pass in which the store is reachable and holds no error. So it
-            # measures the time since the job failed.
+            # Count the seconds since the job failed. While the store is reachable and holds no error, the end of this
+            # loop resets the count to 0.
             seconds_since_error += pause
             if seconds_since_error > _LINGERING_SECONDS:
-                # The job failed a while ago, so exit. torchrun's SIGTERM would not end this rank, which treats SIGTERM
-                # as a request to save a checkpoint.
+                # The job failed a while ago, and this rank is still running, so force it to exit. torchrun cannot end
+                # it with SIGTERM, because a rank treats SIGTERM as a request to save a checkpoint.
                 os._exit(1)
             # Ignore a lost connection to the store. The main thread will hit the same error, and report it.
             with suppress(dist.DistError):

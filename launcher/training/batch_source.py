@@ -66,7 +66,8 @@ class EpochBatches(BatchSource):
     def first_and_last(self, last_step: int) -> list[Batch]:
         """Return the batches of step 1 and of `last_step`.
 
-        The final check of the trained model measures its loss on them.
+        After training, the model's loss is measured on these two batches, to check that the model has not become far
+        worse.
         """
         return [next(self._starting_at(step - 1)) for step in sorted({1, last_step})]
 

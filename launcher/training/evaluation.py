@@ -47,15 +47,15 @@ def run_evaluation(job: Evaluation, sequences: SequenceSet, device: torch.device
             name, _, source = key.partition("/")
             section = result["sources"].setdefault(source, {}) if source else result
             section[prefix + name] = mean
-        # Perplexity makes sense only for a cross-entropy loss, and only objectives with such a loss report token
-        # accuracy.
+        # Add perplexity only if the loss is a cross-entropy. The `token_accuracy` metric shows this, because only
+        # cross-entropy objectives report it.
         if "token_accuracy" in means:
             result[f"{prefix}perplexity"] = math.exp(min(means["loss"], _LARGEST_EXPONENT))
     return result
 
 
 def _untrained(job: PlannedModel, spec: ModelSpec) -> PlannedModel:
-    """Return a copy of `job` with the same plan and data, but with the model `spec` and that model's own weights."""
+    """Return a copy of `job` that loads the model `spec` with its pretrained weights. The plan and data are kept."""
     return replace(job, spec=spec, weight_files=spec.source.weight_files(), resumed=None)
 
 

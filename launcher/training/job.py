@@ -17,8 +17,8 @@ class Reference:
     """The frozen reference model for DPO. If `spec` is None, the reference is the job's own model before training."""
 
     spec: ModelSpec | None
-    # A hash of the settings that determine the reference model's log-probabilities. It does not cover the tokenized
-    # data or the precision.
+    # A hash of the settings that determine the reference model's log-probabilities, for looking up cached values. The
+    # tokenized data and the precision also affect those values, but are not part of this hash.
     identity: str
 
 
@@ -66,8 +66,8 @@ class Job(PlannedModel):
     best_step: int | None = None
     # The step whose weights are already saved in the run's model/ folder, if any.
     model_step: int | None = None
-    # Whether the user passed callbacks to the Python API on rank 0. Callbacks add a collective, so every rank has to
-    # use this same value.
+    # Whether the user passed callbacks to the Python API on rank 0. If so, rank 0 broadcasts whether the callbacks
+    # asked to stop. All ranks must take part in that broadcast, so all use rank 0's value of this flag.
     has_callbacks: bool = False
     # Whether to write a PyTorch profiler trace of one step.
     profiles: bool = False

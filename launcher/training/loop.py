@@ -157,7 +157,7 @@ class TrainingLoop:
         self._call_back("save", line, self._job.folder.checkpoints.of_step(step))
 
     def _stop_if_due(self, cause: str | None) -> None:
-        """Raise `Stopped` if the ranks have agreed on a `cause` to stop, which is a signal or SLURM's time limit.
+        """Raise `Stopped` if `cause` is set. It names the signal or time limit that all ranks have agreed to stop for.
 
         After the last step, also raise `Stopped` if too little time is left to write the final model.
         """

@@ -45,16 +45,16 @@ def load_with_reference_scores(
     """
     assert job.reference
     scoring = ReferencePass(job, ends_within)
-    # Any two epochs' worth of consecutive steps include one whole epoch, and so every sequence. Later batches need not
-    # be looked at.
+    # Find the batches whose sequences need reference log-probabilities. Looking two epochs ahead is enough: even from
+    # the middle of an epoch, that covers one whole epoch, and so every sequence.
     upcoming = itertools.islice(batches.remaining(), 2 * batches.sequences.steps_per_epoch)
     for_the_final_check = batches.first_and_last(job.steps_done or 1)
     batches.sequences = scoring.attach(batches.sequences, itertools.chain(upcoming, for_the_final_check))
     if held_out:
         held_out = scoring.attach(held_out, [held_out.sequences])
 
-    # By default the reference is the model before training. A new run can then compute the reference's
-    # log-probabilities with the model that it is about to train, and need not load a second model.
+    # By default, DPO's reference model is the model before training. In a new run, the model to train still has those
+    # weights. So it can compute the reference log-probabilities itself, and no second model is loaded.
     is_its_own_reference = not job.reference.spec and not job.resumed
     if scoring.is_needed and not is_its_own_reference:
         spec = job.reference.spec or job.spec

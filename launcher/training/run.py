@@ -57,8 +57,8 @@ def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsW
         release_freed_memory(True)
         with signals.interruptible(job.folder.path, job.steps_done):
             trainer = load_trainer(job, device.torch_device(), activity)
-        # Returning freed memory to the operating system is slow. After loading, keep doing it only on a CPU rank that
-        # may run short of memory.
+        # Making malloc return freed memory to the operating system lowers memory use, but slows allocation. So after
+        # loading, leave it on only if this rank trains on the CPU and may run short of memory.
         release_freed_memory(device.type == "cpu" and planned.peak_bytes > planned.capacity_bytes / 8)
         return trainer
 
@@ -74,8 +74,8 @@ def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsW
         loop = TrainingLoop(job, trainer, batches, held_out, auditor, hardware, ends_within, notify)
         loop.run(memory)
 
-        # Check and save the final model: that of the best step if the run keeps one, and otherwise that of the last
-        # step.
+        # Check and save the final model. If the run keeps its best checkpoint, use the step with the lowest evaluation
+        # loss. Otherwise use the last step.
         result_step = loop.history.best or loop.steps_done
         if result_step != job.model_step:
             is_loaded = result_step == loop.steps_done

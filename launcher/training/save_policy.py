@@ -88,8 +88,9 @@ class SavePolicy:
 
         Every rank must call this.
         """
-        # Estimate the time to write the final model from the time of a checkpoint save. All ranks shared the writing of
-        # a checkpoint, whereas rank 0 writes the model alone. The model is at most half the size of a checkpoint.
+        # Estimate the time to write the final model from the time of a checkpoint save. Multiply by the number of
+        # ranks, because they write a checkpoint in parallel, whereas rank 0 writes the model alone. Divide by 2,
+        # because the model has no optimizer state, and is at most half the size of a checkpoint.
         seconds = (self._save_seconds or 0) * dist.get_world_size() / 2
         is_short = dist.get_rank() == 0 and self._ends_within(seconds + MARGIN_SECONDS / 2)
         vote = torch.tensor([is_short], dtype=torch.int64)
@@ -111,5 +112,6 @@ class SavePolicy:
             is_due = time.monotonic() - self._saved_at >= AUTO_SAVE_SECONDS
         if is_due or step == self._steps:
             return True
-        # A run that may reach its time limit saves once early, to measure how long a save takes.
+        # If no save has been timed yet and the run may reach its time limit, save now. The duration of this save tells
+        # us how long before the limit the run has to stop.
         return self._save_seconds is None and self._ends_within(2 * max(self._step_seconds) * (self._steps - step))

@@ -54,8 +54,8 @@ class Saver:
         pieces = (piece for shard in engine.optimizer_shards() for piece in pieces_of(shard, job.recipe.optimizer))
         try:
             files = save_pieces(pieces, draft, activity.beat)
-        # A write error on any rank is raised on every rank. No rank may exit until rank 0 has deleted the partial
-        # checkpoint, to free its disk space.
+        # `save_pieces` raises on every rank if any rank fails to write. Rank 0 deletes the partial checkpoint to free
+        # its disk space. The other ranks wait for that, because their exit could get rank 0 killed.
         except OSError:
             if dist.get_rank() == 0:
                 store.clear_up()

@@ -86,8 +86,8 @@ class Trainer:
     ) -> StepResult:
         """Take one optimizer step on `batch`.
 
-        The whole step is queued on the device, and the `upcoming` batch is prepared, before any result is read.
-        So the device never waits for the host.
+        To keep the device busy, the host first queues the whole step and prepares the next batch, `upcoming`. Only then
+        does the host read the results, which makes it wait for the device.
         """
         if self._prefetched and self._prefetched[0] is batch:
             local = self._prefetched[1]

@@ -1,9 +1,8 @@
-"""Model FLOPs utilisation (MFU): the FLOPs that a step needs, divided by the devices' peak FLOPs in the same time.
+"""Model FLOPs utilisation (MFU): the model's useful FLOPs per second, as a fraction of the devices' peak rate.
 
 Only the FLOPs that the model itself needs are counted. Recomputation, padding and gradients of frozen weights are left
 out. Attention is counted only for the query-key pairs that are not masked. The output head is counted only for the
-tokens that contribute to the loss.
-"""
+tokens that contribute to the loss."""
 
 from collections import Counter
 from collections.abc import Sequence

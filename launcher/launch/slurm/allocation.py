@@ -10,7 +10,8 @@ from launcher.errors import BadInput, Refusal
 from launcher.launch.slurm.lineage import has_terminal, is_in_batch_script
 from launcher.utils.units import counted
 
-# Step ids from this one up are reserved, for the batch script and for salloc's shell.
+# SLURM gives the batch script and salloc's shell special step ids, from this value up. A step that srun starts has a
+# lower id.
 _LAST_REAL_STEP = 0xFFFFFFF0
 # The ports that the job's key-value store may use. They are below Linux's ephemeral range, and exclude torchrun's
 # default port.
@@ -42,7 +43,10 @@ def gpu_count(written: str) -> int:
 
 
 def gpus_per_task() -> int:
-    """Count the GPUs asked for each task. In newer versions of SLURM, only SLURM_TRES_PER_TASK says so."""
+    """Return the number of GPUs that the job requested per task.
+
+    Newer versions of SLURM give this number only in SLURM_TRES_PER_TASK.
+    """
     resources = re.findall(r"\bgres[/:]gpu[:=][^,]*", os.environ.get("SLURM_TRES_PER_TASK", ""))
     return gpu_count(",".join(resources)) or gpu_count(os.environ.get("SLURM_GPUS_PER_TASK", ""))
 
@@ -70,8 +74,8 @@ class Allocation:
     """The SLURM job that this process runs in."""
 
     id: int
-    # The id to pass to squeue and scontrol, such as "12", or "12_3" for task 3 of a job array. The `id` field is not
-    # safe for this, because the last task of an array has the same id as the whole array.
+    # The id to pass to squeue and scontrol, such as "12", or "12_3" for task 3 of a job array. Do not pass the `id`
+    # field. For an array's last task, `id` equals the array's own id, so the command would act on the whole array.
     name: str
     array_task: str | None
     nodes: int
@@ -79,10 +83,10 @@ class Allocation:
     # Whether this process runs on one of the job's compute nodes. It is False in salloc's shell, which runs on a login
     # node.
     is_on_a_node: bool
-    # Whether this process runs in the interactive shell of an `srun --pty`. That shell's job step already holds the
-    # job's resources.
+    # Whether this process runs in the interactive shell of an `srun --pty`. That shell already holds the job's
+    # resources, so a further srun needs --overlap.
     is_shell: bool
-    # The job step of the srun that started this process as a task, or None if this process is not such a task.
+    # The SLURM job step that this process is a task of. None if srun did not start this process.
     step: Step | None
 
     @classmethod
@@ -142,9 +146,9 @@ class Allocation:
             )
 
     def check_torchrun(self, launchers: int) -> None:
-        """Raise `Refusal` unless the torchrun processes that srun started form a single job that covers all nodes.
+        """Raise `Refusal` unless all the torchrun processes joined one job, and that job uses every allocated node.
 
-        `launchers` is the number of torchrun processes that have joined this process's job.
+        srun starts one torchrun process per task. `launchers` is the number of them that joined this process's job.
         """
         if self.step and self.step.tasks > launchers:
             raise Refusal(
@@ -159,7 +163,8 @@ class Allocation:
 def _is_shell_of_a_step() -> bool:
     """Return whether this process runs in the interactive shell of an `srun --pty`.
 
-    Tasks and batch jobs that are started from such a shell inherit its variables, but must not count as that shell.
+    SLURM_PTY_PORT alone does not prove it, because any srun task or batch job started from that shell inherits the
+    variable.
     """
     could_be_a_task = os.environ.get("ENVIRONMENT") == "BATCH" or number("SLURM_STEP_NUM_TASKS") > 1
     return "SLURM_PTY_PORT" in os.environ and (has_terminal() or not could_be_a_task)

@@ -13,11 +13,11 @@ _OF_OUTPUT = ("SLURM_LABELIO", "SLURM_STDOUTMODE", "SLURM_STDINMODE", "SRUN_OUTP
 # Matches the SLURM_ variables that are always passed on to sbatch. They locate the cluster or hold the user's own
 # settings, and do not describe the current job.
 _NOT_OF_A_JOB = re.compile(r"SLURM_(CONF.*|CLUSTERS|JWT|HINT|UMASK|DEBUG_FLAGS|MPI_TYPE|ACCOUNT|BINDIR|HOME|ROOT)")
-# sbatch also reads each flag from a variable, usually SBATCH_ plus the flag's name in capitals. These flags are the
-# exceptions, each with the suffix of its variable.
+# sbatch can also read each flag from an environment variable, such as SBATCH_PARTITION for --partition. These flags
+# have irregular variable names. For example, --time is read from SBATCH_TIMELIMIT.
 _SBATCH_SPELLINGS = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "array": "ARRAY_INX", "switches": "REQ_SWITCH"}
-# The SBATCH_ variables for these flags are removed even if the script does not set the flag. Such a variable would
-# change the job from what was planned, or hide the job's log or id.
+# sbatch can read these flags from SBATCH_ environment variables, which are always removed before submitting. They would
+# make the job differ from its plan, or hide the job's log or id.
 _ALWAYS_OURS = (
     *MEMORY, "array", "gpus", "gpus-per-node", "gpus-per-task", "gres", "gpu-bind", "tres-bind", "tres-per-task",
     "cpus-per-gpu", "error", "requeue", "no-requeue", "wait",
@@ -43,8 +43,8 @@ def for_sbatch(script: str) -> tuple[dict[str, str], list[str]]:
     """
     flags = [*re.findall(r"^#SBATCH --([a-z-]+)", script, re.MULTILINE), *_ALWAYS_OURS]
     overriding = {f"SBATCH_{_SBATCH_SPELLINGS.get(flag, flag.upper().replace('-', '_'))}" for flag in flags}
-    # When submitting from inside another job, remove all SLURM variables. Otherwise the new job would inherit the
-    # current job's task count, memory and CPU binding.
+    # When submitting from inside another job, remove the SLURM variables that describe that job. Otherwise the new job
+    # would inherit its task count, memory and CPU binding.
     inherited = _without(("SLURM_", "SLURMD_", "SRUN_") if "SLURM_JOB_ID" in os.environ else OF_A_STEP)
     kept = {name: value for name, value in os.environ.items() if name in inherited or _NOT_OF_A_JOB.fullmatch(name)}
     return {name: value for name, value in kept.items() if name not in overriding}, sorted(overriding & kept.keys())

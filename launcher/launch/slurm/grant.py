@@ -15,9 +15,9 @@ log = logging.getLogger(__name__)
 
 
 def check_every_gpu_works(hardware: Hardware, allocation: Allocation | None) -> None:
-    """Raise `Refusal` if the run would leave some of the SLURM job's GPUs idle.
+    """Check that the run uses all of the SLURM job's GPUs.
 
-    If the idle GPUs may be meant for other runs in the same job, only log a warning.
+    If some would be idle, raise `Refusal`, or only log a warning if other runs in the same job may be using them.
     """
     if not allocation or not hardware.on_gpus:
         return
@@ -58,9 +58,10 @@ def granted_gpus(allocation: Allocation) -> int:
 
 
 def _may_be_one_of_several(allocation: Allocation) -> bool:
-    """Return whether this run may be one of several in its SLURM job, so that the idle GPUs may be for the others.
+    """Return whether other runs may share this SLURM job, and so may be using the GPUs that this run leaves idle.
 
-    That is assumed for a single task on one node, unless that task is the job's only srun step.
+    A run with several nodes or several srun tasks is assumed to be alone. So is a run that was started by the job's
+    only srun call. Any other run may be sharing the job.
     """
     if allocation.nodes > 1 or (allocation.step and allocation.step.tasks > 1):
         return False

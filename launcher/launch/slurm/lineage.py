@@ -46,8 +46,8 @@ def is_what_the_job_runs(job: int) -> bool:
     between, step = _lineage(psutil.Process())
     if "ipykernel" in sys.modules or os.environ.get("JPY_PARENT_PID") in {str(process.pid) for process in between}:
         return False
-    # No slurmstepd is visible, as happens inside a container. The ancestors then prove nothing, so only rule out
-    # Jupyter.
+    # SLURM's slurmstepd daemon is not among the visible ancestors, as happens inside a container. So we cannot tell
+    # what started this process. Assume that the batch script did, unless this process runs under Jupyter.
     if step is None:
         return "JPY_PARENT_PID" not in os.environ
     if has_terminal() or not all(map(_is_wrapper, between)):
@@ -56,7 +56,7 @@ def is_what_the_job_runs(job: int) -> bool:
 
 
 def _lineage(process: psutil.Process) -> tuple[list[psutil.Process], str | None]:
-    """Return the ancestors of `process` below SLURM's slurmstepd daemon, and the name of that daemon's job step.
+    """Return the ancestors of `process`, up to but excluding SLURM's slurmstepd daemon, and the job step's name.
 
     The step name is a string such as "batch" or "0". It is None if no slurmstepd is among the ancestors.
     """
@@ -76,8 +76,8 @@ def _is_wrapper(process: psutil.Process) -> bool:
             return bool(_WRAPPERS.fullmatch(program))
         script = next((word for word in process.cmdline()[1:] if not word.startswith("-")), "")
         return bool(_PYTHON_WRAPPERS.fullmatch(Path(script).name))
-    # Treat a process that cannot be inspected as a wrapper. It has either ended, or belongs to root, like the program
-    # that starts a container.
+    # The process cannot be inspected, so assume that it is a wrapper, which only runs the command that it is given.
+    # Such a process has either ended or belongs to root, as a container runtime does.
     return True
 
 

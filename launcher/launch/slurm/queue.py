@@ -131,9 +131,10 @@ class TimeLimit:
 
 
 def requeue_if_due(stop: Stopped, allocation: Allocation) -> None:
-    """Requeue a stopped job if it qualifies, and put a sentence for the user about what happens next in `stop.outlook`.
+    """Requeue the SLURM job if it stopped for its time limit or a warning signal, and may be requeued.
 
-    Once the job is requeued, SLURM ends its current processes at once.
+    `stop.outlook` is set to a sentence that tells the user what happens next. Once the job is requeued, SLURM ends its
+    current processes at once.
     """
     is_hopeless = _count_fruitless(stop, allocation) >= MAX_FRUITLESS_RESTARTS
     # Retry when a requeue is expected, because a busy SLURM controller drops some calls.
@@ -177,9 +178,9 @@ def _requeue(stop: Stopped, allocation: Allocation, is_hopeless: bool) -> str | 
 
 
 def _count_fruitless(stop: Stopped, allocation: Allocation) -> int:
-    """Record whether this start of the job saved any progress.
+    """Record whether the job saved any progress since SLURM last started or restarted it.
 
-    Returns the number of starts in a row that saved none.
+    Returns the number of consecutive starts that saved no progress.
     """
     # The count of starts without progress is kept in the run folder. A job that was stopped before it knew its run
     # folder keeps the count in the cache instead.

@@ -19,14 +19,15 @@ from launcher.launch.slurm.site import Site
 from launcher.parallel.plans import Plan
 from launcher.preparation.request import Request
 
-# The job asks for this multiple of its predicted host memory, for the page cache and for errors in the prediction.
+# The job requests its predicted host memory times this factor. The extra is for the page cache and for errors in the
+# prediction.
 _SPARE_MEMORY = 1.25
 # Bytes of host memory for the ranks' parent process, which reads the data, plans and supervises. A GPU job needs more,
 # because a CUDA build of torch is larger.
 _LAUNCHER_BYTES = {"gpu": 3 * 2**30, "cpu": 2**30}
 _TOKENIZING_BYTES_PER_CORE = 2**28
-# The assumed size of the largest weight file. Room for two such files is requested, because SLURM's memory limit also
-# counts a file that is memory-mapped for reading, and a file that has not yet been flushed to disk.
+# The assumed size of the largest weight file. The job requests extra host memory for two such files, one being read and
+# one being written. SLURM counts both memory-mapped files and unflushed writes towards the job's memory limit.
 _LARGEST_FILE_BYTES = 5 * 10**9
 # Variables that the script exports, so that the job finds what `submit` has downloaded and tokenized.
 _PASSED_ON = ("SHARDFIT_CACHE", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
@@ -36,7 +37,8 @@ _PASSED_ON = ("SHARDFIT_CACHE", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
 class Entry:
     """One run in an sbatch script.
 
-    `arguments` are passed to `shardfit train`. They are the path of the run's copy of the recipe, and then overrides.
+    `arguments` are passed to `shardfit train`. The first is the path of the recipe file that was copied into the run
+    folder, and the rest are `key=value` overrides.
     """
 
     request: Request

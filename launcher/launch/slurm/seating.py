@@ -22,8 +22,8 @@ class Task:
     # The devices that are visible to this task.
     hardware: Hardware
     cores: frozenset[int]
-    # The total number of GPUs that srun holds on this node. It is set only if SLURM binds each task to a subset of
-    # those GPUs, and is 0 otherwise.
+    # The number of GPUs that all of srun's tasks on this node have together, if SLURM lets each task see only its own
+    # GPUs. Otherwise 0.
     held_gpus: int = 0
 
 

@@ -18,7 +18,8 @@ from launcher.recipe.files import read_mapping
 from launcher.recipe.values import Count
 
 _FOLDERS = {"runs": "SHARDFIT_RUNS", "cache": "SHARDFIT_CACHE", "hf_home": "HF_HOME"}
-# sbatch flags that `directives` may not set, because the job would then differ from its plan.
+# sbatch flags that the user may not add through `directives`. They would make the job differ from the one that was
+# planned, for example in its number of GPUs.
 _PLANNED = ("nodes", "ntasks", "ntasks-per-node", "gpus", "gpus-per-node", "gpus-per-task", "array", "wrap")
 
 

@@ -24,8 +24,8 @@ from launcher.utils import signals
 # The prefix of the output line that carries the job's result, to tell that line from anything else that the tasks
 # print.
 MARK = b"shardfit-outcome:"
-# These variables are removed from srun's environment when we start one task per node. They describe the resources of
-# each task as the job first requested them, and would conflict with our flags.
+# These variables are removed from srun's environment when we start one task per node. They hold the per-task CPU and
+# GPU settings of the user's original request, which would conflict with the flags that we pass to srun.
 _PER_TASK = (
     "SLURM_CPUS_PER_TASK",
     "SLURM_TRES_PER_TASK",

@@ -142,10 +142,10 @@ def _exchange_tasks(this: Task | ShardfitError, rendezvous: Rendezvous, step: St
 
 
 def _leave(rendezvous: Rendezvous, step: Step) -> None:
-    """Wait for the other tasks before exiting.
+    """Wait until all of srun's tasks have finished their work, before this task exits.
 
-    Task 0 exits last, because it hosts the key-value store. The other tasks also wait for task 0, which may still be
-    requeueing the job.
+    That includes task 0, which may still be requeueing the job. Task 0 then exits last, because it hosts the key-value
+    store.
     """
     with suppress(dist.DistError):
         if rendezvous.keys.add("parted", 1) == step.tasks:

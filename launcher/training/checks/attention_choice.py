@@ -25,8 +25,8 @@ from launcher.training.checks.kernel_checks import attention_error
 
 log = logging.getLogger(__name__)
 
-# A kernel replaces one that the plan ranked higher only if it takes less than this fraction of that kernel's time. The
-# margin keeps timing noise from deciding the choice.
+# The kernels are tried in order of preference. A later kernel is chosen only if its time is below this fraction of the
+# time of the current choice. The margin keeps timing noise from deciding the choice.
 _WORTH_SWITCHING = 0.95
 # Kernels are timed on at most this many tokens per rank. Their throughput does not change beyond that.
 _MOST_TIMED_TOKENS = 32768
@@ -35,7 +35,7 @@ _REPEATS = 3
 
 @dataclass(frozen=True)
 class AttentionTrial:
-    """The candidate attention kernels, in the plan's order, and a typical micro-batch to time them on."""
+    """The candidate attention kernels, most preferred first, and a typical micro-batch to time them on."""
 
     kernels: tuple[str, ...]
     precision: Precision
@@ -45,9 +45,9 @@ class AttentionTrial:
 
     @classmethod
     def of(cls, plan: Plan, choice: KernelChoice, traits: Traits, document_lengths: np.ndarray) -> "AttentionTrial":
-        """Build a trial whose documents all have the dataset's token-weighted median length.
+        """Build the inputs for timing the attention kernels, as a micro-batch of equally long documents.
 
-        Half of the dataset's tokens are in documents of at most that length.
+        The length is the dataset's token-weighted median: half of all tokens are in documents of at most that length.
         """
         sites = tuple(site for name, site in traits.attention.items() if traits.layer_of(name) in choice.layers)
         ranks = plan.layout.context
@@ -131,8 +131,8 @@ def attention_seconds(kernel: Kernel, trial: AttentionTrial, device: torch.devic
     """Time one rank's attention over all layers, forward and backward, without the communication."""
     shards = zigzag_shards(trial.lengths, trial.ring_ranks)
     total = 0.0
-    # Maps each round of ring attention that is timed to the number of rounds that it represents. All rounds after the
-    # first cost the same, so only one of them is timed.
+    # The rounds of ring attention to time, as {round: multiplier for its time}. All rounds after round 0 cost the same,
+    # so round 1 stands in for them all. With 4 ranks, this is {0: 1, 1: 3}.
     rounds = {0: 1, 1: trial.ring_ranks - 1} if trial.ring_ranks > 1 else {0: 1}
     for site, layers in Counter(trial.sites).items():
         make = partial(torch.randn, dtype=DTYPES[trial.precision], device=device)

@@ -1,8 +1,7 @@
 """The audit, which proves that every device is in use by comparing each rank's weights and work with the plan.
 
-Ranks report the bytes of their weights and the document positions that entered their model. The run fails if a rank
-holds too much of a sharded model, or if any position of the step was computed twice or not at all.
-"""
+Each rank reports the bytes of its weights, and which tokens of which documents it processed. The run fails if a rank
+holds too much of a sharded model, or if any token of the step was processed twice or not at all."""
 
 import logging
 from collections import Counter, defaultdict
@@ -35,7 +34,7 @@ _STRAGGLING = 1.5
 # No warning about a slow rank is logged if that rank computed for fewer seconds than this. Shorter timings are too
 # noisy to compare.
 _SECONDS_TO_JUDGE_BY = 2.0
-# Positions of a document that a rank computed, as (start, stop, rank).
+# A range of token positions within a document, and the rank that processed the range: (start, stop, rank).
 _Work = tuple[int, int, int]
 
 
@@ -57,7 +56,7 @@ class RankAudit:
 @dataclass(frozen=True)
 class _Report:
     audit: RankAudit
-    # The document positions that the rank computed in the last step.
+    # The ranges of tokens, within their documents, that the rank processed in the last step.
     token_ranges: list[DocumentRange]
     # The seconds that the rank spent computing, and the number of tokens that it processed, since the previous audit.
     busy_seconds: float
@@ -190,15 +189,19 @@ class Auditor:
         return None
 
     def _unsharded_bytes(self) -> int:
-        """Return an upper bound on the bytes of small weights that a user's DeepSpeed config keeps unsharded."""
+        """Return an upper bound on the bytes of weights that DeepSpeed leaves unsharded.
+
+        A user's DeepSpeed config can set a size below which each weight is kept whole on every rank.
+        """
         zero_config = (self._plan.deepspeed or {}).get("zero_optimization", {})
         threshold = zero_config.get("stage3_param_persistence_threshold", 0)
         return int(4 * threshold * sum(1 for _ in self._engine.model.parameters()))
 
     def _wrong_work(self, positions: dict[int, range], batch: Batch, sequences: SequenceSet) -> str | None:
-        """Return a message if a rank did no work or the step's tokens were not all computed once, and otherwise None.
+        """Check that the ranks did exactly the step's work. Returns a message about the first problem, or None.
 
-        Every pipeline stage must have computed each position of each of the step's documents exactly once.
+        Each rank must have done some work, if the batch is large enough. Each pipeline stage must have processed every
+        token of the step exactly once.
         """
         layout = self._plan.layout
         copies = Counter(document for sequence in batch for document in sequence)
@@ -225,8 +228,8 @@ class Auditor:
         others = [report for report in self._reports if report is not slowest and report.tokens]
         if self._has_warned or not others or slowest.busy_seconds < _SECONDS_TO_JUDGE_BY:
             return
-        # If the slowest rank had more tokens than another rank, scale up the other rank's time to match. Extra tokens
-        # are no sign of a slow device.
+        # Find the other ranks' median compute time. A rank that had fewer tokens than the slowest rank has its time
+        # scaled up in proportion, so that a rank is not reported as slow just for having more tokens.
         usual = median(other.busy_seconds * max(1, slowest.tokens / other.tokens) for other in others)
         if slowest.busy_seconds < _STRAGGLING * usual:
             return
@@ -250,9 +253,10 @@ class Auditor:
 
 
 def _by_copy(token_ranges: list[_Work], copies: int, start: int) -> list[list[_Work]]:
-    """Divide the sorted token ranges that were computed for a document into one list for each copy of the document.
+    """Split the token ranges that the ranks processed for one document into one list for each copy of the document.
 
-    A step can contain several copies of a document, because a weighted data source may repeat documents.
+    A step can contain several copies of a document, because a weighted data source may repeat documents. `token_ranges`
+    must be sorted.
     """
     by_copy: list[list[_Work]] = [[] for _ in range(copies)]
     for token_range in token_ranges:

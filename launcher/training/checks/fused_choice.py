@@ -29,8 +29,9 @@ from launcher.training.checks.kernel_checks import (
 
 log = logging.getLogger(__name__)
 
-# The number of rows for each expert in the test input of the grouped matmul. One expert has no rows, and one has enough
-# for several tiles. Every expert with rows has a partly filled last tile.
+# The number of rows (tokens) for each expert in the test input of the grouped matmul. The values cover the edge cases:
+# an expert with no rows, an expert that spans several kernel tiles, and counts that are not a multiple of the tile
+# size.
 _EXPERT_ROWS = (5, 0, 139, 1)
 
 
@@ -68,8 +69,8 @@ def choose_fused_kernels(
 
 
 def _problem_on_any_rank(device: Device, operation: str, name: str, used: KernelsInUse) -> str | None:
-    # A plain PyTorch implementation needs no check here. It is either the model's own code, or is tested by
-    # `check_kernels`. The grouped matmul is the exception.
+    # Skip the plain PyTorch implementations, which are either the model's own code or are tested by `check_kernels`.
+    # The plain grouped matmul is neither, so it is tested here.
     if name == PLAIN and operation != kernels.GROUPED_MATMUL:
         return None
     measure = partial(fused_error, operation, name, used, device.torch_device())
@@ -111,8 +112,8 @@ def _grouped_errors(name: str, dtype: torch.dtype, device: torch.device) -> floa
 def _grouped_error(name: str, height: int, width: int, dtype: torch.dtype, device: torch.device) -> float:
     """Return the worst relative error of a grouped matmul kernel's forward and backward matmuls.
 
-    The check also catches a kernel that leaves stale memory, instead of zeros, in the gradient of an expert with no
-    rows.
+    One expert in the test input gets no tokens, so its weight gradient must be zero. This catches a kernel that leaves
+    that gradient uninitialised.
     """
     matmul = GROUPED_MATMULS[name]
     counts = torch.tensor(_EXPERT_ROWS)

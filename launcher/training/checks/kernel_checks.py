@@ -42,8 +42,8 @@ from launcher.parallel.sequence_shards import EARLY, LATE, TokenRange, shard_len
 from launcher.recipe.schema import OptimizerSection
 from launcher.utils.libraries import load_bitsandbytes
 
-# The attention check splits its first test document into two token ranges, each with this many tokens. The length for
-# GPUs spans several kernel tiles, and is long enough for the cuDNN kernel to be used.
+# The attention check splits its first test document into two halves. These constants give the number of tokens in each
+# half. The length for GPUs spans several kernel tiles, and is long enough for the cuDNN kernel to be used.
 _RANGE_LENGTH_ON_CPU = 23
 _RANGE_LENGTH_ON_GPU = 1024
 _SHORT_DOCUMENTS = (1, 27)
@@ -53,7 +53,7 @@ _SHORT_DOCUMENTS = (1, 27)
 class KernelsInUse:
     """The job's settings that decide which kernels are checked at start-up, and with what inputs.
 
-    Kernels that the plan picks by name, such as the attention kernel, are listed in the plan instead.
+    This does not cover operations that have several candidate kernels, such as attention. `Plan.kernels` lists those.
     """
 
     precision: Precision
@@ -94,8 +94,8 @@ def check_kernels(device: Device, used: KernelsInUse) -> str | None:
 def attention_error(kernel: str, site: AttentionSite, dtype: torch.dtype, device: torch.device) -> float:
     """Return an attention kernel's worst relative error, with and without a sliding window.
 
-    The test input's first document is split into two token ranges, so that the test covers every kind of attention
-    block that `find_blocks` makes.
+    The first test document is split into two halves, as ring attention would split it. So the test covers both causal
+    attention within a half, and attention from the second half to the first.
     """
     half = _RANGE_LENGTH_ON_CPU if device.type == "cpu" else _RANGE_LENGTH_ON_GPU
     shard = [
@@ -168,8 +168,9 @@ def _head_error(
 def optimizer_error(used: KernelsInUse, dtype: torch.dtype, device: torch.device, fused: Collection[str] = ()) -> float:
     """Run two optimizer steps, and return the relative error of the resulting weights.
 
-    In the first step the gradient divisor is inf, so the optimizer must skip that step. The second step is then the
-    first real update, whose result is known: every optimizer except SGD moves each weight by the learning rate.
+    The first step imitates a gradient overflow, by dividing the gradients by inf, and the optimizer must skip it. The
+    second step is then the first real update, whose result is known: every optimizer except SGD moves each weight by
+    the learning rate.
     """
     assert used.optimizer
     settings = used.optimizer.model_copy(update={"eps": 1e-8})
@@ -192,8 +193,8 @@ def _quantized_error(used: KernelsInUse, dtype: torch.dtype, device: torch.devic
     errors = []
     for shape in (torch.Size([30, 128]), torch.Size([80, 48])):
         levels = load_bitsandbytes().functional.get_4bit_type("nf4", device="cpu")[torch.randint(16, (60, 64))]
-        # Make 1 the largest value of each quantization block. The block's scale is then exactly the power of two that
-        # the next line draws.
+        # Put a 1 in every quantization block, as the block's largest value. The next line multiplies each block by a
+        # power of two. Quantizing then finds exactly that power as the block's scale, and causes no rounding error.
         levels[:, 0] = 1
         weight = (levels * 2.0 ** torch.randint(-3, 1, (60, 1))).view(shape)
         four_bit = FourBit(shape, dtype, nested=False)
