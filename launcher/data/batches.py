@@ -157,8 +157,8 @@ def padded_batches(groups: Batch, lengths: np.ndarray, room: int, least: int, ra
     batches: list[Batch] = []
     rows = width = 0
     for group in sorted(groups, key=longest, reverse=True):
-        # Start a new micro-batch if this group does not fit in the current one, or if the group is under half the
-        # padded width, since its rows would then be mostly padding.
+        # `width` is the length to which the current micro-batch's rows are padded. Start a new micro-batch if this
+        # group does not fit, or if its documents are shorter than half of `width` and so would be mostly padding.
         if not batches or (rows + len(group)) * width > room or 2 * longest(group) < width:
             batches.append([])
             rows, width = 0, longest(group)

@@ -53,8 +53,8 @@ _SHAPES: dict[str, dict[str, tuple[str, ...]]] = {
 }
 # The two formats for preference pairs: as text and as token ids. `data.format=preference` accepts either.
 PAIR_SHAPES = ("preference", "preference_tokens")
-# In ms-swift's preference data, only the rejected reply has a column that is named for it. The chosen reply is read
-# from the first of these columns that the row has.
+# ms-swift's preference data has a `rejected_response` column, but no column named `chosen`. The chosen reply is read
+# from one of these columns. If a row has several, the one listed first is used.
 _UNMARKED_CHOSEN = ("response", "completion", "answer", "output", "messages", "conversations", "conversation")
 # A placeholder in a `data.columns` template, such as {Subject}. Double braces stand for literal braces.
 TEMPLATE_NAME = re.compile(r"\{(?P<escaped>\{[^{}]*\})\}|\{(?P<name>[^{}]+)\}")
@@ -119,8 +119,8 @@ def header_score(source: Source, names: list[str]) -> float:
     placeholders = {
         text: {plain_name(match["name"] or "") for match in TEMPLATE_NAME.finditer(text)} for text in mapped.values()
     }
-    # A `data.columns` template such as "{Subject}: {Body}" counts as a column that is present if any of its
-    # placeholders is in `names`.
+    # `data.columns` may build a field from a template such as "{Subject}: {Body}". Treat the template as an available
+    # column if the header, `names`, has either `Subject` or `Body`.
     present = (*names, *(template for template, used in placeholders.items() if used & plain))
     if any(not _missing(shape, _assign(shape, present, mapped)) for shape in _SHAPES):
         return math.inf
@@ -168,8 +168,8 @@ def _check_columns_exist(user_columns: dict[str, str], present: tuple[str, ...])
 
 def _likeliest_shapes(complete: dict[str, _Assignment], user_columns: dict[str, str]) -> list[str]:
     """Return the likeliest of the data formats that a row fits. If several are returned, the row is ambiguous."""
-    # Prefer a single-example format to a preference format. Some preference data sets repeat the chosen reply in a
-    # `messages` column, which can then be read as an ordinary conversation.
+    # A row may fit both a preference format and a single-example format, for example with the columns `chosen`,
+    # `rejected` and `messages`. In that case use the single-example format, which reads `messages`.
     shapes = [shape for shape in complete if shape not in PAIR_SHAPES]
     if not shapes:
         # If a row holds a preference pair both as token ids and as text, use the token ids.
@@ -178,8 +178,8 @@ def _likeliest_shapes(complete: dict[str, _Assignment], user_columns: dict[str, 
     prompts = complete.get("prompt_completion", {}).get("prompt", [])
     if "alpaca" in shapes and list(map(plain_name, prompts)) == ["input"]:
         shapes.remove("prompt_completion")
-    # Prefer a data format that uses the fields which the user named in `data.columns`. The `system` field is ignored
-    # here, because most formats have it.
+    # If the user mapped a field in `data.columns`, such as `instruction`, prefer the formats that have that field. A
+    # mapping for `system` does not help to choose, because most formats have that field.
     named_parts = user_columns.keys() - {"system"}
     return [shape for shape in shapes if complete[shape].keys() & named_parts] or shapes
 
@@ -201,7 +201,7 @@ def names_a_prompt(names: list[str], mapped: dict[Any, str]) -> bool:
 
 
 def prompt_column(present: tuple[str, ...], mapped: dict[Any, str]) -> str | None:
-    """Return the prompt's column in a row that may have no reply, or None if that is unclear."""
+    """Return the name of the column that holds a row's prompt, or None if that is unclear. No reply is required."""
     for name in _prompt_names(mapped):
         if columns := _named(present, (name,)):
             return columns[0] if len(columns) == 1 else None
@@ -235,7 +235,10 @@ def _assign(shape: str, present: tuple[str, ...], mapped: dict[str, str]) -> _As
 
 
 def _assign_unmarked_chosen(assignment: _Assignment, present: tuple[str, ...]) -> None:
-    """Add the chosen reply's column to `assignment` for ms-swift data, which names only the rejected reply's column."""
+    """Find the column that holds the chosen reply in ms-swift's preference data, and add it to `assignment`.
+
+    Such data has no `chosen` column. It keeps the chosen reply in an ordinary column, such as `response`.
+    """
     chosen = next(filter(None, (_named(present, (name,)) for name in _UNMARKED_CHOSEN)), None)
     if not chosen:
         return

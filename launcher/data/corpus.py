@@ -177,8 +177,9 @@ def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Surve
             with _tokenizing_lock(folder):
                 if not _is_whole(folder):
                     shutil.rmtree(folder, ignore_errors=True)
-                    # If a job on another host creates `folder` in the meantime, keep that finished folder. Renaming our
-                    # draft to `folder` then raises an OSError, which is handled below.
+                    # A job on another host may create `folder` while we write our temporary folder, `draft`. The no-op
+                    # `make_way` leaves that job's folder in place. Renaming `draft` then raises an OSError, handled
+                    # below.
                     with drafted_folder(folder, make_way=lambda: None, is_shared=True) as draft:
                         write_corpus(draft, reader, survey, encoder, vocabulary)
     except OSError as error:

@@ -154,9 +154,10 @@ class Encoder:
 
     @cached_property
     def _heading_tokens(self) -> set[int]:
-        """The ids of special tokens that show, at the start of a raw text, that the text is a rendered conversation.
+        """The ids of the special tokens that the chat template writes, such as <|im_start|>.
 
-        These are the tokens that the chat template writes, except those that the tokenizer puts before every text.
+        A raw text that starts with one of these is probably a rendered conversation. Tokens that the tokenizer puts
+        before every text, such as <s>, are excluded.
         """
         tokenizer = self._tokenizer()
         written = {token for token, text in control_tokens(tokenizer).items() if text in str(tokenizer.chat_template)}

@@ -47,7 +47,7 @@ class Conversation:
 
     @property
     def asks_nothing(self) -> bool:
-        """Whether the prompt is empty: there is a user's turn, but every turn other than the assistant's is blank."""
+        """Whether the prompt is empty: a user's turn exists, but only the assistant's turns contain any text."""
         others = [message for message in self.messages if message["role"] != "assistant"]
         has_user_turn = any(message["role"] == "user" for message in others)
         return has_user_turn and not any(message["content"].strip() for message in others)

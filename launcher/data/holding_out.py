@@ -8,8 +8,8 @@ from launcher.data.corpus import Corpus
 from launcher.errors import BadInput
 from launcher.recipe.schema import Recipe
 
-# Holding out far more examples than `data.eval_fraction` asks for is an error, but only above this many examples. With
-# a tiny data set, it can happen by chance.
+# It is an error to hold out far more examples than `data.eval_fraction` asks for. That check is skipped if at most this
+# many examples are held out, because a tiny data set can overshoot by chance.
 _FEW_EXAMPLES = 5
 
 
@@ -50,9 +50,9 @@ def split_documents(corpus: Corpus, eval_corpus: Corpus | None, recipe: Recipe) 
 def _chosen_by_prompt(corpus: Corpus, fraction: float) -> np.ndarray:
     """Return a boolean mask of the documents to hold out, chosen by the hash of each document's prompt.
 
-    A document is held out if the hash is in the lowest `fraction` of all 64-bit values, so the choice depends only on
-    the prompt. To keep both sets non-empty with very little data, the prompt with the lowest hash is always held out,
-    and the prompt with the highest hash never is.
+    A document is held out if its hash is below `fraction * 2**64`. There are two exceptions, which keep both sets
+    non-empty with very little data: the prompt with the lowest hash is always held out, and the prompt with the highest
+    hash is always trained on.
     """
     keys = corpus.prompt_keys
     lowest, highest = keys.min(), keys.max()

@@ -27,7 +27,8 @@ def stored_examples(examples: Any, argument: str) -> Path:
         # Write the rows to a temporary file first. The final file's name includes a hash of all the rows, so it is not
         # known yet.
         with tempfile.TemporaryFile(dir=folder) as spool:
-            # Write a JSON array and not JSON Lines. A file with a single object might be misread as a table of columns.
+            # Write a JSON array and not JSON Lines. With only one row, a JSON Lines file would be a single object,
+            # which the reader might mistake for a whole table in the form {column: [values]}.
             spool.write(b"[")
             for number, row in enumerate(rows):
                 line = _line(row, f"{argument}[{number}]")

@@ -5,17 +5,17 @@ from array import array
 
 from launcher.data.examples import NO_TARGET, Conversation, Example, Pair, Text, Tokens
 
-# Examples are held out by the hash of their prompt. If the user has written fewer than this many characters before a
-# reply, the user's next turn counts as part of the prompt too. Otherwise all conversations that open with "Hello!"
-# would have the same hash.
+# Examples are held out by the hash of their prompt, which normally ends at the first reply. But then all conversations
+# that open with "Hello!" would have the same hash. So the hashed prompt extends over later turns until the user has
+# written at least this many characters.
 _LONGEST_GREETING = 24
 
 
 def example_keys(example: Example) -> tuple[int, int]:
-    """Return the hashes of an example's prompt and of the whole example.
+    """Return two hashes: one of an example's prompt, and one that identifies the whole example.
 
-    For a preference pair, the prompt's hash is returned twice. Pairs with the same prompt often share replies, so they
-    count as the same example.
+    A preference pair is identified by its prompt alone, so both hashes are then the prompt's. Pairs with the same
+    prompt often share a reply, so one must not be trained on while another is held out.
     """
     if isinstance(example, Pair):
         prompt = example_keys(example.chosen)[0]

@@ -33,9 +33,13 @@ class SplitPair:
 def split_pair(values: dict[str, Any], columns: dict[str, str]) -> SplitPair:
     """Split the `values` of a preference row into the prompt and the chosen and rejected replies.
 
-    Text in the `Human: ... Assistant: ...` style is first converted to turns. If the chosen or rejected column holds a
-    whole conversation, the prompt is the opening turns that the two columns share. Any extra turns in the prompt column
-    are put before those. Otherwise the prompt comes from the prompt column, with any reply at its end removed.
+    Text in the `Human: ... Assistant: ...` style is first converted to turns. There are then two cases.
+
+    If the chosen or rejected column holds a whole conversation, the prompt is the opening turns that the two columns
+    share. Any further turns that only the prompt column has are put in front.
+
+    If both columns hold only a reply, the prompt comes from the prompt column. A copy of either reply at the end of
+    that column is removed.
     """
     shared, columns = _prompt_parts(values, columns)
     prompt = shared.get("prompt")
@@ -89,8 +93,8 @@ def _begins_a_transcript(value: Any) -> bool:
 def _repeat_the_prompt(replies: list[Any], prompt: Any) -> bool:
     """Return whether replies in the `Human: ... Assistant: ...` style are whole conversations that repeat the prompt.
 
-    They are if both replies open with the same turn, or if a `Human:` turn contains the prompt. Otherwise such a reply
-    is itself the answer, for example to the prompt "Write a dialogue between a user and an assistant".
+    The result is true if both replies open with the same turn, or if a `Human:` turn contains the prompt. Otherwise the
+    dialogue is just the reply's content, as when the prompt is "Write a dialogue between a user and an assistant".
     """
     transcripts = [transcript_turns(reply) for reply in replies if is_transcript(reply)]
     if not transcripts:
@@ -120,7 +124,8 @@ def _gist(turn: Any, field: str) -> tuple[str, str, str]:
 def _shared_opening(sides: list[Any], columns: dict[str, str]) -> tuple[Turns, list[Any]]:
     """Split the chosen and rejected conversations, `sides`, into their shared opening turns and the rest of each.
 
-    One of the two may be just a reply. The opening is then all but the last turn of the other.
+    One side may be a whole conversation while the other is only a reply. The opening is then the whole conversation
+    without its last turn.
     """
     whole = [side for side in sides if _is_whole_conversation(side)]
     if len(whole) == 1:
@@ -149,16 +154,16 @@ def _with_unrepeated(prompt: Any, opening: Turns, field: str) -> Turns:
         return opening
     said = [_gist(turn, field) for turn in opening]
     if not are_turns(prompt):
-        # A plain-text prompt adds nothing if it is contained in one of the opening turns, or if it contains all of the
-        # user's opening turns.
+        # `opening` holds the turns that the chosen and rejected conversations start with. Skip a plain-text prompt that
+        # only repeats them: either one turn contains the prompt, or the prompt contains every user's turn.
         text = as_text(prompt, field).strip()
         questions = [words for role, words, _ in said if role == "user"]
         if any(text in words for _, words, _ in said) or (questions and all(words in text for words in questions)):
             return opening
     turns = _as_turns(prompt, "user", field)
     gists = [_gist(turn, field) for turn in turns]
-    # The prompt column adds nothing if all its turns are in `opening`. The same holds if it is `opening` followed by
-    # one of the replies, as the `messages` column is in many data sets.
+    # `opening` holds the turns that the chosen and rejected conversations start with. Skip a prompt column that only
+    # repeats those turns, or that repeats them and adds a reply, as the `messages` column of many data sets does.
     if gists[: len(said)] == said or set(gists) <= set(said):
         return opening
     has_system_turn = said[0][0] == "system"

@@ -43,9 +43,8 @@ def repeats_for(corpus: Corpus, documents: np.ndarray, weights: list[float]) -> 
 def mixed(corpus: Corpus, documents: np.ndarray, weights: list[float], seed: int) -> np.ndarray:
     """Return an epoch's document indices, with examples repeated so that each source's share matches its weight.
 
-    Each source is repeated a whole number of times, and a random sample of its examples makes up the remainder. The
-    examples of each source then get evenly spaced positions between 0 and 1, so sorting by position interleaves the
-    sources.
+    For example, a source that must be repeated 2.5 times contributes all its examples twice, plus a random half of
+    them. Each source's examples are spread evenly over the epoch.
     """
     random = np.random.RandomState(seed % 2**32)
     chosen, positions = [], []

@@ -75,8 +75,8 @@ class _Work:
 def _shared_prefix_length(chosen: np.ndarray, rejected: np.ndarray) -> int:
     """Return the length of the prefix that can be computed once for both documents of a preference pair.
 
-    The prefix is the leading tokens that are the same in both documents and are not followed by a target token in
-    either. `chosen` and `rejected` have shape [length, 2], and hold token ids and labels.
+    The prefix ends at the first position where the two documents' tokens differ, or where either document's next token
+    is a training target. `chosen` and `rejected` have shape [length, 2], and hold token ids and labels.
     """
     length = min(len(chosen), len(rejected))
     chosen, rejected = chosen[:length], rejected[:length]

@@ -1,9 +1,10 @@
 """Detecting columns that training would ignore although they matter, so that the run can stop and ask the user.
 
-Most unread columns are harmless. Four kinds are not: a good-or-bad verdict on the reply, a tie between the replies of a
-preference pair, a class label beside a text, and images, audio or video. Each kind is recognised by its values. A
-column's name matters only where the same values could be harmless, as 0 and 1 are in a column of ids.
-"""
+Most unread columns are harmless. Four kinds are not: a good-or-bad verdict on the reply, a tie between the replies
+of a preference pair, a class label beside a text, and images, audio or video.
+
+These are recognised mainly by their values. Where the values are ambiguous, the column's name decides. For example,
+0 and 1 are verdicts in a column named `correct`, but not in a column named `id`."""
 
 import re
 import shlex
@@ -32,8 +33,8 @@ _BAD = _words(
     "bad down thumbs_down thumbsdown thumb_down 👎 dislike disliked downvote downvoted rejected reject incorrect wrong "
     "unhelpful not_helpful undesirable fail failed poor unsafe harmful"
 )
-# Values that may mark a reply as bad. They count only if the column's other values, or the column's name, also suggest
-# a rating.
+# Values such as "no" and "0", which mark a reply as bad in a column of ratings but are harmless elsewhere. The column's
+# name and its other values decide whether it holds ratings.
 _NO = _words("false no n 0 -1 negative")
 _YES = _words("true yes y 1 +1 positive")
 _GOOD = _words(
@@ -97,7 +98,8 @@ class _Column:
     def place_of_media(self) -> str | None:
         """The file and line of the first row in which this column holds an image, audio or video, or None.
 
-        A value that could be either a file name or a sentence counts only if most of the column's values are like that.
+        A value such as "see the file cat.png" could be a file name or a sentence. Such values count as media only if
+        they make up over half of the column.
         """
         return self._first_media or (self._first_wordy_name if 2 * self._wordy_names > self.filled else None)
 
@@ -222,7 +224,7 @@ def _is_media(value: Any, name: str) -> bool:
 
 
 def _may_be_a_sentence(value: Any) -> bool:
-    """Return whether a value could be a sentence: it has three or more words and starts unlike a path or a list."""
+    """Return whether a value could be a sentence: it has three or more words, and the first has no slash or `[`."""
     words = value.split(maxsplit=2) if isinstance(value, str) else []
     return len(words) > 2 and not re.search(r"[/\\\[]", words[0])
 
@@ -241,8 +243,8 @@ def _bad_verdicts(column: _Column) -> list[str]:
     spellings = set(values.values())
     words = column.words
     is_named = bool(_NAMES_A_VERDICT.search(words))
-    # In a column named for a fault, such as `toxic`, true or a high score means a bad reply. A negation in the name, as
-    # in `non_toxic` or `error_free`, cancels this inversion.
+    # In a column with a name such as `toxic`, true or a high score means a bad reply. If the name is negated, as in
+    # `non_toxic` or `error_free`, true or a high score means a good reply, as usual.
     is_inverted = bool(_NAMES_A_FAULT.search(words)) != bool(_NEGATION.search(words))
     if spellings & _BAD and (is_named or spellings <= _BAD | _NO | _YES | _GOOD):
         return [value for value, spelling in values.items() if spelling in _BAD | _NO]

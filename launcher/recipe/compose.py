@@ -105,8 +105,8 @@ def compose_recipe(
         draft.apply(setting)
     for key in ("strategy.config", "strategy.device_map"):
         draft.anchor(key)
-    # Record the strategy and the other layout keys before applying the overrides. The recipe that a run saves for use
-    # on other hardware keeps only the values from the recipe files.
+    # Record the strategy and the speed and memory settings, such as `train.micro_batch_size`, before the command line
+    # overrides them. A run saves these earlier values in its recipe, since overrides may suit only this hardware.
     portable = {key: copy.deepcopy(draft.get(key)) for key in ("strategy", *LAYOUT_KEYS)}
     overrides = list(overrides)
     pending = override_settings(overrides)
@@ -115,8 +115,8 @@ def compose_recipe(
         group, _, inner = setting.key.partition(".")
         choices = [at for at, later in enumerate(pending) if later.key == f"{group}.name"]
         if group in GROUPS and choices and inner.partition(".")[0] not in draft.tree[group]:
-            # The key, such as method.rank, does not exist yet. Postpone it until after the later override that chooses
-            # the option, such as method=lora.
+            # In `method.rank=8 method=lora`, the key `method.rank` exists only once LoRA has been chosen. So postpone
+            # this override until after the one that makes the choice.
             pending.insert(choices[0] + 1, setting)
         else:
             draft.apply(setting)
@@ -283,8 +283,8 @@ class _Draft:
             )
         base = (key != "output.dir" and self.sources[key].folder) or Path.cwd()
         path = os.path.normpath(base / os.path.expanduser(value))  # noqa: PTH111 (Path raises for an unknown user)
-        # A data source such as org/name is taken for a data set on the Hub, unless it came from an environment
-        # variable. Such a variable may be private, so its value must never be sent to the Hub.
+        # A data source of the form org/name normally means a data set on the Hub. A value from an environment variable
+        # is always treated as a local path instead, because it may be private and must not be sent to the Hub.
         looks_like_hub_name = _HUB_DATA.fullmatch(value) and not _FILE_LIKE.fullmatch(value)
         is_hub_data = key in SOURCE_KEYS and not from_environment and looks_like_hub_name
         # Use os.path.exists, because Path.exists raises if the value is too long for a path, as a chat template may be.

@@ -63,9 +63,9 @@ def bundled_names() -> list[str]:
 def find_recipe(reference: str, folders: Sequence[Path], parents: Sequence[Found] = ()) -> Found:
     """Find a recipe by name, path or URL.
 
-    `parents` is the chain of recipe files whose `defaults:` lists led to this reference, with the direct parent last.
-    Those files are skipped in the search, so a recipe can extend another of the same name in a folder that is searched
-    later.
+    `parents` lists the recipe files whose `defaults:` lists led to this reference, with the direct parent last. Those
+    files are skipped in the search. So if `base.yaml` extends `base`, the search finds another recipe of that name in a
+    later folder.
     """
     near = parents[-1] if parents else None
     if is_url(reference):

@@ -81,7 +81,8 @@ class References:
         return self._resolve(value, (*chain, reference))
 
     def _environment(self, arguments: str, key: str) -> str:
-        # The `path` of an entry in a list of sources arrives here as data.path.path. Treat it as data.path.
+        # When `data.path` is a list of entries such as {path: ...}, an entry's path has the key `data.path.path` here.
+        # Treat that key as `data.path`.
         if key.count(".") == 2:
             key = key.removesuffix(".path")
         if key not in (*LOCAL_PATH_KEYS, *MAYBE_PATH_KEYS):

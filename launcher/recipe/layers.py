@@ -134,8 +134,8 @@ def _parse_override(text: str) -> tuple[str, Any]:
         return key, parse_mapping(re.sub(r":(?=\d+[,}])(?<!cuda:)", ": ", raw.replace(":cuda", ": cuda")), key)
     if key in SOURCE_KEYS and raw.startswith("[") and raw.endswith("]"):
         if "{" in raw or raw[1:2] in "'\"":
-            # The list is parsed as YAML, so add the space after each key's colon that YAML needs and Hydra's syntax
-            # omits.
+            # Hydra's syntax allows `[{path:a.csv}]`, but this list is parsed as YAML, which needs `[{path: a.csv}]`. So
+            # add a space after each key's colon.
             spaced = re.sub(r"([{,] ?[a-z_]+):", r"\1: ", raw)
             return key, parse_mapping(f"sources: {spaced}", key)["sources"]
         return key, [part.strip() for part in raw[1:-1].split(",")]

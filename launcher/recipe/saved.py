@@ -13,8 +13,8 @@ from launcher.recipe.interpolation import escape
 from launcher.recipe.schema import ADAPTER_KEYS, LAYOUT_KEYS, LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe
 from launcher.utils.digests import adapter_digest, content_digest
 
-# The keys that control how data is read. They are left out of the settings that identify a run, because their only
-# effect is on the examples, which are hashed separately.
+# The keys that control how data is read. They are not compared when deciding whether two runs are the same. They only
+# affect which examples are read, and a hash of the examples is compared instead.
 _READING_KEYS = tuple(
     f"data.{name}" for name in ("format", "columns", "drop_rows", "ignore_columns", "split", "subset", "limit")
 )
@@ -49,7 +49,9 @@ def recipe_yaml(recipe: Recipe, as_written: bool = False) -> str:
 def portable_yaml(recipe: Recipe, data_fingerprint: str | None = None) -> str:
     """Return the recipe as YAML that can be run on other hardware.
 
-    Command-line overrides of the strategy and other layout keys are left out, and `output.dir` is reset to `auto`.
+    The strategy and the speed and memory settings, such as `train.micro_batch_size`, get their values from the recipe's
+    files. Command-line overrides of them are ignored, since they may suit only this hardware. `output.dir` is reset to
+    `auto`.
     """
     tree = escape(_resolved(recipe))
     for key, value in recipe.portable_layout.items():
@@ -84,7 +86,10 @@ def _dump(tree: dict[str, Any]) -> str:
 
 
 def command_line_layout(recipe: Recipe) -> list[str]:
-    """List the overrides of the strategy and other layout keys that `portable_yaml` leaves out of this recipe."""
+    """List the hardware-specific settings that the command line changed, such as `train.micro_batch_size=2`.
+
+    `portable_yaml` omits these overrides from the recipe that a run saves.
+    """
     tree = recipe.model_dump(mode="json", exclude_unset=True)
     before = dict(recipe.portable_layout)
     before |= {f"strategy.{name}": value for name, value in before.pop("strategy").items()}

@@ -222,8 +222,8 @@ class DataSection(Section):
 class ObjectiveSection(Section):
     """The recipe's `objective` section.
 
-    The real defaults are in `OBJECTIVES`. The defaults below only fill the fields that the chosen objective does not
-    use.
+    Each objective's default values are in `OBJECTIVES`. The Python defaults below are only placeholders, for the fields
+    that the chosen objective does not use.
     """
 
     name: Annotated[str, Field(json_schema_extra={"enum": [*OBJECTIVES]})]
@@ -255,8 +255,8 @@ class ObjectiveSection(Section):
 class MethodSection(Section):
     """The recipe's `method` section.
 
-    The real defaults are in recipes/method/. The defaults below only fill the fields that the chosen method does not
-    use.
+    Each method's default values are in recipes/method/. The Python defaults below are only placeholders, for the fields
+    that the chosen method does not use.
     """
 
     name: Literal["full", "lora", "qlora"]
@@ -292,8 +292,8 @@ class MethodSection(Section):
 class StrategySection(Section):
     """The recipe's `strategy` section.
 
-    The real defaults are in recipes/strategy/. The defaults below only fill the fields that the chosen strategy does
-    not use.
+    Each strategy's default values are in recipes/strategy/. The Python defaults below are only placeholders, for the
+    fields that the chosen strategy does not use.
     """
 
     name: Literal["auto", "ddp", "pipeline", "fsdp", "zero3", "ring", "ulysses"]
@@ -445,8 +445,8 @@ class Recipe(Section):
     source: tuple[tuple[Any, ...], tuple[Any, ...]] = Field(exclude=True)
     # Maps each key that was set explicitly to the `Setting` that set it, which records where the value was written.
     written: dict[str, Any] = Field(exclude=True)
-    # The strategy and the other layout keys as the recipe's files set them, before any command-line override. A run
-    # saves these values, and not the overridden ones, in the recipe that is meant for other hardware.
+    # The strategy and the speed and memory settings, such as `train.micro_batch_size`, before any command-line
+    # override. A run writes these values into its saved recipe, so that the recipe also works on other hardware.
     portable_layout: dict[str, Any] = Field(exclude=True)
     # The overrides that distinguish this run from the others in a sweep.
     variant: tuple[str, ...] = Field((), exclude=True)

@@ -43,8 +43,8 @@ def _choices(text: str) -> list[str]:
     try:
         override = OverridesParser.create().parse_override(f"key={raw}")
     except HydraException:
-        # Hydra cannot parse the value, so it is not a sweep. Composing the recipe later takes it literally or refuses
-        # it.
+        # Hydra cannot parse the value, so it is not a sweep. Return the override unchanged. When the recipe is
+        # composed, the value is either accepted as plain text or reported as an error.
         return [text]
     if not override.is_sweep_override():
         return [text]

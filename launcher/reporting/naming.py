@@ -14,8 +14,9 @@ _AUTOMATIC_NAME = re.compile(r"(.*?)(-\d+)?-[0-9a-f]{8}(-\d+)?|\d+")
 def run_names(records: dict[Path, dict[str, Any]]) -> dict[Path, str]:
     """Return a display name for each run. `records` maps each run's folder to the contents of its run.json.
 
-    A run from a sweep is named by its swept values. A run with an automatic folder name is named by the settings in
-    which it differs from similar runs, if those are few. Any other run is named by its folder.
+    A run from a sweep is named by its swept values, such as `optimizer.lr=1e-4`. Runs of one recipe whose folder names
+    were generated automatically are named by the settings that differ between them, if there are only a few. Any other
+    run is named by its folder.
     """
     names = {path: path.name for path in records}
     families = defaultdict(list)  # Groups the runs that have the same parent folder and the same recipe name.
@@ -29,8 +30,8 @@ def run_names(records: dict[Path, dict[str, Any]]) -> dict[Path, str]:
     for family in families.values():
         settings = [records[path]["settings"] for path in family]
         keys = [key for key in sorted(set().union(*settings)) if len({str(run.get(key)) for run in settings}) > 1]
-        # Do not name the runs by their differences if one of those is a hash of the data or of a file, which would be
-        # unreadable.
+        # Runs are named by the settings in which they differ. Skip that if one of those settings is a hash of the data
+        # or of a file, because a hash would make an unreadable name.
         is_readable = all(
             "." in key and not str(run.get(key)).startswith("content ") for key in keys for run in settings
         )

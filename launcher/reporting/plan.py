@@ -56,7 +56,8 @@ def _memory(plan: Plan) -> list[str]:
     noun = "GPU" if plan.device_type == "cuda" else "Rank"
     stages = plan.layout.pipeline
     devices = list(plan.devices)
-    # With several replicas of a pipeline, show one bar per stage, for the stage's device that has the least memory.
+    # If each pipeline stage is replicated on several devices, show only one bar per stage. The bar is for whichever of
+    # those devices has the smallest memory capacity.
     if 1 < stages < len(devices):
         noun = "Stage"
         devices = [min(devices[stage::stages], key=lambda device: device.capacity_bytes) for stage in range(stages)]

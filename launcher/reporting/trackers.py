@@ -144,8 +144,8 @@ _TRACKERS: dict[str, type[_Tracker]] = {"tensorboard": _TensorBoard, "wandb": _W
 def check_installed(names: Iterable[str]) -> None:
     for name in names:
         spec = find_spec(name)
-        # A folder of logs named `wandb` is found as a namespace package, which has no origin. That does not count as
-        # installed.
+        # If the working directory has a log folder named `wandb`, Python finds it as a namespace package even when W&B
+        # is not installed. Such a package has `origin=None`.
         if spec is None or spec.origin is None:
             raise BadInput(f"output.trackers has {name}, which is not installed: pip install {name}")
 

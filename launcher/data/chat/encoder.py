@@ -82,8 +82,8 @@ class ChatEncoder:
 
     def _labelled(self, text: str, spans: list[Span], tokenizer: "PreTrainedTokenizerBase") -> Tokens:
         """Tokenize the text, and label the tokens that overlap the character spans."""
-        # Tokenize the text as a whole, so that the tokens are the same as at inference. No start token is added,
-        # because the chat template writes its own.
+        # Tokenize the whole conversation and not each turn separately, so that the tokens are the same as at inference.
+        # No start token is added, because the chat template writes its own.
         ids, offsets = tokenize_in_windows(tokenizer, text)
         if self._train_on == "all":
             return Tokens(ids.tolist(), ids.tolist())
@@ -117,9 +117,10 @@ def _without_trailing_stops(conversation: Conversation, stops: Stops) -> Convers
 
 
 def _is_rendered(conversation: Conversation, stops: Stops) -> bool:
-    """Return whether the conversation is a prompt that the chat template has already rendered, and one reply.
+    """Return whether the conversation has just two messages: an already rendered prompt, and a reply.
 
-    Such a prompt is recognised because it ends with the template's generation prompt.
+    A prompt counts as already rendered if it ends with this chat template's generation prompt, such as
+    `<|im_start|>assistant`.
     """
     first = conversation.messages[0]
     ending = stops.generation_prompt.strip()
@@ -129,5 +130,8 @@ def _is_rendered(conversation: Conversation, stops: Stops) -> bool:
 
 
 def _is_rendered_otherwise(content: str) -> bool:
-    """Return whether a message's text is a whole prompt that some other chat template has rendered."""
+    """Return whether a message's text looks like the output of another model's chat template.
+
+    An example is `[INST] Hello [/INST]`, which opens with a turn marker and ends by prompting for a reply.
+    """
     return bool(_HEADING.match(content) and _ASKS_FOR_A_REPLY.search(content[-64:]))

@@ -1,4 +1,7 @@
-"""Applying per-turn flags that exclude a reply from the loss, and removing the nulls that Arrow adds to tool data."""
+"""Cleaning up a conversation before it is rendered.
+
+Per-turn flags such as `"weight": 0` exclude a reply from the loss. Nulls that Apache Arrow added to tool definitions
+and tool calls, to give all objects the same keys, are removed."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,17 +19,19 @@ _MAY_BE_NULL = ("default", "const", "example")
 
 
 def as_meant(conversation: Conversation, notes: set[str]) -> Conversation:
-    """Apply per-turn flags that exclude replies from the loss, and remove the nulls that Arrow adds to tool data.
+    """Apply per-turn flags, such as `"weight": 0`, that exclude a reply from the loss.
 
-    An excluded reply stays in the conversation as context. The keys of any warnings are added to the set `notes`.
+    An excluded reply stays in the conversation as context. This also removes any nulls that Apache Arrow added to the
+    tool definitions and tool calls. The keys of any warnings are added to the set `notes`.
     """
     masked = set()
     messages = []
     for turn, message in enumerate(conversation.messages):
         flags = {key: _TRUTH.get(str(message[key]).lower()) for key in _MASKING if key in message}
         is_reply = message["role"] == "assistant"
-        # `understood` lists the flags that are applied and then removed from the message. A flag that asks to train on
-        # a user's or tool's turn cannot be honoured, so it stays in the message and later causes a warning.
+        # `understood` lists this message's loss flags, such as `"weight": 0`, that are applied and then removed.
+        # Training on a user's or tool's turn is not supported, so a flag that asks for that stays in the message and
+        # later causes a warning.
         understood = [key for key, flag in flags.items() if flag == _MASKING[key] or (is_reply and flag is not None)]
         if any(flags[key] == _MASKING[key] for key in understood):
             masked.add(turn)

@@ -84,9 +84,9 @@ class Literals:
             raise ValueError("a message mentions one of the template's markers, which this tokenizer cannot spell out")
         tokenizer = copy.deepcopy(self._tokenizer)
         backend = tokenizer.backend_tokenizer
-        # Normalization removes the character that escapes a turn marker. If the tokenizer looked for the marker after
-        # normalization, it would emit the special token after all. So register such markers again with
-        # `normalized=False`.
+        # A turn marker such as <|im_end|> is escaped by inserting a character, which normalization removes again. A
+        # token with `normalized=True` is matched after normalization, so the escape would have no effect on it.
+        # Register such tokens again with `normalized=False`.
         for token in backend.get_added_tokens_decoder().values():
             if token.normalized and token.content in self._markers:
                 edges = {"lstrip": token.lstrip, "rstrip": token.rstrip, "single_word": token.single_word}

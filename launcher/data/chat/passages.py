@@ -22,7 +22,8 @@ CALL = "tool_calls"
 _MARK_PREFIX = "7391046528"
 _MARK = re.compile(rf"{_MARK_PREFIX}(\d{{7}})[01]")
 # Matches whitespace, tags such as <think> and switches such as /no_think at either end of a message's text. Templates
-# look for these at the very ends of the text, so position marks are inserted only around the remaining middle part.
+# expect these at the very ends. So the digit strings that mark a text's position are inserted after the leading match
+# and before the trailing match.
 _TRIMMING = r"(?:\s|<[^<>\s]{1,40}>|/\w{1,20}\b)*"
 _LEADING, _TRAILING = re.compile(_TRIMMING), re.compile(rf"{_TRIMMING}\Z")
 _LONGEST_TRAILING = 80
@@ -113,8 +114,9 @@ class Passages:
         Returns (index into `self.all`, (start, end)) for each passage that was found. The offsets are in characters.
         """
         everything = dict(enumerate(self.all))
-        # Inserting position marks can change the output of a template that looks up a tool call's name or reads
-        # switches from the system turn. So if marking every passage fails, try again with those two kinds unmarked.
+        # Text is located by inserting marks (unique digit strings) around it. The marks can change a template's output
+        # if the template looks up a tool by name, or reads a switch such as /no_think from the system turn. So if
+        # marking everything fails, try again without marking tool names and the system turn.
         harmless = {
             number: passage
             for number, passage in everything.items()
@@ -131,9 +133,10 @@ class Passages:
         return self._searched_for()
 
     def _between_marks(self, pieces: list[str]) -> list[tuple[int, tuple[int, int]]]:
-        """Compute each passage's character offsets from a rendering that has position marks around the passages.
+        """Compute the character offsets of each piece of message text (passage) in the rendered conversation.
 
-        `pieces` is that rendering split at the marks, so it alternates between text and the passage number in a mark.
+        The conversation was rendered with a numbered mark before and after each passage. `pieces` is that text split at
+        the marks, so its items alternate between ordinary text and a passage's number.
         """
         cores: list[tuple[int, tuple[int, int]]] = []
         position = 0
@@ -153,7 +156,8 @@ class Passages:
     def _searched_for(self) -> list[tuple[int, tuple[int, int]]]:
         """Find each piece of message text in the rendered conversation by a plain text search, in order.
 
-        This is the fallback for a template whose output changes when position marks are inserted into the messages.
+        The usual method is to insert unique digit strings around each piece and render again. This is the fallback for
+        a template that behaves differently when those strings are present.
         """
         cores = []
         position = 0

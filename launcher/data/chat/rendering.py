@@ -65,8 +65,8 @@ class Rendering:
                 return rendering
             if not dialect.content_as_parts:
                 with_reprs.append(rendering)
-        # Every accepted message format gave text with a Python repr in it, so assume that the template is meant to
-        # write tool calls that way.
+        # With every message format that the template accepts, the output contained a Python repr, such as
+        # {'city': 'Paris'}. So assume that the template is meant to write tool calls that way.
         if with_reprs:
             return with_reprs[0]
         raise errors[0]
@@ -130,8 +130,8 @@ class Rendering:
             if not self._differs(without_calls, tools):
                 lost.append("the tool calls")
         self._lacks_tools = bool(tools) and not self._differs(self._translated(messages), None)
-        # Omitting the tool definitions is an error only if the template does not handle tool calls either. A template
-        # that does, such as DeepSeek's, expects the system turn to describe the tools.
+        # A template may leave out the tool definitions as long as it handles tool calls. DeepSeek's does this, and
+        # expects the system turn to describe the tools. A template that supports neither is an error.
         if self._lacks_tools and CALL not in self._template.source(tools):
             lost.append("the tools")
         if lost:
@@ -165,8 +165,8 @@ class Rendering:
 def with_system_as_user(template: ChatTemplate, conversation: Conversation) -> Conversation | None:
     """Merge the system turn into a user's turn. Return None if there is no system turn or no user's turn.
 
-    The system text normally goes into the first user's turn. It goes into the last user's turn instead if the template
-    does render the system text when it prompts for the last reply.
+    The system text normally goes into the first user's turn. But some templates omit the system text from a finished
+    conversation, and write it only when prompting for a reply. For those, it goes into the last user's turn.
     """
     system, *messages = conversation.messages
     asking = [turn for turn, message in enumerate(messages) if message["role"] == "user"]
@@ -182,7 +182,7 @@ def with_system_as_user(template: ChatTemplate, conversation: Conversation) -> C
 
 
 def _letters(text: str) -> int:
-    """Count a text's characters, ignoring whitespace and tags such as <think>, because a template may rewrite those."""
+    """Count a text's characters, other than whitespace and tags such as <think>, which a template may rewrite."""
     return len(re.sub(r"\s+|<[^<>\s]{1,40}>", "", text))
 
 

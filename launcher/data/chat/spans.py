@@ -65,8 +65,9 @@ def target_spans(
                 asked = prompt("user")
             start = _prompt_end(text, position, place.core_start if place.passage else limit, asked)
             if start is None:
-                # The template wrote no generation prompt before this text. If the text follows a different turn, the
-                # markup in between is a target too. If it continues the same turn, that markup is not a target.
+                # The template wrote no generation prompt before this piece of assistant text. If the piece starts a new
+                # turn, train on the template's markup since the previous turn too. If the piece continues a turn, start
+                # the target at the piece itself.
                 follows_another_turn = asked is not None and position > 0 and place.turn != last_turn
                 start = position if follows_another_turn else max(position, place.start)
         written = max(start, place.core_end)
@@ -112,20 +113,23 @@ def _with_unseen_replies(roles: list[str], located: list[Located]) -> list[Locat
 def _prompt_end(text: str, start: int, limit: int, prompt: str | None) -> int | None:
     """Return the offset at which the generation prompt ends within `text[start:limit]`, or None if it is absent.
 
-    Before a reply that is not the last, a template may write the prompt with a different id in it, or write only the
-    prompt's first part. So if there is no exact match, the prompt's words and tags are matched in order, and the end of
-    the last match is returned.
+    Before an earlier reply, a template may write only the start of the prompt, or put a different id in it. So if there
+    is no exact match, the prompt is split into pieces: tags such as <think>, runs of letters and digits, and single
+    symbols. The pieces are searched for in order, and the end of the last one found is returned.
     """
     if prompt is None:
         return None
     if text.startswith(prompt, start, limit) or not prompt.strip():
         return start + len(prompt) if text.startswith(prompt, start) else start
     words = list(_WORDS.finditer(text, start, limit))
-    at = 0  # The index in `words` just after the last word that matched the generation prompt.
-    reached = 0  # The character offset in `prompt` just after the last word that was found in the text.
+    # `words` is the text split into tags such as <think>, runs of letters and digits, and single symbols. `at` is the
+    # index in `words` at which the search for the generation prompt's next piece starts.
+    at = 0
+    reached = 0  # The character offset in `prompt` up to which the prompt has been matched.
     for word in _WORDS.finditer(prompt):
-        # Search for a word that is not a tag only as far as the text's next tag. Further on, the same word, such as an
-        # id or a name, might be part of the reply.
+        # A piece of the generation prompt that is a tag, such as <think>, is searched for in all the remaining text.
+        # Any other piece, such as a name, is searched for only up to the next tag, because a later match could be part
+        # of the reply.
         reach = words[at:] if word["tag"] else itertools.takewhile(lambda other: not other["tag"], words[at:])
         skipped = next((count for count, other in enumerate(reach) if other[0] == word[0]), None)
         if skipped is not None:
@@ -146,7 +150,7 @@ def _prompt_end(text: str, start: int, limit: int, prompt: str | None) -> int | 
 def _heading_start(text: str, start: int, limit: int, heading: str) -> int:
     """Return the character offset in `text` at which a reply ends and the next turn's header, `heading`, begins.
 
-    Only the first word of `heading` is matched, because the rest may hold a tool's name.
+    Only the first tag, word or symbol of `heading` is searched for, because the rest may vary with the tool's name.
     """
     expected = [word[0] for word in _WORDS.finditer(heading)]
     if expected:

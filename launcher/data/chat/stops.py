@@ -83,7 +83,8 @@ def find_stops(template: ChatTemplate, declared: Collection[int], has_tools: boo
 
     to_result, after_last_call, between_calls = probe.calls()
     call_closing, call_heading = probe.closing_and_heading(to_result, after_last_call)
-    # A token that also appears between two tool calls only ends one call, so it cannot be the turn's stop token.
+    # The stop token must end the whole turn. So rule out any token that the template also writes between two tool calls
+    # of the same turn.
     after_all_calls = [token for token in call_closing if token not in probe.controls_in(between_calls + wrapper)]
     call_stop = _first(
         [token for token in call_closing + call_heading if token in {*known, reply_stop}],
@@ -130,10 +131,10 @@ class _Probe:
         return text, _between(self._render(turns[:1], [_QUESTION], is_asking=True), _QUESTION, None)
 
     def calls(self) -> tuple[str, str, str]:
-        """Render probe conversations with tool calls, and return three texts that can follow a call's arguments.
+        """Render probe conversations with tool calls, to see what the template writes after a call's arguments.
 
-        The first runs up to the tool's result. The second runs to the end of a conversation that ends with the call.
-        The third runs up to the arguments of a second call.
+        Returns three texts, each starting just after the arguments. The first ends at the tool's result. The second
+        ends at the end of the text, when the call is the last turn. The third ends at the arguments of a second call.
         """
         for count in (2, 1):
             ids = [f"call0000{number}" for number in range(count)]
@@ -152,10 +153,11 @@ class _Probe:
         return [token for token in ids if token in self.controls]
 
     def closing_and_heading(self, between: str, final: str) -> tuple[list[int], list[int]]:
-        """Split the special tokens between two turns into those that close the first and those that open the second.
+        """Split the special tokens between two turns into those that close one turn and those that open the next.
 
         `between` is the text between the turns, and `final` is the text after a conversation's last turn. The closing
-        tokens are the leading special tokens that both texts have in common.
+        tokens are the leading special tokens that both texts have in common. In ChatML, the result is the ids of
+        [<|im_end|>] and of [<|im_start|>].
         """
         tokens = self.controls_in(between)
         count = _common_prefix_length(tokens, self.controls_in(final))

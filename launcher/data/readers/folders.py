@@ -17,16 +17,16 @@ from launcher.utils.units import counted
 
 _SPLITS = {"train": "train", "test": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation")
-# Further words that name a split. They also occur in ordinary file names, such as dog-training.csv, so they count only
-# when they are the name's only meaningful word.
+# Words such as "training" name a split only if they make up the whole file name, apart from numbers and words such as
+# "data". So training_data.csv is the train split, but dog-training.csv is not.
 _LONG_SPLITS = {"training": "train", "testing": "test", "holdout": "test", "heldout": "test"}
 _LONG_SPLITS |= {"evaluation": "validation"} | {f"{word}set": split for word, split in _SPLITS.items()}
 _FILLER_WORDS = {"data", "dataset", "set", "split", "examples", "part", "of"}
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|notice|citation)\b.*|dataset_infos?\.json|desktop\.ini|thumbs\.db|~\$.*", re.IGNORECASE
 )
-# The suffixes of data files. A file with any other suffix is read as plain text even if its lines look like a table,
-# since it is probably source code.
+# The suffixes of data files. In a folder, a file with another suffix, such as .py, is probably source code. It is read
+# as plain text even if its lines look like a table, unless it has known column names.
 _DATA_SUFFIXES = ("", ".txt", ".dat", ".data", ".tab", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _TEXT = Format("text")
 
@@ -58,8 +58,8 @@ def _is_about_the_data(file: Path, found: Format) -> bool:
     """
     if not _ABOUT_THE_DATA.fullmatch(file.name):
         return False
-    # A workbook is skipped only if it is a README, or the lock file (~$name.xlsx) that Excel keeps beside an open
-    # workbook.
+    # Of the Excel files whose names suggest that they hold no examples, skip only two kinds: a README, and the lock
+    # file (~$name.xlsx) that Excel keeps beside an open workbook.
     if found.kind == "workbook":
         return file.name.lower().startswith(("~$", "readme"))
     has_data_suffix = suffix_of(file) in _DATA_SUFFIXES and suffix_of(file) not in ("", ".txt")
@@ -115,7 +115,8 @@ def _of_other_splits(files: list[Path], source: Source) -> list[Path]:
     if not Path(source.path).is_dir() or wanted is None:
         return []
     others = [file for file in files if split_named(str(file.relative_to(source.path))) not in (wanted, None)]
-    # If every file is named for another split, the user must have meant these files, so skip none.
+    # If every file is named for some other split, as in a folder that holds only test.csv, the user must have meant
+    # those files. So skip none.
     return others if len(others) < len(files) else []
 
 

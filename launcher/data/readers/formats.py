@@ -136,8 +136,9 @@ def _has_known_header(lines: list[str], score: Score) -> bool:
         if delimiter not in line or len(line) > 4096:
             continue
         names = [cell.strip() for row in _cells([line], delimiter) for cell in row]
-        # A line of prose may also have a known column name between commas. So require two known names, or tabs as the
-        # delimiter, or no space after the delimiter.
+        # A sentence such as "Check the fonts, text, and colours" can look like a header with a `text` column. So
+        # require one more sign of a header: two known column names, tabs as the delimiter, or no space after the
+        # delimiter.
         is_sure = sum(score([name]) > 0 for name in names) > 1 or delimiter == "\t" or f"{delimiter} " not in line
         is_header = index == 0 or (line[0].strip() and f"{delimiter} " not in line and delimiter in lines[index + 1])
         if len(names) > 1 and is_sure and is_header and score(names) == math.inf:

@@ -46,7 +46,8 @@ def files_named_by(path: Path) -> list[Path]:
 def glob_matches(pattern: Path) -> list[Path]:
     """List the paths that match a glob.
 
-    Leading folders of the pattern that exist are not treated as patterns, because their names may contain brackets.
+    The pattern's leading folders are taken literally as far as they exist. So in `data[v2]/*.csv`, the brackets are not
+    glob syntax if there is a folder named `data[v2]`.
     """
     root = next(folder for folder in pattern.parents if _is_folder(folder))
     names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207

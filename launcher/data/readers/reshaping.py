@@ -48,8 +48,8 @@ class Reshaper:
                 filled[template] = self._filled(template, record, columns)
                 used |= names
                 self._has_filled_a_template = True
-        # Remove the columns that were inserted into a `data.columns` template. Otherwise such a column might be read a
-        # second time, for example as the context.
+        # Remove the columns that a `data.columns` template has used. For example, after "{question} {context}" has
+        # become the prompt, the `context` column must not be appended to the prompt a second time.
         left_out = self._ignored | (used - self._mapped)
         kept = {name: value for name, value in record.fields.items() if plain_name(name) not in left_out}
         return replace(record, fields=kept | filled)

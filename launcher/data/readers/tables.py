@@ -82,8 +82,8 @@ def table_records(file: Path, rows: Iterable[Row], note: Note, has_lines: bool) 
 def header_among(rows: list[list[str]], score: Score) -> int:
     """Return the index of a spreadsheet's header row.
 
-    The header is the row with the most known column names. If no row has any, it is the first row that has at least the
-    commonest number of filled cells.
+    The header is the row with the most known column names. If no row has any, find how many cells a typical row fills,
+    and take the first row that fills at least that many. This skips a title above the table.
     """
     head = [[cell.strip() for cell in cells] for cells in rows[:_LINES_FOR_THE_HEADER]]
     scores = list(map(score, head))
@@ -131,9 +131,11 @@ def _find_header(head: list[str], delimiters: str, score: Score) -> tuple[int, s
 def _guess_header(split: dict[str, list[list[str]]], delimiters: str) -> tuple[int, str]:
     """Guess the header's index and the delimiter for a table that has no known column name.
 
-    The guess lets an error message list the table's columns. `split` maps each delimiter to the first lines as split by
-    that delimiter. The header is the first line that has the commonest number of cells and no empty cell after the
-    first.
+    The guess lets an error message list the table's columns. `split` maps each candidate delimiter to the file's first
+    lines, split into cells by that delimiter.
+
+    The table's width is taken to be the commonest number of cells in a line. The header is the first line of that width
+    whose cells are all filled, except perhaps the first cell.
     """
     widths = Counter(
         (delimiter, len(cells)) for delimiter in delimiters for cells in split[delimiter] if len(cells) > 1
@@ -158,8 +160,9 @@ def _has_no_quoting(file: Path, above: int) -> bool:
     with open_text(file) as stream:
         for line in filter(str.strip, itertools.islice(stream, above, None)):
             tabs = tabs or line.count("\t")
-            # A different number of tabs, or a leading tab after a stray quote, suggests a quoted cell that spans
-            # several lines. So the file does use quoting.
+            # Two things suggest a quoted cell that spans several lines: a line with a different number of tabs, or a
+            # line that starts with a tab after an earlier line had a stray quote. Either means that the file uses
+            # quoting.
             if line.count("\t") != tabs or (is_misquoted and line.startswith("\t")):
                 return False
             if '"' in line and not is_misquoted:
@@ -178,8 +181,8 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _header(cells: list[str], file: Path) -> list[str]:
     names = [cell.strip() for cell in cells]
-    # Drop trailing empty names, so that a data cell beyond the last named column is reported as an error. Such a cell
-    # usually means that quotes are missing.
+    # Remove empty names from the end of the header. A row with a value in one of those positions is then reported as
+    # having too many cells, which usually means that a cell containing the delimiter was not quoted.
     while names and not names[-1]:
         names.pop()
     for name in filter(None, names):

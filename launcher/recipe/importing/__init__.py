@@ -21,8 +21,8 @@ from launcher.recipe.importing.trainer import from_flags
 
 _LLAMA_FACTORY_KEYS = {"stage", "finetuning_type", "template", "cutoff_len", "export_dir", "adapter_name_or_path"}
 _FOUNDRY_KEYS = {"train_loader", "eval_loader", "icl_tasks", "eval_gauntlet"}
-# An imported shell script must not take these settings from an unset variable, because the kind of job or its batch
-# size depends on them.
+# These settings decide the kind of job and its batch size. The import fails if a shell script gives one of them an
+# unknown value, as in `--stage $STAGE` where the script never sets STAGE.
 _DECISIVE_FOR_THE_JOB = {"stage", "trainer", "rl", "rlhf_type", "finetuning_type", "use_peft", "use_lora", "lora_r"}
 _DECISIVE = {"per_device_train_batch_size", "gradient_accumulation_steps", *_DECISIVE_FOR_THE_JOB}
 
@@ -82,8 +82,8 @@ def _not_a_config(content: dict[str, Any], file: Path) -> BadInput:
 
 
 def _from_script(text: str, file: Path, count_gpus: CountGpus) -> Conversion:
-    # A Python file is searched for a command too, since its docstring may show one. But first refuse the file if its
-    # name shows an unsupported job.
+    # The text of a Python file is searched for a training command too, since its docstring may show one. But first
+    # raise BadInput if the file's name, such as grpo.py, shows a job that shardfit cannot do.
     if file.suffix == ".py":
         jobs.refuse_by_name(parse_command([str(file)]))
     command, others = training_command(text, str(file))

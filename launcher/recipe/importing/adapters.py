@@ -61,7 +61,11 @@ def carry_saved_modules(made: Conversion, name: str) -> None:
 
 
 def settle_unused(made: Conversion) -> None:
-    """Mark LoRA and quantization settings as harmless if the chosen method ignores them or behaves that way anyway."""
+    """Handle the imported LoRA and quantization settings that need no recipe key.
+
+    Settings that the chosen method does not use, such as a LoRA rank under full fine-tuning, are reported as harmless.
+    Settings that match what shardfit always does, such as NF4 quantization, are not reported.
+    """
     if made.get("method.name") == "full":
         made.ignore_matching(_ADAPTER_ONLY, "no adapter is trained")
     if made.get("method.name") != "qlora":

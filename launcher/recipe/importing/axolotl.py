@@ -55,7 +55,8 @@ def _refuse_other_jobs(made: Conversion) -> None:
             raise jobs.refusal(jobs.MEDIA, f"{name} is set", f"If the data is only text, remove {name}.")
     if made.is_on("quantization") and not made.peek("datasets", "pretraining_dataset"):
         raise jobs.refusal(jobs.MERGING, "quantization is set, and there are no datasets")
-    # Refuse some model classes, but not an image-text class, because such a model may be fine-tuned on text alone.
+    # Raise BadInput if the model class is a classifier, an encoder or a reward model. A vision-language class is
+    # allowed, because such a model can be fine-tuned on text alone.
     model_class = str(made.peek("model_type", "type_of_model", default=""))
     for job in (jobs.CLASSIFIER, jobs.ENCODER, jobs.REWARD_MODEL):
         if jobs.has_word(model_class, job.words):
@@ -180,7 +181,8 @@ def _training(made: Conversion, count_gpus: CountGpus) -> None:
         ("output.save_every", "save_steps"),
         ("output.keep", "save_total_limit"),
     ):
-        # Axolotl also accepts a fraction of the run here, but only whole numbers are imported.
+        # Import these settings only if they are whole numbers. Axolotl also accepts a fraction of the total steps, such
+        # as `save_steps: 0.25`, which is not imported.
         if isinstance(made.peek(name), int) and made.peek(name) > 0:
             made.carry(key, name)
     if not made.get("train.eval_every"):

@@ -66,9 +66,10 @@ class Conversion:
         return default
 
     def take_if(self, name: str, *values: Any) -> bool:
-        """Mark an imported setting as used if its value is one of `values`, and return whether it is.
+        """Return whether the imported setting `name` has one of `values`. If it does, mark the setting as used.
 
-        Callers pass the values that match shardfit's own behaviour, and so need no recipe key.
+        Callers pass values that describe what shardfit does anyway, such as `nf4` for `quant_type`. A setting with such
+        a value needs no recipe key, and should not be reported as dropped.
         """
         if self.peek(name) not in values:
             return False
@@ -123,7 +124,10 @@ class Conversion:
                 self.ignore(name, value, reason)
 
     def leave(self, section: str, settings: dict[str, Any]) -> None:
-        """Mark `settings`, the leftover keys of an imported section, as unused, so that they are reported."""
+        """Add `settings` to the list of imported settings that were not used, so that they are reported to the user.
+
+        Each is listed under the name `<section>.<key>`.
+        """
         self._left.update(_flat(settings, f"{section}."))
 
     def carry_optimizer(self, *names: str, default: str) -> str:

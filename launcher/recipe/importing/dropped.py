@@ -36,7 +36,7 @@ class Dropped:
 
 
 # Each table below maps a regular expression for a setting's name to the explanation that the user is shown. The
-# expression must match one or more whole components of the dotted name.
+# expression must match whole dot-separated parts of the name: `lr` matches `optimizer.lr`, but not `min_lr`.
 
 # Settings that change the trained model when they are dropped, even if their value is false, zero or `none`.
 _CHANGES_WHEN_OFF = {
@@ -156,8 +156,8 @@ _SECRET = re.compile(
 # Face token.
 _SECRET_IN_TEXT = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)\w+=\S+|\bhf_[A-Za-z0-9]{20,}")
 _HIDDEN = "(hidden)"
-# Maps the prefix of a feature's options to the setting that turns the feature on. While the feature is off, its options
-# have no effect and are not reported.
+# Maps a name prefix, such as `galore_`, to the setting that enables the options with that prefix, such as `use_galore`.
+# If that setting is off, the options have no effect, so they are not reported as dropped.
 _SWITCHED_OPTIONS = {
     "galore_": "use_galore",
     "apollo_": "use_apollo",
@@ -184,7 +184,8 @@ def is_harmless(name: str) -> bool:
 def classify(settings: dict[str, Any]) -> list[Dropped]:
     """Classify the settings that an import did not use, by whether dropping each one changes the trained model.
 
-    A setting that is switched off is left out of the result, unless being off itself changes the model.
+    Most settings whose value is false or zero are left out of the result. The exceptions are those for which such a
+    value differs from shardfit's behaviour, such as `double_quant: false`.
     """
     idle = tuple(prefix for prefix, switch in _SWITCHED_OPTIONS.items() if is_off(settings.get(switch)))
     judged = [_classify(name, value) for name, value in settings.items() if not name.startswith(idle)]

@@ -18,8 +18,8 @@ _CAUSAL = "shardfit trains decoder-only language models to predict the next toke
 class Job:
     what: str
     instead: str
-    # Regular expressions that recognise this kind of job. `words` matches whole words in a program's name, and `flags`
-    # matches the whole name of a flag.
+    # Regular expressions that recognise this kind of job. `words` is matched against the parts of a program's name,
+    # such as `grpo` in run_grpo.py. `flags` is matched against the whole name of each flag.
     words: str = ""
     flags: str = ""
 
@@ -110,8 +110,9 @@ PREPARATION = Job(
 )
 
 _NO_TRAINING = (MERGING, EVALUATION, INFERENCE, PREPARATION)
-# The unsupported kinds of training, in the order in which they are tried. The first match is reported. Distillation and
-# online RL come before REWARD_MODEL, because their commands may also mention a reward model.
+# The unsupported kinds of training. A command is tested against them in this order, and the first match is reported. A
+# distillation or online RL command may mention a reward model too. REWARD_MODEL comes after those two, so that such a
+# command is not reported as training a reward model.
 _TRAINING = (
     DISTILLATION,
     ONLINE_RL,
@@ -135,7 +136,7 @@ _MEDIA_DATA = "multimodal|mllm|llava instruct|vqa"
 
 
 def refusal(job: Job, evidence: str, otherwise: str = "") -> BadInput:
-    """Return the error that refuses to import an unsupported kind of job.
+    """Return the error to raise when an imported config is for a kind of job that shardfit cannot do.
 
     `evidence` says how the job was recognised. `otherwise` says what the user can do if it was recognised wrongly.
     """
@@ -143,7 +144,10 @@ def refusal(job: Job, evidence: str, otherwise: str = "") -> BadInput:
 
 
 def has_word(name: str, words: str) -> bool:
-    """Return whether a name such as `run_grpo-7b` or `GRPOTrainer` has a word that matches the pattern `words`."""
+    """Split a name into words, and return whether the regular expression `words` matches one or more whole words.
+
+    Names are split at punctuation and at CamelCase boundaries, so `grpo` matches both `run_grpo-7b` and `GRPOTrainer`.
+    """
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[\W_]+", " ", name).lower()
     return bool(words and re.search(rf"\b({words})\d*\b", spaced))
 

@@ -137,8 +137,8 @@ def carry_objective(made: Conversion) -> None:
         made.take("ref_model")
         made.carry("objective.reference", "ref_model_adapters")
     else:
-        # LLaMA-Factory uses the base model as DPO's reference even when it continues an adapter, so in that case name
-        # the base model explicitly.
+        # When DPO continues training an existing adapter, LLaMA-Factory uses the base model without the adapter as the
+        # reference. shardfit would include the adapter by default, so set the reference to the base model.
         made.carry("objective.reference", "ref_model", default=made.get("model.adapter") and made.get("model.name"))
 
 

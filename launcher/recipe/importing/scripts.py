@@ -10,8 +10,8 @@ from launcher.recipe.importing import jobs
 from launcher.recipe.importing.commands import Command, parse_command
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::?-([^{}]*))?\}|\$(\w+)")
-# The command with the most settings is taken for a script's training command. A YAML config file counts as this many
-# settings.
+# When a shell script has several commands, the one with the most flags is assumed to be the training command. A YAML
+# config file on the command line counts as this many flags.
 _SETTINGS_IN_A_YAML = 10
 _HOUSEKEEPING = re.compile(r"(cd|cp|mv|rm|ls|cat|echo|mkdir|git|pip3?|conda|source|wandb|hf|huggingface-cli)( |$)")
 
@@ -65,7 +65,7 @@ def _holds_flags(word: str, value: str) -> bool:
 
 
 def _split_commands(script: str, name: str) -> list[list[str]]:
-    """Split a shell script into commands, each a list of words. Variables that the script sets are substituted."""
+    """Split a shell script into commands, each a list of arguments. Variables that the script sets are substituted."""
     variables: dict[str, str] = {}
 
     def filled(word: str) -> str:
@@ -84,8 +84,8 @@ def _split_commands(script: str, name: str) -> list[list[str]]:
                 raise BadInput(f"{name} has a quote that is not closed, in: {line[:60]}") from None
             continue
         for is_operator, group in itertools.groupby(words, lambda word: word in ("&&", "||", "|", ";", "&")):
-            # Split the value of a variable that holds flags into separate words, as the shell does for an unquoted
-            # variable.
+            # If a variable holds flags, as in ARGS="--lr 1e-4", split its value into separate arguments, as the shell
+            # does for an unquoted $ARGS.
             part = []
             for word in group:
                 part += filled(word).split() if _holds_flags(word, filled(word)) else [filled(word)]

@@ -83,7 +83,8 @@ def from_flags(command: Command, settings: dict[str, Any], count_gpus: CountGpus
     _method(made, number, is_lora_script="lora" in command.name)
     adapters.settle_unused(made)
     per_process = number("per_device_train_batch_size") * number("gradient_accumulation_steps", 1)
-    # A script that has both flags, such as alpaca-lora, uses `batch_size` for the global batch size.
+    # A script such as alpaca-lora has both `micro_batch_size` and `batch_size`. There, `batch_size` is the global batch
+    # size.
     if made.peek("micro_batch_size") and made.peek("batch_size"):
         made.carry_number("train.batch_size", "batch_size")
     else:
@@ -162,7 +163,7 @@ def _objective(made: Conversion, kind: Any) -> None:
 
 
 def _refuse_unnamed_preference(made: Conversion, command: Command) -> None:
-    """Refuse a command that names no objective but has settings for preference tuning."""
+    """Raise BadInput if flags or file names suggest preference tuning, but no objective such as DPO is named."""
     signs = [name for name in _PREFERENCE_FLAGS if made.is_on(name)]
     signs += [name for name in command.surroundings if jobs.objective_named(name) not in (None, "sft")]
     if signs:

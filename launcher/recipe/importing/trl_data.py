@@ -12,8 +12,8 @@ from launcher.recipe.importing.dropped import is_off
 from launcher.recipe.importing.sources import carry_held_out, entries_of, is_local, load_dataset_sources
 from launcher.recipe.importing.training_arguments import EVAL_STRATEGY
 
-# Maps each `data.format` to the columns that it requires. A data set in a TRL mixture keeps only the columns that its
-# entry lists, so that list decides the format.
+# Maps each `data.format` to the columns that it requires. TRL's config can list the columns to keep from each data set.
+# The importer compares that list with this table to choose the format.
 _SHAPES = {
     "preference": {"chosen", "rejected"},
     "prompt_completion": {"prompt", "completion"},
@@ -137,8 +137,8 @@ def _share(made: Conversion, name: str, written: Any) -> float:
 def _part_of_split(made: Conversion, name: str, path: str, split: str, share: float) -> str:
     """Return a split expression, such as `train[:25%]`, that selects the fraction `share` of a split.
 
-    In the alignment handbook, a data set's weight is the fraction of that data set to use, and not its share of the
-    mixture.
+    In the alignment handbook, a weight of 0.25 means "use a quarter of this data set". It does not mean that the data
+    set is a quarter of the mixture.
     """
     if share == 1:
         return split
