@@ -220,7 +220,7 @@ def submit_many(
 
 
 def list_runs(*folders: PathLike) -> list[dict[str, Any]]:
-    """Describe each run in or under `folders`, which default to the runs folder and the working folder.
+    """Describe each run in or under `folders`, which default to $SHARDFIT_RUNS (or ./runs) and the working folder.
 
     Returns the `runs` list that `shardfit runs --json` prints.
     """
@@ -379,7 +379,7 @@ def export_model(
 
 
 def clean(run: PathLike, *, dry_run: bool = False) -> dict[str, Any]:
-    """Delete a finished run's checkpoints, and the older models that it kept beside its final model.
+    """Delete a finished run's checkpoints, and the earlier versions of its model/ folder, such as model-step-100/.
 
     Returns the dict that `shardfit clean --json` prints.
     """
@@ -407,7 +407,7 @@ def report(*runs: PathLike, to: PathLike | None = None) -> Path:
 
 
 def doctor(findings: dict[str, Any], say: Callable[[str], None], *, cpu_ranks: int | None) -> None:
-    """Check this machine's devices, the links between them, and the kernels.
+    """Check this machine's devices, the links between them, and the compute kernels, such as attention.
 
     The results are added to the `findings` dict. `say` is called with each line to print.
     """

@@ -85,8 +85,8 @@ class Fix:
     overrides: tuple[str, ...]
     flags: tuple[str, ...]
     changes_result: bool
-    # The predicted memory use of the fullest device once this fix is applied. `peak_bytes` is the peak, and
-    # `needed_bytes` adds the overhead, such as the CUDA context.
+    # The predicted peak memory, with this fix applied, of the device that needs the most. `peak_bytes` leaves out
+    # overhead such as the CUDA context, and `needed_bytes` includes it.
     peak_bytes: int
     needed_bytes: int
     # If this fix shortens `data.max_length`, the number of training examples that would be truncated or dropped.

@@ -1,1 +1,1 @@
-"""The command line: one module per command, which declares its arguments, calls `launcher.api` and prints."""
+"""The command line. Each command's module declares the arguments, calls `launcher.api` and prints the result."""

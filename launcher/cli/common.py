@@ -148,13 +148,14 @@ def exiting_on_error(as_json: bool, found_so_far: dict[str, Any] | None = None) 
             print_json(error.as_json() | (found_so_far or {}))
         if not error.is_delivered:
             if not is_leader():
-                # Only the first process should print the error, and it has most likely hit the same one. So sleep here:
-                # when the first process exits, torchrun kills this rank before it can print a duplicate.
+                # Only rank 0 should print the error, and rank 0 has most likely raised the same error. So this rank
+                # sleeps: when rank 0 exits, torchrun kills this rank before it can print a duplicate.
                 time.sleep(5)
             if is_leader() or api.started_by_torchrun() or not isinstance(error, BadInput | Refusal):
                 with suppress(OSError):
                     print(error.describe(), file=sys.stderr, flush=True)
-        # Skip Python's shutdown, which would wait for unfinished collectives, or fail on a closed output pipe.
+        # After a rank has reported an error, or the job has been stopped, exit at once. Python's normal shutdown could
+        # wait for unfinished collectives, or fail on a closed output pipe.
         if error.is_delivered or isinstance(error, Stopped):
             os._exit(error.exit_code)
         raise typer.Exit(error.exit_code) from None

@@ -34,8 +34,8 @@ def train(
         # cleanly.
         from launcher import api
 
-        # Configure the CUDA allocator now, before CUDA starts. Under torchrun this process is itself a rank, and the
-        # libraries that it imports next start CUDA.
+        # The CUDA allocator must be configured before CUDA is initialised, so do it now. Under torchrun this process is
+        # itself a rank, and the imports that follow initialise CUDA.
         api.prefer_expandable_segments()
         try:
             runs = common.recipes_from(words, recipe_dir, multirun)

@@ -1,4 +1,4 @@
-"""`shardfit clean`: deleting a finished run's checkpoints, and the older models kept beside its final model."""
+"""`shardfit clean`: deleting a finished run's checkpoints, and earlier models such as model-step-100/."""
 
 import logging
 from collections import Counter

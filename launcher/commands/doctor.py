@@ -35,7 +35,7 @@ _KERNEL_SECONDS = 600
 
 
 def doctor(cpu_ranks: int | None, findings: dict[str, Any], say: Callable[[str], None]) -> None:
-    """Check this machine's devices, links and kernels.
+    """Check this machine's devices, the links between them, and the compute kernels, such as attention.
 
     Each result is added to `findings` and printed through `say` at once, so that it is not lost if a later check fails.
     """
@@ -63,7 +63,7 @@ def _describe_device(device: dict[str, Any], is_gpu: bool) -> str:
 
 
 def run_checks(hardware: Hardware) -> list[str]:
-    """Run the start-up checks on every device, and return the names of the kernels that passed.
+    """Test the links and compute kernels on every device, and return the names of the kernels that passed.
 
     The attention kernels are tested both with and without logit soft-capping.
     """
@@ -95,7 +95,10 @@ def run_checks(hardware: Hardware) -> list[str]:
 
 @dataclass(frozen=True)
 class DoctorTask(RankTask):
-    """Checks the kernels on each rank. Rank 0 writes the names of the chosen kernels to the file `report`."""
+    """Tests the compute kernels on each rank, and chooses a working kernel for each operation, such as attention.
+
+    Rank 0 writes the names of the chosen kernels to the file `report`.
+    """
 
     arithmetic: list[KernelsInUse]
     trials: list[AttentionTrial]

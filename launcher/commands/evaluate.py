@@ -2,8 +2,9 @@
 
 One process prepares the job (`preparation/evaluation.py`), and each rank runs it (`training/evaluation.py`).
 
-Modules that import transformers are imported inside the functions. Each srun task imports this module to unpickle the
-request, but only starts ranks, and so should not have to wait for transformers to import.
+Modules that import transformers are slow to load, so they are imported inside the functions. Under SLURM, each srun
+task imports this module to unpickle the `EvaluationRequest`. Such a task only starts the rank processes, and does not
+need transformers.
 """
 
 from dataclasses import dataclass

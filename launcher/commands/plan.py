@@ -62,10 +62,13 @@ def _has_data(recipe: Recipe) -> bool:
 
 
 def _open(request: Request, has_data: bool) -> tuple[Recipe, ModelSource]:
-    """Return the recipe and the model's config. Settings inherited from an earlier run are added to the recipe.
+    """Return the recipe and the model's config.
 
-    The config is normally read from the model's folder or from the Hub. shardfit also ships copies of some models'
-    configs. Such a copy is preferred if `has_data` is false, and is the fallback if the model cannot be accessed.
+    If the recipe continues from an earlier run's model or adapter, the returned recipe has the settings needed for
+    that, such as the adapter's LoRA rank.
+
+    The config is normally read from the model's folder or from the Hub. shardfit also bundles the configs of some
+    models. A bundled config is used if `has_data` is false, or if the model cannot be accessed.
     """
     if not has_data:
         recipe = continued(request.recipe, request.trust_remote_code)
@@ -74,7 +77,7 @@ def _open(request: Request, has_data: bool) -> tuple[Recipe, ModelSource]:
     try:
         return open_source(request)
     except BadInput:
-        with silenced():  # `open_source` has already called `continued` and shown its warnings, so do not repeat them.
+        with silenced():  # `open_source` has already made the call below, so do not show its warnings again.
             recipe = continued(request.recipe, request.trust_remote_code)
         if shape := _bundled_config(recipe):
             return recipe, shape
@@ -101,7 +104,7 @@ def _read_data(model: OpenedModel) -> tuple[TokenizedData | None, list[str]]:
         if data:
             check_tokenized(model.recipe, model.spec, examples, data)
     except BadInput as error:
-        # Only warn: the plan may be for a run that has already begun, and `train` skips these checks for such a run.
+        # A failed data check is only a warning, because the run may be resuming, and `train` then skips the checks.
         notes.append(f"Warning: a new run is refused, since {error}")
     return data, notes
 

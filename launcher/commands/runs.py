@@ -26,7 +26,7 @@ _RECENT_STEPS = 20
 
 @dataclass(frozen=True)
 class _FolderState:
-    """What a run's folder shows at one moment."""
+    """A snapshot of the files and the lock in a run's folder, from which the run's state is worked out."""
 
     is_alive: bool  # Whether a live process holds the folder's lock.
     record: dict[str, Any]  # The content of run.json.
@@ -101,8 +101,8 @@ def _describe(folder: Path, seen: _FolderState, states: dict[str, str] | None) -
     """
     known = states or {}
     waiting = [job for job in seen.jobs if known.get(job) in _WAITING]
-    # Choose the job id to show. A job that is waiting in the queue comes first. If none is waiting, a live run shows
-    # the job named in run.json, and any other run shows the job that was submitted.
+    # Choose the SLURM job id to show. Prefer a job that is waiting in the queue. Otherwise prefer the job named in
+    # run.json if the run's process is alive, and the job that `shardfit submit` created if it is not.
     candidates = waiting or (seen.jobs[::-1] if seen.is_alive else seen.jobs)
     job = candidates[0] if candidates else None
     state, reason = _state(seen, in_slurm=known.get(job or ""), has_asked=states is not None)
@@ -139,8 +139,8 @@ def _state(seen: _FolderState, in_slurm: str | None, has_asked: bool) -> tuple[s
     # True if a SLURM job was submitted for this run, but has not yet written run.json. What run.json says is then out
     # of date.
     is_to_come = seen.submitted is not None and record.get("job") != seen.submitted
-    # True if the run's SLURM job still has to start or resume training. Only then does SLURM's state RUNNING count as a
-    # running run. An interactive job, for example, stays RUNNING after training has ended.
+    # True if the run's SLURM job still has to start or resume training. SLURM's state RUNNING does not by itself mean
+    # that the run is in progress: an interactive job, for example, stays RUNNING after training ends.
     may_start = is_to_come or (seen.submitted and not record.get("finished")) or record.get("stopped") in REQUEUED_AFTER
     if seen.is_alive or (in_slurm == "RUNNING" and may_start):
         return "running", None

@@ -60,7 +60,8 @@ class Submission:
 def hardware_flags(site: Site, cpu_ranks: int | None, memory_limit: str | None, has_gpus_flag: bool) -> HardwareFlags:
     """Return the hardware to plan for.
 
-    With --cpu-ranks, the `gpus` setting of the cluster's site file is ignored. An explicit --gpus flag is still kept.
+    With --cpu-ranks, the `gpus` setting in the file of cluster settings is ignored. A --gpus flag on the command line
+    (`has_gpus_flag`) is not ignored, so that planning can report that the two flags conflict.
     """
     if not site.gpus and cpu_ranks is None:
         raise BadInput("the cards are not named. Add --gpus, as in --gpus 4xA100-80GB, or set gpus in the site file.")
@@ -157,7 +158,7 @@ def _set_up_folder(planned: _Planned, script: str) -> None:
 
 
 def _frozen(recipe: Recipe, run: Path) -> tuple[dict[Path, bytes], list[str]]:
-    """Snapshot the recipe and the small files that it names, for a job that will start later.
+    """Snapshot the recipe and the small files it refers to, such as a chat template, for a job that starts later.
 
     Returns a dict from each copy's path to its content, and the `shardfit train` arguments that use those copies. Each
     copy is named by a hash of its content, so a later submission cannot change what a waiting job will read.

@@ -1,7 +1,8 @@
 """Which sequences make up each step, and which rank gets each sequence.
 
-Documents are packed into sequences, and sequences are grouped into one batch per optimizer step. Both depend only on
-the data and the recipe. Only the last stage, dealing a batch out as micro-batches, depends on the parallel layout.
+A document is one tokenized example, one half of a preference pair, or one part of a long text. Documents are packed
+into sequences, and sequences are grouped into one batch per optimizer step. The packing and the grouping depend only on
+the data and the recipe. Only the division of a batch into each rank's micro-batches depends on the parallel layout.
 """
 
 import heapq
@@ -47,8 +48,9 @@ class SequenceSet:
     def cost(self, sequence: PackedSequence, hidden_size: int) -> float:
         """Estimate the compute that a packed sequence needs. The unit is one token's compute outside attention.
 
-        Attention is quadratic in a document's length, and costs as much as the rest of a layer when that length is
-        `8 * hidden_size`. A prefix that is shared with the previous document is not computed again.
+        Attention's cost is quadratic in the length of each packed example, and equals the cost of the rest of a layer
+        at a length of `8 * hidden_size`. If the two replies of a preference pair share one copy of the prompt, the
+        prompt is counted once.
         """
         lengths = self.corpus.lengths[list(sequence)].astype(float)
         shared = self.corpus.shared_prefix_lengths[list(sequence)].astype(float)
@@ -106,7 +108,7 @@ def make_sequences(
 def for_evaluation(
     corpus: Corpus, documents: np.ndarray, data: DataSection, batch_size: int, capacity: int
 ) -> SequenceSet:
-    """Pack each source's documents separately, so that the evaluation loss can be reported per source."""
+    """Pack the evaluation examples of each data file or data set separately, so that each gets its own loss."""
     sources = corpus.source_numbers[documents]
     packed = (_pack(corpus, documents[sources == number], data, capacity) for number in np.unique(sources))
     return SequenceSet(corpus, list(itertools.chain(*packed)), batch_size)
@@ -142,10 +144,11 @@ def _pack(corpus: Corpus, documents: np.ndarray, data: DataSection, capacity: in
 
 
 def padded_batches(groups: Batch, lengths: np.ndarray, room: int, least: int, ranks: int) -> Batch:
-    """Form padded micro-batches, for models that cannot run packed sequences. Return the document indices of each.
+    """Form padded micro-batches, for models that cannot run packed sequences.
 
-    Each item of `groups` is one document, or the two documents of a preference pair, which must stay together. Groups
-    of similar length share a micro-batch, which holds at most `room` tokens, padding included.
+    Each item of `groups` holds the index of one document (tokenized example), or the two indices of a preference pair,
+    which must stay together. Groups of similar length share a micro-batch, which holds at most `room` tokens, padding
+    included. Each micro-batch is returned as a list of document indices.
 
     The largest micro-batch is then split in two, repeatedly, until the number of micro-batches is at least `least` and
     is a multiple of `ranks`, or until none can be split.

@@ -111,16 +111,16 @@ def template_names(template: str) -> list[str]:
 def header_score(source: Source, names: list[str]) -> float:
     """Score how likely the cells `names` are to be a table's header.
 
-    The score is the number of known column names, or infinity if the names include every column that some data format
-    requires.
+    The score is infinity if the cells name all the required columns of any one data format. Otherwise it is the number
+    of cells that are a field's name (`prompt`), an alias (`question`) or a column named in `data.columns`.
     """
     mapped: dict[Any, str] = source.columns
     plain = set(map(plain_name, names))
     placeholders = {
         text: {plain_name(match["name"] or "") for match in TEMPLATE_NAME.finditer(text)} for text in mapped.values()
     }
-    # `data.columns` may build a field from a template such as "{Subject}: {Body}". Treat the template as an available
-    # column if the header, `names`, has either `Subject` or `Body`.
+    # `data.columns` may build a field from a template such as "{Subject}: {Body}". If `names` has either `Subject` or
+    # `Body`, count that field as present, by adding the template to the list of columns.
     present = (*names, *(template for template, used in placeholders.items() if used & plain))
     if any(not _missing(shape, _assign(shape, present, mapped)) for shape in _SHAPES):
         return math.inf
@@ -168,13 +168,14 @@ def _check_columns_exist(user_columns: dict[str, str], present: tuple[str, ...])
 
 def _likeliest_shapes(complete: dict[str, _Assignment], user_columns: dict[str, str]) -> list[str]:
     """Return the likeliest of the data formats that a row fits. If several are returned, the row is ambiguous."""
-    # A row may fit both a preference format and a single-example format, for example with the columns `chosen`,
-    # `rejected` and `messages`. In that case use the single-example format, which reads `messages`.
+    # A row with the columns `chosen`, `rejected` and `messages` fits both the `preference` format and the `messages`
+    # format. In such a case, prefer the format that is not for preference pairs.
     shapes = [shape for shape in complete if shape not in PAIR_SHAPES]
     if not shapes:
         # If a row holds a preference pair both as token ids and as text, use the token ids.
         return ["preference_tokens" if "preference_tokens" in complete else "preference"]
-    # In a row that has an `instruction` column, the `input` column is Alpaca's context and not a prompt.
+    # A row with `instruction`, `input` and `output` fits both `alpaca` and `prompt_completion`, because `input` is an
+    # alias of `prompt`. Read such a row as `alpaca`.
     prompts = complete.get("prompt_completion", {}).get("prompt", [])
     if "alpaca" in shapes and list(map(plain_name, prompts)) == ["input"]:
         shapes.remove("prompt_completion")
@@ -189,19 +190,19 @@ def _listed(present: tuple[str, ...]) -> str:
 
 
 def _prompt_names(mapped: dict[Any, str]) -> tuple[str, ...]:
-    """List the names that a column of prompts may have, those from `data.columns` first."""
+    """List the possible names of the prompt column: the names set in `data.columns`, then the common names."""
     named = [plain_name(mapped[part]) for part in ("messages", "prompt", "instruction", "text") if part in mapped]
     return (*named, "messages", "conversations", "conversation", "prompt", "question", "instruction", "input", "text")
 
 
 def names_a_prompt(names: list[str], mapped: dict[Any, str]) -> bool:
-    """Return whether `names` includes a column of prompts, by a common name or by one in `data.columns`."""
+    """Return whether `names` has a common name for a prompt column, such as `question`, or one from `data.columns`."""
     in_templates = [plain_name(name) for template in mapped.values() for name in template_names(template)]
     return bool(_named(tuple(names), (*_prompt_names(mapped), *in_templates)))
 
 
 def prompt_column(present: tuple[str, ...], mapped: dict[Any, str]) -> str | None:
-    """Return the name of the column that holds a row's prompt, or None if that is unclear. No reply is required."""
+    """Return the name of a row's prompt column, or None if that is unclear. The row need not have a reply column."""
     for name in _prompt_names(mapped):
         if columns := _named(present, (name,)):
             return columns[0] if len(columns) == 1 else None

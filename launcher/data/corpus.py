@@ -51,7 +51,8 @@ class Corpus:
     # Conversations were truncated to `max_length` tokens. Sequences are packed to `packed_length` tokens.
     max_length: int
     packed_length: int
-    # Whether the examples are single or are preference pairs. A pair's two documents are consecutive, chosen first.
+    # Whether these are ordinary examples (`SINGLE`), as in SFT, or preference pairs. A pair's two documents are
+    # consecutive, chosen first.
     kind: ExampleKind = SINGLE
     # Whether the model computes a preference pair's prompt only once, as a prefix that both replies share.
     shares_prompts: bool = False
@@ -95,7 +96,8 @@ class Corpus:
     def shared_prefix_lengths(self) -> np.ndarray:
         """For each document, the number of leading tokens that it shares with the previous document.
 
-        The model computes those tokens only once. This is used for the prompt of a preference pair.
+        The model computes those tokens only once. With `shares_prompts`, the rejected document of a preference pair
+        shares its prompt with the chosen document. For every other document the number is 0.
         """
         return self._index[:, 4] if self.shares_prompts else np.zeros(len(self._index), np.int64)
 
@@ -166,7 +168,8 @@ class Corpus:
 def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Survey | None = None) -> Corpus:
     """Return the reader's examples as a tokenized corpus, from the cache if possible.
 
-    A caller that has already checked the data with `Survey.of` can pass the result as `survey`, to avoid a second pass.
+    Every example is first validated and hashed by `Survey.of`. A caller that has already called `Survey.of` can pass
+    the result as `survey`, to avoid reading the data for that again.
     """
     survey = survey or Survey.of(reader, vocabulary)
     signature = encoder.signature(with_tokenizer=survey.shapes - {Pair} != {Tokens})
@@ -177,9 +180,9 @@ def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Surve
             with _tokenizing_lock(folder):
                 if not _is_whole(folder):
                     shutil.rmtree(folder, ignore_errors=True)
-                    # A job on another host may create `folder` while we write our temporary folder, `draft`. The no-op
-                    # `make_way` leaves that job's folder in place. Renaming `draft` then raises an OSError, handled
-                    # below.
+                    # A job on another host may create `folder` while this job writes the temporary folder `draft`.
+                    # `make_way` would normally delete an existing `folder`, but here it does nothing. Renaming `draft`
+                    # to `folder` then raises an OSError, which is handled below.
                     with drafted_folder(folder, make_way=lambda: None, is_shared=True) as draft:
                         write_corpus(draft, reader, survey, encoder, vocabulary)
     except OSError as error:

@@ -37,16 +37,18 @@ class Tally:
 
 def _pieces(ids: Sequence[int], length: int) -> list[Sequence[int]]:
     starts = list(range(0, len(ids), length))
-    # A final piece of one token would have nothing to predict. In that case, start the final piece one token earlier.
+    # If the last slice of `ids` had only one token, it would have no next token to predict. In that case, start that
+    # slice one token earlier.
     starts[-1] = min(starts[-1], len(ids) - 2)
     return [ids[start : start + length] for start in starts]
 
 
 class Encoder:
-    """Tokenizes examples into documents, which are pairs of token ids and labels.
+    """Tokenizes examples into documents. A document is a tuple of token ids and labels.
 
-    `tokenizer` and `declared_stops` are functions that are called only when a text or a conversation is met. Data that
-    is already tokenized therefore needs no tokenizer.
+    `tokenizer` is a function that returns the tokenizer. `declared_stops` is a function that returns the stop token ids
+    in the model's generation config. They are called only if the data holds raw text or conversations, so data that is
+    already tokenized needs no tokenizer.
     """
 
     def __init__(
@@ -107,7 +109,8 @@ class Encoder:
     def _text_pieces(self, ids: Sequence[int], text: Text) -> list[Sequence[int]]:
         """Split a text's token ids into pieces of at most `packed_length` tokens.
 
-        The model sees each piece as a new text, so with `data.start_each_piece` each begins with the start token.
+        A piece cannot attend to earlier pieces, so to the model it is a new text. If `data.start_each_piece` is set,
+        every piece therefore begins with the tokenizer's start token (BOS).
         """
         start = self._start_tokens[: self.packed_length - 1]
         if not start or not self._data.start_each_piece or (text.begins and len(ids) <= self.packed_length):

@@ -16,7 +16,8 @@ from launcher.recipe.objectives import SINGLE, ExampleKind
 from launcher.recipe.schema import Source
 
 NO_TARGET = -100
-# For each question-and-reply data format, the names of its fields for the question, the context and the reply.
+# For each of these data formats, the names of three fields: the question, optional text that is appended to the
+# question, and the reply.
 _PROMPT_PARTS = {"alpaca": ("instruction", "input", "output"), "prompt_completion": ("prompt", "context", "completion")}
 
 
@@ -47,7 +48,7 @@ class Conversation:
 
     @property
     def asks_nothing(self) -> bool:
-        """Whether the prompt is empty: a user's turn exists, but only the assistant's turns contain any text."""
+        """Whether the conversation has a user's turn, but every turn other than the assistant's is blank."""
         others = [message for message in self.messages if message["role"] != "assistant"]
         has_user_turn = any(message["role"] == "user" for message in others)
         return has_user_turn and not any(message["content"].strip() for message in others)
@@ -75,7 +76,8 @@ Example = Text | Conversation | Tokens | Pair
 def _format_for(asked: str, kind: ExampleKind, path: str) -> str:
     """Return the `data.format` in which to read a source.
 
-    This is the format that the objective requires, if it requires one. Otherwise it is the user's setting, `asked`.
+    If the training objective requires a format, as DPO requires `preference`, return that format. Otherwise return the
+    user's setting, `asked`.
     """
     if kind.format is None:
         return asked
@@ -138,8 +140,8 @@ def _conversation(shape: str, values: dict[str, Any], columns: dict[str, str]) -
         is_chat = part == "messages" or are_turns(values[part])
         return parse_messages(values[part], columns[part]) if is_chat else [{"role": role, "content": text(part)}]
 
-    # The conversation is built as `context` followed by `answered`. Only the assistant's turns in `answered` are
-    # trained on.
+    # The conversation is two lists of messages, joined. `context` comes first and is never trained on. In the second
+    # list, `answered`, the assistant's turns are trained on.
     context: list[Message] = []
     if shape == "messages":
         answered = turns("messages", "")

@@ -19,7 +19,8 @@ def check_first_rows(recipe: Recipe, must_exist: bool) -> None:
     data = recipe.data
     parts: set[str] = set()
     saw_every_shape = True
-    # With `data.limit`, training sources after the first may never be read, so check only the first.
+    # The first training source alone may supply the `data.limit` examples, and the others are then never read. So if a
+    # limit is set, check only the first training source.
     sources = [*data.sources(data.path)[: 1 if data.limit else None], *data.sources(data.eval_path)]
     for source in sources:
         if not source.is_local or not (must_exist or is_at_hand([source])):

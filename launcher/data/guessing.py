@@ -43,7 +43,8 @@ def _are_identifiers(cells: list[str]) -> bool:
 def _has_telling_name(name: str) -> bool:
     """Return whether a column's name suggests a question or an answer.
 
-    Such a column stays a candidate even if its values look like ids, as the answers to arithmetic problems do.
+    A column whose values look like ids or numbers is normally never guessed to hold questions or replies. A column with
+    such a name is exempt, because it may hold the answers to arithmetic problems, for example.
     """
     return bool(_ASKING.search(name.lower()) or _ANSWERING.search(name.lower())) and not _METADATA_NAME.search(name)
 

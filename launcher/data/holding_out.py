@@ -8,8 +8,8 @@ from launcher.data.corpus import Corpus
 from launcher.errors import BadInput
 from launcher.recipe.schema import Recipe
 
-# It is an error to hold out far more examples than `data.eval_fraction` asks for. That check is skipped if at most this
-# many examples are held out, because a tiny data set can overshoot by chance.
+# `_chosen_by_prompt` raises an error if it would hold out far more examples than `data.eval_fraction` asks for. It
+# always allows this many, because a tiny data set can exceed the fraction by chance.
 _FEW_EXAMPLES = 5
 
 

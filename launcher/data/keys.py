@@ -5,9 +5,9 @@ from array import array
 
 from launcher.data.examples import NO_TARGET, Conversation, Example, Pair, Text, Tokens
 
-# Examples are held out by the hash of their prompt, which normally ends at the first reply. But then all conversations
-# that open with "Hello!" would have the same hash. So the hashed prompt extends over later turns until the user has
-# written at least this many characters.
+# Examples are held out by the hash of their prompt, which is normally the turns before the first reply. That alone
+# would give the same hash to all conversations that open with "Hello!". So the turns before later replies are hashed
+# too, until the user's turns add up to at least this many characters.
 _LONGEST_GREETING = 24
 
 

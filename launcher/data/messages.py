@@ -63,8 +63,8 @@ def structured(value: Any, field: str) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(value)
     if len(value) <= _LONGEST_LITERAL:
-        # A CSV file that pandas converted from Parquet holds lists as NumPy prints them, with no commas between the
-        # objects. So also try the text with those commas added.
+        # When pandas converts Parquet to CSV, it writes a list of dicts as a printed NumPy array, which has no commas
+        # between the dicts. So also try to parse the text with those commas added.
         for text in (value, re.sub(r"\}\n \{", "},{", value)):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return json.loads(json.dumps(ast.literal_eval(text.strip())))
@@ -87,7 +87,7 @@ def is_nan(value: Any) -> bool:
 def without_nulls(value: Any) -> Any:
     """Remove dict entries whose value is None or NaN, recursively.
 
-    Arrow adds such entries to a row's objects for every key that only other rows have.
+    Arrow gives all the dicts in a column the same keys, and fills in a null wherever a dict lacked a key.
     """
     if isinstance(value, dict):
         return {key: without_nulls(child) for key, child in value.items() if child is not None and not is_nan(child)}

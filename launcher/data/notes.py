@@ -1,6 +1,6 @@
 """The texts of the warnings about examples that were truncated, dropped or altered during tokenization.
 
-The encoder counts the affected examples under the keys of `_FATES`.
+Each key of `_FATES` is an outcome, such as `cut`. The encoder counts how many examples had each outcome.
 """
 
 _FATES = {

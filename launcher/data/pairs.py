@@ -36,10 +36,10 @@ def split_pair(values: dict[str, Any], columns: dict[str, str]) -> SplitPair:
     Text in the `Human: ... Assistant: ...` style is first converted to turns. There are then two cases.
 
     If the chosen or rejected column holds a whole conversation, the prompt is the opening turns that the two columns
-    share. Any further turns that only the prompt column has are put in front.
+    share. If the row also has a prompt column with other turns, those turns are added at the start of the prompt.
 
-    If both columns hold only a reply, the prompt comes from the prompt column. A copy of either reply at the end of
-    that column is removed.
+    If both columns hold only a reply, the prompt comes from the prompt column. If the prompt column ends with a copy of
+    either reply, that copy is removed.
     """
     shared, columns = _prompt_parts(values, columns)
     prompt = shared.get("prompt")
@@ -68,7 +68,7 @@ def split_pair(values: dict[str, Any], columns: dict[str, str]) -> SplitPair:
 def _prompt_parts(values: dict[str, Any], columns: dict[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
     """Return a preference row's fields other than the two replies, and an updated copy of `columns`.
 
-    If the row has a context but no prompt, the context is used as the prompt.
+    If the row has a `context` field but no `prompt` field, `context` is renamed to `prompt` in both results.
     """
     shared = {part: value for part, value in values.items() if part not in SIDES}
     if "context" in shared and "prompt" not in shared:
@@ -93,8 +93,9 @@ def _begins_a_transcript(value: Any) -> bool:
 def _repeat_the_prompt(replies: list[Any], prompt: Any) -> bool:
     """Return whether replies in the `Human: ... Assistant: ...` style are whole conversations that repeat the prompt.
 
-    The result is true if both replies open with the same turn, or if a `Human:` turn contains the prompt. Otherwise the
-    dialogue is just the reply's content, as when the prompt is "Write a dialogue between a user and an assistant".
+    The result is true if both replies open with the same turn, or if a `Human:` turn contains the prompt. A false
+    result means that any such dialogue is text that the assistant wrote, for example in answer to the prompt "Write a
+    dialogue between a user and an assistant".
     """
     transcripts = [transcript_turns(reply) for reply in replies if is_transcript(reply)]
     if not transcripts:
@@ -124,8 +125,8 @@ def _gist(turn: Any, field: str) -> tuple[str, str, str]:
 def _shared_opening(sides: list[Any], columns: dict[str, str]) -> tuple[Turns, list[Any]]:
     """Split the chosen and rejected conversations, `sides`, into their shared opening turns and the rest of each.
 
-    One side may be a whole conversation while the other is only a reply. The opening is then the whole conversation
-    without its last turn.
+    If one side is a whole conversation and the other is only a reply, all but the last turn of the whole conversation
+    are returned as the shared turns.
     """
     whole = [side for side in sides if _is_whole_conversation(side)]
     if len(whole) == 1:
@@ -154,16 +155,18 @@ def _with_unrepeated(prompt: Any, opening: Turns, field: str) -> Turns:
         return opening
     said = [_gist(turn, field) for turn in opening]
     if not are_turns(prompt):
-        # `opening` holds the turns that the chosen and rejected conversations start with. Skip a plain-text prompt that
-        # only repeats them: either one turn contains the prompt, or the prompt contains every user's turn.
+        # The prompt column is plain text. Ignore it if it adds nothing to `opening`, the turns that start both the
+        # chosen and the rejected conversation. That is so if one of those turns contains the text, or if the text
+        # contains all of the user's turns in `opening`.
         text = as_text(prompt, field).strip()
         questions = [words for role, words, _ in said if role == "user"]
         if any(text in words for _, words, _ in said) or (questions and all(words in text for words in questions)):
             return opening
     turns = _as_turns(prompt, "user", field)
     gists = [_gist(turn, field) for turn in turns]
-    # `opening` holds the turns that the chosen and rejected conversations start with. Skip a prompt column that only
-    # repeats those turns, or that repeats them and adds a reply, as the `messages` column of many data sets does.
+    # `opening` holds the turns that start both the chosen and the rejected conversation. Ignore the prompt column if
+    # all its turns are in `opening`. Also ignore it if it is `opening` followed by more turns, such as a reply, as the
+    # `messages` column of many data sets is.
     if gists[: len(said)] == said or set(gists) <= set(said):
         return opening
     has_system_turn = said[0][0] == "system"
@@ -181,7 +184,7 @@ def _overlap(first: list[Any], second: list[Any]) -> bool:
 
 
 def _without_a_reply(prompt: Any, replies: list[Any], columns: dict[str, str]) -> Any:
-    """Remove the chosen or rejected reply from the end of a prompt that holds the whole conversation."""
+    """Return the prompt column's turns, without the chosen or rejected reply if those turns end with a copy of it."""
     field = columns["prompt"]
     if not isinstance(prompt, list) or not prompt or opens_with_a_question(prompt[-1:]):
         return prompt

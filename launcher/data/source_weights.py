@@ -43,8 +43,10 @@ def repeats_for(corpus: Corpus, documents: np.ndarray, weights: list[float]) -> 
 def mixed(corpus: Corpus, documents: np.ndarray, weights: list[float], seed: int) -> np.ndarray:
     """Return an epoch's document indices, with examples repeated so that each source's share matches its weight.
 
-    For example, a source that must be repeated 2.5 times contributes all its examples twice, plus a random half of
-    them. Each source's examples are spread evenly over the epoch.
+    A document is one token sequence. An example may have several, such as the pieces of a long text.
+
+    A source that must be repeated 2.5 times contributes all its examples twice, plus a random half of them. Each
+    source's examples are spread evenly over the epoch.
     """
     random = np.random.RandomState(seed % 2**32)
     chosen, positions = [], []
@@ -54,7 +56,8 @@ def mixed(corpus: Corpus, documents: np.ndarray, weights: list[float], seed: int
         passes, remainder = divmod(round(repeats * len(examples)), len(examples))
         sample = np.sort(random.permutation(len(examples))[:remainder])
         order = np.concatenate([*[np.arange(len(examples))] * passes, sample])
-        # Replace each example by the indices of its documents, keeping the documents of one example adjacent.
+        # An example may have several documents (token sequences), such as the pieces of a long text. Expand each
+        # example in `order` into the indices of its documents, which stay adjacent.
         within = np.arange(sizes[order].sum()) - np.repeat(sizes[order].cumsum() - sizes[order], sizes[order])
         chosen.append(of_source[np.repeat(starts[order], sizes[order]) + within])
         positions.append(np.repeat((np.arange(len(order)) + 0.5) / len(order), sizes[order]))

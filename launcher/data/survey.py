@@ -61,8 +61,9 @@ class Survey:
 
     # A hash of the examples' content. It does not depend on the files' location, format or encoding.
     fingerprint: str
-    # A hash of the exact text of the tool calls' arguments. `fingerprint` ignores differences such as spacing in that
-    # text, but some chat templates print the text as it is, so the token cache's key needs this hash too.
+    # A hash of the tool calls' arguments, exactly as they are written in the data. `fingerprint` ignores differences
+    # such as spacing in the arguments. Some chat templates copy the arguments verbatim, so those differences change the
+    # tokens, and the token cache's key needs this hash too.
     spelling: str
     shapes: frozenset[type]
     places: Places
@@ -168,9 +169,9 @@ class _Remarks:
 
 
 def check_columns_used(sources: Sequence[Source], parts: set[str]) -> None:
-    """Raise BadInput for a `data.columns` entry that no example used.
+    """Raise BadInput if `data.columns` maps a field, such as `prompt`, that was not read from any example.
 
-    `parts` holds the names of all the fields, such as `prompt`, that were read from some example.
+    `parts` holds the names of the fields that were read from at least one example.
     """
     for part, column in (pair for source in sources for pair in source.columns.items()):
         if part not in parts:
@@ -181,7 +182,7 @@ def check_columns_used(sources: Sequence[Source], parts: set[str]) -> None:
 
 
 def _not_for_pairs(record: Record, source: Source) -> str:
-    """Return the error message for a preference pair under an objective that takes single examples."""
+    """Return the error message for a preference pair in the data of an objective, such as SFT, that takes no pairs."""
     columns = shape_of(record, source, SINGLE)[1]
     advice = f"{record.place} is a pair of a chosen and a rejected reply, so add objective=dpo (or simpo, or orpo)."
     if "chosen" not in columns:

@@ -35,11 +35,13 @@ class _Encoded:
     """The result of tokenizing one chunk of examples."""
 
     examples: int
-    # One tuple per document: its token ids and labels as bytes, its length, the index of its example in the chunk, its
-    # number of target tokens, and the length of the prefix that it shares with the previous document.
+    # One tuple per document (token sequence): its token ids and labels as bytes, its length, the index of its example
+    # in the chunk, its number of target tokens, and its shared prefix length. That length is 0 except for the rejected
+    # sequence of a preference pair, which shares a prefix with the chosen sequence just before it.
     documents: list[tuple[bytes, int, int, int, int]] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
-    # For each outcome in `tally.counts`, such as `cut`, the index of the first example with that outcome.
+    # `tally.counts` counts what happened to the examples, under keys such as `cut` (truncated) and `dropped`. This maps
+    # each key to the index of the first example in the chunk that it counted.
     firsts: dict[str, int] = field(default_factory=dict)
 
 
@@ -73,9 +75,9 @@ class _Work:
 
 
 def _shared_prefix_length(chosen: np.ndarray, rejected: np.ndarray) -> int:
-    """Return the length of the prefix that can be computed once for both documents of a preference pair.
+    """Return the length of the prefix that a preference pair's two token sequences can share in the forward pass.
 
-    The prefix ends at the first position where the two documents' tokens differ, or where either document's next token
+    The prefix ends at the first position where the two sequences' tokens differ, or where either sequence's next token
     is a training target. `chosen` and `rejected` have shape [length, 2], and hold token ids and labels.
     """
     length = min(len(chosen), len(rejected))

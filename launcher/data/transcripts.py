@@ -10,7 +10,7 @@ _REPLY_HEADING = re.compile(r"\nAssistant:")
 def is_transcript(value: Any) -> bool:
     """Return whether a value is a conversation written as one string, under `Human:` and `Assistant:` headings.
 
-    A string with no `Assistant:` heading counts only if it starts as HH-RLHF's do, with two newlines and `Human:`.
+    A string with no `Assistant:` heading counts only if it starts with two newlines and `Human:`, as in HH-RLHF.
     """
     if not isinstance(value, str) or not _OPENING.match(value):
         return False

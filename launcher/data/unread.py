@@ -1,10 +1,10 @@
-"""Detecting columns that training would ignore although they matter, so that the run can stop and ask the user.
+"""Detecting data columns that training would ignore although they matter, so that the run can refuse to start.
 
-Most unread columns are harmless. Four kinds are not: a good-or-bad verdict on the reply, a tie between the replies
-of a preference pair, a class label beside a text, and images, audio or video.
+Most ignored columns are harmless. Four kinds are not: a good-or-bad verdict on the reply, a tie between the replies of
+a preference pair, a class label beside a text, and media (images, audio or video).
 
-These are recognised mainly by their values. Where the values are ambiguous, the column's name decides. For example,
-0 and 1 are verdicts in a column named `correct`, but not in a column named `id`."""
+Such columns are recognised mainly by their values. Where the values are ambiguous, the column's name decides. For
+example, 0 and 1 are verdicts in a column named `correct`, but not in a column named `id`."""
 
 import re
 import shlex
@@ -33,8 +33,8 @@ _BAD = _words(
     "bad down thumbs_down thumbsdown thumb_down 👎 dislike disliked downvote downvoted rejected reject incorrect wrong "
     "unhelpful not_helpful undesirable fail failed poor unsafe harmful"
 )
-# Values such as "no" and "0", which mark a reply as bad in a column of ratings but are harmless elsewhere. The column's
-# name and its other values decide whether it holds ratings.
+# Values such as "no" and "0" mark a reply as bad, but only in a column of ratings. `_bad_verdicts` decides whether a
+# column holds ratings from the column's name and from all the values in it.
 _NO = _words("false no n 0 -1 negative")
 _YES = _words("true yes y 1 +1 positive")
 _GOOD = _words(
@@ -128,7 +128,10 @@ class _Column:
 
 
 class UnreadColumns:
-    """Collects the values of the columns that training does not read, for one data source and one data format."""
+    """Collects the values of the columns that training does not read.
+
+    Each instance covers the rows of one data source that have one `shape` (data format), such as `alpaca`.
+    """
 
     def __init__(self, source: Source, shape: str, columns: dict[str, str]) -> None:
         self._source = source
@@ -214,7 +217,8 @@ def _is_media(value: Any, name: str) -> bool:
         return False
     if isinstance(value, list):
         return bool(value) and (bool(MEDIA_NAME.fullmatch(name)) or _is_media(value[0], name))
-    # `datasets` stores an image or a sound as a dict. `as_json_value` also replaces such an object with a dict.
+    # A dict may be media. The `datasets` library stores an image or a sound as a dict, and `as_json_value` turns a
+    # Python image object into `{"python": its class name}`.
     if isinstance(value, dict):
         # A number under the key `bytes` is just a size, and not the content of a media file.
         has_bytes = "bytes" in value and not isinstance(value["bytes"], int | float)
@@ -224,7 +228,10 @@ def _is_media(value: Any, name: str) -> bool:
 
 
 def _may_be_a_sentence(value: Any) -> bool:
-    """Return whether a value could be a sentence: it has three or more words, and the first has no slash or `[`."""
+    """Return whether a value could be a sentence, as opposed to a file name.
+
+    It must have three or more words. A slash or `[` in its first word suggests a path or a list, and rules it out.
+    """
     words = value.split(maxsplit=2) if isinstance(value, str) else []
     return len(words) > 2 and not re.search(r"[/\\\[]", words[0])
 

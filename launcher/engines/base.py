@@ -55,7 +55,8 @@ class Engine(ABC):
     def accumulate(self, batches: Sequence[MicroBatch], weight: float, loss_scale: float) -> Tensor:
         """Run a step's micro-batches forward and backward, and return this rank's losses, one per micro-batch.
 
-        The gradients that accumulate are those of `weight * loss_scale * (the sum of all ranks' losses)`.
+        The gradients that accumulate are those of `weight * loss_scale * (the sum of all ranks' losses)`. `weight`
+        turns the sum into a mean. For example, it is 1 / (the number of target tokens in the step).
         """
 
     @abstractmethod
@@ -120,14 +121,18 @@ def load_whole(setup: EngineInputs, names: Iterable[str]) -> None:
 def load_parameter(
     model: nn.Module, name: str, aliases: list[str], initial: InitialValues, device: torch.device
 ) -> None:
-    """Load one parameter unsharded onto `device`, and assign it to every name in `aliases`, so ties are kept."""
+    """Load one parameter unsharded onto `device`, and assign it to every name in `aliases` to keep weight tying."""
     empty = model.get_parameter(name)
     value = torch.empty_like(empty, device=device).copy_(initial.parameter(name))
     replace_parameter(model, aliases, value, empty.requires_grad)
 
 
 def load_buffers(model: nn.Module, built: dict[str, Tensor], initial: InitialValues, device: torch.device) -> None:
-    """Load the model's buffers onto `device`. `built` maps each buffer's name to its value at model construction."""
+    """Load the model's buffers onto `device`.
+
+    `built` maps each buffer's name to the value that the model's constructor set. That value is used if the checkpoint
+    does not have the buffer.
+    """
     for name, buffer in built.items():
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, initial.buffer(name, buffer).to(device, copy=True))

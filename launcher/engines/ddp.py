@@ -36,7 +36,8 @@ class DdpEngine(LocalUpdateEngine):
     def load(self) -> None:
         load_whole(self.setup, parameter_aliases(self.model))
         if self.setup.plan.is_forward_only:
-            # Evaluation skips the DDP wrapper, which would allocate gradient buckets that are never used.
+            # A run that only evaluates has no backward pass. Do not wrap its model in DDP, which would allocate
+            # gradient buckets.
             return
         self._wrapped = DistributedDataParallel(
             self.training_model,
@@ -52,7 +53,8 @@ class DdpEngine(LocalUpdateEngine):
         """Say whether any trainable parameter may get no gradient in a backward pass."""
         traits = self.training_model.traits
         trainable = [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
-        # Reduce each LoRA weight's name to the name of the module that it adapts, which is the name that `traits` uses.
+        # Cut each LoRA weight's name down to the name of the module that it adapts, such as `...q_proj`. `traits`
+        # describes the model without adapters, so it lists no LoRA weights.
         trained = {stock_name(name).split(".lora_")[0] for name in trainable}
         idle_modules = {name.rpartition(".")[0] for name in traits.unused} | traits.flow.uncalled
         return bool(trained & (traits.unused | traits.flow.gradientless | idle_modules))

@@ -131,9 +131,9 @@ class FsdpEngine(LocalUpdateEngine):
         layer.own_experts = unit
         managed = by_expert
         if holds_whole_experts(plan.choice):
-            # No other rank holds these experts, so an all-gather would only make a needless local copy of them. FSDP is
-            # therefore told to ignore their frozen weights. It still manages their trainable weights, in order to cast
-            # those to the compute dtype.
+            # No other rank holds these experts, so an all-gather would only make a needless local copy of them. Have
+            # FSDP ignore the experts' frozen weights. FSDP must still manage the experts' trainable weights, because it
+            # casts them to the compute dtype.
             managed = {parameter for parameter in by_expert if parameter.requires_grad}
         shard(unit, mesh=expert_mesh, ignored_params=set(unit.parameters()) - managed)
         wrap_forward(layer, unit)
@@ -190,7 +190,7 @@ class _LocalExperts(nn.Module):
     """The FSDP unit for this rank's experts in one layer.
 
     This module's `forward` wraps the forward pass of the whole decoder layer. FSDP therefore gathers the experts once
-    per layer, even if the layer calls them many times, on one tile of tokens at a time.
+    per layer, even if the layer saves memory by calling the experts separately on each slice (tile) of its tokens.
     """
 
     def __init__(self, held: list[Experts]) -> None:
@@ -203,9 +203,9 @@ class _LocalExperts(nn.Module):
 
 @contextmanager
 def _bytes_as_floats(layer: nn.Module) -> Iterator[None]:
-    """Disguise a layer's quantized uint8 weights as bf16 within the block, because older FSDP rejects uint8.
+    """Make a layer's quantized uint8 weights bf16 during the `with` block, because older FSDP rejects uint8.
 
-    The weights are still on the meta device, so no values are converted.
+    The weights are still on the meta device, so only their dtype changes and no values are converted.
     """
 
     def retype(dtype: torch.dtype) -> None:

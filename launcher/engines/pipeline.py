@@ -129,7 +129,8 @@ class PipelineEngine(LocalUpdateEngine):
     def _all_reduce_gradients(self) -> None:
         """Sum each gradient over all ranks that hold its parameter.
 
-        Those are the data-parallel replicas of this stage, and of any other stage that has a tied copy.
+        A parameter is held by every data-parallel replica of this stage. A tied weight, such as an embedding that is
+        also the LM head, may be held by the replicas of another stage too.
         """
         for name in self._held_names:
             parameter = self.model.get_parameter(name)
@@ -175,7 +176,8 @@ class PipelineEngine(LocalUpdateEngine):
         module.batches = batches
         module.losses = []
         self._loss_weight = weight or 0.0
-        # The stage finds its micro-batch by index, so the schedule's inputs and targets are only placeholders.
+        # The schedule's inputs and targets are only placeholders. `_StageModule` reads the real data from
+        # `module.batches`, at the position given by the `index` argument below.
         placeholder = torch.zeros(count, device=self.setup.device)
         inputs = [placeholder] if self._is_first else []
         target = placeholder if self._is_last else None
@@ -203,7 +205,8 @@ class PipelineEngine(LocalUpdateEngine):
         self._schedule = None
 
     def gather_parameter(self, name: str) -> Tensor:
-        # Fetch the parameter from the first data-parallel replica, in which a stage's index equals its rank.
+        # `holder` is the index of a stage that has the parameter. It also serves as a rank, because stage i of the
+        # first data-parallel replica runs on rank i.
         holder = self._holders[name][0]
         parameter = self.model.get_parameter(name).detach()
         if holder == 0 or dist.get_rank() not in (0, holder):

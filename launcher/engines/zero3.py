@@ -74,8 +74,8 @@ class Zero3Engine(Engine):
         Only rank 0 reads the values. DeepSpeed sends them to the other ranks.
         """
         setup = self.setup
-        # `zero.Init` partitions the first parameter, and adds a `convert_to_zero_parameters` method to it. That method
-        # then partitions all the other parameters.
+        # Call `zero.Init` only for the first parameter. That call partitions the parameter, and gives the parameter a
+        # `convert_to_zero_parameters` method, which is then used to partition all the others.
         first = None
         for name, aliases in parameter_aliases(self.model).items():
             empty = self.model.get_parameter(name)

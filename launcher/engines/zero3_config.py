@@ -53,9 +53,9 @@ def deepspeed_config(recipe: Recipe, plan: Plan, user: dict[str, Any], largest_l
     _check_conflicts(recipe, plan, user, on_host)
     is_pure = plan.precision == "bf16-pure"
     on_gpus = plan.device_type == "cuda"
-    # Whether to put offloaded tensors in pinned host memory. In full fine-tuning, DeepSpeed copies the loaded weights
-    # into a pinned flat buffer of its own. So the weights are loaded unpinned. If they were loaded pinned, torch's
-    # allocator would go on caching that memory after the copy, and the weights would take twice the space.
+    # Whether to put offloaded tensors in pinned host memory. In full fine-tuning, the weights are loaded unpinned,
+    # because DeepSpeed then copies them into a pinned flat buffer of its own. torch's allocator keeps freed pinned
+    # memory in its cache, so weights that were loaded pinned would take twice the space.
     pins = {"optimizer": on_gpus, "param": on_gpus and recipe.method.name != "full"}
     tunable = {  # The user's DeepSpeed file may override these defaults.
         "steps_per_print": 2**31,

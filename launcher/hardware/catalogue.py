@@ -10,8 +10,8 @@ from launcher.hardware.devices import Speed
 class Card:
     """A known GPU model's specifications.
 
-    `gibibytes` is the GPU's total memory as PyTorch reports it. Where reports for one model differ, it is the smallest
-    figure. The teraflops are the peak rates without sparsity, rounded.
+    `gibibytes` is the GPU's total memory as PyTorch reports it. If GPUs of the same model report different totals, the
+    smallest total is used. The teraflops are the peak rates without sparsity, rounded.
     """
 
     capability: tuple[int, int]
@@ -56,7 +56,7 @@ CARDS = {
     "H200": Card((9, 0), 139.72, 990, 67, 4800, True),
     "B200": Card((10, 0), 178.35, 2250, 75, 8000, True),
 }
-# The figures assumed for a GPU that is given only by its memory size, as in `--gpus 4x24GiB`.
+# The compute capability and speed assumed for a GPU that is given only by its memory size, as in `--gpus 4x24GiB`.
 UNNAMED = Card((8, 0), 0, 150, 30, 900)
 CPU_RANK = Speed(1.2e11, 1.2e11, 1e10)
 

@@ -50,7 +50,7 @@ def return_garbage() -> None:
 def heap_environment(capacity_bytes: int) -> dict[str, str]:
     """Return the environment variables with which to start a CPU rank that may use `capacity_bytes` of memory.
 
-    On Intel processors, MKL caches 20 MB of workspace buffers that the planner does not count. For a rank with little
-    memory, the variables turn that cache off.
+    On Intel processors, MKL caches 20 MB of workspace buffers that the planner does not count. If `capacity_bytes`
+    is below 2 GiB, the result turns that cache off. Otherwise the result is empty.
     """
     return {"MKL_DISABLE_FAST_MM": "1"} if capacity_bytes < _LITTLE_MEMORY else {}

@@ -226,7 +226,7 @@ def _link_between(gpus: list[nvml.Gpu]) -> str:
 
 
 def _usable_gpus() -> tuple[list[nvml.Gpu], str]:
-    """Return the usable GPUs in CUDA's order, and a phrase for the error message in case no GPU is usable."""
+    """Return the usable GPUs in CUDA's order, and the reason to show the user if that list is empty."""
     try:
         listed = nvml.list_gpus()
     except nvml.NoDriver as error:

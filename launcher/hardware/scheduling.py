@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 def yielding_to_transfers(device_type: str) -> Iterator[None]:
     """Run a CPU rank under Linux's SCHED_BATCH policy, so that gloo frees its buffers promptly.
 
-    Under the default policy, a finished collective wakes the main thread. The main thread may then preempt gloo's
-    thread before gloo has freed the collective's buffer. A step's peak memory is then sometimes higher by one
-    all-gathered layer.
+    A finished collective wakes the main thread. Under the default policy, the main thread may preempt gloo's thread
+    before gloo has freed the collective's buffer, which can raise a step's peak memory by one layer's all-gathered
+    weights. Under SCHED_BATCH, a thread that wakes does not preempt the running thread.
     """
     changes_policy = device_type == "cpu" and hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
     if changes_policy:
@@ -24,6 +24,6 @@ def yielding_to_transfers(device_type: str) -> Iterator[None]:
 
 
 def _set_policy(policy: int) -> None:
-    # Some sandboxes forbid changing the scheduling policy. The only cost is a slightly higher memory peak.
+    # Some sandboxes forbid changing the scheduling policy. Training still works, with slightly higher peak memory.
     with suppress(OSError):
         os.sched_setscheduler(0, policy, os.sched_param(0))

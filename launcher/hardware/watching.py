@@ -21,8 +21,8 @@ class Usage:
     def is_idle(self) -> bool:
         """Whether the GPU did no work while it was watched.
 
-        A brief spike of utilization does not count as work if the GPU held little memory. A MIG slice reports no
-        utilization, so it counts as idle if it held little memory.
+        A brief spike of utilization does not count as work if the GPU's memory use grew by less than 1 GiB. A MIG slice
+        reports no utilization, so it is judged by that memory threshold alone.
         """
         if not self.loads:
             return self.peak_bytes < _HOLDING_BYTES

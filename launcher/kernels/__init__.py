@@ -1,8 +1,9 @@
 """Kernels that work on plain tensors: attention, recurrent scans and fused operations.
 
-A fused operation, such as the rotary embedding, runs several PyTorch operators' work as one kernel. Each also has a
-plain PyTorch form. `planning/` chooses a kernel for each operation, and `model/fusing/` puts the chosen kernels into
-the model. The constants below are the names of those operations and kernels in a job's plan."""
+A fused operation, such as the rotary embedding, does the work of several PyTorch operators in one kernel. Every fused
+operation also has an unfused version in plain PyTorch. `planning/` chooses a kernel for each operation, and
+`model/fusing/` puts the chosen kernels into the model. The constants below are the names that a job's plan uses for the
+operations and the kernels."""
 
 OFFSET_NORM = "zero-centred RMS norm"
 GATE = "gated activation"

@@ -13,10 +13,10 @@ _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 def without_hidden_compiles() -> Iterator[None]:
     """Turn off the PyTorch code paths that build a kernel for each new shape, or that need a compiler.
 
-    On recent GPUs `scaled_dot_product_attention` prefers cuDNN, which builds an execution plan for every new length. A
-    plan would be built for every document if a model runs its own attention code, and for every token during
-    generation. From 2.13 on, torch also sends some matmuls to a Triton kernel, which crashes without a C compiler and
-    writes out of bounds past 2**31 elements.
+    On recent GPUs `scaled_dot_product_attention` prefers cuDNN, which builds an execution plan for every new sequence
+    length. The length changes with almost every document if a model runs its own attention code on one document at a
+    time. During generation, it changes with every token. From 2.13 on, torch also sends some matmuls to a Triton
+    kernel, which crashes without a C compiler and writes out of bounds past 2**31 elements.
     """
     with ExitStack() as stack:
         stack.enter_context(sdpa_kernel(_WITHOUT_CUDNN))

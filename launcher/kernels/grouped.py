@@ -36,7 +36,7 @@ class Grouping:
 
 class GroupedMatmul(ABC):
     def can_skip(self, grouping: Grouping, first: int, count: int) -> bool:
-        """Say whether the experts from index `first` to `first + count` are known to have no rows to multiply."""
+        """Say whether the `count` experts that start at index `first` are known to have no rows to multiply."""
         return grouping.bounds[first] == grouping.bounds[first + count]
 
     def multiply(self, rows: Tensor, matrices: Tensor, grouping: Grouping) -> Tensor:
@@ -50,7 +50,7 @@ class GroupedMatmul(ABC):
 
     @abstractmethod
     def multiply_into(self, out: Tensor, rows: Tensor, matrices: Tensor, grouping: Grouping, first: int) -> None:
-        """Multiply the rows of experts `first` to `first + len(matrices)`, each row by its expert's matrix.
+        """Multiply the rows of `len(matrices)` experts, starting at expert `first`, each row by its expert's matrix.
 
         The results are written to the same rows of `out`.
         """
@@ -102,8 +102,8 @@ class LoopedMatmul(GroupedMatmul):
 class TorchGroupedMm(GroupedMatmul):
     """A grouped matmul that calls PyTorch's `grouped_mm`.
 
-    In bf16 on an H100 or a B200, `grouped_mm` is a single kernel. Elsewhere it loops over the experts in C++. On other
-    GPUs, that loop causes a host-device sync in every call.
+    In bf16 on an H100 or a B200, `grouped_mm` is a single kernel. With any other dtype or device, it loops over the
+    experts in C++. On a GPU, that loop causes a host-device sync in every call.
     """
 
     def multiply(self, rows: Tensor, matrices: Tensor, grouping: Grouping) -> Tensor:

@@ -17,8 +17,8 @@ from torch import Tensor
 class FrozenLinear:
     """A frozen linear module's parameters.
 
-    `weight` may be quantized. Calling `matrix(weight)` returns the dequantized weight, of shape [out_features,
-    in_features].
+    `weight` may be quantized. The field `matrix` is a function that takes `weight` and returns it dequantized, with the
+    shape [out_features, in_features].
     """
 
     weight: Tensor

@@ -1,4 +1,6 @@
-"""shardfit's Triton kernels, registered as PyTorch operators that write into their first arguments.
+"""shardfit's Triton kernels, registered as custom PyTorch operators.
+
+Each operator returns nothing, and writes its results into the tensors that are passed as its first arguments.
 
 As operators, the kernels show in a profile, and the planner can count their calls when it traces a model on fake
 tensors. Triton is imported at the first call on real tensors, so planning does not need Triton.

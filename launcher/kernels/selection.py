@@ -1,4 +1,4 @@
-"""Looks up the function for each fused kernel that the planner chose by name, so that the model can call it."""
+"""Maps the names of the fused kernels that the planner chose to the functions that the model calls."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

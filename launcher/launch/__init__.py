@@ -5,5 +5,6 @@ srun task, and supervises them (`local.py`). Under the user's own torchrun there
 already a rank (`joined.py`).
 
 All of a job's processes share one key-value store, torch's TCPStore, which works before a process group exists and
-after one has hung. It carries the prepared job, progress counts, callback events, the first error and the outcome.
+after one has hung. It carries the job and its plan, the ranks' progress counters, events for the user's callbacks, the
+first error and the job's result.
 """

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class AlreadyDone:
-    """The result of preparing a job that has no work left, such as a finished run. No ranks are started for it."""
+    """What `JobRequest.prepare` returns if a job has no work left, as in a finished run. No ranks are started."""
 
     outcome: Any
 

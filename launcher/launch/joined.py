@@ -1,7 +1,8 @@
 """Running a job on ranks that were started before the job was planned, as happens under torchrun and srun.
 
-Rank 0 prepares the job, and sends it to the other ranks through the job's key-value store. On every other node, the
-first rank then makes sure that the node has the same tokenized data and weights as rank 0's node.
+Rank 0 reads the model config and the data, and makes the plan, which says how to run the job on this hardware. Rank 0
+then sends the planned job to the other ranks through the job's key-value store. On every other node, the first rank
+then makes sure that the node has the same tokenized data and weights as rank 0's node.
 """
 
 from collections.abc import Callable
@@ -46,7 +47,8 @@ def carry_out(
 ) -> Any:
     """Run this rank's part of a job: rank 0 prepares the job, and then every rank performs it.
 
-    `notify` runs the user's callbacks. It is None unless those callbacks were given in this process.
+    `notify` runs the user's callbacks. It is None unless the user's Python code passed callbacks to shardfit in this
+    same process.
     """
     with RunLock() as lock:
 

@@ -69,7 +69,10 @@ class Seats:
 
 @dataclass(frozen=True)
 class Assignment:
-    """A job that has not been planned yet. Under srun, the ranks receive this, and rank 0 then plans the job."""
+    """A job request and the job's hardware, which each rank receives under srun.
+
+    The job has no plan yet. Rank 0 makes the plan, which says how to run the job on this hardware.
+    """
 
     request: JobRequest
     hardware: Hardware
@@ -92,7 +95,8 @@ class Rendezvous:
     def outcome(self) -> Any:
         """Wait for rank 0's result and return it, or raise the job's first error.
 
-        The wait is needed because rank 0 may keep working after the other ranks have ended.
+        The caller's own ranks have already ended. But under srun, rank 0 may belong to another srun task, and may still
+        be working.
         """
         while not self.keys.check([OUTCOME]):
             if error := _first_error(self.keys):
@@ -257,8 +261,8 @@ def _first_error(keys: dist.Store) -> ShardfitError | None:
 def _undisturbed() -> Iterator[None]:
     """Set the environment variables needed for starting ranks, and restore the environment after the block.
 
-    One variable stops torch's launcher from installing its signal handlers, which would kill the ranks in the middle of
-    saving a checkpoint.
+    An empty TORCHELASTIC_SIGNALS_TO_HANDLE stops torch's launcher from installing its signal handlers, which would kill
+    the ranks in the middle of saving a checkpoint.
     """
     logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
     environment = dict(os.environ)

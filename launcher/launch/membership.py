@@ -98,8 +98,8 @@ class Membership:
                 raise verified(self.store.get(REPORTED))
             number = signals.received()
             if number in (signal.SIGTERM, signal.SIGINT) and pause == _LONGEST_PAUSE_SECONDS:
-                # Stop at once. Training has not begun, so there is nothing to save, and the rank that we are waiting
-                # for may already have exited.
+                # A stop signal has arrived, so give up waiting. Training has not begun, so there is no checkpoint to
+                # save. The rank that should set `key` may already have exited.
                 raise Stopped(number.name)
             pause = min(_LONGEST_PAUSE_SECONDS, 1.2 * pause)
             time.sleep(pause)
@@ -124,8 +124,8 @@ class Membership:
         try:
             yield
         except BaseException:
-            # Do not destroy the group at exit. The other ranks may be inside a collective, and destroying the group
-            # would wait for them.
+            # This rank has failed, so do not destroy the process group at exit. The other ranks may be inside a
+            # collective, and destroying the group would wait for them.
             atexit.unregister(_destroy_process_group)
             raise
 
@@ -136,7 +136,8 @@ class Membership:
 
         On several nodes, gloo listens by default on the address that the host name resolves to. On Debian and Ubuntu
         that is a loopback address, which other nodes cannot reach. In that case gloo is given the interface that routes
-        to the first node. The first node itself uses the interface that routes to the last node.
+        to the first node. The first node's route to itself is loopback, so that node uses the interface that routes to
+        the last node instead.
         """
         is_launched_on_one_node = PREFIX_VARIABLE in os.environ and os.environ["MASTER_ADDR"] == LOOPBACK
         if self.size == self.local_size or is_launched_on_one_node:

@@ -38,8 +38,8 @@ class PlannedTask(RankTask):
 
     job: PlannedModel
     request: Request
-    # A function that runs the user's callbacks from the Python API. It is set only if the user's script is itself this
-    # rank, as under torchrun.
+    # A function that runs the user's callbacks from the Python API. It is set only if this rank runs in the same
+    # process as the user's script, as under torchrun.
     notify: Notify | None = None
 
     @abstractmethod
@@ -54,7 +54,7 @@ class PlannedTask(RankTask):
         """
 
     def recording_an_early_end(self) -> AbstractContextManager[None]:
-        """Return a context manager that records in the run folder if the job is stopped or fails.
+        """Return a context manager that, if the job is stopped or fails, records that outcome in the run folder.
 
         By default it does nothing, which suits jobs that have no run folder.
         """

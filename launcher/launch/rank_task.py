@@ -36,8 +36,8 @@ class RankTask(ABC):
             with membership.process_group(device), without_hidden_compiles():
                 activity.beat("the start-up checks")
                 check_links(self.hardware)
-                # Switch from the short timeout of the link checks to the normal one. The kernel checks come next, and
-                # compiling a kernel can take minutes.
+                # The watchdog used a short timeout while communication between the devices was tested. Restore the
+                # normal timeout, because the kernels are tested next, and compiling one can take minutes.
                 watchdog.end_checks()
                 activity.beat("the checks of the kernels")
                 return self.work(device, activity)

@@ -31,8 +31,8 @@ def main() -> None:
         if allocation.step.task == 0:
             answers.write(MARK + base64.b64encode(signed(outcome)) + b"\n")
             answers.flush()
-        # Exit while our signal handlers are still installed. Otherwise a late signal could kill this task, and srun
-        # would report a failure.
+        # Exit while our signal handlers are still installed. Otherwise a signal that arrives during Python's shutdown
+        # could kill this task, and srun would report a failure.
         os._exit(0)
 
 

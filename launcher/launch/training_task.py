@@ -48,8 +48,8 @@ class TrainingTask(PlannedTask):
         ends_within = TimeLimit(Allocation.here()).ends_within
         with self.explaining_out_of_memory(job.plan, activity):
             run_job(job, self.hardware, activity, ends_within, self._callbacks(activity))
-        # Rank 0 next generates replies to these prompts, and may need the memory of every device. So every rank frees
-        # its tensors first.
+        # After training, rank 0 generates sample replies to the recipe's `output.prompts`. Generation may need the
+        # memory of every device, so every rank frees its tensors first.
         if job.recipe.output.prompts:
             release_tensors(device.torch_device())
             barrier()

@@ -61,8 +61,8 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, name="shardfit-watchdog", daemon=True)
 
     def __enter__(self) -> Self:
-        # A frozen rank cannot run its watchdog thread. So put this rank's process and thread ids in the store, which
-        # lets another rank get its stack trace by sending a signal.
+        # If this process hangs so badly that its watchdog thread cannot run, it cannot report its own stack trace. So
+        # put its process and thread ids in the key-value store. Another rank can then signal it to dump the trace.
         self._exits = ExitStack()
         contact = self._exits.enter_context(dumping_on_signal())
         self._store.set(f"contact/{self._membership.rank}", json.dumps(contact))
@@ -75,9 +75,9 @@ class Watchdog:
         self._exits.close()
 
     def begin_checks(self, seconds: float, advice: str) -> None:
-        """Use a timeout of `seconds` for the start-up checks, until `end_checks` is called.
+        """Use a timeout of `seconds` while the ranks test their communication at start-up, until `end_checks`.
 
-        A hang during those checks is reported as a problem with the devices, and `advice` is added to the message.
+        A hang during that time is reported as a problem with the devices, and `advice` is added to the message.
         """
         self._timeout = seconds
         self._check_advice = advice
@@ -97,8 +97,8 @@ class Watchdog:
             # If the parent process was killed, exit, because nothing else would end this rank.
             if os.getppid() != self._parent:
                 os._exit(1)
-            # Count the seconds since the job failed. While the store is reachable and holds no error, the end of this
-            # loop resets the count to 0.
+            # Count the seconds since the job failed. The last lines of each iteration reset the count to 0 if the
+            # key-value store is reachable and no rank has reported an error there.
             seconds_since_error += pause
             if seconds_since_error > _LINGERING_SECONDS:
                 # The job failed a while ago, and this rank is still running, so force it to exit. torchrun cannot end

@@ -1,4 +1,4 @@
-"""Assembling a model, for training, for the planner's traces and for export. The steps are in order below.
+"""Assembling a model for training, for export, or for the planner to trace. These are the steps, in order:
 
     build_model           1. the stock class, with our attention function and without its unused parts
                           2. our routing for fused experts
@@ -9,8 +9,8 @@
     assign_kernels        7. an attention kernel for each layer that cannot use the default
     wrap_layers           8. torch.compile, memory optimizations and timing
 
-Each step wraps what the earlier steps made. None needs weights: the parameters stay on the meta device until an
-engine shards the model and loads them.
+Each step wraps what the earlier steps made. No step needs weights: the parameters stay on the meta device until a
+training engine, such as FSDP, shards the model and loads them.
 """
 
 from collections.abc import Iterable
@@ -64,7 +64,11 @@ def build_model(
 
 
 def _build_stock_model(spec: ModelSpec, dtype: torch.dtype, stock_attention: bool) -> PreTrainedModel:
-    """Instantiate the transformers class, with our attention function if probing showed that it gives equal results."""
+    """Instantiate the model's transformers class.
+
+    Unless `stock_attention` is set, the model uses our attention function if an earlier test showed that the function
+    gives the same results as the model's own attention.
+    """
     AttentionInterface.register(IMPLEMENTATION, attention_forward)
     attention = IMPLEMENTATION if spec.traits.attention and not stock_attention else None
     model = build_skeleton(spec.config(), dtype, spec.source.trust_remote_code, attn_implementation=attention)
@@ -107,10 +111,10 @@ def wrap_layers(
 ) -> None:
     """Wrap each decoder layer's forward pass. The first wrapper applied is the innermost.
 
-    Activation checkpointing may rerun a layer after other micro-batches have gone forward. The rerun needs the token
-    mixer (the attention and SSM functions) of its original micro-batch. So one wrapper, outside the memory
-    optimizations, adds the token mixer to the layer's arguments, which checkpointing saves. Another wrapper, inside the
-    optimizations, removes that argument and activates the token mixer.
+    Each micro-batch has a `TokenMixer`, which holds attention and SSM functions set up for its packed sequences.
+    Activation checkpointing may recompute a layer after later micro-batches have run, and then needs the original
+    `TokenMixer`. So a wrapper outside `optimizations` adds the `TokenMixer` to the layer's arguments, which
+    checkpointing saves. A wrapper inside `optimizations` removes that argument and makes the layer use its functions.
     """
     if compiles:
         for layer in layers.all:
@@ -146,7 +150,7 @@ def _pass_token_mixer(model: TrainingModel, forward: Forward, /, *args: Any, **k
 def _timed(activity: Activity, forward: Forward, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """Run a module's `forward`, and use the timer `activity` to time the module's forward and backward passes.
 
-    The timing starts after the module's hooks have run, so it excludes their wait for the all-gather of the weights.
+    The timer starts after the module's hooks have all-gathered its weights, so the all-gather is not timed.
     """
     if hidden.requires_grad:
         hidden.register_hook(lambda _: activity.stop())

@@ -95,7 +95,7 @@ def _scale_rotary(config: PreTrainedConfig, scaling: dict[str, Any]) -> None:
         return
     if kind not in ("linear", "dynamic"):
         scaling["original_max_position_embeddings"] = original_length
-    # If the model already has this type of scaling, keep its other RoPE settings and change the factor.
+    # If the model already uses the requested `rope_type`, keep its other RoPE settings and change the factor.
     if current.get("rope_type") == kind and not replaces_all:
         scaling = {name: value for name, value in current.items() if name != "attention_factor"} | scaling
     for name in current.keys() - {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}:
@@ -153,7 +153,8 @@ def rotary_reach(config: PreTrainedConfig) -> int | None:
 def scaling_to_reach(config: PreTrainedConfig, times: int) -> str:
     """Return the `model.rope_scaling` override that multiplies the model's context length by `times`.
 
-    The override keeps the model's current `rope_type` if that type's factor can be raised. Otherwise it uses YaRN.
+    If the model's `rope_type` is yarn, llama3, dynamic or linear, the override keeps that type and raises its factor.
+    Otherwise the override uses YaRN.
     """
     config = config.get_text_config()
     current = _rotary_settings(config)

@@ -89,7 +89,7 @@ def stage_boundaries_of(device_map: dict[str, int], model: PreTrainedModel, flow
 
 
 def shared_layers(flow: Flow) -> str:
-    """Return the text of an error message that explains why no pipeline stage can begin after layer `flow.last_cut`."""
+    """Return an error message saying that the layers from index `flow.last_cut` on must be in one pipeline stage."""
     return (
         f"this model's layers from {flow.last_cut} on pass each other more than the hidden states, and form one stage"
     )

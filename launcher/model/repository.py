@@ -160,9 +160,9 @@ class Repository:
         return not self.find(CONFIG) and bool(self.find(ADAPTER_CONFIG))
 
     def _or_its_cache(self, filename: str) -> "Repository":
-        """Return this repository, or a copy that reads only the local cache if the Hub is down or denies access.
+        """Return an offline copy of this repository if `filename` is cached and the Hub is down or denies access.
 
-        Such a copy is returned only if `filename` is already cached. We test the connection ourselves, because
+        Otherwise return `self`. The offline copy reads only the local cache. We test the connection ourselves, because
         huggingface_hub would retry for minutes before falling back on the cache.
         """
         with self.reading(filename):

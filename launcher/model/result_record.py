@@ -70,7 +70,7 @@ class ResultRecord(_Part):
     # The number of embedding rows, if added tokens enlarged the vocabulary.
     vocabulary: int | None = None
     stop_tokens: list[int] = []
-    # The text of each stop token that the base model does not stop at.
+    # The tokens that end generation for the trained model but not for the base model, as text, such as `<|im_end|>`.
     added_stops: list[str] = []
     # The ids of the BOS, EOS and padding tokens, where they differ from the base model's.
     token_ids: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""Building a stock model on the meta device, and finding its decoder layers, experts, routers and embeddings."""
+"""Building a transformers model on the meta device, and finding its decoder layers, experts, routers and embeddings."""
 
 import copy
 from typing import Any
@@ -43,8 +43,8 @@ class WithoutValues(TorchFunctionMode):
                 return empty
             has_plain_options = not {"device", "requires_grad"} & {*(kwargs or ())}
             if func is torch.zeros and empty.numel() > _LARGE_BUFFER and has_plain_options:
-                # We cannot tell yet whether this large tensor will be a buffer, which needs real zeros, or a parameter,
-                # which needs no values. NumPy's zeros suit both, because they take no memory until they are accessed.
+                # This large tensor may become a buffer, which must hold zeros, or a parameter, which will be moved to
+                # the meta device. `np.zeros` suits both cases, because it takes no memory until it is accessed.
                 return torch.from_numpy(np.zeros(empty.nbytes, np.uint8)).view(empty.dtype).view(empty.shape)
         return func(*args, **(kwargs or {}))
 
@@ -76,7 +76,7 @@ def build_skeleton(
 
 
 def auto_class_of(config: PreTrainedConfig) -> Any:
-    """Return the transformers auto class that loads this checkpoint as its published architecture."""
+    """Return `AutoModelForImageTextToText` for a multimodal checkpoint, and `AutoModelForCausalLM` otherwise."""
     has_no_causal_class = (
         type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
     )
@@ -88,9 +88,9 @@ def _holds_text(part: PreTrainedConfig | None, config: PreTrainedConfig) -> bool
 
 
 def decoder_layers(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
-    """Return the module name and the `ModuleList` of the decoder layers.
+    """Return the `ModuleList` of decoder layers with its name, as in `("model.layers", layers)`.
 
-    We take that to be the `ModuleList` in the language model that has the most parameters.
+    Of all the `ModuleList`s inside the language model, we choose the one with the most parameters.
     """
     inside = set(model.get_decoder().modules())
     text = model.config.get_text_config()

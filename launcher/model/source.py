@@ -40,8 +40,8 @@ class ModelSource:
     trust_remote_code: bool
     # True if `repository` holds only a config that ships with shardfit for offline planning, and no weights.
     is_shape: bool = False
-    # The repository of an adapter or of a model that we trained. If it is set, its tokenizer, chat template and stop
-    # tokens are used instead of the base model's.
+    # If this is set, the tokenizer, chat template and stop tokens come from this repository instead of the base
+    # model's. It holds either an adapter, or a full model that shardfit trained.
     tokenizer_from: Repository | None = None
 
     @classmethod
@@ -55,7 +55,7 @@ class ModelSource:
         return replace(self, tokenizer_from=repository)
 
     def as_published(self) -> "ModelSource":
-        """Return the source with the model's original tokenizer, chat template and stop tokens."""
+        """Return a copy that uses the base model's tokenizer, chat template and stop tokens, not a fine-tune's."""
         return replace(self, tokenizer_from=None)
 
     @property

@@ -84,7 +84,11 @@ class ModelSpec:
         return self._variants[key]
 
     def _quantization_for(self, method: MethodSection, model: PreTrainedModel) -> Quantization | None:
-        """Decide which weights are quantized. Refuse a 4-bit checkpoint that would make the model compute in uint8."""
+        """Decide which weights are quantized.
+
+        Some models cast a linear module's input to `weight.dtype`, which is uint8 for a 4-bit weight. Such modules are
+        left unquantized. Refuse a checkpoint that already stores one of them in 4 bits.
+        """
         flow = self.traits.flow
         quantization = quantization_of(self.source, method.name, model, flow.uncalled | flow.cast_to_weight)
         if quantization and (broken := flow.cast_to_weight.intersection(quantization.linears)):
@@ -138,17 +142,18 @@ class ModelSpec:
         return replace(self, adapter=None, quantization=None, traits=replace(self.traits, towers=towers))
 
     def with_unlearnt_targets(self, recipe: Recipe) -> "ModelSpec":
-        """Return this spec, adjusted for training data with target tokens that the base model never learnt to predict.
+        """Return a copy of this spec that trains the embeddings and the output head if `method.embeddings=auto`.
 
-        With `method.embeddings=auto`, the new spec trains the embeddings and the output head.
+        Call this when the data's labels include a special token that the base model never learnt to predict, such as a
+        chat template's end-of-turn token.
         """
         return replace(self, has_unlearnt_targets=True, _variants={}).for_method(recipe)
 
     def as_trained(self, trained: Iterable[str], recipe: Recipe) -> "ModelSpec":
-        """Return the spec that matches a checkpoint, given the names `trained` of the parameters that it trained.
+        """Return a copy of this spec that trains the same parameters as the run that saved a checkpoint.
 
-        The embeddings are then trained only if the checkpoint trained them, whatever `method.embeddings=auto` would
-        choose for a new run.
+        `trained` holds those parameters' names. An adapter run then trains the embeddings only if they are in
+        `trained`, whatever `method.embeddings=auto` would choose for a new run.
         """
         return replace(self, trained_names=frozenset(trained), _variants={}).for_method(recipe)
 
@@ -193,7 +198,11 @@ class ModelSpec:
 
     @cached_property
     def expert_counts(self) -> set[int]:
-        """The distinct numbers of experts per layer, such as {64}. It is empty if expert parallelism is impossible."""
+        """The set of the MoE layers' expert counts, such as {64} if every MoE layer has 64 experts.
+
+        The set is empty if expert parallelism is impossible: the model has no experts, or their quantized weights
+        cannot be split by expert.
+        """
         model = self.meta_model()
         quantization = self.quantization
         all_experts = find_experts(model)
@@ -270,7 +279,7 @@ def _add_tokens(tokenizer: PreTrainedTokenizerBase, settings: ModelSection) -> s
         if role == "additional_special_tokens":
             tokenizer.add_tokens(listed, special_tokens=True)
         elif role == "added_tokens":
-            # Add these as ordinary tokens, not special ones, so that decoding with `skip_special_tokens` keeps them.
+            # The tokens under `added_tokens` are not marked special, so decoding with `skip_special_tokens` keeps them.
             tokenizer.add_tokens([AddedToken(token, normalized=False) for token in listed])
         elif isinstance(tokens, str):
             tokenizer.add_special_tokens({role: tokens})
@@ -282,9 +291,10 @@ def _add_tokens(tokenizer: PreTrainedTokenizerBase, settings: ModelSection) -> s
 
 
 def _vocabulary(source: ModelSource, settings: ModelSection) -> tuple[int | None, set[str]]:
-    """Return the vocabulary size after adding tokens, and the keys of `model.special_tokens` that add a new token.
+    """Work out how the tokens in `model.special_tokens` change the vocabulary. Return `(size, keys)`.
 
-    The size is None if the model's embedding table is already large enough.
+    `size` is the number of embedding rows needed, or None if the base model already has enough. `keys` holds the
+    setting's keys, such as `pad_token`, whose tokens are new to the tokenizer.
     """
     inherited = _inherited_vocabulary(source)
     if not settings.special_tokens and not inherited:

@@ -1,9 +1,9 @@
 """Training an image-text model on text alone.
 
-We build the published class, and remove the weights of its "towers": the vision or audio encoders and projectors that
-text never reaches. Parameters therefore keep their published names, such as `model.language_model.layers.0`. Adapters,
-device maps and checkpoints in version 1 of our format may instead use the names of the text-only class, such as
-`model.layers.0`.
+We build the full multimodal class, such as `Gemma3ForConditionalGeneration`, and remove the weights of its "towers":
+the vision or audio encoders and projectors, which do not run on text. Parameters therefore keep that class's names,
+such as `model.language_model.layers.0`. The text-only class calls the same layer `model.layers.0`. Such text-only names
+are also accepted in adapters, in device maps, and in checkpoints that use version 1 of shardfit's checkpoint format.
 """
 
 import re

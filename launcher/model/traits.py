@@ -30,8 +30,9 @@ class Flow:
     hidden_shape: tuple[int, ...]
     # The length of the tuple that a layer returns, or 0 if it returns a bare tensor.
     layer_outputs: int
-    # The names of the linear modules on which an adapter would not work. A module is listed if the model reads its
-    # weight without calling it, if it computes more than one matmul, or if it gets no gradient.
+    # The names of the linear modules on which an adapter would not work. The model reads such a module's weight, but
+    # never calls the module, or calls it only under `no_grad`. A module is also listed if its `forward` does more than
+    # one matmul, as shown by an output whose last dimension is not `out_features`.
     uncalled: frozenset[str]
     # The names of the linear modules whose input the model casts to `weight.dtype`. We do not quantize these, because
     # the model would then cast their input to uint8.
@@ -64,9 +65,9 @@ class Flow:
 
 @dataclass(frozen=True)
 class LayerTraits:
-    """The attention, SSM scan and convolution calls in one layer that we replace with our own implementations.
+    """One decoder layer's calls to attention, SSM scans and convolutions, which shardfit runs with its own functions.
 
-    Both fields are empty if the layer runs its stock code.
+    Both fields are empty if shardfit replaces nothing in the layer.
     """
 
     attention: tuple[AttentionSite, ...] = ()
@@ -75,9 +76,10 @@ class LayerTraits:
 
 @dataclass(frozen=True)
 class Traits:
-    """What probing found out about a model.
+    """What a model needs and which training features it supports, as found by running it on a few tokens.
 
-    Each `cannot_` field is None if the feature works. Otherwise it is the reason, worded to follow "because".
+    A field such as `cannot_pack` is None if that feature works. Otherwise it is a clause that the user sees after the
+    word "because", such as "it attends within fixed chunks".
     """
 
     layers: tuple[LayerTraits, ...]
@@ -112,9 +114,10 @@ class Traits:
 
     @property
     def can_share_prompts(self) -> bool:
-        """Whether two replies to one prompt can share a single copy of that prompt in a micro-batch.
+        """Whether two replies, such as DPO's chosen and rejected, can share one copy of their prompt in a micro-batch.
 
-        This works only if tokens interact solely through our attention function.
+        shardfit's attention function keeps the replies from seeing each other. So the model must have no other way for
+        tokens to interact, such as an SSM scan or a convolution.
         """
         return bool(self.attention) and not self.recurrent and not self.cannot_split
 

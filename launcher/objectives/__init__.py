@@ -5,8 +5,8 @@ from launcher.objectives.preference import DirectPreference, OddsRatioPreference
 from launcher.objectives.supervised import SupervisedFineTuning
 from launcher.recipe.schema import Recipe
 
-# The class for each value of the recipe's `objective.name`. `recipe/objectives.py` lists each objective's requirements
-# under the same names.
+# The class for each value of the recipe's `objective.name`. Under the same names, `recipe/objectives.py` lists what
+# each objective needs, such as preference pairs or a reference model.
 LOSSES: dict[str, type[Objective]] = {
     "sft": SupervisedFineTuning,
     "dpo": DirectPreference,

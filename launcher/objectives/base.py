@@ -33,8 +33,8 @@ class TargetLogProbs:
     chunk: int
     # Whether one Triton kernel computes the cross-entropy and its gradient.
     is_fused: bool = False
-    # The function that computes the summed cross-entropy. When the planner traces a step on fake tensors, it
-    # substitutes a version that works on fake tensors.
+    # The function that computes the summed cross-entropy. To predict a step's costs, shardfit traces the step on fake
+    # tensors, and sets this field to `chunked_loss`, which works on fake tensors.
     summed: Callable[..., Tensor] = summed_loss
 
     @classmethod
@@ -98,8 +98,9 @@ class Objective(ABC):
     def sum_metrics(self, measured: Tensor, micro_batch: MicroBatch) -> Tensor | None:
         """Return one micro-batch's sum for each metric named in `metrics`.
 
-        `measured` holds the detached values that `loss()` returned beside the micro-batch's loss, such as a count of
-        correctly predicted tokens. Return None if another rank reports this micro-batch's metrics.
+        `measured` is the field of that name in the result of `loss()`. It holds detached values, such as a count of
+        correctly predicted tokens. If several context-parallel ranks have the same sums, all but one of them must
+        return None, so that the sums are counted once.
         """
         return measured
 

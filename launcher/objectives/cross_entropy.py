@@ -19,13 +19,14 @@ from launcher.objectives.head import Head, HeadGradients, chunks, in_compute_typ
 
 
 def chunk_rows(tokens: int, hidden_size: int, vocabulary: int, trains_head_on_gpu: bool) -> int:
-    """Return the number of targets whose logits are computed at a time.
+    """Return the number of target tokens in a chunk, which is how many have their logits computed at a time.
 
-    The number is chosen so that a chunk's logits have about four times as many elements as the hidden states, and is
-    clamped to between 128 and 4,096.
+    The number is chosen so that a chunk's logits have about four times as many elements as the hidden states of all
+    `tokens`, and is clamped to between 128 and 4,096.
 
-    If the head is trained on a GPU, the minimum is raised to 1,024. Every chunk, however small, adds to the head's
-    whole weight gradient. With smaller chunks, reading and writing that gradient would take longer than the matmuls.
+    If the output head is trained on a GPU, the minimum is raised to 1,024. Every chunk, however small, reads and writes
+    the head's entire weight gradient, [vocabulary, hidden_size]. With smaller chunks, that memory traffic would take
+    longer than the matmuls.
     """
     return min(max(4 * tokens * hidden_size // vocabulary, 1024 if trains_head_on_gpu else 128), 4096)
 
@@ -57,7 +58,8 @@ def chunked_loss(
 ) -> Tensor:
     """Compute `summed_loss` with shardfit's own loop over chunks of targets.
 
-    Unlike PyTorch's chunked loss, this loop suits every dtype, scaled or soft-capped logits, and a trained head.
+    `summed_loss` uses PyTorch's `linear_cross_entropy` only for fp32, unmodified logits and a frozen output head. This
+    loop also handles 16-bit dtypes, scaled or soft-capped logits, and a head that is being trained.
     """
     inputs = in_compute_type(hidden, head)
     with torch.autocast(hidden.device.type, enabled=False):

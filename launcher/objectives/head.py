@@ -18,7 +18,8 @@ _ALIGNMENT = 64
 def padded_vocabulary(vocabulary: int) -> int:
     """Return the row stride for a buffer of 16-bit logits.
 
-    This is the vocabulary size if that is a multiple of 8. Any other size is rounded up to a multiple of 64.
+    cuBLAS's fast kernels need a stride that is a multiple of 8, so such a vocabulary size is returned unchanged. Any
+    other size has to be padded, and is rounded up to a multiple of 64, at which the kernels are fastest.
     """
     return vocabulary + -vocabulary % _ALIGNMENT if vocabulary % 8 else vocabulary
 
@@ -90,8 +91,9 @@ class Head:
     ) -> tuple[Tensor, Tensor]:
         """Return each row's cross-entropy, [rows] in fp32, and its gradient with respect to the head's output.
 
-        hidden: [rows, hidden_size]; targets: [rows]. The gradient, [rows, vocabulary], overwrites the output's buffer.
-        If `factors`, [rows], is given, each row of the gradient is multiplied by its factor.
+        hidden: [rows, hidden_size]; targets: [rows]. The head's output, [rows, vocabulary], is computed here, and is
+        then overwritten in place with the gradient. If `factors`, [rows], is given, each row of the gradient is
+        multiplied by its factor.
         """
         outputs = self.outputs(hidden)
         if self.is_fused:
@@ -105,10 +107,11 @@ class Head:
         return losses, logits if logits is outputs else outputs.copy_(logits)
 
     def backpropagate(self, output_grads: Tensor, hidden: Tensor, chunk: slice, into: HeadGradients) -> None:
-        """Turn one chunk's output gradient, [rows, vocabulary], into gradients of the hidden states and the head.
+        """Backpropagate one chunk's `output_grads`, [rows, vocabulary], to the hidden states and the head's parameters.
 
-        hidden: [targets, hidden_size], of which `chunk` selects the rows. The chunk's rows of `into.hidden` are
-        overwritten, and its contribution is added to `into.weight` and `into.bias`.
+        `hidden`, [targets, hidden_size], covers all targets, and `hidden[chunk]` is this chunk's part. The hidden
+        states' gradient is written to `into.hidden[chunk]`. The head's gradients are added to `into.weight` and
+        `into.bias`.
         """
         if into.bias is not None:
             into.bias.add_(output_grads.sum(0, dtype=torch.float32))

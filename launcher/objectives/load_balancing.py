@@ -1,10 +1,12 @@
-"""The load-balancing loss of a mixture of experts, computed over a whole step so that it is the same on any layout.
+"""The load-balancing loss of a mixture of experts.
 
-The loss is experts × Σ f·P, summed over the experts. f, [experts], is the fraction of the step's tokens routed to each
-expert, and P, [experts], is each expert's mean router probability. f has no gradient, so once f is known the loss is
-linear in P, and each router can add its share of the gradient in the backward pass. A step with one micro-batch
-measures f during its ordinary forward pass. Any other step first runs an extra forward pass, without gradients, to
-measure f.
+It is computed over a whole optimizer step, so it does not depend on how the step's tokens are divided among ranks and
+micro-batches.
+
+With N experts, the loss is N × Σ f·P, summed over the experts. f is the fraction of the step's tokens routed to an
+expert, and P is that expert's mean router probability. f has no gradient, so once f is known the loss is linear in P,
+and each router can add its share of the gradient in the backward pass. A step with one micro-batch measures f during
+its ordinary forward pass. Any other step first runs an extra forward pass, without gradients, to measure f.
 """
 
 from collections.abc import Callable
@@ -72,16 +74,17 @@ class RouterBalance:
             return None
         # The model may discard the router's logits, and an autograd node on the logits would then never run. So attach
         # the node that adds the load-balancing gradient to an output that the model does use: the routing weights of
-        # the chosen experts. Of the router's outputs that require a gradient, those come last.
+        # the chosen experts. The routing weights are the last of the router's outputs that requires a gradient.
         carrier = max(at for at, part in enumerate(parts) if isinstance(part, Tensor) and part.requires_grad)
         parts[carrier] = _AddGradient.apply(parts[carrier], logits, lambda: self._slopes, weights)
         return parts[0] if isinstance(output, Tensor) else tuple(parts)
 
 
 class _AddGradient(torch.autograd.Function):
-    """Passes `carrier`, one of a router's outputs, through unchanged.
+    """Adds the gradient of the load-balancing loss to a router's `logits` in the backward pass.
 
-    The backward pass also gives the router's `logits` the gradient of the load-balancing loss.
+    `carrier` is a router output that the model uses, which ensures that this function's backward pass runs. The value
+    and the gradient of `carrier` pass through unchanged.
     """
 
     @staticmethod

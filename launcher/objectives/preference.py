@@ -15,7 +15,8 @@ from launcher.model.forward.micro_batch import MicroBatch
 from launcher.model.forward.training_model import Loss
 from launcher.objectives.base import Objective, TargetLogProbs
 
-# ORPO clamps a reply's mean log-probability to this, since the odds of a probability of 1 are infinite.
+# The upper limit on a reply's mean log-probability when ORPO computes the odds, p / (1 - p). At a log-probability of 0,
+# p is 1 and the odds would be infinite.
 _HIGHEST_LOG_PROB = -1e-12
 
 
@@ -47,10 +48,11 @@ def _chosen_minus_rejected(values: Tensor) -> Tensor:
 
 
 class Preference(Objective):
-    """The base class of DPO, SimPO and ORPO, which sums the log-probabilities of each reply's tokens.
+    """The base class of DPO, SimPO and ORPO. This class sums the log-probabilities of each reply's tokens.
 
     Under context parallelism a rank holds only some of a reply's tokens. The ranks all-reduce their partial sums, so
-    every rank computes the pair's whole loss. On each rank, the loss's gradient flows only to that rank's own tokens.
+    every rank computes the whole loss of each preference pair. On each rank, the loss's gradient flows only to that
+    rank's own tokens.
     """
 
     metrics = ("reward_margin", "reward_accuracy", "chosen_logp", "rejected_logp")
@@ -76,9 +78,10 @@ class Preference(Objective):
         sums = replies.group.all_reduce(local_sums) if len(local_sums) else local_sums
         measured = sums.detach()
         total = self.pair_losses(Scores.of(micro_batch, sums)).sum()
-        # Every context-parallel rank has the same `total`, and the ranks' losses are added up later. So the returned
-        # value is `total` divided by the number of ranks. The gradient must stay undivided, since each rank's gradient
-        # covers only its own tokens. The term `total - total.detach()` is zero but carries that gradient.
+        # Every context-parallel rank has the same `total`, and the ranks' losses are added up later. Divide the value
+        # by the number of ranks, so that `total` is counted once. Do not divide the gradient: each rank backpropagates
+        # only to its own tokens, so nothing is counted twice. The term `total - total.detach()` equals zero, but has
+        # the undivided gradient.
         return Loss((total.detach() / replies.group.size + (total - total.detach())).float(), measured)
 
     def count(self, sequences: SequenceSet, batch: Batch) -> int:

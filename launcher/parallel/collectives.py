@@ -18,7 +18,11 @@ def sum_over_ranks(values: Sequence[float]) -> list[float]:
 
 
 def gather_from_ranks(value: T) -> list[T]:
-    """All-gather a Python object, as `dist.all_gather_object` does, but unpickle only messages that this job signed."""
+    """All-gather a Python object, as `dist.all_gather_object` does.
+
+    Unpickling can run code. So each pickle is signed with a secret key that only this job's processes have, and the
+    signature is checked before unpickling.
+    """
     message = _as_tensor(signed(value))
     lengths = [0] * dist.get_world_size()
     lengths[dist.get_rank()] = len(message)
@@ -29,7 +33,10 @@ def gather_from_ranks(value: T) -> list[T]:
 
 
 def from_first_rank(value: T | None) -> T:
-    """Broadcast a Python object from rank 0, signed with the job's key. The other ranks' `value` is ignored."""
+    """Broadcast a Python object from rank 0. The other ranks' `value` is ignored.
+
+    The pickle is signed with a secret key that only this job's processes have, and is verified before it is unpickled.
+    """
     message = _as_tensor(signed(value))
     length = torch.tensor([len(message)])
     dist.broadcast(length, 0)

@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from launcher.parallel.rank_group import AllToAll, RankGroup
 
-# Tells the watchdog that a rank which is stuck in this module is waiting for another rank.
+# When a job hangs, `launch/watchdog.py` reads each rank's stack to find the rank that caused the hang. This flag tells
+# it that a rank stuck in this module is only waiting for another rank.
 WAITS_FOR_OTHER_RANKS = True
 
 
@@ -21,7 +22,11 @@ class ContextGroup(RankGroup):
     """
 
     def connect(self, device: torch.device, uses_all_to_all: bool, uses_ring: bool) -> None:
-        """Run each collective that the job uses once, so that NCCL allocates its buffers while memory is still free."""
+        """Run a tiny all-to-all if `uses_all_to_all`, and a tiny send to the next rank if `uses_ring`.
+
+        NCCL allocates its buffers on first use. This makes it allocate them now, before training fills the GPU's
+        memory.
+        """
         if self.process_group and uses_all_to_all:
             self.all_to_all(torch.zeros(self.size, device=device))
         if self.process_group and uses_ring:
@@ -47,7 +52,10 @@ class ContextGroup(RankGroup):
         return received
 
     def all_reduce(self, values: torch.Tensor) -> torch.Tensor:
-        """Sum `values` over the group. In the backward pass, the sum's gradient goes to this rank's `values`."""
+        """Sum `values` over the group, with autograd.
+
+        The backward pass does not communicate. It passes the result's gradient unchanged to this rank's `values`.
+        """
         if not self.process_group:
             return values
         total = values.detach().clone()

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from launcher.parallel.rank_group import AllToAll, RankGroup
 
-# A router may send one rank more than its even share of tokens. The planner leaves memory for a rank to receive
-# IMBALANCE × N routed tokens at once, where N is the largest number that any rank sends. If a rank would receive more,
-# the all-to-all is split into several smaller ones.
+# Routing is uneven, so a rank may receive more tokens than it sends. shardfit's memory estimate leaves room for a rank
+# to receive IMBALANCE × N routed tokens at once, where N is the largest number that any rank sends. If a rank would
+# receive more, the all-to-all is split into several smaller ones.
 IMBALANCE = 1.25
-# Tells the watchdog that a rank which is stuck in this module is waiting for another rank.
+# When a job hangs, `launch/watchdog.py` reads each rank's stack to find the rank that caused the hang. This flag tells
+# it that a rank stuck in this module is only waiting for another rank.
 WAITS_FOR_OTHER_RANKS = True
 
 

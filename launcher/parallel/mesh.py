@@ -116,7 +116,10 @@ class Mesh:
         return self._warmed_up(_cached((purpose, size), lambda: dist.new_subgroups(size)[0]))
 
     def _warmed_up(self, group: dist.ProcessGroup) -> dist.ProcessGroup:
-        """Run one all-reduce, so that NCCL sets the group up while all its ranks are here and memory is still free."""
+        """Run a dummy all-reduce on `group`, so that NCCL creates its communicator now and not on first use.
+
+        At this point, all of the group's ranks are making the same call, and device memory is still free.
+        """
         group.set_timeout(NO_TIMEOUT)  # A new group does not inherit the default group's timeout.
         dist.all_reduce(torch.zeros(1, device=self.device), group=group)
         return group

@@ -39,7 +39,8 @@ class Choice:
     recompute: int
     # The index of each pipeline stage's first layer, followed by the model's total number of layers.
     stage_boundaries: tuple[int, ...]
-    # The sorted names of the enabled memory optimizations. Each name is a key of the recipe's `train` section.
+    # The sorted names of the enabled memory optimizations, such as ("pair_layers", "tile"). Each name is a key of the
+    # recipe's `train` section.
     optimizations: tuple[str, ...] = ()
     # What FSDP keeps unsharded through a step: "none", "weights", or "all" for weights and gradients.
     keep_gathered: str = "none"
@@ -102,7 +103,10 @@ def with_field_names(stored: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class KernelChoice:
-    """The kernel that `layers` use for an operation: attention, a hybrid model's scan, or a fused operation."""
+    """The kernel chosen for one operation, such as attention, a Mamba layer's scan or RMS norm.
+
+    `layers` has the indices of the decoder layers that use this kernel.
+    """
 
     operation: str
     layers: tuple[int, ...]
@@ -122,7 +126,10 @@ def attention_kernel_of(kernels: Iterable[KernelChoice], layer: int) -> str:
 
 
 def main_attention(kernels: Iterable[KernelChoice]) -> KernelChoice:
-    """Return the attention kernel that most layers use, or "stock" for a model that keeps its own attention code."""
+    """Return the `KernelChoice` of the attention kernel that the most layers use.
+
+    If the model keeps its own attention code, the result is a placeholder whose name is "stock".
+    """
     attention_kernels = (kernel for kernel in kernels if kernel.operation == ATTENTION)
     stock = KernelChoice(ATTENTION, layers=(), name="stock", candidates=("stock",))
     return max(attention_kernels, key=lambda kernel: len(kernel.layers), default=stock)
@@ -184,7 +191,8 @@ class Plan:
     kernels: tuple[KernelChoice, ...]
     compile: bool
     batch_size: int
-    # The largest number of tokens that a rank holds of any one micro-batch.
+    # The maximum number of tokens in a micro-batch on one rank. Under context parallelism, only that rank's part of the
+    # micro-batch counts.
     micro_batch_tokens: int
     # True if the plan is for an evaluation. No memory is then reserved for a backward pass, and no optimizer is built.
     is_forward_only: bool = False
@@ -294,7 +302,10 @@ class Plan:
 
     @property
     def attention_candidates(self) -> tuple[str, ...]:
-        """The candidate attention kernels for most of the layers. The ranks test them at start-up and pick one."""
+        """The attention kernels that the ranks test at start-up before they pick one.
+
+        If layers have different lists of candidates, this is the list that the most layers have.
+        """
         return main_attention(self.kernels).candidates
 
     @property
@@ -326,8 +337,8 @@ class Plan:
             "precision": self.precision,
             "attention": self.attention,
             "recompute": self.recompute,
-            # The JSON always has a key for each of the next three memory optimizations. Any other optimization gets a
-            # key only if it is enabled.
+            # The JSON always has the keys "keep_attention", "tile" and "pair_layers". Any other memory optimization
+            # gets a key only if it is enabled.
             "keep_attention": self.keep_attention,
             "tile": self.tile,
             "pair_layers": self.pair_layers,

@@ -1,4 +1,4 @@
-"""The base class and the differentiable all-to-all that the context-parallel and expert-parallel groups share."""
+"""Code that context and expert parallelism share: a process group wrapper, and an all-to-all with autograd."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

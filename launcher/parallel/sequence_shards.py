@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 # The values of `TokenRange.part`. `zigzag_shards` gives each rank an EARLY chunk from the front of a long document and
-# a LATE chunk from the back. RUN marks a range cut from documents that were simply concatenated.
+# a LATE chunk from the back. RUN marks every other range: those of short documents, and those that `contiguous_shards`
+# makes.
 EARLY, LATE, RUN = 0, 1, 2
 # `zigzag_shards` may leave a document unsplit if its length is at most this number times the number of ranks. Such a
 # short document's attention costs too little to be worth balancing across the ranks.

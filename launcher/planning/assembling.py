@@ -23,7 +23,7 @@ from launcher.utils.units import counted, format_bytes, format_seconds
 
 
 def plan_of(comparison: Comparison, steps: int | None = None, finds_longest_context: bool = True) -> Plan:
-    """Make the plan for the best candidate, whether or not it fits."""
+    """Make the `Plan` for the best layout and settings in `comparison`, even if they do not fit in memory."""
     constraints = comparison.constraints
     search = comparison.search
     best = comparison.best if comparison.best.fits else search.timed(comparison.best)
@@ -215,9 +215,9 @@ def memory_refusal(comparison: Comparison, finds_longest_context: bool = True) -
 
 
 def _splitting_would_help(search: Search, candidate: Candidate) -> bool:
-    """Say whether the job could benefit from dividing weights and sequences over more devices than the recipe allows.
+    """Say whether sharding the weights and sequences across all devices would help, if the recipe rules that out.
 
-    For example, `strategy=ddp` keeps all weights and whole sequences on every device.
+    For example, a recipe with `strategy=ddp` keeps all weights and whole sequences on every device.
     """
     constraints = search.constraints
     settings = constraints.recipe.strategy

@@ -24,9 +24,10 @@ from launcher.recipe.schema import Recipe
 
 @dataclass(frozen=True)
 class SearchSpace:
-    """The values that the planner may try for each field of a `Choice`.
+    """The values that the planner may try for each setting of a job, such as offloading or the micro-batch size.
 
-    A tuple of alternatives lists the simplest first. A field that is None may take any value.
+    Where a field lists several values to try, the simplest comes first, as in `keep_gathered=("none", "weights",
+    "all")`. None means that the planner may choose any value.
     """
 
     offloads: tuple[str, ...]
@@ -38,10 +39,13 @@ class SearchSpace:
     keep_gathered: tuple[str, ...]
 
     def optional_optimizations(self, tried: str) -> list[str]:
-        """List the memory optimizations that the recipe leaves to the planner, and that belong to the phase `tried`.
+        """List the memory optimizations that the planner may turn on in one phase of its search.
 
-        Each is listed by its key, such as "tile". The phases of the search are "before offload" (as soon as the job
-        does not fit), "last" (if it does not fit even with offloading) and "for speed" (once it fits).
+        `tried` names the phase: "before offload" (as soon as the job does not fit), "last" (if it does not fit even
+        with offloading) or "for speed" (once it fits).
+
+        The result has keys of the recipe's `train` section, such as "pair_layers". It omits the optimizations that must
+        be on or must be off.
         """
         return [
             key

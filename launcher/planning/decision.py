@@ -82,7 +82,7 @@ class Decision:
     def with_advice(self, plan: Plan) -> Plan:
         """For a job with an adapter, add notes to the plan: the adapter's memory, and whether one device would suffice.
 
-        The second note runs the planner again, for a single device.
+        To find out whether one device would suffice, this runs the planner again for a single device.
         """
         adapter = self._planner.spec.adapter
         if not adapter:
@@ -133,7 +133,7 @@ class Decision:
             raise
 
     def _better_split(self, plan: Plan) -> list[str]:
-        """Return a note if the planner's pipeline stages would be faster than the user's device map."""
+        """Return a note if `strategy.device_map=auto` would give faster pipeline steps than the user's device map."""
         if self._recipe.strategy.device_map == "auto":
             return []
         automatic = amended(self._recipe, ["strategy.device_map=auto", f"strategy.stages={plan.layout.pipeline}"])

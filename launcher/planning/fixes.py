@@ -125,7 +125,10 @@ class FixFinder:
         return None
 
     def _compare(self, overrides: Iterable[str], hardware: Hardware | None = None) -> Comparison | None:
-        """Return the layout comparison for the recipe with `overrides`, or None if no amount of memory would run it."""
+        """Apply `overrides` to the recipe, and return a `Comparison` of the parallel layouts that it then allows.
+
+        Return None if the job could not run with any amount of memory.
+        """
         try:
             comparison = self._planner.compare(amended(self._recipe, overrides), hardware or self._hardware)
             _ = comparison.search  # Reading `search` builds the model, which can also raise a refusal.
@@ -134,7 +137,7 @@ class FixFinder:
         return comparison
 
     def _fitting(self, overrides: Iterable[str], hardware: Hardware | None = None) -> Comparison | None:
-        """Return the comparison for the recipe with `overrides`, or None if no layout fits."""
+        """Return a `Comparison` of the parallel layouts for the recipe with `overrides`, or None if no layout fits."""
         comparison = self._compare(overrides, hardware)
         return comparison if comparison and comparison.any_fit() else None
 
@@ -149,8 +152,8 @@ class FixFinder:
             "train.micro_batch_size": train.micro_batch_size,
             "train.recompute": train.recompute,
             **{f"train.{key}": getattr(train, key) for key in OPTIMIZATIONS_BY_KEY},
-            # `or "auto"` leaves these kernel settings out of the result if they are False. A kernel that the user
-            # turned off therefore stays off.
+            # `or "auto"` treats False as already "auto", so no override is listed for a kernel setting that is False. A
+            # kernel that the user turned off therefore stays off.
             "train.liger": train.liger or "auto",
             "train.triton": train.triton or "auto",
             "train.scan_kernels": train.scan_kernels or "auto",
@@ -166,7 +169,7 @@ class FixFinder:
         if not hardware.on_gpus:
             return None
         if hardware.is_real and self._flags.host_memory is None:
-            # The planner already counted on all of this machine's host memory, so `--host-memory` cannot offer more.
+            # The planner was already allowed all of this machine's host memory, so `--host-memory` cannot add any.
             return None
         unlimited = self._fitting(self._resets_to_auto(), replace(hardware, host_bytes=_UNLIMITED))
         if not unlimited:

@@ -1,6 +1,7 @@
 """Choosing a job's fused kernels.
 
-Each operation gets a list of candidates. The ranks test them at start-up, and fall back to the next if one fails.
+Each operation, such as the cross-entropy loss, gets a list of candidate kernels in order of preference. At start-up,
+the ranks test the first kernel, and fall back to the next whenever one fails.
 """
 
 import os
@@ -121,8 +122,8 @@ def _with_grouped_mm(names: list[str], hardware: Hardware, precision: Precision,
     if not generations <= {9, 10} or not precision.startswith("bf16"):
         return names
     # `names` is in order of preference, and `grouped_mm` normally goes first. Quantized experts are multiplied a few
-    # experts at a time, and `grouped_mm` then needs a slow host-device sync. So for quantized experts, it goes second
-    # to last.
+    # experts at a time, and `grouped_mm` then needs a slow host-device sync. So for quantized experts, `grouped_mm`
+    # goes ahead of only the last candidate, which is the plain PyTorch fallback.
     place = len(names) - 1 if is_quantized else 0
     return [*names[:place], kernels.GROUPED_MM, *names[place:]]
 

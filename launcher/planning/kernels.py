@@ -1,4 +1,4 @@
-"""Choosing the kernels for a job's attention, scans and convolutions on its hardware."""
+"""Choosing a job's kernels for attention, and for the scans and convolutions of recurrent layers such as Mamba's."""
 
 from functools import cache
 from importlib.util import find_spec

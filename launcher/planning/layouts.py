@@ -86,7 +86,9 @@ def _context_parallel_sizes(strategy: str, settings: StrategySection, traits: Tr
 def _expert_parallel_sizes(
     settings: StrategySection, layout: Layout, hardware: Hardware, experts: set[int]
 ) -> list[int]:
-    """List the expert-parallel sizes to try: 1, the largest within a node, and the largest overall.
+    """List the expert-parallel sizes to try: 1, the largest valid size within one node, and the largest valid size.
+
+    A size is valid if it divides `layout.shard` and every expert count in `experts`.
 
     On 4 nodes of 8 GPUs, these could be 1, 8 and 32. A size in between, such as 16, is not tried, because both the
     tokens' all-to-alls and the experts' all-gathers would then cross the network.

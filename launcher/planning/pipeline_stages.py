@@ -1,7 +1,8 @@
 """Choosing where a pipeline's stages begin.
 
-A tuple of stage boundaries has the index of each stage's first layer, followed by the total number of layers. Some
-models' last layers must stay on one stage. For those, `last_boundary` is the last layer at which a stage may begin.
+A tuple of stage boundaries has the index of each stage's first layer, followed by the total number of layers. In some
+models, the final layers reuse earlier layers' keys and values or other results, so all of these layers must be on one
+stage. For such a model, `last_boundary` is the index of the last layer at which a stage may begin.
 """
 
 import bisect
@@ -24,9 +25,10 @@ def even_boundaries(layers: int, stages: int, last_boundary: int | None) -> tupl
 def fill(
     layers: int, stages: int, allows: Callable[[int, range], bool], last_boundary: int | None = None
 ) -> tuple[int, ...] | None:
-    """Assign layers to pipeline stages greedily: each stage takes as many as `allows(stage, layers)` accepts.
+    """Assign layers to pipeline stages greedily: each stage in turn takes as many layers as it is allowed.
 
-    At least one layer is left for each later stage. Returns the stage boundaries, or None if some layers do not fit.
+    `allows(stage, layer_range)` says whether a stage may hold that range of layers. At least one layer is left for each
+    later stage. Returns the stage boundaries, or None if some layers do not fit.
     """
     boundaries = [0]
     for stage in range(stages):

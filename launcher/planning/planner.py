@@ -39,7 +39,7 @@ class Planner:
     def compare(self, recipe: Recipe, hardware: Hardware) -> "Comparison":
         """Return a `Comparison` of the allowed layouts, which is computed on first use.
 
-        Raise `Refusal` if the job could not run with any amount of memory.
+        Raise `Refusal` if the job is impossible for a reason other than lack of memory.
         """
         objective = objective_of(recipe)
         if self.is_forward_only:
@@ -62,7 +62,8 @@ class Planner:
         """Return the sequence lengths to plan for, which are normally those measured in the data.
 
         Every document is assumed to have the recipe's maximum length in two cases: if no data was measured, or if
-        `data.max_length` is now shorter than the measured lengths, as when a suggested fix is being tested.
+        `data.max_length` is now shorter than the measured lengths, as when the planner tests whether lowering that
+        setting would make the job fit.
         """
         workload = self.workload
         length = recipe.data.packed_length(self.spec.trained_length)
@@ -110,9 +111,10 @@ class Comparison:
         return best
 
     def keep(self, choice: Choice) -> None:
-        """Set `best` to an earlier run's `choice`, if the recipe still allows that choice and it still fits.
+        """Set `best` to an earlier run's `choice`, if the recipe still allows it and it still fits in memory.
 
-        A resumed run matches an uninterrupted run bit for bit only if it uses the same choice.
+        `choice` holds the parallel layout, the micro-batch size and the memory settings. A resumed run matches an
+        uninterrupted run bit for bit only if these stay the same.
         """
         if (choice.strategy, choice.layout) not in self.layouts:
             return
@@ -130,12 +132,13 @@ def _is_needless(strategy: str, layout: Layout, searched: list[Candidate]) -> bo
     fitting = [candidate for candidate in searched if candidate.fits and candidate.choice.engine == engine]
     without_expert_parallel = [candidate for candidate in fitting if candidate.choice.layout.expert == 1]
     if layout.expert > 1 and layout.context > 1 and without_expert_parallel:
-        # Find the best layout without expert parallelism. Skip this expert-parallel layout if it uses a different
-        # strategy from that one, or a larger context-parallel size.
+        # `best` is the fastest choice without expert parallelism. Skip the expert-parallel `layout` if its strategy
+        # differs from that of `best`, or if its context-parallel size is larger.
         best = min(without_expert_parallel, key=_penalized_seconds).choice
         return strategy != best.strategy or layout.context > best.layout.context
-    # Skip this layout if a similar layout already fits with memory to spare, at a context-parallel size that is a
-    # quarter of this layout's or less. Splitting the sequences further would only add communication.
+    # Skip `layout` if another context-parallel layout fits with memory to spare at a quarter of the context-parallel
+    # size or less. The two layouts must have the same strategy, shard size and expert-parallel size. Splitting the
+    # sequences further would only add communication.
     for candidate in fitting:
         other = candidate.choice.layout
         is_alike = (

@@ -1,9 +1,10 @@
 """Finding the fastest way to run a layout within the devices' memory.
 
-The search for one layout has two phases. The first finds out whether the layout fits at all. It starts with one
-sequence per micro-batch and every layer checkpointed. It then adds memory optimizations and offload one at a time,
-starting with those that cost the least time, until a choice fits. If none does, the choice that came closest is
-reported.
+A layout gives the size of each kind of parallelism, such as data 4 and pipeline 2. The search for one layout has two
+phases. The first finds out whether the layout fits at all. It starts with one sequence per micro-batch and every layer
+checkpointed. It then turns on CPU offload and memory optimizations, such as `train.tile`, until the job fits. It adds
+them one at a time, starting with those that cost the least time. If the job never fits, the settings that came closest
+are reported.
 
 The second phase uses the remaining memory to make steps faster. It tries larger micro-batches, and for each size it
 checkpoints as few layers as memory allows and evens out the pipeline's stages. Last, it tries keeping FSDP's weights
@@ -35,7 +36,8 @@ COMFORTABLE = 0.92
 TIGHTNESS_PENALTY = 1.1
 # No gain in speed justifies filling more than this fraction of a device, because a prediction may be 3% too low.
 _TIGHTEST = 0.97
-# With at least this many tokens on a device, every memory optimization frees more memory than it adds.
+# On short sequences, a memory optimization such as `train.tile` can use more memory than it saves. With at least this
+# many tokens on a device, every memory optimization saves more than it uses.
 _LONG = 2**15
 # A larger micro-batch size is taken only if its step time is below this fraction of the best step time so far.
 _WORTH_MORE_MEMORY = 0.99
@@ -58,7 +60,8 @@ class Candidate:
     fullness: float
     # The share of a node's host memory that the choice needs.
     host_fullness: float
-    # Like `fullness`, but also counting the memory that the CUDA allocator would cache if there were room.
+    # Like `fullness`, but the memory needed also includes the freed blocks that the CUDA allocator keeps for reuse. The
+    # job can run without room for these blocks, but more slowly.
     fullness_with_cache: float
     # The step time. It stays infinite for a choice that does not fit.
     seconds: float = math.inf
@@ -81,7 +84,7 @@ class Candidate:
 
 
 class Search:
-    """Predicts the memory and time of the choices in a search space, for one model, machine and workload."""
+    """Searches for the fastest settings that fit in memory, for one model, machine and set of sequence lengths."""
 
     def __init__(self, constraints: Constraints, profile: ModelProfile, space: SearchSpace, workload: Workload) -> None:
         self.constraints = constraints
@@ -116,7 +119,10 @@ class Search:
         return any(self._fitted(choice) for choice in reversed(self._lean_choices(strategy, layout)))
 
     def again(self, choice: Choice) -> Candidate | None:
-        """Predict memory and time for an earlier run's `choice`. Return None if it is now forbidden or does not fit."""
+        """Predict the memory and step time of `choice`, the layout and settings that an earlier run used.
+
+        Return None if the recipe no longer allows those settings, or if they do not fit in memory.
+        """
         space = self.space
         is_allowed = (
             choice.offload in space.offloads
@@ -140,8 +146,9 @@ class Search:
         divides_everything = widest.context == widest.shard == widest.devices
         longest = 0
         for strategy, layout in ordered:
-            # At very long lengths, activations take most of the memory. The longest sequences then fit under `widest`,
-            # the layout that splits both tokens and weights over all devices. So the other layouts can be skipped.
+            # At very long lengths, activations take most of the memory. If the layout `widest` splits both tokens and
+            # weights over all devices, it then fits the longest sequences. So test only `widest`, with and without
+            # expert parallelism.
             is_settled = divides_everything and longest > _LONG * widest.context
             if is_settled and layout not in (widest, replace(widest, expert=1)):
                 continue
@@ -172,9 +179,10 @@ class Search:
     def _lean_choices(self, strategy: str, layout: Layout) -> list[Choice]:
         """List the low-memory choices for a layout, in the order in which to try them.
 
-        The first pass goes through the values of `strategy.offload`, from "none" to "all". At each value, it turns on
-        the optimizations with `tried="before offload"`, one by one. The second pass also turns on those with
-        `tried="last"`, one by one, and goes through the offload values again after each.
+        The list first goes through the values of `strategy.offload`, from "none" to "all". At each value, it turns on
+        the memory optimizations marked `tried="before offload"`, such as `train.tile`, one by one. With all of those
+        on, it then adds the ones marked `tried="last"`, such as `train.pair_layers`. After adding each, it goes through
+        the offload values again.
         """
         space = self.space
         rules = rules_for(strategy)
@@ -248,7 +256,8 @@ class Search:
         if length <= _LONG * layout.context:
             return search.can_fit(strategy, layout)
         # For long sequences, the choice with the most memory optimizations needs the least memory. Test only that
-        # choice at each offload level, because each of the others could need another trace of the model.
+        # choice at each offload level, because predicting the memory of any other choice could mean tracing the model
+        # again.
         leanest_by_offload = {choice.offload: choice for choice in search._lean_choices(strategy, layout)}
         return any(search._fitted(choice) for choice in leanest_by_offload.values())
 
@@ -291,8 +300,8 @@ class Search:
         if fitting is None:
             return None
         fastest = self._with_least_time(fitting)
-        # The loop below tries optimizations that make recomputation cheaper, such as `keep_attention`. They cannot help
-        # if no layer is checkpointed.
+        # The loop below tries optimizations that make recomputation cheaper. For example, `keep_attention` saves
+        # attention's output instead of recomputing it. Such optimizations cannot help if no layer is checkpointed.
         if not fastest.choice.recompute:
             return fastest
         for key in self.space.optional_optimizations("for speed"):
@@ -303,8 +312,8 @@ class Search:
     def _tight_if_faster(self, best: Candidate, lean: Choice, sizes: list[int]) -> Candidate:
         """Try micro-batch `sizes` that nearly fill the device's memory, and return the fastest candidate.
 
-        A size replaces `best` only if it is faster by the factor `TIGHTNESS_PENALTY`, because it risks running out of
-        memory. Large micro-batches can gain that much when the step time is limited by kernel launches.
+        Such a size risks running out of memory, so it replaces `best` only if it is faster by the factor
+        `TIGHTNESS_PENALTY`. Large micro-batches can gain that much when the step time is limited by kernel launches.
         """
         for size in sizes:
             candidate = self._fitted(replace(lean, micro_batch_size=size))
@@ -420,7 +429,11 @@ class Search:
         return rules_for(choice.strategy).memory(self.profile, choice, optimizer, stage, layers, load)
 
     def _sequences_per_micro_batch(self, choice: Choice) -> int:
-        """Return the largest number of sequences that one micro-batch can have, if no micro-batch is left empty."""
+        """Return the largest number of sequences that one micro-batch can have.
+
+        This can be less than `choice.micro_batch_size`, because each of the step's other micro-batches takes at least
+        one sequence.
+        """
         micro_batches = choice.layout.data * self.micro_batches(choice)
         return min(choice.micro_batch_size, self._sequences - min(self._sequences, micro_batches) + 1)
 

@@ -1,13 +1,15 @@
 """Estimating a step's time from the devices' peak speeds. The estimate ranks layouts well, but is otherwise rough.
 
-The model's trace gives the FLOPs, memory traffic and kernel launches of each part of the model. A part's time on the
-device is its FLOPs divided by a fraction of peak speed, plus its traffic divided by the memory bandwidth. Attention and
-recurrent scans are added from formulas in this module. The host launches kernels at the same time, and whichever of
-host and device is slower sets the pace.
+Tracing the model's operators gives the FLOPs, memory traffic and kernel launches of each part of the model: the
+embedding, each decoder layer and the head. A part's time on the device is its FLOPs divided by a fraction of peak
+speed, plus its traffic divided by the memory bandwidth. The times of attention and of recurrent scans, such as Mamba's,
+come from formulas in this module. The host launches kernels at the same time, and whichever of host and device is
+slower sets the pace.
 
 A transfer between devices takes its bytes divided by the link's bandwidth, plus a latency per message. If a transfer
 overlaps with computation, the longer of the two counts in full, and a small fraction of the shorter is added. A
-pipeline runs at the pace of its slowest stage, plus the time to fill and drain it in each run of its schedule.
+pipeline runs at the pace of its slowest stage, plus the time to fill and drain the pipeline. A step with many
+micro-batches fills and drains it several times.
 """
 
 import math
@@ -34,14 +36,15 @@ LINKS = {"nvlink": (150e9, 2e-5), "pcie": (12e9, 3e-5), "network": (10e9, 5e-5),
 _HOST_LINK = 12e9
 # The parameters per second that an offloaded optimizer updates, for a whole node.
 _HOST_PARAMETERS_PER_SECOND = 2e9
-# The host's time to launch one GPU kernel, as measured on the CUDA simulator that the tests use.
+# The host's time to launch one GPU kernel. It was measured on the test suite's simulated CUDA device, not on a GPU.
 GPU_LAUNCH_SECONDS = 3.5e-5
 # A CPU rank's time to dispatch one operator.
 _CPU_LAUNCH_SECONDS = 1.2e-5
 # The number of kernel launches in one forward call, and in one backward call, of fused attention.
 _ATTENTION_FORWARD_LAUNCHES = 1
 _ATTENTION_BACKWARD_LAUNCHES = 4
-# Each tile of the plain PyTorch attention launches this many times as many kernels as one call of fused attention.
+# The `tiled` backend computes the attention matrix tile by tile, in plain PyTorch. One tile launches as many kernels as
+# this many calls of fused attention.
 _LAUNCHES_PER_TILE = 7
 # The share of a device's peak FLOP/s that matmuls reach.
 _SHARE_OF_PEAK = 0.65
@@ -50,7 +53,7 @@ _CPU_ATTENTION_SHARE_OF_PEAK = 0.5
 
 @dataclass
 class _Work:
-    """What one part of the model costs for one micro-batch, forward and backward."""
+    """The cost of running the embedding, one decoder layer or the head on one micro-batch, forward and backward."""
 
     device_seconds: float = 0
     launches: float = 0
@@ -75,8 +78,9 @@ class StepTime:
         # Without a backward pass nothing is recomputed or offloaded, so memory optimizations cost almost no time.
         self._optimizations = [] if profile.is_forward_only else optimizations_of(choice)
         self._item_bytes = self._rules.memory.weight_item_bytes(profile)
-        # Take the timing from a trace without memory optimizations, because a trace with them may leave out work that
-        # the real run does. Their cost is added later, through each optimization's `slowdown`.
+        # Take the timing from a trace of the model without memory optimizations, because a trace with them may skip
+        # real work. For example, a trace with `train.tile` runs only the first and last tiles. The optimizations' cost
+        # is added later, through their `slowdown` methods.
         self._variant = profile.variant(replace(choice, optimizations=()), self._item_bytes, workload.longest_document)
         self._micro_batches = layout.micro_batches(sequences, choice.micro_batch_size)
         # The mean number of tokens per micro-batch on the rank with the most sequences. That rank sets the step time.
@@ -148,7 +152,8 @@ class StepTime:
         is_checkpointed = False
         if isinstance(part, int):
             is_checkpointed = part < self._choice.recompute and not self._profile.is_forward_only
-            part = self._profile.counts.kinds[part]  # Layers of one kind cost the same.
+            # Layers with the same structure cost the same, so use the index of the first such layer.
+            part = self._profile.counts.kinds[part]
         key = (speed, part, is_checkpointed)
         if key not in self._works:
             self._works[key] = self._traced_work(*key)
@@ -163,7 +168,7 @@ class StepTime:
         logit_chunks = math.ceil(self._tokens / profile.chunk_rows(math.ceil(self._tokens)))
 
         work = _Work()
-        for is_backward in (False, True):  # In a forward-only trace, the backward segment is empty.
+        for is_backward in (False, True):  # In an evaluation, the backward pass has no work and adds nothing.
             segment = profile.segment(self._variant, part, is_backward, is_checkpointed)
             traffic = segment.fixed_traffic + segment.traffic_per_token * self._tokens
             traffic += segment.chunk_traffic * logit_chunks
@@ -181,7 +186,7 @@ class StepTime:
         if not isinstance(part, int):
             return work
 
-        # Add the costs that a layer's trace leaves out: the engine's casts, attention and recurrent scans.
+        # Add the costs that tracing a layer does not record: mixed-precision casts, attention and recurrent scans.
         if self._item_bytes < profile.trained_item_bytes:
             # The engine launches a kernel to cast each trainable weight, and another to cast its gradient.
             trainable_tensors = sum(parameter.is_trainable for parameter in profile.counts.layers[part].parameters)
@@ -210,7 +215,11 @@ class StepTime:
             work.launches += count * launches
 
     def _attention_launches(self, layer: int, site: AttentionSite, forwards: float) -> float:
-        """Count the kernel launches of one layer's attention. Some backends launch once per document, or per tile."""
+        """Count the kernel launches of one layer's attention.
+
+        Some backends are called once per document. The `tiled` backend also launches kernels for each tile of the
+        attention matrix.
+        """
         kernel = self._attention_kernel(layer, site)
         length = self._workload.document_tokens
         calls = 1.0
@@ -233,7 +242,8 @@ class StepTime:
     def _attention_kernel(self, layer: int, site: AttentionSite) -> str:
         """Return the name of the kernel that does most of a layer's attention.
 
-        The cuDNN backend falls back to torch's flash attention for sliding windows and for some block sizes.
+        The cuDNN backend falls back to torch's flash attention for sliding windows, and for the query and key lengths
+        that `cudnn_part` rejects.
         """
         kernel = attention_kernel_of(self._profile.kernels, layer)
         ranks = self._choice.layout.context
@@ -258,7 +268,8 @@ class StepTime:
     def _transfer(self, size: float, span: int, messages: int, is_pooled: bool = False) -> float:
         """Return the seconds to send `size` bytes within a group that is spread over `span` consecutive ranks.
 
-        Set `is_pooled` if all of a node's devices take part, so that the collective uses all of their network links.
+        Each device is assumed to have its own network link. Set `is_pooled` if all of a node's devices take part in the
+        collective. The bandwidth between nodes is then the sum of those devices' links.
         """
         speed, latency = LINKS[self._hardware.link]
         if self._hardware.nodes > 1 and self._hardware.per_node % span:
@@ -312,8 +323,8 @@ class StepTime:
                     moved * (shard_size - 1) / shard_size,
                     span=layout.shard,
                     messages=(all_gathers + reduce_scatters) * min(shard_size - 1, 16),
-                    # Under expert parallelism, a node's ranks gather different experts, so one all-gather cannot use
-                    # all of the node's network links.
+                    # Under expert parallelism, a node's ranks hold different experts. Only some of those ranks take
+                    # part in each all-gather, so it cannot use all of the node's network links.
                     is_pooled=unit.expert_parallel_size == 1,
                 )
                 if self._choice.offload == "all":

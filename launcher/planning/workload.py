@@ -31,7 +31,10 @@ class Workload:
 
     @classmethod
     def of_length(cls, length: int, sequences: int | None = None, documents: int = 1) -> "Workload":
-        """Assume that every sequence has `documents` documents of `length` tokens, with no shared prefix."""
+        """Return a workload in which every sequence has `documents` documents of `length` tokens each.
+
+        Each document is counted in full, even if it could share its prompt's tokens with another, as in a DPO pair.
+        """
         return cls(
             longest=(documents * length,),
             mean_tokens=documents * length,

@@ -36,7 +36,7 @@ _SUPPLIED = ("method.name", "model.rope_scaling", "data.system_prompt", "data.te
 
 
 def continued(recipe: Recipe, trust: bool) -> Recipe:
-    """Return the recipe, with the values filled in that it needs to continue training an earlier run's model.
+    """Fill in the settings needed to continue training an earlier run's model, and return the completed recipe.
 
     Where the recipe names a run folder as a model, that name is replaced by the folder of the run's trained model. If
     training starts from an existing adapter, the adapter's settings are added to the recipe.
@@ -110,8 +110,9 @@ def _from_adapter(recipe: Recipe, adapter: str, name: str) -> dict[str, Any]:
     elif name == base.name and base.is_on_the_hub and "model.revision" not in chosen:
         values["model.revision"] = base.revision
     elif base.digest and is_run(run):
-        # `model.name` is a run folder, and that run may have trained further since the adapter was made. So search the
-        # run's saved models for the exact base weights that the adapter was trained on.
+        # `model.name` is the folder of the run that produced the base model. That run may have been trained for more
+        # steps since the adapter was made. So search its saved models for the exact weights that the adapter was
+        # trained on.
         folder = local_base(base, run)
         if folder:
             values["model.name"] = str(folder)

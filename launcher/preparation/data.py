@@ -23,8 +23,9 @@ from launcher.utils.places import named_templates
 
 log = logging.getLogger(__name__)
 
-# One (reader, survey) pair for each data set. The survey holds the results of checking the reader's examples. The first
-# pair is for the training data. If `data.eval_path` is set, a second pair is for the evaluation data.
+# One (reader, survey) pair for each data set. The reader iterates over the data set's examples, and the survey holds
+# the results of validating them. The first pair is for the training data. If `data.eval_path` is set, a second pair is
+# for the evaluation data.
 Examples = list[tuple[Reader, Survey]]
 
 
@@ -74,7 +75,8 @@ def load_corpora(recipe: Recipe, spec: ModelSpec, examples: Examples) -> tuple[C
 def workload_of(sequences: SequenceSet, held_out: SequenceSet | None = None) -> Workload:
     """Summarise the sizes of a job's packed sequences for the planner.
 
-    The time estimate uses only `sequences`. The memory estimate covers both `sequences` and `held_out`.
+    The planner estimates step time from `sequences` alone. It estimates memory from both `sequences` and `held_out`,
+    the sequences that are evaluated during training.
     """
     sets = [sequences, held_out] if held_out else [sequences]
     sizes = [sequence_set.sizes() for sequence_set in sets]

@@ -134,7 +134,7 @@ def _check_template(corpus: Corpus, reader: Reader, data: DataSection, spec: Mod
 
 
 def _losses(counts: dict[str, int]) -> Counter[str]:
-    """Return the number of examples that lost text to the chat template, for each way of losing text.
+    """Return how many examples had text removed by the chat template, for each kind of removed text.
 
     `counts` holds all the counters that were recorded during tokenization. Only the non-zero counters for lost text are
     kept, such as the number of examples whose reasoning the template removed.
@@ -155,7 +155,10 @@ def _lossless_settings(example: Example, data: DataSection, spec: ModelSpec) -> 
 
 
 def _check_split(split: Split, recipe: Recipe) -> None:
-    """Raise `BadInput` if early stopping or `output.keep_best` would rely on a loss measured on the training rows."""
+    """Raise `BadInput` if early stopping or `output.keep_best` would rely on a loss measured on the training rows.
+
+    That happens when `data.eval_path` contains every training example.
+    """
     if (
         split.evaluates_on_training_rows
         and recipe.data.hold_out == "by_content"

@@ -97,7 +97,7 @@ def evaluation_planner(recipe: Recipe, spec: ModelSpec, corpus: Corpus) -> Plann
 
 
 def _check_not_trained_on(recipe: Recipe, corpus: Corpus, place: str) -> None:
-    """Raise `BadInput` if the rows to evaluate are meant to be held out, but the run may have trained on them."""
+    """Raise `BadInput` if `data.eval_fraction` could now select rows that the evaluated model was trained on."""
     trained_on = recipe.provenance and recipe.provenance.data
     if is_checkpoint(Path(place)):
         trained_on = read_manifest(Path(place)).settings.get("data content")

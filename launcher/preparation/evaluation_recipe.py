@@ -21,7 +21,8 @@ _OF_ITS_COLUMNS = ("~data.columns", "~data.format")
 def evaluation_recipe(load: Callable[[list[str]], Recipe], overrides: list[str], must_exist: bool) -> Recipe:
     """Load a run's recipe, and adjust it for evaluation.
 
-    If `overrides` name a data set, all of that data is evaluated. Otherwise the run's held-out examples are evaluated.
+    `load` returns the run's recipe with a list of overrides applied. If the user's `overrides` name a data set, all of
+    that data is evaluated. Otherwise the run's held-out examples are evaluated.
     """
     names_data = any(override.partition("=")[0].lstrip("+") in SOURCE_KEYS for override in overrides)
     common = [*_NOT_TRAINING, *(_OF_THE_RUNS_DATA if names_data else ())]

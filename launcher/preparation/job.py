@@ -112,8 +112,8 @@ def _as_trained(inputs: Inputs, checkpoint: Checkpoint) -> Inputs:
 def _announce(plan: Plan, inputs: Inputs) -> None:
     """Log the plan, and warn if the run has very few steps.
 
-    Also warn if some other run was trained on top of the model that is now in this run's model/ folder. That folder
-    will be renamed when this run writes its new model.
+    Also warn if another run uses the model in this run's model/ folder as its base or DPO reference. When this run
+    saves its new model, the old folder is renamed, so the path that the other run recorded becomes out of date.
     """
     log.info("%s", describe_plan(plan))
     if inputs.steps and inputs.steps < _FEW_STEPS:
@@ -135,8 +135,8 @@ def _announce(plan: Plan, inputs: Inputs) -> None:
 def _begin_folder(request: Request, inputs: Inputs, plan: Plan, lock: RunLock, steps_done: int) -> str:
     """Set up the run folder for training, and return the run's id.
 
-    This writes run.json, the recipe, the plan and the start/ folder. Anything that an earlier job recorded for steps
-    after `steps_done` is discarded.
+    This writes run.json, the recipe, the plan, and the start/ folder with the model config and tokenizer. Anything that
+    an earlier job recorded for steps after `steps_done` is discarded.
     """
     assert inputs.data
     folder = inputs.run.folder

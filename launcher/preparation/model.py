@@ -61,9 +61,10 @@ def open_model(recipe: Recipe, source: ModelSource) -> OpenedModel:
 
 
 def with_unlearnt_targets(model: OpenedModel, corpus: Corpus) -> tuple[OpenedModel, str | None]:
-    """Make the embeddings and the LM head trainable if the labels include a special token that the base never learnt.
+    """Make the embeddings and the LM head trainable if the labels include an untrained special token.
 
-    An adapter alone cannot teach a model to generate such a token. Detecting one requires the head's weights, so this
+    That is a token that the base model never learnt to generate, such as a chat template's end-of-turn token. An
+    adapter alone cannot teach the model to generate it. Detecting such a token requires the head's weights, so this
     function may download them.
 
     Returns the model to train, and a warning for the user or None.

@@ -78,9 +78,10 @@ def fetch_reference(spec: ModelSpec) -> None:
 
 
 def reference_of(spec: ModelSpec | None, policy: ModelSpec, settings: dict[str, Any]) -> Reference:
-    """Return a `Reference` made of `spec` and a hash of the settings that affect the reference's log-probabilities.
+    """Return the `Reference` for the DPO reference model `spec`.
 
-    The hash is the key under which those log-probabilities are cached.
+    Its `identity` is a hash of the settings that affect that model's log-probabilities. The log-probabilities are
+    cached under this hash.
     """
     keys = [key for key in settings if key.startswith("model.") or key in ("objective.reference", REVISION_KEY)]
     deciding = {key: settings[key] for key in keys} | {"4 bits": policy.is_qlora}

@@ -43,8 +43,8 @@ class Request:
     def restarts(self, record: dict[str, Any] | None) -> bool:
         """Return whether to train again from step 1. `record` is the run folder's existing run.json, or None.
 
-        A job with --restart in its script starts from step 1 only the first time. Each time that the job is requeued,
-        it resumes instead.
+        --restart applies only to a job's first start. When SLURM or torchrun starts the same job again, the job
+        resumes, even though its command line still has --restart.
         """
         is_requeued = self.attempt.is_repeat and record is not None and record.get("job") == self.attempt.job
         return self.restart and not is_requeued

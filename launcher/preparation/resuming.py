@@ -62,8 +62,8 @@ def find_checkpoint(inputs: Inputs) -> Checkpoint | None:
 def _check_can_start_again(folder: RunFolder, steps: int) -> None:
     """Check that a run with no usable checkpoint may start again from step 1.
 
-    An unfinished run always may. For a finished run, raise `BadInput` if its model/ folder still exists, or if `steps`
-    differs from the number of steps that the run was trained for.
+    An unfinished run may always start again. A finished run may do so only to recreate its missing model/ folder, and
+    only if `steps` equals the number of steps that it was trained for. Otherwise this raises `BadInput`.
     """
     record = folder.record()
     if record and record["finished"] and record["steps"] != steps:

@@ -35,10 +35,10 @@ class StoredRun:
 
     @property
     def keeps_base_tokenizer(self) -> bool:
-        """Whether to use the base model's tokenizer, although the run started from an adapter that may have its own.
+        """Whether to use the base model's tokenizer instead of that of the adapter which training started from.
 
-        Older shardfit releases ignored the adapter's tokenizer. A run that such a release began must resume with the
-        same tokenizer as before.
+        This is true only when resuming a run that was begun by an older shardfit release, which ignored the adapter's
+        tokenizer. A run must resume with the tokenizer that it began with.
         """
         is_marked = not self.is_new and self.record and self.record.get("keeps_base_tokenizer")
         return bool(is_marked and self.folder.checkpoints.by_step())

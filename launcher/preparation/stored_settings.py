@@ -23,7 +23,7 @@ Opened = tuple[Recipe, ModelSource]
 
 
 def as_it_began(request: Request, open_source: Callable[[Recipe], Opened]) -> Opened:
-    """Open the model of `request.recipe`, and return the completed recipe and the model's files.
+    """Find the model's files with `open_source`. Return `request.recipe` with omitted keys filled in, and the files.
 
     If the run has already begun, each key that the user left out keeps the value that it had when the run began.
     """
@@ -50,9 +50,10 @@ def data_settings(surveys: Iterable[Survey]) -> dict[str, str]:
 
 
 def _with_moved_base(recipe: Recipe) -> Recipe:
-    """Return the recipe with the current path of the run's local base model, which may have moved since the run began.
+    """Return the recipe with `model.name` set to the folder that now holds the run's local base model.
 
-    This applies only to a recipe that was read from its own run folder, as in `shardfit train RUN`.
+    That model may have been moved since the run began. The recipe is changed only if it was read from its own run
+    folder, as in `shardfit train RUN`.
     """
     setting = recipe.written.get("model.name")
     if not setting or str(setting.folder) != recipe.output.dir:

@@ -106,7 +106,8 @@ def compose_recipe(
     for key in ("strategy.config", "strategy.device_map"):
         draft.anchor(key)
     # Record the strategy and the speed and memory settings, such as `train.micro_batch_size`, before the command line
-    # overrides them. A run saves these earlier values in its recipe, since overrides may suit only this hardware.
+    # overrides them. Such overrides may suit only this hardware. A run's saved recipe should work on other hardware
+    # too, so it holds the values recorded here.
     portable = {key: copy.deepcopy(draft.get(key)) for key in ("strategy", *LAYOUT_KEYS)}
     overrides = list(overrides)
     pending = override_settings(overrides)
@@ -126,7 +127,7 @@ def compose_recipe(
 
 
 def amended(recipe: Recipe, overrides: Iterable[str | Setting]) -> Recipe:
-    """Compose a recipe again, as if the overrides had been appended to the command."""
+    """Return the recipe composed again, with `overrides` applied after its original command-line overrides."""
     composed = compose_recipe(recipe.name, recipe.source[0], [*recipe.source[1], *overrides], is_quiet=True)
     return composed.model_copy(update={"variant": recipe.variant})
 
@@ -203,7 +204,10 @@ class _Draft:
         self.sources[f"{section}.{name}"] = setting
 
     def _locate(self, setting: Setting) -> tuple[str, str, str]:
-        """Split a key into its section, name and any nested key. An unknown key raises BadInput, with a suggestion."""
+        """Split a key such as `data.columns.prompt` into its section (`data`), name (`columns`) and rest (`prompt`).
+
+        The rest is empty for a key with two parts. An unknown key raises BadInput, with a suggestion.
+        """
         section, name, inner = [*setting.key.split(".", 2), "", ""][:3]
         if isinstance(self.tree.get(section), dict) and name in self.tree[section]:
             return section, name, inner

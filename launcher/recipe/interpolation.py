@@ -54,7 +54,11 @@ class References:
         return text
 
     def _is_text(self, reference: str, key: str) -> bool:
-        """Return whether a `${...}` is literal text in a prompt, as in "Write prices as ${price}"."""
+        """Return whether a `${...}` in the value of `key` is literal text, as in "Write prices as ${price}".
+
+        It is literal if `key` holds text for the model to read, such as `data.system_prompt`, and `reference` is
+        neither a recipe key nor `oc.env:NAME`.
+        """
         is_in_a_prompt = key.startswith(PROMPT_KEYS) or (key.startswith(SOURCE_KEYS) and ".columns." in key)
         section, _, name = reference.strip().partition(".")
         keys = self._tree.get(section)
@@ -81,8 +85,8 @@ class References:
         return self._resolve(value, (*chain, reference))
 
     def _environment(self, arguments: str, key: str) -> str:
-        # When `data.path` is a list of entries such as {path: ...}, an entry's path has the key `data.path.path` here.
-        # Treat that key as `data.path`.
+        # `data.path` may be a list, such as `[{path: a.csv}]`. For the path inside such an entry, `key` is
+        # `data.path.path`. Shorten it to `data.path`, so that the check below recognises it as a path key.
         if key.count(".") == 2:
             key = key.removesuffix(".path")
         if key not in (*LOCAL_PATH_KEYS, *MAYBE_PATH_KEYS):

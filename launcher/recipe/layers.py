@@ -43,7 +43,10 @@ def file_settings(found: Found, folders: Sequence[Path]) -> list[Setting]:
 
 
 def _expand(chain: tuple[Found, ...], folders: Sequence[Path], opened: list[Found]) -> Iterator[Setting]:
-    """Yield the settings of the last file in `chain`, and recursively of the files that it extends."""
+    """Yield the settings of the recipe file `chain[-1]`, including those of the files in its `defaults:` list.
+
+    The earlier entries of `chain` are the files whose `defaults:` lists led to that file.
+    """
     found = chain[-1]
     if found.path in [parent.path for parent in chain[:-1]]:
         raise BadInput(f"recipes extend each other in a circle: {' -> '.join(file.shown for file in chain)}.")

@@ -12,10 +12,11 @@ class ExampleKind:
     """The kind of example that an objective trains on: a single example, or a preference pair."""
 
     noun: str
-    # A name for each tokenized document that one example becomes, such as "chosen" and "rejected" for a preference
-    # pair. The documents of one example always stay in the same micro-batch.
+    # The names of the token sequences that one example becomes. A preference pair becomes two, "chosen" and "rejected".
+    # The sequences of one example always stay in the same micro-batch.
     sides: tuple[str, ...] = ("",)
-    # The `data.format` in which rows must be read. If it is None, the user's setting or the rows' columns decide.
+    # The `data.format` that this kind of example requires, such as `preference`. If it is None, the user may set the
+    # format, and otherwise it is detected from the data's columns.
     format: str | None = None
 
     @property
@@ -32,7 +33,7 @@ class Needs:
     """What a training objective requires of the data and of the run."""
 
     examples: ExampleKind = SINGLE
-    # Whether a reference model has to score every document before the first step.
+    # Whether a reference model must compute the log-probability of every reply before training starts, as in DPO.
     reference_scores: bool = False
     # Whether the loss compares the log-probabilities of two replies. If so, dropout must be off, and prompt tokens
     # cannot be trained on.

@@ -10,7 +10,8 @@ OPTIMIZATIONS_BY_KEY = {
 }
 SYSTEM_PROMPT = ("default_system_message", "default_system", "system_prompt")
 PATIENCE = ("early_stopping_patience", "early_stopping_steps")
-# Maps each flag of a script that uses transformers' Trainer to the names that other scripts use for that flag.
+# Training scripts have different names for the same flag. This maps the name that the importer uses, such as
+# `learning_rate`, to the other names, such as `lr`.
 SPELLINGS = {
     "model_name_or_path": ("model", "model_name", "base_model"),
     "data_path": ("dataset", "dataset_name", "train_file", "train_data_path"),

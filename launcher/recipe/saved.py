@@ -1,4 +1,4 @@
-"""Writing a recipe as YAML for a run folder, and listing the settings that identify a run."""
+"""Writing a recipe as YAML for a run folder, and listing the settings that decide whether two runs are the same."""
 
 import json
 from importlib.metadata import version
@@ -111,9 +111,9 @@ def is_decisive(key: str) -> bool:
 
 
 def decisive_settings(recipe: Recipe) -> dict[str, Any]:
-    """Return the settings that determine a run's result, other than how long it trains.
+    """Return the settings that affect the trained model, except those for the run's length, such as `train.steps`.
 
-    A setting that names a local file or folder is replaced by a hash of the content.
+    If a value is a local path, such as a model's folder, it is replaced by a hash of the content at that path.
     """
     left_out = (*_NOT_DECISIVE, *(ADAPTER_KEYS if recipe.model.adapter else ()))
     settings = {key: value for key, value in flat_settings(recipe).items() if key not in left_out}

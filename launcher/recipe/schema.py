@@ -213,7 +213,10 @@ class DataSection(Section):
 
     @property
     def weights(self) -> list[float]:
-        """Each data source's fraction of an epoch's examples. Empty if there is one source, or none has a weight."""
+        """The fraction of an epoch's examples that comes from each data source.
+
+        The list is empty if there is only one source, or if no source sets a `weight`.
+        """
         written = [source.weight for source in self.sources(self.path)]
         total = sum(weight or 1 for weight in written)
         return [round((weight or 1) / total, 12) for weight in written] if any(written) and len(written) > 1 else []
@@ -445,8 +448,9 @@ class Recipe(Section):
     source: tuple[tuple[Any, ...], tuple[Any, ...]] = Field(exclude=True)
     # Maps each key that was set explicitly to the `Setting` that set it, which records where the value was written.
     written: dict[str, Any] = Field(exclude=True)
-    # The strategy and the speed and memory settings, such as `train.micro_batch_size`, before any command-line
-    # override. A run writes these values into its saved recipe, so that the recipe also works on other hardware.
+    # The values that the recipe's files give to the strategy and to the speed and memory settings, such as
+    # `train.micro_batch_size`. Command-line overrides are left out, because they may suit only this hardware. A run
+    # writes these values into its saved recipe, which should work on other hardware too.
     portable_layout: dict[str, Any] = Field(exclude=True)
     # The overrides that distinguish this run from the others in a sweep.
     variant: tuple[str, ...] = Field((), exclude=True)

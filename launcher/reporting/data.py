@@ -15,14 +15,15 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def describe_document(document: np.ndarray, decode: Callable[[list[int]], str], in_colour: bool) -> Text:
-    """Decode a tokenized document for display, with its target tokens in green or, without colour, between ⟦ and ⟧.
+    """Decode a tokenized document for display, and highlight its targets, the tokens that the loss is computed on.
 
-    `document` has shape [length, 2], and holds token ids and labels.
+    Targets are green if `in_colour` is true, and are otherwise put between ⟦ and ⟧. `document` has shape [length, 2],
+    and holds token ids and labels.
     """
     # The first token is never a target, because no earlier token predicts it.
     is_target = [at > 0 and label >= 0 for at, label in enumerate(document[:, 1].tolist())]
-    # At a target position, show the label and not the input token. The two differ where the model is trained to write a
-    # stop token that the chat template omits.
+    # For a token that the loss is computed on, show the label and not the input token. The two differ if the chat
+    # template puts no stop token after a reply: the label is then a stop token that is absent from the input.
     tokens = np.where(is_target, document[:, 1], document[:, 0])
     shown = Text()
     for are_targets, pairs in itertools.groupby(zip(tokens.tolist(), is_target, strict=True), lambda pair: pair[1]):
@@ -37,7 +38,8 @@ def describe_document(document: np.ndarray, decode: Callable[[list[int]], str], 
 def describe_lengths(lengths: np.ndarray, targets: int, longest: int) -> str:
     """Return a text histogram of the documents' lengths in tokens, with a bin for each power of two.
 
-    `longest` is the length of the longest example before truncation.
+    `targets` is the total number of tokens that the loss is computed on. `longest` is the length of the longest
+    document before any was truncated or dropped.
     """
     cut = f", cut to {lengths.max():,} or dropped" if longest > lengths.max() else ""
     powers = np.bincount(np.ceil(np.log2(lengths)).astype(int))
@@ -55,7 +57,8 @@ def describe_lengths(lengths: np.ndarray, targets: int, longest: int) -> str:
 def describe_packing(sizes: Sequence[int], max_length: int, is_packed: bool, batch_size: int, steps: int) -> str:
     sequences = counted(len(sizes), "sequence")
     fullness = np.minimum(sizes, max_length).mean() / max_length
-    # The two documents of a preference pair share a sequence, which can therefore exceed `max_length`.
+    # A preference pair's chosen and rejected examples are packed into one sequence, so a sequence can be longer than
+    # `max_length`.
     max_length = max(max_length, *sizes)
     packed = f"Packed into {sequences} of up to {max_length:,} tokens, {fullness:.1%} full"
     packing = packed if is_packed else f"Not packed: {sequences}"

@@ -14,9 +14,9 @@ _AUTOMATIC_NAME = re.compile(r"(.*?)(-\d+)?-[0-9a-f]{8}(-\d+)?|\d+")
 def run_names(records: dict[Path, dict[str, Any]]) -> dict[Path, str]:
     """Return a display name for each run. `records` maps each run's folder to the contents of its run.json.
 
-    A run from a sweep is named by its swept values, such as `optimizer.lr=1e-4`. Runs of one recipe whose folder names
-    were generated automatically are named by the settings that differ between them, if there are only a few. Any other
-    run is named by its folder.
+    A run from a sweep is named by its swept values, such as `optimizer.lr=1e-4`. If several runs of one recipe have
+    automatically named folders, each is named by the settings in which those runs differ, provided that at most
+    `_MOST_DIFFERENCES` settings differ. Any other run is named by its folder.
     """
     names = {path: path.name for path in records}
     families = defaultdict(list)  # Groups the runs that have the same parent folder and the same recipe name.
@@ -30,8 +30,8 @@ def run_names(records: dict[Path, dict[str, Any]]) -> dict[Path, str]:
     for family in families.values():
         settings = [records[path]["settings"] for path in family]
         keys = [key for key in sorted(set().union(*settings)) if len({str(run.get(key)) for run in settings}) > 1]
-        # Runs are named by the settings in which they differ. Skip that if one of those settings is a hash of the data
-        # or of a file, because a hash would make an unreadable name.
+        # The differing settings will form each run's name. But if one of them is a hash of the data or of a file, such
+        # a name would be unreadable, so the runs keep their folder names.
         is_readable = all(
             "." in key and not str(run.get(key)).startswith("content ") for key in keys for run in settings
         )

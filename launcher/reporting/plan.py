@@ -11,7 +11,8 @@ from launcher.utils.units import counted, format_bytes, format_seconds, number_r
 _BAR_WIDTH = 40
 # The letter that represents each kind of memory use in the text bar chart of a device's memory.
 _LETTERS = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "A", "overhead": "+"}
-# The phrase that the printed plan uses for each memory optimization. One that is not listed here is shown by its key.
+# Maps a memory optimization's name to the phrase that the printed plan shows for it. An optimization that is not listed
+# here is shown by its name.
 _OPTIMIZATION_WORDS = {"keep_attention": "attention kept", "pair_layers": "in pairs", "tile": "in tiles"}
 # These memory optimizations work only with activation checkpointing, so the printed plan omits them if no layer is
 # checkpointed.
@@ -113,7 +114,7 @@ def _layers(plan: Plan) -> str:
 
 
 def _other_kernels(plan: Plan) -> str:
-    """Describe the kernels for all operations but attention."""
+    """List which kernel runs each operation other than attention, in the form "<operations> by <kernel>; ..."."""
     by_kernel: dict[str, list[str]] = {}
     for kernel in plan.kernels:
         if kernel.operation != ATTENTION:

@@ -27,7 +27,8 @@ _PREFERENCE_METRICS = {
 class _Device:
     planned: PlannedDevice
     measured: MeasuredDevice | None
-    # The fraction of the run's tokens that this device processes: `planned_share` as planned, and `share` as measured.
+    # `planned_share` is the fraction of the run's tokens that this device was expected to process (1 / number of
+    # devices). `share` is the fraction that it actually processed.
     planned_share: float
     share: float
 

@@ -160,8 +160,8 @@ class _Feeder(threading.Thread):
         super().__init__(name=name, daemon=True)
         self._tracked = run
         self.queue = SimpleQueue[_Values | Ending]()
-        # Import the tracker's library in the main thread, because imports in two threads can deadlock. If the import
-        # fails, the thread's `run` method meets the same error and reports it.
+        # Import the tracker's library in the main thread, because imports in two threads can deadlock. An import error
+        # is ignored here, because `run` imports the library again and logs the error then.
         with suppress(Exception):
             import_module(_TRACKERS[name].module)
         self.start()

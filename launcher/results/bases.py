@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 
 def adapter_record(repository: Repository) -> ResultRecord:
-    """Return the `ResultRecord` in an adapter's shardfit.json. Without that file, infer it from the other files."""
+    """Read an adapter's shardfit.json, which records its base model and training settings.
+
+    If the adapter has no shardfit.json, infer those from its other files, such as adapter_config.json.
+    """
     if record := repository.record():
         return record
     config = read_adapter_config(repository)
@@ -56,9 +59,9 @@ def _named_base(config: "LoraConfig", folder: Path) -> str:
 def local_base(base: Base, named: Path) -> Path | None:
     """Search the path `named` for the base model that `base` describes. Return the model's folder, or None.
 
-    A folder matches if its model has the digest recorded in `base`. If `named` is a run folder or a run's model/, that
-    run's model-step-N/ folders are searched too. The reason is that when a finished run is trained for more steps, its
-    old model/ is renamed to model-step-N/.
+    A folder matches if the hash of its weights and config equals `base.digest`, or if no hash was recorded. When a
+    finished run is trained for more steps, its old model/ is renamed to model-step-N/. So if `named` is a run folder or
+    a run's model/, that run's model-step-N/ folders are searched too.
     """
     if is_run(named):
         folders = [named / "model", *earlier_results(named)]
@@ -91,9 +94,9 @@ def recorded_base(base: Base, result: Path, owner: str) -> dict[str, Any]:
 
 
 def is_same_base(base: Base, source: ModelSource) -> bool:
-    """Return whether `source` is the model that `base` records.
+    """Return whether `source` is the same model as `base`, the base model that was recorded during fine-tuning.
 
-    Compare the digests of the weights if the weights are available. Otherwise compare the models' names.
+    The two are compared by a hash of their weights and config if the weights are available, and otherwise by name.
     """
     repository = source.repository
     if base.name == NO_MODEL:

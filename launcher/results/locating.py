@@ -45,9 +45,10 @@ def is_model(path: Path) -> bool:
 
 @contextmanager
 def held_place(place: str, wanted: CheckpointChoice) -> Iterator[str]:
-    """Yield the location of the model that `place` and `wanted` select: a checkpoint, a model folder or a Hub name.
+    """Yield the location of the model that the user asked for: a checkpoint, a model folder or a Hub name.
 
-    A checkpoint stays readable inside the block, even if its run deletes it meanwhile.
+    `place` is an absolute path or a Hub name, and `wanted` holds the flags --step, --best and --last. A checkpoint
+    stays readable inside the `with` block, even if the training run deletes it meanwhile.
     """
     path = Path(place)
     if not path.is_absolute() or (is_model(path) and not (path / "run.json").is_file()):
@@ -69,9 +70,10 @@ def finished_model(run: Path) -> Path | None:
 
 
 def _without_checkpoint(run: Path, wanted: CheckpointChoice) -> Path | None:
-    """Return the run's model/ or model-step-N/ folder for the wanted step, as a substitute for a deleted checkpoint.
+    """Return the run's model/ or model-step-N/ folder, as a substitute for a checkpoint that has been deleted.
 
-    Return None if the step's checkpoint still exists, or if no model folder holds that step's weights.
+    `wanted` selects the step, by --step, --best or --last. Return None if that step's checkpoint still exists, or if no
+    model folder holds that step's weights.
     """
     if not (run / "run.json").is_file():
         return None

@@ -93,7 +93,7 @@ def _repository(place: str) -> Repository:
 
 
 def _run_of(folder: Path) -> dict[str, Any] | None:
-    """If `folder` is a model folder inside the run that wrote it, return that run's run.json. Otherwise return None."""
+    """Return the content of the run.json in `folder`'s parent if that run wrote the model in `folder`, or else None."""
     with suppress(BadInput):
         is_in_a_run = folder.is_absolute() and (folder.parent / "run.json").is_file()
         run = read_record(folder.parent) if is_in_a_run else None
@@ -142,8 +142,8 @@ def _is_same_template(place: str, name: str | None) -> bool:
 def _base_settings(base: Base, recipe: Recipe, result: Path, trust: bool) -> dict[str, Any]:
     """Return the `model.name` and `model.revision` with which to load a trained model's base model.
 
-    They come from the recorded `base`, unless the user overrides `model.name`. Raises `BadInput` if the override names
-    a model with different weights.
+    `base` identifies the base model that was used in training. Both values come from `base`, unless the user overrides
+    `model.name`. Raises `BadInput` if the override names a model with different weights.
     """
     if not recipe.is_overridden("model.name"):
         return recorded_base(base, result, "this model")
@@ -161,7 +161,10 @@ def _base_settings(base: Base, recipe: Recipe, result: Path, trust: bool) -> dic
 def _with_tokenizer_of(
     repository: Repository, recipe: Recipe, values: dict[str, Any], trust: bool
 ) -> tuple[Recipe, ModelSpec]:
-    """Apply `values` to the recipe. Return the new recipe, and a `ModelSpec` with the tokenizer in `repository`."""
+    """Return an updated recipe, and a `ModelSpec` for that recipe which takes its tokenizer from `repository`.
+
+    `values` maps the recipe keys to update, such as `model.name`, to their new values.
+    """
     # A trained model's tokenizer files already have the run's added tokens and chat template. So clear the recipe keys
     # that would apply them a second time.
     baked: dict[str, Any] = {}
@@ -206,7 +209,7 @@ def _from_checkpoint(checkpoint: Checkpoint, recipe: Recipe, trust: bool) -> Tra
 
 
 def _facts_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Return the `ResultRecord` fields that come from a checkpoint's manifest."""
+    """Return the fields of a model's metadata (shardfit.json) that are copied from a checkpoint's checkpoint.json."""
     manifest = checkpoint.manifest
     return {"step": manifest.step, "steps": manifest.steps, "precision": manifest.precision}
 
@@ -228,8 +231,8 @@ def _from_adapter(repository: Repository, recipe: Recipe, trust: bool) -> Traine
     def open_start() -> ModelSpec:
         """Return the spec of the model before this training: the base model, plus any adapter that the run began from.
 
-        That adapter is read from the run's copy in start/. If there is no such copy, the adapter is read from its
-        original path, provided that the files there have not changed.
+        A run copies the adapter that it begins from into its start/ folder, and that copy is used here. If there is no
+        copy, the adapter is read from its original path, provided that the files there have not changed.
         """
         copy = Start.within(folder.parent).adapter
         if record.starting_adapter and copy.is_dir() and adapter_digest(copy) == record.starting_adapter:
@@ -285,7 +288,8 @@ def _from_whole_model(repository: Repository, recipe: Recipe, trust: bool) -> Tr
 def _from_format_1(checkpoint: Checkpoint, recipe: Recipe, trust: bool) -> TrainedModel:
     """Open a checkpoint in the old format 1, which holds no copy of the run's tokenizer or chat template.
 
-    The `upgrade` module locates the run's original input files, and the model's `ResultRecord` is built from those.
+    So the base model, the chat template and any starting adapter are located with `upgrade.inputs_as_trained`. The
+    metadata that newer checkpoints store in shardfit.json is rebuilt from those inputs.
     """
     manifest = checkpoint.manifest
     result = finished_model(checkpoint.path.parent.parent)

@@ -14,10 +14,12 @@ from launcher.utils.places import runs_folder
 
 
 def runs_that_need(result: Path, but_for: Path | None = None) -> list[Path]:
-    """List the runs, other than `but_for`, that use the model in the folder `result` as their base or reference.
+    """List the folders of the runs whose base model or DPO reference model is the model in the folder `result`.
 
-    Only three folders are searched, each two levels deep: the parent of the run that produced `result`, the working
-    folder and the default runs folder. Models are matched by their content digests, and not by their paths.
+    The run in the folder `but_for` is left out. Models are matched by their content digests, and not by their paths.
+
+    Runs are looked for up to two levels below three folders: the working directory, the default runs folder, and the
+    parent of the run folder that contains `result`.
     """
     places = (result.parent.parent, Path.cwd(), runs_folder())
     files = {file for place in places for pattern in ("*/run.json", "*/*/run.json") for file in place.glob(pattern)}

@@ -81,7 +81,11 @@ class RunFolder:
 
     @classmethod
     def begun(cls, recipe: Recipe, array_task: str | None) -> Iterator[tuple["RunFolder", dict[str, Any]]]:
-        """Yield each existing run that this recipe might resume, with the content of its run.json."""
+        """Yield each existing run that this recipe might resume, with the content of its run.json.
+
+        If `output.dir` is `auto`, these are the runs named `<recipe name>-<any hash>[-<array_task>]`. Otherwise only
+        the run in `output.dir` is yielded. The runs' settings are not compared with the recipe's.
+        """
         if recipe.output.dir == "auto":
             pattern = _name(glob.escape(recipe.name), "[0-9a-f]" * 8, array_task)
             paths = sorted(runs_folder().glob(pattern))
@@ -186,9 +190,9 @@ class RunFolder:
             # resumes from before that step.
             "model_step": model_step if model_step and model_step <= steps_done and self.model.is_dir() else None,
         }
-        # The "variant" is the list of overrides that distinguishes this run from the other runs of a sweep. When a job
-        # runs under SLURM, its recipe lacks that list. In that case, keep the list that `submit` already wrote to
-        # run.json.
+        # The "variant" is the list of overrides that distinguishes this run from the other runs of a sweep. A SLURM job
+        # loads its recipe from a saved file, which omits that list. In that case, keep the list that `shardfit submit`
+        # already wrote to run.json.
         is_same_run = steps_done or before.get("settings") == settings
         variant = list(recipe.variant) or (before.get("variant") if is_same_run else None)
         optional = {"variant": variant, "ending": _ending(recipe)}
@@ -218,8 +222,8 @@ class RunFolder:
         for name in _DRAFTED_FILES:
             delete_drafts(self.path / name)
         delete_drafts(self.reference / "*.npz")
-        # start/result/ is copied whole into each checkpoint and into model/, so a temporary file left in it would be
-        # published with the model.
+        # start/result/ holds the final model's files that training does not change, such as the tokenizer. The whole
+        # folder is copied into each checkpoint and into model/, so a temporary file left there would be published too.
         delete_drafts(self.start.result / ResultRecord.FILE)
 
     def _metrics_bytes(self, step: int) -> int:
@@ -249,7 +253,10 @@ class RunFolder:
 
     @contextmanager
     def new_model(self) -> Iterator[Path]:
-        """Yield an empty folder, which becomes model/ if the block raises no error. An old model/ is moved aside."""
+        """Yield an empty folder, which becomes model/ if the block raises no error.
+
+        An existing model/ is kept, under a name such as model-step-100/.
+        """
         with drafted_folder(self.model, make_way=self._keep_earlier_model) as draft:
             yield draft
 

@@ -149,7 +149,7 @@ def is_in_use(folder: Path) -> bool:
 
 
 def _take_over(folder: Path, descriptor: int) -> bool:
-    """Take the `flock`, and make sure that any earlier owner is dead. Return False if a live run holds the folder."""
+    """Take the `flock`, and check whether the lock's last owner is dead. Return False if a live run holds the lock."""
     last_owner = _read_owner(folder)
     with suppress(OSError):  # Some file systems have no flock.
         if not _try_flock(descriptor, fcntl.LOCK_EX):

@@ -49,8 +49,8 @@ class ReferenceScores:
     def save(self, scores: np.ndarray, computed: np.ndarray) -> None:
         """Save all of `scores` in the run folder, and add the newly computed scores to the cache that runs share.
 
-        `computed` is a boolean mask of the scores that this job computed. The other scores are not added to the cache,
-        because an earlier job may have computed them in a different precision from this job's.
+        `computed` is a boolean mask of the scores computed since the run last started or resumed. Only these go into
+        the cache, because the cache has one file per precision and the other scores may be from a different precision.
         """
         _write(self.run_file, scores)
         if computed.any():

@@ -14,8 +14,10 @@ _NEVER_DEFAULTED = ("model.name", "model.adapter", *SOURCE_KEYS, *LAYOUT_KEYS)
 def differences(stored: dict[str, Any], now: dict[str, Any], recipe: Recipe) -> dict[str, tuple[Any, Any]]:
     """Compare a run's `stored` settings with those in `now`. Map each key that differs to (stored value, value now).
 
-    If a recipe key was added to shardfit after the run began, its stored value is taken to be its default. Besides
-    recipe keys such as `train.seed`, the settings hold digests of the data, under keys that have no dot.
+    `stored` lacks any recipe key that was added to shardfit after the run began. For such a key, the key's default is
+    used as the stored value.
+
+    Besides recipe keys such as `train.seed`, the settings hold digests of the data, under keys that have no dot.
     """
     values = flat_settings(recipe)
     stored = upgraded_settings(stored, now, {key: values[key] for key in MAYBE_PATH_KEYS if values.get(key)})
@@ -49,10 +51,10 @@ def defaulted_values(asked: Recipe, resolved: Recipe, before: dict[str, Any]) ->
 
 
 def values_to_keep(record: dict[str, Any], asked: Recipe, resolved: Recipe) -> dict[str, Any]:
-    """Return the original value of each key whose default has changed since the run began.
+    """Map each recipe key whose default has changed since the run began to the value that the run began with.
 
-    A resumed run must go on using these values. `record` is the content of the run's run.json. Keys that the user set
-    in the recipe `asked` are left out.
+    A resumed run must go on using these values. `record` is the content of the run's run.json. `asked` is the recipe as
+    the user wrote it, and the keys that it sets are left out. `resolved` is that recipe with today's defaults.
     """
     now = flat_settings(resolved)
     kept = {

@@ -26,7 +26,7 @@ class Start:
 
     @property
     def result(self) -> Path:
-        """The subfolder with the files, such as the tokenizer's, that go into the final model unchanged by training."""
+        """The subfolder for the final model's files that training does not change, such as the tokenizer files."""
         return self.path / "result"
 
     @property

@@ -1,7 +1,7 @@
 """Choosing a folder for each run of a sweep.
 
-A run's folder is found by its swept values, and not by its position in the sweep. So adding or reordering values
-still resumes the runs that have begun.
+A run is matched to its folder by the values of the swept keys, such as `train.seed=2`, and not by its index in the
+sweep. So if the user adds or reorders values and launches the sweep again, the existing runs still resume.
 """
 
 import hashlib
@@ -106,7 +106,9 @@ def _begun(recipe: Recipe, number: int, runs: list[_Run]) -> Path | None:
 
     for run in sorted(runs, key=lambda run: run.swept != swept):
         keys = {*swept, *run.swept}
-        if not run.swept:  # This run was not part of a sweep, so every key that the user wrote must match.
+        # An existing run that was not part of a sweep has no swept keys to identify it. So that run must also agree
+        # with the recipe on every key that the user set and that affects the trained weights.
+        if not run.swept:
             keys |= {key for key in recipe.written if key in values and is_decisive(key)}
         if (swept or run.swept) and all(agrees(run, key) for key in keys):
             return run.folder

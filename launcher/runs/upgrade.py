@@ -6,8 +6,10 @@ Format 1 differs from the current format in these ways:
 
 - A run's stored settings leave out every key that was at its default.
 - A local model or file is identified by a *sampled digest*, which covers only parts of each file.
-- A result has no shardfit.json, and a checkpoint has no start/ folder.
-- The first release ignored a processor's chat template. Its manifests have a `defaults` field below 2, or none.
+- A trained model's folder has no shardfit.json (the model's metadata).
+- A checkpoint has no start/ folder (the tokenizer, chat template and adapter that the run began with).
+- The first release ignored a chat template that was stored with a multimodal model's processor instead of its
+  tokenizer. In a checkpoint.json from that release, the `defaults` field is missing or less than 2.
 """
 
 import hashlib
@@ -30,8 +32,8 @@ if TYPE_CHECKING:
     from launcher.model.source import ModelSource
     from launcher.recipe.schema import Recipe
 
-# This key is added to settings that were read in the old format 1. Its presence means that the file digests in those
-# settings were computed from only samples of each file, and not from whole files.
+# When a run's settings are read from a file in the old format 1, this key is added to the dict as a marker. It means
+# that the file digests in the dict were computed from only samples of each file, and not from whole files.
 _MARK = "format"
 _SAMPLE_BYTES = 2**16
 _SAMPLED = re.compile("content [0-9a-f]{16}")
@@ -187,9 +189,10 @@ def is_sampled(digest: str | None) -> bool:
 
 
 def has_base_digest(folder: Path, digest: str) -> bool:
-    """Return whether the model in a folder has this digest.
+    """Return whether the base model in `folder` matches a stored `digest`.
 
-    The digest may come from `base_digest`, or from the old format 1, which hashed only samples of each file.
+    Both kinds of digest are accepted. The current kind hashes all of the weights and the config. The kind from the old
+    format 1 hashes only samples of each file.
     """
     return is_unchanged(str(folder), digest) if is_sampled(digest) else base_digest(folder) == digest
 
@@ -265,7 +268,8 @@ def inputs_as_trained(
 
     Such a checkpoint holds only weights. The chat template, and any adapter that the run started from, are read from
     the paths in the run's recipe. If either has changed since training, it is taken from `result` instead, which is the
-    folder of the run's final model. That folder has the same chat template, and an adapter with the same shapes.
+    folder of the run's final model. That folder has the chat template that the run trained with. Its trained adapter
+    can stand in for the starting adapter, because the two have the same shapes and the checkpoint supplies the weights.
     """
     from launcher.data.chat.template import DEFAULT_TEMPLATE
     from launcher.model.source import ModelSource
@@ -302,8 +306,9 @@ def rope_scaling_as_trained(recipe: "Recipe", source: "ModelSource") -> dict[str
     """Return the `model.rope_scaling` override that reproduces how a run in the old format 1 was trained.
 
     An override is needed only if the recipe sets RoPE scaling and the base model's config already has RoPE scaling. In
-    that case, releases that wrote format 1 discarded the base model's scaling. They applied the recipe's scaling to
-    `max_position_embeddings`, although that length was already an extended one.
+    that case, releases that wrote format 1 discarded the base model's scaling. They treated
+    `max_position_embeddings` as the unscaled context length and applied the recipe's scaling to it, although that
+    number already included the base model's scaling.
     """
     from launcher.model.configuration import has_own_scaling
 
@@ -318,10 +323,10 @@ def _stretching_from(length: int, scaling: dict[str, Any] | None) -> dict[str, A
 
 
 def record_of_an_adapter(folder: Path, base: Base) -> ResultRecord:
-    """Build the `ResultRecord` for an adapter whose folder has no shardfit.json to read the record from.
+    """Reconstruct an adapter's training metadata when its folder has no shardfit.json, the file that normally holds it.
 
-    The settings are inferred from the adapter's model card, from the run.json beside its folder, and from the base
-    model config that is saved with it.
+    The training settings are inferred from three files: the adapter's model card, the copy of the base model's config
+    in `folder`, and the run.json in the parent of `folder`.
     """
     settings: dict[str, Any] = {}
     with suppress(OSError, UnicodeError):
@@ -357,9 +362,11 @@ def _scaling_in(config: dict[str, Any]) -> dict[str, Any] | None:
 def numbered_run(runs: Iterable[Path], variant: Iterable[str], number: int, pattern: str) -> re.Match[str] | None:
     """Find a sweep's run among folders that are named by their index in the sweep, as in the old format 1.
 
-    Return the match of `pattern` on that folder's name, or None. The first group of `pattern` captures the index. A
-    folder is chosen if its run.json lists the same sweep overrides as `variant`. If its run.json lists no overrides,
-    the folder is chosen if its index equals `number`.
+    `variant` holds the wanted run's sweep overrides, such as "train.seed=2", and `number` is its index in the sweep.
+    The regex `pattern` must match a folder's name, and its first group captures the folder's index.
+
+    A folder is chosen if its run.json lists the same overrides as `variant`, or if it lists none and the folder's index
+    equals `number`. Return the regex match for the chosen folder, or None.
     """
     for run in sorted(runs):
         with suppress(OSError, ValueError, AttributeError):

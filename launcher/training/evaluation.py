@@ -47,15 +47,18 @@ def run_evaluation(job: Evaluation, sequences: SequenceSet, device: torch.device
             name, _, source = key.partition("/")
             section = result["sources"].setdefault(source, {}) if source else result
             section[prefix + name] = mean
-        # Add perplexity only if the loss is a cross-entropy. The `token_accuracy` metric shows this, because only
-        # cross-entropy objectives report it.
+        # Add perplexity only if the loss is a cross-entropy. Only cross-entropy objectives report `token_accuracy`, so
+        # test for that metric.
         if "token_accuracy" in means:
             result[f"{prefix}perplexity"] = math.exp(min(means["loss"], _LARGEST_EXPONENT))
     return result
 
 
 def _untrained(job: PlannedModel, spec: ModelSpec) -> PlannedModel:
-    """Return a copy of `job` that loads the model `spec` with its pretrained weights. The plan and data are kept."""
+    """Return a copy of `job` whose model is the one that `spec` describes, with its pretrained weights.
+
+    The copy keeps the parallelism plan and the data of `job`.
+    """
     return replace(job, spec=spec, weight_files=spec.source.weight_files(), resumed=None)
 
 

@@ -14,17 +14,20 @@ from launcher.runs.folder import RunFolder
 
 @dataclass(frozen=True)
 class Reference:
-    """The frozen reference model for DPO. If `spec` is None, the reference is the job's own model before training."""
+    """The frozen reference model for DPO.
+
+    `spec` describes a separate model to load. If `spec` is None, the reference is the job's own model before training.
+    """
 
     spec: ModelSpec | None
-    # A hash of the settings that determine the reference model's log-probabilities, for looking up cached values. The
-    # tokenized data and the precision also affect those values, but are not part of this hash.
+    # A hash of the settings that determine the reference model's log-probabilities. It is one part of their cache key.
+    # The other parts are the hash of the tokenized data and the precision.
     identity: str
 
 
 @dataclass(frozen=True)
 class PlannedModel:
-    """A model with its plan, tokenized data and weight files.
+    """A model with its tokenized data, its weight files, and a plan for running it, such as how to shard it.
 
     `resumed` is the checkpoint to load trained weights from, or None if there is no checkpoint to load.
     """
@@ -52,7 +55,10 @@ class Evaluation(PlannedModel):
 
 @dataclass(frozen=True)
 class Job(PlannedModel):
-    """A training job that is planned, and whose run folder is locked and set up."""
+    """A training job that is ready to run.
+
+    Its parallelism plan is chosen, and its run folder is set up and locked against other jobs.
+    """
 
     folder: RunFolder
     steps: int
@@ -66,8 +72,9 @@ class Job(PlannedModel):
     best_step: int | None = None
     # The step whose weights are already saved in the run's model/ folder, if any.
     model_step: int | None = None
-    # Whether the user passed callbacks to the Python API on rank 0. If so, rank 0 broadcasts whether the callbacks
-    # asked to stop. All ranks must take part in that broadcast, so all use rank 0's value of this flag.
+    # Whether the user passed callbacks, such as `on_step`, to the Python API. Only rank 0 invokes the callbacks, and it
+    # then broadcasts whether they asked to stop. All ranks must take part in that broadcast, so all ranks use rank 0's
+    # value of this flag.
     has_callbacks: bool = False
     # Whether to write a PyTorch profiler trace of one step.
     profiles: bool = False

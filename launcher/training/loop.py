@@ -134,7 +134,11 @@ class TrainingLoop:
         return self._has_callback_asked_to_stop or self.history.is_out_of_patience
 
     def _train(self, step: int, batch: Batch) -> Metrics:
-        """Take one optimizer step, and return its metrics. On some steps, also run the `Auditor`'s checks."""
+        """Take one optimizer step, and return its metrics.
+
+        On some steps, also check that each rank holds only its share of the weights, and that the ranks processed each
+        token of the batch exactly once.
+        """
         job = self._job
         sequences = self._batches.sequences
         self._activity.beat(f"step {step}")
@@ -157,9 +161,10 @@ class TrainingLoop:
         self._call_back("save", line, self._job.folder.checkpoints.of_step(step))
 
     def _stop_if_due(self, cause: str | None) -> None:
-        """Raise `Stopped` if `cause` is set. It names the signal or time limit that all ranks have agreed to stop for.
+        """Raise `Stopped` if `cause` is set.
 
-        After the last step, also raise `Stopped` if too little time is left to write the final model.
+        `cause` is the reason to stop that all ranks have agreed on: a signal's name, or `Stopped.TIME_LIMIT`. After the
+        last step, also raise `Stopped` if too little time is left to write the final model.
         """
         has_ended = self.steps_done == self._job.steps or self._is_over
         is_too_late_for_the_result = has_ended and not self._policy.has_time_for_the_model()

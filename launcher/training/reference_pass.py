@@ -95,7 +95,8 @@ class ReferencePass:
     def attach(self, sequences: SequenceSet, batches: Iterable[Batch]) -> SequenceSet:
         """Return a copy of `sequences` that holds an array of the reference model's log-probabilities.
 
-        Documents in `batches` that have no cached value are queued, and a later call of `run` fills in their entries.
+        If a document in `batches` has no cached log-probability, its entry in the array is NaN and the document is
+        queued. A later call of `run` fills in that entry.
         """
         job = self._job
         corpus = sequences.corpus

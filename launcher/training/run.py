@@ -57,8 +57,8 @@ def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsW
         release_freed_memory(True)
         with signals.interruptible(job.folder.path, job.steps_done):
             trainer = load_trainer(job, device.torch_device(), activity)
-        # Making malloc return freed memory to the operating system lowers memory use, but slows allocation. So after
-        # loading, leave it on only if this rank trains on the CPU and may run short of memory.
+        # During loading, malloc was set to return freed memory to the operating system. That setting lowers memory use,
+        # but slows allocation. So keep the setting only if this rank trains on the CPU and may run short of memory.
         release_freed_memory(device.type == "cpu" and planned.peak_bytes > planned.capacity_bytes / 8)
         return trainer
 
@@ -118,7 +118,8 @@ def load_model(job: PlannedModel, objective: Objective, device: torch.device, ac
     # Open the weights, from the pretrained files or a checkpoint. Nothing is read yet.
     weights = values_of(job.spec, model.model, job.weight_files, job.resumed, recipe.train.seed, device)
 
-    # Shard the model over the ranks. The engine's constructor loads only this rank's part of each weight.
+    # Create the parallelism engine, such as FSDP, which shards the model over the ranks. The engine's constructor loads
+    # only this rank's part of each weight.
     mesh = Mesh(plan.layout, device)
     maker = micro_batch_maker(job, mesh, activity)
     engine_inputs = EngineInputs(model, weights, plan, recipe.resolved_optimizer, recipe.train.clip, mesh, activity)

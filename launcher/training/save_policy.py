@@ -45,9 +45,10 @@ def agreed_stop(local_cause: str | None) -> str | None:
 
 
 def _vote(cause: str | None, saves: bool) -> SaveDecision:
-    """Combine every rank's reason to stop and request to save into one decision, with an all-reduce.
+    """Combine every rank's reason to stop (`cause`) and request to save (`saves`) into one decision, by all-reduce.
 
-    If this rank has received a stop signal, the signal's name is used instead of `cause`.
+    If this rank has received a stop signal, its reason to stop is the signal's name, such as "SIGTERM", and `cause` is
+    ignored.
     """
     number = signals.received()
     votes = torch.tensor([_CAUSES.index(number.name if number else cause), saves])
@@ -112,6 +113,6 @@ class SavePolicy:
             is_due = time.monotonic() - self._saved_at >= AUTO_SAVE_SECONDS
         if is_due or step == self._steps:
             return True
-        # If no save has been timed yet and the run may reach its time limit, save now. The duration of this save tells
-        # us how long before the limit the run has to stop.
+        # Save now if no save has been timed yet and the remaining steps may not finish before SLURM's time limit. The
+        # run has to know how long a save takes, so that it can stop early enough to save before that limit.
         return self._save_seconds is None and self._ends_within(2 * max(self._step_seconds) * (self._steps - step))

@@ -55,7 +55,8 @@ class Saver:
         try:
             files = save_pieces(pieces, draft, activity.beat)
         # `save_pieces` raises on every rank if any rank fails to write. Rank 0 deletes the partial checkpoint to free
-        # its disk space. The other ranks wait for that, because their exit could get rank 0 killed.
+        # the disk space. The other ranks wait for rank 0, because once one rank exits with an error, the launcher may
+        # kill the rest.
         except OSError:
             if dist.get_rank() == 0:
                 store.clear_up()

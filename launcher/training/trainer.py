@@ -43,7 +43,10 @@ class StepResult:
 
 
 class Trainer:
-    """Turns a batch of sequences into this rank's micro-batches, and has the engine train or evaluate on them."""
+    """Splits a batch into this rank's micro-batches, and trains or evaluates on them.
+
+    The parallelism engine, such as FSDP, runs the forward and backward passes.
+    """
 
     def __init__(self, engine: Engine, objective: Objective, maker: MicroBatchMaker, settings: TrainSection) -> None:
         self.engine = engine
@@ -59,7 +62,7 @@ class Trainer:
             self._routers = RouterBalance(engine.model, lambda: engine.training_model.batch.token_weights, maker.device)
 
     def warm_up(self, corpus: Corpus) -> None:
-        """Run a dummy micro-batch with no real tokens, so that the engine allocates its buffers before step 1."""
+        """Run a micro-batch of only padding, so that the parallelism engine allocates its buffers before step 1."""
         self.engine.warm_up(self._maker.make(corpus, []))
         # Reset the device's busy-time counter, so that the warm-up is not counted as part of the first step.
         self.engine.setup.activity.take_busy_seconds()
@@ -171,7 +174,8 @@ class Trainer:
 
     def _forward_only(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
         model = self.engine.training_model
-        # Discard any per-micro-batch measurements that an earlier forward pass left on the model.
+        # Each forward pass stores tensors on the model, from which the metrics are computed. Discard any such tensors
+        # that an earlier forward pass left there.
         model.take_measured()
         model.eval()
         with torch.no_grad():

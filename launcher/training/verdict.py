@@ -21,11 +21,12 @@ def check_result(
 ) -> None:
     """Raise `RunFailed` if the weights of `step` have a far higher loss than the model had at the start of the run.
 
-    One batch's loss can be high by chance, so two measurements must both be high. If `is_loaded`, the weights are still
-    on the devices, and their loss is measured on the run's first and last batches.
+    One batch's loss can be high by chance, so the error is raised only if two losses are both too high. If `is_loaded`,
+    the weights of `step` are still on the devices, and the two losses are measured now, on the run's first and last
+    batches.
 
-    Otherwise `step` is an earlier step that was chosen as the best, and two recorded losses are used. One is that
-    step's evaluation loss. The other is the next step's training loss, which was computed with the weights of `step`.
+    Otherwise `step` is an earlier step, chosen because it had the lowest evaluation loss. The two losses are then that
+    evaluation loss and the recorded training loss of `step + 1`, whose forward pass used the weights of `step`.
     """
     if is_loaded:
         trainer.engine.setup.activity.beat("checking the result")

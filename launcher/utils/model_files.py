@@ -1,6 +1,6 @@
 """The names of the files that make up a model.
 
-Any other file in a model's folder may be private, so shardfit leaves it alone.
+Any other file in a model's folder may be private, so shardfit does not copy or upload it.
 """
 
 import json
@@ -14,8 +14,9 @@ GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 MODEL_CARD = "README.md"
-# Where an adapter's folder keeps the config with which its base model must be loaded. The file is in a subfolder,
-# because transformers assumes that any folder with a config.json holds a full model.
+# If an adapter was trained with a modified base model config, such as with RoPE scaling, that config is saved at this
+# path in the adapter's folder. The base model must be loaded with that config. The file is in a subfolder, because
+# transformers assumes that any folder with a config.json holds a full model.
 BASE_CONFIG = "base_config/config.json"
 # The names of a model's weight file, in the order that loaders prefer. If the weights are split over several files, the
 # folder has `<name>.index.json` instead.
@@ -62,7 +63,7 @@ def weights_and_config(folder: Path) -> list[Path]:
 
 
 def adapter_files(folder: Path) -> list[Path]:
-    """List an adapter's config, its weight file, and any config that it keeps for its base model."""
+    """List the files in an adapter's folder: the adapter's config and weights, and the base model's config if saved."""
     weights = [folder / name for name in ADAPTER_WEIGHT_FILES if (folder / name).is_file()][:1]
     return [file for file in (folder / ADAPTER_CONFIG, *weights, folder / BASE_CONFIG) if file.is_file()]
 

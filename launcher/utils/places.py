@@ -47,11 +47,11 @@ def is_report(file: Path) -> bool:
 
 
 def moved_along(path: Path, result: Path) -> list[Path]:
-    """List the paths at which a run's input, once at `path`, might be now if the whole project folder has been moved.
+    """List the paths where a run's input, such as its base model, might be if the whole project folder was moved.
 
-    `result` is the current path of the trained model. Each candidate is an ancestor folder of `result`, followed by the
-    last few components of `path`. For example, if `path` is /old/models/base and `result` is /new/runs/a, one candidate
-    is /new/models/base.
+    `path` is the input's old path, and `result` is the current path of the trained model. Each candidate is an ancestor
+    folder of `result`, followed by the last few components of `path`. For example, if `path` is /old/models/base and
+    `result` is /new/runs/a, one candidate is /new/models/base.
     """
     endings = [path.parts[-count:] for count in range(1, min(len(path.parts), _LEVELS_DOWN + 1))]
     return [folder.joinpath(*ending) for folder in result.parents[:_LEVELS_UP] for ending in endings]

@@ -81,7 +81,8 @@ def interruptible(run: Path | None = None, step: int = 0) -> Iterator[None]:
             raise _Interrupt
         yield
     except BaseException as error:
-        # Some libraries wrap `_Interrupt` in another exception, so any error after a signal counts as a stop.
+        # The signal handler raises `_Interrupt`, but some libraries catch it and raise another exception. So treat any
+        # exception after a stop signal as caused by that signal.
         if (number := received()) and not isinstance(error, Stopped):
             raise Stopped(number.name, run, step) from None
         raise
@@ -93,8 +94,8 @@ def interruptible(run: Path | None = None, step: int = 0) -> Iterator[None]:
 def held_back() -> Iterator[None]:
     """Mask the stop signals inside the block, so that their delivery is delayed.
 
-    A child process started in the block inherits the mask. It receives these signals only once it has installed its
-    handlers with `listening`.
+    A child process started in the block inherits the mask. So a stop signal sent to the child stays pending until the
+    child enters `listening`, which installs the handlers and unmasks the signals.
     """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:

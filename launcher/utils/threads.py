@@ -1,4 +1,4 @@
-"""Limiting torch to one CPU thread while the planner inspects a model and traces its operators."""
+"""Limiting torch to one CPU thread while shardfit inspects and traces a model to plan how to train it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

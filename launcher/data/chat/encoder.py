@@ -21,8 +21,8 @@ from launcher.recipe.schema import DataSection
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# These two patterns detect a message whose text was already rendered by a chat template. They match the opening marker
-# and the final assistant header of the common model families' templates.
+# These two patterns detect a message whose text was already rendered by a chat template. The first matches a turn
+# marker at the start, such as <|im_start|>. The second matches a generation prompt at the end, such as [/INST].
 _HEADING = re.compile(r"\s*(<s>|<bos>)?\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_turn>)")
 _ASKS_FOR_A_REPLY = re.compile(r"(\[/INST\]|[>|\uff5c](assistant|model)\W*(end_header_id\W*)?)\s*\Z", re.IGNORECASE)
 
@@ -95,8 +95,8 @@ class ChatEncoder:
             first = ends.searchsorted(span.start, "right")
             stop = starts.searchsorted(span.end)
             if stop > first and text[span.end : ends[stop - 1]].strip():
-                # The span's last token also contains the start of the next turn's header. The model must not learn to
-                # write that header, so this token gets no label.
+                # The reply's last token extends past the reply, into the next turn's header. The model must not learn
+                # to write that header, so this token gets no label.
                 labels[first : stop - 1] = ids[first : stop - 1]
                 continue
             labels[first:stop] = ids[first:stop]

@@ -30,8 +30,8 @@ def as_meant(conversation: Conversation, notes: set[str]) -> Conversation:
         flags = {key: _TRUTH.get(str(message[key]).lower()) for key in _MASKING if key in message}
         is_reply = message["role"] == "assistant"
         # `understood` lists this message's loss flags, such as `"weight": 0`, that are applied and then removed.
-        # Training on a user's or tool's turn is not supported, so a flag that asks for that stays in the message and
-        # later causes a warning.
+        # Training on a user's or tool's turn is not supported. So `"weight": 1` on such a turn is not listed: it stays
+        # in the message, and later causes a warning.
         understood = [key for key, flag in flags.items() if flag == _MASKING[key] or (is_reply and flag is not None)]
         if any(flags[key] == _MASKING[key] for key in understood):
             masked.add(turn)

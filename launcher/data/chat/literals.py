@@ -84,9 +84,9 @@ class Literals:
             raise ValueError("a message mentions one of the template's markers, which this tokenizer cannot spell out")
         tokenizer = copy.deepcopy(self._tokenizer)
         backend = tokenizer.backend_tokenizer
-        # A turn marker such as <|im_end|> is escaped by inserting a character, which normalization removes again. A
-        # token with `normalized=True` is matched after normalization, so the escape would have no effect on it.
-        # Register such tokens again with `normalized=False`.
+        # To tokenize a marker such as <|im_end|> as plain text, we insert `_HIDER` into it, and the tokenizer's
+        # normalizer removes `_HIDER` again. But an added token with `normalized=True` is matched after the normalizer
+        # has run, and would still be recognised. So add such tokens again with `normalized=False`.
         for token in backend.get_added_tokens_decoder().values():
             if token.normalized and token.content in self._markers:
                 edges = {"lstrip": token.lstrip, "rstrip": token.rstrip, "single_word": token.single_word}

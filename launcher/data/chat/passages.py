@@ -21,9 +21,9 @@ CALL = "tool_calls"
 # consist of digits, because no Jinja filter or escaping changes digits.
 _MARK_PREFIX = "7391046528"
 _MARK = re.compile(rf"{_MARK_PREFIX}(\d{{7}})[01]")
-# Matches whitespace, tags such as <think> and switches such as /no_think at either end of a message's text. Templates
-# expect these at the very ends. So the digit strings that mark a text's position are inserted after the leading match
-# and before the trailing match.
+# Matches whitespace, tags such as <think> and switches such as /no_think at either end of a message's text. A chat
+# template may strip or test for these only at the very start or end of the text. So the digit strings that we insert to
+# locate the text go after the leading match and before the trailing match.
 _TRIMMING = r"(?:\s|<[^<>\s]{1,40}>|/\w{1,20}\b)*"
 _LEADING, _TRAILING = re.compile(_TRIMMING), re.compile(rf"{_TRIMMING}\Z")
 _LONGEST_TRAILING = 80
@@ -36,8 +36,8 @@ Render = Callable[[list[Message], bool], str]
 class Passage:
     """A piece of text from one turn: the content, the reasoning, or the name of a tool call.
 
-    The text is `before + core + after`, where `before` and `after` are leading and trailing whitespace and tags. Only
-    `core` is looked for in the rendered conversation.
+    The text is `before + core + after`, where `before` and `after` hold any leading and trailing whitespace and tags
+    such as <think>. Only `core` is used to locate the text in the chat template's output.
     """
 
     turn: int
@@ -53,7 +53,7 @@ class Passage:
 class Located:
     """The character offsets at which a piece of a message (a `Passage`) appears in the rendered conversation.
 
-    For an assistant turn none of whose text was found, `passage` is None.
+    `passage` is None if this entry is a placeholder for an assistant turn whose text was not found at all.
     """
 
     turn: int
@@ -76,7 +76,7 @@ class Passages:
         self._text = text
         self._render = render
         self.all = [passage for turn, message in enumerate(messages) for passage in _passages_of(turn, message)]
-        # `_find_cores`, which is called below, may overwrite `_marked` and `sought`.
+        # `_marked` and `sought` get their defaults here, before the call to `_find_cores`, which may overwrite them.
         self._marked = messages
         self.sought = self.all
         located = [self._locate(self.all[number], *span) for number, span in self._find_cores()]
@@ -102,8 +102,8 @@ class Passages:
         pieces = _MARK.split(rest.removeprefix(last.after.rstrip()))
         if len(pieces) == 1:
             return pieces[0]
-        # Some templates write the text of a tool-calling turn after the tool's result. That text is not part of the
-        # generation prompt, so cut it out.
+        # Some templates write the content of an assistant's tool-calling message after the tool's result, where the
+        # generation prompt is expected. Remove that content, and return the template's own text on either side.
         first = self.all[int(pieces[1])]
         final = self.all[int(pieces[-2])]
         return pieces[0].removesuffix(first.before.lstrip()) + pieces[-1].removeprefix(final.after.rstrip())
@@ -114,9 +114,10 @@ class Passages:
         Returns (index into `self.all`, (start, end)) for each passage that was found. The offsets are in characters.
         """
         everything = dict(enumerate(self.all))
-        # Text is located by inserting marks (unique digit strings) around it. The marks can change a template's output
-        # if the template looks up a tool by name, or reads a switch such as /no_think from the system turn. So if
-        # marking everything fails, try again without marking tool names and the system turn.
+        # To locate the passages in `self._text`, put marks (unique digit strings) around each one and render again.
+        # This fails if the template raises an error, or if its output changes by more than the marks. That can happen
+        # when the template looks up a tool by name, or reads a switch such as /no_think from the system turn. So a
+        # second attempt leaves tool names and the system turn unmarked.
         harmless = {
             number: passage
             for number, passage in everything.items()
@@ -145,8 +146,8 @@ class Passages:
             position += len(text)
             number = int(digits)
             marks[number] += 1
-            # Some templates repeat a function's name above the tool's result. Only the name's first occurrence is the
-            # call.
+            # Some templates write a tool's name twice: in the tool call, and again above the tool's result. Keep only
+            # the first occurrence, which is enclosed by the name's first two marks.
             if self.all[number].key == CALL and marks[number] > 2:
                 continue
             start = cores.pop()[1][0] if cores and cores[-1][0] == number else position
@@ -156,8 +157,8 @@ class Passages:
     def _searched_for(self) -> list[tuple[int, tuple[int, int]]]:
         """Find each piece of message text in the rendered conversation by a plain text search, in order.
 
-        The usual method is to insert unique digit strings around each piece and render again. This is the fallback for
-        a template that behaves differently when those strings are present.
+        This is a fallback. Normally each piece is located by inserting unique digit strings around it and rendering
+        again, but those strings make some chat templates behave differently.
         """
         cores = []
         position = 0
@@ -167,8 +168,9 @@ class Passages:
             if match := pattern.search(self._text, position):
                 cores.append((number, match.span()))
                 message = self._messages[passage.turn]
-                # A template may write the system turn, or the text of a tool-calling turn, later than its place in the
-                # conversation. So finding such text does not move the search position forward.
+                # The next search normally starts where this match ends. But a template may write the system turn, or
+                # the text of a tool-calling turn, after later messages. Starting from such a match would skip those
+                # messages, so `position` stays where it is.
                 if message["role"] != "system" and (passage.key == CALL or CALL not in message):
                     position = match.end()
         return cores
@@ -196,7 +198,7 @@ def _passages_of(turn: int, message: Message) -> Iterator[Passage]:
         if isinstance(text, str) and text.strip():
             start = _LEADING.match(text).end()  # type: ignore[union-attr]
             end = _TRAILING.search(text, max(start, len(text) - _LONGEST_TRAILING)).start()  # type: ignore[union-attr]
-            if start == end:  # If the text consists only of tags, use the tags themselves as the text to locate.
+            if start == end:  # The text has only tags, such as <think>. Keep them in `core`, so that it is not empty.
                 start, end = len(text) - len(text.lstrip()), len(text.rstrip())
             yield Passage(turn, key, 0, text[:start], text[start:end], text[end:])
     for index, call in enumerate(message.get(CALL, ())):

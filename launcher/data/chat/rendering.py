@@ -12,8 +12,8 @@ from launcher.data.chat.template import DIALECTS, ChatTemplate, Dialect
 from launcher.data.examples import Conversation
 from launcher.data.messages import REASONING_KEYS, Message
 
-# Message keys that are exempt from the warning about keys that the chat template ignores. Each of these keys is either
-# checked separately or only identifies the turn.
+# The user is warned when a message has a key that the chat template never reads. The keys below cause no such warning,
+# because each is either checked separately or only identifies the turn.
 _BOOKKEEPING = ("role", "content", CALL, "tool_call_id", "id", "name", "type", *REASONING_KEYS)
 
 
@@ -130,8 +130,9 @@ class Rendering:
             if not self._differs(without_calls, tools):
                 lost.append("the tool calls")
         self._lacks_tools = bool(tools) and not self._differs(self._translated(messages), None)
-        # A template may leave out the tool definitions as long as it handles tool calls. DeepSeek's does this, and
-        # expects the system turn to describe the tools. A template that supports neither is an error.
+        # It is acceptable for a template to omit the tool definitions if it renders tool calls. DeepSeek's template
+        # does this, and expects the system turn to describe the tools. A template that renders neither the definitions
+        # nor the calls is rejected.
         if self._lacks_tools and CALL not in self._template.source(tools):
             lost.append("the tools")
         if lost:
@@ -165,8 +166,9 @@ class Rendering:
 def with_system_as_user(template: ChatTemplate, conversation: Conversation) -> Conversation | None:
     """Merge the system turn into a user's turn. Return None if there is no system turn or no user's turn.
 
-    The system text normally goes into the first user's turn. But some templates omit the system text from a finished
-    conversation, and write it only when prompting for a reply. For those, it goes into the last user's turn.
+    The system text normally goes into the first user's turn. But some chat templates write the system text only when
+    prompting for a reply, and omit it from a finished conversation. With such a template, the system text goes into the
+    last user's turn.
     """
     system, *messages = conversation.messages
     asking = [turn for turn, message in enumerate(messages) if message["role"] == "user"]

@@ -38,18 +38,19 @@ def target_spans(
 ) -> Iterator[Span]:
     """Yield the character ranges of `text` that are training targets, in order.
 
-    `located` gives the position of each piece of message text (passage). `prompt(role)` returns the generation prompt
-    that follows a turn of that role.
+    `text` is the rendered conversation. `located` gives the position in `text` of each passage, which is a message's
+    content, its reasoning, or a tool call's name. `prompt(role)` returns the generation prompt that follows a turn of
+    that role.
 
-    An assistant's passage opens a span, which starts at the end of the preceding generation prompt. The span closes at
-    the first stop token before the next passage. Without such a token, the span continues into the next passage if that
-    is also the assistant's. Otherwise the span closes with `missing_stop` set.
+    A range starts at the end of the generation prompt that precedes an assistant's passage. It ends with the first stop
+    token between that passage and the next. If there is no such token and the next passage is also the assistant's, the
+    range extends over that passage too. Otherwise the range ends without a stop token, and has `missing_stop` set.
     """
     roles = [message["role"] for message in conversation.messages]
     targets = set(conversation.replies)
     places = _with_unseen_replies(roles, located)
     limits = [*(place.core_start for place in located), len(text)]
-    position = 0  # The character offset at which the last target span, or the last text of another role, ended.
+    position = 0  # The offset in `text` at which the latest assistant span or non-assistant message ended.
     start = None  # The character offset at which the current target span starts, or None between spans.
     last_role = "user"
     last_turn = None
@@ -65,9 +66,9 @@ def target_spans(
                 asked = prompt("user")
             start = _prompt_end(text, position, place.core_start if place.passage else limit, asked)
             if start is None:
-                # The template wrote no generation prompt before this piece of assistant text. If the piece starts a new
-                # turn, train on the template's markup since the previous turn too. If the piece continues a turn, start
-                # the target at the piece itself.
+                # No generation prompt precedes this assistant text (content, reasoning or tool name). If the text
+                # begins a turn, the training target starts where the previous turn ended, and so includes whatever the
+                # template wrote in between. If the text continues a turn, the target starts at the text itself.
                 follows_another_turn = asked is not None and position > 0 and place.turn != last_turn
                 start = position if follows_another_turn else max(position, place.start)
         written = max(start, place.core_end)
@@ -113,23 +114,24 @@ def _with_unseen_replies(roles: list[str], located: list[Located]) -> list[Locat
 def _prompt_end(text: str, start: int, limit: int, prompt: str | None) -> int | None:
     """Return the offset at which the generation prompt ends within `text[start:limit]`, or None if it is absent.
 
-    Before an earlier reply, a template may write only the start of the prompt, or put a different id in it. So if there
-    is no exact match, the prompt is split into pieces: tags such as <think>, runs of letters and digits, and single
-    symbols. The pieces are searched for in order, and the end of the last one found is returned.
+    Before any reply but the last, a chat template may write only the start of the generation prompt. It may also vary
+    part of the prompt, such as a message id. So if there is no exact match, the prompt is split into pieces: tags such
+    as <think>, runs of letters and digits, and single symbols. The pieces are searched for in order, and the end of the
+    last one found is returned.
     """
     if prompt is None:
         return None
     if text.startswith(prompt, start, limit) or not prompt.strip():
         return start + len(prompt) if text.startswith(prompt, start) else start
     words = list(_WORDS.finditer(text, start, limit))
-    # `words` is the text split into tags such as <think>, runs of letters and digits, and single symbols. `at` is the
-    # index in `words` at which the search for the generation prompt's next piece starts.
+    # `words` is the text split into tags such as <think>, runs of letters and digits, and single symbols. The loop
+    # splits the generation prompt in the same way, and searches for each of its pieces in `words[at:]`.
     at = 0
     reached = 0  # The character offset in `prompt` up to which the prompt has been matched.
     for word in _WORDS.finditer(prompt):
-        # A piece of the generation prompt that is a tag, such as <think>, is searched for in all the remaining text.
-        # Any other piece, such as a name, is searched for only up to the next tag, because a later match could be part
-        # of the reply.
+        # `word` is the next piece of the generation prompt. If it is a tag, such as <think>, search all the remaining
+        # text for it. If it is anything else, such as "assistant", search only up to the next tag, because a later
+        # match could be part of the reply.
         reach = words[at:] if word["tag"] else itertools.takewhile(lambda other: not other["tag"], words[at:])
         skipped = next((count for count, other in enumerate(reach) if other[0] == word[0]), None)
         if skipped is not None:
@@ -148,9 +150,10 @@ def _prompt_end(text: str, start: int, limit: int, prompt: str | None) -> int | 
 
 
 def _heading_start(text: str, start: int, limit: int, heading: str) -> int:
-    """Return the character offset in `text` at which a reply ends and the next turn's header, `heading`, begins.
+    """Return the offset in `text` at which a reply ends, by finding the next turn's header, `heading`.
 
-    Only the first tag, word or symbol of `heading` is searched for, because the rest may vary with the tool's name.
+    Only the first tag, word or symbol of `heading` is searched for, because the rest may contain a tool's name, which
+    varies.
     """
     expected = [word[0] for word in _WORDS.finditer(heading)]
     if expected:

@@ -1,10 +1,10 @@
 """Finding the tokens with which a chat template ends a reply and a tool call.
 
 Two small probe conversations are rendered, one plain and one with tool calls. Each message's text is a unique
-placeholder. The special tokens between a reply and the next turn are split in two: the *closing*, which also follows
-the last turn of a conversation, and the *heading*, which opens the next turn. The stop token is chosen among those
-tokens, preferably one that the model's generation config lists. Training labels and the saved generation config both
-use this result, so they agree.
+placeholder. The special tokens between a reply and the next turn form two groups. The *closing* tokens, such as
+<|im_end|>, also follow the last turn of a conversation. The *heading* tokens, such as <|im_start|>, open the next turn.
+The stop token is chosen from these two groups, preferably a token that the model's generation config lists. The
+training labels and the saved generation config both use the chosen stop token, so they agree.
 """
 
 import itertools
@@ -40,8 +40,8 @@ class Stops:
     pattern: re.Pattern[str]
     # The token ids with which the template ends replies and calls.
     of_template: tuple[int, ...]
-    # The ids of the stop tokens to train on after a reply and after a tool call, where the template itself writes no
-    # stop token.
+    # If the template writes no stop token after a turn, one is added to train on. These are the ids of the token to add
+    # after a reply, and of the token to add after a tool call.
     after_reply: int | None
     after_call: int | None
     # Any fixed text that the template puts between the end of a reply and the stop token.
@@ -67,7 +67,8 @@ def find_stops(template: ChatTemplate, declared: Collection[int], has_tools: boo
     closing, heading = probe.closing_and_heading(between, final)
     in_final = probe.controls_in(final)
     of_user = probe.controls_in(_between(text, _QUESTION, _REPLY))[:1]
-    # Choose the stop token that ends a reply. The lists of candidates run from the most reliable to the least.
+    # Choose the stop token that ends a reply. Each argument is a list of candidate tokens, and the most reliable list
+    # comes first. The first token of the first non-empty list is chosen.
     reply_stop = _first(
         [token for token in closing + heading if token in known],
         [token for token in closing if token in of_user],
@@ -83,8 +84,8 @@ def find_stops(template: ChatTemplate, declared: Collection[int], has_tools: boo
 
     to_result, after_last_call, between_calls = probe.calls()
     call_closing, call_heading = probe.closing_and_heading(to_result, after_last_call)
-    # The stop token must end the whole turn. So rule out any token that the template also writes between two tool calls
-    # of the same turn.
+    # Generation must not stop until the turn's last tool call is written. So a token that the template also writes
+    # between two calls of one turn cannot be the stop token.
     after_all_calls = [token for token in call_closing if token not in probe.controls_in(between_calls + wrapper)]
     call_stop = _first(
         [token for token in call_closing + call_heading if token in {*known, reply_stop}],

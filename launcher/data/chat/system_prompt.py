@@ -47,7 +47,8 @@ def template_with_system_prompt(
 ) -> Template | None:
     """Return a copy of a chat template with `data.system_prompt` built in as the default system prompt.
 
-    The copy must render a conversation exactly as training did. Returns None if no such copy can be made.
+    Given a conversation with no system turn, the copy must produce the same text that training produced by adding the
+    system prompt itself. Returns None if no such copy can be made.
     """
     trial = copy.copy(tokenizer)
     plain = without_system_prompt(template)

@@ -33,8 +33,8 @@ _FROZEN_CLOCK = (
 )
 _DATE_CODES = "aAbBcdDeFHIjmMpSTuwxXyYzZ"
 _SECONDS = 5
-# The time limit for rendering grows with the square of the number of turns, because some published templates scan all
-# later turns at each turn.
+# Rendering a conversation times out after `_SECONDS`, plus this many seconds times the square of the number of turns.
+# The limit is quadratic because some published templates loop over all later turns at each turn.
 _SECONDS_PER_PAIR_OF_TURNS = 2e-5
 _MOST_ADDED_CHARACTERS = 2**24
 _FAILURES = (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError, MemoryError)

@@ -39,8 +39,8 @@ class Reader:
         self.kind = kind
         self.name = ", ".join(source.path for source in sources)
         self.notes: list[str] = []
-        # The normalised names of the columns that have been read. They are recorded only for sources that use
-        # `drop_rows`, `ignore_columns` or a template in `columns`.
+        # The normalised names of the columns that have been read. They are recorded only for a source that sets
+        # `drop_rows` or `ignore_columns`, or whose `columns` has a template such as "{Subject}: {Body}".
         self.columns_seen: set[str] = set()
 
     def __iter__(self) -> Iterator[tuple[Source, Record]]:
@@ -100,7 +100,10 @@ def readers_of(recipe: Recipe) -> list[Reader]:
 
 
 def _as_asked(file: Path, found: Format, source: Source) -> Format:
-    """Use `data.format` and `data.columns` to decide whether an ambiguous file holds rows or plain text."""
+    """Decide whether a file that looks like JSON or a table is read as rows or as plain text.
+
+    The user's `data.format` and `data.columns` decide. Raises BadInput if the file is ambiguous and neither is set.
+    """
     if source.format == "text" and found.kind in ("json", "table") and (found.is_unclear or suffix_of(file) == ".txt"):
         return found if found.has_known_columns and source.columns else Format("text")
     if found.is_unclear and source.format == "auto" and not source.columns:

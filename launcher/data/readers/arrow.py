@@ -64,8 +64,8 @@ def hub_records(source: Source, limit: int | None) -> Iterator[Record]:
 def _first_rows(name: str, options: dict[str, Any], limit: int) -> Path:
     """Return the path of a cached file with the first `limit` rows of a Hub data set, downloading them if needed.
 
-    The rows are those of the data set's current commit. If the Hub is unreachable, the most recently used file is
-    returned.
+    The cache has one such file per commit of the data set, and the current commit's file is returned. If the Hub is
+    unreachable, the current commit is unknown, so the file that was used most recently is returned.
     """
     key = hashlib.sha256(repr((name, options, limit)).encode()).hexdigest()[:32]
     folder = cache_folder() / "rows" / key

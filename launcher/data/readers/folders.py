@@ -17,16 +17,17 @@ from launcher.utils.units import counted
 
 _SPLITS = {"train": "train", "test": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation")
-# Words such as "training" name a split only if they make up the whole file name, apart from numbers and words such as
-# "data". So training_data.csv is the train split, but dog-training.csv is not.
+# A word in this dict marks a file as a split only if the rest of the file's name is numbers and `_FILLER_WORDS`. So
+# training_data.csv is the train split, but dog-training.csv is not.
 _LONG_SPLITS = {"training": "train", "testing": "test", "holdout": "test", "heldout": "test"}
 _LONG_SPLITS |= {"evaluation": "validation"} | {f"{word}set": split for word, split in _SPLITS.items()}
 _FILLER_WORDS = {"data", "dataset", "set", "split", "examples", "part", "of"}
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|notice|citation)\b.*|dataset_infos?\.json|desktop\.ini|thumbs\.db|~\$.*", re.IGNORECASE
 )
-# The suffixes of data files. In a folder, a file with another suffix, such as .py, is probably source code. It is read
-# as plain text even if its lines look like a table, unless it has known column names.
+# The suffixes of data files. A file in a folder whose suffix is not listed here, such as a .py file, is probably source
+# code. It is read as plain text even if its lines look like a table, unless it has all the columns that some data
+# format requires.
 _DATA_SUFFIXES = ("", ".txt", ".dat", ".data", ".tab", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _TEXT = Format("text")
 
@@ -54,11 +55,12 @@ def choose_files(files: list[Path], source: Source, score: Score, note: Note) ->
 def _is_about_the_data(file: Path, found: Format) -> bool:
     """Return whether a file is a README, a licence or a similar file that holds no examples.
 
-    A data file with known columns, such as license-questions.jsonl, is not excluded by its name.
+    Such files are recognised by name. But a data file such as license-questions.jsonl still counts as examples if it
+    has all the columns that some data format requires.
     """
     if not _ABOUT_THE_DATA.fullmatch(file.name):
         return False
-    # Of the Excel files whose names suggest that they hold no examples, skip only two kinds: a README, and the lock
+    # An Excel file with a name like notice.xlsx or license.xlsx is still read as data. Skip only a README, and the lock
     # file (~$name.xlsx) that Excel keeps beside an open workbook.
     if found.kind == "workbook":
         return file.name.lower().startswith(("~$", "readme"))

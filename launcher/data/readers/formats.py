@@ -48,8 +48,9 @@ class Format:
 def format_of(file: Path, score: Score) -> Format:
     """Detect a file's format.
 
-    The tests, in order, are: magic bytes, valid JSON or a header of known column names, the file's suffix, and finally
-    whether the lines look like JSON or a table.
+    The first of these tests that matches decides: (1) the file's magic bytes, (2) whether it starts with a valid JSON
+    row, (3) whether it has a header with the columns that an example needs, (4) its suffix, and (5) whether its lines
+    merely resemble JSON or a table.
     """
     head = first_bytes(file, len(_LFS_POINTER))
     suffix = suffix_of(file)
@@ -75,8 +76,8 @@ def format_of(file: Path, score: Score) -> Format:
     # The file has a workbook's suffix but not a workbook's content. Let the workbook reader report it as damaged.
     if suffix in _WORKBOOK_SUFFIXES:
         return Format("workbook")
-    # The file starts like JSON, but no row could be read from it. Mark it as unclear, so that the user is asked before
-    # it is trained on as plain text.
+    # The file starts like JSON, but no row could be read from it. Mark it as unclear, so that an error asks the user to
+    # set `data.format=text` before the file is trained on as plain text.
     if _OPENS_AN_OBJECT.match("".join(lines)[:4096]) or _is_list_of_texts(lines):
         return Format("json", is_unclear=True)
     return Format("table", is_unclear=True) if _has_aligned_cells(lines) else Format("text")

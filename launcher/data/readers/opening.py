@@ -62,7 +62,10 @@ def _encoding_of(file: Path, size: int, changed: int) -> str:
 
 @contextmanager
 def open_text(file: Path) -> Iterator[TextIO]:
-    """Open a file as text, with universal newlines. Bytes that do not decode are kept for `check_decoded` to report."""
+    """Open a file as text, with universal newlines.
+
+    Bytes that do not decode become surrogate characters, which `check_decoded` later reports with their line number.
+    """
     encoding = encoding_of(file)
     with open_bytes(file) as stream:
         try:

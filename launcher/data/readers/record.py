@@ -8,8 +8,8 @@ from typing import Any
 # reader load the rest of the file as one value.
 MAX_RECORD_CHARACTERS = 2**28
 
-# A function that scores how much a list of names looks like a header. It returns the number of known column names, or
-# infinity if the names include every column that an example needs.
+# A function that scores how much a list of names looks like a header. It counts the names that shardfit recognises as
+# columns, such as `prompt`. It returns infinity if the names include every column that some data format requires.
 Score = Callable[[list[str]], float]
 # A function that takes a warning for the user, such as that a file or a row was skipped.
 Note = Callable[[str], None]
@@ -19,7 +19,8 @@ Note = Callable[[str], None]
 class Record:
     """One row's fields and origin. For formats without lines, such as Parquet, `line` is a row number.
 
-    A long text file is several records: the first has `begins` set, and the last has `ends` set.
+    A long plain text file is read in parts, with one record per part. Only the first part has `begins` set, and only
+    the last has `ends` set.
     """
 
     fields: dict[str, Any]

@@ -82,8 +82,8 @@ def table_records(file: Path, rows: Iterable[Row], note: Note, has_lines: bool) 
 def header_among(rows: list[list[str]], score: Score) -> int:
     """Return the index of a spreadsheet's header row.
 
-    The header is the row with the most known column names. If no row has any, find how many cells a typical row fills,
-    and take the first row that fills at least that many. This skips a title above the table.
+    The header is the row with the most column names that shardfit recognises, such as `prompt`. If no row has any, the
+    header is the first row that fills at least as many cells as a typical row. This skips a title above the table.
     """
     head = [[cell.strip() for cell in cells] for cells in rows[:_LINES_FOR_THE_HEADER]]
     scores = list(map(score, head))
@@ -95,10 +95,11 @@ def header_among(rows: list[list[str]], score: Score) -> int:
 
 
 def _header_above(rows: list[list[str]], best: int, score: Score) -> int:
-    """Return the index of the header row, given `best`, the index of the row with the most known column names.
+    """Return the index of the header row, which is either `best` or an earlier row.
 
-    If only one cell of that row is a known name, such as `text`, the row may be data that happens to contain the word.
-    In that case the first earlier row with the same width and no empty cell is the header, if there is such a row.
+    Row `best` has the most column names that shardfit recognises. If it has only one, such as `text`, the row may be
+    data that happens to contain that word. In that case the first earlier row with the same width and no empty cell is
+    the header, if there is such a row.
     """
     cells = rows[best]
     is_lone = len(cells) > 1 and sum(score([cell]) > 0 for cell in cells) == 1
@@ -109,9 +110,9 @@ def _header_above(rows: list[list[str]], best: int, score: Score) -> int:
 def _find_header(head: list[str], delimiters: str, score: Score) -> tuple[int, str]:
     """Return the index of the header among a file's first lines, and the delimiter.
 
-    Each line is split by each delimiter, and is also tried unsplit. The first combination with the most known column
-    names wins. This finds the header and the delimiter together, even below a title. If no line has a known name,
-    `_guess_header` decides by the number of cells in each line.
+    Each line is split by each delimiter, and is also tried unsplit. The line and delimiter that give the most
+    recognised column names, such as `prompt`, are chosen, even below a title. The first of them wins a tie. If no line
+    has such a name, `_guess_header` decides by the number of cells in each line.
     """
     if not head:
         return 0, ","
@@ -129,7 +130,7 @@ def _find_header(head: list[str], delimiters: str, score: Score) -> tuple[int, s
 
 
 def _guess_header(split: dict[str, list[list[str]]], delimiters: str) -> tuple[int, str]:
-    """Guess the header's index and the delimiter for a table that has no known column name.
+    """Guess the header's index and the delimiter for a table in which shardfit recognises no column name.
 
     The guess lets an error message list the table's columns. `split` maps each candidate delimiter to the file's first
     lines, split into cells by that delimiter.
@@ -153,16 +154,16 @@ def _guess_header(split: dict[str, list[list[str]]], delimiters: str) -> tuple[i
 def _has_no_quoting(file: Path, above: int) -> bool:
     """Return whether the quotation marks in a TSV file are ordinary text, and not CSV-style quoting.
 
-    They are ordinary text if every line has the same number of tabs, and some line would be misread under CSV quoting.
+    They are ordinary text if every line has the same number of tabs, and parsing some line with CSV quoting fails or
+    gives the wrong number of cells. The first `above` lines come before the header, and are skipped.
     """
     tabs = None
     is_misquoted = False
     with open_text(file) as stream:
         for line in filter(str.strip, itertools.islice(stream, above, None)):
             tabs = tabs or line.count("\t")
-            # Two things suggest a quoted cell that spans several lines: a line with a different number of tabs, or a
-            # line that starts with a tab after an earlier line had a stray quote. Either means that the file uses
-            # quoting.
+            # The file uses CSV quoting if a quoted cell spans several lines. There are two signs of such a cell: this
+            # line has a different number of tabs, or it starts with a tab and an earlier line's quotes did not parse.
             if line.count("\t") != tabs or (is_misquoted and line.startswith("\t")):
                 return False
             if '"' in line and not is_misquoted:

@@ -36,6 +36,10 @@ def text_records(file: Path) -> Iterator[Record]:
 
 
 def _cut(text: str) -> int:
-    """Return an offset at which a long text can be split between tokens: after a newline, or else before a space."""
+    """Return an offset at which a long text can be split without cutting a token in two.
+
+    The offset is after the last newline in the text's second half, or else before the last space in that half, or else
+    at the end of the text.
+    """
     half = len(text) // 2
     return text.rfind("\n", half) + 1 or max(text.rfind(" ", half), 0) or len(text)

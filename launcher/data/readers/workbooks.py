@@ -35,7 +35,8 @@ def _chosen_sheet(
 ) -> tuple[str, list[Row]]:
     """Return the name and rows of the sheet whose name is `split`.
 
-    If there is no such sheet and `split` is the default, `train`, use the only sheet that holds examples.
+    If there is no such sheet and `split` is the default, `train`, choose among the visible, non-empty sheets. Prefer a
+    sheet whose header has the columns that training needs. Raise BadInput if several sheets are equally suitable.
     """
     sheets = [sheet for sheet in workbook.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
     for sheet in sheets:

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-# The hang watchdog reads this flag. It means that a rank which is stuck in this module is waiting for another rank, and
-# is not itself the cause of the hang.
+# When training hangs, the watchdog inspects each rank's stack to find the rank at fault. This flag tells the watchdog
+# that a rank which is blocked in this file's code is only waiting for another rank.
 WAITS_FOR_OTHER_RANKS = True
 
 

@@ -13,8 +13,9 @@ from launcher.recipe.schema import OptimizerSection
 class KahanOptimizer(torch.optim.Optimizer):
     """An optimizer that calls the Kahan-compensated update functions of the `optimi` library.
 
-    optimi's own optimizer classes are not used, for two reasons. They count steps per parameter group, which goes wrong
-    when DeepSpeed steps a group in several parts. They also lose the weight decay to bf16 rounding.
+    optimi's own optimizer classes are not used, for two reasons. First, they keep one step count per parameter group.
+    DeepSpeed may call `step` separately for each part of a group, which would advance that count too fast. Second, they
+    lose the weight decay to bf16 rounding.
     """
 
     def __init__(self, groups: list[dict[str, Any]], settings: OptimizerSection, uses_triton: bool) -> None:
@@ -42,7 +43,8 @@ class KahanOptimizer(torch.optim.Optimizer):
         settings = self._settings
         state = self.state_of(tensor)
         if decay:
-            # Add the weight decay to the Kahan compensation. Applied directly to a bf16 weight, it would round to zero.
+            # Add the weight decay to the Kahan compensation, the buffer that carries rounding errors to later updates.
+            # The decay is so small that subtracting it directly would leave a bf16 weight unchanged.
             state["compensation"].add_(tensor, alpha=-rate * decay)
         moments: list[Any] = [[state[name]] for name in self._moment_names] or [[None]]
         tensors = [tensor], [tensor.grad], *moments, [state["compensation"]]

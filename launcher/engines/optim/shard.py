@@ -1,4 +1,4 @@
-"""Reading and writing a rank's optimizer state for checkpoints, in a form that does not depend on the layout."""
+"""Reading and writing a rank's optimizer state for checkpoints, in a form that is independent of the sharding."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +33,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class OptimizerShard:
-    """A tensor that this rank's optimizer updates. Its `segments` say which parameters' elements it holds."""
+    """A tensor that this rank's optimizer updates. It holds pieces of one or more parameters, listed in `segments`."""
 
     tensor: Tensor
     segments: list[Segment]

@@ -1,8 +1,11 @@
-"""The attention mask of packed documents, as a list of blocks that are either full rectangles or causal squares.
+"""Cuts the attention mask of packed documents into blocks that need either no mask or an ordinary causal mask.
 
-Every kernel can compute those two shapes, so no kernel needs to know about documents, sequence shards or sliding
-windows, and no mask tensor is built. A token range's queries are taken a window's length at a time, and each such group
-sees up to four kinds of block. With a window of 4, the queries at positions 4 to 7 see:
+A block is a run of queries and a run of keys. Every kernel can compute unmasked rectangles and causal squares, so no
+kernel needs to know about documents, context parallelism or sliding windows, and no mask tensor is built.
+
+A rank holds each document as one or more runs of consecutive tokens, called `TokenRange`s. With a sliding window, the
+queries of a `TokenRange` are cut into groups as long as the window. Each group attends to up to four kinds of block.
+For example, with a window of 4, the group at positions 4 to 7 attends to:
 
     key      0 1 2 3 4 5 6 7
     query 4  . e e e d . . .
@@ -10,14 +13,18 @@ sees up to four kinds of block. With a window of 4, the queries at positions 4 t
     query 6  . . . e d d d .
     query 7  . . . . d d d d
 
-- "diagonal" (d): the group's own keys, a causal square.
-- "inside": earlier keys that every query of the group sees, a rectangle. Without a window, that is all earlier keys.
+- "diagonal" (d): the keys at the group's own positions. This is a causal square.
+- "inside": earlier keys that every query of the group sees. This is a rectangle. Without a window, it holds all earlier
+  keys.
 - "edge" (e): keys that leave the window one by one. With queries and keys both reversed, this is a causal square.
-- "before edge": the same keys, for the first queries, which still see all of them. It is a rectangle, and occurs where
-  a token range of keys starts partway through the edge.
+- "before edge": the top rows of the edge, if they form a rectangle because the keys' `TokenRange` starts partway
+  through the edge. If it started at key 2 above, query 4 with keys 2 and 3 would be "before edge", and queries 5 and 6
+  would form the "edge".
 
-A kernel with built-in sliding windows takes a token range's attention to itself as one "sliding" block instead. A
-document with a shared prefix attends to the previous document's prefix as it does to its own earlier tokens.
+If the kernel has built-in sliding windows, a `TokenRange`'s attention to itself is one "sliding" block instead.
+
+A document may share a prefix, such as a prompt, with the previous document. Only the previous document holds the
+prefix's tokens, and the later document attends to them as if they were its own first tokens.
 """
 
 import itertools
@@ -68,9 +75,10 @@ class Selection:
 
 
 class Blocks:
-    """Attention blocks that run together in one kernel call.
+    """Pieces of the attention mask that one kernel call computes. Each is a run of queries and a run of keys.
 
-    The blocks are all of one kind, such as "diagonal", and no query belongs to more than one of them.
+    The pieces are all of the same `kind`. For example, a "diagonal" piece is a causal square, and an "inside" piece is
+    an unmasked rectangle. No query belongs to more than one piece.
     """
 
     def __init__(self, pairs: list[tuple[range, range]], kind: str, window: int | None, device: torch.device) -> None:
@@ -100,10 +108,12 @@ def find_blocks(
     keys_by_document: dict[int, list[TokenRange]] = defaultdict(list)
     for key in keys:
         keys_by_document[key.document].append(key)
-    # The attention blocks, with one list for each kernel call. A query must not appear twice in one call, so blocks
-    # share a call only if they agree in four things, which form the dictionary's key: the kind of block, such as
-    # "diagonal"; the queries' `TokenRange.part`; the keys' `TokenRange.part`; and whether the queries and keys are in
-    # the same document.
+    # For each kernel call, the blocks of the mask that it computes, as (query indices, key indices). A query must not
+    # appear twice in one call, so blocks share a call only if they agree in all four fields of the dictionary's key:
+    # - the kind of block, such as "diagonal";
+    # - the queries' `TokenRange.part`, which tells apart the chunks of a document that one rank holds;
+    # - the keys' `TokenRange.part`;
+    # - whether the queries and keys are in the same document.
     calls: dict[tuple[str, int, int, bool], list[tuple[range, range]]] = defaultdict(list)
     uses_kernel_window = kernel_has_window and window and any(query.stop - query.start > window for query in queries)
     for query in queries:

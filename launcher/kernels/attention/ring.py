@@ -101,8 +101,8 @@ class _Task:
         for turn, calls in enumerate(self.rounds[:-1]):
             transfer = self.group.send_to_next(k.contiguous(), v.contiguous(), into=spare)
             yield calls, k, v
-            # Reuse this round's k and v as the next round's receive buffers. Round 0's k and v are not reused, because
-            # they are this rank's inputs. The last round receives nothing, so it needs no buffers.
+            # Once k and v have been sent on, reuse them as the receive buffers of the next transfer. Turn 0's k and v
+            # are this rank's inputs, so they must not be overwritten. After the last transfer, no buffers are needed.
             spare = [k, v] if 0 < turn < len(self.rounds) - 2 else []
             k, v = transfer.wait()
         yield self.rounds[-1], k, v
@@ -137,7 +137,7 @@ class _Ring(torch.autograd.Function):
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, task: _Task) -> Result:
-    """Run every round's kernel calls, and merge their results in fp32."""
+    """Attend to each rank's keys and values as they come round the ring, and merge the partial results in fp32."""
     single_call = task.single_call(len(q))
     if single_call and sinks is None:
         out, lse, state = task.kernel.forward(q, k, v, single_call.sequences, task.scoring)
@@ -169,7 +169,7 @@ def _merge(out: Tensor, lse: Tensor, blocks: Blocks, result: Result) -> Any:
 
 
 def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, task: _Task) -> list[Tensor]:
-    """Return dq, dk and dv, summed in fp32 over every round's kernel calls."""
+    """Pass the keys and values round the ring again, and return dq, dk and dv, summed in fp32 over all kernel calls."""
     out, lse, random_states = result
     states = iter(random_states)
     dq = q.new_zeros(q.shape, dtype=torch.float32)

@@ -28,7 +28,10 @@ def kv_heads_per_rank(heads: int, num_kv_heads: int, ranks: int) -> int:
 
 
 class UlyssesAttention:
-    """Ulysses attention for one micro-batch, whose documents must be sharded by `contiguous_shards`."""
+    """Ulysses attention for one micro-batch.
+
+    Each rank must hold one contiguous slice of the micro-batch's tokens, in rank order, as `contiguous_shards` gives.
+    """
 
     def __init__(
         self, lengths: list[int], group: ContextGroup, kernel: Kernel, shared_prefix_lengths: Sequence[int] = ()

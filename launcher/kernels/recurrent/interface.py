@@ -52,7 +52,8 @@ def running_recurrent(sources: Sequence[ModuleType], recurrent: Recurrent | None
     """Within this context, send the scan and convolution calls of the Python modules `sources` to `recurrent`.
 
     If `recurrent` is None, the scans and convolutions run on transformers' code. In either case, kernels that run a
-    whole Mamba layer at once are disabled, because they would bypass LoRA adapters.
+    whole Mamba layer at once are disabled, because they read the projections' weights directly and so would skip LoRA
+    adapters.
     """
     token = _running.set(recurrent)
     try:
@@ -124,9 +125,10 @@ def _replacement(source: ModuleType, name: str) -> Function:
     return torch.compiler.disable(replacement)
 
 
-# Each function below has the signature of one of transformers' scan or convolution functions. It converts a batch of
-# one sequence to the tensor layout of `operations.py`, and ignores unknown keywords. If an ignored keyword matters, the
-# model's output changes. shardfit detects that change in the trial forward passes that it runs before training.
+# Each function below has the signature of one of transformers' scan or convolution functions. It converts the inputs,
+# whose batch size is 1, to the [tokens, ...] layout of `operations.py`. It ignores unknown keyword arguments, which
+# could change the model's output. shardfit detects such a change before training, by comparing the model's outputs with
+# and without these functions.
 def _convolution(
     run: _Run,
     hidden: Tensor,

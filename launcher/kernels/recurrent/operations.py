@@ -1,4 +1,4 @@
-"""The scans and convolutions of hybrid models, each in plain PyTorch and on a fused kernel from its authors' package.
+"""The scans and convolutions of hybrid models, each in plain PyTorch and on a fused kernel, such as mamba-ssm's.
 
 A scan's per-token inputs come first, as [tokens, heads, ...], or as [tokens, groups, ...] where a group of heads shares
 an input. Its parameters follow, as [heads, ...].
@@ -143,7 +143,7 @@ class KernelMemory:
 class Scan(Operation):
     """A recurrence along the tokens, with one matrix of state per head.
 
-    The output has the same shape as the input that holds the values.
+    The output has the same shape as the value tensor, which is `v` in the gated delta rule and `x` in Mamba.
     """
 
     # The indices of the value tensor and of the key tensor in the scan's list of inputs.
@@ -217,7 +217,7 @@ class KimiDeltaRule(GatedDeltaRule):
 
 
 class Mamba2(Scan):
-    """The Mamba-2 scan. Its inputs are the per-token values, time steps, B and C, and then the per-head A and D."""
+    """The Mamba-2 scan. Its inputs are the per-token x, time steps, B and C, and then the per-head A and D."""
 
     title = "Mamba-2 scan"
     package = _MAMBA
@@ -250,7 +250,7 @@ class Mamba2(Scan):
 
         # The kernel's 32-bit indices would silently overflow on a large input, so a large input is scanned a few heads
         # at a time. The kernel's largest tensor is either `x` or the recurrent states that it stores for each chunk.
-        # `per_head` is that tensor's number of elements, divided by the number of tokens and of heads.
+        # `per_head` is the number of elements per token and per head in the larger of the two.
         per_head = x.shape[2] * max(1, b.shape[2] // self.kernel_memory.chunk)
         if len(x) * max(x.stride(0), b.stride(0), x.shape[1] * per_head) < _OFFSET_LIMIT:
             return scan(x, step, b, c, a, d)
@@ -268,7 +268,7 @@ class Mamba2(Scan):
 class Mamba(Scan):
     """The original Mamba scan, in which each channel is a head.
 
-    Its inputs are the per-token values, time steps before softplus, B and C, and then A, D and the time steps' bias.
+    Its inputs are the per-token x, time steps before softplus, B and C, and then A, D and the time steps' bias.
     """
 
     title = "Mamba scan"

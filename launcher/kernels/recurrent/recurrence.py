@@ -7,7 +7,8 @@ those heads with the matching slice of the parameters, and a second all-to-all r
 
     [tokens, heads, ...] -> [ranks * tokens, heads / ranks, ...] -> [tokens, heads, ...]
 
-A convolution needs only the few tokens before each of a rank's token ranges, so the ranks exchange just those.
+A rank's shard consists of contiguous parts of documents. A causal convolution needs only the few tokens that precede
+each part, so the ranks exchange just those tokens.
 """
 
 import math
@@ -56,7 +57,8 @@ def all_to_all_elements(site: RecurrentSite, ranks: int) -> int:
 class Recurrence:
     """Runs a micro-batch's scans and convolutions.
 
-    An operation runs on its fused kernel if its `title` is in `fused`, and otherwise in plain PyTorch.
+    `fused` has the titles, such as "Mamba-2 scan", of the operations to run on a fused kernel. The other operations run
+    in plain PyTorch.
     """
 
     def __init__(self, stream: TokenStream, fused: Collection[str] = ()) -> None:

@@ -1,4 +1,4 @@
-"""Moves a micro-batch's tokens between the ranks' sequence shards and the order that a scan or convolution needs."""
+"""Rearranges a micro-batch's tokens for a scan or convolution, exchanging them among the context-parallel ranks."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,7 +17,8 @@ from launcher.parallel.sequence_shards import SequenceShard, TokenRange, shard_l
 class TokenStream:
     """A micro-batch's packed documents, and which of their tokens each rank of `group` holds.
 
-    Each rank has a row for every token of its shard, and then rows of padding up to the longest shard's length.
+    A rank's [tokens, ...] tensors have one row for each token in that rank's sequence shard. Rows of padding follow, up
+    to the longest shard's length.
     """
 
     def __init__(
@@ -106,7 +107,7 @@ class TokenStream:
         return self.group.all_to_all_with_grad(rows.expand(self.group.size, -1, -1)).flatten(0, 1)
 
     def _find_history(self, reach: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Compute the three index tensors with which `with_history` inserts the preceding tokens before each range.
+        """Compute the three index tensors that `with_history` uses to build a causal convolution's input.
 
         The first index selects the rows that this rank sends to the other ranks. `with_history` then concatenates this
         rank's rows, one row of zeros, and the rows received from each rank. The second index selects the convolution's
@@ -160,9 +161,9 @@ class TokenStream:
 
     @cached_property
     def _order(self) -> tuple[Tensor, ...]:
-        """The permutation that sorts all ranks' rows into document order, and the inverse permutation.
+        """The permutation that sorts the ranks' concatenated shards into the original token order, and its inverse.
 
-        The tuple is empty if the rows are already in document order.
+        The tuple is empty if the tokens are already in that order.
         """
         end = self._starts[-1]  # Padding gets this position, so that it sorts after every token.
         padded = [np.pad(shard, (0, self._rows - len(shard)), constant_values=end) for shard in self._positions]

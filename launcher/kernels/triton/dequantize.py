@@ -3,7 +3,8 @@
 In each format, a block of weights shares a scale. A program loads some blocks' packed bytes, decodes each code to its
 value, multiplies by the block's scale, and stores the result. `model/weights/formats/` describes the layouts.
 
-Every input has a row for each expert, and may be a strided view. A linear module's weight counts as one expert.
+The kernels handle several experts of a mixture of experts at once. The packed weights and the scales have one row per
+expert, and may be strided views. An ordinary linear module's weight counts as one expert.
 """
 
 import torch
@@ -19,8 +20,9 @@ def dequantize_4bit(out: Tensor, parts: list[Tensor], levels: Tensor, scale_leve
     """Dequantize bitsandbytes' NF4 or FP4 weights, by looking each 4-bit code up in `levels`.
 
     out: [experts, weights].
-    parts: [experts, bytes] each, from `FourBit.parts_by_expert`: the packed codes, the block scales, and three more
-        tensors if the scales are quantized too.
+    parts: [experts, bytes] each, from `FourBit.parts_by_expert`: the packed codes and the block scales. If the scales
+        are quantized too, three more tensors follow: the second-level scales, the position of each expert's first scale
+        within its group of 256, and the offset that is added to every scale.
     levels: [16], the value of each 4-bit code.
     scale_levels: [256], the value of each 8-bit code of a quantized scale.
     """

@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 # Large tiles are used only on GPUs with more than this many bytes of shared memory per block. The kernel keeps three
-# tiles of each input in shared memory at once, and large tiles would fill all of it on GeForce and workstation GPUs.
+# tiles of each input in shared memory at once, so large tiles would use up the smaller shared memory of GeForce and
+# workstation GPUs.
 _ROOM_FOR_LARGE_TILES = 128 * 1024
 
 
@@ -29,7 +30,7 @@ def _block(size: int, largest: int) -> int:
 
 
 def grouped_matmul(out: Tensor, rows: Tensor, matrices: Tensor, ends: Tensor, first: int) -> None:
-    """Multiply the rows of experts `first` to `first + len(matrices)`, each row by its expert's matrix.
+    """Multiply the rows of the `len(matrices)` experts that start at index `first`, each row by its expert's matrix.
 
     The results are written to the same rows of `out`. The other rows of `out` are left unchanged.
 

@@ -5,8 +5,8 @@ stores `first * cos - second * sin` and `second * cos + first * sin`. The backwa
 to the gradient.
 
 Liger has such a kernel too, but it overwrites its inputs, reads only half of `cos` and `sin`, and is compiled again for
-some lengths. shardfit cannot tell from a model's rotary function whether it is safe to overwrite the inputs or to
-ignore half of `cos` and `sin`.
+some sequence lengths. shardfit cannot tell from a model's rotary function whether it is safe to overwrite the inputs or
+to ignore half of `cos` and `sin`.
 """
 
 import triton

@@ -4,8 +4,8 @@ A job's script can start shardfit in three ways:
 
 - `shardfit train` alone. If all the job's devices are on this node, it starts its ranks as it would anywhere. Otherwise
   it runs srun itself (`srun.py`), which leads to the next case.
-- `srun shardfit train`, with one task per node or per GPU. The tasks meet in a store, divide the devices among
-  themselves, and each starts the ranks for its devices (`task.py`, `seating.py`).
+- `srun shardfit train`, with one task per node or per GPU. The tasks connect through a key-value store and divide
+  the devices among themselves. Each task then starts the ranks for its devices (`task.py`, `seating.py`).
 - `srun torchrun ... shardfit train`. Each process is already a rank (`launch/joined.py`).
 
 Any other arrangement would run the job twice or leave GPUs idle, and is refused (`allocation.py`, `grant.py`).

@@ -146,9 +146,9 @@ class Allocation:
             )
 
     def check_torchrun(self, launchers: int) -> None:
-        """Raise `Refusal` unless all the torchrun processes joined one job, and that job uses every allocated node.
+        """Raise `Refusal` unless all the torchrun processes joined one rendezvous, and they use every allocated node.
 
-        srun starts one torchrun process per task. `launchers` is the number of them that joined this process's job.
+        srun starts one torchrun process per task. `launchers` is the number of them in this process's rendezvous.
         """
         if self.step and self.step.tasks > launchers:
             raise Refusal(

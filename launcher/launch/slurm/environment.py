@@ -16,8 +16,8 @@ _NOT_OF_A_JOB = re.compile(r"SLURM_(CONF.*|CLUSTERS|JWT|HINT|UMASK|DEBUG_FLAGS|M
 # sbatch can also read each flag from an environment variable, such as SBATCH_PARTITION for --partition. These flags
 # have irregular variable names. For example, --time is read from SBATCH_TIMELIMIT.
 _SBATCH_SPELLINGS = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "array": "ARRAY_INX", "switches": "REQ_SWITCH"}
-# sbatch can read these flags from SBATCH_ environment variables, which are always removed before submitting. They would
-# make the job differ from its plan, or hide the job's log or id.
+# The SBATCH_ environment variable for each of these flags, such as SBATCH_GPUS, is always removed before submitting.
+# Otherwise sbatch would apply the flag, which would make the job differ from its plan, or hide the job's log or id.
 _ALWAYS_OURS = (
     *MEMORY, "array", "gpus", "gpus-per-node", "gpus-per-task", "gres", "gpu-bind", "tres-bind", "tres-per-task",
     "cpus-per-gpu", "error", "requeue", "no-requeue", "wait",

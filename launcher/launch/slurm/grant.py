@@ -22,8 +22,8 @@ def check_every_gpu_works(hardware: Hardware, allocation: Allocation | None) -> 
     if not allocation or not hardware.on_gpus:
         return
     if len(list(host_names(os.environ.get("SLURM_JOB_NODELIST", "")))) > allocation.nodes:
-        # The job has more nodes than SLURM_JOB_NUM_NODES says. The user lowered that variable on purpose, to give this
-        # run only part of the job.
+        # The job lists more nodes than SLURM_JOB_NUM_NODES says. This means that the user lowered that variable to give
+        # this run only some of the nodes, so skip the check.
         return
     granted = granted_gpus(allocation)
     used = len(hardware.devices)
@@ -60,8 +60,8 @@ def granted_gpus(allocation: Allocation) -> int:
 def _may_be_one_of_several(allocation: Allocation) -> bool:
     """Return whether other runs may share this SLURM job, and so may be using the GPUs that this run leaves idle.
 
-    A run with several nodes or several srun tasks is assumed to be alone. So is a run that was started by the job's
-    only srun call. Any other run may be sharing the job.
+    The result is False if this run has several nodes or several srun tasks, or was started by the job's only srun call.
+    Otherwise it is True.
     """
     if allocation.nodes > 1 or (allocation.step and allocation.step.tasks > 1):
         return False

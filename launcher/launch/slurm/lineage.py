@@ -14,8 +14,8 @@ import psutil
 
 REQUEUE_VARIABLE = "SHARDFIT_REQUEUE"
 _STEP_DAEMON = re.compile(r"slurmstepd: \[\d+\.(\w+)")
-# These two patterns match wrappers, which do nothing but run the command that they are given. `_WRAPPERS` matches
-# programs, and `_PYTHON_WRAPPERS` matches Python scripts and modules.
+# A wrapper is a program that only runs the command that it is given. `_WRAPPERS` matches the names of executables such
+# as `env`, and `_PYTHON_WRAPPERS` matches the names of Python scripts and modules such as `torchrun`.
 _WRAPPERS = re.compile(
     r"(ba|da|z|k|t?c|fi)?sh|env|time(out)?|nice|nohup|stdbuf|taskset|numactl|make|srun|uv|pixi|(micro)?mamba"
     r"|apptainer|singularity|starter(-suid)?|enroot|s?init|tini"
@@ -76,8 +76,8 @@ def _is_wrapper(process: psutil.Process) -> bool:
             return bool(_WRAPPERS.fullmatch(program))
         script = next((word for word in process.cmdline()[1:] if not word.startswith("-")), "")
         return bool(_PYTHON_WRAPPERS.fullmatch(Path(script).name))
-    # The process cannot be inspected, so assume that it is a wrapper, which only runs the command that it is given.
-    # Such a process has either ended or belongs to root, as a container runtime does.
+    # psutil cannot inspect the process, because it has ended or belongs to root, as a container runtime does. Assume
+    # that it is a wrapper: a program that only runs the command that it is given.
     return True
 
 

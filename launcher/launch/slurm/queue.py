@@ -1,6 +1,6 @@
 """Asking SLURM for a job's state and time limit, and requeueing the job.
 
-A run that nears its time limit, or gets a warning signal, saves a checkpoint and raises `Stopped`. One process then
+A run that nears its time limit, or gets SIGUSR1 or SIGUSR2, saves a checkpoint and raises `Stopped`. One process then
 calls `requeue_if_due`, which runs `scontrol requeue`. SLURM later runs the same script again, and the run resumes.
 
 A job is not requeued if it was cancelled, is interactive, or runs other programs besides shardfit. A job is also not
@@ -131,7 +131,7 @@ class TimeLimit:
 
 
 def requeue_if_due(stop: Stopped, allocation: Allocation) -> None:
-    """Requeue the SLURM job if it stopped for its time limit or a warning signal, and may be requeued.
+    """Requeue the SLURM job if its time limit, SIGUSR1 or SIGUSR2 stopped the run, and requeueing is allowed.
 
     `stop.outlook` is set to a sentence that tells the user what happens next. Once the job is requeued, SLURM ends its
     current processes at once.
@@ -182,8 +182,8 @@ def _count_fruitless(stop: Stopped, allocation: Allocation) -> int:
 
     Returns the number of consecutive starts that saved no progress.
     """
-    # The count of starts without progress is kept in the run folder. A job that was stopped before it knew its run
-    # folder keeps the count in the cache instead.
+    # A file in the run folder counts how many times in a row the job started and saved no progress. If the job was
+    # stopped before it knew its run folder, the file is in shardfit's cache folder instead.
     early = cache_folder() / "requeues" / f"{allocation.name}.json"
     file = stop.run / ".requeues.json" if stop.run else early
     count = 0 if stop.has_advanced else 1

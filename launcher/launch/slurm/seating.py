@@ -59,7 +59,9 @@ def _visible_devices(task: Task) -> frozenset[str | int]:
 
 
 def _share_node(tasks: list[Task], nodes: int) -> list[tuple[Device, ...]]:
-    """Return the devices that each task on one node should use. Raises `Refusal` if one would be idle or used twice.
+    """Return the devices that each task on one node should use.
+
+    Raises `Refusal` if a device would be idle or used by two tasks.
 
     Two arrangements work. In the first, no two tasks see the same device, and each task takes all the devices that it
     sees. In the second, every task sees all devices, and there is exactly one task per device.

@@ -60,7 +60,7 @@ def run_through_srun(request: JobRequest, allocation: Allocation) -> Any:
 
 
 def _geometry(allocation: Allocation) -> tuple[list[str], tuple[str, ...]]:
-    """Return srun's flags for the number of tasks and their cores, and the variables to hide from srun."""
+    """Return srun's flags for the task count and the CPUs per task, and the environment variables to unset for srun."""
     # If GPUs were allocated per task, keep the job's own task count. Starting fewer tasks would leave some GPUs unused.
     if gpus_per_task() or "SLURM_NTASKS_PER_GPU" in os.environ:
         cores = os.environ.get("SLURM_CPUS_PER_TASK")

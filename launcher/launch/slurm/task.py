@@ -144,8 +144,8 @@ def _exchange_tasks(this: Task | ShardfitError, rendezvous: Rendezvous, step: St
 def _leave(rendezvous: Rendezvous, step: Step) -> None:
     """Wait until all of srun's tasks have finished their work, before this task exits.
 
-    That includes task 0, which may still be requeueing the job. Task 0 then exits last, because it hosts the key-value
-    store.
+    The other tasks must wait for task 0, which may still be requeueing the job. Task 0 itself exits last, because it
+    hosts the key-value store.
     """
     with suppress(dist.DistError):
         if rendezvous.keys.add("parted", 1) == step.tasks:

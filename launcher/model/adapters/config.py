@@ -42,8 +42,8 @@ class Adapter:
     trained_embeddings: bool = False
     # The full names of the modules that the existing adapter adapts.
     modules: tuple[str, ...] = ()
-    # An adapter's file may name a module as the base checkpoint does, and not as the loaded model does (`keys.py`
-    # explains why). This dict maps each such key in the file to the same key with the loaded model's module name.
+    # transformers renames some modules when it loads a checkpoint, and a key in the adapter's file may use the old name
+    # (`keys.py` explains why). This dict maps each key that has an old module name to the same key with the new name.
     respelt: dict[str, str] = field(default_factory=dict)
 
     def targets(self, module: str) -> bool:
@@ -103,7 +103,7 @@ def existing_adapter(name: str, model: PreTrainedModel) -> Adapter:
     }
     modules_in_file = {module_of_key(respelt.get(key, key)) for key in keys}
     adapted = {published.get(module, module) for module in modules_in_file}
-    # Leave out the fused experts, which PEFT finds through `config.target_parameters`.
+    # Keep fused MoE experts out of `target_modules`, because PEFT finds them through `config.target_parameters`.
     modules = sorted(adapted - {name.rpartition(".")[0] for name in expert_matrices(model)})
     config.target_modules = shortest_names(modules, model)
     config.layers_to_transform = config.layers_pattern = config.exclude_modules = None

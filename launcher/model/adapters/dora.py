@@ -26,8 +26,8 @@ def dora_forward(layer: LoraLayer, inputs: Tensor, dropped: Tensor, update: Tens
     frozen = base(inputs)
     rescaled = frozen if dropped is inputs else base(dropped.to(inputs.dtype))
     rescaled = rescaled if base.bias is None else rescaled - base.bias.to(frozen.dtype)
-    # Multiply by `scale - 1` and add the unscaled term, instead of multiplying by `scale`. `scale` is near 1, so
-    # rounding it to 16 bits would lose most of its difference from 1.
+    # Compute `scale * x` as `x + (scale - 1) * x`. `scale` is near 1, so rounding `scale` itself to 16 bits would lose
+    # most of its difference from 1.
     return frozen + (update + (scale - 1).to(update.dtype) * (rescaled + update)).to(frozen.dtype)
 
 

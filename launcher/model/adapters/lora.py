@@ -31,8 +31,8 @@ def add_adapter(model: PreTrainedModel, adapter: Adapter) -> None:
     experts = experts_in(model)
     seen_by_peft = model
     if peft_would_misread(model, adapter):
-        # PEFT would mistake some dense target modules for fused experts, and rename them. It decides that from the
-        # model's config, so give it a shallow copy of the model with a blank config.
+        # When the model's config names an MoE architecture, PEFT mistakes dense targets such as `up_proj` for fused
+        # experts, and renames them. So give PEFT a shallow copy of the model with a blank config.
         seen_by_peft = copy.copy(model)
         seen_by_peft.config = PreTrainedConfig()
     try:
@@ -76,8 +76,8 @@ def use_lean_forward(layer: LoraLayer) -> None:
         )
         if layer.use_dora["default"]:
             return dora_forward(layer, inputs, dropped, update)
-        # Run the frozen matmul last, so that activation checkpointing can skip it when this layer ends a checkpointed
-        # block. Recomputation stops as soon as it has rebuilt every tensor that the backward pass needs.
+        # Run the frozen base layer last. Activation checkpointing stops recomputing once it has every tensor that the
+        # backward pass needs. So if this layer ends a checkpointed block, the base layer's matmul is not recomputed.
         frozen = layer.base_layer(inputs)
         return (frozen + update).to(frozen.dtype)
 

@@ -66,8 +66,8 @@ def peft_would_misread(model: PreTrainedModel, adapter: Adapter) -> bool:
 def peft_can_only_merge(model: PreTrainedModel, adapter: Adapter) -> bool:
     """Return whether PEFT can run this adapter only after merging it into the base weights.
 
-    That happens if the adapter is on experts that keep their matrices in a child module, as DBRX's do. Such experts
-    read the matrices directly, so PEFT's wrapper around the child module never runs.
+    That happens if the adapter targets MoE experts whose weights belong to a child module, as in DBRX. PEFT wraps that
+    child module, but the experts' forward pass uses the weights without calling it, so PEFT's wrapper never runs.
     """
     if not adapter.config.target_parameters:
         return False

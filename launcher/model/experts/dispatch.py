@@ -6,8 +6,8 @@ routing, this sends about 5.3 copies of each token if there are 8 ranks, and 2 c
 copy per expert would always take 8.
 
 An all-to-all needs its split sizes on the host, so the ranks first exchange their token counts, which is a host-device
-sync. If uneven routing would give a rank more rows (token-expert pairs) than the plan has memory for, the tokens are
-sent in several rounds. All rounds but the last use activation checkpointing, so no rank ever holds more than one
+sync. Uneven routing may give a rank more token-expert pairs than the planner has reserved memory for. The tokens are
+then sent in several rounds. All rounds but the last use activation checkpointing, so no rank ever holds more than one
 round's activations.
 """
 
@@ -78,7 +78,10 @@ def _count_round(experts: Experts, ids: Tensor, token_indices: Tensor | None) ->
 
 
 def count_rows(ids: Tensor, experts: int) -> Tensor:
-    """Return how often each expert was chosen, [experts]. Unlike `bincount`, this needs no host-device sync."""
+    """Count how often each expert appears in `ids`. Unlike `bincount`, this needs no host-device sync.
+
+    The result has shape [experts].
+    """
     return ids.new_zeros(experts).index_add_(0, ids.flatten(), torch.ones_like(ids.flatten()))
 
 
@@ -119,9 +122,9 @@ def _run_round(experts: Experts, round_: _Round, ids: Tensor, tokens: Tensor, we
     arrived = group.all_to_all_with_grad(to_owners.copy(torch.cat(parts, 1)), sent, received)
     arrived, arrived_weights, arrived_ids = arrived.split([part.shape[1] for part in parts], 1)
 
-    # Compute: make one row for each (received token, chosen expert) pair, and sort the rows by expert. The next line
-    # renumbers the experts so that this rank's come first. Pairs with another rank's expert then sort last, and are
-    # dropped.
+    # Run this rank's experts. Their input has one row per (received token, chosen expert) pair, sorted by expert. The
+    # next line renumbers the experts so that this rank's experts come first. The pairs whose expert is on another rank
+    # then sort last, and are dropped.
     local_ids = (arrived_ids.detach().view(integer).long().flatten() - group.rank * experts.local_count) % experts.count
     ends = round_.rows[:, group.rank].sum(0).cumsum(0, dtype=torch.int32)
     sorted_ids, order = (tensor[: int(ends[-1])] for tensor in sort_small(local_ids, experts.count))
@@ -133,5 +136,6 @@ def _run_round(experts: Experts, round_: _Round, ids: Tensor, tokens: Tensor, we
     del arrived, arrived_weights, arrived_ids
     sums = to_experts.sum(run_experts(experts, rows, row_weights, grouping))
 
-    # Combine: send each sum back to its token's rank, which adds up the sums from all ranks.
+    # `sums` holds each received token's weighted sum over this rank's experts. Send each sum back to the rank that the
+    # token came from. That rank adds up the token's sums from all ranks.
     return to_owners.sum(group.all_to_all_with_grad(sums, received, sent))

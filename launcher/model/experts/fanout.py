@@ -1,4 +1,4 @@
-"""Copying each token to one row per destination, such as each of its experts, and summing those rows per token.
+"""Making several copies of each token, such as one per chosen expert, and summing the copies back into one vector.
 
 Each of the two operations is the backward pass of the other.
 """
@@ -13,9 +13,10 @@ from torch.nn import functional
 
 
 def sort_small(numbers: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-    """Stably sort int64 numbers below `limit`, and return the sorted numbers and their original indices.
+    """Stably sort `numbers`, and return the sorted values and their original indices.
 
-    They are sorted in a narrower dtype, because a GPU's radix sort launches two kernels for each byte of the dtype.
+    `numbers` is int64, and all its values must be below `limit`. The sort uses a narrower dtype, because a GPU's radix
+    sort launches two kernels for each byte of the dtype.
     """
     dtype = torch.int16 if limit < 2**15 else torch.int32
     order = numbers.to(dtype).argsort(stable=True)
@@ -56,7 +57,10 @@ class Fanout:
 
 
 class _LinearMap(torch.autograd.Function):
-    """Applies a linear `function`. The backward pass applies the given `transpose`, so no activation is saved."""
+    """Computes `function(values)` in the forward pass and `transpose(grad)` in the backward pass.
+
+    `function` must be a linear map, and `transpose` must be its transpose. No activation then has to be saved.
+    """
 
     @staticmethod
     def forward(

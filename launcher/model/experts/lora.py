@@ -56,8 +56,8 @@ class FactorInPeft:
 
     module: str
     half: str  # "lora_A" or "lora_B".
-    # PEFT may store all experts' LoRA matrices side by side in one matrix, with their columns interleaved. This is the
-    # number of experts interleaved in that way. It is 1 if PEFT's layout is the same as ours.
+    # The number of experts whose columns PEFT interleaves in this matrix, or 1 if PEFT's layout is the same as ours.
+    # With 8 experts, PEFT stores column j of expert e's B matrix as column 8 × j + e.
     interleaved: int = 1
 
     @property
@@ -76,7 +76,7 @@ class FactorInPeft:
 
 
 def adapted_projections(model: nn.Module) -> dict[str, tuple[Experts, Projection]]:
-    """Return the experts' projections that have a LoRA adapter, keyed by their weight's name in the stock model."""
+    """Return the experts' projections that have LoRA, keyed by their weight's name in the transformers model."""
     named = named_projections(model, experts_in(model))
     return {name: (experts, projection) for name, (experts, projection) in named.items() if projection.factors}
 

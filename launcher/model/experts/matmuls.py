@@ -21,8 +21,9 @@ def run_experts(experts: Experts, rows: Tensor, weights: Tensor, grouping: Group
     down = experts.down
     inner = experts.activate(*(_project(up, rows, grouping, kernels) for up in experts.ups)).to(rows.dtype)
     if not down.bias and not experts.normalize and inner.shape[1] <= rows.shape[1]:
-        # Multiply the down projection's input by the router weights, not its output. The result is the same, because
-        # the projection is linear. It is cheaper, because the input is narrower and autograd need not save the output.
+        # Apply the router weights before the down projection instead of after it. The result is the same, because the
+        # projection is linear. This order is cheaper: the projection's input is no wider than its output, and autograd
+        # need not save the output.
         return _project(down, inner * weights, grouping, kernels)
     out = _project(down, inner, grouping, kernels)
     if experts.normalize:
@@ -71,11 +72,11 @@ def _matmul(rows: Tensor, weight: Tensor, grouping: Grouping, matmul: GroupedMat
 
 
 class _SaveEarly(torch.autograd.Function):
-    """Returns `rows` unchanged, and saves tensors for the backward pass on behalf of the matmul that follows.
+    """Saves the tensors that a matmul's backward pass needs, before that matmul runs. Returns `rows` unchanged.
 
-    This lets activation checkpointing skip the experts' last matmul, because recomputation stops as soon as every saved
-    tensor has been rebuilt. If the matmul saved its own tensors, autograd would record them only after the matmul had
-    run. The matmul finds the saved tensors through `rows.grad_fn`.
+    Activation checkpointing stops recomputing a layer as soon as every saved tensor has been rebuilt. Saving early
+    therefore lets it skip the experts' last matmul. If the matmul saved its own tensors, autograd would record them
+    only after the matmul had run. The matmul's backward pass finds the saved tensors through `rows.grad_fn`.
     """
 
     @staticmethod

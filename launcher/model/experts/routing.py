@@ -25,7 +25,7 @@ IMPLEMENTATION = "shardfit"
 
 
 def take_over_experts(model: PreTrainedModel) -> None:
-    """Replace the forward pass of a stock model's fused experts with our implementation, `routed`."""
+    """Replace the forward pass of a transformers model's fused experts with our implementation, `routed`."""
     all_experts = find_experts(model)
     # Map each experts module to the mixture-of-experts block that contains it.
     blocks = {getattr(block, "experts", None): block for block in model.modules()} if all_experts else {}
@@ -69,8 +69,8 @@ def _run_locally(experts: Experts, tokens: Tensor, ids: Tensor, weights: Tensor)
     sorted_ids, order = sort_small(ids.flatten(), experts.count)
     ends = torch.searchsorted(sorted_ids, torch.arange(experts.count, device=device), right=True, out_int32=True)
     row_indices = torch.arange(len(order), device=device)
-    # Indexing by `order` sorts the token-expert pairs by expert. `Fanout` also needs them grouped by token. The inverse
-    # permutation of `order` gives that grouping, with `top_k` pairs per token, without a second sort.
+    # Indexing by `order` sorts the token-expert pairs by expert. `Fanout` also needs the sorted pairs' indices grouped
+    # by token, `top_k` per token. The inverse permutation of `order` is exactly that, so no second sort is needed.
     fanout = Fanout(
         tokens=order // top_k,
         rows_by_token=torch.empty_like(order).scatter_(0, order, row_indices),

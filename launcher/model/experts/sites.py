@@ -31,7 +31,8 @@ class Factors:
     scaling: float
     # Whether the LoRA update B A has to be transposed before it is added to an expert's stored weight.
     is_transposed: bool
-    # Whether all experts share one LoRA A matrix. They do if the experts' weights are stacked in one 2-D parameter.
+    # Whether all experts share one LoRA A matrix. This is true if the model concatenates the experts' weights into one
+    # 2-D parameter, as DBRX does.
     shares_a: bool
 
 
@@ -59,7 +60,10 @@ class Projection:
 
 @dataclass(eq=False)
 class Experts:
-    """The fused experts of one layer. Each expert computes `down(activate(*(up(x) for up in ups)))`."""
+    """The fused experts of one layer.
+
+    Each expert applies every projection in `ups` to its input, passes the results to `activate`, and applies `down`.
+    """
 
     module: Any
     count: int  # The number of experts in the layer, on all ranks together.
@@ -99,7 +103,7 @@ class Experts:
 
 
 def find_experts(model: PreTrainedModel) -> list[Experts]:
-    """Describe the fused experts in the layers of a stock model."""
+    """Return an `Experts` object for each fused experts module in a transformers model's decoder layers."""
     described = map(_describe, decoder_layers(model)[1].modules())
     return [experts for experts in described if experts]
 
@@ -130,7 +134,7 @@ def has_interface(module: nn.Module) -> bool:
 
 
 def takes_every_token(module: nn.Module) -> bool:
-    """Return whether this stock experts module runs every token through every expert, as Llama 4's does.
+    """Return whether this module's original `forward` runs every token through every expert, as Llama 4's does.
 
     Such a model zeroes a token's input to the experts that the router did not choose.
     """
@@ -145,8 +149,8 @@ def _describe(module: Any) -> Experts | None:
             Projection(module, name, module.is_transposed, f"{name}_bias" if module.has_bias else None)
             for name in names
         )
-        # `_apply_gate` and `_apply_post_expert_norm` are private, but transformers' own implementations of
-        # `ExpertsInterface` call them too.
+        # `_apply_gate` and `_apply_post_expert_norm` are private methods of transformers. We rely on them because the
+        # forward functions that transformers registers in `ExpertsInterface` do the same.
         activate = module._apply_gate if module.has_gate else module.act_fn
         normalize = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
         return Experts(module, len(module.down_proj), ups=(up,), activate=activate, down=down, normalize=normalize)

@@ -1,1 +1,1 @@
-"""The forward pass of a stock model over a packed micro-batch."""
+"""The forward pass of a transformers model over a micro-batch of packed documents."""

@@ -23,10 +23,10 @@ class LogitRule:
 
 
 def fit_logit_rule(logits_from: Callable[[Tensor], Tensor], vocabulary: int) -> LogitRule | None:
-    """Fit a `LogitRule` to `logits_from`, which maps the head's output, [vocabulary], to the model's logits.
+    """Find the scale and the soft cap that a model applies to its logits, or return None if it does something else.
 
-    The logit for a tiny head output reveals the scale, and the logit for a huge one reveals the cap. A range of values
-    in between checks the fit. Returns None if no rule fits.
+    `logits_from` maps the head's output, of shape [vocabulary], to the model's logits. A tiny output reveals the scale,
+    and a huge one reveals the cap. The resulting `LogitRule` is then checked on outputs from -200 to 200.
     """
     tiny, huge = 2.0**-30, 2.0**30
     outputs = torch.linspace(-200, 200, vocabulary, dtype=torch.float64)

@@ -1,9 +1,10 @@
 """Turning a list of documents into the tensors for one forward pass on this rank.
 
 Documents are normally packed end to end into a single row, [1, tokens], with positions that restart at each document.
-There is no attention mask: the micro-batch's `TokenMixer` knows the document boundaries. Under context parallelism,
-the row holds only this rank's sequence shard, padded to the length of the longest shard. A model that cannot be packed
-gets one row per document, [documents, longest], padded at the end.
+There is no attention mask. Instead, each micro-batch carries attention and state-space functions that know its document
+boundaries (see `TokenMixer`). Under context parallelism, the row holds only this rank's sequence shard, padded to the
+length of the longest shard. If the model does not support packing, each document gets its own row, padded at the end,
+and the shape is [documents, longest length].
 
 Labels are shifted here, before the sequence is sharded, so the loss needs nothing from a neighbouring rank.
 """
@@ -43,7 +44,7 @@ DocumentRange = tuple[int, int, int]  # A document's index in the corpus, and a 
 class Replies:
     """Records which document each target token belongs to, in a micro-batch for preference training.
 
-    The documents alternate between chosen and rejected replies.
+    Each document is a prompt with one reply. The order is chosen, rejected, chosen, rejected, and so on.
     """
 
     def __init__(self, documents: Sequence[int], of_targets: Tensor, counts: Tensor, group: ContextGroup) -> None:
@@ -105,12 +106,14 @@ class MicroBatchMaker:
     """Makes this rank's micro-batches: one packed row if `packs`, and otherwise one padded row per document."""
 
     group: ContextGroup
-    # The default attention kernel, or None if the model has no attention or runs its stock attention code.
+    # The attention kernel for layers that have not been assigned a different one. None if the model has no attention,
+    # or runs transformers' own attention code.
     kernel: Kernel | None
     device: torch.device
     uses_ulysses: bool = False
     packs: bool = True
-    # The names of the SSM scans and convolutions that run on fused kernels, and not in plain PyTorch.
+    # The state-space operations that run on fused kernels, such as "Mamba-2 scan" or "short convolution". The others
+    # run in plain PyTorch.
     fused: frozenset[str] = frozenset()
 
     def make(self, corpus: Corpus, documents: Sequence[int]) -> MicroBatch:
@@ -165,7 +168,7 @@ class MicroBatchMaker:
         """Split documents of these `lengths` among the context-parallel ranks, and return each rank's shard.
 
         With ring attention, the shards are "zigzag": each rank gets both early and late tokens, so that all ranks have
-        equal work under a causal mask. In all other cases the shards are contiguous.
+        equal work under a causal mask. With Ulysses, or with no attention kernel, the shards are contiguous.
         """
         has_ring = self.kernel and not self.uses_ulysses
         return (zigzag_shards if has_ring else contiguous_shards)(lengths, self.group.size)

@@ -1,4 +1,4 @@
-"""Giving the right sequence length to the types of RoPE scaling that depend on it (dynamic and longrope).
+"""Setting the sequence length for dynamic and longrope RoPE scaling, whose frequencies depend on that length.
 
 Every rank must use the whole sequence's length, even if it holds only a shard of that sequence. The lengths of earlier
 micro-batches must have no effect."""
@@ -14,9 +14,10 @@ from launcher.model.forward.wrapping import Forward, wrap_forward
 
 
 def scale_by_whole_sequence(model: nn.Module, last_position: Callable[[], int]) -> None:
-    """Make RoPE scaling that depends on the sequence length take its largest position from `last_position()`.
+    """Make the model's RoPE modules compute their frequencies for a sequence that ends at `last_position()`.
 
-    Otherwise it would use the largest position among this rank's tokens, which may be only part of the sequence.
+    Dynamic and longrope scaling would otherwise use the largest position among this rank's tokens, which may be only
+    part of the sequence.
     """
     for module in model.modules():
         if hasattr(module, "rope_type") and any(True for _ in module.buffers(recurse=False)):

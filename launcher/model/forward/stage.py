@@ -42,8 +42,8 @@ class Stage:
     def receiving(self, hidden: Tensor | None) -> Iterator[dict[str, Tensor]]:
         """Within this block, the model runs only this stage's layers, starting from the received `hidden` states.
 
-        hidden: [rows, tokens, ...], or None on the first stage. Yields the model inputs to pass in place of
-        `input_ids`, or an empty dict if this stage needs the real token ids.
+        hidden: [rows, tokens, ...], or None on the first stage. Yields `{"inputs_embeds": zeros}`, which the caller
+        must pass to the model in place of `input_ids`. Yields an empty dict if this stage needs the real token ids.
         """
 
         def skip(*args: Any, **kwargs: Any) -> Any:

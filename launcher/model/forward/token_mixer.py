@@ -10,16 +10,17 @@ from types import ModuleType
 from launcher.kernels.attention.interface import Attention, running_attention
 from launcher.kernels.recurrent.interface import Recurrent, running_recurrent
 
-# The keyword argument that carries a micro-batch's token mixer through a layer's wrappers. Activation checkpointing
-# saves it, so a layer that is recomputed after other micro-batches still gets the right token mixer.
+# The name of an extra keyword argument that `builder.py` adds to each decoder layer's call. Its value is the
+# micro-batch's `TokenMixer`: the attention and state-space functions that know its document boundaries. Activation
+# checkpointing saves the argument, so a layer that is recomputed after other micro-batches still uses the right ones.
 KEYWORD = "shardfit_mixing"
 
 
 class TokenMixer:
-    """A micro-batch's attention function and its function for SSM scans and convolutions.
+    """Holds two functions that know one micro-batch's document boundaries: `attention` and `recurrent`.
 
-    If either function is None, the model runs its stock code for that operation. This is not a dataclass, because FSDP
-    would copy a dataclass argument.
+    `recurrent` computes the scans and convolutions of state-space layers. If either function is None, the model runs
+    transformers' own code for that operation. This is not a dataclass, because FSDP would copy a dataclass argument.
     """
 
     def __init__(self, attention: Attention | None = None, recurrent: Recurrent | None = None) -> None:
@@ -28,9 +29,10 @@ class TokenMixer:
 
     @contextmanager
     def running(self, sources: Sequence[ModuleType]) -> Iterator[None]:
-        """Route the model's attention and SSM calls to this micro-batch's packed, context-parallel versions.
+        """Within this block, the model calls `self.attention` for attention and `self.recurrent` for SSM operations.
 
-        `sources` are the Python modules that define the model's scans and convolutions, from `recurrent_sources`.
+        Both functions handle packed documents and context parallelism. `sources` are the Python modules that define the
+        model's scans and convolutions, such as `modeling_mamba2`. `recurrent_sources` finds them.
         """
         token = running_attention.set(self.attention)
         try:

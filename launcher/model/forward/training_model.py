@@ -66,10 +66,10 @@ class TrainingModel(nn.Module):
         return self.model.get_output_embeddings()
 
     def take_measured(self) -> dict[MicroBatch, Tensor]:
-        """Return the `Loss.measured` tensor of each micro-batch that has run since the last call, and forget them.
+        """Return and clear the values for training metrics (`Loss.measured`) that each micro-batch has produced.
 
-        The training metrics are computed from these tensors. The model stores them because the training engines pass on
-        only the loss. In a pipeline, the result is empty on every stage but the last.
+        The model stores these values because a training engine, such as FSDP or DeepSpeed, returns only the loss. In a
+        pipeline, the result is empty on every stage but the last.
         """
         measured, self._measured = self._measured, {}
         return measured

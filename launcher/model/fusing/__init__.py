@@ -1,4 +1,7 @@
-"""Replacing a stock model's modules with fused kernels, where a trial shows that both compute the same function."""
+"""Replacing a transformers model's modules with fused kernels.
+
+A module is replaced only if it gives the same output as the kernel's formula on random inputs.
+"""
 
 from collections.abc import Iterator
 
@@ -17,7 +20,7 @@ from launcher.model.weights.formats.modules import QuantizedLinear
 
 
 def fuse(model: PreTrainedModel, kernels: FusedKernels, compiles: bool = False) -> None:
-    """Install the fused kernels in a built model.
+    """Install the fused kernels in a model that `build_model` returned.
 
     If `compiles` is true, only experts and quantized linears get fused kernels, because torch.compile fuses the other
     modules itself.
@@ -39,9 +42,10 @@ def find_fusions(model: PreTrainedModel) -> Iterator[tuple[nn.Module, Fusion]]:
     """
     in_layers = set(decoder_layers(model)[1].modules())
     for module in model.modules():
-        # Outside the decoder layers, fuse only norms. The other fusions may read a child module's weights without
-        # calling that child. Its all-gather hook would not run, so the weights would still be sharded. Inside a decoder
-        # layer this cannot happen, because all of the layer's weights are gathered before the layer runs.
+        # Outside the decoder layers, fuse only norms. A fused module of another kind, such as a LoRA layer, may read a
+        # child module's weights without calling that child. The child's all-gather hook would not run, so the weights
+        # would still be sharded. A decoder layer has no such problem, because all its weights are gathered before it
+        # runs.
         finders = (as_norm, as_gate, as_rotary, as_lora) if module in in_layers else (as_norm,)
         for find in finders:
             if fusion := find(module):

@@ -21,8 +21,8 @@ from launcher.model.forward.wrapping import replace_forward
 class Fusion:
     """A way to replace one module's computation with a fused kernel. `apply` installs the kernel."""
 
-    # The name of the operation, which the planner uses to choose a kernel for it. None if the fusion needs only
-    # PyTorch's built-in operators.
+    # The name of the fused operation, such as "gated activation". The planner chooses a kernel for each such name. None
+    # if the fusion needs only PyTorch's built-in operators.
     operation: str | None
     apply: Callable[[FusedKernels], None]
 
@@ -58,6 +58,6 @@ def matches(function: Callable[[Tensor], Any], hidden: Tensor, expected: Tensor)
             is_close = (actual - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)
             return actual.shape == expected.shape and bool(is_close.all())
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-        # A module that fails on the trial input does not match. For example, it may read its children's weights
-        # directly, expect other shapes, or return a tuple.
+        # A module that raises an error in this test does not match. For example, the module may read the weights of a
+        # child that the test has replaced, expect other shapes, or return a tuple.
         return False

@@ -30,7 +30,8 @@ _WIDTH = 64
 
 
 def _trial_input(width: int) -> Tensor:
-    # The last token's values are large, so that a module which clamps its activations fails the comparison.
+    # This input tests whether a module matches the fused kernel's formula. The last token's values are large, so that a
+    # module that clamps its activations fails the test.
     return seeded_randn(1, 3, width) * torch.tensor([[0.1], [1], [30]])
 
 

@@ -19,7 +19,8 @@ from launcher.recipe.schema import Recipe
 class Layers:
     """The decoder layers that the memory optimizations are applied to.
 
-    The optimizations also share settings through this object: an earlier one sets a field that a later one reads.
+    The optimizations are applied in turn, and share settings through this object. For example, `KeptAttention` sets
+    `checkpoint_contexts`, and `Checkpointing` then reads it.
     """
 
     model: TrainingModel
@@ -30,7 +31,8 @@ class Layers:
     # The `context_fn` argument of `torch.utils.checkpoint`. It returns two context managers: one for a layer's forward
     # pass, and one for its recomputation.
     checkpoint_contexts: Callable[[], Any] = noop_context_fn
-    # Whether the feed-forward blocks are already checkpointed individually, as they are under tiling.
+    # Whether each feed-forward block already has its own activation checkpointing. This is true with `Tiling`, which
+    # runs a block on one checkpointed slice of the sequence at a time.
     are_blocks_checkpointed: bool = False
     # The indices of the layers to optimize, or None for all layers. The planner sets this when it measures memory by
     # running only some of the layers.
@@ -47,9 +49,9 @@ class Layers:
 
 @dataclass(frozen=True)
 class MemorySpan:
-    """The memory used during part of a micro-batch, such as one layer's forward pass.
+    """The memory used during an interval of a training step, such as one layer's forward pass.
 
-    All values are in bytes, relative to what was allocated when that part began.
+    All values are in bytes, relative to what was allocated when the interval began.
     """
 
     peak: float
@@ -91,7 +93,7 @@ class MemoryOptimization(ABC):
     # The key in the recipe's `train` section that sets this optimization to auto, true or false. A subclass that has no
     # key must override `is_used`.
     key = ""
-    # The point in its search at which the planner tries this optimization, if the recipe says `auto`:
+    # When the planner tries this optimization, if the recipe sets it to `auto`:
     # - "for speed": once the job already fits in memory, to see whether it becomes faster.
     # - "before offload": if the job does not fit, before resorting to offloading.
     # - "last": only if the job does not fit even with offloading.
@@ -112,7 +114,7 @@ class MemoryOptimization(ABC):
         return None
 
     def suits(self, choice: Choice) -> bool:
-        """Return whether this optimization can be combined with the other settings in `choice`."""
+        """Return whether this optimization is compatible with `choice`, one of the planner's candidate setups."""
         return True
 
     def in_trace(self) -> "MemoryOptimization | None":
@@ -124,10 +126,11 @@ class MemoryOptimization(ABC):
         return None
 
     def memory(self, traced: MemorySpan, run: LayerPass) -> MemorySpan:
-        """Return the memory use of one layer's pass with this optimization, given the use `traced` without it.
+        """Estimate the memory use of one layer's forward or backward pass with this optimization.
 
-        The planner reuses one result for all identical layers, except for the first and the last checkpointed layer. So
-        those two are the only layers that an override may treat specially because of their position.
+        `traced` is the memory use that the planner measured without this optimization. The planner reuses one estimate
+        for all identical layers, except for the first and the last checkpointed layer. A subclass may therefore treat
+        only those two layers specially because of their position.
         """
         return traced
 
@@ -149,7 +152,8 @@ class MemoryOptimization(ABC):
 def router_loss_obstacle(recipe: Recipe) -> str | None:
     """Return the reason why `train.router_loss` rules out an optimization, or None if that setting is off.
 
-    The routers' load-balancing loss needs all of a micro-batch's tokens at once. So call this from an optimization that
-    runs a router on part of the tokens at a time, or that reruns a router without gradients.
+    `train.router_loss` adds a load-balancing loss for mixture-of-experts routers. That loss needs the router's output,
+    with gradients, for all of a micro-batch's tokens at once. So call this function from an optimization that runs a
+    router on part of the tokens at a time, or that reruns a router without gradients.
     """
     return "train.router_loss counts a micro-batch's tokens together" if recipe.train.router_loss else None

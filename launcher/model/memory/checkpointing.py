@@ -28,8 +28,9 @@ class Checkpointing(MemoryOptimization):
             wrap_forward(layer, partial(_checkpointed, layers.checkpoint_contexts))
         if layers.are_blocks_checkpointed:
             return
-        # Some quantized experts are dequantized all at once. Checkpoint those experts modules even if the rest of their
-        # layer is not checkpointed. Otherwise autograd would keep the dequantized weights until the backward pass.
+        # Some quantized experts modules dequantize all their experts at once. Checkpoint those modules even if the rest
+        # of their layer is not checkpointed. Otherwise autograd would keep the dequantized weights until the backward
+        # pass.
         for layer in layers.all[layers.recompute :]:
             if dequantizes_all_experts(layer):
                 for experts in expert_modules(layer):
@@ -39,8 +40,8 @@ class Checkpointing(MemoryOptimization):
         return self
 
     def slowdown(self, is_checkpointed: bool) -> Slowdown:
-        # The planner times attention separately from the rest of a layer. Its estimate for the rest already includes
-        # the recomputation, so only attention's second forward pass has to be added here.
+        # The planner makes two time estimates for a layer: one for attention, and one for everything else. The second
+        # already includes the recomputation, so only attention's extra forward pass has to be added here.
         return Slowdown(attention_forwards=1 if is_checkpointed else 0)
 
 

@@ -25,8 +25,9 @@ class KeptAttention(MemoryOptimization):
         return "its attention has dropout" if has_dropout else None
 
     def memory(self, traced: MemorySpan, run: LayerPass) -> MemorySpan:
-        # `traced` was measured with the attention output being recomputed in the backward pass. Keeping the output
-        # instead adds its bytes to the forward pass, and removes them from the backward pass.
+        # `traced` is the layer's memory use without this optimization, when the backward pass recomputes the attention
+        # output. Keeping that output adds its size to the forward pass's memory, and subtracts it from the backward
+        # pass's.
         kept = -run.attention_output_bytes if run.is_backward else run.attention_output_bytes
         return traced.shifted(kept, kept) if run.layer in run.checkpointed else traced
 

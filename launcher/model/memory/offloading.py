@@ -62,8 +62,8 @@ class HostOffload:
         """
         self.device = device
         self._largest_input = largest_input
-        # The CPU buffers that are free for reuse. A buffer is listed as soon as its copy to the device has been queued.
-        # That is safe even before the copy finishes, because a later copy into the buffer runs on the same stream.
+        # The CPU buffers that are free for reuse. A buffer joins this list as soon as the copy from it to the device is
+        # queued. That is safe because all copies run in order on `self.stream`, so none overwrites the buffer early.
         self.spare_buffers: list[Tensor] = []
         self.backend: Any = torch.get_device_module(device)
         self.stream = self.backend.Stream()
@@ -99,7 +99,8 @@ class HostOffload:
 class _OffloadedTensor:
     """An activation being copied to or from CPU memory.
 
-    The tensor's device memory is allocated and freed only on the compute stream, never on the stream that copies it.
+    The copies run on a side stream, but the tensor's device memory is allocated and freed only on the compute stream.
+    Before it is freed, the compute stream waits for the copy, so the memory cannot be reused too early.
     """
 
     def __init__(self, offload: HostOffload, tensor: Tensor, earlier: "_OffloadedTensor | None") -> None:

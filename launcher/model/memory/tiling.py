@@ -35,7 +35,8 @@ _TILED_LAUNCHES = 0.4
 @dataclass(frozen=True)
 class Tiling(MemoryOptimization):
     key = "tile"
-    only_end_tiles: bool = False  # For the planner's trace: run only the first and the last tile.
+    # Whether to run only the first and the last slice of the sequence. That is enough to estimate peak memory.
+    only_end_tiles: bool = False
 
     def apply(self, layers: Layers) -> None:
         # Keep torch.compile away from the loop over the tiles. It could reorder their work, and so hold all of their
@@ -91,7 +92,7 @@ def _modules_without(mixers: Collection[nn.Module], parent: nn.Module) -> Iterat
 def _in_tiles(forward: Callable[..., Any], module: nn.Module, hidden: Tensor) -> Any:
     """Run a module on one tile (a slice of the sequence) at a time, and concatenate the outputs.
 
-    Autograd sums the weight gradients of all tiles first, so an engine's gradient hook sees only the total.
+    Autograd sums a weight's gradients over all tiles before the gradient hooks of FSDP or DeepSpeed see the result.
     """
     outputs = [_run_tile(forward, tile) for tile in hidden.chunk(TILES, dim=1)]
     if any(experts.group.size > 1 for experts in experts_in(module)):
@@ -129,10 +130,10 @@ def _joined(outputs: Sequence[Any]) -> Any:
 
 
 def _in_end_tiles(forward: Callable[..., Any], module: nn.Module, hidden: Tensor) -> Any:
-    """A quicker version of `_in_tiles` for the planner's memory trace, which runs only the first and the last tile.
+    """A quicker version of `_in_tiles` that runs only the first and the last tile (slice of the sequence).
 
-    The tiles in between just get uninitialized outputs. The peak memory is the same as with `_in_tiles`, because it
-    occurs in the first or the last tile.
+    It is used when the planner traces the model to estimate its memory use. The other tiles get uninitialised outputs.
+    The peak memory is the same as with `_in_tiles`, because the peak occurs in the first or the last tile.
     """
     first, *between, last = hidden.chunk(TILES, dim=1)
     outputs = [_run_tile(forward, first)]

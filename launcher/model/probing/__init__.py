@@ -2,9 +2,9 @@
 
 There is no list of supported architectures. Instead, the real transformers class runs a document of a few tokens on the
 CPU, with cheap stand-ins for its weights (`weightless.py`). The resulting hidden states are the reference. Each probe
-then runs the model as training would with one feature, and allows that feature only if the hidden states match the
-reference. `flow.py` probes pipeline stages, and `token_mixing.py` probes packing and context parallelism. The findings
-are returned as `Traits`.
+then reruns the model with one training feature turned on, such as packing. The feature is allowed only if the hidden
+states still match the reference. `flow.py` probes pipeline stages, and `token_mixing.py` probes packing and context
+parallelism. The findings are returned as `Traits`.
 """
 
 import inspect

@@ -32,7 +32,7 @@ def probe_flow(stock: ProbeModel) -> tuple[Flow, str | None]:
     # between layers 0 and 1, ..., after the last layer.
     phases: list[set[str]] = []
     outputs: list[Any] = []  # What each layer returned.
-    # The tensors that the layers receive besides the hidden states, if those tensors depend on parameters.
+    # The layers' tensor arguments, other than the hidden states, that were computed from the model's parameters.
     side_inputs: list[Tensor] = []
 
     def entering(layer: nn.Module, args: Any, kwargs: Any) -> None:
@@ -109,7 +109,8 @@ def _reached(tensors: list[Tensor]) -> set[int]:
 def _survives_a_cut(stock: ProbeModel, flow: Flow, outputs: list[Any], expected: Tensor, cut: int) -> bool:
     """Return whether a pipeline stage can begin at layer `cut`.
 
-    The layers from `cut` on are run from the previous layer's recorded output alone, and must reproduce `expected`.
+    `outputs` holds each layer's output in a full forward pass, and `expected` holds that pass's final hidden states.
+    The earlier layers are skipped, and layer `cut` is given `outputs[cut - 1]`. The result must match `expected`.
     """
     count = len(stock.layers)
     stage = Stage(stock.model, flow, range(cut, count), is_last=True)

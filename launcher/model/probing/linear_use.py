@@ -1,6 +1,7 @@
 """Probing whether a model only calls its linear modules, or also accesses their weights directly.
 
-Adapters and quantized weights work only in modules that are simply called.
+LoRA and quantization take effect in a linear module's `forward`. They do not work if the model bypasses `forward` and
+computes with `module.weight` itself.
 """
 
 from contextlib import ExitStack
@@ -18,8 +19,8 @@ class LinearUse(TorchFunctionMode):
         super().__init__()
         self._names = {module: name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
         self._asked_for_type: Tensor | None = None  # The parameter whose `dtype` was read most recently.
-        # The names of the linear modules that have not been called so far. A call counts only if gradients are enabled
-        # and the output has width `out_features`.
+        # The names of the linear modules that have not been called so far. Calls that an adapter could not train on
+        # are ignored: those under `no_grad`, and those whose output's last dimension is not `out_features`.
         self.uncalled = set(self._names.values())
         # The names of the linear modules for which the model reads `weight.dtype` just before calling them. The model
         # presumably casts the input to that dtype.

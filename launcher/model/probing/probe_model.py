@@ -1,4 +1,4 @@
-"""A stock model with cheap fake weights, which is run to find out which training features the model supports."""
+"""A transformers model with cheap fake weights, which is run to find out which training features it supports."""
 
 from typing import Any
 
@@ -24,9 +24,9 @@ _TOLERANCE = 5e-4
 
 
 class ProbeModel:
-    """A stock model in fp32 on the CPU, with fake weights that take almost no memory (see `Weightless`).
+    """A transformers model in fp32 on the CPU, with fake weights that take almost no memory (see `Weightless`).
 
-    `attention` names the attention implementation that the model uses.
+    `attention` is the model's `attn_implementation`, such as "eager".
     """
 
     def __init__(
@@ -54,7 +54,10 @@ class ProbeModel:
             return agree(self.head(hidden), nn.Linear.forward(self.head, hidden))
 
     def skip_repeated_layers(self, flow: Flow) -> None:
-        """Speed up later probes by replacing each layer with an identity if an earlier layer has the same structure."""
+        """Keep only the first decoder layer of each distinct structure, and make the others return their input.
+
+        Layers with the same structure run the same code, so testing one of them is enough, and is faster.
+        """
         kinds = getattr(self.model.config.get_text_config(), "layer_types", None) or [None] * len(self.layers)
         seen = set()
         for layer, kind in zip(self.layers, kinds, strict=False):

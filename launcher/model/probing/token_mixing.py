@@ -1,8 +1,8 @@
-"""Probing whether our attention, SSM scans and convolutions reproduce a model's results on packed and sharded input.
+"""Probing whether a model gives correct results with sequence packing and with context parallelism.
 
-A first run records each attention, scan and convolution call. Then two documents are packed into one row and run
-through our implementations. The second document's hidden states must equal those that the stock model computes for that
-document alone.
+Both features replace the model's attention, SSM scans and convolutions with shardfit's implementations. A first run
+records each call to be replaced. Then two documents are packed into one row and run through our implementations. The
+second document's hidden states must equal those that the unmodified model computes for that document alone.
 
 To test packing, the first document's embeddings are NaN, so that any leak across the boundary shows. A model that fails
 this test is trained with its stock code, on one padded row per document.
@@ -43,9 +43,9 @@ _recorded: ContextVar[dict[nn.Module, AttentionSite] | None] = ContextVar("recor
 
 
 class _Inexact(Exception):
-    """Raised when our attention and SSM functions would not reproduce the stock model's results.
+    """Raised when our attention and SSM functions would not reproduce the unmodified model's results.
 
-    The exception's message is worded to follow "because" in a message to the user.
+    The message is a clause, such as "it attends within fixed chunks". The user sees it after the word "because".
     """
 
 
@@ -113,8 +113,9 @@ def _run_packed(
 ) -> Tensor:
     """Pack documents into one row, and run the model on it with our attention and SSM functions.
 
-    Returns the last document's final hidden states, [tokens, hidden_size]. `is_shuffled` gives the model the tokens in
-    a random order. `note` is called for each scan and convolution.
+    Returns the last document's final hidden states, [tokens, hidden_size]. If `is_shuffled`, the model receives the
+    tokens in a random order. `note` is a callback that receives a description of each SSM scan or convolution call.
+    If `note` is given, the run serves only to record those calls, and the returned values are meaningless.
     """
     lengths = [len(document) for document in documents]
     tokens = [(number, position) for number, length in enumerate(lengths) for position in range(length)]
@@ -135,7 +136,8 @@ def _run_packed(
     def recurrent(site: RecurrentSite, inputs: Sequence[Tensor]) -> Tensor:
         if not note:
             return recurrence(site, inputs)
-        # This run only records the calls, and its values do not matter. So identical calls can reuse one result.
+        # This run only records which scans and convolutions the model calls, so their outputs need not be correct. To
+        # save time, calls with the same operation and shapes reuse the first call's output.
         note(site)
         if site not in results:
             results[site] = recurrence(site, inputs)
@@ -205,7 +207,11 @@ def _probe_attention(
 
 
 def _probe_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Tensor:
-    """Return a one-element tensor in place of the attention mask. It holds the sliding window's size, or 0 if none."""
+    """Stand in for transformers' function that builds the attention mask, and return a one-element tensor instead.
+
+    The tensor holds the sliding window's size, or 0 if there is no window. The model passes it on as `attention_mask`,
+    which is how `_probe_attention` learns each layer's window.
+    """
     window = _window(mask_function, local_size) if _recorded.get() is not None and local_size else 0
     return torch.full((1, 1, 1, 1), float(window))
 
@@ -213,16 +219,17 @@ def _probe_mask(mask_function: Callable[..., Tensor], local_size: int | None = N
 def _window(mask_function: Callable[..., Tensor], size: int) -> int:
     """Return `size` if `mask_function` describes a sliding window of that size, or 0 if it is a plain causal mask.
 
-    The test is whether the token at position `size` can attend to positions 0 and 1.
+    The query at position `size` tells the masks apart. With a causal mask it attends to positions 0 and 1, and with a
+    sliding window to 1 but not 0. With chunked attention it attends to neither, and `_Inexact` is raised.
     """
     try:
         sees_first, sees_second = (bool(mask_function(*map(torch.tensor, (0, 0, size, key)))) for key in (0, 1))
     except IndexError:
-        # The mask function tried to look up which tokens belong to an image, and our test positions were out of range.
-        # Only sliding-window masks do that lookup, so the error shows that this is a sliding window.
+        # A multimodal model's mask function looked up whether position `size` is an image token, but the test input is
+        # shorter than that. Only sliding-window masks do that lookup, so this mask is a sliding window.
         return size
     if not sees_second:
         raise _Inexact("it attends within fixed chunks")
-    # If position 0 is visible, the mask has no sliding window in training, so return 0. This happens in models that
-    # apply their window only to generated tokens.
+    # If the query at position `size` can attend to position 0, the mask has no sliding window in training. This happens
+    # in models that apply their window only to generated tokens.
     return 0 if sees_first else size

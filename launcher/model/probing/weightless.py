@@ -1,4 +1,4 @@
-"""Running a model of any size on real numbers, without allocating its weights.
+"""Running the forward pass of a model of any size on the CPU, without allocating its weights.
 
 Meta tensors have no values, so they cannot show which tokens influence which. Here activations are real, and only the
 large weights are fake. Each fake matrix is a single number expanded to [outputs, inputs], which takes no memory.

@@ -27,9 +27,10 @@ class Origin:
 
     @property
     def moves_whole_matrices(self) -> bool:
-        """Whether the converter only transposes matrices, or stacks them and concatenates their rows.
+        """Whether the conversion keeps each stored matrix whole, so that quantized weights need no dequantizing for it.
 
-        Quantized values and their scales can go through such a conversion without being dequantized.
+        Two conversions qualify. One transposes each expert's matrix. The other stacks the experts' matrices into one
+        tensor, and may then concatenate such tensors by rows, as when fusing the gate and up projections.
         """
         steps = self.converter.operations if self.converter else []
         if len(steps) == 1 and isinstance(steps[0], loading.Transpose):

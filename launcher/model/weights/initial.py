@@ -77,7 +77,11 @@ class InitialValues:
         return stored.to(torch.promote_types(stored.dtype, built.dtype), copy=True)
 
     def _frozen_weight(self, module: str) -> Tensor:
-        """Return an adapted module's base weight, [outputs, inputs], rounded or quantized as training will see it."""
+        """Return the frozen base weight of the LoRA layer `module`, as [outputs, inputs].
+
+        The result has the same rounding error as in training: the weight is cast to its training dtype, or, if training
+        quantizes it, quantized and then dequantized.
+        """
         name = f"{module}.base_layer.weight"
         weight = self.parameter(name)
         if name in self._formats:
@@ -109,12 +113,13 @@ class InitialValues:
             keys = [spellings.get(key, key) for key in map(saved_name, aliases[name])]
             keys = [key for key in dict.fromkeys([*keys, *map(text_only_name, keys)]) if key in unmatched]
             shapes: list[tuple[int, ...]] = [unmatched.pop(key) for key in keys]
-            # The adapter's file may omit the embeddings, but not a LoRA tensor. Give a missing LoRA tensor an empty
-            # shape, so that the shape check below reports it.
+            # The adapter's file may omit the embeddings, but it must have every LoRA tensor. Record a missing LoRA
+            # tensor as having the shape `()`, so that the shape check below fails and reports it.
             if not shapes and is_adapter(name):
                 shapes = [()]
             wanted = self._factors[name].shape(self._shapes[name]) if name in self._factors else self._shapes[name]
-            # The adapter's embeddings may have too few rows, because they will be enlarged for the added tokens.
+            # If this run adds tokens, accept an embedding table in the adapter's file that has fewer rows than the
+            # model's. The table is enlarged when it is loaded.
             if self._has_added_tokens and not is_adapter(name):
                 shapes = [(max(shape[0], wanted[0]), *shape[1:]) for shape in shapes]
             if any(shape != wanted for shape in shapes):

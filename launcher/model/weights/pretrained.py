@@ -187,7 +187,9 @@ class PublishedWeights:
     def _check_stored(self, aliases: list[str]) -> None:
         """Check that a parameter has the right shape in the checkpoint.
 
-        If a tied parameter is stored under several of its `aliases`, also check that the copies' first rows are equal.
+        `aliases` lists the parameter's names that the checkpoint stores. A tied parameter, such as an embedding table
+        that is also the output head, may have several. In that case, also check that the stored copies agree in their
+        first 64 rows.
         """
         origin = self._origins[aliases[0]]
         if origin.converter is None and not self._is_4bit(origin.keys[0][0]):

@@ -33,7 +33,8 @@ def quantization_of(
 ) -> Quantization | None:
     """Decide which weights to quantize and in which format, or return None if no weight is quantized.
 
-    The linear modules named in `kept` stay unquantized, unless the checkpoint is stored in 4 bits.
+    `kept` names linear modules to leave unquantized. It is ignored for a bitsandbytes 4-bit checkpoint, whose config
+    already says which modules are quantized.
     """
     stored = stored_settings(source)
     name = source.repository.name
@@ -63,7 +64,8 @@ def quantization_of(
 def _check_not_otherwise_quantized(source: ModelSource, storage: Storage | None) -> None:
     """Refuse checkpoints quantized by ModelOpt or AutoFP8, before their weights are downloaded.
 
-    They need a check of their own, because their config.json looks like that of a supported checkpoint.
+    config.json does not reveal these formats: it describes an unquantized checkpoint, or an FP8 one that shardfit
+    supports. So this function looks at hf_quant_config.json and at the checkpoint's keys.
     """
     repository = source.repository
     if (file := repository.find("hf_quant_config.json")) and b"quant_algo" in file.read_bytes():

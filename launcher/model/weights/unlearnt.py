@@ -17,8 +17,9 @@ _BAND_ROWS = 4096
 # A token counts as never learnt if its row in the output head is very close to another token's row. This is the
 # threshold on the distance between the two rows, as a fraction of the median row norm.
 _NEAREST = 0.05
-# The same distance threshold as `_NEAREST`, but for the model's stop tokens. The model has probably learnt those
-# tokens, so their rows must be even closer to another row before they count as never learnt.
+# The threshold that replaces `_NEAREST` for stop tokens, such as EOS. The model has probably learnt to predict its stop
+# tokens. So a stop token counts as never learnt only if its row in the output head is almost identical to another
+# token's row.
 _NEAREST_OF_A_STOP = 0.01
 
 

@@ -29,7 +29,8 @@ class ParameterShape:
     row_elements: int
     item_bytes: int
     is_trainable: bool
-    # Whether this parameter holds a mixture of experts' weights. Expert parallelism divides its rows among ranks.
+    # Whether this parameter holds the weights of an MoE layer's experts. If so, expert parallelism divides the
+    # parameter's rows among the ranks.
     is_by_expert: bool = False
 
     @property
@@ -39,9 +40,10 @@ class ParameterShape:
 
 @dataclass(frozen=True)
 class UnitSize:
-    """The size of a unit of parameters when it is gathered, including the padding that sharding adds.
+    """The size of a group of parameters, such as one layer's, after an all-gather. It includes sharding's padding.
 
-    `frozen_bytes` is in bytes. `trainable` and `largest_trainable` are numbers of elements.
+    `frozen_bytes` is the size of the frozen parameters. `trainable` counts the elements of all trainable parameters,
+    and `largest_trainable` counts those of the largest one.
     """
 
     frozen_bytes: int
@@ -57,8 +59,9 @@ class Unit:
     """A group of parameters that an engine places or gathers together, such as those of one decoder layer."""
 
     parameters: tuple[ParameterShape, ...]
-    # Above 1, this is the number of ranks among which a layer's experts are divided, and the unit holds one rank's
-    # share of those experts. FSDP then shards the unit only over the ranks that hold the same experts.
+    # If this unit holds one rank's share of an MoE layer's experts, this is the number of ranks among which the experts
+    # are divided. FSDP then shards the unit only over the ranks that hold the same experts. For any other unit, it is
+    # 1.
     expert_parallel_size: int = 1
 
     @classmethod
@@ -120,8 +123,8 @@ class ParameterCounts:
         self.buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
         self.largest_bytes = max(parameter.nbytes for parameter in parameters.values())
 
-        # The number of elements in each weight that is quantized while loading. Those are the 4-bit weights, because
-        # the other formats are already quantized on disk.
+        # The number of elements in each weight that is quantized while the model loads. Only 4-bit weights are
+        # quantized then. Weights in any other quantized format, such as FP8, are already quantized on disk.
         quantized = {
             name: weight_format.shape.numel()
             for name, weight_format in weight_formats(model).items()
@@ -137,8 +140,9 @@ class ParameterCounts:
                 break
             self.bytes_loaded_later += parameter.nbytes
 
-        # Layers with the same parameter shapes, traits and module classes are of the same kind, and cost the same.
-        # `kinds[i]` is the index of the first layer that is of the same kind as layer i.
+        # Two layers are of the same kind if they have the same parameter shapes, module classes, and attention or
+        # recurrent operations (`traits.layers`). Such layers take the same memory and time. `kinds[i]` is the index of
+        # the first layer that is of the same kind as layer i.
         units = [Unit.of(layer.parameters(), own_parameters(layer)) for layer in layers]
         signatures = zip((unit.parameters for unit in units), traits.layers, map(_module_classes, layers), strict=True)
         first_with: dict[object, int] = {}
@@ -157,8 +161,8 @@ class ParameterCounts:
         self.embedding = Unit.of(embedding_parameters)
         self.head = Unit.of(head_parameters)
         self.tied = Unit.of(head.parameters() if self.is_tied else [])
-        # `self.rest` has the remaining parameters outside the decoder layers, such as the final norm or a tied
-        # embedding.
+        # `self.rest` has the parameters that are not in a decoder layer, `self.embedding` or `self.head`, such as the
+        # final norm. A tied embedding weight is in both `self.rest` and `self.tied`.
         in_units = {*embedding_parameters, *head_parameters}
         self.rest = Unit.of(parameter for parameter in outer.values() if parameter not in in_units)
 
@@ -172,7 +176,7 @@ class ParameterCounts:
 
     @property
     def whole(self) -> list[Unit]:
-        """All of the model's units."""
+        """All of the model's parameters, as one `Unit` each for `self.rest`, the embedding, the head and each layer."""
         return [self.rest, self.embedding, self.head, *self.layers]
 
     @cached_property
@@ -181,7 +185,7 @@ class ParameterCounts:
         return Counter(self.whole)
 
     def on_stage(self, layers: range, is_first: bool, is_last: bool) -> list[Unit]:
-        """List the units on the pipeline stage that holds `layers`."""
+        """List the groups of parameters on the pipeline stage that holds the decoder layers `layers`."""
         if is_first and is_last:
             return self.whole
         layer_units = self.layers[layers.start : layers.stop]

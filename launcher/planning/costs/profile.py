@@ -27,7 +27,11 @@ _ROUGH_ACTIVATIONS = 40
 
 
 class ModelProfile:
-    """Builds a model on the meta device, counts its parameters, and traces it on demand for each `TraceVariant`."""
+    """Builds a model on the meta device, counts its parameters, and traces it on fake tensors to measure its costs.
+
+    Settings that change which tensors are allocated, such as the context-parallel size, form a `TraceVariant`. Each
+    variant is traced when it is first needed.
+    """
 
     def __init__(
         self,
@@ -90,14 +94,17 @@ class ModelProfile:
         return sum(site.heads * (site.head_dim * self.item_bytes + 4) for site in self.traits.layers[layer].attention)
 
     def chunk_rows(self, tokens: int) -> int:
-        """Return how many rows of logits the loss computes at once, if every token of a micro-batch is a target."""
+        """Return how many tokens' logits the loss computes at once, in a micro-batch of `tokens` tokens.
+
+        This assumes that every token has a label, so that none is masked out of the loss.
+        """
         traits = self.traits
         return min(tokens, chunk_rows(tokens, traits.hidden_size, traits.vocabulary, self._trains_head_on_gpu))
 
     def variant(self, choice: Choice, weight_item_bytes: int, longest_document: int) -> TraceVariant:
-        """Return the `TraceVariant` that identifies which trace of the model predicts the memory of `choice`.
+        """Return the settings with which to trace the model, in order to predict the memory that `choice` needs.
 
-        Choices that allocate the same tensors per token get the same variant, so the model is traced once for them.
+        Choices that allocate the same tensors per token get equal settings, so they share one trace.
         """
         window = min((site.window for site in self.traits.attention.values() if site.window), default=longest_document)
         in_trace = (optimization.in_trace() for optimization in optimizations_of(choice))
@@ -112,10 +119,10 @@ class ModelProfile:
         )
 
     def _attention_ranks(self, choice: Choice) -> int:
-        """Return the context-parallel size at which to trace attention for `choice`.
+        """Return the smallest context-parallel size whose attention takes the same memory per token as in `choice`.
 
-        Several sizes can take the same memory per token. The smallest of them is returned, so that one trace serves
-        them all. For example, a ring of 8 ranks is traced as a ring of 3.
+        Attention is traced at that size, so that one trace serves several sizes. For example, ring attention on 8 ranks
+        is traced on 3 ranks.
         """
         ranks = choice.layout.context
         if not choice.uses_ulysses:
@@ -150,9 +157,9 @@ class ModelProfile:
         """
         if self.is_forward_only and is_backward:
             return TraceSegment()
-        # Activation checkpointing makes no difference to a forward-only job, or to the parts outside the decoder
-        # layers, so either trace would do for those. Always read them from the trace with checkpointing, so that the
-        # trace without it does not have to be made just for them.
+        # The model has one trace with activation checkpointing and one without. The two agree for a forward-only job,
+        # and for the parts outside the decoder layers. In those cases, always use the trace with checkpointing, so that
+        # the other trace may never have to be made.
         is_checkpointed = is_checkpointed or self.is_forward_only
         if not self.trace_failure:
             try:

@@ -18,7 +18,10 @@ ModelPart = int | str
 
 @dataclass(frozen=True)
 class StageLoad:
-    """How much data one rank processes in a step. `tokens` and `documents` are maximums over its micro-batches."""
+    """How much data one rank processes in a step.
+
+    `tokens` and `documents` are the most tokens and the most documents in any one of the rank's micro-batches.
+    """
 
     micro_batches: int
     tokens: int
@@ -29,7 +32,7 @@ class StageLoad:
 
 
 class Timeline:
-    """Tracks the live bytes, and their peak, while a memory model replays allocations."""
+    """Tracks the allocated bytes, and their peak, while the planner simulates a series of allocations and frees."""
 
     def __init__(self, live: float = 0) -> None:
         self.live = live
@@ -45,7 +48,10 @@ class Timeline:
         self.peak = max(self.peak, self.live + size)
 
     def run(self, span: MemorySpan) -> None:
-        """Replay one part of the model: raise the peak to cover `span`, then add the bytes that it leaves allocated."""
+        """Simulate running one part of the model, such as a layer's forward pass.
+
+        Memory use rises by `span.peak` bytes while the part runs, and `span.end` bytes stay allocated afterwards.
+        """
         self.spike(span.peak)
         self.live += span.end
 
@@ -90,9 +96,9 @@ class StageActivations:
         """
         if isinstance(part, str):
             return self._profile.span(self._variant, part, is_backward, False, keeps_gradients, self._size)
-        # Cache the result, because identical layers mostly take the same memory. A layer can still differ by being the
-        # first or the last checkpointed layer, by not being checkpointed, or by having its input recomputed. `place`
-        # adds those four facts to the cache key.
+        # Cache the result, because layers with the same structure mostly take the same memory. Their memory also
+        # depends on the four flags in `place`, so the cache key includes them: the layer is the first checkpointed one,
+        # is the last checkpointed one, is not checkpointed, or has its input recomputed.
         first = self._checkpointed.start
         last = self._checkpointed.stop - 1
         place = (part == first, part == last, part > last, part in self.rebuilt)

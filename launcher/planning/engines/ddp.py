@@ -10,7 +10,7 @@ from launcher.planning.engines.rules import EngineRules
 
 class DdpMemory(EngineMemory):
     def loading_peak(self) -> float:
-        """Return the peak bytes while loading, relative to the size of the fully loaded weights.
+        """Return the peak bytes while the weights are loaded, minus the bytes of the fully loaded weights.
 
         The peak comes while the largest weight is being quantized. The parameters that are loaded after that weight
         take no memory yet, so their bytes are subtracted.

@@ -50,8 +50,8 @@ class FsdpMemory(EngineMemory):
         """Return the bytes that the CUDA allocator caches for FSDP's all-gather stream and its reduce-scatter stream.
 
         Gradient shards are allocated on the reduce-scatter stream, and their memory stays cached there once they are
-        freed. If a step has only one micro-batch, the memory peak comes before the shards are allocated again, so all
-        of their memory counts as cache.
+        freed. If a step has only one micro-batch, its memory peak comes while the previous step's shards are freed and
+        the new ones are not yet allocated. In that case, the result includes the memory of all the shards.
         """
         units = [part for unit in self.counts.distinct for part in unit.split_off_experts(self.choice.layout.expert)]
         gathers = [self.gathered_bytes(unit) for unit in units if self.shard_size > unit.expert_parallel_size]
@@ -228,8 +228,9 @@ class _MicroBatchReplay:
         self._prefetch(units_before[-1][0])
         self._reduce_scatter(counts.head, self._backward(AFTER))
         for layer in reversed(memory.layers):
-            # If the next layer is in `rebuilt`, its input was recomputed by running this layer forward again. This
-            # layer's weights are still gathered from that run, so do not gather them a second time.
+            # `rebuilt` has the layers whose input is not saved, but is recomputed by running the previous layer forward
+            # again. If `layer + 1` is one of them, `layer` has just been rerun and its weights are still gathered, so
+            # do not gather them a second time.
             if layer + 1 not in rebuilt:
                 self._regather(*self._layer_units[layer])
             self._prefetch(units_before[layer][0])
@@ -279,8 +280,8 @@ class _MicroBatchReplay:
         """
         self._timeline.spike(self._resharded_bytes(unit))
         if self._shard_size(unit) == 1:
-            # Normally the flat buffer is freed as the parameters are copied out, so live memory does not change. A unit
-            # that is held by a single rank has no flat buffer to free, so its parameters add to live memory.
+            # A sharded unit's all-gather buffer is freed as the parameters are copied out, so live memory does not
+            # change. With a shard size of 1 there is no such buffer to free, so the parameters add to live memory.
             self._timeline.add(self._resharded_bytes(unit))
         if experts:
             self._prefetch(experts)

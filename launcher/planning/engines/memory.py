@@ -29,9 +29,8 @@ NCCL_GROUP_BYTES = 700 * 2**20
 # NCCL's buffer memory for each NVLink peer in an all-to-all group: 32 channels of 12 MiB each.
 NCCL_PEER_BYTES = 384 * 2**20
 FRAGMENTATION = 0.12
-# FRAGMENTATION reserves 12% of the peak, of which the main CUDA stream needs only about 4%. This constant is the
-# remaining 8%. Memory that the allocator caches for other streams is taken out of this spare part first, and only the
-# excess is added to the prediction.
+# FRAGMENTATION reserves 12% of the peak, but the main CUDA stream needs only about 4%. The spare 8% can hold memory
+# that the allocator caches for other streams. `MemoryNeed.cached` counts only the cache that exceeds this 8%.
 _SPARE_FRAGMENTATION = 0.08
 
 
@@ -109,7 +108,7 @@ class EngineMemory(ABC):
         return unit.size(self.row_multiple(self.choice.layout) // unit.expert_parallel_size)
 
     def gathered_bytes(self, unit: Unit) -> int:
-        """Return the bytes that all-gathering a unit's parameters allocates."""
+        """Return the bytes allocated by all-gathering `unit`, a group of parameters such as one decoder layer's."""
         return self.size(unit).bytes(self.item_bytes)
 
     @abstractmethod
@@ -210,7 +209,10 @@ class EngineMemory(ABC):
         )
 
     def _running_peak(self, gradient_bytes: float) -> float:
-        """Return the peak bytes of everything after loading the base model, not counting weights or optimizer state."""
+        """Return the peak bytes once the base model is loaded, not counting weights or optimizer state.
+
+        For training, this is the highest of three peaks: micro-batches, the optimizer's step and saving a checkpoint.
+        """
         if self.profile.is_forward_only:
             # A CPU rank reads each trained tensor from the checkpoint into its own memory, in fp32.
             reading_peak = 0 if self.profile.on_gpus else 4 * self.largest_trainable * self.shard_size
@@ -223,8 +225,8 @@ class EngineMemory(ABC):
     def _overhead(self, peak: float) -> int:
         """Return the GPU memory that holds no tensors: the CUDA context, NCCL's buffers and fragmentation."""
         layout = self.choice.layout
-        # Count the NCCL process groups. The world group is counted even on a single device, so that the prediction for
-        # a data-parallel replica does not depend on the number of devices.
+        # Count the NCCL process groups. Count the world group even on a single device, so that one device gets the same
+        # prediction as each device of a data-parallel job that replicates the model.
         groups = 1 + sum([layout.context > 1, 1 < layout.shard < layout.devices]) + self.extra_groups
         if layout.expert > 1:
             # Expert parallelism adds a process group for its all-to-alls. It adds one more if the experts are also
@@ -249,8 +251,8 @@ class EngineMemory(ABC):
         start = timeline.live
         self._run_forward(timeline)
         if not self.is_last:
-            # The trace records the embedding's output as freed after the last decoder layer, in the part that runs the
-            # head and the loss. This stage does not run that part, so subtract the output's bytes here.
+            # In the trace, the embedding's output is freed while the head and the loss run. Only the last pipeline
+            # stage replays the head and the loss, so the other stages subtract that output's bytes here.
             timeline.live -= hidden_bytes
         saved = timeline.live - start
 
@@ -271,8 +273,8 @@ class EngineMemory(ABC):
 
     def _run_forward(self, timeline: Timeline) -> None:
         if not self._runs_embedding:
-            # A stage that does not run the embedding still allocates the position inputs, and zeros in place of the
-            # embedding's output.
+            # A pipeline stage that does not run the embedding allocates zeros in place of the embedding's output. It
+            # also allocates the layers' positional inputs, such as the rotary cosines and sines.
             hidden_bytes = self.activations.hidden_bytes
             timeline.add(max(hidden_bytes, self.activations.span(BEFORE).end - hidden_bytes))
         for part in parts_of(self.layers, self._runs_embedding, self.is_last):

@@ -47,10 +47,11 @@ class PipelineMemory(EngineMemory):
     def forward_peak(self) -> float:
         """Return the peak bytes of forward passes, including the pipeline schedule's send and receive buffers.
 
-        No backward pass frees the stage's outputs, so all of them stay allocated until the schedule's run ends.
+        No backward pass frees the stage's outputs, so they all stay allocated until `schedule.eval()` returns.
         """
-        # Every stage but the first holds two extra hidden states: the unpadded copy of what it received, which lives
-        # until its forward pass ends, and the input of the layer that is running.
+        # Every stage but the first holds two extra tensors of hidden states. One is the stage's input, which is copied
+        # out of a padded receive buffer and lives until the stage's forward pass ends. The other is the input of the
+        # layer that is running.
         received = 0 if self.is_first else 2 * self.activations.hidden_bytes
         return self._buffer_bytes(for_previous_stage=1) + received + super().forward_peak()
 
@@ -68,8 +69,8 @@ class PipelineMemory(EngineMemory):
     def _buffer_bytes(self, for_previous_stage: int) -> int:
         """Return the bytes of the schedule's send and receive buffers on this stage.
 
-        Each micro-batch in one run of the schedule has `for_previous_stage` buffers for exchanges with the previous
-        stage, and one buffer for exchanges with the next stage.
+        One call of `schedule.step()` or `schedule.eval()` runs several micro-batches. Each of them has
+        `for_previous_stage` buffers for exchanges with the previous stage, and one for exchanges with the next stage.
         """
         buffers = (0 if self.is_first else for_previous_stage) + (0 if self.is_last else 1)
         return self._largest_round * self.activations.hidden_bytes * buffers

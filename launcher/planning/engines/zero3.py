@@ -1,8 +1,9 @@
 """Planning for DeepSpeed's ZeRO-3.
 
 A rank holds a flat partition of every parameter and of its gradient, and one bucket in which new gradients wait to be
-reduce-scattered. The weights that are gathered at each moment come from a replay of DeepSpeed's prefetching, in
-`zero3_prefetch.py`. The peak is the highest sum of those weights, the traced activations and a reduction in progress.
+reduce-scattered. `zero3_prefetch.py` simulates DeepSpeed's prefetching to find which weights are gathered at each
+moment. The peak is the highest sum of those weights, the traced activations and the buffers of a running
+reduce-scatter.
 """
 
 from collections.abc import Iterator
@@ -68,8 +69,8 @@ class Zero3Memory(EngineMemory):
         units = _units(self.counts)
         passes = [(part, False) for part in units] + [(part, True) for part in reversed(units)]
         gathers = _gathers(self.counts, self.item_bytes, prefetches=is_sharded and self.profile.on_gpus)
-        # The bytes that a reduce-scatter allocates per byte of gradients: its input, this rank's share of the output,
-        # and with gloo a temporary copy.
+        # Reduce-scattering N bytes of gradients allocates `reducing * N` bytes: N for the input, N / shard_size for
+        # this rank's output, and with gloo another N for a temporary copy.
         reducing = 1 + (1 / self.shard_size + self.transfer_copies)
 
         timeline = Timeline(gradient_bytes + bucket)
@@ -206,7 +207,7 @@ def pinned_buffers(profile: ModelProfile, offload: str, shard_size: int, optimiz
     for partitions in groups:
         for elements in _sub_groups(partitions):
             yield item_bytes * elements  # The host's copy of this sub-group's weights, which the optimizer updates.
-            # The sub-group's own copy of its gradients, apart from the accumulation buffer.
+            # A copy of this sub-group's gradients, in addition to the buffer in which all gradients accumulate.
             yield item_bytes * elements
     if offload == "all":
         for partitions in groups:

@@ -24,7 +24,8 @@ class Parameter(NamedTuple):
 class Gathered:
     """The bytes of gathered parameters and all-gather buffers that DeepSpeed holds at two moments for one module.
 
-    `arriving` is while the module's parameters are copied out of their buffers. `running` is while the module runs.
+    `arriving` is the bytes held while the module's parameters are copied out of the all-gather buffers. `running` is
+    the bytes held while the module runs.
     """
 
     arriving: int

@@ -43,9 +43,9 @@ def import_settings(words: Sequence[str], count_gpus: CountGpus) -> Conversion:
 
 
 def _from_config(config: dict[str, Any], trainer: str | None, count_gpus: CountGpus) -> Conversion | None:
-    """Convert a config whose keys identify the tool that it is for. Return None if they identify no tool.
+    """Work out from a config's keys which tool it is for, and convert it. Return None if the keys match no tool.
 
-    `trainer` is the objective, such as `dpo`, that the tool's command line names, if any.
+    `trainer` is the objective named in the imported command, such as `dpo` in `llamafactory-cli dpo`, or None.
     """
     if "merge_method" in config and config.keys() & {"models", "slices", "modules"}:
         raise jobs.refusal(jobs.MERGING, "they are mergekit's")
@@ -82,8 +82,8 @@ def _not_a_config(content: dict[str, Any], file: Path) -> BadInput:
 
 
 def _from_script(text: str, file: Path, count_gpus: CountGpus) -> Conversion:
-    # The text of a Python file is searched for a training command too, since its docstring may show one. But first
-    # raise BadInput if the file's name, such as grpo.py, shows a job that shardfit cannot do.
+    # A Python file is searched for a training command as if it were a shell script, since its docstring may show one.
+    # Before that search, raise BadInput if the file's name, such as grpo.py, shows a job that shardfit cannot do.
     if file.suffix == ".py":
         jobs.refuse_by_name(parse_command([str(file)]))
     command, others = training_command(text, str(file))

@@ -63,8 +63,9 @@ def carry_saved_modules(made: Conversion, name: str) -> None:
 def settle_unused(made: Conversion) -> None:
     """Handle the imported LoRA and quantization settings that need no recipe key.
 
-    Settings that the chosen method does not use, such as a LoRA rank under full fine-tuning, are reported as harmless.
-    Settings that match what shardfit always does, such as NF4 quantization, are not reported.
+    A setting that the chosen method does not use, such as a LoRA rank under full fine-tuning, is listed for the user as
+    dropped with no effect on the model. A setting that matches what shardfit always does, such as NF4 quantization, is
+    not listed.
     """
     if made.get("method.name") == "full":
         made.ignore_matching(_ADAPTER_ONLY, "no adapter is trained")

@@ -125,8 +125,9 @@ def _unusual(entry: dict[str, Any]) -> dict[str, Any]:
     """Return the options of an Axolotl data set that differ from shardfit's own behaviour."""
     options = {key: value for key, value in entry.items() if value not in _USUAL.get(key, ())}
     options.pop("ds_type", None)  # `ds_type` is not needed, because shardfit detects a file's format itself.
-    # Axolotl renames each turn's reasoning key from `field_thinking` to `template_thinking_key`. shardfit has no such
-    # option. If the two names are equal, that makes no difference, so do not report the options as dropped.
+    # The options `field_thinking` and `template_thinking_key` make Axolotl rename the key that holds a turn's
+    # reasoning. shardfit cannot rename it. If both options give the same name, nothing is renamed, so do not report
+    # them as dropped.
     if options.get("field_thinking") == options.get("template_thinking_key"):
         options.pop("field_thinking", None)
         options.pop("template_thinking_key", None)

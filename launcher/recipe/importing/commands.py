@@ -37,10 +37,10 @@ class Command:
 
     @property
     def surroundings(self) -> list[str]:
-        """Names other than the program's own that may reveal the kind of job.
+        """File and folder names that may reveal the kind of job, as `grpo` does in `python grpo/train.py`.
 
         They are the names of the config file, the config's folder, the program's folder or package, and the shell
-        script.
+        script that contains the command. The program's own name is not included.
         """
         config = PurePath(self.config or "")
         return [config.name, config.parent.name, *self._path[-2:-1], PurePath(self.script).name]

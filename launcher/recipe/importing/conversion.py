@@ -29,7 +29,10 @@ _SAME_OPTIMIZER = re.compile(
 
 
 def replicas(count_gpus: CountGpus, sharing: int) -> int:
-    """Return the original job's data-parallel size, given that `sharing` GPUs worked on each sequence."""
+    """Return the imported job's data-parallel size: its number of GPUs divided by `sharing`.
+
+    `sharing` is the number of GPUs that worked on each sequence, as under tensor or context parallelism.
+    """
     gpus = count_gpus()
     if gpus % max(sharing, 1):
         raise BadInput(f"the config shares each sequence among {sharing} GPUs, so it cannot have run on {gpus}.")
@@ -139,9 +142,9 @@ class Conversion:
         return written
 
     def carry_schedule(self, name: str, written: str, warmup: float | None) -> None:
-        """Set the recipe's learning-rate schedule and warm-up from the imported scheduler name, `written`.
+        """Set the recipe's learning-rate schedule and warm-up. `written` is the imported scheduler, such as `cosine`.
 
-        The `constant` scheduler of transformers ignores any warm-up, so the warm-up is then set to 0.
+        If `written` is `constant`, the warm-up is set to 0, because that scheduler of transformers ignores any warm-up.
         """
         kind = re.match("cosine|linear|constant", written)
         self.set("optimizer.schedule", kind and kind[0])
@@ -202,7 +205,10 @@ class Conversion:
         return lines
 
     def yaml(self, folder: Path | None) -> str:
-        """Return the recipe as YAML. If `folder` is given, relative paths that exist are rewritten relative to it."""
+        """Return the recipe as YAML.
+
+        If `folder` is given, each relative path to an existing file or folder is rewritten to start from `folder`.
+        """
         values = {key: _rebased(value, folder) if _is_path(key) else value for key, value in self._values.items()}
         settings = [
             Setting(key, escape(value), f"{self._origins[key]} of {self.tool}") for key, value in values.items()

@@ -184,8 +184,8 @@ def is_harmless(name: str) -> bool:
 def classify(settings: dict[str, Any]) -> list[Dropped]:
     """Classify the settings that an import did not use, by whether dropping each one changes the trained model.
 
-    Most settings whose value is false or zero are left out of the result. The exceptions are those for which such a
-    value differs from shardfit's behaviour, such as `double_quant: false`.
+    A setting whose value is false or zero is normally left out of the result. It is included if shardfit behaves
+    differently: `double_quant: false` is included, because shardfit's QLoRA always uses double quantization.
     """
     idle = tuple(prefix for prefix, switch in _SWITCHED_OPTIONS.items() if is_off(settings.get(switch)))
     judged = [_classify(name, value) for name, value in settings.items() if not name.startswith(idle)]
@@ -196,8 +196,8 @@ def _classify(name: str, value: Any) -> Dropped | None:
     is_for_evaluation = name.startswith(("eval_loader.", "test_datasets["))
     if reason := _reason(_CHANGES_WHEN_OFF, name):
         return Dropped(name, value, Effect.HARMLESS if is_for_evaluation else Effect.CHANGES, reason)
-    # An override of the model's config matters even if its value is false or zero, so handle it before settings that
-    # are switched off are skipped.
+    # A setting that overrides the model's config.json matters even if its value is false or zero. So handle it before
+    # the `is_off` test below, which skips such values.
     is_config = _has_part(_MODEL_CONFIG, name) and value != {}
     if is_config and not re.search("attn_impl|attn_uses|use_cache|router", name):
         return Dropped(name, value, Effect.CHANGES, "the model's config is used as published")

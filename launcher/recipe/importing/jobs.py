@@ -144,9 +144,10 @@ def refusal(job: Job, evidence: str, otherwise: str = "") -> BadInput:
 
 
 def has_word(name: str, words: str) -> bool:
-    """Split a name into words, and return whether the regular expression `words` matches one or more whole words.
+    """Return whether `name` contains a whole word or phrase that matches the regular expression `words`.
 
-    Names are split at punctuation and at CamelCase boundaries, so `grpo` matches both `run_grpo-7b` and `GRPOTrainer`.
+    `name` is split into words at punctuation and at CamelCase boundaries, so `grpo` matches both `run_grpo-7b` and
+    `GRPOTrainer`.
     """
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[\W_]+", " ", name).lower()
     return bool(words and re.search(rf"\b({words})\d*\b", spaced))
@@ -157,7 +158,7 @@ def says_training(name: str) -> bool:
 
 
 def objective_named(name: str) -> str | None:
-    """Return the importable objective, such as `dpo`, that a program's or trainer's name mentions."""
+    """Return the objective in a program's or trainer's name, such as `dpo` for `run_dpo`, if shardfit can import it."""
     return next((kind for kind in ("simpo", "orpo", "cpo", "dpo", "sft") if has_word(name, kind)), None)
 
 
@@ -171,17 +172,17 @@ def job_named(name: str) -> Job | None:
 
 
 def refuse_by_name(command: Command) -> None:
-    # A program that has an `rlhf_type` flag can run several kinds of job, so do not refuse it for its name. The flag's
-    # value is checked elsewhere.
+    # A program that has an `rlhf_type` flag can run several kinds of job, so its name does not show which one this
+    # command runs. The flag's value does, and that value is checked elsewhere.
     if (job := job_named(command.name)) and "rlhf_type" not in command.flags:
         otherwise = "If the name misleads, leave the program out and give only its flags, after --."
         raise refusal(job, f"the program is {command.program.rpartition('/')[2]}", otherwise)
 
 
 def refuse_by_surroundings(command: Command) -> None:
-    """Raise BadInput if the name of the command's folder, config file or shell script suggests an unsupported job.
+    """Raise BadInput if a file or folder name suggests an unsupported job, as `grpo` does in `python grpo/train.py`.
 
-    This is for programs with a generic name, such as train.py.
+    The names in `command.surroundings` are checked. They are needed when the program's own name is generic.
     """
     for name in command.surroundings:
         # A folder that is named just "scratch" is a cluster's scratch space, and does not mean training from scratch.
@@ -205,9 +206,9 @@ def refuse_by_flags(flags: dict[str, Any]) -> None:
 
 
 def refuse_media_data(names: Iterable[Any]) -> None:
-    """Raise BadInput if a data set's name suggests images, video or audio.
+    """Raise BadInput if an imported data set's name suggests images, video or audio.
 
-    This is for imported data sets of which only the name is known.
+    Callers use this check when they know a data set's name but not its columns.
     """
     for name in map(str, names):
         if has_word(PurePath(name).name, _MEDIA_DATA):

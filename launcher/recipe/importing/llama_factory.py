@@ -28,7 +28,7 @@ _USUAL_TAGS = {
     "function_tag": ("function_call",),
     "system_tag": ("system",),
 }
-# Under Megatron, the product of these settings is the number of GPUs that share one batch.
+# Under Megatron, the product of these settings is the number of GPUs in one data-parallel replica.
 _MODEL_PARALLEL = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
 _CUTTING_NOTE = (
     "LLaMA-Factory shortens a long prompt to keep the reply. Here an example is cut at its end, and dropped if no "
@@ -79,9 +79,10 @@ def _refuse_other_jobs(made: Conversion) -> None:
 
 
 def _refuse_signs_of_media(made: Conversion, names: list[str], index: Path) -> None:
-    """Raise BadInput if the settings suggest training on images, video or audio.
+    """Raise BadInput if the settings or the data sets' names suggest training on images, video or audio.
 
-    This is used when the data sets `names` are missing from dataset_info.json (`index`), so their columns are unknown.
+    `index` is the path of dataset_info.json. `names` lists the data sets that this file does not describe. Their
+    columns are unknown, so the columns cannot show whether the data is text.
     """
     otherwise = f"If the data is only text, describe it in {index}, or run this where that file is."
     for name in ("image_max_pixels", "video_max_pixels", "video_fps", "media_dir", "audio_sampling_rate"):

@@ -51,9 +51,10 @@ def _refuse_other_jobs(made: Conversion) -> None:
 
 
 def _data(made: Conversion, key: str, name: str) -> bool:
-    """Import the setting `name`, which names a data set or a YAML list of data sets, as the recipe key `key`.
+    """Import the setting `name`, such as `train_dataset`, as the recipe key `key`, such as `data.path`.
 
-    Returns whether any of the data sets is declared to hold preference pairs.
+    The setting's value is either one data set, or the path of a YAML file that lists data sets. Returns whether that
+    file marks any data set as preference pairs, with `converter: pair`.
     """
     if not (path := str(made.take(name, default=""))):
         return False

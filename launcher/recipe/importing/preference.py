@@ -18,8 +18,8 @@ def unsupported(setting: str, kind: Any) -> BadInput:
 def carry_dpo(made: Conversion, beta: float, losses: Any, weights: Any = None, sft_weight: float = 0) -> None:
     """Set the recipe's objective to DPO, with the imported loss settings.
 
-    `losses` is the name of one DPO loss, or a list of that name and `sft`, as TRL allows. `weights` gives the weight of
-    each loss in the list.
+    `losses` names one DPO loss, such as `sigmoid`. As in TRL, it may be a list that adds a supervised loss, such as
+    `[sigmoid, sft]`. `weights` gives the weight of each loss in the list.
     """
     names = [str(name) for name in _listed(losses)]
     try:

@@ -21,10 +21,10 @@ def has_unset_variable(value: object) -> bool:
 
 
 def training_command(script: str, name: str) -> tuple[Command, list[Command]]:
-    """Return a shell script's training command, and a list of the script's other commands that have settings.
+    """Return a shell script's training command, and a list of its other commands that have flags or a config file.
 
-    The training command is the command with the most settings. A command that only evaluates, merges or serves is
-    chosen only if there is no other.
+    The command with the most flags is taken to be the training command. A YAML config counts as several flags. A
+    command that only evaluates, merges or serves a model is chosen only if there is no other.
     """
     parsed = []
     commands = []
@@ -45,9 +45,9 @@ def training_command(script: str, name: str) -> tuple[Command, list[Command]]:
 
 
 def _runs_a_config(command: Command) -> bool:
-    """Return whether a command runs a job from its config file.
+    """Return whether a command passes a config file to a Python script, or to a program named after a kind of job.
 
-    `axolotl train a.yml` does, and `touch a.yml` does not.
+    This is true of `axolotl train a.yml`, and false of `touch a.yml`.
     """
     name = command.name
     is_named = jobs.says_training(name) or jobs.objective_named(name) or jobs.job_named(name)

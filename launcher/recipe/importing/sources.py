@@ -51,9 +51,9 @@ def load_dataset_sources(
 
 
 def entries_of(made: Conversion, name: str, path_key: str = "path") -> dict[str, dict[str, Any]]:
-    """Return the data sets that the imported setting `name` lists, keyed by labels such as `datasets[0]`.
+    """Return the entries of an imported list of data sets, such as `datasets`, keyed by labels such as `datasets[0]`.
 
-    The setting is marked as used.
+    `name` is the setting that holds the list. It is marked as used, so that it is not reported as dropped.
     """
     entries = made.take(name, default=[])
     if not isinstance(entries, list) or not all(isinstance(entry, dict) and entry.get(path_key) for entry in entries):

@@ -77,7 +77,8 @@ def from_flags(command: Command, settings: dict[str, Any], count_gpus: CountGpus
     _data(made, number)
     if tool == "TRL":
         trl_data.carry_data(made)
-        # In TRL, `max_length=None` turns truncation off, so leave `data.max_length` at its default.
+        # In TRL, `max_length=None` turns truncation off. The closest match is shardfit's default,
+        # `data.max_length=auto`, which truncates a conversation only at the model's context length.
         if flags.get("max_length", 0) is None:
             made.unset("data.max_length")
     _method(made, number, is_lora_script="lora" in command.name)
@@ -111,7 +112,8 @@ def _tool(command: Command, flags: dict[str, Any]) -> str:
     if "autotrain" in command.program:
         return "AutoTrain"
     named = jobs.objective_named(command.name)
-    # "sft" in a program's name does not prove that the program is TRL's, so look for a second sign of TRL.
+    # "sft" in a program's name does not prove that it is TRL's SFT script. Also require "trl" in the program's path, a
+    # config file, or TRL's --dataset_name flag.
     is_trls_sft = jobs.has_word(command.program, "trl") or command.config or "dataset_name" in flags
     if (named and (named != "sft" or is_trls_sft)) or flags.keys() & _TRLS_FLAGS:
         return "TRL"

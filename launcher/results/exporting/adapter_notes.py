@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from peft import LoraConfig
     from transformers import PreTrainedModel
 
-# The values that vLLM's --max-lora-rank accepts, from its default upwards.
+# The values that vLLM's --max-lora-rank accepts. Values below 16, which is the flag's default, are left out.
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
 # Model types for which vLLM cannot load an adapter.
 _NO_LORA_IN_VLLM = ("gpt2", "falcon", "bloom")

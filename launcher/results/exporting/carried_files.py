@@ -23,12 +23,12 @@ _LICENCE_KEYS = ("license", "license_name", "license_link")
 def carried_files(source: ModelSource, tokenizer: PreTrainedTokenizerBase | None) -> dict[str, Path]:
     """Return the files to copy into an exported model, as a map from each file's name to its local path.
 
-    The files come from the base model. But if the tokenizer is taken from an adapter or from an earlier trained model,
-    the files in that folder take priority.
+    The files come from the base model. But if the run loaded its tokenizer from an adapter or from an earlier trained
+    model, the files of that adapter or model take priority over the base model's.
     """
     preferred = source.tokenizer_from
-    # `preferred` is the model or adapter that supplies the tokenizer. If shardfit wrote it, it already has all the
-    # files that it needs from the base model, so nothing is copied from the base model.
+    # `preferred` is the model or adapter that supplies the tokenizer. If shardfit exported `preferred`, that export
+    # already copied the necessary files from the base model, so copy from `preferred` alone.
     if preferred and preferred.record():
         repositories = [preferred]
     elif preferred and preferred != source.repository:
@@ -47,10 +47,11 @@ def carried_files(source: ModelSource, tokenizer: PreTrainedTokenizerBase | None
 
 
 def _code_in_use(repository: Repository, names: list[str], listed: list[str]) -> list[str]:
-    """List the Python files of a model's custom code. `listed` names all the files in the repository.
+    """List the Python files of a model's custom code (`trust_remote_code`).
 
-    These are the Python files in `names`, the files that a config's `auto_map` refers to, and every file that any of
-    them imports from the repository.
+    `listed` names the repository's top-level files, and `names` is the subset already chosen for copying. The result
+    has the Python files in `names`, the files that a config's `auto_map` refers to, and every file that any of them
+    imports from the repository.
     """
     pending = [name for name in names if name.endswith(".py")]
     settings = [name for name in (CONFIG, *names) if name.endswith("config.json")]

@@ -26,8 +26,8 @@ def write_base_config(file: Path, spec: ModelSpec) -> None:
 
 def write_model_config(file: Path, spec: ModelSpec, record: ResultRecord, dtype: torch.dtype, class_name: str) -> None:
     """Write the config of a fully trained or merged model."""
-    # Preference tuning turns dropout off in `spec`, but only for training. The exported config gets the dropout that
-    # the recipe asked for.
+    # Preference tuning, such as DPO, trains with dropout turned off, so `spec.settings` has no dropout. Restore the
+    # recipe's `model.dropout` for the exported config.
     settings = spec.settings.model_copy(update={"dropout": record.settings.get("model.dropout")})
     config = configure(spec.source, settings, spec.grown_vocabulary)
     for part in (config, config.get_text_config()):
@@ -70,7 +70,8 @@ def _edit(written: dict[str, Any], before: Any, after: PreTrainedConfig) -> None
                 _edit(changes, old, value)
                 written |= {name: changes[name] for name in changes if name in written and key == "text_config"}
             elif value is after.get_text_config():
-                # Older config.json files have no nested text config. They keep its keys at the top level.
+                # Older config.json files have no nested `text_config`. They keep the text model's keys at the top
+                # level.
                 _edit(written, old, value)
         elif value != old and key == "rope_parameters":
             _edit_rotary(written, value)

@@ -52,7 +52,10 @@ def new_record(spec: ModelSpec, recipe: Recipe, has_conversations: bool) -> Resu
 
 
 def reference_identity(recipe: Recipe) -> str | None:
-    """Identify the reference model (`objective.reference`): by its digest if it is local, or else by its Hub name."""
+    """Return an identifier for the reference model of preference tuning (`objective.reference`).
+
+    A local model is identified by a hash of its files, and a model on the Hub by its name.
+    """
     name = recipe.objective.reference
     return content_digest(Path(name)) if name and name.startswith("/") and Path(name).exists() else name
 
@@ -90,8 +93,8 @@ def describe(folder: Path, spec: ModelSpec, data: DataSection, record: ResultRec
 def _base_template(serving: Serving, stored: Template | None) -> Template | None:
     """Return the base model's chat template.
 
-    `stored` is the template of the tokenizer that the run loaded. Usually that is the base model's tokenizer. If the
-    run loaded an adapter's tokenizer instead, `stored` is ignored and the base model's tokenizer is consulted.
+    `stored` is the template of the tokenizer that the run loaded, which is usually the base model's tokenizer. If the
+    run loaded an adapter's tokenizer instead, ignore `stored` and read the template from the base model's tokenizer.
     """
     source = serving.spec.source
     if not source.has_other_tokenizer:

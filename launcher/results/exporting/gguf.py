@@ -15,9 +15,9 @@ log = logging.getLogger(__name__)
 
 _CONVERTER = "convert_hf_to_gguf.py"
 _QUANTIZER = "llama-quantize"
-# The GGUF types that the converter writes directly.
+# The GGUF types that llama.cpp's convert_hf_to_gguf.py writes directly, with no separate quantization step.
 _CONVERTED = ("f32", "f16", "bf16", "q8_0")
-# The GGUF types that the quantizer can make without an importance matrix.
+# The GGUF types that llama-quantize can make without an importance matrix (statistics from calibration data).
 _QUANTIZED = (
     *("q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k", "q4_k_s", "q4_k_m"),
     *("q5_k", "q5_k_s", "q5_k_m", "q6_k", "iq3_s", "iq3_m", "iq4_nl", "iq4_xs"),

@@ -37,7 +37,7 @@ _OF_A_MODEL = (WEIGHTS_OR_CONFIG, TOKENIZER_FILE, PROCESSOR_FILE, re.compile(rf"
 
 @dataclass(frozen=True)
 class PushTarget:
-    """The Hub repository that an export is pushed to, with the flags --public and --replace."""
+    """The Hub repository that an export is pushed to, and whether the user passed --public and --replace."""
 
     name: str
     is_public: bool

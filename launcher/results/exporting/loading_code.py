@@ -79,7 +79,7 @@ def loading_code(spec: ModelSpec, dtype: torch.dtype) -> str:
 
 
 def _run_and_step_of_base(spec: ModelSpec) -> dict[str, str | int] | None:
-    """If the base model is another run's model/ folder, return that run's id and the step at which it was saved."""
+    """If the base model is the model/ folder of an earlier run, return that run's id and the step the model is from."""
     base = spec.source.repository
     folder = Path(base.name)
     if not base.is_local or folder.name != "model" or not (folder.parent / "run.json").is_file():

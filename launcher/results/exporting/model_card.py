@@ -21,7 +21,10 @@ _CANNOT_LOAD_NOTE = "transformers cannot load its base as it was trained, so use
 
 
 def write_model_card(folder: Path, spec: ModelSpec, record: ResultRecord, recipe: Path | None) -> None:
-    """Write the model card into `folder`. For a merged model, pass a `spec` without the adapter."""
+    """Write the model card into `folder`.
+
+    The card describes an adapter if `spec.adapter` is set. So if the adapter has been merged, pass `spec.merged()`.
+    """
     base = record.base
     front: dict[str, object] = {"library_name": "peft" if spec.adapter else "transformers"}
     front["pipeline_tag"] = "image-text-to-text" if is_image_text(spec.config()) else "text-generation"

@@ -140,9 +140,9 @@ class ModelFolderWriter:
             stored = published.as_stored(tensors) if has_towers else to_checkpoint_keys(self._model, tensors)
             yield from stored.items()
             del stored  # Free this layer's tensors before the next layer is read.
-        # The base model's files may hold tensors that transformers does not load. Copy those too. The exception is any
-        # such tensor inside a text-only model's decoder layers. It is an obsolete buffer, such as an attention mask,
-        # which transformers now computes at run time.
+        # Also copy the tensors in the base model's files that transformers does not load. In a text-only model, skip
+        # those inside the decoder layers: they are obsolete buffers, such as attention masks, which transformers now
+        # computes at run time.
         prefix, layers = decoder_layers(self._model)
         prefixes = (prefix, prefix.partition(".")[2])
         loaded = [] if has_towers else [f"{stem}.{index}" for stem in prefixes for index in range(len(layers))]

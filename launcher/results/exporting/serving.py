@@ -1,4 +1,4 @@
-"""What a server needs besides the weights: the tokenizer and chat template as trained, and the stop tokens."""
+"""What an inference server needs besides the weights: the run's tokenizer, chat template and stop tokens."""
 
 import logging
 from dataclasses import dataclass
@@ -33,7 +33,8 @@ class Serving:
     tokenizer: Any
     # The stop tokens in the model's generation config.
     declared_stops: list[int]
-    # The tokens that ended a text or a reply in training, but are not among `declared_stops`.
+    # The ids of the tokens that ended a plain-text document or an assistant's reply in training, but that the model's
+    # generation config does not list as stop tokens.
     added_stops: list[int]
 
     @classmethod
@@ -47,8 +48,8 @@ class Serving:
             tokenizer.chat_template = tokenizer.chat_template or DEFAULT_TEMPLATE
             for has_tools in (False, True):
                 trained += find_stops(ChatTemplate(tokenizer, data), declared, has_tools).of_template
-        # The template may already have a default system prompt and default arguments, from an earlier run on
-        # conversations. Keep those defaults even if this run trains on plain text.
+        # An earlier run on conversations may have built a default system prompt and default arguments into the chat
+        # template. The exported template must keep those defaults even if this run trains on plain text.
         has_defaults = spec.source.has_other_tokenizer or system_prompt_in(tokenizer.chat_template)
         if tokenizer.chat_template and (has_conversations or has_defaults):
             tokenizer.chat_template = with_defaults(tokenizer, tokenizer.chat_template, data)
@@ -61,9 +62,9 @@ class Serving:
 
     @cached_property
     def replaced_tokenizer(self) -> PreTrainedTokenizerBase | None:
-        """The base model's own tokenizer, if it was replaced by the tokenizer of an adapter or of a trained model.
+        """The base model's own tokenizer, if the run used an adapter's or an earlier trained model's tokenizer instead.
 
-        None if the tokenizer was not replaced, or if the base model has no tokenizer.
+        None if the run used the base model's tokenizer, or if the base model has no tokenizer.
         """
         base = self.spec.source.as_published()
         return base.tokenizer(None) if self.spec.source.has_other_tokenizer and base.has_tokenizer() else None

@@ -46,8 +46,9 @@ def write_tokens(folder: Path, trained: PreTrainedTokenizerBase, stored: PreTrai
     added = _added_tokens(trained)
     stored_added = _added_tokens(stored)
     is_changed = bool(roles) or added != stored_added
-    # If no token changed there is nothing to write, except for a SentencePiece tokenizer (tokenizer.model). Its config
-    # must always have `added_tokens_decoder`, from which llama.cpp's converter reads the special tokens.
+    # If no token changed there is nothing to write, unless this is a SentencePiece tokenizer (tokenizer.model). In that
+    # case tokenizer_config.json must have `added_tokens_decoder`, because llama.cpp's GGUF converter reads the special
+    # tokens from that key.
     if not is_changed and not (folder / "tokenizer.model").exists():
         return
     with _editing(folder / TOKENIZER_CONFIG) as settings:

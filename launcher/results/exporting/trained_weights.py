@@ -18,9 +18,10 @@ from launcher.runs.checkpoints.store import Checkpoint
 
 
 class TrainedWeights:
-    """Reads a trained model's weights from a checkpoint or, without one, from the weight files that `spec` names.
+    """Reads a trained model's weights, one tensor at a time.
 
-    `dtype` is the dtype that training computed in.
+    The weights come from `checkpoint`. If that is None, they come from the files of the model or adapter that `spec`
+    describes. `dtype` is the dtype that training computed in.
     """
 
     def __init__(self, spec: ModelSpec, checkpoint: Checkpoint | None, dtype: torch.dtype) -> None:
@@ -34,7 +35,10 @@ class TrainedWeights:
         self._wrapped = {stock_name(name): name for name, _ in self._model.named_parameters()}
 
     def is_changed(self, name: str) -> bool:
-        """Return whether training or merging the adapter changes the tensor `name`, named without PEFT's wrappers."""
+        """Return whether a tensor is changed by training, or by merging the adapter into it.
+
+        `name` is the tensor's name in the plain transformers model, without PEFT's `.base_layer`.
+        """
         if name not in self._wrapped:
             return False
         owner = self._model.get_submodule(name.rpartition(".")[0])
@@ -46,9 +50,10 @@ class TrainedWeights:
         return self._values.buffer(name, self._buffers[name]) if name in self._buffers else self._values.parameter(name)
 
     def merged(self, name: str) -> Tensor:
-        """Read a tensor with the adapter merged in: W + scaling * B @ A. `name` is its name without PEFT's wrappers.
+        """Read a tensor with the adapter merged in: W + scaling * B @ A.
 
-        Under QLoRA, W is the dequantized 4-bit weight that the adapter was trained with, and not the original weight.
+        `name` is the tensor's name in the plain transformers model, without PEFT's `.base_layer`. Under QLoRA, W is the
+        dequantized 4-bit weight that the adapter was trained with, and not the original weight.
         """
         wrapped_name = self._wrapped.get(name, name)
         weight = self.trained(wrapped_name)

@@ -38,10 +38,10 @@ def write_model(
     release_freed_memory(True)
     dtype = next((DTYPES[name] for name in DTYPES if name == precision), trained.dtype)
     weights = TrainedWeights(spec, checkpoint, trained.dtype)
-    # Rounding to the nearest 16-bit value could erase small updates. So the weights that training changed are rounded
-    # stochastically in two cases. The first is when an adapter is merged into them. The second is when the base model
-    # is stored in 16 bits and the export's dtype differs from the training dtype, as with fp32 training and a bf16
-    # export.
+    # Rounding a weight to the nearest 16-bit value could restore the base model's value, and so erase a small update.
+    # Weights that training changed are therefore rounded stochastically if an adapter is being merged. They are also
+    # rounded stochastically if the base model is stored in 16 bits and the export's dtype differs from the training
+    # dtype, as with fp32 training and a bf16 export.
     is_coarser = dtype != trained.dtype and spec.stored_item_bytes == 2
     written = spec.merged() if merges else spec
     writer = ModelFolderWriter(written, dtype, lambda name: (merges or is_coarser) and weights.is_changed(name))

@@ -50,7 +50,8 @@ def answer(
     spec, recipe = trained.spec, trained.recipe
     tokenizer = spec.tokenizer(recipe.data.chat_template)
     is_chat = trained.record.has_conversations or tokenizer.chat_template or options.system
-    # The context limit in tokens is the length in the model's config, or the run's sequence length if that is longer.
+    # A prompt must be shorter than `limit` tokens. That is the context length in the model's config, or the run's
+    # `data.max_length` if the run trained on longer sequences.
     limit = spec.trained_length and max(spec.trained_length, recipe.data.length_limit(spec.trained_length))
     encoder = PromptEncoder(tokenizer, recipe.data, options.is_raw or not is_chat, options.system, limit)
     encoded = list(map(encoder.encode, prompts)) if isinstance(prompts, list) else []

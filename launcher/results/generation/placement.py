@@ -88,7 +88,7 @@ def _visiting(device: torch.device, home: torch.device, forward: Forward, /, *ar
 def _moved(value: Any, device: torch.device) -> Any:
     if type(value) is tuple:
         return tuple(_moved(part, device) for part in value)
-    # Move a `UserDict` too, if it has a `to` method. Some models use one to pass keys and values to later layers.
+    # Some models pass attention keys and values to later layers in a `UserDict`. Move that too if it has a `to` method.
     return value.to(device) if isinstance(value, Tensor | UserDict) and hasattr(value, "to") else value
 
 

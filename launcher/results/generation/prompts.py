@@ -91,7 +91,7 @@ def _prompts_in(file: Path, data: DataSection, sheet: str) -> Iterator[Prompt]:
 
 
 def _has_no_header(rows: list[list[str]], file: Path, score: Score) -> bool:
-    """Return whether a table has a single column whose first cell is a prompt, and not the column's name."""
+    """Return whether a table is a single column of prompts with no header row, so that its first cell is a prompt."""
     if not rows or any(cell.strip() for cells in rows for cell in cells[1:]) or score(rows[0][:1]):
         return False
     first, *others = (cells[0].strip() for cells in rows)
@@ -124,8 +124,8 @@ def _from_records(records: Iterable[Record], source: Source) -> Iterator[Prompt]
 def _as_in_training(record: Record, source: Source) -> Prompt | None:
     """Parse a row of a prompts file with the parser for training data. Return None if the row is not a conversation.
 
-    Using that parser keeps the row's context, system prompt, earlier messages and tools. The parser requires a reply,
-    so a row without one is parsed again with a placeholder reply.
+    With that parser, the prompt includes the row's `context` column, system prompt, earlier messages and tools, as it
+    would in training. The parser requires a reply, so a row that has no reply is parsed again with a placeholder reply.
     """
     for columns in (source.columns, {}):
         reply = columns.get("completion") or columns.get("output") or "output"
@@ -227,9 +227,10 @@ class PromptEncoder:
         return Literals(self.tokenizer, find_stops(self._template, (), has_tools=False))
 
     def _tokenize(self, text: str, tokenizer: "PreTrainedTokenizerBase", add_special_tokens: bool) -> list[int]:
-        """Return a prompt's token ids. Raises `BadInput` if the prompt fills the model's whole context length.
+        """Return a prompt's token ids. Raise `BadInput` if their number reaches the model's context length.
 
-        Longer and longer prefixes are tokenized, so that a huge prompt is rejected without tokenizing all of it.
+        A prefix of the text is tokenized first, and is lengthened until it reaches that limit or is the whole text. A
+        huge prompt is thus rejected without tokenizing all of it.
         """
         limit = self._limit
         characters = _MOST_CHARACTERS_PER_TOKEN * limit if limit else len(text)

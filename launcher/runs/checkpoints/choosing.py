@@ -70,8 +70,8 @@ def _choose(run: Path, wanted: CheckpointChoice, hold: Callable[[Path], Checkpoi
             return newest
     if step is not None and step not in store.by_step():
         if wanted.step is None and max(store.by_step(), default=0) > newest.manifest.step:
-            # The manifest in `newest` named a best step whose checkpoint is now gone, because the live run has since
-            # saved a better one. Raising `_Deleted` makes the caller choose a checkpoint again.
+            # `step` had the lowest evaluation loss when `newest` was saved. The run is still training, and has since
+            # saved a better checkpoint and deleted that of `step`. Raising `_Deleted` makes the caller choose again.
             raise _Deleted
         kept = number_ranges(sorted(store.by_step())) or "none"
         raise BadInput(f"{run} has no checkpoint of step {step}; it has {kept}. Choose with --step.")
@@ -106,8 +106,8 @@ def _newest(store: CheckpointStore, hold: Callable[[Path], Checkpoint]) -> Check
 
 def _result_step(store: CheckpointStore, newest: Checkpoint) -> int | None:
     """Return the step whose weights are, or will be, in the run's final `model/` folder. None means the newest step."""
-    # Prefer the step in run.json to the best step in the checkpoint's manifest. The manifest is out of date if the user
-    # reran the finished run with a different `output.keep_best`.
+    # A finished run records the step of its final model in run.json. Prefer that step to the best step recorded in the
+    # checkpoint, which is out of date if the user reran the finished run with a different `output.keep_best`.
     with suppress(BadInput):
         step = (read_record(store.run) or {}).get("result_step")
         if step in store.by_step():

@@ -7,8 +7,9 @@ Each trainable parameter has these keys, all stored flattened and in fp32:
     updates/<name>                  the number of optimizer steps taken, if it has moments
     compensation/<name>             the Kahan compensation, for weights that are trained in bf16
 
-8-bit optimizers also store their block scales under `scales1/` and `scales2/`. The blocks depend on the sharding, so
-the scales are reused only by an identical shard; any other shard quantizes the moments again.
+8-bit optimizers also store their block scales under `scales1/` and `scales2/`. The blocks depend on the sharding. So
+on resuming, a shard loads the saved scales only if it has the same position and length as the shard that saved them.
+Any other shard computes new scales from the fp32 moments.
 """
 
 import math
@@ -48,9 +49,9 @@ def trainable_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
 def check_shapes(checkpoint: Checkpoint, spec: ModelSpec, model: nn.Module) -> None:
     """Raise `BadInput` unless a checkpoint has exactly the model's trainable parameters, in the same shapes.
 
-    The checkpoint of an image-text model may name its parameters as the text-only version of the model does. Such names
-    are translated before the comparison. Vision and audio towers are not compared, since training on text does not
-    change them.
+    In the checkpoint of an image-text model, parameter names may lack `language_model.`, as they do in the text-only
+    version of the model. That part is added back before the comparison. Vision and audio towers are not compared, since
+    training on text does not change them.
     """
     wanted = trainable_shapes(model)
     published = published_names(wanted)
@@ -133,9 +134,10 @@ def restore(
 
 
 def _read_band(shard: OptimizerShard, saved: SavedTensors, kind: str, band: range) -> Tensor:
-    """Read a range of a flat shard's elements from a checkpoint. The range, `band`, may span several parameters.
+    """Read from a checkpoint the elements of an optimizer shard whose indices are in the range `band`.
 
-    `kind` says which saved tensors to read, such as "weights" or "moment1".
+    The shard is a flat tensor that concatenates slices of parameters, so the range may span several parameters. `kind`
+    says which saved tensors to read, such as "weights" or "moment1".
     """
     values = torch.zeros(len(band))  # An element of the shard that belongs to no parameter is padding, and stays zero.
     for segment in shard.segments:

@@ -1,4 +1,6 @@
-"""Writing and reading a checkpoint's tensors. Each rank writes one safetensors file, and any sharding can read them.
+"""Writing and reading a checkpoint's tensors.
+
+Each rank writes one safetensors file. The files can be loaded with any other sharding or number of ranks.
 
 Every tensor is flattened and stored in fp32 as *pieces*, which are contiguous ranges of its elements. A piece is named
 `<key>@<first element>`, so the safetensors headers say where every element is, and no separate index is needed.

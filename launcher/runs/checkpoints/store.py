@@ -151,8 +151,8 @@ class CheckpointStore:
     def adopt(self, draft: Path, manifest: Manifest, keep: int) -> None:
         """Turn the temporary folder `draft`, in which every rank has written its tensor file, into a checkpoint.
 
-        Add the recipe, start/ and the manifest to the folder, and rename it into checkpoints/. Then delete all
-        checkpoints except the `keep` newest ones and the best one.
+        Add recipe.yaml, checkpoint.json and start/ (the tokenizer and other files that the run began with) to `draft`,
+        and move `draft` into checkpoints/. Then delete all checkpoints except the `keep` newest ones and the best one.
         """
         try:
             Checkpoint(draft, manifest).check_sizes()
@@ -173,9 +173,10 @@ class CheckpointStore:
                 self.delete(old)
 
     def clear_up(self) -> None:
-        """Delete what interrupted saves left behind, and old hard-linked copies of checkpoints.
+        """Delete the temporary folders of interrupted saves, and hard-linked copies of checkpoints over a day old.
 
-        Commands such as `export` make a hard-linked copy while they read a checkpoint, and leave it if they are killed.
+        A command such as `export` reads a checkpoint through a hard-linked copy. If the command is killed, the copy
+        stays on disk.
         """
         held = [
             path for path in self.run.glob(f"{HELD}*") if time.time() - path.stat().st_mtime > _LONGEST_READ_SECONDS

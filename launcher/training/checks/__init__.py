@@ -1,1 +1,1 @@
-"""Checks of the devices and kernels before a run, and the audit that compares each rank's work with the plan."""
+"""Checks of the devices and kernels before a run, and checks that each rank does its share of the training."""

@@ -68,7 +68,7 @@ class AttentionTrial:
 
 
 def _head_shard(site: AttentionSite, ranks: int) -> AttentionSite:
-    """Return an attention layer's shape as a single rank sees it under Ulysses."""
+    """Return the attention layer `site` with the query and KV head counts that each rank has under Ulysses."""
     num_kv_heads = kv_heads_per_rank(site.heads, site.num_kv_heads, ranks)
     return replace(site, heads=site.heads // ranks, num_kv_heads=num_kv_heads)
 

@@ -1,4 +1,4 @@
-"""The audit, which proves that every device is in use by comparing each rank's weights and work with the plan.
+"""The audit, a periodic check during training that every device holds and computes its assigned share.
 
 Each rank reports the bytes of its weights, and which tokens of which documents it processed. The run fails if a rank
 holds too much of a sharded model, or if any token of the step was processed twice or not at all."""
@@ -75,7 +75,10 @@ def bytes_held(tensors: Iterable[torch.Tensor], device_type: str) -> int:
 
 
 class Auditor:
-    """Checks each rank's weights and tokens against the plan. A forward hook records the micro-batches that ran."""
+    """Checks that no rank holds much more than its share of the weights, and that each token is processed once.
+
+    A forward hook records the micro-batches that ran.
+    """
 
     def __init__(self, engine: Engine, device: Device, memory: MemoryMeter, folder: RunFolder) -> None:
         self._engine = engine
@@ -127,7 +130,7 @@ class Auditor:
         self._write(None)
 
     def _collect(self) -> None:
-        """Measure this rank, and gather every rank's report."""
+        """Measure this rank's memory, tokens and compute time, and gather all ranks' measurements in `_reports`."""
         rank = dist.get_rank()
         planned = self._plan.devices[rank]
         audit = RankAudit(
@@ -198,10 +201,10 @@ class Auditor:
         return int(4 * threshold * sum(1 for _ in self._engine.model.parameters()))
 
     def _wrong_work(self, positions: dict[int, range], batch: Batch, sequences: SequenceSet) -> str | None:
-        """Check that the ranks did exactly the step's work. Returns a message about the first problem, or None.
+        """Check which tokens the ranks processed in the step. Return a message about the first problem, or None.
 
-        Each rank must have done some work, if the batch is large enough. Each pipeline stage must have processed every
-        token of the step exactly once.
+        Each rank must have processed some tokens, if the batch is large enough. Each pipeline stage must have
+        processed every token of the step exactly once.
         """
         layout = self._plan.layout
         copies = Counter(document for sequence in batch for document in sequence)
@@ -255,8 +258,8 @@ class Auditor:
 def _by_copy(token_ranges: list[_Work], copies: int, start: int) -> list[list[_Work]]:
     """Split the token ranges that the ranks processed for one document into one list for each copy of the document.
 
-    A step can contain several copies of a document, because a weighted data source may repeat documents. `token_ranges`
-    must be sorted.
+    A step can contain several copies of a document, because a dataset may be oversampled to reach its weight in the
+    data mixture. `token_ranges` must be sorted.
     """
     by_copy: list[list[_Work]] = [[] for _ in range(copies)]
     for token_range in token_ranges:

@@ -1,4 +1,4 @@
-"""Counts the tokens that a rank routes to each expert, and the tokens that the rank's experts compute."""
+"""Counts the tokens that a rank routes to each MoE expert, and the tokens that the experts on that rank process."""
 
 from functools import partial
 from typing import Any

@@ -69,8 +69,8 @@ def choose_fused_kernels(
 
 
 def _problem_on_any_rank(device: Device, operation: str, name: str, used: KernelsInUse) -> str | None:
-    # Skip the plain PyTorch implementations, which are either the model's own code or are tested by `check_kernels`.
-    # The plain grouped matmul is neither, so it is tested here.
+    # Most plain PyTorch fallbacks need no test here: they are the model's own code, or `check_kernels` tests them. The
+    # exception is the fallback for the grouped matmul, which is shardfit's code and is checked only here.
     if name == PLAIN and operation != kernels.GROUPED_MATMUL:
         return None
     measure = partial(fused_error, operation, name, used, device.torch_device())

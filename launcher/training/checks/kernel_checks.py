@@ -42,8 +42,8 @@ from launcher.parallel.sequence_shards import EARLY, LATE, TokenRange, shard_len
 from launcher.recipe.schema import OptimizerSection
 from launcher.utils.libraries import load_bitsandbytes
 
-# The attention check splits its first test document into two halves. These constants give the number of tokens in each
-# half. The length for GPUs spans several kernel tiles, and is long enough for the cuDNN kernel to be used.
+# The attention check's input has one long document, which is split into two halves. These constants give the number of
+# tokens in each half. On a GPU, a half is long enough to span several kernel tiles and for the cuDNN kernel to be used.
 _RANGE_LENGTH_ON_CPU = 23
 _RANGE_LENGTH_ON_GPU = 1024
 _SHORT_DOCUMENTS = (1, 27)
@@ -53,7 +53,8 @@ _SHORT_DOCUMENTS = (1, 27)
 class KernelsInUse:
     """The job's settings that decide which kernels are checked at start-up, and with what inputs.
 
-    This does not cover operations that have several candidate kernels, such as attention. `Plan.kernels` lists those.
+    Some operations, such as attention, have several candidate kernels. Those candidates are listed in `Plan.kernels`,
+    not in this class.
     """
 
     precision: Precision
@@ -64,7 +65,8 @@ class KernelsInUse:
     quantizes: bool = False
     # The checkpoint's quantized format, such as FP8, if the weights stay in that format during training.
     storage: Storage | None = None
-    # Builds the format of a quantized weight from its shape and dtype. None if no weight is quantized.
+    # Takes a weight's shape and dtype, and returns the object that describes how that weight is quantized, such as a
+    # `FourBit`. None if no weight is quantized.
     make_format: Callable[..., WeightFormat] | None = None
 
 
@@ -94,8 +96,9 @@ def check_kernels(device: Device, used: KernelsInUse) -> str | None:
 def attention_error(kernel: str, site: AttentionSite, dtype: torch.dtype, device: torch.device) -> float:
     """Return an attention kernel's worst relative error, with and without a sliding window.
 
-    The first test document is split into two halves, as ring attention would split it. So the test covers both causal
-    attention within a half, and attention from the second half to the first.
+    The test input is a packed sequence of three documents. The first document is split into two halves, as ring
+    attention would split it. So the test covers both causal attention within a half, and attention from the second half
+    to the first.
     """
     half = _RANGE_LENGTH_ON_CPU if device.type == "cpu" else _RANGE_LENGTH_ON_GPU
     shard = [
@@ -193,8 +196,9 @@ def _quantized_error(used: KernelsInUse, dtype: torch.dtype, device: torch.devic
     errors = []
     for shape in (torch.Size([30, 128]), torch.Size([80, 48])):
         levels = load_bitsandbytes().functional.get_4bit_type("nf4", device="cpu")[torch.randint(16, (60, 64))]
-        # Put a 1 in every quantization block, as the block's largest value. The next line multiplies each block by a
-        # power of two. Quantizing then finds exactly that power as the block's scale, and causes no rounding error.
+        # Each row of `levels` is one quantization block, and NF4 uses a block's largest absolute value as its scale.
+        # Put a 1 in every block, and then multiply the block by a power of two. That power becomes the block's scale,
+        # so quantizing recovers `levels` with no rounding error.
         levels[:, 0] = 1
         weight = (levels * 2.0 ** torch.randint(-3, 1, (60, 1))).view(shape)
         four_bit = FourBit(shape, dtype, nested=False)

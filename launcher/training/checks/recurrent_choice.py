@@ -1,4 +1,7 @@
-"""The start-up check of a hybrid model's scan and convolution kernels, against plain PyTorch on packed documents."""
+"""The start-up check of the scan and convolution kernels in recurrent layers, such as a hybrid model's Mamba layers.
+
+Each kernel is compared with plain PyTorch on a packed sequence of several documents.
+"""
 
 import logging
 from collections.abc import Callable
@@ -28,10 +31,10 @@ _LENGTHS = (300, 1, 83)
 def choose_recurrent_kernel(
     device: Device, choice: KernelChoice, traits: Traits, precision: Precision, beat: Callable[[], None]
 ) -> str:
-    """Return the name of the planned scan or convolution kernel if that kernel works on every rank.
+    """Test the kernel in `choice`, such as a Mamba scan or convolution, and return the name of the kernel to use.
 
-    If the kernel fails, fall back to plain PyTorch, or raise a `Refusal` if that fallback is not a candidate. Every
-    rank must call this, and all ranks get the same outcome.
+    If the kernel fails on any rank, fall back to plain PyTorch. If `choice.candidates` does not include that fallback,
+    raise a `Refusal` instead. Every rank must call this, and all ranks get the same outcome.
     """
     if choice.name == PLAIN:
         return PLAIN

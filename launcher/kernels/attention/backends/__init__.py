@@ -25,7 +25,7 @@ class KernelFacts:
     softcap: bool = False
     dropout: bool = False
     # Whether the kernel is only a fallback. A fallback is far slower than the other kernels, and is used only if every
-    # kernel ranked above it fails.
+    # faster kernel is unavailable or fails its trial run before training.
     is_reserve: bool = False
     # The major compute capabilities that can run the kernel, and a phrase that names those GPUs in error messages. None
     # means that any Ampere or later GPU can run the kernel.
@@ -91,8 +91,8 @@ def _supports_head_dim(name: str, capability: Capability, needs: KernelNeeds) ->
     head_dim = needs.head_dim
     if name in ("cudnn", "flash4"):
         return head_dim <= (256 if capability == (9, 0) else 128)
-    # With a head_dim above 192, the backward pass needs more shared memory than most GPUs have. The A100 and H100 have
-    # enough. Other GPUs have enough only in one special case: a head_dim of exactly 256 without dropout.
+    # With a head_dim above 192, FlashAttention's backward pass needs more shared memory than most GPUs have. The A100
+    # and H100 have enough. Other GPUs have enough only in one special case: a head_dim of exactly 256 without dropout.
     has_room = capability in ((8, 0), (9, 0)) or (head_dim == 256 and not needs.dropout)
     return head_dim <= (256 if has_room else 192)
 
@@ -100,7 +100,7 @@ def _supports_head_dim(name: str, capability: Capability, needs: KernelNeeds) ->
 def candidate_kernels(asked: str, needs: KernelNeeds, packaged: Collection[str]) -> list[str]:
     """List the kernels that `model.attention=<asked>` allows, fastest first.
 
-    `packaged` names the kernels from optional packages that can be imported.
+    Some kernels, such as "flash3", need an optional package. `packaged` names those whose package can be imported.
     """
     capability = needs.capability
     if asked == "auto":

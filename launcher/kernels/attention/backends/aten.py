@@ -24,13 +24,12 @@ from launcher.kernels.attention.backends.base import (
 )
 
 aten = torch.ops.aten
-# cuDNN computes a whole attention block only if the block's query and key lengths are multiples of this.
+# cuDNN computes all of a sequence's attention only if the numbers of queries and of keys are both multiples of this.
 _ROUND = 512
-# If a long attention block's query and key lengths are not both multiples of `_ROUND`, they are rounded down to
-# multiples of this. cuDNN computes that part of the block, and PyTorch's flash kernel computes the rest.
+# If a long sequence's numbers of queries and of keys are not both multiples of `_ROUND`, they are rounded down to
+# multiples of this. cuDNN computes that many leading queries and keys, and PyTorch's flash kernel computes the rest.
 _CUT = 4096
-# One kernel call: the kernel, the lengths of the attention blocks to compute, the slice of the queries, and the slice
-# of the keys.
+# One kernel call: the kernel, the lengths of the sequences that it computes, the slice of q, and the slice of k and v.
 _Call = tuple[Kernel, Sequences, slice, slice]
 
 
@@ -85,13 +84,13 @@ class CudaFlashKernel(Kernel):
 
 
 def cudnn_part(queries: int, keys: int) -> tuple[int, int] | None:
-    """Return how many leading queries and keys of an attention block cuDNN should compute, or None to skip cuDNN.
+    """Return how many of a sequence's leading queries and keys cuDNN should compute, or None to skip cuDNN.
 
     cuDNN takes about a second to build its execution plans for each new shape, and its backward pass has given NaN on
-    irregular lengths. So cuDNN is given only round lengths, which repeat often:
+    irregular lengths. So cuDNN is given only multiples of `_ROUND` (512), which keeps the number of shapes small:
 
-    - If the query and key lengths are multiples of `_ROUND` and at least 2 × `_ROUND`, cuDNN computes the whole block.
-    - Otherwise, if both lengths are at least 4 × `_CUT`, each is rounded down to a multiple of `_CUT`. For example,
+    - If `queries` and `keys` are both multiples of `_ROUND` and at least 2 × `_ROUND`, cuDNN computes all of them.
+    - Otherwise, if both are at least 4 × `_CUT`, each is rounded down to a multiple of `_CUT` (4,096). For example,
       cuDNN computes the first 16,384 of 20,000 tokens.
     """
     if queries % _ROUND == keys % _ROUND == 0 and min(queries, keys) >= 2 * _ROUND:
@@ -102,9 +101,10 @@ def cudnn_part(queries: int, keys: int) -> tuple[int, int] | None:
 
 
 class CudnnKernel(Kernel):
-    """An attention kernel that uses cuDNN for blocks that are long, or whose lengths are multiples of `_ROUND`.
+    """An attention kernel that chooses between cuDNN and PyTorch's flash kernel for each sequence of a call.
 
-    PyTorch's flash kernel computes all other blocks, and every block that has a sliding window.
+    cuDNN is used if the sequence is long or its lengths are multiples of 512. `cudnn_part` has the exact rule. The
+    flash kernel computes all other sequences, and every sequence that has a sliding window.
     """
 
     has_window = True
@@ -127,7 +127,7 @@ class CudnnKernel(Kernel):
 # Cached so that all layers share the same `Sequences` objects. Each object copies its cu_seqlens to the GPU only once.
 @lru_cache(maxsize=32)
 def _cudnn_runs(sequences: Sequences) -> list[_Call]:
-    """Group consecutive blocks into kernel calls, by whether cuDNN can compute them."""
+    """Split `sequences` into kernel calls. Neighbours share a call if both use cuDNN, or if neither does."""
     blocks = zip(sequences.query_lengths, sequences.key_lengths, strict=True)
     runs: list[_Call] = []
     query_start = key_start = 0
@@ -146,7 +146,7 @@ def _cudnn_runs(sequences: Sequences) -> list[_Call]:
 
 
 class _CutBlocks(SequenceKernel):
-    """Splits each attention block between cuDNN and PyTorch's flash kernel, and merges their results.
+    """Splits each sequence's attention between cuDNN and PyTorch's flash kernel, and merges their results.
 
     The leading queries and keys that `cudnn_part` picks run on cuDNN. The remaining ones run on the flash kernel.
     """
@@ -191,7 +191,7 @@ class _CutBlocks(SequenceKernel):
 
 @lru_cache(maxsize=64)
 def _cut(queries: int, keys: int, causal: bool, device: torch.device) -> list[_Call]:
-    """Split an attention block into up to four kernel calls, with the cuDNN call first.
+    """Split one sequence's [queries, keys] score matrix into up to four kernel calls, with the cuDNN call first.
 
     The queries and the keys are each cut in two at the lengths that `cudnn_part` returns, which gives four quadrants. A
     quadrant is left out if it is empty or if the causal mask hides all of it.

@@ -81,8 +81,8 @@ class Sequences:
 
 
 class Kernel(ABC):
-    # Whether the kernel has built-in sliding-window attention. If not, `find_blocks` expresses the sliding-window mask
-    # as rectangles and causal squares, which every kernel can compute.
+    # Whether the kernel has built-in sliding-window attention. If not, `find_blocks` cuts the sliding-window mask into
+    # pieces that need either no mask or an ordinary causal mask, which every kernel can compute.
     has_window = False
 
     @abstractmethod
@@ -95,7 +95,7 @@ class Kernel(ABC):
 
 
 class SequenceKernel(Kernel):
-    """An attention kernel without variable-length support, which is called once for each block."""
+    """An attention kernel without variable-length support. It is called once for each sequence in a `Sequences`."""
 
     @abstractmethod
     def forward_one(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scoring: Scoring) -> Result: ...
@@ -121,7 +121,7 @@ class SequenceKernel(Kernel):
 
 
 def join_results(parts: list[Result]) -> Result:
-    """Concatenate the outputs and log-sum-exps of consecutive blocks, and collect their dropout states."""
+    """Concatenate several kernel calls' outputs and log-sum-exps by token, and collect their dropout RNG states."""
     outs, lses, states = zip(*parts, strict=True)
     return _join(outs), _join(lses), states
 

@@ -1,8 +1,8 @@
 """Attention kernels from the optional FlashAttention 2, 3 and 4 packages.
 
-Ring attention must call a kernel's backward pass directly, with the output merged over all attention blocks. The
-packages' public functions do not allow that. So each package's private forward and backward functions are called here,
-and nowhere else.
+Ring attention merges the outputs of several forward calls, each over some of the keys. It must then pass that merged
+output to the kernel's backward pass, which the packages' public functions do not allow. So each package's private
+forward and backward functions are called here, and nowhere else.
 """
 
 from importlib import import_module

@@ -21,8 +21,8 @@ _HASH_LIMIT = 2**31 - 1
 # How often torch may recompile flex_attention. Each combination of head counts and head_dim is compiled a few times, so
 # a run would exceed torch's default limit of 8 and fail.
 _RECOMPILE_LIMIT = 64
-# Estimates of the kernel's shared memory use, in rows of head_dim elements. The first is for PyTorch's default tile
-# sizes, and the second is for `_SMALL_TILES`.
+# The kernel's shared memory use in bytes is estimated as rows × head_dim × the element size. These are the numbers of
+# rows with PyTorch's default tile sizes, and with `_SMALL_TILES`.
 _DEFAULT_TILE_ROWS = 300
 _SMALL_TILE_ROWS = 128
 _SMALL_TILES = {"BLOCK_M": 32, "BLOCK_N": 32, "BLOCK_M1": 16, "BLOCK_N1": 32, "BLOCK_M2": 32, "BLOCK_N2": 16}
@@ -113,7 +113,7 @@ def _flex(
 def _hash(bits: Tensor) -> Tensor:
     """Hash 31-bit integers, to make dropout's pseudo-random numbers.
 
-    The result is the same whether the multiplication overflows in 32 bits or is done in 64 bits.
+    Only the low 31 bits of each product are kept, so int32 and int64 arithmetic give the same hash.
     """
     for _ in range(2):
         bits = ((bits ^ (bits >> 15)) * 0x2C1B3C6D) & _HASH_LIMIT
@@ -122,7 +122,10 @@ def _hash(bits: Tensor) -> Tensor:
 
 @cache
 def _score_constants(scoring: Scoring, device: torch.device) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Return the scale, the soft cap and dropout's threshold as tensors, so that new values need no recompilation."""
+    """Return the softmax scale, the soft cap, and the hash value below which dropout drops a score.
+
+    They are returned as tensors, so that torch does not recompile the kernel when their values change.
+    """
     cap = to_device(torch.tensor(float(scoring.softcap)), device) if scoring.softcap else None
     dropped_below = torch.tensor(int(scoring.dropout * _HASH_LIMIT), dtype=torch.int32)
     return to_device(torch.tensor(float(scoring.scale)), device), cap, to_device(dropped_below, device)

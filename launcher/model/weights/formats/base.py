@@ -1,8 +1,9 @@
 """The interface of a quantized weight format.
 
 A quantized weight has several "parts": its packed values, and one or more tensors of scales. We concatenate the parts
-into one flat uint8 parameter called `joined`, with each part aligned to 16 bytes. Every engine can shard, gather and
-offload `joined` like any other parameter, and the scales always travel with their values.
+into one flat uint8 parameter called `joined`, with each part aligned to 16 bytes. Every training engine, such as FSDP
+or DeepSpeed, can then shard, gather and offload `joined` like any other parameter, and the scales always travel with
+their values.
 """
 
 from abc import ABC, abstractmethod
@@ -63,13 +64,16 @@ class WeightFormat(ABC):
     def dequantize(self, joined: Tensor, in_one_pass: bool = False) -> Tensor:
         """Return the dequantized weight.
 
-        If `in_one_pass` is true, the FP8 format dequantizes with a single Triton kernel. The other formats ignore the
-        flag here. The 4-bit format, for example, already has such a kernel in bitsandbytes.
+        `in_one_pass` asks for a single Triton kernel. Only the FP8 format's version of this method uses the flag. The
+        4-bit format does not need it, because bitsandbytes already dequantizes with a single kernel.
         """
         return self.dequantize_parts(*self.parts(joined))
 
     def divides_among(self, experts: int) -> bool:
-        """Return whether this fused weight can be split by expert, which requires that no two experts share a scale."""
+        """Return whether this weight, which holds the matrices of `experts` experts, can be split by expert.
+
+        It can be split only if no two experts share a scale.
+        """
         one_expert = replace(self, shape=torch.Size([self.shape[0] // experts, *self.shape[1:]]))
         return [experts * size for size in one_expert.part_bytes] == self.part_bytes
 
@@ -83,7 +87,7 @@ class WeightFormat(ABC):
     def dequantize_experts(self, parts: list[Tensor], shape: torch.Size) -> Tensor:
         """Dequantize some of the experts into a tensor of this `shape`.
 
-        `parts` holds those experts' rows from each tensor that `parts_by_expert` returns.
+        `parts` is the list that `parts_by_expert` returns, with each tensor sliced to the rows of the wanted experts.
         """
         return replace(self, shape=shape).dequantize_parts(*(part.flatten() for part in parts))
 
@@ -92,7 +96,7 @@ class WeightFormat(ABC):
         """Return the same as `dequantize_experts`, using a single Triton kernel."""
 
     def multiply(self, inputs: Tensor, joined: Tensor, in_one_pass: bool = False) -> Tensor:
-        """Multiply by the quantized weight: [..., inputs] to [..., outputs]."""
+        """Return `inputs @ weight.T` for the quantized weight: [..., in_features] to [..., out_features]."""
         return inputs @ self.dequantize(joined, in_one_pass).T
 
     def check_size(self, what: str) -> None:  # noqa: B027
@@ -113,5 +117,6 @@ class Quantization:
     experts: tuple[str, ...]
     # Makes the `WeightFormat` of one weight, from its `shape`, `dtype` and `transposed`.
     make_format: Callable[..., WeightFormat]
-    # True for QLoRA's 4 bits. False for FP8 and MXFP4, which are used only if the checkpoint is stored in them.
+    # True if the format is QLoRA's NF4 or FP4. False if it is FP8 or MXFP4, which shardfit uses only for weights that
+    # the checkpoint already stores in that format.
     is_qlora: bool = True

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from launcher.model.weights.formats.base import WeightFormat
 
-# A layer's experts are dequantized one chunk of experts at a time, and these constants limit the number of chunks. More
-# chunks need less memory, but more kernel launches.
+# A layer's experts are dequantized a few at a time, in chunks. A chunk aims to hold `_WEIGHTS_PER_CHUNK` values, but is
+# resized so that there are roughly `_MIN_CHUNKS` to `_MAX_CHUNKS` chunks. More chunks need less memory, but more kernel
+# launches.
 _MIN_CHUNKS = 4
 _MAX_CHUNKS = 16
 _WEIGHTS_PER_CHUNK = 2**26
@@ -21,9 +22,10 @@ _WEIGHTS_PER_CHUNK = 2**26
 
 @dataclass(frozen=True)
 class ByExpert:
-    """The byte layout of a quantized fused weight in which each of the `count` experts' bytes are contiguous.
+    """The byte layout of a quantized weight that holds `count` experts, with each expert's bytes kept together.
 
-    The bytes are [count, bytes per expert], flattened. `whole` is the weight's format before this regrouping.
+    The bytes are [count, bytes per expert], flattened. `whole` is the weight's ordinary format, in which all experts'
+    values come before all experts' scales.
     """
 
     whole: WeightFormat

@@ -83,9 +83,9 @@ class FourBit(WeightFormat):
     def parts_by_expert(self, joined: Tensor, experts: int) -> list[Tensor]:
         """Split `joined` into its packed values and its scales, each with the shape [experts, bytes per expert].
 
-        With double quantization, 256 consecutive scales share one second-level scale, and such a group may span two
-        experts. So each expert gets its own copy of the second-level scales that it needs. It also gets an extra
-        tensor, which says at which index in a group of 256 its scales begin.
+        With double quantization, each group of 256 consecutive scales shares one second-level scale, and a group may
+        span two experts. So each expert gets its own copy of the second-level scales that it needs. An extra tensor
+        gives the position of each expert's first scale within its group, from 0 to 255.
         """
         if not self.nested:
             return super().parts_by_expert(joined, experts)

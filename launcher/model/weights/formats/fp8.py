@@ -54,7 +54,8 @@ class ScaledRows(NamedTuple):
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """Return values × scales in `dtype`.
 
-        The result is rounded only once, because FP8 converts exactly to 16 bits and the multiplication runs in fp32.
+        Even if `dtype` has 16 bits, only the final product is rounded. Casting the FP8 values to 16 bits is exact, and
+        PyTorch multiplies them by the scales in fp32.
         """
         weight = self.values.to(dtype, memory_format=torch.contiguous_format)
         full_blocks = weight.shape[-1] // self.columns
@@ -79,9 +80,9 @@ class Fp8(WeightFormat):
     def _block(self) -> Block:
         if not self.block:
             return 1, self.shape[-1]
-        # In fused experts, one weight may hold the gate matrix's rows followed by the up matrix's rows. The two
-        # matrices have separate scales, so no block of values that share a scale may span both. Choose a block height
-        # that divides the height of one matrix, which is half the number of rows.
+        # In a fused experts' weight, the first half of each expert's rows may be `gate_proj` and the second half
+        # `up_proj`. The checkpoint scales the two projections separately, so a block must not cross from one half into
+        # the other. Choose a block height that divides half the number of rows.
         halves = self.shape[-2] // 2 if len(self.shape) > 2 and self.shape[-2] % 2 == 0 else 0
         return math.gcd(self.block[0], halves), self.block[1]
 

@@ -61,7 +61,8 @@ class _QuantizedMatmul(torch.autograd.Function):
 class _Dequantized(nn.Module):
     """A parametrization that dequantizes all of a layer's experts at once.
 
-    It is the fallback for experts that run the model's stock code, and for weights that cannot be split by expert.
+    It is the fallback in two cases: the experts module runs the model's own forward function instead of shardfit's, or
+    the weight cannot be split by expert because two experts share a scale.
     """
 
     def __init__(self, weight_format: WeightFormat) -> None:

@@ -1,11 +1,12 @@
-"""MXFP4, as GPT-OSS publishes its experts.
+"""The MXFP4 format, in which GPT-OSS checkpoints store their experts' weights.
 
-Each value is a 4-bit float (e2m1), and each block of 32 inputs shares a power-of-two scale. The parts are:
+Each value is a 4-bit float (e2m1). Each block of 32 consecutive values along the input dimension shares a power-of-two
+scale. A weight is stored as two tensors:
 
     blocks     [experts, outputs, inputs / 32, 16] uint8, two values per byte, low nibble first
     exponents  [experts, outputs, inputs / 32] uint8, biased by 127
 
-The model takes the transpose, [experts, inputs, outputs].
+The model expects each expert's matrix transposed, so the dequantized weight is [experts, inputs, outputs].
 """
 
 from dataclasses import dataclass
@@ -39,7 +40,8 @@ class PackedBlocks(NamedTuple):
         bands = (tensor.split(_BAND_BLOCKS) for tensor in (weight, pairs, exponents))
         for band, byte, powers in zip(*bands, strict=True):
             # Move each 4-bit value's sign (s), exponent (ee) and mantissa (m) into a byte with the bits s00eem00. Read
-            # as FP8 e4m3, that byte equals the value divided by 64. Adding 6 to the block's exponent below undoes this.
+            # as FP8 e4m3, that byte equals the value divided by 64. The code below adds 6 to the block's exponent,
+            # which multiplies the value by 64 again.
             bits = torch.stack([byte << 4, byte], -1).view(torch.int8).bitwise_right_shift_(2).bitwise_and_(~0b01100011)
             band.copy_(bits.view(torch.float8_e4m3fn).flatten(1))
             band.mul_(powers.float().sub_(127 - 6).exp2_())

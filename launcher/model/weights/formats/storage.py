@@ -27,8 +27,8 @@ class Storage(ABC):
     title: ClassVar[str]
     # The `quant_method` in the config of checkpoints that are stored in this format.
     method: ClassVar[str]
-    # A quantized tensor is stored under two keys, which are its unquantized key plus these suffixes. The first key
-    # holds the values, and the second holds the scales.
+    # The suffixes of the two keys that hold a quantized tensor's values and scales, in that order. For example, MXFP4
+    # stores the tensor "down_proj" as "down_proj_blocks" and "down_proj_scales".
     suffixes: ClassVar[tuple[str, str]]
 
     def quantized_keys(self, keys: Collection[str]) -> set[str]:
@@ -44,7 +44,7 @@ class Storage(ABC):
         return list(dict.fromkeys(stems.get(key, key) for key in kept))
 
     def check(self, key: str, stored: Mapping[str, Shape], dtypes: Mapping[str, str]) -> None:  # noqa: B027
-        """Raise an error if the stored values and scales of the tensor `key` have dtypes or shapes that do not fit."""
+        """Raise an error if the values or scales of the tensor `key` have the wrong dtype or shape for this format."""
 
     @abstractmethod
     def shape(self, key: str, stored: Mapping[str, Shape]) -> Shape: ...

@@ -48,8 +48,9 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage:
 class FakeExecution(TorchDispatchMode):
     """Runs operators on fake tensors, and calls `observe(operator, inputs, new outputs)` for every non-view operator.
 
-    In a mixture of experts, the router's `topk` returns made-up expert indices. These indices send `block` tokens to
-    each expert, and all remaining tokens to the first few experts, which is the worst case for memory.
+    A fake tensor has no values, so an MoE router's `topk` returns made-up expert indices. `block` is a number of
+    tokens: the indices send that many to each expert, and all remaining tokens to the first few experts. That routing
+    is the worst case for memory.
     """
 
     # Caches each operator's outputs on the meta device, keyed by the shapes of its arguments. All traces share this
@@ -120,9 +121,9 @@ class FakeExecution(TorchDispatchMode):
         """Return made-up router output: the indices of each token's experts, in a tensor of shape [..., top_k]."""
         top_k = shape[-1]
         token_blocks = torch.arange(shape[:-1].numel()) // self._block
-        # Tokens are routed in blocks of `self._block`. Each of the first `spread_blocks` blocks goes to the next
-        # `top_k` experts, until every expert has a block or half of the tokens are used. All later blocks go to the
-        # first `top_k` experts.
+        # Tokens are routed in blocks of `self._block` tokens. With `top_k` = 2, block 0 goes to experts 0 and 1, block
+        # 1 to experts 2 and 3, and so on. That continues for `spread_blocks` blocks: until every expert has a block, or
+        # half of the tokens are used. All later blocks go to the first `top_k` experts.
         spread_blocks = min(-(-experts // top_k), int(token_blocks[-1]) // 2)
         first_expert = torch.where(token_blocks < spread_blocks, token_blocks * top_k, 0)
         return ((first_expert[:, None] + torch.arange(top_k)) % experts).view(shape)

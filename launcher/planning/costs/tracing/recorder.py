@@ -4,8 +4,10 @@ The number of traced tokens is a multiple of a prime that divides none of the mo
 divides a tensor's size, the tensor grows linearly with the tokens. If the prime's square divides the size, the tensor
 grows quadratically.
 
-Each allocation and release is recorded in a table, with one column for each quantity that tensors can grow with.
-Multiplying the columns by a real micro-batch's quantities gives the live bytes after every operation, and so the peak.
+Each allocation and release is a row in a table. The row's size goes in the column that says how the tensor grows, such
+as "bytes per token" or "bytes per document". To predict a real micro-batch, each column is multiplied by that
+micro-batch's number of tokens, documents and so on. The running total is then the allocated bytes after every
+operation, and its maximum is the peak.
 """
 
 import weakref
@@ -32,15 +34,18 @@ TILE_ROW = 4  # Bytes per token in one tile of the tiled attention kernel.
 TILE = 5  # Bytes per (query, key) pair in one tile of the tiled attention kernel.
 DOCUMENT = 6  # Bytes per document.
 SCAN_ROW = 7  # Bytes per token in the stretch of a sequence that an unfused recurrent scan processes at once.
-# Bytes of finished weight gradients. The FIXED column counts these bytes too. They are recorded again here so that
-# `span` can subtract them when the gradients are freed at once.
+# Bytes of weight gradients that have been computed. The FIXED column counts these bytes too. They are recorded again
+# here so that `TraceSegment.span` can subtract them if each gradient is freed as soon as it is computed.
 GRADIENTS = 8
 _COLUMN_COUNT = 9
 
 
 @dataclass(frozen=True)
 class Extent:
-    """The dimensions of a real micro-batch. A trace's bytes per token, per document and so on are scaled by them."""
+    """The dimensions of the micro-batch whose memory is being predicted.
+
+    A trace records sizes such as bytes per token and bytes per document, which are multiplied by these dimensions.
+    """
 
     tokens: int
     longest_document: int = 0
@@ -56,7 +61,8 @@ class Extent:
 class TraceSegment:
     """The allocations, releases, kernel launches, FLOPs and memory traffic of one part of the model in one pass."""
 
-    # Each allocation and release in order, as (column, bytes per unit of that column). A release has negative bytes.
+    # Each allocation and release in order, as (how it scales, bytes). For example, (LINEAR, 8) allocates 8 bytes per
+    # token, and (LINEAR, -8) releases them.
     changes: list[tuple[int, float]] = field(default_factory=list)
     launches: int = 0
     flops_per_token: float = 0
@@ -105,9 +111,10 @@ class MemoryRecorder:
     """Records the memory and work of every traced operator, in one `TraceSegment` per part of the model and pass."""
 
     def __init__(self, prime: int, tokens: int, vocabulary: int, fixed_sizes: set[int] | None = None) -> None:
-        """`fixed_sizes` is given only for a model that loops over tokens, and holds each parameter's element count.
+        """Pass `fixed_sizes` only for a model whose forward pass loops over the tokens in Python.
 
-        A tensor with any other element count is then assumed to grow with the number of tokens.
+        `fixed_sizes` holds the element counts of the model's parameters. A tensor whose element count is not in that
+        set is assumed to grow with the number of tokens.
         """
         self._prime = prime
         self._tokens = tokens
@@ -137,7 +144,8 @@ class MemoryRecorder:
     def note_workspace(self, sizes: Mapping[int, float]) -> None:
         """Record memory that a kernel allocates and frees within one call.
 
-        `sizes` maps a column, such as LINEAR, to the bytes per unit of that column, such as bytes per token.
+        Each key of `sizes` says how the memory scales. For example, `{FIXED: 1024, LINEAR: 8}` means 1024 bytes plus 8
+        bytes per token.
         """
         self._current.changes += [*sizes.items(), *((column, -size) for column, size in sizes.items())]
 
@@ -193,13 +201,13 @@ class MemoryRecorder:
             segment.changes += [(FIXED, weight), (FIXED, -weight)]
 
     def _classify(self, tensor: Tensor) -> tuple[int, float]:
-        """Return how a new tensor's size scales, as (column, bytes per unit), such as (LINEAR, bytes per token)."""
+        """Return how a new tensor's size scales with the micro-batch. For example, (LINEAR, 8) is 8 bytes per token."""
         size = storage_of(tensor).nbytes()
         count = tensor.numel()
         if self.in_token_mixer:
-            # Assume that every tensor in attention or a convolution grows linearly with the tokens. Elsewhere, such a
-            # tensor is recognized by its size being a multiple of `_prime`. That test fails here, because sliding
-            # windows and padding give tensors arbitrary sizes.
+            # Assume that every tensor in attention or a convolution grows linearly with the tokens. Other operations
+            # are tested for that: the token count is a multiple of `_prime`, so a growing tensor's size is too. The
+            # test is unreliable here, because sliding windows and padding give tensors arbitrary sizes.
             return LINEAR, size / self._tokens
         if count % self._prime:
             is_fixed = self._fixed_sizes is None or count in self._fixed_sizes

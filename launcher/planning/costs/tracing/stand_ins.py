@@ -1,4 +1,4 @@
-"""Stand-ins for the attention kernels, the other ranks and the data in a trace."""
+"""Stand-ins that replace attention kernels, process groups and the data set while the planner traces a model."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -26,7 +26,7 @@ class KernelFootprint(Kernel):
     def __init__(self, name: str, note_workspace: Callable[[dict[int, int]], None]) -> None:
         """`note_workspace` is called to record temporary memory that does not scale with the number of tokens.
 
-        Its argument maps a column of the `MemoryRecorder`, such as TILE, to the bytes per unit of that column.
+        Its argument says what the memory does scale with. For example, `{DOCUMENT: 512}` means 512 bytes per document.
         """
         self._name = name
         self._note_workspace = note_workspace
@@ -111,7 +111,7 @@ class FakeGroup(ContextGroup):
 
 @dataclass
 class _TypicalRows:
-    """The number of token rows that the busiest rank would send in the current layer, if routing were random."""
+    """How many token vectors the busiest rank would send in this MoE layer's all-to-all, if routing were random."""
 
     rows: float = 0
 
@@ -120,9 +120,9 @@ class _TypicalRows:
 class FakeExpertGroup(ExpertGroup):
     """Stands in for an expert-parallel group while the planner traces a model.
 
-    Memory is traced for the worst case. This rank receives the most routed tokens that one all-to-all may bring it.
-    They are spread over all of its experts, in multiples of `block`. Each token's experts are on as many different
-    ranks as possible.
+    Memory is traced for the worst case. This rank receives as many routed tokens as a single all-to-all is allowed to
+    deliver. Those tokens are spread over all of this rank's experts, and each expert's token count is a multiple of
+    `block`. Each token's experts are on as many different ranks as possible.
 
     Time is estimated for a typical case. Each all-to-all is recorded with the bytes that the busiest rank would send if
     routing were random.
@@ -138,18 +138,19 @@ class FakeExpertGroup(ExpertGroup):
         return self.ranks
 
     def exchange_counts(self, rows: Tensor, goes_to: Tensor) -> tuple[Tensor, Tensor]:
-        """Make up how many rows and tokens the ranks send each other. A row is one token routed to one expert.
+        """Return made-up counts of the rows and tokens that the ranks send each other.
 
-        The counts are the worst case for this rank's memory. Rank 1 sends all of its rows to this rank. This rank also
-        keeps some of its own rows, so that it ends up with `IMBALANCE` times as many rows as a rank sends.
+        A row is one token routed to one expert. The counts are the worst case for the memory of this rank, which is
+        rank 0. Rank 1 sends all of its rows to rank 0. Rank 0 also keeps some of its own rows, so that it ends up with
+        `IMBALANCE` times as many rows as each rank starts with.
         """
         total = int(rows.sum())
         tokens = goes_to.shape[1]
         top_k = total // tokens
         local_experts = len(rows) // self.ranks
         extra = int((IMBALANCE - 1) * total) // self.block
-        # `blocks[i][j]` is the number of blocks of token rows that rank i sends to rank j. Only ranks 0 and 1 take
-        # part.
+        # Rank i sends `blocks[i][j] * self.block` rows to rank j, where a row is one token routed to one expert. Only
+        # ranks 0 and 1 send or receive rows.
         blocks = [[extra, total // self.block - extra], [total // self.block, 0]]
         row_counts = torch.zeros(self.ranks, self.ranks, local_experts, dtype=torch.int64)
         cumulative_blocks = torch.tensor(blocks)[..., None] * torch.arange(local_experts + 1) // local_experts
@@ -186,7 +187,7 @@ class OneRunOfExperts(ByExpert):
 
 @dataclass(frozen=True)
 class FakeCorpus:
-    """Stands in for the tokenized data: documents in which every token is a target."""
+    """Stands in for the tokenized data set, with documents in which every token counts towards the loss."""
 
     lengths: list[int]
     shared_prefix_lengths: np.ndarray

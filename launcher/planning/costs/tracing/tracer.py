@@ -53,7 +53,8 @@ from launcher.planning.costs.tracing.stand_ins import (
 )
 
 _CPU = torch.device("cpu")
-# The traced number of tokens is a multiple of the first of these primes that divides none of the model's dimensions.
+# The tracer picks the first of these primes that divides none of the model's dimensions, and traces a multiple of that
+# many tokens. A tensor whose size is divisible by the prime is then known to grow with the number of tokens.
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 41, 47, 53, 59, 61)
 # A layer that runs more operations than this is taken to loop over its tokens in Python.
 _MOST_OPERATIONS_PER_LAYER = 4000
@@ -70,7 +71,8 @@ class TraceVariant:
     The model is traced once for each distinct variant.
     """
 
-    # Whether the engine hands layers their trainable weights in the compute dtype, so that autocast need not cast them.
+    # Whether the engine casts trainable weights to the compute dtype before a layer runs, as FSDP does when it gathers
+    # them. Autocast then does not need to cast them.
     gathers_cast: bool
     optimizations: tuple[MemoryOptimization, ...]
     # The context-parallel size for attention.
@@ -79,7 +81,7 @@ class TraceVariant:
     # The number of sliding-attention windows that the longest document spans. If there are several, attention is
     # computed in blocks that are then merged, which allocates different tensors.
     windows: int
-    # The context-parallel size for a hybrid model's scans.
+    # The context-parallel size for the recurrent layers, such as Mamba layers, of a hybrid model.
     scan_ranks: int = 1
     expert_parallel_size: int = 1
 
@@ -139,12 +141,12 @@ class Tracer:
             setattr(model.model.get_submodule(name), KERNEL_ATTRIBUTE, self._kernel)
         for site in traits.recurrent_sites:
             if isinstance(site.operation, Scan):
-                # Call `scan_passes` now to cache its result. It may run a trace of its own, and traces cannot be
-                # nested.
+                # `scan_passes` finds the cost of a recurrent scan, and may run a trace of its own to do so. Traces
+                # cannot be nested, so call it now, before the model's trace, to cache its result.
                 scan_passes(site, site.operation.title in self._fused, model.compute_dtype)
         if on_gpus and model.compute_dtype != torch.float32:
-            # Wrap the modules before any memory optimization does, so that this wrapper is innermost. It then also
-            # applies when activation checkpointing recomputes a module.
+            # Wrap the modules in `_CudaAutocast` before memory optimizations, such as activation checkpointing, add
+            # their own wrappers. As the innermost wrapper, it also applies when a module is recomputed.
             autocast = _CudaAutocast()
             for module in (*model.layers, *tokenwise_modules(model, model.layers)):
                 wrap_forward(module, autocast.run)
@@ -210,7 +212,8 @@ class Tracer:
     def _token_count(self) -> int:
         """Return the number of tokens to trace.
 
-        It is a multiple of `_prime`, which is how the recorder recognizes the tensors that grow with the tokens.
+        The number is a multiple of `_prime`, a prime that divides none of the model's dimensions. So if `_prime`
+        divides a tensor's size, the memory recorder knows that the tensor grows with the number of tokens.
         """
         if self._loops_over_tokens:
             return self._prime
@@ -297,9 +300,9 @@ class Tracer:
         recorder = self._recorder
         has_backward = not self._is_forward_only
         if index == 0:
-            # The model keeps a reference to the embedding's output, so the first layer's input would never be freed.
-            # The other layers' inputs are freed, and this layer's trace also stands for those layers. So give the first
-            # layer a copy that can be freed.
+            # Layer 0's trace is reused for later layers of the same kind, whose inputs are freed after use. Layer 0's
+            # own input is the embedding's output, which is not freed because the model keeps a reference to it. So give
+            # layer 0 a copy that can be freed.
             hidden = hidden.clone()
             if has_backward:
                 hidden.register_hook(lambda _: recorder.begin((BEFORE, True)))
@@ -315,7 +318,7 @@ class Tracer:
         return self._traits.flow.as_layer_output(hidden)
 
     def _recurrent(self, maker: MicroBatchMaker, tokens: int) -> Recurrent:
-        """Return the stand-in for a micro-batch's scans and convolutions."""
+        """Return a function that stands in for the model's recurrent scans and convolutions, such as Mamba's."""
         lengths = [tokens * maker.group.size]
         stream = TokenStream(lengths, maker.shares(lengths), maker.group, _CPU)
         dtype = self._training_model.compute_dtype
@@ -354,8 +357,8 @@ class Tracer:
         is_fused = CROSS_ENTROPY in self._fused
         log_probs = TargetLogProbs.of(self._traits.logits, hidden, model.head, model.batch, is_fused)
         in_one_chunk = replace(log_probs, chunk=len(log_probs.targets), summed=chunked_loss)
-        # Keep the objective's metrics in `_measured`, so that they stay allocated through the backward pass, as in
-        # training.
+        # Keep the metric tensors that are returned with the loss, so that they stay allocated through the backward
+        # pass, as they do in training.
         loss, self._measured = self._objective.loss(in_one_chunk, model.batch)
         set_in_loss(False)
         if hidden.requires_grad:
@@ -376,7 +379,10 @@ class _CudaAutocast(TorchFunctionMode):
     _is_active = False
 
     def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        """Run a module under this mode. A nested call does not enter it again, which would only slow the trace."""
+        """Call a module's `forward` with this `TorchFunctionMode` active.
+
+        A nested call does not enter the mode again, because that would only slow the trace.
+        """
         if self._is_active:
             return forward(*args, **kwargs)
         self._is_active = True

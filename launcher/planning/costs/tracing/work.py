@@ -24,7 +24,8 @@ def work_of(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> OperatorW
     if name.startswith(("empty", "new_empty")):
         return OperatorWork(0, 0, [])
     if name == "grouped_matmul":
-        # One call may process only some of the experts. Assume that those experts get a proportional share of the rows.
+        # `rows` has the tokens for all of a layer's experts, but `matrices` may have the weights of only some experts.
+        # Assume that the tokens are divided evenly among the experts.
         out, rows, matrices, ends = inputs
         share = len(matrices) / len(ends)
         return OperatorWork(1, 2 * share * rows.numel() * out.shape[1], [(out, share), (rows, share), (matrices, 1)])
