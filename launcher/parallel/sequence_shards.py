@@ -50,8 +50,9 @@ def with_shared_prefixes(shards: list[SequenceShard], shared_prefix_lengths: Seq
     """Shift each document's token positions forward by the length of its shared prefix.
 
     A shared prefix is a run of opening tokens, such as a prompt, that a document has in common with the previous
-    document. It is computed only once, so `shards` must have been cut from document lengths that exclude it. For
-    example, with a prefix of 10 tokens, a range at positions 0 to 5 moves to positions 10 to 15.
+    document. The prefix goes through the model only once, as part of the previous document. So `shards` must cover only
+    the tokens after each prefix, numbered from 0. For example, with a prefix of 10 tokens, a range at positions 0 to 5
+    moves to positions 10 to 15.
     """
 
     def shifted(token_range: TokenRange) -> TokenRange:

@@ -115,7 +115,10 @@ def _check_asked(source: _Source, hardware: Hardware, is_installed: bool) -> Non
 
 
 def _with_grouped_mm(names: list[str], hardware: Hardware, precision: Precision, is_quantized: bool) -> list[str]:
-    """Add PyTorch's `grouped_mm` to the candidates for the experts' matmul, on GPUs where it is a single kernel."""
+    """Add PyTorch's `grouped_mm` to the candidates for the experts' matmul, on GPUs where it is a single kernel.
+
+    On the CPU, `grouped_mm` is the only candidate.
+    """
     if not hardware.on_gpus:
         return [kernels.GROUPED_MM]
     generations = {device.capability and device.capability[0] for device in hardware.devices}

@@ -38,7 +38,10 @@ class Setting:
 
 
 def file_settings(found: Found, folders: Sequence[Path]) -> list[Setting]:
-    """List the settings of the files that a recipe's `defaults:` list names, followed by the recipe's own settings."""
+    """List the settings of the files that a recipe's `defaults:` list names, and the recipe's own settings.
+
+    The recipe's own settings come last, unless `_self_` in that list gives them another place.
+    """
     return list(_expand((found,), folders, opened=[]))
 
 

@@ -152,8 +152,9 @@ class Trainer:
         return sum_over_ranks([sum(losses.tolist())])[0] / self.objective.count(sequences, batch)
 
     def score(self, sequences: SequenceSet, batch: Batch) -> dict[int, float]:
-        """Return the summed log-probability of each document in a batch of preference pairs.
+        """Return the summed log-probability of each reply in a batch of preference pairs.
 
+        A pair is two documents: the prompt with the chosen reply, and the prompt with the rejected reply.
         The dict is keyed by the document's index in the corpus. Every rank gets the whole dict.
         """
         self._forward_only(self._local_batch(sequences, batch).micro_batches)

@@ -17,9 +17,13 @@ For example, with a window of 4, the group at positions 4 to 7 attends to:
 - "inside": earlier keys that every query of the group sees. This is a rectangle. Without a window, it holds all earlier
   keys.
 - "edge" (e): keys that leave the window one by one. With queries and keys both reversed, this is a causal square.
-- "before edge": the top rows of the edge, if they form a rectangle because the keys' `TokenRange` starts partway
-  through the edge. If it started at key 2 above, query 4 with keys 2 and 3 would be "before edge", and queries 5 and 6
-  would form the "edge".
+- "before edge" (b): the group's first queries, if they see all of the keys that a `TokenRange` has in the edge. This is
+  a rectangle. It occurs when the `TokenRange` starts partway through the edge, here at key 2:
+
+    key      2 3
+    query 4  b b
+    query 5  e e
+    query 6  . e
 
 If the kernel has built-in sliding windows, a `TokenRange`'s attention to itself is one "sliding" block instead.
 

@@ -1,7 +1,7 @@
 """The scans and convolutions of hybrid models, each in plain PyTorch and on a fused kernel, such as mamba-ssm's.
 
-A scan's per-token inputs come first, as [tokens, heads, ...], or as [tokens, groups, ...] where a group of heads shares
-an input. Its parameters follow, as [heads, ...].
+A scan function's first arguments are its per-token inputs, as [tokens, heads, ...], or as [tokens, groups, ...] where a
+group of heads shares an input. The layer's learnt weights are the next arguments, as [heads, ...].
 """
 
 import inspect

@@ -19,10 +19,13 @@ _FP8_TILE = (16, 256)
 def dequantize_4bit(out: Tensor, parts: list[Tensor], levels: Tensor, scale_levels: Tensor) -> None:
     """Dequantize bitsandbytes' NF4 or FP4 weights, by looking each 4-bit code up in `levels`.
 
-    out: [experts, weights].
-    parts: [experts, bytes] each, from `FourBit.parts_by_expert`: the packed codes and the block scales. If the scales
-        are quantized too, three more tensors follow: the second-level scales, the position of each expert's first scale
-        within its group of 256, and the offset that is added to every scale.
+    One call handles a stack of matrices, such as the experts of a mixture. An ordinary linear module is a stack of one.
+
+    out: [matrices, elements], each matrix flattened.
+    parts: [matrices, bytes] each, from `FourBit.parts_by_expert`: the packed codes and the block scales. With double
+        quantization, every 256 block scales share one second-level scale, and three more tensors follow. They are the
+        second-level scales, the place (0 to 255) of each matrix's first block scale among those that share its
+        second-level scale, and the offset that is added to every block scale.
     levels: [16], the value of each 4-bit code.
     scale_levels: [256], the value of each 8-bit code of a quantized scale.
     """

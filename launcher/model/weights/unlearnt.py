@@ -14,12 +14,11 @@ from launcher.model.skeleton import module_name
 from launcher.model.spec import ModelSpec
 
 _BAND_ROWS = 4096
-# A token counts as never learnt if its row in the output head is very close to another token's row. This is the
-# threshold on the distance between the two rows, as a fraction of the median row norm.
+# The output head's rows for tokens that never occurred in pretraining end up very close to each other. So a token counts
+# as never learnt if the distance from its row to another row is below this fraction of the median row norm.
 _NEAREST = 0.05
-# The threshold that replaces `_NEAREST` for stop tokens, such as EOS. The model has probably learnt to predict its stop
-# tokens. So a stop token counts as never learnt only if its row in the output head is almost identical to another
-# token's row.
+# The threshold on the distance between two rows of the output head, for stop tokens such as EOS. It is stricter than
+# `_NEAREST`, because a model has almost always learnt its stop tokens. Only an almost identical row shows otherwise.
 _NEAREST_OF_A_STOP = 0.01
 
 
