@@ -61,9 +61,9 @@ class Survey:
 
     # A hash of the examples' content. It does not depend on the files' location, format or encoding.
     fingerprint: str
-    # A hash of the tool calls' arguments, exactly as they are written in the data. `fingerprint` ignores differences
-    # such as spacing in the arguments. Some chat templates copy the arguments verbatim, so those differences change the
-    # tokens, and the token cache's key needs this hash too.
+    # A second hash, of the tool calls' arguments exactly as they are written in the data. Unlike `fingerprint`, it
+    # changes with their spacing. The token cache's key needs it, because some chat templates copy the arguments
+    # verbatim, so that their spacing changes the tokens.
     spelling: str
     shapes: frozenset[type]
     places: Places

@@ -65,9 +65,10 @@ class Flow:
 
 @dataclass(frozen=True)
 class LayerTraits:
-    """One decoder layer's calls to attention, SSM scans and convolutions, which shardfit runs with its own functions.
+    """Describes the operations in one decoder layer that shardfit replaces with its own functions.
 
-    Both fields are empty if shardfit replaces nothing in the layer.
+    `attention` lists the layer's attention operations, and `recurrent` lists its SSM scans and convolutions. Both are
+    empty if shardfit replaces nothing in the layer.
     """
 
     attention: tuple[AttentionSite, ...] = ()

@@ -58,7 +58,7 @@ class TargetLogProbs:
         return self.summed(self.hidden, self.head, self.targets, self.rule, self.chunk, self.is_fused)
 
     def logits(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield each chunk's fp32 logits, [chunk, vocabulary], and its targets. Call this only under `no_grad`."""
+        """Yield each chunk's fp32 logits ([chunk, vocabulary]) and its targets. Call this only under `no_grad`."""
         hidden, weight, bias = in_compute_type(self.hidden, self.head)
         head = Head(weight, bias, self.rule)
         for rows, targets in zip(hidden.split(self.chunk), self.targets.split(self.chunk), strict=True):

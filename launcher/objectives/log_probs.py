@@ -3,7 +3,7 @@
 Unlike in `cross_entropy.py`, each target's weight in the loss is known only in the backward pass.
 
 - With a frozen head, a target's weight just scales its row of the hidden states' gradient. So the forward pass stores
-  the unscaled gradient, [targets, hidden_size], and the logits are computed once.
+  the unscaled gradient ([targets, hidden_size]) and the logits are computed once.
 - With a trained head, the head's gradient is a weighted sum over the targets. So the backward pass computes each
   chunk's logits a second time.
 """

@@ -39,8 +39,8 @@ class RingAttention:
         self._shards = shards
         self._group = group
         self._kernel = kernel
-        # A cache of the kernel calls for each round of the ring. The key is the sliding window's size and whether the
-        # kernel has built-in support for sliding windows.
+        # The blocks of queries and keys to run the kernel on in each round of the ring, worked out once for all layers.
+        # The dict's key is the sliding window's size and whether the kernel has built-in support for sliding windows.
         self._rounds: dict[tuple[int | None, bool], list[list[Blocks]]] = {}
 
     def __call__(

@@ -76,7 +76,7 @@ class Experts:
     normalize: Callable[[Tensor, Tensor], Tensor] | None = None
     group: ExpertGroup = field(default_factory=ExpertGroup)
     kernels: FusedKernels = field(default_factory=FusedKernels)
-    # An optional callback for each forward pass. Its arguments are the chosen expert ids, [tokens, top_k], and the
+    # An optional callback for each forward pass. Its arguments are the chosen expert ids ([tokens, top_k]) and the
     # number of token-expert pairs that this rank computed.
     observe: Callable[[Tensor, int], None] | None = None
 

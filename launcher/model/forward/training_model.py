@@ -26,7 +26,7 @@ class Loss(NamedTuple):
     measured: Tensor | None = None
 
 
-# A function that computes the loss. Its arguments are the output head's input, [rows, tokens, hidden_size], the head
+# A function that computes the loss. Its arguments are the output head's input ([rows, tokens, hidden_size]), the head
 # module, and the micro-batch.
 HeadLoss = Callable[[Tensor, nn.Linear, MicroBatch], Loss]
 

@@ -1,6 +1,6 @@
 """Keeping the attention output of a checkpointed layer, so that recomputation skips attention.
 
-The memory for the attention output, [tokens, heads, head_dim], and its log-sum-exp grows linearly with the sequence
+The memory for the attention output ([tokens, heads, head_dim]) and its log-sum-exp grows linearly with the sequence
 length. The time to recompute them grows quadratically. So this optimization spends a little memory to gain speed, and
 the planner tries it only if the job already fits in memory.
 """

@@ -14,7 +14,7 @@ from launcher.model.skeleton import module_name
 from launcher.model.spec import ModelSpec
 
 _BAND_ROWS = 4096
-# The output head's rows for tokens that never occurred in pretraining end up very close to each other. So a token counts
+# The output head's rows for tokens that never occurred in pretraining lie very close to each other. So a token counts
 # as never learnt if the distance from its row to another row is below this fraction of the median row norm.
 _NEAREST = 0.05
 # The threshold on the distance between two rows of the output head, for stop tokens such as EOS. It is stricter than
