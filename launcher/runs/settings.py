@@ -38,10 +38,11 @@ def check_same_settings(place: Path, stored: dict[str, Any], now: dict[str, Any]
 def defaulted_values(asked: Recipe, resolved: Recipe, before: dict[str, Any]) -> dict[str, Any]:
     """Return the recipe keys that the user left to their defaults, each with its value in the `resolved` recipe.
 
-    `asked` is the recipe as the user wrote it. `before` is what this function returned when the run began.
+    `asked` is the recipe that the command was given, before defaults were filled in.
 
-    A run may be resumed from its saved recipe.yaml, which lists every key, even those that the user never set. So if
-    `asked` sets a key to the same value that it has in `before`, the key still counts as left to its default.
+    When a run is resumed, `before` has the keys and values that were defaults at its first start. `asked` may then be
+    the run's saved recipe.yaml, which lists every key, even those that the user never set. So a key that has the same
+    value in `asked` and in `before` still counts as left to its default.
     """
     return {
         key: value

@@ -102,8 +102,9 @@ class Passages:
         pieces = _MARK.split(rest.removeprefix(last.after.rstrip()))
         if len(pieces) == 1:
             return pieces[0]
-        # Some templates write the content of an assistant's tool-calling message after the tool's result, where the
-        # generation prompt is expected. Remove that content, and return the template's own text on either side.
+        # An assistant's message may have both tool calls and a `content` field. Some templates write that field after
+        # the tool's result, which is where we look for the generation prompt. Remove the field's text, and return what
+        # the template wrote before and after it.
         first = self.all[int(pieces[1])]
         final = self.all[int(pieces[-2])]
         return pieces[0].removesuffix(first.before.lstrip()) + pieces[-1].removeprefix(final.after.rstrip())

@@ -134,8 +134,11 @@ class _Probe:
     def calls(self) -> tuple[str, str, str]:
         """Render probe conversations with tool calls, to see what the template writes after a call's arguments.
 
-        Returns three texts, each starting just after the arguments. The first ends at the tool's result. The second
-        ends at the end of the text, when the call is the last turn. The third ends at the arguments of a second call.
+        Returns that text for three conversations:
+
+        - the call is followed by the tool's result: the text up to that result;
+        - the call is the last turn: all of the remaining text;
+        - the call is followed by a second call: the text up to the second call's arguments.
         """
         for count in (2, 1):
             ids = [f"call0000{number}" for number in range(count)]

@@ -38,11 +38,11 @@ class Fanout:
         return cls(tokens, rows_by_token, offsets)
 
     def copy(self, by_token: Tensor) -> Tensor:
-        """Copy each token to its rows: [tokens, width] to [rows, width]."""
+        """Make the copies of each token, such as one per chosen expert: [tokens, width] to [rows, width]."""
         return _LinearMap.apply(by_token, self._copy, self._sum)
 
     def sum(self, by_row: Tensor) -> Tensor:
-        """Sum each token's rows: [rows, width] to [tokens, width]."""
+        """Sum the rows of the same token, such as its experts' outputs: [rows, width] to [tokens, width]."""
         return _LinearMap.apply(by_row, self._sum, self._copy)
 
     def _copy(self, by_token: Tensor) -> Tensor:

@@ -103,8 +103,8 @@ def cudnn_part(queries: int, keys: int) -> tuple[int, int] | None:
 class CudnnKernel(Kernel):
     """An attention kernel that chooses between cuDNN and PyTorch's flash kernel for each sequence of a call.
 
-    cuDNN is used if the sequence is long or its lengths are multiples of 512. `cudnn_part` has the exact rule. The
-    flash kernel computes all other sequences, and every sequence that has a sliding window.
+    cuDNN is used if the sequence is long, or if its numbers of queries and keys are multiples of 512. `cudnn_part` has
+    the exact rule. The flash kernel computes all other sequences, and every sequence that has a sliding window.
     """
 
     has_window = True
