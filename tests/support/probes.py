@@ -375,7 +375,7 @@ def reads():
 
 
 @contextmanager
-def all_gather():
+def gathered():
     """How many of the first layer's whole weights were used, and how many are still in memory at the head."""
     storages, counts = [], {}
     dequantize = FourBit.dequantize
