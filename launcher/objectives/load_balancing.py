@@ -28,9 +28,6 @@ class RouterBalance:
     """
 
     loss: Tensor  # The load-balancing loss that `finish_counting` last computed.
-    # The derivative of the weighted load-balancing loss with respect to one token's router probabilities. Its shape is
-    # [experts].
-    _slopes: Tensor
 
     def __init__(self, model: PreTrainedModel, token_weights: Callable[[], Tensor], device: torch.device) -> None:
         """`token_weights` returns the current micro-batch's mask, [tokens]: 1 for real tokens, and 0 for padding."""
@@ -40,6 +37,9 @@ class RouterBalance:
         # The running totals between `start_counting` and `finish_counting`, and None at other times. The tensor holds
         # each expert's token count, then each expert's summed probability, then the total number of routed tokens.
         self._tally: Tensor | None = None
+        # [experts]: the derivative of the weighted load-balancing loss with respect to one token's router
+        # probabilities. It starts at zero, because an engine may run a warm-up backward pass before the first count.
+        self._slopes = torch.zeros(self._experts, device=device)
         for router, index in find_routers(model):
             router.register_forward_hook(partial(self._routed, index))
 

@@ -21,6 +21,7 @@ from launcher.kernels import GATE
 from launcher.kernels.attention import backends as kernels
 from launcher.kernels.selection import FusedKernels
 from launcher.model.forward.micro_batch import MicroBatchMaker
+from launcher.model.forward.training_model import Loss
 from launcher.model.weights.files import TensorFiles
 from launcher.model.weights.formats.four_bit import FourBit
 from launcher.model.weights.initial import InitialValues
@@ -419,7 +420,7 @@ def loss_from_each_target():
 
     def loss(objective, log_probs, batch):
         counts.append(len(log_probs.targets))
-        return -log_probs.per_target().sum()
+        return Loss(-log_probs.per_target().sum())
 
     with patch.object(SupervisedFineTuning, "loss", loss):
         yield counts
