@@ -113,10 +113,12 @@ class StrictSkips:
 
 
 def register_plugins(config):
+    if os.environ.get("FAIL_ON_SKIP"):
+        config.pluginmanager.register(StrictSkips())
+    if "PYTEST_CURRENT_TEST" in os.environ:  # A test started this pytest, and its time counts as that test's.
+        return
     config.pluginmanager.register(Timing())
     if folder := os.environ.pop("TEST_QUEUE", None):
         config.pluginmanager.register(SharedQueue(folder))
     else:
         durations.FILE.unlink(missing_ok=True)
-    if os.environ.get("FAIL_ON_SKIP"):
-        config.pluginmanager.register(StrictSkips())
