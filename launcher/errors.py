@@ -85,7 +85,7 @@ class Fix:
     overrides: tuple[str, ...]
     flags: tuple[str, ...]
     changes_result: bool
-    # The predicted peak memory, with this fix applied, of the device that needs the most. `peak_bytes` leaves out
+    # The highest peak memory that is predicted for any device once this fix is applied. `peak_bytes` leaves out
     # overhead such as the CUDA context, and `needed_bytes` includes it.
     peak_bytes: int
     needed_bytes: int
@@ -98,9 +98,9 @@ class Fix:
 
 
 class Refusal(ShardfitError):
-    """The error with which shardfit declines to start a job whose recipe and files are valid.
+    """A job's recipe and files are valid, but shardfit will not start it, because it would not work on this hardware.
 
-    The job would not work as asked on this hardware. For example, it may be predicted to run out of GPU memory.
+    For example, the job may be predicted to run out of GPU memory.
     """
 
     exit_code = 3

@@ -1,4 +1,7 @@
-"""`shardfit clean`: deleting a finished run's checkpoints, and earlier models such as model-step-100/."""
+"""`shardfit clean`: deleting a finished run's checkpoints, and the earlier versions of its model/ folder.
+
+An earlier version is kept in a folder such as model-step-100/.
+"""
 
 import logging
 from collections import Counter

@@ -28,9 +28,9 @@ if TYPE_CHECKING:
 def evaluate(
     place: str, wanted: CheckpointChoice, overrides: list[str], hardware: HardwareFlags, **flags: Any
 ) -> dict[str, Any]:
-    """Evaluate the run or model that `place` names, and return the dict that `shardfit evaluate --json` prints.
+    """Evaluate a run or a model, and return the dict that `shardfit evaluate --json` prints.
 
-    `flags` are passed on as fields of `Request`.
+    `place` is the path or name of the run or model. `flags` are keyword arguments for `EvaluationRequest`.
     """
     from launcher.results.locating import held_place
     from launcher.results.opening import recipe_of

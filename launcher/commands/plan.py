@@ -50,7 +50,7 @@ def plan(request: Request) -> Plan:
 
 
 def plan_without_data(request: Request) -> Plan:
-    """Plan without looking at the data, so that the plan is the same on every machine."""
+    """Plan without looking at the data, so that the plan does not depend on which data files this machine has."""
     recipe, source = _open(request, has_data=False)
     hardware = find_hardware(request.hardware, to_run=False)
     return Decision(Planner(ModelSpec.of(recipe, source)), recipe, hardware, request.hardware).plan()
@@ -77,7 +77,7 @@ def _open(request: Request, has_data: bool) -> tuple[Recipe, ModelSource]:
     try:
         return open_source(request)
     except BadInput:
-        with silenced():  # `open_source` has already made the call below, so do not show its warnings again.
+        with silenced():  # `open_source` has already called `continued`, so do not repeat that call's warnings.
             recipe = continued(request.recipe, request.trust_remote_code)
         if shape := _bundled_config(recipe):
             return recipe, shape

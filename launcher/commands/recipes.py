@@ -69,7 +69,7 @@ def as_yaml(recipe: Recipe) -> str:
 
 
 def copy(name: str, to: Path | None, folders: Sequence[Path]) -> Path:
-    """Write the recipe `name` to a new file, with every key spelled out, and return the file's path.
+    """Write every key that the recipe `name` sets or inherits to a new file, and return the file's path.
 
     `to` is either the new file or the folder to create it in.
     """
@@ -91,7 +91,8 @@ def copy_sample(name: str) -> None:
 def check(name: str, folders: Sequence[Path], trust_remote_code: bool, **hardware: Any) -> str:
     """Validate the recipe `name`, and return a one-line summary.
 
-    `hardware` holds keyword arguments for `HardwareFlags`. If it names GPUs, also check that the recipe fits on them.
+    `hardware` holds keyword arguments for `HardwareFlags`. If `hardware["gpus"]` is set, also check that training with
+    the recipe fits in the memory of those GPUs.
     """
     recipe = compose_recipe(*read_recipe(name, folders), [], is_check=True)
     if recipe.model.name == NO_MODEL:

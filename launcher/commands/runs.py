@@ -32,7 +32,7 @@ class _FolderState:
     record: dict[str, Any]  # The content of run.json.
     submitted: str | None  # The id of the SLURM job that `shardfit submit` created for the run.
     has_log: bool  # Whether the log file of the submitted SLURM job exists.
-    has_begun: bool  # Whether any job has got as far as writing plan.json.
+    has_begun: bool  # Whether the folder has plan.json, which shows that a job has started this run.
 
     @property
     def jobs(self) -> list[str]:
@@ -139,8 +139,9 @@ def _state(seen: _FolderState, in_slurm: str | None, has_asked: bool) -> tuple[s
     # True if a SLURM job was submitted for this run, but has not yet written run.json. What run.json says is then out
     # of date.
     is_to_come = seen.submitted is not None and record.get("job") != seen.submitted
-    # True if the run's SLURM job still has to start or resume training. SLURM's state RUNNING does not by itself mean
-    # that the run is in progress: an interactive job, for example, stays RUNNING after training ends.
+    # True if the run's SLURM job may yet start or resume training. If so, SLURM's state RUNNING counts as a running
+    # run, even while no process holds the folder's lock. Otherwise it does not count, because a job can outlive its
+    # run. For example, an interactive job stays RUNNING after training ends.
     may_start = is_to_come or (seen.submitted and not record.get("finished")) or record.get("stopped") in REQUEUED_AFTER
     if seen.is_alive or (in_slurm == "RUNNING" and may_start):
         return "running", None

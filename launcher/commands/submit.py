@@ -60,8 +60,9 @@ class Submission:
 def hardware_flags(site: Site, cpu_ranks: int | None, memory_limit: str | None, has_gpus_flag: bool) -> HardwareFlags:
     """Return the hardware to plan for.
 
-    With --cpu-ranks, the `gpus` setting in the file of cluster settings is ignored. A --gpus flag on the command line
-    (`has_gpus_flag`) is not ignored, so that planning can report that the two flags conflict.
+    `site.gpus` comes from the --gpus flag if `has_gpus_flag` is true, and otherwise from the cluster's settings file.
+    --cpu-ranks overrides a value from the file. If the user gives both --cpu-ranks and --gpus, both values are
+    returned, so that planning can report the conflict.
     """
     if not site.gpus and cpu_ranks is None:
         raise BadInput("the cards are not named. Add --gpus, as in --gpus 4xA100-80GB, or set gpus in the site file.")

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 def train(request: "TrainingRequest", listener: Listener | None) -> Path:
-    """Train, and return the run folder. An error from a callback is re-raised here, after the run has been saved."""
+    """Train, and return the run folder.
+
+    If one of the user's Python callbacks raises an error, that error is re-raised here, after the run has been saved.
+    """
     run: Path = start_job(request, listener)
     if listener and listener.error:
         raise listener.error

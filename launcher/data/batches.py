@@ -46,11 +46,10 @@ class SequenceSet:
         return int(self.corpus.sizes[list(sequence)].sum())
 
     def cost(self, sequence: PackedSequence, hidden_size: int) -> float:
-        """Estimate the compute that a packed sequence needs. The unit is one token's compute outside attention.
+        """Estimate the relative compute cost of a packed sequence.
 
-        Attention's cost is quadratic in the length of each packed example, and equals the cost of the rest of a layer
-        at a length of `8 * hidden_size`. If the two replies of a preference pair share one copy of the prompt, the
-        prompt is counted once.
+        An example of n tokens costs n² / (8 * hidden_size) for attention, plus n for the rest of the model. If the two
+        replies of a preference pair share one copy of the prompt, the prompt is counted once.
         """
         lengths = self.corpus.lengths[list(sequence)].astype(float)
         shared = self.corpus.shared_prefix_lengths[list(sequence)].astype(float)

@@ -119,8 +119,9 @@ def header_score(source: Source, names: list[str]) -> float:
     placeholders = {
         text: {plain_name(match["name"] or "") for match in TEMPLATE_NAME.finditer(text)} for text in mapped.values()
     }
-    # `data.columns` may build a field from a template such as "{Subject}: {Body}". If `names` has either `Subject` or
-    # `Body`, count that field as present, by adding the template to the list of columns.
+    # `data.columns` may build a field from a template such as "{Subject}: {Body}". If `names` has `Subject` or `Body`,
+    # that field should count as present. `_assign` looks for a column whose name is the template's text, so add that
+    # text to the column names.
     present = (*names, *(template for template, used in placeholders.items() if used & plain))
     if any(not _missing(shape, _assign(shape, present, mapped)) for shape in _SHAPES):
         return math.inf
@@ -196,7 +197,11 @@ def _prompt_names(mapped: dict[Any, str]) -> tuple[str, ...]:
 
 
 def names_a_prompt(names: list[str], mapped: dict[Any, str]) -> bool:
-    """Return whether `names` has a common name for a prompt column, such as `question`, or one from `data.columns`."""
+    """Return whether any of the column names in `names` could be the prompt column.
+
+    A name counts if it is a common name for a prompt, such as `question`. It also counts if `data.columns` (`mapped`)
+    names it as the prompt column or uses it in a template.
+    """
     in_templates = [plain_name(name) for template in mapped.values() for name in template_names(template)]
     return bool(_named(tuple(names), (*_prompt_names(mapped), *in_templates)))
 

@@ -1,4 +1,4 @@
-"""Tokenized documents, cached by content and memory-mapped by every rank."""
+"""Tokenized data sets, which are cached on disk under a hash of their content. Every rank memory-maps the files."""
 
 import hashlib
 import json
@@ -48,11 +48,12 @@ class Corpus:
     places: Places
     # Two hashes per example, interleaved: the hash of the example's prompt, then the hash of the whole example.
     keys: "array[int]"
-    # Conversations were truncated to `max_length` tokens. Sequences are packed to `packed_length` tokens.
+    # `max_length` is the token limit at which a conversation is truncated. `packed_length` is the target length of a
+    # packed sequence, and the length of the pieces into which raw text is split.
     max_length: int
     packed_length: int
-    # Whether these are ordinary examples (`SINGLE`), as in SFT, or preference pairs. A pair's two documents are
-    # consecutive, chosen first.
+    # Whether the corpus holds ordinary examples (`SINGLE`), as in SFT, or preference pairs. A pair is stored as two
+    # consecutive token sequences: the chosen one, and then the rejected one.
     kind: ExampleKind = SINGLE
     # Whether the model computes a preference pair's prompt only once, as a prefix that both replies share.
     shares_prompts: bool = False
@@ -94,10 +95,10 @@ class Corpus:
 
     @cached_property
     def shared_prefix_lengths(self) -> np.ndarray:
-        """For each document, the number of leading tokens that it shares with the previous document.
+        """For each document (token sequence), the number of leading tokens that it shares with the previous document.
 
-        The model computes those tokens only once. With `shares_prompts`, the rejected document of a preference pair
-        shares its prompt with the chosen document. For every other document the number is 0.
+        The model computes those tokens only once. If `self.shares_prompts` is set, the rejected document of a
+        preference pair shares its prompt with the chosen document. For every other document the number is 0.
         """
         return self._index[:, 4] if self.shares_prompts else np.zeros(len(self._index), np.int64)
 
@@ -181,12 +182,12 @@ def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Surve
                 if not _is_whole(folder):
                     shutil.rmtree(folder, ignore_errors=True)
                     # A job on another host may create `folder` while this job writes the temporary folder `draft`.
-                    # `make_way` would normally delete an existing `folder`, but here it does nothing. Renaming `draft`
-                    # to `folder` then raises an OSError, which is handled below.
+                    # Pass a no-op as `make_way`, so that the other job's `folder` is not deleted. Renaming `draft` to
+                    # `folder` then raises an OSError, which is handled below.
                     with drafted_folder(folder, make_way=lambda: None, is_shared=True) as draft:
                         write_corpus(draft, reader, survey, encoder, vocabulary)
     except OSError as error:
-        # If the cached corpus is complete, a job on another host wrote it first, and the error is harmless.
+        # Writing to the cache failed. That is harmless if a job on another host has already written the whole corpus.
         if not _is_whole(folder):
             message = f"cannot write to {folder.parent}: {error.strerror}. Set SHARDFIT_CACHE to another folder."
             raise BadInput(message) from None

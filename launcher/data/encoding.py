@@ -1,4 +1,8 @@
-"""Tokenizing an example into documents: runs of at most `max_length` tokens that attend only to themselves."""
+"""Tokenizing an example into documents.
+
+A document is a sequence of at most `max_length` tokens. When documents are packed together, a token attends only to
+tokens of its own document.
+"""
 
 import hashlib
 import json
@@ -81,7 +85,11 @@ class Encoder:
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def documents(self, example: Example, tally: Tally) -> list[Document]:
-        """Tokenize an example into documents, and record in `tally` whether it was truncated, split or dropped."""
+        """Tokenize an example, and record in `tally` whether the example was truncated, split or dropped.
+
+        Each document in the result is (token ids, labels). A conversation gives one document, a preference pair gives
+        two, and a long raw text gives several. A dropped example gives none.
+        """
         counts = tally.counts
         first = example.chosen if isinstance(example, Pair) else example
         if isinstance(first, Conversation) and first.asks_nothing:

@@ -48,7 +48,7 @@ class Conversation:
 
     @property
     def asks_nothing(self) -> bool:
-        """Whether the conversation has a user's turn, but every turn other than the assistant's is blank."""
+        """Whether the prompt is blank: there is a user turn, but all user, system and tool turns are blank."""
         others = [message for message in self.messages if message["role"] != "assistant"]
         has_user_turn = any(message["role"] == "user" for message in others)
         return has_user_turn and not any(message["content"].strip() for message in others)
@@ -92,7 +92,8 @@ def _format_for(asked: str, kind: ExampleKind, path: str) -> str:
 def shape_of(record: Record, source: Source, kind: ExampleKind, rows: Rows = ()) -> tuple[str, dict[str, str]]:
     """Return a record's data format, such as `alpaca`, and a dict from each of the format's fields to its column.
 
-    If a column is missing, the error message suggests one, which is guessed from the sample `rows`.
+    If a required column is missing, the error message suggests which column to use instead. The suggestion is guessed
+    from `rows`, a sample of the data.
     """
     present = tuple(name for name, value in record.fields.items() if value is not None)
     try:
@@ -140,8 +141,8 @@ def _conversation(shape: str, values: dict[str, Any], columns: dict[str, str]) -
         is_chat = part == "messages" or are_turns(values[part])
         return parse_messages(values[part], columns[part]) if is_chat else [{"role": role, "content": text(part)}]
 
-    # The conversation is two lists of messages, joined. `context` comes first and is never trained on. In the second
-    # list, `answered`, the assistant's turns are trained on.
+    # The conversation's messages will be `context + answered`. Nothing in `context` is trained on. In `answered`, the
+    # assistant's turns are trained on.
     context: list[Message] = []
     if shape == "messages":
         answered = turns("messages", "")

@@ -1,4 +1,7 @@
-"""A quick check of each local source's first rows, to report a wrong column before the slow libraries are imported."""
+"""A quick check of the first rows of each local data set.
+
+The check reports a missing or misnamed column early, before any slow imports.
+"""
 
 import itertools
 import time
@@ -15,12 +18,15 @@ _SECONDS = 0.2
 
 
 def check_first_rows(recipe: Recipe, must_exist: bool) -> None:
-    """Raise BadInput if the first rows have wrong columns. Missing files are skipped unless `must_exist`."""
+    """Raise BadInput if the first rows of any of the recipe's local data sets have the wrong columns.
+
+    Missing files are skipped unless `must_exist` is true.
+    """
     data = recipe.data
     parts: set[str] = set()
     saw_every_shape = True
-    # The first training source alone may supply the `data.limit` examples, and the others are then never read. So if a
-    # limit is set, check only the first training source.
+    # `data.limit` caps the number of training examples. If the first training data set has that many, the later ones
+    # are never read. So when a limit is set, do not check the later ones.
     sources = [*data.sources(data.path)[: 1 if data.limit else None], *data.sources(data.eval_path)]
     for source in sources:
         if not source.is_local or not (must_exist or is_at_hand([source])):

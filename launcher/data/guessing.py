@@ -41,16 +41,19 @@ def _are_identifiers(cells: list[str]) -> bool:
 
 
 def _has_telling_name(name: str) -> bool:
-    """Return whether a column's name suggests a question or an answer.
+    """Return whether a column's name suggests that it holds questions or answers, as `query` or `solution` does.
 
-    A column whose values look like ids or numbers is normally never guessed to hold questions or replies. A column with
-    such a name is exempt, because it may hold the answers to arithmetic problems, for example.
+    `likely_columns` normally ignores a column whose values look like ids or numbers. It keeps the column if this
+    function returns True, because the numbers may be the answers to arithmetic problems, for example.
     """
     return bool(_ASKING.search(name.lower()) or _ANSWERING.search(name.lower())) and not _METADATA_NAME.search(name)
 
 
 def _likelihood(part: str, name: str, cells: list[str]) -> float:
-    """Score how likely a column is to hold the field `part`, judging by the column's name and its sample `cells`."""
+    """Score how likely a column is to hold one field of a training example. `part` is the field, such as `prompt`.
+
+    The score is based on the column's `name` and on `cells`, a sample of the column's values.
+    """
     words = fmean(max(len(cell.split()), len(cell) / 8) for cell in cells)
     if part in ("text", "messages"):
         return words

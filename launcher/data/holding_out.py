@@ -8,8 +8,8 @@ from launcher.data.corpus import Corpus
 from launcher.errors import BadInput
 from launcher.recipe.schema import Recipe
 
-# `_chosen_by_prompt` raises an error if it would hold out far more examples than `data.eval_fraction` asks for. It
-# always allows this many, because a tiny data set can exceed the fraction by chance.
+# `_chosen_by_prompt` raises an error if it would hold out far more examples than `data.eval_fraction` asks for. Holding
+# out up to `_FEW_EXAMPLES` examples is never an error, because a tiny data set can exceed the fraction by chance.
 _FEW_EXAMPLES = 5
 
 
@@ -22,8 +22,8 @@ class Split:
 
     training: np.ndarray
     held_out: np.ndarray | None
-    # The number of training examples that also appear in `data.eval_path`. They are left out of training, unless
-    # `data.hold_out=by_seed` or no training example would remain.
+    # The number of training examples that also appear in the evaluation data, `data.eval_path`. These examples are
+    # normally left out of training. They are kept if `data.hold_out=by_seed`, or if they are the whole training set.
     repeated: int = 0
     evaluates_on_training_rows: bool = False
 
@@ -73,7 +73,10 @@ def _chosen_by_prompt(corpus: Corpus, fraction: float) -> np.ndarray:
 
 
 def _drawn_by_seed(corpus: Corpus, fraction: float, seed: int) -> np.ndarray:
-    """Return a mask of the held-out documents, drawing whole examples at random."""
+    """Return a boolean mask of the documents to hold out, chosen at random.
+
+    The documents of one example, such as the two sides of a preference pair, are held out together.
+    """
     examples = np.unique(corpus.example_numbers)
     count = max(1, round(len(examples) * fraction))
     if count >= len(examples):

@@ -5,17 +5,17 @@ from array import array
 
 from launcher.data.examples import NO_TARGET, Conversation, Example, Pair, Text, Tokens
 
-# Examples are held out by the hash of their prompt, which is normally the turns before the first reply. That alone
-# would give the same hash to all conversations that open with "Hello!". So the turns before later replies are hashed
-# too, until the user's turns add up to at least this many characters.
+# Whether an example is held out for evaluation depends on the hash of its prompt. The prompt is normally the turns
+# before the first reply. But all conversations that open with "Hello!" would then have the same hash. So the prompt
+# extends past each reply, leaving the reply out, until the user's turns add up to at least this many characters.
 _LONGEST_GREETING = 24
 
 
 def example_keys(example: Example) -> tuple[int, int]:
     """Return two hashes: one of an example's prompt, and one that identifies the whole example.
 
-    A preference pair is identified by its prompt alone, so both hashes are then the prompt's. Pairs with the same
-    prompt often share a reply, so one must not be trained on while another is held out.
+    For a preference pair, both hashes are the hash of the prompt. Two pairs with the same prompt often share a reply,
+    so training on one of them would leak into an evaluation on the other.
     """
     if isinstance(example, Pair):
         prompt = example_keys(example.chosen)[0]

@@ -54,9 +54,9 @@ def as_text(value: Any, field: str) -> str:
 
 
 def structured(value: Any, field: str) -> Any:
-    """Parse a string that holds a list or a dict, written as JSON or as a Python literal, as a CSV cell may.
+    """Parse a list or a dict that is stored as a string, for example in a CSV cell.
 
-    A value that is not a string is returned unchanged.
+    The string may be JSON or a Python literal. A value that is not a string is returned unchanged.
     """
     if not isinstance(value, str):
         return value
@@ -107,9 +107,9 @@ def are_turns(value: Any) -> bool:
 
 
 def reply_turns(value: Any, field: str) -> Any:
-    """Return the chosen or rejected column of a preference pair as a list of turns, each in the data file's format.
+    """Return the chosen or rejected reply of a preference pair as a list of chat turns.
 
-    A value that is plain text is returned unchanged.
+    The turns keep their original keys, such as ShareGPT's `from` and `value`. Plain text is returned unchanged.
     """
     if isinstance(value, dict):
         return [value]

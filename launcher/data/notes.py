@@ -28,9 +28,10 @@ _FATES = {
 
 
 def fate_of(kind: str, max_length: int) -> str | None:
-    """Return the warning text for a key such as `cut` or `unread:score`, or None if the key has no warning.
+    """Return the warning text for `kind`, an outcome of tokenizing an example, or None if it has no warning.
 
-    The text continues a sentence that starts with a count, such as "3 examples".
+    For example, `cut` means that the example was truncated, and `unread:score` that a message's `score` field was
+    ignored. The text continues a sentence that starts with a count, such as "3 examples".
     """
     name, _, detail = kind.partition(":")
     return _FATES[name].format(max_length=max_length, detail=detail) if name in _FATES else None

@@ -93,9 +93,9 @@ def _begins_a_transcript(value: Any) -> bool:
 def _repeat_the_prompt(replies: list[Any], prompt: Any) -> bool:
     """Return whether replies in the `Human: ... Assistant: ...` style are whole conversations that repeat the prompt.
 
-    The result is true if both replies open with the same turn, or if a `Human:` turn contains the prompt. A false
-    result means that any such dialogue is text that the assistant wrote, for example in answer to the prompt "Write a
-    dialogue between a user and an assistant".
+    The result is true if both replies open with the same turn, or if a `Human:` turn contains the prompt. Otherwise, a
+    reply in that style is taken to be a single answer that happens to contain a dialogue. For example, the prompt may
+    be "Write a dialogue between a user and an assistant".
     """
     transcripts = [transcript_turns(reply) for reply in replies if is_transcript(reply)]
     if not transcripts:
@@ -116,7 +116,7 @@ def _as_turns(value: Any, role: str, field: str) -> Turns:
 
 
 def _gist(turn: Any, field: str) -> tuple[str, str, str]:
-    """Reduce a turn to its role, text and tool calls, so that turns in different forms can be compared."""
+    """Reduce a turn to its role, text and tool calls, so that turns in different chat formats can be compared."""
     messages = parse_messages([turn], field)
     calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
     return messages[0]["role"], "".join(message["content"].strip() for message in messages), str(calls)
@@ -155,9 +155,9 @@ def _with_unrepeated(prompt: Any, opening: Turns, field: str) -> Turns:
         return opening
     said = [_gist(turn, field) for turn in opening]
     if not are_turns(prompt):
-        # The prompt column is plain text. Ignore it if it adds nothing to `opening`, the turns that start both the
-        # chosen and the rejected conversation. That is so if one of those turns contains the text, or if the text
-        # contains all of the user's turns in `opening`.
+        # The prompt column is plain text. `opening` holds the turns that start both the chosen and the rejected
+        # conversation. Ignore the text as a duplicate if a turn in `opening` contains it, or if the text contains every
+        # user turn in `opening`.
         text = as_text(prompt, field).strip()
         questions = [words for role, words, _ in said if role == "user"]
         if any(text in words for _, words, _ in said) or (questions and all(words in text for words in questions)):
@@ -165,8 +165,8 @@ def _with_unrepeated(prompt: Any, opening: Turns, field: str) -> Turns:
     turns = _as_turns(prompt, "user", field)
     gists = [_gist(turn, field) for turn in turns]
     # `opening` holds the turns that start both the chosen and the rejected conversation. Ignore the prompt column if
-    # all its turns are in `opening`. Also ignore it if it is `opening` followed by more turns, such as a reply, as the
-    # `messages` column of many data sets is.
+    # all its turns are in `opening`, or if the column begins with `opening`. For example, the `messages` column of many
+    # data sets holds `opening` followed by a reply.
     if gists[: len(said)] == said or set(gists) <= set(said):
         return opening
     has_system_turn = said[0][0] == "system"
@@ -184,7 +184,7 @@ def _overlap(first: list[Any], second: list[Any]) -> bool:
 
 
 def _without_a_reply(prompt: Any, replies: list[Any], columns: dict[str, str]) -> Any:
-    """Return the prompt column's turns, without the chosen or rejected reply if those turns end with a copy of it."""
+    """Return the turns of `prompt`. If they end with a copy of the chosen or rejected reply, leave that copy out."""
     field = columns["prompt"]
     if not isinstance(prompt, list) or not prompt or opens_with_a_question(prompt[-1:]):
         return prompt

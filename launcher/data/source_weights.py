@@ -14,8 +14,8 @@ MOST_REPEATS = 1000
 def source_names(corpus: Corpus) -> list[str]:
     """Return a name for each data source, for use in metric names.
 
-    The name is the file name, with characters that experiment trackers reject replaced. If several sources have the
-    same name, each gets its number as a suffix.
+    The name is the source's file name, with "_" in place of any character that experiment trackers reject. If several
+    sources have the same name, each gets its position in the list of sources as a suffix, as in "train.jsonl-2".
     """
     names = [re.sub(r"[^\w.-]", "_", PurePath(path).name)[:100] for path, _ in corpus.places.sources]
     return [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, 1)]

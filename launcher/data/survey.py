@@ -182,7 +182,7 @@ def check_columns_used(sources: Sequence[Source], parts: set[str]) -> None:
 
 
 def _not_for_pairs(record: Record, source: Source) -> str:
-    """Return the error message for a preference pair in the data of an objective, such as SFT, that takes no pairs."""
+    """Return the error message for when `record` is a preference pair but the objective, such as SFT, takes none."""
     columns = shape_of(record, source, SINGLE)[1]
     advice = f"{record.place} is a pair of a chosen and a rejected reply, so add objective=dpo (or simpo, or orpo)."
     if "chosen" not in columns:

@@ -40,8 +40,8 @@ class _Encoded:
     # sequence of a preference pair, which shares a prefix with the chosen sequence just before it.
     documents: list[tuple[bytes, int, int, int, int]] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
-    # `tally.counts` counts what happened to the examples, under keys such as `cut` (truncated) and `dropped`. This maps
-    # each key to the index of the first example in the chunk that it counted.
+    # Maps each thing that can happen to an example, such as `cut` (truncated) or `dropped`, to the index in the chunk
+    # of the first example that it happened to. The keys come from `tally.counts`.
     firsts: dict[str, int] = field(default_factory=dict)
 
 

@@ -1,7 +1,7 @@
 """Detecting data columns that training would ignore although they matter, so that the run can refuse to start.
 
 Most ignored columns are harmless. Four kinds are not: a good-or-bad verdict on the reply, a tie between the replies of
-a preference pair, a class label beside a text, and media (images, audio or video).
+a preference pair, a class label in data that would be trained on as plain text, and media (images, audio or video).
 
 Such columns are recognised mainly by their values. Where the values are ambiguous, the column's name decides. For
 example, 0 and 1 are verdicts in a column named `correct`, but not in a column named `id`."""

@@ -33,8 +33,8 @@ def tokenize_in_windows(tokenizer: "PreTrainedTokenizerBase", text: str) -> tupl
     if not tokenizer.is_fast:
         return np.array(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int32), None
     ids, offsets = [], []
-    opening = 0  # The character offset at which the current window starts, including its left overlap.
-    position = 0  # The character offset at which the current window starts, excluding its left overlap.
+    opening = 0  # The offset in `text` where tokenizing starts. Tokens from here to `position` are only context.
+    position = 0  # The offset in `text` of the current window. Tokens that start before this offset are discarded.
     while True:
         closing = position + WINDOW_CHARACTERS + _CONTEXT_CHARACTERS
         encoded = tokenizer(text[opening:closing], **_IDS_AND_OFFSETS)
@@ -49,8 +49,8 @@ def tokenize_in_windows(tokenizer: "PreTrainedTokenizerBase", text: str) -> tupl
         if is_last:
             return np.concatenate(ids), np.concatenate(offsets)
         position += WINDOW_CHARACTERS
-        # Start the next window's overlap at a token boundary. Otherwise a long run of digits or spaces could be split
-        # into different tokens than in the previous window.
+        # The next window of text is tokenized with some of the preceding text as context. Start that context at a token
+        # boundary. Otherwise the two windows could split a long run of digits or spaces into different tokens.
         earlier = places[: starts.searchsorted(position - _CONTEXT_CHARACTERS), 1]
         opening = min(int(earlier[-1]), position - 1) if len(earlier) else opening
 

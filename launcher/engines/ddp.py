@@ -53,8 +53,8 @@ class DdpEngine(LocalUpdateEngine):
         """Say whether any trainable parameter may get no gradient in a backward pass."""
         traits = self.training_model.traits
         trainable = [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
-        # Cut each LoRA weight's name down to the name of the module that it adapts, such as `...q_proj`. `traits`
-        # describes the model without adapters, so it lists no LoRA weights.
+        # Cut each LoRA weight's name down to the name of the module that it adapts, such as `...q_proj`. The lists
+        # of unused weights and modules in `traits` were made before LoRA was added, so they have no LoRA names.
         trained = {stock_name(name).split(".lora_")[0] for name in trainable}
         idle_modules = {name.rpartition(".")[0] for name in traits.unused} | traits.flow.uncalled
         return bool(trained & (traits.unused | traits.flow.gradientless | idle_modules))

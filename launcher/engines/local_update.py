@@ -19,7 +19,11 @@ WAITS_FOR_OTHER_RANKS = True
 
 
 class LocalUpdateEngine(Engine):
-    """An engine whose `accumulate` leaves the reduced gradients in `.grad` of this rank's parameters."""
+    """Base class of the training backends in which each rank runs the optimizer on its own parameter shards.
+
+    A subclass's `accumulate` runs the forward and backward passes. It must leave the gradients, already reduced across
+    ranks, in `.grad` of this rank's parameters.
+    """
 
     def __init__(self, setup: EngineInputs) -> None:
         super().__init__(setup)

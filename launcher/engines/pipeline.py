@@ -17,8 +17,8 @@ from launcher.model.forward.stage import Stage, StageFinished, stages_holding
 from launcher.model.forward.training_model import TrainingModel
 from launcher.model.skeleton import parameter_aliases, replace_parameter
 
-# One run of the pipeline schedule (a round) takes at most this many micro-batches per stage. The schedule allocates
-# buffers for all of its micro-batches at once, so a step with more is split into several rounds.
+# One run of the pipeline schedule (a round) takes at most `MICRO_BATCHES_PER_STAGE * stages` micro-batches.
+# The schedule allocates buffers for all of them at once, so a step with more micro-batches runs in several rounds.
 MICRO_BATCHES_PER_STAGE = 8
 
 

@@ -12,7 +12,8 @@ from launcher.parallel.plans import Plan
 from launcher.recipe.files import read_mapping
 from launcher.recipe.schema import Recipe
 
-# The most elements that DeepSpeed reduce-scatters, or updates, at once.
+# The maximum number of elements in one DeepSpeed gradient bucket (`reduce_bucket_size`), and in one group of parameters
+# that its optimizer updates at a time (`sub_group_size`).
 BUCKET_ELEMENTS = 10**8
 _ZERO = "zero_optimization"
 # Sections of a DeepSpeed config that a user may not set, because they would change the training result or take over the
@@ -53,9 +54,9 @@ def deepspeed_config(recipe: Recipe, plan: Plan, user: dict[str, Any], largest_l
     _check_conflicts(recipe, plan, user, on_host)
     is_pure = plan.precision == "bf16-pure"
     on_gpus = plan.device_type == "cuda"
-    # Whether to put offloaded tensors in pinned host memory. In full fine-tuning, the weights are loaded unpinned,
-    # because DeepSpeed then copies them into a pinned flat buffer of its own. torch's allocator keeps freed pinned
-    # memory in its cache, so weights that were loaded pinned would take twice the space.
+    # Whether to put offloaded tensors in pinned host memory. In full fine-tuning, DeepSpeed copies the loaded weights
+    # into its own pinned flat buffer and frees the originals. If the originals were pinned too, torch's allocator would
+    # keep their memory cached, and the weights would take twice the space. So they are loaded unpinned.
     pins = {"optimizer": on_gpus, "param": on_gpus and recipe.method.name != "full"}
     tunable = {  # The user's DeepSpeed file may override these defaults.
         "steps_per_print": 2**31,
@@ -76,7 +77,7 @@ def deepspeed_config(recipe: Recipe, plan: Plan, user: dict[str, Any], largest_l
         "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": False,
         "gradient_clipping": recipe.train.clip or 0.0,
-        # Use DeepSpeed's bf16 mode only for full fine-tuning. It would round an adapter's fp32 weights to 16 bits.
+        # DeepSpeed's bf16 mode would round an adapter's fp32 weights to 16 bits, so only full fine-tuning uses it.
         "bf16.enabled": plan.precision.startswith("bf16") and recipe.method.name == "full",
         **dict.fromkeys(["bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states"] if is_pure else [], True),
         "data_types.grad_accum_dtype": "bf16" if is_pure else "fp32",
@@ -110,7 +111,7 @@ def _nested(settings: dict[str, Any]) -> dict[str, Any]:
 def _check_conflicts(recipe: Recipe, plan: Plan, user: dict[str, Any], on_host: dict[str, bool]) -> None:
     """Raise an error that lists each of the user's DeepSpeed settings that contradicts the recipe or the plan."""
     optimizer = recipe.resolved_optimizer
-    # For each DeepSpeed key, the value that it has to have, and the recipe key that sets that value.
+    # Maps a DeepSpeed key to a pair: its required value, and the recipe key that determines that value.
     decided: dict[str, tuple[Any, str]] = {
         "train_batch_size": (plan.batch_size, "train.batch_size"),
         "train_micro_batch_size_per_gpu": (plan.micro_batch_size, "train.micro_batch_size"),

@@ -100,7 +100,7 @@ def _limited(node: Hardware, written: str) -> Hardware:
     limits = [parse_bytes(part, "--memory-limit") for part in written.strip("[]").split(",")]
     if len(limits) not in (1, len(node.devices)):
         raise BadInput(f"--memory-limit has {len(limits)} sizes for {counted(len(node.devices), 'device')}.")
-    # A limit cannot raise a real GPU's memory: on a 24 GiB GPU in this machine, a limit of 40GiB gives 24 GiB.
+    # `--memory-limit` cannot raise the memory of a real GPU: a 24 GiB GPU with a limit of 40GiB still has 24 GiB.
     devices = [
         replace(device, memory_bytes=min(limit, device.memory_bytes) if node.is_real and node.on_gpus else limit)
         for device, limit in zip(node.devices, limits * len(node.devices), strict=False)

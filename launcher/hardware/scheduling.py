@@ -24,6 +24,7 @@ def yielding_to_transfers(device_type: str) -> Iterator[None]:
 
 
 def _set_policy(policy: int) -> None:
-    # Some sandboxes forbid changing the scheduling policy. Training still works, with slightly higher peak memory.
+    # Some sandboxes forbid changing the scheduling policy. Training still works, but gloo may free its buffers later,
+    # which slightly raises peak memory.
     with suppress(OSError):
         os.sched_setscheduler(0, policy, os.sched_param(0))

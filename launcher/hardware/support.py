@@ -41,7 +41,8 @@ def check_kernels_exist(name: str, capability: tuple[int, int]) -> None:
 def old_card_warnings(cards: list[tuple[str, tuple[int, int]]]) -> list[str]:
     """Return a warning for each kind of GPU that is too old for the torch build on PyPI.
 
-    The planner assumes PyPI's build when it cannot check the torch build that will run the job, as with `--gpus`.
+    This is for when the torch build that will run the job cannot be checked, so PyPI's build is assumed. For example,
+    `--gpus` may describe the GPUs of another machine.
     """
     old = dict.fromkeys(name for name, capability in cards if capability < _OLDEST_IN_PYPI_TORCH)
     return [f"Warning: from 2.11 on, PyPI's torch has no kernels for {name}. {_OTHER_BUILD}" for name in old]

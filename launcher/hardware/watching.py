@@ -22,7 +22,7 @@ class Usage:
         """Whether the GPU did no work while it was watched.
 
         A brief spike of utilization does not count as work if the GPU's memory use grew by less than 1 GiB. A MIG slice
-        reports no utilization, so it is judged by that memory threshold alone.
+        reports no utilization, so it counts as idle whenever its memory use grew by less than 1 GiB.
         """
         if not self.loads:
             return self.peak_bytes < _HOLDING_BYTES

@@ -1,6 +1,6 @@
 """The gated activation of a feed-forward block, `activation(gate) * up`, in plain PyTorch and on Liger's kernels.
 
-Liger's kernels save only their inputs for the backward pass, which overwrites those inputs with their gradients.
+Liger's kernels save only `gate` and `up` for the backward pass. That pass overwrites each of the two with its gradient.
 """
 
 from collections.abc import Callable

@@ -50,9 +50,9 @@ class GroupedMatmul(ABC):
 
     @abstractmethod
     def multiply_into(self, out: Tensor, rows: Tensor, matrices: Tensor, grouping: Grouping, first: int) -> None:
-        """Multiply the rows of `len(matrices)` experts, starting at expert `first`, each row by its expert's matrix.
+        """For a range of experts, multiply each of their rows by its expert's matrix.
 
-        The results are written to the same rows of `out`.
+        `matrices[i]` belongs to expert `first + i`. The result for `rows[j]` is written to `out[j]`.
         """
 
     @abstractmethod

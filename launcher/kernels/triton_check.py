@@ -18,7 +18,7 @@ def triton_problem(device: Device, dtype: torch.dtype) -> str | None:
 
 
 def rotary_error(dtype: torch.dtype, device: torch.device) -> float:
-    """Measure the fused rotary kernel's relative error, with a head_dim of 40 of which 24 channels are rotated."""
+    """Measure the fused RoPE kernel's relative error against plain PyTorch, rotating 24 of a head's 40 channels."""
     cos, sin = torch.randn(2, 1, 9, 24).to(dtype)
     fused = partial(fused_rotary, cos=cos.to(device), sin=sin.to(device), rotary_dim=24)
     plain = partial(plain_rotary, cos=cos.double(), sin=sin.double(), rotary_dim=24)

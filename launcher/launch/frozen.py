@@ -28,7 +28,7 @@ _DUMP_SECONDS = 3
 
 @contextmanager
 def dumping_on_signal() -> Iterator[dict[str, Any]]:
-    """Within the block, make a signal write the calling thread's stack trace to a temporary file.
+    """Within the `with` block, handle SIGVTALRM by writing this thread's stack trace to a temporary file.
 
     Yields the host, process id, thread id and file descriptor, which another rank passes to `end_frozen`.
     """

@@ -30,5 +30,6 @@ class JobRequest(Request, ABC):
     def prepare(self, hardware: Hardware, lock: RunLock) -> "PlannedTask | AlreadyDone":
         """Read the job's model config and data, and make its plan. Only one process of the job calls this.
 
-        `lock` is for locking the run folder. The caller keeps that lock until the ranks have ended.
+        A job that writes to a run folder acquires `lock` on that folder here. The caller releases the lock after the
+        ranks have ended.
         """

@@ -45,7 +45,7 @@ def join_torchrun(request: JobRequest, allocation: Allocation | None, deliver: D
 def carry_out(
     request: JobRequest, membership: Membership, find_all: Callable[[], Hardware], notify: Notify | None = None
 ) -> Any:
-    """Run this rank's part of a job: rank 0 prepares the job, and then every rank performs it.
+    """Take part in a job as one rank: rank 0 reads the data and plans the job, and then every rank runs the job.
 
     `notify` runs the user's callbacks. It is None unless the user's Python code passed callbacks to shardfit in this
     same process.

@@ -218,7 +218,8 @@ class _Heartbeat:
 
     def __init__(self, seats: Seats, keys: dist.Store) -> None:
         self._keys = keys
-        # This supervising process's id in the store's keys. The id is the lowest rank that this process starts.
+        # A process that supervises ranks is identified by the lowest rank that it starts. For example, the supervisor
+        # of ranks 8 to 15 counts its heartbeats under the store key "pulse/8".
         self._launcher = seats.first_rank
         self._next = (seats.first_rank + len(seats.devices)) % seats.size
         self._count_of_next = 0

@@ -23,7 +23,7 @@ def main(task_file: Path) -> None:
 
     gc.freeze()
     gc.enable()
-    # A rank prints no error itself. Its parent process reads the error from the key-value store and prints it.
+    # A rank does not print its error. It puts the error in the job's `dist.Store`, and the parent process prints it.
     membership = Membership(deliver=lambda error: None)
     try:
         with membership.reporting_failure():

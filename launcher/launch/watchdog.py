@@ -97,8 +97,8 @@ class Watchdog:
             # If the parent process was killed, exit, because nothing else would end this rank.
             if os.getppid() != self._parent:
                 os._exit(1)
-            # Count the seconds since the job failed. The last lines of each iteration reset the count to 0 if the
-            # key-value store is reachable and no rank has reported an error there.
+            # Count the seconds since a rank reported an error or the job's key-value store became unreachable. While
+            # neither has happened, the end of each iteration resets the count to 0.
             seconds_since_error += pause
             if seconds_since_error > _LINGERING_SECONDS:
                 # The job failed a while ago, and this rank is still running, so force it to exit. torchrun cannot end

@@ -1,11 +1,11 @@
 """Assembling a model for training, for export, or for the planner to trace. These are the steps, in order:
 
-    build_model           1. the stock class, with our attention function and without its unused parts
-                          2. our routing for fused experts
+    build_model           1. the transformers class, with our attention function and without its unused parts
+                          2. our forward pass for fused MoE experts
                           3. the adapter
                           4. quantized weight formats
     build_training_model  5. fused kernels
-                          6. the loss, in place of the output head's logits
+                          6. an output head that returns the loss instead of logits
     assign_kernels        7. an attention kernel for each layer that cannot use the default
     wrap_layers           8. torch.compile, memory optimizations and timing
 
@@ -66,8 +66,8 @@ def build_model(
 def _build_stock_model(spec: ModelSpec, dtype: torch.dtype, stock_attention: bool) -> PreTrainedModel:
     """Instantiate the model's transformers class.
 
-    Unless `stock_attention` is set, the model uses our attention function if an earlier test showed that the function
-    gives the same results as the model's own attention.
+    The model uses our `attention_forward` if a trial run on a few tokens, recorded in `spec.traits`, gave the same
+    results as the model's own attention. With `stock_attention`, the model always keeps its own attention.
     """
     AttentionInterface.register(IMPLEMENTATION, attention_forward)
     attention = IMPLEMENTATION if spec.traits.attention and not stock_attention else None
@@ -97,7 +97,7 @@ def build_training_model(
 
 
 def assign_kernels(model: TrainingModel, plan: Plan, device: torch.device) -> None:
-    """Give each layer the attention kernel that the plan chose for it, where that differs from `plan.attention`."""
+    """Set the attention kernel of each layer for which `plan` does not use the default kernel, `plan.attention`."""
     for choice in plan.kernels:
         if choice.operation == ATTENTION and choice.name != plan.attention:
             kernel = make_kernel(choice.name, device.type)
@@ -109,12 +109,13 @@ def assign_kernels(model: TrainingModel, plan: Plan, device: torch.device) -> No
 def wrap_layers(
     layers: Layers, optimizations: Iterable[MemoryOptimization], compiles: bool = False, meter: Activity | None = None
 ) -> None:
-    """Wrap each decoder layer's forward pass. The first wrapper applied is the innermost.
+    """Wrap each decoder layer's forward pass in torch.compile, then memory optimizations, and then a timer.
 
     Each micro-batch has a `TokenMixer`, which holds attention and SSM functions set up for its packed sequences.
     Activation checkpointing may recompute a layer after later micro-batches have run, and then needs the original
-    `TokenMixer`. So a wrapper outside `optimizations` adds the `TokenMixer` to the layer's arguments, which
-    checkpointing saves. A wrapper inside `optimizations` removes that argument and makes the layer use its functions.
+    `TokenMixer`. Checkpointing saves the layer's arguments, so `_pass_token_mixer` adds the `TokenMixer` to them
+    before the memory optimizations run. Inside the optimizations, `_activate_token_mixer` removes that argument and
+    makes the layer use the `TokenMixer`'s functions.
     """
     if compiles:
         for layer in layers.all:

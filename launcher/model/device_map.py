@@ -76,8 +76,9 @@ def stage_boundaries_of(device_map: dict[str, int], model: PreTrainedModel, flow
         placed.append(device_map[first])
     for name in sorted(flow.before):
         check(entry(name), device_map[entry(name)] == 0, "is out of order: it runs before the layers, on device 0")
-    # Collect the map's keys for the parameters used after the last layer, which must be on the last device. A tied
-    # output head is exempt: the map puts it on device 0 with the embeddings, and the last stage runs a copy of it.
+    # Parameters that are used after the last layer, such as the final norm's, must be on the last device. Collect their
+    # keys in the device map. A tied output head is exempt: the map puts it on device 0 with the embeddings, and the
+    # last stage runs a copy of it.
     after = [entry(name) for name in sorted(flow.after - flow.before)]
     last = max([placed[-1], *(device_map[name] for name in after)])
     for name in after:

@@ -112,7 +112,10 @@ class Repository:
                 return None
 
     def _is_known_to_lack(self, filename: str) -> bool:
-        """Return whether the Hub has already answered 404 for this file at this commit, in any process."""
+        """Return whether the Hub has already answered 404 for this file at the commit `self.revision`.
+
+        The 404 may have been recorded by this process, or by any process in huggingface_hub's disk cache.
+        """
         if not re.fullmatch("[0-9a-f]{40}", self.revision or ""):
             return False
         cached = hub.try_to_load_from_cache(self.name, filename, revision=self.revision)

@@ -63,8 +63,8 @@ class ResultRecord(_Part):
 
     version: int = VERSION
     base: Base
-    # The recipe's values for `KEPT_SETTINGS`, and for all `method` and `objective` keys that are not file paths. The
-    # quantization is not recorded, because it follows from `method.name`.
+    # The recipe's settings, by key: those listed in `KEPT_SETTINGS`, and all `method.*` and `objective.*` settings
+    # except file paths. The quantization is not recorded, because it follows from `method.name`.
     settings: dict[str, Any] = {}
     precision: Literal["bf16", "fp16", "fp32", "bf16-pure"] | None = None
     # The number of embedding rows, if added tokens enlarged the vocabulary.
@@ -79,7 +79,7 @@ class ResultRecord(_Part):
     has_conversations: bool = False
     # The fingerprint of the adapter that the run began from, as computed by `digests.adapter_digest`.
     starting_adapter: str | None = None
-    # The starting adapter's name, if it is on the Hub.
+    # The Hub name of the adapter that the run began from, if that adapter is on the Hub.
     starting_adapter_name: str | None = None
     # Identifies the model given as `objective.reference`: its Hub name, or its digest if it is not on the Hub.
     reference: str | None = None
@@ -89,7 +89,8 @@ class ResultRecord(_Part):
     steps: int | None = None
     # The size in bytes of each file that shardfit wrote to this folder, by name. Any other file there is the user's.
     files: dict[str, int] = {}
-    # The start of the SHA-256 hash of each file in `files`, except the weight files. It reveals later edits.
+    # A truncated SHA-256 hash of each file in `files`, except the weight files. The hashes are used to detect whether
+    # the user has since edited a file.
     digests: dict[str, str] = {}
 
     def with_base_at(self, name: str, revision: str | None) -> "ResultRecord":

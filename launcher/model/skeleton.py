@@ -43,8 +43,9 @@ class WithoutValues(TorchFunctionMode):
                 return empty
             has_plain_options = not {"device", "requires_grad"} & {*(kwargs or ())}
             if func is torch.zeros and empty.numel() > _LARGE_BUFFER and has_plain_options:
-                # This large tensor may become a buffer, which must hold zeros, or a parameter, which will be moved to
-                # the meta device. `np.zeros` suits both cases, because it takes no memory until it is accessed.
+                # The model may register this large `torch.zeros` tensor as a buffer or as a parameter. A buffer needs
+                # real values, but a parameter is moved to the meta device, so allocating it would waste memory.
+                # `np.zeros` suits both cases, because it takes no memory until it is accessed.
                 return torch.from_numpy(np.zeros(empty.nbytes, np.uint8)).view(empty.dtype).view(empty.shape)
         return func(*args, **(kwargs or {}))
 
@@ -52,7 +53,7 @@ class WithoutValues(TorchFunctionMode):
 def build_skeleton(
     config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool, **implementations: str | None
 ) -> PreTrainedModel:
-    """Build a stock model with its parameters on the meta device.
+    """Build an unmodified transformers model with its parameters on the meta device.
 
     The buffers get real values, because some of them, such as RoPE's frequencies, cannot be loaded from a checkpoint.
     """
@@ -70,7 +71,7 @@ def build_skeleton(
     model.tie_weights()
     inner = getattr(model, "language_model", None)
     if model.get_output_embeddings() is None and hasattr(inner, "get_output_embeddings"):
-        # The model wraps a complete causal LM, which holds the output head.
+        # The outer model reports no output head, because the head belongs to the causal LM in `model.language_model`.
         model.get_output_embeddings = model.language_model.get_output_embeddings
     return model
 
@@ -121,7 +122,10 @@ def expert_blocks(layer: nn.Module) -> list[nn.Module]:
 
 
 def expert_weights(model: nn.Module) -> list[str]:
-    """Return the names of the fused experts' matrices, which are bare parameters outside any linear module."""
+    """Return the names of the mixture-of-experts weight matrices that are not inside an `nn.Linear`.
+
+    An example is `experts.gate_up_proj`, a single parameter that stacks the matrices of all of a layer's experts.
+    """
     owners = {owner for experts in expert_modules(model) for owner in experts.modules()}
     return [
         f"{name}.{attribute}"

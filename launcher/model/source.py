@@ -40,8 +40,8 @@ class ModelSource:
     trust_remote_code: bool
     # True if `repository` holds only a config that ships with shardfit for offline planning, and no weights.
     is_shape: bool = False
-    # If this is set, the tokenizer, chat template and stop tokens come from this repository instead of the base
-    # model's. It holds either an adapter, or a full model that shardfit trained.
+    # The repository of a fine-tune: either an adapter, or a full model that shardfit trained. If this is set, the
+    # tokenizer, chat template and stop tokens come from the fine-tune and not from the base model.
     tokenizer_from: Repository | None = None
 
     @classmethod

@@ -29,9 +29,9 @@ from launcher.recipe.schema import MethodSection, ModelSection, Recipe
 
 @dataclass(frozen=True, eq=False)
 class ModelSpec:
-    """Describes a job's model: where its files are, what probing found out, and its adapter and quantization.
+    """Describes a job's model: where its files are, the features that it supports, and its adapter and quantization.
 
-    `builder.py` builds the model from this description.
+    The supported features, such as packing, are in `traits`. `builder.py` builds the model from this description.
     """
 
     source: ModelSource
@@ -39,7 +39,8 @@ class ModelSpec:
     traits: Traits
     # The number of embedding rows, if added tokens enlarged the vocabulary.
     grown_vocabulary: int | None
-    # The keys of `model.special_tokens`, such as `pad_token`, whose token was new to the tokenizer.
+    # The recipe's `model.special_tokens` maps keys such as `pad_token` to tokens. These are the keys whose tokens the
+    # tokenizer did not already have.
     new_tokens: frozenset[str]
     adapter: Adapter | None = None
     trains_embeddings: bool = False
@@ -54,7 +55,10 @@ class ModelSpec:
 
     @classmethod
     def of(cls, recipe: Recipe, source: ModelSource) -> "ModelSpec":
-        """Make the spec for a recipe by probing its model. Probing needs only the model's config, not its weights."""
+        """Make the spec for a recipe's model, running small experiments to find which training features it supports.
+
+        The experiments need only the model's config, not its weights.
+        """
         if recipe.model.adapter and not source.tokenizer_from:
             source = source.with_tokenizer_of(adapter_repository(recipe.model.adapter))
         vocabulary, new_tokens = _vocabulary(source, recipe.model)
@@ -152,8 +156,8 @@ class ModelSpec:
     def as_trained(self, trained: Iterable[str], recipe: Recipe) -> "ModelSpec":
         """Return a copy of this spec that trains the same parameters as the run that saved a checkpoint.
 
-        `trained` holds those parameters' names. An adapter run then trains the embeddings only if they are in
-        `trained`, whatever `method.embeddings=auto` would choose for a new run.
+        `trained` holds those parameters' names. If the spec has an adapter, the copy trains the embeddings only if they
+        are in `trained`, even if `method.embeddings=auto` would choose differently for a new run.
         """
         return replace(self, trained_names=frozenset(trained), _variants={}).for_method(recipe)
 
@@ -244,7 +248,10 @@ class ModelSpec:
         return configure(self.source, self.settings, self.grown_vocabulary)
 
     def changes_config(self) -> bool:
-        """Return whether our RoPE settings differ from those that transformers would read from the published config."""
+        """Return whether shardfit changes the RoPE settings that transformers reads from the base model's config.json.
+
+        It does so if the recipe sets `model.rope_scaling`, or if transformers overlooks the file's `rope_theta`.
+        """
         is_corrected = overlooked_rotary_base(self.source, self.source.config().get_text_config())
         return bool(self.settings.rope_scaling or is_corrected)
 
@@ -313,9 +320,10 @@ def _vocabulary(source: ModelSource, settings: ModelSection) -> tuple[int | None
 
 
 def _inherited_vocabulary(source: ModelSource) -> int | None:
-    """Return the vocabulary size of the adapter or trained model in `source.tokenizer_from`.
+    """Return the vocabulary size of the earlier fine-tune whose tokenizer this job uses (`source.tokenizer_from`).
 
-    Return None if that vocabulary is no larger than the base model's.
+    The fine-tune is an adapter or a full model. Return None if there is none, or if its vocabulary is no larger than
+    the base model's.
     """
     if source.tokenizer_from and (record := source.tokenizer_from.record()):
         return record.vocabulary

@@ -75,5 +75,8 @@ def text_only_name(name: str) -> str:
 
 
 def published_names(names: Collection[str]) -> dict[str, str]:
-    """Map each of `names` to itself, and map its text-only form (without `language_model.`) to the full name."""
+    """Return a dict for looking up each of `names` by either its full name or its text-only name.
+
+    For example, `model.language_model.norm` and `model.norm` both map to `model.language_model.norm`.
+    """
     return {text_only_name(name): name for name in names} | {name: name for name in names}

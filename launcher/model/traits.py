@@ -37,8 +37,8 @@ class Flow:
     # The names of the linear modules whose input the model casts to `weight.dtype`. We do not quantize these, because
     # the model would then cast their input to uint8.
     cast_to_weight: frozenset[str] = frozenset()
-    # The names of the parameters that the forward pass reads, but that get no gradient. An example is the module that
-    # selects the keys in sparse attention.
+    # The names of the parameters that the forward pass reads, but that get no gradient. Examples are the weights of the
+    # module that selects the keys in sparse attention.
     gradientless: frozenset[str] = frozenset()
     # Whether two layers have a parameter in common.
     shares_weights: bool = False
@@ -104,13 +104,17 @@ class Traits:
     cannot_split: str | None = None  # Why a sequence cannot be sharded for context parallelism.
     # Why documents cannot be batched as padded rows. This is checked only if they cannot be packed.
     cannot_pad: str | None = None
-    # The attention calls and the scan and convolution calls that we replace, keyed by the calling module's name.
+    # The model's calls that shardfit redirects to its own functions, keyed by the name of the calling module.
+    # `attention` has the attention calls, and `recurrent` has the SSM scans and convolutions.
     attention: dict[str, AttentionSite] = field(default_factory=dict)
     recurrent: dict[str, tuple[RecurrentSite, ...]] = field(default_factory=dict)
 
     @property
     def cannot_run_apart(self) -> str | None:
-        """The reason why a layer cannot be skipped, or rerun from its input hidden states alone. None if it can be."""
+        """Why the model's layers cannot be run independently, or None if they can.
+
+        A layer is independent if it can be skipped, and can be rerun given only its input hidden states.
+        """
         return self.cannot_stage or (None if self.flow.is_chain else "its layers take more than the hidden states")
 
     @property

@@ -98,16 +98,16 @@ class Objective(ABC):
     def sum_metrics(self, measured: Tensor, micro_batch: MicroBatch) -> Tensor | None:
         """Return one micro-batch's sum for each metric named in `metrics`.
 
-        `measured` is the field of that name in the result of `loss()`. It holds detached values, such as a count of
-        correctly predicted tokens. If several context-parallel ranks have the same sums, all but one of them must
-        return None, so that the sums are counted once.
+        `measured` is `loss(...).measured`. It holds detached values, such as a count of correctly predicted tokens. If
+        several context-parallel ranks have the same sums, only one rank may return the sums, so that they are counted
+        once. The other ranks must return None.
         """
         return measured
 
     def remarks(self, means: dict[str, float]) -> list[str]:
-        """Return short phrases that describe an evaluation's mean metrics.
+        """Return short phrases to print after the evaluation loss, such as "75% of pairs rank right".
 
-        They are printed after the evaluation loss.
+        `means` maps each metric's name to its mean over the evaluation.
         """
         return []
 

@@ -56,10 +56,10 @@ def summed_loss(
 def chunked_loss(
     hidden: Tensor, head: nn.Linear, targets: Tensor, rule: LogitRule, rows: int, is_fused: bool
 ) -> Tensor:
-    """Compute `summed_loss` with shardfit's own loop over chunks of targets.
+    """Return the summed cross-entropy, computed by shardfit's own loop over chunks of target tokens.
 
-    `summed_loss` uses PyTorch's `linear_cross_entropy` only for fp32, unmodified logits and a frozen output head. This
-    loop also handles 16-bit dtypes, scaled or soft-capped logits, and a head that is being trained.
+    `summed_loss` calls this function for the cases that PyTorch's `linear_cross_entropy` does not handle well, such as
+    16-bit dtypes, scaled or soft-capped logits, and an output head that is being trained.
     """
     inputs = in_compute_type(hidden, head)
     with torch.autocast(hidden.device.type, enabled=False):

@@ -18,8 +18,8 @@ _ALIGNMENT = 64
 def padded_vocabulary(vocabulary: int) -> int:
     """Return the row stride for a buffer of 16-bit logits.
 
-    cuBLAS's fast kernels need a stride that is a multiple of 8, so such a vocabulary size is returned unchanged. Any
-    other size has to be padded, and is rounded up to a multiple of 64, at which the kernels are fastest.
+    cuBLAS's fast kernels need a stride that is a multiple of 8. If `vocabulary` is a multiple of 8, it is returned
+    unchanged. Otherwise it is rounded up to a multiple of 64, at which the kernels are fastest.
     """
     return vocabulary + -vocabulary % _ALIGNMENT if vocabulary % 8 else vocabulary
 
@@ -31,7 +31,7 @@ def in_compute_type(hidden: Tensor, head: nn.Linear) -> tuple[Tensor, Tensor, Te
 
 
 def chunks(targets: int, rows: int) -> list[slice]:
-    """Split a number of targets into consecutive slices of at most `rows`."""
+    """Split `range(targets)` into consecutive slices, each with a length of at most `rows`."""
     return [slice(start, start + rows) for start in range(0, targets, rows)]
 
 
@@ -61,8 +61,8 @@ class Head:
     def _parts(self) -> list[slice]:
         """The slices of the vocabulary that each get a separate matmul.
 
-        Usually there is one slice. In 16 bits, a vocabulary size that is not a multiple of 8 is slow in cuBLAS, so the
-        vocabulary is then split into a multiple of 64 and the remainder.
+        Usually there is one slice. But in 16 bits, cuBLAS is slow if the vocabulary size is not a multiple of 8. There
+        are then two slices: a large one whose length is a multiple of 64, and one for the remaining tokens.
         """
         vocabulary = len(self.weight)
         aligned = vocabulary - vocabulary % _ALIGNMENT

@@ -37,8 +37,9 @@ class RouterBalance:
         # The running totals between `start_counting` and `finish_counting`, and None at other times. The tensor holds
         # each expert's token count, then each expert's summed probability, then the total number of routed tokens.
         self._tally: Tensor | None = None
-        # [experts]: the derivative of the weighted load-balancing loss with respect to one token's router
-        # probabilities. It starts at zero, because an engine may run a warm-up backward pass before the first count.
+        # [experts]: the gradient of the load-balancing loss, times its coefficient, with respect to one token's router
+        # probabilities. `finish_counting` computes it. It starts at zero, because the training engine may run a warm-up
+        # backward pass before `finish_counting` is first called.
         self._slopes = torch.zeros(self._experts, device=device)
         for router, index in find_routers(model):
             router.register_forward_hook(partial(self._routed, index))

@@ -20,7 +20,9 @@ from launcher.objectives.head import Head, HeadGradients, chunks, in_compute_typ
 def target_log_probs(
     hidden: Tensor, head: nn.Linear, targets: Tensor, rule: LogitRule, rows: int, is_fused: bool = False
 ) -> Tensor:
-    """Return each target's log-probability, [targets] in fp32, computing `rows` targets at a time.
+    """Return the log-probability of each target token, as [targets] in fp32.
+
+    The logits are computed in chunks, each of `rows` tokens.
 
     hidden: [targets, hidden_size]; targets: [targets], token ids. If there are no targets, the result is empty but is
     still attached to the autograd graph.

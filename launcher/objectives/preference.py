@@ -134,7 +134,10 @@ class SimplePreference(Preference):
 
 
 class OddsRatioPreference(Preference):
-    """ORPO: the chosen reply's mean cross-entropy, minus beta × log sigmoid(the log odds ratio of the replies)."""
+    """The ORPO loss: the chosen reply's mean cross-entropy - beta × log sigmoid(log(chosen odds / rejected odds)).
+
+    A reply's odds are p / (1 - p), where log p is the mean log-probability of its tokens.
+    """
 
     def pair_losses(self, scores: Scores) -> Tensor:
         means = scores.means

@@ -24,8 +24,8 @@ class ContextGroup(RankGroup):
     def connect(self, device: torch.device, uses_all_to_all: bool, uses_ring: bool) -> None:
         """Run a tiny all-to-all if `uses_all_to_all`, and a tiny send to the next rank if `uses_ring`.
 
-        NCCL allocates its buffers on first use. This makes it allocate them now, before training fills the GPU's
-        memory.
+        NCCL allocates its buffers on first use. These tiny transfers make NCCL allocate the buffers now, before
+        training fills the GPU's memory.
         """
         if self.process_group and uses_all_to_all:
             self.all_to_all(torch.zeros(self.size, device=device))

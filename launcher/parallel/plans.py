@@ -212,8 +212,8 @@ class Plan:
     max_context: int | None = None
     parameters: int
     trainable_parameters: int
-    # The fraction of the base model's parameters that training affects. A weight counts in full if it is trainable, or
-    # if it is frozen but has a LoRA adapter.
+    # The fraction of the base model's parameters that training affects. These are the trainable parameters, and all the
+    # elements of each frozen weight matrix that has a LoRA adapter.
     reached_share: float
     # The pipeline stage of each module, written as an Accelerate `device_map`.
     device_map: dict[str, int] | None = None

@@ -81,7 +81,7 @@ def _device_plans(candidate: Candidate, hardware: Hardware) -> Iterator[DevicePl
 
 
 def _reference_seconds(search: Search, best: Candidate, steps: int | None) -> float:
-    """Estimate the seconds that the reference model takes to score, once, all the examples that the run will see."""
+    """Estimate the seconds that the reference model, as in DPO, takes to score each of the run's examples once."""
     profile = search.profile
     if not profile.objective.needs.reference_scores or not steps:
         return 0
@@ -215,9 +215,10 @@ def memory_refusal(comparison: Comparison, finds_longest_context: bool = True) -
 
 
 def _splitting_would_help(search: Search, candidate: Candidate) -> bool:
-    """Say whether sharding the weights and sequences across all devices would help, if the recipe rules that out.
+    """Say whether the recipe's `strategy` settings rule out sharding that would help the job to fit in memory.
 
-    For example, a recipe with `strategy=ddp` keeps all weights and whole sequences on every device.
+    The sharding considered splits the weights and each sequence across all devices. For example, `strategy=ddp` rules
+    it out, by keeping all weights and whole sequences on every device.
     """
     constraints = search.constraints
     settings = constraints.recipe.strategy

@@ -41,11 +41,13 @@ class SearchSpace:
     def optional_optimizations(self, tried: str) -> list[str]:
         """List the memory optimizations that the planner may turn on in one phase of its search.
 
-        `tried` names the phase: "before offload" (as soon as the job does not fit), "last" (if it does not fit even
-        with offloading) or "for speed" (once it fits).
+        `tried` names the phase:
+        - "before offload": the job does not fit in memory, and the planner tries these before it offloads more.
+        - "last": the job does not fit even with offloading.
+        - "for speed": the job fits, and the planner is looking for a faster plan.
 
-        The result has keys of the recipe's `train` section, such as "pair_layers". It omits the optimizations that must
-        be on or must be off.
+        Each optimization is named by its key in the recipe's `train` section, such as "pair_layers". Optimizations that
+        must be on or must be off are not listed.
         """
         return [
             key

@@ -53,8 +53,8 @@ class Decision:
     ) -> Plan:
         """Make the plan, or raise a refusal that lists changes that would make the job fit.
 
-        With `force`, a job that does not fit gets the plan that comes closest to fitting. `last` is an earlier
-        `Choice`, such as that of a resumed checkpoint, which is kept if it still fits.
+        With `force`, a job that does not fit gets the plan that comes closest to fitting. `last` holds the layout
+        and memory settings of an earlier plan, such as a resumed checkpoint's. They are reused if the job still fits.
 
         With `finds_longest_context`, a second search finds the longest sequence that would fit, for the plan's
         `max_context`. That search is always skipped for an evaluation.

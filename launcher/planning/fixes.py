@@ -1,8 +1,9 @@
 """Finding the recipe overrides and command-line flags that would make a job fit, after the planner has rejected it.
 
 Every suggestion is checked. Each possible change is applied to the recipe as the user would type it, the job is planned
-again, and the change is offered only if the job then fits. If a change is not enough, it is tried again with all of the
-recipe's layout settings reset to `auto`. If the job then fits, the finder tries resetting fewer of those settings.
+again, and the change is offered only if the job then fits. If a change is not enough, it is tried again with the
+settings that the planner can choose, such as `strategy` and `train.micro_batch_size`, all reset to `auto`. If the job
+then fits, `FixFinder` tries resetting fewer of those settings.
 """
 
 import math
@@ -26,14 +27,15 @@ _UNLIMITED = 2**59
 _MOST_GPUS_PER_NODE = 8
 _MOST_NODES = 64
 _MOST_CPU_RANKS = 32
-# Do not suggest a `data.max_length` below this many tokens, unless the job's sequences are already short.
+# Do not suggest a `data.max_length` below this many tokens. If a quarter of the job's current sequence length is less
+# than this, `_other_sizes` uses that quarter as the minimum instead.
 _SHORTEST_WORTH_OFFERING = 128
 # For each method, the methods that need less memory.
 _SMALLER_METHODS = {"full": ["lora", "qlora"], "lora": ["qlora"], "qlora": []}
 
 
 class _Machine(NamedTuple):
-    """A larger machine to try, and the command-line flags that describe it."""
+    """Hardware with more devices or nodes than the job has now, and the command-line flags that describe it."""
 
     make_hardware: Callable[[], Hardware]
     flags: list[str]
@@ -91,9 +93,10 @@ class FixFinder:
         )
 
     def _fewest_overrides(self, change: list[str], hardware: Hardware | None) -> tuple[list[str], Comparison] | None:
-        """Add to `change` the fewest layout overrides that make the job fit.
+        """Add as few overrides to `change` as the job needs in order to fit, such as "train.micro_batch_size=auto".
 
-        Return all of the overrides and the layout comparison that they give, or None if the job cannot fit.
+        Return all of the overrides, and a `Comparison` of the parallel layouts that are possible with them. Return None
+        if the job cannot fit.
         """
         if comparison := self._fitting(change, hardware):
             return change, comparison
@@ -125,13 +128,13 @@ class FixFinder:
         return None
 
     def _compare(self, overrides: Iterable[str], hardware: Hardware | None = None) -> Comparison | None:
-        """Apply `overrides` to the recipe, and return a `Comparison` of the parallel layouts that it then allows.
+        """Apply `overrides` to the recipe, and return a `Comparison` of the parallel layouts for the changed recipe.
 
         Return None if the job could not run with any amount of memory.
         """
         try:
             comparison = self._planner.compare(amended(self._recipe, overrides), hardware or self._hardware)
-            _ = comparison.search  # Reading `search` builds the model, which can also raise a refusal.
+            _ = comparison.search  # The `search` property builds the model, which can also raise `Refusal`.
         except (Refusal, BadInput):
             return None
         return comparison
@@ -152,8 +155,8 @@ class FixFinder:
             "train.micro_batch_size": train.micro_batch_size,
             "train.recompute": train.recompute,
             **{f"train.{key}": getattr(train, key) for key in OPTIMIZATIONS_BY_KEY},
-            # `or "auto"` treats False as already "auto", so no override is listed for a kernel setting that is False. A
-            # kernel that the user turned off therefore stays off.
+            # If the user turned a kernel library off, it must stay off. `or "auto"` replaces False with "auto", so that
+            # the setting is left out of the returned overrides.
             "train.liger": train.liger or "auto",
             "train.triton": train.triton or "auto",
             "train.scan_kernels": train.scan_kernels or "auto",
@@ -164,12 +167,13 @@ class FixFinder:
     # The methods below propose changes to the recipe or the hardware.
 
     def _with_offload(self) -> Fix | None:
-        """Return a fix that offloads to the host, with the `--host-memory` that it needs."""
+        """Return a fix that uses CPU offload, including a `--host-memory` flag for the RAM that the job then needs."""
         hardware = self._hardware
         if not hardware.on_gpus:
             return None
         if hardware.is_real and self._flags.host_memory is None:
-            # The planner was already allowed all of this machine's host memory, so `--host-memory` cannot add any.
+            # On real hardware without `--host-memory`, the planner has already considered offloading to all of the
+            # machine's RAM. Suggesting that flag would not give the job any more.
             return None
         unlimited = self._fitting(self._resets_to_auto(), replace(hardware, host_bytes=_UNLIMITED))
         if not unlimited:
@@ -213,7 +217,8 @@ class FixFinder:
         if position_limit and length > position_limit:
             yield [f"data.max_length={position_limit}"]
 
-        # The job was refused for a reason other than memory, so try another batch size or precision.
+        # If the job could not run with any amount of memory, the cause may be a batch size smaller than the number of
+        # devices, or an unsupported precision. Try changing each of the two.
         if self._compare([]) is None:
             device_count = len(self._hardware.devices)
             if recipe.train.batch_size == "auto":
@@ -261,8 +266,9 @@ class FixFinder:
             # hardware once its settings are reset to `auto`.
             return None
         machines = list(self._larger_machines())
-        # Planning for every machine would be slow. So double the index into `machines` until the job fits on a machine,
-        # and then try the skipped machines in order, to find the smallest on which it fits.
+        # Find the smallest machine on which the job fits. Planning for every machine would be slow, so use an
+        # exponential search: try the indices 0, 1, 3, 7 and so on until the job fits. Then try, in order, the machines
+        # that the last jump skipped.
         low = 0
         high = 0
         while low < len(machines) and not self._fitting(resets, machines[high].make_hardware()):
@@ -285,7 +291,8 @@ class FixFinder:
 
         per_node = hardware.per_node
         if not hardware.on_gpus:
-            # More CPU ranks help only under a per-rank `--memory-limit`. Without one, they share the same host memory.
+            # When training on the CPU, adding ranks adds memory only if `--memory-limit` gives each rank a fixed
+            # amount. Otherwise the ranks just divide the same RAM among themselves.
             if flags.memory_limit:
                 for count in range(per_node + 1, _MOST_CPU_RANKS + 1):
                     yield machine(replace(flags, cpu_ranks=count), "--cpu-ranks", str(count))

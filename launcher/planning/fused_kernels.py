@@ -115,18 +115,19 @@ def _check_asked(source: _Source, hardware: Hardware, is_installed: bool) -> Non
 
 
 def _with_grouped_mm(names: list[str], hardware: Hardware, precision: Precision, is_quantized: bool) -> list[str]:
-    """Add PyTorch's `grouped_mm` to the candidates for the experts' matmul, on GPUs where it is a single kernel.
+    """Return `names`, the candidate kernels for the experts' matmul, with PyTorch's `grouped_mm` added where suitable.
 
-    On the CPU, `grouped_mm` is the only candidate.
+    On GPUs, `grouped_mm` is added only where it runs as a single kernel: in bf16, on compute capability 9.x or 10.x. On
+    the CPU, `grouped_mm` is the only candidate.
     """
     if not hardware.on_gpus:
         return [kernels.GROUPED_MM]
     generations = {device.capability and device.capability[0] for device in hardware.devices}
     if not generations <= {9, 10} or not precision.startswith("bf16"):
         return names
-    # `names` is in order of preference, and `grouped_mm` normally goes first. Quantized experts are multiplied a few
-    # experts at a time, and `grouped_mm` then needs a slow host-device sync. So for quantized experts, `grouped_mm`
-    # goes ahead of only the last candidate, which is the plain PyTorch fallback.
+    # `names` is in order of preference, and `grouped_mm` normally goes first. But quantized experts are multiplied a
+    # few at a time, and `grouped_mm` then needs a slow host-device sync. So for quantized experts, `grouped_mm` goes
+    # second to last, just before the plain PyTorch fallback.
     place = len(names) - 1 if is_quantized else 0
     return [*names[:place], kernels.GROUPED_MM, *names[place:]]
 

@@ -77,7 +77,8 @@ def _context_parallel_sizes(strategy: str, settings: StrategySection, traits: Tr
         return divisors(device_count)
     if strategy == "ulysses":
         # Use the largest context-parallel size that divides both the device count and the number of attention heads. If
-        # that is 1, return the device count, so that `_obstacle` refuses the layout and explains why.
+        # no size above 1 does, Ulysses cannot run. Then return the device count anyway, so that `_obstacle` rejects
+        # that size and tells the user why.
         largest = math.gcd(device_count, *(site.heads for site in traits.attention.values()))
         return [largest if largest > 1 else device_count]
     return [device_count if strategy == "ring" else 1]

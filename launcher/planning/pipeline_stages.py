@@ -1,8 +1,9 @@
 """Choosing where a pipeline's stages begin.
 
 A tuple of stage boundaries has the index of each stage's first layer, followed by the total number of layers. In some
-models, the final layers reuse earlier layers' keys and values or other results, so all of these layers must be on one
-stage. For such a model, `last_boundary` is the index of the last layer at which a stage may begin.
+models, the final layers reuse results of earlier layers, such as their keys and values. The layers that produce those
+results must be on the same stage as the layers that reuse them. For such a model, `last_boundary` is the index of the
+last layer at which a stage may begin.
 """
 
 import bisect

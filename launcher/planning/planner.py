@@ -1,4 +1,7 @@
-"""Comparing the layouts that a recipe allows on some hardware, and picking the best."""
+"""Comparing the parallel layouts that a recipe allows on the given hardware, and picking the fastest that fits.
+
+A layout is the size of each kind of parallelism, such as 4-way data parallelism with 2-way context parallelism.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -22,9 +25,10 @@ _WORTH_SWITCHING = 0.97
 
 @dataclass(frozen=True)
 class Planner:
-    """Makes plans for one model.
+    """Chooses the parallel layout, the micro-batch size and the memory settings for one model.
 
-    A copy made with `dataclasses.replace` shares the original's cached model traces, so planning with it is quick.
+    To predict memory and time, the planner traces the model on fake tensors, and caches the traces. A copy of a
+    `Planner` made with `dataclasses.replace` shares that cache, so planning with the copy is quick.
     """
 
     spec: ModelSpec
@@ -37,9 +41,10 @@ class Planner:
     _profiles: Callable[..., ModelProfile] = field(default_factory=lambda: cache(ModelProfile), repr=False)
 
     def compare(self, recipe: Recipe, hardware: Hardware) -> "Comparison":
-        """Return a `Comparison` of the allowed layouts, which is computed on first use.
+        """Return a `Comparison` of the parallel layouts that the recipe allows.
 
-        Raise `Refusal` if the job is impossible for a reason other than lack of memory.
+        The layouts are not searched until a result of the `Comparison` is used. Raises `Refusal` if the job is
+        impossible for a reason other than lack of memory.
         """
         objective = objective_of(recipe)
         if self.is_forward_only:
@@ -127,18 +132,22 @@ class Comparison:
 
 
 def _is_needless(strategy: str, layout: Layout, searched: list[Candidate]) -> bool:
-    """Say whether the candidates that have been `searched` so far show that a layout cannot be the best."""
+    """Say whether to skip a parallel layout, because the results for earlier layouts show that it cannot be the best.
+
+    `searched` holds those results: the best settings that were found for each earlier layout.
+    """
     engine = engine_of(strategy)
     fitting = [candidate for candidate in searched if candidate.fits and candidate.choice.engine == engine]
     without_expert_parallel = [candidate for candidate in fitting if candidate.choice.layout.expert == 1]
     if layout.expert > 1 and layout.context > 1 and without_expert_parallel:
-        # `best` is the fastest choice without expert parallelism. Skip the expert-parallel `layout` if its strategy
-        # differs from that of `best`, or if its context-parallel size is larger.
+        # `layout` combines expert and context parallelism. Compare it with `best`, the fastest choice without expert
+        # parallelism. Search `layout` only if it has the same strategy as `best`, and a context-parallel size no larger
+        # than that of `best`.
         best = min(without_expert_parallel, key=_penalized_seconds).choice
         return strategy != best.strategy or layout.context > best.layout.context
-    # Skip `layout` if another context-parallel layout fits with memory to spare at a quarter of the context-parallel
-    # size or less. The two layouts must have the same strategy, shard size and expert-parallel size. Splitting the
-    # sequences further would only add communication.
+    # Once a context-parallel layout fits with memory to spare, splitting the sequences further only adds communication.
+    # So skip `layout` if its context-parallel size is at least 4 times that of such a layout (8 against 2, for
+    # example), and the two have the same strategy, shard size and expert-parallel size.
     for candidate in fitting:
         other = candidate.choice.layout
         is_alike = (

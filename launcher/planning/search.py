@@ -32,7 +32,8 @@ from launcher.recipe.schema import MAX_LENGTH_LIMIT
 # When trading memory for speed, the search normally fills at most this fraction of a device's memory. The rest is a
 # margin, in case the prediction is slightly too low.
 COMFORTABLE = 0.92
-# A choice that fills more than the COMFORTABLE fraction of a device is taken only if it is faster by this factor.
+# Settings that fill more than the COMFORTABLE fraction of a device's memory are chosen only if they are more than this
+# many times as fast as the best settings so far.
 TIGHTNESS_PENALTY = 1.1
 # No gain in speed justifies filling more than this fraction of a device, because a prediction may be 3% too low.
 _TIGHTEST = 0.97
@@ -41,7 +42,8 @@ _TIGHTEST = 0.97
 _LONG = 2**15
 # A larger micro-batch size is taken only if its step time is below this fraction of the best step time so far.
 _WORTH_MORE_MEMORY = 0.99
-# FSDP keeps its weights gathered only if the step time then falls below this fraction of the best step time so far.
+# Keeping FSDP's weights gathered through a step costs a full copy of the weights on each device. The search chooses
+# this only if it brings the step time below this fraction of the best step time so far.
 _WORTH_A_WHOLE_COPY = 0.95
 # An allowance of host memory for each rank's Python, libraries and CUDA runtime.
 _PROCESS_BYTES = {"gpu": 3 * 2**30, "cpu": 2**29}
@@ -58,7 +60,7 @@ class Candidate:
     host_bytes: int
     # The memory needed divided by the memory available, on the fullest device. Above 1, the choice does not fit.
     fullness: float
-    # The share of a node's host memory that the choice needs.
+    # The host memory needed divided by the host memory available, on the fullest node.
     host_fullness: float
     # Like `fullness`, but the memory needed also includes the freed blocks that the CUDA allocator keeps for reuse. The
     # job can run without room for these blocks, but more slowly.
@@ -99,15 +101,15 @@ class Search:
         self._capacities = cache(self._stage_capacities)
 
     def best(self, strategy: str, layout: Layout) -> Candidate:
-        """Return the fastest way to run `layout`, using no more offload or memory optimizations than it needs to fit.
+        """Return the fastest settings for `layout`. Offload and other slow ways to save memory are used only if needed.
 
-        If nothing fits, return the candidate that comes closest to fitting.
+        If no settings fit in memory, return the candidate that comes closest to fitting.
         """
         misses: list[Candidate] = []
         for choice in self._lean_choices(strategy, layout):
             if any(miss.choice.offload == choice.offload and self._is_model_state_too_large(miss) for miss in misses):
-                # This offload level already failed on weights, gradients and optimizer state alone. Memory
-                # optimizations shrink only activations, so skip to the next offload level.
+                # An earlier choice had the same `offload` value, and its weights, gradients and optimizer state alone
+                # did not fit. This choice only adds optimizations that shrink activations, so it cannot fit either.
                 continue
             leanest = self._fitted(choice) or self._nearest_miss(choice)
             if leanest.fits:
@@ -146,9 +148,9 @@ class Search:
         divides_everything = widest.context == widest.shard == widest.devices
         longest = 0
         for strategy, layout in ordered:
-            # At very long lengths, activations take most of the memory. If the layout `widest` splits both tokens and
-            # weights over all devices, it then fits the longest sequences. So test only `widest`, with and without
-            # expert parallelism.
+            # Activations take most of the memory when sequences are very long. No layout then fits longer sequences
+            # than one that splits both tokens and weights over all devices. If `widest` is such a layout, test only
+            # `widest`, with and without expert parallelism.
             is_settled = divides_everything and longest > _LONG * widest.context
             if is_settled and layout not in (widest, replace(widest, expert=1)):
                 continue
@@ -177,12 +179,12 @@ class Search:
     # Phase one of the search: finding settings with which a layout fits in memory.
 
     def _lean_choices(self, strategy: str, layout: Layout) -> list[Choice]:
-        """List the low-memory choices for a layout, in the order in which to try them.
+        """List the low-memory settings to try for a layout, in order.
 
-        The list first goes through the values of `strategy.offload`, from "none" to "all". At each value, it turns on
-        the memory optimizations marked `tried="before offload"`, such as `train.tile`, one by one. With all of those
-        on, it then adds the ones marked `tried="last"`, such as `train.pair_layers`. After adding each, it goes through
-        the offload values again.
+        The list has two parts. The first part goes through the values of `strategy.offload`, from "none" to "all". At
+        each value, it turns on the memory optimizations marked `tried="before offload"`, such as `train.tile`, one by
+        one. The second part keeps all of those on, and adds the optimizations marked `tried="last"`, such as
+        `train.pair_layers`, one by one. After each addition, it goes through the offload values again.
         """
         space = self.space
         rules = rules_for(strategy)
@@ -211,9 +213,10 @@ class Search:
         ]
 
     def _fitted(self, choice: Choice, comfortably: bool = False) -> Candidate | None:
-        """Return `choice` with its predicted memory, or None if it does not fit.
+        """Return a `Candidate` with the predicted memory of `choice`, or None if `choice` does not fit in memory.
 
-        For a pipeline, layers are moved between stages to make it fit, unless the user has fixed the stages.
+        With `comfortably`, the choice must also fill no more than the `COMFORTABLE` fraction of a device's memory. For
+        a pipeline, layers are moved between stages to make the choice fit, unless the user has fixed the stages.
         """
         if self._can_move_boundaries(choice):
             limit = COMFORTABLE if comfortably else 1
@@ -227,7 +230,8 @@ class Search:
                 return None
             choice = replace(choice, stage_boundaries=stage_boundaries)
         elif self._memory_model(choice, 0, choice.layers_of(0)).resident_bytes() > self._capacity(choice, stage=0):
-            # Weights, gradients and optimizer state alone do not fit. Returning now avoids tracing the model.
+            # Weights, gradients and optimizer state alone do not fit. Return now, to avoid running the model on fake
+            # tensors to measure its activations.
             return None
         candidate = self._candidate(choice)
         if not candidate.fits or (comfortably and not candidate.is_comfortable):
@@ -235,7 +239,7 @@ class Search:
         return candidate
 
     def _nearest_miss(self, choice: Choice) -> Candidate:
-        """Return the predicted memory of a `choice` that does not fit, for reporting by how much it misses.
+        """Return a `Candidate` for a `choice` that does not fit, so that the shortfall in memory can be reported.
 
         For a pipeline, layers are first moved between stages to spread the memory as evenly as possible.
         """
@@ -256,8 +260,8 @@ class Search:
         if length <= _LONG * layout.context:
             return search.can_fit(strategy, layout)
         # For long sequences, the choice with the most memory optimizations needs the least memory. Test only that
-        # choice at each offload level, because predicting the memory of any other choice could mean tracing the model
-        # again.
+        # choice for each `offload` value. Testing any other choice could mean running the model on fake tensors again
+        # to measure its activations.
         leanest_by_offload = {choice.offload: choice for choice in search._lean_choices(strategy, layout)}
         return any(search._fitted(choice) for choice in leanest_by_offload.values())
 
@@ -276,7 +280,9 @@ class Search:
             if best is None or candidate.seconds < _WORTH_MORE_MEMORY * best.seconds:
                 best = candidate
             elif candidate.choice.recompute > best.choice.recompute:
-                break  # This size is no faster and checkpoints more layers, so larger sizes would not help either.
+                # This micro-batch size is no faster than the best so far, and needs more checkpointed layers. Larger
+                # sizes would not help either.
+                break
         best = best or self.timed(self._balanced(leanest))
         return self._tight_if_faster(best, leanest.choice, tight_sizes)
 
@@ -292,9 +298,10 @@ class Search:
         return sorted({math.ceil(largest / count) for count in counts})
 
     def _fastest_at_size(self, lean: Choice) -> Candidate | None:
-        """Return the fastest candidate with the same micro-batch size as `lean`, which is a low-memory choice.
+        """Return the fastest candidate that has the micro-batch size of `lean`.
 
-        Return None if even `lean` would fill more than the `COMFORTABLE` fraction of a device's memory.
+        `lean` holds the low-memory settings to start from, normally with every layer checkpointed. Return None if even
+        these settings would fill more than the `COMFORTABLE` fraction of a device's memory.
         """
         fitting = self._fitted(lean, comfortably=True)
         if fitting is None:
@@ -310,10 +317,11 @@ class Search:
         return fastest
 
     def _tight_if_faster(self, best: Candidate, lean: Choice, sizes: list[int]) -> Candidate:
-        """Try micro-batch `sizes` that nearly fill the device's memory, and return the fastest candidate.
+        """Try the settings `lean` at each micro-batch size in `sizes`, and return `best` unless one is much faster.
 
-        Such a size risks running out of memory, so it replaces `best` only if it is faster by the factor
-        `TIGHTNESS_PENALTY`. Large micro-batches can gain that much when the step time is limited by kernel launches.
+        These sizes nearly fill the device's memory, so they risk running out of it. A size therefore replaces `best`
+        only if it is more than `TIGHTNESS_PENALTY` times as fast. Large micro-batches can gain that much when the step
+        time is limited by kernel launches.
         """
         for size in sizes:
             candidate = self._fitted(replace(lean, micro_batch_size=size))
@@ -330,7 +338,7 @@ class Search:
         return self.timed(self._balanced(candidate))
 
     def _with_least_checkpointing(self, candidate: Candidate) -> Candidate:
-        """Return the candidate with the fewest checkpointed layers that fills at most `COMFORTABLE` of a device."""
+        """Checkpoint as few layers as possible, while filling at most the `COMFORTABLE` fraction of device memory."""
         if without := self._fitted(replace(candidate.choice, recompute=0), comfortably=True):
             return without
         choice = self._balanced(candidate).choice
@@ -357,9 +365,10 @@ class Search:
         return balanced if balanced.fits else candidate
 
     def _with_less_traffic(self, leanest: Candidate, fastest: Candidate) -> Candidate:
-        """Return `fastest`, or a faster candidate that communicates less by not resharding between micro-batches.
+        """Return `fastest`, or a faster candidate in which FSDP does not reshard between micro-batches.
 
-        This tries keeping the weights gathered through a step, and then keeping the gradients unsharded too.
+        This starts again from `leanest`, the low-memory candidate from which `fastest` was derived. It tries keeping
+        the weights gathered through a step, and then keeping the gradients unsharded too.
         """
         lean = leanest.choice
         is_short_of_memory = lean.offload != "none" or any(
@@ -397,8 +406,8 @@ class Search:
         per_node = self.hardware.per_node
         stages = len(needs)
         process_bytes = _PROCESS_BYTES["gpu" if self.hardware.on_gpus else "cpu"]
-        # Allow host memory for tensors in transit. Each rank loads one tensor at a time, and rank 0 collects one layer
-        # at a time when saving.
+        # Allow host memory for the temporary copies of weights that loading and saving make. Each rank loads one tensor
+        # at a time, and rank 0 collects one layer at a time when saving.
         in_transit = 2 * counts.largest_bytes + 2 * counts.largest_quantized
         by_stage = [process_bytes + in_transit + need.host for need in needs]
         return max(
@@ -411,7 +420,8 @@ class Search:
         return self._need(choice, stage, layers).total / self._capacity(choice, stage)
 
     def _need(self, choice: Choice, stage: int, layers: range) -> MemoryNeed:
-        # A stage's need does not depend on the other stages' boundaries, so leave them out of the cache's key.
+        # A pipeline stage's memory depends on its own `layers`, and not on how the remaining layers are divided. So
+        # leave `stage_boundaries` out of the cache's key.
         return self._cached_need(replace(choice, stage_boundaries=()), stage, layers)
 
     def _memory_model(self, choice: Choice, stage: int, layers: range) -> EngineMemory:
@@ -432,7 +442,7 @@ class Search:
         """Return the largest number of sequences that one micro-batch can have.
 
         This can be less than `choice.micro_batch_size`, because each of the step's other micro-batches takes at least
-        one sequence.
+        one sequence. For example, if a step has 5 sequences in 4 micro-batches, none has more than 2.
         """
         micro_batches = choice.layout.data * self.micro_batches(choice)
         return min(choice.micro_batch_size, self._sequences - min(self._sequences, micro_batches) + 1)

@@ -34,7 +34,7 @@ from launcher.planning.workload import Workload
 LINKS = {"nvlink": (150e9, 2e-5), "pcie": (12e9, 3e-5), "network": (10e9, 5e-5), "cpu": (1e9, 3e-4)}
 # Bytes per second between a GPU and host memory.
 _HOST_LINK = 12e9
-# The parameters per second that an offloaded optimizer updates, for a whole node.
+# The number of parameters that a CPU-offloaded optimizer updates per second, summed over all the ranks of one node.
 _HOST_PARAMETERS_PER_SECOND = 2e9
 # The host's time to launch one GPU kernel. It was measured on the test suite's simulated CUDA device, not on a GPU.
 GPU_LAUNCH_SECONDS = 3.5e-5
@@ -43,8 +43,8 @@ _CPU_LAUNCH_SECONDS = 1.2e-5
 # The number of kernel launches in one forward call, and in one backward call, of fused attention.
 _ATTENTION_FORWARD_LAUNCHES = 1
 _ATTENTION_BACKWARD_LAUNCHES = 4
-# The `tiled` backend computes the attention matrix tile by tile, in plain PyTorch. One tile launches as many kernels as
-# this many calls of fused attention.
+# The `tiled` backend computes the attention matrix tile by tile, in plain PyTorch. This is a ratio: the kernel launches
+# for one tile, divided by the kernel launches for one call of fused attention.
 _LAUNCHES_PER_TILE = 7
 # The share of a device's peak FLOP/s that matmuls reach.
 _SHARE_OF_PEAK = 0.65
@@ -78,9 +78,9 @@ class StepTime:
         # Without a backward pass nothing is recomputed or offloaded, so memory optimizations cost almost no time.
         self._optimizations = [] if profile.is_forward_only else optimizations_of(choice)
         self._item_bytes = self._rules.memory.weight_item_bytes(profile)
-        # Take the timing from a trace of the model without memory optimizations, because a trace with them may skip
-        # real work. For example, a trace with `train.tile` runs only the first and last tiles. The optimizations' cost
-        # is added later, through their `slowdown` methods.
+        # Times are estimated from a trace of the model's operators. Trace with memory optimizations off, because the
+        # trace could otherwise miss work. For example, `train.tile` runs an MLP on one slice of the tokens at a time,
+        # and only the first and last slices are traced. `_traced_work` adds each optimization's time cost later.
         self._variant = profile.variant(replace(choice, optimizations=()), self._item_bytes, workload.longest_document)
         self._micro_batches = layout.micro_batches(sequences, choice.micro_batch_size)
         # The mean number of tokens per micro-batch on the rank with the most sequences. That rank sets the step time.
@@ -132,8 +132,8 @@ class StepTime:
     def flops_per_token(self) -> float:
         """Count the FLOPs of the layers' matmuls for one token, forward and backward, without recomputation."""
         profile = self._profile
-        # Use the trace without expert parallelism. The expert-parallel trace routes more than an even share of the
-        # tokens to this rank, as the worst case for memory, so it would overstate the FLOPs.
+        # Count the FLOPs with expert parallelism off. With it on, the planner assumes the worst case for memory: this
+        # rank's experts receive more than an even share of the tokens. That assumption would overstate the FLOPs.
         variant = replace(self._variant, expert_parallel_size=1)
         forward = sum(
             profile.segment(variant, kind, is_backward=False, is_checkpointed=True).flops_per_token
@@ -209,8 +209,8 @@ class StepTime:
         for count, cost in zip((forwards, self._backwards), passes, strict=True):
             seconds = cost.fp32_flops / speed.single_flops / _SHARE_OF_PEAK + cost.traffic_bytes / speed.memory_bytes
             work.device_seconds += count * self._tokens * seconds
-            # Context parallelism divides a scan by heads, so each rank still loops over the whole sequence. The
-            # launches therefore grow with the tokens of all ranks together.
+            # Under context parallelism, each rank runs the recurrent scan for some of the heads, but over the whole
+            # sequence. So the number of kernel launches depends on the whole sequence's length, not on a rank's slice.
             launches = cost.launches * self._tokens * self._choice.layout.context + cost.launches_per_call
             work.launches += count * launches
 
@@ -266,7 +266,9 @@ class StepTime:
         return _overlapping(seconds, 2 * hidden_bytes * offloaded_layers / stages / _HOST_LINK)
 
     def _transfer(self, size: float, span: int, messages: int, is_pooled: bool = False) -> float:
-        """Return the seconds to send `size` bytes within a group that is spread over `span` consecutive ranks.
+        """Return the seconds to send `size` bytes within a process group.
+
+        The group's members lie within a block of `span` consecutive ranks, so `span` decides whether it crosses nodes.
 
         Each device is assumed to have its own network link. Set `is_pooled` if all of a node's devices take part in the
         collective. The bandwidth between nodes is then the sum of those devices' links.
@@ -311,7 +313,10 @@ class StepTime:
         return (first + (self._micro_batches - 2) * middle + last) / self._micro_batches
 
     def _sharding_seconds(self, all_gathers: int, reduce_scatters: int) -> float:
-        """Return the seconds for `all_gathers` gathers of all weights and `reduce_scatters` reductions of gradients."""
+        """Return the seconds spent all-gathering the sharded weights and reduce-scattering their gradients.
+
+        The arguments say how many times each collective is run over the whole model.
+        """
         layout = self._choice.layout
         total = 0.0
         for whole_unit, count in self._profile.counts.distinct.items():
@@ -323,8 +328,8 @@ class StepTime:
                     moved * (shard_size - 1) / shard_size,
                     span=layout.shard,
                     messages=(all_gathers + reduce_scatters) * min(shard_size - 1, 16),
-                    # Under expert parallelism, a node's ranks hold different experts. Only some of those ranks take
-                    # part in each all-gather, so it cannot use all of the node's network links.
+                    # Under expert parallelism, an expert's all-gather involves only the ranks that hold a shard of that
+                    # expert. So the all-gather cannot use the network links of a node's other ranks.
                     is_pooled=unit.expert_parallel_size == 1,
                 )
                 if self._choice.offload == "all":
@@ -339,7 +344,8 @@ class StepTime:
         if ranks == 1:
             return 0.0
         item_bytes = self._profile.item_bytes
-        # With `keep_attention`, ring attention saves its output, so recomputing a layer needs no communication.
+        # With `train.keep_attention`, activation checkpointing saves attention's output instead of recomputing it. Ring
+        # attention then does not communicate when a layer is recomputed, but Ulysses still repeats its all-to-alls.
         recomputing_communicates = choice.uses_ulysses or not choice.keep_attention
         seconds = 0.0
         for layer, traits in enumerate(self._profile.traits.layers):
@@ -367,13 +373,15 @@ class StepTime:
     def _ring_seconds(self, layer: int, site: AttentionSite, forwards: int) -> float:
         """Return the seconds that ring attention adds to one layer, beyond the attention computation itself.
 
-        The ring passes keys and values on and merges partial outputs. Both partly overlap with that computation.
+        Each rank sends keys and values to the next rank, and merges partial attention outputs. The sending and the
+        merging partly overlap with the attention computation.
         """
         ranks = self._choice.layout.context
         item_bytes = self._profile.item_bytes
         bytes_per_head = self._tokens * site.head_dim * item_bytes
         passes = forwards + self._backwards
-        # Keys and values go round the ring in each pass, and their fp32 gradients go round in the backward pass.
+        # Keys and values are sent round the ring of ranks in every forward and backward pass. The backward pass also
+        # sends their gradients, in fp32.
         size = 2 * bytes_per_head * site.num_kv_heads * (ranks - 1) * (passes + self._backwards * 4 / item_bytes)
         sending = self._transfer(size, ranks, messages=(passes + self._backwards) * ranks)
         attending = self._attention_seconds(layer, site, forwards, self._speeds[0].half_flops)

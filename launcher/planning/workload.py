@@ -33,7 +33,7 @@ class Workload:
     def of_length(cls, length: int, sequences: int | None = None, documents: int = 1) -> "Workload":
         """Return a workload in which every sequence has `documents` documents of `length` tokens each.
 
-        Each document is counted in full, even if it could share its prompt's tokens with another, as in a DPO pair.
+        Each document is counted in full, even if two documents could share one copy of a prompt, as in a DPO pair.
         """
         return cls(
             longest=(documents * length,),

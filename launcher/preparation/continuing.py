@@ -38,8 +38,8 @@ _SUPPLIED = ("method.name", "model.rope_scaling", "data.system_prompt", "data.te
 def continued(recipe: Recipe, trust: bool) -> Recipe:
     """Fill in the settings needed to continue training an earlier run's model, and return the completed recipe.
 
-    Where the recipe names a run folder as a model, that name is replaced by the folder of the run's trained model. If
-    training starts from an existing adapter, the adapter's settings are added to the recipe.
+    If `model.name`, `model.adapter` or `objective.reference` is a run's folder, it is replaced by the folder of that
+    run's trained model. If training starts from an existing adapter, the adapter's settings are added to the recipe.
     """
     named = {"model.name": recipe.model.name, "model.adapter": recipe.model.adapter}
     named["objective.reference"] = recipe.objective.reference
@@ -91,8 +91,8 @@ def _model_folder(name: str, trust: bool) -> str:
 def _from_adapter(recipe: Recipe, adapter: str, name: str) -> dict[str, Any]:
     """Return the recipe values to take from `adapter`, the existing adapter that training starts from.
 
-    These are the adapter's base model, its LoRA settings such as the rank, and the prompt settings that it was trained
-    with.
+    These are the adapter's base model, its LoRA settings such as the rank, and some other settings that it was trained
+    with, such as `data.system_prompt`.
     """
     path = Path(adapter)
     if path.is_absolute() and (path / CONFIG).is_file() and not (path / ADAPTER_CONFIG).is_file():
@@ -110,9 +110,9 @@ def _from_adapter(recipe: Recipe, adapter: str, name: str) -> dict[str, Any]:
     elif name == base.name and base.is_on_the_hub and "model.revision" not in chosen:
         values["model.revision"] = base.revision
     elif base.digest and is_run(run):
-        # `model.name` is the folder of the run that produced the base model. That run may have been trained for more
-        # steps since the adapter was made. So search its saved models for the exact weights that the adapter was
-        # trained on.
+        # The adapter's base model is itself the result of a run, and `model.name` is that run's folder. The run may
+        # have trained further since the adapter was made. So search the run's saved models for the exact weights that
+        # the adapter was trained on.
         folder = local_base(base, run)
         if folder:
             values["model.name"] = str(folder)
@@ -130,8 +130,8 @@ def _from_adapter(recipe: Recipe, adapter: str, name: str) -> dict[str, Any]:
             supplied["method.name"],
             recipe.method.name,
         )
-    # An adapter cannot be used with method=full. Keep the user's method, so that the recipe's validation reports the
-    # conflict.
+    # An adapter cannot be used with method=full. Do not overwrite `full` with the method that the adapter was trained
+    # with, so that the recipe's validation reports the conflict.
     if recipe.method.name == "full":
         return values
     return values | {key: value for key, value in supplied.items() if key not in chosen or key in ADAPTER_KEYS}

@@ -65,7 +65,7 @@ def check_unread_columns(examples: Examples) -> None:
 def describe_data(recipe: Recipe, data: TokenizedData) -> None:
     """Log how many examples are held out, and the share of each data source in an epoch.
 
-    If the recipe was saved by an earlier run, warn if the data differs from the data that run used.
+    A recipe that was saved by an earlier run records a hash of its data. Warn if the current data has another hash.
     """
     corpus = data.corpus
     _describe_split(data)
@@ -84,7 +84,8 @@ def _check_dropped_columns(readers: list[Reader]) -> None:
     """
     seen = set().union(*(reader.columns_seen for reader in readers))
     for reader in readers:
-        if reader.limit:  # This reader reads only its first rows. A later row may have the column, so skip the check.
+        # With a row limit, a column that seems to be missing may be in a row that was never read, so skip the check.
+        if reader.limit:
             continue
         for source in reader.sources:
             for name in source.drop_rows:

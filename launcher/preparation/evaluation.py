@@ -97,7 +97,10 @@ def evaluation_planner(recipe: Recipe, spec: ModelSpec, corpus: Corpus) -> Plann
 
 
 def _check_not_trained_on(recipe: Recipe, corpus: Corpus, place: str) -> None:
-    """Raise `BadInput` if `data.eval_fraction` could now select rows that the evaluated model was trained on."""
+    """Raise `BadInput` if the rows that this evaluation holds out may include rows that the model was trained on.
+
+    That can happen with `data.eval_fraction` if the data or its settings have changed since training.
+    """
     trained_on = recipe.provenance and recipe.provenance.data
     if is_checkpoint(Path(place)):
         trained_on = read_manifest(Path(place)).settings.get("data content")

@@ -44,7 +44,7 @@ def evaluation_recipe(load: Callable[[list[str]], Recipe], overrides: list[str],
 
 
 def without_training_data(recipe: Recipe) -> Recipe:
-    """If `data.eval_path` is set, return a recipe that has it as `data.path`.
+    """Return the recipe with `data.path` replaced by `data.eval_path`, if `data.eval_path` is set.
 
     This avoids reading the training data, which may be large or may no longer exist.
     """

@@ -46,8 +46,8 @@ def read_inputs(
 
     examples = survey_data(recipe, model.spec.traits.vocabulary)
     run = find_run(request, model, examples)
-    # Check only new runs. A run that has already begun must be able to finish, even if it fails a check that was added
-    # since.
+    # Check only new runs. A resumed run must be able to finish, even if it would fail a check that a later version of
+    # shardfit added.
     if run.is_new:
         check_adapter_suits(request.recipe, recipe, model.spec.source)
         check_surveyed(examples)

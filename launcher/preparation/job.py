@@ -112,8 +112,8 @@ def _as_trained(inputs: Inputs, checkpoint: Checkpoint) -> Inputs:
 def _announce(plan: Plan, inputs: Inputs) -> None:
     """Log the plan, and warn if the run has very few steps.
 
-    Also warn if another run uses the model in this run's model/ folder as its base or DPO reference. When this run
-    saves its new model, the old folder is renamed, so the path that the other run recorded becomes out of date.
+    This run may already have a model/ folder, saved by an earlier job. Also warn if another run uses that folder as its
+    base model or DPO reference. Saving the new model renames the folder, so the other run's path will be out of date.
     """
     log.info("%s", describe_plan(plan))
     if inputs.steps and inputs.steps < _FEW_STEPS:

@@ -1,4 +1,4 @@
-"""Opening DPO's reference model, and checking that it can run on the layout planned for the trained model."""
+"""Opening DPO's reference model, and checking that it can run with the trained model's parallelism plan."""
 
 import hashlib
 import json

@@ -1,7 +1,7 @@
 """`Request`, which holds what the user asked for.
 
-Every process that receives a request has to import this module. To keep those processes quick to start, do not import
-any slow library here other than torch."""
+A request is pickled and sent to the job's other nodes, where unpickling it imports this module. To keep the processes
+there quick to start, do not import any slow library here other than torch."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,7 @@
-"""Finding the run folder that a job belongs in, locking it, and recording the job there."""
+"""Finding a job's run folder, locking the folder, and recording the job in it.
+
+A job is one launch of training. A run that is stopped and resumed consists of several jobs, which share one folder.
+"""
 
 import os
 from collections.abc import Iterator
@@ -35,7 +38,7 @@ class StoredRun:
 
     @property
     def keeps_base_tokenizer(self) -> bool:
-        """Whether to use the base model's tokenizer instead of that of the adapter which training started from.
+        """Whether to use the base model's tokenizer, although training started from an adapter with its own tokenizer.
 
         This is true only when resuming a run that was begun by an older shardfit release, which ignored the adapter's
         tokenizer. A run must resume with the tokenizer that it began with.

@@ -18,14 +18,15 @@ from launcher.runs.upgrade import rope_scaling_as_trained
 from launcher.utils.terminal import silenced
 
 _ANY_VOCABULARY = 2**31
-# A recipe with its model's commit filled in, and that model's files.
+# A recipe whose `model.revision` has been resolved to a commit, and the files of that model.
 Opened = tuple[Recipe, ModelSource]
 
 
 def as_it_began(request: Request, open_source: Callable[[Recipe], Opened]) -> Opened:
-    """Find the model's files with `open_source`. Return `request.recipe` with omitted keys filled in, and the files.
+    """Return the request's recipe, with its omitted keys filled in, and the model's files.
 
     If the run has already begun, each key that the user left out keeps the value that it had when the run began.
+    `open_source` is called to find the model's files.
     """
     asked = request.recipe
     recipe, source = open_source(_with_moved_base(asked))
@@ -50,10 +51,9 @@ def data_settings(surveys: Iterable[Survey]) -> dict[str, str]:
 
 
 def _with_moved_base(recipe: Recipe) -> Recipe:
-    """Return the recipe with `model.name` set to the folder that now holds the run's local base model.
+    """Return the recipe with `model.name` updated, in case a local base model has been moved since the run began.
 
-    That model may have been moved since the run began. The recipe is changed only if it was read from its own run
-    folder, as in `shardfit train RUN`.
+    `model.name` is updated only if it was read from the recipe saved in the run folder, as in `shardfit train RUN`.
     """
     setting = recipe.written.get("model.name")
     if not setting or str(setting.folder) != recipe.output.dir:
@@ -75,9 +75,10 @@ def _agrees_with_the_user(stored: dict[str, Any], asked: Recipe, recipe: Recipe)
 
 
 def _has_same_data(stored: dict[str, Any], recipe: Recipe) -> bool:
-    """Return whether an existing run, whose settings are `stored`, was trained on the same examples as `recipe` names.
+    """Return whether `recipe`'s data has the same examples that an existing run was trained on.
 
-    Comparing recipes is not enough, because the content of a data file can change between two runs of the same recipe.
+    `stored` holds that run's settings, including hashes of its data. Comparing recipes is not enough, because the
+    content of a data file can change between two runs of the same recipe.
     """
     with silenced():  # Hide the warnings about the data. The job reads the data again later, and prints them then.
         surveys = [Survey.of(reader, _ANY_VOCABULARY) for reader in readers_of(recipe)]

@@ -77,7 +77,8 @@ def read_recipe(
 def _settings_of_run(run: Path) -> tuple[str, list[Setting]]:
     """Return the recipe name and the settings with which to resume the run in the folder `run`.
 
-    The settings point to the copies of the chat template and the initial adapter that the run folder holds.
+    If the run folder holds a copy of the chat template or of the initial adapter, the settings use the copy's path
+    instead of the original's.
     """
     if not (run / "recipe.yaml").is_file():
         raise BadInput(f"the run in {run} has not taken a step. Start it by its own command.")
@@ -196,8 +197,8 @@ class _Draft:
         current = self.tree[section][name]
         if inner:
             value = {inner: value}
-        # Merge a new dict into the key's current dict. A new `device_map` or `rope_scaling` replaces the old one
-        # instead, because a mix of two would be meaningless.
+        # If the old and the new value are both dicts, merge them. The exceptions are `device_map` and `rope_scaling`.
+        # There the new dict replaces the old one, because a mix of two device maps or RoPE scalings is meaningless.
         if isinstance(current, dict) and isinstance(value, dict) and value and (inner or name not in _WHOLE_MAPPINGS):
             value = current | value
         self.tree[section][name] = value

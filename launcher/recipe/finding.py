@@ -34,7 +34,10 @@ class Found:
 
     @property
     def folder(self) -> Path | None:
-        """The folder that the recipe's relative paths start from, or None for the working folder."""
+        """The folder against which relative paths in the recipe are resolved.
+
+        This is None for a recipe from the web, whose paths are resolved against the working directory.
+        """
         return None if self.url else self.path.parent
 
 

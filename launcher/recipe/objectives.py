@@ -15,8 +15,8 @@ class ExampleKind:
     # The names of the token sequences that one example becomes. A preference pair becomes two, "chosen" and "rejected".
     # The sequences of one example always stay in the same micro-batch.
     sides: tuple[str, ...] = ("",)
-    # The `data.format` that this kind of example requires, such as `preference`. If it is None, the user may set the
-    # format, and otherwise it is detected from the data's columns.
+    # The `data.format` that this kind of example requires, such as `preference`. None means that no format is
+    # required: the user may set `data.format`, or leave it to be detected from the data's columns.
     format: str | None = None
 
     @property

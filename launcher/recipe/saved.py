@@ -13,8 +13,8 @@ from launcher.recipe.interpolation import escape
 from launcher.recipe.schema import ADAPTER_KEYS, LAYOUT_KEYS, LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe
 from launcher.utils.digests import adapter_digest, content_digest
 
-# The keys that control how data is read. They are not compared when deciding whether two runs are the same. They only
-# affect which examples are read, and a hash of the examples is compared instead.
+# The recipe keys that control how data is read. They affect only which examples are read. So the check of whether two
+# runs are the same ignores these keys, and compares a hash of the examples instead.
 _READING_KEYS = tuple(
     f"data.{name}" for name in ("format", "columns", "drop_rows", "ignore_columns", "split", "subset", "limit")
 )

@@ -446,11 +446,11 @@ class Recipe(Section):
     name: str = Field(exclude=True)
     # What the recipe was composed from: the settings from its files, and the overrides from the command line.
     source: tuple[tuple[Any, ...], tuple[Any, ...]] = Field(exclude=True)
-    # Maps each key that was set explicitly to the `Setting` that set it, which records where the value was written.
+    # Maps each explicitly given key to its `Setting`, which records the value's origin, such as the command line.
     written: dict[str, Any] = Field(exclude=True)
-    # The values that the recipe's files give to the strategy and to the speed and memory settings, such as
-    # `train.micro_batch_size`. Command-line overrides are left out, because they may suit only this hardware. A run
-    # writes these values into its saved recipe, which should work on other hardware too.
+    # The strategy and the speed and memory settings, such as `train.micro_batch_size`, as the recipe's files give them.
+    # A run writes these settings into its saved recipe, which should also work on other hardware. Command-line
+    # overrides are left out, because an override may suit only the current hardware.
     portable_layout: dict[str, Any] = Field(exclude=True)
     # The overrides that distinguish this run from the others in a sweep.
     variant: tuple[str, ...] = Field((), exclude=True)

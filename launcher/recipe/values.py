@@ -40,7 +40,7 @@ def lora_targets(value: Any) -> Any:
 
 
 def as_texts(value: Any) -> Any:
-    """Convert a value or a list to a list of strings, with numbers and booleans written as text."""
+    """Wrap a single value in a list, and convert the numbers and booleans in the list to strings, such as "true"."""
     values = value if isinstance(value, list) else [value]
     return [str(entry).lower() if isinstance(entry, bool | int | float) else entry for entry in values]
 

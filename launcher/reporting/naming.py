@@ -30,8 +30,9 @@ def run_names(records: dict[Path, dict[str, Any]]) -> dict[Path, str]:
     for family in families.values():
         settings = [records[path]["settings"] for path in family]
         keys = [key for key in sorted(set().union(*settings)) if len({str(run.get(key)) for run in settings}) > 1]
-        # The differing settings will form each run's name. But if one of them is a hash of the data or of a file, such
-        # a name would be unreadable, so the runs keep their folder names.
+        # Each run is normally named by the settings in which the runs differ, as in `optimizer.lr=1e-4`. If one of
+        # those settings is a hash of the data or of a file, the names would be unreadable, so the runs keep their
+        # folder names.
         is_readable = all(
             "." in key and not str(run.get(key)).startswith("content ") for key in keys for run in settings
         )

@@ -57,7 +57,7 @@ def _named_base(config: "LoraConfig", folder: Path) -> str:
 
 
 def local_base(base: Base, named: Path) -> Path | None:
-    """Search the path `named` for the base model that `base` describes. Return the model's folder, or None.
+    """Return the local folder of the base model that `base` describes, or None. `named` is the path at which to look.
 
     A folder matches if the hash of its weights and config equals `base.digest`, or if no hash was recorded. When a
     finished run is trained for more steps, its old model/ is renamed to model-step-N/. So if `named` is a run folder or

@@ -93,7 +93,10 @@ def _repository(place: str) -> Repository:
 
 
 def _run_of(folder: Path) -> dict[str, Any] | None:
-    """Return the content of the run.json in `folder`'s parent if that run wrote the model in `folder`, or else None."""
+    """Return the parsed run.json of the run that wrote the model in `folder`.
+
+    Return None if `folder` is not directly inside that run's folder.
+    """
     with suppress(BadInput):
         is_in_a_run = folder.is_absolute() and (folder.parent / "run.json").is_file()
         run = read_record(folder.parent) if is_in_a_run else None
@@ -132,7 +135,10 @@ def _check_is_as_trained(place: str, recipe: Recipe, fixed: tuple[str, ...]) -> 
 
 
 def _is_same_template(place: str, name: str | None) -> bool:
-    """Return whether the checkpoint at `place` was trained with the chat template that is now in the file `name`."""
+    """Return whether a chat template file still holds the template with which a checkpoint was trained.
+
+    `name` is the path of the template file, and `place` is the path of the checkpoint.
+    """
     if not name or not name.startswith("/") or not is_checkpoint(Path(place)) or not Path(name).is_file():
         return False
     stored = read_manifest(Path(place)).settings.get("data.chat_template")
@@ -161,9 +167,10 @@ def _base_settings(base: Base, recipe: Recipe, result: Path, trust: bool) -> dic
 def _with_tokenizer_of(
     repository: Repository, recipe: Recipe, values: dict[str, Any], trust: bool
 ) -> tuple[Recipe, ModelSpec]:
-    """Return an updated recipe, and a `ModelSpec` for that recipe which takes its tokenizer from `repository`.
+    """Apply `values` to `recipe`, and return the new recipe and its `ModelSpec`.
 
-    `values` maps the recipe keys to update, such as `model.name`, to their new values.
+    `values` maps recipe keys, such as `model.name`, to their new values. The spec takes its tokenizer from
+    `repository`, which holds the trained model's files.
     """
     # A trained model's tokenizer files already have the run's added tokens and chat template. So clear the recipe keys
     # that would apply them a second time.

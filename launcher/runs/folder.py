@@ -186,8 +186,8 @@ class RunFolder:
             "finished": False,
             "job": job,
             "identity": identity,
-            # The step whose weights are in model/. It is None if there is no model/, or if training now restarts or
-            # resumes from before that step.
+            # The training step at which the weights in the run's model/ folder were saved. It is None if that folder
+            # does not exist, or if training is now restarting, or is resuming from an earlier step.
             "model_step": model_step if model_step and model_step <= steps_done and self.model.is_dir() else None,
         }
         # The "variant" is the list of overrides that distinguishes this run from the other runs of a sweep. A SLURM job
@@ -222,8 +222,8 @@ class RunFolder:
         for name in _DRAFTED_FILES:
             delete_drafts(self.path / name)
         delete_drafts(self.reference / "*.npz")
-        # start/result/ holds the final model's files that training does not change, such as the tokenizer. The whole
-        # folder is copied into each checkpoint and into model/, so a temporary file left there would be published too.
+        # start/result/ holds the files that accompany the weights and never change in training, such as the tokenizer.
+        # The whole folder is copied into each checkpoint and into model/, so a leftover temporary file would be too.
         delete_drafts(self.start.result / ResultRecord.FILE)
 
     def _metrics_bytes(self, step: int) -> int:

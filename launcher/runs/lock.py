@@ -113,7 +113,7 @@ class RunLock:
 def is_held_by(folder: Path, token: str, patience: float = 0) -> bool:
     """Return whether the `RunLock` whose id is `token` holds the lock on `folder`.
 
-    If it does not appear to, keep checking for up to `patience` seconds before returning False.
+    If the folder's heartbeat file does not hold `token`, keep rereading the file for up to `patience` seconds.
     """
     deadline = time.monotonic() + patience
     while _read_owner(folder).get("token") != token:

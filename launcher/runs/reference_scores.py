@@ -42,7 +42,10 @@ class ReferenceScores:
         )
 
     def load(self) -> np.ndarray:
-        """Return the log-probabilities stored in the run folder, taking any missing (NaN) entries from the cache."""
+        """Return the reference model's log-probabilities that are stored in the run folder.
+
+        Missing (NaN) entries are filled in from the cache that all runs share.
+        """
         scores = self._read(self.run_file)
         return np.where(np.isnan(scores), self._read(self.cache_file), scores)
 

@@ -40,9 +40,9 @@ def defaulted_values(asked: Recipe, resolved: Recipe, before: dict[str, Any]) ->
 
     `asked` is the recipe that the command was given, before defaults were filled in.
 
-    When a run is resumed, `before` has the keys and values that were defaults at its first start. `asked` may then be
-    the run's saved recipe.yaml, which lists every key, even those that the user never set. So a key that has the same
-    value in `asked` and in `before` still counts as left to its default.
+    When a run is resumed, `asked` may be the run's saved recipe.yaml, which lists every key, even those that the user
+    never set. `before` identifies those keys: it maps each key that the user left unset when the run began to its value
+    then. A key that has the same value in `asked` and in `before` still counts as left to its default.
     """
     return {
         key: value

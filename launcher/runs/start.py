@@ -26,17 +26,17 @@ class Start:
 
     @property
     def result(self) -> Path:
-        """The subfolder for the final model's files that training does not change, such as the tokenizer files."""
+        """The subfolder with files, such as the tokenizer's, that are later copied into the trained model's folder."""
         return self.path / "result"
 
     @property
     def adapter(self) -> Path:
-        """The copy of the adapter that `model.adapter` names."""
+        """The path of the run's own copy of the adapter given in `model.adapter`."""
         return self.path / "adapter"
 
     @property
     def template(self) -> Path:
-        """A copy of the file that `data.chat_template` names."""
+        """The path of the run's own copy of the template file given in `data.chat_template`."""
         return self.path / "chat_template.jinja"
 
     def link_into(self, checkpoint: Path) -> None:

@@ -68,8 +68,8 @@ def _key(override: str) -> str:
 class _Run:
     """A run that already exists in a sweep's folder.
 
-    `swept` maps each key that the sweep varied to this run's `key=value` override. `values` maps every key of the run's
-    recipe to its value.
+    `swept` holds the overrides that the sweep gave this run, by key, as in `{"train.seed": "train.seed=2"}`. `values`
+    maps every key of the run's recipe to its value.
     """
 
     folder: Path
@@ -106,8 +106,8 @@ def _begun(recipe: Recipe, number: int, runs: list[_Run]) -> Path | None:
 
     for run in sorted(runs, key=lambda run: run.swept != swept):
         keys = {*swept, *run.swept}
-        # An existing run that was not part of a sweep has no swept keys to identify it. So that run must also agree
-        # with the recipe on every key that the user set and that affects the trained weights.
+        # An existing run that was not part of a sweep has no swept keys to identify it. So compare more keys: every key
+        # that the user set in `recipe` and that affects the trained weights.
         if not run.swept:
             keys |= {key for key in recipe.written if key in values and is_decisive(key)}
         if (swept or run.swept) and all(agrees(run, key) for key in keys):

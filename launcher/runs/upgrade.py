@@ -221,8 +221,8 @@ def is_unchanged(name: str, stored: str | None) -> bool:
     if not path.is_dir():
         return stored == _sampled([path])
     files = [file for file in sorted(path.iterdir()) if file.suffix in _SAMPLED_SUFFIXES and file.is_file()]
-    # Unrelated files may have been added to the folder since the digest was stored. So also try the digest of only the
-    # files that belong to the model.
+    # Unrelated files may have been added to the model's folder since the run stored a digest of that folder. So also
+    # compare the stored digest with a digest of only the model's own files.
     text_files = model_files.text_files(path)
     without_strays = [
         file for file in files if file in text_files or model_files.WEIGHTS_OR_CONFIG.fullmatch(file.name)
@@ -264,12 +264,13 @@ def _find_input(key: str, recipe: "Recipe", settings: dict[str, Any], result: Pa
 def inputs_as_trained(
     checkpoint: Path, recipe: "Recipe", trust_remote_code: bool, result: Path | None
 ) -> tuple["ModelSource", dict[str, Any]]:
-    """Return the base model of a checkpoint in the old format 1, and the recipe values that rebuild the trained model.
+    """For a checkpoint in the old format 1, return its base model and the recipe overrides needed to load it.
 
     Such a checkpoint holds only weights. The chat template, and any adapter that the run started from, are read from
-    the paths in the run's recipe. If either has changed since training, it is taken from `result` instead, which is the
-    folder of the run's final model. That folder has the chat template that the run trained with. Its trained adapter
-    can stand in for the starting adapter, because the two have the same shapes and the checkpoint supplies the weights.
+    the paths in the run's recipe. If either has changed since training, an override points to `result` instead, which
+    is the folder of the run's final model. That folder has the chat template that the run trained with. The trained
+    adapter in that folder can stand in for the starting adapter, because the two have the same shapes and the
+    checkpoint supplies the weights.
     """
     from launcher.data.chat.template import DEFAULT_TEMPLATE
     from launcher.model.source import ModelSource

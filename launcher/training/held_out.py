@@ -61,7 +61,7 @@ class HeldOutEvaluator:
         activity.beat(f"evaluation {when}")
         started = time.perf_counter()
         means = self._trainer.evaluate(step, self._held_out)
-        # Reset the device's busy-time counter, so that the evaluation is not counted as part of the next step.
+        # Discard the compute time measured so far, so that the evaluation is not counted in the next training step.
         activity.take_busy_seconds()
         self._seconds = time.perf_counter() - started
 

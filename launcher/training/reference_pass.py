@@ -45,8 +45,8 @@ def load_with_reference_scores(
     """
     assert job.reference
     scoring = ReferencePass(job, ends_within)
-    # Find the batches whose sequences need reference log-probabilities. Looking two epochs ahead is enough: even from
-    # the middle of an epoch, that covers one whole epoch, and so every sequence.
+    # Only the batches that remain to be trained on need reference log-probabilities. Take at most two epochs' worth of
+    # them. Even if the run resumes mid-epoch, that many batches include one whole epoch, and so every sequence.
     upcoming = itertools.islice(batches.remaining(), 2 * batches.sequences.steps_per_epoch)
     for_the_final_check = batches.first_and_last(job.steps_done or 1)
     batches.sequences = scoring.attach(batches.sequences, itertools.chain(upcoming, for_the_final_check))
@@ -93,10 +93,10 @@ class ReferencePass:
         self._pending: list[tuple[SequenceSet, Batch]] = []
 
     def attach(self, sequences: SequenceSet, batches: Iterable[Batch]) -> SequenceSet:
-        """Return a copy of `sequences` that holds an array of the reference model's log-probabilities.
+        """Return a copy of the dataset `sequences` with an array of the reference model's log-probabilities attached.
 
-        If a document in `batches` has no cached log-probability, its entry in the array is NaN and the document is
-        queued. A later call of `run` fills in that entry.
+        The array has one entry per document (a prompt with one reply), which is NaN if no value is cached. Documents in
+        `batches` that have no value are queued, and a later call of `run` fills in their entries.
         """
         job = self._job
         corpus = sequences.corpus
@@ -140,7 +140,7 @@ class ReferencePass:
                 if now - saved_at > _SAVE_SECONDS:
                     self._write()
                     saved_at = now
-        # Reset the device's busy-time counter, so that this pass is not counted as part of the first step.
+        # Discard the compute time measured so far, so that the reference model's time is not counted in the first step.
         activity.take_busy_seconds()
         log.info("The reference scored %s in %s.", counted(pairs, "pair"), format_seconds(time.monotonic() - started))
 

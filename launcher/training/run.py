@@ -57,8 +57,8 @@ def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsW
         release_freed_memory(True)
         with signals.interruptible(job.folder.path, job.steps_done):
             trainer = load_trainer(job, device.torch_device(), activity)
-        # During loading, malloc was set to return freed memory to the operating system. That setting lowers memory use,
-        # but slows allocation. So keep the setting only if this rank trains on the CPU and may run short of memory.
+        # Making malloc return freed memory to the operating system lowers memory use, but slows allocation. So after
+        # loading, leave that behaviour on only if this rank trains on the CPU and may run short of memory.
         release_freed_memory(device.type == "cpu" and planned.peak_bytes > planned.capacity_bytes / 8)
         return trainer
 

@@ -38,7 +38,7 @@ class StepResult:
     tokens: int
     targets: int
     router_loss: float | None
-    # The objective's metrics, by name.
+    # The training objective's metrics by name, such as `token_accuracy`, or `reward_margin` for preference tuning.
     metrics: dict[str, float]
 
 
@@ -125,7 +125,7 @@ class Trainer:
         )
 
     def evaluate(self, step: int, sequences: SequenceSet) -> dict[str, float]:
-        """Return the mean loss over all of `sequences` and the objective's metrics.
+        """Return the loss and the training objective's metrics, such as `token_accuracy`, averaged over `sequences`.
 
         If the data comes from several sources, the result also has each source's loss, under the key `loss/<source>`.
         """
@@ -175,8 +175,8 @@ class Trainer:
 
     def _forward_only(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
         model = self.engine.training_model
-        # Each forward pass stores tensors on the model, from which the metrics are computed. Discard any such tensors
-        # that an earlier forward pass left there.
+        # Each forward pass leaves tensors on the model for computing metrics such as `token_accuracy`. Discard those
+        # that earlier forward passes left.
         model.take_measured()
         model.eval()
         with torch.no_grad():
@@ -213,7 +213,7 @@ class Trainer:
         yield
 
     def _local_metrics(self, micro_batches: list[MicroBatch]) -> torch.Tensor | None:
-        """Sum the objective's metrics over this rank's micro-batches.
+        """Sum the training objective's metrics, such as `token_accuracy`, over this rank's micro-batches.
 
         Returns a tensor on the device with one element per metric, or None if this rank measured none.
         """

@@ -67,7 +67,7 @@ class ChatEncoder:
             spans = list(target_spans(conversation, text, rendering.located, stops, rendering.generation_prompt))
         last = spans[-1] if spans else None
         if last and last.missing_stop is not None and last.turn == len(conversation.messages) - 1:
-            # The template ends the last reply without a stop token, so append it.
+            # The chat template wrote no stop token after the last reply, so append one.
             text = text[: last.end] + self._tokenizer.convert_ids_to_tokens(last.missing_stop)
             spans[-1] = Span(last.turn, last.start, len(text))
         return self._labelled(text, spans, literals.tokenizer_for(text))

@@ -22,16 +22,17 @@ def as_meant(conversation: Conversation, notes: set[str]) -> Conversation:
     """Apply per-turn flags, such as `"weight": 0`, that exclude a reply from the loss.
 
     An excluded reply stays in the conversation as context. This also removes any nulls that Apache Arrow added to the
-    tool definitions and tool calls. The keys of any warnings are added to the set `notes`.
+    tool definitions and tool calls. If the user should be warned, the warning's name, such as "padded", is added to
+    `notes`.
     """
     masked = set()
     messages = []
     for turn, message in enumerate(conversation.messages):
         flags = {key: _TRUTH.get(str(message[key]).lower()) for key in _MASKING if key in message}
         is_reply = message["role"] == "assistant"
-        # `understood` lists this message's loss flags, such as `"weight": 0`, that are applied and then removed.
-        # Training on a user's or tool's turn is not supported. So `"weight": 1` on such a turn is not listed: it stays
-        # in the message, and later causes a warning.
+        # A message may have flags that turn its loss on or off, such as `"weight": 0`. `understood` lists the flags
+        # that we obey and then remove from the message. We cannot obey `"weight": 1` on a user's or tool's turn,
+        # because only the assistant's turns are trained on. Such a flag stays in the message, and causes a warning.
         understood = [key for key, flag in flags.items() if flag == _MASKING[key] or (is_reply and flag is not None)]
         if any(flags[key] == _MASKING[key] for key in understood):
             masked.add(turn)

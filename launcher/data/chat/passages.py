@@ -21,9 +21,9 @@ CALL = "tool_calls"
 # consist of digits, because no Jinja filter or escaping changes digits.
 _MARK_PREFIX = "7391046528"
 _MARK = re.compile(rf"{_MARK_PREFIX}(\d{{7}})[01]")
-# Matches whitespace, tags such as <think> and switches such as /no_think at either end of a message's text. A chat
-# template may strip or test for these only at the very start or end of the text. So the digit strings that we insert to
-# locate the text go after the leading match and before the trailing match.
+# Matches a run of whitespace, tags such as <think> and switches such as /no_think. A chat template may look for these
+# at the very start or end of a message's text. We locate that text in the template's output by putting digits around
+# it, so the digits must leave such runs at the ends: "<think>{digits}Hello{digits} /no_think".
 _TRIMMING = r"(?:\s|<[^<>\s]{1,40}>|/\w{1,20}\b)*"
 _LEADING, _TRAILING = re.compile(_TRIMMING), re.compile(rf"{_TRIMMING}\Z")
 _LONGEST_TRAILING = 80
@@ -76,7 +76,7 @@ class Passages:
         self._text = text
         self._render = render
         self.all = [passage for turn, message in enumerate(messages) for passage in _passages_of(turn, message)]
-        # `_marked` and `sought` get their defaults here, before the call to `_find_cores`, which may overwrite them.
+        # `_find_cores` may overwrite the next two attributes, so set them before calling it.
         self._marked = messages
         self.sought = self.all
         located = [self._locate(self.all[number], *span) for number, span in self._find_cores()]
@@ -102,9 +102,9 @@ class Passages:
         pieces = _MARK.split(rest.removeprefix(last.after.rstrip()))
         if len(pieces) == 1:
             return pieces[0]
-        # An assistant's message may have both tool calls and a `content` field. Some templates write that field after
-        # the tool's result, which is where we look for the generation prompt. Remove the field's text, and return what
-        # the template wrote before and after it.
+        # The text after `role`'s last turn should be only the generation prompt, but here it includes a message's text.
+        # That happens when an assistant's message has both tool calls and `content`, and the template writes the
+        # content after the tool's result. Cut the content out, and return the text before and after it.
         first = self.all[int(pieces[1])]
         final = self.all[int(pieces[-2])]
         return pieces[0].removesuffix(first.before.lstrip()) + pieces[-1].removeprefix(final.after.rstrip())
@@ -148,7 +148,7 @@ class Passages:
             number = int(digits)
             marks[number] += 1
             # Some templates write a tool's name twice: in the tool call, and again above the tool's result. Keep only
-            # the first occurrence, which is enclosed by the name's first two marks.
+            # the first occurrence. Each occurrence adds 2 to the count in `marks`: one for its start, one for its end.
             if self.all[number].key == CALL and marks[number] > 2:
                 continue
             start = cores.pop()[1][0] if cores and cores[-1][0] == number else position
@@ -177,9 +177,10 @@ class Passages:
         return cores
 
     def _locate(self, passage: Passage, start: int, end: int) -> Located:
-        """Return a passage's position in the rendered text, given the offsets of `passage.core`.
+        """Return the position of a piece of message text (`passage`) in the rendered conversation.
 
-        The position also covers the passage's leading and trailing tags and whitespace, if the template kept them.
+        `start` and `end` are the offsets of that text without its leading and trailing whitespace and tags, such as
+        <think>. The result also covers that whitespace and those tags, if the chat template kept them.
         """
         befores = passage.before, passage.before.lstrip(), ""
         afters = passage.after, passage.after.rstrip(), ""
@@ -199,7 +200,8 @@ def _passages_of(turn: int, message: Message) -> Iterator[Passage]:
         if isinstance(text, str) and text.strip():
             start = _LEADING.match(text).end()  # type: ignore[union-attr]
             end = _TRAILING.search(text, max(start, len(text) - _LONGEST_TRAILING)).start()  # type: ignore[union-attr]
-            if start == end:  # The text has only tags, such as <think>. Keep them in `core`, so that it is not empty.
+            # If the text is only tags, such as <think>, trimming them leaves nothing to locate. Trim only whitespace.
+            if start == end:
                 start, end = len(text) - len(text.lstrip()), len(text.rstrip())
             yield Passage(turn, key, 0, text[:start], text[start:end], text[end:])
     for index, call in enumerate(message.get(CALL, ())):

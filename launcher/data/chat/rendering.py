@@ -20,8 +20,8 @@ _BOOKKEEPING = ("role", "content", CALL, "tool_call_id", "id", "name", "type", *
 class Rendering:
     """A conversation as rendered by a chat template, with the position of each message in the text.
 
-    Raises ValueError if the template rejects the conversation. It also does so if the template omits the tool
-    definitions, all the tool calls, or any turn that is not the assistant's.
+    The constructor raises ValueError if the template rejects the conversation or omits an essential part of it, such as
+    a system, user or tool turn, all the tool calls, or the tool definitions.
     """
 
     def __init__(self, template: ChatTemplate, conversation: Conversation, dialect: Dialect) -> None:
@@ -36,9 +36,10 @@ class Rendering:
 
     @classmethod
     def of(cls, template: ChatTemplate, conversation: Conversation, notes: set[str]) -> "Rendering":
-        """Render a conversation in the first message format (`Dialect`) that the template accepts.
+        """Render a conversation in the first message format (`Dialect`) that the chat template accepts.
 
-        If the template accepts none, merge the system turn into a user's turn and try again.
+        Formats differ, for example, in whether a message's content is a string or a list of parts. If the template
+        accepts no format, merge the system turn into a user's turn and try again.
         """
         try:
             return cls._in_any_dialect(template, conversation)
@@ -65,8 +66,8 @@ class Rendering:
                 return rendering
             if not dialect.content_as_parts:
                 with_reprs.append(rendering)
-        # With every message format that the template accepts, the output contained a Python repr, such as
-        # {'city': 'Paris'}. So assume that the template is meant to write tool calls that way.
+        # In every message format that the template accepts, the text contained a Python repr, such as the tool
+        # call arguments {'city': 'Paris'}. So assume that the template is meant to write arguments as a repr.
         if with_reprs:
             return with_reprs[0]
         raise errors[0]
@@ -76,7 +77,10 @@ class Rendering:
         return self._render(self.conversation.messages, is_asking=True)
 
     def losses(self) -> Iterator[str]:
-        """Yield a warning key from `notes.py` for each part of the conversation that the chat template left out."""
+        """Yield a key, such as "tools left out", for each part of the conversation that the chat template omitted.
+
+        `notes.py` turns each key into a warning for the user.
+        """
         messages = self.conversation.messages
         replies = set(self.conversation.replies)
         shown = {place.passage: self.text[place.core_start : place.core_end] for place in self.located}
@@ -166,9 +170,9 @@ class Rendering:
 def with_system_as_user(template: ChatTemplate, conversation: Conversation) -> Conversation | None:
     """Merge the system turn into a user's turn. Return None if there is no system turn or no user's turn.
 
-    The system text normally goes into the first user's turn. But some chat templates write the system text only when
-    prompting for a reply, and omit it from a finished conversation. With such a template, the system text goes into the
-    last user's turn.
+    The system text normally goes into the user's first turn. But some chat templates render the system text only if the
+    conversation ends with a user's turn, as it does at inference. With such a template, the system text goes into the
+    user's last turn.
     """
     system, *messages = conversation.messages
     asking = [turn for turn, message in enumerate(messages) if message["role"] == "user"]
@@ -184,7 +188,7 @@ def with_system_as_user(template: ChatTemplate, conversation: Conversation) -> C
 
 
 def _letters(text: str) -> int:
-    """Count a text's characters, other than whitespace and tags such as <think>, which a template may rewrite."""
+    """Count a text's characters. Skip whitespace and tags such as <think>, because a chat template may change both."""
     return len(re.sub(r"\s+|<[^<>\s]{1,40}>", "", text))
 
 

@@ -38,9 +38,9 @@ def target_spans(
 ) -> Iterator[Span]:
     """Yield the character ranges of `text` that are training targets, in order.
 
-    `text` is the rendered conversation. `located` gives the position in `text` of each passage, which is a message's
-    content, its reasoning, or a tool call's name. `prompt(role)` returns the generation prompt that follows a turn of
-    that role.
+    `text` is the conversation as the chat template rendered it. A passage is a message's content, a message's
+    reasoning, or a tool call's name. `located` gives each passage's position in `text`. `prompt(role)` returns the
+    generation prompt, such as "<|im_start|>assistant", that follows a turn of that role.
 
     A range starts at the end of the generation prompt that precedes an assistant's passage. It ends with the first stop
     token between that passage and the next. If there is no such token and the next passage is also the assistant's, the
@@ -50,7 +50,8 @@ def target_spans(
     targets = set(conversation.replies)
     places = _with_unseen_replies(roles, located)
     limits = [*(place.core_start for place in located), len(text)]
-    position = 0  # The offset in `text` at which the latest assistant span or non-assistant message ended.
+    # How far `text` has been processed: the offset just after the latest assistant reply or other role's message.
+    position = 0
     start = None  # The character offset at which the current target span starts, or None between spans.
     last_role = "user"
     last_turn = None
@@ -97,9 +98,10 @@ def target_spans(
 
 
 def _with_unseen_replies(roles: list[str], located: list[Located]) -> list[Located]:
-    """Add a zero-length entry to `located` for each assistant turn whose text was not found in the rendering.
+    """Return `located` plus a zero-length entry for each assistant turn that has no entry.
 
-    This happens, for example, when the template writes only the id of a tool call.
+    `located` lists where the messages' texts were found in the chat template's output. A turn has no entry if, for
+    example, the template writes only the id of its tool call.
     """
     ends = {place.turn: place.end for place in located}
     reached = itertools.accumulate((ends.get(turn, 0) for turn in range(len(roles))), max)
@@ -114,10 +116,10 @@ def _with_unseen_replies(roles: list[str], located: list[Located]) -> list[Locat
 def _prompt_end(text: str, start: int, limit: int, prompt: str | None) -> int | None:
     """Return the offset at which the generation prompt ends within `text[start:limit]`, or None if it is absent.
 
-    Before any reply but the last, a chat template may write only the start of the generation prompt. It may also vary
-    part of the prompt, such as a message id. So if there is no exact match, the prompt is split into pieces: tags such
-    as <think>, runs of letters and digits, and single symbols. The pieces are searched for in order, and the end of the
-    last one found is returned.
+    A chat template may shorten the generation prompt in earlier turns, for example by leaving out a final <think>. It
+    may also vary part of the prompt, such as a message id. So if there is no exact match, the prompt is split into
+    pieces: tags such as <think>, runs of letters and digits, and single symbols. The pieces are searched for in order,
+    and the end of the last one found is returned.
     """
     if prompt is None:
         return None
@@ -150,10 +152,10 @@ def _prompt_end(text: str, start: int, limit: int, prompt: str | None) -> int | 
 
 
 def _heading_start(text: str, start: int, limit: int, heading: str) -> int:
-    """Return the offset in `text` at which a reply ends, by finding the next turn's header, `heading`.
+    """Return the offset in `text` at which a reply ends, by searching for the start of the next turn.
 
-    Only the first tag, word or symbol of `heading` is searched for, because the rest may contain a tool's name, which
-    varies.
+    `heading` is the text that the chat template writes to open that turn, such as "<|im_start|>tool". Only its first
+    tag, word or symbol is searched for, because the rest may contain a tool's name, which varies.
     """
     expected = [word[0] for word in _WORDS.finditer(heading)]
     if expected:

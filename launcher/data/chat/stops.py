@@ -38,10 +38,10 @@ class Stops:
 
     # Matches the text of any token at which generation stops.
     pattern: re.Pattern[str]
-    # The token ids with which the template ends replies and calls.
+    # The ids of the stop tokens that the chat template writes after a reply and after a tool call.
     of_template: tuple[int, ...]
-    # If the template writes no stop token after a turn, one is added to train on. These are the ids of the token to add
-    # after a reply, and of the token to add after a tool call.
+    # If the template writes no stop token after an assistant's turn, shardfit appends one, so that the model learns to
+    # stop. These are the ids of the token to append after a reply, and of the token to append after a tool call.
     after_reply: int | None
     after_call: int | None
     # Any fixed text that the template puts between the end of a reply and the stop token.
@@ -168,9 +168,10 @@ class _Probe:
         return tokens[:count], tokens[count:]
 
     def _render(self, turns: list[Message], wanted: Collection[str], is_asking: bool = False) -> str:
-        """Render turns in the first message format (`Dialect`) whose output contains every string in `wanted`.
+        """Render `turns` with the chat template, and return text that contains every string in `wanted`.
 
-        Returns an empty string if there is no such format.
+        Templates expect different message formats, such as content as a string or as a list of parts. So each format in
+        `DIALECTS` is tried until one gives such text. Returns an empty string if none does.
         """
         for opening, dialect in itertools.product(([], [_turn("system", "Be brief.")]), DIALECTS):
             with suppress(ValueError):

@@ -23,8 +23,8 @@ Template = str | dict[str, str]
 
 _WHERE_ABSENT = "{%- if messages and messages[0]['role'] not in ['system', 'developer'] %}{%- set messages = "
 _END = " %}{%- endif %}"
-# Alternative Jinja expressions that add the system prompt to the messages. PROMPT is a placeholder for the prompt. The
-# last expression is for a chat template that has no system role.
+# Jinja expressions that add a system prompt to a chat template's `messages`. They are tried in order until one works.
+# PROMPT is a placeholder for the prompt. The last expression is for a chat template that has no system role.
 _REWRITES = (
     "[{'role': 'system', 'content': PROMPT}] + messages",
     "[{'role': 'system', 'content': [{'type': 'text', 'text': PROMPT}]}] + messages",
@@ -47,8 +47,8 @@ def template_with_system_prompt(
 ) -> Template | None:
     """Return a copy of a chat template with `data.system_prompt` built in as the default system prompt.
 
-    Given a conversation with no system turn, the copy must produce the same text that training produced by adding the
-    system prompt itself. Returns None if no such copy can be made.
+    In training, shardfit adds the system prompt to each conversation that has no system turn. The copy must render such
+    a conversation as the same text that the model was trained on. Returns None if no such copy can be made.
     """
     trial = copy.copy(tokenizer)
     plain = without_system_prompt(template)

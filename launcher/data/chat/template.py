@@ -33,7 +33,7 @@ _FROZEN_CLOCK = (
 )
 _DATE_CODES = "aAbBcdDeFHIjmMpSTuwxXyYzZ"
 _SECONDS = 5
-# Rendering a conversation times out after `_SECONDS`, plus this many seconds times the square of the number of turns.
+# Rendering a conversation times out after `_SECONDS + _SECONDS_PER_PAIR_OF_TURNS * turns**2` seconds.
 # The limit is quadratic because some published templates loop over all later turns at each turn.
 _SECONDS_PER_PAIR_OF_TURNS = 2e-5
 _MOST_ADDED_CHARACTERS = 2**24

@@ -35,12 +35,12 @@ class Reader:
     def __init__(self, sources: Sequence[Source], limit: int | None = None, kind: ExampleKind = SINGLE) -> None:
         self.sources = sources
         self.limit = limit
-        # Whether the objective needs each row to be a single example or a preference pair.
+        # What each row must hold: a single example, as in SFT, or a preference pair, as in DPO.
         self.kind = kind
         self.name = ", ".join(source.path for source in sources)
         self.notes: list[str] = []
-        # The normalised names of the columns that have been read. They are recorded only for a source that sets
-        # `drop_rows` or `ignore_columns`, or whose `columns` has a template such as "{Subject}: {Body}".
+        # The column names read so far, normalised so that "User Name" becomes "user_name". They are recorded only for a
+        # source that sets `drop_rows` or `ignore_columns`, or whose `columns` has a template like "{Subject}: {Body}".
         self.columns_seen: set[str] = set()
 
     def __iter__(self) -> Iterator[tuple[Source, Record]]:

@@ -17,17 +17,17 @@ from launcher.utils.units import counted
 
 _SPLITS = {"train": "train", "test": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation")
-# A word in this dict marks a file as a split only if the rest of the file's name is numbers and `_FILLER_WORDS`. So
-# training_data.csv is the train split, but dog-training.csv is not.
+# Maps a word in a file's name to the data set split that the file holds. These words count only if the rest of the name
+# consists of numbers and `_FILLER_WORDS`. So training_data.csv is the train split, but dog-training.csv is not.
 _LONG_SPLITS = {"training": "train", "testing": "test", "holdout": "test", "heldout": "test"}
 _LONG_SPLITS |= {"evaluation": "validation"} | {f"{word}set": split for word, split in _SPLITS.items()}
 _FILLER_WORDS = {"data", "dataset", "set", "split", "examples", "part", "of"}
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|notice|citation)\b.*|dataset_infos?\.json|desktop\.ini|thumbs\.db|~\$.*", re.IGNORECASE
 )
-# The suffixes of data files. A file in a folder whose suffix is not listed here, such as a .py file, is probably source
-# code. It is read as plain text even if its lines look like a table, unless it has all the columns that some data
-# format requires.
+# The suffixes of data files. When a folder is read, a file with any other suffix, such as .py, is probably source code.
+# That file is read as plain text even if its lines look like a table, unless it has the columns of a known data format,
+# such as `prompt` and `completion`.
 _DATA_SUFFIXES = ("", ".txt", ".dat", ".data", ".tab", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _TEXT = Format("text")
 
@@ -56,7 +56,7 @@ def _is_about_the_data(file: Path, found: Format) -> bool:
     """Return whether a file is a README, a licence or a similar file that holds no examples.
 
     Such files are recognised by name. But a data file such as license-questions.jsonl still counts as examples if it
-    has all the columns that some data format requires.
+    has the columns of a known data format, such as `prompt` and `completion`.
     """
     if not _ABOUT_THE_DATA.fullmatch(file.name):
         return False

@@ -35,9 +35,9 @@ _COLUMN_NAME = re.compile(r"[^\W\d][\w ./()#-]{0,40}|")
 @dataclass(frozen=True)
 class Format:
     kind: Kind
-    # Whether the file's first row has all the columns that some data format requires.
+    # Whether the file's first row has all the columns for some kind of example, such as `prompt` and `completion`.
     has_known_columns: bool = False
-    # Whether the file looks like rows, but could just as well be plain text.
+    # Whether the file resembles JSON or a table, but could just as well be plain text.
     is_unclear: bool = False
 
     @property
@@ -76,8 +76,8 @@ def format_of(file: Path, score: Score) -> Format:
     # The file has a workbook's suffix but not a workbook's content. Let the workbook reader report it as damaged.
     if suffix in _WORKBOOK_SUFFIXES:
         return Format("workbook")
-    # The file starts like JSON, but no row could be read from it. Mark it as unclear, so that an error asks the user to
-    # set `data.format=text` before the file is trained on as plain text.
+    # The file starts like JSON, but no row could be read from it, so it may be plain text. With `is_unclear`, the user
+    # gets an error that asks for `data.format=text`, instead of silently training on the file as text.
     if _OPENS_AN_OBJECT.match("".join(lines)[:4096]) or _is_list_of_texts(lines):
         return Format("json", is_unclear=True)
     return Format("table", is_unclear=True) if _has_aligned_cells(lines) else Format("text")

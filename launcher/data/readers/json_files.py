@@ -22,8 +22,8 @@ _DECODER = json.JSONDecoder(parse_float=WrittenNumber)
 def json_records(file: Path, score: Score) -> Iterator[Record]:
     """Yield the rows of a JSON or JSON Lines file.
 
-    A file that is a single object may be one row, or a whole table such as {column: [values]}. To tell which, `score`
-    rates how much a list of keys looks like the column names of training data.
+    A file that is a single object may be one row, or a whole table such as {column: [values]}. The function `score`
+    helps to tell these apart. It rates how much a list of keys looks like the column names of training data.
     """
     with open_text(file) as stream:
         values = _Values(stream, file)

@@ -14,7 +14,10 @@ from launcher.recipe.schema import Source
 
 
 def plain_value(value: Any) -> str:
-    """Normalise a value for comparison, so that true equals "TRUE" and 1 equals "1.0" across file formats."""
+    """Convert a value to a string that is the same whichever file format the value was read from.
+
+    For example, JSON's `true` and CSV's "TRUE" both become "true", and 1 and "1.0" both become "1".
+    """
     return re.sub(r"^(-?\d+)\.0*$", r"\1", str(value).strip().casefold())
 
 

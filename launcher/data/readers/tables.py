@@ -97,9 +97,9 @@ def header_among(rows: list[list[str]], score: Score) -> int:
 def _header_above(rows: list[list[str]], best: int, score: Score) -> int:
     """Return the index of the header row, which is either `best` or an earlier row.
 
-    Row `best` has the most column names that shardfit recognises. If it has only one, such as `text`, the row may be
-    data that happens to contain that word. In that case the first earlier row with the same width and no empty cell is
-    the header, if there is such a row.
+    Row `best` has the most column names that shardfit recognises. If only one of its several cells is such a name,
+    like `text`, the row may be data that happens to contain that word. The header is then the first earlier row that
+    has as many cells and none of them empty, if there is such a row.
     """
     cells = rows[best]
     is_lone = len(cells) > 1 and sum(score([cell]) > 0 for cell in cells) == 1
@@ -110,9 +110,10 @@ def _header_above(rows: list[list[str]], best: int, score: Score) -> int:
 def _find_header(head: list[str], delimiters: str, score: Score) -> tuple[int, str]:
     """Return the index of the header among a file's first lines, and the delimiter.
 
-    Each line is split by each delimiter, and is also tried unsplit. The line and delimiter that give the most
-    recognised column names, such as `prompt`, are chosen, even below a title. The first of them wins a tie. If no line
-    has such a name, `_guess_header` decides by the number of cells in each line.
+    The header need not be the first line, since a title may come before it. Each line is split by each delimiter, and
+    is also tried unsplit. We choose the line and delimiter that give the most column names that shardfit recognises,
+    such as `prompt`. In a tie, the earliest line wins. If no line has such a name, `_guess_header` decides by the
+    number of cells in each line.
     """
     if not head:
         return 0, ","
@@ -162,8 +163,9 @@ def _has_no_quoting(file: Path, above: int) -> bool:
     with open_text(file) as stream:
         for line in filter(str.strip, itertools.islice(stream, above, None)):
             tabs = tabs or line.count("\t")
-            # The file uses CSV quoting if a quoted cell spans several lines. There are two signs of such a cell: this
-            # line has a different number of tabs, or it starts with a tab and an earlier line's quotes did not parse.
+            # A quoted cell that spans several lines shows that the file uses CSV quoting. We assume such a cell if this
+            # line has a different number of tabs from the header. We also assume one if this line starts with a tab,
+            # and an earlier line could not be parsed with CSV quoting.
             if line.count("\t") != tabs or (is_misquoted and line.startswith("\t")):
                 return False
             if '"' in line and not is_misquoted:

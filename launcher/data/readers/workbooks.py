@@ -16,7 +16,7 @@ _DEFAULT_SPLIT = "train"
 
 
 def sheet_rows(file: Path, split: str, score: Score, note: Note) -> list[Row]:
-    """Return the non-blank rows of the sheet that `split` names, starting with the header."""
+    """Return a sheet's header row and the non-blank rows below it. `split` is the name of the sheet to read."""
     try:
         with file.open("rb") as stream:
             workbook = CalamineWorkbook.from_filelike(stream)

@@ -19,8 +19,8 @@ class OptimizerKind:
     # The moments that the optimizer keeps and a checkpoint stores: 1 for the first, 2 for the second.
     moments: tuple[int, ...]
     memory: OptimizerMemory
-    # The optimizer's memory under `train.precision=bf16-pure`, including each weight's Kahan compensation. None if the
-    # optimizer does not support that precision.
+    # The optimizer's memory under `train.precision=bf16-pure`, or None if it does not support that precision. This
+    # includes a buffer that carries each weight's rounding error over to the next update (Kahan summation).
     pure_bf16_memory: OptimizerMemory | None
 
     def memory_in(self, precision: str) -> OptimizerMemory:

@@ -55,13 +55,13 @@ class OptimizerShard:
 
     @property
     def compensation(self) -> Tensor | None:
-        """The Kahan compensation of weights that are trained in pure bf16, or None."""
+        """Each weight's rounding error, which Kahan summation tracks in pure bf16 training. None in other training."""
         if isinstance(self.optimizer, KahanOptimizer):
             return self.optimizer.state_of(self.tensor)["compensation"].view(-1)
         return None
 
     def moment(self, number: int, start: int, stop: int) -> Tensor:
-        """Return elements `start` to `stop` of the optimizer's first or second moment, dequantized to fp32."""
+        """Return elements `start` to `stop` of the first or second moment (`number` is 1 or 2), in fp32."""
         if not self._state:
             return torch.zeros(stop - start)
         stored = self._stored(number)[start:stop]

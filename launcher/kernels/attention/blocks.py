@@ -17,8 +17,8 @@ For example, with a window of 4, the group at positions 4 to 7 attends to:
 - "inside": earlier keys that every query of the group sees. This is a rectangle. Without a window, it holds all earlier
   keys.
 - "edge" (e): keys that leave the window one by one. With queries and keys both reversed, this is a causal square.
-- "before edge" (b): the group's first queries, if they see all of the keys that a `TokenRange` has in the edge. This is
-  a rectangle. It occurs when the `TokenRange` starts partway through the edge, here at key 2:
+- "before edge" (b): a rectangle above the edge's square. It occurs when the keys' `TokenRange` starts partway through
+  the edge, here at key 2. The square is then smaller, and the group's queries before it see all of the square's keys:
 
     key      2 3
     query 4  b b
@@ -151,8 +151,8 @@ def _blocks_between(query: TokenRange, key: TokenRange, window: int) -> Iterator
         if key.start == query.start:
             yield "diagonal", rows, rows
         yield "inside", rows, key.local(max(key.start, stop - window), min(key.stop, start))
-        # The keys from `first` to `last` drop out of the sliding window as the queries advance. Queries up to position
-        # `turning` attend to all of these keys, and each later query attends to one fewer.
+        # The keys in `range(first, last)` drop out of the sliding window as the queries advance. Queries up to position
+        # `turning` attend to all of these keys. Each later query attends to one key fewer than the query before it.
         first = max(key.start, start - window + 1)
         last = min(key.stop, stop - window)
         if first < last:

@@ -46,7 +46,7 @@ def attention_forward(
     s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """Convert transformers' tensors to the kernels' layout, and pass them to the function in `running_attention`.
+    """Reshape q, k and v to [tokens, heads, head_dim], and call the attention function in `running_attention`.
 
     query: [1, heads, tokens, head_dim]; key, value: [1, num_kv_heads, tokens, head_dim].
     s_aux: [heads], the logits of the attention sinks, if the model has any.

@@ -7,11 +7,12 @@ with the log-sum-exp (lse) of those scores. Two such results merge exactly:
     lse = log(exp(lse_1) + exp(lse_2))
     out = exp(lse_1 - lse) * out_1 + exp(lse_2 - lse) * out_2
 
-Backward. The keys and values go round again. Given the final `out` and `lse`, a kernel computes its blocks' exact
-contribution to each gradient, so the contributions only need adding up. `dq` stays on its rank. The running sums of
-`dk` and `dv` follow their keys round the ring, and a last transfer brings them to the rank that the keys came from.
+Backward. The keys and values go round again. Given the final `out` and `lse`, each kernel call computes the exact
+gradient contribution of the queries and keys that it covers, so the contributions only need adding up. `dq` stays on
+its rank. The running sums of `dk` and `dv` follow their keys round the ring, and a last transfer brings them to the
+rank that the keys came from.
 
-A ring of one rank is ordinary attention over packed documents. With `tokens` the number that a rank holds:
+A ring of one rank is ordinary attention over packed documents. The shapes are, for a rank with `tokens` tokens:
 
     q, out: [tokens, heads, head_dim]
     k, v:   [tokens, num_kv_heads, head_dim]
@@ -33,7 +34,10 @@ from launcher.parallel.sequence_shards import SequenceShard
 
 
 class RingAttention:
-    """Ring attention for one micro-batch. Tokens past the end of a rank's shard are padding, whose output is zero."""
+    """Ring attention for one micro-batch. `shards` says which of the micro-batch's tokens each rank holds.
+
+    If q, k and v have more rows than this rank has tokens, the extra rows are padding, and their output is zero.
+    """
 
     def __init__(self, shards: list[SequenceShard], group: ContextGroup, kernel: Kernel) -> None:
         self._shards = shards
@@ -72,7 +76,7 @@ class RingAttention:
 class _Task:
     """The arguments of one layer's ring attention that are not tensors.
 
-    `rounds` lists the kernel calls for each round, that is, for each step of the keys and values round the ring.
+    `rounds[t]` lists the kernel calls to run after the keys and values have moved t ranks along the ring.
     """
 
     rounds: list[list[Blocks]]
@@ -81,9 +85,10 @@ class _Task:
     scoring: Scoring
 
     def single_call(self, tokens: int) -> Blocks | None:
-        """Return the only kernel call, if a single call computes the attention of all `tokens` queries, or else None.
+        """If the attention needs only one kernel call, return the query and key ranges of that call. Else return None.
 
-        With a single call, there are no partial results for the caller to merge.
+        The call must cover every query, and `tokens` is the number of queries. The caller then has no partial results
+        to merge.
         """
         if len(self.rounds) == 1 and len(self.rounds[0]) == 1 and self.rounds[0][0].queries.is_all_of(tokens):
             return self.rounds[0][0]
@@ -101,8 +106,8 @@ class _Task:
         for turn, calls in enumerate(self.rounds[:-1]):
             transfer = self.group.send_to_next(k.contiguous(), v.contiguous(), into=spare)
             yield calls, k, v
-            # Once k and v have been sent on, reuse them as the receive buffers of the next transfer. Turn 0's k and v
-            # are this rank's inputs, so they must not be overwritten. After the last transfer, no buffers are needed.
+            # Once k and v have been sent on, reuse them as the receive buffers of the next transfer. In the first
+            # iteration they are the caller's tensors, which must not be overwritten. In the last, no transfer follows.
             spare = [k, v] if 0 < turn < len(self.rounds) - 2 else []
             k, v = transfer.wait()
         yield self.rounds[-1], k, v
@@ -176,7 +181,9 @@ def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, tas
     # The transfer in progress that carries the running sum of dk and dv to the next rank. The sum arrives one round
     # later than the keys and values that it belongs to.
     transfer = None
-    spare: list[Tensor] = []  # Three dkv buffers are reused in turn: for accumulating, for sending and for receiving.
+    # The free buffers for the stacked dk and dv. Three buffers are reused in turn: one accumulates this round's
+    # gradients, while one is being sent and one is being received.
+    spare: list[Tensor] = []
     for calls, keys, values in task.circulate(k, v):
         dkv = spare.pop().zero_() if spare else k.new_zeros((2, *k.shape), dtype=torch.float32)
         for blocks in calls:

@@ -116,8 +116,8 @@ def _replacement(source: ModuleType, name: str) -> Function:
     def replacement(first: Tensor, *args: Any, **kwargs: Any) -> Any:
         if recurrent := _running.get():
             return _SIGNATURES[name](partial(run, recurrent), first, *args, **kwargs)
-        # Use the plain PyTorch function for CPU tensors. Older versions of transformers would pass them to a CUDA
-        # kernel.
+        # For CPU tensors, call the plain PyTorch implementation directly. In older versions of transformers, the
+        # model's own function (`stock`) would run a CUDA kernel even on CPU tensors.
         return (plain if first.is_cpu else stock)(first, *args, **kwargs)
 
     # Exclude the replacement from torch.compile. Document lengths differ between micro-batches, so it would be
@@ -126,8 +126,8 @@ def _replacement(source: ModuleType, name: str) -> Function:
 
 
 # Each function below has the signature of one of transformers' scan or convolution functions. It converts the inputs,
-# whose batch size is 1, to the [tokens, ...] layout of `operations.py`. It ignores unknown keyword arguments, which
-# could change the model's output. shardfit detects such a change before training, by comparing the model's outputs with
+# whose batch size is 1, to the [tokens, ...] layout of `operations.py`. It ignores unknown keyword arguments.
+# Ignoring an argument could change the model's output, so before training shardfit compares the model's outputs with
 # and without these functions.
 def _convolution(
     run: _Run,

@@ -1,7 +1,9 @@
-"""The scans and convolutions of hybrid models, each in plain PyTorch and on a fused kernel, such as mamba-ssm's.
+"""The recurrent scans and short convolutions of layers such as Mamba and Gated DeltaNet.
 
-A scan function's first arguments are its per-token inputs, as [tokens, heads, ...], or as [tokens, groups, ...] where a
-group of heads shares an input. The layer's learnt weights are the next arguments, as [heads, ...].
+Each operation has a plain PyTorch version, and a version that calls a fused kernel from a package such as mamba-ssm.
+
+A scan's per-token inputs come first. Their shape is [tokens, heads, ...], or [tokens, groups, ...] if a group of heads
+shares the input. The layer's learnt weights follow, with shape [heads, ...].
 """
 
 import inspect
@@ -81,7 +83,10 @@ class Operation(ABC):
         return getattr(import_module(self.kernel_path[0]), self.kernel_path[1])
 
     def kernel_obstacle(self, site: RecurrentSite) -> str | None:
-        """Return why the fused kernel cannot run this call, as a phrase such as "has no gelu activation", or None."""
+        """Return None if the fused kernel supports the call that `site` describes.
+
+        Otherwise return the reason, as a phrase about the kernel such as "has no gelu activation".
+        """
         return None
 
     def example(self, site: RecurrentSite, tokens: int, dtype: torch.dtype) -> list[Tensor]:

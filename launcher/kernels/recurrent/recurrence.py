@@ -1,9 +1,9 @@
-"""One micro-batch's scans and convolutions, on one rank or under context parallelism.
+"""Running the scans and convolutions of recurrent layers, such as Mamba's, on one rank or under context parallelism.
 
-A scan's state runs along a whole document, so a scan cannot be split by token. Its heads are independent, though, so it
-is split as in Ulysses attention. An all-to-all gives each rank all tokens of 1 / ranks of the heads, the rank scans
-those heads with the matching slice of the parameters, and a second all-to-all restores the sequence shards. With
-`tokens` the number that a rank holds:
+A scan carries a state from token to token through a whole document, so it cannot be split by token. Its heads are
+independent, though, so it is split by head, as in Ulysses attention. An all-to-all gives each rank all the tokens for
+its share of the heads. The rank scans those heads with the matching slice of the parameters, and a second all-to-all
+restores the sequence shards. If each rank holds `tokens` tokens, the shapes are:
 
     [tokens, heads, ...] -> [ranks * tokens, heads / ranks, ...] -> [tokens, heads, ...]
 
@@ -41,7 +41,7 @@ def assign_head_groups(heads: int, groups: int, ranks: int) -> list[int]:
 
 @cache
 def all_to_all_elements(site: RecurrentSite, ranks: int) -> int:
-    """Return the number of elements per token that a scan sends by all-to-all, over its inputs and its output.
+    """Return the total elements per token in the tensors that a scan exchanges by all-to-all: its inputs and output.
 
     For a convolution, return 0.
     """
@@ -55,7 +55,7 @@ def all_to_all_elements(site: RecurrentSite, ranks: int) -> int:
 
 
 class Recurrence:
-    """Runs a micro-batch's scans and convolutions.
+    """Runs the scans and convolutions of recurrent layers, such as Mamba's, for one micro-batch.
 
     `fused` has the titles, such as "Mamba-2 scan", of the operations to run on a fused kernel. The other operations run
     in plain PyTorch.

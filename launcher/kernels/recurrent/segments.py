@@ -1,4 +1,4 @@
-"""A plain PyTorch scan, run one segment of a document at a time to save memory.
+"""The scan of a recurrent layer, such as Mamba-2, in plain PyTorch, run on one segment of tokens at a time.
 
 Under autograd, a whole scan would store activations about thirty times the size of its output in fp32, and its backward
 pass would take quadratic time. So this module applies activation checkpointing to each segment of tokens. The forward
@@ -25,7 +25,10 @@ def segment_tokens(on_cpu: bool) -> int:
 
 
 def scan_in_segments(site: RecurrentSite, inputs: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
-    """Scan packed documents of the given lengths, each starting from a zero state."""
+    """Run a recurrent layer's scan, such as Mamba-2's, over packed documents of the given `lengths`.
+
+    The recurrent state is reset to zero at the start of each document.
+    """
     size = segment_tokens(inputs[0].is_cpu)
     segments = [
         (slice(first, min(first + size, stop)), first > start)
@@ -36,7 +39,10 @@ def scan_in_segments(site: RecurrentSite, inputs: Sequence[Tensor], lengths: Seq
 
 
 def _rows_of(tensors: Sequence[Tensor], token_inputs: int, rows: slice) -> list[Tensor]:
-    """Slice the per-token inputs to `rows`, and keep the parameters whole."""
+    """Slice the first `token_inputs` tensors, which have one row per token, to `rows`.
+
+    The remaining tensors are the layer's parameters, and are returned whole.
+    """
     return [*(tensor[rows] for tensor in tensors[:token_inputs]), *tensors[token_inputs:]]
 
 
@@ -49,8 +55,8 @@ class _SegmentedScan(torch.autograd.Function):
         states: list[Tensor | None] = []
         with torch.autocast(out.device.type, enabled=False):
             for rows, continues in segments:
-                # Clone the state, which may be a view into a tensor of all the previous segment's states. Saving the
-                # view would keep that whole tensor in memory.
+                # `state` is the previous segment's final state. It may be a view into a larger tensor that also holds
+                # that segment's intermediate states. Save a clone, so that the larger tensor can be freed.
                 states.append(state.clone() if continues and state is not None else None)
                 out[rows], state = scan.plain(site, _rows_of(inputs, scan.token_inputs, rows), states[-1])
         ctx.site = site
@@ -81,7 +87,10 @@ class _SegmentedScan(torch.autograd.Function):
 def segment_gradients(
     site: RecurrentSite, inputs: Sequence[Tensor], state: Tensor | None, grad: Tensor, next_state_grad: Tensor | None
 ) -> tuple[Sequence[Tensor], Tensor | None]:
-    """Recompute one segment of a scan, and return the gradients of its inputs and of its initial state."""
+    """Rerun a recurrent layer's scan on one segment of tokens, and backpropagate through it.
+
+    Returns the gradients of `inputs`, and the gradient of `state`, the recurrent state at the start of the segment.
+    """
     scan: Any = site.operation
     leaves = [tensor.detach().requires_grad_() for tensor in (*inputs, *([] if state is None else [state]))]
     with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):

@@ -23,9 +23,10 @@ def dequantize_4bit(out: Tensor, parts: list[Tensor], levels: Tensor, scale_leve
 
     out: [matrices, elements], each matrix flattened.
     parts: [matrices, bytes] each, from `FourBit.parts_by_expert`: the packed codes and the block scales. With double
-        quantization, every 256 block scales share one second-level scale, and three more tensors follow. They are the
-        second-level scales, the place (0 to 255) of each matrix's first block scale among those that share its
-        second-level scale, and the offset that is added to every block scale.
+        quantization, each group of 256 block scales shares one second-level scale, and three more tensors follow:
+        1. The second-level scales.
+        2. The index (0 to 255) of each matrix's first block scale within its group. A group may span two matrices.
+        3. The offset that is added to every block scale.
     levels: [16], the value of each 4-bit code.
     scale_levels: [256], the value of each 8-bit code of a quantized scale.
     """

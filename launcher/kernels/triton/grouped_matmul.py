@@ -30,9 +30,10 @@ def _block(size: int, largest: int) -> int:
 
 
 def grouped_matmul(out: Tensor, rows: Tensor, matrices: Tensor, ends: Tensor, first: int) -> None:
-    """Multiply the rows of the `len(matrices)` experts that start at index `first`, each row by its expert's matrix.
+    """Multiply each expert's rows by that expert's matrix, where `matrices[i]` belongs to expert `first + i`.
 
-    The results are written to the same rows of `out`. The other rows of `out` are left unchanged.
+    `rows` is sorted by expert, and `ends` says where each expert's rows end. The results are written to the same rows
+    of `out`. For an expert with no matrix in `matrices`, the rows of `out` are left unchanged.
 
     This is a tiled matmul in which each program computes one tile of the output. Each expert's rows start a new tile,
     so a tile needs only one matrix. A program finds its expert from the cumulative sum of the experts' tile counts.
@@ -121,9 +122,9 @@ def _grouped_matmul(
 
 
 def grouped_outer(out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
-    """For each expert, compute `left.T @ right` over that expert's rows, which gives its matrix's gradient.
+    """For each expert, compute `left.T @ right` over its rows. The result is the gradient of the expert's weights.
 
-    An expert with no rows gets zeros.
+    The rows are sorted by expert, and `ends` says where each expert's rows end. An expert with no rows gets zeros.
 
     Each program computes one tile of one expert's result, by looping over that expert's rows. No atomic adds are
     needed.

@@ -3,8 +3,8 @@
 A program loads a tile of whole rows, so each row is read once. The forward kernel saves each row's 1 / rms. With `n`
 the normalized row and `g = grad * (1 + weight)`, the input's gradient is `(g - n * mean(g * n)) / rms`.
 
-PyTorch's `rms_norm` takes no offset. Liger's kernel does, but Triton compiles it separately for row counts that are
-multiples of 16 and for those that are not.
+We have our own kernels because PyTorch's `rms_norm` cannot add the 1 to the weight. Liger's kernel can, but Triton
+compiles it twice: once for row counts that are multiples of 16, and again for other row counts.
 """
 
 import triton

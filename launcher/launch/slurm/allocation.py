@@ -13,7 +13,7 @@ from launcher.utils.units import counted
 # SLURM gives the batch script and salloc's shell special step ids, from this value up. A step that srun starts has a
 # lower id.
 _LAST_REAL_STEP = 0xFFFFFFF0
-# The ports that the job's key-value store may use. They are below Linux's ephemeral range, and exclude torchrun's
+# The ports that the job's rendezvous TCPStore may use. They are below Linux's ephemeral range, and exclude torchrun's
 # default port.
 _PORTS = range(19000, 29000)
 
@@ -118,7 +118,7 @@ class Allocation:
         return not self.step and (self.nodes > 1 or not self.is_on_a_node or is_bound)
 
     def meeting_point(self) -> tuple[str, int]:
-        """Return the host and port of the job's key-value store. Every task computes the same values on its own.
+        """Return the host and port of the job's rendezvous TCPStore. Every task computes the same values on its own.
 
         Unless MASTER_PORT is set, the port is derived from the job id, the step id and the restart count, so that jobs
         which share a node rarely pick the same port.

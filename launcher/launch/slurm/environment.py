@@ -16,8 +16,9 @@ _NOT_OF_A_JOB = re.compile(r"SLURM_(CONF.*|CLUSTERS|JWT|HINT|UMASK|DEBUG_FLAGS|M
 # sbatch can also read each flag from an environment variable, such as SBATCH_PARTITION for --partition. These flags
 # have irregular variable names. For example, --time is read from SBATCH_TIMELIMIT.
 _SBATCH_SPELLINGS = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "array": "ARRAY_INX", "switches": "REQ_SWITCH"}
-# The SBATCH_ environment variable for each of these flags, such as SBATCH_GPUS, is always removed before submitting.
-# Otherwise sbatch would apply the flag, which would make the job differ from its plan, or hide the job's log or id.
+# sbatch flags whose environment variables, such as SBATCH_GPUS for --gpus, are always removed before submitting a job.
+# Most would make the job differ from its plan. --error would move the job's error output out of its log, and --wait
+# would keep sbatch from returning with the job's id.
 _ALWAYS_OURS = (
     *MEMORY, "array", "gpus", "gpus-per-node", "gpus-per-task", "gres", "gpu-bind", "tres-bind", "tres-per-task",
     "cpus-per-gpu", "error", "requeue", "no-requeue", "wait",
@@ -30,7 +31,7 @@ def for_queries() -> dict[str, str]:
 
 
 def for_srun(dropped: tuple[str, ...]) -> dict[str, str]:
-    """Return the environment for the srun that shardfit runs, without the variables that begin with `dropped`."""
+    """Return the environment in which shardfit calls srun. `dropped` has name prefixes of extra variables to remove."""
     # srun fails if more than one of the memory variables is set, so in that case remove them all.
     memory = tuple(name for name in MEMORY.values() if name in os.environ)
     return _without((*OF_A_STEP, *_OF_OUTPUT, *dropped, *(memory if len(memory) > 1 else ())))

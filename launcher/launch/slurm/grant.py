@@ -60,8 +60,8 @@ def granted_gpus(allocation: Allocation) -> int:
 def _may_be_one_of_several(allocation: Allocation) -> bool:
     """Return whether other runs may share this SLURM job, and so may be using the GPUs that this run leaves idle.
 
-    The result is False if this run has several nodes or several srun tasks, or was started by the job's only srun call.
-    Otherwise it is True.
+    A run is one shardfit command. It is assumed to have the job to itself only if it spans several nodes, has several
+    srun tasks, or was started by the job's only srun call.
     """
     if allocation.nodes > 1 or (allocation.step and allocation.step.tasks > 1):
         return False

@@ -81,7 +81,10 @@ def job_script(entries: list[Entry], site: Site, hardware: Hardware) -> str:
 
 
 def _sbatch_flags(entries: list[Entry], site: Site, hardware: Hardware) -> list[str]:
-    """List the script's #SBATCH flags. A flag in `site.directives` replaces a generated flag of the same name."""
+    """List the script's #SBATCH flags.
+
+    `site.directives` holds extra flags from the cluster's config file. Each replaces a generated flag of the same name.
+    """
     request = entries[0].request
     is_array = len(entries) > 1
     cores = hardware.per_node * (site.cpus_per_gpu if hardware.on_gpus else 1)
@@ -104,7 +107,7 @@ def _sbatch_flags(entries: list[Entry], site: Site, hardware: Hardware) -> list[
         "open-mode": "append",
     }
     site_names = _flag_names(site.directives)
-    # sbatch accepts only one memory flag, so leave out our --mem if the site's directives have another.
+    # sbatch accepts only one memory flag, so leave out our --mem if the cluster's config file sets another one.
     if site_names & {"mem-per-gpu", "mem-per-cpu"}:
         site_names.add("mem")
     flags = [f"--{name}={value}" for name, value in directives.items() if value is not None and name not in site_names]

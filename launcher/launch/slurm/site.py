@@ -88,10 +88,10 @@ class Site(BaseModel):
 
     @contextmanager
     def using_its_folders(self) -> Iterator[None]:
-        """Within the block, set the environment variables for the site file's run, cache and Hugging Face folders.
+        """Within the block, set SHARDFIT_RUNS, SHARDFIT_CACHE and HF_HOME to the folders that the site file names.
 
-        huggingface_hub reads HF_HOME only on import. If it was already imported with another HF_HOME, this raises
-        `BadInput`.
+        huggingface_hub reads HF_HOME only on import. If huggingface_hub was already imported with another HF_HOME, this
+        method raises `BadInput`.
         """
         hub = sys.modules.get("huggingface_hub.constants")
         before = dict(os.environ)
@@ -105,9 +105,10 @@ class Site(BaseModel):
             os.environ.update(before)
 
     def folders(self) -> dict[str, str]:
-        """Return the environment variables that select the site file's run, cache and Hugging Face folders.
+        """Return SHARDFIT_RUNS, SHARDFIT_CACHE and HF_HOME, each only if the site file names a folder for it.
 
-        Changing HF_HOME would hide the token that `hf auth login` saved, so HF_TOKEN_PATH is then set to point to it.
+        `hf auth login` saves its token under HF_HOME, so changing HF_HOME would hide the token. In that case the result
+        also has HF_TOKEN_PATH, which points to the saved token.
         """
         variables = {variable: folder for key, variable in _FOLDERS.items() if (folder := getattr(self, key))}
         cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")

@@ -25,7 +25,7 @@ from launcher.utils import signals
 # print.
 MARK = b"shardfit-outcome:"
 # These variables are removed from srun's environment when we start one task per node. They hold the per-task CPU and
-# GPU settings of the user's original request, which would conflict with the flags that we pass to srun.
+# GPU settings that the user gave to sbatch or salloc, which would conflict with the flags that we pass to srun.
 _PER_TASK = (
     "SLURM_CPUS_PER_TASK",
     "SLURM_TRES_PER_TASK",
@@ -61,7 +61,8 @@ def run_through_srun(request: JobRequest, allocation: Allocation) -> Any:
 
 def _geometry(allocation: Allocation) -> tuple[list[str], tuple[str, ...]]:
     """Return srun's flags for the task count and the CPUs per task, and the environment variables to unset for srun."""
-    # If GPUs were allocated per task, keep the job's own task count. Starting fewer tasks would leave some GPUs unused.
+    # If GPUs were allocated per task, start as many tasks as the SLURM job asked for. Starting only one task per node
+    # would leave some GPUs unused.
     if gpus_per_task() or "SLURM_NTASKS_PER_GPU" in os.environ:
         cores = os.environ.get("SLURM_CPUS_PER_TASK")
         return [f"--cpus-per-task={cores}"] if cores else [], ()

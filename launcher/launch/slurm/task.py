@@ -126,9 +126,10 @@ def _wait_for_tasks(store: dist.Store, step: Step, patience: float, *keys: str) 
 
 
 def _exchange_tasks(this: Task | ShardfitError, rendezvous: Rendezvous, step: Step, patience: float) -> list[Task]:
-    """Put this task's description in the store, and return the descriptions of all tasks.
+    """All-gather the srun tasks' `Task` objects, which list their devices and CPU cores, through the key-value store.
 
-    If any task stored an error instead of a description, the first such error is raised.
+    `this` is this task's `Task`, or the error that it got while inspecting its hardware. If any task sent an error, the
+    first such error is raised.
     """
     keys = [f"task/{task}" for task in range(step.tasks)]
     rendezvous.keys.set(keys[step.task], signed(this))  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""An adapter's description: made from the recipe for a new adapter, or read from the files of an existing adapter."""
+"""A LoRA adapter's configuration. It comes from the recipe for a new adapter, and from files for an existing one."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields

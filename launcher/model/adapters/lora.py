@@ -69,15 +69,16 @@ def use_lean_forward(layer: LoraLayer) -> None:
             return forward_of_peft(inputs)
         down = layer.lora_A["default"]
         dropped = layer.lora_dropout["default"](inputs)
-        # Generation runs without autocast, so there the input has to be cast explicitly below.
+        # When autocast is off, as it is during generation, the code below must cast the input to the adapter's dtype.
         is_cast = torch.is_autocast_enabled(inputs.device.type)
         update = layer.lora_B["default"](
             down(dropped if is_cast else dropped.to(down.weight.dtype)) * layer.scaling["default"]
         )
         if layer.use_dora["default"]:
             return dora_forward(layer, inputs, dropped, update)
-        # Run the frozen base layer last. Activation checkpointing stops recomputing once it has every tensor that the
-        # backward pass needs. So if this layer ends a checkpointed block, the base layer's matmul is not recomputed.
+        # Run the frozen base layer last. Activation checkpointing stops recomputing once it has every activation that
+        # the backward pass needs, and a frozen matmul needs none. So if this LoRA layer is the last operation in a
+        # checkpointed block, the base layer's matmul is not recomputed.
         frozen = layer.base_layer(inputs)
         return (frozen + update).to(frozen.dtype)
 

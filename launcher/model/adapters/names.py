@@ -34,7 +34,7 @@ def saved_name(name: str) -> str:
 def peft_keys(model: PreTrainedModel) -> Callable[[str], str]:
     """Return a function that maps a parameter's name to its key in PEFT's files.
 
-    Unlike `saved_name`, that function also handles the LoRA A and B matrices of this model's fused experts.
+    The function works like `saved_name`, but also handles the LoRA A and B matrices of `model`'s fused experts.
     """
     factors = factors_in_peft(model)
     return lambda name: _SAVED_PREFIX + factors[name].name if name in factors else saved_name(name)

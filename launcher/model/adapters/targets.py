@@ -118,8 +118,8 @@ def expert_targets(model: PreTrainedModel) -> list[str]:
         raise BadInput(f"{type(model).__name__} has no fused experts to adapt. Use method.experts=false.")
     endings = {re.sub(r"^.*\.\d+\.", "", name) for name in matrices}
     matched = {name for name, _ in model.named_parameters() if any(matches_target(name, end) for end in endings)}
-    # In an image-text model, short names might also match experts in the vision tower. We cannot check, because the
-    # tower's parameters have been removed. So such a model always gets the full names.
+    # In an image-text model, short names might also match experts in the vision tower. We cannot check that, because
+    # shardfit does not load the tower's parameters. So such a model always gets the full names.
     return sorted(endings if matched == set(matrices) and not is_image_text(model.config) else matrices)
 
 

@@ -56,8 +56,8 @@ class FactorInPeft:
 
     module: str
     half: str  # "lora_A" or "lora_B".
-    # The number of experts whose columns PEFT interleaves in this matrix, or 1 if PEFT's layout is the same as ours.
-    # With 8 experts, PEFT stores column j of expert e's B matrix as column 8 × j + e.
+    # PEFT joins the experts' B matrices into one by interleaving their columns: with 8 experts, column j of expert e
+    # becomes column 8 × j + e. This field is then the number of experts. It is 1 if PEFT's layout is the same as ours.
     interleaved: int = 1
 
     @property

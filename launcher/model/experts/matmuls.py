@@ -74,9 +74,10 @@ def _matmul(rows: Tensor, weight: Tensor, grouping: Grouping, matmul: GroupedMat
 class _SaveEarly(torch.autograd.Function):
     """Saves the tensors that a matmul's backward pass needs, before that matmul runs. Returns `rows` unchanged.
 
-    Activation checkpointing stops recomputing a layer as soon as every saved tensor has been rebuilt. Saving early
-    therefore lets it skip the experts' last matmul. If the matmul saved its own tensors, autograd would record them
-    only after the matmul had run. The matmul's backward pass finds the saved tensors through `rows.grad_fn`.
+    Activation checkpointing stops recomputing a layer as soon as the layer has saved its last tensor for backward. If a
+    matmul saved its own tensors, autograd would record them only after the matmul had run. Saving them beforehand lets
+    the recomputation stop before the experts' last matmul. The matmul's backward pass finds the saved tensors through
+    `rows.grad_fn`.
     """
 
     @staticmethod

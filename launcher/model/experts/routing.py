@@ -69,8 +69,9 @@ def _run_locally(experts: Experts, tokens: Tensor, ids: Tensor, weights: Tensor)
     sorted_ids, order = sort_small(ids.flatten(), experts.count)
     ends = torch.searchsorted(sorted_ids, torch.arange(experts.count, device=device), right=True, out_int32=True)
     row_indices = torch.arange(len(order), device=device)
-    # Indexing by `order` sorts the token-expert pairs by expert. `Fanout` also needs the sorted pairs' indices grouped
-    # by token, `top_k` per token. The inverse permutation of `order` is exactly that, so no second sort is needed.
+    # Each token is copied into `top_k` rows, one per chosen expert, and `order` sorts those rows by expert. To sum a
+    # token's outputs afterwards, we need the positions of its rows after the sort (`rows_by_token`). The inverse
+    # permutation of `order` lists those positions token by token, so no second sort is needed.
     fanout = Fanout(
         tokens=order // top_k,
         rows_by_token=torch.empty_like(order).scatter_(0, order, row_indices),

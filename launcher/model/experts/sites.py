@@ -25,7 +25,7 @@ class Factors:
     module `Projection.owner`.
     """
 
-    # The module name under which PEFT's files store the A and B matrices.
+    # The name of PEFT's wrapper module for this projection. A saved adapter's keys for A and B include this name.
     peft_name: str
     rank: int
     scaling: float
@@ -49,7 +49,10 @@ class Projection:
     factors: Factors | None = None
 
     def places(self) -> list[tuple[nn.Module, str]]:
-        """Return (module, attribute name) for each of this projection's parameters that has a slice per expert."""
+        """Return (module, attribute name) for each parameter of this projection that can be split by expert.
+
+        These are the weight, the bias, LoRA's B, and LoRA's A unless all experts share it.
+        """
         places = [(self.owner, name) for name in (self.attribute, self.bias) if name]
         if self.factors:
             if not self.factors.shares_a:
@@ -136,21 +139,24 @@ def has_interface(module: nn.Module) -> bool:
 def takes_every_token(module: nn.Module) -> bool:
     """Return whether this module's original `forward` runs every token through every expert, as Llama 4's does.
 
-    Such a model zeroes a token's input to the experts that the router did not choose.
+    In such a model, an expert that the router did not choose for a token receives zeros in place of that token.
     """
     return len(inspect.signature(type(module).forward).parameters) == 2 and not has_interface(module)
 
 
 def _describe(module: Any) -> Experts | None:
-    """Describe `module` if it holds fused experts in a form that we can run, and otherwise return None."""
+    """Return an `Experts` object for `module`, or None if the module does not hold fused experts of a supported kind.
+
+    The supported kinds are DBRX's, Llama 4's, and any that use transformers' `ExpertsInterface`.
+    """
     if has_interface(module):
         names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
         up, down = (
             Projection(module, name, module.is_transposed, f"{name}_bias" if module.has_bias else None)
             for name in names
         )
-        # `_apply_gate` and `_apply_post_expert_norm` are private methods of transformers. We rely on them because the
-        # forward functions that transformers registers in `ExpertsInterface` do the same.
+        # `_apply_gate` and `_apply_post_expert_norm` are private methods of transformers. We call them anyway, because
+        # transformers' own forward functions in `ExpertsInterface` also call them.
         activate = module._apply_gate if module.has_gate else module.act_fn
         normalize = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
         return Experts(module, len(module.down_proj), ups=(up,), activate=activate, down=down, normalize=normalize)

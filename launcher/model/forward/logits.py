@@ -25,8 +25,9 @@ class LogitRule:
 def fit_logit_rule(logits_from: Callable[[Tensor], Tensor], vocabulary: int) -> LogitRule | None:
     """Find the scale and the soft cap that a model applies to its logits, or return None if it does something else.
 
-    `logits_from` maps the head's output, of shape [vocabulary], to the model's logits. A tiny output reveals the scale,
-    and a huge one reveals the cap. The resulting `LogitRule` is then checked on outputs from -200 to 200.
+    `logits_from` maps the output head's result, of shape [vocabulary], to the model's logits, and is called on test
+    values. The cap has no effect on a tiny value, so that value's logit gives the scale. A huge value saturates, so its
+    logit gives the cap. The resulting `LogitRule` is then checked on values from -200 to 200.
     """
     tiny, huge = 2.0**-30, 2.0**30
     outputs = torch.linspace(-200, 200, vocabulary, dtype=torch.float64)

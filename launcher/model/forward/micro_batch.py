@@ -103,11 +103,14 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class MicroBatchMaker:
-    """Makes this rank's micro-batches: one packed row if `packs`, and otherwise one padded row per document."""
+    """Makes this rank's micro-batches.
+
+    If `packs` is true, a micro-batch's documents are packed into one row. Otherwise each document gets a padded row.
+    """
 
     group: ContextGroup
-    # The attention kernel for layers that have not been assigned a different one. None if the model has no attention,
-    # or runs transformers' own attention code.
+    # The default attention kernel, which individual layers may override. None if the model has no attention, or runs
+    # transformers' own attention code.
     kernel: Kernel | None
     device: torch.device
     uses_ulysses: bool = False
@@ -128,7 +131,8 @@ class MicroBatchMaker:
             shared_prefix_lengths = [0] * len(lengths)
             if corpus.shares_prompts and documents:
                 shared_prefix_lengths = corpus.shared_prefix_lengths[list(documents)].tolist()
-            # A prefix that a document shares with the previous document is computed only once.
+            # The two documents of a preference pair may share their prompt. The model then computes the prompt only
+            # once, as part of the first document.
             computed_lengths = [length - shared for length, shared in zip(lengths, shared_prefix_lengths, strict=True)]
             shards = with_shared_prefixes(self.shares(computed_lengths), shared_prefix_lengths)
             rows = [shards[self.group.rank]]
@@ -184,5 +188,5 @@ class MicroBatchMaker:
         return TokenMixer(attention, Recurrence(TokenStream(lengths, shards, self.group, self.device), self.fused))
 
     def _filler(self) -> np.ndarray:
-        """Return a dummy document without targets, long enough to give each rank two tokens."""
+        """Return a dummy document without targets, with two tokens for each context-parallel rank."""
         return np.tile([0, NO_TARGET], (2 * self.group.size, 1))

@@ -32,7 +32,7 @@ class TokenMixer:
         """Within this block, the model calls `self.attention` for attention and `self.recurrent` for SSM operations.
 
         Both functions handle packed documents and context parallelism. `sources` are the Python modules that define the
-        model's scans and convolutions, such as `modeling_mamba2`. `recurrent_sources` finds them.
+        model's scans and convolutions, such as `modeling_mamba2`, as returned by `recurrent_sources(model)`.
         """
         token = running_attention.set(self.attention)
         try:

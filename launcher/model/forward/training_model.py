@@ -1,4 +1,4 @@
-"""A stock model turned into a function from a micro-batch to its summed loss."""
+"""Wrapping a transformers model so that it takes a micro-batch and returns the summed loss."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ class Loss(NamedTuple):
     """The loss of one micro-batch, together with the values from which its metrics are computed."""
 
     total: Tensor  # A scalar: the loss, summed over this rank's part of the micro-batch.
-    # Detached values, from which the objective computes its metrics.
+    # Detached values from which the training objective, such as DPO, computes its metrics.
     measured: Tensor | None = None
 
 
@@ -32,9 +32,9 @@ HeadLoss = Callable[[Tensor, nn.Linear, MicroBatch], Loss]
 
 
 class TrainingModel(nn.Module):
-    """Wraps a stock model so that its output head returns the loss, and the full logits are never materialized.
+    """Wraps a transformers model so that its output head returns the loss, without materializing the full logits.
 
-    The model still calls the head once, as a module, so an engine that shards the head all-gathers it as usual.
+    The model still calls the head once, as a module, so FSDP or ZeRO-3 all-gathers the head's weights as usual.
     """
 
     batch: MicroBatch  # The micro-batch of the current or most recent forward pass.
@@ -83,7 +83,7 @@ class TrainingModel(nn.Module):
     def forward(self, batch: MicroBatch, embedded: dict[str, Tensor] | None = None) -> Tensor:
         """Return the micro-batch's summed loss.
 
-        On pipeline stages after the first, `embedded` holds the model inputs to pass in place of the token ids.
+        On pipeline stages after the first, `embedded` may hold dummy `inputs_embeds` to pass in place of `input_ids`.
         """
         losses: list[Tensor] = []
 
@@ -98,9 +98,9 @@ class TrainingModel(nn.Module):
         is_mixed = self.compute_dtype != torch.float32
         autocast = torch.autocast(batch.input_ids.device.type, self.compute_dtype, is_mixed, cache_enabled=False)
         self.batch = batch
-        # The output head returns the loss, and `take_loss` is the forward hook that captures it. Register that hook
-        # only now, so that it runs after the hooks of a sharding engine such as FSDP, which may replace the head's
-        # output.
+        # The output head returns the loss, and `take_loss` is the forward hook that captures it. That hook must run
+        # after the hooks of a sharding engine such as FSDP, which may replace the head's output. Hooks run in the order
+        # of registration, so register it here and not in `__init__`.
         try:
             with (
                 autocast,
@@ -109,16 +109,17 @@ class TrainingModel(nn.Module):
             ):
                 self.model(**inputs, use_cache=False)
         finally:
-            # Run the callbacks even after an exception: a pipeline stage ends its forward pass with `StageFinished`.
+            # Run the `after_forward` callbacks even after an exception, because a pipeline stage stops the model's
+            # forward pass early by raising `StageFinished`.
             for forget in self.after_forward:
                 forget()
         return losses.pop()
 
 
 def _with_one_float_type(experts: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A forward pre-hook that casts the router weights to the hidden states' dtype.
+    """A forward pre-hook for a MoE layer's experts. It casts the routing probabilities to the hidden states' dtype.
 
-    Under autocast the two dtypes can differ, which some experts modules reject.
+    Under autocast the two dtypes can differ, and some implementations of the experts reject that.
     """
     return tuple(arg.to(args[0].dtype) if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args)
 

@@ -1,6 +1,6 @@
-"""Helpers through which all of shardfit replaces or wraps a module's `forward`.
+"""Helpers that replace or wrap a module's `forward`. All shardfit code that changes a `forward` uses them.
 
-`builder.py` lists the order in which the wrappers are applied.
+`model/builder.py` lists the order in which the wrappers are applied.
 """
 
 from collections.abc import Callable, Iterable, Iterator

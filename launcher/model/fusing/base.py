@@ -58,6 +58,6 @@ def matches(function: Callable[[Tensor], Any], hidden: Tensor, expected: Tensor)
             is_close = (actual - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)
             return actual.shape == expected.shape and bool(is_close.all())
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-        # A module that raises an error in this test does not match. For example, the module may read the weights of a
-        # child that the test has replaced, expect other shapes, or return a tuple.
+        # If the module under test raises an error, it does not match the fused kernel. For example, it may expect other
+        # shapes, return a tuple, or read `gate_proj.weight` after the test has replaced `gate_proj` with a function.
         return False

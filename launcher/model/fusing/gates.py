@@ -36,7 +36,10 @@ def _trial_input(width: int) -> Tensor:
 
 
 def as_gate(module: nn.Module) -> Fusion | None:
-    """Return a fusion if `module` is a gated feed-forward block with an activation that our kernels support."""
+    """Return a `Fusion` that can replace the gated activation in `module`, such as SwiGLU, with a fused kernel.
+
+    Return None unless `module` is a gated feed-forward block with an activation that our kernels support.
+    """
     if not hasattr(module, "down_proj") or not takes_one_tensor(module):
         return None
     hidden = _trial_input(_WIDTH)
@@ -77,7 +80,7 @@ def _fuse_packed(module: Any, kernels: FusedKernels) -> None:
 
 
 def expert_gates(model: PreTrainedModel) -> Iterator[tuple[nn.Module, Fusion]]:
-    """Yield a fusion for each experts module that uses SwiGLU.
+    """Yield each module of MoE experts that uses SwiGLU, with a `Fusion` that can replace SwiGLU with a fused kernel.
 
     The module's gate and up projections may be two separate weights or one combined weight.
     """

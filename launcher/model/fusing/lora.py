@@ -18,7 +18,10 @@ from launcher.model.weights.formats.modules import QuantizedLinear
 
 
 def as_lora(layer: LoraLayer | nn.Module) -> Fusion | None:
-    """Return a fusion if `layer` is plain LoRA, without DoRA or a LoRA bias, on a plain or quantized linear module."""
+    """Return a `Fusion` that runs the base matmul and the LoRA update of `layer` as one autograd function.
+
+    Return None unless `layer` is LoRA, without DoRA or a LoRA bias, on a plain or quantized linear module.
+    """
     if not isinstance(layer, LoraLayer) or layer.use_dora["default"] or layer.lora_B["default"].bias is not None:
         return None
     matrix = _matrix_of(layer.base_layer)

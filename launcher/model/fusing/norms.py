@@ -20,7 +20,10 @@ from launcher.model.fusing.base import (
 
 
 def as_norm(module: nn.Module) -> Fusion | None:
-    """Return a fusion if `module` is an RMS norm that scales by `weight`, or by `1 + weight` as Gemma's does."""
+    """If `module` is an RMS norm, return a `Fusion` that can replace its forward pass with a fused kernel.
+
+    The norm must scale by `weight`, or by `1 + weight` as Gemma's does.
+    """
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if not isinstance(eps, float) or not takes_one_tensor(module):
         return None
@@ -30,8 +33,8 @@ def as_norm(module: nn.Module) -> Fusion | None:
     width = len(parameters["weight"])
     weight = seeded_randn(width)
     hidden = seeded_randn(1, 3, width) + 1
-    # Make one token's values tiny, so that eps affects the result. A norm that uses eps differently from our kernel,
-    # for example outside the square root, then fails the comparison.
+    # Make one token of the test input tiny, so that eps affects the output. If `module` uses eps differently from our
+    # kernel, for example outside the square root, the two outputs then differ and `module` is not fused.
     hidden[0, 0] *= eps**0.5
     stock = forward_with_overrides(module, weight=nn.Parameter(weight))
     for offset in (0.0, 1.0):

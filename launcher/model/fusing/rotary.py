@@ -23,7 +23,10 @@ _NAME = "apply_rotary_pos_emb"
 
 
 def as_rotary(module: nn.Module) -> Fusion | None:
-    """Return a fusion if `module` calls a RoPE function that matches our kernel's formula."""
+    """Return a `Fusion` that makes `module` call our RoPE kernel in place of `apply_rotary_pos_emb`.
+
+    Return None if `module` does not call that function, or if the function computes something other than our kernel.
+    """
     namespace = _namespace_of_caller(type(module).forward)
     if namespace is None:
         return None
@@ -53,9 +56,10 @@ class _Convention:
 
 @cache
 def _convention_of(stock: Callable[..., Any]) -> _Convention | None:
-    """Return how a model's RoPE function reads its cos and sin tables, found by testing it against our formula.
+    """Find out how `stock`, a model's own RoPE function, reads its cos and sin tables.
 
-    Return None if the function computes something else, as interleaved RoPE does.
+    For each possible convention, `stock` is compared with our `plain_rotary` on random inputs. Return None if no
+    convention gives the same results, as happens with interleaved RoPE.
     """
     query, key = seeded_randn(2, 5, 3, 16).split([3, 2], 1)
 

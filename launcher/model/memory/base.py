@@ -55,8 +55,8 @@ class MemorySpan:
     """
 
     peak: float
-    end: float  # The bytes that are still allocated when the span ends.
-    gradients: float  # The bytes that the span allocates for parameter gradients.
+    end: float  # The bytes that are still allocated at the end of the measured interval, such as a forward pass.
+    gradients: float  # The bytes allocated for parameter gradients during the measured interval.
 
     def shifted(self, peak: float, end: float) -> "MemorySpan":
         return MemorySpan(self.peak + peak, self.end + end, self.gradients)
@@ -129,8 +129,8 @@ class MemoryOptimization(ABC):
         """Estimate the memory use of one layer's forward or backward pass with this optimization.
 
         `traced` is the memory use that the planner measured without this optimization. The planner reuses one estimate
-        for all identical layers, except for the first and the last checkpointed layer. A subclass may therefore treat
-        only those two layers specially because of their position.
+        for all identical layers. Only the first and the last checkpointed layer get their own estimates. So apart from
+        those two layers, the result must not depend on the layer's index.
         """
         return traced
 

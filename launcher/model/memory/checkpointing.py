@@ -28,9 +28,9 @@ class Checkpointing(MemoryOptimization):
             wrap_forward(layer, partial(_checkpointed, layers.checkpoint_contexts))
         if layers.are_blocks_checkpointed:
             return
-        # Some quantized experts modules dequantize all their experts at once. Checkpoint those modules even if the rest
-        # of their layer is not checkpointed. Otherwise autograd would keep the dequantized weights until the backward
-        # pass.
+        # In some quantized MoE layers, the module that holds the experts dequantizes all of them at once. Checkpoint
+        # that module even if the rest of its layer is not checkpointed. Otherwise autograd would keep the dequantized
+        # weights until the backward pass.
         for layer in layers.all[layers.recompute :]:
             if dequantizes_all_experts(layer):
                 for experts in expert_modules(layer):
@@ -40,8 +40,8 @@ class Checkpointing(MemoryOptimization):
         return self
 
     def slowdown(self, is_checkpointed: bool) -> Slowdown:
-        # The planner makes two time estimates for a layer: one for attention, and one for everything else. The second
-        # already includes the recomputation, so only attention's extra forward pass has to be added here.
+        # A checkpointed layer runs its forward pass twice. The planner's time estimate already counts the second run of
+        # everything except attention, so add only one forward pass of attention here.
         return Slowdown(attention_forwards=1 if is_checkpointed else 0)
 
 

@@ -25,9 +25,9 @@ class KeptAttention(MemoryOptimization):
         return "its attention has dropout" if has_dropout else None
 
     def memory(self, traced: MemorySpan, run: LayerPass) -> MemorySpan:
-        # `traced` is the layer's memory use without this optimization, when the backward pass recomputes the attention
-        # output. Keeping that output adds its size to the forward pass's memory, and subtracts it from the backward
-        # pass's.
+        # `traced` is the memory that one pass of the layer uses if the attention output is not kept. If the output is
+        # kept, the forward pass holds on to it, and the backward pass no longer allocates it. So add the output's size
+        # for a forward pass, and subtract it for a backward pass.
         kept = -run.attention_output_bytes if run.is_backward else run.attention_output_bytes
         return traced.shifted(kept, kept) if run.layer in run.checkpointed else traced
 

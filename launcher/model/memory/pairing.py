@@ -109,8 +109,8 @@ class _Replay:
 
     def take(self) -> Tensor:
         for unit in self._layer.modules():
-            # Gather the layer's weights for the rerun. This adds no communication, because FSDP is already prefetching
-            # these weights for the layer's backward pass, which comes next.
+            # Gather the layer's weights before running its forward pass again. This adds no communication, because FSDP
+            # is already prefetching these weights for the layer's backward pass, which comes next.
             if isinstance(unit, FSDPModule):
                 unit.unshard()
         with torch.no_grad(), self._autocast, self._same_random_numbers():

@@ -25,9 +25,9 @@ from launcher.recipe.schema import Recipe
 # The number of slices that a sequence is cut into. With eight, most of a layer's remaining memory belongs to attention,
 # which is not sliced. More slices would therefore save little.
 TILES = 8
-# `_TILED_SHARE` is the tiled modules' fraction of a layer's FLOPs, where the layer's total excludes the attention
-# kernel. `_TILED_LAUNCHES` is their fraction of the layer's kernel launches. Both were counted on the tests' simulated
-# CUDA device.
+# The cost of the modules that run on one slice of the sequence at a time: the feed-forward block and the norms.
+# `_TILED_SHARE` is their fraction of a layer's FLOPs, not counting the attention kernel's FLOPs. `_TILED_LAUNCHES` is
+# their fraction of the layer's kernel launches. Both were measured on the simulated CUDA device that the tests use.
 _TILED_SHARE = 0.75
 _TILED_LAUNCHES = 0.4
 
@@ -39,8 +39,8 @@ class Tiling(MemoryOptimization):
     only_end_tiles: bool = False
 
     def apply(self, layers: Layers) -> None:
-        # Keep torch.compile away from the loop over the tiles. It could reorder their work, and so hold all of their
-        # activations at once.
+        # Do not compile the loop over the slices of the sequence. torch.compile could reorder the operations so that
+        # the activations of all slices are in memory at once.
         run_tiles = torch.compiler.disable(_in_end_tiles if self.only_end_tiles else _in_tiles)
 
         def tiled(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,8 +96,9 @@ def _in_tiles(forward: Callable[..., Any], module: nn.Module, hidden: Tensor) ->
     """
     outputs = [_run_tile(forward, tile) for tile in hidden.chunk(TILES, dim=1)]
     if any(experts.group.size > 1 for experts in experts_in(module)):
-        # Under expert parallelism each tile runs all-to-alls, and every rank must run the same number of them. So a
-        # rank with too few tokens for `TILES` tiles makes up the number with dummy tiles.
+        # Under expert parallelism each tile (slice of the sequence) runs all-to-alls, and every rank must run the same
+        # number of all-to-alls. So a rank with too few tokens for `TILES` tiles runs dummy tiles until it has run
+        # `TILES` in all.
         outputs += [_emptied(_run_tile(forward, hidden[:, :1])) for _ in range(TILES - len(outputs))]
     return _joined(outputs)
 
@@ -146,9 +147,10 @@ def _in_end_tiles(forward: Callable[..., Any], module: nn.Module, hidden: Tensor
 
 
 class _Alike(torch.autograd.Function):
-    """Imitates the memory use of running a module on `tile`, without computing anything.
+    """Imitates the memory use of running a module on `tile`, a slice of the sequence, without computing anything.
 
-    The forward pass allocates an output shaped like `example`. The backward pass allocates a gradient for `tile`.
+    `example` is the module's real output for another slice. The forward pass allocates an output of the same shape. The
+    backward pass allocates a gradient for `tile`.
     """
 
     @staticmethod

@@ -25,7 +25,10 @@ from launcher.utils.threads import on_one_thread
 
 
 def find_traits(config: PreTrainedConfig, trust_remote_code: bool) -> Traits:
-    """Probe the model that `config` describes. Refuse it unless it is a causal language model with a linear head."""
+    """Run a few tokens through the architecture in `config`, to find which training features it supports.
+
+    Raise `Refusal` unless it is a causal language model with a linear output head.
+    """
     if getattr(config, "is_encoder_decoder", False) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise Refusal("unsupported", f"{config.model_type} is an encoder-decoder. Name a decoder-only model.")
     with torch.no_grad(), torch.random.fork_rng(devices=[]), on_one_thread():
@@ -65,7 +68,10 @@ def find_traits(config: PreTrainedConfig, trust_remote_code: bool) -> Traits:
 
 
 def _logit_rule(stock: ProbeModel) -> LogitRule:
-    """Find how the model scales and caps its logits, by substituting chosen values for its head's output."""
+    """Find how the model scales and soft-caps its logits after the output head.
+
+    A hook replaces the head's output with known values, which are then compared with the logits that the model returns.
+    """
 
     def logits_from(head_output: Tensor) -> Tensor:
         with stock.head.register_forward_hook(lambda _, args, output: head_output.expand_as(output).clone()):

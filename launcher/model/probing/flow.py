@@ -24,7 +24,7 @@ from launcher.model.traits import Flow
 
 
 def probe_flow(stock: ProbeModel) -> tuple[Flow, str | None]:
-    """Trace how data flows through the model's layers, and test whether it can be split into pipeline stages.
+    """Trace how data flows through the layers, and test whether the model can be split into pipeline stages.
 
     Returns the `Flow` and a reason why the model cannot be split. The reason is None if the model can be split.
     """

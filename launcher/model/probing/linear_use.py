@@ -19,8 +19,8 @@ class LinearUse(TorchFunctionMode):
         super().__init__()
         self._names = {module: name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
         self._asked_for_type: Tensor | None = None  # The parameter whose `dtype` was read most recently.
-        # The names of the linear modules that have not been called so far. Calls that an adapter could not train on
-        # are ignored: those under `no_grad`, and those whose output's last dimension is not `out_features`.
+        # The names of the linear modules that have not been called so far. A call does not count if it runs under
+        # `no_grad`, or if its output's last dimension is not `out_features`, because LoRA cannot train through it.
         self.uncalled = set(self._names.values())
         # The names of the linear modules for which the model reads `weight.dtype` just before calling them. The model
         # presumably casts the input to that dtype.

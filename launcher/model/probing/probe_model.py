@@ -1,4 +1,4 @@
-"""A transformers model with cheap fake weights, which is run to find out which training features it supports."""
+"""Running a transformers model with cheap fake weights, to find out which training features the model supports."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from launcher.model.traits import Flow
 
 Ids = list[int] | list[list[int]]  # The token ids of one row, or of a batch of rows.
 DOCUMENT = [11, 5, 17, 3, 8, 14, 6]
-# A two-token document, for the quick probes that check which code runs and what it reads.
+# A two-token input, for quick test runs that find out, for example, which modules run and which weights they read.
 SHORT = DOCUMENT[:2]
 # The relative error allowed when comparing hidden states. Rounding errors stay below 1e-5, and the errors from
 # attending to the wrong tokens exceed 1e-2.

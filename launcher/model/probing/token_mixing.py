@@ -52,9 +52,10 @@ class _Inexact(Exception):
 def probe_mixing(traits: Traits, config: PreTrainedConfig, trust_remote_code: bool, expected: Tensor) -> Traits:
     """Return `traits` with the results of probing the model's attention and SSM layers filled in.
 
-    Those results are each layer's attention and SSM calls, and whether packing and context parallelism work.
+    The results describe each attention, scan and convolution call that a layer makes. They also say whether sequence
+    packing and context parallelism reproduce the unmodified model's hidden states.
 
-    expected: [tokens, hidden_size], the stock model's final hidden states for `DOCUMENT`.
+    expected: [tokens, hidden_size], the unmodified model's final hidden states for the test input `DOCUMENT`.
     """
     AttentionInterface.register(_PROBE, _probe_attention)
     AttentionMaskInterface.register(_PROBE, _probe_mask)
@@ -184,7 +185,9 @@ def _find_sites(probe: ProbeModel) -> tuple[dict[str, AttentionSite], dict[str, 
 def _probe_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """Run our attention function. While `_find_sites` is running, also record the call's shapes and options.
+    """Compute attention with shardfit's `attention_forward`, in place of the probed model's own attention function.
+
+    During the forward pass that `_find_sites` runs, also record this call's head counts, head size and options.
 
     query, key, value: [1, heads, tokens, head_dim].
     """
@@ -225,11 +228,11 @@ def _window(mask_function: Callable[..., Tensor], size: int) -> int:
     try:
         sees_first, sees_second = (bool(mask_function(*map(torch.tensor, (0, 0, size, key)))) for key in (0, 1))
     except IndexError:
-        # A multimodal model's mask function looked up whether position `size` is an image token, but the test input is
-        # shorter than that. Only sliding-window masks do that lookup, so this mask is a sliding window.
+        # A multimodal model's mask function checked whether the token at position `size` is an image token, and that
+        # position is past the end of the test input. Only sliding-window masks make this check, so return the window.
         return size
     if not sees_second:
         raise _Inexact("it attends within fixed chunks")
-    # If the query at position `size` can attend to position 0, the mask has no sliding window in training. This happens
-    # in models that apply their window only to generated tokens.
+    # A sliding window of `size` tokens would hide position 0 from the query at position `size`. If position 0 is
+    # visible, training uses no window, so return 0. This happens in models that apply their window only in generation.
     return 0 if sees_first else size

@@ -40,8 +40,8 @@ class Weightless(TorchDispatchMode):
                 value = torch.full((), 0.01, dtype=old.dtype).expand(old.shape)
                 self._seeds[_storage(value)] = seed
             elif old.ndim > 2:
-                # Small expert and convolution weights get real random values. They are scaled down so that their
-                # outputs do not dominate the hidden states.
+                # Small expert and convolution weights are allocated in full and filled with random values. The values
+                # are scaled down so that these modules' outputs do not dominate the hidden states.
                 value = (self._random(seed, old.numel()) / math.sqrt(old.shape[-1])).view(old.shape).to(old.dtype)
             else:
                 value = (0.5 + 0.1 * self._random(seed, old.numel())).view(old.shape).to(old.dtype)
@@ -58,10 +58,12 @@ class Weightless(TorchDispatchMode):
                     self.unused.discard(name)
                     self._reads.add(name)
         if func._schema.is_mutable and isinstance(args[0], Tensor) and _storage(args[0]) in self._seeds:
-            return args[0]  # Ignore in-place changes to a fake matrix: some models clamp or rescale their weights.
+            # Some models clamp or rescale their weights in place. Skip the operation, since this weight is a fake.
+            return args[0]
         if func is aten.embedding.default and _storage(args[0]) in self._seeds:
             return self._look_up(*args[:2])
-        # A batched matmul may clone its weight. Return a view instead, so that a fake matrix is not materialized.
+        # A batched matmul may clone its weight. A fake weight is one number expanded to the full shape, and a clone
+        # would allocate that whole shape. So return a view instead.
         if func is aten.clone.default and _storage(args[0]) in self._seeds:
             return args[0].as_strided(args[0].shape, [0] * args[0].ndim)
         if func in (aten.mm.default, aten.bmm.default) and _storage(args[1]) in self._seeds:

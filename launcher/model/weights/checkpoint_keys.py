@@ -27,10 +27,10 @@ class Origin:
 
     @property
     def moves_whole_matrices(self) -> bool:
-        """Whether the conversion keeps each stored matrix whole, so that quantized weights need no dequantizing for it.
+        """Whether `converter` keeps each of the checkpoint's matrices whole, so that they can stay quantized.
 
-        Two conversions qualify. One transposes each expert's matrix. The other stacks the experts' matrices into one
-        tensor, and may then concatenate such tensors by rows, as when fusing the gate and up projections.
+        Two kinds of converter do. One transposes each MoE expert's matrix. The other stacks the experts' matrices into
+        one tensor, and may then concatenate such tensors by rows, as when fusing the gate and up projections.
         """
         steps = self.converter.operations if self.converter else []
         if len(steps) == 1 and isinstance(steps[0], loading.Transpose):

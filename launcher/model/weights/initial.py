@@ -1,4 +1,4 @@
-"""The initial value of each tensor: from the base checkpoint, from a starting adapter, or newly initialized."""
+"""The initial value of each tensor: from the base checkpoint, from an existing adapter, or newly initialized."""
 
 from pathlib import Path
 

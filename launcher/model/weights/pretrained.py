@@ -33,7 +33,8 @@ class PublishedWeights:
         self._storage = storage
         self._files = TensorFiles(files)
         stored_shapes = self._files.shapes
-        # The keys of the tensors that are stored in FP8 or MXFP4, without the suffixes for their values and scales.
+        # The keys that the FP8 or MXFP4 weights would have in an unquantized checkpoint. For example, `down_proj`
+        # stands for the stored pair `down_proj_blocks` (the values) and `down_proj_scales`.
         self._scaled = storage.quantized_keys(stored_shapes) if storage else set()
         # Each tensor's key and shape, as they would be if the checkpoint were dequantized.
         self._stored_shapes = stored_shapes
@@ -111,7 +112,7 @@ class PublishedWeights:
         return any(self._files.dtypes.get(key) in ("BF16", "F16") for key in self._used - self._scaled)
 
     def as_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Convert some of the model's tensors to the keys and layout that they have in the checkpoint."""
+        """Convert `tensors`, keyed by their names in the model, to the keys and layout that the checkpoint uses."""
         plain = {name: self._origins[name] for name in tensors if name in self._origins}
         keys = {name: origin.keys[0][0] for name, origin in plain.items() if origin.converter is None}
         converted = to_checkpoint_keys(self._model, {name: tensors[name] for name in tensors if name not in keys})
@@ -187,9 +188,9 @@ class PublishedWeights:
     def _check_stored(self, aliases: list[str]) -> None:
         """Check that a parameter has the right shape in the checkpoint.
 
-        `aliases` lists the parameter's names that the checkpoint stores. A tied parameter, such as an embedding table
-        that is also the output head, may have several. In that case, also check that the stored copies agree in their
-        first 64 rows.
+        `aliases` lists the names under which the checkpoint stores the parameter. A tied parameter, such as an
+        embedding table that is also the output head, may be stored under several names. In that case, also check that
+        the stored copies agree in their first 64 rows.
         """
         origin = self._origins[aliases[0]]
         if origin.converter is None and not self._is_4bit(origin.keys[0][0]):

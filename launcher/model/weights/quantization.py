@@ -64,8 +64,8 @@ def quantization_of(
 def _check_not_otherwise_quantized(source: ModelSource, storage: Storage | None) -> None:
     """Refuse checkpoints quantized by ModelOpt or AutoFP8, before their weights are downloaded.
 
-    config.json does not reveal these formats: it describes an unquantized checkpoint, or an FP8 one that shardfit
-    supports. So this function looks at hf_quant_config.json and at the checkpoint's keys.
+    The config.json of such a checkpoint looks like that of an unquantized model, or of an FP8 format that shardfit
+    supports. So this function looks at hf_quant_config.json and at the names of the checkpoint's tensors.
     """
     repository = source.repository
     if (file := repository.find("hf_quant_config.json")) and b"quant_algo" in file.read_bytes():

@@ -17,8 +17,9 @@ _BAND_ROWS = 4096
 # The output head's rows for tokens that never occurred in pretraining lie very close to each other. So a token counts
 # as never learnt if the distance from its row to another row is below this fraction of the median row norm.
 _NEAREST = 0.05
-# The threshold on the distance between two rows of the output head, for stop tokens such as EOS. It is stricter than
-# `_NEAREST`, because a model has almost always learnt its stop tokens. Only an almost identical row shows otherwise.
+# A stop token, such as EOS, counts as never learnt if the distance from its row of the output head to another row is
+# below this fraction of the median row norm. The fraction is smaller than `_NEAREST`, which applies to other tokens,
+# because a model has almost always learnt its stop tokens.
 _NEAREST_OF_A_STOP = 0.01
 
 

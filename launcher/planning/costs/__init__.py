@@ -1,1 +1,1 @@
-"""A model's parameter counts, activation memory and FLOPs, which are the same under every engine."""
+"""A model's parameter counts, activation memory and FLOPs, which are the same under FSDP, DeepSpeed or DDP."""

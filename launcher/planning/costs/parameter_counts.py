@@ -40,7 +40,7 @@ class ParameterShape:
 
 @dataclass(frozen=True)
 class UnitSize:
-    """The size of a group of parameters, such as one layer's, after an all-gather. It includes sharding's padding.
+    """The all-gathered size of a group of parameters, such as one layer's, including padding added to shard evenly.
 
     `frozen_bytes` is the size of the frozen parameters. `trainable` counts the elements of all trainable parameters,
     and `largest_trainable` counts those of the largest one.
@@ -93,7 +93,10 @@ class Unit:
 
     @lru_cache(maxsize=_REMEMBERED_UNITS)  # noqa: B019
     def size(self, row_multiple: int = 1) -> UnitSize:
-        """Return the unit's size, with each parameter's rows padded to a multiple of `row_multiple`."""
+        """Return the size of these parameters, after rounding each one's row count up to a multiple of `row_multiple`.
+
+        This models the padding that FSDP adds so that every rank gets the same number of rows.
+        """
         frozen_bytes = 0
         trainable = []
         for shape in self.parameters:
@@ -161,13 +164,13 @@ class ParameterCounts:
         self.embedding = Unit.of(embedding_parameters)
         self.head = Unit.of(head_parameters)
         self.tied = Unit.of(head.parameters() if self.is_tied else [])
-        # `self.rest` has the parameters that are not in a decoder layer, `self.embedding` or `self.head`, such as the
-        # final norm. A tied embedding weight is in both `self.rest` and `self.tied`.
+        # `self.rest` has the final norm and any other parameter outside the decoder layers, the embedding and the head.
+        # If the embedding and the head are tied, their shared weight is in `self.rest` too, as well as in `self.tied`.
         in_units = {*embedding_parameters, *head_parameters}
         self.rest = Unit.of(parameter for parameter in outer.values() if parameter not in in_units)
 
-        # Group the parameters outside the decoder layers a second way, by whether a pipeline's first or last stage
-        # holds them.
+        # For pipeline parallelism, group the parameters outside the decoder layers by whether the first or the last
+        # stage holds them.
         after_layers = {name for name in outer if stock_name(name) in traits.flow.after}
         self.first_stage = Unit.of(
             parameter for name, parameter in outer.items() if name not in after_layers or name in traits.flow.before
@@ -176,12 +179,16 @@ class ParameterCounts:
 
     @property
     def whole(self) -> list[Unit]:
-        """All of the model's parameters, as one `Unit` each for `self.rest`, the embedding, the head and each layer."""
+        """All of the model's parameters, in groups.
+
+        The first group has the leftover parameters, such as the final norm. Then come the embedding, the head, and one
+        group per decoder layer.
+        """
         return [self.rest, self.embedding, self.head, *self.layers]
 
     @cached_property
     def distinct(self) -> Counter[Unit]:
-        """Each distinct unit of parameters, with the number of times that it occurs in the model."""
+        """How often each group of parameters occurs. For example, 32 identical layers are one key with the count 32."""
         return Counter(self.whole)
 
     def on_stage(self, layers: range, is_first: bool, is_last: bool) -> list[Unit]:

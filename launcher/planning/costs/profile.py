@@ -85,7 +85,8 @@ class ModelProfile:
     def hidden_bytes(self, weight_item_bytes: int) -> int:
         """Return the size in bytes of one token's hidden state.
 
-        `weight_item_bytes` is the element size of the trainable weights, as the engine passes them to a layer.
+        `weight_item_bytes` is the bytes per element of a trainable weight when a layer receives it. For example, it is
+        2 if FSDP casts the weights to bf16.
         """
         return self.traits.hidden_size * min(self._embedding_item_bytes, weight_item_bytes)
 
@@ -104,7 +105,8 @@ class ModelProfile:
     def variant(self, choice: Choice, weight_item_bytes: int, longest_document: int) -> TraceVariant:
         """Return the settings with which to trace the model, in order to predict the memory that `choice` needs.
 
-        Choices that allocate the same tensors per token get equal settings, so they share one trace.
+        A `Choice` is one candidate way to run the job. If two candidates allocate the same tensors per token, the same
+        settings are returned for both, so the model is traced only once.
         """
         window = min((site.window for site in self.traits.attention.values() if site.window), default=longest_document)
         in_trace = (optimization.in_trace() for optimization in optimizations_of(choice))
@@ -131,7 +133,10 @@ class ModelProfile:
         return next(size for size in divisors(ranks) if size > 1 and self._ulysses_kv_heads(size) == kv_heads)
 
     def _ulysses_kv_heads(self, ranks: int) -> int:
-        """Count the key-value heads on all ranks of a Ulysses group, including heads that are repeated."""
+        """Return the total number of KV heads that `ranks` ranks hold under Ulysses attention.
+
+        Ulysses copies KV heads if they cannot be divided evenly among the ranks, and every copy is counted.
+        """
         sites = self.traits.attention.values()
         return ranks * max((kv_heads_per_rank(site.heads, site.num_kv_heads, ranks) for site in sites), default=0)
 
@@ -157,9 +162,9 @@ class ModelProfile:
         """
         if self.is_forward_only and is_backward:
             return TraceSegment()
-        # The model has one trace with activation checkpointing and one without. The two agree for a forward-only job,
-        # and for the parts outside the decoder layers. In those cases, always use the trace with checkpointing, so that
-        # the other trace may never have to be made.
+        # Activation checkpointing makes no difference in a forward-only job, or outside the decoder layers. In those
+        # cases, always use the trace that has checkpointing on. This can save tracing the model a second time with
+        # checkpointing off.
         is_checkpointed = is_checkpointed or self.is_forward_only
         if not self.trace_failure:
             try:
@@ -185,7 +190,7 @@ class ModelProfile:
         tokens, documents, longest_document, ranks = size
         if variant.uses_ulysses:  # Each rank attends over the tokens of all ranks.
             attention_block = tokens * variant.ranks
-        elif variant.ranks > 1:  # Ring attention works on blocks of half of a rank's tokens.
+        elif variant.ranks > 1:  # In ring attention, each block holds half of a rank's tokens.
             attention_block = tokens // 2
         else:
             attention_block = tokens

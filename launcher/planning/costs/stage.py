@@ -1,6 +1,7 @@
 """Predicting a micro-batch's activation memory on one pipeline stage.
 
-The prediction starts from the model's trace, and then applies the effect of each memory optimization.
+The prediction starts from a trace: the allocations recorded while the model ran on fake tensors. It is then adjusted
+for each memory optimization in use, such as activation offloading.
 """
 
 from dataclasses import dataclass
@@ -70,7 +71,7 @@ class StageActivations:
     """
 
     def __init__(self, profile: ModelProfile, choice: Choice, layers: range, load: StageLoad, item_bytes: int) -> None:
-        """`item_bytes` is the element size of the trainable weights, in the dtype in which layers receive them."""
+        """`item_bytes` is the bytes per element of the trainable weights as a layer receives them, e.g. 2 in bf16."""
         self._profile = profile
         self._load = load
         self._optimizations = optimizations_of(choice)
@@ -96,9 +97,9 @@ class StageActivations:
         """
         if isinstance(part, str):
             return self._profile.span(self._variant, part, is_backward, False, keeps_gradients, self._size)
-        # Cache the result, because layers with the same structure mostly take the same memory. Their memory also
-        # depends on the four flags in `place`, so the cache key includes them: the layer is the first checkpointed one,
-        # is the last checkpointed one, is not checkpointed, or has its input recomputed.
+        # Cache the result, so that layers with the same structure can share it. A layer's memory also depends on the
+        # four flags in `place`, so they are part of the cache key. The flags say whether the layer is the first with
+        # activation checkpointing, is the last with it, runs without it, and has its input recomputed.
         first = self._checkpointed.start
         last = self._checkpointed.stop - 1
         place = (part == first, part == last, part > last, part in self.rebuilt)

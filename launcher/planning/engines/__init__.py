@@ -1,4 +1,7 @@
-"""What the planner knows of each engine in `launcher/engines/`: its layouts, its communication and its memory."""
+"""The planner's description of each parallelism engine in `launcher/engines/`, such as DDP or FSDP.
+
+A description says how the engine can divide the work among devices, what it communicates, and how much memory it uses.
+"""
 
 from launcher.parallel.plans import engine_of
 from launcher.planning.engines.ddp import DdpRules
@@ -7,7 +10,7 @@ from launcher.planning.engines.pipeline import PipelineRules
 from launcher.planning.engines.rules import EngineRules
 from launcher.planning.engines.zero3 import Zero3Rules
 
-# The planner's description of each engine. The keys are the same as those of `launcher.engines.ENGINES`.
+# The planner's description of each parallelism engine. The keys are the same as those of `launcher.engines.ENGINES`.
 ENGINE_RULES: dict[str, EngineRules] = {
     "ddp": DdpRules(),
     "fsdp": FsdpRules(),

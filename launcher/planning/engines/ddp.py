@@ -10,10 +10,10 @@ from launcher.planning.engines.rules import EngineRules
 
 class DdpMemory(EngineMemory):
     def loading_peak(self) -> float:
-        """Return the peak bytes while the weights are loaded, minus the bytes of the fully loaded weights.
+        """Return the bytes by which the memory peak during loading exceeds the size of the loaded model.
 
-        The peak comes while the largest weight is being quantized. The parameters that are loaded after that weight
-        take no memory yet, so their bytes are subtracted.
+        The peak comes while the largest weight is being quantized. Some parameters have not been loaded by then, so
+        their bytes are subtracted from the temporary memory that quantizing needs.
         """
         return super().loading_peak() - self.counts.bytes_loaded_later
 

@@ -31,7 +31,8 @@ class FsdpMemory(EngineMemory):
     def gathered_bytes(self, unit: Unit) -> int:
         size = self.size(unit)
         if unit.expert_parallel_size > 1 and holds_whole_experts(self.choice):
-            # This rank holds its experts unsharded, so their frozen weights are never gathered.
+            # Under this expert-parallel layout, FSDP does not shard a rank's experts, so it never all-gathers their
+            # frozen weights.
             return size.bytes(self.item_bytes) - size.frozen_bytes
         return size.bytes(self.item_bytes)
 
@@ -49,9 +50,10 @@ class FsdpMemory(EngineMemory):
     def cached_on_side_streams(self, gradient_bytes: float) -> float:
         """Return the bytes that the CUDA allocator caches for FSDP's all-gather stream and its reduce-scatter stream.
 
-        Gradient shards are allocated on the reduce-scatter stream, and their memory stays cached there once they are
-        freed. If a step has only one micro-batch, its memory peak comes while the previous step's shards are freed and
-        the new ones are not yet allocated. In that case, the result includes the memory of all the shards.
+        Gradient shards are allocated on the reduce-scatter stream. Once they are freed, their memory stays cached for
+        that stream, and activations cannot reuse it. With one micro-batch per step, memory peaks after the previous
+        step's shards are freed and before the new ones are allocated. The result then includes the bytes of all the
+        shards.
         """
         units = [part for unit in self.counts.distinct for part in unit.split_off_experts(self.choice.layout.expert)]
         gathers = [self.gathered_bytes(unit) for unit in units if self.shard_size > unit.expert_parallel_size]
@@ -79,7 +81,8 @@ class FsdpMemory(EngineMemory):
         timeline = Timeline()
         count = min(self.micro_batches, 2 if keep_gathered == "none" else 3)
         for number in range(1, count + 1):
-            # With keep_gathered="none", the last micro-batch has the highest peak, so only that one is simulated.
+            # With keep_gathered="none", FSDP reshards each unit after use. The last micro-batch then has the highest
+            # peak, so only that micro-batch is simulated.
             if keep_gathered != "none" or number == count:
                 _MicroBatchReplay(
                     self,
@@ -229,8 +232,8 @@ class _MicroBatchReplay:
         self._reduce_scatter(counts.head, self._backward(AFTER))
         for layer in reversed(memory.layers):
             # `rebuilt` has the layers whose input is not saved, but is recomputed by running the previous layer forward
-            # again. If `layer + 1` is one of them, `layer` has just been rerun and its weights are still gathered, so
-            # do not gather them a second time.
+            # again. If `layer + 1` is in `rebuilt`, `layer` has just been rerun and its weights are still gathered.
+            # They need no second all-gather.
             if layer + 1 not in rebuilt:
                 self._regather(*self._layer_units[layer])
             self._prefetch(units_before[layer][0])
@@ -280,8 +283,8 @@ class _MicroBatchReplay:
         """
         self._timeline.spike(self._resharded_bytes(unit))
         if self._shard_size(unit) == 1:
-            # A sharded unit's all-gather buffer is freed as the parameters are copied out, so live memory does not
-            # change. With a shard size of 1 there is no such buffer to free, so the parameters add to live memory.
+            # With a shard size of 1 there is no all-gather buffer, so the unsharded parameters add to live memory. With
+            # a larger shard size they replace the buffer, which is as large, so live memory does not change.
             self._timeline.add(self._resharded_bytes(unit))
         if experts:
             self._prefetch(experts)
@@ -289,8 +292,9 @@ class _MicroBatchReplay:
 
     def _backward(self, part: ModelPart) -> float:
         """Simulate the backward pass of a part of the model, and return the bytes of its gradients not yet reduced."""
-        # With keep_gathered="all", unsharded gradients accumulate across micro-batches. A new fp32 gradient is added to
-        # the accumulated one and freed at once. A new 16-bit gradient lives until the unit's backward pass ends.
+        # With keep_gathered="all", FSDP accumulates unsharded gradients in fp32 across micro-batches. If a new gradient
+        # is also fp32, it is added to the accumulated gradient and freed at once. If it is 16-bit, it lives until the
+        # unit's backward pass ends.
         adds_at_once = self._keeps_whole_gradients and not self._is_first and self._memory.item_bytes == 4
         span = self._memory.activations.span(part, is_backward=True, keeps_gradients=not adds_at_once)
         self._timeline.run(span)

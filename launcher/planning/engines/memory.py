@@ -2,10 +2,11 @@
 
 A rank always holds its resident tensors: its share of the weights and of the optimizer state. On top of them comes the
 highest of four phases: loading the weights, running micro-batches, the optimizer's step, and saving a checkpoint. Each
-engine's subclass works out the micro-batches' phase, by replaying the traced activations on a `Timeline` together with
-whatever the engine gathers, sends and reduces. On a GPU, allowances for CUDA, NCCL and fragmentation are added last.
+engine, such as FSDP, has a subclass that predicts the peak while micro-batches run. The subclass replays a trace: the
+allocations and frees recorded while the model ran on fake tensors. It adds the buffers that the engine gathers, sends
+and reduces. On a GPU, allowances for CUDA, NCCL and fragmentation are added last.
 
-A forward-only job has no gradients and no optimizer state, and only two phases: loading, and forward passes.
+A forward-only job (an evaluation) has no gradients or optimizer state, and only two phases: loading and forward passes.
 """
 
 from abc import ABC, abstractmethod
@@ -20,7 +21,8 @@ from launcher.planning.costs.profile import ModelProfile
 from launcher.planning.costs.stage import StageActivations, StageLoad, Timeline, parts_of
 from launcher.planning.costs.tracing.tracer import AFTER, BEFORE
 
-# The predicted peak is multiplied by this margin, for small tensors and kernel workspaces that a trace cannot see.
+# The predicted peak is multiplied by this margin, to cover small tensors and kernel workspaces. The prediction misses
+# those, because it comes from running the model on fake tensors.
 _MARGIN = 1.01
 # Allowances for GPU memory that holds no tensors: the CUDA context, NCCL's buffers and fragmentation. shardfit does not
 # measure these figures. docs/planning.md gives their sources.
@@ -29,8 +31,8 @@ NCCL_GROUP_BYTES = 700 * 2**20
 # NCCL's buffer memory for each NVLink peer in an all-to-all group: 32 channels of 12 MiB each.
 NCCL_PEER_BYTES = 384 * 2**20
 FRAGMENTATION = 0.12
-# FRAGMENTATION reserves 12% of the peak, but the main CUDA stream needs only about 4%. The spare 8% can hold memory
-# that the allocator caches for other streams. `MemoryNeed.cached` counts only the cache that exceeds this 8%.
+# `FRAGMENTATION` adds 12% to the predicted peak, but fragmentation on the main CUDA stream takes only about 4%. The
+# spare 8% can hold blocks that the allocator caches for other streams, so it is subtracted from `MemoryNeed.cached`.
 _SPARE_FRAGMENTATION = 0.08
 
 
@@ -44,8 +46,8 @@ class MemoryNeed:
     optimizer: int
     overhead: int
     host: int
-    # Extra bytes that the CUDA allocator caches if there is room. The job fits without them, but the allocator then
-    # has to synchronize and free blocks again and again.
+    # Extra bytes that the CUDA allocator caches for side streams if the GPU has room. A job still runs without that
+    # room, but more slowly, because the allocator has to synchronize and free cached blocks again and again.
     cached: int = 0
 
     @property
@@ -82,8 +84,8 @@ class EngineMemory(ABC):
         self.is_first = stage == 0
         self.is_last = stage == choice.layout.pipeline - 1
         self.shard_size = choice.layout.shard
-        # Element sizes of the trainable weights: `trained_item_bytes` as stored, and `item_bytes` as a layer receives
-        # them.
+        # Bytes per element of the trainable weights. `trained_item_bytes` is for the dtype in which they are stored,
+        # and `item_bytes` is for the dtype in which the engine passes them to a layer.
         self.trained_item_bytes = profile.trained_item_bytes
         self.item_bytes = self.weight_item_bytes(profile)
         self.activations = StageActivations(profile, choice, layers, load, self.item_bytes)
@@ -133,7 +135,8 @@ class EngineMemory(ABC):
     def loading_peak(self) -> float:
         """Return the peak temporary bytes while the weights are loaded, not counting the loaded weights.
 
-        Quantizing a weight needs a copy of it in the compute dtype. A CPU rank also holds the copy read from disk.
+        Quantizing a weight needs a copy of it in the compute dtype. In a job without GPUs, the copy that was read from
+        disk counts too.
         """
         copies = 1 if self.profile.on_gpus else 2
         return self.counts.largest_quantized * (copies * self.profile.item_bytes + 1)
@@ -169,7 +172,7 @@ class EngineMemory(ABC):
         return ["optimizer"] if self.choice.offload == "optimizer" else []
 
     def host_extras(self, gradient_bytes: float) -> float:
-        """Return the extra host bytes, such as the padding of pinned buffers, that offloading the optimizer takes."""
+        """Return the host memory overhead of optimizer offloading in bytes, such as the padding of pinned buffers."""
         return 0
 
     def cached_on_side_streams(self, gradient_bytes: float) -> float:
@@ -214,7 +217,8 @@ class EngineMemory(ABC):
         For training, this is the highest of three peaks: micro-batches, the optimizer's step and saving a checkpoint.
         """
         if self.profile.is_forward_only:
-            # A CPU rank reads each trained tensor from the checkpoint into its own memory, in fp32.
+            # Evaluating a checkpoint reads its trained tensors one at a time, each whole and in fp32. They are read
+            # into host memory, so they add to the device's peak only in a job without GPUs.
             reading_peak = 0 if self.profile.on_gpus else 4 * self.largest_trainable * self.shard_size
             return max(self.forward_peak(), reading_peak)
         # Saving a sharded model gathers one tensor at a time, and gathering briefly holds two full copies of the
@@ -225,8 +229,8 @@ class EngineMemory(ABC):
     def _overhead(self, peak: float) -> int:
         """Return the GPU memory that holds no tensors: the CUDA context, NCCL's buffers and fragmentation."""
         layout = self.choice.layout
-        # Count the NCCL process groups. Count the world group even on a single device, so that one device gets the same
-        # prediction as each device of a data-parallel job that replicates the model.
+        # Count the NCCL process groups. The world group is counted even for a job with one GPU, so that the prediction
+        # per GPU is the same for one GPU as for several that each hold a full copy of the model.
         groups = 1 + sum([layout.context > 1, 1 < layout.shard < layout.devices]) + self.extra_groups
         if layout.expert > 1:
             # Expert parallelism adds a process group for its all-to-alls. It adds one more if the experts are also
@@ -243,27 +247,30 @@ class EngineMemory(ABC):
         return sum(min(size, self._nvlink_ranks) - 1 for size in group_sizes)
 
     def run_micro_batch(self, timeline: Timeline, keeps_gradients: bool) -> float:
-        """Replay one micro-batch on `timeline`, forward and backward, for an engine that gathers no weights.
+        """Record on `timeline` what one micro-batch allocates and frees in its forward and backward passes.
 
-        Returns the bytes that the forward pass saves for the backward pass.
+        All-gathered weights are not included, so this suits only an engine that gathers none. Returns the bytes that
+        the forward pass saves for the backward pass.
         """
         hidden_bytes = self.activations.hidden_bytes
         start = timeline.live
         self._run_forward(timeline)
         if not self.is_last:
-            # In the trace, the embedding's output is freed while the head and the loss run. Only the last pipeline
-            # stage replays the head and the loss, so the other stages subtract that output's bytes here.
+            # The allocations and frees were recorded on a model with no pipeline stages, where the embedding's output
+            # is freed while the head and the loss run. This stage runs neither, so subtract that output's bytes here.
             timeline.live -= hidden_bytes
         saved = timeline.live - start
 
-        # The gradient that arrives from the next stage is copied out of a padded receive buffer, so add that copy.
+        # Pipeline stages exchange tensors that are padded to one fixed shape. The gradient from the next stage is
+        # copied out of such a tensor, so count that copy.
         if not self.is_last:
             timeline.add(hidden_bytes)
         for part in reversed(parts_of(self.layers, self._runs_embedding, self.is_last)):
             timeline.run(self.activations.span(part, is_backward=True, keeps_gradients=keeps_gradients))
             if part == AFTER and not self._runs_embedding and not keeps_gradients:
-                # With tied weights, the trace holds the head's weight gradient until the embedding's backward pass.
-                # This stage runs the head but not the embedding, so it frees that gradient straight away.
+                # The allocations were recorded on a model with no pipeline stages. If its weights are tied, that model
+                # holds the head's weight gradient until the embedding's backward pass. This stage runs the head but not
+                # the embedding, so it frees that gradient straight away.
                 timeline.live -= self.trained_item_bytes * self.size(self.counts.tied).trainable
         return saved
 

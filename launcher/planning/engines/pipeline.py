@@ -69,8 +69,9 @@ class PipelineMemory(EngineMemory):
     def _buffer_bytes(self, for_previous_stage: int) -> int:
         """Return the bytes of the schedule's send and receive buffers on this stage.
 
-        One call of `schedule.step()` or `schedule.eval()` runs several micro-batches. Each of them has
-        `for_previous_stage` buffers for exchanges with the previous stage, and one for exchanges with the next stage.
+        One call of `schedule.step()` or `schedule.eval()` runs several micro-batches. `for_previous_stage` is the
+        number of buffers per micro-batch for exchanges with the previous stage. Exchanges with the next stage take one
+        buffer per micro-batch.
         """
         buffers = (0 if self.is_first else for_previous_stage) + (0 if self.is_last else 1)
         return self._largest_round * self.activations.hidden_bytes * buffers
@@ -88,8 +89,8 @@ class PipelineRules(EngineRules):
         elif settings.device_map == "auto" and device_count > 1:
             stage_counts = [stages for stages in reversed(divisors(device_count)) if stages > 1]
         else:
-            # Use one stage per device, because a user's device map is expected to cover every device. A map that covers
-            # fewer needs `strategy.stages` to be set.
+            # Use one stage per device. If the user gave `strategy.device_map`, that map is assumed to place layers on
+            # every device. A user whose map has fewer devices must also set `strategy.stages`.
             stage_counts = [device_count]
         return [Layout(data=device_count // stages, pipeline=stages) for stages in stage_counts]
 

@@ -16,7 +16,10 @@ OFFLOADS = ("none", "activations", "optimizer", "all")
 
 
 class EngineRules:
-    """Describes an engine to the planner. The defaults suit an engine with a whole model on each device."""
+    """Tells the planner what a training engine, such as FSDP, supports and how much it communicates.
+
+    The defaults suit an engine that keeps a whole model on each device, as DDP does.
+    """
 
     # The engine's memory model.
     memory: type[EngineMemory]
@@ -29,7 +32,10 @@ class EngineRules:
     supports_expert_parallel = False
 
     def layouts(self, settings: StrategySection, hardware: Hardware, context_sizes: list[int]) -> list[Layout]:
-        """List the layouts to try, given the context-parallel sizes that the recipe allows."""
+        """List the layouts (combinations of parallelism sizes) that the planner should try.
+
+        `context_sizes` holds the context-parallel sizes that the recipe allows.
+        """
         device_count = len(hardware.devices)
         return [
             Layout(data=device_count // context_size, context=context_size, shard=shard_size)
@@ -46,7 +52,10 @@ class EngineRules:
         return None
 
     def keep_gathered(self, allowed: tuple[str, ...], layout: Layout) -> tuple[str, ...]:
-        """List the values of `strategy.keep_gathered` to try, out of the `allowed` values."""
+        """List the values of `strategy.keep_gathered` to try, out of the `allowed` values.
+
+        That key says what stays unsharded between a step's micro-batches: nothing, the weights, or the gradients too.
+        """
         return ("none",)
 
     def weight_transfers(self, choice: Choice, is_first: bool, is_last: bool) -> tuple[int, int]:
@@ -64,7 +73,8 @@ class EngineRules:
         """Fill in the plan's engine-specific fields, such as a pipeline's device map."""
         return plan
 
-    # The methods below are called only when the recipe names the engine, and not under `strategy=auto`.
+    # The methods below are called only if the recipe chooses a strategy, as in `strategy=fsdp`. Under `strategy=auto`,
+    # no engine's override of them is called.
 
     def check(self, recipe: Recipe, hardware: Hardware) -> None:
         """Raise an error if the engine cannot run this recipe on any layout."""

@@ -2,8 +2,8 @@
 
 A rank holds a flat partition of every parameter and of its gradient, and one bucket in which new gradients wait to be
 reduce-scattered. `zero3_prefetch.py` simulates DeepSpeed's prefetching to find which weights are gathered at each
-moment. The peak is the highest sum of those weights, the traced activations and the buffers of a running
-reduce-scatter.
+moment. The memory in use at that moment includes those weights, the activations (measured by tracing the model on fake
+tensors), and the buffers of any reduce-scatter in progress. The peak is the highest such total.
 """
 
 from collections.abc import Iterator
@@ -95,11 +95,12 @@ class Zero3Memory(EngineMemory):
         is_sharded = self.shard_size > 1
         gathers = _gathers(self.counts, self.item_bytes, prefetches=is_sharded and self.profile.on_gpus)
         timeline = Timeline()
-        # `gathers` lists the forward passes before the backward passes, so `zip` takes only the forward entries.
+        # `gathers` has one entry for each model part's forward pass, and then one for each part's backward pass. `zip`
+        # stops after the forward entries.
         for (part, unit), gathered in zip(_units(self.counts).items(), gathers, strict=False):
             span = self.activations.span(part)
-            # gloo frees its temporary copy of an all-gather on another thread, so the copy may still exist while this
-            # part of the model runs. Count the copy in both peaks below.
+            # gloo makes a temporary copy of all-gathered weights, and frees it on another thread. So the copy may still
+            # exist while this part of the model runs, and is counted in both `spike` calls below.
             gloo_copy = self.transfer_copies * self.gathered_bytes(unit)
             if is_sharded:
                 timeline.spike(gathered.arriving + gloo_copy)
@@ -168,7 +169,11 @@ def _units(counts: ParameterCounts) -> dict[ModelPart, Unit]:
 
 @lru_cache(maxsize=8)
 def _gathers(counts: ParameterCounts, trained_item_bytes: int, prefetches: bool) -> list[Gathered]:
-    """Return the bytes of gathered weights for each part of the model: all forward passes, then all backward passes."""
+    """Return the bytes of all-gathered weights that a rank holds as each part of the model runs.
+
+    The parts are the embedding, each layer and the head. The list has one entry per part for the forward pass, and then
+    one per part, in reverse order, for the backward pass.
+    """
     units = _units(counts)
     forward = []
     for part, unit in units.items():
@@ -206,8 +211,9 @@ def pinned_buffers(profile: ModelProfile, offload: str, shard_size: int, optimiz
     yield item_bytes * sum(map(sum, groups))  # The buffer in which all gradients accumulate.
     for partitions in groups:
         for elements in _sub_groups(partitions):
-            yield item_bytes * elements  # The host's copy of this sub-group's weights, which the optimizer updates.
-            # A copy of this sub-group's gradients, in addition to the buffer in which all gradients accumulate.
+            # The host's copy of the weights of one sub-group: a set of parameters that the optimizer updates together.
+            yield item_bytes * elements
+            # A copy of those parameters' gradients, in addition to the buffer in which all gradients accumulate.
             yield item_bytes * elements
     if offload == "all":
         for partitions in groups:

@@ -35,9 +35,10 @@ class Gathered:
 def replay_gathers(
     modules: Sequence[Sequence[Parameter]], prefetch_elements: int, live_elements: int
 ) -> list[Gathered]:
-    """Simulate DeepSpeed's prefetching, and return the bytes that are gathered at each entry of `modules`.
+    """Simulate DeepSpeed's prefetching, and return the memory that all-gathered parameters occupy as each module runs.
 
-    Each entry is one module's parameters. The entries are in execution order: the forward pass, then the backward pass.
+    Each entry of `modules` is one module's parameters. The entries are in execution order: the forward pass, then the
+    backward pass.
     """
     queue = deque((turn, parameter) for turn, module in enumerate(modules) for parameter in module)
     whole: set[Parameter] = set()

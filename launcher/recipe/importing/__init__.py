@@ -82,8 +82,9 @@ def _not_a_config(content: dict[str, Any], file: Path) -> BadInput:
 
 
 def _from_script(text: str, file: Path, count_gpus: CountGpus) -> Conversion:
-    # A Python file is searched for a training command as if it were a shell script, since its docstring may show one.
-    # Before that search, raise BadInput if the file's name, such as grpo.py, shows a job that shardfit cannot do.
+    # A Python file's docstring may contain a training command, so the file is parsed below like a shell script. But
+    # first check its name: a name such as grpo.py implies a kind of training that shardfit does not support, and raises
+    # BadInput.
     if file.suffix == ".py":
         jobs.refuse_by_name(parse_command([str(file)]))
     command, others = training_command(text, str(file))

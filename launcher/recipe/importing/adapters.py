@@ -61,11 +61,11 @@ def carry_saved_modules(made: Conversion, name: str) -> None:
 
 
 def settle_unused(made: Conversion) -> None:
-    """Handle the imported LoRA and quantization settings that need no recipe key.
+    """Handle the LoRA and quantization settings in another tool's config that need no key in the shardfit recipe.
 
-    A setting that the chosen method does not use, such as a LoRA rank under full fine-tuning, is listed for the user as
-    dropped with no effect on the model. A setting that matches what shardfit always does, such as NF4 quantization, is
-    not listed.
+    If the fine-tuning method does not use a setting, as full fine-tuning does not use a LoRA rank, the user is told
+    that the setting was dropped and that this does not affect the model. If a setting asks for what shardfit always
+    does, such as NF4 quantization, it is dropped silently.
     """
     if made.get("method.name") == "full":
         made.ignore_matching(_ADAPTER_ONLY, "no adapter is trained")

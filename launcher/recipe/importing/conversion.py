@@ -166,9 +166,9 @@ class Conversion:
             self.lose(name, template, "the model's own is used; data.chat_template takes another")
 
     def carry_best_step(self) -> None:
-        """Import the settings for early stopping and for keeping the best checkpoint, if they use the evaluation loss.
+        """Import the settings for early stopping and for keeping the best checkpoint, if their metric is the eval loss.
 
-        Call this after importing the data settings, because it checks whether the recipe has evaluation data.
+        Call this method after importing the data settings, because it checks whether the recipe has evaluation data.
         """
         is_by_loss = self.peek("metric_for_best_model") in (None, "loss", "eval_loss")
         if is_by_loss and (self.get("data.eval_path") or self.get("data.eval_fraction")):
@@ -207,7 +207,7 @@ class Conversion:
     def yaml(self, folder: Path | None) -> str:
         """Return the recipe as YAML.
 
-        If `folder` is given, each relative path to an existing file or folder is rewritten to start from `folder`.
+        If `folder` is given, each relative path to an existing file or folder is made relative to `folder`.
         """
         values = {key: _rebased(value, folder) if _is_path(key) else value for key, value in self._values.items()}
         settings = [

@@ -1,4 +1,7 @@
-"""Importing an LLM Foundry config. The config gives a global batch size, so the number of GPUs is not needed."""
+"""Importing an LLM Foundry config.
+
+The config states the global batch size, so the importer need not compute that size from the number of GPUs.
+"""
 
 import re
 from typing import Any

@@ -17,8 +17,8 @@ _DEFAULTS = {"learning_rate": 5e-5, "num_train_epochs": 3}
 _PAIR_PARTS = {"messages": "prompt", "prompt": "prompt", "query": "context", "chosen": "chosen", "rejected": "rejected"}
 _SINGLE_PARTS = {"messages": "messages", "prompt": "instruction", "query": "input", "response": "output"}
 _MEDIA_TEMPLATES = r"vl|omni|audio|video|llava|mllama|paligemma|pixtral|minicpm [vo]"
-# The values of LLaMA-Factory's `tags` options that need no conversion. They are ShareGPT's and OpenAI's names for a
-# turn's keys and roles, which shardfit already understands.
+# In LLaMA-Factory, a data set's `tags` say what the keys and roles of its chat turns are called. The names below are
+# ShareGPT's and OpenAI's. shardfit already understands them, so a tag with one of these values needs no conversion.
 _USUAL_TAGS = {
     "role_tag": ("from", "role"),
     "content_tag": ("value", "content"),
@@ -81,8 +81,8 @@ def _refuse_other_jobs(made: Conversion) -> None:
 def _refuse_signs_of_media(made: Conversion, names: list[str], index: Path) -> None:
     """Raise BadInput if the settings or the data sets' names suggest training on images, video or audio.
 
-    `index` is the path of dataset_info.json. `names` lists the data sets that this file does not describe. Their
-    columns are unknown, so the columns cannot show whether the data is text.
+    `index` is the path of dataset_info.json. `names` lists the data sets that have no entry there. Without an entry, a
+    data set's columns are unknown, so the settings and its name are the only evidence of what it holds.
     """
     otherwise = f"If the data is only text, describe it in {index}, or run this where that file is."
     for name in ("image_max_pixels", "video_max_pixels", "video_fps", "media_dir", "audio_sampling_rate"):
@@ -138,8 +138,8 @@ def carry_objective(made: Conversion) -> None:
         made.take("ref_model")
         made.carry("objective.reference", "ref_model_adapters")
     else:
-        # When DPO continues training an existing adapter, LLaMA-Factory uses the base model without the adapter as the
-        # reference. shardfit would include the adapter by default, so set the reference to the base model.
+        # When DPO continues training an existing adapter, LLaMA-Factory's reference model is the base model alone.
+        # shardfit's default reference model would include the adapter, so name the base model explicitly.
         made.carry("objective.reference", "ref_model", default=made.get("model.adapter") and made.get("model.name"))
 
 
@@ -212,8 +212,8 @@ def _sources(made: Conversion, name: str, entry: dict[str, Any], folder: Path, s
         subset=entry.pop("subset", None),
         columns={parts[theirs]: column for theirs, column in written.items() if theirs in parts and column},
     )
-    # These keys need no conversion. shardfit infers `ranking` and `formatting` from the columns, and does not use the
-    # other hubs' addresses.
+    # These keys need no conversion. shardfit infers `ranking` and `formatting` from the data set's columns. It does not
+    # download from ModelScope (`ms_hub_url`) or Modelers (`om_hub_url`).
     for key in ("ranking", "formatting", "ms_hub_url", "om_hub_url"):
         entry.pop(key, None)
     entry["columns"] = {theirs: column for theirs, column in written.items() if theirs not in parts}

@@ -15,7 +15,8 @@ KEYS = {"train_dataset", "peft_config", "model_class", "dist_config", "kernel_co
 def from_llama_factory_v1(config: dict[str, Any], trainer: str | None, count_gpus: CountGpus) -> Conversion:
     """Convert a config for LLaMA-Factory's v1 trainer.
 
-    The config does not name the trainer, so `trainer` gives the one that the command line names, such as `dpo`, if any.
+    `trainer` is the subcommand, such as `dpo` in `llamafactory-cli dpo FILE`, or None if none was given. The config
+    itself does not say which kind of training to run.
     """
     made = Conversion("LLaMA-Factory v1", config)
     _refuse_other_jobs(made)

@@ -45,9 +45,10 @@ def training_command(script: str, name: str) -> tuple[Command, list[Command]]:
 
 
 def _runs_a_config(command: Command) -> bool:
-    """Return whether a command passes a config file to a Python script, or to a program named after a kind of job.
+    """Return whether a command passes a config file to a program that may be a machine-learning job.
 
-    This is true of `axolotl train a.yml`, and false of `touch a.yml`.
+    The program must be a Python script, or have a word such as "train" or "dpo" in its name. So this is true of
+    `axolotl train a.yml`, and false of `touch a.yml`.
     """
     name = command.name
     is_named = jobs.says_training(name) or jobs.objective_named(name) or jobs.job_named(name)

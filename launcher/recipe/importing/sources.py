@@ -51,9 +51,10 @@ def load_dataset_sources(
 
 
 def entries_of(made: Conversion, name: str, path_key: str = "path") -> dict[str, dict[str, Any]]:
-    """Return the entries of an imported list of data sets, such as `datasets`, keyed by labels such as `datasets[0]`.
+    """Return the entries of a list of data sets in another tool's config, keyed by labels such as `datasets[0]`.
 
-    `name` is the setting that holds the list. It is marked as used, so that it is not reported as dropped.
+    `name` is the config key that holds the list, such as `datasets`. The key is marked as converted, so that the user
+    is not told that it was dropped.
     """
     entries = made.take(name, default=[])
     if not isinstance(entries, list) or not all(isinstance(entry, dict) and entry.get(path_key) for entry in entries):

@@ -112,8 +112,8 @@ def _tool(command: Command, flags: dict[str, Any]) -> str:
     if "autotrain" in command.program:
         return "AutoTrain"
     named = jobs.objective_named(command.name)
-    # "sft" in a program's name does not prove that it is TRL's SFT script. Also require "trl" in the program's path, a
-    # config file, or TRL's --dataset_name flag.
+    # "sft" in a program's name does not prove that it is TRL's SFT script. So also require one of these: the command
+    # has a config file, it has TRL's --dataset_name flag, or the program's path contains the word "trl".
     is_trls_sft = jobs.has_word(command.program, "trl") or command.config or "dataset_name" in flags
     if (named and (named != "sft" or is_trls_sft)) or flags.keys() & _TRLS_FLAGS:
         return "TRL"
@@ -246,7 +246,8 @@ def _method(made: Conversion, number: Any, is_lora_script: bool) -> None:
     adapters.carry_variants(made)
     targets = made.take("lora_target_modules", default=_DEFAULTS[made.tool].get("lora_target_modules"))
     if made.tool == "TRL" and isinstance(targets, list) and len(targets) == 1:
-        # TRL turns a one-item list into a string, which PEFT reads as a regular expression. Do the same.
+        # TRL unwraps a one-item list to a string, which PEFT then reads as a regular expression. Unwrap the list here
+        # too, so that the recipe selects the same modules.
         (targets,) = targets
     adapters.carry_targets(made, "lora_target_modules", targets)
     adapters.carry_experts(made, "lora_target_parameters")

@@ -10,9 +10,9 @@ EVAL_STRATEGY = ("eval_strategy", "evaluation_strategy")
 
 
 def carry_training(made: Conversion, number: Any, usual_schedule: str) -> None:
-    """Import the TrainingArguments of transformers into the recipe.
+    """Convert the transformers `TrainingArguments` in another tool's config, such as TRL's, to recipe keys.
 
-    `number(name)` returns the value of a numeric setting, or the source tool's default if the setting is absent.
+    `number(name)` returns the value of a numeric setting, or that tool's default if the config omits the setting.
     """
     epochs, steps = number("num_train_epochs"), number("max_steps", 0)
     made.set(*(("train.steps", steps) if steps > 0 else ("train.epochs", epochs)))

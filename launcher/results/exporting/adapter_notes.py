@@ -110,7 +110,7 @@ def _why_it_must_be_merged(spec: ModelSpec) -> str | None:
 def _renames_its_experts(model: "PreTrainedModel") -> bool:
     """Return whether the MoE block has a different module name in transformers than in the model's weight files.
 
-    vLLM uses the name in the weight files. If the names differ, vLLM silently skips the adapter on the experts.
+    vLLM uses the name in the weight files. If the names differ, vLLM silently ignores the experts' LoRA weights.
     """
     matrix = expert_matrices(model)[0]
     block = matrix.rpartition(".experts.")[0].rpartition(".")[2]

@@ -27,8 +27,8 @@ def carried_files(source: ModelSource, tokenizer: PreTrainedTokenizerBase | None
     model, the files of that adapter or model take priority over the base model's.
     """
     preferred = source.tokenizer_from
-    # `preferred` is the model or adapter that supplies the tokenizer. If shardfit exported `preferred`, that export
-    # already copied the necessary files from the base model, so copy from `preferred` alone.
+    # `preferred` is the model or adapter that supplies the tokenizer. If it has a shardfit.json, shardfit wrote it and
+    # has already copied the base model's files into it. In that case, copy from `preferred` alone.
     if preferred and preferred.record():
         repositories = [preferred]
     elif preferred and preferred != source.repository:
@@ -59,7 +59,8 @@ def _code_in_use(repository: Repository, names: list[str], listed: list[str]) ->
         with suppress(ValueError, AttributeError):
             pointers = json.dumps(json.loads(file.read_bytes()).get("auto_map"))
             pending += [f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', pointers)]
-    # An adapter has no config.json whose `auto_map` would name its code files, so take their names from shardfit.json.
+    # An adapter has no config.json, and so no `auto_map` that names its code files. Take the names from shardfit.json,
+    # in which shardfit lists the files that it saved with the adapter.
     if record := repository.record():
         pending += [name for name in record.files if name.endswith(".py")]
     used: list[str] = []

@@ -25,7 +25,7 @@ def write_base_config(file: Path, spec: ModelSpec) -> None:
 
 
 def write_model_config(file: Path, spec: ModelSpec, record: ResultRecord, dtype: torch.dtype, class_name: str) -> None:
-    """Write the config of a fully trained or merged model."""
+    """Write config.json for the result of full fine-tuning, or for a model with its adapter merged in."""
     # Preference tuning, such as DPO, trains with dropout turned off, so `spec.settings` has no dropout. Restore the
     # recipe's `model.dropout` for the exported config.
     settings = spec.settings.model_copy(update={"dropout": record.settings.get("model.dropout")})

@@ -104,8 +104,8 @@ def _quantization_arguments(spec: ModelSpec, dtype: torch.dtype) -> list[str]:
     quantized = set(spec.quantization.linears)
     kept = [name for name in linears if name not in quantized and not is_within(name, spec.towers)]
     # transformers treats each entry of `llm_int8_skip_modules` as a regular expression, matched from the start of a
-    # module's name. So a module that is unquantized in every layer needs only one pattern for all layers. A module that
-    # is quantized in only some layers is listed by its full name in each of the other layers.
+    # module's name. So if a module, such as `mlp.gate`, is unquantized in every layer, one pattern covers all layers.
+    # If it is quantized in some layers, each of its unquantized instances is listed by its full name.
     of_quantized = set(map(_for_any_layer, quantized))
     patterns = {_for_any_layer(name) if _for_any_layer(name) not in of_quantized else name for name in kept}
     skipped = sorted([*spec.towers, *(name if name == "lm_head" else f"{name}$" for name in patterns)])

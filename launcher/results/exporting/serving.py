@@ -33,8 +33,8 @@ class Serving:
     tokenizer: Any
     # The stop tokens in the model's generation config.
     declared_stops: list[int]
-    # The ids of the tokens that ended a plain-text document or an assistant's reply in training, but that the model's
-    # generation config does not list as stop tokens.
+    # The ids of stop tokens that are missing from the model's generation config. Training used these tokens to end a
+    # plain-text document or an assistant's reply.
     added_stops: list[int]
 
     @classmethod
@@ -48,8 +48,9 @@ class Serving:
             tokenizer.chat_template = tokenizer.chat_template or DEFAULT_TEMPLATE
             for has_tools in (False, True):
                 trained += find_stops(ChatTemplate(tokenizer, data), declared, has_tools).of_template
-        # An earlier run on conversations may have built a default system prompt and default arguments into the chat
-        # template. The exported template must keep those defaults even if this run trains on plain text.
+        # This run may start from an adapter or model that an earlier run exported. That export may have written a
+        # default system prompt and default template arguments into the chat template. This run's export must keep those
+        # defaults, even if this run trains on plain text.
         has_defaults = spec.source.has_other_tokenizer or system_prompt_in(tokenizer.chat_template)
         if tokenizer.chat_template and (has_conversations or has_defaults):
             tokenizer.chat_template = with_defaults(tokenizer, tokenizer.chat_template, data)
@@ -62,9 +63,10 @@ class Serving:
 
     @cached_property
     def replaced_tokenizer(self) -> PreTrainedTokenizerBase | None:
-        """The base model's own tokenizer, if the run used an adapter's or an earlier trained model's tokenizer instead.
+        """The base model's tokenizer, if the run replaced it with another tokenizer.
 
-        None if the run used the base model's tokenizer, or if the base model has no tokenizer.
+        The replacement comes from an adapter, or from a model that shardfit trained earlier. The value is None if there
+        was no replacement, or if the base model has no tokenizer.
         """
         base = self.spec.source.as_published()
         return base.tokenizer(None) if self.spec.source.has_other_tokenizer and base.has_tokenizer() else None

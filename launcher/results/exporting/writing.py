@@ -38,10 +38,11 @@ def write_model(
     release_freed_memory(True)
     dtype = next((DTYPES[name] for name in DTYPES if name == precision), trained.dtype)
     weights = TrainedWeights(spec, checkpoint, trained.dtype)
-    # Rounding a weight to the nearest 16-bit value could restore the base model's value, and so erase a small update.
-    # Weights that training changed are therefore rounded stochastically if an adapter is being merged. They are also
-    # rounded stochastically if the base model is stored in 16 bits and the export's dtype differs from the training
-    # dtype, as with fp32 training and a bf16 export.
+    # If training changed a weight only slightly, rounding to the nearest 16-bit value could give back the base model's
+    # weight and erase the update. So the changed weights are rounded stochastically in two cases:
+    # - An adapter is being merged.
+    # - The base model is stored in 16 bits, and the export's dtype differs from the training dtype, as with fp32
+    #   training and a bf16 export.
     is_coarser = dtype != trained.dtype and spec.stored_item_bytes == 2
     written = spec.merged() if merges else spec
     writer = ModelFolderWriter(written, dtype, lambda name: (merges or is_coarser) and weights.is_changed(name))

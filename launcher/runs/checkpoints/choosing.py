@@ -40,7 +40,7 @@ class CheckpointChoice:
 
 
 class _Deleted(Exception):
-    """The run deleted the chosen checkpoint before its files could be linked."""
+    """A live training run deleted the chosen checkpoint before the reader could hard-link its files to keep them."""
 
 
 @contextmanager
@@ -106,8 +106,8 @@ def _newest(store: CheckpointStore, hold: Callable[[Path], Checkpoint]) -> Check
 
 def _result_step(store: CheckpointStore, newest: Checkpoint) -> int | None:
     """Return the step whose weights are, or will be, in the run's final `model/` folder. None means the newest step."""
-    # A finished run records the step of its final model in run.json. Prefer that step to the best step recorded in the
-    # checkpoint, which is out of date if the user reran the finished run with a different `output.keep_best`.
+    # A finished run records the step of its final model in run.json, so prefer that record. The newest checkpoint also
+    # records a best step, but that is out of date if the user reran the finished run with another `output.keep_best`.
     with suppress(BadInput):
         step = (read_record(store.run) or {}).get("result_step")
         if step in store.by_step():
@@ -136,8 +136,8 @@ def _hold(holding: ExitStack, path: Path) -> Checkpoint:
     with suppress(OSError):
         if path.parent.name == "checkpoints":
             scratch = tempfile.TemporaryDirectory(prefix=HELD, dir=path.parent.parent, ignore_cleanup_errors=True)
-            # The temporary folder is a sibling of checkpoints/. So `parent.parent` of the linked copy is still the run
-            # folder, and relative paths resolve as they do from the original checkpoint.
+            # The hard-linked copy of the checkpoint is two levels below the run folder, like the original in
+            # checkpoints/. So `parent.parent` is still the run folder, and relative paths resolve the same from both.
             links = Path(holding.enter_context(scratch)) / path.name
             held = shutil.copytree(path, links, copy_function=os.link)
     if not path.exists():

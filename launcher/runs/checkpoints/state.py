@@ -49,8 +49,8 @@ def trainable_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
 def check_shapes(checkpoint: Checkpoint, spec: ModelSpec, model: nn.Module) -> None:
     """Raise `BadInput` unless a checkpoint has exactly the model's trainable parameters, in the same shapes.
 
-    In the checkpoint of an image-text model, parameter names may lack `language_model.`, as they do in the text-only
-    version of the model. That part is added back before the comparison. Vision and audio towers are not compared, since
+    An image-text model's checkpoint may use the parameter names of the text-only model, which lack `language_model.`.
+    Those names are converted to the full names before the comparison. Vision and audio towers are not compared, since
     training on text does not change them.
     """
     wanted = trainable_shapes(model)
@@ -65,10 +65,11 @@ def check_shapes(checkpoint: Checkpoint, spec: ModelSpec, model: nn.Module) -> N
 
 
 def _scales_key(shard: OptimizerShard, number: int) -> str:
-    """Return the checkpoint key for the quantization scales of an 8-bit optimizer's moment. `number` is 1 or 2.
+    """Return the checkpoint key for the quantization scales of an 8-bit optimizer's first or second moment.
 
-    The scales are valid only for a shard with the same position and length, so the key includes both. A run that
-    resumes with different sharding then looks up different keys, and cannot load the wrong scales.
+    `number`, 1 or 2, selects the moment. The scales are valid only for the shard that they were computed for, so the
+    key includes the shard's position and length. A run that resumes with different sharding then looks up different
+    keys, and cannot load the wrong scales.
     """
     first = shard.segments[0]
     return f"scales{number}/{_plain(first.name)}/{first.start}/{first.offset}/{shard.tensor.numel()}"
@@ -175,9 +176,9 @@ class TrainedValues(InitialValues):
 def values_of(
     spec: ModelSpec, model: nn.Module, files: list[Path], checkpoint: Checkpoint | None, seed: int, device: torch.device
 ) -> InitialValues:
-    """Return the object that supplies the values with which to load a model's tensors.
+    """Return a reader for the weights to load into `model`.
 
-    With a checkpoint, it supplies the trained values. Without one, it supplies the initial values of a new run.
+    With a checkpoint, the reader returns the trained weights. Without one, it returns the initial weights of a new run.
     """
     if checkpoint:
         return TrainedValues(spec, model, files, checkpoint, device)

@@ -152,7 +152,8 @@ class CheckpointStore:
         """Turn the temporary folder `draft`, in which every rank has written its tensor file, into a checkpoint.
 
         Add recipe.yaml, checkpoint.json and start/ (the tokenizer and other files that the run began with) to `draft`,
-        and move `draft` into checkpoints/. Then delete all checkpoints except the `keep` newest ones and the best one.
+        and move `draft` into checkpoints/. Then delete all checkpoints except the `keep` newest ones and the one with
+        the lowest evaluation loss, if `manifest.best` names its step.
         """
         try:
             Checkpoint(draft, manifest).check_sizes()
@@ -173,7 +174,7 @@ class CheckpointStore:
                 self.delete(old)
 
     def clear_up(self) -> None:
-        """Delete the temporary folders of interrupted saves, and hard-linked copies of checkpoints over a day old.
+        """Delete the temporary folders of interrupted saves, and any hard-linked checkpoint copy made over a day ago.
 
         A command such as `export` reads a checkpoint through a hard-linked copy. If the command is killed, the copy
         stays on disk.
@@ -200,9 +201,8 @@ class CheckpointStore:
             for entry in others:
                 entry.rename(kept / entry.name)
             log.info("The files that were added to %s are now in %s.", path, kept)
-        # Move the checkpoint into a trash folder, and then delete the trash folder. NFS cannot remove a file that is
-        # still open, so the trash folder may hold the remains of earlier checkpoints. Use a unique name to avoid
-        # colliding with them.
+        # Move the checkpoint into a trash folder, and then delete the trash folder. The checkpoint gets a unique name
+        # there, because the folder may still hold files of earlier checkpoints: NFS cannot remove a file that is open.
         self._bin.mkdir(exist_ok=True)
         path.rename(tempfile.mkdtemp(dir=self._bin))
         shutil.rmtree(self._bin, ignore_errors=True)

@@ -1,1 +1,1 @@
-"""Checks of the devices and kernels before a run, and checks that each rank does its share of the training."""
+"""Checking before a run that the devices and kernels work, and during it that each rank does its share of the work."""

@@ -203,8 +203,8 @@ class Auditor:
     def _wrong_work(self, positions: dict[int, range], batch: Batch, sequences: SequenceSet) -> str | None:
         """Check which tokens the ranks processed in the step. Return a message about the first problem, or None.
 
-        Each rank must have processed some tokens, if the batch is large enough. Each pipeline stage must have
-        processed every token of the step exactly once.
+        Each rank must have processed some tokens, unless the step has too few sequences, or too short a document, to
+        split among all ranks. Each pipeline stage must have processed every token of the step exactly once.
         """
         layout = self._plan.layout
         copies = Counter(document for sequence in batch for document in sequence)

@@ -1,4 +1,8 @@
-"""The start-up check of the fused kernels. A kernel that fails on any rank is replaced by the next candidate."""
+"""Testing the fused kernels at start-up.
+
+The plan lists candidate kernels for each operation, such as cross-entropy, in order of preference. If a kernel fails
+its test on any rank, the next one in the list is tried.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -69,8 +73,8 @@ def choose_fused_kernels(
 
 
 def _problem_on_any_rank(device: Device, operation: str, name: str, used: KernelsInUse) -> str | None:
-    # Most plain PyTorch fallbacks need no test here: they are the model's own code, or `check_kernels` tests them. The
-    # exception is the fallback for the grouped matmul, which is shardfit's code and is checked only here.
+    # Skip the test for an unfused (`PLAIN`) implementation, because it is either the model's own code or is tested by
+    # `check_kernels`. The exception is the unfused grouped matmul: it is shardfit's code, and no other check covers it.
     if name == PLAIN and operation != kernels.GROUPED_MATMUL:
         return None
     measure = partial(fused_error, operation, name, used, device.torch_device())

@@ -53,8 +53,8 @@ _SHORT_DOCUMENTS = (1, 27)
 class KernelsInUse:
     """The job's settings that decide which kernels are checked at start-up, and with what inputs.
 
-    Some operations, such as attention, have several candidate kernels. Those candidates are listed in `Plan.kernels`,
-    not in this class.
+    This class does not cover operations that have several kernels to choose from, such as attention. `Plan.kernels`
+    lists the candidate kernels for those operations.
     """
 
     precision: Precision
@@ -65,8 +65,8 @@ class KernelsInUse:
     quantizes: bool = False
     # The checkpoint's quantized format, such as FP8, if the weights stay in that format during training.
     storage: Storage | None = None
-    # Takes a weight's shape and dtype, and returns the object that describes how that weight is quantized, such as a
-    # `FourBit`. None if no weight is quantized.
+    # A function that takes a weight's shape and dtype, and returns the weight's quantized format, such as a `FourBit`.
+    # This field is None if no weight is quantized.
     make_format: Callable[..., WeightFormat] | None = None
 
 

@@ -15,7 +15,8 @@ from launcher.hardware.devices import Device, Hardware
 from launcher.parallel.collectives import barrier, gather_from_ranks
 from launcher.training.checks.kernel_checks import KernelsInUse, check_kernels
 
-# Tells the watchdog that a rank which is stuck in this module is waiting for another rank.
+# When training hangs, the watchdog inspects each rank's stack to find the rank at fault. This flag tells the watchdog
+# that a rank which is blocked in this file's code is only waiting for another rank.
 WAITS_FOR_OTHER_RANKS = True
 
 LINK_ADVICE = (
@@ -39,7 +40,10 @@ def check_links(hardware: Hardware) -> None:
 
 
 def check_arithmetic(device: Device, used: KernelsInUse) -> None:
-    """Check the kernels on every rank. If a kernel fails on any rank, all ranks raise the same `Refusal`."""
+    """Compare the results of the job's kernels with plain PyTorch, on every rank.
+
+    If a kernel fails on any rank, all ranks raise the same `Refusal` exception.
+    """
     _raise_first(check_kernels(device, used))
 
 

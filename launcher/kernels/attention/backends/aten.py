@@ -24,10 +24,12 @@ from launcher.kernels.attention.backends.base import (
 )
 
 aten = torch.ops.aten
-# cuDNN computes all of a sequence's attention only if the numbers of queries and of keys are both multiples of this.
+# A sequence's attention runs entirely on cuDNN only if its query and key lengths are both multiples of this number.
+# Otherwise PyTorch's flash kernel computes some or all of it.
 _ROUND = 512
-# If a long sequence's numbers of queries and of keys are not both multiples of `_ROUND`, they are rounded down to
-# multiples of this. cuDNN computes that many leading queries and keys, and PyTorch's flash kernel computes the rest.
+# If a long sequence's query or key length is not a multiple of `_ROUND` (512), both lengths are rounded down to
+# multiples of `_CUT`. For example, of 20,000 tokens, cuDNN computes the first 16,384 and PyTorch's flash kernel
+# computes the rest.
 _CUT = 4096
 # One kernel call: the kernel, the lengths of the sequences that it computes, the slice of q, and the slice of k and v.
 _Call = tuple[Kernel, Sequences, slice, slice]

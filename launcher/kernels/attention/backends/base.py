@@ -40,10 +40,10 @@ class Scoring:
 
 @dataclass(frozen=True)
 class Sequences:
-    """The lengths of independent attention blocks, laid end to end as in a variable-length flash attention call.
+    """The query and key lengths of sequences that are concatenated, as in a variable-length flash attention call.
 
-    If `causal` is set, each block has as many queries as keys. If `window` is set too, a query attends to at most that
-    many keys.
+    A sequence's queries attend only to that sequence's keys. If `causal` is set, each sequence has as many queries as
+    keys. If `window` is set too, a query attends to at most `window` keys.
     """
 
     query_lengths: tuple[int, ...]
@@ -53,7 +53,7 @@ class Sequences:
     window: int | None = None
 
     def slices(self) -> Iterator[tuple[slice, slice]]:
-        """Yield each block's slice of the queries and slice of the keys."""
+        """For each sequence, yield its slice of the concatenated queries and its slice of the concatenated keys."""
         query_start = key_start = 0
         for queries, keys in zip(self.query_lengths, self.key_lengths, strict=True):
             yield slice(query_start, query_start + queries), slice(key_start, key_start + keys)

@@ -18,11 +18,11 @@ from launcher.kernels.attention.backends.base import Gradients, Kernel, Result, 
 _TILE = 128
 _MIN_HEAD_DIM = 16
 _HASH_LIMIT = 2**31 - 1
-# How often torch may recompile flex_attention. Each combination of head counts and head_dim is compiled a few times, so
-# a run would exceed torch's default limit of 8 and fail.
+# The maximum number of times that torch may recompile flex_attention. torch compiles it a few times for each
+# combination of query heads, key-value heads and head_dim, so a run would exceed the default limit of 8 and fail.
 _RECOMPILE_LIMIT = 64
-# The kernel's shared memory use in bytes is estimated as rows × head_dim × the element size. These are the numbers of
-# rows with PyTorch's default tile sizes, and with `_SMALL_TILES`.
+# An estimate of how many rows (vectors of head_dim elements) the flex_attention kernel holds in the GPU's shared
+# memory. The first value is for PyTorch's default tile sizes, and the second is for `_SMALL_TILES`.
 _DEFAULT_TILE_ROWS = 300
 _SMALL_TILE_ROWS = 128
 _SMALL_TILES = {"BLOCK_M": 32, "BLOCK_N": 32, "BLOCK_M1": 16, "BLOCK_N1": 32, "BLOCK_M2": 32, "BLOCK_N2": 16}
@@ -44,8 +44,9 @@ class FlexKernel(Kernel):
         q, k, v = leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
         with torch.enable_grad():
             block_out, block_lse = _attend(q, k, v, sequences, scoring, seed)
-        # The final output `out` is a weighted sum of several kernel calls' outputs. This call's weight in that sum is
-        # exp(block_lse - lse). `out` therefore depends on both `block_out` and `block_lse`, so both get a gradient.
+        # This call may cover only one block of the keys, as in ring attention. The final output `out` is a weighted sum
+        # of all blocks' outputs, in which this block has the weight exp(block_lse - lse). `out` therefore depends on
+        # both `block_out` and the log-sum-exp `block_lse`, so both get a gradient.
         weight = (block_lse.detach() - lse).exp()
         lse_grad = weight * (grad * (block_out.detach() - out)).sum(-1, dtype=torch.float32)
         out_grad = torch.mul(grad, weight[..., None], out=torch.empty_like(grad))
@@ -122,9 +123,10 @@ def _hash(bits: Tensor) -> Tensor:
 
 @cache
 def _score_constants(scoring: Scoring, device: torch.device) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Return the softmax scale, the soft cap, and the hash value below which dropout drops a score.
+    """Return the softmax scale, the soft cap on attention scores, and the dropout threshold.
 
-    They are returned as tensors, so that torch does not recompile the kernel when their values change.
+    Dropout draws a pseudo-random integer for each score, and drops the score if the integer is below the threshold.
+    All three values are tensors, so that torch does not recompile the kernel when they change.
     """
     cap = to_device(torch.tensor(float(scoring.softcap)), device) if scoring.softcap else None
     dropped_below = torch.tensor(int(scoring.dropout * _HASH_LIMIT), dtype=torch.int32)
@@ -139,8 +141,8 @@ def _kernel_options(q: Tensor) -> dict[str, int] | None:
     is_too_wide = _DEFAULT_TILE_ROWS * q.shape[-1] * q.element_size() > card.shared_memory_per_block_optin
     if not is_too_wide:
         return None
-    # The tiles must leave a little shared memory free. Even `_SMALL_TILES` would leave none on a T4 with a head_dim of
-    # 256, so in such a case the tiles are made smaller still.
+    # The kernel needs a little shared memory besides its tiles. If even `_SMALL_TILES` would fill the GPU's shared
+    # memory, as on a T4 with a head_dim of 256, use a tile size of 16.
     is_still_too_wide = _SMALL_TILE_ROWS * q.shape[-1] * q.element_size() >= card.shared_memory_per_block_optin
     return (dict.fromkeys(_SMALL_TILES, 16) if is_still_too_wide else _SMALL_TILES) | {"num_stages": 1}
 

@@ -53,9 +53,9 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def adopt(self, name: str, stored: Any) -> Tensor:
-        """Convert a weight that the checkpoint already stores in this format to our flat uint8 tensor.
+        """Concatenate the packed values and scales of an already quantized weight into one flat uint8 tensor.
 
-        `stored` is the result of `PublishedWeights.read_quantized`.
+        `stored` holds the values and scales, as `PublishedWeights.read_quantized` read them from the checkpoint.
         """
 
     @abstractmethod
@@ -64,8 +64,8 @@ class WeightFormat(ABC):
     def dequantize(self, joined: Tensor, in_one_pass: bool = False) -> Tensor:
         """Return the dequantized weight.
 
-        `in_one_pass` asks for a single Triton kernel. Only the FP8 format's version of this method uses the flag. The
-        4-bit format does not need it, because bitsandbytes already dequantizes with a single kernel.
+        `in_one_pass` asks for the work to be done by a single Triton kernel. Only the FP8 subclass uses this flag. The
+        4-bit subclass ignores it, because bitsandbytes already dequantizes with a single kernel.
         """
         return self.dequantize_parts(*self.parts(joined))
 
@@ -81,7 +81,10 @@ class WeightFormat(ABC):
         return [size // experts for size in self.part_bytes]
 
     def parts_by_expert(self, joined: Tensor, experts: int) -> list[Tensor]:
-        """Split `joined` into its packed values and its scales, each with the shape [experts, bytes per expert]."""
+        """Split the quantized weight of an MoE layer's fused experts into its packed values and its scales.
+
+        `joined` is the flat uint8 tensor that holds both. Each returned tensor has shape [experts, bytes per expert].
+        """
         return [part.view(experts, -1) for part in self.parts(joined)]
 
     def dequantize_experts(self, parts: list[Tensor], shape: torch.Size) -> Tensor:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from launcher.model.weights.formats.base import WeightFormat
 
-# A layer's experts are dequantized a few at a time, in chunks. A chunk aims to hold `_WEIGHTS_PER_CHUNK` values, but is
-# resized so that there are roughly `_MIN_CHUNKS` to `_MAX_CHUNKS` chunks. More chunks need less memory, but more kernel
-# launches.
+# A layer's experts are dequantized in chunks of a few experts. A chunk holds about `_WEIGHTS_PER_CHUNK` values, unless
+# that would make fewer than `_MIN_CHUNKS` or more than about `_MAX_CHUNKS` chunks. More chunks need less memory, but
+# more kernel launches.
 _MIN_CHUNKS = 4
 _MAX_CHUNKS = 16
 _WEIGHTS_PER_CHUNK = 2**26

@@ -81,7 +81,9 @@ class FourBit(WeightFormat):
         return [blocks * _BLOCK // 2, blocks, 4 * (-(-blocks // _SCALE_BLOCK) + 1), 4, 4]
 
     def parts_by_expert(self, joined: Tensor, experts: int) -> list[Tensor]:
-        """Split `joined` into its packed values and its scales, each with the shape [experts, bytes per expert].
+        """Split the experts' quantized weight into packed values and scales, each shaped [experts, bytes per expert].
+
+        `joined` holds the whole weight as one flat tensor of bytes.
 
         With double quantization, each group of 256 consecutive scales shares one second-level scale, and a group may
         span two experts. So each expert gets its own copy of the second-level scales that it needs. An extra tensor

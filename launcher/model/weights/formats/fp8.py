@@ -32,7 +32,7 @@ class ScaledRows(NamedTuple):
     """FP8 values with their scales repeated for every row, so that rows can be sliced and concatenated freely."""
 
     values: Tensor  # [..., rows, width]
-    scales: Tensor  # fp32, with the shape [..., rows, ceil(width / columns)].
+    scales: Tensor  # fp32, one scale for every `columns` values in a row: [..., rows, ceil(width / columns)].
     columns: int  # How many consecutive values in a row share a scale.
 
     @classmethod

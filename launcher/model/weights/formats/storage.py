@@ -32,7 +32,10 @@ class Storage(ABC):
     suffixes: ClassVar[tuple[str, str]]
 
     def quantized_keys(self, keys: Collection[str]) -> set[str]:
-        """Return the key that each quantized tensor among `keys` would have in an unquantized checkpoint."""
+        """Find the quantized tensors among a checkpoint's `keys`, and return the keys they would have if unquantized.
+
+        For example, MXFP4's "down_proj_blocks" and "down_proj_scales" together give "down_proj".
+        """
         values, scales = self.suffixes
         stems = {key.removesuffix(scales) for key in keys if key.endswith(scales)}
         return {stem for stem in stems if stem + values in keys}

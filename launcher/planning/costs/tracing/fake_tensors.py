@@ -48,9 +48,8 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage:
 class FakeExecution(TorchDispatchMode):
     """Runs operators on fake tensors, and calls `observe(operator, inputs, new outputs)` for every non-view operator.
 
-    A fake tensor has no values, so an MoE router's `topk` returns made-up expert indices. `block` is a number of
-    tokens: the indices send that many to each expert, and all remaining tokens to the first few experts. That routing
-    is the worst case for memory.
+    A fake tensor has no values, so an MoE router's `topk` returns made-up expert indices. These indices route `block`
+    tokens to each expert, and all remaining tokens to the first few experts. That routing is the worst case for memory.
     """
 
     # Caches each operator's outputs on the meta device, keyed by the shapes of its arguments. All traces share this
@@ -121,9 +120,10 @@ class FakeExecution(TorchDispatchMode):
         """Return made-up router output: the indices of each token's experts, in a tensor of shape [..., top_k]."""
         top_k = shape[-1]
         token_blocks = torch.arange(shape[:-1].numel()) // self._block
-        # Tokens are routed in blocks of `self._block` tokens. With `top_k` = 2, block 0 goes to experts 0 and 1, block
-        # 1 to experts 2 and 3, and so on. That continues for `spread_blocks` blocks: until every expert has a block, or
-        # half of the tokens are used. All later blocks go to the first `top_k` experts.
+        # Tokens are routed in blocks of `self._block` tokens. The first `spread_blocks` blocks are spread over the
+        # experts: with `top_k` = 2, block 0 goes to experts 0 and 1, block 1 to experts 2 and 3, and so on. Spreading
+        # stops once every expert has a block, or half of the tokens are routed. All later blocks go to the first
+        # `top_k` experts.
         spread_blocks = min(-(-experts // top_k), int(token_blocks[-1]) // 2)
         first_expert = torch.where(token_blocks < spread_blocks, token_blocks * top_k, 0)
         return ((first_expert[:, None] + torch.arange(top_k)) % experts).view(shape)
@@ -137,12 +137,12 @@ def _nature(func: Any) -> tuple[bool, bool]:
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Return the result of an in-place operator: the tensor that it writes to, if it returns anything."""
+    """Return the tensor that an in-place operator writes to, or None if the operator has no return value."""
     return kwargs.get("out", args[0]) if func._schema.returns else None
 
 
 def _makes_floats(args: Any, kwargs: dict[str, Any]) -> bool:
-    """Say whether a factory call, such as `torch.zeros((rows, columns))`, makes floats in two or more dimensions."""
+    """Say whether a factory call, such as `torch.zeros((2, 3))`, makes a float tensor with two or more dimensions."""
     has_shape = bool(args) and isinstance(args[0], list | tuple) and len(args[0]) > 1
     return has_shape and (kwargs.get("dtype") or torch.float32).is_floating_point
 
@@ -173,6 +173,6 @@ def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return torch.empty(*groups, left.shape[-2], right.shape[-1], dtype=left.dtype, device=_META)
     on_meta = _each(_meta, list(args))
     options = {name: _each(_meta, value) for name, value in kwargs.items()}
-    if func in _INDEXING:  # The indices stay real, because a boolean mask's values decide the output's shape.
+    if func in _INDEXING:  # Keep the indices off the meta device: a boolean mask's values decide the output's shape.
         on_meta[1] = args[1]
     return func(*on_meta, **options | ({"device": _META} if "device" in options else {}))

@@ -18,9 +18,10 @@ from launcher.parallel.plans import KernelChoice
 
 
 def footprints_of(choices: Sequence[KernelChoice], on_gpus: bool) -> FusedKernels:
-    """Return the fused kernels to use while tracing, with other libraries' kernels replaced by stand-ins.
+    """Return the fused kernels to use while the planner traces a model on fake tensors.
 
-    shardfit's own Triton kernels need no stand-ins, because they are registered as torch operators.
+    Other libraries' kernels are replaced by stand-ins, which allocate the same tensors but compute nothing. shardfit's
+    own Triton kernels are kept, because they are registered as torch operators that accept fake tensors.
     """
     kernels = FusedKernels.of(choices)
     if on_gpus:

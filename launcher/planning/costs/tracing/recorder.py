@@ -25,17 +25,21 @@ from launcher.objectives.head import padded_vocabulary
 from launcher.planning.costs.tracing.fake_tensors import storage_of
 from launcher.planning.costs.tracing.work import work_of
 
-# The columns under which allocations are recorded. Each column is for tensors that grow with a different quantity.
+# Allocations are recorded in a table, and these are its column indices. An allocation's column says what its size grows
+# with, such as the number of tokens.
 FIXED = 0  # Bytes that do not depend on the size of the micro-batch.
 LINEAR = 1  # Bytes per token.
 SQUARE = 2  # Bytes per pair of tokens in a document.
-CHUNK = 3  # Bytes per row in one chunk of the logits, which the loss computes a chunk at a time.
-TILE_ROW = 4  # Bytes per token in one tile of the tiled attention kernel.
-TILE = 5  # Bytes per (query, key) pair in one tile of the tiled attention kernel.
+CHUNK = 3  # Bytes per token in one chunk of logits. The loss computes the logits for one chunk of tokens at a time.
+TILE_ROW = 4  # Bytes per token in one tile of `TiledKernel`, which computes attention tile by tile in plain PyTorch.
+TILE = 5  # Bytes per (query, key) pair in one tile of `TiledKernel`, the plain PyTorch attention kernel.
 DOCUMENT = 6  # Bytes per document.
-SCAN_ROW = 7  # Bytes per token in the stretch of a sequence that an unfused recurrent scan processes at once.
-# Bytes of weight gradients that have been computed. The FIXED column counts these bytes too. They are recorded again
-# here so that `TraceSegment.span` can subtract them if each gradient is freed as soon as it is computed.
+# Bytes per token in one chunk of a recurrent scan, such as Mamba's. Without a fused kernel, the scan processes a
+# sequence one chunk of tokens at a time.
+SCAN_ROW = 7
+# Bytes of weight gradients that have been computed. These bytes are also recorded as FIXED allocations. They are
+# recorded again as GRADIENTS so that `TraceSegment.span` can subtract them if each gradient is freed as soon as it is
+# computed.
 GRADIENTS = 8
 _COLUMN_COUNT = 9
 
@@ -52,8 +56,8 @@ class Extent:
     documents: int = 1
     chunk_rows: int = 0
     tile: int = 0
-    # The number of tokens that an unfused recurrent scan processes at once, divided by the context-parallel size. The
-    # division accounts for each rank running only its share of the scan's heads.
+    # Without a fused kernel, a recurrent scan such as Mamba's processes one chunk of tokens at a time. This is the
+    # chunk's length divided by the context-parallel size, because each rank runs only its share of the scan's heads.
     scan_rows: float = 0
 
 
@@ -69,8 +73,8 @@ class TraceSegment:
     # Bytes read from and written to device memory.
     fixed_traffic: float = 0
     traffic_per_token: float = 0
-    # The kernel launches and bytes of traffic that the loss repeats for every chunk of logits. The traffic is that of
-    # the LM head's weight and gradient.
+    # The kernel launches and bytes of traffic that the loss repeats for every chunk of logits. The traffic comes from
+    # reading and writing the LM head's weight and that weight's gradient.
     chunk_launches: int = 0
     chunk_traffic: float = 0
     # Expert parallelism's all-to-alls, and their total bytes per token.
@@ -81,7 +85,8 @@ class TraceSegment:
     def _levels(self) -> np.ndarray:
         """The running totals of `changes`, as an array of shape [1 + number of changes, number of columns].
 
-        Row 0 is all zeros, and row i has each column's live bytes after the first i allocations and releases.
+        There is one column for each way in which a size can scale, such as FIXED or LINEAR (bytes per token). Row 0 is
+        all zeros, and row i has the live bytes after the first i allocations and releases.
         """
         steps = np.zeros((len(self.changes) + 1, _COLUMN_COUNT))
         for row, (column, size) in enumerate(self.changes, 1):
@@ -89,8 +94,9 @@ class TraceSegment:
         return steps.cumsum(0)
 
     def span(self, extent: Extent, keeps_gradients: bool) -> MemorySpan:
-        """Return this segment's peak and final bytes for a micro-batch of the size `extent`.
+        """Return the peak and final bytes allocated in this part of the trace, such as one layer's forward pass.
 
+        The bytes are predicted for a micro-batch with the dimensions `extent`.
         If `keeps_gradients` is false, each weight gradient counts as freed as soon as it has been computed.
         """
         multipliers = np.empty(_COLUMN_COUNT)
@@ -108,13 +114,17 @@ class TraceSegment:
 
 
 class MemoryRecorder:
-    """Records the memory and work of every traced operator, in one `TraceSegment` per part of the model and pass."""
+    """Records the allocations, kernel launches, FLOPs and memory traffic of every traced operator.
+
+    Each part of the model, such as a layer, gets one `TraceSegment` for its forward pass and one for its backward pass.
+    """
 
     def __init__(self, prime: int, tokens: int, vocabulary: int, fixed_sizes: set[int] | None = None) -> None:
         """Pass `fixed_sizes` only for a model whose forward pass loops over the tokens in Python.
 
-        `fixed_sizes` holds the element counts of the model's parameters. A tensor whose element count is not in that
-        set is assumed to grow with the number of tokens.
+        Normally a tensor counts as growing with the number of tokens only if `prime` divides its element count. That
+        test misses the tensors that such a loop makes for each token. So in such a model, a tensor also counts as
+        growing unless its element count is in `fixed_sizes`, which holds the element counts of the model's parameters.
         """
         self._prime = prime
         self._tokens = tokens
@@ -157,7 +167,7 @@ class MemoryRecorder:
         self._repeats = 1
 
     def note_launches(self, count: int) -> None:
-        """Record kernel launches, such as those of a loop that the trace does not run."""
+        """Record `count` kernel launches. A stand-in that skips a loop calls this to record the loop's launches."""
         self._current.launches += self._repeats * count
 
     def note_all_to_all(self, size: float) -> None:
@@ -205,16 +215,16 @@ class MemoryRecorder:
         size = storage_of(tensor).nbytes()
         count = tensor.numel()
         if self.in_token_mixer:
-            # Assume that every tensor in attention or a convolution grows linearly with the tokens. Other operations
-            # are tested for that: the token count is a multiple of `_prime`, so a growing tensor's size is too. The
-            # test is unreliable here, because sliding windows and padding give tensors arbitrary sizes.
+            # Assume that every tensor in attention or a convolution grows linearly with the tokens. Elsewhere, a tensor
+            # counts as growing if its size is divisible by `_prime`, a prime factor of the token count. That test is
+            # unreliable here, because sliding windows and padding give tensors arbitrary sizes.
             return LINEAR, size / self._tokens
         if count % self._prime:
             is_fixed = self._fixed_sizes is None or count in self._fixed_sizes
             return (FIXED, size) if is_fixed else (LINEAR, size / self._tokens)
-        # The token count is a multiple of `_prime`, so a size that is divisible by `_prime**2` usually means a shape of
-        # [tokens, tokens]. But a [routed tokens, hidden] matrix can have such a size by chance. So a 2-D tensor counts
-        # as quadratic only if its second dimension is a multiple of `_prime` too.
+        # `_prime` divides the token count but no model dimension, so a size that is divisible by `_prime**2` usually
+        # means a shape of [tokens, tokens]. But a [routed tokens, hidden] matrix can have such a size by chance. So a
+        # 2-D tensor counts as quadratic only if its second dimension is a multiple of `_prime` too.
         if count % self._prime**2 == 0 and (tensor.ndim != 2 or tensor.shape[1] % self._prime == 0):
             return SQUARE, size / self._tokens**2
         is_logits = self.in_loss and tensor.shape[-1] in self._logit_widths

@@ -22,7 +22,8 @@ from launcher.planning.costs.tracing.recorder import LINEAR, SCAN_ROW, Extent, M
 # The number of tokens on which a plain PyTorch scan is traced to measure its cost. A scan works through its tokens in
 # chunks, and this length covers four chunks.
 _MEASURED_TOKENS = 256
-# The assumed number of times that a fused scan kernel reads or writes its workspace, for estimating memory traffic.
+# To estimate memory traffic, assume that a fused scan kernel reads or writes its temporary buffers and its output this
+# many times.
 _KERNEL_PASSES = 4
 # The number of kernel launches in a fused scan's (forward, backward) pass. They were counted for
 # flash-linear-attention's delta rule, on the CUDA simulator that the tests use.
@@ -37,7 +38,7 @@ class ScanPass:
     traffic_bytes: float
     fp32_flops: float = 0
     launches: float = 0
-    # A fused kernel's launches in each call, which do not depend on the number of tokens.
+    # The number of kernel launches in one call of a fused scan. This cost is per call, not per token.
     launches_per_call: int = 0
 
 
@@ -64,7 +65,7 @@ def scan_passes(site: RecurrentSite, is_fused: bool, dtype: torch.dtype) -> tupl
     by_token = [tensor.expand(_MEASURED_TOKENS, *tensor.shape[1:]) for tensor in example[: scan.token_inputs]]
     inputs = [fake_like(tensor, tensor.dtype) for tensor in (*by_token, *example[scan.token_inputs :])]
     recorder = MemoryRecorder(prime=1, tokens=_MEASURED_TOKENS, vocabulary=0)
-    # This flag makes the recorder assume that every tensor grows linearly with the number of tokens.
+    # With this flag, `MemoryRecorder` assumes that every tensor's size is proportional to the number of tokens.
     recorder.in_token_mixer = True
     with FakeExecution(1, recorder.observe), torch.no_grad():
         recorder.begin(False)
@@ -85,9 +86,10 @@ def scan_passes(site: RecurrentSite, is_fused: bool, dtype: torch.dtype) -> tupl
 
 
 class RecurrenceFootprint(Recurrence):
-    """Stands in for `Recurrence` in a trace.
+    """Replaces `Recurrence`, which runs a model's scans and convolutions, while the planner traces the model.
 
-    It runs the real code that exchanges and reorders tokens, but replaces scans and fused convolutions with stand-ins.
+    Tokens are still reordered and exchanged between ranks by the real code. But scans and fused convolutions only
+    imitate their memory use, and compute nothing.
     """
 
     def __init__(
@@ -121,8 +123,9 @@ class RecurrenceFootprint(Recurrence):
 class _Footprint(torch.autograd.Function):
     """Imitates the memory use of a scan or convolution kernel, without computing anything.
 
-    The forward pass saves the inputs and a further `saved_bytes` per token, and returns a tensor shaped like
-    `inputs[value]`. Both passes call `work(is_backward)`, which records the kernel's temporary memory.
+    The forward pass saves the inputs and a further `saved_bytes` per token for the backward pass. `value` is the index
+    of the input that has the same shape as the output. Both passes call `work(is_backward)`, which records the kernel's
+    temporary memory.
     """
 
     @staticmethod

@@ -50,9 +50,10 @@ class KernelFootprint(Kernel):
         workspace = self._backward_workspace(q, k)
         gradients = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
         if self._name == "tiled":
-            # Record the tiled kernel's fp32 workspace. For each (query, key) pair of a tile, it holds the score and the
-            # score's gradient, plus the soft cap's derivative and the dropout mask if those are used. For each token of
-            # a tile (TILE_ROW), it holds the query, the output and the gradients of both.
+            # Record the fp32 workspace of `TiledKernel`, which computes attention one tile of scores at a time. For
+            # each (query, key) pair of a tile, the workspace holds the score and the score's gradient, plus the soft
+            # cap's derivative and the dropout mask if those are used. For each token of a tile (TILE_ROW), it holds the
+            # query, the output and the gradients of both.
             per_pair = (2 + sum(map(bool, (scoring.softcap, scoring.dropout)))) * 4 * q.shape[1]
             self._note_workspace({TILE_ROW: 4 * 4 * q.shape[1:].numel(), TILE: per_pair})
         elif self._name not in ("torch-cpu", "torch-efficient", "flex"):
@@ -73,10 +74,11 @@ class KernelFootprint(Kernel):
             # gradient, and a padded copy of that gradient.
             return [torch.empty_like(tensor) for tensor in (q, k, k, q, q, q)]
         if self._name in ("flash3", "flash4"):
-            # These kernels accumulate q's gradient in fp32. With grouped-query attention, they do so for k and v too.
+            # FlashAttention 3 and 4 accumulate q's gradient in fp32. With grouped-query attention, they also accumulate
+            # the gradients of k and v in fp32.
             return in_fp32(q, k, k) if q.shape[1] > k.shape[1] else in_fp32(q)
-        # The remaining kernels accumulate q's gradient in fp32. They also hold the gradients of k and v separately for
-        # each query head, before summing them over the heads that share a key.
+        # FlashAttention 2, cuDNN and PyTorch's memory-efficient kernel accumulate q's gradient in fp32. They also hold
+        # the gradients of k and v separately for each query head, before summing them over the heads that share a key.
         return [*in_fp32(q), *(_per_query_head(q, k) for _ in range(4 if self._name == "torch-efficient" else 2))]
 
 
@@ -120,9 +122,10 @@ class _TypicalRows:
 class FakeExpertGroup(ExpertGroup):
     """Stands in for an expert-parallel group while the planner traces a model.
 
-    Memory is traced for the worst case. This rank receives as many routed tokens as a single all-to-all is allowed to
-    deliver. Those tokens are spread over all of this rank's experts, and each expert's token count is a multiple of
-    `block`. Each token's experts are on as many different ranks as possible.
+    Memory is traced for the worst case. This rank receives `IMBALANCE` (1.25) times its even share of routed tokens,
+    which is the limit for a single all-to-all. Those tokens are spread over all of this rank's experts, and each
+    expert's token count is a multiple of `block`. The tracer sets `block` to the prime by which it recognises sizes
+    that grow with the tokens. Each token's experts are on as many different ranks as possible.
 
     Time is estimated for a typical case. Each all-to-all is recorded with the bytes that the busiest rank would send if
     routing were random.
@@ -138,11 +141,11 @@ class FakeExpertGroup(ExpertGroup):
         return self.ranks
 
     def exchange_counts(self, rows: Tensor, goes_to: Tensor) -> tuple[Tensor, Tensor]:
-        """Return made-up counts of the rows and tokens that the ranks send each other.
+        """Return made-up counts of the token-expert pairs ("rows") and of the tokens that the ranks send each other.
 
-        A row is one token routed to one expert. The counts are the worst case for the memory of this rank, which is
-        rank 0. Rank 1 sends all of its rows to rank 0. Rank 0 also keeps some of its own rows, so that it ends up with
-        `IMBALANCE` times as many rows as each rank starts with.
+        This rank is rank 0, and the counts are the worst case for its memory. Rank 1 sends all of its rows to rank 0.
+        Rank 0 also keeps some of its own rows, so that it ends up with `IMBALANCE` times as many rows as each rank
+        starts with.
         """
         total = int(rows.sum())
         tokens = goes_to.shape[1]
@@ -158,7 +161,8 @@ class FakeExpertGroup(ExpertGroup):
         token_counts = torch.zeros(self.ranks, self.ranks, dtype=torch.int64)
         token_counts[0, 1] = tokens * min(top_k, self.ranks)
         token_counts[1, 0] = min(tokens * self.ranks, total + extra * self.block)
-        self.note_all_to_all(0)  # Record the exchange of the counts themselves as an all-to-all of negligible size.
+        # The real group exchanges these token counts in an all-to-all of negligible size. Record it as 0 bytes.
+        self.note_all_to_all(0)
         self.typical.rows = tokens * self.ranks * (1 - (1 - IMBALANCE / self.ranks) ** top_k)
         return row_counts.flatten(1), token_counts
 
@@ -169,9 +173,10 @@ class FakeExpertGroup(ExpertGroup):
 
 @dataclass(frozen=True)
 class OneRunOfExperts(ByExpert):
-    """Stands in for quantized experts that are dequantized in batches of a few experts.
+    """Stands in for quantized experts whose weights are dequantized a few experts at a time.
 
-    The trace dequantizes only the first batch, and multiplies the recorded work by the number of batches.
+    The trace dequantizes only the first group of experts. It multiplies the recorded kernel launches and memory traffic
+    by the number of groups.
     """
 
     repeating: Callable[[int], AbstractContextManager[None]]

@@ -53,8 +53,9 @@ from launcher.planning.costs.tracing.stand_ins import (
 )
 
 _CPU = torch.device("cpu")
-# The tracer picks the first of these primes that divides none of the model's dimensions, and traces a multiple of that
-# many tokens. A tensor whose size is divisible by the prime is then known to grow with the number of tokens.
+# The tracer picks the first of these primes that divides none of the model's dimensions, and makes the traced token
+# count a multiple of that prime. A tensor whose size is divisible by the prime is then known to grow with the number of
+# tokens.
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 41, 47, 53, 59, 61)
 # A layer that runs more operations than this is taken to loop over its tokens in Python.
 _MOST_OPERATIONS_PER_LAYER = 4000
@@ -71,22 +72,23 @@ class TraceVariant:
     The model is traced once for each distinct variant.
     """
 
-    # Whether the engine casts trainable weights to the compute dtype before a layer runs, as FSDP does when it gathers
-    # them. Autocast then does not need to cast them.
+    # Whether trainable weights are already in the compute dtype when a layer runs, so that autocast need not cast them.
+    # For example, FSDP casts the weights when it gathers them.
     gathers_cast: bool
     optimizations: tuple[MemoryOptimization, ...]
     # The context-parallel size for attention.
     ranks: int
     uses_ulysses: bool
-    # The number of sliding-attention windows that the longest document spans. If there are several, attention is
-    # computed in blocks that are then merged, which allocates different tensors.
+    # The longest document's length divided by the sliding attention window's size, as a rough whole number. Above 1,
+    # attention is computed in blocks that are then merged, which allocates different tensors.
     windows: int
     # The context-parallel size for the recurrent layers, such as Mamba layers, of a hybrid model.
     scan_ranks: int = 1
     expert_parallel_size: int = 1
 
 
-# A trace maps (part, is_backward) to the record of that pass. A part is BEFORE, AFTER or a decoder layer's index.
+# A trace maps (part, is_backward) to what that part of the model allocates and computes in its forward or backward
+# pass. A part is a decoder layer's index, or BEFORE or AFTER for the modules before or after the decoder layers.
 Trace = dict[tuple[int | str, bool], TraceSegment]
 
 
@@ -145,8 +147,9 @@ class Tracer:
                 # cannot be nested, so call it now, before the model's trace, to cache its result.
                 scan_passes(site, site.operation.title in self._fused, model.compute_dtype)
         if on_gpus and model.compute_dtype != torch.float32:
-            # Wrap the modules in `_CudaAutocast` before memory optimizations, such as activation checkpointing, add
-            # their own wrappers. As the innermost wrapper, it also applies when a module is recomputed.
+            # Wrap each module's `forward` in `_CudaAutocast` before memory optimizations, such as activation
+            # checkpointing, wrap it too. `_CudaAutocast` is then the innermost wrapper, so it is also active when the
+            # module is recomputed in the backward pass.
             autocast = _CudaAutocast()
             for module in (*model.layers, *tokenwise_modules(model, model.layers)):
                 wrap_forward(module, autocast.run)
@@ -168,8 +171,8 @@ class Tracer:
                 every_layer = list(range(len(self._traits.layers)))
                 if self._traced_layers == every_layer:
                     raise
-                # Retry with no layer skipped, in case the trace failed because a layer needed the output of a skipped
-                # layer.
+                # The tracer normally skips a layer that is identical to one that it traces. The trace may have failed
+                # because another layer needed a skipped layer's output, so retry with every layer.
                 self._traced_layers = every_layer
         return self._traces[key]
 
@@ -249,7 +252,10 @@ class Tracer:
         return batch
 
     def _remove_expert_loops(self, experts: Experts) -> None:
-        """Make a layer's loops over its experts run once in a trace, while counting the work of every iteration."""
+        """Replace an MoE layer's loops over its experts with stand-ins that do not loop.
+
+        The stand-ins still record the cost of all iterations of the real loops.
+        """
         if isinstance(experts.kernels.grouped_matmul, LoopedMatmul):
             footprint = LoopFootprint(lambda count: self._recorder.note_launches(count))
             experts.kernels = replace(experts.kernels, grouped_matmul=footprint)
@@ -300,9 +306,9 @@ class Tracer:
         recorder = self._recorder
         has_backward = not self._is_forward_only
         if index == 0:
-            # Layer 0's trace is reused for later layers of the same kind, whose inputs are freed after use. Layer 0's
-            # own input is the embedding's output, which is not freed because the model keeps a reference to it. So give
-            # layer 0 a copy that can be freed.
+            # Layer 0's trace also represents the later layers that are identical to it, and their inputs are freed
+            # after use. But layer 0's input, the embedding's output, is not freed, because the model keeps a reference
+            # to it. So give layer 0 a copy that can be freed.
             hidden = hidden.clone()
             if has_backward:
                 hidden.register_hook(lambda _: recorder.begin((BEFORE, True)))
@@ -362,7 +368,8 @@ class Tracer:
         loss, self._measured = self._objective.loss(in_one_chunk, model.batch)
         set_in_loss(False)
         if hidden.requires_grad:
-            # Set `in_loss` during the loss's backward pass too, which may recompute the logits if the head is trained.
+            # The recorder recognises logits only while its `in_loss` flag is set. Set the flag during the loss's
+            # backward pass too, because that pass may recompute the logits if the head is trained.
             loss.register_hook(lambda _: set_in_loss(True))
             hidden.register_hook(lambda _: set_in_loss(False))
         return loss

@@ -24,8 +24,8 @@ def work_of(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> OperatorW
     if name.startswith(("empty", "new_empty")):
         return OperatorWork(0, 0, [])
     if name == "grouped_matmul":
-        # `rows` has the tokens for all of a layer's experts, but `matrices` may have the weights of only some experts.
-        # Assume that the tokens are divided evenly among the experts.
+        # `rows` holds the tokens routed to all of a layer's experts, but `matrices` may hold the weights of only some
+        # experts. Count only those experts' share of `rows`, assuming that every expert gets equally many tokens.
         out, rows, matrices, ends = inputs
         share = len(matrices) / len(ends)
         return OperatorWork(1, 2 * share * rows.numel() * out.shape[1], [(out, share), (rows, share), (matrices, 1)])
