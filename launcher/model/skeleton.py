@@ -104,7 +104,10 @@ def decoder_layers(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
     lists = [(name, module) for name, module in lists if any(True for _ in module.parameters())]
     if not lists:
         raise Refusal("unsupported", f"{type(model).__name__} has no list of decoder layers to shard or checkpoint.")
-    return max(lists, key=lambda item: (item[1] in inside, sum(p.numel() for p in item[1].parameters())))
+    lists = [(name, module) for name, module in lists if module in inside] or lists
+    if len(lists) == 1:  # Counting a large model's parameters is slow.
+        return lists[0]
+    return max(lists, key=lambda item: sum(parameter.numel() for parameter in item[1].parameters()))
 
 
 def expert_modules(model: nn.Module) -> list[nn.Module]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from transformers import AddedToken, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from launcher.errors import BadInput, Refusal
+from launcher.errors import BadInput
 from launcher.model.adapters.config import Adapter, existing_adapter, new_adapter
 from launcher.model.adapters.names import is_adapter
 from launcher.model.adapters.peft_limits import unloadable_targets
@@ -83,25 +83,9 @@ class ModelSpec:
                 self,
                 adapter=adapter,
                 trains_embeddings=self._should_train_embeddings(method, adapter),
-                quantization=self._quantization_for(method, model),
+                quantization=quantization_of(self.source, method.name, model, self.traits.flow),
             )
         return self._variants[key]
-
-    def _quantization_for(self, method: MethodSection, model: PreTrainedModel) -> Quantization | None:
-        """Decide which weights are quantized.
-
-        Some models cast a linear module's input to `weight.dtype`, which is uint8 for a 4-bit weight. Such modules are
-        left unquantized. Refuse a checkpoint that already stores one of them in 4 bits.
-        """
-        flow = self.traits.flow
-        quantization = quantization_of(self.source, method.name, model, flow.uncalled | flow.cast_to_weight)
-        if quantization and (broken := flow.cast_to_weight.intersection(quantization.linears)):
-            raise Refusal(
-                "unsupported",
-                f"{self.source.repository.name} stores {min(broken)} in 4 bits, but the model casts that module's "
-                "input to the dtype of its weight, which is then uint8. Name the model that it was made from.",
-            )
-        return quantization
 
     def _adapter_for(self, recipe: Recipe, model: PreTrainedModel) -> Adapter:
         if self.settings.adapter:
@@ -234,7 +218,7 @@ class ModelSpec:
         model = self.meta_model()
         item_bytes = self.stored_item_bytes
         sizes = {name: parameter.numel() * item_bytes for name, parameter in model.named_parameters()}
-        if self.storage and (stored := quantization_of(self.source, "lora", model, ())):
+        if self.storage and (stored := quantization_of(self.source, "lora", model, self.traits.flow)):
             for name in (*(f"{linear}.weight" for linear in stored.linears), *stored.experts):
                 sizes[name] = stored.make_format(model.get_parameter(name).shape, torch.float32).nbytes
         return sum(sizes.values()) + self.tower_bytes()

@@ -41,8 +41,8 @@ _SAMPLED_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".jinja")
 # Recipe keys that were added after the first release. A run that began before a key existed was trained as if the key
 # had the value given here.
 _ADDED_KEYS = {"data.hold_out": "by_seed", "data.start_each_piece": False}
-# The recipe defaults of the releases that wrote format 1, for the keys that determine the trained model. Stored runs
-# rely on these values, so never change them, even when the current defaults change.
+# Run folders in the old format 1 store only the settings that differed from the defaults of their time. These are those
+# defaults. Never change them, or the old runs would be read with the wrong settings.
 _DECISIVE_DEFAULTS: dict[str, Any] = {
     "model.revision": None,
     "model.rope_scaling": None,
@@ -102,7 +102,7 @@ def upgraded_run(record: dict[str, Any]) -> dict[str, Any]:
     """Convert the content of a run.json from the old format 1 to the current format."""
     stored = dict(record["settings"])
     defaulted = {key: value for key, value in _defaults_of(stored).items() if key not in stored}
-    # Format 1 stored `method.name` and `model.revision` even when the user had not set them, so there is no telling
+    # Old runs stored `method.name` and `model.revision` even if the user had not set them, so there is no telling
     # whether the user chose them. Assume that the user did not choose the revision. Assume the same of the method if it
     # is "lora", which was the default.
     if stored.get("method.name") == "lora":
@@ -114,7 +114,7 @@ def upgraded_run(record: dict[str, Any]) -> dict[str, Any]:
         "settings": _upgraded(stored),
         "defaulted": defaulted,
         "model_step": result_step,
-        # In format 1, a run that started from an adapter used the base model's tokenizer, not the adapter's.
+        # In old releases, a run that started from an adapter used the base model's tokenizer, not the adapter's.
         "keeps_base_tokenizer": "model.adapter" in stored,
     }
 
@@ -279,7 +279,7 @@ def inputs_as_trained(
     settings = manifest["settings"]
     base = _find_input("model.name", recipe, settings, checkpoint)
     source = ModelSource.open(base, recipe.model.revision, trust_remote_code)
-    # Use the base model's tokenizer. Runs in format 1 did so even if they started from an adapter with a tokenizer.
+    # Use the base model's tokenizer. Old releases did so even for a run that began from an adapter with a tokenizer.
     source = source.with_tokenizer_of(source.repository)
 
     values = rope_scaling_as_trained(recipe, source)

@@ -42,9 +42,12 @@ def target_spans(
     reasoning, or a tool call's name. `located` gives each passage's position in `text`. `prompt(role)` returns the
     generation prompt, such as "<|im_start|>assistant", that follows a turn of that role.
 
-    A range starts at the end of the generation prompt that precedes an assistant's passage. It ends with the first stop
-    token between that passage and the next. If there is no such token and the next passage is also the assistant's, the
-    range extends over that passage too. Otherwise the range ends without a stop token, and has `missing_stop` set.
+    A range starts just after a generation prompt, and covers the assistant's passage that follows. Where it ends
+    depends on what comes after the passage:
+
+    - a stop token: the range includes the token, and ends there;
+    - another of the assistant's passages, with no stop token first: the range goes on over it;
+    - anything else: the range ends without a stop token, and has `missing_stop` set.
     """
     roles = [message["role"] for message in conversation.messages]
     targets = set(conversation.replies)

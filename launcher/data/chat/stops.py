@@ -195,9 +195,10 @@ def _common_prefix_length(first: Collection[Any], second: Collection[Any]) -> in
 
 
 def _beyond(between: str, final: str) -> str:
-    """Return the header that opens a turn, by removing from `between` the prefix that it shares with `final`.
+    """Return the header that opens a turn, such as "<|im_start|>user".
 
-    `between` is the text between two turns, and `final` is the text after a conversation's last turn.
+    The text `between` two turns is an end-of-turn marker and then the header. The `final` text, after the last turn,
+    starts with the same marker. So the header is what is left of `between` after their common prefix.
     """
     words = [re.findall(r"<[^<>\s]+>|\w+|\W", text) for text in (between, final)]
     return "".join(words[0][_common_prefix_length(*words) :])

@@ -41,9 +41,10 @@ def add_adapter(model: PreTrainedModel, adapter: Adapter) -> None:
     except ValueError as error:
         raise BadInput(f"the adapter does not fit this model: {error}") from None
     adopt_factors(model, experts)
+    head = model.get_output_embeddings()
     for module in model.modules():
         if isinstance(module, LoraLayer):
-            if module is model.get_output_embeddings() or not isinstance(module.get_base_layer(), nn.Linear | Conv1D):
+            if module is head or not isinstance(module.get_base_layer(), nn.Linear | Conv1D):
                 raise Refusal(
                     "unsupported",
                     f"LoRA goes on the layers' linear modules, and not on {module_name(model, module)}. "

@@ -40,6 +40,8 @@ class ProbeModel:
         self.zero_inputs = zero_inputs
         self.prefix, self.layers = decoder_layers(self.model)
         self.recurrent_sources = recurrent_sources(self.model)
+        if self.recurrent_sources:
+            _shorten_scan_chunks(self.model)
         self.weightless = Weightless(self.model)
         if not self._has_linear_head():
             raise Refusal("unsupported", f"{self.name} does not end in a linear head over its tokens.")
@@ -79,6 +81,16 @@ class ProbeModel:
             self.run(ids, **inputs)
         (hidden,) = seen
         return hidden.detach().flatten(0, -2)
+
+
+def _shorten_scan_chunks(model: nn.Module) -> None:
+    """Make the model's Mamba scans work in chunks of a few tokens, which changes their speed and not their result.
+
+    A scan pads its input to a whole chunk, typically 128 tokens, and its work grows with the square of that size.
+    """
+    for module in model.modules():
+        if isinstance(getattr(module, "chunk_size", None), int):
+            setattr(module, "chunk_size", len(DOCUMENT))  # noqa: B010
 
 
 def _likeness(module: nn.Module) -> tuple[Any, ...]:

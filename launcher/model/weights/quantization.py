@@ -1,7 +1,6 @@
 """Deciding which weights are quantized on the device, from the training method and the checkpoint's format."""
 
 import re
-from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from launcher.errors import BadInput, Refusal
 from launcher.model.adapters.targets import layer_linears
 from launcher.model.skeleton import expert_weights
 from launcher.model.source import ModelSource
+from launcher.model.traits import Flow
 from launcher.model.weights.checkpoint_keys import find_origins
 from launcher.model.weights.formats.base import Quantization
 from launcher.model.weights.formats.four_bit import FourBit
@@ -28,13 +28,11 @@ def stored_settings(source: ModelSource) -> dict[str, Any]:
     )
 
 
-def quantization_of(
-    source: ModelSource, method: str, model: PreTrainedModel, kept: Collection[str]
-) -> Quantization | None:
+def quantization_of(source: ModelSource, method: str, model: PreTrainedModel, flow: Flow) -> Quantization | None:
     """Decide which weights to quantize and in which format, or return None if no weight is quantized.
 
-    `kept` names linear modules to leave unquantized. It is ignored for a bitsandbytes 4-bit checkpoint, whose config
-    already says which modules are quantized.
+    Two kinds of linear module are left unquantized: those that the model never calls, and those whose input it casts to
+    `weight.dtype`, which is uint8 for a quantized weight. `flow` names both.
     """
     stored = stored_settings(source)
     name = source.repository.name
@@ -44,6 +42,7 @@ def quantization_of(
         raise Refusal("unsupported", f"{name} has FP4 experts among its FP8 weights. Name a model in one format.")
     if storage or not stored:
         _check_not_otherwise_quantized(source, storage)
+        kept = flow.uncalled | flow.cast_to_weight
         called = tuple(linear for linear in layer_linears(model) if linear not in kept)
         if method == "qlora":
             return Quantization(called, experts, FourBit)
@@ -56,6 +55,12 @@ def quantization_of(
         raise BadInput(f"{name} is stored in 4 bits, so it needs method=qlora.")
     skipped = stored.get("llm_int8_skip_modules") or []
     linears = [linear for linear in layer_linears(model) if not any(f".{part}." in f".{linear}." for part in skipped)]
+    if broken := flow.cast_to_weight.intersection(linears):
+        raise Refusal(
+            "unsupported",
+            f"{name} stores {min(broken)} in 4 bits, but the model casts that module's input to the dtype of its "
+            "weight, which is then uint8. Name the model that it was made from.",
+        )
     kind = stored.get("bnb_4bit_quant_type", "fp4")
     nested = bool(stored.get("bnb_4bit_use_double_quant"))
     return Quantization(tuple(linears), experts, partial(FourBit, kind=kind, nested=nested))

@@ -21,9 +21,9 @@ _HASH_LIMIT = 2**31 - 1
 # The maximum number of times that torch may recompile flex_attention. torch compiles it a few times for each
 # combination of query heads, key-value heads and head_dim, so a run would exceed the default limit of 8 and fail.
 _RECOMPILE_LIMIT = 64
-# An estimate of how many rows (vectors of head_dim elements) the flex_attention kernel holds in the GPU's shared
-# memory. The first value is for PyTorch's default tile sizes, and the second is for `_SMALL_TILES`.
+# About how many query, key and value vectors flex_attention holds in shared memory, with PyTorch's default tile sizes.
 _DEFAULT_TILE_ROWS = 300
+# About how many query, key and value vectors flex_attention holds in shared memory, with the sizes in `_SMALL_TILES`.
 _SMALL_TILE_ROWS = 128
 _SMALL_TILES = {"BLOCK_M": 32, "BLOCK_N": 32, "BLOCK_M1": 16, "BLOCK_N1": 32, "BLOCK_M2": 32, "BLOCK_N2": 16}
 
