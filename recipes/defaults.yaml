@@ -26,6 +26,9 @@ data:
   split: train
   subset: null
   limit: null
+  image_dir: null
+  fetch_images: false
+  image_tokens: auto
   max_length: auto
   start_each_piece: true
   packing: true

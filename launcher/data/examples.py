@@ -7,6 +7,7 @@ from typing import Any
 from launcher.data.columns import MissingColumns, find_shape
 from launcher.data.content_blocks import as_openai_tool
 from launcher.data.guessing import Rows
+from launcher.data.images.files import ImageFile
 from launcher.data.messages import Message, are_turns, as_text, parse_messages, structured, text_of_parts
 from launcher.data.pairs import SIDES, split_pair
 from launcher.data.readers.record import Record
@@ -32,6 +33,8 @@ class Text:
     text: str
     begins: bool = True
     ends: bool = True
+    # One image for each `IMAGE_MARK` in `text`, in order.
+    images: tuple[ImageFile, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Conversation:
     written_arguments: Sequence[str | None] = field(default=(), compare=False)
     # Whether some turn has a loss weight other than 0 or 1. Such weights are not supported, and cause a warning.
     has_weights: bool = field(default=False, compare=False)
+    # One image for each `IMAGE_MARK` in the messages' content, in order.
+    images: tuple[ImageFile, ...] = ()
 
     @property
     def asks_nothing(self) -> bool:

@@ -9,6 +9,7 @@ import textwrap
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 
 from launcher.data.examples import Conversation, Pair, Text, Tokens, parse_shape, shape_of
 from launcher.data.keys import example_keys
@@ -27,7 +28,10 @@ log = logging.getLogger(__name__)
 _MOST_NOTES = 10
 _MOST_LINES = 1000
 # For each class of example, the names of the fields that are hashed into the data's fingerprint.
-_STATED = {kind: [part.name for part in fields(kind) if part.compare] for kind in (Text, Conversation, Tokens)}
+_STATED = {
+    kind: [part.name for part in fields(kind) if part.compare and part.name != "images"]
+    for kind in (Text, Conversation, Tokens)
+}
 _AS_JSON = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
@@ -73,6 +77,8 @@ class Survey:
     # An error message about the first unused column that seems to matter, such as a rating that marks replies as bad.
     # If there is such a message, a new run refuses to start.
     problem: str | None
+    # The file of each distinct image, keyed by the image's digest.
+    image_files: dict[str, Path] = field(default_factory=dict)
 
     @classmethod
     def of(cls, reader: Reader, vocabulary: int) -> "Survey":

@@ -16,7 +16,18 @@ from launcher.utils.digests import adapter_digest, content_digest
 # The recipe keys that control how data is read. They affect only which examples are read. So the check of whether two
 # runs are the same ignores these keys, and compares a hash of the examples instead.
 _READING_KEYS = tuple(
-    f"data.{name}" for name in ("format", "columns", "drop_rows", "ignore_columns", "split", "subset", "limit")
+    f"data.{name}"
+    for name in (
+        "format",
+        "columns",
+        "drop_rows",
+        "ignore_columns",
+        "split",
+        "subset",
+        "limit",
+        "image_dir",
+        "fetch_images",
+    )
 )
 _LENGTH_KEYS = ("train.steps", "train.epochs", "train.patience", "train.eval_every", "train.evals_per_epoch")
 _NOT_DECISIVE = (*_LENGTH_KEYS, *SOURCE_KEYS, *_READING_KEYS, *LAYOUT_KEYS, "model.other_base", "data.lossy_template")

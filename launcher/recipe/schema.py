@@ -36,7 +36,7 @@ USUAL_BATCH_SIZE = 16
 USUAL_LENGTH = 2048
 # The keys that hold a data source or a list of sources: local paths, or data sets on the Hub.
 SOURCE_KEYS = ("data.path", "data.eval_path")
-LOCAL_PATH_KEYS = (*SOURCE_KEYS, "output.dir", "strategy.config", "strategy.device_map")
+LOCAL_PATH_KEYS = (*SOURCE_KEYS, "data.image_dir", "output.dir", "strategy.config", "strategy.device_map")
 # Keys whose value is taken as a local path if that path exists. Otherwise the value is a Hub repository or, for
 # `data.chat_template`, the template's name or text.
 MAYBE_PATH_KEYS = ("model.name", "model.adapter", "data.chat_template", "objective.reference")
@@ -78,7 +78,7 @@ Format = Annotated[
 Part = Literal[
     "text", "prompt", "completion", "context", "instruction", "input", "output", "history", "system", "messages",
     "tools", "input_ids", "labels", "attention_mask", "chosen", "rejected", "chosen_input_ids", "chosen_labels",
-    "rejected_input_ids", "rejected_labels",
+    "rejected_input_ids", "rejected_labels", "images",
 ]  # fmt: skip
 Columns = dict[Part, Text]
 Texts = Annotated[list[str], BeforeValidator(as_texts)]
@@ -121,6 +121,8 @@ class Source(Section):
     split: Text | None = None
     subset: Text | None = None
     limit: Count | None = None
+    image_dir: Text | None = None
+    fetch_images: bool = False
     weight: Positive | None = None
 
     @property
@@ -151,6 +153,12 @@ class DataSection(Section):
     """The subset of a Hub data set."""
     limit: Count | None
     """Read only this many examples."""
+    image_dir: Text | None
+    """The folder that [images' paths](images.md#data) are relative to. The default is the folder of the data file."""
+    fetch_images: bool
+    """Download the images that the data gives as URLs."""
+    image_tokens: Auto | Count
+    """The most tokens that [one image may cost](images.md#the-budget-per-image). `auto` is the processor's own limit."""
     max_length: Auto | Annotated[int, Field(ge=2, le=MAX_LENGTH_LIMIT), BeforeValidator(expand_k)]
     """Tokens per sequence, up to 16,777,216. `64k` is 65,536. [`auto`](data.md#length) cuts no conversation."""
     start_each_piece: bool
@@ -184,7 +192,7 @@ class DataSection(Section):
 
         An option that a source does not set takes its value from this `data` section.
         """
-        names = ("format", "columns", "drop_rows", "ignore_columns", "split", "subset")
+        names = ("format", "columns", "drop_rows", "ignore_columns", "split", "subset", "image_dir", "fetch_images")
         shared = {name: getattr(self, name) for name in names}
         entries = [written] if isinstance(written, str) else written or []
         given = [
@@ -264,6 +272,8 @@ class MethodSection(Section):
 
     name: Literal["full", "lora", "qlora"]
     """Train every weight, an adapter, or an adapter on a base [in 4 bits](models.md#qlora)."""
+    vision: Annotated[Literal["frozen", "projector", "all"], Caseless]
+    """[What trains](images.md#what-trains) besides the language model: nothing, the projector, or the vision tower too."""
     rank: Count = 1
     """LoRA's rank."""
     alpha: Positive = 1

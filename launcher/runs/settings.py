@@ -55,7 +55,7 @@ def values_to_keep(record: dict[str, Any], asked: Recipe, resolved: Recipe) -> d
     """Map each recipe key whose default has changed since the run began to the value that the run began with.
 
     A resumed run must go on using these values. `record` is the content of the run's run.json. `asked` is the recipe as
-    the user wrote it, and the keys that it sets are left out. `resolved` is that recipe with today's defaults.
+    the user wrote it, and `resolved` is that recipe with today's defaults. A key that the user set is never returned.
     """
     now = flat_settings(resolved)
     kept = {

@@ -1,1 +1,2 @@
 name: full
+vision: frozen

@@ -1,4 +1,5 @@
 name: lora
+vision: frozen
 rank: 16
 alpha: 32
 dropout: 0.0

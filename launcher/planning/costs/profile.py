@@ -143,8 +143,9 @@ class ModelProfile:
     def _scan_ranks(self, ranks: int) -> int:
         """Return the context-parallel size at which to trace recurrent scans, such as those of Mamba layers.
 
-        Several sizes can take the same memory per token as `ranks`. The smallest of them is returned, so that one trace
-        serves them all.
+        `ranks` is the job's context-parallel size. A scan's memory per token depends on that size only through the
+        number of elements that its all-to-all sends. Return the smallest size that sends the same number, so that one
+        trace serves several sizes.
         """
         sites = self.traits.recurrent_sites
         if not sites or ranks == 1:
