@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from launcher.runs.folder import RunFolder
-from tests.support import pairs, reference, tiny
+from tests.support import image_data, images, pairs, reference, tiny
+from tests.support.image_families import FAMILIES
 from tests.support.tokenizer import make_tokenizer
 
 LEARNING_RATE = 0.2
@@ -32,7 +33,8 @@ class Case:
     sizes: tuple = MIXED
     batch_size: int = 4
     steps: int = 3
-    max_length: int = 48
+    # The default is 48, or with images the length that the family needs.
+    max_length: int | None = None
     eval_sizes: tuple = ()
     has_tokenizer: bool = False
     repeats: int = 1
@@ -43,9 +45,23 @@ class Case:
     device: str = "cpu"
     # With these, the data is pairs of such sizes, and so is that for evaluation.
     pairs: tuple = ()
+    # With this, `architecture` is one of `FAMILIES`, and the data has images. `sizes` is then unused.
+    images: bool = False
     learning_rate: float = LEARNING_RATE
     # Keeps the case in the default tier, where the others of its test are slow.
     core: bool = field(default=False, compare=False)
+
+    def __post_init__(self):
+        if self.max_length is None:
+            object.__setattr__(self, "max_length", FAMILIES[self.architecture].max_length if self.images else 48)
+
+    @property
+    def vision(self):
+        return ["frozen", *re.findall(r"method\.vision=(\w+)", self.overrides)][-1]
+
+    @property
+    def needs_torchvision(self):
+        return self.images and FAMILIES[self.architecture].needs_torchvision
 
     @property
     def launch(self):
@@ -60,6 +76,7 @@ class Case:
 
     def __str__(self):
         parts = [f"{self.ranks}", self.architecture, self.method, "packed" * self.packing, self.probe, self.recipe]
+        parts += ["images"] if self.images else []
         parts += [] if self.device == "cpu" else [self.device]
         return "-".join(part for part in [*parts, *self.overrides.split()] if part)
 
@@ -73,6 +90,9 @@ class Inputs:
 
     def model(self, case):
         """Its values are exact in the case's type, as a published checkpoint's are."""
+        if case.images:
+            folder = self._folder / f"{case.architecture}-{case.dtype}-images"
+            return self._once(folder, lambda: images.save_image_model(folder, case.architecture, case.dtype))
         folder = self._folder / f"{case.architecture}-{case.dtype}"
         # In 16 bits a near tie between two experts falls either way, and one such token outweighs all rounding.
         changes = {} if case.dtype == torch.float32 else tiny.EVERY_EXPERT.get(case.architecture, {})
@@ -82,6 +102,12 @@ class Inputs:
         on_experts = "method.experts=true" in case.overrides
         variants = {f"use_{name}": True for name in ("dora", "rslora") if f"method.{name}=true" in case.overrides}
         name = "-".join([f"{case.architecture}-{case.dtype}-adapter{'-on-experts' * on_experts}", *variants])
+        if case.images:
+            folder = self._folder / f"{name}-images-{case.vision}"
+            options = {"vision": case.vision, "on_experts": on_experts, **variants}
+            return self._once(
+                folder, lambda: images.save_image_adapter(folder, self.model(case), case.dtype, **options)
+            )
         folder = self._folder / name
         return self._once(
             folder, lambda: tiny.save_adapter(folder, self.model(case), case.dtype, on_experts, **variants)
@@ -98,15 +124,14 @@ class Inputs:
         folder.mkdir(exist_ok=True)
         adapter = None if case.method == "full" else self.adapter(case)
         outcome = Outcome(case, self.model(case), adapter, folder / "run")
-        if case.has_tokenizer:
+        if case.has_tokenizer and not case.images:
             outcome.model = shutil.copytree(outcome.model, folder / "model", dirs_exist_ok=True)
             make_tokenizer().save_pretrained(outcome.model)
-        make = pairs.pairs if case.pairs else tiny.documents
         settings = {
             "model.name": outcome.model,
             "model.adapter": adapter or "null",
             "method": case.method,
-            "data.path": tiny.write_jsonl(folder / "data.jsonl", make(*case.pairs or case.sizes) * case.repeats),
+            "data.path": _write_data(outcome, folder / "data.jsonl", case.pairs or case.sizes, repeats=case.repeats),
             "data.max_length": case.max_length,
             "data.packing": case.packing,
             "data.shuffle": False,
@@ -120,9 +145,22 @@ class Inputs:
             "output.dir": outcome.run,
         }
         if case.eval_sizes:
-            held_out = make(*case.eval_sizes, seed=1)
-            settings["data.eval_path"] = tiny.write_jsonl(folder / "eval.jsonl", held_out)
+            settings["data.eval_path"] = _write_data(outcome, folder / "eval.jsonl", case.eval_sizes, seed=1)
         return outcome, [f"{key}={value}" for key, value in settings.items()] + case.overrides.split()
+
+
+def _write_data(outcome, path, sizes, seed=0, repeats=1):
+    case = outcome.case
+    if not case.images:
+        make = pairs.pairs if case.pairs else tiny.documents
+        return tiny.write_jsonl(path, make(*sizes, seed=seed) * repeats)
+    if case.pairs:
+        image_data.write_pairs(path, sizes, seed)
+    elif case.packing:
+        image_data.write_conversations(path, images.load_processor(outcome.model), case.max_length, seed)
+    else:
+        image_data.write_conversations(path, seed=seed)
+    return tiny.write_jsonl(path, tiny.read_jsonl(path) * repeats)
 
 
 @dataclass
@@ -143,16 +181,30 @@ class Outcome:
         return json.loads((self.run / name).read_text())
 
     def start(self, dtype=torch.float32):
-        return reference.load(self.model, self.adapter, self.case.method == "qlora", dtype=dtype)
+        return self._with_vision_frozen(
+            reference.load(self.model, self.adapter, self.case.method == "qlora", dtype=dtype)
+        )
+
+    def _with_vision_frozen(self, model):
+        """An adapter needs no freezing, since it already names what trains."""
+        return images.freeze_vision(model, self.case.vision) if self.case.images and not self.adapter else model
 
     def result(self):
         if not self.adapter:
-            return reference.load(self.run / "model")
+            return self._with_vision_frozen(reference.load(self.run / "model"))
         return reference.load(self.model, self.run / "model", self.case.method == "qlora")
+
+    def examples(self, file="data.jsonl"):
+        """Return the case's documents or pairs as the reference takes them. `file` is read only with images."""
+        case = self.case
+        if not case.images:
+            return pairs.pairs(*case.pairs) if case.pairs else tiny.documents(*case.sizes)
+        read = image_data.read_pairs if case.pairs else image_data.read_documents
+        return read(self.run.parent / file, images.load_processor(self.model))
 
     def steps(self):
         case = self.case
-        batches = reference.batches(tiny.documents(*case.sizes), case.batch_size, case.packing and case.max_length)
+        batches = reference.batches(self.examples(), case.batch_size, case.packing and case.max_length)
         return list(itertools.islice(batches, case.steps))
 
     def assert_equals_one_process(self, optimizer=None, clip=None):
@@ -191,14 +243,15 @@ class Outcome:
 
     def _unrounded_weights(self, before):
         """From the last checkpoint, since a model trained in full is saved in 16 bits."""
-        if "method.experts=true" in self.case.overrides:  # An adapter is saved in fp32.
+        if "method.experts=true" in self.case.overrides or (self.case.images and self.adapter):  # It is saved in fp32.
             return reference.trainable(self.result())
         saved, weights = RunFolder(self.run).checkpoints.newest_whole(False).tensors(), {}
         is_pure = "bf16-pure" in self.case.overrides
         kinds = ["weights", "compensation"] if is_pure else ["weights"]
         for name, value in before.items():
             key = name.removeprefix("base_model.model.").replace(".default.", ".")
-            if tiny.BESIDE_THE_TEXT.search(key) or key.endswith(_FROZEN):  # Never trained, and so never saved.
+            is_unused = tiny.BESIDE_THE_TEXT.search(key) and not self.case.images
+            if is_unused or key.endswith(_FROZEN):  # Never trained, and so never saved.
                 weights[name] = value
                 continue
             weights[name] = sum(saved.read(f"{kind}/{key}", range(value.numel())) for kind in kinds).view_as(value)

@@ -33,7 +33,8 @@ def batches(listed, batch_size, pack_to=None, shares_prompts=True):
     """The pairs of each step, in file order, epoch after epoch."""
 
     def size(pair):
-        shared = pair["chosen_labels"].count(-100) - 1 if shares_prompts else 0
+        prompt_length = next(at for at, label in enumerate(pair["chosen_labels"]) if label != -100)
+        shared = prompt_length - 1 if shares_prompts else 0
         return len(pair["chosen_labels"]) + len(pair["rejected_labels"]) - shared
 
     rows = []
@@ -51,8 +52,9 @@ def log_probs(model, pair):
     """Each reply's summed log-probability, and its number of targets."""
     sums, counts = [], []
     for side in SIDES:
-        ids, labels = torch.tensor([pair[f"{side}_input_ids"]]), torch.tensor(pair[f"{side}_labels"][1:])
-        each = model(input_ids=ids, use_cache=False).logits[0, :-1].log_softmax(-1)[labels != -100]
+        logits = reference.logits_of(model, pair[f"{side}_input_ids"], pair.get(f"{side}_image_inputs"))
+        labels = torch.tensor(pair[f"{side}_labels"][1:])
+        each = logits[:-1].log_softmax(-1)[labels != -100]
         sums.append(each.gather(1, labels[labels != -100, None]).double().sum())
         counts.append(len(each))
     return sums, counts
@@ -116,7 +118,7 @@ def assert_equals_one_process(outcome, frozen=None):
     name, settings = settings_of(case)
     frozen, before = (frozen or outcome.start()).eval(), reference.trainable(model)
     shares_prompts = "once for both" in " ".join(outcome.json("plan.json")["notes"])
-    steps = batches(pairs(*case.pairs), case.batch_size, case.packing and case.max_length, shares_prompts)
+    steps = batches(outcome.examples(), case.batch_size, case.packing and case.max_length, shares_prompts)
     expected = train(model, frozen, itertools.islice(steps, case.steps), case.learning_rate, name, **settings)
     assert [line["step"] for line in metrics] == list(range(1, case.steps + 1))
     for found, right in zip(metrics, expected, strict=True):

@@ -44,7 +44,7 @@ def layer_linears(model):
         for name, module in model.named_modules()
     }
     names = [name for name in is_linear if is_linear[name] and re.search(r"\.\d+\.(?!.*(router|expert_gate))", name)]
-    return [name for name in names if "language_model" in name] or names
+    return [name for name in names if "language_model" in name or "text_model" in name] or names
 
 
 def nf4(model_folder, **changes):
@@ -169,10 +169,19 @@ def count_targets(documents):
     return sum(label != -100 for document in documents for label in document["labels"][1:])
 
 
+def logits_of(model, ids, image_inputs=None):
+    """Return one document's logits, [tokens, vocabulary]. `image_inputs` has the processor's other outputs."""
+    inputs = {
+        name: value.to(model.dtype) if value.is_floating_point() else value
+        for name, value in (image_inputs or {}).items()
+    }
+    return model(input_ids=torch.tensor([ids]), use_cache=False, **inputs).logits[0]
+
+
 def mean_loss(model, documents):
     total = 0
     for document in documents:
-        logits = model(input_ids=torch.tensor([document["input_ids"]]), use_cache=False).logits[0, :-1]
+        logits = logits_of(model, document["input_ids"], document.get("image_inputs"))[:-1]
         total += torch.nn.functional.cross_entropy(
             logits.float(), torch.tensor(document["labels"][1:]), reduction="sum"
         )

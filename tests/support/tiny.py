@@ -248,13 +248,13 @@ def _favour_the_first_expert(model):
             router[0, 0] = 0.5
 
 
-def save_adapter(folder, model_folder, exact_in=torch.float32, on_experts=False, **options):
-    """With both matrices non-zero, so that each has a gradient from the first step."""
+def save_adapter(folder, model_folder, exact_in=torch.float32, on_experts=False, linears=None, **options):
+    """With both matrices non-zero, so that each has a gradient from the first step. `linears` replaces the targets."""
     torch.manual_seed(1)
     base, model_folder = str(model_folder), reference.dequantized(model_folder)
     model = reference.auto_class(AutoConfig.from_pretrained(model_folder)).from_pretrained(model_folder)
     # All linear modules but routers, what PEFT refuses in some Mamba models, and what Mamba reads without calling.
-    targets = [name for name in reference.layer_linears(model) if not re.search(_NOT_ADAPTED, name)]
+    targets = [name for name in linears or reference.layer_linears(model) if not re.search(_NOT_ADAPTED, name)]
     if model.config.model_type == "falcon_h1":
         targets = [name for name in targets if not name.endswith("mamba.out_proj")]
     if on_experts:
