@@ -56,6 +56,13 @@ PAIR_SHAPES = ("preference", "preference_tokens")
 # ms-swift's preference data has a `rejected_response` column, but no column named `chosen`. The chosen reply is read
 # from one of these columns. If a row has several, the one listed first is used.
 _UNMARKED_CHOSEN = ("response", "completion", "answer", "output", "messages", "conversations", "conversation")
+# The names of a column that holds a row's images, in any format. If a row has several, the one listed first is used.
+IMAGE_COLUMNS = (
+    "images", "image", "imgs", "img", "image_paths", "image_path", "image_files", "image_file", "image_urls",
+    "image_url",
+)  # fmt: skip
+# Matches the names of the columns in which an image folder's metadata.csv lists its files.
+FILE_NAME_COLUMN = re.compile(r"(.+_)?file_names?")
 # A placeholder in a `data.columns` template, such as {Subject}. Double braces stand for literal braces.
 TEMPLATE_NAME = re.compile(r"\{(?P<escaped>\{[^{}]*\})\}|\{(?P<name>[^{}]+)\}")
 _LIKE_A_COLUMN = re.compile(r"[^\W\d][\w -]*")
@@ -125,6 +132,9 @@ def header_score(source: Source, names: list[str]) -> float:
     present = (*names, *(template for template, used in placeholders.items() if used & plain))
     if any(not _missing(shape, _assign(shape, present, mapped)) for shape in _SHAPES):
         return math.inf
+    has_images = "images" in mapped or any(name in IMAGE_COLUMNS or FILE_NAME_COLUMN.fullmatch(name) for name in plain)
+    if has_images and reply_to_images(present, "auto", mapped):
+        return math.inf
     known = _KNOWN.union(map(plain_name, mapped.values()), *placeholders.values()) - {""}
     return len(plain & known)
 
@@ -156,6 +166,19 @@ def find_shape(present: tuple[str, ...], asked: str, mapped: tuple[tuple[str, st
             choices = " or ".join(shlex.quote(f"data.columns.{part}={column}") for column in columns)
             raise ValueError(f"has several columns that could be the {part}. {_listed(present)} Choose with {choices}")
     return shape, {part: columns[0] for part, columns in complete[shape].items()}
+
+
+def reply_to_images(present: tuple[str, ...], asked: str, mapped: dict[Any, str]) -> tuple[str, dict[str, str]] | None:
+    """Detect the format of a row whose only question is its images: it has a reply or a caption, but no prompt.
+
+    Returns the format and the column of each field, as `find_shape` does, or None if the row is not of that kind.
+    """
+    for shape, reply in (("prompt_completion", "completion"), ("alpaca", "output"), ("text", "text")):
+        assignment = _assign(shape, present, {"text": "caption"} | mapped if shape == "text" else mapped)
+        is_clear = all(len(columns) == 1 for columns in assignment.values())
+        if asked in ("auto", shape) and reply in assignment and is_clear:
+            return shape, {part: columns[0] for part, columns in assignment.items()}
+    return None
 
 
 def _check_columns_exist(user_columns: dict[str, str], present: tuple[str, ...]) -> None:

@@ -1,13 +1,17 @@
 """Parsing a row of any format into an `Example`: a text, a conversation, token ids, or a preference pair."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.data.columns import MissingColumns, find_shape
+from launcher.data.columns import MissingColumns, find_shape, plain_name, reply_to_images
 from launcher.data.content_blocks import as_openai_tool
-from launcher.data.guessing import Rows
-from launcher.data.images.files import ImageFile
+from launcher.data.guessing import Rows, may_hold_a_question
+from launcher.data.images.columns import image_columns
+from launcher.data.images.files import PLACEHOLDER, ImageFile
+from launcher.data.images.placing import RowImages, check_no_mark
+from launcher.data.images.values import listed_images
 from launcher.data.messages import Message, are_turns, as_text, parse_messages, structured, text_of_parts
 from launcher.data.pairs import SIDES, split_pair
 from launcher.data.readers.record import Record
@@ -99,40 +103,103 @@ def shape_of(record: Record, source: Source, kind: ExampleKind, rows: Rows = ())
 
     If a required column is missing, the error message suggests which column to use instead. The suggestion is guessed
     from `rows`, a sample of the data.
+
+    The column of images is the field `images`. If there are several such columns, the next is `images_2`, and so on.
     """
-    present = tuple(name for name, value in record.fields.items() if value is not None)
+    asked = _format_for(str(source.format), kind, source.path)
+    images = image_columns(record, source)
+    present = tuple(name for name, value in record.fields.items() if value is not None and name not in images)
     try:
-        return find_shape(present, _format_for(str(source.format), kind, source.path), tuple(source.columns.items()))
+        if images:
+            return _shape_with_images(record, source, asked, present, images)
+        return find_shape(present, asked, tuple(source.columns.items()))
     except ValueError as error:
         problem = error.explain(rows or [record.fields]) if isinstance(error, MissingColumns) else str(error)
         raise BadInput(f"{record.place} {problem}{'' if problem.endswith('?') else '.'}") from None
 
 
+def _shape_with_images(
+    record: Record, source: Source, asked: str, present: tuple[str, ...], images: list[str]
+) -> tuple[str, dict[str, str]]:
+    """Do the work of `shape_of` for a row that has the image columns `images`, and the other columns `present`."""
+    image_parts = {f"images_{number}" if number > 1 else "images": name for number, name in enumerate(images, 1)}
+    try:
+        shape, columns = find_shape(present, asked, tuple(source.columns.items()))
+    except MissingColumns:
+        found = reply_to_images(present, asked, source.columns)
+        if found is None:
+            raise
+        shape, columns = found
+        if shape != "text" and not _images_are_the_question(record, columns | image_parts):
+            raise
+    if shape == "preference":
+        image_parts |= {"rejected_images": name for name in present if plain_name(name) == "rejected_images"}
+    return shape, columns | image_parts
+
+
+def _images_are_the_question(record: Record, columns: dict[str, str]) -> bool:
+    """Return whether a row without a prompt has images, and has no unread column that may be its question."""
+    unread = {name: value for name, value in record.fields.items() if name not in columns.values()}
+    has_images = any(listed_images(record.fields[column]) for column in _image_columns_in(columns))
+    return has_images and not any(may_hold_a_question(name, value) for name, value in unread.items())
+
+
+def _image_columns_in(columns: dict[str, str]) -> list[str]:
+    return [column for part, column in columns.items() if part.startswith("images")]
+
+
 def parse_example(record: Record, source: Source, vocabulary: int, kind: ExampleKind = SINGLE) -> Example:
-    return parse_shape(record, *shape_of(record, source, kind), vocabulary)
+    return parse_shape(record, source, *shape_of(record, source, kind), vocabulary)
 
 
-def parse_shape(record: Record, shape: str, columns: dict[str, str], vocabulary: int) -> Example:
+def parse_shape(record: Record, source: Source, shape: str, columns: dict[str, str], vocabulary: int) -> Example:
     """Parse a record into an example, given its data format (`shape`) and the column of each of the format's fields.
 
     `vocabulary` is the model's vocabulary size.
     """
     values = {part: record.fields[column] for part, column in columns.items()}
     try:
+        if shape in ("tokens", "preference_tokens"):
+            _check_no_images(record, columns)
+        images = RowImages.of(record, source, _image_columns_in(columns))
         if shape == "text":
-            return Text(as_text(values["text"], columns["text"]), record.begins, record.ends)
+            return _text(as_text(values["text"], columns["text"]), images)
         if shape == "preference_tokens":
             return Pair(_tokens(values, vocabulary, "chosen_"), _tokens(values, vocabulary, "rejected_"))
         if shape == "preference":
-            return _pair(values, columns)
+            return _pair(values, columns, images)
         if shape == "tokens":
             return _tokens(values, vocabulary)
-        return _conversation(shape, values, columns)
+        return _conversation(shape, values, columns, images)
     except ValueError as error:
         raise BadInput(f"{record.place}: {error}.") from None
 
 
-def _conversation(shape: str, values: dict[str, Any], columns: dict[str, str]) -> Conversation:
+def _check_no_images(record: Record, columns: dict[str, str]) -> None:
+    """Raise ValueError if a row of token ids also has images."""
+    pixels = [name for name in record.fields if name == "pixel_values"]
+    for column in _image_columns_in(columns) + pixels:
+        if listed_images(record.fields[column]):
+            raise ValueError(
+                f"it has both token ids and {column}, and images can be placed only in text. Give the text and the "
+                f"images, or add {shlex.quote(f'data.ignore_columns={column}')}"
+            )
+
+
+def _text(text: str, images: RowImages) -> Text | Conversation:
+    """Build a raw text. If the row has images and the text has no placeholder, the text is the images' caption."""
+    if not images.listed:
+        return Text(text, images.record.begins, images.record.ends)
+    if PLACEHOLDER in text:
+        return Text(images.place_in_text(text), images=tuple(images.listed))
+    messages = [{"role": "user", "content": ""}, {"role": "assistant", "content": text}]
+    placed = images.place_in_turns(messages)
+    return Conversation(messages, tools=None, replies=[1] if text.strip() else [], images=placed)
+
+
+def _conversation(
+    shape: str, values: dict[str, Any], columns: dict[str, str], images: RowImages, is_of_a_pair: bool = False
+) -> Conversation:
     """Build a conversation from a row's `values`. `columns` maps each field to its column's name, for errors."""
 
     def text(part: str) -> str:
@@ -153,6 +220,8 @@ def _conversation(shape: str, values: dict[str, Any], columns: dict[str, str]) -
         answered = turns("messages", "")
     else:
         asking, given, reply = _PROMPT_PARTS[shape]
+        values = {asking: ""} | values  # A row with images needs no prompt.
+        columns = {asking: asking} | columns
         if awaits_a_reply(values[asking]):
             values = values | {asking: transcript_turns(values[asking], is_prompt=True)}
             if isinstance(values[reply], str):
@@ -165,36 +234,64 @@ def _conversation(shape: str, values: dict[str, Any], columns: dict[str, str]) -
         context[:0] = _earlier_turns(structured(values["history"], columns["history"]), columns["history"])
     if text("system").strip() and (context or answered)[0]["role"] != "system":
         context.insert(0, {"role": "system", "content": text("system")})
-    messages = [*context, *answered]
+    if is_of_a_pair:
+        placed = images.place_in_turns(context)
+        _check_reply_has_no_images(answered, columns["completion"], prompt_has_images=bool(placed))
+        messages = [*context, *answered]
+    else:
+        messages = [*context, *answered]
+        placed = images.place_in_turns(messages)
+    first_answered = len(messages) - len(answered)
     weights = [message.pop("weight", 1) for message in messages]
     replies = [
         turn
         for turn, message in enumerate(messages)
-        if turn >= len(context) and message["role"] == "assistant" and not _is_masking(weights[turn])
+        if turn >= first_answered and message["role"] == "assistant" and not _is_masking(weights[turn])
         if message["content"].strip() or message.get("tool_calls")
     ]
     tools = structured(values["tools"], columns["tools"]) if values.get("tools") else None
     if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise ValueError(f"{columns['tools']} should be a list of objects that describe functions")
+    if placed:
+        check_no_mark(tools)
     return Conversation(
         messages=messages,
         tools=[as_openai_tool(tool) for tool in tools] if tools else None,
         replies=replies,
         written_arguments=[call.pop("written") for message in messages for call in message.get("tool_calls", ())],
         has_weights=any(weight not in (0, 1) for weight in weights),
+        images=placed,
     )
+
+
+def _check_reply_has_no_images(reply: list[Message], column: str, prompt_has_images: bool) -> None:
+    for message in reply:
+        if message.get("images") or (prompt_has_images and PLACEHOLDER in message["content"]):
+            raise ValueError(f"{column} has an image in its reply, and only the prompt of a pair may have images")
+    if prompt_has_images:
+        check_no_mark(reply)
 
 
 def _is_masking(weight: Any) -> bool:
     return weight == "0" or (isinstance(weight, int | float) and weight <= 0)
 
 
-def _pair(values: dict[str, Any], columns: dict[str, str]) -> Pair:
+def _pair(values: dict[str, Any], columns: dict[str, str], images: RowImages) -> Pair:
     """Parse a preference pair as two conversations with the same prompt."""
+    if "rejected_images" in columns:
+        column = columns["rejected_images"]
+        if RowImages.of(images.record, images.source, [column]).listed not in ([], images.listed):
+            raise ValueError(f"{column} differs from the row's images, and both replies must answer the same images")
+    if not values.keys() & {"prompt", "context"} and _images_are_the_question(images.record, columns):
+        values, columns = values | {"prompt": ""}, columns | {"prompt": "prompt"}
     pair = split_pair(values, columns)
     chosen, rejected = (
         _conversation(
-            "prompt_completion", pair.shared | {"completion": reply}, pair.columns | {"completion": columns[side]}
+            "prompt_completion",
+            pair.shared | {"completion": reply},
+            pair.columns | {"completion": columns[side]},
+            images,
+            is_of_a_pair=True,
         )
         for side, reply in zip(SIDES, pair.replies, strict=True)
     )

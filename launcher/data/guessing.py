@@ -36,6 +36,15 @@ def is_named_as_asking(name: str) -> bool:
     return bool(_ASKING.search(name.lower()))
 
 
+def may_hold_a_question(name: str, value: Any) -> bool:
+    """Return whether a cell could be a question: its column is named like one, or its text has several words."""
+    if isinstance(value, list | dict):
+        return is_named_as_asking(name)
+    if not isinstance(value, str) or not value.strip() or _METADATA_NAME.search(name):
+        return False
+    return is_named_as_asking(name) or len(value.split()) > 1 or not value.isascii() or value.endswith("?")
+
+
 def _are_identifiers(cells: list[str]) -> bool:
     return fmean(bool(_IDENTIFIER.fullmatch(cell)) for cell in cells) > 0.8
 

@@ -1,9 +1,12 @@
 """Hashes of examples, used to keep held-out data out of training. They do not depend on the tokenizer."""
 
 import hashlib
+import re
 from array import array
+from collections.abc import Iterator
 
 from launcher.data.examples import NO_TARGET, Conversation, Example, Pair, Text, Tokens
+from launcher.data.images.files import IMAGE_MARK, ImageFile
 
 # Whether an example is held out for evaluation depends on the hash of its prompt. The prompt is normally the turns
 # before the first reply. But all conversations that open with "Hello!" would then have the same hash. So the prompt
@@ -21,7 +24,8 @@ def example_keys(example: Example) -> tuple[int, int]:
         prompt = example_keys(example.chosen)[0]
         return prompt, prompt
     if isinstance(example, Text):
-        whole = _hash(example.text.strip().encode())
+        text = _with_digests(example.text, iter(example.images)) if example.images else example.text
+        whole = _hash(text.strip().encode())
         return whole, whole
     return _conversation_keys(example) if isinstance(example, Conversation) else _token_keys(example)
 
@@ -30,8 +34,10 @@ def _conversation_keys(conversation: Conversation) -> tuple[int, int]:
     turns, prompt = [], []
     asked = 0  # The number of characters in the user's turns that have been added to `prompt`.
     is_prompt_over = False
+    images = iter(conversation.images)
     for index, message in enumerate(conversation.messages):
-        turn = f"{message['role']}\0{message['content'].strip()}"
+        content = _with_digests(message["content"], images) if conversation.images else message["content"]
+        turn = f"{message['role']}\0{content.strip()}"
         if "tool_calls" in message:
             turn += str([call["function"] for call in message["tool_calls"]])
         turns.append(turn)
@@ -39,8 +45,13 @@ def _conversation_keys(conversation: Conversation) -> tuple[int, int]:
             is_prompt_over = asked >= _LONGEST_GREETING
         elif not is_prompt_over:
             prompt.append(turn)
-            asked += len(message["content"]) if message["role"] == "user" else 0
+            asked += len(content) if message["role"] == "user" else 0
     return _hash(_encoded(prompt).lower()), _hash(_encoded(turns))
+
+
+def _with_digests(text: str, images: Iterator[ImageFile]) -> str:
+    """Replace each image's mark with its digest, so that the same question about another image is another prompt."""
+    return re.sub(IMAGE_MARK, lambda _: next(images).digest, text)
 
 
 def _token_keys(tokens: Tokens) -> tuple[int, int]:

@@ -11,6 +11,9 @@ from contextlib import suppress
 from typing import Any
 
 from launcher.data.content_blocks import as_openai_turns
+from launcher.data.images.files import IMAGE_MARK
+from launcher.data.images.parts import image_of_part, is_image_part, with_own_images
+from launcher.data.images.values import image_as_json, listed_images
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -74,10 +77,10 @@ def structured(value: Any, field: str) -> Any:
 def as_json_value(value: Any) -> Any:
     """Convert a value that `json.dumps` cannot serialise.
 
-    An array becomes a list. Anything else, such as an image, becomes `{"python": its class name}`. The class name is
-    wrapped in a dict so that it can never be mistaken for text to train on.
+    An array becomes a list, and an image becomes `{"path": its file}`. Anything else, such as a sound, becomes
+    `{"python": its class name}`. The class name is wrapped in a dict so that it is never mistaken for text to train on.
     """
-    return value.tolist() if hasattr(value, "tolist") else {"python": type(value).__name__}
+    return value.tolist() if hasattr(value, "tolist") else image_as_json(value) or {"python": type(value).__name__}
 
 
 def is_nan(value: Any) -> bool:
@@ -131,6 +134,9 @@ def parse_messages(value: Any, field: str) -> list[Message]:
 
     Each tool call gets an extra key, `written`. It holds the call's arguments as the original string, or None if the
     arguments were not a string.
+
+    A turn with images has `IMAGE_MARK` in its content for each, and an extra key, `images`. That key lists the images
+    as the data gives them, and `RowImages.place_in_turns` removes it.
     """
     turns = structured(value, field)
     if not isinstance(turns, list) or not turns:
@@ -159,23 +165,43 @@ def _message(turn: Any, field: str) -> dict[str, Any]:
     content = message.pop(content_key, None)
     if written not in _ROLES:
         raise ValueError(f"{field} needs a role, such as system, user, assistant or tool; it is {turn!r:.60}")
-    if media := media_fields(message):
-        raise ValueError(f"{field} holds {media[0]}, and only text can be trained on")
+    own_images = _pop_own_images(message, field)
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if written in ("function_call", "tool_call"):
         calls, content = content, ""
     if calls:
         calls = structured(calls, f"{field}.tool_calls")
         message["tool_calls"] = [_call(call, field) for call in (calls if isinstance(calls, list) else [calls])]
+    content_field = f"{field}.{content_key}"
+    images = []
     if isinstance(content, list):
-        content = "".join(_part(part, f"{field}.{content_key}") for part in content)
-    text = as_text("" if calls and content is None else content, f"{field}.{content_key}")
+        images = [image_of_part(part, content_field) for part in content if is_image_part(part)]
+        content = "".join(IMAGE_MARK if is_image_part(part) else _part(part, content_field) for part in content)
+    text = as_text("" if (calls or own_images) and content is None else content, content_field)
+    if own_images:
+        text, images = with_own_images(text, images, own_images, field)
+    if images:
+        message["images"] = images
     return {"role": _ROLES[written], "content": text, **message}
+
+
+def _pop_own_images(message: Message, field: str) -> list[Any]:
+    """Remove and return the images that a turn lists beside its content. Raises ValueError for video or audio."""
+    images = []
+    for name in media_fields(message):
+        if not name.lower().startswith("image"):
+            raise ValueError(f"{field} holds {name}, and only text and images can be trained on")
+        images += listed_images(message.pop(name))
+    return images
 
 
 def _part(part: Any, field: str) -> str:
     if not isinstance(part, dict) or part.get("type") not in ("text", "input_text", "output_text"):
-        raise ValueError(f"{field} holds {part!r:.40}, and only text can be trained on")
+        kind = part.get("type") if isinstance(part, dict) else None
+        held = f"a part of type {kind!r:.40}" if kind else f"{part!r:.40}"
+        if is_image_part(part):
+            raise ValueError(f"{field} holds {held}. Move the image into a turn")
+        raise ValueError(f"{field} holds {held}, and only text and images can be trained on")
     return as_text(part.get("text"), f"{field}.text")
 
 

@@ -9,6 +9,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.data.images.files import IMAGE_MARK
+from launcher.data.images.parts import OpenPlace
 from launcher.data.messages import are_turns, as_text, opens_with_a_question, parse_messages, reply_turns, structured
 from launcher.data.transcripts import is_transcript, joined_transcript, transcript_turns
 
@@ -116,10 +118,14 @@ def _as_turns(value: Any, role: str, field: str) -> Turns:
 
 
 def _gist(turn: Any, field: str) -> tuple[str, str, str]:
-    """Reduce a turn to its role, text and tool calls, so that turns in different chat formats can be compared."""
+    """Reduce a turn to its role, its text, and its tool calls and images, to compare turns in different formats."""
     messages = parse_messages([turn], field)
     calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
-    return messages[0]["role"], "".join(message["content"].strip() for message in messages), str(calls)
+    images = [
+        image for message in messages for image in message.get("images") or () if not isinstance(image, OpenPlace)
+    ]
+    text = "".join(message["content"].replace(IMAGE_MARK, "").strip() for message in messages)
+    return messages[0]["role"], text, str(calls + images)
 
 
 def _shared_opening(sides: list[Any], columns: dict[str, str]) -> tuple[Turns, list[Any]]:

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from launcher.data.examples import Conversation, Pair, Text, Tokens, parse_shape, shape_of
+from launcher.data.images.files import PLACEHOLDER
+from launcher.data.images.placing import count_mismatch
 from launcher.data.keys import example_keys
 from launcher.data.messages import opens_with_a_question, reply_turns
 from launcher.data.readers import Reader
@@ -88,6 +90,7 @@ class Survey:
         places = Places()
         keys = array("Q")
         remarks = _Remarks()
+        images = _Images()
         shapes: set[type] = set()
         last_source = None
         with Counting("Checking examples", None) as progress:
@@ -96,7 +99,7 @@ class Survey:
                     places.sources.append((source.path, len(places.lines)))
                     last_source = source
                 shape, columns = shape_of(record, source, reader.kind)
-                example = parse_shape(record, shape, columns, vocabulary)
+                example = parse_shape(record, source, shape, columns, vocabulary)
                 if isinstance(example, Pair) and reader.kind != PAIR:
                     raise BadInput(_not_for_pairs(record, source))
                 shapes.add(type(example))
@@ -105,6 +108,9 @@ class Survey:
                     written = _AS_JSON({name: getattr(side, name) for name in _STATED[type(side)]}).encode()
                     content.update(written)
                     characters += len(written)
+                    if not isinstance(side, Tokens):
+                        content.update("".join(image.digest for image in side.images).encode())
+                        images.add(side, record)
                     shapes.add(type(side))
                     if isinstance(side, Conversation):
                         spelling.update(_AS_JSON(side.written_arguments).encode() if side.written_arguments else b"[]")
@@ -126,7 +132,28 @@ class Survey:
             characters=characters,
             keys=keys,
             problem=problem,
+            image_files=images.files,
         )
+
+
+class _Images:
+    """Collects the examples' image files, and checks that no row of data with images has lost its own."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, Path] = {}
+        # The error for the first row that has a placeholder but no image. It is raised only if another row has an
+        # image, because `<image>` is ordinary text in data without images.
+        self._first_lack: str | None = None
+
+    def add(self, example: Text | Conversation, record: Record) -> None:
+        for image in example.images:
+            self.files.setdefault(image.digest, image.path)
+        if not example.images and not self._first_lack:
+            texts = [example.text] if isinstance(example, Text) else [turn["content"] for turn in example.messages]
+            if placeholders := sum(text.count(PLACEHOLDER) for text in texts):
+                self._first_lack = f"{record.place}: {count_mismatch(placeholders, 0)}."
+        if self.files and self._first_lack:
+            raise BadInput(self._first_lack)
 
 
 class _Remarks:

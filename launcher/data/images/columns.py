@@ -1,0 +1,89 @@
+"""Finding the columns of a row that hold its images, and reading those images."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from launcher.data.columns import FILE_NAME_COLUMN, IMAGE_COLUMNS, plain_name
+from launcher.data.images.files import ImageFile
+from launcher.data.images.values import MissingImage, image_file, is_surely_an_image, listed_images
+from launcher.data.readers.record import Record
+from launcher.recipe.schema import Source
+from launcher.utils.places import cache_folder
+
+# Matches the name of the file that describes the images in a folder with the layout of Hugging Face's `imagefolder`.
+METADATA_FILE = re.compile(r"(.*/)?metadata\.[^/]+", re.IGNORECASE)
+
+
+def image_columns(record: Record, source: Source) -> list[str]:
+    """List the columns that hold a row's images. A column counts even if it is empty in this row.
+
+    A column that `data.columns.images` names is always used. Otherwise a column needs both a usual name and a value
+    that could be an image. For example, `"image": "ubuntu:22.04"` is no image.
+    """
+    named, file_names = _candidates(tuple(record.fields), tuple(source.columns.items()))
+    if "images" in source.columns:
+        return named[:1]
+    if file_names and METADATA_FILE.fullmatch(record.file):
+        found = [name for name in file_names if all(map(is_surely_an_image, listed_images(record.fields[name])))]
+        if found:
+            return found
+    if not named:
+        return []
+    cells = {name: listed_images(record.fields[name]) for name in named}
+    filled = [name for name, values in cells.items() if any(_may_be_an_image(one, record, source) for one in values)]
+    return filled[:1] or [name for name, values in cells.items() if not values][:1]
+
+
+@lru_cache(maxsize=256)
+def _candidates(present: tuple[str, ...], mapped: tuple[tuple[str, str], ...]) -> tuple[list[str], list[str]]:
+    """Return the columns that are named as images, best first, and the columns that are named like `file_name`."""
+    user_columns = dict(mapped)
+    if "images" in user_columns:
+        return [name for name in present if plain_name(name) == plain_name(user_columns["images"])], []
+    taken = set(map(plain_name, user_columns.values()))
+    free = [name for name in present if plain_name(name) not in taken]
+    named = [name for usual in IMAGE_COLUMNS for name in free if plain_name(name) == usual]
+    return named, [name for name in free if FILE_NAME_COLUMN.fullmatch(plain_name(name))]
+
+
+def _may_be_an_image(value: Any, record: Record, source: Source) -> bool:
+    if not isinstance(value, str):
+        return not isinstance(value, int | float)
+    if is_surely_an_image(value) or re.fullmatch(r"\S*[/\\]\S*|\[.*\]", value[:1000].strip()):
+        return True
+    folder = image_folder(record, source)
+    return folder is not None and os.path.isfile(folder / value)  # noqa: PTH113 (Path raises for a long name)
+
+
+def image_folder(record: Record, source: Source) -> Path | None:
+    """Return the folder from which a row's relative image paths start, or None for a data set on the Hub."""
+    if source.image_dir:
+        return Path(source.image_dir)
+    return _folder_of(record.file) if source.is_local else None
+
+
+@lru_cache(maxsize=16)
+def _folder_of(file: str) -> Path:
+    path = Path(file)
+    # Examples that a Python caller passes in memory are written to the cache, but their paths start from the caller's
+    # working directory.
+    if path.parent == cache_folder() / "examples":
+        return Path()
+    return path if path.is_dir() else path.parent
+
+
+def read_images(values: Iterable[Any], record: Record, source: Source, column: str | None) -> list[ImageFile]:
+    """Return the image for each of `values`, which come from a row's `column`, or from its turns if that is None."""
+    folder = image_folder(record, source)
+    try:
+        return [image_file(value, folder, source.fetch_images) for value in values]
+    except MissingImage as error:
+        advice = "If the paths start from another folder, add data.image_dir=<folder>"
+        if column:
+            advice += f". To train without that column, add {shlex.quote(f'data.ignore_columns={column}')}"
+        raise ValueError(f"{error}. {advice}") from None

@@ -1,0 +1,67 @@
+"""Reading the images inside a chat turn: its image parts, in OpenAI's, Anthropic's and TRL's forms, or its own list."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.data.images.files import IMAGE_MARK, PLACEHOLDER
+from launcher.data.images.values import content_of, is_empty
+
+STRAY_MARK = "its text holds the noncharacter U+FDD1, which a row with images must not. Remove that character"
+_PART_TYPES = ("image", "image_url", "input_image")
+# The keys of an image part that neither hold the image nor refer to it.
+_OTHER_KEYS = ("type", "text", "index", "detail", "cache_control")
+
+
+@dataclass(frozen=True)
+class OpenPlace:
+    """A placeholder, or an image part without content. It takes an image from the row's image column."""
+
+    # Which of the column's images it takes, if the part says so, as in {"type": "image", "index": 0}.
+    index: int | None = None
+
+
+def is_image_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _PART_TYPES
+
+
+def image_of_part(part: dict[str, Any], field: str) -> Any:
+    """Return the path, URL or bytes that an image part holds, or an `OpenPlace` if it holds none."""
+    content = content_of(part)
+    if content is not None and content != PLACEHOLDER:
+        return content
+    unknown = [key for key, value in part.items() if key not in _OTHER_KEYS and not is_empty(value)]
+    if unknown and content is None:
+        raise ValueError(f"{field} has an image part with {unknown[0]!r:.40}. Give the image under image, path or url")
+    index = part.get("index")
+    return OpenPlace(index if type(index) is int else None)
+
+
+def with_placeholders_marked(content: str, images: list[Any]) -> tuple[str, list[Any]]:
+    """Replace each `<image>` in a turn's content with `IMAGE_MARK`.
+
+    `images` has an entry for each mark that is already in `content`. Returns the new content, and that list with an
+    `OpenPlace` added for each new mark, in the order of the text.
+    """
+    if content.count(IMAGE_MARK) != len(images):
+        raise ValueError(STRAY_MARK)
+    given = iter(images)
+    found = re.findall(f"{IMAGE_MARK}|{PLACEHOLDER}", content)
+    places = [next(given) if place == IMAGE_MARK else OpenPlace() for place in found]
+    return content.replace(PLACEHOLDER, IMAGE_MARK), places
+
+
+def with_own_images(content: str, images: list[Any], own: list[Any], field: str) -> tuple[str, list[Any]]:
+    """Place the images that a turn lists beside its content, as in `{"content": ..., "images": [...]}`.
+
+    These images, `own`, fill the turn's open places. If it has none, they go at its start. The other arguments and the
+    result are those of `with_placeholders_marked`.
+    """
+    content, places = with_placeholders_marked(content, images)
+    open_places = sum(isinstance(place, OpenPlace) for place in places)
+    if not open_places:
+        return IMAGE_MARK * len(own) + content, [*own, *places]
+    if open_places != len(own):
+        raise ValueError(f"{field} has {open_places} placeholders for images and lists {len(own)}; they should match")
+    remaining = iter(own)
+    return content, [next(remaining) if isinstance(place, OpenPlace) else place for place in places]

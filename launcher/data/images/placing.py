@@ -1,0 +1,103 @@
+"""Putting a row's images at their places in its text.
+
+A *place* is an `<image>` placeholder or an image part of a turn. A part may hold its own image. The other places are
+*open*, and take the images of the row's image column in order. The functions here raise ValueError for bad input.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.data.images.columns import read_images
+from launcher.data.images.files import IMAGE_MARK, PLACEHOLDER, ImageFile
+from launcher.data.images.parts import STRAY_MARK, OpenPlace, with_placeholders_marked
+from launcher.data.images.values import listed_images
+from launcher.data.messages import Message
+from launcher.data.readers.record import Record
+from launcher.recipe.schema import Source
+from launcher.utils.units import counted
+
+
+@dataclass(frozen=True)
+class RowImages:
+    """The images in a row's image columns, `listed`, and the row that they belong to."""
+
+    listed: list[ImageFile]
+    record: Record
+    source: Source
+
+    @classmethod
+    def of(cls, record: Record, source: Source, columns: list[str]) -> "RowImages":
+        listed = []
+        for column in columns:
+            listed += read_images(listed_images(record.fields[column]), record, source, column)
+        return cls(listed, record, source)
+
+    def place_in_text(self, text: str) -> str:
+        """Return a raw text with `IMAGE_MARK` for each placeholder."""
+        check_no_mark(text)
+        self._check_count(text.count(PLACEHOLDER))
+        return text.replace(PLACEHOLDER, IMAGE_MARK)
+
+    def place_in_turns(self, messages: list[Message]) -> tuple[ImageFile, ...]:
+        """Put `IMAGE_MARK` into `messages` wherever an image stands, and return one image for each mark.
+
+        `messages` come from `parse_messages`, and are changed in place. If they have no place for the row's images, the
+        images go at the start of the first user turn, which is added if there is none. If the row has no images at all,
+        a placeholder stays as text.
+        """
+        if not self.listed and not any(message.get("images") for message in messages):
+            return ()
+        places = []
+        for message in messages:
+            images = message.pop("images", None) or []
+            message["content"], own_places = with_placeholders_marked(message["content"], images)
+            places += own_places
+            check_no_mark([value for key, value in message.items() if key != "content"])
+        if not places:
+            question = _first_user_turn(messages)
+            question["content"] = IMAGE_MARK * len(self.listed) + question["content"]
+            return tuple(self.listed)
+        open_places = [place for place in places if isinstance(place, OpenPlace)]
+        own = [place for place in places if not isinstance(place, OpenPlace)]
+        own_images = read_images(own, self.record, self.source, None)
+        # Some data sets repeat the images of the parts in an image column.
+        if not open_places and self.listed == own_images:
+            return tuple(own_images)
+        self._check_count(len(open_places))
+        from_column, from_parts = iter(self._in_order_of(open_places)), iter(own_images)
+        return tuple(next(from_column if isinstance(place, OpenPlace) else from_parts) for place in places)
+
+    def _check_count(self, open_places: int) -> None:
+        if open_places != len(self.listed):
+            raise ValueError(count_mismatch(open_places, len(self.listed)))
+
+    def _in_order_of(self, places: list[OpenPlace]) -> list[ImageFile]:
+        """Return the column's images in the order that the places' indices give, or else in the column's order."""
+        indices = [place.index for place in places if place.index is not None]
+        return [self.listed[index] for index in indices] if sorted(indices) == [*range(len(places))] else self.listed
+
+
+def count_mismatch(open_places: int, images: int) -> str:
+    return (
+        f"it has {counted(open_places, 'placeholder')} and {counted(images, 'image')} to put there. Give one image for "
+        f"each {PLACEHOLDER} and for each image part without content"
+    )
+
+
+def check_no_mark(value: Any) -> None:
+    """Raise ValueError if any text in `value` holds the character that stands for an image."""
+    if isinstance(value, str) and IMAGE_MARK in value:
+        raise ValueError(STRAY_MARK)
+    if isinstance(value, dict | list):
+        for child in [*value, *value.values()] if isinstance(value, dict) else value:
+            check_no_mark(child)
+
+
+def _first_user_turn(messages: list[Message]) -> Message:
+    """Return the first user turn. If there is none, add an empty one after any system turns."""
+    roles = [message["role"] for message in messages]
+    if "user" in roles:
+        return messages[roles.index("user")]
+    index = next((at for at, role in enumerate(roles) if role not in ("system", "developer")), len(roles))
+    messages.insert(index, {"role": "user", "content": ""})
+    return messages[index]
