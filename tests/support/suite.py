@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
+from transformers.utils import is_torchvision_available
 
 from tests.support import durations
 
@@ -75,6 +76,20 @@ class SharedQueue:
         return True
 
 
+class Torchvision:
+    """Tests that need torchvision are slow, and are skipped where it is not on the path."""
+
+    @pytest.hookimpl(tryfirst=True)  # Before `-m` selects by the marks.
+    def pytest_collection_modifyitems(self, items):
+        for item in items:
+            if (case := case_of(item)) and case.needs_torchvision:
+                item.add_marker(pytest.mark.torchvision)
+            if item.get_closest_marker("torchvision"):
+                item.add_marker(pytest.mark.slow)
+                if not is_torchvision_available():
+                    item.add_marker(pytest.mark.skip(reason="needs torchvision: run scripts/test --torchvision"))
+
+
 class Timing:
     """Records each test's time, without that of any launch that it happened to start."""
 
@@ -113,6 +128,7 @@ class StrictSkips:
 
 
 def register_plugins(config):
+    config.pluginmanager.register(Torchvision())
     if os.environ.get("FAIL_ON_SKIP"):
         config.pluginmanager.register(StrictSkips())
     if "PYTEST_CURRENT_TEST" in os.environ:  # A test started this pytest, and its time counts as that test's.
