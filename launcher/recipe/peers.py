@@ -40,7 +40,9 @@ _NAMES = {
     "data.split": "train_split dataset_train_split",
     "data.subset": "dataset_config_name dataset_config",
     "data.limit": "max_train_samples max_samples",
-    "data.columns": "dataset_text_field text_column field_messages",
+    "data.columns": "dataset_text_field text_column field_messages image_column",
+    "data.image_dir": "media_dir image_folder",
+    "data.image_tokens": "image_max_pixels max_pixels image_size",
     "data.max_length": "sequence_len cutoff_len max_seq_len max_seq_length model_max_length block_size",
     "data.packing": "sample_packing neat_packing",
     "data.chat_template": "chat_template_jinja chat_template_path custom_chat_template template",
@@ -55,6 +57,7 @@ _NAMES = {
     "objective.margin": "simpo_gamma",
     "objective.reference": "ref_model model_ref ref_model_adapters",
     "method": "use_peft finetuning_type load_in_4bit quantization_bit",
+    "method.vision": "freeze_vision_tower freeze_multi_modal_projector freeze_mm_modules tune_mm_mlp_adapter",
     "method.rank": "r lora_r lora_rank",
     "method.alpha": "lora_alpha",
     "method.dropout": "lora_dropout",
@@ -93,7 +96,11 @@ _KEYS = {
     for name in names.split()
     for spelling in (name, *SPELLINGS.get(name, ()))
 }
-_DIFFERENCES = {"train.batch_size": "counts all the sequences of a step, on all devices"}
+_DIFFERENCES = {
+    "train.batch_size": "counts all the sequences of a step, on all devices",
+    "data.image_tokens": "counts an image's tokens, and not its pixels",
+    "method.vision": "is frozen, projector or all",
+}
 
 
 def our_key(name: str) -> str | None:

@@ -47,7 +47,7 @@ def from_file(text, name="job.yaml"):
         ("deepspeed --module package.cli.train_rm", "reward model"),
         ("python prm.py", "reward model"),
         ("autotrain llm --trainer reward", "reward model"),
-        ("python dpo_vlm.py", "images"),
+        ("python train_vlm.py", "images"),
         ("python train_mem.py --vision_tower org/clip", "images"),
         ("python run_speech_recognition.py", "audio"),
         ("python run_glue.py", "classifier"),
@@ -112,7 +112,7 @@ def test_what_only_looks_like_another_job_is_imported(command, objective):
         (AXOLOTL + "model_type: AutoModelForSequenceClassification", "classifier"),
         (AXOLOTL + "plugins: [axolotl.integrations.kd.KDPlugin]", "distillation"),
         (AXOLOTL + "diffusion: {eps: 0.1}", "diffusion"),
-        (AXOLOTL + "processor_type: AutoProcessor", "images"),
+        (AXOLOTL + "processor_type: Qwen2AudioProcessor", "audio"),
         (AXOLOTL + "reinit_weights: true", "from scratch"),
         (AXOLOTL + "merge_lora: true", "merging"),
         (AXOLOTL + "gptq: true", "GPTQ base"),
@@ -124,7 +124,7 @@ def test_what_only_looks_like_another_job_is_imported(command, objective):
         (LLAMA_FACTORY + "do_train: false\ndo_eval: true", "evaluation"),
         (LLAMA_FACTORY + "do_train: true\nstage: ppo", "online reinforcement"),
         (LLAMA_FACTORY + "do_train: true\ntrain_from_scratch: true", "from scratch"),
-        (LLAMA_FACTORY + "do_train: true\ndataset: photos\ntemplate: qwen2_vl", "images"),
+        (LLAMA_FACTORY + "do_train: true\ndataset: photos\ntemplate: qwen2_audio", "audio"),
         ("model: org/model\npeft_config: {name: lora, export_dir: merged}", "merging"),
         ("model: org/model\nsample_backend: hf", "inference"),
         ("model: org/model\nmodel_class: cls\ntrain_dataset: org/data", "classifier"),
@@ -141,14 +141,14 @@ def test_a_config_for_another_job(text, reason):
         from_file(text)
 
 
-def test_llama_factorys_description_of_the_data_says_whether_it_has_images():
+def test_llama_factorys_description_of_the_data_says_whether_it_has_video():
     Path("data").mkdir()
-    described = {"photos": {"columns": {"images": "files"}}, "chats": {"file_name": "chats.json"}}
+    described = {"clips": {"columns": {"videos": "files"}}, "chats": {"file_name": "chats.json"}}
     Path("data/dataset_info.json").write_text(json.dumps(described))
-    text = LLAMA_FACTORY + "do_train: true\ntemplate: qwen2_vl\nimage_max_pixels: 1024\ndataset: chats"
+    text = LLAMA_FACTORY + "do_train: true\ntemplate: qwen2_vl\nvideo_max_pixels: 1024\ndataset: chats"
     assert from_file(text).get("data.path") == [{"path": "data/chats.json"}]
-    with pytest.raises(BadInput, match="photos has a column of images"):
-        from_file(text + ",photos")
+    with pytest.raises(BadInput, match="clips has a column of videos"):
+        from_file(text + ",clips")
 
 
 def test_a_command_and_its_config_are_judged_together():

@@ -67,7 +67,7 @@ def _from_config(config: dict[str, Any], trainer: str | None, count_gpus: CountG
 def _not_a_config(content: dict[str, Any], file: Path) -> BadInput:
     if "model_name_or_path" in content:
         jobs.refuse_by_flags({str(name): value for name, value in content.items()})
-        if job := jobs.job_named(file.stem):
+        if (job := jobs.job_named(file.stem)) and job is not jobs.OTHER_IMAGE_TRAINING:
             return jobs.refusal(job, f"by the name {file.name}", f"If it is not, write: -- trl sft --config {file}")
         return BadInput(
             f"{file} does not say which of TRL's trainers it is for. Write: -- trl sft --config {file}, with dpo or "

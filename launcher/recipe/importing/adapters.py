@@ -33,7 +33,7 @@ def carry_targets(made: Conversion, name: str, targets: Any) -> None:
         # name.
         made.set("method.targets", f"({targets})", name)
     else:
-        made.set("method.targets", _names(targets), name)
+        made.set("method.targets", names_in(targets), name)
 
 
 def carry_variants(made: Conversion, section: str = "") -> None:
@@ -43,7 +43,7 @@ def carry_variants(made: Conversion, section: str = "") -> None:
 
 def carry_experts(made: Conversion, name: str) -> None:
     """Convert PEFT's `target_parameters` to `method.experts=true`, if it lists exactly the two MoE expert matrices."""
-    names = sorted(target.removeprefix("mlp.") for target in _names(made.peek(name)))
+    names = sorted(target.removeprefix("mlp.") for target in names_in(made.peek(name)))
     if names == ["experts.down_proj", "experts.gate_up_proj"]:
         made.take(name)
         made.set("method.experts", True, name)
@@ -51,7 +51,7 @@ def carry_experts(made: Conversion, name: str) -> None:
 
 def carry_saved_modules(made: Conversion, name: str) -> None:
     """Convert PEFT's `modules_to_save` to `method.embeddings=true`, if it lists the embeddings or the output head."""
-    saved = _names(made.peek(name))
+    saved = names_in(made.peek(name))
     if EMBEDDINGS.isdisjoint(saved):
         return
     made.take(name)
@@ -79,5 +79,5 @@ def settle_unused(made: Conversion) -> None:
     made.take_if("quantization_method", "bnb", "bitsandbytes")
 
 
-def _names(written: Any) -> list[str]:
+def names_in(written: Any) -> list[str]:
     return [str(name) for name in written] if isinstance(written, list) else re.findall(r"[\w.-]+", str(written or ""))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from launcher.errors import BadInput
-from launcher.recipe.importing import adapters, jobs, preference
+from launcher.recipe.importing import adapters, axolotl_images, jobs, preference
 from launcher.recipe.importing.axolotl_data import carry_data
 from launcher.recipe.importing.conversion import Conversion, CountGpus, replicas
 
@@ -18,7 +18,6 @@ _OTHER_JOBS = {
     "merge_lora": jobs.MERGING,
     "inference": jobs.INFERENCE,
 }
-_MEDIA_KEYS = ("processor_type", "is_multimodal", "image_size", "image_resize_algorithm")
 # Matches the Axolotl plugins that can be dropped without changing the trained model. They only speed up a run, log it,
 # or evaluate the result.
 _HARMLESS_PLUGINS = "liger|cut cross entropy|kernels|expert parallel|swanlab|lm eval"
@@ -38,6 +37,7 @@ def from_axolotl(config: dict[str, Any], count_gpus: CountGpus) -> Conversion:
     _tokens(made)
     carry_data(made)
     _method(made)
+    axolotl_images.carry_images(made)
     adapters.settle_unused(made)
     made.ignore_matching(r"quantization\..+", "only `axolotl quantize` reads it")
     _training(made, count_gpus)
@@ -50,13 +50,10 @@ def _refuse_other_jobs(made: Conversion) -> None:
     for name, job in _OTHER_JOBS.items():
         if made.is_on(name):
             raise jobs.refusal(job, f"{name} is set")
-    for name in _MEDIA_KEYS:
-        if made.is_on(name):
-            raise jobs.refusal(jobs.MEDIA, f"{name} is set", f"If the data is only text, remove {name}.")
     if made.is_on("quantization") and not made.peek("datasets", "pretraining_dataset"):
         raise jobs.refusal(jobs.MERGING, "quantization is set, and there are no datasets")
     # Raise BadInput if the model class is a classifier, an encoder or a reward model. A vision-language class is
-    # allowed, because such a model can be fine-tuned on text alone.
+    # allowed.
     model_class = str(made.peek("model_type", "type_of_model", default=""))
     for job in (jobs.CLASSIFIER, jobs.ENCODER, jobs.REWARD_MODEL):
         if jobs.has_word(model_class, job.words):

@@ -3,7 +3,7 @@
 from pathlib import PurePath
 from typing import Any
 
-from launcher.recipe.importing import jobs
+from launcher.recipe.importing import axolotl_images, jobs
 from launcher.recipe.importing.conversion import Conversion
 from launcher.recipe.importing.sources import carry_held_out, entries_of, load_dataset_sources
 
@@ -38,10 +38,7 @@ def carry_data(made: Conversion) -> None:
     _carry_sources(made, "data.path", "datasets")
     _carry_sources(made, "data.eval_path", "test_datasets")
     _carry_pretraining_data(made)
-    made.carry_number("data.max_length", "sequence_len", default=512)
-    if not made.take_if("excess_length_strategy", "truncate"):
-        made.take_if("excess_length_strategy", "drop")
-        made.notes.append("Axolotl drops an example longer than sequence_len. Here it is cut, and counted.")
+    _carry_length(made)
     made.set("data.packing", bool(made.take("sample_packing")))
     made.set("data.train_on", "all" if made.take("train_on_inputs") else None)
     carry_held_out(made, "val_set_size")
@@ -51,6 +48,17 @@ def carry_data(made: Conversion) -> None:
     made.carry_template("chat_template")
     made.carry("data.template_args", "chat_template_kwargs")
     made.carry_system_prompt()
+
+
+def _carry_length(made: Conversion) -> None:
+    # Axolotl applies `sequence_len` while it prepares the data, and image jobs usually skip that step.
+    if axolotl_images.reads_images(made) and made.is_on("skip_prepare_dataset"):
+        made.ignore_matching("sequence_len|excess_length_strategy", "Axolotl keeps this job's examples whole")
+        return
+    made.carry_number("data.max_length", "sequence_len", default=512)
+    if not made.take_if("excess_length_strategy", "truncate"):
+        made.take_if("excess_length_strategy", "drop")
+        made.notes.append("Axolotl drops an example longer than sequence_len. Here it is cut, and counted.")
 
 
 def _carry_sources(made: Conversion, key: str, name: str) -> None:
@@ -75,7 +83,6 @@ def _carry_pretraining_data(made: Conversion) -> None:
 def _sources(made: Conversion, name: str, entry: dict[str, Any]) -> list[dict[str, Any]]:
     path = str(entry.pop("path"))
     kind = entry.pop("type", None)
-    jobs.refuse_media_data([path])
     if jobs.has_word(str(kind), "bradley terry|stepwise supervised"):
         raise jobs.refusal(jobs.REWARD_MODEL, f"{name}.type is {kind}")
     if made.get("objective.name"):

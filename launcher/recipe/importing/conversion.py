@@ -43,6 +43,7 @@ class Conversion:
     def __init__(self, tool: str, settings: dict[str, Any]) -> None:
         self.tool = tool
         self._left = dict(_flat(settings, ""))
+        self._original = dict(self._left)
         self._values: dict[str, Any] = {}
         self._origins: dict[str, str] = {}
         self._explained: dict[str, Dropped] = {}
@@ -60,6 +61,10 @@ class Conversion:
             if (value := self._left.get(name, inside or _ABSENT)) is not _ABSENT:
                 return value
         return default
+
+    def original(self, name: str) -> Any:
+        """Return the value that the imported config gives a setting, even if it has been used, or None."""
+        return self._original.get(name)
 
     def take(self, *names: str, default: Any = None) -> Any:
         for name in names:
@@ -125,6 +130,16 @@ class Conversion:
         for name in [name for name in self._left if re.fullmatch(pattern, name)]:
             if not is_off(value := self.take(name)):
                 self.ignore(name, value, reason)
+
+    def lose_matching(self, pattern: str, reason: str) -> None:
+        for name in [name for name in self._left if re.fullmatch(pattern, name)]:
+            if not is_off(value := self.take(name)):
+                self.lose(name, value, reason)
+
+    def accept(self, name: str) -> None:
+        """Record that an imported setting is carried over, even if an earlier step recorded it as dropped."""
+        self._explained.pop(name, None)
+        self.take(name)
 
     def leave(self, section: str, settings: dict[str, Any]) -> None:
         """Add `settings` to the list of imported settings that were not used, so that they are reported to the user.
@@ -246,7 +261,7 @@ def _flat(tree: dict[Any, Any], prefix: str) -> list[tuple[str, Any]]:
 
 
 def _is_path(key: str) -> bool:
-    return key in (*MAYBE_PATH_KEYS, *SOURCE_KEYS)
+    return key in (*MAYBE_PATH_KEYS, *SOURCE_KEYS, "data.image_dir")
 
 
 def _rebased(value: Any, folder: Path | None) -> Any:

@@ -1,9 +1,7 @@
 """The kinds of job that shardfit cannot do, and how to recognise them from an imported program's name or settings."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
 from launcher.errors import BadInput
@@ -55,12 +53,21 @@ REWARD_MODEL = Job(
     words="rewards?|rm|prm|orm|bradley terry|stepwise supervised",
     flags="center_rewards_coefficient|step_separator|train_on_last_step_only",
 )
-MEDIA = Job(
-    "training on images, video or audio",
-    "shardfit trains on text only.",
-    words="vlms?|vl|vsft|vision|visual|images?|video|audio|speech|asr|tts|whisper|multimodal|mllm|llava|dreambooth|"
-    "object detection",
-    flags=r"(image|video|audio)s?(_\w+)?|vision_tower|(tune_)?mm_\w+|(max|min)_pixels",
+VIDEO_OR_AUDIO = Job(
+    "training on video or audio",
+    "shardfit trains on text and images.",
+    words="videos?|audio|speech|asr|tts|whisper",
+    flags=r"(video|audio)s?(_\w+)?",
+)
+OTHER_IMAGE_TRAINING = Job(
+    "training on images in a way that the importer does not know",
+    "It knows the image jobs of LLaMA-Factory, Axolotl and TRL. For others, write a recipe by hand.",
+    words="vlms?|vl|vsft|vision|visual|images?|multimodal|mllm|llava|object detection",
+    flags=r"images?(_\w+)?|vision_tower|(tune_)?mm_\w+|(max|min)_pixels",
+)
+FROZEN_LANGUAGE_MODEL = Job(
+    "training with the language model frozen",
+    "shardfit always trains the language model, whole or with an adapter.",
 )
 CLASSIFIER = Job(
     "training a classifier or a regression model",
@@ -80,7 +87,7 @@ ENCODER = Job(
     words="mlm|masked lm|seq2seq|seq 2 seq|t5|run (summarization|translation)",
     flags="mlm(_probability)?|is_encoder_decoder",
 )
-DIFFUSION = Job("training a diffusion model", _CAUSAL, words="diffusion")
+DIFFUSION = Job("training a diffusion model", _CAUSAL, words="diffusion|dreambooth")
 FROM_SCRATCH = Job(
     "pre-training from scratch",
     "shardfit fine-tunes a pretrained model.",
@@ -112,13 +119,14 @@ PREPARATION = Job(
 _NO_TRAINING = (MERGING, EVALUATION, INFERENCE, PREPARATION)
 # The unsupported kinds of training. A command is tested against them in this order, and the first match is reported. A
 # distillation or online RL command may mention a reward model too. REWARD_MODEL comes after those two, so that such a
-# command is not reported as training a reward model.
+# command is not reported as training a reward model. OTHER_IMAGE_TRAINING comes last, because any of the others may use
+# images too.
 _TRAINING = (
     DISTILLATION,
     ONLINE_RL,
     UNPAIRED,
     REWARD_MODEL,
-    MEDIA,
+    VIDEO_OR_AUDIO,
     OTHER_PREFERENCE,
     CLASSIFIER,
     EMBEDDING,
@@ -126,13 +134,13 @@ _TRAINING = (
     DIFFUSION,
     FROM_SCRATCH,
     GENERATING,
+    OTHER_IMAGE_TRAINING,
 )
 # Matches the names of flags whose value says what kind of job this is, as in `--stage ppo`.
 _SELECTORS = re.compile(
     r"trainer(_type|_cls)?|stage|rl|rlhf_type|(lora_)?task(_type)?|algo(rithm)?|objective|loss_type|"
     r"(train(ing)?_)?(type|mode|method)"
 )
-_MEDIA_DATA = "multimodal|mllm|llava instruct|vqa"
 
 
 def refusal(job: Job, evidence: str, otherwise: str = "") -> BadInput:
@@ -172,9 +180,13 @@ def job_named(name: str) -> Job | None:
 
 
 def refuse_by_name(command: Command) -> None:
+    job = job_named(command.name)
+    # TRL's scripts for images, such as sft_vlm.py, are imported. `from_flags` refuses such a script if it is not TRL's.
+    if job is OTHER_IMAGE_TRAINING and objective_named(command.name):
+        return
     # A program that has an `rlhf_type` flag can run several kinds of job, so its name does not show which one this
     # command runs. The flag's value does, and that value is checked elsewhere.
-    if (job := job_named(command.name)) and "rlhf_type" not in command.flags:
+    if job and "rlhf_type" not in command.flags:
         otherwise = "If the name misleads, leave the program out and give only its flags, after --."
         raise refusal(job, f"the program is {command.program.rpartition('/')[2]}", otherwise)
 
@@ -203,14 +215,3 @@ def refuse_by_flags(flags: dict[str, Any]) -> None:
         for name in given:
             if re.fullmatch(job.flags, name):
                 raise refusal(job, f"{name} is set", f"If the program ignores {name}, remove it.")
-
-
-def refuse_media_data(names: Iterable[Any]) -> None:
-    """Raise BadInput if an imported data set's name suggests images, video or audio.
-
-    Callers use this check when they know a data set's name but not its columns.
-    """
-    for name in map(str, names):
-        if has_word(PurePath(name).name, _MEDIA_DATA):
-            otherwise = "If it holds only text, import the settings without it, and then set data.path."
-            raise refusal(MEDIA, f"the data is {name}", otherwise)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import BadInput
-from launcher.recipe.importing import adapters, jobs, preference
+from launcher.recipe.importing import adapters, jobs, llama_factory_images, preference
 from launcher.recipe.importing.conversion import Conversion, CountGpus, replicas
 from launcher.recipe.importing.sources import carry_held_out, load_dataset_sources
 from launcher.recipe.importing.training_arguments import carry_training
@@ -16,7 +16,6 @@ _DEFAULTS = {"learning_rate": 5e-5, "num_train_epochs": 3}
 # preference pairs, and `_SINGLE_PARTS` is for single examples.
 _PAIR_PARTS = {"messages": "prompt", "prompt": "prompt", "query": "context", "chosen": "chosen", "rejected": "rejected"}
 _SINGLE_PARTS = {"messages": "messages", "prompt": "instruction", "query": "input", "response": "output"}
-_MEDIA_TEMPLATES = r"vl|omni|audio|video|llava|mllama|paligemma|pixtral|minicpm [vo]"
 # In LLaMA-Factory, a data set's `tags` say what the keys and roles of its chat turns are called. The names below are
 # ShareGPT's and OpenAI's. shardfit already understands them, so a tag with one of these values needs no conversion.
 _USUAL_TAGS = {
@@ -78,21 +77,6 @@ def _refuse_other_jobs(made: Conversion) -> None:
         raise jobs.refusal(jobs.FROM_SCRATCH, "train_from_scratch is set")
 
 
-def _refuse_signs_of_media(made: Conversion, names: list[str], index: Path) -> None:
-    """Raise BadInput if the settings or the data sets' names suggest training on images, video or audio.
-
-    `index` is the path of dataset_info.json. `names` lists the data sets that have no entry there. Without an entry, a
-    data set's columns are unknown, so the settings and its name are the only evidence of what it holds.
-    """
-    otherwise = f"If the data is only text, describe it in {index}, or run this where that file is."
-    for name in ("image_max_pixels", "video_max_pixels", "video_fps", "media_dir", "audio_sampling_rate"):
-        if made.is_on(name):
-            raise jobs.refusal(jobs.MEDIA, f"{name} is set", otherwise)
-    if jobs.has_word(template := str(made.peek("template")), _MEDIA_TEMPLATES):
-        raise jobs.refusal(jobs.MEDIA, f"template is {template}", otherwise)
-    jobs.refuse_media_data(names)
-
-
 def _precision(made: Conversion) -> None:
     if not made.take("pure_bf16"):
         return
@@ -151,13 +135,15 @@ def _data(made: Conversion, stage: str) -> None:
     except (OSError, ValueError, TypeError):
         known = {}
     limit = made.number("max_samples")
+    has_images = False
     for key, name in (("data.path", "dataset"), ("data.eval_path", "eval_dataset")):
         names = _names(made.take(name, default=""))
         if unknown := [entry for entry in names if not isinstance(known.get(entry), dict)]:
-            _refuse_signs_of_media(made, unknown, index)
+            has_images |= llama_factory_images.suggests_images(made, unknown, index)
             made.lose(name, unknown, f"not in {index}; add {key}")
         described = [entry for entry in names if entry not in unknown]
         sources = [source for entry in described for source in _sources(made, entry, dict(known[entry]), folder, stage)]
+        has_images |= any("images" in source.get("columns", {}) for source in sources)
         made.set(key, [source | ({"limit": limit} if limit else {}) for source in sources] or None, name)
     made.carry_number("data.max_length", "cutoff_len", default=2048)
     if stage != "pt":
@@ -172,6 +158,8 @@ def _data(made: Conversion, stage: str) -> None:
     made.carry_template("template")
     made.carry_system_prompt()
     _weights(made)
+    if has_images and stage != "pt":
+        llama_factory_images.carry_images(made, folder)
 
 
 def _weights(made: Conversion) -> None:
@@ -197,11 +185,13 @@ def _sources(made: Conversion, name: str, entry: dict[str, Any], folder: Path, s
     tags = entry.pop("tags", None) or {}
     if not isinstance(written, dict) or not isinstance(tags, dict):
         raise BadInput(f"the columns and tags of {name} in {folder / 'dataset_info.json'} should be JSON objects.")
-    for media in ("images", "videos", "audios"):
+    for media in ("videos", "audios"):
         if written.get(media):
-            raise jobs.refusal(jobs.MEDIA, f"the data set {name} has a column of {media}")
+            raise jobs.refusal(jobs.VIDEO_OR_AUDIO, f"the data set {name} has a column of {media}")
     parts = {"prompt": "text"} if stage == "pt" else _PAIR_PARTS if stage == "dpo" else _SINGLE_PARTS
-    parts = parts | ({} if stage == "pt" else {part: part for part in ("system", "tools", "history")})
+    parts = parts | ({} if stage == "pt" else {part: part for part in ("system", "tools", "history", "images")})
+    # LLaMA-Factory's pre-training reads only the text, even if the data set has images.
+    unread_images = stage == "pt" and written.get("images")
     hub_name = entry.pop("hf_hub_url", None)
     sources = load_dataset_sources(
         made,
@@ -211,12 +201,13 @@ def _sources(made: Conversion, name: str, entry: dict[str, Any], folder: Path, s
         split=entry.pop("split", None),
         subset=entry.pop("subset", None),
         columns={parts[theirs]: column for theirs, column in written.items() if theirs in parts and column},
+        ignore_columns=unread_images and [unread_images],
     )
     # These keys need no conversion. shardfit infers `ranking` and `formatting` from the data set's columns. It does not
     # download from ModelScope (`ms_hub_url`) or Modelers (`om_hub_url`).
     for key in ("ranking", "formatting", "ms_hub_url", "om_hub_url"):
         entry.pop(key, None)
-    entry["columns"] = {theirs: column for theirs, column in written.items() if theirs not in parts}
+    entry["columns"] = {theirs: column for theirs, column in written.items() if theirs not in (*parts, "images")}
     entry["tags"] = {tag: value for tag, value in tags.items() if value not in _USUAL_TAGS.get(tag, ())}
     made.leave(name, entry)
     return sources

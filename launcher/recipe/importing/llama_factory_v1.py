@@ -5,7 +5,7 @@ from typing import Any
 
 from launcher.errors import BadInput
 from launcher.recipe.files import read_mapping
-from launcher.recipe.importing import adapters, jobs, preference
+from launcher.recipe.importing import adapters, jobs, media, preference, vision
 from launcher.recipe.importing.conversion import Conversion, CountGpus, replicas
 from launcher.recipe.importing.llama_factory import carry_objective
 
@@ -36,6 +36,7 @@ def from_llama_factory_v1(config: dict[str, Any], trainer: str | None, count_gpu
     made.set("data.packing", False)
     made.carry_template("custom_chat_template")
     _method(made)
+    _images(made)
     _training(made, count_gpus)
     if made.get("objective.name"):
         preference.suit_to_pairs(made)
@@ -59,7 +60,6 @@ def _data(made: Conversion, key: str, name: str) -> bool:
     """
     if not (path := str(made.take(name, default=""))):
         return False
-    jobs.refuse_media_data([path])
     if not path.endswith(".yaml"):
         made.set(key, path, name)
         return False
@@ -109,6 +109,19 @@ def _method(made: Conversion) -> None:
     made.set("method.targets", "all-linear" if targets == "all" else names, "peft_config.target_modules")
     adapters.carry_variants(made, "peft_config.")
     adapters.carry_saved_modules(made, "peft_config.modules_to_save")
+
+
+def _images(made: Conversion) -> None:
+    """Import what concerns images. The v1 trainer has no setting for them: it freezes no part, and limits no size."""
+    paths = media.data_paths(made)
+    kinds = [media.kinds_in(path) for path in paths]
+    if not any(kinds) and not media.is_named_for_images(str(made.original("train_dataset"))):
+        if None in kinds:
+            vision.note_unseen_data(made)
+        return
+    media.refuse_video_and_audio(paths)
+    vision.carry_peft_model(made, "peft_config.target_modules", "peft_config.modules_to_save")
+    vision.carry_working_folder(made)
 
 
 def _training(made: Conversion, count_gpus: CountGpus) -> None:

@@ -6,7 +6,7 @@ TRL, FastChat, qlora.py and AutoTrain all take such flags, but each tool has its
 from typing import Any
 
 from launcher.errors import BadInput
-from launcher.recipe.importing import adapters, jobs, preference, trl_data
+from launcher.recipe.importing import adapters, jobs, media, preference, trl_data, trl_images
 from launcher.recipe.importing.commands import Command
 from launcher.recipe.importing.conversion import Conversion, CountGpus
 from launcher.recipe.importing.sources import load_dataset_sources
@@ -54,6 +54,8 @@ def from_flags(command: Command, settings: dict[str, Any], count_gpus: CountGpus
     jobs.refuse_by_flags(settings)
     flags = _respelled(settings)
     tool = _tool(command, settings)
+    if tool != "TRL" and jobs.job_named(command.name) is jobs.OTHER_IMAGE_TRAINING:
+        raise jobs.refusal(jobs.OTHER_IMAGE_TRAINING, f"the program is {command.name}, and is not TRL's")
     if tool == "AutoTrain" and flags.get("use_peft") and "load_in_4bit" not in flags:
         flags.setdefault("quantization", "int4")
     made = Conversion(tool, flags)
@@ -82,6 +84,8 @@ def from_flags(command: Command, settings: dict[str, Any], count_gpus: CountGpus
         if flags.get("max_length", 0) is None:
             made.unset("data.max_length")
     _method(made, number, is_lora_script="lora" in command.name)
+    if tool == "TRL":
+        trl_images.carry_images(made, command)
     adapters.settle_unused(made)
     per_process = number("per_device_train_batch_size") * number("gradient_accumulation_steps", 1)
     # A script such as alpaca-lora has both `micro_batch_size` and `batch_size`. There, `batch_size` is the global batch
@@ -195,7 +199,8 @@ def _processes(command: Command, tool: str) -> int | None:
 
 def _data(made: Conversion, number: Any) -> None:
     path = made.take("data_path")
-    jobs.refuse_media_data([path])
+    if made.tool != "TRL":
+        media.refuse_image_data([path])
     if files := made.take("data_files"):
         files = files.split() if isinstance(files, str) else files
         path = load_dataset_sources(made, "data_files", str(path or "json"), files=files)

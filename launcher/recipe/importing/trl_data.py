@@ -114,16 +114,16 @@ def _trl_mixture(made: Conversion) -> None:
 
 
 def _sources(made: Conversion, name: str, path: str, entry: dict[str, Any], **options: Any) -> list[dict[str, Any]]:
-    jobs.refuse_media_data([path])
     written = entry.pop("columns", None) or []
     columns = set(map(str, written if isinstance(written, list) else [written]))
-    if media := columns & {"image", "images", "video", "videos", "audio"}:
-        raise jobs.refusal(jobs.MEDIA, f"{name} has the column {min(media)}")
+    if media := columns & {"video", "videos", "audio"}:
+        raise jobs.refusal(jobs.VIDEO_OR_AUDIO, f"{name} has the column {min(media)}")
     if "chat_template_kwargs" in columns:
         made.lose("columns", "chat_template_kwargs", "data.template_args gives the template the same for every row")
     made.leave(name, entry)
     shape = next((shape for shape, needed in _SHAPES.items() if needed <= columns), None)
-    return load_dataset_sources(made, name, path, format=shape, **options)
+    images = {"images": column for column in ("images", "image") if column in columns}
+    return load_dataset_sources(made, name, path, format=shape, columns=images, **options)
 
 
 def _share(made: Conversion, name: str, written: Any) -> float:

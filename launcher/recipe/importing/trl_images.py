@@ -1,0 +1,43 @@
+"""Importing a TRL job that trains on images. TRL has no setting for this, and goes by the columns of the data."""
+
+from typing import Any
+
+from launcher.recipe.importing import jobs, media, vision
+from launcher.recipe.importing.commands import Command
+from launcher.recipe.importing.conversion import Conversion
+
+
+def carry_images(made: Conversion, command: Command) -> None:
+    """Import what concerns images, if the job has any. Call this after the method and the data are imported."""
+    kinds = [_kinds(source) for source in media.data_sources(made)]
+    is_image_script = jobs.job_named(command.name) is jobs.OTHER_IMAGE_TRAINING
+    has_images = is_image_script or any("image" in found for found in kinds if found)
+    trainer_reads_images = made.get("objective.name") in (None, "dpo")
+    if not has_images:
+        if None in kinds and trainer_reads_images:
+            vision.note_unseen_data(made)
+        return
+    if not trainer_reads_images:
+        raise jobs.refusal(jobs.OTHER_IMAGE_TRAINING, "of TRL's trainers, only those for SFT and DPO read images")
+    media.refuse_video_and_audio(media.data_paths(made))
+    vision.carry_peft_model(made, "lora_target_modules", "lora_modules_to_save")
+    vision.carry_working_folder(made)
+    if not made.get("objective.name"):
+        made.notes.append("TRL trains on image tokens wherever it trains on the prompt. Here they are never targets.")
+    # TRL's example scripts make two choices in their code, which no flag shows.
+    if command.name.startswith("sft_vlm"):
+        made.unset("data.max_length")
+        made.notes.append(f"TRL's {command.name}.py turns max_length off, so data.max_length is left at auto.")
+    elif command.name == "dpo_vlm":
+        made.notes.append(
+            "TRL's dpo_vlm.py asks the processor not to split images into tiles. Here the processor does as "
+            "published; data.image_tokens sets a limit."
+        )
+
+
+def _kinds(source: dict[str, Any]) -> set[str] | None:
+    """Return the kinds of media in a source, as `media.kinds_in` does, but go by its columns if TRL lists them."""
+    if "images" in source.get("columns", {}):
+        return {"image"}
+    # An imported source has a `format` only if the config lists its columns.
+    return set() if "format" in source else media.kinds_in(str(source.get("path")))
