@@ -1,6 +1,7 @@
 """Importing the image settings of an Axolotl config."""
 
 import math
+import re
 
 from launcher.errors import BadInput
 from launcher.recipe.importing import jobs, media, vision
@@ -19,7 +20,7 @@ def carry_images(made: Conversion) -> None:
         _note_unread_images(made, paths)
         return
     processor = str(made.take("processor_type"))
-    if jobs.has_word(processor, jobs.VIDEO_OR_AUDIO.words):
+    if re.search("Audio|Speech|Whisper|Video", processor):
         raise jobs.refusal(jobs.VIDEO_OR_AUDIO, f"processor_type is {processor}")
     media.refuse_video_and_audio(paths)
     made.take("is_multimodal")

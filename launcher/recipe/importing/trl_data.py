@@ -122,7 +122,7 @@ def _sources(made: Conversion, name: str, path: str, entry: dict[str, Any], **op
         made.lose("columns", "chat_template_kwargs", "data.template_args gives the template the same for every row")
     made.leave(name, entry)
     shape = next((shape for shape, needed in _SHAPES.items() if needed <= columns), None)
-    images = {"images": column for column in ("images", "image") if column in columns}
+    images = next(({"images": column} for column in ("images", "image") if column in columns), None)
     return load_dataset_sources(made, name, path, format=shape, columns=images, **options)
 
 

@@ -20,6 +20,7 @@ _TOWER = re.compile(r"vis(ual|ion)")
 _LANGUAGE_MODEL = re.compile(r"language_model|text_model")
 # Matches the part of a regular expression that excludes names, such as `(?!.*visual)`.
 _EXCLUSION = re.compile(r"\(\?<?![^)]*\)")
+_PROJECTOR_WITH_AN_ADAPTER = "with method.vision=projector, the projector trains whole and has no adapter"
 _ALL_WITH_AN_ADAPTER = (
     "with method.vision=all, every linear module of the tower's blocks is adapted, and the projector trains whole"
 )
@@ -53,15 +54,14 @@ def carry_peft_model(made: Conversion, targets_name: str, saved_name: str) -> No
         return
     targets = made.get("method.targets")
     adapted = {"tower", "projector"} if targets == "all-linear" else take_vision_targets(made, targets_name)
-    if adapted:
-        report_adapted(made, targets_name, targets, adapted)
-    elif not _is_language_model_only(targets):
-        made.lose(
-            targets_name,
-            targets or [],
+    if "tower" not in adapted and not _is_language_model_only(made.get("method.targets")):
+        reason = (
             "PEFT also adapts matching modules in the vision tower, such as SigLIP's q_proj. Here the tower is "
-            "frozen; method.vision=all adapts it",
+            "frozen; method.vision=all adapts it"
         )
+        made.lose(targets_name, targets or [], f"{_PROJECTOR_WITH_AN_ADAPTER}. {reason}" if adapted else reason)
+    elif adapted:
+        report_adapted(made, targets_name, targets, adapted)
     carry_trained_parts(made, adapted | take_saved_parts(made, saved_name))
 
 
@@ -84,8 +84,7 @@ def take_vision_targets(made: Conversion, name: str) -> set[str]:
 
 def report_adapted(made: Conversion, name: str, value: Any, adapted: set[str]) -> None:
     """Report how `method.vision` differs from LoRA on the parts `adapted`, which the setting `name` asks for."""
-    projector_only = "with method.vision=projector, the projector trains whole and has no adapter"
-    made.lose(name, value, _ALL_WITH_AN_ADAPTER if "tower" in adapted else projector_only)
+    made.lose(name, value, _ALL_WITH_AN_ADAPTER if "tower" in adapted else _PROJECTOR_WITH_AN_ADAPTER)
 
 
 def take_saved_parts(made: Conversion, name: str) -> set[str]:
