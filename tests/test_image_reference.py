@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from transformers import AutoProcessor
 
+from launcher.parallel.sequence_shards import contiguous_shards
 from tests.support import image_data, images, pairs, reference, tiny
 from tests.support.image_families import FAMILIES
 from tests.support.outcomes import LEARNING_RATE, Case, Inputs, movement_error
@@ -54,9 +55,13 @@ def test_the_loss_depends_on_every_image(prepare, family):
 
 @families(*FAMILIES)
 @pytest.mark.parametrize("packing", [False, True])
-def test_the_second_step_has_no_image_and_the_third_has_one(prepare, family, packing):
-    steps = prepare(family, packing=packing).steps()
+def test_the_second_step_has_no_image_and_the_third_has_one_at_its_middle(prepare, family, packing):
+    outcome = prepare(family, packing=packing)
+    steps = outcome.steps()
     assert [sum(map(has_image, step)) for step in steps] == [5 if packing else 3, 0, 1]
+    cut = contiguous_shards([len(document["input_ids"]) for document in steps[2]], 2)[1][0]
+    image_token = images.image_config(family).image_token_id
+    assert steps[2][cut.document]["input_ids"][cut.start - 1 : cut.start + 1] == [image_token] * 2
 
 
 @families("gemma3", "qwen3_vl", "gemma4", "mistral3", "smolvlm")

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import statistics
 import string
 
 from PIL import Image
@@ -17,7 +18,7 @@ _TWO_IMAGES = [[WIDE, 3, TALL, 2], [6]]
 _IMAGE_FIRST = [[SMALL, 4], [9]]
 _IMAGE_IN_TEXT = [[5, " \n", TALL, "\n", 3], [4]]
 _IMAGE_IN_SECOND_TURN = [[3], [4], [2, WIDE], [5]]
-_IMAGE_IN_THE_MIDDLE = [[9, LARGE, 2], [3]]
+_IMAGE_IN_THE_MIDDLE = [[1], [2], [2, LARGE, 2], [3]]
 # Each row is the conversations that one packed row holds. Without packing, a row is its first conversation alone.
 # With four rows a step, the first step has several images, the second has none, and the third has only one.
 _ROWS = [
@@ -71,21 +72,35 @@ class _Writer:
         return f"{seed}.png"
 
 
-def write_conversations(path, processor=None, pack_to=None, seed=0):
+def write_conversations(path, processor, max_length, packing=False, seed=0):
     """Write conversations to the JSON Lines file `path`, and their images beside it. Returns `path`.
 
-    With `pack_to`, the last reply of each row is lengthened until the row is two tokens short of that length. So the
-    steps have the same images in every family. `processor` counts the tokens.
+    Text is added to fit the family's token counts, which `processor` gives. With `packing`, every row but the last is
+    filled to two tokens short of `max_length`, so that the steps have the same images in every family. The third
+    step's image is placed so that cutting that step's tokens in half cuts through it.
     """
-    writer, records = _Writer(path.parent, seed), []
-    for row in _ROWS:
-        made = [writer.record(turns) for turns in (row if pack_to else row[:1])]
-        if pack_to:
-            length = sum(len(document(processor, record, path.parent)["input_ids"]) for record in made)
-            assert length <= pack_to, f"A row has {length} tokens, so max_length={pack_to} is too short."
-            made[-1]["messages"][-1]["content"][-1]["text"] += writer.text(pack_to - 2 - length)
-        records += made
-    return tiny.write_jsonl(path, records)
+    writer = _Writer(path.parent, seed)
+    rows = [[writer.record(turns) for turns in (row if packing else row[:1])] for row in _ROWS]
+    full_length = max_length - 2
+
+    def ids_of(row):
+        return [token for record in row for token in document(processor, record, path.parent)["input_ids"]]
+
+    row_with_image, last_row = rows[-2:]
+    middle = (full_length + len(ids_of(last_row)) + 1) // 2
+    prompt = row_with_image[0]["messages"][0]["content"][0]
+    prompt["text"] += writer.text(middle - _position_inside_image(ids_of(row_with_image)))
+    for row in rows[:-1] if packing else [row_with_image]:
+        length = len(ids_of(row))
+        assert length <= max_length, f"A row has {length} tokens, so max_length={max_length} is too short."
+        row[-1]["messages"][-1]["content"][-1]["text"] += writer.text(full_length - length)
+    return tiny.write_jsonl(path, itertools.chain(*rows))
+
+
+def _position_inside_image(ids):
+    """Return the position of an image token that follows another, near the middle of the document's only image."""
+    image_token = statistics.mode(ids)
+    return statistics.median_low(at for at in range(1, len(ids)) if ids[at - 1] == ids[at] == image_token)
 
 
 def write_pairs(path, sizes, seed=0):

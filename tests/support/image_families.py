@@ -135,6 +135,7 @@ _QWEN2_5_VL = {
     | {"patch_size": 2, "window_size": 8, "fullatt_block_indexes": [1]},
 }
 _PER_LAYER = tiny.ARCHITECTURES["gemma4-small"][1] | {"vocab_size_per_layer_input": VOCABULARY}
+_PER_LAYER["rms_norm_eps"] = 0.01  # With the default, plain transformers differs from itself by 2e-5 after three steps.
 
 FAMILIES = {
     "qwen3_vl": _qwen("qwen3_vl", _config("qwen3_vl", vision=_DEEPSTACK)),

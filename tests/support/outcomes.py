@@ -156,10 +156,9 @@ def _write_data(outcome, path, sizes, seed=0, repeats=1):
         return tiny.write_jsonl(path, make(*sizes, seed=seed) * repeats)
     if case.pairs:
         image_data.write_pairs(path, sizes, seed)
-    elif case.packing:
-        image_data.write_conversations(path, images.load_processor(outcome.model), case.max_length, seed)
     else:
-        image_data.write_conversations(path, seed=seed)
+        length = case.max_length if case.packing else FAMILIES[case.architecture].max_length
+        image_data.write_conversations(path, images.load_processor(outcome.model), length, case.packing, seed)
     return tiny.write_jsonl(path, tiny.read_jsonl(path) * repeats)
 
 
