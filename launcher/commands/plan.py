@@ -113,4 +113,5 @@ def _assumption(model: OpenedModel, missing: str) -> str:
     examples = model.recipe.objective.needs.examples
     unit = "sequence" if examples.group_size == 1 else f"reply of a {examples.noun}"
     length = model.recipe.data.packed_length(model.spec.trained_length)
-    return f"Assumed: every {unit} has {length:,} tokens, since {missing} is not at hand."
+    images = ", all of them of the largest images" if model.recipe.expects_images else ""
+    return f"Assumed: every {unit} has {length:,} tokens{images}, since {missing} is not at hand."

@@ -139,9 +139,8 @@ def _state(seen: _FolderState, in_slurm: str | None, has_asked: bool) -> tuple[s
     # True if a SLURM job was submitted for this run, but has not yet written run.json. What run.json says is then out
     # of date.
     is_to_come = seen.submitted is not None and record.get("job") != seen.submitted
-    # True if the run's SLURM job may yet start or resume training. If so, SLURM's state RUNNING counts as a running
-    # run, even while no process holds the folder's lock. Otherwise it does not count, because a job can outlive its
-    # run. For example, an interactive job stays RUNNING after training ends.
+    # SLURM's state RUNNING does not prove that training is under way. For example, an interactive job stays RUNNING
+    # after training ends. So that state is trusted only if the job is still expected to start or resume training.
     may_start = is_to_come or (seen.submitted and not record.get("finished")) or record.get("stopped") in REQUEUED_AFTER
     if seen.is_alive or (in_slurm == "RUNNING" and may_start):
         return "running", None

@@ -45,15 +45,20 @@ class SequenceSet:
     def tokens(self, sequence: PackedSequence) -> int:
         return int(self.corpus.sizes[list(sequence)].sum())
 
-    def cost(self, sequence: PackedSequence, hidden_size: int) -> float:
+    def image_tokens(self, sequence: PackedSequence) -> int:
+        return int(self.corpus.image_tokens[list(sequence)].sum()) if self.corpus.images else 0
+
+    def cost(self, sequence: PackedSequence, hidden_size: int, image_token_cost: float = 0) -> float:
         """Estimate the relative compute cost of a packed sequence.
 
         An example of n tokens costs n² / (8 * hidden_size) for attention, plus n for the rest of the model. If the two
-        replies of a preference pair share one copy of the prompt, the prompt is counted once.
+        replies of a preference pair share one copy of the prompt, the prompt is counted once. The vision tower adds
+        `image_token_cost` for each image token.
         """
         lengths = self.corpus.lengths[list(sequence)].astype(float)
         shared = self.corpus.shared_prefix_lengths[list(sequence)].astype(float)
-        return float((lengths - shared).sum() + (lengths @ lengths - shared @ shared) / (8 * hidden_size))
+        attention = (lengths @ lengths - shared @ shared) / (8 * hidden_size)
+        return float((lengths - shared).sum() + attention + image_token_cost * self.image_tokens(sequence))
 
     def sizes(self) -> list[int]:
         return [self.tokens(sequence) for sequence in self.sequences]

@@ -8,7 +8,7 @@ from array import array
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,14 @@ import numpy as np
 
 from launcher.data.encoding import Encoder
 from launcher.data.examples import NO_TARGET, Conversation, Pair, Tokens
+from launcher.data.images.table import ENTRY, TABLE_FILE, ImageTable, write_paths
 from launcher.data.notes import fate_of
 from launcher.data.readers import Reader
 from launcher.data.survey import Places, Survey
 from launcher.data.tokenizing import write_corpus
 from launcher.errors import BadInput
 from launcher.recipe.objectives import SINGLE, ExampleKind
-from launcher.utils.disk import drafted_folder
+from launcher.utils.disk import drafted_folder, explaining_no_room
 from launcher.utils.places import cache_folder
 from launcher.utils.units import counted
 
@@ -57,6 +58,8 @@ class Corpus:
     kind: ExampleKind = SINGLE
     # Whether the model computes a preference pair's prompt only once, as a prefix that both replies share.
     shares_prompts: bool = False
+    # The file that maps each image's digest to the image's path. None if the corpus has no images.
+    image_paths: Path | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the fields only, and not the cached memory-mapped arrays."""
@@ -86,7 +89,7 @@ class Corpus:
 
     @property
     def digest(self) -> str:
-        """A hash of the documents' tokens and labels."""
+        """A hash of the documents' tokens, labels and images."""
         return self.summary["digest"]
 
     @property
@@ -109,6 +112,15 @@ class Corpus:
         This is the document's length, minus any prefix that it shares with the previous document.
         """
         return np.asarray(self.lengths - self.shared_prefix_lengths)
+
+    @cached_property
+    def images(self) -> ImageTable | None:
+        return ImageTable(self.folder, self.image_paths, len(self._index)) if self.image_paths else None
+
+    @cached_property
+    def image_tokens(self) -> np.ndarray:
+        """For each document, the number of image tokens that the vision tower computes."""
+        return self.images.image_tokens(self.shared_prefix_lengths) if self.images else np.zeros_like(self.sizes)
 
     @property
     def example_numbers(self) -> np.ndarray:
@@ -201,6 +213,9 @@ def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Surve
         packed_length=encoder.packed_length,
         kind=reader.kind,
     )
+    if corpus.summary["counts"].get("images"):
+        with explaining_no_room(folder, "Make room there, or set SHARDFIT_CACHE to another folder."):
+            corpus = replace(corpus, image_paths=write_paths(folder, survey.image_files))
     _report(corpus, reader.name)
     return corpus
 
@@ -211,7 +226,10 @@ def _is_whole(folder: Path) -> bool:
     The folder's existence is not enough, because clusters purge old files from scratch space but leave the folders.
     """
     with suppress(OSError, ValueError, KeyError):
-        tokens = json.loads((folder / "summary.json").read_text())["counts"].get("tokens", 0)
+        counts = json.loads((folder / "summary.json").read_text())["counts"]
+        tokens = counts.get("tokens", 0)
+        if counts.get("images") and (folder / TABLE_FILE).stat().st_size != counts["images"] * ENTRY.itemsize:
+            return False
         index_bytes = (folder / "index.bin").stat().st_size
         return (folder / "tokens.bin").stat().st_size == 8 * tokens and bool(index_bytes) == bool(tokens)
     return False
@@ -254,6 +272,8 @@ def _report(corpus: Corpus, name: str) -> None:
     if not counts["tokens"]:
         raise BadInput(f"no example in {name} has a target. Check that each has a question and a reply.")
     sizes = [counted(counts["tokens"], "token"), counted(counts["examples"], "example")]
+    if counts["images"]:
+        sizes.append(f"{counted(counts['images'], 'image')} in {counts['image tokens']:,} of the tokens")
     if counts["split"]:
         sizes.append(f"{counts['split']:,} of them split at {corpus.packed_length:,} tokens")
     if corpus.example_lengths:

@@ -9,23 +9,44 @@ import json
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from launcher.data.chat.encoder import ChatEncoder
 from launcher.data.chat.stops import control_tokens
 from launcher.data.chat.system_prompt import with_system_prompt
 from launcher.data.chat.template import DEFAULT_TEMPLATE
 from launcher.data.examples import NO_TARGET, Conversation, Example, Pair, Text, Tokens
+from launcher.data.images.expanding import ExpandedText, Placement, cut_outside_images, placements_of
+from launcher.data.images.files import IMAGE_MARK
 from launcher.data.windows import WINDOW_CHARACTERS, added_around, tokenize_in_windows
 from launcher.recipe.schema import DataSection
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# A tokenized document: its token ids, and its labels. The labels are not shifted, so label i belongs to token i.
-Document = tuple[Sequence[int], Sequence[int]]
+    from launcher.data.images.processor import Processor
+
+
+class Document(NamedTuple):
+    """A tokenized document. The labels are not shifted, so label i belongs to token i."""
+
+    ids: Sequence[int]
+    labels: Sequence[int]
+    images: Sequence[Placement] = ()
+
+    @classmethod
+    def cut_from(cls, tokens: Tokens, limit: int) -> "Document":
+        """Keep at most the first `limit` tokens. An image that does not fit whole is left out."""
+        images = placements_of(tokens)
+        limit = cut_outside_images(limit, images)
+        labels = tokens.labels or tokens.input_ids
+        return cls(tokens.input_ids[:limit], labels[:limit], [image for image in images if image.stop <= limit])
+
+    @property
+    def has_target(self) -> bool:
+        return any(label != NO_TARGET for label in self.labels[1:])
 
 
 @dataclass
@@ -48,11 +69,11 @@ def _pieces(ids: Sequence[int], length: int) -> list[Sequence[int]]:
 
 
 class Encoder:
-    """Tokenizes examples into documents. A document is a tuple of token ids and labels.
+    """Tokenizes examples into documents.
 
     `tokenizer` is a function that returns the tokenizer. `declared_stops` is a function that returns the stop token ids
     in the model's generation config. They are called only if the data holds raw text or conversations, so data that is
-    already tokenized needs no tokenizer.
+    already tokenized needs no tokenizer. `processor` is needed only if the data has images.
     """
 
     def __init__(
@@ -61,7 +82,9 @@ class Encoder:
         tokenizer: Callable[[], "PreTrainedTokenizerBase"],
         declared_stops: Callable[[], Sequence[int]] = tuple,
         trained_length: int | None = None,
+        processor: "Processor | None" = None,
     ) -> None:
+        self.processor = processor
         self._data = data
         self._tokenizer = tokenizer
         self._declared_stops = declared_stops
@@ -76,6 +99,8 @@ class Encoder:
         parts.append(data.start_each_piece)
         if data.system_prompt:
             parts.append(data.system_prompt)
+        if processor := self.processor:
+            parts += [processor.settings, processor.expansion(640, 480).text]
         if with_tokenizer:
             tokenizer = self._tokenizer()
             backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -87,8 +112,8 @@ class Encoder:
     def documents(self, example: Example, tally: Tally) -> list[Document]:
         """Tokenize an example, and record in `tally` whether the example was truncated, split or dropped.
 
-        Each document in the result is (token ids, labels). A conversation gives one document, a preference pair gives
-        two, and a long raw text gives several. A dropped example gives none.
+        A conversation gives one document, a preference pair gives two, and a long raw text gives several. A text with
+        images is truncated like a conversation, and is not split. A dropped example gives no document.
         """
         counts = tally.counts
         first = example.chosen if isinstance(example, Pair) else example
@@ -105,11 +130,12 @@ class Encoder:
         if tokens.labels is None and len(ids) > 1:
             pieces = self._text_pieces(ids, example) if isinstance(example, Text) else _pieces(ids, self.packed_length)
             counts["split"] += len(pieces) > 1
-            return [(piece, piece) for piece in pieces]
+            return [Document(piece, piece) for piece in pieces]
         tally.lengths[len(ids)] += 1
-        if tokens.labels and any(label != NO_TARGET for label in tokens.labels[1:limit]):
+        document = Document.cut_from(tokens, limit)
+        if tokens.labels and document.has_target:
             counts["cut"] += len(ids) > limit
-            return [(ids[:limit], tokens.labels[:limit])]
+            return [document]
         has_later_target = any(label != NO_TARGET for label in (tokens.labels or ())[limit:])
         counts["dropped" if has_later_target else "no target"] += 1
         return []
@@ -142,10 +168,10 @@ class Encoder:
         counts = tally.counts
         counts.update(notes)
         tally.lengths[max(len(side.input_ids) for side in sides)] += 1
-        documents = [(side.input_ids[:limit], (side.labels or side.input_ids)[:limit]) for side in sides]
+        documents = [Document.cut_from(side, limit) for side in sides]
         if sides[0] == sides[1]:
             counts["identical"] += 1
-        elif not all(any(label != NO_TARGET for label in labels[1:]) for _, labels in documents):
+        elif not all(document.has_target for document in documents):
             counts["dropped" if any(len(side.input_ids) > limit for side in sides) else "no target"] += 1
         elif documents[0] == documents[1]:
             counts["identical when cut"] += 1
@@ -155,13 +181,19 @@ class Encoder:
         return []
 
     def _tokenize(self, example: Text | Conversation | Tokens, notes: set[str]) -> Tokens:
+        if not isinstance(example, Tokens) and example.images and not self.processor:
+            raise ValueError("it has an image, and this model takes only text")
+        if isinstance(example, Text) and example.images and self.processor:
+            text = example.text.replace(IMAGE_MARK, self._chat.image_text())
+            expanded = ExpandedText(text, example.images, self.processor)
+            return expanded.with_placements(self._encode_text(replace(example, text=expanded.text), notes))
         if isinstance(example, Conversation):
             return self._chat.encode(with_system_prompt(example, self._data.system_prompt), notes)
         return self._encode_text(example, notes) if isinstance(example, Text) else example
 
     @cached_property
     def _chat(self) -> ChatEncoder:
-        return ChatEncoder(self._tokenizer(), self._data, self._declared_stops())
+        return ChatEncoder(self._tokenizer(), self._data, self._declared_stops(), self.processor)
 
     @cached_property
     def _heading_tokens(self) -> set[int]:

@@ -5,16 +5,19 @@ import json
 import multiprocessing
 import os
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from launcher.data.encoding import Encoder, Tally
+from launcher.data.encoding import Document, Encoder, Tally
 from launcher.data.examples import NO_TARGET, Pair, parse_example
+from launcher.data.images.expanding import Placement, cut_outside_images
+from launcher.data.images.table import TABLE_FILE, table_bytes
 from launcher.data.readers import Reader
 from launcher.data.readers.record import Record
 from launcher.data.survey import Survey
@@ -27,7 +30,21 @@ from launcher.utils.terminal import Counting
 
 CHUNK_CHARACTERS = 2**18
 MOST_WORKERS = 16
+# Checking one image takes roughly as long as tokenizing this many characters.
+_CHARACTERS_PER_IMAGE = 2**13
 _Chunk = list[tuple[Source, Record]]
+
+
+class _Stored(NamedTuple):
+    """One tokenized document, ready to be written to the corpus's files."""
+
+    content: bytes  # The token ids and labels, as int32 of shape [length, 2].
+    length: int
+    example: int  # The index of the document's example within its chunk.
+    targets: int
+    # 0, except for the rejected document of a preference pair, which shares a prefix with the chosen one before it.
+    shared_prefix_length: int
+    images: Sequence[Placement]
 
 
 @dataclass
@@ -35,10 +52,7 @@ class _Encoded:
     """The result of tokenizing one chunk of examples."""
 
     examples: int
-    # One tuple per document (token sequence): its token ids and labels as bytes, its length, the index of its example
-    # in the chunk, its number of target tokens, and its shared prefix length. That length is 0 except for the rejected
-    # sequence of a preference pair, which shares a prefix with the chosen sequence just before it.
-    documents: list[tuple[bytes, int, int, int, int]] = field(default_factory=list)
+    documents: list[_Stored] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
     # Maps each thing that can happen to an example, such as `cut` (truncated) or `dropped`, to the index in the chunk
     # of the first example that it happened to. The keys come from `tally.counts`.
@@ -60,14 +74,18 @@ class _Work:
             except ValueError as error:
                 raise BadInput(f"{record.place}: {error}.") from None
             # Each array has shape [length, 2], and holds a document's token ids and labels.
-            contents = [np.array(document, dtype=np.int32).T for document in documents]
+            contents = [np.array([document.ids, document.labels], dtype=np.int32).T for document in documents]
             for at, content in enumerate(contents):
                 token = content[:, 0].max()
                 if token >= self.vocabulary:
                     raise BadInput(f"{record.place} gives token {token}, but the model has only {self.vocabulary}.")
                 targets = int(np.count_nonzero(content[1:, 1] != NO_TARGET))
-                shared_prefix_length = _shared_prefix_length(*contents) if isinstance(example, Pair) and at == 1 else 0
-                encoded.documents.append((content.tobytes(), len(content), number, targets, shared_prefix_length))
+                shared = 0
+                if isinstance(example, Pair) and at == 1:
+                    shared = _before_unshared_images(_shared_prefix_length(*contents), *documents)
+                encoded.documents.append(
+                    _Stored(content.tobytes(), len(content), number, targets, shared, documents[at].images)
+                )
             for kind, count in encoded.tally.counts.items():
                 if count:
                     encoded.firsts.setdefault(kind, number)
@@ -87,47 +105,71 @@ def _shared_prefix_length(chosen: np.ndarray, rejected: np.ndarray) -> int:
     return int(np.argmin(np.append(is_shared, False)))
 
 
+def _before_unshared_images(length: int, chosen: Document, rejected: Document) -> int:
+    """Shorten a preference pair's shared prefix so that it holds only whole images that both documents have.
+
+    Equal token ids are not enough, because different images of the same size have the same ids.
+    """
+    unshared = set(chosen.images) ^ set(rejected.images)
+    return cut_outside_images(min([length, *(image.start for image in unshared)]), rejected.images)
+
+
 def write_corpus(folder: Path, reader: Reader, survey: Survey, encoder: Encoder, vocabulary: int) -> None:
-    """Tokenize every example into the files that `Corpus` reads: tokens.bin, index.bin and summary.json."""
+    """Tokenize every example into the files that `Corpus` reads: tokens.bin, index.bin, images.bin and summary.json."""
     counts: Counter[str] = Counter()
     lengths: Counter[int] = Counter()
     firsts: dict[str, int] = {}
     digest = hashlib.sha256()
     total = len(survey.places.lines)
-    workers = min(len(usable_cores()), MOST_WORKERS, survey.characters // (4 * CHUNK_CHARACTERS))
+    work = survey.characters + _CHARACTERS_PER_IMAGE * len(survey.image_files)
+    workers = min(len(usable_cores()), MOST_WORKERS, work // (4 * CHUNK_CHARACTERS))
+    # The number of characters to add to each example's length, to account for the time that its images take.
+    for_images = _CHARACTERS_PER_IMAGE * len(survey.image_files) // total
+    documents = 0
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "index.bin").open("wb") as index,
+        (folder / TABLE_FILE).open("wb") as table,
         Counting("Tokenizing", total) as progress,
     ):
-        for encoded in _encode_all(_chunks(reader), _Work(encoder, vocabulary, reader.kind), workers):
-            for content, length, number, targets, shared_prefix_length in encoded.documents:
+        for encoded in _encode_all(_chunks(reader, for_images), _Work(encoder, vocabulary, reader.kind), workers):
+            for content, length, number, targets, shared_prefix_length, images in encoded.documents:
                 tokens.write(content)
                 digest.update(length.to_bytes(8, "little") + content)
                 entry = [counts["tokens"], length, counts["examples"] + number, targets, shared_prefix_length]
                 index.write(np.array(entry, np.int64).data)
                 counts["tokens"] += length
+                if images:
+                    entries = table_bytes(documents, images)
+                    table.write(entries)
+                    digest.update(entries + str(encoder.processor and encoder.processor.budget).encode())
+                    counts["images"] += len(images)
+                    counts["image tokens"] += sum(image.image_tokens for image in images)
+                documents += 1
             firsts = {kind: counts["examples"] + number for kind, number in encoded.firsts.items()} | firsts
             counts.update(encoded.tally.counts, examples=encoded.examples)
             lengths.update(encoded.tally.lengths)
             progress.add(encoded.examples)
     if counts["examples"] != total:
         raise BadInput(f"{reader.name} changed while it was being read. Run the command again.")
-    summary = {
+    summary: dict[str, Any] = {
         "counts": counts,
         "firsts": firsts,
         "lengths": sorted(lengths.items()),
         "digest": digest.hexdigest()[:32],
     }
+    if encoder.processor:
+        summary["image_settings"] = encoder.processor.settings
     (folder / "summary.json").write_text(json.dumps(summary))
 
 
-def _chunks(reader: Reader) -> Iterator[_Chunk]:
+def _chunks(reader: Reader, for_images: int) -> Iterator[_Chunk]:
     chunk: _Chunk = []
     size = 0
     for source, record in reader:
         chunk.append((source, record))
-        size += sum(len(value if isinstance(value, str) else str(value)) for value in record.fields.values()) + 64
+        size += sum(len(value if isinstance(value, str) else str(value)) for value in record.fields.values())
+        size += 64 + for_images
         if size >= CHUNK_CHARACTERS:
             yield chunk
             chunk = []

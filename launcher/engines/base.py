@@ -60,11 +60,16 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    def update(self, learning_rate: float, loss_scale: float, losses: Tensor) -> Tensor:
+    def update(
+        self, learning_rate: float, loss_scale: float, losses: Tensor, tower_norm: Tensor | None = None
+    ) -> Tensor:
         """Clip the gradients, step the optimizer, clear the gradients, and return the gradient norm before clipping.
 
         The norm is returned as a tensor, which the device may not have finished computing. If the norm or any rank's
         `losses` are not finite, the update is skipped and the returned norm is not finite.
+
+        `tower_norm` is the norm of the vision tower's gradients, times `loss_scale`. The engine does not hold those
+        gradients, but counts them in the norm.
         """
 
     @abstractmethod

@@ -75,13 +75,18 @@ class LocalUpdateEngine(Engine):
         self.model.zero_grad()
 
     @torch.no_grad()
-    def update(self, learning_rate: float, loss_scale: float, losses: Tensor) -> Tensor:
+    def update(
+        self, learning_rate: float, loss_scale: float, losses: Tensor, tower_norm: Tensor | None = None
+    ) -> Tensor:
         gradients = {
             name: local_part(parameter.grad)
             for name, parameter in self._parameters.items()
             if parameter.grad is not None
         }
-        norm = global_norm(gradients, self.copies, losses) / loss_scale
+        norm = global_norm(gradients, self.copies, losses)
+        if tower_norm is not None:
+            norm = (norm**2 + tower_norm.to(norm) ** 2).sqrt()
+        norm = norm / loss_scale
         self.setup.activity.start()
         self._step(gradients, learning_rate, clipping_divisor(norm, self.setup.clip) * loss_scale)
         self.setup.activity.stop()

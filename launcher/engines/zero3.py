@@ -5,8 +5,8 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from typing import Any
 
@@ -108,15 +108,30 @@ class Zero3Engine(Engine):
     def losses(self, batches: Sequence[MicroBatch]) -> Tensor:
         return torch.stack([self._engine(batch) for batch in batches])
 
-    def update(self, learning_rate: float, loss_scale: float, losses: Tensor) -> Tensor:
+    def update(
+        self, learning_rate: float, loss_scale: float, losses: Tensor, tower_norm: Tensor | None = None
+    ) -> Tensor:
         # Reading the losses causes a host-device sync. That costs little, because DeepSpeed's step syncs anyway.
         if not math.isfinite(sum_over_ranks([float(losses.sum())])[0]):
             return torch.tensor(math.nan)
         set_learning_rate(self._optimizer, learning_rate)
         self.setup.activity.start()
-        self._engine.step()  # DeepSpeed clips the gradients, and skips the update if their norm is not finite.
+        with self._counting_in_the_norm(tower_norm):
+            self._engine.step()  # DeepSpeed clips the gradients, and skips the update if their norm is not finite.
         self.setup.activity.stop()
         return torch.as_tensor(math.inf if self._engine.optimizer.overflow else self._engine.get_global_grad_norm())
+
+    @contextmanager
+    def _counting_in_the_norm(self, extra_norm: Tensor | None) -> Iterator[None]:
+        """Within this block, DeepSpeed treats `extra_norm` as the gradient norm of one more parameter group."""
+        zero = self._engine.optimizer
+        if extra_norm is not None:
+            own_norms = zero._get_norm_groups
+            zero._get_norm_groups = lambda: [*(norms := own_norms()), extra_norm.to(norms[0])]
+        try:
+            yield
+        finally:
+            vars(zero).pop("_get_norm_groups", None)
 
     def gather_parameter(self, name: str) -> Tensor:
         parameter = self.model.get_parameter(name)

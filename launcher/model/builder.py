@@ -27,6 +27,7 @@ from launcher.kernels.attention.backends import make_kernel
 from launcher.kernels.attention.interface import IMPLEMENTATION, KERNEL_ATTRIBUTE, WINDOW_ATTRIBUTE, attention_forward
 from launcher.kernels.selection import FusedKernels
 from launcher.model.adapters.lora import add_adapter
+from launcher.model.adapters.names import is_adapter
 from launcher.model.experts.routing import take_over_experts
 from launcher.model.forward.token_mixer import KEYWORD
 from launcher.model.forward.training_model import HeadLoss, TrainingModel
@@ -42,7 +43,7 @@ from launcher.model.skeleton import (
     replace_parameter,
 )
 from launcher.model.spec import ModelSpec
-from launcher.model.towers import empty_towers
+from launcher.model.towers import empty_towers, is_within
 from launcher.model.weights.formats.modules import quantize_skeleton, quantized_linears
 from launcher.parallel.plans import ATTENTION, Plan, Precision
 
@@ -57,6 +58,7 @@ def build_model(
         add_adapter(model, spec.adapter)
         for module in (model.get_input_embeddings(), model.get_output_embeddings()):
             module.requires_grad_(spec.trains_embeddings)
+    _choose_trained_towers(model, spec)
     if spec.quantization:
         quantize_skeleton(model, spec.quantization, dtype)
     _cast_trained_parameters(model, trained_dtype)
@@ -79,6 +81,17 @@ def _build_stock_model(spec: ModelSpec, dtype: torch.dtype, stock_attention: boo
     return model
 
 
+def _choose_trained_towers(model: PreTrainedModel, spec: ModelSpec) -> None:
+    """Freeze the parameters of the vision and audio towers, except those that `method.vision` trains."""
+    if len(spec.towers) == len(spec.traits.towers):
+        return
+    trained = spec.traits.vision.trained_by(spec.trained_vision)
+    for name, parameter in model.named_parameters():
+        if is_within(name, spec.traits.towers):
+            is_stored = not spec.adapter or is_adapter(name) or is_within(name, spec.adapter.whole_modules)
+            parameter.requires_grad_(is_stored and is_within(name, trained))
+
+
 def _cast_trained_parameters(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Change the dtype of the parameters that require gradients. Tied parameters stay tied."""
     for name, aliases in parameter_aliases(model).items():
@@ -90,8 +103,9 @@ def _cast_trained_parameters(model: PreTrainedModel, dtype: torch.dtype) -> None
 def build_training_model(
     spec: ModelSpec, precision: Precision, head_loss: HeadLoss, kernels: FusedKernels, compiles: bool = False
 ) -> TrainingModel:
-    """Build the model, install its fused kernels, and make its output head return the loss."""
+    """Build the model without its towers, install its fused kernels, and make its output head return the loss."""
     model = build_model(spec, DTYPES[precision], trained_dtype=trainable_dtype(precision))
+    empty_towers(model, [tower for tower in spec.traits.towers if tower not in spec.towers])
     fuse(model, kernels, compiles)
     return TrainingModel(model, spec.traits, precision, head_loss)
 

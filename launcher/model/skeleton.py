@@ -60,10 +60,10 @@ def build_skeleton(
     options: dict[str, Any] = dict(implementations)
     attention = options.get("attn_implementation")
     if attention and is_image_text(config):
-        # Give vision and audio towers eager attention, because they may accept only transformers' own implementations.
+        # Leave vision and audio towers their default attention, usually SDPA. They may accept no other implementation.
         towers = (name for name in config.sub_configs if not _holds_text(getattr(config, name, None), config))
         everywhere = dict.fromkeys(["", *config.sub_configs], attention)
-        options["attn_implementation"] = everywhere | dict.fromkeys(towers, "eager")
+        options["attn_implementation"] = everywhere | dict.fromkeys(towers)
     with init_empty_weights(include_buffers=False), WithoutValues():
         model = auto_class_of(config).from_config(
             copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **options

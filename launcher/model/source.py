@@ -63,6 +63,15 @@ class ModelSource:
         return self.tokenizer_from if self.tokenizer_from and self.tokenizer_from.has_tokenizer() else self.repository
 
     @property
+    def processor_repository(self) -> Repository:
+        """Where the base model's image processor is.
+
+        A config that ships with shardfit has a subfolder for it. The subfolder's tokenizer knows only the image tokens,
+        and is kept apart so that it is never used on data.
+        """
+        return Repository("model.name", f"{self.repository.name}/processor") if self.is_shape else self.repository
+
+    @property
     def has_other_tokenizer(self) -> bool:
         return self.tokenizer_repository != self.repository
 

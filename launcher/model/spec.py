@@ -8,23 +8,27 @@ from pathlib import Path
 import torch
 from transformers import AddedToken, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from launcher.data.images.budget import limit_image_tokens
+from launcher.data.images.processor import Processor
 from launcher.errors import BadInput
-from launcher.model.adapters.config import Adapter, existing_adapter, new_adapter
+from launcher.model.adapters.config import Adapter, existing_adapter, new_adapter, with_trained_vision
 from launcher.model.adapters.names import is_adapter
 from launcher.model.adapters.peft_limits import unloadable_targets
 from launcher.model.configuration import configure, overlooked_rotary_base, rotary_reach
 from launcher.model.experts.sites import find_experts, named_projections
 from launcher.model.probing import find_traits
+from launcher.model.probing.images import find_image_traits
 from launcher.model.repository import Repository, adapter_repository
 from launcher.model.skeleton import build_skeleton, drop_unused_masks, find_routers
 from launcher.model.source import ModelSource
 from launcher.model.towers import empty_towers, is_within, text_only_name
-from launcher.model.traits import Traits
+from launcher.model.traits import ImageTraits, Traits
+from launcher.model.vision.loading import load_processor, processor_template
 from launcher.model.weights.formats.base import Quantization
 from launcher.model.weights.formats.storage import Storage, storage_of
 from launcher.model.weights.pretrained import PublishedWeights
 from launcher.model.weights.quantization import quantization_of, stored_settings
-from launcher.recipe.schema import MethodSection, ModelSection, Recipe
+from launcher.recipe.schema import DataSection, MethodSection, ModelSection, Recipe
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +54,12 @@ class ModelSpec:
     trained_names: frozenset[str] | None = None
     # Whether the data's targets include a special token that the base model never learnt to predict.
     has_unlearnt_targets: bool = False
+    # The recipe's `method.vision`: which parts of the vision tower train.
+    trained_vision: str = "frozen"
+    # Whether to build the vision tower even if it does not train, in order to run it on images.
+    has_vision: bool = False
+    # The result of probing how the model takes images, once that has been done. All copies of a spec share this list.
+    _image_traits: list[ImageTraits] = field(default_factory=list, repr=False)
     # The specs that `for_method` has returned, keyed by the recipe's `method` section as JSON.
     _variants: dict[str, "ModelSpec"] = field(default_factory=dict, repr=False)
 
@@ -77,28 +87,36 @@ class ModelSpec:
         method = recipe.method
         key = method.model_dump_json()
         if key not in self._variants:
-            model = self.meta_model()
+            self._check_has_vision(method.vision)
+            model = replace(self, adapter=None, trained_vision="frozen", has_vision=False).meta_model()
             adapter = None if method.name == "full" else self._adapter_for(recipe, model)
             self._variants[key] = replace(
                 self,
                 adapter=adapter,
+                trained_vision=method.vision,
                 trains_embeddings=self._should_train_embeddings(method, adapter),
                 quantization=quantization_of(self.source, method.name, model, self.traits.flow),
             )
         return self._variants[key]
 
+    def _check_has_vision(self, vision: str) -> None:
+        if vision != "frozen" and not self.traits.vision.trained_by(vision):
+            part = "projector" if self.traits.vision.towers else "vision tower"
+            name = self.source.repository.name
+            raise BadInput(f"{name} has no {part} for method.vision={vision} to train. Use method.vision=frozen.")
+
     def _adapter_for(self, recipe: Recipe, model: PreTrainedModel) -> Adapter:
         if self.settings.adapter:
-            adapter = existing_adapter(self.settings.adapter, model)
+            adapter = existing_adapter(self.settings.adapter, model, self.traits.towers)
         else:
             adapter = new_adapter(model, recipe.method, self._excluded_linears(model))
         if recipe.objective.needs.compares_replies:
             adapter.config.lora_dropout = 0.0
-        return adapter
+        return with_trained_vision(adapter, model, self.traits.vision, recipe.method.vision)
 
     def _should_train_embeddings(self, method: MethodSection, adapter: Adapter | None) -> bool:
         if adapter and self.trained_names is not None:
-            return not all(map(is_adapter, self.trained_names))
+            return not all(is_adapter(name) or is_within(name, self.traits.towers) for name in self.trained_names)
         if method.embeddings != "auto":
             return method.embeddings
         # A token added to the vocabulary has an untrained embedding, so adding one turns embedding training on. A new
@@ -119,15 +137,49 @@ class ModelSpec:
     def towers(self) -> tuple[str, ...]:
         """The names of the vision and audio towers whose weights we do not load.
 
-        If training starts from an adapter that adapts a tower, that tower is loaded, and so is not listed.
+        A tower is loaded, and so is not listed, if it trains, if the adapter changes it, or if `has_vision` is set.
         """
-        adapted = self.adapter.modules if self.adapter else ()
-        return tuple(tower for tower in self.traits.towers if not any(is_within(name, [tower]) for name in adapted))
+        loaded = [*self.traits.vision.trained_by(self.trained_vision)]
+        if self.has_vision:
+            loaded += self.traits.vision.towers
+        if self.adapter:
+            loaded += [*self.adapter.modules, *self.adapter.whole_modules]
+        return tuple(tower for tower in self.traits.towers if not any(is_within(name, [tower]) for name in loaded))
+
+    def with_vision(self) -> "ModelSpec":
+        """Return a copy of this spec whose model has its vision tower, and so can run on images."""
+        return replace(self, has_vision=True, _variants={})
+
+    @property
+    def image_traits(self) -> ImageTraits:
+        """How the model takes images. The first use probes the model, and refuses it if images would be wrong."""
+        if not self._image_traits:
+            traits = find_image_traits(self.config(), self.source.trust_remote_code, self.traits, self.processor())
+            self._image_traits.append(traits)
+        return self._image_traits[0]
+
+    def processor(self, data: DataSection | None = None) -> Processor:
+        """Load the model's processor. With `data`, it follows that section's `image_tokens` and `chat_template`."""
+        if not self.traits.vision.towers:
+            raise Refusal("unsupported", f"{self.source.repository.name} takes no images. Name an image-text model.")
+        if self.source.is_shape:
+            tokenizer = ModelSource(self.source.processor_repository, False).stored_tokenizer()
+        else:
+            template = data and data.chat_template
+            tokenizer = self.tokenizer(template)
+            if not template:
+                tokenizer.chat_template = processor_template(self.source) or tokenizer.chat_template
+        processor = load_processor(self.source, tokenizer)
+        if data and data.image_tokens != "auto":
+            limit_image_tokens(processor, data.image_tokens)
+        return processor
 
     def merged(self) -> "ModelSpec":
         """Return the spec of the unquantized stock model that results from merging the adapter into the weights."""
         towers = {tower: self.traits.towers[tower] for tower in self.towers}
-        return replace(self, adapter=None, quantization=None, traits=replace(self.traits, towers=towers))
+        return replace(
+            self, adapter=None, quantization=None, trained_vision="frozen", traits=replace(self.traits, towers=towers)
+        )
 
     def with_unlearnt_targets(self, recipe: Recipe) -> "ModelSpec":
         """Return a copy of this spec that trains the embeddings and the output head if `method.embeddings=auto`.
@@ -249,7 +301,7 @@ class ModelSpec:
         return _meta_model(self.source.as_published(), self.settings.model_dump_json(), self.traits.unused, self.towers)
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _meta_model(source: ModelSource, settings: str, unused: frozenset[str], towers: tuple[str, ...]) -> PreTrainedModel:
     config = configure(source, ModelSection.model_validate_json(settings))
     model = build_skeleton(config, torch.float32, source.trust_remote_code)

@@ -1,4 +1,4 @@
-"""Training an image-text model on text alone.
+"""Separating an image-text model's language model from its towers.
 
 We build the full multimodal class, such as `Gemma3ForConditionalGeneration`, and remove the weights of its "towers":
 the vision or audio encoders and projectors, which do not run on text. Parameters therefore keep that class's names,

@@ -1,10 +1,14 @@
 """What a model needs and which training features it supports, as found by running it in `launcher.model.probing`."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from launcher.kernels.recurrent.operations import RecurrentSite
 from launcher.model.forward.logits import LogitRule
+from launcher.model.vision.parts import VisionParts
+
+# The decoder layers in which an image's tokens also attend to the later tokens of the same image.
+TwoWay = Literal["nowhere", "all layers", "sliding layers"]
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,25 @@ class LayerTraits:
 
 
 @dataclass(frozen=True)
+class ImageTraits:
+    """How an image-text model's decoder takes images, as found by `launcher.model.probing.images`."""
+
+    # The token whose embedding the model replaces with one of an image's vectors.
+    image_token_id: int
+    # The decoder's arguments that take a boolean mask of the image tokens, such as Qwen3-VL's `visual_pos_masks`.
+    mask_arguments: tuple[str, ...]
+    # The number of vectors of `hidden_size` that the vision tower computes for each image token.
+    vectors_per_token: int
+    # The index of the last decoder layer whose input has image vectors written into it or added to it.
+    last_layer_with_images: int
+    two_way: TwoWay = "nowhere"
+
+    def reaches(self, layers: range, flow: Flow) -> bool:
+        """Return whether the pipeline stage that holds `layers` needs the images' vectors."""
+        return layers.start <= self.last_layer_with_images or flow.feeds_layers
+
+
+@dataclass(frozen=True)
 class Traits:
     """What a model needs and which training features it supports, as found by running it on a few tokens.
 
@@ -98,6 +121,8 @@ class Traits:
     towers: dict[str, int]
     # The module name of the list of decoder layers, such as `model.layers`.
     layers_name: str
+    # The modules that handle images. They are all among `towers`.
+    vision: VisionParts = field(default_factory=VisionParts)
     # Extra inputs that the model requires in training, such as `token_type_ids`. We pass a zero for each token.
     zero_inputs: tuple[str, ...] = ()
     cannot_pack: str | None = None  # Why documents cannot be packed end to end in one row.

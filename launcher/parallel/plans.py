@@ -196,6 +196,9 @@ class Plan:
     micro_batch_tokens: int
     # True if the plan is for an evaluation. No memory is then reserved for a backward pass, and no optimizer is built.
     is_forward_only: bool = False
+    # The vision tower's work for one image token, relative to the language model's work for any one token. The ranks
+    # use it to share out a step's sequences evenly. It is 0 if the data has no images.
+    image_token_cost: float = 0
     # The config for DeepSpeed, under `strategy=zero3`.
     deepspeed: dict[str, Any] | None = None
 

@@ -29,6 +29,7 @@ def plan_of(comparison: Comparison, steps: int | None = None, finds_longest_cont
     best = comparison.best if comparison.best.fits else search.timed(comparison.best)
     choice = best.choice
     profile = search.profile
+    tower = profile.tower
     hardware = constraints.hardware
     recipe = constraints.recipe
     steps = steps or recipe.train.steps
@@ -42,13 +43,14 @@ def plan_of(comparison: Comparison, steps: int | None = None, finds_longest_cont
         batch_size=constraints.batch_size,
         micro_batch_tokens=search.tokens_per_rank(choice),
         is_forward_only=constraints.is_forward_only,
+        image_token_cost=timer.image_token_cost(),
         objective=recipe.objective.name,
         steps=steps,
         micro_batches=search.micro_batches(choice),
         longest_row=constraints.workload.longest[0],
         max_context=search.longest_sequence(constraints.layouts) if finds_longest_context else None,
-        parameters=profile.counts.parameters,
-        trainable_parameters=profile.counts.trainable,
+        parameters=profile.counts.parameters + (tower.parameters if tower else 0),
+        trainable_parameters=profile.counts.trainable + (tower.trainable if tower else 0),
         reached_share=profile.counts.reached_share,
         devices=tuple(_device_plans(best, hardware)),
         host_bytes=best.host_bytes,
@@ -129,6 +131,13 @@ def _notes(constraints: Constraints, choice: Choice, profile: ModelProfile) -> I
     optimizer = constraints.recipe.resolved_optimizer
     if rules_for(choice.strategy).copies_the_model and choice.layout.data > 1:
         yield "Data parallelism adds speed and no room: each device holds a whole copy of the model."
+    if (tower := profile.tower) and profile.images:
+        trains = {"frozen": "is frozen", "projector": "trains only its projector", "all": "trains"}[spec.trained_vision]
+        yield (
+            f"The vision tower {trains}, and is not sharded: it takes {format_bytes(tower.weight_bytes)}, and "
+            f"{format_bytes(max(tower.forward_peak, tower.backward_peak))} more for the largest image, of "
+            f"{profile.images.largest_tokens:,} tokens."
+        )
     if reason := spec.traits.cannot_pack:
         how = "a document at a time" if spec.traits.cannot_pad else "on padded batches"
         yield f"This model runs its own attention, {how}, because {reason}."

@@ -15,7 +15,7 @@ from launcher.parallel.plans import Choice, KernelChoice, engine_of
 from launcher.planning.constraints import Constraints
 from launcher.planning.costs.profile import ModelProfile
 from launcher.planning.search import TIGHTNESS_PENALTY, Candidate, Search
-from launcher.planning.workload import Workload
+from launcher.planning.workload import ImageLoad, Workload
 from launcher.recipe.schema import Recipe
 
 # Layouts are compared in order, simplest first. A later layout wins only if its step time is below this fraction of the
@@ -39,6 +39,8 @@ class Planner:
     # Whether the job only evaluates, and so needs no room for gradients, optimizer state or saved activations.
     is_forward_only: bool = False
     _profiles: Callable[..., ModelProfile] = field(default_factory=lambda: cache(ModelProfile), repr=False)
+    # The results of `_assumed_images`, keyed by `data.image_tokens`.
+    _image_loads: dict[int | str, ImageLoad] = field(default_factory=dict, repr=False)
 
     def compare(self, recipe: Recipe, hardware: Hardware) -> "Comparison":
         """Return a `Comparison` of the parallel layouts that the recipe allows.
@@ -60,6 +62,7 @@ class Planner:
             hardware.on_gpus,
             recipe.train.compile,
             self.is_forward_only,
+            workload.images,
         )
         return Comparison(constraints, make_profile)
 
@@ -73,11 +76,21 @@ class Planner:
         workload = self.workload
         length = recipe.data.packed_length(self.spec.trained_length)
         if workload is None:
-            return Workload.of_length(length, documents=group_size)
+            return Workload.of_length(length, documents=group_size, images=self._assumed_images(recipe))
         is_within_length = workload.longest_document <= length and workload.longest[0] <= length * group_size
         if is_within_length or recipe.data.max_length == "auto":
             return workload
-        return replace(Workload.of_length(length, workload.sequences, group_size), batch_size=workload.batch_size)
+        shortened = Workload.of_length(length, workload.sequences, group_size, workload.images)
+        return replace(shortened, batch_size=workload.batch_size)
+
+    def _assumed_images(self, recipe: Recipe) -> ImageLoad | None:
+        """Without the data, assume that it consists of images if the recipe has a setting that only images need."""
+        if not recipe.expects_images:
+            return None
+        budget = recipe.data.image_tokens
+        if budget not in self._image_loads:
+            self._image_loads[budget] = ImageLoad.assumed(self.spec.processor(recipe.data))
+        return self._image_loads[budget]
 
 
 class Comparison:

@@ -255,7 +255,8 @@ class Search:
 
     def _fits_length(self, strategy: str, layout: Layout, length: int) -> bool:
         """Say whether a layout would fit if every document had `length` tokens."""
-        workload = Workload.of_length(length, self.workload.sequences, self.profile.objective.needs.examples.group_size)
+        group_size = self.profile.objective.needs.examples.group_size
+        workload = Workload.of_length(length, self.workload.sequences, group_size, self.workload.images)
         search = Search(self.constraints, self.profile, self.space, workload)
         if length <= _LONG * layout.context:
             return search.can_fit(strategy, layout)

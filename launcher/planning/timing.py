@@ -146,7 +146,38 @@ class StepTime:
     def _stage_works(self, stage: int, layers: range) -> list[_Work]:
         runs_embedding = stage == 0 or self._profile.traits.flow.feeds_layers
         is_last = stage == self._choice.layout.pipeline - 1
-        return [self._work(self._speeds[stage], part) for part in parts_of(layers, runs_embedding, is_last)]
+        works = [self._work(self._speeds[stage], part) for part in parts_of(layers, runs_embedding, is_last)]
+        return [*works, self._tower_work(self._speeds[stage])] if self._profile.uses_images(layers) else works
+
+    def _tower_work(self, speed: Speed) -> _Work:
+        """Return the cost of encoding the images that touch one rank's part of a micro-batch."""
+        images = self._profile.images
+        assert images and self._profile.tower
+        context = self._choice.layout.context
+        tokens = self._tokens * images.mean_share
+        if context > 1:
+            # An image that is split between ranks is encoded whole by each of them. Ring attention gives a rank two
+            # runs of every document, and Ulysses gives it one run of the micro-batch.
+            runs = (
+                1 if self._choice.uses_ulysses else 2 * max(1, self._tokens * context / self._workload.document_tokens)
+            )
+            tokens = min(tokens * context, tokens + runs * images.mean_tokens * images.mean_share)
+        launches = self._profile.tower.launches_per_image * tokens / images.mean_tokens
+        return _Work(tokens * self._tower_seconds_per_token(speed), launches)
+
+    def _tower_seconds_per_token(self, speed: Speed) -> float:
+        tower = self._profile.tower
+        assert tower
+        flops = speed.single_flops if self._profile.precision == "fp32" else speed.half_flops
+        return tower.flops_per_token / flops / _SHARE_OF_PEAK + tower.traffic_per_token / speed.memory_bytes
+
+    def image_token_cost(self) -> float:
+        """Return the vision tower's time for one image token, divided by the first stage's time for any one token."""
+        if not self._profile.tower:
+            return 0
+        speed = self._speeds[0]
+        layers_seconds = sum(self._work(speed, layer).device_seconds for layer in self._choice.layers_of(0))
+        return self._tower_seconds_per_token(speed) * self._tokens / layers_seconds
 
     def _work(self, speed: Speed, part: ModelPart) -> _Work:
         is_checkpointed = False

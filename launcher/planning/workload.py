@@ -3,9 +3,39 @@
 They are measured in the data if it is available. Otherwise every sequence is assumed to have the maximum length.
 """
 
+import json
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from launcher.recipe.schema import USUAL_BATCH_SIZE
+
+if TYPE_CHECKING:
+    from launcher.data.images.processor import Processor
+
+# The width and height in pixels that are assumed for an image when the data is not at hand.
+_LARGE_PAGE = (4096, 4096)
+
+
+@dataclass(frozen=True)
+class ImageLoad:
+    """The images in a job's sequences. An *image token* is a token whose embedding comes from the vision tower."""
+
+    # The image processor's settings, as JSON.
+    settings: str
+    # The width and height of the image that costs the most, and its number of image tokens.
+    largest_size: tuple[int, int]
+    largest_tokens: int
+    mean_tokens: float
+    # The fraction of all tokens that are image tokens.
+    mean_share: float = 1
+    # The most image tokens in any sequence, divided by the length of the longest sequence.
+    most_share: float = 1
+
+    @classmethod
+    def assumed(cls, processor: "Processor") -> "ImageLoad":
+        """Return the load of sequences that consist of nothing but images, each as large as the processor allows."""
+        tokens = processor.expansion(*_LARGE_PAGE).image_tokens
+        return cls(json.dumps(processor.settings), _LARGE_PAGE, largest_tokens=tokens, mean_tokens=tokens)
 
 
 @dataclass(frozen=True)
@@ -28,9 +58,12 @@ class Workload:
     batch_size: int = USUAL_BATCH_SIZE
     # A histogram of the examples' lengths before truncation, as (length, count) pairs.
     example_lengths: tuple[tuple[int, int], ...] = field(default=(), compare=False)
+    images: ImageLoad | None = None
 
     @classmethod
-    def of_length(cls, length: int, sequences: int | None = None, documents: int = 1) -> "Workload":
+    def of_length(
+        cls, length: int, sequences: int | None = None, documents: int = 1, images: ImageLoad | None = None
+    ) -> "Workload":
         """Return a workload in which every sequence has `documents` documents of `length` tokens each.
 
         Each document is counted in full, even if two documents could share one copy of a prompt, as in a DPO pair.
@@ -42,6 +75,7 @@ class Workload:
             longest_document=length,
             sequences=sequences,
             documents_per_sequence=documents,
+            images=images,
         )
 
     def examples_past(self, length: int) -> int:

@@ -5,7 +5,7 @@ import logging
 import re
 import shlex
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -14,10 +14,12 @@ from launcher.data.batches import SequenceSet, make_sequences
 from launcher.data.corpus import Corpus, load_corpus
 from launcher.data.encoding import Encoder
 from launcher.data.holding_out import Split, split_documents
+from launcher.data.images.processor import Processor
 from launcher.data.readers import Reader, readers_of
 from launcher.data.survey import Survey
+from launcher.errors import BadInput
 from launcher.model.spec import ModelSpec
-from launcher.planning.workload import Workload
+from launcher.planning.workload import ImageLoad, Workload
 from launcher.recipe.schema import Recipe
 from launcher.utils.places import named_templates
 
@@ -59,8 +61,9 @@ def tokenize_data(recipe: Recipe, spec: ModelSpec, examples: Examples) -> Tokeni
 
 def load_corpora(recipe: Recipe, spec: ModelSpec, examples: Examples) -> tuple[Corpus, Corpus | None]:
     """Return the tokenized training data, and the tokenized `data.eval_path` data or None if that key is not set."""
-    tokenizer = cache(partial(spec.tokenizer, recipe.data.chat_template))
-    encoder = Encoder(recipe.data, tokenizer, cache(spec.source.stop_tokens), spec.trained_length)
+    processor = _processor_for(recipe, spec, examples)
+    tokenizer = cache(lambda: processor.tokenizer if processor else spec.tokenizer(recipe.data.chat_template))
+    encoder = Encoder(recipe.data, tokenizer, cache(spec.source.stop_tokens), spec.trained_length, processor)
     corpora = []
     for reader, survey in examples:
         corpus = load_corpus(reader, encoder, spec.traits.vocabulary, survey)
@@ -70,6 +73,23 @@ def load_corpora(recipe: Recipe, spec: ModelSpec, examples: Examples) -> tuple[C
     elif recipe.data.system_prompt and not spec.source.has_other_tokenizer:
         log.warning("data.system_prompt has no effect, since the data holds no conversations.")
     return corpora[0], corpora[1] if len(corpora) > 1 else None
+
+
+def _processor_for(recipe: Recipe, spec: ModelSpec, examples: Examples) -> Processor | None:
+    """Return the model's processor if the data has images. Refuse a model that cannot be trained on them."""
+    reader = next((reader for reader, survey in examples if survey.image_files), None)
+    if reader is None:
+        return None
+    if not spec.traits.vision.towers:
+        raise BadInput(
+            f"{reader.name} has images, and {spec.source.repository.name} takes only text. Name an image-text model, or "
+            "leave the images out with data.ignore_columns=<their column>."
+        )
+    if not spec.source.has_tokenizer():
+        spec.tokenizer(None)  # This raises the error that explains what is missing.
+    processor = spec.processor(recipe.data)
+    assert spec.image_traits  # The first use probes the model, and may refuse it.
+    return processor
 
 
 def workload_of(sequences: SequenceSet, held_out: SequenceSet | None = None) -> Workload:
@@ -93,6 +113,24 @@ def workload_of(sequences: SequenceSet, held_out: SequenceSet | None = None) -> 
         documents_per_sequence=max(len(sequence) for sequence_set in sets for sequence in sequence_set.sequences),
         batch_size=sequences.batch_size,
         example_lengths=corpus.example_lengths,
+        images=_image_load(sets, longest_first[0]),
+    )
+
+
+def _image_load(sets: list[SequenceSet], longest: int) -> ImageLoad | None:
+    """Summarise the images of the training sequences, `sets[0]`, and of any others. `longest` is a sequence length."""
+    with_images = [(one, one.corpus.images) for one in sets if one.corpus.images]
+    if not with_images:
+        return None
+    tokens, width, height = max(table.largest() for _, table in with_images)
+    first, table = with_images[0]
+    return ImageLoad(
+        settings=json.dumps(first.corpus.summary["image_settings"]),
+        largest_size=(width, height),
+        largest_tokens=tokens,
+        mean_tokens=float(table.entries["image_tokens"].mean()),
+        mean_share=float(sets[0].corpus.image_tokens.sum() / sets[0].corpus.sizes.sum()),
+        most_share=max(one.image_tokens(sequence) for one, _ in with_images for sequence in one.sequences) / longest,
     )
 
 

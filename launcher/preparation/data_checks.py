@@ -53,6 +53,11 @@ def check_tokenized(recipe: Recipe, spec: ModelSpec, examples: Examples, data: T
     _check_lengths(data.corpus, recipe.data, spec)
     _check_template(data.corpus, training_reader, recipe.data, spec)
     _check_split(data.split, recipe)
+    if recipe.method.vision != "frozen" and not data.corpus.images:
+        raise BadInput(
+            f"method.vision={recipe.method.vision} has nothing to learn from, because {training_reader.name} has no "
+            "images. Name their column with data.columns.images, or use method.vision=frozen."
+        )
 
 
 def check_unread_columns(examples: Examples) -> None:

@@ -158,7 +158,7 @@ class DataSection(Section):
     fetch_images: bool
     """Download the images that the data gives as URLs."""
     image_tokens: Auto | Count
-    """The most tokens that [one image may cost](images.md#the-budget-per-image). `auto` is the processor's own limit."""
+    """The most tokens that [one image may cost](images.md#the-budget-per-image). `auto` is the processor's limit."""
     max_length: Auto | Annotated[int, Field(ge=2, le=MAX_LENGTH_LIMIT), BeforeValidator(expand_k)]
     """Tokens per sequence, up to 16,777,216. `64k` is 65,536. [`auto`](data.md#length) cuts no conversation."""
     start_each_piece: bool
@@ -273,7 +273,7 @@ class MethodSection(Section):
     name: Literal["full", "lora", "qlora"]
     """Train every weight, an adapter, or an adapter on a base [in 4 bits](models.md#qlora)."""
     vision: Annotated[Literal["frozen", "projector", "all"], Caseless]
-    """[What trains](images.md#what-trains) besides the language model: nothing, the projector, or the vision tower too."""
+    """[What trains](images.md#what-trains) besides the language model: nothing, the projector, or the whole tower."""
     rank: Count = 1
     """LoRA's rank."""
     alpha: Positive = 1
@@ -468,6 +468,10 @@ class Recipe(Section):
     def is_overridden(self, key: str) -> bool:
         """Return whether the command line set a key."""
         return key in self.written and self.written[key].origin == COMMAND_LINE
+
+    @property
+    def expects_images(self) -> bool:
+        return self.data.image_tokens != "auto" or self.method.vision != "frozen"
 
     @property
     def keeps_best(self) -> bool:

@@ -40,6 +40,11 @@ class PlannedModel:
     weight_files: list[Path]
     resumed: Checkpoint | None
 
+    @property
+    def image_corpus(self) -> Corpus | None:
+        """The training data if it has images, or else the evaluation data if that has images."""
+        return next((corpus for corpus in (self.corpus, self.eval_corpus) if corpus and corpus.images), None)
+
 
 @dataclass(frozen=True)
 class Evaluation(PlannedModel):

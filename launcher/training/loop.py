@@ -157,7 +157,7 @@ class TrainingLoop:
 
     def _save(self, step: int, line: Metrics) -> None:
         with self._policy.timing_save():
-            self.saver.save_checkpoint(step, self._trainer.engine, self._trainer.loss_scale)
+            self.saver.save_checkpoint(step, self._trainer)
         self._call_back("save", line, self._job.folder.checkpoints.of_step(step))
 
     def _stop_if_due(self, cause: str | None) -> None:

@@ -6,11 +6,15 @@ import torch
 import torch.distributed as dist
 
 from launcher.data.batches import Batch, PackedSequence, SequenceSet, assign_micro_batches, padded_batches
+from launcher.data.images.prefetching import ImageLoader, ImageQueue
+from launcher.data.images.table import ImageTable
 from launcher.engines.base import Engine
 from launcher.hardware.meters import Activity
 from launcher.hardware.transfers import to_device
 from launcher.kernels.attention.backends import make_kernel
 from launcher.model.forward.micro_batch import MicroBatch, MicroBatchMaker
+from launcher.model.forward.training_model import TrainingModel
+from launcher.model.vision.placing import ImagePlacer
 from launcher.objectives.base import Objective
 from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.mesh import Mesh
@@ -26,7 +30,7 @@ class LocalBatch:
     micro_batches: list[MicroBatch]
 
 
-def micro_batch_maker(job: PlannedModel, mesh: Mesh, activity: Activity) -> MicroBatchMaker:
+def micro_batch_maker(job: PlannedModel, model: TrainingModel, mesh: Mesh, activity: Activity) -> MicroBatchMaker:
     traits = job.spec.traits
     uses_ulysses = job.plan.choice.uses_ulysses
     uses_all_to_all = uses_ulysses or bool(traits.recurrent)
@@ -35,11 +39,17 @@ def micro_batch_maker(job: PlannedModel, mesh: Mesh, activity: Activity) -> Micr
     group.connect(mesh.device, uses_all_to_all, uses_ring)
     kernel = make_kernel(job.plan.attention, mesh.device.type) if traits.attention else None
     fused = fused_operations(job.plan.kernels)
-    return MicroBatchMaker(group, kernel, mesh.device, uses_ulysses, not traits.cannot_pack, fused)
+    placer = ImagePlacer(model.model, job.spec.image_traits) if job.image_corpus else None
+    return MicroBatchMaker(group, kernel, mesh.device, uses_ulysses, not traits.cannot_pack, fused, placer)
 
 
 def local_batch(
-    sequences: SequenceSet, batch: Batch, engine: Engine, objective: Objective, maker: MicroBatchMaker
+    sequences: SequenceSet,
+    batch: Batch,
+    engine: Engine,
+    objective: Objective,
+    maker: MicroBatchMaker,
+    image_loader: ImageLoader | None,
 ) -> LocalBatch:
     """Split `batch` among the data-parallel ranks, and return this rank's micro-batches.
 
@@ -58,7 +68,7 @@ def local_batch(
         batch = padded_batches(examples, sequences.corpus.lengths, token_limit, fewest, layout.data)
         sequences_per_micro_batch = 1
 
-    costs = [sequences.cost(sequence, traits.hidden_size) for sequence in batch]
+    costs = [sequences.cost(sequence, traits.hidden_size, plan.image_token_cost) for sequence in batch]
     micro_batches_per_rank = layout.micro_batches(len(batch), sequences_per_micro_batch)
     by_rank = assign_micro_batches(costs, layout.data, micro_batches_per_rank, sequences_per_micro_batch)
     documents: list[PackedSequence] = [
@@ -70,4 +80,13 @@ def local_batch(
         if micro_batch.replies and sequences.reference is not None:
             scores = torch.from_numpy(sequences.reference[list(numbers)])
             micro_batch.replies.reference = to_device(scores, maker.device)
+    if image_loader and sequences.corpus.images:
+        _start_decoding(micro_batches, sequences.corpus.images, image_loader.queue())
     return LocalBatch(documents, micro_batches)
+
+
+def _start_decoding(micro_batches: list[MicroBatch], table: ImageTable, queue: ImageQueue) -> None:
+    for micro_batch in micro_batches:
+        if images := micro_batch.images:
+            queue.expect([table.file(digest) for digest in images.digests])
+            images.inputs_of = lambda digest: queue.take(table.file(digest))

@@ -14,12 +14,12 @@ from launcher.data.batches import make_sequences
 from launcher.engines import engine_for
 from launcher.engines.base import EngineInputs
 from launcher.events import Notify
-from launcher.hardware.devices import Hardware
+from launcher.hardware.devices import DTYPES, Hardware, trainable_dtype
 from launcher.hardware.heap import release_freed_memory
 from launcher.hardware.meters import Activity, MemoryMeter
 from launcher.kernels import CROSS_ENTROPY
 from launcher.kernels.selection import FusedKernels
-from launcher.model.builder import assign_kernels, build_training_model, wrap_layers
+from launcher.model.builder import assign_kernels, build_model, build_training_model, wrap_layers
 from launcher.model.memory import optimizations_of
 from launcher.model.memory.base import Layers
 from launcher.objectives import objective_of
@@ -31,6 +31,7 @@ from launcher.runs.checkpoints.state import values_of
 from launcher.runs.lock import check_still_held
 from launcher.training.batch_source import EpochBatches
 from launcher.training.checks.audit import Auditor
+from launcher.training.images import ImageSupport, add_tower
 from launcher.training.job import Job, PlannedModel
 from launcher.training.loop import TrainingLoop
 from launcher.training.micro_batching import micro_batch_maker
@@ -80,7 +81,7 @@ def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsW
         if result_step != job.model_step:
             is_loaded = result_step == loop.steps_done
             check_result(job, trainer, batches, loop.history, result_step, is_loaded)
-            loop.saver.save_model(trainer.engine, result_step, is_loaded)
+            loop.saver.save_model(trainer, result_step, is_loaded)
         if job.steps_done < loop.steps_done:
             auditor.finish()
             log.info("%s", auditor.table())
@@ -115,16 +116,23 @@ def load_model(job: PlannedModel, objective: Objective, device: torch.device, ac
     layers = Layers(model, plan.recompute, device, plan.micro_batch_tokens)
     wrap_layers(layers, optimizations_of(plan.choice), plan.compile, activity)
 
+    # The model above has no vision tower. If a tower runs, trains or is adapted, build a second model that has it.
+    spec = job.spec.with_vision() if job.image_corpus else job.spec
+    whole_model = model.model
+    if len(spec.towers) < len(spec.traits.towers):
+        whole_model = build_model(spec, DTYPES[plan.precision], trainable_dtype(plan.precision))
+
     # Open the weights, from the pretrained files or a checkpoint. Nothing is read yet.
-    weights = values_of(job.spec, model.model, job.weight_files, job.resumed, recipe.train.seed, device)
+    weights = values_of(spec, whole_model, job.weight_files, job.resumed, recipe.train.seed, device)
 
     # Create the parallelism engine, such as FSDP, which shards the model over the ranks. The engine's constructor loads
     # only this rank's part of each weight.
     mesh = Mesh(plan.layout, device)
-    maker = micro_batch_maker(job, mesh, activity)
+    maker = micro_batch_maker(job, model, mesh, activity)
     engine_inputs = EngineInputs(model, weights, plan, recipe.resolved_optimizer, recipe.train.clip, mesh, activity)
     engine = engine_for(plan.strategy)(engine_inputs)
-    return Trainer(engine, objective, maker, recipe.train)
+    images = add_tower(job, whole_model, engine_inputs) if job.image_corpus else ImageSupport()
+    return Trainer(engine, objective, maker, recipe.train, images)
 
 
 @contextmanager

@@ -7,11 +7,11 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from launcher.engines.base import Engine
-from launcher.engines.optim.schedule import LossScale, learning_rate
+from launcher.engines.optim.schedule import learning_rate
 from launcher.errors import RunFailed
 from launcher.hardware.devices import DTYPES
 from launcher.model.result_record import read_result_record
+from launcher.model.towers import is_within
 from launcher.parallel.collectives import barrier, from_first_rank
 from launcher.results.exporting.adapter_notes import adapter_notes
 from launcher.results.exporting.description import write_record
@@ -27,6 +27,7 @@ from launcher.training import verdict
 from launcher.training.batch_source import BatchSource
 from launcher.training.job import Job
 from launcher.training.loss_history import LossHistory
+from launcher.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -38,20 +39,21 @@ class Saver:
         self._history = history
         self._export = ModelFolderWriter(job.spec, DTYPES[job.plan.precision])
 
-    def save_checkpoint(self, step: int, engine: Engine, loss_scale: LossScale) -> None:
+    def save_checkpoint(self, step: int, trainer: Trainer) -> None:
         """Save a checkpoint of `step`.
 
         Each rank writes its shards into a temporary folder. Rank 0 then adds the manifest and renames the folder.
         """
         job = self._job
         store = job.folder.checkpoints
-        activity = engine.setup.activity
+        activity = trainer.engine.setup.activity
+        loss_scale = trainer.loss_scale
         activity.beat(f"saving step {step}")
         if dist.get_rank() == 0:
             check_still_held(job.folder.path, job.lock_token)
         shapes = self._export.trainable_shapes
         draft = store.draft(step, job.lock_token)
-        pieces = (piece for shard in engine.optimizer_shards() for piece in pieces_of(shard, job.recipe.optimizer))
+        pieces = (piece for shard in trainer.optimizer_shards() for piece in pieces_of(shard, job.recipe.optimizer))
         try:
             files = save_pieces(pieces, draft, activity.beat)
         # `save_pieces` raises on every rank if any rank fails to write. Rank 0 deletes the partial checkpoint to free
@@ -82,13 +84,15 @@ class Saver:
             store.adopt(draft, manifest, job.recipe.output.keep)
         barrier()  # Wait for rank 0, so that no rank reports the checkpoint as saved before it is complete.
 
-    def save_model(self, engine: Engine, step: int, is_loaded: bool) -> None:
+    def save_model(self, trainer: Trainer, step: int, is_loaded: bool) -> None:
         """Write the weights of `step` to the run's model/ folder. Every rank must call this.
 
         If `is_loaded`, those weights are on the devices, and the other ranks help rank 0 gather them one tensor at a
         time. Otherwise rank 0 reads the weights from that step's checkpoint.
         """
+        engine = trainer.engine
         buffers = dict(engine.model.named_buffers())
+        tower_optimizer = trainer.images.optimizer
         beat = engine.setup.activity.beat
         stored = self._stored_weights(step, beat) if dist.get_rank() == 0 and not is_loaded else None
 
@@ -96,6 +100,10 @@ class Saver:
             beat("saving the model")
             if stored:
                 return stored.trained(name)
+            if tower_optimizer and name in tower_optimizer.parameters:
+                return tower_optimizer.parameters[name].detach()
+            if is_within(name, self._job.spec.traits.towers):  # The engine holds no tower, and this tensor is frozen.
+                return self._export.frozen(name, engine.setup.initial)
             return buffers[name] if name in buffers else engine.gather_parameter(name)
 
         problem = None

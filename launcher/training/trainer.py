@@ -14,6 +14,7 @@ from launcher.data.batches import Batch, PackedSequence, SequenceSet
 from launcher.data.corpus import Corpus
 from launcher.engines.base import Engine
 from launcher.engines.optim.schedule import LossScale
+from launcher.engines.optim.shard import OptimizerShard
 from launcher.errors import RunFailed
 from launcher.hardware.scheduling import yielding_to_transfers
 from launcher.model.forward.micro_batch import MicroBatch, MicroBatchMaker
@@ -23,6 +24,7 @@ from launcher.parallel.collectives import gather_from_ranks, sum_over_ranks
 from launcher.recipe.schema import OptimizerSection, TrainSection
 from launcher.runs.checkpoints.manifest import Manifest
 from launcher.runs.checkpoints.state import TrainedValues, restore
+from launcher.training.images import ImageSupport
 from launcher.training.micro_batching import LocalBatch, local_batch
 
 # The watchdog reads this flag. It means that a rank which is blocked in this module is waiting for another rank, and so
@@ -48,7 +50,10 @@ class Trainer:
     The parallelism engine, such as FSDP, runs the forward and backward passes.
     """
 
-    def __init__(self, engine: Engine, objective: Objective, maker: MicroBatchMaker, settings: TrainSection) -> None:
+    def __init__(
+        self, engine: Engine, objective: Objective, maker: MicroBatchMaker, settings: TrainSection, images: ImageSupport
+    ) -> None:
+        self.images = images
         self.engine = engine
         self.objective = objective
         self._maker = maker
@@ -71,11 +76,16 @@ class Trainer:
         """Restore the optimizer state and the loss scale from the checkpoint that the weights were loaded from."""
         weights = self.engine.setup.initial
         assert isinstance(weights, TrainedValues)
-        for shard in self.engine.optimizer_shards():
+        for shard in self.optimizer_shards():
             restore(shard, weights.saved, optimizer, self.engine.setup.activity.beat)
         if manifest.precision == self._plan.precision:
             self.loss_scale.value = manifest.loss_scale
             self.loss_scale.good_steps = manifest.steps_at_loss_scale
+
+    def optimizer_shards(self) -> list[OptimizerShard]:
+        """List the trainable weights that this rank updates, with their optimizer state."""
+        of_tower = self.images.optimizer.optimizer_shards() if self.images.optimizer else []
+        return [*self.engine.optimizer_shards(), *of_tower]
 
     def running(self) -> AbstractContextManager[None]:
         """Return the context manager to run steps in.
@@ -102,7 +112,7 @@ class Trainer:
         with self._balancing_experts(step, local.micro_batches):
             self._seed(step)
             losses = self.engine.accumulate(local.micro_batches, 1 / count, scale)
-        pending_norm = self.engine.update(learning_rate, scale, losses)
+        pending_norm = self._update(learning_rate, losses, has_images=any(map(sequences.image_tokens, batch)))
         pending_metrics = self._local_metrics(local.micro_batches)
         self._prefetched = (upcoming, self._local_batch(sequences, upcoming)) if upcoming else None
 
@@ -123,6 +133,20 @@ class Trainer:
             router_loss=float(self._routers.loss) if self._routers else None,
             metrics=metrics,
         )
+
+    def _update(self, learning_rate: float, losses: torch.Tensor, has_images: bool) -> torch.Tensor:
+        """Update the language model and the vision tower, clipping both by one norm, and return that norm.
+
+        The tower is left alone in a step without images, just as a torch optimizer skips a parameter without gradient.
+        """
+        scale = self.loss_scale.value
+        tower = self.images.optimizer
+        if not (tower and has_images):
+            return self.engine.update(learning_rate, scale, losses)
+        tower_norm = tower.reduce_gradients(self.engine.gradient_divisor)
+        norm = self.engine.update(learning_rate, scale, losses, tower_norm)
+        tower.update(learning_rate, scale, norm)
+        return norm
 
     def evaluate(self, step: int, sequences: SequenceSet) -> dict[str, float]:
         """Return the loss and the training objective's metrics, such as `token_accuracy`, averaged over `sequences`.
@@ -171,7 +195,7 @@ class Trainer:
         return scores
 
     def _local_batch(self, sequences: SequenceSet, batch: Batch) -> LocalBatch:
-        return local_batch(sequences, batch, self.engine, self.objective, self._maker)
+        return local_batch(sequences, batch, self.engine, self.objective, self._maker, self.images.loader)
 
     def _forward_only(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
         model = self.engine.training_model

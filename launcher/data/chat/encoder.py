@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING
@@ -10,16 +11,21 @@ import numpy as np
 
 from launcher.data.chat.intent import as_meant
 from launcher.data.chat.literals import Literals
+from launcher.data.chat.passages import mark
 from launcher.data.chat.rendering import Rendering
 from launcher.data.chat.spans import Span, target_spans
 from launcher.data.chat.stops import Stops, find_stops
-from launcher.data.chat.template import ChatTemplate
+from launcher.data.chat.template import DIALECTS, ChatTemplate
 from launcher.data.examples import NO_TARGET, Conversation, Tokens
-from launcher.data.windows import tokenize_in_windows
+from launcher.data.images.expanding import ExpandedText
+from launcher.data.images.files import IMAGE_MARK
+from launcher.data.windows import added_around, tokenize_in_windows
 from launcher.recipe.schema import DataSection
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from launcher.data.images.processor import Processor
 
 # These two patterns detect a message whose text was already rendered by a chat template. The first matches a turn
 # marker at the start, such as <|im_start|>. The second matches a generation prompt at the end, such as [/INST].
@@ -31,8 +37,13 @@ class ChatEncoder:
     """Tokenizes conversations. Raises ValueError for a conversation that the chat template cannot render."""
 
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", data: DataSection, declared_stops: Collection[int]
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        data: DataSection,
+        declared_stops: Collection[int],
+        processor: "Processor | None" = None,
     ) -> None:
+        self._processor = processor
         self._tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer, data)
         self._train_on = data.train_on
@@ -51,7 +62,8 @@ class ChatEncoder:
         conversation = _without_trailing_stops(as_meant(conversation, notes), stops)
         if self._train_on == "last":
             conversation = replace(conversation, replies=conversation.replies[-1:])
-        if _is_rendered(conversation, stops):
+        images = conversation.images
+        if _is_rendered(conversation, stops) and not images:
             notes.add("rendered")
             text, spans = self._joined(conversation, stops, literals)
         else:
@@ -70,7 +82,30 @@ class ChatEncoder:
             # The chat template wrote no stop token after the last reply, so append one.
             text = text[: last.end] + self._tokenizer.convert_ids_to_tokens(last.missing_stop)
             spans[-1] = Span(last.turn, last.start, len(text))
-        return self._labelled(text, spans, literals.tokenizer_for(text))
+        if not self._processor:
+            return self._labelled(text, spans, literals.tokenizer_for(text))
+        start = start_added_by_processor(self._tokenizer, text)
+        expanded = ExpandedText(start + text, images, self._processor)
+        spans = [
+            replace(span, start=expanded.shifted(len(start) + span.start), end=expanded.shifted(len(start) + span.end))
+            for span in spans
+        ]
+        return expanded.with_placements(self._labelled(expanded.text, spans, literals.tokenizer_for(text)))
+
+    def image_text(self) -> str:
+        """Return what the chat template writes for an image, such as `<|vision_start|><|image_pad|><|vision_end|>`.
+
+        If the template cannot write images, return only the processor's placeholder, such as `<|image_pad|>`.
+        """
+        assert self._processor
+        placeholder = self._processor.placeholder
+        with suppress(ValueError):
+            message = {"role": "user", "content": f"{mark(0)}{IMAGE_MARK}{mark(1)}"}
+            text = self._template.render(DIALECTS[0].translate([message]), None)
+            written = text.partition(mark(0))[2].partition(mark(1))[0]
+            if written.count(placeholder) == 1:
+                return written
+        return placeholder
 
     def _joined(self, conversation: Conversation, stops: Stops, literals: Literals) -> tuple[str, list[Span]]:
         """Append the reply to an already rendered prompt. Return the joined text and the reply's character span."""
@@ -103,6 +138,15 @@ class ChatEncoder:
             if span.missing_stop is not None and stop < len(ids):
                 labels[stop] = span.missing_stop
         return Tokens(ids.tolist(), labels.tolist())
+
+
+def start_added_by_processor(tokenizer: "PreTrainedTokenizerBase", text: str) -> str:
+    """Return the start token that an image-text model's processor would put before a rendered conversation, or "".
+
+    A processor lets the tokenizer add its start token unless the chat template wrote one, as Gemma's does.
+    """
+    start = "".join(tokenizer.convert_ids_to_tokens(added_around(tokenizer)[0]))
+    return "" if text.startswith(start) else start
 
 
 def _without_trailing_stops(conversation: Conversation, stops: Stops) -> Conversation:

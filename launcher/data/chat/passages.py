@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from launcher.data.images.files import IMAGE_MARK
 from launcher.data.messages import REASONING_KEYS, Message
 
 CALL = "tool_calls"
@@ -25,7 +26,9 @@ _MARK = re.compile(rf"{_MARK_PREFIX}(\d{{7}})[01]")
 # at the very start or end of a message's text. We locate that text in the template's output by putting digits around
 # it, so the digits must leave such runs at the ends: "<think>{digits}Hello{digits} /no_think".
 _TRIMMING = r"(?:\s|<[^<>\s]{1,40}>|/\w{1,20}\b)*"
-_LEADING, _TRAILING = re.compile(_TRIMMING), re.compile(rf"{_TRIMMING}\Z")
+# The digits also go after any images that open a message, because some templates test whether an image comes first.
+_LEADING = re.compile(rf"{_TRIMMING}(?:{IMAGE_MARK}{_TRIMMING})*")
+_TRAILING = re.compile(rf"{_TRIMMING}\Z")
 _LONGEST_TRAILING = 80
 
 # A function that renders messages to text. If its second argument is true, it appends the generation prompt.
@@ -201,7 +204,9 @@ def _passages_of(turn: int, message: Message) -> Iterator[Passage]:
             start = _LEADING.match(text).end()  # type: ignore[union-attr]
             end = _TRAILING.search(text, max(start, len(text) - _LONGEST_TRAILING)).start()  # type: ignore[union-attr]
             # If the text is only tags, such as <think>, trimming them leaves nothing to locate. Trim only whitespace.
-            if start == end:
+            if start == end and IMAGE_MARK in text:
+                start = end = text.rindex(IMAGE_MARK) + 1
+            elif start == end:
                 start, end = len(text) - len(text.lstrip()), len(text.rstrip())
             yield Passage(turn, key, 0, text[:start], text[start:end], text[end:])
     for index, call in enumerate(message.get(CALL, ())):

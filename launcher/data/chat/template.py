@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from launcher.data.chat.runaway import limited_to
+from launcher.data.images.files import IMAGE_MARK
 from launcher.data.messages import Message
 from launcher.errors import first_line
 from launcher.recipe.schema import DataSection
@@ -88,9 +90,10 @@ class Dialect:
     def translate(self, messages: list[Message], written_arguments: Iterable[str | None] = ()) -> list[Message]:
         """Convert messages to the format that this object describes.
 
-        `written_arguments` holds the arguments of each tool call as the exact text that was in the data file.
+        `written_arguments` holds the arguments of each tool call as the exact text that was in the data file. A
+        message with images always gets a list of parts as its content.
         """
-        if self == DIALECTS[0]:
+        if self == DIALECTS[0] and not any(IMAGE_MARK in message["content"] for message in messages):
             return messages
         spellings = iter(written_arguments)
         translated = [dict(message) for message in messages]
@@ -99,6 +102,8 @@ class Dialect:
                 message["tool_calls"] = [_with_text(call, next(spellings, None)) for call in message["tool_calls"]]
             if self.null_beside_calls and "tool_calls" in message and not message["content"]:
                 message["content"] = None
+            elif IMAGE_MARK in message["content"]:
+                message["content"] = _parts_with_images(message["content"])
             elif self.content_as_parts:
                 message["content"] = [{"type": "text", "text": message["content"]}]
         return translated
@@ -106,6 +111,11 @@ class Dialect:
 
 # Every message format that a chat template may expect, starting with the one that transformers documents.
 DIALECTS = [Dialect(*choices) for choices in itertools.product((False, True), repeat=3)]
+
+
+def _parts_with_images(content: str) -> list[dict[str, str]]:
+    pieces = filter(None, re.split(f"({IMAGE_MARK})", content))
+    return [{"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece} for piece in pieces]
 
 
 def _with_text(call: dict[str, Any], written: str | None) -> dict[str, Any]:

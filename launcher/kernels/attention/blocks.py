@@ -29,18 +29,33 @@ If the kernel has built-in sliding windows, a `TokenRange`'s attention to itself
 
 A document may share a prefix, such as a prompt, with the previous document. Only the previous document holds the
 prefix's tokens, and the later document attends to them as if they were its own first tokens.
+
+In some models, such as Gemma 3, an image's tokens also attend to later tokens of the same image. That adds two kinds:
+
+- "ahead": the later keys in the queries' own `TokenRange`. With queries and keys both reversed, this is a causal square.
+- "later": the keys in a later `TokenRange`. This is a rectangle.
 """
 
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from launcher.hardware.transfers import to_device
 from launcher.kernels.attention.backends.base import Sequences
 from launcher.parallel.sequence_shards import SequenceShard, TokenRange
+
+
+@dataclass(frozen=True)
+class TwoWayRuns:
+    """Runs of tokens, such as an image's, in which each token also attends to the later tokens of its run."""
+
+    # The positions of the runs in each document, keyed by the document's index in the micro-batch.
+    by_document: dict[int, list[range]]
+    # Whether this applies only in layers that have a sliding window. The window limits only the look backwards.
+    needs_window: bool = False
 
 
 class Selection:
@@ -92,7 +107,7 @@ class Blocks:
         self.sequences = Sequences(
             query_lengths=tuple(map(len, queries)),
             key_lengths=tuple(map(len, keys)),
-            causal=kind in ("diagonal", "edge", "sliding"),
+            causal=kind in ("diagonal", "edge", "sliding", "ahead"),
             device=device,
             window=window if kind == "sliding" else None,
         )
@@ -104,6 +119,7 @@ def find_blocks(
     window: int | None,
     device: torch.device,
     kernel_has_window: bool = False,
+    two_way: TwoWayRuns | None = None,
 ) -> list[Blocks]:
     """List the kernel calls that compute attention from the sequence shard `queries` to the sequence shard `keys`.
 
@@ -120,7 +136,12 @@ def find_blocks(
     # - whether the queries and keys are in the same document.
     calls: dict[tuple[str, int, int, bool], list[tuple[range, range]]] = defaultdict(list)
     uses_kernel_window = kernel_has_window and window and any(query.stop - query.start > window for query in queries)
+    two_way_runs = two_way.by_document if two_way and (window or not two_way.needs_window) else {}
     for query in queries:
+        for key, run in itertools.product(keys_by_document[query.document], two_way_runs.get(query.document, ())):
+            kind, rows, columns = _block_looking_ahead(query, key, run)
+            if rows and columns:
+                calls[kind, query.part, key.part, True].append((rows, columns))
         previous_document = keys_by_document[query.document - 1] if query.shared_prefix_length else []
         shared_prefix = [
             replace(key, stop=min(key.stop, query.shared_prefix_length))
@@ -137,6 +158,18 @@ def find_blocks(
                 if rows and columns:
                     calls[kind, *parts].append((rows, columns))
     return [Blocks(pairs, kind, window, device) for (kind, *_), pairs in calls.items()]
+
+
+def _block_looking_ahead(query: TokenRange, key: TokenRange, run: range) -> tuple[str, range, range]:
+    """Return the block in which the tokens of `query` attend to later tokens of `key`, within the positions `run`.
+
+    The block is given as (kind, query indices, key indices), and may be empty.
+    """
+    rows = query.local(max(query.start, run.start), min(query.stop, run.stop))
+    columns = key.local(max(key.start, run.start), min(key.stop, run.stop))
+    if key.start == query.start:
+        return "ahead", rows[:-1][::-1], columns[1:][::-1]
+    return "later", rows, columns if key.start > query.start else range(0)
 
 
 def _blocks_between(query: TokenRange, key: TokenRange, window: int) -> Iterator[tuple[str, range, range]]:

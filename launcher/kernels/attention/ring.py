@@ -27,7 +27,7 @@ import torch
 from torch import Tensor
 
 from launcher.kernels.attention.backends.base import Kernel, Result, Scoring
-from launcher.kernels.attention.blocks import Blocks, find_blocks
+from launcher.kernels.attention.blocks import Blocks, TwoWayRuns, find_blocks
 from launcher.kernels.attention.keeping import attend_or_reuse
 from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.sequence_shards import SequenceShard
@@ -39,7 +39,10 @@ class RingAttention:
     If q, k and v have more rows than this rank has tokens, the extra rows are padding, and their output is zero.
     """
 
-    def __init__(self, shards: list[SequenceShard], group: ContextGroup, kernel: Kernel) -> None:
+    def __init__(
+        self, shards: list[SequenceShard], group: ContextGroup, kernel: Kernel, two_way: TwoWayRuns | None = None
+    ) -> None:
+        self._two_way = two_way
         self._shards = shards
         self._group = group
         self._kernel = kernel
@@ -65,8 +68,9 @@ class RingAttention:
         cache_key = (window, kernel.has_window)
         if cache_key not in self._rounds:
             rank = self._group.rank
+            queries = self._shards[rank]
             self._rounds[cache_key] = [
-                find_blocks(self._shards[rank], self._shards[rank - turn], window, q.device, kernel.has_window)
+                find_blocks(queries, self._shards[rank - turn], window, q.device, kernel.has_window, self._two_way)
                 for turn in range(len(self._shards))
             ]
         return _Ring.apply(q, k, v, sinks, _Task(self._rounds[cache_key], self._group, kernel, scoring))

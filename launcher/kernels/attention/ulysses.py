@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from launcher.kernels.attention.backends.base import Kernel, Scoring
+from launcher.kernels.attention.blocks import TwoWayRuns
 from launcher.kernels.attention.ring import RingAttention
 from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.sequence_shards import contiguous_shards, with_shared_prefixes
@@ -34,14 +35,19 @@ class UlyssesAttention:
     """
 
     def __init__(
-        self, lengths: list[int], group: ContextGroup, kernel: Kernel, shared_prefix_lengths: Sequence[int] = ()
+        self,
+        lengths: list[int],
+        group: ContextGroup,
+        kernel: Kernel,
+        shared_prefix_lengths: Sequence[int] = (),
+        two_way: TwoWayRuns | None = None,
     ) -> None:
         padding = -sum(lengths) % group.size
         # The padding tokens are treated as one extra document at the end.
         unsharded = contiguous_shards([*lengths, padding], ranks=1)
         if shared_prefix_lengths:
             unsharded = with_shared_prefixes(unsharded, [*shared_prefix_lengths, 0])
-        self._local_attention = RingAttention(unsharded, ContextGroup(), kernel)
+        self._local_attention = RingAttention(unsharded, ContextGroup(), kernel, two_way)
         self._group = group
 
     def __call__(

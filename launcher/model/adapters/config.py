@@ -1,7 +1,7 @@
 """A LoRA adapter's configuration. It comes from the recipe for a new adapter, and from files for an existing one."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from peft import LoraConfig, PeftConfig
@@ -21,7 +21,8 @@ from launcher.model.adapters.targets import (
 )
 from launcher.model.repository import Repository, adapter_repository
 from launcher.model.skeleton import module_name
-from launcher.model.towers import published_names
+from launcher.model.towers import is_within, published_names
+from launcher.model.vision.parts import VisionParts
 from launcher.model.weights.files import TensorFiles
 from launcher.recipe.schema import MethodSection
 from launcher.utils.model_files import ADAPTER_CONFIG
@@ -45,6 +46,9 @@ class Adapter:
     # transformers renames some modules when it loads a checkpoint, and a key in the adapter's file may use the old name
     # (`keys.py` explains why). This dict maps each key that has an old module name to the same key with the new name.
     respelt: dict[str, str] = field(default_factory=dict)
+    # The modules of a vision tower, such as the projector, that the adapter stores whole and not as LoRA matrices.
+    # Unlike the fields above, this is also set for a new adapter.
+    whole_modules: tuple[str, ...] = ()
 
     def targets(self, module: str) -> bool:
         return any(matches_target(module, target) for target in self.config.target_modules)
@@ -79,10 +83,37 @@ def read_adapter_config(repository: Repository) -> LoraConfig:
     return config
 
 
-def existing_adapter(name: str, model: PreTrainedModel) -> Adapter:
-    """Describe the adapter in a folder or on the Hub, ready to be trained further on `model`."""
+def with_trained_vision(adapter: Adapter, model: PreTrainedModel, parts: VisionParts, vision: str) -> Adapter:
+    """Extend an adapter to the parts of the vision tower that `vision`, the value of `method.vision`, trains.
+
+    The projector is trained whole, because it is small and may have no linear module. The vision encoder's blocks get
+    LoRA. A part on which an existing adapter already has LoRA is left as that adapter has it.
+    """
+    if vision == "frozen":
+        return adapter
+
+    def has_lora(part: str) -> bool:
+        return any(is_within(module, [part]) for module in adapter.modules)
+
+    config = adapter.config
+    if vision == "all" and parts.blocks and not has_lora(parts.blocks):
+        chosen = [name for name, _ in model.named_modules() if adapter.targets(name)]
+        config = replace(config, target_modules=shortest_names([*chosen, *parts.block_linears], model))
+    whole = [part for part in parts.projector if not has_lora(part) and not is_within(part, adapter.whole_modules)]
+    return replace(adapter, config=config, whole_modules=(*adapter.whole_modules, *whole))
+
+
+def existing_adapter(name: str, model: PreTrainedModel, towers: Collection[str] = ()) -> Adapter:
+    """Describe the adapter in a folder or on the Hub, ready to be trained further on `model`.
+
+    `towers` names the model's vision and audio towers. The adapter may hold whole copies of their modules.
+    """
     repository = adapter_repository(name)
     config = read_adapter_config(repository)
+    in_towers = [module for module, _ in model.named_modules() if is_within(module, towers)]
+    saved_whole = config.modules_to_save or []
+    whole = [module for module in in_towers if any(matches_target(module, target) for target in saved_whole)]
+    config.modules_to_save = [target for target in saved_whole if not any(matches_target(one, target) for one in whole)]
     _check_can_be_continued(name, config, model)
     trained_embeddings = bool(config.modules_to_save)
     config.inference_mode = False
@@ -107,7 +138,9 @@ def existing_adapter(name: str, model: PreTrainedModel) -> Adapter:
     modules = sorted(adapted - {name.rpartition(".")[0] for name in expert_matrices(model)})
     config.target_modules = shortest_names(modules, model)
     config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
-    return Adapter(config, weights, trained_embeddings, modules=tuple(modules), respelt=respelt)
+    return Adapter(
+        config, weights, trained_embeddings, modules=tuple(modules), respelt=respelt, whole_modules=tuple(whole)
+    )
 
 
 def _check_can_be_continued(name: str, config: LoraConfig, model: PreTrainedModel) -> None:
@@ -139,6 +172,7 @@ def _check_can_be_continued(name: str, config: LoraConfig, model: PreTrainedMode
         )
 
 
-def holds_embeddings(weights: Path) -> bool:
-    """Return whether an adapter's weights file also holds embeddings or an output head."""
-    return not all(map(is_adapter, TensorFiles([weights]).shapes))
+def holds_embeddings(adapter: Adapter) -> bool:
+    """Return whether an existing adapter's weights file also holds embeddings or an output head."""
+    keys = TensorFiles([adapter.weights]).shapes if adapter.weights else {}
+    return not all(is_adapter(key) or is_within(module_of_key(key), adapter.whole_modules) for key in keys)

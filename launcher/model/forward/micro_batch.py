@@ -19,14 +19,18 @@ from torch import Tensor
 
 from launcher.data.corpus import Corpus
 from launcher.data.examples import NO_TARGET
+from launcher.data.images.expanding import Placement
 from launcher.hardware.transfers import to_device
 from launcher.kernels.attention.backends.base import Kernel
+from launcher.kernels.attention.blocks import TwoWayRuns
 from launcher.kernels.attention.interface import Attention
 from launcher.kernels.attention.ring import RingAttention
 from launcher.kernels.attention.ulysses import UlyssesAttention
 from launcher.kernels.recurrent.recurrence import Recurrence
 from launcher.kernels.recurrent.stream import TokenStream
 from launcher.model.forward.token_mixer import TokenMixer
+from launcher.model.traits import Traits
+from launcher.model.vision.placing import BatchImages, ImageDocument, ImagePlacer
 from launcher.parallel.context_group import ContextGroup
 from launcher.parallel.sequence_shards import (
     RUN,
@@ -91,6 +95,18 @@ class MicroBatch:
         self.longest = longest  # The length of the longest document, including its tokens on other ranks.
         self.token_mixer = token_mixer
         self.replies: Replies | None = None
+        self.images: BatchImages | None = None
+        # Shape [targets], on the host: for each target token, the index of its document within the micro-batch.
+        self.document_of_target = np.zeros(0, dtype=np.int64)
+
+    def model_inputs(self, traits: Traits) -> dict[str, Tensor]:
+        """Return the stock model's arguments other than the token ids."""
+        inputs = {name: torch.zeros_like(self.input_ids) for name in traits.zero_inputs}
+        if self.images and self.images.position_ids is not None:
+            inputs["position_ids"] = self.images.position_ids
+        elif not traits.cannot_pack:
+            inputs["position_ids"] = self.position_ids
+        return inputs
 
     @cached_property
     def token_weights(self) -> torch.Tensor:
@@ -118,6 +134,8 @@ class MicroBatchMaker:
     # The state-space operations that run on fused kernels, such as "Mamba-2 scan" or "short convolution". The others
     # run in plain PyTorch.
     fused: frozenset[str] = frozenset()
+    # None if the data has no images.
+    placer: ImagePlacer | None = None
 
     def make(self, corpus: Corpus, documents: Sequence[int]) -> MicroBatch:
         """Make a micro-batch from the corpus's documents with the indices `documents`.
@@ -125,19 +143,47 @@ class MicroBatchMaker:
         If `documents` is empty, make a dummy micro-batch without targets. A rank that has no work runs the dummy so
         that it still takes part in the other ranks' collectives.
         """
-        contents = [corpus.document(number) for number in documents] or [self._filler()]
+        if not documents:
+            batch = self.of_contents([self._filler()])
+        else:
+            batch = self.of_contents(
+                contents=[corpus.document(number) for number in documents],
+                images=[corpus.images.placements(number) for number in documents] if corpus.images else (),
+                shared_prefix_lengths=corpus.shared_prefix_lengths[list(documents)].tolist(),
+                numbers=documents,
+            )
+        if corpus.group_size > 1:
+            arrays = batch.document_of_target, corpus.targets[list(documents)]
+            of_targets, counts = (to_device(torch.from_numpy(np.array(array)), self.device) for array in arrays)
+            batch.replies = Replies(documents, of_targets, counts, self.group)
+        return batch
+
+    def of_contents(
+        self,
+        contents: Sequence[np.ndarray],
+        images: Sequence[Sequence[Placement]] = (),
+        shared_prefix_lengths: Sequence[int] = (),
+        numbers: Sequence[int] = (),
+    ) -> MicroBatch:
+        """Make a micro-batch from documents, each given as a [length, 2] array of token ids and labels.
+
+        The other arguments are either empty, or have one item per document. `numbers` holds the documents' indices in
+        the corpus. Without it, the micro-batch is a dummy whose tokens are not counted.
+        """
         lengths = [len(content) for content in contents]
+        placer = self.placer if any(images) else None
+        image_documents = [
+            ImageDocument(content[:, 0], placed) for content, placed in zip(contents, images, strict=False)
+        ]
         if self.packs:
-            shared_prefix_lengths = [0] * len(lengths)
-            if corpus.shares_prompts and documents:
-                shared_prefix_lengths = corpus.shared_prefix_lengths[list(documents)].tolist()
-            # The two documents of a preference pair may share their prompt. The model then computes the prompt only
-            # once, as part of the first document.
+            shared_prefix_lengths = list(shared_prefix_lengths) or [0] * len(lengths)
+            # A prefix that a document shares with the previous document is computed only once.
             computed_lengths = [length - shared for length, shared in zip(lengths, shared_prefix_lengths, strict=True)]
             shards = with_shared_prefixes(self.shares(computed_lengths), shared_prefix_lengths)
             rows = [shards[self.group.rank]]
             width = max(map(shard_length, shards))
-            token_mixer = self._token_mixer(computed_lengths, shared_prefix_lengths, shards)
+            two_way = placer.two_way_runs(image_documents) if placer else None
+            token_mixer = self.token_mixer(computed_lengths, shared_prefix_lengths, shards, two_way)
         else:  # The model is causal, so padding at the end of a row needs no mask.
             rows = [[TokenRange(document, 0, length, 0, RUN)] for document, length in enumerate(lengths)]
             width = max(lengths)
@@ -152,20 +198,19 @@ class MicroBatchMaker:
                 in_row = slice(span.offset, span.offset + span.stop - span.start)
                 ids[in_row] = content[span.start : span.stop, 0]
                 positions[in_row] = np.arange(span.start, span.stop)
-                is_real[in_row] = bool(documents)
+                is_real[in_row] = bool(numbers)
                 document_of_token[row, in_row] = span.document
                 # Shift the labels by one within the whole document, not within the row. That way no label is lost at a
                 # shard boundary, and no token gets a label from the next document.
                 shifted = content[span.start + 1 : span.stop + 1, 1]
                 labels[span.offset : span.offset + len(shifted)] = shifted
         token_ranges = []
-        if documents:
-            token_ranges = [(documents[span.document], span.start, span.stop) for shard in rows for span in shard]
+        if numbers:
+            token_ranges = [(numbers[span.document], span.start, span.stop) for shard in rows for span in shard]
         batch = MicroBatch(columns, token_ranges, max(lengths), token_mixer, self.device)
-        if corpus.group_size > 1:
-            arrays = document_of_token[columns[2] != NO_TARGET], corpus.targets[list(documents)]
-            of_targets, counts = (to_device(torch.from_numpy(np.array(array)), self.device) for array in arrays)
-            batch.replies = Replies(documents, of_targets, counts, self.group)
+        batch.document_of_target = document_of_token[columns[2] != NO_TARGET]
+        if placer:
+            batch.images, batch.longest = placer.place(image_documents, rows, width, self.device)
         return batch
 
     def shares(self, lengths: list[int]) -> list[SequenceShard]:
@@ -177,14 +222,18 @@ class MicroBatchMaker:
         has_ring = self.kernel and not self.uses_ulysses
         return (zigzag_shards if has_ring else contiguous_shards)(lengths, self.group.size)
 
-    def _token_mixer(
-        self, lengths: list[int], shared_prefix_lengths: list[int], shards: list[SequenceShard]
+    def token_mixer(
+        self,
+        lengths: list[int],
+        shared_prefix_lengths: list[int],
+        shards: list[SequenceShard],
+        two_way: TwoWayRuns | None,
     ) -> TokenMixer:
         attention: Attention | None = None
         if self.kernel and self.uses_ulysses:
-            attention = UlyssesAttention(lengths, self.group, self.kernel, shared_prefix_lengths)
+            attention = UlyssesAttention(lengths, self.group, self.kernel, shared_prefix_lengths, two_way)
         elif self.kernel:
-            attention = RingAttention(shards, self.group, self.kernel)
+            attention = RingAttention(shards, self.group, self.kernel, two_way)
         return TokenMixer(attention, Recurrence(TokenStream(lengths, shards, self.group, self.device), self.fused))
 
     def _filler(self) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Wrapping a transformers model so that it takes a micro-batch and returns the summed loss."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from launcher.model.forward.rotary import scale_by_whole_sequence
 from launcher.model.forward.wrapping import replace_forward
 from launcher.model.skeleton import expert_modules
 from launcher.model.traits import Traits
+from launcher.model.vision.placing import replaying
+from launcher.model.vision.tower import VisionTower
 from launcher.parallel.plans import Precision
 
 
@@ -51,6 +54,8 @@ class TrainingModel(nn.Module):
             for experts in expert_modules(self.layers):
                 experts.register_forward_pre_hook(_with_one_float_type)
         self.layers[0].register_forward_pre_hook(_with_gradient)
+        # None if the data has no images, and on a pipeline stage whose layers need no image vectors.
+        self.tower: VisionTower | None = None
         self._head_loss = head_loss
         self._measured: dict[MicroBatch, Tensor] = {}
         replace_forward(self.head, self._loss_in_place_of_logits)
@@ -91,10 +96,7 @@ class TrainingModel(nn.Module):
             losses.append(loss)
             return loss.new_zeros(1, 1, head.out_features)  # Dummy logits, which the model may go on to scale and cap.
 
-        inputs: dict[str, Any] = dict(embedded or {"input_ids": batch.input_ids})
-        inputs |= {name: torch.zeros_like(batch.input_ids) for name in self.traits.zero_inputs}
-        if not self.traits.cannot_pack:
-            inputs["position_ids"] = batch.position_ids
+        inputs = (embedded or {"input_ids": batch.input_ids}) | batch.model_inputs(self.traits)
         is_mixed = self.compute_dtype != torch.float32
         autocast = torch.autocast(batch.input_ids.device.type, self.compute_dtype, is_mixed, cache_enabled=False)
         self.batch = batch
@@ -106,6 +108,7 @@ class TrainingModel(nn.Module):
                 autocast,
                 batch.token_mixer.running(self.recurrent_sources),
                 self.head.register_forward_hook(take_loss),
+                self._with_images(batch),
             ):
                 self.model(**inputs, use_cache=False)
         finally:
@@ -114,6 +117,14 @@ class TrainingModel(nn.Module):
             for forget in self.after_forward:
                 forget()
         return losses.pop()
+
+    def _with_images(self, batch: MicroBatch) -> AbstractContextManager[None]:
+        """Return a context manager in which the decoder receives the vectors of this rank's image tokens, if any."""
+        tower = self.tower
+        images = batch.images
+        if not (tower and images and images.pieces):
+            return nullcontext()
+        return replaying(self.model, tower.traits, images, lambda: tower.features(images, self.training))
 
 
 def _with_one_float_type(experts: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -21,6 +21,7 @@ from launcher.model.probing.probe_model import DOCUMENT, SHORT, ProbeModel, agre
 from launcher.model.probing.token_mixing import obstacle_to_padding, probe_mixing
 from launcher.model.towers import find_towers
 from launcher.model.traits import LayerTraits, Traits
+from launcher.model.vision.parts import find_vision_parts
 from launcher.utils.threads import on_one_thread
 
 
@@ -45,6 +46,7 @@ def find_traits(config: PreTrainedConfig, trust_remote_code: bool) -> Traits:
             if not agree(stock.hidden([*DOCUMENT[:-2], 1, 2])[:-2], expected[:-2]):
                 message = f"{stock.name} lets tokens see later ones, so it cannot learn to predict them."
                 raise Refusal("unsupported", message)
+            towers = find_towers(stock.model, stock.weightless.unused)
             traits = Traits(
                 layers=(LayerTraits(),) * len(stock.layers),
                 vocabulary=min(stock.head.out_features, len(stock.model.get_input_embeddings().weight)),
@@ -54,7 +56,8 @@ def find_traits(config: PreTrainedConfig, trust_remote_code: bool) -> Traits:
                 position_limit=_position_limit(stock),
                 flow=flow,
                 cannot_stage=cannot_stage,
-                towers=find_towers(stock.model, stock.weightless.unused),
+                towers=towers,
+                vision=find_vision_parts(stock.model, towers),
                 layers_name=stock.prefix,
                 zero_inputs=_zero_inputs(stock),
             )

@@ -1,5 +1,6 @@
 """The initial value of each tensor: from the base checkpoint, from an existing adapter, or newly initialized."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -8,13 +9,14 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from launcher.errors import BadInput
+from launcher.model.adapters.config import Adapter
 from launcher.model.adapters.dora import MAGNITUDE, row_norms
 from launcher.model.adapters.lora import first_value
 from launcher.model.adapters.names import is_adapter, peft_keys, stock_name
 from launcher.model.experts.lora import factors_in_peft
 from launcher.model.skeleton import embedding_names, parameter_aliases
 from launcher.model.spec import ModelSpec
-from launcher.model.towers import text_only_name
+from launcher.model.towers import is_within, text_only_name
 from launcher.model.weights.files import ALL, TensorFiles
 from launcher.model.weights.formats.base import WeightFormat
 from launcher.model.weights.formats.by_expert import ByExpert
@@ -45,7 +47,7 @@ class InitialValues:
         self._adapter_keys: dict[str, str] = {}
         if spec.adapter and spec.adapter.weights:
             self._adapter = TensorFiles([spec.adapter.weights])
-            self._match_adapter(model, {read: key for key, read in spec.adapter.respelt.items()})
+            self._match_adapter(model, spec.adapter, spec.traits.towers)
 
     def parameter(self, name: str, rows: slice = ALL) -> Tensor:
         """Return some rows of a parameter's initial value. The caller must move it to the right device and dtype."""
@@ -101,13 +103,16 @@ class InitialValues:
             raise BadInput(f"{name} is not quantized, though the model's config.json says so. Check that file.")
         return weight_format.quantize(self._published.read(name, dtype=weight_format.dtype), self._device)
 
-    def _match_adapter(self, model: PreTrainedModel, spellings: dict[str, str]) -> None:
+    def _match_adapter(self, model: PreTrainedModel, adapter: Adapter, towers: Collection[str]) -> None:
         """Find each parameter's key in the adapter's file. Refuse missing keys, extra keys and wrong shapes."""
         files = self._adapter
         aliases = parameter_aliases(model)
         saved_name = peft_keys(model)
         embeddings = embedding_names(model)
-        allowed = [name for name in aliases if is_adapter(name) or name in embeddings]
+        spellings = {read: key for key, read in adapter.respelt.items()}
+        allowed = [
+            name for name in aliases if is_adapter(name) or name in embeddings or is_within(name, adapter.whole_modules)
+        ]
         unmatched = dict(files.shapes)
         for name in allowed:
             keys = [spellings.get(key, key) for key in map(saved_name, aliases[name])]
@@ -115,15 +120,17 @@ class InitialValues:
             shapes: list[tuple[int, ...]] = [unmatched.pop(key) for key in keys]
             # The adapter's file may omit the embeddings, but it must have every LoRA tensor. Record a missing LoRA
             # tensor as having the shape `()`, so that the shape check below fails and reports it.
-            if not shapes and is_adapter(name):
+            # The exception is LoRA that `method.vision=all` has just added to a vision tower.
+            is_new = is_within(name, towers) and not is_within(name, adapter.modules)
+            if not shapes and is_adapter(name) and not is_new:
                 shapes = [()]
             wanted = self._factors[name].shape(self._shapes[name]) if name in self._factors else self._shapes[name]
             # If this run adds tokens, accept an embedding table in the adapter's file that has fewer rows than the
             # model's. The table is enlarged when it is loaded.
-            if self._has_added_tokens and not is_adapter(name):
+            if self._has_added_tokens and name in embeddings:
                 shapes = [(max(shape[0], wanted[0]), *shape[1:]) for shape in shapes]
             if any(shape != wanted for shape in shapes):
-                advice = "" if is_adapter(name) else " Give the model.special_tokens that it was trained with."
+                advice = " Give the model.special_tokens that it was trained with." if name in embeddings else ""
                 raise BadInput(
                     f"the adapter in {files.folder} does not fit this model: for {saved_name(name)} it has "
                     f"{shapes[0] or 'nothing'}, and the model takes {tuple(wanted)}.{advice}"

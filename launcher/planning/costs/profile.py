@@ -17,9 +17,11 @@ from launcher.objectives.cross_entropy import chunk_rows
 from launcher.parallel.mesh import divisors
 from launcher.parallel.plans import Choice, KernelChoice, Precision
 from launcher.planning.costs.parameter_counts import ParameterCounts
+from launcher.planning.costs.tower import tower_cost
 from launcher.planning.costs.tracing.footprints import footprints_of
 from launcher.planning.costs.tracing.recorder import FIXED, GRADIENTS, LINEAR, Extent, TraceSegment
 from launcher.planning.costs.tracing.tracer import AFTER, BEFORE, Tracer, TraceVariant
+from launcher.planning.workload import ImageLoad
 
 # If a model cannot be traced, a layer's activations are assumed to be this many times the size of the layer's input.
 # This is on the safe side: for a Llama layer, the factor is about 20.
@@ -42,7 +44,11 @@ class ModelProfile:
         on_gpus: bool,
         compiles: bool,
         is_forward_only: bool = False,
+        images: ImageLoad | None = None,
     ) -> None:
+        self.images = images
+        self.image_traits = spec.image_traits if images else None
+        self.tower = tower_cost(spec, images, precision, on_gpus, not is_forward_only) if images else None
         self.traits = spec.traits
         self.objective = objective
         self.precision = precision
@@ -82,6 +88,10 @@ class ModelProfile:
     def _tracer(self) -> Tracer:
         return Tracer(self._model, self.objective, self.kernels, self.counts.kinds, self.on_gpus, self.is_forward_only)
 
+    def uses_images(self, layers: range) -> bool:
+        """Say whether the pipeline stage that holds `layers` runs the vision tower."""
+        return bool(self.image_traits and self.image_traits.reaches(layers, self.traits.flow))
+
     def hidden_bytes(self, weight_item_bytes: int) -> int:
         """Return the size in bytes of one token's hidden state.
 
@@ -118,6 +128,8 @@ class ModelProfile:
             windows=next((count for count in (1, 2) if longest_document <= count * window), 8),
             scan_ranks=self._cached_scan_ranks(choice.layout.context),
             expert_parallel_size=choice.layout.expert,
+            two_way=self.image_traits.two_way if self.image_traits else "nowhere",
+            image_share=self.images.most_share if self.images else 0,
         )
 
     def _attention_ranks(self, choice: Choice) -> int:

@@ -4,7 +4,7 @@ The prediction starts from a trace: the allocations recorded while the model ran
 for each memory optimization in use, such as activation offloading.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.model.memory import optimizations_of
 from launcher.model.memory.base import LayerPass, MemorySpan
@@ -82,6 +82,12 @@ class StageActivations:
         self._spans: dict[tuple[int, ...], MemorySpan] = {}
         # The bytes of a micro-batch's hidden states between two layers.
         self.hidden_bytes = load.tokens * profile.hidden_bytes(item_bytes)
+        # The bytes of the vectors that the vision tower computes for one micro-batch.
+        self._image_bytes = 0.0
+        if profile.images and profile.image_traits and profile.uses_images(layers):
+            # Under context parallelism, one rank's part of a sequence may have more than its share of the images.
+            image_tokens = load.tokens * min(1, profile.images.most_share * choice.layout.context)
+            self._image_bytes = image_tokens * profile.image_traits.vectors_per_token * profile.hidden_bytes(item_bytes)
         # `rebuilt` has the layers whose input is recomputed in the backward pass instead of being saved. `offloaded`
         # has the layers whose saved input is moved to host memory.
         self.rebuilt: set[int] = set()
@@ -95,6 +101,22 @@ class StageActivations:
 
         If not `keeps_gradients`, each new weight gradient is added to an existing gradient, and then freed.
         """
+        span = self._span_for_text(part, is_backward, keeps_gradients)
+        tower = self._profile.tower
+        if not (tower and self._image_bytes) or part == AFTER:
+            return span
+        if part != BEFORE:
+            # The decoder holds the images' vectors until it returns. The embeddings that they replace are held too.
+            return span if is_backward else span.shifted(peak=self._image_bytes + self.hidden_bytes, end=0)
+        if is_backward:
+            # The tower runs again for one image at a time, while the gradients of all the images' vectors wait.
+            waiting = self._image_bytes if tower.backward_peak else 0
+            return replace(span, peak=max(span.peak, tower.backward_peak + waiting))
+        # The tower encodes one image at a time. Joining the images' vectors then briefly takes a second copy of them.
+        encoding = self.hidden_bytes + self._image_bytes + max(tower.forward_peak, self._image_bytes)
+        return replace(span, peak=max(span.peak, encoding))
+
+    def _span_for_text(self, part: ModelPart, is_backward: bool = False, keeps_gradients: bool = True) -> MemorySpan:
         if isinstance(part, str):
             return self._profile.span(self._variant, part, is_backward, False, keeps_gradients, self._size)
         # Cache the result, so that layers with the same structure can share it. A layer's memory also depends on the
@@ -113,7 +135,9 @@ class StageActivations:
         kind = profile.counts.kinds[layer]
         span = profile.span(self._variant, kind, is_backward, layer in self._checkpointed, keeps_gradients, self._size)
         attention_bytes = self._load.tokens * profile.attention_output_bytes(layer)
-        layer_pass = LayerPass(layer, is_backward, self._checkpointed, self.hidden_bytes, attention_bytes, self.span)
+        layer_pass = LayerPass(
+            layer, is_backward, self._checkpointed, self.hidden_bytes, attention_bytes, self._span_for_text
+        )
         for optimization in self._optimizations:
             span = optimization.memory(span, layer_pass)
         return span

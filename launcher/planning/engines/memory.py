@@ -12,6 +12,7 @@ A forward-only job (an evaluation) has no gradients or optimizer state, and only
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from launcher.data.images.prefetching import IMAGES_AHEAD
 from launcher.engines.optim.kinds import OPTIMIZERS
 from launcher.hardware.allocator import pinned_bytes
 from launcher.parallel.mesh import Layout
@@ -80,6 +81,9 @@ class EngineMemory(ABC):
         self.stage = stage
         self.layers = layers
         self.micro_batches = load.micro_batches
+        self._image_tokens_per_step = (
+            load.micro_batches * load.tokens * (profile.images.most_share if profile.images else 0)
+        )
         self._nvlink_ranks = load.nvlink_ranks
         self.is_first = stage == 0
         self.is_last = stage == choice.layout.pipeline - 1
@@ -159,7 +163,31 @@ class EngineMemory(ABC):
         This is a lower bound on the peak, and can be computed without tracing the model.
         """
         offloaded = self.offloaded() if self.profile.on_gpus else []
-        return sum(size for kind, size in self._resident_in_this_job().items() if kind not in offloaded)
+        on_device = sum(size for kind, size in self._resident_in_this_job().items() if kind not in offloaded)
+        return on_device + sum(self._resident_for_tower().values())
+
+    def _resident_for_tower(self) -> dict[str, float]:
+        """Like `resident`, for the vision tower. Every rank has it whole, but for a share of the optimizer state."""
+        tower = self.profile.tower
+        trains = tower and tower.trainable and not self.profile.is_forward_only
+        if not tower or not (trains or self.profile.uses_images(self.layers)):
+            return {"weights": 0, "gradients": 0, "optimizer": 0}
+        if not trains:
+            return {"weights": tower.weight_bytes, "gradients": 0, "optimizer": 0}
+        state_bytes = 8 if self.optimizer == "adamw8bit" else self.optimizer_memory.state_bytes
+        owned = max(tower.trainable / self.choice.layout.devices, tower.largest_trainable)
+        gradients = self.trained_item_bytes * tower.trainable
+        return {"weights": tower.weight_bytes, "gradients": gradients, "optimizer": state_bytes * owned}
+
+    def _decoded_image_bytes(self) -> float:
+        """Return the host memory of the images that have been decoded ahead of the vision tower."""
+        tower = self.profile.tower
+        images = self.profile.images
+        if not (tower and images and self.profile.uses_images(self.layers)):
+            return 0
+        return min(IMAGES_AHEAD, self._image_tokens_per_step / images.mean_tokens) * (
+            tower.input_bytes * images.mean_tokens / images.largest_tokens
+        )
 
     def _resident_in_this_job(self) -> dict[str, float]:
         resident = self.resident()
@@ -198,7 +226,14 @@ class EngineMemory(ABC):
         running = resident["optimizer"] + self._running_peak(gradient_bytes)
         if not profile.has_host_apart:
             running += offloaded_inputs * hidden_bytes
-        peak = _MARGIN * (resident["weights"] + self.counts.buffer_bytes + max(running, self.loading_peak()))
+        if profile.has_host_apart:
+            host += self._decoded_image_bytes()
+        else:
+            running += self._decoded_image_bytes()
+        for_tower = self._resident_for_tower()
+        always = resident["weights"] + self.counts.buffer_bytes + sum(for_tower.values())
+        peak = _MARGIN * (always + max(running, self.loading_peak()))
+        resident = {kind: size + for_tower[kind] for kind, size in resident.items()}
 
         side_streams = self.cached_on_side_streams(gradient_bytes) if profile.on_gpus else 0
         return MemoryNeed(

@@ -69,9 +69,9 @@ class PipelineMemory(EngineMemory):
     def _buffer_bytes(self, for_previous_stage: int) -> int:
         """Return the bytes of the schedule's send and receive buffers on this stage.
 
-        One call of `schedule.step()` or `schedule.eval()` runs several micro-batches. `for_previous_stage` is the
-        number of buffers per micro-batch for exchanges with the previous stage. Exchanges with the next stage take one
-        buffer per micro-batch.
+        The schedule allocates buffers for all the micro-batches that it runs in one call. Each micro-batch has one
+        buffer towards the next stage, and `for_previous_stage` buffers towards the previous stage. That number differs
+        between training and evaluation, because evaluation sends no gradients back.
         """
         buffers = (0 if self.is_first else for_previous_stage) + (0 if self.is_last else 1)
         return self._largest_round * self.activations.hidden_bytes * buffers

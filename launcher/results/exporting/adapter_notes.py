@@ -41,7 +41,7 @@ def config_for_servers(config: "LoraConfig") -> "LoraConfig":
 
 def has_whole_embeddings(spec: ModelSpec) -> bool:
     """Return whether the adapter's weight file holds a full copy of the input embeddings or of the LM head."""
-    is_inherited = spec.adapter and spec.adapter.weights and holds_embeddings(spec.adapter.weights)
+    is_inherited = spec.adapter and holds_embeddings(spec.adapter)
     return bool(spec.trains_embeddings or spec.grown_vocabulary or is_inherited)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from launcher.errors import RunFailed
 from launcher.model.adapters.keys import keys_for_peft
-from launcher.model.adapters.names import peft_keys, stock_name
+from launcher.model.adapters.names import is_adapter, peft_keys, stock_name
 from launcher.model.builder import build_model
 from launcher.model.experts.lora import factors_in_peft
 from launcher.model.result_record import ResultRecord
@@ -23,6 +23,7 @@ from launcher.model.skeleton import decoder_layers, embedding_names
 from launcher.model.spec import ModelSpec
 from launcher.model.towers import is_image_text, is_within
 from launcher.model.weights.checkpoint_keys import to_checkpoint_keys
+from launcher.model.weights.initial import InitialValues
 from launcher.model.weights.pretrained import PublishedWeights
 from launcher.results.exporting.adapter_notes import config_for_servers, has_whole_embeddings
 from launcher.results.exporting.config_file import write_base_config, write_model_config
@@ -62,7 +63,8 @@ class ModelFolderWriter:
         self.trainable_shapes = trainable_shapes(self._model)
         if spec.adapter:
             whole = embedding_names(self._model) if has_whole_embeddings(spec) else []
-            self._names = [name for name, p in self._parameters.items() if p.requires_grad or name in whole]
+            whole += spec.adapter.whole_modules
+            self._names = [name for name in self._parameters if is_adapter(name) or is_within(name, whole)]
         else:
             buffers = dict(self._model.named_buffers())
             self._names = [name for name in self._model.state_dict() if name in self._parameters or name in buffers]
@@ -75,6 +77,12 @@ class ModelFolderWriter:
             return count * 4
         published = self._spec.published_weights(self._spec.source.weight_files())
         return count * self._dtype.itemsize + published.other_bytes(self._dtype)
+
+    def frozen(self, name: str, initial: InitialValues) -> Tensor:
+        """Return a parameter or buffer that training did not change."""
+        return (
+            initial.parameter(name) if name in self._parameters else initial.buffer(name, self._model.get_buffer(name))
+        )
 
     def assist(self, read: Read) -> None:
         """On a rank that does not write, take part in the all-gathers that `write` issues on the writing rank."""
@@ -89,7 +97,7 @@ class ModelFolderWriter:
         """
         self._not_finite.clear()
         if self._spec.adapter:
-            self._write_adapter(read, folder, self._spec.adapter.config)
+            self._write_adapter(read, folder, self._spec.adapter.config, self._spec.adapter.whole_modules)
         else:
             self._write_model(read, folder, record)
         if self._not_finite:
@@ -103,7 +111,7 @@ class ModelFolderWriter:
                 self._not_finite.append(stock_name(name))
         return tensor
 
-    def _write_adapter(self, read: Read, folder: Path, config: "LoraConfig") -> None:
+    def _write_adapter(self, read: Read, folder: Path, config: "LoraConfig", whole_modules: tuple[str, ...]) -> None:
         factors = factors_in_peft(self._model)
         saved_name = peft_keys(self._model)
         keys = keys_for_peft(self._spec.meta_model(), config, [saved_name(name) for name in self._names])
@@ -117,6 +125,7 @@ class ModelFolderWriter:
         config.base_model_name_or_path = self._spec.source.repository.name
         config.revision = self._spec.source.repository.revision
         config.inference_mode = True
+        config.modules_to_save = list(whole_modules) or None
         config.save_pretrained(folder)
         if self._spec.changes_config():
             write_base_config(folder / BASE_CONFIG, self._spec)

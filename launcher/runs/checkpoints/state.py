@@ -50,14 +50,15 @@ def check_shapes(checkpoint: Checkpoint, spec: ModelSpec, model: nn.Module) -> N
     """Raise `BadInput` unless a checkpoint has exactly the model's trainable parameters, in the same shapes.
 
     An image-text model's checkpoint may use the parameter names of the text-only model, which lack `language_model.`.
-    Those names are converted to the full names before the comparison. Vision and audio towers are not compared, since
-    training on text does not change them.
+    Those names are converted to the full names before the comparison. The checkpoint may also hold parameters of a
+    frozen vision or audio tower, which are ignored.
     """
     wanted = trainable_shapes(model)
     published = published_names(wanted)
     saved = {published.get(name, name): shape for name, shape in checkpoint.manifest.shapes.items()}
     for name in sorted(saved.keys() | wanted.keys()):
-        if saved.get(name) != wanted.get(name) and not is_within(name, spec.towers):
+        is_in_a_frozen_tower = name not in wanted and is_within(name, spec.traits.towers)
+        if saved.get(name) != wanted.get(name) and not is_in_a_frozen_tower:
             raise BadInput(
                 f"{checkpoint.path} does not fit this model: for {name} it has {saved.get(name, 'nothing')}, and the "
                 f"model trains {wanted.get(name, 'nothing')}. Use the model and the transformers that it was made with."

@@ -5,9 +5,9 @@ divides a tensor's size, the tensor grows linearly with the tokens. If the prime
 grows quadratically.
 
 Each allocation and release is a row in a table. The row's size goes in the column that says how the tensor grows, such
-as "bytes per token" or "bytes per document". To predict a real micro-batch, each column is multiplied by that
-micro-batch's number of tokens, documents and so on. The running total is then the allocated bytes after every
-operation, and its maximum is the peak.
+as "fixed bytes" or "bytes per token". To predict a real micro-batch, each column is multiplied by the matching size,
+such as the number of tokens. The running total is then the allocated bytes after every operation, and its maximum is
+the peak.
 """
 
 import weakref

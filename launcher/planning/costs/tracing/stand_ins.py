@@ -198,7 +198,7 @@ class FakeCorpus:
     shared_prefix_lengths: np.ndarray
 
     group_size = 1
-    shares_prompts = True
+    images = None
 
     @classmethod
     def of(cls, tokens: int, has_pairs: bool, traits: Traits) -> "FakeCorpus":

@@ -10,7 +10,9 @@ So one trace serves every micro-batch size and sequence length, and a deep model
 Only what changes the tensors themselves, which a `TraceVariant` lists, needs another trace.
 """
 
+import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -23,6 +25,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from launcher.kernels import CROSS_ENTROPY
+from launcher.kernels.attention.blocks import TwoWayRuns
 from launcher.kernels.attention.interface import KERNEL_ATTRIBUTE, WINDOW_ATTRIBUTE
 from launcher.kernels.grouped import LoopedMatmul
 from launcher.kernels.recurrent.interface import Recurrent
@@ -31,15 +34,18 @@ from launcher.kernels.recurrent.stream import TokenStream
 from launcher.model.builder import wrap_layers
 from launcher.model.experts.sites import Experts, experts_in, own_parameters
 from launcher.model.forward.micro_batch import MicroBatch, MicroBatchMaker, Replies
+from launcher.model.forward.token_mixer import TokenMixer
 from launcher.model.forward.training_model import TrainingModel
 from launcher.model.forward.wrapping import Forward, replace_forward, restoring_forwards, wrap_forward
 from launcher.model.memory.base import Layers, MemoryOptimization
 from launcher.model.memory.tiling import tokenwise_modules
 from launcher.model.skeleton import hidden_of, parameter_aliases, replace_parameter
+from launcher.model.traits import TwoWay
 from launcher.objectives.base import Objective, TargetLogProbs
 from launcher.objectives.cross_entropy import chunked_loss
 from launcher.objectives.head import padded_vocabulary
 from launcher.parallel.plans import KernelChoice, attention_kernel_of, fused_operations
+from launcher.parallel.sequence_shards import SequenceShard
 from launcher.planning.costs.tracing.fake_tensors import FakeExecution, fake_like
 from launcher.planning.costs.tracing.footprints import LoopFootprint
 from launcher.planning.costs.tracing.recorder import MemoryRecorder, TraceSegment
@@ -85,11 +91,32 @@ class TraceVariant:
     # The context-parallel size for the recurrent layers, such as Mamba layers, of a hybrid model.
     scan_ranks: int = 1
     expert_parallel_size: int = 1
+    # The layers in which image tokens also attend to later tokens, and the share of the tokens that are image tokens.
+    two_way: TwoWay = "nowhere"
+    image_share: float = 0
 
 
 # A trace maps (part, is_backward) to what that part of the model allocates and computes in its forward or backward
 # pass. A part is a decoder layer's index, or BEFORE or AFTER for the modules before or after the decoder layers.
 Trace = dict[tuple[int | str, bool], TraceSegment]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WithTwoWayRuns(MicroBatchMaker):
+    """Makes micro-batches whose attention treats a share of every run of tokens as an image, as `variant` says."""
+
+    variant: TraceVariant
+
+    def token_mixer(
+        self, lengths: list[int], shared_prefix_lengths: list[int], shards: list[SequenceShard], two_way: object
+    ) -> TokenMixer:
+        runs = defaultdict(list)
+        for span in itertools.chain(*shards):
+            runs[span.document].append(
+                range(span.start, span.start + int(self.variant.image_share * (span.stop - span.start)))
+            )
+        assumed = TwoWayRuns(runs, needs_window=self.variant.two_way == "sliding layers")
+        return super().token_mixer(lengths, shared_prefix_lengths, shards, assumed)
 
 
 class _LoopsOverTokens(Exception):
@@ -147,12 +174,10 @@ class Tracer:
                 # cannot be nested, so call it now, before the model's trace, to cache its result.
                 scan_passes(site, site.operation.title in self._fused, model.compute_dtype)
         if on_gpus and model.compute_dtype != torch.float32:
-            # Wrap each module's `forward` in `_CudaAutocast` before memory optimizations, such as activation
-            # checkpointing, wrap it too. `_CudaAutocast` is then the innermost wrapper, so it is also active when the
+            # Wrap each module's `forward` in `CudaAutocast` before memory optimizations, such as activation
+            # checkpointing, wrap it too. `CudaAutocast` is then the innermost wrapper, so it is also active when the
             # module is recomputed in the backward pass.
-            autocast = _CudaAutocast()
-            for module in (*model.layers, *tokenwise_modules(model, model.layers)):
-                wrap_forward(module, autocast.run)
+            CudaAutocast().wrap([*model.layers, *tokenwise_modules(model, model.layers)])
         for experts in self._experts:
             self._remove_expert_loops(experts)
         replace_forward(model.head, self._loss)
@@ -236,6 +261,8 @@ class Tracer:
         sequence_length = tokens * variant.ranks
         maker = MicroBatchMaker(FakeGroup(ranks=variant.ranks), self._kernel, _CPU, variant.uses_ulysses, packs)
         corpus: Any = FakeCorpus.of(sequence_length, has_pairs, traits)
+        if variant.two_way != "nowhere":
+            maker = _WithTwoWayRuns(**vars(maker), variant=variant)
         batch = maker.make(corpus, range(len(corpus.lengths)))
         for name, site in traits.attention.items():
             window = site.window and sequence_length // variant.windows
@@ -375,7 +402,7 @@ class Tracer:
         return loss
 
 
-class _CudaAutocast(TorchFunctionMode):
+class CudaAutocast(TorchFunctionMode):
     """Makes autocast on the CPU allocate the same tensors as autocast on CUDA.
 
     The functions that CUDA autocast runs in fp32 are run in fp32 here too. Dropout is replaced by CUDA's version, which
@@ -385,7 +412,11 @@ class _CudaAutocast(TorchFunctionMode):
     _IN_FP32 = frozenset(("layer_norm", "pow", "__pow__", "exp", "rsqrt", "softplus", "softmax", "log_softmax", "sum"))
     _is_active = False
 
-    def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def wrap(self, modules: Sequence[torch.nn.Module]) -> None:
+        for module in modules:
+            wrap_forward(module, self._run)
+
+    def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Call a module's `forward` with this `TorchFunctionMode` active.
 
         A nested call does not enter the mode again, because that would only slow the trace.

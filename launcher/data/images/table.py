@@ -1,0 +1,85 @@
+"""The images of a tokenized data set: where each one stands, and which file holds it. No pixels are stored."""
+
+import bisect
+import hashlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from os import fsdecode
+from pathlib import Path
+
+import numpy as np
+
+from launcher.data.images.expanding import Placement
+from launcher.data.images.files import ImageFile
+from launcher.utils.disk import drafted_file
+
+# The name of a cached data set's file that has one `ENTRY` for each image, in the order of the documents.
+TABLE_FILE = "images.bin"
+ENTRY = np.dtype(
+    [
+        ("document", np.int64),
+        ("digest", "S64"),
+        ("start", np.int32),
+        ("stop", np.int32),
+        ("image_tokens", np.int32),
+        ("width", np.int32),
+        ("height", np.int32),
+        ("grid", np.int32, 3),
+    ]
+)
+
+
+def table_bytes(document: int, images: Sequence[Placement]) -> bytes:
+    return np.array([(document, *image) for image in images], ENTRY).tobytes()
+
+
+def write_paths(folder: Path, files: Mapping[str, Path]) -> Path:
+    """Write a file that maps each image's digest to the image's path, and return where it was written.
+
+    Copies of a data set in different places share one cached `folder`, so each copy gets a file of its own there.
+    """
+    pairs = sorted((digest.encode(), bytes(path)) for digest, path in files.items())
+    paths = np.array(pairs, [("digest", "S64"), ("path", f"S{max(len(path) for _, path in pairs)}")])
+    file = folder / f"paths-{hashlib.sha256(paths.tobytes()).hexdigest()[:16]}.npy"
+    if not file.is_file():
+        with drafted_file(file) as draft, draft.open("wb") as stream:
+            np.save(stream, paths)
+    return file
+
+
+class ImageTable:
+    """Looks up the images of a cached data set in memory-mapped files. `paths` is the file that `write_paths` wrote."""
+
+    def __init__(self, folder: Path, paths: Path, documents: int) -> None:
+        self.entries = np.memmap(folder / TABLE_FILE, ENTRY, mode="r")
+        self._paths = np.load(paths, mmap_mode="r")
+        self._documents = documents
+
+    def placements(self, document: int) -> list[Placement]:
+        first, stop = self._firsts[document : document + 2]
+        return [
+            Placement(digest.decode(), *numbers, tuple(grid.tolist()))  # type: ignore[call-arg]
+            for _, digest, *numbers, grid in self.entries[first:stop].tolist()
+        ]
+
+    def file(self, digest: str) -> ImageFile:
+        index = bisect.bisect_left(self._paths["digest"], digest.encode())
+        return ImageFile(digest, Path(fsdecode(self._paths[index]["path"])))
+
+    def image_tokens(self, shared_prefix_lengths: np.ndarray) -> np.ndarray:
+        """Count each document's image tokens, except those in a prefix that it shares with the previous document."""
+        documents = self.entries["document"]
+        is_computed = self.entries["start"] >= shared_prefix_lengths[documents]
+        return np.bincount(documents, self.entries["image_tokens"] * is_computed, self._documents).astype(np.int64)
+
+    def largest(self) -> tuple[int, int, int]:
+        """Return the number of image tokens, the width and the height of the image that costs the most."""
+        entries = self.entries
+        area = entries["width"].astype(np.int64) * entries["height"]
+        entry = entries[np.lexsort((area, entries["image_tokens"]))[-1]]
+        return int(entry["image_tokens"]), int(entry["width"]), int(entry["height"])
+
+    @cached_property
+    def _firsts(self) -> np.ndarray:
+        """The index in `entries` of each document's first image, followed by the number of entries."""
+        return np.searchsorted(self.entries["document"], np.arange(self._documents + 1))

@@ -1,0 +1,192 @@
+"""Probing whether a model can be trained on images by recording and replaying them (see `launcher.model.vision`).
+
+The stock model runs on a document with two images, fed by its own processor. That is the reference. The same document
+is then packed behind another and run as in training: each image is recorded alone, and replayed with our attention
+function. The final hidden states of all its tokens must equal the reference.
+
+Some models let an image's tokens attend to later tokens of the same image, in all layers or only in those with a
+sliding window. The replay is tried each way, and the way that matches is the one used in training.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedConfig
+
+from launcher.data.examples import NO_TARGET
+from launcher.data.images.expanding import Placement
+from launcher.data.images.processor import Processor
+from launcher.errors import Refusal, first_line
+from launcher.kernels.attention.backends.tiled import TiledKernel
+from launcher.kernels.attention.interface import IMPLEMENTATION, WINDOW_ATTRIBUTE, attention_forward
+from launcher.model.forward.micro_batch import MicroBatchMaker
+from launcher.model.forward.wrapping import Forward, wrap_forward
+from launcher.model.probing.probe_model import DOCUMENT, ProbeModel, agree
+from launcher.model.skeleton import hidden_of
+from launcher.model.traits import ImageTraits, Traits, TwoWay
+from launcher.model.vision.placing import ImageDocument, ImagePlacer, replaying
+from launcher.model.vision.recording import Features, decoder_arguments, record
+from launcher.parallel.context_group import ContextGroup
+from launcher.utils.threads import on_one_thread
+
+# The widths and heights of the two test images. They are oblong, so that a model's two position axes differ.
+_SIZES = ((168, 56), (56, 224))
+# The name under which `_without_mixing` is registered as an attention implementation.
+_NO_MIXING = "shardfit_no_mixing"
+
+
+class _Inexact(Exception):
+    """Raised with the reason why recording and replaying an image would not give the stock model's result."""
+
+
+def find_image_traits(
+    config: PreTrainedConfig, trust_remote_code: bool, traits: Traits, processor: Processor
+) -> ImageTraits:
+    """Probe how a model takes images. Refuse the model unless recording and replaying gives the stock result."""
+    AttentionInterface.register(IMPLEMENTATION, attention_forward)
+    AttentionInterface.register(_NO_MIXING, _without_mixing)
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), on_one_thread():
+        try:
+            return _probe(config, trust_remote_code, traits, processor)
+        except Exception as error:
+            reason = str(error) if isinstance(error, _Inexact) else f"a trial run failed: {first_line(error)}"
+            raise Refusal(
+                "unsupported",
+                f"{config.model_type} cannot be trained on images, because {reason.removesuffix('.')}. Train it on text "
+                "alone, or name another model.",
+            ) from error
+
+
+def _probe(config: PreTrainedConfig, trust_remote_code: bool, traits: Traits, processor: Processor) -> ImageTraits:
+    random = np.random.RandomState(0)
+    images = [Image.fromarray(random.randint(0, 256, (height, width, 3), np.uint8)) for width, height in _SIZES]
+    whole = processor.model_inputs(images, f"a {processor.placeholder} b c {processor.placeholder} d e")
+    ids = whole["input_ids"][0].numpy()
+
+    stock = _probe_model(config, trust_remote_code, traits, "eager")
+    with _watching_layers(stock) as altered_after:
+        expected = stock.hidden(ids.tolist(), **{name: value for name, value in whole.items() if name != "input_ids"})
+
+    ours = stock if traits.cannot_pack else _probe_model(config, trust_remote_code, traits, IMPLEMENTATION)
+    alone = [processor.model_inputs([image], processor.placeholder) for image in images]
+    features = {str(number): _recorded(ours, inputs, processor) for number, inputs in enumerate(alone)}
+    with ours.weightless:
+        arguments = decoder_arguments(ours.model, alone[0])
+    has_extras = bool(features["0"].extras)
+    found = ImageTraits(
+        image_token_id=processor.image_token_id,
+        mask_arguments=tuple(name for name, value in arguments.items() if _is_token_mask(name, value)),
+        vectors_per_token=1 + sum(map(len, features["0"].extras.values())),
+        # A model that takes extra vectors, but not between its layers, may use them in any layer.
+        last_layer_with_images=max(altered_after, default=len(stock.layers) - 1) + 1 if has_extras else 0,
+    )
+    document = ImageDocument(ids, _placements(ids, processor))
+    for two_way in get_args(TwoWay)[: 1 if traits.cannot_pack else None]:
+        candidate = replace(found, two_way=two_way)
+        if agree(_replayed(ours, traits, candidate, document, features), expected):
+            return candidate
+    raise _Inexact("its images reach the language model in a way that shardfit does not reproduce")
+
+
+def _probe_model(config: PreTrainedConfig, trust_remote_code: bool, traits: Traits, attention: str) -> ProbeModel:
+    """Build a weightless model whose vision encoder is cheap: it runs one block, in which patches do not attend."""
+    probe = ProbeModel(config, trust_remote_code, attention)
+    if not traits.cannot_run_apart:
+        probe.skip_repeated_layers(traits.flow)
+    for name, site in traits.attention.items():
+        setattr(probe.model.get_submodule(name), WINDOW_ATTRIBUTE, site.window)
+    if traits.vision.blocks:
+        first, *others = probe.model.get_submodule(traits.vision.blocks).children()
+        outputs: list[Any] = []
+
+        def remembered(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+            outputs[:] = [forward(*args, **kwargs)]
+            return outputs[0]
+
+        wrap_forward(first, remembered)
+        for block in others:
+            wrap_forward(block, lambda *args, **kwargs: outputs[0])
+        encoder = probe.model.get_encoder(modality="image")
+        if encoder.is_backend_compatible():
+            encoder.set_attn_implementation(_NO_MIXING)
+    return probe
+
+
+def _without_mixing(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
+) -> tuple[Tensor, None]:
+    """An attention function in which each token attends only to itself. value: [batch, heads, tokens, head_dim]."""
+    return value.repeat_interleave(query.shape[1] // value.shape[1], dim=1).transpose(1, 2).contiguous(), None
+
+
+@contextmanager
+def _watching_layers(probe: ProbeModel) -> Iterator[list[int]]:
+    """Yield a list that fills with the indices of the decoder layers whose output is changed before the next layer."""
+    altered_after: list[int] = []
+    outputs: list[Tensor] = []
+
+    def entering(layer: nn.Module, args: Any) -> None:
+        if outputs and not torch.equal(args[0], outputs[-1]):
+            altered_after.append(len(outputs) - 1)
+
+    def leaving(layer: nn.Module, args: Any, output: Any) -> None:
+        outputs.append(hidden_of(output).clone())
+
+    with ExitStack() as hooks:
+        for layer in probe.layers:
+            hooks.enter_context(layer.register_forward_pre_hook(entering))
+            hooks.enter_context(layer.register_forward_hook(leaving))
+        yield altered_after
+
+
+def _recorded(probe: ProbeModel, inputs: dict[str, Tensor], processor: Processor) -> Features:
+    places = (inputs["input_ids"][0] == processor.image_token_id).nonzero()[:, 0]
+    with probe.weightless:
+        features = record(probe.model, inputs, places)
+    if not len(places) or not features.embeddings.isfinite().all():
+        raise _Inexact("it does not replace its image tokens' embeddings with the vision tower's output")
+    return features
+
+
+def _is_token_mask(name: str, value: Any) -> bool:
+    return name != "attention_mask" and isinstance(value, Tensor) and value.dtype == torch.bool and value.ndim == 2
+
+
+def _placements(ids: np.ndarray, processor: Processor) -> list[Placement]:
+    """Locate the test images in the token ids. Each image's digest is its index."""
+    places = np.flatnonzero(ids == processor.image_token_id).tolist()
+    expansions = [processor.expansion(*size) for size in _SIZES]
+    if len(places) != sum(expansion.image_tokens for expansion in expansions):
+        raise _Inexact("its processor gives an image other tokens when there are two images")
+    placements = []
+    for number, (size, expansion) in enumerate(zip(_SIZES, expansions, strict=True)):
+        own, places = places[: expansion.image_tokens], places[expansion.image_tokens :]
+        placements.append(Placement(str(number), own[0], own[-1] + 1, len(own), *size, expansion.grid))
+    return placements
+
+
+def _replayed(
+    probe: ProbeModel, traits: Traits, image_traits: ImageTraits, document: ImageDocument, features: dict[str, Features]
+) -> Tensor:
+    """Run `document` as training would, behind a document of text. Return its final hidden states."""
+    documents = [document] if traits.cannot_pack else [ImageDocument(np.array(DOCUMENT), []), document]
+    maker = MicroBatchMaker(
+        group=ContextGroup(),
+        kernel=TiledKernel(256) if traits.attention else None,
+        device=torch.device("cpu"),
+        packs=not traits.cannot_pack,
+        placer=ImagePlacer(probe.model, image_traits),
+    )
+    contents = [np.stack([one.ids, np.full_like(one.ids, NO_TARGET)], axis=1) for one in documents]
+    batch = maker.of_contents(contents, [one.images for one in documents])
+    assert batch.images
+    images = batch.images
+    with replaying(probe.model, image_traits, images, lambda: images.joined(features)):
+        hidden = probe.hidden(batch.input_ids.tolist(), token_mixer=batch.token_mixer, **batch.model_inputs(traits))
+    return hidden[-len(document.ids) :]

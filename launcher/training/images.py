@@ -1,0 +1,45 @@
+"""Giving a rank what it needs to train on images: the vision tower, and the threads that decode images for it."""
+
+from dataclasses import dataclass
+
+import torch.distributed as dist
+from transformers import PreTrainedModel
+
+from launcher.data.images.prefetching import ImageLoader
+from launcher.engines.base import EngineInputs
+from launcher.engines.tower import TowerOptimizer, load_tower
+from launcher.model.vision.tower import VisionTower
+from launcher.training.job import PlannedModel
+
+
+@dataclass(frozen=True)
+class ImageSupport:
+    # None on a pipeline stage whose layers need no image vectors.
+    loader: ImageLoader | None = None
+    # None if the tower is frozen.
+    optimizer: TowerOptimizer | None = None
+
+
+def add_tower(job: PlannedModel, whole_model: PreTrainedModel, setup: EngineInputs) -> ImageSupport:
+    """Load the vision tower of `whole_model`, a second copy of the model on the meta device, and attach it.
+
+    Under pipeline parallelism, a frozen tower is loaded only on the stages that use images. A tower that trains is
+    loaded on every rank, because every rank updates a share of it.
+    """
+    assert job.image_corpus
+    spec = job.spec
+    plan = job.plan
+    tower = VisionTower(whole_model, spec.traits.vision, spec.image_traits, setup.device)
+    trains = tower.trains and not plan.is_forward_only
+    layers = plan.layers_of(plan.layout.stage(dist.get_rank()))
+    uses_images = spec.image_traits.reaches(layers, spec.traits.flow)
+    if trains or uses_images:
+        load_tower(tower, setup)
+    optimizer = TowerOptimizer(tower, setup) if trains else None
+    if not uses_images:
+        return ImageSupport(optimizer=optimizer)
+    setup.training_model.tower = tower
+    processor = spec.processor()
+    # Prepare images as when the data was tokenized, even if this is another model, such as DPO's reference model.
+    processor.use_settings(job.image_corpus.summary["image_settings"])
+    return ImageSupport(ImageLoader(processor), optimizer)
