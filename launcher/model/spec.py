@@ -10,7 +10,7 @@ from transformers import AddedToken, PreTrainedConfig, PreTrainedModel, PreTrain
 
 from launcher.data.images.budget import limit_image_tokens
 from launcher.data.images.processor import Processor
-from launcher.errors import BadInput
+from launcher.errors import BadInput, Refusal
 from launcher.model.adapters.config import Adapter, existing_adapter, new_adapter, with_trained_vision
 from launcher.model.adapters.names import is_adapter
 from launcher.model.adapters.peft_limits import unloadable_targets
@@ -165,7 +165,7 @@ class ModelSpec:
         if self.source.is_shape:
             tokenizer = ModelSource(self.source.processor_repository, False).stored_tokenizer()
         else:
-            template = data and data.chat_template
+            template = data.chat_template if data else None
             tokenizer = self.tokenizer(template)
             if not template:
                 tokenizer.chat_template = processor_template(self.source) or tokenizer.chat_template

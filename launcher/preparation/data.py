@@ -82,8 +82,8 @@ def _processor_for(recipe: Recipe, spec: ModelSpec, examples: Examples) -> Proce
         return None
     if not spec.traits.vision.towers:
         raise BadInput(
-            f"{reader.name} has images, and {spec.source.repository.name} takes only text. Name an image-text model, or "
-            "leave the images out with data.ignore_columns=<their column>."
+            f"{reader.name} has images, and {spec.source.repository.name} takes only text. Name an image-text model, "
+            "or leave the images out with data.ignore_columns=<their column>."
         )
     if not spec.source.has_tokenizer():
         spec.tokenizer(None)  # This raises the error that explains what is missing.

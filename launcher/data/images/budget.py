@@ -44,7 +44,7 @@ def limit_image_tokens(processor: Processor, budget: int) -> None:
     if cost > budget:
         least = f"An image costs it at least {cost:,}. Use that, or" if math.isfinite(cost) else "Use a larger one, or"
         raise BadInput(
-            f"data.image_tokens={budget} is less than this model's processor can keep to. {least} data.image_tokens=auto."
+            f"data.image_tokens={budget} is too low for this model's processor. {least} data.image_tokens=auto."
         )
     processor.budget = budget
 

@@ -32,7 +32,7 @@ prefix's tokens, and the later document attends to them as if they were its own 
 
 In some models, such as Gemma 3, an image's tokens also attend to later tokens of the same image. That adds two kinds:
 
-- "ahead": the later keys in the queries' own `TokenRange`. With queries and keys both reversed, this is a causal square.
+- "ahead": the later keys in the queries' own `TokenRange`. With queries and keys reversed, this is a causal square.
 - "later": the keys in a later `TokenRange`. This is a rectangle.
 """
 

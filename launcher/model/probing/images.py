@@ -58,8 +58,8 @@ def find_image_traits(
             reason = str(error) if isinstance(error, _Inexact) else f"a trial run failed: {first_line(error)}"
             raise Refusal(
                 "unsupported",
-                f"{config.model_type} cannot be trained on images, because {reason.removesuffix('.')}. Train it on text "
-                "alone, or name another model.",
+                f"{config.model_type} cannot be trained on images, because {reason.removesuffix('.')}. "
+                "Train it on text alone, or name another model.",
             ) from error
 
 
