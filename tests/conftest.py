@@ -48,7 +48,8 @@ def private_folders(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def launches(request, tmp_path_factory):
-    selected = filter(None, map(suite.case_of, request.session.items))
+    to_run = [item for item in request.session.items if not item.get_closest_marker("skip")]
+    selected = filter(None, map(suite.case_of, to_run))
     return Launches(tmp_path_factory.mktemp("launches"), selected)
 
 

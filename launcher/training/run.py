@@ -111,6 +111,8 @@ def load_model(job: PlannedModel, objective: Objective, device: torch.device, ac
     head_loss = objective.head_loss(job.spec.traits.logits, is_fused=CROSS_ENTROPY in fused_operations(plan.kernels))
     model = build_training_model(job.spec, plan.precision, head_loss, FusedKernels.of(plan.kernels), plan.compile)
     assign_kernels(model, plan, device)
+    if job.image_corpus:
+        model.last_layer_with_images = job.spec.image_traits.last_layer_with_images
 
     # Wrap the model's layers in activation checkpointing and the plan's other memory optimizations.
     layers = Layers(model, plan.recompute, device, plan.micro_batch_tokens)

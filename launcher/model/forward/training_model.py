@@ -56,6 +56,8 @@ class TrainingModel(nn.Module):
         self.layers[0].register_forward_pre_hook(_with_gradient)
         # None if the data has no images, and on a pipeline stage whose layers need no image vectors.
         self.tower: VisionTower | None = None
+        # The index of the last decoder layer whose input may have image vectors added to it.
+        self.last_layer_with_images = 0
         self._head_loss = head_loss
         self._measured: dict[MicroBatch, Tensor] = {}
         replace_forward(self.head, self._loss_in_place_of_logits)

@@ -31,8 +31,12 @@ class Pairing(MemoryOptimization):
     def apply(self, layers: Layers) -> None:
         pairs = _Pairs()
         layers.model.after_forward.append(pairs.forget)
+        # Some models add image vectors to the outputs of their first layers, which would break a pair only on the ranks
+        # that have an image. All ranks must rerun the same layers, so those first layers are never paired.
+        unpaired = list(layers.model.layers[: layers.model.last_layer_with_images])
         for layer in layers.checkpointed:
-            wrap_forward(layer, partial(pairs.run, layer))
+            if layer not in unpaired:
+                wrap_forward(layer, partial(pairs.run, layer))
 
     def obstacle(self, recipe: Recipe, traits: Traits) -> str | None:
         return traits.cannot_run_apart or router_loss_obstacle(recipe)

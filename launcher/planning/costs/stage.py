@@ -4,6 +4,7 @@ The prediction starts from a trace: the allocations recorded while the model ran
 for each memory optimization in use, such as activation offloading.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 from launcher.model.memory import optimizations_of
@@ -108,6 +109,10 @@ class StageActivations:
         if part != BEFORE:
             # The decoder holds the images' vectors until it returns. The embeddings that they replace are held too.
             return span if is_backward else span.shifted(peak=self._image_bytes + self.hidden_bytes, end=0)
+        if self.rebuilt and self._profile.image_traits:
+            # `train.pair_layers` cannot pair layers between which image vectors are added, so more inputs are saved.
+            saved = math.ceil(self._profile.image_traits.last_layer_with_images / 2) * self.hidden_bytes
+            span = span.shifted(peak=0, end=-saved if is_backward else saved)
         if is_backward:
             # The tower runs again for one image at a time, while the gradients of all the images' vectors wait.
             waiting = self._image_bytes if tower.backward_peak else 0
