@@ -132,8 +132,9 @@ def _shape_with_images(
         shape, columns = found
         if shape != "text" and not _images_are_the_question(record, columns | image_parts):
             raise
-    if shape == "preference":
-        image_parts |= {"rejected_images": name for name in present if plain_name(name) == "rejected_images"}
+    rejected = [name for name in present if plain_name(name) == "rejected_images"]
+    if shape == "preference" and rejected:
+        image_parts["rejected_images"] = rejected[0]
     return shape, columns | image_parts
 
 
@@ -278,10 +279,6 @@ def _is_masking(weight: Any) -> bool:
 
 def _pair(values: dict[str, Any], columns: dict[str, str], images: RowImages) -> Pair:
     """Parse a preference pair as two conversations with the same prompt."""
-    if "rejected_images" in columns:
-        column = columns["rejected_images"]
-        if RowImages.of(images.record, images.source, [column]).listed not in ([], images.listed):
-            raise ValueError(f"{column} differs from the row's images, and both replies must answer the same images")
     if not values.keys() & {"prompt", "context"} and _images_are_the_question(images.record, columns):
         values, columns = values | {"prompt": ""}, columns | {"prompt": "prompt"}
     pair = split_pair(values, columns)
@@ -295,6 +292,11 @@ def _pair(values: dict[str, Any], columns: dict[str, str], images: RowImages) ->
         )
         for side, reply in zip(SIDES, pair.replies, strict=True)
     )
+    for column in images.record.fields:
+        if plain_name(column) == "rejected_images":
+            of_rejected = tuple(RowImages.of(images.record, images.source, [column]).listed)
+            if of_rejected and of_rejected != chosen.images:
+                raise ValueError(f"{column} differs from the prompt's images, and both replies must see the same ones")
     return Pair(chosen, rejected)
 
 

@@ -8,7 +8,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from launcher.data.images.values import BrokenImage
 from launcher.data.messages import as_json_value, without_nulls
+from launcher.data.readers.image_features import undecoded_rows
 from launcher.errors import BadInput
 from launcher.utils.disk import drafted_file
 from launcher.utils.places import cache_folder
@@ -50,7 +52,7 @@ def _rows(examples: Any, argument: str) -> Iterable[Any]:
     import datasets
 
     if isinstance(examples, datasets.Dataset):
-        return map(without_nulls, examples.with_format(None))
+        return map(without_nulls, undecoded_rows(examples.with_format(None)))
     advice = {
         "DatasetDict": 'Choose a split, as in data["train"].',
         "DataFrame": 'Give data.to_dict("records").',
@@ -64,5 +66,7 @@ def _line(row: Any, place: str) -> bytes:
         raise BadInput(f'{place} should be a text or a dict such as {{"messages": [...]}}, not {row!r:.40}.')
     try:
         return json.dumps({"text": row} if isinstance(row, str) else dict(row), default=as_json_value).encode()
+    except BrokenImage as error:
+        raise BadInput(f"{place}: {error}.") from None
     except (TypeError, ValueError, RecursionError) as error:
         raise BadInput(f"{place} cannot be written as JSON: {error}.") from None

@@ -7,11 +7,15 @@ import logging
 import shlex
 import textwrap
 from array import array
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from launcher.data.examples import Conversation, Pair, Text, Tokens, parse_shape, shape_of
+from launcher.data.examples import Conversation, Example, Pair, Text, Tokens, parse_shape, shape_of
+from launcher.data.images.digests import remembered_digests
 from launcher.data.images.files import PLACEHOLDER
 from launcher.data.images.placing import count_mismatch
 from launcher.data.keys import example_keys
@@ -29,6 +33,8 @@ log = logging.getLogger(__name__)
 
 _MOST_NOTES = 10
 _MOST_LINES = 1000
+# How many images are downloaded at once.
+_DOWNLOADS = 8
 # For each class of example, the names of the fields that are hashed into the data's fingerprint.
 _STATED = {
     kind: [part.name for part in fields(kind) if part.compare and part.name != "images"]
@@ -90,16 +96,18 @@ class Survey:
         places = Places()
         keys = array("Q")
         remarks = _Remarks()
-        images = _Images()
         shapes: set[type] = set()
         last_source = None
-        with Counting("Checking examples", None) as progress:
-            for source, record in reader:
+        with (
+            Counting("Checking examples", None) as progress,
+            remembered_digests(reader.name) as image_paths,
+            closing(_parsed_rows(reader, vocabulary)) as rows,
+        ):
+            images = _Images(image_paths)
+            for source, record, shape, columns, example in rows:
                 if source is not last_source:
                     places.sources.append((source.path, len(places.lines)))
                     last_source = source
-                shape, columns = shape_of(record, source, reader.kind)
-                example = parse_shape(record, source, shape, columns, vocabulary)
                 if isinstance(example, Pair) and reader.kind != PAIR:
                     raise BadInput(_not_for_pairs(record, source))
                 shapes.add(type(example))
@@ -117,7 +125,7 @@ class Survey:
                         if side.has_weights and not remarks.first_weighted:
                             remarks.first_weighted = record.place
                 keys.extend(example_keys(example))
-                remarks.add(source, record, shape, columns)
+                remarks.add(source, record, shape, columns, has_images=bool(getattr(sides[0], "images", ())))
                 places.add(record.file, record.line)
                 progress.add(1)
         if reader.limit is None:
@@ -136,11 +144,38 @@ class Survey:
         )
 
 
+# A row's source, its record, its data format, the column of each of the format's fields, and its example.
+_ParsedRow = tuple[Source, Record, str, dict[str, str], Example]
+
+
+def _parsed_rows(reader: Reader, vocabulary: int) -> Generator[_ParsedRow, None, None]:
+    """Parse every row, in order. Rows whose images may have to be downloaded are parsed several at a time."""
+
+    def parsed(source: Source, record: Record) -> _ParsedRow:
+        shape, columns = shape_of(record, source, reader.kind)
+        return source, record, shape, columns, parse_shape(record, source, shape, columns, vocabulary)
+
+    if not any(source.fetch_images for source in reader.sources):
+        yield from (parsed(source, record) for source, record in reader)
+        return
+    pool = ThreadPoolExecutor(_DOWNLOADS)
+    pending: deque[Future[_ParsedRow]] = deque()
+    try:
+        for source, record in reader:
+            pending.append(pool.submit(parsed, source, record))
+            if len(pending) > 2 * _DOWNLOADS:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 class _Images:
     """Collects the examples' image files, and checks that no row of data with images has lost its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, paths: set[str]) -> None:
         self.files: dict[str, Path] = {}
+        self._paths = paths  # Every image's path, even if another file has the same bytes.
         # The error for the first row that has a placeholder but no image. It is raised only if another row has an
         # image, because `<image>` is ordinary text in data without images.
         self._first_lack: str | None = None
@@ -148,6 +183,7 @@ class _Images:
     def add(self, example: Text | Conversation, record: Record) -> None:
         for image in example.images:
             self.files.setdefault(image.digest, image.path)
+            self._paths.add(str(image.path))
         if not example.images and not self._first_lack:
             texts = [example.text] if isinstance(example, Text) else [turn["content"] for turn in example.messages]
             if placeholders := sum(text.count(PLACEHOLDER) for text in texts):
@@ -165,11 +201,13 @@ class _Remarks:
     def __init__(self) -> None:
         self.parts: set[str] = set()
         self.first_weighted: str | None = None
+        self.has_images = False
         self._unread: dict[tuple[int, str], UnreadColumns] = {}
         self._with_instructions: set[str] = set()
         self._without_instruction: dict[str, list[int]] = {}
 
-    def add(self, source: Source, record: Record, shape: str, columns: dict[str, str]) -> None:
+    def add(self, source: Source, record: Record, shape: str, columns: dict[str, str], has_images: bool) -> None:
+        self.has_images |= has_images
         self.parts.update(columns)
         if shape == "alpaca":
             self._with_instructions.add(record.file)
@@ -181,10 +219,10 @@ class _Remarks:
             key = id(source), shape
             if key not in self._unread:
                 self._unread[key] = UnreadColumns(source, shape, columns)
-            self._unread[key].add(record, columns)
+            self._unread[key].add(record, columns, has_images)
 
     def problem(self) -> str | None:
-        return next(filter(None, (unread.problem() for unread in self._unread.values())), None)
+        return next(filter(None, (unread.problem(self.has_images) for unread in self._unread.values())), None)
 
     def tell(self, notes: list[str], lists_unread: bool) -> None:
         names = list(dict.fromkeys(name for unread in self._unread.values() for name in unread.names))

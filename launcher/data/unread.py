@@ -1,7 +1,8 @@
 """Detecting data columns that training would ignore although they matter, so that the run can refuse to start.
 
 Most ignored columns are harmless. Four kinds are not: a good-or-bad verdict on the reply, a tie between the replies of
-a preference pair, a class label in data that would be trained on as plain text, and media (images, audio or video).
+a preference pair, a class label in data that would be trained on as plain text, and media: audio, video,
+or images in a column whose name does not say so.
 
 Such columns are recognised mainly by their values. Where the values are ambiguous, the column's name decides. For
 example, 0 and 1 are verdicts in a column named `correct`, but not in a column named `id`."""
@@ -12,7 +13,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.data.columns import PAIR_SHAPES, plain_name
+from launcher.data.columns import IMAGE_COLUMNS, PAIR_SHAPES, plain_name
+from launcher.data.images.values import is_surely_an_image, listed_images
 from launcher.data.messages import MEDIA_NAME
 from launcher.data.readers.record import Record
 from launcher.data.readers.reshaping import plain_value
@@ -73,6 +75,8 @@ _MEDIA_VALUE = re.compile(
     re.IGNORECASE,
 )
 _PLACE_OR_BASE64 = re.compile(r"\S*/\S*|[\w+/=]{200,}|\S+\.pdf|\d+")
+# Matches the names of columns that say where an image came from, such as `coco_url`.
+_NAMES_AN_IMAGES_ORIGIN = re.compile(r"(.+_)?(urls?|uri|link|id)|((image|img|file)_?)?(file|path|name|filename)s?")
 _SIDE = re.compile(r"chosen|rejected")
 
 
@@ -88,6 +92,8 @@ class _Column:
     first_places: dict[str, str] = field(default_factory=dict)
     # How many rows have a value.
     filled: int = 0
+    # Whether the first media that was found in the column is an image.
+    holds_images: bool = False
     _first_media: str | None = None
     # The number of values that have several words and end with a media suffix such as .png. Such a value may be a file
     # name with spaces, or just a sentence.
@@ -116,6 +122,7 @@ class _Column:
                 self._first_wordy_name = self._first_wordy_name or record.place
             else:
                 self._first_media = record.place
+            self.holds_images = any(map(is_surely_an_image, listed_images(value)))
         if self.values is None:
             return
         text = plain_value(value) if not isinstance(value, str) or len(value) <= _LONGEST_VALUE else None
@@ -138,6 +145,8 @@ class UnreadColumns:
         self._shape = shape
         self._parts = columns
         self._columns: dict[str, _Column] = {}
+        # The columns that say where a row's image came from, such as a URL beside the image's bytes.
+        self._origins: set[str] = set()
         self._settled = set(map(plain_name, source.drop_rows))
         # Set at the first preference pair whose two replies have equal scores. It holds the names of the two score
         # columns, and that row's file and line.
@@ -147,11 +156,13 @@ class UnreadColumns:
     def names(self) -> list[str]:
         return [name for name, column in self._columns.items() if column.filled]
 
-    def add(self, record: Record, columns: dict[str, str]) -> None:
+    def add(self, record: Record, columns: dict[str, str], has_images: bool) -> None:
         read = columns.values()
         for name, value in record.fields.items():
             if name in read or value is None or (isinstance(value, str | list | dict) and not value):
                 continue
+            if has_images and _is_an_images_origin(name, value):
+                self._origins.add(name)
             if name not in self._columns and len(self._columns) < _MOST_COLUMNS:
                 self._columns[name] = _Column(name)
             if name in self._columns:
@@ -159,7 +170,7 @@ class UnreadColumns:
             if self._shape in PAIR_SHAPES and "chosen" in name.lower() and not self._equal_scores:
                 self._compare_scores(name, record)
 
-    def problem(self) -> str | None:
+    def problem(self, data_has_images: bool) -> str | None:
         """Return an error message for the first unread column that seems to matter, such as a rating, or else None.
 
         The message suggests overrides that resolve the problem.
@@ -171,7 +182,7 @@ class UnreadColumns:
                 f"{place} is a tie: {chosen} equals {rejected}. To leave ties out, add {dropping}. {_or_ignore(chosen)}"
             )
         for column in self._columns.values():
-            if plain_name(column.name) not in self._settled and (problem := self._problem_of(column)):
+            if plain_name(column.name) not in self._settled and (problem := self._problem_of(column, data_has_images)):
                 return f"{problem} {_or_ignore(column.name)}"
         return None
 
@@ -183,20 +194,23 @@ class UnreadColumns:
             if re.fullmatch(r"-?[\d.]+", score) and score == plain_value(record.fields.get(other)):
                 self._equal_scores = name, other, record.place
 
-    def _problem_of(self, column: _Column) -> str | None:
+    def _problem_of(self, column: _Column, data_has_images: bool) -> str | None:
         is_declared = self._source.format != "auto"
-        if column.place_of_media and not is_declared and "tokens" not in self._shape:
-            return (
-                f"{column.place_of_media} has {column.name}, which holds media, and only text can be trained on: the "
-                "model would learn to write about what it cannot see or hear."
-            )
+        # In data without images, token ids or an explicit `data.format` show that the user wants only the text.
+        is_text_meant = not data_has_images and (is_declared or "tokens" in self._shape)
+        if column.place_of_media and not is_text_meant and column.name not in self._origins:
+            return self._unread_media(column)
         if not column.values:
             return None
+        if data_has_images and plain_name(column.name) in IMAGE_COLUMNS[:2]:
+            value, place = next(iter(column.first_places.items()))
+            return f"{place} has {column.name}={value}, which names no image file, although other rows have images."
         if self._shape in PAIR_SHAPES:
             return _unwanted(column, _ties(column), "marks a pair whose chosen reply is not the better one")
         if self._shape != "text":
             return _unwanted(column, _bad_verdicts(column), "marks a reply that should not be learnt")
-        if is_declared or "text" in self._source.columns or not _is_class(column):
+        # A caption is a whole reply, so the columns beside it, such as its style, only describe the image.
+        if is_declared or data_has_images or "text" in self._source.columns or not _is_class(column):
             return None
         prompt = _override("data.columns.prompt", self._parts["text"])
         completion = _override("data.columns.completion", column.name)
@@ -205,9 +219,26 @@ class UnreadColumns:
             f"would leave out. To teach the class, add {prompt} {completion}."
         )
 
+    def _unread_media(self, column: _Column) -> str:
+        found = f"{column.place_of_media} has {column.name}, which holds media"
+        harm = "the model would learn to write about what it cannot see or hear."
+        if not column.holds_images:
+            return f"{found}, and only text and images can be trained on: {harm}"
+        if "images" in self._parts:
+            return f"{found}, but only {self._parts['images']} is read: {harm} List a row's images in one column."
+        naming = _override("data.columns.images", column.name)
+        return f"{found} that is not read: {harm} To train on these images, add {naming}."
+
+
+def _is_an_images_origin(name: str, value: Any) -> bool:
+    is_text = all(isinstance(one, str) for one in (value if isinstance(value, list) else [value]))
+    return is_text and bool(_NAMES_AN_IMAGES_ORIGIN.fullmatch(plain_name(name)))
+
 
 def _is_media(value: Any, name: str) -> bool:
     if isinstance(value, str):
+        if len(value) > _LONGEST_VALUE and " " not in value[:200] and is_surely_an_image(value):
+            return True
         if "." in value[-64:] or value.startswith("data:"):
             ends = value if len(value) < 512 else value[:32] + value[-256:]
             if _MEDIA_VALUE.fullmatch(ends.strip()):
@@ -218,11 +249,12 @@ def _is_media(value: Any, name: str) -> bool:
     if isinstance(value, list):
         return bool(value) and (bool(MEDIA_NAME.fullmatch(name)) or _is_media(value[0], name))
     # A dict may be media. The `datasets` library stores an image or a sound as a dict, and `as_json_value` turns a
-    # Python image object into `{"python": its class name}`.
+    # Python sound or video into `{"python": its class name}`.
     if isinstance(value, dict):
         # A number under the key `bytes` is just a size, and not the content of a media file.
         has_bytes = "bytes" in value and not isinstance(value["bytes"], int | float)
         is_stored = has_bytes or "sampling_rate" in value or _is_media_class(str(value.get("python")))
+        is_stored = is_stored or (value.keys() == {"path"} and is_surely_an_image(value))
         return is_stored or bool(MEDIA_NAME.fullmatch(name)) or _is_media(value.get("path") or "", name)
     return bool(MEDIA_NAME.fullmatch(name)) or _is_media_class(type(value).__name__)
 

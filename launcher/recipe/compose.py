@@ -271,11 +271,19 @@ class _Draft:
             if key in SOURCE_KEYS and isinstance(value, list):
                 return list(map(anchored, value))
             if key in SOURCE_KEYS and isinstance(value, dict) and "path" in value:
-                return value | {"path": anchored(value["path"])}
+                return self._with_image_dir_anchored(key, value) | {"path": anchored(value["path"])}
             return self._absolute(key, value, from_environment) if isinstance(value, str) and value else value
 
         if name in self.tree[section]:
             self.tree[section][name] = anchored(self.tree[section][name])
+
+    def _with_image_dir_anchored(self, key: str, source: dict[str, Any]) -> dict[str, Any]:
+        """Return one source from the list in `key`, with its own `image_dir` made absolute."""
+        folder = source.get("image_dir")
+        if not isinstance(folder, str) or not folder or folder.startswith("${") or key not in self.sources:
+            return source
+        base = self.sources[key].folder or Path.cwd()
+        return source | {"image_dir": os.path.normpath(base / os.path.expanduser(folder))}  # noqa: PTH111
 
     def _absolute(self, key: str, value: str, from_environment: bool) -> str:
         is_auto = value == "auto" and key not in (*MAYBE_PATH_KEYS, *SOURCE_KEYS)

@@ -80,7 +80,7 @@ def without_local_paths(text: str) -> str:
 
     def shortened(value: Any) -> Any:
         if isinstance(value, dict) and "path" in value:
-            return value | {"path": shortened(value["path"])}
+            return value | {name: shortened(value[name]) for name in ("path", "image_dir") if name in value}
         if isinstance(value, list):
             return list(map(shortened, value))
         return Path(value).name if isinstance(value, str) and value.startswith("/") else value

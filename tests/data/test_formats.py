@@ -11,6 +11,7 @@ import huggingface_hub
 import openpyxl
 import pyarrow
 import pytest
+from PIL import Image
 from pyarrow import parquet
 
 from launcher import BadInput
@@ -155,10 +156,7 @@ def test_a_glob_works_in_a_folder_with_brackets(tmp_path, monkeypatch):
 
 
 def test_a_hub_data_sets_first_rows_go_by_its_commit_and_keep_their_images(monkeypatch):
-    class PngImageFile:
-        pass
-
-    commits = {"a" * 40: ROWS, "b" * 40: [ROWS[1] | {"picture": PngImageFile()}]}
+    commits = {"a" * 40: ROWS, "b" * 40: [ROWS[1] | {"picture": Image.new("RGB", (3, 2), "red")}]}
     streamed = []
     monkeypatch.setattr(
         datasets, "load_dataset", lambda _, revision, **options: streamed.append(1) or commits[revision]
@@ -171,6 +169,12 @@ def test_a_hub_data_sets_first_rows_go_by_its_commit_and_keep_their_images(monke
         assert len(streamed) == 1
         hub.repositories["team/answers"]["commit"] = "b" * 40
         assert "picture, which holds media" in Survey.of(reader_of("team/answers", "data.limit=5"), 100).problem
+        reader = reader_of("team/answers", "data.limit=5", "data.columns.images=picture")
+        (stored,) = Survey.of(reader, 100).image_files.values()
+        stored.unlink()
+        assert list(Survey.of(reader, 100).image_files.values()) == [stored]
+        assert Image.open(stored).getpixel((0, 0)) == (255, 0, 0)
+        assert len(streamed) == 3
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert [row["prompt"] for row in rows_in("team/answers", "data.limit=5")] == ["Why?"]
     with pytest.raises(BadInput, match="cannot be reached"):

@@ -174,9 +174,9 @@ def test_generation_markers_change_nothing(read):
     assert targets(read(chat("a", "one", "b", "two"), template=marked)) == ["one</s>", "two</s>"]
 
 
-def test_an_image_is_an_error(read):
+def test_audio_is_an_error(read):
     with pytest.raises(BadInput, match=r"messages\[0\]\.content holds .* only text"):
-        read({"messages": [{"role": "user", "content": [{"type": "image_url"}]}, TURNS[1]]})
+        read({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}, TURNS[1]]})
 
 
 @pytest.mark.parametrize("mask", [{"loss": False}, {"train": "false"}, {"training": 0}, {"masked": True}])

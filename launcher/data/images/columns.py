@@ -1,19 +1,23 @@
 """Finding the columns of a row that hold its images, and reading those images."""
 
+from __future__ import annotations
+
 import os
 import re
 import shlex
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher.data.columns import FILE_NAME_COLUMN, IMAGE_COLUMNS, plain_name
 from launcher.data.images.files import ImageFile
 from launcher.data.images.values import MissingImage, image_file, is_surely_an_image, listed_images
-from launcher.data.readers.record import Record
 from launcher.recipe.schema import Source
 from launcher.utils.places import cache_folder
+
+if TYPE_CHECKING:  # The readers import this module.
+    from launcher.data.readers.record import Record
 
 # Matches the name of the file that describes the images in a folder with the layout of Hugging Face's `imagefolder`.
 METADATA_FILE = re.compile(r"(.*/)?metadata\.[^/]+", re.IGNORECASE)

@@ -4,6 +4,7 @@ The functions here raise ValueError with a clause such as "the image /a/b.png is
 file and line in front of it.
 """
 
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,6 +31,8 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _WHITE_IN_16_BITS = 65535
+# `warnings.catch_warnings` is not safe in several threads at once.
+_CHANGING_WARNINGS = threading.Lock()
 
 
 class _Refused(ValueError):
@@ -47,11 +50,9 @@ def check_header(file: Path | IO[bytes], name: str) -> None:
 
     `name` is what an error calls the file, such as "the image /a/b.png".
     """
-    with warnings.catch_warnings():
-        # Pillow warns about a very large image, which is refused here in any case.
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-        with _opened(file, name):
-            pass
+    # Pillow warns about a very large image, which is refused here in any case.
+    with _CHANGING_WARNINGS, warnings.catch_warnings(action="ignore"), _opened(file, name):
+        pass
 
 
 def as_rgb(image: Image.Image) -> Image.Image:

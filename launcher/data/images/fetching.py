@@ -4,6 +4,7 @@ import hashlib
 import http.client
 import re
 import string
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -20,6 +21,8 @@ MAX_DOWNLOAD_BYTES = 64 * 2**20
 _SILENT_SECONDS = 20
 _TOTAL_SECONDS = 120
 _BLOCK_BYTES = 2**18
+# A URL's hash picks one of these locks, so that two threads never download the same URL.
+_LOCKS = [threading.Lock() for _ in range(256)]
 
 
 def is_web_address(text: str) -> bool:
@@ -35,13 +38,14 @@ def fetched_image(url: str) -> ImageFile:
     """Return the image at an HTTP or HTTPS address. Raises ValueError if it cannot be fetched or is no image."""
     # This file holds the digest of the image that the URL gave.
     note = cache_folder() / "images" / "urls" / hashlib.sha256(url.encode()).hexdigest()
-    with suppress(OSError):
-        digest = note.read_text()
-        if cached_image_path(digest).is_file():
-            return ImageFile(digest, cached_image_path(digest))
-    image = embedded_image(_download(url), image_at(url))
-    with cache_draft(note) as draft:
-        draft.write_text(image.digest)
+    with _LOCKS[hash(url) % len(_LOCKS)]:
+        with suppress(OSError, ValueError):
+            digest = note.read_text()
+            if cached_image_path(digest).is_file():
+                return ImageFile(digest, cached_image_path(digest))
+        image = embedded_image(_download(url), image_at(url))
+        with cache_draft(note) as draft:
+            draft.write_text(image.digest)
     return image
 
 

@@ -11,7 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO
 
+from launcher.data.images.digests import known_digest, remember_digest
 from launcher.errors import BadInput
 from launcher.utils.disk import drafted_file
 from launcher.utils.places import cache_folder
@@ -40,29 +42,35 @@ class ImageFile:
 
 def local_image(path: Path) -> ImageFile:
     """Check an image file's header and hash its bytes. Raises ValueError if the file cannot be used."""
-    from launcher.data.images.decoding import check_header
-
     name = f"the image {path}"
     try:
         status = path.stat()
+        if digest := known_digest(path, status):
+            return ImageFile(digest, path)
         if not stat.S_ISREG(status.st_mode):
             raise ValueError(f"{name} is not a file")
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise ValueError(f"{name} is a Git LFS pointer. Run `git lfs pull` in its repository")
-            check_header(file, name)
+            _check_header(file, name)
             file.seek(0)
-            return ImageFile(hashlib.file_digest(file, "sha256").hexdigest(), path)
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise ValueError(f"{name} cannot be read: {error.strerror}") from None
+    remember_digest(path, status, digest)
+    return ImageFile(digest, path)
 
 
 def embedded_image(content: bytes, name: str) -> ImageFile:
     """Check the header of an image that is given as bytes, and store it. `name` is what an error calls the image."""
+    _check_header(io.BytesIO(content), name)
+    return stored_image(content)
+
+
+def _check_header(file: IO[bytes], name: str) -> None:
     from launcher.data.images.decoding import check_header
 
-    check_header(io.BytesIO(content), name)
-    return stored_image(content)
+    check_header(file, name)
 
 
 def stored_image(content: bytes) -> ImageFile:

@@ -17,7 +17,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
-from launcher.data.images.files import IMAGE_SUFFIXES, ImageFile, embedded_image, local_image, stored_image
+from launcher.data.images.files import (
+    IMAGE_SUFFIXES,
+    ImageFile,
+    cached_image_path,
+    embedded_image,
+    local_image,
+    stored_image,
+)
 from launcher.errors import first_line
 
 # The keys under which a dict may hold an image. The first that has a value is used.
@@ -35,6 +42,10 @@ _EMPTY_CELLS = ("", "none", "null", "nan", "na", "n/a", "<na>", "-")
 
 class MissingImage(ValueError):
     """The error for a path at which there is no file."""
+
+
+class BrokenImage(ValueError):
+    """The error for a PIL image whose pixels cannot be read."""
 
 
 def image_file(value: Any, folder: Path | None = Path(), may_fetch: bool = True) -> ImageFile:
@@ -96,7 +107,9 @@ def is_surely_an_image(value: Any) -> bool:
     if isinstance(value, str):
         return has_image_suffix(value) or value.startswith("data:image/") or _is_base64_image(value)
     if isinstance(value, dict):
-        return is_surely_an_image(content_of(value))
+        content = content_of(value)
+        is_in_the_cache = isinstance(content, str) and Path(content) == cached_image_path(content[-64:])
+        return is_in_the_cache or is_surely_an_image(content)
     return is_pil_image(value) or (isinstance(value, bytes | bytearray) and bool(_MAGIC.match(value)))
 
 
@@ -185,4 +198,4 @@ def _bytes_of(image: Any) -> bytes:
         as_rgb(image).save(content, "PNG", compress_level=1)
         return content.getvalue()
     except Exception as error:  # Pillow's decoders raise many classes of error for a damaged file.
-        raise ValueError(f"the PIL image is broken: {first_line(error).rstrip('.')}") from None
+        raise BrokenImage(f"the PIL image is broken: {first_line(error).rstrip('.')}") from None

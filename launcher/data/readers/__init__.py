@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from launcher.data.columns import header_score
+from launcher.data.images.files import IMAGE_SUFFIXES
 from launcher.data.readers.arrow import hub_records, is_saved_data_set, parquet_records, saved_records
-from launcher.data.readers.folders import choose_files
+from launcher.data.readers.folders import choose_files, rows_of_the_split
 from launcher.data.readers.formats import Format, format_of
 from launcher.data.readers.json_files import json_records
 from launcher.data.readers.listing import files_named_by, glob_matches
@@ -23,6 +24,7 @@ from launcher.utils.units import counted
 
 _ADVICE_BY_SUFFIX = dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar"), "Unpack it.")
 _ADVICE_BY_SUFFIX |= {".arrow": "Name the folder that save_to_disk wrote.", ".numbers": "Export it as Excel or CSV."}
+_ADVICE_BY_SUFFIX |= dict.fromkeys(IMAGE_SUFFIXES, "Name a data file that lists it in a column named image.")
 _FORMATS_READ = "The formats are JSON Lines, JSON, CSV, TSV, Excel, Parquet and plain text."
 
 
@@ -86,7 +88,8 @@ class Reader:
             else:
                 files = choose_files(files_named_by(path), source, score, note)
             for file, detected in files.items():
-                yield from file_records(file, _as_asked(file, detected, source), str(source.split), score, note)
+                records = file_records(file, _as_asked(file, detected, source), str(source.split), score, note)
+                yield from rows_of_the_split(records, file, source, note)
         except OSError as error:
             raise BadInput(f"cannot read {error.filename or path}: {error.strerror}.") from None
 

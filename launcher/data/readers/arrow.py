@@ -6,12 +6,14 @@ pyarrow and datasets are slow to import, so they are imported inside the functio
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from launcher.data.messages import as_json_value, without_nulls
+from launcher.data.readers.image_features import undecoded_rows
 from launcher.data.readers.record import Record
 from launcher.errors import BadInput, ShardfitError, did_you_mean, first_line
 from launcher.recipe.schema import Source
@@ -19,6 +21,10 @@ from launcher.utils.disk import drafted_file
 from launcher.utils.places import cache_folder
 
 _BATCH_ROWS = 256
+# The number of rows that are read at once if a column holds bytes, which may be images of several megabytes each.
+_BATCH_ROWS_WITH_BYTES = 8
+# Matches an image in a cached row: its class name with no content, or its path in the cache.
+_CACHED_IMAGE = re.compile(r"""\{"python": "\w*Image\w*"\}|\{"path": (?P<path>"[^"]*/images/\w\w/[0-9a-f]{64}")\}""")
 
 
 def is_saved_data_set(folder: Path) -> bool:
@@ -30,7 +36,8 @@ def parquet_records(file: Path) -> Iterator[Record]:
     from pyarrow.parquet import ParquetFile
 
     with _reading(str(file)), ParquetFile(file, buffer_size=2**20, pre_buffer=False) as opened:
-        batches = opened.iter_batches(_BATCH_ROWS)
+        has_bytes = any("binary" in str(column) for column in opened.schema_arrow.types)
+        batches = opened.iter_batches(_BATCH_ROWS_WITH_BYTES if has_bytes else _BATCH_ROWS)
         yield from _numbered((row for batch in batches for row in batch.to_pylist()), str(file))
 
 
@@ -43,7 +50,7 @@ def saved_records(folder: Path, split: str) -> Iterator[Record]:
             if split not in loaded:
                 raise BadInput(f"{folder} has no split {split!r}. Set data.split. {did_you_mean(split, loaded)}")
             loaded = loaded[split]
-        yield from _numbered(loaded.with_format(None), str(folder))
+        yield from _numbered(undecoded_rows(loaded.with_format(None)), str(folder))
 
 
 def hub_records(source: Source, limit: int | None) -> Iterator[Record]:
@@ -55,7 +62,7 @@ def hub_records(source: Source, limit: int | None) -> Iterator[Record]:
         if limit is None or not str(source.split).isidentifier():
             import datasets
 
-            yield from _numbered(datasets.load_dataset(name, **options), name)
+            yield from _numbered(undecoded_rows(datasets.load_dataset(name, **options)), name)
         else:
             with _first_rows(name, options, limit).open(encoding="utf-8") as lines:
                 yield from _numbered(map(json.loads, lines), name)
@@ -76,18 +83,25 @@ def _first_rows(name: str, options: dict[str, Any], limit: int) -> Path:
             raise BadInput(f"the Hub cannot be reached, and the cache has no rows of {name}. Run `shardfit prepare`.")
         return earlier[-1]
     file = folder / f"{commit}.jsonl"
-    if not file.exists():
+    if not file.exists() or _has_lost_images(file):
         import datasets
 
         rows = datasets.load_dataset(name, **options | {"revision": commit}, streaming=True)
         folder.mkdir(parents=True, exist_ok=True)
         with drafted_file(file) as draft, draft.open("w", encoding="utf-8") as lines:
-            for row in itertools.islice(rows, limit):
+            for row in itertools.islice(undecoded_rows(rows), limit):
                 lines.write(json.dumps(row, default=as_json_value) + "\n")
     # Mark the file as the most recently used. This may fail if the cache belongs to another user.
     with suppress(OSError):
         file.touch()
     return file
+
+
+def _has_lost_images(file: Path) -> bool:
+    """Return whether a file of cached rows refers to an image that the cache does not hold."""
+    with file.open(encoding="utf-8") as lines:
+        images = (image for line in lines for image in _CACHED_IMAGE.finditer(line))
+        return any(not image["path"] or not Path(json.loads(image["path"])).is_file() for image in images)
 
 
 def _commit_of(name: str, revision: str | None) -> str | None:

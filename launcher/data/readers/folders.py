@@ -1,15 +1,20 @@
 """Choosing which files of a folder or a glob to read.
 
 If any file holds rows of examples, as a CSV or JSON Lines file does, the plain text files beside it are skipped.
+The pictures beside it are skipped without a warning, because the rows may name them.
 """
 
 import re
 import shlex
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from launcher.data.images.columns import METADATA_FILE, image_columns
+from launcher.data.images.files import IMAGE_SUFFIXES
+from launcher.data.images.values import listed_images
 from launcher.data.readers.formats import Format, format_of, is_one_json_object
 from launcher.data.readers.opening import suffix_of
-from launcher.data.readers.record import Note, Score
+from launcher.data.readers.record import Note, Record, Score
 from launcher.data.readers.text_files import is_text
 from launcher.errors import BadInput
 from launcher.recipe.schema import Source
@@ -34,12 +39,17 @@ _TEXT = Format("text")
 
 def choose_files(files: list[Path], source: Source, score: Score, note: Note) -> dict[Path, Format]:
     """Return the files to read, in order, each with its format."""
+    pictures = [file for file in files if _is_a_picture(file)]
+    files = [file for file in files if not _is_a_picture(file)]
     formats = {file: _format_in_a_folder(file, score) for file in files}
     about = {file for file in files if _is_about_the_data(file, formats[file])}
     with_rows = [file for file in files if file not in about and _holds_rows(file, formats[file], source, score)]
     others = [file for file in files if file not in about and file not in with_rows] if with_rows else files
     texts = [file for file in others if formats[file].kind not in ("binary", "workbook", "parquet")]
     if not with_rows:
+        if pictures:
+            advice = "To train on pictures, list them in a metadata.csv with the columns file_name and text."
+            note(f"{_left_out(pictures, 'being named by no file of examples')} {advice}")
         return _as_texts(files, texts, formats, note)
     if texts and not any(formats[file].has_known_columns or not formats[file].is_unclear for file in with_rows):
         raise BadInput(_rows_or_text(source, with_rows[0], texts[0]))
@@ -50,6 +60,35 @@ def choose_files(files: list[Path], source: Source, score: Score, note: Note) ->
     if beside:
         note(_left_out(beside, "being no file of examples"))
     return {file: formats[file] for file in with_rows if file not in held_out}
+
+
+def _is_a_picture(file: Path) -> bool:
+    return file.name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def rows_of_the_split(records: Iterable[Record], file: Path, source: Source, note: Note) -> Iterator[Record]:
+    """Leave out the rows of an image folder's metadata file whose images are in another split's folder, such as test/.
+
+    This applies only if the metadata file is at the top of a source that is a folder, and the wanted split has a folder
+    there too.
+    """
+    wanted = split_named(str(source.split))
+    is_shared = METADATA_FILE.fullmatch(str(file)) and file.parent == Path(source.path)
+    folders = [entry.name for entry in file.parent.iterdir() if entry.name.lower() in _SPLITS] if is_shared else []
+    others = [name for name in folders if _SPLITS[name.lower()] != wanted]
+    if len(others) in (0, len(folders)):
+        yield from records
+        return
+    in_another_split = re.compile(rf"(\.[/\\])?({'|'.join(others)})[/\\]")
+    count = 0
+    for record in records:
+        names = [name for column in image_columns(record, source) for name in listed_images(record.fields[column])]
+        if any(isinstance(name, str) and in_another_split.match(name.strip()) for name in names):
+            count += 1
+        else:
+            yield record
+    if count:
+        note(f"{counted(count, 'row')} of {file} left out as not being of data.split={source.split}.")
 
 
 def _is_about_the_data(file: Path, found: Format) -> bool:

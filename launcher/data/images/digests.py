@@ -1,0 +1,61 @@
+"""Remembering the digests of image files, so that a command hashes only the files that have changed.
+
+A file counts as unchanged while it has the same *stamp*: its inode, size and timestamps. The cache has one list of
+digests for each data set. A file for each image would take as long to read as a small image takes to hash.
+"""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from launcher.utils.disk import drafted_file
+from launcher.utils.places import cache_folder
+
+# The digest of a file that changed within this many seconds is not remembered. Some file systems round timestamps to
+# 2 s, so such a file could change again and keep its stamp.
+_SETTLED_SECONDS = 2
+# Maps each image's path to its stamp and digest, joined by a space. Tokenizing processes are forked, and inherit it.
+_known: dict[str, str] = {}
+
+
+def known_digest(path: Path, status: os.stat_result) -> str | None:
+    stamp, _, digest = _known.get(str(path), "").rpartition(" ")
+    return digest if stamp == _stamp(status) else None
+
+
+def remember_digest(path: Path, status: os.stat_result, digest: str) -> None:
+    """Remember a file's digest. `status` must have been taken before the file was read."""
+    if abs(time.time() - status.st_ctime) > _SETTLED_SECONDS:
+        _known[str(path)] = f"{_stamp(status)} {digest}"
+
+
+@contextmanager
+def remembered_digests(data_name: str) -> Iterator[set[str]]:
+    """Load the digests that were saved for a data set, and save them again after the block if any is new.
+
+    The block adds the paths of the data set's images to the set that is yielded. A cache that is damaged or cannot be
+    written is no error, because the files are then hashed again.
+    """
+    file = cache_folder() / "images" / "digests" / hashlib.sha256(os.fsencode(data_name)).hexdigest()[:32]
+    saved: dict[str, str] = {}
+    with suppress(OSError, ValueError, AttributeError):
+        saved = {path: str(entry) for path, entry in json.loads(file.read_bytes()).items()}
+    _known.update(saved)
+    paths: set[str] = set()
+    try:
+        yield paths
+    finally:  # Also save after an error, so that mending one row does not mean hashing all the earlier images again.
+        new = {path: _known[path] for path in paths if _known.get(path, saved.get(path)) != saved.get(path)}
+        if new:
+            with suppress(OSError):
+                file.parent.mkdir(parents=True, exist_ok=True)
+                with drafted_file(file, is_durable=False) as draft:
+                    draft.write_text(json.dumps(saved | new))
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
