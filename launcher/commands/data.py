@@ -3,15 +3,18 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from rich.text import Text
 
 from launcher.data.batches import make_sequences
 from launcher.data.corpus import Corpus
+from launcher.data.images.expanding import Placement
 from launcher.preparation.inputs import read_inputs
 from launcher.preparation.request import Request
 from launcher.recipe.schema import Recipe
-from launcher.reporting.data import describe_document, describe_lengths, describe_packing
+from launcher.reporting.data import describe_document, describe_images, describe_lengths, describe_packing
 
 
 @dataclass(frozen=True)
@@ -21,11 +24,11 @@ class DataPreview:
     eval_corpus: Corpus | None
     decode: Callable[[list[int]], str]
 
-    def as_token_ids(self) -> Iterator[dict[str, list[int]]]:
+    def as_token_ids(self) -> Iterator[dict[str, list[Any]]]:
         """Yield a dict of `input_ids` and `labels` for each example.
 
         For a preference pair, the keys are `chosen_input_ids`, `chosen_labels`, `rejected_input_ids` and
-        `rejected_labels`.
+        `rejected_labels`. An example with images has their tokens among its ids, and their paths under `images`.
         """
         sides = self.corpus.kind.sides
         for first in range(0, len(self.corpus.lengths), len(sides)):
@@ -33,7 +36,13 @@ class DataPreview:
             for number, side in enumerate(sides, first):
                 prefix = f"{side}_" if side else ""
                 row[f"{prefix}input_ids"], row[f"{prefix}labels"] = self.corpus.document(number).T.tolist()
+            if images := self._images_of(first):
+                row["images"] = [str(file) for _, file in images]
             yield row
+
+    def _images_of(self, document: int) -> list[tuple[Placement, Path]]:
+        table = self.corpus.images
+        return [(image, table.file(image.digest).path) for image in table.placements(document)] if table else []
 
     def first_documents(self, examples: int, in_colour: bool) -> Iterator[tuple[str, Text]]:
         """Yield a heading and the decoded text for each of the first `examples` examples.
@@ -46,7 +55,7 @@ class DataPreview:
             place = ", ".join(filter(None, [corpus.place(number), sides[number % len(sides)]]))
             sizes = f"{corpus.lengths[number]:,} tokens, {corpus.targets[number]:,} targets"
             heading = f"{place}: {sizes}{' in green' if in_colour else ''}"
-            yield heading, describe_document(corpus.document(number), self.decode, in_colour)
+            yield heading, describe_document(corpus.document(number), self.decode, in_colour, self._images_of(number))
 
     def summary(self) -> str:
         """Return a text that describes the examples' lengths, and how the examples are packed into training steps."""
@@ -59,6 +68,8 @@ class DataPreview:
         steps = training.total_steps(recipe.train)
         packing = describe_packing(sizes, capacity, recipe.data.packing, training.batch_size, steps)
         evaluation = f" Sequences for evaluation: {len(held_out):,}." if held_out else ""
+        if corpus.images:
+            lengths += f"\n{describe_images(corpus.images.entries['image_tokens'], int(corpus.lengths.sum()))}"
         return f"{lengths}\n{packing}{evaluation}"
 
 
