@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 from launcher.kernels.attention.backends import make_kernel
 from launcher.kernels.attention.backends.base import Scoring, Sequences
 from launcher.kernels.attention.backends.tiled import TiledKernel
-from launcher.kernels.attention.blocks import find_blocks
+from launcher.kernels.attention.blocks import TwoWayRuns, find_blocks
 from launcher.kernels.attention.ring import RingAttention
 from launcher.parallel.sequence_shards import contiguous_shards, shard_length, zigzag_shards
 from launcher.planning.costs.tracing.stand_ins import FakeGroup
@@ -27,8 +29,18 @@ def work(calls):
 
 
 @pytest.mark.parametrize("kernel_has_window", [False, True])
-@given(lengths, st.integers(1, 5), windows, splits)
-def test_blocks_cover_each_visible_pair_once_and_nothing_else(kernel_has_window, lengths, ranks, window, split):
+@given(lengths, st.integers(1, 5), windows, splits, st.sets(st.integers(0, 40)), st.booleans())
+def test_blocks_cover_each_visible_pair_once_and_nothing_else(
+    kernel_has_window, lengths, ranks, window, split, bounds, needs_window
+):
+    """In every document, every other stretch between `bounds` is an image whose tokens also see later ones."""
+    stretches = list(itertools.pairwise(sorted(bounds)))[::2]
+    runs = {number: [range(a, b) for a, b in stretches if b <= length] for number, length in enumerate(lengths)}
+    expected = visible(lengths, window)
+    for number in runs if window or not needs_window else ():
+        for run in runs[number]:
+            image = slice(sum(lengths[:number]) + run.start, sum(lengths[:number]) + run.stop)
+            expected[image, image] |= torch.ones(len(run), len(run), dtype=bool).triu()
     shares = split(lengths, ranks)
     tokens = [
         torch.tensor([sum(lengths[: p.document]) + at for p in share for at in range(p.start, p.stop)], dtype=int)
@@ -39,7 +51,9 @@ def test_blocks_cover_each_visible_pair_once_and_nothing_else(kernel_has_window,
     covered = torch.zeros(sum(lengths), sum(lengths), dtype=int)
     for asking, queries in zip(shares, tokens, strict=True):
         for answering, keys in zip(shares, tokens, strict=True):
-            for blocks in find_blocks(asking, answering, window, CPU, kernel_has_window):
+            for blocks in find_blocks(
+                asking, answering, window, CPU, kernel_has_window, TwoWayRuns(runs, needs_window)
+            ):
                 rows, columns = blocks.queries.take(queries), blocks.keys.take(keys)
                 assert len(set(rows.tolist())) == len(rows)
                 for i, j in blocks.sequences.slices():
@@ -48,7 +62,7 @@ def test_blocks_cover_each_visible_pair_once_and_nothing_else(kernel_has_window,
                     if blocks.sequences.causal:
                         block = block.tril().triu(1 - (blocks.sequences.window or len(block)))
                     covered[rows[i][:, None], columns[j]] += block
-    assert torch.equal(covered, visible(lengths, window).long())
+    assert torch.equal(covered, expected.long())
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])

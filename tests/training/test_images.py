@@ -3,9 +3,10 @@
 import itertools
 
 import torch
+from safetensors.torch import load_file
 
 import launcher
-from tests.support import images, reference
+from tests.support import images, pairs, reference
 from tests.support.cases import sampled_cases, slow_cases
 from tests.support.outcomes import Case
 
@@ -13,6 +14,11 @@ STRATEGIES = ("ddp", "fsdp", "zero3", "pipeline", "ring", "ulysses")
 PROMISED = ("qwen3_vl", "qwen3_5", "gemma3", "gemma4", "mistral3", "smolvlm")
 _TRAINED = [("full", "all"), ("lora", "frozen"), ("lora", "all"), ("full", "projector"), ("qlora", "projector")]
 _CORE = {("qwen3_vl", "pipeline"), ("gemma3", "ring"), ("smolvlm", "fsdp")}
+_ADAMW = "optimizer.name=adamw optimizer.lr=0.01 optimizer.eps=1e-3"
+
+
+def _adamw(model):
+    return torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3, weight_decay=0)
 
 
 def image_case(family, strategy, method="full", vision="all", more="", ranks=2, **options):
@@ -25,7 +31,6 @@ def image_case(family, strategy, method="full", vision="all", more="", ranks=2, 
         image_case(family, strategy, *trained, core=(family, strategy) in _CORE and trained == _TRAINED[0])
         for family, strategy, trained in itertools.product(PROMISED, STRATEGIES, _TRAINED)
     ),
-    pairwise=("strategy", "method.vision"),
 )
 def test_every_strategy_trains_as_the_stock_class_does(outcome):
     outcome.assert_equals_one_process()
@@ -42,21 +47,6 @@ def test_every_strategy_trains_as_the_stock_class_does(outcome):
 )
 def test_other_families_and_layouts(outcome):
     outcome.assert_equals_one_process()
-
-
-@slow_cases(
-    *(
-        image_case(
-            "qwen3_vl", strategy, more="train.clip=0.3 optimizer.name=adamw optimizer.lr=0.01 optimizer.eps=1e-3"
-        )
-        for strategy in ("zero3", "pipeline")
-    )
-)
-def test_the_tower_is_clipped_with_the_model_and_skips_a_step_without_images(outcome):
-    assert min(line["grad_norm"] for line in outcome.metrics) > 0.3
-    outcome.assert_equals_one_process(
-        lambda model: torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3, weight_decay=0), 0.3
-    )
 
 
 @slow_cases(
@@ -84,3 +74,49 @@ def test_a_new_adapter_covers_what_trains_and_merges_into_the_published_class(ou
     in_encoder = {name for name in changed - in_projector if not images.LANGUAGE_MODEL.search(name)}
     assert in_projector and in_projector <= changed
     assert bool(in_encoder) == (outcome.case.vision == "all")
+
+
+@slow_cases(
+    *(
+        image_case(
+            family, strategy, method, more=f"objective={objective}", pairs=pairs.MIXED, learning_rate=0.02, steps=2
+        )
+        for family, strategy, method, objective in [
+            ("gemma3", "ring", "lora", "dpo"),
+            ("qwen3_vl", "pipeline", "full", "dpo"),
+            ("qwen3_5", "ulysses", "full", "simpo"),
+        ]
+    )
+)
+def test_preference_pairs_with_images(outcome):
+    pairs.assert_equals_one_process(outcome)
+
+
+@slow_cases(
+    image_case(
+        "smolvlm", "fsdp", "lora", more="optimizer.name=adamw8bit optimizer.lr=0.01", steps=6, probe="broken_once"
+    )
+)
+def test_a_stopped_run_resumes_bit_for_bit(outcome):
+    assert outcome.probed == [[(4, "SIGTERM", 75)]] * 2
+    resumed, unbroken = (
+        load_file(run / "model/adapter_model.safetensors") for run in (outcome.run, outcome.run.with_name("unbroken"))
+    )
+    torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0)
+
+
+@slow_cases(image_case("qwen3_vl", "pipeline", more=f"{_ADAMW} train.clip=0.3", steps=4, probe="lengthened_on_zero3"))
+def test_the_tower_is_clipped_with_the_model_and_its_optimizer_state_moves_to_another_layout(outcome):
+    """The second step has no image, so AdamW must leave the tower alone in it."""
+    assert min(line["grad_norm"] for line in outcome.metrics) > 0.3
+    outcome.assert_equals_one_process(_adamw, clip=0.3)
+
+
+@slow_cases(
+    image_case("gemma3", "zero3", more="train.micro_batch_size=1", probe="collectives_in_steps"),
+    image_case("qwen3_vl", "fsdp", more="train.recompute=full train.pair_layers=true", probe="collectives_in_steps"),
+)
+def test_ranks_with_and_without_images_issue_the_same_collectives(outcome):
+    outcome.assert_equals_one_process()
+    assert len(outcome.probed[0]) > 10
+    assert outcome.probed[0] == outcome.probed[1]
