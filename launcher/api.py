@@ -235,6 +235,7 @@ def generate(
     prompts: str | Path | Iterable[Any],
     overrides: Iterable[str] = (),
     *,
+    images: Any = (),
     max_new_tokens: int = 256,
     base: bool = False,
     temperature: float = 0,
@@ -252,7 +253,9 @@ def generate(
 ) -> list[dict[str, Any]]:
     """Generate replies with a run's model, and return the `replies` list that `shardfit generate --json` prints.
 
-    `prompts` is one prompt, a list of texts or conversations, or the `Path` of a file of prompts.
+    `prompts` is one prompt, a list of texts or conversations, or the `Path` of a file of prompts. `images` is one
+    image or a list, as paths, bytes or PIL images. Every prompt gets all of them, at its `<image>` placeholders or else
+    before its text.
     """
     from launcher.commands.generate import generate as generate_from
     from launcher.hardware.inventory import HardwareFlags
@@ -267,7 +270,9 @@ def generate(
     )
     wanted = CheckpointChoice(step, best, last)
     hardware = HardwareFlags(cpu_ranks, memory_limit)
-    return generate_from(as_place(run), wanted, overrides, trust_remote_code, hardware, prompts, options, printer)
+    return generate_from(
+        as_place(run), wanted, overrides, trust_remote_code, hardware, prompts, images, options, printer
+    )
 
 
 def evaluate(

@@ -63,7 +63,7 @@ def export(
             replace=replace,
             trust_remote_code=trust_remote_code,
         )
-    places = {name: str(place) for name in ("model", "gguf", "url") if (place := getattr(made, name))}
+    places = {name: str(place) for name in ("model", "gguf", "mmproj", "url") if (place := getattr(made, name))}
     if as_json:
         common.print_json({"version": 1, "ok": True, **places, "step": made.step})
     else:

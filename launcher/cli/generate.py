@@ -29,6 +29,14 @@ def generate(
             "--file", metavar="FILE", help="Read prompts from a file: one per line, or one per row of a table."
         ),
     ] = None,
+    images: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--image",
+            metavar="PATH",
+            help="An image for every prompt, put at <image> or else first. Repeatable.",
+        ),
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(metavar="N", help="The most tokens in a reply.")] = 256,
     base: Annotated[bool, typer.Option("--base", help="Show the base model's reply too.")] = False,
     temperature: Annotated[float, typer.Option(metavar="T", help="Sample at this temperature; 0 is greedy.")] = 0,
@@ -58,7 +66,7 @@ def generate(
         if file and given:
             raise BadInput("give prompts as arguments or with --file, not both.")
         for word in filter(os.path.isfile, given):
-            log.warning("%r is taken as a prompt. For the prompts in that file, put --file before it.", word)
+            log.warning("%r is taken as a prompt. To use that file, put --file before it, or --image.", word)
         prompts = file or given or (_typed_prompts() if sys.stdin.isatty() else _piped_prompts())
         has_several = bool(file) or (isinstance(prompts, list) and len(prompts) > 1)
         printer = None if as_json else ReplyPrinter(repeats_prompts=has_several)
@@ -67,6 +75,7 @@ def generate(
                 run,
                 prompts,
                 overrides,
+                images=images or [],
                 max_new_tokens=max_new_tokens,
                 base=base,
                 temperature=temperature,

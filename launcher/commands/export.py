@@ -43,6 +43,8 @@ class Exported:
     model: Path | None
     gguf: Path | None
     url: str | None
+    # The GGUF file of the vision tower, if the model was trained on images.
+    mmproj: Path | None = None
 
 
 def export(
@@ -64,10 +66,11 @@ def export(
             stack.enter_context(destination.locked(folder))
             record = write_model(trained, folder, options.merge, options.precision, options.gguf)
         file = gguf.write_gguf(folder, options.gguf) if options.gguf else None
-        names = [*record.files, ResultRecord.FILE, *([file.name] if file else [])]
+        mmproj = gguf.write_mmproj(folder, options.gguf) if options.gguf and record.images else None
+        names = [*record.files, ResultRecord.FILE, *(made.name for made in (file, mmproj) if made)]
         message = f"Step {record.step}, exported by shardfit" if record.step else "Exported by shardfit"
         url = target.push({name: folder / name for name in names}, message) if target else None
-    return Exported(record.step, to, file if to else None, url)
+    return Exported(record.step, to, file if to else None, url, mmproj)
 
 
 def _check(to: Path | None, options: ExportOptions) -> None:

@@ -56,6 +56,18 @@ class Base(_Part):
         return not self.is_local and bool(self.revision or not self.digest)
 
 
+class ImageRecord(_Part):
+    """How images are prepared for a model that was trained on them, by this run or by one that it continues."""
+
+    # The budget, `data.image_tokens`, that the model's processor files apply. None if they have the base model's limit.
+    tokens: int | None = None
+    # The library that resized this run's images: "pil" or "torchvision". None if this run's data had no images.
+    backend: str | None = None
+    # The base model's values of the processor settings that the budget changed. A later run that sets another budget
+    # starts from these values, so that it can raise the budget as well as lower it.
+    base_settings: dict[str, Any] = {}
+
+
 class ResultRecord(_Part):
     """The contents of shardfit.json."""
 
@@ -77,6 +89,8 @@ class ResultRecord(_Part):
     # Whether the chat template differs from the base model's.
     changes_template: bool = False
     has_conversations: bool = False
+    # None if the model was trained on text alone.
+    images: ImageRecord | None = None
     # The fingerprint of the adapter that the run began from, as computed by `digests.adapter_digest`.
     starting_adapter: str | None = None
     # The Hub name of the adapter that the run began from, if that adapter is on the Hub.

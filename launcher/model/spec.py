@@ -23,7 +23,7 @@ from launcher.model.skeleton import build_skeleton, drop_unused_masks, find_rout
 from launcher.model.source import ModelSource
 from launcher.model.towers import empty_towers, is_within, text_only_name
 from launcher.model.traits import ImageTraits, Traits
-from launcher.model.vision.loading import load_processor, processor_template
+from launcher.model.vision.loading import load_processor, processor_template, undo_earlier_budget
 from launcher.model.weights.formats.base import Quantization
 from launcher.model.weights.formats.storage import Storage, storage_of
 from launcher.model.weights.pretrained import PublishedWeights
@@ -171,6 +171,7 @@ class ModelSpec:
                 tokenizer.chat_template = processor_template(self.source) or tokenizer.chat_template
         processor = load_processor(self.source, tokenizer)
         if data and data.image_tokens != "auto":
+            undo_earlier_budget(processor, self.source)
             limit_image_tokens(processor, data.image_tokens)
         return processor
 

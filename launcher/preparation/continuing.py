@@ -177,13 +177,21 @@ def check_adapter_suits(asked: Recipe, recipe: Recipe, source: ModelSource) -> N
     if not (adapter := recipe.model.adapter):
         return
     repository = adapter_repository(adapter)
-    base = adapter_record(repository).base
+    record = adapter_record(repository)
+    base = record.base
     if not recipe.model.other_base and not is_same_base(base, source):
         is_replaced = base.name == source.repository.name and base.is_local
         theirs = f"other weights than {base.name} holds now" if is_replaced else base.name
         raise BadInput(
             f"model.adapter={adapter} was trained on {theirs}, and model.name is {_title(source)}. Leave model.name "
             "out to use the adapter's own base, or add model.other_base=true."
+        )
+    vision = record.settings.get("method.vision", "frozen")
+    if vision != "frozen" and "method.vision" not in _chosen_keys(asked):
+        log.info(
+            "The adapter was trained with method.vision=%s. What it learnt there is kept, and trains further only if "
+            "you add that.",
+            vision,
         )
     wanted = flat_settings(asked)
     used = flat_settings(recipe)
@@ -192,7 +200,9 @@ def check_adapter_suits(asked: Recipe, recipe: Recipe, source: ModelSource) -> N
         # last components.
         modules = read_adapter_config(repository).target_modules
         endings = [modules] if isinstance(modules, str) else _last_parts(modules)
-        used["method.targets"] = targets if _last_parts(targets) == endings else endings
+        # With `method.vision=all`, the adapter also has modules in the vision tower, which `method.targets` omits.
+        is_same = _last_parts(targets) == endings or targets == record.settings.get("method.targets")
+        used["method.targets"] = targets if is_same else endings
     for key in sorted(_chosen_keys(asked).intersection(ADAPTER_KEYS)):
         is_of_a_saved_run = _repeats_a_run(asked) and asked.written[key].is_from_a_file
         if wanted[key] != used[key] and not is_of_a_saved_run:

@@ -14,7 +14,14 @@ from launcher.recipe.schema import SOURCE_KEYS, Recipe
 _NOT_TRAINING = ("~train.router_loss", "~train.compile", "~train.patience", "~output.keep_best")
 # Overrides that reset the settings which describe the run's original data. They are applied when the user names other
 # data to evaluate on.
-_OF_THE_RUNS_DATA = ("~data.eval_path", "~data.eval_fraction", "~data.limit", "~data.split", "~data.subset")
+_OF_THE_RUNS_DATA = (
+    "~data.eval_path",
+    "~data.eval_fraction",
+    "~data.limit",
+    "~data.split",
+    "~data.subset",
+    "~data.image_dir",
+)
 _OF_ITS_COLUMNS = ("~data.columns", "~data.format")
 
 

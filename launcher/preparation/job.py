@@ -148,5 +148,6 @@ def _begin_folder(request: Request, inputs: Inputs, plan: Plan, lock: RunLock, s
             folder.checkpoints.empty()
         identity = claim(inputs.run, request, recipe, inputs.steps, steps_done)
         folder.rewind(steps_done, portable_yaml(recipe, corpus.fingerprint), plan.as_json())
-        write_start(folder, inputs.model.spec, recipe, corpus.has_conversations, identity)
+        has_images = any(one and one.images for one in (corpus, inputs.data.eval_corpus))
+        write_start(folder, inputs.model.spec, recipe, corpus.has_conversations, has_images, identity)
     return identity

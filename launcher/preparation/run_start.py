@@ -3,6 +3,7 @@
 These are the model config, the tokenizer, and the adapter that training started from, if any.
 """
 
+import logging
 import shutil
 from pathlib import Path
 
@@ -16,8 +17,12 @@ from launcher.utils import model_files
 from launcher.utils.digests import adapter_digest
 from launcher.utils.disk import replace_json
 
+log = logging.getLogger(__name__)
 
-def write_start(folder: RunFolder, spec: ModelSpec, recipe: Recipe, has_conversations: bool, identity: str) -> None:
+
+def write_start(
+    folder: RunFolder, spec: ModelSpec, recipe: Recipe, has_conversations: bool, has_images: bool, identity: str
+) -> None:
     """Write the run's start/ folder, which holds the model config, the tokenizer and any initial adapter.
 
     A resumed run keeps its existing start/ folder. Only the recorded path of the base model is updated, if that model
@@ -25,6 +30,8 @@ def write_start(folder: RunFolder, spec: ModelSpec, recipe: Recipe, has_conversa
     """
     before = read_result_record(folder.start.result)
     if before and before.run == identity:
+        if has_images and before.images and before.images.backend:
+            _warn_of_another_backend(before.images.backend, spec.processor().backend)
         moved = before.with_base_at(spec.source.repository.name, spec.source.repository.revision)
         if moved != before:
             replace_json(folder.start.result / ResultRecord.FILE, moved.model_dump(mode="json"))
@@ -38,7 +45,19 @@ def write_start(folder: RunFolder, spec: ModelSpec, recipe: Recipe, has_conversa
         if template.startswith("/") and Path(template).is_file():
             shutil.copyfile(template, start.template)
         start.result.mkdir()
-        describe(start.result, spec, recipe.data, record)
+        describe(start.result, spec, recipe.data, record, begins_on_images=has_images)
+
+
+def _warn_of_another_backend(before: str, now: str) -> None:
+    """transformers resizes images with torchvision if that is installed, and otherwise with PIL."""
+    if before != now:
+        log.warning(
+            "this run began by resizing its images with %s, and goes on with %s, so their pixels change slightly. To "
+            "keep them the same, run it where torchvision is %s.",
+            before,
+            now,
+            "installed" if before == "torchvision" else "not installed",
+        )
 
 
 def _copy_adapter(repository: Repository, copy: Path) -> None:

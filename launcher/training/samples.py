@@ -13,7 +13,8 @@ from launcher.errors import BadInput, Stopped, first_line
 from launcher.hardware.inventory import HardwareFlags
 from launcher.reporting.replies import last_words
 from launcher.results.generation.answering import PromptOptions, answer
-from launcher.results.generation.prompts import before_the_reply
+from launcher.results.generation.prompt_images import with_images_named
+from launcher.results.generation.prompts import as_plain, before_the_reply
 from launcher.results.generation.responder import Decoding
 from launcher.results.locating import held_place
 from launcher.results.opening import open_trained, recipe_of
@@ -56,16 +57,20 @@ def _samples(job: Job, hardware: HardwareFlags, trust_remote_code: bool) -> list
     with held_place(str(job.folder.path), CheckpointChoice()) as held:
         trained = open_trained(held, recipe_of(held, []), trust_remote_code)
         replies = answer(trained, hardware, prompts, options)
-    expected_replies = [example.messages[-1]["content"] for example in examples]
+    expected_replies = [_last_words(example) for example in examples]
     return [
         {
-            "prompt": last_words(reply["prompt"]),
+            "prompt": _last_words(prompt),
             "before": reply["base_reply"],
             "after": reply["reply"],
             "expected": expected,
         }
-        for reply, expected in itertools.zip_longest(replies, expected_replies)
+        for prompt, reply, expected in itertools.zip_longest(prompts, replies, expected_replies)
     ]
+
+
+def _last_words(prompt: str | Conversation) -> str:
+    return last_words(as_plain(with_images_named(prompt)))
 
 
 def _some_examples(job: Job, count: int) -> list[Conversation]:

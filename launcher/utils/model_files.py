@@ -39,7 +39,7 @@ LICENCE_FILE = re.compile(r"(?i)(model[-_])?(licen[cs]e|notice|use_policy)([-_](
 # Matches the name of a weight file or a config file. A folder or a Hub repository with such a file holds a model.
 WEIGHTS_OR_CONFIG = re.compile(
     r"(adapter_|base_config/)?config\.json|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-    r"|model-\w+\.gguf"
+    r"|(model|mmproj)-\w+\.gguf"
 )
 
 

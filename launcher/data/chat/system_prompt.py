@@ -8,11 +8,14 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.data.chat.rendering import Rendering
 from launcher.data.chat.template import DIALECTS, ChatTemplate
 from launcher.data.examples import Conversation
+from launcher.data.images.files import IMAGE_MARK, ImageFile
+from launcher.data.messages import Message
 from launcher.recipe.schema import DataSection
 
 if TYPE_CHECKING:
@@ -23,12 +26,19 @@ Template = str | dict[str, str]
 
 _WHERE_ABSENT = "{%- if messages and messages[0]['role'] not in ['system', 'developer'] %}{%- set messages = "
 _END = " %}{%- endif %}"
+# Jinja expressions for the first turn's content, for the text that it opens with (if any), and for its other parts.
+_FIRST = "messages[0]['content']"
+_OPENING_TEXT = f"({_FIRST} if {_FIRST} is string else ({_FIRST}[0]['text'] if {_FIRST}[0]['type'] == 'text' else ''))"
+_OTHER_PARTS = f"([] if {_FIRST} is string else ({_FIRST}[1:] if {_FIRST}[0]['type'] == 'text' else {_FIRST}))"
 # Jinja expressions that add a system prompt to a chat template's `messages`. They are tried in order until one works.
-# PROMPT is a placeholder for the prompt. The last expression is for a chat template that has no system role.
+# PROMPT is a placeholder for the prompt. The last two are for a chat template that has no system role. They put the
+# prompt into the user's first turn, whose content is a string or, with images, a list of parts.
 _REWRITES = (
     "[{'role': 'system', 'content': PROMPT}] + messages",
     "[{'role': 'system', 'content': [{'type': 'text', 'text': PROMPT}]}] + messages",
     "[{'role': 'user', 'content': PROMPT + '\\n\\n' + messages[0]['content']}] + messages[1:]",
+    f"[{{'role': 'user', 'content': [{{'type': 'text', 'text': PROMPT + '\\n\\n' + {_OPENING_TEXT}}}]"
+    f" + {_OTHER_PARTS}}}] + messages[1:]",
 )
 _ARGUMENT = re.compile(r'\{%- if (\w+) is not defined %\}\{%- set \1 = (?:"(?:[^"\\]|\\.)*"|[^"%])*? %\}\{%- endif %\}')
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"})
@@ -53,19 +63,45 @@ def template_with_system_prompt(
     trial = copy.copy(tokenizer)
     plain = without_system_prompt(template)
     trial.chat_template = plain
-    conversation = with_system_prompt(Conversation([*_TURNS, _TURNS[1]], None, [1, 3]), data.system_prompt)
+    chats = [[*_TURNS, _TURNS[1]], *_chats_with_images(ChatTemplate(trial, data))]
     try:
-        trained = Rendering.of(ChatTemplate(trial, data), conversation, set()).text
+        trained = [_as_trained(ChatTemplate(trial, data), messages, data.system_prompt) for messages in chats]
     except ValueError:
         return None
     for rewrite in _REWRITES:
         prelude = _WHERE_ABSENT + rewrite.replace("PROMPT", _literal(data.system_prompt)) + _END
         trial.chat_template = _beginning_with(prelude, plain)
-        for dialect in DIALECTS:
-            with suppress(ValueError):
-                if ChatTemplate(trial, data).render(dialect.translate([*_TURNS, _TURNS[1]]), None) == trained:
-                    return trial.chat_template
+        if all(_can_render_as(ChatTemplate(trial, data), *pair) for pair in zip(chats, trained, strict=True)):
+            return trial.chat_template
     return None
+
+
+def _chats_with_images(template: ChatTemplate) -> list[list[Message]]:
+    """Return trial conversations with an image before and after the text, or none if the template takes only text."""
+    question, reply = _TURNS[:2]
+    contents = (IMAGE_MARK + question["content"], question["content"] + IMAGE_MARK)
+    chats = [[question | {"content": content}, reply] for content in contents]
+    with suppress(ValueError):
+        text = _as_trained(template, chats[0], None)
+        if "'type': 'image'" not in text and text != _as_trained(template, [question, reply], None):
+            return chats
+    return []
+
+
+def _as_trained(template: ChatTemplate, messages: list[Message], system_prompt: str | None) -> str:
+    """Render a trial conversation as training would. Rendering opens no image, so its images need not exist."""
+    images = (ImageFile("", Path()),) * messages[0]["content"].count(IMAGE_MARK)
+    conversation = Conversation(messages, None, list(range(1, len(messages), 2)), images=images)
+    return Rendering.of(template, with_system_prompt(conversation, system_prompt), set()).text
+
+
+def _can_render_as(template: ChatTemplate, messages: list[Message], text: str) -> bool:
+    """Return whether the template renders `messages` as `text`, given them in any of the message formats."""
+    for dialect in DIALECTS:
+        with suppress(ValueError):
+            if template.render(dialect.translate(messages), None) == text:
+                return True
+    return False
 
 
 def template_with_arguments(template: Template, arguments: dict[str, Any]) -> Template:

@@ -49,12 +49,19 @@ def load_processor(source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> P
 def processor_template(source: ModelSource) -> str | None:
     """Return the chat template that the processor has in a file of its own, apart from the tokenizer's, if any."""
     repository = _repository_with_processor(source)
-    if repository.find("chat_template.jinja"):  # The processor and the tokenizer both prefer this file.
-        return None
-    for name in PROCESSOR_TEMPLATE_FILES:
+    # A processor reads chat_template.json first, then the tokenizer's chat_template.jinja, then processor_config.json.
+    names = PROCESSOR_TEMPLATE_FILES[:1] if repository.find("chat_template.jinja") else PROCESSOR_TEMPLATE_FILES
+    for name in names:
         if isinstance(template := _read(repository, name).get("chat_template"), str):
             return str(without_system_prompt(template))
     return None
+
+
+def undo_earlier_budget(processor: Processor, source: ModelSource) -> None:
+    """If an earlier run wrote its `data.image_tokens` into the processor's files, restore the base model's limit."""
+    record = _repository_with_processor(source).record()
+    if record and record.images and record.images.base_settings:
+        processor.use_settings(processor.settings | record.images.base_settings)
 
 
 def _repository_with_processor(source: ModelSource) -> Repository:

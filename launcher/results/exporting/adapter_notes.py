@@ -12,6 +12,7 @@ from launcher.model.adapters.peft_limits import peft_can_only_merge
 from launcher.model.adapters.targets import expert_matrices
 from launcher.model.result_record import ResultRecord
 from launcher.model.spec import ModelSpec
+from launcher.model.towers import is_within
 from launcher.model.weights.checkpoint_keys import other_spellings
 
 if TYPE_CHECKING:
@@ -45,6 +46,14 @@ def has_whole_embeddings(spec: ModelSpec) -> bool:
     return bool(spec.trains_embeddings or spec.grown_vocabulary or is_inherited)
 
 
+def changes_a_tower(spec: ModelSpec) -> bool:
+    """Return whether the adapter holds a whole projector, or LoRA on a vision or audio tower."""
+    if not spec.adapter:
+        return False
+    modules = (*spec.adapter.modules, *spec.adapter.whole_modules)
+    return spec.trained_vision != "frozen" or any(is_within(name, spec.traits.towers) for name in modules)
+
+
 def adapter_notes(spec: ModelSpec, record: ResultRecord, folder: str) -> list[str]:
     """Return notes that tell the user which inference server flags this adapter needs, or why it must be merged."""
     if not spec.adapter:
@@ -63,6 +72,11 @@ def adapter_notes(spec: ModelSpec, record: ResultRecord, folder: str) -> list[st
         notes.append(
             "vLLM and SGLang use the base model's chat template with an adapter, and this one was trained with "
             f"another. Start them with --chat-template {folder}/chat_template.jinja, or use `shardfit export --merge`."
+        )
+    if record.images and record.images.base_settings:
+        notes.append(
+            "vLLM and SGLang use the base model's processor with an adapter, and this one was trained with "
+            f"data.image_tokens={record.images.tokens}. To serve images at that size, use `shardfit export --merge`."
         )
     if rank > _VLLM_RANKS[0]:
         notes.append(f"vLLM loads this adapter with --max-lora-rank {min(r for r in _VLLM_RANKS if r >= rank)}.")
@@ -86,6 +100,10 @@ def _why_it_must_be_merged(spec: ModelSpec) -> str | None:
     config = spec.adapter.config
     if has_whole_embeddings(spec):
         return "vLLM rejects an adapter that holds the embeddings or the head"
+    if spec.adapter.whole_modules:
+        return "vLLM rejects an adapter that holds the projector or another whole module of the vision tower"
+    if changes_a_tower(spec):
+        return "vLLM ignores LoRA on the vision tower by default, and can apply it only for some models"
     if spec.changes_config():
         return "it was trained with other rotary settings than the base model's, which a server would use"
     if peft_can_only_merge(model, spec.adapter):

@@ -9,12 +9,14 @@ import shutil
 from pathlib import Path
 
 from launcher.data.chat.system_prompt import Template
-from launcher.model.result_record import KEPT_SETTINGS, Base, ResultRecord
+from launcher.model.result_record import KEPT_SETTINGS, Base, ImageRecord, ResultRecord
 from launcher.model.spec import ModelSpec
 from launcher.model.towers import PROCESSOR_FILES, is_image_text
 from launcher.recipe.saved import flat_settings
 from launcher.recipe.schema import DataSection, Recipe
+from launcher.results.exporting.adapter_notes import changes_a_tower
 from launcher.results.exporting.carried_files import carried_files, licence_of
+from launcher.results.exporting.processor_files import write_image_settings
 from launcher.results.exporting.serving import Serving
 from launcher.results.exporting.tokenizer_files import (
     write_processor_template,
@@ -42,10 +44,12 @@ def new_record(spec: ModelSpec, recipe: Recipe, has_conversations: bool) -> Resu
     }
     if spec.adapter:
         settings["method.embeddings"] = spec.trains_embeddings
+    earlier = (spec.source.tokenizer_from or repository).record()
     return ResultRecord(
         base=Base(name=repository.name, revision=repository.revision, digest=digest, licence=licence_of(repository)),
         settings=settings,
         has_conversations=has_conversations,
+        images=earlier.images.model_copy(update={"backend": None}) if earlier and earlier.images else None,
         reference=reference_identity(recipe),
         starting_adapter_name=None if str(recipe.model.adapter).startswith("/") else recipe.model.adapter,
     )
@@ -60,10 +64,15 @@ def reference_identity(recipe: Recipe) -> str | None:
     return content_digest(Path(name)) if name and name.startswith("/") and Path(name).exists() else name
 
 
-def describe(folder: Path, spec: ModelSpec, data: DataSection, record: ResultRecord) -> ResultRecord:
+def describe(
+    folder: Path, spec: ModelSpec, data: DataSection, record: ResultRecord, begins_on_images: bool = False
+) -> ResultRecord:
     """Write a model's tokenizer, processor, generation config and shardfit.json into `folder`.
 
     Return the content of shardfit.json, which is `record` with its fields about tokens and files filled in.
+
+    Pass `begins_on_images` when a run on images begins. Its `data.image_tokens` is then written into the processor's
+    files, and every export of the run copies those files.
     """
     source = spec.source
     serving = Serving.of(spec, data, record.has_conversations)
@@ -74,6 +83,10 @@ def describe(folder: Path, spec: ModelSpec, data: DataSection, record: ResultRec
         log.warning("no processor files of %s are at hand, so the result lacks them.", source.repository.name)
     (folder / GENERATION_CONFIG).write_text(json.dumps(serving.generation_settings(), indent=2) + "\n")
     fields: dict[str, object] = {"stop_tokens": serving.stops, "vocabulary": spec.grown_vocabulary or record.vocabulary}
+    if begins_on_images:
+        fields["images"] = write_image_settings(folder, spec, data, record.images)
+    elif changes_a_tower(spec) and not record.images:  # The adapter was trained on images by another tool.
+        fields["images"] = ImageRecord()
     if tokenizer is not None:
         with source.tokenizer_repository.reading("tokenizer files"):
             stored = source.stored_tokenizer()

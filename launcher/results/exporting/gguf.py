@@ -72,6 +72,22 @@ def write_gguf(folder: Path, kind: str) -> Path:
     return file
 
 
+def write_mmproj(folder: Path, kind: str) -> Path:
+    """Convert the vision tower of the model in `folder` to the separate GGUF file that llama.cpp calls an mmproj."""
+    converter = str(_installed(_CONVERTER))
+    kind = kind if kind in _CONVERTED else "bf16"  # llama-quantize takes only language models.
+    file = folder / f"mmproj-{kind}.gguf"
+    arguments = [str(folder), "--mmproj", "--outfile", str(file), "--outtype", kind]
+    try:
+        _run([*_interpreter_of(converter), converter, *arguments], file)
+    except RunFailed as error:
+        raise RunFailed(
+            "this model was trained on images, and llama.cpp could not convert its vision tower, so the GGUF file "
+            f"takes only text. Try a newer llama.cpp, or serve the folder with transformers or vLLM.\n  {error}"
+        ) from None
+    return file
+
+
 def _file(folder: Path, kind: str) -> Path:
     return folder / f"model-{kind}.gguf"
 

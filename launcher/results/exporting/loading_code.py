@@ -24,6 +24,26 @@ _FINDING_THE_BASE = """\
 records = Path(adapter.base_model_name_or_path).parent.glob("model*/shardfit.json")
 record = next(file for file in records if json.loads(file.read_bytes()).items() >= {made_by}.items())"""
 
+# Python source that follows `loading_code`, and asks the model about an image.
+IMAGE_CALL = """\
+from PIL import Image, ImageOps
+from transformers import AutoProcessor
+
+processor = AutoProcessor.from_pretrained(folder)
+# As in training, turn the image upright and put any transparency on white.
+image = ImageOps.exif_transpose(Image.open("path/to/image.png")).convert("RGBA")
+image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+content = [{"type": "image", "image": image}, {"type": "text", "text": "What is in this image?"}]
+inputs = processor.apply_chat_template(
+    [{"role": "user", "content": content}],
+    add_generation_prompt=True,
+    tokenize=True,
+    return_dict=True,
+    return_tensors="pt",
+).to(model.device, model.dtype)
+output = model.generate(**inputs, max_new_tokens=64, do_sample=False)
+print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
+
 
 def can_be_loaded(spec: ModelSpec) -> bool:
     """Return whether plain transformers can load the base model in the form that it had during training.
@@ -102,13 +122,13 @@ def _quantization_arguments(spec: ModelSpec, dtype: torch.dtype) -> list[str]:
     assert spec.quantization
     linears = [name for name, module in spec.meta_model().named_modules() if isinstance(module, nn.Linear | Conv1D)]
     quantized = set(spec.quantization.linears)
-    kept = [name for name in linears if name not in quantized and not is_within(name, spec.towers)]
+    kept = [name for name in linears if name not in quantized and not is_within(name, spec.traits.towers)]
     # transformers treats each entry of `llm_int8_skip_modules` as a regular expression, matched from the start of a
     # module's name. So if a module, such as `mlp.gate`, is unquantized in every layer, one pattern covers all layers.
     # If it is quantized in some layers, each of its unquantized instances is listed by its full name.
     of_quantized = set(map(_for_any_layer, quantized))
     patterns = {_for_any_layer(name) if _for_any_layer(name) not in of_quantized else name for name in kept}
-    skipped = sorted([*spec.towers, *(name if name == "lm_head" else f"{name}$" for name in patterns)])
+    skipped = sorted([*spec.traits.towers, *(name if name == "lm_head" else f"{name}$" for name in patterns)])
     return [
         "load_in_4bit=True",
         'bnb_4bit_quant_type="nf4"',

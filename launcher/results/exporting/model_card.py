@@ -13,7 +13,7 @@ from launcher.model.spec import ModelSpec
 from launcher.model.towers import is_image_text
 from launcher.recipe.saved import without_local_paths
 from launcher.results.exporting.adapter_notes import adapter_notes
-from launcher.results.exporting.loading_code import can_be_loaded, loading_code
+from launcher.results.exporting.loading_code import IMAGE_CALL, can_be_loaded, loading_code
 from launcher.utils.model_files import MODEL_CARD
 
 _DEQUANTIZED_NOTE = "The base model is stored in {}. These weights are not quantized: `config.json` gives their type."
@@ -36,8 +36,10 @@ def write_model_card(folder: Path, spec: ModelSpec, record: ResultRecord, recipe
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         _summary(record, is_adapter=bool(spec.adapter)),
         f"```python\n{loading_code(spec, dtype)}\n```" if can_be_loaded(spec) else _CANNOT_LOAD_NOTE,
-        *adapter_notes(spec, record, "path/to/this/folder"),
     ]
+    if record.images and can_be_loaded(spec):
+        sections += ["To ask about an image:", f"```python\n{IMAGE_CALL}\n```"]
+    sections += adapter_notes(spec, record, "path/to/this/folder")
     if not spec.adapter and spec.storage:
         sections.append(_DEQUANTIZED_NOTE.format(spec.storage.title))
     if recipe:

@@ -25,7 +25,7 @@ _TOKEN_FIELDS = ("content", "lstrip", "normalized", "rstrip", "single_word", "sp
 
 
 @contextmanager
-def _editing(file: Path) -> Iterator[dict[str, Any]]:
+def editing_json(file: Path) -> Iterator[dict[str, Any]]:
     """Yield a JSON file's content for the block to edit in place, and write the file afterwards if the content changed.
 
     A missing file is read as {}.
@@ -51,7 +51,7 @@ def write_tokens(folder: Path, trained: PreTrainedTokenizerBase, stored: PreTrai
     # tokens from that key.
     if not is_changed and not (folder / "tokenizer.model").exists():
         return
-    with _editing(folder / TOKENIZER_CONFIG) as settings:
+    with editing_json(folder / TOKENIZER_CONFIG) as settings:
         if is_changed or "added_tokens_decoder" not in settings:
             settings["added_tokens_decoder"] = {str(number): token for number, token in added.items()}
         settings |= roles
@@ -60,12 +60,12 @@ def write_tokens(folder: Path, trained: PreTrainedTokenizerBase, stored: PreTrai
     new = {token["content"]: number for number, token in added.items() if number not in stored_added}
     for name, changes in (("special_tokens_map.json", roles), ("added_tokens.json", new)):
         if (folder / name).exists():
-            with _editing(folder / name) as settings:
+            with editing_json(folder / name) as settings:
                 settings |= changes
     if hasattr(trained, "backend_tokenizer"):
         after = json.loads(trained.backend_tokenizer.to_str())
         before = json.loads(stored.backend_tokenizer.to_str())
-        with _editing(folder / "tokenizer.json") as rules:
+        with editing_json(folder / "tokenizer.json") as rules:
             is_new = not rules
             rules |= {part: value for part, value in after.items() if is_new or value != before.get(part)}
     # Delete tekken.json, Mistral's tokenizer file. It cannot hold the new tokens, and Mistral's loaders would use it
@@ -85,7 +85,7 @@ def write_tokenizer_class(folder: Path, tokenizer: PreTrainedTokenizerBase) -> N
     """
     name = type(tokenizer).__name__
     spellings = _GENERIC_CLASS if name in _GENERIC_CLASS else (name, f"{name}Fast")
-    with _editing(folder / TOKENIZER_CONFIG) as settings:
+    with editing_json(folder / TOKENIZER_CONFIG) as settings:
         if settings.get("tokenizer_class") not in spellings and "auto_map" not in settings:
             settings["tokenizer_class"] = spellings[0]
 
@@ -99,7 +99,7 @@ def write_template(folder: Path, trained: Template | None, stored: Template | No
     if not trained or (trained == stored and isinstance(trained, str)):
         return
     named = trained if isinstance(trained, dict) else {"default": trained}
-    with _editing(folder / TOKENIZER_CONFIG) as settings:
+    with editing_json(folder / TOKENIZER_CONFIG) as settings:
         if "chat_template" in settings:
             if trained == stored:
                 return
@@ -119,7 +119,7 @@ def write_processor_template(folder: Path, tokenizer: PreTrainedTokenizerBase, d
     template instead.
     """
     for name in PROCESSOR_TEMPLATE_FILES:
-        with _editing(folder / name) as settings:
+        with editing_json(folder / name) as settings:
             template = settings.get("chat_template")
             if not isinstance(template, str):
                 continue

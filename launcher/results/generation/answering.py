@@ -8,6 +8,7 @@ from typing import Any
 from launcher.errors import BadInput
 from launcher.hardware.inventory import HardwareFlags, find_hardware
 from launcher.reporting.replies import ReplyPrinter
+from launcher.results.generation.prompt_images import images_of, with_images_named
 from launcher.results.generation.prompts import Prompt, PromptEncoder, as_plain
 from launcher.results.generation.responder import Decoding, Reply, Responder
 from launcher.results.trained_model import TrainedModel
@@ -30,6 +31,8 @@ class PromptOptions:
     with_base: bool = False
     is_raw: bool = False
     system: str | None = None
+    # Whether prompts that have not arrived yet will have images.
+    expects_images: bool = False
 
     def __post_init__(self) -> None:
         if self.is_raw and self.system:
@@ -47,33 +50,59 @@ def answer(
 
     If `prompts` is an iterator and not a list, as with interactive input, each prompt is answered when it arrives.
     """
-    spec, recipe = trained.spec, trained.recipe
-    tokenizer = spec.tokenizer(recipe.data.chat_template)
+    has_images = options.expects_images or (isinstance(prompts, list) and any(map(images_of, prompts)))
+    encoder = _encoder_for(trained, options, has_images)
+    encoded = list(map(encoder.encode, prompts)) if isinstance(prompts, list) else []
+    room = max(map(len, encoded), default=_TYPED_TOKENS) + options.decoding.max_new_tokens
+    responder = Responder(trained, find_hardware(flags, to_run=True), room, has_images)
+    log.info("Answering with %s.", trained.title)
+
+    def reply_to(prompt: Prompt, ids: list[int], of_base: bool, show: Callable[[str], None] | None = None) -> Reply:
+        return responder.reply(ids, options.decoding, of_base, show, encoder.image_inputs(prompt))
+
+    # Generate all the base model's replies first, so that the weights are not swapped for every prompt. For a fully
+    # fine-tuned model, each swap between base and trained weights takes as long as loading the model.
+    of_base = []
+    if options.with_base and encoded:
+        of_base = [reply_to(prompt, ids, of_base=True) for prompt, ids in zip(prompts, encoded, strict=True)]
+    results = []
+    for number, prompt in enumerate(prompts):
+        if images_of(prompt) and not has_images:
+            raise BadInput("a prompt has images, and the model was loaded without them. Give the prompts as a list.")
+        ids = encoded[number] if encoded else encoder.encode(prompt)
+        base = None
+        if options.with_base:
+            base = of_base[number] if of_base else reply_to(prompt, ids, of_base=True)
+        show = printer.begin(as_plain(with_images_named(prompt)), base.text if base else None) if printer else None
+        reply = reply_to(prompt, ids, of_base=False, show=show)
+        if printer:
+            printer.end(reply.is_cut)
+        result: dict[str, Any] = {"prompt": as_plain(prompt)}
+        if images := images_of(prompt):
+            result["images"] = [str(image.path) for image in images]
+        results.append(result | _fields("", reply) | (_fields("base_", base) if base else {}))
+    return results
+
+
+def _encoder_for(trained: TrainedModel, options: PromptOptions, has_images: bool) -> PromptEncoder:
+    spec = trained.spec
+    data = trained.recipe.data
+    if has_images and not spec.traits.vision.towers:
+        raise BadInput(
+            f"a prompt has images, and {spec.source.repository.name} takes only text. Leave --image out, or for a "
+            "file of prompts add data.ignore_columns=<the column of images>."
+        )
+    # A run on images rendered all its examples with the processor's chat template, even those without an image.
+    was_run_on_images = trained.record.images and trained.record.images.backend
+    processor = spec.processor(data) if has_images or was_run_on_images else None
+    if processor:
+        processor.budget = None  # Do not refuse an image so narrow that it exceeds the budget. A server would take it.
+    tokenizer = processor.tokenizer if processor else spec.tokenizer(data.chat_template)
     is_chat = trained.record.has_conversations or tokenizer.chat_template or options.system
     # A prompt must be shorter than `limit` tokens. That is the context length in the model's config, or the run's
     # `data.max_length` if the run trained on longer sequences.
-    limit = spec.trained_length and max(spec.trained_length, recipe.data.length_limit(spec.trained_length))
-    encoder = PromptEncoder(tokenizer, recipe.data, options.is_raw or not is_chat, options.system, limit)
-    encoded = list(map(encoder.encode, prompts)) if isinstance(prompts, list) else []
-    room = max(map(len, encoded), default=_TYPED_TOKENS) + options.decoding.max_new_tokens
-    responder = Responder(trained, find_hardware(flags, to_run=True), room)
-    log.info("Answering with %s.", trained.title)
-    # Generate all the base model's replies first, so that the weights are not swapped for every prompt. For a fully
-    # fine-tuned model, each swap between base and trained weights takes as long as loading the model.
-    of_base = [responder.reply(ids, options.decoding, of_base=True) for ids in encoded if options.with_base]
-    results = []
-    for number, prompt in enumerate(prompts):
-        ids, base = encoded[number] if encoded else encoder.encode(prompt), None
-        if options.with_base:
-            base = of_base[number] if of_base else responder.reply(ids, options.decoding, of_base=True)
-        show: Callable[[str], None] | None = (
-            printer.begin(as_plain(prompt), base.text if base else None) if printer else None
-        )
-        reply = responder.reply(ids, options.decoding, show=show)
-        if printer:
-            printer.end(reply.is_cut)
-        results.append({"prompt": as_plain(prompt)} | _fields("", reply) | (_fields("base_", base) if base else {}))
-    return results
+    limit = spec.trained_length and max(spec.trained_length, data.length_limit(spec.trained_length))
+    return PromptEncoder(tokenizer, data, options.is_raw or not is_chat, options.system, limit, processor)
 
 
 def _fields(prefix: str, reply: Reply) -> dict[str, Any]:

@@ -1,23 +1,29 @@
 """Reading prompts from a file or a caller, and tokenizing them in the format that the model was trained on."""
 
+import copy
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.data.chat.encoder import ChatEncoder, start_added_by_processor
 from launcher.data.chat.literals import Literals
 from launcher.data.chat.rendering import Rendering
 from launcher.data.chat.stops import find_stops
 from launcher.data.chat.system_prompt import with_system_prompt
 from launcher.data.chat.template import ChatTemplate
 from launcher.data.columns import header_score, names_a_prompt, prompt_column
-from launcher.data.examples import Conversation, Pair, parse_example
+from launcher.data.examples import Conversation, Pair, Text, parse_example
 from launcher.data.guessing import is_named_as_asking
+from launcher.data.images.columns import image_columns
+from launcher.data.images.expanding import ExpandedText
+from launcher.data.images.files import IMAGE_MARK, PLACEHOLDER, ImageFile
+from launcher.data.images.placing import RowImages
 from launcher.data.messages import Message, are_turns, as_text, parse_messages
 from launcher.data.readers import file_records, rows_of
 from launcher.data.readers.formats import format_of
@@ -26,14 +32,18 @@ from launcher.data.readers.record import Record, Score
 from launcher.data.readers.reshaping import Reshaper
 from launcher.errors import BadInput
 from launcher.recipe.schema import DataSection, Source
+from launcher.results.generation.prompt_images import callers_images, images_of, with_images, with_images_written_as
 from launcher.utils.units import counted
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from transformers import PreTrainedTokenizerBase
+
+    from launcher.data.images.processor import Processor
 
 log = logging.getLogger(__name__)
 
-# A prompt is either the text of one user message, or a conversation (with any tool definitions) to be continued.
+# A prompt is either the text of one user message, or a conversation (with any tools and images) to be continued.
 Prompt = str | Conversation
 MAX_PROMPTS = 100_000
 # To reject a huge prompt quickly, only a prefix of each prompt is tokenized at first. The prefix's length in characters
@@ -68,6 +78,8 @@ def _from_lines(file: Path) -> Iterator[Prompt]:
 def _prompts_in(file: Path, data: DataSection, sheet: str) -> Iterator[Prompt]:
     columns = data.sources(data.path)[0].columns if data.path else {}
     source = Source(path=str(file.absolute()), format="auto", columns=columns, split="train")
+    of_images = {"image_dir": data.image_dir, "fetch_images": data.fetch_images, "ignore_columns": data.ignore_columns}
+    source = source.model_copy(update=of_images)
 
     def score(names: list[str]) -> float:
         """Score how likely the row `names` is to be the table's header.
@@ -113,12 +125,28 @@ def _is_sentence(text: str) -> bool:
 def _from_records(records: Iterable[Record], source: Source) -> Iterator[Prompt]:
     empty = []
     for record in records:
-        prompt = _as_in_training(record, source) or _from_one_column(record, source.columns)
+        try:
+            prompt = _from_record(record, source)
+        except ValueError as error:
+            raise BadInput(f"{record.place}: {error}.") from None
         if not prompt:
             empty.append(record.place)
         yield prompt
     if empty:
         log.warning("%s left out for having no prompt; the first is %s.", counted(len(empty), "row"), empty[0])
+
+
+def _from_record(record: Record, source: Source) -> Prompt:
+    columns = image_columns(record, source)
+    if not columns and "images" in source.columns:  # The run named a column of images that this file does not have.
+        others = {part: name for part, name in source.columns.items() if part != "images"}
+        return _from_record(record, source.model_copy(update={"columns": others}))
+    # Read the images first. A missing image must be reported, and must not make the row be read without it.
+    images = RowImages.of(record, source, columns)
+    if prompt := _as_in_training(record, source):
+        return prompt
+    fields = {name: value for name, value in record.fields.items() if name not in columns}
+    return _from_one_column(replace(record, fields=fields), source.columns, images)
 
 
 def _as_in_training(record: Record, source: Source) -> Prompt | None:
@@ -127,7 +155,8 @@ def _as_in_training(record: Record, source: Source) -> Prompt | None:
     With that parser, the prompt includes the row's `context` column, system prompt, earlier messages and tools, as it
     would in training. The parser requires a reply, so a row that has no reply is parsed again with a placeholder reply.
     """
-    for columns in (source.columns, {}):
+    only_images = {part: name for part, name in source.columns.items() if part == "images"}
+    for columns in (source.columns, only_images):
         reply = columns.get("completion") or columns.get("output") or "output"
         for fields in (record.fields, record.fields | {reply: "A reply."}):
             with suppress(BadInput):
@@ -137,56 +166,76 @@ def _as_in_training(record: Record, source: Source) -> Prompt | None:
                 example = example.chosen if isinstance(example, Pair) else example
                 if isinstance(example, Conversation):
                     return before_the_reply(example)
+                if isinstance(example, Text) and example.images:
+                    return Conversation([{"role": "user", "content": example.text}], None, [], images=example.images)
     return None
 
 
-def _from_one_column(record: Record, columns: dict[Any, str]) -> Prompt:
+def _from_one_column(record: Record, columns: dict[Any, str], images: RowImages) -> Prompt:
     column = prompt_column(tuple(record.fields), columns)
     if column is None:
         listed = ", ".join(f"{name!r:.40}" for name in record.fields) or "none"
         raise BadInput(f"{record.place} has no column of prompts, only {listed}. Name that column `prompt`.")
     value = record.fields[column]
-    try:
-        return "" if value is None or not str(value).strip() else _as_prompt(value, column)
-    except ValueError as error:
-        raise BadInput(f"{record.place}: {error}.") from None
+    return _as_prompt("" if value is None or not str(value).strip() else value, column, images)
 
 
-def checked_prompts(given: Iterable[Any]) -> list[Prompt]:
-    """Validate the prompts passed to the Python API. A bare string or a list of messages counts as a single prompt."""
+def checked_prompts(given: Iterable[Any], images: Sequence[ImageFile] = (), fetch_images: bool = False) -> list[Prompt]:
+    """Validate the prompts passed to the Python API. A bare string or a list of messages counts as a single prompt.
+
+    Every prompt gets all of `images`. A message may also hold its own images, which are URLs only if `fetch_images`.
+    """
     prompts = [given] if isinstance(given, str) else list(given)
     if prompts and isinstance(prompts[0], dict):
         prompts = [prompts]
-    try:
-        return [
-            prompt if isinstance(prompt, str) else _as_prompt(prompt, f"prompts[{index}]")
-            for index, prompt in enumerate(prompts)
-        ]
-    except ValueError as error:
-        raise BadInput(f"{error}.") from None
+    shared = callers_images(images, fetch_images)
+    checked = []
+    for index, prompt in enumerate(prompts):
+        try:
+            if isinstance(prompt, Conversation) and prompt.images and images:
+                raise ValueError("it already has images of its own, so leave --image out")
+            if isinstance(prompt, str | Conversation):
+                checked.append(with_images(prompt, shared))
+            else:
+                checked.append(_as_prompt(prompt, f"prompts[{index}]", shared))
+        except ValueError as error:
+            raise BadInput(f"prompt {index + 1}: {error}.") from None
+    return checked
 
 
-def _as_prompt(value: Any, field: str) -> Prompt:
+def _as_prompt(value: Any, field: str, images: RowImages) -> Prompt:
     if not are_turns(value):
-        return as_text(value, field)
+        return with_images(as_text(value, field), images)
     messages = parse_messages(value, field)
     written = [call.pop("written") for message in messages for call in message.get("tool_calls", ())]
-    return before_the_reply(Conversation(messages, None, [], written))
+    placed = images.place_in_turns(messages)
+    return before_the_reply(Conversation(messages, None, [], written, images=placed))
 
 
 def before_the_reply(conversation: Conversation) -> Prompt:
     """Turn a conversation into a prompt, by dropping its last message if that is from the assistant.
 
-    If only a single user message remains and there are no tools, return that message's text as a string.
+    If only a single user message remains and there are no tools or images, return that message's text as a string.
     """
     messages = conversation.messages[:-1] if conversation.messages[-1]["role"] == "assistant" else conversation.messages
-    if not conversation.tools and [message["role"] for message in messages] in ([], ["user"]):
+    images = conversation.images[: sum(message["content"].count(IMAGE_MARK) for message in messages)]
+    prompt = replace(conversation, messages=messages, replies=[], images=images)
+    if not messages or (_is_one_question(prompt) and not images):
         return messages[0]["content"] if messages and messages[0]["content"].strip() else ""
-    return replace(conversation, messages=messages, replies=[])
+    return prompt
+
+
+def _is_one_question(conversation: Conversation) -> bool:
+    return not conversation.tools and [message["role"] for message in conversation.messages] == ["user"]
 
 
 def as_plain(prompt: Prompt) -> str | list[Message]:
-    return prompt if isinstance(prompt, str) else prompt.messages
+    """Return a prompt's text or its messages, with `<image>` in place of each image."""
+    if isinstance(prompt, str):
+        return prompt
+    if prompt.images:
+        prompt = with_images_written_as(prompt, itertools.repeat(PLACEHOLDER))
+    return prompt.messages[0]["content"] if _is_one_question(prompt) else prompt.messages
 
 
 class PromptEncoder:
@@ -199,8 +248,14 @@ class PromptEncoder:
         is_raw: bool,
         system: str | None,
         limit: int | None,
+        processor: "Processor | None" = None,
     ) -> None:
-        """`system` overrides the run's system prompt. `limit` is the model's context length in tokens, if any."""
+        """`system` overrides the run's system prompt. `limit` is the model's context length in tokens, if any.
+
+        `processor` is needed for prompts with images, and `tokenizer` must then be the processor's tokenizer.
+        """
+        self._processor = processor
+        self._data = data
         self.tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer, data)
         self._is_raw = is_raw
@@ -211,16 +266,52 @@ class PromptEncoder:
         if not (prompt.strip() if isinstance(prompt, str) else prompt.messages):
             raise BadInput("a prompt is empty.")
         try:
-            if isinstance(prompt, str):
-                prompt = as_text(prompt, "a prompt")
-                if self._is_raw:
-                    return self._tokenize(prompt, self.tokenizer, add_special_tokens=True)
-                prompt = Conversation([{"role": "user", "content": prompt}], None, [])
-            conversation = self._literals.hidden(with_system_prompt(prompt, self._system))
-            text = Rendering.of(self._template, conversation, set()).asking()
+            if isinstance(prompt, str) and self._is_raw:
+                return self._tokenize(as_text(prompt, "a prompt"), self.tokenizer, add_special_tokens=True)
+            text = self._render(prompt)
+            if self._processor:
+                text = self._expand(text, images_of(prompt), self._processor)
             return self._tokenize(text, self._literals.tokenizer_for(text), add_special_tokens=False)
         except ValueError as error:
             raise BadInput(f"{error}.") from None
+
+    def image_inputs(self, prompt: Prompt) -> dict[str, "Tensor"]:
+        """Return the model's arguments for a prompt's images, such as `pixel_values`. Call `encode` first, as a check.
+
+        The pixels take far more memory than the token ids, so they are made only when the prompt is answered.
+        """
+        if not images_of(prompt):
+            return {}
+        from launcher.data.images.decoding import decode_image
+
+        assert self._processor
+        text = self._render(prompt)
+        # Some arguments have a value for each token, so the processor must use the same tokenizer as `encode`.
+        processor = copy.copy(self._processor)
+        processor.stock = copy.copy(processor.stock)
+        processor.stock.tokenizer = self._literals.tokenizer_for(text)
+        inputs = processor.model_inputs([decode_image(image.path) for image in images_of(prompt)], text)
+        del inputs["input_ids"]
+        return inputs
+
+    def _render(self, prompt: Prompt) -> str:
+        """Return the text that the model continues. It has the processor's placeholder for each image."""
+        if isinstance(prompt, str):
+            prompt = Conversation([{"role": "user", "content": as_text(prompt, "a prompt")}], None, [])
+        if self._is_raw and prompt.images and _is_one_question(prompt):
+            image_text = ChatEncoder(self.tokenizer, self._data, (), self._processor).image_text()
+            text = prompt.messages[0]["content"].replace(IMAGE_MARK, image_text)
+        else:
+            conversation = self._literals.hidden(with_system_prompt(prompt, self._system))
+            text = Rendering.of(self._template, conversation, set()).asking()
+        return start_added_by_processor(self.tokenizer, text) + text if self._processor else text
+
+    @staticmethod
+    def _expand(text: str, images: Sequence[ImageFile], processor: "Processor") -> str:
+        try:
+            return ExpandedText(text, images, processor).text
+        except ValueError as error:
+            raise ValueError(f"a prompt cannot be used: {error}") from None
 
     @cached_property
     def _literals(self) -> Literals:

@@ -6,7 +6,7 @@ values from before training.
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,6 +26,7 @@ from launcher.kernels.triton_check import TRITON_NEEDS, triton_problem
 from launcher.model.builder import build_model
 from launcher.model.skeleton import parameter_aliases, replace_parameter
 from launcher.model.spec import ModelSpec
+from launcher.model.towers import empty_towers, is_within
 from launcher.model.weights.initial import InitialValues
 from launcher.results.exporting.serving import Serving
 from launcher.results.generation.placement import as_current, place_layers, run_on
@@ -70,19 +71,25 @@ class Responder:
     """Loads a trained model and generates replies with it.
 
     `tokens` is the maximum number of tokens in a prompt plus its reply. Device memory is reserved for a sequence of
-    that length.
+    that length. The vision tower is loaded, on the first device, only if `has_images`.
     """
 
-    def __init__(self, trained: TrainedModel, hardware: Hardware, tokens: int) -> None:
+    def __init__(self, trained: TrainedModel, hardware: Hardware, tokens: int, has_images: bool = False) -> None:
         self._source = trained
-        spec = trained.spec
+        spec = trained.spec.with_vision() if has_images else trained.spec
         self._spec = spec
         has_only_fp16 = trained.dtype == torch.bfloat16 and choose_precision("auto", hardware) == "fp16"
         if has_only_fp16:
             log.warning("the run was trained in bf16, which these cards lack, so it answers in fp16.")
         dtype = torch.float16 if has_only_fp16 else trained.dtype
+        self._dtype = dtype
         model = build_model(spec, dtype, dtype, stock_attention=True).eval()
         self._model = model
+        # The weight files are checked against this model, which has every parameter that was trained.
+        self._whole_model = model
+        if not has_images and len(spec.towers) < len(spec.traits.towers):
+            self._whole_model = build_model(spec, dtype, dtype, stock_attention=True)
+            empty_towers(model, [tower for tower in spec.traits.towers if tower not in spec.towers])
         for name, parameter in model.named_parameters():
             if ".default." in name:  # Keep the adapter's parameters in fp32, as PEFT does.
                 replace_parameter(model, [name], parameter.detach().float(), trainable=True)
@@ -91,7 +98,8 @@ class Responder:
         if device_count > 1:
             log.info("The layers are spread over %d %ss.", device_count, hardware.noun)
         self._devices = [device.torch_device() for device in placed]
-        self._trained = values_of(spec, model, spec.source.weight_files(), trained.checkpoint, 0, self._devices[0])
+        files = spec.source.weight_files()
+        self._trained = values_of(spec, self._whole_model, files, trained.checkpoint, 0, self._devices[0])
         self._serving = Serving.of(spec, trained.recipe.data, trained.record.has_conversations)
         self._saved_settings = self._serving.generation_settings()
         self._is_base = False
@@ -104,11 +112,17 @@ class Responder:
                 run_on(layer, torch_device, home=self._devices[0])
 
     def reply(
-        self, prompt: list[int], decoding: Decoding, of_base: bool = False, show: Callable[[str], None] | None = None
+        self,
+        prompt: list[int],
+        decoding: Decoding,
+        of_base: bool = False,
+        show: Callable[[str], None] | None = None,
+        image_inputs: Mapping[str, torch.Tensor] | None = None,
     ) -> Reply:
         """Generate a reply to a prompt's token ids. If `of_base` is true, use the weights from before training.
 
-        `show`, if given, is called with each new piece of the reply's text as it is generated.
+        `show`, if given, is called with each new piece of the reply's text as it is generated. `image_inputs` has the
+        processor's outputs for the prompt's images, such as `pixel_values`.
         """
         self._use(of_base)
         limit = self._spec.traits.position_limit
@@ -127,7 +141,13 @@ class Responder:
             torch.random.fork_rng(devices=[]),
         ):
             torch.manual_seed(decoding.seed)
-            output = self._model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), streamer=streamer)
+            inputs = {
+                name: value.to(ids.device, self._dtype if value.is_floating_point() else None)
+                for name, value in (image_inputs or {}).items()
+            }
+            output = self._model.generate(
+                input_ids=ids, attention_mask=torch.ones_like(ids), streamer=streamer, **inputs
+            )
         tokens = output[0, len(prompt) :].tolist()
         text = tokenizer.decode(tokens, skip_special_tokens=True)
         return Reply(text, tokens, is_cut=tokens[-1] not in self._serving.stops)
@@ -161,9 +181,9 @@ class Responder:
 
     @cached_property
     def _base(self) -> InitialValues:
-        start = self._source.start
+        start = self._source.start.with_vision() if self._spec.has_vision else self._source.start
         seed = self._source.recipe.train.seed
-        return InitialValues(start, self._model, start.source.weight_files(), seed, self._devices[0])
+        return InitialValues(start, self._whole_model, start.source.weight_files(), seed, self._devices[0])
 
     @torch.no_grad()
     def _use(self, base: bool) -> None:
@@ -173,7 +193,8 @@ class Responder:
         values = self._base if base else self._trained
         self._is_base = base
         for name, parameter in self._model.named_parameters():
-            if parameter.requires_grad:
+            # A tower may differ from the base model's even if it is frozen here, as in a merged export.
+            if parameter.requires_grad or is_within(name, self._spec.traits.towers):
                 parameter.copy_(values.parameter(name))
 
 
