@@ -141,11 +141,12 @@ def _shape_with_images(
 def _images_are_the_question(record: Record, columns: dict[str, str]) -> bool:
     """Return whether a row without a prompt has images, and has no unread column that may be its question."""
     unread = {name: value for name, value in record.fields.items() if name not in columns.values()}
-    has_images = any(listed_images(record.fields[column]) for column in _image_columns_in(columns))
+    has_images = any(listed_images(record.fields[column]) for column in image_columns_in(columns))
     return has_images and not any(may_hold_a_question(name, value) for name, value in unread.items())
 
 
-def _image_columns_in(columns: dict[str, str]) -> list[str]:
+def image_columns_in(columns: dict[str, str]) -> list[str]:
+    """List the image columns among the `columns` that `shape_of` returned."""
     return [column for part, column in columns.items() if part.startswith("images")]
 
 
@@ -162,7 +163,7 @@ def parse_shape(record: Record, source: Source, shape: str, columns: dict[str, s
     try:
         if shape in ("tokens", "preference_tokens"):
             _check_no_images(record, columns)
-        images = RowImages.of(record, source, _image_columns_in(columns))
+        images = RowImages.of(record, source, image_columns_in(columns))
         if shape == "text":
             return _text(as_text(values["text"], columns["text"]), images)
         if shape == "preference_tokens":
@@ -179,7 +180,7 @@ def parse_shape(record: Record, source: Source, shape: str, columns: dict[str, s
 def _check_no_images(record: Record, columns: dict[str, str]) -> None:
     """Raise ValueError if a row of token ids also has images."""
     pixels = [name for name in record.fields if name == "pixel_values"]
-    for column in _image_columns_in(columns) + pixels:
+    for column in image_columns_in(columns) + pixels:
         if listed_images(record.fields[column]):
             raise ValueError(
                 f"it has both token ids and {column}, and images can be placed only in text. Give the text and the "

@@ -14,7 +14,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from launcher.data.examples import Conversation, Example, Pair, Text, Tokens, parse_shape, shape_of
+from launcher.data.examples import Conversation, Example, Pair, Text, Tokens, image_columns_in, parse_shape, shape_of
 from launcher.data.images.digests import remembered_digests
 from launcher.data.images.files import PLACEHOLDER
 from launcher.data.images.placing import count_mismatch
@@ -117,7 +117,8 @@ class Survey:
                     content.update(written)
                     characters += len(written)
                     if not isinstance(side, Tokens):
-                        content.update("".join(image.digest for image in side.images).encode())
+                        for image in side.images:
+                            content.update(image.digest.encode())
                         images.add(side, record)
                     shapes.add(type(side))
                     if isinstance(side, Conversation):
@@ -201,13 +202,16 @@ class _Remarks:
     def __init__(self) -> None:
         self.parts: set[str] = set()
         self.first_weighted: str | None = None
-        self.has_images = False
+        self._has_images = False
+        self._image_columns: set[str] = set()
         self._unread: dict[tuple[int, str], UnreadColumns] = {}
         self._with_instructions: set[str] = set()
         self._without_instruction: dict[str, list[int]] = {}
 
     def add(self, source: Source, record: Record, shape: str, columns: dict[str, str], has_images: bool) -> None:
-        self.has_images |= has_images
+        if has_images:
+            self._has_images = True
+            self._image_columns.update(image_columns_in(columns))
         self.parts.update(columns)
         if shape == "alpaca":
             self._with_instructions.add(record.file)
@@ -222,7 +226,8 @@ class _Remarks:
             self._unread[key].add(record, columns, has_images)
 
     def problem(self) -> str | None:
-        return next(filter(None, (unread.problem(self.has_images) for unread in self._unread.values())), None)
+        problems = (unread.problem(self._image_columns, self._has_images) for unread in self._unread.values())
+        return next(filter(None, problems), None)
 
     def tell(self, notes: list[str], lists_unread: bool) -> None:
         names = list(dict.fromkeys(name for unread in self._unread.values() for name in unread.names))

@@ -13,7 +13,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.data.columns import IMAGE_COLUMNS, PAIR_SHAPES, plain_name
+from launcher.data.columns import PAIR_SHAPES, plain_name
 from launcher.data.images.values import is_surely_an_image, listed_images
 from launcher.data.messages import MEDIA_NAME
 from launcher.data.readers.record import Record
@@ -94,6 +94,8 @@ class _Column:
     filled: int = 0
     # Whether the first media that was found in the column is an image.
     holds_images: bool = False
+    # The first value that the column has in a row without images, and that row's file and line.
+    first_without_images: tuple[str, str] | None = None
     _first_media: str | None = None
     # The number of values that have several words and end with a media suffix such as .png. Such a value may be a file
     # name with spaces, or just a sentence.
@@ -114,8 +116,10 @@ class _Column:
         """The column's name as lower-case words, whether it was in camelCase or snake_case."""
         return plain_name(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", self.name)).replace("_", " ")
 
-    def add(self, value: Any, record: Record) -> None:
+    def add(self, value: Any, record: Record, has_images: bool) -> None:
         self.filled += 1
+        if not has_images and not self.first_without_images:
+            self.first_without_images = f"{value!s:.60}", record.place
         if self._first_media is None and _is_media(value, self.name):
             if _may_be_a_sentence(value) and not MEDIA_NAME.fullmatch(self.name):
                 self._wordy_names += 1
@@ -166,14 +170,15 @@ class UnreadColumns:
             if name not in self._columns and len(self._columns) < _MOST_COLUMNS:
                 self._columns[name] = _Column(name)
             if name in self._columns:
-                self._columns[name].add(value, record)
+                self._columns[name].add(value, record, has_images)
             if self._shape in PAIR_SHAPES and "chosen" in name.lower() and not self._equal_scores:
                 self._compare_scores(name, record)
 
-    def problem(self, data_has_images: bool) -> str | None:
+    def problem(self, image_columns: set[str], data_has_images: bool) -> str | None:
         """Return an error message for the first unread column that seems to matter, such as a rating, or else None.
 
-        The message suggests overrides that resolve the problem.
+        The message suggests overrides that resolve the problem. `image_columns` names the columns from which any row's
+        images were read. Data may have images without such a column, inside its turns.
         """
         if self._equal_scores:
             chosen, rejected, place = self._equal_scores
@@ -182,7 +187,9 @@ class UnreadColumns:
                 f"{place} is a tie: {chosen} equals {rejected}. To leave ties out, add {dropping}. {_or_ignore(chosen)}"
             )
         for column in self._columns.values():
-            if plain_name(column.name) not in self._settled and (problem := self._problem_of(column, data_has_images)):
+            if plain_name(column.name) not in self._settled and (
+                problem := self._problem_of(column, image_columns, data_has_images)
+            ):
                 return f"{problem} {_or_ignore(column.name)}"
         return None
 
@@ -194,17 +201,17 @@ class UnreadColumns:
             if re.fullmatch(r"-?[\d.]+", score) and score == plain_value(record.fields.get(other)):
                 self._equal_scores = name, other, record.place
 
-    def _problem_of(self, column: _Column, data_has_images: bool) -> str | None:
+    def _problem_of(self, column: _Column, image_columns: set[str], data_has_images: bool) -> str | None:
         is_declared = self._source.format != "auto"
         # In data without images, token ids or an explicit `data.format` show that the user wants only the text.
         is_text_meant = not data_has_images and (is_declared or "tokens" in self._shape)
         if column.place_of_media and not is_text_meant and column.name not in self._origins:
             return self._unread_media(column)
+        if column.name in image_columns and column.first_without_images:
+            value, place = column.first_without_images
+            return f"{place} has {column.name}={value}, which names no image file, although other rows have images."
         if not column.values:
             return None
-        if data_has_images and plain_name(column.name) in IMAGE_COLUMNS[:2]:
-            value, place = next(iter(column.first_places.items()))
-            return f"{place} has {column.name}={value}, which names no image file, although other rows have images."
         if self._shape in PAIR_SHAPES:
             return _unwanted(column, _ties(column), "marks a pair whose chosen reply is not the better one")
         if self._shape != "text":

@@ -234,6 +234,18 @@ def test_a_csv_cell_may_hold_a_list_or_nothing(folder):
     assert shown_in(file) == ["user: [red][blue]Q | assistant: A"] * 3 + ["user: Q | assistant: A"] * 3
 
 
+def test_an_accent_may_be_spelt_as_on_macos(folder):
+    (folder / "red.png").rename(folder / "cafe\u0301.png")
+    assert "[red]" in shown_in(write(folder / "a.csv", QA | {"image": "caf\u00e9.png"}))[0]
+
+
+def test_a_file_name_that_is_no_image_is_not_passed_over(folder):
+    rows = [{"file_name": name, "text": "A"} for name in ("red.png", "blue")]
+    with pytest.raises(BadInput, match="line 3 has file_name=blue, which names no image file"):
+        examples_in(write(folder / "metadata.csv", *rows))
+    assert shown_in(write(folder / "metadata.csv", rows[1])) == ["A"]
+
+
 def test_the_folder_and_the_column_can_be_named(folder, monkeypatch):
     file = write(folder.parent / "a.jsonl", QA | {"photo": "red.png", "id": "blue"})
     monkeypatch.chdir(folder)

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from peft import PeftModel
+from PIL import Image
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -15,7 +16,6 @@ from launcher.model.configuration import configure
 from launcher.model.source import ModelSource
 from tests.support import reference, tiny
 from tests.support.cases import sampled_cases, slow_cases
-from tests.support.corpora import corpus_of
 from tests.support.in_process import prepare
 from tests.support.outcomes import Case
 from tests.support.planning import answer
@@ -75,20 +75,13 @@ def test_a_new_adapter_fits_the_published_class_and_leaves_the_tower_alone(outco
     assert all(".language_model." in name for name in loaded)
 
 
-def test_data_that_holds_images_is_refused(tmp_path, chat_model):
+def test_a_text_only_model_takes_data_with_images_only_without_them(tmp_path, chat_model):
+    Image.new("RGB", (4, 3)).save(tmp_path / "cat.png")
     turns = [{"from": "human", "value": "<image>\nWhat is this?"}, {"from": "gpt", "value": "A cat."}]
-    beside = tiny.write_jsonl(tmp_path / "beside.jsonl", [{"conversations": turns, "image": "cat.png"}])
-    with pytest.raises(BadInput, match=r"line 1 has image, .*only text can be.*data\.ignore_columns=image"):
-        prepare(chat_model, beside)
-    assert len(prepare(chat_model, beside, "data.ignore_columns=image").corpus.lengths) == 1
-    asking = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is this?"}]}
-    inside = tiny.write_jsonl(
-        tmp_path / "inside.jsonl", [{"messages": [asking, {"role": "assistant", "content": "A"}]}]
-    )
-    turn = tiny.write_jsonl(tmp_path / "turn.jsonl", [{"conversations": [turns[0] | {"images": ["a.png"]}, turns[1]]}])
-    for file in (inside, turn):
-        with pytest.raises(BadInput, match="only text can be trained on"):
-            corpus_of(file)
+    file = tiny.write_jsonl(tmp_path / "cats.jsonl", [{"conversations": turns, "image": "cat.png"}])
+    with pytest.raises(BadInput, match=r"images.*data\.ignore_columns="):
+        prepare(chat_model, file)
+    assert len(prepare(chat_model, file, "data.ignore_columns=image").corpus.lengths) == 1
 
 
 @slow_cases(

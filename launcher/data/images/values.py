@@ -12,6 +12,8 @@ import json
 import os
 import re
 import sys
+import unicodedata
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -161,13 +163,23 @@ def _decoded(text: str) -> bytes:
 def _image_at_path(written: str, folder: Path | None) -> ImageFile:
     if folder is None and not written.startswith(("/", "~")):
         raise MissingImage(f"the image {written!r:.200} has a relative path, and the data is in no local folder")
-    # A path from Windows has backslashes, and a typed one may have spaces around it. Both are valid in a file's name,
-    # so the path is first tried as it is written.
-    for spelling in (written, written.strip().replace("\\", "/")):
-        path = ((folder or Path()) / os.path.expanduser(spelling)).absolute()  # noqa: PTH111
-        if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+    base = (folder or Path()).absolute()
+    for spelling in _spellings(written):
+        # Unlike `Path`, `os.path` does not raise for an unknown user or for a name that is too long.
+        path = base / os.path.expanduser(spelling)  # noqa: PTH111
+        if os.path.exists(path):  # noqa: PTH110
             return local_image(path)
-    raise MissingImage(f"the image {path!s:.500} is missing")
+    raise MissingImage(f"the image {base / written.strip()!s:.500} is missing")
+
+
+def _spellings(path: str) -> Iterator[str]:
+    """Yield a path as it is written, and then the other ways in which the file system may spell it."""
+    yield path
+    # A path from Windows has backslashes, and a typed path may have spaces around it.
+    tidy = path.strip().replace("\\", "/")
+    # macOS stores é as two characters, and most other systems as one. Names on disk are UTF-8 even in an ASCII locale.
+    for spelling in (tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy)):
+        yield os.fsdecode(spelling.encode(errors="replace"))
 
 
 def _image_at_url(url: str, may_fetch: bool) -> ImageFile:

@@ -14,7 +14,7 @@ def undecoded_rows(data_set: Any) -> Iterable[dict[str, Any]]:
     `datasets` would otherwise decode every image on every pass, and the file's own bytes would be lost.
     """
     if not _image_features(getattr(data_set, "features", None)):
-        return data_set  # type: ignore[no-any-return]
+        return data_set
     data_set = data_set.with_format(None)  # This makes a copy, so the caller's data set still decodes its images.
     for feature in _image_features(data_set.info.features):
         feature.decode = False
