@@ -1,6 +1,8 @@
 """Giving a rank what it needs to train on images: the vision tower, and the threads that decode images for it."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch.distributed as dist
 from transformers import PreTrainedModel
@@ -8,6 +10,8 @@ from transformers import PreTrainedModel
 from launcher.data.images.prefetching import ImageLoader
 from launcher.engines.base import EngineInputs
 from launcher.engines.tower import TowerOptimizer, load_tower
+from launcher.hardware.meters import Activity
+from launcher.model.forward.wrapping import Forward, wrap_forward
 from launcher.model.vision.tower import VisionTower
 from launcher.training.job import PlannedModel
 
@@ -38,8 +42,18 @@ def add_tower(job: PlannedModel, whole_model: PreTrainedModel, setup: EngineInpu
     optimizer = TowerOptimizer(tower, setup) if trains else None
     if not uses_images:
         return ImageSupport(optimizer=optimizer)
+    wrap_forward(tower.model, partial(_timed, setup.activity))
     setup.training_model.tower = tower
     processor = spec.processor()
     # Prepare images as when the data was tokenized, even if this is another model, such as DPO's reference model.
     processor.use_settings(job.image_corpus.summary["image_settings"])
     return ImageSupport(ImageLoader(processor), optimizer)
+
+
+def _timed(activity: Activity, forward: Forward, /, **inputs: Any) -> Any:
+    """Count the time that the tower takes for one image as busy time, and tell the watchdog of the progress."""
+    activity.start()
+    try:
+        return forward(**inputs)
+    finally:  # The tower's forward pass always ends with an exception, when it reaches the decoder.
+        activity.stop()
