@@ -1,5 +1,6 @@
 """Making a resumed run keep the default values that it began with, even if shardfit's defaults have changed since."""
 
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,8 +15,10 @@ from launcher.recipe.schema import Recipe
 from launcher.results.bases import recorded_base
 from launcher.runs.folder import RunFolder
 from launcher.runs.settings import differences, values_to_keep
-from launcher.runs.upgrade import rope_scaling_as_trained
+from launcher.runs.upgrade import images_as_trained, rope_scaling_as_trained
 from launcher.utils.terminal import silenced
+
+log = logging.getLogger(__name__)
 
 _ANY_VOCABULARY = 2**31
 # A recipe whose `model.revision` has been resolved to a commit, and the files of that model.
@@ -34,12 +37,18 @@ def as_it_began(request: Request, open_source: Callable[[Recipe], Opened]) -> Op
         kept = values_to_keep(record, asked, recipe)
         if record["version"] == 1:
             kept |= rope_scaling_as_trained(recipe, source)
-        if not kept or request.restarts(record) or not _agrees_with_the_user(record["settings"], asked, recipe):
+        if request.restarts(record) or not _agrees_with_the_user(record["settings"], asked, recipe):
+            continue
+        without_images = images_as_trained(record, recipe)
+        kept |= without_images
+        if not kept:
             continue
         begun_recipe, begun_source = open_source(
             with_values(_with_moved_base(asked), kept, f"the run in {folder.path}")
         )
         if recipe.output.dir != "auto" or _has_same_data(record["settings"], begun_recipe):
+            if without_images:
+                log.warning("%s began without the data's images. To train on them, add --restart.", folder.path)
             return begun_recipe, begun_source
     return recipe, source
 

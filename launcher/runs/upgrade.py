@@ -319,6 +319,20 @@ def rope_scaling_as_trained(recipe: "Recipe", source: "ModelSource") -> dict[str
     return {"model.rope_scaling": _stretching_from(length, recipe.model.rope_scaling)}
 
 
+def images_as_trained(record: dict[str, Any], recipe: "Recipe") -> dict[str, Any]:
+    """Return the `data.ignore_columns` override that hides the data's image columns from a run that never read them.
+
+    `record` is the content of the run's run.json. Releases without image support trained on the text of such data.
+    """
+    from launcher.data.images.columns import image_columns
+    from launcher.data.readers import readers_of
+
+    if "data.image_tokens" in record["settings"] or not recipe.data.path:
+        return {}
+    names = {name for reader in readers_of(recipe) for source, row in reader for name in image_columns(row, source)}
+    return {"data.ignore_columns": [*recipe.data.ignore_columns, *sorted(names)]} if names else {}
+
+
 def _stretching_from(length: int, scaling: dict[str, Any] | None) -> dict[str, Any] | None:
     return scaling and {"original_max_position_embeddings": length} | scaling
 

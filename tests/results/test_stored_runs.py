@@ -37,6 +37,17 @@ def test_it_exports_and_goes_on_as_if_unbroken(here, monkeypatch, messages, rele
     )
 
 
+def test_a_run_that_never_read_its_image_column_goes_on_without_it(here, monkeypatch, messages):
+    monkeypatch.chdir(stored := shutil.copytree(FIXTURES / "format-1", here / "stored"))
+    tiny.write_jsonl(
+        stored / "data.jsonl", [row | {"image": "a.png"} for row in tiny.read_jsonl(stored / "data.jsonl")]
+    )
+    for steps in (3, 4):
+        launcher.train("run/recipe.yaml", ["output.dir=run", f"train.steps={steps}"], cpu_ranks=1)
+        assert f"Resuming after step {steps - 1}" in messages.text
+    assert "began without the data's images" in messages.text
+
+
 def test_a_finished_adapter_of_format_1_is_continued_whole_and_merged_without_its_checkpoints(here, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1-b669aee", here / "stored"))
     launcher.clean("first")
