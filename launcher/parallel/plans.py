@@ -180,6 +180,23 @@ class DiskUse:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ImagePlan:
+    """The images that a job is planned for, and the vision tower that encodes them."""
+
+    # The number of image tokens in the largest image and in the mean image, and their share of all tokens.
+    largest_tokens: int
+    mean_tokens: float
+    token_share: float
+    # The recipe's `method.vision`.
+    vision: str
+    tower_parameters: int
+    tower_trainable_parameters: int
+    # The bytes of the tower's weights, and the further bytes that it needs for the largest image.
+    tower_weights_bytes: int
+    tower_activations_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """How a job will run, and the memory and time it is predicted to need. docs/planning.md explains its JSON form."""
 
@@ -218,6 +235,7 @@ class Plan:
     # The fraction of the base model's parameters that training affects. These are the trainable parameters, and all the
     # elements of each frozen weight matrix that has a LoRA adapter.
     reached_share: float
+    images: ImagePlan | None = None
     # The pipeline stage of each module, written as an Accelerate `device_map`.
     device_map: dict[str, int] | None = None
     devices: tuple[DevicePlan, ...]
@@ -374,6 +392,7 @@ class Plan:
             "objective": self.objective,
             "reference_seconds": self.reference_seconds,
             "reached_share": self.reached_share,
+            "images": self.images and asdict(self.images) | {"token_cost": self.image_token_cost},
             "launches": self.launches,
             "flops_per_token": self.flops_per_token,
             "total_seconds": self.total_seconds,

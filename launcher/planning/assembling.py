@@ -12,7 +12,7 @@ from launcher.model.configuration import rotary_reach, scaling_to_reach
 from launcher.model.spec import ModelSpec
 from launcher.parallel.expert_group import IMBALANCE
 from launcher.parallel.mesh import Layout
-from launcher.parallel.plans import Alternative, Choice, DevicePlan, Plan
+from launcher.parallel.plans import Alternative, Choice, DevicePlan, ImagePlan, Plan
 from launcher.planning.constraints import Constraints
 from launcher.planning.costs.profile import ModelProfile
 from launcher.planning.engines import rules_for
@@ -52,6 +52,7 @@ def plan_of(comparison: Comparison, steps: int | None = None, finds_longest_cont
         parameters=profile.counts.parameters + (tower.parameters if tower else 0),
         trainable_parameters=profile.counts.trainable + (tower.trainable if tower else 0),
         reached_share=profile.counts.reached_share,
+        images=_image_plan(profile, constraints.spec),
         devices=tuple(_device_plans(best, hardware)),
         host_bytes=best.host_bytes,
         host_capacity_bytes=hardware.host_bytes,
@@ -63,6 +64,23 @@ def plan_of(comparison: Comparison, steps: int | None = None, finds_longest_cont
         notes=(*_notes(constraints, choice, profile), *constraints.kernel_notes, *hardware.notes),
     )
     return rules_for(choice.strategy).complete(plan, recipe, constraints.spec, profile.counts)
+
+
+def _image_plan(profile: ModelProfile, spec: ModelSpec) -> ImagePlan | None:
+    images = profile.images
+    tower = profile.tower
+    if not (images and tower):
+        return None
+    return ImagePlan(
+        largest_tokens=images.largest_tokens,
+        mean_tokens=images.mean_tokens,
+        token_share=images.mean_share,
+        vision=spec.trained_vision,
+        tower_parameters=tower.parameters,
+        tower_trainable_parameters=tower.trainable,
+        tower_weights_bytes=tower.weight_bytes,
+        tower_activations_bytes=max(tower.forward_peak, tower.backward_peak),
+    )
 
 
 def _device_plans(candidate: Candidate, hardware: Hardware) -> Iterator[DevicePlan]:
@@ -131,13 +149,6 @@ def _notes(constraints: Constraints, choice: Choice, profile: ModelProfile) -> I
     optimizer = constraints.recipe.resolved_optimizer
     if rules_for(choice.strategy).copies_the_model and choice.layout.data > 1:
         yield "Data parallelism adds speed and no room: each device holds a whole copy of the model."
-    if (tower := profile.tower) and profile.images:
-        trains = {"frozen": "is frozen", "projector": "trains only its projector", "all": "trains"}[spec.trained_vision]
-        yield (
-            f"The vision tower {trains}, and is not sharded: it takes {format_bytes(tower.weight_bytes)}, and "
-            f"{format_bytes(max(tower.forward_peak, tower.backward_peak))} more for the largest image, of "
-            f"{profile.images.largest_tokens:,} tokens."
-        )
     if reason := spec.traits.cannot_pack:
         how = "a document at a time" if spec.traits.cannot_pad else "on padded batches"
         yield f"This model runs its own attention, {how}, because {reason}."

@@ -74,7 +74,9 @@ class Decision:
         with silenced():
             notes += self._better_split(plan)
         notes += plan.notes
-        disk = disk_uses(plan, self._recipe, self._planner.spec)
+        if self._planner.spec.traits.vision.towers and not (self._planner.workload or plan.images):
+            notes.append("Assumed: the data has no images. To plan for images, add a limit: data.image_tokens=1024.")
+        disk = disk_uses(plan, self._recipe, comparison.constraints.spec)
         if self._hardware.is_real:
             notes += disk_warnings(disk)
         return replace(plan, disk=disk, notes=tuple(notes))

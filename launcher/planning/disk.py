@@ -47,7 +47,11 @@ def checkpoint_bytes(plan: Plan, recipe: Recipe) -> int:
 
 def _result_bytes(plan: Plan, spec: ModelSpec) -> int:
     if not spec.adapter:
-        return plan.trainable_parameters * DTYPES[plan.precision].itemsize + spec.tower_bytes()
+        # The parts of the vision and audio towers that do not train are copied from the base model's files.
+        trained_in_towers = plan.images.tower_trainable_parameters if plan.images else 0
+        copied = sum(spec.traits.towers.values()) - trained_in_towers
+        copied_bytes = copied and copied * spec.stored_item_bytes
+        return plan.trainable_parameters * DTYPES[plan.precision].itemsize + copied_bytes
     # A saved adapter also includes any frozen embedding table that was enlarged for new tokens, so count those tables.
     model = spec.meta_model()
     grown = [model.get_parameter(name) for name in embedding_names(model)] if spec.grown_vocabulary else []

@@ -6,6 +6,7 @@ settings that the planner can choose, such as `strategy` and `train.micro_batch_
 then fits, `FixFinder` tries resetting fewer of those settings.
 """
 
+import bisect
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -19,6 +20,7 @@ from launcher.hardware.inventory import MAX_DEVICES, HardwareFlags, describe_gpu
 from launcher.model.memory import OPTIMIZATIONS_BY_KEY
 from launcher.planning.layouts import layout_overrides
 from launcher.planning.planner import Comparison, Planner
+from launcher.planning.workload import budgets_below
 from launcher.recipe.compose import amended
 from launcher.recipe.schema import Recipe
 
@@ -32,6 +34,8 @@ _MOST_CPU_RANKS = 32
 _SHORTEST_WORTH_OFFERING = 128
 # For each method, the methods that need less memory.
 _SMALLER_METHODS = {"full": ["lora", "qlora"], "lora": ["qlora"], "qlora": []}
+# For each value of `method.vision`, the values that train less of the vision tower.
+_LESS_VISION = {"all": ["projector", "frozen"], "projector": ["frozen"], "frozen": []}
 
 
 class _Machine(NamedTuple):
@@ -45,7 +49,8 @@ class FixFinder:
     """Finds changes to a recipe or to the hardware flags that would make a refused job fit."""
 
     def __init__(self, planner: Planner, recipe: Recipe, hardware: Hardware, flags: HardwareFlags) -> None:
-        self._planner = planner
+        # A fix may remove the only setting that shows that the job has images. The job still has them.
+        self._planner = replace(planner, assumes_images=recipe.expects_images)
         self._recipe = recipe
         self._hardware = hardware
         self._flags = flags
@@ -54,18 +59,22 @@ class FixFinder:
         """List the changes that would make the job fit.
 
         Changes that do not affect the training result come first. Next is a method that needs less memory, such as
-        LoRA. Then comes a different sequence length, batch size or precision, and last, more hardware.
+        LoRA. Then come training less of the vision tower and smaller images, then a different sequence length, batch
+        size or precision, and last, more hardware.
         """
         same_result = self._fix([], changes_result=False) or self._with_offload()
         smaller_method = self._first_that_fits(self._smaller_methods())
+        for_images = (self._first_that_fits(self._less_vision()), self._first_that_fits(self._smaller_images()))
         other_size = self._first_that_fits(self._other_sizes())
-        fixes = (same_result, smaller_method, other_size, *self._shorter_than(other_size), self._more_hardware())
+        other_sizes = (other_size, *self._shorter_than(other_size))
+        fixes = (same_result, smaller_method, *for_images, *other_sizes, self._more_hardware())
         return tuple(fix for fix in fixes if fix)
 
     def on_this_hardware(self) -> Fix | None:
         """Return the fix that makes the job fit this hardware with the least effect on the result, or None."""
         same_result = self._fix([], changes_result=False)
-        return same_result or self._first_that_fits(chain(self._smaller_methods(), self._other_sizes()))
+        changes = chain(self._smaller_methods(), self._other_sizes(), self._less_vision(), self._smaller_images())
+        return same_result or self._first_that_fits(changes)
 
     # The methods below test whether a change to the recipe makes the job fit.
 
@@ -133,7 +142,11 @@ class FixFinder:
         Return None if the job could not run with any amount of memory.
         """
         try:
-            comparison = self._planner.compare(amended(self._recipe, overrides), hardware or self._hardware)
+            recipe = amended(self._recipe, overrides)
+            planner = self._planner
+            if recipe.data.image_tokens != self._recipe.data.image_tokens:
+                planner = planner.with_smaller_images(recipe)
+            comparison = planner.compare(recipe, hardware or self._hardware)
             _ = comparison.search  # The `search` property builds the model, which can also raise `Refusal`.
         except (Refusal, BadInput):
             return None
@@ -189,11 +202,14 @@ class FixFinder:
             flags=["--host-memory", f"{gibibytes}GiB"],
         )
 
+    def _lacks_memory(self) -> bool:
+        """Say whether the job was rejected for its memory. If it was not, saving memory would not help."""
+        with_resets = self._compare(self._resets_to_auto())
+        return with_resets is not None and (self._compare([]) is not None or not with_resets.any_fit())
+
     def _smaller_methods(self) -> Iterator[list[str]]:
         """Yield lists of overrides to try: first methods that need less memory, such as LoRA, then lower LoRA ranks."""
-        with_resets = self._compare(self._resets_to_auto())
-        if with_resets is None or (self._compare([]) is None and with_resets.any_fit()):
-            # The job was rejected for a reason other than memory, so saving memory with LoRA or QLoRA would not help.
+        if not self._lacks_memory():
             return
         method = self._recipe.method
         for name in _SMALLER_METHODS[method.name]:
@@ -204,6 +220,28 @@ class FixFinder:
         for rank in (64, 16):
             if rank < method.rank:
                 yield [*to_qlora, f"method.rank={rank}"]
+
+    def _less_vision(self) -> Iterator[list[str]]:
+        """Yield lists of overrides to try. Each trains less of the vision tower than the one before."""
+        if self._lacks_memory() and not self._planner.is_forward_only:
+            for vision in _LESS_VISION[self._recipe.method.vision]:
+                yield [f"method.vision={vision}"]
+
+    def _smaller_images(self) -> Iterator[list[str]]:
+        """Yield the override that sets `data.image_tokens` to the highest power of two with which the job may fit."""
+        images = self._planner.images(self._recipe) if self._lacks_memory() else None
+        if not images:
+            return
+        changes = [[f"data.image_tokens={budget}"] for budget in budgets_below(images.largest_tokens)]
+
+        def is_low_enough(change: list[str]) -> bool:
+            # A budget that the model's processor rejects is too low, so the search must go on among the higher ones.
+            comparison = self._compare([*change, *self._resets_to_auto()])
+            return comparison is None or comparison.any_fit()
+
+        # Each budget needs a new trace of the vision tower, so use a binary search.
+        highest = bisect.bisect(changes, False, key=is_low_enough)
+        yield from changes[highest : highest + 1]
 
     def _other_sizes(self) -> Iterator[list[str]]:
         """Yield lists of overrides to try. Each changes the sequence length, the batch size or the precision."""

@@ -5,7 +5,7 @@ A layout is the size of each kind of parallelism, such as 4-way data parallelism
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 
 from launcher.hardware.devices import Hardware
 from launcher.model.spec import ModelSpec
@@ -38,8 +38,10 @@ class Planner:
     kernels: tuple[KernelChoice, ...] | None = None
     # Whether the job only evaluates, and so needs no room for gradients, optimizer state or saved activations.
     is_forward_only: bool = False
+    # Without a `workload`, whether to assume images even for a recipe that has no setting for them.
+    assumes_images: bool = False
     _profiles: Callable[..., ModelProfile] = field(default_factory=lambda: cache(ModelProfile), repr=False)
-    # The results of `_assumed_images`, keyed by `data.image_tokens`.
+    # The results of `_largest_images`, keyed by `data.image_tokens`.
     _image_loads: dict[int | str, ImageLoad] = field(default_factory=dict, repr=False)
 
     def compare(self, recipe: Recipe, hardware: Hardware) -> "Comparison":
@@ -53,18 +55,45 @@ class Planner:
             objective = objective.for_evaluation()
         workload = self._workload_for(recipe, objective.needs.examples.group_size)
         constraints = Constraints(self.spec.for_method(recipe), recipe, hardware, workload, self.is_forward_only)
-        make_profile = partial(
-            self._profiles,
-            constraints.spec,
-            objective,
-            constraints.precision,
-            self.kernels or constraints.kernels,
-            hardware.on_gpus,
-            recipe.train.compile,
-            self.is_forward_only,
-            workload.images,
-        )
+
+        def make_profile() -> ModelProfile:
+            profile = self._profiles(
+                constraints.spec,
+                objective,
+                constraints.precision,
+                self.kernels or constraints.kernels,
+                hardware.on_gpus,
+                recipe.train.compile,
+                self.is_forward_only,
+            )
+            return profile.with_images(workload.images) if workload.images else profile
+
         return Comparison(constraints, make_profile)
+
+    def images(self, recipe: Recipe) -> ImageLoad | None:
+        """Return the images to plan for: those measured in the data or, without the data, those that are assumed."""
+        if self.workload:
+            return self.workload.images
+        return self._largest_images(recipe) if self.assumes_images or recipe.expects_images else None
+
+    def with_smaller_images(self, recipe: Recipe) -> "Planner":
+        """Return a planner for the data as it would be tokenized under the recipe's lower `data.image_tokens`.
+
+        That setting must be one of `budgets_below` the data's largest image.
+        """
+        workload = self.workload
+        if not (workload and workload.images):
+            return self
+        length = workload.images.longest_document_at[int(recipe.data.image_tokens)]
+        if recipe.data.packing:  # More examples then fit in a sequence, so packed sequences stay as long as they were.
+            length = max(length, recipe.data.packed_length(self.spec.trained_length))
+        # An example that is now truncated would keep more of its text, and so might not get shorter.
+        is_any_truncated = workload.examples_past(workload.longest_document) > 0
+        group_size = recipe.objective.needs.examples.group_size
+        workload = replace(workload, images=workload.images.limited_to(self._largest_images(recipe)))
+        if length * group_size < workload.longest[0] and not is_any_truncated:
+            workload = workload.shortened(length, group_size)
+        return replace(self, workload=workload)
 
     def _workload_for(self, recipe: Recipe, group_size: int) -> Workload:
         """Return the sequence lengths to plan for, which are normally those measured in the data.
@@ -76,17 +105,14 @@ class Planner:
         workload = self.workload
         length = recipe.data.packed_length(self.spec.trained_length)
         if workload is None:
-            return Workload.of_length(length, documents=group_size, images=self._assumed_images(recipe))
+            return Workload.of_length(length, documents=group_size, images=self.images(recipe))
         is_within_length = workload.longest_document <= length and workload.longest[0] <= length * group_size
         if is_within_length or recipe.data.max_length == "auto":
             return workload
-        shortened = Workload.of_length(length, workload.sequences, group_size, workload.images)
-        return replace(shortened, batch_size=workload.batch_size)
+        return workload.shortened(length, group_size)
 
-    def _assumed_images(self, recipe: Recipe) -> ImageLoad | None:
-        """Without the data, assume that it consists of images if the recipe has a setting that only images need."""
-        if not recipe.expects_images:
-            return None
+    def _largest_images(self, recipe: Recipe) -> ImageLoad:
+        """Return the load of sequences that are full of the largest images that `data.image_tokens` allows."""
         budget = recipe.data.image_tokens
         if budget not in self._image_loads:
             self._image_loads[budget] = ImageLoad.assumed(self.spec.processor(recipe.data))

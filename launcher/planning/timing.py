@@ -56,6 +56,8 @@ class _Work:
     """The cost of running the embedding, one decoder layer or the head on one micro-batch, forward and backward."""
 
     device_seconds: float = 0
+    # The part of `device_seconds` that attention takes.
+    attention_seconds: float = 0
     launches: float = 0
     # The time of the all-to-alls that send tokens to their experts. It does not overlap with computation.
     all_to_all_seconds: float = 0
@@ -163,20 +165,27 @@ class StepTime:
             )
             tokens = min(tokens * context, tokens + runs * images.mean_tokens * images.mean_share)
         launches = self._profile.tower.launches_per_image * tokens / images.mean_tokens
-        return _Work(tokens * self._tower_seconds_per_token(speed), launches)
+        return _Work(device_seconds=tokens * self._tower_seconds_per_token(speed), launches=launches)
 
     def _tower_seconds_per_token(self, speed: Speed) -> float:
         tower = self._profile.tower
-        assert tower
+        images = self._profile.images
+        assert tower and images
+        # The tower was traced on the largest image. Attention costs less per token in an image of the typical size.
+        saved = tower.whole_image_flops_per_token * (1 - images.typical_tokens / images.largest_tokens)
         flops = speed.single_flops if self._profile.precision == "fp32" else speed.half_flops
-        return tower.flops_per_token / flops / _SHARE_OF_PEAK + tower.traffic_per_token / speed.memory_bytes
+        return (tower.flops_per_token - saved) / flops / _SHARE_OF_PEAK + tower.traffic_per_token / speed.memory_bytes
 
     def image_token_cost(self) -> float:
-        """Return the vision tower's time for one image token, divided by the first stage's time for any one token."""
+        """Return the vision tower's time for one image token, divided by the first stage's time for any one token.
+
+        The stage's time leaves out attention, which `SequenceSet.cost` adds for each sequence according to its length.
+        """
         if not self._profile.tower:
             return 0
         speed = self._speeds[0]
-        layers_seconds = sum(self._work(speed, layer).device_seconds for layer in self._choice.layers_of(0))
+        works = [self._work(speed, layer) for layer in self._choice.layers_of(0)]
+        layers_seconds = sum(work.device_seconds - work.attention_seconds for work in works)
         return self._tower_seconds_per_token(speed) * self._tokens / layers_seconds
 
     def _work(self, speed: Speed, part: ModelPart) -> _Work:
@@ -224,8 +233,9 @@ class StepTime:
             work.launches += (1 + self._backwards) * trainable_tensors
         forwards = 1 + sum(slowdown.attention_forwards for slowdown in slowdowns)
         for site in profile.traits.layers[part].attention:
-            work.device_seconds += self._attention_seconds(part, site, forwards, flops)
+            work.attention_seconds += self._attention_seconds(part, site, forwards, flops)
             work.launches += self._attention_launches(part, site, forwards)
+        work.device_seconds += work.attention_seconds
         for scan in self._scans(part):
             self._add_scan(work, scan, forwards=2 if is_checkpointed else 1, speed=speed)
         return work

@@ -4,7 +4,7 @@ They are measured in the data if it is available. Otherwise every sequence is as
 """
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from launcher.recipe.schema import USUAL_BATCH_SIZE
@@ -14,6 +14,18 @@ if TYPE_CHECKING:
 
 # The width and height in pixels that are assumed for an image when the data is not at hand.
 _LARGE_PAGE = (4096, 4096)
+# Do not suggest a `data.image_tokens` below this, unless a quarter of the largest image's tokens is lower still.
+_LOWEST_BUDGET_WORTH_OFFERING = 256
+
+
+def budgets_below(image_tokens: int) -> list[int]:
+    """List the values of `data.image_tokens` that are worth suggesting if the largest image has `image_tokens`.
+
+    They are powers of two, highest first. For example, 3,000 tokens give 2,048, 1,024, 512 and 256.
+    """
+    lowest = min(_LOWEST_BUDGET_WORTH_OFFERING, image_tokens // 4)
+    powers = (2**exponent for exponent in reversed(range((image_tokens - 1).bit_length())))
+    return [budget for budget in powers if budget >= lowest]
 
 
 @dataclass(frozen=True)
@@ -26,16 +38,33 @@ class ImageLoad:
     largest_size: tuple[int, int]
     largest_tokens: int
     mean_tokens: float
+    # The mean, over all image tokens, of the size in tokens of the image that a token is in. The cost of the vision
+    # tower's attention per token is proportional to this size.
+    typical_tokens: float
     # The fraction of all tokens that are image tokens.
     mean_share: float = 1
     # The most image tokens in any sequence, divided by the length of the longest sequence.
     most_share: float = 1
+    # Maps each of `budgets_below(largest_tokens)` to the length that the longest document would have under that budget.
+    longest_document_at: dict[int, int] = field(default_factory=dict, compare=False)
 
     @classmethod
     def assumed(cls, processor: "Processor") -> "ImageLoad":
         """Return the load of sequences that consist of nothing but images, each as large as the processor allows."""
         tokens = processor.expansion(*_LARGE_PAGE).image_tokens
-        return cls(json.dumps(processor.settings), _LARGE_PAGE, largest_tokens=tokens, mean_tokens=tokens)
+        settings = json.dumps(processor.settings)
+        return cls(settings, _LARGE_PAGE, largest_tokens=tokens, mean_tokens=tokens, typical_tokens=tokens)
+
+    def limited_to(self, largest: "ImageLoad") -> "ImageLoad":
+        """Return the load if no image were larger than the largest image of `largest`."""
+        return replace(
+            self,
+            settings=largest.settings,
+            largest_size=largest.largest_size,
+            largest_tokens=largest.largest_tokens,
+            mean_tokens=min(self.mean_tokens, largest.largest_tokens),
+            typical_tokens=min(self.typical_tokens, largest.largest_tokens),
+        )
 
 
 @dataclass(frozen=True)
@@ -77,6 +106,11 @@ class Workload:
             documents_per_sequence=documents,
             images=images,
         )
+
+    def shortened(self, length: int, documents: int) -> "Workload":
+        """Return the worst case of this data if its documents were cut to `length` tokens. See `of_length`."""
+        images = self.images and replace(self.images, most_share=1)  # A cut may leave a document only its images.
+        return replace(Workload.of_length(length, self.sequences, documents, images), batch_size=self.batch_size)
 
     def examples_past(self, length: int) -> int:
         """Count the examples that are longer than `length`."""

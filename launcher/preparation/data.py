@@ -19,7 +19,7 @@ from launcher.data.readers import Reader, readers_of
 from launcher.data.survey import Survey
 from launcher.errors import BadInput
 from launcher.model.spec import ModelSpec
-from launcher.planning.workload import ImageLoad, Workload
+from launcher.planning.workload import ImageLoad, Workload, budgets_below
 from launcher.recipe.schema import Recipe
 from launcher.utils.places import named_templates
 
@@ -124,14 +124,28 @@ def _image_load(sets: list[SequenceSet], longest: int) -> ImageLoad | None:
         return None
     tokens, width, height = max(table.largest() for _, table in with_images)
     first, table = with_images[0]
+    sizes = table.entries["image_tokens"].astype(float)
     return ImageLoad(
         settings=json.dumps(first.corpus.summary["image_settings"]),
         largest_size=(width, height),
         largest_tokens=tokens,
-        mean_tokens=float(table.entries["image_tokens"].mean()),
+        mean_tokens=float(sizes.mean()),
+        typical_tokens=float(sizes @ sizes / sizes.sum()),
         mean_share=float(sets[0].corpus.image_tokens.sum() / sets[0].corpus.sizes.sum()),
         most_share=max(one.image_tokens(sequence) for one, _ in with_images for sequence in one.sequences) / longest,
+        longest_document_at={
+            budget: max(_longest_document_at(budget, one.corpus) for one in sets) for budget in budgets_below(tokens)
+        },
     )
+
+
+def _longest_document_at(budget: int, corpus: Corpus) -> int:
+    """Return the length that the corpus's longest document would have if no image had more than `budget` tokens."""
+    if not corpus.images:
+        return int(corpus.lengths.max())
+    entries = corpus.images.entries
+    saved = np.bincount(entries["document"], np.maximum(0, entries["image_tokens"] - budget), len(corpus.lengths))
+    return int((corpus.lengths - saved).max())
 
 
 def _explain_template(name: str, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -4,7 +4,7 @@ import itertools
 import textwrap
 from dataclasses import replace
 
-from launcher.parallel.plans import ATTENTION, DevicePlan, Plan, main_attention
+from launcher.parallel.plans import ATTENTION, DevicePlan, ImagePlan, Plan, main_attention
 from launcher.recipe.objectives import OBJECTIVES
 from launcher.utils.units import counted, format_bytes, format_seconds, number_ranges
 
@@ -23,6 +23,8 @@ def describe_plan(plan: Plan) -> str:
     rows = [("Model", _model(plan)), ("Layers", _layers(plan))]
     if kernels := _other_kernels(plan):
         rows.append(("Kernels", kernels))
+    if plan.images:
+        rows += [("Images", _images(plan.images)), ("Tower", _tower(plan.images))]
     rows += [("Batch", _batch(plan)), ("Context", _context(plan)), ("Time", _time(plan)), ("Host", _host(plan))]
     rows += [("Disk", f"{format_bytes(use.bytes)} for {use.what}, in {use.path}") for use in plan.disk]
     for index, alternative in enumerate(plan.alternatives):
@@ -120,6 +122,20 @@ def _other_kernels(plan: Plan) -> str:
         if kernel.operation != ATTENTION:
             by_kernel.setdefault(kernel.name, []).append(kernel.operation)
     return "; ".join(f"{', '.join(operations)} by {name}" for name, operations in by_kernel.items())
+
+
+def _images(images: ImagePlan) -> str:
+    sizes = f"up to {images.largest_tokens:,} tokens each, and {images.mean_tokens:,.0f} on average"
+    return f"{sizes}; {images.token_share:.0%} of all tokens"
+
+
+def _tower(images: ImagePlan) -> str:
+    trained = f"{images.tower_trainable_parameters:,} of {images.tower_parameters:,} parameters train"
+    if images.vision == "frozen":
+        trained = f"{images.tower_parameters:,} parameters"
+    weights = f"{format_bytes(images.tower_weights_bytes)} of weights, not sharded"
+    activations = f"{format_bytes(images.tower_activations_bytes)} for the largest image"
+    return f"method.vision={images.vision}, {trained}; {weights}, and {activations}"
 
 
 def _batch(plan: Plan) -> str:

@@ -132,6 +132,8 @@ def test_every_shape_is_placed_on_two_to_eight_cards_equal_or_not(name):
     [
         ("qwen3.5-9b-lora-64k", "2xA100-40GB", 1),
         ("qwen3-vl-8b-lora", "2xRTX4090", 1),
+        ("qwen3-vl-8b-images", "2xRTX4090", 1),
+        ("gemma-3-27b-images", "2xRTX4090", 1),
         ("qwen3-30b-a3b-qlora", "2xRTX4090", 1),
         ("gemma-3-27b-qlora", "2xRTX4090", 1),
         ("nemotron-3-nano-lora-32k", "2xH100", 1),

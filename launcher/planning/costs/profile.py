@@ -1,6 +1,7 @@
 """One model's parameter counts and traces, from which the planner predicts any layout's memory and time."""
 
-from functools import cache, cached_property
+import copy
+from functools import cache, cached_property, partial
 
 from launcher.errors import first_line
 from launcher.hardware.devices import DTYPES, trainable_dtype
@@ -12,12 +13,13 @@ from launcher.model.builder import build_training_model
 from launcher.model.memory import optimizations_of
 from launcher.model.memory.base import MemorySpan
 from launcher.model.spec import ModelSpec
+from launcher.model.traits import ImageTraits
 from launcher.objectives.base import Objective
 from launcher.objectives.cross_entropy import chunk_rows
 from launcher.parallel.mesh import divisors
 from launcher.parallel.plans import Choice, KernelChoice, Precision
 from launcher.planning.costs.parameter_counts import ParameterCounts
-from launcher.planning.costs.tower import tower_cost
+from launcher.planning.costs.tower import TowerCost, tower_cost
 from launcher.planning.costs.tracing.footprints import footprints_of
 from launcher.planning.costs.tracing.recorder import FIXED, GRADIENTS, LINEAR, Extent, TraceSegment
 from launcher.planning.costs.tracing.tracer import AFTER, BEFORE, Tracer, TraceVariant
@@ -44,11 +46,12 @@ class ModelProfile:
         on_gpus: bool,
         compiles: bool,
         is_forward_only: bool = False,
-        images: ImageLoad | None = None,
     ) -> None:
-        self.images = images
-        self.image_traits = spec.image_traits if images else None
-        self.tower = tower_cost(spec, images, precision, on_gpus, not is_forward_only) if images else None
+        self._spec = spec
+        # These three are None for a job without images. `with_images` sets them.
+        self.images: ImageLoad | None = None
+        self.image_traits: ImageTraits | None = None
+        self.tower: TowerCost | None = None
         self.traits = spec.traits
         self.objective = objective
         self.precision = precision
@@ -68,6 +71,18 @@ class ModelProfile:
         self.trace_failure: str | None = None
         self.span = cache(self._span)
         self._cached_scan_ranks = cache(self._scan_ranks)
+        self.with_images = cache(self._with_images)
+        self._tower_cost = cache(partial(tower_cost, spec, precision, on_gpus, not is_forward_only))
+
+    def _with_images(self, images: ImageLoad) -> "ModelProfile":
+        """Return the profile of this model on data with `images`. The two profiles share their traces."""
+        profile = copy.copy(self)
+        profile._tracer = self._tracer
+        profile.span = cache(profile._span)
+        profile.images = images
+        profile.image_traits = self._spec.image_traits
+        profile.tower = self._tower_cost(images.settings, images.largest_size)
+        return profile
 
     @property
     def has_host_apart(self) -> bool:

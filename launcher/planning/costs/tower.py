@@ -18,7 +18,6 @@ from launcher.parallel.plans import Precision
 from launcher.planning.costs.tracing.fake_tensors import FakeExecution, fake_like, storage_of
 from launcher.planning.costs.tracing.tracer import CudaAutocast
 from launcher.planning.costs.tracing.work import work_of
-from launcher.planning.workload import ImageLoad
 
 _CPU = torch.device("cpu")
 
@@ -38,6 +37,8 @@ class TowerCost:
     backward_peak: int
     # The remaining fields cover the forward pass and, if the tower trains, the backward pass.
     flops_per_token: float
+    # The part of `flops_per_token` that is attention over the whole image, and so is lower for a smaller image.
+    whole_image_flops_per_token: float
     traffic_per_token: float
     launches_per_image: int
 
@@ -45,7 +46,9 @@ class TowerCost:
 class _Meter:
     """Adds up the allocated bytes and the work of the operators that run on fake tensors."""
 
-    def __init__(self) -> None:
+    def __init__(self, image_tokens: int) -> None:
+        self._image_tokens = image_tokens
+        self.whole_image_flops = 0.0
         self.live = 0
         self.peak = 0
         self.flops = 0.0
@@ -56,6 +59,11 @@ class _Meter:
         name = operator.overloadpacket.__name__
         work = work_of(name, inputs, outputs)
         self.flops += work.flops or _other_flops(name, inputs, outputs)
+        if "scaled_dot_product" in name:
+            # An image that is cut into tiles or windows has several rows in the batch, or few patches in each call.
+            batch, _, patches, _ = inputs[0].shape
+            if batch == 1 and patches >= self._image_tokens:
+                self.whole_image_flops += _other_flops(name, inputs, outputs)
         self.traffic += sum(passes * tensor.numel() * tensor.element_size() for tensor, passes in work.moved)
         self.launches += work.launches
         for tensor in outputs:
@@ -79,8 +87,14 @@ def _other_flops(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> floa
     return (10 if is_backward else 4) * query.numel() * key.shape[2]
 
 
-def tower_cost(spec: ModelSpec, images: ImageLoad, precision: Precision, on_gpus: bool, trains: bool) -> TowerCost:
-    """Trace the vision tower. If `trains` is False, as in an evaluation, no backward pass is traced."""
+def tower_cost(
+    spec: ModelSpec, precision: Precision, on_gpus: bool, trains: bool, settings: str, size: tuple[int, int]
+) -> TowerCost:
+    """Trace the vision tower on an image whose width and height are `size`.
+
+    `settings` has the image processor's settings, as JSON. If `trains` is False, as in an evaluation, no backward pass
+    is traced.
+    """
     model = build_model(spec.with_vision(), DTYPES[precision], trainable_dtype(precision))
     tower = VisionTower(model, spec.traits.vision, spec.image_traits, _CPU)
     parameters = [model.get_parameter(name) for name in tower.names]
@@ -92,15 +106,16 @@ def tower_cost(spec: ModelSpec, images: ImageLoad, precision: Precision, on_gpus
             fake.grad = fake_like(meta, meta.dtype)
 
     processor = spec.processor()
-    processor.use_settings(json.loads(images.settings))
+    processor.use_settings(json.loads(settings))
     # The image is white, because some towers take a tile of zeros for padding and skip it.
-    inputs = processor.model_inputs([Image.new("RGB", images.largest_size, "white")], processor.placeholder)
+    inputs = processor.model_inputs([Image.new("RGB", size, "white")], processor.placeholder)
+    tokens = int((inputs["input_ids"] == processor.image_token_id).sum())
     input_bytes = sum(tensor.nbytes for tensor in inputs.values())
     is_mixed = DTYPES[precision] != torch.float32
     if on_gpus and is_mixed:
         CudaAutocast().wrap([model, *tower.blocks])
 
-    meter = _Meter()
+    meter = _Meter(tokens)
     with FakeExecution(1, meter.observe), torch.set_grad_enabled(trains), torch.random.fork_rng(devices=[]):
         with torch.autocast("cpu", DTYPES[precision], is_mixed, cache_enabled=False):
             features = tower.encode(inputs)
@@ -119,7 +134,8 @@ def tower_cost(spec: ModelSpec, images: ImageLoad, precision: Precision, on_gpus
         input_bytes=input_bytes,
         forward_peak=forward_peak + on_device,
         backward_peak=meter.peak and meter.peak + on_device,
-        flops_per_token=meter.flops / images.largest_tokens,
-        traffic_per_token=meter.traffic / images.largest_tokens,
+        flops_per_token=meter.flops / tokens,
+        whole_image_flops_per_token=meter.whole_image_flops / tokens,
+        traffic_per_token=meter.traffic / tokens,
         launches_per_image=meter.launches,
     )
