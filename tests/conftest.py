@@ -18,6 +18,10 @@ os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLO
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 # Several processes share the cores, and a second thread would spin while it waits for one.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A thread of gloo that wakes up would interrupt the thread whose lock it needs, and then spin on that lock. Under
+# Linux's batch policy, a thread that wakes up waits for its turn. The tests' child processes inherit the policy.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from transformers.models.auto import modeling_auto
 from launcher.hardware.host import usable_cores
 from scripts.benchmarks import plain
 from scripts.benchmarks.harness import Bench, Result
+from tests.support.fork_server import warm_starts
 
 EXACT, REFUSED, NOT_BUILT, WRONG, TRACEBACK = "exact", "refused", "not built", "wrong", "traceback"
 _MOST_LANES = 6  # Each has two processes with PyTorch in them.
@@ -53,7 +55,7 @@ def all_types(bench: Bench) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     # A lane for each core, since one rank waits while the other plans.
     lanes = min(len(usable_cores()), _MOST_LANES, len(types))
-    with ThreadPoolExecutor(lanes) as pool:
+    with warm_starts() if bench.is_tiny else nullcontext(), ThreadPoolExecutor(lanes) as pool:
         list(pool.map(lambda lane: _run_stages(types[lane::lanes], folders), range(lanes)))
     _report(bench, {name: _verdict(name, folders) for name in types})
 

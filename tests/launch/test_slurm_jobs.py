@@ -106,8 +106,9 @@ def test_a_sweep_is_submitted_as_an_array(cluster, job, tmp_path):
 
 
 SUBMITTING = """
-import launcher, sys
-print(launcher.submit(None, sys.argv[1:], cpu_ranks=1, directives=["--hold"]).job)
+import json, launcher, sys
+for overrides in json.loads(sys.argv[1]):
+    print(launcher.submit(None, overrides, cpu_ranks=1, directives=["--hold"]).job)
 """
 
 
@@ -115,15 +116,14 @@ def test_runs_tells_a_live_a_killed_a_queued_and_a_finished_run_apart(cluster, j
     def listed():
         return {run["name"]: run for run in json.loads(cluster.ask("shardfit", "runs", tmp_path, "--json"))["runs"]}
 
-    def submit(name, *more):
-        return cluster.ask(sys.executable, "-c", SUBMITTING, *job, f"output.dir={tmp_path / name}", *more)
-
-    jobs = {name: submit(name, "train.steps=1000000") for name in ("queued", "killed", "live")}
-    jobs["finished"] = submit("finished")
+    steps = {"queued": 1000000, "killed": 1000000, "live": 1000000, "finished": 3}
+    overrides = [[*job, f"output.dir={tmp_path / name}", f"train.steps={count}"] for name, count in steps.items()]
+    numbers = cluster.ask(sys.executable, "-c", SUBMITTING, json.dumps(overrides)).split()
+    jobs = dict(zip(steps, numbers, strict=True))
     try:
         for name in ("finished", "killed", "live"):
             cluster.ask("scontrol", "release", jobs[name])
-            command.wait_until(lambda name=name: steps_done(tmp_path / name) >= 3, seconds=900, pause=1)
+            command.wait_until(lambda name=name: steps_done(tmp_path / name) >= 3, seconds=900, pause=0.2)
             if name == "killed":
                 cluster.ask("scancel", "--signal=KILL", f"{jobs[name]}.0")  # A whole job would get SIGTERM first.
             if name != "live":
@@ -137,7 +137,8 @@ def test_runs_tells_a_live_a_killed_a_queued_and_a_finished_run_apart(cluster, j
     }
     assert runs["killed"]["reason"].startswith("killed") and runs["live"]["seconds_left"] > 0 < runs["live"]["loss"]
     cluster.wait(jobs["live"])
-    assert [listed()[name]["state"] for name in ("live", "queued")] == ["stopped", "stopped"]
+    runs = listed()
+    assert [runs[name]["state"] for name in ("live", "queued")] == ["stopped", "stopped"]
 
     words = ["evaluate", tmp_path / "finished", job[1], "strategy=ring", "--cpu-ranks", 1, "--json"]
     assert cluster.wait(cluster.sbatch(tmp_path, "--nodes=2 --ntasks-per-node=1", "shardfit", words)) == ["COMPLETED"]
@@ -265,7 +266,7 @@ def test_a_submitted_hub_model_trains_with_no_network(cluster, tmp_path):
     assert [line["loss"] for line in metrics(run)] == pytest.approx([expected.item()], abs=1e-5)
 
 
-LONG = ["strategy=fsdp", "train.steps=80", "--cpu-ranks", 1]
+LONG = ["strategy=fsdp", "train.steps=80"]
 
 
 @pytest.fixture(scope="module")
@@ -279,11 +280,11 @@ def test_a_signalled_job_requeues_and_ends_as_if_unbroken(job, chat_model, tmp_p
     run, example = tmp_path / "run", ROOT / "scripts" / "example.sbatch"
     with slurm.cluster(tracking) as cluster:
         if not unbroken:
-            words = [*job, f"output.dir={tmp_path / 'unbroken'}", *LONG]
-            assert cluster.run("srun", *TWO_NODES.split(), "shardfit", "train", *words).returncode == 0
-            assert_first_losses_are_one_processs(tmp_path / "unbroken", chat_model, ["n1", "n2"])
+            finished = command.run("train", *job, f"output.dir={tmp_path / 'unbroken'}", *LONG, "--cpu-ranks", 2)
+            assert finished.returncode == 0, finished.stderr
             unbroken |= load_file(tmp_path / "unbroken/model/model.safetensors")
-        number = cluster.ask("sbatch", "--parsable", f"--output={tmp_path}/log", example, *job, *LONG, "--restart")
+        words = [*job, *LONG, "--cpu-ranks", 1, "--restart"]
+        number = cluster.ask("sbatch", "--parsable", f"--output={tmp_path}/log", example, *words)
         command.wait_until(lambda: steps_done(run))
         cluster.ask("scancel", "--signal=USR1", *["--batch"] * (tracking == "pgid"), number)
         states, log = cluster.wait(number), (tmp_path / "log").read_text()

@@ -17,6 +17,7 @@ from launcher.recipe.files import read_mapping
 from launcher.reporting.plan import describe_plan
 from launcher.utils.places import bundled_folder
 from tests.support import reference, tiny
+from tests.support.cases import in_whole_matrix
 from tests.support.in_process import prepare
 from tests.support.planning import answer, applying, assert_sound, comparison
 
@@ -113,8 +114,20 @@ def test_a_slower_smaller_card_gets_fewer_layers_and_sets_the_precision():
     assert (plan.precision, plan.attention) == ("fp16", "torch-efficient")
 
 
+# A larger model of the same type shows the same as each of these.
+SMALLER_SHAPES = (
+    "huggyllama/llama-13b",
+    "meta-llama/Llama-2-7b-hf",
+    "meta-llama/Llama-2-70b-hf",
+    "meta-llama/Llama-3.1-8B",
+    "openai/gpt-oss-20b",
+)
+# DeepSeek takes two nodes.
+PLACED_SHAPES = [name for name in SHAPES if "DeepSeek" not in name and name not in SMALLER_SHAPES]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in SHAPES if "DeepSeek" not in name])  # DeepSeek takes two nodes.
+@pytest.mark.parametrize("name", [*PLACED_SHAPES, *in_whole_matrix(*SMALLER_SHAPES)])
 def test_every_shape_is_placed_on_two_to_eight_cards_equal_or_not(name):
     job = [f"model.name={name}", "strategy=pipeline", "method=qlora", "data.max_length=1024", "train.recompute=full"]
     for machine in ("2xH200", "3xH100", "2xA100-80GB,3xA100-40GB", "8xA100-40GB"):

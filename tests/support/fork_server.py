@@ -4,6 +4,7 @@ Those imports are most of what a short run costs. Inside `warm_starts`, `subproc
 process with its own streams, signals and exit code, and a launcher among them starts its ranks the same way.
 """
 
+import atexit
 import ctypes
 import gc
 import importlib
@@ -15,11 +16,13 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest.mock import patch
 
 _PRELOADED = (
+    "launcher.api",
     "launcher.cli.main",
     "launcher.launch.training_task",
     "launcher.preparation.job",
@@ -145,13 +148,48 @@ def _run(request, streams):
     if "-P" not in request["flags"]:
         sys.path.insert(0, request["folder"])
     sys.argv = request["arguments"]
-    return runpy.run_module(module, run_name="__main__", alter_sys=True)
+    if _is_on_stand_in_cuda(environment):  # No other test shuts CUDA down.
+        return runpy.run_module(module, run_name="__main__", alter_sys=True)
+    return _run_and_exit_quickly(module)
+
+
+def _run_and_exit_quickly(module):
+    """Run a module as the program, and exit without taking the imported modules apart.
+
+    Taking them apart would copy most of the memory that this process shares with the server. The process still waits
+    for its threads, runs its exit handlers and flushes its streams. After an uncaught error it exits in the usual way.
+    """
+    try:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+        code = 0
+    except SystemExit as ended:
+        if not isinstance(ended.code, int | None):
+            raise
+        code = ended.code or 0
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    gc.collect()  # This closes the program's files. It skips the server's objects, which are frozen.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
+def _warm_up():
+    """Do what nearly every command or rank would otherwise do first: read the defaults, and import a lazy module."""
+    compose = importlib.import_module("launcher.recipe.compose")
+    compose._hydra_defaults()
+    for group in ("method", "strategy"):
+        for file in (compose.bundled_folder() / group).glob("*.yaml"):
+            compose.group_defaults(group, file.stem)
+    with suppress(ModuleNotFoundError):  # Older versions of torch lack it.
+        importlib.import_module("torch.nn.modules.linear_cross_entropy")
 
 
 if __name__ == "__main__":
     gc.disable()
     for name in _PRELOADED:
         importlib.import_module(name)
+    _warm_up()
     if _is_on_stand_in_cuda(os.environ):  # There, importing bitsandbytes starts CUDA.
         importlib.import_module("tests.cuda.stand_in.adjustments")
         importlib.import_module("tests.cuda.stand_in.recording")

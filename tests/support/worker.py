@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import launcher
 from tests.support import faults, probes, resuming
-from tests.support.caching import cached_analysis
+from tests.support.caching import cached_analysis, cached_kernel_checks
 from tests.support.durations import cpu_seconds
 
 if os.environ.get("TRITON_INTERPRET") == "1":
@@ -32,8 +32,11 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
     gc.collect()
     gc.freeze()  # Or every later collection would go through what earlier cases have left.
     probe = all_probes[case["probe"]] if case["probe"] else nullcontext
-    # Most probes may change the tensors that the planner traces. Those that only stop and restart a run do not.
-    with cached_analysis(traces=probe.__module__ in ("contextlib", resuming.__name__)), probe() as probed:
+    # Most probes may change a kernel, or the tensors that the planner traces. Those that only stop and restart a run
+    # do not.
+    is_unchanged = probe.__module__ in ("contextlib", resuming.__name__)
+    kernel_checks = cached_kernel_checks() if is_unchanged else nullcontext()
+    with cached_analysis(traces=is_unchanged), kernel_checks, probe() as probed:
         try:
             launcher.train(case["recipe"], case["overrides"], cpu_ranks=cpu_ranks, stall_timeout=600)
         except launcher.ShardfitError as failure:

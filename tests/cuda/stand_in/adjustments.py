@@ -1,8 +1,10 @@
 """What shardfit needs where every value read from a device is zero. Importing this installs it.
 
-Each function here still runs the real one, for its launches and waits, and then gives an answer that a card might.
+A function that uses the device still runs the real one, for its launches and waits, and then gives an answer that a
+card might. The last few functions skip slow work on the host whose result cannot matter here.
 """
 
+import hashlib
 import os
 import sys
 
@@ -13,10 +15,12 @@ from triton.runtime.autotuner import Autotuner
 from launcher.engines import zero3
 from launcher.kernels import comparing
 from launcher.kernels.grouped import Grouping
+from launcher.model.weights import initial
 from launcher.parallel.expert_group import IMBALANCE, ExpertGroup
 from launcher.results.generation.responder import Responder
-from launcher.training.checks import attention_choice, audit, links
+from launcher.training.checks import attention_choice, audit, kernel_checks, links
 from launcher.training.saving import Saver
+from launcher.utils import digests
 
 
 def around(owner):
@@ -115,3 +119,26 @@ def save_checkpoint(real, *args, **kwargs):
 def save_model(real, *args, **kwargs):
     if os.environ["STAND_IN_SAVES"] == "1":
         real(*args, **kwargs)
+
+
+@around(kernel_checks)
+def _plain_attention(real, lengths, heads, head_dim, scoring, window, dtype):
+    """The host's reference for an attention kernel is never judged, so it needs only the right shapes and types."""
+    q, k, v = (torch.ones(sum(lengths), count, head_dim, dtype=dtype) for count in (heads, 2, 2))
+    return [q, k, v], q, [tensor.float() for tensor in (q, q, k, v)]
+
+
+@around(initial)
+def row_norms(real, weight):
+    """The rows of a weight on the host are all alike, so the first stands for the rest."""
+    return real(weight) if weight.is_cuda else real(weight[:1]).repeat(len(weight))
+
+
+@around(digests)
+def _sha256(real, file):
+    """A file that is mostly a hole is known by its first mebibyte, which spares hashing gigabytes of zeros."""
+    status = file.stat()
+    if 512 * status.st_blocks > status.st_size / 100:
+        return real(file)
+    with file.open("rb") as stream:
+        return hashlib.sha256(stream.read(2**20)).hexdigest()
