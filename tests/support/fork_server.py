@@ -34,7 +34,7 @@ _LAUNCHERS = ("launcher", "torch.distributed.run")
 # No library reads these while it is imported. Any other difference in the environment takes another server.
 _READ_LATER = re.compile(
     r"(SHARDFIT|TORCHELASTIC|MASTER|ROLE|GROUP|LOCAL|PYTEST|PYTORCH_CUDA|TORCH_NCCL|STAND_IN)_\w+"
-    r"|RANK|WORLD_SIZE|OMP_NUM_THREADS|CC|TRITON_CACHE_DIR"
+    r"|RANK|WORLD_SIZE|OMP_NUM_THREADS|CC|TRITON_CACHE_DIR|(GLOO|NCCL)_SOCKET_IFNAME|TOKENIZERS_PARALLELISM|LLAMA_CPP"
 )
 _SET_CHILD_SUBREAPER = 36
 _fork_exec = subprocess._fork_exec
