@@ -45,7 +45,8 @@ def check_can_write(kind: str) -> None:
             ]
             raise BadInput(
                 f"llama.cpp's {program} is neither on PATH nor in the clone that LLAMA_CPP names. Install it; or "
-                "export with --merge --to DIR, and where it is installed, run:\n"
+                "export with --merge --to DIR, and where it is installed, run the commands below. A model that was "
+                "trained on images also needs a second file from the converter, with --mmproj.\n"
                 + "\n".join(f"  {shlex.join(command)}" for command in commands)
             )
 
