@@ -155,7 +155,7 @@ def _as_in_training(record: Record, source: Source) -> Prompt | None:
     With that parser, the prompt includes the row's `context` column, system prompt, earlier messages and tools, as it
     would in training. The parser requires a reply, so a row that has no reply is parsed again with a placeholder reply.
     """
-    only_images = {part: name for part, name in source.columns.items() if part == "images"}
+    only_images: dict[Any, str] = {part: name for part, name in source.columns.items() if part == "images"}
     for columns in (source.columns, only_images):
         reply = columns.get("completion") or columns.get("output") or "output"
         for fields in (record.fields, record.fields | {reply: "A reply."}):
