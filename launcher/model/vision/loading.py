@@ -8,7 +8,10 @@ import json
 from typing import Any
 
 import transformers
-from transformers import PROCESSOR_MAPPING, AutoImageProcessor, PreTrainedTokenizerBase
+from transformers import PROCESSOR_MAPPING, PreTrainedTokenizerBase
+
+# In transformers 5.17, the top-level name `AutoImageProcessor` demands torchvision. The class itself does not need it.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from launcher.data.chat.system_prompt import without_system_prompt
 from launcher.data.images.processor import Processor
