@@ -26,6 +26,7 @@ nav:
       - large-models.md
       - slurm.md
       - sharing.md
+      - images.md
       - preference.md
       - mixtures.md
       - migrating.md

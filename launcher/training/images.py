@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from launcher.data.images.prefetching import ImageLoader
@@ -18,6 +19,8 @@ from launcher.training.job import PlannedModel
 
 @dataclass(frozen=True)
 class ImageSupport:
+    # The vision tower's parameters, if this rank has loaded them.
+    weights: tuple[Tensor, ...] = ()
     # None on a pipeline stage whose layers need no image vectors.
     loader: ImageLoader | None = None
     # None if the tower is frozen.
@@ -40,14 +43,15 @@ def add_tower(job: PlannedModel, whole_model: PreTrainedModel, setup: EngineInpu
     if trains or uses_images:
         load_tower(tower, setup)
     optimizer = TowerOptimizer(tower, setup) if trains else None
+    weights = tuple(map(tower.model.get_parameter, tower.names)) if trains or uses_images else ()
     if not uses_images:
-        return ImageSupport(optimizer=optimizer)
+        return ImageSupport(weights, optimizer=optimizer)
     wrap_forward(tower.model, partial(_timed, setup.activity))
     setup.training_model.tower = tower
     processor = spec.processor()
     # Prepare images as when the data was tokenized, even if this is another model, such as DPO's reference model.
     processor.use_settings(job.image_corpus.summary["image_settings"])
-    return ImageSupport(ImageLoader(processor), optimizer)
+    return ImageSupport(weights, ImageLoader(processor), optimizer)
 
 
 def _timed(activity: Activity, forward: Forward, /, **inputs: Any) -> Any:

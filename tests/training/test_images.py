@@ -34,6 +34,8 @@ def image_case(family, strategy, method="full", vision="all", more="", ranks=2, 
 )
 def test_every_strategy_trains_as_the_stock_class_does(outcome):
     outcome.assert_equals_one_process()
+    for rank in outcome.json("audit.json")["ranks"]:
+        assert rank["weights_bytes"] == pytest.approx(rank["planned_weights_bytes"], rel=0.02)
 
 
 @slow_cases(

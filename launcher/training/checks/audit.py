@@ -80,8 +80,16 @@ class Auditor:
     A forward hook records the micro-batches that ran.
     """
 
-    def __init__(self, engine: Engine, device: Device, memory: MemoryMeter, folder: RunFolder) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        device: Device,
+        memory: MemoryMeter,
+        folder: RunFolder,
+        tower_weights: Iterable[torch.Tensor],
+    ) -> None:
         self._engine = engine
+        self._tower_weights = tower_weights
         self._device = device
         self._memory = memory
         self._folder = folder
@@ -136,7 +144,7 @@ class Auditor:
         audit = RankAudit(
             rank=rank,
             device=self._device.label,
-            weights_bytes=bytes_held(self._engine.resident_weights(), self._device.type),
+            weights_bytes=bytes_held([*self._engine.resident_weights(), *self._tower_weights], self._device.type),
             peak_bytes=self._memory.peak_bytes(),
             tokens=self._tokens,
             busy=self._busy_seconds / self._seconds,
