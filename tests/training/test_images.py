@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
