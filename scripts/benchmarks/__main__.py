@@ -29,6 +29,7 @@ BENCHMARKS = {
     "prediction-objectives": prediction.accuracy_for_objectives,
     "prediction-dora": prediction.accuracy_for_dora,
     "prediction-experts": prediction.accuracy_for_experts,
+    "prediction-images": prediction.accuracy_for_images,
     "experts": experts.memory_traffic_and_speed,
     "experts-lopsided": experts.lopsided_routing,
     "host-memory": prediction.host_memory,

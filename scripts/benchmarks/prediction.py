@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 from statistics import mean
 
+from scripts.benchmarks import image_jobs
 from scripts.benchmarks.context import HYBRIDS
 from scripts.benchmarks.harness import Bench, CannotRun, mebibytes
 from tests.support.quantized import store_quantized
@@ -131,6 +132,24 @@ _FOR_EXPERTS = """
 4 qwen3_moe 256 strategy=fsdp expert_parallel=2 method=full recompute=full batch_size=4
 4 qwen3_moe 512 strategy=fsdp expert_parallel=4 method=lora experts=true recompute=full batch_size=4
 """
+# Three quarters of a row are images of `image_tokens` each. In the models named `large_tower`, its peak is the highest.
+_FOR_IMAGES = """
+1 qwen3_vl 1024 image_tokens=256 strategy=ddp method=lora recompute=full batch_size=1
+1 qwen3_vl 1024 image_tokens=64 strategy=ddp method=full vision=projector recompute=none batch_size=1
+1 qwen3_vl 4096 image_tokens=256 strategy=ddp method=qlora vision=all recompute=full tile=true batch_size=1
+1 qwen3_vl_large_tower 768 image_tokens=576 strategy=ddp method=lora recompute=full batch_size=1
+1 qwen3_vl_large_tower 384 image_tokens=256 strategy=ddp method=full vision=all recompute=full batch_size=2
+1 smolvlm_large_tower 448 image_tokens=320 strategy=ddp method=lora vision=projector recompute=full batch_size=1
+1 gemma3 1024 image_tokens=256 strategy=ddp method=lora recompute=none batch_size=1
+2 qwen3_vl 1024 image_tokens=256 strategy=fsdp method=full vision=all recompute=full batch_size=4
+2 qwen3_vl 4096 image_tokens=64 strategy=ring method=lora recompute=full pair_layers=true tile=true batch_size=1
+2 qwen3_vl 1024 image_tokens=256 strategy=pipeline method=lora recompute=full batch_size=4
+2 qwen3_vl 512 image_tokens=64 strategy=pipeline method=full vision=all recompute=none batch_size=4
+2 qwen3_vl_large_tower 768 image_tokens=256 strategy=zero3 method=lora vision=all recompute=full batch_size=2
+2 gemma3 2048 image_tokens=256 strategy=ring method=lora vision=projector recompute=full batch_size=1
+2 gemma3 2048 image_tokens=256 strategy=ulysses method=full vision=all recompute=none batch_size=1
+2 smolvlm_large_tower 448 image_tokens=320 strategy=pipeline method=lora vision=all recompute=full batch_size=2
+"""
 Setting = tuple[int, str, int, list[str]]
 _SECTIONS = {
     "dora": "method.",
@@ -139,6 +158,8 @@ _SECTIONS = {
     "method": "",
     "name": "optimizer.",
     "experts": "method.",
+    "vision": "method.",
+    "image_tokens": "data.",
 }
 _SECTIONS |= dict.fromkeys(("offload", "keep_gathered", "shard", "expert_parallel"), "strategy.")
 
@@ -203,10 +224,23 @@ def accuracy_for_experts(bench: Bench) -> None:
     _compare(bench, models, listed)
 
 
-def _data(bench: Bench, length: int, overrides: list[str]) -> Path:
-    if any(override.startswith("objective=") for override in overrides):
-        return bench.pairs([(length // 2,) * 3] * 12, VOCABULARY)
-    return bench.data([length] * 12, VOCABULARY)
+def accuracy_for_images(bench: Bench) -> None:
+    """The same for data with images."""
+    listed = _parsed(_FOR_IMAGES)
+    names = {name for _, name, _, _ in bench.some(listed)}
+    _compare(bench, {name: image_jobs.model(bench, name, _GROUPED, VOCABULARY) for name in names}, listed)
+
+
+def _data(bench: Bench, length: int, overrides: list[str]) -> list[str]:
+    """Write rows of `length` tokens that suit the job's `overrides`, and return the overrides that name them."""
+    settings = dict(override.split("=") for override in overrides)
+    if "data.image_tokens" in settings:
+        return [f"data.path={image_jobs.data(bench, length, int(settings['data.image_tokens']))}"]
+    if "objective" in settings:
+        file = bench.pairs([(length // 2,) * 3] * 12, VOCABULARY)
+    else:
+        file = bench.data([length] * 12, VOCABULARY)
+    return [f"data.path={file}", f"data.max_length={length}"]
 
 
 def _compare(bench: Bench, models: dict[str, Path], listed: list[Setting]) -> None:
@@ -217,13 +251,7 @@ def _compare(bench: Bench, models: dict[str, Path], listed: list[Setting]) -> No
         settings = [setting for setting in group if bench.can_run(setting[-1])]
         common = ["data.packing=false", "train.micro_batch_size=1", "train.steps=2"]
         jobs = [
-            [
-                f"model.name={models[name]}",
-                f"data.path={_data(bench, length, overrides)}",
-                f"data.max_length={length}",
-                *common,
-                *overrides,
-            ]
+            [f"model.name={models[name]}", *_data(bench, length, overrides), *common, *overrides]
             for _, name, length, overrides in settings
         ]
         for (_, name, length, overrides), result in zip(

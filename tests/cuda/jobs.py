@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from PIL import Image
+
 from launcher.planning.engines.memory import FRAGMENTATION
 from tests.cuda.stand_in.logs import Log, mismatched_nccl_calls
 from tests.cuda.stand_in.machine import Finished, Machine
@@ -23,6 +25,8 @@ class Job:
     sequences: int = 2
     # The waits before a step's last launch. Each setting that has any says why.
     waits_inside: int = 0
+    # How many images each document has. If it has any, `length` is only a limit.
+    images: int = 0
 
     def __str__(self):
         parts = [f"{self.count}x{self.card}", self.model, *self.overrides.split()]
@@ -34,7 +38,9 @@ class Job:
     def arguments(self, model_folder, folder):
         """The first step has the longest documents, and each later one has lengths that none before had."""
         lengths = [self.length - 37 * step for step in range(STEPS) for _ in range(self.sequences)]
-        if "objective=" in self.overrides:
+        if self.images:
+            rows = [self._conversation(folder, number) for number in range(len(lengths))]
+        elif "objective=" in self.overrides:
             rows = pairs.pairs(*((2, length // 2 - 1, length // 2 - 1) for length in lengths))
         else:
             rows = [{"input_ids": [number % 100 + 5 for number in range(length)]} for length in lengths]
@@ -49,6 +55,15 @@ class Job:
             "output.dir": folder / "run",
         }
         return [*(f"{key}={value}" for key, value in settings.items()), *self.overrides.split(), "--host-memory=1TB"]
+
+    def _conversation(self, folder, number):
+        """Return a row whose images have a megapixel each in the first step, and are narrower in each later step."""
+        names = [f"{number}-{index}.png" for index in range(self.images)]
+        for index, name in enumerate(names):
+            Image.new("RGB", (1024 - 32 * (number // self.sequences), 1024), (number, index, 0)).save(folder / name)
+        # Every token of the reply is a target, and a plan has room for as many targets as there are tokens.
+        turns = [{"role": "user", "content": "<image>" * self.images}, {"role": "assistant", "content": "a" * 900}]
+        return {"messages": turns, "images": names}
 
     def train(self, model_folder, folder, *others, saves=False):
         finished = self.machine(folder).run("train", *self.arguments(model_folder, folder), *others, saves=saves)

@@ -9,6 +9,7 @@ No kernel runs, so this shows nothing of values, races or time on a device.
     machine.py      runs commands on some of its cards
     models.py       checkpoints of any size that take no room on the disk
     adjustments.py  what shardfit needs where every value read from a device is zero
+    known_integers.py  keeps the values of the small integer tensors that a vision tower reads back
     recording.py    marks a run's steps in the log, and lists one step's operators
     logs.py         reads the log
 """

@@ -15,12 +15,15 @@ from triton.runtime.autotuner import Autotuner
 from launcher.engines import zero3
 from launcher.kernels import comparing
 from launcher.kernels.grouped import Grouping
+from launcher.model.vision import tower
+from launcher.model.vision.placing import BatchImages
 from launcher.model.weights import initial
 from launcher.parallel.expert_group import IMBALANCE, ExpertGroup
 from launcher.results.generation.responder import Responder
 from launcher.training.checks import attention_choice, audit, kernel_checks, links
 from launcher.training.saving import Saver
 from launcher.utils import digests
+from tests.cuda.stand_in.known_integers import KnownIntegers, KnownMask
 
 
 def around(owner):
@@ -61,6 +64,30 @@ Grouping.bounds.func = _even_bounds
 
 def _even_ends(total, parts):
     return torch.arange(parts + 1) * total // parts
+
+
+@around(tower.VisionTower)
+def _record(real, *args):
+    with KnownIntegers():
+        return real(*args)
+
+
+@around(tower)
+def _checkpointed(real, forward, /, *args, **kwargs):
+    """The backward pass runs a block again, outside `_record`."""
+
+    def with_known_integers(*args, **kwargs):
+        with KnownIntegers():
+            return forward(*args, **kwargs)
+
+    return real(with_known_integers, *args, **kwargs)
+
+
+@around(BatchImages)
+def __init__(real, images, pieces, is_image_token, *others):
+    """A decoder may index its hidden states with the mask of the image tokens."""
+    real(images, pieces, is_image_token, *others)
+    images.is_image_token = KnownMask.of(images.is_image_token, is_image_token)
 
 
 @around(PipelineStage)
@@ -104,7 +131,7 @@ def reply(real, responder, prompt, decoding, *args, **kwargs):
 
 
 @around(Autotuner)
-def __init__(real, tuner, kernel, names, configs, *args, **kwargs):
+def __init__(real, tuner, kernel, names, configs, *args, **kwargs):  # noqa: F811
     """Compile only a kernel's first setting. With nothing to time, the others would only take minutes."""
     real(tuner, kernel, names, configs[:1], *args, **kwargs)
 

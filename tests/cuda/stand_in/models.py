@@ -1,6 +1,7 @@
 """Checkpoints whose weights are holes in sparse files, and so take no room and no time to write."""
 
 import json
+import shutil
 import struct
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import torch
 import transformers
 
 from launcher.utils.places import bundled_folder
+from tests.support.image_families import FAMILIES
+from tests.support.images import make_image_tokenizer
 from tests.support.reference import auto_class
 
 # Mapping a larger file could pass the kernel's limit on promised memory.
@@ -15,9 +18,29 @@ _FILE_BYTES = 2**32
 _BY_LAYER = ("layer_types", "layers_block_type", "hybrid_override_pattern")
 
 
-def hollow_model(folder: Path, shape: str, layers: int | None = None, **changes) -> Path:
-    """Write a model of a bundled shape in bf16, cut to its first `layers`, with `changes` to its text config."""
-    settings = json.loads((bundled_folder() / "shapes" / shape / "config.json").read_text())
+def hollow_image_model(folder: Path, shape: str, family: str, layers: int, vision: dict, **changes) -> Path:
+    """Like `hollow_model`, with the shape's image processor, and with the tokenizer and chat template of a tiny family.
+
+    `vision` has changes to the vision config.
+    """
+    tokenizer = make_image_tokenizer(family)
+    tokens = {key: value for key, value in FAMILIES[family].config.items() if isinstance(value, str)}
+    outer = {key: tokenizer.convert_tokens_to_ids(token) for key, token in tokens.items()}
+    published = bundled_folder() / "shapes" / shape
+    outer["vision_config"] = json.loads((published / "config.json").read_text())["vision_config"] | vision
+    hollow_model(folder, shape, layers, outer, **changes | {"eos_token_id": tokenizer.eos_token_id})
+    tokenizer.save_pretrained(folder)
+    for file in (published / "processor").glob("*processor_config.json"):
+        shutil.copy(file, folder)
+    return folder
+
+
+def hollow_model(folder: Path, shape: str, layers: int | None = None, outer: dict | None = None, **changes) -> Path:
+    """Write a model of a bundled shape in bf16, cut to its first `layers`.
+
+    `changes` are made to its text config, and `outer` to the config that contains the text config.
+    """
+    settings = json.loads((bundled_folder() / "shapes" / shape / "config.json").read_text()) | (outer or {})
     settings.pop("quantization_config", None)
     text = settings.get("text_config", settings)
     text |= changes
