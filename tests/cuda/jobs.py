@@ -23,7 +23,7 @@ class Job:
     has_compiler: bool = True
     length: int = 4096
     sequences: int = 2
-    # The waits before a step's last launch. Each setting that has any says why.
+    # The waits before a step's last launch, apart from the stock vision tower's. Each setting that has any says why.
     waits_inside: int = 0
     # How many images each document has. If it has any, `length` is only a limit.
     images: int = 0
@@ -101,8 +101,9 @@ class Trained:
         assert self.finished.log("launcher").of_kind("context") == []
         for rank, log in enumerate(self.logs):
             steps = log.spans("step")
+            waits = [step.without_waits_in("tower").waits_inside for step in steps[2:]]
             assert log.of_kind("context") == [[str(rank)]]
-            assert [step.waits_inside for step in steps[2:]] == [self.job.waits_inside] * (STEPS - 2)
+            assert waits == [self.job.waits_inside] * (STEPS - 2)
             assert [kernel for step in steps[2:] for kernel in step.of_kind("compile")] == []
         # Of spread experts, only the first rank gets as many tokens as the plan has room for.
         judged = self.memory_over_plan()[: 1 if self.plan["layout"]["expert"] > 1 else None]

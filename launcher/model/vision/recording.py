@@ -33,6 +33,9 @@ def decoder_arguments(model: PreTrainedModel, inputs: Mapping[str, Tensor]) -> d
         captured.update(kwargs)
         raise _ReachedDecoder
 
+    if hasattr(model.base_model, "get_rope_index"):
+        # The model would compute positions that nothing here uses, and wait for the device several times to do so.
+        inputs = {**inputs, "position_ids": torch.zeros_like(inputs["input_ids"]).expand(3, -1, -1)}
     with (
         model.get_input_embeddings().register_forward_hook(lambda _, args, output: torch.full_like(output, torch.nan)),
         model.get_decoder().register_forward_pre_hook(stop, with_kwargs=True),

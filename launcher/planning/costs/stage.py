@@ -83,12 +83,14 @@ class StageActivations:
         self._spans: dict[tuple[int, ...], MemorySpan] = {}
         # The bytes of a micro-batch's hidden states between two layers.
         self.hidden_bytes = load.tokens * profile.hidden_bytes(item_bytes)
-        # The bytes of the vectors that the vision tower computes for one micro-batch.
+        # The most image tokens in one micro-batch, and the bytes of the vectors that the tower computes for them.
+        self.image_tokens = 0.0
         self._image_bytes = 0.0
         if profile.images and profile.image_traits and profile.uses_images(layers):
             # Under context parallelism, one rank's part of a sequence may have more than its share of the images.
-            image_tokens = load.tokens * min(1, profile.images.most_share * choice.layout.context)
-            self._image_bytes = image_tokens * profile.image_traits.vectors_per_token * profile.hidden_bytes(item_bytes)
+            self.image_tokens = load.tokens * min(1, profile.images.most_share * choice.layout.context)
+            vectors = self.image_tokens * profile.image_traits.vectors_per_token
+            self._image_bytes = vectors * profile.hidden_bytes(item_bytes)
         # `rebuilt` has the layers whose input is recomputed in the backward pass instead of being saved. `offloaded`
         # has the layers whose saved input is moved to host memory.
         self.rebuilt: set[int] = set()
@@ -109,17 +111,30 @@ class StageActivations:
         if part != BEFORE:
             # The decoder holds the images' vectors until it returns. The embeddings that they replace are held too.
             return span if is_backward else span.shifted(peak=self._image_bytes + self.hidden_bytes, end=0)
+        saved_by_tower = self.image_tokens * tower.saved_per_token
+        saved = saved_by_tower
         if self.rebuilt and self._profile.image_traits:
             # `train.pair_layers` cannot pair layers between which image vectors are added, so more inputs are saved.
-            saved = math.ceil(self._profile.image_traits.last_layer_with_images / 2) * self.hidden_bytes
-            span = span.shifted(peak=0, end=-saved if is_backward else saved)
+            saved += math.ceil(self._profile.image_traits.last_layer_with_images / 2) * self.hidden_bytes
+        span = span.shifted(peak=0, end=-saved if is_backward else saved)
         if is_backward:
-            # The tower runs again for one image at a time, while the gradients of all the images' vectors wait.
-            waiting = self._image_bytes if tower.backward_peak else 0
-            return replace(span, peak=max(span.peak, tower.backward_peak + waiting))
+            return replace(span, peak=max(span.peak, self._tower_backward_peak()))
         # The tower encodes one image at a time. Joining the images' vectors then briefly takes a second copy of them.
-        encoding = self.hidden_bytes + self._image_bytes + max(tower.forward_peak, self._image_bytes)
+        encoding = self.hidden_bytes + saved_by_tower + self._image_bytes + max(tower.forward_peak, self._image_bytes)
         return replace(span, peak=max(span.peak, encoding))
+
+    def _tower_backward_peak(self) -> float:
+        """Return the peak bytes of the vision tower's backward pass, which runs one image at a time."""
+        tower = self._profile.tower
+        images = self._profile.images
+        if not (tower and images and tower.backward_peak):
+            return 0
+        # The gradients of all the images' vectors wait for their turn.
+        waiting = self._image_bytes
+        if self.image_tokens > 1.5 * images.mean_tokens:
+            # Autograd sums the weight gradients of several images in a new tensor, before it adds them to `.grad`.
+            waiting += tower.trainable * self._profile.trained_item_bytes
+        return tower.backward_peak + waiting
 
     def _span_for_text(self, part: ModelPart, is_backward: bool = False, keeps_gradients: bool = True) -> MemorySpan:
         if isinstance(part, str):

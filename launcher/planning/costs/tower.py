@@ -35,6 +35,8 @@ class TowerCost:
     # The most bytes that are allocated at once, besides the weights, in the forward pass and in the backward pass.
     forward_peak: int
     backward_peak: int
+    # The bytes that a tower that trains keeps between its two passes, such as its blocks' rotary cosines and sines.
+    saved_per_token: float
     # The remaining fields cover the forward pass and, if the tower trains, the backward pass.
     flops_per_token: float
     # The part of `flops_per_token` that is attention over the whole image, and so is lower for a smaller image.
@@ -96,6 +98,11 @@ def tower_cost(
     is traced.
     """
     model = build_model(spec.with_vision(), DTYPES[precision], trainable_dtype(precision))
+    is_mixed = DTYPES[precision] != torch.float32
+    if on_gpus and is_mixed:
+        # Do this before `VisionTower` checkpoints the blocks, so that it also applies when a block is recomputed.
+        blocks = spec.traits.vision.blocks
+        CudaAutocast().wrap([model, *(model.get_submodule(blocks).children() if blocks else ())])
     tower = VisionTower(model, spec.traits.vision, spec.image_traits, _CPU)
     parameters = [model.get_parameter(name) for name in tower.names]
     trainable = [parameter.numel() for parameter in parameters if parameter.requires_grad]
@@ -111,9 +118,6 @@ def tower_cost(
     inputs = processor.model_inputs([Image.new("RGB", size, "white")], processor.placeholder)
     tokens = int((inputs["input_ids"] == processor.image_token_id).sum())
     input_bytes = sum(tensor.nbytes for tensor in inputs.values())
-    is_mixed = DTYPES[precision] != torch.float32
-    if on_gpus and is_mixed:
-        CudaAutocast().wrap([model, *tower.blocks])
 
     meter = _Meter(tokens)
     with FakeExecution(1, meter.observe), torch.set_grad_enabled(trains), torch.random.fork_rng(devices=[]):
@@ -121,6 +125,7 @@ def tower_cost(
             features = tower.encode(inputs)
         forward_peak = meter.peak
         vectors = [features.embeddings, *(level for levels in features.extras.values() for level in levels)]
+        saved = meter.live - sum(vector.nbytes for vector in vectors)
         vectors = [vector for vector in vectors if vector.requires_grad]
         meter.peak = 0
         if vectors:
@@ -134,6 +139,7 @@ def tower_cost(
         input_bytes=input_bytes,
         forward_peak=forward_peak + on_device,
         backward_peak=meter.peak and meter.peak + on_device,
+        saved_per_token=saved / tokens if vectors else 0,
         flops_per_token=meter.flops / tokens,
         whole_image_flops_per_token=meter.whole_image_flops / tokens,
         traffic_per_token=meter.traffic / tokens,

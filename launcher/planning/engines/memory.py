@@ -180,14 +180,16 @@ class EngineMemory(ABC):
         return {"weights": tower.weight_bytes, "gradients": gradients, "optimizer": state_bytes * owned}
 
     def _decoded_image_bytes(self) -> float:
-        """Return the host memory of the images that have been decoded ahead of the vision tower."""
+        """Return the host memory of the decoded images that wait for the vision tower's forward or backward pass."""
         tower = self.profile.tower
         images = self.profile.images
         if not (tower and images and self.profile.uses_images(self.layers)):
             return 0
-        return min(IMAGES_AHEAD, self._image_tokens_per_step / images.mean_tokens) * (
-            tower.input_bytes * images.mean_tokens / images.largest_tokens
-        )
+        tokens = min(IMAGES_AHEAD * images.mean_tokens, self._image_tokens_per_step)
+        if tower.backward_peak:
+            in_flight = min(self.choice.layout.pipeline - self.stage, self.micro_batches)
+            tokens = min(tokens + in_flight * self.activations.image_tokens, self._image_tokens_per_step)
+        return tokens * tower.input_bytes / images.largest_tokens
 
     def _resident_in_this_job(self) -> dict[str, float]:
         resident = self.resident()

@@ -7,6 +7,7 @@ card might. The last few functions skip slow work on the host whose result canno
 import hashlib
 import os
 import sys
+from functools import partial
 
 import torch
 from torch.distributed.pipelining import PipelineStage
@@ -24,6 +25,7 @@ from launcher.training.checks import attention_choice, audit, kernel_checks, lin
 from launcher.training.saving import Saver
 from launcher.utils import digests
 from tests.cuda.stand_in.known_integers import KnownIntegers, KnownMask
+from tests.cuda.stand_in.recording import marked
 
 
 def around(owner):
@@ -66,21 +68,27 @@ def _even_ends(total, parts):
     return torch.arange(parts + 1) * total // parts
 
 
-@around(tower.VisionTower)
-def _record(real, *args):
-    with KnownIntegers():
-        return real(*args)
+@around(tower)
+def record(real, *args):
+    return _as_stock_tower(real, *args)
 
 
 @around(tower)
 def _checkpointed(real, forward, /, *args, **kwargs):
-    """The backward pass runs a block again, outside `_record`."""
+    """The backward pass runs a block again, outside `record`."""
+    return real(partial(_as_stock_tower, forward), *args, **kwargs)
 
-    def with_known_integers(*args, **kwargs):
-        with KnownIntegers():
-            return forward(*args, **kwargs)
 
-    return real(with_known_integers, *args, **kwargs)
+def _as_stock_tower(function, /, *args, **kwargs):
+    """Run transformers' code for images with true integers, and mark it in the log."""
+    with KnownIntegers(), marked("tower"):
+        return function(*args, **kwargs)
+
+
+@around(tower)
+def to_device(real, tensor, device):
+    with KnownIntegers():
+        return real(tensor, device)
 
 
 @around(BatchImages)

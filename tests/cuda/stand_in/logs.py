@@ -3,11 +3,12 @@
 launch   a kernel, by its name        wait     the host waits for the device
 copy     from where to where, bytes   compile  a kernel built at run time, or a cuDNN plan
 nccl     a group, a call, its sizes   context  the first use of a card
-pin      bytes of host memory         begin, end   a step or a decoded token, from `recording.py`
+pin      bytes of host memory         begin, end   a step, a decoded token or the stock vision tower's code
 """
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 
@@ -28,6 +29,11 @@ class Log:
             [at for at, words in enumerate(self.lines) if words == [mark, what]] for mark in ("begin", "end")
         )
         return [Log(self.lines[begin:end]) for begin, end in zip(begins, ends, strict=True)]
+
+    def without_waits_in(self, what: str) -> "Log":
+        """Drop the waits inside each `tower`, for example. Such spans may be nested."""
+        depths = accumulate((words == ["begin", what]) - (words == ["end", what]) for words in self.lines)
+        return Log([words for words, depth in zip(self.lines, depths, strict=True) if not depth or words[0] != "wait"])
 
     @property
     def launches(self) -> int:

@@ -25,6 +25,15 @@ def _mark(line):
     _library.stand_in_note(line.encode())
 
 
+@contextmanager
+def marked(what):
+    _mark(f"begin {what}")
+    try:
+        yield
+    finally:
+        _mark(f"end {what}")
+
+
 def _write(name, value):
     (Path(os.environ["STAND_IN_LOGS"]) / f"{name}{os.environ['RANK']}.json").write_text(json.dumps(value))
 
