@@ -63,6 +63,20 @@ def strategies(rig: Rig) -> Checks:
     )
 
 
+def images(rig: Rig) -> Checks:
+    """In the second step no rank has an image."""
+    listed = {
+        "Qwen3-VL in a pipeline, in fp32": ("qwen3_vl", "full", f"strategy=pipeline method.vision=all {_EXACT}"),
+        "Qwen3-VL, LoRA on the tower too": ("qwen3_vl", "lora", "strategy=fsdp method.vision=all"),
+        "Gemma 3's two-way attention on a ring": ("gemma3", "lora", "strategy=ring"),
+    }
+    cases = {
+        name: Case(2, overrides, family, method, packing=True, steps=2, images=True)
+        for name, (family, method, overrides) in listed.items()
+    }
+    return checks(rig, cases)
+
+
 def checks(rig: Rig, cases: dict[str, Case]) -> Checks:
     inputs = Inputs(rig.folder / uuid.uuid4().hex)
     in_16_bits = {
@@ -86,7 +100,7 @@ def _compare(rig: Rig, inputs: Inputs, case: Case) -> Figures:
     try:
         if case.pairs:
             pairs.assert_equals_one_process(outcome)
-        elif case.dtype == torch.float32 and "expert_parallel" in case.overrides:
+        elif case.dtype == torch.float32 and (case.images or "expert_parallel" in case.overrides):
             outcome.assert_equals_one_process()
         elif case.dtype == torch.float32:
             outcome.assert_holds_its_share(outcome.assert_equals_one_process())

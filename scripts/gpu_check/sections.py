@@ -29,6 +29,7 @@ SECTIONS = {
     "kernels": Section("scripts.gpu_check.kernels:kernels"),
     "methods": Section("scripts.gpu_check.parity:methods"),
     "strategies": Section("scripts.gpu_check.parity:strategies", ranks=2, patience_seconds=60),
+    "images": Section("scripts.gpu_check.parity:images", ranks=2, patience_seconds=60),
     "memory": Section("scripts.gpu_check.memory:memory"),
     "speed": Section("scripts.gpu_check.llama:speed", patience_seconds=120),
     "longest": Section("scripts.gpu_check.llama:longest", patience_seconds=200),

@@ -61,7 +61,6 @@ class Job:
         names = [f"{number}-{index}.png" for index in range(self.images)]
         for index, name in enumerate(names):
             Image.new("RGB", (1024 - 32 * (number // self.sequences), 1024), (number, index, 0)).save(folder / name)
-        # Every token of the reply is a target, and a plan has room for as many targets as there are tokens.
         turns = [{"role": "user", "content": "<image>" * self.images}, {"role": "assistant", "content": "a" * 900}]
         return {"messages": turns, "images": names}
 

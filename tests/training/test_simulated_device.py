@@ -44,6 +44,11 @@ def test_a_run_follows_fp32(outcome):
     outcome.assert_follows_fp32()
 
 
+@slow_cases(simulated("strategy=ring method.vision=all", "gemma3", images=True, packing=True))
+def test_a_trained_tower_and_two_way_attention_follow_fp32(outcome):
+    outcome.assert_follows_fp32()
+
+
 @slow_cases(simulated("strategy=fsdp", eval_sizes=(9, 20)))
 def test_cudas_operators_are_used(outcome):
     outcome.assert_follows_fp32()

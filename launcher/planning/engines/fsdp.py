@@ -265,7 +265,9 @@ class _MicroBatchReplay:
         size = self._memory.gathered_bytes(unit)
         if size and (self._reshards or self._is_first):
             buffer = size if self._shard_size(unit) > 1 else 0
-            self._timeline.spike(buffer + size * self._transfer_copies(unit))
+            # The previous all-gather's buffer is freed only after this unit's parameters have been copied out. On the
+            # CPU, gloo's temporary copy is as large as those parameters, and is gone by then.
+            self._timeline.spike(buffer + size)
             self._timeline.add(buffer - self._gather_buffer)
             self._timeline.add(size)
             self._gather_buffer = buffer

@@ -87,6 +87,7 @@ def _as_stock_tower(function, /, *args, **kwargs):
 
 @around(tower)
 def to_device(real, tensor, device):
+    """Remember the integers that are uploaded for the tower."""
     with KnownIntegers():
         return real(tensor, device)
 
