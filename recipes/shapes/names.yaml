@@ -1,5 +1,6 @@
 # Configs that let `shardfit plan` work offline and without a token. They are right for sizing only: token ids and
 # dropout rates are the class defaults. Training always reads the model's own config.
+# An image-text model also has a `processor` folder: its image settings, and a tokenizer that knows only the image tokens.
 bigcode/starcoder: starcoder
 databricks/dbrx-instruct: dbrx-instruct
 google/gemma-2-9b: gemma-2-9b

@@ -96,7 +96,8 @@ def to_device(real, tensor, device):
 def __init__(real, images, pieces, is_image_token, *others):
     """A decoder may index its hidden states with the mask of the image tokens."""
     real(images, pieces, is_image_token, *others)
-    images.is_image_token = KnownMask.of(images.is_image_token, is_image_token)
+    if images.is_image_token.is_cuda:
+        images.is_image_token = KnownMask.of(images.is_image_token, is_image_token)
 
 
 @around(PipelineStage)
