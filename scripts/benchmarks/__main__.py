@@ -36,7 +36,8 @@ BENCHMARKS = {
     "answers": answers.quick,
     "planning": answers.first_plans,
     "data": data.scaling,
-    "coverage": coverage.all_types,
+    "coverage-text": coverage.on_text,
+    "coverage-images": coverage.on_images,
     "audit": steps.audit,
     "utilisation": steps.utilisation,
     "trl-chat": against_trl.chat,
@@ -45,12 +46,14 @@ BENCHMARKS = {
     "trl-dpo": pairs_against_trl.speed_and_length,
     "trl-zero3": against_trl.zero3,
 }
+# Names that stand for several benchmarks.
+GROUPS = {"coverage": ("coverage-text", "coverage-images")}
 
 
 def main(arguments: list[str]) -> int:
-    names = [argument for argument in arguments if argument != "--tiny"]
+    names = [name for argument in arguments if argument != "--tiny" for name in GROUPS.get(argument, [argument])]
     if unknown := [name for name in names if name not in BENCHMARKS]:
-        print(f"There is no benchmark {unknown[0]}. Choose from: {', '.join(BENCHMARKS)}.", file=sys.stderr)
+        print(f"There is no benchmark {unknown[0]}. Choose from: {', '.join([*BENCHMARKS, *GROUPS])}.", file=sys.stderr)
         return 2
     with tempfile.TemporaryDirectory(prefix="shardfit-bench-") as scratch:
         bench = Bench(Path(scratch), is_tiny="--tiny" in arguments)

@@ -9,6 +9,7 @@ import shutil
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import peft
@@ -92,8 +93,8 @@ def describe(error: Exception) -> Result:
     return {"error": summary, "traceback": "".join(traceback.format_tb(error.__traceback__, -4))}
 
 
-def main(stage: str, models: str, runs: str, *types: str) -> None:
-    folders, work = Folders(Path(models), Path(runs)), {"build": build, "train": train, "compare": compare}[stage]
+def main(stages: dict[str, Callable[[str, Folders], Result]], stage: str, models: str, runs: str, *types: str) -> None:
+    folders, work = Folders(Path(models), Path(runs)), stages[stage]
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -122,4 +123,5 @@ def main(stage: str, models: str, runs: str, *types: str) -> None:
         dist.destroy_process_group()
 
 
-main(*sys.argv[1:])
+if __name__ == "__main__":
+    main({"build": build, "train": train, "compare": compare}, *sys.argv[1:])

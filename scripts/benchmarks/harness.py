@@ -22,6 +22,7 @@ from tests.support.reference import auto_class
 from tests.support.tokenizer import make_tokenizer
 
 _TINY_DIVISOR = 32
+_TORCHVISION = Path(__file__).parents[2] / ".venv" / "torchvision"
 T = TypeVar("T")
 Result = dict[str, Any]
 
@@ -161,6 +162,13 @@ class Bench:
 
     def _new_path(self) -> Path:
         return self.folder / uuid.uuid4().hex
+
+
+def torchvision_environment() -> dict[str, str]:
+    """Return the variables that let a process import the torchvision of `scripts/setup-torchvision`, if it is there."""
+    folders = {"PYTHONPATH": _TORCHVISION / "python", "LD_LIBRARY_PATH": _TORCHVISION / "lib"}
+    found = {name: folder for name, folder in folders.items() if folder.exists()}
+    return {name: os.pathsep.join(filter(None, [str(folder), os.environ.get(name)])) for name, folder in found.items()}
 
 
 def _results(run: Path, ranks: int) -> Result:

@@ -73,3 +73,12 @@ _AS_PUBLISHED: dict[str, dict[str, Any]] = {
     "xlm": {"causal": True},
 }
 EXCEPTIONS = _TO_RUN | _AS_PUBLISHED
+
+# The rest is only for the models that are trained on images.
+# The type whose processor a type uses, if transformers does not say.
+PROCESSOR_OF = {"cosmos3_omni": "qwen3_vl", "glm4v_moe": "glm4v", "glm_ocr": "glm46v", "qwen3_vl_moe": "qwen3_vl"}
+# Changes to the tiny config.
+IMAGE_CONFIGS: dict[str, dict[str, Any]] = {}
+# Changes to the image processor's settings, and to those of the processor itself.
+IMAGE_SETTINGS: dict[str, dict[str, Any]] = {}
+PROCESSOR_SETTINGS: dict[str, dict[str, Any]] = {}

@@ -18,15 +18,15 @@ from scripts.benchmarks.tiny_configs import tiny_config
 
 _MOST_ELEMENTS = 30_000_000
 # The size of the noise on the weights, and the least epsilon of the norms. Each is gentler than the one before.
-_CONDITIONS = ((0.1, 0.0), (0.05, 0.0), (0.05, 0.01), (0.05, 0.1), (0.02, 0.1))
+CONDITIONS = ((0.1, 0.0), (0.05, 0.0), (0.05, 0.01), (0.05, 0.1), (0.02, 0.1))
 
 
 def save_tiny_model(model_type: str, folder: Path) -> dict[str, Any]:
     """Save the roughest model on which rounding stays well within the tolerance, and return facts about it."""
     config = tiny_config(model_type)
-    _fit_to_skeleton(config)
-    for noise, epsilon in _CONDITIONS:
-        _random_model(config, noise, epsilon).save_pretrained(folder)
+    fit_to_skeleton(config)
+    for noise, epsilon in CONDITIONS:
+        random_model(config, noise, epsilon).save_pretrained(folder)
         model = plain.load(folder)
         facts = _facts(model) | {"noise": noise, "epsilon": epsilon}
         rounding = _rounding_error(model)
@@ -37,7 +37,7 @@ def save_tiny_model(model_type: str, folder: Path) -> dict[str, Any]:
     return facts | {"rounding": rounding}
 
 
-def _fit_to_skeleton(config: Any) -> None:
+def fit_to_skeleton(config: Any) -> None:
     """Check the size before any memory is taken, and set what only the modules reveal."""
     with torch.device("meta"):
         model = plain.published_class(config.model_type).from_config(copy.deepcopy(config))
@@ -51,16 +51,16 @@ def _fit_to_skeleton(config: Any) -> None:
             config.get_text_config().rope_parameters["mrope_section"] = sections
 
 
-def _nested(config: Any) -> Iterator[Any]:
+def nested_configs(config: Any) -> Iterator[Any]:
     yield config
     for value in vars(config).values():
         if isinstance(value, PreTrainedConfig):
-            yield from _nested(value)
+            yield from nested_configs(value)
 
 
-def _random_model(config: Any, noise: float, epsilon: float) -> Any:
+def random_model(config: Any, noise: float, epsilon: float) -> Any:
     config = copy.deepcopy(config)
-    for part in _nested(config):
+    for part in nested_configs(config):
         for name, value in list(vars(part).items()):
             if re.search(r"norm_eps(ilon)?$", name) and isinstance(value, float):
                 setattr(part, name, max(value, epsilon))

@@ -1,0 +1,61 @@
+"""One process of a stage of the coverage benchmark's column for images: STAGE MODELS RUNS TYPE...
+
+Each type takes one step of SGD on all its weights, on four conversations in one sequence that `ring` splits over two
+ranks. A type that cannot be split runs under `fsdp`. The change in each weight then gives that weight's gradient.
+"""
+
+import json
+import shutil
+import sys
+
+import torch.distributed as dist
+
+import launcher
+from scripts.benchmarks import coverage_worker, plain, plain_images
+from scripts.benchmarks.coverage import Folders
+from scripts.benchmarks.harness import Result
+from scripts.benchmarks.tiny_image_models import save_tiny_image_model
+
+# So large that rounding a weight hardly changes the gradient that is read from it.
+_LEARNING_RATE = 1024
+
+
+def build(model_type: str, folders: Folders) -> Result:
+    try:
+        return save_tiny_image_model(model_type, folders.models / model_type)
+    except Exception:
+        shutil.rmtree(folders.models / model_type, ignore_errors=True)
+        raise
+
+
+def train(model_type: str, folders: Folders) -> Result:
+    model = folders.models / model_type
+    overrides = [f"model.name={model}", f"output.dir={folders.runs / model_type}", "method=full", "method.vision=all"]
+    overrides += [f"data.path={model / plain_images.DATA_FILE}", "data.packing=true", "data.shuffle=false"]
+    overrides += [f"data.max_length={folders.read('build', model_type)['tokens']}", "train.steps=1", "train.clip=null"]
+    overrides += ["optimizer.name=sgd", f"optimizer.lr={_LEARNING_RATE}", "optimizer.weight_decay=0"]
+    overrides += ["optimizer.schedule=constant", "optimizer.warmup=0", "train.batch_size=4"]
+    for strategy in ("ring", "fsdp"):
+        try:
+            launcher.train(None, [*overrides, f"strategy={strategy}"], cpu_ranks=dist.get_world_size())
+        except (launcher.Refusal, launcher.BadInput) as refusal:
+            message = " ".join(str(refusal).split())
+            if strategy not in message:
+                break
+        else:
+            return {}
+    return {"refusal": message}
+
+
+def compare(model_type: str, folders: Folders) -> Result:
+    run = folders.runs / model_type
+    model = plain.load(folders.models / model_type)
+    right = plain_images.gradients(model, plain_images.read_documents(folders.models / model_type))
+    trained = plain.trainable(plain.load(run / "model"))
+    found = {name: (start - trained[name]) / _LEARNING_RATE for name, start in plain.trainable(model).items()}
+    loss = json.loads((run / "metrics.jsonl").read_text())["loss"]
+    return plain_images.Gradients(loss, found, found).errors(right)
+
+
+if __name__ == "__main__":
+    coverage_worker.main({"build": build, "train": train, "compare": compare}, *sys.argv[1:])
