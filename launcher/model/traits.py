@@ -92,6 +92,9 @@ class ImageTraits:
     # The index of the last decoder layer whose input has image vectors written into it or added to it.
     last_layer_with_images: int
     two_way: TwoWay = "nowhere"
+    # The most image tokens that one image may have, or None for any number. It is set if the model lets an image's
+    # tokens attend to each other beyond its sliding window, which shardfit's attention does not do.
+    most_image_tokens: int | None = None
 
     def reaches(self, layers: range, flow: Flow) -> bool:
         """Return whether the pipeline stage that holds `layers` needs the images' vectors."""

@@ -67,6 +67,7 @@ def load_corpora(recipe: Recipe, spec: ModelSpec, examples: Examples) -> tuple[C
     corpora = []
     for reader, survey in examples:
         corpus = load_corpus(reader, encoder, spec.traits.vocabulary, survey)
+        _check_largest_image(corpus, spec)
         corpora.append(replace(corpus, shares_prompts=corpus.group_size > 1 and spec.traits.can_share_prompts))
     if corpora[0].has_conversations:
         _explain_template(str(recipe.data.chat_template).lower(), tokenizer())
@@ -87,9 +88,20 @@ def _processor_for(recipe: Recipe, spec: ModelSpec, examples: Examples) -> Proce
         )
     if not spec.source.has_tokenizer():
         spec.tokenizer(None)  # This raises the error that explains what is missing.
-    processor = spec.processor(recipe.data)
     assert spec.image_traits  # The first use probes the model, and may refuse it.
-    return processor
+    return spec.processor(recipe.data)
+
+
+def _check_largest_image(corpus: Corpus, spec: ModelSpec) -> None:
+    if (
+        corpus.images
+        and (most := spec.image_traits.most_image_tokens)
+        and (tokens := corpus.images.largest()[0]) > most
+    ):
+        raise BadInput(
+            f"the largest image costs {tokens:,} tokens, and shardfit trains this model only on images that fit in its "
+            f"sliding window of {most:,}. Set data.image_tokens={most}."
+        )
 
 
 def workload_of(sequences: SequenceSet, held_out: SequenceSet | None = None) -> Workload:

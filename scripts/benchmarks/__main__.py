@@ -10,6 +10,7 @@ from scripts.benchmarks import (
     cuda,
     data,
     experts,
+    images_against_trl,
     pairs_against_trl,
     prediction,
     steps,
@@ -44,6 +45,7 @@ BENCHMARKS = {
     "trl-long-rows": against_trl.long_rows,
     "trl-longest-row": against_trl.longest_row,
     "trl-dpo": pairs_against_trl.speed_and_length,
+    "trl-images": images_against_trl.speed,
     "trl-zero3": against_trl.zero3,
 }
 # Names that stand for several benchmarks.

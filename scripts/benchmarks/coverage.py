@@ -16,7 +16,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from transformers.models.auto import modeling_auto
 
@@ -66,7 +65,9 @@ def on_text(bench: Bench) -> None:
 def on_images(bench: Bench) -> None:
     if types := ["llava"] if bench.is_tiny else _chosen_types(_IMAGE_TYPES):
         folders = _run_column(bench, "images", types)
-        _report(bench, {name: _verdict(name, folders, _judge_image_refusal) for name in types}, _how_images_ran, folders)
+        _report(
+            bench, {name: _verdict(name, folders, _judge_image_refusal) for name in types}, _how_images_ran, folders
+        )
 
 
 def _chosen_types(of_column: set[str]) -> list[str]:
@@ -155,7 +156,9 @@ def _judge_refusal(trained: Result, facts: Result) -> Verdict:
     return REFUSED, f"{message} (This reason was not checked.)"
 
 
-def _report(bench: Bench, verdicts: dict[str, Verdict], how_it_ran: Callable[[Result], str], folders: Folders) -> dict[str, int]:
+def _report(
+    bench: Bench, verdicts: dict[str, Verdict], how_it_ran: Callable[[Result], str], folders: Folders
+) -> dict[str, int]:
     """Print every type's verdict, and return how many types each class has."""
     kinds = (EXACT, NOT_BUILT, REFUSED, WRONG, TRACEBACK)
     found = {kind: {name: why for name, (own, why) in verdicts.items() if own == kind} for kind in kinds}

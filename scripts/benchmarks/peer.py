@@ -10,7 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from datasets import Dataset
+from datasets import Dataset, Image, List
 from peft import LoraConfig
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, TrainerCallback
@@ -19,20 +19,33 @@ from trl.kernels import chunked_logprob
 from trl.trainer import utils
 
 from scripts.benchmarks.counting import start_counting, timing
+from tests.support.images import load_processor
 from tests.support.trl_pairs import pair_trainer
 
 
 class Clock(TrainerCallback):
-    def __init__(self) -> None:
+    """Times each step. With `counts_loading`, a step includes the wait for its batches, which decodes its images."""
+
+    def __init__(self, counts_loading: bool) -> None:
         self.seconds: list[float] = []
+        self._counts_loading = counts_loading
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._started = time.perf_counter()
+        if not (self._counts_loading and self.seconds):
+            self._started = time.perf_counter()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         if device_type == "cuda":
             torch.cuda.synchronize()
         self.seconds.append(time.perf_counter() - self._started)
+        self._started = time.perf_counter()
+
+
+def image_dataset(rows: list[dict[str, Any]], job: dict[str, Any]) -> Dataset:
+    rows = [row | {"length": length} for row, length in zip(rows, job["lengths"], strict=True)]
+    if job["config"]["train_sampling_strategy"] == "sequential":
+        rows *= job["config"]["max_steps"]  # Workers load ahead only within an epoch, so put all the steps in one.
+    return Dataset.from_list(rows).cast_column("images", List(Image()))
 
 
 def train(job: dict[str, Any]) -> dict[str, Any]:
@@ -44,17 +57,22 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
     loading = {"dtype": "bfloat16" if has_bf16 else "float32"}
     rows = [json.loads(line) for line in Path(job["data"]).read_text().splitlines()]
     has_pairs = "chosen_labels" in rows[0]
+    has_images = "images" in rows[0]
     settings = {"model_init_kwargs": loading, **precision, **quiet, **job["config"]}
+    settings |= {"remove_unused_columns": False} if has_images else {}  # Or the lengths would be dropped.
     config = (DPOConfig if has_pairs else SFTConfig)(job["run"], **settings)
     lora = LoraConfig(
         task_type="CAUSAL_LM", r=job["rank"], lora_alpha=32, **job.get("targets", {"target_modules": "all-linear"})
     )
-    clock, scoring = Clock(), []
+    clock, scoring = Clock(counts_loading=has_images), []
     if has_pairs:
         with timing(DPOTrainer, "_precompute_ref_logps", scoring):
             trainer = pair_trainer(
                 job["model"], config, rows, Path(job["run"]) / "rows", peft_config=lora, callbacks=[clock]
             )
+    elif has_images:
+        options = {"processing_class": load_processor(job["model"]), "peft_config": lora, "callbacks": [clock]}
+        trainer = SFTTrainer(job["model"], config, train_dataset=image_dataset(rows, job), **options)
     else:
         words = Tokenizer(models.WordLevel({"pad": 0, "end": 1}, "pad"))  # The rows are token ids already.
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="end")

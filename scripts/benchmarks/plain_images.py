@@ -66,7 +66,7 @@ def read_documents(folder: Path, processor: Any = None) -> list[Document]:
     for record in map(json.loads, (folder / DATA_FILE).read_text().splitlines()):
         text = processor.tokenizer.apply_chat_template(record["messages"], tokenize=False)
         if images := [Image.open(folder / name) for name in record["images"]]:
-            inputs = processor(images=[images], text=[text], return_tensors="pt")
+            inputs = processor(images=[images], text=[text], return_tensors="pt").to(torch.float32)
         else:
             inputs = processor.tokenizer([text], return_tensors="pt")
         # The targets are a token for each character of the reply, and the token that ends the turn.

@@ -77,8 +77,39 @@ EXCEPTIONS = _TO_RUN | _AS_PUBLISHED
 # The rest is only for the models that are trained on images.
 # The type whose processor a type uses, if transformers does not say.
 PROCESSOR_OF = {"cosmos3_omni": "qwen3_vl", "glm4v_moe": "glm4v", "glm_ocr": "glm46v", "qwen3_vl_moe": "qwen3_vl"}
+PROCESSOR_OF |= {"diffusion_gemma": "gemma4"}
+_ENCODER = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+_GEMMA_PATCHES = {"patch_size": 4, "pooling_kernel_size": 3}
+_MUSE = {"out_hidden_size": 256}
 # Changes to the tiny config.
-IMAGE_CONFIGS: dict[str, dict[str, Any]] = {}
+IMAGE_CONFIGS: dict[str, dict[str, Any]] = {
+    "aria": {"projector_patch_to_query_dict": {900: 16}, "max_value_projector_patch_to_query_dict": 16},
+    "gemma3n": {"vision_soft_tokens_per_image": 4, "vision_config": {"architecture": "test_convnext"}},
+    **{name: {"image_token_id": 0} for name in ("minicpm_ocr", "minicpmv4_6", "minicpmv4_7")},
+    **{f"molmo{version}": {"vision_config": {"num_position_embeddings": 16}} for version in (2, 3)},
+    "gemma4": {"vision_config": _ENCODER | _GEMMA_PATCHES | {"num_key_value_heads": 4, "head_dim": 16}},
+    "gemma4_unified": {"vision_config": _GEMMA_PATCHES | {"mm_embed_dim": 64, "output_proj_dims": 64}}
+    | {"text_config": {"sliding_window": 72}},  # Its images must fit in its window.
+    "granite4_vision": {"downsample_rate": "2/4"},
+    "idefics2": {"perceiver_config": {"resampler_n_latents": 16}},
+    "llama4": {"vision_config": {"intermediate_size": 256, "projector_input_dim": 64, "projector_output_dim": 64}},
+    "mllama": {"vision_config": {"intermediate_layers_indices": [0], "vision_output_dim": 128}},
+    "muse_glimmer": _MUSE,
+    "muse_spark": _MUSE,
+    "ovis2_5": {"vision_config": {"window_size": 64}},
+    "vipllava": {"vision_feature_layers": [-2, -1]},
+}
 # Changes to the image processor's settings, and to those of the processor itself.
-IMAGE_SETTINGS: dict[str, dict[str, Any]] = {}
-PROCESSOR_SETTINGS: dict[str, dict[str, Any]] = {}
+IMAGE_SETTINGS: dict[str, dict[str, Any]] = {
+    "aria": {"max_image_size": 980},
+    "cohere2_vision": {"patch_size": 2},
+    "dots3_note": {"temporal_patch_size": 1},
+    "llava_onevision1_5": {"temporal_patch_size": 1},
+    **{f"molmo{version}": {"overlap_margins": [1, 1]} for version in (2, 3)},
+    **{name: {"scale_resolution": 128} for name in ("minicpm_ocr", "minicpmv4_6", "minicpmv4_7")},
+    "paligemma": {"image_seq_length": 16},
+}
+PROCESSOR_SETTINGS: dict[str, dict[str, Any]] = {"aya_vision": {"img_size": 56}, "aria": {"size_conversion": {980: 16}}}
+PROCESSOR_SETTINGS |= {"vipllava": {"vision_feature_select_strategy": "default"}}
+# What the chat template writes for an image, if that is not the processor's `image_token`.
+PLACEHOLDERS = {"hunyuan_vl": "<image_start_token><image_token><image_end_token>", "qianfan_ocr": "<image>"}

@@ -61,7 +61,7 @@ def _image_config(model_type: str, tokens_per_tile: int) -> Any:
     settings = config.to_dict()
     for name, changes in IMAGE_CONFIGS.get(model_type, {}).items():
         settings[name] = (settings.get(name) or {}) | changes if name.endswith("_config") else changes
-    config = type(config).from_dict(settings)
+    config = type(config).from_dict(settings) if model_type in IMAGE_CONFIGS else config
     side = SIDE_IN_PATCHES * patch_size(config)
     sizes = dict.fromkeys(TOKEN_COUNTS, tokens_per_tile)
     sizes |= {"vocab_size": _VOCABULARY, "vocab_size_per_layer_input": _VOCABULARY}
@@ -85,7 +85,8 @@ def _use_token_ids(config: Any, processor: Any) -> None:
     tokenizer = processor.tokenizer
     unused = iter(range(len(tokenizer), _VOCABULARY))
     # The image token is the commonest special token that the processor makes of an image.
-    ids = processor(images=[[noise((150, 100))]], text=[str(processor.image_token)])["input_ids"][0]
+    text = tokenizer.apply_chat_template([{"role": "user", "content": [{"type": "image"}]}], tokenize=False)
+    ids = processor(images=[[noise((150, 100))]], text=[text], return_tensors="pt")["input_ids"][0]
     special = [int(token) for token in ids if int(token) in tokenizer.added_tokens_decoder]
     found = {"image_token": statistics.mode(special)}
     for part in nested_configs(config):

@@ -13,13 +13,15 @@ from transformers.models.auto import feature_extraction_auto, image_processing_a
 from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING_NAMES
 
 from scripts.benchmarks.tiny_configs import Settings
-from scripts.benchmarks.tiny_exceptions import IMAGE_SETTINGS, PROCESSOR_OF, PROCESSOR_SETTINGS
+from scripts.benchmarks.tiny_exceptions import IMAGE_SETTINGS, PLACEHOLDERS, PROCESSOR_OF, PROCESSOR_SETTINGS
 
 # The side of the square image, or of the tile, that a tiny vision tower takes, in patches.
 SIDE_IN_PATCHES = 4
 # The settings that say how many image tokens the tower makes of one tile.
 TOKEN_COUNTS = ("image_seq_length", "image_seq_len", "num_image_tokens", "mm_tokens_per_image", "num_query_tokens")
 _TILE_COUNTS = ("max_patches", "max_tiles", "max_num_tiles", "max_crops", "max_slice_nums")
+# The processor's arguments that must equal the config's attribute of the same name.
+_SHARED_WITH_CONFIG = ("vision_feature_select_strategy", "spatial_merge_size", "downsample_factor", "downsample_rate")
 _USUAL_TOKENS = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>"}
 _TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{% if m.content is string %}{{ m.content }}{% else %}"
@@ -40,8 +42,6 @@ def make_processor(config: Any, tokens_per_tile: int) -> Any:
     parts |= {name: _tokenizer_for(kind) for name in kind.get_attributes() if "tokenizer" in name}
     defaults = json.loads(parts["image_processor"].to_json_string())
     settings = _image_settings(defaults, config) | IMAGE_SETTINGS.get(owner, {})
-    if kind.__name__.startswith("PaliGemma"):  # It reads this count from its image processor.
-        settings["image_seq_length"] = tokens_per_tile
     parts["image_processor"] = type(parts["image_processor"]).from_dict(defaults | settings)
 
     offered = dict.fromkeys(TOKEN_COUNTS, tokens_per_tile) | {"patch_size": patch_size(config)}
@@ -53,12 +53,9 @@ def make_processor(config: Any, tokens_per_tile: int) -> Any:
     processor = kind(**parts, **{name: value for name, value in offered.items() if name in accepted})
     if not getattr(processor, "image_token", None):
         raise ValueError("its processor has no placeholder for an image")
-    processor.chat_template = _TEMPLATE.replace("IMAGE", str(processor.image_token))
+    processor.chat_template = _TEMPLATE.replace("IMAGE", PLACEHOLDERS.get(owner, str(processor.image_token)))
     processor.tokenizer.chat_template = processor.chat_template
     return processor
-
-
-_SHARED_WITH_CONFIG = ("vision_feature_select_strategy", "spatial_merge_size", "downsample_factor", "downsample_rate")
 
 
 def patch_size(config: Any) -> int:
@@ -79,7 +76,8 @@ def _default_part(name: str, model_type: str) -> Any:
         found = next(filter(None, map(found.get, libraries)), None)
     if not found:
         raise ValueError(f"transformers names no {name} for it")
-    return getattr(transformers, found)()
+    kind = getattr(transformers, found)
+    return kind(draw_on_frames=False) if hasattr(kind, "draw_on_frames") else kind()  # Drawing needs a font file.
 
 
 def _tokenizer_for(kind: type) -> PreTrainedTokenizerFast:
@@ -90,7 +88,8 @@ def _tokenizer_for(kind: type) -> PreTrainedTokenizerFast:
     source = re.sub(r'(?s)""".*?"""', "", inspect.getsource(inspect.getmodule(kind) or kind))
     names = set(re.findall(r'tokenizer(?:\.|, ")(\w+_token)(?:_id)?\b', source)) - _USUAL_TOKENS.keys()
     named = {name: f"<{name}>" for name in sorted(names) if not name.startswith("add_")}
-    spelt = re.findall(r'"(<[^\s<>{}"]+>|\[[A-Z_]+\])"', source)
+    named |= {name: token for name, token in re.findall(r'self\.(\w+_token) = "(\S+)"\n', source) if name in named}
+    spelt = re.findall(r'"(\]?<[^\s<>{}"]+>\[?|\[[A-Z_]+\]|\|[A-Z]+\|)"', source)
     special = [*_USUAL_TOKENS.values(), *named.values(), *spelt]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     symbols = dict.fromkeys([*special, *as_bytes.pre_tokenize_str(string.printable[:97] + "｜▁")[0][0]])
@@ -115,7 +114,7 @@ def _image_settings(defaults: Settings, config: Any) -> Settings:
         "merge_size": merge,
         "temporal_patch_size": getattr(vision, "temporal_patch_size", defaults.get("temporal_patch_size")),
         "crop_size": {"height": side, "width": side},
-        "max_image_size": {"longest_edge": side},
+        "max_image_size": {"longest_edge": side} if isinstance(defaults.get("max_image_size"), dict) else 4 * side,
         "tile_size": side,
         "min_image_tokens": 4,
         "max_image_tokens": 24,

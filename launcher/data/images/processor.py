@@ -62,8 +62,11 @@ class Processor:
 
     def model_inputs(self, images: list[Image.Image], text: str) -> dict[str, "Tensor"]:
         """Return the model's arguments, with a batch size of 1, for a text that has one placeholder for each image."""
+        import torch  # Checking a recipe's data must not wait for torch.
+
         inputs = self.stock(images=[images], text=[text], add_special_tokens=False, return_tensors="pt")
-        return {name: value for name, value in inputs.items() if name != "attention_mask"}
+        # Llama 4's processor returns pixels in bf16, which a vision tower in fp32 would reject.
+        return {name: value for name, value in inputs.to(torch.float32).items() if name != "attention_mask"}
 
     def _expansion(self, width: int, height: int) -> Expansion:
         """Run the processor on a blank image of this size. Raise ValueError if the processor rejects the size."""
@@ -79,6 +82,8 @@ class Processor:
             raise ValueError(
                 f"the model's processor rejects an image of {width} × {height} pixels: {problem}"
             ) from None
+        if "text_replacement_offsets" not in outputs:
+            raise ValueError("the model's processor does not replace an image's placeholder with image tokens")
         text = outputs["text_replacement_offsets"][0][0]["replacement"]
         ids = self.tokenizer(text.strip(), add_special_tokens=False, verbose=False)["input_ids"]
         places = [place for place, token in enumerate(ids) if token == self.image_token_id]

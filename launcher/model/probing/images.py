@@ -6,8 +6,12 @@ function. The final hidden states of all its tokens must equal the reference.
 
 Some models let an image's tokens attend to later tokens of the same image, in all layers or only in those with a
 sliding window. The replay is tried each way, and the way that matches is the one used in training.
+
+A large image can be longer than the sliding window, so the window is first made shorter than the test images. A model
+that matches only with a long window is limited to images that fit in its real window.
 """
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -29,6 +33,7 @@ from launcher.model.forward.micro_batch import MicroBatchMaker
 from launcher.model.forward.wrapping import Forward, wrap_forward
 from launcher.model.probing.probe_model import DOCUMENT, ProbeModel, agree
 from launcher.model.skeleton import hidden_of
+from launcher.model.towers import is_within
 from launcher.model.traits import ImageTraits, Traits, TwoWay
 from launcher.model.vision.placing import ImageDocument, ImagePlacer, replaying
 from launcher.model.vision.recording import Features, decoder_arguments, record
@@ -37,6 +42,10 @@ from launcher.utils.threads import on_one_thread
 
 # The widths and heights of the two test images. They are oblong, so that a model's two position axes differ.
 _SIZES = ((168, 56), (56, 224))
+# The test document, with a gap for each image.
+_TEXT = "a {} b c {} d e"
+# A sliding window that is shorter than the test images.
+_SHORT_WINDOW = 5
 # The name under which `_without_mixing` is registered as an attention implementation.
 _NO_MIXING = "shardfit_no_mixing"
 
@@ -66,16 +75,41 @@ def find_image_traits(
 def _probe(config: PreTrainedConfig, trust_remote_code: bool, traits: Traits, processor: Processor) -> ImageTraits:
     random = np.random.RandomState(0)
     images = [Image.fromarray(random.randint(0, 256, (height, width, 3), np.uint8)) for width, height in _SIZES]
-    whole = processor.model_inputs(images, f"a {processor.placeholder} b c {processor.placeholder} d e")
+    whole = processor.model_inputs(images, _TEXT.format(processor.placeholder, processor.placeholder))
     ids = whole["input_ids"][0].numpy()
+    _check_tokens(ids, processor)
+    alone = [processor.model_inputs([image], processor.placeholder) for image in images]
 
+    def with_window(window: int | None) -> ImageTraits | None:
+        return _matching_traits(*_with_window(config, traits, window), trust_remote_code, processor, whole, alone)
+
+    window = _window_of(config, traits)
+    if found := with_window(window and _SHORT_WINDOW):
+        return found
+    if window and (found := with_window(len(ids))):
+        return replace(found, most_image_tokens=window)
+    raise _Inexact("its images reach the language model in a way that shardfit does not reproduce")
+
+
+def _matching_traits(
+    config: PreTrainedConfig,
+    traits: Traits,
+    trust_remote_code: bool,
+    processor: Processor,
+    whole: dict[str, Tensor],
+    alone: list[dict[str, Tensor]],
+) -> ImageTraits | None:
+    """Return the traits with which a replay equals the stock model, or None if there are none.
+
+    `whole` is the processor's output for the test document, and `alone` has its output for each image by itself.
+    """
+    ids = whole["input_ids"][0].numpy()
     stock = _probe_model(config, trust_remote_code, traits, "eager")
     with _watching_layers(stock) as altered_after:
         expected = stock.hidden(ids.tolist(), **{name: value for name, value in whole.items() if name != "input_ids"})
 
     ours = stock if traits.cannot_pack else _probe_model(config, trust_remote_code, traits, IMPLEMENTATION)
-    alone = [processor.model_inputs([image], processor.placeholder) for image in images]
-    features = {str(number): _recorded(ours, inputs, processor) for number, inputs in enumerate(alone)}
+    features = {str(number): _recorded(ours, inputs, processor, traits) for number, inputs in enumerate(alone)}
     with ours.weightless:
         arguments = decoder_arguments(ours.model, alone[0])
     has_extras = bool(features["0"].extras)
@@ -91,7 +125,30 @@ def _probe(config: PreTrainedConfig, trust_remote_code: bool, traits: Traits, pr
         candidate = replace(found, two_way=two_way)
         if agree(_replayed(ours, traits, candidate, document, features), expected):
             return candidate
-    raise _Inexact("its images reach the language model in a way that shardfit does not reproduce")
+    return None
+
+
+def _check_tokens(ids: np.ndarray, processor: Processor) -> None:
+    """Check that expanding each image alone, as tokenizing the data does, gives the processor's own token `ids`."""
+    text = _TEXT.format(*(processor.expansion(*size).text for size in _SIZES))
+    if processor.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"] != ids.tolist():
+        raise _Inexact("the tokens that its processor writes for an image depend on the rest of the example")
+
+
+def _window_of(config: PreTrainedConfig, traits: Traits) -> int | None:
+    """Return the config's `sliding_window`, if shardfit's attention applies that window and no other."""
+    window = getattr(config.get_text_config(), "sliding_window", None)
+    return window if {site.window for site in traits.attention.values()} - {None} == {window} else None
+
+
+def _with_window(config: PreTrainedConfig, traits: Traits, window: int | None) -> tuple[PreTrainedConfig, Traits]:
+    """Return copies in which the sliding window has this length. None leaves them as they are."""
+    if window is None:
+        return config, traits
+    config = copy.deepcopy(config)
+    config.get_text_config().sliding_window = window
+    attention = {name: replace(site, window=site.window and window) for name, site in traits.attention.items()}
+    return config, replace(traits, attention=attention)
 
 
 def _probe_model(config: PreTrainedConfig, trust_remote_code: bool, traits: Traits, attention: str) -> ProbeModel:
@@ -145,13 +202,29 @@ def _watching_layers(probe: ProbeModel) -> Iterator[list[int]]:
         yield altered_after
 
 
-def _recorded(probe: ProbeModel, inputs: dict[str, Tensor], processor: Processor) -> Features:
+def _recorded(probe: ProbeModel, inputs: dict[str, Tensor], processor: Processor, traits: Traits) -> Features:
     places = (inputs["input_ids"][0] == processor.image_token_id).nonzero()[:, 0]
-    with probe.weightless:
+    with _only_weights_of(traits.vision.towers, probe.model), probe.weightless:
         features = record(probe.model, inputs, places)
     if not len(places) or not features.embeddings.isfinite().all():
         raise _Inexact("it does not replace its image tokens' embeddings with the vision tower's output")
     return features
+
+
+@contextmanager
+def _only_weights_of(towers: tuple[str, ...], model: nn.Module) -> Iterator[None]:
+    """Within this block, all other weights are zeros, as they are in the `VisionTower` that training uses.
+
+    A model then fails the probe if its images pass through a module that also runs on text, as Gemma 3n's do.
+    """
+    others = [(weight, weight.data) for name, weight in model.named_parameters() if not is_within(name, towers)]
+    for weight, value in others:
+        weight.data = value.new_zeros(()).expand(value.shape)
+    try:
+        yield
+    finally:
+        for weight, value in others:
+            weight.data = value
 
 
 def _is_token_mask(name: str, value: Any) -> bool:
@@ -162,8 +235,6 @@ def _placements(ids: np.ndarray, processor: Processor) -> list[Placement]:
     """Locate the test images in the token ids. Each image's digest is its index."""
     places = np.flatnonzero(ids == processor.image_token_id).tolist()
     expansions = [processor.expansion(*size) for size in _SIZES]
-    if len(places) != sum(expansion.image_tokens for expansion in expansions):
-        raise _Inexact("its processor gives an image other tokens when there are two images")
     placements = []
     for number, (size, expansion) in enumerate(zip(_SIZES, expansions, strict=True)):
         own, places = places[: expansion.image_tokens], places[expansion.image_tokens :]

@@ -73,7 +73,10 @@ class VisionTower:
 
     def _record(self, inputs: Mapping[str, Tensor]) -> Features:
         places = (inputs["input_ids"][0] == self.traits.image_token_id).nonzero()[:, 0]
-        on_device = {name: to_device(tensor, self._device) for name, tensor in inputs.items()}
+        on_device = {
+            name: to_device(value, self._device) if isinstance(value, Tensor) else value
+            for name, value in inputs.items()
+        }
         return record(self.model, on_device, to_device(places, self._device))
 
 
