@@ -115,6 +115,7 @@ class Planner:
         """Return the load of sequences that are full of the largest images that `data.image_tokens` allows."""
         budget = recipe.data.image_tokens
         if budget not in self._image_loads:
+            assert self.spec.image_traits  # The first use probes the model, and may refuse it.
             self._image_loads[budget] = ImageLoad.assumed(self.spec.processor(recipe.data))
         return self._image_loads[budget]
 

@@ -93,11 +93,11 @@ def _processor_for(recipe: Recipe, spec: ModelSpec, examples: Examples) -> Proce
 
 
 def _check_largest_image(corpus: Corpus, spec: ModelSpec) -> None:
-    if (
-        corpus.images
-        and (most := spec.image_traits.most_image_tokens)
-        and (tokens := corpus.images.largest()[0]) > most
-    ):
+    if not corpus.images:
+        return
+    tokens, _, _ = corpus.images.largest()
+    most = spec.image_traits.most_image_tokens
+    if most and tokens > most:
         raise BadInput(
             f"the largest image costs {tokens:,} tokens, and shardfit trains this model only on images that fit in its "
             f"sliding window of {most:,}. Set data.image_tokens={most}."

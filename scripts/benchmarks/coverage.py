@@ -59,15 +59,14 @@ def on_text(bench: Bench) -> None:
     folders = _run_column(bench, "text", types)
     counts = _report(bench, {name: _verdict(name, folders, _judge_refusal) for name in types}, _how_text_ran, folders)
     built = len(types) - counts[NOT_BUILT]
-    return counts
+    bench.judge("share that is exact", counts[EXACT] / max(built, 1), f"{counts[EXACT]} of {built} built", at_least=0.9)
 
 
 def on_images(bench: Bench) -> None:
     if types := ["llava"] if bench.is_tiny else _chosen_types(_IMAGE_TYPES):
         folders = _run_column(bench, "images", types)
-        _report(
-            bench, {name: _verdict(name, folders, _judge_image_refusal) for name in types}, _how_images_ran, folders
-        )
+        verdicts = {name: _verdict(name, folders, _judge_image_refusal) for name in types}
+        _report(bench, verdicts, _how_images_ran, folders)
 
 
 def _chosen_types(of_column: set[str]) -> list[str]:

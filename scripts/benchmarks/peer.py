@@ -73,6 +73,8 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
     elif has_images:
         options = {"processing_class": load_processor(job["model"]), "peft_config": lora, "callbacks": [clock]}
         trainer = SFTTrainer(job["model"], config, train_dataset=image_dataset(rows, job), **options)
+        # Weight every target equally, as shardfit does. For Qwen3-VL, it would average the micro-batches' mean losses.
+        trainer.model_accepts_loss_kwargs = True
     else:
         words = Tokenizer(models.WordLevel({"pad": 0, "end": 1}, "pad"))  # The rows are token ids already.
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="end")

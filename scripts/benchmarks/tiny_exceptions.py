@@ -85,7 +85,6 @@ _MUSE = {"out_hidden_size": 256}
 IMAGE_CONFIGS: dict[str, dict[str, Any]] = {
     "aria": {"projector_patch_to_query_dict": {900: 16}, "max_value_projector_patch_to_query_dict": 16},
     "gemma3n": {"vision_soft_tokens_per_image": 4, "vision_config": {"architecture": "test_convnext"}},
-    **{name: {"image_token_id": 0} for name in ("minicpm_ocr", "minicpmv4_6", "minicpmv4_7")},
     **{f"molmo{version}": {"vision_config": {"num_position_embeddings": 16}} for version in (2, 3)},
     "gemma4": {"vision_config": _ENCODER | _GEMMA_PATCHES | {"num_key_value_heads": 4, "head_dim": 16}},
     "gemma4_unified": {"vision_config": _GEMMA_PATCHES | {"mm_embed_dim": 64, "output_proj_dims": 64}}

@@ -96,6 +96,7 @@ def _use_token_ids(config: Any, processor: Any) -> None:
                     token = getattr(processor, match[1], None) or getattr(tokenizer, match[1], None)
                     found[match[1]] = tokenizer.convert_tokens_to_ids(str(token)) if token else next(unused)
                 setattr(part, name, found[match[1]])
+    config.image_token_id = found["image_token"]  # A config may leave it unset, or store it under another name.
 
 
 def _rounding_error(model: Any, documents: list[plain_images.Document]) -> float:

@@ -92,7 +92,7 @@ def _tokenizer_for(kind: type) -> PreTrainedTokenizerFast:
     spelt = re.findall(r'"(\]?<[^\s<>{}"]+>\[?|\[[A-Z_]+\]|\|[A-Z]+\|)"', source)
     special = [*_USUAL_TOKENS.values(), *named.values(), *spelt]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    symbols = dict.fromkeys([*special, *as_bytes.pre_tokenize_str(string.printable[:97] + "｜▁")[0][0]])
+    symbols = dict.fromkeys([*special, *as_bytes.pre_tokenize_str(string.printable[:97])[0][0]])
     backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, [], unk_token="<unk>"))
     backend.add_special_tokens(special)
     backend.pre_tokenizer = as_bytes

@@ -54,7 +54,7 @@ class Processor:
     @property
     def backend(self) -> str:
         """The library that resizes the images: "pil" or "torchvision". Their pixels differ slightly."""
-        return str(self.stock.image_processor.backend)
+        return str(getattr(self.stock.image_processor, "backend", "pil"))  # Older classes, which use PIL, do not say.
 
     def use_settings(self, settings: dict[str, Any]) -> None:
         self.stock.image_processor = type(self.stock.image_processor).from_dict(dict(settings))

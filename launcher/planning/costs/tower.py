@@ -117,7 +117,7 @@ def tower_cost(
     # The image is white, because some towers take a tile of zeros for padding and skip it.
     inputs = processor.model_inputs([Image.new("RGB", size, "white")], processor.placeholder)
     tokens = int((inputs["input_ids"] == processor.image_token_id).sum())
-    input_bytes = sum(tensor.nbytes for tensor in inputs.values())
+    input_bytes = sum(value.nbytes for value in inputs.values() if isinstance(value, Tensor))
 
     meter = _Meter(tokens)
     with FakeExecution(1, meter.observe), torch.set_grad_enabled(trains), torch.random.fork_rng(devices=[]):
