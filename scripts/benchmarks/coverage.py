@@ -141,7 +141,9 @@ def _how_images_ran(plan: Result) -> str:
 
 
 def _judge_image_refusal(trained: Result, facts: Result) -> Verdict:
-    return REFUSED, trained["refusal"]
+    message = trained["refusal"]
+    is_about_model = "cannot be trained on images" in message or message.startswith("the processor of")
+    return (REFUSED, message) if is_about_model else (WRONG, f"refused without naming the model: {message}")
 
 
 def _judge_refusal(trained: Result, facts: Result) -> Verdict:

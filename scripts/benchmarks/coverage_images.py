@@ -1,7 +1,8 @@
 """One process of a stage of the coverage benchmark's column for images: STAGE MODELS RUNS TYPE...
 
 Each type takes one step of SGD on all its weights, on four conversations in one sequence that `ring` splits over two
-ranks. A type that cannot be split runs under `fsdp`. The change in each weight then gives that weight's gradient.
+ranks. A type that cannot be split runs under `fsdp`, with two conversations a rank. The change in each weight then
+gives that weight's gradient.
 """
 
 import json
@@ -32,13 +33,13 @@ def build(model_type: str, folders: Folders) -> Result:
 def train(model_type: str, folders: Folders) -> Result:
     model = folders.models / model_type
     overrides = [f"model.name={model}", f"output.dir={folders.runs / model_type}", "method=full", "method.vision=all"]
-    overrides += [f"data.path={model / plain_images.DATA_FILE}", "data.packing=true", "data.shuffle=false"]
+    overrides += [f"data.path={model / plain_images.DATA_FILE}", "data.shuffle=false"]
     overrides += [f"data.max_length={folders.read('build', model_type)['tokens']}", "train.steps=1", "train.clip=null"]
     overrides += ["optimizer.name=sgd", f"optimizer.lr={_LEARNING_RATE}", "optimizer.weight_decay=0"]
     overrides += ["optimizer.schedule=constant", "optimizer.warmup=0", "train.batch_size=4"]
-    for strategy in ("ring", "fsdp"):
+    for layout in (["strategy=ring", "data.packing=true"], ["strategy=fsdp", "data.packing=false"]):
         try:
-            launcher.train(None, [*overrides, f"strategy={strategy}"], cpu_ranks=dist.get_world_size())
+            launcher.train(None, [*overrides, *layout], cpu_ranks=dist.get_world_size())
         except (launcher.Refusal, launcher.BadInput) as refusal:
             message = " ".join(str(refusal).split())
             if "cannot be split" not in message:

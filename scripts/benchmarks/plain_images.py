@@ -12,7 +12,7 @@ from transformers import AutoProcessor
 from tests.support.image_data import noise
 
 DATA_FILE = "conversations.jsonl"
-_TEXT_INPUTS = {"input_ids", "attention_mask"}
+_TEXT_INPUTS = {"input_ids", "attention_mask", "mm_token_type_ids"}
 # Each conversation's prompt and reply. A pair of numbers is an image's width and height, in patches.
 _CONVERSATIONS: list[tuple[list[Any], str]] = [
     ([(12, 4), "Or", (6, 14), "Which?"], "The first one."),
@@ -69,6 +69,8 @@ def read_documents(folder: Path, processor: Any = None) -> list[Document]:
             inputs = processor(images=[images], text=[text], return_tensors="pt").to(torch.float32)
         else:
             inputs = processor.tokenizer([text], return_tensors="pt")
+            if "mm_token_type_ids" in documents[0].inputs:  # Molmo 2 has to be told that there is no image.
+                inputs["mm_token_type_ids"] = torch.zeros_like(inputs["input_ids"])
         # The targets are a token for each character of the reply, and the token that ends the turn.
         documents.append(Document(dict(inputs), len(record["messages"][-1]["content"][0]["text"]) + 1))
     return documents

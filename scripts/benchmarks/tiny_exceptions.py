@@ -103,6 +103,7 @@ IMAGE_SETTINGS: dict[str, dict[str, Any]] = {
     "aria": {"max_image_size": 980},
     "cohere2_vision": {"patch_size": 2},
     "dots3_note": {"temporal_patch_size": 1},
+    "emu3": {"min_pixels": 32**2, "max_pixels": 64**2},
     "llava_onevision1_5": {"temporal_patch_size": 1},
     **{f"molmo{version}": {"overlap_margins": [1, 1]} for version in (2, 3)},
     **{name: {"scale_resolution": 128} for name in ("minicpm_ocr", "minicpmv4_6", "minicpmv4_7")},

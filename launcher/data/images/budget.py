@@ -18,8 +18,10 @@ from launcher.errors import BadInput
 Settings = dict[str, Any]
 
 # The widths and heights of the images that the cost is measured on. A square image usually costs the most, but a
-# processor that cuts images into tiles may use more tiles for an oblong image.
-_LARGE_IMAGES = ((2048, 2048), (2400, 1600), (3072, 768))
+# processor that cuts images into tiles may use more tiles for an oblong image. Rounding differs by size too.
+_LARGE_IMAGES = ((2048, 2048), (1800, 1800), (2400, 1600), (1920, 1080), (3072, 768), (400, 2400), (2000, 300))
+# A small budget, used to measure how many tokens a processor makes of a given area.
+_TRIAL_BUDGET = 16
 # The settings that limit the number of tiles or patches of an image, in the order in which they are lowered.
 _COUNTS = ("max_patches", "max_tiles", "max_num_patches", "max_image_tokens")
 # No processor accepts a `max_soft_tokens` above this.
@@ -29,24 +31,33 @@ _MOST_SOFT_TOKENS = 4096
 def limit_image_tokens(processor: Processor, budget: int) -> None:
     """Change the processor's settings so that an image costs at most `budget` image tokens, and as many as it can."""
     settings = processor.settings
-    size = settings.get("size") or {}
-    if "max_soft_tokens" in settings:
-        settings = _with_soft_tokens(processor, settings, budget)
-    elif {"shortest_edge", "longest_edge"} <= size.keys() and {"patch_size", "merge_size"} <= settings.keys():
-        settings = _with_area(settings, budget)
-    else:
-        for name in _COUNTS:
-            if isinstance(settings.get(name), int):
-                settings = _lowered(processor, partial(_with, settings, name), settings[name], budget)
-        if size.keys() == {"longest_edge"}:
-            settings = _lowered(processor, partial(_with_longest_side, settings), size["longest_edge"], budget)
-    cost = _cost(processor, settings)
+    cost = _cost(processor, _limited(processor, settings, budget))
+    if cost > budget and settings.get("do_image_splitting"):  # Even the fewest tiles cost too much.
+        cost = _cost(processor, _limited(processor, settings | {"do_image_splitting": False}, budget))
     if cost > budget:
         least = f"An image costs it at least {cost:,}. Use that, or" if math.isfinite(cost) else "Use a larger one, or"
         raise BadInput(
             f"data.image_tokens={budget} is too low for this model's processor. {least} data.image_tokens=auto."
         )
     processor.budget = budget
+
+
+def _limited(processor: Processor, settings: Settings, budget: int) -> Settings:
+    """Return `settings`, lowered until an image fits in `budget`, or as far as they go."""
+    size = settings.get("size") or {}
+    if "max_soft_tokens" in settings:
+        return _with_soft_tokens(processor, settings, budget)
+    if {"shortest_edge", "longest_edge"} <= size.keys() and {"patch_size", "merge_size"} <= settings.keys():
+        # GLM-4V's processor counts an image as two frames of video, so a given area buys half as many tokens.
+        trial = _with_area(settings, _TRIAL_BUDGET)
+        frames = 1 if trial is settings else round(_TRIAL_BUDGET / _cost(processor, trial)) or 1
+        return _lowered(processor, partial(_with_area, settings), budget * frames, budget)
+    for name in _COUNTS:
+        if isinstance(settings.get(name), int):
+            settings = _lowered(processor, partial(_with, settings, name), settings[name], budget)
+    if size.keys() == {"longest_edge"}:
+        settings = _lowered(processor, partial(_with_longest_side, settings), size["longest_edge"], budget)
+    return settings
 
 
 def _cost(processor: Processor, settings: Settings) -> float:

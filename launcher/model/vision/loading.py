@@ -46,6 +46,9 @@ def load_processor(source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> P
         if "torchvision" in str(error).lower():
             advice = 'Install it with the `images` extra, as in pip install ".[images]".'
             raise Refusal("unsupported", f"the processor of {name} needs torchvision. {advice}") from None
+        if isinstance(error, AttributeError) and "NoneType" in str(error):
+            reason = "does not work without its part for video or audio, which shardfit does not load"
+            raise Refusal("unsupported", f"the processor of {name} {reason}. Name another model.") from error
         raise Refusal("unsupported", f"the processor of {name} cannot be loaded: {first_line(error)}") from error
 
 
