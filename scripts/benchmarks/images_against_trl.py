@@ -71,6 +71,7 @@ def _compare(bench: Bench) -> None:
         "two examples, by length": in_passes(2, "group_by_length"),
         "four examples, by length": in_passes(4, "group_by_length"),
     }
+    settings = dict(bench.some(settings.items()))
 
     def theirs(name: str, steps: int = 3) -> dict[str, Any]:
         return work.theirs(settings[name], steps) | {"targets": _TARGETS, "lengths": [one.length for one in examples]}
