@@ -142,7 +142,7 @@ def _how_images_ran(plan: Result) -> str:
 
 def _judge_image_refusal(trained: Result, facts: Result) -> Verdict:
     message = trained["refusal"]
-    is_about_model = "cannot be trained on images" in message or message.startswith("the processor of")
+    is_about_model = any(words in message for words in ("cannot be trained on images", "the processor of", *_REASONS))
     return (REFUSED, message) if is_about_model else (WRONG, f"refused without naming the model: {message}")
 
 
