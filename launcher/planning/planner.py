@@ -66,7 +66,9 @@ class Planner:
                 recipe.train.compile,
                 self.is_forward_only,
             )
-            return profile.with_images(workload.images) if workload.images else profile
+            # Assuming images means processing a very large one, so it is put off until memory is predicted.
+            images = workload.images or self.images(recipe)
+            return profile.with_images(images) if images else profile
 
         return Comparison(constraints, make_profile)
 
@@ -105,7 +107,7 @@ class Planner:
         workload = self.workload
         length = recipe.data.packed_length(self.spec.trained_length)
         if workload is None:
-            return Workload.of_length(length, documents=group_size, images=self.images(recipe))
+            return Workload.of_length(length, documents=group_size)
         is_within_length = workload.longest_document <= length and workload.longest[0] <= length * group_size
         if is_within_length or recipe.data.max_length == "auto":
             return workload

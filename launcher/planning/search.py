@@ -256,7 +256,7 @@ class Search:
     def _fits_length(self, strategy: str, layout: Layout, length: int) -> bool:
         """Say whether a layout would fit if every document had `length` tokens."""
         group_size = self.profile.objective.needs.examples.group_size
-        workload = Workload.of_length(length, self.workload.sequences, group_size, self.workload.images)
+        workload = Workload.of_length(length, self.workload.sequences, group_size)
         search = Search(self.constraints, self.profile, self.space, workload)
         if length <= _LONG * layout.context:
             return search.can_fit(strategy, layout)

@@ -87,6 +87,7 @@ class Workload:
     batch_size: int = USUAL_BATCH_SIZE
     # A histogram of the examples' lengths before truncation, as (length, count) pairs.
     example_lengths: tuple[tuple[int, int], ...] = field(default=(), compare=False)
+    # The images that were measured in the data, if it has any.
     images: ImageLoad | None = None
 
     @classmethod
