@@ -17,6 +17,7 @@ markdown_extensions:
 nav:
   - index.md
   - Tutorial: tutorial.md
+  - Tutorial on images: images-tutorial.md
   - concepts.md
   - Tasks:
       - judging.md

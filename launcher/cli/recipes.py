@@ -59,9 +59,11 @@ def copy(
 
 @recipes.command()
 def sample(
-    name: Annotated[str, typer.Argument(metavar="FILE", help="tickets.csv, chat.jsonl or pairs.jsonl.")],
+    name: Annotated[
+        str, typer.Argument(metavar="FILE", help="tickets.csv, chat.jsonl, pairs.jsonl or draw_parcels.py.")
+    ],
 ) -> None:
-    """Copy a small file of model-written examples into the working folder."""
+    """Copy a small file of model-written examples, or a script that draws pictures, into the working folder."""
     from launcher import api
 
     with common.exiting_on_error(False):

@@ -81,8 +81,8 @@ def copy(name: str, to: Path | None, folders: Sequence[Path]) -> Path:
 
 
 def copy_sample(name: str) -> None:
-    """Copy a bundled file of examples into the working folder."""
-    samples = {file.name: file for file in (bundled_folder() / "samples").iterdir()}
+    """Copy a bundled file of examples, or a script that makes some, into the working folder."""
+    samples = {file.name: file for file in (bundled_folder() / "samples").iterdir() if file.is_file()}
     if name not in samples:
         raise BadInput(f"there is no sample {name}. {did_you_mean(name, samples)}")
     _write_new(Path(name), samples[name].read_text(encoding="utf-8"))
