@@ -169,7 +169,7 @@ def find_shape(present: tuple[str, ...], asked: str, mapped: tuple[tuple[str, st
 
 
 def reply_to_images(present: tuple[str, ...], asked: str, mapped: dict[Any, str]) -> tuple[str, dict[str, str]] | None:
-    """Detect the format of a row whose only question is its images: it has a reply or a caption, but no prompt.
+    """Detect the format of a row that has a reply or a caption but no prompt column, so its images are the prompt.
 
     Returns the format and the column of each field, as `find_shape` does, or None if the row is not of that kind.
     """

@@ -119,7 +119,7 @@ class Corpus:
 
     @cached_property
     def image_tokens(self) -> np.ndarray:
-        """For each document, the number of image tokens that the vision tower computes."""
+        """Each document's number of image tokens, without any in a prefix that it shares with the previous document."""
         return self.images.image_tokens(self.shared_prefix_lengths) if self.images else np.zeros_like(self.sizes)
 
     @property

@@ -139,7 +139,10 @@ def _shape_with_images(
 
 
 def _images_are_the_question(record: Record, columns: dict[str, str]) -> bool:
-    """Return whether a row without a prompt has images, and has no unread column that may be its question."""
+    """Return whether the images of a row that has no prompt column can serve as its whole prompt.
+
+    They can if the row has at least one image, and no column outside `columns` looks as if it holds a question.
+    """
     unread = {name: value for name, value in record.fields.items() if name not in columns.values()}
     has_images = any(listed_images(record.fields[column]) for column in image_columns_in(columns))
     return has_images and not any(may_hold_a_question(name, value) for name, value in unread.items())

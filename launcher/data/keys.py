@@ -50,7 +50,7 @@ def _conversation_keys(conversation: Conversation) -> tuple[int, int]:
 
 
 def _with_digests(text: str, images: Iterator[ImageFile]) -> str:
-    """Replace each image's mark with its digest, so that the same question about another image is another prompt."""
+    """Replace each `IMAGE_MARK` with its image's digest, so that one text with different images hashes differently."""
     return re.sub(IMAGE_MARK, lambda _: next(images).digest, text)
 
 

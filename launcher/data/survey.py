@@ -172,7 +172,7 @@ def _parsed_rows(reader: Reader, vocabulary: int) -> Generator[_ParsedRow, None,
 
 
 class _Images:
-    """Collects the examples' image files, and checks that no row of data with images has lost its own."""
+    """Collects the examples' image files. If there are any, it rejects a row that has `<image>` but no image."""
 
     def __init__(self, paths: set[str]) -> None:
         self.files: dict[str, Path] = {}

@@ -123,7 +123,8 @@ def write_corpus(folder: Path, reader: Reader, survey: Survey, encoder: Encoder,
     total = len(survey.places.lines)
     work = survey.characters + _CHARACTERS_PER_IMAGE * len(survey.image_files)
     workers = min(len(usable_cores()), MOST_WORKERS, work // (4 * CHUNK_CHARACTERS))
-    # The number of characters to add to each example's length, to account for the time that its images take.
+    # The examples are split into chunks of work by their number of characters. Each example counts as this many
+    # characters longer, to allow for the time that checking its images takes.
     for_images = _CHARACTERS_PER_IMAGE * len(survey.image_files) // total
     documents = 0
     with (

@@ -203,7 +203,8 @@ class UnreadColumns:
 
     def _problem_of(self, column: _Column, image_columns: set[str], data_has_images: bool) -> str | None:
         is_declared = self._source.format != "auto"
-        # In data without images, token ids or an explicit `data.format` show that the user wants only the text.
+        # If the data has no images, and is either tokenized or has an explicit `data.format`, assume that the user
+        # wants only its text. An unread media column is then no error.
         is_text_meant = not data_has_images and (is_declared or "tokens" in self._shape)
         if column.place_of_media and not is_text_meant and column.name not in self._origins:
             return self._unread_media(column)
@@ -216,7 +217,8 @@ class UnreadColumns:
             return _unwanted(column, _ties(column), "marks a pair whose chosen reply is not the better one")
         if self._shape != "text":
             return _unwanted(column, _bad_verdicts(column), "marks a reply that should not be learnt")
-        # A caption is a whole reply, so the columns beside it, such as its style, only describe the image.
+        # In data with images, the text is a caption. Another column, such as `style`, then only describes the image,
+        # and is not a class label that the model should learn.
         if is_declared or data_has_images or "text" in self._source.columns or not _is_class(column):
             return None
         prompt = _override("data.columns.prompt", self._parts["text"])

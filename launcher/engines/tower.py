@@ -93,7 +93,8 @@ class TowerOptimizer:
         set_learning_rate(self._optimizer, learning_rate)
         step_if_finite(self._optimizer, clipping_divisor(norm, self._setup.clip) * loss_scale)
         self._gradients.zero_()
-        # Each element is non-zero on its owner alone, so the sum over the ranks is exactly the owner's value.
+        # Send the new weights to all ranks. Each rank zeroes the parameters that another rank updated, so the
+        # all-reduce's sum is exactly the updated value.
         self._weights[: self._own.start].zero_()
         self._weights[self._own.stop :].zero_()
         dist.all_reduce(self._weights)

@@ -59,12 +59,13 @@ class Base(_Part):
 class ImageRecord(_Part):
     """How images are prepared for a model that was trained on them, by this run or by one that it continues."""
 
-    # The budget, `data.image_tokens`, that the model's processor files apply. None if they have the base model's limit.
+    # The most tokens per image (`data.image_tokens`), as written into the saved processor config. None if that config
+    # still has the base model's limit.
     tokens: int | None = None
     # The library that resized this run's images: "pil" or "torchvision". None if this run's data had no images.
     backend: str | None = None
-    # The base model's values of the processor settings that the budget changed. A later run that sets another budget
-    # starts from these values, so that it can raise the budget as well as lower it.
+    # The base model's original values of the processor settings that `data.image_tokens` changed. A later run with
+    # another `data.image_tokens` starts from these values, so that it can raise the limit as well as lower it.
     base_settings: dict[str, Any] = {}
 
 

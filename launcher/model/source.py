@@ -64,10 +64,11 @@ class ModelSource:
 
     @property
     def processor_repository(self) -> Repository:
-        """Where the base model's image processor is.
+        """The repository or folder that holds the base model's image processor.
 
-        A config that ships with shardfit has a subfolder for it. The subfolder's tokenizer knows only the image tokens,
-        and is kept apart so that it is never used on data.
+        For a model config that is bundled with shardfit, this is the config's `processor/` subfolder. The tokenizer in
+        that subfolder knows only the image tokens. It is kept out of the config's folder so that it is never used to
+        tokenize data.
         """
         return Repository("model.name", f"{self.repository.name}/processor") if self.is_shape else self.repository
 

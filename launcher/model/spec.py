@@ -152,7 +152,10 @@ class ModelSpec:
 
     @property
     def image_traits(self) -> ImageTraits:
-        """How the model takes images. The first use probes the model, and refuses it if images would be wrong."""
+        """How the model takes images, found by a trial run on first use.
+
+        Raises `Refusal` if shardfit's forward pass on images does not match the unmodified transformers model's.
+        """
         if not self._image_traits:
             traits = find_image_traits(self.config(), self.source.trust_remote_code, self.traits, self.processor())
             self._image_traits.append(traits)

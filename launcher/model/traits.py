@@ -89,7 +89,8 @@ class ImageTraits:
     mask_arguments: tuple[str, ...]
     # The number of vectors of `hidden_size` that the vision tower computes for each image token.
     vectors_per_token: int
-    # The index of the last decoder layer whose input has image vectors written into it or added to it.
+    # The index of the last decoder layer whose input receives outputs of the vision tower. It is 0 if those outputs
+    # only replace token embeddings. Some models, such as Qwen3-VL, also add them to the inputs of later layers.
     last_layer_with_images: int
     two_way: TwoWay = "nowhere"
     # The most image tokens that one image may have, or None for any number. It is set if the model lets an image's
@@ -97,7 +98,7 @@ class ImageTraits:
     most_image_tokens: int | None = None
 
     def reaches(self, layers: range, flow: Flow) -> bool:
-        """Return whether the pipeline stage that holds `layers` needs the images' vectors."""
+        """Return whether the pipeline stage that holds `layers` needs the vision tower's outputs."""
         return layers.start <= self.last_layer_with_images or flow.feeds_layers
 
 

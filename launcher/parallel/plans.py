@@ -183,7 +183,7 @@ class DiskUse:
 class ImagePlan:
     """The images that a job is planned for, and the vision tower that encodes them."""
 
-    # The number of image tokens in the largest image and in the mean image, and their share of all tokens.
+    # The largest and the mean number of tokens per image, and the fraction of all tokens that are image tokens.
     largest_tokens: int
     mean_tokens: float
     token_share: float

@@ -49,7 +49,8 @@ class FixFinder:
     """Finds changes to a recipe or to the hardware flags that would make a refused job fit."""
 
     def __init__(self, planner: Planner, recipe: Recipe, hardware: Hardware, flags: HardwareFlags) -> None:
-        # A fix may remove the only setting that shows that the job has images. The job still has them.
+        # A fix may reset the only setting that shows that the job has images, for example by setting
+        # `method.vision=frozen`. The planner must still plan for images after such a fix.
         self._planner = replace(planner, assumes_images=recipe.expects_images)
         self._recipe = recipe
         self._hardware = hardware
@@ -235,11 +236,13 @@ class FixFinder:
         changes = [[f"data.image_tokens={budget}"] for budget in budgets_below(images.largest_tokens)]
 
         def is_low_enough(change: list[str]) -> bool:
-            # A budget that the model's processor rejects is too low, so the search must go on among the higher ones.
+            # If the model's processor rejects a value of `data.image_tokens` as too small, `comparison` is None. Return
+            # True in that case too, so that the search continues among the higher values.
             comparison = self._compare([*change, *self._resets_to_auto()])
             return comparison is None or comparison.any_fit()
 
-        # Each budget needs a new trace of the vision tower, so use a binary search.
+        # Use a binary search, because each value of `data.image_tokens` that is tried means tracing the vision tower's
+        # memory use again.
         highest = bisect.bisect(changes, False, key=is_low_enough)
         yield from changes[highest : highest + 1]
 

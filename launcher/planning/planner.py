@@ -38,7 +38,8 @@ class Planner:
     kernels: tuple[KernelChoice, ...] | None = None
     # Whether the job only evaluates, and so needs no room for gradients, optimizer state or saved activations.
     is_forward_only: bool = False
-    # Without a `workload`, whether to assume images even for a recipe that has no setting for them.
+    # Whether to assume that unmeasured data has images, even if the recipe does not set `data.image_tokens` or
+    # `method.vision`. This is ignored if there is a `workload`.
     assumes_images: bool = False
     _profiles: Callable[..., ModelProfile] = field(default_factory=lambda: cache(ModelProfile), repr=False)
     # The results of `_largest_images`, keyed by `data.image_tokens`.
@@ -66,7 +67,8 @@ class Planner:
                 recipe.train.compile,
                 self.is_forward_only,
             )
-            # Assuming images means processing a very large one, so it is put off until memory is predicted.
+            # If the data was not measured, `self.images` may run the image processor on a very large image. That is
+            # slow, so it is done here, when memory is first predicted, and no earlier.
             images = workload.images or self.images(recipe)
             return profile.with_images(images) if images else profile
 
@@ -81,15 +83,16 @@ class Planner:
     def with_smaller_images(self, recipe: Recipe) -> "Planner":
         """Return a planner for the data as it would be tokenized under the recipe's lower `data.image_tokens`.
 
-        That setting must be one of `budgets_below` the data's largest image.
+        That setting must be one of the values that `budgets_below` returns for the data's largest image.
         """
         workload = self.workload
         if not (workload and workload.images):
             return self
         length = workload.images.longest_document_at[int(recipe.data.image_tokens)]
-        if recipe.data.packing:  # More examples then fit in a sequence, so packed sequences stay as long as they were.
+        # With smaller images, more examples fit in a packed sequence, so packed sequences do not get shorter.
+        if recipe.data.packing:
             length = max(length, recipe.data.packed_length(self.spec.trained_length))
-        # An example that is now truncated would keep more of its text, and so might not get shorter.
+        # With smaller images, an example that is already truncated would keep more text, and so might not get shorter.
         is_any_truncated = workload.examples_past(workload.longest_document) > 0
         group_size = recipe.objective.needs.examples.group_size
         workload = replace(workload, images=workload.images.limited_to(self._largest_images(recipe)))
@@ -114,10 +117,10 @@ class Planner:
         return workload.shortened(length, group_size)
 
     def _largest_images(self, recipe: Recipe) -> ImageLoad:
-        """Return the load of sequences that are full of the largest images that `data.image_tokens` allows."""
+        """Return a worst-case `ImageLoad`: sequences full of the largest images that `data.image_tokens` allows."""
         budget = recipe.data.image_tokens
         if budget not in self._image_loads:
-            assert self.spec.image_traits  # The first use probes the model, and may refuse it.
+            assert self.spec.image_traits  # Reading this probes the model, and raises `Refusal` if it is unsupported.
             self._image_loads[budget] = ImageLoad.assumed(self.spec.processor(recipe.data))
         return self._image_loads[budget]
 

@@ -158,8 +158,8 @@ class StepTime:
         context = self._choice.layout.context
         tokens = self._tokens * images.mean_share
         if context > 1:
-            # An image that is split between ranks is encoded whole by each of them. Ring attention gives a rank two
-            # runs of every document, and Ulysses gives it one run of the micro-batch.
+            # If an image's tokens are split between ranks, each of those ranks encodes the whole image. `runs` counts a
+            # rank's contiguous slices of tokens: two per document with ring attention, and one in all with Ulysses.
             runs = (
                 1 if self._choice.uses_ulysses else 2 * max(1, self._tokens * context / self._workload.document_tokens)
             )

@@ -12,7 +12,7 @@ from launcher.recipe.schema import USUAL_BATCH_SIZE
 if TYPE_CHECKING:
     from launcher.data.images.processor import Processor
 
-# The width and height in pixels that are assumed for an image when the data is not at hand.
+# The width and height in pixels that the planner assumes for an image if it has not measured the data.
 _LARGE_PAGE = (4096, 4096)
 # Do not suggest a `data.image_tokens` below this, unless a quarter of the largest image's tokens is lower still.
 _LOWEST_BUDGET_WORTH_OFFERING = 256
@@ -45,18 +45,19 @@ class ImageLoad:
     mean_share: float = 1
     # The most image tokens in any sequence, divided by the length of the longest sequence.
     most_share: float = 1
-    # Maps each of `budgets_below(largest_tokens)` to the length that the longest document would have under that budget.
+    # Maps each lower value of `data.image_tokens` (see `budgets_below`) to the length in tokens that the longest
+    # document would have with that value.
     longest_document_at: dict[int, int] = field(default_factory=dict, compare=False)
 
     @classmethod
     def assumed(cls, processor: "Processor") -> "ImageLoad":
-        """Return the load of sequences that consist of nothing but images, each as large as the processor allows."""
+        """Return a worst-case `ImageLoad`, in which sequences hold only images of the processor's maximum size."""
         tokens = processor.expansion(*_LARGE_PAGE).image_tokens
         settings = json.dumps(processor.settings)
         return cls(settings, _LARGE_PAGE, largest_tokens=tokens, mean_tokens=tokens, typical_tokens=tokens)
 
     def limited_to(self, largest: "ImageLoad") -> "ImageLoad":
-        """Return the load if no image were larger than the largest image of `largest`."""
+        """Return a copy with the image sizes capped at that of the largest image in `largest`, and its settings."""
         return replace(
             self,
             settings=largest.settings,
@@ -109,8 +110,12 @@ class Workload:
         )
 
     def shortened(self, length: int, documents: int) -> "Workload":
-        """Return the worst case of this data if its documents were cut to `length` tokens. See `of_length`."""
-        images = self.images and replace(self.images, most_share=1)  # A cut may leave a document only its images.
+        """Return the worst-case workload if this data's documents were truncated to `length` tokens.
+
+        In that workload, every sequence has `documents` documents of exactly that length.
+        """
+        # Truncation may leave a document with nothing but image tokens.
+        images = self.images and replace(self.images, most_share=1)
         return replace(Workload.of_length(length, self.sequences, documents, images), batch_size=self.batch_size)
 
     def examples_past(self, length: int) -> int:

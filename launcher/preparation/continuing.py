@@ -200,7 +200,8 @@ def check_adapter_suits(asked: Recipe, recipe: Recipe, source: ModelSource) -> N
         # last components.
         modules = read_adapter_config(repository).target_modules
         endings = [modules] if isinstance(modules, str) else _last_parts(modules)
-        # With `method.vision=all`, the adapter also has modules in the vision tower, which `method.targets` omits.
+        # Also accept the `method.targets` that the adapter was trained with. That list can differ from the adapter's
+        # own `target_modules`, to which `method.vision=all` adds the vision tower's modules.
         is_same = _last_parts(targets) == endings or targets == record.settings.get("method.targets")
         used["method.targets"] = targets if is_same else endings
     for key in sorted(_chosen_keys(asked).intersection(ADAPTER_KEYS)):

@@ -88,7 +88,8 @@ def _processor_for(recipe: Recipe, spec: ModelSpec, examples: Examples) -> Proce
         )
     if not spec.source.has_tokenizer():
         spec.tokenizer(None)  # This raises the error that explains what is missing.
-    assert spec.image_traits  # The first use probes the model, and may refuse it.
+    # Reading this property for the first time tests how the model takes images, and refuses an unsupported model.
+    _ = spec.image_traits  # Reading this property probes the model, and refuses it if images would be wrong.
     return spec.processor(recipe.data)
 
 
@@ -130,7 +131,11 @@ def workload_of(sequences: SequenceSet, held_out: SequenceSet | None = None) -> 
 
 
 def _image_load(sets: list[SequenceSet], longest: int) -> ImageLoad | None:
-    """Summarise the images of the training sequences, `sets[0]`, and of any others. `longest` is a sequence length."""
+    """Summarise the data's images for the planner, or return None if there are none.
+
+    `sets[0]` is the training set, and any others are evaluation sets. `longest` is the length in tokens of the longest
+    sequence.
+    """
     with_images = [(one, one.corpus.images) for one in sets if one.corpus.images]
     if not with_images:
         return None

@@ -59,5 +59,5 @@ def _timed(activity: Activity, forward: Forward, /, **inputs: Any) -> Any:
     activity.start()
     try:
         return forward(**inputs)
-    finally:  # The tower's forward pass always ends with an exception, when it reaches the decoder.
+    finally:  # `forward` never returns, because a hook raises an exception to stop it before the decoder runs.
         activity.stop()

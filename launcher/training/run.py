@@ -118,7 +118,8 @@ def load_model(job: PlannedModel, objective: Objective, device: torch.device, ac
     layers = Layers(model, plan.recompute, device, plan.micro_batch_tokens)
     wrap_layers(layers, optimizations_of(plan.choice), plan.compile, activity)
 
-    # The model above has no vision tower. If a tower runs, trains or is adapted, build a second model that has it.
+    # `model` was built without a vision tower. If the data has images, or the tower trains or has an adapter, build a
+    # second model that includes the tower.
     spec = job.spec.with_vision() if job.image_corpus else job.spec
     whole_model = model.model
     if len(spec.towers) < len(spec.traits.towers):

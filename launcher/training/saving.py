@@ -102,7 +102,9 @@ class Saver:
                 return stored.trained(name)
             if tower_optimizer and name in tower_optimizer.parameters:
                 return tower_optimizer.parameters[name].detach()
-            if is_within(name, self._job.spec.traits.towers):  # The engine holds no tower, and this tensor is frozen.
+            # Any other tensor of a vision or audio tower is frozen. The engine does not hold it, so read it from the
+            # initial weights.
+            if is_within(name, self._job.spec.traits.towers):
                 return self._export.frozen(name, engine.setup.initial)
             return buffers[name] if name in buffers else engine.gather_parameter(name)
 

@@ -141,9 +141,10 @@ class ChatEncoder:
 
 
 def start_added_by_processor(tokenizer: "PreTrainedTokenizerBase", text: str) -> str:
-    """Return the start token that an image-text model's processor would put before a rendered conversation, or "".
+    """Return the start token (BOS) that an image-text model's processor would put before `text`, or "".
 
-    A processor lets the tokenizer add its start token unless the chat template wrote one, as Gemma's does.
+    `text` is a rendered conversation. The processor lets the tokenizer add a start token only if `text` does not
+    already begin with one. For example, Gemma's chat template writes the start token itself.
     """
     start = "".join(tokenizer.convert_ids_to_tokens(added_around(tokenizer)[0]))
     return "" if text.startswith(start) else start

@@ -26,7 +26,8 @@ _MARK = re.compile(rf"{_MARK_PREFIX}(\d{{7}})[01]")
 # at the very start or end of a message's text. We locate that text in the template's output by putting digits around
 # it, so the digits must leave such runs at the ends: "<think>{digits}Hello{digits} /no_think".
 _TRIMMING = r"(?:\s|<[^<>\s]{1,40}>|/\w{1,20}\b)*"
-# The digits also go after any images that open a message, because some templates test whether an image comes first.
+# Matches the whitespace, tags, switches and images at the start of a message. The digits that we insert to locate the
+# message's text go after all of these, because some chat templates test whether an image comes first.
 _LEADING = re.compile(rf"{_TRIMMING}(?:{IMAGE_MARK}{_TRIMMING})*")
 _TRAILING = re.compile(rf"{_TRIMMING}\Z")
 _LONGEST_TRAILING = 80
@@ -203,7 +204,8 @@ def _passages_of(turn: int, message: Message) -> Iterator[Passage]:
         if isinstance(text, str) and text.strip():
             start = _LEADING.match(text).end()  # type: ignore[union-attr]
             end = _TRAILING.search(text, max(start, len(text) - _LONGEST_TRAILING)).start()  # type: ignore[union-attr]
-            # If the text is only tags, such as <think>, trimming them leaves nothing to locate. Trim only whitespace.
+            # If the text has only images and tags such as <think>, trimming them leaves nothing to locate. In that
+            # case, locate the point after the last image or, if there is no image, trim only whitespace.
             if start == end and IMAGE_MARK in text:
                 start = end = text.rindex(IMAGE_MARK) + 1
             elif start == end:

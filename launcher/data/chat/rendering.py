@@ -54,7 +54,8 @@ class Rendering:
     def _in_any_dialect(cls, template: ChatTemplate, conversation: Conversation) -> "Rendering":
         has_calls = any(CALL in message for message in conversation.messages)
         errors, with_reprs = [], []
-        # A message with images is always a list of parts, so give the other messages that form too, if possible.
+        # The content of a message with images is always a list of parts, not a string. If the conversation has images,
+        # first try the message formats in which every message's content is such a list.
         for dialect in sorted(DIALECTS, key=lambda one: bool(conversation.images) and not one.content_as_parts):
             if not has_calls and (dialect.arguments_as_text or dialect.null_beside_calls):
                 continue

@@ -96,7 +96,7 @@ def _as_trained(template: ChatTemplate, messages: list[Message], system_prompt: 
 
 
 def _can_render_as(template: ChatTemplate, messages: list[Message], text: str) -> bool:
-    """Return whether the template renders `messages` as `text`, given them in any of the message formats."""
+    """Return whether the template renders `messages` as `text` in at least one of the message formats, `DIALECTS`."""
     for dialect in DIALECTS:
         with suppress(ValueError):
             if template.render(dialect.translate(messages), None) == text:

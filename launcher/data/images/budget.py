@@ -29,7 +29,7 @@ _MOST_SOFT_TOKENS = 4096
 
 
 def limit_image_tokens(processor: Processor, budget: int) -> None:
-    """Change the processor's settings so that an image costs at most `budget` image tokens, and as many as it can."""
+    """Set the processor's limit on tokens per image as close to `budget` as possible, without exceeding it."""
     settings = processor.settings
     cost = _cost(processor, _limited(processor, settings, budget))
     if cost > budget and settings.get("do_image_splitting"):  # Even the fewest tiles cost too much.
@@ -43,7 +43,7 @@ def limit_image_tokens(processor: Processor, budget: int) -> None:
 
 
 def _limited(processor: Processor, settings: Settings, budget: int) -> Settings:
-    """Return `settings`, lowered until an image fits in `budget`, or as far as they go."""
+    """Return `settings`, changed so that an image takes at most `budget` tokens, or else as few as possible."""
     size = settings.get("size") or {}
     if "max_soft_tokens" in settings:
         return _with_soft_tokens(processor, settings, budget)
@@ -76,7 +76,8 @@ def _lowered(processor: Processor, with_value: Callable[[int], Settings], value:
     """
 
     def is_over(candidate: int) -> bool:
-        # A value that is so low that the processor fails has an infinite cost. It must not count as too high.
+        # `_cost` returns infinity if `candidate` is so low that the processor fails. Return False for such a value, so
+        # that the binary search goes on to higher values.
         return budget < _cost(processor, with_value(candidate)) < math.inf
 
     if not is_over(value):
@@ -98,7 +99,8 @@ def _with_area(settings: Settings, budget: int) -> Settings:
     largest = budget * (settings["patch_size"] * settings["merge_size"]) ** 2
     if largest >= size["longest_edge"]:
         return settings
-    # A small image is enlarged to the smallest area, and its sides are rounded up. Leave room for that rounding.
+    # The processor enlarges a small image to the minimum area, and rounds its sides up. Keep the minimum at or below a
+    # quarter of the maximum, so that the rounded image does not exceed the maximum.
     smallest = min(size["shortest_edge"], max(1, largest // 4))
     older_names = {"min_pixels": smallest, "max_pixels": largest}
     older_names = {name: area for name, area in older_names.items() if name in settings}

@@ -45,7 +45,7 @@ def image_columns(record: Record, source: Source) -> list[str]:
 
 @lru_cache(maxsize=256)
 def _candidates(present: tuple[str, ...], mapped: tuple[tuple[str, str], ...]) -> tuple[list[str], list[str]]:
-    """Return the columns that are named as images, best first, and the columns that are named like `file_name`."""
+    """Return two lists of columns: those with a name like `image`, best first, and those with one like `file_name`."""
     user_columns = dict(mapped)
     if "images" in user_columns:
         return [name for name in present if plain_name(name) == plain_name(user_columns["images"])], []

@@ -74,8 +74,9 @@ def as_rgb(image: Image.Image) -> Image.Image:
 def _in_8_bits(image: Image.Image) -> Image.Image:
     """Scale a grey image of 16-bit, 32-bit or floating-point values to 8 bits.
 
-    In a 16-bit image, white is 65,535. The other types have no fixed white, so it is the first of their usual values
-    that no pixel exceeds. If no usual value fits, the darkest pixel becomes black and the brightest becomes white.
+    In a 16-bit image, white is 65,535. The other types have no fixed white, so white is taken to be the lowest of 1
+    (for floats only), 255 and 65,535 that no pixel exceeds. If a pixel is negative or above 65,535, the darkest pixel
+    becomes black and the brightest becomes white.
     """
     import numpy as np
 

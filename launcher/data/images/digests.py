@@ -1,7 +1,8 @@
 """Remembering the digests of image files, so that a command hashes only the files that have changed.
 
-A file counts as unchanged while it has the same *stamp*: its inode, size and timestamps. The cache has one list of
-digests for each data set. A file for each image would take as long to read as a small image takes to hash.
+A file counts as unchanged while it has the same *stamp*: its inode, size and timestamps. The cache keeps all of a data
+set's digests in one file, because reading a separate cache file for each image would be as slow as hashing a small
+image.
 """
 
 import hashlib
@@ -15,10 +16,11 @@ from pathlib import Path
 from launcher.utils.disk import drafted_file
 from launcher.utils.places import cache_folder
 
-# The digest of a file that changed within this many seconds is not remembered. Some file systems round timestamps to
-# 2 s, so such a file could change again and keep its stamp.
+# A file's digest is not remembered if the file changed within this many seconds. Some file systems round timestamps to
+# 2 s, so such a file could change again without getting a new timestamp.
 _SETTLED_SECONDS = 2
-# Maps each image's path to its stamp and digest, joined by a space. Tokenizing processes are forked, and inherit it.
+# Maps each image's path to "<inode> <size> <mtime> <ctime> <digest>". The tokenizing processes are forked, so they
+# inherit this dict.
 _known: dict[str, str] = {}
 
 

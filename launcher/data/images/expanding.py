@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 class Placement(NamedTuple):
-    """One image in a tokenized document. It occupies the positions `start` to `stop`, with any tags around it."""
+    """One image in a tokenized document.
+
+    `start:stop` covers its image tokens and any special tokens around them, such as Gemma 3's <start_of_image>.
+    """
 
     digest: str
     start: int
@@ -37,7 +40,7 @@ def placements_of(tokens: Tokens) -> tuple[Placement, ...]:
 
 
 def cut_outside_images(limit: int, images: Sequence[Placement]) -> int:
-    """Return `limit`, or the start of the image that a cut after `limit` tokens would divide."""
+    """Return where to truncate a document: at `limit` tokens, or at an image's start if `limit` falls inside it."""
     return next((image.start for image in images if image.start < limit < image.stop), limit)
 
 

@@ -30,7 +30,7 @@ def is_web_address(text: str) -> bool:
 
 
 def image_at(url: str) -> str:
-    """Name a URL's image for a message. The credentials and the query are left out, because they may be secret."""
+    """Return "the image at URL" for an error message, without the URL's credentials and query, which may be secret."""
     return f"the image at {re.sub('(?<=://)[^/]*@', '', url).partition('?')[0]:.300}"
 
 

@@ -1,4 +1,8 @@
-"""Reading the images inside a chat turn: its image parts, in OpenAI's, Anthropic's and TRL's forms, or its own list."""
+"""Reading the images in a chat message.
+
+An image is either a part of the message's `content`, in OpenAI's, Anthropic's or TRL's format, or an entry in a
+separate list in the message, as in `{"content": ..., "images": [...]}`.
+"""
 
 import re
 from dataclasses import dataclass
@@ -15,7 +19,10 @@ _OTHER_KEYS = ("type", "text", "index", "detail", "cache_control")
 
 @dataclass(frozen=True)
 class OpenPlace:
-    """A placeholder, or an image part without content. It takes an image from the row's image column."""
+    """A place in a message that an image from the row's image column will fill.
+
+    It is written as `<image>` in the text, or as a content part that holds no image, such as `{"type": "image"}`.
+    """
 
     # Which of the column's images it takes, if the part says so, as in {"type": "image", "index": 0}.
     index: int | None = None
@@ -52,10 +59,10 @@ def with_placeholders_marked(content: str, images: list[Any]) -> tuple[str, list
 
 
 def with_own_images(content: str, images: list[Any], own: list[Any], field: str) -> tuple[str, list[Any]]:
-    """Place the images that a turn lists beside its content, as in `{"content": ..., "images": [...]}`.
+    """Insert the images `own`, which a message lists separately, as in `{"content": ..., "images": [...]}`.
 
-    These images, `own`, fill the turn's open places. If it has none, they go at its start. The other arguments and the
-    result are those of `with_placeholders_marked`.
+    They fill the message's `<image>` placeholders and empty image parts, in order. If it has neither, they go before
+    its text. `content`, `images` and the result are as in `with_placeholders_marked`.
     """
     content, places = with_placeholders_marked(content, images)
     open_places = sum(isinstance(place, OpenPlace) for place in places)

@@ -19,7 +19,7 @@ from launcher.utils.units import counted
 
 @dataclass(frozen=True)
 class RowImages:
-    """The images in a row's image columns, `listed`, and the row that they belong to."""
+    """The images of one data row. `listed` holds those from its image columns, and `record` is the row itself."""
 
     listed: list[ImageFile]
     record: Record
@@ -33,7 +33,7 @@ class RowImages:
         return cls(listed, record, source)
 
     def place_in_text(self, text: str) -> str:
-        """Return a raw text with `IMAGE_MARK` for each placeholder."""
+        """Return `text` with each `<image>` replaced by `IMAGE_MARK`, the character that stands for an image."""
         check_no_mark(text)
         self._check_count(text.count(PLACEHOLDER))
         return text.replace(PLACEHOLDER, IMAGE_MARK)
@@ -60,7 +60,7 @@ class RowImages:
         open_places = [place for place in places if isinstance(place, OpenPlace)]
         own = [place for place in places if not isinstance(place, OpenPlace)]
         own_images = read_images(own, self.record, self.source, None)
-        # Some data sets repeat the images of the parts in an image column.
+        # Some data sets store each image twice: inside a message, and again in an image column. Use it only once.
         if not open_places and self.listed == own_images:
             return tuple(own_images)
         self._check_count(len(open_places))
@@ -72,7 +72,11 @@ class RowImages:
             raise ValueError(count_mismatch(open_places, len(self.listed)))
 
     def _in_order_of(self, places: list[OpenPlace]) -> list[ImageFile]:
-        """Return the column's images in the order that the places' indices give, or else in the column's order."""
+        """Return the images of the row's image columns, one for each of `places`.
+
+        A place may name its image, as in {"type": "image", "index": 0}. These indices are used only if they name every
+        image exactly once. Otherwise the images keep their order.
+        """
         indices = [place.index for place in places if place.index is not None]
         return [self.listed[index] for index in indices] if sorted(indices) == [*range(len(places))] else self.listed
 

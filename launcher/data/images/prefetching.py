@@ -33,7 +33,7 @@ def image_inputs(image: ImageFile, processor: Processor) -> ImageInputs:
 
 
 class ImageLoader:
-    """Owns the threads that prepare images. `queue` starts a line of images for one step."""
+    """Owns the threads that decode and preprocess images. `queue` creates the `ImageQueue` for one training step."""
 
     def __init__(self, processor: Processor) -> None:
         self._processor = processor

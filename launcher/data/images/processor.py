@@ -29,7 +29,8 @@ class Expansion:
 
     text: str
     image_tokens: int
-    # The number of tags before the first image token and after the last, such as Gemma 3's <start_of_image>.
+    # The number of other tokens in `text` before the first image token and after the last. Gemma 3's <start_of_image>
+    # is such a token.
     tags_before: int
     tags_after: int
     grid: tuple[int, int, int]  # The processor's `image_grid_thw`, or zeros if the processor has no such output.

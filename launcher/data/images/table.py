@@ -1,4 +1,7 @@
-"""The images of a tokenized data set: where each one stands, and which file holds it. No pixels are stored."""
+"""Recording which token positions each image of a tokenized data set covers, and which file holds the image.
+
+No pixels are stored.
+"""
 
 import bisect
 import hashlib
@@ -13,7 +16,7 @@ from launcher.data.images.expanding import Placement
 from launcher.data.images.files import ImageFile
 from launcher.utils.disk import drafted_file
 
-# The name of a cached data set's file that has one `ENTRY` for each image, in the order of the documents.
+# The file in a cached data set that lists its images, in document order. Each image is one record of dtype `ENTRY`.
 TABLE_FILE = "images.bin"
 ENTRY = np.dtype(
     [
@@ -73,7 +76,7 @@ class ImageTable:
         return np.bincount(documents, self.entries["image_tokens"] * is_computed, self._documents).astype(np.int64)
 
     def largest(self) -> tuple[int, int, int]:
-        """Return the number of image tokens, the width and the height of the image that costs the most."""
+        """Return (image tokens, width, height) for the image with the most tokens. A tie goes to the larger area."""
         entries = self.entries
         area = entries["width"].astype(np.int64) * entries["height"]
         entry = entries[np.lexsort((area, entries["image_tokens"]))[-1]]

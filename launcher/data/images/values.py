@@ -84,7 +84,7 @@ def content_of(holder: dict[str, Any]) -> Any:
 
 
 def listed_images(cell: Any) -> list[Any]:
-    """List the values in a cell that holds no image, one image or several. A CSV cell has its list as text."""
+    """Return a table cell's images as a list, which may be empty. A list written as text, as in CSV, is parsed."""
     if isinstance(cell, str) and cell.strip()[:1] + cell.strip()[-1:] in ("[]", "{}"):
         cell = _parsed_cell(cell.strip())
     return [value for value in (cell if isinstance(cell, list | tuple) else [cell]) if not is_empty(value)]
@@ -177,7 +177,8 @@ def _spellings(path: str) -> Iterator[str]:
     yield path
     # A path from Windows has backslashes, and a typed path may have spaces around it.
     tidy = path.strip().replace("\\", "/")
-    # macOS stores é as two characters, and most other systems as one. Names on disk are UTF-8 even in an ASCII locale.
+    # macOS stores é as two code points (NFD), and most other systems as one (NFC), so try both. Encode the name as
+    # UTF-8, because file names on disk are UTF-8 even if Python runs in an ASCII locale.
     for spelling in (tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy)):
         yield os.fsdecode(spelling.encode(errors="replace"))
 

@@ -23,7 +23,8 @@ from launcher.utils.places import cache_folder
 _BATCH_ROWS = 256
 # The number of rows that are read at once if a column holds bytes, which may be images of several megabytes each.
 _BATCH_ROWS_WITH_BYTES = 8
-# Matches an image in a cached row: its class name with no content, or its path in the cache.
+# Matches an image in the JSON of a cached row. It is either {"path": ...}, which names a file in the image cache, or a
+# stub such as {"python": "PngImageFile"}, which has only the image's Python class and no pixels.
 _CACHED_IMAGE = re.compile(r"""\{"python": "\w*Image\w*"\}|\{"path": (?P<path>"[^"]*/images/\w\w/[0-9a-f]{64}")\}""")
 
 

@@ -67,10 +67,10 @@ def _is_a_picture(file: Path) -> bool:
 
 
 def rows_of_the_split(records: Iterable[Record], file: Path, source: Source, note: Note) -> Iterator[Record]:
-    """Leave out the rows of an image folder's metadata file whose images are in another split's folder, such as test/.
+    """Drop the rows whose images are in the folder of another split, such as test/ when the wanted split is train.
 
-    This applies only if the metadata file is at the top of a source that is a folder, and the wanted split has a folder
-    there too.
+    This applies only if `file` is a metadata file, such as metadata.csv, directly inside the folder `source.path`, and
+    that folder also has a subfolder for the wanted split.
     """
     wanted = split_named(str(source.split))
     is_shared = METADATA_FILE.fullmatch(str(file)) and file.parent == Path(source.path)

@@ -33,7 +33,7 @@ def _image_features(feature: Any) -> list[Any]:
 
 
 def _with_bytes(value: Any) -> Any:
-    """Add the bytes to each image in a row whose path is not that of a plain local file."""
+    """Fill in `bytes` for each of a row's images that has only a path to the Hub or into a zip or tar archive."""
     if isinstance(value, list):
         return list(map(_with_bytes, value))
     if not isinstance(value, dict):

@@ -54,7 +54,8 @@ class TwoWayRuns:
 
     # The positions of the runs in each document, keyed by the document's index in the micro-batch.
     by_document: dict[int, list[range]]
-    # Whether this applies only in layers that have a sliding window. The window limits only the look backwards.
+    # Whether the runs are bidirectional only in layers that have a sliding window. The window limits attention to
+    # earlier tokens, but not to later ones.
     needs_window: bool = False
 
 

@@ -106,7 +106,8 @@ def with_trained_vision(adapter: Adapter, model: PreTrainedModel, parts: VisionP
 def existing_adapter(name: str, model: PreTrainedModel, towers: Collection[str] = ()) -> Adapter:
     """Describe the adapter in a folder or on the Hub, ready to be trained further on `model`.
 
-    `towers` names the model's vision and audio towers. The adapter may hold whole copies of their modules.
+    `towers` names the model's vision and audio towers. The adapter may store full weights for modules of those towers,
+    through PEFT's `modules_to_save`.
     """
     repository = adapter_repository(name)
     config = read_adapter_config(repository)

@@ -31,8 +31,9 @@ class Pairing(MemoryOptimization):
     def apply(self, layers: Layers) -> None:
         pairs = _Pairs()
         layers.model.after_forward.append(pairs.forget)
-        # Some models add image vectors to the outputs of their first layers, which would break a pair only on the ranks
-        # that have an image. All ranks must rerun the same layers, so those first layers are never paired.
+        # Some models add image embeddings to the outputs of their first layers. Rerunning such a layer would not
+        # rebuild the next layer's input, so the two could be paired only on ranks that have no image. All ranks must
+        # rerun the same layers, so those first layers are never paired.
         unpaired = list(layers.model.layers[: layers.model.last_layer_with_images])
         for layer in layers.checkpointed:
             if layer not in unpaired:

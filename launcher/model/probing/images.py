@@ -40,11 +40,12 @@ from launcher.model.vision.recording import Features, decoder_arguments, record
 from launcher.parallel.context_group import ContextGroup
 from launcher.utils.threads import on_one_thread
 
-# The widths and heights of the two test images. They are oblong, so that a model's two position axes differ.
+# The widths and heights of the two test images. They are not square, so that the probe fails if the position ids of an
+# image's rows and columns are swapped.
 _SIZES = ((168, 56), (56, 224))
-# The test document, with a gap for each image.
+# The text of the test document. Each {} is replaced by an image.
 _TEXT = "a {} b c {} d e"
-# A sliding window that is shorter than the test images.
+# A sliding attention window, in tokens, that is smaller than the number of tokens of either test image.
 _SHORT_WINDOW = 5
 # The name under which `_without_mixing` is registered as an attention implementation.
 _NO_MIXING = "shardfit_no_mixing"
@@ -99,7 +100,7 @@ def _matching_traits(
     whole: dict[str, Tensor],
     alone: list[dict[str, Tensor]],
 ) -> ImageTraits | None:
-    """Return the traits with which a replay equals the stock model, or None if there are none.
+    """Return the `ImageTraits` with which shardfit reproduces the stock model's hidden states, or None if none do.
 
     `whole` is the processor's output for the test document, and `alone` has its output for each image by itself.
     """
@@ -117,7 +118,8 @@ def _matching_traits(
         image_token_id=processor.image_token_id,
         mask_arguments=tuple(name for name, value in arguments.items() if _is_token_mask(name, value)),
         vectors_per_token=1 + sum(map(len, features["0"].extras.values())),
-        # A model that takes extra vectors, but not between its layers, may use them in any layer.
+        # Some decoders take extra image vectors besides the embeddings. Qwen3-VL adds them between layers. If no such
+        # addition was seen, assume that any layer, up to the last, may use them.
         last_layer_with_images=max(altered_after, default=len(stock.layers) - 1) + 1 if has_extras else 0,
     )
     document = ImageDocument(ids, _placements(ids, processor))
@@ -129,7 +131,10 @@ def _matching_traits(
 
 
 def _check_tokens(ids: np.ndarray, processor: Processor) -> None:
-    """Check that expanding each image alone, as tokenizing the data does, gives the processor's own token `ids`."""
+    """Check that shardfit tokenizes the test document into `ids`, the token ids that the processor gave for it.
+
+    Unlike the processor, shardfit expands each image's placeholder into tokens without seeing the rest of the example.
+    """
     text = _TEXT.format(*(processor.expansion(*size).text for size in _SIZES))
     if processor.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"] != ids.tolist():
         raise _Inexact("the tokens that its processor writes for an image depend on the rest of the example")
@@ -142,7 +147,7 @@ def _window_of(config: PreTrainedConfig, traits: Traits) -> int | None:
 
 
 def _with_window(config: PreTrainedConfig, traits: Traits, window: int | None) -> tuple[PreTrainedConfig, Traits]:
-    """Return copies in which the sliding window has this length. None leaves them as they are."""
+    """Return copies of `config` and `traits` with a sliding window of `window` tokens, or the originals for None."""
     if window is None:
         return config, traits
     config = copy.deepcopy(config)
@@ -152,7 +157,10 @@ def _with_window(config: PreTrainedConfig, traits: Traits, window: int | None) -
 
 
 def _probe_model(config: PreTrainedConfig, trust_remote_code: bool, traits: Traits, attention: str) -> ProbeModel:
-    """Build a weightless model whose vision encoder is cheap: it runs one block, in which patches do not attend."""
+    """Build a model with fake weights for the probe.
+
+    To save time, its vision encoder runs only its first block, and each patch there attends only to itself.
+    """
     probe = ProbeModel(config, trust_remote_code, attention)
     if not traits.cannot_run_apart:
         probe.skip_repeated_layers(traits.flow)
@@ -184,7 +192,10 @@ def _without_mixing(
 
 @contextmanager
 def _watching_layers(probe: ProbeModel) -> Iterator[list[int]]:
-    """Yield a list that fills with the indices of the decoder layers whose output is changed before the next layer."""
+    """Yield a list that collects the indices of the decoder layers whose output is not the next layer's input.
+
+    For example, Qwen3-VL adds image vectors to the output of its first three layers.
+    """
     altered_after: list[int] = []
     outputs: list[Tensor] = []
 
@@ -213,7 +224,7 @@ def _recorded(probe: ProbeModel, inputs: dict[str, Tensor], processor: Processor
 
 @contextmanager
 def _only_weights_of(towers: tuple[str, ...], model: nn.Module) -> Iterator[None]:
-    """Within this block, all other weights are zeros, as they are in the `VisionTower` that training uses.
+    """Temporarily zero every weight of `model` outside the modules `towers`, as `VisionTower` does in training.
 
     A model then fails the probe if its images pass through a module that also runs on text, as Gemma 3n's do.
     """
@@ -232,7 +243,7 @@ def _is_token_mask(name: str, value: Any) -> bool:
 
 
 def _placements(ids: np.ndarray, processor: Processor) -> list[Placement]:
-    """Locate the test images in the token ids. Each image's digest is its index."""
+    """Locate the test images in the token ids. An image's index, "0" or "1", stands in for the hash of its file."""
     places = np.flatnonzero(ids == processor.image_token_id).tolist()
     expansions = [processor.expansion(*size) for size in _SIZES]
     placements = []
@@ -245,7 +256,10 @@ def _placements(ids: np.ndarray, processor: Processor) -> list[Placement]:
 def _replayed(
     probe: ProbeModel, traits: Traits, image_traits: ImageTraits, document: ImageDocument, features: dict[str, Features]
 ) -> Tensor:
-    """Run `document` as training would, behind a document of text. Return its final hidden states."""
+    """Run `document` as in training, with the image vectors in `features`, and return its final hidden states.
+
+    If the model supports packing, `document` is packed after a text-only document.
+    """
     documents = [document] if traits.cannot_pack else [ImageDocument(np.array(DOCUMENT), []), document]
     maker = MicroBatchMaker(
         group=ContextGroup(),

@@ -24,7 +24,10 @@ _SETTINGS_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 def load_processor(source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> Processor:
-    """Load the processor around `tokenizer`. A trained model's processor files take priority over its base model's."""
+    """Load the model's processor, and give it `tokenizer` as its tokenizer.
+
+    A trained model's processor files take priority over its base model's.
+    """
     config = source.config()
     repository = _repository_with_processor(source)
     settings = _read(repository, "processor_config.json")
@@ -38,7 +41,8 @@ def load_processor(source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> P
         }
         accepted = inspect.signature(stock_class.__init__).parameters
         arguments = {name: value for name, value in settings.items() if name in accepted} | parts
-        # The stock class insists that every part is present, so make a subclass that does not check.
+        # The transformers processor class rejects None for a component such as its video processor, which is not
+        # loaded. So make a subclass without that check.
         unchecked = type(stock_class.__name__, (stock_class,), {"check_argument_for_proper_class": lambda *_: None})
         return Processor(unchecked(**arguments), config.image_token_id)
     except (ImportError, ValueError, AttributeError, TypeError, KeyError, OSError) as error:

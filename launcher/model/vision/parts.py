@@ -27,7 +27,10 @@ class VisionParts:
 
 
 def find_vision_parts(model: PreTrainedModel, towers: Collection[str]) -> VisionParts:
-    """`towers` names the modules and parameters that do not run on text, as `find_towers` returns them."""
+    """Find a model's vision encoder and projector.
+
+    `towers` names the modules and parameters that do not run on text, as `find_towers` returns them.
+    """
     if not towers:
         return VisionParts()
     modules = dict(model.named_modules())
@@ -43,7 +46,8 @@ def find_vision_parts(model: PreTrainedModel, towers: Collection[str]) -> Vision
 
     projector = [name for name in for_images if name != encoder_name and name in modules]
     if not projector and blocks:
-        # The encoder contains its projector, as in Qwen's models. It consists of the children that follow the blocks.
+        # The projector is inside the vision encoder, as in Qwen's models. The projector is then the encoder's child
+        # modules that come after the transformer blocks.
         children = [f"{encoder_name}.{name}" for name, child in encoder.named_children() if _size(child)]
         with_blocks = next(index for index, child in enumerate(children) if is_within(blocks, [child]))
         projector = children[with_blocks + 1 :]

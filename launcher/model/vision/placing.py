@@ -1,4 +1,4 @@
-"""Placing images in a micro-batch: which of this rank's tokens they cover, their positions, and their vectors."""
+"""Finding a rank's image tokens in a micro-batch, and giving the decoder their position ids and image embeddings."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -38,8 +38,8 @@ class BatchImages:
         positions: np.ndarray | None,
         device: torch.device,
     ) -> None:
-        # This rank's image tokens, in order, as (an image's digest, which of that image's image tokens). Under context
-        # parallelism, a rank may hold only some of an image's tokens.
+        # This rank's image tokens, in order, as pairs of an image's digest and a slice of that image's tokens. Under
+        # context parallelism, a rank may hold only some of an image's tokens.
         self.pieces = pieces
         self.is_image_token = to_device(torch.from_numpy(is_image_token), device)  # [rows, width]
         self.places = to_device(torch.from_numpy(np.flatnonzero(is_image_token)), device)  # [image tokens]
@@ -77,7 +77,10 @@ class ImagePlacer:
     def place(
         self, documents: Sequence[ImageDocument], rows: Sequence[SequenceShard], width: int, device: torch.device
     ) -> tuple[BatchImages, int]:
-        """Return the images of this rank's `rows`, and one more than the highest position in any of the documents."""
+        """Locate the image tokens in `rows`, which are this rank's part of a micro-batch.
+
+        The second value returned is the highest position id in any of the whole `documents`, plus one.
+        """
         places = [self._image_token_places(document) for document in documents]
         positions = [self._positions(*pair) for pair in zip(documents, places, strict=True)]
         pieces = []
@@ -132,9 +135,10 @@ class ImagePlacer:
 def replaying(
     model: PreTrainedModel, traits: ImageTraits, images: BatchImages, features_of: Callable[[], Features]
 ) -> Iterator[None]:
-    """Within this block, the model's decoder receives the vectors of a micro-batch's images.
+    """Within this block, the decoder's input embeddings at image tokens are replaced by the images' embeddings.
 
-    `features_of()` computes those vectors. It is called just before the decoder, so they are freed when that returns.
+    `features_of()` computes the images' embeddings. It is called just before the decoder's forward pass, so that its
+    result is freed when that pass returns.
     """
 
     def with_images(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -53,7 +53,8 @@ class VisionTower:
     def features(self, images: BatchImages, is_training: bool) -> Features:
         """Return the vectors of a micro-batch's image tokens on this rank."""
         assert images.inputs_of
-        # Dropout is on only in an encoder that trains. A frozen encoder gives the vectors that it gives when served.
+        # Turn dropout on only if the encoder's blocks are being trained. A frozen encoder then gives the same vectors
+        # as in inference.
         for tower in self._towers:
             tower.train(is_training and self._trains_blocks)
         return images.joined({digest: self.encode(images.inputs_of(digest)) for digest in images.digests})
@@ -91,7 +92,8 @@ def _checkpointed(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
 def _patches_as_matmul(convolution: nn.Conv3d, forward: Forward, patches: Tensor) -> Tensor:
     """Run a patch embedding as one matmul. Some versions of cuDNN take over ten times as long for the convolution.
 
-    patches: [patches, channels, frames, height, width]. The two are equal if each patch is as large as the kernel.
+    patches: [patches, channels, frames, height, width]. The matmul equals the convolution if each patch has the size of
+    the convolution's kernel.
     """
     if patches.shape[2:] != convolution.kernel_size or convolution.groups > 1 or convolution.padding != (0, 0, 0):
         return forward(patches)

@@ -87,7 +87,8 @@ class StageActivations:
         self.image_tokens = 0.0
         self._image_bytes = 0.0
         if profile.images and profile.image_traits and profile.uses_images(layers):
-            # Under context parallelism, one rank's part of a sequence may have more than its share of the images.
+            # Context parallelism splits a sequence between ranks. In the worst case, one rank's part holds all of the
+            # sequence's image tokens, or as many as fit in it.
             self.image_tokens = load.tokens * min(1, profile.images.most_share * choice.layout.context)
             vectors = self.image_tokens * profile.image_traits.vectors_per_token
             self._image_bytes = vectors * profile.hidden_bytes(item_bytes)
@@ -109,12 +110,14 @@ class StageActivations:
         if not (tower and self._image_bytes) or part == AFTER:
             return span
         if part != BEFORE:
-            # The decoder holds the images' vectors until it returns. The embeddings that they replace are held too.
+            # The vision tower's outputs stay in memory until the decoder's forward pass ends. So does the embedding
+            # layer's original output, from before the tower's outputs were written into a copy of it.
             return span if is_backward else span.shifted(peak=self._image_bytes + self.hidden_bytes, end=0)
         saved_by_tower = self.image_tokens * tower.saved_per_token
         saved = saved_by_tower
         if self.rebuilt and self._profile.image_traits:
-            # `train.pair_layers` cannot pair layers between which image vectors are added, so more inputs are saved.
+            # `train.pair_layers` saves one input for every two checkpointed layers. It cannot pair two layers if the
+            # model adds vision features between them, as Qwen3-VL does, so both of their inputs are saved.
             saved += math.ceil(self._profile.image_traits.last_layer_with_images / 2) * self.hidden_bytes
         span = span.shifted(peak=0, end=-saved if is_backward else saved)
         if is_backward:
@@ -129,7 +132,7 @@ class StageActivations:
         images = self._profile.images
         if not (tower and images and tower.backward_peak):
             return 0
-        # The gradients of all the images' vectors wait for their turn.
+        # While one image is backpropagated, the gradients of the tower's outputs for all the images stay in memory.
         waiting = self._image_bytes
         if self.image_tokens > 1.5 * images.mean_tokens:
             # Autograd sums the weight gradients of several images in a new tensor, before it adds them to `.grad`.

@@ -35,7 +35,8 @@ class TowerCost:
     # The most bytes that are allocated at once, besides the weights, in the forward pass and in the backward pass.
     forward_peak: int
     backward_peak: int
-    # The bytes that a tower that trains keeps between its two passes, such as its blocks' rotary cosines and sines.
+    # The bytes per image token that a trainable tower keeps from its forward pass to its backward pass, such as the
+    # cosines and sines of its rotary embeddings.
     saved_per_token: float
     # The remaining fields cover the forward pass and, if the tower trains, the backward pass.
     flops_per_token: float
@@ -62,7 +63,8 @@ class _Meter:
         work = work_of(name, inputs, outputs)
         self.flops += work.flops or _other_flops(name, inputs, outputs)
         if "scaled_dot_product" in name:
-            # An image that is cut into tiles or windows has several rows in the batch, or few patches in each call.
+            # Count only attention over the whole image. If the tower cuts an image into tiles or windows, either the
+            # batch has several rows, or each call has fewer patches than the image has tokens.
             batch, _, patches, _ = inputs[0].shape
             if batch == 1 and patches >= self._image_tokens:
                 self.whole_image_flops += _other_flops(name, inputs, outputs)
@@ -79,7 +81,10 @@ class _Meter:
 
 
 def _other_flops(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> float:
-    """Count the FLOPs of attention and of convolutions, which a language model's trace does not run."""
+    """Count the FLOPs of an SDPA or convolution operator, and return 0 for any other operator.
+
+    `work_of` does not count these two, because they do not occur in a language model's trace.
+    """
     if name == "convolution":
         return 2 * outputs[0].numel() * inputs[1].shape[1:].numel()
     if "scaled_dot_product" not in name:
@@ -100,7 +105,8 @@ def tower_cost(
     model = build_model(spec.with_vision(), DTYPES[precision], trainable_dtype(precision))
     is_mixed = DTYPES[precision] != torch.float32
     if on_gpus and is_mixed:
-        # Do this before `VisionTower` checkpoints the blocks, so that it also applies when a block is recomputed.
+        # Wrap the blocks in `CudaAutocast` before `VisionTower` wraps them in activation checkpointing, so that
+        # `CudaAutocast` is also active when a block is recomputed.
         blocks = spec.traits.vision.blocks
         CudaAutocast().wrap([model, *(model.get_submodule(blocks).children() if blocks else ())])
     tower = VisionTower(model, spec.traits.vision, spec.image_traits, _CPU)
@@ -109,7 +115,7 @@ def tower_cost(
     aliases = parameter_aliases(model)
     for name, meta in zip(tower.names, parameters, strict=True):
         fake = replace_parameter(model, aliases[name], fake_like(meta, meta.dtype), meta.requires_grad)
-        if meta.requires_grad:  # A rank allocates the gradients in advance, so they are no part of a pass's peak.
+        if meta.requires_grad:  # Training preallocates the gradients, so keep them out of the measured peaks.
             fake.grad = fake_like(meta, meta.dtype)
 
     processor = spec.processor()

@@ -266,7 +266,8 @@ class _MicroBatchReplay:
         if size and (self._reshards or self._is_first):
             buffer = size if self._shard_size(unit) > 1 else 0
             # The previous all-gather's buffer is freed only after this unit's parameters have been copied out. On the
-            # CPU, gloo's temporary copy is as large as those parameters, and is gone by then.
+            # CPU, gloo makes a temporary copy of the same size as the parameters. That copy is freed before they are
+            # copied out, so it does not raise the peak.
             self._timeline.spike(buffer + size)
             self._timeline.add(buffer - self._gather_buffer)
             self._timeline.add(size)

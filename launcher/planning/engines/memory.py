@@ -167,7 +167,10 @@ class EngineMemory(ABC):
         return on_device + sum(self._resident_for_tower().values())
 
     def _resident_for_tower(self) -> dict[str, float]:
-        """Like `resident`, for the vision tower. Every rank has it whole, but for a share of the optimizer state."""
+        """Return the bytes of the vision tower's "weights", "gradients" and "optimizer" state on this rank.
+
+        The weights and gradients are replicated. Only the optimizer state is sharded over the ranks.
+        """
         tower = self.profile.tower
         trains = tower and tower.trainable and not self.profile.is_forward_only
         if not tower or not (trains or self.profile.uses_images(self.layers)):

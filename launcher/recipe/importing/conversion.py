@@ -63,7 +63,7 @@ class Conversion:
         return default
 
     def original(self, name: str) -> Any:
-        """Return the value that the imported config gives a setting, even if it has been used, or None."""
+        """Return a setting's value in the imported config, or None. Unlike `peek`, this also works after `take`."""
         return self._original.get(name)
 
     def take(self, *names: str, default: Any = None) -> Any:

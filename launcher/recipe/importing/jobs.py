@@ -181,7 +181,8 @@ def job_named(name: str) -> Job | None:
 
 def refuse_by_name(command: Command) -> None:
     job = job_named(command.name)
-    # TRL's scripts for images, such as sft_vlm.py, are imported. `from_flags` refuses such a script if it is not TRL's.
+    # Let a name such as sft_vlm.py pass, because shardfit can import TRL's image scripts. If the script turns out not
+    # to be TRL's, `from_flags` refuses it.
     if job is OTHER_IMAGE_TRAINING and objective_named(command.name):
         return
     # A program that has an `rlhf_type` flag can run several kinds of job, so its name does not show which one this

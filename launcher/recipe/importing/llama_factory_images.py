@@ -22,7 +22,8 @@ def suggests_images(made: Conversion, names: list[str], index: Path) -> bool:
     if jobs.has_word(template, "audio|video"):
         raise jobs.refusal(jobs.VIDEO_OR_AUDIO, f"template is {template}", otherwise)
     is_named = any(map(media.is_named_for_images, names))
-    # Image jobs often set the limits for video too. So those limits count only where nothing points to images.
+    # Configs for images often set video options too, such as `video_fps`. So a video or audio option causes a refusal
+    # only if no data set's name suggests images and `image_max_pixels` is not set.
     if not is_named and not made.is_on("image_max_pixels"):
         for name in ("video_max_pixels", "video_fps", "audio_sampling_rate"):
             if made.is_on(name):
@@ -55,8 +56,8 @@ def _trained_parts(made: Conversion) -> None:
             made.lose(switches["projector"], True, "with method.vision=all, the projector trains too")
         vision.carry_trained_parts(made, unfrozen)
         return
-    # Under LoRA, an unfrozen part trains only through the adapters that `lora_target` puts on it. `lora_target: all`
-    # covers an unfrozen tower, but it does not look for modules in the projector.
+    # Under LoRA, LLaMA-Factory trains an unfrozen vision tower or projector only where `lora_target` puts adapters on
+    # it. `lora_target: all` includes the modules of an unfrozen tower, but does not look for modules in the projector.
     adapted = unfrozen & (vision.take_vision_targets(made, "lora_target") | {"tower"})
     saved = vision.take_saved_parts(made, "additional_target")
     if adapted:

@@ -8,7 +8,7 @@ from launcher.recipe.importing.conversion import Conversion
 
 
 def carry_images(made: Conversion, command: Command) -> None:
-    """Import what concerns images, if the job has any. Call this after the method and the data are imported."""
+    """Import the image settings of a TRL job, if it has images. Call this after importing the method and the data."""
     kinds = [_kinds(source) for source in media.data_sources(made)]
     is_image_script = jobs.job_named(command.name) is jobs.OTHER_IMAGE_TRAINING
     has_images = is_image_script or any("image" in found for found in kinds if found)
@@ -24,7 +24,8 @@ def carry_images(made: Conversion, command: Command) -> None:
     vision.carry_working_folder(made)
     if not made.get("objective.name"):
         made.notes.append("TRL trains on image tokens wherever it trains on the prompt. Here they are never targets.")
-    # TRL's example scripts make two choices in their code, which no flag shows.
+    # TRL's example scripts hard-code settings that no flag shows: sft_vlm.py turns `max_length` off, and dpo_vlm.py
+    # turns image tiling off.
     if command.name.startswith("sft_vlm"):
         made.unset("data.max_length")
         made.notes.append(f"TRL's {command.name}.py turns max_length off, so data.max_length is left at auto.")
@@ -36,7 +37,10 @@ def carry_images(made: Conversion, command: Command) -> None:
 
 
 def _kinds(source: dict[str, Any]) -> set[str] | None:
-    """Return the kinds of media in a source, as `media.kinds_in` does, but go by its columns if TRL lists them."""
+    """Return the kinds of media in a data source, such as {"image"}, or None if that is unknown.
+
+    If TRL's config lists the source's columns, they decide. Otherwise `media.kinds_in` judges by its rows or its name.
+    """
     if "images" in source.get("columns", {}):
         return {"image"}
     # An imported source has a `format` only if the config lists its columns.

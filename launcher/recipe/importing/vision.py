@@ -66,12 +66,14 @@ def carry_peft_model(made: Conversion, targets_name: str, saved_name: str) -> No
 
 
 def take_vision_targets(made: Conversion, name: str) -> set[str]:
-    """Return the parts that `method.targets` names, and remove their modules from it if it is a list.
+    """Return which of `tower` and `projector` the recipe's `method.targets` refers to.
 
-    `method.targets` selects modules only in the language model. `name` is the setting that it was imported from.
+    If `method.targets` is a list, their modules are removed from it, because it selects modules only in the language
+    model. `name` is the other tool's setting that `method.targets` was imported from.
     """
     targets = made.get("method.targets", [])
-    # A regular expression with alternatives may cover the language model too, so it is kept as it is written.
+    # Leave a regular expression unchanged if it may match modules of the language model: that is, if it contains `|`,
+    # or mentions neither the vision tower nor the projector.
     if not isinstance(targets, list) and ("|" in str(targets) or not parts_named([targets])):
         return parts_named([targets])
     targets = targets if isinstance(targets, list) else [targets]
@@ -83,12 +85,18 @@ def take_vision_targets(made: Conversion, name: str) -> set[str]:
 
 
 def report_adapted(made: Conversion, name: str, value: Any, adapted: set[str]) -> None:
-    """Report how `method.vision` differs from LoRA on the parts `adapted`, which the setting `name` asks for."""
+    """Tell the user that `method.vision` only approximates the LoRA that the imported setting `name` asks for.
+
+    `adapted` holds the parts on which that setting puts LoRA: `tower`, `projector` or both.
+    """
     made.lose(name, value, _ALL_WITH_AN_ADAPTER if "tower" in adapted else _PROJECTOR_WITH_AN_ADAPTER)
 
 
 def take_saved_parts(made: Conversion, name: str) -> set[str]:
-    """Return the parts that PEFT's `modules_to_save` trains whole. `name` is the tool's name for that setting."""
+    """Return which of `tower` and `projector` are listed in PEFT's `modules_to_save`, and so are fully fine-tuned.
+
+    `name` is the other tool's name for `modules_to_save`.
+    """
     saved = adapters.names_in(made.original(name))
     parts = parts_named(saved)
     if not parts:
@@ -105,7 +113,8 @@ def take_saved_parts(made: Conversion, name: str) -> set[str]:
 def carry_working_folder(made: Conversion) -> None:
     """Set `data.image_dir` for a tool that opens an image's path from the folder where the tool was started."""
     paths = media.data_paths(made) + media.data_paths(made, "data.eval_path")
-    # A folder of data is left out, because its metadata file names the images relative to itself.
+    # A data path that is a folder needs no `data.image_dir`, because the image paths in the folder's metadata file are
+    # relative to that file.
     if any(is_local(path) and not os.path.isdir(path) for path in paths):  # noqa: PTH112
         made.set("data.image_dir", ".")
 
@@ -119,7 +128,10 @@ def tokens_advice(pixels: float) -> str:
 
 
 def settle_unused(made: Conversion) -> None:
-    """Report the media settings of an image job that are left over. In a text job, all of them would be harmless."""
+    """Report the imported image, video and audio settings that no recipe key has taken.
+
+    This is only for a job with images. In a text job, dropping these settings would change nothing.
+    """
     made.ignore_matching(r"(video|audio)_\w+|use_audio_in_video", "the data has no video or audio")
     made.lose_matching(r"image_\w+|crop_to_patches", "the model's processor prepares each image as published")
 

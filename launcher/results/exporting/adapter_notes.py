@@ -47,7 +47,7 @@ def has_whole_embeddings(spec: ModelSpec) -> bool:
 
 
 def changes_a_tower(spec: ModelSpec) -> bool:
-    """Return whether the adapter holds a whole projector, or LoRA on a vision or audio tower."""
+    """Return whether the adapter changes a vision or audio tower, by LoRA or by a fully trained image projector."""
     if not spec.adapter:
         return False
     modules = (*spec.adapter.modules, *spec.adapter.whole_modules)

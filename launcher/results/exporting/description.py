@@ -71,8 +71,8 @@ def describe(
 
     Return the content of shardfit.json, which is `record` with its fields about tokens and files filled in.
 
-    Pass `begins_on_images` when a run on images begins. Its `data.image_tokens` is then written into the processor's
-    files, and every export of the run copies those files.
+    Set `begins_on_images` at the start of a run that trains on images. The run's `data.image_tokens` is then written
+    into the processor's files, and every export of the run copies those files.
     """
     source = spec.source
     serving = Serving.of(spec, data, record.has_conversations)

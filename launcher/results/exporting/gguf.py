@@ -76,7 +76,8 @@ def write_gguf(folder: Path, kind: str) -> Path:
 def write_mmproj(folder: Path, kind: str) -> Path:
     """Convert the vision tower of the model in `folder` to the separate GGUF file that llama.cpp calls an mmproj."""
     converter = str(_installed(_CONVERTER))
-    kind = kind if kind in _CONVERTED else "bf16"  # llama-quantize takes only language models.
+    # A type such as q4_k_m needs llama-quantize, which cannot quantize a vision tower. Use bf16 for such a type.
+    kind = kind if kind in _CONVERTED else "bf16"
     file = folder / f"mmproj-{kind}.gguf"
     arguments = [str(folder), "--mmproj", "--outfile", str(file), "--outtype", kind]
     try:

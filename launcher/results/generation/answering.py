@@ -96,7 +96,9 @@ def _encoder_for(trained: TrainedModel, options: PromptOptions, has_images: bool
     was_run_on_images = trained.record.images and trained.record.images.backend
     processor = spec.processor(data) if has_images or was_run_on_images else None
     if processor:
-        processor.budget = None  # Do not refuse an image so narrow that it exceeds the budget. A server would take it.
+        # A very narrow image can exceed `data.image_tokens` even after resizing. Accept it here, as an inference server
+        # would.
+        processor.budget = None
     tokenizer = processor.tokenizer if processor else spec.tokenizer(data.chat_template)
     is_chat = trained.record.has_conversations or tokenizer.chat_template or options.system
     # A prompt must be shorter than `limit` tokens. That is the context length in the model's config, or the run's

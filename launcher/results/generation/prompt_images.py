@@ -25,7 +25,10 @@ def checked_images(given: Any, data: DataSection) -> list[ImageFile]:
 
 
 def callers_images(listed: Sequence[ImageFile] = (), fetch_images: bool = False) -> RowImages:
-    """Describe the images of a prompt that is in no file. A relative path in it starts from the working folder."""
+    """Return the `RowImages` for a prompt that is passed directly, and not read from a file.
+
+    A relative image path in the prompt is resolved against the working directory.
+    """
     source = Source(path=".", format="auto", columns={}, split="train", image_dir=".", fetch_images=fetch_images)
     return RowImages(list(listed), Record({}, ".", 0), source)
 

@@ -141,7 +141,8 @@ def _from_record(record: Record, source: Source) -> Prompt:
     if not columns and "images" in source.columns:  # The run named a column of images that this file does not have.
         others = {part: name for part, name in source.columns.items() if part != "images"}
         return _from_record(record, source.model_copy(update={"columns": others}))
-    # Read the images first. A missing image must be reported, and must not make the row be read without it.
+    # Read the images first, so that a missing image raises an error here. `_as_in_training` suppresses errors, so the
+    # row could otherwise become a prompt without its image.
     images = RowImages.of(record, source, columns)
     if prompt := _as_in_training(record, source):
         return prompt
@@ -183,7 +184,8 @@ def _from_one_column(record: Record, columns: dict[Any, str], images: RowImages)
 def checked_prompts(given: Iterable[Any], images: Sequence[ImageFile] = (), fetch_images: bool = False) -> list[Prompt]:
     """Validate the prompts passed to the Python API. A bare string or a list of messages counts as a single prompt.
 
-    Every prompt gets all of `images`. A message may also hold its own images, which are URLs only if `fetch_images`.
+    Every prompt gets all of `images`. A message may also hold its own images. Those may be given as URLs only if
+    `fetch_images` is true.
     """
     prompts = [given] if isinstance(given, str) else list(given)
     if prompts and isinstance(prompts[0], dict):
@@ -286,7 +288,8 @@ class PromptEncoder:
 
         assert self._processor
         text = self._render(prompt)
-        # Some arguments have a value for each token, so the processor must use the same tokenizer as `encode`.
+        # Some of the processor's outputs, such as `token_type_ids`, have one value per token. They must line up with
+        # the token ids from `encode`, so the processor must use the same tokenizer.
         processor = copy.copy(self._processor)
         processor.stock = copy.copy(processor.stock)
         processor.stock.tokenizer = self._literals.tokenizer_for(text)

@@ -193,7 +193,8 @@ class Responder:
         values = self._base if base else self._trained
         self._is_base = base
         for name, parameter in self._model.named_parameters():
-            # A tower may differ from the base model's even if it is frozen here, as in a merged export.
+            # Also copy the frozen parameters of the vision and audio towers. These can differ between the base model
+            # and the trained one, for example in an export that has an adapter merged into it.
             if parameter.requires_grad or is_within(name, self._spec.traits.towers):
                 parameter.copy_(values.parameter(name))
 

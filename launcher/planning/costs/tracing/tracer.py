@@ -103,7 +103,10 @@ Trace = dict[tuple[int | str, bool], TraceSegment]
 
 @dataclass(frozen=True, kw_only=True)
 class _WithTwoWayRuns(MicroBatchMaker):
-    """Makes micro-batches whose attention treats a share of every run of tokens as an image, as `variant` says."""
+    """Makes micro-batches that simulate images with bidirectional attention, as in Gemma 3.
+
+    In each span of a document that a rank holds, the first `variant.image_share` of the tokens count as one image.
+    """
 
     variant: TraceVariant
 
