@@ -100,7 +100,7 @@ class Encoder:
         if data.system_prompt:
             parts.append(data.system_prompt)
         if processor := self.processor:
-            parts += [processor.settings, processor.expansion(640, 480).text]
+            parts += [processor.settings, processor.budget, processor.expansion(640, 480).text]
         if with_tokenizer:
             tokenizer = self._tokenizer()
             backend = getattr(tokenizer, "backend_tokenizer", None)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import multiprocessing
 import os
+import sys
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -208,6 +209,9 @@ def _start_worker(work: _Work) -> None:
     global _work
     _work = work
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    # With torchvision, images are resized by torch. Its thread pool does not survive a fork, and using it would hang.
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
     signals.ignore_from_now()
     signals.die_with_parent()
 

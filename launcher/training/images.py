@@ -55,7 +55,7 @@ def add_tower(job: PlannedModel, whole_model: PreTrainedModel, setup: EngineInpu
 
 
 def _timed(activity: Activity, forward: Forward, /, **inputs: Any) -> Any:
-    """Count the time that the tower takes for one image as busy time, and tell the watchdog of the progress."""
+    """Run the vision tower on one image under the timer `activity`, which also reports progress to the watchdog."""
     activity.start()
     try:
         return forward(**inputs)

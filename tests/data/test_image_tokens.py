@@ -1,6 +1,9 @@
 """Images become the tokens of the model's own processor, and count by their content."""
 
+import os
 import shutil
+import subprocess
+import sys
 from functools import cache
 
 import pytest
@@ -191,3 +194,26 @@ def test_only_a_few_images_are_decoded_ahead_and_a_changed_file_stops_the_run(mo
         assert len(started) == taken + prefetching.IMAGES_AHEAD
     with pytest.raises(launcher.RunFailed, match=r"b\.png changed during the run"):
         queue.take(ImageFile("another digest", tmp_path / "b.png"))
+
+
+def test_a_budget_that_changes_no_setting_has_its_own_cache_entry(model_of, tmp_path):
+    """The budget is part of a corpus's digest, which must not depend on what an earlier command left in the cache."""
+    data = written(tmp_path, AWKWARD[0])
+    auto, limited = (preview(model_of("gemma3"), data, f"data.image_tokens={one}").corpus for one in ("auto", 16))
+    assert auto.folder != limited.folder
+
+
+@pytest.mark.torchvision
+def test_images_are_tokenized_in_worker_processes_after_torch_has_used_its_threads(model_of, tmp_path):
+    rows = [chat([f"{number}.png"], [IMAGE], [said("ab")]) for number in range(260)]
+    data = written(tmp_path, *rows)
+    for number in range(260):
+        noise((600 + number % 3, 500), number).save(tmp_path / f"{number}.png", "BMP")
+    words = ["data", f"model.name={model_of('qwen3_vl')}", f"data.path={data}", "--json"]
+    finished = subprocess.run(
+        [sys.executable, "-m", "launcher", *words],
+        env=os.environ | {"OMP_NUM_THREADS": "2"},
+        capture_output=True,
+        timeout=120,
+    )
+    assert len(finished.stdout.splitlines()) == 260, finished.stderr

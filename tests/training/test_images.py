@@ -116,7 +116,9 @@ def test_the_tower_is_clipped_with_the_model_and_its_optimizer_state_moves_to_an
 
 
 @slow_cases(
-    image_case("gemma3", "zero3", more="train.micro_batch_size=1", probe="collectives_in_steps"),
+    image_case(
+        "gemma4-small", "zero3", "lora", "projector", more="train.micro_batch_size=1", probe="collectives_in_steps"
+    ),
     image_case("qwen3_vl", "fsdp", more="train.recompute=full train.pair_layers=true", probe="collectives_in_steps"),
 )
 def test_ranks_with_and_without_images_issue_the_same_collectives(outcome):

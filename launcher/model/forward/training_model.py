@@ -120,13 +120,15 @@ class TrainingModel(nn.Module):
                 forget()
         return losses.pop()
 
-    def _with_images(self, batch: MicroBatch) -> AbstractContextManager[None]:
+    def _with_images(self, batch: MicroBatch) -> AbstractContextManager[object]:
         """Return a context manager in which the decoder receives the vectors of this rank's image tokens, if any."""
         tower = self.tower
         images = batch.images
-        if not (tower and images and images.pieces):
-            return nullcontext()
-        return replaying(self.model, tower.traits, images, lambda: tower.features(images, self.training))
+        if tower and images and images.pieces:
+            return replaying(self.model, tower.traits, images, lambda: tower.features(images, self.training))
+        if tower and tower.trains:
+            return self.model.get_decoder().register_forward_pre_hook(_embeddings_with_gradient, with_kwargs=True)
+        return nullcontext()
 
 
 def _with_one_float_type(experts: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -146,6 +148,16 @@ def _with_gradient(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] |
     if torch.is_grad_enabled() and not args[0].requires_grad:
         return _Tracked.apply(args[0], torch.empty(0, requires_grad=True)), *args[1:]
     return None
+
+
+def _embeddings_with_gradient(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A forward pre-hook that makes the decoder's `inputs_embeds` require a gradient, in a micro-batch without images.
+
+    On a rank that has an image, a vision tower that trains has the same effect. The backward pass then reaches the same
+    modules on every rank, so ZeRO-3 issues the same all-gathers on every rank.
+    """
+    tracked = _with_gradient(decoder, (kwargs["inputs_embeds"],))
+    return args, kwargs | {"inputs_embeds": tracked[0]} if tracked else kwargs
 
 
 class _Tracked(torch.autograd.Function):
