@@ -153,9 +153,11 @@ def _shared_opening(sides: list[Any], columns: dict[str, str]) -> tuple[Turns, l
 
 
 def _with_unrepeated(prompt: Any, opening: Turns, field: str) -> Turns:
-    """Return `opening`, preceded by any turns of the prompt column that are not already in `opening`.
+    """Return a preference pair's whole prompt, without repeating turns that the row gives twice.
 
-    `opening` holds the turns with which both the chosen and the rejected conversation begin.
+    A row can give its prompt in two places: in the prompt column, `prompt`, and in the turns with which both the chosen
+    and the rejected conversation begin, `opening`. The result is `opening`, preceded by any turns of the prompt column
+    that are not already in it.
     """
     if prompt is None or prompt in ("", []):
         return opening

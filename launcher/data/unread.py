@@ -337,9 +337,10 @@ def _is_class(column: _Column) -> bool:
 
 
 def _unwanted(column: _Column, values: list[str], meaning: str) -> str | None:
-    """Return an error message that suggests dropping the rows in which `column` has one of `values`.
+    """Return an error message that suggests dropping the rows that a column seems to mark as unfit for training.
 
-    `meaning` says what those values seem to indicate. Returns None if `values` is empty.
+    `values` are the column's values that mark such rows. `meaning` says what they seem to indicate, such as "marks a
+    reply that should not be learnt". Returns None if `values` is empty.
     """
     if not values or not column.values:
         return None

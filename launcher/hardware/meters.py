@@ -47,7 +47,7 @@ class MemoryMeter:
 
 
 class _HostEvent:
-    """Stands in for `torch.cuda.Event` on a CPU rank, using the host's clock."""
+    """A timer that reads the host's clock. A rank that runs on the CPU uses it in place of `torch.cuda.Event`."""
 
     def record(self) -> None:
         self._at = time.perf_counter()

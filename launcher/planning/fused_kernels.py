@@ -115,7 +115,7 @@ def _check_asked(source: _Source, hardware: Hardware, is_installed: bool) -> Non
 
 
 def _with_grouped_mm(names: list[str], hardware: Hardware, precision: Precision, is_quantized: bool) -> list[str]:
-    """Return `names`, the candidate kernels for the experts' matmul, with PyTorch's `grouped_mm` added where suitable.
+    """Add PyTorch's `grouped_mm`, where suitable, to the candidate kernels for the experts' matmul, and return them.
 
     On GPUs, `grouped_mm` is added only where it runs as a single kernel: in bf16, on compute capability 9.x or 10.x. On
     the CPU, `grouped_mm` is the only candidate.

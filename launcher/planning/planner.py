@@ -161,10 +161,10 @@ class Comparison:
         return best
 
     def keep(self, choice: Choice) -> None:
-        """Set `best` to an earlier run's `choice`, if the recipe still allows it and it still fits in memory.
+        """Reuse an earlier run's parallel layout, micro-batch size and memory settings, if possible.
 
-        `choice` holds the parallel layout, the micro-batch size and the memory settings. A resumed run matches an
-        uninterrupted run bit for bit only if these stay the same.
+        `choice` holds these settings. They become `best` if the recipe still allows them and they still fit in memory.
+        A resumed run matches an uninterrupted run bit for bit only if they stay the same.
         """
         if (choice.strategy, choice.layout) not in self.layouts:
             return

@@ -299,10 +299,10 @@ class Search:
         return sorted({math.ceil(largest / count) for count in counts})
 
     def _fastest_at_size(self, lean: Choice) -> Candidate | None:
-        """Return the fastest candidate that has the micro-batch size of `lean`.
+        """Return the fastest candidate for one micro-batch size.
 
-        `lean` holds the low-memory settings to start from, normally with every layer checkpointed. Return None if even
-        these settings would fill more than the `COMFORTABLE` fraction of a device's memory.
+        `lean` holds that size and the low-memory settings to start from, normally with every layer checkpointed. Return
+        None if even these settings would fill more than the `COMFORTABLE` fraction of a device's memory.
         """
         fitting = self._fitted(lean, comfortably=True)
         if fitting is None:

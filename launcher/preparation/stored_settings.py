@@ -74,7 +74,7 @@ def _with_moved_base(recipe: Recipe) -> Recipe:
 
 
 def _agrees_with_the_user(stored: dict[str, Any], asked: Recipe, recipe: Recipe) -> bool:
-    """Return whether an existing run has the same model as `asked`, and the same value for each key set in `asked`.
+    """Return whether an existing run matches the user's recipe in its model and in every key that the user set.
 
     `stored` holds the existing run's settings. `asked` is the recipe as the user wrote it, and `recipe` is that recipe
     with its omitted settings filled in.

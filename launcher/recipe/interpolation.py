@@ -54,10 +54,11 @@ class References:
         return text
 
     def _is_text(self, reference: str, key: str) -> bool:
-        """Return whether a `${...}` in the value of `key` is literal text, as in "Write prices as ${price}".
+        """Return whether a `${...}` in a recipe value is literal text, as in "Write prices as ${price}".
 
-        It is literal if `key` holds text for the model to read, such as `data.system_prompt`, and `reference` is
-        neither a recipe key nor `oc.env:NAME`.
+        `key` is the value's recipe key, and `reference` is what is between the braces. The `${...}` is literal if `key`
+        holds text for the model to read, such as `data.system_prompt`, and `reference` is neither a recipe key nor
+        `oc.env:NAME`.
         """
         is_in_a_prompt = key.startswith(PROMPT_KEYS) or (key.startswith(SOURCE_KEYS) and ".columns." in key)
         section, _, name = reference.strip().partition(".")

@@ -57,11 +57,12 @@ def _named_base(config: "LoraConfig", folder: Path) -> str:
 
 
 def local_base(base: Base, named: Path) -> Path | None:
-    """Return the local folder of the base model that `base` describes, or None. `named` is the path at which to look.
+    """Return the local folder that holds a trained model's base model, or None if no folder matches.
 
-    A folder matches if the hash of its weights and config equals `base.digest`, or if no hash was recorded. When a
-    finished run is trained for more steps, its old model/ is renamed to model-step-N/. So if `named` is a run folder or
-    a run's model/, that run's model-step-N/ folders are searched too.
+    `base` is the record of the base model, and `named` is the path at which to look. A folder matches if the hash of
+    its weights and config equals `base.digest`, or if no hash was recorded. When a finished run is trained for more
+    steps, its old model/ is renamed to model-step-N/. So if `named` is a run folder or a run's model/, that run's
+    model-step-N/ folders are searched too.
     """
     if is_run(named):
         folders = [named / "model", *earlier_results(named)]

@@ -167,10 +167,10 @@ def _base_settings(base: Base, recipe: Recipe, result: Path, trust: bool) -> dic
 def _with_tokenizer_of(
     repository: Repository, recipe: Recipe, values: dict[str, Any], trust: bool
 ) -> tuple[Recipe, ModelSpec]:
-    """Apply `values` to `recipe`, and return the new recipe and its `ModelSpec`.
+    """Return an updated recipe, and a `ModelSpec` for it that uses a trained model's tokenizer.
 
-    `values` maps recipe keys, such as `model.name`, to their new values. The spec takes its tokenizer from
-    `repository`, which holds the trained model's files.
+    `repository` holds the trained model's files. `values` maps the recipe keys to update, such as `model.name`, to
+    their new values.
     """
     # A trained model's tokenizer files already have the run's added tokens and chat template. So clear the recipe keys
     # that would apply them a second time.

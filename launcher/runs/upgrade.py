@@ -164,11 +164,11 @@ def _first_loss(metrics: Path) -> float | None:
 
 
 def upgraded_settings(stored: dict[str, Any], now: dict[str, Any], named: dict[str, Any]) -> dict[str, Any]:
-    """Make settings that were stored in the old format 1 comparable with the current settings `now`.
+    """Make the settings that a run stored in an old format, format 1, comparable with the current settings.
 
-    Format 1 identified a local input, such as a base model, by a digest of only samples of its files. `now` has a
-    digest of the whole files, so the two digests never match. If the input is unchanged, its stored digest is therefore
-    replaced by the one in `now`.
+    Format 1 identified a local input, such as a base model, by a digest of only samples of its files. The current
+    settings, `now`, have a digest of the whole files, so the two digests never match. If the input is unchanged, its
+    stored digest is therefore replaced by the one in `now`.
 
     `named` maps each input's recipe key, such as `model.name`, to the input's current path or Hub name.
     """

@@ -11,9 +11,9 @@ log = logging.getLogger(__name__)
 
 
 class HeldOutEvaluator:
-    """Evaluates the model on `held_out` at the steps that the recipe asks for.
+    """Evaluates the model on the held-out data at the steps that the recipe asks for.
 
-    It does nothing if `held_out` is None.
+    It does nothing if the run has no held-out data (`held_out` is None).
     """
 
     def __init__(self, job: Job, trainer: Trainer, held_out: SequenceSet | None, steps_per_epoch: int) -> None:

@@ -161,10 +161,10 @@ class TrainingLoop:
         self._call_back("save", line, self._job.folder.checkpoints.of_step(step))
 
     def _stop_if_due(self, cause: str | None) -> None:
-        """Raise `Stopped` if `cause` is set.
+        """Raise `Stopped` if the ranks have agreed to stop.
 
-        `cause` is the reason to stop that all ranks have agreed on: a signal's name, or `Stopped.TIME_LIMIT`. After the
-        last step, also raise `Stopped` if too little time is left to write the final model.
+        `cause` is their reason: a signal's name, or `Stopped.TIME_LIMIT`. It is None if they agreed to continue. After
+        the last step, also raise `Stopped` if too little time is left to write the final model.
         """
         has_ended = self.steps_done == self._job.steps or self._is_over
         is_too_late_for_the_result = has_ended and not self._policy.has_time_for_the_model()

@@ -45,10 +45,10 @@ def agreed_stop(local_cause: str | None) -> str | None:
 
 
 def _vote(cause: str | None, saves: bool) -> SaveDecision:
-    """Combine every rank's reason to stop (`cause`) and request to save (`saves`) into one decision, by all-reduce.
+    """Combine every rank's reason to stop and request to save a checkpoint into one decision, by all-reduce.
 
-    If this rank has received a stop signal, its reason to stop is the signal's name, such as "SIGTERM", and `cause` is
-    ignored.
+    `cause` is this rank's reason to stop, if any, and `saves` is its request to save. If this rank has received a stop
+    signal, its reason to stop is the signal's name, such as "SIGTERM", and `cause` is ignored.
     """
     number = signals.received()
     votes = torch.tensor([_CAUSES.index(number.name if number else cause), saves])

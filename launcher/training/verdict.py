@@ -19,11 +19,11 @@ ADVICE = "No model was written, and the checkpoints are kept. Lower optimizer.lr
 def check_result(
     job: Job, trainer: Trainer, batches: EpochBatches, history: LossHistory, step: int, is_loaded: bool
 ) -> None:
-    """Raise `RunFailed` if the weights of `step` have a far higher loss than the model had at the start of the run.
+    """Raise `RunFailed` if the trained model has a far higher loss than the model had at the start of the run.
 
-    One batch's loss can be high by chance, so the error is raised only if two losses are both too high. If `is_loaded`,
-    the weights of `step` are still on the devices, and the two losses are measured now, on the run's first and last
-    batches.
+    `step` is the step whose weights are checked. One batch's loss can be high by chance, so the error is raised only if
+    two losses are both too high. `is_loaded` says whether those weights are still on the devices. If they are, the two
+    losses are measured now, on the run's first and last batches.
 
     Otherwise `step` is an earlier step, chosen because it had the lowest evaluation loss. The two losses are then that
     evaluation loss and the recorded training loss of `step + 1`, whose forward pass used the weights of `step`.
@@ -40,7 +40,7 @@ def check_result(
 
 
 def check_not_ruined(step: int, first_loss: float | None, losses: Iterable[float]) -> None:
-    """Raise `RunFailed` if every value in `losses` is far above `first_loss`, the loss of the run's first step.
+    """Raise `RunFailed` if all the given losses are far above the loss of the run's first step.
 
     `losses` is consumed lazily, and only up to the first acceptable value.
     """

@@ -141,10 +141,10 @@ class ChatEncoder:
 
 
 def start_added_by_processor(tokenizer: "PreTrainedTokenizerBase", text: str) -> str:
-    """Return the start token (BOS) that an image-text model's processor would put before `text`, or "".
+    """Return the start token (BOS) that an image-text model's processor would add to a rendered conversation, or "".
 
-    `text` is a rendered conversation. The processor lets the tokenizer add a start token only if `text` does not
-    already begin with one. For example, Gemma's chat template writes the start token itself.
+    The processor lets the tokenizer add a start token only if the conversation, `text`, does not already begin with
+    one. For example, Gemma's chat template writes the start token itself.
     """
     start = "".join(tokenizer.convert_ids_to_tokens(added_around(tokenizer)[0]))
     return "" if text.startswith(start) else start

@@ -36,7 +36,7 @@ class Span:
 def target_spans(
     conversation: Conversation, text: str, located: list[Located], stops: Stops, prompt: Callable[[str], str | None]
 ) -> Iterator[Span]:
-    """Yield the character ranges of `text` that are training targets, in order.
+    """Yield, in order, the character ranges of a rendered conversation that are training targets.
 
     `text` is the conversation as the chat template rendered it. A passage is a message's content, a message's
     reasoning, or a tool call's name. `located` gives each passage's position in `text`. `prompt(role)` returns the
@@ -101,10 +101,10 @@ def target_spans(
 
 
 def _with_unseen_replies(roles: list[str], located: list[Located]) -> list[Located]:
-    """Return `located` plus a zero-length entry for each assistant turn that has no entry.
+    """Add a zero-length position for each assistant turn whose text was not found in the chat template's output.
 
-    `located` lists where the messages' texts were found in the chat template's output. A turn has no entry if, for
-    example, the template writes only the id of its tool call.
+    `located` lists the positions of the texts that were found. The result has both those and the added positions. A
+    turn's text is not found if, for example, the template writes only the id of its tool call.
     """
     ends = {place.turn: place.end for place in located}
     reached = itertools.accumulate((ends.get(turn, 0) for turn in range(len(roles))), max)

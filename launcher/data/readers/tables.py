@@ -95,11 +95,11 @@ def header_among(rows: list[list[str]], score: Score) -> int:
 
 
 def _header_above(rows: list[list[str]], best: int, score: Score) -> int:
-    """Return the index of the header row, which is either `best` or an earlier row.
+    """Return the index of a table's header row.
 
-    Row `best` has the most column names that shardfit recognises. If only one of its several cells is such a name,
-    like `text`, the row may be data that happens to contain that word. The header is then the first earlier row that
-    has as many cells and none of them empty, if there is such a row.
+    The header is normally row `best`, the row with the most column names that shardfit recognises. But if only one of
+    its several cells is such a name, like `text`, the row may be data that happens to contain that word. The header is
+    then the first earlier row that has as many cells and none of them empty, if there is such a row.
     """
     cells = rows[best]
     is_lone = len(cells) > 1 and sum(score([cell]) > 0 for cell in cells) == 1

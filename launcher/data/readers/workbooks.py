@@ -33,10 +33,11 @@ def sheet_rows(file: Path, split: str, score: Score, note: Note) -> list[Row]:
 def _chosen_sheet(
     workbook: CalamineWorkbook, file: Path, split: str, score: Score, note: Note
 ) -> tuple[str, list[Row]]:
-    """Return the name and rows of the sheet whose name is `split`.
+    """Choose which sheet of a workbook to read, and return its name and rows.
 
-    If there is no such sheet and `split` is the default, `train`, choose among the visible, non-empty sheets. Prefer a
-    sheet whose header has the columns that training needs. Raise BadInput if several sheets are equally suitable.
+    The sheet named after the data split, `split`, is chosen. If there is no such sheet and `split` is the default,
+    `train`, choose among the visible, non-empty sheets. Prefer a sheet whose header has the columns that training
+    needs. Raise BadInput if several sheets are equally suitable.
     """
     sheets = [sheet for sheet in workbook.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
     for sheet in sheets:

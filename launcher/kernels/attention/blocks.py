@@ -80,9 +80,10 @@ class Selection:
         return source[self._index]
 
     def put_back(self, target: torch.Tensor, taken: torch.Tensor) -> None:
-        """Write `taken`, which `take` returned and the caller has since changed in place, back into `target`.
+        """Write the selected tokens' rows back into the tensor that they were taken from.
 
-        If `taken` is a view, `target` already has the changes, and nothing is written.
+        `taken` is the result of `take(target)`, which the caller has since changed in place. If `taken` is a view,
+        `target` already has the changes, and nothing is written.
         """
         if isinstance(self._index, torch.Tensor):
             target[self._index] = taken

@@ -49,10 +49,11 @@ def recurrent_sources(model: nn.Module) -> list[ModuleType]:
 
 @contextmanager
 def running_recurrent(sources: Sequence[ModuleType], recurrent: Recurrent | None) -> Iterator[None]:
-    """Within this context, send the scan and convolution calls of the Python modules `sources` to `recurrent`.
+    """Within this context, redirect a transformers model's scan and convolution calls to the given function.
 
-    If `recurrent` is None, the scans and convolutions run on transformers' code. In either case, kernels that run a
-    whole Mamba layer at once are disabled, because they read the projections' weights directly and so would skip LoRA
+    `sources` are the Python modules that make the calls, such as `modeling_mamba2`, and `recurrent` is the function. If
+    `recurrent` is None, the scans and convolutions run on transformers' code. In either case, kernels that run a whole
+    Mamba layer at once are disabled, because they read the projections' weights directly and so would skip LoRA
     adapters.
     """
     token = _running.set(recurrent)

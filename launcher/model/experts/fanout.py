@@ -13,7 +13,7 @@ from torch.nn import functional
 
 
 def sort_small(numbers: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-    """Stably sort `numbers`, and return the sorted values and their original indices.
+    """Stably sort small integers, such as expert ids, and return the sorted values and their original indices.
 
     `numbers` is int64, and all its values must be below `limit`. The sort uses a narrower dtype, because a GPU's radix
     sort launches two kernels for each byte of the dtype.

@@ -138,10 +138,10 @@ class MicroBatchMaker:
     placer: ImagePlacer | None = None
 
     def make(self, corpus: Corpus, documents: Sequence[int]) -> MicroBatch:
-        """Make a micro-batch from the corpus's documents with the indices `documents`.
+        """Make a micro-batch from some of the corpus's documents.
 
-        If `documents` is empty, make a dummy micro-batch without targets. A rank that has no work runs the dummy so
-        that it still takes part in the other ranks' collectives.
+        `documents` holds their indices. If it is empty, make a dummy micro-batch without targets. A rank that has no
+        work runs the dummy so that it still takes part in the other ranks' collectives.
         """
         if not documents:
             batch = self.of_contents([self._filler()])

@@ -36,7 +36,7 @@ def _trial_input(width: int) -> Tensor:
 
 
 def as_gate(module: nn.Module) -> Fusion | None:
-    """Return a `Fusion` that can replace the gated activation in `module`, such as SwiGLU, with a fused kernel.
+    """Return a `Fusion` that can replace a feed-forward block's gated activation, such as SwiGLU, with a fused kernel.
 
     Return None unless `module` is a gated feed-forward block with an activation that our kernels support.
     """

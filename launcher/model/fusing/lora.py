@@ -18,7 +18,7 @@ from launcher.model.weights.formats.modules import QuantizedLinear
 
 
 def as_lora(layer: LoraLayer | nn.Module) -> Fusion | None:
-    """Return a `Fusion` that runs the base matmul and the LoRA update of `layer` as one autograd function.
+    """Return a `Fusion` that runs a LoRA layer's base matmul and low-rank update as one autograd function.
 
     Return None unless `layer` is LoRA, without DoRA or a LoRA bias, on a plain or quantized linear module.
     """

@@ -56,10 +56,10 @@ class _Convention:
 
 @cache
 def _convention_of(stock: Callable[..., Any]) -> _Convention | None:
-    """Find out how `stock`, a model's own RoPE function, reads its cos and sin tables.
+    """Find out how a model's own RoPE function reads its cos and sin tables.
 
-    For each possible convention, `stock` is compared with our `plain_rotary` on random inputs. Return None if no
-    convention gives the same results, as happens with interleaved RoPE.
+    For each possible table layout (`_Convention`), that function, `stock`, is compared with our `plain_rotary` on
+    random inputs. Return None if no layout gives the same results, as happens with interleaved RoPE.
     """
     query, key = seeded_randn(2, 5, 3, 16).split([3, 2], 1)
 

@@ -107,10 +107,11 @@ def _reached(tensors: list[Tensor]) -> set[int]:
 
 
 def _survives_a_cut(stock: ProbeModel, flow: Flow, outputs: list[Any], expected: Tensor, cut: int) -> bool:
-    """Return whether a pipeline stage can begin at layer `cut`.
+    """Return whether a pipeline stage can begin at a given layer.
 
-    `outputs` holds each layer's output in a full forward pass, and `expected` holds that pass's final hidden states.
-    The earlier layers are skipped, and layer `cut` is given `outputs[cut - 1]`. The result must match `expected`.
+    `cut` is that layer's index. `outputs` holds each layer's output in a full forward pass, and `expected` holds that
+    pass's final hidden states. The earlier layers are skipped, and layer `cut` is given `outputs[cut - 1]`. The result
+    must match `expected`.
     """
     count = len(stock.layers)
     stage = Stage(stock.model, flow, range(cut, count), is_last=True)

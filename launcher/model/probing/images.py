@@ -243,7 +243,11 @@ def _is_token_mask(name: str, value: Any) -> bool:
 
 
 def _placements(ids: np.ndarray, processor: Processor) -> list[Placement]:
-    """Locate the test images in the token ids. An image's index, "0" or "1", stands in for the hash of its file."""
+    """Locate the test images in the token ids.
+
+    A `Placement` normally identifies its image by the hash of the image's file. Here it has the image's index instead,
+    "0" or "1".
+    """
     places = np.flatnonzero(ids == processor.image_token_id).tolist()
     expansions = [processor.expansion(*size) for size in _SIZES]
     placements = []
@@ -256,9 +260,10 @@ def _placements(ids: np.ndarray, processor: Processor) -> list[Placement]:
 def _replayed(
     probe: ProbeModel, traits: Traits, image_traits: ImageTraits, document: ImageDocument, features: dict[str, Features]
 ) -> Tensor:
-    """Run `document` as in training, with the image vectors in `features`, and return its final hidden states.
+    """Run a document with images through the model as training would, and return its final hidden states.
 
-    If the model supports packing, `document` is packed after a text-only document.
+    The images' vectors are not computed again, but taken from `features`. If the model supports packing, the document
+    is packed after a text-only document.
     """
     documents = [document] if traits.cannot_pack else [ImageDocument(np.array(DOCUMENT), []), document]
     maker = MicroBatchMaker(

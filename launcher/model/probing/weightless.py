@@ -92,14 +92,18 @@ class Weightless(TorchDispatchMode):
         return self._maps[key]
 
     def _fake_matmul(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        """Stand in for `inputs @ weight` with a low-rank random map: [..., fan_in] to [..., fan_out]."""
+        """Multiply `inputs` by a fixed low-rank random matrix, in place of a weight matrix that was never allocated.
+
+        `weight` is the placeholder for that weight matrix, and decides only the shape and the random seed. The shapes
+        are those of `inputs @ weight`: [..., fan_in] to [..., fan_out].
+        """
         seed = self._seeds[_storage(weight)]
         fan_in, fan_out = weight.shape[-2:]
         narrow = inputs.float() @ self._map(seed, fan_in) / math.sqrt(fan_in * _RANK * 4)
         return (narrow @ self._map(seed + 5, fan_out).T).to(inputs.dtype)
 
     def _look_up(self, table: Tensor, indices: Tensor) -> Tensor:
-        """Stand in for an embedding lookup, with a different random vector for each index."""
+        """Return a different random vector for each index, in place of rows of an unallocated embedding table."""
         if indices.numel() and int(indices.max()) >= len(table):
             raise IndexError("index out of range in self")
         offsets = indices[..., None] * 4099 + torch.arange(table.shape[1]) + self._seeds[_storage(table)] * 7919

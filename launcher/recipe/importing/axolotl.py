@@ -79,9 +79,10 @@ def _plugins(made: Conversion) -> None:
 
 
 def _tokens(made: Conversion) -> None:
-    """Convert Axolotl's `tokens` and `special_tokens` to `model.special_tokens`.
+    """Convert an Axolotl config's added tokens and special tokens to the recipe's `model.special_tokens`.
 
-    `tokens` is normally a list of tokens to add, but some configs write it as a dict with keys such as `eos_token`.
+    Axolotl's keys for them are `tokens` and `special_tokens`. `tokens` is normally a list of tokens to add, but some
+    configs write it as a dict with keys such as `eos_token`.
     """
     tokens = {role: made.take(f"special_tokens.{role}", f"tokens.{role}") for role in _TOKEN_ROLES}
     if isinstance(others := made.take("tokens"), dict):

@@ -29,9 +29,10 @@ _SAME_OPTIMIZER = re.compile(
 
 
 def replicas(count_gpus: CountGpus, sharing: int) -> int:
-    """Return the imported job's data-parallel size: its number of GPUs divided by `sharing`.
+    """Return the imported job's data-parallel size.
 
-    `sharing` is the number of GPUs that worked on each sequence, as under tensor or context parallelism.
+    This is the job's number of GPUs divided by `sharing`, the number of GPUs that worked on each sequence, as under
+    tensor or context parallelism.
     """
     gpus = count_gpus()
     if gpus % max(sharing, 1):
@@ -157,9 +158,10 @@ class Conversion:
         return written
 
     def carry_schedule(self, name: str, written: str, warmup: float | None) -> None:
-        """Set the recipe's learning-rate schedule and warm-up. `written` is the imported scheduler, such as `cosine`.
+        """Set the recipe's learning-rate schedule and warm-up from those of the imported config.
 
-        If `written` is `constant`, the warm-up is set to 0, because that scheduler of transformers ignores any warm-up.
+        `written` is the config's scheduler, such as `cosine`. If it is `constant`, the warm-up is set to 0, because
+        that scheduler of transformers ignores any warm-up.
         """
         kind = re.match("cosine|linear|constant", written)
         self.set("optimizer.schedule", kind and kind[0])

@@ -152,10 +152,10 @@ def refusal(job: Job, evidence: str, otherwise: str = "") -> BadInput:
 
 
 def has_word(name: str, words: str) -> bool:
-    """Return whether `name` contains a whole word or phrase that matches the regular expression `words`.
+    """Return whether a name contains a whole word or phrase that matches a regular expression.
 
-    `name` is split into words at punctuation and at CamelCase boundaries, so `grpo` matches both `run_grpo-7b` and
-    `GRPOTrainer`.
+    `words` is the regular expression. `name` is split into words at punctuation and at CamelCase boundaries, so `grpo`
+    matches both `run_grpo-7b` and `GRPOTrainer`.
     """
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[\W_]+", " ", name).lower()
     return bool(words and re.search(rf"\b({words})\d*\b", spaced))

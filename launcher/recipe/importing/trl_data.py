@@ -68,10 +68,10 @@ def _handbook_mixture(made: Conversion) -> None:
 
 
 def _handbook_mixer(made: Conversion) -> None:
-    """Import the alignment handbook's `dataset_mixer` and `dataset_splits` settings.
+    """Import the mixture of data sets from a config in the format of Hugging Face's alignment handbook.
 
-    `dataset_mixer` maps each data set to the fraction of it to use. `dataset_splits` lists the splits to read from
-    each.
+    The config's `dataset_mixer` maps each data set to the fraction of it to use. Its `dataset_splits` lists the splits
+    to read from each.
     """
     shares = made.take("dataset_mixer")
     splits = made.take("dataset_splits", default=["train", "test"])

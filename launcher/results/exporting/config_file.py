@@ -53,10 +53,10 @@ def _edited(spec: ModelSpec, config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def _edit(written: dict[str, Any], before: Any, after: PreTrainedConfig) -> None:
-    """Copy into `written` every config value that differs between `before` and `after`.
+    """Update the contents of a base model's config.json with every value that differs in the trained model's config.
 
-    `written` is the base model's config.json as a dict. `before` is the config object that was loaded from that file,
-    and `after` is the trained model's config object.
+    `written` is that config.json as a dict, and is changed in place. `before` is the config object that was loaded from
+    that file, and `after` is the trained model's config object.
     """
     for key, value in vars(after).items():
         old = vars(before).get(key)

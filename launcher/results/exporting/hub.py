@@ -82,7 +82,7 @@ class PushTarget:
             raise BadInput(f"{self.name} holds a model. To replace it, add --replace; or name a new repository.")
 
     def push(self, files: dict[str, Path], message: str) -> str:
-        """Upload `files`, replacing any model in the repository, and return the repository's URL.
+        """Upload a model's files to the Hub repository, replacing any model there, and return the repository's URL.
 
         `files` maps each file's name in the repository to its local path.
         """

@@ -52,7 +52,7 @@ class ScaledRows(NamedTuple):
         return ScaledRows(self.values[rows], self.scales[rows], self.columns)
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        """Return values × scales in `dtype`.
+        """Return the dequantized weight in `dtype`: the stored FP8 values multiplied by their scales.
 
         Even if `dtype` has 16 bits, only the final product is rounded. Casting the FP8 values to 16 bits is exact, and
         PyTorch multiplies them by the scales in fp32.

@@ -1,6 +1,6 @@
-"""Stand-ins that replace other libraries' fused kernels while the planner traces a model on fake tensors.
+"""Fake kernels that the planner runs in place of other libraries' fused kernels while it traces memory use.
 
-Each stand-in allocates, saves for backward and reads the same tensors as the real kernel.
+Each fake kernel allocates, saves for backward and reads the same tensors as the real kernel, but computes nothing.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,7 +45,10 @@ def _packed_gate(gate_and_up: Tensor) -> Tensor:
 
 
 class _Norm(torch.autograd.Function):
-    """Stands in for a fused RMS norm, which saves its input and one fp32 statistic per token."""
+    """A fake RMS norm that the planner runs in place of the fused kernel while it traces memory use.
+
+    Like the real kernel, it saves its input and one fp32 statistic per token for the backward pass.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
@@ -69,9 +72,10 @@ class _Norm(torch.autograd.Function):
 
 
 class _Gate(torch.autograd.Function):
-    """Stands in for Liger's gated activations, which save their inputs and overwrite them with the gradients.
+    """A fake gated activation that the planner runs in place of Liger's kernel while it traces memory use.
 
-    `halves` is 2 if the gate and up projections come packed in one tensor, and 1 if they are separate.
+    Like the real kernel, it saves its inputs, and its backward pass reuses their memory for the gradients. `halves` is
+    2 if the gate and up projections come packed in one tensor, and 1 if they are separate.
     """
 
     @staticmethod
@@ -89,9 +93,10 @@ class _Gate(torch.autograd.Function):
 
 
 class LoopFootprint(TritonMatmul):
-    """Stands in for `LoopedMatmul`, which runs one matmul per expert.
+    """A grouped matmul that the planner runs in place of a loop over the experts while it traces a model.
 
-    The trace runs a single grouped matmul instead, and records the extra kernel launches that the loop would make.
+    The real loop, `LoopedMatmul`, runs one matmul per expert. This class runs a single grouped matmul, and records the
+    extra kernel launches that the loop would make.
     """
 
     def __init__(self, note_launches: Callable[[int], None]) -> None:

@@ -167,7 +167,11 @@ class MemoryRecorder:
         self._repeats = 1
 
     def note_launches(self, count: int) -> None:
-        """Record `count` kernel launches. A stand-in that skips a loop calls this to record the loop's launches."""
+        """Record `count` kernel launches.
+
+        For example, the planner's trace runs one matmul in place of a loop over an MoE layer's experts. That matmul
+        calls this method to record the loop's other launches.
+        """
         self._current.launches += self._repeats * count
 
     def note_all_to_all(self, size: float) -> None:

@@ -1,4 +1,4 @@
-"""Stand-ins that replace recurrent scans, such as those of Mamba layers, while the planner traces a model.
+"""Fake recurrent scans that the planner runs in place of real ones, such as Mamba's, while it traces memory use.
 
 The real scans' loops are slow to trace, and their memory does not grow linearly with the number of tokens.
 """

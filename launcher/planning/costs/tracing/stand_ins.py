@@ -1,4 +1,4 @@
-"""Stand-ins that replace attention kernels, process groups and the data set while the planner traces a model."""
+"""Fake attention kernels, process groups and data that the planner uses in place of real ones to trace memory use."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -21,7 +21,10 @@ _FLASH_PADDING_ROWS = 128
 
 
 class KernelFootprint(Kernel):
-    """Stands in for the named attention kernel. It allocates the same outputs, and the same internal workspace."""
+    """A fake attention kernel that the planner runs in place of a real one, such as flash3, while it traces memory use.
+
+    It allocates the same outputs and the same internal workspace as the real kernel, but computes nothing.
+    """
 
     def __init__(self, name: str, note_workspace: Callable[[dict[int, int]], None]) -> None:
         """`note_workspace` is called to record temporary memory that does not scale with the number of tokens.
@@ -89,9 +92,10 @@ def _per_query_head(q: Tensor, k: Tensor) -> Tensor | None:
 
 @dataclass(frozen=True)
 class FakeGroup(ContextGroup):
-    """Stands in for a context-parallel group, as seen from its middle rank.
+    """A fake context-parallel group that the planner uses in place of the real one while it traces memory use.
 
-    Its methods allocate the same receive buffers as the real ones, but do not communicate.
+    The traced process acts as the group's middle rank. The methods allocate the same receive buffers as the real ones,
+    but do not communicate.
     """
 
     ranks: int = 1
@@ -192,7 +196,10 @@ class OneRunOfExperts(ByExpert):
 
 @dataclass(frozen=True)
 class FakeCorpus:
-    """Stands in for the tokenized data set, with documents in which every token counts towards the loss."""
+    """Made-up documents that the planner uses in place of the tokenized data set while it traces memory use.
+
+    Every token in them counts towards the loss.
+    """
 
     lengths: list[int]
     shared_prefix_lengths: np.ndarray

@@ -282,9 +282,10 @@ class Tracer:
         return batch
 
     def _remove_expert_loops(self, experts: Experts) -> None:
-        """Replace an MoE layer's loops over its experts with stand-ins that do not loop.
+        """Replace an MoE layer's loops over its experts with single operations, for the planner's trace of the model.
 
-        The stand-ins still record the cost of all iterations of the real loops.
+        The loops are those that multiply by the experts' weights and that dequantize them. Each replacement still
+        records the cost of all iterations of the real loop.
         """
         if isinstance(experts.kernels.grouped_matmul, LoopedMatmul):
             footprint = LoopFootprint(lambda count: self._recorder.note_launches(count))
@@ -354,7 +355,11 @@ class Tracer:
         return self._traits.flow.as_layer_output(hidden)
 
     def _recurrent(self, maker: MicroBatchMaker, tokens: int) -> Recurrent:
-        """Return a function that stands in for the model's recurrent scans and convolutions, such as Mamba's."""
+        """Return the function that the planner's trace calls in place of the model's recurrent scans and convolutions.
+
+        Mamba layers, for example, have both. The function imitates the memory use of scans and of fused convolutions,
+        without computing them.
+        """
         lengths = [tokens * maker.group.size]
         stream = TokenStream(lengths, maker.shares(lengths), maker.group, _CPU)
         dtype = self._training_model.compute_dtype
