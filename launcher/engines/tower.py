@@ -77,8 +77,8 @@ class TowerOptimizer:
     def reduce_gradients(self, gradient_divisor: int) -> Tensor:
         """Sum the gradients over all ranks, and return their norm, which still includes fp16's loss scale.
 
-        An engine such as FSDP averages its own gradients over the ranks, and makes up for that by scaling the loss up by
-        `gradient_divisor`. The tower's gradients are summed, not averaged, so that scaling is undone here.
+        An engine such as FSDP averages its own gradients over the ranks, and makes up for that by scaling the loss
+        up by `gradient_divisor`. The tower's gradients are summed, not averaged, so this undoes that scaling.
         """
         dist.all_reduce(self._gradients)
         if gradient_divisor != 1:
