@@ -168,7 +168,7 @@ class MicroBatchMaker:
         """Make a micro-batch from documents, each given as a [length, 2] array of token ids and labels.
 
         The other arguments are either empty, or have one item per document. `numbers` holds the documents' indices in
-        the corpus. Without it, the micro-batch is a dummy whose tokens are not counted.
+        the corpus. Filler documents have no indices, and are left out of the counts of tokens that the run reports.
         """
         lengths = [len(content) for content in contents]
         placer = self.placer if any(images) else None

@@ -48,9 +48,8 @@ class Serving:
             tokenizer.chat_template = tokenizer.chat_template or DEFAULT_TEMPLATE
             for has_tools in (False, True):
                 trained += find_stops(ChatTemplate(tokenizer, data), declared, has_tools).of_template
-        # This run may start from an adapter or model that an earlier run exported. That export may have written a
-        # default system prompt and default template arguments into the chat template. This run's export must keep those
-        # defaults, even if this run trains on plain text.
+        # A tokenizer that came from an earlier fine-tune may have a default system prompt, or default arguments, built
+        # into its chat template. Keep those defaults, even if the present training data is plain text.
         has_defaults = spec.source.has_other_tokenizer or system_prompt_in(tokenizer.chat_template)
         if tokenizer.chat_template and (has_conversations or has_defaults):
             tokenizer.chat_template = with_defaults(tokenizer, tokenizer.chat_template, data)

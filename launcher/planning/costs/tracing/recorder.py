@@ -27,19 +27,16 @@ from launcher.planning.costs.tracing.work import work_of
 
 # Allocations are recorded in a table, and these are its column indices. An allocation's column says what its size grows
 # with, such as the number of tokens.
-FIXED = 0  # Bytes that do not depend on the size of the micro-batch.
-LINEAR = 1  # Bytes per token.
-SQUARE = 2  # Bytes per pair of tokens in a document.
-CHUNK = 3  # Bytes per token in one chunk of logits. The loss computes the logits for one chunk of tokens at a time.
-TILE_ROW = 4  # Bytes per token in one tile of `TiledKernel`, which computes attention tile by tile in plain PyTorch.
-TILE = 5  # Bytes per (query, key) pair in one tile of `TiledKernel`, the plain PyTorch attention kernel.
-DOCUMENT = 6  # Bytes per document.
-# Bytes per token in one chunk of a recurrent scan, such as Mamba's. Without a fused kernel, the scan processes a
-# sequence one chunk of tokens at a time.
-SCAN_ROW = 7
-# Bytes of weight gradients that have been computed. These bytes are also recorded as FIXED allocations. They are
-# recorded again as GRADIENTS so that `TraceSegment.span` can subtract them if each gradient is freed as soon as it is
-# computed.
+FIXED = 0  # The column for allocations whose size does not depend on the micro-batch.
+LINEAR = 1  # The column for allocations that grow with the number of tokens.
+SQUARE = 2  # The column for allocations that grow with the square of a document's length.
+CHUNK = 3  # The column for allocations that grow with the number of tokens whose logits the loss computes at once.
+TILE_ROW = 4  # The column for allocations that grow with the tile size of the plain PyTorch attention kernel.
+TILE = 5  # The column for allocations that grow with the square of the plain PyTorch attention kernel's tile size.
+DOCUMENT = 6  # The column for allocations that grow with the number of documents.
+SCAN_ROW = 7  # The column for allocations that grow with the number of tokens that a Mamba-like scan takes at once.
+# The column in which the weights' gradients are recorded a second time, besides the column FIXED. That lets
+# `TraceSegment.span` subtract them, for an engine that frees each gradient as soon as it is computed.
 GRADIENTS = 8
 _COLUMN_COUNT = 9
 

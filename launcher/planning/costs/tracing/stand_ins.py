@@ -177,7 +177,7 @@ class FakeExpertGroup(ExpertGroup):
 
 @dataclass(frozen=True)
 class OneRunOfExperts(ByExpert):
-    """Stands in for quantized experts whose weights are dequantized a few experts at a time.
+    """Replaces quantized experts in a memory trace, so that only the first few experts are dequantized.
 
     The trace dequantizes only the first group of experts. It multiplies the recorded kernel launches and memory traffic
     by the number of groups.

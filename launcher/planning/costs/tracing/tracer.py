@@ -337,9 +337,8 @@ class Tracer:
         recorder = self._recorder
         has_backward = not self._is_forward_only
         if index == 0:
-            # Layer 0's trace also represents the later layers that are identical to it, and their inputs are freed
-            # after use. But layer 0's input, the embedding's output, is not freed, because the model keeps a reference
-            # to it. So give layer 0 a copy that can be freed.
+            # Layer 0's trace is reused for later layers, whose inputs are freed after use. Layer 0's own input is never
+            # freed, so its trace would overstate their memory. Give it a copy that can be freed.
             hidden = hidden.clone()
             if has_backward:
                 hidden.register_hook(lambda _: recorder.begin((BEFORE, True)))
