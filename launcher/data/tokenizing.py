@@ -41,7 +41,7 @@ class _Stored(NamedTuple):
 
     content: bytes  # The token ids and labels, as int32 of shape [length, 2].
     length: int
-    example: int  # The index of the document's example within its chunk.
+    example: int  # Which example this document came from, counted within the chunk of examples being tokenized.
     targets: int
     # 0, except for the rejected document of a preference pair, which shares a prefix with the chosen one before it.
     shared_prefix_length: int

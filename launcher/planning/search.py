@@ -32,8 +32,7 @@ from launcher.recipe.schema import MAX_LENGTH_LIMIT
 # When trading memory for speed, the search normally fills at most this fraction of a device's memory. The rest is a
 # margin, in case the prediction is slightly too low.
 COMFORTABLE = 0.92
-# Settings that fill more than the COMFORTABLE fraction of a device's memory are chosen only if they are more than this
-# many times as fast as the best settings so far.
+# The speed-up that justifies nearly filling a device's memory, beyond the COMFORTABLE fraction. 1.1 means 10% faster.
 TIGHTNESS_PENALTY = 1.1
 # No gain in speed justifies filling more than this fraction of a device, because a prediction may be 3% too low.
 _TIGHTEST = 0.97

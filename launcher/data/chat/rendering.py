@@ -118,7 +118,8 @@ class Rendering:
     def _check_whole(self) -> None:
         """Raise ValueError if the chat template left out an essential part of the conversation.
 
-        That means any turn that is not the assistant's, all of the tool calls, or the tool definitions.
+        Every system, user and tool turn is essential, and so are the tool definitions. Tool calls count as left out
+        only if the template writes none of them.
         """
         messages = self.conversation.messages
         tools = self.conversation.tools

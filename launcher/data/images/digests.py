@@ -39,8 +39,8 @@ def remember_digest(path: Path, status: os.stat_result, digest: str) -> None:
 def remembered_digests(data_name: str) -> Iterator[set[str]]:
     """Load the digests that were saved for a data set, and save them again after the block if any is new.
 
-    The block adds the paths of the data set's images to the set that is yielded. A cache that is damaged or cannot be
-    written is no error, because the files are then hashed again.
+    This yields an empty set, to which the caller adds the path of each image that the data set uses. A cache that is
+    damaged or cannot be written is no error, because the files are then hashed again.
     """
     file = cache_folder() / "images" / "digests" / hashlib.sha256(os.fsencode(data_name)).hexdigest()[:32]
     saved: dict[str, str] = {}
