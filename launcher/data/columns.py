@@ -65,6 +65,9 @@ IMAGE_COLUMNS = (
 FILE_NAME_COLUMN = re.compile(r"(.+_)?file_names?")
 # A placeholder in a `data.columns` template, such as {Subject}. Double braces stand for literal braces.
 TEMPLATE_NAME = re.compile(r"\{(?P<escaped>\{[^{}]*\})\}|\{(?P<name>[^{}]+)\}")
+# These two match the normalised names of columns that hold a question or a reply, such as `user_query` and `answers`.
+QUESTION_COLUMN = re.compile(r"(.+_)?(question|prompt|query|instruction|problem|input)s?(_text|_?\d+)?")
+REPLY_COLUMN = re.compile(r"(.+_)?(answer|response|reply|completion|output|solution)s?(_text|_?\d+)?")
 _LIKE_A_COLUMN = re.compile(r"[^\W\d][\w -]*")
 _KNOWN = {name.rstrip("?") for parts in _SHAPES.values() for part, others in parts.items() for name in (part, *others)}
 
@@ -179,6 +182,23 @@ def reply_to_images(present: tuple[str, ...], asked: str, mapped: dict[Any, str]
         if asked in ("auto", shape) and reply in assignment and is_clear:
             return shape, {part: columns[0] for part, columns in assignment.items()}
     return None
+
+
+def question_with_caption(present: tuple[str, ...], caption: str, mapped: dict[Any, str]) -> dict[str, str] | None:
+    """Return the `prompt_completion` columns of a row with images whose column `caption` answers a question.
+
+    Returns None if the row has no question, or if another reading is as likely.
+    """
+    assignment = _assign("prompt_completion", present, mapped | {"completion": caption})
+    if "prompt" not in assignment or any(len(columns) > 1 for columns in assignment.values()):
+        return None
+    parts = {part: columns[0] for part, columns in assignment.items()}
+    # A `prompt` beside a `caption` is often the text from which the image was generated.
+    if (plain_name(parts["prompt"]), plain_name(caption)) == ("prompt", "caption"):
+        return None
+    others = [plain_name(name) for name in present if name not in parts.values()]
+    has_another_reply = any(REPLY_COLUMN.fullmatch(name) or name in ("caption", "label", "target") for name in others)
+    return None if has_another_reply else parts
 
 
 def _check_columns_exist(user_columns: dict[str, str], present: tuple[str, ...]) -> None:

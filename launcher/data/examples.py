@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.data.columns import MissingColumns, find_shape, plain_name, reply_to_images
+from launcher.data.columns import MissingColumns, find_shape, plain_name, question_with_caption, reply_to_images
 from launcher.data.content_blocks import as_openai_tool
 from launcher.data.guessing import Rows, may_hold_a_question
 from launcher.data.images.columns import image_columns
@@ -132,6 +132,11 @@ def _shape_with_images(
         shape, columns = found
         if shape != "text" and not _images_are_the_question(record, columns | image_parts):
             raise
+    if shape == "text" and asked == "auto" and "text" not in source.columns:
+        has_images = any(listed_images(record.fields[name]) for name in images)
+        is_caption = has_images and PLACEHOLDER not in str(record.fields[columns["text"]])
+        if is_caption and (parts := question_with_caption(present, columns["text"], source.columns)):
+            shape, columns = "prompt_completion", parts
     rejected = [name for name in present if plain_name(name) == "rejected_images"]
     if shape == "preference" and rejected:
         image_parts["rejected_images"] = rejected[0]

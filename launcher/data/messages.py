@@ -175,6 +175,9 @@ def _message(turn: Any, field: str) -> dict[str, Any]:
     content_field = f"{field}.{content_key}"
     images = []
     if isinstance(content, list):
+        # LLaMA-Factory v1 holds each part's content in `value`, and the turn's weight in `loss_weight`.
+        if "loss_weight" in message and any(isinstance(part, dict) and "value" in part for part in content):
+            message["weight"] = message.pop("loss_weight")
         images = [image_of_part(part, content_field) for part in content if is_image_part(part)]
         content = "".join(IMAGE_MARK if is_image_part(part) else _part(part, content_field) for part in content)
     text = as_text("" if (calls or own_images) and content is None else content, content_field)
@@ -202,7 +205,8 @@ def _part(part: Any, field: str) -> str:
         if is_image_part(part):
             raise ValueError(f"{field} holds {held}. Move the image into a turn")
         raise ValueError(f"{field} holds {held}, and only text and images can be trained on")
-    return as_text(part.get("text"), f"{field}.text")
+    key = "value" if part.get("text") is None and "value" in part else "text"
+    return as_text(part.get(key), f"{field}.{key}")
 
 
 def _call(call: Any, field: str) -> dict[str, Any]:

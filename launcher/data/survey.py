@@ -204,6 +204,10 @@ class _Remarks:
         self.first_weighted: str | None = None
         self._has_images = False
         self._image_columns: set[str] = set()
+        # The `id` of each source that has images.
+        self._sources_with_images: set[int] = set()
+        # The image columns of the first row that has several.
+        self._several_image_columns: list[str] = []
         self._unread: dict[tuple[int, str], UnreadColumns] = {}
         self._with_instructions: set[str] = set()
         self._without_instruction: dict[str, list[int]] = {}
@@ -211,7 +215,11 @@ class _Remarks:
     def add(self, source: Source, record: Record, shape: str, columns: dict[str, str], has_images: bool) -> None:
         if has_images:
             self._has_images = True
-            self._image_columns.update(image_columns_in(columns))
+            self._sources_with_images.add(id(source))
+            image_columns = image_columns_in(columns)
+            self._image_columns.update(image_columns)
+            if len(image_columns) > 1 and not self._several_image_columns:
+                self._several_image_columns = image_columns
         self.parts.update(columns)
         if shape == "alpaca":
             self._with_instructions.add(record.file)
@@ -226,11 +234,17 @@ class _Remarks:
             self._unread[key].add(record, columns, has_images)
 
     def problem(self) -> str | None:
-        problems = (unread.problem(self._image_columns, self._has_images) for unread in self._unread.values())
+        problems = [unread.problem(self._image_columns, self._has_images) for unread in self._unread.values()]
+        for (source_id, _), unread in self._unread.items():
+            if source_id in self._sources_with_images:
+                problems.append(unread.question_problem())
         return next(filter(None, problems), None)
 
     def tell(self, notes: list[str], lists_unread: bool) -> None:
         names = list(dict.fromkeys(name for unread in self._unread.values() for name in unread.names))
+        if self._several_image_columns:
+            listed = ", ".join(f"{name!r:.40}" for name in self._several_image_columns[:_MOST_NOTES])
+            log.info("Images are read from the columns %s. To read only one, name it in data.columns.images.", listed)
         if names and lists_unread:
             log.info("Columns that are not read: %s.", ", ".join(f"{name!r:.40}" for name in names[:_MOST_NOTES]))
         for file in sorted(self._with_instructions & self._without_instruction.keys())[:_MOST_NOTES]:

@@ -2,7 +2,8 @@
 
 Most ignored columns are harmless. Four kinds are not: a good-or-bad verdict on the reply, a tie between the replies of
 a preference pair, a class label in data that would be trained on as plain text, and media: audio, video,
-or images in a column whose name does not say so.
+or images in a column whose name does not say so. In data with images, a question or a reply beside the caption matters
+too.
 
 Such columns are recognised mainly by their values. Where the values are ambiguous, the column's name decides. For
 example, 0 and 1 are verdicts in a column named `correct`, but not in a column named `id`."""
@@ -13,7 +14,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.data.columns import PAIR_SHAPES, plain_name
+from launcher.data.columns import PAIR_SHAPES, QUESTION_COLUMN, REPLY_COLUMN, plain_name
 from launcher.data.images.values import is_surely_an_image, listed_images
 from launcher.data.messages import MEDIA_NAME
 from launcher.data.readers.record import Record
@@ -75,8 +76,12 @@ _MEDIA_VALUE = re.compile(
     re.IGNORECASE,
 )
 _PLACE_OR_BASE64 = re.compile(r"\S*/\S*|[\w+/=]{200,}|\S+\.pdf|\d+")
-# Matches the names of columns that say where an image came from, such as `coco_url`.
-_NAMES_AN_IMAGES_ORIGIN = re.compile(r"(.+_)?(urls?|uri|link|id)|((image|img|file)_?)?(file|path|name|filename)s?")
+# Matches the names of columns that say where an image came from, such as `coco_url`. A name with any other prefix, such
+# as `second_image_url` or `mask_url`, may hold another image.
+_NAMES_AN_IMAGES_ORIGIN = re.compile(
+    r"(.+_)?id|((source|src|origin|original|orig|download|page|web|coco|flickr|thumbnail)_)?"
+    r"((image|img|photo|file)_?)?(url|uri|link|file|path|name|filename)s?"
+)
 _SIDE = re.compile(r"chosen|rejected")
 
 
@@ -88,6 +93,8 @@ class _Column:
     """
 
     name: str
+    # The file and line of the first row that has a value.
+    first_place: str
     values: Counter[str] | None = field(default_factory=Counter)
     first_places: dict[str, str] = field(default_factory=dict)
     # How many rows have a value.
@@ -168,7 +175,7 @@ class UnreadColumns:
             if has_images and _is_an_images_origin(name, value):
                 self._origins.add(name)
             if name not in self._columns and len(self._columns) < _MOST_COLUMNS:
-                self._columns[name] = _Column(name)
+                self._columns[name] = _Column(name, record.place)
             if name in self._columns:
                 self._columns[name].add(value, record, has_images)
             if self._shape in PAIR_SHAPES and "chosen" in name.lower() and not self._equal_scores:
@@ -192,6 +199,24 @@ class UnreadColumns:
             ):
                 return f"{problem} {_or_ignore(column.name)}"
         return None
+
+    def question_problem(self) -> str | None:
+        """Return an error message if a question or a reply beside the text is unread. Use it for data with images."""
+        if self._shape != "text" or self._source.format != "auto" or "text" in self._source.columns:
+            return None
+        text = self._parts["text"]
+        unread = [name for name in self.names if plain_name(name) not in self._settled]
+        questions = [name for name in unread if QUESTION_COLUMN.fullmatch(plain_name(name))]
+        replies = [name for name in unread if REPLY_COLUMN.fullmatch(plain_name(name))]
+        if not questions and not replies:
+            return None
+        column = self._columns[(questions or replies)[0]]
+        prompt = _override("data.columns.prompt", (questions or [text])[0])
+        completion = _override("data.columns.completion", (replies or [text])[0])
+        return (
+            f"{column.first_place} has {column.name}, which is not read if {text} is a caption. For questions and "
+            f"replies, add {prompt} {completion}. For captions, add {_override('data.columns.text', text)}."
+        )
 
     def _compare_scores(self, name: str, record: Record) -> None:
         wanted = name.lower().replace("chosen", "rejected")

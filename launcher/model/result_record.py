@@ -25,6 +25,12 @@ KEPT_SETTINGS = (
 )
 
 
+def is_recorded(key: str) -> bool:
+    """Return whether shardfit writes the recipe key `key` to shardfit.json."""
+    is_of_a_group = key.startswith(("method.", "objective.")) and key.split(".")[1] != "reference"
+    return key in KEPT_SETTINGS or is_of_a_group
+
+
 class _Part(BaseModel):
     model_config = ConfigDict(frozen=True)
 

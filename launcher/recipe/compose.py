@@ -259,9 +259,25 @@ class _Draft:
         for key in (*LOCAL_PATH_KEYS, *MAYBE_PATH_KEYS):
             self.anchor(key, key in references.from_environment)
         try:
-            return Recipe(**self.tree, provenance=self._provenance, **history)
+            recipe = Recipe(**self.tree, provenance=self._provenance, **history)
         except ValidationError as error:
             raise BadInput(self._explain(error)) from None
+        self._check_who_allows_fetching(recipe)
+        return recipe
+
+    def _check_who_allows_fetching(self, recipe: Recipe) -> None:
+        """Raise BadInput if a remote recipe turns on `fetch_images`, and the user has not done so too."""
+        data = recipe.data
+        keys = ["data.fetch_images"]
+        if not data.fetch_images:
+            written = {key: getattr(data, key.removeprefix("data.")) for key in SOURCE_KEYS}
+            keys = [key for key in SOURCE_KEYS if any(source.fetch_images for source in data.sources(written[key]))]
+        for key in keys:
+            if key in self.sources and self.sources[key].is_remote:
+                raise BadInput(
+                    f"{self.sources[key].origin} is remote, so it cannot turn on fetch_images, which requests every "
+                    "URL in the data. To allow that, add data.fetch_images=true."
+                )
 
     def anchor(self, key: str, from_environment: bool = False) -> None:
         """Make the local paths in a key's value absolute."""

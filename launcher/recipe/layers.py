@@ -35,6 +35,8 @@ class Setting:
     origin: str = COMMAND_LINE
     folder: Path | None = None
     is_from_a_file: bool = False
+    # Whether the file came from the web or from git.
+    is_remote: bool = False
 
 
 def file_settings(found: Found, folders: Sequence[Path]) -> list[Setting]:
@@ -63,7 +65,9 @@ def _expand(chain: tuple[Found, ...], folders: Sequence[Path], opened: list[Foun
     def placed(key: str, value: Any, written_at: str) -> Setting:
         line = lines.get(written_at) or lines.get(written_at.partition(".")[0])
         origin = f"{found.shown}, line {line}" if line else found.shown
-        return Setting(key, value, origin, folder=found.folder, is_from_a_file=True)
+        return Setting(
+            key, value, origin, folder=found.folder, is_from_a_file=True, is_remote=bool(found.url or found.root)
+        )
 
     entries = content.pop("defaults", None) or []
     if not isinstance(entries, list):

@@ -1,6 +1,7 @@
 """Writing a recipe as YAML for a run folder, and listing the settings that decide whether two runs are the same."""
 
 import json
+import re
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,8 @@ def without_local_paths(text: str) -> str:
 
     def shortened(value: Any) -> Any:
         if isinstance(value, dict) and "path" in value:
-            return value | {name: shortened(value[name]) for name in ("path", "image_dir") if name in value}
+            paths = {name: shortened(value[name]) for name in ("path", "image_dir") if name in value}
+            return _with_short_image_template(value) | paths
         if isinstance(value, list):
             return list(map(shortened, value))
         return Path(value).name if isinstance(value, str) and value.startswith("/") else value
@@ -89,7 +91,20 @@ def without_local_paths(text: str) -> str:
     for section, _, name in (key.partition(".") for key in (*LOCAL_PATH_KEYS, *MAYBE_PATH_KEYS)):
         if name in tree.get(section, {}):
             tree[section][name] = shortened(tree[section][name])
+    if "data" in tree:
+        tree["data"] = _with_short_image_template(tree["data"])
     return _dump(tree)
+
+
+def _with_short_image_template(options: dict[str, Any]) -> dict[str, Any]:
+    """Shorten `columns.images` in the `data` section or in one source: `/home/me/{id}.jpg` becomes `{id}.jpg`."""
+    columns = options.get("columns")
+    if not isinstance(columns, dict) or not isinstance(columns.get("images"), str):
+        return options
+    template = columns["images"]
+    # The template is one path, or a list of paths in quotes.
+    folder = r"""(?<=["'])(file://|[~/])[^"']*/""" if template.lstrip().startswith("[") else r"^\s*(file://|[~/]).*/"
+    return options | {"columns": columns | {"images": re.sub(folder, "", template, flags=re.IGNORECASE)}}
 
 
 def _dump(tree: dict[str, Any]) -> str:

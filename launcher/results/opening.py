@@ -15,7 +15,7 @@ from typing import Any
 
 from launcher.errors import BadInput
 from launcher.model.repository import Repository
-from launcher.model.result_record import Base, ResultRecord, read_result_record
+from launcher.model.result_record import Base, ResultRecord, is_recorded, read_result_record
 from launcher.model.source import ModelSource
 from launcher.model.spec import ModelSpec
 from launcher.recipe.compose import as_settings, compose_recipe, load_recipe, with_values
@@ -56,6 +56,10 @@ def recipe_of(place: str, overrides: Iterable[str]) -> Recipe:
         settings = {key: stored[key] for key in stored if not key.startswith("method.")} | {"method.name": "full"}
     else:
         settings = adapter_record(repository).settings | {"method.dropout": 0}
+    # Anyone may have written a downloaded model's shardfit.json, so it must not set keys such as `data.fetch_images`.
+    if foreign := [key for key in settings if not is_recorded(key)]:
+        log.warning("%s: shardfit.json may not set %.200r, so that is ignored.", place, ", ".join(foreign))
+    settings = {key: value for key, value in settings.items() if is_recorded(key)}
     # Apply keys such as `method.name` first, because a section's `name` decides which other keys that section accepts.
     settings = dict(sorted(settings.items(), key=lambda setting: not setting[0].endswith(".name")))
     return compose_recipe("model", as_settings(settings | {"model.name": place}, _ORIGIN), overrides)

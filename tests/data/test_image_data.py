@@ -34,6 +34,9 @@ from launcher.data.readers.image_features import undecoded_rows
 from launcher.data.survey import Survey
 from launcher.errors import BadInput
 from launcher.recipe.compose import load_recipe
+from launcher.recipe.saved import without_local_paths
+from launcher.results.generation.prompts import checked_prompts, read_prompts
+from launcher.results.opening import recipe_of
 
 
 def encoded(image, kind="PNG", **options):
@@ -141,6 +144,12 @@ def folder(tmp_path, monkeypatch):
         (chat({"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": BASE64}}), "[red]"),
         (chat("Q", images=[BASE64]), "[red]Q"),
         (chat("Q<image>", image="blue.png"), "Q[blue]"),
+        (chat("Q", {"type": "image_url", "image_url": {"url": "red.png"}}, images=["red.png"]), "Q[red]"),
+        (chat(*({"type": "image", "index": at} for at in (2, 1))) | {"images": [URI, "blue.png"]}, "[blue][red]"),
+        (chat({"type": "image_url", "value": "red.png"}, {"type": "text", "value": "Q"}), "[red]Q"),
+        ({"question": "Q", "caption": "A", "image": "red.png"}, "[red]Q"),
+        ({"prompt": "Q", "text": "A", "image": "red.png"}, "[red]Q"),
+        (QA | {"image": "red.png", "coco_url": "https://example.org/1.png"}, "[red]Q"),
     ],
 )  # fmt: skip
 def test_each_form_puts_its_images_in_their_places(folder, row, asked):
@@ -177,6 +186,15 @@ def test_images_follow_the_order_of_the_turns(folder):
         (chat({"type": "image", "url": URI}) | {"image": "blue.png"}, "0 placeholders and 1 image "),
         (chat({"type": "input_image", "file_id": "f"}), "an image part with 'file_id'"),
         (chat({"type": "video", "video": "a.mp4"}), "type 'video', and only text and images"),
+        (chat({"type": "image", "url": URI}, images=["blue.png"]), "lists others beside them"),
+        (chat(*[{"type": "image", "index": 1}] * 2) | {"images": [URI, "blue.png"]}, r"indices \[1, 1\]"),
+        (chat({"type": "image", "index": 5}) | {"images": [URI]}, r"indices \[5\]"),
+        (QA | {"image": "red.png", "second_image_url": "https://example.org/b.png"}, "second_image_url, which holds"),
+        ({"prompt": "Q", "caption": "A", "image": "red.png"}, "prompt=prompt .*completion=caption.*text=caption"),
+        ({"query": "Q", "text": "A", "image": "red.png"}, "prompt=query .*completion=text"),
+        ({"text": "Q", "answer": "A", "image": "red.png"}, "prompt=text .*completion=answer"),
+        ({"question": "Q", "caption": "C", "solution": "A", "image": "red.png"}, "prompt=question .*=solution"),
+        ({"prompt": "Q", "text": "A"}, "prompt=prompt .*completion=text"),
         (chat("Q", audios=["a.wav"]), "holds audios"),
         (QA | {"videos": ["a.mp4"]}, "videos, which holds media, and only text and images"),
         (QA | {"image": "red.png", "mask": "blue.png"}, "mask, which holds media, but only image is read"),
@@ -226,6 +244,120 @@ def test_both_sides_of_a_pair_have_the_prompts_images(folder):
     ):
         with pytest.raises(BadInput, match=f"line 1: .*{error}"):
             examples_in(write(folder / "a.jsonl", row), "objective=dpo")
+
+
+def test_the_keys_in_the_refusal_settle_a_caption(folder):
+    file = write(folder / "a.jsonl", {"prompt": "Q", "caption": "A", "image": "red.png"})
+    assert shown_in(file, "data.columns.text=caption") == ["user: [red] | assistant: A"]
+    asking = ["data.columns.prompt=prompt", "data.columns.completion=caption"]
+    assert shown_in(file, *asking) == ["user: [red]Q | assistant: A"]
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "asked"),
+    [
+        ("a.jsonl", {"question_id": 1, "text": "Q"}, "Q"),
+        ("a.csv", {"text": "Q", "answer": "A"}, "Q"),
+        ("a.jsonl", {"prompt": "Q", "text": "A"}, "Q"),
+        ("a.jsonl", {"prompt": "Q", "caption": "A"}, "Q"),
+        ("a.jsonl", {"query": "Q", "caption": "A"}, "Q"),
+        ("metadata.jsonl", {"question": "Q", "caption": "A"}, "Q"),
+        ("a.jsonl", {"caption": "A"}, ""),
+        ("metadata.jsonl", {"text": "A"}, ""),
+    ],
+)
+def test_a_file_of_prompts_keeps_its_questions(folder, name, row, asked):
+    file = write(folder / name, row | {"image": "red.png"})
+    for overrides in ([], ["data.path=a.csv", "data.columns.text=caption"]):
+        (prompt,) = read_prompts(file, load_recipe(None, ["model.name=any", *overrides]).data)
+        assert shown(prompt) == f"user: [red]{asked}"
+
+
+def test_indices_may_start_again_in_each_turn(folder):
+    turns = [chat(*({"type": "image", "index": at} for at in indices))["messages"] for indices in ([0], [1, 0])]
+    file = write(folder / "a.jsonl", {"messages": turns[0] + turns[1], "images": [URI, "blue.png", "turned.png"]})
+    assert shown_in(file) == ["user: [red] | assistant: A | user: [turned][blue] | assistant: A"]
+
+
+def test_a_turn_of_llama_factory_v1_keeps_its_weight(folder):
+    said = [("user", 0.0), ("assistant", 0.0), ("user", 0.0), ("assistant", 1.0)]
+    content = [{"type": "text", "value": "A"}]
+    turns = [{"role": role, "content": content, "loss_weight": weight} for role, weight in said]
+    assert examples_in(write(folder / "a.jsonl", {"messages": turns}))[0].replies == [3]
+
+
+def test_text_whose_image_column_holds_no_image_stays_text(folder):
+    declared = "data.format=prompt_completion"
+    for more, overrides in (
+        ({"image": "swebench/sweb.eval.x86_64.foo"}, [declared]),
+        ({"img": {"w": 3}}, []),
+        ({"img": {"source": "scan", "data": [1]}}, []),
+    ):
+        assert shown_in(write(folder / "a.jsonl", QA | more), *overrides) == ["user: Q | assistant: A"]
+    (folder / "sub/bare").write_bytes(PICTURES["red"])
+    assert "[red]" in shown_in(write(folder / "a.jsonl", QA | {"image": "sub/bare"}), declared)[0]
+    with pytest.raises(BadInput, match="is missing"):
+        examples_in(write(folder / "a.jsonl", QA | {"image": "sub/gone.png"}), declared)
+
+
+def test_several_image_columns_are_named_in_the_log(folder, messages):
+    examples_in(write(folder / "metadata.csv", QA | {"file_name": "red.png", "original_file_name": "blue.png"}))
+    assert "from the columns 'file_name', 'original_file_name'" in messages.text
+
+
+def undecoded(path):
+    rows = datasets.Dataset.from_list([QA | {"image": {"bytes": None, "path": path}}])
+    return rows.cast_column("image", datasets.Image())
+
+
+def test_a_hub_data_set_names_only_files_in_the_caches_and_the_image_folder(folder, monkeypatch):
+    def from_the_hub(path, *overrides):
+        monkeypatch.setattr(datasets, "load_dataset", lambda *_, **options: undecoded(path))
+        return shown_in("team/pictures", *overrides)[0]
+
+    monkeypatch.setenv("HOME", str(folder))
+    with zipfile.ZipFile(folder / "a.zip", "w") as archive:
+        archive.writestr("a.png", PICTURES["red"])
+    for path in (f"{folder}/red.png", "~/red.png", f"file://{folder}/red.png", f"zip://a.png::{folder}/a.zip"):
+        with pytest.raises(BadInput, match=r"may not name the local file.*data\.image_dir"):
+            from_the_hub(path)
+        assert "[red]" in from_the_hub(path, f"data.image_dir={folder}")
+    for path in ("../red.png", "..\\red.png", f"{folder.parent}/cache/../data/red.png"):
+        with pytest.raises(BadInput, match="may not name the local file"):
+            from_the_hub(path, f"data.image_dir={folder}/sub")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", folder / "sub")
+    assert "[red]" in from_the_hub(f"{folder}/sub/red.png")
+
+
+def test_a_callers_prompt_may_name_any_file(folder):
+    (prompt,) = checked_prompts(chat({"type": "image", "path": f"{folder}/red.png"})["messages"])
+    assert shown(prompt) == "user: [red]"
+
+
+def test_a_chain_of_protocols_is_not_opened(folder, server, monkeypatch):
+    url, asked = server
+    for path in (f"zip://a.png::{url}/z.zip::/x", f"zip://a.png::{url}/z.zip", f"tar://a.png::/x::{url}/z.tar"):
+        monkeypatch.setattr(datasets, "load_dataset", lambda *_, path=path, **options: undecoded(path))
+        with pytest.raises(BadInput, match=r"row 1: .*cannot be fetched"):
+            examples_in("team/pictures")
+    assert not asked
+
+
+def test_a_models_record_sets_only_the_keys_that_shardfit_writes(tmp_path, messages):
+    settings = {"data.fetch_images": True, "data.image_dir": "/", "data.system_prompt": "S"}
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "shardfit.json").write_text(json.dumps({"base": {"name": "any"}, "settings": settings}))
+    data = recipe_of(str(tmp_path), []).data
+    assert (data.fetch_images, data.image_dir, data.system_prompt) == (False, None, "S")
+    assert "may not set 'data.fetch_images, data.image_dir'" in messages.text
+
+
+@pytest.mark.parametrize("template", ["/secret/{id}.jpg", "~/secret/{id}.jpg", '["file:///secret/{id}.jpg"]'])
+def test_a_model_card_has_no_folder_of_images(template):
+    columns = {"columns": {"images": template, "prompt": "/a/{b}"}}
+    card = without_local_paths(json.dumps({"data": columns | {"path": [columns | {"path": "team/pictures"}]}}))
+    assert "secret" not in card
+    assert card.count("{id}.jpg") == card.count("/a/{b}") == 2
 
 
 def test_a_csv_cell_may_hold_a_list_or_nothing(folder):

@@ -60,6 +60,8 @@ def repository(team):
 
     (team / "link.yaml").symlink_to(team / "base.yaml")
     (team / "outside.yaml").write_text(f"defaults: [{team / 'base.yaml'}]")
+    (team / "fetch.yaml").write_text("defaults: [base]\ndata: {fetch_images: true}")
+    (team / "fetch-one.yaml").write_text("defaults: [base]\ndata: {path: [{path: a.csv, fetch_images: true}]}")
     for words in ("init -b main", "add .", "commit -m first", "tag -a v1 -m v1"):
         git(*words.split())
     first = git("rev-parse", "HEAD").strip()
@@ -95,6 +97,14 @@ def test_a_git_url_gives_the_recipe_at_that_revision_with_its_data(repository, t
 def test_a_wrong_git_url_is_explained(repository, ending, complaint):
     with pytest.raises(BadInput, match=complaint):
         load_recipe(repository[0] + ending)
+
+
+@pytest.mark.parametrize("name", ["fetch.yaml", "fetch-one.yaml"])
+def test_only_the_user_turns_on_the_fetching_of_images(repository, team, name):
+    with pytest.raises(BadInput, match=r"line 2 is remote.*add data\.fetch_images=true"):
+        load_recipe(f"{repository[0]}#{name}")
+    for recipe in (load_recipe(f"{repository[0]}#{name}", ["data.fetch_images=true"]), load_recipe(team / name)):
+        assert recipe.data.sources(recipe.data.path or "a.csv")[0].fetch_images
 
 
 @pytest.fixture

@@ -6,13 +6,14 @@ import os
 import re
 import shlex
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.data.columns import FILE_NAME_COLUMN, IMAGE_COLUMNS, plain_name
-from launcher.data.images.files import ImageFile
-from launcher.data.images.values import MissingImage, image_file, is_surely_an_image, listed_images
+from launcher.data.images.confining import check_may_read
+from launcher.data.images.files import IMAGE_SUFFIXES, ImageFile
+from launcher.data.images.values import MissingImage, content_of, image_file, is_surely_an_image, listed_images
 from launcher.recipe.schema import Source
 from launcher.utils.places import cache_folder
 
@@ -56,12 +57,27 @@ def _candidates(present: tuple[str, ...], mapped: tuple[tuple[str, str], ...]) -
 
 
 def _may_be_an_image(value: Any, record: Record, source: Source) -> bool:
+    """Return whether a value in a column with a name like `image` should be read as an image."""
+    if is_surely_an_image(value) or isinstance(value, bytes | bytearray):
+        return True
+    if isinstance(value, dict):
+        content = content_of(value)
+        if content is None or isinstance(content, list):
+            return any(map(is_surely_an_image, value.values()))
+        return _may_be_an_image(content, record, source)
+    # With `data.format` and no setting for images, the data may be text whose `image` is, say, a container's name.
+    needs_proof = source.format != "auto" and not (source.image_dir or source.fetch_images)
     if not isinstance(value, str):
-        return not isinstance(value, int | float)
-    if is_surely_an_image(value) or re.fullmatch(r"\S*[/\\]\S*|\[.*\]", value[:1000].strip()):
+        return not needs_proof and not isinstance(value, int | float)
+    text = value[:1000].strip().lower()
+    if re.fullmatch(r"\[.*\]", text):  # A list that `listed_images` could not parse, such as [a.png, b.png].
+        return not needs_proof or any(suffix in text for suffix in IMAGE_SUFFIXES)
+    if text.startswith("file://") or (not needs_proof and re.fullmatch(r"\S*[/\\]\S*", text)):
         return True
     folder = image_folder(record, source)
-    return folder is not None and os.path.isfile(folder / value)  # noqa: PTH113 (Path raises for a long name)
+    # Unlike `Path`, `os.path` does not raise for an unknown user or for a name that is too long.
+    path = (folder or Path()) / os.path.expanduser(value)  # noqa: PTH111
+    return (folder is not None or path.is_absolute()) and os.path.isfile(path)  # noqa: PTH113
 
 
 def image_folder(record: Record, source: Source) -> Path | None:
@@ -84,8 +100,9 @@ def _folder_of(file: str) -> Path:
 def read_images(values: Iterable[Any], record: Record, source: Source, column: str | None) -> list[ImageFile]:
     """Return the image for each of `values`, which come from a row's `column`, or from its turns if that is None."""
     folder = image_folder(record, source)
+    check = partial(check_may_read, source=source)
     try:
-        return [image_file(value, folder, source.fetch_images) for value in values]
+        return [image_file(value, folder, source.fetch_images, check) for value in values]
     except MissingImage as error:
         advice = "If the paths start from another folder, add data.image_dir=<folder>"
         if column:

@@ -1,7 +1,7 @@
 """Reading the images in a chat message.
 
-An image is either a part of the message's `content`, in OpenAI's, Anthropic's or TRL's format, or an entry in a
-separate list in the message, as in `{"content": ..., "images": [...]}`.
+An image is either a part of the message's `content`, in OpenAI's, Anthropic's, TRL's or LLaMA-Factory's format, or
+an entry in a separate list in the message, as in `{"content": ..., "images": [...]}`.
 """
 
 import re
@@ -35,6 +35,8 @@ def is_image_part(part: Any) -> bool:
 def image_of_part(part: dict[str, Any], field: str) -> Any:
     """Return the path, URL or bytes that an image part holds, or an `OpenPlace` if it holds none."""
     content = content_of(part)
+    if content is None and not is_empty(part.get("value")):  # LLaMA-Factory v1 holds every part's content in `value`.
+        content = part["value"]
     if content is not None and content != PLACEHOLDER:
         return content
     unknown = [key for key, value in part.items() if key not in _OTHER_KEYS and not is_empty(value)]
@@ -62,13 +64,23 @@ def with_own_images(content: str, images: list[Any], own: list[Any], field: str)
     """Insert the images `own`, which a message lists separately, as in `{"content": ..., "images": [...]}`.
 
     They fill the message's `<image>` placeholders and empty image parts, in order. If it has neither, they go before
-    its text. `content`, `images` and the result are as in `with_placeholders_marked`.
+    its text. If its parts hold images and leave no place open, `own` must repeat those images, which are used once.
+    `content`, `images` and the result are as in `with_placeholders_marked`.
     """
     content, places = with_placeholders_marked(content, images)
     open_places = sum(isinstance(place, OpenPlace) for place in places)
+    if not places:
+        return IMAGE_MARK * len(own) + content, own
     if not open_places:
-        return IMAGE_MARK * len(own) + content, [*own, *places]
+        if list(map(_unwrapped, own)) != list(map(_unwrapped, places)):
+            raise ValueError(f"{field} has images in its parts, and lists others beside them. Give each image once")
+        return content, places
     if open_places != len(own):
         raise ValueError(f"{field} has {open_places} placeholders for images and lists {len(own)}; they should match")
     remaining = iter(own)
     return content, [next(remaining) if isinstance(place, OpenPlace) else place for place in places]
+
+
+def _unwrapped(image: Any) -> Any:
+    """Return an image's path, URL or bytes without any dicts around it, such as `{"url": ...}`."""
+    return _unwrapped(content_of(image)) if isinstance(image, dict) else image

@@ -48,10 +48,12 @@ class RowImages:
         if not self.listed and not any(message.get("images") for message in messages):
             return ()
         places = []
+        indices_by_turn = []
         for message in messages:
             images = message.pop("images", None) or []
             message["content"], own_places = with_placeholders_marked(message["content"], images)
             places += own_places
+            indices_by_turn.append([place.index for place in own_places if isinstance(place, OpenPlace)])
             check_no_mark([value for key, value in message.items() if key != "content"])
         if not places:
             question = _first_user_turn(messages)
@@ -64,21 +66,35 @@ class RowImages:
         if not open_places and self.listed == own_images:
             return tuple(own_images)
         self._check_count(len(open_places))
-        from_column, from_parts = iter(self._in_order_of(open_places)), iter(own_images)
+        from_column = (self.listed[index] for index in _image_order(indices_by_turn))
+        from_parts = iter(own_images)
         return tuple(next(from_column if isinstance(place, OpenPlace) else from_parts) for place in places)
 
     def _check_count(self, open_places: int) -> None:
         if open_places != len(self.listed):
             raise ValueError(count_mismatch(open_places, len(self.listed)))
 
-    def _in_order_of(self, places: list[OpenPlace]) -> list[ImageFile]:
-        """Return the images of the row's image columns, one for each of `places`.
 
-        A place may name its image, as in {"type": "image", "index": 0}. These indices are used only if they name every
-        image exactly once. Otherwise the images keep their order.
-        """
-        indices = [place.index for place in places if place.index is not None]
-        return [self.listed[index] for index in indices] if sorted(indices) == [*range(len(places))] else self.listed
+def _image_order(indices_by_turn: list[list[int | None]]) -> list[int]:
+    """Return the position in the row's list of images that each open place takes.
+
+    A place may name its image, as in {"type": "image", "index": 0}. A place that does not has the index None, and takes
+    the image at its own position. The indices may count through the row from 0 or from 1, or from 0 in each turn.
+    """
+    indices = [index for turn in indices_by_turn for index in turn]
+    for groups, first in (([indices], 0), (indices_by_turn, 0), ([indices], 1)):
+        order: list[int] = []
+        for group in groups:
+            positions = [at if index is None else index - first for at, index in enumerate(group)]
+            if sorted(positions) != [*range(len(group))]:
+                break
+            order += [len(order) + position for position in positions]
+        else:
+            return order
+    raise ValueError(
+        f"its image parts have the indices {indices!s:.100}, which do not name each image once. Number the images "
+        "from 0, through the row or in each turn"
+    )
 
 
 def count_mismatch(open_places: int, images: int) -> str:

@@ -13,7 +13,7 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -50,21 +50,24 @@ class BrokenImage(ValueError):
     """The error for a PIL image whose pixels cannot be read."""
 
 
-def image_file(value: Any, folder: Path | None = Path(), may_fetch: bool = True) -> ImageFile:
+def image_file(
+    value: Any, folder: Path | None = Path(), may_fetch: bool = True, check: Callable[[Path], None] | None = None
+) -> ImageFile:
     """Return the image that `value` stands for, after checking its header. Raises ValueError if it cannot be used.
 
     A relative path starts from `folder`, and is an error if `folder` is None. A URL is an error unless `may_fetch`.
+    `check` is called with each local path before that path is used, and may refuse it with a ValueError.
     """
     if isinstance(value, dict):
         content = content_of(value)
         if content is not None:
-            return image_file(content, folder, may_fetch)
+            return image_file(content, folder, may_fetch, check)
     if isinstance(value, bytes | bytearray | memoryview):
         return embedded_image(bytes(value), "the embedded image")
     if is_pil_image(value):
         return embedded_image(_bytes_of(value), "the PIL image")
     if isinstance(value, os.PathLike):
-        return _image_at_path(os.fspath(value), folder)
+        return _image_at_path(os.fspath(value), folder, check)
     if not isinstance(value, str):
         raise ValueError(f"an image should be a path, a URL, a data URI or bytes, not {value!r:.60}")
     text = value.strip()
@@ -72,9 +75,9 @@ def image_file(value: Any, folder: Path | None = Path(), may_fetch: bool = True)
         return embedded_image(_decoded(text), "the embedded image")
     scheme = _SCHEME.match(text)
     if not scheme:
-        return _image_at_path(value, folder)
+        return _image_at_path(value, folder, check)
     if scheme[1].lower() == "file":
-        return _image_at_path(unquote(text[scheme.end() :]), folder)
+        return _image_at_path(unquote(text[scheme.end() :]), folder, check)
     return _image_at_url(text, may_fetch)
 
 
@@ -160,13 +163,15 @@ def _decoded(text: str) -> bytes:
         raise ValueError("the embedded image is broken: it is not valid base64") from None
 
 
-def _image_at_path(written: str, folder: Path | None) -> ImageFile:
+def _image_at_path(written: str, folder: Path | None, check: Callable[[Path], None] | None) -> ImageFile:
     if folder is None and not written.startswith(("/", "~")):
         raise MissingImage(f"the image {written!r:.200} has a relative path, and the data is in no local folder")
     base = (folder or Path()).absolute()
     for spelling in _spellings(written):
         # Unlike `Path`, `os.path` does not raise for an unknown user or for a name that is too long.
         path = base / os.path.expanduser(spelling)  # noqa: PTH111
+        if check:
+            check(path)
         if os.path.exists(path):  # noqa: PTH110
             return local_image(path)
     raise MissingImage(f"the image {base / written.strip()!s:.500} is missing")

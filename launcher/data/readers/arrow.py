@@ -63,13 +63,13 @@ def hub_records(source: Source, limit: int | None) -> Iterator[Record]:
         if limit is None or not str(source.split).isidentifier():
             import datasets
 
-            yield from _numbered(undecoded_rows(datasets.load_dataset(name, **options)), name)
+            yield from _numbered(undecoded_rows(datasets.load_dataset(name, **options), source), name)
         else:
-            with _first_rows(name, options, limit).open(encoding="utf-8") as lines:
+            with _first_rows(source, name, options, limit).open(encoding="utf-8") as lines:
                 yield from _numbered(map(json.loads, lines), name)
 
 
-def _first_rows(name: str, options: dict[str, Any], limit: int) -> Path:
+def _first_rows(source: Source, name: str, options: dict[str, Any], limit: int) -> Path:
     """Return the path of a cached file with the first `limit` rows of a Hub data set, downloading them if needed.
 
     The cache has one such file per commit of the data set, and the current commit's file is returned. If the Hub is
@@ -90,7 +90,7 @@ def _first_rows(name: str, options: dict[str, Any], limit: int) -> Path:
         rows = datasets.load_dataset(name, **options | {"revision": commit}, streaming=True)
         folder.mkdir(parents=True, exist_ok=True)
         with drafted_file(file) as draft, draft.open("w", encoding="utf-8") as lines:
-            for row in itertools.islice(undecoded_rows(rows), limit):
+            for row in itertools.islice(undecoded_rows(rows, source), limit):
                 lines.write(json.dumps(row, default=as_json_value) + "\n")
     # Mark the file as the most recently used. This may fail if the cache belongs to another user.
     with suppress(OSError):

@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 from launcher.data.chat.system_prompt import Template
-from launcher.model.result_record import KEPT_SETTINGS, Base, ImageRecord, ResultRecord
+from launcher.model.result_record import Base, ImageRecord, ResultRecord, is_recorded
 from launcher.model.spec import ModelSpec
 from launcher.model.towers import PROCESSOR_FILES, is_image_text
 from launcher.recipe.saved import flat_settings
@@ -37,11 +37,7 @@ def new_record(spec: ModelSpec, recipe: Recipe, has_conversations: bool) -> Resu
     """
     repository = spec.source.repository
     digest = base_digest(spec.source.weight_files()[0].parent)
-    settings = {
-        key: value
-        for key, value in flat_settings(recipe).items()
-        if key in KEPT_SETTINGS or (key.startswith(("method.", "objective.")) and key != "objective.reference")
-    }
+    settings = {key: value for key, value in flat_settings(recipe).items() if is_recorded(key)}
     if spec.adapter:
         settings["method.embeddings"] = spec.trains_embeddings
     earlier = (spec.source.tokenizer_from or repository).record()

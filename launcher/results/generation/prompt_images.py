@@ -29,7 +29,7 @@ def callers_images(listed: Sequence[ImageFile] = (), fetch_images: bool = False)
 
     A relative image path in the prompt is resolved against the working directory.
     """
-    source = Source(path=".", format="auto", columns={}, split="train", image_dir=".", fetch_images=fetch_images)
+    source = Source(path=str(Path.cwd()), format="auto", split="train", image_dir=".", fetch_images=fetch_images)
     return RowImages(list(listed), Record({}, ".", 0), source)
 
 

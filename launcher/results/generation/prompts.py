@@ -17,10 +17,10 @@ from launcher.data.chat.rendering import Rendering
 from launcher.data.chat.stops import find_stops
 from launcher.data.chat.system_prompt import with_system_prompt
 from launcher.data.chat.template import ChatTemplate
-from launcher.data.columns import header_score, names_a_prompt, prompt_column
+from launcher.data.columns import QUESTION_COLUMN, header_score, names_a_prompt, plain_name, prompt_column
 from launcher.data.examples import Conversation, Pair, Text, parse_example
 from launcher.data.guessing import is_named_as_asking
-from launcher.data.images.columns import image_columns
+from launcher.data.images.columns import METADATA_FILE, image_columns
 from launcher.data.images.expanding import ExpandedText
 from launcher.data.images.files import IMAGE_MARK, PLACEHOLDER, ImageFile
 from launcher.data.images.placing import RowImages
@@ -144,10 +144,32 @@ def _from_record(record: Record, source: Source) -> Prompt:
     # Read the images first, so that a missing image raises an error here. `_as_in_training` suppresses errors, so the
     # row could otherwise become a prompt without its image.
     images = RowImages.of(record, source, columns)
+    if images.listed:
+        record, source = _with_its_question(record, source, columns)
     if prompt := _as_in_training(record, source):
         return prompt
     fields = {name: value for name, value in record.fields.items() if name not in columns}
     return _from_one_column(replace(record, fields=fields), source.columns, images)
+
+
+def _with_its_question(record: Record, source: Source, image_names: list[str]) -> tuple[Record, Source]:
+    """Rewrite a row with images so that it is not parsed as a caption, which would leave the prompt no question.
+
+    If the row has a question, its caption is removed. Otherwise its `text` becomes the question, unless the file is an
+    image folder's metadata, in which `text` is a caption.
+    """
+    mapped: dict[Any, str] = {part: name for part, name in source.columns.items() if part != "text"}
+    caption_names = {"text", "caption", plain_name(source.columns.get("text", "text"))}
+    caption_names -= set(map(plain_name, mapped.values()))
+    captions = {plain_name(name): value for name, value in record.fields.items() if plain_name(name) in caption_names}
+    fields = {name: value for name, value in record.fields.items() if plain_name(name) not in caption_names}
+    filled = [name for name, value in fields.items() if name not in image_names and value not in (None, "")]
+    if not names_a_prompt(filled, mapped) and not any(QUESTION_COLUMN.fullmatch(plain_name(name)) for name in filled):
+        has_empty_question = names_a_prompt([name for name in fields if name not in image_names], mapped)
+        if has_empty_question or captions.get("text") is None or METADATA_FILE.fullmatch(record.file):
+            return record, source
+        fields["prompt"] = captions["text"]
+    return replace(record, fields=fields), source.model_copy(update={"columns": mapped})
 
 
 def _as_in_training(record: Record, source: Source) -> Prompt | None:
