@@ -119,7 +119,7 @@ class Corpus:
 
     @cached_property
     def image_tokens(self) -> np.ndarray:
-        """Each document's number of image tokens. Images in a pair's shared prompt count for its first document only."""
+        """Each document's number of image tokens. A pair's shared prompt counts only for its first document."""
         return self.images.image_tokens(self.shared_prefix_lengths) if self.images else np.zeros_like(self.sizes)
 
     @property
