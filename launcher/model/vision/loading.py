@@ -47,7 +47,7 @@ def load_processor(source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> P
         return Processor(unchecked(**arguments), config.image_token_id)
     except (ImportError, ValueError, AttributeError, TypeError, KeyError, OSError) as error:
         name = source.repository.name
-        if "torchvision" in str(error).lower():
+        if "torchvision" in f"{error} {error.__cause__}".lower():
             advice = 'Install it with the `images` extra, as in pip install ".[images]".'
             raise Refusal("unsupported", f"the processor of {name} needs torchvision. {advice}") from None
         if isinstance(error, AttributeError) and "NoneType" in str(error):
