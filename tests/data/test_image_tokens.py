@@ -9,6 +9,7 @@ from functools import cache
 import pytest
 import torch
 from transformers import LlavaModel
+from transformers.utils import is_torchvision_available
 
 import launcher
 from launcher import BadInput, Refusal, api
@@ -160,6 +161,7 @@ def test_a_text_model_refuses_images_and_method_vision(chat_model, tmp_path):
         preview(chat_model, written(tmp_path, AWKWARD[4]), "method.vision=projector")
 
 
+@pytest.mark.skipif(is_torchvision_available(), reason="torchvision is installed")
 def test_a_processor_that_needs_torchvision_names_the_extra(model_of, tmp_path):
     with pytest.raises(Refusal, match=r"needs torchvision.*images"):
         preview(model_of("mistral3"), written(tmp_path, AWKWARD[0]))
