@@ -113,9 +113,13 @@ def local_part(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def load_whole(setup: EngineInputs, names: Iterable[str]) -> None:
-    """Load the named parameters unsharded, one at a time, and then all of the model's buffers."""
-    model = setup.training_model.model
+def load_whole(setup: EngineInputs, names: Iterable[str], model: nn.Module | None = None) -> None:
+    """Load the named parameters unsharded, one at a time, and then all of the model's buffers.
+
+    `model` defaults to the engine's own model.
+    """
+    if model is None:
+        model = setup.training_model.model
     aliases = parameter_aliases(model)
     for name in names:
         load_parameter(model, name, aliases[name], setup.initial, setup.device)

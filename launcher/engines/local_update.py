@@ -8,7 +8,7 @@ from torch import Tensor
 from launcher.engines.base import Engine, EngineInputs, local_part
 from launcher.engines.optim.clipping import clipping_divisor, global_norm
 from launcher.engines.optim.optimizers import make_optimizer, parameter_groups, set_learning_rate, step_if_finite
-from launcher.engines.optim.shard import OptimizerShard, Segment
+from launcher.engines.optim.shard import OptimizerShard, shards_of
 from launcher.hardware.transfers import host_buffer
 from launcher.model.skeleton import decoder_layers
 from launcher.parallel.plans import fused_operations
@@ -65,11 +65,7 @@ class LocalUpdateEngine(Engine):
         return 0
 
     def optimizer_shards(self) -> list[OptimizerShard]:
-        return [
-            OptimizerShard(shard, [Segment(name, self.first_element(name), 0, shard.numel())], self._optimizer, group)
-            for group in self._optimizer.param_groups
-            for name, shard in zip(group.get("names", []), group["params"], strict=True)
-        ]
+        return shards_of(self._optimizer, self.first_element)
 
     def clear_gradients(self) -> None:
         self.model.zero_grad()

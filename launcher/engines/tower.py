@@ -1,4 +1,4 @@
-"""Loading the vision tower, and updating it if it trains. This works beside any engine.
+"""Updating a vision tower that trains. This works beside any engine.
 
 Every rank holds the tower's weights whole. In a step, each rank accumulates the gradients of its own images, and one
 all-reduce at the end sums them, with zeros from a rank that had no image. Only the optimizer state is divided: each
@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from launcher.engines.base import EngineInputs, load_buffers, load_parameter
+from launcher.engines.base import EngineInputs
 from launcher.engines.optim.clipping import clipping_divisor
 from launcher.engines.optim.optimizers import make_optimizer, parameter_groups, set_learning_rate, step_if_finite
-from launcher.engines.optim.shard import OptimizerShard, Segment
+from launcher.engines.optim.shard import OptimizerShard, shards_of
 from launcher.model.skeleton import parameter_aliases, replace_parameter
 from launcher.model.vision.tower import VisionTower
 from launcher.parallel.plans import fused_operations
@@ -20,14 +20,6 @@ from launcher.parallel.plans import fused_operations
 # When training hangs, the watchdog inspects each rank's stack to find the rank at fault. This flag tells the watchdog
 # that a rank which is blocked in this file's code is only waiting for another rank.
 WAITS_FOR_OTHER_RANKS = True
-
-
-def load_tower(tower: VisionTower, setup: EngineInputs) -> None:
-    aliases = parameter_aliases(tower.model)
-    for name in tower.names:
-        load_parameter(tower.model, name, aliases[name], setup.initial, setup.device)
-        setup.activity.beat()
-    load_buffers(tower.model, dict(tower.model.named_buffers(remove_duplicate=False)), setup.initial, setup.device)
 
 
 def owners_of(sizes: dict[str, int], ranks: int) -> dict[str, int]:
@@ -101,8 +93,4 @@ class TowerOptimizer:
         dist.all_reduce(self._weights)
 
     def optimizer_shards(self) -> list[OptimizerShard]:
-        return [
-            OptimizerShard(shard, [Segment(name, 0, 0, shard.numel())], self._optimizer, group)
-            for group in self._optimizer.param_groups
-            for name, shard in zip(group.get("names", []), group["params"], strict=True)
-        ]
+        return shards_of(self._optimizer, first_element=lambda name: 0)

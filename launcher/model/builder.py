@@ -83,7 +83,7 @@ def _build_stock_model(spec: ModelSpec, dtype: torch.dtype, stock_attention: boo
 
 def _choose_trained_towers(model: PreTrainedModel, spec: ModelSpec) -> None:
     """Freeze the parameters of the vision and audio towers, except those that `method.vision` trains."""
-    if len(spec.towers) == len(spec.traits.towers):
+    if not spec.loaded_towers:
         return
     trained = spec.traits.vision.trained_by(spec.trained_vision)
     for name, parameter in model.named_parameters():
@@ -105,7 +105,7 @@ def build_training_model(
 ) -> TrainingModel:
     """Build the model without its towers, install its fused kernels, and make its output head return the loss."""
     model = build_model(spec, DTYPES[precision], trained_dtype=trainable_dtype(precision))
-    empty_towers(model, [tower for tower in spec.traits.towers if tower not in spec.towers])
+    empty_towers(model, spec.loaded_towers)
     fuse(model, kernels, compiles)
     return TrainingModel(model, spec.traits, precision, head_loss)
 

@@ -146,6 +146,11 @@ class ModelSpec:
             loaded += [*self.adapter.modules, *self.adapter.whole_modules]
         return tuple(tower for tower in self.traits.towers if not any(is_within(name, [tower]) for name in loaded))
 
+    @property
+    def loaded_towers(self) -> tuple[str, ...]:
+        """The names of the vision and audio towers that `build_model` keeps. These are the ones not in `towers`."""
+        return tuple(tower for tower in self.traits.towers if tower not in self.towers)
+
     def with_vision(self) -> "ModelSpec":
         """Return a copy of this spec whose model has its vision tower, and so can run on images."""
         return replace(self, has_vision=True, _variants={})

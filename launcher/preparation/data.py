@@ -89,7 +89,7 @@ def _processor_for(recipe: Recipe, spec: ModelSpec, examples: Examples) -> Proce
     if not spec.source.has_tokenizer():
         spec.tokenizer(None)  # This raises the error that explains what is missing.
     # Reading this property for the first time tests how the model takes images, and refuses an unsupported model.
-    _ = spec.image_traits  # Reading this property probes the model, and refuses it if images would be wrong.
+    _ = spec.image_traits
     return spec.processor(recipe.data)
 
 

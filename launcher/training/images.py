@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from launcher.data.images.prefetching import ImageLoader
-from launcher.engines.base import EngineInputs
-from launcher.engines.tower import TowerOptimizer, load_tower
+from launcher.engines.base import EngineInputs, load_whole
+from launcher.engines.tower import TowerOptimizer
 from launcher.hardware.meters import Activity
 from launcher.model.forward.wrapping import Forward, wrap_forward
 from launcher.model.vision.tower import VisionTower
@@ -41,7 +41,7 @@ def add_tower(job: PlannedModel, whole_model: PreTrainedModel, setup: EngineInpu
     layers = plan.layers_of(plan.layout.stage(dist.get_rank()))
     uses_images = spec.image_traits.reaches(layers, spec.traits.flow)
     if trains or uses_images:
-        load_tower(tower, setup)
+        load_whole(setup, tower.names, tower.model)
     optimizer = TowerOptimizer(tower, setup) if trains else None
     weights = tuple(map(tower.model.get_parameter, tower.names)) if trains or uses_images else ()
     if not uses_images:

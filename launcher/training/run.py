@@ -122,7 +122,7 @@ def load_model(job: PlannedModel, objective: Objective, device: torch.device, ac
     # second model that includes the tower.
     spec = job.spec.with_vision() if job.image_corpus else job.spec
     whole_model = model.model
-    if len(spec.towers) < len(spec.traits.towers):
+    if spec.loaded_towers:
         whole_model = build_model(spec, DTYPES[plan.precision], trainable_dtype(plan.precision))
 
     # Open the weights, from the pretrained files or a checkpoint. Nothing is read yet.

@@ -20,7 +20,7 @@ _BLOCK_BYTES = 2**22
 _MIN_CACHED_BYTES = 2**20
 # The digest of a file that changed within this many seconds is not cached. Some file systems round timestamps to 2 s,
 # so such a file could change again and keep the same timestamp.
-_SETTLED_SECONDS = 2
+SETTLED_SECONDS = 2
 
 
 def base_digest(folder: Path) -> str:
@@ -70,7 +70,7 @@ def file_digest(file: Path) -> str:
             cached_stamp, _, digest = entry.read_text().rpartition(" ")
             if cached_stamp == stamp and _SHA256.fullmatch(digest):
                 return digest
-        is_settled = abs(time.time() - status.st_ctime) > _SETTLED_SECONDS
+        is_settled = abs(time.time() - status.st_ctime) > SETTLED_SECONDS
         digest = _sha256(real)
     except OSError as error:
         raise BadInput(f"cannot read {file}: {error.strerror}.") from None

@@ -455,7 +455,7 @@ def test_images_count_by_their_content(folder):
 
 
 def test_a_file_is_hashed_again_only_once_it_has_changed(folder, monkeypatch):
-    monkeypatch.setattr(digests, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(digests, "SETTLED_SECONDS", -1)
     checked = []
     monkeypatch.setattr(decoding, "check_header", lambda _, name: checked.append(name))
     reader = reader_of(write(folder / "a.jsonl", QA | {"images": ["red.png", "blue.png"]}))

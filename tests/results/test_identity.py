@@ -40,7 +40,7 @@ def test_only_a_models_own_files_count(here):
 
 
 def test_a_large_file_is_read_once_and_again_when_it_changes_under_its_old_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(digests, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(digests, "SETTLED_SECONDS", -1)
     (file := tmp_path / "weights").write_bytes(bytes(2**21))
     with patch.object(digests, "_sha256", wraps=digests._sha256) as reads:
         first, times = digests.file_digest(file), file.stat()

@@ -13,12 +13,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from launcher.utils.digests import SETTLED_SECONDS
 from launcher.utils.disk import drafted_file
 from launcher.utils.places import cache_folder
 
-# A file's digest is not remembered if the file changed within this many seconds. Some file systems round timestamps to
-# 2 s, so such a file could change again without getting a new timestamp.
-_SETTLED_SECONDS = 2
 # Maps each image's path to "<inode> <size> <mtime> <ctime> <digest>". The tokenizing processes are forked, so they
 # inherit this dict.
 _known: dict[str, str] = {}
@@ -31,7 +29,7 @@ def known_digest(path: Path, status: os.stat_result) -> str | None:
 
 def remember_digest(path: Path, status: os.stat_result, digest: str) -> None:
     """Remember a file's digest. `status` must have been taken before the file was read."""
-    if abs(time.time() - status.st_ctime) > _SETTLED_SECONDS:
+    if abs(time.time() - status.st_ctime) > SETTLED_SECONDS:
         _known[str(path)] = f"{_stamp(status)} {digest}"
 
 

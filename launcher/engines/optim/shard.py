@@ -1,5 +1,6 @@
 """Reading and writing a rank's optimizer state for checkpoints, in a form that is independent of the sharding."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -121,3 +122,15 @@ class OptimizerShard:
 
     def _stored(self, number: int) -> Tensor:
         return self._state[f"state{number}" if f"state{number}" in self._state else MOMENT_NAMES[number]].view(-1)
+
+
+def shards_of(optimizer: torch.optim.Optimizer, first_element: Callable[[str], int]) -> list[OptimizerShard]:
+    """List the shards of an optimizer in which each tensor is one contiguous part of one named parameter.
+
+    `first_element(name)` is the offset of that part within the flattened parameter.
+    """
+    return [
+        OptimizerShard(tensor, [Segment(name, first_element(name), 0, tensor.numel())], optimizer, group)
+        for group in optimizer.param_groups
+        for name, tensor in zip(group.get("names", []), group["params"], strict=True)
+    ]

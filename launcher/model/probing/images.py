@@ -36,7 +36,7 @@ from launcher.model.skeleton import hidden_of
 from launcher.model.towers import is_within
 from launcher.model.traits import ImageTraits, Traits, TwoWay
 from launcher.model.vision.placing import ImageDocument, ImagePlacer, replaying
-from launcher.model.vision.recording import Features, decoder_arguments, record
+from launcher.model.vision.recording import Features, decoder_arguments, image_token_places, record
 from launcher.parallel.context_group import ContextGroup
 from launcher.utils.threads import on_one_thread
 
@@ -214,7 +214,7 @@ def _watching_layers(probe: ProbeModel) -> Iterator[list[int]]:
 
 
 def _recorded(probe: ProbeModel, inputs: dict[str, Tensor], processor: Processor, traits: Traits) -> Features:
-    places = (inputs["input_ids"][0] == processor.image_token_id).nonzero()[:, 0]
+    places = image_token_places(inputs, processor.image_token_id)
     with _only_weights_of(traits.vision.towers, probe.model), probe.weightless:
         features = record(probe.model, inputs, places)
     if not len(places) or not features.embeddings.isfinite().all():

@@ -47,6 +47,11 @@ def decoder_arguments(model: PreTrainedModel, inputs: Mapping[str, Tensor]) -> d
     raise ValueError("it does not call its decoder")
 
 
+def image_token_places(inputs: Mapping[str, Tensor], image_token_id: int) -> Tensor:
+    """Return the positions of the image tokens in a processor's output for one text, as a tensor [image tokens]."""
+    return (inputs["input_ids"][0] == image_token_id).nonzero()[:, 0]
+
+
 def record(model: PreTrainedModel, inputs: Mapping[str, Tensor], places: Tensor) -> Features:
     """Return an image's vectors. `places` has the positions of the image tokens in `inputs["input_ids"]`."""
     arguments = decoder_arguments(model, inputs)

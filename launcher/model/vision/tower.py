@@ -17,7 +17,7 @@ from launcher.model.towers import is_within
 from launcher.model.traits import ImageTraits
 from launcher.model.vision.parts import VisionParts
 from launcher.model.vision.placing import BatchImages
-from launcher.model.vision.recording import Features, record
+from launcher.model.vision.recording import Features, image_token_places, record
 
 
 class VisionTower:
@@ -73,7 +73,7 @@ class VisionTower:
         return checkpoint(lambda _: self._record(inputs), on_device, use_reentrant=False)
 
     def _record(self, inputs: Mapping[str, Tensor]) -> Features:
-        places = (inputs["input_ids"][0] == self.traits.image_token_id).nonzero()[:, 0]
+        places = image_token_places(inputs, self.traits.image_token_id)
         on_device = {
             name: to_device(value, self._device) if isinstance(value, Tensor) else value
             for name, value in inputs.items()

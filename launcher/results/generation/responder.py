@@ -87,9 +87,9 @@ class Responder:
         self._model = model
         # The weight files are checked against this model, which has every parameter that was trained.
         self._whole_model = model
-        if not has_images and len(spec.towers) < len(spec.traits.towers):
+        if not has_images and spec.loaded_towers:
             self._whole_model = build_model(spec, dtype, dtype, stock_attention=True)
-            empty_towers(model, [tower for tower in spec.traits.towers if tower not in spec.towers])
+            empty_towers(model, spec.loaded_towers)
         for name, parameter in model.named_parameters():
             if ".default." in name:  # Keep the adapter's parameters in fp32, as PEFT does.
                 replace_parameter(model, [name], parameter.detach().float(), trainable=True)
