@@ -49,6 +49,9 @@ train:
   steps: null
   eval_every: auto
   evals_per_epoch: 1
+  metrics: []
+  max_new_tokens: 256
+  best_by: loss
   patience: null
   seed: 0
   precision: auto

@@ -161,18 +161,15 @@ def _lossless_settings(example: Example, data: DataSection, spec: ModelSpec) -> 
 
 
 def _check_split(split: Split, recipe: Recipe) -> None:
-    """Raise `BadInput` if early stopping or `output.keep_best` would rely on a loss measured on the training rows.
+    """Raise `BadInput` if early stopping or `output.keep_best` would rely on a figure measured on the training rows.
 
     That happens when `data.eval_path` contains every training example.
     """
-    if (
-        split.evaluates_on_training_rows
-        and recipe.data.hold_out == "by_content"
-        and (recipe.train.patience or recipe.keeps_best)
-    ):
-        key = "train.patience" if recipe.train.patience else "output.keep_best"
+    key = recipe.key_that_picks_a_step
+    if key and split.evaluates_on_training_rows and recipe.data.hold_out == "by_content":
+        measure = recipe.train.best_metric or "the evaluation loss"
         raise BadInput(
-            f"{key} goes by the evaluation loss, and data.eval_path has every training example, so that loss would "
+            f"{key} goes by {measure}, and data.eval_path has every training example, so that figure would "
             f"not show overfitting. Give other examples, or add '~data.eval_path' data.eval_fraction=0.1, or '~{key}'."
         )
 

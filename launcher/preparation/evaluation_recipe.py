@@ -11,7 +11,14 @@ from launcher.recipe.compose import amended
 from launcher.recipe.schema import SOURCE_KEYS, Recipe
 
 # Overrides that reset the settings which matter only during training. A leading ~ resets a key to its default.
-_NOT_TRAINING = ("~train.router_loss", "~train.compile", "~train.patience", "~output.keep_best")
+_NOT_TRAINING = (
+    "~train.router_loss",
+    "~train.compile",
+    "~train.metrics",
+    "~train.best_by",
+    "~train.patience",
+    "~output.keep_best",
+)
 # Overrides that reset the settings which describe the run's original data. They are applied when the user names other
 # data to evaluate on.
 _OF_THE_RUNS_DATA = (

@@ -31,7 +31,17 @@ _READING_KEYS = tuple(
     )
 )
 _LENGTH_KEYS = ("train.steps", "train.epochs", "train.patience", "train.eval_every", "train.evals_per_epoch")
-_NOT_DECISIVE = (*_LENGTH_KEYS, *SOURCE_KEYS, *_READING_KEYS, *LAYOUT_KEYS, "model.other_base", "data.lossy_template")
+# The recipe keys that control how a step is judged. They change no step's weights, so a begun run may change them.
+_JUDGING_KEYS = ("train.metrics", "train.max_new_tokens", "train.best_by")
+_NOT_DECISIVE = (
+    *_LENGTH_KEYS,
+    *_JUDGING_KEYS,
+    *SOURCE_KEYS,
+    *_READING_KEYS,
+    *LAYOUT_KEYS,
+    "model.other_base",
+    "data.lossy_template",
+)
 _PACKAGES = ("shardfit", "torch", "transformers", "tokenizers", "peft", "bitsandbytes")
 
 

@@ -339,6 +339,10 @@ class StrategySection(Section):
         return self
 
 
+def _metric_name(spec: str) -> str:
+    return spec.rpartition(":")[2]
+
+
 class TrainSection(Section):
     batch_size: Auto | Count
     """Sequences per optimizer step, over all devices. [`auto`](data.md#small-data) gives small data enough steps."""
@@ -352,8 +356,17 @@ class TrainSection(Section):
     """Steps between evaluations. `auto` goes by `train.evals_per_epoch`. The last step is always evaluated."""
     evals_per_epoch: Count
     """Evaluations in each epoch, evenly spaced."""
+    metrics: Annotated[list[Text], BeforeValidator(as_list)]
+    """Task metrics to measure at each evaluation, on greedy replies to the held-out prompts. Each is a built-in
+    metric's name, or `file.py:function`."""
+    max_new_tokens: Count
+    """The most tokens in a reply that `train.metrics` scores."""
+    best_by: Text
+    """What picks [the best step](judging.md#keep-the-best-step): `loss`, or a task metric by its name or its
+    `file.py:function`. The metric is measured even if `train.metrics` does not list it."""
     patience: Count | None
-    """[Stop early](judging.md#keep-the-best-step) after this many evaluations in a row without a lower loss."""
+    """[Stop early](judging.md#keep-the-best-step) after this many evaluations in a row that are no better by
+    `train.best_by`."""
     seed: Natural
     """Seeds the order of sequences, a new adapter's weights, and dropout."""
     precision: Annotated[Literal["auto", "bf16", "fp16", "fp32", "bf16-pure"], Caseless]
@@ -381,6 +394,17 @@ class TrainSection(Section):
     """The largest gradient norm. `null` turns clipping off."""
     router_loss: Amount
     """The weight of a mixture's [load-balancing](mixtures.md#load-balancing) loss."""
+
+    @property
+    def best_metric(self) -> str | None:
+        """The name of the task metric that picks the best step, or None if the evaluation loss picks it."""
+        return None if self.best_by == "loss" else _metric_name(self.best_by)
+
+    @property
+    def measured_metrics(self) -> list[str]:
+        """The task metrics that each evaluation measures: `train.metrics`, and the one that `train.best_by` adds."""
+        is_listed = self.best_by in ("loss", *self.metrics, *map(_metric_name, self.metrics))
+        return list(dict.fromkeys(self.metrics if is_listed else [*self.metrics, self.best_by]))
 
 
 class OptimizerSection(Section):
@@ -424,8 +448,8 @@ class OutputSection(Section):
     keep: Count
     """How many of the newest checkpoints to keep."""
     keep_best: Auto | bool
-    """Also keep the checkpoint with the lowest evaluation loss, and make it the result. `auto` does so if
-    `train.patience` is set."""
+    """Also keep the checkpoint that is best by `train.best_by`, and make it the result. `auto` does so if
+    `train.patience` is set, or if `train.best_by` names a task metric."""
     prompts: Annotated[int, Field(ge=0, le=MAX_PROMPTS), Numeric] | Annotated[list[Text], Field(max_length=MAX_PROMPTS)]
     """Up to 20 prompts to [answer before and after](judging.md#replies-in-the-report): a list, or how many to take from
     the data."""
@@ -475,7 +499,18 @@ class Recipe(Section):
 
     @property
     def keeps_best(self) -> bool:
-        return self.train.patience is not None if self.output.keep_best == "auto" else self.output.keep_best
+        if self.output.keep_best != "auto":
+            return self.output.keep_best
+        return self.train.patience is not None or self.train.best_metric is not None
+
+    @property
+    def key_that_picks_a_step(self) -> str | None:
+        """The key that makes the run stop early or keep its best step, for messages. None if the run does neither."""
+        if self.train.patience:
+            return "train.patience"
+        if not self.keeps_best:
+            return None
+        return "train.best_by" if self.output.keep_best == "auto" else "output.keep_best"
 
     @property
     def checkpoints_kept(self) -> int:
@@ -528,10 +563,14 @@ class Recipe(Section):
     def _can_judge_its_steps(self) -> Self:
         if self.train.eval_every != "auto" and self.train.evals_per_epoch > 1:
             raise ValueError("set train.eval_every or train.evals_per_epoch, not both")
-        has_evaluation = self.data.eval_path or self.data.eval_fraction
-        if (self.train.patience or self.keeps_best) and self.data.path and not has_evaluation:
-            asks = "train.patience" if self.train.patience else "output.keep_best"
-            raise ValueError(f"{asks} goes by the evaluation loss; add data.eval_fraction=0.1 or data.eval_path")
+        if self.data.eval_path or self.data.eval_fraction or not self.data.path:
+            return self
+        advice = "add data.eval_fraction=0.1 or data.eval_path"
+        if self.train.measured_metrics:
+            key = "train.metrics" if self.train.metrics else "train.best_by"
+            raise ValueError(f"{key} scores replies to held-out examples, and there are none; {advice}")
+        if self.key_that_picks_a_step:
+            raise ValueError(f"{self.key_that_picks_a_step} goes by the evaluation loss; {advice}")
         return self
 
     @model_validator(mode="after")
