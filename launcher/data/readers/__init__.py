@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from launcher.data.columns import header_score
 from launcher.data.images.files import IMAGE_SUFFIXES
@@ -46,10 +47,14 @@ class Reader:
         self.columns_seen: set[str] = set()
 
     def __iter__(self) -> Iterator[tuple[Source, Record]]:
+        return ((source, record) for source, record, _ in self.with_saved_fields())
+
+    def with_saved_fields(self) -> Iterator[tuple[Source, Record, dict[str, Any]]]:
+        """Also yield each row's fields as they were before `data.ignore_columns` and templates were applied."""
         self.notes = []
         return self._each_source()
 
-    def _each_source(self) -> Iterator[tuple[Source, Record]]:
+    def _each_source(self) -> Iterator[tuple[Source, Record, dict[str, Any]]]:
         left = self.limit
         for source in self.sources:
             limit = min(filter(None, (source.limit, left)), default=None)
@@ -58,9 +63,10 @@ class Reader:
             # With `drop_rows`, more than `limit` rows may have to be read to get `limit` examples, so read without a
             # limit.
             records = self._records(source, None if source.drop_rows else limit)
-            for record in itertools.islice(filter(None, map(reshaper.apply, records)), limit):
+            kept = ((record, saved.fields) for saved in records if (record := reshaper.apply(saved)))
+            for record, saved_fields in itertools.islice(kept, limit):
                 count += 1
-                yield source, record
+                yield source, record, saved_fields
             reshaper.check_templates()
             self.columns_seen.update(reshaper.columns_seen)
             if reshaper.dropped:

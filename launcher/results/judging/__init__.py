@@ -1,0 +1,1 @@
+"""Scoring replies by task metrics, and comparing the scores of models. Nothing here imports torch."""
