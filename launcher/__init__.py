@@ -7,7 +7,7 @@ from launcher.errors import BadInput, Refusal, RunFailed, ShardfitError, Stopped
 from launcher.events import Event
 
 if TYPE_CHECKING:
-    from launcher.api import clean, evaluate, export, generate, list_runs, plan, prepare, submit, train
+    from launcher.api import clean, evaluate, export, generate, list_runs, plan, prepare, report, submit, train
     from launcher.recipe.compose import load_recipe
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "load_recipe",
     "plan",
     "prepare",
+    "report",
     "submit",
     "train",
 ]
@@ -32,7 +33,8 @@ __all__ = [
 # Maps each public name to its module. The module is imported when the name is first used, so that the command line
 # starts without importing torch.
 _LAZY = {"load_recipe": "launcher.recipe.compose"} | dict.fromkeys(
-    ("clean", "evaluate", "export", "generate", "list_runs", "plan", "prepare", "submit", "train"), "launcher.api"
+    ("clean", "evaluate", "export", "generate", "list_runs", "plan", "prepare", "report", "submit", "train"),
+    "launcher.api",
 )
 
 

@@ -5,22 +5,19 @@ seconds. The `launcher` package re-exports the functions that are documented in 
 exist for the command line, and may change.
 """
 
-import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.arguments import PathLike, RecipeLike, absolute_path, all_overrides, checked_recipe, composed_recipe
 from launcher.commands import recipes as recipes
 from launcher.data.first_rows import check_first_rows
-from launcher.data.in_memory import stored_examples
-from launcher.errors import BadInput
 from launcher.events import Callback, Listener
 from launcher.hardware.allocator import prefer_expandable_segments as prefer_expandable_segments
 from launcher.hardware.heap import return_garbage as return_garbage
-from launcher.launch.origin import is_leader, sees_all_files
+from launcher.launch.origin import is_leader
 from launcher.launch.origin import started_by_torchrun as started_by_torchrun
-from launcher.recipe.compose import amended, load_recipe
-from launcher.recipe.interpolation import escape
+from launcher.recipe.layers import Overrides
 from launcher.recipe.schema import Recipe
 from launcher.utils.terminal import show_messages
 
@@ -32,13 +29,10 @@ if TYPE_CHECKING:
     from launcher.parallel.plans import Plan
     from launcher.reporting.replies import ReplyPrinter
 
-PathLike = str | os.PathLike[str]
-RecipeLike = Recipe | PathLike | None
-
 
 def plan(
     recipe: RecipeLike = None,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     gpus: str | None = None,
     nodes: int = 1,
@@ -55,7 +49,7 @@ def plan(
 
     Raises `Refusal` if no plan fits that hardware.
     """
-    loaded = _loaded(recipe, overrides, data, eval_data, needs_data=False)
+    loaded = checked_recipe(recipe, overrides, data, eval_data, needs_data=False)
     from launcher.commands.plan import plan as make_plan
     from launcher.hardware.inventory import HardwareFlags
     from launcher.preparation.request import Request
@@ -66,7 +60,7 @@ def plan(
 
 def train(
     recipe: RecipeLike = None,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     cpu_ranks: int | None = None,
     memory_limit: str | int | None = None,
@@ -84,10 +78,10 @@ def train(
 ) -> Path:
     """Train on every visible GPU and return the run folder. Under torchrun or srun, every process calls this.
 
-    `data` and `eval_data` are each a list or a `datasets.Dataset`. The `on_*` callbacks run in the calling process, and
-    each receives an `Event`.
+    `data` and `eval_data` are each a list, a `datasets.Dataset` or a DataFrame. The `on_*` callbacks run in the
+    calling process, and each receives an `Event`.
     """
-    loaded = _loaded(recipe, overrides, data, eval_data)
+    loaded = checked_recipe(recipe, overrides, data, eval_data)
     from launcher.commands import train as command
     from launcher.hardware.inventory import HardwareFlags
 
@@ -106,7 +100,7 @@ def train(
 
 def prepare(
     recipe: RecipeLike = None,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     tokenize: bool = True,
     trust_remote_code: bool = False,
@@ -117,7 +111,7 @@ def prepare(
 
     Returns the dict that `shardfit prepare --json` prints.
     """
-    loaded = _loaded(recipe, overrides, data, eval_data)
+    loaded = checked_recipe(recipe, overrides, data, eval_data)
     from launcher.commands.prepare import prepare as prepare_inputs
     from launcher.hardware.inventory import HardwareFlags
     from launcher.preparation.request import Request
@@ -128,7 +122,7 @@ def prepare(
 
 def submit(
     recipe: RecipeLike = None,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     site: PathLike | None = None,
     directives: Iterable[str] = (),
@@ -150,7 +144,7 @@ def submit(
     `settings` override keys of the site file (the file of cluster settings), such as `gpus`, `nodes` and `time`.
     """
     (submission,) = submit_many(
-        lambda: [_composed(recipe, overrides, data, eval_data)],
+        lambda: [composed_recipe(recipe, overrides, data, eval_data)],
         site=site,
         directives=directives,
         setup=setup,
@@ -192,7 +186,7 @@ def submit_many(
     """
     from launcher.launch.slurm.site import load_site
 
-    cluster = load_site(_path(site) if site else None, settings, list(directives), list(setup))
+    cluster = load_site(absolute_path(site) if site else None, settings, list(directives), list(setup))
     # The cluster's settings may set HF_HOME. Apply them before huggingface_hub is imported, because that library reads
     # HF_HOME only on import.
     with cluster.using_its_folders():
@@ -227,13 +221,13 @@ def list_runs(*folders: PathLike) -> list[dict[str, Any]]:
     from launcher.commands import runs as listing
 
     show_messages()
-    return listing.list_runs(map(_path, folders))
+    return listing.list_runs(map(absolute_path, folders))
 
 
 def generate(
     run: PathLike,
     prompts: str | Path | Iterable[Any],
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     images: Any = (),
     max_new_tokens: int = 256,
@@ -271,13 +265,13 @@ def generate(
     wanted = CheckpointChoice(step, best, last)
     hardware = HardwareFlags(cpu_ranks, memory_limit)
     return generate_from(
-        as_place(run), wanted, overrides, trust_remote_code, hardware, prompts, images, options, printer
+        as_place(run), wanted, all_overrides(overrides), trust_remote_code, hardware, prompts, images, options, printer
     )
 
 
 def evaluate(
     run: PathLike,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     data: Any = None,
     step: int | None = None,
@@ -303,7 +297,7 @@ def evaluate(
     return command.evaluate(
         as_place(run),
         CheckpointChoice(step, best, last),
-        [*_listed(overrides), *_as_overrides(data, None)],
+        all_overrides(overrides, data),
         HardwareFlags(cpu_ranks, memory_limit, host_memory),
         trust_remote_code=trust_remote_code,
         force=force,
@@ -314,7 +308,7 @@ def evaluate(
 def export(
     run: PathLike,
     to: PathLike,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     merge: bool = False,
     step: int | None = None,
@@ -346,13 +340,13 @@ def export(
         replace=replace,
         trust_remote_code=trust_remote_code,
     )
-    return _path(to)
+    return absolute_path(to)
 
 
 def export_model(
     run: PathLike,
     to: PathLike | None,
-    overrides: Iterable[str],
+    overrides: Overrides,
     *,
     merge: bool,
     step: int | None,
@@ -377,9 +371,9 @@ def export_model(
     options = command.ExportOptions(
         merge=merge, precision=precision, gguf=gguf, push=push, is_public=public, may_replace=replace
     )
-    folder = _path(to) if to else None
+    folder = absolute_path(to) if to else None
     return command.export(
-        as_place(run), folder, overrides, CheckpointChoice(step, best, last), options, trust_remote_code
+        as_place(run), folder, all_overrides(overrides), CheckpointChoice(step, best, last), options, trust_remote_code
     )
 
 
@@ -391,7 +385,7 @@ def clean(run: PathLike, *, dry_run: bool = False) -> dict[str, Any]:
     from launcher.commands.clean import clean_run
 
     show_messages()
-    return clean_run(_path(run), dry_run)
+    return clean_run(absolute_path(run), dry_run)
 
 
 def preview_data(recipe: Recipe, *, trust_remote_code: bool) -> "DataPreview":
@@ -426,38 +420,3 @@ def watch(program: list[str], *, interval: float, keeps_stdout_free: bool) -> "W
     from launcher.commands import watch as command
 
     return command.watch(program, interval, keeps_stdout_free)
-
-
-def _path(path: PathLike) -> Path:
-    return Path(path).expanduser().resolve()
-
-
-def _listed(overrides: Iterable[str]) -> list[str]:
-    if isinstance(overrides, str):
-        raise BadInput(f"overrides should be a list of strings: [{overrides!r}].")
-    return list(overrides)
-
-
-def _as_overrides(data: Any, eval_data: Any) -> list[str]:
-    """Write in-memory examples to the cache, and return the overrides that point the recipe at those files."""
-    overrides = []
-    if data is not None:
-        overrides.append(f"data.path={escape(str(stored_examples(data, 'data')))}")
-    if eval_data is not None:
-        overrides.append(f"data.eval_path={escape(str(stored_examples(eval_data, 'eval_data')))}")
-        overrides.append("~data.eval_fraction")
-    return overrides
-
-
-def _composed(recipe: RecipeLike, overrides: Iterable[str], data: Any, eval_data: Any) -> Recipe:
-    overrides = [*_listed(overrides), *_as_overrides(data, eval_data)]
-    if not isinstance(recipe, Recipe):
-        return load_recipe(recipe, overrides)
-    return amended(recipe, overrides) if overrides else recipe
-
-
-def _loaded(recipe: RecipeLike, overrides: Iterable[str], data: Any, eval_data: Any, needs_data: bool = True) -> Recipe:
-    """Build the `Recipe` from the caller's recipe, overrides and in-memory data, and validate the first data rows."""
-    composed = _composed(recipe, overrides, data, eval_data)
-    check_first_rows(composed, must_exist=needs_data and sees_all_files())
-    return composed

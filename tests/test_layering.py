@@ -12,9 +12,9 @@ import launcher
 PACKAGE = Path(launcher.__file__).parent
 TREES = {file.relative_to(PACKAGE): ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")}
 ORDER = [
-    "cli", "api", "commands", "launch", "preparation", "planning", "training", "results", "runs", "engines",
-    "objectives", "model", "kernels", "reporting", "data", "hardware", "recipe", "parallel", "events", "utils",
-    "errors",
+    "cli", "api", "arguments", "commands", "launch", "preparation", "planning", "training", "results", "runs",
+    "engines", "objectives", "model", "kernels", "reporting", "data", "hardware", "recipe", "parallel", "events",
+    "utils", "errors",
 ]  # fmt: skip
 EVERY_MODULE = """
 import importlib, pkgutil, sys, types, torch, transformers

@@ -18,6 +18,7 @@ from launcher.launch.job_request import JobRequest
 from launcher.launch.origin import sees_all_files
 from launcher.launch.start import start_job
 from launcher.preparation.evaluation_recipe import evaluation_recipe
+from launcher.recipe.layers import Override
 from launcher.runs.checkpoints.choosing import CheckpointChoice
 from launcher.runs.lock import RunLock
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def evaluate(
-    place: str, wanted: CheckpointChoice, overrides: list[str], hardware: HardwareFlags, **flags: Any
+    place: str, wanted: CheckpointChoice, overrides: list[Override], hardware: HardwareFlags, **flags: Any
 ) -> dict[str, Any]:
     """Evaluate a run or a model, and return the dict that `shardfit evaluate --json` prints.
 

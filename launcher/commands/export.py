@@ -13,6 +13,7 @@ from pathlib import Path
 from launcher.errors import BadInput, did_you_mean
 from launcher.hardware.devices import DTYPES
 from launcher.model.result_record import ResultRecord
+from launcher.recipe.layers import Override
 from launcher.results.exporting import destination, gguf
 from launcher.results.exporting.hub import PushTarget
 from launcher.results.exporting.writing import write_model
@@ -48,7 +49,12 @@ class Exported:
 
 
 def export(
-    place: str, to: Path | None, overrides: Iterable[str], wanted: CheckpointChoice, options: ExportOptions, trust: bool
+    place: str,
+    to: Path | None,
+    overrides: Iterable[Override],
+    wanted: CheckpointChoice,
+    options: ExportOptions,
+    trust: bool,
 ) -> Exported:
     """Export the trained model that `place` names, such as a run folder, to the folder `to`.
 

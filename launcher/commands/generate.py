@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.hardware.inventory import HardwareFlags, on_the_cpu_without_gpus
+from launcher.recipe.layers import Override
 from launcher.reporting.replies import ReplyPrinter
 from launcher.results.generation.answering import PromptOptions, answer
 from launcher.results.generation.prompt_images import checked_images
@@ -18,7 +19,7 @@ from launcher.runs.checkpoints.choosing import CheckpointChoice
 def generate(
     place: str,
     wanted: CheckpointChoice,
-    overrides: Iterable[str],
+    overrides: Iterable[Override],
     trust: bool,
     flags: HardwareFlags,
     prompts: str | Path | Iterable[Any],

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from launcher.data.data_frames import frame_rows, is_pandas, series_values
 from launcher.data.images.values import BrokenImage
 from launcher.data.messages import as_json_value, without_nulls
 from launcher.data.readers.image_features import undecoded_rows
@@ -17,9 +18,9 @@ from launcher.utils.places import cache_folder
 
 
 def stored_examples(examples: Any, argument: str) -> Path:
-    """Write a `datasets.Dataset`, or a list of dicts or strings, to a JSON file in the cache, and return its path.
+    """Write a `datasets.Dataset`, a DataFrame, or a list of dicts or strings, to a JSON file in the cache.
 
-    The file's name includes a hash of the examples.
+    Return the file's path. The file's name includes a hash of the examples.
     """
     folder = cache_folder() / "examples"
     digest = hashlib.sha256()
@@ -49,16 +50,21 @@ def stored_examples(examples: Any, argument: str) -> Path:
 def _rows(examples: Any, argument: str) -> Iterable[Any]:
     if isinstance(examples, list | tuple):
         return examples
+    if is_pandas(examples, "DataFrame"):
+        return frame_rows(examples, argument)
+    if is_pandas(examples, "Series"):
+        return series_values(examples)
     import datasets
 
     if isinstance(examples, datasets.Dataset):
         return map(without_nulls, undecoded_rows(examples.with_format(None)))
     advice = {
         "DatasetDict": 'Choose a split, as in data["train"].',
-        "DataFrame": 'Give data.to_dict("records").',
+        "DataFrame": "Give data.to_pandas().",
         "IterableDataset": "Give list(data.take(N)).",
     }.get(type(examples).__name__, "For files, use the override data.path=.")
-    raise BadInput(f"{argument} should be a list or a datasets.Dataset, not a {type(examples).__name__}. {advice}")
+    kind = f"{type(examples).__module__.partition('.')[0]}.{type(examples).__name__}".removeprefix("builtins.")
+    raise BadInput(f"{argument} should be a list, a datasets.Dataset or a pandas.DataFrame, not a {kind}. {advice}")
 
 
 def _line(row: Any, place: str) -> bytes:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from launcher.data.first_rows import check_first_rows
 from launcher.errors import BadInput
 from launcher.recipe.compose import amended
+from launcher.recipe.layers import Override, override_key
 from launcher.recipe.schema import SOURCE_KEYS, Recipe
 
 # Overrides that reset the settings which matter only during training. A leading ~ resets a key to its default.
@@ -32,13 +33,13 @@ _OF_THE_RUNS_DATA = (
 _OF_ITS_COLUMNS = ("~data.columns", "~data.format")
 
 
-def evaluation_recipe(load: Callable[[list[str]], Recipe], overrides: list[str], must_exist: bool) -> Recipe:
+def evaluation_recipe(load: Callable[[list[Override]], Recipe], overrides: list[Override], must_exist: bool) -> Recipe:
     """Load a run's recipe, and adjust it for evaluation.
 
     `load` returns the run's recipe with a list of overrides applied. If the user's `overrides` name a data set, all of
     that data is evaluated. Otherwise the run's held-out examples are evaluated.
     """
-    names_data = any(override.partition("=")[0].lstrip("+") in SOURCE_KEYS for override in overrides)
+    names_data = any(override_key(override) in SOURCE_KEYS for override in overrides)
     common = [*_NOT_TRAINING, *(_OF_THE_RUNS_DATA if names_data else ())]
     recipe = load([*common, *overrides])
     if not (names_data or recipe.data.eval_path or recipe.data.eval_fraction):

@@ -16,7 +16,7 @@ import difflib
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -30,7 +30,17 @@ from pydantic import ValidationError
 from launcher.errors import BadInput, did_you_mean
 from launcher.recipe.finding import find_recipe, group_options, recipe_folders
 from launcher.recipe.interpolation import References, escape
-from launcher.recipe.layers import GROUPS, RESET, Setting, file_settings, override_settings
+from launcher.recipe.layers import (
+    GROUPS,
+    RESET,
+    Override,
+    Overrides,
+    Setting,
+    dict_settings,
+    file_settings,
+    listed_overrides,
+    override_settings,
+)
 from launcher.recipe.objectives import OBJECTIVES
 from launcher.recipe.peers import suggestion_for
 from launcher.recipe.remote import is_url
@@ -46,24 +56,32 @@ _WHOLE_MAPPINGS = ("device_map", "rope_scaling")
 
 
 def load_recipe(
-    recipe: str | os.PathLike[str] | None = None,
-    overrides: Iterable[str] = (),
+    recipe: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    overrides: Overrides = (),
     *,
     recipe_dirs: Sequence[str | os.PathLike[str]] = (),
 ) -> Recipe:
-    """Compose and validate a recipe, named by its name, file or URL, with overrides such as `train.steps=10`."""
-    if isinstance(overrides, str):
-        raise BadInput(f"overrides should be a list of strings: [{overrides!r}].")
-    return compose_recipe(*read_recipe(recipe, recipe_dirs), overrides)
+    """Compose and validate a recipe, which is a name, a file, a URL or a dict.
+
+    `overrides` is a list such as `["train.steps=10"]`, or a dict such as `{"train.steps": 10}`.
+    """
+    return compose_recipe(*read_recipe(recipe, recipe_dirs), listed_overrides(overrides))
 
 
 def read_recipe(
-    recipe: str | os.PathLike[str] | None, recipe_dirs: Sequence[str | os.PathLike[str]] = ()
+    recipe: str | os.PathLike[str] | Mapping[str, Any] | None, recipe_dirs: Sequence[str | os.PathLike[str]] = ()
 ) -> tuple[str, list[Setting]]:
     """Find a recipe. Return its name, and the settings from its file and from the files that it extends."""
     folders = recipe_folders(recipe_dirs)
     if recipe is None:
         return "train", []
+    if isinstance(recipe, Mapping):
+        return "train", dict_settings(recipe, folders)
+    if not isinstance(recipe, str | os.PathLike):
+        raise BadInput(
+            f"a recipe should be a name, a path or a dict, not a {type(recipe).__name__}. Overrides are the second "
+            'argument, as in train(None, ["train.steps=10"]).'
+        )
     try:
         found = find_recipe(os.fspath(recipe), folders)
     except BadInput:
@@ -93,7 +111,7 @@ def _settings_of_run(run: Path) -> tuple[str, list[Setting]]:
 def compose_recipe(
     name: str,
     settings: Sequence[Setting],
-    overrides: Iterable[str | Setting],
+    overrides: Iterable[Override],
     is_check: bool = False,
     is_quiet: bool = False,
 ) -> Recipe:
@@ -127,7 +145,7 @@ def compose_recipe(
     )
 
 
-def amended(recipe: Recipe, overrides: Iterable[str | Setting]) -> Recipe:
+def amended(recipe: Recipe, overrides: Iterable[Override]) -> Recipe:
     """Return the recipe composed again, with `overrides` applied after its original command-line overrides."""
     composed = compose_recipe(recipe.name, recipe.source[0], [*recipe.source[1], *overrides], is_quiet=True)
     return composed.model_copy(update={"variant": recipe.variant})

@@ -1,9 +1,9 @@
-"""Reducing recipe files and command-line overrides to one form: a flat list of settings, in the order they apply."""
+"""Reducing recipe files, dicts and overrides to one form: a flat list of settings, in the order they apply."""
 
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,13 @@ from hydra.errors import HydraException
 from launcher.errors import BadInput, first_line
 from launcher.recipe.files import key_lines, parse_mapping, read_settings_text
 from launcher.recipe.finding import Found, find_recipe
+from launcher.recipe.python_values import plain_mapping
 from launcher.recipe.schema import COMMAND_LINE, SOURCE_KEYS, STRING_KEYS
 from launcher.recipe.values import is_regex
 
 GROUPS = ("objective", "method", "strategy")
 MAX_FILES = 32
+RECIPE_DICT = "the recipe dict"
 # A sentinel that stands as the value of a `~key` override. Such an override restores the key's default.
 RESET = object()
 
@@ -39,12 +41,30 @@ class Setting:
     is_remote: bool = False
 
 
+# One override: `key=value` as on the command line, or one entry of a Python caller's dict.
+Override = str | Setting
+# What a Python caller may give as overrides: a list of `key=value`, or a dict with nested or dotted keys.
+Overrides = Iterable[Override] | Mapping[str, Any] | None
+
+
 def file_settings(found: Found, folders: Sequence[Path]) -> list[Setting]:
     """List the settings of the files that a recipe's `defaults:` list names, and the recipe's own settings.
 
     The recipe's own settings come last, unless `_self_` in that list gives them another place.
     """
     return list(_expand((found,), folders, opened=[]))
+
+
+def dict_settings(recipe: Mapping[str, Any], folders: Sequence[Path]) -> list[Setting]:
+    """List the settings of a recipe that is given as a dict. It is read as a file in the working directory would be."""
+
+    def placed(key: str, value: Any, written_at: str) -> Setting:
+        return Setting(key, value, RECIPE_DICT, is_from_a_file=True)
+
+    # A choice such as `objective: dpo` decides which other keys exist, so it comes first.
+    choices = (*GROUPS, *(f"{group}.name" for group in GROUPS))
+    entries = sorted(plain_mapping(recipe, RECIPE_DICT).items(), key=lambda entry: entry[0] not in choices)
+    return list(_with_defaults(dict(entries), RECIPE_DICT, placed, (), folders, opened=[]))
 
 
 def _expand(chain: tuple[Found, ...], folders: Sequence[Path], opened: list[Found]) -> Iterator[Setting]:
@@ -69,10 +89,26 @@ def _expand(chain: tuple[Found, ...], folders: Sequence[Path], opened: list[Foun
             key, value, origin, folder=found.folder, is_from_a_file=True, is_remote=bool(found.url or found.root)
         )
 
+    yield from _with_defaults(content, found.shown, placed, chain, folders, opened)
+
+
+def _with_defaults(
+    content: dict[str, Any],
+    shown: str,
+    placed: Callable[[str, Any, str], Setting],
+    chain: tuple[Found, ...],
+    folders: Sequence[Path],
+    opened: list[Found],
+) -> Iterator[Setting]:
+    """Yield the settings in a recipe's `content`, and those of the files in its `defaults:` list.
+
+    `shown` names the recipe in messages. `placed` makes a `Setting` from a key, its value, and the key under which the
+    recipe wrote that value.
+    """
     entries = content.pop("defaults", None) or []
     if not isinstance(entries, list):
-        raise BadInput(f"{found.shown}: defaults should be a list, such as `defaults: [base]`.")
-    flat = [pair for name, whole in content.items() for pair in _flatten(str(name), whole, found.shown)]
+        raise BadInput(f"{shown}: defaults should be a list, such as `defaults: [base]`.")
+    flat = [pair for name, whole in content.items() for pair in _flatten(str(name), whole, shown)]
     settings = [placed(key, value, key) for key, value in flat]
     # As in Hydra, a `_self_` entry in `defaults:` marks where the file's own settings are applied. Without that entry
     # they are applied last.
@@ -84,7 +120,7 @@ def _expand(chain: tuple[Found, ...], folders: Sequence[Path], opened: list[Foun
         elif isinstance(entry, str):
             yield from _expand((*chain, find_recipe(entry, folders, chain)), folders, opened)
         else:
-            yield placed(*_group_choice(entry, found.shown), "defaults")
+            yield placed(*_group_choice(entry, shown), "defaults")
 
 
 def _group_choice(entry: Any, file: str) -> tuple[str, Any]:
@@ -115,7 +151,29 @@ def _names_code(value: Any) -> bool:
     return isinstance(value, list) and any(map(_names_code, value))
 
 
-def override_settings(overrides: Sequence[str | Setting]) -> list[Setting]:
+def listed_overrides(overrides: Overrides) -> list[Override]:
+    """Return a Python caller's overrides as a list.
+
+    A dict's values are never parsed as the command line's are, so a text keeps its commas, quotes and `${...}`.
+    """
+    if isinstance(overrides, str):
+        raise BadInput(f"overrides should be a list of strings, or a dict: [{overrides!r}].")
+    if isinstance(overrides, Mapping):
+        values = plain_mapping(overrides, "the overrides")
+        return [Setting(*pair) for key, value in values.items() for pair in _flatten(key, value, "the overrides")]
+    listed = list(overrides or ())
+    for override in listed:
+        if not isinstance(override, Override):
+            raise BadInput(f"overrides should be a list of key=value strings, or one dict, and has {override!r:.60}.")
+    return listed
+
+
+def override_key(override: Override) -> str:
+    """Return the key that an override sets. For `~key`, which restores a default, the `~` is kept."""
+    return override.key if isinstance(override, Setting) else override.partition("=")[0].lstrip("+")
+
+
+def override_settings(overrides: Sequence[Override]) -> list[Setting]:
     settings = []
     for override in overrides:
         if isinstance(override, Setting):

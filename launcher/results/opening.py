@@ -19,6 +19,7 @@ from launcher.model.result_record import Base, ResultRecord, is_recorded, read_r
 from launcher.model.source import ModelSource
 from launcher.model.spec import ModelSpec
 from launcher.recipe.compose import as_settings, compose_recipe, load_recipe, with_values
+from launcher.recipe.layers import Override
 from launcher.recipe.saved import flat_settings
 from launcher.recipe.schema import Recipe
 from launcher.results.bases import adapter_record, is_same_base, local_base, recorded_base
@@ -41,7 +42,7 @@ _ORIGIN = "the trained model"
 _MAY_BE_OVERRIDDEN = ("model.name", "model.revision", "model.adapter", "model.attention")
 
 
-def recipe_of(place: str, overrides: Iterable[str]) -> Recipe:
+def recipe_of(place: str, overrides: Iterable[Override]) -> Recipe:
     """Return the recipe with which the model at `place` was trained, with `overrides` applied.
 
     Use the run's recipe.yaml if it is available. Otherwise build a partial recipe from the settings that are saved with
