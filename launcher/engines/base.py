@@ -19,6 +19,9 @@ from launcher.parallel.mesh import Mesh
 from launcher.parallel.plans import Plan
 from launcher.recipe.schema import OptimizerSection
 
+# torch 2.13 renamed `all_gather_into_tensor` to `all_gather_single`.
+_all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 @dataclass(frozen=True)
 class EngineInputs:
@@ -76,6 +79,14 @@ class Engine(ABC):
     def gather_parameter(self, name: str) -> Tensor:
         """Return one of the model's parameters, unsharded. Only rank 0's result is meaningful."""
 
+    def all_gather_parameter(self, name: str, dtype: torch.dtype) -> Tensor:
+        """Return one of the model's parameters on every rank: unsharded, on the rank's device, and cast to `dtype`.
+
+        A rank that already holds the parameter like that gets its own tensor and not a copy, so do not write to the
+        result. This default suits an engine that holds the whole model on every rank.
+        """
+        return self.model.get_parameter(name).detach().to(dtype)
+
     @abstractmethod
     def optimizer_shards(self) -> list[OptimizerShard]:
         """List the trainable weights that this rank updates, with their optimizer state."""
@@ -111,6 +122,25 @@ def local_part(tensor: Tensor) -> Tensor:
     """Return this rank's shard of a tensor, detached. A tensor that is not sharded is returned whole."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def all_gather_shards(
+    shard: Tensor, shard_elements: int, group: dist.ProcessGroup | None, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Concatenate the ranks' shards into one flat tensor on `device`, cast to `dtype`.
+
+    Each shard is padded to `shard_elements`, with undefined values. `shard` may be in host memory. `group` is None for
+    all ranks.
+    """
+    size = dist.get_world_size(group)
+    if size == 1:
+        return shard.flatten().to(device, dtype, non_blocking=True)
+    gathered = torch.empty(size * shard_elements, dtype=dtype, device=device)
+    # Gather in place, so that neither the cast nor the copy from the host needs a buffer of its own.
+    own_slot = gathered.view(size, shard_elements)[dist.get_rank(group)]
+    own_slot[: shard.numel()].copy_(shard.flatten(), non_blocking=True)
+    _all_gather_single(gathered, own_slot, group)
+    return gathered
 
 
 def load_whole(setup: EngineInputs, names: Iterable[str], model: nn.Module | None = None) -> None:

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from launcher.engines.base import load_buffers, local_part
+from launcher.engines.base import all_gather_shards, load_buffers, local_part
 from launcher.engines.local_update import LocalUpdateEngine
 from launcher.model.experts.sites import Experts, experts_in, own_parameters
 from launcher.model.forward.micro_batch import MicroBatch
@@ -184,6 +184,20 @@ class FsdpEngine(LocalUpdateEngine):
         parameter = self.model.get_parameter(name).detach()
         unsharded = parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
         return self._expert_group.all_gather(unsharded) if name in self._expert_parameters else unsharded
+
+    def all_gather_parameter(self, name: str, dtype: torch.dtype) -> Tensor:
+        parameter = self.model.get_parameter(name)
+        unsharded = local_part(parameter)
+        if isinstance(parameter, DTensor):
+            group = parameter.device_mesh.get_group("shard")
+            shard_elements = -(-len(parameter) // group.size()) * parameter.shape[1:].numel()
+            padded = all_gather_shards(unsharded, shard_elements, group, dtype, self.setup.device)
+            unsharded = padded[: parameter.numel()].view(parameter.shape)
+        if name not in self._expert_parameters:
+            return unsharded.to(dtype)
+        group = self._expert_group.process_group
+        all_experts = all_gather_shards(unsharded, unsharded.numel(), group, dtype, self.setup.device)
+        return all_experts.view(-1, *parameter.shape[1:])
 
 
 class _LocalExperts(nn.Module):

@@ -217,3 +217,16 @@ class PipelineEngine(LocalUpdateEngine):
         received = torch.empty(parameter.shape, dtype=parameter.dtype)
         dist.recv(received, holder)
         return received
+
+    def all_gather_parameter(self, name: str, dtype: torch.dtype) -> Tensor:
+        holders = self._holders[name]
+        parameter = self.model.get_parameter(name).detach()
+        if len(holders) < self._group.size():
+            if self._stage_index == holders[0]:
+                sent = parameter.to(dtype)
+            else:
+                sent = torch.empty(parameter.shape, dtype=dtype, device=self.setup.device)
+            dist.broadcast(sent, group=self._group, group_src=holders[0])
+            if self._stage_index not in holders[1:]:
+                return sent
+        return parameter.to(dtype)

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from launcher.engines.base import Engine, EngineInputs, load_buffers
+from launcher.engines.base import Engine, EngineInputs, all_gather_shards, load_buffers
 from launcher.engines.optim.optimizers import make_optimizer, parameter_groups, set_learning_rate
 from launcher.engines.optim.shard import OptimizerShard, Segment
 from launcher.model.forward.micro_batch import MicroBatch
@@ -137,6 +137,13 @@ class Zero3Engine(Engine):
         parameter = self.model.get_parameter(name)
         with self._deepspeed.zero.GatheredParameters([parameter]):
             return parameter.detach().to("cpu", copy=True)
+
+    def all_gather_parameter(self, name: str, dtype: torch.dtype) -> Tensor:
+        # Gather the partitions directly. DeepSpeed's own gather gives a tensor that it frees again, in its own dtype.
+        parameter: Any = self.model.get_parameter(name)
+        partition = parameter.ds_tensor.detach()
+        padded = all_gather_shards(partition, partition.numel(), None, dtype, self.setup.device)
+        return padded[: parameter.ds_numel].view(parameter.ds_shape)
 
     def optimizer_shards(self) -> list[OptimizerShard]:
         """List this rank's optimizer shards, which are DeepSpeed's flat fp32 tensors.

@@ -1,6 +1,6 @@
 """Giving a rank what it needs to train on images: the vision tower, and the threads that decode images for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -19,8 +19,8 @@ from launcher.training.job import PlannedModel
 
 @dataclass(frozen=True)
 class ImageSupport:
-    # The vision tower's parameters, if this rank has loaded them.
-    weights: tuple[Tensor, ...] = ()
+    # The vision tower's parameters by name, if this rank has loaded them.
+    weights: dict[str, Tensor] = field(default_factory=dict)
     # None on a pipeline stage whose layers need no image vectors.
     loader: ImageLoader | None = None
     # None if the tower is frozen.
@@ -43,7 +43,7 @@ def add_tower(job: PlannedModel, whole_model: PreTrainedModel, setup: EngineInpu
     if trains or uses_images:
         load_whole(setup, tower.names, tower.model)
     optimizer = TowerOptimizer(tower, setup) if trains else None
-    weights = tuple(map(tower.model.get_parameter, tower.names)) if trains or uses_images else ()
+    weights = {name: tower.model.get_parameter(name) for name in tower.names} if trains or uses_images else {}
     if not uses_images:
         return ImageSupport(weights, optimizer=optimizer)
     wrap_forward(tower.model, partial(_timed, setup.activity))

@@ -71,7 +71,7 @@ def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsW
             trainer = load(job)
 
         # Run the training steps.
-        auditor = Auditor(trainer.engine, device, memory, job.folder, trainer.images.weights)
+        auditor = Auditor(trainer.engine, device, memory, job.folder, trainer.images.weights.values())
         loop = TrainingLoop(job, trainer, batches, held_out, auditor, hardware, ends_within, notify)
         loop.run(memory)
 
