@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from launcher.utils.units import counted, format_bytes
+from launcher.utils.units import counted, format_bytes, format_cost, format_estimate, format_seconds
 
 RefusalCode = Literal["devices", "duplicate-job", "unsupported", "idle-gpu", "replicates", "does-not-fit"]
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -91,10 +91,33 @@ class Fix:
     needed_bytes: int
     # If this fix shortens `data.max_length`, the number of training examples that would be truncated or dropped.
     examples_cut: int | None = None
+    # The job's estimated speed once this fix is applied. The totals are None if the number of steps is unknown, and the
+    # cost is also None without a price.
+    step_seconds: float | None = None
+    tokens_per_second: float | None = None
+    total_seconds: float | None = None
+    gpu_hours: float | None = None
+    cost: float | None = None
 
     @property
     def words(self) -> str:
         return shlex.join([*self.overrides, *self.flags])
+
+    def describe(self) -> str:
+        """Describe the job with this fix applied: its memory, its effect on the result, and its time."""
+        if self.examples_cut:
+            effect = f"cuts or drops {counted(self.examples_cut, 'example')}"
+        else:
+            effect = "changes the result" if self.changes_result else "same result"
+        text = f"{format_bytes(self.needed_bytes):>9} each, {effect}"
+        if self.step_seconds and self.tokens_per_second:
+            text += f"; about {format_seconds(self.step_seconds)} a step"
+            text += f", {format_estimate(self.tokens_per_second)} tokens/s"
+        if self.total_seconds:
+            text += f", {format_seconds(self.total_seconds)} in all"
+        if self.cost is not None:
+            text += f", costs {format_cost(self.cost)}"
+        return text
 
 
 class Refusal(ShardfitError):
@@ -128,12 +151,8 @@ class Refusal(ShardfitError):
         lines = [super().describe()]
         width = max((len(fix.words) for fix in self.fixes), default=0)
         for fix in self.fixes:
-            if fix.examples_cut:
-                kind = f"cuts or drops {counted(fix.examples_cut, 'example')}"
-            else:
-                kind = "changes the result" if fix.changes_result else "same result"
             lead = "These fit:" if fix is self.fixes[0] else ""
-            lines.append(f"  {lead:<10}  {fix.words:<{width}}  {format_bytes(fix.needed_bytes):>9} each, {kind}")
+            lines.append(f"  {lead:<10}  {fix.words:<{width}}  {fix.describe()}")
         return printable("\n".join(lines))
 
     def as_json(self) -> dict[str, Any]:

@@ -21,9 +21,9 @@ from launcher.recipe.schema import USUAL_BATCH_SIZE, DataSection, Recipe, TrainS
 
 PackedSequence = Sequence[int]  # The corpus indices of the documents in one sequence.
 Batch = list[PackedSequence]  # The sequences of one step.
-# `train.batch_size=auto` aims for at least `_STEPS_PER_EPOCH` steps in an epoch, but never chooses fewer than
+# `train.batch_size=auto` aims for at least `STEPS_PER_EPOCH` steps in an epoch, but never chooses fewer than
 # `_SMALLEST_BATCH` sequences per step.
-_STEPS_PER_EPOCH = 32
+STEPS_PER_EPOCH = 32
 _SMALLEST_BATCH = 4
 
 
@@ -78,7 +78,7 @@ class SequenceSet:
         return math.ceil(len(self.sequences) / self.batch_size)
 
     def total_steps(self, train: TrainSection) -> int:
-        return train.steps or max(1, math.ceil(round(train.epochs * self.steps_per_epoch, 6)))
+        return steps_of_run(train, self.steps_per_epoch)
 
     def batches(self, shuffle_seed: int | None, epoch: int = 0) -> Iterator[Batch]:
         """Yield one epoch's batches. Every sequence appears once, so the last batch may be smaller than the rest."""
@@ -124,12 +124,22 @@ def _automatic_batch(corpus: Corpus, documents: np.ndarray, max_length: int) -> 
     Both numbers shrink for a small data set, so that an epoch has enough steps. They must not depend on the parallel
     layout, so that the batches are the same on any hardware.
     """
-    examples_per_step = len(documents) // corpus.group_size // _STEPS_PER_EPOCH
+    batch_size = automatic_batch_size(len(documents) // corpus.group_size)
+    tokens_per_sequence = int(corpus.sizes[documents].sum()) // (STEPS_PER_EPOCH * batch_size)
+    return batch_size, min(max_length, tokens_per_sequence)
+
+
+def automatic_batch_size(examples: int) -> int:
+    """Return the number of sequences per step that `train.batch_size=auto` gives data with this many examples."""
+    examples_per_step = examples // STEPS_PER_EPOCH
     # The largest power of two that does not exceed `examples_per_step`.
     power_of_two = 2 ** examples_per_step.bit_length() // 2
-    batch_size = min(max(power_of_two, _SMALLEST_BATCH), USUAL_BATCH_SIZE)
-    tokens_per_sequence = int(corpus.sizes[documents].sum()) // (_STEPS_PER_EPOCH * batch_size)
-    return batch_size, min(max_length, tokens_per_sequence)
+    return min(max(power_of_two, _SMALLEST_BATCH), USUAL_BATCH_SIZE)
+
+
+def steps_of_run(train: TrainSection, steps_per_epoch: int) -> int:
+    """Return a run's number of optimizer steps."""
+    return train.steps or max(1, math.ceil(round(train.epochs * steps_per_epoch, 6)))
 
 
 def _pack(corpus: Corpus, documents: np.ndarray, data: DataSection, capacity: int) -> list[PackedSequence]:

@@ -23,6 +23,9 @@ log = logging.getLogger(__name__)
 
 MAX_PER_NODE = 128
 MAX_DEVICES = 4096
+# When the planner looks for hardware that fits, it fills a node with up to this many GPUs, and then adds such nodes.
+USUAL_PER_NODE = 8
+MOST_NODES_TRIED = 64
 # The bytes left free on a GPU that drives a display, since the desktop takes more GPU memory whenever a window opens.
 DISPLAY_RESERVE = 2**30
 # On a machine whose GPU and host share unified memory, at most this many bytes are set aside for the host. The rest

@@ -173,6 +173,15 @@ class Alternative:
 
 
 @dataclass(frozen=True)
+class LargerBatch:
+    """The speed that the job would reach with a larger `train.batch_size`, and the strategy that would reach it."""
+
+    batch_size: int
+    tokens_per_second: float
+    strategy: str
+
+
+@dataclass(frozen=True)
 class DiskUse:
     what: str
     path: str
@@ -230,6 +239,8 @@ class Plan:
     # The length, in tokens, of the longest sequence that would fit in memory. None if the planner was not asked to
     # search for that length.
     max_context: int | None = None
+    # The longest sequence, in tokens, that the model was trained or scaled for. None if its config does not say.
+    trained_length: int | None = None
     parameters: int
     trainable_parameters: int
     # The fraction of the base model's parameters that training affects. These are the trainable parameters, and all the
@@ -244,6 +255,11 @@ class Plan:
     host_capacity_bytes: int | None
     disk: tuple[DiskUse, ...] = ()
     step_seconds: float
+    # The mean number of tokens in a step, over all devices.
+    tokens_per_step: float
+    # The seconds to read the weights, and to write every checkpoint and the result.
+    loading_seconds: float = 0
+    saving_seconds: float = 0
     # The seconds needed to compute the reference model's log-probabilities for all preference pairs. This is done once,
     # before the first step.
     reference_seconds: float
@@ -252,6 +268,8 @@ class Plan:
     # The FLOPs per token of the layers' matmuls, forward and backward, excluding attention scores and recomputation.
     flops_per_token: float
     alternatives: tuple[Alternative, ...]
+    # Batch sizes that would train much faster than the default one. Only `shardfit plan` looks for them.
+    larger_batches: tuple[LargerBatch, ...] = ()
     notes: tuple[str, ...]
 
     # The properties in this section are shortcuts to the attributes of `self.choice`.
@@ -336,7 +354,26 @@ class Plan:
 
     @property
     def total_seconds(self) -> float | None:
-        return self.steps and self.steps * self.step_seconds + self.reference_seconds
+        """The time of the whole job, with loading and saving, or None if the number of steps is unknown."""
+        if not self.steps:
+            return None
+        return self.loading_seconds + self.reference_seconds + self.steps * self.step_seconds + self.saving_seconds
+
+    @property
+    def tokens_per_second(self) -> float:
+        """The speed of all devices together while they run steps."""
+        return self.tokens_per_step / self.step_seconds
+
+    @property
+    def gpu_hours(self) -> float | None:
+        """The total time in hours, multiplied by the number of devices."""
+        return self.total_seconds and self.total_seconds / 3600 * len(self.devices)
+
+    @property
+    def fits(self) -> bool:
+        """Whether the devices and the host have enough memory. If not, the plan is a refusal's, or was forced."""
+        fits_host = self.host_capacity_bytes is None or self.host_bytes <= self.host_capacity_bytes
+        return fits_host and self.tightest.needed_bytes <= self.tightest.capacity_bytes
 
     @property
     def disk_bytes(self) -> int:
@@ -396,6 +433,14 @@ class Plan:
             "launches": self.launches,
             "flops_per_token": self.flops_per_token,
             "total_seconds": self.total_seconds,
+            "loading_seconds": self.loading_seconds,
+            "saving_seconds": self.saving_seconds,
+            "tokens_per_step": self.tokens_per_step,
+            "tokens_per_second": self.tokens_per_second,
+            "gpu_hours": self.gpu_hours,
+            "larger_batches": tuple(map(asdict, self.larger_batches)),
+            "trained_length": self.trained_length,
+            "fits": self.fits,
             "disk_bytes": self.disk_bytes,
             "refusal": None,
         }

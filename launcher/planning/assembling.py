@@ -19,6 +19,7 @@ from launcher.planning.engines import rules_for
 from launcher.planning.layouts import layout_overrides
 from launcher.planning.planner import Comparison
 from launcher.planning.search import Candidate, Search
+from launcher.planning.storage_time import loading_seconds, saving_seconds
 from launcher.utils.units import counted, format_bytes, format_seconds
 
 
@@ -32,8 +33,9 @@ def plan_of(comparison: Comparison, steps: int | None = None, finds_longest_cont
     tower = profile.tower
     hardware = constraints.hardware
     recipe = constraints.recipe
-    steps = steps or recipe.train.steps
+    steps = steps or constraints.steps
     timer = search.timer(choice)
+    max_context = search.longest_sequence(constraints.layouts) if finds_longest_context else None
     plan = Plan(
         choice=choice,
         device_type=hardware.devices[0].type,
@@ -48,7 +50,8 @@ def plan_of(comparison: Comparison, steps: int | None = None, finds_longest_cont
         steps=steps,
         micro_batches=search.micro_batches(choice),
         longest_row=constraints.workload.longest[0],
-        max_context=search.longest_sequence(constraints.layouts) if finds_longest_context else None,
+        max_context=max_context,
+        trained_length=constraints.spec.trained_length,
         parameters=profile.counts.parameters + (tower.parameters if tower else 0),
         trainable_parameters=profile.counts.trainable + (tower.trainable if tower else 0),
         reached_share=profile.counts.reached_share,
@@ -57,11 +60,20 @@ def plan_of(comparison: Comparison, steps: int | None = None, finds_longest_cont
         host_bytes=best.host_bytes,
         host_capacity_bytes=hardware.host_bytes,
         step_seconds=best.seconds,
+        tokens_per_step=constraints.tokens_per_step,
         reference_seconds=_reference_seconds(search, best, steps),
         launches=timer.launches(),
         flops_per_token=timer.flops_per_token(),
         alternatives=_alternatives(comparison),
-        notes=(*_notes(constraints, choice, profile), *constraints.kernel_notes, *hardware.notes),
+        notes=(
+            *_notes(constraints, choice, profile),
+            *_context_notes(constraints.spec, max_context),
+            *constraints.kernel_notes,
+            *hardware.notes,
+        ),
+    )
+    plan = replace(
+        plan, loading_seconds=loading_seconds(plan, constraints), saving_seconds=saving_seconds(plan, constraints)
     )
     return rules_for(choice.strategy).complete(plan, recipe, constraints.spec, profile.counts)
 
@@ -131,6 +143,9 @@ def _alternatives(comparison: Comparison) -> tuple[Alternative, ...]:
             continue
         if candidate.fits:
             reason = f"fits, and takes about {format_seconds(candidate.seconds)} a step"
+            if candidate.seconds < comparison.best.seconds and not comparison.is_kept:
+                drawback = "is less simple" if candidate.is_comfortable else "nearly fills the memory"
+                reason += f", but gains too little for a layout that {drawback}"
         elif candidate.fullness > 1:
             reason = f"needs {format_bytes(candidate.largest_need.total)} per {constraints.hardware.noun}"
         else:
@@ -183,6 +198,17 @@ def _notes(constraints: Constraints, choice: Choice, profile: ModelProfile) -> I
         yield "Memory and time are those of layers that are not compiled; the first step also compiles them."
     if profile.trace_failure:
         yield f"Warning: activations are a rough guess, because tracing this model failed: {profile.trace_failure}"
+
+
+def _context_notes(spec: ModelSpec, max_context: int | None) -> Iterator[str]:
+    """Yield a note if memory allows longer sequences than the model has learnt to handle."""
+    trained_length = spec.trained_length
+    if max_context and trained_length and max_context > trained_length:
+        how = "scaled" if spec.settings.rope_scaling else "trained"
+        yield (
+            f"The longest context that would fit, {max_context:,} tokens, is past the {trained_length:,} that this "
+            f"model was {how} for."
+        )
 
 
 def _target_warnings(spec: ModelSpec, adapter: Adapter) -> Iterator[str]:

@@ -3,9 +3,11 @@
 This module also refuses jobs that could not run with any amount of memory.
 """
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
+from launcher.data.batches import steps_of_run
 from launcher.errors import BadInput, Refusal
 from launcher.hardware.devices import Hardware, choose_precision
 from launcher.model.configuration import rotary_follows_length
@@ -88,6 +90,24 @@ class Constraints:
             refusals += list(self.refused.values())[:1]
         if refusals:
             raise min(refusals, key=Refusal.precedence)
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """The number of steps in one pass over the data, or None if the size of the data is unknown."""
+        sequences = self.workload.sequences
+        return math.ceil(sequences / self.batch_size) if sequences else None
+
+    @property
+    def steps(self) -> int | None:
+        """The run's number of optimizer steps, or None if neither the recipe nor the size of the data gives it."""
+        if self.steps_per_epoch is None or self.is_forward_only:
+            return self.recipe.train.steps
+        return steps_of_run(self.recipe.train, self.steps_per_epoch)
+
+    @property
+    def tokens_per_step(self) -> float:
+        """The mean number of tokens in a step that has all of its sequences."""
+        return self.sequences_per_step * self.workload.mean_tokens
 
     def _check_model(self) -> None:
         """Choose the precision and the kernels, and refuse settings that this model cannot run with."""

@@ -28,7 +28,7 @@ def disk_uses(plan: Plan, recipe: Recipe, spec: ModelSpec) -> tuple[DiskUse, ...
     folder = str(runs_folder()) if recipe.output.dir == "auto" else recipe.output.dir
     copies = min(recipe.checkpoints_kept + 1, saves_left(plan, recipe, steps_done=0))
     uses.append(DiskUse(counted(copies, "checkpoint"), folder, copies * checkpoint_bytes(plan, recipe)))
-    return *uses, DiskUse(RESULT, folder, _result_bytes(plan, spec))
+    return *uses, DiskUse(RESULT, folder, result_bytes(plan, spec))
 
 
 def disk_warnings(uses: tuple[DiskUse, ...]) -> Iterator[str]:
@@ -45,7 +45,8 @@ def checkpoint_bytes(plan: Plan, recipe: Recipe) -> int:
     return 4 * plan.trainable_parameters * tensors
 
 
-def _result_bytes(plan: Plan, spec: ModelSpec) -> int:
+def result_bytes(plan: Plan, spec: ModelSpec) -> int:
+    """Return the size in bytes of the model or the adapter that the run writes when it ends."""
     if not spec.adapter:
         # The parts of the vision and audio towers that do not train are copied from the base model's files.
         trained_in_towers = plan.images.tower_trainable_parameters if plan.images else 0

@@ -16,8 +16,16 @@ from typing import NamedTuple
 
 from launcher.errors import BadInput, Fix, Refusal
 from launcher.hardware.devices import Hardware
-from launcher.hardware.inventory import MAX_DEVICES, HardwareFlags, describe_gpus, find_hardware
+from launcher.hardware.inventory import (
+    MAX_DEVICES,
+    MOST_NODES_TRIED,
+    USUAL_PER_NODE,
+    HardwareFlags,
+    describe_gpus,
+    find_hardware,
+)
 from launcher.model.memory import OPTIMIZATIONS_BY_KEY
+from launcher.planning.assembling import plan_of
 from launcher.planning.layouts import layout_overrides
 from launcher.planning.planner import Comparison, Planner
 from launcher.planning.workload import budgets_below
@@ -25,9 +33,7 @@ from launcher.recipe.compose import amended
 from launcher.recipe.schema import Recipe
 
 _UNLIMITED = 2**59
-# Upper limits on the hardware that is suggested when a job does not fit.
-_MOST_GPUS_PER_NODE = 8
-_MOST_NODES = 64
+# The most CPU ranks that are suggested when a job does not fit.
 _MOST_CPU_RANKS = 32
 # Do not suggest a `data.max_length` below this many tokens. If a quarter of the job's current sequence length is less
 # than this, `_other_sizes` uses that quarter as the minimum instead.
@@ -93,6 +99,14 @@ class FixFinder:
         need = comparison.best.largest_need
         length = _max_length_in(change)
         workload = self._planner.workload
+        try:
+            plan = plan_of(comparison, finds_longest_context=False)
+        except (Refusal, BadInput):  # For example, the change may contradict the user's DeepSpeed config.
+            return None
+        # These changes pack the measured data into another number of sequences, and so of steps. Only tokenizing the
+        # data again would give that number.
+        repacks = workload and any(override.startswith(("data.", "train.batch_size")) for override in change)
+        knows_steps = bool(self._recipe.train.steps) or not repacks
         return Fix(
             overrides=tuple(overrides),
             flags=tuple(flags),
@@ -100,6 +114,10 @@ class FixFinder:
             peak_bytes=need.peak,
             needed_bytes=need.total,
             examples_cut=workload.examples_past(length) if length and workload else None,
+            step_seconds=plan.step_seconds,
+            tokens_per_second=plan.tokens_per_second,
+            total_seconds=plan.total_seconds if knows_steps else None,
+            gpu_hours=plan.gpu_hours if knows_steps else None,
         )
 
     def _fewest_overrides(self, change: list[str], hardware: Hardware | None) -> tuple[list[str], Comparison] | None:
@@ -341,12 +359,12 @@ class FixFinder:
         gpus = flags.gpus or describe_gpus(hardware.devices[:per_node])
         if hardware.nodes == 1 and "," not in gpus:
             card = describe_gpus(hardware.devices[:1]).partition("x")[2]
-            while per_node < _MOST_GPUS_PER_NODE:
+            while per_node < USUAL_PER_NODE:
                 per_node += 1
                 gpus = f"{per_node}x{card}"
                 yield machine(replace(flags, gpus=gpus), "--gpus", gpus)
         gpus_flag = ["--gpus", gpus] if gpus != flags.gpus else []
-        for nodes in range(hardware.nodes + 1, min(_MOST_NODES, MAX_DEVICES // per_node) + 1):
+        for nodes in range(hardware.nodes + 1, min(MOST_NODES_TRIED, MAX_DEVICES // per_node) + 1):
             yield machine(replace(flags, gpus=gpus, nodes=nodes), *gpus_flag, "--nodes", str(nodes))
 
 

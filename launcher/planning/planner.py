@@ -18,9 +18,9 @@ from launcher.planning.search import TIGHTNESS_PENALTY, Candidate, Search
 from launcher.planning.workload import ImageLoad, Workload
 from launcher.recipe.schema import Recipe
 
-# Layouts are compared in order, simplest first. A later layout wins only if its step time is below this fraction of the
-# best step time so far.
-_WORTH_SWITCHING = 0.97
+# A layout ties with the fastest layout unless the fastest takes less than this fraction of its step time. The estimates
+# are too rough to tell such layouts apart, so the simplest of them wins.
+_TIE = 0.97
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Planner:
     # Whether to assume that unmeasured data has images, even if the recipe does not set `data.image_tokens` or
     # `method.vision`. This is ignored if there is a `workload`.
     assumes_images: bool = False
+    # The number of tokens in the data, if the user gave that in place of the data. Ignored if there is a `workload`.
+    data_tokens: int | None = None
     _profiles: Callable[..., ModelProfile] = field(default_factory=lambda: cache(ModelProfile), repr=False)
     # The results of `_largest_images`, keyed by `data.image_tokens`.
     _image_loads: dict[int | str, ImageLoad] = field(default_factory=dict, repr=False)
@@ -109,6 +111,8 @@ class Planner:
         """
         workload = self.workload
         length = recipe.data.packed_length(self.spec.trained_length)
+        if workload is None and self.data_tokens:
+            return Workload.of_tokens(self.data_tokens, length, documents=group_size)
         if workload is None:
             return Workload.of_length(length, documents=group_size)
         is_within_length = workload.longest_document <= length and workload.longest[0] <= length * group_size
@@ -132,6 +136,8 @@ class Comparison:
         self.constraints = constraints
         self.layouts = constraints.layouts
         self._make_profile = make_profile
+        # Whether `best` is an earlier run's choice, which `keep` has put in place of the fastest.
+        self.is_kept = False
 
     @cached_property
     def search(self) -> Search:
@@ -150,15 +156,16 @@ class Comparison:
 
     @cached_property
     def best(self) -> Candidate:
-        """The fastest candidate that fits in memory or, if none fits, the candidate that comes closest to fitting."""
+        """The fastest candidate that fits in memory, or the simplest of those that tie with it.
+
+        If no candidate fits, this is the candidate that comes closest to fitting.
+        """
         emptiest = min(self.candidates, key=lambda candidate: candidate.worst_fullness)
         if not emptiest.fits:
             return emptiest
-        best = self.candidates[0]
-        for candidate in self.candidates:
-            if _penalized_seconds(candidate) < _WORTH_SWITCHING * _penalized_seconds(best):
-                best = candidate
-        return best
+        fastest = min(map(_penalized_seconds, self.candidates))
+        tied = [candidate for candidate in self.candidates if _TIE * _penalized_seconds(candidate) <= fastest]
+        return min(tied, key=lambda candidate: _complexity(candidate.choice))
 
     def keep(self, choice: Choice) -> None:
         """Reuse an earlier run's parallel layout, micro-batch size and memory settings, if possible.
@@ -170,6 +177,7 @@ class Comparison:
             return
         if candidate := self.search.again(choice):
             self.best = candidate
+            self.is_kept = True
 
     def any_fit(self) -> bool:
         """Say whether any layout fits, which is quicker than finding the best."""
@@ -201,6 +209,16 @@ def _is_needless(strategy: str, layout: Layout, searched: list[Candidate]) -> bo
         if is_alike and candidate.is_comfortable and 1 < other.context <= layout.context // 4:
             return True
     return False
+
+
+def _complexity(choice: Choice) -> tuple[int, ...]:
+    """Return a sort key that puts simpler choices first.
+
+    From simplest to most complex, these are: whole copies, sharded weights, a pipeline, context parallelism (over few
+    devices before many), expert parallelism, and offload.
+    """
+    layout = choice.layout
+    return choice.offload != "none", layout.expert > 1, layout.context, layout.pipeline > 1, layout.shard > 1
 
 
 def _penalized_seconds(candidate: Candidate) -> float:

@@ -4,9 +4,11 @@ They are measured in the data if it is available. Otherwise every sequence is as
 """
 
 import json
+import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from launcher.data.batches import automatic_batch_size
 from launcher.recipe.schema import USUAL_BATCH_SIZE
 
 if TYPE_CHECKING:
@@ -108,6 +110,12 @@ class Workload:
             documents_per_sequence=documents,
             images=images,
         )
+
+    @classmethod
+    def of_tokens(cls, tokens: int, length: int, documents: int = 1) -> "Workload":
+        """Return the workload of data that has `tokens` tokens in all, in sequences like those of `of_length`."""
+        sequences = math.ceil(tokens / (documents * length))
+        return replace(cls.of_length(length, sequences, documents), batch_size=automatic_batch_size(sequences))
 
     def shortened(self, length: int, documents: int) -> "Workload":
         """Return the worst-case workload if this data's documents were truncated to `length` tokens.

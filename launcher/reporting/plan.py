@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from launcher.parallel.plans import ATTENTION, DevicePlan, ImagePlan, Plan, main_attention
 from launcher.recipe.objectives import OBJECTIVES
-from launcher.utils.units import counted, format_bytes, format_seconds, number_ranges
+from launcher.utils.units import counted, format_bytes, format_cost, format_estimate, format_seconds, number_ranges
 
 _BAR_WIDTH = 40
 # The letter that represents each kind of memory use in the text bar chart of a device's memory.
@@ -19,20 +19,45 @@ _OPTIMIZATION_WORDS = {"keep_attention": "attention kept", "pair_layers": "in pa
 _NEED_CHECKPOINTING = ("keep_attention", "pair_layers")
 
 
-def describe_plan(plan: Plan) -> str:
+def describe_plan(plan: Plan, price: float | None = None) -> str:
+    """Format a plan. `price` is that of one GPU for an hour."""
+    lines = [f"Plan: {describe_layout(plan)}", f"  {describe_fit(plan)}", *memory_lines(plan)]
+    lines += [f"  {label:<9}{text}" for label, text in plan_rows(plan, price)]
+    lines += [f"  {note}" for note in plan.notes]
+    return "\n".join(lines)
+
+
+def plan_rows(plan: Plan, price: float | None) -> list[tuple[str, str]]:
+    """Return the label and the text of each row of a plan. A row that continues the one above has an empty label."""
     rows = [("Model", _model(plan)), ("Layers", _layers(plan))]
     if kernels := _other_kernels(plan):
         rows.append(("Kernels", kernels))
     if plan.images:
         rows += [("Images", _images(plan.images)), ("Tower", _tower(plan.images))]
-    rows += [("Batch", _batch(plan)), ("Context", _context(plan)), ("Time", _time(plan)), ("Host", _host(plan))]
+    rows += [("Batch", _batch(plan)), ("Context", _context(plan)), ("Time", _time(plan))]
+    if plan.total_seconds:
+        rows.append(("", _time_outside_steps(plan)))
+    rows.append(("Speed", f"about {format_estimate(plan.tokens_per_second)} tokens a second"))
+    if cost := _cost(plan, price):
+        rows.append(("Cost", cost))
+    rows.append(("Host", _host(plan)))
     rows += [("Disk", f"{format_bytes(use.bytes)} for {use.what}, in {use.path}") for use in plan.disk]
     for index, alternative in enumerate(plan.alternatives):
         rows.append(("" if index else "Not used", f"{' '.join(alternative.overrides)}: {alternative.reason}"))
-    lines = [f"Plan: {describe_layout(plan)}", *_memory(plan)]
-    lines += [f"  {label:<9}{text}" for label, text in rows]
-    lines += [f"  {note}" for note in plan.notes]
-    return "\n".join(lines)
+    return rows
+
+
+def describe_fit(plan: Plan) -> str:
+    """Say in a sentence whether the job fits, and by how much."""
+    device = plan.tightest
+    spare = device.capacity_bytes - device.needed_bytes
+    noun = "GPU" if plan.device_type == "cuda" else "rank"
+    where = f"the fullest {noun}" if len(plan.devices) > 1 else f"the {noun}"
+    if plan.fits:
+        return f"It fits, with {format_bytes(spare)} to spare on {where}."
+    if spare < 0:
+        return f"It does not fit: {where} is {format_bytes(-spare)} over."
+    return f"It does not fit: the host is {format_bytes(plan.host_bytes - (plan.host_capacity_bytes or 0))} over."
 
 
 def describe_layout(plan: Plan) -> str:
@@ -54,7 +79,7 @@ def describe_layout(plan: Plan) -> str:
     return text
 
 
-def _memory(plan: Plan) -> list[str]:
+def memory_lines(plan: Plan) -> list[str]:
     """Return the lines of a text bar chart of memory use: one bar per group of identical devices, then a legend."""
     noun = "GPU" if plan.device_type == "cuda" else "Rank"
     stages = plan.layout.pipeline
@@ -168,6 +193,31 @@ def _time(plan: Plan) -> str:
         if plan.reference_seconds:
             text += f", {format_seconds(plan.reference_seconds)} of it for the reference"
     return f"{text} (an estimate)"
+
+
+def _time_outside_steps(plan: Plan) -> str:
+    text = f"of that, {format_seconds(plan.loading_seconds)} to load"
+    if plan.saving_seconds:
+        text += f" and {format_seconds(plan.saving_seconds)} to save"
+    return f"{text} (modelled)"
+
+
+def _cost(plan: Plan, price: float | None) -> str:
+    """Describe the device time and the money that the job takes. The text is empty if neither is known."""
+    unit = "GPU-hour" if plan.device_type == "cuda" else "rank-hour"
+    if price is None:
+        is_worth_showing = plan.device_type == "cuda"
+        return f"{format_estimate(plan.gpu_hours)} {unit}s" if plan.gpu_hours and is_worth_showing else ""
+    at_price = f"at {price:g} a {unit}"
+    if plan.gpu_hours:
+        return f"{format_estimate(plan.gpu_hours)} {unit}s, which cost {format_cost(plan.gpu_hours * price)} {at_price}"
+    rate = format_cost(cost_per_million_tokens(plan, price))
+    return f"{rate} for a million tokens, {at_price}. For a total, give the data or its size: --tokens 200M"
+
+
+def cost_per_million_tokens(plan: Plan, price: float) -> float:
+    """Return the cost of the steps that train on a million tokens, without loading and saving."""
+    return 1e6 / plan.tokens_per_second / 3600 * len(plan.devices) * price
 
 
 def _host(plan: Plan) -> str:

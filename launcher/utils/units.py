@@ -1,6 +1,7 @@
 """Formatting sizes, counts and durations for messages."""
 
 import itertools
+import math
 
 
 def format_bytes(count: float) -> str:
@@ -15,6 +16,19 @@ def format_seconds(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:,.{0 if seconds >= 10 * size else 1}f} {unit}"
     return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
+
+
+def format_estimate(value: float) -> str:
+    """Format a rough figure with three significant digits and no exponent, as in "17,300", "4.25" or "0.0312"."""
+    if value == 0:
+        return "0"
+    decimals = 2 - math.floor(math.log10(float(f"{value:.3g}")))
+    return f"{round(value, decimals):,.{max(0, decimals)}f}"
+
+
+def format_cost(cost: float) -> str:
+    """Format an amount of money, without a currency, as in "1,250", "12.50" or "0.00312"."""
+    return f"{cost:,.2f}" if 0.1 <= cost < 100 else format_estimate(cost)
 
 
 def counted(count: int, noun: str) -> str:
