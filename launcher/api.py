@@ -254,7 +254,7 @@ def generate(
     from launcher.commands.generate import generate as generate_from
     from launcher.hardware.inventory import HardwareFlags
     from launcher.results.generation.answering import PromptOptions
-    from launcher.results.generation.responder import Decoding
+    from launcher.results.generation.decoding import Decoding
     from launcher.results.locating import as_place
     from launcher.runs.checkpoints.choosing import CheckpointChoice
 

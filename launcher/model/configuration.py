@@ -1,6 +1,7 @@
 """Loading a model's config with the recipe's changes: dropout, RoPE scaling and added tokens."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -173,3 +174,12 @@ def scaling_to_reach(config: PreTrainedConfig, times: int) -> str:
 def rotary_follows_length(config: PreTrainedConfig) -> bool:
     """Return whether the RoPE frequencies depend on the largest position in a micro-batch."""
     return _rotary_settings(config.get_text_config()).get("rope_type") in ("dynamic", "longrope")
+
+
+def fixed_rotary_length(config: PreTrainedConfig) -> float:
+    """Return the sequence length up to which the RoPE frequencies stay the same. It is infinite for most models."""
+    if not rotary_follows_length(config):
+        return math.inf
+    text_config = config.get_text_config()
+    original = _rotary_settings(text_config).get("original_max_position_embeddings") or math.inf
+    return min(original, text_config.max_position_embeddings)

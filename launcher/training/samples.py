@@ -13,9 +13,9 @@ from launcher.errors import BadInput, Stopped, first_line
 from launcher.hardware.inventory import HardwareFlags
 from launcher.reporting.replies import last_words
 from launcher.results.generation.answering import PromptOptions, answer
+from launcher.results.generation.decoding import Decoding
 from launcher.results.generation.prompt_images import with_images_named
 from launcher.results.generation.prompts import as_plain, before_the_reply
-from launcher.results.generation.responder import Decoding
 from launcher.results.locating import held_place
 from launcher.results.opening import open_trained, recipe_of
 from launcher.runs.checkpoints.choosing import CheckpointChoice

@@ -10,7 +10,7 @@ from launcher import BadInput, Refusal
 from launcher.data.batches import make_sequences
 from launcher.data.chat.encoder import ChatEncoder
 from launcher.data.examples import Conversation
-from launcher.results.generation.prompts import PromptEncoder
+from launcher.results.generation.encoding import PromptEncoder
 from tests.data.test_reported_files import tokenizer  # noqa: F401
 from tests.support import results, tiny
 from tests.support.corpora import TOKENIZER, settings
@@ -116,7 +116,7 @@ def test_a_marker_in_a_message_is_spelt_out_in_training_and_when_asking(tokenize
     tokens = ChatEncoder(tokenizer, settings(), [2]).encode(Conversation(messages, None, [2]), set())
     assert tokens.input_ids == [*asked, *plain(reply), 2, 198]
     assert tokens.labels == [-100] * len(asked) + [*plain(reply), 2, -100]
-    assert PromptEncoder(tokenizer, settings(), False, "Hi.", None).encode(question) == asked
+    assert PromptEncoder(tokenizer, settings(), False, "Hi.", None).encode(question).ids == asked
 
 
 def test_a_marker_that_is_found_after_normalizing_is_text_too_and_a_users_own_token_is_not():

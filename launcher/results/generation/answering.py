@@ -8,9 +8,11 @@ from typing import Any
 from launcher.errors import BadInput
 from launcher.hardware.inventory import HardwareFlags, find_hardware
 from launcher.reporting.replies import ReplyPrinter
+from launcher.results.generation.decoding import Decoding, EncodedPrompt, Reply
+from launcher.results.generation.encoding import PromptEncoder
 from launcher.results.generation.prompt_images import images_of, with_images_named
-from launcher.results.generation.prompts import Prompt, PromptEncoder, as_plain
-from launcher.results.generation.responder import Decoding, Reply, Responder
+from launcher.results.generation.prompts import Prompt, as_plain
+from launcher.results.generation.responder import Responder
 from launcher.results.trained_model import TrainedModel
 
 log = logging.getLogger(__name__)
@@ -53,12 +55,12 @@ def answer(
     has_images = options.expects_images or (isinstance(prompts, list) and any(map(images_of, prompts)))
     encoder = _encoder_for(trained, options, has_images)
     encoded = list(map(encoder.encode, prompts)) if isinstance(prompts, list) else []
-    room = max(map(len, encoded), default=_TYPED_TOKENS) + options.decoding.max_new_tokens
+    room = max((len(one.ids) for one in encoded), default=_TYPED_TOKENS) + options.decoding.max_new_tokens
     responder = Responder(trained, find_hardware(flags, to_run=True), room, has_images)
     log.info("Answering with %s.", trained.title)
 
-    def reply_to(prompt: Prompt, ids: list[int], of_base: bool, show: Callable[[str], None] | None = None) -> Reply:
-        return responder.reply(ids, options.decoding, of_base, show, encoder.image_inputs(prompt))
+    def reply_to(prompt: Prompt, ids: EncodedPrompt, of_base: bool, show: Callable[[str], None] | None = None) -> Reply:
+        return responder.reply(ids, options.decoding, of_base, show)
 
     # Generate all the base model's replies first, so that the weights are not swapped for every prompt. For a fully
     # fine-tuned model, each swap between base and trained weights takes as long as loading the model.
@@ -85,26 +87,15 @@ def answer(
 
 
 def _encoder_for(trained: TrainedModel, options: PromptOptions, has_images: bool) -> PromptEncoder:
-    spec = trained.spec
-    data = trained.recipe.data
-    if has_images and not spec.traits.vision.towers:
-        raise BadInput(
-            f"a prompt has images, and {spec.source.repository.name} takes only text. Leave --image out, or for a "
-            "file of prompts add data.ignore_columns=<the column of images>."
-        )
-    # A run on images rendered all its examples with the processor's chat template, even those without an image.
-    was_run_on_images = trained.record.images and trained.record.images.backend
-    processor = spec.processor(data) if has_images or was_run_on_images else None
-    if processor:
-        # A very narrow image can exceed `data.image_tokens` even after resizing. Accept it here, as an inference server
-        # would.
-        processor.budget = None
-    tokenizer = processor.tokenizer if processor else spec.tokenizer(data.chat_template)
-    is_chat = trained.record.has_conversations or tokenizer.chat_template or options.system
-    # A prompt must be shorter than `limit` tokens. That is the context length in the model's config, or the run's
-    # `data.max_length` if the run trained on longer sequences.
-    limit = spec.trained_length and max(spec.trained_length, data.length_limit(spec.trained_length))
-    return PromptEncoder(tokenizer, data, options.is_raw or not is_chat, options.system, limit, processor)
+    was_run_on_images = bool(trained.record.images and trained.record.images.backend)
+    return PromptEncoder.for_model(
+        trained.spec,
+        trained.recipe.data,
+        has_images=has_images or was_run_on_images,
+        has_conversations=trained.record.has_conversations,
+        is_raw=options.is_raw,
+        system=options.system,
+    )
 
 
 def _fields(prefix: str, reply: Reply) -> dict[str, Any]:

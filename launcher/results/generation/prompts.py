@@ -1,27 +1,19 @@
-"""Reading prompts from a file or a caller, and tokenizing them in the format that the model was trained on."""
+"""Reading prompts from a file or a caller."""
 
-import copy
 import itertools
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from launcher.data.chat.encoder import ChatEncoder, start_added_by_processor
-from launcher.data.chat.literals import Literals
-from launcher.data.chat.rendering import Rendering
-from launcher.data.chat.stops import find_stops
-from launcher.data.chat.system_prompt import with_system_prompt
-from launcher.data.chat.template import ChatTemplate
 from launcher.data.columns import QUESTION_COLUMN, header_score, names_a_prompt, plain_name, prompt_column
 from launcher.data.examples import Conversation, Pair, Text, parse_example
 from launcher.data.guessing import is_named_as_asking
 from launcher.data.images.columns import METADATA_FILE, image_columns
-from launcher.data.images.expanding import ExpandedText
 from launcher.data.images.files import IMAGE_MARK, PLACEHOLDER, ImageFile
 from launcher.data.images.placing import RowImages
 from launcher.data.messages import Message, are_turns, as_text, parse_messages
@@ -32,23 +24,17 @@ from launcher.data.readers.record import Record, Score
 from launcher.data.readers.reshaping import Reshaper
 from launcher.errors import BadInput
 from launcher.recipe.schema import DataSection, Source
-from launcher.results.generation.prompt_images import callers_images, images_of, with_images, with_images_written_as
+from launcher.results.generation.prompt_images import callers_images, with_images, with_images_written_as
 from launcher.utils.units import counted
 
 if TYPE_CHECKING:
-    from torch import Tensor
-    from transformers import PreTrainedTokenizerBase
-
-    from launcher.data.images.processor import Processor
+    pass
 
 log = logging.getLogger(__name__)
 
 # A prompt is either the text of one user message, or a conversation (with any tools and images) to be continued.
 Prompt = str | Conversation
 MAX_PROMPTS = 100_000
-# To reject a huge prompt quickly, only a prefix of each prompt is tokenized at first. The prefix's length in characters
-# is this number times the model's context length in tokens.
-_MOST_CHARACTERS_PER_TOKEN = 16
 # If the first cell of a one-column table has more words than this, it is treated as a prompt and not as a header.
 _LONGEST_HEADING_WORDS = 3
 
@@ -244,12 +230,12 @@ def before_the_reply(conversation: Conversation) -> Prompt:
     messages = conversation.messages[:-1] if conversation.messages[-1]["role"] == "assistant" else conversation.messages
     images = conversation.images[: sum(message["content"].count(IMAGE_MARK) for message in messages)]
     prompt = replace(conversation, messages=messages, replies=[], images=images)
-    if not messages or (_is_one_question(prompt) and not images):
+    if not messages or (is_one_question(prompt) and not images):
         return messages[0]["content"] if messages and messages[0]["content"].strip() else ""
     return prompt
 
 
-def _is_one_question(conversation: Conversation) -> bool:
+def is_one_question(conversation: Conversation) -> bool:
     return not conversation.tools and [message["role"] for message in conversation.messages] == ["user"]
 
 
@@ -259,106 +245,4 @@ def as_plain(prompt: Prompt) -> str | list[Message]:
         return prompt
     if prompt.images:
         prompt = with_images_written_as(prompt, itertools.repeat(PLACEHOLDER))
-    return prompt.messages[0]["content"] if _is_one_question(prompt) else prompt.messages
-
-
-class PromptEncoder:
-    """Tokenizes prompts with the run's chat template. With `is_raw`, a text prompt is tokenized with no template."""
-
-    def __init__(
-        self,
-        tokenizer: "PreTrainedTokenizerBase",
-        data: DataSection,
-        is_raw: bool,
-        system: str | None,
-        limit: int | None,
-        processor: "Processor | None" = None,
-    ) -> None:
-        """`system` overrides the run's system prompt. `limit` is the model's context length in tokens, if any.
-
-        `processor` is needed for prompts with images, and `tokenizer` must then be the processor's tokenizer.
-        """
-        self._processor = processor
-        self._data = data
-        self.tokenizer = tokenizer
-        self._template = ChatTemplate(tokenizer, data)
-        self._is_raw = is_raw
-        self._system = data.system_prompt if system is None else system
-        self._limit = limit
-
-    def encode(self, prompt: Prompt) -> list[int]:
-        if not (prompt.strip() if isinstance(prompt, str) else prompt.messages):
-            raise BadInput("a prompt is empty.")
-        try:
-            if isinstance(prompt, str) and self._is_raw:
-                return self._tokenize(as_text(prompt, "a prompt"), self.tokenizer, add_special_tokens=True)
-            text = self._render(prompt)
-            if self._processor:
-                text = self._expand(text, images_of(prompt), self._processor)
-            return self._tokenize(text, self._literals.tokenizer_for(text), add_special_tokens=False)
-        except ValueError as error:
-            raise BadInput(f"{error}.") from None
-
-    def image_inputs(self, prompt: Prompt) -> dict[str, "Tensor"]:
-        """Return the model's arguments for a prompt's images, such as `pixel_values`. Call `encode` first, as a check.
-
-        The pixels take far more memory than the token ids, so they are made only when the prompt is answered.
-        """
-        if not images_of(prompt):
-            return {}
-        from launcher.data.images.decoding import decode_image
-
-        assert self._processor
-        text = self._render(prompt)
-        # Some of the processor's outputs, such as `token_type_ids`, have one value per token. They must line up with
-        # the token ids from `encode`, so the processor must use the same tokenizer.
-        processor = copy.copy(self._processor)
-        processor.stock = copy.copy(processor.stock)
-        processor.stock.tokenizer = self._literals.tokenizer_for(text)
-        inputs = processor.model_inputs([decode_image(image.path) for image in images_of(prompt)], text)
-        del inputs["input_ids"]
-        return inputs
-
-    def _render(self, prompt: Prompt) -> str:
-        """Return the text that the model continues. It has the processor's placeholder for each image."""
-        if isinstance(prompt, str):
-            prompt = Conversation([{"role": "user", "content": as_text(prompt, "a prompt")}], None, [])
-        if self._is_raw and prompt.images and _is_one_question(prompt):
-            image_text = ChatEncoder(self.tokenizer, self._data, (), self._processor).image_text()
-            text = prompt.messages[0]["content"].replace(IMAGE_MARK, image_text)
-        else:
-            conversation = self._literals.hidden(with_system_prompt(prompt, self._system))
-            text = Rendering.of(self._template, conversation, set()).asking()
-        return start_added_by_processor(self.tokenizer, text) + text if self._processor else text
-
-    @staticmethod
-    def _expand(text: str, images: Sequence[ImageFile], processor: "Processor") -> str:
-        try:
-            return ExpandedText(text, images, processor).text
-        except ValueError as error:
-            raise ValueError(f"a prompt cannot be used: {error}") from None
-
-    @cached_property
-    def _literals(self) -> Literals:
-        return Literals(self.tokenizer, find_stops(self._template, (), has_tools=False))
-
-    def _tokenize(self, text: str, tokenizer: "PreTrainedTokenizerBase", add_special_tokens: bool) -> list[int]:
-        """Return a prompt's token ids. Raise `BadInput` if their number reaches the model's context length.
-
-        A prefix of the text is tokenized first, and is lengthened until it reaches that limit or is the whole text. A
-        huge prompt is thus rejected without tokenizing all of it.
-        """
-        limit = self._limit
-        characters = _MOST_CHARACTERS_PER_TOKEN * limit if limit else len(text)
-        while True:
-            ids = tokenizer(text[:characters], add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
-            is_whole = characters >= len(text)
-            if limit and len(ids) >= limit:
-                count = f"{len(ids):,}" if is_whole else f"about {round(len(ids) * len(text) / characters, -3):,.0f}"
-                raise BadInput(
-                    f"a prompt has {count} tokens, and this model's positions end at {limit:,}. Shorten it; in a "
-                    "text file, each line is one prompt."
-                )
-            if is_whole:
-                return list(ids)
-            characters *= 4
+    return prompt.messages[0]["content"] if is_one_question(prompt) else prompt.messages

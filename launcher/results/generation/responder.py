@@ -5,18 +5,16 @@ values from before training.
 """
 
 import logging
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from types import ModuleType
 
 import torch
-from transformers import GenerationConfig, PreTrainedTokenizerBase, TextStreamer
+from transformers import PreTrainedTokenizerBase, TextStreamer
 
 from launcher.engines.base import load_buffers, load_parameter
-from launcher.errors import BadInput, RunFailed, first_line
+from launcher.errors import RunFailed, first_line
 from launcher.hardware.devices import Device, Hardware, choose_precision
 from launcher.hardware.meters import is_out_of_memory
 from launcher.kernels.eager import without_hidden_compiles
@@ -29,42 +27,13 @@ from launcher.model.spec import ModelSpec
 from launcher.model.towers import empty_towers, is_within
 from launcher.model.weights.initial import InitialValues
 from launcher.results.exporting.serving import Serving
+from launcher.results.generation.decoder import Decoder
+from launcher.results.generation.decoding import Decoding, EncodedPrompt, Reply
 from launcher.results.generation.placement import as_current, place_layers, run_on
 from launcher.results.trained_model import TrainedModel
 from launcher.runs.checkpoints.state import values_of
 
 log = logging.getLogger(__name__)
-
-# The sampling keys of a model's generation_config.json. They are ignored, because the user's `Decoding` options decide
-# how to sample.
-_OF_SAMPLING = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p")
-# Other keys of generation_config.json that are ignored. `max_length` would conflict with `max_new_tokens`, and
-# `cache_implementation` would make transformers compile the model.
-_NOT_KEPT = ("max_length", "cache_implementation", "transformers_version")
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """The options for generating a reply. Decoding is greedy if `temperature` is 0, and otherwise samples."""
-
-    max_new_tokens: int = 256
-    temperature: float = 0
-    top_p: float = 1
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        if self.max_new_tokens < 1 or not 0 <= self.temperature < math.inf or not 0 < self.top_p <= 1:
-            raise BadInput("--max-new-tokens should be 1 or more, --temperature 0 or more, and --top-p within (0, 1].")
-        if self.top_p < 1 and not self.temperature:
-            raise BadInput("--top-p is for sampling. Add --temperature 1, or another above 0.")
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    tokens: list[int]
-    # Whether generation hit the token limit before it produced a stop token.
-    is_cut: bool
 
 
 class Responder:
@@ -100,8 +69,6 @@ class Responder:
         self._devices = [device.torch_device() for device in placed]
         files = spec.source.weight_files()
         self._trained = values_of(spec, self._whole_model, files, trained.checkpoint, 0, self._devices[0])
-        self._serving = Serving.of(spec, trained.recipe.data, trained.record.has_conversations)
-        self._saved_settings = self._serving.generation_settings()
         self._is_base = False
         self._plain_sources = _sources_without_fla(model, spec, hardware, dtype, placed[0])
         with _explaining_out_of_memory("loading the model"):
@@ -111,63 +78,30 @@ class Responder:
             if device is not placed[0]:
                 run_on(layer, torch_device, home=self._devices[0])
 
+        serving = Serving.of(spec, trained.recipe.data, trained.record.has_conversations)
+        self._tokenizer = serving.tokenizer
+        self._decoder = Decoder(model, spec.traits, serving, 0)
+
     def reply(
         self,
-        prompt: list[int],
+        prompt: EncodedPrompt,
         decoding: Decoding,
         of_base: bool = False,
         show: Callable[[str], None] | None = None,
-        image_inputs: Mapping[str, torch.Tensor] | None = None,
     ) -> Reply:
-        """Generate a reply to a prompt's token ids. If `of_base` is true, use the weights from before training.
-
-        `show`, if given, is called with each new piece of the reply's text as it is generated. `image_inputs` has the
-        processor's outputs for the prompt's images, such as `pixel_values`.
-        """
         self._use(of_base)
-        limit = self._spec.traits.position_limit
-        max_new_tokens = min(decoding.max_new_tokens, limit - len(prompt)) if limit else decoding.max_new_tokens
-        if max_new_tokens < 1:
-            raise BadInput(f"a prompt has {len(prompt):,} tokens, and this model's positions end at {limit:,}.")
-        self._model.generation_config = self._generation_config(decoding, max_new_tokens)
-        tokenizer = self._serving.tokenizer
-        ids = torch.tensor([prompt], device=self._devices[0])  # Shape: [1, number of prompt tokens]
-        streamer = _Streamer(tokenizer, show) if show else None
+        streamer = _Streamer(self._tokenizer, show or (lambda _: None))
         with (
-            _explaining_out_of_memory(f"a prompt of {len(prompt):,} tokens"),
-            as_current(ids.device),
+            _explaining_out_of_memory(f"a prompt of {len(prompt.ids):,} tokens"),
+            as_current(self._devices[0]),
             without_hidden_compiles(),
             without_fla(self._plain_sources),
-            torch.random.fork_rng(devices=[]),
         ):
-            torch.manual_seed(decoding.seed)
-            inputs = {
-                name: value.to(ids.device, self._dtype if value.is_floating_point() else None)
-                for name, value in (image_inputs or {}).items()
-            }
-            output = self._model.generate(
-                input_ids=ids, attention_mask=torch.ones_like(ids), streamer=streamer, **inputs
+            ((_, reply),) = self._decoder.replies(
+                [prompt], decoding, lambda _, token: streamer.put(torch.tensor([token]))
             )
-        tokens = output[0, len(prompt) :].tolist()
-        text = tokenizer.decode(tokens, skip_special_tokens=True)
-        return Reply(text, tokens, is_cut=tokens[-1] not in self._serving.stops)
-
-    def _generation_config(self, decoding: Decoding, max_new_tokens: int) -> GenerationConfig:
-        settings = {
-            name: value for name, value in self._saved_settings.items() if name not in (*_OF_SAMPLING, *_NOT_KEPT)
-        }
-        if decoding.temperature:
-            settings |= {
-                "do_sample": True,
-                "temperature": float(decoding.temperature),
-                "top_p": decoding.top_p,
-                "top_k": 0,
-            }
-        # A single sequence is never padded, but transformers still wants a padding token.
-        padding = next(iter(self._serving.stops), 0)
-        return GenerationConfig(
-            **settings | {"max_new_tokens": max_new_tokens, "num_beams": 1, "pad_token_id": padding}
-        )
+        streamer.end()
+        return reply
 
     def _device_of(self, name: str) -> torch.device:
         return self._devices[self._spec.traits.layer_of(name)]
@@ -231,7 +165,7 @@ def _explaining_out_of_memory(what: str) -> Iterator[None]:
 
 class _Streamer(TextStreamer):
     def __init__(self, tokenizer: PreTrainedTokenizerBase, show: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        super().__init__(tokenizer, skip_special_tokens=True)
         self._show = show
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:

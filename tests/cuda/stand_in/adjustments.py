@@ -20,7 +20,6 @@ from launcher.model.vision import tower
 from launcher.model.vision.placing import BatchImages
 from launcher.model.weights import initial
 from launcher.parallel.expert_group import IMBALANCE, ExpertGroup
-from launcher.results.generation.responder import Responder
 from launcher.training.checks import attention_choice, audit, kernel_checks, links
 from launcher.training.saving import Saver
 from launcher.utils import digests
@@ -130,14 +129,6 @@ def attention_seconds(real, *args):
 @around(audit.Auditor)
 def _lost_tokens(real, auditor):
     real(auditor)
-
-
-@around(Responder)
-def reply(real, responder, prompt, decoding, *args, **kwargs):
-    """transformers reads from the device whether a reply has ended, even at its limit."""
-    goes_on = iter([True] * decoding.max_new_tokens + [False])
-    responder._model._has_unfinished_sequences = lambda *_, **__: next(goes_on)
-    return real(responder, prompt, decoding, *args, **kwargs)
 
 
 @around(Autotuner)

@@ -1,0 +1,62 @@
+"""What goes into generating one reply, and what comes out. This module does not import torch."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from launcher.data.images.files import ImageFile
+from launcher.errors import BadInput
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The options for generating a reply. Decoding is greedy if `temperature` is 0, and otherwise samples."""
+
+    max_new_tokens: int = 256
+    temperature: float = 0
+    top_p: float = 1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 1 or not 0 <= self.temperature < math.inf or not 0 < self.top_p <= 1:
+            raise BadInput("--max-new-tokens should be 1 or more, --temperature 0 or more, and --top-p within (0, 1].")
+        if self.top_p < 1 and not self.temperature:
+            raise BadInput("--top-p is for sampling. Add --temperature 1, or another above 0.")
+        if self.seed < 0:
+            raise BadInput(f"--seed {self.seed} should be 0 or more.")
+
+
+@dataclass(frozen=True)
+class EncodedPrompt:
+    """A prompt's token ids, and its images."""
+
+    ids: list[int]
+    images: tuple[ImageFile, ...] = ()
+    # Returns the model's arguments for the images, such as `pixel_values`. The pixels take far more memory than the
+    # token ids, so they are made only when the prompt is answered.
+    image_inputs: Callable[[], dict[str, "Tensor"]] | None = field(default=None, compare=False)
+    # Which of this prompt's samples to draw. Copies of a prompt get different replies only if this number differs.
+    sample: int = 0
+
+    @cached_property
+    def digest(self) -> bytes:
+        """A hash of what the model sees. It is the same for every sample of a prompt."""
+        return hashlib.sha256(repr((self.ids, [image.digest for image in self.images])).encode()).digest()
+
+
+@dataclass(frozen=True)
+class Reply:
+    # The text without special tokens.
+    text: str
+    # The generated token ids, including the stop token.
+    tokens: list[int]
+    # Whether generation hit the token limit before it produced a stop token.
+    is_cut: bool
+    # The text with its special tokens, except for the stop token. Some models mark tool calls with special tokens.
+    raw: str = ""
