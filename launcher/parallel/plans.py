@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from launcher.parallel.mesh import Layout
+from launcher.parallel.sampling_plan import SamplingPlan
 
 Precision = Literal["bf16", "fp16", "fp32", "bf16-pure"]
 # The values of the recipe's `strategy` that use context parallelism. Both run on the "fsdp" training engine. Every
@@ -227,6 +228,8 @@ class Plan:
     image_token_cost: float = 0
     # The config for DeepSpeed, under `strategy=zero3`.
     deepspeed: dict[str, Any] | None = None
+    # How the ranks generate replies between steps, if the job has task metrics.
+    sampling: SamplingPlan | None = None
 
     # The fields in this section are the figures and predictions that are reported to the user.
 
@@ -357,7 +360,8 @@ class Plan:
         """The time of the whole job, with loading and saving, or None if the number of steps is unknown."""
         if not self.steps:
             return None
-        return self.loading_seconds + self.reference_seconds + self.steps * self.step_seconds + self.saving_seconds
+        outside_steps = self.loading_seconds + self.reference_seconds + self.saving_seconds
+        return self.steps * self.step_seconds + outside_steps + (self.sampling.total_seconds if self.sampling else 0)
 
     @property
     def tokens_per_second(self) -> float:
@@ -430,6 +434,7 @@ class Plan:
             "reference_seconds": self.reference_seconds,
             "reached_share": self.reached_share,
             "images": self.images and asdict(self.images) | {"token_cost": self.image_token_cost},
+            "sampling": self.sampling and asdict(self.sampling),
             "launches": self.launches,
             "flops_per_token": self.flops_per_token,
             "total_seconds": self.total_seconds,

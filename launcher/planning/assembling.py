@@ -13,6 +13,7 @@ from launcher.model.spec import ModelSpec
 from launcher.parallel.expert_group import IMBALANCE
 from launcher.parallel.mesh import Layout
 from launcher.parallel.plans import Alternative, Choice, DevicePlan, ImagePlan, Plan
+from launcher.parallel.sampling_plan import SamplingPlan
 from launcher.planning.constraints import Constraints
 from launcher.planning.costs.profile import ModelProfile
 from launcher.planning.engines import rules_for
@@ -46,6 +47,7 @@ def plan_of(comparison: Comparison, steps: int | None = None, finds_longest_cont
         micro_batch_tokens=search.tokens_per_rank(choice),
         is_forward_only=constraints.is_forward_only,
         image_token_cost=timer.image_token_cost(),
+        sampling=best.sampling,
         objective=recipe.objective.name,
         steps=steps,
         micro_batches=search.micro_batches(choice),
@@ -135,7 +137,7 @@ def _alternatives(comparison: Comparison) -> tuple[Alternative, ...]:
     chosen = comparison.best.choice
     is_auto = constraints.recipe.strategy.name == "auto"
     by_strategy: dict[str, Alternative] = {}
-    for candidate in sorted(comparison.candidates, key=lambda candidate: (candidate.seconds, candidate.fullness)):
+    for candidate in sorted(comparison.candidates, key=lambda one: (one.seconds_with_sampling, one.fullness)):
         strategy = candidate.choice.strategy
         layout = candidate.choice.layout
         is_chosen = strategy == chosen.strategy and (is_auto or layout == chosen.layout)
@@ -143,7 +145,9 @@ def _alternatives(comparison: Comparison) -> tuple[Alternative, ...]:
             continue
         if candidate.fits:
             reason = f"fits, and takes about {format_seconds(candidate.seconds)} a step"
-            if candidate.seconds < comparison.best.seconds and not comparison.is_kept:
+            if candidate.sampling:
+                reason += f" and {format_seconds(candidate.sampling.seconds)} a round of replies"
+            if candidate.seconds_with_sampling < comparison.best.seconds_with_sampling and not comparison.is_kept:
                 drawback = "is less simple" if candidate.is_comfortable else "nearly fills the memory"
                 reason += f", but gains too little for a layout that {drawback}"
         elif candidate.fullness > 1:
@@ -256,8 +260,17 @@ def memory_refusal(comparison: Comparison, finds_longest_context: bool = True) -
             f"no layout that the recipe allows fits {counted(len(hardware.devices), noun)}.\n"
             f"  The nearest, {nearest}, is {over} over: the fullest {noun} needs {figures}.",
         )
+    if plan.sampling and candidate.fullness > 1 and plan.sampling.needed_bytes >= device.needed_bytes:
+        refusal = Refusal(refusal.code, f"{refusal.message}\n  {_sampling_is_the_peak(plan.sampling)}")
     refusal.plan = plan
     return refusal
+
+
+def _sampling_is_the_peak(sampling: SamplingPlan) -> str:
+    return (
+        f"That is for generating one reply for train.metrics, of up to {sampling.max_new_tokens:,} tokens after a "
+        f"prompt of {sampling.longest_prompt:,}."
+    )
 
 
 def _splitting_would_help(search: Search, candidate: Candidate) -> bool:

@@ -65,16 +65,17 @@ class FixFinder:
     def fixes(self) -> tuple[Fix, ...]:
         """List the changes that would make the job fit.
 
-        Changes that do not affect the training result come first. Next is a method that needs less memory, such as
-        LoRA. Then come training less of the vision tower and smaller images, then a different sequence length, batch
-        size or precision, and last, more hardware.
+        Changes that do not affect the training result come first, among them generating less for `train.metrics`.
+        Next is a method that needs less memory, such as LoRA. Then come training less of the vision tower and smaller
+        images, then a different sequence length, batch size or precision, and last, more hardware.
         """
         same_result = self._fix([], changes_result=False) or self._with_offload()
         smaller_method = self._first_that_fits(self._smaller_methods())
         for_images = (self._first_that_fits(self._less_vision()), self._first_that_fits(self._smaller_images()))
         other_size = self._first_that_fits(self._other_sizes())
         other_sizes = (other_size, *self._shorter_than(other_size))
-        fixes = (same_result, smaller_method, *for_images, *other_sizes, self._more_hardware())
+        less_generating = self._less_generating()
+        fixes = (same_result, *less_generating, smaller_method, *for_images, *other_sizes, self._more_hardware())
         return tuple(fix for fix in fixes if fix)
 
     def on_this_hardware(self) -> Fix | None:
@@ -239,6 +240,18 @@ class FixFinder:
         for rank in (64, 16):
             if rank < method.rank:
                 yield [*to_qlora, f"method.rank={rank}"]
+
+    def _less_generating(self) -> list[Fix | None]:
+        """If generating the replies for `train.metrics` is what does not fit, offer shorter replies, or none."""
+        train = self._recipe.train
+        without_metrics = ["train.metrics=[]", *(["train.best_by=loss"] if train.best_metric else [])]
+        if not train.measured_metrics or not self._lacks_memory():
+            return []
+        if self._fitting(self._resets_to_auto()) or not self._fitting([*without_metrics, *self._resets_to_auto()]):
+            return []
+        lengths = [2**power for power in reversed(range(4, (train.max_new_tokens - 1).bit_length()))]
+        shorter = (self._fix([f"train.max_new_tokens={length}"], bool(train.best_metric)) for length in lengths)
+        return [next(filter(None, shorter), None), self._fix(without_metrics, bool(train.best_metric))]
 
     def _less_vision(self) -> Iterator[list[str]]:
         """Yield lists of overrides to try. Each trains less of the vision tower than the one before."""

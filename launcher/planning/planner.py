@@ -222,5 +222,5 @@ def _complexity(choice: Choice) -> tuple[int, ...]:
 
 
 def _penalized_seconds(candidate: Candidate) -> float:
-    """Return a candidate's step time in seconds, multiplied by a penalty if the candidate barely fits in memory."""
-    return candidate.seconds * (1 if candidate.is_comfortable else TIGHTNESS_PENALTY)
+    """Return a candidate's seconds per step, with any generating, multiplied by a penalty if it barely fits."""
+    return candidate.seconds_with_sampling * (1 if candidate.is_comfortable else TIGHTNESS_PENALTY)

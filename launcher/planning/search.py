@@ -19,12 +19,14 @@ from functools import cache, partial
 from launcher.model.memory import OPTIMIZATIONS_BY_KEY, optimizations_of
 from launcher.parallel.mesh import Layout
 from launcher.parallel.plans import Choice
+from launcher.parallel.sampling_plan import SamplingPlan
 from launcher.planning.constraints import Constraints, SearchSpace
 from launcher.planning.costs.profile import ModelProfile
 from launcher.planning.costs.stage import StageLoad
 from launcher.planning.engines import rules_for
 from launcher.planning.engines.memory import EngineMemory, MemoryNeed
 from launcher.planning.pipeline_stages import balance, even_boundaries, fill
+from launcher.planning.sampling import SamplingCosts, SamplingLoad
 from launcher.planning.timing import StepTime
 from launcher.planning.workload import Workload
 from launcher.recipe.schema import MAX_LENGTH_LIMIT
@@ -66,6 +68,13 @@ class Candidate:
     fullness_with_cache: float
     # The step time. It stays infinite for a choice that does not fit.
     seconds: float = math.inf
+    # How the ranks generate replies between steps, if the job does, and that phase's time divided among the steps.
+    sampling: SamplingPlan | None = None
+    sampling_seconds_per_step: float = 0
+
+    @property
+    def seconds_with_sampling(self) -> float:
+        return self.seconds + self.sampling_seconds_per_step
 
     @property
     def is_comfortable(self) -> bool:
@@ -96,7 +105,9 @@ class Search:
         self._sequences = constraints.sequences_per_step
         self._layers = len(profile.traits.layers)
         self._last_boundary = profile.traits.flow.last_cut
-        self._cached_need = cache(lambda *stage: self._memory_model(*stage).need())
+        self._cached_need = cache(self._least_need)
+        load = SamplingLoad.of(constraints)
+        self._sampling = SamplingCosts(load, profile, self.hardware) if load else None
         self._capacities = cache(self._stage_capacities)
 
     def best(self, strategy: str, layout: Layout) -> Candidate:
@@ -112,9 +123,9 @@ class Search:
                 continue
             leanest = self._fitted(choice) or self._nearest_miss(choice)
             if leanest.fits:
-                return self._with_less_traffic(leanest, self._fastest(leanest))
+                return self._with_sampling(self._with_less_traffic(leanest, self._fastest(leanest)))
             misses.append(leanest)
-        return min(misses, key=lambda miss: miss.worst_fullness)
+        return self._with_sampling(min(misses, key=lambda miss: miss.worst_fullness))
 
     def can_fit(self, strategy: str, layout: Layout) -> bool:
         return any(self._fitted(choice) for choice in reversed(self._lean_choices(strategy, layout)))
@@ -137,7 +148,7 @@ class Search:
         if not is_allowed:
             return None
         candidate = self._candidate(choice)
-        return self.timed(candidate) if candidate.fits else None
+        return self._with_sampling(self.timed(candidate)) if candidate.fits else None
 
     def longest_sequence(self, layouts: list[tuple[str, Layout]]) -> int:
         """Return the length of the longest sequence that fits under any of these layouts, by bisection."""
@@ -384,6 +395,26 @@ class Search:
                     best = candidate
         return best
 
+    def _with_sampling(self, candidate: Candidate) -> Candidate:
+        """If the job generates replies between steps, add the quickest plan for that phase to `candidate`."""
+        if not self._sampling:
+            return candidate
+        choice = candidate.choice
+        timer = self.timer(choice)
+        stages = range(choice.layout.pipeline)
+        memories = [self._memory_model(choice, stage, choice.layers_of(stage)) for stage in stages]
+        capacities = self._capacities(choice.layout.pipeline)
+        plan = self._sampling.plan(memories, [COMFORTABLE * capacity for capacity in capacities], timer)
+        tight_plan = self._sampling.plan(memories, [_TIGHTEST * capacity for capacity in capacities], timer)
+        if tight_plan.seconds * TIGHTNESS_PENALTY < plan.seconds:
+            plan = tight_plan
+        needs = tuple(
+            memory.need_with(need, self._sampling.round_bytes(memory, plan.resident_layers, plan.cache_bytes))
+            for memory, need in zip(memories, candidate.needs, strict=True)
+        )
+        seconds = plan.seconds * self._sampling.load.rounds_per_step
+        return replace(candidate, needs=needs, sampling=plan, sampling_seconds_per_step=seconds)
+
     # Predicting a choice's memory.
 
     def _candidate(self, choice: Choice) -> Candidate:
@@ -423,6 +454,11 @@ class Search:
         # A pipeline stage's memory depends on its own `layers`, and not on how the remaining layers are divided. So
         # leave `stage_boundaries` out of the cache's key.
         return self._cached_need(replace(choice, stage_boundaries=()), stage, layers)
+
+    def _least_need(self, choice: Choice, stage: int, layers: range) -> MemoryNeed:
+        """Return a stage's memory. If the job generates replies, that phase counts with the least that it can take."""
+        memory = self._memory_model(choice, stage, layers)
+        return memory.need_with(memory.need(), self._sampling.least_bytes(memory)) if self._sampling else memory.need()
 
     def _memory_model(self, choice: Choice, stage: int, layers: range) -> EngineMemory:
         # If the model cannot pack documents into one row, training may split a planned micro-batch into several. So

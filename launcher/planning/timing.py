@@ -14,6 +14,7 @@ micro-batches fills and drains it several times.
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from launcher.engines.pipeline import MICRO_BATCHES_PER_STAGE
 from launcher.hardware.devices import DTYPES, Hardware, Speed
@@ -142,6 +143,28 @@ class StepTime:
             for kind in profile.counts.kinds
         )
         return forward * profile.matmul_passes
+
+    def generating_pass_seconds(self, tokens: float, read_bytes: float, launches: float) -> float:
+        """Return the time of a forward pass over `tokens` tokens, on a rank's whole copy of the model."""
+        speed = min(self._speeds, key=lambda speed: speed.memory_bytes)
+        flops = speed.single_flops if self._profile.precision == "fp32" else speed.half_flops
+        matmuls = tokens * self._forward_flops_per_token / flops / _SHARE_OF_PEAK
+        return _overlapping(matmuls + read_bytes / speed.memory_bytes, launches * self._launch_seconds)
+
+    def gathering_seconds(self, size: float, tensors: int) -> float:
+        """Return the time to give every rank a whole copy of `tensors` parameters, which have `size` bytes in all."""
+        layout = self._choice.layout
+        ranks = layout.shard * layout.pipeline
+        # A broadcast from a pipeline stage sends the whole tensor. An all-gather sends the other ranks' shards.
+        moved = size if layout.pipeline > 1 else size * (ranks - 1) / ranks
+        seconds = self._transfer(moved, span=ranks, messages=tensors * min(ranks - 1, 16), is_pooled=True)
+        if self._choice.offload == "all":
+            seconds += size / ranks / _HOST_LINK
+        return seconds + tensors * self._launch_seconds + size / self._speeds[0].memory_bytes
+
+    @cached_property
+    def _forward_flops_per_token(self) -> float:
+        return self.flops_per_token() / self._profile.matmul_passes
 
     # The methods below estimate the time of computation.
 

@@ -71,6 +71,17 @@ class ImageLoad:
 
 
 @dataclass(frozen=True)
+class PromptLoad:
+    """The prompts that a job replies to in each round of generation. Lengths are in tokens."""
+
+    count: int
+    longest: int
+    mean: float
+    # The most images in one prompt.
+    most_images: int = 0
+
+
+@dataclass(frozen=True)
 class Workload:
     """The lengths, in tokens, of a job's sequences. A sequence is one or more documents that are packed together."""
 
@@ -92,6 +103,8 @@ class Workload:
     example_lengths: tuple[tuple[int, int], ...] = field(default=(), compare=False)
     # The images that were measured in the data, if it has any.
     images: ImageLoad | None = None
+    # The held-out prompts that were measured in the data, if the job has task metrics.
+    prompts: PromptLoad | None = None
 
     @classmethod
     def of_length(
@@ -124,7 +137,8 @@ class Workload:
         """
         # Truncation may leave a document with nothing but image tokens.
         images = self.images and replace(self.images, most_share=1)
-        return replace(Workload.of_length(length, self.sequences, documents, images), batch_size=self.batch_size)
+        shortened = Workload.of_length(length, self.sequences, documents, images)
+        return replace(shortened, batch_size=self.batch_size, prompts=self.prompts)
 
     def examples_past(self, length: int) -> int:
         """Count the examples that are longer than `length`."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from launcher.parallel.plans import ATTENTION, DevicePlan, ImagePlan, Plan, main_attention
 from launcher.recipe.objectives import OBJECTIVES
+from launcher.reporting.sampling import sampling_rows
 from launcher.utils.units import counted, format_bytes, format_cost, format_estimate, format_seconds, number_ranges
 
 _BAR_WIDTH = 40
@@ -37,6 +38,8 @@ def plan_rows(plan: Plan, price: float | None) -> list[tuple[str, str]]:
     rows += [("Batch", _batch(plan)), ("Context", _context(plan)), ("Time", _time(plan))]
     if plan.total_seconds:
         rows.append(("", _time_outside_steps(plan)))
+    if plan.sampling:
+        rows += sampling_rows(plan.sampling)
     rows.append(("Speed", f"about {format_estimate(plan.tokens_per_second)} tokens a second"))
     if cost := _cost(plan, price):
         rows.append(("Cost", cost))

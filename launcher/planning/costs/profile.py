@@ -47,7 +47,7 @@ class ModelProfile:
         compiles: bool,
         is_forward_only: bool = False,
     ) -> None:
-        self._spec = spec
+        self.spec = spec
         # These three are None for a job without images. `with_images` sets them.
         self.images: ImageLoad | None = None
         self.image_traits: ImageTraits | None = None
@@ -80,7 +80,7 @@ class ModelProfile:
         profile._tracer = self._tracer
         profile.span = cache(profile._span)
         profile.images = images
-        profile.image_traits = self._spec.image_traits
+        profile.image_traits = self.spec.image_traits
         profile.tower = self._tower_cost(images.settings, images.largest_size)
         return profile
 

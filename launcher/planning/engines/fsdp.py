@@ -47,6 +47,9 @@ class FsdpMemory(EngineMemory):
     def host_extras(self, gradient_bytes: float) -> float:
         return _pinning_waste(self.counts, self.choice.offload, self.shard_size)
 
+    def kept_between_steps(self, gradient_bytes: float) -> float:
+        return 0
+
     def cached_on_side_streams(self, gradient_bytes: float) -> float:
         """Return the bytes that the CUDA allocator caches for FSDP's all-gather stream and its reduce-scatter stream.
 

@@ -10,7 +10,7 @@ A forward-only job (an evaluation) has no gradients or optimizer state, and only
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.data.images.prefetching import IMAGES_AHEAD
 from launcher.engines.optim.kinds import OPTIMIZERS
@@ -211,6 +211,41 @@ class EngineMemory(ABC):
     def cached_on_side_streams(self, gradient_bytes: float) -> float:
         """Return the bytes that the CUDA allocator caches for side streams. Activations cannot reuse that memory."""
         return 0
+
+    def kept_between_steps(self, gradient_bytes: float) -> float:
+        """Return the bytes that stay allocated from one step to the next, besides weights and optimizer state."""
+        return gradient_bytes
+
+    @property
+    def holds_whole_weights(self) -> bool:
+        """Whether the weights of this rank's layers are unsharded, and on its device."""
+        return self.shard_size == 1 and not (self.profile.on_gpus and "weights" in self.offloaded())
+
+    def peak_between_steps(self, extra_bytes: float) -> int:
+        """Return the peak of live tensors if `extra_bytes` are allocated between two steps, as for generating."""
+        resident = self.resident()
+        if self.profile.on_gpus:
+            resident |= dict.fromkeys(self.offloaded(), 0)
+        held = resident["weights"] + resident["optimizer"] + self.kept_between_steps(resident["gradients"])
+        held += self.counts.buffer_bytes + sum(self._resident_for_tower().values())
+        return int(_MARGIN * (held + extra_bytes))
+
+    def with_overhead(self, peak: int) -> int:
+        return peak + (self._overhead(peak) if self.profile.on_gpus else 0)
+
+    def room_between_steps(self, capacity: float) -> float:
+        """Return the most bytes that can be allocated between two steps, on a device with `capacity` bytes."""
+        growth = _MARGIN * (1 + FRAGMENTATION if self.profile.on_gpus else 1)
+        return (capacity - self.with_overhead(self.peak_between_steps(0))) / growth
+
+    def need_with(self, need: MemoryNeed, extra_bytes: float) -> MemoryNeed:
+        """Return the training's `need`, raised if allocating `extra_bytes` between two steps has a higher peak."""
+        peak = self.peak_between_steps(extra_bytes)
+        if peak <= need.peak:
+            return need
+        total = self.with_overhead(peak)
+        # The allocator's cache is emptied before such a phase, so it adds only to the training's peak.
+        return replace(need, peak=peak, overhead=total - peak, cached=max(0, need.total + need.cached - total))
 
     def need(self) -> MemoryNeed:
         """Predict the rank's memory, on its device and on the host."""

@@ -62,6 +62,9 @@ class PipelineMemory(EngineMemory):
         """
         return super().update_peak(gradient_bytes) + self._buffer_bytes(for_previous_stage=2)
 
+    def kept_between_steps(self, gradient_bytes: float) -> float:
+        return self._buffer_bytes(for_previous_stage=2)
+
     @property
     def _largest_round(self) -> int:
         return max(round_sizes(self.micro_batches, self.choice.layout.pipeline))

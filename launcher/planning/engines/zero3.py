@@ -63,6 +63,9 @@ class Zero3Memory(EngineMemory):
     def _bucket_bytes(self) -> int:
         return 4 * min(self.counts.largest_layer, BUCKET_ELEMENTS, self.counts.trainable)
 
+    def kept_between_steps(self, gradient_bytes: float) -> float:
+        return gradient_bytes + self._bucket_bytes
+
     def training_peak(self, gradient_bytes: float) -> float:
         bucket = self._bucket_bytes
         is_sharded = self.shard_size > 1
