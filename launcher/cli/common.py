@@ -60,7 +60,7 @@ Tokenize = Annotated[bool, typer.Option(help="Tokenize the data now, or only che
 Force = Annotated[bool, typer.Option("--force", help="Go on even if the job is predicted not to fit in memory.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run, a checkpoint, a model's folder or a name on the Hub.")]
 Step = Annotated[int | None, typer.Option(metavar="N", help="Use the checkpoint of this step.")]
-Best = Annotated[bool, typer.Option("--best", help="Use the step with the lowest evaluation loss.")]
+Best = Annotated[bool, typer.Option("--best", help="Use the best step, by the run's train.best_by.")]
 Last = Annotated[
     bool, typer.Option("--last", help="Use the newest checkpoint, even if the run's result is its best step.")
 ]

@@ -1,5 +1,6 @@
 """Checking and tokenizing a job's data, and describing its sequences to the planner."""
 
+import hashlib
 import json
 import logging
 import re
@@ -39,6 +40,21 @@ class TokenizedData:
     # `workload` summarises the packed sequences for the planner. `steps` is the run's total number of optimizer steps.
     workload: Workload
     steps: int
+
+    def held_out_digests(self) -> dict[str, str] | None:
+        """Return digests of the held-out `examples` and of their `tokens`, or None if nothing is held out.
+
+        The digest of the examples depends on neither the tokenizer nor the examples' order.
+        """
+        documents = self.split.held_out
+        if documents is None:
+            return None
+        corpus = self.eval_corpus or self.corpus
+        # A long text is split into several documents, but counts as one example.
+        _, first_documents = np.unique(corpus.example_numbers[documents], return_index=True)
+        examples = np.sort(corpus.example_keys[documents[first_documents]])
+        contents = {"examples": examples.tobytes(), "tokens": corpus.digest.encode() + documents.tobytes()}
+        return {name: hashlib.sha256(content).hexdigest()[:16] for name, content in contents.items()}
 
 
 def survey_data(recipe: Recipe, vocabulary: int) -> Examples:

@@ -16,6 +16,7 @@ from launcher.preparation.resuming import find_checkpoint, resumption_notes
 from launcher.preparation.run_start import write_start
 from launcher.preparation.stored_run import claim, locking
 from launcher.recipe.saved import portable_yaml
+from launcher.recipe.scoring import Scoring
 from launcher.reporting.plan import describe_plan
 from launcher.reporting.trackers import check_installed
 from launcher.runs.checkpoints.state import check_shapes
@@ -23,6 +24,7 @@ from launcher.runs.checkpoints.store import Checkpoint
 from launcher.runs.dependents import runs_that_need
 from launcher.runs.folder import RunFolder
 from launcher.runs.lock import RunLock, check_still_held
+from launcher.runs.record import scoring_of
 from launcher.training.job import Job
 from launcher.utils.disk import explaining_no_room
 from launcher.utils.model_files import CONFIG
@@ -49,6 +51,8 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
     run.folder.check_inputs_are_safe(recipe)
     if not run.restarts and run.folder.is_finished(run.settings, data.steps, recipe):
         log.info("This run is already finished. To train it again, add --restart.")
+        if unmeasured := Scoring.of(recipe.train).metrics.keys() - scoring_of(run.record or {}).metrics.keys():
+            log.warning("it did not measure %s. `shardfit evaluate --metric` does.", ", ".join(sorted(unmeasured)))
         return run.folder
 
     with locking(run, lock):
@@ -76,7 +80,7 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
 
     best_step = None
     if resumed and recipe.keeps_best:
-        best_step = run.folder.checkpoints.best_kept(resumed.manifest.evaluations)
+        best_step = resumed.manifest.best_by(recipe.train.best_metric, among=run.folder.checkpoints.by_step())
     needs_reference = recipe.objective.needs.reference_scores
     return Job(
         recipe=recipe,
@@ -92,6 +96,7 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
         lock_token=lock.token,
         identity=identity,
         reference=reference_of(inputs.model.reference, spec, run.settings) if needs_reference else None,
+        scoring=Scoring.of(recipe.train),
         best_step=best_step,
         model_step=(run.folder.record() or {})["model_step"],
         has_callbacks=request.has_callbacks,
@@ -146,7 +151,7 @@ def _begin_folder(request: Request, inputs: Inputs, plan: Plan, lock: RunLock, s
         check_still_held(folder.path, lock.token)
         if inputs.run.restarts:
             folder.checkpoints.empty()
-        identity = claim(inputs.run, request, recipe, inputs.steps, steps_done)
+        identity = claim(inputs.run, request, recipe, inputs.steps, steps_done, inputs.data.held_out_digests())
         folder.rewind(steps_done, portable_yaml(recipe, corpus.fingerprint), plan.as_json())
         has_images = any(one and one.images for one in (corpus, inputs.data.eval_corpus))
         write_start(folder, inputs.model.spec, recipe, corpus.has_conversations, has_images, identity)

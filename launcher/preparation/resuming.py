@@ -11,6 +11,7 @@ from launcher.errors import BadInput
 from launcher.model.spec import ModelSpec
 from launcher.parallel.plans import Plan
 from launcher.preparation.inputs import Inputs
+from launcher.preparation.rescoring import with_comparable_scores
 from launcher.recipe.schema import Recipe
 from launcher.runs.checkpoints.store import Checkpoint
 from launcher.runs.folder import RunFolder
@@ -46,13 +47,14 @@ def find_checkpoint(inputs: Inputs) -> Checkpoint | None:
             f"choose another output.dir, or {_RESTART}."
         )
     if manifest.data.tokens == inputs.data.corpus.digest:
-        return checkpoint
+        return with_comparable_scores(checkpoint, recipe, steps)
     if manifest.data.may_be_outdated and inputs.model.spec.source.has_tokenizer():
         log.warning(
             "an earlier release began this run, and gave the same data other tokens or targets, which have been "
             "mended since. It goes on from its weights with the right ones, so its losses may jump."
         )
-        return replace(checkpoint, manifest=manifest.model_copy(update={"evaluations": {}, "best": None}))
+        checkpoint = replace(checkpoint, manifest=manifest.model_copy(update={"evaluations": {}, "best": None}))
+        return with_comparable_scores(checkpoint, recipe, steps)
     raise BadInput(
         f"the same data now gives other tokens than when {checkpoint.path} was saved: the tokenizer or its chat "
         f"template has changed. Use the earlier one, or {_RESTART}."
@@ -75,7 +77,7 @@ def _check_can_start_again(folder: RunFolder, steps: int) -> None:
     if record and record["finished"] and folder.model.is_dir():
         raise BadInput(
             f"the run in {folder.path} is finished, and has no checkpoint left to end otherwise from. Use the "
-            f"train.patience, output.keep_best and output.prompts that it had, or {_RESTART}."
+            f"train.best_by, train.patience, output.keep_best and output.prompts that it had, or {_RESTART}."
         )
     if folder.metrics.exists():
         log.warning("the run in %s has no whole checkpoint, so it starts again from its first step.", folder.path)

@@ -86,11 +86,18 @@ def locking(run: StoredRun, lock: RunLock) -> Iterator[None]:
         raise
 
 
-def claim(run: StoredRun, request: Request, recipe: Recipe, steps: int | None, steps_done: int = 0) -> str:
+def claim(
+    run: StoredRun,
+    request: Request,
+    recipe: Recipe,
+    steps: int | None,
+    steps_done: int = 0,
+    held_out: dict[str, str] | None = None,
+) -> str:
     """Write run.json in the locked run folder, and return the run's id.
 
     `recipe` is `request.recipe` with its omitted settings filled in.
     """
     defaulted_before = run.record["defaulted"] if run.record and not run.restarts else {}
     defaulted = defaulted_values(request.recipe, recipe, defaulted_before)
-    return run.folder.claim(recipe, run.settings, defaulted, steps, request.attempt.job, steps_done)
+    return run.folder.claim(recipe, run.settings, defaulted, steps, request.attempt.job, steps_done, held_out)

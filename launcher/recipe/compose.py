@@ -44,7 +44,16 @@ from launcher.recipe.layers import (
 from launcher.recipe.objectives import OBJECTIVES
 from launcher.recipe.peers import suggestion_for
 from launcher.recipe.remote import is_url
-from launcher.recipe.schema import LAYOUT_KEYS, LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe, Source
+from launcher.recipe.schema import (
+    LAYOUT_KEYS,
+    LOCAL_PATH_KEYS,
+    MAYBE_PATH_KEYS,
+    METRIC_KEYS,
+    SOURCE_KEYS,
+    Recipe,
+    Source,
+)
+from launcher.recipe.values import as_list
 from launcher.utils.places import bundled_folder
 
 log = logging.getLogger(__name__)
@@ -276,6 +285,8 @@ class _Draft:
         self.tree = references.resolved()
         for key in (*LOCAL_PATH_KEYS, *MAYBE_PATH_KEYS):
             self.anchor(key, key in references.from_environment)
+        for key in METRIC_KEYS:
+            self._anchor_metrics(key)
         try:
             recipe = Recipe(**self.tree, provenance=self._provenance, **history)
         except ValidationError as error:
@@ -310,6 +321,21 @@ class _Draft:
 
         if name in self.tree[section]:
             self.tree[section][name] = anchored(self.tree[section][name])
+
+    def _anchor_metrics(self, key: str) -> None:
+        """Make the file of each `file.py:function` in a key's value absolute."""
+        if key not in self.sources:
+            return
+        base = self.sources[key].folder or Path.cwd()
+
+        def anchored(spec: Any) -> Any:
+            if not isinstance(spec, str) or ".py:" not in spec:
+                return spec
+            return os.path.normpath(base / os.path.expanduser(spec))  # noqa: PTH111
+
+        section, name = key.split(".")
+        value = as_list(self.get(key)) if key == "train.metrics" else self.get(key)
+        self.tree[section][name] = list(map(anchored, value)) if isinstance(value, list) else anchored(value)
 
     def _with_image_dir_anchored(self, key: str, source: dict[str, Any]) -> dict[str, Any]:
         """Return one source from the list in `key`, with its own `image_dir` made absolute."""

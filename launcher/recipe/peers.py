@@ -72,6 +72,7 @@ _NAMES = {
     "train.epochs": "num_train_epochs max_duration",
     "train.steps": "max_steps",
     "train.eval_every": "eval_steps eval_interval",
+    "train.best_by": "metric_for_best_model",
     "train.patience": " ".join([*PATIENCE, "early_stopping"]),
     "train.precision": "bf16 pure_bf16 fp16 torch_dtype dtype",
     "train.recompute": "gradient_checkpointing activation_checkpointing",

@@ -11,7 +11,15 @@ import yaml
 from launcher.recipe.compose import load_recipe
 from launcher.recipe.files import Dumper, parse_mapping
 from launcher.recipe.interpolation import escape
-from launcher.recipe.schema import ADAPTER_KEYS, LAYOUT_KEYS, LOCAL_PATH_KEYS, MAYBE_PATH_KEYS, SOURCE_KEYS, Recipe
+from launcher.recipe.schema import (
+    ADAPTER_KEYS,
+    LAYOUT_KEYS,
+    LOCAL_PATH_KEYS,
+    MAYBE_PATH_KEYS,
+    METRIC_KEYS,
+    SOURCE_KEYS,
+    Recipe,
+)
 from launcher.utils.digests import adapter_digest, content_digest
 
 # The recipe keys that control how data is read. They affect only which examples are read. So the check of whether two
@@ -98,7 +106,7 @@ def without_local_paths(text: str) -> str:
         return Path(value).name if isinstance(value, str) and value.startswith("/") else value
 
     tree = parse_mapping(text, "the run's recipe")
-    for section, _, name in (key.partition(".") for key in (*LOCAL_PATH_KEYS, *MAYBE_PATH_KEYS)):
+    for section, _, name in (key.partition(".") for key in (*LOCAL_PATH_KEYS, *MAYBE_PATH_KEYS, *METRIC_KEYS)):
         if name in tree.get(section, {}):
             tree[section][name] = shortened(tree[section][name])
     if "data" in tree:

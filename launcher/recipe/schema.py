@@ -5,8 +5,19 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
+from launcher.errors import BadInput, did_you_mean
+from launcher.recipe.metrics import BUILT_IN_METRICS, is_code, metric_name
 from launcher.recipe.objectives import OBJECTIVES, Needs
 from launcher.recipe.values import (
     Amount,
@@ -40,6 +51,8 @@ LOCAL_PATH_KEYS = (*SOURCE_KEYS, "data.image_dir", "output.dir", "strategy.confi
 # Keys whose value is taken as a local path if that path exists. Otherwise the value is a Hub repository or, for
 # `data.chat_template`, the template's name or text.
 MAYBE_PATH_KEYS = ("model.name", "model.adapter", "data.chat_template", "objective.reference")
+# The keys that name task metrics. A metric may be a function in a local file, as `file.py:function`.
+METRIC_KEYS = ("train.metrics", "train.best_by")
 STRING_KEYS = (
     *LOCAL_PATH_KEYS,
     *MAYBE_PATH_KEYS,
@@ -339,8 +352,12 @@ class StrategySection(Section):
         return self
 
 
-def _metric_name(spec: str) -> str:
-    return spec.rpartition(":")[2]
+def _checked_metric(spec: str) -> str:
+    try:
+        metric_name(spec)
+    except BadInput as error:
+        raise ValueError(str(error).removesuffix(".")) from None
+    return spec
 
 
 class TrainSection(Section):
@@ -356,7 +373,7 @@ class TrainSection(Section):
     """Steps between evaluations. `auto` goes by `train.evals_per_epoch`. The last step is always evaluated."""
     evals_per_epoch: Count
     """Evaluations in each epoch, evenly spaced."""
-    metrics: Annotated[list[Text], BeforeValidator(as_list)]
+    metrics: Annotated[list[Annotated[Text, AfterValidator(_checked_metric)]], BeforeValidator(as_list)]
     """Task metrics to measure at each evaluation, on greedy replies to the held-out prompts. Each is a built-in
     metric's name, or `file.py:function`."""
     max_new_tokens: Count
@@ -395,15 +412,28 @@ class TrainSection(Section):
     router_loss: Amount
     """The weight of a mixture's [load-balancing](mixtures.md#load-balancing) loss."""
 
+    @field_validator("best_by")
+    @classmethod
+    def _names_a_measure(cls, best_by: str, fields: ValidationInfo) -> str:
+        listed = [metric_name(spec) for spec in fields.data.get("metrics", [])]
+        if best_by in ("loss", *listed) or "metrics" not in fields.data:
+            return best_by
+        if is_code(best_by) or best_by.endswith(".py"):
+            return _checked_metric(best_by)
+        if best_by not in BUILT_IN_METRICS:
+            hint = did_you_mean(best_by, list(dict.fromkeys(["loss", *listed, *BUILT_IN_METRICS])))
+            raise ValueError(f"is neither loss nor a metric. {hint} For your own, write file.py:function")
+        return best_by
+
     @property
     def best_metric(self) -> str | None:
         """The name of the task metric that picks the best step, or None if the evaluation loss picks it."""
-        return None if self.best_by == "loss" else _metric_name(self.best_by)
+        return None if self.best_by == "loss" else self.best_by.rpartition(":")[2]
 
     @property
     def measured_metrics(self) -> list[str]:
         """The task metrics that each evaluation measures: `train.metrics`, and the one that `train.best_by` adds."""
-        is_listed = self.best_by in ("loss", *self.metrics, *map(_metric_name, self.metrics))
+        is_listed = self.best_by in ("loss", *self.metrics, *map(metric_name, self.metrics))
         return list(dict.fromkeys(self.metrics if is_listed else [*self.metrics, self.best_by]))
 
 

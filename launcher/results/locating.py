@@ -107,8 +107,7 @@ def _results_by_step(run: Path, record: dict[str, Any]) -> dict[int, Path]:
 def _model_step_if_wanted(record: dict[str, Any], wanted: CheckpointChoice) -> int | None:
     """Return the step whose weights are in the run's model/ folder, or None if --best or --last asks for another step.
 
-    For example, None is returned if the user passes --last, but model/ holds an earlier step that had the best
-    evaluation loss.
+    For example, None is returned if the user passes --last, but model/ holds an earlier step that was the best.
     """
     model_step: int | None = record.get("model_step")
     is_best = bool(record.get("ending", {}).get("keeps_best"))

@@ -17,6 +17,7 @@ from typing import Any
 from launcher.errors import BadInput, Stopped, first_line
 from launcher.model.result_record import ResultRecord, read_result_record
 from launcher.recipe.schema import MAYBE_PATH_KEYS, Recipe
+from launcher.recipe.scoring import Scoring
 from launcher.runs.checkpoints.store import CheckpointStore
 from launcher.runs.record import FORMAT_VERSION, REPLACED, place_for_result, read_record
 from launcher.runs.settings import check_same_settings, differences
@@ -33,10 +34,15 @@ _DRAFTED_FILES = ("run.json", "plan.json", "recipe.yaml", "audit.json", "samples
 def _ending(recipe: Recipe) -> dict[str, Any]:
     """Return the settings that affect only how a run ends, and not what its training steps compute.
 
-    These are the early-stopping patience, whether the best step becomes the final model, and the prompts for which
-    sample replies are generated at the end.
+    These are the early-stopping patience, whether the best step becomes the final model, the task metric that picks
+    that step, and the prompts for which sample replies are generated at the end.
     """
-    settings = {"patience": recipe.train.patience, "keeps_best": recipe.keeps_best, "prompts": recipe.output.prompts}
+    settings = {
+        "patience": recipe.train.patience,
+        "keeps_best": recipe.keeps_best,
+        "best_by": recipe.train.best_metric,
+        "prompts": recipe.output.prompts,
+    }
     return {name: value for name, value in settings.items() if value}
 
 
@@ -169,11 +175,13 @@ class RunFolder:
         steps: int | None,
         job: str | None = None,
         steps_done: int = 0,
+        held_out: dict[str, str] | None = None,
     ) -> str:
         """Write run.json for a run that is starting or resuming, and return the run's identity.
 
         The identity is a random id, which resuming keeps and restarting replaces. `defaulted` holds the values that
         the user left to the defaults. `job` is the SLURM job's id, which stays the same when the job is requeued.
+        `held_out` holds digests of the held-out data, by which `shardfit runs` tells which runs can be compared.
         """
         before = self.record() or {}
         identity = (steps_done and before.get("identity")) or uuid.uuid4().hex
@@ -195,7 +203,8 @@ class RunFolder:
         # already wrote to run.json.
         is_same_run = steps_done or before.get("settings") == settings
         variant = list(recipe.variant) or (before.get("variant") if is_same_run else None)
-        optional = {"variant": variant, "ending": _ending(recipe)}
+        optional = {"variant": variant, "ending": _ending(recipe), "held_out": held_out}
+        optional["scoring"] = Scoring.of(recipe.train).model_dump(exclude_defaults=True)
         optional["keeps_base_tokenizer"] = steps_done and before.get("keeps_base_tokenizer")
         self.write_json("run.json", record | {name: value for name, value in optional.items() if value})
         return str(identity)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import BadInput
+from launcher.recipe.scoring import Scoring
 from launcher.runs.upgrade import upgraded_run, with_added_keys
 
 FORMAT_VERSION = 2
@@ -65,6 +66,12 @@ def read_record(run: Path) -> dict[str, Any] | None:
         record = upgraded_run(record) if version == 1 else with_added_keys(record)
         # Reading the required fields here makes a malformed file fail now, with the message below.
         checked = {"settings": dict(record["settings"]), "defaulted": dict(record["defaulted"])}
+        scoring_of(record)
         return record | checked | {"steps": record["steps"], "finished": record["finished"]}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         raise BadInput(f"{file} is damaged, or is not shardfit's. Choose another output.dir.") from None
+
+
+def scoring_of(record: dict[str, Any]) -> Scoring:
+    """Return how a run scores its steps. `record` is the content of its run.json."""
+    return Scoring.model_validate(record.get("scoring", {}))

@@ -1,6 +1,6 @@
 """The description of a prepared job, which is pickled and sent to every rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from launcher.data.corpus import Corpus
 from launcher.model.spec import ModelSpec
 from launcher.parallel.plans import Plan
 from launcher.recipe.schema import Recipe
+from launcher.recipe.scoring import Scoring
 from launcher.runs.checkpoints.store import Checkpoint
 from launcher.runs.folder import RunFolder
 
@@ -73,7 +74,9 @@ class Job(PlannedModel):
     # The run's id, which experiment trackers use too.
     identity: str
     reference: Reference | None = None
-    # The step with the lowest evaluation loss so far, if the run keeps that step's checkpoint.
+    # The task metrics that each evaluation measures, and what picks the best step.
+    scoring: Scoring = field(default_factory=Scoring)
+    # The best step by `train.best_by` so far, if the run keeps that step's checkpoint.
     best_step: int | None = None
     # The step whose weights are already saved in the run's model/ folder, if any.
     model_step: int | None = None

@@ -19,8 +19,8 @@ from launcher.reporting.trackers import TrackedRun, tracking
 from launcher.training.batch_source import BatchSource
 from launcher.training.checks.audit import INTERVAL, Auditor
 from launcher.training.held_out import HeldOutEvaluator
+from launcher.training.history import History
 from launcher.training.job import Job
-from launcher.training.loss_history import LossHistory
 from launcher.training.profiling import profiling_if_due
 from launcher.training.save_policy import EndsWithin, SavePolicy
 from launcher.training.saving import Saver
@@ -63,7 +63,7 @@ class TrainingLoop:
         self._utilisation = Utilisation(job, hardware.devices)
         self._has_callback_asked_to_stop = False
         self.steps_done = job.steps_done
-        self.history = LossHistory(job)
+        self.history = History(job)
         self.saver = Saver(job, batches, self.history)
 
     def run(self, memory: MemoryMeter) -> None:
@@ -90,7 +90,7 @@ class TrainingLoop:
                 self._evaluator.estimate_duration(seconds_per_sequence=line["seconds"] / len(batch))
                 if self._evaluator.is_due(step):
                     line |= self._evaluator.evaluate(step)
-                    self.history.add(step, line["eval_loss"])
+                    self.history.add(step, line)
                     self._call_back("evaluation", line)
 
                 must_save = self._is_over or step == self.history.best
@@ -122,12 +122,13 @@ class TrainingLoop:
             if self.is_cut_short:
                 cause = "a callback asked for it"
             else:
-                cause = f"{counted(job.recipe.train.patience or 0, 'evaluation')} in a row brought no lower loss"
+                evaluations = counted(job.recipe.train.patience or 0, "evaluation")
+                cause = f"{evaluations} in a row brought no {self.history.improvement}"
             log.info("Stopped early, after step %d of %d: %s.", self.steps_done, job.steps, cause)
-        if best := self.history.best:
-            loss = self.history.losses[best]
-            among = "" if loss == min(self.history.losses.values()) else " of those whose checkpoints were kept"
-            log.info("The result is step %d, which has the least evaluation loss%s: %.4f.", best, among, loss)
+        if self.history.best:
+            log.info("The result is step %d, %s.", self.history.best, self.history.describe_best())
+        elif job.recipe.keeps_best and (metric := job.scoring.best_metric):
+            log.warning("no checkpoint has a value of %s, so the result is the last step.", metric)
 
     @property
     def _is_over(self) -> bool:

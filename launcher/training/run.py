@@ -75,8 +75,8 @@ def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsW
         loop = TrainingLoop(job, trainer, batches, held_out, auditor, hardware, ends_within, notify)
         loop.run(memory)
 
-        # Check and save the final model. If the run keeps its best checkpoint, use the step with the lowest evaluation
-        # loss. Otherwise use the last step.
+        # Check and save the final model. If the run keeps its best checkpoint, use the best step by `train.best_by`.
+        # Otherwise use the last step.
         result_step = loop.history.best or loop.steps_done
         if result_step != job.model_step:
             is_loaded = result_step == loop.steps_done

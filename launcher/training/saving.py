@@ -25,15 +25,15 @@ from launcher.runs.checkpoints.store import Checkpoint
 from launcher.runs.lock import check_still_held
 from launcher.training import verdict
 from launcher.training.batch_source import BatchSource
+from launcher.training.history import History
 from launcher.training.job import Job
-from launcher.training.loss_history import LossHistory
 from launcher.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
 class Saver:
-    def __init__(self, job: Job, batches: BatchSource, history: LossHistory) -> None:
+    def __init__(self, job: Job, batches: BatchSource, history: History) -> None:
         self._job = job
         self._batches = batches
         self._history = history
@@ -77,6 +77,8 @@ class Saver:
                 settings=job.settings,
                 first_loss=self._history.first_loss,
                 evaluations=self._history.losses,
+                scores=self._history.scores,
+                scoring=self._history.scoring,
                 best=self._history.best,
                 shapes=shapes,
                 files=files,

@@ -9,15 +9,15 @@ from launcher.errors import RunFailed
 from launcher.parallel.collectives import from_first_rank
 from launcher.reporting.run_files import read_lines
 from launcher.training.batch_source import EpochBatches
+from launcher.training.history import History
 from launcher.training.job import Job
-from launcher.training.loss_history import LossHistory
 from launcher.training.trainer import Trainer
 
 ADVICE = "No model was written, and the checkpoints are kept. Lower optimizer.lr, or export an earlier --step."
 
 
 def check_result(
-    job: Job, trainer: Trainer, batches: EpochBatches, history: LossHistory, step: int, is_loaded: bool
+    job: Job, trainer: Trainer, batches: EpochBatches, history: History, step: int, is_loaded: bool
 ) -> None:
     """Raise `RunFailed` if the trained model has a far higher loss than the model had at the start of the run.
 
@@ -25,7 +25,7 @@ def check_result(
     two losses are both too high. `is_loaded` says whether those weights are still on the devices. If they are, the two
     losses are measured now, on the run's first and last batches.
 
-    Otherwise `step` is an earlier step, chosen because it had the lowest evaluation loss. The two losses are then that
+    Otherwise `step` is an earlier step, chosen because it was the best by `train.best_by`. The two losses are then its
     evaluation loss and the recorded training loss of `step + 1`, whose forward pass used the weights of `step`.
     """
     if is_loaded:

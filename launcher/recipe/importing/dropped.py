@@ -111,7 +111,7 @@ _CHANGES = {
     ),
     r"resume_from_checkpoint|lora_weight_path|adapter_folder": "training starts afresh; see model.adapter",
     r"early_stopping\w*|early_stopper|load_best_model_at_end|metric_for_best_model": (
-        "the last step is the result; train.patience and output.keep_best go by the evaluation loss"
+        "the last step is the result; train.patience and output.keep_best go by the evaluation loss, or train.best_by"
     ),
     r"max_duration": "one epoch is trained; set train.epochs or train.steps",
     r"llmcompressor": "pruned weights are not kept at zero",

@@ -16,7 +16,7 @@ from pathlib import Path
 from launcher.errors import BadInput, RunFailed
 from launcher.runs.checkpoints.manifest import NAME, Damaged
 from launcher.runs.checkpoints.store import HELD, Checkpoint, CheckpointStore
-from launcher.runs.record import read_record
+from launcher.runs.record import read_record, scoring_of
 from launcher.utils.units import number_ranges
 
 _TRIES = 20
@@ -26,7 +26,7 @@ _TRIES = 20
 class CheckpointChoice:
     """Which checkpoint the user asked for with --step, --best or --last.
 
-    With none of these flags, a run that has `output.keep_best` gives its checkpoint with the lowest evaluation loss.
+    With none of these flags, a run that has `output.keep_best` gives its best checkpoint by `train.best_by`.
     Any other run gives its newest checkpoint.
     """
 
@@ -70,7 +70,7 @@ def _choose(run: Path, wanted: CheckpointChoice, hold: Callable[[Path], Checkpoi
             return newest
     if step is not None and step not in store.by_step():
         if wanted.step is None and max(store.by_step(), default=0) > newest.manifest.step:
-            # `step` had the lowest evaluation loss when `newest` was saved. The run is still training, and has since
+            # `step` was the best step when `newest` was saved. The run is still training, and has since
             # saved a better checkpoint and deleted that of `step`. Raising `_Deleted` makes the caller choose again.
             raise _Deleted
         kept = number_ranges(sorted(store.by_step())) or "none"
@@ -91,9 +91,7 @@ def _wanted_step(store: CheckpointStore, newest: Checkpoint, wanted: CheckpointC
         return newest.manifest.step
     if not wanted.best:
         return _result_step(store, newest)
-    if newest.manifest.best is not None:
-        return newest.manifest.best
-    return _best_evaluated_step(store, newest)
+    return _best_step(store, newest)
 
 
 def _newest(store: CheckpointStore, hold: Callable[[Path], Checkpoint]) -> Checkpoint:
@@ -107,7 +105,8 @@ def _newest(store: CheckpointStore, hold: Callable[[Path], Checkpoint]) -> Check
 def _result_step(store: CheckpointStore, newest: Checkpoint) -> int | None:
     """Return the step whose weights are, or will be, in the run's final `model/` folder. None means the newest step."""
     # A finished run records the step of its final model in run.json, so prefer that record. The newest checkpoint also
-    # records a best step, but that is out of date if the user reran the finished run with another `output.keep_best`.
+    # records a best step, but that is out of date if the user reran the finished run with other settings, such as
+    # `output.keep_best` or `train.best_by`.
     with suppress(BadInput):
         step = (read_record(store.run) or {}).get("result_step")
         if step in store.by_step():
@@ -115,13 +114,24 @@ def _result_step(store: CheckpointStore, newest: Checkpoint) -> int | None:
     return newest.manifest.best
 
 
-def _best_evaluated_step(store: CheckpointStore, newest: Checkpoint) -> int:
-    """Return the step with the lowest evaluation loss, for a run that was trained without `output.keep_best`."""
-    losses = newest.manifest.evaluations
+def _best_step(store: CheckpointStore, newest: Checkpoint) -> int:
+    """Return the best step by the run's `train.best_by`. Raises `BadInput` if the run did not keep that step."""
+    manifest = newest.manifest
+    metric = manifest.scoring.best_metric
+    kept_best = manifest.best
+    # The run may have been repeated with another `train.best_by` since its newest checkpoint. run.json has that one.
+    with suppress(BadInput):
+        record = read_record(store.run)
+        if record and scoring_of(record).best_metric != metric:
+            metric = scoring_of(record).best_metric
+            keeps_best = record.get("ending", {}).get("keeps_best")
+            kept_best = manifest.best_by(metric, among=store.by_step()) if keeps_best else None
+    if kept_best is not None:
+        return kept_best
+    best = manifest.best_by(metric)
     advice = "Train with output.keep_best=true, or choose with --step."
-    if not losses:
+    if best is None:
         raise BadInput(f"{store.run} has no evaluation on record by which a step would be the best. {advice}")
-    best = min(losses, key=losses.__getitem__)
     if best not in store.by_step():
         raise BadInput(f"the best step of {store.run} was {best}, and its checkpoint was not kept. {advice}")
     return best

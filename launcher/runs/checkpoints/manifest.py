@@ -1,6 +1,7 @@
 """The manifest, checkpoint.json, which holds everything in a checkpoint except the tensors."""
 
 import json
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,6 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSeriali
 
 from launcher.errors import BadInput, first_line
 from launcher.parallel.plans import Choice, Precision, with_field_names, with_stored_names
+from launcher.recipe.scoring import Scoring
+from launcher.runs.best_step import best_step
 from launcher.runs.upgrade import upgraded_manifest, with_added_keys
 
 FORMAT_VERSION = 2
@@ -72,13 +75,20 @@ class Manifest(_Part):
     settings: dict[str, Any]
     # The loss of the first training step. The final loss is compared with this value to detect divergence.
     first_loss: float | None = None
-    # `evaluations` maps each step evaluated so far to its evaluation loss. `best` is the step whose checkpoint is kept
-    # because its evaluation loss is the lowest.
+    # The evaluation loss of each step evaluated so far.
     evaluations: dict[int, float] = {}
+    # Each task metric's mean, by the metric's name and then by step. `scoring` says how they were measured.
+    scores: dict[str, dict[int, float | None]] = {}
+    scoring: Scoring = Scoring()
+    # The step whose checkpoint is kept because it is the best by `train.best_by`.
     best: int | None = None
     # The unsharded shape of each trainable parameter.
     shapes: dict[str, tuple[int, ...]]
     files: Annotated[dict[Annotated[str, Field(pattern=r"^rank\d+\.safetensors$")], FileEntry], Field(min_length=1)]
+
+    def best_by(self, metric: str | None, among: Collection[int] | None = None) -> int | None:
+        """Return the best evaluated step by a task metric, or by the evaluation loss if `metric` is None."""
+        return best_step(self.evaluations, self.scores.get(metric, {}) if metric else None, among)
 
 
 def read_manifest(folder: Path) -> Manifest:

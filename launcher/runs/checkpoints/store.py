@@ -82,10 +82,6 @@ class CheckpointStore:
     def of_step(self, step: int) -> Path:
         return self.path / f"step-{step:08}"
 
-    def best_kept(self, evaluations: dict[int, float]) -> int | None:
-        """Return the step with the lowest evaluation loss, among the steps that still have a checkpoint."""
-        return min(sorted(evaluations.keys() & self.by_step().keys()), key=evaluations.__getitem__, default=None)
-
     def draft(self, step: int, token: str) -> Path:
         """Return the path of the temporary folder in which the ranks write a step's checkpoint until it is complete.
 
@@ -152,8 +148,8 @@ class CheckpointStore:
         """Turn the temporary folder `draft`, in which every rank has written its tensor file, into a checkpoint.
 
         Add recipe.yaml, checkpoint.json and start/ (the tokenizer and other files that the run began with) to `draft`,
-        and move `draft` into checkpoints/. Then delete all checkpoints except the `keep` newest ones and the one with
-        the lowest evaluation loss, if `manifest.best` names its step.
+        and move `draft` into checkpoints/. Then delete all checkpoints except the `keep` newest ones and the best one,
+        if `manifest.best` names its step.
         """
         try:
             Checkpoint(draft, manifest).check_sizes()

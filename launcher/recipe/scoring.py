@@ -1,0 +1,39 @@
+"""How a run scores its steps. run.json and each checkpoint record this, so that only like scores are compared."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from launcher.recipe.metrics import file_and_function, is_code, metric_name
+from launcher.recipe.schema import TrainSection
+from launcher.utils.digests import file_digest
+
+
+class Scoring(BaseModel):
+    """The defaults describe a run that measures only its loss."""
+
+    model_config = ConfigDict(frozen=True)
+
+    # The name of the task metric that picks the best step, or None if the evaluation loss picks it.
+    best_metric: str | None = None
+    # Maps each task metric's name to a digest of its function's file, or to None for a built-in metric.
+    metrics: dict[str, str | None] = {}
+    max_new_tokens: int | None = None
+
+    @classmethod
+    def of(cls, train: TrainSection) -> "Scoring":
+        metrics = {metric_name(spec): _code_digest(spec) for spec in train.measured_metrics}
+        max_new_tokens = train.max_new_tokens if metrics else None
+        return cls(best_metric=train.best_metric, metrics=metrics, max_new_tokens=max_new_tokens)
+
+    @property
+    def best_by(self) -> str:
+        return self.best_metric or "loss"
+
+
+def _code_digest(spec: str) -> str | None:
+    if is_code(spec):
+        with suppress(OSError):  # An unreadable file is reported when the metric is loaded.
+            return file_digest(Path(file_and_function(spec)[0]))[:16]
+    return None
