@@ -7,7 +7,7 @@ exist for the command line, and may change.
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from launcher.arguments import PathLike, RecipeLike, absolute_path, all_overrides, checked_recipe, composed_recipe
 from launcher.commands import recipes as recipes
@@ -19,6 +19,7 @@ from launcher.launch.origin import is_leader
 from launcher.launch.origin import started_by_torchrun as started_by_torchrun
 from launcher.recipe.layers import Overrides
 from launcher.recipe.schema import Recipe
+from launcher.utils.counts import parse_tokens
 from launcher.utils.terminal import show_messages
 
 if TYPE_CHECKING:
@@ -26,17 +27,33 @@ if TYPE_CHECKING:
     from launcher.commands.export import Exported
     from launcher.commands.submit import Submission
     from launcher.commands.watch import Watched
-    from launcher.parallel.plans import Plan
+    from launcher.hardware.prices import Prices
+    from launcher.reporting.machine_plan import MachinePlan
+    from launcher.reporting.plan_table import PlanTable
     from launcher.reporting.replies import ReplyPrinter
 
 
+@overload
 def plan(
+    recipe: RecipeLike = None, overrides: Overrides = (), *, gpus: str | None = None, **flags: Any
+) -> "MachinePlan": ...
+
+
+@overload
+def plan(
+    recipe: RecipeLike = None, overrides: Overrides = (), *, gpus: list[str] | tuple[str, ...], **flags: Any
+) -> "PlanTable": ...
+
+
+def plan(  # type: ignore[misc]  # The overloads do not repeat every flag.
     recipe: RecipeLike = None,
     overrides: Overrides = (),
     *,
-    gpus: str | None = None,
+    gpus: str | list[str] | tuple[str, ...] | None = None,
     nodes: int = 1,
     link: str | None = None,
+    price: "Prices | None" = None,
+    tokens: str | float | None = None,
     cpu_ranks: int | None = None,
     memory_limit: str | int | None = None,
     host_memory: str | int | None = None,
@@ -44,18 +61,23 @@ def plan(
     trust_remote_code: bool = False,
     data: Any = None,
     eval_data: Any = None,
-) -> "Plan":
+) -> "MachinePlan | PlanTable":
     """Return the plan that `train` would follow on this machine, or on the hardware that the arguments describe.
 
-    Raises `Refusal` if no plan fits that hardware.
+    Raises `Refusal` if no plan fits that hardware. If `gpus` is a list of machines, the result is a table with a row
+    for each, and a machine that is refused is a row too.
+
+    `price` is for one GPU and one hour: a number, a list with one for each machine, or a dict by card. `tokens`, such
+    as "200M", is the size of the data, and stands in for the data.
     """
+    token_count = None if tokens is None else parse_tokens(tokens)
     loaded = checked_recipe(recipe, overrides, data, eval_data, needs_data=False)
     from launcher.commands.plan import plan as make_plan
     from launcher.hardware.inventory import HardwareFlags
     from launcher.preparation.request import Request
 
-    flags = HardwareFlags(cpu_ranks, memory_limit, host_memory, gpus=gpus, nodes=nodes, link=link)
-    return make_plan(Request(loaded, flags, trust_remote_code, force))
+    flags = HardwareFlags(cpu_ranks, memory_limit, host_memory, nodes=nodes, link=link)
+    return make_plan(Request(loaded, flags, trust_remote_code, force), gpus, price, token_count)
 
 
 def train(

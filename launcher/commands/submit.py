@@ -26,6 +26,7 @@ from launcher.preparation.stored_run import claim
 from launcher.recipe.interpolation import escape
 from launcher.recipe.saved import command_line_layout, portable_yaml
 from launcher.recipe.schema import Recipe
+from launcher.reporting.machine_plan import MachinePlan
 from launcher.reporting.plan import describe_plan
 from launcher.reporting.trackers import check_installed
 from launcher.runs.folder import RunFolder
@@ -48,7 +49,7 @@ class Submission:
     """
 
     run: Path
-    plan: Plan | None = None
+    plan: MachinePlan | None = None
     script: str | None = None
     job: str | None = None
 
@@ -93,7 +94,10 @@ def submit_jobs(requests: list[Request], site: Site, tokenize: bool, is_dry_run:
     entries = [planned.entry for planned in pending]
     script = job_script(entries, site, hardware) if entries else ""
     jobs = _submit(pending, script) if pending and not is_dry_run else {}
-    submitted = {entry.run: Submission(entry.run, entry.plan, script, jobs.get(entry.run)) for entry in entries}
+    submitted = {}
+    for entry in entries:
+        plan = MachinePlan.of(entry.plan, requests[0].hardware.gpus, hardware.nodes)
+        submitted[entry.run] = Submission(entry.run, plan, script, jobs.get(entry.run))
     return [
         submitted[outcome.entry.run] if isinstance(outcome, _Planned) else Submission(outcome) for outcome in outcomes
     ]

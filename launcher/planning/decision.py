@@ -11,6 +11,7 @@ from launcher.parallel.plans import Choice, Plan
 from launcher.planning.assembling import memory_refusal, plan_of
 from launcher.planning.disk import disk_uses, disk_warnings
 from launcher.planning.fixes import FixFinder
+from launcher.planning.larger_batches import larger_batch_note, larger_batches
 from launcher.planning.planner import Comparison, Planner
 from launcher.recipe.compose import amended
 from launcher.recipe.schema import Recipe
@@ -26,13 +27,16 @@ _WORTH_ANOTHER_MAP = 0.98
 
 
 class Decision:
-    """Plans one recipe on one machine."""
+    """Plans one recipe on one machine. Without `finds_fixes`, a refusal lists no fixes, and so comes much sooner."""
 
-    def __init__(self, planner: Planner, recipe: Recipe, hardware: Hardware, flags: HardwareFlags) -> None:
+    def __init__(
+        self, planner: Planner, recipe: Recipe, hardware: Hardware, flags: HardwareFlags, finds_fixes: bool = True
+    ) -> None:
         self._planner = planner
         self._recipe = recipe
         self._hardware = hardware
         self._flags = flags
+        self._finds_fixes = finds_fixes
 
     @on_one_thread()
     def compare_layouts(self) -> Comparison:
@@ -80,6 +84,15 @@ class Decision:
         if self._hardware.is_real:
             notes += disk_warnings(disk)
         return replace(plan, disk=disk, notes=tuple(notes))
+
+    @on_one_thread()
+    def with_larger_batches(self, plan: Plan) -> Plan:
+        """Add to the plan what a larger batch would gain, if the default batch size makes the job much slower."""
+        with silenced():
+            faster = larger_batches(self._planner, self.compare_layouts().constraints, plan)
+        if not faster:
+            return plan
+        return replace(plan, larger_batches=faster, notes=(larger_batch_note(plan, faster), *plan.notes))
 
     def with_advice(self, plan: Plan) -> Plan:
         """For a job with an adapter, add notes to the plan: the adapter's memory, and whether one device would suffice.
@@ -130,8 +143,9 @@ class Decision:
         try:
             yield
         except Refusal as refusal:
-            with silenced():
-                refusal.fixes = FixFinder(self._planner, self._recipe, self._hardware, self._flags).fixes()
+            if self._finds_fixes:
+                with silenced():
+                    refusal.fixes = FixFinder(self._planner, self._recipe, self._hardware, self._flags).fixes()
             raise
 
     def _better_split(self, plan: Plan) -> list[str]:

@@ -22,7 +22,7 @@ _NEED_CHECKPOINTING = ("keep_attention", "pair_layers")
 
 def describe_plan(plan: Plan, price: float | None = None) -> str:
     """Format a plan. `price` is that of one GPU for an hour."""
-    lines = [f"Plan: {describe_layout(plan)}", f"  {describe_fit(plan)}", *memory_lines(plan)]
+    lines = [f"Plan: {describe_layout(plan)}", f"  {describe_fit(plan)}", *_memory(plan)]
     lines += [f"  {label:<9}{text}" for label, text in plan_rows(plan, price)]
     lines += [f"  {note}" for note in plan.notes]
     return "\n".join(lines)
@@ -82,8 +82,8 @@ def describe_layout(plan: Plan) -> str:
     return text
 
 
-def memory_lines(plan: Plan) -> list[str]:
-    """Return the lines of a text bar chart of memory use: one bar per group of identical devices, then a legend."""
+def device_groups(plan: Plan) -> list[tuple[str, DevicePlan]]:
+    """Return a label, such as "GPU 0 to 7", and the memory use of each group of identical devices."""
     noun = "GPU" if plan.device_type == "cuda" else "Rank"
     stages = plan.layout.pipeline
     devices = list(plan.devices)
@@ -98,9 +98,15 @@ def memory_lines(plan: Plan) -> list[str]:
     labels = [
         f"{noun} {textwrap.shorten(number_ranges(numbers), 24, placeholder=' ...')}" for numbers in groups.values()
     ]
-    width = max(map(len, labels))
+    return list(zip(labels, groups, strict=True))
+
+
+def _memory(plan: Plan) -> list[str]:
+    """Return the lines of a text bar chart of memory use: one bar per group of identical devices, then a legend."""
+    groups = device_groups(plan)
+    width = max(len(label) for label, _ in groups)
     lines = []
-    for label, device in zip(labels, groups, strict=True):
+    for label, device in groups:
         figures = f"{format_bytes(device.needed_bytes)} of {format_bytes(device.capacity_bytes)}"
         lines.append(f"  {label:<{width}} [{_bar(device)}] {figures}")
     sizes = {kind: getattr(plan.tightest, f"{kind}_bytes") for kind in _LETTERS}

@@ -23,7 +23,7 @@ def describe_runs(runs: list[dict[str, Any]]) -> str:
         step = f"{run['step']}/{run['steps'] or '?'}"
         folder = min(run["run"], os.path.relpath(run["run"]), key=len)
         rows.append([run["name"], run["state"], step, *losses, left, run["job"] or "-", folder, run["reason"] or ""])
-    return _table(rows)
+    return aligned(rows)
 
 
 def describe_scores(scores: dict[str, Any]) -> str:
@@ -35,10 +35,11 @@ def describe_scores(scores: dict[str, Any]) -> str:
         rows.append([f"Loss on {name}", f"{source['base_loss']:.4f}", f"{source['loss']:.4f}"])
     verdict = "beats" if scores["loss"] < scores["base_loss"] else "does not beat"
     size = f"{counted(scores['examples'], 'example')}, with {counted(scores['targets'], 'target token')}"
-    return f"{_table(rows)}\nBy its loss, the run {verdict} its base on {size}."
+    return f"{aligned(rows)}\nBy its loss, the run {verdict} its base on {size}."
 
 
-def _table(rows: list[list[str]]) -> str:
+def aligned(rows: list[list[str]]) -> str:
+    """Format rows of cells as a text table, with each column as wide as its widest cell."""
     rows = [[printable(" ".join(cell.split())) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
