@@ -16,7 +16,6 @@ from launcher.launch.slurm import environment
 from launcher.launch.slurm.queue import JobStatus, SlurmFailed, ask
 from launcher.launch.slurm.script import Entry, job_script, log_pattern
 from launcher.launch.slurm.site import Site
-from launcher.parallel.plans import Plan
 from launcher.preparation.disk_space import check_room
 from launcher.preparation.inputs import Inputs, read_inputs
 from launcher.preparation.model import fetch_model

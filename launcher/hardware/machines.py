@@ -72,13 +72,9 @@ class Machine:
             yield f"Assumed: all {len(cards)} cards are in one node. For nodes of {USUAL_PER_NODE}, use {in_nodes}."
 
     def respelled(self, fix: Fix) -> Fix:
-        """Return `fix`, with any larger hardware that it asks for written so as to suit this machine's `--gpus`."""
+        """Return `fix`, with its `--nodes` written into `--gpus` if this machine's `--gpus` rules that flag out."""
         flags = dict(zip(fix.flags[::2], fix.flags[1::2], strict=True))
-        if not flags.keys() & {"--gpus", "--nodes"}:
-            return fix
-        if self.is_fewest:  # The search finds the larger hardware by itself.
-            return replace(fix, flags=())
-        if self.has_own_nodes and "--nodes" in flags:
+        if (self.is_fewest or self.has_own_nodes) and "--nodes" in flags:
             return replace(fix, flags=("--gpus", f"{flags['--nodes']}x{flags.get('--gpus', self.flags.gpus)}"))
         return fix
 
