@@ -14,7 +14,8 @@ from launcher.results.judging.numeric import Number, final_number
 from launcher.results.judging.questions import Question
 from launcher.results.judging.replies import Judged, answer_in, answer_of, raw_text
 from launcher.results.judging.texts import contains_text, is_same_text
-from launcher.results.judging.tool_calls import Call, are_same_calls, calls_in, calls_of
+from launcher.results.judging.tool_calls import expected_calls, makes_calls
+from launcher.results.judging.call_formats import Call
 
 log = logging.getLogger(__name__)
 
@@ -158,11 +159,23 @@ class _ToolCall(_BuiltIn[list[Call]]):
     name = "tool_call"
     needs = "an expected reply"
 
+    def check(self, questions: Sequence[Question]) -> None:
+        super().check(questions)
+        has_tools = any(getattr(question.prompt, "tools", None) for question in questions)
+        if not has_tools and not any(calls for question in questions for calls in self.targets(question)):
+            raise BadInput(
+                f"the metric tool_call needs rows with tools, and no row offers or calls one, from {questions[0].place} "
+                "on. Choose another metric."
+            )
+
     def targets(self, question: Question) -> list[list[Call]]:
-        return [calls_of(question.expected)] if question.expected else []
+        try:
+            return [expected_calls(question.expected)] if question.expected else []
+        except ValueError as error:
+            raise BadInput(f"{question.place}: the tool call in its reply cannot be read: {error}.") from None
 
     def matches(self, reply: Judged, target: list[Call]) -> bool:
-        return are_same_calls(calls_in(raw_text(reply)), target)
+        return makes_calls(reply, target)
 
 
 _BUILT_IN: dict[str, type[_BuiltIn[Any]]] = {

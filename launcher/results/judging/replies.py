@@ -9,10 +9,13 @@ from launcher.data.messages import Message
 # The marks with which published chat templates open and close a block of reasoning.
 _OPENS_REASONING = re.compile(
     r"<(?:\w+:)?(?:think|thinking|reasoning)>|\[THINK\]|<\|START_THINKING\|>|<\|channel\|>analysis|<\|channel>thought"
+    r"|<\|content_thinking\|>|to=self<\|message\|>"
 )
 _CLOSES_REASONING = re.compile(
     r"</(?:\w+:)?(?:think|thinking|reasoning)>|\[/THINK\]|<\|END_THINKING\|>|<channel\|>"
-    r"|<\|channel\|>final\s*(?:<\|constrain\|>\s*\w*\s*)?<\|message\|>"
+    # Other templates give the reasoning a message of its own. The header of a later message that calls a tool is kept.
+    r"|<\|channel\|>final\s*(?:<\|constrain\|>\s*\w*\s*)?<\|message\|>|\bto=user<\|message\|>"
+    r"|\A\s*(?:<\|channel\|>analysis|to=self<\|message\|>|<\|content_thinking\|>)(?s:.*?)<\|(?:end|eom|end_message)\|>"
 )
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{1,40}\]")
 

@@ -1,35 +1,70 @@
-"""Finding the tool calls in a reply, and comparing them with the expected calls."""
+"""Comparing the tool calls in a reply with the expected calls."""
 
-import json
-import re
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any
 
 from launcher.data.messages import Message
+from launcher.results.judging.call_formats import Call, Unquoted, calls_in, literal
 from launcher.results.judging.json_values import is_same_value
+from launcher.results.judging.replies import Judged, parsed_message, raw_text, without_reasoning
 
 
-@dataclass(frozen=True)
-class Call:
-    name: str
-    arguments: Any
+def expected_calls(message: Message) -> list[Call]:
+    """List the calls of a reply in the data, which may write them out in its text. Raises ValueError if malformed."""
+    return _listed_calls(message) or calls_in(without_reasoning(message["content"]))
 
 
-def calls_of(message: Message) -> list[Call]:
-    functions = [call["function"] for call in message.get("tool_calls") or ()]
-    return [Call(function["name"], function["arguments"]) for function in functions] or calls_in(message["content"])
+def makes_calls(reply: Judged, expected: list[Call]) -> bool:
+    """Return whether a reply makes exactly the expected calls, in any order.
+
+    If no call is expected, the reply must say something, and must not try to make one.
+    """
+    parsed = _listed_calls(parsed_message(reply) or {})
+    if parsed and _are_same_calls(parsed, expected):
+        return True
+    # A parser that does not know the tools' types reads the string "7" between tags as a number, so the text counts too.
+    text = without_reasoning(raw_text(reply))
+    try:
+        written = calls_in(text)
+    except ValueError:
+        return False
+    if not expected:
+        return bool(text.strip()) and not parsed and not written
+    return _are_same_calls(written, expected)
 
 
-def calls_in(text: str) -> list[Call]:
-    calls = []
-    for start in re.finditer(r'\{\s*"name"', text):
-        try:
-            call = json.JSONDecoder().raw_decode(text, start.start())[0]
-        except ValueError:
-            continue
-        calls.append(Call(call["name"], call.get("arguments", call.get("parameters", {}))))
-    return calls
+def _listed_calls(message: Message) -> list[Call]:
+    functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
+    return [Call(function.get("name"), function.get("arguments") or {}) for function in functions]
 
 
-def are_same_calls(made: list[Call], expected: list[Call]) -> bool:
-    return is_same_value([vars(call) for call in made], [vars(call) for call in expected])
+def _are_same_calls(made: list[Call], expected: list[Call]) -> bool:
+    unmatched = list(made)
+    for call in expected:
+        index = next((index for index, other in enumerate(unmatched) if _is_same_call(other, call)), None)
+        if index is None:
+            return False
+        del unmatched[index]
+    return not unmatched
+
+
+def _is_same_call(one: Call, other: Call) -> bool:
+    if one.name != other.name:
+        return False
+    if not isinstance(one.arguments, dict) or not isinstance(other.arguments, dict):
+        return is_same_value(one.arguments, other.arguments)
+    # An argument that is null counts as absent, because a table cannot tell the two apart.
+    keys = one.arguments.keys() | other.arguments.keys()
+    return all(_is_same_argument(one.arguments.get(key), other.arguments.get(key)) for key in keys)
+
+
+def _is_same_argument(one: Any, other: Any) -> bool:
+    return any(is_same_value(first, second) for first in _readings(one) for second in _readings(other))
+
+
+def _readings(argument: Any) -> list[Any]:
+    """List the values that an argument may stand for."""
+    if isinstance(argument, Unquoted):
+        with suppress(ValueError):
+            return [argument, literal(argument)]
+    return [argument]
