@@ -9,8 +9,9 @@ from launcher.hardware.inventory import HardwareFlags, on_the_cpu_without_gpus
 from launcher.recipe.layers import Override
 from launcher.reporting.replies import ReplyPrinter
 from launcher.results.generation.answering import PromptOptions, answer
+from launcher.results.generation.prompt_files import read_prompts
 from launcher.results.generation.prompt_images import checked_images
-from launcher.results.generation.prompts import checked_prompts, read_prompts
+from launcher.results.generation.prompts import checked_prompts
 from launcher.results.locating import held_place
 from launcher.results.opening import open_trained, recipe_of
 from launcher.runs.checkpoints.choosing import CheckpointChoice

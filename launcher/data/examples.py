@@ -7,6 +7,7 @@ from typing import Any
 
 from launcher.data.columns import MissingColumns, find_shape, plain_name, question_with_caption, reply_to_images
 from launcher.data.content_blocks import as_openai_tool
+from launcher.data.generated import is_generated, with_generated_reply
 from launcher.data.guessing import Rows, may_hold_a_question
 from launcher.data.images.columns import image_columns
 from launcher.data.images.files import PLACEHOLDER, ImageFile
@@ -107,6 +108,8 @@ def shape_of(record: Record, source: Source, kind: ExampleKind, rows: Rows = ())
     The column of images is the field `images`. If there are several such columns, the next is `images_2`, and so on.
     """
     asked = _format_for(str(source.format), kind, source.path)
+    if asked != "preference":
+        source = with_generated_reply(record, source)
     images = image_columns(record, source)
     present = tuple(name for name, value in record.fields.items() if value is not None and name not in images)
     try:
@@ -237,6 +240,8 @@ def _conversation(
             if isinstance(values[reply], str):
                 values[reply] = values[reply].removeprefix(" ")
         context = turns(asking, "user")
+        if columns[reply] == "reply" and is_generated(images.record.fields) and context[-1]["role"] == "assistant":
+            context = context[:-1] or context  # The generated reply was made in place of this last turn.
         answered = turns(reply, "assistant")
         if text(given).strip():
             context[-1]["content"] += f"\n\n{text(given)}"

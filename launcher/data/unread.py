@@ -238,6 +238,9 @@ class UnreadColumns:
             return f"{place} has {column.name}={value}, which names no image file, although other rows have images."
         if not column.values:
             return None
+        if column.name == "is_cut":  # `shardfit generate` writes this column beside `reply`.
+            cut = ["true"] if "true" in column.values and "reply" in self._parts.values() else []
+            return _unwanted(column, cut, "marks a reply that was cut off at --max-new-tokens")
         if self._shape in PAIR_SHAPES:
             return _unwanted(column, _ties(column), "marks a pair whose chosen reply is not the better one")
         if self._shape != "text":

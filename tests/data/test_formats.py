@@ -17,7 +17,7 @@ from pyarrow import parquet
 from launcher import BadInput
 from launcher.data.readers import Reader
 from launcher.data.survey import Survey
-from launcher.results.generation.prompts import read_prompts
+from launcher.results.generation.prompt_files import read_prompts
 from tests.support.corpora import settings
 from tests.support.hub import TOKEN, stand_in_hub
 

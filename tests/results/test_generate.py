@@ -13,7 +13,8 @@ from transformers import AutoTokenizer
 
 import launcher
 from launcher import BadInput, Refusal
-from launcher.results.generation.prompts import checked_prompts, read_prompts
+from launcher.results.generation.prompt_files import read_prompts
+from launcher.results.generation.prompts import checked_prompts
 from launcher.runs.checkpoints.choosing import CheckpointChoice, held_checkpoint
 from launcher.runs.checkpoints.store import CheckpointStore
 from tests.support import command, reference, tiny

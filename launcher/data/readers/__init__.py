@@ -63,7 +63,7 @@ class Reader:
             # With `drop_rows`, more than `limit` rows may have to be read to get `limit` examples, so read without a
             # limit.
             records = self._records(source, None if source.drop_rows else limit)
-            kept = ((record, saved.fields) for saved in records if (record := reshaper.apply(saved)))
+            kept = ((record, saved.saved_fields) for saved in records if (record := reshaper.apply(saved)))
             for record, saved_fields in itertools.islice(kept, limit):
                 count += 1
                 yield source, record, saved_fields

@@ -120,7 +120,10 @@ def _commit_of(name: str, revision: str | None) -> str | None:
 
 
 def _numbered(rows: Iterable[dict[str, Any]], name: str) -> Iterator[Record]:
-    return (Record(without_nulls(row), name, number, has_lines=False) for number, row in enumerate(rows, 1))
+    for number, row in enumerate(rows, 1):
+        fields = without_nulls(row)
+        empty_columns = tuple(column for column in row if column not in fields)
+        yield Record(fields, name, number, has_lines=False, empty_columns=empty_columns)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -48,9 +49,10 @@ def _checked(record: Record) -> Record:
     """Check that a record is a JSON object, and remove its NaN fields, which pandas writes for empty cells."""
     if not isinstance(record.fields, dict):
         raise BadInput(f'{record.place} should be an object such as {{"text": "..."}}, not {record.fields!r:.40}.')
-    for name in [name for name, value in record.fields.items() if is_nan(value)]:
+    empty_columns = tuple(name for name, value in record.fields.items() if is_nan(value))
+    for name in empty_columns:
         del record.fields[name]
-    return record
+    return replace(record, empty_columns=empty_columns) if empty_columns else record
 
 
 class _Values:

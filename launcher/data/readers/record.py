@@ -29,6 +29,13 @@ class Record:
     has_lines: bool = True
     begins: bool = True
     ends: bool = True
+    # The columns that the reader left out of `fields`, because the row has null or NaN there.
+    empty_columns: tuple[str, ...] = ()
+
+    @property
+    def saved_fields(self) -> dict[str, Any]:
+        """Every column of the row, with None for those that are empty."""
+        return self.fields | dict.fromkeys(self.empty_columns)
 
     @property
     def place(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from launcher.data.columns import QUESTION_COLUMN, names_a_prompt, plain_name, prompt_column
 from launcher.data.examples import Conversation, Example, Pair, Text, parse_example, parse_shape, shape_of
+from launcher.data.generated import REPLY_NAMES
 from launcher.data.images.columns import METADATA_FILE, image_columns
 from launcher.data.images.placing import RowImages
 from launcher.data.messages import Message
@@ -13,11 +14,7 @@ from launcher.data.readers.record import Record
 from launcher.errors import BadInput
 from launcher.recipe.objectives import SINGLE, ExampleKind
 from launcher.recipe.schema import Source
-from launcher.results.generation.prompts import Prompt, before_the_reply
-from launcher.results.generation.prompts import _as_prompt as as_prompt
-
-# The columns that training would read as a row's reply.
-_REPLY_NAMES = ("completion", "output", "response", "answer")
+from launcher.results.generation.prompts import Prompt, as_prompt, before_the_reply
 
 
 def prompt_and_reply(record: Record, source: Source, kind: ExampleKind = SINGLE) -> tuple[Prompt, Message | None]:
@@ -46,8 +43,7 @@ def _prompt_and_reply(record: Record, source: Source, kind: ExampleKind) -> tupl
     for reading in (source, source.model_copy(update={"columns": only_images})):
         with suppress(BadInput):
             if conversation := _conversation_in(parse_example(record, reading, 0, kind)):
-                last = conversation.messages[-1]
-                return before_the_reply(conversation), last if last["role"] == "assistant" else None
+                return before_the_reply(conversation), _last_reply(conversation)
         # The parser for training data requires a reply, so parse the row again with a placeholder.
         answered = _with_placeholder_reply(record, reading)
         try:
@@ -56,7 +52,7 @@ def _prompt_and_reply(record: Record, source: Source, kind: ExampleKind) -> tupl
             continue
         try:
             if conversation := _conversation_in(parse_shape(answered, reading, shape, columns, 0)):
-                return before_the_reply(conversation), None
+                return before_the_reply(conversation), _last_reply(conversation) if shape == "messages" else None
         except BadInput as error:
             problem = problem or error
 
@@ -74,10 +70,14 @@ def _conversation_in(example: Example) -> Conversation | None:
     return example if isinstance(example, Conversation) else None
 
 
+def _last_reply(conversation: Conversation) -> Message | None:
+    return conversation.messages[-1] if conversation.messages[-1]["role"] == "assistant" else None
+
+
 def _with_placeholder_reply(record: Record, source: Source) -> Record:
     """Replace whatever a row has as its reply, such as a list of acceptable answers, with a text."""
     column = source.columns.get("completion") or source.columns.get("output") or "output"
-    replaced = {*_REPLY_NAMES} - set(map(plain_name, source.columns.values())) | {plain_name(column)}
+    replaced = ({*REPLY_NAMES, "reply"} - set(map(plain_name, source.columns.values()))) | {plain_name(column)}
     fields = {name: value for name, value in record.fields.items() if plain_name(name) not in replaced}
     return replace(record, fields=fields | {column: "A reply."})
 
@@ -106,6 +106,9 @@ def _from_one_column(record: Record, columns: dict[Any, str], images: RowImages)
     column = prompt_column(tuple(record.fields), columns)
     if column is None:
         listed = ", ".join(f"{name!r:.40}" for name in record.fields) or "none"
-        raise BadInput(f"{record.place} has no column of prompts, only {listed}. Name that column `prompt`.")
+        raise BadInput(
+            f"{record.place} has no column of prompts, only {listed}. Name that column `prompt`, or add "
+            "data.columns.prompt=<column>."
+        )
     value = record.fields[column]
     return as_prompt("" if value is None or not str(value).strip() else value, column, images)
