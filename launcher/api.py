@@ -421,10 +421,11 @@ def preview_data(recipe: Recipe, *, trust_remote_code: bool) -> "DataPreview":
 
 
 def report(*runs: PathLike, to: PathLike | None = None) -> Path:
-    """Write one HTML page of plots for some runs, and return its path."""
+    """Write one HTML page of plots for some runs, or for a sweep's folder, and return its path."""
     from launcher.commands import report as command
 
-    return command.report([Path(run) for run in runs], Path(to) if to else None)
+    show_messages()
+    return command.report([Path(run).expanduser() for run in runs], Path(to).expanduser() if to else None)
 
 
 def doctor(findings: dict[str, Any], say: Callable[[str], None], *, cpu_ranks: int | None) -> None:

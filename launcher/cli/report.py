@@ -8,13 +8,14 @@ from launcher.cli import common
 
 def report(
     runs: Annotated[
-        list[Path], typer.Argument(metavar="RUN...", help="Run folders. Several runs are drawn on the same plots.")
+        list[Path],
+        typer.Argument(metavar="RUN...", help="Runs, or a sweep's folder. Several runs are drawn on the same plots."),
     ],
     to: Annotated[
         Path | None,
         typer.Option(
             metavar="FILE",
-            help="The file to write. By default report.html: in the run folder, or here for several runs.",
+            help="The file to write. By default report.html: in the folder named, or here if several are.",
         ),
     ] = None,
     as_json: common.Json = False,

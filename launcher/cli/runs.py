@@ -18,7 +18,7 @@ def runs(
     ] = None,
     as_json: common.Json = False,
 ) -> None:
-    """List runs, each with its state, step, losses, time left and SLURM job."""
+    """List runs, each with its state, step, losses, time left and SLURM job. Sort a sweep, and mark its winner."""
     with common.exiting_on_error(as_json):
         listed = launcher.list_runs(*folders or [])
     if as_json:

@@ -13,8 +13,9 @@ from launcher.errors import BadInput
 from launcher.launch.slurm.queue import REQUEUED_AFTER, SlurmFailed, job_states
 from launcher.reporting.naming import run_names
 from launcher.reporting.run_files import read_lines
+from launcher.results.ranking import Entrant, standings
 from launcher.runs.lock import is_in_use
-from launcher.runs.record import read_record
+from launcher.runs.record import read_record, runs_under
 from launcher.utils.places import runs_folder
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class _FolderState:
 def list_runs(places: Iterable[Path]) -> list[dict[str, Any]]:
     """Describe each run in or under the folders `places`.
 
-    The list is sorted with the most recently changed run last.
+    The most recently changed run is last, except that the runs of a sweep come together, with the best first.
     """
     seen = {folder: _look_at(folder) for folder in _run_folders(list(places))}
     states: dict[str, str] | None = {}
@@ -56,10 +57,12 @@ def list_runs(places: Iterable[Path]) -> list[dict[str, Any]]:
             log.warning("SLURM cannot be asked (%s), so a run that waits in its queue may show as stopped.", failure)
             states = None
     names = run_names({folder: snapshot.record for folder, snapshot in seen.items()})
-    return [
-        {"run": str(folder), "name": names[folder]} | _describe(folder, snapshot, states)
-        for folder, snapshot in seen.items()
-    ]
+    rows = {}
+    entrants = []
+    for folder, snapshot in seen.items():
+        rows[folder], entrant = _describe(folder, names[folder], snapshot, states)
+        entrants.append(entrant)
+    return [rows[folder] | standing.as_json() for folder, standing in standings(entrants).items()]
 
 
 def _run_folders(places: list[Path]) -> list[Path]:
@@ -68,10 +71,8 @@ def _run_folders(places: list[Path]) -> list[Path]:
             raise BadInput(f"there is no folder {place}.")
     if not places:  # By default, search the working folder too, because a run that sets output.dir is often there.
         places = [runs_folder(), *(file.parent for file in Path.cwd().glob("*/run.json"))]
-    # Search two levels deep, because the runs of a sweep may be subfolders of one output.dir.
-    patterns = ("run.json", "*/run.json", "*/*/run.json")
-    files = {file.resolve() for place in places for pattern in patterns for file in place.glob(pattern)}
-    return [file.parent for file in sorted(files, key=lambda file: (file.stat().st_mtime, file))]
+    runs = {run for place in places for run in runs_under(place)}
+    return sorted(runs, key=lambda run: ((run / "run.json").stat().st_mtime, run))
 
 
 def _look_at(folder: Path) -> _FolderState:
@@ -94,8 +95,10 @@ def _look_at(folder: Path) -> _FolderState:
     return _FolderState(is_alive, record, submitted, has_log, has_begun=(folder / "plan.json").exists())
 
 
-def _describe(folder: Path, seen: _FolderState, states: dict[str, str] | None) -> dict[str, Any]:
-    """Return one run's row in the output of `shardfit runs`.
+def _describe(
+    folder: Path, name: str, seen: _FolderState, states: dict[str, str] | None
+) -> tuple[dict[str, Any], Entrant]:
+    """Return one run's row in the output of `shardfit runs`, and what is needed to rank the run.
 
     `states` maps each SLURM job id to that job's state. It is None if squeue failed.
     """
@@ -115,8 +118,11 @@ def _describe(folder: Path, seen: _FolderState, states: dict[str, str] | None) -
     steps = seen.record.get("steps")
     losses = {int(line.step): line.eval_loss for line in lines if line.eval_loss is not None}
     left = steps - step if lines and isinstance(steps, int) and state != "done" else None
-    best = min(losses, key=losses.__getitem__, default=None)
-    return {
+    entrant = Entrant(folder, name, seen.record, lines, is_done=state == "done")
+    best = entrant.best_step
+    row = {
+        "run": str(folder),
+        "name": name,
         "state": state,
         "reason": reason,
         "step": step,
@@ -128,6 +134,7 @@ def _describe(folder: Path, seen: _FolderState, states: dict[str, str] | None) -
         "seconds_left": left and left * median(line.seconds for line in lines[-_RECENT_STEPS:]),
         "job": job,
     }
+    return row, entrant
 
 
 def _state(seen: _FolderState, in_slurm: str | None, has_asked: bool) -> tuple[str, str | None]:

@@ -15,7 +15,7 @@ Point = tuple[float, float]
 class Series:
     """One line of a chart. `run` is the index of the training run that the line belongs to.
 
-    `style` is a CSS class: line, dots or dashes.
+    `style` holds CSS classes: line, dots or dashes, and `marked` to draw a ring at each point of a line.
     """
 
     run: int

@@ -13,6 +13,8 @@ from launcher.reporting import charts
 from launcher.reporting.charts import Chart, Series
 from launcher.reporting.naming import run_names
 from launcher.reporting.run_files import Evaluated, MeasuredDevice, PlannedDevice, RunFiles, StepLine
+from launcher.reporting.standings import Standing, winner_lines
+from launcher.reporting.worst_replies import worst_replies
 from launcher.utils.units import format_bytes, format_seconds
 
 _PREFERENCE_METRICS = {
@@ -33,15 +35,32 @@ class _Device:
     share: float
 
 
-def render_report(runs: list[RunFiles]) -> str:
+def render_report(runs: list[RunFiles], standings: list[Standing] | None = None) -> str:
+    """Return the page. `standings` holds each run's scores and its rank in its sweep."""
     labels = list(run_names({run.path: run.record.model_dump() for run in runs}).values())
+    standings = standings or [Standing() for _ in runs]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"bytes": format_bytes, "seconds": format_seconds}
     template = environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
     devices = list(map(_devices, runs))
-    return template.render(runs=runs, labels=labels, plots=_plots(runs, labels), frame=charts, devices=devices)
+    rows = [{"name": label} | standing.as_json() for label, standing in zip(labels, standings, strict=True)]
+    return template.render(
+        runs=runs,
+        labels=labels,
+        standings=standings,
+        winners=winner_lines(rows),
+        metrics=_task_metrics(runs),
+        plots=_plots(runs, labels),
+        frame=charts,
+        worst=list(map(worst_replies, runs)),
+        devices=devices,
+    )
+
+
+def _task_metrics(runs: list[RunFiles]) -> list[str]:
+    return list(dict.fromkeys(name for run in runs for name in run.record.scoring.metrics))
 
 
 def _plots(runs: list[RunFiles], labels: list[str]) -> list[Chart]:
@@ -67,6 +86,10 @@ def _plots(runs: list[RunFiles], labels: list[str]) -> list[Chart]:
         Chart("Tokens per second", "dashed: the plan's estimate", speeds, from_zero=True),
         Chart("Gradient norm", "before clipping", series("line", lambda line: line.grad_norm), from_zero=True),
     ]
+    for position, metric in enumerate(_task_metrics(runs), 1):
+        scores = evaluated("line marked", partial(_score_by, metric))
+        is_never_negative = all(y >= 0 for curve in scores for _, y in curve.points)
+        plots.insert(position, Chart(metric, "on held-out prompts; higher is better", scores, is_never_negative))
     for name, title in _PREFERENCE_METRICS.items():
         measured = [*series("line", attrgetter(name)), *evaluated("dots", attrgetter(f"eval_{name}"), ", evaluation")]
         if any(curve.points for curve in measured):
@@ -75,6 +98,10 @@ def _plots(runs: list[RunFiles], labels: list[str]) -> list[Chart]:
         of_source = evaluated("line", partial(_loss_on, source))
         plots.append(Chart("Evaluation loss", source, of_source, from_zero=False))
     return plots
+
+
+def _score_by(metric: str, line: Evaluated) -> float | None:
+    return line.eval_figures.get(metric)
 
 
 def _loss_on(source: str, line: Evaluated) -> float | None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from launcher.errors import BadInput
+from launcher.recipe.scoring import Scoring
 
 Amount = Annotated[float, Field(ge=0, le=1e300)]
 Number = Annotated[float, Field(ge=-1e300, le=1e300)]
@@ -23,6 +24,8 @@ class Evaluated(BaseModel):
     eval_chosen_logp: Number | None = None
     eval_rejected_logp: Number | None = None
     eval_sources: dict[str, Amount] = {}
+    # Every figure of the evaluation, by its name without `eval_`. The task metrics are among them.
+    eval_figures: dict[str, Number | None] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -31,7 +34,9 @@ class Evaluated(BaseModel):
             return line
         sources = {key.partition("/")[2]: line[key] for key in line if key.startswith("eval_loss/")}
         before = {key.removeprefix("base_"): line[key] for key in line if key.startswith("base_eval_")}
-        return line | {"eval_sources": sources, "baseline": {"step": 0} | before if before else None}
+        figures = {key.removeprefix("eval_"): line[key] for key in line if key.startswith("eval_")}
+        baseline = {"step": 0} | before if before else None
+        return line | {"eval_sources": sources, "eval_figures": figures, "baseline": baseline}
 
 
 class StepLine(Evaluated):
@@ -92,10 +97,22 @@ class Samples(BaseModel):
     problem: str | None = None
 
 
+class ScoredReply(BaseModel):
+    """A line of replies/step-N.jsonl: one step's reply to a held-out prompt."""
+
+    place: str
+    prompt: str | list[dict[str, Any]]
+    expected: str | None = None
+    reply: str
+    is_cut: bool = False
+    scores: dict[str, Number | None]
+
+
 class RunRecord(BaseModel):
     settings: dict[str, Any] = {}
     variant: list[str] = []
     result_step: int | None = None
+    scoring: Scoring = Scoring()
 
 
 @dataclass(frozen=True)
@@ -115,7 +132,7 @@ class RunFiles:
     @classmethod
     def read(cls, path: Path) -> "RunFiles":
         if not (path / "plan.json").is_file():
-            raise BadInput(f"{path} is not the folder of a run that has begun: it has no plan.json.")
+            raise BadInput(f"{path} is not the folder of a run that has begun, or of a sweep: it has no plan.json.")
         plan = _parse(Planned, _text(path / "plan.json"), str(path / "plan.json"))
 
         def optional(model: type[M], name: str) -> M:
@@ -133,10 +150,18 @@ class RunFiles:
 
 
 def read_lines(run: Path) -> list[StepLine]:
+    return _parse_lines(StepLine, run / "metrics.jsonl")
+
+
+def read_replies(run: Path, step: int) -> list[ScoredReply]:
+    """Return the replies that the run scored at `step`, or none if it has no file of them. Step 0 is the base model."""
+    return _parse_lines(ScoredReply, run / "replies" / f"step-{step}.jsonl")
+
+
+def _parse_lines(model: type[M], file: Path) -> list[M]:
     # Ignore any text after the file's last newline, because the run may still be writing that line.
-    file = run / "metrics.jsonl"
     written = _text(file).split("\n")[:-1]
-    return [_parse(StepLine, line, f"{file}, line {at}") for at, line in enumerate(written, 1) if line.strip()]
+    return [_parse(model, line, f"{file}, line {at}") for at, line in enumerate(written, 1) if line.strip()]
 
 
 def _text(file: Path) -> str:

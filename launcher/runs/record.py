@@ -31,6 +31,13 @@ _ALL_NAMES = (*REPLACED, "recipe.yaml", "start", "damaged", "submitted", "job.sb
 _EARLIER_RESULT = re.compile(r"model-(step-\d+|earlier)(\.\d+)?")
 
 
+def runs_under(folder: Path) -> set[Path]:
+    """Return the run folders at or under `folder`."""
+    # Search two levels deep, because the runs of a sweep may be subfolders of one output.dir.
+    patterns = ("run.json", "*/run.json", "*/*/run.json")
+    return {file.resolve().parent for pattern in patterns for file in folder.glob(pattern)}
+
+
 def earlier_results(run: Path) -> list[Path]:
     """List the folders, such as model-step-100/, that hold earlier versions of a run's model/ folder."""
     return sorted(
@@ -66,6 +73,7 @@ def read_record(run: Path) -> dict[str, Any] | None:
         record = upgraded_run(record) if version == 1 else with_added_keys(record)
         # Reading the required fields here makes a malformed file fail now, with the message below.
         checked = {"settings": dict(record["settings"]), "defaulted": dict(record["defaulted"])}
+        checked |= {"held_out": dict(record["held_out"])} if "held_out" in record else {}
         scoring_of(record)
         return record | checked | {"steps": record["steps"], "finished": record["finished"]}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):

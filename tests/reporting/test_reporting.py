@@ -78,7 +78,7 @@ def test_a_report_overlays_runs_and_keeps_their_text_as_text(tmp_path):
     planned, measured = (json.loads((first / file).read_text()) for file in ("plan.json", "audit.json"))
     for device in (planned["devices"][0], measured["ranks"][1]):
         assert f"{device['peak_bytes'] / 1024:.0f} KiB" in page.texts
-    assert shardfit("report", tmp_path).exit_code == 2
+    assert shardfit("report", first / "checkpoints").exit_code == 2
 
 
 def _loss_lines(page):
