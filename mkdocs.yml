@@ -26,6 +26,7 @@ nav:
       - long-context.md
       - large-models.md
       - slurm.md
+      - clusters.md
       - sharing.md
       - images.md
       - preference.md

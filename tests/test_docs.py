@@ -68,8 +68,8 @@ def test_every_command_is_shown_and_has_the_flags_that_it_is_shown_with():
 def test_the_overrides_and_recipes_shown_compose(tmp_path):
     for words in shown_commands():
         assert sweep("shown", [], ["model.name=org/model", *(word for word in words if re.match(r"[\w.]+=", word))])
-    # A block that begins by naming its file is no recipe, and the architecture's own test runs it.
-    for text in re.findall(r"```yaml\n(?!# recipes/)(.*?)```", "\n".join(PAGES.values()), re.DOTALL):
+    # A block that begins by naming its file is no recipe, and its page's own test runs it.
+    for text in re.findall(r"```yaml\n(?!# \S+\.yaml\n)(.*?)```", "\n".join(PAGES.values()), re.DOTALL):
         (tmp_path / "shown.yaml").write_text(text)
         assert load_recipe(tmp_path / "shown.yaml", ["model.name=org/model"])
 

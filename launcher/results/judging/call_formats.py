@@ -36,7 +36,7 @@ _Found = tuple[list[Call], int]
 _Reader = Callable[[re.Match[str]], _Found]
 
 _NAME = r"(?P<name>[\w.-]+)"
-_STRING = r'''"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*\''''
+_STRING = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*\'"""
 # Gemma writes a string between two of these tokens, and escapes nothing in it.
 _GEMMA_STRING = r'(?P<quote><\|"\|>|<escape>)(?P<quoted>.*?)(?P=quote)'
 _STRING_OR_BRACKET = re.compile(rf"{_GEMMA_STRING}|{_STRING}|(?P<bracket>[][(){{}}])", re.DOTALL)

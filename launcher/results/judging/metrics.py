@@ -8,14 +8,14 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from launcher.errors import BadInput
 from launcher.recipe.metrics import MetricSpec, is_code, metric_name
+from launcher.results.judging.call_formats import Call
 from launcher.results.judging.functions import FunctionMetric
 from launcher.results.judging.json_values import is_same_value, json_in
 from launcher.results.judging.numeric import Number, final_number
 from launcher.results.judging.questions import Question
-from launcher.results.judging.replies import Judged, answer_in, answer_of, raw_text
+from launcher.results.judging.replies import Judged, answer_in, answer_of
 from launcher.results.judging.texts import contains_text, is_same_text
 from launcher.results.judging.tool_calls import expected_calls, makes_calls
-from launcher.results.judging.call_formats import Call
 
 log = logging.getLogger(__name__)
 
