@@ -71,7 +71,10 @@ def plan(  # type: ignore[misc]  # The overloads do not repeat every flag.
     as "200M", is the size of the data, and stands in for the data.
     """
     token_count = None if tokens is None else parse_tokens(tokens)
-    loaded = checked_recipe(recipe, overrides, data, eval_data, needs_data=False)
+    if token_count:
+        loaded = composed_recipe(recipe, overrides, data, eval_data)
+    else:
+        loaded = checked_recipe(recipe, overrides, data, eval_data, needs_data=False)
     from launcher.commands.plan import plan as make_plan
     from launcher.hardware.inventory import HardwareFlags
     from launcher.preparation.request import Request

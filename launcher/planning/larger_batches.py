@@ -28,6 +28,10 @@ def larger_batches(planner: Planner, constraints: Constraints, plan: Plan) -> tu
             comparison = planner.compare(recipe, constraints.hardware)
         except (Refusal, BadInput):
             continue
+        # A larger batch has no need to split its sequences further, so save the time of searching such layouts.
+        comparison.layouts = [pair for pair in comparison.layouts if pair[1].context <= plan.layout.context]
+        if not comparison.layouts:
+            continue
         best = comparison.best
         if not best.fits:
             continue
