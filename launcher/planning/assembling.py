@@ -148,8 +148,7 @@ def _alternatives(comparison: Comparison) -> tuple[Alternative, ...]:
             if candidate.sampling:
                 reason += f" and {format_seconds(candidate.sampling.seconds)} a round of replies"
             if candidate.seconds_with_sampling < comparison.best.seconds_with_sampling and not comparison.is_kept:
-                drawback = "is less simple" if candidate.is_comfortable else "nearly fills the memory"
-                reason += f", but gains too little for a layout that {drawback}"
+                reason += ", which is a tie" if candidate.is_comfortable else ", but nearly fills the memory"
         elif candidate.fullness > 1:
             reason = f"needs {format_bytes(candidate.largest_need.total)} per {constraints.hardware.noun}"
         else:
