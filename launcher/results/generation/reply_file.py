@@ -175,7 +175,8 @@ class ReplyFile:
         if not isinstance(fields, dict) or self._count == len(self._lines):
             return None
         for name, value in json.loads(json_line(self._lines[self._count].columns)).items():
-            key = self._spare_name(name) if self._spare_name(name) in fields else name
+            was_renamed = name in self._field_names and self._spare_name(name) in fields
+            key = self._spare_name(name) if was_renamed else name
             if key not in fields or fields.pop(key) != value:
                 return None
         return fields if fields and fields.keys() <= {*self._field_names, *_NO_REPLY} else None
@@ -194,7 +195,7 @@ class ReplyFile:
 
     def _spare_name(self, name: str) -> str:
         while name in self._column_names:
-            name = f"previous_{name}"
+            name = f"input_{name}"
         return name
 
     def _check_record(self) -> None:
