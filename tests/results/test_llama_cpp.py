@@ -14,6 +14,9 @@ from transformers import AutoTokenizer
 
 import launcher
 from launcher.data.chat.template import DEFAULT_TEMPLATE
+from launcher.errors import BadInput
+from launcher.results.generation.decoding import Decoding
+from launcher.results.generation.server import Server
 from tests.support import results, tiny
 from tests.support.cases import in_whole_matrix
 from tests.support.command import wait_until
@@ -43,7 +46,7 @@ def save_sentencepiece_base(folder):
 
 
 @contextmanager
-def serving(file):
+def serving(file, *more_options):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
 
@@ -57,9 +60,10 @@ def serving(file):
         with suppress(OSError):
             return ask("health")
 
+    ask.url = f"http://127.0.0.1:{port}"
     options = ["--jinja", "--threads", "1", "--cache-type-k", "f32", "--cache-type-v", "f32", "--no-warmup"]
     with (log := file.with_suffix(".log")).open("w") as output:
-        words = [SERVER, "--model", file, "--host", "127.0.0.1", "--port", str(port), *options]
+        words = [SERVER, "--model", file, "--host", "127.0.0.1", "--port", str(port), *options, *more_options]
         server = subprocess.Popen(words, stdout=output, stderr=output)
     try:
         wait_until(is_up)
@@ -67,6 +71,28 @@ def serving(file):
     finally:
         server.kill()
         server.wait()
+
+
+def prompt_for(tokenizer):
+    return tokenizer.apply_chat_template([{"role": "user", "content": "c"}], add_generation_prompt=True, tokenize=False)
+
+
+def check_replies_through_server(server, run, rendered):
+    """`--server` gives the replies that the run gives here, and samples as it is told to."""
+
+    def replies(prompts, *decoding, **options):
+        return [reply for _, reply in sorted(server.replies(prompts, Decoding(*decoding), **options))]
+
+    questions = [row["messages"][0]["content"] for row in results.CHATS]
+    here = [(reply["reply"].strip(), reply["is_cut"]) for reply in launcher.generate(run, questions, max_new_tokens=20)]
+    assert [(reply.text.strip(), reply.is_cut) for reply in replies(questions, 20)] == here
+    assert replies([rendered], 20, is_raw=True)[0].text.strip() == "two three"
+    assert replies(["c"], 1)[0].is_cut
+    sampled = replies([rendered] * 8, 3, 5.0, is_raw=True, samples=range(8))
+    assert len({reply.text for reply in sampled}) > 4
+    assert replies([rendered], 3, 5.0, is_raw=True, samples=[5]) == [sampled[5]]
+    with pytest.raises(BadInput, match=r"400: .*context"):
+        replies(["one two " * 2000])
 
 
 @pytest.mark.parametrize("template", ["chatml", *in_whole_matrix(None)])
@@ -81,10 +107,16 @@ def test_the_server_gives_generates_reply_and_transformers_tokens(here, monkeypa
     assert template or tokenizer.chat_template.endswith(DEFAULT_TEMPLATE)
     (reply,) = launcher.generate(run, "c")
     assert reply["reply"].strip() == "two three" and not reply["is_cut"]
-    with serving(folder / "model-f32.gguf") as ask:
+    # Left to these defaults, every sample would be the same, and greedy replies would avoid the prompt's tokens.
+    defaults = ["--top-k", "1", "--min-p", "0.9", "--typical", "0.1", "--repeat-penalty", "50"]
+    defaults += ["--grammar", "root ::= [ -~]*"]  # llama-server fails on a sample that is not valid UTF-8.
+    with serving(folder / "model-f32.gguf", *defaults) as ask:
+        check_replies_through_server(Server(ask.url, "any name"), run, prompt_for(tokenizer))
         prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
         assert SYSTEM in prompt and ask("apply-template", messages=asked)["prompt"] == prompt
         added = "<|im_start|><think><|im_end|>"
         assert ask("tokenize", content=added)["tokens"] == tokenizer(added)["input_ids"] == [290, 292, 291]
-        (choice,) = ask("v1/chat/completions", messages=asked, temperature=0, max_tokens=20)["choices"]
+        (choice,) = ask("v1/chat/completions", messages=asked, temperature=0, max_tokens=20, repeat_penalty=1)[
+            "choices"
+        ]
     assert (choice["message"]["content"].strip(), choice["finish_reason"]) == ("two three", "stop")

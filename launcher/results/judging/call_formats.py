@@ -43,6 +43,7 @@ _STRING_OR_BRACKET = re.compile(rf"{_GEMMA_STRING}|{_STRING}|(?P<bracket>[][(){{
 _STRING_OR_BARE_KEY = re.compile(rf"{_GEMMA_STRING}|{_STRING}|(?<=[{{(,])\s*(?P<key>[\w.-]+)\s*[:=]", re.DOTALL)
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_HAS_ARGUMENTS = re.compile(rf"""["'](?:{"|".join(_ARGUMENT_KEYS)})["']\s*:""")
 # Marks that announce a call. A reply that has such a mark has tried to make a call, whether or not it can be read.
 _ANNOUNCES_A_CALL = re.compile(
     r"<[^<>]{0,10}(?:tool[_▁]?call|function_?call)|\[TOOL_CALLS\]|<\|python_(?:tag|start)\|>|<\|START_ACTION\|>",
@@ -64,7 +65,8 @@ def calls_in(text: str) -> list[Call]:
     """List the tool calls in a text that has its special tokens. Raises ValueError if a call is malformed."""
     calls: list[Call] = []
     position = 0
-    while openings := [(found, read) for pattern, read in _FORMATS if (found := pattern.search(text, position))]:
+    formats = [(pattern, read) for pattern, read in _FORMATS if pattern.search(text)]
+    while openings := [(found, read) for pattern, read in formats if (found := pattern.search(text, position))]:
         opening, read = min(openings, key=lambda pair: pair[0].start())
         read_calls, position = read(opening)
         calls += read_calls
@@ -118,13 +120,12 @@ def _with_bare_keys(bracketed: str) -> Any:
 def _read_object(opening: re.Match[str]) -> _Found:
     text = opening.string
     is_announced = bool(_ANNOUNCES_A_CALL.search(text, 0, opening.start()))
-    try:
-        written = _bracketed(text, opening.start())
-        value = literal(written)
-    except ValueError:
-        if is_announced or re.search(r'"(?:arguments|parameters)"\s*:', text[opening.start() :]):
-            raise
-        return [], opening.end()
+    if not is_announced and not _HAS_ARGUMENTS.search(text, opening.start()):
+        # No later object is a call either, unless a mark announces it.
+        announcement = _ANNOUNCES_A_CALL.search(text, opening.end())
+        return [], announcement.start() if announcement else len(text)
+    written = _bracketed(text, opening.start())
+    value = literal(written)
     fields = value if isinstance(value, dict) else {}
     name = fields.get("name") or fields.get("tool_name")
     given = [fields[key] for key in _ARGUMENT_KEYS if key in fields]

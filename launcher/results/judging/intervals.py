@@ -11,7 +11,9 @@ _TAIL = 0.025
 _Z = statistics.NormalDist().inv_cdf(1 - _TAIL)
 # With more degrees of freedom than this, Student's t changes by about 0.1%.
 _MOST_DEGREES = 1000
-_SUBSETS = 3999
+# How many subsets the permutation test draws, if there are more.
+_DRAWS = 4000
+_DRAWS_AT_ONCE = 250
 
 
 def interval_of_mean(values: Sequence[float]) -> Interval | None:
@@ -103,15 +105,20 @@ def _from_subset_means(differences: Sequence[float]) -> Interval | None:
     import numpy as np
 
     count = len(differences)
-    if 2**count <= _SUBSETS + 1:
-        subsets = (np.arange(1, 2**count)[:, None] >> np.arange(count) & 1).astype(bool)  # [every subset, questions]
-    else:
-        generator = np.random.default_rng(0)
-        subsets = (generator.integers(0, 2, count, dtype=bool) for _ in range(_SUBSETS))  # type: ignore[assignment]
-    array = np.array(differences)
-    # An empty subset flips nothing, so it is evidence for neither side.
-    means = sorted(float(array @ subset / subset.sum()) for subset in subsets if subset.any())
-    draws = min(2**count, _SUBSETS + 1)
+    generator = np.random.default_rng(0)
+    means: list[float] = []
+    draws = min(2**count, _DRAWS)
+    # The first draw is the empty subset, which stands for the differences as they are.
+    for first in range(1, draws, _DRAWS_AT_ONCE):
+        numbers = np.arange(first, min(first + _DRAWS_AT_ONCE, draws))
+        if draws == 2**count:
+            subsets = (numbers[:, None] >> np.arange(count) & 1).astype(bool)  # [subsets, questions]
+        else:
+            subsets = generator.integers(0, 2, (len(numbers), count), dtype=bool)
+        subsets = subsets[subsets.any(axis=1)]
+        means += (subsets @ np.array(differences, dtype=float) / subsets.sum(axis=1)).tolist()
+    means.sort()
+    # An empty subset has no mean, so it counts as lying beyond both ends.
     outside = int(_TAIL * draws) - (draws - len(means))
     return (means[outside], means[-1 - outside]) if outside >= 0 else None
 
