@@ -22,6 +22,7 @@ nav:
   - Tasks:
       - judging.md
       - publishing.md
+      - lm-eval.md
       - continuing.md
       - long-context.md
       - large-models.md
