@@ -19,6 +19,7 @@ from launcher.launch.origin import is_leader
 from launcher.launch.origin import started_by_torchrun as started_by_torchrun
 from launcher.recipe.layers import Overrides
 from launcher.recipe.schema import Recipe
+from launcher.recipe.trust import check_code_may_run
 from launcher.utils.counts import parse_tokens
 from launcher.utils.terminal import show_messages
 
@@ -94,6 +95,7 @@ def train(
     restart: bool = False,
     stall_timeout: float = 600,
     trust_remote_code: bool = False,
+    trust_recipe_code: bool = False,
     profile: bool = False,
     data: Any = None,
     eval_data: Any = None,
@@ -104,9 +106,11 @@ def train(
     """Train on every visible GPU and return the run folder. Under torchrun or srun, every process calls this.
 
     `data` and `eval_data` are each a list, a `datasets.Dataset` or a DataFrame. The `on_*` callbacks run in the
-    calling process, and each receives an `Event`.
+    calling process, and each receives an `Event`. A `file.py:function` in the recipe runs only if `overrides` names
+    it, or with `trust_recipe_code`.
     """
     loaded = checked_recipe(recipe, overrides, data, eval_data)
+    check_code_may_run(loaded, trust_recipe_code)
     from launcher.commands import train as command
     from launcher.hardware.inventory import HardwareFlags
 
@@ -115,6 +119,7 @@ def train(
         recipe=loaded,
         hardware=HardwareFlags(cpu_ranks, memory_limit, host_memory),
         trust_remote_code=trust_remote_code,
+        trust_recipe_code=trust_recipe_code,
         force=force,
         restart=restart,
         stall_timeout=stall_timeout,
@@ -160,6 +165,7 @@ def submit(
     restart: bool = False,
     stall_timeout: float = 600,
     trust_remote_code: bool = False,
+    trust_recipe_code: bool = False,
     data: Any = None,
     eval_data: Any = None,
     **settings: Any,
@@ -182,6 +188,7 @@ def submit(
         stall_timeout=stall_timeout,
         profile=False,
         trust_remote_code=trust_remote_code,
+        trust_recipe_code=trust_recipe_code,
         **settings,
     )
     return submission
@@ -202,6 +209,7 @@ def submit_many(
     stall_timeout: float,
     profile: bool,
     trust_remote_code: bool,
+    trust_recipe_code: bool,
     **settings: Any,
 ) -> list["Submission"]:
     """Submit the runs of a sweep as one SLURM job array.
@@ -217,6 +225,7 @@ def submit_many(
     with cluster.using_its_folders():
         composed = compose()
         for recipe in composed:
+            check_code_may_run(recipe, trust_recipe_code)
             check_first_rows(recipe, must_exist=True)
         from launcher.commands.submit import hardware_flags, submit_jobs
         from launcher.preparation.request import Request
@@ -228,6 +237,7 @@ def submit_many(
                 recipe,
                 hardware,
                 trust_remote_code=trust_remote_code,
+                trust_recipe_code=trust_recipe_code,
                 force=force,
                 restart=restart,
                 stall_timeout=stall_timeout,

@@ -36,6 +36,9 @@ CpuRanks = Annotated[int | None, typer.Option(metavar="N", help="Use N processes
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Allow running the Python code that comes with a model.")
 ]
+TrustRecipeCode = Annotated[
+    bool, typer.Option("--trust-recipe-code", help="Allow running a file.py:function that the recipe's file names.")
+]
 MemoryLimit = Annotated[
     str | None,
     typer.Option(

@@ -50,6 +50,7 @@ def submit(
     multirun: common.Multirun = False,
     recipe_dir: common.RecipeDirs = None,
     trust_remote_code: common.TrustRemoteCode = False,
+    trust_recipe_code: common.TrustRecipeCode = False,
     as_json: common.Json = False,
 ) -> None:
     """Plan a job, prepare it, and submit it to SLURM. Prints the run folder."""
@@ -76,6 +77,7 @@ def submit(
             stall_timeout=stall_timeout,
             profile=profile,
             trust_remote_code=trust_remote_code,
+            trust_recipe_code=trust_recipe_code,
             gpus=gpus,
             nodes=nodes,
             link=link,

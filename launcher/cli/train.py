@@ -17,14 +17,16 @@ def train(
     multirun: common.Multirun = False,
     recipe_dir: common.RecipeDirs = None,
     trust_remote_code: common.TrustRemoteCode = False,
+    trust_recipe_code: common.TrustRecipeCode = False,
     as_json: common.Json = False,
 ) -> None:
     """Fine-tune a model on every visible GPU, and print the run folder. Repeat the command to resume."""
     flags: dict[str, Any] = {"cpu_ranks": cpu_ranks, "memory_limit": memory_limit, "host_memory": host_memory}
     flags |= {"force": force, "restart": restart, "stall_timeout": stall_timeout, "profile": profile}
+    flags |= {"trust_remote_code": trust_remote_code, "trust_recipe_code": trust_recipe_code}
 
     def run(recipe: Any) -> dict[str, Any]:
-        folder = launcher.train(recipe, **flags, trust_remote_code=trust_remote_code)
+        folder = launcher.train(recipe, **flags)
         if common.is_leader() and not as_json:
             print(folder, flush=True)
         return {"version": 1, "ok": True, "run": str(folder), "model": str(folder / "model")}

@@ -19,7 +19,7 @@ from launcher.launch.slurm.site import Site
 from launcher.preparation.disk_space import check_room
 from launcher.preparation.inputs import Inputs, read_inputs
 from launcher.preparation.model import fetch_model
-from launcher.preparation.plan import check_layouts, plan_job, revised_for_the_weights
+from launcher.preparation.plan import check_before_the_data, plan_job, revised_for_the_weights
 from launcher.preparation.request import Request
 from launcher.preparation.stored_run import claim
 from launcher.recipe.interpolation import escape
@@ -105,7 +105,7 @@ def submit_jobs(requests: list[Request], site: Site, tokenize: bool, is_dry_run:
 def _plan(request: Request, hardware: Hardware, tokenize: bool, is_dry_run: bool) -> _Planned | Path:
     """Plan a job, or return just its folder if that run is already finished."""
     check_installed(request.recipe.output.trackers)
-    inputs = read_inputs(request, tokenize, check_model=partial(check_layouts, request, hardware))
+    inputs = read_inputs(request, tokenize, check_model=partial(check_before_the_data, request, hardware))
     recipe = inputs.model.recipe
     folder = inputs.run.folder
     folder.check_inputs_are_safe(recipe)

@@ -195,8 +195,8 @@ class FsdpEngine(LocalUpdateEngine):
             unsharded = padded[: parameter.numel()].view(parameter.shape)
         if name not in self._expert_parameters:
             return unsharded.to(dtype)
-        group = self._expert_group.process_group
-        all_experts = all_gather_shards(unsharded, unsharded.numel(), group, dtype, self.setup.device)
+        owners = self._expert_group.process_group
+        all_experts = all_gather_shards(unsharded, unsharded.numel(), owners, dtype, self.setup.device)
         return all_experts.view(-1, *parameter.shape[1:])
 
 

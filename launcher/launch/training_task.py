@@ -21,7 +21,9 @@ from launcher.launch.slurm.queue import TimeLimit
 from launcher.parallel.collectives import barrier
 from launcher.planning.planner import Planner
 from launcher.preparation.data import load_corpora, survey_data, workload_of
+from launcher.preparation.questions import held_out_questions, prompt_load
 from launcher.recipe.saved import decisive_settings
+from launcher.results.generation.prompt_images import images_of
 from launcher.runs.lock import is_held_by
 from launcher.training.job import Job
 from launcher.training.run import run_job
@@ -61,7 +63,9 @@ class TrainingTask(PlannedTask):
 
     def planner(self) -> Planner:
         job = self.job
-        return Planner(job.spec, workload_of(*make_sequences(job.corpus, job.eval_corpus, job.recipe)))
+        workload = workload_of(*make_sequences(job.corpus, job.eval_corpus, job.recipe))
+        prompts = prompt_load(job.questions, job.recipe, job.spec, job.corpus, job.eval_corpus)
+        return Planner(job.spec, replace(workload, prompts=prompts))
 
     def recording_an_early_end(self) -> AbstractContextManager[None]:
         return self.job.folder.recording_an_early_end()
@@ -85,6 +89,9 @@ def on_this_node(job: Job, node: str) -> Job:
     try:
         corpus, eval_corpus = load_corpora(job.recipe, job.spec, survey_data(job.recipe, job.spec.traits.vocabulary))
         weight_files = job.spec.source.weight_files()
+        questions = job.questions
+        if any(images_of(question.prompt) for question in questions):  # An image may be in the first node's cache.
+            questions = held_out_questions(job.recipe, corpus, eval_corpus)
     except BadInput as error:
         raise BadInput(f"on {node}, {error}") from None
     for key, here, first in (("data.path", corpus, job.corpus), ("data.eval_path", eval_corpus, job.eval_corpus)):
@@ -93,4 +100,4 @@ def on_this_node(job: Job, node: str) -> Job:
     for key, value in decisive_settings(job.recipe).items():
         if value != job.settings.get(key):
             raise BadInput(f"the files of {key} on {node} differ from the first node's. Give them all the same.")
-    return replace(job, corpus=corpus, eval_corpus=eval_corpus, weight_files=weight_files)
+    return replace(job, corpus=corpus, eval_corpus=eval_corpus, weight_files=weight_files, questions=questions)

@@ -21,7 +21,9 @@ from launcher.data.survey import Survey
 from launcher.errors import BadInput
 from launcher.model.spec import ModelSpec
 from launcher.planning.workload import ImageLoad, Workload, budgets_below
+from launcher.preparation.questions import held_out_questions, prompt_load
 from launcher.recipe.schema import Recipe
+from launcher.results.judging.questions import Question
 from launcher.utils.places import named_templates
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,8 @@ class TokenizedData:
     # `workload` summarises the packed sequences for the planner. `steps` is the run's total number of optimizer steps.
     workload: Workload
     steps: int
+    # The held-out rows that the run's task metrics are measured on.
+    questions: tuple[Question, ...] = ()
 
     def held_out_digests(self) -> dict[str, str] | None:
         """Return digests of the held-out `examples` and of their `tokens`, or None if nothing is held out.
@@ -66,12 +70,15 @@ def tokenize_data(recipe: Recipe, spec: ModelSpec, examples: Examples) -> Tokeni
     """Tokenize the examples, or load their tokens from the cache, and pack them into sequences as the ranks will."""
     corpus, eval_corpus = load_corpora(recipe, spec, examples)
     training, held_out = make_sequences(corpus, eval_corpus, recipe)
+    questions = held_out_questions(recipe, corpus, eval_corpus)
+    prompts = prompt_load(questions, recipe, spec, corpus, eval_corpus)
     return TokenizedData(
         corpus=corpus,
         eval_corpus=eval_corpus,
         split=split_documents(corpus, eval_corpus, recipe),
-        workload=workload_of(training, held_out),
+        workload=replace(workload_of(training, held_out), prompts=prompts),
         steps=training.total_steps(recipe.train),
+        questions=questions,
     )
 
 

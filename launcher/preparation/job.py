@@ -9,7 +9,7 @@ from launcher.parallel.plans import Plan
 from launcher.preparation.disk_space import check_room
 from launcher.preparation.inputs import Inputs, read_inputs
 from launcher.preparation.model import fetch_model
-from launcher.preparation.plan import check_layouts, plan_job, revised_for_the_weights
+from launcher.preparation.plan import check_before_the_data, plan_job, revised_for_the_weights
 from launcher.preparation.reference_model import reference_of
 from launcher.preparation.request import Request
 from launcher.preparation.resuming import find_checkpoint, resumption_notes
@@ -42,7 +42,7 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
     before any weights are downloaded.
     """
     check_installed(request.recipe.output.trackers)
-    inputs = read_inputs(request, check_model=partial(check_layouts, request, hardware))
+    inputs = read_inputs(request, check_model=partial(check_before_the_data, request, hardware))
     recipe = inputs.model.recipe
     run = inputs.run
     data = inputs.data
@@ -97,6 +97,7 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
         identity=identity,
         reference=reference_of(inputs.model.reference, spec, run.settings) if needs_reference else None,
         scoring=Scoring.of(recipe.train),
+        questions=data.questions,
         best_step=best_step,
         model_step=(run.folder.record() or {})["model_step"],
         has_callbacks=request.has_callbacks,

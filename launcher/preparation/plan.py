@@ -10,6 +10,7 @@ from launcher.planning.planner import Planner
 from launcher.preparation.inputs import Inputs
 from launcher.preparation.model import OpenedModel, with_unlearnt_targets
 from launcher.preparation.request import Request
+from launcher.recipe.trust import check_code_exists, check_code_may_run
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,16 @@ def check_layouts(request: Request, hardware: Hardware, model: OpenedModel) -> N
     For example, the recipe may ask for a parallelism strategy that the model does not support.
     """
     Decision(Planner(model.spec), model.recipe, hardware, request.hardware).compare_layouts()
+
+
+def check_before_the_data(request: Request, hardware: Hardware, model: OpenedModel) -> None:
+    """Refuse a job that is about to be trained or submitted, if that can be decided without its data.
+
+    `model.recipe` may have values from an existing run folder, so the code that it names is checked here.
+    """
+    check_code_may_run(model.recipe, request.trust_recipe_code)
+    check_code_exists(model.recipe)
+    check_layouts(request, hardware, model)
 
 
 def plan_job(request: Request, hardware: Hardware, inputs: Inputs, last_choice: Choice | None = None) -> Plan:

@@ -35,6 +35,8 @@ class Request:
     # Whether the user passed any callbacks, such as `on_step`, to the Python API.
     has_callbacks: bool = False
     profile: bool = False
+    # Whether to run a `file.py:function` that a recipe file names, and not only one that an override names.
+    trust_recipe_code: bool = False
 
     def __post_init__(self) -> None:
         if not self.stall_timeout > 0:

@@ -15,7 +15,7 @@ from launcher.errors import BadInput, first_line
 from launcher.recipe.files import key_lines, parse_mapping, read_settings_text
 from launcher.recipe.finding import Found, find_recipe
 from launcher.recipe.python_values import plain_mapping
-from launcher.recipe.schema import COMMAND_LINE, SOURCE_KEYS, STRING_KEYS
+from launcher.recipe.schema import COMMAND_LINE, METRIC_KEYS, SOURCE_KEYS, STRING_KEYS
 from launcher.recipe.values import is_regex
 
 GROUPS = ("objective", "method", "strategy")
@@ -39,6 +39,8 @@ class Setting:
     is_from_a_file: bool = False
     # Whether the file came from the web or from git.
     is_remote: bool = False
+    # The folder of the checkout, if the file came from git.
+    root: Path | None = None
 
 
 # One override: `key=value` as on the command line, or one entry of a Python caller's dict.
@@ -85,9 +87,8 @@ def _expand(chain: tuple[Found, ...], folders: Sequence[Path], opened: list[Foun
     def placed(key: str, value: Any, written_at: str) -> Setting:
         line = lines.get(written_at) or lines.get(written_at.partition(".")[0])
         origin = f"{found.shown}, line {line}" if line else found.shown
-        return Setting(
-            key, value, origin, folder=found.folder, is_from_a_file=True, is_remote=bool(found.url or found.root)
-        )
+        is_remote = bool(found.url or found.root)
+        return Setting(key, value, origin, found.folder, is_from_a_file=True, is_remote=is_remote, root=found.root)
 
     yield from _with_defaults(content, found.shown, placed, chain, folders, opened)
 
@@ -229,4 +230,4 @@ def _takes_literal_text(key: str, raw: str) -> bool:
         return False
     if key == "method.targets":
         return is_regex(raw) and not raw.startswith("${")
-    return key == "data.ignore_columns" or key.startswith(("model.special_tokens.", "data.drop_rows."))
+    return key in ("data.ignore_columns", *METRIC_KEYS) or key.startswith(("model.special_tokens.", "data.drop_rows."))

@@ -20,6 +20,7 @@ from launcher.recipe.schema import MAYBE_PATH_KEYS, Recipe
 from launcher.recipe.scoring import Scoring
 from launcher.runs.checkpoints.store import CheckpointStore
 from launcher.runs.record import FORMAT_VERSION, REPLACED, place_for_result, read_record
+from launcher.runs.replies import ReplyFolder
 from launcher.runs.settings import check_same_settings, differences
 from launcher.runs.start import Start
 from launcher.utils.disk import delete_drafts, drafted_folder, replace_file, replace_json, sync
@@ -124,6 +125,10 @@ class RunFolder:
         return self.path / "samples.json"
 
     @property
+    def replies(self) -> ReplyFolder:
+        return ReplyFolder(self.path / "replies")
+
+    @property
     def reference(self) -> Path:
         return self.path / "reference"
 
@@ -141,6 +146,8 @@ class RunFolder:
             raise BadInput(f"this run would overwrite {self.start.path}, which no run wrote. Move that away.")
         if recipe.output.prompts and self.samples.exists() and not self._has_own_samples():
             raise BadInput(f"output.prompts would overwrite {self.samples}, which no run wrote. Move that file.")
+        if recipe.train.measured_metrics and (foreign := self.replies.foreign_file()):
+            raise BadInput(f"train.metrics would overwrite {foreign}, which no run wrote. Move that file.")
 
     def _has_own_samples(self) -> bool:
         """Return whether samples.json exists and has the form that shardfit writes."""
@@ -212,10 +219,12 @@ class RunFolder:
     def rewind(self, step: int, recipe_yaml: str, plan: dict[str, Any]) -> None:
         """Prepare the folder for training to continue from `step`.
 
-        Delete samples.json and the metrics of later steps, and write recipe.yaml and plan.json. Leave model/ as it is.
+        Delete samples.json, and the metrics and replies of later steps. Write recipe.yaml and plan.json. Leave model/
+        as it is.
         """
         self.checkpoints.clear_up()
         self._delete_drafts()
+        self.replies.rewind(step)
         if self._has_own_samples():
             self.samples.unlink()
         if not step:

@@ -5,6 +5,7 @@ import time
 
 from launcher.data.batches import SequenceSet
 from launcher.training.job import Job
+from launcher.training.task_metrics import TaskMetrics
 from launcher.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -13,10 +14,19 @@ log = logging.getLogger(__name__)
 class HeldOutEvaluator:
     """Evaluates the model on the held-out data at the steps that the recipe asks for.
 
-    It does nothing if the run has no held-out data (`held_out` is None).
+    It does nothing if the run has no held-out data (`held_out` is None). `task_metrics` is None if the run measures
+    only the loss.
     """
 
-    def __init__(self, job: Job, trainer: Trainer, held_out: SequenceSet | None, steps_per_epoch: int) -> None:
+    def __init__(
+        self,
+        job: Job,
+        trainer: Trainer,
+        held_out: SequenceSet | None,
+        task_metrics: TaskMetrics | None,
+        steps_per_epoch: int,
+    ) -> None:
+        self._task_metrics = task_metrics
         self._job = job
         self._trainer = trainer
         self._held_out = held_out
@@ -40,10 +50,11 @@ class HeldOutEvaluator:
         """Estimate the duration of an evaluation, if there is no measurement or estimate yet.
 
         `seconds_per_sequence` is the training time of one sequence. Evaluating a sequence is assumed to take half as
-        long.
+        long. Generating the replies for task metrics is assumed to take as long as the plan says.
         """
         if self._held_out and not self._seconds:
             self._seconds = seconds_per_sequence / 2 * len(self._held_out)
+            self._seconds += self._job.plan.sampling.seconds if self._job.plan.sampling else 0
 
     def seconds_at(self, step: int) -> float:
         """Return the expected seconds of the evaluation after `step`, or 0 if no evaluation is due then."""
@@ -61,13 +72,15 @@ class HeldOutEvaluator:
         activity.beat(f"evaluation {when}")
         started = time.perf_counter()
         means = self._trainer.evaluate(step, self._held_out)
-        # Discard the compute time measured so far, so that the evaluation is not counted in the next training step.
-        activity.take_busy_seconds()
-        self._seconds = time.perf_counter() - started
-
         remarks = self._trainer.objective.remarks(means)
         for name, mean in means.items():
             if name.startswith("loss/"):
                 remarks.append(f"{name.removeprefix('loss/')} {mean:.4f}")
         log.info("Evaluation loss %s: %s", when, "; ".join([f"{means['loss']:.4f}", *remarks]))
+        if self._task_metrics:
+            means |= self._task_metrics.measure(step, self._trainer)
+
+        # Discard the compute time measured so far, so that the evaluation is not counted in the next training step.
+        activity.take_busy_seconds()
+        self._seconds = time.perf_counter() - started
         return {f"eval_{name}": mean for name, mean in means.items()}

@@ -9,6 +9,7 @@ from launcher.model.spec import ModelSpec
 from launcher.parallel.plans import Plan
 from launcher.recipe.schema import Recipe
 from launcher.recipe.scoring import Scoring
+from launcher.results.judging.questions import Question
 from launcher.runs.checkpoints.store import Checkpoint
 from launcher.runs.folder import RunFolder
 
@@ -76,6 +77,8 @@ class Job(PlannedModel):
     reference: Reference | None = None
     # The task metrics that each evaluation measures, and what picks the best step.
     scoring: Scoring = field(default_factory=Scoring)
+    # The held-out rows that the task metrics are measured on.
+    questions: tuple[Question, ...] = ()
     # The best step by `train.best_by` so far, if the run keeps that step's checkpoint.
     best_step: int | None = None
     # The step whose weights are already saved in the run's model/ folder, if any.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from launcher.data.batches import Batch, SequenceSet
+from launcher.data.batches import Batch
 from launcher.engines.optim.schedule import learning_rate
 from launcher.errors import Stopped
 from launcher.events import Event, Kind, Notify
@@ -46,7 +46,7 @@ class TrainingLoop:
         job: Job,
         trainer: Trainer,
         batches: BatchSource,
-        held_out: SequenceSet | None,
+        evaluator: HeldOutEvaluator,
         auditor: Auditor,
         hardware: Hardware,
         ends_within: EndsWithin,
@@ -58,7 +58,7 @@ class TrainingLoop:
         self._auditor = auditor
         self._notify = notify
         self._activity = trainer.engine.setup.activity
-        self._evaluator = HeldOutEvaluator(job, trainer, held_out, batches.sequences.steps_per_epoch)
+        self._evaluator = evaluator
         self._policy = SavePolicy(job.recipe.output.save_every, job.steps, ends_within)
         self._utilisation = Utilisation(job, hardware.devices)
         self._has_callback_asked_to_stop = False

@@ -31,12 +31,14 @@ from launcher.runs.checkpoints.state import values_of
 from launcher.runs.lock import check_still_held
 from launcher.training.batch_source import EpochBatches
 from launcher.training.checks.audit import Auditor
+from launcher.training.held_out import HeldOutEvaluator
 from launcher.training.images import ImageSupport, add_tower
 from launcher.training.job import Job, PlannedModel
 from launcher.training.loop import TrainingLoop
 from launcher.training.micro_batching import micro_batch_maker
 from launcher.training.reference_pass import load_with_reference_scores
 from launcher.training.save_policy import EndsWithin
+from launcher.training.task_metrics import TaskMetrics
 from launcher.training.trainer import Trainer
 from launcher.training.verdict import check_result
 from launcher.utils import signals
@@ -53,6 +55,7 @@ def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsW
     planned = job.plan.devices[dist.get_rank()]
     sequences, held_out = make_sequences(job.corpus, job.eval_corpus, job.recipe)
     batches = EpochBatches(sequences, job)
+    task_metrics = TaskMetrics(job) if job.questions else None
 
     def load(job: Job) -> Trainer:
         release_freed_memory(True)
@@ -72,7 +75,8 @@ def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsW
 
         # Run the training steps.
         auditor = Auditor(trainer.engine, device, memory, job.folder, trainer.images.weights.values())
-        loop = TrainingLoop(job, trainer, batches, held_out, auditor, hardware, ends_within, notify)
+        evaluator = HeldOutEvaluator(job, trainer, held_out, task_metrics, batches.sequences.steps_per_epoch)
+        loop = TrainingLoop(job, trainer, batches, evaluator, auditor, hardware, ends_within, notify)
         loop.run(memory)
 
         # Check and save the final model. If the run keeps its best checkpoint, use the best step by `train.best_by`.

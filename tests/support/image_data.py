@@ -115,7 +115,7 @@ def write_pairs(path, sizes, seed=0):
     return tiny.write_jsonl(path, records)
 
 
-def _process(processor, messages, images, **options):
+def process(processor, messages, images, **options):
     """Run the stock processor on messages whose image parts take `images` in order."""
     unused = iter(images)
     messages = [
@@ -139,12 +139,12 @@ def document(processor, record, folder):
     """
     messages = record["messages"]
     images = [Image.open(folder / name).convert("RGB") for name in record["images"]]
-    inputs = _process(processor, messages, images)
+    inputs = process(processor, messages, images)
     ids = inputs.pop("input_ids")[0].tolist()
     labels = [-100] * len(ids)
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
-            prompt = _process(processor, messages[:index], images, add_generation_prompt=True)["input_ids"][0].tolist()
+            prompt = process(processor, messages[:index], images, add_generation_prompt=True)["input_ids"][0].tolist()
             assert ids[: len(prompt)] == prompt
             reply = slice(len(prompt), ids.index(processor.tokenizer.eos_token_id, len(prompt)) + 1)
             labels[reply] = ids[reply]

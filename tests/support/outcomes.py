@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from launcher.runs.folder import RunFolder
-from tests.support import image_data, images, pairs, reference, tiny
+from tests.support import image_data, images, pairs, questions, reference, tiny
 from tests.support.image_families import FAMILIES
 from tests.support.tokenizer import make_tokenizer
 
@@ -47,6 +47,8 @@ class Case:
     pairs: tuple = ()
     # With this, `architecture` is one of `FAMILIES`, and the data has images. `sizes` is then unused.
     images: bool = False
+    # With this, the run measures task metrics on the questions in `questions.py`. One is the function of this name.
+    metric: str = ""
     learning_rate: float = LEARNING_RATE
     # Keeps the case in the default tier, where the others of its test are slow.
     core: bool = field(default=False, compare=False)
@@ -76,6 +78,7 @@ class Case:
 
     def __str__(self):
         parts = [f"{self.ranks}", self.architecture, self.method, "packed" * self.packing, self.probe, self.recipe]
+        parts += [self.metric]
         parts += ["images"] if self.images else []
         parts += [] if self.device == "cpu" else [self.device]
         return "-".join(part for part in [*parts, *self.overrides.split()] if part)
@@ -146,6 +149,8 @@ class Inputs:
         }
         if case.eval_sizes:
             settings["data.eval_path"] = _write_data(outcome, folder / "eval.jsonl", case.eval_sizes, seed=1)
+        if case.metric:
+            settings |= questions.overrides(case, folder)
         return outcome, [f"{key}={value}" for key, value in settings.items()] + case.overrides.split()
 
 

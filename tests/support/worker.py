@@ -12,14 +12,14 @@ import torch
 import torch.distributed as dist
 
 import launcher
-from tests.support import faults, probes, resuming
+from tests.support import faults, probes, resuming, sampling
 from tests.support.caching import cached_analysis, cached_kernel_checks
 from tests.support.durations import cpu_seconds
 
 if os.environ.get("TRITON_INTERPRET") == "1":
     import tests.support.triton_interpreter  # noqa: F401
 
-device, all_probes = sys.argv[2], vars(probes) | vars(faults) | vars(resuming)
+device, all_probes = sys.argv[2], vars(probes) | vars(faults) | vars(resuming) | vars(sampling)
 if device == "simulated":
     from tests.support.simulated import probes as simulated_probes
 
@@ -32,9 +32,9 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
     gc.collect()
     gc.freeze()  # Or every later collection would go through what earlier cases have left.
     probe = all_probes[case["probe"]] if case["probe"] else nullcontext
-    # Most probes may change a kernel, or the tensors that the planner traces. Those that only stop and restart a run
-    # do not.
-    is_unchanged = probe.__module__ in ("contextlib", resuming.__name__)
+    # Most probes may change a kernel, or the tensors that the planner traces. Those that only stop and restart a run,
+    # or watch it generate, do not.
+    is_unchanged = probe.__module__ in ("contextlib", resuming.__name__, sampling.__name__)
     kernel_checks = cached_kernel_checks() if is_unchanged else nullcontext()
     with cached_analysis(traces=is_unchanged), kernel_checks, probe() as probed:
         try:
