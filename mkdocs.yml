@@ -38,6 +38,7 @@ nav:
       - keys.md
       - recipes.md
       - data.md
+      - metrics.md
       - models.md
       - strategies.md
       - planning.md

@@ -7,6 +7,8 @@ import unicodedata
 # and Korean.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\ud7ff\uf900-\ufaff\U00020000-\U0003ffff"
 _LETTER_OR_DIGIT = rf"[^\W_{_UNSPACED}]"
+_NO_BREAK_SPACES = str.maketrans("\u00a0\u202f", "  ")
+_CURLY_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 
 def is_same_text(answer: str, expected: str) -> bool:
@@ -15,7 +17,8 @@ def is_same_text(answer: str, expected: str) -> bool:
 
 
 def _visible_lines(text: str) -> list[str]:
-    return [line.rstrip() for line in unicodedata.normalize("NFC", text).strip().splitlines()]
+    text = unicodedata.normalize("NFC", text).translate(_NO_BREAK_SPACES)
+    return [line.rstrip() for line in text.strip().splitlines()]
 
 
 def contains_text(answer: str, expected: str) -> bool:
@@ -38,4 +41,4 @@ def contains_text(answer: str, expected: str) -> bool:
 
 
 def _folded(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'").split())
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().translate(_CURLY_QUOTES).split())
