@@ -5,6 +5,7 @@ seconds. The `launcher` package re-exports the functions that are documented in 
 exist for the command line, and may change.
 """
 
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -12,12 +13,14 @@ from typing import TYPE_CHECKING, Any, overload
 from launcher.arguments import PathLike, RecipeLike, absolute_path, all_overrides, checked_recipe, composed_recipe
 from launcher.commands import recipes as recipes
 from launcher.data.first_rows import check_first_rows
+from launcher.errors import BadInput
 from launcher.events import Callback, Listener
 from launcher.hardware.allocator import prefer_expandable_segments as prefer_expandable_segments
 from launcher.hardware.heap import return_garbage as return_garbage
 from launcher.launch.origin import is_leader
 from launcher.launch.origin import started_by_torchrun as started_by_torchrun
 from launcher.recipe.layers import Overrides
+from launcher.recipe.metrics import MetricSpec
 from launcher.recipe.schema import Recipe
 from launcher.recipe.trust import check_code_may_run
 from launcher.utils.counts import parse_tokens
@@ -264,6 +267,8 @@ def generate(
     prompts: str | Path | Iterable[Any],
     overrides: Overrides = (),
     *,
+    to: PathLike | None = None,
+    server: str | None = None,
     images: Any = (),
     max_new_tokens: int = 256,
     base: bool = False,
@@ -280,35 +285,48 @@ def generate(
     trust_remote_code: bool = False,
     printer: "ReplyPrinter | None" = None,
 ) -> list[dict[str, Any]]:
-    """Generate replies with a run's model, and return the `replies` list that `shardfit generate --json` prints.
+    """Generate replies with a run or any other model, and return the `replies` that `shardfit generate --json` prints.
 
     `prompts` is one prompt, a list of texts or conversations, or the `Path` of a file of prompts. `images` is one
     image or a list, as paths, bytes or PIL images. Every prompt gets all of them, at its `<image>` placeholders or else
-    before its text.
+    before its text. With `server`, `run` is the model's name on that server.
     """
-    from launcher.commands.generate import generate as generate_from
+    from launcher.commands import generate as command
     from launcher.hardware.inventory import HardwareFlags
-    from launcher.results.generation.answering import PromptOptions
-    from launcher.results.generation.decoding import Decoding
+    from launcher.results.generation.decoding import Decoding, PromptOptions
     from launcher.results.locating import as_place
     from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages()
-    options = PromptOptions(
-        Decoding(max_new_tokens, temperature, top_p, seed), with_base=base, is_raw=raw, system=system
+    decoding = Decoding(max_new_tokens, temperature, top_p, seed)
+    request = command.GenerateRequest(
+        prompts=prompts,
+        images=images,
+        overrides=all_overrides(overrides),
+        options=PromptOptions(decoding, with_base=base, is_raw=raw, system=system),
+        to=None if to is None else Path(to).expanduser(),
+        printer=printer,
     )
     wanted = CheckpointChoice(step, best, last)
     hardware = HardwareFlags(cpu_ranks, memory_limit)
-    return generate_from(
-        as_place(run), wanted, all_overrides(overrides), trust_remote_code, hardware, prompts, images, options, printer
-    )
+    if server is None:
+        return command.generate(as_place(run), wanted, request, hardware, trust_remote_code)
+    if base or wanted != CheckpointChoice() or hardware != HardwareFlags():
+        raise BadInput(
+            "with --server, the server holds the model. Leave out --base, --step, --best, --last, --cpu-ranks and "
+            "--memory-limit."
+        )
+    return command.generate_by_server(server, os.fspath(run), request)
 
 
 def evaluate(
-    run: PathLike,
+    run: PathLike | Iterable[PathLike],
     overrides: Overrides = (),
     *,
     data: Any = None,
+    metrics: MetricSpec | Iterable[MetricSpec] = (),
+    max_new_tokens: int | None = None,
+    base: bool = True,
     step: int | None = None,
     best: bool = False,
     last: bool = False,
@@ -318,10 +336,12 @@ def evaluate(
     force: bool = False,
     stall_timeout: float = 600,
     trust_remote_code: bool = False,
+    trust_recipe_code: bool = False,
 ) -> dict[str, Any]:
-    """Evaluate a run's model and its base model on the run's held-out examples, or on `data` if that is given.
+    """Evaluate a model and its base, or a list of models side by side, on a run's held-out examples or on `data`.
 
-    Returns the dict that `shardfit evaluate --json` prints.
+    Each of `metrics` is a name such as "exact_match", a "file.py:function", or a function. Returns the dict that
+    `shardfit evaluate --json` prints.
     """
     from launcher.commands import evaluate as command
     from launcher.hardware.inventory import HardwareFlags
@@ -329,15 +349,19 @@ def evaluate(
     from launcher.runs.checkpoints.choosing import CheckpointChoice
 
     show_messages(enabled=is_leader())
-    return command.evaluate(
-        as_place(run),
-        CheckpointChoice(step, best, last),
-        all_overrides(overrides, data),
-        HardwareFlags(cpu_ranks, memory_limit, host_memory),
+    models = [run] if isinstance(run, str | os.PathLike) else run
+    options = command.EvaluateOptions(
+        wanted=CheckpointChoice(step, best, last),
+        metrics=[metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics),
+        max_new_tokens=max_new_tokens,
+        with_base=base,
+        hardware=HardwareFlags(cpu_ranks, memory_limit, host_memory),
         trust_remote_code=trust_remote_code,
+        trust_recipe_code=trust_recipe_code,
         force=force,
         stall_timeout=stall_timeout,
     )
+    return command.evaluate(list(map(as_place, models)), all_overrides(overrides, data), options)
 
 
 def export(

@@ -14,11 +14,13 @@ from launcher.reporting.replies import ReplyPrinter
 
 log = logging.getLogger(__name__)
 
-_OVERRIDE = re.compile(r"(model|data)\.[a-z_.]+=")
+_OVERRIDE = re.compile(r"((model|data)\.[a-z_.]+|train\.precision)=")
 
 
 def generate(
-    run: common.Run,
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A run, a checkpoint, a model's folder or a name on the Hub.")
+    ],
     words: Annotated[
         list[str] | None,
         typer.Argument(metavar="[PROMPT]...", help="The prompts. Without any, each line of standard input is one."),
@@ -28,6 +30,14 @@ def generate(
         typer.Option(
             "--file", metavar="FILE", help="Read prompts from a file: one per line, or one per row of a table."
         ),
+    ] = None,
+    to: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write each row with its reply to a .jsonl file. The same command resumes."),
+    ] = None,
+    server: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Ask an OpenAI-compatible server, on which the model has the name MODEL."),
     ] = None,
     images: Annotated[
         list[str] | None,
@@ -56,10 +66,11 @@ def generate(
     trust_remote_code: common.TrustRemoteCode = False,
     as_json: common.Json = False,
 ) -> None:
-    """Prompt a run's model, even while it trains. Replies are streamed, and greedy by default."""
+    """Prompt a model, or a run even while it trains. Many prompts are answered in batches, on every GPU."""
     from launcher import api
 
     api.show_messages()
+    api.prefer_expandable_segments()
     overrides = [word for word in words or [] if _OVERRIDE.match(word)]
     given = [word for word in words or [] if word not in overrides]
     with common.exiting_on_error(as_json):
@@ -67,14 +78,16 @@ def generate(
             raise BadInput("give prompts as arguments or with --file, not both.")
         for word in filter(os.path.isfile, given):
             log.warning("%r is taken as a prompt. To use that file, put --file before it, or --image.", word)
-        prompts = file or given or (_typed_prompts() if sys.stdin.isatty() else _piped_prompts())
+        prompts = file or given or (_typed_prompts() if sys.stdin.isatty() and not to else _piped_prompts())
         has_several = bool(file) or (isinstance(prompts, list) and len(prompts) > 1)
         printer = None if as_json else ReplyPrinter(repeats_prompts=has_several)
         try:
             replies = api.generate(
-                run,
+                model,
                 prompts,
                 overrides,
+                to=to,
+                server=server,
                 images=images or [],
                 max_new_tokens=max_new_tokens,
                 base=base,

@@ -1,7 +1,6 @@
 """The work that each rank does in an evaluation job."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from launcher.errors import BadInput
 from launcher.hardware.devices import Device
@@ -9,6 +8,7 @@ from launcher.hardware.meters import Activity
 from launcher.launch.planned_task import PlannedTask
 from launcher.planning.planner import Planner
 from launcher.preparation.evaluation import evaluation_corpus, evaluation_planner, evaluation_sequences
+from launcher.results.judging.assessment import Losses
 from launcher.training.evaluation import run_evaluation
 from launcher.training.job import Evaluation
 from launcher.utils import signals
@@ -19,7 +19,7 @@ class EvaluationTask(PlannedTask):
     job: Evaluation
 
     @signals.interruptible()
-    def work(self, device: Device, activity: Activity) -> dict[str, Any]:
+    def work(self, device: Device, activity: Activity) -> Losses:
         job = replace(self.job, plan=self.checked_plan(device, activity))
         sequences = evaluation_sequences(job.recipe, job.corpus)
         with self.explaining_out_of_memory(job.plan, activity):

@@ -8,9 +8,9 @@ from launcher.hardware.devices import Hardware
 from launcher.preparation.request import Request
 from launcher.runs.lock import RunLock
 
-# `planned_task` imports transformers, which is slow. A process that only starts other processes does not need it.
+# `rank_task` imports transformers, which is slow. A process that only starts other processes does not need it.
 if TYPE_CHECKING:
-    from launcher.launch.planned_task import PlannedTask
+    from launcher.launch.rank_task import JobTask
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class JobRequest(Request, ABC):
     is_resumable: ClassVar[bool]
 
     @abstractmethod
-    def prepare(self, hardware: Hardware, lock: RunLock) -> "PlannedTask | AlreadyDone":
+    def prepare(self, hardware: Hardware, lock: RunLock) -> "JobTask | AlreadyDone":
         """Read the job's model config and data, and make its plan. Only one process of the job calls this.
 
         A job that writes to a run folder acquires `lock` on that folder here. The caller releases the lock after the

@@ -21,9 +21,9 @@ from launcher.launch.job_key import share_job_key
 from launcher.launch.job_request import AlreadyDone, JobRequest
 from launcher.launch.local import Deliver
 from launcher.launch.membership import Membership
-from launcher.launch.planned_task import PlannedTask
+from launcher.launch.rank_task import JobTask
 from launcher.launch.slurm.allocation import Allocation, number
-from launcher.parallel.signing import signed, verified
+from launcher.parallel.signing import store_value, stored_value
 from launcher.runs.lock import RunLock
 from launcher.utils import signals
 from launcher.utils.units import counted
@@ -52,7 +52,7 @@ def carry_out(
     """
     with RunLock() as lock:
 
-        def prepare() -> PlannedTask | AlreadyDone:
+        def prepare() -> JobTask | AlreadyDone:
             with signals.interruptible():
                 return request.prepare(find_all(), lock)
 
@@ -107,10 +107,10 @@ def _computed_by(membership: Membership, rank: int, topic: str, compute: Callabl
     If `compute` fails, the waiting ranks raise the same error once it has been reported.
     """
     if membership.rank == rank:
-        membership.store.set(f"{topic}/{rank}", signed(compute()))
+        store_value(membership.store, f"{topic}/{rank}", compute())
     return _wait_for_value(membership, f"{topic}/{rank}")
 
 
 def _wait_for_value(membership: Membership, key: str) -> Any:
     membership.wait_for(key)
-    return verified(membership.store.get(key))
+    return stored_value(membership.store, key)

@@ -34,7 +34,7 @@ from launcher.hardware.heap import heap_environment
 from launcher.hardware.host import usable_cores
 from launcher.launch.job_request import JobRequest
 from launcher.launch.relay import PAUSE_SECONDS, answer_event
-from launcher.parallel.signing import KEY_VARIABLE, job_key, verified
+from launcher.parallel.signing import KEY_VARIABLE, job_key, stored_value, verified
 from launcher.utils import signals
 
 # The store's key for the first error that a rank reported.
@@ -52,6 +52,8 @@ _GRACE_SECONDS = 3
 _SILENT_SECONDS = 60
 # A function that shows the job's first error to the user.
 Deliver = Callable[[ShardfitError], None]
+# A function that takes what the ranks have put in the store so far. It is last called after they have ended.
+Collect = Callable[[dist.Store], None]
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ class Rendezvous:
             if error := _first_error(self.keys):
                 raise error
             time.sleep(0.1)
-        return verified(self.keys.get(OUTCOME))
+        return stored_value(self.keys, OUTCOME)
 
 
 def host_store(host: str, port: int) -> dist.TCPStore:
@@ -117,16 +119,20 @@ def host_store(host: str, port: int) -> dist.TCPStore:
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def launch_here(task: object, devices: tuple[Device, ...], notify: Notify | None = None) -> Any:
+def launch_here(
+    task: object, devices: tuple[Device, ...], notify: Notify | None = None, collect: Collect | None = None
+) -> Any:
     """Start one rank for each of this machine's `devices`, run the `RankTask` on them, and return rank 0's result."""
     store = host_store(LOOPBACK, 0)
     seats = Seats(0, devices, len(devices), max(1, len(usable_cores()) // len(devices)))
     rendezvous = Rendezvous(store, store.host, store.port, "shardfit")
-    launch(task, seats, rendezvous, notify)
+    launch(task, seats, rendezvous, notify, collect)
     return rendezvous.outcome()
 
 
-def launch(task: object, seats: Seats, rendezvous: Rendezvous, notify: Notify | None = None) -> None:
+def launch(
+    task: object, seats: Seats, rendezvous: Rendezvous, notify: Notify | None = None, collect: Collect | None = None
+) -> None:
     """Start ranks to run `task`, which is a `RankTask` or an `Assignment`, and wait for them to end.
 
     If the job fails on any node, the job's first error is raised.
@@ -143,7 +149,7 @@ def launch(task: object, seats: Seats, rendezvous: Rendezvous, notify: Notify | 
             ranks = start_processes("rank", sys.executable, arguments, environments, DefaultLogsSpecs(scratch))
         pids = {seats.first_rank + index: pid for index, pid in ranks.pids().items()}
         try:
-            _supervise(pids, seats, rendezvous.keys, notify if seats.first_rank == 0 else None)
+            _supervise(pids, seats, rendezvous.keys, notify if seats.first_rank == 0 else None, collect)
         finally:
             # Kill each rank's whole process group with SIGKILL. A rank would treat SIGTERM as a request to save a
             # checkpoint.
@@ -176,7 +182,9 @@ def _rank_environment(index: int, seats: Seats, rendezvous: Rendezvous) -> dict[
     return variables
 
 
-def _supervise(pids: dict[int, int], seats: Seats, keys: dist.Store, notify: Notify | None) -> None:
+def _supervise(
+    pids: dict[int, int], seats: Seats, keys: dist.Store, notify: Notify | None, collect: Collect | None
+) -> None:
     """Wait until the ranks have ended. If the job fails, wait at most `_GRACE_SECONDS` longer.
 
     `pids` maps each rank to its process id.
@@ -203,6 +211,8 @@ def _supervise(pids: dict[int, int], seats: Seats, keys: dist.Store, notify: Not
                 del running[rank]
                 if ended.si_code != os.CLD_EXITED or (ended.si_status and not keys.check([REPORTED])):
                     keys.compare_set(DIED, "", _describe_death(rank, ended))
+        if collect:
+            collect(keys)
         if keys.check([REPORTED]) or keys.check([DIED]):
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
     keys.set(f"ended/{seats.first_rank}", "")

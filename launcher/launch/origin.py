@@ -24,6 +24,12 @@ def sees_all_files() -> bool:
     return not started_by_torchrun() and "SLURM_JOB_ID" not in os.environ
 
 
+def is_one_of_several() -> bool:
+    """Return whether torchrun or srun started other processes with this one, which share the job's devices."""
+    allocation = Allocation.here()
+    return started_by_torchrun() or bool(allocation and allocation.step and allocation.step.tasks > 1)
+
+
 def is_leader() -> bool:
     """Return whether this process prints the output. Under torchrun or srun, only the first process does."""
     if started_by_torchrun():

@@ -3,18 +3,16 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Self
 
 import torch
 import torch.distributed as dist
 
 from launcher.errors import Refusal, RunFailed, first_line
-from launcher.events import Notify
 from launcher.hardware.devices import Device
 from launcher.hardware.meters import Activity, is_out_of_memory
-from launcher.launch.rank_task import RankTask
+from launcher.launch.rank_task import JobTask
 from launcher.parallel.collectives import gather_from_ranks
 from launcher.parallel.plans import ATTENTION, KernelChoice, Plan
 from launcher.planning.decision import Decision
@@ -33,32 +31,15 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class PlannedTask(RankTask):
+class PlannedTask(JobTask):
     """Base class for the work that each rank does in a training or evaluation job that has already been planned."""
 
     job: PlannedModel
     request: Request
-    # A function that runs the user's callbacks from the Python API. It is set only if this rank runs in the same
-    # process as the user's script, as under torchrun.
-    notify: Notify | None = None
 
     @abstractmethod
     def planner(self) -> Planner:
         """Rebuild the planner that the job's plan was made with."""
-
-    @abstractmethod
-    def on_this_node(self, node: str) -> Self:
-        """Return a copy of the task whose file paths point into this node's caches.
-
-        The original paths are those of the node that prepared the job, so every other node has to call this.
-        """
-
-    def recording_an_early_end(self) -> AbstractContextManager[None]:
-        """Return a context manager that, if the job is stopped or fails, records that outcome in the run folder.
-
-        By default it does nothing, which suits jobs that have no run folder.
-        """
-        return nullcontext()
 
     @torch.random.fork_rng(devices=[])
     def checked_plan(self, device: Device, activity: Activity) -> Plan:

@@ -19,7 +19,7 @@ def main(task_file: Path) -> None:
     from launcher.launch.joined import carry_out
     from launcher.launch.local import OUTCOME, Assignment
     from launcher.launch.membership import Membership
-    from launcher.parallel.signing import signed
+    from launcher.parallel.signing import store_value
 
     gc.freeze()
     gc.enable()
@@ -35,7 +35,7 @@ def main(task_file: Path) -> None:
                 transformers.logging.set_verbosity_error()
                 outcome = task.perform(membership)
             if membership.rank == 0:
-                membership.store.set(OUTCOME, signed(outcome))
+                store_value(membership.store, OUTCOME, outcome)
     except ShardfitError as error:
         os._exit(error.exit_code)  # Skip Python's normal shutdown, which would wait for unfinished collectives.
 

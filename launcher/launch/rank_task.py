@@ -4,9 +4,11 @@ A watchdog thread ends the job if the checks or the work hang.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Self
 
+from launcher.events import Notify
 from launcher.hardware.devices import Device, Hardware
 from launcher.hardware.meters import Activity
 from launcher.kernels.eager import without_hidden_compiles
@@ -45,3 +47,26 @@ class RankTask(ABC):
     @abstractmethod
     def work(self, device: Device, activity: Activity) -> Any:
         """Do this rank's part of the job, with the process group ready and the watchdog running."""
+
+
+@dataclass(frozen=True)
+class JobTask(RankTask):
+    """Base class for a task that one process has prepared, and that may run on several nodes."""
+
+    # A function that runs the user's callbacks from the Python API. It is set only if this rank runs in the same
+    # process as the user's script, as under torchrun.
+    notify: Notify | None = field(default=None, kw_only=True)
+
+    @abstractmethod
+    def on_this_node(self, node: str) -> Self:
+        """Return a copy of the task whose file paths point into this node's caches.
+
+        The original paths are those of the node that prepared the job, so every other node has to call this.
+        """
+
+    def recording_an_early_end(self) -> AbstractContextManager[None]:
+        """Return a context manager that, if the job is stopped or fails, records that outcome in the run folder.
+
+        By default it does nothing, which suits jobs that have no run folder.
+        """
+        return nullcontext()

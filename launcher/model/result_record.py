@@ -22,6 +22,7 @@ KEPT_SETTINGS = (
     "data.date",
     "data.train_on",
     "train.seed",
+    "train.max_new_tokens",
 )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 from torch import Tensor, nn
 
 from launcher.data.batches import Batch, PackedSequence, SequenceSet
@@ -103,6 +104,14 @@ class Objective(ABC):
         once. The other ranks must return None.
         """
         return measured
+
+    def document_losses(self, measured: Tensor, micro_batch: MicroBatch, documents: int) -> np.ndarray:
+        """Return this rank's part of the summed loss of each of a micro-batch's `documents`, as [documents].
+
+        `shardfit evaluate` tests with these whether a model's loss is really below its base's. The default is zeros,
+        with which the test shows no difference.
+        """
+        return np.zeros(documents)
 
     def remarks(self, means: dict[str, float]) -> list[str]:
         """Return short phrases to print after the evaluation loss, such as "75% of pairs rank right".

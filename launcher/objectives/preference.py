@@ -6,6 +6,7 @@ Each pair's loss is computed from the two replies' log-probabilities. A step's l
 from abc import abstractmethod
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -95,6 +96,12 @@ class Preference(Objective):
         scores = Scores.of(micro_batch, measured)
         margins = _chosen_minus_rejected(self.rewards(scores))
         return torch.column_stack([margins, margins > 0, scores.sums]).sum(0)
+
+    def document_losses(self, measured: Tensor, micro_batch: MicroBatch, documents: int) -> np.ndarray:
+        """Give each reply half of its pair's loss. Every context-parallel rank has the whole loss, so divide it."""
+        assert micro_batch.replies
+        losses = self.pair_losses(Scores.of(micro_batch, measured)).tolist()
+        return np.repeat(losses, 2) / (2 * micro_batch.replies.group.size)
 
     def remarks(self, means: dict[str, float]) -> list[str]:
         return [f"{means['reward_accuracy']:.0%} of pairs rank right"]

@@ -1,6 +1,8 @@
 """Supervised fine-tuning: the mean cross-entropy of a step's target tokens."""
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from launcher.data.batches import Batch, SequenceSet
@@ -29,9 +31,17 @@ class SupervisedEvaluation(SupervisedFineTuning):
     metrics = ("token_accuracy",)
 
     def loss(self, log_probs: TargetLogProbs, micro_batch: MicroBatch) -> Loss:
-        sums = log_probs.hidden.new_zeros(2, dtype=torch.float64)
+        """`measured` is [1 + targets]: the number of targets that were predicted, and then each target's loss."""
+        correct = log_probs.hidden.new_zeros(1, dtype=torch.float64)
+        losses = []
         for logits, targets in log_probs.logits():
-            cross_entropy = functional.cross_entropy(logits, targets, reduction="sum")
-            correct = (logits.argmax(1) == targets).sum()
-            sums += torch.stack([cross_entropy, correct])
-        return Loss(sums[0].float(), measured=sums[1:])
+            losses.append(functional.cross_entropy(logits, targets, reduction="none").double())
+            correct += (logits.argmax(1) == targets).sum()
+        measured = torch.cat([correct, *losses])
+        return Loss(measured[1:].sum().float(), measured)
+
+    def sum_metrics(self, measured: Tensor, micro_batch: MicroBatch) -> Tensor:
+        return measured[:1]
+
+    def document_losses(self, measured: Tensor, micro_batch: MicroBatch, documents: int) -> np.ndarray:
+        return np.bincount(micro_batch.document_of_target, weights=measured[1:].tolist(), minlength=documents)

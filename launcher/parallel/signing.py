@@ -15,6 +15,8 @@ from launcher.errors import RunFailed
 
 KEY_VARIABLE = "SHARDFIT_JOB_KEY"
 _SIGNATURE_BYTES = 32
+# torch's TCPStore drops a connection that sends a value of more than 8 MiB.
+_PART_BYTES = 4 * 2**20
 _key = secrets.token_hex(32)
 
 
@@ -44,6 +46,22 @@ def verified(message: bytes) -> Any:
             f"using its port: set MASTER_PORT to a free one. If you set {KEY_VARIABLE}, it must be alike on all nodes."
         )
     return pickle.loads(content)
+
+
+def store_value(store: Any, key: str, value: Any) -> None:
+    """Put a signed value of any size in a job's key-value store. `key` appears only once the whole value is there."""
+    message = signed(value)
+    starts = range(_PART_BYTES, len(message), _PART_BYTES)
+    for number, start in enumerate(starts):
+        store.set(f"{key}/part {number}", message[start : start + _PART_BYTES])
+    store.set(key, len(starts).to_bytes(4) + message[:_PART_BYTES])
+
+
+def stored_value(store: Any, key: str) -> Any:
+    """Read the value that `store_value` put under `key`."""
+    first = store.get(key)
+    others = (store.get(f"{key}/part {number}") for number in range(int.from_bytes(first[:4])))
+    return verified(b"".join([first[4:], *others]))
 
 
 def _signature(content: bytes) -> bytes:

@@ -25,6 +25,7 @@ from launcher.recipe.schema import USUAL_BATCH_SIZE, Recipe
 from launcher.reporting.plan import describe_layout
 from launcher.results.locating import is_checkpoint
 from launcher.results.opening import open_trained, recipe_of
+from launcher.results.trained_model import TrainedModel
 from launcher.runs.checkpoints.manifest import read_manifest
 from launcher.training.job import Evaluation
 
@@ -36,7 +37,7 @@ log = logging.getLogger(__name__)
 _DECIDE_THE_DRAW = ("train.seed", "data.max_length", "data.chat_template", "data.system_prompt", "data.train_on")
 
 
-def prepare_evaluation(request: Request, place: str, hardware: Hardware) -> Evaluation:
+def prepare_evaluation(request: Request, place: str, hardware: Hardware, with_base: bool) -> Evaluation:
     """Prepare to evaluate the model at `place`, which is a checkpoint, a folder or a repository on the Hub."""
     # The evaluation's scores do not depend on the batch size, so the batch only has to be large enough to give every
     # device some work.
@@ -51,10 +52,12 @@ def prepare_evaluation(request: Request, place: str, hardware: Hardware) -> Eval
 
     planner = evaluation_planner(recipe, trained.spec, corpus)
     plan = Decision(planner, recipe, hardware, request.hardware).plan(force=request.force)
-    log.info("Evaluating %s and its base: %s", trained.title, describe_layout(plan))
+    base = base_of(trained, request.recipe) if with_base else None
+    log.info("Evaluating %s%s: %s", trained.title, " and its base" if base else "", describe_layout(plan))
 
     reference = reference_as_trained(trained) if recipe.objective.needs.reference_scores else None
-    fetch_reference(reference or trained.start)
+    for other in filter(None, (reference, base)):
+        fetch_reference(other)
     return Evaluation(
         recipe=recipe,
         spec=trained.spec,
@@ -63,10 +66,27 @@ def prepare_evaluation(request: Request, place: str, hardware: Hardware) -> Eval
         eval_corpus=None,
         weight_files=trained.spec.source.weight_files(),
         resumed=trained.checkpoint,
-        base=trained.start,
+        base=base,
         reference=reference,
         step=trained.record.step,
     )
+
+
+def base_of(trained: TrainedModel, asked: Recipe) -> ModelSpec | None:
+    """Return the model that `trained` was tuned from, or None if there is none to compare it with.
+
+    `asked` is the recipe with the user's overrides. A merged model needs no base to be scored itself, and is
+    often used where its base is not.
+    """
+    if not trained.has_base:
+        return None
+    try:
+        return trained.start
+    except BadInput as error:
+        if asked.is_overridden("model.name"):
+            raise
+        log.warning("the model is scored without its base, because %s", error)
+        return None
 
 
 def evaluation_corpus(recipe: Recipe, spec: ModelSpec) -> Corpus:

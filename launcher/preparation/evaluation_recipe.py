@@ -4,11 +4,16 @@ The training data is replaced by the evaluation data, and settings that only tra
 """
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from launcher.data.first_rows import check_first_rows
+from launcher.data.readers import Reader
 from launcher.errors import BadInput
 from launcher.recipe.compose import amended
-from launcher.recipe.layers import Override, override_key
+from launcher.recipe.layers import Override, listed_overrides, override_key
 from launcher.recipe.schema import SOURCE_KEYS, Recipe
 
 # Overrides that reset the settings which matter only during training. A leading ~ resets a key to its default.
@@ -31,6 +36,54 @@ _OF_THE_RUNS_DATA = (
     "~data.image_dir",
 )
 _OF_ITS_COLUMNS = ("~data.columns", "~data.format")
+# The keys of `data` that say which examples are evaluated. Models that are compared share them.
+_WHICH_EXAMPLES = (
+    *("path", "eval_path", "eval_fraction", "hold_out", "limit", "split", "subset"),
+    *("format", "columns", "drop_rows", "ignore_columns", "image_dir", "fetch_images"),
+)
+# The keys of `data` that say how an example is put to a model. A trained model keeps its own. A published model has
+# none, so it takes those of the run that it is compared with.
+_HOW_ASKED = ("system_prompt", "train_on", "max_length", "image_tokens")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model to evaluate, with the recipe that says on what."""
+
+    place: str
+    recipe: Recipe
+    # Whether the other models are evaluated on this model's data.
+    chose_the_data: bool
+
+
+def candidates_for(places: list[str], overrides: list[Override], must_exist: bool) -> list[Candidate]:
+    """Return a recipe for each model, all with the same examples.
+
+    Those are the examples that `overrides` name, or else the held-out examples of the first run that has some.
+    """
+    from launcher.results.opening import recipe_of, was_trained_here
+
+    own_data = [recipe_of(place, []).data for place in places] if len(places) > 1 else []
+    holding_out = [number for number, data in enumerate(own_data) if data.eval_path or data.eval_fraction]
+    with_data = [number for number, data in enumerate(own_data) if data.path]
+    leader = next(iter(holding_out + with_data), 0)
+    chosen = evaluation_recipe(partial(recipe_of, places[leader]), overrides, must_exist)
+
+    candidates = []
+    for number, place in enumerate(places):
+        if number == leader:
+            candidates.append(Candidate(place, chosen, chose_the_data=True))
+            continue
+        keys = _WHICH_EXAMPLES if was_trained_here(place) else (*_WHICH_EXAMPLES, *_HOW_ASKED)
+        values = chosen.data.model_dump(include=set(keys), exclude_unset=True)
+        shared: dict[str, Any] = {f"data.{key}": value for key, value in values.items()}
+        if chosen.data.eval_fraction and chosen.data.hold_out == "by_seed":
+            shared["train.seed"] = chosen.train.seed
+        if recipe_of(place, []).objective.needs.examples != chosen.objective.needs.examples:
+            shared["objective"] = chosen.objective.name
+        recipe = recipe_of(place, [*_NOT_TRAINING, *_OF_ITS_COLUMNS, *overrides, *listed_overrides(shared)])
+        candidates.append(Candidate(place, _without_deepspeed_file(recipe), chose_the_data=False))
+    return candidates
 
 
 def evaluation_recipe(load: Callable[[list[Override]], Recipe], overrides: list[Override], must_exist: bool) -> Recipe:
@@ -44,17 +97,34 @@ def evaluation_recipe(load: Callable[[list[Override]], Recipe], overrides: list[
     recipe = load([*common, *overrides])
     if not (names_data or recipe.data.eval_path or recipe.data.eval_fraction):
         raise BadInput("no held-out data is known for this model. Add data.path=<examples that it was not trained on>.")
+    if names_data and obstacle_to_a_loss(recipe, must_exist):
+        # The run's recipe may name columns that the user's data does not have. Use the default names instead, unless
+        # the data has the run's column of prompts and only lacks replies.
+        plain = load([*common, *_OF_ITS_COLUMNS, *overrides])
+        if not obstacle_to_a_loss(plain, must_exist) or not _has_its_prompt_column(recipe):
+            recipe = plain
+    return _without_deepspeed_file(recipe)
+
+
+def obstacle_to_a_loss(recipe: Recipe, must_exist: bool) -> BadInput | None:
+    """Return the error with which training would refuse the first rows to evaluate, as for lacking a reply."""
     try:
         check_first_rows(without_training_data(recipe), must_exist)
-    except BadInput:
-        if not names_data:
-            raise
-        # The run's recipe may name columns that the user's evaluation data does not have. Try again with the default
-        # column names.
-        recipe = load([*common, *_OF_ITS_COLUMNS, *overrides])
-        check_first_rows(without_training_data(recipe), must_exist)
-    # Drop the DeepSpeed config file. Its optimizer and batch sizes are meant for training, and would be reported as
-    # conflicting with the evaluation's settings.
+    except BadInput as error:
+        return error
+    return None
+
+
+def _has_its_prompt_column(recipe: Recipe) -> bool:
+    data = without_training_data(recipe).data
+    with suppress(BadInput):
+        for source, record in Reader(data.sources(data.path)):
+            return any(source.columns.get(part) in record.fields for part in ("prompt", "instruction", "messages"))
+    return False
+
+
+def _without_deepspeed_file(recipe: Recipe) -> Recipe:
+    """That file's optimizer and batch sizes are for training, and would conflict with the evaluation's settings."""
     return amended(recipe, ["~strategy.config"]) if recipe.strategy.config else recipe
 
 

@@ -5,15 +5,7 @@ from typing import Any
 
 from launcher.errors import printable
 from launcher.reporting.standings import winner_lines
-from launcher.utils.units import counted, format_seconds
-
-_MEASURES = {
-    "loss": ("Loss", ".4f"),
-    "perplexity": ("Perplexity", ",.2f"),
-    "token_accuracy": ("Token accuracy", ".1%"),
-    "reward_accuracy": ("Reward accuracy", ".1%"),
-    "reward_margin": ("Reward margin", ".4f"),
-}
+from launcher.utils.units import format_seconds
 
 
 def describe_runs(runs: list[dict[str, Any]]) -> str:
@@ -45,18 +37,6 @@ def _judged_by(run: dict[str, Any]) -> str:
         return "-"
     when = f"at step {run['result_step']}" if run["result_step"] else "so far"
     return f"{run['best_by']} {run['score']:.4f} {when}"
-
-
-def describe_scores(scores: dict[str, Any]) -> str:
-    rows = [["", "Base", f"Step {scores['step']}"]]
-    for key, (title, form) in _MEASURES.items():
-        if key in scores:
-            rows.append([title, format(scores[f"base_{key}"], form), format(scores[key], form)])
-    for name, source in scores["sources"].items():
-        rows.append([f"Loss on {name}", f"{source['base_loss']:.4f}", f"{source['loss']:.4f}"])
-    verdict = "beats" if scores["loss"] < scores["base_loss"] else "does not beat"
-    size = f"{counted(scores['examples'], 'example')}, with {counted(scores['targets'], 'target token')}"
-    return f"{aligned(rows)}\nBy its loss, the run {verdict} its base on {size}."
 
 
 def aligned(rows: list[list[str]]) -> str:

@@ -66,6 +66,11 @@ def recipe_of(place: str, overrides: Iterable[Override]) -> Recipe:
     return compose_recipe("model", as_settings(settings | {"model.name": place}, _ORIGIN), overrides)
 
 
+def was_trained_here(place: str) -> bool:
+    """Return whether shardfit trained the model at `place`, so that the model has settings of its own."""
+    return bool(_recipe_file(Path(place)) or _repository(place).record())
+
+
 def open_trained(
     place: str, recipe: Recipe, trust: bool, fixed: tuple[str, ...] = ("model.", "method.")
 ) -> TrainedModel:

@@ -12,10 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from launcher.data.batches import SequenceSet
+from launcher.data.batches import PackedSequence, SequenceSet
 from launcher.hardware.meters import Activity, release_tensors
+from launcher.model.forward.micro_batch import MicroBatch
 from launcher.model.spec import ModelSpec
 from launcher.objectives import objective_of
+from launcher.parallel.collectives import sum_over_ranks
+from launcher.results.judging.assessment import Losses
 from launcher.training.job import Evaluation, PlannedModel
 from launcher.training.run import load_model
 from launcher.training.trainer import Trainer
@@ -24,25 +27,29 @@ from launcher.training.trainer import Trainer
 _LARGEST_EXPONENT = 700
 
 
-def run_evaluation(job: Evaluation, sequences: SequenceSet, device: torch.device, activity: Activity) -> dict[str, Any]:
-    """Evaluate the trained model and its base model, and return the metrics that `shardfit evaluate --json` prints.
-
-    The names of the base model's metrics begin with `base_`.
-    """
+def run_evaluation(job: Evaluation, sequences: SequenceSet, device: torch.device, activity: Activity) -> Losses:
+    """Evaluate the trained model, and its base model if the job has one."""
     if job.reference:
         scores = _reference_scores(_untrained(job, job.reference), sequences, device, activity)
         sequences = replace(sequences, reference=scores)
     documents = [document for sequence in sequences.sequences for document in sequence]
+    examples = np.unique(job.corpus.example_numbers[documents])
     result: dict[str, Any] = {
         "step": job.step,
         "strategy": job.plan.strategy,
-        "examples": len(np.unique(job.corpus.example_numbers[documents])),
+        "examples": len(examples),
         "targets": sequences.targets(sequences.sequences),
         "sources": {},
     }
-    for prefix, model in (("", job), ("base_", _untrained(job, job.base))):
+    models: dict[str, PlannedModel] = {"": job}
+    if job.base:
+        models["base_"] = _untrained(job, job.base)
+    by_example = {}
+    for prefix, model in models.items():
         release_tensors(device)
-        means = _means(model, sequences, device, activity)
+        means, by_document = _measured(model, sequences, device, activity)
+        sums = np.bincount(job.corpus.example_numbers, weights=by_document)
+        by_example[prefix] = {int(number): float(sums[number]) for number in examples}
         for key, mean in means.items():
             name, _, source = key.partition("/")
             section = result["sources"].setdefault(source, {}) if source else result
@@ -51,7 +58,8 @@ def run_evaluation(job: Evaluation, sequences: SequenceSet, device: torch.device
         # test for that metric.
         if "token_accuracy" in means:
             result[f"{prefix}perplexity"] = math.exp(min(means["loss"], _LARGEST_EXPONENT))
-    return result
+    release_tensors(device)
+    return Losses(result, job.corpus.digest, by_example[""], by_example.get("base_"))
 
 
 def _untrained(job: PlannedModel, spec: ModelSpec) -> PlannedModel:
@@ -62,10 +70,19 @@ def _untrained(job: PlannedModel, spec: ModelSpec) -> PlannedModel:
     return replace(job, spec=spec, weight_files=spec.source.weight_files(), resumed=None)
 
 
-def _means(model: PlannedModel, sequences: SequenceSet, device: torch.device, activity: Activity) -> dict[str, float]:
+def _measured(
+    model: PlannedModel, sequences: SequenceSet, device: torch.device, activity: Activity
+) -> tuple[dict[str, float], list[float]]:
+    """Return the means over `sequences`, such as the loss, and the summed loss of each document of the corpus."""
+    by_document = np.zeros(len(sequences.corpus.lengths))
     with _loaded(model, device, activity) as trainer:
+
+        def add_losses(documents: PackedSequence, micro_batch: MicroBatch, measured: torch.Tensor) -> None:
+            by_document[documents] += trainer.objective.document_losses(measured, micro_batch, len(documents))
+
         activity.beat("the evaluation")
-        return trainer.evaluate(model.resumed.manifest.step if model.resumed else 0, sequences)
+        means = trainer.evaluate(model.resumed.manifest.step if model.resumed else 0, sequences, add_losses)
+    return means, sum_over_ranks(by_document.tolist())
 
 
 def _reference_scores(

@@ -52,8 +52,8 @@ class PlannedModel:
 class Evaluation(PlannedModel):
     """A trained model to evaluate, with the models that it is compared with."""
 
-    # The model as it was before fine-tuning.
-    base: ModelSpec
+    # The model as it was before fine-tuning, if that is to be evaluated too.
+    base: ModelSpec | None
     # The reference model, if the objective needs one.
     reference: ModelSpec | None
     # The training step at which the evaluated weights were saved, or None if that is unknown.

@@ -10,10 +10,10 @@ from launcher.data.examples import Conversation, Pair, parse_example
 from launcher.data.holding_out import split_documents
 from launcher.data.readers import Reader
 from launcher.errors import BadInput, Stopped, first_line
-from launcher.hardware.inventory import HardwareFlags
+from launcher.hardware.inventory import HardwareFlags, find_hardware
 from launcher.reporting.replies import last_words
-from launcher.results.generation.answering import PromptOptions, answer
-from launcher.results.generation.decoding import Decoding
+from launcher.results.generation.answering import Generation
+from launcher.results.generation.decoding import Answers, Decoding, PromptOptions
 from launcher.results.generation.prompt_images import with_images_named
 from launcher.results.generation.prompts import as_plain, before_the_reply
 from launcher.results.locating import held_place
@@ -56,16 +56,19 @@ def _samples(job: Job, hardware: HardwareFlags, trust_remote_code: bool) -> list
     options = PromptOptions(Decoding(_NEW_TOKENS), with_base=True)
     with held_place(str(job.folder.path), CheckpointChoice()) as held:
         trained = open_trained(held, recipe_of(held, []), trust_remote_code)
-        replies = answer(trained, hardware, prompts, options)
+        found = find_hardware(hardware, to_run=True)
+        answers = Answers()
+        generation = Generation.of(trained, found, prompts, options, most_copies=1)
+        generation.answer_share(0, answers.add)
     expected_replies = [_last_words(example) for example in examples]
     return [
         {
             "prompt": _last_words(prompt),
-            "before": reply["base_reply"],
-            "after": reply["reply"],
+            "before": answers.base[index].text,
+            "after": answers.tuned[index].text,
             "expected": expected,
         }
-        for prompt, reply, expected in itertools.zip_longest(prompts, replies, expected_replies)
+        for index, (prompt, expected) in enumerate(itertools.zip_longest(prompts, expected_replies))
     ]
 
 

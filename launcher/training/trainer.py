@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
@@ -31,6 +31,8 @@ from launcher.training.micro_batching import LocalBatch, local_batch
 # did not cause the stall.
 WAITS_FOR_OTHER_RANKS = True
 _MOST_EXAMPLES_LISTED = 20
+# A function that is called with a micro-batch's documents, the micro-batch, and what the objective measured on it.
+Inspect = Callable[[PackedSequence, MicroBatch, torch.Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class Trainer:
             self._seed(step)
             losses = self.engine.accumulate(local.micro_batches, 1 / count, scale)
         pending_norm = self._update(learning_rate, losses, has_images=any(map(sequences.image_tokens, batch)))
-        pending_metrics = self._local_metrics(local.micro_batches)
+        pending_metrics = self._local_metrics(local)
         self._prefetched = (upcoming, self._local_batch(sequences, upcoming)) if upcoming else None
 
         # Reading the loss is this step's first synchronisation: the host now waits for the device to finish the queued
@@ -148,7 +150,7 @@ class Trainer:
         tower.update(learning_rate, scale, norm)
         return norm
 
-    def evaluate(self, step: int, sequences: SequenceSet) -> dict[str, float]:
+    def evaluate(self, step: int, sequences: SequenceSet, inspect: Inspect | None = None) -> dict[str, float]:
         """Return the loss and the training objective's metrics, such as `token_accuracy`, averaged over `sequences`.
 
         If the data comes from several sources, the result also has each source's loss, under the key `loss/<source>`.
@@ -161,7 +163,7 @@ class Trainer:
                 local = self._local_batch(source_sequences, batch)
                 losses = self._forward_only(local.micro_batches)
                 totals["loss"] += self._finite_sum("evaluation loss", step, source_sequences, local, losses)
-                for name, total in self._all_reduce_metrics(self._local_metrics(local.micro_batches)).items():
+                for name, total in self._all_reduce_metrics(self._local_metrics(local, inspect)).items():
                     totals[name] += total
             source_count = self.objective.count(source_sequences, source_sequences.sequences)
             source_losses[f"loss/{source}"] = (totals["loss"] - loss_before) / source_count
@@ -236,13 +238,18 @@ class Trainer:
         routers.finish_counting(weight)
         yield
 
-    def _local_metrics(self, micro_batches: list[MicroBatch]) -> torch.Tensor | None:
+    def _local_metrics(self, local: LocalBatch, inspect: Inspect | None = None) -> torch.Tensor | None:
         """Sum the training objective's metrics, such as `token_accuracy`, over this rank's micro-batches.
 
         Returns a tensor on the device with one element per metric, or None if this rank measured none.
         """
         measured = self.engine.training_model.take_measured()
-        sums = [self.objective.sum_metrics(measured[batch], batch) for batch in micro_batches if batch in measured]
+        sums = []
+        for documents, micro_batch in zip(local.documents, local.micro_batches, strict=True):
+            if micro_batch in measured:
+                sums.append(self.objective.sum_metrics(measured[micro_batch], micro_batch))
+                if inspect and documents:
+                    inspect(documents, micro_batch, measured[micro_batch])
         reported = [values for values in sums if values is not None]
         return torch.stack(reported).sum(0) if reported else None
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import launcher
 from launcher.launch import job_key
+from launcher.launch.local import LOOPBACK, host_store
 from launcher.launch.relay import answer_event
 from launcher.parallel import signing
 from tests.support import tiny
@@ -24,6 +25,12 @@ class Touching:
 
     def __reduce__(self):
         return Path.touch, (self.file,)
+
+
+def test_a_value_larger_than_the_stores_limit_arrives_whole():
+    store, value = host_store(LOOPBACK, 0), bytes(range(256)) * 40_000
+    signing.store_value(store, "large", value)
+    assert signing.stored_value(store, "large") == value
 
 
 def test_a_value_that_the_job_did_not_sign_is_not_unpickled(tmp_path, monkeypatch):

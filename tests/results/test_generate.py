@@ -74,22 +74,25 @@ def test_a_model_too_large_for_one_device_is_spread_over_several(outcome, messag
 
 ON_TWO_KINDS_OF_DEVICE = """
 import json, sys, torch, launcher
-from launcher.results.generation import responder
+from launcher.results.generation import answering, placement
 from launcher.hardware.devices import Device
 from tests.support.simulated import backend
-place = responder.place_layers
-responder.place_layers = lambda *args: [*place(*args)[:-1], args[2].devices[1]]
+def place(model, traits, hardware, *_):
+    first, second = hardware.devices
+    return [placement.Copy((*[first] * (len(traits.layers) - 1), second), rows=2, cache_bytes=2**30)]
+answering.place_copies = place
 Device.torch_device = lambda device: backend.DEVICE if device.index else torch.device("cpu")
-print(json.dumps(launcher.generate(sys.argv[1], sys.argv[2], max_new_tokens=12, base=True, cpu_ranks=2)))
+print(json.dumps(launcher.generate(sys.argv[1], sys.argv[2:], max_new_tokens=12, base=True, cpu_ranks=2)))
 """
 
 
 @slow_cases(Case(2, "strategy=fsdp", "gemma4-small", "lora", has_tokenizer=True), *in_whole_matrix(PLAIN))
 def test_a_layer_on_another_device_gets_all_its_inputs_there(outcome):
     """The last layer is on the simulated device, whose tensors cannot be mixed with the CPU's."""
-    finished = command.run(ON_TWO_KINDS_OF_DEVICE, outcome.run, PROMPTS[0], program=[sys.executable, "-c"], cwd=ROOT)
+    finished = command.run(ON_TWO_KINDS_OF_DEVICE, outcome.run, *PROMPTS, program=[sys.executable, "-c"], cwd=ROOT)
     assert finished.returncode == 0, finished.stderr
-    assert json.loads(finished.stdout)[0]["tokens"] == greedy(outcome.result(), outcome.model, PROMPTS[0])[0]
+    expected = [greedy(outcome.result(), outcome.model, prompt)[0] for prompt in PROMPTS]
+    assert [reply["tokens"] for reply in json.loads(finished.stdout)] == expected
 
 
 @slow_cases(PLAIN)

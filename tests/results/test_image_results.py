@@ -15,8 +15,10 @@ from safetensors.torch import load_file
 import launcher
 from launcher import BadInput, RunFailed
 from launcher.model.result_record import read_result_record
+from launcher.results.generation.placement import Copy
 from launcher.results.generation.responder import Responder
 from tests.support import image_data, images, pairs, reference, results, tiny
+from tests.support.cases import in_whole_matrix
 from tests.support.fork_server import warm_starts
 from tests.support.image_results import CHATS, NEW_TOKENS, greedy, loss_of, run_card, train, turn, write_inputs
 
@@ -74,18 +76,33 @@ def test_the_model_gets_the_tokens_and_pixels_of_training(qwen, tmp_path, monkey
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     stored.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
-    seen, reply = [], Responder.reply
-    monkeypatch.setattr(Responder, "reply", lambda self, *args: seen.append(args) or reply(self, *args))
+    seen, answer = [], Responder.answer
+    monkeypatch.setattr(Responder, "answer", lambda self, *args: seen.extend(args[0]) or answer(self, *args))
 
     launcher.generate(qwen / "run", ["Hi", "Say <|im_end|>."], images=tmp_path / "turned.png", **ASKING)
     content = [{"type": "image", "image": upright}, {"type": "text", "text": "Hi"}]
     expected = images.load_processor(qwen / "run" / "model").apply_chat_template(
         [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=True, return_dict=True
     )
-    assert seen[0][0] == list(expected["input_ids"][0])
-    assert torch.equal(seen[0][-1]["pixel_values"], torch.as_tensor(expected["pixel_values"]))
+    assert seen[0].ids == list(expected["input_ids"][0])
+    assert torch.equal(seen[0].image_inputs()["pixel_values"], torch.as_tensor(expected["pixel_values"]))
     # A turn marker in the prompt is spelt out, a token for each character.
-    assert len(seen[1][0]) - len(seen[0][0]) == len("Say <|im_end|>.") - len("Hi")
+    assert len(seen[1].ids) - len(seen[0].ids) == len("Say <|im_end|>.") - len("Hi")
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"),
+    [("gemma3", 2), *in_whole_matrix(*((family, 1) for family in ("qwen3_5", "gemma4", "qwen2_5_vl")))],
+)
+def test_batches_of_prompts_with_images_equal_transformers_one_at_a_time(family, ranks, tmp_path):
+    base = write_inputs(tmp_path, family) / "base"
+    asked = [["large.png", "What?"], ["No image, but long."], ["wide.png", "tall.png", "b"], ["tall.png", "c"]] * 2
+    rows = [{"question": parts[-1] + "!" * (n // 4), "images": parts[:-1]} for n, parts in enumerate(asked)]
+    file = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    replies = launcher.generate(base, file, max_new_tokens=NEW_TOKENS, cpu_ranks=ranks)
+    model = reference.load(base)
+    for reply, row in zip(replies, rows, strict=True):
+        assert reply["tokens"] == greedy(model, base, [*(tmp_path / name for name in row["images"]), row["question"]])
 
 
 def test_a_file_mixes_rows_with_and_without_images(qwen, tmp_path):
@@ -122,16 +139,16 @@ def test_bad_images_and_a_text_only_model_are_refused(qwen, tmp_path):
 
 
 def test_text_prompts_load_no_tower_and_images_work_on_several_devices(qwen, monkeypatch):
-    responders, reply = [], Responder.reply
-    monkeypatch.setattr(Responder, "reply", lambda self, *args: responders.append(self) or reply(self, *args))
+    responders, answer = [], Responder.answer
+    monkeypatch.setattr(Responder, "answer", lambda self, *args: responders.append(self) or answer(self, *args))
     (found,) = launcher.generate(qwen / "run", "a", base=True, step=2, **ASKING)
     assert found["tokens"] == greedy(adapted(qwen), qwen / "run" / "model", ["a"])
     assert not [name for name, _ in responders[0]._model.named_parameters() if "visual" in name]
 
     def one_device_each(model, traits, hardware, *_):
-        return list(hardware.devices[: len(traits.layers)])
+        return [Copy(hardware.devices[: len(traits.layers)], rows=1, cache_bytes=0)]
 
-    monkeypatch.setattr("launcher.results.generation.responder.place_layers", one_device_each)
+    monkeypatch.setattr("launcher.results.generation.answering.place_copies", one_device_each)
     (found,) = launcher.generate(qwen / "run", "a", images=qwen / "large.png", max_new_tokens=NEW_TOKENS, cpu_ranks=8)
     assert found["tokens"] == greedy(adapted(qwen), qwen / "run" / "model", [qwen / "large.png", "a"])
 

@@ -1,92 +1,107 @@
-"""Generating replies to prompts with a trained model, and optionally with its base model for comparison."""
+"""A generation job: a trained model, the prompts that it has to answer, and the devices that its copies are on."""
 
 import logging
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
 
 from launcher.errors import BadInput
-from launcher.hardware.inventory import HardwareFlags, find_hardware
-from launcher.reporting.replies import ReplyPrinter
-from launcher.results.generation.decoding import Decoding, EncodedPrompt, Reply
+from launcher.hardware.devices import Hardware
+from launcher.results.generation.decoding import Deliver, EncodedPrompt, PromptOptions
 from launcher.results.generation.encoding import PromptEncoder
-from launcher.results.generation.prompt_images import images_of, with_images_named
-from launcher.results.generation.prompts import Prompt, as_plain
-from launcher.results.generation.responder import Responder
+from launcher.results.generation.placement import Copy, Demand, describe_copies, place_copies
+from launcher.results.generation.prompt_images import images_of
+from launcher.results.generation.prompts import Prompt
+from launcher.results.generation.responder import Responder, answering_dtype, build_for_answering
 from launcher.results.trained_model import TrainedModel
 
 log = logging.getLogger(__name__)
 
-# The prompt length, in tokens, for which memory is reserved when prompts are typed interactively and so are not known
-# in advance.
-_TYPED_TOKENS = 2048
+# A copy answers this many prompts with one set of weights before it swaps the base's and the trained weights. For a
+# fully trained model, a swap takes as long as loading.
+_PROMPTS_PER_SWAP = 2048
 
 
 @dataclass(frozen=True)
-class PromptOptions:
-    """The options for answering prompts.
+class Generation:
+    """A generation job, which can be pickled and sent to the processes that hold the model's copies."""
 
-    They say how a prompt is formatted, how a reply's tokens are chosen, and whether the base model also answers.
-    """
+    trained: TrainedModel
+    prompts: list[EncodedPrompt]
+    options: PromptOptions
+    hardware: Hardware
+    copies: list[Copy]
+    dtype: torch.dtype
+    has_images: bool
 
-    decoding: Decoding
-    with_base: bool = False
-    is_raw: bool = False
-    system: str | None = None
-    # Whether prompts that have not arrived yet will have images.
-    expects_images: bool = False
+    @classmethod
+    def of(
+        cls,
+        trained: TrainedModel,
+        hardware: Hardware,
+        prompts: Sequence[Prompt],
+        options: PromptOptions,
+        places: Sequence[str] = (),
+        most_copies: int | None = None,
+    ) -> Self:
+        """Tokenize the prompts and place the model. `places` says where each prompt comes from, for error messages."""
+        has_images = any(map(images_of, prompts))
+        encoder = encoder_for(trained, options, has_images)
+        encoded = []
+        for index, prompt in enumerate(prompts):
+            try:
+                encoded.append(encoder.encode(prompt))
+            except BadInput as error:
+                raise BadInput(f"{places[index]}: {error}") if places else error from None
+        longest = max(len(prompt.ids) for prompt in encoded)
+        demand = Demand(len(encoded), longest, options.decoding.max_new_tokens, has_images, most_copies)
+        return replace(cls.placed(trained, hardware, options, demand), prompts=encoded)
 
-    def __post_init__(self) -> None:
-        if self.is_raw and self.system:
-            raise BadInput("--raw leaves a prompt as it is, so it takes no --system.")
+    @classmethod
+    def placed(cls, trained: TrainedModel, hardware: Hardware, options: PromptOptions, demand: Demand) -> Self:
+        """Place the model for prompts that are not known yet."""
+        spec = trained.spec.with_vision() if demand.has_images else trained.spec
+        dtype = answering_dtype(trained, hardware)
+        copies = place_copies(build_for_answering(spec, dtype), spec.traits, hardware, dtype, demand)
+        log.info("Answering with %s: %s.", trained.title, describe_copies(copies, hardware.noun))
+        return cls(
+            trained=trained.for_ranks(options.with_base),
+            prompts=[],
+            options=options,
+            hardware=hardware,
+            copies=copies,
+            dtype=dtype,
+            has_images=demand.has_images,
+        )
+
+    def load(self, number: int, beat: Callable[[], None] = lambda: None) -> Responder:
+        """Load the copy of the model that has this number."""
+        return Responder(self.trained, self.hardware, self.copies[number], self.dtype, self.has_images, beat)
+
+    def answer_share(self, number: int, deliver: Deliver, beat: Callable[[], None] = lambda: None) -> None:
+        """Load the copy that has this number, and answer its share of the prompts. The copies take prompts in turn."""
+        responder = self.load(number, beat)
+
+        def answer(indices: range, of_base: bool) -> None:
+            prompts = [self.prompts[index] for index in indices]
+            responder.answer(
+                prompts, self.options.decoding, of_base, lambda n, reply: deliver(indices[n], of_base, reply)
+            )
+
+        share = range(number, len(self.prompts), len(self.copies))
+        if not self.options.with_base:
+            answer(share, of_base=False)
+            return
+        order = [False, True]
+        for start in range(0, len(share), _PROMPTS_PER_SWAP):
+            for of_base in order:
+                answer(share[start : start + _PROMPTS_PER_SWAP], of_base)
+            order.reverse()  # Go on with the weights that are loaded.
 
 
-def answer(
-    trained: TrainedModel,
-    flags: HardwareFlags,
-    prompts: Iterable[Prompt],
-    options: PromptOptions,
-    printer: ReplyPrinter | None = None,
-) -> list[dict[str, Any]]:
-    """Generate a reply to each prompt, and return one dict per prompt, with the prompt and its reply.
-
-    If `prompts` is an iterator and not a list, as with interactive input, each prompt is answered when it arrives.
-    """
-    has_images = options.expects_images or (isinstance(prompts, list) and any(map(images_of, prompts)))
-    encoder = _encoder_for(trained, options, has_images)
-    encoded = list(map(encoder.encode, prompts)) if isinstance(prompts, list) else []
-    room = max((len(one.ids) for one in encoded), default=_TYPED_TOKENS) + options.decoding.max_new_tokens
-    responder = Responder(trained, find_hardware(flags, to_run=True), room, has_images)
-    log.info("Answering with %s.", trained.title)
-
-    def reply_to(prompt: Prompt, ids: EncodedPrompt, of_base: bool, show: Callable[[str], None] | None = None) -> Reply:
-        return responder.reply(ids, options.decoding, of_base, show)
-
-    # Generate all the base model's replies first, so that the weights are not swapped for every prompt. For a fully
-    # fine-tuned model, each swap between base and trained weights takes as long as loading the model.
-    of_base = []
-    if options.with_base and encoded:
-        of_base = [reply_to(prompt, ids, of_base=True) for prompt, ids in zip(prompts, encoded, strict=True)]
-    results = []
-    for number, prompt in enumerate(prompts):
-        if images_of(prompt) and not has_images:
-            raise BadInput("a prompt has images, and the model was loaded without them. Give the prompts as a list.")
-        ids = encoded[number] if encoded else encoder.encode(prompt)
-        base = None
-        if options.with_base:
-            base = of_base[number] if of_base else reply_to(prompt, ids, of_base=True)
-        show = printer.begin(as_plain(with_images_named(prompt)), base.text if base else None) if printer else None
-        reply = reply_to(prompt, ids, of_base=False, show=show)
-        if printer:
-            printer.end(reply.is_cut)
-        result: dict[str, Any] = {"prompt": as_plain(prompt)}
-        if images := images_of(prompt):
-            result["images"] = [str(image.path) for image in images]
-        results.append(result | _fields("", reply) | (_fields("base_", base) if base else {}))
-    return results
-
-
-def _encoder_for(trained: TrainedModel, options: PromptOptions, has_images: bool) -> PromptEncoder:
+def encoder_for(trained: TrainedModel, options: PromptOptions, has_images: bool) -> PromptEncoder:
     was_run_on_images = bool(trained.record.images and trained.record.images.backend)
     return PromptEncoder.for_model(
         trained.spec,
@@ -96,7 +111,3 @@ def _encoder_for(trained: TrainedModel, options: PromptOptions, has_images: bool
         is_raw=options.is_raw,
         system=options.system,
     )
-
-
-def _fields(prefix: str, reply: Reply) -> dict[str, Any]:
-    return {f"{prefix}reply": reply.text, f"{prefix}tokens": reply.tokens, f"{prefix}is_cut": reply.is_cut}

@@ -95,14 +95,21 @@ class Decoder:
 
     @torch.no_grad()
     def replies(
-        self, prompts: Sequence[EncodedPrompt], decoding: Decoding, on_token: OnToken | None = None
+        self,
+        prompts: Sequence[EncodedPrompt],
+        decoding: Decoding,
+        on_token: OnToken | None = None,
+        window: int | None = None,
     ) -> Iterator[tuple[int, Reply]]:
-        """Generate a reply to each prompt. Yield each prompt's index and its reply, in the order that replies end."""
+        """Generate a reply to each prompt. Yield each prompt's index and its reply, in the order that replies end.
+
+        With `window`, prompts are sorted by length only within runs of that many, so replies end roughly in order.
+        """
         rows = [
             Row(number, prompt, self._max_new_tokens(prompt, decoding), noise_source(prompt, decoding))
             for number, prompt in enumerate(prompts)
         ]
-        rows.sort(key=lambda row: (-len(row.prompt.ids), row.prompt.digest))
+        rows.sort(key=lambda row: (row.number // (window or len(prompts)), -len(row.prompt.ids), row.prompt.digest))
         # Past this length, the model scales its positions by the longest row of the batch.
         fixed_length = fixed_rotary_length(self._model.config)
         padded = [row for row in rows if not self._cannot_pad and row.final_length <= fixed_length]
@@ -247,7 +254,7 @@ def _generation_config(serving: Serving, settings: dict[str, Any] | None) -> Gen
 
 
 def _prefill_groups(rows: list[Row]) -> Iterator[list[Row]]:
-    """Divide rows, which are sorted longest first, into the groups that are prefilled together.
+    """Divide consecutive rows into the groups that are prefilled together.
 
     Rows with the same prompt stay together, and count as one. A prompt with images is prefilled by itself.
     """
@@ -257,7 +264,7 @@ def _prefill_groups(rows: list[Row]) -> Iterator[list[Row]]:
         samples = list(same)
         prompt = samples[0].prompt
         if group:
-            tokens = lengths[0] * (len(lengths) + 1)
+            tokens = max(*lengths, len(prompt.ids)) * (len(lengths) + 1)
             padding = tokens - sum(lengths) - len(prompt.ids)
             is_wasteful = padding > max(_PREFILL_PADDING_TOKENS, _PREFILL_PADDING_SHARE * tokens)
             if tokens > PREFILL_TOKENS or is_wasteful or prompt.images or group[0].prompt.images:

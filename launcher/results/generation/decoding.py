@@ -33,6 +33,20 @@ class Decoding:
 
 
 @dataclass(frozen=True)
+class PromptOptions:
+    """How prompts are formatted, how a reply's tokens are chosen, and whether the base model also answers."""
+
+    decoding: Decoding
+    with_base: bool = False
+    is_raw: bool = False
+    system: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.is_raw and self.system:
+            raise BadInput("--raw leaves a prompt as it is, so it takes no --system.")
+
+
+@dataclass(frozen=True)
 class EncodedPrompt:
     """A prompt's token ids, and its images."""
 
@@ -60,3 +74,18 @@ class Reply:
     is_cut: bool
     # The text with its special tokens, except for the stop token. Some models mark tool calls with special tokens.
     raw: str = ""
+
+
+@dataclass
+class Answers:
+    """The replies so far, by the index of their prompt."""
+
+    tuned: dict[int, Reply] = field(default_factory=dict)
+    base: dict[int, Reply] = field(default_factory=dict)
+
+    def add(self, index: int, of_base: bool, reply: Reply) -> None:
+        (self.base if of_base else self.tuned)[index] = reply
+
+
+# A function that is called with a prompt's index, whether the base model gave the reply, and the reply.
+Deliver = Callable[[int, bool, Reply], None]

@@ -1,7 +1,16 @@
-"""Placing a model's decoder layers on as few devices as possible, for generation."""
+"""Placing copies of a model on the devices, for generation.
 
+A device holds a whole copy if the model and one reply's cache fit on it. Otherwise several devices of a node each hold
+a share of the layers. The memory that the weights leave is for the cache, and decides how many replies a copy decodes
+at a time.
+"""
+
+import bisect
+import itertools
 from collections import UserDict
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,53 +23,150 @@ from launcher.hardware.devices import Device, Hardware
 from launcher.model.forward.wrapping import Forward, wrap_forward
 from launcher.model.traits import Traits
 from launcher.model.weights.formats.modules import weight_formats
+from launcher.results.generation.cache_size import MAX_ROWS, CacheSize
 from launcher.utils.units import counted, format_bytes
 
 # Bytes reserved on each GPU for the CUDA context and library workspaces.
 _GPU_OVERHEAD = 2**30
-# An estimate of the memory for a layer's temporary activations during prefill, as a multiple of the size of the hidden
-# states.
-_WORKING_STATES = 16
+# The memory that PyTorch's allocator reserves for the cache, as a multiple of the cache's size.
+_FRAGMENTATION = 1.1
 
 
-def place_layers(
-    model: PreTrainedModel, traits: Traits, hardware: Hardware, dtype: torch.dtype, tokens: int
-) -> list[Device]:
-    """Return the device of each decoder layer, leaving room for a KV cache of `tokens` tokens.
+@dataclass(frozen=True)
+class Demand:
+    """The size of a generation job. Lengths are in tokens."""
 
-    Devices are filled in turn, starting with the device that has the most memory. That device also holds everything
-    outside the layers, such as the embeddings and the head. Raises `Refusal` if the layers do not fit.
+    prompts: int
+    longest_prompt: int
+    max_new_tokens: int
+    has_images: bool
+    most_copies: int | None = None
+
+    @property
+    def tokens(self) -> int:
+        return self.longest_prompt + self.max_new_tokens
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Where one copy of the model is. The first layer's device also holds everything outside the layers."""
+
+    layer_devices: tuple[Device, ...]
+    # How many replies of the greatest length the copy has room for, and the memory for them.
+    rows: int
+    cache_bytes: int
+
+    @property
+    def devices(self) -> list[Device]:
+        return list(dict.fromkeys(self.layer_devices))
+
+
+def place_copies(
+    model: PreTrainedModel, traits: Traits, hardware: Hardware, dtype: torch.dtype, demand: Demand
+) -> list[Copy]:
+    """Return as many copies as fit the hardware, but no more than there are prompts. `model` needs no weights.
+
+    Raises `Refusal` if not even one copy fits.
     """
-    layers = model.get_submodule(traits.layers_name)
-    needs = []
-    for layer, layer_traits in zip(layers, traits.layers, strict=True):
-        kv_per_token = sum(2 * site.num_kv_heads * site.head_dim * dtype.itemsize for site in layer_traits.attention)
-        needs.append(_bytes(layer) + tokens * kv_per_token)
-    # Loading a quantized model briefly holds each weight unquantized, and a forward pass dequantizes at most one weight
-    # at a time. So reserve enough memory for an unquantized copy of the largest quantized weight.
-    largest = max((weight_format.shape.numel() for weight_format in weight_formats(model).values()), default=0)
-    working = tokens * traits.hidden_size * _WORKING_STATES * dtype.itemsize + largest * (dtype.itemsize + 1)
-    if hardware.on_gpus:
-        working += _GPU_OVERHEAD
-    devices = sorted(hardware.devices, key=lambda device: -device.memory_bytes)
-    if traits.flow.shares_weights:  # Layers that share weights must be on the same device.
-        devices = devices[:1]
-    outside = _bytes(model) - _bytes(layers)
-    placed: list[Device] = []
-    for device in devices:
-        room = device.memory_bytes - working - (outside if device is devices[0] else 0)
-        while len(placed) < len(needs) and needs[len(placed)] <= room:
-            room -= needs[len(placed)]
-            placed.append(device)
-    if len(placed) < len(needs) or placed[0] is not devices[0]:
+    fitting = _Fitting(model, traits, dtype, demand, hardware.on_gpus)
+    groups = []
+    for _, of_node in itertools.groupby(hardware.devices, key=lambda device: device.host):
+        groups += fitting.groups(list(of_node))
+    groups = groups[: min(demand.prompts, demand.most_copies or demand.prompts)]
+    if not groups:
+        node = [device for device in hardware.devices if device.host == hardware.devices[0].host]
         other = "Free some memory, or add --cpu-ranks 1 to use the CPU." if hardware.on_gpus else "Use more memory."
+        if not _share_a_view(node):
+            other = "Each task sees only its own GPU. Ask SLURM for --gpus-per-node, and not --gpus-per-task."
         raise Refusal(
             "does-not-fit",
-            f"generating up to {tokens:,} tokens takes {format_bytes(outside + sum(needs) + working)} or more, and "
-            f"{format_bytes(sum(device.memory_bytes for device in devices))} is free on "
-            f"{counted(len(devices), hardware.noun)}.\n  {other}",
+            f"generating up to {demand.tokens:,} tokens takes {format_bytes(fitting.least_bytes)} or more, of which "
+            f"{format_bytes(fitting.size.row_bytes(demand.tokens))} is one reply's cache, and "
+            f"{format_bytes(sum(device.memory_bytes for device in node))} is free on "
+            f"{counted(len(node), hardware.noun)}.\n  {other} A lower --max-new-tokens needs less cache.",
         )
-    return placed
+    wanted_rows = min(MAX_ROWS, -(-demand.prompts // len(groups)))
+    return [fitting.largest_batch(group, wanted_rows) for group in groups]
+
+
+def describe_copies(copies: Sequence[Copy], noun: str) -> str:
+    """Say where the copies are and how large their batches are. `noun` is what a device is called."""
+    spread = max(len(copy.devices) for copy in copies)
+    where = f"spread over {counted(spread, noun)}" if spread > 1 else f"on one {noun}"
+    held = f"{len(copies)} copies, each {where}" if len(copies) > 1 else f"one copy, {where}"
+    rows = sum(copy.rows for copy in copies)
+    cache = format_bytes(max(copy.cache_bytes for copy in copies))
+    return f"{held}, {rows} at a time, with up to {cache} of cache{' each' if len(copies) > 1 else ''}"
+
+
+class _Fitting:
+    """Finds whether a copy of the model fits some devices, with a cache for some number of rows."""
+
+    def __init__(
+        self, model: PreTrainedModel, traits: Traits, dtype: torch.dtype, demand: Demand, on_gpus: bool
+    ) -> None:
+        layers = model.get_submodule(traits.layers_name)
+        self.size = CacheSize.of(model, traits, dtype)
+        self._demand = demand
+        self._can_spread = not traits.flow.shares_weights
+        self._layer_bytes = [_bytes(layer) for layer in layers]
+        self._outside_bytes = _bytes(model) - _bytes(layers)
+        # Loading a quantized model briefly holds each weight unquantized, and a forward pass dequantizes at most one
+        # weight at a time. So reserve enough memory for an unquantized copy of the largest quantized weight.
+        largest = max((weight_format.shape.numel() for weight_format in weight_formats(model).values()), default=0)
+        self._fixed_bytes = largest * (dtype.itemsize + 1) + (_GPU_OVERHEAD if on_gpus else 0)
+
+    @property
+    def least_bytes(self) -> int:
+        return self._outside_bytes + sum(self._layer_needs(rows=1)) + self._working_bytes(rows=1)
+
+    def groups(self, node: list[Device]) -> list[list[Device]]:
+        """Divide a node's devices into the smallest groups that each hold a copy, the largest devices first."""
+        groups: list[list[Device]] = []
+        group: list[Device] = []
+        for device in sorted(node, key=lambda device: -device.memory_bytes):
+            group = [*group, device] if self._can_spread and _share_a_view(node) else [device]
+            if self._placed(group, rows=1):
+                groups.append(group)
+                group = []
+        # The devices that are left over give the copies that are already spread more room for their caches.
+        spread = [held for held in groups if len(held) > 1]
+        for held, device in zip(itertools.cycle(spread), group, strict=False):
+            held.append(device)
+        return groups
+
+    def largest_batch(self, devices: list[Device], wanted_rows: int) -> Copy:
+        rows = bisect.bisect_left(range(1, wanted_rows + 1), True, key=lambda rows: not self._placed(devices, rows))
+        return Copy(tuple(self._placed(devices, rows)), rows, rows * self.size.row_bytes(self._demand.tokens))
+
+    def _placed(self, devices: list[Device], rows: int) -> list[Device]:
+        """Fill the devices in turn, and return each layer's device. The list is empty if the layers do not fit."""
+        needs = self._layer_needs(rows)
+        placed: list[Device] = []
+        for device in devices:
+            room = device.memory_bytes - self._working_bytes(rows) - (0 if placed else self._outside_bytes)
+            while len(placed) < len(needs) and needs[len(placed)] <= room:
+                room -= needs[len(placed)]
+                placed.append(device)
+        return placed if len(placed) == len(needs) else []
+
+    def _layer_needs(self, rows: int) -> list[int]:
+        caches = (rows * layer.row_bytes(self._demand.tokens) for layer in self.size.layers)
+        return [weights + int(_FRAGMENTATION * cache) for weights, cache in zip(self._layer_bytes, caches, strict=True)]
+
+    def _working_bytes(self, rows: int) -> int:
+        demand = self._demand
+        # A batch of short prompts has more rows than a batch of the longest, but no more tokens than its cache holds.
+        prefill_tokens = min(demand.prompts * demand.longest_prompt, rows * demand.tokens)
+        prefill = self.size.prefill_bytes(demand.longest_prompt, -(-prefill_tokens // demand.longest_prompt))
+        # The vision tower's activations are taken to be as large as the prefill's.
+        activations = 2 * prefill if demand.has_images else prefill
+        return self._fixed_bytes + activations + rows * self.size.working_row_bytes(demand.tokens)
+
+
+def _share_a_view(node: list[Device]) -> bool:
+    """Return whether one process can use all of a node's devices. It cannot if each task sees its own GPU as GPU 0."""
+    return len({device.index for device in node}) == len(node)
 
 
 def run_on(layer: nn.Module, device: torch.device, home: torch.device) -> None:

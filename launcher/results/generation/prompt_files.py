@@ -35,6 +35,8 @@ class PromptRow:
     # The row as it was saved. A line of a text file has one column, `prompt`.
     columns: dict[str, Any]
     file: Path
+    # Where the row is, for error messages.
+    place: str = ""
     # The columns of the rows without a prompt that come just before this row, and of those that end the file after it.
     # No model answers such rows, but a file of replies keeps them, so that its lines match the input's rows.
     unasked_before: tuple[dict[str, Any], ...] = ()
@@ -53,7 +55,7 @@ def read_prompt_rows(file: Path, data: DataSection, sheet: str = "train") -> lis
     try:
         for prompt, record in _prompts_in(file, data, sheet):
             if prompt:
-                rows.append(PromptRow(prompt, record.saved_fields, file.absolute(), unasked_before=tuple(unasked)))
+                rows.append(PromptRow(prompt, record.saved_fields, file.absolute(), record.place, tuple(unasked)))
                 unasked = []
             else:
                 unasked.append(record.saved_fields)

@@ -5,17 +5,17 @@ values from before training.
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from types import ModuleType
 
 import torch
-from transformers import PreTrainedTokenizerBase, TextStreamer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from launcher.engines.base import load_buffers, load_parameter
 from launcher.errors import RunFailed, first_line
-from launcher.hardware.devices import Device, Hardware, choose_precision
+from launcher.hardware.devices import DTYPES, Device, Hardware, choose_precision
 from launcher.hardware.meters import is_out_of_memory
 from launcher.kernels.eager import without_hidden_compiles
 from launcher.kernels.recurrent.interface import recurrent_sources, without_fla
@@ -27,81 +27,119 @@ from launcher.model.spec import ModelSpec
 from launcher.model.towers import empty_towers, is_within
 from launcher.model.weights.initial import InitialValues
 from launcher.results.exporting.serving import Serving
-from launcher.results.generation.decoder import Decoder
+from launcher.results.generation.decoder import Decoder, OnToken
 from launcher.results.generation.decoding import Decoding, EncodedPrompt, Reply
-from launcher.results.generation.placement import as_current, place_layers, run_on
+from launcher.results.generation.placement import Copy, as_current, run_on
 from launcher.results.trained_model import TrainedModel
 from launcher.runs.checkpoints.state import values_of
 
 log = logging.getLogger(__name__)
 
+# Prompts are sorted by length within runs of this many batches. Longer runs need less padding, but hold back the
+# replies that are written in order.
+_SORTED_BATCHES = 2
+
+
+def answering_dtype(trained: TrainedModel, hardware: Hardware) -> torch.dtype:
+    """Return the dtype that the model was trained in, or else stored in, unless the user overrides the precision."""
+    if trained.recipe.is_overridden("train.precision"):
+        return DTYPES[choose_precision(trained.recipe.train.precision, hardware)]
+    if not hardware.on_gpus and not trained.record.precision:
+        return torch.float32  # On most CPUs, matmuls in 16 bits are many times slower.
+    if trained.dtype == torch.bfloat16 and choose_precision("auto", hardware) == "fp16":
+        log.warning("the model is in bf16, which these cards lack, so it answers in fp16.")
+        return torch.float16
+    return trained.dtype
+
+
+def build_for_answering(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:
+    """Build the stock model on the meta device. It has a vision tower only if `spec` is for images."""
+    model = build_model(spec, dtype, dtype, stock_attention=True).eval()
+    if not spec.has_vision:
+        empty_towers(model, spec.loaded_towers)
+    for name, parameter in model.named_parameters():
+        if ".default." in name:  # Keep the adapter's parameters in fp32, as PEFT does.
+            replace_parameter(model, [name], parameter.detach().float(), trainable=True)
+    return model
+
 
 class Responder:
-    """Loads a trained model and generates replies with it.
+    """Loads one copy of a trained model, and generates replies with it.
 
-    `tokens` is the maximum number of tokens in a prompt plus its reply. Device memory is reserved for a sequence of
-    that length. The vision tower is loaded, on the first device, only if `has_images`.
+    The vision tower is loaded, on the first device, only if `has_images`. `beat` is called for each weight that is
+    loaded and each forward pass, to show a watchdog that the work goes on.
     """
 
-    def __init__(self, trained: TrainedModel, hardware: Hardware, tokens: int, has_images: bool = False) -> None:
+    def __init__(
+        self,
+        trained: TrainedModel,
+        hardware: Hardware,
+        copy: Copy,
+        dtype: torch.dtype,
+        has_images: bool,
+        beat: Callable[[], None] = lambda: None,
+    ) -> None:
         self._source = trained
+        self._beat = beat
+        self._rows = copy.rows
         spec = trained.spec.with_vision() if has_images else trained.spec
         self._spec = spec
-        has_only_fp16 = trained.dtype == torch.bfloat16 and choose_precision("auto", hardware) == "fp16"
-        if has_only_fp16:
-            log.warning("the run was trained in bf16, which these cards lack, so it answers in fp16.")
-        dtype = torch.float16 if has_only_fp16 else trained.dtype
-        self._dtype = dtype
-        model = build_model(spec, dtype, dtype, stock_attention=True).eval()
+        model = build_for_answering(spec, dtype)
         self._model = model
         # The weight files are checked against this model, which has every parameter that was trained.
         self._whole_model = model
         if not has_images and spec.loaded_towers:
             self._whole_model = build_model(spec, dtype, dtype, stock_attention=True)
-            empty_towers(model, spec.loaded_towers)
-        for name, parameter in model.named_parameters():
-            if ".default." in name:  # Keep the adapter's parameters in fp32, as PEFT does.
-                replace_parameter(model, [name], parameter.detach().float(), trainable=True)
-        placed = place_layers(model, spec.traits, hardware, dtype, tokens)
-        device_count = len(set(placed))
-        if device_count > 1:
-            log.info("The layers are spread over %d %ss.", device_count, hardware.noun)
-        self._devices = [device.torch_device() for device in placed]
+
+        home = copy.layer_devices[0]
+        self._devices = [device.torch_device() for device in copy.layer_devices]
         files = spec.source.weight_files()
         self._trained = values_of(spec, self._whole_model, files, trained.checkpoint, 0, self._devices[0])
         self._is_base = False
-        self._plain_sources = _sources_without_fla(model, spec, hardware, dtype, placed[0])
+        self._plain_sources = _sources_without_fla(model, spec, hardware, dtype, home)
         with _explaining_out_of_memory("loading the model"):
             self._load()
         layers = model.get_submodule(spec.traits.layers_name)
-        for layer, device, torch_device in zip(layers, placed, self._devices, strict=True):
-            if device is not placed[0]:
-                run_on(layer, torch_device, home=self._devices[0])
+        for layer, device in zip(layers, copy.layer_devices, strict=True):
+            if device != home:
+                run_on(layer, device.torch_device(), home=self._devices[0])
+        model.register_forward_hook(lambda *_: beat())
 
-        serving = Serving.of(spec, trained.recipe.data, trained.record.has_conversations)
-        self._tokenizer = serving.tokenizer
-        self._decoder = Decoder(model, spec.traits, serving, 0)
+        self._serving = Serving.of(spec, trained.recipe.data, trained.record.has_conversations)
+        self._decoder = Decoder(model, spec.traits, self._serving, copy.cache_bytes)
 
-    def reply(
+    def answer(
         self,
-        prompt: EncodedPrompt,
+        prompts: Sequence[EncodedPrompt],
         decoding: Decoding,
-        of_base: bool = False,
-        show: Callable[[str], None] | None = None,
-    ) -> Reply:
+        of_base: bool,
+        deliver: Callable[[int, Reply], None],
+        on_token: OnToken | None = None,
+    ) -> None:
+        """Generate a reply to each prompt. If `of_base` is true, use the weights from before training.
+
+        `deliver` is called with each prompt's index and its reply. Replies end only roughly in order.
+        """
         self._use(of_base)
-        streamer = _Streamer(self._tokenizer, show or (lambda _: None))
+        longest = max(len(prompt.ids) for prompt in prompts)
         with (
-            _explaining_out_of_memory(f"a prompt of {len(prompt.ids):,} tokens"),
+            _explaining_out_of_memory(f"answering prompts of up to {longest:,} tokens"),
             as_current(self._devices[0]),
             without_hidden_compiles(),
             without_fla(self._plain_sources),
         ):
-            ((_, reply),) = self._decoder.replies(
-                [prompt], decoding, lambda _, token: streamer.put(torch.tensor([token]))
-            )
+            for index, reply in self._decoder.replies(prompts, decoding, on_token, _SORTED_BATCHES * self._rows):
+                deliver(index, reply)
+
+    def streamed(
+        self, prompt: EncodedPrompt, decoding: Decoding, of_base: bool, show: Callable[[str], None] | None = None
+    ) -> Reply:
+        """Generate one reply, and call `show` with each new piece of its text."""
+        streamer = _Streamer(self._serving.tokenizer, show or (lambda _: None))
+        replies: dict[int, Reply] = {}
+        self.answer([prompt], decoding, of_base, replies.__setitem__, lambda _, new: streamer.put(torch.tensor([new])))
         streamer.end()
-        return reply
+        return replies[0]
 
     def _device_of(self, name: str) -> torch.device:
         return self._devices[self._spec.traits.layer_of(name)]
@@ -110,6 +148,7 @@ class Responder:
         model = self._model
         for name, aliases in parameter_aliases(model).items():
             load_parameter(model, name, aliases, self._trained, self._device_of(name))
+            self._beat()
         for name, buffer in list(model.named_buffers(remove_duplicate=False)):
             load_buffers(model, {name: buffer}, self._trained, self._device_of(name))
 
@@ -131,6 +170,7 @@ class Responder:
             # and the trained one, for example in an export that has an adapter merged into it.
             if parameter.requires_grad or is_within(name, self._spec.traits.towers):
                 parameter.copy_(values.parameter(name))
+                self._beat()
 
 
 def _sources_without_fla(
@@ -159,7 +199,7 @@ def _explaining_out_of_memory(what: str) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        advice = "A lower --memory-limit spreads the layers over more cards, and --cpu-ranks 1 uses none."
+        advice = "A lower --memory-limit makes the batches smaller, and --cpu-ranks 1 uses none."
         raise RunFailed(f"{what} ran out of memory: {first_line(error)[:200]}\n  {advice}") from None
 
 

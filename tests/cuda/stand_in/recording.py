@@ -87,13 +87,13 @@ def _train(trainer, step, *others, train=Trainer.train):
     return result
 
 
-def _reply(responder, *args, reply=Responder.reply, **kwargs):
+def _answer(responder, *args, answer=Responder.answer, **kwargs):
     model = responder._model
     with (
         model.register_forward_pre_hook(lambda *_: _mark("begin token")),
         model.register_forward_hook(lambda *_: _mark("end token")),
     ):
-        return reply(responder, *args, **kwargs)
+        return answer(responder, *args, **kwargs)
 
 
-Trainer.train, Responder.reply = _train, _reply
+Trainer.train, Responder.answer = _train, _answer
