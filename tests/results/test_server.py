@@ -164,6 +164,7 @@ def test_reasoning_and_calls_stay_in_the_reply(mock):
     )
     (whole,), (cut,) = ask(mock), ask(mock)
     assert whole.text == '<think>\nHm\n</think>\n\n<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+    assert whole.message["tool_calls"][0]["function"] == {"name": "f", "arguments": {"a": 1}}
     assert (whole.is_cut, cut.is_cut, cut.text) == (False, True, "<think>\nHm")
 
 

@@ -34,6 +34,7 @@ from launcher.results.generation.batch import Batch, Row, prepared_by_generate
 from launcher.results.generation.cache_size import MAX_ROWS, PREFILL_TOKENS, CacheSize
 from launcher.results.generation.choosing import choose_tokens, noise_source
 from launcher.results.generation.decoding import Decoding, EncodedPrompt, Reply
+from launcher.results.generation.response_parsing import reply_from
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +128,7 @@ class Decoder:
         for row in itertools.chain(
             self._continuously(deque(padded), decoding, append), self._by_length(unpadded, decoding, append)
         ):
-            yield row.number, self._reply(row.tokens)
+            yield row.number, self._reply(row.prompt, row.tokens)
 
     def _continuously(
         self, waiting: deque[Row], decoding: Decoding, append: Callable[[Row, int], None]
@@ -232,17 +233,12 @@ class Decoder:
             raise BadInput(f"a prompt has {len(prompt.ids):,} tokens, and this model's positions end at {limit:,}.")
         return min(decoding.max_new_tokens, limit - len(prompt.ids))
 
-    def _reply(self, tokens: list[int]) -> Reply:
+    def _reply(self, prompt: EncodedPrompt, tokens: list[int]) -> Reply:
         tokenizer = self._serving.tokenizer
         is_cut = tokens[-1] not in self._stops
         if tokenizer is None:
             return Reply(text="", tokens=tokens, is_cut=is_cut)
-        return Reply(
-            text=tokenizer.decode(tokens, skip_special_tokens=True),
-            tokens=tokens,
-            is_cut=is_cut,
-            raw=tokenizer.decode(tokens if is_cut else tokens[:-1]),
-        )
+        return reply_from(tokenizer, prompt, tokens, is_cut)
 
 
 def _generation_config(serving: Serving, settings: dict[str, Any] | None) -> GenerationConfig:

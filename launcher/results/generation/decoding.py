@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from launcher.data.images.files import ImageFile
 from launcher.errors import BadInput
@@ -57,6 +57,8 @@ class EncodedPrompt:
     image_inputs: Callable[[], dict[str, "Tensor"]] | None = field(default=None, compare=False)
     # Which of this prompt's samples to draw. Copies of a prompt get different replies only if this number differs.
     sample: int = 0
+    # The tools that the prompt offers, whose schemas give the types of a call's arguments.
+    tools: list[Any] | None = field(default=None, compare=False)
 
     @cached_property
     def digest(self) -> bytes:
@@ -74,6 +76,10 @@ class Reply:
     is_cut: bool
     # The text with its special tokens, except for the stop token. Some models mark tool calls with special tokens.
     raw: str = ""
+    # The reply with its reasoning and tool calls apart from its content, if a server or the tokenizer has parsed it.
+    message: dict[str, Any] | None = None
+    # Whether the chat template ended the prompt by opening a block of reasoning, as with `<think>`.
+    begins_in_reasoning: bool = False
 
 
 @dataclass

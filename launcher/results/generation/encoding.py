@@ -104,10 +104,11 @@ class PromptEncoder:
             ids = self._tokenize(expanded, tokenizer, add_special_tokens=False)
         except ValueError as error:
             raise BadInput(f"{error}.") from None
+        tools = None if isinstance(prompt, str) else prompt.tools
         if not images:
-            return EncodedPrompt(ids)
+            return EncodedPrompt(ids, tools=tools)
         assert self._processor
-        return EncodedPrompt(ids, images, partial(_image_inputs, self._processor, tokenizer, text, images))
+        return EncodedPrompt(ids, images, partial(_image_inputs, self._processor, tokenizer, text, images), tools=tools)
 
     def _render(self, prompt: Prompt) -> str:
         """Return the text that the model continues. It has the processor's placeholder for each image."""

@@ -89,7 +89,7 @@ def reply_in(answer: Any) -> Reply:
             text = f"<think>\n{reasoning.strip()}{ending}"
     except (LookupError, TypeError, AttributeError):
         raise ValueError("it holds no reply") from None
-    return Reply(text, tokens=[], is_cut=is_cut, raw=text)
+    return Reply(text, tokens=[], is_cut=is_cut, raw=text, message=message)
 
 
 def _reply_message(given: dict[str, Any]) -> Message:

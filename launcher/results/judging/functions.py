@@ -16,13 +16,13 @@ from typing import Any
 from launcher.data.messages import Message
 from launcher.errors import BadInput, RunFailed
 from launcher.recipe.metrics import MetricSpec, file_and_function, metric_name
+from launcher.results.generation.decoding import Reply
 from launcher.results.generation.prompts import as_plain
 from launcher.results.judging.function_files import load_function, users_traceback
 from launcher.results.judging.questions import Question
-from launcher.results.judging.replies import Judged, parsed_message
 from launcher.utils.units import counted
 
-_Row = tuple[Question, Judged]
+_Row = tuple[Question, Reply]
 # The keywords that a function gets whatever columns the data has.
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "expected")
 
@@ -63,7 +63,7 @@ class FunctionMetric:
                     f"`prompts`, `completions` and the data's columns, which are {listed}."
                 )
 
-    def score(self, questions: Sequence[Question], replies: Sequence[Judged]) -> list[float | None]:
+    def score(self, questions: Sequence[Question], replies: Sequence[Reply]) -> list[float | None]:
         rows = list(zip(questions, replies, strict=True))
         columns = _column_names(questions)
         values: dict[int, float | None] = {}
@@ -159,10 +159,10 @@ def _prompt(question: Question) -> str | list[Message]:
     return prompt if question.is_conversational else prompt[-1]["content"]
 
 
-def _completion(question: Question, reply: Judged) -> str | list[Message]:
+def _completion(question: Question, reply: Reply) -> str | list[Message]:
     if not question.is_conversational:
         return reply.text
-    return [parsed_message(reply) or {"role": "assistant", "content": reply.text}]
+    return [reply.message or {"role": "assistant", "content": reply.text}]
 
 
 def _ignore(*_: Any, **__: Any) -> None:

@@ -8,12 +8,13 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from launcher.errors import BadInput
 from launcher.recipe.metrics import MetricSpec, is_code, metric_name
+from launcher.results.generation.decoding import Reply
+from launcher.results.judging.answers import answer_in, answer_of
 from launcher.results.judging.call_formats import Call
 from launcher.results.judging.functions import FunctionMetric
 from launcher.results.judging.json_values import is_same_value, json_in
 from launcher.results.judging.numeric import Number, final_number
 from launcher.results.judging.questions import Question
-from launcher.results.judging.replies import Judged, answer_in, answer_of
 from launcher.results.judging.texts import contains_text, is_same_text
 from launcher.results.judging.tool_calls import expected_calls, makes_calls
 
@@ -28,7 +29,7 @@ class Metric(Protocol):
     def check(self, questions: Sequence[Question]) -> None:
         """Raise BadInput if this metric cannot score replies to these questions."""
 
-    def score(self, questions: Sequence[Question], replies: Sequence[Judged]) -> list[float | None]:
+    def score(self, questions: Sequence[Question], replies: Sequence[Reply]) -> list[float | None]:
         """Return a value for each reply. None means that the metric does not apply to the question."""
 
 
@@ -62,7 +63,7 @@ class _BuiltIn(Generic[Target]):
         """List what a right reply may match. The list is empty if the metric does not apply to the question."""
 
     @abstractmethod
-    def matches(self, reply: Judged, target: Target) -> bool: ...
+    def matches(self, reply: Reply, target: Target) -> bool: ...
 
     def check(self, questions: Sequence[Question]) -> None:
         for question in questions:
@@ -85,7 +86,7 @@ class _BuiltIn(Generic[Target]):
             "holds the answer, add data.columns.completion=<column>."
         )
 
-    def score(self, questions: Sequence[Question], replies: Sequence[Judged]) -> list[float | None]:
+    def score(self, questions: Sequence[Question], replies: Sequence[Reply]) -> list[float | None]:
         values: list[float | None] = []
         for question, reply in zip(questions, replies, strict=True):
             targets = self.targets(question)
@@ -105,14 +106,14 @@ class _ExactMatch(_BuiltIn[str]):
     def targets(self, question: Question) -> list[str]:
         return _expected_answers(question)
 
-    def matches(self, reply: Judged, target: str) -> bool:
+    def matches(self, reply: Reply, target: str) -> bool:
         return is_same_text(answer_of(reply), target)
 
 
 class _Contains(_ExactMatch):
     name = "contains"
 
-    def matches(self, reply: Judged, target: str) -> bool:
+    def matches(self, reply: Reply, target: str) -> bool:
         return contains_text(answer_of(reply), target)
 
 
@@ -123,7 +124,7 @@ class _Number(_BuiltIn[Number]):
     def targets(self, question: Question) -> list[Number]:
         return [number for answer in _expected_answers(question) if (number := final_number(answer))]
 
-    def matches(self, reply: Judged, target: Number) -> bool:
+    def matches(self, reply: Reply, target: Number) -> bool:
         number = final_number(answer_of(reply))
         return number is not None and number.equals(target)
 
@@ -147,7 +148,7 @@ class _Json(_BuiltIn[Any]):
                     targets.append(value)
         return targets
 
-    def matches(self, reply: Judged, target: Any) -> bool:
+    def matches(self, reply: Reply, target: Any) -> bool:
         try:
             value = json_in(answer_of(reply))
         except ValueError:
@@ -164,8 +165,8 @@ class _ToolCall(_BuiltIn[list[Call]]):
         has_tools = any(getattr(question.prompt, "tools", None) for question in questions)
         if not has_tools and not any(calls for question in questions for calls in self.targets(question)):
             raise BadInput(
-                f"the metric tool_call needs rows with tools, and no row offers or calls one, from {questions[0].place} "
-                "on. Choose another metric."
+                "the metric tool_call needs rows with tools, and no row offers or calls one. The first is "
+                f"{questions[0].place}. Choose another metric."
             )
 
     def targets(self, question: Question) -> list[list[Call]]:
@@ -174,7 +175,7 @@ class _ToolCall(_BuiltIn[list[Call]]):
         except ValueError as error:
             raise BadInput(f"{question.place}: the tool call in its reply cannot be read: {error}.") from None
 
-    def matches(self, reply: Judged, target: list[Call]) -> bool:
+    def matches(self, reply: Reply, target: list[Call]) -> bool:
         return makes_calls(reply, target)
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from launcher.results.generation.decoding import Reply
 from launcher.results.judging.intervals import Interval, interval_of_difference, interval_of_mean
 from launcher.results.judging.metrics import Metric
 from launcher.results.judging.questions import Question
-from launcher.results.judging.replies import Judged
 
 # A difference this small beside the scores comes from rounding, as between 0.1 + 0.2 and 0.3.
 _ROUNDING = 1e-12
@@ -21,7 +21,7 @@ class Scores:
     values: dict[str, list[float | None]]
 
     @classmethod
-    def of(cls, metrics: Iterable[Metric], questions: Sequence[Question], replies: Sequence[Judged]) -> "Scores":
+    def of(cls, metrics: Iterable[Metric], questions: Sequence[Question], replies: Sequence[Reply]) -> "Scores":
         return cls({metric.name: metric.score(questions, replies) for metric in metrics})
 
     def of_question(self, index: int) -> dict[str, float | None]:

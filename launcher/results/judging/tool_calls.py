@@ -4,9 +4,10 @@ from contextlib import suppress
 from typing import Any
 
 from launcher.data.messages import Message
+from launcher.results.generation.decoding import Reply
+from launcher.results.generation.reasoning import without_reasoning
 from launcher.results.judging.call_formats import Call, Unquoted, calls_in, literal
 from launcher.results.judging.json_values import is_same_value
-from launcher.results.judging.replies import Judged, parsed_message, raw_text, without_reasoning
 
 
 def expected_calls(message: Message) -> list[Call]:
@@ -14,16 +15,16 @@ def expected_calls(message: Message) -> list[Call]:
     return _listed_calls(message) or calls_in(without_reasoning(message["content"]))
 
 
-def makes_calls(reply: Judged, expected: list[Call]) -> bool:
+def makes_calls(reply: Reply, expected: list[Call]) -> bool:
     """Return whether a reply makes exactly the expected calls, in any order.
 
     If no call is expected, the reply must say something, and must not try to make one.
     """
-    parsed = _listed_calls(parsed_message(reply) or {})
+    parsed = _listed_calls(reply.message or {})
     if parsed and _are_same_calls(parsed, expected):
         return True
-    # A parser that does not know the tools' types reads the string "7" between tags as a number, so the text counts too.
-    text = without_reasoning(raw_text(reply))
+    # A parser has to guess whether the 7 between two tags is a string if no tool gives its type. So read the text too.
+    text = without_reasoning(reply.raw or reply.text, reply.begins_in_reasoning)
     try:
         written = calls_in(text)
     except ValueError:

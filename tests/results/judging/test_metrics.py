@@ -8,9 +8,11 @@ import pytest
 
 from launcher.errors import BadInput
 from launcher.recipe.metrics import BUILT_IN_METRICS
-from launcher.results.generation.decoding import Reply
+from launcher.results.generation.decoding import EncodedPrompt, Reply
+from launcher.results.generation.response_parsing import reply_from
 from launcher.results.judging.metrics import check_questions, load_metrics
 from launcher.results.judging.questions import Question
+from tests.support.tokenizer import make_tokenizer
 
 
 def score(name, text, expected, raw=""):
@@ -51,6 +53,7 @@ def test_text(reply, expected, exact, contains):
 @pytest.mark.parametrize(
     ("text", "raw"),
     [
+        ("<b>Paris</b>[END]", "<b>Paris</b>"),
         ("Rome<b>Paris</b>", "[THINK]Rome[/THINK]<b>Paris</b>"),
         ("thought\nRome<b>Paris</b>", "<|channel>thought\nRome<channel|><b>Paris</b>"),
         ("Rome<b>Paris</b>", "<|START_THINKING|>Rome<|END_THINKING|><|START_RESPONSE|><b>Paris</b><|END_RESPONSE|>"),
@@ -60,7 +63,7 @@ def test_text(reply, expected, exact, contains):
         ),
     ],
 )
-def test_reasoning_between_special_tokens_is_not_the_answer(text, raw):
+def test_neither_a_stop_token_nor_reasoning_between_special_tokens_is_the_answer(text, raw):
     assert score("exact_match", text, "<b>Paris</b>", raw) == 1
 
 
@@ -141,6 +144,16 @@ def test_a_formula_is_not_its_last_digit(reply):
 )
 def test_json(reply, expected, value):
     assert score("json", reply, expected) == value
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "value"),
+    [("<think>\n", "Maybe 7", 0), ("<think>\n", "Maybe 8</think>7", 1), ("<think>\n</think>\n", "Maybe 7", 1)],
+)
+def test_reasoning_that_the_prompt_opened_has_to_be_closed(ask, prompt, text, value):
+    tokenizer = make_tokenizer()
+    reply = reply_from(tokenizer, EncodedPrompt(tokenizer.encode(prompt)), tokenizer.encode(text)[1:], is_cut=True)
+    assert load_metrics(["number"])[0].score(ask([{"prompt": "Q", "answer": 7}]), [reply]) == [value]
 
 
 def test_any_of_a_list_of_answers_is_right(ask):
