@@ -1,5 +1,6 @@
 """The manual's commands, flags and keys exist."""
 
+import itertools
 import re
 import shlex
 import sys
@@ -67,7 +68,9 @@ def test_every_command_is_shown_and_has_the_flags_that_it_is_shown_with():
 
 def test_the_overrides_and_recipes_shown_compose(tmp_path):
     for words in shown_commands():
-        assert sweep("shown", [], ["model.name=org/model", *(word for word in words if re.match(r"[\w.]+=", word))])
+        # A price by card, such as H100=2.50, only looks like an override.
+        others = [word for before, word in itertools.pairwise(words) if before != "--price"]
+        assert sweep("shown", [], ["model.name=org/model", *(word for word in others if re.match(r"[\w.]+=", word))])
     # A block that begins by naming its file is no recipe, and its page's own test runs it.
     for text in re.findall(r"```yaml\n(?!# \S+\.yaml\n)(.*?)```", "\n".join(PAGES.values()), re.DOTALL):
         (tmp_path / "shown.yaml").write_text(text)
