@@ -240,7 +240,8 @@ def _conversation(
             if isinstance(values[reply], str):
                 values[reply] = values[reply].removeprefix(" ")
         context = turns(asking, "user")
-        if columns[reply] == "reply" and is_generated(images.record.fields) and context[-1]["role"] == "assistant":
+        has_generated_reply = columns[reply] == "reply" and is_generated(images.record, images.source)
+        if has_generated_reply and context[-1]["role"] == "assistant":
             context = context[:-1] or context  # The generated reply was made in place of this last turn.
         answered = turns(reply, "assistant")
         if text(given).strip():

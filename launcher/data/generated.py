@@ -1,6 +1,5 @@
 """Reading the rows that `shardfit generate --to` wrote, so that one model's replies can be another's training data."""
 
-from collections.abc import Container
 from contextlib import suppress
 from typing import Any
 
@@ -14,8 +13,9 @@ from launcher.recipe.schema import Source
 REPLY_NAMES = ("completion", "output", "response", "answer")
 
 
-def is_generated(column_names: Container[str]) -> bool:
-    return "reply" in column_names and "is_cut" in column_names
+def is_generated(record: Record, source: Source) -> bool:
+    """Return whether `generate` wrote a row. To train on replies that were cut off, the user ignores `is_cut`."""
+    return "reply" in record.fields and ("is_cut" in record.fields or "is_cut" in source.ignore_columns)
 
 
 def with_generated_reply(record: Record, source: Source) -> Source:
@@ -26,7 +26,7 @@ def with_generated_reply(record: Record, source: Source) -> Source:
     mapped: dict[Any, str] = source.columns
     named = mapped.get("completion") or mapped.get("output")
     is_read_otherwise = source.format in ("messages", "text", "tokens") or mapped.keys() & {"messages", "text"}
-    if not is_generated(record.fields) or named not in (None, "reply") or is_read_otherwise:
+    if not is_generated(record, source) or named not in (None, "reply") or is_read_otherwise:
         return source
     filled = {name: value for name, value in record.fields.items() if value is not None}
     asking = prompt_column(tuple(filled), mapped)

@@ -238,8 +238,9 @@ class UnreadColumns:
             return f"{place} has {column.name}={value}, which names no image file, although other rows have images."
         if not column.values:
             return None
-        if column.name == "is_cut":  # `shardfit generate` writes this column beside `reply`.
-            cut = ["true"] if "true" in column.values and "reply" in self._parts.values() else []
+        if column.name.endswith("is_cut"):  # `generate` writes `is_cut` beside `reply`, and likewise for `base_reply`.
+            is_of_the_reply = column.name.removesuffix("is_cut") + "reply" in self._parts.values()
+            cut = ["true"] if is_of_the_reply and "true" in column.values else []
             return _unwanted(column, cut, "marks a reply that was cut off at --max-new-tokens")
         if self._shape in PAIR_SHAPES:
             return _unwanted(column, _ties(column), "marks a pair whose chosen reply is not the better one")

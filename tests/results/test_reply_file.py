@@ -208,7 +208,16 @@ def test_the_file_is_training_data(source, row, choice, question):
         with pytest.raises(BadInput, match=f"has a generated reply, and another.*{choice}.*ignore_columns=reply"):
             survey(out)
         assert texts(corpus_of(out, "data.ignore_columns=reply")) == ["<s>[user]\nQ</s>\n[assistant]\nA</s>\n"]
-    assert texts(corpus_of(out, *filter(None, [choice]))) == [f"<s>[user]\n{question}</s>\n[assistant]\nR0</s>\n"]
+    for ignored in ("[]", "is_cut"):
+        corpus = corpus_of(out, *filter(None, [choice]), f"data.ignore_columns={ignored}")
+        assert texts(corpus) == [f"<s>[user]\n{question}</s>\n[assistant]\nR0</s>\n"]
+
+
+def test_a_cut_reply_of_the_base_does_not_stop_training(source):
+    row = {"prompt": "Q", "reply": "A", "is_cut": False, "base_reply": "B"}
+    write_jsonl(source, [row | {"base_is_cut": is_cut} for is_cut in (True, False)])
+    assert survey(source).problem is None
+    assert "base_is_cut=true" in survey(source, "data.columns.completion=base_reply").problem
 
 
 def test_training_leaves_out_rows_without_a_reply_and_asks_about_cut_ones(source):
