@@ -108,6 +108,10 @@ class Zero3Engine(Engine):
     def losses(self, batches: Sequence[MicroBatch]) -> Tensor:
         return torch.stack([self._engine(batch) for batch in batches])
 
+    def free_gathered_weights(self) -> None:
+        # At the end of a forward pass, DeepSpeed prefetches weights for a backward pass, even if none follows.
+        self._engine.empty_partition_cache()
+
     def update(
         self, learning_rate: float, loss_scale: float, losses: Tensor, tower_norm: Tensor | None = None
     ) -> Tensor:

@@ -88,6 +88,7 @@ class SamplingCosts:
         self._replies_per_rank = self._prompts_per_rank * load.replies_per_prompt
         self._row_tokens = min(load.prompts.longest + load.max_new_tokens, profile.traits.position_limit or 2**62)
         self._row_bytes = self._sizes.cache.row_bytes(self._row_tokens)
+        self._prefill_bytes = self._sizes.cache.prefill_bytes(load.prompts.longest, self._prompts_per_rank)
 
     def least_bytes(self, memory: EngineMemory) -> float:
         """Return the least memory that a round needs on a rank, beyond what training keeps there."""
@@ -95,9 +96,11 @@ class SamplingCosts:
 
     def round_bytes(self, memory: EngineMemory, resident_layers: int, cache_bytes: int) -> float:
         """Return the memory that a round needs on a rank, beyond what training keeps there."""
-        copy, decoding = self._bytes_besides_the_cache(memory, resident_layers)
+        copy, forward_pass = self._bytes_besides_the_cache(memory, resident_layers)
         filling = self._gathering_bytes(memory, [*self._sizes.outside, *self._sizes.layers])
-        return copy + max(filling, decoding + cache_bytes)
+        # Part of the rows' memory is for rebuilding the batch and for choosing tokens, but not in a prefill.
+        temporary = cache_bytes / self._row_bytes * self._sizes.cache.working_row_bytes(self._row_tokens)
+        return copy + max(filling, forward_pass + cache_bytes - min(temporary, self._prefill_bytes))
 
     def plan(self, memories: Sequence[EngineMemory], limits: Sequence[float], timer: StepTime) -> SamplingPlan:
         """Return the quickest way to run a round, given each pipeline stage's memory model and the bytes it may fill.
@@ -149,8 +152,9 @@ class SamplingCosts:
         copy += sizes.buffer_bytes + self._tower_bytes(memory)
 
         one_layer = max((self._own_bytes(memory, weights) for weights in streamed), default=0)
-        prefill = sizes.cache.prefill_bytes(self.load.prompts.longest, self._prompts_per_rank)
-        in_a_layer = one_layer + self._gathering_bytes(memory, streamed) + prefill + sizes.dequantized_bytes
+        # A weight is dequantized only during its matmul, when at most half of a layer's activations exist.
+        activations = max(self._prefill_bytes, self._prefill_bytes / 2 + sizes.dequantized_bytes)
+        in_a_layer = one_layer + self._gathering_bytes(memory, streamed) + activations
         tower = self._profile.tower
         in_the_tower = self.load.prompts.most_images * (tower.input_bytes + tower.forward_peak) if tower else 0
         return copy, max(in_a_layer, in_the_tower)

@@ -1,6 +1,5 @@
 """The sizes of the stock copy of a model, with which a rank generates replies during a run."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
@@ -58,14 +57,17 @@ def stock_copy_sizes(spec: ModelSpec, precision: Precision, has_images: bool) ->
     model = build_stock_copy(spec, DTYPES[precision], has_images)
     parameters = dict(model.named_parameters())
 
-    def weights_of(place: Place, names: Iterable[str]) -> Weights:
+    def is_shareable(name: str) -> bool:
+        parameter = parameters[name]
+        return not parameter.requires_grad or parameter.dtype == trainable_dtype(precision)
+
+    def weights_of(place: Place, names: list[str]) -> Weights:
         tensors = [parameters[name] for name in names]
-        shareable = [one for one in tensors if not one.requires_grad or one.dtype == trainable_dtype(precision)]
         return Weights(
             place=place,
             tensors=len(tensors),
             bytes=sum(tensor.nbytes for tensor in tensors),
-            shareable_bytes=sum(tensor.nbytes for tensor in shareable),
+            shareable_bytes=sum(parameters[name].nbytes for name in names if is_shareable(name)),
             largest_bytes=max((tensor.nbytes for tensor in tensors), default=0),
         )
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
+from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel
 
 from launcher.kernels.recurrent.operations import Convolution, RecurrentSite
@@ -16,6 +17,8 @@ MAX_ROWS = 256
 PREFILL_TOKENS = 4096
 # A layer's temporary activations during a prefill, as a multiple of the size of the hidden states.
 _WORKING_STATES = 16
+# The copies of the hidden states that live through a whole layer, such as the residual and the embeddings.
+_LASTING_STATES = 4
 # The fp32 copies of a row's logits that exist while its token is chosen. Top-p sampling needs the most.
 _LOGIT_COPIES = 8
 # The fp32 copies of one layer's recurrent state that exist while that layer runs.
@@ -43,7 +46,8 @@ class CacheSize:
 
     layers: tuple[LayerCache, ...]
     vocabulary: int
-    hidden_bytes: int
+    # The bytes of one layer's temporary activations, for each token of a prefill.
+    activation_bytes: int
     # The bytes of a prefill's attention mask and scores, for each pair of tokens.
     pair_bytes: int
 
@@ -55,7 +59,7 @@ class CacheSize:
         return cls(
             layers=tuple(_layer_cache(layer, traits, dtype) for layer in traits.layers),
             vocabulary=traits.vocabulary,
-            hidden_bytes=traits.hidden_size * dtype.itemsize,
+            activation_bytes=_activation_bytes(model, traits, dtype),
             pair_bytes=1 + dtype.itemsize + (_SCORE_COPIES * 4 * heads if is_eager else 0),
         )
 
@@ -73,7 +77,18 @@ class CacheSize:
         tokens = max(longest_prompt, min(PREFILL_TOKENS, longest_prompt * prompts))
         # transformers keeps the whole prompt in a sliding layer's cache until the first new token.
         past_windows = sum(layer.token_bytes for layer in self.layers if longest_prompt > (layer.window or math.inf))
-        return tokens * (_WORKING_STATES * self.hidden_bytes + past_windows + longest_prompt * self.pair_bytes)
+        return tokens * (self.activation_bytes + past_windows + longest_prompt * self.pair_bytes)
+
+
+def _activation_bytes(model: PreTrainedModel, traits: Traits, dtype: torch.dtype) -> int:
+    """Return the most bytes of a layer's temporary activations for one token. Adapters and experts may need more."""
+    hidden_bytes = traits.hidden_size * dtype.itemsize
+    # An adapted projection has the gate's output, the frozen output and the result in `dtype`, and two tensors in fp32.
+    widths = [module.out_features for module in model.modules() if isinstance(module, LoraLayer)]
+    in_an_adapter = max(widths, default=0) * (3 * dtype.itemsize + 2 * 4)
+    # Each chosen expert has a copy of the token, its inner activations and its output.
+    in_experts = 3 * hidden_bytes * (getattr(model.config.get_text_config(), "num_experts_per_tok", 0) or 0)
+    return max(_WORKING_STATES * hidden_bytes, _LASTING_STATES * hidden_bytes + max(in_an_adapter, in_experts))
 
 
 def _layer_cache(layer: LayerTraits, traits: Traits, dtype: torch.dtype) -> LayerCache:

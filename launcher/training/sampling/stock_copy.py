@@ -4,22 +4,15 @@ import torch
 from transformers import PreTrainedModel
 
 from launcher.model.adapters.names import stock_name
-from launcher.model.builder import build_model
-from launcher.model.skeleton import parameter_aliases, replace_parameter
+from launcher.model.skeleton import parameter_aliases
 from launcher.model.spec import ModelSpec
-from launcher.model.towers import empty_towers
 from launcher.model.traits import Traits
+from launcher.results.generation.responder import build_for_answering
 
 
 def build_stock_copy(spec: ModelSpec, dtype: torch.dtype, has_images: bool) -> PreTrainedModel:
     """Build the model on the meta device as `shardfit generate` does. It has its vision tower only if `has_images`."""
-    model = build_model(spec.with_vision() if has_images else spec, dtype, dtype, stock_attention=True).eval()
-    if not has_images:
-        empty_towers(model, spec.loaded_towers)
-    for name, parameter in model.named_parameters():
-        if ".default." in name:  # Keep the adapter's parameters in fp32, as PEFT does.
-            replace_parameter(model, [name], parameter.detach().float(), trainable=parameter.requires_grad)
-    return model
+    return build_for_answering(spec.with_vision() if has_images else spec, dtype)
 
 
 def streamable_parameters(model: PreTrainedModel, traits: Traits) -> list[list[str]]:

@@ -20,6 +20,7 @@ from launcher.model.vision import tower
 from launcher.model.vision.placing import BatchImages
 from launcher.model.weights import initial
 from launcher.parallel.expert_group import IMBALANCE, ExpertGroup
+from launcher.results.generation import decoder
 from launcher.training.checks import attention_choice, audit, kernel_checks, links
 from launcher.training.saving import Saver
 from launcher.utils import digests
@@ -129,6 +130,12 @@ def attention_seconds(real, *args):
 @around(audit.Auditor)
 def _lost_tokens(real, auditor):
     real(auditor)
+
+
+@around(decoder)
+def choose_tokens(real, logits, *args):
+    """No reply ends before its limit."""
+    return [5] * len(real(logits, *args))
 
 
 @around(Autotuner)
