@@ -141,4 +141,4 @@ def test_a_prompt_past_the_models_length_is_refused_by_its_beginning():
     encoder = PromptEncoder(Counting(), settings(), True, None, 256)
     with pytest.raises(BadInput, match=r"about 10,00\d,000 tokens, and this model's positions end at 256"):
         encoder.encode("a red bell" * 10**6)
-    assert max(lengths) < 10**4 and len(encoder.encode("a" * 254)) == 255
+    assert max(lengths) < 10**4 and len(encoder.encode("a" * 254).ids) == 255

@@ -48,7 +48,7 @@ class PreallocatedLayer(DynamicLayer):
         self.keys, self.values = (buffer[:, :, :width] for buffer in self._buffers)
 
 
-def can_join(cache: object) -> bool:
+def can_join(cache: Any) -> bool:
     known = [getattr(cache_utils, name, None) for name in _JOINABLE]
     return type(cache) is DynamicCache and all(type(layer) in known for layer in cache.layers)
 

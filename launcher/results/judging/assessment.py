@@ -45,7 +45,7 @@ class Assessment:
             self.counts |= {"replies": len(replies), "replies_cut": cut}
 
     def as_json(self) -> dict[str, Any]:
-        differences = {}
+        differences: dict[str, Difference] = {}
         if self.losses and self.losses.base_by_example:
             differences |= _loss_difference(self.losses.by_example, self.losses.base_by_example)
         if self.scores and self.base_scores:
@@ -67,7 +67,7 @@ def side_by_side(assessments: list[Assessment]) -> dict[str, Any]:
     first = assessments[0]
     models = [first.as_json()]
     for other in assessments[1:]:
-        differences = {}
+        differences: dict[str, Difference] = {}
         if other.losses and first.losses and _are_comparable(other.losses, first.losses):
             differences |= _loss_difference(other.losses.by_example, first.losses.by_example)
         if other.scores and first.scores:
