@@ -24,11 +24,13 @@ KEPT_SETTINGS = (
     "train.seed",
     "train.max_new_tokens",
 )
+# The keys of the recipe's `objective` section that may hold a local path, and so are not recorded.
+_PATHS = ("reference", "teacher", "store")
 
 
 def is_recorded(key: str) -> bool:
     """Return whether shardfit writes the recipe key `key` to shardfit.json."""
-    is_of_a_group = key.startswith(("method.", "objective.")) and key.split(".")[1] != "reference"
+    is_of_a_group = key.startswith(("method.", "objective.")) and key.split(".")[1] not in _PATHS
     return key in KEPT_SETTINGS or is_of_a_group
 
 

@@ -1,5 +1,6 @@
 """The training objectives, which compute a loss from the log-probabilities of a micro-batch's target tokens."""
 
+from launcher.errors import Refusal
 from launcher.objectives.base import Objective
 from launcher.objectives.preference import DirectPreference, OddsRatioPreference, SimplePreference
 from launcher.objectives.supervised import SupervisedFineTuning
@@ -16,4 +17,6 @@ LOSSES: dict[str, type[Objective]] = {
 
 
 def objective_of(recipe: Recipe) -> Objective:
+    if recipe.objective.name not in LOSSES:
+        raise Refusal("unsupported", f"objective={recipe.objective.name} is not built yet.")
     return LOSSES[recipe.objective.name](recipe.objective)

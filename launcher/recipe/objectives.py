@@ -38,6 +38,8 @@ class Needs:
     # Whether the loss compares the log-probabilities of two replies. If so, dropout must be off, and prompt tokens
     # cannot be trained on.
     compares_replies: bool = False
+    # Whether a teacher model must run over the data before training starts, as in distillation.
+    teacher: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,5 +71,11 @@ OBJECTIVES = {
         full_learning_rate=8e-6,
         adapter_learning_rate=5e-5,
         defaults={"beta": 0.1},
+    ),
+    "distill": ObjectiveKind(
+        Needs(teacher=True),
+        full_learning_rate=2e-5,
+        adapter_learning_rate=2e-4,
+        defaults={"teacher": None, "divergence": "forward", "temperature": 1, "sft_weight": 0, "store": None},
     ),
 }

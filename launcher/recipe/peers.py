@@ -56,6 +56,7 @@ _NAMES = {
     "objective.sft_weight": "rpo_alpha pref_ftx",
     "objective.margin": "simpo_gamma",
     "objective.reference": "ref_model model_ref ref_model_adapters",
+    "objective.teacher": "teacher_model teacher_model_name_or_path",
     "method": "use_peft finetuning_type load_in_4bit quantization_bit",
     "method.vision": "freeze_vision_tower freeze_multi_modal_projector freeze_mm_modules tune_mm_mlp_adapter",
     "method.rank": "r lora_r lora_rank",

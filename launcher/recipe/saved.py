@@ -48,6 +48,7 @@ _NOT_DECISIVE = (
     *_READING_KEYS,
     *LAYOUT_KEYS,
     "model.other_base",
+    "objective.store",
     "data.lossy_template",
 )
 _PACKAGES = ("shardfit", "torch", "transformers", "tokenizers", "peft", "bitsandbytes")

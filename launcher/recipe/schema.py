@@ -47,10 +47,17 @@ USUAL_BATCH_SIZE = 16
 USUAL_LENGTH = 2048
 # The keys that hold a data source or a list of sources: local paths, or data sets on the Hub.
 SOURCE_KEYS = ("data.path", "data.eval_path")
-LOCAL_PATH_KEYS = (*SOURCE_KEYS, "data.image_dir", "output.dir", "strategy.config", "strategy.device_map")
+LOCAL_PATH_KEYS = (
+    *SOURCE_KEYS,
+    "data.image_dir",
+    "objective.store",
+    "output.dir",
+    "strategy.config",
+    "strategy.device_map",
+)
 # Keys whose value is taken as a local path if that path exists. Otherwise the value is a Hub repository or, for
 # `data.chat_template`, the template's name or text.
-MAYBE_PATH_KEYS = ("model.name", "model.adapter", "data.chat_template", "objective.reference")
+MAYBE_PATH_KEYS = ("model.name", "model.adapter", "data.chat_template", "objective.reference", "objective.teacher")
 # The keys that name task metrics. A metric may be a function in a local file, as `file.py:function`.
 METRIC_KEYS = ("train.metrics", "train.best_by")
 STRING_KEYS = (
@@ -251,7 +258,7 @@ class ObjectiveSection(Section):
     """
 
     name: Annotated[str, Field(json_schema_extra={"enum": [*OBJECTIVES]})]
-    """Supervised fine-tuning, or a kind of [preference tuning](preference.md#objectives)."""
+    """Supervised fine-tuning, a kind of [preference tuning](preference.md#objectives), or distillation."""
     beta: Positive = 1
     """The scale of the rewards."""
     loss: Annotated[Literal["sigmoid", "hinge", "ipo"], Caseless] = "sigmoid"
@@ -259,11 +266,19 @@ class ObjectiveSection(Section):
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5), Numeric] = 0
     """The assumed probability that a pair's chosen and rejected replies are swapped."""
     sft_weight: Amount = 0
-    """The weight of an added cross-entropy loss on the chosen reply."""
+    """The weight of an added cross-entropy loss: on the chosen reply in DPO, and on the targets in distillation."""
     reference: Text | None = None
     """The reference model or adapter. The default is the model as it is before the first step."""
     margin: Amount = 0
     """The margin of rewards that SimPO aims for."""
+    teacher: Text | None = None
+    """The model to learn from, which has the same tokens: a run, a folder, an adapter, or `org/name[@revision]`."""
+    divergence: Annotated[Literal["forward", "reverse"], Caseless] = "forward"
+    """`forward` is KL(teacher ‖ student), and `reverse` is KL(student ‖ teacher)."""
+    temperature: Positive = 1
+    """What the logits are divided by."""
+    store: Text | None = None
+    """The folder for the teacher's hidden states. The default is `teacher-states`, beside the run folder."""
 
     @property
     def needs(self) -> Needs:
