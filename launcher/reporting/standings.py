@@ -47,7 +47,8 @@ def winner_lines(runs: Iterable[Mapping[str, Any]]) -> list[str]:
         if not run["is_winner"]:
             continue
         measure = "evaluation loss" if run["best_by"] == "loss" else run["best_by"]
-        line = f"Winner of {counted(run['ranked'], 'run')} by {measure}: {run['name']}"
+        title = "Winner so far" if run["unfinished"] else "Winner"
+        line = f"{title} of {counted(run['ranked'], 'run')} by {measure}: {run['name']}"
         line += f", with {run['score']:.4f} at step {run['result_step']}."
         if run["lead"]:
             line += f" {_describe_lead(Lead(**run['lead']))}"

@@ -16,6 +16,7 @@ import launcher
 from launcher import BadInput, load_recipe
 from launcher.data.in_memory import stored_examples
 from launcher.recipe.saved import portable_yaml
+from launcher.results.generation.prompts import checked_prompts
 from tests.support import tiny
 from tests.support.tokenizer import chat
 
@@ -154,6 +155,13 @@ def test_a_frame_from_parquet_gives_the_tokens_of_its_rows(chat_model, tmp_path)
     }
     from_frames = launcher.prepare({"model.name": chat_model}, data=frame[:6], eval_data=frame[6:])
     assert from_frames["tokens"] == launcher.prepare({"model.name": chat_model}, files)["tokens"]
+
+
+def test_a_frames_column_names_are_never_taken_for_prompts():
+    frame = pd.DataFrame({"question": ["Why?", "How?"]}, index=[5, 3])
+    assert checked_prompts(frame["question"]) == ["Why?", "How?"]
+    with pytest.raises(BadInput, match="one column of a DataFrame"):
+        checked_prompts(frame)
 
 
 def test_a_list_of_rows_does_not_import_pandas():

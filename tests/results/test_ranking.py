@@ -73,9 +73,8 @@ def test_a_sweep_is_sorted_by_the_metric_of_each_runs_result_and_only_a_finished
     assert (runs[0]["metrics"], runs[0]["best_eval_loss"], runs[0]["result_step"]) == ({"number": 0.75}, 2.0, 1)
     _, first, *_, last = printed("runs", tmp_path).splitlines()
     assert first.split()[:9] == ["run=kept-its-peak", "done", "1", "winner", "number", "0.7500", "at", "step", "1"]
-    assert last == (
-        "Winner of 3 runs by number: run=kept-its-peak, with 0.7500 at step 1. That leaves out 1 unfinished run."
-    )
+    assert last.startswith("Winner so far of 3 runs by number: run=kept-its-peak, with 0.7500 at step 1.")
+    assert last.endswith("That leaves out 1 unfinished run.")
 
 
 def test_by_default_the_lowest_loss_wins_also_among_runs_that_were_started_one_by_one(write_run, tmp_path):

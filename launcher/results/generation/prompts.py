@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from launcher.data.data_frames import is_pandas
 from launcher.data.examples import Conversation
 from launcher.data.images.files import IMAGE_MARK, PLACEHOLDER, ImageFile
 from launcher.data.images.placing import RowImages
@@ -22,6 +23,8 @@ def checked_prompts(given: Iterable[Any], images: Sequence[ImageFile] = (), fetc
     Every prompt gets all of `images`. A message may also hold its own images. Those may be given as URLs only if
     `fetch_images` is true.
     """
+    if is_pandas(given, "DataFrame"):  # Iterating over one gives its columns' names, which would be taken for prompts.
+        raise BadInput('prompts should be one column of a DataFrame, as in frame["question"], and not all of it.')
     prompts = [given] if isinstance(given, str) else list(given)
     if prompts and isinstance(prompts[0], dict):
         prompts = [prompts]
