@@ -13,13 +13,12 @@ from tests.support.tutorials import blocks, shell_with_wheel
 PAGE = "tutorial.md"
 # The tutorial's own run takes minutes, so only WHOLE_MATRIX checks the figures that it ends with.
 SHORTER = "" if WHOLE_MATRIX else "train.steps=12 optimizer.lr=1e-3 output.prompts=0"
-SHORTER_SWEEP = (
-    "" if WHOLE_MATRIX else "train.steps=1 train.batch_size=1 data.limit=12 train.max_new_tokens=2 --cpu-ranks 1"
-)
+# The sweep is shortened further, and trains a tiny model.
+SHORTER_SWEEP = "" if WHOLE_MATRIX else "train.steps=2 data.limit=12 train.max_new_tokens=4 --cpu-ranks 1"
 
 
 @pytest.mark.slow
-def test_a_spreadsheet_becomes_a_served_model_that_beats_its_base_and_a_sweep_finds_a_winner(tmp_path):
+def test_a_spreadsheet_becomes_a_served_model_that_beats_its_base_and_a_sweep_finds_a_winner(tmp_path, chat_model):
     shell = shell_with_wheel(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -27,7 +26,7 @@ def test_a_spreadsheet_becomes_a_served_model_that_beats_its_base_and_a_sweep_fi
     for block in blocks(PAGE, "sh"):
         script = block.replace("8000", str(port)).replace("output.dir=run", f"output.dir=run {SHORTER}")
         if SHORTER_SWEEP:
-            script = script.replace("output.dir=sweep --cpu-ranks 2", f"output.dir=sweep {SHORTER_SWEEP}")
+            script = script.replace("=sweep --cpu-ranks 2", f"=sweep model.name={chat_model} {SHORTER_SWEEP}")
         code, out, err = shell(script)
         assert code == 0, block + err
         outputs.append(out)
