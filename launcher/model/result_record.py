@@ -24,8 +24,8 @@ KEPT_SETTINGS = (
     "train.seed",
     "train.max_new_tokens",
 )
-# The keys of the recipe's `objective` section that may hold a local path, and so are not recorded.
-_PATHS = ("reference", "teacher", "store")
+# The keys of the recipe's `objective` section that may hold a local path or an address, and so are not recorded.
+_PATHS = ("reference", "teacher", "store", "reward", "server")
 
 
 def is_recorded(key: str) -> bool:

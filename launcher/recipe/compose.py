@@ -53,7 +53,7 @@ from launcher.recipe.schema import (
     Recipe,
     Source,
 )
-from launcher.recipe.values import as_list
+from launcher.recipe.values import as_list, expand_k
 from launcher.utils.places import bundled_folder
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ log = logging.getLogger(__name__)
 NO_MODEL = "???"
 _HUB_DATA = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 _FILE_LIKE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|md|gz|zst|bz2|xz|xlsx?|ods|zip)", re.IGNORECASE)
-_WHOLE_MAPPINGS = ("device_map", "rope_scaling")
+_WHOLE_MAPPINGS = ("device_map", "rope_scaling", "reward")
 
 
 def load_recipe(
@@ -222,10 +222,16 @@ class _Draft:
             self._switch(section, str(value).lower(), setting)
             return
         current = self.tree[section][name]
+        if inner and name == "reward":
+            # Each metric's file is found, and allowed to run, by the place where the whole key was written.
+            raise BadInput(
+                f"{setting.key} (in {setting.origin}) sets one weight. Give them all, as in "
+                "'objective.reward={exact_match: 1, rewards.py:score: 0.5}'."
+            )
         if inner:
             value = {inner: value}
-        # If the old and the new value are both dicts, merge them. The exceptions are `device_map` and `rope_scaling`.
-        # There the new dict replaces the old one, because a mix of two device maps or RoPE scalings is meaningless.
+        # If the old and the new value are both dicts, merge them. For the keys in `_WHOLE_MAPPINGS`, the new dict
+        # replaces the old one, because a mix of two device maps or RoPE scalings is meaningless.
         if isinstance(current, dict) and isinstance(value, dict) and value and (inner or name not in _WHOLE_MAPPINGS):
             value = current | value
         self.tree[section][name] = value
@@ -287,12 +293,20 @@ class _Draft:
             self.anchor(key, key in references.from_environment)
         for key in METRIC_KEYS:
             self._anchor_metrics(key)
+        if "max_new_tokens" in self.tree["objective"] and "train.max_new_tokens" not in self.sources:
+            self._judge_replies_as_sampled()
         try:
             recipe = Recipe(**self.tree, provenance=self._provenance, **history)
         except ValidationError as error:
             raise BadInput(self._explain(error)) from None
         self._check_who_allows_fetching(recipe)
         return recipe
+
+    def _judge_replies_as_sampled(self) -> None:
+        """Give held-out replies the length of those that are trained on, unless that length is itself invalid."""
+        length = expand_k(self.get("objective.max_new_tokens"))
+        if type(length) is int and length > 0:
+            self.tree["train"]["max_new_tokens"] = length
 
     def _check_who_allows_fetching(self, recipe: Recipe) -> None:
         """Raise BadInput if a remote recipe turns on `fetch_images`, and the user has not done so too."""
@@ -334,8 +348,11 @@ class _Draft:
             return os.path.normpath(base / os.path.expanduser(spec))  # noqa: PTH111
 
         section, name = key.split(".")
-        value = as_list(self.get(key)) if key == "train.metrics" else self.get(key)
-        self.tree[section][name] = list(map(anchored, value)) if isinstance(value, list) else anchored(value)
+        value = self.get(key) if key == "train.best_by" else as_list(self.get(key))
+        if isinstance(value, dict):
+            self.tree[section][name] = {anchored(spec): weight for spec, weight in value.items()}
+        else:
+            self.tree[section][name] = list(map(anchored, value)) if isinstance(value, list) else anchored(value)
 
     def _with_image_dir_anchored(self, key: str, source: dict[str, Any]) -> dict[str, Any]:
         """Return one source from the list in `key`, with its own `image_dir` made absolute."""

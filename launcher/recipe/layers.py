@@ -201,6 +201,9 @@ def _parse_override(text: str) -> tuple[str, Any]:
     # Parse a device map as YAML, because it may be JSON with quoted keys, which Hydra's grammar rejects.
     if key == "strategy.device_map" and raw.startswith("{"):
         return key, parse_mapping(re.sub(r":(?=\d+[,}])(?<!cuda:)", ": ", raw.replace(":cuda", ": cuda")), key)
+    # Parse the rewards' weights as YAML too, because Hydra's grammar rejects the colon in a key such as file.py:score.
+    if key == "objective.reward" and raw.startswith("{"):
+        return key, parse_mapping(re.sub(r":(?=[-+.\d][-+.\de]*\s*[,}])", ": ", raw), key)
     if key in SOURCE_KEYS and raw.startswith("[") and raw.endswith("]"):
         if "{" in raw or raw[1:2] in "'\"":
             # Hydra's syntax allows `[{path:a.csv}]`, but this list is parsed as YAML, which needs `[{path: a.csv}]`. So

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from launcher.errors import BadInput, did_you_mean
+from launcher.recipe.values import as_list
 
 BUILT_IN_METRICS = ("exact_match", "contains", "number", "json", "tool_call")
+# The name under which the weighted sum of the metrics in `objective.reward` is reported.
+REWARD = "reward"
 
 # A built-in metric's name, a function in a file as `file.py:function`, or a Python callable.
 MetricSpec = str | Callable[..., Any]
@@ -23,6 +26,19 @@ def file_and_function(spec: str) -> tuple[str, str]:
     if not file.endswith(".py") or not function.isidentifier():
         raise BadInput(f"the metric {spec!r} should name a Python file and a function in it, as in rewards.py:score.")
     return file, function
+
+
+def reward_weights(value: Any) -> Any:
+    """Turn `objective.reward` into a mapping from metric to weight. A metric that is given alone has a weight of 1."""
+    specs = [] if value is None else as_list(value)
+    if isinstance(specs, list) and all(isinstance(spec, str) for spec in specs):
+        return {spec: specs.count(spec) for spec in specs}
+    return value
+
+
+def without_folder(spec: str) -> str:
+    """Shorten `/home/me/rewards.py:score` to `rewards.py:score`."""
+    return spec.rpartition("/")[2]
 
 
 def metric_name(spec: MetricSpec) -> str:

@@ -26,6 +26,8 @@ class ExampleKind:
 
 SINGLE = ExampleKind("example")
 PAIR = ExampleKind("pair", sides=("chosen", "rejected"), format="preference")
+# A row that needs no reply, because the model writes its own.
+PROMPT = ExampleKind("prompt")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Needs:
     compares_replies: bool = False
     # Whether a teacher model must run over the data before training starts, as in distillation.
     teacher: bool = False
+
+    @property
+    def samples_replies(self) -> bool:
+        """Whether each step trains on replies that the model has just written, as in GRPO."""
+        return self.examples == PROMPT
 
 
 @dataclass(frozen=True)
@@ -77,5 +84,11 @@ OBJECTIVES = {
         full_learning_rate=2e-5,
         adapter_learning_rate=2e-4,
         defaults={"teacher": None, "divergence": "forward", "temperature": 1, "sft_weight": 0, "store": None},
+    ),
+    "grpo": ObjectiveKind(
+        Needs(examples=PROMPT, compares_replies=True),
+        full_learning_rate=1e-6,
+        adapter_learning_rate=1e-5,
+        defaults={"reward": {}, "group_size": 8, "temperature": 1, "max_new_tokens": 256, "server": None},
     ),
 }

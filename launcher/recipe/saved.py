@@ -11,6 +11,7 @@ import yaml
 from launcher.recipe.compose import load_recipe
 from launcher.recipe.files import Dumper, parse_mapping
 from launcher.recipe.interpolation import escape
+from launcher.recipe.metrics import without_folder
 from launcher.recipe.schema import (
     ADAPTER_KEYS,
     LAYOUT_KEYS,
@@ -49,6 +50,7 @@ _NOT_DECISIVE = (
     *LAYOUT_KEYS,
     "model.other_base",
     "objective.store",
+    "objective.server",
     "data.lossy_template",
 )
 _PACKAGES = ("shardfit", "torch", "transformers", "tokenizers", "peft", "bitsandbytes")
@@ -110,9 +112,18 @@ def without_local_paths(text: str) -> str:
     for section, _, name in (key.partition(".") for key in (*LOCAL_PATH_KEYS, *MAYBE_PATH_KEYS, *METRIC_KEYS)):
         if name in tree.get(section, {}):
             tree[section][name] = shortened(tree[section][name])
+    objective = tree.get("objective", {})
+    if isinstance(objective.get("reward"), dict):
+        objective["reward"] = _rewards_without_folders(objective["reward"])
+    if objective.get("server"):
+        objective["server"] = None
     if "data" in tree:
         tree["data"] = _with_short_image_template(tree["data"])
     return _dump(tree)
+
+
+def _rewards_without_folders(weights: dict[str, float]) -> dict[str, float]:
+    return {without_folder(spec): weight for spec, weight in weights.items()}
 
 
 def _with_short_image_template(options: dict[str, Any]) -> dict[str, Any]:
@@ -165,6 +176,9 @@ def decisive_settings(recipe: Recipe) -> dict[str, Any]:
     for key in MAYBE_PATH_KEYS:
         if str(settings.get(key)).startswith("/") and (path := Path(settings[key])).exists():
             settings[key] = f"content {adapter_digest(path) if key == 'model.adapter' else content_digest(path)}"
+    if "objective.reward" in settings:
+        # A function's code is left out, because a function that crashed has to be edited before its run can go on.
+        settings["objective.reward"] = _rewards_without_folders(recipe.objective.reward)
     if recipe.data.weights:
         settings["data weights"] = " ".join(map(str, recipe.data.weights))
     return settings

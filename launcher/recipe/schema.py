@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from launcher.errors import BadInput, did_you_mean
-from launcher.recipe.metrics import BUILT_IN_METRICS, is_code, metric_name
+from launcher.recipe.metrics import BUILT_IN_METRICS, REWARD, is_code, metric_name, reward_weights
 from launcher.recipe.objectives import OBJECTIVES, Needs
 from launcher.recipe.values import (
     Amount,
@@ -59,7 +59,7 @@ LOCAL_PATH_KEYS = (
 # `data.chat_template`, the template's name or text.
 MAYBE_PATH_KEYS = ("model.name", "model.adapter", "data.chat_template", "objective.reference", "objective.teacher")
 # The keys that name task metrics. A metric may be a function in a local file, as `file.py:function`.
-METRIC_KEYS = ("train.metrics", "train.best_by")
+METRIC_KEYS = ("train.metrics", "train.best_by", "objective.reward")
 STRING_KEYS = (
     *LOCAL_PATH_KEYS,
     *MAYBE_PATH_KEYS,
@@ -68,6 +68,7 @@ STRING_KEYS = (
     "data.subset",
     "data.date",
     "data.system_prompt",
+    "objective.server",
 )
 # Keys whose values are text for the model to read. In these values, a `${...}` that names no recipe key is kept as
 # literal text.
@@ -250,6 +251,20 @@ class DataSection(Section):
         return [round((weight or 1) / total, 12) for weight in written] if any(written) and len(written) > 1 else []
 
 
+def _checked_metric(spec: str) -> str:
+    try:
+        metric_name(spec)
+    except BadInput as error:
+        raise ValueError(str(error).removesuffix(".")) from None
+    return spec
+
+
+RewardWeights = Annotated[
+    dict[Annotated[Text, AfterValidator(_checked_metric)], Annotated[float, Field(allow_inf_nan=False), Numeric]],
+    BeforeValidator(reward_weights),
+]
+
+
 class ObjectiveSection(Section):
     """The recipe's `objective` section.
 
@@ -279,6 +294,15 @@ class ObjectiveSection(Section):
     """What the logits are divided by."""
     store: Text | None = None
     """The folder for the teacher's hidden states. The default is `teacher-states`, beside the run folder."""
+    reward: RewardWeights = {}
+    """What scores a sampled reply: a task metric, a list of them, or a mapping from metric to weight. Each is a
+    built-in metric's name, or `file.py:function`."""
+    group_size: Annotated[int, Field(ge=2, le=4096), Numeric] = 2
+    """How many replies are sampled for each prompt."""
+    max_new_tokens: Annotated[int, Field(ge=1, le=MAX_LENGTH_LIMIT), Numeric, BeforeValidator(expand_k)] = 1
+    """The most tokens in a sampled reply. `32k` is 32,768."""
+    server: Text | None = None
+    """The URL of a vLLM server that samples the replies, in place of the job's own devices."""
 
     @property
     def needs(self) -> Needs:
@@ -367,17 +391,10 @@ class StrategySection(Section):
         return self
 
 
-def _checked_metric(spec: str) -> str:
-    try:
-        metric_name(spec)
-    except BadInput as error:
-        raise ValueError(str(error).removesuffix(".")) from None
-    return spec
-
-
 class TrainSection(Section):
     batch_size: Auto | Count
-    """Sequences per optimizer step, over all devices. [`auto`](data.md#small-data) gives small data enough steps."""
+    """Sequences per optimizer step, over all devices, or prompts for GRPO. [`auto`](data.md#small-data) gives small
+    data enough steps."""
     micro_batch_size: Auto | Count
     """Sequences per micro-batch on a device."""
     epochs: Positive
@@ -392,10 +409,10 @@ class TrainSection(Section):
     """Task metrics to measure at each evaluation, on greedy replies to the held-out prompts. Each is a built-in
     metric's name, or `file.py:function`."""
     max_new_tokens: Count
-    """The most tokens in a reply that `train.metrics` scores."""
+    """The most tokens in a reply that `train.metrics` scores. For GRPO, the default is `objective.max_new_tokens`."""
     best_by: Text
     """What picks [the best step](judging.md#keep-the-best-step): `loss`, or a task metric by its name or its
-    `file.py:function`. The metric is measured even if `train.metrics` does not list it."""
+    `file.py:function`. The metric is measured even if `train.metrics` does not list it. GRPO also takes `reward`."""
     patience: Count | None
     """[Stop early](judging.md#keep-the-best-step) after this many evaluations in a row that are no better by
     `train.best_by`."""
@@ -431,7 +448,7 @@ class TrainSection(Section):
     @classmethod
     def _names_a_measure(cls, best_by: str, fields: ValidationInfo) -> str:
         listed = [metric_name(spec) for spec in fields.data.get("metrics", [])]
-        if best_by in ("loss", *listed) or "metrics" not in fields.data:
+        if best_by in ("loss", REWARD, *listed) or "metrics" not in fields.data:
             return best_by
         if is_code(best_by) or best_by.endswith(".py"):
             return _checked_metric(best_by)
@@ -448,7 +465,7 @@ class TrainSection(Section):
     @property
     def measured_metrics(self) -> list[str]:
         """The task metrics that each evaluation measures: `train.metrics`, and the one that `train.best_by` adds."""
-        is_listed = self.best_by in ("loss", *self.metrics, *map(metric_name, self.metrics))
+        is_listed = self.best_by in ("loss", REWARD, *self.metrics, *map(metric_name, self.metrics))
         return list(dict.fromkeys(self.metrics if is_listed else [*self.metrics, self.best_by]))
 
 
@@ -611,7 +628,7 @@ class Recipe(Section):
         if self.data.eval_path or self.data.eval_fraction or not self.data.path:
             return self
         advice = "add data.eval_fraction=0.1 or data.eval_path"
-        if self.train.measured_metrics:
+        if self.train.measured_metrics or self.train.best_metric:
             key = "train.metrics" if self.train.metrics else "train.best_by"
             raise ValueError(f"{key} scores replies to held-out examples, and there are none; {advice}")
         if self.key_that_picks_a_step:
@@ -626,4 +643,9 @@ class Recipe(Section):
             raise ValueError(f"dropout would make the rewards of {objective} noise; set {key}=0")
         if self.objective.needs.compares_replies and self.data.train_on == "all":
             raise ValueError(f"{objective} compares replies, and not prompts; set data.train_on=replies")
+        is_a_listed_metric = REWARD in map(metric_name, self.train.metrics)
+        if self.train.best_by == REWARD and not (self.objective.needs.samples_replies or is_a_listed_metric):
+            raise ValueError(f"train.best_by=reward is for objective=grpo. With {objective}, name a metric or loss")
+        if self.objective.reward and not any(self.objective.reward.values()):
+            raise ValueError("every weight in objective.reward is 0, so there is nothing to learn from")
         return self
