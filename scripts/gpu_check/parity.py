@@ -9,7 +9,7 @@ import torch
 
 import launcher
 from scripts.gpu_check.rig import Checks, Figures, Missed, Rig, Skipped
-from tests.support import pairs, reference, tiny
+from tests.support import pairs, questions, reference, tiny
 from tests.support.outcomes import Case, Inputs
 
 _STRATEGIES = ("ddp", "pipeline", "fsdp", "zero3", "ring", "ulysses")
@@ -43,6 +43,9 @@ def strategies(rig: Rig) -> Checks:
     length, kernel = (64, "auto") if rig.is_rehearsal or rig.precision == "fp16" else (4096, "cudnn")
     long_row = {"sizes": ((length, range(length)),), "max_length": length, "batch_size": 1, "steps": 1}
     exact = {f"{name} in fp32": Case(2, f"strategy={name} {_EXACT}", packing=True) for name in _STRATEGIES}
+    # Each of these engines gathers the weights for `train.metrics` with its own collectives.
+    for name in ("pipeline", "fsdp", "zero3"):
+        exact[f"{name} in fp32"] = replace(exact[f"{name} in fp32"], has_tokenizer=True, metric="token_code")
     return checks(
         rig,
         {name: replace(case, steps=2) for name, case in exact.items()}
@@ -107,6 +110,8 @@ def _compare(rig: Rig, inputs: Inputs, case: Case) -> Figures:
         else:
             ours, plain = outcome.assert_follows_fp32()
             figures |= {"error": round(ours, 4), "plain_transformers_error": round(plain, 4)}
+        if case.metric:
+            questions.assert_replies_are_of(outcome.result(), outcome, case.steps)
     except AssertionError as error:
         raise Missed(f"it differs from one process: {error}", figures) from None
     return figures

@@ -1,5 +1,7 @@
 """Held-out questions for a run's task metrics, and plain transformers' replies to them. Nothing here uses shardfit."""
 
+import statistics
+
 import torch
 from PIL import Image
 from transformers import AutoTokenizer
@@ -68,3 +70,16 @@ def greedy_replies(model, outcome):
         replies.append((ids, tokenizer.decode(ids, skip_special_tokens=True), answer))
     model.train()
     return replies
+
+
+def assert_replies_are_of(model, outcome, step):
+    """Compare a step's replies and means with `model`'s greedy replies, and return their token ids."""
+    expected = greedy_replies(model, outcome)
+    found = tiny.read_jsonl(outcome.run / "replies" / f"step-{step}.jsonl")
+    codes = [token_code(ids) for ids, _, _ in expected]
+    assert [line["scores"]["token_code"] for line in found] == codes
+    assert [(line["reply"], line["expected"]) for line in found] == [(text, answer) for _, text, answer in expected]
+    line, prefix = (outcome.metrics[step - 1], "eval_") if step else (outcome.metrics[0], "base_eval_")
+    assert line[f"{prefix}token_code"] == statistics.fmean(codes)
+    assert line[f"{prefix}contains"] == statistics.fmean(line["scores"]["contains"] for line in found)
+    return [ids for ids, _, _ in expected]

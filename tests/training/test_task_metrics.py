@@ -1,7 +1,6 @@
 """`train.metrics` scores plain transformers' greedy replies on the weights of each step, and leaves the run alone."""
 
 import itertools
-import statistics
 from dataclasses import replace
 
 import pytest
@@ -12,7 +11,8 @@ from launcher.results.generation.decoding import EncodedPrompt
 from launcher.training.sampling.dealing import deal_prompts
 from tests.support import questions, reference, tiny
 from tests.support.cases import cases, covering, in_whole_matrix, slow_cases
-from tests.support.outcomes import LEARNING_RATE, Case
+from tests.support.outcomes import Case
+from tests.support.questions import assert_replies_are_of
 
 STRATEGIES = ("ddp", "fsdp", "zero3", "pipeline", "ring", "ulysses")
 _SPREAD = "strategy=fsdp strategy.expert_parallel=2"
@@ -26,22 +26,9 @@ def with_images(overrides, family, method, **options):
     return asking(overrides, family, method, images=True, eval_sizes=(1,), **options)
 
 
-def assert_replies_are_of(model, outcome, step):
-    """Returns the replies' token ids."""
-    expected = questions.greedy_replies(model, outcome)
-    found = tiny.read_jsonl(outcome.run / "replies" / f"step-{step}.jsonl")
-    codes = [questions.token_code(ids) for ids, _, _ in expected]
-    assert [line["scores"]["token_code"] for line in found] == codes
-    assert [(line["reply"], line["expected"]) for line in found] == [(text, answer) for _, text, answer in expected]
-    line, prefix = (outcome.metrics[step - 1], "eval_") if step else (outcome.metrics[0], "base_eval_")
-    assert line[f"{prefix}token_code"] == statistics.fmean(codes)
-    assert line[f"{prefix}contains"] == statistics.fmean(line["scores"]["contains"] for line in found)
-    return [ids for ids, _, _ in expected]
-
-
 def assert_follows_the_reference(outcome):
     model = outcome.start()
-    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
+    optimizer = torch.optim.SGD(model.parameters(), outcome.case.learning_rate)
     assert "eval_token_code" not in outcome.metrics[0]
     before = assert_replies_are_of(model, outcome, 0)
     reference.train(model, outcome.steps()[:2], optimizer)
@@ -83,17 +70,18 @@ def test_the_replies_are_those_of_plain_transformers_on_each_steps_weights(outco
     asking(f"{_SPREAD} method.experts=true", "qwen3_moe", "qlora", probe="streamed"),
     asking("strategy=zero3 strategy.offload=all", "qwen3_5"),
     with_images("strategy=pipeline", "qwen3_vl", "lora", probe="streamed"),
-    asking(_SPREAD, "mixtral", ranks=4, probe="streamed"),
+    asking(_SPREAD, "qwen3_moe", ranks=4, probe="streamed"),
     asking(f"{_SPREAD} strategy.shard=2", "qwen3_moe", ranks=4),
     asking("strategy=fsdp", "qwen", ranks=3, probe="streamed"),
     asking("strategy=fsdp strategy.offload=optimizer", "lfm2", probe="streamed"),
-    asking("strategy=fsdp", "nemotron_h", "lora", probe="streamed"),
+    asking("strategy=fsdp", "nemotron_h", probe="streamed"),
     asking("strategy=fsdp", "mamba", probe="streamed"),
     asking("strategy=zero3", "gpt2", ranks=3, probe="streamed"),
     asking("strategy=pipeline", "gpt2", "lora", ranks=3, probe="streamed"),
     asking("strategy=pipeline strategy.stages=2", "gemma2", ranks=4, probe="streamed"),
-    asking("strategy=ddp", "zamba", probe="streamed"),
-    asking("strategy=fsdp", "bloom", probe="streamed"),
+    # At the usual rate, these two only repeat the prompt's last token, before training and after it.
+    asking("strategy=ddp", "zamba", probe="streamed", learning_rate=1.0),
+    asking("strategy=fsdp", "bloom", probe="streamed", learning_rate=1.0),
     asking("strategy=fsdp", ranks=1),
     asking("strategy=zero3", method="lora", ranks=1),
     with_images("strategy=zero3 method.vision=all", "qwen3_5", "lora", probe="streamed"),
