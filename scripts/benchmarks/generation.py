@@ -7,7 +7,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+    PreTrainedModel,
+)
 
 import launcher
 from scripts.benchmarks.harness import Bench
@@ -39,7 +45,8 @@ def replies_a_second(bench: Bench) -> None:
     launcher.generate(model, prompts[0], max_new_tokens=1)  # Import the libraries, and fill the caches.
     own_seconds, replies = _timed(ours)
     lengths = sorted(map(len, peer.prompts))
-    print(f"    prompts of {lengths[0]} to {lengths[-1]} tokens; {sum(map(len, replies)):,} new tokens", flush=True)
+    sizes = f"prompts of {lengths[0]} to {lengths[-1]} tokens, and {sum(map(len, replies)):,} new tokens"
+    print(f"    shardfit: {own_seconds:.1f} s on {torch.get_num_threads()} threads, for {sizes}", flush=True)
 
     def seconds_of(name: str, run: Callable[[], Replies]) -> float:
         seconds, found = _timed(run)
@@ -105,7 +112,11 @@ class _Transformers:
         return replies
 
     def continuously(self) -> Replies:
-        outputs = self._load().generate_batch(self.prompts, generation_config=self._greedy(), progress_bar=False)
+        # Give it room for all the replies at once. By default it fills the memory, which takes a minute on the CPU.
+        page = ContinuousBatchingConfig().page_size
+        pages = sum(-(-(len(prompt) + self.new_tokens) // page) for prompt in self.prompts)
+        room = ContinuousBatchingConfig(num_blocks=2 * pages, max_batch_tokens=None if self._on_gpus else 512)
+        outputs = self._load().generate_batch(self.prompts, self._greedy(), room)
         by_prompt = {tuple(output.prompt_ids): list(output.generated_tokens) for output in outputs.values()}
         return [by_prompt.get(tuple(prompt), []) for prompt in self.prompts]
 
