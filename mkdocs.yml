@@ -21,6 +21,7 @@ nav:
   - concepts.md
   - Tasks:
       - judging.md
+      - generating.md
       - publishing.md
       - lm-eval.md
       - continuing.md

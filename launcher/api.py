@@ -18,6 +18,7 @@ from launcher.events import Callback, Listener
 from launcher.hardware.allocator import prefer_expandable_segments as prefer_expandable_segments
 from launcher.hardware.heap import return_garbage as return_garbage
 from launcher.launch.origin import is_leader
+from launcher.launch.origin import is_one_of_several as is_one_of_several
 from launcher.launch.origin import started_by_torchrun as started_by_torchrun
 from launcher.recipe.layers import Overrides
 from launcher.recipe.metrics import MetricSpec

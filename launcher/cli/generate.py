@@ -74,6 +74,8 @@ def generate(
     overrides = [word for word in words or [] if _OVERRIDE.match(word)]
     given = [word for word in words or [] if word not in overrides]
     with common.exiting_on_error(as_json):
+        if api.is_one_of_several():
+            raise BadInput("generate uses this machine's GPUs by itself. Start it once, without torchrun or srun.")
         if file and given:
             raise BadInput("give prompts as arguments or with --file, not both.")
         for word in filter(os.path.isfile, given):

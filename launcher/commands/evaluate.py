@@ -19,7 +19,7 @@ from launcher.launch.start import start_job
 from launcher.preparation.evaluation_recipe import Candidate, candidates_for, obstacle_to_a_loss, without_training_data
 from launcher.recipe.layers import Override, override_key
 from launcher.recipe.metrics import MetricSpec
-from launcher.recipe.schema import Recipe
+from launcher.recipe.schema import SOURCE_KEYS, Recipe
 from launcher.recipe.trust import check_code_may_run
 from launcher.results.generation.decoding import Decoding, PromptOptions
 from launcher.results.judging.assessment import Assessment, side_by_side
@@ -103,7 +103,7 @@ def _assess(
     assessments = [Assessment(place) for place in places]
     recipe = _leader(candidates).recipe
     decoding = Decoding(recipe.train.max_new_tokens if options.max_new_tokens is None else options.max_new_tokens)
-    obstacle = obstacle_to_a_loss(recipe, sees_all_files())
+    obstacle = obstacle_to_a_loss(recipe, sees_all_files(), downloads=bool(metrics))
     if obstacle and (not metrics or recipe.data.eval_fraction):
         raise obstacle
     # Which rows `data.eval_fraction` holds out is known only once they are tokenized.
@@ -118,9 +118,10 @@ def _assess(
     if not metrics:
         return assessments
 
-    if not questions:
-        losses = assessments[candidates.index(_leader(candidates))].losses
-        assert losses
+    # Of a run's own held-out rows, ask those that it asked while it trained. Data that the user names is asked whole.
+    is_named = any(map(recipe.is_overridden, SOURCE_KEYS)) and not recipe.data.eval_fraction
+    losses = assessments[candidates.index(_leader(candidates))].losses
+    if losses and not is_named:
         questions = _questions(recipe, metrics, list(losses.by_example))
     for assessment, candidate in zip(assessments, candidates, strict=True):
         with_base = options.with_base and (assessment.has_base or not assessment.losses)

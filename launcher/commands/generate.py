@@ -3,14 +3,16 @@
 Modules that import transformers are imported inside the functions, so that `--server` starts quickly.
 """
 
+import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from launcher.errors import Stopped
+from launcher.errors import BadInput, Stopped
 from launcher.hardware.inventory import HardwareFlags, find_hardware, on_the_cpu_without_gpus
 from launcher.launch.origin import is_one_of_several
 from launcher.recipe.compose import load_recipe
@@ -55,12 +57,14 @@ def generate(
     from launcher.launch.generation_task import generate_here
     from launcher.results.generation.answering import Generation
     from launcher.results.locating import held_place
-    from launcher.results.opening import open_trained, recipe_of
+    from launcher.results.opening import open_to_run, recipe_of
 
     with held_place(place, wanted) as held:
         recipe = recipe_of(held, request.overrides)
         rows = _rows(request, recipe)
-        trained = open_trained(held, recipe, trust_remote_code)
+        trained = open_to_run(held, recipe, trust_remote_code)
+        if request.options.with_base and not trained.has_base:
+            raise BadInput(f"{place} was not tuned from a known model, so it has no base. Leave --base out.")
         flags = on_the_cpu_without_gpus(flags)
         if rows is None or (request.printer and len(rows) == 1 and not request.to):
             prompts = _typed(request, recipe) if rows is None else [rows[0].prompt]
@@ -72,7 +76,7 @@ def generate(
             hardware = find_hardware(flags, to_run=True)
             generate_here(Generation.of(trained, hardware, prompts, request.options, places, most_copies), deliver)
 
-        return _batched(rows, request, recipe, answer, trained.identity)
+        return _batched(rows, request, recipe, answer, partial(_settings_of_model, trained))
 
 
 def generate_by_server(url: str, model: str, request: GenerateRequest) -> list[dict[str, Any]]:
@@ -91,10 +95,10 @@ def generate_by_server(url: str, model: str, request: GenerateRequest) -> list[d
 
     rows = _rows(request, recipe)
     if rows is not None:
-        return _batched(rows, request, recipe, answer, lambda: f"{server.model} on a server")
+        return _batched(rows, request, recipe, answer, lambda: {"model": f"{server.model} on a server"})
     results = []
     for prompt in _typed(request, recipe):
-        results += _batched([_as_row(prompt)], request, recipe, answer, str)
+        results += _batched([_as_row(prompt)], request, recipe, answer, dict)
     return results
 
 
@@ -133,13 +137,13 @@ def _batched(
     request: GenerateRequest,
     recipe: Recipe,
     answer: Callable[[list[Prompt], list[str], Deliver], None],
-    identify_model: Callable[[], str],
+    settings_of_model: Callable[[], dict[str, Any]],
 ) -> list[dict[str, Any]]:
     """Answer the rows that the file `request.to` does not have yet, and print or write the replies in order."""
     with signals.listening(), ExitStack() as stack:
         file = None
         if request.to:
-            settings = _deciding_settings(request.options, recipe) | {"model": identify_model()}
+            settings = _deciding_settings(request.options, recipe) | settings_of_model()
             file = stack.enter_context(ReplyFile(request.to, rows, settings))
         prompts = [row.prompt for row in rows]
         transcript = stack.enter_context(Transcript(prompts, request.options.with_base, file, request.printer))
@@ -165,10 +169,23 @@ def _deciding_settings(options: PromptOptions, recipe: Recipe) -> dict[str, Any]
     """Return what decides the replies besides the model and the prompts, under the names that the user would type."""
     flags = asdict(options.decoding) | {"base": options.with_base, "raw": options.is_raw, "system": options.system}
     of_data = recipe.data.model_dump(include={"system_prompt", "template_args", "date", "image_tokens"})
-    if recipe.is_overridden("data.chat_template"):
-        of_data["chat_template"] = recipe.data.chat_template
     named_flags = {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
     return named_flags | {f"data.{name}": value for name, value in of_data.items()}
+
+
+def _settings_of_model(trained: "TrainedModel") -> dict[str, Any]:
+    """Return what decides a model's replies, including the files that a user may edit between two commands."""
+    from launcher.results.exporting.serving import Serving
+
+    recipe = trained.recipe
+    serving = Serving.of(trained.spec, recipe.data, trained.record.has_conversations)
+    template = str(serving.tokenizer and serving.tokenizer.chat_template)
+    return {
+        "model": trained.identity(),
+        "chat template": hashlib.sha256(template.encode()).hexdigest()[:16],
+        "generation config": serving.generation_settings() | {"transformers_version": None},
+        "train.precision": recipe.train.precision if recipe.is_overridden("train.precision") else None,
+    }
 
 
 def _streamed(

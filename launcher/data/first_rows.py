@@ -17,10 +17,10 @@ _ROWS = 100
 _SECONDS = 0.2
 
 
-def check_first_rows(recipe: Recipe, must_exist: bool) -> None:
+def check_first_rows(recipe: Recipe, must_exist: bool, downloads: bool = False) -> None:
     """Raise BadInput if the first rows of any of the recipe's local data sets have the wrong columns.
 
-    Missing files are skipped unless `must_exist` is true.
+    Missing files are skipped unless `must_exist` is true. Data on the Hub is skipped unless `downloads` is.
     """
     data = recipe.data
     parts: set[str] = set()
@@ -29,7 +29,8 @@ def check_first_rows(recipe: Recipe, must_exist: bool) -> None:
     # are never read. So when a limit is set, do not check the later ones.
     sources = [*data.sources(data.path)[: 1 if data.limit else None], *data.sources(data.eval_path)]
     for source in sources:
-        if not source.is_local or not (must_exist or is_at_hand([source])):
+        is_checked = (must_exist or is_at_hand([source])) if source.is_local else downloads
+        if not is_checked:
             saw_every_shape = False
             continue
         records, is_whole = _first_records(source, min(_ROWS, data.limit or _ROWS))

@@ -82,9 +82,9 @@ class RepliesRequest(JobRequest):
     def _generation(self, hardware: Hardware) -> "Generation":
         from launcher.preparation.evaluation import base_of
         from launcher.results.generation.answering import Generation
-        from launcher.results.opening import open_trained
+        from launcher.results.opening import open_to_run
 
-        trained = open_trained(self.model, self.recipe, self.trust_remote_code)
+        trained = open_to_run(self.model, self.recipe, self.trust_remote_code)
         has_base = self.options.with_base and base_of(trained, self.recipe) is not None
         options = replace(self.options, with_base=has_base)
         return Generation.of(trained, hardware, self.prompts, options, self.places)

@@ -87,8 +87,5 @@ class GenerationTask(JobTask):
         return answers
 
     def on_this_node(self, node: str) -> Self:
-        """Download the weights once for this node's ranks, if they are on the Hub."""
-        trained = self.generation.trained
-        for spec in (trained.spec, trained.start):
-            spec.source.weight_files()
+        self.generation.fetch_weights()
         return self

@@ -115,6 +115,8 @@ class Constraints:
         train = recipe.train
         traits = self.spec.traits
         self.precision = choose_precision(train.precision, self.hardware)
+        if self.is_forward_only and (train.precision, self.precision) == ("auto", "bf16") and not self.spec.adapter:
+            self.precision = "bf16-pure"  # Weights that are not updated need no copy in fp32.
         attention, attention_notes = choose_attention(recipe.model.attention, traits, self.hardware, self.precision)
         recurrent, recurrent_notes = choose_recurrent(train.scan_kernels, traits, self.hardware, self.precision)
         fused, fused_notes = choose_fused(recipe, self.spec, self.hardware, self.precision, self.is_forward_only)

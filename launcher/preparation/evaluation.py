@@ -24,7 +24,7 @@ from launcher.recipe.saved import flat_settings
 from launcher.recipe.schema import USUAL_BATCH_SIZE, Recipe
 from launcher.reporting.plan import describe_layout
 from launcher.results.locating import is_checkpoint
-from launcher.results.opening import open_trained, recipe_of
+from launcher.results.opening import open_to_run, recipe_of
 from launcher.results.trained_model import TrainedModel
 from launcher.runs.checkpoints.manifest import read_manifest
 from launcher.training.job import Evaluation
@@ -42,9 +42,7 @@ def prepare_evaluation(request: Request, place: str, hardware: Hardware, with_ba
     # The evaluation's scores do not depend on the batch size, so the batch only has to be large enough to give every
     # device some work.
     batch_size = max(USUAL_BATCH_SIZE, len(hardware.devices))
-    trained = open_trained(
-        place, amended(request.recipe, [f"train.batch_size={batch_size}"]), request.trust_remote_code
-    )
+    trained = open_to_run(place, amended(request.recipe, [f"train.batch_size={batch_size}"]), request.trust_remote_code)
     recipe = trained.recipe
 
     corpus = evaluation_corpus(recipe, trained.spec)
@@ -146,9 +144,11 @@ def _may_be_another_split(recipe: Recipe, corpus: Corpus, place: str) -> bool:
     trained = flat_settings(recipe_of(place, []))
     now = flat_settings(recipe)
     is_drawn = recipe.data.hold_out == "by_seed"
-    keys = ["data.hold_out", "data.eval_fraction"]
+    keys = ["data.hold_out"]
     if is_drawn:
-        keys += _DECIDE_THE_DRAW
+        keys += ["data.eval_fraction", *_DECIDE_THE_DRAW]
+    elif now["data.eval_fraction"] > trained["data.eval_fraction"]:  # A smaller share is a subset of the run's.
+        return True
     if any(recipe.is_overridden(key) and trained[key] != now[key] for key in keys):
         return True
     # The run may have been trained by an earlier shardfit release that dropped fewer examples than this release does.

@@ -3,6 +3,7 @@
 The training data is replaced by the evaluation data, and settings that only training needs are reset.
 """
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +15,9 @@ from launcher.data.readers import Reader
 from launcher.errors import BadInput
 from launcher.recipe.compose import amended
 from launcher.recipe.layers import Override, listed_overrides, override_key
-from launcher.recipe.schema import SOURCE_KEYS, Recipe
+from launcher.recipe.schema import SOURCE_KEYS, DataSection, Recipe
+
+log = logging.getLogger(__name__)
 
 # Overrides that reset the settings which matter only during training. A leading ~ resets a key to its default.
 _NOT_TRAINING = (
@@ -43,7 +46,7 @@ _WHICH_EXAMPLES = (
 )
 # The keys of `data` that say how an example is put to a model. A trained model keeps its own. A published model has
 # none, so it takes those of the run that it is compared with.
-_HOW_ASKED = ("system_prompt", "train_on", "max_length", "image_tokens")
+_HOW_ASKED = ("system_prompt", "template_args", "date", "train_on", "max_length", "image_tokens")
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,8 @@ def candidates_for(places: list[str], overrides: list[Override], must_exist: boo
     own_data = [recipe_of(place, []).data for place in places] if len(places) > 1 else []
     holding_out = [number for number, data in enumerate(own_data) if data.eval_path or data.eval_fraction]
     with_data = [number for number, data in enumerate(own_data) if data.path]
-    leader = next(iter(holding_out + with_data), 0)
+    trained_here = [number for number in range(len(own_data)) if was_trained_here(places[number])]
+    leader = next(iter(holding_out + with_data + trained_here), 0)
     chosen = evaluation_recipe(partial(recipe_of, places[leader]), overrides, must_exist)
 
     candidates = []
@@ -74,7 +78,9 @@ def candidates_for(places: list[str], overrides: list[Override], must_exist: boo
         if number == leader:
             candidates.append(Candidate(place, chosen, chose_the_data=True))
             continue
-        keys = _WHICH_EXAMPLES if was_trained_here(place) else (*_WHICH_EXAMPLES, *_HOW_ASKED)
+        if number in trained_here and not _names_data(overrides):
+            _check_held_out_by_both(place, own_data[number], places[leader], chosen.data)
+        keys = _WHICH_EXAMPLES if number in trained_here else (*_WHICH_EXAMPLES, *_HOW_ASKED)
         values = chosen.data.model_dump(include=set(keys), exclude_unset=True)
         shared: dict[str, Any] = {f"data.{key}": value for key, value in values.items()}
         if chosen.data.eval_fraction and chosen.data.hold_out == "by_seed":
@@ -86,13 +92,39 @@ def candidates_for(places: list[str], overrides: list[Override], must_exist: boo
     return candidates
 
 
+def _names_data(overrides: list[Override]) -> bool:
+    return any(override_key(override) in SOURCE_KEYS for override in overrides)
+
+
+def _check_held_out_by_both(place: str, own: DataSection, leader: str, chosen: DataSection) -> None:
+    """Refuse to score a model on another run's held-out rows if it was trained on some of them.
+
+    `own` is the model's training data, and `chosen` is that of the run at `leader`. Warn if it cannot be known.
+    """
+    from launcher.results.opening import run_identity
+
+    identity = run_identity(place)
+    if identity and identity == run_identity(leader):
+        return
+    if chosen.eval_path and chosen.eval_path == own.eval_path:
+        return
+    trained_on = {source.path for source in own.sources(own.path)}
+    if trained_on.isdisjoint(source.path for source in chosen.sources(chosen.eval_path or chosen.path)):
+        log.warning("it is not known whether %s was trained on the examples that %s held out.", place, leader)
+    elif chosen.eval_path or own.hold_out != chosen.hold_out or own.eval_fraction < chosen.eval_fraction:
+        raise BadInput(
+            f"{place} was trained on examples that {leader} held out, which would flatter it. Add "
+            "data.path=<examples that neither was trained on>, or name first the run that held out the fewest."
+        )
+
+
 def evaluation_recipe(load: Callable[[list[Override]], Recipe], overrides: list[Override], must_exist: bool) -> Recipe:
     """Load a run's recipe, and adjust it for evaluation.
 
     `load` returns the run's recipe with a list of overrides applied. If the user's `overrides` name a data set, all of
     that data is evaluated. Otherwise the run's held-out examples are evaluated.
     """
-    names_data = any(override_key(override) in SOURCE_KEYS for override in overrides)
+    names_data = _names_data(overrides)
     common = [*_NOT_TRAINING, *(_OF_THE_RUNS_DATA if names_data else ())]
     recipe = load([*common, *overrides])
     if not (names_data or recipe.data.eval_path or recipe.data.eval_fraction):
@@ -106,10 +138,10 @@ def evaluation_recipe(load: Callable[[list[Override]], Recipe], overrides: list[
     return _without_deepspeed_file(recipe)
 
 
-def obstacle_to_a_loss(recipe: Recipe, must_exist: bool) -> BadInput | None:
+def obstacle_to_a_loss(recipe: Recipe, must_exist: bool, downloads: bool = False) -> BadInput | None:
     """Return the error with which training would refuse the first rows to evaluate, as for lacking a reply."""
     try:
-        check_first_rows(without_training_data(recipe), must_exist)
+        check_first_rows(without_training_data(recipe), must_exist, downloads)
     except BadInput as error:
         return error
     return None

@@ -9,6 +9,7 @@ files. Only the base model's weights are stored elsewhere, and they are checked 
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from launcher.model.repository import Repository
 from launcher.model.result_record import Base, ResultRecord, is_recorded, read_result_record
 from launcher.model.source import ModelSource
 from launcher.model.spec import ModelSpec
+from launcher.model.weights.formats.storage import storage_of
+from launcher.model.weights.quantization import stored_settings
 from launcher.recipe.compose import as_settings, compose_recipe, load_recipe, with_values
 from launcher.recipe.layers import Override
 from launcher.recipe.saved import flat_settings
@@ -66,6 +69,14 @@ def recipe_of(place: str, overrides: Iterable[Override]) -> Recipe:
     return compose_recipe("model", as_settings(settings | {"model.name": place}, _ORIGIN), overrides)
 
 
+def run_identity(place: str) -> str | None:
+    """Return the identifier of the run that trained the model at `place`, if that is known."""
+    path = Path(place)
+    is_a_checkpoint = path.is_absolute() and is_checkpoint(path)
+    record = read_result_record(Start.within(path).result) if is_a_checkpoint else _repository(place).record()
+    return record.run if record else None
+
+
 def was_trained_here(place: str) -> bool:
     """Return whether shardfit trained the model at `place`, so that the model has settings of its own."""
     return bool(_recipe_file(Path(place)) or _repository(place).record())
@@ -90,6 +101,16 @@ def open_trained(
     if repository.find(CONFIG):
         return _from_whole_model(repository, recipe, trust)
     return _from_adapter(repository, recipe, trust)
+
+
+def open_to_run(place: str, recipe: Recipe, trust: bool) -> TrainedModel:
+    """Open a model as `open_trained` does, to run it. A model that is published in FP8 or MXFP4 keeps its format."""
+    trained = open_trained(place, recipe, trust)
+    if trained.has_base or trained.spec.adapter or not storage_of(stored_settings(trained.spec.source)):
+        return trained
+    # Only a frozen model keeps its format. A new adapter freezes the model, and adds exactly zero to its output.
+    frozen = with_values(trained.recipe, {"method.name": "lora"}, _ORIGIN)
+    return replace(trained, recipe=frozen, spec=trained.spec.for_method(frozen))
 
 
 def _repository(place: str) -> Repository:
@@ -240,6 +261,9 @@ def _from_adapter(repository: Repository, recipe: Recipe, trust: bool) -> Traine
     if run and not record.step:
         record = record.model_copy(update={"step": run["model_step"], "steps": run["steps"]})
     values = _base_settings(record.base, recipe, folder, trust) | {"model.adapter": name}
+    base = ModelSource.open(values["model.name"], values.get("model.revision"), trust)
+    if recipe.method.name == "lora" and stored_settings(base).get("load_in_4bit"):
+        values = {"method.name": "qlora"} | values  # An adapter from elsewhere does not say which it is.
     recipe, spec = _with_tokenizer_of(repository, recipe, values, trust)
     record = record.with_base_at(recipe.model.name, spec.source.repository.revision)
     if upgrade.is_sampled(record.base.digest):

@@ -45,7 +45,7 @@ class TrainedModel:
     @property
     def has_base(self) -> bool:
         """Whether this model was tuned from another. It was not if it is a published model, and its own start."""
-        return bool(self.checkpoint or self.spec.adapter) or self.record.base.name != self.recipe.model.name
+        return bool(self.checkpoint or self.recipe.model.adapter) or self.record.base.name != self.recipe.model.name
 
     def identity(self) -> str:
         """Return a text that changes whenever the weights do. For a model from elsewhere, this hashes its files."""

@@ -47,6 +47,14 @@ def test_a_model_too_large_to_train_can_be_evaluated(plan, strategy):
         assert device.weights_bytes < device.peak_bytes
 
 
+def test_weights_that_are_only_evaluated_are_held_in_16_bits(plan):
+    (default, _), (asked, _) = (
+        plan("strategy=fsdp", "strategy.offload=none", f"train.precision={precision}", is_forward_only=True).devices
+        for precision in ("auto", "bf16")
+    )
+    assert default.weights_bytes == pytest.approx(asked.weights_bytes / 2, rel=0.01)
+
+
 def test_neither_the_optimizer_nor_checkpointing_changes_an_evaluation(plan):
     job = ["strategy=fsdp", "strategy.keep_gathered=none", "train.micro_batch_size=1"]
     plain = plan(*job, "optimizer.name=sgd", is_forward_only=True)

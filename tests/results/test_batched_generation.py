@@ -4,10 +4,12 @@ import csv
 import json
 import signal
 
+import peft
 import pytest
 
 import launcher
 from launcher import BadInput, Refusal
+from launcher.results.opening import open_to_run, recipe_of
 from tests.support import command, reference, results, tiny
 from tests.support.cases import in_whole_matrix
 from tests.support.reference import greedy
@@ -49,6 +51,25 @@ def test_samples_are_the_same_on_copies_that_are_spread_and_on_one_device(here, 
     assert launcher.generate(model, PROMPTS[3::-1], cpu_ranks=1, **sampling) == spread[::-1]
 
 
+@pytest.mark.slow
+def test_published_models_keep_their_stored_format_and_have_no_base(here):
+    model = saved(here / "model", "qwen3-fp8")
+    assert open_to_run(str(model), recipe_of(str(model), []), trust=False).spec.quantization
+    (reply,) = launcher.generate(model, "a", max_new_tokens=12, cpu_ranks=1)
+    assert reply["tokens"] == greedy(reference.load(model), model, "a")[0]
+    with pytest.raises(BadInput, match="has no base"):
+        launcher.generate(model, "a", base=True, cpu_ranks=1)
+
+
+@pytest.mark.slow
+def test_an_adapter_from_elsewhere_answers_on_a_base_in_4_bits(here):
+    base = saved(here / "model", "stored-nf4")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    peft.get_peft_model(reference.load(base), config).save_pretrained(here / "adapter")
+    (reply,) = launcher.generate(here / "adapter", "a", max_new_tokens=12, cpu_ranks=1)
+    assert reply["tokens"] == greedy(reference.load(base, here / "adapter"), base, "a")[0]
+
+
 def test_the_cache_is_counted(here, messages):
     def copies(new_tokens):
         launcher.generate("base", PROMPTS, max_new_tokens=new_tokens, cpu_ranks=1, memory_limit="1MiB")
@@ -87,6 +108,9 @@ def test_each_row_is_written_with_its_reply_and_other_settings_are_refused(here)
     for model, changed, named in (("other", {}, "model"), ("base", {"temperature": 1}, "--temperature")):
         with pytest.raises(BadInput, match=named):
             launcher.generate(model, here / "rows.csv", **options | changed)
+    (here / "base" / "chat_template.jinja").write_text(results.OWN_TEMPLATE)
+    with pytest.raises(BadInput, match="chat template"):
+        launcher.generate("base", here / "rows.csv", **options)
     assert (here / "out.jsonl").read_bytes() == whole
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import launcher
 from launcher import BadInput
+from launcher.preparation.evaluation_recipe import candidates_for
 from launcher.reporting.scores import describe_scores
 from tests.support import command, reference, tiny
 from tests.support.fork_server import warm_starts
@@ -96,6 +97,22 @@ def test_a_lower_loss_on_a_few_examples_is_not_called_a_win(tuned):
     scores = launcher.evaluate("run", data=ROWS[:3], cpu_ranks=1)
     assert scores["loss"] < scores["base_loss"]
     assert "beats" not in describe_scores(scores)
+
+
+def test_a_model_is_not_compared_on_rows_that_it_was_trained_on(tuned, tmp_path, messages):
+    def run_with(name, **data):
+        recipe = {"model.name": tuned / "base", "output.dir": tmp_path / name, "train.steps": 1, "train.batch_size": 1}
+        return launcher.train(recipe, {"data": {"path": "rows.jsonl", "columns": COLUMNS, **data}}, cpu_ranks=1)
+
+    few, many = run_with("few", eval_fraction=0.1, system_prompt="Hi."), run_with("many", eval_fraction=0.3)
+    with pytest.raises(BadInput, match=r"many/.* held out, which would flatter it"):
+        launcher.evaluate([many, few], cpu_ranks=1)
+    base, first, second, _ = candidates_for(
+        list(map(str, [tuned / "base", few / "model", many / "model", tuned / "merged"])), [], True
+    )
+    assert (base.recipe.data.system_prompt, second.recipe.data.system_prompt) == ("Hi.", None)
+    assert first.chose_the_data and "not known whether" in messages.text
+    assert "loss" in launcher.evaluate([few, many], cpu_ranks=1)["models"][1]["differences"]
 
 
 def test_code_that_the_runs_recipe_names_runs_only_with_consent(tuned, tmp_path):

@@ -66,7 +66,7 @@ class Generation:
         dtype = answering_dtype(trained, hardware)
         copies = place_copies(build_for_answering(spec, dtype), spec.traits, hardware, dtype, demand)
         log.info("Answering with %s: %s.", trained.title, describe_copies(copies, hardware.noun))
-        return cls(
+        generation = cls(
             trained=trained.for_ranks(options.with_base),
             prompts=[],
             options=options,
@@ -75,6 +75,13 @@ class Generation:
             dtype=dtype,
             has_images=demand.has_images,
         )
+        generation.fetch_weights()
+        return generation
+
+    def fetch_weights(self) -> None:
+        """Download the weights if they are on the Hub, before several processes need them and a watchdog runs."""
+        for spec in (self.trained.spec, self.trained.start):
+            spec.source.weight_files()
 
     def load(self, number: int, beat: Callable[[], None] = lambda: None) -> Responder:
         """Load the copy of the model that has this number."""

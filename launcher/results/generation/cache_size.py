@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel
+from transformers.integrations import sdpa_attention
 
 from launcher.kernels.recurrent.operations import Convolution, RecurrentSite
 from launcher.model.traits import LayerTraits, Traits
@@ -50,17 +51,23 @@ class CacheSize:
     activation_bytes: int
     # The bytes of a prefill's attention mask and scores, for each pair of tokens.
     pair_bytes: int
+    # The temporary copies of one layer's cache. There are two when the batch changes. There is one for each query head
+    # of a group if attention repeats the keys and values.
+    layer_copies: int
 
     @classmethod
     def of(cls, model: PreTrainedModel, traits: Traits, dtype: torch.dtype) -> Self:
         """`model` is the stock model, and needs no weights."""
         heads = getattr(model.config.get_text_config(), "num_attention_heads", 0)
         is_eager = model.config.get_text_config()._attn_implementation == "eager"
+        repeats_kv = is_eager or not hasattr(sdpa_attention, "pack_gqa")
+        groups = [site.heads // site.num_kv_heads for site in traits.attention.values()] if repeats_kv else []
         return cls(
             layers=tuple(_layer_cache(layer, traits, dtype) for layer in traits.layers),
             vocabulary=traits.vocabulary,
             activation_bytes=_activation_bytes(model, traits, dtype),
             pair_bytes=1 + dtype.itemsize + (_SCORE_COPIES * 4 * heads if is_eager else 0),
+            layer_copies=max([2, *groups]),
         )
 
     def row_bytes(self, tokens: int) -> int:
@@ -68,8 +75,10 @@ class CacheSize:
         return sum(layer.row_bytes(tokens) for layer in self.layers) + self.working_row_bytes(tokens)
 
     def working_row_bytes(self, tokens: int) -> int:
-        """Return the memory for one row's temporary tensors. A layer's cache is copied twice when the batch changes."""
-        of_a_layer = max(2 * layer.row_bytes(tokens) + _STATE_COPIES * layer.state_bytes for layer in self.layers)
+        """Return the memory for one row's temporary tensors."""
+        of_a_layer = max(
+            self.layer_copies * layer.row_bytes(tokens) + _STATE_COPIES * layer.state_bytes for layer in self.layers
+        )
         return of_a_layer + _LOGIT_COPIES * 4 * self.vocabulary
 
     def prefill_bytes(self, longest_prompt: int, prompts: int) -> int:
