@@ -20,7 +20,7 @@ from scripts.benchmarks.harness import Bench
 
 _PROMPTS = 64
 _NEW_TOKENS = 128
-_BATCH_SIZES = (8, 16, 32, 64)
+_BATCH_SIZES = (32, 16, 64)
 _THINGS = ("saddle", "chain", "bell", "lamp", "pump", "helmet", "basket", "lock", "tyre", "brake")
 _EVENTS = ("arrived late", "was scratched", "works well", "is the wrong size", "stopped working", "was missing")
 _REQUESTS = (
@@ -42,7 +42,8 @@ def replies_a_second(bench: Bench) -> None:
         where = {} if bench.on_gpus else {"cpu_ranks": 1}
         return [reply["tokens"] for reply in launcher.generate(model, prompts, max_new_tokens=peer.new_tokens, **where)]
 
-    launcher.generate(model, prompts[0], max_new_tokens=1)  # Import the libraries, and fill the caches.
+    # Import the libraries and fill the caches. This also tunes malloc, for transformers' runs in this process too.
+    launcher.generate(model, prompts[0], max_new_tokens=1)
     own_seconds, replies = _timed(ours)
     lengths = sorted(map(len, peer.prompts))
     sizes = f"prompts of {lengths[0]} to {lengths[-1]} tokens, and {sum(map(len, replies)):,} new tokens"

@@ -84,15 +84,16 @@ class Batch:
         return cls([], ids, mask, positions, logits, cache=inputs[name], cache_argument=name)
 
     @classmethod
-    def joined(cls, parts: Sequence[tuple["Batch", list[int]]], rows: list[Row]) -> Self:
+    def joined(cls, parts: Sequence[tuple["Batch", list[int]]], rows: list[Row], will_step: bool) -> Self:
         """Make one batch from some rows of several. Each part is a batch, and the indices of the rows to take from it.
 
-        `rows` lists those rows, in order. The parts' caches are used up.
+        `rows` lists those rows, in order. The parts' caches are used up. The new cache has room for more tokens only
+        if `will_step`.
         """
         first = parts[0][0]
         taken = [(batch, torch.tensor(indices, device=first.ids.device)) for batch, indices in parts]
         width = max(row.length for row in rows)
-        steps_left = min(_SPARE_TOKENS, *(row.max_new_tokens - len(row.tokens) for row in rows))
+        steps_left = min(_SPARE_TOKENS, *(row.max_new_tokens - len(row.tokens) for row in rows)) if will_step else 0
 
         ids = []
         masks = []
@@ -112,6 +113,20 @@ class Batch:
             cache_argument=first.cache_argument,
             steps_left=steps_left,
         )
+
+    def drop_ended(self) -> None:
+        """Drop the rows that have ended, by moving the last rows into their places. This frees no memory."""
+        running = [index for index, row in enumerate(self.rows) if not row.has_ended]
+        last = [index for index in running if index >= len(running)]
+        order = [last.pop() if row.has_ended else index for index, row in enumerate(self.rows[: len(running)])]
+        self.cache.reorder_cache(torch.tensor(order))
+        indices = torch.tensor(order, device=self.ids.device)
+        self.rows = [self.rows[index] for index in order]
+        self.ids = self.ids[indices]
+        self.mask = self.mask[indices]
+        self.logits = self.logits[indices]
+        if self.positions is not None:
+            self.positions = self.positions[..., indices, :]
 
     def step(self, model: PreTrainedModel, tokens: list[int]) -> None:
         """Append a token to each row, and compute the logits of the token after it."""

@@ -44,6 +44,16 @@ class PreallocatedLayer(DynamicLayer):
         self._show(start + count)
         return self.keys, self.values
 
+    def reorder_cache(self, rows: Tensor) -> None:
+        """Keep only `rows`, whose indices are on the host. A row that keeps its index is not copied."""
+        places = (rows != torch.arange(len(rows))).nonzero()[:, 0]
+        sources = rows[places].to(self.keys.device)
+        places = places.to(self.keys.device)
+        for states in (self.keys, self.values):
+            states[places] = states[sources]
+        self._buffers = (self._buffers[0][: len(rows)], self._buffers[1][: len(rows)])
+        self._show(self.get_seq_length())
+
     def _show(self, width: int) -> None:
         self.keys, self.values = (buffer[:, :, :width] for buffer in self._buffers)
 

@@ -46,7 +46,7 @@ _IGNORED_SETTINGS = (
 )
 # The logits processors that a generation config may ask for, and whose result does not depend on a row's padding.
 _SAFE_WITH_PADDING = (RepetitionPenaltyLogitsProcessor, SuppressTokensLogitsProcessor)
-# The batch is rebuilt when this share of its rows have ended. Rebuilding copies the cache.
+# Rows that have ended stay in the batch until they are this share of it, because a change copies part of the cache.
 _ENDED_SHARE = 1 / 8
 # A prefill may have this share of padding, or this many tokens of padding if that is more.
 _PREFILL_PADDING_SHARE = 0.1
@@ -149,8 +149,11 @@ class Decoder:
                 batch = self._refilled(None, waiting)
                 continue
             batch.step(self._model, tokens)
-            if ended >= _ENDED_SHARE * len(batch.rows) or not batch.steps_left:
+            has_idle_rows = ended >= _ENDED_SHARE * len(batch.rows)
+            if not batch.steps_left or (has_idle_rows and waiting):
                 batch = self._refilled(batch, waiting)
+            elif has_idle_rows:
+                batch.drop_ended()
 
     def _refilled(self, batch: Batch | None, waiting: deque[Row]) -> Batch | None:
         """Return a batch of the unfinished rows and as many waiting rows as fit, or None if none is left."""
@@ -162,16 +165,17 @@ class Decoder:
         admitted = self._admit(rows, waiting)
         if batch and admitted:
             # Free the ended rows' cache before the new rows allocate theirs.
-            parts = [(Batch.joined(parts, rows), list(range(len(rows))))]
+            parts = [(Batch.joined(parts, rows, will_step=False), list(range(len(rows))))]
         for group in _prefill_groups(admitted):
             distinct = {row.prompt.digest: row.prompt for row in group}
             places = {digest: place for place, digest in enumerate(distinct)}
             ids = [prompt.ids for prompt in distinct.values()]
             prefilled = Batch.prefill(self._model, ids, self._image_inputs(group[0].prompt))
             # Joining trims each sliding layer's cache to its window, and repeats a prompt for each of its rows.
-            prefilled = Batch.joined([(prefilled, [places[row.prompt.digest] for row in group])], group)
+            repeated = [places[row.prompt.digest] for row in group]
+            prefilled = Batch.joined([(prefilled, repeated)], group, will_step=False)
             parts.append((prefilled, list(range(len(group)))))
-        return Batch.joined(parts, rows + admitted) if parts else None
+        return Batch.joined(parts, rows + admitted, will_step=True) if parts else None
 
     def _admit(self, running: list[Row], waiting: deque[Row]) -> list[Row]:
         """Take as many rows from `waiting` as can join the `running` rows."""

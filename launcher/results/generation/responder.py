@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 from launcher.engines.base import load_buffers, load_parameter
 from launcher.errors import RunFailed, first_line
 from launcher.hardware.devices import DTYPES, Device, Hardware, choose_precision
+from launcher.hardware.heap import release_freed_memory
 from launcher.hardware.meters import is_out_of_memory
 from launcher.kernels.eager import without_hidden_compiles
 from launcher.kernels.recurrent.interface import recurrent_sources, without_fla
@@ -103,6 +104,8 @@ class Responder:
         for layer, device in zip(layers, copy.layer_devices, strict=True):
             if device != home:
                 run_on(layer, device.torch_device(), home=self._devices[0])
+        if not hardware.on_gpus and 8 * copy.cache_bytes < home.memory_bytes:
+            release_freed_memory(False)  # Otherwise every large tensor of every step is paged in afresh.
         model.register_forward_hook(lambda *_: beat())
 
         self._serving = Serving.of(spec, trained.recipe.data, trained.record.has_conversations)
