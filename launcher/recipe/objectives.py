@@ -18,13 +18,21 @@ class ExampleKind:
     # The `data.format` that this kind of example requires, such as `preference`. None means that no format is
     # required: the user may set `data.format`, or leave it to be detected from the data's columns.
     format: str | None = None
+    # Whether each row has a label that says if its reply is desirable. A preference pair then serves as two rows.
+    is_rated: bool = False
 
     @property
     def group_size(self) -> int:
         return len(self.sides)
 
+    @property
+    def sums_replies(self) -> bool:
+        """Whether the loss is computed from each reply's summed log-probability, and not from single tokens."""
+        return self.group_size > 1 or self.is_rated
+
 
 SINGLE = ExampleKind("example")
+RATED = ExampleKind("row", is_rated=True)
 PAIR = ExampleKind("pair", sides=("chosen", "rejected"), format="preference")
 # A row that needs no reply, because the model writes its own.
 PROMPT = ExampleKind("prompt")
@@ -66,6 +74,12 @@ OBJECTIVES = {
         full_learning_rate=1e-6,
         adapter_learning_rate=1e-5,
         defaults={"beta": 0.1, "loss": "sigmoid", "label_smoothing": 0, "sft_weight": 0, "reference": None},
+    ),
+    "kto": ObjectiveKind(
+        Needs(examples=RATED, reference_scores=True, compares_replies=True),
+        full_learning_rate=1e-6,
+        adapter_learning_rate=1e-5,
+        defaults={"beta": 0.1, "desirable_weight": 1, "undesirable_weight": 1, "reference": None},
     ),
     "simpo": ObjectiveKind(
         Needs(examples=PAIR, compares_replies=True),

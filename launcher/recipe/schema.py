@@ -99,7 +99,7 @@ Format = Annotated[
 Part = Literal[
     "text", "prompt", "completion", "context", "instruction", "input", "output", "history", "system", "messages",
     "tools", "input_ids", "labels", "attention_mask", "chosen", "rejected", "chosen_input_ids", "chosen_labels",
-    "rejected_input_ids", "rejected_labels", "images",
+    "rejected_input_ids", "rejected_labels", "images", "label",
 ]  # fmt: skip
 Columns = dict[Part, Text]
 Texts = Annotated[list[str], BeforeValidator(as_texts)]
@@ -276,6 +276,10 @@ class ObjectiveSection(Section):
     """Supervised fine-tuning, a kind of [preference tuning](preference.md#objectives), or distillation."""
     beta: Positive = 1
     """The scale of the rewards."""
+    desirable_weight: Positive = 1
+    """The weight of a desirable reply's loss in KTO."""
+    undesirable_weight: Positive = 1
+    """The weight of an undesirable reply's loss in KTO."""
     loss: Annotated[Literal["sigmoid", "hinge", "ipo"], Caseless] = "sigmoid"
     """DPO's loss, as in TRL."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5), Numeric] = 0
