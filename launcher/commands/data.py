@@ -24,18 +24,21 @@ class DataPreview:
     eval_corpus: Corpus | None
     decode: Callable[[list[int]], str]
 
-    def as_token_ids(self) -> Iterator[dict[str, list[Any]]]:
+    def as_token_ids(self) -> Iterator[dict[str, Any]]:
         """Yield a dict of `input_ids` and `labels` for each example.
 
         For a preference pair, the keys are `chosen_input_ids`, `chosen_labels`, `rejected_input_ids` and
-        `rejected_labels`. An example with images has their tokens among its ids, and their paths under `images`.
+        `rejected_labels`. A rated reply also has `desirable`. An example with images has their tokens among its ids,
+        and their paths under `images`.
         """
         sides = self.corpus.kind.sides
         for first in range(0, len(self.corpus.lengths), len(sides)):
-            row = {}
+            row: dict[str, Any] = {}
             for number, side in enumerate(sides, first):
                 prefix = f"{side}_" if side else ""
                 row[f"{prefix}input_ids"], row[f"{prefix}labels"] = self.corpus.document(number).T.tolist()
+            if self.corpus.kind.is_rated:
+                row["desirable"] = bool(self.corpus.ratings["desirable"][first])
             if images := self._images_of(first):
                 row["images"] = [str(file) for _, file in images]
             yield row
@@ -53,6 +56,8 @@ class DataPreview:
         sides = corpus.kind.sides
         for number in range(min(examples * len(sides), len(corpus.lengths))):
             place = ", ".join(filter(None, [corpus.place(number), sides[number % len(sides)]]))
+            if corpus.kind.is_rated:
+                place += ", desirable" if corpus.ratings["desirable"][number] else ", undesirable"
             sizes = f"{corpus.lengths[number]:,} tokens, {corpus.targets[number]:,} targets"
             heading = f"{place}: {sizes}{' in green' if in_colour else ''}"
             yield heading, describe_document(corpus.document(number), self.decode, in_colour, self._images_of(number))

@@ -15,6 +15,7 @@ import numpy as np
 
 from launcher.data.corpus import Corpus
 from launcher.data.holding_out import split_documents
+from launcher.data.mismatches import WithMismatches
 from launcher.data.packing import pack_in_order, pack_tightly
 from launcher.data.source_weights import mixed, source_names
 from launcher.recipe.schema import USUAL_BATCH_SIZE, DataSection, Recipe, TrainSection
@@ -38,6 +39,10 @@ class SequenceSet:
     # For each document, the reference model's summed log-probability of the target tokens. It is None unless the
     # objective uses a reference model, as DPO does.
     reference: np.ndarray | None = None
+    # For rated replies, the set whose corpus also has each row's mismatch (`WithMismatches`). It lists no sequences.
+    mismatched: "SequenceSet | None" = None
+    # Whether the sequences are only scored, so that any number of them may share a micro-batch.
+    may_be_repacked: bool = False
 
     def __len__(self) -> int:
         return len(self.sequences)
@@ -103,7 +108,8 @@ def make_sequences(
     capacity = corpus.packed_length
     if batch_size == "auto":
         batch_size, capacity = _automatic_batch(corpus, documents, capacity)
-    training = SequenceSet(corpus, _pack(corpus, documents, data, capacity), batch_size)
+    mismatched = _mismatched(corpus, documents, batch_size, are_held_out=False)
+    training = SequenceSet(corpus, _pack(corpus, documents, data, capacity), batch_size, mismatched=mismatched)
     if split.held_out is None:
         return training, None
     return training, for_evaluation(eval_corpus or corpus, split.held_out, data, batch_size, capacity)
@@ -115,7 +121,14 @@ def for_evaluation(
     """Pack the evaluation examples of each data file or data set separately, so that each gets its own loss."""
     sources = corpus.source_numbers[documents]
     packed = (_pack(corpus, documents[sources == number], data, capacity) for number in np.unique(sources))
-    return SequenceSet(corpus, list(itertools.chain(*packed)), batch_size)
+    mismatched = _mismatched(corpus, documents, batch_size, are_held_out=True)
+    return SequenceSet(corpus, list(itertools.chain(*packed)), batch_size, mismatched=mismatched)
+
+
+def _mismatched(corpus: Corpus, documents: np.ndarray, batch_size: int, are_held_out: bool) -> SequenceSet | None:
+    if not corpus.kind.is_rated:
+        return None
+    return SequenceSet(WithMismatches.of(corpus, documents, are_held_out), [], batch_size, may_be_repacked=True)
 
 
 def _automatic_batch(corpus: Corpus, documents: np.ndarray, max_length: int) -> tuple[int, int]:
@@ -187,6 +200,21 @@ def padded_batches(groups: Batch, lengths: np.ndarray, room: int, least: int, ra
         batches.append(largest[len(largest) // 2 :])
         del largest[len(largest) // 2 :]
     return [[document for group in batch for document in group] for batch in batches]
+
+
+def filled_micro_batches(sequences: SequenceSet, batch: Batch, room: int, least: int, ranks: int) -> Batch:
+    """Merge a batch's sequences into few micro-batches of similar size, and return each as a list of documents.
+
+    A micro-batch holds at most `room` tokens, unless it has a single sequence. If there are enough sequences, the
+    number of micro-batches is at least `least`, and is a multiple of `ranks`.
+    """
+    sizes = [sequences.tokens(sequence) for sequence in batch]
+    count = ranks * math.ceil(max(least, sum(sizes) / room) / ranks)
+    while True:
+        (slots,) = assign_micro_batches(sizes, ranks=1, micro_batches=count, micro_batch_size=len(sizes))
+        if all(len(slot) < 2 or sum(sizes[index] for index in slot) <= room for slot in slots):
+            return [[document for index in slot for document in batch[index]] for slot in slots if slot]
+        count += ranks
 
 
 def assign_micro_batches(

@@ -312,8 +312,9 @@ def _no_pair(present: tuple[str, ...]) -> str:
     missing = _missing("preference", _assign("preference", present, {}))
     overrides = " ".join(f"data.columns.{part}=<column>" for part in missing)
     is_single = any(not _missing(shape, _assign(shape, present, {})) for shape in _SHAPES)
-    has_verdict = _named(present, ("label", "desirable"))
-    advice = "For single examples such as this, add objective=sft. " if is_single and not has_verdict else ""
+    has_verdict = _named(present, ("label", "desirable", "kto_tag"))
+    objective = "kto" if has_verdict else "sft"
+    advice = f"For single examples such as this, add objective={objective}. " if is_single else ""
     return f"is no pair of a chosen and a rejected reply. {listed} {advice}If other columns hold them, add {overrides}"
 
 

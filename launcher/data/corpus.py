@@ -19,6 +19,7 @@ from launcher.data.encoding import Encoder
 from launcher.data.examples import NO_TARGET, Conversation, Pair, Tokens
 from launcher.data.images.table import ENTRY, TABLE_FILE, ImageTable, write_paths
 from launcher.data.notes import fate_of
+from launcher.data.ratings import RATING, RATINGS_FILE
 from launcher.data.readers import Reader
 from launcher.data.survey import Places, Survey
 from launcher.data.tokenizing import write_corpus
@@ -118,6 +119,11 @@ class Corpus:
         return ImageTable(self.folder, self.image_paths, len(self._index)) if self.image_paths else None
 
     @cached_property
+    def ratings(self) -> np.ndarray:
+        """Each document's record of dtype `RATING`. Only a corpus whose `kind` is rated has these."""
+        return np.fromfile(self.folder / RATINGS_FILE, RATING)
+
+    @cached_property
     def image_tokens(self) -> np.ndarray:
         """Each document's number of image tokens. A pair's shared prompt counts only for its first document."""
         return self.images.image_tokens(self.shared_prefix_lengths) if self.images else np.zeros_like(self.sizes)
@@ -187,6 +193,7 @@ def load_corpus(reader: Reader, encoder: Encoder, vocabulary: int, survey: Surve
     survey = survey or Survey.of(reader, vocabulary)
     signature = encoder.signature(with_tokenizer=survey.shapes - {Pair} != {Tokens})
     key = f"{_CACHE_FORMAT} {survey.fingerprint} {survey.spelling} {signature} {vocabulary} {Pair in survey.shapes}"
+    key += " rated" if reader.kind.is_rated else ""
     folder = cache_folder() / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
         if not _is_whole(folder):
@@ -229,6 +236,8 @@ def _is_whole(folder: Path) -> bool:
         counts = json.loads((folder / "summary.json").read_text())["counts"]
         tokens = counts.get("tokens", 0)
         if counts.get("images") and (folder / TABLE_FILE).stat().st_size != counts["images"] * ENTRY.itemsize:
+            return False
+        if counts.get("rated") and (folder / RATINGS_FILE).stat().st_size != counts["rated"] * RATING.itemsize:
             return False
         index_bytes = (folder / "index.bin").stat().st_size
         return (folder / "tokens.bin").stat().st_size == 8 * tokens and bool(index_bytes) == bool(tokens)

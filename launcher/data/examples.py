@@ -2,10 +2,18 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from launcher.data.columns import MissingColumns, find_shape, plain_name, question_with_caption, reply_to_images
+from launcher.data.columns import (
+    PAIR_SHAPES,
+    MissingColumns,
+    find_shape,
+    plain_name,
+    question_with_caption,
+    reply_to_images,
+)
 from launcher.data.content_blocks import as_openai_tool
 from launcher.data.generated import is_generated, with_generated_reply
 from launcher.data.guessing import Rows, may_hold_a_question
@@ -13,12 +21,13 @@ from launcher.data.images.columns import image_columns
 from launcher.data.images.files import PLACEHOLDER, ImageFile
 from launcher.data.images.placing import RowImages, check_no_mark
 from launcher.data.images.values import listed_images
+from launcher.data.labels import is_blank, is_desirable, label_column
 from launcher.data.messages import Message, are_turns, as_text, parse_messages, structured, text_of_parts
 from launcher.data.pairs import SIDES, split_pair
 from launcher.data.readers.record import Record
 from launcher.data.transcripts import awaits_a_reply, transcript_turns
 from launcher.errors import BadInput
-from launcher.recipe.objectives import SINGLE, ExampleKind
+from launcher.recipe.objectives import PAIR, SINGLE, ExampleKind
 from launcher.recipe.schema import Source
 
 NO_TARGET = -100
@@ -55,6 +64,8 @@ class Conversation:
     has_weights: bool = field(default=False, compare=False)
     # One image for each `IMAGE_MARK` in the messages' content, in order.
     images: tuple[ImageFile, ...] = ()
+    # The row's label, if the objective reads one, as KTO does.
+    is_desirable: bool | None = field(default=None, compare=False, kw_only=True)
 
     @property
     def asks_nothing(self) -> bool:
@@ -70,6 +81,8 @@ class Tokens:
 
     input_ids: Sequence[int]
     labels: Sequence[int] | None = None
+    # The row's label, if the objective reads one, as KTO does.
+    is_desirable: bool | None = field(default=None, compare=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -107,6 +120,8 @@ def shape_of(record: Record, source: Source, kind: ExampleKind, rows: Rows = ())
 
     The column of images is the field `images`. If there are several such columns, the next is `images_2`, and so on.
     """
+    if kind.is_rated:
+        return _rated_shape(record, source, rows)
     asked = _format_for(str(source.format), kind, source.path)
     if asked != "preference":
         source = with_generated_reply(record, source)
@@ -119,6 +134,28 @@ def shape_of(record: Record, source: Source, kind: ExampleKind, rows: Rows = ())
     except ValueError as error:
         problem = error.explain(rows or [record.fields]) if isinstance(error, MissingColumns) else str(error)
         raise BadInput(f"{record.place} {problem}{'' if problem.endswith('?') else '.'}") from None
+
+
+def _rated_shape(record: Record, source: Source, rows: Rows) -> tuple[str, dict[str, str]]:
+    """Do the work of `shape_of` for a reply with its label, which is the field `label`, or for a preference pair."""
+    label = label_column(record, source)
+    if source.format == "preference":
+        return shape_of(record, source, PAIR, rows)
+    has_label = label is not None and not is_blank(record.fields[label])
+    if not has_label and source.format == "auto":
+        with suppress(BadInput):
+            return shape_of(record, source, PAIR, rows)
+    if label is None:
+        listed = ", ".join(f"{name!r:.40}" for name in list(record.fields)[:30])
+        named = source.columns.get("label")
+        lack = f"no column {named!r}, which data.columns.label names" if named else "no label"
+        raise BadInput(
+            f"{record.place} has {lack}, and objective=kto needs to know whether each reply is desirable. Its columns "
+            f"are {listed}. If one says so, add data.columns.label=<column>. If every reply is good, use objective=sft."
+        )
+    unrated = replace(record, fields={name: value for name, value in record.fields.items() if name != label})
+    shape, columns = shape_of(unrated, source, SINGLE, rows)
+    return shape, columns if shape in PAIR_SHAPES else columns | {"label": label}
 
 
 def _shape_with_images(
@@ -172,6 +209,10 @@ def parse_shape(record: Record, source: Source, shape: str, columns: dict[str, s
     """
     values = {part: record.fields[column] for part, column in columns.items()}
     try:
+        if "label" in columns:
+            unrated = {part: column for part, column in columns.items() if part != "label"}
+            example = parse_shape(record, source, shape, unrated, vocabulary)
+            return _rated(example, is_desirable(values["label"], columns["label"]), is_whole_chat=shape == "messages")
         if shape in ("tokens", "preference_tokens"):
             _check_no_images(record, columns)
         images = RowImages.of(record, source, image_columns_in(columns))
@@ -186,6 +227,25 @@ def parse_shape(record: Record, source: Source, shape: str, columns: dict[str, s
         return _conversation(shape, values, columns, images)
     except ValueError as error:
         raise BadInput(f"{record.place}: {error}.") from None
+
+
+def _rated(example: Example, is_desirable: bool, is_whole_chat: bool) -> Conversation | Tokens:
+    """Give an example its label. In a whole chat, the label rates only what follows the user's last turn."""
+    if isinstance(example, Tokens):
+        if not example.labels:
+            raise ValueError("it has no labels, which must be -100 for the prompt's tokens and the ids for the reply's")
+        return replace(example, is_desirable=is_desirable)
+    if not isinstance(example, Conversation):
+        raise ValueError(
+            "it is raw text, and objective=kto needs a prompt and a reply. Name their columns with "
+            "data.columns.prompt=<column> data.columns.completion=<column>"
+        )
+    replies = example.replies
+    if is_whole_chat and replies:
+        roles = [message["role"] for message in example.messages[: replies[-1]]]
+        last_question = max((turn for turn, role in enumerate(roles) if role == "user"), default=-1)
+        replies = [turn for turn in replies if turn > last_question]
+    return replace(example, replies=replies, is_desirable=is_desirable)
 
 
 def _check_no_images(record: Record, columns: dict[str, str]) -> None:

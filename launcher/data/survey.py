@@ -19,12 +19,13 @@ from launcher.data.images.digests import remembered_digests
 from launcher.data.images.files import PLACEHOLDER
 from launcher.data.images.placing import count_mismatch
 from launcher.data.keys import example_keys
+from launcher.data.labels import Votes
 from launcher.data.messages import opens_with_a_question, reply_turns
 from launcher.data.readers import Reader
 from launcher.data.readers.record import Record
 from launcher.data.unread import UnreadColumns
 from launcher.errors import BadInput
-from launcher.recipe.objectives import PAIR, SINGLE
+from launcher.recipe.objectives import SINGLE
 from launcher.recipe.schema import Source
 from launcher.utils.terminal import Counting
 from launcher.utils.units import number_ranges
@@ -108,8 +109,12 @@ class Survey:
                 if source is not last_source:
                     places.sources.append((source.path, len(places.lines)))
                     last_source = source
-                if isinstance(example, Pair) and reader.kind != PAIR:
+                    votes = Votes()
+                if isinstance(example, Pair) and not reader.kind.sums_replies:
                     raise BadInput(_not_for_pairs(record, source))
+                if isinstance(example, Conversation | Tokens) and example.is_desirable is not None:
+                    votes.add(record, columns["label"])
+                    content.update(b"desirable" if example.is_desirable else b"undesirable")
                 shapes.add(type(example))
                 sides = (example.chosen, example.rejected) if isinstance(example, Pair) else (example,)
                 for side in sides:

@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from launcher.data.encoding import Document, Encoder, Tally
-from launcher.data.examples import NO_TARGET, Pair, parse_example
+from launcher.data.examples import NO_TARGET, Conversation, Example, Pair, Tokens, parse_example
 from launcher.data.images.expanding import Placement, cut_outside_images
 from launcher.data.images.table import TABLE_FILE, table_bytes
+from launcher.data.ratings import RATINGS_FILE, rating_bytes
 from launcher.data.readers import Reader
 from launcher.data.readers.record import Record
 from launcher.data.survey import Survey
@@ -54,6 +55,8 @@ class _Encoded:
 
     examples: int
     documents: list[_Stored] = field(default_factory=list)
+    # A record of dtype `RATING` for each document, if the examples are rated.
+    ratings: list[bytes] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
     # Maps each thing that can happen to an example, such as `cut` (truncated) or `dropped`, to the index in the chunk
     # of the first example that it happened to. The keys come from `tally.counts`.
@@ -72,6 +75,8 @@ class _Work:
             example = parse_example(record, source, self.vocabulary, self.kind)
             try:
                 documents = self.encoder.documents(example, encoded.tally)
+                if self.kind.is_rated:
+                    encoded.ratings += map(rating_bytes, documents, _labels_of(example))
             except ValueError as error:
                 raise BadInput(f"{record.place}: {error}.") from None
             # Each array has shape [length, 2], and holds a document's token ids and labels.
@@ -91,6 +96,14 @@ class _Work:
                 if count:
                     encoded.firsts.setdefault(kind, number)
         return encoded
+
+
+def _labels_of(example: Example) -> list[bool]:
+    """Return whether each document of a rated example is desirable. A preference pair has one of each kind."""
+    if isinstance(example, Pair):
+        return [True, False]
+    assert isinstance(example, Conversation | Tokens) and example.is_desirable is not None
+    return [example.is_desirable]
 
 
 def _shared_prefix_length(chosen: np.ndarray, rejected: np.ndarray) -> int:
@@ -116,7 +129,7 @@ def _before_unshared_images(length: int, chosen: Document, rejected: Document) -
 
 
 def write_corpus(folder: Path, reader: Reader, survey: Survey, encoder: Encoder, vocabulary: int) -> None:
-    """Tokenize every example into the files that `Corpus` reads: tokens.bin, index.bin, images.bin and summary.json."""
+    """Tokenize every example into the files that `Corpus` reads, such as tokens.bin, index.bin and summary.json."""
     counts: Counter[str] = Counter()
     lengths: Counter[int] = Counter()
     firsts: dict[str, int] = {}
@@ -132,6 +145,7 @@ def write_corpus(folder: Path, reader: Reader, survey: Survey, encoder: Encoder,
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "index.bin").open("wb") as index,
         (folder / TABLE_FILE).open("wb") as table,
+        (folder / RATINGS_FILE).open("wb") as ratings,
         Counting("Tokenizing", total) as progress,
     ):
         for encoded in _encode_all(_chunks(reader, for_images), _Work(encoder, vocabulary, reader.kind), workers):
@@ -148,10 +162,15 @@ def write_corpus(folder: Path, reader: Reader, survey: Survey, encoder: Encoder,
                     counts["images"] += len(images)
                     counts["image tokens"] += sum(image.image_tokens for image in images)
                 documents += 1
+            for rating in encoded.ratings:
+                ratings.write(rating)
+                counts["rated"] += 1
             firsts = {kind: counts["examples"] + number for kind, number in encoded.firsts.items()} | firsts
             counts.update(encoded.tally.counts, examples=encoded.examples)
             lengths.update(encoded.tally.lengths)
             progress.add(encoded.examples)
+    if counts["rated"]:
+        digest.update((folder / RATINGS_FILE).read_bytes())
     if counts["examples"] != total:
         raise BadInput(f"{reader.name} changed while it was being read. Run the command again.")
     summary: dict[str, Any] = {

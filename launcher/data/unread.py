@@ -16,6 +16,7 @@ from typing import Any
 
 from launcher.data.columns import PAIR_SHAPES, QUESTION_COLUMN, REPLY_COLUMN, plain_name
 from launcher.data.images.values import is_surely_an_image, listed_images
+from launcher.data.labels import BAD, GOOD, NO, YES, is_label
 from launcher.data.messages import MEDIA_NAME
 from launcher.data.readers.record import Record
 from launcher.data.readers.reshaping import plain_value
@@ -27,23 +28,9 @@ _MOST_COLUMNS = 200
 _MOST_VALUES = 1000
 _LONGEST_VALUE = 60
 
-
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_BAD = _words(
-    "bad down thumbs_down thumbsdown thumb_down 👎 dislike disliked downvote downvoted rejected reject incorrect wrong "
-    "unhelpful not_helpful undesirable fail failed poor unsafe harmful"
-)
-# Values such as "no" and "0" mark a reply as bad, but only in a column of ratings. `_bad_verdicts` decides whether a
-# column holds ratings from the column's name and from all the values in it.
-_NO = _words("false no n 0 -1 negative")
-_YES = _words("true yes y 1 +1 positive")
-_GOOD = _words(
-    "good up thumbs_up thumbsup thumb_up 👍 like liked upvote upvoted accepted accept approved chosen correct right "
-    "helpful desirable pass passed ok okay great excellent safe harmless neutral pending unrated none unknown"
-)
+# Values that do not mark a reply as bad. Values such as "no" and "0" do, but only in a column of ratings.
+# `_bad_verdicts` decides whether a column holds ratings from the column's name and from all the values in it.
+_NOT_BAD = GOOD | {"neutral", "pending", "unrated", "none", "unknown"}
 _TIE = re.compile(r"(tie|tied|draw|equal|same|both|neither|no_preference)(_.*)?|both_?(bad|good)")
 # Each `_NAMES_...` pattern matches words in a column's name that suggest what the column holds. This one suggests a
 # rating of the reply.
@@ -244,8 +231,14 @@ class UnreadColumns:
             return _unwanted(column, cut, "marks a reply that was cut off at --max-new-tokens")
         if self._shape in PAIR_SHAPES:
             return _unwanted(column, _ties(column), "marks a pair whose chosen reply is not the better one")
+        if "label" in self._parts:  # The label already says which replies are bad.
+            return None
         if self._shape != "text":
-            return _unwanted(column, _bad_verdicts(column), "marks a reply that should not be learnt")
+            problem = _unwanted(column, _bad_verdicts(column), "marks a reply that should not be learnt")
+            if problem and all(map(is_label, column.values)):
+                naming = _override("data.columns.label", column.name)
+                problem += f" To learn from both the good and the bad replies, add objective=kto {naming}."
+            return problem
         # In data with images, the text is a caption. Another column, such as `style`, then only describes the image,
         # and is not a class label that the model should learn.
         if is_declared or data_has_images or "text" in self._source.columns or not _is_class(column):
@@ -323,19 +316,19 @@ def _bad_verdicts(column: _Column) -> list[str]:
     # In a column with a name such as `toxic`, true or a high score means a bad reply. If the name is negated, as in
     # `non_toxic` or `error_free`, true or a high score means a good reply, as usual.
     is_inverted = bool(_NAMES_A_FAULT.search(words)) != bool(_NEGATION.search(words))
-    if spellings & _BAD and (is_named or spellings <= _BAD | _NO | _YES | _GOOD):
-        return [value for value, spelling in values.items() if spelling in _BAD | _NO]
+    if spellings & BAD and (is_named or spellings <= BAD | NO | YES | _NOT_BAD):
+        return [value for value, spelling in values.items() if spelling in BAD | NO]
     if _NAMES_A_DESCRIPTION.search(words):
         return []
-    if spellings <= _NO | _YES | _GOOD and not _NAMES_A_NUMBER.search(words):
+    if spellings <= NO | YES | _NOT_BAD and not _NAMES_A_NUMBER.search(words):
         if is_inverted:
-            return [value for value, spelling in values.items() if spelling in _YES]
+            return [value for value, spelling in values.items() if spelling in YES]
         # If the column holds votes of -1, 0 and 1, then 0 is neutral and only -1 marks a bad reply.
         if "-1" in spellings and (is_named or len(spellings) > 1):
             return ["-1"]
         is_sentiment = "negative" in spellings and "sentiment" in words
         if (is_named or len(spellings) > 1) and not is_sentiment:
-            return [value for value, spelling in values.items() if spelling in _NO]
+            return [value for value, spelling in values.items() if spelling in NO]
     is_scale = len(values) > 1 and all(re.fullmatch(r"-?\d|10|[1-9]\.5", value) for value in values)
     if is_named and is_scale and not re.search(r"label|\b(id|idx|index|count|num|n)\b", words):
         top = 10 if max(map(float, values)) > 5 else 5
@@ -349,7 +342,7 @@ def _ties(column: _Column) -> list[str]:
     """List the column's values that mark a preference pair as a tie, or as having chosen and rejected swapped."""
     values = list(column.values or ())
     if _NAMES_A_TIE.search(column.words):
-        return [value for value in values if value in _YES]
+        return [value for value in values if value in YES]
     is_verdict = len(values) <= 10
     reversed_pairs = ["rejected"] if "rejected" in values and set(values) - {"chosen", "rejected"} <= {"tie"} else []
     return [value for value in values if is_verdict and _TIE.fullmatch(_spelling(value))] + reversed_pairs

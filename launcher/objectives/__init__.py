@@ -2,6 +2,7 @@
 
 from launcher.errors import Refusal
 from launcher.objectives.base import Objective
+from launcher.objectives.feedback import KahnemanTversky
 from launcher.objectives.preference import DirectPreference, OddsRatioPreference, SimplePreference
 from launcher.objectives.supervised import SupervisedFineTuning
 from launcher.recipe.schema import Recipe
@@ -11,6 +12,7 @@ from launcher.recipe.schema import Recipe
 LOSSES: dict[str, type[Objective]] = {
     "sft": SupervisedFineTuning,
     "dpo": DirectPreference,
+    "kto": KahnemanTversky,
     "simpo": SimplePreference,
     "orpo": OddsRatioPreference,
 }

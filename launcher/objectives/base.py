@@ -105,6 +105,10 @@ class Objective(ABC):
         """
         return measured
 
+    def mean_metrics(self, totals: dict[str, float], count: int) -> dict[str, float]:
+        """Turn the sums of a step or an evaluation into the figures that are reported. `count` is from `count()`."""
+        return {name: total / count for name, total in totals.items()}
+
     def document_losses(self, measured: Tensor, micro_batch: MicroBatch, documents: int) -> np.ndarray:
         """Return this rank's part of the summed loss of each of a micro-batch's `documents`, as [documents].
 

@@ -15,6 +15,7 @@ from launcher.data.batches import Batch, SequenceSet
 from launcher.model.forward.micro_batch import MicroBatch
 from launcher.model.forward.training_model import Loss
 from launcher.objectives.base import Objective, TargetLogProbs
+from launcher.objectives.reply_sums import counted_once, reply_log_probs
 
 # The upper limit on a reply's mean log-probability when ORPO computes the odds, p / (1 - p). At a log-probability of 0,
 # p is 1 and the odds would be infinite.
@@ -49,12 +50,7 @@ def _chosen_minus_rejected(values: Tensor) -> Tensor:
 
 
 class Preference(Objective):
-    """The base class of DPO, SimPO and ORPO. This class sums the log-probabilities of each reply's tokens.
-
-    Under context parallelism a rank holds only some of a reply's tokens. The ranks all-reduce their partial sums, so
-    every rank computes the whole loss of each preference pair. On each rank, the loss's gradient flows only to that
-    rank's own tokens.
-    """
+    """The base class of DPO, SimPO and ORPO."""
 
     metrics = ("reward_margin", "reward_accuracy", "chosen_logp", "rejected_logp")
 
@@ -73,17 +69,9 @@ class Preference(Objective):
         """
         replies = micro_batch.replies
         assert replies
-        # Sum in fp64, since the loss depends on small differences between sums of up to a million terms.
-        per_target = log_probs.per_target().double()
-        local_sums = per_target.new_zeros(len(replies.counts)).index_add(0, replies.of_targets, per_target)
-        sums = replies.group.all_reduce(local_sums) if len(local_sums) else local_sums
-        measured = sums.detach()
+        sums = reply_log_probs(log_probs, replies)
         total = self.pair_losses(Scores.of(micro_batch, sums)).sum()
-        # Every context-parallel rank has the same `total`, and the ranks' losses are added up later. Divide the value
-        # by the number of ranks, so that `total` is counted once. Do not divide the gradient: each rank backpropagates
-        # only to its own tokens, so nothing is counted twice. The term `total - total.detach()` equals zero, but has
-        # the undivided gradient.
-        return Loss((total.detach() / replies.group.size + (total - total.detach())).float(), measured)
+        return Loss(counted_once(total, replies), sums.detach())
 
     def count(self, sequences: SequenceSet, batch: Batch) -> int:
         return sum(map(len, batch)) // 2

@@ -120,11 +120,13 @@ def _reference_seconds(search: Search, best: Candidate, steps: int | None) -> fl
     if not profile.objective.needs.reference_scores or not steps:
         return 0
     forward_passes_per_step = profile.matmul_passes + best.choice.recompute / len(profile.traits.layers)
+    # KTO's step has one more forward pass, for the mismatches, and its reference scores those too.
+    mismatch_passes = int(profile.objective.needs.examples.is_rated)
     batches = steps
     # The reference model scores each example only once, so count at most one epoch of batches.
     if sequences := search.workload.sequences:
         batches = min(steps, math.ceil(sequences / search.constraints.sequences_per_step))
-    return batches * best.seconds / forward_passes_per_step
+    return batches * best.seconds * (1 + mismatch_passes) / (forward_passes_per_step + mismatch_passes)
 
 
 def _alternatives(comparison: Comparison) -> tuple[Alternative, ...]:
@@ -176,6 +178,8 @@ def _notes(constraints: Constraints, choice: Choice, profile: ModelProfile) -> I
             if spec.traits.can_share_prompts
             else "A pair's prompt is computed for each reply, since tokens meet outside shardfit's attention here."
         )
+    if constraints.recipe.objective.needs.examples.is_rated and not constraints.is_forward_only:
+        yield "A step's time includes a pass without gradients over mismatched replies, which gives KTO's baseline."
     if choice.layout.expert > 1:
         yield (
             f"A device is taken to get {IMBALANCE:g} times its even share of routed tokens. Where it gets more, they "

@@ -65,21 +65,32 @@ class _Work:
 
 
 class StepTime:
-    """Estimates the time of one step over `sequences` sequences, when the job is run with the settings in `choice`."""
+    """Estimates the time of one step over `sequences` sequences, when the job is run with the settings in `choice`.
+
+    With `without_gradients`, the estimate is for a forward pass over those sequences within a job that trains.
+    """
 
     def __init__(
-        self, profile: ModelProfile, hardware: Hardware, workload: Workload, sequences: int, choice: Choice
+        self,
+        profile: ModelProfile,
+        hardware: Hardware,
+        workload: Workload,
+        sequences: int,
+        choice: Choice,
+        without_gradients: bool = False,
     ) -> None:
         layout = choice.layout
         self._profile = profile
         self._hardware = hardware
         self._workload = workload
         self._choice = choice
+        self._sequences = sequences
         self._rules = rules_for(choice.strategy)
+        self._is_forward_only = profile.is_forward_only or without_gradients
         # The number of backward passes per micro-batch: 1 in training, and 0 in an evaluation.
-        self._backwards = 0 if profile.is_forward_only else 1
+        self._backwards = 0 if self._is_forward_only else 1
         # Without a backward pass nothing is recomputed or offloaded, so memory optimizations cost almost no time.
-        self._optimizations = [] if profile.is_forward_only else optimizations_of(choice)
+        self._optimizations = [] if self._is_forward_only else optimizations_of(choice)
         self._item_bytes = self._rules.memory.weight_item_bytes(profile)
         # Times are estimated from a trace of the model's operators. Trace with memory optimizations off, because the
         # trace could otherwise miss work. For example, `train.tile` runs an MLP on one slice of the tokens at a time,
@@ -97,6 +108,16 @@ class StepTime:
         ]
 
     def step_seconds(self) -> float:
+        seconds = self._pass_seconds()
+        if self._profile.objective.needs.examples.is_rated:  # KTO first runs each row's mismatch, for its baseline.
+            forward = StepTime(
+                self._profile, self._hardware, self._workload, self._sequences, self._choice, without_gradients=True
+            )
+            seconds += forward._pass_seconds()
+        return seconds
+
+    def _pass_seconds(self) -> float:
+        """Return the time of one pass over the step's micro-batches, with the update if the pass has gradients."""
         choice = self._choice
         stages = choice.layout.pipeline
         stage_seconds = [self.stage_seconds(stage, choice.layers_of(stage)) for stage in range(stages)]
@@ -104,7 +125,7 @@ class StepTime:
         rounds = math.ceil(self._micro_batches / (MICRO_BATCHES_PER_STAGE * stages))
         bubble = sum(stage_seconds) - slowest_stage
         seconds = self._micro_batches * self._micro_batch_seconds(slowest_stage) + rounds * bubble
-        if self._profile.is_forward_only:
+        if self._is_forward_only:
             return seconds
 
         # The all-reduce among replicas overlaps with the last micro-batch's backward pass.
@@ -214,7 +235,7 @@ class StepTime:
     def _work(self, speed: Speed, part: ModelPart) -> _Work:
         is_checkpointed = False
         if isinstance(part, int):
-            is_checkpointed = part < self._choice.recompute and not self._profile.is_forward_only
+            is_checkpointed = part < self._choice.recompute and not self._is_forward_only
             # Layers with the same structure cost the same, so use the index of the first such layer.
             part = self._profile.counts.kinds[part]
         key = (speed, part, is_checkpointed)
@@ -231,7 +252,7 @@ class StepTime:
         logit_chunks = math.ceil(self._tokens / profile.chunk_rows(math.ceil(self._tokens)))
 
         work = _Work()
-        for is_backward in (False, True):  # In an evaluation, the backward pass has no work and adds nothing.
+        for is_backward in (False,) if self._is_forward_only else (False, True):
             segment = profile.segment(self._variant, part, is_backward, is_checkpointed)
             traffic = segment.fixed_traffic + segment.traffic_per_token * self._tokens
             traffic += segment.chunk_traffic * logit_chunks
@@ -364,7 +385,7 @@ class StepTime:
 
         def seconds(is_first: bool, is_last: bool) -> float:
             all_gathers, reduce_scatters = self._rules.weight_transfers(self._choice, is_first, is_last)
-            if self._profile.is_forward_only:
+            if self._is_forward_only:
                 all_gathers = min(all_gathers, 1)
                 reduce_scatters = 0
             return _overlapping(computing, self._sharding_seconds(all_gathers, reduce_scatters))
@@ -413,7 +434,7 @@ class StepTime:
         recomputing_communicates = choice.uses_ulysses or not choice.keep_attention
         seconds = 0.0
         for layer, traits in enumerate(self._profile.traits.layers):
-            is_recomputed = layer < choice.recompute and not self._profile.is_forward_only
+            is_recomputed = layer < choice.recompute and not self._is_forward_only
             for scan in self._scans(layer):
                 size = self._tokens * all_to_all_elements(scan, ranks) * item_bytes * (ranks - 1) / ranks
                 messages = (scan.operation.token_inputs + 1) * (ranks - 1)

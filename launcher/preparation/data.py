@@ -137,6 +137,9 @@ def workload_of(sequences: SequenceSet, held_out: SequenceSet | None = None) -> 
     sets = [sequences, held_out] if held_out else [sequences]
     sizes = [sequence_set.sizes() for sequence_set in sets]
     longest_first = sorted((size for set_sizes in sizes for size in set_sizes), reverse=True)
+    # KTO also runs each row's mismatch, which may be longer than any row.
+    longest_mismatch = max(map(_longest_mismatch, sets))
+    longest_first[0] = max(longest_first[0], longest_mismatch)
     corpus = sequences.corpus
     lengths = corpus.lengths.astype(float)
     shared = corpus.shared_prefix_lengths.astype(float)
@@ -144,13 +147,17 @@ def workload_of(sequences: SequenceSet, held_out: SequenceSet | None = None) -> 
         longest=tuple(longest_first[: sequences.batch_size]),
         mean_tokens=float(np.mean(sizes[0])),
         document_tokens=float((lengths @ lengths - shared @ shared) / corpus.sizes.sum()),
-        longest_document=max(int(sequence_set.corpus.lengths.max()) for sequence_set in sets),
+        longest_document=max(longest_mismatch, *(int(sequence_set.corpus.lengths.max()) for sequence_set in sets)),
         sequences=len(sequences),
         documents_per_sequence=max(len(sequence) for sequence_set in sets for sequence in sequence_set.sequences),
         batch_size=sequences.batch_size,
         example_lengths=corpus.example_lengths,
         images=_image_load(sets, longest_first[0]),
     )
+
+
+def _longest_mismatch(sequences: SequenceSet) -> int:
+    return 0 if sequences.mismatched is None else int(sequences.mismatched.corpus.lengths.max())
 
 
 def _image_load(sets: list[SequenceSet], longest: int) -> ImageLoad | None:

@@ -24,6 +24,7 @@ from launcher.errors import BadInput
 from launcher.model.configuration import rotary_reach, scaling_to_reach
 from launcher.model.spec import ModelSpec
 from launcher.preparation.data import Examples, TokenizedData
+from launcher.preparation.label_balance import describe_labels
 from launcher.recipe.schema import DataSection, Recipe
 from launcher.utils.places import named_templates
 from launcher.utils.units import counted
@@ -74,6 +75,8 @@ def describe_data(recipe: Recipe, data: TokenizedData) -> None:
     """
     corpus = data.corpus
     _describe_split(data)
+    if corpus.kind.is_rated:
+        describe_labels(corpus, data.split.training, recipe)
     if weights := recipe.data.weights:
         mix = zip(source_names(corpus), weights, repeats_for(corpus, data.split.training, weights), strict=True)
         shares = [f"{name} {share:.0%} ({times:.3g} × its examples)" for name, share, times in mix]

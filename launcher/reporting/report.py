@@ -22,6 +22,9 @@ _PREFERENCE_METRICS = {
     "reward_accuracy": "Reward accuracy",
     "chosen_logp": "Log-probability of chosen replies",
     "rejected_logp": "Log-probability of rejected replies",
+    "desirable_reward": "Reward of desirable replies",
+    "undesirable_reward": "Reward of undesirable replies",
+    "kl_baseline": "KL baseline",
 }
 
 

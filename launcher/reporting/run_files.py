@@ -23,6 +23,9 @@ class Evaluated(BaseModel):
     eval_reward_accuracy: Number | None = None
     eval_chosen_logp: Number | None = None
     eval_rejected_logp: Number | None = None
+    eval_desirable_reward: Number | None = None
+    eval_undesirable_reward: Number | None = None
+    eval_kl_baseline: Number | None = None
     eval_sources: dict[str, Amount] = {}
     # Every figure of the evaluation, by its name without `eval_`. The task metrics are among them.
     eval_figures: dict[str, Number | None] = {}
@@ -49,6 +52,9 @@ class StepLine(Evaluated):
     reward_accuracy: Number | None = None
     chosen_logp: Number | None = None
     rejected_logp: Number | None = None
+    desirable_reward: Number | None = None
+    undesirable_reward: Number | None = None
+    kl_baseline: Number | None = None
     # The metrics of the evaluation before training. Only the first step's line of metrics.jsonl has them.
     baseline: Evaluated | None = None
 

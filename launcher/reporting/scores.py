@@ -12,6 +12,8 @@ _MEASURES = {
     "token_accuracy": ("Token accuracy", ".1%"),
     "reward_accuracy": ("Reward accuracy", ".1%"),
     "reward_margin": ("Reward margin", ".4f"),
+    "desirable_reward": ("Reward of desirable replies", ".4f"),
+    "undesirable_reward": ("Reward of undesirable replies", ".4f"),
 }
 _VERDICTS = {"better": "beats", "worse": "is worse than", "unclear": "cannot be told from"}
 

@@ -19,6 +19,7 @@ from launcher.model.spec import ModelSpec
 from launcher.objectives import objective_of
 from launcher.parallel.collectives import sum_over_ranks
 from launcher.results.judging.assessment import Losses
+from launcher.training.feedback import rows_and_mismatches, with_reference_scores
 from launcher.training.job import Evaluation, PlannedModel
 from launcher.training.run import load_model
 from launcher.training.trainer import Trainer
@@ -30,8 +31,12 @@ _LARGEST_EXPONENT = 700
 def run_evaluation(job: Evaluation, sequences: SequenceSet, device: torch.device, activity: Activity) -> Losses:
     """Evaluate the trained model, and its base model if the job has one."""
     if job.reference:
-        scores = _reference_scores(_untrained(job, job.reference), sequences, device, activity)
-        sequences = replace(sequences, reference=scores)
+        reference = _untrained(job, job.reference)
+        if sequences.mismatched is None:
+            sequences = replace(sequences, reference=_reference_scores(reference, sequences, device, activity))
+        else:
+            both = rows_and_mismatches(sequences, [sequences.sequences], job)
+            sequences = with_reference_scores(sequences, _reference_scores(reference, both, device, activity))
     documents = [document for sequence in sequences.sequences for document in sequence]
     examples = np.unique(job.corpus.example_numbers[documents])
     result: dict[str, Any] = {

@@ -5,13 +5,21 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from launcher.data.batches import Batch, PackedSequence, SequenceSet, assign_micro_batches, padded_batches
+from launcher.data.batches import (
+    Batch,
+    PackedSequence,
+    SequenceSet,
+    assign_micro_batches,
+    filled_micro_batches,
+    padded_batches,
+)
 from launcher.data.images.prefetching import ImageLoader, ImageQueue
 from launcher.data.images.table import ImageTable
 from launcher.engines.base import Engine
 from launcher.hardware.meters import Activity
 from launcher.hardware.transfers import to_device
 from launcher.kernels.attention.backends import make_kernel
+from launcher.model.configuration import rotary_follows_length
 from launcher.model.forward.micro_batch import MicroBatch, MicroBatchMaker
 from launcher.model.forward.training_model import TrainingModel
 from launcher.model.vision.placing import ImagePlacer
@@ -28,6 +36,12 @@ class LocalBatch:
 
     documents: list[PackedSequence]
     micro_batches: list[MicroBatch]
+
+    def set_baseline(self, baseline: float) -> None:
+        """Give KTO's baseline to every micro-batch that has replies."""
+        for micro_batch in self.micro_batches:
+            if micro_batch.replies:
+                micro_batch.replies.baseline = baseline
 
 
 def micro_batch_maker(job: PlannedModel, model: TrainingModel, mesh: Mesh, activity: Activity) -> MicroBatchMaker:
@@ -66,6 +80,10 @@ def local_batch(
         token_limit = 0 if traits.cannot_pad else plan.micro_batch_tokens
         fewest = layout.data * layout.micro_batches(len(batch), sequences_per_micro_batch)
         batch = padded_batches(examples, sequences.corpus.lengths, token_limit, fewest, layout.data)
+        sequences_per_micro_batch = 1
+    elif sequences.may_be_repacked and not rotary_follows_length(engine.model.config):
+        room = plan.micro_batch_tokens * layout.context
+        batch = filled_micro_batches(sequences, batch, room, layout.data * layout.pipeline, layout.data)
         sequences_per_micro_batch = 1
 
     costs = [sequences.cost(sequence, traits.hidden_size, plan.image_token_cost) for sequence in batch]

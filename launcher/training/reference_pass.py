@@ -1,4 +1,4 @@
-"""Computing the DPO reference model's log-probabilities for the preference pairs, once, before training.
+"""Computing the reference model's log-probabilities for DPO's pairs or KTO's rows, once, before training.
 
 The reference model is frozen, so its log-probability of each reply, called the reply's *score*, never changes. The
 scores are stored, so the reference model never has to be on the devices at the same time as the model being trained.
@@ -19,6 +19,7 @@ from launcher.hardware.meters import release_tensors
 from launcher.parallel.collectives import barrier, from_first_rank
 from launcher.runs.reference_scores import ReferenceScores
 from launcher.training.batch_source import EpochBatches
+from launcher.training.feedback import rows_and_mismatches, with_reference_scores
 from launcher.training.job import Job
 from launcher.training.save_policy import MARGIN_SECONDS, EndsWithin, agreed_stop
 from launcher.training.trainer import Trainer
@@ -38,7 +39,7 @@ def load_with_reference_scores(
     held_out: SequenceSet | None,
     ends_within: EndsWithin,
 ) -> tuple[Trainer, SequenceSet | None]:
-    """Load the model to train, and compute any of the DPO reference model's log-probabilities that are not cached.
+    """Load the model to train, and compute any of the reference model's log-probabilities that are not cached.
 
     The log-probabilities for the training data are attached to `batches` in place. Returns the trainer, and a copy of
     `held_out` with its log-probabilities attached.
@@ -53,7 +54,7 @@ def load_with_reference_scores(
     if held_out:
         held_out = scoring.attach(held_out, [held_out.sequences])
 
-    # By default, DPO's reference model is the model before training. In a new run, the model to train still has those
+    # By default, the reference model is the model before training. In a new run, the model to train still has those
     # weights. So it can compute the reference log-probabilities itself, and no second model is loaded.
     is_its_own_reference = not job.reference.spec and not job.resumed
     if scoring.is_needed and not is_its_own_reference:
@@ -73,7 +74,7 @@ def load_with_reference_scores(
 
 @dataclass
 class _Table:
-    """The DPO reference model's log-probabilities for the documents of one corpus."""
+    """The reference model's log-probabilities for the documents of one corpus."""
 
     store: ReferenceScores
     scores: np.ndarray  # The log-probability of each document, or NaN if it has not been computed.
@@ -81,7 +82,7 @@ class _Table:
 
 
 class ReferencePass:
-    """Computes those log-probabilities of the DPO reference model that the run needs and has not cached yet.
+    """Computes those log-probabilities of the reference model that the run needs and has not cached yet.
 
     Every rank holds a full copy of the log-probabilities.
     """
@@ -101,6 +102,11 @@ class ReferencePass:
         job = self._job
         corpus = sequences.corpus
         assert job.reference
+        if sequences.mismatched is not None:
+            both = rows_and_mismatches(sequences, batches, job)
+            both_scores = self.attach(both, [both.sequences]).reference
+            assert both_scores is not None
+            return with_reference_scores(sequences, both_scores)
         if corpus.digest not in self._tables:
             store = ReferenceScores.of(job.folder, job.reference.identity, job.plan.precision, corpus)
             scores = from_first_rank(store.load() if dist.get_rank() == 0 else None)
@@ -110,7 +116,7 @@ class ReferencePass:
             tuple(sequence) for batch in batches for sequence in batch if np.isnan(scores[list(sequence)]).any()
         )
         distinct: Batch = list(dict.fromkeys(unscored))
-        size = job.plan.batch_size
+        size = sequences.batch_size
         self._pending += [(sequences, distinct[start : start + size]) for start in range(0, len(distinct), size)]
         return replace(sequences, reference=scores)
 
@@ -124,9 +130,11 @@ class ReferencePass:
         On a stop signal or near the time limit, save the values computed so far and raise `Stopped`.
         """
         activity = trainer.engine.setup.activity
-        pairs = sum(len(sequence) for _, batch in self._pending for sequence in batch) // 2
+        noun = self._job.corpus.kind.noun
+        # A pair has two documents. So has a rated row, counting its mismatch.
+        examples = sum(len(sequence) for _, batch in self._pending for sequence in batch) // 2
         started = saved_at = time.monotonic()
-        with trainer.running(), Counting("Scoring pairs with the reference", pairs) as progress:
+        with trainer.running(), Counting(f"Scoring {noun}s with the reference", examples) as progress:
             for sequences, batch in self._pending:
                 activity.beat("scoring with the reference")
                 batch_started = time.monotonic()
@@ -142,7 +150,7 @@ class ReferencePass:
                     saved_at = now
         # Discard the compute time measured so far, so that the reference model's time is not counted in the first step.
         activity.take_busy_seconds()
-        log.info("The reference scored %s in %s.", counted(pairs, "pair"), format_seconds(time.monotonic() - started))
+        log.info("The reference scored %s in %s.", counted(examples, noun), format_seconds(time.monotonic() - started))
 
     def save(self) -> None:
         self._write()

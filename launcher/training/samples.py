@@ -90,7 +90,7 @@ def _some_examples(job: Job, count: int) -> list[Conversation]:
         if number in wanted:
             example = parse_example(record, source, job.spec.traits.vocabulary, job.corpus.kind)
             example = example.chosen if isinstance(example, Pair) else example
-            if not isinstance(example, Conversation):
+            if not isinstance(example, Conversation) or example.is_desirable is False:
                 continue
             ends_with_a_reply = len(example.messages) - 1 in example.replies
             if ends_with_a_reply and before_the_reply(example):

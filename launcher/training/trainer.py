@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
@@ -24,6 +24,7 @@ from launcher.parallel.collectives import gather_from_ranks, sum_over_ranks
 from launcher.recipe.schema import OptimizerSection, TrainSection
 from launcher.runs.checkpoints.manifest import Manifest
 from launcher.runs.checkpoints.state import TrainedValues, restore
+from launcher.training.feedback import measure_baseline
 from launcher.training.images import ImageSupport
 from launcher.training.micro_batching import LocalBatch, local_batch
 
@@ -110,6 +111,7 @@ class Trainer:
             local = self._local_batch(sequences, batch)
         count = self.objective.count(sequences, batch)
         scale = self.loss_scale.value
+        local.set_baseline(self._baseline(sequences, [batch]))
 
         with self._balancing_experts(step, local.micro_batches):
             self._seed(step)
@@ -126,7 +128,7 @@ class Trainer:
             self.loss_scale.count_good_step()
         elif not self.loss_scale.back_off():
             raise self._not_finite("gradient", step, sequences, batch)
-        metrics = {name: total / count for name, total in self._all_reduce_metrics(pending_metrics).items()}
+        metrics = self.objective.mean_metrics(self._all_reduce_metrics(pending_metrics), count)
         return StepResult(
             loss=loss,
             grad_norm=norm if math.isfinite(norm) else None,
@@ -157,10 +159,13 @@ class Trainer:
         """
         totals: dict[str, float] = defaultdict(float)
         source_losses = {}
+        # One baseline serves all the sequences, so that the result does not depend on the batch size.
+        baseline = self._baseline(sequences, sequences.batches(shuffle_seed=None))
         for source, source_sequences in sequences.by_source().items():
             loss_before = totals["loss"]
             for batch in source_sequences.batches(shuffle_seed=None):
                 local = self._local_batch(source_sequences, batch)
+                local.set_baseline(baseline)
                 losses = self._forward_only(local.micro_batches)
                 totals["loss"] += self._finite_sum("evaluation loss", step, source_sequences, local, losses)
                 for name, total in self._all_reduce_metrics(self._local_metrics(local, inspect)).items():
@@ -168,19 +173,31 @@ class Trainer:
             source_count = self.objective.count(source_sequences, source_sequences.sequences)
             source_losses[f"loss/{source}"] = (totals["loss"] - loss_before) / source_count
         count = self.objective.count(sequences, sequences.sequences)
-        means = {name: total / count for name, total in totals.items()}
+        means = self.objective.mean_metrics(totals, count)
         has_several_sources = len(sequences.corpus.places.sources) > 1
         return means | source_losses if has_several_sources else means
 
     def mean_loss(self, sequences: SequenceSet, batch: Batch) -> float:
         """Measure one batch's loss without training on it. The result may be infinite or NaN."""
-        losses = self._forward_only(self._local_batch(sequences, batch).micro_batches)
+        local = self._local_batch(sequences, batch)
+        local.set_baseline(self._baseline(sequences, [batch]))
+        losses = self._forward_only(local.micro_batches)
         return sum_over_ranks([sum(losses.tolist())])[0] / self.objective.count(sequences, batch)
 
     def score(self, sequences: SequenceSet, batch: Batch) -> dict[int, float]:
-        """Return the summed log-probability of each reply in a batch of preference pairs.
+        """Return `_reply_log_probs` for the reference model, and raise `RunFailed` if any is not finite."""
+        scores = self._reply_log_probs(sequences, batch)
+        if suspects := [document for document, score in scores.items() if not math.isfinite(score)]:
+            raise self._not_finite("reference's log-probability", 1, sequences, [suspects])
+        return scores
 
-        A pair is two documents: the prompt with the chosen reply, and the prompt with the rejected reply.
+    def _baseline(self, sequences: SequenceSet, batches: Iterable[Batch]) -> float:
+        """Return KTO's baseline for `batches`, from a pass without gradients. Return 0 for any other objective."""
+        return 0.0 if sequences.mismatched is None else measure_baseline(self._reply_log_probs, sequences, batches)
+
+    def _reply_log_probs(self, sequences: SequenceSet, batch: Batch) -> dict[int, float]:
+        """Return the summed log-probability of each document's reply.
+
         The dict is keyed by the document's index in the corpus. Every rank gets the whole dict.
         """
         self._forward_only(self._local_batch(sequences, batch).micro_batches)
@@ -192,8 +209,6 @@ class Trainer:
         scores: dict[int, float] = {}
         for rank_scores in gather_from_ranks(local_scores):
             scores |= rank_scores
-        if suspects := [document for document, score in scores.items() if not math.isfinite(score)]:
-            raise self._not_finite("reference's log-probability", 1, sequences, [suspects])
         return scores
 
     def _local_batch(self, sequences: SequenceSet, batch: Batch) -> LocalBatch:

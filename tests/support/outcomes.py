@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from launcher.runs.folder import RunFolder
-from tests.support import image_data, images, pairs, questions, reference, tiny
+from tests.support import feedback, image_data, images, pairs, questions, reference, tiny
 from tests.support.image_families import FAMILIES
 from tests.support.tokenizer import make_tokenizer
 
@@ -45,6 +45,8 @@ class Case:
     device: str = "cpu"
     # With these, the data is pairs of such sizes, and so is that for evaluation.
     pairs: tuple = ()
+    # With these, the data is rated replies of such sizes and labels, and so is that for evaluation.
+    rated: tuple = ()
     # With this, `architecture` is one of `FAMILIES`, and the data has images. `sizes` is then unused.
     images: bool = False
     # With this, the run measures task metrics on the questions in `questions.py`. One is the function of this name.
@@ -130,11 +132,12 @@ class Inputs:
         if case.has_tokenizer and not case.images:
             outcome.model = shutil.copytree(outcome.model, folder / "model", dirs_exist_ok=True)
             make_tokenizer().save_pretrained(outcome.model)
+        sizes = case.pairs or case.rated or case.sizes
         settings = {
             "model.name": outcome.model,
             "model.adapter": adapter or "null",
             "method": case.method,
-            "data.path": _write_data(outcome, folder / "data.jsonl", case.pairs or case.sizes, repeats=case.repeats),
+            "data.path": _write_data(outcome, folder / "data.jsonl", sizes, repeats=case.repeats),
             "data.max_length": case.max_length,
             "data.packing": case.packing,
             "data.shuffle": False,
@@ -156,6 +159,8 @@ class Inputs:
 
 def _write_data(outcome, path, sizes, seed=0, repeats=1):
     case = outcome.case
+    if case.rated:
+        return tiny.write_jsonl(path, feedback.rows(*sizes, seed=seed) * repeats)
     if not case.images:
         make = pairs.pairs if case.pairs else tiny.documents
         return tiny.write_jsonl(path, make(*sizes, seed=seed) * repeats)

@@ -4,6 +4,7 @@ No pixels are stored.
 """
 
 import bisect
+import copy
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -54,7 +55,7 @@ class ImageTable:
     """Looks up the images of a cached data set in memory-mapped files. `paths` is the file that `write_paths` wrote."""
 
     def __init__(self, folder: Path, paths: Path, documents: int) -> None:
-        self.entries = np.memmap(folder / TABLE_FILE, ENTRY, mode="r")
+        self.entries: np.ndarray = np.memmap(folder / TABLE_FILE, ENTRY, mode="r")
         self._paths = np.load(paths, mmap_mode="r")
         self._documents = documents
 
@@ -74,6 +75,25 @@ class ImageTable:
         documents = self.entries["document"]
         is_computed = self.entries["start"] >= shared_prefix_lengths[documents]
         return np.bincount(documents, self.entries["image_tokens"] * is_computed, self._documents).astype(np.int64)
+
+    def outside_images(self, lengths: np.ndarray) -> np.ndarray:
+        """Given a prefix length for each document, shorten those that end inside an image to end before that image."""
+        entries = self.entries
+        ends = lengths[entries["document"]]
+        cut = entries[(entries["start"] < ends) & (ends < entries["stop"])]
+        shortened = lengths.copy()
+        shortened[cut["document"]] = cut["start"]
+        return shortened
+
+    def with_documents_twice(self) -> "ImageTable":
+        """Return a table in which documents 2i and 2i + 1 both have the images of this table's document i."""
+        entries = np.tile(np.array(self.entries), 2)
+        entries["document"] = 2 * entries["document"] + np.repeat([0, 1], len(self.entries))
+        table = copy.copy(self)
+        vars(table).pop("_firsts", None)
+        table.entries = entries[np.argsort(entries["document"], kind="stable")]
+        table._documents = 2 * self._documents
+        return table
 
     def largest(self) -> tuple[int, int, int]:
         """Return (image tokens, width, height) for the image with the most tokens. A tie goes to the larger area."""

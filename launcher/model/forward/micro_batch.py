@@ -48,7 +48,7 @@ DocumentRange = tuple[int, int, int]  # A document's index in the corpus, and a 
 class Replies:
     """Records which document each target token belongs to, in a micro-batch for preference training.
 
-    Each document is a prompt with one reply. The order is chosen, rejected, chosen, rejected, and so on.
+    Each document is a prompt with one reply. For pairs, the order is chosen, rejected, chosen, rejected, and so on.
     """
 
     def __init__(self, documents: Sequence[int], of_targets: Tensor, counts: Tensor, group: ContextGroup) -> None:
@@ -61,6 +61,10 @@ class Replies:
         # Shape [documents]: each document's summed log-probability under the reference model. None if the objective
         # uses no reference model.
         self.reference: Tensor | None = None
+        # Shape [documents]: whether each reply is desirable. None unless the replies are rated, as for KTO.
+        self.desirable: Tensor | None = None
+        # KTO's baseline, which is the same for all the micro-batches of a step.
+        self.baseline = 0.0
 
 
 class MicroBatch:
@@ -152,10 +156,13 @@ class MicroBatchMaker:
                 shared_prefix_lengths=corpus.shared_prefix_lengths[list(documents)].tolist(),
                 numbers=documents,
             )
-        if corpus.group_size > 1:
+        if corpus.kind.sums_replies:
             arrays = batch.document_of_target, corpus.targets[list(documents)]
             of_targets, counts = (to_device(torch.from_numpy(np.array(array)), self.device) for array in arrays)
             batch.replies = Replies(documents, of_targets, counts, self.group)
+            if corpus.kind.is_rated:
+                desirable = corpus.ratings["desirable"][list(documents)]
+                batch.replies.desirable = to_device(torch.from_numpy(desirable), self.device)
         return batch
 
     def of_contents(

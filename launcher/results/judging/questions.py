@@ -10,6 +10,7 @@ from typing import Any
 
 from launcher.data.columns import plain_name, prompt_column
 from launcher.data.examples import Conversation, image_columns_in, parse_shape, shape_of
+from launcher.data.labels import is_blank, is_desirable, label_column
 from launcher.data.messages import Message, are_turns, as_text, structured
 from launcher.data.readers import Reader
 from launcher.data.readers.record import Record
@@ -92,6 +93,8 @@ def _question_in(record: Record, source: Source, kind: ExampleKind, saved: dict[
     prompt, reply = _as_trained_on(record, source, kind, asking) or prompt_and_reply(record, source, kind)
     is_conversational = asking is None or are_turns(filled[asking]) or bool(images_of(prompt))
     question = Question(prompt, None, saved, record.place, is_conversational=is_conversational)
+    if kind.is_rated and _is_undesirable(record, source):
+        return question
     if reply and (reply["content"].strip() or reply.get("tool_calls")):
         return replace(question, expected=reply)
 
@@ -104,6 +107,17 @@ def _question_in(record: Record, source: Source, kind: ExampleKind, saved: dict[
     answer = filled[names[0]]
     expected = {"role": "assistant", "content": _text_of(answer)}
     return replace(question, expected=expected, alternatives=_alternatives_in(answer, names[0]))
+
+
+def _is_undesirable(record: Record, source: Source) -> bool:
+    """Return whether a row's label says that its reply is bad, and so is no answer to judge a model's reply against."""
+    column = label_column(record, source)
+    if column is None or is_blank(record.fields[column]):
+        return False
+    try:
+        return not is_desirable(record.fields[column], column)
+    except ValueError as error:
+        raise BadInput(f"{record.place}: {error}.") from None
 
 
 def _as_trained_on(

@@ -15,6 +15,7 @@ from launcher.model.weights.formats.by_expert import ByExpert
 from launcher.parallel.context_group import ContextGroup, Transfer
 from launcher.parallel.expert_group import IMBALANCE, ExpertGroup
 from launcher.planning.costs.tracing.recorder import DOCUMENT, TILE, TILE_ROW
+from launcher.recipe.objectives import SINGLE
 
 # Flash kernels pad their fp32 accumulator for the queries' gradient with this many rows per document.
 _FLASH_PADDING_ROWS = 128
@@ -204,7 +205,7 @@ class FakeCorpus:
     lengths: list[int]
     shared_prefix_lengths: np.ndarray
 
-    group_size = 1
+    kind = SINGLE
     images = None
 
     @classmethod

@@ -277,8 +277,9 @@ class Tracer:
             batch.token_mixer.recurrent = self._recurrent(scan_maker, tokens)
         batch.target_positions = torch.arange(tokens)
         batch.targets = torch.ones(tokens, dtype=torch.int64)
-        if has_pairs:
+        if self._objective.needs.examples.sums_replies:
             batch.replies = Replies([0, 1], batch.targets, torch.ones(2, dtype=torch.int64), maker.group)
+            batch.replies.desirable = torch.ones(2, dtype=torch.bool)
         return batch
 
     def _remove_expert_loops(self, experts: Experts) -> None:
