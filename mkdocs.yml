@@ -32,6 +32,7 @@ nav:
       - sharing.md
       - images.md
       - preference.md
+      - feedback.md
       - mixtures.md
       - migrating.md
       - python.md

@@ -60,7 +60,8 @@ def copy(
 @recipes.command()
 def sample(
     name: Annotated[
-        str, typer.Argument(metavar="FILE", help="tickets.csv, chat.jsonl, pairs.jsonl or draw_parcels.py.")
+        str,
+        typer.Argument(metavar="FILE", help="tickets.csv, chat.jsonl, pairs.jsonl, feedback.csv or draw_parcels.py."),
     ],
 ) -> None:
     """Copy a small file of model-written examples, or a script that draws pictures, into the working folder."""

@@ -37,6 +37,8 @@ _COLUMN_NAMES = (
 )
 # The names of a column in which "yes" marks an undesirable reply.
 _FAULTS = BAD | _words("flagged toxic spam")
+# How `data.drop_rows` writes an empty cell and JSON's null.
+_BLANKS = '["",none]'
 _EXPECTED = "true or false, 1 or 0, yes or no, good or bad, or a thumb up or down"
 
 
@@ -73,7 +75,7 @@ def is_desirable(value: Any, column: str) -> bool:
     if is_blank(value):
         raise ValueError(
             f"{column} is empty, so it is not known whether the reply is desirable. To leave such rows out, add "
-            f"{_dropping(column, '[none]' if value is None else repr(''))}"
+            f"{_dropping(column, _BLANKS)}"
         )
     if spelling in GOOD | BAD:
         return spelling in GOOD

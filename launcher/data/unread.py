@@ -237,7 +237,7 @@ class UnreadColumns:
             problem = _unwanted(column, _bad_verdicts(column), "marks a reply that should not be learnt")
             if problem and all(map(is_label, column.values)):
                 naming = _override("data.columns.label", column.name)
-                problem += f" To learn from both the good and the bad replies, add objective=kto {naming}."
+                problem += f" If the model should learn to avoid them, use objective=kto {naming}."
             return problem
         # In data with images, the text is a caption. Another column, such as `style`, then only describes the image,
         # and is not a class label that the model should learn.

@@ -10,6 +10,7 @@ from scripts.benchmarks import (
     cuda,
     data,
     experts,
+    feedback_against_trl,
     generation,
     images_against_trl,
     pairs_against_trl,
@@ -47,6 +48,7 @@ BENCHMARKS = {
     "trl-long-rows": against_trl.long_rows,
     "trl-longest-row": against_trl.longest_row,
     "trl-dpo": pairs_against_trl.speed_and_length,
+    "trl-kto": feedback_against_trl.speed,
     "trl-images": images_against_trl.speed,
     "trl-zero3": against_trl.zero3,
 }

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
+from tests.support import feedback
 from tests.support.fork_server import warm_starts
 from tests.support.pairs import pairs
 from tests.support.reference import auto_class
@@ -89,6 +90,13 @@ class Bench:
         file = self._new_path().with_suffix(".jsonl")
         scaled = [tuple(map(self.scaled, lengths)) for lengths in sizes]
         file.write_text("".join(json.dumps(pair) + "\n" for pair in pairs(*scaled, vocabulary=vocabulary)))
+        return file
+
+    def rated(self, sizes: list[tuple[int, int, bool]], vocabulary: int) -> Path:
+        """Rated replies of random tokens, from the lengths of each prompt and of its reply, and its label."""
+        file = self._new_path().with_suffix(".jsonl")
+        scaled = [(self.scaled(prompt), self.scaled(reply), label) for prompt, reply, label in sizes]
+        file.write_text("".join(json.dumps(row) + "\n" for row in feedback.rows(*scaled, vocabulary=vocabulary)))
         return file
 
     def run(self, ranks: int, measure: str, *jobs: list[str], memory_limit: int | None = None) -> list[Result]:

@@ -1,4 +1,4 @@
-"""One rank of TRL's SFTTrainer or DPOTrainer, with nothing of shardfit in the process: LISTING MEASURE DEVICE_TYPE."""
+"""One rank of TRL's trainers, with nothing of shardfit in the process: LISTING MEASURE DEVICE_TYPE."""
 
 import gc
 import json
@@ -14,13 +14,13 @@ from datasets import Dataset, Image, List
 from peft import LoraConfig
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, TrainerCallback
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
 from trl.kernels import chunked_logprob
 from trl.trainer import utils
 
 from scripts.benchmarks.counting import start_counting, timing
 from tests.support.images import load_processor
-from tests.support.trl_pairs import pair_trainer
+from tests.support.trl_pairs import pair_trainer, rated_trainer
 
 
 class Clock(TrainerCallback):
@@ -57,17 +57,18 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
     loading = {"dtype": "bfloat16" if has_bf16 else "float32"}
     rows = [json.loads(line) for line in Path(job["data"]).read_text().splitlines()]
     has_pairs = "chosen_labels" in rows[0]
+    is_rated = "desirable" in rows[0]
     has_images = "images" in rows[0]
     settings = {"model_init_kwargs": loading, **precision, **quiet, **job["config"]}
     settings |= {"remove_unused_columns": False} if has_images else {}  # Or the lengths would be dropped.
-    config = (DPOConfig if has_pairs else SFTConfig)(job["run"], **settings)
+    config = (DPOConfig if has_pairs else KTOConfig if is_rated else SFTConfig)(job["run"], **settings)
     lora = LoraConfig(
         task_type="CAUSAL_LM", r=job["rank"], lora_alpha=32, **job.get("targets", {"target_modules": "all-linear"})
     )
     clock, scoring = Clock(counts_loading=has_images), []
-    if has_pairs:
-        with timing(DPOTrainer, "_precompute_ref_logps", scoring):
-            trainer = pair_trainer(
+    if has_pairs or is_rated:
+        with timing(DPOTrainer if has_pairs else KTOTrainer, "_precompute_ref_logps", scoring):
+            trainer = (pair_trainer if has_pairs else rated_trainer)(
                 job["model"], config, rows, Path(job["run"]) / "rows", peft_config=lora, callbacks=[clock]
             )
     elif has_images:

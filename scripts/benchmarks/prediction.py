@@ -115,6 +115,11 @@ _FOR_OBJECTIVES = """
 2 llama 1024 objective=orpo strategy=ulysses method=qlora recompute=full batch_size=1
 2 lfm2 1024 objective=dpo strategy=ring method=lora recompute=full batch_size=1
 2 bloom 256 objective=dpo strategy=fsdp method=lora recompute=full batch_size=2
+1 llama 2048 objective=kto strategy=ddp method=lora recompute=full tile=true batch_size=2
+2 llama 512 objective=kto strategy=fsdp method=full recompute=none batch_size=2
+2 qwen3 1024 objective=kto strategy=zero3 method=lora recompute=full batch_size=2
+2 gemma2 768 objective=kto strategy=pipeline method=lora recompute=none batch_size=4
+2 lfm2 1024 objective=kto strategy=ring method=qlora recompute=full batch_size=1
 3 llama 1536 objective=dpo strategy=ring method=lora recompute=none batch_size=1
 """
 _FOR_EXPERTS = """
@@ -198,7 +203,7 @@ def accuracy_for_families(bench: Bench) -> None:
 
 
 def accuracy_for_objectives(bench: Bench) -> None:
-    """The same for pairs, whose prompt is as long as a reply."""
+    """The same for pairs and rated replies, whose prompt is as long as a reply."""
     _compare_on_plain_models(bench, _parsed(_FOR_OBJECTIVES))
 
 
@@ -236,7 +241,9 @@ def _data(bench: Bench, length: int, overrides: list[str]) -> list[str]:
     settings = dict(override.split("=") for override in overrides)
     if "data.image_tokens" in settings:
         return [f"data.path={image_jobs.data(bench, length, int(settings['data.image_tokens']))}"]
-    if "objective" in settings:
+    if settings.get("objective") == "kto":
+        file = bench.rated([(length // 2, length // 2, number % 2 == 0) for number in range(12)], VOCABULARY)
+    elif "objective" in settings:
         file = bench.pairs([(length // 2,) * 3] * 12, VOCABULARY)
     else:
         file = bench.data([length] * 12, VOCABULARY)

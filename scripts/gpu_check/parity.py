@@ -9,7 +9,7 @@ import torch
 
 import launcher
 from scripts.gpu_check.rig import Checks, Figures, Missed, Rig, Skipped
-from tests.support import pairs, questions, reference, tiny
+from tests.support import feedback, pairs, questions, reference, tiny
 from tests.support.outcomes import Case, Inputs
 
 _STRATEGIES = ("ddp", "pipeline", "fsdp", "zero3", "ring", "ulysses")
@@ -17,6 +17,7 @@ _SAVINGS = "train.recompute=full train.tile=true train.keep_attention=true"
 # The tiny models' products are then exact, whatever kernel the card would get.
 _EXACT = "train.precision=fp32 model.attention=tiled train.liger=false train.triton=false"
 _PAIRS = {"pairs": pairs.MIXED, "batch_size": 3, "learning_rate": 0.02, "steps": 2}
+_RATED = {"rated": feedback.MIXED, "batch_size": 7, "learning_rate": 0.05, "steps": 2}
 
 
 def methods(rig: Rig) -> Checks:
@@ -59,6 +60,7 @@ def strategies(rig: Rig) -> Checks:
             ),
             "spread experts in fp32": Case(2, f"strategy=fsdp strategy.expert_parallel=2 {_EXACT}", "mixtral", steps=2),
             "pairs on a ring": Case(2, f"objective=dpo strategy=ring {_EXACT}", **_PAIRS),
+            "rated replies under FSDP": Case(2, f"objective=kto strategy=fsdp {_EXACT}", **_RATED),
             "pipeline, full": Case(2, "strategy=pipeline", "qwen3"),
             "fsdp, offloaded optimizer": Case(2, "strategy=fsdp strategy.offload=optimizer"),
             "zero3, offloaded optimizer": Case(2, "strategy=zero3 strategy.offload=optimizer"),
@@ -101,7 +103,9 @@ def _compare(rig: Rig, inputs: Inputs, case: Case) -> Figures:
     kernels = {kernel["operation"]: kernel["name"] for kernel in outcome.json("plan.json")["kernels"]}
     figures: Figures = {"kernels": kernels, "last_loss": outcome.metrics[-1]["loss"]}
     try:
-        if case.pairs:
+        if case.rated:
+            feedback.assert_equals_one_process(outcome)
+        elif case.pairs:
             pairs.assert_equals_one_process(outcome)
         elif case.dtype == torch.float32 and (case.images or "expert_parallel" in case.overrides):
             outcome.assert_equals_one_process()

@@ -9,7 +9,7 @@ from PIL import Image
 from launcher.planning.engines.memory import FRAGMENTATION
 from tests.cuda.stand_in.logs import Log, mismatched_nccl_calls
 from tests.cuda.stand_in.machine import Finished, Machine
-from tests.support import pairs, tiny
+from tests.support import feedback, pairs, tiny
 
 STEPS = 4
 
@@ -40,6 +40,8 @@ class Job:
         lengths = [self.length - 37 * step for step in range(STEPS) for _ in range(self.sequences)]
         if self.images:
             rows = [self._conversation(folder, number) for number in range(len(lengths))]
+        elif "objective=kto" in self.overrides:
+            rows = feedback.rows(*((2, length - 2, number % 2 == 0) for number, length in enumerate(lengths)))
         elif "objective=" in self.overrides:
             rows = pairs.pairs(*((2, length // 2 - 1, length // 2 - 1) for length in lengths))
         else:

@@ -30,6 +30,8 @@ DENSE = [
     # Weights are fetched without a wait. The one wait is for the gradients, whose norm then goes back to the device.
     Job("A100", 1, "llama", "strategy=fsdp strategy.offload=all", waits_inside=1),
     Job("H100", 1, "hybrid", "method=lora"),
+    # The host reads the mismatches' scores, to agree on the baseline with the other ranks.
+    Job("A100", 2, "llama", "strategy=fsdp objective=kto", length=2048, waits_inside=1),
     Job("B200", 2, "odd-vocabulary", "strategy=fsdp method=full objective=orpo"),
 ]
 MIXTURES = [
