@@ -21,6 +21,7 @@ from launcher.preparation.inputs import Inputs, read_inputs
 from launcher.preparation.model import fetch_model
 from launcher.preparation.plan import check_before_the_data, plan_job, revised_for_the_weights
 from launcher.preparation.request import Request
+from launcher.preparation.rescoring import check_best_by_is_given
 from launcher.preparation.stored_run import claim
 from launcher.recipe.interpolation import escape
 from launcher.recipe.saved import command_line_layout, portable_yaml
@@ -30,6 +31,7 @@ from launcher.reporting.plan import describe_plan
 from launcher.reporting.trackers import check_installed
 from launcher.runs.folder import RunFolder
 from launcher.runs.lock import RunLock
+from launcher.runs.record import scoring_of
 from launcher.utils.disk import explaining_no_room, replace_file
 
 log = logging.getLogger(__name__)
@@ -106,6 +108,8 @@ def _plan(request: Request, hardware: Hardware, tokenize: bool, is_dry_run: bool
     """Plan a job, or return just its folder if that run is already finished."""
     check_installed(request.recipe.output.trackers)
     inputs = read_inputs(request, tokenize, check_model=partial(check_before_the_data, request, hardware))
+    if inputs.run.record and not request.restart:  # The job's own recipe will list every key, so it cannot check this.
+        check_best_by_is_given(scoring_of(inputs.run.record), request.recipe)
     recipe = inputs.model.recipe
     folder = inputs.run.folder
     folder.check_inputs_are_safe(recipe)

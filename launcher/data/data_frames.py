@@ -49,7 +49,7 @@ def series_values(column: "pd.Series") -> Iterator[Any]:
     """Yield a column's cells as plain Python values, with None for a missing cell."""
     if column.dtype.kind != "f":
         return map(_plain, column)
-    present = column.dropna()
+    present = column.dropna().astype("float64")
     # One missing cell makes pandas store a column of whole numbers as floats. Undo that, or the answer 42 would be
     # trained on as "42.0".
     if column.hasnans and (present % 1 == 0).all() and (present.abs() <= _LARGEST_EXACT_FLOAT).all():

@@ -11,6 +11,16 @@ from launcher.runs.checkpoints.store import Checkpoint
 log = logging.getLogger(__name__)
 
 
+def check_best_by_is_given(before: Scoring, recipe: Recipe) -> None:
+    """Raise `BadInput` if a run that picks its best step by a task metric is repeated without `train.best_by`."""
+    if before.best_metric and "train.best_by" not in recipe.written:
+        # Going on by the default would delete the best checkpoint, though the user may only have forgotten the key.
+        raise BadInput(
+            f"this run picks its best step by {before.best_metric}, and the command no longer says so. Give "
+            "train.best_by as before, or add train.best_by=loss to go by the loss from now on."
+        )
+
+
 def with_comparable_scores(checkpoint: Checkpoint, recipe: Recipe, steps: int) -> Checkpoint:
     """Return the checkpoint to resume from, without the scores that the coming evaluations cannot be compared with.
 
@@ -22,12 +32,7 @@ def with_comparable_scores(checkpoint: Checkpoint, recipe: Recipe, steps: int) -
     metric = now.best_metric
     scores = manifest.scores
 
-    if before.best_metric and "train.best_by" not in recipe.written:
-        # Going on by the default would delete the best checkpoint, though the user may only have forgotten the key.
-        raise BadInput(
-            f"this run picks its best step by {before.best_metric}, and the command no longer says so. Give "
-            "train.best_by as before, or add train.best_by=loss to go by the loss from now on."
-        )
+    check_best_by_is_given(before, recipe)
     if before.max_new_tokens != now.max_new_tokens:
         if metric and metric == before.best_metric and scores.get(metric):
             raise BadInput(

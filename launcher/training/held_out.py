@@ -7,6 +7,7 @@ from launcher.data.batches import SequenceSet
 from launcher.training.job import Job
 from launcher.training.task_metrics import TaskMetrics
 from launcher.training.trainer import Trainer
+from launcher.utils import signals
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +61,15 @@ class HeldOutEvaluator:
         """Return the expected seconds of the evaluation after `step`, or 0 if no evaluation is due then."""
         return self._seconds if self.is_due(step) else 0
 
+    def generates_at(self, step: int) -> bool:
+        return bool(self._task_metrics) and self.is_due(step)
+
     def baseline(self) -> dict[str, float]:
         """Evaluate the model before any training. Returns {} if the run is resumed or has no held-out data."""
-        return self.evaluate(0) if self._held_out and not self._job.steps_done else {}
+        if not self._held_out or self._job.steps_done:
+            return {}
+        with signals.interruptible(self._job.folder.path):
+            return self.evaluate(0)
 
     def evaluate(self, step: int) -> dict[str, float]:
         """Evaluate on the held-out data, and return the loss and other metrics under names that begin with `eval_`."""

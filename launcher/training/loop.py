@@ -93,7 +93,9 @@ class TrainingLoop:
                     self.history.add(step, line)
                     self._call_back("evaluation", line)
 
-                must_save = self._is_over or step == self.history.best
+                # Generating takes long, and a user's metric may fail. So the work before that is saved first.
+                is_at_risk = self._evaluator.generates_at(step + 1) and self._policy.has_much_unsaved()
+                must_save = self._is_over or step == self.history.best or is_at_risk
                 decision = self._policy.after_step(
                     step, line["seconds"], self._evaluator.seconds_at(step + 1), must_save
                 )

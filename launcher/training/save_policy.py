@@ -23,6 +23,7 @@ from launcher.utils import signals
 
 # Time kept in reserve before SLURM's limit, for ending the ranks and requeueing the job.
 MARGIN_SECONDS = 20
+_LITTLE_WORK_SECONDS = 120
 # The possible reasons to stop, from lowest to highest priority. The ranks all-reduce an index into this tuple with MAX,
 # so the highest priority wins.
 _CAUSES = (None, Stopped.TIME_LIMIT, *(number.name for number in signals.STOP_SIGNALS))
@@ -76,6 +77,10 @@ class SavePolicy:
         if dist.get_rank() > 0:
             return _vote(None, saves=False)
         return _vote(self._time_cause(step, evaluation_seconds), must_save or self._is_time_to_save(step))
+
+    def has_much_unsaved(self) -> bool:
+        """Return whether repeating the work since the last save would take far longer than saving it now."""
+        return time.monotonic() - self._saved_at > max(_LITTLE_WORK_SECONDS, 10 * (self._save_seconds or 0))
 
     @contextmanager
     def timing_save(self) -> Iterator[None]:

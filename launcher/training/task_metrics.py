@@ -1,5 +1,6 @@
 """Measuring `train.metrics` during a run: greedy replies to the held-out questions, and their scores."""
 
+import json
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -77,7 +78,7 @@ class TaskMetrics:
             {
                 "place": question.place,
                 "prompt": as_plain(with_images_named(question.prompt)),
-                "expected": question.expected["content"] if question.expected else None,
+                "expected": _expected_text(question),
                 "reply": reply.text,
                 "is_cut": reply.is_cut,
                 "scores": scores.of_question(index),
@@ -86,6 +87,14 @@ class TaskMetrics:
         ]
         self._job.folder.replies.write(step, lines)
         return scores.means()
+
+
+def _expected_text(question: Question) -> str | None:
+    """Return a question's expected reply for people to read, with its tool calls as JSON."""
+    if not question.expected:
+        return None
+    calls = question.expected.get("tool_calls")
+    return f"{question.expected['content']}{json.dumps(calls, ensure_ascii=False) if calls else ''}"
 
 
 def encode_questions(

@@ -20,7 +20,9 @@ from scripts.benchmarks.harness import Bench
 
 _PROMPTS = 64
 _NEW_TOKENS = 128
-_BATCH_SIZES = (32, 16, 64)
+# A CPU pays for every token of padding, and a GPU for every forward pass.
+_CPU_BATCH_SIZES = (8, 16, 32)
+_GPU_BATCH_SIZES = (32, 64)
 _THINGS = ("saddle", "chain", "bell", "lamp", "pump", "helmet", "basket", "lock", "tyre", "brake")
 _EVENTS = ("arrived late", "was scratched", "works well", "is the wrong size", "stopped working", "was missing")
 _REQUESTS = (
@@ -58,7 +60,8 @@ def replies_a_second(bench: Bench) -> None:
             raise SystemExit("The two did not do the same work.")
         return seconds
 
-    settings = {f"sorted batches of {size}": partial(peer.in_batches, size) for size in bench.some(_BATCH_SIZES)}
+    batch_sizes = bench.some(_GPU_BATCH_SIZES if bench.on_gpus else _CPU_BATCH_SIZES)
+    settings = {f"sorted batches of {size}": partial(peer.in_batches, size) for size in batch_sizes}
     settings["generate_batch"] = peer.continuously
     batched = {name: seconds_of(name, run) for name, run in settings.items()}
     best = min(batched, key=batched.__getitem__)

@@ -36,6 +36,8 @@ _PLAIN_FORMS = [
         (r"\{,\}|,\\!", ","),
         (r"(?<=\d)(?<!\d{4})(?:\\,|[ '\u00a0\u2009\u2019\u202f])(?=\d{3}(?![\d/]))", ""),
         (r"\\\$", "$"),
+        (r"\\ |~", " "),
+        (r"\\(?:textbf|mathbf|boldsymbol)\{([^{}]*)\}", r"\1"),
         (r"\^\{?\\circ\}?|\\[!,;%]|\\left|\\right|\*\*", ""),
         (r"(?<=\d) ?(?:\\times|\\cdot|[×x*]) ?10\^\{?([-+]?\d+)\}?", r"e\1"),
         (r"(?<=\d)(?=\\[dt]?frac)", " "),
@@ -47,8 +49,10 @@ _PLAIN_FORMS = [
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 # GSM8K's last line. It holds nothing but the number, unlike a Markdown heading such as "#### 1. Add them".
 _AFTER_HASHES = re.compile(r"####[ \t]*([^\sA-Za-z#]+)[ \t\r]*$", re.MULTILINE)
-_SAYS_ANSWER = re.compile(r"\banswer(?: is\b:?|:| =)\s*", re.IGNORECASE)
-_CALCULATION = re.compile(r"(?:[-+*/×x÷^()$., \d]|\\times|\\cdot|\\div){1,200}=")
+# A numbered list that follows "the answer:" explains it, and is not it.
+_SAYS_ANSWER = re.compile(r"\banswer(?: is\b:?+|:| =)(?![ \t\r]*\n\s*1[.)][ \t]+\S)\s*", re.IGNORECASE)
+# A calculation has an operator after its first number. In "6 (6 * 7 = 42)", the brackets hold only an aside.
+_CALCULATION = re.compile(r"(?![-$\d.,]+ +[($\d])(?:[-+*/×x÷^()$., \d]|\\times|\\cdot|\\div){1,200}=")
 # A number beside one of these is only a part of a formula, as in 2\sqrt{3}, 2^5 or 3\pi.
 _FORMULA_BEFORE = re.compile(r"(?:\^\{?|\\sqrt\{?|√|\\[dt]?frac\{|\}\{|(?:\\pi|π|\})/)$")
 _FORMULA_AFTER = re.compile(r"\^| ?(?:\\sqrt|\\pi|√|π)")
