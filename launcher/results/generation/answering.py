@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import torch
 
@@ -35,6 +35,11 @@ class Generation:
     copies: list[Copy]
     dtype: torch.dtype
     has_images: bool
+    # The prompts that have images, by index. A processor cannot be pickled, so another process encodes these again.
+    with_images: dict[int, Prompt] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"prompts": [replace(prompt, image_inputs=None) for prompt in self.prompts]}
 
     @classmethod
     def of(
@@ -47,7 +52,8 @@ class Generation:
         most_copies: int | None = None,
     ) -> Self:
         """Tokenize the prompts and place the model. `places` says where each prompt comes from, for error messages."""
-        has_images = any(map(images_of, prompts))
+        with_images = {index: prompt for index, prompt in enumerate(prompts) if images_of(prompt)}
+        has_images = bool(with_images)
         encoder = encoder_for(trained, options, has_images)
         encoded = []
         for index, prompt in enumerate(prompts):
@@ -57,7 +63,7 @@ class Generation:
                 raise BadInput(f"{places[index]}: {error}") if places else error from None
         longest = max(len(prompt.ids) for prompt in encoded)
         demand = Demand(len(encoded), longest, options.decoding.max_new_tokens, has_images, most_copies)
-        return replace(cls.placed(trained, hardware, options, demand), prompts=encoded)
+        return replace(cls.placed(trained, hardware, options, demand), prompts=encoded, with_images=with_images)
 
     @classmethod
     def placed(cls, trained: TrainedModel, hardware: Hardware, options: PromptOptions, demand: Demand) -> Self:
@@ -89,15 +95,19 @@ class Generation:
 
     def answer_share(self, number: int, deliver: Deliver, beat: Callable[[], None] = lambda: None) -> None:
         """Load the copy that has this number, and answer its share of the prompts. The copies take prompts in turn."""
+        share = range(number, len(self.prompts), len(self.copies))
+        encoded = {index: self.prompts[index] for index in share}
+        if bare := [index for index, prompt in encoded.items() if prompt.images and not prompt.image_inputs]:
+            encoder = encoder_for(self.trained, self.options, has_images=True)
+            encoded |= {index: encoder.encode(self.with_images[index]) for index in bare}
         responder = self.load(number, beat)
 
         def answer(indices: range, of_base: bool) -> None:
-            prompts = [self.prompts[index] for index in indices]
+            prompts = [encoded[index] for index in indices]
             responder.answer(
                 prompts, self.options.decoding, of_base, lambda n, reply: deliver(indices[n], of_base, reply)
             )
 
-        share = range(number, len(self.prompts), len(self.copies))
         if not self.options.with_base:
             answer(share, of_base=False)
             return
