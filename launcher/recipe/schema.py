@@ -308,6 +308,10 @@ class ObjectiveSection(Section):
     server: Text | None = None
     """The URL of a vLLM server that samples the replies, in place of the job's own devices."""
 
+    def __hash__(self) -> int:
+        """The planner caches its traces by objective. pydantic's own hash fails on the dict in `reward`."""
+        return hash(self.model_dump_json())
+
     @property
     def needs(self) -> Needs:
         return OBJECTIVES[self.name].needs
