@@ -10,6 +10,7 @@ from launcher.planning.planner import Planner
 from launcher.preparation.inputs import Inputs
 from launcher.preparation.model import OpenedModel, with_unlearnt_targets
 from launcher.preparation.request import Request
+from launcher.preparation.sampling_server import check_servable, check_server_may_be_asked
 from launcher.recipe.trust import check_code_exists, check_code_may_run
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ def check_layouts(request: Request, hardware: Hardware, model: OpenedModel) -> N
 
     For example, the recipe may ask for a parallelism strategy that the model does not support.
     """
+    check_servable(model.recipe, model.spec)
     Decision(Planner(model.spec), model.recipe, hardware, request.hardware).compare_layouts()
 
 
@@ -30,6 +32,7 @@ def check_before_the_data(request: Request, hardware: Hardware, model: OpenedMod
     """
     check_code_may_run(model.recipe, request.trust_recipe_code)
     check_code_exists(model.recipe)
+    check_server_may_be_asked(model.recipe)
     check_layouts(request, hardware, model)
 
 
@@ -38,6 +41,7 @@ def plan_job(request: Request, hardware: Hardware, inputs: Inputs, last_choice: 
 
     When a run resumes, `last_choice` is the layout that its checkpoint was trained with.
     """
+    check_servable(inputs.model.recipe, inputs.model.spec, has_images=bool(inputs.data and inputs.data.corpus.images))
     planner = Planner(inputs.model.spec, workload=inputs.data.workload if inputs.data else None)
     decision = Decision(planner, inputs.model.recipe, hardware, request.hardware)
     return decision.plan(inputs.steps, request.force, last_choice)

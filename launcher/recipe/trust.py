@@ -25,7 +25,7 @@ def check_code_may_run(recipe: Recipe, trust_recipe_code: bool) -> None:
 
     The user allows a function by naming it in an override, or allows them all with `trust_recipe_code`.
     """
-    typed = {spec for key, spec in named_code(recipe) if _is_typed(recipe, key)}
+    typed = {spec for key, spec in named_code(recipe) if is_typed(recipe, key)}
     for key, spec in named_code(recipe):
         if spec in typed:
             continue
@@ -50,7 +50,8 @@ def check_code_exists(recipe: Recipe) -> None:
             raise BadInput(f"{key} (in {recipe.written[key].origin}) names {file}, and there is no such file.")
 
 
-def _is_typed(recipe: Recipe, key: str) -> bool:
+def is_typed(recipe: Recipe, key: str) -> bool:
+    """Return whether the user gave a key as an override, and not through any file."""
     return recipe.is_overridden(key) and not recipe.written[key].is_from_a_file
 
 

@@ -129,6 +129,11 @@ class RunFolder:
         return ReplyFolder(self.path / "replies")
 
     @property
+    def served(self) -> Path:
+        """Holds the adapter that a server is sampling with. It is gone between steps."""
+        return self.path / ".served"
+
+    @property
     def reference(self) -> Path:
         return self.path / "reference"
 
@@ -240,6 +245,7 @@ class RunFolder:
         for name in _DRAFTED_FILES:
             delete_drafts(self.path / name)
         delete_drafts(self.reference / "*.npz")
+        shutil.rmtree(self.served, ignore_errors=True)
         # start/result/ holds the files that accompany the weights and never change in training, such as the tokenizer.
         # The whole folder is copied into each checkpoint and into model/, so a leftover temporary file would be too.
         delete_drafts(self.start.result / ResultRecord.FILE)

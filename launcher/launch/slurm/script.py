@@ -18,6 +18,7 @@ from launcher.launch.slurm.lineage import REQUEUE_VARIABLE
 from launcher.launch.slurm.site import Site
 from launcher.parallel.plans import Plan
 from launcher.preparation.request import Request
+from launcher.preparation.sampling_server import server_override
 from launcher.recipe.trust import named_code
 
 # The job requests its predicted host memory times this factor. The extra is for the page cache and for errors in the
@@ -171,4 +172,7 @@ def _flags(request: Request) -> list[str]:
     # The job reads its recipe from a file, even the code that was allowed by naming it on the command line.
     switches["--trust-recipe-code"] = any(named_code(request.recipe))
     given = [shlex.join([name, str(value)]) for name, value in values.items() if value is not None]
+    # Likewise for the server, which was allowed when the job was submitted.
+    if server := request.recipe.objective.server:
+        given.insert(0, shlex.quote(server_override(server)))
     return given + [name for name, is_on in switches.items() if is_on]

@@ -40,6 +40,11 @@ def config_for_servers(config: "LoraConfig") -> "LoraConfig":
     return config
 
 
+def vllm_rank(rank: int) -> int:
+    """Return the value of vLLM's --max-lora-rank for an adapter of this rank."""
+    return min(accepted for accepted in _VLLM_RANKS if accepted >= rank)
+
+
 def has_whole_embeddings(spec: ModelSpec) -> bool:
     """Return whether the adapter's weight file holds a full copy of the input embeddings or of the LM head."""
     is_inherited = spec.adapter and holds_embeddings(spec.adapter)
@@ -64,7 +69,7 @@ def adapter_notes(spec: ModelSpec, record: ResultRecord, folder: str) -> list[st
             f"vLLM has no {model_type} after 0.34. To serve this result, merge it first, with `shardfit export "
             "--merge`, and use that version or `transformers serve`."
         ]
-    if reason := _why_it_must_be_merged(spec):
+    if reason := why_it_must_be_merged(spec):
         return [f"To serve this result, merge it first, with `shardfit export --merge`: {reason}."]
     notes = []
     rank = spec.adapter.config.r
@@ -79,7 +84,7 @@ def adapter_notes(spec: ModelSpec, record: ResultRecord, folder: str) -> list[st
             f"data.image_tokens={record.images.tokens}. To serve images at that size, use `shardfit export --merge`."
         )
     if rank > _VLLM_RANKS[0]:
-        notes.append(f"vLLM loads this adapter with --max-lora-rank {min(r for r in _VLLM_RANKS if r >= rank)}.")
+        notes.append(f"vLLM loads this adapter with --max-lora-rank {vllm_rank(rank)}.")
     if spec.adapter.config.target_parameters:
         notes.append(
             "vLLM loads an adapter on fused experts only for some families. For the others, start it with "
@@ -94,7 +99,8 @@ def adapter_notes(spec: ModelSpec, record: ResultRecord, folder: str) -> list[st
     return notes
 
 
-def _why_it_must_be_merged(spec: ModelSpec) -> str | None:
+def why_it_must_be_merged(spec: ModelSpec) -> str | None:
+    """Return why vLLM would not run an adapter as it was trained, or None if it would."""
     assert spec.adapter
     model = spec.meta_model()
     config = spec.adapter.config

@@ -95,11 +95,21 @@ class ModelFolderWriter:
         If a weight has NaN or infinite values, raise `NotFinite`, but only after reading every tensor. Raising earlier
         would leave the other ranks waiting in an all-gather.
         """
-        self._not_finite.clear()
         if self._spec.adapter:
-            self._write_adapter(read, folder, self._spec.adapter.config, self._spec.adapter.whole_modules)
-        else:
-            self._write_model(read, folder, record)
+            self.write_adapter(read, folder)
+            return
+        self._not_finite.clear()
+        self._write_model(read, folder, record)
+        self._check_all_were_finite()
+
+    def write_adapter(self, read: Read, folder: Path) -> None:
+        """Do as `write` does for a model that has an adapter, which needs no record."""
+        assert self._spec.adapter
+        self._not_finite.clear()
+        self._write_adapter(read, folder, self._spec.adapter.config, self._spec.adapter.whole_modules)
+        self._check_all_were_finite()
+
+    def _check_all_were_finite(self) -> None:
         if self._not_finite:
             raise NotFinite(f"{self._not_finite[0]} has values that are not finite in {self._dtype}.")
 

@@ -107,7 +107,7 @@ class Decoder:
         With `window`, prompts are sorted by length only within runs of that many, so replies end roughly in order.
         """
         rows = [
-            Row(number, prompt, self._max_new_tokens(prompt, decoding), noise_source(prompt, decoding))
+            Row(number, prompt, reply_limit(self._traits, prompt, decoding), noise_source(prompt, decoding))
             for number, prompt in enumerate(prompts)
         ]
         rows.sort(key=lambda row: (row.number // (window or len(prompts)), -len(row.prompt.ids), row.prompt.digest))
@@ -229,20 +229,22 @@ class Decoder:
             for name, value in inputs.items()
         }
 
-    def _max_new_tokens(self, prompt: EncodedPrompt, decoding: Decoding) -> int:
-        limit = self._traits.position_limit
-        if not limit:
-            return decoding.max_new_tokens
-        if len(prompt.ids) >= limit:
-            raise BadInput(f"a prompt has {len(prompt.ids):,} tokens, and this model's positions end at {limit:,}.")
-        return min(decoding.max_new_tokens, limit - len(prompt.ids))
-
     def _reply(self, prompt: EncodedPrompt, tokens: list[int]) -> Reply:
         tokenizer = self._serving.tokenizer
         is_cut = tokens[-1] not in self._stops
         if tokenizer is None:
             return Reply(text="", tokens=tokens, is_cut=is_cut)
         return reply_from(tokenizer, prompt, tokens, is_cut)
+
+
+def reply_limit(traits: Traits, prompt: EncodedPrompt, decoding: Decoding) -> int:
+    """Return the most tokens that a reply may have, which is fewer than asked for if the model's positions end."""
+    limit = traits.position_limit
+    if not limit:
+        return decoding.max_new_tokens
+    if len(prompt.ids) >= limit:
+        raise BadInput(f"a prompt has {len(prompt.ids):,} tokens, and this model's positions end at {limit:,}.")
+    return min(decoding.max_new_tokens, limit - len(prompt.ids))
 
 
 def _generation_config(serving: Serving, settings: dict[str, Any] | None) -> GenerationConfig:

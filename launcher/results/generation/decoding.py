@@ -80,6 +80,9 @@ class Reply:
     message: dict[str, Any] | None = None
     # Whether the chat template ended the prompt by opening a block of reasoning, as with `<think>`.
     begins_in_reasoning: bool = False
+    # The log-probability with which each of `tokens` was sampled, at the sampling temperature. It is given only by a
+    # server that samples for training, whose arithmetic differs from the trainer's.
+    log_probs: list[float] | None = None
 
 
 @dataclass

@@ -4,18 +4,22 @@ import ipaddress
 import json
 import logging
 import os
+import queue
 import random
 import re
 import threading
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx2
 
 from launcher.errors import BadInput, RunFailed, first_line
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 KEY_VARIABLE = "SHARDFIT_API_KEY"
 _OPENAI = "https://api.openai.com"
@@ -44,12 +48,16 @@ class Rejected(Exception):
 
 
 class Endpoint:
-    """The connections to one server, which several threads may share."""
+    """The connections to one server, which several threads may share.
 
-    def __init__(self, url: str, patience: Patience) -> None:
-        self.url = api_root(url)
+    `option` is the flag or the recipe key in which the user gave `url`. Errors name it.
+    """
+
+    def __init__(self, url: str, patience: Patience, option: str = "--server") -> None:
+        self.url = api_root(url, option)
+        self._option = option
         self._patience = patience
-        self._key = _key_for(self.url)
+        self._key = key_for(self.url)
         self._closed = threading.Event()
         self._has_warned = False
         self._client = httpx2.Client(
@@ -58,7 +66,7 @@ class Endpoint:
             # A redirect would take the prompts and the key to an address that the user did not give.
             follow_redirects=False,
             # A proxy that the environment names could not reach this machine's own ports.
-            trust_env=not (_is_this_machine(self.url.host) and self.url.scheme == "http"),
+            trust_env=not (is_this_machine(self.url.host) and self.url.scheme == "http"),
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None),
         )
 
@@ -73,6 +81,23 @@ class Endpoint:
         A lost connection, a timeout, 408, 429 and 5xx are retried, and raise RunFailed in the end. Another 4xx raises
         `Rejected` at once.
         """
+        response = self._send(path, body, final_statuses=())
+        try:
+            return response.json()
+        except (ValueError, RecursionError):
+            raise BadInput(
+                f"{response.url} answered {self._reason_in(response)!r:.80}, which is not JSON. {self._option} should "
+                "be the address of an OpenAI-compatible API, such as http://localhost:8000/v1."
+            ) from None
+
+    def command(self, path: str, body: dict[str, Any]) -> None:
+        """POST `body`, and ignore the text of the answer.
+
+        Failures are handled as in `ask`, except that 500 raises `Rejected`: vLLM refuses an adapter with that status.
+        """
+        self._send(path, body, final_statuses=(500,))
+
+    def _send(self, path: str, body: dict[str, Any] | None, final_statuses: tuple[int, ...]) -> httpx2.Response:
         patience = self._patience
         silent_seconds = patience.silent_seconds + patience.seconds_per_token * (body or {}).get("max_tokens", 0)
         timeout = httpx2.Timeout(silent_seconds, connect=patience.connect_seconds)
@@ -89,9 +114,11 @@ class Endpoint:
             except httpx2.RequestError as error:
                 problem = self._without_key(first_line(error))
             else:
-                if response.status_code not in (408, 429) and response.status_code < 500:
-                    return self._json_of(response)
-                problem = f"it answered {response.status_code}: {self._reason_in(response)}"
+                status = response.status_code
+                if status in final_statuses or (status not in (408, 429) and status < 500):
+                    self._check_status(response)
+                    return response
+                problem = f"it answered {status}: {self._reason_in(response)}"
                 with suppress(KeyError, ValueError):
                     wait = max(wait, float(response.headers["Retry-After"]))
             if attempt == patience.attempts or self._closed.is_set():
@@ -106,11 +133,11 @@ class Endpoint:
             "and run the same command again."
         )
 
-    def _json_of(self, response: httpx2.Response) -> Any:
+    def _check_status(self, response: httpx2.Response) -> None:
         status = response.status_code
         if 300 <= status < 400:
             target = self._without_key(response.headers.get("Location", "nowhere")).partition("?")[0]
-            raise BadInput(f"{response.url} redirects to {target:.200}. If you trust that, give it as --server.")
+            raise BadInput(f"{response.url} redirects to {target:.200}. If you trust that, give it as {self._option}.")
         if status in (401, 403):
             refused = "refused the API key" if self._key else "wants an API key"
             raise BadInput(
@@ -119,13 +146,6 @@ class Endpoint:
             )
         if status >= 400:
             raise Rejected(status, self._reason_in(response))
-        try:
-            return response.json()
-        except (ValueError, RecursionError):
-            raise BadInput(
-                f"{response.url} answered {self._reason_in(response)!r:.80}, which is not JSON. --server should be the "
-                "address of an OpenAI-compatible API, such as http://localhost:8000/v1."
-            ) from None
 
     def _reason_in(self, response: httpx2.Response) -> str:
         """Return the server's own words, which it may give as {"error": {"message": ...}} or as {"detail": ...}."""
@@ -141,7 +161,42 @@ class Endpoint:
         return text.replace(self._key, "[the API key]") if self._key else text
 
 
-def api_root(written: str) -> httpx2.URL:
+def in_threads(
+    work: Callable[[int], T], count: int, threads: int, while_waiting: Callable[[], None] = lambda: None
+) -> Iterator[tuple[int, T]]:
+    """Yield `(index, work(index))` for each index below `count`, as each is ready. The first error ends it all.
+
+    `while_waiting` is called a few times a second while nothing is ready.
+
+    The threads are daemons, so Ctrl-C ends the program at once. Python would wait for a `ThreadPoolExecutor`'s threads,
+    and so for the server.
+    """
+    finished: queue.SimpleQueue[tuple[int, T | Exception]] = queue.SimpleQueue()
+
+    def run(index: int) -> None:
+        try:
+            finished.put((index, work(index)))
+        except Exception as error:
+            finished.put((index, error))
+
+    def next_finished() -> tuple[int, T | Exception]:
+        while True:
+            while_waiting()
+            with suppress(queue.Empty):
+                return finished.get(timeout=0.2)
+
+    started = 0
+    for yielded in range(count):
+        while started < min(count, yielded + threads):
+            threading.Thread(target=run, args=(started,), daemon=True).start()
+            started += 1
+        index, outcome = next_finished()
+        if isinstance(outcome, Exception):
+            raise outcome
+        yield index, outcome
+
+
+def api_root(written: str, option: str = "--server") -> httpx2.URL:
     """Return the address under which a server has `models` and `chat/completions`. It usually ends in /v1."""
     # These two errors do not repeat the address, because it may hold a secret.
     try:
@@ -149,16 +204,16 @@ def api_root(written: str) -> httpx2.URL:
     except (httpx2.InvalidURL, ValueError):
         url = httpx2.URL()
     if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
-        raise BadInput("--server should be an HTTP or HTTPS address, such as http://localhost:8000/v1.")
+        raise BadInput(f"{option} should be an HTTP or HTTPS address, such as http://localhost:8000/v1.")
     if url.userinfo or url.query:
         raise BadInput(
-            f"--server takes no password and no query. Put a key in the environment variable {KEY_VARIABLE}."
+            f"{option} takes no password and no query. Put a key in the environment variable {KEY_VARIABLE}."
         )
     path = re.sub(r"/(chat/completions|completions|models)$", "", url.path.rstrip("/"))
     return url.copy_with(path=path if re.search(r"/v\d", path) else f"{path}/v1", fragment=None)
 
 
-def _key_for(url: httpx2.URL) -> str | None:
+def key_for(url: httpx2.URL) -> str | None:
     """Return the API key for a server. OPENAI_API_KEY is set in many shells, so it goes only where it was meant to."""
     variable = KEY_VARIABLE
     if not os.environ.get(variable):
@@ -175,7 +230,7 @@ def _key_for(url: httpx2.URL) -> str | None:
     return key or None
 
 
-def _is_this_machine(host: str) -> bool:
+def is_this_machine(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

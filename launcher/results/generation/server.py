@@ -3,10 +3,8 @@
 import hashlib
 import json
 import logging
-import queue
 import re
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import Any
@@ -15,7 +13,7 @@ from launcher.data.chat.system_prompt import with_system_prompt
 from launcher.data.examples import Conversation
 from launcher.errors import BadInput, RunFailed
 from launcher.results.generation.decoding import Decoding, Reply
-from launcher.results.generation.endpoint import Endpoint, Patience, Rejected, api_root
+from launcher.results.generation.endpoint import Endpoint, Patience, Rejected, api_root, in_threads
 from launcher.results.generation.prompt_images import images_of, with_images_named
 from launcher.results.generation.prompts import Prompt, is_one_question
 from launcher.results.generation.server_messages import reply_in, request_messages
@@ -24,7 +22,7 @@ log = logging.getLogger(__name__)
 
 # A server fills in its own value for each of these that a request leaves out: llama-server has top-k 40 and min-p 0.05,
 # and vLLM takes them from the model's generation_config.json. These values turn each one off.
-_NEUTRAL_SAMPLING = {
+NEUTRAL_SAMPLING = {
     "presence_penalty": 0,
     "frequency_penalty": 0,
     "top_k": -1,
@@ -54,7 +52,7 @@ class Server:
         self._asked_for = model_name
         self._requests = requests
         self.patience = patience or Patience()
-        # The keys of `_NEUTRAL_SAMPLING` that this server has refused to take.
+        # The keys of `NEUTRAL_SAMPLING` that this server has refused to take.
         self._unknown_settings: set[str] = set()
 
     @property
@@ -102,11 +100,11 @@ class Server:
                 except ValueError as error:
                     raise RunFailed(f"{self.url}/{path} answered {_described(prompt)}, but {error}.") from None
 
-            yield from _in_threads(reply_to, len(prompts), self._requests)
+            yield from in_threads(reply_to, len(prompts), self._requests)
 
     def _ask(self, endpoint: Endpoint, path: str, body: dict[str, Any]) -> Any:
         """Send a request with the neutral sampling settings, except for those that the server says it does not have."""
-        neutral = _NEUTRAL_SAMPLING | (_NEUTRAL_IN_LLAMA_CPP if _is_llama_cpp(self._listing) else {})
+        neutral = NEUTRAL_SAMPLING | (_NEUTRAL_IN_LLAMA_CPP if _is_llama_cpp(self._listing) else {})
         while True:
             sent = {name: value for name, value in neutral.items() if name not in self._unknown_settings}
             try:
@@ -169,28 +167,3 @@ def _described(prompt: Prompt) -> str:
     named = with_images_named(prompt)
     text = named if isinstance(named, str) else named.messages[-1]["content"]
     return f"the prompt {text[:60] + '...' * (len(text) > 60)!r}"
-
-
-def _in_threads(work: Callable[[int], Reply], count: int, threads: int) -> Iterator[tuple[int, Reply]]:
-    """Yield `(index, work(index))` for each index below `count`, as each is ready. The first error ends it all.
-
-    The threads are daemons, so Ctrl-C ends the program at once. Python would wait for a `ThreadPoolExecutor`'s threads,
-    and so for the server.
-    """
-    finished: queue.SimpleQueue[tuple[int, Reply | Exception]] = queue.SimpleQueue()
-
-    def run(index: int) -> None:
-        try:
-            finished.put((index, work(index)))
-        except Exception as error:
-            finished.put((index, error))
-
-    started = 0
-    for yielded in range(count):
-        while started < min(count, yielded + threads):
-            threading.Thread(target=run, args=(started,), daemon=True).start()
-            started += 1
-        index, outcome = finished.get()
-        if isinstance(outcome, Exception):
-            raise outcome
-        yield index, outcome
