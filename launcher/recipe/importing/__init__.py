@@ -3,6 +3,7 @@
 A config for a job that shardfit cannot do is refused. Settings that are not carried over are listed for the user.
 """
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ _FOUNDRY_KEYS = {"train_loader", "eval_loader", "icl_tasks", "eval_gauntlet"}
 # These settings decide the kind of job and its batch size. The import fails if a shell script gives one of them an
 # unknown value, as in `--stage $STAGE` where the script never sets STAGE.
 _DECISIVE_FOR_THE_JOB = {"stage", "trainer", "rl", "rlhf_type", "finetuning_type", "use_peft", "use_lora", "lora_r"}
-_DECISIVE = {"per_device_train_batch_size", "gradient_accumulation_steps", *_DECISIVE_FOR_THE_JOB}
+_DECISIVE = {"per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", *_DECISIVE_FOR_THE_JOB}
 
 
 def import_settings(words: Sequence[str], count_gpus: CountGpus) -> Conversion:
@@ -66,12 +67,14 @@ def _from_config(config: dict[str, Any], trainer: str | None, count_gpus: CountG
 
 def _not_a_config(content: dict[str, Any], file: Path) -> BadInput:
     if "model_name_or_path" in content:
-        jobs.refuse_by_flags({str(name): value for name, value in content.items()})
-        if (job := jobs.job_named(file.stem)) and job is not jobs.OTHER_IMAGE_TRAINING:
+        flags = {str(name): value for name, value in content.items()}
+        trainer = _likely_trainer(flags, file.stem)
+        jobs.refuse_by_flags(flags, trainer)
+        if (job := jobs.job_named(file.stem)) and job is not jobs.OTHER_IMAGE_TRAINING and not job.trainers:
             return jobs.refusal(job, f"by the name {file.name}", f"If it is not, write: -- trl sft --config {file}")
         return BadInput(
-            f"{file} does not say which of TRL's trainers it is for. Write: -- trl sft --config {file}, with dpo or "
-            "orpo in place of sft if it is for one of those."
+            f"{file} does not say which of TRL's trainers it is for. Write: -- trl {trainer} --config {file}. "
+            "The trainers that can be imported are sft, dpo, orpo, kto, grpo, gkd and distillation."
         )
     if {"command", "image"} <= content.keys():
         return BadInput(f"{file} launches a command and has no settings of training. Import the file that has them.")
@@ -81,9 +84,17 @@ def _not_a_config(content: dict[str, Any], file: Path) -> BadInput:
     )
 
 
+def _likely_trainer(flags: dict[str, Any], file_name: str) -> str:
+    """Guess which of TRL's trainers a YAML is for, in order to suggest a command."""
+    for job in (jobs.DISTILLATION, jobs.ONLINE_RL, jobs.KTO):
+        if any(re.fullmatch(job.flags, name) for name in flags) or jobs.has_word(file_name, job.words):
+            return job.trainers[0]
+    return "sft"
+
+
 def _from_script(text: str, file: Path, count_gpus: CountGpus) -> Conversion:
     # A Python file's docstring may contain a training command, so the file is parsed below like a shell script. But
-    # first check its name: a name such as grpo.py implies a kind of training that shardfit does not support, and raises
+    # first check its name: a name such as ppo.py implies a kind of training that shardfit does not support, and raises
     # BadInput.
     if file.suffix == ".py":
         jobs.refuse_by_name(parse_command([str(file)]))
@@ -93,7 +104,7 @@ def _from_script(text: str, file: Path, count_gpus: CountGpus) -> Conversion:
         raise BadInput(f"--{name} is {unset[name]}, which the script does not set. Write the value out.")
     jobs.refuse_by_name(command)
     if not command.config and not _is_llama_factorys(command):
-        jobs.refuse_by_flags(unset)
+        jobs.refuse_by_flags(unset, jobs.trainer_of(command, command.flags))
     made = _from_command(command, command.flags | dict.fromkeys(unset), count_gpus)
     for name, value in unset.items():
         record = made.ignore if is_harmless(name) else made.lose
@@ -108,11 +119,19 @@ def _from_command(command: Command, flags: dict[str, Any], count_gpus: CountGpus
     config = read_mapping(Path(command.config)) if command.config else {}
     settings = _overridden(config, flags)
     trainer = jobs.objective_named(command.name)
+    made = None
     if _is_llama_factorys(command) and "model_name_or_path" in settings:
-        return from_llama_factory(settings, count_gpus)
-    if (command.config or _is_llama_factorys(command)) and (made := _from_config(settings, trainer, count_gpus)):
-        return made
-    return from_flags(command, settings, count_gpus)
+        made = from_llama_factory(settings, count_gpus)
+    elif command.config or _is_llama_factorys(command):
+        made = _from_config(settings, trainer, count_gpus)
+    if not made:
+        return from_flags(command, settings, count_gpus)
+    if (job := jobs.job_named(command.name)) and job.trainers and not made.get("objective.name"):
+        raise BadInput(
+            f"the program {command.name} is named for {job.what}, and its {made.tool} settings are for supervised "
+            "fine-tuning. If the settings are right, import their file alone."
+        )
+    return made
 
 
 def _is_llama_factorys(command: Command) -> bool:

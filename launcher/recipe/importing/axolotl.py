@@ -3,15 +3,13 @@
 from typing import Any
 
 from launcher.errors import BadInput
-from launcher.recipe.importing import adapters, axolotl_images, jobs, preference
+from launcher.recipe.importing import adapters, axolotl_images, distillation, grpo, jobs, preference
 from launcher.recipe.importing.axolotl_data import carry_data
 from launcher.recipe.importing.conversion import Conversion, CountGpus, replicas
 
 _OTHER_JOBS = {
     "reward_model": jobs.REWARD_MODEL,
     "process_reward_model": jobs.REWARD_MODEL,
-    "kd_trainer": jobs.DISTILLATION,
-    "kd_online_server_base_url": jobs.DISTILLATION,
     "diffusion": jobs.DIFFUSION,
     "num_labels": jobs.CLASSIFIER,
     "reinit_weights": jobs.FROM_SCRATCH,
@@ -41,8 +39,10 @@ def from_axolotl(config: dict[str, Any], count_gpus: CountGpus) -> Conversion:
     adapters.settle_unused(made)
     made.ignore_matching(r"quantization\..+", "only `axolotl quantize` reads it")
     _training(made, count_gpus)
-    if made.get("objective.name"):
-        preference.suit_to_pairs(made)
+    if preference.compares_replies(made):
+        preference.suit_to_comparisons(made)
+    elif made.get("objective.name") == "grpo":
+        grpo.suit_to_prompts(made, "trl.", made.original("gradient_accumulation_steps") or 1)
     return made
 
 
@@ -72,6 +72,8 @@ def _plugins(made: Conversion) -> None:
     for at, plugin in enumerate(map(str, plugins if isinstance(plugins, list) else [plugins])):
         if jobs.has_word(plugin, _HARMLESS_PLUGINS):
             made.ignore(f"plugins[{at}]", plugin, "")
+        elif plugin.endswith(".KDPlugin"):  # The plugin does nothing unless `kd_trainer` is set.
+            continue
         elif job := jobs.job_named(plugin):
             raise jobs.refusal(job, f"it loads {plugin}")
         else:
@@ -94,13 +96,24 @@ def _tokens(made: Conversion) -> None:
 
 
 def _objective(made: Conversion) -> None:
-    if not (kind := made.take("rl")):
+    kind = made.take("rl")
+    if made.is_on("kd_trainer"):
+        if kind:
+            raise BadInput(f"the Axolotl settings have both kd_trainer and rl: {kind!s:.40}. Remove one.")
+        return distillation.carry_axolotls(made)
+    made.ignore_matching(r"kd_\w+", "Axolotl distills only with kd_trainer")
+    if not kind:
         return
+    if kind == "grpo":
+        return grpo.carry_axolotls(made)
     beta = made.number("trl.beta", "rl_beta", "dpo_beta", "orpo_alpha", default=0.1)
     if kind in ("dpo", "ipo"):
         losses = "ipo" if kind == "ipo" else made.take("dpo_loss_type", default="sigmoid")
         preference.carry_dpo(made, beta, losses, made.take("dpo_loss_weights"), made.number("rpo_alpha", default=0))
         preference.note_unused_smoothing(made, "dpo_label_smoothing")
+    elif kind == "kto":
+        weights = [made.number(f"kto_{side}_weight") or 1 for side in ("desirable", "undesirable")]
+        preference.carry_kto(made, beta, *weights)
     elif kind == "simpo":
         preference.carry_trls_simpo(made, beta)
     elif kind == "orpo":

@@ -3,7 +3,7 @@
 from pathlib import PurePath
 from typing import Any
 
-from launcher.recipe.importing import axolotl_images, jobs
+from launcher.recipe.importing import axolotl_images, jobs, preference
 from launcher.recipe.importing.conversion import Conversion
 from launcher.recipe.importing.sources import carry_held_out, entries_of, load_dataset_sources
 
@@ -51,6 +51,9 @@ def carry_data(made: Conversion) -> None:
 
 
 def _carry_length(made: Conversion) -> None:
+    if made.get("objective.name") == "grpo":
+        made.ignore_matching("sequence_len|excess_length_strategy", "Axolotl keeps GRPO's prompts whole")
+        return
     # Axolotl applies `sequence_len` while it prepares the data, and image jobs usually skip that step.
     if axolotl_images.reads_images(made) and made.is_on("skip_prepare_dataset"):
         made.ignore_matching("sequence_len|excess_length_strategy", "Axolotl keeps this job's examples whole")
@@ -85,17 +88,28 @@ def _sources(made: Conversion, name: str, entry: dict[str, Any]) -> list[dict[st
     kind = entry.pop("type", None)
     if jobs.has_word(str(kind), "bradley terry|stepwise supervised"):
         raise jobs.refusal(jobs.REWARD_MODEL, f"{name}.type is {kind}")
-    if made.get("objective.name"):
+    objective = made.get("objective.name")
+    shape = ""
+    if preference.has_pairs(made):
         shape = "preference"
         columns = _pair_columns(made, name, entry, kind)
+    elif objective == "kto":
+        columns = _rated_columns(made, name, kind)
+    elif objective == "grpo":
+        columns = {}
+        if kind:
+            made.lose(f"{name}.type", kind, "no code is run on the data; data.columns names the prompt's column")
     else:
+        if objective == "distill" and str(kind).startswith("axolotl.integrations.kd.chat_template"):
+            kind = "chat_template"
+            entry.pop("logprobs_field", None)
         shape = _FORMATS.get(str(kind), "")
         columns = {
             "messages": entry.pop("field_messages", None),
             "tools": entry.pop("field_tools", None),
             "text": entry.pop("field", None) or entry.pop("text_column", None),
         }
-    if kind and not shape:
+    if kind and not shape and objective not in ("kto", "grpo"):
         made.lose(f"{name}.type", kind, "the shape is found from the columns; data.columns maps other names")
     elif shape == "alpaca":
         made.notes.append("Alpaca examples go through the model's chat template, and not Alpaca's own prompt.")
@@ -126,6 +140,17 @@ def _pair_columns(made: Conversion, name: str, entry: dict[str, Any], kind: Any)
     if kind not in _PAIR_TYPES:
         made.lose(f"{name}.type", kind, "the pairs go through the model's chat template")
     return columns
+
+
+def _rated_columns(made: Conversion, name: str, kind: Any) -> dict[str, Any]:
+    """Return the columns of a data set for KTO, whose `type` is a mapping of fields or the name of a prompt format."""
+    if not isinstance(kind, dict):
+        if kind:
+            made.lose(f"{name}.type", kind, "the rows go through the model's chat template")
+        return {"messages": "completion"} if str(kind).endswith(".argilla_chat") else {}
+    formats = {key: value for key, value in kind.items() if not str(key).startswith("field_")}
+    made.lose(f"{name}.type", formats or kind, "the rows go through the model's chat template")
+    return {part: kind.get(f"field_{part}") for part in ("prompt", "system", "completion", "label")}
 
 
 def _unusual(entry: dict[str, Any]) -> dict[str, Any]:

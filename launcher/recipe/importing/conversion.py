@@ -16,12 +16,14 @@ from launcher.recipe.files import Dumper
 from launcher.recipe.importing.dropped import Dropped, Effect, classify, is_off
 from launcher.recipe.interpolation import escape
 from launcher.recipe.layers import Setting
+from launcher.recipe.metrics import file_and_function
 from launcher.recipe.schema import MAYBE_PATH_KEYS, SOURCE_KEYS
 from launcher.utils.places import named_templates
 
 # A function that returns the number of GPUs that the imported job ran on.
 CountGpus = Callable[[], int]
 _ABSENT = object()
+_REQUIRED_BY_OBJECTIVE = {"distill": ("objective.teacher",), "grpo": ("objective.reward",)}
 _OPTIMIZERS = [("lion", "lion"), (r"adamw?.*8bit", "adamw8bit"), ("adamw", "adamw"), ("sgd", "sgd")]
 _SAME_OPTIMIZER = re.compile(
     r"(paged_|decoupled_|optimi_|ao_)?(adamw(_hf|_torch|_apex)?(_fused|_xla|_bnb)?(_8bit|_32bit)?|lionw?(_32bit)?|sgd)"
@@ -208,7 +210,8 @@ class Conversion:
         """
         dropped = [*self._explained.values(), *classify(self._left)]
         groups = {effect: [str(setting) for setting in dropped if setting.effect is effect] for effect in Effect}
-        missing = [key for key in ("model.name", "data.path") if not self.get(key)]
+        required = ("model.name", "data.path", *_REQUIRED_BY_OBJECTIVE.get(self.get("objective.name"), ()))
+        missing = [key for key in required if not self.get(key)]
         notes = [*(f"The recipe has no {key}. Add it." for key in missing), *dict.fromkeys(self.notes)]
         lines = [f"Imported from {self.tool}."]
         for heading, entries in (
@@ -227,6 +230,8 @@ class Conversion:
         If `folder` is given, each relative path to an existing file or folder is made relative to `folder`.
         """
         values = {key: _rebased(value, folder) if _is_path(key) else value for key, value in self._values.items()}
+        if rewards := values.get("objective.reward"):
+            values["objective.reward"] = {_rebased_function(spec, folder): weight for spec, weight in rewards.items()}
         settings = [
             Setting(key, escape(value), f"{self._origins[key]} of {self.tool}") for key, value in values.items()
         ]
@@ -264,6 +269,12 @@ def _flat(tree: dict[Any, Any], prefix: str) -> list[tuple[str, Any]]:
 
 def _is_path(key: str) -> bool:
     return key in (*MAYBE_PATH_KEYS, *SOURCE_KEYS, "data.image_dir")
+
+
+def _rebased_function(spec: str, folder: Path | None) -> str:
+    """Make the file in `file.py:function` relative to `folder`, even if the user has yet to write that file."""
+    file, function = file_and_function(spec)
+    return f"{os.path.relpath(file, folder)}:{function}" if folder else spec
 
 
 def _rebased(value: Any, folder: Path | None) -> Any:

@@ -1,4 +1,4 @@
-"""The kinds of job that shardfit cannot do, and how to recognise them from an imported program's name or settings."""
+"""The kinds of job that cannot be imported, and how to recognise them from a program's name or settings."""
 
 import re
 from dataclasses import dataclass
@@ -8,8 +8,18 @@ from launcher.errors import BadInput
 from launcher.recipe.importing.commands import Command
 from launcher.recipe.importing.dropped import is_off
 
-_OBJECTIVES = "shardfit has supervised fine-tuning, DPO (sigmoid, hinge, ipo), SimPO and ORPO."
+_OBJECTIVES = "shardfit has supervised fine-tuning, DPO (sigmoid, hinge, ipo), SimPO, ORPO, KTO, distillation and GRPO."
 _CAUSAL = "shardfit trains decoder-only language models to predict the next token."
+# "Distill" after "R1" does not indicate distillation, because R1-Distill is the name of a family of models.
+_NOT_R1 = "(?<!r1 )"
+# Maps each of TRL's trainers that can be imported to the words that name it. The first match counts.
+_TRAINER_WORDS = {
+    "grpo": "grpo|gspo",
+    "gkd": "gkd",
+    "distillation": f"{_NOT_R1}distillation",
+    "kto": "kto(?! pair)",
+    **{trainer: trainer for trainer in ("simpo", "orpo", "cpo", "dpo", "sft")},
+}
 
 
 @dataclass(frozen=True)
@@ -20,30 +30,57 @@ class Job:
     # such as `grpo` in run_grpo.py. `flags` is matched against the whole name of each flag.
     words: str = ""
     flags: str = ""
+    # The job can be imported if the command names one of these trainers. Without that, its loss is not known.
+    trainers: tuple[str, ...] = ()
 
 
+OTHER_ONLINE_RL = Job(
+    "online reinforcement learning other than plain GRPO",
+    _OBJECTIVES,
+    words=r"ppo|rloo|gmpo|gfpo|gdpo|dapo|a2po|papo|sdpo|xpo|ebft|nash ?md|online ?dpo|reinforce|openenv|openreward|"
+    r"nemo gym|async grpo|grpo (agent|with replay)|gspo token",
+    flags=r"(num_)?ppo_\w+|total_episodes|(init_)?kl_coef|missing_eos_penalty|judge|\w*rollout\w*|"
+    r"advantage_estimator|env_(urls?|mode|host)|max_tool_calling_iterations",
+)
+LEARNED_REWARD = Job(
+    "online reinforcement learning from a reward model",
+    "GRPO here takes a task metric or a Python function as its reward, and a function may ask a model.",
+    flags="reward_(model(_path|_name(_or_path)?)?|pretrain)",
+)
 ONLINE_RL = Job(
     "online reinforcement learning",
-    _OBJECTIVES,
-    words=r"\w*grpo|ppo|rloo|gspo|gmpo|gfpo|gdpo|dapo|a2po|papo|sdpo|xpo|ebft|nash ?md|online ?dpo|reinforce|rl|rlhf|"
-    r"rlvr|openenv|openreward|nemo gym",
-    flags=r"num_generations|reward_(funcs?|weights|model(_path|_name(_or_path)?)?|pretrain)|(num_)?ppo_\w+|"
-    r"total_episodes|(init_)?kl_coef|missing_eos_penalty|judge|\w*rollout\w*|importance_sampling_level|"
-    r"advantage_estimator|env_(urls?|mode|host)",
+    "The importer knows the GRPO of TRL and Axolotl. If the program uses TRL's GRPOTrainer, add --trainer grpo.",
+    words=r"\w*grpo|gspo|rl|rlhf|rlvr",
+    flags="num_generations|reward_(funcs?|weights)|importance_sampling_level",
+    trainers=("grpo",),
 )
-GENERATING = Job("training on text that the model generates as it goes", _OBJECTIVES, flags=r"use_vllm|vllm_\w+")
+GENERATING = Job(
+    "training on text that the model generates as it goes",
+    _OBJECTIVES,
+    flags=r"use_vllm|vllm_\w+",
+    trainers=("grpo", "gkd", "distillation"),
+)
+OTHER_DISTILLATION = Job(
+    "another kind of distillation",
+    "Distillation here matches one local teacher, which has the student's tokens, on the replies in the data.",
+    words="gold|minillm|opd|sdft|ssd|(async|server|self) distil+(ation)?",
+    flags=r"use_(teacher_server|uld_loss)|teacher_(model_)?server\w*",
+)
 DISTILLATION = Job(
     "distillation",
-    f"{_OBJECTIVES} To learn from a teacher's replies, save them as data and fine-tune on that.",
-    # "Distill" after "R1" does not indicate distillation, because R1-Distill is the name of a family of models.
-    words=r"(?<!r1 )distil+(ation|er|ing)?|kd|gkd|gold|minillm|opd|sdft|ssd",
+    "The importer knows that of TRL and Axolotl. If the program uses TRL's GKDTrainer or DistillationTrainer, add "
+    "--trainer gkd or --trainer distillation.",
+    words=rf"{_NOT_R1}distil+(ation|er|ing)?|kd|gkd",
     flags=r"teacher\w*|(use_|seq_)?(kd|distil+(ation)?)(_\w+)?|student_model\w*",
+    trainers=("gkd", "distillation"),
 )
-UNPAIRED = Job(
-    "preference tuning on unpaired examples (KTO or BCO)",
-    _OBJECTIVES,
-    words="(kto|bco)(?! pair)",
+OTHER_UNPAIRED = Job("tuning on unpaired examples by another loss than KTO's", _OBJECTIVES, words="bco(?! pair)")
+KTO = Job(
+    "KTO",
+    "If the program uses TRL's KTOTrainer, add --trainer kto.",
+    words="kto(?! pair)",
     flags=r"(un)?desirable_weight|kto_\w+",
+    trainers=("kto",),
 )
 OTHER_PREFERENCE = Job("another kind of preference tuning", _OBJECTIVES, words="tpo|mpo|sppo|spin", flags=r"tpo_\w+")
 OTHER_OBJECTIVE = Job("another objective", _OBJECTIVES)
@@ -118,13 +155,17 @@ PREPARATION = Job(
 
 _NO_TRAINING = (MERGING, EVALUATION, INFERENCE, PREPARATION)
 # The unsupported kinds of training. A command is tested against them in this order, and the first match is reported. A
-# distillation or online RL command may mention a reward model too. REWARD_MODEL comes after those two, so that such a
+# distillation or online RL command may mention a reward model too. REWARD_MODEL comes after those, so that such a
 # command is not reported as training a reward model. OTHER_IMAGE_TRAINING comes last, because any of the others may use
 # images too.
 _TRAINING = (
+    OTHER_DISTILLATION,
     DISTILLATION,
+    OTHER_ONLINE_RL,
+    LEARNED_REWARD,
     ONLINE_RL,
-    UNPAIRED,
+    OTHER_UNPAIRED,
+    KTO,
     REWARD_MODEL,
     VIDEO_OR_AUDIO,
     OTHER_PREFERENCE,
@@ -167,7 +208,13 @@ def says_training(name: str) -> bool:
 
 def objective_named(name: str) -> str | None:
     """Return the objective in a program's or trainer's name, such as `dpo` for `run_dpo`, if shardfit can import it."""
-    return next((kind for kind in ("simpo", "orpo", "cpo", "dpo", "sft") if has_word(name, kind)), None)
+    return next((trainer for trainer, words in _TRAINER_WORDS.items() if has_word(name, words)), None)
+
+
+def trainer_of(command: Command, flags: dict[str, Any]) -> str | None:
+    """Return the trainer that a command names, by a flag or by its program's name."""
+    written = flags.get("trainer") or flags.get("rlhf_type") or flags.get("stage")
+    return str(written) if written else objective_named(command.name)
 
 
 def trains_nothing(name: str) -> bool:
@@ -184,6 +231,8 @@ def refuse_by_name(command: Command) -> None:
     # Let a name such as sft_vlm.py pass, because shardfit can import TRL's image scripts. If the script turns out not
     # to be TRL's, `from_flags` refuses it.
     if job is OTHER_IMAGE_TRAINING and objective_named(command.name):
+        return
+    if job and trainer_of(command, command.flags) in job.trainers:
         return
     # A program that has an `rlhf_type` flag can run several kinds of job, so its name does not show which one this
     # command runs. The flag's value does, and that value is checked elsewhere.
@@ -203,16 +252,19 @@ def refuse_by_surroundings(command: Command) -> None:
             raise refusal(job, f"by the name {name}", "If the name misleads, add --trainer sft, dpo, simpo or orpo.")
 
 
-def refuse_by_flags(flags: dict[str, Any]) -> None:
+def refuse_by_flags(flags: dict[str, Any], trainer: str | None = None) -> None:
     """Raise BadInput if a command's flags show a job that shardfit cannot do.
 
     Either a flag's value names such a job, as in `--stage ppo`, or the flag exists only for such a job.
+    `trainer` is the trainer that the command names, if any.
     """
     given = {name: value for name, value in flags.items() if not is_off(value)}
     for name, value in given.items():
-        if _SELECTORS.fullmatch(name) and isinstance(value, str) and (job := job_named(value)):
+        # GRPO's loss types are named after algorithms, as `dapo` is.
+        is_selector = _SELECTORS.fullmatch(name) and (name, trainer) != ("loss_type", "grpo")
+        if is_selector and isinstance(value, str) and (job := job_named(value)) and trainer not in job.trainers:
             raise refusal(job, f"{name} is {value}", f"If {name} means something else there, remove it.")
     for job in _TRAINING + _NO_TRAINING:
         for name in given:
-            if re.fullmatch(job.flags, name):
+            if re.fullmatch(job.flags, name) and trainer not in job.trainers:
                 raise refusal(job, f"{name} is set", f"If the program ignores {name}, remove it.")

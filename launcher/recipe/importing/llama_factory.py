@@ -51,6 +51,8 @@ def from_llama_factory(config: dict[str, Any], count_gpus: CountGpus) -> Convers
     stage = made.take("stage", default="sft")
     if stage == "dpo":
         carry_objective(made)
+    elif stage == "kto":
+        _carry_kto(made)
     made.ignore_matching(r"(pref|ppo|kto)_\w+|simpo_gamma", "this objective does not use it")
     _data(made, stage)
     per_gpu = number("per_device_train_batch_size", 8) * number("gradient_accumulation_steps", 1)
@@ -59,8 +61,8 @@ def from_llama_factory(config: dict[str, Any], count_gpus: CountGpus) -> Convers
     carry_training(made, number, "linear")
     made.carry_number("train.router_loss", "moe_aux_loss_coef")
     _precision(made)
-    if stage == "dpo":
-        preference.suit_to_pairs(made)
+    if preference.compares_replies(made):
+        preference.suit_to_comparisons(made)
     return made
 
 
@@ -71,7 +73,7 @@ def _refuse_other_jobs(made: Conversion) -> None:
         evaluates = not made.is_on("do_predict") and any(map(made.is_on, ("do_eval", "eval_dataset", "task")))
         job = jobs.EVALUATION if evaluates else jobs.INFERENCE
         raise jobs.refusal(job, "do_train is not true", "To train with them, add do_train: true.")
-    if (stage := made.peek("stage", default="sft")) not in ("sft", "pt", "dpo"):
+    if (stage := made.peek("stage", default="sft")) not in ("sft", "pt", "dpo", "kto"):
         raise preference.unsupported("stage", stage)
     if made.is_on("train_from_scratch"):
         raise jobs.refusal(jobs.FROM_SCRATCH, "train_from_scratch is set")
@@ -118,11 +120,27 @@ def carry_objective(made: Conversion) -> None:
         return preference.carry_orpo(made, beta)
     preference.carry_dpo(made, beta, loss, sft_weight=made.number("pref_ftx", default=0))
     made.carry_number("objective.label_smoothing", "dpo_label_smoothing")
+    _carry_reference(made)
+
+
+def _carry_kto(made: Conversion) -> None:
+    preference.carry_kto(
+        made,
+        beta=made.number("pref_beta", default=0.1),
+        desirable_weight=made.number("kto_chosen_weight", default=1),
+        undesirable_weight=made.number("kto_rejected_weight", default=1),
+    )
+    if weight := made.number("pref_ftx", default=0):
+        made.lose("pref_ftx", weight, "KTO here has no supervised term")
+    _carry_reference(made)
+
+
+def _carry_reference(made: Conversion) -> None:
     if made.peek("ref_model_adapters") and made.peek("ref_model") == made.get("model.name"):
         made.take("ref_model")
         made.carry("objective.reference", "ref_model_adapters")
     else:
-        # When DPO continues training an existing adapter, LLaMA-Factory's reference model is the base model alone.
+        # When DPO or KTO continues training an existing adapter, LLaMA-Factory's reference model is the base model alone.
         # shardfit's default reference model would include the adapter, so name the base model explicitly.
         made.carry("objective.reference", "ref_model", default=made.get("model.adapter") and made.get("model.name"))
 
@@ -190,6 +208,8 @@ def _sources(made: Conversion, name: str, entry: dict[str, Any], folder: Path, s
             raise jobs.refusal(jobs.VIDEO_OR_AUDIO, f"the data set {name} has a column of {media}")
     parts = {"prompt": "text"} if stage == "pt" else _PAIR_PARTS if stage == "dpo" else _SINGLE_PARTS
     parts = parts | ({} if stage == "pt" else {part: part for part in ("system", "tools", "history", "images")})
+    if stage == "kto":
+        parts = parts | {"kto_tag": "label"}
     # LLaMA-Factory's pre-training reads only the text, even if the data set has images.
     unread_images = stage == "pt" and written.get("images")
     hub_name = entry.pop("hf_hub_url", None)

@@ -39,7 +39,7 @@ def from_llama_factory_v1(config: dict[str, Any], trainer: str | None, count_gpu
     _images(made)
     _training(made, count_gpus)
     if made.get("objective.name"):
-        preference.suit_to_pairs(made)
+        preference.suit_to_comparisons(made)
     return made
 
 

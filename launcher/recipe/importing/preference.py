@@ -21,9 +21,9 @@ def carry_dpo(made: Conversion, beta: float, losses: Any, weights: Any = None, s
     `losses` names one DPO loss, such as `sigmoid`. As in TRL, it may be a list that adds a supervised loss, such as
     `[sigmoid, sft]`. `weights` gives the weight of each loss in the list.
     """
-    names = [str(name) for name in _listed(losses)]
+    names = [str(name) for name in listed(losses)]
     try:
-        weighted = dict(zip(names, map(float, _listed(weights or [1] * len(names))), strict=True))
+        weighted = dict(zip(names, map(float, listed(weights or [1] * len(names))), strict=True))
     except (TypeError, ValueError):
         raise BadInput(f"the {made.tool} settings should have one number as the weight of each loss.") from None
     sft_weight += weighted.pop("sft", 0)
@@ -57,21 +57,40 @@ def carry_trls_simpo(made: Conversion, beta: float) -> None:
         made.lose("cpo_alpha", weight, "SimPO here has no supervised term")
 
 
+def carry_kto(made: Conversion, beta: float, desirable_weight: float, undesirable_weight: float) -> None:
+    made.set("objective.name", "kto")
+    made.set("objective.beta", beta, "beta")
+    made.set("objective.desirable_weight", desirable_weight, "desirable_weight")
+    made.set("objective.undesirable_weight", undesirable_weight, "undesirable_weight")
+    made.notes.append(
+        f"{made.tool} takes KTO's baseline from the mismatched replies of each micro-batch. Here it comes from those "
+        "of the whole step."
+    )
+
+
+def has_pairs(made: Conversion) -> bool:
+    return made.get("objective.name") in ("dpo", "simpo", "orpo")
+
+
+def compares_replies(made: Conversion) -> bool:
+    return has_pairs(made) or made.get("objective.name") == "kto"
+
+
 def note_unused_smoothing(made: Conversion, name: str) -> None:
     if doubt := made.number(name, default=0):
         made.ignore(name, doubt, "TRL 1 ignores it under these losses; objective.label_smoothing applies it")
 
 
-def suit_to_pairs(made: Conversion) -> None:
-    """Adjust an imported recipe for preference pairs: turn off dropout and packing, and unset `data.train_on`."""
+def suit_to_comparisons(made: Conversion) -> None:
+    """Adjust an imported recipe for pairs or rated rows: turn off dropout and packing, and unset `data.train_on`."""
     if dropout := made.get("method.dropout"):
-        made.ignore("lora_dropout", dropout, "dropout is off for pairs, as TRL turns it off")
+        made.ignore("lora_dropout", dropout, "dropout is off for this objective, as TRL turns it off")
         made.set("method.dropout", 0)
     made.take_if("disable_dropout", True)
     made.unset("data.train_on")
-    # Turn packing off, so that the batch size counts pairs, as it does in the other tools.
+    # Turn packing off, so that the batch size counts pairs or rows, as it does in the other tools.
     made.set("data.packing", False)
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else str(value).replace(",", " ").split()

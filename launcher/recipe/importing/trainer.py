@@ -6,7 +6,7 @@ TRL, FastChat, qlora.py and AutoTrain all take such flags, but each tool has its
 from typing import Any
 
 from launcher.errors import BadInput
-from launcher.recipe.importing import adapters, jobs, media, preference, trl_data, trl_images
+from launcher.recipe.importing import adapters, distillation, grpo, jobs, media, preference, trl_data, trl_images
 from launcher.recipe.importing.commands import Command
 from launcher.recipe.importing.conversion import Conversion, CountGpus
 from launcher.recipe.importing.sources import load_dataset_sources
@@ -35,6 +35,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     | {"gradient_accumulation_steps": 4, "lr_scheduler_type": "linear", "model_max_length": 2048}
     | {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "lora_target_modules": "all-linear"},
 }
+# The trainers whose settings and defaults are known only as TRL has them.
+_ONLY_TRLS = ("grpo", "gkd", "distillation")
 _QLORA_DATA = {
     "alpaca": "tatsu-lab/alpaca",
     "alpaca-clean": "yahma/alpaca-cleaned",
@@ -51,22 +53,26 @@ def from_flags(command: Command, settings: dict[str, Any], count_gpus: CountGpus
 
     `settings` holds the command's flags, merged with the contents of its config file.
     """
-    jobs.refuse_by_flags(settings)
+    kind = jobs.trainer_of(command, settings)
+    # ms-swift's `rlhf_type` has these names too, with other defaults.
+    is_another_tools = kind in _ONLY_TRLS and "trainer" not in settings and settings.keys() & {"rlhf_type", "stage"}
+    jobs.refuse_by_flags(settings, None if is_another_tools else kind)
     flags = _respelled(settings)
-    tool = _tool(command, settings)
+    tool = "TRL" if kind in _ONLY_TRLS or settings.get("trainer") == "kto" else _tool(command, settings)
     if tool != "TRL" and jobs.job_named(command.name) is jobs.OTHER_IMAGE_TRAINING:
         raise jobs.refusal(jobs.OTHER_IMAGE_TRAINING, f"the program is {command.name}, and is not TRL's")
     if tool == "AutoTrain" and flags.get("use_peft") and "load_in_4bit" not in flags:
         flags.setdefault("quantization", "int4")
     made = Conversion(tool, flags)
-    kind = made.take("trainer", "rlhf_type", "stage") or jobs.objective_named(command.name)
+    made.take("trainer", "rlhf_type", "stage")
     if not kind and tool != "AutoTrain":
         jobs.refuse_by_surroundings(command)
         _refuse_unnamed_preference(made, command)
     _refuse_without_training(made, command, flags)
 
     def number(name: str, otherwise: float | None = None) -> Any:
-        usual = _DEFAULTS[tool] | ({"learning_rate": 1e-6} if tool == "TRL" and made.get("objective.name") else {})
+        has_low_rate = tool == "TRL" and made.get("objective.name") and kind != "gkd"
+        usual = _DEFAULTS[tool] | ({"learning_rate": 1e-6} if has_low_rate else {})
         return made.number(name, default=usual.get(name, otherwise))
 
     _objective(made, kind or "sft")
@@ -81,13 +87,15 @@ def from_flags(command: Command, settings: dict[str, Any], count_gpus: CountGpus
         trl_data.carry_data(made)
         # In TRL, `max_length=None` turns truncation off. The closest match is shardfit's default,
         # `data.max_length=auto`, which truncates a conversation only at the model's context length.
-        if flags.get("max_length", 0) is None:
+        # The trainers that sample their replies have no `max_length`.
+        if flags.get("max_length", None if kind in ("grpo", "distillation") else 0) is None:
             made.unset("data.max_length")
     _method(made, number, is_lora_script="lora" in command.name)
     if tool == "TRL":
         trl_images.carry_images(made, command)
     adapters.settle_unused(made)
-    per_process = number("per_device_train_batch_size") * number("gradient_accumulation_steps", 1)
+    accumulation = number("gradient_accumulation_steps", 1)
+    per_process = number("per_device_train_batch_size") * accumulation
     # A script such as alpaca-lora has both `micro_batch_size` and `batch_size`. There, `batch_size` is the global batch
     # size.
     if made.peek("micro_batch_size") and made.peek("batch_size"):
@@ -97,8 +105,12 @@ def from_flags(command: Command, settings: dict[str, Any], count_gpus: CountGpus
         made.set("train.batch_size", per_process * processes, "per_device_train_batch_size")
     carry_training(made, number, _DEFAULTS[tool]["lr_scheduler_type"])
     made.carry_number("train.router_loss", "router_aux_loss_coef")
-    if made.get("objective.name"):
-        preference.suit_to_pairs(made)
+    if preference.compares_replies(made):
+        preference.suit_to_comparisons(made)
+    elif kind == "grpo":
+        grpo.suit_to_prompts(made, "", accumulation)
+    elif kind in ("gkd", "distillation"):
+        distillation.suit_to_trls(made, kind)
     return made
 
 
@@ -150,8 +162,18 @@ def _objective(made: Conversion, kind: Any) -> None:
         if not made.take_if("loss_type", "nll", "chunked_nll") and (loss := made.peek("loss_type")):
             made.lose("loss_type", loss, "the loss is plain cross-entropy")
         return
+    if kind == "grpo":
+        return grpo.carry_trls(made)
+    if kind in ("gkd", "distillation"):
+        return distillation.carry_trls(made, kind)
     beta = made.number("beta", "dpo_beta", default=0.1)
-    if kind == "dpo":
+    if kind == "kto":
+        if (loss := made.take("loss_type", default="kto")) != "kto":
+            raise jobs.refusal(jobs.OTHER_UNPAIRED, f"loss_type is {loss}")
+        weights = [made.number(f"{side}_weight", default=1) for side in ("desirable", "undesirable")]
+        preference.carry_kto(made, beta, *weights)
+        made.take_if("train_sampling_strategy", "sequential")  # TRL shuffles the rows once, and then keeps that order.
+    elif kind == "dpo":
         losses, weights = made.take("loss_type", default="sigmoid"), made.take("loss_weights")
         preference.carry_dpo(made, beta, losses, weights, made.number("rpo_alpha", default=0))
         preference.note_unused_smoothing(made, "label_smoothing")
@@ -174,8 +196,8 @@ def _refuse_unnamed_preference(made: Conversion, command: Command) -> None:
     signs += [name for name in command.surroundings if jobs.objective_named(name) not in (None, "sft")]
     if signs:
         raise BadInput(
-            f"{signs[0]} suggests preference tuning, and the command names no objective. Add --trainer dpo, simpo or "
-            "orpo; or --trainer sft if it is supervised."
+            f"{signs[0]} suggests preference tuning, and the command names no objective. Add --trainer dpo, simpo, "
+            "orpo or kto; or --trainer sft if it is supervised."
         )
 
 
@@ -211,7 +233,7 @@ def _data(made: Conversion, number: Any) -> None:
     made.carry_number("data.limit", "max_train_samples")
     made.set("data.format", "alpaca" if made.tool == "qlora.py" and str(path).startswith("alpaca") else None)
     part = "messages" if made.tool == "AutoTrain" and made.peek("chat_template") else "text"
-    if made.get("objective.name"):
+    if preference.has_pairs(made):
         names = {"prompt": "prompt_text_column", "chosen": "text_column", "rejected": "rejected_text_column"}
         made.set("data.columns", {part: column for part, name in names.items() if (column := made.take(name))} or None)
     elif (column := made.take("text_column", "dataset_text_field", default="text")) != part:

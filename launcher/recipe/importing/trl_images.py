@@ -10,15 +10,15 @@ from launcher.recipe.importing.conversion import Conversion
 def carry_images(made: Conversion, command: Command) -> None:
     """Import the image settings of a TRL job, if it has images. Call this after importing the method and the data."""
     kinds = [_kinds(source) for source in media.data_sources(made)]
-    is_image_script = jobs.job_named(command.name) is jobs.OTHER_IMAGE_TRAINING
+    is_image_script = jobs.has_word(command.name, jobs.OTHER_IMAGE_TRAINING.words)
     has_images = is_image_script or any("image" in found for found in kinds if found)
-    trainer_reads_images = made.get("objective.name") in (None, "dpo")
+    trainer_reads_images = made.get("objective.name") not in ("simpo", "orpo")
     if not has_images:
         if None in kinds and trainer_reads_images:
             vision.note_unseen_data(made)
         return
     if not trainer_reads_images:
-        raise jobs.refusal(jobs.OTHER_IMAGE_TRAINING, "of TRL's trainers, only those for SFT and DPO read images")
+        raise jobs.refusal(jobs.OTHER_IMAGE_TRAINING, "of TRL's trainers, those for SimPO and ORPO read no images")
     media.refuse_video_and_audio(media.data_paths(made))
     vision.carry_peft_model(made, "lora_target_modules", "lora_modules_to_save")
     vision.carry_working_folder(made)
