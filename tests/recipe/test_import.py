@@ -241,7 +241,7 @@ def test_autotrain(convert):
 @pytest.mark.parametrize(
     ("file", "text", "complaint"),
     [
-        ("a.yml", AXOLOTL + "rl: grpo", "online reinforcement learning (rl is grpo)"),
+        ("a.yml", AXOLOTL + "rl: gdpo", "other than plain GRPO (rl is gdpo)"),
         ("a.yml", AXOLOTL.replace("lora_r: 32", "lora_r: many"), "lora_r is 'many'"),
         ("a.yml", AXOLOTL.replace("4096", "-1"), "sequence_len of Axolotl"),
         ("a.yml", AXOLOTL.replace("qlora", "ia3"), "only lora and qlora"),
@@ -304,7 +304,7 @@ def test_trls_commands(convert, tmp_path, command, expected):
     assert (recipe.learning_rate, recipe.method.rank) == (2e-5 if command == "trl sft" else 1e-6, 16)
 
 
-@pytest.mark.parametrize("command", ["trl kto", "trl dpo --loss_type apo_zero", "python cpo.py"])
+@pytest.mark.parametrize("command", ["python bco.py", "trl dpo --loss_type apo_zero", "python cpo.py"])
 def test_other_kinds_of_preference_training_are_refused(convert, command):
     code, said = convert("--gpu-count", "2", "--", *command.split(), "--model_name_or_path", "a/b")
     assert (code, "SimPO and ORPO" in said) == (2, True)

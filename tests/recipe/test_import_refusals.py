@@ -32,16 +32,28 @@ def from_file(text, name="job.yaml"):
 @pytest.mark.parametrize(
     ("command", "reason"),
     [
-        ("trl grpo", "online reinforcement"),
+        ("trl rloo", "other than plain GRPO"),
+        ("python async_grpo.py", "other than plain GRPO"),
+        ("python grpo_agent.py", "other than plain GRPO"),
+        ("trl grpo --reward_model_name_or_path org/judge", "from a reward model"),
+        ("trl grpo --reward_funcs org/judge", "from a reward model"),
+        ("python grpo/train.py", "add --trainer grpo"),
+        ("python train.py --algorithm grpo", "algorithm is grpo"),
+        ("python grpo.py --teacher_model_name_or_path org/large", "distillation"),
         ("accelerate launch --num_processes 2 scripts/online_dpo.py", "online reinforcement"),
-        ("python runGRPO-7b.py", "online reinforcement"),
+        ("python runPPO-7b.py", "online reinforcement"),
         ("python ppo/main.py", "online reinforcement"),
         ("python train.py --num_generations 8", "online reinforcement"),
         ("python dpo.py --reward_model_path org/judge", "online reinforcement"),
         ("swift rlhf --rlhf_type grpo", "online reinforcement"),
-        ("python gkd.py", "distillation"),
+        ("swift rlhf --rlhf_type gkd", "distillation"),
+        ("python distill.py", "add --trainer gkd"),
+        ("python gold.py", "another kind of distillation"),
+        ("python server_distillation.py", "another kind of distillation"),
         ("trl sft --teacher-model-name-or-path org/large", "distillation"),
-        ("python train_kto.py", "unpaired"),
+        ("python train_bco.py", "unpaired"),
+        ("trl kto --loss_type apo_zero_unpaired", "another loss than KTO's"),
+        ("python train.py --desirable_weight 2", "add --trainer kto"),
         ("trl dpo --loss_type bco_pair", "another kind of preference"),
         ("python reward_modeling.py", "reward model"),
         ("deepspeed --module package.cli.train_rm", "reward model"),
@@ -97,6 +109,10 @@ def test_a_command_that_tunes_no_model(command, reason):
         ("python scripts/run_dpo.py", "dpo"),
         ("python train.py --beta 0.2 --trainer orpo", "orpo"),
         ("python run_simpo.py", "simpo"),
+        ("python runGRPO-7b.py", "grpo"),
+        ("python grpo/train.py --trainer grpo --num_generations 4", "grpo"),
+        ("python distill.py --trainer gkd", "distill"),
+        ("python train_kto.py", "kto"),
     ],
 )
 def test_what_only_looks_like_another_job_is_imported(command, objective):
@@ -107,10 +123,13 @@ def test_what_only_looks_like_another_job_is_imported(command, objective):
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        (AXOLOTL + "rl: kto", "unpaired"),
+        (AXOLOTL + "rl: gdpo", "other than plain GRPO"),
+        (AXOLOTL + "rl: grpo\ntrl: {rollout_func: games.play}", "rollout_func is set"),
+        (AXOLOTL + "rl: grpo\ntrl: {reward_funcs: [judge]}", "from a reward model"),
+        (AXOLOTL + "rl: grpo\nplugins: [axolotl.integrations.nemo_gym.NemoGymPlugin]", "other than plain GRPO"),
         (AXOLOTL + "process_reward_model: true", "reward model"),
         (AXOLOTL + "model_type: AutoModelForSequenceClassification", "classifier"),
-        (AXOLOTL + "plugins: [axolotl.integrations.kd.KDPlugin]", "distillation"),
+        (AXOLOTL + "rl: dpo\nkd_trainer: true", "both kd_trainer and rl"),
         (AXOLOTL + "diffusion: {eps: 0.1}", "diffusion"),
         (AXOLOTL + "processor_type: Qwen2AudioProcessor", "audio"),
         (AXOLOTL + "reinit_weights: true", "from scratch"),
@@ -128,7 +147,7 @@ def test_what_only_looks_like_another_job_is_imported(command, objective):
         ("model: org/model\npeft_config: {name: lora, export_dir: merged}", "merging"),
         ("model: org/model\nsample_backend: hf", "inference"),
         ("model: org/model\nmodel_class: cls\ntrain_dataset: org/data", "classifier"),
-        ("model_name_or_path: org/model\nnum_generations: 4", "online reinforcement"),
+        ("model_name_or_path: org/model\nnum_generations: 4", "Write: -- trl grpo --config job.yaml"),
         (FOUNDRY + "model: {name: mpt_causal_lm}", "from scratch"),
         (FOUNDRY + "model: {name: mpt_causal_lm}\nload_path: s3://bucket/last.pt", "Composer checkpoint"),
         (FOUNDRY + "model: {name: hf_t5, pretrained_model_name_or_path: org/model}", "encoder-decoder"),
@@ -157,8 +176,10 @@ def test_a_command_and_its_config_are_judged_together():
     with pytest.raises(BadInput, match="merging"):
         from_command("axolotl merge-lora job.yaml")
     Path("job.yaml").write_text(LLAMA_FACTORY + "do_train: true")
-    with pytest.raises(BadInput, match="stage is kto"):
-        from_command("llamafactory-cli train job.yaml stage=kto")
+    with pytest.raises(BadInput, match="stage is ppo"):
+        from_command("llamafactory-cli train job.yaml stage=ppo")
+    with pytest.raises(BadInput, match="named for KTO, and its LLaMA-Factory settings are for supervised"):
+        from_command("llamafactory-cli kto job.yaml")
 
 
 def test_a_scripts_own_name_counts_where_its_program_says_nothing():

@@ -9,7 +9,7 @@ from launcher.recipe.importing.conversion import Conversion
 
 
 def reads_images(made: Conversion) -> bool:
-    """Return whether Axolotl passes images to the model. It does so only with a processor, and not under `rl`."""
+    """Return whether Axolotl passes images to the model. It does so only with a processor, and only in SFT."""
     return made.is_on("processor_type") and not made.get("objective.name")
 
 

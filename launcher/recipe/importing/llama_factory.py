@@ -140,7 +140,7 @@ def _carry_reference(made: Conversion) -> None:
         made.take("ref_model")
         made.carry("objective.reference", "ref_model_adapters")
     else:
-        # When DPO or KTO continues training an existing adapter, LLaMA-Factory's reference model is the base model alone.
+        # When a job continues training an existing adapter, LLaMA-Factory's reference model is the base model alone.
         # shardfit's default reference model would include the adapter, so name the base model explicitly.
         made.carry("objective.reference", "ref_model", default=made.get("model.adapter") and made.get("model.name"))
 
