@@ -6,7 +6,6 @@ It follows what vLLM 0.36's source does with the requests that shardfit sends, a
 import copy
 import json
 import threading
-import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -47,7 +46,6 @@ class StandIn:
     sees_files: bool = True
     # Is called with each reply's choice, which it may change.
     tamper: object = None
-    seconds_per_request: float = 0
 
     url: str = ""
     adapters: dict = field(default_factory=dict)
@@ -68,7 +66,6 @@ class StandIn:
             routes |= {"/v1/load_lora_adapter": self._load, "/v1/unload_lora_adapter": self._unload}
         if path not in routes:
             return 404, {"detail": "Not Found"}
-        time.sleep(self.seconds_per_request if path == "/v1/completions" else 0)
         try:
             with self._lock, torch.no_grad():
                 return 200, routes[path](body)
