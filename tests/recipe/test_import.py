@@ -307,7 +307,7 @@ def test_trls_commands(convert, tmp_path, command, expected):
 @pytest.mark.parametrize("command", ["python bco.py", "trl dpo --loss_type apo_zero", "python cpo.py"])
 def test_other_kinds_of_preference_training_are_refused(convert, command):
     code, said = convert("--gpu-count", "2", "--", *command.split(), "--model_name_or_path", "a/b")
-    assert (code, "SimPO and ORPO" in said) == (2, True)
+    assert (code, "SimPO, ORPO, KTO" in said) == (2, True)
 
 
 LLAMA_FACTORY = """

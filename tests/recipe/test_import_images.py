@@ -184,7 +184,7 @@ def test_examples_stay_whole_where_the_tool_cuts_none():
         ("job.yaml", AXOLOTL.replace("org/data", "org/text-audio"), "video or audio"),
         ("job.yaml", AXOLOTL + "image_size: large", "image_size is 'large'"),
         ("job.yaml", V1.replace("inline", "clips"), "clips.jsonl has video"),
-        (f"{TRL.replace('sft', 'orpo')} column.json", "", "only those for SFT and DPO"),
+        (f"{TRL.replace('sft', 'orpo')} column.json", "", "those for SimPO and ORPO read no images"),
         (f"{TRL.replace('trl sft', 'python mpo_vlm.py')} org/data", "", "another kind of preference"),
         ("python sft_vlm.py --model_name_or_path org/model --data_path rows.json", "", "is not TRL's"),
     ],

@@ -99,7 +99,10 @@ def test_grpo_counts_prompts_and_names_rewards_without_running_them():
     rewards = "--reward_funcs team.rewards.score accuracy_reward --reward_weights 1 0.5"
     recipe, groups = imported(f"trl grpo {FLAGS} {rewards} --num_generations 4 --gradient_accumulation_steps 2")
     here = Path.cwd()
-    assert recipe.objective.reward == {f"{here}/team/rewards.py:score": 1, f"{here}/trl_rewards.py:accuracy_reward": 0.5}
+    assert recipe.objective.reward == {
+        f"{here}/team/rewards.py:score": 1,
+        f"{here}/trl_rewards.py:accuracy_reward": 0.5,
+    }
     assert (recipe.objective.group_size, recipe.train.batch_size) == (4, 8 * 2 * 4 // 4)
     assert recipe.data.max_length == "auto"
     assert any(note.endswith("from trl.rewards import accuracy_reward") for note in groups[NOTES])

@@ -49,7 +49,7 @@ def from_file(text, name="job.yaml"):
         ("swift rlhf --rlhf_type gkd", "distillation"),
         ("python distill.py", "add --trainer gkd"),
         ("python gold.py", "another kind of distillation"),
-        ("python server_distillation.py", "another kind of distillation"),
+        ("python async_distillation.py", "another kind of distillation"),
         ("trl sft --teacher-model-name-or-path org/large", "distillation"),
         ("python train_bco.py", "unpaired"),
         ("trl kto --loss_type apo_zero_unpaired", "another loss than KTO's"),

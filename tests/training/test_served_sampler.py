@@ -29,7 +29,9 @@ DECODING = Decoding(max_new_tokens=6, temperature=0.7)
 def trained(chat_model, tmp_path_factory):
     """A prepared job with an adapter on two kinds of module, and the same model in plain PEFT."""
     folder = tmp_path_factory.mktemp("served")
-    linears = [name for name in reference.layer_linears(reference.load(chat_model)) if name[-6:] in ("q_proj", "p_proj")]
+    linears = [
+        name for name in reference.layer_linears(reference.load(chat_model)) if name[-6:] in ("q_proj", "p_proj")
+    ]
     adapter = tiny.save_adapter(folder / "adapter", chat_model, linears=linears)
     data = tiny.write_jsonl(folder / "chats.jsonl", results.CHATS)
     overrides = [f"model.name={chat_model}", f"model.adapter={adapter}", f"data.path={data}", "method=lora"]

@@ -124,7 +124,7 @@ _HARMLESS = {
     r"\w*(liger|kernel|unsloth|scattermoe|sonicmoe|torch_compile|tiled_mlp|cross_entropy)\w*|experts_implementation|"
     r"dsv4_\w+|dist_\w+|(dp|cp|mp)_\w+|low_cpu_mem_usage|local_rank|padding_free|batch_flattening|pad_to_\w+|"
     r"use_reentrant\w*|recompute_\w+|overlap_\w+|\w+_fusion|moe_(grouped_gemm|token_dispatcher_type)|"
-    r"use_(distributed_optimizer|kt|mca|ray|cache)|kt_\w+|ray_\w+|accelerator_config|expandable_segments|"
+    r"use_(distributed_optimizer|kt|mca|ray|cache)|kt_\w+|ray_\w+|accelerat(e|or)_config|expandable_segments|"
     r"experimental_skip_move_to_device|llama4_linearized_experts|quantize_moe_experts|bnb_4bit_quant_storage|"
     r"precompute_ref_\w+|upcast_\w+|gc_steps|torch_empty_cache_steps|(lora_)?fan_in_fan_out|padding(_side)?": (
         "the planner decides"
