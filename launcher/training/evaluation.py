@@ -3,6 +3,7 @@
 The trained model is evaluated first, and then its base model. Only one model is on the devices at a time.
 """
 
+import hashlib
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ import numpy as np
 import torch
 
 from launcher.data.batches import PackedSequence, SequenceSet
+from launcher.data.corpus import Corpus
+from launcher.data.examples import NO_TARGET
 from launcher.hardware.meters import Activity, release_tensors
 from launcher.model.forward.micro_batch import MicroBatch
 from launcher.model.spec import ModelSpec
@@ -64,7 +67,15 @@ def run_evaluation(job: Evaluation, sequences: SequenceSet, device: torch.device
         if "token_accuracy" in means:
             result[f"{prefix}perplexity"] = math.exp(min(means["loss"], _LARGEST_EXPONENT))
     release_tensors(device)
-    return Losses(result, job.corpus.digest, by_example[""], by_example.get("base_"))
+    return Losses(result, _digest_of_targets(job.corpus, sorted(documents)), by_example[""], by_example.get("base_"))
+
+
+def _digest_of_targets(corpus: Corpus, documents: list[int]) -> str:
+    digest = hashlib.sha256()
+    for document in documents:
+        labels = corpus.document(document)[:, 1]
+        digest.update(labels[labels != NO_TARGET].astype(np.int64).tobytes())
+    return digest.hexdigest()
 
 
 def _untrained(job: PlannedModel, spec: ModelSpec) -> PlannedModel:

@@ -13,7 +13,7 @@ class Losses:
 
     # The means, such as `loss`, and the sizes of the data. The base model's names begin with `base_`.
     summary: dict[str, Any]
-    # A hash of the tokenized data. Two models' losses can be compared only if they predicted the same tokens.
+    # A hash of the target tokens. Two models' losses can be compared only if they predicted the same tokens.
     tokens: str
     # Each example's summed loss, by its number in the data.
     by_example: dict[int, float]
