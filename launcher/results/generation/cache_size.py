@@ -51,6 +51,8 @@ class CacheSize:
     activation_bytes: int
     # The bytes of a prefill's attention mask and scores, for each pair of tokens.
     pair_bytes: int
+    # Whether transformers builds those even for a single prompt, which has no padding to mask.
+    always_masks: bool
     # The temporary copies of one layer's cache. There are two when the batch changes. There is one for each query head
     # of a group if attention repeats the keys and values.
     layer_copies: int
@@ -67,6 +69,7 @@ class CacheSize:
             vocabulary=traits.vocabulary,
             activation_bytes=_activation_bytes(model, traits, dtype),
             pair_bytes=1 + dtype.itemsize + (_SCORE_COPIES * 4 * heads if is_eager else 0),
+            always_masks=is_eager or any(site.window for site in traits.attention.values()),
             layer_copies=max([2, *groups]),
         )
 
@@ -86,7 +89,8 @@ class CacheSize:
         tokens = max(longest_prompt, min(PREFILL_TOKENS, longest_prompt * prompts))
         # transformers keeps the whole prompt in a sliding layer's cache until the first new token.
         past_windows = sum(layer.token_bytes for layer in self.layers if longest_prompt > (layer.window or math.inf))
-        return tokens * (self.activation_bytes + past_windows + longest_prompt * self.pair_bytes)
+        pairs = tokens * longest_prompt if self.always_masks else min(tokens * longest_prompt, PREFILL_TOKENS**2 // 2)
+        return tokens * (self.activation_bytes + past_windows) + pairs * self.pair_bytes
 
 
 def _activation_bytes(model: PreTrainedModel, traits: Traits, dtype: torch.dtype) -> int:
