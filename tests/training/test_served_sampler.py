@@ -18,7 +18,10 @@ from launcher.results.generation.endpoint import KEY_VARIABLE, Patience
 from launcher.runs.lock import RunLock
 from launcher.training.sampling.served import ServedSampler, check_gap
 from tests.support import command, reference, results, tiny
+from tests.support.cases import in_whole_matrix
 from tests.support.vllm_stand_in import serving
+
+pytestmark = pytest.mark.slow
 
 PROMPTS = [EncodedPrompt([1, 7, 20, 9], sample=number) for number in range(3)]
 PROMPTS.insert(1, EncodedPrompt([1, 30, 31]))
@@ -91,6 +94,7 @@ def test_replies_come_from_the_adapter_and_nothing_is_left_behind(trained, sampl
     assert sorted(body["n"] for body in server.bodies("completions")[-2:]) == [1, 3]
 
 
+@pytest.mark.whole_matrix
 def test_a_reply_ends_with_its_stop_token_or_is_cut(sampler_for, chat_model):
     def stop_the_second(choice):
         if choice["index"] == 1:
@@ -107,7 +111,6 @@ def test_a_reply_ends_with_its_stop_token_or_is_cut(sampler_for, chat_model):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"ignored_modules": ("proj",)}, "loads this job's adapter but ignores it"),
         ({"ignored_modules": ("q_proj",)}, r"ignores the adapter on model.layers.\*.self_attn.q_proj\. Start"),
         ({"logprobs_mode": "raw_logprobs"}, "leave out objective.temperature=0.7"),
         ({"allow_runtime_lora_updating": False}, "needs VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
@@ -115,10 +118,13 @@ def test_a_reply_ends_with_its_stop_token_or_is_cut(sampler_for, chat_model):
         ({"max_lora_rank": 1}, "greater than max_lora_rank"),
         ({"sees_files": False}, r"cannot see /.*\.served/shardfit-"),
         ({"max_model_len": 8}, "have 10 tokens, and the server .* takes 8"),
-        ({"override_max_tokens": 2}, "ended a reply after 2 of 6 tokens"),
-        ({"tamper": lambda choice: choice.update(token_ids=None)}, "did not give a reply's token ids"),
-        ({"tamper": lambda choice: choice["prompt_token_ids"].insert(0, 1)}, "changed the tokens of a prompt"),
-        ({"tamper": lambda choice: choice["token_ids"].__setitem__(0, 10**6)}, "runs another model"),
+        *in_whole_matrix(
+            ({"ignored_modules": ("proj",)}, "loads this job's adapter but ignores it"),
+            ({"override_max_tokens": 2}, "ended a reply after 2 of 6 tokens"),
+            ({"tamper": lambda choice: choice.update(token_ids=None)}, "did not give a reply's token ids"),
+            ({"tamper": lambda choice: choice["prompt_token_ids"].insert(0, 1)}, "changed the tokens of a prompt"),
+            ({"tamper": lambda choice: choice["token_ids"].__setitem__(0, 10**6)}, "runs another model"),
+        ),
     ],
     ids=lambda value: value[:25] if isinstance(value, str) else "",
 )
@@ -128,6 +134,7 @@ def test_a_server_that_would_give_a_wrong_result_stops_the_run(sampler_for, chat
     assert not server.adapters
 
 
+@pytest.mark.whole_matrix
 def test_raw_log_probs_serve_at_a_temperature_of_one(trained, sampler_for, chat_model):
     with serving(chat_model, logprobs_mode="raw_logprobs") as server:
         replies = sampler_for(server.url).replies(PROMPTS, replace(DECODING, temperature=1), 1)
@@ -150,6 +157,7 @@ def test_the_gap_shows_another_base_and_lets_bf16_pass(trained, sampler_for, cha
             check_gap(gap, 3)
 
 
+@pytest.mark.whole_matrix
 def test_the_key_is_sent_and_a_slow_answer_is_no_stall(sampler_for, chat_model, monkeypatch):
     activity = Activity(torch.device("cpu"))
     with serving(chat_model, api_key="sesame") as server:
