@@ -121,6 +121,7 @@ def test_a_reward_is_found_from_a_recipe_in_another_folder():
     [
         ("--beta 0.04", ["beta"]),
         ("--loss_type dr_grpo --scale_rewards false", ["loss_type", "scale_rewards"]),
+        ("--scale_rewards none", ["scale_rewards"]),
         ("--top_p 0.9 --top_k 50", ["top_p", "top_k"]),
         ("--num_iterations 2 --mask_truncated_completions", ["num_iterations", "mask_truncated_completions"]),
         ("--steps_per_generation 4", ["steps_per_generation"]),
@@ -141,7 +142,8 @@ def test_grpo_from_axolotl_carries_no_address():
         "{use_vllm: true, vllm_server_host: gpu7, vllm_lora_sync: true, num_generations: 4, temperature: 0.7, "
         "max_completion_length: 300, reward_funcs: [rewards.a, rewards.b], reward_weights: [1, 2], beta: 0.001}"
     )
-    recipe, groups = imported(config=AXOLOTL + f"rl: grpo\nmicro_batch_size: 6\nvllm: {{port: 8000}}\ntrl: {section}")
+    config = AXOLOTL + f"rl: grpo\nmicro_batch_size: 3\nvllm: {{port: 8000}}\ntrl: {section}"
+    recipe, groups = imported("axolotl train job.yaml --gradient-accumulation-steps 2", config)
     objective = recipe.objective
     assert (objective.group_size, objective.temperature, objective.max_new_tokens) == (4, 0.7, 300)
     assert (list(objective.reward.values()), objective.server, recipe.train.batch_size) == ([1, 2], None, 6)

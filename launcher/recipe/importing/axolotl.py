@@ -42,7 +42,7 @@ def from_axolotl(config: dict[str, Any], count_gpus: CountGpus) -> Conversion:
     if preference.compares_replies(made):
         preference.suit_to_comparisons(made)
     elif made.get("objective.name") == "grpo":
-        grpo.suit_to_prompts(made, "trl.", made.original("gradient_accumulation_steps") or 1)
+        grpo.suit_to_prompts(made, "trl.", int(float(made.original("gradient_accumulation_steps") or 1)))
     return made
 
 

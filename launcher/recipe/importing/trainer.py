@@ -63,6 +63,8 @@ def from_flags(command: Command, settings: dict[str, Any], count_gpus: CountGpus
         raise jobs.refusal(jobs.OTHER_IMAGE_TRAINING, f"the program is {command.name}, and is not TRL's")
     if tool == "AutoTrain" and flags.get("use_peft") and "load_in_4bit" not in flags:
         flags.setdefault("quantization", "int4")
+    if flags.get("scale_rewards", "") is None:  # For this flag, `none` is a choice and does not mean "unset".
+        flags["scale_rewards"] = "none"
     made = Conversion(tool, flags)
     made.take("trainer", "rlhf_type", "stage")
     if not kind and tool != "AutoTrain":
