@@ -33,6 +33,7 @@ nav:
       - images.md
       - preference.md
       - feedback.md
+      - distillation.md
       - mixtures.md
       - migrating.md
       - python.md

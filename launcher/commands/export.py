@@ -105,6 +105,7 @@ def _check_push(target: PushTarget, trained: TrainedModel, place: str) -> None:
         "base": record.base.name,
         "starting adapter": record.starting_adapter_name or run.model.adapter,
         "reference": record.reference or run.objective.reference,
+        "teacher": record.teacher or run.objective.teacher,
         "source": place,
     }
     target.check_nothing_is_lost(inputs)

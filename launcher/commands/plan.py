@@ -21,8 +21,10 @@ from launcher.preparation.continuing import check_adapter_suits, continued
 from launcher.preparation.data import TokenizedData, survey_data, tokenize_data
 from launcher.preparation.data_checks import check_surveyed, check_tokenized
 from launcher.preparation.model import OpenedModel, open_source, with_unlearnt_targets
-from launcher.preparation.plan import check_layouts
+from launcher.preparation.plan import check_layouts, planner_for
 from launcher.preparation.request import Request
+from launcher.preparation.teacher import open_teacher
+from launcher.preparation.teacher_checks import check_teacher_suits
 from launcher.recipe.schema import Recipe
 from launcher.reporting.machine_plan import MachinePlan
 from launcher.reporting.plan_table import MachineRow, PlanTable
@@ -80,10 +82,12 @@ def _read_job(request: Request, tokens: int | None, only_machine: Machine | None
     recipe, source = _open(request, has_data)
     if not source.is_shape:
         check_adapter_suits(request.recipe, recipe, source)
-    model = OpenedModel(recipe, ModelSpec.of(recipe, source))
+    model = _opened(recipe, source)
     if not has_data:
         cause = "--tokens stands in for the data" if tokens else "the data is not at hand"
-        return _Job(recipe, Planner(model.spec, data_tokens=tokens), request.force, (_assumption(model, cause),))
+        return _Job(
+            recipe, replace(planner_for(model), data_tokens=tokens), request.force, (_assumption(model, cause),)
+        )
 
     if only_machine:
         flags = only_machine.flags
@@ -95,7 +99,7 @@ def _read_job(request: Request, tokens: int | None, only_machine: Machine | None
             if source.has_weights_here():
                 model, warning = with_unlearnt_targets(model, data.corpus)
                 notes = [f"Warning: {warning}", *notes] if warning else notes
-    return _Job(recipe, Planner(model.spec, data.workload if data else None), request.force, tuple(notes))
+    return _Job(recipe, planner_for(model, data), request.force, tuple(notes))
 
 
 def _row(job: _Job, machine: Machine, price: float | None) -> MachineRow:
@@ -154,7 +158,12 @@ def plan_without_data(request: Request) -> Plan:
     """Plan without looking at the data, so that the plan does not depend on which data files this machine has."""
     recipe, source = _open(request, has_data=False)
     hardware = find_hardware(request.hardware, to_run=False)
-    return Decision(Planner(ModelSpec.of(recipe, source)), recipe, hardware, request.hardware).plan()
+    return Decision(planner_for(_opened(recipe, source)), recipe, hardware, request.hardware).plan()
+
+
+def _opened(recipe: Recipe, source: ModelSource) -> OpenedModel:
+    spec = ModelSpec.of(recipe, source)
+    return OpenedModel(recipe, spec, teacher=open_teacher(recipe, spec, is_for_a_plan=True))
 
 
 def _has_data(recipe: Recipe) -> bool:
@@ -200,6 +209,8 @@ def _read_data(model: OpenedModel) -> tuple[TokenizedData | None, list[str]]:
         data = tokenize_data(model.recipe, model.spec, examples)
     except NoTokenizer:
         notes.append(_assumption(model, "the tokenizer is not at hand"))
+    if data and model.teacher:
+        check_teacher_suits(model.teacher, model.spec, model.recipe, [data.corpus, data.eval_corpus])
     try:
         check_surveyed(examples)
         if data:

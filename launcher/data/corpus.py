@@ -179,6 +179,14 @@ class Corpus:
             targets.update(np.unique(labels[np.isin(labels, list(tokens))]).tolist())
         return sorted(targets)
 
+    def first_with_id_past(self, token_limit: int, label_limit: int) -> int | None:
+        """Return the first document that has a token id or a label that is not below its limit, or None."""
+        for start in range(0, len(self._tokens), _BLOCK_TOKENS):
+            is_past = (self._tokens[start : start + _BLOCK_TOKENS] >= (token_limit, label_limit)).any(1)
+            if is_past.any():
+                return int(np.searchsorted(self._index[:, 0], start + is_past.argmax(), "right")) - 1
+        return None
+
     def place(self, number: int) -> str:
         """Return the `file:line` that a document came from."""
         return self.places.of(int(self.example_numbers[number]))

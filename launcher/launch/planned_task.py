@@ -2,7 +2,7 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -82,8 +82,13 @@ class PlannedTask(JobTask):
         return outcome
 
     @contextmanager
-    def explaining_out_of_memory(self, plan: Plan, activity: Activity) -> Iterator[None]:
-        """Turn an out-of-memory error into one that shows the predicted memory use and suggests settings to try."""
+    def explaining_out_of_memory(
+        self, plan: Plan, activity: Activity, advise: Callable[[Plan], str] | None = None
+    ) -> Iterator[None]:
+        """Turn an out-of-memory error into one that shows the predicted memory use and suggests settings to try.
+
+        The suggestion comes from `advise`, or by default from planning the job again.
+        """
         try:
             yield
         except (RuntimeError, MemoryError) as error:
@@ -92,7 +97,7 @@ class PlannedTask(JobTask):
             activity.beat()
             device = self.hardware.devices[dist.get_rank()]
             planned = plan.devices[dist.get_rank()]
-            advice = self._decision(plan.kernels).after_running_out(plan)
+            advice = (advise or self._decision(plan.kernels).after_running_out)(plan)
             raise RunFailed(
                 f"{device.label} ran out of memory during {activity.doing}: {first_line(error)[:200]}\n"
                 f"  The plan predicted {format_bytes(planned.needed_bytes)} of {format_bytes(planned.capacity_bytes)}. "

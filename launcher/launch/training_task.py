@@ -18,10 +18,12 @@ from launcher.launch.planned_task import PlannedTask
 from launcher.launch.relay import send_event
 from launcher.launch.slurm.allocation import Allocation
 from launcher.launch.slurm.queue import TimeLimit
+from launcher.launch.teacher_task import with_teacher_states
 from launcher.parallel.collectives import barrier
 from launcher.planning.planner import Planner
 from launcher.preparation.data import load_corpora, survey_data, workload_of
 from launcher.preparation.questions import held_out_questions, prompt_load
+from launcher.preparation.teacher import needed_in_training, teacher_in_training
 from launcher.recipe.saved import decisive_settings
 from launcher.results.generation.prompt_images import images_of
 from launcher.runs.lock import is_held_by
@@ -48,6 +50,9 @@ class TrainingTask(PlannedTask):
         if job.plan is not self.job.plan and dist.get_rank() == 0:
             job.folder.write_json("plan.json", job.plan.as_json())
         ends_within = TimeLimit(Allocation.here()).ends_within
+        if job.teacher:
+            needed = needed_in_training(job.corpus, job.eval_corpus, job.recipe)
+            job = with_teacher_states(self, job, needed, device, activity, ends_within)
         with self.explaining_out_of_memory(job.plan, activity):
             run_job(job, self.hardware, activity, ends_within, self._callbacks(activity))
         # After training, rank 0 generates sample replies to the recipe's `output.prompts`. Generation may need the
@@ -65,7 +70,10 @@ class TrainingTask(PlannedTask):
         job = self.job
         workload = workload_of(*make_sequences(job.corpus, job.eval_corpus, job.recipe))
         prompts = prompt_load(job.questions, job.recipe, job.spec, job.corpus, job.eval_corpus)
-        return Planner(job.spec, replace(workload, prompts=prompts))
+        teacher = None
+        if job.teacher:
+            teacher = teacher_in_training(job.teacher.teacher, job.recipe, job.corpus, job.eval_corpus)
+        return Planner(job.spec, replace(workload, prompts=prompts), teacher=teacher)
 
     def recording_an_early_end(self) -> AbstractContextManager[None]:
         return self.job.folder.recording_an_early_end()
@@ -89,6 +97,7 @@ def on_this_node(job: Job, node: str) -> Job:
     try:
         corpus, eval_corpus = load_corpora(job.recipe, job.spec, survey_data(job.recipe, job.spec.traits.vocabulary))
         weight_files = job.spec.source.weight_files()
+        teacher = job.teacher and job.teacher.on_this_node()
         questions = job.questions
         if any(images_of(question.prompt) for question in questions):  # An image may be in the first node's cache.
             questions = held_out_questions(job.recipe, corpus, eval_corpus)
@@ -100,4 +109,6 @@ def on_this_node(job: Job, node: str) -> Job:
     for key, value in decisive_settings(job.recipe).items():
         if value != job.settings.get(key):
             raise BadInput(f"the files of {key} on {node} differ from the first node's. Give them all the same.")
-    return replace(job, corpus=corpus, eval_corpus=eval_corpus, weight_files=weight_files, questions=questions)
+    return replace(
+        job, corpus=corpus, eval_corpus=eval_corpus, weight_files=weight_files, questions=questions, teacher=teacher
+    )

@@ -59,6 +59,8 @@ def build_model(
         for module in (model.get_input_embeddings(), model.get_output_embeddings()):
             module.requires_grad_(spec.trains_embeddings)
     _choose_trained_towers(model, spec)
+    if spec.is_frozen:
+        model.requires_grad_(False)
     if spec.quantization:
         quantize_skeleton(model, spec.quantization, dtype)
     _cast_trained_parameters(model, trained_dtype)

@@ -24,8 +24,8 @@ KEPT_SETTINGS = (
     "train.seed",
     "train.max_new_tokens",
 )
-# The keys of the recipe's `objective` section that may hold a local path or an address, and so are not recorded.
-_PATHS = ("reference", "teacher", "store", "reward", "server")
+# The keys of the recipe's `objective` section that are not recorded, since they hold a path, an address or a layout.
+_PATHS = ("reference", "teacher", "teacher_strategy", "store", "reward", "server")
 
 
 def is_recorded(key: str) -> bool:
@@ -107,6 +107,8 @@ class ResultRecord(_Part):
     starting_adapter_name: str | None = None
     # Identifies the model given as `objective.reference`: its Hub name, or its digest if it is not on the Hub.
     reference: str | None = None
+    # Identifies the model given as `objective.teacher`: `org/name@commit`, or its digest if it is not on the Hub.
+    teacher: str | None = None
     # The identifier of the training run that produced this model.
     run: str | None = None
     step: int | None = None

@@ -58,6 +58,8 @@ class ModelSpec:
     trained_vision: str = "frozen"
     # Whether to build the vision tower even if it does not train, in order to run it on images.
     has_vision: bool = False
+    # Whether no weight trains, as in a teacher. All weights are then held in the compute dtype, or stay quantized.
+    is_frozen: bool = False
     # The result of probing how the model takes images, once that has been done. All copies of a spec share this list.
     _image_traits: list[ImageTraits] = field(default_factory=list, repr=False)
     # The specs that `for_method` has returned, keyed by the recipe's `method` section as JSON.
@@ -90,12 +92,13 @@ class ModelSpec:
             self._check_has_vision(method.vision)
             model = replace(self, adapter=None, trained_vision="frozen", has_vision=False).meta_model()
             adapter = None if method.name == "full" else self._adapter_for(recipe, model)
+            held_as = "lora" if self.is_frozen and method.name == "full" else method.name
             self._variants[key] = replace(
                 self,
                 adapter=adapter,
                 trained_vision=method.vision,
                 trains_embeddings=self._should_train_embeddings(method, adapter),
-                quantization=quantization_of(self.source, method.name, model, self.traits.flow),
+                quantization=quantization_of(self.source, held_as, model, self.traits.flow),
             )
         return self._variants[key]
 
@@ -150,6 +153,10 @@ class ModelSpec:
     def loaded_towers(self) -> tuple[str, ...]:
         """The names of the vision and audio towers that `build_model` keeps. These are the ones not in `towers`."""
         return tuple(tower for tower in self.traits.towers if tower not in self.towers)
+
+    def frozen(self, recipe: Recipe) -> "ModelSpec":
+        """Return a copy of this spec whose weights are all held as an adapter's base model would hold them."""
+        return replace(self, is_frozen=True, _variants={}).for_method(recipe)
 
     def with_vision(self) -> "ModelSpec":
         """Return a copy of this spec whose model has its vision tower, and so can run on images."""
@@ -310,7 +317,7 @@ class ModelSpec:
         return _meta_model(self.source.as_published(), self.settings.model_dump_json(), self.traits.unused, self.towers)
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=4)
 def _meta_model(source: ModelSource, settings: str, unused: frozenset[str], towers: tuple[str, ...]) -> PreTrainedModel:
     config = configure(source, ModelSection.model_validate_json(settings))
     model = build_skeleton(config, torch.float32, source.trust_remote_code)

@@ -2,6 +2,7 @@
 
 from launcher.errors import Refusal
 from launcher.objectives.base import Objective
+from launcher.objectives.distillation import Distillation
 from launcher.objectives.feedback import KahnemanTversky
 from launcher.objectives.preference import DirectPreference, OddsRatioPreference, SimplePreference
 from launcher.objectives.supervised import SupervisedFineTuning
@@ -15,6 +16,7 @@ LOSSES: dict[str, type[Objective]] = {
     "kto": KahnemanTversky,
     "simpo": SimplePreference,
     "orpo": OddsRatioPreference,
+    "distill": Distillation,
 }
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from launcher.data.batches import Batch, PackedSequence, SequenceSet
+from launcher.data.corpus import Corpus
 from launcher.model.forward.logits import LogitRule
 from launcher.model.forward.micro_batch import MicroBatch
 from launcher.model.forward.training_model import HeadLoss, Loss
@@ -87,6 +88,17 @@ class Objective(ABC):
     @property
     def needs(self) -> Needs:
         return self.settings.needs
+
+    @property
+    def other_head(self) -> Head | None:
+        """Another model's output head that the loss holds on the device, such as a teacher's. The planner counts it.
+
+        The loss then computes both models' logits only for the tokens that this head has rows for.
+        """
+        return None
+
+    def prefetch(self, corpus: Corpus, micro_batch: MicroBatch) -> None:  # noqa: B027
+        """Begin reading whatever else `loss()` needs for a micro-batch of the corpus, without waiting for it."""
 
     @abstractmethod
     def loss(self, log_probs: TargetLogProbs, micro_batch: MicroBatch) -> Loss:

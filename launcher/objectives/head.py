@@ -58,6 +58,10 @@ class Head:
     is_fused: bool = False  # Whether one Triton kernel computes the cross-entropy and its gradient.
 
     @property
+    def nbytes(self) -> int:
+        return sum(tensor.numel() * tensor.itemsize for tensor in (self.weight, self.bias) if tensor is not None)
+
+    @property
     def _parts(self) -> list[slice]:
         """The slices of the vocabulary that each get a separate matmul.
 

@@ -207,6 +207,29 @@ class ImagePlan:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TeacherPlan:
+    """The teacher's pass, which runs before the student of a distillation job is loaded."""
+
+    name: str
+    # How the teacher runs. None if all of its states are stored already, so that it does not run.
+    plan: "Plan | None"
+    # The folder for the teacher's hidden states, and the size of the state of one target token.
+    store: str
+    state_bytes: int
+    # The number of states that are still to be stored, or None if the size of the data is unknown.
+    targets: int | None
+    # The time to load the teacher, run it and write its states. It is 0 if the size of the data is unknown.
+    seconds: float
+
+    @property
+    def store_bytes(self) -> int | None:
+        return None if self.targets is None else self.targets * self.state_bytes
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"plan": self.plan and self.plan.as_json(), "store_bytes": self.store_bytes}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """How a job will run, and the memory and time it is predicted to need. docs/planning.md explains its JSON form."""
 
@@ -230,6 +253,7 @@ class Plan:
     deepspeed: dict[str, Any] | None = None
     # How the ranks generate replies between steps, if the job has task metrics.
     sampling: SamplingPlan | None = None
+    teacher: TeacherPlan | None = None
 
     # The fields in this section are the figures and predictions that are reported to the user.
 
@@ -361,6 +385,7 @@ class Plan:
         if not self.steps:
             return None
         outside_steps = self.loading_seconds + self.reference_seconds + self.saving_seconds
+        outside_steps += self.teacher.seconds if self.teacher else 0
         return self.steps * self.step_seconds + outside_steps + (self.sampling.total_seconds if self.sampling else 0)
 
     @property
@@ -377,7 +402,8 @@ class Plan:
     def fits(self) -> bool:
         """Whether the devices and the host have enough memory. If not, the plan is a refusal's, or was forced."""
         fits_host = self.host_capacity_bytes is None or self.host_bytes <= self.host_capacity_bytes
-        return fits_host and self.tightest.needed_bytes <= self.tightest.capacity_bytes
+        fits_teacher = not (self.teacher and self.teacher.plan) or self.teacher.plan.fits
+        return fits_host and fits_teacher and self.tightest.needed_bytes <= self.tightest.capacity_bytes
 
     @property
     def disk_bytes(self) -> int:
@@ -435,6 +461,7 @@ class Plan:
             "reached_share": self.reached_share,
             "images": self.images and asdict(self.images) | {"token_cost": self.image_token_cost},
             "sampling": self.sampling and asdict(self.sampling),
+            "teacher": self.teacher and self.teacher.as_json(),
             "launches": self.launches,
             "flops_per_token": self.flops_per_token,
             "total_seconds": self.total_seconds,

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from launcher.errors import Refusal
-from launcher.hardware.devices import Hardware
+from launcher.hardware.devices import DTYPES, Hardware
 from launcher.model.adapters.config import Adapter
 from launcher.model.adapters.peft_limits import peft_can_only_merge, peft_would_misread, unloadable_targets
 from launcher.model.configuration import rotary_reach, scaling_to_reach
 from launcher.model.spec import ModelSpec
 from launcher.parallel.expert_group import IMBALANCE
 from launcher.parallel.mesh import Layout
-from launcher.parallel.plans import Alternative, Choice, DevicePlan, ImagePlan, Plan
+from launcher.parallel.plans import Alternative, Choice, DevicePlan, ImagePlan, Plan, TeacherPlan
 from launcher.parallel.sampling_plan import SamplingPlan
 from launcher.planning.constraints import Constraints
 from launcher.planning.costs.profile import ModelProfile
@@ -20,7 +20,8 @@ from launcher.planning.engines import rules_for
 from launcher.planning.layouts import layout_overrides
 from launcher.planning.planner import Comparison
 from launcher.planning.search import Candidate, Search
-from launcher.planning.storage_time import loading_seconds, saving_seconds
+from launcher.planning.storage_time import WRITE_RATE, loading_seconds, saving_seconds
+from launcher.planning.teacher import PassSize, about_the_teacher
 from launcher.utils.units import counted, format_bytes, format_seconds
 
 
@@ -36,7 +37,8 @@ def plan_of(comparison: Comparison, steps: int | None = None, finds_longest_cont
     recipe = constraints.recipe
     steps = steps or constraints.steps
     timer = search.timer(choice)
-    max_context = search.longest_sequence(constraints.layouts) if finds_longest_context else None
+    max_context = comparison.longest_sequence() if finds_longest_context else None
+    teacher = _teacher_plan(comparison, steps)
     plan = Plan(
         choice=choice,
         device_type=hardware.devices[0].type,
@@ -48,6 +50,7 @@ def plan_of(comparison: Comparison, steps: int | None = None, finds_longest_cont
         is_forward_only=constraints.is_forward_only,
         image_token_cost=timer.image_token_cost(),
         sampling=best.sampling,
+        teacher=teacher,
         objective=recipe.objective.name,
         steps=steps,
         micro_batches=search.micro_batches(choice),
@@ -71,6 +74,7 @@ def plan_of(comparison: Comparison, steps: int | None = None, finds_longest_cont
             *_notes(constraints, choice, profile),
             *_context_notes(constraints.spec, max_context),
             *constraints.kernel_notes,
+            *_teacher_warnings(teacher),
             *hardware.notes,
         ),
     )
@@ -78,6 +82,40 @@ def plan_of(comparison: Comparison, steps: int | None = None, finds_longest_cont
         plan, loading_seconds=loading_seconds(plan, constraints), saving_seconds=saving_seconds(plan, constraints)
     )
     return rules_for(choice.strategy).complete(plan, recipe, constraints.spec, profile.counts)
+
+
+def _teacher_plan(comparison: Comparison, steps: int | None) -> TeacherPlan | None:
+    """Plan a distillation job's teacher. `comparison` and `steps` are the student's."""
+    load = comparison.teacher
+    if not load:
+        return None
+    student = comparison.constraints
+    dtype = DTYPES[student.precision]
+    size = load.missing(dtype) if load.missing else None
+    if steps and not size:  # Without the data, assume that no sequence repeats in an epoch, and that all tokens count.
+        tokens = round(min(steps, student.steps_per_epoch or steps) * student.tokens_per_step)
+        size = PassSize(tokens, targets=tokens)
+    plan = plan_of(comparison.of_teacher, finds_longest_context=False) if comparison.of_teacher else None
+    state_bytes = load.teacher.state_bytes(dtype)
+    seconds = 0.0
+    if plan and size:
+        writing_seconds = size.targets * state_bytes / student.hardware.nodes / WRITE_RATE
+        seconds = plan.loading_seconds + size.tokens / plan.tokens_per_second + writing_seconds
+    return TeacherPlan(
+        name=load.teacher.name,
+        plan=plan,
+        store=str(load.folder),
+        state_bytes=state_bytes,
+        targets=size.targets if size else None,
+        seconds=seconds,
+    )
+
+
+def _teacher_warnings(teacher: TeacherPlan | None) -> Iterator[str]:
+    """Yield the warnings of the teacher's plan that also apply to a model that is not trained."""
+    for note in teacher.plan.notes if teacher and teacher.plan else ():
+        if note.startswith(("Warning: sequences of", "Warning: activations are")):
+            yield note.replace("Warning: ", "Warning: for the teacher, ").partition(" Consider ")[0]
 
 
 def _image_plan(profile: ModelProfile, spec: ModelSpec) -> ImagePlan | None:
@@ -232,6 +270,10 @@ def memory_refusal(comparison: Comparison, finds_longest_context: bool = True) -
 
     That candidate's plan is attached to the error.
     """
+    if comparison.teacher and comparison.of_teacher and not comparison.of_teacher.best.fits:
+        refusal = about_the_teacher(memory_refusal(comparison.of_teacher, False), comparison.teacher.teacher)
+        refusal.plan = plan_of(comparison, finds_longest_context=False)
+        return refusal
     candidate = comparison.best
     hardware = comparison.constraints.hardware
     strategy = comparison.constraints.recipe.strategy.name

@@ -9,7 +9,7 @@ from launcher.hardware.devices import Hardware
 from launcher.hardware.inventory import HardwareFlags
 from launcher.parallel.plans import Choice, Plan
 from launcher.planning.assembling import memory_refusal, plan_of
-from launcher.planning.disk import disk_uses, disk_warnings
+from launcher.planning.disk import disk_uses, disk_warnings, teacher_disk_uses
 from launcher.planning.fixes import FixFinder
 from launcher.planning.larger_batches import larger_batch_note, larger_batches
 from launcher.planning.planner import Comparison, Planner
@@ -69,7 +69,7 @@ class Decision:
         if last:
             comparison.keep(last)
         notes = []
-        if not comparison.best.fits:
+        if not all(one.best.fits for one in (comparison, comparison.of_teacher) if one):
             if not force:
                 with self._adding_fixes():
                     raise memory_refusal(comparison, finds_longest_context)
@@ -81,6 +81,8 @@ class Decision:
         if self._planner.spec.traits.vision.towers and not (self._planner.workload or plan.images):
             notes.append("Assumed: the data has no images. To plan for images, add a limit: data.image_tokens=1024.")
         disk = disk_uses(plan, self._recipe, comparison.constraints.spec)
+        if self._planner.teacher:
+            disk = (*teacher_disk_uses(plan, self._planner.teacher.teacher), *disk)
         if self._hardware.is_real:
             notes += disk_warnings(disk)
         return replace(plan, disk=disk, notes=tuple(notes))

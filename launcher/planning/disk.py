@@ -11,6 +11,7 @@ from launcher.hardware.devices import DTYPES
 from launcher.hardware.host import free_bytes
 from launcher.model.skeleton import embedding_names
 from launcher.model.spec import ModelSpec
+from launcher.model.teacher import Teacher
 from launcher.parallel.plans import DiskUse, Plan
 from launcher.recipe.schema import AUTO_SAVE_SECONDS, Recipe
 from launcher.utils.places import runs_folder
@@ -29,6 +30,15 @@ def disk_uses(plan: Plan, recipe: Recipe, spec: ModelSpec) -> tuple[DiskUse, ...
     copies = min(recipe.checkpoints_kept + 1, saves_left(plan, recipe, steps_done=0))
     uses.append(DiskUse(counted(copies, "checkpoint"), folder, copies * checkpoint_bytes(plan, recipe)))
     return *uses, DiskUse(RESULT, folder, result_bytes(plan, spec))
+
+
+def teacher_disk_uses(plan: Plan, teacher: Teacher) -> Iterator[DiskUse]:
+    """Yield what a distillation job adds: the teacher's download, and its states that are not stored yet."""
+    assert plan.teacher
+    if not teacher.spec.source.has_weights_here():
+        yield DiskUse("the teacher's download", constants.HF_HUB_CACHE, teacher.spec.published_bytes())
+    if plan.teacher.store_bytes:
+        yield DiskUse("the teacher's states", plan.teacher.store, plan.teacher.store_bytes)
 
 
 def disk_warnings(uses: tuple[DiskUse, ...]) -> Iterator[str]:

@@ -97,7 +97,8 @@ class FixFinder:
         if fitting is None:
             return None
         overrides, comparison = fitting
-        need = comparison.best.largest_need
+        needs = [one.best.largest_need for one in (comparison, comparison.of_teacher) if one]
+        need = max(needs, key=lambda need: need.total)
         length = _max_length_in(change)
         workload = self._planner.workload
         try:
@@ -214,7 +215,10 @@ class FixFinder:
         # Of the layouts that fit, offer the one that takes the least host memory, even if another would be faster.
         fitting = [candidate for candidate in unlimited.candidates if candidate.fits]
         least = min(fitting, key=lambda candidate: candidate.host_bytes)
-        gibibytes = math.ceil(least.host_bytes / 2**30)
+        host_bytes = least.host_bytes
+        if unlimited.of_teacher:
+            host_bytes = max(host_bytes, min(one.host_bytes for one in unlimited.of_teacher.candidates if one.fits))
+        gibibytes = math.ceil(host_bytes / 2**30)
         return self._fix(
             [*self._resets_to_auto(), f"strategy.offload={least.choice.offload}"],
             changes_result=False,
@@ -306,7 +310,7 @@ class FixFinder:
         with_resets = self._compare([*self._resets_to_auto(), f"data.max_length={allowed_length}"])
         if with_resets is None:
             return
-        longest = with_resets.search.longest_sequence(with_resets.layouts)
+        longest = with_resets.longest_sequence()
         shortest = max(2, min(_SHORTEST_WORTH_OFFERING, length // 4))
         if shortest <= longest < min(with_resets.search.workload.longest[0], length):
             # Round the suggested length down to a multiple of `step`, which shortens it by at most an eighth.

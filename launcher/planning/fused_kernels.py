@@ -138,6 +138,8 @@ def _operations_of(recipe: Recipe, spec: ModelSpec, precision: Precision) -> dic
     The loss and the optimizer's update belong to no layer, so they map to an empty tuple.
     """
     operations = _in_model(spec) | {kernels.CROSS_ENTROPY: ()}
+    if recipe.objective.needs.teacher:  # Distillation's loss is no cross-entropy.
+        del operations[kernels.CROSS_ENTROPY]
     if recipe.train.compile:
         operations = {name: layers for name, layers in operations.items() if name not in _LEFT_TO_THE_COMPILER}
     if quantization := spec.quantization:
@@ -151,7 +153,7 @@ def _operations_of(recipe: Recipe, spec: ModelSpec, precision: Precision) -> dic
     return operations
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _in_model(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     """Map each fusable operation in the model's modules to the layers that have it."""
     model = spec.meta_model()

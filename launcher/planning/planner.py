@@ -7,14 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
-from launcher.hardware.devices import Hardware
+from launcher.errors import Refusal
+from launcher.hardware.devices import DTYPES, Hardware
 from launcher.model.spec import ModelSpec
 from launcher.objectives import objective_of
+from launcher.objectives.distillation import Distillation, TeacherStates
 from launcher.parallel.mesh import Layout
 from launcher.parallel.plans import Choice, KernelChoice, engine_of
 from launcher.planning.constraints import Constraints
 from launcher.planning.costs.profile import ModelProfile
 from launcher.planning.search import TIGHTNESS_PENALTY, Candidate, Search
+from launcher.planning.teacher import FakeTeacherOutputs, TeacherLoad, about_the_teacher
 from launcher.planning.workload import ImageLoad, Workload
 from launcher.recipe.schema import Recipe
 
@@ -43,6 +46,10 @@ class Planner:
     assumes_images: bool = False
     # The number of tokens in the data, if the user gave that in place of the data. Ignored if there is a `workload`.
     data_tokens: int | None = None
+    # The teacher, if the job is a distillation.
+    teacher: TeacherLoad | None = None
+    # Whether `spec` is itself a teacher, whose pass computes hidden states and no loss.
+    is_teacher: bool = False
     _profiles: Callable[..., ModelProfile] = field(default_factory=lambda: cache(ModelProfile), repr=False)
     # The results of `_largest_images`, keyed by `data.image_tokens`.
     _image_loads: dict[int | str, ImageLoad] = field(default_factory=dict, repr=False)
@@ -58,6 +65,11 @@ class Planner:
             objective = objective.for_evaluation()
         workload = self._workload_for(recipe, objective.needs.examples.group_size)
         constraints = Constraints(self.spec.for_method(recipe), recipe, hardware, workload, self.is_forward_only)
+        dtype = DTYPES[constraints.precision]
+        if self.is_teacher:
+            objective = TeacherStates(recipe.objective, dtype)
+        elif self.teacher:
+            objective = Distillation(recipe.objective, FakeTeacherOutputs(self.teacher.teacher, dtype))
 
         def make_profile() -> ModelProfile:
             profile = self._profiles(
@@ -74,7 +86,33 @@ class Planner:
             images = workload.images or self.images(recipe)
             return profile.with_images(images) if images else profile
 
-        return Comparison(constraints, make_profile)
+        return Comparison(constraints, make_profile, self.teacher, self._compare_teacher(constraints))
+
+    def of_teacher(self, recipe: Recipe) -> "Planner":
+        """Return the planner of the teacher's pass over the data of the job that `recipe` describes."""
+        assert self.teacher
+        # Hide the number of sequences. Otherwise data that is too small to keep every device busy would be refused.
+        workload = self.workload and replace(self.workload, sequences=None, prompts=None)
+        return Planner(
+            spec=self.teacher.teacher.spec,
+            workload=workload,
+            is_forward_only=True,
+            assumes_images=self.assumes_images or recipe.expects_images,
+            is_teacher=True,
+            _profiles=self._profiles,
+            _image_loads=self._image_loads,
+        )
+
+    def _compare_teacher(self, student: Constraints) -> "Comparison | None":
+        """Compare the layouts for the teacher's pass. Return None if there is no teacher, or it need not run."""
+        if not self.teacher or self.teacher.is_stored(DTYPES[student.precision]):
+            return None
+        teacher = self.teacher.teacher
+        recipe = teacher.recipe_for(student.recipe, student.precision, len(student.hardware.devices))
+        try:
+            return self.of_teacher(student.recipe).compare(recipe, student.hardware)
+        except Refusal as refusal:
+            raise about_the_teacher(refusal, teacher) from None
 
     def images(self, recipe: Recipe) -> ImageLoad | None:
         """Return the images to plan for: those measured in the data or, without the data, those that are assumed."""
@@ -132,8 +170,17 @@ class Planner:
 class Comparison:
     """Finds the best settings for each allowed layout, and the best layout overall. Both are computed on first use."""
 
-    def __init__(self, constraints: Constraints, make_profile: Callable[[], ModelProfile]) -> None:
+    def __init__(
+        self,
+        constraints: Constraints,
+        make_profile: Callable[[], ModelProfile],
+        teacher: TeacherLoad | None = None,
+        of_teacher: "Comparison | None" = None,
+    ) -> None:
+        """In distillation, `of_teacher` compares the layouts of the teacher's pass, unless the pass is not needed."""
         self.constraints = constraints
+        self.teacher = teacher
+        self.of_teacher = of_teacher
         self.layouts = constraints.layouts
         self._make_profile = make_profile
         # Whether `best` is an earlier run's choice, which `keep` has put in place of the fastest.
@@ -180,8 +227,14 @@ class Comparison:
             self.is_kept = True
 
     def any_fit(self) -> bool:
-        """Say whether any layout fits, which is quicker than finding the best."""
-        return any(self.search.can_fit(strategy, layout) for strategy, layout in self.layouts)
+        """Say whether any layout fits, which is quicker than finding the best. A teacher has to fit too."""
+        fits = any(self.search.can_fit(strategy, layout) for strategy, layout in self.layouts)
+        return fits and (self.of_teacher is None or self.of_teacher.any_fit())
+
+    def longest_sequence(self) -> int:
+        """Return the length of the longest sequence that fits under any layout, and that a teacher can run too."""
+        longest = self.search.longest_sequence(self.layouts)
+        return min(longest, self.of_teacher.longest_sequence()) if self.of_teacher else longest
 
 
 def _is_needless(strategy: str, layout: Layout, searched: list[Candidate]) -> bool:

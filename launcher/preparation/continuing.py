@@ -38,12 +38,12 @@ _SUPPLIED = ("method.name", "model.rope_scaling", "data.system_prompt", "data.te
 def continued(recipe: Recipe, trust: bool) -> Recipe:
     """Fill in the settings needed to continue training an earlier run's model, and return the completed recipe.
 
-    If `model.name`, `model.adapter` or `objective.reference` is a run's folder, it is replaced by the folder of that
-    run's trained model. If training starts from an existing adapter, the adapter's settings are added to the recipe.
+    If a key that names a model, such as `model.name`, is a run's folder, it is replaced by the folder of that run's
+    trained model. If training starts from an existing adapter, the adapter's settings are added to the recipe.
     """
     named = {"model.name": recipe.model.name, "model.adapter": recipe.model.adapter}
-    named["objective.reference"] = recipe.objective.reference
-    values: dict[str, Any] = {key: _model_folder(name, trust) for key, name in named.items() if name}
+    named |= {"objective.reference": recipe.objective.reference, "objective.teacher": recipe.objective.teacher}
+    values: dict[str, Any] = {key: model_folder(name, trust) for key, name in named.items() if name}
     name = values["model.name"]
     adapter = values.get("model.adapter")
     if Path(name).is_absolute() and is_adapter_folder(Path(name)):
@@ -57,7 +57,7 @@ def continued(recipe: Recipe, trust: bool) -> Recipe:
     return with_values(recipe, {key: value for key, value in values.items() if now.get(key) != value}, _ORIGIN)
 
 
-def _model_folder(name: str, trust: bool) -> str:
+def model_folder(name: str, trust: bool) -> str:
     """If `name` is the path of a run or a checkpoint, return a folder with its model. Otherwise return `name`.
 
     A checkpoint is first exported to a folder inside its run folder, such as model-step-100/, unless that export

@@ -16,18 +16,23 @@ from launcher.planning.decision import Decision
 from launcher.planning.planner import Planner
 from launcher.preparation.data import load_corpora, survey_data, workload_of
 from launcher.preparation.data_checks import check_unread_columns
+from launcher.preparation.disk_space import check_room_for_the_teacher
 from launcher.preparation.evaluation_recipe import without_training_data
 from launcher.preparation.reference_model import fetch_reference, reference_as_trained
 from launcher.preparation.request import Request
+from launcher.preparation.teacher import teacher_as_trained, teacher_load
+from launcher.preparation.teacher_checks import check_teacher_suits
 from launcher.recipe.compose import amended
 from launcher.recipe.saved import flat_settings
 from launcher.recipe.schema import USUAL_BATCH_SIZE, Recipe
 from launcher.reporting.plan import describe_layout
-from launcher.results.locating import is_checkpoint
+from launcher.results.locating import is_checkpoint, is_run
 from launcher.results.opening import open_to_run, recipe_of
 from launcher.results.trained_model import TrainedModel
 from launcher.runs.checkpoints.manifest import read_manifest
-from launcher.training.job import Evaluation
+from launcher.runs.teacher_states import stores_folder
+from launcher.training.job import Evaluation, Teaching
+from launcher.utils.places import TEACHER_STATES, cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +53,19 @@ def prepare_evaluation(request: Request, place: str, hardware: Hardware, with_ba
     corpus = evaluation_corpus(recipe, trained.spec)
     _check_not_trained_on(recipe, corpus, place)
 
-    planner = evaluation_planner(recipe, trained.spec, corpus)
+    teaching = None
+    if teacher := teacher_as_trained(trained):
+        check_teacher_suits(teacher, trained.spec, recipe, [corpus])
+        teaching = Teaching(teacher, _stores_folder(recipe, place))
+
+    planner = evaluation_planner(recipe, trained.spec, corpus, teaching)
     plan = Decision(planner, recipe, hardware, request.hardware).plan(force=request.force)
     base = base_of(trained, request.recipe) if with_base else None
     log.info("Evaluating %s%s: %s", trained.title, " and its base" if base else "", describe_layout(plan))
 
     reference = reference_as_trained(trained) if recipe.objective.needs.reference_scores else None
-    for other in filter(None, (reference, base)):
+    check_room_for_the_teacher(plan)
+    for other in filter(None, (reference, base, teacher.spec if teacher else None)):
         fetch_reference(other)
     return Evaluation(
         recipe=recipe,
@@ -67,7 +78,14 @@ def prepare_evaluation(request: Request, place: str, hardware: Hardware, with_ba
         base=base,
         reference=reference,
         step=trained.record.step,
+        teacher=teaching and teaching.on_this_node(),
     )
+
+
+def _stores_folder(recipe: Recipe, place: str) -> Path:
+    """Return the folder for the teacher's states: the run's, or one in the cache if the model is not in a run."""
+    run = next(filter(is_run, Path(place).parents), None) if Path(place).is_absolute() else None
+    return stores_folder(recipe, run) if run or recipe.objective.store else cache_folder() / TEACHER_STATES
 
 
 def base_of(trained: TrainedModel, asked: Recipe) -> ModelSpec | None:
@@ -107,11 +125,13 @@ def evaluation_sequences(recipe: Recipe, corpus: Corpus) -> SequenceSet:
     return for_evaluation(corpus, documents, recipe.data, batch_size, capacity)
 
 
-def evaluation_planner(recipe: Recipe, spec: ModelSpec, corpus: Corpus) -> Planner:
+def evaluation_planner(recipe: Recipe, spec: ModelSpec, corpus: Corpus, teaching: Teaching | None = None) -> Planner:
     # Hide the number of sequences from the planner. Otherwise it would refuse a data set that is too small to keep
     # every device busy.
-    workload = replace(workload_of(evaluation_sequences(recipe, corpus)), sequences=None)
-    return Planner(spec, workload, is_forward_only=True)
+    sequences = evaluation_sequences(recipe, corpus)
+    workload = replace(workload_of(sequences), sequences=None)
+    teacher = teacher_load(teaching.teacher, teaching.folder, [sequences]) if teaching else None
+    return Planner(spec, workload, is_forward_only=True, teacher=teacher)
 
 
 def _check_not_trained_on(recipe: Recipe, corpus: Corpus, place: str) -> None:

@@ -85,8 +85,12 @@ def candidates_for(places: list[str], overrides: list[Override], must_exist: boo
         shared: dict[str, Any] = {f"data.{key}": value for key, value in values.items()}
         if chosen.data.eval_fraction and chosen.data.hold_out == "by_seed":
             shared["train.seed"] = chosen.train.seed
-        if recipe_of(place, []).objective.needs.examples != chosen.objective.needs.examples:
+        needs = recipe_of(place, []).objective.needs
+        if needs.examples != chosen.objective.needs.examples or needs.teacher or chosen.objective.teacher:
             shared["objective"] = chosen.objective.name
+        if chosen.objective.teacher:  # Every model is measured against the same teacher.
+            settings = chosen.objective.model_dump(exclude={"name"}, exclude_unset=True)
+            shared |= {f"objective.{key}": value for key, value in settings.items()}
         recipe = recipe_of(place, [*_NOT_TRAINING, *_OF_ITS_COLUMNS, *overrides, *listed_overrides(shared)])
         candidates.append(Candidate(place, _without_deepspeed_file(recipe), chose_the_data=False))
     return candidates

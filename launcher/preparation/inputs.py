@@ -14,6 +14,7 @@ from launcher.preparation.data_checks import check_surveyed, check_tokenized, de
 from launcher.preparation.model import OpenedModel, open_model, open_source
 from launcher.preparation.request import Request
 from launcher.preparation.stored_run import StoredRun, find_run
+from launcher.preparation.teacher_checks import check_teacher_suits
 
 log = logging.getLogger(__name__)
 
@@ -59,5 +60,7 @@ def read_inputs(
     data = tokenize_data(recipe, model.spec, examples)
     if run.is_new:
         check_tokenized(recipe, model.spec, examples, data)
+    if model.teacher:
+        check_teacher_suits(model.teacher, model.spec, recipe, [data.corpus, data.eval_corpus])
     describe_data(recipe, data)
     return Inputs(model, run, data)

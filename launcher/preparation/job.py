@@ -25,7 +25,8 @@ from launcher.runs.dependents import runs_that_need
 from launcher.runs.folder import RunFolder
 from launcher.runs.lock import RunLock, check_still_held
 from launcher.runs.record import scoring_of
-from launcher.training.job import Job
+from launcher.runs.teacher_states import stores_folder
+from launcher.training.job import Job, Teaching
 from launcher.utils.disk import explaining_no_room
 from launcher.utils.model_files import CONFIG
 from launcher.utils.units import counted
@@ -82,6 +83,7 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
     if resumed and recipe.keeps_best:
         best_step = resumed.manifest.best_by(recipe.train.best_metric, among=run.folder.checkpoints.by_step())
     needs_reference = recipe.objective.needs.reference_scores
+    teacher = inputs.model.teacher
     return Job(
         recipe=recipe,
         spec=spec.with_adapter_in(run.folder.start.adapter) if recipe.model.adapter else spec,
@@ -96,6 +98,7 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
         lock_token=lock.token,
         identity=identity,
         reference=reference_of(inputs.model.reference, spec, run.settings) if needs_reference else None,
+        teacher=Teaching(teacher, stores_folder(recipe)).on_this_node() if teacher else None,
         scoring=Scoring.of(recipe.train),
         questions=data.questions,
         best_step=best_step,

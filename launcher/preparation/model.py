@@ -13,12 +13,14 @@ from launcher.errors import printable
 from launcher.model.builder import build_model
 from launcher.model.source import ModelSource
 from launcher.model.spec import ModelSpec
+from launcher.model.teacher import Teacher
 from launcher.model.weights.initial import InitialValues
 from launcher.model.weights.unlearnt import unlearnt_among
 from launcher.preparation.continuing import continued
 from launcher.preparation.reference_model import fetch_reference, open_reference
 from launcher.preparation.request import Request
 from launcher.preparation.stored_settings import as_it_began
+from launcher.preparation.teacher import open_teacher, with_pinned_teacher
 from launcher.recipe.compose import with_values
 from launcher.recipe.schema import Recipe
 from launcher.results.exporting.carried_files import carried_files, licence_of
@@ -37,6 +39,7 @@ class OpenedModel:
     # The DPO reference model that `objective.reference` names, if any. `reference_revision` is its commit on the Hub.
     reference: ModelSpec | None = None
     reference_revision: str | None = None
+    teacher: Teacher | None = None
 
 
 def open_source(request: Request) -> tuple[Recipe, ModelSource]:
@@ -49,15 +52,15 @@ def open_source(request: Request) -> tuple[Recipe, ModelSource]:
 
 
 def _open_pinned(recipe: Recipe, trust: bool) -> tuple[Recipe, ModelSource]:
-    recipe = continued(recipe, trust)
+    recipe = with_pinned_teacher(continued(recipe, trust))
     source = ModelSource.open(recipe.model.name, recipe.model.revision, trust)
     return with_values(recipe, {"model.revision": source.repository.revision}, "the Hub"), source
 
 
 def open_model(recipe: Recipe, source: ModelSource) -> OpenedModel:
-    """Inspect the model's architecture. If the recipe names a DPO reference model, open that too."""
+    """Inspect the model's architecture. If the recipe names a reference model or a teacher, open that too."""
     spec = ModelSpec.of(recipe, source)
-    return OpenedModel(recipe, spec, *open_reference(recipe, spec))
+    return OpenedModel(recipe, spec, *open_reference(recipe, spec), teacher=open_teacher(recipe, spec))
 
 
 def with_unlearnt_targets(model: OpenedModel, corpus: Corpus) -> tuple[OpenedModel, str | None]:
@@ -104,4 +107,6 @@ def fetch_model(model: OpenedModel) -> tuple[list[Path], nn.Module]:
     licence_of(source.repository)
     if model.reference:
         fetch_reference(model.reference)
+    if model.teacher:
+        fetch_reference(model.teacher.spec)
     return weight_files, meta_model

@@ -7,13 +7,22 @@ from launcher.hardware.devices import Hardware
 from launcher.parallel.plans import Choice, Plan
 from launcher.planning.decision import Decision
 from launcher.planning.planner import Planner
+from launcher.preparation.data import TokenizedData
 from launcher.preparation.inputs import Inputs
 from launcher.preparation.model import OpenedModel, with_unlearnt_targets
 from launcher.preparation.request import Request
 from launcher.preparation.sampling_server import check_servable, check_server_may_be_asked
+from launcher.preparation.teacher import teacher_in_training
 from launcher.recipe.trust import check_code_exists, check_code_may_run
 
 log = logging.getLogger(__name__)
+
+
+def planner_for(model: OpenedModel, data: TokenizedData | None = None) -> Planner:
+    """Return the planner of a training job. Without `data`, it assumes that every sequence has the full length."""
+    corpora = (data.corpus, data.eval_corpus) if data else (None, None)
+    teacher = teacher_in_training(model.teacher, model.recipe, *corpora) if model.teacher else None
+    return Planner(model.spec, data.workload if data else None, teacher=teacher)
 
 
 def check_layouts(request: Request, hardware: Hardware, model: OpenedModel) -> None:
@@ -22,7 +31,7 @@ def check_layouts(request: Request, hardware: Hardware, model: OpenedModel) -> N
     For example, the recipe may ask for a parallelism strategy that the model does not support.
     """
     check_servable(model.recipe, model.spec)
-    Decision(Planner(model.spec), model.recipe, hardware, request.hardware).compare_layouts()
+    Decision(planner_for(model), model.recipe, hardware, request.hardware).compare_layouts()
 
 
 def check_before_the_data(request: Request, hardware: Hardware, model: OpenedModel) -> None:
@@ -42,7 +51,7 @@ def plan_job(request: Request, hardware: Hardware, inputs: Inputs, last_choice: 
     When a run resumes, `last_choice` is the layout that its checkpoint was trained with.
     """
     check_servable(inputs.model.recipe, inputs.model.spec, has_images=bool(inputs.data and inputs.data.corpus.images))
-    planner = Planner(inputs.model.spec, workload=inputs.data.workload if inputs.data else None)
+    planner = planner_for(inputs.model, inputs.data)
     decision = Decision(planner, inputs.model.recipe, hardware, request.hardware)
     return decision.plan(inputs.steps, request.force, last_choice)
 

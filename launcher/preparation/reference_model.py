@@ -73,7 +73,7 @@ def reference_as_trained(trained: TrainedModel) -> ModelSpec:
 
 
 def fetch_reference(spec: ModelSpec) -> None:
-    """Download the DPO reference model's weights, and check that they match its config."""
+    """Download the weights of a reference model or a teacher, and check that they match its config."""
     InitialValues(spec, build_model(spec, torch.float32), spec.source.weight_files(), 0, torch.device("cpu"))
 
 

@@ -15,6 +15,7 @@ from launcher.preparation.model import OpenedModel
 from launcher.preparation.reference_model import REVISION_KEY
 from launcher.preparation.request import Request
 from launcher.preparation.stored_settings import data_settings
+from launcher.preparation.teacher import TEACHER_KEY
 from launcher.recipe.saved import decisive_settings
 from launcher.recipe.schema import Recipe
 from launcher.runs.folder import RunFolder
@@ -55,6 +56,8 @@ def find_run(request: Request, model: OpenedModel, examples: Examples) -> Stored
     settings = decisive_settings(model.recipe) | data_settings(survey for _, survey in examples)
     if model.reference_revision:
         settings[REVISION_KEY] = model.reference_revision
+    if model.teacher:
+        settings[TEACHER_KEY] = model.teacher.identity
     folder = RunFolder.of(model.recipe, settings, request.attempt.array_task)
     record = folder.record() if (folder.path / "run.json").exists() else None
     restarts = request.restarts(record)

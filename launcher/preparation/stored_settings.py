@@ -80,6 +80,8 @@ def _agrees_with_the_user(stored: dict[str, Any], asked: Recipe, recipe: Recipe)
     with its omitted settings filled in.
     """
     differing = differences(stored, decisive_settings(recipe), recipe).keys() - {"model.adapter", "model.rope_scaling"}
+    if str(stored.get("objective.teacher")).startswith(f"{asked.objective.teacher}@"):
+        differing.discard("objective.teacher")  # It is the same teacher, which has a newer commit on the Hub.
     return not differing & {"model.name", *asked.written}
 
 

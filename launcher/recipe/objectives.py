@@ -97,7 +97,14 @@ OBJECTIVES = {
         Needs(teacher=True),
         full_learning_rate=2e-5,
         adapter_learning_rate=2e-4,
-        defaults={"teacher": None, "divergence": "forward", "temperature": 1, "sft_weight": 0, "store": None},
+        defaults={
+            "teacher": None,
+            "divergence": "forward",
+            "temperature": 1,
+            "sft_weight": 0,
+            "teacher_strategy": "auto",
+            "store": None,
+        },
     ),
     "grpo": ObjectiveKind(
         Needs(examples=PROMPT, compares_replies=True),

@@ -50,6 +50,7 @@ _NOT_DECISIVE = (
     *LAYOUT_KEYS,
     "model.other_base",
     "objective.store",
+    "objective.teacher_strategy",
     "objective.server",
     "data.lossy_template",
 )

@@ -273,7 +273,8 @@ class ObjectiveSection(Section):
     """
 
     name: Annotated[str, Field(json_schema_extra={"enum": [*OBJECTIVES]})]
-    """Supervised fine-tuning, a kind of [preference tuning](preference.md#objectives), or distillation."""
+    """Supervised fine-tuning, a kind of [preference tuning](preference.md#objectives),
+    or [distillation](distillation.md)."""
     beta: Positive = 1
     """The scale of the rewards."""
     desirable_weight: Positive = 1
@@ -296,8 +297,11 @@ class ObjectiveSection(Section):
     """`forward` is KL(teacher ‖ student), and `reverse` is KL(student ‖ teacher)."""
     temperature: Positive = 1
     """What the logits are divided by."""
+    teacher_strategy: Literal["auto", "ddp", "pipeline", "fsdp", "ring", "ulysses"] = "auto"
+    """How the devices divide [the teacher's pass](distillation.md#the-teachers-pass)."""
     store: Text | None = None
-    """The folder for the teacher's hidden states. The default is `teacher-states`, beside the run folder."""
+    """The folder for the [teacher's hidden states](distillation.md#the-store). The default is `teacher-states`, beside
+    the run folder."""
     reward: RewardWeights = {}
     """What scores a sampled reply: a task metric, a list of them, or a mapping from metric to weight. Each is a
     built-in metric's name, or `file.py:function`."""

@@ -4,7 +4,7 @@ import itertools
 import textwrap
 from dataclasses import replace
 
-from launcher.parallel.plans import ATTENTION, DevicePlan, ImagePlan, Plan, main_attention
+from launcher.parallel.plans import ATTENTION, DevicePlan, ImagePlan, Plan, TeacherPlan, main_attention
 from launcher.recipe.objectives import OBJECTIVES
 from launcher.reporting.sampling import sampling_rows
 from launcher.utils.units import counted, format_bytes, format_cost, format_estimate, format_seconds, number_ranges
@@ -40,6 +40,8 @@ def plan_rows(plan: Plan, price: float | None) -> list[tuple[str, str]]:
         rows.append(("", _time_outside_steps(plan)))
     if plan.sampling:
         rows += sampling_rows(plan.sampling)
+    if plan.teacher:
+        rows += _teacher_rows(plan.teacher)
     rows.append(("Speed", f"about {format_estimate(plan.tokens_per_second)} tokens a second"))
     if cost := _cost(plan, price):
         rows.append(("Cost", cost))
@@ -58,6 +60,8 @@ def describe_fit(plan: Plan) -> str:
     where = f"the fullest {noun}" if len(plan.devices) > 1 else f"the {noun}"
     if plan.fits:
         return f"It fits, with {format_bytes(spare)} to spare on {where}."
+    if plan.teacher and plan.teacher.plan and not plan.teacher.plan.fits:
+        return describe_fit(plan.teacher.plan).replace("It does", "The teacher does")
     if spare < 0:
         return f"It does not fit: {where} is {format_bytes(-spare)} over."
     return f"It does not fit: the host is {format_bytes(plan.host_bytes - (plan.host_capacity_bytes or 0))} over."
@@ -170,6 +174,24 @@ def _tower(images: ImagePlan) -> str:
     weights = f"{format_bytes(images.tower_weights_bytes)} of weights, not sharded"
     activations = f"{format_bytes(images.tower_activations_bytes)} for the largest image"
     return f"method.vision={images.vision}, {trained}; {weights}, and {activations}"
+
+
+def _teacher_rows(teacher: TeacherPlan) -> list[tuple[str, str]]:
+    plan = teacher.plan
+    if not plan:
+        return [("Teacher", f"{teacher.name} does not run, since its states are all in {teacher.store}")]
+    device = plan.tightest
+    memory = f"{format_bytes(device.needed_bytes)} of {format_bytes(device.capacity_bytes)} on the fullest device"
+    offload = "" if plan.offload == "none" else f", offload={plan.offload} with {_host(plan)}"
+    work = f"it stores {format_bytes(teacher.state_bytes)} for each target, in {teacher.store}"
+    if teacher.targets:
+        work = f"about {format_seconds(teacher.seconds)} for {counted(teacher.targets, 'target')}; {work}"
+    return [
+        ("Teacher", f"{teacher.name}, of {plan.parameters:,} parameters, runs first and is then freed"),
+        ("", describe_layout(plan)),
+        ("", f"{memory}{offload}; about {format_estimate(plan.tokens_per_second)} tokens a second"),
+        ("", work),
+    ]
 
 
 def _batch(plan: Plan) -> str:

@@ -25,6 +25,7 @@ _PREFERENCE_METRICS = {
     "desirable_reward": "Reward of desirable replies",
     "undesirable_reward": "Reward of undesirable replies",
     "kl_baseline": "KL baseline",
+    "kl": "KL from the teacher",
 }
 
 

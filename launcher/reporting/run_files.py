@@ -26,6 +26,7 @@ class Evaluated(BaseModel):
     eval_desirable_reward: Number | None = None
     eval_undesirable_reward: Number | None = None
     eval_kl_baseline: Number | None = None
+    eval_kl: Number | None = None
     eval_sources: dict[str, Amount] = {}
     # Every figure of the evaluation, by its name without `eval_`. The task metrics are among them.
     eval_figures: dict[str, Number | None] = {}
@@ -55,6 +56,7 @@ class StepLine(Evaluated):
     desirable_reward: Number | None = None
     undesirable_reward: Number | None = None
     kl_baseline: Number | None = None
+    kl: Number | None = None
     # The metrics of the evaluation before training. Only the first step's line of metrics.jsonl has them.
     baseline: Evaluated | None = None
 

@@ -8,6 +8,7 @@ from launcher.utils.units import counted
 
 _MEASURES = {
     "loss": ("Loss", ".4f"),
+    "kl": ("KL from the teacher", ".4f"),
     "perplexity": ("Perplexity", ",.2f"),
     "token_accuracy": ("Token accuracy", ".1%"),
     "reward_accuracy": ("Reward accuracy", ".1%"),

@@ -123,6 +123,12 @@ def _repository(place: str) -> Repository:
     return repository.pinned(ADAPTER_CONFIG if repository.holds_an_adapter() else CONFIG)
 
 
+def pinned_place(name: str) -> str:
+    """Turn the Hub name `org/name[@revision]` of a model or an adapter into `org/name@commit`."""
+    repository = _repository(name)
+    return f"{repository.name}@{repository.revision}"
+
+
 def _run_of(folder: Path) -> dict[str, Any] | None:
     """Return the parsed run.json of the run that wrote the model in `folder`.
 

@@ -1,4 +1,4 @@
-"""Finding the runs that depend on another run's trained model, as their base model or their DPO reference model."""
+"""Finding the runs that depend on another run's trained model, as their base, reference or teacher."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +14,7 @@ from launcher.utils.places import runs_folder
 
 
 def runs_that_need(result: Path, but_for: Path | None = None) -> list[Path]:
-    """List the folders of the runs whose base model or DPO reference model is the model in the folder `result`.
+    """List the folders of the runs whose base model, reference model or teacher is the model in the folder `result`.
 
     The run in the folder `but_for` is left out. Models are matched by their content digests, and not by their paths.
 
@@ -30,7 +30,7 @@ def runs_that_need(result: Path, but_for: Path | None = None) -> list[Path]:
 def _needs(run: Path, result: Path) -> bool:
     with suppress(BadInput, OSError):
         settings = (read_record(run) or {})["settings"]
-        named = [str(settings.get(key)) for key in ("model.name", "objective.reference")]
+        named = [str(settings.get(key)) for key in ("model.name", "objective.reference", "objective.teacher")]
         if names_as_an_input(settings, result):
             return True
         if not any(name.startswith("content ") for name in named):

@@ -63,7 +63,9 @@ def values_to_keep(record: dict[str, Any], asked: Recipe, resolved: Recipe) -> d
         for key, value in record["defaulted"].items()
         if key not in asked.written and key in now and now[key] != value
     }
-    adapter = record["settings"].get("model.adapter")
-    if isinstance(adapter, str) and adapter.startswith(f"{asked.model.adapter}@") and adapter != now["model.adapter"]:
-        kept["model.adapter"] = adapter  # Keep an adapter from the Hub pinned to the commit that the run began with.
+    # Keep an adapter or a teacher from the Hub pinned to the commit that the run began with.
+    for key, name in (("model.adapter", asked.model.adapter), ("objective.teacher", asked.objective.teacher)):
+        pinned = record["settings"].get(key)
+        if name and isinstance(pinned, str) and pinned.startswith(f"{name}@") and pinned != now[key]:
+            kept[key] = pinned
     return kept

@@ -19,12 +19,12 @@ from launcher.data.examples import NO_TARGET
 from launcher.hardware.meters import Activity, release_tensors
 from launcher.model.forward.micro_batch import MicroBatch
 from launcher.model.spec import ModelSpec
-from launcher.objectives import objective_of
 from launcher.parallel.collectives import sum_over_ranks
 from launcher.results.judging.assessment import Losses
 from launcher.training.feedback import rows_and_mismatches, with_reference_scores
 from launcher.training.job import Evaluation, PlannedModel
 from launcher.training.run import load_model
+from launcher.training.teacher_outputs import objective_on_this_rank
 from launcher.training.trainer import Trainer
 
 # The loss is capped at this value when computing perplexity, because exp() of a much larger number overflows.
@@ -67,7 +67,17 @@ def run_evaluation(job: Evaluation, sequences: SequenceSet, device: torch.device
         if "token_accuracy" in means:
             result[f"{prefix}perplexity"] = math.exp(min(means["loss"], _LARGEST_EXPONENT))
     release_tensors(device)
-    return Losses(result, _digest_of_targets(job.corpus, sorted(documents)), by_example[""], by_example.get("base_"))
+    tokens = _digest_of_targets(job.corpus, sorted(documents))
+    return Losses(result, tokens, by_example[""], by_example.get("base_"), _teaching_terms(job))
+
+
+def _teaching_terms(job: Evaluation) -> tuple[object, ...] | None:
+    if not job.teacher:
+        return None
+    teacher = job.teacher.teacher
+    settings = job.recipe.objective
+    loss = (settings.divergence, settings.temperature, settings.sft_weight)
+    return teacher.identity, teacher.vocabulary, job.corpus.digest, *loss
 
 
 def _digest_of_targets(corpus: Corpus, documents: list[int]) -> str:
@@ -118,7 +128,7 @@ def _reference_scores(
 
 @contextmanager
 def _loaded(job: PlannedModel, device: torch.device, activity: Activity) -> Iterator[Trainer]:
-    trainer = load_model(job, objective_of(job.recipe).for_evaluation(), device, activity)
+    trainer = load_model(job, objective_on_this_rank(job, device).for_evaluation(), device, activity)
     with trainer.running():
         yield trainer
     trainer.engine.close()

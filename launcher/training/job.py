@@ -1,17 +1,19 @@
 """The description of a prepared job, which is pickled and sent to every rank."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from launcher.data.corpus import Corpus
 from launcher.model.spec import ModelSpec
+from launcher.model.teacher import Teacher
 from launcher.parallel.plans import Plan
 from launcher.recipe.schema import Recipe
 from launcher.recipe.scoring import Scoring
 from launcher.results.judging.questions import Question
 from launcher.runs.checkpoints.store import Checkpoint
 from launcher.runs.folder import RunFolder
+from launcher.runs.teacher_states import Contents
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,21 @@ class Reference:
 
 
 @dataclass(frozen=True)
+class Teaching:
+    """A distillation job's teacher, with its weight files and the folder for the stores of its hidden states."""
+
+    teacher: Teacher
+    folder: Path
+    weight_files: list[Path] = field(default_factory=list)
+    # Where each stored state is, by the digest of its corpus. The teacher's pass fills this in.
+    contents: dict[str, Contents] = field(default_factory=dict)
+
+    def on_this_node(self) -> "Teaching":
+        """Return a copy that has the paths of the teacher's weights on this node, downloading them if necessary."""
+        return replace(self, weight_files=self.teacher.spec.source.weight_files())
+
+
+@dataclass(frozen=True)
 class PlannedModel:
     """A model with its tokenized data, its weight files, and a plan for running it, such as how to shard it.
 
@@ -41,6 +58,7 @@ class PlannedModel:
     eval_corpus: Corpus | None
     weight_files: list[Path]
     resumed: Checkpoint | None
+    teacher: Teaching | None = field(default=None, kw_only=True)
 
     @property
     def image_corpus(self) -> Corpus | None:

@@ -98,6 +98,8 @@ def local_batch(
         if micro_batch.replies and sequences.reference is not None:
             scores = torch.from_numpy(sequences.reference[list(numbers)])
             micro_batch.replies.reference = to_device(scores, maker.device)
+    for micro_batch in micro_batches:
+        objective.prefetch(sequences.corpus, micro_batch)
     if image_loader and sequences.corpus.images:
         _start_decoding(micro_batches, sequences.corpus.images, image_loader.queue())
     return LocalBatch(documents, micro_batches)

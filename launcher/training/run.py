@@ -22,7 +22,6 @@ from launcher.kernels.selection import FusedKernels
 from launcher.model.builder import assign_kernels, build_model, build_training_model, wrap_layers
 from launcher.model.memory import optimizations_of
 from launcher.model.memory.base import Layers
-from launcher.objectives import objective_of
 from launcher.objectives.base import Objective
 from launcher.parallel.collectives import barrier
 from launcher.parallel.mesh import Mesh
@@ -39,6 +38,7 @@ from launcher.training.micro_batching import micro_batch_maker
 from launcher.training.reference_pass import load_with_reference_scores
 from launcher.training.save_policy import EndsWithin
 from launcher.training.task_metrics import TaskMetrics
+from launcher.training.teacher_outputs import objective_on_this_rank
 from launcher.training.trainer import Trainer
 from launcher.training.verdict import check_result
 from launcher.utils import signals
@@ -98,7 +98,7 @@ def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsW
 
 def load_trainer(job: Job, device: torch.device, activity: Activity) -> Trainer:
     """Load the model for training. A resumed job also gets its optimizer state and loss scale back."""
-    trainer = load_model(job, objective_of(job.recipe), device, activity)
+    trainer = load_model(job, objective_on_this_rank(job, device), device, activity)
     trainer.warm_up(job.corpus)
     if job.resumed:
         trainer.restore(job.resumed.manifest, job.recipe.optimizer)

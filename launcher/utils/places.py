@@ -10,10 +10,13 @@ from pathlib import Path
 _LEVELS_UP = 5
 _LEVELS_DOWN = 3
 RESULT_RECORD = "shardfit.json"
+# The name of the default folder for a teacher's stored hidden states.
+TEACHER_STATES = "teacher-states"
 # Matches the name of anything that shardfit, an experiment tracker or SLURM writes into a run folder.
 RUN_FILES = re.compile(
     r"(run|plan|audit|samples)\.json|metrics\.jsonl|recipe\.yaml|job\.sbatch|report\.html"
     r"|model(-step-[\d.]+|-earlier[\d.]*)?|checkpoints|reference|profile|start|damaged|submitted|tensorboard|wandb"
+    rf"|{TEACHER_STATES}"
 )
 
 

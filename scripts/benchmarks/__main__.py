@@ -9,6 +9,7 @@ from scripts.benchmarks import (
     coverage,
     cuda,
     data,
+    distillation_against_trl,
     experts,
     feedback_against_trl,
     generation,
@@ -30,6 +31,7 @@ BENCHMARKS = {
     "prediction": prediction.accuracy,
     "prediction-families": prediction.accuracy_for_families,
     "prediction-objectives": prediction.accuracy_for_objectives,
+    "prediction-teachers": prediction.accuracy_for_teachers,
     "prediction-dora": prediction.accuracy_for_dora,
     "prediction-experts": prediction.accuracy_for_experts,
     "prediction-images": prediction.accuracy_for_images,
@@ -49,6 +51,7 @@ BENCHMARKS = {
     "trl-longest-row": against_trl.longest_row,
     "trl-dpo": pairs_against_trl.speed_and_length,
     "trl-kto": feedback_against_trl.speed,
+    "trl-distill": distillation_against_trl.speed_and_memory,
     "trl-images": images_against_trl.speed,
     "trl-zero3": against_trl.zero3,
 }

@@ -20,11 +20,12 @@ from launcher.engines.fsdp import FsdpEngine
 from launcher.engines.zero3 import Zero3Engine
 from launcher.hardware import meters
 from launcher.hardware.meters import Activity, MemoryMeter
-from launcher.launch import training_task
+from launcher.launch import teacher_task, training_task
 from launcher.model.memory import offloading
 from launcher.planning.costs.profile import ModelProfile
 from launcher.training.checks.audit import Auditor
 from launcher.training.reference_pass import ReferencePass
+from launcher.training.teacher_pass import TeacherPass
 from launcher.training.trainer import Trainer
 from scripts.benchmarks.counting import start_counting, timing
 
@@ -35,9 +36,12 @@ def nothing(device_type: str) -> AbstractContextManager[None]:
 
 @contextmanager
 def with_cached_memory(device_type: str) -> Iterator[list[float]]:
-    """The harness starts the ranks with an allocator that keeps freed memory. Yields the reference's seconds."""
+    """The harness starts the ranks with an allocator that keeps freed memory.
+
+    Yields the seconds that a reference model or a teacher takes before the first step.
+    """
     seconds: list[float] = []
-    with timing(ReferencePass, "run", seconds):
+    with timing(ReferencePass, "run", seconds), timing(TeacherPass, "run", seconds):
         yield seconds
 
 
@@ -96,6 +100,23 @@ def peak_of_tensors(device_type: str) -> Iterator[list[int]]:
         growths.append(peak())
 
     with patch.object(training_task, "run_job", measured):
+        yield growths
+
+
+@contextmanager
+def peak_of_teacher(device_type: str) -> Iterator[list[int]]:
+    """Over a teacher's pass, from loading the teacher to freeing it."""
+    load_model, growths, peaks = teacher_task.load_model, [], []
+
+    def counted(*args: Any) -> Trainer:
+        peaks.append(start_counting(device_type))
+        return load_model(*args)
+
+    def run_job(*args: Any, real: Any = training_task.run_job) -> None:
+        growths.append(peaks.pop()())
+        real(*args)
+
+    with patch.object(teacher_task, "load_model", counted), patch.object(training_task, "run_job", run_job):
         yield growths
 
 

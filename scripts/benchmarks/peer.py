@@ -13,8 +13,9 @@ import torch
 from datasets import Dataset, Image, List
 from peft import LoraConfig
 from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast, TrainerCallback
+from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerFast, TrainerCallback
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
+from trl.experimental.gkd import GKDConfig, GKDTrainer
 from trl.kernels import chunked_logprob
 from trl.trainer import utils
 
@@ -61,7 +62,9 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
     has_images = "images" in rows[0]
     settings = {"model_init_kwargs": loading, **precision, **quiet, **job["config"]}
     settings |= {"remove_unused_columns": False} if has_images else {}  # Or the lengths would be dropped.
-    config = (DPOConfig if has_pairs else KTOConfig if is_rated else SFTConfig)(job["run"], **settings)
+    usual = GKDConfig if "teacher" in job else SFTConfig
+    settings |= {"teacher_model_init_kwargs": dict(loading)} if "teacher" in job else {}
+    config = (DPOConfig if has_pairs else KTOConfig if is_rated else usual)(job["run"], **settings)
     lora = LoraConfig(
         task_type="CAUSAL_LM", r=job["rank"], lora_alpha=32, **job.get("targets", {"target_modules": "all-linear"})
     )
@@ -80,7 +83,12 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
         words = Tokenizer(models.WordLevel({"pad": 0, "end": 1}, "pad"))  # The rows are token ids already.
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="end")
         options = {"processing_class": tokenizer, "peft_config": lora, "callbacks": [clock]}
-        trainer = SFTTrainer(job["model"], config, train_dataset=Dataset.from_list(rows), **options)
+        options["train_dataset"] = Dataset.from_list(rows)
+        if "teacher" in job:  # Its own collator takes only conversations.
+            collator = DataCollatorForSeq2Seq(tokenizer)
+            trainer = GKDTrainer(job["model"], job["teacher"], config, collator, **options)
+        else:
+            trainer = SFTTrainer(job["model"], config, **options)
     if device_type == "cpu":  # Mapped from their file, they would escape the count.
         for parameter in trainer.model.parameters():
             parameter.data = parameter.data.clone()

@@ -120,7 +120,20 @@ _FOR_OBJECTIVES = """
 2 qwen3 1024 objective=kto strategy=zero3 method=lora recompute=full batch_size=2
 2 gemma2 768 objective=kto strategy=pipeline method=lora recompute=none batch_size=4
 2 lfm2 1024 objective=kto strategy=ring method=qlora recompute=full batch_size=1
+1 llama 2048 objective=distill strategy=ddp method=lora recompute=full tile=true batch_size=1
+2 qwen3 512 objective=distill divergence=reverse strategy=fsdp method=full recompute=none batch_size=2
+2 llama 1024 objective=distill sft_weight=0.5 strategy=zero3 method=lora recompute=full batch_size=2
+2 gemma2 768 objective=distill temperature=2 strategy=pipeline method=lora recompute=full batch_size=4
+2 lfm2 1024 objective=distill strategy=ring method=qlora recompute=full batch_size=1
 3 llama 1536 objective=dpo strategy=ring method=lora recompute=none batch_size=1
+"""
+_TEACHER = {**_GROUPED, "hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 3}
+_FOR_TEACHERS = """
+1 llama 1024 objective=distill teacher_strategy=ddp batch_size=1
+2 llama 512 objective=distill teacher_strategy=fsdp batch_size=2
+2 llama 768 objective=distill teacher_strategy=pipeline batch_size=2
+2 llama 2048 objective=distill teacher_strategy=ring batch_size=1
+2 llama 1536 objective=distill teacher_strategy=ulysses batch_size=1
 """
 _FOR_EXPERTS = """
 1 qwen3_moe 1024 strategy=ddp method=lora experts=true recompute=none batch_size=1
@@ -167,6 +180,7 @@ _SECTIONS = {
     "image_tokens": "data.",
 }
 _SECTIONS |= dict.fromkeys(("offload", "keep_gathered", "shard", "expert_parallel"), "strategy.")
+_SECTIONS |= dict.fromkeys(("divergence", "temperature", "sft_weight", "teacher_strategy"), "objective.")
 
 
 def _settings() -> list[Setting]:
@@ -203,8 +217,14 @@ def accuracy_for_families(bench: Bench) -> None:
 
 
 def accuracy_for_objectives(bench: Bench) -> None:
-    """The same for pairs and rated replies, whose prompt is as long as a reply."""
+    """The same for pairs and rated replies, whose prompt is as long as a reply, and for the student of a teacher."""
     _compare_on_plain_models(bench, _parsed(_FOR_OBJECTIVES))
+
+
+def accuracy_for_teachers(bench: Bench) -> None:
+    """The same for a teacher's pass."""
+    student = bench.model("llama", **_GROUPED | {"num_hidden_layers": 1}, **_TOKENS)
+    _compare(bench, {"llama": student}, _parsed(_FOR_TEACHERS), of_teacher=True)
 
 
 def accuracy_for_dora(bench: Bench) -> None:
@@ -241,6 +261,14 @@ def _data(bench: Bench, length: int, overrides: list[str]) -> list[str]:
     settings = dict(override.split("=") for override in overrides)
     if "data.image_tokens" in settings:
         return [f"data.path={image_jobs.data(bench, length, int(settings['data.image_tokens']))}"]
+    if settings.get("objective") == "distill":
+        # A teacher's batch has 16 sequences, and its plan is for a full batch.
+        file = bench.data([length] * 16, VOCABULARY)
+        teacher = bench.model("llama", **_TEACHER, **_TOKENS)
+        whole_batch = [f"train.steps={16 // int(settings['train.batch_size'])}"] * (
+            "objective.teacher_strategy" in settings
+        )
+        return [f"data.path={file}", f"data.max_length={length}", f"objective.teacher={teacher}", *whole_batch]
     if settings.get("objective") == "kto":
         file = bench.rated([(length // 2, length // 2, number % 2 == 0) for number in range(12)], VOCABULARY)
     elif "objective" in settings:
@@ -250,7 +278,7 @@ def _data(bench: Bench, length: int, overrides: list[str]) -> list[str]:
     return [f"data.path={file}", f"data.max_length={length}"]
 
 
-def _compare(bench: Bench, models: dict[str, Path], listed: list[Setting]) -> None:
+def _compare(bench: Bench, models: dict[str, Path], listed: list[Setting], of_teacher: bool = False) -> None:
     errors, listed = [], bench.some(listed)
     for ranks, group in itertools.groupby(sorted(listed, key=lambda setting: setting[0]), lambda setting: setting[0]):
         if ranks > bench.most_ranks:
@@ -258,15 +286,16 @@ def _compare(bench: Bench, models: dict[str, Path], listed: list[Setting]) -> No
         settings = [setting for setting in group if bench.can_run(setting[-1])]
         common = ["data.packing=false", "train.micro_batch_size=1", "train.steps=2"]
         jobs = [
-            [f"model.name={models[name]}", *_data(bench, length, overrides), *common, *overrides]
+            [f"model.name={models[name]}", *common, *_data(bench, length, overrides), *overrides]
             for _, name, length, overrides in settings
         ]
         for (_, name, length, overrides), result in zip(
-            settings, bench.run(ranks, "peak_apart_from_host", *jobs), strict=True
+            settings, bench.run(ranks, "peak_of_teacher" if of_teacher else "peak_apart_from_host", *jobs), strict=True
         ):
+            plan = result["plan"]["teacher"]["plan"] if of_teacher else result["plan"]
             pairs = [
                 (device["peak_bytes"], peak)
-                for device, (peak,) in zip(result["plan"]["devices"], result["measured"], strict=True)
+                for device, (peak,) in zip(plan["devices"], result["measured"], strict=True)
             ]
             by_rank = [planned / measured - 1 for planned, measured in pairs]
             errors.append(by_rank)

@@ -61,6 +61,12 @@ def strategies(rig: Rig) -> Checks:
             "spread experts in fp32": Case(2, f"strategy=fsdp strategy.expert_parallel=2 {_EXACT}", "mixtral", steps=2),
             "pairs on a ring": Case(2, f"objective=dpo strategy=ring {_EXACT}", **_PAIRS),
             "rated replies under FSDP": Case(2, f"objective=kto strategy=fsdp {_EXACT}", **_RATED),
+            "a sharded teacher, and a student on a ring": Case(
+                2, f"strategy=ring objective.teacher_strategy=fsdp {_EXACT}", steps=2, teacher="qwen-wider"
+            ),
+            "a teacher on a ring, in 16 bits": Case(
+                2, "strategy=fsdp objective.teacher_strategy=ring", "qwen3", "lora", teacher="qwen-wider"
+            ),
             "pipeline, full": Case(2, "strategy=pipeline", "qwen3"),
             "fsdp, offloaded optimizer": Case(2, "strategy=fsdp strategy.offload=optimizer"),
             "zero3, offloaded optimizer": Case(2, "strategy=zero3 strategy.offload=optimizer"),

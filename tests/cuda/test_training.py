@@ -73,6 +73,14 @@ def test_a_job_runs_as_planned_and_keeps_the_device_busy(job, hollow, tmp_path):
         assert any(8192 in sizes[:3] for sizes in matmuls) and not any(8193 in sizes for sizes in matmuls)
 
 
+def test_a_student_runs_as_planned_and_never_waits_for_its_teachers_states(hollow, tmp_path):
+    job = Job("H100", 2, "odd-vocabulary", "strategy=ring objective=distill objective.teacher_strategy=fsdp")
+    trained = job.train(hollow(job.model), tmp_path, f"objective.teacher={hollow('gemma3')}")
+    trained.assert_sound()
+    stored = sum(file.stat().st_size for file in tmp_path.glob("teacher-states/*/*.states"))
+    assert stored == trained.plan["teacher"]["store_bytes"] > 0
+
+
 def test_flex_attention_fits_a_t4_with_heads_256_wide(hollow, tmp_path):
     trained = Job("T4", 1, "gemma2", "train.recompute=none", length=1024).train(hollow("gemma2"), tmp_path)
     assert trained.kernels["attention"] == "flex"

@@ -5,12 +5,13 @@ import json
 import re
 import shutil
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from launcher.runs.folder import RunFolder
-from tests.support import feedback, image_data, images, pairs, questions, reference, tiny
+from tests.support import feedback, image_data, images, pairs, questions, reference, teaching, tiny
 from tests.support.image_families import FAMILIES
 from tests.support.tokenizer import make_tokenizer
 
@@ -51,6 +52,8 @@ class Case:
     images: bool = False
     # With this, the run measures task metrics on the questions in `questions.py`. One is the function of this name.
     metric: str = ""
+    # With this, the run distils from a teacher of this kind; see `teaching.save_teacher`.
+    teacher: str = ""
     learning_rate: float = LEARNING_RATE
     # Keeps the case in the default tier, where the others of its test are slow.
     core: bool = field(default=False, compare=False)
@@ -80,7 +83,7 @@ class Case:
 
     def __str__(self):
         parts = [f"{self.ranks}", self.architecture, self.method, "packed" * self.packing, self.probe, self.recipe]
-        parts += [self.metric]
+        parts += [self.metric, self.teacher and f"taught-by-{self.teacher}"]
         parts += ["images"] if self.images else []
         parts += [] if self.device == "cpu" else [self.device]
         return "-".join(part for part in [*parts, *self.overrides.split()] if part)
@@ -118,6 +121,11 @@ class Inputs:
             folder, lambda: tiny.save_adapter(folder, self.model(case), case.dtype, on_experts, **variants)
         )
 
+    def teacher(self, case):
+        student = self.model(case)
+        folder = self._folder / f"teacher-{case.teacher}-of-{student.name}"
+        return self._once(folder, lambda: teaching.save_teacher(folder, case.teacher, student, case.dtype))
+
     def _once(self, folder, make):
         if folder not in self._made:
             make()
@@ -152,6 +160,9 @@ class Inputs:
         }
         if case.eval_sizes:
             settings["data.eval_path"] = _write_data(outcome, folder / "eval.jsonl", case.eval_sizes, seed=1)
+        if case.teacher:
+            outcome.teacher = self.teacher(case)
+            settings |= {"objective": "distill", "objective.teacher": outcome.teacher}
         if case.metric:
             settings |= questions.overrides(case, folder)
         return outcome, [f"{key}={value}" for key, value in settings.items()] + case.overrides.split()
@@ -180,6 +191,14 @@ class Outcome:
     run: Path
     errors: list = field(default_factory=list)
     probed: list = field(default_factory=list)
+    teacher: Path | None = None
+
+    def mean_loss(self, dtype=torch.float32):
+        """Return the reference's loss, as a function of a model and some documents."""
+        if not self.teacher:
+            return reference.mean_loss
+        teacher = teaching.load_teacher(self.teacher, dtype)
+        return partial(teaching.mean_loss, teacher=teacher, **teaching.settings_of(self.case))
 
     @property
     def metrics(self):
@@ -221,7 +240,7 @@ class Outcome:
         metrics, model = self.metrics, self.start()
         before = reference.trainable(model)
         made = optimizer(model) if optimizer else torch.optim.SGD(model.parameters(), LEARNING_RATE)
-        expected = reference.train(model, self.steps(), made, clip)
+        expected = reference.train(model, self.steps(), made, clip, self.mean_loss())
         assert [line["step"] for line in metrics] == list(range(1, self.case.steps + 1))
         for found, right in zip(metrics, expected, strict=True):
             assert (found["tokens"], found["targets"]) == (right["tokens"], right["targets"])
@@ -237,11 +256,13 @@ class Outcome:
         model, dtype = self.start(), self.case.dtype
         taken = [(line, step) for line, step in zip(self.metrics, self.steps(), strict=True) if "skipped" not in line]
         before, steps = reference.trainable(model), [step for _, step in taken]
-        expected = reference.train(model, steps, torch.optim.SGD(model.parameters(), LEARNING_RATE))
+        expected = reference.train(
+            model, steps, torch.optim.SGD(model.parameters(), LEARNING_RATE), None, self.mean_loss()
+        )
         for (found, _), right in zip(taken, expected, strict=True):
             assert abs(found["loss"] - right["loss"]) <= torch.finfo(dtype).eps * right["loss"], (found, right)
         exact = reference.trainable(model)
-        plain = reference.train_in_16_bits(self.start(dtype), before, steps, LEARNING_RATE)
+        plain = reference.train_in_16_bits(self.start(dtype), before, steps, LEARNING_RATE, self.mean_loss(dtype))
         return movement_error(before, self._unrounded_weights(before), exact), movement_error(before, plain, exact)
 
     def assert_follows_fp32(self):

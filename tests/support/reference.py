@@ -200,7 +200,7 @@ def batches(documents, batch_size, pack_to=None):
     return itertools.cycle(steps)
 
 
-def train(model, steps, optimizer, clip=None):
+def train(model, steps, optimizer, clip=None, mean_loss=mean_loss):
     """Returns a line of metrics per step."""
     lines = []
     for documents in steps:
@@ -216,7 +216,7 @@ def train(model, steps, optimizer, clip=None):
     return lines
 
 
-def train_in_16_bits(model, start, steps, learning_rate):
+def train_in_16_bits(model, start, steps, learning_rate, mean_loss=mean_loss):
     """SGD on fp32 copies of the weights in `start`, with the gradients of a model that is loaded in 16 bits."""
     weights, scale = {name: value.clone() for name, value in start.items()}, 1024  # Or fp16's would underflow.
     for documents in steps:

@@ -1,5 +1,6 @@
 """Ways to stop a real run and start it again, on each rank."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -17,6 +18,7 @@ from safetensors.torch import load_file, save_file
 import launcher
 from launcher.reporting import trackers
 from launcher.training import run as training_run
+from launcher.training import teacher_pass
 from launcher.training.trainer import Trainer
 from tests.support import reference, tiny
 
@@ -284,6 +286,56 @@ def against_another_model():
 
 def against_an_adapter():
     return _with_reference(partial(tiny.save_adapter, lora_dropout=0.5, use_rslora=True))
+
+
+@contextmanager
+def taught_in_parts():
+    """Unbroken; then stopped and killed in the teacher's pass, and stopped in training; then another run of a sweep.
+
+    Yields the targets that the teacher computed in each start, and whether it was alive when the student was loaded.
+    """
+    seen, teachers = {"targets": [], "alive": []}, []
+    mean_loss, load = Trainer.mean_loss, training_run.load_trainer
+
+    def run(train, overrides, options):
+        folder = _run_folder(overrides)
+
+        def attempt(*more, in_batch=lambda number: None):
+            seen["targets"].append(0)
+            numbers = itertools.count(1)
+
+            def counted(trainer, sequences, batch):
+                loss = mean_loss(trainer, sequences, batch)
+                if trainer.engine.setup.plan.is_forward_only:
+                    teachers.append(weakref.ref(next(trainer.engine.model.parameters())))
+                    in_batch(next(numbers))
+                    seen["targets"][-1] += sequences.targets(batch)
+                return loss
+
+            with suppress(launcher.Stopped), patch.object(Trainer, "mean_loss", counted):
+                train(None, [*overrides, *more], **options)
+
+        def kill(number):
+            """Ends the job after the second batch's states are written, and before they are committed."""
+            if number == 2:
+                raise launcher.Stopped("SIGKILL")
+
+        attempt(f"output.dir={folder.with_name('unbroken')}", f"objective.store={folder.with_name('other store')}")
+        attempt(in_batch=lambda number: signal.raise_signal(signal.SIGUSR1))
+        with patch.object(teacher_pass, "_COMMIT_SECONDS", 0):
+            attempt(in_batch=kill)
+        with _signal_in(lambda step: step == 2):
+            attempt()
+        attempt()
+        sweep = ["objective.temperature=2", "train.steps=1", "strategy=pipeline"]
+        attempt(*sweep, f"output.dir={folder.with_name('sweep')}")
+
+    def checked_load(*args):
+        seen["alive"].append(any(teacher() is not None for teacher in teachers))
+        return load(*args)
+
+    with _instead(run), patch.object(training_run, "load_trainer", checked_load):
+        yield seen
 
 
 @contextmanager

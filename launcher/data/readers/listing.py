@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from launcher.errors import BadInput, did_you_mean
-from launcher.utils.places import RESULT_RECORD, RUN_FILES, cache_folder, is_report
+from launcher.utils.places import RESULT_RECORD, RUN_FILES, TEACHER_STATES, cache_folder, is_report
 
 _LEVELS_IN_A_RUN = 5
 # Matches the names of files that SLURM and MLflow write in or beside a run folder. They are never read as data.
@@ -32,6 +32,8 @@ def files_named_by(path: Path) -> list[Path]:
         if _LOG_OR_REPORT.fullmatch(file.name) or (file.name == "report.html" and is_report(file)):
             return True
         if file.is_relative_to(own_cache) and not path.is_relative_to(own_cache):
+            return True
+        if file.parent.parent.name == TEACHER_STATES:
             return True
         entries = [file, *file.parents][:_LEVELS_IN_A_RUN]
         return any(

@@ -143,7 +143,11 @@ def _host_bytes(entry: Entry, hardware: Hardware, cores: int) -> int:
     This covers the node's ranks, their parent process, the tokenizing workers, and weight files being read or written.
     """
     # When the ranks run on the CPU, their tensors take host memory too, so add those.
-    ranks = entry.plan.host_bytes + (0 if hardware.on_gpus else hardware.per_node * entry.plan.tightest.needed_bytes)
+    # A teacher runs before its student, so the larger of their needs counts.
+    plans = filter(None, (entry.plan, entry.plan.teacher.plan if entry.plan.teacher else None))
+    ranks = max(
+        plan.host_bytes + (0 if hardware.on_gpus else hardware.per_node * plan.tightest.needed_bytes) for plan in plans
+    )
     tokenizing = min(cores, MOST_WORKERS) * _TOKENIZING_BYTES_PER_CORE
     files = 2 * min(entry.checkpoint_bytes, _LARGEST_FILE_BYTES)
     return ranks + _LAUNCHER_BYTES["gpu" if hardware.on_gpus else "cpu"] + tokenizing + files

@@ -231,9 +231,9 @@ class ModelProfile:
             scan_rows=min(longest_document, segment_tokens(not self.on_gpus)) / ranks,
         )
         span = self.segment(variant, part, is_backward, is_checkpointed).span(extent, keeps_gradients)
-        if self.is_forward_only and part == AFTER and extent.chunk_rows < tokens:
+        if self.is_forward_only and part == AFTER and extent.chunk_rows < tokens and not self.objective.needs.teacher:
             # The trace computes only one chunk of logits. With several chunks, an evaluation still holds one chunk's
-            # fp32 logits while it computes the next chunk, so add those logits to the peak.
+            # fp32 logits while it computes the next chunk, so add those logits to the peak. Distillation does not.
             return span.shifted(peak=4 * extent.chunk_rows * self.traits.vocabulary, end=0)
         return span
 

@@ -88,6 +88,9 @@ class EngineMemory(ABC):
         self.is_first = stage == 0
         self.is_last = stage == choice.layout.pipeline - 1
         self.shard_size = choice.layout.shard
+        # A teacher's output head is neither sharded nor offloaded.
+        other_head = profile.objective.other_head
+        self._other_head_bytes = other_head.nbytes if other_head and self.is_last else 0
         # Bytes per element of the trainable weights. `trained_item_bytes` is for the dtype in which they are stored,
         # and `item_bytes` is for the dtype in which the engine passes them to a layer.
         self.trained_item_bytes = profile.trained_item_bytes
@@ -164,7 +167,7 @@ class EngineMemory(ABC):
         """
         offloaded = self.offloaded() if self.profile.on_gpus else []
         on_device = sum(size for kind, size in self._resident_in_this_job().items() if kind not in offloaded)
-        return on_device + sum(self._resident_for_tower().values())
+        return on_device + sum(self._resident_for_tower().values()) + self._other_head_bytes
 
     def _resident_for_tower(self) -> dict[str, float]:
         """Return the bytes of the vision tower's "weights", "gradients" and "optimizer" state on this rank.
@@ -227,7 +230,7 @@ class EngineMemory(ABC):
         if self.profile.on_gpus:
             resident |= dict.fromkeys(self.offloaded(), 0)
         held = resident["weights"] + resident["optimizer"] + self.kept_between_steps(resident["gradients"])
-        held += self.counts.buffer_bytes + sum(self._resident_for_tower().values())
+        held += self.counts.buffer_bytes + sum(self._resident_for_tower().values()) + self._other_head_bytes
         return int(_MARGIN * (held + extra_bytes))
 
     def with_overhead(self, peak: int) -> int:
@@ -262,6 +265,7 @@ class EngineMemory(ABC):
         if profile.on_gpus:
             resident |= dict.fromkeys(offloaded, 0)
 
+        resident["weights"] += self._other_head_bytes
         gradient_bytes = resident["gradients"]
         running = resident["optimizer"] + self._running_peak(gradient_bytes)
         if not profile.has_host_apart:

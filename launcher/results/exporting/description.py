@@ -47,16 +47,18 @@ def new_record(spec: ModelSpec, recipe: Recipe, has_conversations: bool) -> Resu
         has_conversations=has_conversations,
         images=earlier.images.model_copy(update={"backend": None}) if earlier and earlier.images else None,
         reference=reference_identity(recipe),
+        teacher=identity_of_model(recipe.objective.teacher),
         starting_adapter_name=None if str(recipe.model.adapter).startswith("/") else recipe.model.adapter,
     )
 
 
 def reference_identity(recipe: Recipe) -> str | None:
-    """Return an identifier for the reference model of preference tuning (`objective.reference`).
+    """Return an identifier for the reference model of preference tuning (`objective.reference`)."""
+    return identity_of_model(recipe.objective.reference)
 
-    A local model is identified by a hash of its files, and a model on the Hub by its name.
-    """
-    name = recipe.objective.reference
+
+def identity_of_model(name: str | None) -> str | None:
+    """Identify a local model by a hash of its files, and a model on the Hub by its name."""
     return content_digest(Path(name)) if name and name.startswith("/") and Path(name).exists() else name
 
 

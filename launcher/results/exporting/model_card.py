@@ -73,6 +73,11 @@ def _summary(record: ResultRecord, is_adapter: bool) -> str:
     whole = "A fine-tune of" if name == "full" else f"A merged {method} fine-tune of"
     kind = f"A {method} adapter for" if is_adapter else whole
     origin = f"`{record.base.name}`" if record.base.is_on_the_hub else "a local model"
+    if record.teacher:
+        is_on_the_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+@\w+", record.teacher)
+        origin += ", distilled from " + (
+            f"`{record.teacher.partition('@')[0]}`" if is_on_the_hub else "a local teacher"
+        )
     if record.step and record.steps:
         return f"{kind} {origin}, trained with shardfit for {record.step:,} of {record.steps:,} steps."
     return f"{kind} {origin}, exported by shardfit."

@@ -18,6 +18,8 @@ class Losses:
     # Each example's summed loss, by its number in the data.
     by_example: dict[int, float]
     base_by_example: dict[int, float] | None
+    # In distillation, the teacher, its inputs and the loss's settings. Losses with the same terms can be compared.
+    teaching_terms: tuple[object, ...] | None = None
 
 
 @dataclass
@@ -77,9 +79,11 @@ def side_by_side(assessments: list[Assessment]) -> dict[str, Any]:
 
 
 def _are_comparable(losses: Losses, other: Losses) -> bool:
-    """Return whether two losses are cross-entropies of the same tokens. A loss on pairs depends on its reference."""
+    """Return whether two losses measure the same on the same tokens. A loss on pairs depends on its reference."""
     are_cross_entropies = "perplexity" in losses.summary and "perplexity" in other.summary
-    return are_cross_entropies and losses.tokens == other.tokens and losses.by_example.keys() == other.by_example.keys()
+    share_a_teacher = losses.teaching_terms is not None and losses.teaching_terms == other.teaching_terms
+    has_same_data = losses.tokens == other.tokens and losses.by_example.keys() == other.by_example.keys()
+    return (are_cross_entropies or share_a_teacher) and has_same_data
 
 
 def _loss_difference(losses: dict[int, float], baseline: dict[int, float]) -> dict[str, Difference]:

@@ -158,6 +158,11 @@ class Tracer:
         self._by_expert = own_parameters(model)
         dimensions = {size for parameter in self._meta_parameters.values() for size in parameter.shape}
         dimensions |= {traits.hidden_size, padded_vocabulary(model.head.out_features)}
+        # The number of logits that the loss computes for each target.
+        self._vocabulary = model.head.out_features
+        if other_head := objective.other_head:
+            self._vocabulary = len(other_head.weight)
+            dimensions |= {*other_head.weight.shape, padded_vocabulary(self._vocabulary)}
         self._prime = next(prime for prime in _PRIMES if all(size % prime for size in dimensions))
         self._traces: dict[tuple[TraceVariant, bool], Trace] = {}
         # The settings that the current fake parameters were built for. `_set_fake_parameters` rebuilds the parameters
@@ -210,7 +215,7 @@ class Tracer:
         parameter_sizes = None
         if self._loops_over_tokens:
             parameter_sizes = {parameter.numel() for parameter in self._meta_parameters.values()}
-        recorder = MemoryRecorder(self._prime, tokens, model.head.out_features, parameter_sizes)
+        recorder = MemoryRecorder(self._prime, tokens, self._vocabulary, parameter_sizes)
         self._recorder = recorder
         self._set_fake_parameters(variant.gathers_cast, variant.expert_parallel_size)
         batch = self._micro_batch(variant, tokens)
