@@ -34,6 +34,7 @@ nav:
       - preference.md
       - feedback.md
       - distillation.md
+      - rewards.md
       - mixtures.md
       - migrating.md
       - python.md

@@ -61,7 +61,9 @@ def copy(
 def sample(
     name: Annotated[
         str,
-        typer.Argument(metavar="FILE", help="tickets.csv, chat.jsonl, pairs.jsonl, feedback.csv or draw_parcels.py."),
+        typer.Argument(
+            metavar="FILE", help="tickets.csv, chat.jsonl, pairs.jsonl, feedback.csv, questions.csv or draw_parcels.py."
+        ),
     ],
 ) -> None:
     """Copy a small file of model-written examples, or a script that draws pictures, into the working folder."""

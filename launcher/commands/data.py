@@ -13,8 +13,15 @@ from launcher.data.corpus import Corpus
 from launcher.data.images.expanding import Placement
 from launcher.preparation.inputs import read_inputs
 from launcher.preparation.request import Request
+from launcher.recipe.objectives import PROMPT
 from launcher.recipe.schema import Recipe
-from launcher.reporting.data import describe_document, describe_images, describe_lengths, describe_packing
+from launcher.reporting.data import (
+    describe_document,
+    describe_groups,
+    describe_images,
+    describe_lengths,
+    describe_packing,
+)
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,8 @@ class DataPreview:
                 place += ", desirable" if corpus.ratings["desirable"][number] else ", undesirable"
             sizes = f"{corpus.lengths[number]:,} tokens, {corpus.targets[number]:,} targets"
             heading = f"{place}: {sizes}{' in green' if in_colour else ''}"
+            if corpus.kind == PROMPT:
+                heading = f"{place}: a prompt of {corpus.lengths[number]:,} tokens"
             yield heading, describe_document(corpus.document(number), self.decode, in_colour, self._images_of(number))
 
     def summary(self) -> str:
@@ -73,6 +82,12 @@ class DataPreview:
         steps = training.total_steps(recipe.train)
         packing = describe_packing(sizes, capacity, recipe.data.packing, training.batch_size, steps)
         evaluation = f" Sequences for evaluation: {len(held_out):,}." if held_out else ""
+        if corpus.kind == PROMPT:
+            settings = recipe.objective
+            packing = describe_groups(
+                len(sizes), training.batch_size, settings.group_size, settings.max_new_tokens, steps
+            )
+            evaluation = f" Prompts for evaluation: {len(held_out):,}." if held_out else ""
         if corpus.images:
             lengths += f"\n{describe_images(corpus.images.entries['image_tokens'], int(corpus.lengths.sum()))}"
         return f"{lengths}\n{packing}{evaluation}"

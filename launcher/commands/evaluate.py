@@ -25,12 +25,13 @@ from launcher.results.generation.decoding import Decoding, PromptOptions
 from launcher.results.judging.assessment import Assessment, side_by_side
 from launcher.results.judging.metrics import Metric, check_questions, load_metrics
 from launcher.results.judging.questions import Question, read_questions
+from launcher.results.judging.reward import Reward
 from launcher.results.judging.scores import Scores
 from launcher.runs.checkpoints.choosing import CheckpointChoice
 
 log = logging.getLogger(__name__)
 
-_METRIC_KEYS = ("train.metrics", "train.best_by")
+_METRIC_KEYS = ("train.metrics", "train.best_by", "objective.reward")
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,8 @@ def _metrics_of_the_run(run: Candidate, overrides: list[Override], trust_recipe_
         check_code_may_run(recipe, trust_recipe_code)
     except BadInput as error:
         raise BadInput(f"{error} Or choose others with --metric, or none with 'train.metrics=[]'.") from None
-    return load_metrics(recipe.train.measured_metrics)
+    reward = [Reward(recipe.objective.reward)] if recipe.objective.reward else []
+    return [*reward, *load_metrics(recipe.train.measured_metrics)]
 
 
 def _assess(
@@ -103,6 +105,9 @@ def _assess(
     assessments = [Assessment(place) for place in places]
     recipe = _leader(candidates).recipe
     decoding = Decoding(recipe.train.max_new_tokens if options.max_new_tokens is None else options.max_new_tokens)
+    if recipe.objective.needs.samples_replies:
+        questions = _held_out_prompts(_leader(candidates), metrics, options)
+        return _with_replies(assessments, candidates, questions, metrics, decoding, options)
     obstacle = obstacle_to_a_loss(recipe, sees_all_files(), downloads=bool(metrics))
     if obstacle and (not metrics or recipe.data.eval_fraction):
         raise obstacle
@@ -123,6 +128,31 @@ def _assess(
     losses = assessments[candidates.index(_leader(candidates))].losses
     if losses and not is_named:
         questions = _questions(recipe, metrics, list(losses.by_example))
+    return _with_replies(assessments, candidates, questions, metrics, decoding, options)
+
+
+def _held_out_prompts(run: Candidate, metrics: list[Metric], options: EvaluateOptions) -> list[Question]:
+    from launcher.preparation.evaluation import held_out_prompts
+
+    if not metrics:
+        raise BadInput(
+            f"{run.place} was trained on rewards, and does not record which. Add --metric, or add objective=sft to "
+            "measure the loss on the data's replies."
+        )
+    questions = held_out_prompts(run.recipe, run.place, options.trust_remote_code)
+    check_questions(metrics, questions)
+    return questions
+
+
+def _with_replies(
+    assessments: list[Assessment],
+    candidates: list[Candidate],
+    questions: list[Question],
+    metrics: list[Metric],
+    decoding: Decoding,
+    options: EvaluateOptions,
+) -> list[Assessment]:
+    """Have every model reply to the questions, and add the replies' scores to its assessment."""
     for assessment, candidate in zip(assessments, candidates, strict=True):
         with_base = options.with_base and (assessment.has_base or not assessment.losses)
         replies = RepliesRequest(

@@ -224,6 +224,7 @@ def _read_data(model: OpenedModel) -> tuple[TokenizedData | None, list[str]]:
 def _assumption(model: OpenedModel, cause: str) -> str:
     examples = model.recipe.objective.needs.examples
     unit = "sequence" if examples.group_size == 1 else f"reply of a {examples.noun}"
+    unit = "prompt" if model.recipe.objective.needs.samples_replies else unit
     length = model.recipe.data.packed_length(model.spec.trained_length)
     images = ", all of them of the largest images" if model.recipe.expects_images else ""
     return f"Assumed: every {unit} has {length:,} tokens{images}, since {cause}."

@@ -18,6 +18,7 @@ from launcher.data.holding_out import split_documents
 from launcher.data.mismatches import WithMismatches
 from launcher.data.packing import pack_in_order, pack_tightly
 from launcher.data.source_weights import mixed, source_names
+from launcher.recipe.objectives import PROMPT
 from launcher.recipe.schema import USUAL_BATCH_SIZE, DataSection, Recipe, TrainSection
 
 PackedSequence = Sequence[int]  # The corpus indices of the documents in one sequence.
@@ -52,6 +53,9 @@ class SequenceSet:
 
     def image_tokens(self, sequence: PackedSequence) -> int:
         return int(self.corpus.image_tokens[list(sequence)].sum()) if self.corpus.images else 0
+
+    def has_images(self, batch: Batch) -> bool:
+        return any(map(self.image_tokens, batch))
 
     def cost(self, sequence: PackedSequence, hidden_size: int, image_token_cost: float = 0) -> float:
         """Estimate the relative compute cost of a packed sequence.
@@ -159,11 +163,11 @@ def _pack(corpus: Corpus, documents: np.ndarray, data: DataSection, capacity: in
     """Pack documents into sequences of up to `capacity` tokens.
 
     The two documents of a preference pair stay in one sequence. A document or pair that is longer than `capacity` gets
-    a sequence to itself.
+    a sequence to itself, and so does a prompt, since `train.batch_size` counts prompts.
     """
     groups = documents.reshape(-1, corpus.group_size)
     numbers = groups.tolist()
-    if not data.packing:
+    if not data.packing or corpus.kind == PROMPT:
         return numbers
     pack = pack_tightly if data.shuffle else pack_in_order
     packed = pack(corpus.sizes[groups].sum(1).tolist(), capacity)

@@ -24,7 +24,7 @@ from launcher.data.readers import Reader
 from launcher.data.survey import Places, Survey
 from launcher.data.tokenizing import write_corpus
 from launcher.errors import BadInput
-from launcher.recipe.objectives import SINGLE, ExampleKind
+from launcher.recipe.objectives import PROMPT, SINGLE, ExampleKind
 from launcher.utils.disk import drafted_folder, explaining_no_room
 from launcher.utils.places import cache_folder
 from launcher.utils.units import counted
@@ -283,6 +283,10 @@ def _report(corpus: Corpus, name: str) -> None:
     if not counts["tokens"] and (identical := counts["identical"] + counts["identical when cut"]):
         where = f" within {within}" if counts["identical when cut"] else ""
         raise BadInput(f"no pair in {name} is left: in {identical:,}, the two replies are the same{where}.")
+    if not counts["tokens"] and counts["long prompt"]:
+        raise BadInput(f"no prompt in {name} is within {within}. The shortest has {corpus.example_lengths[0][0]:,}.")
+    if not counts["tokens"] and corpus.kind == PROMPT:
+        raise BadInput(f"every prompt in {name} is empty.")
     if not counts["tokens"] and counts["dropped"]:
         longest = corpus.example_lengths[-1][0]
         raise BadInput(f"no example in {name} has a target within {within}. The longest has {longest:,} tokens.")

@@ -17,11 +17,13 @@ from launcher.data.chat.encoder import ChatEncoder
 from launcher.data.chat.stops import control_tokens
 from launcher.data.chat.system_prompt import with_system_prompt
 from launcher.data.chat.template import DEFAULT_TEMPLATE
-from launcher.data.examples import NO_TARGET, Conversation, Example, Pair, Text, Tokens
+from launcher.data.examples import NO_TARGET, Conversation, Example, Pair, Text, Tokens, parse_example
 from launcher.data.images.expanding import ExpandedText, Placement, cut_outside_images, placements_of
 from launcher.data.images.files import IMAGE_MARK
+from launcher.data.readers.record import Record
 from launcher.data.windows import WINDOW_CHARACTERS, added_around, tokenize_in_windows
-from launcher.recipe.schema import DataSection
+from launcher.recipe.objectives import ExampleKind
+from launcher.recipe.schema import DataSection, Source
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -108,6 +110,10 @@ class Encoder:
             parts += [rules, tokenizer.chat_template or DEFAULT_TEMPLATE, self._declared_stops()]
             parts += [tokenizer.all_special_tokens, tokenizer.bos_token_id, tokenizer.eos_token_id]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    def parse(self, record: Record, source: Source, vocabulary: int, kind: ExampleKind) -> Example:
+        """Return the example in a row, for `documents` to tokenize."""
+        return parse_example(record, source, vocabulary, kind)
 
     def documents(self, example: Example, tally: Tally) -> list[Document]:
         """Tokenize an example, and record in `tally` whether the example was truncated, split or dropped.

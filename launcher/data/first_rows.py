@@ -22,6 +22,8 @@ def check_first_rows(recipe: Recipe, must_exist: bool, downloads: bool = False) 
 
     Missing files are skipped unless `must_exist` is true. Data on the Hub is skipped unless `downloads` is.
     """
+    if recipe.objective.needs.samples_replies:
+        return  # Such rows need no reply, and `preparation/prompts.py` checks them.
     data = recipe.data
     parts: set[str] = set()
     saw_every_shape = True

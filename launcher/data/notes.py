@@ -9,6 +9,7 @@ _FATES = {
     "no target": "dropped for having no reply or other target",
     "identical": "dropped for having the same reply as chosen and as rejected",
     "identical when cut": "dropped for having replies that differ only past data.max_length={max_length}",
+    "long prompt": "dropped for having a prompt longer than data.max_length={max_length}",
     "unasked": "dropped for having an empty question",
     "moved": "had the system turn put into a user's, since the chat template has no place for it",
     "shortened": "lost part of a reply to the chat template, as reasoning often does",

@@ -257,10 +257,15 @@ class _Remarks:
             log.warning("%s: no instruction on line %s, unlike the others, so the input alone is asked.", file, lines)
         if place := self.first_weighted:
             log.warning("a turn's weight is read as 0 or as 1, and no other; the first other is in %s.", place)
-        for note in notes[:_MOST_NOTES]:
-            log.warning("%s", note)
-        if len(notes) > _MOST_NOTES:
-            log.warning("and %d more such notes.", len(notes) - _MOST_NOTES)
+        tell_notes(notes)
+
+
+def tell_notes(notes: list[str]) -> None:
+    """Log a reader's notes about the files and rows that it skipped."""
+    for note in notes[:_MOST_NOTES]:
+        log.warning("%s", note)
+    if len(notes) > _MOST_NOTES:
+        log.warning("and %d more such notes.", len(notes) - _MOST_NOTES)
 
 
 def check_columns_used(sources: Sequence[Source], parts: set[str]) -> None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from launcher.data.encoding import Document, Encoder, Tally
-from launcher.data.examples import NO_TARGET, Conversation, Example, Pair, Tokens, parse_example
+from launcher.data.examples import NO_TARGET, Conversation, Example, Pair, Tokens
 from launcher.data.images.expanding import Placement, cut_outside_images
 from launcher.data.images.table import TABLE_FILE, table_bytes
 from launcher.data.ratings import RATINGS_FILE, rating_bytes
@@ -72,7 +72,7 @@ class _Work:
     def encode(self, chunk: _Chunk) -> _Encoded:
         encoded = _Encoded(len(chunk))
         for number, (source, record) in enumerate(chunk):
-            example = parse_example(record, source, self.vocabulary, self.kind)
+            example = self.encoder.parse(record, source, self.vocabulary, self.kind)
             try:
                 documents = self.encoder.documents(example, encoded.tally)
                 if self.kind.is_rated:

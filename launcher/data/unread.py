@@ -223,7 +223,7 @@ class UnreadColumns:
         if column.name in image_columns and column.first_without_images:
             value, place = column.first_without_images
             return f"{place} has {column.name}={value}, which names no image file, although other rows have images."
-        if not column.values:
+        if not column.values or self._shape == "prompt":  # A prompt's other columns are for its reward to read.
             return None
         if column.name.endswith("is_cut"):  # `generate` writes `is_cut` beside `reply`, and likewise for `base_reply`.
             is_of_the_reply = column.name.removesuffix("is_cut") + "reply" in self._parts.values()

@@ -22,7 +22,7 @@ from launcher.launch.teacher_task import with_teacher_states
 from launcher.parallel.collectives import barrier
 from launcher.planning.planner import Planner
 from launcher.preparation.data import load_corpora, survey_data, workload_of
-from launcher.preparation.questions import held_out_questions, prompt_load
+from launcher.preparation.questions import held_out_questions, prompt_load, training_rows
 from launcher.preparation.teacher import needed_in_training, teacher_in_training
 from launcher.recipe.saved import decisive_settings
 from launcher.results.generation.prompt_images import images_of
@@ -100,7 +100,8 @@ def on_this_node(job: Job, node: str) -> Job:
         teacher = job.teacher and job.teacher.on_this_node()
         questions = job.questions
         if any(images_of(question.prompt) for question in questions):  # An image may be in the first node's cache.
-            questions = held_out_questions(job.recipe, corpus, eval_corpus)
+            questions = held_out_questions(job.recipe, job.spec, corpus, eval_corpus)
+        prompt_rows = training_rows(job.recipe, job.spec, corpus, eval_corpus) if corpus.images else job.prompt_rows
     except BadInput as error:
         raise BadInput(f"on {node}, {error}") from None
     for key, here, first in (("data.path", corpus, job.corpus), ("data.eval_path", eval_corpus, job.eval_corpus)):
@@ -110,5 +111,11 @@ def on_this_node(job: Job, node: str) -> Job:
         if value != job.settings.get(key):
             raise BadInput(f"the files of {key} on {node} differ from the first node's. Give them all the same.")
     return replace(
-        job, corpus=corpus, eval_corpus=eval_corpus, weight_files=weight_files, questions=questions, teacher=teacher
+        job,
+        corpus=corpus,
+        eval_corpus=eval_corpus,
+        weight_files=weight_files,
+        questions=questions,
+        prompt_rows=prompt_rows,
+        teacher=teacher,
     )

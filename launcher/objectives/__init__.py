@@ -1,9 +1,9 @@
 """The training objectives, which compute a loss from the log-probabilities of a micro-batch's target tokens."""
 
-from launcher.errors import Refusal
 from launcher.objectives.base import Objective
 from launcher.objectives.distillation import Distillation
 from launcher.objectives.feedback import KahnemanTversky
+from launcher.objectives.policy_gradient import PolicyGradient
 from launcher.objectives.preference import DirectPreference, OddsRatioPreference, SimplePreference
 from launcher.objectives.supervised import SupervisedFineTuning
 from launcher.recipe.schema import Recipe
@@ -17,10 +17,9 @@ LOSSES: dict[str, type[Objective]] = {
     "simpo": SimplePreference,
     "orpo": OddsRatioPreference,
     "distill": Distillation,
+    "grpo": PolicyGradient,
 }
 
 
 def objective_of(recipe: Recipe) -> Objective:
-    if recipe.objective.name not in LOSSES:
-        raise Refusal("unsupported", f"objective={recipe.objective.name} is not built yet.")
     return LOSSES[recipe.objective.name](recipe.objective)

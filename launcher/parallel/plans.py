@@ -258,6 +258,8 @@ class Plan:
     # The fields in this section are the figures and predictions that are reported to the user.
 
     objective: str
+    # For GRPO, the replies to each prompt. `batch_size` then counts prompts, and `micro_batch_size` counts replies.
+    group_size: int | None = None
     steps: int | None
     # How many micro-batches each rank runs in one optimizer step, if the step has all `batch_size` sequences.
     micro_batches: int
@@ -436,6 +438,7 @@ class Plan:
             "compile": self.compile,
             "offload": self.offload,
             "batch_size": self.batch_size,
+            **({"group_size": self.group_size} if self.group_size else {}),
             "micro_batch_size": self.micro_batch_size,
             "micro_batches": self.micro_batches,
             "longest_row": self.longest_row,

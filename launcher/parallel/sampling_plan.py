@@ -39,7 +39,10 @@ class SamplingPlan:
     seconds: float
     # The number of rounds in the run, or None if its number of steps is unknown.
     rounds: int | None
+    # If the rounds above are those of GRPO's steps: the time of an evaluation's round, and the number of evaluations.
+    evaluation_seconds: float = 0
+    evaluations: int = 0
 
     @property
     def total_seconds(self) -> float:
-        return self.seconds * (self.rounds or 0)
+        return self.seconds * (self.rounds or 0) + self.evaluation_seconds * self.evaluations

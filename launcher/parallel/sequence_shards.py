@@ -30,9 +30,10 @@ class TokenRange:
     # How this range was cut from its document. EARLY and LATE are a rank's front and back chunks in zigzag sharding,
     # and RUN is a plain contiguous cut. A shard has at most one range with a given `document` and `part`.
     part: int
-    # The number of opening tokens that this document shares with the previous document. Those tokens are computed only
-    # once, as part of the previous document.
+    # The number of opening tokens that this document shares with the earlier document `prefix_document`. Those tokens
+    # are computed only once, as part of that document.
     shared_prefix_length: int = 0
+    prefix_document: int = 0
 
     def local(self, start: int, stop: int) -> range:
         """Convert document positions `start` to `stop` into indices among the rank's tokens."""
@@ -49,11 +50,14 @@ def shard_length(shard: SequenceShard) -> int:
 def with_shared_prefixes(shards: list[SequenceShard], shared_prefix_lengths: Sequence[int]) -> list[SequenceShard]:
     """Shift each document's token positions forward by the length of its shared prefix.
 
-    A shared prefix is a run of opening tokens, such as a prompt, that a document has in common with the previous
-    document. The prefix goes through the model only once, as part of the previous document. So `shards` must cover only
-    the tokens after each prefix, numbered from 0. For example, with a prefix of 10 tokens, a range at positions 0 to 5
-    moves to positions 10 to 15.
+    A shared prefix is a run of opening tokens, such as a prompt, that a document has in common with the nearest
+    earlier document that shares none. The prefix goes through the model only once, as part of that document. So
+    `shards` must cover only the tokens after each prefix, numbered from 0. For example, with a prefix of 10 tokens, a
+    range at positions 0 to 5 moves to positions 10 to 15.
     """
+    holders: list[int] = []
+    for document, prefix_length in enumerate(shared_prefix_lengths):
+        holders.append(holders[-1] if prefix_length else document)
 
     def shifted(token_range: TokenRange) -> TokenRange:
         prefix_length = shared_prefix_lengths[token_range.document]
@@ -64,6 +68,7 @@ def with_shared_prefixes(shards: list[SequenceShard], shared_prefix_lengths: Seq
             start=token_range.start + prefix_length,
             stop=token_range.stop + prefix_length,
             shared_prefix_length=prefix_length,
+            prefix_document=holders[token_range.document],
         )
 
     return [[shifted(token_range) for token_range in shard] for shard in shards]

@@ -52,6 +52,7 @@ def plan_of(comparison: Comparison, steps: int | None = None, finds_longest_cont
         sampling=best.sampling,
         teacher=teacher,
         objective=recipe.objective.name,
+        group_size=constraints.workload.groups.size if constraints.workload.groups else None,
         steps=steps,
         micro_batches=search.micro_batches(choice),
         longest_row=constraints.workload.longest[0],
@@ -218,6 +219,13 @@ def _notes(constraints: Constraints, choice: Choice, profile: ModelProfile) -> I
         )
     if constraints.recipe.objective.needs.examples.is_rated and not constraints.is_forward_only:
         yield "A step's time includes a pass without gradients over mismatched replies, which gives KTO's baseline."
+    if groups := constraints.workload.groups:
+        yield (
+            "A prompt is computed once for those of its replies that share a micro-batch."
+            if groups.shares_prompts
+            else "A prompt is computed for each reply, since tokens meet outside shardfit's attention here."
+        )
+        yield f"Memory and time are those of replies that all reach objective.max_new_tokens={groups.reply_tokens}."
     if choice.layout.expert > 1:
         yield (
             f"A device is taken to get {IMBALANCE:g} times its even share of routed tokens. Where it gets more, they "
@@ -306,14 +314,17 @@ def memory_refusal(comparison: Comparison, finds_longest_context: bool = True) -
             f"  The nearest, {nearest}, is {over} over: the fullest {noun} needs {figures}.",
         )
     if plan.sampling and candidate.fullness > 1 and plan.sampling.needed_bytes >= device.needed_bytes:
-        refusal = Refusal(refusal.code, f"{refusal.message}\n  {_sampling_is_the_peak(plan.sampling)}")
+        refusal = Refusal(
+            refusal.code, f"{refusal.message}\n  {_sampling_is_the_peak(plan.sampling, bool(plan.group_size))}"
+        )
     refusal.plan = plan
     return refusal
 
 
-def _sampling_is_the_peak(sampling: SamplingPlan) -> str:
+def _sampling_is_the_peak(sampling: SamplingPlan, has_groups: bool) -> str:
+    purpose = "" if has_groups else " for train.metrics"
     return (
-        f"That is for generating one reply for train.metrics, of up to {sampling.max_new_tokens:,} tokens after a "
+        f"That is for generating one reply{purpose}, of up to {sampling.max_new_tokens:,} tokens after a "
         f"prompt of {sampling.longest_prompt:,}."
     )
 

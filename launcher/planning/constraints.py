@@ -76,6 +76,8 @@ class Constraints:
         self.config = spec.config()
         self.batch_size = workload.batch_size if recipe.train.batch_size == "auto" else recipe.train.batch_size
         self.sequences_per_step = min(self.batch_size, workload.sequences or self.batch_size)
+        if workload.groups:  # The batch size counts prompts, and each of a prompt's replies is a sequence.
+            self.sequences_per_step *= workload.groups.size
         self._rules = EngineRules() if recipe.strategy.name == "auto" else rules_for(recipe.strategy.name)
         self.layouts, self.refused = allowed_layouts(
             recipe.strategy, spec.traits, hardware, self.sequences_per_step, spec.expert_counts
@@ -107,7 +109,7 @@ class Constraints:
     @property
     def tokens_per_step(self) -> float:
         """The mean number of tokens in a step that has all of its sequences."""
-        return self.sequences_per_step * self.workload.mean_tokens
+        return self.sequences_per_step * self.workload.mean_tokens_at(self.sequences_per_step)
 
     def _check_model(self) -> None:
         """Choose the precision and the kernels, and refuse settings that this model cannot run with."""

@@ -18,6 +18,8 @@ from launcher.utils.places import runs_folder
 from launcher.utils.units import counted, format_bytes
 
 RESULT = "the result"
+# A token's id as JSON, and its text.
+_ROLLOUT_BYTES_PER_TOKEN = 12
 
 
 def disk_uses(plan: Plan, recipe: Recipe, spec: ModelSpec) -> tuple[DiskUse, ...]:
@@ -29,6 +31,9 @@ def disk_uses(plan: Plan, recipe: Recipe, spec: ModelSpec) -> tuple[DiskUse, ...
     folder = str(runs_folder()) if recipe.output.dir == "auto" else recipe.output.dir
     copies = min(recipe.checkpoints_kept + 1, saves_left(plan, recipe, steps_done=0))
     uses.append(DiskUse(counted(copies, "checkpoint"), folder, copies * checkpoint_bytes(plan, recipe)))
+    if plan.group_size and plan.steps:
+        tokens = plan.steps * plan.batch_size * plan.group_size * plan.longest_row
+        uses.append(DiskUse("the rollouts at full length", folder, tokens * _ROLLOUT_BYTES_PER_TOKEN))
     return *uses, DiskUse(RESULT, folder, result_bytes(plan, spec))
 
 

@@ -28,7 +28,7 @@ from launcher.model.memory import OPTIMIZATIONS_BY_KEY
 from launcher.planning.assembling import plan_of
 from launcher.planning.layouts import layout_overrides
 from launcher.planning.planner import Comparison, Planner
-from launcher.planning.workload import budgets_below
+from launcher.planning.workload import GroupLoad, budgets_below
 from launcher.recipe.compose import amended
 from launcher.recipe.schema import Recipe
 
@@ -311,6 +311,9 @@ class FixFinder:
         if with_resets is None:
             return
         longest = with_resets.longest_sequence()
+        if groups := with_resets.search.workload.groups:
+            yield from _shorter_rollouts(longest, groups)
+            return
         shortest = max(2, min(_SHORTEST_WORTH_OFFERING, length // 4))
         if shortest <= longest < min(with_resets.search.workload.longest[0], length):
             # Round the suggested length down to a multiple of `step`, which shortens it by at most an eighth.
@@ -383,6 +386,20 @@ class FixFinder:
         gpus_flag = ["--gpus", gpus] if gpus != flags.gpus else []
         for nodes in range(hardware.nodes + 1, min(MOST_NODES_TRIED, MAX_DEVICES // per_node) + 1):
             yield machine(replace(flags, gpus=gpus, nodes=nodes), *gpus_flag, "--nodes", str(nodes))
+
+
+def _shorter_rollouts(longest: int, groups: GroupLoad) -> Iterator[list[str]]:
+    """Yield overrides that bring a prompt with its reply within `longest` tokens. Each length is a power of two."""
+
+    def rounded_down(length: int) -> int:
+        return 2 ** (length.bit_length() - 1)
+
+    if _SHORTEST_WORTH_OFFERING <= longest - groups.longest_prompt < groups.reply_tokens:
+        yield [f"objective.max_new_tokens={rounded_down(longest - groups.longest_prompt)}"]
+    if _SHORTEST_WORTH_OFFERING <= longest - groups.reply_tokens < groups.longest_prompt:
+        yield [f"data.max_length={rounded_down(longest - groups.reply_tokens)}"]
+    if _SHORTEST_WORTH_OFFERING <= longest // 2 < min(groups.longest_prompt, groups.reply_tokens):
+        yield [f"{key}={rounded_down(longest // 2)}" for key in ("objective.max_new_tokens", "data.max_length")]
 
 
 def _max_length_in(overrides: Iterable[str]) -> int | None:

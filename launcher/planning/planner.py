@@ -64,6 +64,12 @@ class Planner:
         if self.is_forward_only:
             objective = objective.for_evaluation()
         workload = self._workload_for(recipe, objective.needs.examples.group_size)
+        if objective.needs.samples_replies:
+            traits = self.spec.traits
+            settings = recipe.objective
+            workload = workload.with_replies(
+                settings.group_size, settings.max_new_tokens, traits.position_limit, traits.can_share_prompts
+            )
         constraints = Constraints(self.spec.for_method(recipe), recipe, hardware, workload, self.is_forward_only)
         dtype = DTYPES[constraints.precision]
         if self.is_teacher:
@@ -130,7 +136,7 @@ class Planner:
             return self
         length = workload.images.longest_document_at[int(recipe.data.image_tokens)]
         # With smaller images, more examples fit in a packed sequence, so packed sequences do not get shorter.
-        if recipe.data.packing:
+        if recipe.data.packing and not recipe.objective.needs.samples_replies:
             length = max(length, recipe.data.packed_length(self.spec.trained_length))
         # With smaller images, an example that is already truncated would keep more text, and so might not get shorter.
         is_any_truncated = workload.examples_past(workload.longest_document) > 0

@@ -1,4 +1,4 @@
-"""Planning the phase in which the ranks generate replies, as for `train.metrics`. One such phase is a *round*.
+"""Planning the phase in which the ranks generate replies, for `train.metrics` or GRPO. One such phase is a *round*.
 
 During a round, a device holds what training keeps between two steps, and on top of that:
 
@@ -23,7 +23,7 @@ from launcher.planning.costs.profile import ModelProfile
 from launcher.planning.costs.stock_copy import Weights, stock_copy_sizes
 from launcher.planning.engines.memory import EngineMemory
 from launcher.planning.timing import StepTime
-from launcher.planning.workload import PromptLoad
+from launcher.planning.workload import PromptLoad, Workload
 from launcher.results.generation.cache_size import MAX_ROWS, PREFILL_TOKENS
 
 # What is assumed if neither the data nor its size is at hand.
@@ -43,12 +43,33 @@ class SamplingLoad:
     # The number of rounds in the run, or None if its number of steps is unknown.
     rounds: int | None
     rounds_per_step: float
+    # The rounds of the evaluations, if this load is that of GRPO's steps.
+    held_out: "SamplingLoad | None" = None
 
     @classmethod
-    def of(cls, constraints: Constraints) -> "SamplingLoad | None":
-        """Return the load of a job, or None if the job generates nothing."""
+    def of(cls, constraints: Constraints, workload: Workload) -> "SamplingLoad | None":
+        """Return the load of a job, or None if its ranks generate nothing.
+
+        `workload` is the job's own, or one with other lengths that the search is trying.
+        """
+        held_out = cls._of_evaluations(constraints)
+        groups = constraints.workload.groups
+        if not groups or constraints.recipe.objective.server:
+            return held_out
+        has_images = bool(constraints.workload.images) or constraints.recipe.expects_images
+        prompts = PromptLoad(
+            count=constraints.sequences_per_step // groups.size,
+            longest=groups.longest_prompt,
+            mean=groups.mean_prompt,
+            most_images=max(constraints.workload.most_images, has_images),
+        )
+        new_tokens = groups.reply_tokens if workload.groups else workload.longest_document - groups.longest_prompt
+        return cls(prompts, groups.size, max(1, new_tokens), constraints.steps, rounds_per_step=1, held_out=held_out)
+
+    @classmethod
+    def _of_evaluations(cls, constraints: Constraints) -> "SamplingLoad | None":
         train = constraints.recipe.train
-        if constraints.is_forward_only or not train.measured_metrics:
+        if constraints.is_forward_only or not constraints.recipe.scores_held_out_replies:
             return None
         steps = constraints.steps or _ASSUMED_STEPS
         if train.eval_every == "auto":
@@ -85,7 +106,10 @@ class SamplingCosts:
         self._sizes = stock_copy_sizes(profile.spec, profile.precision, load.prompts.most_images > 0)
         self._layers = len(self._sizes.layers)
         self._prompts_per_rank = math.ceil(load.prompts.count / len(hardware.devices))
-        self._replies_per_rank = self._prompts_per_rank * load.replies_per_prompt
+        # A prompt's replies go to one rank, unless there are more ranks than prompts.
+        ranks_per_prompt = max(1, len(hardware.devices) // load.prompts.count)
+        self._replies_per_rank = math.ceil(self._prompts_per_rank * load.replies_per_prompt / ranks_per_prompt)
+        self._held_out = SamplingCosts(load.held_out, profile, hardware) if load.held_out else None
         self._row_tokens = min(load.prompts.longest + load.max_new_tokens, profile.traits.position_limit or 2**62)
         self._row_bytes = self._sizes.cache.row_bytes(self._row_tokens)
         self._prefill_bytes = self._sizes.cache.prefill_bytes(load.prompts.longest, self._prompts_per_rank)
@@ -95,7 +119,18 @@ class SamplingCosts:
         return self.round_bytes(memory, resident_layers=0, cache_bytes=self._row_bytes)
 
     def round_bytes(self, memory: EngineMemory, resident_layers: int, cache_bytes: int) -> float:
-        """Return the memory that a round needs on a rank, beyond what training keeps there."""
+        """Return the memory that the largest round needs on a rank, beyond what training keeps there."""
+        own = self._own_round_bytes(memory, resident_layers, cache_bytes)
+        if not (held_out := self._held_out):
+            return own
+        held_out_cache = held_out._rows_within(cache_bytes) * held_out._row_bytes
+        return max(own, held_out.round_bytes(memory, resident_layers, held_out_cache))
+
+    def _rows_within(self, cache_bytes: int) -> int:
+        """Return how many replies a rank decodes at a time with a cache of `cache_bytes`. It always decodes one."""
+        return max(1, min(MAX_ROWS, self._replies_per_rank, cache_bytes // self._row_bytes))
+
+    def _own_round_bytes(self, memory: EngineMemory, resident_layers: int, cache_bytes: int) -> float:
         copy, forward_pass = self._bytes_besides_the_cache(memory, resident_layers)
         filling = self._gathering_bytes(memory, [*self._sizes.outside, *self._sizes.layers])
         # Part of the rows' memory is for rebuilding the batch and for choosing tokens, but not in a prefill.
@@ -128,6 +163,9 @@ class SamplingCosts:
             memory.with_overhead(memory.peak_between_steps(self.round_bytes(memory, resident_layers, cache_bytes)))
             for memory in memories
         )
+        evaluation_seconds = 0.0
+        if held_out := self._held_out:
+            evaluation_seconds = held_out._seconds(timer, resident_layers, held_out._rows_within(cache_bytes))
         return SamplingPlan(
             layers=self._layers,
             resident_layers=resident_layers,
@@ -139,6 +177,8 @@ class SamplingCosts:
             needed_bytes=needed_bytes,
             seconds=seconds,
             rounds=self.load.rounds,
+            evaluation_seconds=evaluation_seconds,
+            evaluations=(held_out.load.rounds or 0) if held_out else 0,
         )
 
     # The methods below predict memory.

@@ -106,7 +106,7 @@ class Search:
         self._layers = len(profile.traits.layers)
         self._last_boundary = profile.traits.flow.last_cut
         self._cached_need = cache(self._least_need)
-        load = SamplingLoad.of(constraints)
+        load = SamplingLoad.of(constraints, workload)
         self._sampling = SamplingCosts(load, profile, self.hardware) if load else None
         self._capacities = cache(self._stage_capacities)
 

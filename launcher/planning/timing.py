@@ -98,7 +98,8 @@ class StepTime:
         self._variant = profile.variant(replace(choice, optimizations=()), self._item_bytes, workload.longest_document)
         self._micro_batches = layout.micro_batches(sequences, choice.micro_batch_size)
         # The mean number of tokens per micro-batch on the rank with the most sequences. That rank sets the step time.
-        self._tokens = math.ceil(sequences / layout.data) * workload.mean_tokens / self._micro_batches / layout.context
+        sequence_tokens = workload.mean_tokens_at(choice.micro_batch_size)
+        self._tokens = math.ceil(sequences / layout.data) * sequence_tokens / self._micro_batches / layout.context
         self._works: dict[tuple[Speed, ModelPart, bool], _Work] = {}
         self._launch_seconds = GPU_LAUNCH_SECONDS if hardware.on_gpus else _CPU_LAUNCH_SECONDS
         # For each pipeline stage, the speed of the slowest device that runs it.

@@ -82,6 +82,18 @@ class PromptLoad:
 
 
 @dataclass(frozen=True)
+class GroupLoad:
+    """The prompts of a job that samples a group of replies to each. Lengths are in tokens."""
+
+    size: int
+    longest_prompt: int
+    mean_prompt: float
+    reply_tokens: int
+    # Whether the replies of a group that are in one micro-batch share one copy of their prompt.
+    shares_prompts: bool
+
+
+@dataclass(frozen=True)
 class Workload:
     """The lengths, in tokens, of a job's sequences. A sequence is one or more documents that are packed together."""
 
@@ -105,6 +117,11 @@ class Workload:
     images: ImageLoad | None = None
     # The held-out prompts that were measured in the data, if the job has task metrics.
     prompts: PromptLoad | None = None
+    # The most images in any training document.
+    most_images: int = 0
+    # For GRPO, how each step's replies are sampled. `sequences` and `batch_size` then count prompts, and the other
+    # fields describe a prompt with one reply.
+    groups: GroupLoad | None = None
 
     @classmethod
     def of_length(
@@ -138,7 +155,36 @@ class Workload:
         # Truncation may leave a document with nothing but image tokens.
         images = self.images and replace(self.images, most_share=1)
         shortened = Workload.of_length(length, self.sequences, documents, images)
-        return replace(shortened, batch_size=self.batch_size, prompts=self.prompts)
+        return replace(shortened, batch_size=self.batch_size, prompts=self.prompts, most_images=self.most_images)
+
+    def with_replies(self, group_size: int, reply_tokens: int, limit: int | None, shares_prompts: bool) -> "Workload":
+        """Treat this workload's sequences as prompts, and return the workload of training on full-length replies.
+
+        `limit` is the number of the model's positions, if they end.
+        """
+        prompt = self.longest_document
+        length = min(prompt + reply_tokens, limit or math.inf)
+        mean = min(self.mean_tokens + reply_tokens, length)
+        # Replies may be short, so a micro-batch may still be as full of images as the prompts are.
+        images = self.images and replace(self.images, mean_share=self.images.mean_share * self.mean_tokens / mean)
+        return replace(
+            self,
+            longest=(int(length),),
+            mean_tokens=mean,
+            document_tokens=mean,
+            longest_document=int(length),
+            documents_per_sequence=group_size,
+            images=images,
+            groups=GroupLoad(group_size, prompt, self.mean_tokens, reply_tokens, shares_prompts),
+        )
+
+    def mean_tokens_at(self, micro_batch_size: int) -> float:
+        """Return the mean number of tokens computed for a sequence. A larger micro-batch repeats fewer prompts."""
+        groups = self.groups
+        if not (groups and groups.shares_prompts):
+            return self.mean_tokens
+        reply = max(1.0, self.mean_tokens - groups.mean_prompt)
+        return reply + groups.mean_prompt * math.ceil(groups.size / micro_batch_size) / groups.size
 
     def examples_past(self, length: int) -> int:
         """Count the examples that are longer than `length`."""
@@ -146,4 +192,11 @@ class Workload:
 
     def most_tokens(self, sequences: int) -> int:
         """Return the largest total number of tokens that a batch of `sequences` sequences can have."""
-        return sum(self.longest[:sequences]) + self.longest[-1] * max(0, sequences - len(self.longest))
+        tokens = sum(self.longest[:sequences]) + self.longest[-1] * max(0, sequences - len(self.longest))
+        groups = self.groups
+        if not (groups and groups.shares_prompts):
+            return tokens
+        # Each reply has its own copy of the prompt's last token. The ranks pack replies into however many tokens the
+        # plan allows, so this holds even if a micro-batch mixes more groups.
+        shared = math.ceil(sequences / groups.size) * (groups.longest_prompt - 1)
+        return min(tokens, shared + sequences * (groups.reply_tokens + 1))

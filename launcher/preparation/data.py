@@ -21,6 +21,7 @@ from launcher.data.survey import Survey
 from launcher.errors import BadInput
 from launcher.model.spec import ModelSpec
 from launcher.planning.workload import ImageLoad, Workload, budgets_below
+from launcher.preparation.prompts import PromptDocuments, survey_of
 from launcher.preparation.questions import held_out_questions, prompt_load
 from launcher.recipe.schema import Recipe
 from launcher.results.judging.questions import Question
@@ -63,14 +64,14 @@ class TokenizedData:
 
 def survey_data(recipe: Recipe, vocabulary: int) -> Examples:
     """Read and check every example, without a tokenizer. `vocabulary` is the size of the model's vocabulary."""
-    return [(reader, Survey.of(reader, vocabulary)) for reader in readers_of(recipe)]
+    return [(reader, survey_of(reader, vocabulary)) for reader in readers_of(recipe)]
 
 
 def tokenize_data(recipe: Recipe, spec: ModelSpec, examples: Examples) -> TokenizedData:
     """Tokenize the examples, or load their tokens from the cache, and pack them into sequences as the ranks will."""
     corpus, eval_corpus = load_corpora(recipe, spec, examples)
     training, held_out = make_sequences(corpus, eval_corpus, recipe)
-    questions = held_out_questions(recipe, corpus, eval_corpus)
+    questions = held_out_questions(recipe, spec, corpus, eval_corpus)
     prompts = prompt_load(questions, recipe, spec, corpus, eval_corpus)
     return TokenizedData(
         corpus=corpus,
@@ -87,11 +88,16 @@ def load_corpora(recipe: Recipe, spec: ModelSpec, examples: Examples) -> tuple[C
     processor = _processor_for(recipe, spec, examples)
     tokenizer = cache(lambda: processor.tokenizer if processor else spec.tokenizer(recipe.data.chat_template))
     encoder = Encoder(recipe.data, tokenizer, cache(spec.source.stop_tokens), spec.trained_length, processor)
+    if recipe.objective.needs.samples_replies:
+        encoder = PromptDocuments(recipe.data, spec, tokenizer, processor, shapes=examples[0][1].shapes)
     corpora = []
     for reader, survey in examples:
         corpus = load_corpus(reader, encoder, spec.traits.vocabulary, survey)
         _check_largest_image(corpus, spec)
-        corpora.append(replace(corpus, shares_prompts=corpus.group_size > 1 and spec.traits.can_share_prompts))
+        if isinstance(encoder, PromptDocuments):
+            corpus = replace(corpus, has_conversations=encoder.is_chat)
+        has_several_replies = corpus.group_size > 1 or recipe.objective.needs.samples_replies
+        corpora.append(replace(corpus, shares_prompts=has_several_replies and spec.traits.can_share_prompts))
     if corpora[0].has_conversations:
         _explain_template(str(recipe.data.chat_template).lower(), tokenizer())
     elif recipe.data.system_prompt and not spec.source.has_other_tokenizer:
@@ -153,6 +159,7 @@ def workload_of(sequences: SequenceSet, held_out: SequenceSet | None = None) -> 
         batch_size=sequences.batch_size,
         example_lengths=corpus.example_lengths,
         images=_image_load(sets, longest_first[0]),
+        most_images=int(np.bincount(corpus.images.entries["document"]).max()) if corpus.images else 0,
     )
 
 

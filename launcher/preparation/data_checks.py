@@ -25,6 +25,7 @@ from launcher.model.configuration import rotary_reach, scaling_to_reach
 from launcher.model.spec import ModelSpec
 from launcher.preparation.data import Examples, TokenizedData
 from launcher.preparation.label_balance import describe_labels
+from launcher.recipe.objectives import PROMPT
 from launcher.recipe.schema import DataSection, Recipe
 from launcher.utils.places import named_templates
 from launcher.utils.units import counted
@@ -109,6 +110,11 @@ def _check_lengths(corpus: Corpus, data: DataSection, spec: ModelSpec) -> None:
     count = sum(count for length, count in corpus.example_lengths if length > limit)
     if data.max_length != "auto" or not (_are_many(count, examples) or count == examples):
         return
+    if corpus.kind == PROMPT:
+        raise BadInput(
+            f"{count:,} of {counted(examples, 'prompt')} are longer than the {limit:,} tokens that this model was "
+            f"trained for. The longest has {corpus.longest_example:,}. To leave them out, add data.max_length={limit}."
+        )
     advice = f"To cut them, add data.max_length={limit}."
     if rotary_reach(spec.config()):
         scaling = scaling_to_reach(spec.config(), math.ceil(corpus.longest_example / limit))

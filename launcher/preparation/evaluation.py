@@ -9,6 +9,7 @@ import numpy as np
 from launcher.data.batches import SequenceSet, for_evaluation
 from launcher.data.corpus import Corpus
 from launcher.data.holding_out import split_documents
+from launcher.data.readers import readers_of
 from launcher.errors import BadInput
 from launcher.hardware.devices import Hardware
 from launcher.model.spec import ModelSpec
@@ -18,6 +19,7 @@ from launcher.preparation.data import load_corpora, survey_data, workload_of
 from launcher.preparation.data_checks import check_unread_columns
 from launcher.preparation.disk_space import check_room_for_the_teacher
 from launcher.preparation.evaluation_recipe import without_training_data
+from launcher.preparation.prompts import questions_of
 from launcher.preparation.reference_model import fetch_reference, reference_as_trained
 from launcher.preparation.request import Request
 from launcher.preparation.teacher import teacher_as_trained, teacher_load
@@ -26,6 +28,7 @@ from launcher.recipe.compose import amended
 from launcher.recipe.saved import flat_settings
 from launcher.recipe.schema import USUAL_BATCH_SIZE, Recipe
 from launcher.reporting.plan import describe_layout
+from launcher.results.judging.questions import Question
 from launcher.results.locating import is_checkpoint, is_run
 from launcher.results.opening import open_to_run, recipe_of
 from launcher.results.trained_model import TrainedModel
@@ -86,6 +89,21 @@ def _stores_folder(recipe: Recipe, place: str) -> Path:
     """Return the folder for the teacher's states: the run's, or one in the cache if the model is not in a run."""
     run = next(filter(is_run, Path(place).parents), None) if Path(place).is_absolute() else None
     return stores_folder(recipe, run) if run or recipe.objective.store else cache_folder() / TEACHER_STATES
+
+
+def held_out_prompts(recipe: Recipe, place: str, trust_remote_code: bool) -> list[Question]:
+    """Return the rows on which a model that was trained by GRPO is evaluated. Such rows have no loss to measure."""
+    trained = open_to_run(place, recipe, trust_remote_code)
+    recipe = trained.recipe
+    corpus = evaluation_corpus(recipe, trained.spec)
+    _check_not_trained_on(recipe, corpus, place)
+    split = split_documents(corpus, None, recipe)
+    documents = split.training if split.held_out is None else split.held_out
+    (reader,) = readers_of(without_training_data(recipe))
+    questions = list(questions_of(reader, corpus, documents, trained.spec).values())
+    if tokenized := next((question for question in questions if question.prompt_ids), None):
+        raise BadInput(f"{tokenized.place} holds token ids, and `evaluate` needs a prompt as text or as messages.")
+    return questions
 
 
 def base_of(trained: TrainedModel, asked: Recipe) -> ModelSpec | None:

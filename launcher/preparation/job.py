@@ -10,6 +10,7 @@ from launcher.preparation.disk_space import check_room
 from launcher.preparation.inputs import Inputs, read_inputs
 from launcher.preparation.model import fetch_model
 from launcher.preparation.plan import check_before_the_data, plan_job, revised_for_the_weights
+from launcher.preparation.questions import training_rows
 from launcher.preparation.reference_model import reference_of
 from launcher.preparation.request import Request
 from launcher.preparation.resuming import find_checkpoint, resumption_notes
@@ -52,9 +53,11 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
     run.folder.check_inputs_are_safe(recipe)
     if not run.restarts and run.folder.is_finished(run.settings, data.steps, recipe):
         log.info("This run is already finished. To train it again, add --restart.")
-        if unmeasured := Scoring.of(recipe.train).metrics.keys() - scoring_of(run.record or {}).metrics.keys():
+        if unmeasured := Scoring.of(recipe).metrics.keys() - scoring_of(run.record or {}).metrics.keys():
             log.warning("it did not measure %s. `shardfit evaluate --metric` does.", ", ".join(sorted(unmeasured)))
         return run.folder
+
+    prompt_rows = training_rows(recipe, inputs.model.spec, data.corpus, data.eval_corpus)
 
     with locking(run, lock):
         resumed = find_checkpoint(inputs)
@@ -99,8 +102,9 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
         identity=identity,
         reference=reference_of(inputs.model.reference, spec, run.settings) if needs_reference else None,
         teacher=Teaching(teacher, stores_folder(recipe)).on_this_node() if teacher else None,
-        scoring=Scoring.of(recipe.train),
+        scoring=Scoring.of(recipe),
         questions=data.questions,
+        prompt_rows=prompt_rows,
         best_step=best_step,
         model_step=(run.folder.record() or {})["model_step"],
         has_callbacks=request.has_callbacks,
@@ -155,6 +159,8 @@ def _begin_folder(request: Request, inputs: Inputs, plan: Plan, lock: RunLock, s
         check_still_held(folder.path, lock.token)
         if inputs.run.restarts:
             folder.checkpoints.empty()
+        if recipe.objective.needs.samples_replies:
+            folder.rollouts.prepare(inputs.run.restarts)
         identity = claim(inputs.run, request, recipe, inputs.steps, steps_done, inputs.data.held_out_digests())
         folder.rewind(steps_done, portable_yaml(recipe, corpus.fingerprint), plan.as_json())
         has_images = any(one and one.images for one in (corpus, inputs.data.eval_corpus))

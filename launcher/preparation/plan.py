@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from launcher.errors import BadInput
 from launcher.hardware.devices import Hardware
 from launcher.parallel.plans import Choice, Plan
 from launcher.planning.decision import Decision
@@ -13,6 +14,7 @@ from launcher.preparation.model import OpenedModel, with_unlearnt_targets
 from launcher.preparation.request import Request
 from launcher.preparation.sampling_server import check_servable, check_server_may_be_asked
 from launcher.preparation.teacher import teacher_in_training
+from launcher.recipe.metrics import BUILT_IN_METRICS
 from launcher.recipe.trust import check_code_exists, check_code_may_run
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,11 @@ def check_before_the_data(request: Request, hardware: Hardware, model: OpenedMod
     """
     check_code_may_run(model.recipe, request.trust_recipe_code)
     check_code_exists(model.recipe)
+    if model.recipe.objective.needs.samples_replies and not model.recipe.objective.reward:
+        raise BadInput(
+            f"objective={model.recipe.objective.name} needs a reward. Add objective.reward=<one of "
+            f"{', '.join(BUILT_IN_METRICS)}>, or objective.reward=file.py:function for your own."
+        )
     check_server_may_be_asked(model.recipe)
     check_layouts(request, hardware, model)
 

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 def check_best_by_is_given(before: Scoring, recipe: Recipe) -> None:
     """Raise `BadInput` if a run that picks its best step by a task metric is repeated without `train.best_by`."""
-    if before.best_metric and "train.best_by" not in recipe.written:
+    if before.best_metric and not before.is_implied and "train.best_by" not in recipe.written:
         # Going on by the default would delete the best checkpoint, though the user may only have forgotten the key.
         raise BadInput(
             f"this run picks its best step by {before.best_metric}, and the command no longer says so. Give "
@@ -28,7 +28,7 @@ def with_comparable_scores(checkpoint: Checkpoint, recipe: Recipe, steps: int) -
     """
     manifest = checkpoint.manifest
     before = manifest.scoring
-    now = Scoring.of(recipe.train)
+    now = Scoring.of(recipe)
     metric = now.best_metric
     scores = manifest.scores
 

@@ -8,6 +8,7 @@ from launcher.data.readers import readers_of
 from launcher.data.survey import Survey
 from launcher.model.result_record import read_result_record
 from launcher.model.source import ModelSource
+from launcher.preparation.prompts import survey_of
 from launcher.preparation.request import Request
 from launcher.recipe.compose import with_values
 from launcher.recipe.saved import decisive_settings
@@ -92,6 +93,6 @@ def _has_same_data(stored: dict[str, Any], recipe: Recipe) -> bool:
     content of a data file can change between two runs of the same recipe.
     """
     with silenced():  # Hide the warnings about the data. The job reads the data again later, and prints them then.
-        surveys = [Survey.of(reader, _ANY_VOCABULARY) for reader in readers_of(recipe)]
+        surveys = [survey_of(reader, _ANY_VOCABULARY) for reader in readers_of(recipe)]
     now = decisive_settings(recipe) | data_settings(surveys)
     return not differences(stored, now, recipe).keys() & now.keys()

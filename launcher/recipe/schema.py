@@ -572,6 +572,15 @@ class Recipe(Section):
         return self.data.image_tokens != "auto" or self.method.vision != "frozen"
 
     @property
+    def measures_reward(self) -> bool:
+        """Whether each evaluation measures GRPO's reward on held-out prompts. GRPO has no other held-out loss."""
+        return self.objective.needs.samples_replies and bool(self.data.eval_path or self.data.eval_fraction)
+
+    @property
+    def scores_held_out_replies(self) -> bool:
+        return self.measures_reward or bool(self.train.measured_metrics)
+
+    @property
     def keeps_best(self) -> bool:
         if self.output.keep_best != "auto":
             return self.output.keep_best
@@ -658,6 +667,13 @@ class Recipe(Section):
         is_a_listed_metric = REWARD in map(metric_name, self.train.metrics)
         if self.train.best_by == REWARD and not (self.objective.needs.samples_replies or is_a_listed_metric):
             raise ValueError(f"train.best_by=reward is for objective=grpo. With {objective}, name a metric or loss")
+        if self.objective.needs.samples_replies and REWARD in map(metric_name, self.train.measured_metrics):
+            raise ValueError(f"{objective} already reports `reward`; rename the function of that name in train.metrics")
+        if self.objective.needs.samples_replies and self.train.router_loss:
+            raise ValueError(
+                f"with {objective}, how often a prompt is routed depends on the layout, and so would the "
+                "load-balancing loss; set train.router_loss=0"
+            )
         if self.objective.reward and not any(self.objective.reward.values()):
             raise ValueError("every weight in objective.reward is 0, so there is nothing to learn from")
         return self

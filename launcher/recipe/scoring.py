@@ -1,12 +1,13 @@
 """How a run scores its steps. run.json and each checkpoint record this, so that only like scores are compared."""
 
+import hashlib
 from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from launcher.recipe.metrics import file_and_function, is_code, metric_name
-from launcher.recipe.schema import TrainSection
+from launcher.recipe.metrics import REWARD, file_and_function, is_code, metric_name
+from launcher.recipe.schema import Recipe
 from launcher.utils.digests import file_digest
 
 
@@ -20,16 +21,27 @@ class Scoring(BaseModel):
     # Maps each task metric's name to a digest of its function's file, or to None for a built-in metric.
     metrics: dict[str, str | None] = {}
     max_new_tokens: int | None = None
+    # Whether `best_metric` is the objective's own measure, which `train.best_by` did not have to name.
+    is_implied: bool = False
 
     @classmethod
-    def of(cls, train: TrainSection) -> "Scoring":
-        metrics = {metric_name(spec): _code_digest(spec) for spec in train.measured_metrics}
+    def of(cls, recipe: Recipe) -> "Scoring":
+        train = recipe.train
+        metrics = {REWARD: _reward_digest(recipe.objective.reward)} if recipe.measures_reward else {}
+        metrics |= {metric_name(spec): _code_digest(spec) for spec in train.measured_metrics}
         max_new_tokens = train.max_new_tokens if metrics else None
-        return cls(best_metric=train.best_metric, metrics=metrics, max_new_tokens=max_new_tokens)
+        is_implied = recipe.measures_reward and not train.best_metric
+        best_metric = REWARD if is_implied else train.best_metric
+        return cls(best_metric=best_metric, metrics=metrics, max_new_tokens=max_new_tokens, is_implied=is_implied)
 
     @property
     def best_by(self) -> str:
         return self.best_metric or "loss"
+
+
+def _reward_digest(weights: dict[str, float]) -> str | None:
+    parts = sorted((metric_name(spec), _code_digest(spec) or "", weight) for spec, weight in weights.items())
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def _code_digest(spec: str) -> str | None:

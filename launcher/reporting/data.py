@@ -71,10 +71,8 @@ def describe_lengths(lengths: np.ndarray, targets: int, longest: int) -> str:
     cut = f", cut to {lengths.max():,} or dropped" if longest > lengths.max() else ""
     powers = np.bincount(np.ceil(np.log2(lengths)).astype(int))
     median, most = np.percentile(lengths, [50, 95])
-    lines = [
-        f"Lengths: median {median:,.0f}, 95% within {most:,.0f}, longest {longest:,}{cut}. "
-        f"{targets / lengths.sum():.0%} of the tokens are targets."
-    ]
+    share = f" {targets / lengths.sum():.0%} of the tokens are targets." if targets else ""
+    lines = [f"Lengths: median {median:,.0f}, 95% within {most:,.0f}, longest {longest:,}{cut}.{share}"]
     for power in range(int(powers.nonzero()[0][0]), len(powers)):
         bar = "█" * int(np.ceil(_BAR_WIDTH * powers[power] / powers.max()))
         lines.append(f"  {f'to {2**power:,}':>13}  {bar:<{_BAR_WIDTH}}  {powers[power]:,}")
@@ -86,6 +84,13 @@ def describe_images(image_tokens: np.ndarray, all_tokens: int) -> str:
     return (
         f"Images: {len(image_tokens):,}, of median {np.median(image_tokens):,.0f} and at most {image_tokens.max():,} "
         f"tokens. They are {image_tokens.sum() / all_tokens:.0%} of the tokens; data.image_tokens limits each."
+    )
+
+
+def describe_groups(prompts: int, batch_size: int, group_size: int, max_new_tokens: int, steps: int) -> str:
+    return (
+        f"Each of {counted(prompts, 'prompt')} gets {group_size} replies of up to {counted(max_new_tokens, 'token')}. "
+        f"At {counted(batch_size, 'prompt')} a step, the run has {counted(steps, 'step')}."
     )
 
 

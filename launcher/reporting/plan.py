@@ -198,7 +198,10 @@ def _batch(plan: Plan) -> str:
     step = f"{counted(plan.batch_size, 'sequence')} per step"
     micro_batches = f"{plan.layout.data} data-parallel × {counted(plan.micro_batches, 'micro-batch')}"
     size = counted(plan.micro_batch_size, "sequence")
-    if plan.layout.data * plan.micro_batches * plan.micro_batch_size == plan.batch_size:
+    if plan.group_size:
+        replies = f"{counted(plan.batch_size, 'prompt')} × {plan.group_size} replies per step"
+        text = f"{replies}, in {micro_batches} with room for {plan.micro_batch_size:,} at full length"
+    elif plan.layout.data * plan.micro_batches * plan.micro_batch_size == plan.batch_size:
         text = f"{step} = {micro_batches} × {size}"
     else:
         text = f"{step} in {micro_batches} × up to {size}"
@@ -208,7 +211,10 @@ def _batch(plan: Plan) -> str:
 
 
 def _context(plan: Plan) -> str:
-    if OBJECTIVES[plan.objective].needs.examples.group_size == 1:
+    if plan.group_size:
+        text = f"a prompt and its reply have up to {plan.longest_row:,} tokens"
+        longest = "the most that would fit is"
+    elif OBJECTIVES[plan.objective].needs.examples.group_size == 1:
         text = f"sequences of up to {plan.longest_row:,} tokens"
         longest = "the longest that would fit is"
     else:
@@ -219,6 +225,8 @@ def _context(plan: Plan) -> str:
 
 def _time(plan: Plan) -> str:
     text = f"about {format_seconds(plan.step_seconds)} a step"
+    if plan.group_size:
+        text += " besides sampling"
     if plan.steps and plan.total_seconds:
         text += f", {format_seconds(plan.total_seconds)} for {counted(plan.steps, 'step')}"
         if plan.reference_seconds:

@@ -27,6 +27,15 @@ _PREFERENCE_METRICS = {
     "kl_baseline": "KL baseline",
     "kl": "KL from the teacher",
 }
+# For each of GRPO's figures, the title and the caption of its chart.
+_ROLLOUT_METRICS = {
+    "reward": ("Reward", "of the sampled replies"),
+    "reply_length": ("Reply length", "in tokens"),
+    "cut_share": ("Replies cut off", "the share that reached objective.max_new_tokens"),
+    "no_signal_share": ("Groups with no signal", "the share whose rewards are all equal"),
+    "entropy": ("Entropy", "per token of the replies that are trained on"),
+    "sampler_gap": ("Gap to the server", "the mean absolute difference in log-probability"),
+}
 
 
 @dataclass(frozen=True)
@@ -80,10 +89,10 @@ def _plots(runs: list[RunFiles], labels: list[str]) -> list[Chart]:
         return [Series(at, labels[at] + suffix, style, points) for at, points in enumerate(by_run)]
 
     estimates = [Series(at, f"{labels[at]}, estimated", "dashes", _estimated_speed(run)) for at, run in enumerate(runs)]
-    evaluations = evaluated("dots", lambda line: line.eval_loss, ", evaluation")
+    evaluations = evaluated("dots", _evaluation_loss, ", evaluation")
     has_evaluations = any(curve.points for curve in evaluations)
     losses = [*series("line", lambda line: line.loss), *evaluations]
-    speeds = [*series("line", lambda line: line.tokens / line.seconds), *estimates]
+    speeds = [*series("line", _update_speed), *estimates]
     plots = [
         Chart("Loss", "rings: evaluation" if has_evaluations else "", losses, from_zero=False),
         Chart("Learning rate", "", series("line", lambda line: line.lr), from_zero=True),
@@ -98,10 +107,25 @@ def _plots(runs: list[RunFiles], labels: list[str]) -> list[Chart]:
         measured = [*series("line", attrgetter(name)), *evaluated("dots", attrgetter(f"eval_{name}"), ", evaluation")]
         if any(curve.points for curve in measured):
             plots.append(Chart(title, plots[0].caption, measured, from_zero=name == "reward_accuracy"))
+    of_rollouts = [
+        Chart(title, caption, series("line", attrgetter(name)), from_zero=name != "reward")
+        for name, (title, caption) in _ROLLOUT_METRICS.items()
+    ]
+    plots[:0] = [chart for chart in of_rollouts if any(curve.points for curve in chart.series)]
     for source in dict.fromkeys(source for run in runs for line in run.lines for source in line.eval_sources):
         of_source = evaluated("line", partial(_loss_on, source))
         plots.append(Chart("Evaluation loss", source, of_source, from_zero=False))
     return plots
+
+
+def _evaluation_loss(line: Evaluated) -> float | None:
+    """GRPO's evaluation loss is only minus its held-out reward, which has a chart of its own."""
+    reward = line.eval_figures.get("reward")
+    return None if reward is not None and line.eval_loss == -reward else line.eval_loss
+
+
+def _update_speed(line: StepLine) -> float:
+    return line.tokens / max(line.seconds - line.sampling_seconds, 1e-9)
 
 
 def _score_by(metric: str, line: Evaluated) -> float | None:
@@ -116,6 +140,8 @@ def _estimated_speed(run: RunFiles) -> list[charts.Point]:
     if not run.lines or run.plan.step_seconds < 1e-9:
         return []
     speed = fmean(line.tokens for line in run.lines) / run.plan.step_seconds
+    if run.lines[0].reply_length is not None:  # GRPO's plan is for replies of the full length, which few have.
+        speed = run.plan.tokens_per_second
     return [(run.lines[0].step, speed), (run.lines[-1].step, speed)]
 
 

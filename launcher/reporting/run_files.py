@@ -18,7 +18,7 @@ class Evaluated(BaseModel):
     """The evaluation metrics in a line of metrics.jsonl. They are None for a step that was not evaluated."""
 
     step: Amount
-    eval_loss: Amount | None = None
+    eval_loss: Number | None = None
     eval_reward_margin: Number | None = None
     eval_reward_accuracy: Number | None = None
     eval_chosen_logp: Number | None = None
@@ -44,7 +44,7 @@ class Evaluated(BaseModel):
 
 
 class StepLine(Evaluated):
-    loss: Amount
+    loss: Number
     lr: Amount
     tokens: Amount
     seconds: Annotated[Amount, Field(gt=1e-9)]
@@ -57,6 +57,14 @@ class StepLine(Evaluated):
     undesirable_reward: Number | None = None
     kl_baseline: Number | None = None
     kl: Number | None = None
+    # GRPO's figures. `seconds` includes `sampling_seconds`.
+    sampling_seconds: Amount = 0
+    reward: Number | None = None
+    reply_length: Amount | None = None
+    cut_share: Amount | None = None
+    no_signal_share: Amount | None = None
+    entropy: Number | None = None
+    sampler_gap: Amount | None = None
     # The metrics of the evaluation before training. Only the first step's line of metrics.jsonl has them.
     baseline: Evaluated | None = None
 
@@ -74,6 +82,7 @@ class Planned(BaseModel):
     layout: dict[str, int]
     steps: int | None
     step_seconds: Amount
+    tokens_per_second: Amount = 0
     devices: Annotated[list[PlannedDevice], Field(min_length=1)]
 
 

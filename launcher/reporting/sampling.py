@@ -10,6 +10,8 @@ def sampling_rows(sampling: SamplingPlan) -> list[tuple[str, str]]:
     time = f"about {format_seconds(sampling.seconds)} a round"
     if sampling.rounds:
         time += f", {format_seconds(sampling.total_seconds)} of the total for {counted(sampling.rounds, 'round')}"
+    if sampling.evaluations:
+        time += f" and {counted(sampling.evaluations, 'evaluation')}"
     streamed = sampling.layers - sampling.resident_layers
     layers = f"{streamed} of {sampling.layers} layers gathered for each token" if streamed else "all layers resident"
     memory = f"{format_bytes(sampling.needed_bytes)} a device, with a cache of {sampling.cache_tokens:,} tokens"

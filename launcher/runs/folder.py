@@ -21,6 +21,7 @@ from launcher.recipe.scoring import Scoring
 from launcher.runs.checkpoints.store import CheckpointStore
 from launcher.runs.record import FORMAT_VERSION, REPLACED, place_for_result, read_record
 from launcher.runs.replies import ReplyFolder
+from launcher.runs.rollouts import RolloutFolder
 from launcher.runs.settings import check_same_settings, differences
 from launcher.runs.start import Start
 from launcher.utils.disk import delete_drafts, drafted_folder, replace_file, replace_json, sync
@@ -134,6 +135,10 @@ class RunFolder:
         return self.path / ".served"
 
     @property
+    def rollouts(self) -> RolloutFolder:
+        return RolloutFolder(self.path / "rollouts")
+
+    @property
     def reference(self) -> Path:
         return self.path / "reference"
 
@@ -151,7 +156,7 @@ class RunFolder:
             raise BadInput(f"this run would overwrite {self.start.path}, which no run wrote. Move that away.")
         if recipe.output.prompts and self.samples.exists() and not self._has_own_samples():
             raise BadInput(f"output.prompts would overwrite {self.samples}, which no run wrote. Move that file.")
-        if recipe.train.measured_metrics and (foreign := self.replies.foreign_file()):
+        if recipe.scores_held_out_replies and (foreign := self.replies.foreign_file()):
             raise BadInput(f"train.metrics would overwrite {foreign}, which no run wrote. Move that file.")
 
     def _has_own_samples(self) -> bool:
@@ -216,7 +221,7 @@ class RunFolder:
         is_same_run = steps_done or before.get("settings") == settings
         variant = list(recipe.variant) or (before.get("variant") if is_same_run else None)
         optional = {"variant": variant, "ending": _ending(recipe), "held_out": held_out}
-        optional["scoring"] = Scoring.of(recipe.train).model_dump(exclude_defaults=True)
+        optional["scoring"] = Scoring.of(recipe).model_dump(exclude_defaults=True)
         optional["keeps_base_tokenizer"] = steps_done and before.get("keeps_base_tokenizer")
         self.write_json("run.json", record | {name: value for name, value in optional.items() if value})
         return str(identity)

@@ -3,10 +3,12 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import Any
 
 from launcher.data.batches import Batch, SequenceSet
 from launcher.runs.checkpoints.manifest import DataPlace
 from launcher.training.job import Job
+from launcher.training.trainer import Check
 
 
 class BatchSource(ABC):
@@ -28,6 +30,18 @@ class BatchSource(ABC):
     @abstractmethod
     def place(self) -> DataPlace:
         """Return the position of the next batch in the data. A checkpoint stores this position for resuming."""
+
+    def check(self) -> Check | None:
+        """Return a function that must accept the latest batch's metrics before the weights are updated, or None."""
+        return None
+
+    def completed(self, line: dict[str, Any]) -> dict[str, Any]:
+        """Return a step's line of metrics.jsonl, with what this source measured while it made that step's batch."""
+        return line
+
+    def seconds_of_next_step(self, seconds: float) -> float:
+        """Return how long the next step is expected to take, if the latest took `seconds`."""
+        return seconds
 
 
 class EpochBatches(BatchSource):

@@ -4,6 +4,8 @@ import logging
 import time
 
 from launcher.data.batches import SequenceSet
+from launcher.errors import RunFailed
+from launcher.recipe.metrics import REWARD
 from launcher.training.job import Job
 from launcher.training.task_metrics import TaskMetrics
 from launcher.training.trainer import Trainer
@@ -54,8 +56,9 @@ class HeldOutEvaluator:
         long. Generating the replies for task metrics is assumed to take as long as the plan says.
         """
         if self._held_out and not self._seconds:
-            self._seconds = seconds_per_sequence / 2 * len(self._held_out)
-            self._seconds += self._job.plan.sampling.seconds if self._job.plan.sampling else 0
+            sampling = self._job.plan.sampling
+            self._seconds = 0 if self._job.recipe.measures_reward else seconds_per_sequence / 2 * len(self._held_out)
+            self._seconds += (sampling.evaluation_seconds or sampling.seconds) if sampling else 0
 
     def seconds_at(self, step: int) -> float:
         """Return the expected seconds of the evaluation after `step`, or 0 if no evaluation is due then."""
@@ -78,16 +81,27 @@ class HeldOutEvaluator:
         when = f"after step {step}" if step else "before training"
         activity.beat(f"evaluation {when}")
         started = time.perf_counter()
+        measures_reward = self._job.recipe.measures_reward
+        means = {} if measures_reward else self._losses(step, when)
+        if self._task_metrics:
+            means |= self._task_metrics.measure(step, self._trainer)
+        if measures_reward:
+            if REWARD not in means:
+                raise RunFailed("the reward gave None for every held-out reply. Hold out rows that it applies to.")
+            # GRPO minimises minus the reward, so that figure stands in wherever a lower loss means a better step.
+            means["loss"] = -means[REWARD]
+
+        # Discard the compute time measured so far, so that the evaluation is not counted in the next training step.
+        activity.take_busy_seconds()
+        self._seconds = time.perf_counter() - started
+        return {f"eval_{name}": mean for name, mean in means.items()}
+
+    def _losses(self, step: int, when: str) -> dict[str, float]:
+        assert self._held_out
         means = self._trainer.evaluate(step, self._held_out)
         remarks = self._trainer.objective.remarks(means)
         for name, mean in means.items():
             if name.startswith("loss/"):
                 remarks.append(f"{name.removeprefix('loss/')} {mean:.4f}")
         log.info("Evaluation loss %s: %s", when, "; ".join([f"{means['loss']:.4f}", *remarks]))
-        if self._task_metrics:
-            means |= self._task_metrics.measure(step, self._trainer)
-
-        # Discard the compute time measured so far, so that the evaluation is not counted in the next training step.
-        activity.take_busy_seconds()
-        self._seconds = time.perf_counter() - started
-        return {f"eval_{name}": mean for name, mean in means.items()}
+        return means

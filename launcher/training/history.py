@@ -14,6 +14,7 @@ class History:
     def __init__(self, job: Job) -> None:
         self._patience = job.recipe.train.patience
         self._keeps_best = job.recipe.keeps_best
+        self._samples_replies = job.recipe.objective.needs.samples_replies
         self.scoring: Scoring = job.scoring
         before = job.resumed.manifest if job.resumed else None
         self.first_loss = before.first_loss if before else None
@@ -25,6 +26,16 @@ class History:
             self.scores |= {name: dict(by_step) for name, by_step in before.scores.items()}
         # The best step by `train.best_by` so far. It stays None if the run does not keep its best checkpoint.
         self.best = job.best_step
+
+    def add_step(self, line: Mapping[str, Any]) -> None:
+        """Record the loss that the run began with, if `line`, a step's line of metrics.jsonl, is the first to have it.
+
+        GRPO's own loss says nothing about the model. The cross-entropy of its replies, `entropy`, is recorded instead.
+        """
+        if self._samples_replies and self.first_loss is None:
+            self.first_loss = line.get("entropy")
+        elif not self._samples_replies and line["step"] == 1:
+            self.first_loss = line["loss"]
 
     def add(self, step: int, line: Mapping[str, Any]) -> None:
         """Record an evaluation. `line` holds its metrics, named as in metrics.jsonl."""
@@ -60,7 +71,8 @@ class History:
         if is_best_of_all and len(scores) < len(self.losses):
             among = " of those that measured it"
         is_tied = list(scores.values()).count(scores[self.best]) > 1
-        tie = ", and the least evaluation loss of the steps that tie" if is_tied and is_best_of_all else ""
+        is_settled_by_loss = is_tied and is_best_of_all and not self._samples_replies
+        tie = ", and the least evaluation loss of the steps that tie" if is_settled_by_loss else ""
         return f"which has the highest {self.scoring.best_metric}{among}, {scores[self.best]:.4f}{tie}"
 
     @property

@@ -97,6 +97,8 @@ class Job(PlannedModel):
     scoring: Scoring = field(default_factory=Scoring)
     # The held-out rows that the task metrics are measured on.
     questions: tuple[Question, ...] = ()
+    # For GRPO, the rows whose prompts the steps sample replies to, by their examples' numbers.
+    prompt_rows: dict[int, Question] = field(default_factory=dict)
     # The best step by `train.best_by` so far, if the run keeps that step's checkpoint.
     best_step: int | None = None
     # The step whose weights are already saved in the run's model/ folder, if any.

@@ -83,11 +83,12 @@ class TrainingLoop:
             while self.steps_done < job.steps and not self._is_over:
                 step = self.steps_done + 1
                 batch = self._batches.next_batch()
-                line = self._train(step, batch)
-                progress.show(step, line["loss"], line["tokens"], line["seconds"], line["mfu"], memory.peak_bytes())
+                line = self._batches.completed(self._train(step, batch))
+                self.history.add_step(line)
+                progress.show(step, _headline(line), line["seconds"], memory.peak_bytes())
                 self._call_back("step", line)
 
-                self._evaluator.estimate_duration(seconds_per_sequence=line["seconds"] / len(batch))
+                self._evaluator.estimate_duration(seconds_per_sequence=line["seconds"] / max(1, len(batch)))
                 if self._evaluator.is_due(step):
                     line |= self._evaluator.evaluate(step)
                     self.history.add(step, line)
@@ -96,9 +97,8 @@ class TrainingLoop:
                 # Generating takes long, and a user's metric may fail. So the work before that is saved first.
                 is_at_risk = self._evaluator.generates_at(step + 1) and self._policy.has_much_unsaved()
                 must_save = self._is_over or step == self.history.best or is_at_risk
-                decision = self._policy.after_step(
-                    step, line["seconds"], self._evaluator.seconds_at(step + 1), must_save
-                )
+                step_seconds = self._batches.seconds_of_next_step(line["seconds"])
+                decision = self._policy.after_step(step, step_seconds, self._evaluator.seconds_at(step + 1), must_save)
                 if is_first_rank:
                     before = {f"base_{name}": value for name, value in baseline.items()} if step == 1 else {}
                     job.folder.add_metrics(line | before, is_durable=decision.saves)
@@ -148,11 +148,9 @@ class TrainingLoop:
         with profiling_if_due(job, step):
             started = time.perf_counter()
             rate = learning_rate(job.recipe, step, job.steps)
-            result = self._trainer.train(step, sequences, batch, rate, self._batches.peek())
+            result = self._trainer.train(step, sequences, batch, rate, self._batches.peek(), self._batches.check())
             busy_seconds = self._activity.take_busy_seconds()
             seconds = time.perf_counter() - started
-        if step == 1:
-            self.history.first_loss = result.loss
         self._auditor.count_step(seconds, busy_seconds)
         if step in (job.steps_done + 1, job.steps) or step % INTERVAL == 0:
             self._auditor.check(step, sequences, batch)
@@ -180,6 +178,15 @@ class TrainingLoop:
         if self._notify:
             event = Event(kind, self._job.folder.path, line["step"], self._job.steps, dict(line), checkpoint)
             self._has_callback_asked_to_stop |= from_first_rank(dist.get_rank() == 0 and self._notify(event))
+
+
+def _headline(line: Metrics) -> str:
+    """Return the figures of a step that the progress bar shows."""
+    if "replies" not in line:
+        return f"loss {line['loss']:.4f}  {line['tokens'] / line['seconds']:,.0f} tokens/s  MFU {line['mfu']:.0%}"
+    reward = f"reward {line['reward']:.4f}" if "reward" in line else "no reward"
+    shares = f"{line['cut_share']:.0%} cut off  {line['no_signal_share']:.0%} no signal"
+    return f"{reward}  length {line['reply_length']:,.0f}  {shares}  {line['replies'] / line['seconds']:,.1f} replies/s"
 
 
 def _metrics(step: int, result: StepResult, rate: float, seconds: float, mfu: float) -> Metrics:

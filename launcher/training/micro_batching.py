@@ -15,6 +15,7 @@ from launcher.data.batches import (
 )
 from launcher.data.images.prefetching import ImageLoader, ImageQueue
 from launcher.data.images.table import ImageTable
+from launcher.data.rollouts import RolloutSet
 from launcher.engines.base import Engine
 from launcher.hardware.meters import Activity
 from launcher.hardware.transfers import to_device
@@ -72,7 +73,7 @@ def local_batch(
     plan = engine.setup.plan
     layout = plan.layout
     traits = engine.training_model.traits
-    sequences_per_micro_batch = plan.micro_batch_size
+    sequences_per_micro_batch = 1 if isinstance(sequences, RolloutSet) else plan.micro_batch_size
     if traits.cannot_pack:
         # This model cannot take packed sequences, so it gets padded rows. Regroup the batch's documents by length, and
         # make each group one micro-batch.
@@ -98,11 +99,20 @@ def local_batch(
         if micro_batch.replies and sequences.reference is not None:
             scores = torch.from_numpy(sequences.reference[list(numbers)])
             micro_batch.replies.reference = to_device(scores, maker.device)
+        if isinstance(sequences, RolloutSet):
+            _add_advantages(micro_batch, sequences, maker.device)
     for micro_batch in micro_batches:
         objective.prefetch(sequences.corpus, micro_batch)
     if image_loader and sequences.corpus.images:
         _start_decoding(micro_batches, sequences.corpus.images, image_loader.queue())
     return LocalBatch(documents, micro_batches)
+
+
+def _add_advantages(micro_batch: MicroBatch, rollouts: RolloutSet, device: torch.device) -> None:
+    advantages, log_probs = rollouts.of_targets(micro_batch.token_ranges)
+    micro_batch.advantages = to_device(torch.from_numpy(advantages), device)
+    if log_probs is not None:
+        micro_batch.sampler_log_probs = to_device(torch.from_numpy(log_probs), device)
 
 
 def _start_decoding(micro_batches: list[MicroBatch], table: ImageTable, queue: ImageQueue) -> None:

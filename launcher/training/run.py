@@ -36,6 +36,8 @@ from launcher.training.job import Job, PlannedModel
 from launcher.training.loop import TrainingLoop
 from launcher.training.micro_batching import micro_batch_maker
 from launcher.training.reference_pass import load_with_reference_scores
+from launcher.training.rollout_batches import RolloutBatches
+from launcher.training.sampling.groups import GroupSampler
 from launcher.training.save_policy import EndsWithin
 from launcher.training.task_metrics import TaskMetrics
 from launcher.training.teacher_outputs import objective_on_this_rank
@@ -55,7 +57,8 @@ def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsW
     planned = job.plan.devices[dist.get_rank()]
     sequences, held_out = make_sequences(job.corpus, job.eval_corpus, job.recipe)
     batches = EpochBatches(sequences, job)
-    task_metrics = TaskMetrics(job) if job.questions else None
+    task_metrics = TaskMetrics(job, activity) if job.questions else None
+    group_sampler = GroupSampler(job, activity, sequences.steps_per_epoch) if job.prompt_rows else None
 
     def load(job: Job) -> Trainer:
         release_freed_memory(True)
@@ -73,10 +76,11 @@ def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsW
         else:
             trainer = load(job)
 
-        # Run the training steps.
+        # Run the training steps. For GRPO, `batches` holds only prompts, and each step first samples its replies.
+        source = RolloutBatches(job, batches, group_sampler, trainer) if group_sampler else batches
         auditor = Auditor(trainer.engine, device, memory, job.folder, trainer.images.weights.values())
         evaluator = HeldOutEvaluator(job, trainer, held_out, task_metrics, batches.sequences.steps_per_epoch)
-        loop = TrainingLoop(job, trainer, batches, evaluator, auditor, hardware, ends_within, notify)
+        loop = TrainingLoop(job, trainer, source, evaluator, auditor, hardware, ends_within, notify)
         loop.run(memory)
 
         # Check and save the final model. If the run keeps its best checkpoint, use the best step by `train.best_by`.
@@ -84,7 +88,7 @@ def run_job(job: Job, hardware: Hardware, activity: Activity, ends_within: EndsW
         result_step = loop.history.best or loop.steps_done
         if result_step != job.model_step:
             is_loaded = result_step == loop.steps_done
-            check_result(job, trainer, batches, loop.history, result_step, is_loaded)
+            check_result(job, trainer, source, loop.history, result_step, is_loaded)
             loop.saver.save_model(trainer, result_step, is_loaded)
         if job.steps_done < loop.steps_done:
             auditor.finish()

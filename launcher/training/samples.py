@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from launcher.results.generation.answering import Generation
 from launcher.results.generation.decoding import Answers, Decoding, PromptOptions
 from launcher.results.generation.prompt_images import with_images_named
 from launcher.results.generation.prompts import as_plain, before_the_reply
+from launcher.results.judging.questions import Question
 from launcher.results.locating import held_place
 from launcher.results.opening import open_trained, recipe_of
 from launcher.runs.checkpoints.choosing import CheckpointChoice
@@ -60,7 +62,9 @@ def _samples(job: Job, hardware: HardwareFlags, trust_remote_code: bool) -> list
         answers = Answers()
         generation = Generation.of(trained, found, prompts, options, most_copies=1)
         generation.answer_share(0, answers.add)
-    expected_replies = [_last_words(example) for example in examples]
+    expected_replies = [
+        _last_words(example) if example.messages[-1]["role"] == "assistant" else None for example in examples
+    ]
     return [
         {
             "prompt": _last_words(prompt),
@@ -76,8 +80,17 @@ def _last_words(prompt: str | Conversation) -> str:
     return last_words(as_plain(with_images_named(prompt)))
 
 
+def _with_expected_reply(question: Question) -> Conversation:
+    prompt = question.prompt
+    if isinstance(prompt, str):
+        prompt = Conversation([{"role": "user", "content": prompt}], tools=None, replies=[])
+    return replace(prompt, messages=[*prompt.messages, question.expected]) if question.expected else prompt
+
+
 def _some_examples(job: Job, count: int) -> list[Conversation]:
     """Read the first `count` held-out conversations, or training conversations if nothing is held out."""
+    if job.prompt_rows:
+        return list(map(_with_expected_reply, (job.questions or tuple(job.prompt_rows.values()))[:count]))
     data = job.recipe.data
     split = split_documents(job.corpus, job.eval_corpus, job.recipe)
     documents = split.training if split.held_out is None else split.held_out

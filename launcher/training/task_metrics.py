@@ -2,16 +2,13 @@
 
 import json
 import logging
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TypeVar
-
-import torch.distributed as dist
+from collections.abc import Sequence
+from functools import cache, partial
 
 from launcher.data.corpus import Corpus
-from launcher.errors import BadInput, ShardfitError
+from launcher.errors import BadInput
+from launcher.hardware.meters import Activity
 from launcher.model.spec import ModelSpec
-from launcher.parallel.collectives import from_first_rank
 from launcher.recipe.metrics import is_code
 from launcher.recipe.schema import DataSection
 from launcher.results.exporting.serving import Serving
@@ -21,14 +18,14 @@ from launcher.results.generation.prompt_images import with_images_named
 from launcher.results.generation.prompts import as_plain
 from launcher.results.judging.metrics import Metric, load_metrics
 from launcher.results.judging.questions import Question
+from launcher.results.judging.reward import Reward
 from launcher.results.judging.scores import Scores
+from launcher.training.first_rank import on_first_rank
 from launcher.training.job import Job
 from launcher.training.sampling.sampler import RankSampler
 from launcher.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 class TaskMetrics:
@@ -37,10 +34,10 @@ class TaskMetrics:
     Create this before the model loads, so that a mistake in a user's function stops the job at once.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, activity: Activity) -> None:
         self._job = job
         self._metrics: list[Metric] = []
-        _on_first_rank(self._load_metrics)
+        on_first_rank(self._load_metrics, activity)
         self._prompts = encode_questions(job.questions, job.spec, job.recipe.data, job.corpus, job.eval_corpus)
         self._serving = Serving.of(job.spec, job.recipe.data, job.corpus.has_conversations)
 
@@ -56,7 +53,7 @@ class TaskMetrics:
         sampler = RankSampler(trainer.engine, self._job.spec, self._serving, trainer.images.weights)
         replies = sampler.replies(self._prompts, Decoding(max_new_tokens))
         activity.beat(f"scoring the replies {when}")
-        means = _on_first_rank(partial(self._score, step, replies))
+        means = on_first_rank(partial(self._score, step, replies), activity)
 
         remarks = [f"{name} {'has no value' if mean is None else f'{mean:.4f}'}" for name, mean in means.items()]
         if cut := sum(reply.is_cut for reply in replies):
@@ -70,6 +67,10 @@ class TaskMetrics:
         for spec, metric in zip(specs, self._metrics, strict=True):
             if is_code(spec):  # The built-in metrics were checked when the job was prepared.
                 metric.check(self._job.questions)
+        if self._job.recipe.measures_reward:
+            reward = Reward(self._job.recipe.objective.reward)
+            reward.check_functions(self._job.questions)
+            self._metrics.insert(0, reward)
 
     def _score(self, step: int, replies: list[Reply]) -> dict[str, float | None]:
         questions = self._job.questions
@@ -102,25 +103,14 @@ def encode_questions(
 ) -> list[EncodedPrompt]:
     """Tokenize the questions' prompts as `shardfit generate` would for a model that was trained on `corpus`."""
     has_images = any(one and one.images for one in (corpus, eval_corpus))
-    encoder = PromptEncoder.for_model(spec, data, has_images=has_images, has_conversations=corpus.has_conversations)
+    is_chat = corpus.has_conversations
+    encoder = cache(partial(PromptEncoder.for_model, spec, data, has_images=has_images, has_conversations=is_chat))
     prompts = []
     for question in questions:
         try:
-            prompts.append(encoder.encode(question.prompt))
+            prompts.append(
+                EncodedPrompt(question.prompt_ids) if question.prompt_ids else encoder().encode(question.prompt)
+            )
         except BadInput as error:
             raise BadInput(f"train.metrics cannot use {question.place}: {error}") from None
     return prompts
-
-
-def _on_first_rank(function: Callable[[], T]) -> T:
-    """Call `function` on rank 0. All ranks return its result, or raise its `ShardfitError`."""
-    outcome: T | ShardfitError | None = None
-    if dist.get_rank() == 0:
-        try:
-            outcome = function()
-        except ShardfitError as error:
-            outcome = error
-    received: T | ShardfitError = from_first_rank(outcome)
-    if isinstance(received, ShardfitError):
-        raise received
-    return received

@@ -34,6 +34,7 @@ WAITS_FOR_OTHER_RANKS = True
 _MOST_EXAMPLES_LISTED = 20
 # A function that is called with a micro-batch's documents, the micro-batch, and what the objective measured on it.
 Inspect = Callable[[PackedSequence, MicroBatch, torch.Tensor], None]
+Check = Callable[[dict[str, float]], None]
 
 
 @dataclass(frozen=True)
@@ -98,12 +99,19 @@ class Trainer:
         return yielding_to_transfers(self._plan.device_type)
 
     def train(
-        self, step: int, sequences: SequenceSet, batch: Batch, learning_rate: float, upcoming: Batch
+        self,
+        step: int,
+        sequences: SequenceSet,
+        batch: Batch,
+        learning_rate: float,
+        upcoming: Batch,
+        check: Check | None = None,
     ) -> StepResult:
         """Take one optimizer step on `batch`.
 
         To keep the device busy, the host first queues the whole step and prepares the next batch, `upcoming`. Only then
-        does the host read the results, which makes it wait for the device.
+        does the host read the results, which makes it wait for the device. `check` gets the step's metrics before
+        the weights change, and may raise an error.
         """
         if self._prefetched and self._prefetched[0] is batch:
             local = self._prefetched[1]
@@ -116,8 +124,11 @@ class Trainer:
         with self._balancing_experts(step, local.micro_batches):
             self._seed(step)
             losses = self.engine.accumulate(local.micro_batches, 1 / count, scale)
-        pending_norm = self._update(learning_rate, losses, has_images=any(map(sequences.image_tokens, batch)))
         pending_metrics = self._local_metrics(local)
+        if check:
+            self._finite_sum("loss", step, sequences, local, losses)
+            check(self.objective.mean_metrics(self._all_reduce_metrics(pending_metrics), count))
+        pending_norm = self._update(learning_rate, losses, sequences.has_images(batch))
         self._prefetched = (upcoming, self._local_batch(sequences, upcoming)) if upcoming else None
 
         # Reading the loss is this step's first synchronisation: the host now waits for the device to finish the queued

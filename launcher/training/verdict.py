@@ -11,13 +11,14 @@ from launcher.reporting.run_files import read_lines
 from launcher.training.batch_source import EpochBatches
 from launcher.training.history import History
 from launcher.training.job import Job
+from launcher.training.rollout_batches import RolloutBatches
 from launcher.training.trainer import Trainer
 
 ADVICE = "No model was written, and the checkpoints are kept. Lower optimizer.lr, or export an earlier --step."
 
 
 def check_result(
-    job: Job, trainer: Trainer, batches: EpochBatches, history: History, step: int, is_loaded: bool
+    job: Job, trainer: Trainer, batches: EpochBatches | RolloutBatches, history: History, step: int, is_loaded: bool
 ) -> None:
     """Raise `RunFailed` if the trained model has a far higher loss than the model had at the start of the run.
 
@@ -27,7 +28,17 @@ def check_result(
 
     Otherwise `step` is an earlier step, chosen because it was the best by `train.best_by`. The two losses are then its
     evaluation loss and the recorded training loss of `step + 1`, whose forward pass used the weights of `step`.
+
+    GRPO's loss is near 0 whatever the model is like. So the cross-entropy of the sampled replies takes its place.
     """
+    if isinstance(batches, RolloutBatches):
+        if is_loaded:  # An earlier step was chosen by its held-out score, which says more than this check.
+            trainer.engine.setup.activity.beat("checking the result")
+            with trainer.running():
+                check_not_ruined(
+                    step, history.first_loss, batches.cross_entropies(step), "cross-entropy on its replies"
+                )
+        return
     if is_loaded:
         trainer.engine.setup.activity.beat("checking the result")
         losses = (trainer.mean_loss(batches.sequences, batch) for batch in batches.first_and_last(step))
@@ -39,7 +50,7 @@ def check_result(
     check_not_ruined(step, history.first_loss, [history.losses[step], *next_losses])
 
 
-def check_not_ruined(step: int, first_loss: float | None, losses: Iterable[float]) -> None:
+def check_not_ruined(step: int, first_loss: float | None, losses: Iterable[float], noun: str = "loss") -> None:
     """Raise `RunFailed` if all the given losses are far above the loss of the run's first step.
 
     `losses` is consumed lazily, and only up to the first acceptable value.
@@ -51,7 +62,7 @@ def check_not_ruined(step: int, first_loss: float | None, losses: Iterable[float
         measured.append(loss)
     if measured:
         raise RunFailed(
-            f"the model of step {step} is far worse than it began: its loss went from {first_loss:.4g} to "
+            f"the model of step {step} is far worse than it began: its {noun} went from {first_loss:.4g} to "
             f"{min(measured):.4g}.\n  {ADVICE}"
         )
 

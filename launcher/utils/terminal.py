@@ -148,13 +148,12 @@ class StepProgress:
         if self._bar:
             self._bar.stop()
 
-    def show(self, step: int, loss: float, tokens: int, seconds: float, mfu: float, peak_bytes: int) -> None:
+    def show(self, step: int, figures: str, seconds: float, peak_bytes: int) -> None:
         # The first step is slowed by warm-up, so the running mean of step times restarts at the second step.
         previous = self._step_seconds if self._step_seconds and step > self._done + 2 else seconds
         self._step_seconds = 0.8 * previous + 0.2 * seconds
         left = timedelta(seconds=round(self._step_seconds * (self._steps - step)))
-        speed = f"{tokens / seconds:,.0f} tokens/s  MFU {mfu:.0%}"
-        text = f"loss {loss:.4f}  {speed}  {format_bytes(peak_bytes)}  {left} left"
+        text = f"{figures}  {format_bytes(peak_bytes)}  {left} left"
         if self._bar:
             self._bar.update(self._task, completed=step, description=text, refresh=True)
         elif self._visible:

@@ -16,6 +16,7 @@ from scripts.benchmarks import (
     images_against_trl,
     pairs_against_trl,
     prediction,
+    rewards_against_trl,
     steps,
     strategies,
 )
@@ -32,6 +33,7 @@ BENCHMARKS = {
     "prediction-families": prediction.accuracy_for_families,
     "prediction-objectives": prediction.accuracy_for_objectives,
     "prediction-teachers": prediction.accuracy_for_teachers,
+    "prediction-rewards": prediction.accuracy_for_rewards,
     "prediction-dora": prediction.accuracy_for_dora,
     "prediction-experts": prediction.accuracy_for_experts,
     "prediction-images": prediction.accuracy_for_images,
@@ -52,6 +54,7 @@ BENCHMARKS = {
     "trl-dpo": pairs_against_trl.speed_and_length,
     "trl-kto": feedback_against_trl.speed,
     "trl-distill": distillation_against_trl.speed_and_memory,
+    "trl-grpo": rewards_against_trl.speed,
     "trl-images": images_against_trl.speed,
     "trl-zero3": against_trl.zero3,
 }

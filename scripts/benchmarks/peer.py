@@ -13,15 +13,16 @@ import torch
 from datasets import Dataset, Image, List
 from peft import LoraConfig
 from tokenizers import Tokenizer, models
-from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerFast, TrainerCallback
-from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
+from transformers import AutoConfig, DataCollatorForSeq2Seq, PreTrainedTokenizerFast, TrainerCallback
+from trl import DPOConfig, DPOTrainer, GRPOConfig, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
 from trl.experimental.gkd import GKDConfig, GKDTrainer
 from trl.kernels import chunked_logprob
 from trl.trainer import utils
 
 from scripts.benchmarks.counting import start_counting, timing
+from scripts.benchmarks.rewards import varied
 from tests.support.images import load_processor
-from tests.support.trl_pairs import pair_trainer, rated_trainer
+from tests.support.trl_pairs import pair_trainer, rated_trainer, reward_trainer
 
 
 class Clock(TrainerCallback):
@@ -62,7 +63,10 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
     has_images = "images" in rows[0]
     settings = {"model_init_kwargs": loading, **precision, **quiet, **job["config"]}
     settings |= {"remove_unused_columns": False} if has_images else {}  # Or the lengths would be dropped.
-    usual = GKDConfig if "teacher" in job else SFTConfig
+    has_rewards = "num_generations" in settings
+    if has_rewards:
+        del settings["max_length"]
+    usual = GKDConfig if "teacher" in job else GRPOConfig if has_rewards else SFTConfig
     settings |= {"teacher_model_init_kwargs": dict(loading)} if "teacher" in job else {}
     config = (DPOConfig if has_pairs else KTOConfig if is_rated else usual)(job["run"], **settings)
     lora = LoraConfig(
@@ -74,6 +78,10 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
             trainer = (pair_trainer if has_pairs else rated_trainer)(
                 job["model"], config, rows, Path(job["run"]) / "rows", peft_config=lora, callbacks=[clock]
             )
+    elif has_rewards:
+        prompts = [row["input_ids"] for row in rows]
+        vocabulary = AutoConfig.from_pretrained(job["model"]).vocab_size
+        trainer = reward_trainer(job["model"], config, prompts, varied, vocabulary, peft_config=lora, callbacks=[clock])
     elif has_images:
         options = {"processing_class": load_processor(job["model"]), "peft_config": lora, "callbacks": [clock]}
         trainer = SFTTrainer(job["model"], config, train_dataset=image_dataset(rows, job), **options)
@@ -99,6 +107,7 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
         "seconds": clock.seconds,
         "scoring": sum(scoring),
         "chosen": [line["logps/chosen"] for line in trainer.state.log_history if "logps/chosen" in line],
+        "reply_lengths": [line.get("completions/mean_length") for line in trainer.state.log_history if "loss" in line],
         "losses": [line["loss"] for line in trainer.state.log_history if "loss" in line],
         "trainable": sum(getattr(p, "ds_numel", p.numel()) for p in parameters if p.requires_grad),
         "held": held / sum(getattr(p, "ds_numel", p.numel()) for p in parameters),

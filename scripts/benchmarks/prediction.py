@@ -4,7 +4,7 @@ import itertools
 from pathlib import Path
 from statistics import mean
 
-from scripts.benchmarks import image_jobs
+from scripts.benchmarks import image_jobs, rewards
 from scripts.benchmarks.context import HYBRIDS
 from scripts.benchmarks.harness import Bench, CannotRun, mebibytes
 from tests.support.quantized import store_quantized
@@ -135,6 +135,15 @@ _FOR_TEACHERS = """
 2 llama 2048 objective=distill teacher_strategy=ring batch_size=1
 2 llama 1536 objective=distill teacher_strategy=ulysses batch_size=1
 """
+# Half of the length is the prompt, and half is the reply.
+_FOR_REWARDS = """
+1 llama 256 objective=grpo group_size=4 strategy=ddp method=lora recompute=none batch_size=1
+2 qwen3 256 objective=grpo group_size=2 strategy=fsdp method=full recompute=none batch_size=2
+2 llama 256 objective=grpo group_size=2 strategy=ring method=lora recompute=full batch_size=1
+2 gemma2 192 objective=grpo group_size=2 strategy=pipeline method=lora recompute=none batch_size=2
+2 qwen3 192 objective=grpo group_size=2 strategy=zero3 method=lora recompute=full batch_size=2
+2 lfm2 256 objective=grpo group_size=2 strategy=ulysses method=lora recompute=none batch_size=1
+"""
 _FOR_EXPERTS = """
 1 qwen3_moe 1024 strategy=ddp method=lora experts=true recompute=none batch_size=1
 1 qwen3_moe 512 strategy=ddp method=qlora experts=true recompute=full batch_size=1
@@ -172,6 +181,7 @@ Setting = tuple[int, str, int, list[str]]
 _SECTIONS = {
     "dora": "method.",
     "objective": "",
+    "group_size": "objective.",
     "strategy": "",
     "method": "",
     "name": "optimizer.",
@@ -227,6 +237,11 @@ def accuracy_for_teachers(bench: Bench) -> None:
     _compare(bench, {"llama": student}, _parsed(_FOR_TEACHERS), of_teacher=True)
 
 
+def accuracy_for_rewards(bench: Bench) -> None:
+    """The same for GRPO, whose peak may be in its sampling or in its update."""
+    _compare_on_plain_models(bench, _parsed(_FOR_REWARDS))
+
+
 def accuracy_for_dora(bench: Bench) -> None:
     _compare_on_plain_models(bench, _parsed(_FOR_DORA))
 
@@ -269,6 +284,13 @@ def _data(bench: Bench, length: int, overrides: list[str]) -> list[str]:
             "objective.teacher_strategy" in settings
         )
         return [f"data.path={file}", f"data.max_length={length}", f"objective.teacher={teacher}", *whole_batch]
+    if settings.get("objective") == "grpo":
+        file = bench.data([length // 2] * 12, VOCABULARY, prompts=[length // 2] * 12)
+        replies = [
+            f"objective.max_new_tokens={bench.scaled(length // 2)}",
+            f"objective.reward={rewards.__file__}:varied",
+        ]
+        return [f"data.path={file}", *replies]
     if settings.get("objective") == "kto":
         file = bench.rated([(length // 2, length // 2, number % 2 == 0) for number in range(12)], VOCABULARY)
     elif "objective" in settings:

@@ -9,7 +9,7 @@ import torch
 
 import launcher
 from scripts.gpu_check.rig import Checks, Figures, Missed, Rig, Skipped
-from tests.support import feedback, pairs, questions, reference, tiny
+from tests.support import feedback, pairs, questions, reference, rollouts, tiny
 from tests.support.outcomes import Case, Inputs
 
 _STRATEGIES = ("ddp", "pipeline", "fsdp", "zero3", "ring", "ulysses")
@@ -17,6 +17,7 @@ _SAVINGS = "train.recompute=full train.tile=true train.keep_attention=true"
 # The tiny models' products are then exact, whatever kernel the card would get.
 _EXACT = "train.precision=fp32 model.attention=tiled train.liger=false train.triton=false"
 _PAIRS = {"pairs": pairs.MIXED, "batch_size": 3, "learning_rate": 0.02, "steps": 2}
+_PROMPTS = {"prompts": rollouts.MIXED, "learning_rate": 0.1, "steps": 2}
 _RATED = {"rated": feedback.MIXED, "batch_size": 7, "learning_rate": 0.05, "steps": 2}
 
 
@@ -67,6 +68,8 @@ def strategies(rig: Rig) -> Checks:
             "a teacher on a ring, in 16 bits": Case(
                 2, "strategy=fsdp objective.teacher_strategy=ring", "qwen3", "lora", teacher="qwen-wider"
             ),
+            "rewards under FSDP": Case(2, f"strategy=fsdp {_EXACT}", method="lora", **_PROMPTS),
+            "rewards on a ring": Case(2, f"strategy=ring {_EXACT}", "mistral", **_PROMPTS),
             "pipeline, full": Case(2, "strategy=pipeline", "qwen3"),
             "fsdp, offloaded optimizer": Case(2, "strategy=fsdp strategy.offload=optimizer"),
             "zero3, offloaded optimizer": Case(2, "strategy=zero3 strategy.offload=optimizer"),
@@ -111,6 +114,8 @@ def _compare(rig: Rig, inputs: Inputs, case: Case) -> Figures:
     try:
         if case.rated:
             feedback.assert_equals_one_process(outcome)
+        elif case.prompts:
+            rollouts.assert_equals_one_process(outcome)
         elif case.pairs:
             pairs.assert_equals_one_process(outcome)
         elif case.dtype == torch.float32 and (case.images or "expert_parallel" in case.overrides):

@@ -1,6 +1,7 @@
 """A training job on stand-in cards, and what every such job must show."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,7 +43,7 @@ class Job:
             rows = [self._conversation(folder, number) for number in range(len(lengths))]
         elif "objective=kto" in self.overrides:
             rows = feedback.rows(*((2, length - 2, number % 2 == 0) for number, length in enumerate(lengths)))
-        elif "objective=" in self.overrides and "objective=distill" not in self.overrides:
+        elif re.search("objective=(dpo|simpo|orpo)", self.overrides):
             rows = pairs.pairs(*((2, length // 2 - 1, length // 2 - 1) for length in lengths))
         else:
             rows = [{"input_ids": [number % 100 + 5 for number in range(length)]} for length in lengths]

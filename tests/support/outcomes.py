@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from launcher.runs.folder import RunFolder
-from tests.support import feedback, image_data, images, pairs, questions, reference, teaching, tiny
+from tests.support import feedback, image_data, images, pairs, questions, reference, rollouts, teaching, tiny
 from tests.support.image_families import FAMILIES
 from tests.support.tokenizer import make_tokenizer
 
@@ -48,6 +48,8 @@ class Case:
     pairs: tuple = ()
     # With these, the data is rated replies of such sizes and labels, and so is that for evaluation.
     rated: tuple = ()
+    # With these, the run is GRPO, and its data is prompts of such lengths. With images, the lengths are in letters.
+    prompts: tuple = ()
     # With this, `architecture` is one of `FAMILIES`, and the data has images. `sizes` is then unused.
     images: bool = False
     # With this, the run measures task metrics on the questions in `questions.py`. One is the function of this name.
@@ -140,7 +142,7 @@ class Inputs:
         if case.has_tokenizer and not case.images:
             outcome.model = shutil.copytree(outcome.model, folder / "model", dirs_exist_ok=True)
             make_tokenizer().save_pretrained(outcome.model)
-        sizes = case.pairs or case.rated or case.sizes
+        sizes = case.pairs or case.rated or case.prompts or case.sizes
         settings = {
             "model.name": outcome.model,
             "model.adapter": adapter or "null",
@@ -163,6 +165,8 @@ class Inputs:
         if case.teacher:
             outcome.teacher = self.teacher(case)
             settings |= {"objective": "distill", "objective.teacher": outcome.teacher}
+        if case.prompts:
+            settings |= rollouts.overrides(outcome)
         if case.metric:
             settings |= questions.overrides(case, folder)
         return outcome, [f"{key}={value}" for key, value in settings.items()] + case.overrides.split()
@@ -170,6 +174,8 @@ class Inputs:
 
 def _write_data(outcome, path, sizes, seed=0, repeats=1):
     case = outcome.case
+    if case.prompts:
+        return rollouts.write_prompts(path, sizes, case.images, seed)
     if case.rated:
         return tiny.write_jsonl(path, feedback.rows(*sizes, seed=seed) * repeats)
     if not case.images:

@@ -4,7 +4,7 @@ import numpy as np
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
-from trl import DPOTrainer, KTOTrainer
+from trl import DPOTrainer, GRPOTrainer, KTOTrainer
 
 
 def pair_trainer(model, config, pairs, stored_in=None, **options):
@@ -32,6 +32,15 @@ def rated_trainer(model, config, rated, stored_in=None, **options):
     rows = _data_set([as_text(rated[number]) for number in np.argsort(list(shuffled))], config, stored_in)
     tokenizer = _tokenizer(max(max(row["input_ids"]) for row in rated))
     return KTOTrainer(model, args=config, train_dataset=rows, processing_class=tokenizer, **options)
+
+
+def reward_trainer(model, config, prompts, reward, vocabulary, **options):
+    """`prompts` are lists of token ids, and `reward` is a function of the replies."""
+    rows = Dataset.from_list([{"prompt": _words(ids)} for ids in prompts])
+    tokenizer = _tokenizer(vocabulary - 1)
+    tokenizer.eos_token = "pad"
+    tokenizer.padding_side = "left"
+    return GRPOTrainer(model, reward, config, train_dataset=rows, processing_class=tokenizer, **options)
 
 
 def _words(ids):

@@ -76,7 +76,7 @@ def test_a_functions_file_is_beside_its_recipe_and_a_model_card_shows_only_its_n
 )
 def test_the_highest_score_is_best_and_patience_counts_from_there(losses, scores, best, last):
     made = recipe("train.best_by=number", "train.patience=2")
-    history = History(SimpleNamespace(recipe=made, scoring=Scoring.of(made.train), resumed=None, best_step=None))
+    history = History(SimpleNamespace(recipe=made, scoring=Scoring.of(made), resumed=None, best_step=None))
     for step, (loss, score) in enumerate(zip(losses, scores, strict=True), 1):
         history.add(step, {"eval_loss": loss, "eval_number": score})
         if history.is_out_of_patience:
@@ -91,7 +91,7 @@ def resumed(tmp_path):
     checkpoint = Checkpoint(path, read_manifest(path))
 
     def resume(before, now, steps=4):
-        scoring = Scoring.of(recipe(*before.split()).train)
+        scoring = Scoring.of(recipe(*before.split()))
         history = {"scoring": scoring, "scores": {name: {2: 0.5} for name in scoring.metrics}, "evaluations": {2: 1.0}}
         begun = replace(checkpoint, manifest=checkpoint.manifest.model_copy(update=history)) if before else checkpoint
         return with_comparable_scores(begun, recipe(*now.split()), steps).manifest.scores

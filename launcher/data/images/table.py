@@ -66,6 +66,16 @@ class ImageTable:
             for _, digest, *numbers, grid in self.entries[first:stop].tolist()
         ]
 
+    def of_copies(self, documents: Sequence[int]) -> "ImageTable":
+        """Return the table of another corpus, whose document i has the images of this corpus's `documents[i]`."""
+        table = copy.copy(self)
+        vars(table).pop("_firsts", None)
+        parts = [self.entries[self._firsts[document] : self._firsts[document + 1]] for document in documents]
+        table.entries = np.concatenate([self.entries[:0], *parts])
+        table.entries["document"] = np.repeat(np.arange(len(parts)), np.array([len(part) for part in parts], int))
+        table._documents = len(parts)
+        return table
+
     def file(self, digest: str) -> ImageFile:
         index = bisect.bisect_left(self._paths["digest"], digest.encode())
         return ImageFile(digest, Path(fsdecode(self._paths[index]["path"])))

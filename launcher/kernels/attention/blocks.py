@@ -27,8 +27,8 @@ For example, with a window of 4, the group at positions 4 to 7 attends to:
 
 If the kernel has built-in sliding windows, a `TokenRange`'s attention to itself is one "sliding" block instead.
 
-A document may share a prefix, such as a prompt, with the previous document. Only the previous document holds the
-prefix's tokens, and the later document attends to them as if they were its own first tokens.
+A document may share a prefix, such as a prompt, with an earlier document. Only that document holds the prefix's
+tokens, and the later documents attend to them as if they were their own first tokens.
 
 In some models, such as Gemma 3, an image's tokens also attend to later tokens of the same image. That adds two kinds:
 
@@ -144,10 +144,10 @@ def find_blocks(
             kind, rows, columns = _block_looking_ahead(query, key, run)
             if rows and columns:
                 calls[kind, query.part, key.part, True].append((rows, columns))
-        previous_document = keys_by_document[query.document - 1] if query.shared_prefix_length else []
+        prefix_holder = keys_by_document[query.prefix_document] if query.shared_prefix_length else []
         shared_prefix = [
             replace(key, stop=min(key.stop, query.shared_prefix_length))
-            for key in previous_document
+            for key in prefix_holder
             if key.start < query.shared_prefix_length
         ]
         for key in (*keys_by_document[query.document], *shared_prefix):
@@ -159,7 +159,23 @@ def find_blocks(
             for kind, rows, columns in _blocks_between(query, key, window or query.stop):
                 if rows and columns:
                     calls[kind, *parts].append((rows, columns))
-    return [Blocks(pairs, kind, window, device) for (kind, *_), pairs in calls.items()]
+    return [
+        Blocks(_stacked(pairs) if kind == "inside" else pairs, kind, window, device)
+        for (kind, *_), pairs in calls.items()
+    ]
+
+
+def _stacked(rectangles: list[tuple[range, range]]) -> list[tuple[range, range]]:
+    """Join each run of rectangles whose queries are adjacent and whose keys are the same into one rectangle.
+
+    The replies of a group then attend to their shared prompt together, and its keys are not copied for each reply.
+    """
+    joined: list[tuple[range, range]] = []
+    for rows, columns in rectangles:
+        if joined and joined[-1][1] == columns and joined[-1][0].stop == rows.start:
+            rows = range(joined.pop()[0].start, rows.stop)
+        joined.append((rows, columns))
+    return joined
 
 
 def _block_looking_ahead(query: TokenRange, key: TokenRange, run: range) -> tuple[str, range, range]:

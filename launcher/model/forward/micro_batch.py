@@ -99,6 +99,10 @@ class MicroBatch:
         self.longest = longest  # The length of the longest document, including its tokens on other ranks.
         self.token_mixer = token_mixer
         self.replies: Replies | None = None
+        # Shape [targets], for sampled replies: the advantage of each target's reply, and the target's log-probability
+        # according to the server that sampled it, if one did.
+        self.advantages: Tensor | None = None
+        self.sampler_log_probs: Tensor | None = None
         self.images: BatchImages | None = None
         # Shape [targets], on the host: for each target token, the index of its document within the micro-batch.
         self.document_of_target = np.zeros(0, dtype=np.int64)
@@ -184,7 +188,7 @@ class MicroBatchMaker:
         ]
         if self.packs:
             shared_prefix_lengths = list(shared_prefix_lengths) or [0] * len(lengths)
-            # A prefix that a document shares with the previous document is computed only once.
+            # A prefix that a document shares with an earlier document is computed only once.
             computed_lengths = [length - shared for length, shared in zip(lengths, shared_prefix_lengths, strict=True)]
             shards = with_shared_prefixes(self.shares(computed_lengths), shared_prefix_lengths)
             rows = [shards[self.group.rank]]

@@ -11,8 +11,8 @@ from launcher.data.chat.rendering import Rendering
 from launcher.data.chat.stops import find_stops
 from launcher.data.chat.system_prompt import with_system_prompt
 from launcher.data.chat.template import ChatTemplate
-from launcher.data.examples import Conversation
-from launcher.data.images.expanding import ExpandedText
+from launcher.data.examples import Conversation, Tokens
+from launcher.data.images.expanding import ExpandedText, Placement
 from launcher.data.images.files import IMAGE_MARK, ImageFile
 from launcher.data.messages import as_text
 from launcher.errors import BadInput
@@ -109,6 +109,19 @@ class PromptEncoder:
             return EncodedPrompt(ids, tools=tools)
         assert self._processor
         return EncodedPrompt(ids, images, partial(_image_inputs, self._processor, tokenizer, text, images), tools=tools)
+
+    def without_limit(self) -> Self:
+        """Return an encoder that also takes prompts which are longer than the model's context."""
+        encoder = copy.copy(self)
+        encoder._limit = None
+        return encoder
+
+    def placements(self, prompt: Prompt, ids: Sequence[int]) -> tuple[Placement, ...]:
+        """Locate a prompt's images among `ids`, which `encode` gave for that prompt."""
+        if not (images := images_of(prompt)):
+            return ()
+        assert self._processor
+        return ExpandedText(self._render(prompt), images, self._processor).with_placements(Tokens(ids)).images
 
     def _render(self, prompt: Prompt) -> str:
         """Return the text that the model continues. It has the processor's placeholder for each image."""

@@ -12,10 +12,11 @@ from launcher.data.columns import plain_name, prompt_column
 from launcher.data.examples import Conversation, image_columns_in, parse_shape, shape_of
 from launcher.data.labels import is_blank, is_desirable, label_column
 from launcher.data.messages import Message, are_turns, as_text, structured
+from launcher.data.prompt_ids import prompt_ids_in
 from launcher.data.readers import Reader
 from launcher.data.readers.record import Record
 from launcher.errors import BadInput
-from launcher.recipe.objectives import SINGLE, ExampleKind
+from launcher.recipe.objectives import PROMPT, SINGLE, ExampleKind
 from launcher.recipe.schema import Source
 from launcher.results.generation.prompt_images import images_of
 from launcher.results.generation.prompts import Prompt, before_the_reply
@@ -51,6 +52,8 @@ class Question:
     is_conversational: bool = False
     # If `expected` is None because several columns could hold the answer, a sentence that says how to choose one.
     ambiguity: str | None = None
+    # The prompt's token ids, if the row gives those in place of a text. Only GRPO reads such rows.
+    prompt_ids: list[int] | None = None
 
 
 def read_questions(
@@ -72,8 +75,8 @@ def read_questions(
     without_prompt = []
     for number, (source, record, saved) in enumerate(reader.with_saved_fields()):
         if wanted is None or number in wanted:
-            question = _question_in(record, source, kind, saved)
-            if question.prompt:
+            question = question_in(record, source, kind, saved)
+            if question.prompt or question.prompt_ids:
                 questions.append(question)
             else:
                 without_prompt.append(record.place)
@@ -87,8 +90,10 @@ def read_questions(
     return questions
 
 
-def _question_in(record: Record, source: Source, kind: ExampleKind, saved: dict[str, Any]) -> Question:
+def question_in(record: Record, source: Source, kind: ExampleKind, saved: dict[str, Any]) -> Question:
     filled = {name: value for name, value in record.fields.items() if value is not None}
+    if kind == PROMPT and (ids := prompt_ids_in(record, source)) is not None:
+        return _with_answer(Question("", None, saved, record.place, prompt_ids=ids), filled, None, source)
     asking = prompt_column(tuple(filled), source.columns)
     prompt, reply = _as_trained_on(record, source, kind, asking) or prompt_and_reply(record, source, kind)
     is_conversational = asking is None or are_turns(filled[asking]) or bool(images_of(prompt))
@@ -97,7 +102,11 @@ def _question_in(record: Record, source: Source, kind: ExampleKind, saved: dict[
         return question
     if reply and (reply["content"].strip() or reply.get("tool_calls")):
         return replace(question, expected=reply)
+    return _with_answer(question, filled, asking, source)
 
+
+def _with_answer(question: Question, filled: dict[str, Any], asking: str | None, source: Source) -> Question:
+    """Add the right answer from one of the row's `filled` columns, other than the prompt's column `asking`."""
     names = _answer_columns([name for name in filled if name != asking], source)
     if len(names) > 1:
         choices = " or ".join(shlex.quote(f"data.columns.completion={name}") for name in names)
@@ -138,6 +147,9 @@ def _as_trained_on(
             example = parse_shape(record, source, shape, columns, 0)
             if isinstance(example, Conversation) and example.messages[-1]["role"] == "assistant":
                 return before_the_reply(example), example.messages[-1]
+    if shape == "text" and asking in (None, columns["text"]) and kind == PROMPT:
+        naming = shlex.quote(f"data.columns.prompt={columns['text']}")
+        raise BadInput(f"{record.place} is raw text. If each row's text is a prompt, add {naming}.")
     if shape == "text" and asking in (None, columns["text"]):
         raise BadInput(
             f"{record.place} is raw text, and task metrics need a prompt. If the rows have questions and answers, add "

@@ -9,6 +9,7 @@ and nothing of the training state is written to.
 import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -38,14 +39,23 @@ from launcher.utils.terminal import Counting
 class RankSampler:
     """Generates replies with the weights that `engine` holds, within the memory of the engine's `plan.sampling`.
 
-    `tower_weights` has the vision tower's parameters by name, if this rank has loaded them.
+    `tower_weights` has the vision tower's parameters by name, if this rank has loaded them. `settings` replaces the
+    model's generation config, as in `Decoder`.
     """
 
-    def __init__(self, engine: Engine, spec: ModelSpec, serving: Serving, tower_weights: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        spec: ModelSpec,
+        serving: Serving,
+        tower_weights: Mapping[str, Tensor],
+        settings: dict[str, Any] | None = None,
+    ) -> None:
         assert engine.setup.plan.sampling
         self._engine = engine
         self._spec = spec
         self._serving = serving
+        self._settings = settings
         self._tower_weights = tower_weights
         self._setup = engine.setup
         self._plan = engine.setup.plan.sampling
@@ -83,7 +93,7 @@ class RankSampler:
         indices = list(hand)
         replies = {}
         try:
-            decoder = Decoder(model, self._spec.traits, self._serving, self._plan.cache_bytes)
+            decoder = Decoder(model, self._spec.traits, self._serving, self._plan.cache_bytes, self._settings)
             with (
                 suppress(AnotherRankFailed),
                 self._with_checked_scans(model),

@@ -265,7 +265,8 @@ class Tracer:
         """
         traits = self._traits
         packs = not traits.cannot_pack
-        has_pairs = self._objective.needs.examples.group_size > 1
+        # A group of sampled replies shares its prompt as a pair does, and so is traced as one.
+        has_pairs = self._objective.needs.examples.group_size > 1 or self._objective.needs.samples_replies
         sequence_length = tokens * variant.ranks
         maker = MicroBatchMaker(FakeGroup(ranks=variant.ranks), self._kernel, _CPU, variant.uses_ulysses, packs)
         corpus: Any = FakeCorpus.of(sequence_length, has_pairs, traits)
