@@ -47,7 +47,7 @@ def open_reference(recipe: Recipe, policy: ModelSpec) -> tuple[ModelSpec | None,
         spec = ModelSpec.of(amended(recipe, [*method, f"model.adapter={escape(str(folder))}"]), policy.source)
         if spec.grown_vocabulary != policy.grown_vocabulary:
             raise BadInput(
-                f"objective.reference={name} has other tokens than model.name, so it cannot score its pairs."
+                f"objective.reference={name} has other tokens than model.name, so it cannot score its replies."
             )
     else:
         tokenizer_from = policy.source.tokenizer_from if policy.source.has_other_tokenizer else None
@@ -116,4 +116,4 @@ def _check_alike(name: str, spec: ModelSpec, policy: ModelSpec) -> None:
     if not (published.has_tokenizer() and policy.source.has_tokenizer()):
         return
     if not published.tokenizer(None).get_vocab().items() <= policy.tokenizer(None).get_vocab().items():
-        raise BadInput(f"objective.reference={name} has other tokens than model.name, so it cannot score its pairs.")
+        raise BadInput(f"objective.reference={name} has other tokens than model.name, so it cannot score its replies.")

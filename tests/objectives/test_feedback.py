@@ -56,6 +56,14 @@ def test_other_models_layouts_and_data(outcome):
     feedback.assert_equals_one_process(outcome)
 
 
+@slow_cases(rated("strategy=ddp model.rope_scaling={rope_type:dynamic,factor:3}", "short-rope", packing=True, steps=1))
+def test_positions_that_follow_a_sequences_length_are_the_same_for_the_reference(outcome):
+    (line,) = outcome.metrics
+    assert [line[name] for name in ("desirable_reward", "undesirable_reward", "kl_baseline")] == pytest.approx(
+        [0] * 3, abs=1e-5
+    )
+
+
 HELD_OUT = ((5, 8, True), (11, 2, False), (7, 7, False), (20, 5, True), (4, 30, True))
 
 

@@ -44,7 +44,7 @@ def with_mismatches(listed, max_length, back=1):
         own, other = prompt_length(row), prompt_length(donor)
         mismatch = {key: (row[key][:own] + donor[key][other:])[:max_length] for key in ("input_ids", "labels")}
         # A processor's inputs that have a value for each token, which is 0 outside the images.
-        inputs = dict(row.get("image_inputs") or {})
+        inputs = {name: value for name, value in row.get("image_inputs", {}).items() if name != "attention_mask"}
         for name in [name for name in inputs if name.endswith("token_type_ids")]:
             inputs[name] = torch.nn.functional.pad(inputs[name][:, :own], (0, len(mismatch["labels"]) - own))
         made.append(row | {"mismatch": mismatch | {"image_inputs": inputs}})
