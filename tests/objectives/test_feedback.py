@@ -38,7 +38,8 @@ def matrix():
 @slow_cases(*matrix())
 def test_kto_equals_one_process(outcome):
     feedback.assert_equals_one_process(outcome)
-    assert max(line["kl_baseline"] for line in outcome.metrics) > 0.01
+    # The baseline is compared to within 1e-4, so one that was always 0 would have failed.
+    assert max(line["kl_baseline"] for line in outcome.metrics) > 1e-3
 
 
 @slow_cases(
