@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import launcher
-from tests.support import faults, probes, resuming, rollout_probes, sampling
+from tests.support import faults, probes, resuming, rollout_probes, sampling, served_probes
 from tests.support.caching import cached_analysis, cached_kernel_checks
 from tests.support.durations import cpu_seconds
 
@@ -20,6 +20,7 @@ if os.environ.get("TRITON_INTERPRET") == "1":
     import tests.support.triton_interpreter  # noqa: F401
 
 device, all_probes = sys.argv[2], vars(probes) | vars(faults) | vars(resuming) | vars(rollout_probes) | vars(sampling)
+all_probes |= vars(served_probes)
 if device == "simulated":
     from tests.support.simulated import probes as simulated_probes
 
