@@ -11,6 +11,7 @@ from launcher.preparation.sampling_server import check_server_may_be_asked
 from launcher.recipe.saved import decisive_settings
 from launcher.results.generation.endpoint import KEY_VARIABLE
 from tests.support import tiny
+from tests.support.outcomes import Case, Inputs
 
 ELSEWHERE = "http://gpu7.invalid:8000"
 HERE = "http://127.0.0.1:8000"
@@ -98,3 +99,11 @@ def test_a_wrong_address_is_refused_and_not_repeated(recipe_naming, address):
     with pytest.raises(BadInput, match=r"^objective\.server (should be|takes no)") as refused:
         launcher.plan(recipe_naming(address), cpu_ranks=1)
     assert "sesame" not in str(refused.value)
+
+
+@pytest.mark.whole_matrix
+def test_prompts_with_images_are_refused(tmp_path):
+    case = Case(1, f"method.vision=frozen objective.server={HERE}", "gemma3", "lora", images=True, prompts=(9, 3, 5))
+    _, overrides = Inputs(tmp_path).prepare(case, tmp_path / "case")
+    with pytest.raises(Refusal, match="carry no images"):
+        launcher.plan(None, overrides, cpu_ranks=1)
