@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 def planner_for(model: OpenedModel, data: TokenizedData | None = None) -> Planner:
     """Return the planner of a training job. Without `data`, it assumes that every sequence has the full length."""
+    check_servable(model.recipe, model.spec, has_images=bool(data and data.corpus.images))
     corpora = (data.corpus, data.eval_corpus) if data else (None, None)
     teacher = teacher_in_training(model.teacher, model.recipe, *corpora) if model.teacher else None
     return Planner(model.spec, data.workload if data else None, teacher=teacher)
@@ -32,7 +33,6 @@ def check_layouts(request: Request, hardware: Hardware, model: OpenedModel) -> N
 
     For example, the recipe may ask for a parallelism strategy that the model does not support.
     """
-    check_servable(model.recipe, model.spec)
     Decision(planner_for(model), model.recipe, hardware, request.hardware).compare_layouts()
 
 
@@ -57,7 +57,6 @@ def plan_job(request: Request, hardware: Hardware, inputs: Inputs, last_choice: 
 
     When a run resumes, `last_choice` is the layout that its checkpoint was trained with.
     """
-    check_servable(inputs.model.recipe, inputs.model.spec, has_images=bool(inputs.data and inputs.data.corpus.images))
     planner = planner_for(inputs.model, inputs.data)
     decision = Decision(planner, inputs.model.recipe, hardware, request.hardware)
     return decision.plan(inputs.steps, request.force, last_choice)
