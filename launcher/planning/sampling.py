@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from launcher.hardware.devices import Hardware
+from launcher.model.cache_size import MAX_ROWS, PREFILL_TOKENS
 from launcher.parallel.sampling_plan import SamplingPlan, streamed_layers
 from launcher.planning.constraints import Constraints
 from launcher.planning.costs.profile import ModelProfile
@@ -24,7 +25,6 @@ from launcher.planning.costs.stock_copy import Weights, stock_copy_sizes
 from launcher.planning.engines.memory import EngineMemory
 from launcher.planning.timing import StepTime
 from launcher.planning.workload import PromptLoad, Workload
-from launcher.results.generation.cache_size import MAX_ROWS, PREFILL_TOKENS
 
 # What is assumed if neither the data nor its size is at hand.
 _ASSUMED_PROMPTS = 100

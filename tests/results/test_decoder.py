@@ -11,11 +11,11 @@ import torch
 
 import launcher
 from launcher import RunFailed
+from launcher.model.cache_size import CacheSize
 from launcher.model.source import ModelSource
 from launcher.model.spec import ModelSpec
 from launcher.results.exporting.serving import Serving
 from launcher.results.generation import batch
-from launcher.results.generation.cache_size import CacheSize
 from launcher.results.generation.choosing import choose_tokens
 from launcher.results.generation.decoder import Decoder
 from launcher.results.generation.decoding import Decoding, EncodedPrompt

@@ -9,13 +9,13 @@ from transformers import PreTrainedModel
 
 from launcher.hardware.devices import DTYPES, trainable_dtype
 from launcher.model.adapters.names import stock_name
+from launcher.model.cache_size import CacheSize
 from launcher.model.spec import ModelSpec
+from launcher.model.stock_copy import build_stock_copy, streamable_parameters
 from launcher.model.towers import is_within
 from launcher.model.weights.formats.by_expert import ByExpert
 from launcher.model.weights.formats.modules import weight_formats
 from launcher.parallel.plans import Precision
-from launcher.results.generation.cache_size import CacheSize
-from launcher.training.sampling.stock_copy import build_stock_copy, streamable_parameters
 
 # Which pipeline stage holds some parameters: that of the layer with this index, the first stage, the last, or both.
 Place = int | Literal["first", "last", "both"]

@@ -9,12 +9,13 @@ import torch
 
 from launcher.errors import BadInput
 from launcher.hardware.devices import Hardware
+from launcher.model.stock_copy import build_for_answering
 from launcher.results.generation.decoding import Deliver, EncodedPrompt, PromptOptions
 from launcher.results.generation.encoding import PromptEncoder
 from launcher.results.generation.placement import Copy, Demand, describe_copies, place_copies
 from launcher.results.generation.prompt_images import images_of
 from launcher.results.generation.prompts import Prompt
-from launcher.results.generation.responder import Responder, answering_dtype, build_for_answering
+from launcher.results.generation.responder import Responder, answering_dtype
 from launcher.results.trained_model import TrainedModel
 
 log = logging.getLogger(__name__)

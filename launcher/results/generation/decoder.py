@@ -26,12 +26,12 @@ from transformers import (
 )
 
 from launcher.errors import BadInput
+from launcher.model.cache_size import MAX_ROWS, PREFILL_TOKENS, CacheSize
 from launcher.model.configuration import fixed_rotary_length
 from launcher.model.traits import Traits
 from launcher.results.exporting.serving import Serving
 from launcher.results.generation import caches
 from launcher.results.generation.batch import Batch, Row, prepared_by_generate
-from launcher.results.generation.cache_size import MAX_ROWS, PREFILL_TOKENS, CacheSize
 from launcher.results.generation.choosing import choose_tokens, noise_source
 from launcher.results.generation.decoding import Decoding, EncodedPrompt, Reply
 from launcher.results.generation.response_parsing import reply_from

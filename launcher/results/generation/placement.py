@@ -20,10 +20,10 @@ from transformers import PreTrainedModel
 
 from launcher.errors import Refusal
 from launcher.hardware.devices import Device, Hardware
+from launcher.model.cache_size import MAX_ROWS, CacheSize
 from launcher.model.forward.wrapping import Forward, wrap_forward
 from launcher.model.traits import Traits
 from launcher.model.weights.formats.modules import weight_formats
-from launcher.results.generation.cache_size import MAX_ROWS, CacheSize
 from launcher.utils.units import counted, format_bytes
 
 # Bytes reserved on each GPU for the CUDA context and library workspaces.

@@ -11,7 +11,7 @@ from functools import cached_property
 from types import ModuleType
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
+from transformers import PreTrainedTokenizerBase, TextStreamer
 
 from launcher.engines.base import load_buffers, load_parameter
 from launcher.errors import RunFailed, first_line
@@ -23,9 +23,10 @@ from launcher.kernels.recurrent.interface import recurrent_sources, without_fla
 from launcher.kernels.recurrent.operations import FLA
 from launcher.kernels.triton_check import TRITON_NEEDS, triton_problem
 from launcher.model.builder import build_model
-from launcher.model.skeleton import parameter_aliases, replace_parameter
+from launcher.model.skeleton import parameter_aliases
 from launcher.model.spec import ModelSpec
-from launcher.model.towers import empty_towers, is_within
+from launcher.model.stock_copy import build_for_answering
+from launcher.model.towers import is_within
 from launcher.model.weights.initial import InitialValues
 from launcher.results.exporting.serving import Serving
 from launcher.results.generation.decoder import Decoder, OnToken
@@ -51,17 +52,6 @@ def answering_dtype(trained: TrainedModel, hardware: Hardware) -> torch.dtype:
         log.warning("the model is in bf16, which these cards lack, so it answers in fp16.")
         return torch.float16
     return trained.dtype
-
-
-def build_for_answering(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:
-    """Build the stock model on the meta device. It has a vision tower only if `spec` is for images."""
-    model = build_model(spec, dtype, dtype, stock_attention=True).eval()
-    if not spec.has_vision:
-        empty_towers(model, spec.loaded_towers)
-    for name, parameter in model.named_parameters():
-        if ".default." in name:  # Keep the adapter's parameters in fp32, as PEFT does.
-            replace_parameter(model, [name], parameter.detach().float(), trainable=True)
-    return model
 
 
 class Responder:

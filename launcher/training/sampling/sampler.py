@@ -24,6 +24,7 @@ from launcher.kernels.recurrent.interface import recurrent_sources, without_fla
 from launcher.kernels.recurrent.operations import FLA
 from launcher.model.skeleton import parameter_aliases, replace_parameter
 from launcher.model.spec import ModelSpec
+from launcher.model.stock_copy import build_stock_copy, streamable_parameters
 from launcher.model.towers import is_within
 from launcher.parallel.collectives import gather_from_ranks
 from launcher.parallel.sampling_plan import streamed_layers
@@ -31,7 +32,6 @@ from launcher.results.exporting.serving import Serving
 from launcher.results.generation.decoder import Decoder
 from launcher.results.generation.decoding import Decoding, EncodedPrompt, Reply
 from launcher.training.sampling.dealing import deal_prompts
-from launcher.training.sampling.stock_copy import build_stock_copy, streamable_parameters
 from launcher.training.sampling.streaming import AnotherRankFailed, LayerStream
 from launcher.utils.terminal import Counting
 

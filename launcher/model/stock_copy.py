@@ -1,13 +1,25 @@
-"""The copy of the model that a rank generates with. The training model cannot: its attention keeps no KV cache."""
+"""The stock copy of a model that generates replies. The training model cannot: its attention keeps no KV cache."""
 
 import torch
 from transformers import PreTrainedModel
 
 from launcher.model.adapters.names import stock_name
-from launcher.model.skeleton import parameter_aliases
+from launcher.model.builder import build_model
+from launcher.model.skeleton import parameter_aliases, replace_parameter
 from launcher.model.spec import ModelSpec
+from launcher.model.towers import empty_towers
 from launcher.model.traits import Traits
-from launcher.results.generation.responder import build_for_answering
+
+
+def build_for_answering(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:
+    """Build the stock model on the meta device. It has a vision tower only if `spec` is for images."""
+    model = build_model(spec, dtype, dtype, stock_attention=True).eval()
+    if not spec.has_vision:
+        empty_towers(model, spec.loaded_towers)
+    for name, parameter in model.named_parameters():
+        if ".default." in name:  # Keep the adapter's parameters in fp32, as PEFT does.
+            replace_parameter(model, [name], parameter.detach().float(), trainable=True)
+    return model
 
 
 def build_stock_copy(spec: ModelSpec, dtype: torch.dtype, has_images: bool) -> PreTrainedModel:
