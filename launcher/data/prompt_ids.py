@@ -13,7 +13,8 @@ from launcher.recipe.schema import Source
 def prompt_ids_in(record: Record, source: Source, vocabulary: int = 2**31) -> list[int] | None:
     """Return the ids in a row's `prompt_ids` or `input_ids`, or None if the row gives its prompt otherwise.
 
-    If `input_ids` comes with `labels`, the prompt ends before the first target.
+    If `input_ids` comes with `labels`, the prompt ends before the first target. Labels that mask nothing, as a
+    tokenizer's copy of the ids, mark no prompt, so all the ids are the prompt.
     """
     if source.format not in ("auto", "tokens") or source.columns.keys() & {"prompt", "instruction", "messages"}:
         return None
@@ -36,5 +37,7 @@ def prompt_ids_in(record: Record, source: Source, vocabulary: int = 2**31) -> li
     except BadInput as error:
         raise BadInput(str(error).replace(": input_ids ", f": {columns['input_ids']} ")) from None
     assert isinstance(tokens, Tokens)
+    if NO_TARGET not in (tokens.labels or ())[1:]:
+        return list(tokens.input_ids)
     first_target = next((at for at, label in enumerate(tokens.labels or ()) if at and label != NO_TARGET), None)
     return list(tokens.input_ids[:first_target])

@@ -15,6 +15,7 @@ from launcher.preparation.reference_model import reference_of
 from launcher.preparation.request import Request
 from launcher.preparation.resuming import find_checkpoint, resumption_notes
 from launcher.preparation.run_start import write_start
+from launcher.preparation.stale_rollouts import check_has_the_same_reward, reject_stale_rollouts
 from launcher.preparation.stored_run import claim, locking
 from launcher.recipe.saved import portable_yaml
 from launcher.recipe.scoring import Scoring
@@ -52,6 +53,7 @@ def prepare_job(request: Request, hardware: Hardware, lock: RunLock) -> Job | Ru
 
     run.folder.check_inputs_are_safe(recipe)
     if not run.restarts and run.folder.is_finished(run.settings, data.steps, recipe):
+        check_has_the_same_reward(run, recipe)
         log.info("This run is already finished. To train it again, add --restart.")
         if unmeasured := Scoring.of(recipe).metrics.keys() - scoring_of(run.record or {}).metrics.keys():
             log.warning("it did not measure %s. `shardfit evaluate --metric` does.", ", ".join(sorted(unmeasured)))
@@ -161,6 +163,7 @@ def _begin_folder(request: Request, inputs: Inputs, plan: Plan, lock: RunLock, s
             folder.checkpoints.empty()
         if recipe.objective.needs.samples_replies:
             folder.rollouts.prepare(inputs.run.restarts)
+            reject_stale_rollouts(inputs.run, recipe, inputs.data.steps, steps_done)
         identity = claim(inputs.run, request, recipe, inputs.steps, steps_done, inputs.data.held_out_digests())
         folder.rewind(steps_done, portable_yaml(recipe, corpus.fingerprint), plan.as_json())
         has_images = any(one and one.images for one in (corpus, inputs.data.eval_corpus))

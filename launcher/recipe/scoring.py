@@ -23,16 +23,25 @@ class Scoring(BaseModel):
     max_new_tokens: int | None = None
     # Whether `best_metric` is the objective's own measure, which `train.best_by` did not have to name.
     is_implied: bool = False
+    # A digest of GRPO's `objective.reward`, with the code of its functions.
+    reward: str | None = None
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Scoring":
         train = recipe.train
-        metrics = {REWARD: _reward_digest(recipe.objective.reward)} if recipe.measures_reward else {}
+        reward = _reward_digest(recipe.objective.reward) if recipe.objective.reward else None
+        metrics = {REWARD: reward} if recipe.measures_reward else {}
         metrics |= {metric_name(spec): _code_digest(spec) for spec in train.measured_metrics}
         max_new_tokens = train.max_new_tokens if metrics else None
         is_implied = recipe.measures_reward and not train.best_metric
         best_metric = REWARD if is_implied else train.best_metric
-        return cls(best_metric=best_metric, metrics=metrics, max_new_tokens=max_new_tokens, is_implied=is_implied)
+        return cls(
+            best_metric=best_metric,
+            metrics=metrics,
+            max_new_tokens=max_new_tokens,
+            is_implied=is_implied,
+            reward=reward,
+        )
 
     @property
     def best_by(self) -> str:

@@ -148,7 +148,8 @@ class RunFolder:
     def check_inputs_are_safe(self, recipe: Recipe) -> None:
         """Raise `BadInput` if this run would overwrite one of its own inputs, or a file that shardfit did not write."""
         has_begun = bool(self.record())
-        for (key, value), name in itertools.product(_inputs(recipe), REPLACED):
+        written = (*REPLACED, self.rollouts.path.name) if recipe.objective.needs.samples_replies else REPLACED
+        for (key, value), name in itertools.product(_inputs(recipe), written):
             is_local = isinstance(value, str) and value.startswith("/")
             if is_local and Path(value).resolve().is_relative_to((self.path / name).resolve()):
                 raise BadInput(f"{key}={value} is an input, and this run would replace it. Choose another output.dir.")

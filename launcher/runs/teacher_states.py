@@ -18,7 +18,7 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ _FORMAT = 1
 # One entry of a part's index: `count` states of `document`, from its target number `first` on. They begin at state
 # number `offset` of the file that `rank` wrote.
 ENTRY = np.dtype([(name, "<i8") for name in ("document", "first", "count", "rank", "offset")])
+_ABANDONED_SECONDS = 3600
 _STATES_FILE = re.compile(r"(\d+-[0-9a-f]{8})\.\d+\.states")
 
 
@@ -78,7 +79,7 @@ class Store:
     folder: Path
     state_bytes: int
     # What the store holds, in words, for a user who wonders whether to delete it.
-    description: str
+    description: str = field(compare=False)
 
     @classmethod
     def of(cls, parent: Path, teacher: Teacher, corpus: Corpus, dtype: torch.dtype) -> "Store":
@@ -126,12 +127,17 @@ class Store:
         return Contents(np.sort(np.concatenate(found), order=["document", "first"]), files, self.state_bytes)
 
     def delete_broken_parts(self) -> None:
-        """Delete the files of killed jobs and of damaged parts. Call this only while no other job is writing."""
-        whole = {part for part, _ in self._whole_parts()}
+        """Delete the files that killed jobs left without an index.
+
+        A lock may not reach other hosts, so a file that has changed lately is left, in case its job is alive. A part
+        that has an index is never deleted, since it may only be unreadable for the moment.
+        """
         for file in self.folder.glob("*.states"):
-            if (match := _STATES_FILE.fullmatch(file.name)) and match[1] not in whole:
-                file.with_name(f"{match[1]}.index").unlink(missing_ok=True)
-                file.unlink()
+            match = _STATES_FILE.fullmatch(file.name)
+            if match and not file.with_name(f"{match[1]}.index").exists():
+                with suppress(FileNotFoundError):
+                    if time.time() - file.stat().st_mtime > _ABANDONED_SECONDS:
+                        file.unlink()
 
     def _whole_parts(self) -> Iterator[tuple[str, np.ndarray]]:
         """Yield each part's name and index. Skip a part that lacks a file, as after a cluster purged its scratch."""

@@ -81,6 +81,8 @@ class TeacherPass:
                 # Look again, because another job may have stored some states while this job waited.
                 if self._missing(needed, stores):
                     self._run_teacher(needed, stores)
+                if self._missing(needed, stores):
+                    raise RunFailed(f"files in {teaching.folder} were deleted while the teacher ran. Run it again.")
         else:
             log.info("The teacher's states are all in %s, so the teacher does not run.", teaching.folder)
         contents = {one.corpus.digest: self._contents(store) for one, store in zip(needed, stores, strict=True)}

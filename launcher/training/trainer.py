@@ -196,17 +196,17 @@ class Trainer:
         return sum_over_ranks([sum(losses.tolist())])[0] / self.objective.count(sequences, batch)
 
     def score(self, sequences: SequenceSet, batch: Batch) -> dict[int, float]:
-        """Return `_reply_log_probs` for the reference model, and raise `RunFailed` if any is not finite."""
-        scores = self._reply_log_probs(sequences, batch)
+        """Return `reply_log_probs` for the reference model, and raise `RunFailed` if any is not finite."""
+        scores = self.reply_log_probs(sequences, batch)
         if suspects := [document for document, score in scores.items() if not math.isfinite(score)]:
             raise self._not_finite("reference's log-probability", 1, sequences, [suspects])
         return scores
 
     def _baseline(self, sequences: SequenceSet, batches: Iterable[Batch]) -> float:
         """Return KTO's baseline for `batches`, from a pass without gradients. Return 0 for any other objective."""
-        return 0.0 if sequences.mismatched is None else measure_baseline(self._reply_log_probs, sequences, batches)
+        return 0.0 if sequences.mismatched is None else measure_baseline(self.reply_log_probs, sequences, batches)
 
-    def _reply_log_probs(self, sequences: SequenceSet, batch: Batch) -> dict[int, float]:
+    def reply_log_probs(self, sequences: SequenceSet, batch: Batch) -> dict[int, float]:
         """Return the summed log-probability of each document's reply.
 
         The dict is keyed by the document's index in the corpus. Every rank gets the whole dict.

@@ -30,6 +30,7 @@ def check_result(
     evaluation loss and the recorded training loss of `step + 1`, whose forward pass used the weights of `step`.
 
     GRPO's loss is near 0 whatever the model is like. So the cross-entropy of the sampled replies takes its place.
+    KTO's loss cannot pass its weights, so the cross-entropy of the desirable replies does.
     """
     if isinstance(batches, RolloutBatches):
         if is_loaded:  # An earlier step was chosen by its held-out score, which says more than this check.
@@ -38,6 +39,11 @@ def check_result(
                 check_not_ruined(
                     step, history.first_loss, batches.cross_entropies(step), "cross-entropy on its replies"
                 )
+        return
+    if is_loaded and batches.sequences.mismatched is not None:
+        trainer.engine.setup.activity.beat("checking the result")
+        with trainer.running():
+            _check_desirable_replies(trainer, batches, step)
         return
     if is_loaded:
         trainer.engine.setup.activity.beat("checking the result")
@@ -48,6 +54,21 @@ def check_result(
     lines = from_first_rank(read_lines(job.folder.path) if dist.get_rank() == 0 else None)
     next_losses = [line.loss for line in lines if line.step == step + 1]
     check_not_ruined(step, history.first_loss, [history.losses[step], *next_losses])
+
+
+def _check_desirable_replies(trainer: Trainer, batches: EpochBatches, step: int) -> None:
+    """Compare the model with KTO's reference, on the desirable replies of the run's first and last batches."""
+    sequences = batches.sequences
+    assert sequences.reference is not None
+    scores: dict[int, float] = {}
+    for batch in batches.first_and_last(step):
+        scores |= trainer.reply_log_probs(sequences, batch)
+    is_desirable = sequences.corpus.ratings["desirable"]
+    rows = [row for row in scores if is_desirable[row] and math.isfinite(sequences.reference[row])]
+    if targets := int(sequences.corpus.targets[rows].sum()):
+        before = -float(sequences.reference[rows].sum()) / targets
+        now = -sum(scores[row] for row in rows) / targets
+        check_not_ruined(step, before, [now], "cross-entropy on desirable replies")
 
 
 def check_not_ruined(step: int, first_loss: float | None, losses: Iterable[float], noun: str = "loss") -> None:

@@ -16,7 +16,7 @@ TEACHER_STATES = "teacher-states"
 RUN_FILES = re.compile(
     r"(run|plan|audit|samples)\.json|metrics\.jsonl|recipe\.yaml|job\.sbatch|report\.html"
     r"|model(-step-[\d.]+|-earlier[\d.]*)?|checkpoints|reference|profile|start|damaged|submitted|tensorboard|wandb"
-    rf"|{TEACHER_STATES}"
+    rf"|replies|rollouts(-earlier[\d.]*)?|{TEACHER_STATES}"
 )
 
 

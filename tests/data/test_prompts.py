@@ -124,6 +124,29 @@ def read(job, content):
     return job.folder.rollouts.read(1, job.corpus, [0, 4], job.recipe.objective, tiny.VOCABULARY)
 
 
+def test_labels_that_mask_nothing_leave_the_whole_prompt(chat_model, tmp_path):
+    rows = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7], "answer": "So."}]
+    assert ids_of(prepared(chat_model, tmp_path, rows)) == [[5, 6, 7]]
+
+
+def test_replies_are_not_replayed_after_the_reward_or_the_length_has_changed(chat_model, tmp_path):
+    def replayed(steps):
+        job = prepared(chat_model, tmp_path, ROWS[:1], f"objective.reward={code}:score", f"train.steps={steps}")
+        return [step for step in (1, 2, 3) if job.folder.rollouts.has(step)]
+
+    code = tmp_path / "reward.py"
+    code.write_text("def score(**_): ...")
+    assert replayed(steps=3) == []
+    (tmp_path / "run/rollouts").mkdir(exist_ok=True)
+    for step in (1, 2, 3):
+        (tmp_path / f"run/rollouts/step-{step}.jsonl").touch()
+    assert replayed(steps=3) == [1, 2, 3]
+    assert replayed(steps=4) == [1]
+    code.write_text("def score(**_): return [1]")
+    assert replayed(steps=4) == []
+    assert len(list((tmp_path / "run/rollouts").glob("*.rejected"))) == 3
+
+
 def test_a_file_of_replies_may_be_saved_on_windows_and_in_any_order(job):
     lines = rollouts.fixed_replies([ids_of(job)[0], ids_of(job)[4]])
     lines[0]["reply"] = "a\u2028b"

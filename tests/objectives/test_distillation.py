@@ -152,8 +152,8 @@ def test_a_run_that_is_broken_off_equals_the_unbroken_one_and_computes_each_stat
     for seen in outcome.probed:
         assert seen["targets"] == [sum(batches), *batches, 0, 0]
         assert seen["alive"] == [False] * 4
-    # The killed job's files are gone.
-    stored = sum(file.stat().st_size for file in outcome.run.parent.glob("teacher-states/*/*.states"))
+    indices = outcome.run.parent.glob("teacher-states/*/*.index")
+    stored = sum(file.stat().st_size for index in indices for file in index.parent.glob(f"{index.stem}.*.states"))
     assert stored == 4 * 72 * sum(batches)
     assert outcome.json("plan.json")["teacher"]["plan"] is None
 

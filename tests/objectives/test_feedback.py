@@ -11,6 +11,7 @@ from launcher.reporting.report import render_report
 from launcher.reporting.run_files import RunFiles
 from tests.support import feedback, pairs, reference
 from tests.support.cases import WHOLE_MATRIX, in_whole_matrix, slow_cases
+from tests.support.fork_server import warm_starts
 from tests.support.outcomes import Case
 
 STRATEGIES = ("ddp", "pipeline", "fsdp", "zero3", "ring", "ulysses")
@@ -150,3 +151,13 @@ def test_kto_equals_trls_trainer_if_a_step_holds_every_row(outcome, tmp_path):
         assert found["undesirable_logp"] == pytest.approx(theirs["logps/rejected"], rel=1e-5)
     assert case.steps == 1 or outcome.metrics[-1]["kl_baseline"] > 0.01
     torch.testing.assert_close(reference.trainable(outcome.result()), reference.trainable(model), atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_ruined_model_is_not_written_though_its_loss_is_bounded(chat_model, tmp_path):
+    rows = [{"prompt": f"q {n}", "completion": f"a {n}", "label": n % 2 == 0} for n in range(4)]
+    recipe = {"model.name": chat_model, "objective": "kto", "method": "full", "output.dir": tmp_path / "run"}
+    recipe |= {"train.steps": 2, "train.batch_size": 2, "optimizer": {"lr": 3, "warmup": 0, "schedule": "constant"}}
+    with warm_starts(), pytest.raises(launcher.RunFailed, match="cross-entropy on desirable replies went from"):
+        launcher.train(recipe, data=rows, cpu_ranks=1)
+    assert not (tmp_path / "run" / "model").exists()

@@ -1,5 +1,6 @@
 """Opening and planning a teacher, and the store of its hidden states."""
 
+import os
 import shutil
 
 import numpy as np
@@ -104,6 +105,12 @@ def test_states_are_found_however_they_were_split_and_a_damaged_part_is_left_out
     file = store.states_file(later, 0)
     file.write_bytes(file.read_bytes()[:-4])
     assert store.contents().has(corpus).tolist() == [True, False]
+    # A part without an index is a killed job's, or one that a job on another host is still writing.
+    (store.folder / f"{later}.index").unlink()
+    store.delete_broken_parts()
+    assert file.exists()
+    for part in store.folder.glob("*.states"):
+        os.utime(part, (0, 0))
     store.delete_broken_parts()
     assert not file.exists()
     assert torch.equal(read(TargetRange(0, 0, 7)), states[:7])
