@@ -121,7 +121,7 @@ def test_the_states_count_in_the_disk_check(prepare, teacher, monkeypatch):
     size = 4 * 48 * reference.count_targets(DOCUMENTS)
     assert {use.what: use.bytes for use in plan.disk}["the teacher's states"] == size
     monkeypatch.setattr(disk_space, "free_bytes", lambda path: size - 1)
-    with pytest.raises(BadInput, match=r"the teacher's states need .* set objective\.store"):
+    with pytest.raises(BadInput, match=r"(?s)the teacher's states need .* set objective\.store"):
         prepare(teacher)
     monkeypatch.setattr(disk_space, "free_bytes", lambda path: plan.disk_bytes - 1)
     with pytest.raises(BadInput, match=r"the run needs .* the teacher's states take"):
