@@ -1,16 +1,17 @@
-# Teaches a small chat model to give the bare answer, by rewarding it. The sample's 96 questions are model-written.
+# Teaches a small chat model to answer within four tokens, by rewarding that. The sample's 96 questions are model-written.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 objective:
   name: grpo
-  reward: {exact_match: 1, contains: 0.2}
-  max_new_tokens: 8
+  reward: [contains, exact_match]
+  max_new_tokens: 4
+  temperature: 0.8
 data:
   path: samples/questions.csv
   eval_fraction: 0.25
 train:
   batch_size: 4
-  steps: 20
-  eval_every: 10
+  steps: 16
+  eval_every: 4
 optimizer:
   lr: 5e-4

@@ -10,6 +10,7 @@ from array import array
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ def _survey_prompts(reader: Reader, vocabulary: int) -> Survey:
     places = Places()
     keys = array("Q")
     shapes: set[type] = set()
-    image_files = {}
+    image_files: dict[str, Path] = {}
     unread: dict[int, UnreadColumns] = {}
     with Counting("Checking prompts", None) as progress, remembered_digests(reader.name) as image_paths:
         for source, record, saved in reader.with_saved_fields():
@@ -94,12 +95,12 @@ def _survey_prompts(reader: Reader, vocabulary: int) -> Survey:
 def _stated(question: Question, columns: list[str]) -> bytes:
     """Return what the model and a reward see of a row, apart from its images. `columns` are those to include."""
     prompt = question.prompt
-    asked = question.prompt_ids or (prompt if isinstance(prompt, str) else [prompt.messages, prompt.tools])
+    asked = prompt if isinstance(prompt, str) else [prompt.messages, prompt.tools]
     # A column of turns may hold the paths of its images, and the prompt already has what the turns say.
     is_left_out = _holds_turns if images_of(prompt) else lambda value: False
     values = {name: value for name in columns if (value := question.columns[name]) is not None}
     others = sorted((name, repr(value)) for name, value in values.items() if not is_left_out(value))
-    return json.dumps([asked, question.expected, others], sort_keys=True, default=str).encode()
+    return json.dumps([asked, question.prompt_ids, question.expected, others], sort_keys=True, default=str).encode()
 
 
 def _holds_turns(value: Any) -> bool:

@@ -158,7 +158,7 @@ def test_a_file_of_replies_may_be_saved_on_windows_and_in_any_order(job):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"prompt_ids": [5, 6, 8]}, r"line 6, .* prompt_ids are not those of .*data.jsonl, line 7"),
+        ({"prompt_ids": [5, 6, 8]}, r"line 6, .* prompt_ids are not those of .*data.jsonl:7"),
         ({"group": 2}, "groups are 0 to 1"),
         ({"group": True}, "is damaged: group"),
         ({"reward": math.nan}, "is damaged: reward"),
