@@ -273,8 +273,8 @@ class ObjectiveSection(Section):
     """
 
     name: Annotated[str, Field(json_schema_extra={"enum": [*OBJECTIVES]})]
-    """Supervised fine-tuning, a kind of [preference tuning](preference.md#objectives),
-    or [distillation](distillation.md)."""
+    """Supervised fine-tuning, a kind of [preference tuning](preference.md#objectives), [KTO](feedback.md),
+    [distillation](distillation.md) or [GRPO](rewards.md)."""
     beta: Positive = 1
     """The scale of the rewards."""
     desirable_weight: Positive = 1
