@@ -1,8 +1,10 @@
 """GRPO on real ranks, with a stand-in for vLLM sampling the replies."""
 
+import pytest
+
 from tests.objectives.test_rewards import sampled
 from tests.support import rollouts, tiny
-from tests.support.cases import in_whole_matrix, slow_cases
+from tests.support.cases import slow_cases
 
 
 def served(overrides, architecture="llama", probe="on_a_server"):
@@ -17,15 +19,14 @@ def assert_trained_on_the_servers_replies(outcome):
     assert not (outcome.run / ".served").exists()
 
 
+@pytest.mark.whole_matrix
 @slow_cases(
-    *in_whole_matrix(
-        served("strategy=ddp method.rslora=true", "qwen"),
-        served("strategy=pipeline", "mistral"),
-        served("strategy=zero3"),
-        served("strategy=ring", "granite4"),
-        served("strategy=ulysses"),
-        served("strategy=fsdp strategy.expert_parallel=2 method.experts=true", "qwen-moe"),
-    ),
+    served("strategy=ddp method.rslora=true", "qwen"),
+    served("strategy=pipeline", "mistral"),
+    served("strategy=zero3"),
+    served("strategy=ring", "granite4"),
+    served("strategy=ulysses"),
+    served("strategy=fsdp strategy.expert_parallel=2 method.experts=true", "qwen-moe"),
 )
 def test_every_engine_hands_its_adapter_to_the_server(outcome):
     assert_trained_on_the_servers_replies(outcome)
