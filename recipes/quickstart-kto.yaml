@@ -1,4 +1,4 @@
-# Teaches a small chat model to answer briefly, from thumbs up and down. The sample's 48 rows are model-written.
+# A small chat model, on thumbs up and down that favour brief answers. The sample's 48 rows are model-written.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 objective:
