@@ -45,6 +45,7 @@ def test_every_key_that_is_mentioned_exists():
 
 def shown_commands():
     code = "\n".join(re.findall(r"```(?:sh|console)\n(.*?)```", "\n".join(PAGES.values()), re.DOTALL))
+    code = code.replace("\\\n", "")
     return [
         shlex.split(line, comments=True)
         for line in re.findall(r"^(?:\$ )?shardfit (.*?)(?: -- .*)?$", code, re.MULTILINE)
