@@ -12,6 +12,7 @@ from launcher import Refusal
 from launcher.data.batches import make_sequences
 from launcher.model.source import shipped_shape
 from launcher.model.spec import ModelSpec
+from launcher.objectives import objective_of
 from launcher.reporting.plan import describe_plan
 from launcher.training.micro_batching import local_batch
 from tests.support import images, reference, tiny
@@ -98,7 +99,7 @@ def test_data_parallel_ranks_get_equal_shares_of_a_steps_images(model, tmp_path,
         engine = SimpleNamespace(setup=SimpleNamespace(plan=plan), training_model=job.spec)
         for rank in range(0, ranks, plan.layout.pipeline):
             monkeypatch.setattr("torch.distributed.get_rank", lambda rank=rank: rank)
-            own = local_batch(sequences, sequences.sequences, engine, None, maker, None)
+            own = local_batch(sequences, sequences.sequences, engine, objective_of(job.recipe), maker, None)
             yield sum(map(sequences.image_tokens, own.documents))
 
     assert list(image_tokens_by_rank(job.plan)) == [64, 64]
