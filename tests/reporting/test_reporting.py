@@ -179,5 +179,5 @@ def test_the_shell_completes_commands_recipes_and_keys():
         return command.run(program=[command.SHARDFIT], env=asking, cwd=os.path.sep).stdout.split()
 
     assert offers("shardfit pr") == ["prepare"]
-    assert offers("shardfit train quick") == ["quickstart", "quickstart-dpo", "quickstart-images", "quickstart-kto"]
+    assert offers("shardfit train quickstart-d") == ["quickstart-distill", "quickstart-dpo"]
     assert offers("shardfit plan quickstart method.r") == ["method.rank=", "method.rslora="]
