@@ -73,7 +73,7 @@ def plan_of(comparison: Comparison, steps: int | None = None, finds_longest_cont
         alternatives=_alternatives(comparison),
         notes=(
             *_notes(constraints, choice, profile),
-            *_context_notes(constraints.spec, max_context),
+            *_context_notes(constraints.spec, constraints.workload.longest_document, max_context),
             *constraints.kernel_notes,
             *_teacher_warnings(teacher),
             *hardware.notes,
@@ -253,10 +253,13 @@ def _notes(constraints: Constraints, choice: Choice, profile: ModelProfile) -> I
         yield f"Warning: activations are a rough guess, because tracing this model failed: {profile.trace_failure}"
 
 
-def _context_notes(spec: ModelSpec, max_context: int | None) -> Iterator[str]:
-    """Yield a note if memory allows longer sequences than the model has learnt to handle."""
+def _context_notes(spec: ModelSpec, longest_document: int, max_context: int | None) -> Iterator[str]:
+    """Yield a note if memory allows longer sequences than the model has learnt to handle.
+
+    Documents that are already that long get a warning instead.
+    """
     trained_length = spec.trained_length
-    if max_context and trained_length and max_context > trained_length:
+    if max_context and trained_length and longest_document <= trained_length < max_context:
         how = "scaled" if spec.settings.rope_scaling else "trained"
         yield (
             f"The longest context that would fit, {max_context:,} tokens, is past the {trained_length:,} that this "
