@@ -66,7 +66,8 @@ def candidates_for(places: list[str], overrides: list[Override], must_exist: boo
     """
     from launcher.results.opening import recipe_of, was_trained_here
 
-    own_data = [recipe_of(place, []).data for place in places] if len(places) > 1 else []
+    own_recipes = [recipe_of(place, []) for place in places] if len(places) > 1 else []
+    own_data = [recipe.data for recipe in own_recipes]
     holding_out = [number for number, data in enumerate(own_data) if data.eval_path or data.eval_fraction]
     with_data = [number for number, data in enumerate(own_data) if data.path]
     trained_here = [number for number in range(len(own_data)) if was_trained_here(places[number])]
@@ -85,7 +86,7 @@ def candidates_for(places: list[str], overrides: list[Override], must_exist: boo
         shared: dict[str, Any] = {f"data.{key}": value for key, value in values.items()}
         if chosen.data.eval_fraction and chosen.data.hold_out == "by_seed":
             shared["train.seed"] = chosen.train.seed
-        needs = recipe_of(place, []).objective.needs
+        needs = own_recipes[number].objective.needs
         if needs.examples != chosen.objective.needs.examples or needs.teacher or chosen.objective.teacher:
             shared["objective"] = chosen.objective.name
         if chosen.objective.teacher:  # Every model is measured against the same teacher.
