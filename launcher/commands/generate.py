@@ -22,9 +22,9 @@ from launcher.reporting.replies import ReplyPrinter
 from launcher.results.generation.decoding import Deliver, PromptOptions
 from launcher.results.generation.prompt_files import PromptRow, read_prompt_rows
 from launcher.results.generation.prompt_images import checked_images, images_of
-from launcher.results.generation.prompts import Prompt, checked_prompts
+from launcher.results.generation.prompts import Prompt, as_shown, checked_prompts
 from launcher.results.generation.reply_file import ReplyFile
-from launcher.results.generation.transcript import Transcript, as_shown, prompt_fields, reply_fields
+from launcher.results.generation.transcript import Transcript, prompt_fields, reply_fields
 from launcher.runs.checkpoints.choosing import CheckpointChoice
 from launcher.utils import signals
 

@@ -132,10 +132,14 @@ class SamplingCosts:
 
     def _own_round_bytes(self, memory: EngineMemory, resident_layers: int, cache_bytes: int) -> float:
         copy, forward_pass = self._bytes_besides_the_cache(memory, resident_layers)
-        filling = self._gathering_bytes(memory, [*self._sizes.outside, *self._sizes.layers])
         # Part of the rows' memory is for rebuilding the batch and for choosing tokens, but not in a prefill.
         temporary = cache_bytes / self._row_bytes * self._sizes.cache.working_row_bytes(self._row_tokens)
-        return copy + max(filling, forward_pass + cache_bytes - min(temporary, self._prefill_bytes))
+        decoding = copy + forward_pass + cache_bytes - min(temporary, self._prefill_bytes)
+        # The copy gets the parameters outside the layers first, and then its resident layers.
+        without_layers, _ = self._bytes_besides_the_cache(memory, resident_layers=0)
+        filling_outside = without_layers + self._gathering_bytes(memory, self._sizes.outside)
+        filling_layers = copy + self._gathering_bytes(memory, self._sizes.layers)
+        return max(filling_outside, filling_layers, decoding)
 
     def plan(self, memories: Sequence[EngineMemory], limits: Sequence[float], timer: StepTime) -> SamplingPlan:
         """Return the quickest way to run a round, given each pipeline stage's memory model and the bytes it may fill.

@@ -111,8 +111,7 @@ class RolloutBatches(BatchSource):
         try:
             check_gap(self._per_trained_token(metrics["sampler_gap"]), self._step)
         except RunFailed as error:
-            reject = partial(self._job.folder.rollouts.reject, self._step)
-            file = on_first_rank(reject, self._trainer.engine.setup.activity)
+            file = on_first_rank(partial(self._job.folder.rollouts.reject, self._step))
             raise RunFailed(f"{error}\n  That step's replies were moved to {file}.") from None
 
     def _per_trained_token(self, per_reply_token: float) -> float:

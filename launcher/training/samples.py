@@ -15,8 +15,7 @@ from launcher.hardware.inventory import HardwareFlags, find_hardware
 from launcher.reporting.replies import last_words
 from launcher.results.generation.answering import Generation
 from launcher.results.generation.decoding import Answers, Decoding, PromptOptions
-from launcher.results.generation.prompt_images import with_images_named
-from launcher.results.generation.prompts import as_plain, before_the_reply
+from launcher.results.generation.prompts import as_shown, before_the_reply
 from launcher.results.judging.questions import Question
 from launcher.results.locating import held_place
 from launcher.results.opening import open_trained, recipe_of
@@ -77,7 +76,7 @@ def _samples(job: Job, hardware: HardwareFlags, trust_remote_code: bool) -> list
 
 
 def _last_words(prompt: str | Conversation) -> str:
-    return last_words(as_plain(with_images_named(prompt)))
+    return last_words(as_shown(prompt))
 
 
 def _with_expected_reply(question: Question) -> Conversation:

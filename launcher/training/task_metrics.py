@@ -14,8 +14,7 @@ from launcher.recipe.schema import DataSection
 from launcher.results.exporting.serving import Serving
 from launcher.results.generation.decoding import Decoding, EncodedPrompt, Reply
 from launcher.results.generation.encoding import PromptEncoder
-from launcher.results.generation.prompt_images import with_images_named
-from launcher.results.generation.prompts import as_plain
+from launcher.results.generation.prompts import as_shown
 from launcher.results.judging.metrics import Metric, load_metrics
 from launcher.results.judging.questions import Question
 from launcher.results.judging.reward import Reward
@@ -37,7 +36,8 @@ class TaskMetrics:
     def __init__(self, job: Job, activity: Activity) -> None:
         self._job = job
         self._metrics: list[Metric] = []
-        on_first_rank(self._load_metrics, activity)
+        activity.beat("loading the task metrics")
+        on_first_rank(self._load_metrics)
         self._prompts = encode_questions(job.questions, job.spec, job.recipe.data, job.corpus, job.eval_corpus)
         self._serving = Serving.of(job.spec, job.recipe.data, job.corpus.has_conversations)
 
@@ -53,7 +53,7 @@ class TaskMetrics:
         sampler = RankSampler(trainer.engine, self._job.spec, self._serving, trainer.images.weights)
         replies = sampler.replies(self._prompts, Decoding(max_new_tokens))
         activity.beat(f"scoring the replies {when}")
-        means = on_first_rank(partial(self._score, step, replies), activity)
+        means = on_first_rank(partial(self._score, step, replies))
 
         remarks = [f"{name} {'has no value' if mean is None else f'{mean:.4f}'}" for name, mean in means.items()]
         if cut := sum(reply.is_cut for reply in replies):
@@ -78,7 +78,7 @@ class TaskMetrics:
         lines = [
             {
                 "place": question.place,
-                "prompt": as_plain(with_images_named(question.prompt)),
+                "prompt": as_shown(question.prompt),
                 "expected": _expected_text(question),
                 "reply": reply.text,
                 "is_cut": reply.is_cut,

@@ -4,13 +4,16 @@ import uuid
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import torch
+from filelock import FileLock
 
 import launcher
 from scripts.gpu_check.rig import Checks, Figures, Missed, Rig, Skipped
 from tests.support import feedback, pairs, questions, reference, rollouts, tiny
 from tests.support.outcomes import Case, Inputs
+from tests.support.tokenizer import make_tokenizer
 
 _STRATEGIES = ("ddp", "pipeline", "fsdp", "zero3", "ring", "ulysses")
 _SAVINGS = "train.recompute=full train.tile=true train.keep_attention=true"
@@ -48,7 +51,7 @@ def strategies(rig: Rig) -> Checks:
     # Each of these engines gathers the weights for `train.metrics` with its own collectives.
     for name in ("pipeline", "fsdp", "zero3"):
         exact[f"{name} in fp32"] = replace(exact[f"{name} in fp32"], has_tokenizer=True, metric="token_code")
-    return checks(
+    training = checks(
         rig,
         {name: replace(case, steps=2) for name, case in exact.items()}
         | {
@@ -75,6 +78,7 @@ def strategies(rig: Rig) -> Checks:
             "zero3, offloaded optimizer": Case(2, "strategy=zero3 strategy.offload=optimizer"),
         },
     )
+    return training | {"batched replies on both ranks": partial(_reply_in_batches, rig)}
 
 
 def images(rig: Rig) -> Checks:
@@ -130,6 +134,27 @@ def _compare(rig: Rig, inputs: Inputs, case: Case) -> Figures:
     except AssertionError as error:
         raise Missed(f"it differs from one process: {error}", figures) from None
     return figures
+
+
+def _reply_in_batches(rig: Rig) -> Figures:
+    """Each rank answers its share of the prompts on a copy of a model with sliding windows."""
+    folder = rig.folder / "answering"
+    with FileLock(rig.folder / "answering.lock"):  # Every rank opens the model.
+        if not (folder / "config.json").exists():
+            make_tokenizer().save_pretrained(tiny.save_model(folder, "gemma3"))
+    replies = []
+
+    def record(completion_ids: list[list[int]]) -> list[float]:
+        replies.extend(completion_ids)
+        return [0.0] * len(completion_ids)
+
+    data = [{"prompt": prompt} for prompt in questions.PROMPTS]
+    options: dict[str, Any] = {"data": data, "metrics": record, "max_new_tokens": 12, "cpu_ranks": rig.cpu_ranks}
+    launcher.evaluate(folder, ["train.precision=fp32"], **options)
+    model = reference.load(folder)
+    if replies != [reference.greedy(model, folder, prompt)[0] for prompt in questions.PROMPTS]:
+        raise Missed("the replies differ from transformers' greedy search, a prompt at a time")
+    return {"replies": len(replies)}
 
 
 def _evaluate_and_generate(rig: Rig) -> Figures:

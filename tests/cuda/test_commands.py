@@ -9,6 +9,7 @@ from launcher.kernels.triton_check import TRITON_NEEDS
 from tests.cuda.jobs import STEPS, Job, Trained
 from tests.cuda.stand_in.logs import mismatched_nccl_calls
 from tests.cuda.stand_in.machine import Machine
+from tests.support import tiny
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +60,28 @@ def test_hybrids_and_mixtures_answer_without_a_compiler_too(job, card, hollow, t
         launched = [{words[0] for words in one.log("launcher").of_kind("launch")} for one in (with_compiler, without)]
         assert [any("gated_delta_rule" in kernel for kernel in some) for some in launched] == [True, False]
         assert TRITON_NEEDS in " ".join(without.process.stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("memory_limit", "placement", "cards"),
+    [
+        ("24GiB", "2 copies, each on one GPU", {0: [["0"]], 1: [["1"]]}),
+        ("3.6GiB", "one copy, spread over 2 GPUs", {"launcher": [["0"], ["1"]]}),
+    ],
+    ids=["copies", "spread"],
+)
+def test_prompts_are_answered_in_batches_on_every_card(memory_limit, placement, cards, hollow, tmp_path):
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Why? " * count} for count in range(1, 9)])
+    words = [hollow("llama", has_tokenizer=True), "--file", rows, "--to", tmp_path / "replies.jsonl"]
+    words += ["--max-new-tokens", 6, "--memory-limit", memory_limit]
+    finished = succeeded(Machine(tmp_path, "RTX4090", 2).run("generate", *words))
+    assert f"{placement}, 8 at a time" in " ".join(finished.process.stderr.split())
+    assert len(tiny.read_jsonl(tmp_path / "replies.jsonl")) == 8
+    for process, used in cards.items():
+        log = finished.log(process)
+        assert log.of_kind("context") == used
+        # The prompts take one or two forward passes, and each later token takes one for the whole batch.
+        assert len(log.spans("token")) in (6, 7) and not log.of_kind("nccl")
 
 
 def test_doctor_builds_every_fused_kernel(tmp_path):

@@ -17,9 +17,9 @@ from pyarrow import parquet
 from launcher import BadInput
 from launcher.data.readers import Reader
 from launcher.data.survey import Survey
-from launcher.results.generation.prompt_files import read_prompts
 from tests.support.corpora import settings
 from tests.support.hub import TOKEN, stand_in_hub
+from tests.support.in_process import read_prompts
 
 ROWS = [{"prompt": "Is the café open?", "completion": "Yes, it’s 5 €."}, {"prompt": "Why?", "completion": "No idea."}]  # noqa: RUF001
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

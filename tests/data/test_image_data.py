@@ -35,9 +35,9 @@ from launcher.data.survey import Survey
 from launcher.errors import BadInput
 from launcher.recipe.compose import load_recipe
 from launcher.recipe.saved import without_local_paths
-from launcher.results.generation.prompt_files import read_prompts
 from launcher.results.generation.prompts import checked_prompts
 from launcher.results.opening import recipe_of
+from tests.support.in_process import read_prompts
 
 
 def encoded(image, kind="PNG", **options):

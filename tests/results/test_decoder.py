@@ -126,6 +126,28 @@ def test_samples_follow_the_softmax(top_p):
     assert [counts[token] / 20_000 for token in range(11)] == pytest.approx(expected.tolist(), abs=0.01)
 
 
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_the_plan_knows_whether_transformers_copies_the_keys_for_each_query_head(attention, tmp_path, monkeypatch):
+    """`CacheSize` finds this out from names that are private to transformers."""
+    tiny.save_model(tmp_path, "llama", num_attention_heads=8, num_key_value_heads=2)
+    recipe = launcher.load_recipe(None, [f"model.name={tmp_path}", "method=full"])
+    traits = ModelSpec.of(recipe, ModelSource.open(str(tmp_path), None, False)).traits
+    model = reference.load(tmp_path).eval()
+    model.set_attn_implementation(attention)
+    padded = {"input_ids": torch.ones(2, 4, dtype=torch.long), "attention_mask": torch.tensor([[0, 1, 1, 1]] * 2)}
+    sdpa, key_heads = torch.nn.functional.scaled_dot_product_attention, []
+
+    def noting_heads(query, key, *others, **options):
+        key_heads.append(key.shape[1])
+        return sdpa(query, key, *others, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting_heads)
+    model.generate(**padded, do_sample=False, min_new_tokens=2, max_new_tokens=2)
+    size = CacheSize.of(model, traits, torch.float32)
+    assert size.always_masks == (not key_heads) == (attention == "eager")
+    assert size.layer_copies == (2 if key_heads[-1:] == [2] else 4)
+
+
 def test_logits_that_are_not_finite_are_an_error_and_not_a_reply():
     with pytest.raises(RunFailed, match="not finite"):
         choose_tokens(torch.tensor([[0.0, 1], [torch.nan, 1]]), GREEDY, [])

@@ -13,7 +13,6 @@ from transformers import AutoTokenizer
 
 import launcher
 from launcher import BadInput, Refusal
-from launcher.results.generation.prompt_files import read_prompts
 from launcher.results.generation.prompts import checked_prompts
 from launcher.runs.checkpoints.choosing import CheckpointChoice, held_checkpoint
 from launcher.runs.checkpoints.store import CheckpointStore
@@ -21,6 +20,7 @@ from tests.support import command, reference, tiny
 from tests.support.cases import ROOT, in_whole_matrix, slow_cases
 from tests.support.corpora import settings
 from tests.support.fork_server import warm_starts
+from tests.support.in_process import read_prompts
 from tests.support.outcomes import Case
 from tests.support.reference import greedy
 from tests.support.tokenizer import chat

@@ -16,11 +16,11 @@ from PIL import Image
 from launcher.errors import BadInput, RunFailed
 from launcher.results.generation.decoding import Decoding
 from launcher.results.generation.endpoint import Patience, api_root
-from launcher.results.generation.prompt_files import read_prompts
 from launcher.results.generation.server import Server
 from tests.support.command import wait_until
 from tests.support.corpora import settings
 from tests.support.image_data import noise
+from tests.support.in_process import read_prompts
 from tests.support.tiny import write_jsonl
 
 QUICK = Patience(attempts=3, first_wait_seconds=0.001)

@@ -20,6 +20,7 @@ from launcher.objectives import objective_of
 from launcher.parallel.context_group import ContextGroup
 from launcher.preparation.job import prepare_job
 from launcher.preparation.request import Request
+from launcher.results.generation.prompt_files import read_prompt_rows
 from launcher.runs.lock import RunLock
 from tests.support import tiny
 
@@ -49,3 +50,7 @@ def model_and_batch(model_folder, documents, *overrides, recompute=0, optimizati
     return model, MicroBatchMaker(ContextGroup(), kernel, CPU, packs=not job.spec.traits.cannot_pack).make(
         job.corpus, range(len(documents))
     )
+
+
+def read_prompts(file, data):
+    return [row.prompt for row in read_prompt_rows(file, data)]

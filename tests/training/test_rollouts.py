@@ -1,6 +1,5 @@
 """A run of GRPO: what it samples, what it replays, what it measures, and when it stops."""
 
-import json
 import math
 import shutil
 
@@ -117,17 +116,18 @@ def test_the_held_out_reward_picks_the_result_and_the_report_shows_it(outcome):
     assert "rewards.py:spread: 1.0" in (outcome.run / "model" / "README.md").read_text()
 
 
-@pytest.mark.whole_matrix
-def test_a_slow_reward_does_not_trip_the_watchdog(chat_model, tmp_path):
-    (tmp_path / "slow.py").write_text(
-        "import time\ndef slow(completion_ids):\n    time.sleep(14)\n    return list(map(sum, completion_ids))\n"
-    )
+@pytest.mark.slow
+@pytest.mark.timed
+def test_a_reward_that_hangs_ends_the_job_and_is_named(chat_model, tmp_path):
+    (tmp_path / "judge.py").write_text("import time\ndef ask(completion_ids):\n    time.sleep(1000)\n")
     data = tiny.write_jsonl(tmp_path / "data.jsonl", [{"prompt": "Why?"}, {"prompt": "How?"}])
     settings = [f"model.name={chat_model}", f"data.path={data}", f"output.dir={tmp_path / 'run'}", "train.steps=1"]
-    settings += ["objective=grpo", f"objective.reward={tmp_path}/slow.py:slow", "objective.max_new_tokens=3"]
-    finished = command.run("train", *settings, "output.prompts=1", "--cpu-ranks=2", "--stall-timeout=10")
-    assert finished.returncode == 0, finished.stderr
-    assert len(json.loads((tmp_path / "run" / "samples.json").read_text())["samples"]) == 1
+    settings += ["objective=grpo", f"objective.reward={tmp_path}/judge.py:ask", "objective.max_new_tokens=3"]
+    finished = command.run("train", *settings, "--cpu-ranks=2", "--stall-timeout=6", timeout=200)
+    said = " ".join(finished.stderr.split())
+    assert finished.returncode == 1
+    assert "rank 0 made no progress for 6 s during scoring the replies of step 1" in said
+    assert "line 3, in ask" in said and "raise --stall-timeout" in said
 
 
 @pytest.mark.whole_matrix

@@ -80,8 +80,8 @@ def place_copies(
             other = "Each task sees only its own GPU. Ask SLURM for --gpus-per-node, and not --gpus-per-task."
         raise Refusal(
             "does-not-fit",
-            f"generating up to {demand.tokens:,} tokens takes {format_bytes(fitting.least_bytes)} or more, of which "
-            f"{format_bytes(fitting.size.row_bytes(demand.tokens))} is one reply's cache, and "
+            f"generating up to {demand.tokens:,} tokens takes about {format_bytes(fitting.spread_bytes(len(node)))}, "
+            f"of which {format_bytes(fitting.size.row_bytes(demand.tokens))} is one reply's cache, and "
             f"{format_bytes(sum(device.memory_bytes for device in node))} is free on "
             f"{counted(len(node), hardware.noun)}.\n  {other} A lower --max-new-tokens needs less cache.",
         )
@@ -116,9 +116,15 @@ class _Fitting:
         largest = max((weight_format.shape.numel() for weight_format in weight_formats(model).values()), default=0)
         self._fixed_bytes = largest * (dtype.itemsize + 1) + (_GPU_OVERHEAD if on_gpus else 0)
 
-    @property
-    def least_bytes(self) -> int:
-        return self._outside_bytes + sum(self._layer_needs(rows=1)) + self._working_bytes(rows=1)
+    def spread_bytes(self, devices: int) -> int:
+        """Return the memory that the model and one reply need, if they are spread over this many devices.
+
+        Each device needs its own working memory. A layer cannot be split, so each device but the last may also leave
+        nearly a layer's memory unused.
+        """
+        needs = self._layer_needs(rows=1)
+        unused = (devices - 1) * max(needs)
+        return self._outside_bytes + sum(needs) + devices * self._working_bytes(rows=1) + unused
 
     def groups(self, node: list[Device]) -> list[list[Device]]:
         """Divide a node's devices into the smallest groups that each hold a copy, the largest devices first."""

@@ -43,10 +43,6 @@ class PromptRow:
     unasked_after: tuple[dict[str, Any], ...] = ()
 
 
-def read_prompts(file: Path, data: DataSection, sheet: str = "train") -> list[Prompt]:
-    return [row.prompt for row in read_prompt_rows(file, data, sheet)]
-
-
 def read_prompt_rows(file: Path, data: DataSection, sheet: str = "train") -> list[PromptRow]:
     """Read the rows that have a prompt. If the file is a spreadsheet workbook, `sheet` selects the sheet."""
     rows: list[PromptRow] = []

@@ -11,7 +11,12 @@ from launcher.data.images.files import IMAGE_MARK, PLACEHOLDER, ImageFile
 from launcher.data.images.placing import RowImages
 from launcher.data.messages import Message, are_turns, as_text, parse_messages
 from launcher.errors import BadInput
-from launcher.results.generation.prompt_images import callers_images, with_images, with_images_written_as
+from launcher.results.generation.prompt_images import (
+    callers_images,
+    with_images,
+    with_images_named,
+    with_images_written_as,
+)
 
 # A prompt is either the text of one user message, or a conversation (with any tools and images) to be continued.
 Prompt = str | Conversation
@@ -77,3 +82,7 @@ def as_plain(prompt: Prompt) -> str | list[Message]:
     if prompt.images:
         prompt = with_images_written_as(prompt, itertools.repeat(PLACEHOLDER))
     return prompt.messages[0]["content"] if is_one_question(prompt) else prompt.messages
+
+
+def as_shown(prompt: Prompt) -> str | list[Message]:
+    return as_plain(with_images_named(prompt))

@@ -4,11 +4,10 @@ import logging
 import time
 from typing import Any, Self
 
-from launcher.data.messages import Message
 from launcher.reporting.replies import ReplyPrinter
 from launcher.results.generation.decoding import Answers, Reply
-from launcher.results.generation.prompt_images import images_of, with_images_named
-from launcher.results.generation.prompts import Prompt, as_plain
+from launcher.results.generation.prompt_images import images_of
+from launcher.results.generation.prompts import Prompt, as_plain, as_shown
 from launcher.results.generation.reply_file import ReplyFile
 from launcher.utils.terminal import Counting
 from launcher.utils.units import counted, format_seconds
@@ -70,10 +69,6 @@ class Transcript:
         if self._printer:
             self._printer.begin(as_shown(prompt), base.text if base else None)(reply.text)
             self._printer.end(reply.is_cut)
-
-
-def as_shown(prompt: Prompt) -> str | list[Message]:
-    return as_plain(with_images_named(prompt))
 
 
 def prompt_fields(prompt: Prompt) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class GroupSampler:
         self._reward: Reward | None = None
         self._served: ServedSampler | None = None
         activity.beat("loading the reward")
-        on_first_rank(self._load_reward, activity)
+        on_first_rank(self._load_reward)
         self.serving = Serving.of(job.spec, job.recipe.data, job.corpus.has_conversations)
 
     def stored(self, step: int, prompts: Sequence[int]) -> list[Group] | None:
@@ -50,7 +50,7 @@ class GroupSampler:
             return folder.read(step, job.corpus, prompts, self._settings, job.spec.traits.vocabulary)
 
         self._activity.beat(f"reading the replies of step {step}")
-        return on_first_rank(read, self._activity)
+        return on_first_rank(read)
 
     def sampled(self, step: int, prompts: Sequence[int], trainer: Trainer) -> list[Group]:
         """Sample a group for each of `prompts` from the trainer's current weights, score it, and write the file."""
@@ -69,7 +69,7 @@ class GroupSampler:
         self._activity.beat(f"sampling the replies of step {step}")
         replies = self._replies(samples, decoding, step, trainer)
         self._activity.beat(f"scoring the replies of step {step}")
-        return on_first_rank(partial(self._scored_and_written, step, prompts, replies), self._activity)
+        return on_first_rank(partial(self._scored_and_written, step, prompts, replies))
 
     def _replies(self, samples: list[EncodedPrompt], decoding: Decoding, step: int, trainer: Trainer) -> list[Reply]:
         if self._settings.server:

@@ -122,9 +122,13 @@ class RankSampler:
         streamed = {layers[index]: streamable[index] for index in indices}
 
         streamed_names = set(itertools.chain.from_iterable(streamed.values()))
-        for name, aliases in parameter_aliases(model).items():
+        aliases = parameter_aliases(model)
+        # Gathering a parameter may briefly take a second copy of it. The embedding and the head are the largest, so
+        # they are gathered first, while the layers take no memory yet.
+        for name in sorted(aliases, key=lambda name: is_within(name, [traits.layers_name])):
             if name not in streamed_names:
-                replace_parameter(model, aliases, self._whole(name, model.get_parameter(name).dtype), trainable=False)
+                whole = self._whole(name, model.get_parameter(name).dtype)
+                replace_parameter(model, aliases[name], whole, trainable=False)
         buffers = dict(model.named_buffers(remove_duplicate=False))
         load_buffers(model, buffers, self._setup.initial, self._setup.device)
         return LayerStream(model, streamed, self._whole, self._setup.device)

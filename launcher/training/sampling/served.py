@@ -20,17 +20,17 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from launcher.engines.base import Engine
-from launcher.errors import RunFailed, ShardfitError
+from launcher.errors import RunFailed
 from launcher.hardware.devices import DTYPES
 from launcher.hardware.meters import Activity
 from launcher.model.spec import ModelSpec
-from launcher.parallel.collectives import from_first_rank
 from launcher.results.exporting.adapter_notes import config_for_servers, vllm_rank
 from launcher.results.exporting.model_folder import ModelFolderWriter, Read
 from launcher.results.exporting.serving import Serving
@@ -40,6 +40,7 @@ from launcher.results.generation.decoding import Decoding, EncodedPrompt, Reply
 from launcher.results.generation.endpoint import Patience
 from launcher.results.generation.response_parsing import reply_from
 from launcher.runs.lock import check_still_held
+from launcher.training.first_rank import on_first_rank
 from launcher.training.job import Job
 from launcher.training.sampling.vllm_client import Group, Sample, VllmClient
 from launcher.utils.disk import explaining_no_room
@@ -107,16 +108,7 @@ class ServedSampler:
         assert not any(prompt.images for prompt in prompts)
         self._activity.beat(f"sampling on the server for step {step}")
         adapter = self._gather_adapter()
-        outcome: list[Reply] | ShardfitError | None = None
-        if dist.get_rank() == 0:
-            try:
-                outcome = self._ask_server(adapter, prompts, decoding, step)
-            except ShardfitError as error:
-                outcome = error
-        received: list[Reply] | ShardfitError = from_first_rank(outcome)
-        if isinstance(received, ShardfitError):
-            raise received
-        return received
+        return on_first_rank(partial(self._ask_server, adapter, prompts, decoding, step))
 
     def _gather_adapter(self) -> dict[str, Tensor]:
         """Return the adapter's tensors on rank 0, in host memory.
