@@ -5,6 +5,7 @@ A *shape* is a data format, such as `alpaca` or `messages`. Its *parts* are the 
 """
 
 import difflib
+import itertools
 import math
 import re
 import shlex
@@ -68,6 +69,14 @@ TEMPLATE_NAME = re.compile(r"\{(?P<escaped>\{[^{}]*\})\}|\{(?P<name>[^{}]+)\}")
 # These two match the normalised names of columns that hold a question or a reply, such as `user_query` and `answers`.
 QUESTION_COLUMN = re.compile(r"(.+_)?(question|prompt|query|instruction|problem|input)s?(_text|_?\d+)?")
 REPLY_COLUMN = re.compile(r"(.+_)?(answer|response|reply|completion|output|solution)s?(_text|_?\d+)?")
+# Where a row that has no reply to train on may keep its right answer. The first group that has a column is used.
+ANSWER_COLUMNS = (
+    ("completion",),
+    ("answer", "response", "output"),
+    ("answers", "final_answer", "expected", "expected_answer", "expected_output", "ground_truth", "reference"),
+    ("solution",),
+    ("target", "label"),
+)
 _LIKE_A_COLUMN = re.compile(r"[^\W\d][\w -]*")
 _KNOWN = {name.rstrip("?") for parts in _SHAPES.values() for part, others in parts.items() for name in (part, *others)}
 
@@ -254,7 +263,9 @@ def prompt_column(present: tuple[str, ...], mapped: dict[Any, str]) -> str | Non
     for name in _prompt_names(mapped):
         if columns := _named(present, (name,)):
             return columns[0] if len(columns) == 1 else None
-    return present[0] if len(present) == 1 else None
+    # A row's only column is its prompt, unless it is what remains of a row that has lost its prompt.
+    others = {*itertools.chain(*ANSWER_COLUMNS), "id", *(plain_name(mapped[part]) for part in mapped if part != "text")}
+    return present[0] if len(present) == 1 and plain_name(present[0]) not in others else None
 
 
 def _named(present: tuple[str, ...], names: tuple[str, ...]) -> list[str]:

@@ -17,6 +17,7 @@ from launcher.preparation.request import Request
 from launcher.recipe.saved import decisive_settings
 from tests.support import command, tiny
 from tests.support.cases import ROOT
+from tests.support.fork_server import warm_starts
 from tests.support.in_process import prepare
 from tests.support.tokenizer import TEMPLATE, chat
 
@@ -96,6 +97,17 @@ def test_a_job_that_cannot_fit_never_reaches_the_queue(submit, tmp_path):
     with pytest.raises(Refusal, match="no layout that the recipe allows fits"):
         submit(limit="1MiB")
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.slow
+def test_a_run_that_picks_its_best_step_by_a_metric_is_not_submitted_without_it(submit, tmp_path):
+    job = [f"output.dir={tmp_path / 'run'}", "data.eval_fraction=0.25", "train.max_new_tokens=2", "train.batch_size=4"]
+    recipe, _ = submit(*job, "train.best_by=contains", "train.steps=1", dry_run=True)
+    with warm_starts():
+        launcher.train(recipe, cpu_ranks=1)
+    with pytest.raises(BadInput, match="picks its best step by contains, and the command no longer says so"):
+        submit(*job, "train.steps=2")
+    assert not (tmp_path / "run" / "job.sbatch").exists()
 
 
 def test_the_script_passes_users_text_on_as_text_and_its_recipe_is_frozen(submit, tmp_path):

@@ -55,6 +55,15 @@ def test_each_form_gives_the_templates_prompt_and_a_long_or_empty_one_is_dropped
     assert all("ground_truth" in row.columns for row in job.prompt_rows.values())
 
 
+@pytest.mark.parametrize(
+    ("column", "overrides"),
+    [("answer", []), ("Ground Truth", []), ("id", []), ("Say", ["data.columns.completion=Say"])],
+)
+def test_a_row_that_lacks_its_prompt_is_not_asked_its_own_answer(column, overrides, chat_model, tmp_path):
+    with pytest.raises(BadInput, match=f"line 2 has no column of prompts, only '{column}'"):
+        prepared(chat_model, tmp_path, [{"prompt": "Why?", column: "So."}, {column: "So."}], *overrides)
+
+
 def test_other_answers_make_another_run(job, chat_model):
     with pytest.raises(BadInput, match="other settings"):
         prepared(chat_model, job.folder.path.parent, [ROWS[0] | {"answer": "Because."}, *ROWS[1:]])

@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from tests.support import command, reference, slurm, tiny
+from tests.support import command, reference, slurm, teaching, tiny
 from tests.support.cases import ROOT, in_whole_matrix
 from tests.support.outcomes import MIXED
 
@@ -263,6 +263,27 @@ def test_a_submitted_hub_model_trains_with_no_network(cluster, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(run / "model")
     ids = [[*tokenizer(line["text"])["input_ids"], tokenizer.eos_token_id] for line in tiny.read_jsonl(data)]
     expected = reference.mean_loss(reference.load(HUB_MODEL), [{"input_ids": one, "labels": one} for one in ids])
+    assert [line["loss"] for line in metrics(run)] == pytest.approx([expected.item()], abs=1e-5)
+
+
+@pytest.mark.whole_matrix
+def test_a_submitted_job_distils_on_two_nodes_from_a_hub_teacher_with_no_network(cluster, tmp_path):
+    teacher = f"{HUB_MODEL}-Instruct"
+    documents = tiny.documents(7, 5)
+    job = [f"model.name={HUB_MODEL}", "objective=distill", f"objective.teacher={teacher}", "method.embeddings=false"]
+    job += [f"data.path={tiny.write_jsonl(tmp_path / 'data.jsonl', documents)}", "data.packing=false"]
+    job += ["train.batch_size=2", "strategy=fsdp", "objective.teacher_strategy=pipeline"]
+    prepared = command.run("prepare", *job, env={"HF_HUB_CACHE": str(tmp_path / "hub")})
+    assert prepared.returncode == 0, prepared.stderr
+    assert len(list(tmp_path.glob("hub/*/snapshots/*/model.safetensors"))) == 2
+
+    run = tmp_path / "run"
+    words = ["submit", *job, f"output.dir={run}", "--nodes", 2, "--cpu-ranks", 1, "--time", 30, "--json"]
+    submitted = cluster.run("shardfit", *words, env={"HF_HUB_CACHE": str(tmp_path / "hub")})
+    assert submitted.returncode == 0, submitted.stderr
+    number = json.loads(submitted.stdout)["job"]
+    assert cluster.wait(number) == ["COMPLETED"], (run / f"slurm-{number}.log").read_text()
+    expected = teaching.mean_loss(reference.load(HUB_MODEL), documents, teacher=reference.load(teacher).eval())
     assert [line["loss"] for line in metrics(run)] == pytest.approx([expected.item()], abs=1e-5)
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from launcher.data.columns import plain_name, prompt_column
+from launcher.data.columns import ANSWER_COLUMNS, plain_name, prompt_column
 from launcher.data.examples import Conversation, image_columns_in, parse_shape, shape_of
 from launcher.data.labels import is_blank, is_desirable, label_column
 from launcher.data.messages import Message, are_turns, as_text, structured
@@ -24,15 +24,6 @@ from launcher.results.generation.row_prompts import prompt_and_reply
 from launcher.utils.units import counted
 
 log = logging.getLogger(__name__)
-
-# Where a row that has no reply to train on may keep its right answer. The first group that has a column is used.
-_ANSWER_COLUMNS = (
-    ("completion",),
-    ("answer", "response", "output"),
-    ("answers", "final_answer", "expected", "expected_answer", "expected_output", "ground_truth", "reference"),
-    ("solution",),
-    ("target", "label"),
-)
 
 
 @dataclass(frozen=True)
@@ -161,7 +152,7 @@ def _as_trained_on(
 def _answer_columns(present: list[str], source: Source) -> list[str]:
     """List the columns that are equally likely to hold a row's right answer."""
     named = source.columns.get("completion") or source.columns.get("output")
-    groups = [(plain_name(named),)] if named else _ANSWER_COLUMNS
+    groups = [(plain_name(named),)] if named else ANSWER_COLUMNS
     found = ([name for name in present if plain_name(name) in group] for group in groups)
     return next(filter(None, found), [])
 
