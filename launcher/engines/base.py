@@ -102,8 +102,8 @@ class Engine(ABC):
         """Run micro-batches forward, and return this rank's loss for each. Call this only under `no_grad`."""
         return torch.stack([self.training_model(batch) for batch in batches])
 
-    def free_gathered_weights(self) -> None:  # noqa: B027
-        """Free any weights that are still gathered after `losses`, to make room for other work between steps."""
+    def free_buffers(self) -> None:  # noqa: B027
+        """Free what the last pass left, such as gathered weights, to make room for other work between steps."""
 
     def resident_weights(self) -> Iterable[Tensor]:
         """List the weights that stay on this rank between steps."""

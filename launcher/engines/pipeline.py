@@ -201,8 +201,11 @@ class PipelineEngine(LocalUpdateEngine):
         schedule = Schedule1F1B(stage, count, lambda loss, _: loss.sum() * self._loss_weight, scale_grads=False)
         return _Schedule(schedule, module, count, length, trains)
 
-    def close(self) -> None:
+    def free_buffers(self) -> None:
         self._schedule = None
+
+    def close(self) -> None:
+        self.free_buffers()
 
     def gather_parameter(self, name: str) -> Tensor:
         # `holder` is the index of a stage that has the parameter. It also serves as a rank, because stage i of the

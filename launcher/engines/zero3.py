@@ -108,7 +108,7 @@ class Zero3Engine(Engine):
     def losses(self, batches: Sequence[MicroBatch]) -> Tensor:
         return torch.stack([self._engine(batch) for batch in batches])
 
-    def free_gathered_weights(self) -> None:
+    def free_buffers(self) -> None:
         # At the end of a forward pass, DeepSpeed prefetches weights for a backward pass, even if none follows.
         self._engine.empty_partition_cache()
 

@@ -51,7 +51,7 @@ def sampler_for(trained, monkeypatch):
     monkeypatch.setattr(ServedSampler, "patience", Patience(attempts=2, first_wait_seconds=0.01))
     engine = SimpleNamespace(
         gather_parameter=lambda name: model.get_parameter(f"base_model.model.{name}").detach(),
-        free_gathered_weights=lambda: None,
+        free_buffers=lambda: None,
     )
 
     def make(url, activity=None):

@@ -63,7 +63,7 @@ class PipelineMemory(EngineMemory):
         return super().update_peak(gradient_bytes) + self._buffer_bytes(for_previous_stage=2)
 
     def kept_between_steps(self, gradient_bytes: float) -> float:
-        return self._buffer_bytes(for_previous_stage=2)
+        return 0
 
     @property
     def _largest_round(self) -> int:

@@ -67,7 +67,7 @@ class RankSampler:
         """
         hand = deal_prompts(prompts, dist.get_world_size())[dist.get_rank()]
         has_images = any(prompt.images for prompt in prompts)
-        self._engine.free_gathered_weights()
+        self._engine.free_buffers()
         release_tensors(self._setup.device)
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             outcome = self._decode({index: prompts[index] for index in hand}, decoding, has_images)

@@ -124,7 +124,7 @@ class ServedSampler:
                 adapter[name] = tensor.to("cpu", copy=True)
             return tensor
 
-        self._engine.free_gathered_weights()
+        self._engine.free_buffers()
         self._writer.assist(gather)
         return adapter
 
