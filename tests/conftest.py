@@ -51,15 +51,18 @@ def private_folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def launches(request, tmp_path_factory):
-    to_run = [item for item in request.session.items if not item.get_closest_marker("skip")]
-    selected = filter(None, map(suite.case_of, to_run))
-    return Launches(tmp_path_factory.mktemp("launches"), selected)
+def launches(tmp_path_factory):
+    return Launches(tmp_path_factory.mktemp("launches"))
+
+
+@pytest.fixture(scope="session")
+def selected_cases(request):
+    return suite.cases_to_run(request.session.items)
 
 
 @pytest.fixture
-def outcome(request, launches, case):
-    return launches.outcome(case, beside=request.node.stash.get(suite.BATCH_CASES, None))
+def outcome(request, launches, selected_cases, case):
+    return launches.outcome(case, beside=request.node.stash.get(suite.BATCH_CASES, selected_cases))
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,7 @@ from tests.cuda.stand_in import machine
 from tests.support.cases import WHOLE_MATRIX
 
 # The others run the same code on other models and settings, or repeat the tests of the stand-in CUDA.
-SAMPLE = ("context-speed", "pipeline", "prediction", "experts-lopsided", "planning", "data", "trl-chat")
-SAMPLE += ("coverage-text", "coverage-images")
+SAMPLE = ("pipeline", "prediction", "experts-lopsided", "data", "trl-chat", "coverage-text")
 
 
 @pytest.fixture(scope="module")

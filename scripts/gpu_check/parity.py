@@ -1,5 +1,6 @@
 """Tiny runs of each method and each strategy, against plain transformers in one process on the CPU."""
 
+import time
 import uuid
 from dataclasses import replace
 from functools import partial
@@ -7,7 +8,6 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 import launcher
 from scripts.gpu_check.rig import Checks, Figures, Missed, Rig, Skipped
@@ -139,9 +139,12 @@ def _compare(rig: Rig, inputs: Inputs, case: Case) -> Figures:
 def _reply_in_batches(rig: Rig) -> Figures:
     """Each rank answers its share of the prompts on a copy of a model with sliding windows."""
     folder = rig.folder / "answering"
-    with FileLock(rig.folder / "answering.lock"):  # Every rank opens the model.
-        if not (folder / "config.json").exists():
-            make_tokenizer().save_pretrained(tiny.save_model(folder, "gemma3"))
+    if rig.rank == 0 and not folder.exists():
+        draft = tiny.save_model(rig.folder / uuid.uuid4().hex, "gemma3")
+        make_tokenizer().save_pretrained(draft)
+        draft.rename(folder)
+    while not folder.exists():  # Every rank opens the model.
+        time.sleep(0.1)
     replies = []
 
     def record(completion_ids: list[list[int]]) -> list[float]:

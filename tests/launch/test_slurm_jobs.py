@@ -192,6 +192,7 @@ INHERITED = "export SLURM_CPU_BIND=quiet,mask_cpu:0x8000000000 SLURM_MEM_PER_NOD
 PROFILE = {"SBATCH_GRES": "gpu:9", "SBATCH_OUTPUT": "/dev/null", "SBATCH_TIMELIMIT": "1", "SQUEUE_PARTITION": "none"}
 
 
+@pytest.mark.whole_matrix
 def test_from_an_interactive_shell_it_reaches_the_nodes(cluster, job, chat_model, tmp_path):
     line = f"{INHERITED} shardfit train {shlex.join(job)} strategy=fsdp --cpu-ranks 1"
     finished = in_a_shell(cluster, f"{TWO_NODES} --mem-per-cpu=2000", line)

@@ -10,7 +10,7 @@ from launcher import BadInput, Refusal, load_recipe
 from launcher.kernels import FUSED_OPERATIONS
 from launcher.model.fusing import find_fusions
 from tests.support import in_process, tiny
-from tests.support.cases import slow_cases
+from tests.support.cases import in_whole_matrix, slow_cases
 from tests.support.outcomes import Case
 from tests.support.planning import answer
 
@@ -50,7 +50,7 @@ def test_only_modules_that_compute_the_same_are_replaced():
     Case(2, f"strategy=pipeline {FUSED}", "qwen3_5", **SHORT),
     Case(2, f"strategy=fsdp strategy.expert_parallel=2 {FUSED} method.experts=true", "mixtral", "qlora", **SHORT),
     Case(2, "strategy=ddp train.triton=true", "gpt-oss-mxfp4", "lora", **SHORT),
-    Case(2, f"strategy=ddp {FUSED}", "deepseek-fp8", "lora", **SHORT),
+    *in_whole_matrix(Case(2, f"strategy=ddp {FUSED}", "deepseek-fp8", "lora", **SHORT)),
 )
 def test_on_the_fused_kernels_the_result_is_that_of_one_process(outcome):
     outcome.assert_equals_one_process()

@@ -120,7 +120,7 @@ def with_dropout(strategy, recompute):
 )
 def test_attention_dropout_trains_and_is_replayed_exactly_when_recomputing(outcome, launches):
     """Llama has no other dropout."""
-    kept = launches.outcome(with_dropout(outcome.json("plan.json")["strategy"], "none"), beside=())
+    kept = launches.outcome(with_dropout(outcome.json("plan.json")["strategy"], "none"))
     torch.testing.assert_close(
         reference.trainable(outcome.result()), reference.trainable(kept.result()), atol=1e-6, rtol=0
     )

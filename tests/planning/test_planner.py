@@ -114,12 +114,16 @@ def test_a_slower_smaller_card_gets_fewer_layers_and_sets_the_precision():
     assert (plan.precision, plan.attention) == ("fp16", "torch-efficient")
 
 
-# A larger model of the same type shows the same as each of these.
+# A larger model with the same kinds of layer shows the same as each of these.
 SMALLER_SHAPES = (
     "huggyllama/llama-13b",
     "meta-llama/Llama-2-7b-hf",
     "meta-llama/Llama-2-70b-hf",
     "meta-llama/Llama-3.1-8B",
+    "mistralai/Mistral-7B-v0.1",
+    "Qwen/Qwen2.5-7B",
+    "Qwen/Qwen3-8B",
+    "google/gemma-2-9b",
     "openai/gpt-oss-20b",
 )
 # DeepSeek takes two nodes.

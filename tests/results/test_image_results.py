@@ -279,7 +279,7 @@ def test_qlora_goes_from_the_projector_to_the_tower_and_its_card_loads_it(tmp_pa
         ("smolvlm", 4),
         ("gemma4", 140),
         ("llava", "auto"),
-        ("qwen3_5", 8),
+        *in_whole_matrix(("qwen3_5", 8)),
         pytest.param("mistral3", 9, marks=pytest.mark.torchvision),
     ],
 )

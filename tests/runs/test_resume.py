@@ -91,8 +91,8 @@ def test_around_every_strategy_and_rank_count_it_equals_one_process(tmp_path):
             for s in strategies
         ]
         (tmp_path / str(number)).mkdir()  # With its own copy of the model and the data.
-        launches = Launches(tmp_path / str(number), leg)
-        ends += [launches.outcome(case).errors[0] for case in leg]
+        launches = Launches(tmp_path / str(number))
+        ends += [launches.outcome(case, beside=leg).errors[0] for case in leg]
     assert [end and end.split(".")[1].split()[1] for end in ends] == ["2", "4", "6", "8", "10", None], ends
 
     outcome = launches.outcome(leg[0])

@@ -72,17 +72,17 @@ def _cause(stderr):
 
 
 class Launches:
-    def __init__(self, folder, selected):
+    def __init__(self, folder):
         self._folder = folder
-        self._selected = list(dict.fromkeys(selected))
+        self._numbers = {}
         self._outcomes = {}
         self._inputs = Inputs(folder)
 
-    def outcome(self, case, beside=None):
-        """If the case has not run yet, launch it with those `beside` it, which are by default all that are selected."""
-        if case not in self._selected:
-            self._selected.append(case)
-        group = [one for one in self._selected if beside is None or one == case or one in beside]
+    def outcome(self, case, beside=()):
+        """If the case has not run yet, launch it together with the cases `beside` it that can share its processes."""
+        group = list(dict.fromkeys([*beside, case]))
+        for one in group:
+            self._numbers.setdefault(one, len(self._numbers))
         # A crash ends a launch; the cases after it then get another.
         while case not in self._outcomes:
             waiting = [one for one in group if one.launch == case.launch and one not in self._outcomes]
@@ -92,7 +92,7 @@ class Launches:
         return self._outcomes[case]
 
     def _launch(self, group):
-        prepared = [self._inputs.prepare(case, self._folder / f"case{self._selected.index(case)}") for case in group]
+        prepared = [self._inputs.prepare(case, self._folder / f"case{self._numbers[case]}") for case in group]
         listed = [
             {"recipe": case.recipe, "overrides": overrides, "probe": case.probe, "folder": str(outcome.run.parent)}
             for case, (outcome, overrides) in zip(group, prepared, strict=True)

@@ -24,6 +24,10 @@ def case_of(item):
     return item.callspec.params["case"] if "outcome" in item.fixturenames else None
 
 
+def cases_to_run(items):
+    return [case for item in items if not item.get_closest_marker("skip") and (case := case_of(item))]
+
+
 def _batches(items):
     """Divide the tests into those that one process runs together: cases that share a launch, or else a file's tests."""
     launch_sizes = Counter(case.launch for case in map(case_of, items) if case)
@@ -68,7 +72,7 @@ class SharedQueue:
         if session.testsfailed:
             raise session.Interrupted(f"{session.testsfailed} errors during collection")
         for batch in self._claimed(session.items):
-            cases = list(filter(None, map(case_of, batch)))
+            cases = cases_to_run(batch)
             # pytest keeps the fixtures that the next test shares. A batch's end keeps only the session's.
             for item, following in zip(batch, [*batch[1:], session], strict=True):
                 item.stash[BATCH_CASES] = cases

@@ -209,7 +209,7 @@ NEW_ADAPTER = Case(1, "strategy=ddp model.adapter=null optimizer.lr=0", method="
     *(Case(3, f"strategy={s} model.adapter=null", method="lora") for s in ("ddp", "fsdp", *in_whole_matrix("ring"))),
 )
 def test_a_new_adapter_starts_the_same_on_every_layout(outcome, launches):
-    outcome.adapter = launches.outcome(NEW_ADAPTER, beside=()).run / "model"
+    outcome.adapter = launches.outcome(NEW_ADAPTER).run / "model"
     if outcome.case != NEW_ADAPTER:
         outcome.assert_equals_one_process()
     start = reference.trainable(outcome.start())
