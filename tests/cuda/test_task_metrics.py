@@ -25,7 +25,7 @@ def asking(card, count, model, overrides):
             pytest.param(asking("H100", 1, "llama", "strategy=ddp method=lora"), None, id="ddp"),
             pytest.param(asking("T4", 1, "llama", "method=qlora"), None, id="qlora-fp16"),
             pytest.param(asking("A100", 2, "llama", "strategy=zero3 method=lora"), None, id="zero3"),
-            pytest.param(asking("A100", 2, "llama", "strategy=pipeline method=full"), None, id="pipeline"),
+            pytest.param(asking("A100", 2, "llama", "strategy=pipeline method=lora"), None, id="pipeline"),
             pytest.param(asking("A100", 1, "llama", "strategy=fsdp strategy.offload=all"), None, id="offload"),
             pytest.param(asking("H100", 2, "mixture", "strategy=fsdp strategy.expert_parallel=2"), None, id="experts"),
             pytest.param(asking("H100", 1, "hybrid", "method=lora"), None, id="hybrid"),
