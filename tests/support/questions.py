@@ -25,6 +25,15 @@ def broken(completions):
     return [1 / (index != 2) for index in range(len(completions))]
 
 
+CALLS = []
+
+
+def broken_after_training(completions):
+    """The first call scores the untrained model."""
+    CALLS.append(None)
+    return [1 / (len(CALLS) == 1)] * len(completions)
+
+
 assert os.environ["RANK"] == "0"
 '''
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from launcher.errors import RunFailed
 from launcher.planning.sampling import SamplingCosts
 from launcher.results.generation import decoder
+from launcher.training import save_policy
 from launcher.training.sampling.sampler import RankSampler
 from tests.support import probes
 
@@ -46,6 +47,13 @@ def failing_on_the_last_rank():
 
     with streamed(), patch.object(decoder, "choose_tokens", choose_or_fail):
         yield calls
+
+
+@contextmanager
+def with_slow_steps():
+    """Any work since the last save counts as too much to lose."""
+    with patch.object(save_policy, "_LITTLE_WORK_SECONDS", 0):
+        yield
 
 
 @contextmanager

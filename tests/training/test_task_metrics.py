@@ -143,6 +143,16 @@ def test_an_error_in_a_users_function_ends_every_rank_with_its_message(outcome):
     assert outcome.json("run.json")["failed"]
 
 
+@slow_cases(
+    replace(asking("strategy=ddp", probe="with_slow_steps"), metric="broken_after_training"),
+    replace(asking("strategy=ddp"), metric="broken_after_training"),
+)
+def test_much_work_is_saved_before_a_metric_can_fail(outcome):
+    assert all("ZeroDivisionError" in error for error in outcome.errors)
+    saved = [int(path.name.removeprefix("step-")) for path in outcome.run.glob("checkpoints/step-*")]
+    assert saved == ([1] if outcome.case.probe else [])
+
+
 @slow_cases(asking("strategy=fsdp", probe="failing_on_the_last_rank"))
 def test_an_error_on_one_rank_stops_the_others_at_their_next_pass(outcome):
     assert outcome.errors == ["Failed: no token could be chosen."] * 2
