@@ -7,9 +7,13 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+from transformers import AutoConfig
+
 from scripts.benchmarks.against_trl import NO_RECOMPUTATION, Work
 from scripts.benchmarks.harness import Bench, Result, later_seconds, mebibytes
 
+_STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TEACHERS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
 _ROWS = 8
 _EPOCHS = 3
 _VOCABULARY = 49152
@@ -18,11 +22,22 @@ _ON_FIXED_DATA = {"lmbda": 0.0, "beta": 0.0, "temperature": 1.0}
 
 
 def speed_and_memory(bench: Bench) -> None:
+    """The gain comes from running the teacher once, so it is measured with a small teacher and a large one."""
+    if bench.is_tiny:
+        shape = {"intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": _VOCABULARY}
+        student, teacher = (bench.model("llama", hidden_size=width, **shape) for width in (32, 64))
+        _compare(bench, student, teacher)
+        return
+    for name in _TEACHERS:
+        print(f"  Taught by {name}", flush=True)
+        _compare(bench, _STUDENT, name)
+
+
+def _compare(bench: Bench, student: str | Path, teacher: str | Path) -> None:
     """A step has all the rows, so it is an epoch. Our teacher's time includes loading it, and TRL's does not."""
     chance = random.Random(0)
     lengths = [min(1024, int(chance.lognormvariate(5.0, 0.8)) + 10) for _ in range(_ROWS)]
     prompts = [int(length * chance.uniform(0.1, 0.6)) for length in lengths]
-    student, teacher, teacher_width = _models(bench)
     work = Work(student, bench.data(lengths, _VOCABULARY, prompts), _ROWS, 1024)
     ranks = bench.usual_ranks
 
@@ -63,15 +78,8 @@ def speed_and_memory(bench: Bench) -> None:
     layout.append(f"train.micro_batch_size={plan['micro_batch_size']}")
     results = bench.run(ranks, "peak_of_tensors", work.ours(*distilling, *layout, steps=1), work.ours(*layout, steps=1))
     distilled, supervised = (max(peak for (peak,) in result["measured"]) for result in results)
+    teacher_width = AutoConfig.from_pretrained(teacher).hidden_size
     head = _VOCABULARY * teacher_width * (4 if plan["precision"] == "fp32" else 2)
     figures = mebibytes(distilled, supervised + head)
     what = "the student's peak over supervised tuning's plus the teacher's head"
     bench.judge(what, distilled / (supervised + head), figures, at_most=1.1)
-
-
-def _models(bench: Bench) -> tuple[str | Path, str | Path, int]:
-    """Return the student, the teacher and the teacher's hidden size."""
-    if not bench.is_tiny:
-        return "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct", 960
-    shape = {"intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": _VOCABULARY}
-    return bench.model("llama", hidden_size=32, **shape), bench.model("llama", hidden_size=64, **shape), 64
