@@ -1,5 +1,6 @@
 """A run of GRPO: what it samples, what it replays, what it measures, and when it stops."""
 
+import json
 import math
 import shutil
 
@@ -128,6 +129,17 @@ def test_a_reward_that_hangs_ends_the_job_and_is_named(chat_model, tmp_path):
     assert finished.returncode == 1
     assert "rank 0 made no progress for 6 s during scoring the replies of step 1" in said
     assert "line 3, in ask" in said and "raise --stall-timeout" in said
+
+
+@pytest.mark.slow
+def test_a_run_ends_with_sample_replies(chat_model, tmp_path):
+    (tmp_path / "reward.py").write_text("def total(completion_ids):\n    return list(map(sum, completion_ids))\n")
+    data = tiny.write_jsonl(tmp_path / "data.jsonl", [{"prompt": "Why?"}, {"prompt": "How?"}])
+    settings = [f"model.name={chat_model}", f"data.path={data}", f"output.dir={tmp_path / 'run'}", "train.steps=1"]
+    settings += ["objective=grpo", f"objective.reward={tmp_path}/reward.py:total", "objective.max_new_tokens=3"]
+    finished = command.run("train", *settings, "output.prompts=1", "--cpu-ranks=2")
+    assert finished.returncode == 0, finished.stderr
+    assert len(json.loads((tmp_path / "run" / "samples.json").read_text())["samples"]) == 1
 
 
 @pytest.mark.whole_matrix
