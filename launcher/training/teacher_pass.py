@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from launcher.objectives.base import Objective
 from launcher.objectives.distillation import TeacherStates
 from launcher.parallel.collectives import from_first_rank, gather_from_ranks
 from launcher.runs.teacher_states import Contents, PartWriter, Store, target_ranges, unstored
+from launcher.training.first_rank import on_first_rank
 from launcher.training.job import PlannedModel
 from launcher.training.save_policy import MARGIN_SECONDS, EndsWithin, agreed_stop
 from launcher.training.trainer import Trainer
@@ -91,7 +93,7 @@ class TeacherPass:
 
     def _contents(self, store: Store) -> Contents:
         """Return rank 0's view of the store on every rank, so that all ranks agree on what is left to compute."""
-        return from_first_rank(store.contents() if self._is_first_rank else None)
+        return on_first_rank(store.contents)
 
     def _missing(self, needed: list[SequenceSet], stores: list[Store]) -> list[SequenceSet]:
         """Return the part of each of `needed` that is not stored, or an empty list if everything is stored."""
@@ -106,14 +108,7 @@ class TeacherPass:
         """
         # A soft lock is a marker file, which a killed job would leave behind to block all later jobs.
         lock = FileLock(store.lock_file, fallback_to_soft=False)
-        problem = None
-        if self._is_first_rank:
-            try:
-                store.create()
-            except OSError as error:
-                problem = f"cannot write to {store.folder}: {error.strerror}. Set objective.store to another folder."
-        if problem := from_first_rank(problem):
-            raise BadInput(problem)
+        on_first_rank(partial(_create, store))
         self._check_all_ranks_see([store.folder / "ABOUT"])
         try:
             has_waited = False
@@ -217,6 +212,15 @@ class TeacherPass:
             f"a hidden state of objective.teacher={self._teaching.teacher.name} is not finite, in the batch that "
             f"begins with {sequences.corpus.place(batch[0][0])}. {advice}"
         )
+
+
+def _create(store: Store) -> None:
+    try:
+        store.create()
+    except OSError as error:
+        raise BadInput(
+            f"cannot write to {store.folder}: {error.strerror}. Set objective.store to another folder."
+        ) from None
 
 
 def _is_taken(lock: FileLock) -> bool:

@@ -216,7 +216,7 @@ class EngineMemory(ABC):
         return 0
 
     def kept_between_steps(self, gradient_bytes: float) -> float:
-        """Return the bytes that stay allocated from one step to the next, besides weights and optimizer state."""
+        """Return the bytes that stay allocated after `Engine.free_buffers`, besides weights and optimizer state."""
         return gradient_bytes
 
     @property

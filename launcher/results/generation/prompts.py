@@ -85,4 +85,5 @@ def as_plain(prompt: Prompt) -> str | list[Message]:
 
 
 def as_shown(prompt: Prompt) -> str | list[Message]:
+    """Return a prompt for people to read: like `as_plain`, but with each image's name in its place."""
     return as_plain(with_images_named(prompt))
